@@ -1,0 +1,1 @@
+"""What runs for each request and each replica. Imports no Django."""

@@ -1,0 +1,24 @@
+from typing import Any
+
+ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+class ApiError(Exception):
+    """A refusal, in the shape that OpenAI's clients parse."""
+
+    def __init__(self, status: int, message: str, *, code: str | None = None, param: str | None = None):
+        super().__init__(message)
+        self.status = status
+        self.code = code
+        self.param = param
+
+    def body(self) -> dict[str, Any]:
+        usual_type = "server_error" if self.status >= 500 else "invalid_request_error"
+        return {
+            "error": {
+                "message": str(self),
+                "type": ERROR_TYPES.get(self.status, usual_type),
+                "param": self.param,
+                "code": self.code,
+            }
+        }

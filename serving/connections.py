@@ -1,0 +1,21 @@
+"""Redis clients that fail quickly: every caller has its own way to try again."""
+
+from functools import cache
+
+import redis
+import redis.asyncio
+
+TIMEOUT_S = 2
+
+
+@cache
+def connect(url: str) -> redis.Redis:
+    return redis.Redis.from_url(
+        url, decode_responses=True, socket_timeout=TIMEOUT_S, socket_connect_timeout=TIMEOUT_S
+    )
+
+
+def connect_async(url: str) -> redis.asyncio.Redis:
+    return redis.asyncio.Redis.from_url(
+        url, decode_responses=True, socket_timeout=TIMEOUT_S, socket_connect_timeout=TIMEOUT_S
+    )

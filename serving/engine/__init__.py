@@ -1,0 +1,1 @@
+"""The built-in replica: one model, run with torch, behind OpenAI-compatible HTTP."""

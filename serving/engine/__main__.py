@@ -1,0 +1,20 @@
+import sys
+
+from serving.orders import Launch
+from serving.weights import ModelError
+
+
+def main() -> None:
+    # The keeper writes this once it has recorded the process, so an unrecorded replica never runs.
+    launch = Launch.model_validate_json(sys.stdin.read())
+
+    from serving.engine.replica import run
+
+    try:
+        run(launch)
+    except ModelError as error:
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    main()

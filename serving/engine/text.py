@@ -1,0 +1,44 @@
+"""Tokens to text, a piece at a time. Streamed and whole answers both come from here, so they agree."""
+
+from collections.abc import Callable, Sequence
+
+INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+CONTEXT_TOKENS = 4
+
+
+class TextStream:
+    def __init__(
+        self, decode: Callable[[list[int]], str], prompt: Sequence[int], stop: Sequence[str]
+    ) -> None:
+        self.stopped = False
+        self._decode = decode
+        self._stop = stop
+        # Some tokenizers drop the space of a leading token, so decoding starts a little earlier.
+        self._context = list(prompt[-CONTEXT_TOKENS:])
+        self._undecoded: list[int] = []
+        self._held = ""
+
+    def add(self, token: int) -> str:
+        """The text that is now certain: no half character, and nothing that may begin a stop string."""
+        self._undecoded.append(token)
+        text = self._decode_new()
+        if not text or text.endswith(INCOMPLETE):
+            return ""
+        self._context, self._undecoded = self._undecoded, []
+        return self._release(text)
+
+    def finish(self) -> str:
+        return "" if self.stopped else self._release(self._decode_new()) + self._held
+
+    def _decode_new(self) -> str:
+        return self._decode(self._context + self._undecoded)[len(self._decode(self._context)) :]
+
+    def _release(self, new_text: str) -> str:
+        text = self._held + new_text
+        if found := [text.index(stop) for stop in self._stop if stop in text]:
+            self.stopped, self._held = True, ""
+            return text[: min(found)]
+        doubtful = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stop))
+        certain = next(doubtful, len(text))
+        self._held = text[certain:]
+        return text[:certain]

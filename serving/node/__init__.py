@@ -1,0 +1,1 @@
+"""What a host runs to start, watch and stop its replicas."""

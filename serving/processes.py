@@ -1,0 +1,74 @@
+"""Processes remembered by id and start time, so that a reused id is never signalled."""
+
+import signal
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+POLL_S = 0.05
+KILL_WAIT_S = 10
+
+
+@dataclass(frozen=True)
+class KnownProcess:
+    pid: int
+    birth: str
+
+    @classmethod
+    def of(cls, pid: int) -> "KnownProcess":
+        return cls(pid, _birth(pid) or "already gone")
+
+    def is_running(self) -> bool:
+        return self.pid > 1 and _birth(self.pid) == self.birth
+
+    def send(self, number: signal.Signals) -> None:
+        if self.is_running():
+            with suppress(psutil.Error):
+                psutil.Process(self.pid).send_signal(number)
+
+    def with_descendants(self) -> list["KnownProcess"]:
+        if self.is_running():
+            with suppress(psutil.Error):
+                descendants = psutil.Process(self.pid).children(recursive=True)
+                return [self, *(KnownProcess.of(process.pid) for process in descendants)]
+        return []
+
+
+def end(processes: Sequence[KnownProcess], grace_s: float, hurried: Callable[[], bool] = bool) -> None:
+    """Ask processes and their descendants to stop, and kill what is left after the grace or when hurried."""
+    family: set[KnownProcess] = set()
+    kill_at = time.monotonic() + grace_s
+    ask_at = 0.0
+    while (now := time.monotonic()) < kill_at + KILL_WAIT_S:
+        overdue = now >= kill_at or hurried()
+        # Repeated, because a process that has only just forked can miss a signal.
+        if overdue or now >= ask_at:
+            family.update(member for process in processes for member in process.with_descendants())
+            for member in family:
+                member.send(signal.SIGKILL if overdue else signal.SIGTERM)
+            ask_at = now + 2
+        if not any(member.is_running() for member in family):
+            return
+        time.sleep(POLL_S)
+
+
+def describe_exit(code: int) -> str:
+    return f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
+
+
+def _birth(pid: int) -> str | None:
+    try:
+        process = psutil.Process(pid)
+        if process.status() == psutil.STATUS_ZOMBIE:
+            return None
+        if not psutil.LINUX:
+            return str(process.create_time())
+        # On Linux create_time moves when the clock is stepped; ticks since boot do not.
+        ticks = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19].decode()
+        return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()}+{ticks}"
+    except (psutil.Error, OSError, IndexError):
+        return None

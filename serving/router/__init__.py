@@ -1,0 +1,1 @@
+"""The routing middleware, and the slot ledger that it keeps in Redis."""

@@ -1,0 +1,120 @@
+"""Finding a model's files, in a folder or on the Hugging Face hub."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+CAUSAL_ENDINGS = ("ForCausalLM", "LMHeadModel")
+WANTED_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "model*.safetensors"]
+
+
+class ModelError(Exception):
+    """One line with the cause and the remedy."""
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """A hub id at one commit, or a folder, which has no revision."""
+
+    location: str
+    revision: str = ""
+
+
+def obtain(id_or_folder: str) -> ModelSource:
+    """Check that the engine can use a model, download it if need be, and pin it."""
+    path = Path(id_or_folder).expanduser()
+    if id_or_folder and path.is_dir():
+        _check_config(path, id_or_folder)
+        _check_weights(path, id_or_folder)
+        return ModelSource(str(path.resolve()))
+    if id_or_folder.startswith(("/", ".", "~")) or path.exists():
+        raise ModelError(f"{id_or_folder} is not a folder. Give the folder that holds config.json.")
+
+    # The hub's client is slow to import, and most processes only pass a ModelSource along.
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    # The config comes first, so that a model of the wrong kind costs no long download.
+    with _explained(id_or_folder), disable_progress_bars():
+        snapshot = Path(snapshot_download(id_or_folder, allow_patterns=["config.json"]))
+    _check_config(snapshot, id_or_folder)
+    source = ModelSource(id_or_folder, revision=snapshot.name)
+    _check_weights(folder_of(source), id_or_folder)
+    return source
+
+
+def folder_of(source: ModelSource) -> Path:
+    """Where the files are. A model that is already in the cache needs no network."""
+    if not source.revision:
+        if not Path(source.location).is_dir():
+            raise ModelError(f"The model's folder {source.location} is gone. Put it back.")
+        return Path(source.location)
+
+    from huggingface_hub import snapshot_download
+
+    from serving.progress import download_progress
+
+    wanted: dict[str, Any] = {
+        "revision": source.revision,
+        "allow_patterns": WANTED_FILES,
+        "ignore_patterns": ["*/*"],
+    }
+    with suppress(FileNotFoundError):
+        if weight_files(cached := Path(snapshot_download(source.location, local_files_only=True, **wanted))):
+            return cached
+    with _explained(source.location), download_progress() as progress:
+        return Path(str(snapshot_download(source.location, tqdm_class=progress, **wanted)))
+
+
+def weight_files(folder: Path) -> list[Path]:
+    return sorted(folder.glob("model*.safetensors"))
+
+
+def _check_config(folder: Path, name: str) -> None:
+    try:
+        # As strict as transformers, which reads the same file later.
+        config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
+        architectures = [str(architecture) for architecture in config.get("architectures") or []]
+    except FileNotFoundError:
+        raise ModelError(f"{name} has no config.json. Give a model in transformers' format.") from None
+    except (OSError, ValueError, AttributeError, TypeError) as error:
+        raise ModelError(f"Cannot read config.json of {name} ({error}). Save it as UTF-8 JSON.") from None
+    if architectures and not any(architecture.endswith(CAUSAL_ENDINGS) for architecture in architectures):
+        raise ModelError(
+            f"{name} is a {architectures[0]}, and the built-in engine runs causal language models. "
+            "Choose one of those, or front another server with --url."
+        )
+
+
+def _check_weights(folder: Path, name: str) -> None:
+    if not weight_files(folder):
+        raise ModelError(f"{name} has no model.safetensors. Give a model with safetensors weights.")
+
+
+@contextmanager
+def _explained(model_id: str) -> Iterator[None]:
+    from httpx2 import HTTPError
+    from huggingface_hub import errors
+
+    unknown = (
+        f"Unknown model {model_id!r}: it is not a folder, and the hub does not offer it. "
+        "Check the spelling; for a private or gated model, set HF_TOKEN."
+    )
+    try:
+        yield
+    except errors.HFValidationError:
+        raise ModelError(unknown) from None
+    except (HTTPError, ConnectionError, errors.LocalEntryNotFoundError) as error:
+        cause = error if isinstance(error, HTTPError) else error.__cause__ or error
+        if isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code in (401, 403, 404):
+            raise ModelError(unknown) from None
+        detail = (str(cause).strip().splitlines() or [type(cause).__name__])[0][:100]
+        raise ModelError(
+            f"Cannot reach the model hub to download {model_id} ({detail}). "
+            "Check the network, or give --model a folder that holds the model."
+        ) from None
+    except OSError as error:
+        raise ModelError(f"Cannot store {model_id} ({error}). Free some space, or set HF_HOME.") from None
