@@ -1,0 +1,23 @@
+from django.contrib.auth.views import redirect_to_login
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import render
+from django.utils.deprecation import MiddlewareMixin
+from django_htmx.http import HttpResponseClientRefresh
+
+from fleetops.access.permissions import Denied
+
+
+class DenialMiddleware(MiddlewareMixin):
+    """Turns a failed permission check into the login page or a 403."""
+
+    def process_exception(self, request: HttpRequest, exception: Exception) -> HttpResponse | None:
+        if not isinstance(exception, Denied):
+            return None
+        if getattr(request, "htmx", False):
+            # The whole page reloads, so that figures already on it go too.
+            refresh = HttpResponseClientRefresh()
+            refresh.status_code = 403
+            return refresh
+        if not request.user.is_authenticated:
+            return redirect_to_login(request.get_full_path())
+        return render(request, "403.html", {"exception": exception}, status=403)

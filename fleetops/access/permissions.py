@@ -1,0 +1,65 @@
+"""The one permission check. Pages, commands and the router all ask `reach`."""
+
+from dataclasses import dataclass
+
+from django.contrib.auth.models import AnonymousUser
+from django.utils import timezone
+
+from fleetops.access.models import ApiKey, User
+from fleetops.errors import Refusal
+
+Actor = User | ApiKey | AnonymousUser
+
+# Managing users and fleets. It cannot be granted or put on a key, so only admins hold it.
+ADMINISTER = "administer"
+
+
+class Denied(Refusal):
+    pass
+
+
+@dataclass(frozen=True)
+class Reach:
+    """The fleets on which a scope is held. False if there are none."""
+
+    everywhere: bool = False
+    fleet_ids: frozenset[str] = frozenset()
+
+    def __contains__(self, fleet_id: str) -> bool:
+        return self.everywhere or fleet_id in self.fleet_ids
+
+    def __bool__(self) -> bool:
+        return self.everywhere or bool(self.fleet_ids)
+
+
+def reach(actor: Actor, scope: str) -> Reach:
+    if isinstance(actor, ApiKey):
+        return _reach_of_key(actor, scope)
+    if not isinstance(actor, User) or not actor.is_active:
+        return Reach()
+    if actor.is_superuser:
+        return Reach(everywhere=True)
+    grants = actor.grants.filter(scope=scope).exclude(expires_at__lte=timezone.now())
+    fleet_ids = frozenset(grants.values_list("fleet_id", flat=True))
+    return Reach(everywhere="" in fleet_ids, fleet_ids=fleet_ids)
+
+
+def require(actor: Actor, scope: str, fleet_id: str | None = None) -> Reach:
+    """Refuse unless the scope is held on the fleet or, given no fleet, on at least one."""
+    held = reach(actor, scope)
+    if held and (fleet_id is None or fleet_id in held):
+        return held
+    if scope == ADMINISTER:
+        raise Denied(f"Only an admin may do this, and {actor} is not one.")
+    where = " on this fleet" if fleet_id else ""
+    raise Denied(f"{actor} does not hold the scope '{scope}'{where}. An admin can grant it.")
+
+
+def _reach_of_key(key: ApiKey, scope: str) -> Reach:
+    """Never more than its owner has at this moment."""
+    if key.revoked_at or scope not in key.scopes:
+        return Reach()
+    owners = reach(key.user, scope)
+    if not key.fleet_id:
+        return owners
+    return Reach(fleet_ids=frozenset([key.fleet_id] if key.fleet_id in owners else []))

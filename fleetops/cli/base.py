@@ -1,0 +1,89 @@
+"""What the commands share."""
+
+import json
+from argparse import ArgumentParser, RawDescriptionHelpFormatter
+from collections.abc import Sequence
+from typing import Any
+
+from django.conf import settings
+from django.core.exceptions import ImproperlyConfigured
+from django.core.management.base import BaseCommand, CommandParser, DjangoHelpFormatter
+from django.core.serializers.json import DjangoJSONEncoder
+from django.db import DatabaseError
+
+from fleetops.access.models import User
+from fleetops.access.users import only_admin, user_named
+from fleetops.errors import Refusal
+from fleetops.invocation import command_line
+
+
+class HelpFormatter(DjangoHelpFormatter, RawDescriptionHelpFormatter):
+    pass
+
+
+class Command(BaseCommand):
+    example: str
+    requires_system_checks: list[str] = []
+    suppressed_base_arguments = {
+        *("--version", "--verbosity", "--settings", "--pythonpath"),
+        *("--traceback", "--no-color", "--force-color"),
+    }
+
+    def create_parser(self, prog_name: str, subcommand: str, **options: Any) -> CommandParser:
+        epilog = f"example:\n  fleetops {self.example}"
+        # An abbreviation that works today would break when a later flag shares its letters.
+        return super().create_parser(
+            prog_name, subcommand, epilog=epilog, formatter_class=HelpFormatter, allow_abbrev=False, **options
+        )
+
+
+class SiteCommand(Command):
+    """A command that a user runs on a site that `up` has made."""
+
+    def handle(self, *args: Any, **options: Any) -> None:
+        try:
+            made = settings.SECRET_KEY and User.objects.exists()
+        except (ImproperlyConfigured, DatabaseError):
+            made = False
+        if not made:
+            raise Refusal(
+                f"There is no site that can be opened in {settings.HOME.path}. Run: {command_line('up')}"
+            )
+        self.run(user_named(options["actor"]) if options["actor"] else only_admin(), options)
+
+    def run(self, actor: User, options: dict[str, Any]) -> None:
+        raise NotImplementedError
+
+    def write_json(self, document: dict[str, Any]) -> None:
+        self.stdout.write(json.dumps(document, indent=2, cls=DjangoJSONEncoder))
+
+    def write_table(self, rows: Sequence[Sequence[object]]) -> None:
+        cells = [["-" if cell in (None, "") else str(cell) for cell in row] for row in rows]
+        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        for row in cells:
+            self.stdout.write("  ".join(map(str.ljust, row, widths)).rstrip())
+
+    def write_list(self, name: str, items: list[dict[str, Any]], *, as_json: bool) -> None:
+        if as_json:
+            self.write_json({name: items})
+        elif items:
+            rows = [
+                [", ".join(map(str, v)) if isinstance(v, list) else v for v in item.values()]
+                for item in items
+            ]
+            self.write_table([[heading.upper() for heading in items[0]], *rows])
+        else:
+            self.stdout.write(f"There are no {name}.")
+
+
+def add_actor(parser: ArgumentParser) -> ArgumentParser:
+    parser.add_argument("--as", dest="actor", metavar="USER", help="who acts (default: the only admin)")
+    return parser
+
+
+def add_json(parser: ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def add_action(actions: Any, name: str, summary: str) -> ArgumentParser:
+    return add_actor(actions.add_parser(name, help=summary, description=summary, allow_abbrev=False))

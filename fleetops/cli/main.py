@@ -1,0 +1,52 @@
+import json
+import os
+import sys
+from contextlib import suppress
+from importlib.metadata import version
+
+from django.core.management import execute_from_command_line
+
+from fleetops.errors import Refusal
+from fleetops.home import Home
+from serving.weights import ModelError
+
+USAGE = """\
+usage: fleetops COMMAND [options]
+
+  up              run a whole site on this host
+  status          show the fleets and their replicas
+  fleet           add, list or remove fleets
+  decide          log a decision, which resizes a fleet
+  user            add or list users
+  grant, revoke   give or take away a scope
+  key             create, list or revoke API keys
+  changepassword  set a user's password
+
+`fleetops COMMAND --help` has the options and an example; `fleetops help` lists Django's commands too."""
+
+
+def main() -> None:
+    arguments = sys.argv[1:]
+    if arguments in ([], ["-h"], ["--help"]):
+        print(USAGE)
+        return
+    if arguments in (["--version"], ["version"]):
+        print(version("fleetops"))
+        return
+    os.environ["DJANGO_SETTINGS_MODULE"] = "fleetops.settings"
+    if arguments[0] != "up":
+        _use_settings_of_last_up()
+    try:
+        execute_from_command_line(["fleetops", *arguments])
+    except (Refusal, ModelError) as refusal:
+        sys.exit(f"fleetops: {refusal}")
+    except KeyboardInterrupt:
+        print(file=sys.stderr, flush=True)
+        # Not sys.exit, which would wait for a download's threads to finish.
+        os._exit(130)
+
+
+def _use_settings_of_last_up() -> None:
+    with suppress(OSError, ValueError):
+        for name, value in json.loads(Home.from_environment().last_settings.read_text()).items():
+            os.environ.setdefault(name, value)

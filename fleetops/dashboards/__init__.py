@@ -1,0 +1,1 @@
+"""Raw metrics, behind grants."""

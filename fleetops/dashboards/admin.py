@@ -1,0 +1,49 @@
+"""The Django admin, as a window on the tables. It changes nothing, so no change can bypass the record."""
+
+from typing import Any
+
+from django.contrib import admin
+from django.db.models import Model
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect
+
+from fleetops.access.models import ApiKey, Grant, User
+from fleetops.access.permissions import ADMINISTER, reach, require
+from fleetops.fleets.models import Decision, Fleet, Replica
+
+COLUMNS: dict[type[Model], tuple[str, ...]] = {
+    User: ("username", "is_superuser", "is_active", "last_login"),
+    Grant: ("user", "scope", "fleet_id", "expires_at"),
+    ApiKey: ("id", "user", "scopes", "fleet_id", "created_at", "revoked_at"),
+    Fleet: ("name", "id", "model", "revision", "urls", "slots", "removed_at"),
+    Decision: ("entry", "fleet", "floor", "ceiling"),
+    Replica: ("id", "fleet", "state", "reason", "cold_start_s", "ordered_at", "stopped_at"),
+}
+
+
+class Site(admin.AdminSite):
+    site_header = site_title = "fleetops tables"
+    index_title = "Read-only"
+
+    def has_permission(self, request: HttpRequest) -> bool:
+        return bool(reach(request.user, ADMINISTER))
+
+    def login(self, request: HttpRequest, extra_context: dict[str, Any] | None = None) -> HttpResponse:
+        require(request.user, ADMINISTER)
+        return redirect("admin:index")
+
+
+class ReadOnly(admin.ModelAdmin):  # type: ignore[type-arg]
+    def has_add_permission(self, request: HttpRequest) -> bool:
+        return False
+
+    def has_change_permission(self, request: HttpRequest, obj: Model | None = None) -> bool:
+        return False
+
+    def has_delete_permission(self, request: HttpRequest, obj: Model | None = None) -> bool:
+        return False
+
+
+site = Site()
+for model, columns in COLUMNS.items():
+    site.register(model, ReadOnly, list_display=columns, fields=columns)

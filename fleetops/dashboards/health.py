@@ -1,0 +1,21 @@
+from django.db import DatabaseError
+from django.http import HttpRequest, HttpResponse
+from django.views.decorators.cache import never_cache
+
+from fleetops.fleets.status import outage
+from fleetops.record.log import published
+
+
+@never_cache
+def healthz(request: HttpRequest) -> HttpResponse:
+    return HttpResponse("ok\n", "text/plain")
+
+
+@never_cache
+def readyz(request: HttpRequest) -> HttpResponse:
+    try:
+        published().exists()
+        fault = outage()
+    except DatabaseError:
+        fault = "The database does not answer."
+    return HttpResponse(f"{fault or 'ok'}\n", "text/plain", status=503 if fault else 200)

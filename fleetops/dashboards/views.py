@@ -1,0 +1,24 @@
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import get_object_or_404, render
+from django.views.decorators.cache import never_cache
+from django.views.decorators.http import require_safe
+from django.views.decorators.vary import vary_on_headers
+
+from fleetops.access.models import Scope
+from fleetops.access.permissions import require
+from fleetops.fleets.models import Fleet
+from fleetops.fleets.status import outage, status_of
+
+
+@never_cache
+@require_safe
+@vary_on_headers("HX-Request")
+def dashboard(request: HttpRequest, name: str | None = None) -> HttpResponse:
+    held = require(request.user, Scope.METRICS)
+    if name is None:
+        fleets = [fleet for fleet in Fleet.objects.live() if fleet.id in held]
+    else:
+        fleets = [get_object_or_404(Fleet.objects.live(), name=name)]
+        require(request.user, Scope.METRICS, fleets[0].id)
+    template = "dashboards/figures.html" if getattr(request, "htmx", False) else "dashboards/page.html"
+    return render(request, template, {"name": name, "fleets": status_of(fleets), "outage": outage()})

@@ -1,0 +1,2 @@
+class Refusal(Exception):
+    """Something that the user can put right. Its text is one line, with the cause and the remedy."""

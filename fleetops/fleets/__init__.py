@@ -1,0 +1,1 @@
+"""Fleets, their decisions, replicas and samples, and the loop that reconciles them."""

@@ -1,0 +1,137 @@
+import secrets
+
+from django.db import models
+from django.utils import timezone
+
+from fleetops.record.models import Entry
+from serving.orders import State
+
+# The node that `up` runs.
+LOCAL_NODE = "local"
+
+
+def new_fleet_id() -> str:
+    return secrets.token_hex(16)
+
+
+def new_replica_id() -> str:
+    return secrets.token_hex(6)
+
+
+class FleetQuerySet(models.QuerySet["Fleet"]):
+    def live(self) -> "FleetQuerySet":
+        return self.filter(removed_at=None).order_by("name")
+
+
+class Fleet(models.Model):
+    """Has no size: that is whatever its latest decision says."""
+
+    id = models.CharField(primary_key=True, max_length=32, default=new_fleet_id)
+    name = models.CharField(max_length=64)
+    slots = models.PositiveIntegerField()
+    # A fleet has either a model for the built-in engine, or the URLs of servers that run elsewhere.
+    model = models.TextField(blank=True)
+    revision = models.CharField(max_length=64, blank=True)
+    urls = models.JSONField(default=list, blank=True)
+    upstream_model = models.TextField(blank=True)
+    configuration = models.ForeignKey(Entry, models.PROTECT, related_name="+")
+    created_at = models.DateTimeField(default=timezone.now)
+    removed_at = models.DateTimeField(null=True, blank=True)
+
+    objects = FleetQuerySet.as_manager()
+
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(
+                fields=["name"], condition=models.Q(removed_at=None), name="one_live_name"
+            )
+        ]
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def reference(self) -> dict[str, str]:
+        """How an entry's body names the fleet."""
+        return {"id": self.id, "name": self.name}
+
+    def decision_in_force(self) -> "Decision":
+        return self.decisions.latest("entry_id")
+
+
+class Decision(models.Model):
+    """The size that an entry decided, kept apart so that it stays in force whatever happens to the body."""
+
+    entry = models.OneToOneField(Entry, models.PROTECT, primary_key=True)
+    fleet = models.ForeignKey(Fleet, models.PROTECT, related_name="decisions")
+    floor = models.PositiveIntegerField()
+    ceiling = models.PositiveIntegerField()
+
+    def __str__(self) -> str:
+        return f"decision {self.entry_id}"
+
+    @property
+    def size(self) -> dict[str, int]:
+        return {"floor": self.floor, "ceiling": self.ceiling}
+
+
+class ReplicaQuerySet(models.QuerySet["Replica"]):
+    def live(self) -> "ReplicaQuerySet":
+        return self.filter(stopped_at=None).order_by("ordered_at", "id")
+
+
+class Replica(models.Model):
+    id = models.CharField(primary_key=True, max_length=16, default=new_replica_id)
+    fleet = models.ForeignKey(Fleet, models.PROTECT, related_name="replicas")
+    node = models.CharField(max_length=255, default=LOCAL_NODE)
+    state = models.CharField(
+        max_length=16, choices=[(state.value, state.value) for state in State], default=State.STARTING.value
+    )
+    reason = models.TextField(blank=True)
+    url = models.TextField(blank=True)
+    pid = models.PositiveIntegerField(null=True, blank=True)
+    served_model = models.TextField(blank=True)
+    device = models.TextField(blank=True)
+    cold_start_s = models.FloatField(null=True, blank=True)
+    # True if it stopped without having been told to.
+    failed = models.BooleanField(default=False)
+    ordered_at = models.DateTimeField(default=timezone.now)
+    # Its latest spell in rotation.
+    ready_at = models.DateTimeField(null=True, blank=True)
+    left_at = models.DateTimeField(null=True, blank=True)
+    stopped_at = models.DateTimeField(null=True, blank=True, db_index=True)
+
+    objects = ReplicaQuerySet.as_manager()
+
+    def __str__(self) -> str:
+        return self.id
+
+    def move_to(self, state: State, reason: str = "") -> None:
+        now = timezone.now()
+        if state == State.READY and self.state != State.READY:
+            self.ready_at, self.left_at = now, None
+        elif state != State.READY and self.state == State.READY:
+            self.left_at = now
+        if state == State.STOPPED:
+            self.stopped_at = now
+        self.state, self.reason = state.value, reason
+        self.save()
+
+
+class Sample(models.Model):
+    """A few seconds of a fleet's work. Where there is no sample, nothing is known."""
+
+    fleet = models.ForeignKey(Fleet, models.PROTECT, related_name="samples")
+    started_at = models.DateTimeField()
+    ended_at = models.DateTimeField()
+    busy_slot_s = models.FloatField()
+    ready_slot_s = models.FloatField()
+    queue_times = models.JSONField(
+        help_text="Requests by the upper bound of their queue time, in milliseconds."
+    )
+
+    class Meta:
+        indexes = [models.Index(fields=["fleet", "ended_at"], name="sample_by_time")]
+
+    def __str__(self) -> str:
+        return f"{self.fleet} until {self.ended_at}"

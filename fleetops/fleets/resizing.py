@@ -1,0 +1,56 @@
+"""Which replicas to add, and which to drain."""
+
+from datetime import timedelta
+
+from django.db.models import Max
+from django.utils import timezone
+from redis import Redis
+
+from fleetops.fleets.models import Fleet, Replica
+from serving.orders import State
+from serving.router import rotation
+
+MAX_STARTING = 8
+MAX_BACK_OFF_S = 60
+# Those that serve nobody go first.
+REMOVAL_ORDER = [State.STARTING, State.EJECTED, State.READY]
+
+
+def resize(redis: Redis, fleet: Fleet) -> None:
+    decision = fleet.decision_in_force()
+    live = list(fleet.replicas.live())
+    counted = [replica for replica in live if replica.state != State.DRAINING]
+    missing = decision.floor - len(counted)
+    if missing < 0:
+        in_flight = rotation.in_flight(redis, [replica.id for replica in counted])
+        counted.sort(key=lambda replica: (REMOVAL_ORDER.index(State(replica.state)), in_flight[replica.id]))
+        for replica in counted[:-missing]:
+            replica.move_to(State.DRAINING, f"Entry {decision.entry_id} made the fleet smaller.")
+    elif missing and fleet.urls:
+        for url in _spare_urls(fleet, live)[:missing]:
+            fleet.replicas.create(url=url)
+    elif missing:
+        starting = sum(replica.state == State.STARTING for replica in counted)
+        for _ in range(min(missing, _allowed_starting(fleet) - starting)):
+            fleet.replicas.create()
+
+
+def _spare_urls(fleet: Fleet, live: list[Replica]) -> list[str]:
+    """The server that failed most recently comes last."""
+    taken = {replica.url for replica in live}
+    failures = fleet.replicas.filter(failed=True).values_list("url").annotate(Max("stopped_at"))
+    failed_at = dict(failures)
+    return sorted(
+        (url for url in fleet.urls if url not in taken), key=lambda url: failed_at.get(url, fleet.created_at)
+    )
+
+
+def _allowed_starting(fleet: Fleet) -> int:
+    """After failed starts, one at a time and ever more slowly, until one succeeds."""
+    last_success = fleet.replicas.aggregate(at=Max("ready_at"))["at"] or fleet.created_at
+    failures = fleet.replicas.filter(failed=True, ready_at=None, stopped_at__gt=last_success)
+    last_failure = failures.aggregate(at=Max("stopped_at"))["at"]
+    if last_failure is None:
+        return MAX_STARTING
+    back_off = timedelta(seconds=min(MAX_BACK_OFF_S, 2 ** min(failures.count(), 10)))
+    return 1 if timezone.now() >= last_failure + back_off else 0

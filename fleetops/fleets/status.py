@@ -1,0 +1,107 @@
+"""The fleets as they are now, for the dashboard and for `status`."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+from django.conf import settings
+from django.utils import timezone
+from redis import RedisError
+
+from fleetops.fleets.models import LOCAL_NODE, Fleet, Replica
+from fleetops.fleets.samples import Summary, summarize
+from serving.connections import connect
+from serving.node import reports
+from serving.orders import State
+from serving.router import rotation
+
+WINDOWS = (timedelta(minutes=1), timedelta(minutes=15))
+FAILURES_SHOWN = 3
+FAILURES_SHOWN_FOR = timedelta(hours=1)
+
+
+@dataclass(frozen=True)
+class ReplicaStatus:
+    id: str
+    state: str
+    reason: str
+    pid: int | None
+    url: str
+    device: str
+    in_flight: int | None
+    cold_start_s: float | None
+
+
+@dataclass(frozen=True)
+class Failure:
+    replica: str
+    time: datetime | None
+    reason: str
+
+
+@dataclass(frozen=True)
+class FleetStatus:
+    name: str
+    floor: int
+    ceiling: int
+    decision: int
+    slots: int
+    ready: int
+    queued: int | None
+    in_flight: int | None
+    replicas: list[ReplicaStatus]
+    recent: list[Summary]
+    failures: list[Failure]
+
+
+def outage() -> str | None:
+    """Why the states that are stored may be out of date; None when all is well."""
+    try:
+        silent = reports.read(connect(settings.REDIS_URL), LOCAL_NODE) is None
+    except RedisError:
+        return "Redis does not answer."
+    return "The node's keeper is silent." if silent else None
+
+
+def status_of(fleets: Iterable[Fleet]) -> list[FleetStatus]:
+    return [_fleet_status(fleet) for fleet in fleets]
+
+
+def _fleet_status(fleet: Fleet) -> FleetStatus:
+    replicas = list(fleet.replicas.live())
+    decision = fleet.decision_in_force()
+    redis = connect(settings.REDIS_URL)
+    try:
+        queued = rotation.queued(redis, fleet.id)
+        in_flight = rotation.in_flight(redis, [replica.id for replica in replicas])
+    except RedisError:
+        queued, in_flight = None, {}
+    failed = fleet.replicas.filter(failed=True, stopped_at__gt=timezone.now() - FAILURES_SHOWN_FOR)
+    return FleetStatus(
+        name=fleet.name,
+        floor=decision.floor,
+        ceiling=decision.ceiling,
+        decision=decision.entry_id,
+        slots=fleet.slots,
+        ready=sum(replica.state == State.READY for replica in replicas),
+        queued=queued,
+        in_flight=None if queued is None else sum(in_flight.values()),
+        replicas=[_replica_status(replica, in_flight.get(replica.id)) for replica in replicas],
+        recent=[summarize(fleet, window) for window in WINDOWS],
+        failures=[
+            Failure(r.id, r.stopped_at, r.reason) for r in failed.order_by("-stopped_at")[:FAILURES_SHOWN]
+        ],
+    )
+
+
+def _replica_status(replica: Replica, in_flight: int | None) -> ReplicaStatus:
+    return ReplicaStatus(
+        id=replica.id,
+        state=replica.state,
+        reason=replica.reason,
+        pid=replica.pid,
+        url=replica.url,
+        device=replica.device,
+        in_flight=in_flight,
+        cold_start_s=replica.cold_start_s and round(replica.cold_start_s, 2),
+    )

@@ -1,0 +1,121 @@
+"""Everything that a user may set comes from the environment; docs/reference.md lists it."""
+
+import os
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import dj_database_url
+
+from fleetops.errors import Refusal
+from fleetops.home import Home
+
+HOME = Home.from_environment()
+REDIS_URL = os.environ.get("REDIS_URL") or HOME.private_redis_url
+# `up` sets FLEETOPS_BOUND_URL, and FLEETOPS_ANY_HOST when that address is not loopback.
+PUBLIC_URL = (
+    os.environ.get("FLEETOPS_PUBLIC_URL") or os.environ.get("FLEETOPS_BOUND_URL") or "http://127.0.0.1:8000"
+).rstrip("/")
+
+try:
+    _public = urlsplit(PUBLIC_URL)
+except ValueError:
+    _public = urlsplit("")
+if _public.scheme not in ("http", "https") or not _public.hostname or _public.path or _public.query:
+    raise Refusal(
+        f"FLEETOPS_PUBLIC_URL is {PUBLIC_URL!r}. Write it like https://fleet.example.org, with no path."
+    )
+
+DEBUG = False
+# Empty until the first `up`; Django refuses to sign anything with an empty key.
+SECRET_KEY = HOME.secret_key.read_text().strip() if os.access(HOME.secret_key, os.R_OK) else ""
+ALLOWED_HOSTS = ["localhost", "127.0.0.1", "[::1]", _public.hostname]
+if os.environ.get("FLEETOPS_ANY_HOST"):
+    ALLOWED_HOSTS = ["*"]
+CSRF_TRUSTED_ORIGINS = [PUBLIC_URL]
+SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = _public.scheme == "https"
+
+INSTALLED_APPS = [
+    "fleetops.access",
+    "fleetops.record",
+    "fleetops.fleets",
+    "fleetops.thread",
+    "fleetops.dashboards",
+    "fleetops.cli",
+    "django.contrib.admin.apps.SimpleAdminConfig",
+    "django.contrib.auth",
+    "django.contrib.contenttypes",
+    "django.contrib.messages",
+    "django.contrib.sessions",
+    "servestatic",
+    "django.contrib.staticfiles",
+    "django_htmx",
+]
+MIDDLEWARE = [
+    "django.middleware.security.SecurityMiddleware",
+    "servestatic.middleware.ServeStaticMiddleware",
+    "django.contrib.sessions.middleware.SessionMiddleware",
+    "django.middleware.common.CommonMiddleware",
+    "django.middleware.csrf.CsrfViewMiddleware",
+    "django.contrib.auth.middleware.AuthenticationMiddleware",
+    "django.contrib.messages.middleware.MessageMiddleware",
+    "django.middleware.clickjacking.XFrameOptionsMiddleware",
+    "django_htmx.middleware.HtmxMiddleware",
+    "fleetops.access.middleware.DenialMiddleware",
+]
+ROOT_URLCONF = "fleetops.urls"
+
+_database: dict[str, Any] = {"ENGINE": "django.db.backends.sqlite3", "NAME": HOME.database}
+try:
+    if os.environ.get("DATABASE_URL"):
+        _database = dict(dj_database_url.config())
+except ValueError:
+    raise Refusal("DATABASE_URL is not a database's URL. Correct it, or unset it to use SQLite.") from None
+if _database["ENGINE"].endswith("sqlite3"):
+    # Several processes write. IMMEDIATE makes them queue for the lock instead of failing on it.
+    _database["OPTIONS"] = {
+        "transaction_mode": "IMMEDIATE",
+        "timeout": 20,
+        "init_command": "PRAGMA journal_mode=WAL",
+    }
+DATABASES = {"default": _database}
+DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
+
+AUTH_USER_MODEL = "access.User"
+AUTH_PASSWORD_VALIDATORS = [{"NAME": "django.contrib.auth.password_validation.MinimumLengthValidator"}]
+LOGIN_URL = "login"
+LOGIN_REDIRECT_URL = LOGOUT_REDIRECT_URL = "thread"
+
+# The wheel carries templates and static files inside the package; a checkout has them beside it.
+_package = Path(__file__).parent
+_assets = _package if (_package / "templates").is_dir() else _package.parent
+TEMPLATES = [
+    {
+        "BACKEND": "django.template.backends.django.DjangoTemplates",
+        "DIRS": [_assets / "templates"],
+        "APP_DIRS": True,
+        "OPTIONS": {
+            "context_processors": [
+                "django.template.context_processors.request",
+                "django.contrib.auth.context_processors.auth",
+                "django.contrib.messages.context_processors.messages",
+            ]
+        },
+    }
+]
+STATIC_URL = "/static/"
+STATICFILES_DIRS = [_assets / "static"]
+SERVESTATIC_USE_FINDERS = True
+
+TIME_ZONE = "UTC"
+USE_I18N = False
+
+LOGGING = {
+    "version": 1,
+    "disable_existing_loggers": False,
+    "formatters": {"plain": {"format": "%(asctime)s %(levelname)s %(name)s: %(message)s"}},
+    "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "plain"}},
+    "root": {"handlers": ["stderr"], "level": "WARNING"},
+    # The hub's client warns of each retry; the command says in one line how it ended.
+    "loggers": {"huggingface_hub": {"propagate": False}},
+}

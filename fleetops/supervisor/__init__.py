@@ -1,0 +1,1 @@
+"""`fleetops up`: a whole site on one host."""

@@ -1,0 +1,82 @@
+"""The admin, the demo fleet, and the welcome that shows their secrets once."""
+
+import json
+import shlex
+from collections.abc import Callable
+
+from django.db import transaction
+
+from fleetops.access.keys import create_key
+from fleetops.access.models import Scope, User
+from fleetops.access.users import add_user, random_password
+from fleetops.fleets.catalogue import add_fleet
+from fleetops.fleets.decisions import Proposal
+from fleetops.fleets.models import Fleet
+from fleetops.invocation import command_line
+
+ADMIN = "admin"
+DEMO = "demo"
+DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEMO_DECISION = Proposal(
+    2, "Two replicas to begin with: the fewest at which one can fail while the other goes on serving."
+)
+
+
+def is_first_run() -> bool:
+    return not User.objects.exists()
+
+
+def furnish(demo_model: str | None, say: Callable[[str], None]) -> None:
+    """All or nothing, so that a first run that fails is simply run again."""
+    if demo_model:
+        say(f"Getting {demo_model}")
+    # The download is inside the transaction; nothing else uses the database yet.
+    with transaction.atomic():
+        admin = add_user(ADMIN, password=None, admin=True)
+        if demo_model:
+            add_fleet(admin, DEMO, DEMO_DECISION, model=demo_model)
+
+
+def welcome(url: str) -> str | None:
+    """The secrets are made only now, so that a run that ends before showing them loses none."""
+    admin = User.objects.filter(username=ADMIN).first()
+    if admin is None or admin.has_usable_password():
+        return None
+    password = random_password()
+    with transaction.atomic():
+        admin.set_password(password)
+        admin.save()
+        key = create_key(admin, admin, [Scope.INFER])
+    return "\n".join(
+        [
+            "The password and the key are shown only this once.",
+            "",
+            f"  User       {ADMIN}",
+            f"  Password   {password}",
+            f"  API key    {key}",
+            "",
+            *_first_steps(url, key),
+            "",
+        ]
+    )
+
+
+def _first_steps(url: str, key: str) -> list[str]:
+    authorized = f"-H 'Authorization: Bearer {key}'"
+    if not Fleet.objects.live().filter(name=DEMO).exists():
+        return [
+            "Add a fleet:",
+            f"  {command_line('fleet', 'add', DEMO, '--model', DEMO_MODEL)}",
+            "",
+            "List the fleets, as a client sees them:",
+            f"  curl {shlex.quote(url + '/v1/models')} {authorized}",
+        ]
+    body = {"model": DEMO, "messages": [{"role": "user", "content": "Say hello."}], "max_tokens": 40}
+    return [
+        "A first request:",
+        f"  curl {shlex.quote(url + '/v1/chat/completions')} {authorized} "
+        f"-H 'Content-Type: application/json' -d {shlex.quote(json.dumps(body))}",
+        "",
+        "A first decision:",
+        f"  {command_line('decide', DEMO, '--fixed', '1', '--why', 'One replica is enough for one user.')}",
+    ]

@@ -1,0 +1,69 @@
+"""What `up` checks and makes before it starts anything."""
+
+import fcntl
+import json
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from django.core.management import call_command
+from django.db import DatabaseError, connection
+from redis import RedisError
+
+from fleetops.errors import Refusal
+from fleetops.home import Home
+from fleetops.record.log import open_record
+from serving.connections import connect
+from serving.files import write_private
+
+SHARED_SETTINGS = ("DATABASE_URL", "REDIS_URL", "FLEETOPS_PUBLIC_URL", "FLEETOPS_BOUND_URL")
+
+
+@contextmanager
+def sole_use_of(home: Home) -> Iterator[None]:
+    """The kernel frees the lock when `up` dies, however it dies."""
+    with (home.run / "up.lock").open("a+") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            lock.seek(0)
+            raise Refusal(
+                f"Another `up` (process {lock.read().strip()}) is running on {home.path}. "
+                "Stop it, or set FLEETOPS_HOME to another folder for a second site."
+            ) from None
+        lock.truncate(0)
+        print(os.getpid(), file=lock, flush=True)
+        yield
+
+
+def check_outside_redis(url: str) -> None:
+    try:
+        connect(url).ping()
+    except (RedisError, ValueError, TypeError) as error:
+        raise Refusal(
+            f"The Redis at REDIS_URL cannot be used ({str(error).rstrip('.')}). "
+            "Start it, correct REDIS_URL, or unset it to use a private Redis."
+        ) from None
+
+
+def prepare_storage(home: Home) -> None:
+    if not home.secret_key.exists():
+        write_private(home.secret_key, secrets.token_urlsafe(50).encode())
+    if connection.settings_dict["NAME"] == home.database:
+        # SQLite gives its side files the same mode.
+        home.database.touch(mode=0o600)
+    try:
+        call_command("migrate", verbosity=0, interactive=False, skip_checks=True)
+    except DatabaseError as error:
+        cause = " ".join(str(error).split())
+        raise Refusal(
+            f"The database cannot be used ({cause}). Check DATABASE_URL, or {home.database}."
+        ) from None
+    open_record()
+
+
+def share_settings(home: Home) -> None:
+    """So that a command in another shell, given only the home, finds the same site."""
+    chosen = {name: os.environ[name] for name in SHARED_SETTINGS if os.environ.get(name)}
+    write_private(home.last_settings, json.dumps(chosen).encode())

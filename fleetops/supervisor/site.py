@@ -1,0 +1,173 @@
+"""The life of `up`: prepare, start, keep running, drain."""
+
+import os
+import signal
+import socket
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from http.client import HTTPConnection, HTTPException
+from types import FrameType
+from urllib.parse import urlsplit
+
+from django.conf import settings
+from django.db import DatabaseError, connection
+from django.utils import timezone
+from redis import RedisError
+
+from fleetops.fleets.models import Fleet, Replica
+from fleetops.fleets.reconcile import DRAIN_DEADLINE, record_shutdown
+from fleetops.home import Home
+from fleetops.supervisor import address, first_run, preparation, programs
+from fleetops.supervisor.children import Children
+from serving.connections import connect
+from serving.node import roster
+from serving.orders import State
+
+TICK_S = 0.2
+STOP_S = 10
+REDIS_START_S = 10
+# How long what a killed `up` left may go on draining, while the next one waits for the port.
+LEFTOVER_DRAIN_S = 30
+
+
+@dataclass(frozen=True)
+class Options:
+    bind: str
+    workers: int
+    demo_model: str | None
+
+
+def say(text: str) -> None:
+    # The terminal may be gone, and the site must still stop in order.
+    with suppress(OSError):
+        print(text, flush=True)
+
+
+class Site:
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._home: Home = settings.HOME
+        self._interrupts = 0
+        self._failures_told_until = timezone.now()
+
+    def run(self) -> None:
+        home = self._home
+        host, port = address.parse(self._options.bind)
+        home.create()
+        with preparation.sole_use_of(home):
+            redis = None if os.environ.get("REDIS_URL") else programs.private_redis(home)
+            if redis is None:
+                preparation.check_outside_redis(settings.REDIS_URL)
+            children = Children(home)
+            if children.running():
+                say("The last `up` was killed. Replacing its processes, and keeping its replicas.")
+                self._stop_services(children, LEFTOVER_DRAIN_S)
+            with address.listen(host, port) as listener:
+                self._prepare(listener)
+                for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+                    # nohup asks for a hang-up to be ignored.
+                    if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+                        signal.signal(number, self._interrupted)
+                try:
+                    self._start(children, redis, listener)
+                    self._supervise(children, address.url_of(listener))
+                finally:
+                    listener.close()
+                    self._shut_down(children)
+
+    def _prepare(self, listener: socket.socket) -> None:
+        preparation.prepare_storage(self._home)
+        if first_run.is_first_run():
+            first_run.furnish(self._options.demo_model, say)
+        os.environ["FLEETOPS_BOUND_URL"] = address.url_of(listener)
+        if not address.is_loopback(listener):
+            os.environ["FLEETOPS_ANY_HOST"] = "1"
+        preparation.share_settings(self._home)
+
+    def _start(self, children: Children, redis: programs.Program | None, listener: socket.socket) -> None:
+        say(f"Starting. The site's files are in {self._home.path}")
+        if redis:
+            children.start(redis)
+            # Celery waits seconds before it tries a broker again.
+            give_up_at = time.monotonic() + REDIS_START_S
+            while time.monotonic() < give_up_at and not _redis_answers():
+                time.sleep(0.02)
+        for program in programs.control(self._home, settings.REDIS_URL):
+            children.start(program)
+        children.start(programs.web(listener.fileno(), self._options.workers))
+
+    def _supervise(self, children: Children, bound_url: str) -> None:
+        announced = False
+        while not self._interrupts:
+            for line in children.restart_the_dead():
+                say(line)
+            try:
+                self._tell_failures()
+                if not announced and _fleets_have_settled() and _web_answers(bound_url):
+                    self._announce(os.environ.get("FLEETOPS_PUBLIC_URL", "").rstrip("/") or bound_url)
+                    announced = True
+            except DatabaseError:
+                connection.close()
+            time.sleep(TICK_S)
+
+    def _announce(self, url: str) -> None:
+        welcome = first_run.welcome(url)
+        say(f"\n  Thread     {url}/\n  Dashboard  {url}/dashboard/\n  API        {url}/v1\n")
+        if welcome:
+            say(welcome)
+        say("fleetops is up. Ctrl-C drains and stops it.")
+
+    def _tell_failures(self) -> None:
+        failed = Replica.objects.filter(failed=True, stopped_at__gt=self._failures_told_until)
+        for replica in failed.select_related("fleet").order_by("stopped_at"):
+            say(f"Replica {replica} of {replica.fleet} failed, and will be replaced. {replica.reason}")
+            self._failures_told_until = replica.stopped_at or self._failures_told_until
+
+    def _shut_down(self, children: Children) -> None:
+        say("Draining. Ctrl-C again stops at once.")
+        self._stop_services(children, DRAIN_DEADLINE.total_seconds())
+        roster.stop_all(programs.roster_file(self._home), STOP_S, self._hurried)
+        record_shutdown()
+        say("Stopped.")
+
+    def _stop_services(self, children: Children, drain_s: float) -> None:
+        # The web server goes first and alone: its requests need the others until they end.
+        children.stop(["web"], drain_s, self._hurried)
+        children.stop(["beat", "worker", "keeper"], STOP_S, self._hurried)
+        children.stop(["redis"], STOP_S, self._hurried)
+
+    def _interrupted(self, number: int, frame: FrameType | None) -> None:
+        # Only Ctrl-C hurries: a closing terminal or a service manager may send its signal twice.
+        self._interrupts = self._interrupts + 1 if number == signal.SIGINT else max(1, self._interrupts)
+
+    def _hurried(self) -> bool:
+        return self._interrupts > 1
+
+
+def _redis_answers() -> bool:
+    try:
+        return bool(connect(settings.REDIS_URL).ping())
+    except RedisError:
+        return False
+
+
+def _web_answers(url: str) -> bool:
+    web = HTTPConnection(urlsplit(url).netloc, timeout=1)
+    try:
+        web.request("GET", "/readyz", headers={"Host": "localhost"})
+        return web.getresponse().status == 200
+    except (OSError, HTTPException):
+        return False
+    finally:
+        web.close()
+
+
+def _fleets_have_settled() -> bool:
+    """True once each built-in fleet has its replicas, or has shown that it cannot."""
+    for fleet in Fleet.objects.live().exclude(model=""):
+        ready = fleet.replicas.live().filter(state=State.READY).count()
+        latest = fleet.replicas.order_by("ordered_at").last()
+        if ready < fleet.decision_in_force().floor and not (latest and latest.failed):
+            return False
+    return True

@@ -1,0 +1,1 @@
+"""The record as public pages, and the form that adds a decision to it."""
