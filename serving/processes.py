@@ -1,5 +1,6 @@
 """Processes remembered by id and start time, so that a reused id is never signalled."""
 
+import os
 import signal
 import time
 from collections.abc import Callable, Sequence
@@ -30,24 +31,31 @@ class KnownProcess:
             with suppress(psutil.Error):
                 psutil.Process(self.pid).send_signal(number)
 
-    def with_descendants(self) -> list["KnownProcess"]:
-        if self.is_running():
-            with suppress(psutil.Error):
-                descendants = psutil.Process(self.pid).children(recursive=True)
-                return [self, *(KnownProcess.of(process.pid) for process in descendants)]
-        return []
+
+def session_of(leader_pid: int) -> list[KnownProcess]:
+    """A process that was started in a session of its own, and what it forked.
+
+    Only for a leader that is running or has just been reaped: later its id may be another's.
+    """
+    members = []
+    for pid in psutil.pids():
+        with suppress(OSError):
+            if pid > 1 and os.getsid(pid) == leader_pid:
+                members.append(KnownProcess.of(pid))
+    return members
 
 
 def end(processes: Sequence[KnownProcess], grace_s: float, hurried: Callable[[], bool] = bool) -> None:
-    """Ask processes and their descendants to stop, and kill what is left after the grace or when hurried."""
-    family: set[KnownProcess] = set()
+    """Ask processes and their sessions to stop, and kill what is left after the grace or when hurried."""
+    family = set(processes)
     kill_at = time.monotonic() + grace_s
     ask_at = 0.0
     while (now := time.monotonic()) < kill_at + KILL_WAIT_S:
         overdue = now >= kill_at or hurried()
         # Repeated, because a process that has only just forked can miss a signal.
         if overdue or now >= ask_at:
-            family.update(member for process in processes for member in process.with_descendants())
+            for leader in filter(KnownProcess.is_running, processes):
+                family.update(session_of(leader.pid))
             for member in family:
                 member.send(signal.SIGKILL if overdue else signal.SIGTERM)
             ask_at = now + 2

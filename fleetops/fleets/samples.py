@@ -25,6 +25,10 @@ class Summary:
     queue_p50_ms: int | None
     queue_p99_ms: int | None
 
+    @property
+    def utilization_percent(self) -> float | None:
+        return None if self.utilization is None else self.utilization * 100
+
 
 def take_samples(redis: Redis) -> None:
     for fleet in Fleet.objects.live():

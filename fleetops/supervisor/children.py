@@ -11,7 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 from fleetops.home import Home
 from fleetops.supervisor.programs import Program
 from serving.files import last_line, write_private
-from serving.processes import KnownProcess, describe_exit, end
+from serving.processes import KnownProcess, describe_exit, end, session_of
 
 RECORD = TypeAdapter(dict[str, KnownProcess])
 # A child that dies sooner than this is restarted more slowly each time.
@@ -35,6 +35,7 @@ class Children:
         self._home = home
         self._record = home.run / "processes.json"
         self._children: dict[str, Child] = {}
+        self._orphans: dict[str, list[KnownProcess]] = {}
         try:
             self._known = RECORD.validate_json(self._record.read_bytes())
         except (FileNotFoundError, ValidationError):
@@ -65,6 +66,8 @@ class Children:
         now = time.monotonic()
         for name, child in list(self._children.items()):
             if child.restart_at is None and (code := child.process.poll()) is not None:
+                # Gunicorn's workers outlive it while they finish their requests.
+                self._orphans.setdefault(name, []).extend(session_of(child.process.pid))
                 back_off_s = 0 if now - child.started_at > SETTLED_S else child.back_off_s
                 child.restart_at = now + back_off_s
                 child.back_off_s = min(MAX_BACK_OFF_S, max(1, 2 * back_off_s))
@@ -77,7 +80,8 @@ class Children:
 
     def stop(self, names: Iterable[str], grace_s: float, hurried: Callable[[], bool]) -> None:
         stopping = [name for name in names if name in self._known]
-        end([self._known[name] for name in stopping], grace_s, hurried)
+        orphans = [orphan for name in stopping for orphan in self._orphans.pop(name, [])]
+        end([self._known[name] for name in stopping] + orphans, grace_s, hurried)
         for name in stopping:
             if child := self._children.pop(name, None):
                 child.process.poll()

@@ -71,7 +71,8 @@ def _first_steps(url: str, key: str) -> list[str]:
             "List the fleets, as a client sees them:",
             f"  curl {shlex.quote(url + '/v1/models')} {authorized}",
         ]
-    body = {"model": DEMO, "messages": [{"role": "user", "content": "Say hello."}], "max_tokens": 40}
+    messages = [{"role": "user", "content": "Say hello."}]
+    body = {"model": DEMO, "messages": messages, "max_tokens": 40, "temperature": 0}
     return [
         "A first request:",
         f"  curl {shlex.quote(url + '/v1/chat/completions')} {authorized} "
