@@ -1,0 +1,64 @@
+from contextlib import ExitStack
+
+import pytest
+
+from fleetops.home import Home
+from tests.support.keeper import RunningKeeper
+from tests.support.redis_server import RedisServer
+from tests.support.site import Site
+from tests.support.stand_in import StandIn
+
+
+@pytest.fixture
+def home(tmp_path):
+    home = Home(tmp_path / "home")
+    home.create()
+    return home
+
+
+@pytest.fixture
+def redis_server(home, settings):
+    server = RedisServer(home)
+    server.start()
+    settings.REDIS_URL = server.url
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def redis(redis_server):
+    return redis_server.client
+
+
+@pytest.fixture
+def stand_in():
+    """Starts a paced replica at each call."""
+    with ExitStack() as started:
+
+        def start(**behaviour):
+            replica = StandIn(**behaviour)
+            started.callback(replica.kill)
+            return replica
+
+        yield start
+
+
+@pytest.fixture
+def keeper(home, redis_server):
+    keeper = RunningKeeper(home, redis_server.url)
+    yield keeper
+    keeper.close()
+
+
+@pytest.fixture
+def site(tmp_path):
+    site = Site(tmp_path)
+    yield site
+    site.close()
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    from tests.support.tiny_model import make_model
+
+    return make_model(tmp_path_factory.mktemp("models") / "tiny")

@@ -1,0 +1,112 @@
+import io
+import json
+import shlex
+from argparse import ArgumentTypeError
+from datetime import timedelta
+
+import pytest
+from django.contrib.auth import authenticate
+from django.core.management import call_command
+
+from fleetops.access.keys import live_key
+from fleetops.access.permissions import Denied
+from fleetops.cli.arguments import duration
+from fleetops.errors import Refusal
+from serving.router.callers import key_digest
+
+
+def run(line):
+    call_command(*shlex.split(line), stdout=(output := io.StringIO()))
+    return output.getvalue()
+
+
+def test_a_url_fleet_starts_at_the_number_of_its_urls_and_a_model_fleet_at_one(admin, tiny_model):
+    run("fleet add far --url http://127.0.0.1:1/v1 --url http://127.0.0.1:2/v1 --slots 3")
+    run(f"fleet add near --model {tiny_model}")
+    run(f"fleet add off --model {tiny_model} --fixed 0 --why 'Not yet.'")
+    fleets = json.loads(run("fleet list --json"))["fleets"]
+    assert [(fleet["name"], fleet["floor"], fleet["slots"]) for fleet in fleets] == [
+        ("far", 2, 3),
+        ("near", 1, 8),
+        ("off", 0, 8),
+    ]
+    run("fleet remove far")
+    assert "far" not in run("fleet list").split()
+
+
+def test_staff_decide_under_their_own_name_for_as_long_as_they_hold_the_grant(fleet):
+    password = run("user add maria").split()[-1]
+    assert authenticate(username="maria", password=password)
+    run("grant maria decide --fleet chat --expires 7d")
+    assert "decide on chat until" in run("user list")
+    assert "/entries/4/" in run("decide chat --fixed 1 --why Quiet --as maria")
+    assert fleet.decision_in_force().entry.content["author"]["name"] == "maria"
+    run("revoke maria decide")
+    with pytest.raises(Denied):
+        run("decide chat --fixed 2 --why Busy --as maria")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "status",
+        "decide chat --fixed 1 --why Why",
+        "fleet add new --url http://127.0.0.1:1/v1",
+        "fleet list",
+        "fleet remove chat",
+        "user add eve --admin",
+        "user list",
+        "grant maria decide",
+        "revoke maria infer",
+        "key create admin --scope infer",
+    ],
+)
+def test_every_command_checks_who_acts(fleet, make_user, line):
+    make_user("maria", "infer")
+    with pytest.raises(Denied):
+        run(line + " --as maria")
+
+
+def test_with_two_admins_a_command_must_say_who_acts(fleet):
+    run("user add second --admin")
+    with pytest.raises(Refusal, match="--as USER"):
+        run("decide chat --fixed 1 --why Why")
+
+
+def test_an_empty_fleet_name_does_not_grant_on_every_fleet(make_user):
+    make_user("maria")
+    with pytest.raises(Refusal, match="no fleet"):
+        run("grant maria decide --fleet ''")
+
+
+@pytest.mark.parametrize("typed", ["a long password", "a long password\n", "\ufeffa long password\r\n"])
+def test_a_password_is_read_however_its_file_was_saved(admin, monkeypatch, typed):
+    monkeypatch.setattr("sys.stdin", io.StringIO(typed, newline=""))
+    run("user add maria --password-stdin")
+    assert authenticate(username="maria", password="a long password")
+
+
+def test_key_create_prints_the_key_alone_and_warns_apart(make_user, capsys):
+    make_user("maria")
+    [key] = run("key create maria --scope infer").splitlines()
+    assert "grant maria infer" in capsys.readouterr().err
+    [listed] = json.loads(run("key list --json"))["keys"]
+    assert live_key(key_digest(key)).id == listed["id"]
+    run(f"key revoke {listed['id']}")
+    assert live_key(key_digest(key)) is None
+
+
+def test_status_has_its_promised_fields(fleet, redis):
+    fleet.replicas.create(id="r", state="ready", pid=77)
+    [status] = json.loads(run("status"))["fleets"]
+    assert status.items() >= {"name": "chat", "queued": 0}.items()
+    assert status["replicas"][0].items() >= {"id": "r", "state": "ready", "pid": 77, "in_flight": 0}.items()
+
+
+def test_durations():
+    assert [duration(text) for text in ("500ms", "90s", "1.5h", "7d")] == [
+        timedelta(seconds=s) for s in (0.5, 90, 5400, 604800)
+    ]
+    for text in ("7", "0s", "-1d", "1w", "999999999d"):
+        with pytest.raises(ArgumentTypeError):
+            duration(text)

@@ -1,0 +1,146 @@
+"""The control loop, a step at a time, on a real Redis, a real keeper and paced replicas."""
+
+import json
+import signal
+from datetime import timedelta
+
+import pytest
+from django.db.models import F
+
+from fleetops.celery import app
+from fleetops.fleets.catalogue import add_fleet, remove_fleet
+from fleetops.fleets.decisions import Proposal, decide
+from fleetops.fleets.models import Fleet, Replica
+from fleetops.fleets.reconcile import DRAIN_DEADLINE, reconcile
+from fleetops.record.models import Entry, Kind
+from serving.node.tasks import KEEPER_SOCKET_VARIABLE
+from serving.processes import KnownProcess
+from serving.router import rotation
+from tests.support.waiting import wait_for
+
+
+@pytest.fixture(autouse=True)
+def orders_reach_the_keeper(keeper, monkeypatch):
+    monkeypatch.setenv(KEEPER_SOCKET_VARIABLE, keeper.socket)
+    monkeypatch.setitem(app.conf, "task_always_eager", True)
+    keeper.start(silence_s=1)
+
+
+@pytest.fixture
+def launched(admin, tmp_path):
+    def add(replicas, folder_name="paced"):
+        (folder := tmp_path / folder_name).mkdir()
+        (folder / "config.json").write_text("{}")
+        (folder / "model.safetensors").touch()
+        return add_fleet(admin, "chat", Proposal(replicas, "Why"), model=str(folder))
+
+    return add
+
+
+@pytest.fixture
+def until(redis):
+    return lambda condition: wait_for(lambda: reconcile(redis) or condition())
+
+
+def states(fleet):
+    return sorted(replica.state for replica in fleet.replicas.live())
+
+
+def in_rotation(redis, fleet):
+    return {target["replica_id"] for target in json.loads(redis.get(rotation.ROTATION + fleet.id))}
+
+
+def test_replicas_enter_rotation_only_when_ready_and_their_cold_start_is_published_once(
+    launched, redis, until, admin
+):
+    fleet = launched(2)
+    reconcile(redis)
+    assert (states(fleet), in_rotation(redis, fleet)) == (["starting"] * 2, set())
+    until(lambda: states(fleet) == ["ready"] * 2)
+    assert in_rotation(redis, fleet) == {replica.id for replica in fleet.replicas.all()}
+    slowest = max(replica.cold_start_s for replica in fleet.replicas.all())
+    decide(admin, fleet, Proposal(3, "More"))
+    until(lambda: states(fleet) == ["ready"] * 3)
+    figures = Entry.objects.get(kind=Kind.COLD_START).content["figures"]
+    assert (figures["count"], figures["max_s"], figures["source"]) == (2, round(slowest, 2), "measured")
+
+
+def test_a_killed_replica_is_replaced(launched, redis, until):
+    fleet = launched(2)
+    until(lambda: states(fleet) == ["ready"] * 2)
+    victim = fleet.replicas.first()
+    KnownProcess.of(victim.pid).send(signal.SIGKILL)
+    until(lambda: victim.id not in in_rotation(redis, fleet) and states(fleet) == ["ready"] * 2)
+    assert fleet.replicas.count() == 3
+
+
+def test_starting_replicas_are_removed_first_then_the_idlest(launched, redis, until, admin):
+    fleet = launched(2)
+    until(lambda: states(fleet) == ["ready"] * 2)
+    busy, idle = fleet.replicas.live()
+    redis.zadd(rotation.HOLDS + busy.id, {"a request": 0})
+    for replicas, expected in ((3, {busy.id, idle.id}), (2, {busy.id, idle.id}), (1, {busy.id})):
+        decide(admin, fleet, Proposal(replicas, "Why"))
+        reconcile(redis)
+        assert in_rotation(redis, fleet) == expected
+    until(lambda: states(fleet) == ["ready"])
+
+
+@pytest.mark.parametrize("ending", ["its work ends", "the deadline passes"])
+def test_a_draining_replica_runs_until(launched, redis, until, admin, keeper, ending):
+    fleet = launched(1)
+    until(lambda: states(fleet) == ["ready"])
+    replica = fleet.replicas.get()
+    process = KnownProcess.of(replica.pid)
+    redis.zadd(rotation.HOLDS + replica.id, {"a request": 0})
+    remove_fleet(admin, fleet, "Done")
+    reconcile(redis)
+    # A fresh report, made after any stop order would have arrived.
+    redis.delete("fleetops:node:local")
+    assert wait_for(keeper.reports)[replica.id].state == "ready"
+    assert (states(fleet), in_rotation(redis, fleet)) == (["draining"], set())
+    if ending == "its work ends":
+        redis.delete(rotation.HOLDS + replica.id)
+    else:
+        Replica.objects.update(left_at=F("left_at") - DRAIN_DEADLINE)
+    until(lambda: states(fleet) == [])
+    assert not process.is_running()
+    assert not fleet.replicas.get().failed
+
+
+def test_a_silent_node_changes_nothing(launched, redis, until, keeper):
+    fleet = launched(1)
+    until(lambda: states(fleet) == ["ready"])
+    keeper.stop()
+    redis.flushall()
+    reconcile(redis)
+    assert in_rotation(redis, fleet) == {fleet.replicas.get().id}
+
+
+def test_a_replica_that_the_site_does_not_know_is_stopped(launched, until):
+    fleet = launched(1)
+    until(lambda: states(fleet) == ["ready"])
+    stray = KnownProcess.of(fleet.replicas.get().pid)
+    fleet.replicas.all().delete()
+    until(lambda: not stray.is_running() and states(fleet) == ["ready"])
+
+
+def test_failed_starts_back_off_and_keep_their_cause(launched, redis, until):
+    fleet = launched(4, "broken")
+    until(lambda: fleet.replicas.filter(failed=True).count() >= 4 and states(fleet) == [])
+    tried = fleet.replicas.count()
+    reconcile(redis)
+    assert fleet.replicas.count() == tried
+    assert "The weights are broken." in fleet.replicas.first().reason
+    Replica.objects.update(stopped_at=F("stopped_at") - timedelta(minutes=1))
+    Fleet.objects.update(created_at=F("created_at") - timedelta(minutes=1))
+    reconcile(redis)
+    assert states(fleet) == ["starting"]
+
+
+def test_a_listed_server_that_stays_down_gives_way_to_a_spare(admin, stand_in, until):
+    down, spare = stand_in(status=503), stand_in()
+    fleet = add_fleet(admin, "chat", Proposal(1, "Why"), urls=[down.url, spare.url])
+    until(lambda: states(fleet) == ["ready"])
+    assert fleet.replicas.live().get().url == spare.url
+    assert not Entry.objects.filter(kind=Kind.COLD_START).exists()

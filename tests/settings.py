@@ -1,0 +1,20 @@
+"""The site's own settings, in a home that is thrown away."""
+
+import atexit
+import os
+import shutil
+import tempfile
+
+for name in ("DATABASE_URL", "REDIS_URL", "FLEETOPS_PUBLIC_URL"):
+    os.environ.pop(name, None)
+os.environ["FLEETOPS_HOME"] = tempfile.mkdtemp(prefix="fleetops-tests-")
+atexit.register(shutil.rmtree, os.environ["FLEETOPS_HOME"])
+
+from fleetops.settings import *  # noqa: E402, F403
+from fleetops.settings import DATABASES, HOME  # noqa: E402
+
+HOME.create()
+SECRET_KEY = "for tests only"
+PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]
+# A file, so that threads meet SQLite's real locks.
+DATABASES["default"]["TEST"] = {"NAME": str(HOME.path / "test.sqlite3")}

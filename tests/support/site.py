@@ -1,0 +1,126 @@
+"""A whole site, run as a user runs it."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import openai
+import psutil
+
+from tests.support.waiting import wait_for
+
+FLEETOPS = str(Path(sys.executable).with_name("fleetops"))
+
+
+class Site:
+    def __init__(self, folder, program=FLEETOPS):
+        self.folder = folder
+        self.home = (folder / "a home").resolve()
+        self.program = program
+        self.environment = {
+            name: value for name, value in os.environ.items() if name != "DJANGO_SETTINGS_MODULE"
+        }
+        self.environment |= {"FLEETOPS_HOME": str(self.home), "NO_PROXY": "127.0.0.1"}
+        self.process = None
+        self._output = folder / "up.txt"
+
+    @property
+    def output(self):
+        return self._output.read_text()
+
+    def start(self, *flags, bind="127.0.0.1:0"):
+        with self._output.open("w") as output:
+            self.process = subprocess.Popen(
+                [self.program, "up", "--bind", bind, *flags],
+                stdout=output,
+                stderr=output,
+                env=self.environment,
+                cwd=self.folder,
+            )
+        self.wait_for_output("fleetops is up", timeout_s=400)
+        self.url = re.search(r"Thread +(\S+)/", self.output)[1]
+        if secrets := re.search(r"Password +(\S+)\n +API key +(\S+)", self.output):
+            self.password, self.key = secrets.groups()
+        return self
+
+    def wait_for_output(self, text, timeout_s=60):
+        wait_for(lambda: text in self.output or self.process.poll() is not None, timeout_s)
+        assert text in self.output
+
+    def interrupt(self):
+        self.process.send_signal(signal.SIGINT)
+
+    def attempt(self, *arguments, stdin="", **environment):
+        return subprocess.run(
+            [self.program, *arguments],
+            input=stdin,
+            capture_output=True,
+            text=True,
+            env=self.environment | environment,
+            cwd=self.folder,
+            timeout=120,
+        )
+
+    def run(self, *arguments, stdin=""):
+        done = self.attempt(*arguments, stdin=stdin)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    def run_printed(self, heading):
+        """Paste the line that `up` printed under a heading into a shell that knows nothing of the site."""
+        line = self.output.split(heading + "\n")[1].splitlines()[0]
+        bare = {"PATH": os.defpath + ":/usr/local/bin", "HOME": str(self.folder)}
+        return subprocess.run(
+            ["sh", "-c", line], env=bare, cwd="/", check=True, capture_output=True, text=True
+        ).stdout
+
+    def client(self, key=None):
+        return openai.OpenAI(base_url=self.url + "/v1", api_key=key or self.key, max_retries=0, timeout=120)
+
+    def fleet(self, name="demo"):
+        return next(
+            fleet for fleet in json.loads(self.run("status", "--json"))["fleets"] if fleet["name"] == name
+        )
+
+    def settled(self, count, name="demo", without=()):
+        """Wait until the fleet has exactly this many replicas, all ready."""
+
+        def replicas():
+            found = self.fleet(name)["replicas"]
+            ready = [
+                replica for replica in found if replica["state"] == "ready" and replica["id"] not in without
+            ]
+            return ready if len(found) == len(ready) == count else None
+
+        return wait_for(replicas, 120)
+
+    def child(self, name):
+        return psutil.Process(json.loads((self.home / "run/processes.json").read_text())[name]["pid"])
+
+    def processes(self):
+        """All that this site started, orphans too. They are known by the home, which is this test's own."""
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                # Redis overwrites its environment with its title.
+                if process.environ().get("FLEETOPS_HOME") == str(self.home) or self._holds_a_log(process):
+                    found.append(process)
+        return found
+
+    def _holds_a_log(self, process):
+        is_redis = process.name().endswith("-server")
+        return is_redis and str(self.home / "logs/redis.log") in [file.path for file in process.open_files()]
+
+    def close(self):
+        if self.process and self.process.poll() is None:
+            self.interrupt()
+            with suppress(subprocess.TimeoutExpired):
+                self.process.wait(30)
+        for process in self.processes():
+            with suppress(psutil.Error):
+                process.kill()

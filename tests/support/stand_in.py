@@ -1,0 +1,34 @@
+"""A test's handle on a paced replica."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.support.http import CLIENT
+
+COMMAND = (sys.executable, "-P", str(Path(__file__).with_name("paced_replica.py")))
+
+
+def tell(url, **behaviour):
+    """Change what the replica at a URL does, and return what it has seen."""
+    return CLIENT.post(url.removesuffix("/v1") + "/tell", json=behaviour).json()
+
+
+class StandIn:
+    def __init__(self, **behaviour):
+        command = [*COMMAND, "--port", "0", "--behaviour", json.dumps(behaviour)]
+        self.process = subprocess.Popen(command, stdout=subprocess.PIPE)
+        with self.process.stdout:
+            self.url = f"http://127.0.0.1:{int(self.process.stdout.readline())}/v1"
+
+    def tell(self, **behaviour):
+        tell(self.url, **behaviour)
+
+    @property
+    def seen(self):
+        return tell(self.url)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()

@@ -1,0 +1,41 @@
+"""The package works away from the checkout."""
+
+import os
+import site as python_site
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+from tests.support.http import CLIENT, HELLO
+from tests.support.site import Site
+
+ROOT = Path(__file__).parent.parent
+
+
+def test_a_site_runs_from_an_installed_wheel(tmp_path, tiny_model):
+    pip = [sys.executable, "-m", "pip", "--quiet"]
+    subprocess.run(
+        [*pip, "wheel", "--no-deps", "--no-build-isolation", "--wheel-dir", tmp_path, ROOT], check=True
+    )
+    venv.create(tmp_path / "venv", symlinks=True)
+    python = tmp_path / "venv/bin/python"
+    subprocess.run([*pip, "--python", python, "install", "--no-deps", *tmp_path.glob("*.whl")], check=True)
+    # Borrows the dependencies. A folder named this way has no .pth file read, so the checkout stays unseen.
+    [packages] = tmp_path.glob("venv/lib/*/site-packages")
+    (packages / "borrowed.pth").write_text(python_site.getsitepackages()[0] + os.linesep)
+    where = subprocess.check_output(
+        [python, "-c", "import serving; print(serving.__file__)"], cwd=tmp_path, text=True
+    )
+    assert where.startswith(str(packages))
+
+    site = Site(tmp_path, program=str(tmp_path / "venv/bin/fleetops"))
+    try:
+        site.start("--model", str(tiny_model))
+        answer = site.client().chat.completions.create(model="demo", messages=HELLO, max_tokens=2)
+        assert answer.usage.completion_tokens == 2
+        assert "The operating record" in CLIENT.get(site.url).text
+        assert CLIENT.get(site.url + "/static/style.css").content == (ROOT / "static/style.css").read_bytes()
+        assert "Entry" in site.run_printed("A first decision:")
+    finally:
+        site.close()
