@@ -80,7 +80,9 @@ def main() -> None:
         for _ in range(3):
             second_s, _ = time_up(clone, environment, key)
             peer_s = time_peer(clone, environment)
-            print(f"Second run: {second_s:.1f} s; transformers: {peer_s:.1f} s; ratio {second_s / peer_s:.2f}")
+            print(
+                f"Second run: {second_s:.1f} s; transformers: {peer_s:.1f} s; ratio {second_s / peer_s:.2f}"
+            )
 
 
 if __name__ == "__main__":
