@@ -37,6 +37,10 @@ class Home:
         return self.path / "signing_key"
 
     @property
+    def next_signing_key(self) -> Path:
+        return self.path / "signing_key.next"
+
+    @property
     def logs(self) -> Path:
         return self.path / "logs"
 

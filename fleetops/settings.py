@@ -33,6 +33,7 @@ ALLOWED_HOSTS = ["localhost", "127.0.0.1", "[::1]", _public.hostname]
 if os.environ.get("FLEETOPS_ANY_HOST"):
     ALLOWED_HOSTS = ["*"]
 CSRF_TRUSTED_ORIGINS = [PUBLIC_URL]
+CSRF_FAILURE_VIEW = "fleetops.access.middleware.expired_form"
 SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = _public.scheme == "https"
 
 INSTALLED_APPS = [
@@ -76,8 +77,11 @@ if _database["ENGINE"].endswith("sqlite3"):
     _database["OPTIONS"] = {
         "transaction_mode": "IMMEDIATE",
         "timeout": 20,
-        "init_command": "PRAGMA journal_mode=WAL",
+        # secure_delete, so that a redacted body does not linger in the file's free pages.
+        "init_command": "PRAGMA journal_mode=WAL; PRAGMA secure_delete=ON",
     }
+elif not _database["ENGINE"].endswith("postgresql"):
+    raise Refusal("DATABASE_URL must name a PostgreSQL or SQLite database.")
 DATABASES = {"default": _database}
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
 
@@ -88,11 +92,11 @@ LOGIN_REDIRECT_URL = LOGOUT_REDIRECT_URL = "thread"
 
 # The wheel carries templates and static files inside the package; a checkout has them beside it.
 _package = Path(__file__).parent
-_assets = _package if (_package / "templates").is_dir() else _package.parent
+ASSETS = _package if (_package / "templates").is_dir() else _package.parent
 TEMPLATES = [
     {
         "BACKEND": "django.template.backends.django.DjangoTemplates",
-        "DIRS": [_assets / "templates"],
+        "DIRS": [ASSETS / "templates"],
         "APP_DIRS": True,
         "OPTIONS": {
             "context_processors": [
@@ -104,7 +108,7 @@ TEMPLATES = [
     }
 ]
 STATIC_URL = "/static/"
-STATICFILES_DIRS = [_assets / "static"]
+STATICFILES_DIRS = [ASSETS / "static"]
 SERVESTATIC_USE_FINDERS = True
 
 TIME_ZONE = "UTC"

@@ -10,6 +10,7 @@ from fleetops.access.permissions import ADMINISTER, Actor, require
 from fleetops.errors import Refusal
 from serving.router.callers import key_digest
 
+KEY_PATTERN = "fo_[0-9a-f]{10}_[0-9a-f]{64}"
 ID_LENGTH = len("fo_") + 10
 
 

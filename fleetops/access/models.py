@@ -29,6 +29,21 @@ class User(AbstractUser):
             RegexValidator(r"\Asite\Z", "That name is reserved. Choose another.", inverse_match=True),
         ],
     )
+    responsible = models.ForeignKey(
+        "self",
+        models.PROTECT,
+        null=True,
+        blank=True,
+        related_name="agents",
+        help_text="For an agent, the person who answers for it. Empty for a person.",
+    )
+
+    @property
+    def identity(self) -> dict[str, str]:
+        """How an entry names its author."""
+        if self.responsible:
+            return {"name": self.username, "type": "agent", "responsible": self.responsible.username}
+        return {"name": self.username, "type": "person"}
 
 
 class Grant(models.Model):

@@ -18,6 +18,10 @@ class Denied(Refusal):
     pass
 
 
+class Unidentified(Denied):
+    pass
+
+
 @dataclass(frozen=True)
 class Reach:
     """The fleets on which a scope is held. False if there are none."""
@@ -53,6 +57,13 @@ def require(actor: Actor, scope: str, fleet_id: str | None = None) -> Reach:
         raise Denied(f"Only an admin may do this, and {actor} is not one.")
     where = " on this fleet" if fleet_id else ""
     raise Denied(f"{actor} does not hold the scope '{scope}'{where}. An admin can grant it.")
+
+
+def author_of(actor: Actor) -> User:
+    """A key writes in its owner's name."""
+    if isinstance(actor, AnonymousUser):
+        raise Unidentified("Every entry names its author. Log in, or send a key.")
+    return actor.user if isinstance(actor, ApiKey) else actor
 
 
 def _reach_of_key(key: ApiKey, scope: str) -> Reach:

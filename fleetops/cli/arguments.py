@@ -1,20 +1,29 @@
 """Flags that several commands take, and their values."""
 
 import re
+import sys
 from argparse import ArgumentParser, ArgumentTypeError
+from codecs import BOM_UTF16_BE, BOM_UTF16_LE
+from contextlib import nullcontext
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 from django.conf import settings
-from django.urls import reverse
 
 from fleetops.access.models import Scope
 from fleetops.fleets.catalogue import fleet_named
+from fleetops.fleets.decisions import Proposal, Sign
 from fleetops.fleets.models import Decision
+from fleetops.record.own_key import OwnKey
+from fleetops.record.text import MAX_TEXT_BYTES
+from fleetops.thread.links import Links
 
 DURATION = re.compile(r"([0-9]{1,9}(?:\.[0-9]+)?) ?(ms|s|m|h|d)")
 UNITS_S = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 LONGEST_DAYS = 36500
+# The longest text, in its largest encoding.
+MAX_FILE_BYTES = 4 * MAX_TEXT_BYTES + 2
 
 
 def duration(text: str) -> timedelta:
@@ -27,9 +36,33 @@ def duration(text: str) -> timedelta:
     return timedelta(seconds=seconds)
 
 
-def add_decision(parser: ArgumentParser, *, required: bool) -> None:
-    parser.add_argument("--fixed", type=int, metavar="N", required=required, help="the number of replicas")
-    parser.add_argument("--why", metavar="TEXT", required=required, help="the reason, which is published")
+def text_file(name: str) -> str:
+    try:
+        with nullcontext(sys.stdin.buffer) if name == "-" else Path(name).expanduser().open("rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+        if len(content) > MAX_FILE_BYTES:
+            raise ArgumentTypeError(f"{name} is far over the limit of {MAX_TEXT_BYTES // 1024} KiB")
+        # Windows saves UTF-16, and UTF-8 too, with a byte-order mark.
+        return content.decode("utf-16" if content.startswith((BOM_UTF16_LE, BOM_UTF16_BE)) else "utf-8-sig")
+    except OSError as error:
+        raise ArgumentTypeError(f"cannot read {name}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise ArgumentTypeError(f"{name} is not UTF-8 text; save it as that") from None
+
+
+def add_text(parser: ArgumentParser, name: str, meaning: str, *, required: bool) -> None:
+    given = parser.add_mutually_exclusive_group(required=required)
+    given.add_argument(f"--{name}", metavar="TEXT", help=meaning)
+    given.add_argument(
+        f"--{name}-file",
+        dest=name,
+        type=text_file,
+        metavar="FILE",
+        help="the same, from a file; - for standard input",
+    )
+
+
+def add_cites(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--cite",
         type=int,
@@ -38,6 +71,42 @@ def add_decision(parser: ArgumentParser, *, required: bool) -> None:
         default=[],
         help="an entry that it rests on; repeatable",
     )
+
+
+def add_own_key(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--key",
+        dest="own_key",
+        type=lambda name: OwnKey(Path(name)),
+        metavar="FILE",
+        help="sign with your own OpenSSH key; give the .pub file if an agent holds it",
+    )
+
+
+def add_decision(parser: ArgumentParser, *, required: bool) -> None:
+    parser.add_argument("--fixed", type=int, metavar="N", required=required, help="the number of replicas")
+    add_text(parser, "why", "the reason, in Markdown, which is published", required=required)
+    parser.add_argument(
+        "--rejected",
+        metavar="TEXT",
+        action="append",
+        default=[],
+        help="an option that lost, and why; repeatable",
+    )
+    parser.add_argument("--predict", metavar="TEXT", default="", help="what should be true if this is right")
+    add_cites(parser)
+    add_own_key(parser)
+
+
+def proposal_in(options: dict[str, Any]) -> Proposal:
+    return Proposal(
+        options["fixed"], options["why"], options["cite"], options["rejected"], options["predict"]
+    )
+
+
+def sign_in(options: dict[str, Any]) -> Sign | None:
+    key: OwnKey | None = options["own_key"]
+    return key.sign if key else None
 
 
 def add_grant(parser: ArgumentParser) -> None:
@@ -56,6 +125,9 @@ def limiting_fleet_id(options: dict[str, Any]) -> str:
 
 
 def describe(decision: Decision) -> str:
-    link = settings.PUBLIC_URL + reverse("entry", args=[decision.entry_id])
-    replicas = f"{decision.floor} replica{'' if decision.floor == 1 else 's'}"
-    return f"Entry {decision.entry_id} fixes {decision.fleet} at {replicas}: {link}"
+    return describe_size(decision.entry_id, decision.fleet.name, decision.floor, settings.PUBLIC_URL)
+
+
+def describe_size(seq: int, fleet_name: str, replicas: int, site: str) -> str:
+    size = f"{replicas} replica{'' if replicas == 1 else 's'}"
+    return f"Entry {seq} fixes {fleet_name} at {size}: {Links(site).entry(seq)}"

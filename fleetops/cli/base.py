@@ -12,9 +12,15 @@ from django.core.serializers.json import DjangoJSONEncoder
 from django.db import DatabaseError
 
 from fleetops.access.models import User
+from fleetops.access.permissions import Reach
 from fleetops.access.users import only_admin, user_named
 from fleetops.errors import Refusal
 from fleetops.invocation import command_line
+from fleetops.record.log import good_signer
+from fleetops.record.models import Entry
+from fleetops.record.reading import Reader
+from fleetops.thread.links import Links
+from fleetops.thread.wording import headline
 
 
 class HelpFormatter(DjangoHelpFormatter, RawDescriptionHelpFormatter):
@@ -36,24 +42,6 @@ class Command(BaseCommand):
             prog_name, subcommand, epilog=epilog, formatter_class=HelpFormatter, allow_abbrev=False, **options
         )
 
-
-class SiteCommand(Command):
-    """A command that a user runs on a site that `up` has made."""
-
-    def handle(self, *args: Any, **options: Any) -> None:
-        try:
-            made = settings.SECRET_KEY and User.objects.exists()
-        except (ImproperlyConfigured, DatabaseError):
-            made = False
-        if not made:
-            raise Refusal(
-                f"There is no site that can be opened in {settings.HOME.path}. Run: {command_line('up')}"
-            )
-        self.run(user_named(options["actor"]) if options["actor"] else only_admin(), options)
-
-    def run(self, actor: User, options: dict[str, Any]) -> None:
-        raise NotImplementedError
-
     def write_json(self, document: dict[str, Any]) -> None:
         self.stdout.write(json.dumps(document, indent=2, cls=DjangoJSONEncoder))
 
@@ -74,6 +62,38 @@ class SiteCommand(Command):
             self.write_table([[heading.upper() for heading in items[0]], *rows])
         else:
             self.stdout.write(f"There are no {name}.")
+
+
+class SiteCommand(Command):
+    """A command that a user runs on a site that `up` has made."""
+
+    def handle(self, *args: Any, **options: Any) -> None:
+        require_site()
+        name = options["actor"]
+        if name is None and (key := options.get("own_key")):
+            name = good_signer(key.fingerprint()).principal
+        self.run(only_admin() if name is None else user_named(name), options)
+
+    def run(self, actor: User, options: dict[str, Any]) -> None:
+        raise NotImplementedError
+
+    def write_entry(self, entry: Entry) -> None:
+        shown = Reader(Reach(everywhere=True)).show(entry.body)
+        state = "" if shown.public else " It is withheld from strangers."
+        self.stdout.write(
+            f"Entry {entry.seq}: {headline(shown)}.{state} {Links(settings.PUBLIC_URL).entry(entry.seq)}"
+        )
+
+
+def require_site() -> None:
+    try:
+        made = settings.SECRET_KEY and User.objects.exists()
+    except (ImproperlyConfigured, DatabaseError):
+        made = False
+    if not made:
+        raise Refusal(
+            f"There is no site that can be opened in {settings.HOME.path}. Run: {command_line('up')}"
+        )
 
 
 def add_actor(parser: ArgumentParser) -> ArgumentParser:

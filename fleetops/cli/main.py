@@ -15,9 +15,17 @@ usage: fleetops COMMAND [options]
 
   up              run a whole site on this host
   status          show the fleets and their replicas
-  fleet           add, list or remove fleets
+  fleet           add, set, list or remove fleets
   decide          log a decision, which resizes a fleet
-  user            add or list users
+  outcome         say how a decision turned out
+  lesson          publish what you learned about a fleet
+  reply, correct  answer or correct an entry
+  release         publish withheld entries
+  redact          delete an entry's body
+  export          write the record as a static site
+  verify          check a record, in a folder or at an address
+  signer          add, retire or rotate the keys that sign entries
+  user            add, list or remove users
   grant, revoke   give or take away a scope
   key             create, list or revoke API keys
   changepassword  set a user's password
@@ -40,6 +48,8 @@ def main() -> None:
         execute_from_command_line(["fleetops", *arguments])
     except (Refusal, ModelError) as refusal:
         sys.exit(f"fleetops: {refusal}")
+    except EOFError:
+        sys.exit("fleetops: The input ended before the question was answered. Run this in a terminal.")
     except KeyboardInterrupt:
         print(file=sys.stderr, flush=True)
         # Not sys.exit, which would wait for a download's threads to finish.

@@ -12,10 +12,10 @@ from fleetops.access.permissions import ADMINISTER, reach, require
 from fleetops.fleets.models import Decision, Fleet, Replica
 
 COLUMNS: dict[type[Model], tuple[str, ...]] = {
-    User: ("username", "is_superuser", "is_active", "last_login"),
+    User: ("username", "responsible", "is_superuser", "is_active", "last_login"),
     Grant: ("user", "scope", "fleet_id", "expires_at"),
     ApiKey: ("id", "user", "scopes", "fleet_id", "created_at", "revoked_at"),
-    Fleet: ("name", "id", "model", "revision", "urls", "slots", "removed_at"),
+    Fleet: ("name", "id", "model", "revision", "urls", "slots", "level", "removed_at"),
     Decision: ("entry", "fleet", "floor", "ceiling"),
     Replica: ("id", "fleet", "state", "reason", "cold_start_s", "ordered_at", "stopped_at"),
 }

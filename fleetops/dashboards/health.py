@@ -3,7 +3,7 @@ from django.http import HttpRequest, HttpResponse
 from django.views.decorators.cache import never_cache
 
 from fleetops.fleets.status import outage
-from fleetops.record.log import published
+from fleetops.record.log import head
 
 
 @never_cache
@@ -14,7 +14,7 @@ def healthz(request: HttpRequest) -> HttpResponse:
 @never_cache
 def readyz(request: HttpRequest) -> HttpResponse:
     try:
-        published().exists()
+        head()
         fault = outage()
     except DatabaseError:
         fault = "The database does not answer."

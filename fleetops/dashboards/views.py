@@ -8,6 +8,7 @@ from fleetops.access.models import Scope
 from fleetops.access.permissions import require
 from fleetops.fleets.models import Fleet
 from fleetops.fleets.status import outage, status_of
+from fleetops.record.reading import Reader
 
 
 @never_cache
@@ -18,7 +19,7 @@ def dashboard(request: HttpRequest, name: str | None = None) -> HttpResponse:
     if name is None:
         fleets = [fleet for fleet in Fleet.objects.live() if fleet.id in held]
     else:
-        fleets = [get_object_or_404(Fleet.objects.live(), name=name)]
+        fleets = [get_object_or_404(Fleet.objects.live().known_to(Reader.of(request.user)), name=name)]
         require(request.user, Scope.METRICS, fleets[0].id)
     template = "dashboards/figures.html" if getattr(request, "htmx", False) else "dashboards/page.html"
     return render(request, template, {"name": name, "fleets": status_of(fleets), "outage": outage()})

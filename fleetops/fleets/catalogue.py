@@ -2,31 +2,23 @@
 
 import re
 from collections.abc import Sequence
-from pathlib import PurePath
-from typing import Any
 from urllib.parse import urlsplit
-
-from django.utils import timezone
 
 from fleetops.access.models import User
 from fleetops.access.permissions import ADMINISTER, require
 from fleetops.errors import Refusal
-from fleetops.fleets.decisions import Proposal, decide
-from fleetops.fleets.models import Decision, Fleet
+from fleetops.fleets.configuration import Choices, expect_local_device, log_configuration
+from fleetops.fleets.decisions import Proposal, Sign, decide, draft_decision, log_decision, signed
+from fleetops.fleets.models import NAME_PATTERN, Decision, Fleet
 from fleetops.record import log
-from fleetops.record.models import Kind
+from fleetops.record.text import checked_line
 from serving.weights import obtain
-
-DEFAULT_SLOTS = 8
-MAX_SLOTS = 4096
-NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._:-]{0,63}")
 
 
 def fleet_named(name: str) -> Fleet:
-    try:
-        return Fleet.objects.live().get(name=name)
-    except Fleet.DoesNotExist:
-        raise Refusal(f"There is no fleet {name!r}. See `fleet list`.") from None
+    if (fleet := Fleet.objects.live().last_named(name)) is None:
+        raise Refusal(f"There is no fleet {name!r}. See `fleet list`.")
+    return fleet
 
 
 def add_fleet(
@@ -37,54 +29,47 @@ def add_fleet(
     model: str = "",
     urls: Sequence[str] = (),
     upstream_model: str = "",
-    slots: int = DEFAULT_SLOTS,
+    choices: Choices | None = None,
+    sign: Sign | None = None,
 ) -> Fleet:
     """Everything else is checked before the model is downloaded, and nothing is stored until after."""
     require(author, ADMINISTER)
     _check_name(name)
-    if not 1 <= slots <= MAX_SLOTS:
-        raise Refusal(f"A replica has from 1 to {MAX_SLOTS} slots, not {slots}.")
     if upstream_model and not urls:
         raise Refusal("--upstream-model names the model on another server, so it goes with --url.")
-    fleet = Fleet(name=name, slots=slots, urls=_checked_urls(urls), upstream_model=upstream_model)
-    first.check(len(urls))
+    fleet = Fleet(name=name, urls=_checked_urls(urls), contact=author.username)
+    fleet.upstream_model = upstream_model and checked_line(upstream_model, "The upstream model", 1000)
+    (choices or Choices()).apply_to(fleet)
+    if fleet.own_key_required and not sign:
+        raise Refusal("The fleet's first decision must be signed too. Add --key FILE.")
+    _first_draft(author, fleet, first)
     if not urls:
         source = obtain(model)
         fleet.model, fleet.revision = source.location, source.revision
+        expect_local_device(fleet)
+    draft = signed(_first_draft(author, fleet, first), sign) if sign else None
     with log.appending():
         _check_name(name)
-        fleet.configuration = log.append(
-            Kind.CONFIGURATION, _public_configuration(fleet), author=author, fleet=fleet.reference
-        )
-        fleet.save(force_insert=True)
-        decide(author, fleet, first)
+        draft = draft or _first_draft(author, fleet, first)
+        log_configuration(fleet, author)
+        log_decision(author, fleet, draft)
     return fleet
 
 
-def remove_fleet(author: User, fleet: Fleet, why: str) -> Decision:
+def remove_fleet(author: User, fleet: Fleet, why: str, sign: Sign | None = None) -> Decision:
     """A last decision, of no replicas. The fleet's entries stay, and its name is free again."""
     require(author, ADMINISTER)
-    with log.appending():
-        decision = decide(author, fleet, Proposal(0, why))
-        fleet.removed_at = timezone.now()
-        fleet.save()
-    return decision
+    return decide(author, fleet, Proposal(0, why, removes=True), sign=sign)
 
 
-def _public_configuration(fleet: Fleet) -> dict[str, Any]:
-    """Addresses and paths are never published."""
-    model = fleet.model or fleet.upstream_model
-    return {
-        "model": (PurePath(model).name if model.startswith(("/", ".", "~")) else model) or None,
-        "revision": fleet.revision or None,
-        "engine": "external" if fleet.urls else "built-in",
-        "task": "generate",
-        "slots": fleet.slots,
-    }
+def _first_draft(author: User, fleet: Fleet, first: Proposal) -> log.Draft:
+    # It cites the configuration, which will be the next entry. If another comes first, logging refuses it.
+    fleet.configuration_id = log.head().seq + 1
+    return draft_decision(author, fleet, first)
 
 
 def _check_name(name: str) -> None:
-    if not NAME.fullmatch(name):
+    if not re.fullmatch(NAME_PATTERN, name):
         raise Refusal(
             f"{name!r} cannot name a fleet. Use up to 64 letters, digits, '.', '_', ':' and '-', "
             "starting with a letter or digit."

@@ -2,31 +2,38 @@ from statistics import median
 
 from fleetops.fleets.models import Fleet
 from fleetops.record import log
-from fleetops.record.models import Kind
+from fleetops.record.figures import MAX_POINTS, Chart, Figure, Series, at_level
+from fleetops.record.models import Body, Kind
 from serving.orders import State
 
 
 def publish_first_cold_start(fleet: Fleet) -> None:
     """One entry for a fleet's first starts together, never one for each start."""
-    entries = log.published().filter(kind=Kind.COLD_START, body__fleet_id=fleet.id)
+    entries = Body.objects.filter(kind=Kind.COLD_START, fleet_id=fleet.id)
     if entries.exists() or fleet.replicas.live().filter(state=State.STARTING).exists():
         return
-    measured = list(fleet.replicas.exclude(cold_start_s=None).values_list("cold_start_s", "device"))
-    seconds = [round(cold_start_s, 2) for cold_start_s, _ in measured if cold_start_s is not None]
+    started = fleet.replicas.exclude(cold_start_s=None).order_by("ordered_at")[:MAX_POINTS]
+    seconds = [round(replica.cold_start_s or 0, 2) for replica in started]
     if not seconds:
         return
-    details = {
-        "figures": {
-            "source": "measured",
-            "count": len(seconds),
-            "failed": fleet.replicas.filter(failed=True, cold_start_s=None).count(),
-            "min_s": min(seconds),
-            "median_s": round(median(seconds), 2),
-            "max_s": max(seconds),
-        },
-        "devices": sorted({device for _, device in measured}),
-        "cites": [fleet.configuration_id],
-    }
+    failed = fleet.replicas.filter(failed=True, cold_start_s=None).count()
+    figures = [
+        Figure("Median", round(median(seconds), 2), "s", "measured"),
+        Figure("Slowest", max(seconds), "s", "measured"),
+        Figure("Completed", len(seconds), "starts", "measured"),
+        Figure("Failed", failed, "starts", "measured"),
+    ]
+    numbers = [str(number) for number in range(1, len(seconds) + 1)]
+    chart = Chart(
+        "Each cold start", "s", "measured", "Start", numbers, [Series("Cold start", seconds)], "bars"
+    )
+    text = "From the order to the first real answer, with the model's files already on disk."
     with log.appending():
+        fleet.refresh_from_db()
+        details = {
+            **at_level(fleet.level, figures, [chart] if len(seconds) > 1 else []),
+            "devices": sorted({replica.device for replica in started}),
+            "cites": [fleet.configuration_id],
+        }
         if not entries.exists():
-            log.append(Kind.COLD_START, details, fleet=fleet.reference)
+            log.append(fleet.draft(Kind.COLD_START, details, text=text))

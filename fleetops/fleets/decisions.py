@@ -1,21 +1,26 @@
 """Logging a decision, which is the only way that a fleet's size changes."""
 
-import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
-from fleetops.access.models import Scope, User
-from fleetops.access.permissions import require
+from django.utils import timezone
+
+from fleetops.access.models import Scope
+from fleetops.access.permissions import ADMINISTER, Actor, author_of, require
 from fleetops.errors import Refusal
 from fleetops.fleets.models import Decision, Fleet
 from fleetops.record import log
 from fleetops.record.models import Kind
+from fleetops.record.reading import Reader
+from fleetops.record.text import checked_cites, checked_line, checked_text
 
 MAX_REPLICAS = 1000
-MAX_TEXT_BYTES = 64 * 1024
-MAX_CITES = 100
-# Control characters, and what Python makes of bytes that are not UTF-8.
-NOT_TEXT = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f\ud800-\udfff]")
+MAX_REJECTED = 10
+MAX_LINE_LENGTH = 1000
+
+# Turns a body into its author's signature of it.
+Sign = Callable[[bytes], bytes]
 
 
 @dataclass(frozen=True)
@@ -23,65 +28,122 @@ class Proposal:
     replicas: int
     why: str
     cites: Sequence[int] = ()
+    # The options that lost, each with why.
+    rejected: Sequence[str] = ()
+    prediction: str = ""
+    removes: bool = False
 
-    @property
-    def text(self) -> str:
-        # A browser sends a textarea's lines with CRLF.
-        return self.why.replace("\r\n", "\n").replace("\r", "\n").strip()
-
-    def check(self, listed_servers: int) -> None:
+    def stated(self) -> dict[str, Any]:
+        """The fields of a body that are the author's own words. It needs no site."""
         if not 0 <= self.replicas <= MAX_REPLICAS:
             raise Refusal(f"A fleet has from 0 to {MAX_REPLICAS} replicas, not {self.replicas}.")
-        if 0 < listed_servers < self.replicas:
-            raise Refusal(f"The fleet's URLs allow a size of at most {listed_servers}, not {self.replicas}.")
-        if not self.text:
-            raise Refusal("A decision needs its reason. Say why, for whoever inherits the fleet.")
-        if stray := NOT_TEXT.search(self.text):
-            raise Refusal(f"The reason holds {stray[0]!a}, which is not text. Write it as plain UTF-8.")
-        if len(self.text.encode()) > MAX_TEXT_BYTES:
-            raise Refusal(f"The reason is over the limit of {MAX_TEXT_BYTES // 1024} KiB. Shorten it.")
-        if len(self.cites) > MAX_CITES:
-            raise Refusal(f"A decision cites at most {MAX_CITES} entries.")
-        for seq in self.cites:
-            if not log.published().filter(seq=seq).exists():
-                raise Refusal(f"There is no entry {seq} to cite. The thread shows each entry's number.")
+        if len(self.rejected) > MAX_REJECTED:
+            raise Refusal(f"A decision lists at most {MAX_REJECTED} options that lost.")
+        if self.removes and self.replicas:
+            raise Refusal("A fleet that is removed has no replicas.")
+        predicted = self.prediction.strip() and checked_line(
+            self.prediction, "The prediction", MAX_LINE_LENGTH
+        )
+        return {
+            "text": checked_text(self.why, "The reason"),
+            "size": {"floor": self.replicas, "ceiling": self.replicas},
+            "rejected": [
+                checked_line(each, "An option that lost", MAX_LINE_LENGTH) for each in self.rejected
+            ],
+            "prediction": {"text": predicted} if predicted else None,
+            "removes": self.removes,
+        }
 
 
 class Overtaken(Refusal):
     pass
 
 
-def decide(author: User, fleet: Fleet, proposal: Proposal, *, replacing: int | None = None) -> Decision:
-    """`replacing` is the decision that the author saw; if another has come since, nothing is logged."""
-    require(author, Scope.DECIDE, fleet.id)
-    proposal.check(len(fleet.urls))
+def decide(
+    actor: Actor,
+    fleet: Fleet,
+    proposal: Proposal,
+    *,
+    replacing: int | None = None,
+    sign: Sign | None = None,
+) -> Decision:
+    """`replacing` is the decision that the author saw; by default, the one in force as this is called."""
+    fleet.refresh_from_db()
+    return log_decision(actor, fleet, signed(draft_decision(actor, fleet, proposal, replacing), sign))
+
+
+def signed(draft: log.Draft, sign: Sign | None) -> log.Draft:
+    """Call it outside `appending`: it may wait for a passphrase."""
+    return replace(draft, signature=sign(draft.content)) if sign else draft
+
+
+def draft_decision(
+    actor: Actor, fleet: Fleet, proposal: Proposal, replacing: int | None = None, salt: str = ""
+) -> log.Draft:
+    """Checks no scope, and changes nothing."""
+    stated = proposal.stated()
+    if 0 < len(fleet.urls) < proposal.replicas:
+        raise Refusal(f"The fleet's URLs allow a size of at most {len(fleet.urls)}, not {proposal.replicas}.")
+    latest = Decision.objects.filter(fleet_id=fleet.id).order_by("entry_id").last()
+    previous = latest
+    if latest and replacing is not None:
+        previous = fleet.decisions.filter(entry_id=replacing if 0 < replacing < 2**63 else 0).first()
+    details = {
+        **stated,
+        "previous_size": previous.size if previous else None,
+        "replaces": previous.entry.digest if previous else None,
+        "cites": sorted(
+            {fleet.configuration_id, *checked_cites(set(proposal.cites) - {fleet.configuration_id})}
+        ),
+    }
+    draft = fleet.draft(Kind.DECISION, details, author=author_of(actor), text=details.pop("text"), salt=salt)
+    if latest and previous != latest and not draft.logged():
+        raise _overtaken(actor, latest)
+    return draft
+
+
+def log_decision(actor: Actor, fleet: Fleet, draft: log.Draft) -> Decision:
+    """Logs a draft only if drafting it now would give the same bytes, so it may come from anywhere."""
+    require(actor, Scope.DECIDE, fleet.id)
     with log.appending():
-        if not Fleet.objects.live().filter(id=fleet.id).exists():
+        if (entry := draft.logged()) and (repeated := fleet.decisions.filter(entry=entry).first()):
+            return repeated
+        fleet.refresh_from_db()
+        if fleet.removed_at:
             raise Refusal(f"The fleet {fleet} has been removed. Add it again to decide on it.")
-        previous = fleet.decisions.order_by("entry_id").last()
-        if previous and replacing not in (None, previous.entry_id):
-            if _repeats(previous, author, proposal):
-                return previous
+        if fleet.own_key_required and not draft.signature:
+            raise Refusal(f"A decision on {fleet} must be signed with its author's own key. Add --key FILE.")
+        body = draft.body
+        latest = fleet.decisions.order_by("entry_id").last()
+        if latest and body["replaces"] != latest.entry.digest:
+            raise _overtaken(actor, latest)
+        proposal = _proposal_in(body)
+        fresh = draft_decision(actor, fleet, proposal, salt=body["salt"])
+        if fresh.content != draft.content:
             raise Overtaken(
-                f"{previous.entry.content['author']['name']} set this fleet to {previous.floor} in entry "
-                f"{previous.entry_id} while you wrote. Read that, and send yours again if it still holds."
+                "This is not the body that the site drafts now: the fleet has changed. Send it again."
             )
-        decision = Decision(fleet=fleet, floor=proposal.replicas, ceiling=proposal.replicas)
-        details = {
-            "size": decision.size,
-            "previous_size": previous.size if previous else None,
-            "replaces": previous.entry.digest if previous else None,
-            "cites": sorted({fleet.configuration_id, *proposal.cites}),
-        }
-        decision.entry = log.append(
-            Kind.DECISION, details, author=author, fleet=fleet.reference, text=proposal.text
-        )
-        decision.save(force_insert=True)
-    return decision
+        if proposal.removes:
+            require(actor, ADMINISTER)
+            fleet.removed_at = timezone.now()
+            fleet.save()
+        entry = log.append(replace(fresh, signature=draft.signature))
+        return fleet.decisions.create(entry=entry, **body["size"])
 
 
-def _repeats(decision: Decision, author: User, proposal: Proposal) -> bool:
-    """True for the second half of a double click."""
-    content = decision.entry.content
-    logged = (content["author"]["name"], decision.floor, content["text"])
-    return logged == (author.username, proposal.replicas, proposal.text)
+def _proposal_in(body: dict[str, Any]) -> Proposal:
+    prediction = (body["prediction"] or {}).get("text", "")
+    return Proposal(
+        body["size"]["floor"], body["text"], body["cites"], body["rejected"], prediction, body["removes"]
+    )
+
+
+def _overtaken(actor: Actor, latest: Decision) -> Overtaken:
+    shown = Reader.of(actor).entry(latest.entry_id)
+    change = "another was logged"
+    if shown and shown.body:
+        change = f"{shown.body['author']['name']} set this fleet to {latest.floor}"
+    return Overtaken(
+        f"The decision that you meant to replace has changed: {change} in entry {latest.entry_id}. "
+        "Read that, and send yours again if it still holds."
+    )

@@ -1,13 +1,22 @@
+import re
 import secrets
+from collections.abc import Mapping
+from typing import Any
 
 from django.db import models
 from django.utils import timezone
 
-from fleetops.record.models import Entry
+from fleetops.access.models import User
+from fleetops.record import log
+from fleetops.record.figures import Level
+from fleetops.record.models import Entry, Kind
+from fleetops.record.reading import Reader
 from serving.orders import State
 
 # The node that `up` runs.
 LOCAL_NODE = "local"
+DEFAULT_SLOTS = 8
+NAME_PATTERN = "[A-Za-z0-9][A-Za-z0-9._:-]{0,63}"
 
 
 def new_fleet_id() -> str:
@@ -22,18 +31,34 @@ class FleetQuerySet(models.QuerySet["Fleet"]):
     def live(self) -> "FleetQuerySet":
         return self.filter(removed_at=None).order_by("name")
 
+    def last_named(self, name: str) -> "Fleet | None":
+        """The live one, or else the one removed last."""
+        bearers = self.filter(name=name) if re.fullmatch(NAME_PATTERN, name) else self.none()
+        return bearers.order_by(models.F("removed_at").desc(nulls_first=True)).first()
+
+    def known_to(self, reader: Reader) -> "FleetQuerySet":
+        """Even the name of a private fleet is for those who hold a grant on it."""
+        if reader.held.everywhere:
+            return self
+        return self.filter(~models.Q(level=Level.PRIVATE) | models.Q(id__in=reader.held.fleet_ids))
+
 
 class Fleet(models.Model):
     """Has no size: that is whatever its latest decision says."""
 
     id = models.CharField(primary_key=True, max_length=32, default=new_fleet_id)
     name = models.CharField(max_length=64)
-    slots = models.PositiveIntegerField()
+    slots = models.PositiveIntegerField(default=DEFAULT_SLOTS)
     # A fleet has either a model for the built-in engine, or the URLs of servers that run elsewhere.
     model = models.TextField(blank=True)
     revision = models.CharField(max_length=64, blank=True)
     urls = models.JSONField(default=list, blank=True)
     upstream_model = models.TextField(blank=True)
+    device = models.TextField(blank=True)
+    gpus = models.PositiveIntegerField(null=True, blank=True, help_text="For each replica; empty if unknown.")
+    contact = models.TextField(blank=True)
+    level = models.CharField(max_length=16, choices=Level, default=Level.LESSONS)
+    own_key_required = models.BooleanField(default=False)
     configuration = models.ForeignKey(Entry, models.PROTECT, related_name="+")
     created_at = models.DateTimeField(default=timezone.now)
     removed_at = models.DateTimeField(null=True, blank=True)
@@ -54,6 +79,18 @@ class Fleet(models.Model):
     def reference(self) -> dict[str, str]:
         """How an entry's body names the fleet."""
         return {"id": self.id, "name": self.name}
+
+    def draft(
+        self,
+        kind: Kind,
+        details: Mapping[str, Any],
+        *,
+        author: User | None = None,
+        text: str = "",
+        salt: str = "",
+    ) -> log.Draft:
+        content = log.compose(kind, details, author=author, fleet=self.reference, text=text, salt=salt)
+        return log.Draft(content, withheld=self.level == Level.PRIVATE)
 
     def decision_in_force(self) -> "Decision":
         return self.decisions.latest("entry_id")
@@ -88,6 +125,7 @@ class Replica(models.Model):
         max_length=16, choices=[(state.value, state.value) for state in State], default=State.STARTING.value
     )
     reason = models.TextField(blank=True)
+    slots = models.PositiveIntegerField(default=DEFAULT_SLOTS)
     url = models.TextField(blank=True)
     pid = models.PositiveIntegerField(null=True, blank=True)
     served_model = models.TextField(blank=True)

@@ -7,6 +7,7 @@ from django.utils import timezone
 from redis import Redis
 
 from fleetops.fleets.cold_starts import publish_first_cold_start
+from fleetops.fleets.configuration import note_actual_device
 from fleetops.fleets.models import LOCAL_NODE, Fleet, Replica
 from fleetops.fleets.resizing import resize
 from serving.node import reports
@@ -35,6 +36,7 @@ def reconcile(redis: Redis) -> None:
         rotation.publish(redis, fleet.id, [_target(r) for r in replicas if r.state == State.READY])
         if reported is not None:
             _send_orders(redis, replicas, reported)
+        note_actual_device(fleet)
         publish_first_cold_start(fleet)
 
 
@@ -80,7 +82,7 @@ def _start_order(replica: Replica) -> StartOrder:
     return StartOrder(
         replica_id=replica.id,
         fleet_name=fleet.name,
-        slots=fleet.slots,
+        slots=replica.slots,
         model=ModelSource(fleet.model, fleet.revision) if fleet.model else None,
         url=replica.url,
         upstream_model=fleet.upstream_model,
@@ -88,4 +90,4 @@ def _start_order(replica: Replica) -> StartOrder:
 
 
 def _target(replica: Replica) -> rotation.Target:
-    return rotation.Target(replica.id, replica.url, replica.served_model, replica.fleet.slots)
+    return rotation.Target(replica.id, replica.url, replica.served_model, replica.slots)

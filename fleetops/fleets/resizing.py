@@ -20,19 +20,30 @@ def resize(redis: Redis, fleet: Fleet) -> None:
     decision = fleet.decision_in_force()
     live = list(fleet.replicas.live())
     counted = [replica for replica in live if replica.state != State.DRAINING]
-    missing = decision.floor - len(counted)
+    if fleet.urls:
+        # Only the router counts their slots, so they need no restart.
+        fleet.replicas.live().exclude(slots=fleet.slots).update(slots=fleet.slots)
+    # Launched replicas with other slots are replaced one at a time, new before old.
+    outdated = [replica for replica in counted if not fleet.urls and replica.slots != fleet.slots]
+    missing = decision.floor + bool(outdated and decision.floor) - len(counted)
     if missing < 0:
-        in_flight = rotation.in_flight(redis, [replica.id for replica in counted])
-        counted.sort(key=lambda replica: (REMOVAL_ORDER.index(State(replica.state)), in_flight[replica.id]))
-        for replica in counted[:-missing]:
+        for replica in _most_dispensable_first(redis, counted)[:-missing]:
             replica.move_to(State.DRAINING, f"Entry {decision.entry_id} made the fleet smaller.")
     elif missing and fleet.urls:
         for url in _spare_urls(fleet, live)[:missing]:
-            fleet.replicas.create(url=url)
+            fleet.replicas.create(url=url, slots=fleet.slots)
     elif missing:
         starting = sum(replica.state == State.STARTING for replica in counted)
         for _ in range(min(missing, _allowed_starting(fleet) - starting)):
-            fleet.replicas.create()
+            fleet.replicas.create(slots=fleet.slots)
+    elif outdated and all(replica.state == State.READY for replica in counted if replica not in outdated):
+        reason = f"Entry {fleet.configuration_id} changed the fleet's slots."
+        _most_dispensable_first(redis, outdated)[0].move_to(State.DRAINING, reason)
+
+
+def _most_dispensable_first(redis: Redis, replicas: list[Replica]) -> list[Replica]:
+    in_flight = rotation.in_flight(redis, [replica.id for replica in replicas])
+    return sorted(replicas, key=lambda each: (REMOVAL_ORDER.index(State(each.state)), in_flight[each.id]))
 
 
 def _spare_urls(fleet: Fleet, live: list[Replica]) -> list[str]:

@@ -67,6 +67,9 @@ def summarize(fleet: Fleet, window: timedelta) -> Summary:
 
 
 def _ready_slot_s(fleet: Fleet, start: datetime, end: datetime) -> float:
-    spells = fleet.replicas.exclude(left_at__lt=start).values_list("ready_at", "left_at")
-    overlaps = [min(left_at or end, end) - max(ready_at, start) for ready_at, left_at in spells if ready_at]
-    return fleet.slots * sum(max(0, overlap.total_seconds()) for overlap in overlaps)
+    spells = fleet.replicas.exclude(left_at__lt=start).values_list("slots", "ready_at", "left_at")
+    return sum(
+        slots * max(0, (min(left_at or end, end) - max(ready_at, start)).total_seconds())
+        for slots, ready_at, left_at in spells
+        if ready_at
+    )

@@ -1,24 +1,60 @@
 """The record as the files that a stranger verifies."""
 
 import re
+from pathlib import Path
 
-from fleetops.record.log import ENTRY_NAMESPACE, published
-from fleetops.record.models import Kind
+from fleetops.record import log
+from fleetops.record.format import (
+    AUTHOR_SIGNATURE,
+    BODY,
+    ENVELOPE,
+    HEAD,
+    SIGNATURE,
+    SIGNERS,
+    file_name,
+    signer_line,
+)
+from fleetops.record.models import Body, Entry, Signer
+from fleetops.record.reading import Reader
 
-ENTRY_FILE = re.compile(r"([0-9]{6,15})(\.json|\.json\.sig|\.body\.json)")
+ENTRY_FILE = re.compile(r"([0-9]{6,15})\..+")
+VERIFY_SCRIPT = Path(__file__).with_name("verify.sh")
 
 
-def read_file(name: str) -> bytes | None:
-    if name == "HEAD":
-        head = published().first()
-        return f"{head.seq} {head.digest}\n".encode() if head else None
-    if name == "allowed_signers":
-        keys = [entry.content["adds"] for entry in published().filter(kind=Kind.KEY).reverse()]
-        lines = [f'{key["principal"]} namespaces="{ENTRY_NAMESPACE}" {key["public_key"]}\n' for key in keys]
-        return "".join(lines).encode()
+def read_file(reader: Reader, name: str) -> bytes | None:
+    if name == HEAD:
+        return head_file(log.head())
+    if name == SIGNERS:
+        return signers_file(log.head())
     match = ENTRY_FILE.fullmatch(name)
-    entry = published().filter(seq=int(match[1])).first() if match else None
-    if not match or not entry or entry.stem != match[1]:
-        return None
-    files = {".json": entry.envelope, ".json.sig": entry.signature, ".body.json": entry.body.content}
-    return bytes(files[match[2]])
+    row = reader.listed().filter(entry=int(match[1])).first() if match else None
+    return entry_files(reader, row).get(name) if row else None
+
+
+def entry_files(reader: Reader, row: Body) -> dict[str, bytes | None]:
+    """None for a file that this reader does not get, or that does not exist."""
+    readable = reader.may_read(row)
+    stored = {
+        ENVELOPE: row.entry.envelope,
+        SIGNATURE: row.entry.signature,
+        BODY: row.content if readable else b"",
+        AUTHOR_SIGNATURE: row.author_signature if readable else b"",
+    }
+    return {file_name(row.entry_id, ending): bytes(content) or None for ending, content in stored.items()}
+
+
+def head_file(head: Entry) -> bytes:
+    return f"{head.seq} {head.digest}\n".encode()
+
+
+def signers_file(head: Entry) -> bytes:
+    """Retired keys stay, so that old entries verify. OpenSSH cannot judge a key by seq; a comment says it."""
+    lines = []
+    for signer in Signer.objects.filter(added__lte=head.seq).order_by("added_id"):
+        retired = signer.retired_id and signer.retired_id <= head.seq
+        until = f" to entry {signer.retired_id}" if retired else ""
+        lines += [
+            f"# Good from entry {signer.added_id}{until}",
+            signer_line(signer.principal, signer.public_key),
+        ]
+    return "".join(f"{line}\n" for line in lines).encode()

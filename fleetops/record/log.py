@@ -1,42 +1,94 @@
-"""Appending to the record. docs/record.md states the format."""
+"""Appending to the record."""
 
-import hashlib
 import json
 import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from django.conf import settings
 from django.db import transaction
-from django.db.models import QuerySet
 from django.utils import timezone
 
 from fleetops.access.models import User
 from fleetops.errors import Refusal
-from fleetops.record.models import Body, Entry, Kind
-from fleetops.record.signing import SigningKey
-
-FORMAT = 1
-SITE = "site"
-ENTRY_NAMESPACE = "fleetops-entry"
+from fleetops.record import indexing, site_key, sshsig
+from fleetops.record.format import AUTHOR_NAMESPACE, ENTRY_NAMESPACE, FORMAT, SITE, encode, sha256
+from fleetops.record.models import Entry, Kind, Signer
 
 
-def published() -> QuerySet[Entry]:
-    """What anyone may read, newest first. Pages and files all start from here."""
-    return Entry.objects.select_related("body").order_by("-seq")
+@dataclass(frozen=True)
+class Draft:
+    """A body as it will be stored, to the byte, so that it can be previewed and signed first."""
+
+    content: bytes
+    withheld: bool = False
+    signature: bytes = b""
+
+    @cached_property
+    def body(self) -> dict[str, Any]:
+        parsed: dict[str, Any] = json.loads(self.content)
+        return parsed
+
+    def logged(self) -> Entry | None:
+        return Entry.objects.filter(body_digest=sha256(self.content)).first()
+
+
+def new_salt() -> str:
+    return secrets.token_hex(16)
+
+
+def log_id() -> str:
+    return Signer.objects.values_list("fingerprint", flat=True).get(added=1)
+
+
+def head() -> Entry:
+    return Entry.objects.latest("seq")
+
+
+def compose(
+    kind: Kind,
+    details: Mapping[str, Any],
+    *,
+    author: User | None = None,
+    fleet: Mapping[str, str] | None = None,
+    text: str = "",
+    salt: str = "",
+    log: str = "",
+) -> bytes:
+    """With no author, the site is the author. `fleet` holds the fleet's id and name."""
+    return encode(
+        {
+            "kind": kind.value,
+            "log": log or log_id(),
+            "author": author.identity if author else {"name": SITE, "type": SITE},
+            "fleet": fleet,
+            "text": text,
+            **details,
+            "salt": salt or new_salt(),
+        }
+    )
+
+
+def key_reference(principal: str, key: sshsig.PublicKey) -> dict[str, str]:
+    return {"principal": principal, "public_key": key.line, "fingerprint": key.fingerprint}
 
 
 def open_record() -> None:
     """Start the record with the site's key, or check that the key in the home is the record's."""
+    if Entry.objects.exists():
+        with appending():
+            site_key.current()
+        return
     path = settings.HOME.signing_key
+    key = site_key.load(path) if path.exists() else site_key.create(path)
+    public = sshsig.public_key_of(key)
+    details = {"adds": key_reference(SITE, public), "retires": None}
     with transaction.atomic():
-        if Entry.objects.exists():
-            _site_key()
-            return
-        key = SigningKey.load(path) if path.exists() else SigningKey.create(path)
-        added = {"principal": SITE, "public_key": key.public_key, "fingerprint": key.fingerprint}
-        _write(key, Kind.KEY, author=None, fleet=None, text="", details={"adds": added})
+        _write(key, Draft(compose(Kind.KEY, details, log=public.fingerprint)), None)
 
 
 @contextmanager
@@ -44,77 +96,61 @@ def appending() -> Iterator[None]:
     """A transaction in which nobody else appends, so that an entry and the change it records go together."""
     with transaction.atomic():
         # SQLite's transactions already exclude each other; elsewhere entry 1 serves as the lock.
-        Entry.objects.select_for_update().get(seq=1)
+        Entry.objects.select_for_update(no_key=True).values("seq").get(seq=1)
         yield
 
 
-def append(
-    kind: Kind,
-    details: Mapping[str, Any],
-    *,
-    author: User | None = None,
-    fleet: Mapping[str, str] | None = None,
-    text: str = "",
-) -> Entry:
-    """With no author, the site is the author. `fleet` holds the fleet's id and name."""
+def append(draft: Draft) -> Entry:
     with appending():
-        return _write(_site_key(), kind, author, fleet, text, details)
+        return draft.logged() or _write(site_key.current(), draft, head())
 
 
-def _site_key() -> SigningKey:
-    key = SigningKey.load(settings.HOME.signing_key)
-    if key.fingerprint != published().get(seq=1).content["log"]:
-        raise Refusal(f"{settings.HOME.signing_key} is not the key that signs this record. Restore that one.")
-    return key
+def signer_of(draft: Draft) -> Signer:
+    """The key that signed a draft, if it is its author's, and good."""
+    try:
+        key = sshsig.signer_of(draft.content, draft.signature, AUTHOR_NAMESPACE)
+    except sshsig.Malformed as fault:
+        raise Refusal(f"The signature is refused: {fault}. Sign the body exactly as drafted.") from None
+    signer = good_signer(key.fingerprint)
+    if signer.principal != (author := draft.body["author"].get("name")):
+        raise Refusal(f"The key {signer} is {signer.principal}'s, so it cannot sign for {author}.")
+    return signer
 
 
-def _write(
-    key: SigningKey,
-    kind: Kind,
-    author: User | None,
-    fleet: Mapping[str, str] | None,
-    text: str,
-    details: Mapping[str, Any],
-) -> Entry:
-    last = Entry.objects.order_by("seq").last()
+def good_signer(fingerprint: str) -> Signer:
+    signer = Signer.objects.exclude(principal=SITE).filter(fingerprint=fingerprint).first()
+    if signer is None:
+        raise Refusal(f"The key {fingerprint} is no author's. Register it first, with `signer add`.")
+    if signer.retired_id:
+        raise Refusal(f"The key {signer} was retired by entry {signer.retired_id}. Sign with a current one.")
+    return signer
+
+
+def _write(key: Ed25519PrivateKey, draft: Draft, last: Entry | None) -> Entry:
+    signer = signer_of(draft).fingerprint if draft.signature else ""
     seq = last.seq + 1 if last else 1
     now = timezone.now().replace(microsecond=0)
-    body = _encode(
-        {
-            "kind": kind.value,
-            "log": key.fingerprint,
-            "author": {"name": author.username, "type": "person"} if author else {"name": SITE, "type": SITE},
-            "fleet": fleet,
-            "text": text,
-            **details,
-            "salt": secrets.token_hex(16),
-        }
-    )
-    envelope = _encode(
+    envelope = encode(
         {
             "format": FORMAT,
-            "log": key.fingerprint,
+            "log": draft.body["log"],
             "seq": seq,
             "time": now.strftime("%Y-%m-%dT%H:%M:%SZ"),
-            "kind": kind.value,
+            "kind": draft.body["kind"],
             "prev": last.digest if last else None,
-            "body": hashlib.sha256(body).hexdigest(),
-            "author_sig": None,
-            "withheld": False,
-            "redacts": None,
+            "body": sha256(draft.content),
+            "author_sig": sha256(draft.signature) if signer else None,
+            "withheld": draft.withheld,
+            "redacts": draft.body.get("redacts"),
         }
     )
     entry = Entry.objects.create(
         seq=seq,
-        kind=kind.value,
         time=now,
         envelope=envelope,
-        signature=key.sign(envelope, ENTRY_NAMESPACE),
-        digest=hashlib.sha256(envelope).hexdigest(),
+        signature=sshsig.sign(key, envelope, ENTRY_NAMESPACE),
+        digest=sha256(envelope),
+        body_digest=sha256(draft.content),
     )
-    Body.objects.create(entry=entry, content=body, fleet_id=fleet["id"] if fleet else "")
+    indexing.store(entry, draft.content, draft.signature, signer)
     return entry
-
-
-def _encode(document: Mapping[str, Any]) -> bytes:
-    return (json.dumps(document, indent=2, ensure_ascii=False, allow_nan=False) + "\n").encode()

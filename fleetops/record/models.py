@@ -1,3 +1,5 @@
+"""The signed bytes are the record. Every other column repeats a part of them, for look-ups."""
+
 import json
 from functools import cached_property
 from typing import Any, NoReturn
@@ -6,21 +8,46 @@ from django.db import models
 
 
 class Kind(models.TextChoices):
-    KEY = "key"
-    CONFIGURATION = "configuration"
     DECISION = "decision"
+    CONFIGURATION = "configuration"
+    SHAPE = "shape"
     COLD_START = "cold-start"
+    OUTCOME = "outcome"
+    LESSON = "lesson"
+    REPLY = "reply"
+    CORRECTION = "correction"
+    KEY = "key"
+    REDACTION = "redaction"
+    RELEASE = "release"
+    RESTORE = "restore"
+
+
+# What the site writes by the clock, and so could write in any number.
+ROUTINE_KINDS = (Kind.SHAPE, Kind.COLD_START)
+
+
+class Relation(models.TextChoices):
+    """Each is named for the field that states it."""
+
+    REPLACES = "replaces"
+    CITES = "cites"
+    CORRECTS = "corrects"
+    CHECKS = "checks"
+    REPLIES_TO = "replies_to"
+    REDACTS = "redacts"
+    RELEASES = "releases"
 
 
 class Entry(models.Model):
-    """The signed bytes of an envelope. The other columns repeat parts of them, for look-ups."""
+    """An envelope. The database refuses to change or delete one: see guards.py."""
 
     seq = models.PositiveBigIntegerField(primary_key=True)
-    kind = models.CharField(max_length=32)
     time = models.DateTimeField()
     envelope = models.BinaryField()
     signature = models.BinaryField()
     digest = models.CharField(max_length=64, unique=True)
+    # Unique, so that no body is logged twice, by a double click or by a replay.
+    body_digest = models.CharField(max_length=64, unique=True)
 
     class Meta:
         verbose_name_plural = "entries"
@@ -36,22 +63,68 @@ class Entry(models.Model):
     def delete(self, *args: Any, **options: Any) -> NoReturn:
         raise TypeError("The record is append-only.")
 
-    @property
-    def stem(self) -> str:
-        return f"{self.seq:06d}"
-
     @cached_property
     def content(self) -> dict[str, Any]:
-        parsed: dict[str, Any] = json.loads(bytes(self.body.content))
+        """The body, public or not; empty once redacted. What is shown to anyone goes through a Reader."""
+        parsed: dict[str, Any] = json.loads(bytes(self.body.content) or b"{}")
         return parsed
 
 
 class Body(models.Model):
-    """A table of its own, because the format lets a body be deleted, and never an envelope."""
+    """What may change about an entry: a release makes it public, and a redaction empties it."""
 
     entry = models.OneToOneField(Entry, models.PROTECT, primary_key=True)
     content = models.BinaryField()
-    fleet_id = models.CharField(max_length=32, blank=True, db_index=True)
+    author_signature = models.BinaryField()
+    signer = models.CharField(max_length=64, blank=True, help_text="The fingerprint of the author's key.")
+    public = models.BooleanField()
+    redacted_by = models.ForeignKey(Entry, models.PROTECT, null=True, related_name="+")
+    kind = models.CharField(max_length=32)
+    routine = models.BooleanField()
+    fleet_id = models.CharField(max_length=32, blank=True)
+    fleet_name = models.CharField(max_length=64, blank=True)
+    author = models.CharField(max_length=64, blank=True)
+    words = models.TextField(blank=True, help_text="What a search looks through.")
+
+    class Meta:
+        # Every list is a walk backwards along one of these, so its cost does not grow with the record.
+        indexes = [
+            models.Index(fields=["entry"], condition=models.Q(routine=False), name="body_written"),
+            models.Index(
+                fields=["fleet_name", "entry"],
+                condition=models.Q(routine=False),
+                name="body_written_by_fleet",
+            ),
+            models.Index(fields=["fleet_name", "entry"], name="body_by_fleet"),
+            models.Index(fields=["fleet_id", "kind"], name="body_by_fleet_and_kind"),
+            models.Index(fields=["kind", "entry"], name="body_by_kind"),
+            models.Index(fields=["author", "entry"], name="body_by_author"),
+        ]
 
     def __str__(self) -> str:
         return f"body of entry {self.entry_id}"
+
+
+class Link(models.Model):
+    source = models.ForeignKey(Body, models.PROTECT, related_name="links")
+    target = models.ForeignKey(Body, models.PROTECT, related_name="backlinks", db_index=False)
+    relation = models.CharField(max_length=16, choices=Relation)
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["target", "relation", "source"], name="one_link")]
+
+    def __str__(self) -> str:
+        return f"{self.source_id} {self.relation} {self.target_id}"
+
+
+class Signer(models.Model):
+    """A key that a key entry added. It is added once, ever, so a retired key cannot come back."""
+
+    fingerprint = models.CharField(primary_key=True, max_length=64)
+    principal = models.CharField(max_length=64, db_index=True)
+    public_key = models.TextField()
+    added = models.ForeignKey(Entry, models.PROTECT, related_name="+")
+    retired = models.ForeignKey(Entry, models.PROTECT, null=True, related_name="+")
+
+    def __str__(self) -> str:
+        return self.fingerprint

@@ -1,1 +1,1 @@
-"""The record as public pages, and the form that adds a decision to it."""
+"""The record as pages, feeds, JSON and an export, and the forms that add to it."""

@@ -1,72 +1,95 @@
-from dataclasses import dataclass
+"""The public pages and files."""
+
+from dataclasses import replace
 from typing import Any
 
-from django.db.models import F, QuerySet
+from django.conf import settings
 from django.http import Http404, HttpRequest, HttpResponse
-from django.shortcuts import get_object_or_404, render
-from django.views.decorators.http import require_safe
+from django.shortcuts import render
 
 from fleetops.access.models import Scope
-from fleetops.access.permissions import reach
-from fleetops.fleets.models import Decision, Fleet
-from fleetops.record.log import published
-from fleetops.record.models import Entry
+from fleetops.access.permissions import ADMINISTER, reach
+from fleetops.fleets import notes
+from fleetops.record.disclosure import withheld
+from fleetops.record.files import VERIFY_SCRIPT, read_file
+from fleetops.record.models import Kind
+from fleetops.record.reading import Reader
+from fleetops.thread import pages
+from fleetops.thread.caching import public_view
+from fleetops.thread.filters import KINDS, Filters
+from fleetops.thread.links import Links
+from fleetops.thread.listing import page_of
 
-PAGE_LENGTH = 25
-
-
-@dataclass(frozen=True)
-class InForce:
-    fleet: Fleet
-    decision: Decision
-    may_decide: bool
-
-
-@require_safe
-def thread(request: HttpRequest) -> HttpResponse:
-    context = {"in_force": _in_force(request, list(Fleet.objects.live())), **_page(request, published())}
-    return render(request, "thread/index.html", context)
+TEXT = "text/plain; charset=utf-8"
 
 
-@require_safe
-def fleet(request: HttpRequest, name: str) -> HttpResponse:
-    # A name can be used again after a removal; its page keeps the entries of every fleet that bore it.
-    bearers = Fleet.objects.filter(name=name).order_by(F("removed_at").desc(nulls_first=True))
-    if (latest := bearers.first()) is None:
-        raise Http404
-    entries = published().filter(body__fleet_id__in=bearers.values("id"))
-    context = {"fleet": latest, "in_force": _in_force(request, [latest]), **_page(request, entries)}
-    return render(request, "thread/fleet.html", context)
+class Visit:
+    """`?as=stranger` shows someone who is logged in what everyone else sees."""
+
+    def __init__(self, request: HttpRequest) -> None:
+        self.request = request
+        self.as_stranger = request.user.is_authenticated and request.GET.get("as") == "stranger"
+        self.may_write = request.user.is_authenticated and not self.as_stranger
+        self.reader = Reader() if self.as_stranger else Reader.of(request.user)
+
+    def render(self, template: str, context: dict[str, Any], status: int = 200) -> HttpResponse:
+        links = Links(as_stranger=self.as_stranger)
+        return render(self.request, template, context | {"links": links}, status=status)
+
+    def missing(self) -> HttpResponse:
+        return self.render("404.html", {}, 404)
 
 
-@require_safe
+@public_view
+def thread(request: HttpRequest, name: str = "") -> HttpResponse:
+    visit, filters = Visit(request), Filters(request.GET)
+    if not filters.is_valid():
+        return visit.render("400.html", {"fault": filters.fault()}, 400)
+    reader, query = visit.reader, filters.query()
+    query = replace(query, fleet=name or query.fleet)
+    if query.fleet and not pages.fleet_is_known(reader, query.fleet):
+        return visit.missing()
+    context = pages.list_context(reader, query, page_of(reader, query))
+    context |= {"fleet_names": pages.fleet_names(reader), "kinds": KINDS}
+    if visit.may_write:
+        context |= {
+            "deciding": reach(request.user, Scope.DECIDE),
+            "replying": reach(request.user, Scope.REPLY),
+        }
+        context["has_withheld"] = query.fleet and any(
+            withheld(each.fleet_id).exists() for each in context["in_force"]
+        )
+    return visit.render("thread/list.html", context)
+
+
+@public_view
 def entry(request: HttpRequest, seq: str) -> HttpResponse:
-    shown = get_object_or_404(published(), seq=int(seq))
-    decision = Decision.objects.filter(entry=shown).first()
-    later = decision and decision.fleet.decisions.filter(entry_id__gt=shown.seq).order_by("entry_id").first()
-    context = {
-        "entry": shown,
-        "cited": published().filter(seq__in=shown.content.get("cites", [])).reverse(),
-        "replaces": published().filter(digest=shown.content.get("replaces")).first(),
-        "replaced_by": later.entry if later else None,
-    }
-    return render(request, "thread/entry.html", context)
+    visit = Visit(request)
+    row = visit.reader.listed().filter(entry=int(seq)).first()
+    if row is None:
+        return visit.missing()
+    context = pages.entry_context(visit.reader, visit.reader.show(row))
+    if visit.may_write and visit.reader.may_read(row):
+        kinds = [Kind.REPLY, Kind.CORRECTION, *[Kind.OUTCOME] * (row.kind == Kind.DECISION)]
+        context["may"] = {kind.value: notes.may_respond(request.user, kind, row) for kind in kinds}
+        redactable = row.kind != Kind.KEY and not row.redacted_by_id
+        context["may"]["redact"] = redactable and reach(request.user, ADMINISTER)
+    return visit.render("thread/entry.html", context)
 
 
-def _in_force(request: HttpRequest, fleets: list[Fleet]) -> list[InForce]:
-    held = reach(request.user, Scope.DECIDE)
-    return [
-        InForce(each, each.decision_in_force(), each.id in held and not each.removed_at) for each in fleets
-    ]
+@public_view
+def verify(request: HttpRequest) -> HttpResponse:
+    visit = Visit(request)
+    return visit.render("thread/log.html", pages.verify_context(visit.reader) | {"site": settings.PUBLIC_URL})
 
 
-def _page(request: HttpRequest, entries: QuerySet[Entry]) -> dict[str, Any]:
-    """Paged by entry number, so that a page does not shift as entries arrive."""
-    if before := request.GET.get("before"):
-        try:
-            entries = entries.filter(seq__lt=int(before))
-        except ValueError:
-            raise Http404 from None
-    found = list(entries[: PAGE_LENGTH + 1])
-    older = found[PAGE_LENGTH - 1].seq if len(found) > PAGE_LENGTH else None
-    return {"entries": found[:PAGE_LENGTH], "older": older, "paged": bool(before)}
+@public_view
+def file(request: HttpRequest, name: str) -> HttpResponse:
+    if (content := read_file(Visit(request).reader, name)) is None:
+        raise Http404
+    return HttpResponse(content, "application/json" if name.endswith(".json") else TEXT)
+
+
+@public_view
+def verify_script(request: HttpRequest) -> HttpResponse:
+    return HttpResponse(VERIFY_SCRIPT.read_bytes(), TEXT)

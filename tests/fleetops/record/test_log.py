@@ -4,12 +4,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from django.db import IntegrityError, connection
+from fleetops.record.signing import SigningKey
 
 from fleetops.errors import Refusal
 from fleetops.record import log
 from fleetops.record.files import read_file
 from fleetops.record.models import Entry, Kind
-from fleetops.record.signing import SigningKey
 from tests.support.stranger import ssh_accepts, verified_bodies
 
 

@@ -2,20 +2,45 @@ from argparse import ArgumentParser
 from typing import Any
 
 from fleetops.access.models import User
-from fleetops.cli import arguments, base
+from fleetops.cli import arguments, base, remote
 from fleetops.fleets.catalogue import fleet_named
-from fleetops.fleets.decisions import Proposal, decide
+from fleetops.fleets.decisions import decide
 
 
 class Command(base.SiteCommand):
     help = "Log a decision on the public record, which resizes the fleet."
-    example = "decide demo --fixed 3 --why 'Requests queued for 2 s at the noon peak.'"
+    example = (
+        "decide demo --fixed 3 --why 'Requests queued for 2 s at the noon peak.' --key ~/.ssh/id_ed25519"
+    )
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.add_argument("fleet", metavar="FLEET")
         arguments.add_decision(parser, required=True)
+        parser.add_argument(
+            "--replacing",
+            type=int,
+            metavar="N",
+            help="refuse unless this entry is still the decision in force",
+        )
+        parser.add_argument(
+            "--site", metavar="URL", help=f"a site on another host; needs --key or {remote.API_KEY_VARIABLE}"
+        )
         base.add_actor(parser)
 
+    def handle(self, *args: Any, **options: Any) -> None:
+        if (site := options["site"]) is None:
+            super().handle(*args, **options)
+            return
+        proposal, name = arguments.proposal_in(options), options["fleet"]
+        seq = remote.decide(site, name, proposal, options["replacing"], options["own_key"], options["actor"])
+        self.stdout.write(arguments.describe_size(seq, name, proposal.replicas, site.rstrip("/")))
+
     def run(self, actor: User, options: dict[str, Any]) -> None:
-        proposal = Proposal(options["fixed"], options["why"], options["cite"])
-        self.stdout.write(arguments.describe(decide(actor, fleet_named(options["fleet"]), proposal)))
+        decision = decide(
+            actor,
+            fleet_named(options["fleet"]),
+            arguments.proposal_in(options),
+            replacing=options["replacing"],
+            sign=arguments.sign_in(options),
+        )
+        self.stdout.write(arguments.describe(decision))

@@ -1,17 +1,20 @@
-from argparse import ArgumentParser
+from argparse import ArgumentParser, BooleanOptionalAction
+from dataclasses import fields
 from typing import Any
 
 from fleetops.access.models import Scope, User
 from fleetops.access.permissions import require
 from fleetops.cli import arguments, base
-from fleetops.fleets.catalogue import DEFAULT_SLOTS, add_fleet, fleet_named, remove_fleet
-from fleetops.fleets.decisions import Proposal
-from fleetops.fleets.models import Fleet
+from fleetops.fleets.catalogue import add_fleet, fleet_named, remove_fleet
+from fleetops.fleets.configuration import Choices, configure
+from fleetops.fleets.models import DEFAULT_SLOTS, Fleet
 from fleetops.invocation import command_line
+from fleetops.record.disclosure import withheld
+from fleetops.record.figures import Level
 
 
 class Command(base.SiteCommand):
-    help = "Add, list or remove fleets. Only `decide` resizes one."
+    help = "Add, set, list or remove fleets. Only `decide` resizes one."
     example = "fleet add chat --url http://127.0.0.1:8001/v1 --url http://127.0.0.1:8002/v1"
 
     def add_arguments(self, parser: ArgumentParser) -> None:
@@ -27,23 +30,23 @@ class Command(base.SiteCommand):
             "--upstream-model", metavar="NAME", default="", help="the model's name on those servers"
         )
         add.add_argument("--task", choices=["generate"], default="generate", help="what the model does")
-        add.add_argument(
-            "--slots",
-            type=int,
-            metavar="N",
-            default=DEFAULT_SLOTS,
-            help="requests a replica (default: %(default)s)",
-        )
+        _add_choices(add)
         arguments.add_decision(add, required=False)
+        change = base.add_action(actions, "set", "change a fleet, and log its new configuration")
+        change.add_argument("name", metavar="NAME")
+        _add_choices(change)
+        change.add_argument("--why", metavar="TEXT", default="", help="the reason, published")
         base.add_json(base.add_action(actions, "list", "list the fleets"))
         remove = base.add_action(actions, "remove", "drain a fleet and free its name; its entries stay")
         remove.add_argument("name", metavar="NAME")
         remove.add_argument(
             "--why", metavar="TEXT", default="The fleet is removed.", help="the reason, published"
         )
+        arguments.add_own_key(remove)
 
     def run(self, actor: User, options: dict[str, Any]) -> None:
-        {"add": self._add, "list": self._list, "remove": self._remove}[options["action"]](actor, options)
+        actions = {"add": self._add, "set": self._set, "list": self._list, "remove": self._remove}
+        actions[options["action"]](actor, options)
 
     def _add(self, actor: User, options: dict[str, Any]) -> None:
         urls = options["url"] or []
@@ -56,28 +59,60 @@ class Command(base.SiteCommand):
         fleet = add_fleet(
             actor,
             options["name"],
-            Proposal(replicas, why, options["cite"]),
+            arguments.proposal_in(options | {"fixed": replicas, "why": why}),
             model=options["model"] or "",
             urls=urls,
             upstream_model=options["upstream_model"],
-            slots=options["slots"],
+            choices=_choices_in(options),
+            sign=arguments.sign_in(options),
         )
         self.stdout.write(arguments.describe(fleet.decision_in_force()))
         self.stdout.write(f"To see its replicas start: {command_line('status', '--as', actor.username)}")
+
+    def _set(self, actor: User, options: dict[str, Any]) -> None:
+        fleet = fleet_named(options["name"])
+        self.write_entry(configure(actor, fleet, _choices_in(options), options["why"]))
+        if options["level"] == Level.PRIVATE:
+            self.stdout.write("Entries that were public stay public.")
+        elif options["level"] and withheld(fleet.id).exists():
+            self.stdout.write("Entries that were withheld stay so, until you `release` them.")
 
     def _list(self, actor: User, options: dict[str, Any]) -> None:
         # URLs and folders are not public.
         held = require(actor, Scope.METRICS)
         fleets = [
             {"name": fleet.name, **fleet.decision_in_force().size, "slots": fleet.slots}
-            | {"model": fleet.model or fleet.upstream_model, "urls": fleet.urls}
+            | {"level": fleet.level, "model": fleet.model or fleet.upstream_model, "urls": fleet.urls}
             for fleet in Fleet.objects.live()
             if fleet.id in held
         ]
         self.write_list("fleets", fleets, as_json=options["json"])
 
     def _remove(self, actor: User, options: dict[str, Any]) -> None:
-        self.stdout.write(
-            arguments.describe(remove_fleet(actor, fleet_named(options["name"]), options["why"]))
+        decision = remove_fleet(
+            actor, fleet_named(options["name"]), options["why"], arguments.sign_in(options)
         )
+        self.stdout.write(arguments.describe(decision))
         self.stdout.write(f"Removed {options['name']}. Its entries stay on the record.")
+
+
+def _add_choices(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--slots", type=int, metavar="N", help=f"requests a replica (at first {DEFAULT_SLOTS})"
+    )
+    parser.add_argument("--level", choices=Level.values, help="what is published (at first: lessons)")
+    parser.add_argument("--contact", metavar="TEXT", help="whom to ask, published (at first: who added it)")
+    parser.add_argument(
+        "--require-own-key",
+        dest="own_key_required",
+        action=BooleanOptionalAction,
+        help="take only decisions that their authors have signed",
+    )
+    parser.add_argument(
+        "--device", metavar="NAME", help="what the servers of a --url fleet run on, published"
+    )
+    parser.add_argument("--gpus", type=int, metavar="N", help="how many GPUs each of those servers has")
+
+
+def _choices_in(options: dict[str, Any]) -> Choices:
+    return Choices(**{field.name: options[field.name] for field in fields(Choices)})

@@ -1,0 +1,15 @@
+from argparse import ArgumentParser
+
+from fleetops.cli.notes import ResponseCommand
+from fleetops.fleets.notes import Verdict
+from fleetops.record.models import Kind
+
+
+class Command(ResponseCommand):
+    help = "Say how a decision turned out."
+    example = "outcome 5 --verdict right --measured 24h --text 'Nothing queued at the peak.'"
+    kind = Kind.OUTCOME
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument("--verdict", required=True, choices=Verdict.values)
+        super().add_arguments(parser)

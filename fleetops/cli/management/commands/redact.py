@@ -1,0 +1,23 @@
+from argparse import ArgumentParser
+from typing import Any
+
+from fleetops.access.models import User
+from fleetops.cli import base
+from fleetops.record import log
+from fleetops.record.disclosure import draft_redaction
+
+
+class Command(base.SiteCommand):
+    help = "Delete an entry's body for good. Its envelope stays, and a decision's size stays in force."
+    example = "redact 5 --why 'It named a customer.'"
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument("entry", type=int, metavar="N", help="the entry's number")
+        parser.add_argument("--why", metavar="TEXT", required=True, help="the reason, public at every level")
+        base.add_actor(parser)
+
+    def run(self, actor: User, options: dict[str, Any]) -> None:
+        with log.appending():
+            entry = log.append(draft_redaction(actor, options["entry"], options["why"]))
+        self.write_entry(entry)
+        self.stdout.write("An export keeps the text until you export to it again.")

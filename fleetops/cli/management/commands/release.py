@@ -1,0 +1,36 @@
+from argparse import ArgumentParser
+from typing import Any
+
+from fleetops.access.models import User
+from fleetops.cli import base
+from fleetops.errors import Refusal
+from fleetops.fleets.models import Fleet
+from fleetops.record import log
+from fleetops.record.disclosure import draft_release, withheld
+from fleetops.record.reading import Reader
+
+
+class Command(base.SiteCommand):
+    help = "Publish entries that were withheld while a fleet was private. This cannot be taken back."
+    example = "release chat --entry 7 --entry 9 --why 'The launch is public now.'"
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument("fleet", metavar="FLEET")
+        which = parser.add_mutually_exclusive_group(required=True)
+        which.add_argument("--entry", type=int, metavar="N", action="append", help="repeatable")
+        which.add_argument("--all", action="store_true", help="every withheld entry of the fleet")
+        parser.add_argument("--why", metavar="TEXT", required=True, help="the reason, which is published")
+        base.add_actor(parser)
+
+    def run(self, actor: User, options: dict[str, Any]) -> None:
+        fleet = Fleet.objects.known_to(Reader.of(actor)).last_named(options["fleet"])
+        if fleet is None:
+            raise Refusal(f"There is no fleet {options['fleet']!r}. See `fleet list`.")
+        while True:
+            with log.appending():
+                entry = log.append(
+                    draft_release(actor, fleet.reference, options["entry"] or [], options["why"])
+                )
+            self.write_entry(entry)
+            if not (options["all"] and withheld(fleet.id).exists()):
+                return

@@ -1,0 +1,42 @@
+from argparse import ArgumentParser
+from typing import Any
+
+from django.conf import settings
+
+from fleetops.access.models import User
+from fleetops.access.users import user_named
+from fleetops.cli import arguments, base
+from fleetops.record import signers
+from fleetops.record.models import Signer
+
+
+class Command(base.SiteCommand):
+    help = "Add, list or retire the OpenSSH keys that sign entries. Each change is a public entry."
+    example = "signer add maria ~/.ssh/id_ed25519.pub"
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        actions = parser.add_subparsers(dest="action", required=True)
+        add = base.add_action(actions, "add", "register an author's public key: Ed25519, ECDSA or RSA")
+        add.add_argument("user", metavar="USER")
+        add.add_argument("key", metavar="FILE", type=arguments.text_file, help="- for standard input")
+        base.add_json(base.add_action(actions, "list", "list the keys, retired ones too"))
+        retire = base.add_action(actions, "retire", "stop trusting a key; what it has signed still verifies")
+        retire.add_argument("fingerprint", metavar="FINGERPRINT", help="from `signer list`")
+        base.add_action(actions, "rotate-site", "replace the site's own key")
+
+    def run(self, actor: User, options: dict[str, Any]) -> None:
+        if options["action"] == "add":
+            key = signers.public_key_in(options["key"])
+            self.write_entry(signers.add_signer(actor, user_named(options["user"]), key))
+        elif options["action"] == "retire":
+            self.write_entry(signers.retire_signer(actor, options["fingerprint"].strip()))
+        elif options["action"] == "rotate-site":
+            self.write_entry(signers.rotate_site_key(actor))
+            self.stdout.write(
+                f"Copy {settings.HOME.signing_key} to your backups now. The old key signs nothing more."
+            )
+        else:
+            listed = Signer.objects.order_by("added_id").values(
+                "principal", "fingerprint", "added", "retired"
+            )
+            self.write_list("signers", [dict(each) for each in listed], as_json=options["json"])

@@ -1,0 +1,37 @@
+from argparse import ArgumentParser
+from dataclasses import asdict
+from typing import Any
+
+from fleetops.cli import base
+from fleetops.record.verify import Invalid, verify
+
+
+class Command(base.Command):
+    help = "Check every signature and hash of a record, and name the first bad entry. It needs no site."
+    example = 'verify https://fleet.example.org --since "$(cat kept/HEAD)"'
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument("location", metavar="DIR_OR_URL", help="a site, an export or a mirror")
+        parser.add_argument("--since", metavar="HASH", help="a head that you kept, which must still be there")
+        base.add_json(parser)
+
+    def handle(self, *args: Any, **options: Any) -> None:
+        try:
+            found = verify(options["location"], options["since"])
+        except Invalid as invalid:
+            if options["json"]:
+                self.write_json({"ok": False, "entry": invalid.seq, "fault": str(invalid)})
+            raise
+        if options["json"]:
+            self.write_json({"ok": True, **asdict(found)})
+            return
+        self.stdout.write(f"All {found.entries} entries verify, in the record {found.log}.")
+        self.stdout.write(
+            f"Signed by their authors too: {found.signed_by_authors}. "
+            f"Withheld or redacted: {found.without_body}."
+        )
+        if found.since:
+            self.stdout.write(
+                f"The head that you kept is entry {found.since}, and nothing before it has changed."
+            )
+        self.stdout.write(f"Keep this head: {found.entries} {found.head}")

@@ -1,0 +1,89 @@
+"""Deciding on a site that runs elsewhere. Only the signature is sent, never the key."""
+
+import json
+import os
+from typing import Any
+from urllib.parse import quote
+
+import httpx2
+
+from fleetops.errors import Refusal
+from fleetops.fleets.decisions import Proposal
+from fleetops.record.format import encode
+from fleetops.record.own_key import OwnKey
+from fleetops.record.sources import is_url
+
+API_KEY_VARIABLE = "FLEETOPS_API_KEY"
+SITES_FIELDS = ("kind", "log", "author", "fleet", "previous_size", "replaces", "cites", "salt")
+
+
+def decide(
+    site: str, fleet: str, proposal: Proposal, replacing: int | None, key: OwnKey | None, author: str | None
+) -> int:
+    """The new entry's number."""
+    if not is_url(site):
+        raise Refusal(f"--site takes the site's address, like https://fleet.example.org, not {site!r}.")
+    if key is None and (author or not os.environ.get(API_KEY_VARIABLE)):
+        raise Refusal(f"Say who decides: add --key FILE, or set {API_KEY_VARIABLE} and leave out --as.")
+    stated, base = proposal.stated(), f"{site.rstrip('/')}/api/fleets/{quote(fleet, safe=':')}"
+    sent: dict[str, Any] = {
+        "fixed": proposal.replicas,
+        "why": proposal.why,
+        "cites": list(proposal.cites),
+        "rejected": list(proposal.rejected),
+        "prediction": proposal.prediction,
+        "replacing": replacing,
+    }
+    if key:
+        body = _post(f"{base}/drafts/", sent | {"fingerprint": key.fingerprint()}, "body")
+        _check_draft(body, stated, fleet, proposal, author)
+        sent = {"body": body, "signature": key.sign(body.encode()).decode()}
+    return int(_post(f"{base}/decisions/", sent, "seq"))
+
+
+def _check_draft(
+    body: str, stated: dict[str, Any], fleet: str, proposal: Proposal, author: str | None
+) -> None:
+    """A signature must not rest on trust in the site."""
+    try:
+        draft = json.loads(body)
+        faithful = (
+            {field: draft[field] for field in stated} == stated
+            and (draft["kind"], draft["fleet"]["name"]) == ("decision", fleet)
+            # The site adds one: the configuration.
+            and set(proposal.cites) <= set(draft["cites"])
+            and len(draft["cites"]) <= len(set(proposal.cites)) + 1
+            and set(draft) == {*stated, *SITES_FIELDS}
+            # So that no second copy of a field can hide behind the one that was checked.
+            and encode(draft) == body.encode()
+        )
+    except (ValueError, LookupError, TypeError):
+        faithful = False
+    if not faithful:
+        raise Refusal(
+            "The site drafted something other than you asked for, so nothing was signed. "
+            "Check that it runs the same version of fleetops."
+        )
+    if author not in (None, draft["author"]["name"]):
+        raise Refusal(f"The key is {draft['author']['name']}'s, so it cannot sign for {author}.")
+
+
+def _post(url: str, document: dict[str, Any], wanted: str) -> Any:
+    key = os.environ.get(API_KEY_VARIABLE, "").strip()
+    try:
+        response = httpx2.post(
+            url, json=document, headers={"Authorization": f"Bearer {key}"} if key else {}, timeout=60
+        )
+    except (httpx2.HTTPError, httpx2.InvalidURL, UnicodeError) as error:
+        raise Refusal(
+            f"No answer from {url} ({error}). Check the address, and the thread before you try again."
+        ) from None
+    try:
+        if response.is_success:
+            return response.json()[wanted]
+        raise Refusal(response.json()["error"]["message"])
+    except (ValueError, LookupError, TypeError):
+        moved = f" It points to {response.headers['Location']}." if response.has_redirect_location else ""
+        raise Refusal(
+            f"{url} answered {response.status_code}, and not as fleetops does. Check --site.{moved}"
+        ) from None

@@ -1,0 +1,118 @@
+"""What a replica of a fleet is, and how the fleet is governed. Each change is an entry."""
+
+import re
+import subprocess
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from fleetops.access.models import User
+from fleetops.access.permissions import ADMINISTER, require
+from fleetops.errors import Refusal
+from fleetops.fleets.models import Fleet
+from fleetops.record import log
+from fleetops.record.models import Entry, Kind
+from fleetops.record.text import checked_line, checked_text
+from serving.orders import State
+
+MAX_SLOTS = 4096
+MAX_GPUS = 1024
+MAX_LABEL_LENGTH = 200
+CPU = "CPU"
+HUB_ID = re.compile(r"(?:\w[\w-]*/)?[^/\\]+")
+
+
+@dataclass(frozen=True)
+class Choices:
+    """None leaves a setting as it is. Each is named for its field in Fleet."""
+
+    slots: int | None = None
+    level: str | None = None
+    contact: str | None = None
+    own_key_required: bool | None = None
+    device: str | None = None
+    gpus: int | None = None
+
+    def apply_to(self, fleet: Fleet) -> None:
+        if self.slots is not None and not 1 <= self.slots <= MAX_SLOTS:
+            raise Refusal(f"A replica has from 1 to {MAX_SLOTS} slots, not {self.slots}.")
+        if self.gpus is not None and not 0 <= self.gpus <= MAX_GPUS:
+            raise Refusal(f"A replica has from 0 to {MAX_GPUS} GPUs, not {self.gpus}.")
+        if not fleet.urls and (self.device, self.gpus) != (None, None):
+            raise Refusal(
+                "--device and --gpus describe servers given with --url. The built-in engine finds its own."
+            )
+        for name, value in asdict(self).items():
+            if name in ("contact", "device") and value is not None:
+                value = checked_line(value, f"The {name}", MAX_LABEL_LENGTH)
+            if value is not None:
+                setattr(fleet, name, value)
+
+
+def configure(actor: User, fleet: Fleet, choices: Choices, why: str = "") -> Entry:
+    require(actor, ADMINISTER)
+    with log.appending():
+        fleet.refresh_from_db()
+        before = _published(fleet)
+        choices.apply_to(fleet)
+        if _published(fleet) == before:
+            raise Refusal(f"That changes nothing in {fleet}. `fleet set --help` lists what can be set.")
+        return log_configuration(fleet, actor, why and checked_text(why, "The reason"), before)
+
+
+def log_configuration(
+    fleet: Fleet, author: User | None, why: str = "", before: dict[str, Any] | None = None
+) -> Entry:
+    """Saves the fleet with its new entry. Call it while appending."""
+    now = _published(fleet)
+    details = {
+        **now,
+        "changed": [field for field in now if before and now[field] != before[field]],
+        "replaces": fleet.configuration.digest if before else None,
+    }
+    fleet.configuration = log.append(fleet.draft(Kind.CONFIGURATION, details, author=author, text=why))
+    fleet.save()
+    return fleet.configuration
+
+
+def expect_local_device(fleet: Fleet) -> None:
+    """Asks the driver, since only a replica imports torch. `note_actual_device` puts a wrong guess right."""
+    query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
+    try:
+        names = subprocess.run(query, capture_output=True, text=True, timeout=10, check=True).stdout
+    except (OSError, subprocess.SubprocessError):
+        names = ""
+    _put_on(fleet, names.strip().partition("\n")[0] or CPU)
+
+
+def note_actual_device(fleet: Fleet) -> None:
+    devices = set(fleet.replicas.live().filter(state=State.READY).values_list("device", flat=True)) - {""}
+    if fleet.urls or not devices or fleet.device in devices:
+        return
+    with log.appending():
+        fleet.refresh_from_db()
+        if fleet.device not in devices:
+            before = _published(fleet)
+            _put_on(fleet, min(devices))
+            log_configuration(fleet, None, "The replicas report another device.", before)
+
+
+def _put_on(fleet: Fleet, device: str) -> None:
+    fleet.device, fleet.gpus = device, int(device != CPU)
+
+
+def _published(fleet: Fleet) -> dict[str, Any]:
+    model = fleet.model or fleet.upstream_model
+    # Of a path or an address, only the last part, which is the model's name.
+    name = model if HUB_ID.fullmatch(model) else re.split(r"[/\\]", model.rstrip("/\\"))[-1]
+    return {
+        "model": name[:MAX_LABEL_LENGTH] or None,
+        "revision": fleet.revision or None,
+        "engine": "external" if fleet.urls else "built-in",
+        "task": "generate",
+        "device": fleet.device or None,
+        "gpus": fleet.gpus,
+        "slots": fleet.slots,
+        "contact": fleet.contact,
+        "level": str(fleet.level),
+        "own_key_required": fleet.own_key_required,
+    }

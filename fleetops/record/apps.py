@@ -1,0 +1,11 @@
+from django.apps import AppConfig
+from django.db.models.signals import post_migrate
+
+
+class RecordConfig(AppConfig):
+    name = "fleetops.record"
+
+    def ready(self) -> None:
+        from fleetops.record import guards
+
+        post_migrate.connect(guards.install, sender=self)

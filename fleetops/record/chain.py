@@ -1,0 +1,231 @@
+"""The rules that each entry must meet, given those before it. It trusts nothing but entry 1."""
+
+from dataclasses import dataclass
+from typing import TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from fleetops.record import format as fmt
+from fleetops.record import sshsig
+from fleetops.record.sources import Fetch
+
+
+class Fault(Exception):
+    """Its text is a clause about the entry being checked."""
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(strict=True)
+
+
+Model = TypeVar("Model", bound=Strict)
+
+
+class Envelope(Strict):
+    format: int
+    log: str
+    seq: int
+    kind: str
+    prev: str | None
+    body: str
+    author_sig: str | None
+    withheld: bool
+    redacts: int | None
+
+
+class Named(Strict):
+    name: str
+
+
+class Key(Strict):
+    principal: str = Field(pattern=r"^[a-z0-9][a-z0-9._-]*$")
+    public_key: str
+    fingerprint: str
+
+
+class Content(Strict):
+    kind: str
+    log: str
+    author: Named
+
+
+class KeyContent(Strict):
+    adds: Key | None = None
+    retires: Key | None = None
+
+
+class Identified(Strict):
+    id: str
+
+
+class DecisionContent(Strict):
+    fleet: Identified
+    replaces: str | None
+
+
+class ReleaseContent(Strict):
+    releases: list[int]
+
+
+@dataclass
+class Trusted:
+    principal: str
+    key: sshsig.PublicKey
+    retired_by: int | None = None
+
+
+class Chain:
+    """What it keeps grows with keys, fleets and redactions, and not with entries."""
+
+    def __init__(self, fetch: Fetch) -> None:
+        self._fetch = fetch
+        self._key_entries: set[int] = set()
+        self._last_decisions: dict[str, tuple[int, str]] = {}
+        self._last_unread_decision = 0
+        self._redacted: set[int] = set()
+        self.seq = 0
+        self.digest: str | None = None
+        self.log = ""
+        self.keys: dict[str, Trusted] = {}
+        # Entries without a body, which only a later redaction can excuse.
+        self.unexcused: set[int] = set()
+        self.signed_by_authors = self.unread = 0
+
+    def check_next(self) -> None:
+        seq = self.seq + 1
+        signed = self._required(seq, fmt.ENVELOPE, "its envelope")
+        signer = _signer(signed, self._required(seq, fmt.SIGNATURE, "the site's signature"), fmt.SITE)
+        if seq == 1:
+            self.log = signer.fingerprint
+        else:
+            self._check_good(signer, fmt.SITE)
+        envelope = _parse(Envelope, signed, "envelope")
+        self._check_place(seq, envelope)
+        body = self._fetch(fmt.file_name(seq, fmt.BODY))
+        if body is None:
+            self._note_absence(envelope)
+        else:
+            self._check_body(envelope, body, fmt.sha256(signed))
+        if seq == 1:
+            self._check_good(signer, fmt.SITE)
+        if envelope.redacts is not None:
+            self._redacted.add(envelope.redacts)
+            self.unexcused.discard(envelope.redacts)
+        self.seq, self.digest = seq, fmt.sha256(signed)
+
+    def lacks_a_body_for_certain(self, head: int) -> bool:
+        """After a fault: is an earlier entry bad too? The envelopes that remain are read, unverified."""
+        for seq in range(self.seq + 1, head + 1):
+            if not self.unexcused:
+                break
+            try:
+                self.unexcused.discard(
+                    _parse(Envelope, self._required(seq, fmt.ENVELOPE, ""), "").redacts or 0
+                )
+            except Fault:
+                # This may have been the redaction.
+                return False
+        return bool(self.unexcused)
+
+    def _required(self, seq: int, ending: str, what: str) -> bytes:
+        name = fmt.file_name(seq, ending)
+        if (content := self._fetch(name)) is None:
+            raise Fault(f"{what}, {name}, is missing")
+        return content
+
+    def _check_good(self, key: sshsig.PublicKey, principal: str) -> None:
+        trusted = self.keys.get(key.fingerprint)
+        if trusted is None or trusted.principal != principal:
+            raise Fault(
+                f"it is signed by {key.fingerprint}, which the record has not added for {principal!r}"
+            )
+        if trusted.retired_by:
+            raise Fault(f"it is signed by {key.fingerprint}, which entry {trusted.retired_by} retired")
+
+    def _check_place(self, seq: int, envelope: Envelope) -> None:
+        if envelope.format != fmt.FORMAT:
+            raise Fault(f"it is in format {envelope.format}, which needs a newer fleetops")
+        if envelope.log != self.log:
+            raise Fault("it belongs to another record")
+        if envelope.seq != seq:
+            raise Fault(f"its place is taken by entry {envelope.seq}")
+        if envelope.prev != self.digest:
+            raise Fault("it does not follow the entry before it")
+        redacts = envelope.redacts
+        if redacts is not None and (not 0 < redacts < seq or redacts in self._key_entries):
+            raise Fault(f"it redacts entry {redacts}, which cannot be redacted")
+        if envelope.kind == "key" and envelope.withheld:
+            raise Fault("it is a key entry, and those are never withheld")
+
+    def _note_absence(self, envelope: Envelope) -> None:
+        if envelope.kind == "key":
+            raise Fault("its body is missing, and a key entry is never redacted")
+        if not envelope.withheld:
+            self.unexcused.add(envelope.seq)
+        if envelope.kind == "decision":
+            self._last_unread_decision = envelope.seq
+        self.unread += 1
+
+    def _check_body(self, envelope: Envelope, body: bytes, digest: str) -> None:
+        if fmt.sha256(body) != envelope.body:
+            raise Fault("its body does not match the hash in its envelope")
+        content = _parse(Content, body, "body")
+        if (content.kind, content.log) != (envelope.kind, self.log):
+            raise Fault("its body was written for another kind of entry, or another record")
+        if envelope.author_sig is not None:
+            signature = self._required(envelope.seq, fmt.AUTHOR_SIGNATURE, "its author's signature")
+            if fmt.sha256(signature) != envelope.author_sig:
+                raise Fault("its author's signature does not match the hash in its envelope")
+            self._check_good(_signer(body, signature, "author"), content.author.name)
+            self.signed_by_authors += 1
+        if envelope.kind == "key":
+            self._change_keys(envelope.seq, _parse(KeyContent, body, "body"))
+        elif envelope.kind == "decision":
+            self._check_succession(envelope.seq, digest, _parse(DecisionContent, body, "body"))
+        elif envelope.kind == "release":
+            for seq in set(_parse(ReleaseContent, body, "body").releases) - self._redacted:
+                if self._fetch(fmt.file_name(seq, fmt.BODY)) is None:
+                    self.unexcused.add(seq)
+
+    def _change_keys(self, seq: int, content: KeyContent) -> None:
+        self._key_entries.add(seq)
+        if content.retires and (retired := self.keys.get(_key(content.retires).fingerprint)):
+            retired.retired_by = retired.retired_by or seq
+        if content.adds:
+            key = _key(content.adds)
+            if key.fingerprint in self.keys:
+                raise Fault(f"it adds {key.fingerprint} a second time")
+            self.keys[key.fingerprint] = Trusted(content.adds.principal, key)
+
+    def _check_succession(self, seq: int, digest: str, decision: DecisionContent) -> None:
+        """Stops a site from logging a signed decision again, later."""
+        last_seq, last_digest = self._last_decisions.get(decision.fleet.id, (0, None))
+        if decision.replaces != last_digest and self._last_unread_decision <= last_seq:
+            raise Fault("it does not replace the decision that was in force")
+        self._last_decisions[decision.fleet.id] = (seq, digest)
+
+
+def _signer(message: bytes, signature: bytes, whose: str) -> sshsig.PublicKey:
+    namespace = fmt.ENTRY_NAMESPACE if whose == fmt.SITE else fmt.AUTHOR_NAMESPACE
+    try:
+        return sshsig.signer_of(message, signature, namespace)
+    except sshsig.Malformed as fault:
+        raise Fault(f"the {whose}'s signature is bad: {fault}") from None
+
+
+def _key(stated: Key) -> sshsig.PublicKey:
+    try:
+        key = sshsig.PublicKey.from_line(stated.public_key)
+    except sshsig.Malformed as fault:
+        raise Fault(f"it names a key that cannot be used: {fault}") from None
+    if key.fingerprint != stated.fingerprint:
+        raise Fault("it gives a key the wrong fingerprint")
+    return key
+
+
+def _parse(model: type[Model], content: bytes, what: str) -> Model:
+    try:
+        return model.model_validate_json(content)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise Fault(f"its {what} is malformed ({'.'.join(map(str, first['loc']))}: {first['msg']})") from None

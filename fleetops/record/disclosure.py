@@ -1,0 +1,66 @@
+"""Changing what is public: a redaction deletes a body, and a release publishes withheld ones."""
+
+from collections.abc import Mapping, Sequence
+
+from django.db.models import QuerySet
+
+from fleetops.access.models import Scope
+from fleetops.access.permissions import ADMINISTER, Actor, author_of, require
+from fleetops.errors import Refusal
+from fleetops.record import log
+from fleetops.record.models import Body, Kind
+from fleetops.record.reading import Reader
+from fleetops.record.text import checked_text
+
+MAX_RELEASED = 1000
+
+
+def draft_redaction(actor: Actor, seq: int, why: str, salt: str = "") -> log.Draft:
+    """The reason is public at every level."""
+    require(actor, ADMINISTER)
+    target = Reader.of(actor).entry(seq)
+    if target is None:
+        raise Refusal(f"There is no entry {seq}. The thread shows each entry's number.")
+    if target.redacted_by:
+        raise Refusal(f"Entry {seq} is already redacted, by entry {target.redacted_by}.")
+    if target.kind == Kind.KEY:
+        raise Refusal(
+            "A key entry cannot be redacted, since signatures are checked against it. Retire the key."
+        )
+    # A decision's size stays in force, so the record goes on stating it. A withheld entry gives away nothing.
+    kept = target.body if target.public else {}
+    content = log.compose(
+        Kind.REDACTION,
+        {"redacts": seq, "size": kept.get("size") if target.kind == Kind.DECISION else None},
+        author=author_of(actor),
+        fleet=kept.get("fleet"),
+        text=checked_text(why, "The reason"),
+        salt=salt,
+    )
+    return log.Draft(content)
+
+
+def withheld(fleet_id: str) -> QuerySet[Body]:
+    return Body.objects.filter(fleet_id=fleet_id, public=False, redacted_by=None).order_by("entry_id")
+
+
+def draft_release(
+    actor: Actor, fleet: Mapping[str, str], seqs: Sequence[int], why: str, salt: str = ""
+) -> log.Draft:
+    """With no `seqs`, releases the fleet's oldest withheld entries, as many as one release holds."""
+    require(actor, Scope.DECIDE, fleet["id"])
+    if len(seqs) > MAX_RELEASED:
+        raise Refusal(f"One release names at most {MAX_RELEASED} entries.")
+    candidates = withheld(fleet["id"]).values_list("entry_id", flat=True)
+    for seq in seqs:
+        if not (0 < seq < 2**63 and candidates.filter(entry=seq).exists()):
+            raise Refusal(f"Entry {seq} is not a withheld entry of {fleet['name']}.")
+    released = sorted(set(seqs)) or list(candidates[:MAX_RELEASED])
+    if not released:
+        raise Refusal(f"No entry of {fleet['name']} is withheld.")
+    text = checked_text(why, "The reason")
+    return log.Draft(
+        log.compose(
+            Kind.RELEASE, {"releases": released}, author=author_of(actor), fleet=fleet, text=text, salt=salt
+        )
+    )

@@ -1,0 +1,62 @@
+"""The figures and charts that an entry may carry, and which of them each level publishes."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+from django.db import models
+
+Source = Literal["measured", "imported", "simulated"]
+
+# Units that tell nothing of volume or cost. A figure in any other is published only at `full`.
+SHAREABLE_UNITS = {"%", "% of capacity", "% of peak", "s", "ms", "replicas", "starts"}
+# Together these keep a page under its size.
+MAX_CHARTS, MAX_SERIES, MAX_POINTS = 3, 3, 60
+
+
+class Level(models.TextChoices):
+    LESSONS = "lessons"
+    FULL = "full"
+    PRIVATE = "private"
+
+
+@dataclass(frozen=True)
+class Figure:
+    name: str
+    value: float
+    unit: str
+    source: Source
+
+
+@dataclass(frozen=True)
+class Series:
+    name: str
+    # None is a gap: nothing is known there.
+    values: Sequence[float | None]
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    unit: str
+    source: Source
+    x_label: str
+    x: Sequence[str]
+    series: Sequence[Series]
+    style: Literal["line", "bars"] = "line"
+
+    def __post_init__(self) -> None:
+        if not (0 < len(self.x) <= MAX_POINTS and 0 < len(self.series) <= MAX_SERIES):
+            raise ValueError(f"A chart has up to {MAX_SERIES} series of up to {MAX_POINTS} points.")
+        if any(len(series.values) != len(self.x) for series in self.series):
+            raise ValueError("A series has a value, or None, for each x.")
+
+
+def at_level(level: str, figures: Sequence[Figure], charts: Sequence[Chart] = ()) -> dict[str, Any]:
+    """The fields for a body. What the level does not publish is never written, so it cannot leak later."""
+    if len(charts) > MAX_CHARTS:
+        raise ValueError(f"An entry has up to {MAX_CHARTS} charts.")
+    return {
+        field: [asdict(item) for item in items if level == Level.FULL or item.unit in SHAREABLE_UNITS]
+        for field, items in (("figures", figures), ("charts", charts))
+    }

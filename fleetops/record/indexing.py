@@ -1,0 +1,84 @@
+"""Stores a new entry's body, and does to the other tables what the entry says."""
+
+import json
+import unicodedata
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from django.db import connection, transaction
+
+from fleetops.record.models import ROUTINE_KINDS, Body, Entry, Kind, Link, Relation, Signer
+
+SEARCHED_FIELDS = ("title", "text", "verdict", "model", "revision", "engine", "device", "contact")
+
+
+def store(entry: Entry, content: bytes, author_signature: bytes, signer: str) -> None:
+    envelope, body = json.loads(bytes(entry.envelope)), json.loads(content)
+    fleet = body["fleet"] or {"id": "", "name": ""}
+    Body.objects.create(
+        entry=entry,
+        content=content,
+        author_signature=author_signature,
+        signer=signer,
+        public=not envelope["withheld"],
+        kind=body["kind"],
+        routine=body["kind"] in ROUTINE_KINDS,
+        fleet_id=fleet["id"],
+        fleet_name=fleet["name"],
+        author=body["author"]["name"],
+        words=searchable("\n".join(_words(body))),
+    )
+    Link.objects.bulk_create(
+        Link(source_id=entry.seq, relation=relation, target_id=target)
+        for relation, target in references(body)
+    )
+    if body["kind"] == Kind.KEY:
+        _change_signers(entry, body)
+    if body["kind"] == Kind.RELEASE:
+        Body.objects.filter(entry__in=body["releases"]).update(public=True)
+    if envelope["redacts"]:
+        _erase(envelope["redacts"], entry)
+
+
+def references(body: Mapping[str, Any]) -> Iterator[tuple[Relation, int]]:
+    for relation in Relation:
+        stated = body.get(relation)
+        if stated and relation == Relation.REPLACES:
+            stated = Entry.objects.values_list("seq", flat=True).get(digest=stated)
+        for seq in [stated] if isinstance(stated, int) else stated or []:
+            yield relation, seq
+
+
+def searchable(text: str) -> str:
+    # Folded here, because the databases disagree about the case of anything but ASCII.
+    return unicodedata.normalize("NFKC", text).casefold()
+
+
+def _words(body: Mapping[str, Any]) -> list[str]:
+    words = [body["kind"], body["author"]["name"], (body["fleet"] or {}).get("name")]
+    words += [body.get(field) for field in SEARCHED_FIELDS]
+    words += [*body.get("rejected", []), (body.get("prediction") or {}).get("text")]
+    words += [key["fingerprint"] for key in (body.get("adds"), body.get("retires")) if key]
+    return [word for word in words if word]
+
+
+def _change_signers(entry: Entry, body: Mapping[str, Any]) -> None:
+    if body["retires"]:
+        Signer.objects.filter(fingerprint=body["retires"]["fingerprint"]).update(retired=entry)
+    if body["adds"]:
+        Signer.objects.create(added=entry, **body["adds"])
+
+
+def _erase(seq: int, redaction: Entry) -> None:
+    Body.objects.filter(entry=seq).update(
+        content=b"", author_signature=b"", signer="", author="", words="", redacted_by=redaction
+    )
+    # What it replaced stays replaced, and what it released stays public.
+    Link.objects.filter(source=seq).exclude(
+        relation__in=[Relation.REPLACES, Relation.RELEASES, Relation.REDACTS]
+    ).delete()
+    if connection.vendor == "sqlite":
+        # secure_delete blanks the database's pages; the write-ahead log still has the old ones.
+        transaction.on_commit(
+            lambda: connection.cursor().execute("PRAGMA wal_checkpoint(TRUNCATE)"), robust=True
+        )

@@ -1,0 +1,40 @@
+"""Signing with an author's own key. ssh-keygen does it, so passphrases and agents work as they do for ssh."""
+
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from fleetops.errors import Refusal
+from fleetops.record.format import AUTHOR_NAMESPACE
+
+
+@dataclass(frozen=True)
+class OwnKey:
+    """A private key's file, or the public key's where an agent holds the private one."""
+
+    path: Path
+
+    def fingerprint(self) -> str:
+        return self._ssh_keygen("-l").split()[1]
+
+    def sign(self, content: bytes) -> bytes:
+        # Through a file: ssh-keygen asks for a passphrase differently when its standard input is a pipe.
+        with tempfile.TemporaryDirectory() as folder:
+            (body := Path(folder, "body")).write_bytes(content)
+            self._ssh_keygen("-q", "-Y", "sign", "-n", AUTHOR_NAMESPACE, file=[str(body)])
+            return body.with_suffix(".sig").read_bytes().replace(b"\r\n", b"\n")
+
+    def _ssh_keygen(self, *options: str, file: list[str] | None = None) -> str:
+        command = ["ssh-keygen", *options, "-f", str(self.path.expanduser().absolute()), *(file or [])]
+        try:
+            done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        except FileNotFoundError:
+            raise Refusal("Signing needs ssh-keygen, which is not on PATH. Install OpenSSH.") from None
+        if done.returncode:
+            cause = (done.stderr.strip().splitlines() or ["it gave no reason"])[-1].rstrip(".")
+            raise Refusal(
+                f"ssh-keygen cannot use {self.path} ({cause}). Give a private key, "
+                "or the .pub file of one that your agent holds."
+            )
+        return done.stdout

@@ -1,0 +1,104 @@
+"""The one definition of who may read what. Pages, feeds, search, JSON, files and exports all start here."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
+
+from django.db.models import Q, QuerySet
+from django.utils import timezone
+
+from fleetops.access.models import Scope
+from fleetops.access.permissions import Actor, Reach, reach
+from fleetops.record.format import AUTHOR_SIGNATURE, BODY, ENVELOPE, SIGNATURE, file_name
+from fleetops.record.log import Draft
+from fleetops.record.models import ROUTINE_KINDS, Body, Link
+
+# A client's `infer` is left out: calling a model is no reason to read how it is run.
+READING_SCOPES = (Scope.REPLY, Scope.DECIDE, Scope.METRICS, Scope.OPERATE)
+
+
+@dataclass(frozen=True)
+class Shown:
+    """An entry as one reader may know it. Nothing else is handed to a template."""
+
+    seq: int
+    kind: str
+    time: datetime
+    digest: str
+    public: bool
+    # Empty where it is withheld from this reader, or redacted.
+    body: dict[str, Any]
+    fleet_name: str = ""
+    signer: str = ""
+    redacted_by: int | None = None
+
+    @property
+    def minor(self) -> bool:
+        return self.kind in ROUTINE_KINDS or not self.body
+
+    @property
+    def files(self) -> list[str]:
+        endings = [ENVELOPE, SIGNATURE, *[BODY] * bool(self.body), *[AUTHOR_SIGNATURE] * bool(self.signer)]
+        return [file_name(self.seq, ending) for ending in endings]
+
+
+def shown_draft(draft: Draft) -> Shown:
+    """For its author, before it has a number."""
+    fleet_name = (draft.body["fleet"] or {}).get("name", "")
+    return Shown(0, draft.body["kind"], timezone.now(), "", not draft.withheld, draft.body, fleet_name)
+
+
+@dataclass(frozen=True)
+class Reader:
+    """`Reader()` is a stranger."""
+
+    held: Reach = field(default_factory=Reach)
+
+    @classmethod
+    def of(cls, actor: Actor) -> "Reader":
+        reaches = [reach(actor, scope) for scope in READING_SCOPES]
+        fleet_ids = frozenset().union(*(each.fleet_ids for each in reaches))
+        return cls(Reach(any(each.everywhere for each in reaches), fleet_ids))
+
+    def listed(self) -> QuerySet[Body]:
+        """Every entry, newest first: numbers, times and kinds are public. Filter it by those alone."""
+        return Body.objects.select_related("entry").defer("words").order_by("-entry_id")
+
+    def readable(self) -> QuerySet[Body]:
+        return self.listed().filter(self._may_read())
+
+    def links(self) -> QuerySet[Link]:
+        """A link is part of the body that makes it."""
+        return Link.objects.filter(self._may_read("source__"))
+
+    def may_read(self, body: Body) -> bool:
+        return body.public or body.fleet_id in self.held
+
+    def show(self, row: Body) -> Shown:
+        readable = self.may_read(row)
+        return Shown(
+            seq=row.entry_id,
+            kind=row.kind,
+            time=row.entry.time,
+            digest=row.entry.digest,
+            public=row.public,
+            body=json.loads(bytes(row.content)) if readable and row.content else {},
+            fleet_name=row.fleet_name if readable else "",
+            signer=row.signer if readable else "",
+            redacted_by=row.redacted_by_id,
+        )
+
+    def entry(self, seq: int) -> Shown | None:
+        row = self.listed().filter(entry=seq).first() if 0 < seq < 2**63 else None
+        return self.show(row) if row else None
+
+    def entries(self, seqs: Iterable[int]) -> dict[int, Shown]:
+        return {row.entry_id: self.show(row) for row in self.listed().filter(entry__in=seqs)}
+
+    def _may_read(self, path: str = "") -> Q:
+        public = Q(**{f"{path}public": True})
+        if self.held.everywhere:
+            return Q()
+        return public | Q(**{f"{path}fleet_id__in": self.held.fleet_ids}) if self.held else public

@@ -1,0 +1,81 @@
+"""Adding, retiring and rotating keys, each through a key entry."""
+
+import re
+
+from django.conf import settings
+
+from fleetops.access.models import User
+from fleetops.access.permissions import ADMINISTER, require
+from fleetops.errors import Refusal
+from fleetops.record import log, site_key
+from fleetops.record.format import SITE
+from fleetops.record.models import Entry, Kind, Signer
+from fleetops.record.sshsig import Malformed, PublicKey, public_key_of
+
+# The base64 of a key begins with the length of its type's name, which is four bytes and small.
+KEY_IN_A_LINE = re.compile(r"^[^#\n]*?(?<!\S)(?:ssh|ecdsa|sk)-\S+\s+(AAAA\S+)", re.MULTILINE)
+# RFC 4716, in which PuTTY saves a public key.
+KEY_IN_A_BLOCK = re.compile(r"^(AAAA[\sA-Za-z0-9+/=]+)^---- END SSH2 PUBLIC KEY", re.MULTILINE)
+
+
+def public_key_in(text: str) -> PublicKey:
+    """The key's comment is dropped: it usually names a person's computer."""
+    if "PRIVATE KEY" in text or text.startswith("PuTTY-User-Key-File"):
+        raise Refusal(
+            "That is a private key, which stays with its owner. Give the public one, ending in .pub."
+        )
+    found = {"".join(key.split()) for key in KEY_IN_A_LINE.findall(text) + KEY_IN_A_BLOCK.findall(text)}
+    if len(found) != 1:
+        raise Refusal(
+            f"That holds {len(found) or 'no'} OpenSSH public keys. Give one, as in ~/.ssh/id_ed25519.pub."
+        )
+    try:
+        return PublicKey.from_base64(found.pop())
+    except Malformed as fault:
+        raise Refusal(f"The public key cannot be used: {fault}. `ssh-keygen -t ed25519` makes one.") from None
+
+
+def add_signer(actor: User, owner: User, key: PublicKey) -> Entry:
+    if actor != owner:
+        require(actor, ADMINISTER)
+    with log.appending():
+        if known := Signer.objects.filter(fingerprint=key.fingerprint).first():
+            raise Refusal(
+                f"Entry {known.added_id} added this key for {known.principal}, and a key is added only once. "
+                "Make a new one."
+            )
+        return _log_keys(actor, adds=log.key_reference(owner.username, key))
+
+
+def retire_signer(actor: User, fingerprint: str) -> Entry:
+    with log.appending():
+        signer = Signer.objects.filter(fingerprint=fingerprint, retired=None).first()
+        if signer is None:
+            raise Refusal(f"No key in use has the fingerprint {fingerprint!r}. See `signer list`.")
+        if signer.principal != actor.username:
+            require(actor, ADMINISTER)
+        if signer.principal == SITE:
+            raise Refusal("The site cannot do without a key. Replace it, with `signer rotate-site`.")
+        return _log_keys(actor, retires=signer)
+
+
+def rotate_site_key(actor: User) -> Entry:
+    """One entry, signed by the old key, adds the new one and retires the old."""
+    require(actor, ADMINISTER)
+    with log.appending():
+        old = Signer.objects.get(fingerprint=public_key_of(site_key.current()).fingerprint)
+        # On disk before the record names it, so that no crash leaves the site without its key.
+        new = public_key_of(site_key.create(settings.HOME.next_signing_key))
+        entry = _log_keys(actor, adds=log.key_reference(SITE, new), retires=old)
+    with log.appending():
+        site_key.current()
+    return entry
+
+
+def _log_keys(actor: User, adds: dict[str, str] | None = None, retires: Signer | None = None) -> Entry:
+    details = {
+        "adds": adds,
+        "retires": retires and log.key_reference(retires.principal, PublicKey.from_line(retires.public_key)),
+        "cites": [retires.added_id] if retires else [],
+    }
+    return log.append(log.Draft(log.compose(Kind.KEY, details, author=actor)))

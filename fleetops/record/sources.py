@@ -1,0 +1,64 @@
+"""Where a verifier gets a record's files: a folder, or a web server."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+import httpx2
+
+from fleetops.errors import Refusal
+from fleetops.record.format import ENVELOPE, HEAD, file_name
+
+# A file's bytes by its name; None where there is no such file.
+Fetch = Callable[[str], bytes | None]
+
+# Far above the largest body. Reading stops there, and the file then fails its hash or its signature.
+MAX_FILE_BYTES = 4 * 2**20
+# A bucket that may not be listed says 403 of a file that it lacks.
+ABSENT = (403, 404, 410)
+
+
+def is_url(location: str) -> bool:
+    return location.lower().startswith(("http://", "https://"))
+
+
+@contextmanager
+def opened(location: str) -> Iterator[Fetch]:
+    """Takes a site or an export, or the log/ inside one."""
+    with httpx2.Client(follow_redirects=True, timeout=30) as client:
+        fetch = partial(_download, client) if is_url(location) else _read
+        base = location.removeprefix("file://").removesuffix("index.html").rstrip("/")
+        for folder in (f"{base}/log", base):
+            if fetch(folder, HEAD) is not None or fetch(folder, file_name(1, ENVELOPE)) is not None:
+                yield partial(fetch, folder)
+                return
+    raise Refusal(
+        f"There is no record at {location}. Give a site's address, or a folder that `export` wrote."
+    )
+
+
+def _read(folder: str, name: str) -> bytes | None:
+    try:
+        with Path(folder, name).open("rb") as file:
+            return file.read(MAX_FILE_BYTES)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise Refusal(f"Cannot read {error.filename}: {error.strerror}.") from None
+
+
+def _download(client: httpx2.Client, folder: str, name: str) -> bytes | None:
+    url, content = f"{folder}/{name}", b""
+    try:
+        with client.stream("GET", url) as response:
+            for chunk in response.iter_bytes():
+                if len(content := content + chunk) >= MAX_FILE_BYTES:
+                    break
+    except (httpx2.HTTPError, httpx2.InvalidURL, UnicodeError) as error:
+        raise Refusal(f"Cannot fetch {url} ({error}). Check the address, and try again.") from None
+    if response.status_code in ABSENT:
+        return None
+    if response.status_code != 200:
+        raise Refusal(f"{url} answered {response.status_code}, which says nothing of the record. Try again.")
+    return content

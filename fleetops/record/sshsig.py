@@ -1,0 +1,152 @@
+"""OpenSSH public keys, and signatures in its SSHSIG format, which `ssh-keygen -Y` makes and checks."""
+
+import base64
+import hashlib
+import re
+import struct
+import textwrap
+from dataclasses import dataclass
+from functools import cached_property
+
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec, ed25519, padding, rsa
+from cryptography.hazmat.primitives.asymmetric.utils import encode_dss_signature
+
+MAGIC = b"SSHSIG"
+VERSION = struct.pack(">I", 1)
+BEGIN, END = "-----BEGIN SSH SIGNATURE-----", "-----END SSH SIGNATURE-----"
+ARMOR = re.compile(rf"{BEGIN}\n((?:[A-Za-z0-9+/=]+\n)+){END}\n".encode())
+ED25519, RSA = b"ssh-ed25519", b"ssh-rsa"
+ECDSA_HASHES: dict[bytes, hashes.HashAlgorithm] = {
+    b"ecdsa-sha2-nistp256": hashes.SHA256(),
+    b"ecdsa-sha2-nistp384": hashes.SHA384(),
+    b"ecdsa-sha2-nistp521": hashes.SHA512(),
+}
+RSA_HASHES: dict[bytes, hashes.HashAlgorithm] = {
+    b"rsa-sha2-256": hashes.SHA256(),
+    b"rsa-sha2-512": hashes.SHA512(),
+}
+MIN_RSA_BITS = 2048
+
+
+class Malformed(ValueError):
+    """Its text is a clause, for the caller to put in a sentence."""
+
+
+@dataclass(frozen=True)
+class PublicKey:
+    blob: bytes
+
+    @classmethod
+    def from_line(cls, line: str) -> "PublicKey":
+        """From `TYPE BASE64`, as the record holds a key."""
+        key = cls.from_base64(line.partition(" ")[2])
+        if key.line != line:
+            raise Malformed("the key is not written as OpenSSH writes it")
+        return key
+
+    @classmethod
+    def from_base64(cls, text: str) -> "PublicKey":
+        key = cls(_decode(text.encode()))
+        if key.type not in (ED25519, RSA, *ECDSA_HASHES):
+            raise Malformed(f"a key must be Ed25519, ECDSA or RSA, not {key.type[:40].decode('latin-1')!a}")
+        if isinstance(key.loaded, rsa.RSAPublicKey) and key.loaded.key_size < MIN_RSA_BITS:
+            raise Malformed(f"an RSA key needs {MIN_RSA_BITS} bits, and this has {key.loaded.key_size}")
+        return key
+
+    @property
+    def type(self) -> bytes:
+        return _unpack(self.blob)[0]
+
+    @property
+    def line(self) -> str:
+        return f"{self.type.decode()} {base64.b64encode(self.blob).decode()}"
+
+    @property
+    def fingerprint(self) -> str:
+        return "SHA256:" + base64.b64encode(hashlib.sha256(self.blob).digest()).decode().rstrip("=")
+
+    @cached_property
+    def loaded(self) -> serialization.SSHPublicKeyTypes:
+        try:
+            return serialization.load_ssh_public_key(self.line.encode())
+        except (ValueError, UnsupportedAlgorithm, NotImplementedError):
+            raise Malformed("the key is damaged") from None
+
+
+def public_key_of(private: ed25519.Ed25519PrivateKey) -> PublicKey:
+    return PublicKey(_pack(ED25519, private.public_key().public_bytes_raw()))
+
+
+def sign(private: ed25519.Ed25519PrivateKey, message: bytes, namespace: str) -> bytes:
+    signature = _pack(ED25519, private.sign(_signed_data(message, namespace, b"sha512")))
+    fields = _pack(public_key_of(private).blob, namespace.encode(), b"", b"sha512", signature)
+    lines = textwrap.wrap(base64.b64encode(MAGIC + VERSION + fields).decode(), 70)
+    return "\n".join([BEGIN, *lines, END, ""]).encode()
+
+
+def signer_of(message: bytes, armored: bytes, namespace: str) -> PublicKey:
+    """The key that made this signature of this message. Whether to trust it is for the caller to say."""
+    armor = ARMOR.fullmatch(armored)
+    blob = _decode(armor[1].replace(b"\n", b"")) if armor else b""
+    if not blob.startswith(MAGIC + VERSION):
+        raise Malformed("it is not an OpenSSH signature")
+    key_blob, signed_in, reserved, hash_name, signature = _unpack(blob[len(MAGIC + VERSION) :], 5)
+    if signed_in != namespace.encode():
+        raise Malformed(f"it was not made in the namespace {namespace}")
+    if reserved or hash_name not in (b"sha256", b"sha512"):
+        raise Malformed("it is damaged")
+    key = PublicKey.from_base64(base64.b64encode(key_blob).decode())
+    try:
+        _check(key, _signed_data(message, namespace, hash_name), *_unpack(signature, 2))
+    except InvalidSignature:
+        raise Malformed("it does not match the bytes") from None
+    return key
+
+
+def _check(key: PublicKey, data: bytes, algorithm: bytes, signature: bytes) -> None:
+    loaded = key.loaded
+    if isinstance(loaded, ed25519.Ed25519PublicKey) and algorithm == ED25519:
+        loaded.verify(signature, data)
+    elif isinstance(loaded, ec.EllipticCurvePublicKey) and algorithm == key.type:
+        r, s = map(int.from_bytes, _unpack(signature, 2))
+        loaded.verify(encode_dss_signature(r, s), data, ec.ECDSA(ECDSA_HASHES[algorithm]))
+    elif isinstance(loaded, rsa.RSAPublicKey) and algorithm in RSA_HASHES:
+        # Some agents leave out leading zeros, which OpenSSH accepts.
+        padded = signature.rjust((loaded.key_size + 7) // 8, b"\0")
+        loaded.verify(padded, data, padding.PKCS1v15(), RSA_HASHES[algorithm])
+    else:
+        raise InvalidSignature
+
+
+def _signed_data(message: bytes, namespace: str, hash_name: bytes) -> bytes:
+    return MAGIC + _pack(
+        namespace.encode(), b"", hash_name, hashlib.new(hash_name.decode(), message).digest()
+    )
+
+
+def _decode(text: bytes) -> bytes:
+    try:
+        blob = base64.b64decode(text)
+    except ValueError:
+        blob = b""
+    # Decoding forgives stray characters and spare bits; a changed byte must not pass.
+    if not blob or base64.b64encode(blob) != text:
+        raise Malformed("its base64 is damaged")
+    return blob
+
+
+def _pack(*values: bytes) -> bytes:
+    return b"".join(struct.pack(">I", len(value)) + value for value in values)
+
+
+def _unpack(packed: bytes, count: int | None = None) -> list[bytes]:
+    values, at = [], 0
+    while at < len(packed):
+        start = at + 4
+        at = start + int.from_bytes(packed[at:start])
+        values.append(packed[start:at])
+    if at != len(packed) or not values or count not in (None, len(values)):
+        raise Malformed("it is damaged or cut short")
+    return values

@@ -1,0 +1,45 @@
+"""What people may write into the record."""
+
+import re
+from collections.abc import Collection
+
+from fleetops.access.keys import KEY_PATTERN
+from fleetops.errors import Refusal
+from fleetops.record.models import Entry
+
+MAX_TEXT_BYTES = 64 * 1024
+MAX_CITES = 50
+# Control characters, what Python makes of bytes that are not UTF-8, and two that no XML feed may hold.
+NOT_TEXT = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f\ud800-\udfff\ufffe\uffff]")
+SECRET = re.compile(f"{KEY_PATTERN}|-----BEGIN [A-Z ]{{0,20}}PRIVATE KEY-----")
+
+
+def checked_text(text: str, what: str) -> str:
+    """`what` begins a sentence about it, as "The reason" does."""
+    # A browser sends a textarea's lines with CRLF.
+    text = text.replace("\r\n", "\n").replace("\r", "\n").strip()
+    if not text:
+        raise Refusal(f"{what} is empty. Write it for whoever inherits the fleet.")
+    if stray := NOT_TEXT.search(text):
+        raise Refusal(f"{what} holds {stray[0]!a}, which is not text. Write it as plain UTF-8.")
+    if len(text.encode()) > MAX_TEXT_BYTES:
+        raise Refusal(f"{what} is over the limit of {MAX_TEXT_BYTES // 1024} KiB. Shorten it.")
+    if SECRET.search(text):
+        raise Refusal(f"{what} holds an API key or a private key, which is never published. Take it out.")
+    return text
+
+
+def checked_line(text: str, what: str, max_length: int) -> str:
+    line = " ".join(checked_text(text, what).split())
+    if len(line) > max_length:
+        raise Refusal(f"{what} has {len(line)} characters, and the limit is {max_length}. Shorten it.")
+    return line
+
+
+def checked_cites(cites: Collection[int]) -> list[int]:
+    if len(cites) > MAX_CITES:
+        raise Refusal(f"An entry cites at most {MAX_CITES} others.")
+    for seq in cites:
+        if not Entry.objects.filter(seq=seq).exists():
+            raise Refusal(f"There is no entry {seq} to cite. The thread shows each entry's number.")
+    return sorted(set(cites))

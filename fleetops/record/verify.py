@@ -1,0 +1,117 @@
+"""Checks a whole record from its files. It needs no site."""
+
+import re
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+
+from fleetops.errors import Refusal
+from fleetops.progress import counting
+from fleetops.record import format as fmt
+from fleetops.record import sources
+from fleetops.record.chain import Chain, Fault
+from fleetops.record.sources import Fetch
+
+HEAD_LINE = re.compile(rb"([1-9][0-9]{0,14}) ([0-9a-f]{64})\n?")
+KEPT_HEAD = re.compile(r"(?:([0-9]{1,15})[ :]+)?([0-9a-f]{64})")
+READ_AHEAD = 24
+
+
+class Invalid(Refusal):
+    def __init__(self, fault: str, seq: int | None = None) -> None:
+        super().__init__(f"Entry {seq} is bad: {fault}." if seq else f"{fault}.")
+        self.seq = seq
+
+
+@dataclass(frozen=True)
+class Verified:
+    log: str
+    entries: int
+    head: str
+    signed_by_authors: int
+    without_body: int
+    # The entry that the kept head names, if one was given.
+    since: int | None
+
+
+def verify(location: str, since: str | None = None) -> Verified:
+    kept = KEPT_HEAD.fullmatch(since.strip().lower()) if since is not None else None
+    if since is not None and not kept:
+        raise Refusal(f"--since takes the hash from an earlier HEAD, or its whole line, not {since[:90]!r}.")
+    kept_seq, kept_digest = (int(kept[1] or 0), kept[2]) if kept else (0, None)
+    with sources.opened(location) as fetch:
+        head, digest = _head(fetch)
+        with _reading_ahead(fetch, head) if sources.is_url(location) else nullcontext(fetch) as ahead:
+            chain, found = Chain(ahead), None
+            while chain.seq < head:
+                for seq in counting("Verifying", range(chain.seq + 1, head + 1), head - chain.seq):
+                    _check_next(chain, head)
+                    if chain.digest == kept_digest:
+                        found = seq
+                    elif seq == kept_seq:
+                        raise Invalid("it is not the entry that you kept, so the record was rewritten", seq)
+                if chain.digest != digest:
+                    raise Invalid("it is not the entry that HEAD names", head)
+                signers_match = _signers_match(chain, fetch(fmt.SIGNERS))
+                if chain.unexcused or not signers_match:
+                    # A live site may have redacted an entry, or added a key, since HEAD was read.
+                    head, digest = _head(fetch)
+    if chain.unexcused:
+        raise _dropped_body(chain)
+    if not signers_match:
+        raise Invalid(f"{fmt.SIGNERS} is missing, or does not list the keys that the record added")
+    if kept_seq > chain.seq:
+        raise Invalid(
+            f"it is missing, though you kept entry {kept_seq}: the record was cut short", chain.seq + 1
+        )
+    if kept and not found:
+        raise Invalid(f"No entry has the hash {kept_digest}: the record was cut short or rewritten since")
+    return Verified(chain.log, chain.seq, str(chain.digest), chain.signed_by_authors, chain.unread, found)
+
+
+def _head(fetch: Fetch) -> tuple[int, str]:
+    line = HEAD_LINE.fullmatch(fetch(fmt.HEAD) or b"")
+    if not line:
+        raise Invalid("HEAD is missing, or is not an entry's number and its hash")
+    return int(line[1]), line[2].decode()
+
+
+def _check_next(chain: Chain, head: int) -> None:
+    try:
+        chain.check_next()
+    except Fault as fault:
+        if chain.lacks_a_body_for_certain(head):
+            raise _dropped_body(chain) from None
+        raise Invalid(str(fault), chain.seq + 1) from None
+
+
+def _dropped_body(chain: Chain) -> Invalid:
+    return Invalid("its body is missing, and is neither withheld nor redacted", min(chain.unexcused))
+
+
+def _signers_match(chain: Chain, handed: bytes | None) -> bool:
+    listed = [line for line in (handed or b"").split(b"\n") if line and not line.startswith(b"#")]
+    return listed == [fmt.signer_line(each.principal, each.key.line).encode() for each in chain.keys.values()]
+
+
+@contextmanager
+def _reading_ahead(fetch: Fetch, head: int) -> Iterator[Fetch]:
+    """Over a network, the wait for each file is most of the time."""
+    coming: dict[str, Future[bytes | None]] = {}
+    names = (
+        fmt.file_name(seq, ending)
+        for seq in range(1, head + 1)
+        for ending in (fmt.ENVELOPE, fmt.SIGNATURE, fmt.BODY)
+    )
+    pool = ThreadPoolExecutor(8)
+
+    def ahead(name: str) -> bytes | None:
+        while len(coming) < READ_AHEAD and (following := next(names, None)):
+            coming[following] = pool.submit(fetch, following)
+        return coming.pop(name).result() if name in coming else fetch(name)
+
+    try:
+        yield ahead
+    finally:
+        pool.shutdown(cancel_futures=True)

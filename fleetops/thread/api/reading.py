@@ -1,0 +1,101 @@
+from dataclasses import asdict, replace
+from typing import Any
+from urllib.parse import urlencode
+
+from django.conf import settings
+from django.http import Http404, HttpRequest
+
+from fleetops.access.permissions import Actor
+from fleetops.errors import Refusal
+from fleetops.record import log
+from fleetops.record.format import FORMAT
+from fleetops.record.reading import Reader, Shown
+from fleetops.thread import neighbours, wording
+from fleetops.thread.filters import Filters
+from fleetops.thread.links import Links
+from fleetops.thread.listing import page_of
+from fleetops.thread.standing import Standing, standings
+
+Document = dict[str, Any]
+
+
+def index(request: HttpRequest, actor: Actor) -> Document:
+    head, links = log.head(), Links(settings.PUBLIC_URL)
+    return {
+        "format": FORMAT,
+        "log": log.log_id(),
+        "head": {"seq": head.seq, "sha256": head.digest},
+        "entries": links.path("api/entries/"),
+        "fleets": links.path("api/fleets/"),
+        "files": links.verify(),
+    }
+
+
+def entries(request: HttpRequest, actor: Actor) -> Document:
+    if not (filters := Filters(request.GET)).is_valid():
+        raise Refusal(filters.fault())
+    page = page_of(Reader.of(actor), replace(filters.query(), all=True))
+    older = page.older and {
+        name: value for name, value in asdict(page.older).items() if value and name != "all"
+    }
+    return {
+        "entries": [described(item) for item in page.items if isinstance(item, Shown)],
+        "next": f"{settings.PUBLIC_URL}{request.path}?{urlencode(older)}" if older else None,
+    }
+
+
+def entry(request: HttpRequest, actor: Actor, seq: str) -> Document:
+    reader = Reader.of(actor)
+    if (shown := reader.entry(int(seq))) is None:
+        raise Http404(f"There is no entry {seq}.")
+    directions = {"links": neighbours.outgoing, "backlinks": neighbours.incoming}
+    return described(shown) | {
+        name: {
+            relation: [each.seq for each in group.entries]
+            for relation, group in find(reader, shown.seq).items()
+        }
+        for name, find in directions.items()
+    }
+
+
+def fleets(request: HttpRequest, actor: Actor) -> Document:
+    return {"fleets": [_standing(each) for each in standings(Reader.of(actor))]}
+
+
+def fleet(request: HttpRequest, actor: Actor, name: str) -> Document:
+    if not (found := standings(Reader.of(actor), name)):
+        raise no_such_fleet(name)
+    return _standing(found[0])
+
+
+def no_such_fleet(name: str) -> Http404:
+    return Http404(f"There is no fleet {name!r}, or it is private and needs an API key.")
+
+
+def described(shown: Shown) -> Document:
+    links = Links(settings.PUBLIC_URL)
+    return {
+        "seq": shown.seq,
+        "kind": shown.kind,
+        "time": shown.time,
+        "sha256": shown.digest,
+        "url": links.entry(shown.seq),
+        "headline": wording.headline(shown),
+        "public": shown.public,
+        "redacted_by": shown.redacted_by,
+        "signed_by": shown.signer or None,
+        "body": shown.body or None,
+        "files": [links.file(name) for name in shown.files],
+    }
+
+
+def _standing(standing: Standing) -> Document:
+    return {
+        "name": standing.name,
+        "id": standing.fleet_id,
+        "level": standing.level,
+        "size": standing.size,
+        "decision": described(standing.decision),
+        "configuration": described(standing.configuration),
+        "outcome": standing.outcome and described(standing.outcome),
+    }

@@ -1,0 +1,127 @@
+"""Adding to the record from elsewhere. An API key vouches for the sender, or their own signature does."""
+
+from typing import Annotated, Any, Literal
+
+from django.http import HttpRequest
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
+
+from fleetops.access.models import User
+from fleetops.access.permissions import Actor, Denied, author_of
+from fleetops.fleets import decisions, notes
+from fleetops.fleets.models import Fleet
+from fleetops.record import log
+from fleetops.record.models import Entry, Kind
+from fleetops.record.reading import Reader
+from fleetops.thread.api.reading import Document, described, no_such_fleet
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid")
+
+
+class Proposed(Strict):
+    fixed: int
+    why: str
+    cites: list[int] = []
+    rejected: list[str] = []
+    prediction: str = ""
+    replacing: int | None = None
+
+    def proposal(self) -> decisions.Proposal:
+        return decisions.Proposal(self.fixed, self.why, self.cites, self.rejected, self.prediction)
+
+
+class ToSign(Proposed):
+    fingerprint: str = Field(pattern=r"^SHA256:[A-Za-z0-9+/]{43}$")
+
+
+class Signed(Strict):
+    body: str
+    signature: str
+
+
+class SignedBody(BaseModel):
+    """Enough of a decision's shape to draft it again, which checks the rest."""
+
+    model_config = ConfigDict(strict=True)
+    author: dict[Literal["name", "type", "responsible"], str]
+    text: str
+    size: dict[Literal["floor", "ceiling"], int] = Field(min_length=2)
+    rejected: list[str]
+    prediction: dict[Literal["text"], str] | None
+    removes: bool
+    replaces: str | None
+    cites: list[int]
+    salt: str = Field(pattern=r"^[0-9a-f]{32}$")
+
+
+class Lesson(Strict):
+    kind: Literal["lesson"]
+    fleet: str
+    title: str
+    text: str
+    cites: list[int] = []
+
+
+class Response(Strict):
+    kind: Literal["reply", "correction", "outcome"]
+    entry: int
+    text: str
+    verdict: str = ""
+    cites: list[int] = []
+
+
+NOTE: TypeAdapter[Lesson | Response] = TypeAdapter(Annotated[Lesson | Response, Field(discriminator="kind")])
+OBJECT = TypeAdapter(dict[str, Any])
+
+
+def draft(request: HttpRequest, actor: Actor, name: str) -> Document:
+    """The bytes for an author to sign. Whoever may read the fleet could write them, so they need no scope."""
+    asked, fleet = ToSign.model_validate_json(request.body), _fleet(actor, name)
+    author = _user(log.good_signer(asked.fingerprint).principal)
+    if not Reader.of(actor).show(fleet.decision_in_force().entry.body).fleet_name:
+        raise Denied("The decision in force is withheld, so drafting its successor needs an API key.")
+    drafted = decisions.draft_decision(author, fleet, asked.proposal(), asked.replacing)
+    return {"body": drafted.content.decode()}
+
+
+def decide(request: HttpRequest, actor: Actor, name: str) -> Document:
+    if "signature" not in OBJECT.validate_json(request.body):
+        author_of(actor)
+        asked = Proposed.model_validate_json(request.body)
+        decision = decisions.decide(actor, _fleet(actor, name), asked.proposal(), replacing=asked.replacing)
+        return _logged(actor, decision.entry)
+    signed = Signed.model_validate_json(request.body)
+    SignedBody.model_validate_json(signed.body)
+    sent = log.Draft(signed.body.encode(), signature=signed.signature.replace("\r\n", "\n").encode())
+    author = _user(log.signer_of(sent).principal)
+    return _logged(author, decisions.log_decision(author, _fleet(author, name), sent).entry)
+
+
+def note(request: HttpRequest, actor: Actor) -> Document:
+    author_of(actor)
+    asked = NOTE.validate_json(request.body)
+    if isinstance(asked, Lesson):
+        entry = notes.write_lesson(
+            actor, _fleet(actor, asked.fleet), notes.Note(asked.text, asked.cites, asked.title)
+        )
+    else:
+        written = notes.Note(asked.text, asked.cites, verdict=asked.verdict)
+        entry = notes.respond(actor, Kind(asked.kind), asked.entry, written)
+    return _logged(actor, entry)
+
+
+def _fleet(actor: Actor, name: str) -> Fleet:
+    if (fleet := Fleet.objects.live().known_to(Reader.of(actor)).last_named(name)) is None:
+        raise no_such_fleet(name)
+    return fleet
+
+
+def _user(name: str) -> User:
+    if (user := User.objects.filter(username=name, is_active=True).first()) is None:
+        raise Denied(f"{name} has been removed from this site.")
+    return user
+
+
+def _logged(actor: Actor, entry: Entry) -> Document:
+    return described(Reader.of(actor).show(entry.body))

@@ -1,0 +1,50 @@
+"""Conditional GETs. What a stranger sees changes only with the record's head, or with this program."""
+
+import hashlib
+from collections.abc import Callable
+from datetime import datetime, timedelta
+from functools import cache, wraps
+from pathlib import Path
+from typing import Any
+
+from django.conf import settings
+from django.http import HttpRequest, HttpResponse
+from django.utils import timezone
+from django.utils.cache import add_never_cache_headers, patch_vary_headers
+from django.views.decorators.http import condition, require_safe
+
+from fleetops.record import log
+
+View = Callable[..., HttpResponse]
+
+
+@cache
+def edition() -> str:
+    """Changes with anything that draws a page."""
+    files = [*Path(__file__).parent.rglob("*.py"), *(settings.ASSETS / "templates").rglob("*.html")]
+    return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(files))).hexdigest()[:12]
+
+
+def public_view(view: View) -> View:
+    @require_safe
+    @wraps(view)
+    def answer(request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
+        if request.user.is_authenticated or "Authorization" in request.headers:
+            response = view(request, *args, **kwargs)
+            add_never_cache_headers(response)
+        else:
+            head = log.head()
+            tag = hashlib.sha256(f"{head.digest}{edition()}{settings.PUBLIC_URL}".encode()).hexdigest()[:32]
+            conditional = condition(lambda *_, **__: tag, lambda *_, **__: _settled(head.time))
+            response = conditional(view)(request, *args, **kwargs)
+            # A cache must ask each time, or it would go on showing what has been redacted.
+            response["Cache-Control"] = "no-cache"
+        patch_vary_headers(response, ["Cookie", "Authorization"])
+        return response
+
+    return answer
+
+
+def _settled(time: datetime) -> datetime | None:
+    """Last-Modified counts whole seconds, so it is given only once no other entry can share this one."""
+    return time if timezone.now() - time > timedelta(seconds=2) else None

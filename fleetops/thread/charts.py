@@ -1,0 +1,85 @@
+"""Lays out a chart from an entry's body. Positions are percentages, so labels keep their size on a phone."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fleetops.thread.wording import number
+
+GRID_STEPS = 4
+BAR_SHARE = 0.7
+
+
+@dataclass(frozen=True)
+class Label:
+    at: str
+    text: str
+    anchor: str = "middle"
+
+
+@dataclass(frozen=True)
+class Drawing:
+    y_labels: list[Label]
+    x_labels: list[Label]
+    # An SVG path for each series, in a box of 100 by 100.
+    paths: list[str]
+    rows: list[tuple[str, list[str]]]
+
+
+def draw(chart: Mapping[str, Any]) -> Drawing:
+    x, columns = chart["x"], [series["values"] for series in chart["series"]]
+    known = [value for column in columns for value in column if value is not None]
+    step = _round_step((max([0, *known]) - min([0, *known])) / GRID_STEPS)
+    low, high = math.floor(min([0, *known]) / step), math.ceil(max([step, *known]) / step)
+
+    def height(value: float) -> float:
+        return 100 * (high - value / step) / (high - low)
+
+    heights = [[None if value is None else height(value) for value in column] for column in columns]
+    bars = chart["style"] == "bars"
+    marked = range(len(x)) if len(x) <= 4 else (0, len(x) // 2, len(x) - 1)
+    anchors = {0: "start", len(x) - 1: "end"} if len(x) > 4 else {}
+    return Drawing(
+        y_labels=[Label(f"{height(line * step):.1f}", number(line * step)) for line in range(low, high + 1)],
+        x_labels=[Label(f"{_middle(at, len(x)):.1f}", x[at], anchors.get(at, "middle")) for at in marked],
+        paths=[
+            _bars(column, height(0), index, len(columns)) if bars else _line(column)
+            for index, column in enumerate(heights)
+        ],
+        rows=[
+            (label, ["no data" if value is None else number(value) for value in values])
+            for label, *values in zip(x, *columns, strict=True)
+        ],
+    )
+
+
+def _round_step(least: float) -> float:
+    if least <= 0:
+        return 1
+    power = 10.0 ** math.floor(math.log10(least))
+    return next(power * factor for factor in (1, 2, 2.5, 5, 10) if power * factor >= least)
+
+
+def _middle(index: int, count: int) -> float:
+    return 100 * (index + 0.5) / count
+
+
+def _line(heights: Sequence[float | None]) -> str:
+    """The line breaks at a gap. A stroke of no length, with its round cap, shows a lone point."""
+    strokes = []
+    for index, y in enumerate(heights):
+        if y is not None:
+            point = f"{_middle(index, len(heights)):.1f} {y:.1f}"
+            strokes.append(f"L{point}" if index and heights[index - 1] is not None else f"M{point}h0")
+    return "".join(strokes)
+
+
+def _bars(heights: Sequence[float | None], zero: float, place: int, places: int) -> str:
+    width = min(12, 100 * BAR_SHARE / len(heights) / places)
+    offset = width * (place - places / 2)
+    return "".join(
+        f"M{_middle(index, len(heights)) + offset:.1f} {zero:.1f}V{y:.1f}h{width:.1f}V{zero:.1f}z"
+        for index, y in enumerate(heights)
+        if y is not None
+    )

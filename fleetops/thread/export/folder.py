@@ -1,0 +1,104 @@
+"""The folder that an export is written into."""
+
+import fcntl
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from fleetops.errors import Refusal
+from fleetops.record import log
+from fleetops.record.format import HEAD
+from fleetops.record.models import Entry
+
+STATE = ".export.json"
+OWN_NAMES = (
+    "index.html",
+    "log",
+    "entries",
+    "fleets",
+    "archive",
+    "static",
+    "feed.atom",
+    "llms.txt",
+    "verify.sh",
+)
+
+
+@dataclass(frozen=True)
+class State:
+    """How far the last export got. It is written last, so one that was cut off is done again."""
+
+    log: str
+    seq: int = 0
+    edition: str = ""
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.written = self.removed = 0
+
+    def put(self, name: str, content: bytes | None) -> None:
+        """None removes the file. One that is right already is left alone, so that rsync and git skip it."""
+        file = self.path / name
+        try:
+            present: bytes | None = file.read_bytes()
+        except FileNotFoundError:
+            present = None
+        if present == content:
+            return
+        if content is None:
+            file.unlink()
+            self.removed += 1
+            return
+        file.parent.mkdir(parents=True, exist_ok=True)
+        (draft := self.path / ".export.draft").write_bytes(content)
+        draft.replace(file)
+        self.written += 1
+
+    def state(self) -> State:
+        """Refuses a folder in which exporting would destroy something."""
+        self._check_head()
+        try:
+            state = State(**json.loads((self.path / STATE).read_bytes()))
+        except (FileNotFoundError, ValueError, TypeError):
+            state = None
+        # A copy that lost its hidden files is still known by its HEAD.
+        ours = state.log == log.log_id() if state else (self.path / "log" / HEAD).exists()
+        if not ours and (taken := [name for name in OWN_NAMES if (self.path / name).exists()]):
+            raise Refusal(
+                f"{self.path} holds {taken[0]}, and is no export of this record. Choose an empty folder."
+            )
+        return state if state and ours and (self.path / "log" / HEAD).exists() else State(log.log_id())
+
+    def save(self, state: State) -> None:
+        self.put(STATE, json.dumps(asdict(state)).encode())
+
+    def _check_head(self) -> None:
+        head = self.path / "log" / HEAD
+        digest = head.read_text(errors="replace").split()[-1:] if head.exists() else []
+        if digest and not (digest[0].isalnum() and Entry.objects.filter(digest=digest[0]).exists()):
+            raise Refusal(
+                f"{self.path} holds entries that this record does not. Keep it, and choose an empty folder."
+            )
+
+
+@contextmanager
+def sole_use_of(path: Path) -> Iterator[Folder]:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            yield Folder(path)
+        finally:
+            os.close(descriptor)
+    except BlockingIOError:
+        raise Refusal(f"Another export is writing to {path}. Wait for it to end.") from None
+    except OSError as error:
+        raise Refusal(
+            f"Cannot write {error.filename or path}: {error.strerror}. Mend that, and export again."
+        ) from None

@@ -1,0 +1,125 @@
+"""Writes what a stranger may read, redrawing only the pages that new entries touch."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from django.conf import settings
+from django.db.models import QuerySet
+from django.template.loader import render_to_string
+
+from fleetops.progress import counting
+from fleetops.record import files, log
+from fleetops.record.format import HEAD, SIGNERS
+from fleetops.record.models import Body, Entry, Kind, Link
+from fleetops.record.reading import Reader
+from fleetops.thread import feeds, pages
+from fleetops.thread.caching import edition
+from fleetops.thread.export.folder import Folder, State, sole_use_of
+from fleetops.thread.export.layout import ARCHIVE_PAGE_LENGTH, Archive, RelativeLinks, fleet_folder
+from fleetops.thread.listing import Page, Query, page_of
+
+STRANGER = Reader()
+STATIC_FILES = ("style.css", "icon.svg")
+BATCH = 200
+
+
+@dataclass(frozen=True)
+class Exported:
+    entries: int
+    head: str
+    written: int
+    removed: int
+
+
+def export(path: Path, *, everything: bool = False) -> Exported:
+    with sole_use_of(path) as folder:
+        state = folder.state()
+        since = 0 if everything or state.edition != edition() else state.seq
+        folder.save(replace(state, seq=since))
+        # Again if entries arrived meanwhile, so that no page links past the head or shows redacted text.
+        while True:
+            head = log.head()
+            _write(folder, since, head)
+            folder.save(State(state.log, head.seq, edition()))
+            if log.head() == head:
+                return Exported(head.seq, head.digest, folder.written, folder.removed)
+            since = head.seq
+
+
+def _write(folder: Folder, since: int, head: Entry) -> None:
+    new = Body.objects.filter(entry__gt=since)
+    # These change what any number of other pages may show.
+    if new.filter(kind__in=[Kind.REDACTION, Kind.RELEASE]).exists():
+        since = 0
+    touched = _touched_since(since) if since else set()
+    rows = STRANGER.listed().filter(entry__lte=head.seq).reverse()
+    for seq in touched:
+        _write_entry(folder, rows.get(entry=seq))
+    for row in counting("Exporting", _in_batches(rows, since), head.seq - since):
+        _write_entry(folder, row)
+    folder.put(f"log/{SIGNERS}", files.signers_file(head))
+    folder.put(f"log/{HEAD}", files.head_file(head))
+    for name in ["", *pages.fleet_names(STRANGER)]:
+        for archive in (Archive(name, all=True), Archive(name, all=False)):
+            _write_archive(folder, archive, since, touched)
+        _write_front(folder, name)
+    _write_page(folder, "log/index.html", "thread/log.html", pages.verify_context(STRANGER))
+    folder.put("llms.txt", feeds.llms_txt(RelativeLinks(".")))
+    folder.put("verify.sh", files.VERIFY_SCRIPT.read_bytes())
+    (folder.path / "verify.sh").chmod(0o755)
+    for name in STATIC_FILES:
+        folder.put(f"static/{name}", (settings.ASSETS / "static" / name).read_bytes())
+
+
+def _touched_since(since: int) -> set[int]:
+    """Older entries that gained a backlink, or may have stopped being in force where a stranger can see."""
+    targets = Link.objects.filter(source__gt=since, target__lte=since).values_list("target", flat=True)
+    changed = Body.objects.filter(entry__gt=since, kind=Kind.CONFIGURATION).values_list("fleet_id", flat=True)
+    decisions = Body.objects.filter(kind=Kind.DECISION, entry__lte=since).values_list("entry_id", flat=True)
+    latest = (decisions.filter(fleet_id=fleet_id).order_by("entry_id").last() for fleet_id in set(changed))
+    return {*targets, *filter(None, latest)}
+
+
+def _in_batches(rows: QuerySet[Body], after: int) -> Iterator[Body]:
+    """Not one long query, which would keep SQLite from trimming its write-ahead log."""
+    while batch := list(rows.filter(entry__gt=after)[:BATCH]):
+        yield from batch
+        after = batch[-1].entry_id
+
+
+def _write_entry(folder: Folder, row: Body) -> None:
+    for name, content in files.entry_files(STRANGER, row).items():
+        folder.put(f"log/{name}", content)
+    context = pages.entry_context(STRANGER, STRANGER.show(row))
+    _write_page(folder, f"entries/{row.entry_id}/index.html", "thread/entry.html", context)
+
+
+def _write_archive(folder: Folder, archive: Archive, since: int, touched: set[int]) -> None:
+    seqs, total = archive.rows().values_list("entry_id", flat=True), archive.rows().count()
+    last = -(-total // ARCHIVE_PAGE_LENGTH)
+    # The page that was last gains entries, or a link to a newer one.
+    first_new = max(1, -(-seqs.filter(entry__lte=since).count() // ARCHIVE_PAGE_LENGTH))
+    after = 0
+    for number in counting("Listing", range(1, last + 1), last, "pages"):
+        held = list(seqs.filter(entry__gt=after)[:ARCHIVE_PAGE_LENGTH])
+        after = held[-1]
+        if number >= first_new or touched.intersection(held):
+            entries = STRANGER.entries(held)
+            page = Page([entries[seq] for seq in reversed(held)], None)
+            context = pages.list_context(STRANGER, replace(archive.query, before=after + 1), page)
+            context["older_file"] = archive.file(number - 1) if number > 1 else None
+            context["newer_file"] = archive.file(number + 1) if number < last else None
+            _write_page(folder, archive.file(number), "thread/list.html", context)
+
+
+def _write_front(folder: Folder, fleet_name: str) -> None:
+    query, prefix = Query(fleet=fleet_name), f"{fleet_folder(fleet_name)}/" if fleet_name else ""
+    context = pages.list_context(STRANGER, query, page_of(STRANGER, query))
+    _write_page(folder, f"{prefix}index.html", "thread/list.html", context)
+    folder.put(f"{prefix}feed.atom", feeds.feed(RelativeLinks.for_file(f"{prefix}feed.atom"), fleet_name))
+
+
+def _write_page(folder: Folder, name: str, template: str, context: dict[str, Any]) -> None:
+    folder.put(name, render_to_string(template, context | {"links": RelativeLinks.for_file(name)}).encode())

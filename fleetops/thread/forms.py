@@ -1,0 +1,103 @@
+"""The fields of the forms that add to the record."""
+
+import re
+from datetime import timedelta
+from typing import Any
+
+from django import forms
+
+from fleetops.fleets import decisions, notes
+
+MARKDOWN = "Markdown, without HTML or images."
+SPANS_S = [(0, "Nothing"), (3600, "The last hour"), (86400, "The last day"), (7 * 86400, "The last week")]
+
+
+class EntryNumbers(forms.CharField):
+    def clean(self, value: Any) -> list[int]:
+        numbers = re.sub(r"[,;#]", " ", super().clean(value)).split()
+        if not all(re.fullmatch("[0-9]{1,15}", number) for number in numbers):
+            raise forms.ValidationError("Give entry numbers, such as 4, 7.")
+        return [*map(int, numbers)]
+
+
+def _evidence() -> EntryNumbers:
+    hint = "Optional: the numbers of entries that this rests on, such as 4, 7."
+    return EntryNumbers(label="Evidence", required=False, help_text=hint)
+
+
+def _text(label: str, hint: str, rows: int = 8, *, required: bool = True) -> forms.CharField:
+    return forms.CharField(
+        label=label, widget=forms.Textarea({"rows": rows}), help_text=hint, required=required
+    )
+
+
+class Writing(forms.Form):
+    """The hidden fields are set by a preview, so that publishing drafts the very bytes that it showed."""
+
+    salt = forms.RegexField(r"\A[0-9a-f]{32}\Z", widget=forms.HiddenInput, required=False)
+    until = forms.DateTimeField(widget=forms.HiddenInput, required=False)
+    previewed = forms.CharField(widget=forms.HiddenInput, required=False)
+
+    def carry(self, **hidden: object) -> None:
+        self.data = {**{name: self.data[name] for name in self.data}, **hidden}
+
+
+class DecisionForm(Writing):
+    fixed = forms.IntegerField(label="Replicas", min_value=0, max_value=decisions.MAX_REPLICAS)
+    why = _text("Why", f"What you saw. Write for whoever inherits the fleet. {MARKDOWN}")
+    rejected = _text("Options that lost", "Optional: one a line, each with why it lost.", 3, required=False)
+    predict = _text("Prediction", "Optional: what should be true if this is right.", 2, required=False)
+    cite = _evidence()
+    replacing = forms.IntegerField(widget=forms.HiddenInput, required=False)
+
+    def proposal(self) -> decisions.Proposal:
+        given = self.cleaned_data
+        rejected = [line for line in given["rejected"].splitlines() if line.strip()]
+        return decisions.Proposal(given["fixed"], given["why"], given["cite"], rejected, given["predict"])
+
+
+class NoteForm(Writing):
+    field_order = ["title", "verdict", "text", "measured", "cite"]
+    text = _text("Text", MARKDOWN, 10)
+    cite = _evidence()
+
+    def note(self) -> notes.Note:
+        given = self.cleaned_data
+        measured = timedelta(seconds=given["measured"]) if given.get("measured") else None
+        return notes.Note(
+            given["text"],
+            given["cite"],
+            given.get("title", ""),
+            given.get("verdict", ""),
+            measured,
+            given["until"],
+        )
+
+
+class MeasuredNoteForm(NoteForm):
+    measured = forms.TypedChoiceField(
+        label="Measurements",
+        choices=SPANS_S,
+        coerce=int,
+        required=False,
+        help_text="Attaches what the fleet's level publishes of them. Needs the scope 'metrics'.",
+    )
+
+
+class LessonForm(MeasuredNoteForm):
+    title = forms.CharField(max_length=notes.MAX_TITLE_LENGTH)
+
+
+class OutcomeForm(MeasuredNoteForm):
+    verdict = forms.ChoiceField(choices=[("", "Choose"), *notes.Verdict.choices])
+
+
+class RedactionForm(Writing):
+    why = _text("Why", "This is public, whatever the fleet's level. Do not repeat what you are removing.", 4)
+
+
+class ReleaseForm(Writing):
+    entries = EntryNumbers(
+        required=False, help_text="Their numbers, such as 4, 7. Empty for all that are withheld."
+    )
+    why = _text("Why", "This is public.", 4)

@@ -1,0 +1,71 @@
+"""The safe subset of Markdown: no HTML, no images, and links only to the web, to mail and to entries."""
+
+import re
+from collections.abc import Callable
+from html import escape
+
+from django.utils.safestring import SafeString, mark_safe
+from markdown_it import MarkdownIt
+from markdown_it.token import Token
+
+OUTSIDE = re.compile(r"https?://|mailto:", re.IGNORECASE)
+ENTRY = re.compile(r"/entries/([1-9][0-9]{0,14})/?")
+EXCERPT_BYTES = 420
+
+
+class Parser(MarkdownIt):
+    def validateLink(self, url: str) -> bool:
+        return bool(OUTSIDE.match(url) or ENTRY.fullmatch(url))
+
+
+# An image would be a request to a third party; without the rule, it reads as a link.
+PARSER = (
+    Parser("commonmark", {"html": False, "breaks": True}).enable(["table", "strikethrough"]).disable("image")
+)
+
+
+def to_html(text: str, entry_link: Callable[[int], str]) -> SafeString:
+    tokens = PARSER.parse(text)
+    for token in tokens:
+        if token.type in ("heading_open", "heading_close"):
+            # The page has its own h1, and no heading may skip a level.
+            token.tag = "h2"
+        elif token.type == "table_open":
+            token.attrSet("tabindex", "0")
+        for child in token.children or []:
+            if child.type == "link_open":
+                _aim(child, entry_link)
+    html: str = PARSER.renderer.render(tokens, PARSER.options, {})
+    # What scrolls must be reachable by keyboard. Only the renderer can have written this tag.
+    return mark_safe(html.replace("<pre>", '<pre tabindex="0">'))
+
+
+def excerpt(text: str, max_bytes: int = EXCERPT_BYTES) -> str:
+    """The beginning, without its markup."""
+    read = text[: 3 * max_bytes]
+    parts = [
+        token.content if token.children is None else _plain(token.children) for token in PARSER.parse(read)
+    ]
+    return clip(" ".join(" ".join(parts).split()) + " …" * (read != text), max_bytes)
+
+
+def clip(text: str, max_bytes: int) -> str:
+    """Measured as it will be sent, so that no text can make a page large."""
+    kept = text[:max_bytes]
+    while (size := len(escape(kept).encode())) > max_bytes:
+        kept = kept[: len(kept) * max_bytes // size]
+    if kept == text:
+        return text
+    last_space = kept.rfind(" ")
+    return (kept[:last_space] if last_space > len(kept) * 0.8 else kept) + "…"
+
+
+def _plain(children: list[Token]) -> str:
+    return "".join(" " if child.type.endswith("break") else child.content for child in children)
+
+
+def _aim(link: Token, entry_link: Callable[[int], str]) -> None:
+    if entry := ENTRY.fullmatch(str(link.attrGet("href"))):
+        link.attrSet("href", entry_link(int(entry[1])))
+    else:
+        link.attrSet("rel", "nofollow ugc noreferrer")

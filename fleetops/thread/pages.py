@@ -1,0 +1,68 @@
+"""What each public page holds. The site and the export render the same ones."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from fleetops.fleets.models import Fleet
+from fleetops.record import log
+from fleetops.record.models import Kind, Relation
+from fleetops.record.reading import Reader, Shown
+from fleetops.thread import neighbours
+from fleetops.thread.listing import PAGE_LENGTH, Fold, Page, Query, matching
+from fleetops.thread.standing import is_in_force, latest_responses, standings
+
+# With more fleets than this, each gets a row in a table and not a card.
+MAX_CARDS = 8
+
+
+@dataclass(frozen=True)
+class Row:
+    entry: Shown
+    corrected_by: int | None
+    checked_by: int | None
+
+
+def list_context(reader: Reader, query: Query, page: Page) -> dict[str, Any]:
+    later = latest_responses(reader, [item.seq for item in page.items if isinstance(item, Shown)])
+    rows = [
+        item
+        if isinstance(item, Fold)
+        else Row(item, later[Relation.CORRECTS].get(item.seq), later[Relation.CHECKS].get(item.seq))
+        for item in page.items
+    ]
+    front = not (query.before or query.filtered or query.all)
+    in_force = standings(reader, query.fleet) if front else []
+    return {
+        "query": query,
+        "rows": rows,
+        "older": page.older,
+        "front": front,
+        "in_force": in_force,
+        "many": len(in_force) > MAX_CARDS,
+    }
+
+
+def fleet_is_known(reader: Reader, name: str) -> bool:
+    """A name can be used again after a removal; its page has the entries of every fleet that bore it."""
+    return matching(reader, Query(fleet=name)).exists()
+
+
+def fleet_names(reader: Reader) -> list[str]:
+    """Those with a page: one that has gone private keeps the entries that were public."""
+    names = set(Fleet.objects.known_to(reader).values_list("name", flat=True))
+    others = set(Fleet.objects.values_list("name", flat=True)) - names
+    return sorted(names | {name for name in others if fleet_is_known(reader, name)})
+
+
+def entry_context(reader: Reader, entry: Shown) -> dict[str, Any]:
+    return {
+        "entry": entry,
+        "outgoing": neighbours.outgoing(reader, entry.seq),
+        "incoming": neighbours.incoming(reader, entry.seq),
+        "in_force": entry.kind == Kind.DECISION and is_in_force(reader, entry),
+    }
+
+
+def verify_context(reader: Reader) -> dict[str, Any]:
+    entries = [reader.show(row) for row in reader.listed()[:PAGE_LENGTH]]
+    return {"entries": entries, "head": entries[0], "log": log.log_id()}

@@ -1,0 +1,59 @@
+"""How every form works: write, preview, publish. An error keeps the text."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from django.db import DatabaseError
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect, render
+from django.utils import timezone
+
+from fleetops.errors import Refusal
+from fleetops.record import log
+from fleetops.record.format import sha256
+from fleetops.record.indexing import references
+from fleetops.record.models import Entry
+from fleetops.record.reading import Reader, shown_draft
+from fleetops.thread.forms import Writing
+from fleetops.thread.neighbours import grouped
+
+logger = logging.getLogger(__name__)
+
+
+def preview_or_publish(
+    request: HttpRequest,
+    form: Writing,
+    context: dict[str, Any],
+    draft: Callable[[str], log.Draft],
+    publish: Callable[[log.Draft], Entry] = log.append,
+    refused: Callable[[Refusal], None] = lambda refusal: None,
+) -> HttpResponse:
+    """`draft` takes a salt. The same salt and fields give the same body, which the record takes only once."""
+    try:
+        if form.is_valid():
+            if "publish" in request.POST:
+                with log.appending():
+                    if _seal(final := draft(form.cleaned_data["salt"])) == form.cleaned_data["previewed"]:
+                        return redirect("entry", (final.logged() or publish(final)).seq)
+                context["changed"] = True
+            context |= _preview(request, form, draft)
+    except Refusal as refusal:
+        form.add_error(None, str(refusal))
+        refused(refusal)
+    except (DatabaseError, OSError):
+        logger.exception("An entry could not be stored")
+        form.add_error(None, "The site could not store this just now. Nothing was published; send it again.")
+    return render(request, "thread/write.html", context | {"form": form}, status=400 if form.errors else 200)
+
+
+def _preview(request: HttpRequest, form: Writing, draft: Callable[[str], log.Draft]) -> dict[str, Any]:
+    form.cleaned_data["until"] = timezone.now()
+    drafted = draft(salt := log.new_salt())
+    form.carry(salt=salt, until=form.cleaned_data["until"].isoformat(), previewed=_seal(drafted))
+    outgoing = grouped(Reader.of(request.user), references(drafted.body))
+    return {"entry": shown_draft(drafted), "outgoing": outgoing}
+
+
+def _seal(draft: log.Draft) -> str:
+    return sha256(draft.content + bytes([draft.withheld]))

@@ -1,0 +1,44 @@
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any
+
+from django import template
+from django.utils.safestring import SafeString
+
+from fleetops.thread import charts, markup, wording
+from fleetops.thread.links import Links
+
+register = template.Library()
+for name in ("headline", "summary", "kind_name", "author", "count", "replicas", "replica", "quantity"):
+    register.filter(name, getattr(wording, name))
+register.filter("clip", markup.clip)
+
+
+@register.filter
+def moment(stated: str) -> datetime:
+    return datetime.fromisoformat(stated)
+
+
+@register.filter
+def verdict(stated: str) -> str:
+    return wording.VERDICTS[stated]
+
+
+def _links(context: template.Context) -> Links:
+    # Error pages, and the login page, are rendered without any.
+    return context.get("links") or Links()
+
+
+@register.simple_tag(takes_context=True)
+def href(context: template.Context, to: str, *arguments: object) -> str:
+    return str(getattr(_links(context), to)(*arguments))
+
+
+@register.simple_tag(takes_context=True)
+def markdown(context: template.Context, text: str) -> SafeString:
+    return markup.to_html(text, _links(context).entry)
+
+
+@register.inclusion_tag("thread/chart.html")
+def chart(stated: Mapping[str, Any]) -> dict[str, Any]:
+    return {"chart": stated, "drawing": charts.draw(stated)}

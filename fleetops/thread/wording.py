@@ -1,0 +1,124 @@
+"""An entry in a line or two of plain text, for pages, feeds and JSON alike."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from fleetops.record.format import SITE
+from fleetops.record.models import Kind
+from fleetops.record.reading import Shown
+from fleetops.thread.markup import clip, excerpt
+
+Body = Mapping[str, Any]
+HEADLINE_BYTES = 240
+VERDICTS = {"right": "turned out right", "wrong": "turned out wrong", "unclear": "cannot be judged"}
+SETTINGS = {"own_key_required": "signing rule", "gpus": "GPUs"}
+
+
+def headline(entry: Shown) -> str:
+    if entry.redacted_by:
+        return f"Redacted {kind_name(entry.kind)}"
+    if not entry.body:
+        return f"Withheld {kind_name(entry.kind)}"
+    fleet = entry.fleet_name or "the site"
+    write = HEADLINES.get(entry.kind, lambda body, fleet: f"{kind_name(entry.kind).capitalize()} of {fleet}")
+    return clip(entry.body.get("title") or write(entry.body, fleet), HEADLINE_BYTES)
+
+
+def summary(entry: Shown) -> str:
+    body = entry.body
+    if entry.redacted_by:
+        return f"Entry {entry.redacted_by} deleted its text, and says why."
+    if not body:
+        return "It belongs to a private fleet. Only its time and kind are public."
+    if entry.kind == Kind.KEY:
+        return str((body["adds"] or body["retires"])["fingerprint"])
+    if entry.kind == Kind.CONFIGURATION and not body["text"]:
+        return clip(replica(body), HEADLINE_BYTES) + "."
+    return excerpt(body["text"])
+
+
+def kind_name(kind: str) -> str:
+    return kind.replace("-", " ")
+
+
+def author(body: Body) -> str:
+    named = body["author"]
+    if named["type"] == SITE:
+        return "the site"
+    if named["type"] == "agent":
+        return f"{named['name']} (an agent; {named['responsible']} answers for it)"
+    return f"{named['name']} (a person)"
+
+
+def count(size: Mapping[str, int]) -> str:
+    return str(size["floor"]) if size["floor"] == size["ceiling"] else f"{size['floor']} to {size['ceiling']}"
+
+
+def replicas(size: Mapping[str, int]) -> str:
+    return f"{count(size)} replica{'' if count(size) == '1' else 's'}"
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+
+
+def quantity(value: float, unit: str) -> str:
+    return f"{number(value)}{'' if unit.startswith('%') else ' '}{unit}"
+
+
+def replica(configuration: Body) -> str:
+    engine = "The built-in engine" if configuration["engine"] == "built-in" else "Outside servers"
+    gpus, slots = configuration["gpus"], configuration["slots"]
+    device = configuration["device"] or ("GPU" if gpus else "")
+    on = f" on {gpus} \N{MULTIPLICATION SIGN} {device}" if gpus else f" on {device}" if device else ""
+    return f"{engine}{on}, with {slots} slot{'' if slots == 1 else 's'} a replica"
+
+
+def _decision(body: Body, fleet: str) -> str:
+    size, before = body["size"], body["previous_size"]
+    if body["removes"]:
+        return f"{fleet} is removed"
+    if not before:
+        return f"{fleet} starts at {replicas(size)}"
+    if before == size:
+        return f"{fleet} stays at {replicas(size)}"
+    return f"{fleet} goes from {count(before)} to {replicas(size)}"
+
+
+def _configuration(body: Body, fleet: str) -> str:
+    if body["changed"]:
+        return f"{fleet} changes its {', '.join(SETTINGS.get(field, field) for field in body['changed'])}"
+    return f"{fleet} serves {body['model'] or 'a model that runs elsewhere'}"
+
+
+def _cold_start(body: Body, fleet: str) -> str:
+    median = body["figures"][0]
+    return f"A replica of {fleet} starts in {median['value']:.1f} s, as {median['source']}"
+
+
+def _key(body: Body, fleet: str) -> str:
+    adds, retires = body["adds"], body["retires"]
+    if adds and adds["principal"] == SITE:
+        return "The site changes its key" if retires else "The record opens with the site's key"
+    return (
+        f"A key is added for {adds['principal']}" if adds else f"A key of {retires['principal']} is retired"
+    )
+
+
+def _release(body: Body, fleet: str) -> str:
+    released = len(body["releases"])
+    return f"{released} withheld {'entry' if released == 1 else 'entries'} of {fleet} made public"
+
+
+HEADLINES: dict[str, Callable[[Body, str], str]] = {
+    Kind.DECISION: _decision,
+    Kind.CONFIGURATION: _configuration,
+    Kind.COLD_START: _cold_start,
+    Kind.KEY: _key,
+    Kind.RELEASE: _release,
+    Kind.OUTCOME: lambda body, fleet: f"Decision {body['checks']} on {fleet} {VERDICTS[body['verdict']]}",
+    Kind.REPLY: lambda body, fleet: f"{body['author']['name']} replies to entry {body['replies_to']}",
+    Kind.CORRECTION: lambda body, fleet: f"{body['author']['name']} corrects entry {body['corrects']}",
+    Kind.REDACTION: lambda body, fleet: f"Entry {body['redacts']} is redacted",
+    Kind.RESTORE: lambda body, fleet: "The site is restored from a backup",
+}

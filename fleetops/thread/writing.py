@@ -1,0 +1,149 @@
+"""The pages on which people add to the record."""
+
+import shlex
+from typing import Any, TypeVar
+
+from django.conf import settings
+from django.http import Http404, HttpRequest, HttpResponse
+from django.shortcuts import get_object_or_404
+from django.views.decorators.cache import never_cache
+from django.views.decorators.http import require_http_methods
+
+from fleetops.access.models import Scope
+from fleetops.access.permissions import ADMINISTER, author_of, require
+from fleetops.errors import Refusal
+from fleetops.fleets import decisions, notes
+from fleetops.fleets.models import Fleet
+from fleetops.record import disclosure
+from fleetops.record.models import Kind
+from fleetops.record.reading import Reader
+from fleetops.thread import forms
+from fleetops.thread.caching import View
+from fleetops.thread.previewing import preview_or_publish
+from fleetops.thread.standing import standings
+
+Form = TypeVar("Form", bound=forms.Writing)
+RESPONSES: dict[Kind, tuple[type[forms.NoteForm], str]] = {
+    Kind.REPLY: (forms.NoteForm, "Reply"),
+    Kind.CORRECTION: (forms.NoteForm, "Write a correction"),
+    Kind.OUTCOME: (forms.OutcomeForm, "Log the outcome"),
+}
+
+
+def form_view(view: View) -> View:
+    return never_cache(require_http_methods(["GET", "HEAD", "POST"])(view))
+
+
+@form_view
+def decide(request: HttpRequest, name: str) -> HttpResponse:
+    actor, fleet = request.user, _fleet(request, name)
+    require(actor, Scope.DECIDE, fleet.id)
+    in_force = fleet.decision_in_force()
+    form = _form(request, forms.DecisionForm, fixed=in_force.floor, replacing=in_force.entry_id)
+    context = {"heading": "Log a decision", "fleet": fleet, "publish": "Publish and resize"}
+    context["standing"] = standings(Reader.of(actor), name)
+    if fleet.own_key_required and form.is_valid():
+        context["signing_command"] = _signing_command(fleet, form)
+
+    def refused(refusal: Refusal) -> None:
+        if isinstance(refusal, decisions.Overtaken):
+            # The author has now been told, so sending again replaces the newer decision.
+            form.carry(replacing=fleet.decision_in_force().entry_id)
+
+    return preview_or_publish(
+        request,
+        form,
+        context,
+        lambda salt: decisions.draft_decision(
+            actor, fleet, form.proposal(), form.cleaned_data["replacing"], salt
+        ),
+        lambda draft: decisions.log_decision(actor, fleet, draft).entry,
+        refused,
+    )
+
+
+@form_view
+def lesson(request: HttpRequest, name: str) -> HttpResponse:
+    fleet, form = _fleet(request, name), _form(request, forms.LessonForm)
+    notes.require_lesson(request.user, fleet)
+    context = {"heading": "Write a lesson", "fleet": fleet}
+    return preview_or_publish(
+        request, form, context, lambda salt: notes.draft_lesson(request.user, fleet, form.note(), salt)
+    )
+
+
+@form_view
+def release(request: HttpRequest, name: str) -> HttpResponse:
+    fleet, form = _fleet(request, name), _form(request, forms.ReleaseForm)
+    require(request.user, Scope.DECIDE, fleet.id)
+    context = {
+        "heading": "Release withheld entries",
+        "fleet": fleet,
+        "warning": "Anyone will then read them as you do now. A release cannot be taken back.",
+    }
+    return preview_or_publish(
+        request,
+        form,
+        context,
+        lambda salt: disclosure.draft_release(
+            request.user, fleet.reference, form.cleaned_data["entries"], form.cleaned_data["why"], salt
+        ),
+    )
+
+
+@form_view
+def respond(request: HttpRequest, seq: str, kind: Kind) -> HttpResponse:
+    reader = Reader.of(author_of(request.user))
+    target = get_object_or_404(reader.readable(), entry=int(seq))
+    notes.require_response(request.user, kind, target)
+    form_class, heading = RESPONSES[kind]
+    form, context = _form(request, form_class), {"heading": heading, "target": reader.show(target)}
+    return preview_or_publish(
+        request,
+        form,
+        context,
+        lambda salt: notes.draft_response(request.user, kind, int(seq), form.note(), salt),
+    )
+
+
+@form_view
+def redact(request: HttpRequest, seq: str) -> HttpResponse:
+    require(request.user, ADMINISTER)
+    reader, form = Reader.of(request.user), _form(request, forms.RedactionForm)
+    context = {
+        "heading": "Redact an entry",
+        "target": reader.show(get_object_or_404(reader.listed(), entry=int(seq))),
+        "publish": "Delete the body for good",
+        "warning": "Its body is deleted for good, here and in later exports. Others' copies stay.",
+    }
+    return preview_or_publish(
+        request,
+        form,
+        context,
+        lambda salt: disclosure.draft_redaction(request.user, int(seq), form.cleaned_data["why"], salt),
+    )
+
+
+def _fleet(request: HttpRequest, name: str) -> Fleet:
+    """Asks for a login first, so that a stranger cannot tell a private fleet from none."""
+    known = Fleet.objects.known_to(Reader.of(author_of(request.user)))
+    # A removed one too: what was being written about it must not be lost to a 404.
+    if (fleet := known.last_named(name)) is None:
+        raise Http404
+    return fleet
+
+
+def _form(request: HttpRequest, form_class: type[Form], **initial: Any) -> Form:
+    return form_class(request.POST) if request.method == "POST" else form_class(initial=initial)
+
+
+def _signing_command(fleet: Fleet, form: forms.DecisionForm) -> str:
+    proposal = form.proposal()
+    flags = [f"--fixed={proposal.replicas}", "--why=" + proposal.why.replace("\r\n", "\n")]
+    flags += [f"--rejected={option}" for option in proposal.rejected]
+    flags += [f"--predict={proposal.prediction}"] if proposal.prediction else []
+    flags += [f"--cite={seq}" for seq in proposal.cites]
+    flags += [f"--replacing={seen}"] if (seen := form.cleaned_data["replacing"]) else []
+    return shlex.join(["fleetops", "decide", fleet.name, "--site", settings.PUBLIC_URL, *flags]) + (
+        " --key ~/.ssh/id_ed25519"
+    )
