@@ -73,6 +73,13 @@ def weight_files(folder: Path) -> list[Path]:
     return sorted(folder.glob("model*.safetensors"))
 
 
+def has_chat_template(folder: Path) -> bool:
+    config = folder / "tokenizer_config.json"
+    return (folder / "chat_template.jinja").exists() or (
+        config.exists() and b'"chat_template"' in config.read_bytes()
+    )
+
+
 def _check_config(folder: Path, name: str) -> None:
     try:
         # As strict as transformers, which reads the same file later.

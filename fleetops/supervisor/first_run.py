@@ -13,6 +13,7 @@ from fleetops.fleets.catalogue import add_fleet
 from fleetops.fleets.decisions import Proposal
 from fleetops.fleets.models import Fleet
 from fleetops.invocation import command_line
+from serving.weights import ModelSource, folder_of, has_chat_template
 
 ADMIN = "admin"
 DEMO = "demo"
@@ -63,7 +64,7 @@ def welcome(url: str) -> str | None:
 
 def _first_steps(url: str, key: str) -> list[str]:
     authorized = f"-H 'Authorization: Bearer {key}'"
-    if not Fleet.objects.live().filter(name=DEMO).exists():
+    if (demo := Fleet.objects.live().filter(name=DEMO).first()) is None:
         return [
             "Add a fleet:",
             f"  {command_line('fleet', 'add', DEMO, '--model', DEMO_MODEL)}",
@@ -71,11 +72,14 @@ def _first_steps(url: str, key: str) -> list[str]:
             "List the fleets, as a client sees them:",
             f"  curl {shlex.quote(url + '/v1/models')} {authorized}",
         ]
-    messages = [{"role": "user", "content": "Say hello."}]
-    body = {"model": DEMO, "messages": messages, "max_tokens": 40, "temperature": 0}
+    asked: dict[str, object]
+    path, asked = "chat/completions", {"messages": [{"role": "user", "content": "Say hello."}]}
+    if demo.model and not has_chat_template(folder_of(ModelSource(demo.model, demo.revision))):
+        path, asked = "completions", {"prompt": "Once upon a time"}
+    body = {"model": DEMO, **asked, "max_tokens": 40, "temperature": 0}
     return [
         "A first request:",
-        f"  curl {shlex.quote(url + '/v1/chat/completions')} {authorized} "
+        f"  curl {shlex.quote(url + '/v1/' + path)} {authorized} "
         f"-H 'Content-Type: application/json' -d {shlex.quote(json.dumps(body))}",
         "",
         "A first decision:",

@@ -5,7 +5,8 @@ import json
 import os
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from urllib.parse import urlsplit
 
 from django.core.management import call_command
 from django.db import DatabaseError, connection
@@ -61,6 +62,12 @@ def prepare_storage(home: Home) -> None:
             f"The database cannot be used ({cause}). Check DATABASE_URL, or {home.database}."
         ) from None
     open_record()
+
+
+def last_port(home: Home) -> int | None:
+    with suppress(OSError, ValueError, KeyError):
+        return urlsplit(str(json.loads(home.last_settings.read_text())["FLEETOPS_BOUND_URL"])).port
+    return None
 
 
 def share_settings(home: Home) -> None:

@@ -4,6 +4,7 @@ import os
 import signal
 import socket
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from http.client import HTTPConnection, HTTPException
@@ -61,7 +62,13 @@ class Site:
                 preparation.check_outside_redis(settings.REDIS_URL)
             children = Children(home)
             if children.running():
-                say("The last `up` was killed. Replacing its processes, and keeping its replicas.")
+                if port != preparation.last_port(home):
+                    # What is still serving must not be stopped for an address that cannot be had.
+                    address.listen(host, port).close()
+                say(
+                    "The last `up` was killed. Replacing its processes, and keeping its replicas. "
+                    f"Its requests get {LEFTOVER_DRAIN_S} s to finish."
+                )
                 self._stop_services(children, LEFTOVER_DRAIN_S)
             with address.listen(host, port) as listener:
                 self._prepare(listener)
@@ -116,7 +123,9 @@ class Site:
         say(f"\n  Thread     {url}/\n  Dashboard  {url}/dashboard/\n  API        {url}/v1\n")
         if welcome:
             say(welcome)
-        say("fleetops is up. Ctrl-C drains and stops it.")
+        short = [f"{fleet} has {ready} of {size} replicas ready" for fleet, ready, size in _short_fleets()]
+        but = f", but {' and '.join(short)}, for the reason above" if short else ""
+        say(f"fleetops is up{but}. Ctrl-C drains and stops it.")
 
     def _tell_failures(self) -> None:
         failed = Replica.objects.filter(failed=True, stopped_at__gt=self._failures_told_until)
@@ -165,9 +174,12 @@ def _web_answers(url: str) -> bool:
 
 def _fleets_have_settled() -> bool:
     """True once each built-in fleet has its replicas, or has shown that it cannot."""
+    latest = (fleet.replicas.order_by("ordered_at").last() for fleet, _, _ in _short_fleets())
+    return all(replica and replica.failed for replica in latest)
+
+
+def _short_fleets() -> Iterator[tuple[Fleet, int, int]]:
     for fleet in Fleet.objects.live().exclude(model=""):
         ready = fleet.replicas.live().filter(state=State.READY).count()
-        latest = fleet.replicas.order_by("ordered_at").last()
-        if ready < fleet.decision_in_force().floor and not (latest and latest.failed):
-            return False
-    return True
+        if ready < (size := fleet.decision_in_force().floor):
+            yield fleet, ready, size

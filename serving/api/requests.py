@@ -17,7 +17,9 @@ NEUTRAL_VALUES: dict[str, Any] = {
     "store": False,
     "logprobs": False,
     "logit_bias": {},
+    "top_logprobs": 0,
     "tools": [],
+    "parallel_tool_calls": False,
     "tool_choice": "none",
     "response_format": {"type": "text"},
 }

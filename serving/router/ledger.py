@@ -120,7 +120,7 @@ class Ledger:
             async with asyncio.timeout(self._limits.wait_s):
                 await claim.answered.wait()
         except TimeoutError:
-            message = f"No replica had a free slot within {self._limits.wait_s:g} s. Try again."
+            message = f"For {self._limits.wait_s:g} s the fleet's replicas were all busy, or none was ready."
             raise ApiError(503, message, code="queue_timeout") from None
         if claim.target is None:
             raise ApiError(429, "The fleet's queue is full. Try again.", code="queue_full")

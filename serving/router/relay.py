@@ -14,7 +14,7 @@ from serving.router.rotation import Target
 
 # An unstreamed answer is silent until it is whole. This is the openai package's own patience.
 SILENT_REPLICA_S = 600
-FINISHED = re.compile(rb'"finish_reason"\s*:\s*"')
+LAST_EVENT = re.compile(rb'"finish_reason"\s*:\s*"|^\s*\{\s*"error"\s*:\s*[{"]')
 
 
 class ReplicaFailed(Exception):
@@ -56,7 +56,7 @@ async def _relay_stream(response: aiohttp.ClientResponse, exchange: Exchange, sh
     finished = False
     async for data in events.read_events(response.content.iter_any()):
         await exchange.send_event(_renamed(data, shown_as))
-        finished = finished or data == events.DONE or bool(FINISHED.search(data))
+        finished = finished or data == events.DONE or bool(LAST_EVENT.search(data))
     if not finished:
         raise ReplicaFailed("the stream ended early")
     await exchange.end_stream()
@@ -72,7 +72,7 @@ def _renamed(content: bytes, model: str | None) -> bytes:
 
 def _refusal(status: int, content: bytes) -> Exception:
     # The client's key was good, so a replica's 401 or 403 is no fault of the client's.
-    if status < 400 or status in (401, 403, 502, 503, 504):
+    if status < 400 or status in (401, 403) or status >= 500:
         return ReplicaFailed(f"status {status}")
     try:
         payload = json.loads(content)

@@ -1,4 +1,6 @@
 import json
+import shutil
+import socket
 import stat
 from contextlib import suppress
 
@@ -120,6 +122,9 @@ def test_after_kill_9_the_next_up_adopts_the_replicas_and_duplicates_nothing(sit
     count = len(site.processes())
     site.process.kill()
     site.process.wait()
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "is in use" in site.attempt("up", "--bind", f"127.0.0.1:{taken.getsockname()[1]}").stderr
+    assert len(list(stream(site, "demo"))) > 0
     site.start(bind=site.url.removeprefix("http://"))
     assert "Password" not in site.output
     assert len(list(stream(site, "demo"))) > 0
@@ -129,6 +134,18 @@ def test_after_kill_9_the_next_up_adopts_the_replicas_and_duplicates_nothing(sit
     assert set(replicas) <= set(site.processes())
     site.interrupt()
     assert (site.process.wait(60), site.processes()) == (0, [])
+
+
+def test_a_model_with_no_chat_template_gets_a_first_request_that_works(site, tiny_model, tmp_path):
+    base = shutil.copytree(tiny_model, tmp_path / "base", ignore=shutil.ignore_patterns("chat_template.*"))
+    answer = json.loads(site.start("--model", str(base)).run_printed("A first request:"))
+    assert answer["object"] == "text_completion"
+
+
+def test_up_says_so_when_no_replica_can_start(site, tiny_model, tmp_path):
+    broken = shutil.copytree(tiny_model, tmp_path / "broken")
+    (broken / "model.safetensors").write_text("not weights")
+    assert "but demo has 0 of 2 replicas ready" in site.start("--model", str(broken)).output
 
 
 def test_a_site_on_an_outside_redis_is_found_by_commands_that_know_only_its_home(

@@ -11,6 +11,11 @@ def test_requests_pass_over_a_dead_replica(router, rotate, stand_in):
     assert {router.post().headers["X-Fleetops-Replica"] for _ in range(6)} == {"r1"}
 
 
+def test_a_replicas_own_fault_is_retried_on_another(router, rotate, stand_in):
+    rotate(stand_in(status=500), stand_in())
+    assert {router.post().status_code for _ in range(6)} == {200}
+
+
 def test_a_stream_whose_replica_dies_before_its_first_token_moves(router, rotate, stand_in):
     dying, _ = rotate(stand_in(die_at=0), stand_in())
     assert [text_of(router.stream()) for _ in range(2)] == ["0 1 2 "] * 2
