@@ -1,12 +1,24 @@
+import shutil
 from contextlib import ExitStack
 
 import pytest
+from playwright.sync_api import expect, sync_playwright
 
 from fleetops.home import Home
 from tests.support.keeper import RunningKeeper
 from tests.support.redis_server import RedisServer
 from tests.support.site import Site
 from tests.support.stand_in import StandIn
+
+BROWSERS = ("chromium", "chromium-browser", "google-chrome", "Chromium", "Google Chrome")
+
+
+@pytest.fixture
+def browser():
+    path = next(filter(None, map(shutil.which, BROWSERS)))
+    expect.set_options(timeout=30_000)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=["--disable-background-networking"])
 
 
 @pytest.fixture

@@ -7,6 +7,8 @@ import tempfile
 
 for name in ("DATABASE_URL", "REDIS_URL", "FLEETOPS_PUBLIC_URL"):
     os.environ.pop(name, None)
+if os.environ.get("FLEETOPS_TEST_DATABASE_URL"):
+    os.environ["DATABASE_URL"] = os.environ["FLEETOPS_TEST_DATABASE_URL"]
 os.environ["FLEETOPS_HOME"] = tempfile.mkdtemp(prefix="fleetops-tests-")
 atexit.register(shutil.rmtree, os.environ["FLEETOPS_HOME"])
 
@@ -16,5 +18,6 @@ from fleetops.settings import DATABASES, HOME  # noqa: E402
 HOME.create()
 SECRET_KEY = "for tests only"
 PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]
-# A file, so that threads meet SQLite's real locks.
-DATABASES["default"]["TEST"] = {"NAME": str(HOME.path / "test.sqlite3")}
+if "DATABASE_URL" not in os.environ:
+    # A file, so that threads meet SQLite's real locks.
+    DATABASES["default"]["TEST"] = {"NAME": str(HOME.path / "test.sqlite3")}

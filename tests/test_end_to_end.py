@@ -2,32 +2,22 @@
 
 import json
 import re
-import shutil
 import subprocess
 
 import openai
 import psutil
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from tests.support.http import CLIENT, text_of
 from tests.support.stranger import verified_bodies
 
-BROWSERS = ("chromium", "chromium-browser", "google-chrome", "Chromium", "Google Chrome")
 QUESTION = {
     "model": "demo",
     "messages": [{"role": "user", "content": "What is the capital of France?"}],
     "temperature": 0,
     "max_tokens": 20,
 }
-
-
-@pytest.fixture
-def browser():
-    path = next(filter(None, map(shutil.which, BROWSERS)))
-    expect.set_options(timeout=30_000)
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=["--disable-background-networking"])
 
 
 def test_the_main_job(site, browser, tmp_path):
@@ -82,11 +72,11 @@ def a_reader_reads_and_verifies(site, page, folder):
     page.goto(site.url)
     expect(page.locator(".entry.decision")).to_contain_text("demo starts at 2 replicas")
     expect(page.locator(".entry.cold-start")).to_contain_text(re.compile(r"starts in \d+\.\d s"))
-    expect(page.locator(".entry").first).to_have_css("display", "grid")
+    expect(page.locator(".entry").first).to_have_css("position", "relative")
     page.get_by_role("link", name="Verify").click()
-    recipe = page.locator("pre").inner_text()
+    recipe = page.locator("pre").last.inner_text()
     checked = subprocess.run(["bash", "-ec", recipe], cwd=folder, capture_output=True, text=True, check=True)
-    assert 'Good "fleetops-entry" signature' in checked.stdout
+    assert checked.stdout.startswith("All 4 entries verify.")
     bodies = verified_bodies(lambda name: CLIENT.get(f"{site.url}/log/{name}").content, folder)
     assert [body["kind"] for body in bodies] == ["key", "configuration", "decision", "cold-start"]
     assert page.context.cookies() == []
@@ -110,6 +100,7 @@ def staff_decide(site, page):
     page.get_by_role("link", name="Log a decision").click()
     page.get_by_label("Replicas").fill("1")
     page.get_by_label("Why").fill("One is enough at night.")
+    page.get_by_role("button", name="Preview").click()
     page.get_by_role("button", name="Publish and resize").click()
     expect(page.locator("h1")).to_have_text("demo goes from 2 to 1 replica")
     page.get_by_role("link", name="Thread").click()

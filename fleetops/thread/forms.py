@@ -7,6 +7,7 @@ from typing import Any
 from django import forms
 
 from fleetops.fleets import decisions, notes
+from fleetops.record.format import sha256
 
 MARKDOWN = "Markdown, without HTML or images."
 SPANS_S = [(0, "Nothing"), (3600, "The last hour"), (86400, "The last day"), (7 * 86400, "The last week")]
@@ -37,6 +38,9 @@ class Writing(forms.Form):
     salt = forms.RegexField(r"\A[0-9a-f]{32}\Z", widget=forms.HiddenInput, required=False)
     until = forms.DateTimeField(widget=forms.HiddenInput, required=False)
     previewed = forms.CharField(widget=forms.HiddenInput, required=False)
+
+    def typed_digest(self) -> str:
+        return sha256(ascii([self.cleaned_data[field.name] for field in self.visible_fields()]).encode())
 
     def carry(self, **hidden: object) -> None:
         self.data = {**{name: self.data[name] for name in self.data}, **hidden}

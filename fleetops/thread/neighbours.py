@@ -11,8 +11,8 @@ from fleetops.record.text import MAX_CITES
 MAX_INCOMING = 10
 MAX_OUTGOING = MAX_CITES + 1
 LABELS: dict[str, tuple[str, str]] = {
-    Relation.REPLACES: ("Replaces", "Replaced by"),
     Relation.CITES: ("Cites", "Cited by"),
+    Relation.REPLACES: ("Replaces", "Replaced by"),
     Relation.CORRECTS: ("Corrects", "Corrected by"),
     Relation.CHECKS: ("Checks", "Checked by"),
     Relation.REPLIES_TO: ("Replies to", "Replies"),

@@ -33,9 +33,8 @@ def preview_or_publish(
     try:
         if form.is_valid():
             if "publish" in request.POST:
-                with log.appending():
-                    if _seal(final := draft(form.cleaned_data["salt"])) == form.cleaned_data["previewed"]:
-                        return redirect("entry", (final.logged() or publish(final)).seq)
+                if entry := _publish_as_previewed(form, draft, publish):
+                    return redirect("entry", entry.seq)
                 context["changed"] = True
             context |= _preview(request, form, draft)
     except Refusal as refusal:
@@ -50,10 +49,23 @@ def preview_or_publish(
 def _preview(request: HttpRequest, form: Writing, draft: Callable[[str], log.Draft]) -> dict[str, Any]:
     form.cleaned_data["until"] = timezone.now()
     drafted = draft(salt := log.new_salt())
-    form.carry(salt=salt, until=form.cleaned_data["until"].isoformat(), previewed=_seal(drafted))
+    form.carry(salt=salt, until=form.cleaned_data["until"].isoformat(), previewed=_seal(form, drafted))
     outgoing = grouped(Reader.of(request.user), references(drafted.body))
     return {"entry": shown_draft(drafted), "outgoing": outgoing}
 
 
-def _seal(draft: log.Draft) -> str:
-    return sha256(draft.content + bytes([draft.withheld]))
+def _publish_as_previewed(
+    form: Writing, draft: Callable[[str], log.Draft], publish: Callable[[log.Draft], Entry]
+) -> Entry | None:
+    """None if the entry would differ from its preview: it was edited since, or the fleet has changed."""
+    previewed = form.cleaned_data["previewed"]
+    with log.appending():
+        first_click = Entry.objects.filter(body_digest=previewed.partition(" ")[0]).first()
+        if first_click and previewed.endswith(form.typed_digest()):
+            return first_click
+        final = draft(form.cleaned_data["salt"])
+        return publish(final) if _seal(form, final) == previewed else None
+
+
+def _seal(form: Writing, draft: log.Draft) -> str:
+    return f"{sha256(draft.content)} {draft.withheld} {form.typed_digest()}"

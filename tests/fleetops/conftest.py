@@ -1,10 +1,15 @@
 import pytest
+from django.db import connection
 
 from fleetops.access.grants import grant
 from fleetops.access.users import add_user
 from fleetops.fleets.catalogue import add_fleet
+from fleetops.fleets.configuration import Choices
 from fleetops.fleets.decisions import Proposal
+from fleetops.record import guards
 from fleetops.record.log import open_record
+from fleetops.record.signers import add_signer, public_key_in
+from tests.support.ssh import make_key
 
 
 @pytest.fixture
@@ -17,11 +22,40 @@ def admin(db, home, settings):
 
 @pytest.fixture
 def make_fleet(admin):
-    def make(name):
+    def make(name, **choices):
         urls = [f"http://127.0.0.1:{port}/internal/v1" for port in (1, 2, 3)]
-        return add_fleet(admin, name, Proposal(2, "To begin with."), urls=urls)
+        return add_fleet(admin, name, Proposal(2, "To begin with."), urls=urls, choices=Choices(**choices))
 
     return make
+
+
+@pytest.fixture
+def committing(transactional_db):
+    """For writes that other threads or processes must see. Emptying the tables needs the guards off."""
+    yield
+    with connection.cursor() as cursor:
+        if connection.vendor == "sqlite":
+            for event in guards.SQLITE_EVENTS:
+                cursor.execute(f"DROP TRIGGER {guards.TABLE}_no_{event}")
+        else:
+            cursor.execute(f"DROP TRIGGER {guards.TABLE}_append_only ON {guards.TABLE}")
+
+
+@pytest.fixture
+def served(committing, live_server, settings):
+    """The site's address, on a real socket."""
+    settings.PUBLIC_URL = live_server.url
+    return live_server.url
+
+
+@pytest.fixture
+def register_key(admin, tmp_path_factory):
+    def register(user, *options, **more):
+        key = make_key(tmp_path_factory.mktemp("keys"), *options, **more)
+        add_signer(admin, user, public_key_in(key.path.with_suffix(".pub").read_text()))
+        return key
+
+    return register
 
 
 @pytest.fixture

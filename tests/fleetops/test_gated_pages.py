@@ -9,6 +9,11 @@ GATED = [
     ("get", "/dashboard/chat/", Scope.METRICS),
     ("get", "/fleets/chat/decide/", Scope.DECIDE),
     ("post", "/fleets/chat/decide/", Scope.DECIDE),
+    ("post", "/fleets/chat/release/", Scope.DECIDE),
+    ("post", "/fleets/chat/lesson/", Scope.REPLY),
+    ("post", "/entries/3/reply/", Scope.REPLY),
+    ("post", "/entries/3/correct/", Scope.DECIDE),
+    ("post", "/entries/3/outcome/", Scope.DECIDE),
 ]
 
 
@@ -16,7 +21,7 @@ GATED = [
 def test_only_a_rightful_holder_gets_in(client, fleet, make_fleet, make_user, method, path, scope):
     def status_for(user):
         client.force_login(user)
-        return getattr(client, method)(path, {"fixed": 1, "why": "Why"}).status_code
+        return getattr(client, method)(path).status_code
 
     assert getattr(client, method)(path).url.startswith("/login/")
     for outsider in (
@@ -26,11 +31,12 @@ def test_only_a_rightful_holder_gets_in(client, fleet, make_fleet, make_user, me
         make_user("expired", scope, fleet, timezone.now() - timedelta(seconds=1)),
     ):
         assert status_for(outsider) == 403, outsider
-    assert fleet.decisions.count() == 1
-    assert status_for(make_user("holder", scope, fleet)) == (302 if method == "post" else 200)
+    assert status_for(make_user("holder", scope, fleet)) == (400 if method == "post" else 200)
 
 
-@pytest.mark.parametrize("path", ["/dashboard/", "/admin/", "/admin/login/", "/admin/fleets/fleet/"])
+@pytest.mark.parametrize(
+    "path", ["/dashboard/", "/admin/", "/admin/login/", "/admin/fleets/fleet/", "/entries/1/redact/"]
+)
 def test_site_wide_pages_refuse_strangers_and_mere_staff(client, fleet, make_user, path):
     assert client.get(path, follow=True).request["PATH_INFO"] == "/login/"
     staff = make_user("staff", Scope.DECIDE)

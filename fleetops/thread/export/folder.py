@@ -54,9 +54,7 @@ class Folder:
             file.unlink()
             self.removed += 1
             return
-        file.parent.mkdir(parents=True, exist_ok=True)
-        (draft := self.path / ".export.draft").write_bytes(content)
-        draft.replace(file)
+        self._replace(file, content)
         self.written += 1
 
     def state(self) -> State:
@@ -75,7 +73,13 @@ class Folder:
         return state if state and ours and (self.path / "log" / HEAD).exists() else State(log.log_id())
 
     def save(self, state: State) -> None:
-        self.put(STATE, json.dumps(asdict(state)).encode())
+        self._replace(self.path / STATE, json.dumps(asdict(state)).encode())
+
+    def _replace(self, file: Path, content: bytes) -> None:
+        """Whole or not at all: a web server may be reading it."""
+        file.parent.mkdir(parents=True, exist_ok=True)
+        (draft := self.path / ".export.draft").write_bytes(content)
+        draft.replace(file)
 
     def _check_head(self) -> None:
         head = self.path / "log" / HEAD

@@ -1,23 +1,17 @@
 import io
 import json
-import shlex
 from argparse import ArgumentTypeError
 from datetime import timedelta
 
 import pytest
 from django.contrib.auth import authenticate
-from django.core.management import call_command
 
 from fleetops.access.keys import live_key
 from fleetops.access.permissions import Denied
 from fleetops.cli.arguments import duration
 from fleetops.errors import Refusal
 from serving.router.callers import key_digest
-
-
-def run(line):
-    call_command(*shlex.split(line), stdout=(output := io.StringIO()))
-    return output.getvalue()
+from tests.support.commands import run
 
 
 def test_a_url_fleet_starts_at_the_number_of_its_urls_and_a_model_fleet_at_one(admin, tiny_model):
@@ -56,6 +50,15 @@ def test_staff_decide_under_their_own_name_for_as_long_as_they_hold_the_grant(fl
         "fleet remove chat",
         "user add eve --admin",
         "user list",
+        "user remove admin",
+        "fleet set chat --level full",
+        "lesson chat --title Title --text Text",
+        "reply 3 --text Text",
+        "correct 3 --text Text",
+        "outcome 3 --verdict right --text Text",
+        "redact 3 --why Why",
+        "release chat --all --why Why",
+        "signer rotate-site",
         "grant maria decide",
         "revoke maria infer",
         "key create admin --scope infer",

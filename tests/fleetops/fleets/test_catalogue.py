@@ -2,6 +2,7 @@ import pytest
 
 from fleetops.errors import Refusal
 from fleetops.fleets.catalogue import add_fleet, remove_fleet
+from fleetops.fleets.configuration import Choices, configure
 from fleetops.fleets.decisions import Proposal, decide
 from fleetops.record.models import Body, Entry
 from serving.weights import ModelError
@@ -23,7 +24,7 @@ def test_addresses_and_paths_stay_out_of_the_record(admin, fleet, tiny_model):
     [
         ("chat", {"urls": [URL]}, "already a fleet"),
         ("a/b", {"urls": [URL]}, "cannot name a fleet"),
-        ("new", {"urls": [URL], "slots": 0}, "slots"),
+        ("new", {"urls": [URL], "choices": Choices(slots=0)}, "slots"),
         ("new", {"urls": ["127.0.0.1:1/v1"]}, "not a server's base URL"),
         ("new", {"urls": ["http://127.0.0.1:1"]}, "not a server's base URL"),
         ("new", {"urls": ["http://127.0.0.1:port/v1"]}, "not a server's base URL"),
@@ -36,6 +37,28 @@ def test_a_bad_fleet_is_refused_and_logs_nothing(admin, fleet, name, options, ca
     with pytest.raises((Refusal, ModelError), match=cause):
         add_fleet(admin, name, ONE, **options)
     assert Entry.objects.count() == 3
+
+
+def test_each_change_is_a_configuration_that_later_decisions_cite(admin, fleet):
+    first = fleet.configuration
+    entry = configure(
+        admin, fleet, Choices(slots=32, device="H100", gpus=2, contact="ops@example.org"), "Bigger"
+    )
+    assert (
+        entry.content.items() >= {"slots": 32, "device": "H100", "gpus": 2, "replaces": first.digest}.items()
+    )
+    assert entry.content["changed"] == ["device", "gpus", "slots", "contact"]
+    assert decide(admin, fleet, ONE).entry.content["cites"] == [entry.seq]
+    with pytest.raises(Refusal, match="changes nothing"):
+        configure(admin, fleet, Choices(slots=32))
+
+
+def test_a_first_decision_can_be_signed(admin, register_key):
+    key, strict = register_key(admin), Choices(own_key_required=True)
+    with pytest.raises(Refusal, match="--key"):
+        add_fleet(admin, "new", ONE, urls=[URL], choices=strict)
+    fleet = add_fleet(admin, "new", ONE, urls=[URL], choices=strict, sign=key.sign)
+    assert fleet.decision_in_force().entry.body.signer == key.fingerprint()
 
 
 def test_removal_is_a_decision_and_the_name_comes_back_with_a_new_id(admin, fleet, make_fleet):

@@ -9,6 +9,7 @@ from django.db.models import F
 
 from fleetops.celery import app
 from fleetops.fleets.catalogue import add_fleet, remove_fleet
+from fleetops.fleets.configuration import Choices, configure
 from fleetops.fleets.decisions import Proposal, decide
 from fleetops.fleets.models import Fleet, Replica
 from fleetops.fleets.reconcile import DRAIN_DEADLINE, reconcile
@@ -61,8 +62,34 @@ def test_replicas_enter_rotation_only_when_ready_and_their_cold_start_is_publish
     slowest = max(replica.cold_start_s for replica in fleet.replicas.all())
     decide(admin, fleet, Proposal(3, "More"))
     until(lambda: states(fleet) == ["ready"] * 3)
-    figures = Entry.objects.get(kind=Kind.COLD_START).content["figures"]
-    assert (figures["count"], figures["max_s"], figures["source"]) == (2, round(slowest, 2), "measured")
+    content = Entry.objects.get(body__kind=Kind.COLD_START).content
+    figures = {figure["name"]: (figure["value"], figure["source"]) for figure in content["figures"]}
+    assert (figures["Completed"], figures["Slowest"]) == ((2, "measured"), (round(slowest, 2), "measured"))
+
+
+def test_the_configuration_follows_the_device_that_replicas_report(launched, until):
+    fleet = launched(1)
+    until(lambda: states(fleet) == ["ready"])
+    configurations = [
+        entry.content for entry in Entry.objects.filter(body__kind=Kind.CONFIGURATION).order_by("seq")
+    ]
+    assert [(each["author"]["type"], each["device"] == "paced") for each in configurations] == [
+        ("person", False),
+        ("site", True),
+    ]
+
+
+def test_new_slots_replace_the_replicas_without_dropping_below_the_decision(launched, redis, until, admin):
+    fleet = launched(2)
+    until(lambda: states(fleet) == ["ready"] * 2)
+    configure(admin, fleet, Choices(slots=3))
+
+    def replaced():
+        assert len(in_rotation(redis, fleet)) in (2, 3)
+        return [(replica.state, replica.slots) for replica in fleet.replicas.live()] == [("ready", 3)] * 2
+
+    until(replaced)
+    assert fleet.replicas.count() == 4
 
 
 def test_a_killed_replica_is_replaced(launched, redis, until):
@@ -143,4 +170,4 @@ def test_a_listed_server_that_stays_down_gives_way_to_a_spare(admin, stand_in, u
     fleet = add_fleet(admin, "chat", Proposal(1, "Why"), urls=[down.url, spare.url])
     until(lambda: states(fleet) == ["ready"])
     assert fleet.replicas.live().get().url == spare.url
-    assert not Entry.objects.filter(kind=Kind.COLD_START).exists()
+    assert not Entry.objects.filter(body__kind=Kind.COLD_START).exists()

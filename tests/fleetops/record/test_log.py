@@ -1,20 +1,32 @@
 import json
+import os
+import random
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
-from django.db import IntegrityError, connection
-from fleetops.record.signing import SigningKey
+from django.db import IntegrityError, connection, transaction
 
 from fleetops.errors import Refusal
-from fleetops.record import log
-from fleetops.record.files import read_file
+from fleetops.fleets.models import Decision
+from fleetops.record import files, log, site_key
 from fleetops.record.models import Entry, Kind
+from fleetops.record.reading import Reader
+from tests.support.commands import database_url
+from tests.support.records import verify_stored
 from tests.support.stranger import ssh_accepts, verified_bodies
+
+read_file = partial(files.read_file, Reader())
+
+
+def append(text="", author=None):
+    return log.append(log.Draft(log.compose(Kind.LESSON, {}, author=author, text=text)))
 
 
 def test_ssh_keygen_accepts_a_chain_of_entries(admin, tmp_path):
-    log.append(Kind.DECISION, {}, author=admin, text="Größer, 大きく\n")
+    append("Größer, 大きく\n", admin)
     first, second = verified_bodies(read_file, tmp_path)
     assert (first["kind"], first["author"]) == ("key", {"name": "site", "type": "site"})
     assert (second["text"], second["author"]["name"]) == ("Größer, 大きく\n", "admin")
@@ -45,10 +57,9 @@ def test_an_envelope_has_the_fields_of_format_1_and_names_the_key_as_openssh_doe
     }
 
 
-@pytest.mark.django_db(transaction=True)
-def test_concurrent_writers_make_one_unbroken_chain(admin, tmp_path):
+def test_concurrent_writers_make_one_unbroken_chain(committing, admin, tmp_path):
     def write(number):
-        log.append(Kind.DECISION, {}, text=str(number))
+        append(str(number))
         connection.close()
 
     with ThreadPoolExecutor(6) as pool:
@@ -64,14 +75,58 @@ def test_an_entry_cannot_be_saved_again_or_deleted(admin):
         entry.save()
 
 
+@pytest.mark.parametrize(
+    ("vendor", "statement"),
+    [
+        ("", "UPDATE record_entry SET envelope = signature"),
+        ("", "DELETE FROM record_entry"),
+        ("sqlite", "INSERT OR REPLACE INTO record_entry SELECT * FROM record_entry"),
+        ("postgresql", "SET CONSTRAINTS ALL IMMEDIATE; TRUNCATE record_entry CASCADE"),
+    ],
+)
+def test_the_database_itself_refuses_to_change_an_envelope(admin, vendor, statement):
+    if vendor not in ("", connection.vendor):
+        pytest.skip(f"only {vendor} has this statement")
+    with pytest.raises(IntegrityError, match="append-only"), transaction.atomic():
+        connection.cursor().execute(statement)
+
+
+def test_writers_killed_at_any_moment_lose_no_entry_and_leave_none_half_made(
+    committing, fleet, home, tmp_path
+):
+    environment = os.environ | {
+        "FLEETOPS_HOME": str(home.path),
+        "DATABASE_URL": database_url(),
+        "DJANGO_SETTINGS_MODULE": "fleetops.settings",
+    }
+    chance, acknowledged = random.Random(1), []
+    for _ in range(3):
+        writers = [
+            subprocess.Popen(
+                [sys.executable, "-m", "tests.support.doomed_writer", str(chance.randrange(60, 400))],
+                env=environment,
+                stdout=subprocess.PIPE,
+                text=True,
+            )
+            for _ in range(3)
+        ]
+        for writer in writers:
+            acknowledged += writer.communicate(timeout=120)[0].split()
+            assert writer.returncode == -9
+    append()
+    assert Entry.objects.filter(digest__in=acknowledged).count() == len(acknowledged) > 9
+    assert Decision.objects.count() == Entry.objects.filter(body__kind=Kind.DECISION).count()
+    assert verify_stored(tmp_path).entries == Entry.objects.count()
+
+
 def test_a_lost_or_swapped_key_is_refused_and_never_replaced(admin, home):
     home.signing_key.unlink()
     with pytest.raises(Refusal, match="missing"):
         log.open_record()
     assert not home.signing_key.exists()
-    SigningKey.create(home.signing_key)
+    site_key.create(home.signing_key)
     with pytest.raises(Refusal, match="not the key that signs this record"):
-        log.append(Kind.DECISION, {})
+        append()
 
 
 @pytest.mark.parametrize(

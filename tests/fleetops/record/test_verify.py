@@ -1,0 +1,197 @@
+"""Both verifiers, on the same damaged exports."""
+
+import functools
+import http.server
+import re
+import shutil
+import subprocess
+import threading
+from types import SimpleNamespace
+
+import pytest
+
+from fleetops.errors import Refusal
+from fleetops.fleets.decisions import Proposal, decide, draft_decision
+from fleetops.record import log, signers, site_key, sources
+from fleetops.record.disclosure import draft_redaction, draft_release
+from fleetops.record.format import AUTHOR_SIGNATURE, BODY, ENVELOPE, SIGNATURE, encode, signer_line
+from fleetops.record.sshsig import public_key_of
+from fleetops.record.verify import Invalid, verify
+from fleetops.thread.export.writer import export
+from tests.support.records import Forger
+
+SIGNED, REDACTED, WITHHELD, RELEASED, ROTATION, LAST = 5, 6, 7, 8, 10, 13
+
+
+@pytest.fixture
+def record(admin, fleet, make_fleet, register_key, home, tmp_path):
+    author_key, old_key = register_key(admin), site_key.load(home.signing_key)
+    decide(admin, fleet, Proposal(3, "Signed"), sign=author_key.sign)
+    decide(admin, fleet, Proposal(1, "To be redacted"), sign=author_key.sign)
+    private = make_fleet("private", level="private")
+    signers.retire_signer(admin, author_key.fingerprint())
+    signers.rotate_site_key(admin)
+    log.append(draft_release(admin, private.reference, [RELEASED], "Why"))
+    log.append(draft_redaction(admin, REDACTED, "Why"))
+    decide(admin, fleet, Proposal(2, "The last"))
+    head = export(folder := tmp_path / "an export").head
+    return SimpleNamespace(
+        folder=folder,
+        log=Forger(folder / "log"),
+        head=head,
+        key=site_key.load(home.signing_key),
+        old_key=old_key,
+        strangers_key=site_key.create(tmp_path / "other"),
+        author_key=author_key,
+        next_decision=draft_decision(admin, fleet, Proposal(1, "Forged")).content,
+    )
+
+
+def by_command(folder, since=None):
+    try:
+        return f"All {verify(str(folder), since).entries} entries verify"
+    except Invalid as invalid:
+        return str(invalid)
+
+
+def by_script(folder, since=None, hasher="sha256sum"):
+    """With nothing on PATH but what the script says that it needs."""
+    (tools := folder.parent / f"with {hasher}").mkdir(exist_ok=True)
+    for tool in ("ssh-keygen", "jq", hasher):
+        if not (tools / tool).exists():
+            (tools / tool).symlink_to(shutil.which(tool))
+    command = [shutil.which("bash"), folder / "verify.sh", *(["--since", since] if since else [])]
+    done = subprocess.run(command, env={"PATH": str(tools)}, capture_output=True, text=True, timeout=120)
+    assert (done.returncode == 0) == done.stdout.startswith("All ")
+    return done.stdout or done.stderr
+
+
+def both_say(pattern, folder, since=None):
+    for said in (by_command(folder, since), by_script(folder, since)):
+        assert re.match(pattern, said), said
+
+
+def change_a_byte(file):
+    content = file.read_bytes()
+    middle = len(content) * 3 // 4
+    file.write_bytes(
+        content[:middle] + (b"a" if content[middle : middle + 1] != b"a" else b"b") + content[middle + 1 :]
+    )
+
+
+def swap(record, first, second):
+    for ending in (ENVELOPE, SIGNATURE, BODY):
+        one, other = record.log.file(first, ending), record.log.file(second, ending)
+        content = one.read_bytes()
+        one.write_bytes(other.read_bytes())
+        other.write_bytes(content)
+
+
+def add_key(record, key, **envelope):
+    body = record.log.read(1, BODY) | {"adds": log.key_reference("site", public_key_of(key))}
+    return record.log.append(envelope.pop("signed_by", record.key), encode(body), **envelope)
+
+
+DAMAGE = {
+    "a byte of an envelope": (3, lambda r: change_a_byte(r.log.file(3, ENVELOPE))),
+    "a byte of a signature": (3, lambda r: change_a_byte(r.log.file(3, SIGNATURE))),
+    "a byte of a body": (3, lambda r: change_a_byte(r.log.file(3, BODY))),
+    "a byte of the first body": (1, lambda r: change_a_byte(r.log.file(1, BODY))),
+    "a byte of a released body": (RELEASED, lambda r: change_a_byte(r.log.file(RELEASED, BODY))),
+    "a byte of an author's signature": (
+        SIGNED,
+        lambda r: change_a_byte(r.log.file(SIGNED, AUTHOR_SIGNATURE)),
+    ),
+    "a byte of the redaction": (12, lambda r: change_a_byte(r.log.file(12, ENVELOPE))),
+    "a missing entry": (9, lambda r: r.log.file(9, ENVELOPE).unlink()),
+    "a missing last entry": (LAST, lambda r: r.log.file(LAST, ENVELOPE).unlink()),
+    "two entries swapped": (2, lambda r: swap(r, 2, 3)),
+    "a dropped body": (3, lambda r: r.log.file(3, BODY).unlink()),
+    "a dropped key body": (4, lambda r: r.log.file(4, BODY).unlink()),
+    "a dropped released body": (RELEASED, lambda r: r.log.file(RELEASED, BODY).unlink()),
+    "a dropped body, then more": (
+        2,
+        lambda r: (r.log.file(2, BODY).unlink(), change_a_byte(r.log.file(9, BODY))),
+    ),
+    "a dropped author's signature": (SIGNED, lambda r: r.log.file(SIGNED, AUTHOR_SIGNATURE).unlink()),
+    "a planted withheld body": (WITHHELD, lambda r: r.log.file(WITHHELD, BODY).write_text("{}")),
+    "a redaction beyond the head": (REDACTED, lambda r: r.log.cut_to(11)),
+    "a foreign key": (LAST + 1, lambda r: r.log.append(r.strangers_key)),
+    "a foreign log": (LAST + 1, lambda r: r.log.append(r.key, log="SHA256:other")),
+    "another past": (LAST + 1, lambda r: r.log.append(r.key, prev="0" * 64)),
+    "a retired site key": (LAST + 1, lambda r: r.log.append(r.old_key)),
+    "a retired author key": (
+        LAST + 1,
+        lambda r: r.log.append(r.key, r.next_decision, r.author_key.sign(r.next_decision)),
+    ),
+    "a key that adds itself": (LAST + 1, lambda r: add_key(r, r.strangers_key, signed_by=r.strangers_key)),
+    "a retired key added again": (LAST + 1, lambda r: add_key(r, r.old_key)),
+    "a withheld key entry": (LAST + 1, lambda r: add_key(r, r.strangers_key, withheld=True)),
+    "a redacted key entry": (LAST + 1, lambda r: r.log.append(r.key, redacts=ROTATION)),
+}
+
+
+def test_a_sound_record_passes_with_either_hasher_and_an_unknown_kind(record):
+    record.log.append(record.key)
+    both_say(f"All {LAST + 1} entries verify", record.folder, since=f"{LAST} {record.head}")
+    if shutil.which("shasum"):
+        assert by_script(record.folder, hasher="shasum").startswith("All ")
+
+
+@pytest.mark.any_database
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_both_name_the_first_bad_entry(record, damage):
+    seq, do = DAMAGE[damage]
+    do(record)
+    both_say(f"Entry {seq} is bad", record.folder)
+
+
+def test_both_catch_swapped_signers_and_never_trust_them(record):
+    with (record.folder / "log/allowed_signers").open("a") as handed:
+        print(signer_line("site", public_key_of(record.strangers_key).line), file=handed)
+    both_say("allowed_signers", record.folder)
+    record.log.append(record.strangers_key)
+    both_say(f"Entry {LAST + 1} is bad", record.folder)
+
+
+def test_only_an_earlier_head_shows_a_truncation_or_a_rewrite(record):
+    record.log.cut_to(LAST - 1)
+    both_say(f"All {LAST - 1} entries", record.folder)
+    both_say("No entry has the hash", record.folder, since=record.head)
+    assert "cut short" in by_command(record.folder, f"{LAST} {record.head}")
+    record.log.append(record.key)
+    both_say("No entry has the hash", record.folder, since=record.head)
+    assert by_command(record.folder, f"{LAST} {record.head}\n").startswith(f"Entry {LAST} is bad")
+
+
+def test_the_command_catches_a_decision_that_the_site_logs_again(record):
+    record.log.append(record.key, record.log.file(3, BODY).read_bytes())
+    assert "does not replace the decision" in by_command(record.folder)
+
+
+def test_a_mirror_is_verified_over_http(record):
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=record.folder.parent)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as mirror:
+        threading.Thread(target=mirror.serve_forever).start()
+        try:
+            root = f"http://127.0.0.1:{mirror.server_port}"
+            assert [verify(f"{root}/an%20export{end}").head for end in ("", "/log/")] == [record.head] * 2
+            record.log.file(3, BODY).unlink()
+            assert by_command(f"{root}/an%20export").startswith("Entry 3 is bad")
+            with pytest.raises(Refusal, match="no record at"):
+                verify(root)
+        finally:
+            mirror.shutdown()
+
+
+def test_a_redaction_while_a_record_is_being_verified_is_no_fault(record, admin, monkeypatch):
+    read, waiting = sources._read, [3]
+
+    def overtaken(folder, name):
+        if name == "000002.json" and waiting:
+            log.append(draft_redaction(admin, waiting.pop(), "Just now"))
+            export(record.folder)
+        return read(folder, name)
+
+    monkeypatch.setattr(sources, "_read", overtaken)
+    assert verify(str(record.folder)).entries == LAST + 1

@@ -1,0 +1,130 @@
+import json
+
+import pytest
+from django.test import Client
+
+from fleetops.access.keys import create_key
+from fleetops.access.models import Scope
+from fleetops.fleets.decisions import Proposal, decide
+from fleetops.record import log
+from fleetops.record.disclosure import draft_redaction
+from fleetops.record.format import encode
+
+DECISIONS = "/api/fleets/chat/decisions/"
+ASKED = {"fixed": 1, "why": "Quiet"}
+
+
+def post(path, document, key=None):
+    headers = {"Authorization": f"Bearer {key}"} if key else {}
+    return Client(enforce_csrf_checks=True).post(path, document, "application/json", headers=headers)
+
+
+@pytest.fixture
+def own_key(fleet, make_user, register_key):
+    return register_key(make_user("maria", Scope.DECIDE, fleet))
+
+
+def drafted(key):
+    return post("/api/fleets/chat/drafts/", ASKED | {"fingerprint": key.fingerprint()}).json()["body"]
+
+
+def signed(body, key):
+    return {"body": body, "signature": key.sign(body.encode()).decode()}
+
+
+def test_the_record_reads_as_json(client, admin, fleet, settings):
+    for _ in range(20):
+        decide(admin, fleet, Proposal(1, "Again"))
+    first = client.get("/api/entries/?kind=decision").json()
+    second = client.get(first["next"].removeprefix(settings.PUBLIC_URL)).json()
+    assert ([entry["seq"] for entry in first["entries"] + second["entries"]], second["next"]) == (
+        [*range(23, 2, -1)],
+        None,
+    )
+    entry = client.get("/api/entries/4/").json()
+    assert (entry["links"], entry["backlinks"]) == ({"cites": [2], "replaces": [3]}, {"replaces": [5]})
+    assert entry["body"] == client.get("/log/000004.body.json").json()
+    [standing] = client.get("/api/fleets/").json()["fleets"]
+    assert standing == client.get("/api/fleets/chat/").json()
+    assert (
+        standing["size"]["floor"],
+        standing["decision"]["seq"],
+        client.get("/api/").json()["head"]["seq"],
+    ) == (1, 23, 23)
+
+
+def test_a_key_writes_with_its_own_scopes_and_a_login_does_not(client, admin, fleet):
+    replying, deciding = (create_key(admin, admin, [scope]) for scope in (Scope.REPLY, Scope.DECIDE))
+    client.force_login(admin)
+    assert client.post(DECISIONS, ASKED, "application/json").status_code == 401
+    assert [post(DECISIONS, ASKED, key).status_code for key in ("wrong", replying, deciding)] == [
+        401,
+        403,
+        201,
+    ]
+    assert post(DECISIONS, ASKED | {"replacing": 3}, deciding).status_code == 409
+    reply = post("/api/entries/", {"kind": "reply", "entry": 4, "text": "Why?"}, replying).json()
+    lesson = post(
+        "/api/entries/", {"kind": "lesson", "fleet": "chat", "title": "A", "text": "B"}, replying
+    ).json()
+    assert (reply["headline"], lesson["headline"]) == ("admin replies to entry 4", "A")
+
+
+@pytest.mark.parametrize(
+    "sent",
+    [
+        "",
+        "[]",
+        "[" * 10**5,
+        '{"fixed": "1", "why": "a"}',
+        '{"fixed": 1, "why": "\\ud800"}',
+        '{"signature": 1}',
+    ],
+    ids=len,
+)
+def test_a_malformed_request_is_a_400(admin, fleet, sent):
+    response = post(DECISIONS, sent, create_key(admin, admin, [Scope.DECIDE]))
+    assert (response.status_code, list(response.json())) == (400, ["error"])
+
+
+def test_a_signed_decision_needs_no_other_key_and_cannot_be_replayed(admin, fleet, own_key):
+    sent = signed(drafted(own_key), own_key)
+    assert post(DECISIONS, sent).json()["signed_by"] == own_key.fingerprint()
+    decide(admin, fleet, Proposal(3, "Later"))
+    log.append(draft_redaction(admin, 5, "Why"))
+    again = post(DECISIONS, sent).json()
+    assert (again["seq"], again["body"], log.head().seq, fleet.decision_in_force().floor) == (5, None, 7, 3)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"log": "SHA256:other"},
+        {"kind": "key"},
+        {"fleet": {"id": "0" * 32, "name": "chat"}},
+        {"author": {"name": "admin", "type": "person"}},
+        {"author": {"name": "maria", "type": "site"}},
+        {"author": {}},
+        {"previous_size": None},
+        {"replaces": None},
+        {"size": {"floor": 1, "ceiling": 9}},
+        {"size": {"floor": 0, "ceiling": 0}, "removes": True},
+        {"prediction": {}},
+        {"redacts": 3},
+        {"salt": ""},
+    ],
+    ids=str,
+)
+def test_a_signed_body_is_logged_only_as_the_site_would_draft_it(fleet, own_key, change):
+    body = encode(json.loads(drafted(own_key)) | change).decode()
+    assert post(DECISIONS, signed(body, own_key)).status_code in (400, 403, 409)
+    assert log.head().seq == 4
+
+
+def test_a_signature_grants_no_scope_and_covers_only_its_bytes(fleet, own_key, make_user, register_key):
+    outsider = register_key(make_user("outsider"))
+    assert post(DECISIONS, signed(drafted(outsider), outsider)).status_code == 403
+    assert (
+        "does not match"
+        in post(DECISIONS, signed(drafted(own_key), own_key) | {"body": drafted(own_key)}).text
+    )

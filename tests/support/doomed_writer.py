@@ -1,0 +1,38 @@
+"""Decides and rotates the site's key, and is killed just after its Nth SQL statement."""
+
+import os
+import signal
+import sys
+from contextlib import suppress
+from itertools import count
+
+import django
+
+
+def main():
+    from django.db import connection
+
+    from fleetops.access.users import only_admin
+    from fleetops.fleets.decisions import Overtaken, Proposal, decide
+    from fleetops.fleets.models import Fleet
+    from fleetops.record.signers import rotate_site_key
+
+    statements = count()
+
+    def dying(execute, *arguments):
+        result = execute(*arguments)
+        if next(statements) == int(sys.argv[1]):
+            os.kill(os.getpid(), signal.SIGKILL)
+        return result
+
+    admin, fleet = only_admin(), Fleet.objects.get()
+    with connection.execute_wrapper(dying):
+        for turn in count():
+            with suppress(Overtaken):
+                print(decide(admin, fleet, Proposal(turn % 3, "Again")).entry.digest, flush=True)
+            print(rotate_site_key(admin).digest, flush=True)
+
+
+if __name__ == "__main__":
+    django.setup()
+    main()

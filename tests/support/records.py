@@ -1,0 +1,83 @@
+"""Records to read and to damage."""
+
+import json
+from datetime import timedelta
+
+from django.utils import timezone
+
+from fleetops.record import format as fmt
+from fleetops.record import log, sshsig
+from fleetops.record.figures import MAX_CHARTS, MAX_POINTS, MAX_SERIES, Chart, Figure, Series, at_level
+from fleetops.record.models import Kind
+from fleetops.record.verify import verify
+from fleetops.thread.export.writer import export
+
+
+def verify_stored(folder):
+    export(folder / "export")
+    return verify(str(folder / "export"))
+
+
+def publish_shape(fleet, *, largest=False):
+    points, series, charts = (MAX_POINTS, MAX_SERIES, MAX_CHARTS) if largest else (6, 2, 1)
+    lines = [
+        Series(f"Day {day}", [None if at == 2 else (at * 13.37 + day * 20) % 100 for at in range(points)])
+        for day in range(series)
+    ]
+    chart = Chart(
+        "Demand", "% of peak", "imported", "Hour", [f"25 Dec {at:02}:00" for at in range(points)], lines
+    )
+    figures = [Figure("Plateau", 61.5, "% of peak", "simulated")]
+    return log.append(fleet.draft(Kind.SHAPE, at_level(fleet.level, figures, [chart] * charts)))
+
+
+def add_samples(fleet, requests=5):
+    """Half busy for ten minutes, after a silence."""
+    now = timezone.now()
+    for minute in range(1, 11):
+        ended_at = now - timedelta(minutes=minute)
+        fleet.samples.create(
+            started_at=ended_at - timedelta(minutes=1),
+            ended_at=ended_at,
+            busy_slot_s=240,
+            ready_slot_s=480,
+            queue_times={"5": requests},
+        )
+
+
+class Forger:
+    """Writes entries into an export's log/ with whatever key it is given, and no checks."""
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    def file(self, seq, ending):
+        return self.folder / fmt.file_name(seq, ending)
+
+    def read(self, seq, ending=fmt.ENVELOPE):
+        return json.loads(self.file(seq, ending).read_bytes())
+
+    def cut_to(self, seq):
+        (self.folder / fmt.HEAD).write_text(
+            f"{seq} {fmt.sha256(self.file(seq, fmt.ENVELOPE).read_bytes())}\n"
+        )
+
+    def append(self, site_key, body=None, author_signature=None, **changes):
+        last, previous = (self.folder / fmt.HEAD).read_text().split()
+        seq, record = int(last) + 1, self.read(1)["log"]
+        body = body or fmt.encode({"kind": "novelty", "log": record, "author": {"name": "site"}})
+        envelope = self.read(1) | {
+            "seq": seq,
+            "kind": json.loads(body)["kind"],
+            "prev": previous,
+            "body": fmt.sha256(body),
+            "author_sig": author_signature and fmt.sha256(author_signature),
+        }
+        signed = fmt.encode(envelope | changes)
+        self.file(seq, fmt.ENVELOPE).write_bytes(signed)
+        self.file(seq, fmt.SIGNATURE).write_bytes(sshsig.sign(site_key, signed, fmt.ENTRY_NAMESPACE))
+        self.file(seq, fmt.BODY).write_bytes(body)
+        if author_signature:
+            self.file(seq, fmt.AUTHOR_SIGNATURE).write_bytes(author_signature)
+        self.cut_to(seq)
+        return seq
