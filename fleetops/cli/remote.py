@@ -44,7 +44,7 @@ def decide(
 def _check_draft(
     body: str, stated: dict[str, Any], fleet: str, proposal: Proposal, author: str | None
 ) -> None:
-    """A signature must not rest on trust in the site."""
+    """What the author stated is not taken on trust. Which decision it replaces is the site's word."""
     try:
         draft = json.loads(body)
         faithful = (

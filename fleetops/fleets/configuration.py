@@ -103,7 +103,8 @@ def _put_on(fleet: Fleet, device: str) -> None:
 def _published(fleet: Fleet) -> dict[str, Any]:
     model = fleet.model or fleet.upstream_model
     # Of a path or an address, only the last part, which is the model's name.
-    name = model if HUB_ID.fullmatch(model) else re.split(r"[/\\]", model.rstrip("/\\"))[-1]
+    path = re.sub(r"^\w+://[^/]*|[?#].*", "", model)
+    name = path if HUB_ID.fullmatch(path) else re.split(r"[/\\]", path.rstrip("/\\"))[-1]
     return {
         "model": name[:MAX_LABEL_LENGTH] or None,
         "revision": fleet.revision or None,

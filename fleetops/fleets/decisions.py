@@ -87,7 +87,7 @@ def draft_decision(
     latest = Decision.objects.filter(fleet_id=fleet.id).order_by("entry_id").last()
     previous = latest
     if latest and replacing is not None:
-        previous = fleet.decisions.filter(entry_id=replacing if 0 < replacing < 2**63 else 0).first()
+        previous = fleet.decisions.filter(entry__seq=replacing).first()
     details = {
         **stated,
         "previous_size": previous.size if previous else None,

@@ -36,7 +36,8 @@ def measured(fleet: Fleet, span: timedelta, until: datetime | None = None) -> di
     """The `figures`, `charts` and `window` of a body, at the fleet's level."""
     if not SHORTEST <= span <= KEPT_FOR:
         raise Refusal(f"Measurements can cover from {SHORTEST.seconds // 60}m to {KEPT_FOR.days}d.")
-    end = (until or timezone.now()).replace(microsecond=0)
+    now = timezone.now()
+    end = min(now, max(now - KEPT_FOR, until or now)).replace(microsecond=0)
     start, step = end - span, span / POINTS
     buckets = _buckets(fleet, start, step)
     utilization = [bucket.utilization for bucket in buckets]

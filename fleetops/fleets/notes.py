@@ -70,7 +70,7 @@ def draft_lesson(actor: Actor, fleet: Fleet, note: Note, salt: str = "") -> log.
 
 
 def draft_response(actor: Actor, kind: Kind, seq: int, note: Note, salt: str = "") -> log.Draft:
-    target = Reader.of(actor).readable().filter(entry=seq).first() if 0 < seq < 2**63 else None
+    target = Reader.of(actor).readable().filter(entry__seq=seq).first()
     if target is None:
         raise Refusal(f"There is no entry {seq} that {actor} may read. The thread shows each entry's number.")
     require_response(actor, kind, target)
@@ -87,13 +87,13 @@ def draft_response(actor: Actor, kind: Kind, seq: int, note: Note, salt: str = "
 
 
 def write_lesson(actor: Actor, fleet: Fleet, note: Note) -> Entry:
-    with log.appending():
-        return log.append(draft_lesson(actor, fleet, note))
+    with log.drafting(lambda: draft_lesson(actor, fleet, note)) as draft:
+        return log.append(draft)
 
 
 def respond(actor: Actor, kind: Kind, seq: int, note: Note) -> Entry:
-    with log.appending():
-        return log.append(draft_response(actor, kind, seq, note))
+    with log.drafting(lambda: draft_response(actor, kind, seq, note)) as draft:
+        return log.append(draft)
 
 
 def _draft(

@@ -9,6 +9,8 @@ from fleetops.record import format as fmt
 from fleetops.record import sshsig
 from fleetops.record.sources import Fetch
 
+KNOWN_FORMATS = {1}
+
 
 class Fault(Exception):
     """Its text is a clause about the entry being checked."""
@@ -64,7 +66,7 @@ class DecisionContent(Strict):
 
 
 class ReleaseContent(Strict):
-    releases: list[int]
+    releases: list[int] = []
 
 
 @dataclass
@@ -81,7 +83,6 @@ class Chain:
         self._fetch = fetch
         self._key_entries: set[int] = set()
         self._last_decisions: dict[str, tuple[int, str]] = {}
-        self._last_unread_decision = 0
         self._redacted: set[int] = set()
         self.seq = 0
         self.digest: str | None = None
@@ -101,11 +102,15 @@ class Chain:
             self._check_good(signer, fmt.SITE)
         envelope = _parse(Envelope, signed, "envelope")
         self._check_place(seq, envelope)
+        signature = self._fetch(fmt.file_name(seq, fmt.AUTHOR_SIGNATURE)) if envelope.author_sig else None
         body = self._fetch(fmt.file_name(seq, fmt.BODY))
+        if body and envelope.author_sig and not signature:
+            # A live site may have redacted it since the body was read ahead.
+            body = self._fetch(fmt.file_name(seq, fmt.BODY))
         if body is None:
             self._note_absence(envelope)
         else:
-            self._check_body(envelope, body, fmt.sha256(signed))
+            self._check_body(envelope, body, signature, fmt.sha256(signed))
         if seq == 1:
             self._check_good(signer, fmt.SITE)
         if envelope.redacts is not None:
@@ -113,19 +118,20 @@ class Chain:
             self.unexcused.discard(envelope.redacts)
         self.seq, self.digest = seq, fmt.sha256(signed)
 
-    def lacks_a_body_for_certain(self, head: int) -> bool:
-        """After a fault: is an earlier entry bad too? The envelopes that remain are read, unverified."""
+    def lacks_a_body_for_certain(self, head: int, head_digest: str) -> bool:
+        """After a fault: is an earlier entry bad too? Only if the remaining envelopes are whole."""
+        digest = self.digest
         for seq in range(self.seq + 1, head + 1):
-            if not self.unexcused:
-                break
+            signed = self._fetch(fmt.file_name(seq, fmt.ENVELOPE)) if self.unexcused else None
             try:
-                self.unexcused.discard(
-                    _parse(Envelope, self._required(seq, fmt.ENVELOPE, ""), "").redacts or 0
-                )
+                envelope = _parse(Envelope, signed or b"", "envelope")
             except Fault:
-                # This may have been the redaction.
                 return False
-        return bool(self.unexcused)
+            if envelope.prev != digest:
+                return False
+            digest = fmt.sha256(signed or b"")
+            self.unexcused.discard(envelope.redacts or 0)
+        return bool(self.unexcused) and digest == head_digest
 
     def _required(self, seq: int, ending: str, what: str) -> bytes:
         name = fmt.file_name(seq, ending)
@@ -143,7 +149,7 @@ class Chain:
             raise Fault(f"it is signed by {key.fingerprint}, which entry {trusted.retired_by} retired")
 
     def _check_place(self, seq: int, envelope: Envelope) -> None:
-        if envelope.format != fmt.FORMAT:
+        if envelope.format not in KNOWN_FORMATS:
             raise Fault(f"it is in format {envelope.format}, which needs a newer fleetops")
         if envelope.log != self.log:
             raise Fault("it belongs to another record")
@@ -162,18 +168,17 @@ class Chain:
             raise Fault("its body is missing, and a key entry is never redacted")
         if not envelope.withheld:
             self.unexcused.add(envelope.seq)
-        if envelope.kind == "decision":
-            self._last_unread_decision = envelope.seq
         self.unread += 1
 
-    def _check_body(self, envelope: Envelope, body: bytes, digest: str) -> None:
+    def _check_body(self, envelope: Envelope, body: bytes, signature: bytes | None, digest: str) -> None:
         if fmt.sha256(body) != envelope.body:
             raise Fault("its body does not match the hash in its envelope")
         content = _parse(Content, body, "body")
         if (content.kind, content.log) != (envelope.kind, self.log):
             raise Fault("its body was written for another kind of entry, or another record")
         if envelope.author_sig is not None:
-            signature = self._required(envelope.seq, fmt.AUTHOR_SIGNATURE, "its author's signature")
+            if signature is None:
+                raise Fault("its author's signature is missing")
             if fmt.sha256(signature) != envelope.author_sig:
                 raise Fault("its author's signature does not match the hash in its envelope")
             self._check_good(_signer(body, signature, "author"), content.author.name)
@@ -182,7 +187,7 @@ class Chain:
             self._change_keys(envelope.seq, _parse(KeyContent, body, "body"))
         elif envelope.kind == "decision":
             self._check_succession(envelope.seq, digest, _parse(DecisionContent, body, "body"))
-        elif envelope.kind == "release":
+        elif envelope.kind in ("release", "redaction"):
             for seq in set(_parse(ReleaseContent, body, "body").releases) - self._redacted:
                 if self._fetch(fmt.file_name(seq, fmt.BODY)) is None:
                     self.unexcused.add(seq)
@@ -200,9 +205,18 @@ class Chain:
     def _check_succession(self, seq: int, digest: str, decision: DecisionContent) -> None:
         """Stops a site from logging a signed decision again, later."""
         last_seq, last_digest = self._last_decisions.get(decision.fleet.id, (0, None))
-        if decision.replaces != last_digest and self._last_unread_decision <= last_seq:
+        if decision.replaces != last_digest and not self._is_between(decision.replaces, last_seq, seq):
             raise Fault("it does not replace the decision that was in force")
         self._last_decisions[decision.fleet.id] = (seq, digest)
+
+    def _is_between(self, digest: str | None, after: int, before: int) -> bool:
+        """Whether it names a later decision whose body is absent. Those are read again, not remembered."""
+        for seq in range(before - 1, after, -1):
+            signed = self._required(seq, fmt.ENVELOPE, "an earlier envelope")
+            if fmt.sha256(signed) == digest:
+                envelope = _parse(Envelope, signed, "envelope")
+                return (envelope.seq, envelope.kind) == (seq, "decision")
+        return False
 
 
 def _signer(message: bytes, signature: bytes, whose: str) -> sshsig.PublicKey:

@@ -73,10 +73,8 @@ def _erase(seq: int, redaction: Entry) -> None:
     Body.objects.filter(entry=seq).update(
         content=b"", author_signature=b"", signer="", author="", words="", redacted_by=redaction
     )
-    # What it replaced stays replaced, and what it released stays public.
-    Link.objects.filter(source=seq).exclude(
-        relation__in=[Relation.REPLACES, Relation.RELEASES, Relation.REDACTS]
-    ).delete()
+    # What it replaced stays replaced, and what it redacted, redacted.
+    Link.objects.filter(source=seq).exclude(relation__in=[Relation.REPLACES, Relation.REDACTS]).delete()
     if connection.vendor == "sqlite":
         # secure_delete blanks the database's pages; the write-ahead log still has the old ones.
         transaction.on_commit(

@@ -2,7 +2,7 @@
 
 import json
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -98,6 +98,14 @@ def appending() -> Iterator[None]:
         # SQLite's transactions already exclude each other; elsewhere entry 1 serves as the lock.
         Entry.objects.select_for_update(no_key=True).values("seq").get(seq=1)
         yield
+
+
+@contextmanager
+def drafting(make: Callable[[], Draft]) -> Iterator[Draft]:
+    """`appending`, with a draft that is up to date. A slow one holds up no writer, unless one came first."""
+    seen, draft = head(), make()
+    with appending():
+        yield draft if head() == seen else make()
 
 
 def append(draft: Draft) -> Entry:

@@ -91,7 +91,7 @@ class Reader:
         )
 
     def entry(self, seq: int) -> Shown | None:
-        row = self.listed().filter(entry=seq).first() if 0 < seq < 2**63 else None
+        row = self.listed().filter(entry__seq=seq).first()
         return self.show(row) if row else None
 
     def entries(self, seqs: Iterable[int]) -> dict[int, Shown]:

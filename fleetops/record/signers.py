@@ -12,6 +12,7 @@ from fleetops.record.format import SITE
 from fleetops.record.models import Entry, Kind, Signer
 from fleetops.record.sshsig import Malformed, PublicKey, public_key_of
 
+MIN_RSA_BITS = 2048
 # The base64 of a key begins with the length of its type's name, which is four bytes and small.
 KEY_IN_A_LINE = re.compile(r"^[^#\n]*?(?<!\S)(?:ssh|ecdsa|sk)-\S+\s+(AAAA\S+)", re.MULTILINE)
 # RFC 4716, in which PuTTY saves a public key.
@@ -30,9 +31,12 @@ def public_key_in(text: str) -> PublicKey:
             f"That holds {len(found) or 'no'} OpenSSH public keys. Give one, as in ~/.ssh/id_ed25519.pub."
         )
     try:
-        return PublicKey.from_base64(found.pop())
+        key = PublicKey.from_base64(found.pop())
+        if key.rsa_bits and key.rsa_bits < MIN_RSA_BITS:
+            raise Malformed(f"an RSA key needs {MIN_RSA_BITS} bits, and this has {key.rsa_bits}")
     except Malformed as fault:
         raise Refusal(f"The public key cannot be used: {fault}. `ssh-keygen -t ed25519` makes one.") from None
+    return key
 
 
 def add_signer(actor: User, owner: User, key: PublicKey) -> Entry:

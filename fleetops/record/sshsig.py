@@ -27,7 +27,8 @@ RSA_HASHES: dict[bytes, hashes.HashAlgorithm] = {
     b"rsa-sha2-256": hashes.SHA256(),
     b"rsa-sha2-512": hashes.SHA512(),
 }
-MIN_RSA_BITS = 2048
+# OpenSSH's own bounds. Whatever is accepted here, verify.sh must accept too.
+RSA_BITS = range(1024, 16384 + 1)
 
 
 class Malformed(ValueError):
@@ -43,7 +44,7 @@ class PublicKey:
         """From `TYPE BASE64`, as the record holds a key."""
         key = cls.from_base64(line.partition(" ")[2])
         if key.line != line:
-            raise Malformed("the key is not written as OpenSSH writes it")
+            raise Malformed("the key is not named by its own type")
         return key
 
     @classmethod
@@ -51,8 +52,11 @@ class PublicKey:
         key = cls(_decode(text.encode()))
         if key.type not in (ED25519, RSA, *ECDSA_HASHES):
             raise Malformed(f"a key must be Ed25519, ECDSA or RSA, not {key.type[:40].decode('latin-1')!a}")
-        if isinstance(key.loaded, rsa.RSAPublicKey) and key.loaded.key_size < MIN_RSA_BITS:
-            raise Malformed(f"an RSA key needs {MIN_RSA_BITS} bits, and this has {key.loaded.key_size}")
+        if key.rsa_bits is not None and key.rsa_bits not in RSA_BITS:
+            raise Malformed(f"OpenSSH takes no RSA key of {key.rsa_bits} bits")
+        written = key.loaded.public_bytes(serialization.Encoding.OpenSSH, serialization.PublicFormat.OpenSSH)
+        if written.decode() != key.line:
+            raise Malformed("the key is not written as OpenSSH writes it")
         return key
 
     @property
@@ -66,6 +70,10 @@ class PublicKey:
     @property
     def fingerprint(self) -> str:
         return "SHA256:" + base64.b64encode(hashlib.sha256(self.blob).digest()).decode().rstrip("=")
+
+    @property
+    def rsa_bits(self) -> int | None:
+        return self.loaded.key_size if isinstance(self.loaded, rsa.RSAPublicKey) else None
 
     @cached_property
     def loaded(self) -> serialization.SSHPublicKeyTypes:
@@ -111,6 +119,8 @@ def _check(key: PublicKey, data: bytes, algorithm: bytes, signature: bytes) -> N
         loaded.verify(signature, data)
     elif isinstance(loaded, ec.EllipticCurvePublicKey) and algorithm == key.type:
         r, s = map(int.from_bytes, _unpack(signature, 2))
+        if signature != _pack(*(number.to_bytes(number.bit_length() // 8 + 1) for number in (r, s))):
+            raise InvalidSignature
         loaded.verify(encode_dss_signature(r, s), data, ec.ECDSA(ECDSA_HASHES[algorithm]))
     elif isinstance(loaded, rsa.RSAPublicKey) and algorithm in RSA_HASHES:
         # Some agents leave out leading zeros, which OpenSSH accepts.

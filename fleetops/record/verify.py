@@ -46,7 +46,7 @@ def verify(location: str, since: str | None = None) -> Verified:
             chain, found = Chain(ahead), None
             while chain.seq < head:
                 for seq in counting("Verifying", range(chain.seq + 1, head + 1), head - chain.seq):
-                    _check_next(chain, head)
+                    _check_next(chain, head, digest)
                     if chain.digest == kept_digest:
                         found = seq
                     elif seq == kept_seq:
@@ -77,11 +77,11 @@ def _head(fetch: Fetch) -> tuple[int, str]:
     return int(line[1]), line[2].decode()
 
 
-def _check_next(chain: Chain, head: int) -> None:
+def _check_next(chain: Chain, head: int, head_digest: str) -> None:
     try:
         chain.check_next()
     except Fault as fault:
-        if chain.lacks_a_body_for_certain(head):
+        if chain.lacks_a_body_for_certain(head, head_digest):
             raise _dropped_body(chain) from None
         raise Invalid(str(fault), chain.seq + 1) from None
 

@@ -6,33 +6,44 @@ die() { echo "$*" >&2; exit 1; }
 folder=.; [[ $0 != */* ]] || folder=${0%/*}
 since=
 while (($#)); do
-  if [[ $1 == --since ]]; then since=${2:?--since needs a hash}; since=${since##*[ :]}; shift; else folder=$1; fi
+  if [[ $1 != --since ]]; then folder=$1
+  elif shift && [[ ${1-} =~ [0-9a-f]{64} ]]; then since=${BASH_REMATCH[0]}
+  else die "--since takes the hash from an earlier HEAD."; fi
   shift
 done
 sum=(sha256sum); command -v sha256sum >/dev/null || sum=(shasum -a 256)
 for tool in ssh-keygen jq "${sum[0]}"; do command -v "$tool" >/dev/null || die "$tool is needed, and not installed."; done
 cd "$folder/log" 2>/dev/null || cd "$folder" || exit 1
 
-bad() { die "Entry $seq is bad: $1."; }
 hash() { local line; line=$("${sum[@]}" <"$1") && echo "${line%% *}"; }
-signed() { ssh-keygen -Y verify -f <(echo "$good") -I "$2" -n "$3" -s "$1.sig" <"$1" >/dev/null 2>&1; }
+signed() { # FILE PRINCIPAL NAMESPACE. ssh-keygen ignores what follows a signature's last line.
+  local armor; IFS= read -r -d '' armor <"$1.sig"
+  [[ ${armor#*-----END SSH SIGNATURE-----} == $'\n' ]] &&
+    ssh-keygen -Y verify -f <(echo "$good") -I "$2" -n "$3" -s "$1.sig" <"$1" >/dev/null 2>&1
+}
 signer() { # FILE FIELD: the line for allowed_signers of the key that a key entry adds or retires
   jq -r --arg field "$2" '.[$field] // empty | select(.principal | test("^[a-z0-9][a-z0-9._-]*$"))
     | "\(.principal) namespaces=\"fleetops-\(if .principal == "site" then "entry" else "decision" end)\" \(.public_key)"' "$1"
 }
-envelopes() { for ((i = 1; i <= last; i++)); do printf -v e %06d.json $i; [[ -f $e ]] || break; echo "$(<"$e")"; done; }
-# Only a later entry can excuse a missing body. It is verified in its turn; one that is unreadable fails then.
-redacted() {
-  redactions=${redactions-$(envelopes | jq -nj 'reduce inputs as $e ([0, " "];
-    [.[0] + 1, .[1] + if $e.redacts then "\($e.redacts) " else "" end]) | if .[0] == '"$last"' then .[1] else "?" end' 2>/dev/null || echo "?")}
-  [[ $redactions == "?" ]] && { doubt=${doubt:-$1}; return; }
-  [[ $redactions == *" $1 "* ]]
+check_bodiless() { # Only a later entry can excuse a missing body, so these are judged last.
+  local each first=
+  for each in $bodiless; do [[ $redacted == *" $each "* || ${first:-$each} -lt $each ]] || first=$each; done
+  [[ -z $first ]] || die "Entry $first is bad: its body is missing, and is neither withheld nor redacted."
+}
+bad() { # If the other envelopes still lead to the head, an earlier missing body may be the first fault.
+  for ((i = seq; i <= last && ${#bodiless}; i++)); do
+    printf -v n %06d.json $i
+    if ! read -r prev redacts < <(jq -r '"\(.prev) \(.redacts)"' "$n" 2>/dev/null) || [[ $prev != "$previous" ]]; then break; fi
+    previous=$(hash "$n") redacted+="$redacts "
+  done
+  [[ $previous != "$head" ]] || check_bodiless
+  die "Entry $seq is bad: $1."
 }
 
 [[ -f HEAD && $(<HEAD) =~ ^([1-9][0-9]{0,14})\ ([0-9a-f]{64})$ ]] || die "HEAD is missing or malformed."
 last=${BASH_REMATCH[1]} head=${BASH_REMATCH[2]}
 # Trust starts at entry 1, which adds the site's key and is signed by it.
-good=$(signer 000001.body.json adds 2>/dev/null) added='' previous=null key_entries=' ' found='' doubt=''
+good=$(signer 000001.body.json adds 2>/dev/null) added='' previous=null key_entries=' ' redacted=' ' bodiless='' found=''
 read -r _ record _ < <(ssh-keygen -l -f - <<<"${good#*\" }" 2>/dev/null)
 
 for ((seq = 1; seq <= last; seq++)); do
@@ -59,21 +70,22 @@ for ((seq = 1; seq <= last; seq++)); do
       [[ -z $adds || $added != *"${adds##* }"* ]] || bad "it adds a key a second time"
       [[ -z $retires ]] || good=${good//"$retires"/}
       [[ -z $adds ]] || good+=$'\n'$adds added+=$adds$'\n'
-    elif [[ $kind == release ]]; then
-      for released in $(jq '.releases[] | numbers' "$n.body.json"); do
+    elif [[ $kind == release || $kind == redaction ]]; then
+      for released in $(jq '.releases[]? | numbers' "$n.body.json"); do
         printf -v r %06d "$released"
-        [[ -f $r.body.json ]] || redacted "$released" || seq=$released bad "its body was released, and is missing"
+        [[ -f $r.body.json ]] || bodiless+=" $released"
       done
     fi
   elif [[ $withheld != true ]]; then
-    redacted $seq || bad "its body is missing, and is neither withheld nor redacted"
+    bodiless+=" $seq"
   fi
+  [[ $redacts == null ]] || redacted+="$redacts "
   previous=$(hash "$n.json")
   [[ $previous != "$since" ]] || found=$seq
 done
 
-[[ -z $doubt ]] || seq=$doubt bad "its body is missing, and is neither withheld nor redacted"
-[[ $previous == "$head" ]] || seq=$last bad "it is not the entry that HEAD names"
+[[ $previous == "$head" ]] || die "Entry $last is bad: it is not the entry that HEAD names."
+check_bodiless
 [[ -f allowed_signers && $(jq -Rr 'select(test("^(#|$)") | not)' allowed_signers)$'\n' == "$added" ]] ||
   die "allowed_signers is missing, or does not list the keys that the record added."
 [[ -z $since || -n $found ]] || die "No entry has the hash $since: the record was cut short or rewritten since."

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from functools import cache, wraps
 from pathlib import Path
 from typing import Any
@@ -19,10 +19,21 @@ View = Callable[..., HttpResponse]
 
 
 @cache
+def _program_files() -> list[Path]:
+    package = Path(__file__).parent.parent
+    found = [*package.rglob("*.py"), *package.rglob("*.sh"), *(settings.ASSETS / "templates").rglob("*.*")]
+    return sorted(found)
+
+
+@cache
 def edition() -> str:
     """Changes with anything that draws a page."""
-    files = [*Path(__file__).parent.rglob("*.py"), *(settings.ASSETS / "templates").rglob("*.html")]
-    return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(files))).hexdigest()[:12]
+    return hashlib.sha256(b"".join(file.read_bytes() for file in _program_files())).hexdigest()[:12]
+
+
+@cache
+def _installed_at() -> datetime:
+    return datetime.fromtimestamp(max(file.stat().st_mtime for file in _program_files()), UTC)
 
 
 def public_view(view: View) -> View:
@@ -35,7 +46,9 @@ def public_view(view: View) -> View:
         else:
             head = log.head()
             tag = hashlib.sha256(f"{head.digest}{edition()}{settings.PUBLIC_URL}".encode()).hexdigest()[:32]
-            conditional = condition(lambda *_, **__: tag, lambda *_, **__: _settled(head.time))
+            conditional = condition(
+                lambda *_, **__: tag, lambda *_, **__: _settled(max(head.time, _installed_at()))
+            )
             response = conditional(view)(request, *args, **kwargs)
             # A cache must ask each time, or it would go on showing what has been redacted.
             response["Cache-Control"] = "no-cache"

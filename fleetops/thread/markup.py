@@ -11,6 +11,8 @@ from markdown_it.token import Token
 OUTSIDE = re.compile(r"https?://|mailto:", re.IGNORECASE)
 ENTRY = re.compile(r"/entries/([1-9][0-9]{0,14})/?")
 EXCERPT_BYTES = 420
+MAX_CELLS = 10_000
+TABLE_RULE = re.compile(r"[\s>|:-]+")
 
 
 class Parser(MarkdownIt):
@@ -19,13 +21,15 @@ class Parser(MarkdownIt):
 
 
 # An image would be a request to a third party; without the rule, it reads as a link.
-PARSER = (
-    Parser("commonmark", {"html": False, "breaks": True}).enable(["table", "strikethrough"]).disable("image")
+# A reference lets a short text repeat a long address without end.
+PLAIN, WITH_TABLES = (
+    Parser("commonmark", {"html": False, "breaks": True}).enable(rules).disable(["image", "reference"])
+    for rules in (["strikethrough"], ["strikethrough", "table"])
 )
 
 
 def to_html(text: str, entry_link: Callable[[int], str]) -> SafeString:
-    tokens = PARSER.parse(text)
+    tokens = _parse(text, MAX_CELLS)
     for token in tokens:
         if token.type in ("heading_open", "heading_close"):
             # The page has its own h1, and no heading may skip a level.
@@ -35,7 +39,7 @@ def to_html(text: str, entry_link: Callable[[int], str]) -> SafeString:
         for child in token.children or []:
             if child.type == "link_open":
                 _aim(child, entry_link)
-    html: str = PARSER.renderer.render(tokens, PARSER.options, {})
+    html: str = PLAIN.renderer.render(tokens, PLAIN.options, {})
     # What scrolls must be reachable by keyboard. Only the renderer can have written this tag.
     return mark_safe(html.replace("<pre>", '<pre tabindex="0">'))
 
@@ -44,7 +48,8 @@ def excerpt(text: str, max_bytes: int = EXCERPT_BYTES) -> str:
     """The beginning, without its markup."""
     read = text[: 3 * max_bytes]
     parts = [
-        token.content if token.children is None else _plain(token.children) for token in PARSER.parse(read)
+        token.content if token.children is None else _plain(token.children)
+        for token in _parse(read, max_bytes)
     ]
     return clip(" ".join(" ".join(parts).split()) + " …" * (read != text), max_bytes)
 
@@ -58,6 +63,16 @@ def clip(text: str, max_bytes: int) -> str:
         return text
     last_space = kept.rfind(" ")
     return (kept[:last_space] if last_space > len(kept) * 0.8 else kept) + "…"
+
+
+def _parse(text: str, max_cells: int) -> list[Token]:
+    """Short rows are padded to the header's width, so a few lines can ask for any number of cells."""
+    cells = columns = 0
+    for line in text.split("\n"):
+        ruled = len(re.findall("-+", line)) if TABLE_RULE.fullmatch(line) else 0
+        columns = max(columns, ruled) if line.strip(" \t") else 0
+        cells += columns
+    return (WITH_TABLES if cells <= max_cells else PLAIN).parse(text)
 
 
 def _plain(children: list[Token]) -> str:

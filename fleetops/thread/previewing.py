@@ -58,13 +58,23 @@ def _publish_as_previewed(
     form: Writing, draft: Callable[[str], log.Draft], publish: Callable[[log.Draft], Entry]
 ) -> Entry | None:
     """None if the entry would differ from its preview: it was edited since, or the fleet has changed."""
-    previewed = form.cleaned_data["previewed"]
-    with log.appending():
-        first_click = Entry.objects.filter(body_digest=previewed.partition(" ")[0]).first()
-        if first_click and previewed.endswith(form.typed_digest()):
-            return first_click
-        final = draft(form.cleaned_data["salt"])
-        return publish(final) if _seal(form, final) == previewed else None
+    try:
+        with log.drafting(lambda: draft(form.cleaned_data["salt"])) as final:
+            return (
+                publish(final) if _seal(form, final) == form.cleaned_data["previewed"] else _first_click(form)
+            )
+    except Refusal:
+        if entry := _first_click(form):
+            return entry
+        raise
+
+
+def _first_click(form: Writing) -> Entry | None:
+    """The first half of a double click may have changed what the second would draft."""
+    body_digest, _, rest = form.cleaned_data["previewed"].partition(" ")
+    return (
+        Entry.objects.filter(body_digest=body_digest).first() if rest.endswith(form.typed_digest()) else None
+    )
 
 
 def _seal(form: Writing, draft: log.Draft) -> str:

@@ -10,7 +10,7 @@ from django.shortcuts import render
 from fleetops.access.models import Scope
 from fleetops.access.permissions import ADMINISTER, reach
 from fleetops.fleets import notes
-from fleetops.record.disclosure import withheld
+from fleetops.fleets.disclosure import withheld
 from fleetops.record.files import VERIFY_SCRIPT, read_file
 from fleetops.record.models import Kind
 from fleetops.record.reading import Reader

@@ -12,9 +12,8 @@ from django.views.decorators.http import require_http_methods
 from fleetops.access.models import Scope
 from fleetops.access.permissions import ADMINISTER, author_of, require
 from fleetops.errors import Refusal
-from fleetops.fleets import decisions, notes
+from fleetops.fleets import decisions, disclosure, notes
 from fleetops.fleets.models import Fleet
-from fleetops.record import disclosure
 from fleetops.record.models import Kind
 from fleetops.record.reading import Reader
 from fleetops.thread import forms

@@ -18,6 +18,7 @@ RECORDS_TESTS = [
     "fleets/test_decisions.py",
     "fleets/test_catalogue.py",
     "fleets/test_notes.py",
+    "fleets/test_disclosure.py",
 ]
 
 

@@ -48,7 +48,7 @@ class SignedBody(BaseModel):
     text: str
     size: dict[Literal["floor", "ceiling"], int] = Field(min_length=2)
     rejected: list[str]
-    prediction: dict[Literal["text"], str] | None
+    prediction: Annotated[dict[Literal["text"], str], Field(min_length=1)] | None
     removes: bool
     replaces: str | None
     cites: list[int]
@@ -81,6 +81,8 @@ def draft(request: HttpRequest, actor: Actor, name: str) -> Document:
     author = _user(log.good_signer(asked.fingerprint).principal)
     if not Reader.of(actor).show(fleet.decision_in_force().entry.body).fleet_name:
         raise Denied("The decision in force is withheld, so drafting its successor needs an API key.")
+    # How many servers it lists is not public. Logging checks the size against them.
+    fleet.urls = []
     drafted = decisions.draft_decision(author, fleet, asked.proposal(), asked.replacing)
     return {"body": drafted.content.decode()}
 
@@ -95,7 +97,11 @@ def decide(request: HttpRequest, actor: Actor, name: str) -> Document:
     SignedBody.model_validate_json(signed.body)
     sent = log.Draft(signed.body.encode(), signature=signed.signature.replace("\r\n", "\n").encode())
     author = _user(log.signer_of(sent).principal)
-    return _logged(author, decisions.log_decision(author, _fleet(author, name), sent).entry)
+    fleet = _fleet(author, name)
+    # Signatures are public, so one must not stand in for its author on any other fleet.
+    if sent.body.get("fleet") != fleet.reference:
+        raise no_such_fleet(name)
+    return _logged(author, decisions.log_decision(author, fleet, sent).entry)
 
 
 def note(request: HttpRequest, actor: Actor) -> Document:

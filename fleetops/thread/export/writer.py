@@ -55,12 +55,11 @@ def _write(folder: Folder, since: int, head: Entry) -> None:
         since = 0
     touched = _touched_since(since) if since else set()
     rows = STRANGER.listed().filter(entry__lte=head.seq).reverse()
+    _write_log(folder, rows, since, head)
     for seq in touched:
         _write_entry(folder, rows.get(entry=seq))
-    for row in counting("Exporting", _in_batches(rows, since), head.seq - since):
+    for row in counting("Drawing", _in_batches(rows, since), head.seq - since):
         _write_entry(folder, row)
-    folder.put(f"log/{SIGNERS}", files.signers_file(head))
-    folder.put(f"log/{HEAD}", files.head_file(head))
     for name in ["", *pages.fleet_names(STRANGER)]:
         for archive in (Archive(name, all=True), Archive(name, all=False)):
             _write_archive(folder, archive, since, touched)
@@ -71,6 +70,19 @@ def _write(folder: Folder, since: int, head: Entry) -> None:
     (folder.path / "verify.sh").chmod(0o755)
     for name in STATIC_FILES:
         folder.put(f"static/{name}", (settings.ASSETS / "static" / name).read_bytes())
+
+
+def _write_log(folder: Folder, rows: QuerySet[Body], since: int, head: Entry) -> None:
+    """Adds, moves HEAD, and only then deletes, so that the folder verifies while it is being updated."""
+    for row in counting("Copying", _in_batches(rows, since), head.seq - since):
+        for name, content in files.entry_files(STRANGER, row).items():
+            if content or not row.redacted_by_id:
+                folder.put(f"log/{name}", content)
+    folder.put(f"log/{SIGNERS}", files.signers_file(head))
+    folder.put(f"log/{HEAD}", files.head_file(head))
+    for row in _in_batches(rows.filter(redacted_by__gt=since, redacted_by__lte=head.seq), 0):
+        for name, content in files.entry_files(STRANGER, row).items():
+            folder.put(f"log/{name}", content)
 
 
 def _touched_since(since: int) -> set[int]:
@@ -90,8 +102,6 @@ def _in_batches(rows: QuerySet[Body], after: int) -> Iterator[Body]:
 
 
 def _write_entry(folder: Folder, row: Body) -> None:
-    for name, content in files.entry_files(STRANGER, row).items():
-        folder.put(f"log/{name}", content)
     context = pages.entry_context(STRANGER, STRANGER.show(row))
     _write_page(folder, f"entries/{row.entry_id}/index.html", "thread/entry.html", context)
 

@@ -6,7 +6,8 @@ from django.core.management import CommandError
 from fleetops.access.keys import create_key
 from fleetops.access.models import User
 from fleetops.errors import Refusal
-from fleetops.record import disclosure, log
+from fleetops.fleets import disclosure
+from fleetops.record import log
 from fleetops.record.models import Entry, Signer
 from tests.support.commands import run
 from tests.support.ssh import make_key

@@ -1,3 +1,4 @@
+import base64
 import random
 import subprocess
 
@@ -25,6 +26,21 @@ def test_ssh_keygens_signatures_are_accepted_and_no_changed_byte_is(tmp_path, ki
     for case in cases:
         with pytest.raises(sshsig.Malformed):
             sshsig.signer_of(*case)
+
+
+def test_a_number_that_openssh_would_read_as_negative_is_refused(tmp_path):
+    key = make_key(tmp_path, "-t", "ecdsa")
+    for _ in range(200):
+        blob = base64.b64decode("".join(key.sign(b"body").decode().splitlines()[1:-1]))
+        *fields, signature = sshsig._unpack(blob[10:])
+        algorithm, numbers = sshsig._unpack(signature)
+        r, s = sshsig._unpack(numbers)
+        if r[0] == 0:
+            break
+    blob = blob[:10] + sshsig._pack(*fields, sshsig._pack(algorithm, sshsig._pack(r[1:], s)))
+    armored = f"{sshsig.BEGIN}\n{base64.b64encode(blob).decode()}\n{sshsig.END}\n".encode()
+    with pytest.raises(sshsig.Malformed, match="does not match"):
+        sshsig.signer_of(b"body", armored, NAMESPACE)
 
 
 def test_a_public_key_is_read_however_it_was_saved(tmp_path):

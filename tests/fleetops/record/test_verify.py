@@ -12,8 +12,8 @@ import pytest
 
 from fleetops.errors import Refusal
 from fleetops.fleets.decisions import Proposal, decide, draft_decision
+from fleetops.fleets.disclosure import draft_redaction, draft_release
 from fleetops.record import log, signers, site_key, sources
-from fleetops.record.disclosure import draft_redaction, draft_release
 from fleetops.record.format import AUTHOR_SIGNATURE, BODY, ENVELOPE, SIGNATURE, encode, signer_line
 from fleetops.record.sshsig import public_key_of
 from fleetops.record.verify import Invalid, verify
@@ -79,6 +79,10 @@ def change_a_byte(file):
     )
 
 
+def rewrite(file, old, new):
+    file.write_bytes(file.read_bytes().replace(old, new))
+
+
 def swap(record, first, second):
     for ending in (ENVELOPE, SIGNATURE, BODY):
         one, other = record.log.file(first, ending), record.log.file(second, ending)
@@ -103,6 +107,14 @@ DAMAGE = {
         lambda r: change_a_byte(r.log.file(SIGNED, AUTHOR_SIGNATURE)),
     ),
     "a byte of the redaction": (12, lambda r: change_a_byte(r.log.file(12, ENVELOPE))),
+    "a redaction of another entry": (
+        12,
+        lambda r: rewrite(r.log.file(12, ENVELOPE), b'"redacts": 6', b'"redacts": 5'),
+    ),
+    "the last byte of a signature": (
+        3,
+        lambda r: rewrite(r.log.file(3, SIGNATURE), b"END SSH SIGNATURE-----\n", b"END SSH SIGNATURE-----x"),
+    ),
     "a missing entry": (9, lambda r: r.log.file(9, ENVELOPE).unlink()),
     "a missing last entry": (LAST, lambda r: r.log.file(LAST, ENVELOPE).unlink()),
     "two entries swapped": (2, lambda r: swap(r, 2, 3)),
@@ -157,14 +169,24 @@ def test_both_catch_swapped_signers_and_never_trust_them(record):
 def test_only_an_earlier_head_shows_a_truncation_or_a_rewrite(record):
     record.log.cut_to(LAST - 1)
     both_say(f"All {LAST - 1} entries", record.folder)
-    both_say("No entry has the hash", record.folder, since=record.head)
+    both_say("No entry has the hash", record.folder, since=record.head + " ")
     assert "cut short" in by_command(record.folder, f"{LAST} {record.head}")
     record.log.append(record.key)
     both_say("No entry has the hash", record.folder, since=record.head)
     assert by_command(record.folder, f"{LAST} {record.head}\n").startswith(f"Entry {LAST} is bad")
 
 
+def test_a_release_still_binds_once_it_is_redacted(record, admin):
+    log.append(draft_redaction(admin, 11, "Why"))
+    export(record.folder)
+    both_say("All ", record.folder)
+    record.log.file(RELEASED, BODY).unlink()
+    both_say(f"Entry {RELEASED} is bad", record.folder)
+
+
 def test_the_command_catches_a_decision_that_the_site_logs_again(record):
+    withheld = record.log.append(record.key, record.next_decision, withheld=True)
+    record.log.file(withheld, BODY).unlink()
     record.log.append(record.key, record.log.file(3, BODY).read_bytes())
     assert "does not replace the decision" in by_command(record.folder)
 

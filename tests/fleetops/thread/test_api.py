@@ -6,8 +6,8 @@ from django.test import Client
 from fleetops.access.keys import create_key
 from fleetops.access.models import Scope
 from fleetops.fleets.decisions import Proposal, decide
+from fleetops.fleets.disclosure import draft_redaction
 from fleetops.record import log
-from fleetops.record.disclosure import draft_redaction
 from fleetops.record.format import encode
 
 DECISIONS = "/api/fleets/chat/decisions/"
@@ -117,8 +117,25 @@ def test_a_signed_decision_needs_no_other_key_and_cannot_be_replayed(admin, flee
 )
 def test_a_signed_body_is_logged_only_as_the_site_would_draft_it(fleet, own_key, change):
     body = encode(json.loads(drafted(own_key)) | change).decode()
-    assert post(DECISIONS, signed(body, own_key)).status_code in (400, 403, 409)
+    assert post(DECISIONS, signed(body, own_key)).status_code in (400, 403, 404, 409)
     assert log.head().seq == 4
+
+
+def test_a_published_signature_tells_a_stranger_nothing_of_other_fleets(
+    admin, fleet, make_fleet, register_key
+):
+    key = register_key(admin)
+    post(DECISIONS, sent := signed(drafted(key), key))
+    make_fleet("hidden", level="private")
+    hidden, absent = (post(f"/api/fleets/{name}/decisions/", sent) for name in ("hidden", "absent"))
+    assert (hidden.status_code, hidden.text.replace("hidden", "absent")) == (404, absent.text)
+
+
+def test_only_one_who_may_decide_learns_how_many_servers_a_fleet_lists(own_key):
+    body = post(
+        "/api/fleets/chat/drafts/", ASKED | {"fixed": 9, "fingerprint": own_key.fingerprint()}
+    ).json()["body"]
+    assert "at most 3" in post(DECISIONS, signed(body, own_key)).text
 
 
 def test_a_signature_grants_no_scope_and_covers_only_its_bytes(fleet, own_key, make_user, register_key):

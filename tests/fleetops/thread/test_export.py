@@ -9,9 +9,9 @@ from fleetops.errors import Refusal
 from fleetops.fleets.catalogue import remove_fleet
 from fleetops.fleets.configuration import Choices, configure
 from fleetops.fleets.decisions import Proposal, decide
+from fleetops.fleets.disclosure import draft_redaction, draft_release
 from fleetops.fleets.notes import Note, respond, write_lesson
 from fleetops.record import log
-from fleetops.record.disclosure import draft_redaction, draft_release
 from fleetops.record.models import Kind
 from fleetops.record.signers import rotate_site_key
 from fleetops.record.verify import verify
@@ -110,9 +110,10 @@ def test_an_export_that_was_cut_off_or_damaged_is_made_whole(admin, fleet, tmp_p
     export(kept := tmp_path / "kept")
     log.append(draft_redaction(admin, 3, "Why"))
     with monkeypatch.context() as patch:
-        patch.setattr(writer, "_write_archive", lambda *arguments: 1 / 0)
+        patch.setattr(writer, "_write_entry", lambda *arguments: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             export(kept)
+    assert verify(str(kept)).without_body == 1
     export(kept)
     assert not [name for name, content in contents(kept).items() if b"To begin with" in content]
     shutil.rmtree(kept / "entries/2")

@@ -5,9 +5,9 @@ from axe_playwright_python.sync_playwright import Axe
 from playwright.sync_api import expect
 
 from fleetops.fleets.decisions import Proposal, decide
+from fleetops.fleets.disclosure import draft_redaction
 from fleetops.fleets.notes import Note, respond, write_lesson
 from fleetops.record import log
-from fleetops.record.disclosure import draft_redaction
 from fleetops.record.models import Kind
 from fleetops.thread.export.writer import export
 from tests.support.records import add_samples, publish_shape

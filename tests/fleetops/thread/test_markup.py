@@ -45,6 +45,18 @@ def test_nothing_runs_or_loads(text):
     assert 'onclick="' not in html(text)
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "|" * 251 + "\n" + "-|" * 250 + "\n" + "a\n" * 250,
+        "[a] " * 500 + "\n\n[a]: https://example.org/" + "x" * 5000,
+    ],
+    ids=["padded cells", "references"],
+)
+def test_a_short_text_cannot_become_a_huge_page(text):
+    assert len(html(text)) < 5 * len(text)
+
+
 def test_an_excerpt_is_plain_and_says_that_it_is_cut():
     assert excerpt("# A\n\n**b** [c](https://example.org)\nd") == "A b c d"
     assert excerpt("word " * 1000).endswith("word…")

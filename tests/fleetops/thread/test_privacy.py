@@ -12,9 +12,9 @@ from fleetops.fleets.catalogue import add_fleet
 from fleetops.fleets.cold_starts import publish_first_cold_start
 from fleetops.fleets.configuration import Choices, configure
 from fleetops.fleets.decisions import Proposal, decide
+from fleetops.fleets.disclosure import draft_redaction
 from fleetops.fleets.notes import Note, respond, write_lesson
 from fleetops.record import log
-from fleetops.record.disclosure import draft_redaction
 from fleetops.record.models import Kind
 from fleetops.thread.export.writer import export
 from tests.support.crawling import crawl
@@ -32,7 +32,7 @@ def markers(admin, make_user, make_fleet, register_key, settings, tmp_path):
         register_key(admin),
         create_key(admin, make_user("marker-client", Scope.INFER), [Scope.INFER]),
     )
-    urls, upstream = ["http://marker-host.invalid:1/MARKER/v1"], "s3://MARKER-bucket/weights"
+    urls, upstream = ["http://marker-host.invalid:1/MARKER/v1"], "s3://MARKER-bucket/weights?token=MARKER"
     public = add_fleet(admin, "chat", Proposal(1, "Why"), urls=urls, upstream_model=upstream)
     public.replicas.create(
         id="MARKER-replica",
@@ -59,7 +59,7 @@ def markers(admin, make_user, make_fleet, register_key, settings, tmp_path):
     secret = decide(make_user("marker-author", Scope.DECIDE, private), private, Proposal(1, "MARKER", [3]))
     respond(admin, Kind.OUTCOME, secret.entry_id, Note("MARKER", verdict="wrong"))
     publish_shape(private)
-    log.append(draft_redaction(admin, private.configuration_id, "Why"))
+    log.append(draft_redaction(admin, secret.entry_id + 1, "Why"))
     decide(admin, public, Proposal(1, "Public", [secret.entry_id]))
 
     configure(admin, turned := make_fleet("turned"), Choices(level="private", contact="MARKER"))

@@ -8,9 +8,9 @@ from django.utils import timezone
 
 from fleetops.fleets.catalogue import remove_fleet
 from fleetops.fleets.decisions import Proposal, decide
+from fleetops.fleets.disclosure import draft_redaction
 from fleetops.fleets.notes import Note, respond, write_lesson
 from fleetops.record import log
-from fleetops.record.disclosure import draft_redaction
 from fleetops.record.models import Kind
 from fleetops.record.text import MAX_CITES
 from fleetops.thread.listing import PAGE_LENGTH

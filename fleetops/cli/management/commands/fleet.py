@@ -7,9 +7,9 @@ from fleetops.access.permissions import require
 from fleetops.cli import arguments, base
 from fleetops.fleets.catalogue import add_fleet, fleet_named, remove_fleet
 from fleetops.fleets.configuration import Choices, configure
+from fleetops.fleets.disclosure import withheld
 from fleetops.fleets.models import DEFAULT_SLOTS, Fleet
 from fleetops.invocation import command_line
-from fleetops.record.disclosure import withheld
 from fleetops.record.figures import Level
 
 

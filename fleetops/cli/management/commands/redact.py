@@ -3,8 +3,8 @@ from typing import Any
 
 from fleetops.access.models import User
 from fleetops.cli import base
+from fleetops.fleets.disclosure import draft_redaction
 from fleetops.record import log
-from fleetops.record.disclosure import draft_redaction
 
 
 class Command(base.SiteCommand):

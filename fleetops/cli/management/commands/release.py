@@ -4,9 +4,10 @@ from typing import Any
 from fleetops.access.models import User
 from fleetops.cli import base
 from fleetops.errors import Refusal
+from fleetops.fleets.disclosure import draft_release, withheld
 from fleetops.fleets.models import Fleet
 from fleetops.record import log
-from fleetops.record.disclosure import draft_release, withheld
+from fleetops.record.models import Body
 from fleetops.record.reading import Reader
 
 
@@ -23,7 +24,10 @@ class Command(base.SiteCommand):
         base.add_actor(parser)
 
     def run(self, actor: User, options: dict[str, Any]) -> None:
-        fleet = Fleet.objects.known_to(Reader.of(actor)).last_named(options["fleet"])
+        known = Fleet.objects.known_to(Reader.of(actor))
+        # The name may have been used again, since a fleet with withheld entries was removed.
+        named = Body.objects.filter(entry__seq=(options["entry"] or [0])[0]).values("fleet_id")
+        fleet = known.filter(id__in=named).last_named(options["fleet"]) or known.last_named(options["fleet"])
         if fleet is None:
             raise Refusal(f"There is no fleet {options['fleet']!r}. See `fleet list`.")
         while True:

@@ -7,6 +7,7 @@ from django.db.models import QuerySet
 from fleetops.access.models import Scope
 from fleetops.access.permissions import ADMINISTER, Actor, author_of, require
 from fleetops.errors import Refusal
+from fleetops.fleets.models import Fleet
 from fleetops.record import log
 from fleetops.record.models import Body, Kind
 from fleetops.record.reading import Reader
@@ -27,11 +28,16 @@ def draft_redaction(actor: Actor, seq: int, why: str, salt: str = "") -> log.Dra
         raise Refusal(
             "A key entry cannot be redacted, since signatures are checked against it. Retire the key."
         )
-    # A decision's size stays in force, so the record goes on stating it. A withheld entry gives away nothing.
+    if Fleet.objects.live().filter(configuration=seq).exists():
+        raise Refusal(
+            f"Entry {seq} is the configuration in force, and the next would say the same again. "
+            "Change it first, with `fleet set`."
+        )
+    # A size and a release stay in effect, so the record goes on stating them. A withheld entry tells nothing.
     kept = target.body if target.public else {}
     content = log.compose(
         Kind.REDACTION,
-        {"redacts": seq, "size": kept.get("size") if target.kind == Kind.DECISION else None},
+        {"redacts": seq, "size": kept.get("size"), "releases": kept.get("releases", [])},
         author=author_of(actor),
         fleet=kept.get("fleet"),
         text=checked_text(why, "The reason"),
@@ -53,7 +59,7 @@ def draft_release(
         raise Refusal(f"One release names at most {MAX_RELEASED} entries.")
     candidates = withheld(fleet["id"]).values_list("entry_id", flat=True)
     for seq in seqs:
-        if not (0 < seq < 2**63 and candidates.filter(entry=seq).exists()):
+        if not candidates.filter(entry__seq=seq).exists():
             raise Refusal(f"Entry {seq} is not a withheld entry of {fleet['name']}.")
     released = sorted(set(seqs)) or list(candidates[:MAX_RELEASED])
     if not released:

@@ -5,8 +5,8 @@ from django.db import connection
 
 from fleetops.errors import Refusal
 from fleetops.fleets.decisions import Proposal, decide
+from fleetops.fleets.disclosure import draft_redaction, draft_release
 from fleetops.record import log
-from fleetops.record.disclosure import draft_redaction, draft_release
 from fleetops.record.files import read_file
 from fleetops.record.reading import Reader
 from tests.support.records import verify_stored
@@ -34,7 +34,10 @@ def test_redacted_text_is_gone_from_sqlites_files(committing, admin, fleet, sett
     ]
 
 
-@pytest.mark.parametrize(("seq", "cause"), [(1, "key entry"), (3, "already redacted"), (10**30, "no entry")])
+@pytest.mark.parametrize(
+    ("seq", "cause"),
+    [(1, "key entry"), (2, "configuration in force"), (3, "already redacted"), (10**30, "no entry")],
+)
 def test_what_cannot_be_redacted(admin, fleet, seq, cause):
     log.append(draft_redaction(admin, 3, "Why"))
     with pytest.raises(Refusal, match=cause):
