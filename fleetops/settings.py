@@ -64,6 +64,8 @@ MIDDLEWARE = [
     "django_htmx.middleware.HtmxMiddleware",
     "fleetops.access.middleware.DenialMiddleware",
 ]
+# Far above any entry, so that a form can hand back a text that is too long.
+DATA_UPLOAD_MAX_MEMORY_SIZE = 10 * 2**20
 ROOT_URLCONF = "fleetops.urls"
 
 _database: dict[str, Any] = {"ENGINE": "django.db.backends.sqlite3", "NAME": HOME.database}

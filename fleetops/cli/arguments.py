@@ -125,7 +125,8 @@ def limiting_fleet_id(options: dict[str, Any]) -> str:
 
 
 def describe(decision: Decision) -> str:
-    return describe_size(decision.entry_id, decision.fleet.name, decision.floor, settings.PUBLIC_URL)
+    said = describe_size(decision.entry_id, decision.fleet.name, decision.floor, settings.PUBLIC_URL)
+    return said if decision.entry.body.public else f"{said}\nIt is withheld from strangers."
 
 
 def describe_size(seq: int, fleet_name: str, replicas: int, site: str) -> str:

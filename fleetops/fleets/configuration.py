@@ -29,6 +29,8 @@ class Choices:
     level: str | None = None
     contact: str | None = None
     own_key_required: bool | None = None
+    model_name: str | None = None
+    revision: str | None = None
     device: str | None = None
     gpus: int | None = None
 
@@ -37,13 +39,14 @@ class Choices:
             raise Refusal(f"A replica has from 1 to {MAX_SLOTS} slots, not {self.slots}.")
         if self.gpus is not None and not 0 <= self.gpus <= MAX_GPUS:
             raise Refusal(f"A replica has from 0 to {MAX_GPUS} GPUs, not {self.gpus}.")
-        if not fleet.urls and (self.device, self.gpus) != (None, None):
+        if not fleet.urls and {self.model_name, self.revision, self.device, self.gpus} != {None}:
             raise Refusal(
-                "--device and --gpus describe servers given with --url. The built-in engine finds its own."
+                "--model-name, --revision, --device and --gpus describe servers given with --url. "
+                "The built-in engine finds its own."
             )
         for name, value in asdict(self).items():
-            if name in ("contact", "device") and value is not None:
-                value = checked_line(value, f"The {name}", MAX_LABEL_LENGTH)
+            if isinstance(value, str):
+                value = checked_line(value, f"The {name.replace('_', ' ')}", MAX_LABEL_LENGTH)
             if value is not None:
                 setattr(fleet, name, value)
 
@@ -75,7 +78,7 @@ def log_configuration(
 
 
 def expect_local_device(fleet: Fleet) -> None:
-    """Asks the driver, since only a replica imports torch. `note_actual_device` puts a wrong guess right."""
+    """Asks the driver, since only a replica imports torch. `note_what_runs` puts a wrong guess right."""
     query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
     try:
         names = subprocess.run(query, capture_output=True, text=True, timeout=10, check=True).stdout
@@ -84,16 +87,26 @@ def expect_local_device(fleet: Fleet) -> None:
     _put_on(fleet, names.strip().partition("\n")[0] or CPU)
 
 
-def note_actual_device(fleet: Fleet) -> None:
-    devices = set(fleet.replicas.live().filter(state=State.READY).values_list("device", flat=True)) - {""}
-    if fleet.urls or not devices or fleet.device in devices:
+def note_what_runs(fleet: Fleet) -> None:
+    """Logs what only replicas can tell: the built-in engine's device, or an outside server's model."""
+    ready = fleet.replicas.live().filter(state=State.READY)
+    reported = set(ready.values_list("served_model" if fleet.urls else "device", flat=True)) - {""}
+
+    def is_news() -> bool:
+        stated = fleet.model_name or fleet.upstream_model if fleet.urls else fleet.device in reported
+        return bool(reported and not stated)
+
+    if not is_news():
         return
     with log.appending():
         fleet.refresh_from_db()
-        if fleet.device not in devices:
+        if is_news():
             before = _published(fleet)
-            _put_on(fleet, min(devices))
-            log_configuration(fleet, None, "The replicas report another device.", before)
+            if fleet.urls:
+                fleet.model_name = "".join(filter(str.isprintable, min(reported))) or "unnamed"
+            else:
+                _put_on(fleet, min(reported))
+            log_configuration(fleet, None, "As its replicas report.", before)
 
 
 def _put_on(fleet: Fleet, device: str) -> None:
@@ -101,7 +114,7 @@ def _put_on(fleet: Fleet, device: str) -> None:
 
 
 def _published(fleet: Fleet) -> dict[str, Any]:
-    model = fleet.model or fleet.upstream_model
+    model = fleet.model or fleet.model_name or fleet.upstream_model
     # Of a path or an address, only the last part, which is the model's name.
     path = re.sub(r"^\w+://[^/]*|[?#].*", "", model)
     name = path if HUB_ID.fullmatch(path) else re.split(r"[/\\]", path.rstrip("/\\"))[-1]

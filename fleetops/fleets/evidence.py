@@ -84,4 +84,4 @@ def _buckets(fleet: Fleet, start: datetime, step: timedelta) -> list[Bucket]:
 
 
 def _percent(part: float, whole: float) -> float | None:
-    return round(min(100, 100 * part / whole), 1) if whole else None
+    return float(f"{min(100, 100 * part / whole):.3g}") if whole else None

@@ -51,9 +51,10 @@ class Fleet(models.Model):
     slots = models.PositiveIntegerField(default=DEFAULT_SLOTS)
     # A fleet has either a model for the built-in engine, or the URLs of servers that run elsewhere.
     model = models.TextField(blank=True)
-    revision = models.CharField(max_length=64, blank=True)
+    revision = models.TextField(blank=True)
     urls = models.JSONField(default=list, blank=True)
     upstream_model = models.TextField(blank=True)
+    model_name = models.TextField(blank=True, help_text="What servers that run elsewhere are said to serve.")
     device = models.TextField(blank=True)
     gpus = models.PositiveIntegerField(null=True, blank=True, help_text="For each replica; empty if unknown.")
     contact = models.TextField(blank=True)

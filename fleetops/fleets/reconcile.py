@@ -7,7 +7,7 @@ from django.utils import timezone
 from redis import Redis
 
 from fleetops.fleets.cold_starts import publish_first_cold_start
-from fleetops.fleets.configuration import note_actual_device
+from fleetops.fleets.configuration import note_what_runs
 from fleetops.fleets.models import LOCAL_NODE, Fleet, Replica
 from fleetops.fleets.resizing import resize
 from serving.node import reports
@@ -36,7 +36,7 @@ def reconcile(redis: Redis) -> None:
         rotation.publish(redis, fleet.id, [_target(r) for r in replicas if r.state == State.READY])
         if reported is not None:
             _send_orders(redis, replicas, reported)
-        note_actual_device(fleet)
+        note_what_runs(fleet)
         publish_first_cold_start(fleet)
 
 

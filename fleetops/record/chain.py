@@ -79,7 +79,8 @@ class Trusted:
 class Chain:
     """What it keeps grows with keys, fleets and redactions, and not with entries."""
 
-    def __init__(self, fetch: Fetch) -> None:
+    def __init__(self, fetch: Fetch, *, seek_strays: bool) -> None:
+        self._seek_strays = seek_strays
         self._fetch = fetch
         self._key_entries: set[int] = set()
         self._last_decisions: dict[str, tuple[int, str]] = {}
@@ -102,7 +103,10 @@ class Chain:
             self._check_good(signer, fmt.SITE)
         envelope = _parse(Envelope, signed, "envelope")
         self._check_place(seq, envelope)
-        signature = self._fetch(fmt.file_name(seq, fmt.AUTHOR_SIGNATURE)) if envelope.author_sig else None
+        sought = envelope.author_sig or self._seek_strays
+        signature = self._fetch(fmt.file_name(seq, fmt.AUTHOR_SIGNATURE)) if sought else None
+        if signature is not None and envelope.author_sig is None:
+            raise Fault("an author's signature lies beside it, and its envelope names none")
         body = self._fetch(fmt.file_name(seq, fmt.BODY))
         if body and envelope.author_sig and not signature:
             # A live site may have redacted it since the body was read ahead.

@@ -58,7 +58,8 @@ def _words(body: Mapping[str, Any]) -> list[str]:
     words = [body["kind"], body["author"]["name"], (body["fleet"] or {}).get("name")]
     words += [body.get(field) for field in SEARCHED_FIELDS]
     words += [*body.get("rejected", []), (body.get("prediction") or {}).get("text")]
-    words += [key["fingerprint"] for key in (body.get("adds"), body.get("retires")) if key]
+    for key in filter(None, (body.get("adds"), body.get("retires"))):
+        words += [key["principal"], key["fingerprint"]]
     return [word for word in words if word]
 
 

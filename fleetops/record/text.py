@@ -31,6 +31,8 @@ def checked_text(text: str, what: str) -> str:
 
 def checked_line(text: str, what: str, max_length: int) -> str:
     line = " ".join(checked_text(text, what).split())
+    if reversing := re.search("[\u202d\u202e]", line):
+        raise Refusal(f"{what} holds {reversing[0]!a}, which makes text read backwards. Take it out.")
     if len(line) > max_length:
         raise Refusal(f"{what} has {len(line)} characters, and the limit is {max_length}. Shorten it.")
     return line

@@ -33,6 +33,8 @@ class Verified:
     without_body: int
     # The entry that the kept head names, if one was given.
     since: int | None
+    # Whether later entries are there too. They were not checked.
+    beyond_head: bool
 
 
 def verify(location: str, since: str | None = None) -> Verified:
@@ -42,8 +44,10 @@ def verify(location: str, since: str | None = None) -> Verified:
     kept_seq, kept_digest = (int(kept[1] or 0), kept[2]) if kept else (0, None)
     with sources.opened(location) as fetch:
         head, digest = _head(fetch)
-        with _reading_ahead(fetch, head) if sources.is_url(location) else nullcontext(fetch) as ahead:
-            chain, found = Chain(ahead), None
+        remote = sources.is_url(location)
+        with _reading_ahead(fetch, head) if remote else nullcontext(fetch) as ahead:
+            # Looking for stray signatures on a server would cost it a 404 for almost every entry.
+            chain, found = Chain(ahead, seek_strays=not remote), None
             while chain.seq < head:
                 for seq in counting("Verifying", range(chain.seq + 1, head + 1), head - chain.seq):
                     _check_next(chain, head, digest)
@@ -57,6 +61,7 @@ def verify(location: str, since: str | None = None) -> Verified:
                 if chain.unexcused or not signers_match:
                     # A live site may have redacted an entry, or added a key, since HEAD was read.
                     head, digest = _head(fetch)
+        beyond = fetch(fmt.file_name(chain.seq + 1, fmt.ENVELOPE)) is not None
     if chain.unexcused:
         raise _dropped_body(chain)
     if not signers_match:
@@ -67,7 +72,9 @@ def verify(location: str, since: str | None = None) -> Verified:
         )
     if kept and not found:
         raise Invalid(f"No entry has the hash {kept_digest}: the record was cut short or rewritten since")
-    return Verified(chain.log, chain.seq, str(chain.digest), chain.signed_by_authors, chain.unread, found)
+    return Verified(
+        chain.log, chain.seq, str(chain.digest), chain.signed_by_authors, chain.unread, found, beyond
+    )
 
 
 def _head(fetch: Fetch) -> tuple[int, str]:
@@ -83,7 +90,8 @@ def _check_next(chain: Chain, head: int, head_digest: str) -> None:
     except Fault as fault:
         if chain.lacks_a_body_for_certain(head, head_digest):
             raise _dropped_body(chain) from None
-        raise Invalid(str(fault), chain.seq + 1) from None
+        also = f"; entry {min(chain.unexcused)} lacks its body too" if chain.unexcused else ""
+        raise Invalid(f"{fault}{also}", chain.seq + 1) from None
 
 
 def _dropped_body(chain: Chain) -> Invalid:

@@ -6,9 +6,10 @@ die() { echo "$*" >&2; exit 1; }
 folder=.; [[ $0 != */* ]] || folder=${0%/*}
 since=
 while (($#)); do
-  if [[ $1 != --since ]]; then folder=$1
-  elif shift && [[ ${1-} =~ [0-9a-f]{64} ]]; then since=${BASH_REMATCH[0]}
-  else die "--since takes the hash from an earlier HEAD."; fi
+  [[ $1 != --since ]] || set -- "--since=${2-}" "${@:3}"
+  if [[ $1 =~ ^--since=(.*[^0-9a-f])?([0-9a-f]{64}) ]]; then since=${BASH_REMATCH[2]}
+  elif [[ $1 == -* ]]; then die "usage: bash verify.sh [FOLDER] [--since HASH], with the hash as an earlier HEAD has it"
+  else folder=$1; fi
   shift
 done
 sum=(sha256sum); command -v sha256sum >/dev/null || sum=(shasum -a 256)
@@ -25,11 +26,12 @@ signer() { # FILE FIELD: the line for allowed_signers of the key that a key entr
   jq -r --arg field "$2" '.[$field] // empty | select(.principal | test("^[a-z0-9][a-z0-9._-]*$"))
     | "\(.principal) namespaces=\"fleetops-\(if .principal == "site" then "entry" else "decision" end)\" \(.public_key)"' "$1"
 }
-check_bodiless() { # Only a later entry can excuse a missing body, so these are judged last.
-  local each first=
+unexcused() { # Only a later entry can excuse a missing body, so these are judged last.
+  first=''
   for each in $bodiless; do [[ $redacted == *" $each "* || ${first:-$each} -lt $each ]] || first=$each; done
-  [[ -z $first ]] || die "Entry $first is bad: its body is missing, and is neither withheld nor redacted."
+  [[ -n $first ]]
 }
+check_bodiless() { ! unexcused || die "Entry $first is bad: its body is missing, and is neither withheld nor redacted."; }
 bad() { # If the other envelopes still lead to the head, an earlier missing body may be the first fault.
   for ((i = seq; i <= last && ${#bodiless}; i++)); do
     printf -v n %06d.json $i
@@ -37,6 +39,7 @@ bad() { # If the other envelopes still lead to the head, an earlier missing body
     previous=$(hash "$n") redacted+="$redacts "
   done
   [[ $previous != "$head" ]] || check_bodiless
+  unexcused && die "Entry $seq is bad: $1; entry $first lacks its body too."
   die "Entry $seq is bad: $1."
 }
 
@@ -58,6 +61,7 @@ for ((seq = 1; seq <= last; seq++)); do
   [[ $redacts == null ]] || [[ $redacts =~ ^[1-9][0-9]*$ && $redacts -lt $seq && $key_entries != *" $redacts "* ]] ||
     bad "it redacts an entry that cannot be redacted"
   [[ $kind != key ]] || [[ $withheld == false && -f $n.body.json ]] || bad "a key entry's body is withheld or missing"
+  [[ $author_sig != null || ! -e $n.body.json.sig ]] || bad "an author's signature lies beside it, and its envelope names none"
   if [[ -f $n.body.json ]]; then
     [[ $(hash "$n.body.json") == "$body" ]] || bad "its body does not match the hash in its envelope"
     if [[ $author_sig != null ]]; then
@@ -90,3 +94,4 @@ check_bodiless
   die "allowed_signers is missing, or does not list the keys that the record added."
 [[ -z $since || -n $found ]] || die "No entry has the hash $since: the record was cut short or rewritten since."
 echo "All $last entries verify. Keep this head: $last $head"
+[[ ! -e $(printf %06d.json $seq) ]] || echo "There are entries beyond HEAD, which were not checked."

@@ -13,7 +13,7 @@ class Filters(forms.Form):
 
     q = forms.CharField(required=False, max_length=200)
     fleet = forms.CharField(required=False, max_length=64)
-    kind = forms.ChoiceField(required=False, choices=KINDS)
+    kind = forms.CharField(required=False, max_length=32)
     author = forms.CharField(required=False, max_length=64)
     about = forms.IntegerField(required=False, min_value=1, max_value=MAX_SEQ)
     before = forms.IntegerField(required=False, min_value=1, max_value=MAX_SEQ)

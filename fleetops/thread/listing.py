@@ -48,7 +48,7 @@ def matching(reader: Reader, query: Query) -> QuerySet[Body]:
     if query.kind:
         rows = rows.filter(kind=query.kind)
     if query.author:
-        rows = rows.filter(author=query.author.lower())
+        rows = rows.filter(author=query.author.lower().removeprefix("the "))
     for term in searchable(query.q).replace('"', " ").split():
         rows = rows.filter(words__contains=term)
     if query.about:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from html import escape
 
+from django.utils.html import format_html
 from django.utils.safestring import SafeString, mark_safe
 from markdown_it import MarkdownIt
 from markdown_it.token import Token
@@ -30,6 +31,9 @@ PLAIN, WITH_TABLES = (
 
 def to_html(text: str, entry_link: Callable[[int], str]) -> SafeString:
     tokens = _parse(text, MAX_CELLS)
+    if any(token.level >= PLAIN.options["maxNesting"] - 1 for token in tokens):
+        # The parser drops what lies deeper.
+        return format_html('<pre tabindex="0">{}</pre>', text)
     for token in tokens:
         if token.type in ("heading_open", "heading_close"):
             # The page has its own h1, and no heading may skip a level.

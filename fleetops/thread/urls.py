@@ -37,4 +37,5 @@ urlpatterns = [
     re_path(rf"^api/{FLEET}/$", endpoint(api.fleet)),
     re_path(rf"^api/{FLEET}/drafts/$", endpoint(post=api_writing.draft, post_status=200)),
     re_path(rf"^api/{FLEET}/decisions/$", endpoint(post=api_writing.decide)),
+    re_path(r"^api/.+/$", endpoint(api.unknown, api.unknown)),
 ]

@@ -29,7 +29,7 @@ def summary(entry: Shown) -> str:
     if entry.redacted_by:
         return f"Entry {entry.redacted_by} deleted its text, and says why."
     if not body:
-        return "It belongs to a private fleet. Only its time and kind are public."
+        return "It was written for a fleet while that was private, and has not been released."
     if entry.kind == Kind.KEY:
         return str((body["adds"] or body["retires"])["fingerprint"])
     if entry.kind == Kind.CONFIGURATION and not body["text"]:
@@ -86,7 +86,7 @@ def _decision(body: Body, fleet: str) -> str:
 
 
 def _configuration(body: Body, fleet: str) -> str:
-    if body["changed"]:
+    if body["changed"] and body["changed"] != ["model"]:
         return f"{fleet} changes its {', '.join(SETTINGS.get(field, field) for field in body['changed'])}"
     return f"{fleet} serves {body['model'] or 'a model that runs elsewhere'}"
 

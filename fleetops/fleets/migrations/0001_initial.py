@@ -28,9 +28,15 @@ class Migration(migrations.Migration):
                 ("name", models.CharField(max_length=64)),
                 ("slots", models.PositiveIntegerField(default=8)),
                 ("model", models.TextField(blank=True)),
-                ("revision", models.CharField(blank=True, max_length=64)),
+                ("revision", models.TextField(blank=True)),
                 ("urls", models.JSONField(blank=True, default=list)),
                 ("upstream_model", models.TextField(blank=True)),
+                (
+                    "model_name",
+                    models.TextField(
+                        blank=True, help_text="What servers that run elsewhere are said to serve."
+                    ),
+                ),
                 ("device", models.TextField(blank=True)),
                 (
                     "gpus",

@@ -68,6 +68,10 @@ def fleet(request: HttpRequest, actor: Actor, name: str) -> Document:
     return _standing(found[0])
 
 
+def unknown(request: HttpRequest, actor: Actor) -> Document:
+    raise Http404("There is nothing at this address. /api/ lists what there is.")
+
+
 def no_such_fleet(name: str) -> Http404:
     return Http404(f"There is no fleet {name!r}, or it is private and needs an API key.")
 

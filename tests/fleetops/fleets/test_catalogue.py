@@ -42,12 +42,15 @@ def test_a_bad_fleet_is_refused_and_logs_nothing(admin, fleet, name, options, ca
 def test_each_change_is_a_configuration_that_later_decisions_cite(admin, fleet):
     first = fleet.configuration
     entry = configure(
-        admin, fleet, Choices(slots=32, device="H100", gpus=2, contact="ops@example.org"), "Bigger"
+        admin,
+        fleet,
+        Choices(slots=32, revision="v2", device="H100", gpus=2, contact="ops@example.org"),
+        "Bigger",
     )
     assert (
         entry.content.items() >= {"slots": 32, "device": "H100", "gpus": 2, "replaces": first.digest}.items()
     )
-    assert entry.content["changed"] == ["device", "gpus", "slots", "contact"]
+    assert entry.content["changed"] == ["revision", "device", "gpus", "slots", "contact"]
     assert decide(admin, fleet, ONE).entry.content["cites"] == [entry.seq]
     with pytest.raises(Refusal, match="changes nothing"):
         configure(admin, fleet, Choices(slots=32))

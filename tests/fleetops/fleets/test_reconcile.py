@@ -79,6 +79,16 @@ def test_the_configuration_follows_the_device_that_replicas_report(launched, unt
     ]
 
 
+def test_an_outside_servers_model_is_logged_once_without_its_path(admin, stand_in, until, redis):
+    fleet = add_fleet(
+        admin, "chat", Proposal(1, "Why"), urls=[stand_in(models=["/srv/secret/llama.gguf"]).url]
+    )
+    until(lambda: states(fleet) == ["ready"])
+    reconcile(redis)
+    configurations = Entry.objects.filter(body__kind=Kind.CONFIGURATION).order_by("seq")
+    assert [entry.content["model"] for entry in configurations] == [None, "llama.gguf"]
+
+
 def test_new_slots_replace_the_replicas_without_dropping_below_the_decision(launched, redis, until, admin):
     fleet = launched(2)
     until(lambda: states(fleet) == ["ready"] * 2)

@@ -126,6 +126,10 @@ DAMAGE = {
         lambda r: (r.log.file(2, BODY).unlink(), change_a_byte(r.log.file(9, BODY))),
     ),
     "a dropped author's signature": (SIGNED, lambda r: r.log.file(SIGNED, AUTHOR_SIGNATURE).unlink()),
+    "a planted author's signature": (
+        3,
+        lambda r: r.log.file(3, AUTHOR_SIGNATURE).write_bytes(r.author_key.sign(b"x")),
+    ),
     "a planted withheld body": (WITHHELD, lambda r: r.log.file(WITHHELD, BODY).write_text("{}")),
     "a redaction beyond the head": (REDACTED, lambda r: r.log.cut_to(11)),
     "a foreign key": (LAST + 1, lambda r: r.log.append(r.strangers_key)),
@@ -158,6 +162,12 @@ def test_both_name_the_first_bad_entry(record, damage):
     both_say(f"Entry {seq} is bad", record.folder)
 
 
+def test_where_a_lost_entry_may_have_been_the_redaction_both_name_both(record):
+    record.log.file(3, BODY).unlink()
+    record.log.file(9, ENVELOPE).unlink()
+    both_say("Entry 9 is bad.*entry 3 lacks its body too", record.folder)
+
+
 def test_both_catch_swapped_signers_and_never_trust_them(record):
     with (record.folder / "log/allowed_signers").open("a") as handed:
         print(signer_line("site", public_key_of(record.strangers_key).line), file=handed)
@@ -169,6 +179,8 @@ def test_both_catch_swapped_signers_and_never_trust_them(record):
 def test_only_an_earlier_head_shows_a_truncation_or_a_rewrite(record):
     record.log.cut_to(LAST - 1)
     both_say(f"All {LAST - 1} entries", record.folder)
+    assert verify(str(record.folder)).beyond_head
+    assert "beyond HEAD" in by_script(record.folder)
     both_say("No entry has the hash", record.folder, since=record.head + " ")
     assert "cut short" in by_command(record.folder, f"{LAST} {record.head}")
     record.log.append(record.key)

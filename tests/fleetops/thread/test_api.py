@@ -53,6 +53,12 @@ def test_the_record_reads_as_json(client, admin, fleet, settings):
     ) == (1, 23, 23)
 
 
+@pytest.mark.parametrize("path", ["/api/entries/9/", "/api/fleets/none/", "/api/none/"])
+def test_what_is_not_there_is_a_404_in_json(client, fleet, path):
+    response = client.get(path)
+    assert (response.status_code, list(response.json())) == (404, ["error"])
+
+
 def test_a_key_writes_with_its_own_scopes_and_a_login_does_not(client, admin, fleet):
     replying, deciding = (create_key(admin, admin, [scope]) for scope in (Scope.REPLY, Scope.DECIDE))
     client.force_login(admin)

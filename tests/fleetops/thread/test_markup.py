@@ -57,6 +57,10 @@ def test_a_short_text_cannot_become_a_huge_page(text):
     assert len(html(text)) < 5 * len(text)
 
 
+def test_text_nested_too_deeply_is_still_shown():
+    assert "deep" in html(">" * 100 + "deep")
+
+
 def test_an_excerpt_is_plain_and_says_that_it_is_cut():
     assert excerpt("# A\n\n**b** [c](https://example.org)\nd") == "A b c d"
     assert excerpt("word " * 1000).endswith("word…")

@@ -134,6 +134,7 @@ def test_routine_and_withheld_entries_bury_nothing_and_stay_in_reach(client, adm
         ("q=GRÖSSE+100%25", [6]),
         ("q=begin&fleet=chat", [3]),
         ("q=b_gin", []),
+        ("author=the+site", [1]),
         ("about=4", [5]),
         ("q=&fleet=&kind=&author=&before=3", [2, 1]),
     ],
@@ -197,7 +198,7 @@ def test_what_is_not_there_is_a_404(client, fleet, path):
     assert client.get(path).status_code == 404
 
 
-@pytest.mark.parametrize("query", ["before=x", "before=" + "9" * 30, "kind=none", "q=%00"])
+@pytest.mark.parametrize("query", ["before=x", "before=" + "9" * 30, "kind=" + "x" * 99, "q=%00"])
 def test_a_bad_filter_is_named(client, fleet, query):
     for path in ("/", "/api/entries/"):
         response = client.get(f"{path}?{query}")

@@ -108,10 +108,11 @@ def _add_choices(parser: ArgumentParser) -> None:
         action=BooleanOptionalAction,
         help="take only decisions that their authors have signed",
     )
-    parser.add_argument(
-        "--device", metavar="NAME", help="what the servers of a --url fleet run on, published"
-    )
-    parser.add_argument("--gpus", type=int, metavar="N", help="how many GPUs each of those servers has")
+    described = parser.add_argument_group("what the servers of a --url fleet are; only published")
+    described.add_argument("--model-name", metavar="NAME", help="default: the name that they serve")
+    described.add_argument("--revision", metavar="TEXT")
+    described.add_argument("--device", metavar="NAME")
+    described.add_argument("--gpus", type=int, metavar="N", help="for each")
 
 
 def _choices_in(options: dict[str, Any]) -> Choices:

@@ -30,6 +30,8 @@ class Command(base.Command):
             f"Signed by their authors too: {found.signed_by_authors}. "
             f"Withheld or redacted: {found.without_body}."
         )
+        if found.beyond_head:
+            self.stdout.write("There are entries beyond HEAD, which were not checked.")
         if found.since:
             self.stdout.write(
                 f"The head that you kept is entry {found.since}, and nothing before it has changed."
