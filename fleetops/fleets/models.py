@@ -101,9 +101,12 @@ class Decision(models.Model):
     """The size that an entry decided, kept apart so that it stays in force whatever happens to the body."""
 
     entry = models.OneToOneField(Entry, models.PROTECT, primary_key=True)
-    fleet = models.ForeignKey(Fleet, models.PROTECT, related_name="decisions")
+    fleet = models.ForeignKey(Fleet, models.PROTECT, related_name="decisions", db_index=False)
     floor = models.PositiveIntegerField()
     ceiling = models.PositiveIntegerField()
+
+    class Meta:
+        indexes = [models.Index(fields=["fleet", "entry"], name="decision_by_fleet")]
 
     def __str__(self) -> str:
         return f"decision {self.entry_id}"

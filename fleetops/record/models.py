@@ -90,12 +90,14 @@ class Body(models.Model):
         # Every list is a walk backwards along one of these, so its cost does not grow with the record.
         indexes = [
             models.Index(fields=["entry"], condition=models.Q(routine=False), name="body_written"),
+            models.Index(fields=["entry"], condition=models.Q(routine=True), name="body_routine"),
             models.Index(
                 fields=["fleet_name", "entry"],
                 condition=models.Q(routine=False),
                 name="body_written_by_fleet",
             ),
             models.Index(fields=["fleet_name", "entry"], name="body_by_fleet"),
+            models.Index(fields=["fleet_name"], condition=models.Q(public=True), name="body_public_by_fleet"),
             models.Index(fields=["fleet_id", "kind"], name="body_by_fleet_and_kind"),
             models.Index(fields=["kind", "entry"], name="body_by_kind"),
             models.Index(fields=["author", "entry"], name="body_by_author"),

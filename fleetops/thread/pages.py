@@ -51,7 +51,7 @@ def fleet_names(reader: Reader) -> list[str]:
     """Those with a page: one that has gone private keeps the entries that were public."""
     names = set(Fleet.objects.known_to(reader).values_list("name", flat=True))
     others = set(Fleet.objects.values_list("name", flat=True)) - names
-    return sorted(names | {name for name in others if fleet_is_known(reader, name)})
+    return sorted(names | {name for name in others if fleet_is_known(Reader(), name)})
 
 
 def entry_context(reader: Reader, entry: Shown) -> dict[str, Any]:

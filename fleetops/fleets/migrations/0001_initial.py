@@ -81,6 +81,7 @@ class Migration(migrations.Migration):
                 (
                     "fleet",
                     models.ForeignKey(
+                        db_index=False,
                         on_delete=django.db.models.deletion.PROTECT,
                         related_name="decisions",
                         to="fleets.fleet",
@@ -169,6 +170,10 @@ class Migration(migrations.Migration):
             constraint=models.UniqueConstraint(
                 condition=models.Q(("removed_at", None)), fields=("name",), name="one_live_name"
             ),
+        ),
+        migrations.AddIndex(
+            model_name="decision",
+            index=models.Index(fields=["fleet", "entry"], name="decision_by_fleet"),
         ),
         migrations.AddIndex(
             model_name="sample",

@@ -135,6 +135,10 @@ class Migration(migrations.Migration):
         ),
         migrations.AddIndex(
             model_name="body",
+            index=models.Index(condition=models.Q(("routine", True)), fields=["entry"], name="body_routine"),
+        ),
+        migrations.AddIndex(
+            model_name="body",
             index=models.Index(
                 condition=models.Q(("routine", False)),
                 fields=["fleet_name", "entry"],
@@ -144,6 +148,12 @@ class Migration(migrations.Migration):
         migrations.AddIndex(
             model_name="body",
             index=models.Index(fields=["fleet_name", "entry"], name="body_by_fleet"),
+        ),
+        migrations.AddIndex(
+            model_name="body",
+            index=models.Index(
+                condition=models.Q(("public", True)), fields=["fleet_name"], name="body_public_by_fleet"
+            ),
         ),
         migrations.AddIndex(
             model_name="body",
