@@ -17,6 +17,7 @@ from fleetops.fleets.decisions import Proposal, Sign
 from fleetops.fleets.models import Decision
 from fleetops.record.own_key import OwnKey
 from fleetops.record.text import MAX_TEXT_BYTES
+from fleetops.thread import wording
 from fleetops.thread.links import Links
 
 DURATION = re.compile(r"([0-9]{1,9}(?:\.[0-9]+)?) ?(ms|s|m|h|d)")
@@ -130,5 +131,5 @@ def describe(decision: Decision) -> str:
 
 
 def describe_size(seq: int, fleet_name: str, replicas: int, site: str) -> str:
-    size = f"{replicas} replica{'' if replicas == 1 else 's'}"
+    size = wording.replicas({"floor": replicas, "ceiling": replicas})
     return f"Entry {seq} fixes {fleet_name} at {size}: {Links(site).entry(seq)}"

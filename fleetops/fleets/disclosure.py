@@ -1,6 +1,6 @@
 """Changing what is public: a redaction deletes a body, and a release publishes withheld ones."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from django.db.models import QuerySet
 
@@ -10,10 +10,23 @@ from fleetops.errors import Refusal
 from fleetops.fleets.models import Fleet
 from fleetops.record import log
 from fleetops.record.models import Body, Kind
-from fleetops.record.reading import Reader
+from fleetops.record.reading import Reader, Shown
 from fleetops.record.text import checked_text
 
 MAX_RELEASED = 1000
+
+
+def obstacle_to_redacting(entry: Shown) -> str | None:
+    if entry.redacted_by:
+        return f"Entry {entry.seq} is already redacted, by entry {entry.redacted_by}."
+    if entry.kind == Kind.KEY:
+        return "A key entry cannot be redacted, since signatures are checked against it. Retire the key."
+    if Fleet.objects.live().filter(configuration=entry.seq).exists():
+        return (
+            f"Entry {entry.seq} is the configuration in force, and the next would say the same again. "
+            "Change it first, with `fleet set`."
+        )
+    return None
 
 
 def draft_redaction(actor: Actor, seq: int, why: str, salt: str = "") -> log.Draft:
@@ -22,17 +35,8 @@ def draft_redaction(actor: Actor, seq: int, why: str, salt: str = "") -> log.Dra
     target = Reader.of(actor).entry(seq)
     if target is None:
         raise Refusal(f"There is no entry {seq}. The thread shows each entry's number.")
-    if target.redacted_by:
-        raise Refusal(f"Entry {seq} is already redacted, by entry {target.redacted_by}.")
-    if target.kind == Kind.KEY:
-        raise Refusal(
-            "A key entry cannot be redacted, since signatures are checked against it. Retire the key."
-        )
-    if Fleet.objects.live().filter(configuration=seq).exists():
-        raise Refusal(
-            f"Entry {seq} is the configuration in force, and the next would say the same again. "
-            "Change it first, with `fleet set`."
-        )
+    if obstacle := obstacle_to_redacting(target):
+        raise Refusal(obstacle)
     # A size and a release stay in effect, so the record goes on stating them. A withheld entry tells nothing.
     kept = target.body if target.public else {}
     content = log.compose(
@@ -50,23 +54,26 @@ def withheld(fleet_id: str) -> QuerySet[Body]:
     return Body.objects.filter(fleet_id=fleet_id, public=False, redacted_by=None).order_by("entry_id")
 
 
-def draft_release(
-    actor: Actor, fleet: Mapping[str, str], seqs: Sequence[int], why: str, salt: str = ""
-) -> log.Draft:
+def draft_release(actor: Actor, fleet: Fleet, seqs: Sequence[int], why: str, salt: str = "") -> log.Draft:
     """With no `seqs`, releases the fleet's oldest withheld entries, as many as one release holds."""
-    require(actor, Scope.DECIDE, fleet["id"])
+    require(actor, Scope.DECIDE, fleet.id)
     if len(seqs) > MAX_RELEASED:
         raise Refusal(f"One release names at most {MAX_RELEASED} entries.")
-    candidates = withheld(fleet["id"]).values_list("entry_id", flat=True)
+    candidates = withheld(fleet.id).values_list("entry_id", flat=True)
     for seq in seqs:
         if not candidates.filter(entry__seq=seq).exists():
-            raise Refusal(f"Entry {seq} is not a withheld entry of {fleet['name']}.")
+            raise Refusal(f"Entry {seq} is not a withheld entry of {fleet}.")
     released = sorted(set(seqs)) or list(candidates[:MAX_RELEASED])
     if not released:
-        raise Refusal(f"No entry of {fleet['name']} is withheld.")
+        raise Refusal(f"No entry of {fleet} is withheld.")
     text = checked_text(why, "The reason")
     return log.Draft(
         log.compose(
-            Kind.RELEASE, {"releases": released}, author=author_of(actor), fleet=fleet, text=text, salt=salt
+            Kind.RELEASE,
+            {"releases": released},
+            author=author_of(actor),
+            fleet=fleet.reference,
+            text=text,
+            salt=salt,
         )
     )

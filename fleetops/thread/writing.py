@@ -85,7 +85,7 @@ def release(request: HttpRequest, name: str) -> HttpResponse:
         form,
         context,
         lambda salt: disclosure.draft_release(
-            request.user, fleet.reference, form.cleaned_data["entries"], form.cleaned_data["why"], salt
+            request.user, fleet, form.cleaned_data["entries"], form.cleaned_data["why"], salt
         ),
     )
 

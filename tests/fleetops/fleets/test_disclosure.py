@@ -47,8 +47,8 @@ def test_what_cannot_be_redacted(admin, fleet, seq, cause):
 def test_a_release_publishes_the_entries_that_it_names_and_no_others(admin, make_fleet, tmp_path):
     private, other = make_fleet("private", level="private"), make_fleet("other", level="private")
     with pytest.raises(Refusal, match="not a withheld entry of private"):
-        draft_release(admin, private.reference, [other.configuration_id], "Why")
-    log.append(draft_release(admin, private.reference, [3], "Why"))
+        draft_release(admin, private, [other.configuration_id], "Why")
+    log.append(draft_release(admin, private, [3], "Why"))
     assert [seq for seq in range(1, 7) if read_file(Reader(), f"{seq:06}.body.json")] == [1, 3, 6]
-    assert log.append(draft_release(admin, private.reference, [], "The rest")).content["releases"] == [2]
+    assert log.append(draft_release(admin, private, [], "The rest")).content["releases"] == [2]
     assert verify_stored(tmp_path).without_body == 2

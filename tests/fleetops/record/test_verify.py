@@ -31,7 +31,7 @@ def record(admin, fleet, make_fleet, register_key, home, tmp_path):
     private = make_fleet("private", level="private")
     signers.retire_signer(admin, author_key.fingerprint())
     signers.rotate_site_key(admin)
-    log.append(draft_release(admin, private.reference, [RELEASED], "Why"))
+    log.append(draft_release(admin, private, [RELEASED], "Why"))
     log.append(draft_redaction(admin, REDACTED, "Why"))
     decide(admin, fleet, Proposal(2, "The last"))
     head = export(folder := tmp_path / "an export").head

@@ -75,7 +75,7 @@ def test_an_export_kept_up_to_date_equals_a_fresh_one(admin, make_fleet, tmp_pat
         ),
     ] * 4 + [
         lambda fleet: log.append(draft_redaction(admin, fleets[0].decision_in_force().entry_id, "Why")),
-        lambda fleet: log.append(draft_release(admin, fleets[1].reference, [], "Why")),
+        lambda fleet: log.append(draft_release(admin, fleets[1], [], "Why")),
         lambda fleet: rotate_site_key(admin),
     ]
     chance.shuffle(steps)

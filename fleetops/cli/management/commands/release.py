@@ -32,9 +32,7 @@ class Command(base.SiteCommand):
             raise Refusal(f"There is no fleet {options['fleet']!r}. See `fleet list`.")
         while True:
             with log.appending():
-                entry = log.append(
-                    draft_release(actor, fleet.reference, options["entry"] or [], options["why"])
-                )
+                entry = log.append(draft_release(actor, fleet, options["entry"] or [], options["why"]))
             self.write_entry(entry)
             if not (options["all"] and withheld(fleet.id).exists()):
                 return
