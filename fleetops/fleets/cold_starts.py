@@ -12,7 +12,7 @@ def publish_first_cold_start(fleet: Fleet) -> None:
     entries = Body.objects.filter(kind=Kind.COLD_START, fleet_id=fleet.id)
     if entries.exists() or fleet.replicas.live().filter(state=State.STARTING).exists():
         return
-    started = fleet.replicas.exclude(cold_start_s=None).order_by("ordered_at")[:MAX_POINTS]
+    started = fleet.replicas.exclude(cold_start_s=None).order_by("ordered_at")
     seconds = [round(replica.cold_start_s or 0, 2) for replica in started]
     if not seconds:
         return
@@ -23,9 +23,16 @@ def publish_first_cold_start(fleet: Fleet) -> None:
         Figure("Completed", len(seconds), "starts", "measured"),
         Figure("Failed", failed, "starts", "measured"),
     ]
-    numbers = [str(number) for number in range(1, len(seconds) + 1)]
+    charted = seconds[:MAX_POINTS]
+    numbers = [str(number) for number in range(1, len(charted) + 1)]
     chart = Chart(
-        "Each cold start", "s", "measured", "Start", numbers, [Series("Cold start", seconds)], "bars"
+        "Each cold start" if charted == seconds else f"The first {MAX_POINTS} cold starts",
+        "s",
+        "measured",
+        "Start",
+        numbers,
+        [Series("Cold start", charted)],
+        "bars",
     )
     text = "From the order to the first real answer, with the model's files already on disk."
     with log.appending():

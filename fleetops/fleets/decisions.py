@@ -68,6 +68,8 @@ def decide(
     sign: Sign | None = None,
 ) -> Decision:
     """`replacing` is the decision that the author saw; by default, the one in force as this is called."""
+    # Before drafting, whose refusals tell of the fleet, and before anyone is asked for a passphrase.
+    require(actor, Scope.DECIDE, fleet.id)
     fleet.refresh_from_db()
     return log_decision(actor, fleet, signed(draft_decision(actor, fleet, proposal, replacing), sign))
 

@@ -99,6 +99,8 @@ def test_a_fleet_can_require_its_authors_own_keys(admin, fleet, register_key):
 def test_a_grant_on_another_fleet_decides_nothing(fleet, make_fleet, make_user):
     with pytest.raises(Denied):
         decide(make_user("maria", Scope.DECIDE, make_fleet("other")), fleet, Proposal(1, "Why"))
+    with pytest.raises(Denied):
+        decide(make_user("client", Scope.INFER), fleet, Proposal(9, "More than its URLs"))
 
 
 def test_an_entry_is_not_kept_without_the_change_that_it_records(admin, fleet, monkeypatch):
