@@ -15,12 +15,20 @@ class State(StrEnum):
     STOPPED = "stopped"
 
 
+class Task(StrEnum):
+    GENERATE = "generate"
+    EMBED = "embed"
+    CLASSIFY = "classify"
+
+
 class StartOrder(BaseModel):
     """Launch the built-in engine on `model`, or watch the server that already runs at `url`."""
 
     replica_id: str
     fleet_name: str
     slots: int
+    fleet_id: str = ""
+    task: Task = Task.GENERATE
     model: ModelSource | None = None
     url: str = ""
     upstream_model: str = ""
@@ -44,6 +52,11 @@ class Launch(BaseModel):
     ordinal: int
 
 
+class Ejection(BaseModel):
+    at: float
+    reason: str
+
+
 class Report(BaseModel):
     state: State = State.STARTING
     reason: str = ""
@@ -52,3 +65,5 @@ class Report(BaseModel):
     model: str = ""
     device: str = ""
     first_answer_at: float | None = None
+    # The latest few: one may be over before the control loop has looked.
+    ejections: list[Ejection] = []

@@ -67,6 +67,12 @@ class ApiKey(models.Model):
     fleet_id = models.CharField(max_length=FLEET_ID_LENGTH, blank=True, help_text="Empty for every fleet.")
     created_at = models.DateTimeField(auto_now_add=True)
     revoked_at = models.DateTimeField(null=True, blank=True)
+    # Each is empty for no limit.
+    max_concurrent = models.PositiveBigIntegerField(null=True, blank=True)
+    requests_per_minute = models.PositiveBigIntegerField(null=True, blank=True)
+    tokens_per_minute = models.PositiveBigIntegerField(null=True, blank=True)
+
+    LIMITS = ("max_concurrent", "requests_per_minute", "tokens_per_minute")
 
     def __str__(self) -> str:
         return self.id

@@ -43,8 +43,10 @@ def reach(actor: Actor, scope: str) -> Reach:
         return Reach()
     if actor.is_superuser:
         return Reach(everywhere=True)
-    grants = actor.grants.filter(scope=scope).exclude(expires_at__lte=timezone.now())
-    fleet_ids = frozenset(grants.values_list("fleet_id", flat=True))
+    # Filtered here, so that grants which were fetched for many keys at once cost no query.
+    now = timezone.now()
+    grants = (grant for grant in actor.grants.all() if not grant.expires_at or grant.expires_at > now)
+    fleet_ids = frozenset(grant.fleet_id for grant in grants if grant.scope == scope)
     return Reach(everywhere="" in fleet_ids, fleet_ids=fleet_ids)
 
 

@@ -9,13 +9,14 @@ from django.shortcuts import redirect
 
 from fleetops.access.models import ApiKey, Grant, User
 from fleetops.access.permissions import ADMINISTER, reach, require
-from fleetops.fleets.models import Decision, Fleet, Replica
+from fleetops.fleets.models import Decision, Ejection, Fleet, Replica
 
 COLUMNS: dict[type[Model], tuple[str, ...]] = {
     User: ("username", "responsible", "is_superuser", "is_active", "last_login"),
     Grant: ("user", "scope", "fleet_id", "expires_at"),
-    ApiKey: ("id", "user", "scopes", "fleet_id", "created_at", "revoked_at"),
+    ApiKey: ("id", "user", "scopes", "fleet_id", "created_at", "revoked_at", *ApiKey.LIMITS),
     Fleet: ("name", "id", "model", "revision", "urls", "slots", "level", "removed_at"),
+    Ejection: ("replica", "fleet", "at", "reason"),
     Decision: ("entry", "fleet", "floor", "ceiling"),
     Replica: ("id", "fleet", "state", "reason", "cold_start_s", "ordered_at", "stopped_at"),
 }

@@ -10,8 +10,10 @@ from fleetops.errors import Refusal
 from fleetops.fleets.configuration import Choices, expect_local_device, log_configuration
 from fleetops.fleets.decisions import Proposal, Sign, decide, draft_decision, log_decision, signed
 from fleetops.fleets.models import NAME_PATTERN, Decision, Fleet
+from fleetops.fleets.upstream_keys import keys_by_url
 from fleetops.record import log
 from fleetops.record.text import checked_line
+from serving.orders import Task
 from serving.weights import obtain
 
 
@@ -29,6 +31,8 @@ def add_fleet(
     model: str = "",
     urls: Sequence[str] = (),
     upstream_model: str = "",
+    upstream_keys: Sequence[str] = (),
+    task: Task = Task.GENERATE,
     choices: Choices | None = None,
     sign: Sign | None = None,
 ) -> Fleet:
@@ -37,7 +41,10 @@ def add_fleet(
     _check_name(name)
     if upstream_model and not urls:
         raise Refusal("--upstream-model names the model on another server, so it goes with --url.")
-    fleet = Fleet(name=name, urls=_checked_urls(urls), contact=author.username)
+    if task != Task.GENERATE and not urls:
+        raise Refusal(f"The built-in engine only generates. For --task {task}, front a server with --url.")
+    fleet = Fleet(name=name, urls=_checked_urls(urls), task=task.value, contact=author.username)
+    fleet.upstream_keys = keys_by_url(fleet, upstream_keys)
     fleet.upstream_model = upstream_model and checked_line(upstream_model, "The upstream model", 1000)
     (choices or Choices()).apply_to(fleet)
     if fleet.own_key_required and not sign:

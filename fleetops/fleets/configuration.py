@@ -8,7 +8,7 @@ from typing import Any
 from fleetops.access.models import User
 from fleetops.access.permissions import ADMINISTER, require
 from fleetops.errors import Refusal
-from fleetops.fleets.models import Fleet
+from fleetops.fleets.models import DAY_S, Fleet
 from fleetops.record import log
 from fleetops.record.models import Entry, Kind
 from fleetops.record.text import checked_line, checked_text
@@ -17,6 +17,13 @@ from serving.orders import State
 MAX_SLOTS = 4096
 MAX_GPUS = 1024
 MAX_LABEL_LENGTH = 200
+RANGES = {
+    "queue_limit": ("--queue-limit", 0, 100_000),
+    "max_wait_s": ("--max-wait", 0.1, 3600),
+    "stall_s": ("--stall", 1, 3600),
+    "timeout_s": ("--timeout", 1, DAY_S),
+    "cycle_s": ("--cycle", 60, 31 * DAY_S),
+}
 CPU = "CPU"
 HUB_ID = re.compile(r"(?:\w[\w-]*/)?[^/\\]+")
 
@@ -33,12 +40,22 @@ class Choices:
     revision: str | None = None
     device: str | None = None
     gpus: int | None = None
+    policy: str | None = None
+    queue_limit: int | None = None
+    max_wait_s: float | None = None
+    stall_s: float | None = None
+    timeout_s: float | None = None
+    cycle_s: float | None = None
 
     def apply_to(self, fleet: Fleet) -> None:
         if self.slots is not None and not 1 <= self.slots <= MAX_SLOTS:
             raise Refusal(f"A replica has from 1 to {MAX_SLOTS} slots, not {self.slots}.")
         if self.gpus is not None and not 0 <= self.gpus <= MAX_GPUS:
             raise Refusal(f"A replica has from 0 to {MAX_GPUS} GPUs, not {self.gpus}.")
+        for name, (flag, least, most) in RANGES.items():
+            if (given := getattr(self, name)) is not None and not least <= given <= most:
+                unit = " s" if name.endswith("_s") else ""
+                raise Refusal(f"{flag} goes from {least:,} to {most:,}{unit}, not {given:,g}{unit}.")
         if not fleet.urls and {self.model_name, self.revision, self.device, self.gpus} != {None}:
             raise Refusal(
                 "--model-name, --revision, --device and --gpus describe servers given with --url. "
@@ -122,11 +139,18 @@ def _published(fleet: Fleet) -> dict[str, Any]:
         "model": name[:MAX_LABEL_LENGTH] or None,
         "revision": fleet.revision or None,
         "engine": "external" if fleet.urls else "built-in",
-        "task": "generate",
+        "task": fleet.task,
         "device": fleet.device or None,
         "gpus": fleet.gpus,
         "slots": fleet.slots,
         "contact": fleet.contact,
         "level": str(fleet.level),
         "own_key_required": fleet.own_key_required,
+        "policy": fleet.policy,
+        **{name: _plain(getattr(fleet, name)) for name in RANGES},
     }
+
+
+def _plain(number: float) -> float:
+    """120 whether it comes from a default or from the database."""
+    return int(number) if number == int(number) else number

@@ -11,11 +11,14 @@ from fleetops.record import log
 from fleetops.record.figures import Level
 from fleetops.record.models import Entry, Kind
 from fleetops.record.reading import Reader
-from serving.orders import State
+from serving.orders import State, Task
+from serving.router.rotation import Policy, Rules
 
 # The node that `up` runs.
 LOCAL_NODE = "local"
 DEFAULT_SLOTS = 8
+DEFAULT_RULES = Rules()
+DAY_S = 86400
 NAME_PATTERN = "[A-Za-z0-9][A-Za-z0-9._:-]{0,63}"
 
 
@@ -54,12 +57,20 @@ class Fleet(models.Model):
     revision = models.TextField(blank=True)
     urls = models.JSONField(default=list, blank=True)
     upstream_model = models.TextField(blank=True)
+    upstream_keys = models.JSONField(default=dict, blank=True, help_text="By URL. Never shown or published.")
+    task = models.CharField(max_length=16, default=Task.GENERATE.value)
     model_name = models.TextField(blank=True, help_text="What servers that run elsewhere are said to serve.")
     device = models.TextField(blank=True)
     gpus = models.PositiveIntegerField(null=True, blank=True, help_text="For each replica; empty if unknown.")
     contact = models.TextField(blank=True)
     level = models.CharField(max_length=16, choices=Level, default=Level.LESSONS)
     own_key_required = models.BooleanField(default=False)
+    policy = models.CharField(max_length=32, default=Policy.LEAST_LOAD.value)
+    queue_limit = models.PositiveIntegerField(default=DEFAULT_RULES.queue_limit)
+    max_wait_s = models.FloatField(default=DEFAULT_RULES.max_wait_s)
+    stall_s = models.FloatField(default=DEFAULT_RULES.stall_s)
+    timeout_s = models.FloatField(default=DEFAULT_RULES.timeout_s)
+    cycle_s = models.FloatField(default=DAY_S)
     configuration = models.ForeignKey(Entry, models.PROTECT, related_name="+")
     created_at = models.DateTimeField(default=timezone.now)
     removed_at = models.DateTimeField(null=True, blank=True)
@@ -160,8 +171,21 @@ class Replica(models.Model):
         self.save()
 
 
+class Ejection(models.Model):
+    fleet = models.ForeignKey(Fleet, models.PROTECT, related_name="ejections")
+    replica = models.ForeignKey(Replica, models.CASCADE, related_name="ejections")
+    at = models.DateTimeField()
+    reason = models.TextField()
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["replica", "at"], name="one_ejection")]
+
+    def __str__(self) -> str:
+        return f"{self.replica_id} at {self.at}"
+
+
 class Sample(models.Model):
-    """A few seconds of a fleet's work. Where there is no sample, nothing is known."""
+    """A few seconds of a fleet's work, with the fields of a Tally. Where there is none, nothing is known."""
 
     fleet = models.ForeignKey(Fleet, models.PROTECT, related_name="samples")
     started_at = models.DateTimeField()
@@ -171,9 +195,32 @@ class Sample(models.Model):
     queue_times = models.JSONField(
         help_text="Requests by the upper bound of their queue time, in milliseconds."
     )
+    first_tokens = models.JSONField(default=dict)
+    latencies = models.JSONField(default=dict)
+    errors = models.JSONField(default=dict)
+    faults = models.PositiveIntegerField(default=0)
+    prompt_tokens = models.PositiveBigIntegerField(default=0)
+    completion_tokens = models.PositiveBigIntegerField(default=0)
+    by_replica = models.JSONField(
+        default=dict, help_text="The same figures for each replica, less the zeros."
+    )
 
     class Meta:
         indexes = [models.Index(fields=["fleet", "ended_at"], name="sample_by_time")]
 
     def __str__(self) -> str:
         return f"{self.fleet} until {self.ended_at}"
+
+
+class Traffic(models.Model):
+    """Ten minutes of a fleet's arrivals, as a packed traffic.Block."""
+
+    fleet = models.ForeignKey(Fleet, models.PROTECT, related_name="traffic", db_index=False)
+    started_at = models.DateTimeField()
+    packed = models.BinaryField()
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["fleet", "started_at"], name="one_block")]
+
+    def __str__(self) -> str:
+        return f"{self.fleet} from {self.started_at}"

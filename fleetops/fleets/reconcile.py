@@ -1,18 +1,20 @@
 """Moves what runs toward what was decided, a step at a time. Any step may be repeated or lost."""
 
 from collections.abc import Mapping
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
 from django.utils import timezone
 from redis import Redis
 
 from fleetops.fleets.cold_starts import publish_first_cold_start
 from fleetops.fleets.configuration import note_what_runs
-from fleetops.fleets.models import LOCAL_NODE, Fleet, Replica
+from fleetops.fleets.models import LOCAL_NODE, Ejection, Fleet, Replica
 from fleetops.fleets.resizing import resize
+from fleetops.fleets.routing import rotation_of
+from fleetops.fleets.samples import KEPT_FOR
 from serving.node import reports
 from serving.node.tasks import order_start, order_stop
-from serving.orders import Report, StartOrder, State
+from serving.orders import Report, StartOrder, State, Task
 from serving.router import rotation
 from serving.weights import ModelSource
 
@@ -25,17 +27,21 @@ def reconcile(redis: Redis) -> None:
         live = {replica.id: replica for replica in Replica.objects.live().select_related("fleet")}
         for replica in live.values():
             _observe(replica, reported.get(replica.id))
+        _keep_ejections(live, reported)
         for replica_id, report in reported.items():
             if replica_id not in live and report.state != State.STOPPED:
                 order_stop(LOCAL_NODE, replica_id)
     with_replicas = Replica.objects.live().values("fleet_id")
-    for fleet in Fleet.objects.live() | Fleet.objects.filter(id__in=with_replicas):
+    fleets = Fleet.objects.live() | Fleet.objects.filter(id__in=with_replicas)
+    rotation.forget_all_but(redis, [fleet.id for fleet in fleets])
+    counts_are_whole = rotation.counts_are_whole(redis)
+    for fleet in fleets:
         resize(redis, fleet)
         replicas = list(fleet.replicas.live())
         # Before any stop order: a replica is idle for good only once it is out of rotation.
-        rotation.publish(redis, fleet.id, [_target(r) for r in replicas if r.state == State.READY])
+        rotation.publish(redis, fleet.id, rotation_of(fleet, replicas))
         if reported is not None:
-            _send_orders(redis, replicas, reported)
+            _send_orders(redis, replicas, reported, counts_are_whole)
         note_what_runs(fleet)
         publish_first_cold_start(fleet)
 
@@ -56,7 +62,8 @@ def _observe(replica: Replica, report: Report | None) -> None:
         report = Report(state=State.STOPPED, reason="Its node no longer runs it.", url=replica.url)
     # A node drains by itself only a replica that it has given up on.
     state = State.EJECTED if report.state == State.DRAINING else report.state
-    if (replica.state, replica.reason, replica.pid) == (state, report.reason, report.pid):
+    known = (replica.state, replica.reason, replica.pid, replica.served_model)
+    if known == (state, report.reason, report.pid, report.model):
         return
     replica.url, replica.pid = report.url, report.pid
     replica.served_model, replica.device = report.model, report.device
@@ -66,14 +73,30 @@ def _observe(replica: Replica, report: Report | None) -> None:
     replica.move_to(state, report.reason)
 
 
-def _send_orders(redis: Redis, replicas: list[Replica], reported: Mapping[str, Report]) -> None:
+def _keep_ejections(live: Mapping[str, Replica], reported: Mapping[str, Report]) -> None:
+    told = {
+        (replica_id, datetime.fromtimestamp(ejection.at, UTC)): ejection.reason
+        for replica_id in live.keys() & reported.keys()
+        for ejection in reported[replica_id].ejections
+        if ejection.at > (timezone.now() - KEPT_FOR).timestamp()
+    }
+    if told:
+        known = Ejection.objects.filter(replica__in=live, at__gte=min(at for _, at in told))
+        for replica_id, at in told.keys() - set(known.values_list("replica", "at")):
+            replica = live[replica_id]
+            replica.ejections.create(fleet_id=replica.fleet_id, at=at, reason=told[replica_id, at])
+
+
+def _send_orders(
+    redis: Redis, replicas: list[Replica], reported: Mapping[str, Report], counts_are_whole: bool
+) -> None:
     in_flight = rotation.in_flight(redis, [r.id for r in replicas if r.state == State.DRAINING])
     for replica in replicas:
         if replica.state == State.STARTING and replica.id not in reported:
             order_start(replica.node, _start_order(replica))
         elif replica.state == State.DRAINING:
             overdue = replica.left_at and timezone.now() > replica.left_at + DRAIN_DEADLINE
-            if overdue or not in_flight[replica.id]:
+            if overdue or (counts_are_whole and not in_flight[replica.id]):
                 order_stop(replica.node, replica.id)
 
 
@@ -83,11 +106,9 @@ def _start_order(replica: Replica) -> StartOrder:
         replica_id=replica.id,
         fleet_name=fleet.name,
         slots=replica.slots,
+        fleet_id=fleet.id,
+        task=Task(fleet.task),
         model=ModelSource(fleet.model, fleet.revision) if fleet.model else None,
         url=replica.url,
         upstream_model=fleet.upstream_model,
     )
-
-
-def _target(replica: Replica) -> rotation.Target:
-    return rotation.Target(replica.id, replica.url, replica.served_model, replica.slots)

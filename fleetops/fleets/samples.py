@@ -1,16 +1,22 @@
 """The routers' counts, stored every few seconds, and summed over a recent window."""
 
-from collections import Counter
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
+import msgspec
+from django.db import transaction
+from django.db.models import Q
 from django.utils import timezone
 from redis import Redis
 
+from fleetops.fleets import traffic
 from fleetops.fleets.models import Fleet, Sample
-from serving.router.meter import Reading, percentile_ms, take_reading
+from serving.router.meter import NO_REPLICA, Reading, Tally, percentile_ms, take_readings
 
 KEPT_FOR = timedelta(days=35)
+CYCLES_KEPT = 35
 # After a longer silence it is not known when the work happened, or how much of it Redis lost.
 LONGEST_SAMPLE = timedelta(minutes=1)
 
@@ -24,6 +30,11 @@ class Summary:
     utilization: float | None
     queue_p50_ms: int | None
     queue_p99_ms: int | None
+    first_token_p99_ms: int | None
+    latency_p99_ms: int | None
+    errors: dict[str, int]
+    prompt_tokens: int | None
+    completion_tokens: int | None
 
     @property
     def utilization_percent(self) -> float | None:
@@ -31,45 +42,70 @@ class Summary:
 
 
 def take_samples(redis: Redis) -> None:
-    for fleet in Fleet.objects.live():
-        now = timezone.now()
-        reading = take_reading(redis, fleet.id)
-        last = fleet.samples.order_by("ended_at").last()
-        started_at = last.ended_at if last else fleet.created_at
-        if now - started_at > LONGEST_SAMPLE:
-            started_at, reading = now, Reading(busy_slot_s=0, queue_times={})
-        fleet.samples.create(
-            started_at=started_at,
-            ended_at=now,
-            busy_slot_s=reading.busy_slot_s,
-            ready_slot_s=_ready_slot_s(fleet, started_at, now),
-            queue_times=reading.queue_times,
-        )
-    for fleet in Fleet.objects.all():
-        expired = timezone.now() - KEPT_FOR
-        fleet.samples.filter(ended_at__lt=expired).delete()
-        fleet.replicas.filter(stopped_at__lt=expired, cold_start_s=None).delete()
+    # The lock comes first, so that a database that is away costs no reading.
+    with transaction.atomic():
+        fleets, now = list(Fleet.objects.all()), timezone.now()
+        readings = take_readings(redis)
+        for fleet in fleets:
+            if fleet.removed_at is None:
+                _store_sample(fleet, readings, now)
+                traffic.store(fleet, readings)
+            _expire(fleet, now)
 
 
 def summarize(fleet: Fleet, window: timedelta) -> Summary:
-    samples: list[Sample] = list(fleet.samples.filter(ended_at__gt=timezone.now() - window))
-    queue_times: Counter[str] = sum((Counter(sample.queue_times) for sample in samples), Counter())
-    ready_slot_s = sum(sample.ready_slot_s for sample in samples)
-    busy_slot_s = sum(sample.busy_slot_s for sample in samples)
+    rows = list(fleet.samples.filter(ended_at__gt=timezone.now() - window).values(*Tally.__struct_fields__))
+    total = Tally()
+    for row in rows:
+        total.absorb(Tally(**row))
     return Summary(
         window_s=int(window.total_seconds()),
-        requests=queue_times.total() if samples else None,
+        requests=sum(total.queue_times.values()) if rows else None,
         # A draining replica's work is busy time with no ready time to match.
-        utilization=min(1, busy_slot_s / ready_slot_s) if ready_slot_s else None,
-        queue_p50_ms=percentile_ms(queue_times, 50),
-        queue_p99_ms=percentile_ms(queue_times, 99),
+        utilization=min(1, total.busy_slot_s / total.ready_slot_s) if total.ready_slot_s else None,
+        queue_p50_ms=percentile_ms(total.queue_times, 50),
+        queue_p99_ms=percentile_ms(total.queue_times, 99),
+        first_token_p99_ms=percentile_ms(total.first_tokens, 99),
+        latency_p99_ms=percentile_ms(total.latencies, 99),
+        errors=total.errors,
+        prompt_tokens=total.prompt_tokens if rows else None,
+        completion_tokens=total.completion_tokens if rows else None,
     )
 
 
-def _ready_slot_s(fleet: Fleet, start: datetime, end: datetime) -> float:
-    spells = fleet.replicas.exclude(left_at__lt=start).values_list("slots", "ready_at", "left_at")
-    return sum(
-        slots * max(0, (min(left_at or end, end) - max(ready_at, start)).total_seconds())
-        for slots, ready_at, left_at in spells
-        if ready_at
+def _store_sample(fleet: Fleet, readings: Sequence[Reading], now: datetime) -> None:
+    last = fleet.samples.order_by("ended_at").values_list("ended_at", flat=True).last()
+    started_at = last or fleet.created_at
+    if now - started_at > LONGEST_SAMPLE:
+        started_at, readings = now, []
+    tallies: defaultdict[str, Tally] = defaultdict(Tally)
+    for reading in readings:
+        if fleet.id in reading.fleets and reading.until > (now - LONGEST_SAMPLE).timestamp():
+            for replica_id, tally in reading.fleets[fleet.id].replicas.items():
+                tallies[replica_id].absorb(tally)
+    for replica in fleet.replicas.exclude(Q(left_at__lt=started_at) | Q(ready_at=None)):
+        assert replica.ready_at
+        spell = min(replica.left_at or now, now) - max(replica.ready_at, started_at)
+        tallies[replica.id].ready_slot_s = replica.slots * max(0, spell.total_seconds())
+    total = Tally()
+    for tally in tallies.values():
+        tally.busy_slot_s, tally.ready_slot_s = round(tally.busy_slot_s, 4), round(tally.ready_slot_s, 4)
+        total.absorb(tally)
+    tallies.pop(NO_REPLICA, None)
+    Sample.objects.create(
+        fleet=fleet,
+        started_at=started_at,
+        ended_at=now,
+        by_replica=msgspec.to_builtins(dict(tallies)),
+        **msgspec.structs.asdict(total),
     )
+
+
+def _expire(fleet: Fleet, now: datetime) -> None:
+    cycles = CYCLES_KEPT * timedelta(seconds=fleet.cycle_s)
+    # A short cycle, or a slip in setting it, deletes nothing early.
+    expired = now - max(KEPT_FOR, cycles)
+    fleet.samples.filter(ended_at__lt=expired).delete()
+    fleet.traffic.filter(started_at__lt=expired - timedelta(seconds=traffic.BLOCK_S)).delete()
+    fleet.ejections.filter(at__lt=expired).delete()
+    fleet.replicas.filter(stopped_at__lt=expired, cold_start_s=None).delete()

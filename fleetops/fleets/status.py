@@ -17,6 +17,8 @@ from serving.router import rotation
 
 WINDOWS = (timedelta(minutes=1), timedelta(minutes=15))
 FAILURES_SHOWN = 3
+EJECTIONS_SHOWN = 10
+EJECTIONS_SHOWN_FOR = timedelta(days=1)
 FAILURES_SHOWN_FOR = timedelta(hours=1)
 
 
@@ -47,12 +49,14 @@ class FleetStatus:
     ceiling: int
     decision: int
     slots: int
+    policy: str
     ready: int
     queued: int | None
     in_flight: int | None
     replicas: list[ReplicaStatus]
     recent: list[Summary]
     failures: list[Failure]
+    ejections: list[Failure]
 
 
 def outage() -> str | None:
@@ -78,12 +82,14 @@ def _fleet_status(fleet: Fleet) -> FleetStatus:
     except RedisError:
         queued, in_flight = None, {}
     failed = fleet.replicas.filter(failed=True, stopped_at__gt=timezone.now() - FAILURES_SHOWN_FOR)
+    ejected = fleet.ejections.filter(at__gt=timezone.now() - EJECTIONS_SHOWN_FOR)
     return FleetStatus(
         name=fleet.name,
         floor=decision.floor,
         ceiling=decision.ceiling,
         decision=decision.entry_id,
         slots=fleet.slots,
+        policy=fleet.policy,
         ready=sum(replica.state == State.READY for replica in replicas),
         queued=queued,
         in_flight=None if queued is None else sum(in_flight.values()),
@@ -92,6 +98,7 @@ def _fleet_status(fleet: Fleet) -> FleetStatus:
         failures=[
             Failure(r.id, r.stopped_at, r.reason) for r in failed.order_by("-stopped_at")[:FAILURES_SHOWN]
         ],
+        ejections=[Failure(e.replica_id, e.at, e.reason) for e in ejected.order_by("-at")[:EJECTIONS_SHOWN]],
     )
 
 

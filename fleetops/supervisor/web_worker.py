@@ -1,8 +1,13 @@
+import logging
 import os
+import resource
 import signal
+from contextlib import suppress
 from typing import Any
 
 from uvicorn_worker import UvicornWorker
+
+OPEN_FILES = 65536
 
 
 class WebWorker(UvicornWorker):
@@ -11,8 +16,20 @@ class WebWorker(UvicornWorker):
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
         self.config.timeout_notify = 1
+        # Gunicorn keeps no access log here, and uvicorn would still prepare a line for each request.
+        logging.getLogger("uvicorn.access").handlers.clear()
+        _allow_many_connections()
 
     async def callback_notify(self) -> None:
         await super().callback_notify()
         if os.getppid() != self.ppid:
             signal.raise_signal(signal.SIGTERM)
+
+
+def _allow_many_connections() -> None:
+    """A stream takes two sockets, and the usual soft limit is 1,024 files, or 256 on macOS."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else hard
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

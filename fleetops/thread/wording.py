@@ -11,7 +11,16 @@ from fleetops.thread.markup import clip, excerpt
 Body = Mapping[str, Any]
 HEADLINE_BYTES = 240
 VERDICTS = {"right": "turned out right", "wrong": "turned out wrong", "unclear": "cannot be judged"}
-SETTINGS = {"own_key_required": "signing rule", "gpus": "GPUs"}
+SPANS = ((86400, "day"), (3600, "hour"), (60, "minute"))
+SETTINGS = {
+    "own_key_required": "signing rule",
+    "gpus": "GPUs",
+    "queue_limit": "queue limit",
+    "max_wait_s": "longest wait",
+    "stall_s": "stall limit",
+    "timeout_s": "timeout",
+    "cycle_s": "cycle",
+}
 
 
 def headline(entry: Shown) -> str:
@@ -48,6 +57,12 @@ def author(body: Body) -> str:
     if named["type"] == "agent":
         return f"{named['name']} (an agent; {named['responsible']} answers for it)"
     return f"{named['name']} (a person)"
+
+
+def span(seconds: float) -> str:
+    """In the largest unit that it fills exactly."""
+    size, unit = next((each for each in SPANS if seconds % each[0] == 0), (1, "second"))
+    return f"{seconds / size:g} {unit}{'' if seconds == size else 's'}"
 
 
 def count(size: Mapping[str, int]) -> str:

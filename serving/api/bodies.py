@@ -1,32 +1,91 @@
 """What every request must be, whichever engine answers it."""
 
 import json
-from typing import Any, NoReturn
+import re
+from array import array
+from codecs import BOM_UTF8
+from itertools import accumulate
+from typing import Any
+
+import msgspec
+from msgspec import Raw
 
 from serving.api.errors import ApiError
 
 CHAT_PATH = "/chat/completions"
 COMPLETION_PATH = "/completions"
+EMBEDDING_PATH = "/embeddings"
+CLASSIFY_PATH = "/classify"
+# The field that holds what the model reads.
+PROMPT_FIELDS = {
+    CHAT_PATH: "messages",
+    COMPLETION_PATH: "prompt",
+    EMBEDDING_PATH: "input",
+    CLASSIFY_PATH: "input",
+}
+GENERATING_PATHS = (CHAT_PATH, COMPLETION_PATH)
+
 MAX_BODY_BYTES = 32 * 2**20
+MAX_DEPTH = 200
+
+ABSENT = Raw(b"null")
+FIELDS = msgspec.json.Decoder(dict[str, Raw])
+STRING = re.compile(rb'"')
+FILLED_LIST = re.compile(rb"\[\s*[^\s\]]")
+STRING_OR_FILLED_LIST = re.compile(STRING.pattern + b"|" + FILLED_LIST.pattern)
+HALF_A_CHARACTER = re.compile(rb"\\u[dD][89abAB]..(?!\\u)")
+STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+ALL_BUT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+
+
+class NestingGauge:
+    """Follows a body's depth as it arrives, so that an absurd one is refused before the rest is read."""
+
+    def __init__(self) -> None:
+        self._depth = 0
+        self._in_string = False
+        self._open_escape = b""
+
+    def feed(self, part: bytes) -> None:
+        plain = (self._open_escape + part).replace(b"\\\\", b"").replace(b'\\"', b"")
+        self._open_escape = b"\\" if plain.endswith(b"\\") else b""
+        between_quotes = plain.translate(STEPS, ALL_BUT_STRUCTURE).split(b'"')
+        steps = array("b", b"".join(between_quotes[self._in_string :: 2]))
+        self._in_string ^= len(between_quotes) % 2 == 0
+        if max(accumulate(steps, initial=self._depth)) > MAX_DEPTH:
+            raise ApiError(400, f"The body is nested more than {MAX_DEPTH} levels deep.")
+        self._depth += sum(steps)
+
+
+def split_body(path: str, content: bytes) -> dict[str, Raw]:
+    """The body's fields, each still the client's own bytes."""
+    try:
+        if not content.isascii():
+            content = content.removeprefix(BOM_UTF8)
+            content.decode()
+        fields = FIELDS.decode(content)
+    except UnicodeDecodeError as error:
+        raise ApiError(400, f"The body is not UTF-8, at byte {error.start}.") from None
+    except RecursionError:
+        raise ApiError(400, "The body is nested too deeply.") from None
+    except msgspec.ValidationError:
+        raise ApiError(400, "The body must be a JSON object.") from None
+    except msgspec.DecodeError as error:
+        cause = "a string holds half of a surrogate pair" if HALF_A_CHARACTER.search(content) else error
+        raise ApiError(400, f"The body is not valid JSON: {cause}.") from None
+    if not STRING.match(fields.get("model", ABSENT)):
+        raise ApiError(400, "'model' must be the name of a fleet; /v1/models lists them.", param="model")
+    name = PROMPT_FIELDS[path]
+    if path == CHAT_PATH:
+        if not FILLED_LIST.match(fields.get(name, ABSENT)):
+            raise ApiError(400, "'messages' must be a list of at least one message.", param=name)
+    elif not STRING_OR_FILLED_LIST.match(fields.get(name, ABSENT)):
+        raise ApiError(400, f"'{name}' must be a string, or a list that is not empty.", param=name)
+    return fields
 
 
 def parse_body(path: str, content: bytes) -> dict[str, Any]:
     try:
-        body = json.loads(content, parse_constant=_refuse_constant)
-    except RecursionError:
-        raise ApiError(400, "The body is nested too deeply.") from None
-    except ValueError as error:
-        raise ApiError(400, f"The body is not valid JSON: {error}.") from None
-    if not isinstance(body, dict):
-        raise ApiError(400, "The body must be a JSON object.")
-    if not isinstance(body.get("model"), str):
-        raise ApiError(400, "'model' must be the name of a fleet; /v1/models lists them.", param="model")
-    if path == CHAT_PATH and not (isinstance(body.get("messages"), list) and body["messages"]):
-        raise ApiError(400, "'messages' must be a list of at least one message.", param="messages")
-    if path == COMPLETION_PATH and not isinstance(body.get("prompt"), str | list):
-        raise ApiError(400, "'prompt' must be a string or a list.", param="prompt")
-    return body
-
-
-def _refuse_constant(name: str) -> NoReturn:
-    raise ValueError(f"{name} is not a JSON number")
+        return {name: json.loads(bytes(value)) for name, value in split_body(path, content).items()}
+    except ValueError:
+        raise ApiError(400, "The body holds a number that is too long.") from None

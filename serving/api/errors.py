@@ -6,11 +6,20 @@ ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_
 class ApiError(Exception):
     """A refusal, in the shape that OpenAI's clients parse."""
 
-    def __init__(self, status: int, message: str, *, code: str | None = None, param: str | None = None):
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        *,
+        code: str | None = None,
+        param: str | None = None,
+        retry_after_s: int = 5,
+    ):
         super().__init__(message)
         self.status = status
         self.code = code
         self.param = param
+        self.retry_after_s = retry_after_s
 
     def body(self) -> dict[str, Any]:
         usual_type = "server_error" if self.status >= 500 else "invalid_request_error"

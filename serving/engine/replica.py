@@ -21,7 +21,8 @@ def run(launch: Launch) -> None:
     runner = Runner(folder, choose_device(launch.ordinal))
     prompts = Prompts(folder, runner.context_length)
     runner.end_tokens.add(prompts.end_token)
-    steps = StepLoop(runner, launch.slots)
+    # One more, for the keeper's probe: its silence then means a hang, and never a full batch.
+    steps = StepLoop(runner, launch.slots + 1)
     server = Server(launch.name, runner.device_name, prompts, steps)
     asyncio.run(_serve(server, steps, socket.socket(fileno=launch.socket_fd)))
 

@@ -27,8 +27,8 @@ class Server:
         self._steps = steps
 
     def application(self) -> web.Application:
-        # The router's JSON escapes all but ASCII, which can triple a body.
-        app = web.Application(client_max_size=3 * MAX_BODY_BYTES, middlewares=[_errors_as_json])
+        # The router adds a few fields to a body.
+        app = web.Application(client_max_size=2 * MAX_BODY_BYTES, middlewares=[_errors_as_json])
         app.router.add_get("/v1/models", self._models)
         app.router.add_post("/v1" + CHAT_PATH, self._generate)
         app.router.add_post("/v1" + COMPLETION_PATH, self._generate)

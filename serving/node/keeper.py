@@ -15,9 +15,11 @@ from redis import RedisError
 
 from serving.connections import connect_async
 from serving.node import reports, roster
+from serving.node.hearing import Hearing
 from serving.node.roster import Kept
 from serving.node.watch import Host, Patience, Watch
 from serving.orders import Instruction, Report, StartOrder, State
+from serving.router import marks
 
 logger = logging.getLogger(__name__)
 
@@ -41,13 +43,24 @@ class KeeperSettings:
 async def keep(settings: KeeperSettings) -> None:
     """Run until cancelled. The replicas then go on running, for the next keeper to adopt."""
     connector = aiohttp.TCPConnector(limit=0, force_close=True)
-    async with aiohttp.ClientSession(connector=connector) as session, asyncio.TaskGroup() as tasks:
-        await Keeper(settings, session, tasks).run()
+    async with (
+        aiohttp.ClientSession(connector=connector) as session,
+        connect_async(settings.redis_url) as redis,
+        asyncio.TaskGroup() as tasks,
+    ):
+        await Keeper(settings, session, Hearing(redis), tasks).run()
 
 
 class Keeper:
-    def __init__(self, settings: KeeperSettings, session: aiohttp.ClientSession, tasks: asyncio.TaskGroup):
+    def __init__(
+        self,
+        settings: KeeperSettings,
+        session: aiohttp.ClientSession,
+        hearing: Hearing,
+        tasks: asyncio.TaskGroup,
+    ):
         self._settings = settings
+        self._hearing = hearing
         self._tasks = tasks
         self._watches: dict[str, Watch] = {}
         self._changed = asyncio.Event()
@@ -56,6 +69,7 @@ class Keeper:
             log_folder=settings.log_folder,
             patience=settings.patience,
             session=session,
+            hearing=hearing,
             # A few at a time, so that each sees the memory that those before it took.
             loading=asyncio.Semaphore(min(8, max(2, os.cpu_count() or 1))),
             running_engines=lambda: sum(kept.process is not None for kept in self._live()),
@@ -64,26 +78,40 @@ class Keeper:
 
     async def run(self) -> None:
         settings = self._settings
-        for kept in roster.load(settings.roster):
+        adopted = roster.load(settings.roster)
+        with suppress(RedisError):
+            await self._hearing.learn_rotations(kept.order.fleet_id for kept in adopted)
+        for kept in adopted:
             self._watch(kept)
+        self._tasks.create_task(self._hearing.listen())
         server = await asyncio.start_unix_server(self._obey, settings.socket)
-        async with server, connect_async(settings.redis_url) as redis:
+        async with server:
             while True:
                 self._changed.clear()
-                current = {replica_id: watch.kept.report for replica_id, watch in self._watches.items()}
                 try:
-                    await reports.publish(redis, settings.node, current)
+                    await self._speak()
                 except RedisError as error:
                     logger.warning("Cannot report to Redis: %s", error)
                 with suppress(TimeoutError):
                     async with asyncio.timeout(HEARTBEAT_S):
                         await self._changed.wait()
 
+    async def _speak(self) -> None:
+        redis = self._hearing.redis
+        await marks.keep_out(redis, {name: watch.mark for name, watch in self._watches.items()})
+        current = {replica_id: watch.kept.report for replica_id, watch in self._watches.items()}
+        await reports.publish(redis, self._settings.node, current)
+        await self._hearing.learn_rotations(kept.order.fleet_id for kept in self._live())
+
     async def _obey(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         try:
             instruction = Instruction.model_validate_json(await reader.readline())
-            if instruction.start and instruction.start.replica_id not in self._watches:
-                self._start(instruction.start)
+            if instruction.start:
+                # Its first probe may need the fleet's upstream key.
+                with suppress(RedisError):
+                    await self._hearing.learn_rotations([instruction.start.fleet_id])
+                if instruction.start.replica_id not in self._watches:
+                    self._start(instruction.start)
             if instruction.stop in self._watches:
                 self._watches[instruction.stop].order_stop()
         finally:

@@ -1,18 +1,44 @@
 """Asking a replica whether it works."""
 
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import aiohttp
 
-from serving.api.bodies import CHAT_PATH, COMPLETION_PATH
-from serving.orders import StartOrder
+from serving.api.bodies import CHAT_PATH, CLASSIFY_PATH, COMPLETION_PATH, EMBEDDING_PATH
+from serving.node.roster import Kept
+from serving.orders import Task
 
 ANSWER_TIMEOUT = aiohttp.ClientTimeout(total=60, sock_connect=5)
 ALIVE_TIMEOUT = aiohttp.ClientTimeout(total=5)
 
+TEXT = {"input": "Hello"}
+# Each way to ask, and the field that an answer has. A base model has no chat template, and vLLM serves
+# /classify beside /v1.
+QUESTIONS: dict[Task, list[tuple[str, dict[str, Any], str]]] = {
+    Task.GENERATE: [
+        ("/v1" + CHAT_PATH, {"max_tokens": 1, "messages": [{"role": "user", "content": "Hello"}]}, "choices"),
+        ("/v1" + COMPLETION_PATH, {"max_tokens": 1, "prompt": "Hello"}, "choices"),
+    ],
+    Task.EMBED: [("/v1" + EMBEDDING_PATH, TEXT, "data")],
+    Task.CLASSIFY: [("/v1" + CLASSIFY_PATH, TEXT, "data"), (CLASSIFY_PATH, TEXT, "data")],
+}
+WRONG_QUESTION = (400, 404, 405, 422, 501)
+HINTS = {
+    **dict.fromkeys((401, 403), " It wants a key of its own, or another: see --upstream-key-file."),
+    **dict.fromkeys((404, 405, 501), " Check the fleet's --task and --upstream-model."),
+}
+
 
 class ProbeFailed(Exception):
-    pass
+    def __init__(self, reason: str, *, silent: bool = False, busy: bool = False) -> None:
+        super().__init__(reason)
+        # It gave no answer at all.
+        self.silent = silent
+        # A healthy replica that is full could have done the same.
+        self.busy = busy
 
 
 @dataclass(frozen=True)
@@ -21,52 +47,79 @@ class Served:
     device: str
 
 
-async def real_answer(session: aiohttp.ClientSession, url: str, order: StartOrder) -> Served:
-    """Have the replica generate a token. A health page can pass while the model cannot answer."""
-    try:
-        served = await _served(session, url, order)
-        request = {"model": served.model, "max_tokens": 1}
-        chat = request | {"messages": [{"role": "user", "content": "Hello"}]}
+class Prober:
+    def __init__(self, session: aiohttp.ClientSession, kept: Kept, key: Callable[[], str]) -> None:
+        self._session = session
+        self._kept = kept
+        self._key = key
+
+    async def find_model(self) -> Served:
+        order = self._kept.order
+        if order.upstream_model:
+            return Served(order.upstream_model, device="")
+        async with self._call("GET", "/v1/models") as reply:
+            if reply.status != 200:
+                raise _refused(f"{self._kept.report.url}/models", reply.status)
+            cards = {str(card["id"]): card for card in (await reply.json(content_type=None))["data"]}
+            model = next(iter(cards)) if len(cards) == 1 else order.fleet_name
+            if model not in cards:
+                raise ProbeFailed(
+                    f"It serves {len(cards)} models. Add the fleet with --upstream-model, to name one."
+                )
+            return Served(model, device=str(cards[model].get("device", "")))
+
+    async def real_answer(self, model: str = "") -> None:
+        """Have the model do its work once. A health page can pass while it cannot."""
+        model = model or self._kept.report.model
         statuses = []
-        # A base model has no chat template.
-        for path, body in ((CHAT_PATH, chat), (COMPLETION_PATH, request | {"prompt": "Hello"})):
-            async with session.post(
-                url + path, json=body, timeout=ANSWER_TIMEOUT, allow_redirects=False
-            ) as reply:
-                if reply.status == 200 and (await reply.json(content_type=None))["choices"]:
-                    return served
+        for path, question, field in QUESTIONS[self._kept.order.task]:
+            async with self._call("POST", path, {"model": model, **question}) as reply:
+                if reply.status == 200:
+                    if not (await reply.json(content_type=None))[field]:
+                        raise ProbeFailed("Its answer is empty.")
+                    return
                 statuses.append(reply.status)
-        raise ProbeFailed(f"It answers a request for {served.model!r} with status {statuses[0]}.")
-    except (aiohttp.ClientError, TimeoutError) as error:
-        raise _unreachable(error) from None
-    except (ValueError, LookupError, TypeError):
-        raise ProbeFailed("Its answer is not in OpenAI's format.") from None
+            if reply.status not in (*WRONG_QUESTION, 500):
+                break
+        raise _refused(
+            f"a request for {model!r}", next((s for s in statuses if s not in WRONG_QUESTION), statuses[0])
+        )
 
-
-async def sign_of_life(session: aiohttp.ClientSession, url: str) -> None:
-    """Costs the model nothing, so a replica that is merely full still passes."""
-    try:
-        async with session.get(url + "/models", timeout=ALIVE_TIMEOUT, allow_redirects=False) as reply:
+    async def sign_of_life(self) -> None:
+        """Costs the model nothing, and takes no slot."""
+        async with self._call("GET", "/v1/models") as reply:
             if reply.status >= 500:
-                raise ProbeFailed(f"It answers a probe with status {reply.status}.")
-    except (aiohttp.ClientError, TimeoutError) as error:
-        raise _unreachable(error) from None
+                raise _refused("a probe", reply.status)
+
+    @asynccontextmanager
+    async def _call(
+        self, method: str, path: str, body: dict[str, Any] | None = None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        key = self._key()
+        try:
+            async with self._session.request(
+                method,
+                self._kept.report.url.removesuffix("/v1") + path,
+                json=body,
+                headers={"Authorization": f"Bearer {key}"} if key else {},
+                timeout=ANSWER_TIMEOUT if body else ALIVE_TIMEOUT,
+                allow_redirects=False,
+            ) as reply:
+                yield reply
+        except TimeoutError:
+            raise ProbeFailed("It does not answer in time.", silent=True, busy=True) from None
+        except aiohttp.ClientConnectorError as error:
+            raise ProbeFailed(
+                f"It cannot be reached: {error.strerror or error.os_error}.", silent=True
+            ) from None
+        except aiohttp.ClientError as error:
+            # Its text can hold the request's headers, and so the key.
+            raise ProbeFailed(f"It breaks off its answer ({type(error).__name__}).") from None
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise ProbeFailed("Its answer is not in OpenAI's format.") from None
 
 
-async def _served(session: aiohttp.ClientSession, url: str, order: StartOrder) -> Served:
-    if order.upstream_model:
-        return Served(order.upstream_model, device="")
-    async with session.get(url + "/models", timeout=ALIVE_TIMEOUT, allow_redirects=False) as reply:
-        if reply.status != 200:
-            raise ProbeFailed(f"It answers {url}/models with status {reply.status}.")
-        cards = {str(card["id"]): card for card in (await reply.json(content_type=None))["data"]}
-    model = next(iter(cards)) if len(cards) == 1 else order.fleet_name
-    if model not in cards:
-        raise ProbeFailed(f"It serves {len(cards)} models. Add the fleet with --upstream-model, to name one.")
-    return Served(model, device=str(cards[model].get("device", "")))
-
-
-def _unreachable(error: Exception) -> ProbeFailed:
-    if isinstance(error, TimeoutError):
-        return ProbeFailed("It does not answer in time.")
-    return ProbeFailed(f"It cannot be reached: {error}")
+def _refused(what: str, status: int) -> ProbeFailed:
+    return ProbeFailed(
+        f"It answers {what} with status {status}.{HINTS.get(status, '')}", busy=status in (429, 503)
+    )

@@ -1,4 +1,4 @@
-"""One replica's life on its node: start, first real answer, health, stop."""
+"""One replica's life on its node: start, first real answer, ejections and returns, stop."""
 
 import asyncio
 import logging
@@ -7,20 +7,36 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NoReturn
 
 import aiohttp
+from redis import RedisError
 
 from serving.node import probes
 from serving.node.engine_process import EngineProcess
+from serving.node.examination import Ailment, Examination, Finding, first_of
+from serving.node.hearing import Hearing
 from serving.node.roster import Kept
-from serving.orders import State
+from serving.orders import Ejection, State
+from serving.router import marks
+from serving.router.marks import MARK_S, SLOW_START_S, Mark
 
 logger = logging.getLogger(__name__)
+
+EJECTIONS_REPORTED = 5
+# Long enough for every router to see the mark.
+EVACUATION_S = 0.6
+LONGEST_BACK_OFF_S = 300
+# A probe can pass on a replica that is still slow or failing, so each return costs real requests.
+BACK_OFFS = {Ailment.DEAD: 1, Ailment.HUNG: 2, Ailment.FAILING: 2, Ailment.SLOW: 10}
 
 
 @dataclass(frozen=True)
 class Patience:
     probe_interval_s: float = 1
+    # Between real probes of a replica that has no work.
+    idle_s: float = 60
+    back_off_s: float = 1
     load_s: float = 1800
     # How long a replica may go unanswering, once loaded, before another is tried in its place.
     silence_s: float = 60
@@ -35,6 +51,7 @@ class Host:
     log_folder: Path
     patience: Patience
     session: aiohttp.ClientSession
+    hearing: Hearing
     loading: asyncio.Semaphore
     running_engines: Callable[[], int]
     record: Callable[[], None]
@@ -45,8 +62,18 @@ class Watch:
         self.kept = kept
         self._host = host
         self._process = EngineProcess(kept, host.log_folder)
+        self._prober = probes.Prober(host.session, kept, self._upstream_key)
         self._stop_ordered = asyncio.Event()
         self._engines_told = 0
+        self._relapses = 0
+        self._mark = Mark.OUT
+
+    @property
+    def mark(self) -> Mark | None:
+        """What keeps requests off it, however late the control loop is."""
+        if self.kept.report.state in (State.STARTING, State.READY):
+            return None
+        return self._mark if self.kept.report.state == State.EJECTED else Mark.EVACUATED
 
     def order_stop(self) -> None:
         self._stop_ordered.set()
@@ -54,36 +81,35 @@ class Watch:
     async def run(self) -> None:
         reason = self.kept.report.reason
         if self.kept.report.state in (State.STARTING, State.READY, State.EJECTED):
-            reason = await self._first_reason_to_stop()
+            try:
+                reason = await first_of(self._process.exited(), self._ordered(), self._serve())
+            except Exception as error:
+                logger.exception("Replica %s", self.kept.order.replica_id)
+                reason = f"Its node failed: {error}"
             # Recorded first, so that a keeper that takes over finishes the job.
             self._report(State.DRAINING, reason)
         await self._process.stop(self._host.patience.stop_s)
         self._report(State.STOPPED, reason)
-
-    async def _first_reason_to_stop(self) -> str:
-        ends = [asyncio.create_task(end) for end in (self._process.exited(), self._ordered(), self._serve())]
-        try:
-            done, _ = await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
-            return next(end for end in ends if end in done).result()
-        except Exception as error:
-            logger.exception("Replica %s", self.kept.order.replica_id)
-            return f"Its node failed: {error}"
-        finally:
-            for end in ends:
-                end.cancel()
 
     async def _ordered(self) -> str:
         await self._stop_ordered.wait()
         return ""
 
     async def _serve(self) -> str:
+        host, patience = self._host, self._host.patience
         try:
             if self.kept.report.state == State.STARTING:
                 await self._start()
             while True:
                 if self.kept.report.state == State.EJECTED:
-                    await self._await_real_answer(self._host.patience.silence_s)
-                self._report(State.EJECTED, await self._until_unhealthy())
+                    await self._await_real_answer(patience.silence_s)
+                ready_at = time.monotonic()
+                examination = Examination(
+                    self.kept.order, self._prober, host.hearing, patience.probe_interval_s, patience.idle_s
+                )
+                finding = await first_of(examination.run(), self._keep_sharing_cores())
+                self._relapses = self._relapses + 1 if time.monotonic() - ready_at < LONGEST_BACK_OFF_S else 1
+                await self._eject(finding)
         except probes.ProbeFailed as failure:
             return str(failure)
 
@@ -97,6 +123,25 @@ class Watch:
                 self._process.launch(host.engine_command, model, host.record)
             await self._await_real_answer(host.patience.load_s)
 
+    async def _eject(self, finding: Finding) -> None:
+        """Returns after its back-off, or as soon as the fleet has no other replica at work."""
+        report, order, patience = self.kept.report, self.kept.order, self._host.patience
+        report.ejections = [
+            *report.ejections[1 - EJECTIONS_REPORTED :],
+            Ejection(at=time.time(), reason=finding.reason),
+        ]
+        self._mark = finding.mark
+        self._report(State.EJECTED, finding.reason)
+        back_off_s = patience.back_off_s * BACK_OFFS[finding.ailment] * 2 ** min(self._relapses - 1, 10)
+        return_at = time.monotonic() + min(back_off_s, LONGEST_BACK_OFF_S)
+        await asyncio.sleep(EVACUATION_S)
+        while time.monotonic() < return_at:
+            with suppress(RedisError):
+                redis = self._host.hearing.redis
+                if await marks.put(redis, finding.mark, order.replica_id, MARK_S, order.fleet_id) is None:
+                    return
+            await asyncio.sleep(patience.probe_interval_s)
+
     async def _await_real_answer(self, limit_s: float) -> None:
         report = self.kept.report
         loading = self.kept.process is not None and report.state == State.STARTING
@@ -104,7 +149,8 @@ class Watch:
         while True:
             try:
                 await self._share_cores()
-                served = await probes.real_answer(self._host.session, report.url, self.kept.order)
+                served = await self._prober.find_model()
+                await self._prober.real_answer(served.model)
                 break
             except probes.ProbeFailed as failure:
                 if time.monotonic() >= give_up_at:
@@ -114,20 +160,17 @@ class Watch:
             await asyncio.sleep(0.1 if loading else self._host.patience.probe_interval_s)
         report.model, report.device = served.model, served.device
         report.first_answer_at = report.first_answer_at or time.time()
+        if report.state == State.EJECTED:
+            with suppress(RedisError):
+                await marks.put(
+                    self._host.hearing.redis, Mark.RETURNING, self.kept.order.replica_id, SLOW_START_S
+                )
         self._report(State.READY, "")
 
-    async def _until_unhealthy(self) -> str:
-        failed_before = False
+    async def _keep_sharing_cores(self) -> NoReturn:
         while True:
             await asyncio.sleep(self._host.patience.probe_interval_s)
-            try:
-                await probes.sign_of_life(self._host.session, self.kept.report.url)
-                await self._share_cores()
-                failed_before = False
-            except probes.ProbeFailed as failure:
-                if failed_before:
-                    return str(failure)
-                failed_before = True
+            await self._share_cores()
 
     async def _share_cores(self) -> None:
         if self.kept.process and (engines := self._host.running_engines()) != self._engines_told:
@@ -135,6 +178,10 @@ class Watch:
                 url = f"{self.kept.report.url}/neighbours/{engines}"
                 async with self._host.session.put(url, timeout=probes.ALIVE_TIMEOUT):
                     self._engines_told = engines
+
+    def _upstream_key(self) -> str:
+        order = self.kept.order
+        return self._host.hearing.rotation(order.fleet_id).upstream_keys.get(order.url, "")
 
     def _report(self, state: State, reason: str) -> None:
         report = self.kept.report

@@ -1,13 +1,19 @@
-"""Who is calling, and which fleets they may use."""
+"""Who is calling, and which fleets they may use. A request only ever reads memory."""
 
+import asyncio
 import hashlib
-import time
+import logging
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 
+from msgspec import Struct
+
 from serving.api.errors import ApiError
 
-REMEMBER_S = 1
+logger = logging.getLogger(__name__)
+
+REFRESH_S = 0.25
+LONGEST_REFRESH_S = 1.5
 
 
 @dataclass(frozen=True)
@@ -18,14 +24,24 @@ class Route:
     switched_off: bool
 
 
+class KeyLimits(Struct, frozen=True, omit_defaults=True):
+    """Requests and tokens are for a minute."""
+
+    concurrent: int | None = None
+    requests: int | None = None
+    tokens: int | None = None
+
+
 @dataclass(frozen=True)
 class Caller:
+    key_id: str
     may_infer: bool
     routes: Mapping[str, Route]
+    limits: KeyLimits | None = None
 
 
-# The site's answer for a key's digest: None if the key is unknown or revoked.
-LookUp = Callable[[str], Awaitable[Caller | None]]
+# Every live key, by its digest.
+Directory = Callable[[], Awaitable[Mapping[str, Caller]]]
 
 
 def key_digest(key: str) -> str:
@@ -34,32 +50,62 @@ def key_digest(key: str) -> str:
 
 
 class Callers:
-    def __init__(self, look_up: LookUp) -> None:
-        self._look_up = look_up
-        self._known: dict[str, tuple[float, Caller]] = {}
+    def __init__(self, directory: Directory) -> None:
+        self._directory = directory
+        self._known: Mapping[str, Caller] | None = None
+        self._next_refresh = asyncio.Event()
 
-    async def identify(self, authorization: str, *, fresh: bool = False) -> Caller:
-        scheme, _, key = authorization.strip().partition(" ")
-        if scheme.lower() != "bearer" or not key:
-            raise ApiError(401, "Send an API key, as 'Authorization: Bearer KEY'.", code="invalid_api_key")
-        digest = key_digest(key.strip())
-        good_until, remembered = self._known.get(digest, (0, None))
-        if remembered and not fresh and time.monotonic() < good_until:
-            return remembered
-        caller = await self._look_up(digest)
-        if caller is None:
-            raise ApiError(401, "The API key is unknown or revoked.", code="invalid_api_key")
-        if not caller.may_infer:
-            raise ApiError(403, "The key, or its owner, lacks the scope 'infer'.", code="missing_scope")
-        self._known[digest] = (time.monotonic() + REMEMBER_S, caller)
-        return caller
+    async def keep_fresh(self) -> None:
+        warned = False
+        while True:
+            refreshed, self._next_refresh = self._next_refresh, asyncio.Event()
+            try:
+                self._known, warned = await self._directory(), False
+            except Exception as error:
+                if not warned:
+                    logger.warning("Serving on with the keys last known: %r", error)
+                warned = True
+            refreshed.set()
+            await asyncio.sleep(REFRESH_S)
 
-    async def route(self, authorization: str, name: str) -> Route:
-        route = (await self.identify(authorization)).routes.get(name)
+    async def identify(self, authorization: str) -> Caller:
+        digest = _digest_in(authorization)
+        caller = self._known.get(digest) if self._known else None
+        if caller and caller.may_infer:
+            return caller
+        await self._await_refresh()
+        return self._caller(digest)
+
+    async def route(self, caller: Caller, authorization: str, name: str) -> Route:
+        route = caller.routes.get(name)
         if route is None or route.switched_off:
-            # Never refuse from memory: the fleet or the grant may be a moment old.
-            route = (await self.identify(authorization, fresh=True)).routes.get(name)
+            await self._await_refresh()
+            route = self._caller(_digest_in(authorization)).routes.get(name)
         if route is None:
             message = f"The model {name[:100]!r} does not exist, or this key may not use it."
             raise ApiError(404, message, code="model_not_found", param="model")
         return route
+
+    async def _await_refresh(self) -> None:
+        """Before any refusal: the key, the grant or the fleet may be a moment old."""
+        try:
+            async with asyncio.timeout(LONGEST_REFRESH_S):
+                await self._next_refresh.wait()
+        except TimeoutError:
+            pass
+
+    def _caller(self, digest: str) -> Caller:
+        if self._known is None:
+            raise ApiError(503, "The site cannot read its keys. Try again.", code="keys_unavailable")
+        if (caller := self._known.get(digest)) is None:
+            raise ApiError(401, "The API key is unknown or revoked.", code="invalid_api_key")
+        if not caller.may_infer:
+            raise ApiError(403, "The key, or its owner, lacks the scope 'infer'.", code="missing_scope")
+        return caller
+
+
+def _digest_in(authorization: str) -> str:
+    scheme, _, key = authorization.strip().partition(" ")
+    if scheme.lower() != "bearer" or not key:
+        raise ApiError(401, "Send an API key, as 'Authorization: Bearer KEY'.", code="invalid_api_key")
+    return key_digest(key.strip())

@@ -2,20 +2,32 @@
 
 import asyncio
 import json
-import time
-import uuid
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
+import random
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from serving.api import events
-from serving.api.bodies import MAX_BODY_BYTES
+from serving.api.bodies import MAX_BODY_BYTES, MAX_DEPTH, NestingGauge
 from serving.api.errors import ApiError
+from serving.router.budget import BodyBudget
 
 Scope = dict[str, Any]
 Receive = Callable[[], Awaitable[Mapping[str, Any]]]
 Send = Callable[[Mapping[str, Any]], Awaitable[None]]
 
+# Listening for a hang-up takes a task, which a request that is over by then does without.
+UNWATCHED_S = 0.025
+CHECK_S = 1
 STALLED_CLIENT_S = 60
+# Well inside the minute after which most proxies drop a silent connection.
+KEEP_ALIVE_S = 15
+
+JSON_TYPE = (b"content-type", b"application/json")
+STREAM_HEADERS = [
+    (b"content-type", events.CONTENT_TYPE.encode()),
+    (b"cache-control", b"no-cache, no-transform"),
+    (b"x-accel-buffering", b"no"),
+]
 
 
 class ClientGone(Exception):
@@ -23,89 +35,136 @@ class ClientGone(Exception):
 
 
 class Exchange:
-    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    """As a context, it ends the work within it when the client hangs up or stalls."""
+
+    __slots__ = (
+        *("_body_read", "_budget", "_gone", "_headers", "_held_bytes", "_key_id", "_listener", "_pinger"),
+        *("_quiet_s", "_receive", "_send", "_task", "_timer", "_watched", "awaits_client", "method", "path"),
+        *("request_id", "routing_headers", "streaming"),
+    )
+
+    def __init__(self, scope: Scope, receive: Receive, send: Send, budget: BodyBudget) -> None:
         self.method: str = scope["method"]
-        self.path: str = scope["path"].removeprefix("/v1")
-        self.request_id = uuid.uuid4().hex
-        self.arrived_at = time.time()
-        self.reply_headers = {"x-request-id": self.request_id}
+        self.path: str = scope["path"][len("/v1") :]
+        self.request_id = b"%032x" % random.getrandbits(128)
+        self.routing_headers: tuple[tuple[bytes, bytes], ...] = ()
         self.streaming = False
-        self._arrived = time.monotonic()
+        self.awaits_client = False
         self._headers: dict[bytes, bytes] = dict(scope["headers"])
         self._receive = receive
         self._send = send
+        self._budget = budget
+        self._key_id = ""
+        self._held_bytes = 0
+        self._body_read = self._watched = self._gone = False
+        self._quiet_s = 0
+        self._listener: asyncio.Task[None] | None = None
+        self._pinger: asyncio.Future[None] | None = None
 
-    def header(self, name: str) -> str:
-        return self._headers.get(name.encode(), b"").decode("latin-1")
+    def __enter__(self) -> "Exchange":
+        self._task = asyncio.current_task()
+        self._timer = asyncio.get_running_loop().call_later(UNWATCHED_S, self._check)
+        return self
 
-    def elapsed_ms(self) -> float:
-        return (time.monotonic() - self._arrived) * 1000
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> bool:
+        self._timer.cancel()
+        for helper in (self._listener, self._pinger):
+            if helper:
+                helper.cancel()
+        if self._held_bytes:
+            self._budget.give_back(self._key_id, self._held_bytes)
+        if self._gone and self._task and kind is asyncio.CancelledError:
+            return self._task.uncancel() == 0
+        return kind is ClientGone
 
-    async def read_body(self) -> bytes:
-        declared = int(self.header("content-length") or 0)
-        content = bytearray()
-        more = True
-        while max(declared, len(content)) <= MAX_BODY_BYTES:
-            if not more:
-                return bytes(content)
-            message = await self._unless_stalled(self._receive())
+    def header(self, name: bytes) -> str:
+        return self._headers.get(name, b"").decode("latin-1")
+
+    async def read_body(self, key_id: str) -> bytes:
+        self._key_id = key_id
+        self._hold(int(self._headers.get(b"content-length", 0)))
+        parts: list[bytes] = []
+        size, gauge, more = 0, None, True
+        while more:
+            self.awaits_client = True
+            message = await self._receive()
+            self.awaits_client, self._quiet_s = False, 0
             if message["type"] == "http.disconnect":
                 raise ClientGone
-            content += message.get("body", b"")
-            more = message.get("more_body", False)
-        raise ApiError(413, f"The body is over the limit of {MAX_BODY_BYTES // 2**20} MiB.")
+            part, more = message.get("body", b""), message.get("more_body", False)
+            if (size := size + len(part)) > self._held_bytes:
+                self._hold(size)
+            if more or gauge or part.count(b"[") + part.count(b"{") > MAX_DEPTH:
+                gauge = gauge or NestingGauge()
+                gauge.feed(part)
+            parts.append(part)
+        self._body_read = True
+        self._listen()
+        return b"".join(parts)
 
-    async def while_connected(self, work: Coroutine[Any, Any, None]) -> None:
-        """Do the work, and cancel it the moment that the client hangs up."""
-        working = asyncio.create_task(work)
-        hung_up = asyncio.ensure_future(self._receive())
+    async def reply(self, status: int, content: bytes, *headers: tuple[bytes, bytes]) -> None:
+        await self._start(status, JSON_TYPE, (b"content-length", b"%d" % len(content)), *headers)
+        await self.write(content, more=False)
+
+    async def reply_json(self, payload: dict[str, Any]) -> None:
+        await self.reply(200, json.dumps(payload).encode())
+
+    async def start_stream(self) -> None:
+        await self._start(200, *STREAM_HEADERS)
+        self.streaming = True
+
+    async def write(self, content: bytes, *, more: bool = True) -> None:
+        self.awaits_client, self._quiet_s = True, 0
         try:
-            await asyncio.wait([working, hung_up], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            hung_up.cancel()
-            working.cancel()
-            await asyncio.wait([working])
-        if not working.cancelled():
-            working.result()
-
-    async def reply(self, status: int, content: bytes) -> None:
-        await self._start(status, {"content-type": "application/json", "content-length": str(len(content))})
-        await self._write(content, more=False)
-
-    async def reply_json(self, payload: dict[str, Any], status: int = 200) -> None:
-        await self.reply(status, json.dumps(payload).encode())
-
-    async def send_event(self, data: bytes) -> None:
-        if not self.streaming:
-            self.streaming = True
-            unbuffered = {"cache-control": "no-cache", "x-accel-buffering": "no"}
-            await self._start(200, {"content-type": events.CONTENT_TYPE, **unbuffered})
-        await self._write(events.frame(data), more=True)
-
-    async def end_stream(self) -> None:
-        await self._write(b"", more=False)
+            await self._send({"type": "http.response.body", "body": content, "more_body": more})
+        except OSError:
+            raise ClientGone from None
+        self.awaits_client = False
 
     async def fail(self, error: ApiError) -> None:
         if self.streaming:
-            await self._write(events.frame_json(error.body()), more=False)
+            await self.write(events.frame_json(error.body()), more=False)
             return
+        headers = []
         if error.status in (429, 503):
-            self.reply_headers["retry-after"] = "5"
+            headers.append((b"retry-after", b"%d" % error.retry_after_s))
         if error.status == 401:
-            self.reply_headers["www-authenticate"] = "Bearer"
-        await self.reply_json(error.body(), error.status)
+            headers.append((b"www-authenticate", b"Bearer"))
+        await self.reply(error.status, json.dumps(error.body()).encode(), *headers)
 
-    async def _start(self, status: int, headers: dict[str, str]) -> None:
-        encoded = [(name.encode(), value.encode()) for name, value in (self.reply_headers | headers).items()]
-        await self._send({"type": "http.response.start", "status": status, "headers": encoded})
+    def _start(self, status: int, *headers: tuple[bytes, bytes]) -> Awaitable[None]:
+        every_header = [(b"x-request-id", self.request_id), *self.routing_headers, *headers]
+        return self._send({"type": "http.response.start", "status": status, "headers": every_header})
 
-    async def _write(self, content: bytes, *, more: bool) -> None:
-        message = {"type": "http.response.body", "body": content, "more_body": more}
-        await self._unless_stalled(self._send(message))
+    def _hold(self, size: int) -> None:
+        if size > MAX_BODY_BYTES:
+            raise ApiError(413, f"The body is over the limit of {MAX_BODY_BYTES // 2**20} MiB.")
+        self._budget.take(self._key_id, size - self._held_bytes)
+        self._held_bytes = size
 
-    async def _unless_stalled(self, step: Awaitable[Any]) -> Any:
-        try:
-            async with asyncio.timeout(STALLED_CLIENT_S):
-                return await step
-        except (TimeoutError, OSError):
-            raise ClientGone from None
+    def _check(self) -> None:
+        self._watched = True
+        self._listen()
+        self._timer = asyncio.get_running_loop().call_later(CHECK_S, self._check)
+        self._quiet_s += CHECK_S
+        if self.awaits_client:
+            if self._quiet_s > STALLED_CLIENT_S:
+                self._abandon()
+        elif self.streaming and self._quiet_s > KEEP_ALIVE_S and (not self._pinger or self._pinger.done()):
+            self._quiet_s = 0
+            ping = {"type": "http.response.body", "body": events.KEEP_ALIVE, "more_body": True}
+            self._pinger = asyncio.ensure_future(self._send(ping))
+
+    def _listen(self) -> None:
+        if self._watched and self._body_read and self._listener is None:
+            self._listener = asyncio.create_task(self._await_hang_up())
+
+    async def _await_hang_up(self) -> None:
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+        self._abandon()
+
+    def _abandon(self) -> None:
+        if self._task and not self._gone:
+            self._gone = True
+            self._task.cancel()

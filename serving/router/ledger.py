@@ -2,168 +2,299 @@
 
 import asyncio
 import itertools
-import json
 import logging
-import secrets
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
-from importlib.resources import files
+from collections import defaultdict
 
+import msgspec
 from redis import RedisError
-from redis.asyncio import Redis
 
 from serving.api.errors import ApiError
-from serving.router.meter import Meter
-from serving.router.rotation import HOLDS, QUEUE, ROTATION, Target
+from serving.router.alone import admit_alone
+from serving.router.claims import LIMIT_WORDS, QUEUE_REFUSALS, Claim, Ticket, refusal
+from serving.router.link import Call, Joining, Link, Registration, Reply, open_link
+from serving.router.marks import Mark
+from serving.router.rotation import Rotation, Target
 
 logger = logging.getLogger(__name__)
 
-HEARTBEAT_S = 1
-POLL_S = 0.01
+LEASE_S = 5
 RECONNECT_S = 0.2
-# Long enough for the control loop to take a dead replica out of rotation.
-SUSPECT_S = 3
-
-
-@dataclass(frozen=True)
-class Limits:
-    queue_length: int = 1000
-    wait_s: float = 120
-    lease_s: int = 10
-
-
-@dataclass
-class Claim:
-    fleet_id: str
-    arrived_at: float
-    answered: asyncio.Event
-    target: Target | None = None
-    joined: bool = False
-    metered_at: float = 0
-
-    @property
-    def key(self) -> str:
-        return HOLDS + self.target.replica_id if self.target else QUEUE + self.fleet_id
+# A slot that nobody here waits for is given back with the next call, or after this long.
+LINGER_S = 0.001
+UNREACHABLE_S = 2
+UNKNOWN = Rotation()
 
 
 class Ledger:
-    """Every place is a lease that the heartbeat renews, so a lost message or a dead router leaks nothing.
+    """One task makes the calls, one at a time, each with all that has happened since the last.
 
-    One task makes all the calls, with whatever is waiting, so they reach Redis in order.
+    Counts are worked out only while a call is built, when none is under way, so no answer can cross them.
     """
 
-    def __init__(self, redis: Redis, meter: Meter, limits: Limits) -> None:
-        self._script = redis.register_script(files(__package__).joinpath("ledger.lua").read_text())
-        self._meter = meter
-        self._limits = limits
-        self._router_id = secrets.token_hex(8)
+    def __init__(self, redis_url: str, lease_s: float = LEASE_S) -> None:
+        self.evacuated: set[str] = set()
+        self._redis_url = redis_url
+        self._lease_s = lease_s
+        self._rotations: dict[str, Rotation] = {}
+        self._targets: dict[str, Target] = {}
+        self._version = -1
+        self._routers = 1
+        self._out: set[str] = set()
+        self._unreachable_until: dict[str, float] = {}
+
         self._numbers = itertools.count()
-        self._claims: dict[str, Claim] = {}
-        self._waiting: dict[str, Claim] = {}
-        self._dropped: list[tuple[str, str]] = []
-        self._suspects: set[str] = set()
-        self._changed = asyncio.Event()
+        self._claims: set[Claim] = set()
+        self._tickets: dict[int, Ticket] = {}
+        self._waiting: dict[int, Ticket] = {}
+        # What the next call will tell.
+        self._joining: list[Ticket] = []
+        self._given_up: list[Ticket] = []
+        self._closed: list[Claim] = []
+        self._changes: defaultdict[str, int] = defaultdict(int)
+        self._spent: defaultdict[str, int] = defaultdict(int)
+        self._unreachable: list[str] = []
+        self._evidence = b""
+        self._heartbeat_due = True
+
+        self._name = ""
+        self._alone = False
         self._closing = False
+        self._due = asyncio.Event()
+        self._timer: asyncio.Handle | None = None
 
-    @asynccontextmanager
-    async def slot(self, fleet_id: str, arrived_at: float) -> AsyncIterator[Target]:
-        """Wait in the fleet's queue, in order of arrival, and hold a slot on its least busy replica."""
-        ticket = f"{self._router_id}:{next(self._numbers):012d}"
-        claim = self._claims[ticket] = self._waiting[ticket] = Claim(fleet_id, arrived_at, asyncio.Event())
-        self._changed.set()
-        try:
-            yield await self._granted(claim)
-        finally:
-            del self._claims[ticket]
-            self._waiting.pop(ticket, None)
-            self._dropped.append((claim.key, ticket))
-            self._meter_busy(claim)
-            self._changed.set()
+    def rotation(self, fleet_id: str) -> Rotation:
+        return self._rotations.get(fleet_id, UNKNOWN)
 
-    def suspect(self, replica_id: str) -> None:
-        """Have all routers pass over a replica for a moment: a dead one always looks least busy."""
-        self._suspects.add(replica_id)
+    def join(self, claim: Claim) -> Ticket:
+        """The ticket is answered with a replica that has a slot for it, or with a refusal."""
+        ticket = claim.ticket = Ticket(next(self._numbers), claim)
+        self._claims.add(claim)
+        self._tickets[ticket.number] = self._waiting[ticket.number] = ticket
+        self._joining.append(ticket)
+        self._wake()
+        return ticket
 
-    def close(self) -> None:
-        """Make `run` return, after one last call."""
+    def release(self, claim: Claim) -> None:
+        """Gives up the claim's place or slot."""
+        if ticket := claim.ticket:
+            claim.ticket, ticket.given_up = None, True
+            self._waiting.pop(ticket.number, None)
+            self._given_up.append(ticket)
+            self._wake(soon=not self._waiting)
+
+    def close(self, claim: Claim) -> None:
+        self.release(claim)
+        self._claims.discard(claim)
+        self._closed.append(claim)
+        self._wake(soon=True)
+
+    def reweigh(self, ticket: Ticket, load: int, *, at_once: bool = False) -> None:
+        if ticket.target and not ticket.given_up:
+            self._changes[f"load {ticket.target.replica_id}"] += load - ticket.load
+            ticket.load = load
+            if at_once:
+                self._wake(soon=True)
+
+    def pass_over(self, replica_id: str) -> None:
+        """For a moment, and on every router: a dead replica always looks least busy."""
+        self._unreachable.append(replica_id)
+        self._unreachable_until[replica_id] = time.monotonic() + UNREACHABLE_S
+
+    def heartbeat(self, evidence: bytes) -> None:
+        now = time.monotonic()
+        for ticket in self._waiting.values():
+            rotation = self.rotation(ticket.claim.fleet_id)
+            if rotation.down:
+                ticket.refuse(ApiError(503, "None of the fleet's replicas works.", code="no_healthy_replica"))
+            elif now - ticket.claim.waiting_since > (wait_s := rotation.rules.max_wait_s):
+                message = f"For {wait_s:g} s the fleet's replicas were all busy, or none was ready."
+                ticket.refuse(ApiError(503, message, code="queue_timeout"))
+        self._unreachable_until = {name: end for name, end in self._unreachable_until.items() if end > now}
+        self._evidence, self._heartbeat_due = evidence or self._evidence, True
+        self._wake()
+
+    def stop(self) -> None:
+        """Makes `run` return, after one last call."""
         self._closing = True
-        self._changed.set()
+        self._due.set()
 
     async def run(self) -> None:
-        heartbeat_at = 0.0
-        reachable = True
-        while True:
-            last_call = self._closing
-            self._changed.clear()
-            heartbeat = last_call or time.monotonic() >= heartbeat_at
+        warned = False
+        while not self._closing:
             try:
-                await self._exchange(renew=heartbeat)
-                if heartbeat:
-                    heartbeat_at = time.monotonic() + HEARTBEAT_S
-                    await self._flush_meter()
-                reachable = True
-            except RedisError as error:
-                if reachable:
-                    logger.warning("Requests wait until Redis answers: %s", error)
-                reachable, heartbeat_at = False, 0
+                async with open_link(self._redis_url, self._due.set) as link:
+                    self._alone = False
+                    await self._call(link, self._register(link))
+                    warned = False
+                    while await self._call_when_due(link):
+                        pass
+            except (RedisError, OSError) as error:
+                if not warned:
+                    logger.warning("Serving on without Redis: %s", str(error) or "it does not answer")
+                warned = self._alone = True
+                self._wake()
                 await asyncio.sleep(RECONNECT_S)
-            if last_call:
-                return
-            with suppress(TimeoutError):
-                async with asyncio.timeout(POLL_S if self._waiting else heartbeat_at - time.monotonic()):
-                    await self._changed.wait()
 
-    async def _granted(self, claim: Claim) -> Target:
-        try:
-            async with asyncio.timeout(self._limits.wait_s):
-                await claim.answered.wait()
-        except TimeoutError:
-            message = f"For {self._limits.wait_s:g} s the fleet's replicas were all busy, or none was ready."
-            raise ApiError(503, message, code="queue_timeout") from None
-        if claim.target is None:
-            raise ApiError(429, "The fleet's queue is full. Try again.", code="queue_full")
-        return claim.target
+    def _wake(self, *, soon: bool = False) -> None:
+        if not soon and not self._alone:
+            self._due.set()
+        elif self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(LINGER_S, self._timer_rings)
 
-    async def _exchange(self, *, renew: bool) -> None:
-        renewed = [item for item in self._claims.items() if item[1].joined] if renew else []
-        joining = [item for item in self._waiting.items() if not item[1].joined]
-        call = {
-            "router": self._router_id,
-            "renew": [(claim.key, ticket, repr(claim.arrived_at)) for ticket, claim in renewed],
-            "join": [(claim.key, ticket, repr(claim.arrived_at)) for ticket, claim in joining],
-            "drop": self._dropped,
-            "suspect": list(self._suspects),
-            "waiting": list({claim.fleet_id for claim in self._waiting.values()}),
-            "lease_s": self._limits.lease_s,
-            "queue_limit": self._limits.queue_length,
-            "suspect_s": SUSPECT_S,
-            "rotation": ROTATION,
-            "queue": QUEUE,
-            "holds": HOLDS,
-        }
-        self._dropped, self._suspects = [], set()
-        for _, claim in joining:
-            claim.joined = True
-        for ticket, granted in await self._script(args=[json.dumps(call)]):
-            self._answer(ticket, Target(**json.loads(granted)) if granted else None)
+    def _timer_rings(self) -> None:
+        self._timer = None
+        if self._alone:
+            self._admit_alone()
+        else:
+            self._due.set()
 
-    def _answer(self, ticket: str, target: Target | None) -> None:
-        if claim := self._waiting.pop(ticket, None):
-            claim.target, claim.joined, claim.metered_at = target, bool(target), time.monotonic()
-            claim.answered.set()
-        elif target:
-            # The client left while the call was under way.
-            self._dropped.append((HOLDS + target.replica_id, ticket))
+    async def _call_when_due(self, link: Link) -> bool:
+        await self._due.wait()
+        self._due.clear()
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+        call = link.new_call(self._lease_s, self._version)
+        call.leaving = self._closing
+        return await self._call(link, call) and not call.leaving
 
-    async def _flush_meter(self) -> None:
-        for claim in self._claims.values():
-            self._meter_busy(claim)
-        await self._meter.flush()
+    async def _call(self, link: Link, call: Call) -> bool:
+        """False if Redis no longer knows this router."""
+        self._settle(call)
+        joined, now = [ticket for ticket in self._joining if not ticket.given_up], time.monotonic()
+        self._joining = []
+        for ticket in joined:
+            ticket.queued = True
+            call.join.append(_joining(ticket, now))
+            call.fleets.add(ticket.claim.fleet_id)
+        if self._heartbeat_due:
+            call.heartbeat = True
+            call.fleets.update(ticket.claim.fleet_id for ticket in self._waiting.values())
+        call.changes, call.spent, call.unreachable = self._changes, self._spent, self._unreachable
+        self._changes, self._spent, self._unreachable = defaultdict(int), defaultdict(int), []
+        evidence, self._evidence, self._heartbeat_due = self._evidence, b"", False
 
-    def _meter_busy(self, claim: Claim) -> None:
-        if claim.target:
-            now = time.monotonic()
-            self._meter.count_busy(claim.fleet_id, now - claim.metered_at)
-            claim.metered_at = now
+        reply = await link.call(call, evidence)
+        if reply.forgotten:
+            return False
+        for ticket, sent in zip(joined, call.join, strict=True):
+            ticket.claim.admitted = True
+            ticket.claim.charged |= sent.limits is not None
+        self._learn(reply)
+        for number in call.leave:
+            if self._tickets[number].target is None:
+                del self._tickets[number]
+        return True
+
+    def _settle(self, call: Call) -> None:
+        """Takes back the counts of what has ended."""
+        for ticket in self._given_up:
+            call.fleets.add(ticket.claim.fleet_id)
+            if ticket.queued:
+                # Its grant may be on the way, so it is known until the reply.
+                ticket.queued = False
+                call.leave.append(ticket.number)
+            elif self._tickets.pop(ticket.number, None):
+                self._count_hold(ticket, -1)
+        for claim in self._closed:
+            self._count_charge(claim, -1)
+            if claim.tokens and claim.caller.limits and claim.caller.limits.tokens:
+                self._spent[claim.caller.key_id] += claim.tokens
+        self._given_up.clear()
+        self._closed.clear()
+
+    def _count_hold(self, ticket: Ticket, sign: int) -> None:
+        if ticket.target:
+            self._changes[f"held {ticket.target.replica_id}"] += sign
+            self._changes[f"load {ticket.target.replica_id}"] += sign * ticket.load
+            self._changes[f"running {ticket.claim.fleet_id} {ticket.claim.caller.key_id}"] += sign
+
+    def _count_charge(self, claim: Claim, sign: int) -> None:
+        if claim.charged:
+            self._changes[f"open {claim.caller.key_id}"] += sign
+            self._changes[f"set-aside {claim.caller.key_id}"] += sign * claim.set_aside
+
+    def _learn(self, reply: Reply) -> None:
+        earlier_targets = self._targets
+        if reply.rotations is not None:
+            self._version, self._rotations = reply.version, reply.rotations
+            self._targets = {
+                each.replica_id: each for fleet in reply.rotations.values() for each in fleet.targets
+            }
+            # A replica may have come, for whoever waits.
+            self._heartbeat_due = True
+            self._wake()
+        if reply.marks is not None and reply.routers is not None:
+            marks = [mark.split() for mark in reply.marks]
+            self.evacuated = {replica_id for mark, replica_id in marks if mark == Mark.EVACUATED}
+            self._out = self.evacuated | {replica_id for mark, replica_id in marks if mark == Mark.OUT}
+            self._routers = max(1, reply.routers)
+        for number, verdict, figure in reply.answers:
+            ticket = self._tickets[number]
+            ticket.queued = False
+            self._waiting.pop(number, None)
+            if verdict in LIMIT_WORDS or verdict in QUEUE_REFUSALS:
+                if verdict != "displaced":
+                    ticket.claim.admitted = ticket.claim.charged = False
+                ticket.refuse(refusal(ticket.claim, verdict, figure))
+                continue
+            if target := self._targets.get(verdict) or earlier_targets.get(verdict):
+                ticket.grant(target, figure)
+            else:
+                # It came and went between two calls. The attempt finds no server there, and is made again.
+                ticket.grant(Target(verdict, "", "", 0), figure)
+            if ticket.given_up:
+                self._given_up.append(ticket)
+                self._wake()
+
+    def _register(self, link: Link) -> Call:
+        """A first call, which says all that this router holds and waits for."""
+        call = link.new_call(self._lease_s, -1)
+        rotations = {name: msgspec.json.encode(each).decode() for name, each in self._rotations.items()}
+        call.registration = Registration(self._name, self._routers if self._name else 0, rotations)
+        self._name, self._heartbeat_due = link.name, True
+        self._drop_the_ended(call)
+        for ticket in self._tickets.values():
+            ticket.queued = False
+            self._count_hold(ticket, 1)
+        for claim in self._claims:
+            claim.charged = claim.admitted and claim.caller.limits is not None
+            self._count_charge(claim, 1)
+        self._joining = list(self._waiting.values())
+        return call
+
+    def _drop_the_ended(self, call: Call) -> None:
+        self._settle(call)
+        call.leave.clear()
+        self._changes.clear()
+        self._tickets = {number: ticket for number, ticket in self._tickets.items() if not ticket.given_up}
+
+    def _admit_alone(self) -> None:
+        self._drop_the_ended(Call("", 0, 0, 0, {}, {}, [], [], [], set()))
+        self._joining, self._unreachable, self.evacuated = [], [], set()
+        self._spent.clear()
+        for fleet_id in {ticket.claim.fleet_id for ticket in self._waiting.values()}:
+            tickets = (ticket for ticket in self._tickets.values() if ticket.claim.fleet_id == fleet_id)
+            admit_alone(
+                tickets, self.rotation(fleet_id), self._out | set(self._unreachable_until), self._routers
+            )
+        for ticket in self._waiting.values():
+            ticket.claim.admitted |= ticket.target is not None
+        self._waiting = {number: ticket for number, ticket in self._waiting.items() if ticket.target is None}
+
+
+def _joining(ticket: Ticket, now: float) -> Joining:
+    claim = ticket.claim
+    joining = Joining(
+        ticket.number,
+        claim.fleet_id,
+        claim.caller.key_id,
+        " ".join(claim.tried),
+        now - claim.arrived_at,
+        ticket.load,
+        claim.prefixes,
+    )
+    if not claim.admitted:
+        joining.new, joining.limits, joining.set_aside = True, claim.caller.limits, claim.set_aside
+    return joining

@@ -1,60 +1,149 @@
-"""Busy time and queue times: counted in each router, summed in Redis, and taken from there as samples."""
+"""The traffic: counted in each router, left in Redis every second, and taken from there to be stored."""
 
-from collections import Counter, defaultdict
+import random
+import secrets
+import time
+from bisect import bisect_left
+from collections import defaultdict, deque
 from collections.abc import Mapping
-from dataclasses import dataclass
+from typing import Self
 
+import msgspec
+from msgspec import Struct
 from redis import Redis
 from redis.asyncio import Redis as AsyncRedis
 
-METER = "fleetops:meter:"
-BUSY = "busy_slot_us"
-BUCKET_BOUNDS_MS = [step * 10**power for power in range(6) for step in (1, 2, 3, 5, 7)]
+READINGS = "fleetops:readings"
+BUCKET_BOUNDS_MS = [step * 10**power for power in range(7) for step in (1, 2, 3, 5, 7)]
+BUCKETS = [str(bound) for bound in (*BUCKET_BOUNDS_MS, BUCKET_BOUNDS_MS[-1])]
+# The tally of requests that reached no replica.
+NO_REPLICA = ""
+SERVICES_SAMPLED = 200
+# An hour's worth, in a router that cannot reach Redis; more in Redis, which holds every router's.
+UNSENT_KEPT, UNTAKEN_KEPT = 3600, 20_000
+
+# A reading whose receipt was lost is sent again, and must count once.
+LEAVE = f"""
+if redis.call('SET', KEYS[1] .. ':' .. ARGV[1], 1, 'NX', 'EX', 60) then
+  redis.call('RPUSH', KEYS[1], ARGV[2])
+  redis.call('LTRIM', KEYS[1], -{UNTAKEN_KEPT}, -1)
+end
+"""
 
 
-@dataclass(frozen=True)
-class Reading:
-    busy_slot_s: float
-    # Requests by the upper bound of their queue time, in milliseconds.
-    queue_times: dict[str, int]
+class Tally(Struct, omit_defaults=True):
+    busy_slot_s: float = 0
+    ready_slot_s: float = 0
+    # Requests by the upper bound of their time, in milliseconds. Each time runs from the request's arrival.
+    queue_times: dict[str, int] = {}
+    first_tokens: dict[str, int] = {}
+    latencies: dict[str, int] = {}
+    # Requests that ended without a whole answer, by why.
+    errors: dict[str, int] = {}
+    # Attempts that the replica failed, whether or not another then answered.
+    faults: int = 0
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+
+    def absorb(self, other: "Tally") -> Self:
+        for name in self.__struct_fields__:
+            own, more = getattr(self, name), getattr(other, name)
+            if isinstance(own, dict):
+                own.update({label: own.get(label, 0) + count for label, count in more.items()})
+            else:
+                setattr(self, name, own + more)
+        return self
+
+
+class Service(Struct, array_like=True, gc=False):
+    """One answered request. Keeping those with the lowest lots is a fair sample, however they are merged."""
+
+    lot: float
+    arrived_at: int
+    prompt_tokens: int
+    completion_tokens: int
+    # From its having a slot. None where the answer was not streamed.
+    first_token_ms: int | None
+    service_ms: int
+    company: int
+
+
+class FleetReading(Struct):
+    replicas: dict[str, Tally] = {}
+    # By Unix second.
+    arrivals: dict[int, int] = {}
+    services: list[Service] = []
+
+
+class Reading(Struct):
+    since: float
+    until: float
+    fleets: dict[str, FleetReading] = {}
+
+
+def count(counts: dict[str, int], label: str) -> None:
+    counts[label] = counts.get(label, 0) + 1
+
+
+def count_time(histogram: dict[str, int], seconds: float) -> None:
+    bucket = BUCKETS[bisect_left(BUCKET_BOUNDS_MS, seconds * 1000)]
+    histogram[bucket] = histogram.get(bucket, 0) + 1
 
 
 class Meter:
     def __init__(self, redis: AsyncRedis) -> None:
         self._redis = redis
-        self._counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self._since = time.time()
+        self._fleets: defaultdict[str, FleetReading] = defaultdict(FleetReading)
+        self._highest_lots: dict[str, float] = {}
+        self._unsent: deque[tuple[str, bytes]] = deque(maxlen=UNSENT_KEPT)
 
-    def count_busy(self, fleet_id: str, slot_s: float) -> None:
-        self._counts[fleet_id][BUSY] += round(slot_s * 1e6)
+    def tally(self, fleet_id: str, replica_id: str) -> Tally:
+        replicas = self._fleets[fleet_id].replicas
+        if (tally := replicas.get(replica_id)) is None:
+            tally = replicas[replica_id] = Tally()
+        return tally
 
-    def count_queue_time(self, fleet_id: str, queue_ms: float) -> None:
-        bound = next((bound for bound in BUCKET_BOUNDS_MS if queue_ms <= bound), BUCKET_BOUNDS_MS[-1])
-        self._counts[fleet_id][str(bound)] += 1
+    def count_arrivals(self, fleet_id: str, second: int, amount: int) -> None:
+        arrivals = self._fleets[fleet_id].arrivals
+        arrivals[second] = arrivals.get(second, 0) + amount
+
+    def draw_lot(self, fleet_id: str) -> float | None:
+        """None if the request is not to be sampled."""
+        lot = random.random()
+        return lot if lot < self._highest_lots.get(fleet_id, 1) else None
+
+    def sample(self, fleet_id: str, service: Service) -> None:
+        services = self._fleets[fleet_id].services
+        services.append(service)
+        if len(services) >= 2 * SERVICES_SAMPLED:
+            services.sort(key=lambda each: each.lot)
+            del services[SERVICES_SAMPLED:]
+            self._highest_lots[fleet_id] = services[-1].lot
 
     async def flush(self) -> None:
-        counts, self._counts = self._counts, defaultdict(Counter)
-        async with self._redis.pipeline() as pipeline:
-            for fleet_id, fields in counts.items():
-                for field, amount in fields.items():
-                    pipeline.hincrby(METER + fleet_id, field, amount)
-            await pipeline.execute()
+        reading = Reading(self._since, time.time(), self._fleets)
+        self._since, self._fleets, self._highest_lots = reading.until, defaultdict(FleetReading), {}
+        self._unsent.append((secrets.token_hex(8), msgspec.json.encode(reading)))
+        while self._unsent:
+            await self._redis.eval(LEAVE, 1, READINGS, *self._unsent[0])
+            self._unsent.popleft()
 
 
-def take_reading(redis: Redis, fleet_id: str) -> Reading:
-    """What all routers have counted since the last reading."""
+def take_readings(redis: Redis) -> list[Reading]:
+    """What all routers have left since this was last called."""
     with redis.pipeline() as pipeline:
-        pipeline.hgetall(METER + fleet_id)
-        pipeline.delete(METER + fleet_id)
-        fields, _ = pipeline.execute()
-    counts = {field: int(amount) for field, amount in fields.items()}
-    return Reading(busy_slot_s=counts.pop(BUSY, 0) / 1e6, queue_times=counts)
+        pipeline.lrange(READINGS, 0, -1)
+        pipeline.delete(READINGS)
+        readings, _ = pipeline.execute()
+    return [msgspec.json.decode(reading, type=Reading) for reading in readings]
 
 
-def percentile_ms(queue_times: Mapping[str, int], percent: int) -> int | None:
+def percentile_ms(histogram: Mapping[str, int], percent: int) -> int | None:
     """The bound of the bucket that holds the percentile; None where there were no requests."""
-    total, seen = sum(queue_times.values()), 0
-    for bound in sorted(queue_times, key=int):
-        seen += queue_times[bound]
+    total, seen = sum(histogram.values()), 0
+    for bound in sorted(histogram, key=int):
+        seen += histogram[bound]
         if seen * 100 >= total * percent:
             return int(bound)
     return None

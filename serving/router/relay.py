@@ -1,87 +1,230 @@
 """One attempt at a request, on one replica."""
 
-import json
-import re
-from contextlib import suppress
-from typing import Any
+import time
+from collections.abc import Callable
 
-import aiohttp
+import msgspec
+from msgspec import Raw
 
 from serving.api import events
+from serving.api.answers import NotAnAnswer, Usage, as_one_chunk, read_error, read_fields, text_size, usage_in
+from serving.api.bodies import ABSENT, CLASSIFY_PATH, MAX_BODY_BYTES
 from serving.api.errors import ApiError
+from serving.router.claims import Ticket
 from serving.router.exchange import Exchange
+from serving.router.request import BYTES_A_TOKEN, Request
 from serving.router.rotation import Target
+from serving.router.stream import Stream
+from serving.router.upstream import Broken, Connection, Pool, Unreachable, address_of
 
-# An unstreamed answer is silent until it is whole. This is the openai package's own patience.
-SILENT_REPLICA_S = 600
-LAST_EVENT = re.compile(rb'"finish_reason"\s*:\s*"|^\s*\{\s*"error"\s*:\s*[{"]')
+BUSY = (429, 503)
+NO_SUCH_ENDPOINT = (404, 405, 501)
+# The client's key was good and its body came whole, so these are no fault of the client's.
+REPLICAS_OWN = (401, 403, 407, 408)
 
 
 class ReplicaFailed(Exception):
-    """The replica is at fault, not the request."""
+    """Its text is for logs and the dashboard. Only the client hears `refusal`, which may quote the prompt."""
+
+    def __init__(self, cause: str, refusal: ApiError | None = None) -> None:
+        super().__init__(cause)
+        self.refusal = refusal
+
+    @property
+    def busy(self) -> bool:
+        return self.refusal is not None and self.refusal.status in BUSY
 
 
-def open_session() -> aiohttp.ClientSession:
-    return aiohttp.ClientSession(
-        # Idle connections are dropped before a server would, which could look like its failure.
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=1.5),
-        timeout=aiohttp.ClientTimeout(sock_connect=5, sock_read=SILENT_REPLICA_S),
-        cookie_jar=aiohttp.DummyCookieJar(),
+class Moved(Broken):
+    """The router took the request away."""
+
+
+class Overdue(Moved):
+    """Its replica was silent on this request, whatever it did for others."""
+
+
+class Upstreams:
+    """A router's connections, and what it has found that each server does differently."""
+
+    def __init__(self) -> None:
+        self.pool = Pool()
+        self.refuse_stream_options: set[str] = set()
+        # vLLM serves /classify beside /v1, and SGLang within it.
+        self.classify_at_root: set[str] = set()
+
+
+class Attempt:
+    __slots__ = (
+        *("_connection", "_upstreams", "events", "exchange", "first_token_at", "heard_at", "heard_events"),
+        *("metered_at", "patience", "reached", "request", "stalled", "started_at", "stream", "target"),
+        *("ticket", "usage", "written_bytes"),
     )
 
+    def __init__(
+        self,
+        upstreams: Upstreams,
+        exchange: Exchange,
+        request: Request,
+        stream: Stream | None,
+        ticket: Ticket,
+        target: Target,
+    ) -> None:
+        self.exchange, self.request, self.stream = exchange, request, stream
+        self.ticket, self.target = ticket, target
+        self.started_at = self.heard_at = self.metered_at = time.monotonic()
+        self.first_token_at: float | None = None
+        self.events = self.heard_events = self.written_bytes = 0
+        self.patience = 1
+        self.reached = False
+        # Its client held it up, so its time says nothing of the replica.
+        self.stalled = False
+        self.usage: Usage | None = None
+        self._upstreams = upstreams
+        self._connection: Connection | None = None
 
-async def relay(
-    session: aiohttp.ClientSession, target: Target, exchange: Exchange, body: dict[str, Any]
-) -> None:
-    """Send the request without the client's headers, and pass the answer back under the fleet's name."""
-    shown_as = None if target.model == body["model"] else body["model"]
-    try:
-        async with session.post(
-            target.url + exchange.path,
-            json=body | {"model": target.model},
-            headers={"X-Request-Id": exchange.request_id},
-            allow_redirects=False,
-        ) as response:
-            if response.status != 200:
-                raise _refusal(response.status, await response.read())
-            if response.content_type == events.CONTENT_TYPE:
-                await _relay_stream(response, exchange, shown_as)
+    @property
+    def tokens(self) -> tuple[int, int]:
+        """Read and written: as the replica reports them, or else estimated."""
+        usage = self.stream.usage if self.stream else self.usage
+        size = self.stream.transcript.size if self.stream else self.written_bytes
+        if usage and usage.prompt_tokens is not None:
+            return max(0, usage.prompt_tokens), max(0, usage.completion_tokens or 0)
+        return self.request.prompt_tokens, -(-size // BYTES_A_TOKEN)
+
+    def move(self, why: Moved) -> None:
+        if self._connection:
+            self._connection.abort(why)
+
+    async def run(self, key: str, on_first_token: "FirstToken") -> bytes:
+        """Passes a stream on, all but its last events; returns an answer that is not streamed."""
+        try:
+            connection = await self._accepted(key)
+            if self.stream:
+                content = b""
+                await self._relay_stream(connection, self.stream, on_first_token)
             else:
-                await exchange.reply(200, _renamed(await response.read(), shown_as))
-    except (aiohttp.ClientError, TimeoutError) as error:
-        raise ReplicaFailed(type(error).__name__) from error
+                content = self._renamed(await connection.read_all())
+            self.stalled |= connection.held_back
+            self._connection = None
+            connection.release()
+            return content
+        except NotAnAnswer:
+            raise ReplicaFailed("its answer is not in OpenAI's format") from None
+        finally:
+            if self._connection:
+                self._connection.abort()
+                self._connection = None
+
+    async def _accepted(self, key: str) -> Connection:
+        upstreams, request, url = self._upstreams, self.request, self.target.url
+        ask_for_usage = url not in upstreams.refuse_stream_options
+        at_root = request.path == CLASSIFY_PATH and url in upstreams.classify_at_root
+        connection = await self._send(key, ask_for_usage, at_root)
+        if connection.status == 200:
+            return connection
+        error = await self._read_refusal(connection)
+        if (
+            request.stream
+            and ask_for_usage
+            and error.status < 500
+            and "stream_options" in f"{error} {error.param}"
+        ):
+            if (connection := await self._send(key, False, at_root)).status == 200:
+                upstreams.refuse_stream_options.add(url)
+                return connection
+            error = await self._read_refusal(connection)
+        elif request.path == CLASSIFY_PATH and error.status == 404:
+            if (connection := await self._send(key, False, not at_root)).status == 200:
+                upstreams.classify_at_root ^= (
+                    {url} if at_root == (url in upstreams.classify_at_root) else set()
+                )
+                return connection
+            error = await self._read_refusal(connection)
+        raise self._blame(error)
+
+    async def _read_refusal(self, connection: Connection) -> ApiError:
+        error = read_error(await connection.read_all(), connection.status)
+        self._connection = None
+        connection.release()
+        return error
+
+    async def _send(self, key: str, ask_for_usage: bool, at_root: bool) -> Connection:
+        url, pool = self.target.url, self._upstreams.pool
+        if not url:
+            raise Unreachable("it has left the rotation")
+        address = address_of(url)
+        opening, rest = self.request.body_for(self.target.model, ask_for_usage=ask_for_usage)
+        base = address.path.removesuffix("/v1") if at_root else address.path
+        authorization = f"authorization: Bearer {key}\r\n" if key else ""
+        head = (
+            f"POST {base}{self.request.path} HTTP/1.1\r\nhost: {address.host_header}\r\n{authorization}"
+            "user-agent: fleetops\r\naccept-encoding: identity\r\ncontent-type: application/json\r\n"
+            f"content-length: {len(opening) + len(rest)}\r\nx-request-id: "
+        ).encode() + b"%s\r\n\r\n%s" % (self.exchange.request_id, opening)
+        connection = pool.take(url) or await pool.connect(url)
+        while True:
+            self._connection, self.reached = connection, True
+            connection.send(head, rest)
+            try:
+                await connection.read_status()
+                return connection
+            except Broken as failure:
+                # A server may close an idle connection just as it is used.
+                if isinstance(failure, Moved) or connection.heard or not connection.reused:
+                    raise
+            connection = await pool.connect(url)
+
+    async def _relay_stream(
+        self, connection: Connection, stream: Stream, on_first_token: "FirstToken"
+    ) -> None:
+        exchange, reader, size = self.exchange, events.EventReader(), stream.transcript.size
+        part = await connection.read()
+        if b"json" in connection.content_type and part.lstrip().startswith(b"{"):
+            part = events.frame(as_one_chunk(part + await connection.read_all()), events.DONE)
+        while True:
+            arrived = reader.feed(part) if part else reader.finish()
+            self.events += len(arrived)
+            passed = stream.take(arrived)
+            # A first event may hold only the role, which a server can send with its engine stuck.
+            if self.first_token_at is None and (self.events > 1 or stream.transcript.size > size):
+                self.first_token_at = time.monotonic()
+                on_first_token(self)
+            if passed:
+                if not exchange.streaming:
+                    await exchange.start_stream()
+                await exchange.write(events.frame(*passed))
+            if isinstance(stream.failure, ApiError):
+                raise self._blame(stream.failure)
+            if stream.failure:
+                raise stream.failure
+            if stream.done or (not part and stream.every_choice_ended):
+                return
+            if not part or reader.held_bytes > MAX_BODY_BYTES:
+                raise ReplicaFailed("its stream ended early")
+            part = await connection.read()
+
+    def _renamed(self, content: bytes) -> bytes:
+        fields = read_fields(content)
+        if fields.get("error", ABSENT) != ABSENT:
+            raise self._blame(read_error(content))
+        self.usage = usage_in(fields)
+        if self.usage is None:
+            self.written_bytes = text_size(fields)
+        if "model" not in fields:
+            return content
+        fields["model"] = Raw(msgspec.json.encode(self.request.model))
+        return msgspec.json.encode(fields)
+
+    def _blame(self, error: ApiError) -> Exception:
+        status = error.status
+        if status in NO_SUCH_ENDPOINT:
+            message = f"The replicas of {self.request.model} do not serve /v1{self.request.path}. {error}"
+            return ApiError(404, message, code="unsupported_endpoint")
+        if status < 400 or status in REPLICAS_OWN:
+            return ReplicaFailed(f"it answered with status {status}")
+        if status >= 500 or status in BUSY:
+            return ReplicaFailed(f"it answered with status {status}", error)
+        return error
 
 
-async def _relay_stream(response: aiohttp.ClientResponse, exchange: Exchange, shown_as: str | None) -> None:
-    finished = False
-    async for data in events.read_events(response.content.iter_any()):
-        await exchange.send_event(_renamed(data, shown_as))
-        finished = finished or data == events.DONE or bool(LAST_EVENT.search(data))
-    if not finished:
-        raise ReplicaFailed("the stream ended early")
-    await exchange.end_stream()
-
-
-def _renamed(content: bytes, model: str | None) -> bytes:
-    if model is not None:
-        with suppress(ValueError):
-            if isinstance(payload := json.loads(content), dict) and "model" in payload:
-                return json.dumps(payload | {"model": model}).encode()
-    return content
-
-
-def _refusal(status: int, content: bytes) -> Exception:
-    # The client's key was good, so a replica's 401 or 403 is no fault of the client's.
-    if status < 400 or status in (401, 403) or status >= 500:
-        return ReplicaFailed(f"status {status}")
-    try:
-        payload = json.loads(content)
-        error = payload.get("error", payload)
-        if isinstance(error, str):
-            return ApiError(status, error)
-        code, param = (
-            error[name] if isinstance(error.get(name), str) else None for name in ("code", "param")
-        )
-        return ApiError(status, str(error["message"]), code=code, param=param)
-    except (ValueError, AttributeError, KeyError):
-        return ApiError(status, f"The replica answered with status {status}.")
+FirstToken = Callable[[Attempt], None]

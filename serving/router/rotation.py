@@ -1,36 +1,99 @@
-"""The replicas that may be given requests, and how busy they are: the control loop's side of the ledger."""
+"""Each fleet's rules and the replicas that may be given requests: the control loop's side of the ledger."""
 
-import json
-from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable
+from enum import StrEnum
+from typing import cast
 
+import msgspec
+from msgspec import Struct
 from redis import Redis
+from redis.client import Pipeline
 
-ROTATION = "fleetops:rotation:"
-QUEUE = "fleetops:queue:"
-HOLDS = "fleetops:holds:"
+# The scripts in lua/ know these names too.
+ROTATIONS = "fleetops:rotations"
+COUNTS = "fleetops:counts"
+STATE = "fleetops:state"
+ROUTERS = "fleetops:routers"
+WAKE = "fleetops:wake"
+
+# Long enough for every router to find that Redis is back, and register what it holds.
+SETTLE_S = 2
 
 
-@dataclass(frozen=True)
-class Target:
+class Policy(StrEnum):
+    LEAST_LOAD = "least-load"
+    LEAST_CONNECTIONS = "least-connections"
+    ROUND_ROBIN = "round-robin"
+
+
+class Target(Struct, frozen=True):
     replica_id: str
     url: str
     model: str
     slots: int
 
 
-def publish(redis: Redis, fleet_id: str, targets: Sequence[Target]) -> None:
-    """Once this returns, no replica outside `targets` gets a new request."""
-    redis.set(ROTATION + fleet_id, json.dumps([asdict(target) for target in targets]))
+class Rules(Struct, frozen=True):
+    policy: Policy = Policy.LEAST_LOAD
+    queue_limit: int = 1000
+    max_wait_s: float = 120
+    stall_s: float = 10
+    # The openai package's own patience.
+    timeout_s: float = 600
+
+
+class Rotation(Struct, frozen=True):
+    targets: list[Target] = []
+    rules: Rules = Rules()
+    # By URL.
+    upstream_keys: dict[str, str] = {}
+    # Its replicas give the same answer for the same seed.
+    takes_seeds: bool = False
+    # No replica works, and none is about to.
+    down: bool = False
+
+
+def publish(redis: Redis, fleet_id: str, rotation: Rotation) -> None:
+    """Once this returns, no replica outside the rotation gets a new request."""
+    encoded = msgspec.json.encode(rotation).decode()
+    if redis.hget(ROTATIONS, fleet_id) != encoded:
+        with redis.pipeline() as pipeline:
+            pipeline.hset(ROTATIONS, fleet_id, encoded)
+            _announce(pipeline)
+
+
+def forget_all_but(redis: Redis, fleet_ids: Iterable[str]) -> None:
+    if gone := set(cast(list[str], redis.hkeys(ROTATIONS))) - set(fleet_ids):
+        with redis.pipeline() as pipeline:
+            pipeline.hdel(ROTATIONS, *gone)
+            _announce(pipeline)
+
+
+def _announce(pipeline: Pipeline) -> None:
+    pipeline.hincrby(STATE, "version")
+    pipeline.publish(WAKE, "")
+    pipeline.execute()
+
+
+def decode(published: str) -> Rotation:
+    return msgspec.json.decode(published, type=Rotation)
 
 
 def queued(redis: Redis, fleet_id: str) -> int:
-    return redis.zcard(QUEUE + fleet_id)
+    return int(redis.hget(COUNTS, f"queued {fleet_id}") or 0)
 
 
 def in_flight(redis: Redis, replica_ids: Iterable[str]) -> dict[str, int]:
     ids = list(replica_ids)
-    with redis.pipeline() as pipeline:
-        for replica_id in ids:
-            pipeline.zcard(HOLDS + replica_id)
-        return dict(zip(ids, pipeline.execute(), strict=True))
+    counts = redis.hmget(COUNTS, [f"held {replica_id}" for replica_id in ids]) if ids else []
+    return {replica_id: int(count or 0) for replica_id, count in zip(ids, counts, strict=True)}
+
+
+def counts_are_whole(redis: Redis) -> bool:
+    """False just after an outage of Redis, when a replica that looks idle may be at work."""
+    seconds, microseconds = redis.time()
+    now = seconds + microseconds / 1e6
+    redis.hsetnx(STATE, "back_at", now)
+    back_at, called_at = redis.hmget(STATE, ["back_at", "called_at"])
+    routers_are_late = called_at and now - float(called_at) > SETTLE_S and redis.exists(ROUTERS)
+    return now - float(back_at or now) > SETTLE_S and not routers_are_late

@@ -25,7 +25,7 @@ class RunningKeeper:
         self._thread = None
 
     def start(self, command=COMMAND, **patience):
-        patience = Patience(**{"probe_interval_s": 0.05, "stop_s": 1} | patience)
+        patience = Patience(**{"probe_interval_s": 0.05, "back_off_s": 0.05, "stop_s": 1} | patience)
         settings = replace(self._settings, engine_command=command, patience=patience)
 
         async def run():

@@ -15,29 +15,59 @@ from aiohttp import web
 behaviour = {
     "models": ["paced"],
     "token_s": 0,
+    # What follows each number, and how many of them go in a chunk.
+    "separator": " ",
+    "tokens_a_chunk": 1,
     # Requests stop before this token, until it is None again.
     "hang_at": None,
     "die_at": None,
     "end_early_at": None,
-    # What generation answers, with `error` as its body, while the list of models stays healthy.
+    # What a request gets, with `error` as its body, while the list of models stays healthy.
     "status": 200,
     "error": "",
+    # Smaller requests, such as a probe, are answered whatever `status` is.
+    "spares_bytes": 0,
     "models_status": 200,
+    "models_hang": False,
+    # How many requests it runs at once. The others wait inside it.
+    "room": 10_000,
+    # A stream's usage comes in its "own chunk" or with the "last choice"; or the option is "refused".
+    "usage": "own chunk",
+    "key": "",
+    "paths": ["/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/classify"],
+    # The pieces of an HTTP response, in Latin-1, to send in place of an answer.
+    "raw": None,
 }
-seen = {"running": 0, "peak": 0, "requests": 0, "headers": {}, "body": {}, "neighbours": 0}
+seen = {"running": 0, "peak": 0, "requests": 0, "headers": {}, "body": {}, "bytes": "", "neighbours": 0}
 told = asyncio.Condition()
 
 
 async def tell(request):
     behaviour.update(await request.json())
-    async with told:
-        told.notify_all()
+    await wake_all()
     return web.json_response(seen)
 
 
+async def wake_all():
+    async with told:
+        told.notify_all()
+
+
+async def until(condition):
+    if not condition():
+        async with told:
+            await told.wait_for(condition)
+
+
+def lacks_key(request):
+    return behaviour["key"] and request.headers.get("Authorization") != f"Bearer {behaviour['key']}"
+
+
 async def models(request):
+    await until(lambda: not behaviour["models_hang"])
     cards = [{"id": name, "object": "model", "device": "paced"} for name in behaviour["models"]]
-    return web.json_response({"object": "list", "data": cards}, status=behaviour["models_status"])
+    status = 401 if lacks_key(request) else behaviour["models_status"]
+    return web.json_response({"object": "list", "data": cards}, status=status)
 
 
 async def neighbours(request):
@@ -46,55 +76,97 @@ async def neighbours(request):
 
 
 async def tokens(count):
+    text = ""
     for index in range(count):
-        async with told:
-            await told.wait_for(lambda index=index: behaviour["hang_at"] != index)
+        await until(lambda index=index: behaviour["hang_at"] != index)
         if behaviour["die_at"] == index:
             os._exit(1)
         if behaviour["end_early_at"] == index:
             return
         await asyncio.sleep(behaviour["token_s"])
-        yield f"{index} ", "length" if index == count - 1 else None
+        text += f"{index}{behaviour['separator']}"
+        if index == count - 1 or (index + 1) % behaviour["tokens_a_chunk"] == 0:
+            yield text, "length" if index == count - 1 else None
+            text = ""
 
 
-async def generate(request):
-    body = await request.json()
-    seen.update(
-        headers={name.lower(): value for name, value in request.headers.items()},
-        body=body,
-        requests=seen["requests"] + 1,
-    )
-    if behaviour["status"] != 200:
+def refusal(request, body, size):
+    if lacks_key(request):
+        return web.json_response({"error": "Wrong key."}, status=401)
+    if request.path not in behaviour["paths"]:
+        return web.Response(status=404)
+    if behaviour["status"] != 200 and size > behaviour["spares_bytes"]:
         return web.Response(status=behaviour["status"], text=behaviour["error"])
     if body["model"] not in behaviour["models"]:
         return web.json_response({"error": {"message": "No such model."}}, status=404)
+    if behaviour["usage"] == "refused" and "stream_options" in body:
+        return web.json_response({"detail": [{"loc": ["body", "stream_options"]}]}, status=422)
+    return None
+
+
+async def serve(request):
+    text = await request.text()
+    body = json.loads(text)
+    seen.update(
+        headers={name.lower(): value for name, value in request.headers.items()},
+        body=body if len(text) < 10_000 else {},
+        bytes=text[:10_000],
+        requests=seen["requests"] + 1,
+    )
+    if (refused := refusal(request, body, len(text))) is not None:
+        return refused
+    await until(lambda: seen["running"] < behaviour["room"])
     seen["running"] += 1
     seen["peak"] = max(seen["peak"], seen["running"])
     try:
-        return await answer(request, body)
+        if behaviour["raw"]:
+            return await send_raw(request)
+        return await (generate(request, body) if "completions" in request.path else judge(request, body))
     finally:
         seen["running"] -= 1
+        await wake_all()
 
 
-async def answer(request, body):
+async def send_raw(request):
+    for piece in behaviour["raw"]:
+        request.transport.write(piece.encode("latin-1"))
+        # So that each piece is read by itself.
+        await asyncio.sleep(0.001)
+    request.transport.close()
+    return web.Response()
+
+
+async def judge(request, body):
+    texts = [body["input"]] if isinstance(body["input"], str) else body["input"]
+    field = "embedding" if request.path.endswith("embeddings") else "probs"
+    data = [{"index": index, field: [len(text), 0.5]} for index, text in enumerate(texts)]
+    used = {"prompt_tokens": len(texts), "total_tokens": len(texts)}
+    return web.json_response({"object": "list", "model": body["model"], "data": data, "usage": used})
+
+
+async def generate(request, body):
+    count = body.get("max_tokens", 3)
+    common = {"id": f"{os.getpid()}-{seen['requests']}", "model": body["model"]}
+    used = {"usage": {"prompt_tokens": 7, "completion_tokens": count, "total_tokens": 7 + count}}
+
     def payload(text, finish_reason):
         message = {"role": "assistant", "content": text}
         content = (
             {"delta" if body.get("stream") else "message": message} if "messages" in body else {"text": text}
         )
-        return {
-            "id": "1",
-            "model": body["model"],
-            "choices": [{"index": 0, "finish_reason": finish_reason, **content}],
-        }
+        return common | {"choices": [{"index": 0, "finish_reason": finish_reason, **content}]}
 
-    pieces = tokens(body.get("max_tokens", 3))
     if not body.get("stream"):
-        return web.json_response(payload("".join([text async for text, _ in pieces]), "length"))
+        return web.json_response(payload("".join([text async for text, _ in tokens(count)]), "length") | used)
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
     await response.prepare(request)
-    async for text, finish_reason in pieces:
-        await response.write(f"data: {json.dumps(payload(text, finish_reason))}\n\n".encode())
+    placed = body.get("stream_options", {}).get("include_usage") and behaviour["usage"]
+    async for text, finish_reason in tokens(count):
+        chunks = [payload(text, finish_reason) | (used if finish_reason and placed == "last choice" else {})]
+        if finish_reason and placed == "own chunk":
+            chunks.append(common | {"choices": []} | used)
+        for chunk in chunks:
+            await response.write(f"data: {json.dumps(chunk)}\n\n".encode())
         if finish_reason:
             await response.write(b"data: [DONE]\n\n")
     return response
@@ -118,8 +190,7 @@ def main():
     app.router.add_post("/tell", tell)
     app.router.add_get("/v1/models", models)
     app.router.add_put("/v1/neighbours/{count}", neighbours)
-    app.router.add_post("/v1/chat/completions", generate)
-    app.router.add_post("/v1/completions", generate)
+    app.router.add_post("/{path:.*}", serve)
     web.run_app(app, sock=listener, print=None, handler_cancellation=True, shutdown_timeout=0.1)
 
 

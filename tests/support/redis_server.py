@@ -25,3 +25,6 @@ class RedisServer:
     def _answers(self):
         with suppress(RedisError):
             return self.client.ping()
+
+    def send(self, signal_number):
+        self._process.send_signal(signal_number)

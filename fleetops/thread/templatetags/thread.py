@@ -9,7 +9,17 @@ from fleetops.thread import charts, markup, wording
 from fleetops.thread.links import Links
 
 register = template.Library()
-for name in ("headline", "summary", "kind_name", "author", "count", "replicas", "replica", "quantity"):
+for name in (
+    "headline",
+    "summary",
+    "kind_name",
+    "author",
+    "count",
+    "replicas",
+    "replica",
+    "quantity",
+    "span",
+):
     register.filter(name, getattr(wording, name))
 register.filter("clip", markup.clip)
 

@@ -10,7 +10,10 @@ from fleetops.access.keys import live_key
 from fleetops.access.permissions import Denied
 from fleetops.cli.arguments import duration
 from fleetops.errors import Refusal
+from fleetops.fleets.models import Fleet
+from fleetops.fleets.routing import rotation_of
 from serving.router.callers import key_digest
+from serving.router.rotation import Policy, Rules
 from tests.support.commands import run
 
 
@@ -62,6 +65,8 @@ def test_staff_decide_under_their_own_name_for_as_long_as_they_hold_the_grant(fl
         "grant maria decide",
         "revoke maria infer",
         "key create admin --scope infer",
+        "key set fo_0123456789 --max-concurrent none",
+        "fleet set chat --no-upstream-key",
     ],
 )
 def test_every_command_checks_who_acts(fleet, make_user, line):
@@ -97,6 +102,43 @@ def test_key_create_prints_the_key_alone_and_warns_apart(make_user, capsys):
     assert live_key(key_digest(key)).id == listed["id"]
     run(f"key revoke {listed['id']}")
     assert live_key(key_digest(key)) is None
+
+
+def test_a_keys_limits_are_set_changed_and_lifted(admin):
+    key = run("key create admin --scope infer --max-concurrent 2 --tokens-per-minute 9000").strip()
+    said = run(f"key set {key} --max-concurrent none --requests-per-minute 60")
+    assert said.endswith("is limited to 60 requests a minute, 9,000 tokens a minute.\n")
+    [listed] = json.loads(run("key list --json"))["keys"]
+    assert [listed[name] for name in ("max_concurrent", "requests_per_minute")] == [None, 60]
+    with pytest.raises(Refusal, match="--max-concurrent goes from 1"):
+        run(f"key set {key} --max-concurrent 0")
+
+
+def test_routing_rules_are_logged_and_upstream_keys_are_not(admin, tmp_path):
+    (tmp_path / "one").write_text("first\r\n", encoding="utf-16")
+    (tmp_path / "two").write_text("second")
+    keys = f"--upstream-key-file {tmp_path}/one --upstream-key-file {tmp_path}/two"
+    run(f"fleet add far --url http://127.0.0.1:1/v1 --url http://127.0.0.1:2/v1 --task embed {keys}")
+    assert list(Fleet.objects.get().upstream_keys.values()) == ["first", "second"]
+    run("fleet set far --policy round-robin --max-wait 1.5s --no-upstream-key")
+    fleet = Fleet.objects.get()
+    assert (fleet.upstream_keys, fleet.configuration.content["changed"]) == ({}, ["policy", "max_wait_s"])
+    assert rotation_of(fleet, []).rules == Rules(policy=Policy.ROUND_ROBIN, max_wait_s=1.5)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--stall 1ms", "--stall goes from"),
+        ("--queue-limit -1", "--queue-limit"),
+        ("--upstream-key-file -", "alone"),
+    ],
+)
+def test_a_bad_routing_choice_changes_nothing(fleet, monkeypatch, flags, cause):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"key\r\nX-Other: header")))
+    with pytest.raises(Refusal, match=cause):
+        run(f"fleet set chat --slots 3 {flags}")
+    assert Fleet.objects.get().slots == fleet.slots
 
 
 def test_status_has_its_promised_fields(fleet, redis):

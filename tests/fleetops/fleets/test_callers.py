@@ -1,17 +1,27 @@
+from datetime import timedelta
+
+import pytest
 from asgiref.sync import async_to_sync
+from django.utils import timezone
 
-from fleetops.access.keys import create_key
+from fleetops.access.keys import create_key, limit_key, revoke_key
 from fleetops.access.models import Scope
-from fleetops.fleets.callers import look_up_caller
+from fleetops.access.permissions import Denied
+from fleetops.fleets.callers import KeyDirectory
 from fleetops.fleets.decisions import Proposal, decide
-from serving.router.callers import key_digest
+from serving.router.callers import KeyLimits, key_digest
 
 
-def caller_of(key):
-    return async_to_sync(look_up_caller)(key_digest(key))
+@pytest.fixture
+def caller_of(db):
+    """One directory for the whole test, as in a web worker."""
+    directory = KeyDirectory()
+    return lambda key: async_to_sync(directory.__call__)().get(key_digest(key))
 
 
-def test_the_router_is_told_only_the_fleets_that_a_key_may_use(admin, fleet, make_fleet, make_user):
+def test_the_router_is_told_only_the_fleets_that_a_key_may_use(
+    admin, fleet, make_fleet, make_user, caller_of
+):
     make_fleet("other")
     maria = make_user("maria", Scope.INFER, fleet)
     assert list(caller_of(create_key(maria, maria, [Scope.INFER])).routes) == ["chat"]
@@ -19,8 +29,43 @@ def test_the_router_is_told_only_the_fleets_that_a_key_may_use(admin, fleet, mak
     assert caller_of("unknown") is None
 
 
-def test_the_router_is_told_of_a_fleet_decided_to_zero(admin, fleet, make_fleet):
+def test_the_router_is_told_of_a_fleet_decided_to_zero(admin, fleet, make_fleet, caller_of):
     make_fleet("other")
     decide(admin, fleet, Proposal(0, "Off"))
     routes = caller_of(create_key(admin, admin, [Scope.INFER])).routes
     assert (routes["chat"].switched_off, routes["other"].switched_off) == (True, False)
+
+
+def test_every_way_to_lose_access_is_noticed(admin, fleet, make_user, caller_of, monkeypatch):
+    maria = make_user("maria", Scope.INFER)
+    key = create_key(maria, maria, [Scope.INFER])
+    in_an_hour = timezone.now() + timedelta(hours=1)
+    maria.grants.update(expires_at=in_an_hour)
+    assert caller_of(key).may_infer
+    with monkeypatch.context() as patch:
+        patch.setattr(timezone, "now", lambda: in_an_hour)
+        assert not caller_of(key).may_infer
+    maria.grants.update(expires_at=None)
+    assert caller_of(key).may_infer
+    type(maria).objects.filter(id=maria.id).update(is_active=False)
+    assert not caller_of(key).may_infer
+    revoke_key(admin, key)
+    assert caller_of(key) is None
+
+
+def test_only_an_admin_changes_a_keys_limits(admin, make_user, caller_of):
+    maria = make_user("maria", Scope.INFER)
+    key = create_key(admin, maria, [Scope.INFER], limits={"max_concurrent": 2})
+    assert caller_of(key).limits == KeyLimits(concurrent=2)
+    with pytest.raises(Denied):
+        limit_key(maria, key, {"max_concurrent": None})
+    limit_key(admin, key, {"max_concurrent": None})
+    assert caller_of(key).limits is None
+
+
+def test_the_queries_do_not_grow_with_the_keys(make_user, caller_of, django_assert_max_num_queries):
+    for number in range(12):
+        user = make_user(f"user{number}", Scope.INFER)
+        key = create_key(user, user, [Scope.INFER])
+    with django_assert_max_num_queries(8):
+        assert caller_of(key).may_infer

@@ -1,11 +1,11 @@
 """The control loop, a step at a time, on a real Redis, a real keeper and paced replicas."""
 
-import json
 import signal
 from datetime import timedelta
 
 import pytest
 from django.db.models import F
+from django.utils import timezone
 
 from fleetops.celery import app
 from fleetops.fleets.catalogue import add_fleet, remove_fleet
@@ -13,8 +13,12 @@ from fleetops.fleets.configuration import Choices, configure
 from fleetops.fleets.decisions import Proposal, decide
 from fleetops.fleets.models import Fleet, Replica
 from fleetops.fleets.reconcile import DRAIN_DEADLINE, reconcile
+from fleetops.fleets.routing import OUTAGE_WAITED_OUT
+from fleetops.fleets.status import status_of
+from fleetops.fleets.upstream_keys import set_upstream_keys
 from fleetops.record.models import Entry, Kind
 from serving.node.tasks import KEEPER_SOCKET_VARIABLE
+from serving.orders import Task
 from serving.processes import KnownProcess
 from serving.router import rotation
 from tests.support.waiting import wait_for
@@ -22,6 +26,7 @@ from tests.support.waiting import wait_for
 
 @pytest.fixture(autouse=True)
 def orders_reach_the_keeper(keeper, monkeypatch):
+    monkeypatch.setattr(rotation, "SETTLE_S", 0.2)
     monkeypatch.setenv(KEEPER_SOCKET_VARIABLE, keeper.socket)
     monkeypatch.setitem(app.conf, "task_always_eager", True)
     keeper.start(silence_s=1)
@@ -47,8 +52,12 @@ def states(fleet):
     return sorted(replica.state for replica in fleet.replicas.live())
 
 
+def published(redis, fleet):
+    return rotation.decode(redis.hget(rotation.ROTATIONS, fleet.id))
+
+
 def in_rotation(redis, fleet):
-    return {target["replica_id"] for target in json.loads(redis.get(rotation.ROTATION + fleet.id))}
+    return {target.replica_id for target in published(redis, fleet).targets}
 
 
 def test_replicas_enter_rotation_only_when_ready_and_their_cold_start_is_published_once(
@@ -115,7 +124,7 @@ def test_starting_replicas_are_removed_first_then_the_idlest(launched, redis, un
     fleet = launched(2)
     until(lambda: states(fleet) == ["ready"] * 2)
     busy, idle = fleet.replicas.live()
-    redis.zadd(rotation.HOLDS + busy.id, {"a request": 0})
+    redis.hset(rotation.COUNTS, f"held {busy.id}", 1)
     for replicas, expected in ((3, {busy.id, idle.id}), (2, {busy.id, idle.id}), (1, {busy.id})):
         decide(admin, fleet, Proposal(replicas, "Why"))
         reconcile(redis)
@@ -129,7 +138,7 @@ def test_a_draining_replica_runs_until(launched, redis, until, admin, keeper, en
     until(lambda: states(fleet) == ["ready"])
     replica = fleet.replicas.get()
     process = KnownProcess.of(replica.pid)
-    redis.zadd(rotation.HOLDS + replica.id, {"a request": 0})
+    redis.hset(rotation.COUNTS, f"held {replica.id}", 1)
     remove_fleet(admin, fleet, "Done")
     reconcile(redis)
     # A fresh report, made after any stop order would have arrived.
@@ -137,7 +146,7 @@ def test_a_draining_replica_runs_until(launched, redis, until, admin, keeper, en
     assert wait_for(keeper.reports)[replica.id].state == "ready"
     assert (states(fleet), in_rotation(redis, fleet)) == (["draining"], set())
     if ending == "its work ends":
-        redis.delete(rotation.HOLDS + replica.id)
+        redis.delete(rotation.COUNTS)
     else:
         Replica.objects.update(left_at=F("left_at") - DRAIN_DEADLINE)
     until(lambda: states(fleet) == [])
@@ -169,6 +178,7 @@ def test_failed_starts_back_off_and_keep_their_cause(launched, redis, until):
     reconcile(redis)
     assert fleet.replicas.count() == tried
     assert "The weights are broken." in fleet.replicas.first().reason
+    assert published(redis, fleet).down
     Replica.objects.update(stopped_at=F("stopped_at") - timedelta(minutes=1))
     Fleet.objects.update(created_at=F("created_at") - timedelta(minutes=1))
     reconcile(redis)
@@ -181,3 +191,55 @@ def test_a_listed_server_that_stays_down_gives_way_to_a_spare(admin, stand_in, u
     until(lambda: states(fleet) == ["ready"])
     assert fleet.replicas.live().get().url == spare.url
     assert not Entry.objects.filter(body__kind=Kind.COLD_START).exists()
+
+
+def test_a_replica_that_dies_while_redis_is_down_is_gone_once_it_returns(launched, redis_server, until):
+    fleet = launched(2)
+    until(lambda: states(fleet) == ["ready"] * 2)
+    victim = fleet.replicas.first()
+    redis_server.stop()
+    KnownProcess.of(victim.pid).send(signal.SIGKILL)
+    redis_server.start()
+    until(lambda: victim.id not in in_rotation(redis_server.client, fleet) and states(fleet) == ["ready"] * 2)
+    assert fleet.replicas.count() == 3
+
+
+def test_a_draining_replica_is_not_taken_for_idle_just_after_an_outage(launched, redis, until, admin, keeper):
+    fleet = launched(1)
+    until(lambda: states(fleet) == ["ready"])
+    decide(admin, fleet, Proposal(0, "Off"))
+    redis.hset(rotation.STATE, "back_at", redis.time()[0] + 3600)
+    reconcile(redis)
+    redis.delete("fleetops:node:local")
+    assert [report.state for report in wait_for(keeper.reports).values()] == ["ready"]
+
+
+def test_each_ejection_is_kept_once_with_its_reason(admin, stand_in, until, redis, keeper):
+    server = stand_in()
+    fleet = add_fleet(admin, "chat", Proposal(1, "Why"), urls=[server.url])
+    until(lambda: states(fleet) == ["ready"])
+    for count in (1, 2):
+        server.tell(models_status=500)
+        wait_for(lambda count=count: len(next(iter(keeper.reports().values())).ejections) == count)
+        server.tell(models_status=200)
+        wait_for(lambda: next(iter(keeper.reports().values())).state == "ready")
+    reconcile(redis)
+    reconcile(redis)
+    [status] = status_of([fleet])
+    assert [each.reason for each in status.ejections] == ["It answers a probe with status 500."] * 2
+
+
+def test_a_server_is_probed_with_its_own_key_and_task(admin, stand_in, until, redis, monkeypatch):
+    server = stand_in(key="theirs", paths=["/v1/embeddings"])
+    fleet = add_fleet(
+        admin, "chat", Proposal(1, "Why"), urls=[server.url], upstream_keys=["old"], task=Task.EMBED
+    )
+    until(lambda: "--upstream-key-file" in fleet.replicas.live().get().reason)
+    assert not published(redis, fleet).down
+    later = timezone.now() + OUTAGE_WAITED_OUT
+    with monkeypatch.context() as patch:
+        patch.setattr(timezone, "now", lambda: later)
+        until(lambda: published(redis, fleet).down)
+    set_upstream_keys(admin, fleet, ["theirs\r\n"])
+    until(lambda: states(fleet) == ["ready"])
+    assert not any("theirs" in str(entry.content) for entry in Entry.objects.all())

@@ -1,10 +1,13 @@
 from datetime import timedelta
 
+import msgspec
 import pytest
 from django.utils import timezone
 
+from fleetops.fleets import traffic
+from fleetops.fleets.models import Fleet
 from fleetops.fleets.samples import KEPT_FOR, summarize, take_samples
-from serving.router.meter import BUSY, METER
+from serving.router.meter import READINGS, SERVICES_SAMPLED, FleetReading, Reading, Service, Tally
 
 HOUR = timedelta(hours=1)
 
@@ -16,6 +19,10 @@ def ago(monkeypatch):
     return lambda seconds: now - timedelta(seconds=seconds)
 
 
+def leave(redis, fleet, since, until, **counted):
+    redis.rpush(READINGS, msgspec.json.encode(Reading(since, until, {fleet.id: FleetReading(**counted)})))
+
+
 def empty_sample(fleet, at):
     return fleet.samples.create(started_at=at, ended_at=at, busy_slot_s=0, ready_slot_s=0, queue_times={})
 
@@ -24,12 +31,28 @@ def test_utilization_is_busy_over_ready_slot_seconds(fleet, redis, ago):
     empty_sample(fleet, ago(10))
     for ready_s, left_s in ((60, None), (4, None), (60, 4), (60, 30)):
         fleet.replicas.create(ready_at=ago(ready_s), left_at=left_s and ago(left_s))
+    first = fleet.replicas.order_by("ordered_at", "ready_at", "-left_at").filter(left_at=None).first().id
     fleet.replicas.create()
-    redis.hset(METER + fleet.id, mapping={BUSY: 40_000_000, "5": 9, "700": 1})
+    for tallies in (
+        {first: Tally(busy_slot_s=30, queue_times={"5": 4}, completion_tokens=8)},
+        {
+            first: Tally(busy_slot_s=10, queue_times={"5": 5}),
+            "": Tally(queue_times={"700": 1}, errors={"hung_up": 1}),
+        },
+    ):
+        leave(redis, fleet, ago(2).timestamp(), ago(1).timestamp(), replicas=tallies)
     take_samples(redis)
     summary = summarize(fleet, HOUR)
     assert summary.utilization == 40 / ((10 + 4 + 6) * fleet.slots)
     assert (summary.requests, summary.queue_p50_ms, summary.queue_p99_ms) == (10, 5, 700)
+    assert (summary.errors, summary.completion_tokens) == ({"hung_up": 1}, 8)
+    own = {
+        "busy_slot_s": 40,
+        "ready_slot_s": 10 * fleet.slots,
+        "queue_times": {"5": 9},
+        "completion_tokens": 8,
+    }
+    assert fleet.samples.latest("ended_at").by_replica[first] == own
 
 
 def test_silence_is_a_gap_and_not_a_zero(fleet, redis, ago):
@@ -44,3 +67,27 @@ def test_old_samples_expire(fleet, redis):
     old = empty_sample(fleet, timezone.now() - KEPT_FOR - HOUR)
     take_samples(redis)
     assert fleet.samples.get() != old
+
+
+def test_traffic_keeps_each_seconds_arrivals_its_gaps_and_a_bounded_sample(fleet, redis):
+    start = (int(timezone.now().timestamp()) // traffic.BLOCK_S - 1) * traffic.BLOCK_S
+    Fleet.objects.update(created_at=timezone.now() - HOUR)
+    for lots in (range(0, 1000, 2), range(1, 1000, 2)):
+        services = [Service(lot / 1000, start, 1000, lot, 20, 5000, 3) for lot in lots]
+        leave(redis, fleet, start - 1, start + 2, arrivals={start - 1: 1, start: 300}, services=services)
+        take_samples(redis)
+    [(_, before), (started_at, block)] = traffic.blocks(fleet, timezone.now() - HOUR, timezone.now())
+    assert (started_at.timestamp(), before.arrivals[-2:], block.arrivals[:4]) == (
+        start,
+        [None, 2],
+        [600, 0, 0, None],
+    )
+    assert [service.completion_tokens for service in block.services] == list(range(SERVICES_SAMPLED))
+    assert max(len(row.packed) for row in fleet.traffic.all()) < 4000
+
+
+def test_traffic_is_kept_for_35_cycles(fleet, redis):
+    Fleet.objects.update(cycle_s=timedelta(weeks=1).total_seconds())
+    _, kept = (fleet.traffic.create(started_at=timezone.now() - timedelta(weeks=weeks)) for weeks in (36, 34))
+    take_samples(redis)
+    assert fleet.traffic.get() == kept

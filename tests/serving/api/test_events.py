@@ -1,27 +1,27 @@
-import asyncio
+import json
 
 import pytest
 
-from serving.api.events import frame, read_events
+from serving.api.events import EventReader, frame
 
-STREAM = b': ping\r\n\r\nid: 1\r\ndata: {"a":\r\ndata: 1}\r\n\r\ndata:\xc3\xa9\n\ndata: [DONE]\n\ndata: cut'
+FRAMINGS = [
+    b'\xef\xbb\xbfdata: {"a": {"b": 1}\r\ndata: }\r\n\r\n: ping\r\n\r\n'
+    b'id: 1\r\ndata:{"\xc3\xa9": 2}\n\ndata: [DONE]\n\n',
+    b'event: message\rdata: {"a": {"b": 1}}\r\rdata:\r\rdata: {"\xc3\xa9": 2}\r\r'
+    b'data: [DONE]\r\rdata: {"cut": "}',
+    b'data: {"a": {"b": 1}}\ndata: {"\xc3\xa9": 2}\ndata: [DONE]',
+]
 
 
 def events_of(stream, size):
-    async def chunks():
-        for at in range(0, len(stream), size):
-            yield stream[at : at + size]
-
-    async def collect():
-        return [event async for event in read_events(chunks())]
-
-    return asyncio.run(collect())
+    reader = EventReader()
+    fed = [event for at in range(0, len(stream), size) for event in reader.feed(stream[at : at + size])]
+    return fed + reader.finish()
 
 
-@pytest.mark.parametrize("size", [1, 2, 3, 7, 1000])
-def test_events_are_the_same_however_the_bytes_are_split(size):
-    assert events_of(STREAM, size) == [b'{"a":\n1}', "é".encode(), b"[DONE]"]
-
-
-def test_data_of_several_lines_survives_framing():
-    assert events_of(frame(b"one\ntwo"), 4) == [b"one\ntwo"]
+@pytest.mark.parametrize("stream", FRAMINGS)
+def test_events_are_the_same_however_the_bytes_are_framed_and_split(stream):
+    for size in range(1, len(stream) + 1):
+        *payloads, last = events = events_of(stream, size)
+        assert ([json.loads(each) for each in payloads], last) == ([{"a": {"b": 1}}, {"é": 2}], b"[DONE]")
+        assert events_of(frame(*events), size) == events

@@ -8,9 +8,12 @@ from fleetops.cli import arguments, base
 from fleetops.fleets.catalogue import add_fleet, fleet_named, remove_fleet
 from fleetops.fleets.configuration import Choices, configure
 from fleetops.fleets.disclosure import withheld
-from fleetops.fleets.models import DEFAULT_SLOTS, Fleet
+from fleetops.fleets.models import DEFAULT_RULES, DEFAULT_SLOTS, Fleet
+from fleetops.fleets.upstream_keys import keys_by_url, set_upstream_keys
 from fleetops.invocation import command_line
 from fleetops.record.figures import Level
+from serving.orders import Task
+from serving.router.rotation import Policy
 
 
 class Command(base.SiteCommand):
@@ -29,7 +32,9 @@ class Command(base.SiteCommand):
         add.add_argument(
             "--upstream-model", metavar="NAME", default="", help="the model's name on those servers"
         )
-        add.add_argument("--task", choices=["generate"], default="generate", help="what the model does")
+        add.add_argument(
+            "--task", choices=list(map(str, Task)), default=Task.GENERATE, help="what the model does"
+        )
         _add_choices(add)
         arguments.add_decision(add, required=False)
         change = base.add_action(actions, "set", "change a fleet, and log its new configuration")
@@ -63,6 +68,8 @@ class Command(base.SiteCommand):
             model=options["model"] or "",
             urls=urls,
             upstream_model=options["upstream_model"],
+            upstream_keys=options["upstream_keys"] or (),
+            task=Task(options["task"]),
             choices=_choices_in(options),
             sign=arguments.sign_in(options),
         )
@@ -71,7 +78,14 @@ class Command(base.SiteCommand):
 
     def _set(self, actor: User, options: dict[str, Any]) -> None:
         fleet = fleet_named(options["name"])
-        self.write_entry(configure(actor, fleet, _choices_in(options), options["why"]))
+        choices, keys = _choices_in(options), options["upstream_keys"]
+        # Checked first, so that a bad key leaves the rest as it was too.
+        keys_by_url(fleet, keys or ())
+        if keys is None or choices != Choices():
+            self.write_entry(configure(actor, fleet, choices, options["why"]))
+        if keys is not None:
+            set_upstream_keys(actor, fleet, keys)
+            self.stdout.write(f"The servers of {fleet} are now sent {'the new' if keys else 'no'} key.")
         if options["level"] == Level.PRIVATE:
             self.stdout.write("Entries that were public stay public.")
         elif options["level"] and withheld(fleet.id).exists():
@@ -83,6 +97,7 @@ class Command(base.SiteCommand):
         fleets = [
             {"name": fleet.name, **fleet.decision_in_force().size, "slots": fleet.slots}
             | {"level": fleet.level, "model": fleet.model or fleet.upstream_model, "urls": fleet.urls}
+            | {"task": fleet.task, "policy": fleet.policy}
             for fleet in Fleet.objects.live()
             if fleet.id in held
         ]
@@ -108,11 +123,46 @@ def _add_choices(parser: ArgumentParser) -> None:
         action=BooleanOptionalAction,
         help="take only decisions that their authors have signed",
     )
+    parser.add_argument(
+        "--cycle", dest="cycle_s", type=_seconds, metavar="1d", help="the period of its traffic"
+    )
+    routing = parser.add_argument_group("routing, with the values that a fleet starts with")
+    routing.add_argument("--policy", choices=list(map(str, Policy)), help=f"at first {DEFAULT_RULES.policy}")
+    routing.add_argument(
+        "--queue-limit",
+        type=int,
+        metavar=str(DEFAULT_RULES.queue_limit),
+        help="requests that may wait for a slot",
+    )
+    for flag, name, meaning in (
+        ("--max-wait", "max_wait_s", "how long each may wait"),
+        ("--stall", "stall_s", "how long a replica may show no progress, beyond what its work explains"),
+        ("--timeout", "timeout_s", "the longest that a replica may be silent on a request"),
+    ):
+        routing.add_argument(
+            flag, dest=name, type=_seconds, metavar=f"{getattr(DEFAULT_RULES, name)}s", help=meaning
+        )
+    keys = routing.add_mutually_exclusive_group()
+    keys.add_argument(
+        "--upstream-key-file",
+        dest="upstream_keys",
+        action="append",
+        type=arguments.text_file,
+        metavar="FILE",
+        help="the key that the servers demand, or - for standard input; once for all, or once for each --url",
+    )
+    keys.add_argument(
+        "--no-upstream-key", dest="upstream_keys", action="store_const", const=[], help="send none"
+    )
     described = parser.add_argument_group("what the servers of a --url fleet are; only published")
     described.add_argument("--model-name", metavar="NAME", help="default: the name that they serve")
     described.add_argument("--revision", metavar="TEXT")
     described.add_argument("--device", metavar="NAME")
     described.add_argument("--gpus", type=int, metavar="N", help="for each")
+
+
+def _seconds(text: str) -> float:
+    return arguments.duration(text).total_seconds()
 
 
 def _choices_in(options: dict[str, Any]) -> Choices:

@@ -41,3 +41,5 @@ class Command(base.SiteCommand):
             self.write_table([("  REPLICA", "STATE", "PID", "IN FLIGHT", "URL", "NOTE"), *rows])
         for failure in fleet.failures:
             self.stdout.write(f"  {failure.replica} failed at {failure.time:%H:%M:%S} UTC. {failure.reason}")
+        for each in fleet.ejections:
+            self.stdout.write(f"  {each.replica} was ejected at {each.time:%H:%M:%S} UTC. {each.reason}")

@@ -1,0 +1,65 @@
+"""What a router has learnt of a fleet's answers: how long they run, and how fast they come."""
+
+from serving.router.request import Request
+
+# The weight of the past, at each new answer.
+MEMORY = 0.98
+# Reading a token costs a replica far less time than writing one.
+READ_COST = 0.1
+# For a fleet that has yet to answer: a large model on a CPU.
+ASSUMED_WRITE_S = 0.2
+ASSUMED_READ_S = 0.01
+ASSUMED_TOKENS = 100
+# However short its answers have been, one that sets no limit may run to this many tokens.
+LONG_ANSWER_TOKENS = 500
+
+
+class Ratio:
+    """Of two sums, in which the past fades."""
+
+    __slots__ = ("_above", "_below", "value")
+
+    def __init__(self, assumed: float) -> None:
+        self.value = assumed
+        self._above = self._below = 0.0
+
+    def add(self, above: float, below: float) -> None:
+        self._above = self._above * MEMORY + above
+        self._below = self._below * MEMORY + below
+        self.value = self._above / self._below
+
+
+class Habits:
+    def __init__(self) -> None:
+        self._read_s = Ratio(ASSUMED_READ_S)
+        self._work_s = Ratio(ASSUMED_WRITE_S)
+        self._unlimited_tokens = Ratio(ASSUMED_TOKENS)
+        # Many clients set a limit that their answers never come near.
+        self._share_of_limit = Ratio(1)
+        self._longest_tokens = ASSUMED_TOKENS
+
+    def learn_reading(self, request: Request, seconds: float) -> None:
+        self._read_s.add(seconds, request.prompt_tokens)
+
+    def learn(self, request: Request, written_tokens: int, seconds: float) -> None:
+        self._work_s.add(seconds, written_tokens + request.prompt_tokens * READ_COST)
+        self._longest_tokens = max(self._longest_tokens, written_tokens, LONG_ANSWER_TOKENS)
+        if request.max_tokens:
+            self._share_of_limit.add(min(1, written_tokens / request.max_tokens), 1)
+        elif request.max_tokens is None:
+            self._unlimited_tokens.add(written_tokens, 1)
+
+    def likely_tokens(self, request: Request) -> int:
+        if request.max_tokens is None:
+            return round(self._unlimited_tokens.value)
+        return round(request.max_tokens * self._share_of_limit.value)
+
+    def reading_s(self, request: Request) -> float:
+        return request.prompt_tokens * self._read_s.value
+
+    def answer_s(self, request: Request, tokens: int) -> float:
+        return (tokens + request.prompt_tokens * READ_COST) * self._work_s.value
+
+    def long_answer_s(self, request: Request) -> float:
+        limit = self._longest_tokens if request.max_tokens is None else request.max_tokens
+        return self.answer_s(request, min(limit, self._longest_tokens))

@@ -1,0 +1,235 @@
+"""A request's way from the queue to an answer, over as many replicas as it takes."""
+
+import asyncio
+import logging
+import time
+from dataclasses import dataclass
+
+from serving.api import events
+from serving.api.errors import ApiError
+from serving.router.callers import Caller, Route
+from serving.router.claims import Claim, OverLimit
+from serving.router.exchange import Exchange
+from serving.router.ledger import Ledger
+from serving.router.meter import NO_REPLICA, Meter, Service, count, count_time
+from serving.router.relay import Attempt, Moved, Overdue, ReplicaFailed, Upstreams
+from serving.router.request import Request
+from serving.router.stream import Stream
+from serving.router.transcript import Diverged
+from serving.router.upstream import Broken, Unreachable
+from serving.router.witness import Witness
+
+logger = logging.getLogger(__name__)
+
+# Few enough that a request which crashes replicas cannot take a whole fleet.
+ATTEMPTS = 3
+# Before going back to a replica that has just failed it.
+PAUSE_S = 0.25
+# A client's next request can overtake the news that its last one has ended.
+OVERTAKING_S = 0.03
+PATIENCE_AFTER_A_MOVE = 8
+# With no limit of its own, an answer sets aside at most this share of its key's tokens.
+UNLIMITED_SHARE = 0.1
+
+
+@dataclass(frozen=True)
+class Router:
+    """What one process's requests share."""
+
+    ledger: Ledger
+    meter: Meter
+    witness: Witness
+    upstreams: Upstreams
+
+
+class Journey:
+    __slots__ = (
+        *("_attempt", "_claim", "_exchange", "_failed", "_first_token_at", "_queue_s", "_request", "_route"),
+        *("_router", "_second", "_stream"),
+    )
+
+    def __init__(self, router: Router, exchange: Exchange, caller: Caller, route: Route, request: Request):
+        self._router, self._exchange, self._route, self._request = router, exchange, route, request
+        likely = router.witness.habits[route.fleet_id].likely_tokens(request)
+        set_aside = 0
+        if caller.limits and caller.limits.tokens:
+            unlimited = min(likely, int(caller.limits.tokens * UNLIMITED_SHARE))
+            set_aside = request.prompt_tokens + (
+                unlimited if request.max_tokens is None else request.max_tokens
+            )
+        self._claim = Claim(
+            route.fleet_id, caller, request.prompt_tokens + likely, set_aside, request.prefixes
+        )
+        self._stream = Stream(request) if request.stream else None
+        self._second = int(time.time())
+        self._attempt: Attempt | None = None
+        self._failed: list[tuple[Attempt, Exception]] = []
+        self._queue_s: float | None = None
+        self._first_token_at: float | None = None
+
+    async def run(self) -> None:
+        router = self._router
+        router.meter.count_arrivals(self._route.fleet_id, self._second, 1)
+        error: str | None = "hung_up"
+        try:
+            content = await self._answer()
+            error = None
+        except ApiError as refusal:
+            error = _label(refusal)
+            raise
+        finally:
+            self._meter(error)
+            router.ledger.close(self._claim)
+        # The slot is free by now, however slowly the client reads.
+        if self._stream:
+            await self._exchange.write(events.frame(*self._stream.last_events()), more=False)
+        else:
+            await self._exchange.reply(200, content)
+
+    async def _answer(self) -> bytes:
+        if self._route.switched_off:
+            message = f"The decision in force gives {self._route.name} no replicas."
+            raise ApiError(503, message, code="no_replicas")
+        ledger, witness, stream = self._router.ledger, self._router.witness, self._stream
+        while True:
+            attempt = self._attempt = await self._take_slot()
+            rotation = ledger.rotation(self._route.fleet_id)
+            if stream and rotation.takes_seeds:
+                self._request.add_seed()
+            witness.begin(attempt)
+            try:
+                return await attempt.run(
+                    rotation.upstream_keys.get(attempt.target.url, ""), witness.first_token
+                )
+            except (Unreachable, Broken, ReplicaFailed) as error:
+                failure: Exception = error.with_traceback(None)
+            except Diverged:
+                raise _cut_short("Another did not repeat what had been sent.") from None
+            except OSError as error:
+                raise ApiError(503, f"The site cannot open a connection: {error.strerror}.") from None
+            except ApiError as refusal:
+                if refusal.status == 404:
+                    # Its server may have changed its model.
+                    witness.doubt(attempt, "it answered with status 404")
+                raise
+            finally:
+                witness.end(attempt)
+                self._first_token_at = self._first_token_at or attempt.first_token_at
+            self._note_failure(attempt, failure)
+            if stream and stream.is_whole:
+                return b""
+            await self._prepare_retry(attempt, failure)
+
+    async def _take_slot(self) -> Attempt:
+        ledger, claim = self._router.ledger, self._claim
+        try:
+            target = await (ticket := ledger.join(claim)).answered
+        except OverLimit as refusal:
+            if refusal.limit != "concurrent":
+                raise
+            ledger.release(claim)
+            await asyncio.sleep(OVERTAKING_S)
+            target = await (ticket := ledger.join(claim)).answered
+        attempt = Attempt(self._router.upstreams, self._exchange, self._request, self._stream, ticket, target)
+        if self._queue_s is None or not any(earlier.reached for earlier, _ in self._failed):
+            self._queue_s = attempt.started_at - claim.arrived_at
+        for _, failure in self._failed:
+            attempt.patience *= PATIENCE_AFTER_A_MOVE if isinstance(failure, Moved) else 1
+        self._exchange.routing_headers = (
+            (b"x-fleetops-replica", target.replica_id.encode()),
+            (b"x-fleetops-queue-ms", b"%d" % round(self._queue_s * 1000)),
+        )
+        return attempt
+
+    def _note_failure(self, attempt: Attempt, failure: Exception) -> None:
+        router, replica_id = self._router, attempt.target.replica_id
+        logger.warning("Request %s: replica %s: %s", self._exchange.request_id.decode(), replica_id, failure)
+        router.meter.tally(self._route.fleet_id, replica_id).faults += 1
+        router.witness.doubt(attempt, str(failure))
+        if isinstance(failure, Unreachable):
+            router.ledger.pass_over(replica_id)
+        router.ledger.release(self._claim)
+        self._failed.append((attempt, failure))
+
+    async def _prepare_retry(self, attempt: Attempt, failure: Exception) -> None:
+        claim, stream = self._claim, self._stream
+        # A replica that never had the request has cost it nothing but time.
+        if attempt.reached:
+            if sum(earlier.reached for earlier, _ in self._failed) >= ATTEMPTS:
+                raise _given_up(failure, begun=self._exchange.streaming)
+            claim.waiting_since = time.monotonic()
+        if stream:
+            if not stream.transcript.comparable:
+                raise _cut_short("What had been sent cannot be compared with another answer.")
+            stream.start_again()
+        if attempt.target.replica_id not in claim.tried:
+            claim.tried = sorted([*claim.tried, attempt.target.replica_id])
+        targets = self._router.ledger.rotation(claim.fleet_id).targets
+        if all(target.replica_id in claim.tried for target in targets):
+            await asyncio.sleep(PAUSE_S)
+
+    def _meter(self, error: str | None) -> None:
+        meter, claim, attempt = self._router.meter, self._claim, self._attempt
+        tally = meter.tally(claim.fleet_id, attempt.target.replica_id if attempt else NO_REPLICA)
+        elapsed_s = time.monotonic() - claim.arrived_at
+        if error:
+            count(tally.errors, error)
+        if error == "key_limit":
+            # More replicas would not have let it in, so it is no part of the fleet's demand.
+            meter.count_arrivals(claim.fleet_id, self._second, -1)
+            return
+        # A request that never got a slot counts with the time that it waited.
+        count_time(tally.queue_times, elapsed_s if self._queue_s is None else self._queue_s)
+        if self._first_token_at:
+            count_time(tally.first_tokens, self._first_token_at - claim.arrived_at)
+        if attempt is None or not (error in (None, "hung_up") or self._first_token_at):
+            return
+        read, written = attempt.tokens
+        claim.tokens = read + written
+        tally.prompt_tokens += read
+        tally.completion_tokens += written
+        if error is None:
+            count_time(tally.latencies, elapsed_s)
+            self._note_answer(attempt, read, written)
+
+    def _note_answer(self, attempt: Attempt, read: int, written: int) -> None:
+        router, fleet_id = self._router, self._route.fleet_id
+        router.witness.answered(attempt, read, written)
+        for earlier, failure in self._failed:
+            if _is_the_replicas_fault(failure) and earlier.target != attempt.target:
+                router.witness.blame(earlier)
+        if not attempt.stalled and (lot := router.meter.draw_lot(fleet_id)) is not None:
+            first_at, started_at = attempt.first_token_at, attempt.started_at
+            first_ms = round((first_at - started_at) * 1000) if first_at else None
+            service_ms = round((attempt.metered_at - started_at) * 1000)
+            service = Service(lot, self._second, read, written, first_ms, service_ms, attempt.ticket.company)
+            router.meter.sample(fleet_id, service)
+
+
+def _is_the_replicas_fault(failure: Exception) -> bool:
+    if isinstance(failure, ReplicaFailed):
+        return not failure.busy
+    return isinstance(failure, Overdue) or not isinstance(failure, Moved)
+
+
+def _cut_short(why: str) -> ApiError:
+    return ApiError(502, f"The replica failed in mid-answer. {why}", code="replica_failed")
+
+
+def _given_up(failure: Exception, *, begun: bool) -> ApiError:
+    if begun:
+        return _cut_short(f"That was the last of {ATTEMPTS} attempts.")
+    if isinstance(failure, ReplicaFailed) and failure.busy:
+        return ApiError(503, f"The replicas turned the request away. {failure.refusal}", code="replicas_busy")
+    said = f" It said: {failure.refusal}" if isinstance(failure, ReplicaFailed) and failure.refusal else ""
+    message = f"The request failed on a replica {ATTEMPTS} times. The last time, {failure}.{said}"
+    return ApiError(502, message, code="replica_failed")
+
+
+def _label(refusal: ApiError) -> str:
+    """One of a few words: a replica's own codes are not the router's to store."""
+    if isinstance(refusal, OverLimit):
+        return "key_limit"
+    if refusal.status < 500 and refusal.status != 429:
+        return "bad_request"
+    return refusal.code or "router_failed"

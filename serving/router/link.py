@@ -1,0 +1,132 @@
+"""A router's connection to the ledger's script in Redis, and what they say to each other."""
+
+import asyncio
+import secrets
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from importlib.resources import files
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+from redis import ConnectionError as RedisConnectionError
+from redis.asyncio import ConnectionPool
+from redis.asyncio.connection import AbstractConnection
+
+from serving.connections import TIMEOUT_S
+from serving.router.callers import KeyLimits
+from serving.router.marks import SLOW_START_S
+from serving.router.rotation import WAKE, Rotation
+
+SCRIPT = "\n".join(
+    files(__package__).joinpath("lua", f"{name}.lua").read_text()
+    for name in ("counts", "limits", "policies", "queue", "call")
+)
+NO_ROTATION = msgspec.json.encode(Rotation())
+
+
+class Joining(Struct, omit_defaults=True, gc=False):
+    number: int
+    fleet: str
+    key: str
+    # The replicas on which the request has failed, with spaces between.
+    tried: str
+    waited_s: float
+    load: int
+    prefixes: tuple[tuple[int, int], ...]
+    # Only a request's first ticket can be refused.
+    new: bool = False
+    limits: KeyLimits | None = None
+    set_aside: int | None = None
+
+
+class Registration(Struct):
+    replaces: str
+    routers: int
+    rotations: dict[str, str]
+
+
+class Call(Struct, omit_defaults=True):
+    router: str
+    lease_s: float
+    slow_start_s: float
+    version: int
+    changes: dict[str, int]
+    spent: dict[str, int]
+    join: list[Joining]
+    leave: list[int]
+    unreachable: list[str]
+    # Those whose queues may be able to move.
+    fleets: set[str]
+    heartbeat: bool = False
+    leaving: bool = False
+    registration: Registration | None = None
+
+
+class Reply(Struct):
+    # A ticket's number, with a replica and its requests in flight, or a refusal and its Retry-After.
+    answers: list[tuple[int, str, int]] = []
+    forgotten: bool = False
+    routers: int | None = None
+    marks: dict[str, float] | None = None
+    version: int = 0
+    rotations: dict[str, Rotation] | None = None
+
+
+REPLY = msgspec.json.Decoder(Reply)
+
+
+class Link:
+    """A call is never repeated. After any failure the router takes a new name, and registers afresh."""
+
+    def __init__(self, name: str, connection: AbstractConnection, sha: str, listener: asyncio.Task[None]):
+        self.name = name
+        self._connection = connection
+        self._command = b"*6\r\n$7\r\nEVALSHA\r\n$40\r\n%s\r\n$1\r\n0\r\n" % sha.encode()
+        self._listener = listener
+
+    def new_call(self, lease_s: float, version: int) -> Call:
+        return Call(self.name, lease_s, SLOW_START_S, version, {}, {}, [], [], [], set())
+
+    async def call(self, call: Call, evidence: bytes) -> Reply:
+        if self._listener.done():
+            raise RedisConnectionError(self._listener.exception())
+        encoded = msgspec.json.encode(call)
+        arguments = (len(encoded), encoded, len(evidence), evidence, len(NO_ROTATION), NO_ROTATION)
+        async with asyncio.timeout(TIMEOUT_S):
+            await self._connection.send_packed_command(
+                self._command + b"$%d\r\n%s\r\n" * 3 % arguments, check_health=False
+            )
+            return REPLY.decode(await self._connection.read_response())
+
+
+@asynccontextmanager
+async def open_link(url: str, wake: Callable[[], None]) -> AsyncIterator[Link]:
+    """On bare connections, since the client's retries could apply a call twice."""
+    name = secrets.token_hex(8)
+    pool = ConnectionPool.from_url(url)
+    pool.connection_kwargs.update(protocol=2, socket_timeout=None)
+    calls, news = pool.make_connection(), pool.make_connection()
+
+    async def listen() -> None:
+        while True:
+            await news.read_response()
+            wake()
+
+    listener = None
+    try:
+        async with asyncio.timeout(TIMEOUT_S):
+            await _ask(news, "SUBSCRIBE", f"{WAKE}:{name}", WAKE)
+            sha = await _ask(calls, "SCRIPT", "LOAD", SCRIPT)
+        listener = asyncio.create_task(listen())
+        yield Link(name, calls, sha.decode(), listener)
+    finally:
+        if listener and not listener.cancel():
+            listener.exception()
+        for connection in (calls, news):
+            await connection.disconnect(nowait=True)
+
+
+async def _ask(connection: AbstractConnection, *command: str) -> Any:
+    await connection.send_command(*command)
+    return await connection.read_response()

@@ -1,0 +1,119 @@
+-- A fleet's one queue. It has a lane for each key, and retries have lanes of their own, so that a request
+-- that waits for another replica holds up nobody.
+local LANE, TURNS, LENGTHS = 'fleetops:lane:', 'fleetops:turns:', 'fleetops:lengths:'
+local ROUTERS, TICKETS, INBOX, WAKE = 'fleetops:routers', 'fleetops:tickets:', 'fleetops:inbox:', 'fleetops:wake:'
+local LANES_COMPARED = 64
+local answers, listening = {}, {[call.router] = true}
+
+local function answer(ticket, verdict, figure)
+  local encoded = string.format('[%d,"%s",%d]', ticket.number, verdict, figure)
+  if ticket.router == call.router then
+    table.insert(answers, encoded)
+  else
+    redis.call('RPUSH', INBOX .. ticket.router, encoded)
+  end
+end
+
+local function lane_of(ticket) return ticket.fleet .. ' ' .. ticket.key .. ' ' .. ticket.tried end
+
+local function enqueue(ticket)
+  local lane, arrived_at = lane_of(ticket), now - ticket.waited_s
+  redis.call('HSET', TICKETS .. ticket.router, ticket.number, cjson.encode(ticket))
+  redis.call('ZADD', LANE .. lane, arrived_at, string.format('%s %d', ticket.router, ticket.number))
+  redis.call('ZADD', TURNS .. ticket.fleet, 'NX', arrived_at, lane)
+  redis.call('ZINCRBY', LENGTHS .. ticket.fleet, 1, lane)
+  add(nil, 'queued ' .. ticket.fleet, 1)
+end
+
+local function dequeue(router, number)
+  local stored = redis.call('HGET', TICKETS .. router, number)
+  if not stored then return end
+  local ticket = cjson.decode(stored)
+  local lane = lane_of(ticket)
+  redis.call('HDEL', TICKETS .. router, number)
+  redis.call('ZREM', LANE .. lane, string.format('%s %d', router, number))
+  if tonumber(redis.call('ZINCRBY', LENGTHS .. ticket.fleet, -1, lane)) <= 0 then
+    redis.call('ZREM', LENGTHS .. ticket.fleet, lane)
+    redis.call('ZREM', TURNS .. ticket.fleet, lane)
+  end
+  add(nil, 'queued ' .. ticket.fleet, -1)
+  return ticket
+end
+
+local function forget(router)
+  for _, number in ipairs(redis.call('HKEYS', TICKETS .. router)) do dequeue(router, number) end
+  drop_share(router)
+  redis.call('DEL', INBOX .. router)
+  redis.call('ZREM', ROUTERS, router)
+end
+
+-- Takes the ticket at one end of a lane, and wakes its router. One that has stopped listening is dead.
+local function take(lane, place)
+  local router, number = redis.call('ZRANGE', LANE .. lane, place, place)[1]:match('(%S+) (%S+)')
+  listening[router] = listening[router] or redis.call('PUBLISH', WAKE .. router, '') > 0
+  if listening[router] then return dequeue(router, number) end
+  forget(router)
+end
+
+local function grant(fleet, ticket)
+  local replica = choose(fleet, ticket)
+  if not replica then return false end
+  add(ticket.router, replica.held, 1)
+  add(ticket.router, replica.load, ticket.load)
+  add(ticket.router, 'running ' .. fleet.id .. ' ' .. ticket.key, 1)
+  answer(ticket, replica.id, count(replica.held))
+  return true
+end
+
+-- The key that holds the fewest slots goes next; among equals, the one that has waited longest for a turn.
+local function next_lane(fleet)
+  local best, fewest
+  for _, lane in ipairs(redis.call('ZRANGE', TURNS .. fleet.id, 0, LANES_COMPARED - 1)) do
+    local owner, tried = lane:match('(%S+ %S+) (.*)')
+    local running = count('running ' .. owner)
+    if (not best or running < fewest) and (tried == '' or best_replica(fleet, tried)) then
+      best, fewest = lane, running
+    end
+  end
+  return best
+end
+
+local function serve(id)
+  if count('queued ' .. id) == 0 then return end
+  local fleet = fleet_of(id)
+  while count('queued ' .. id) > 0 and best_replica(fleet, '') do
+    local lane = next_lane(fleet)
+    if not lane then return end
+    local ticket = take(lane, 0)
+    if ticket then
+      grant(fleet, ticket)
+      redis.call('ZADD', TURNS .. id, 'XX', now, lane)
+    end
+  end
+end
+
+-- In a full queue, the last of the longest lane gives way to a key that has fewer waiting.
+local function make_room(ticket)
+  local longest = redis.call('ZRANGE', LENGTHS .. ticket.fleet, -1, -1, 'WITHSCORES')
+  local own = tonumber(redis.call('ZSCORE', LENGTHS .. ticket.fleet, lane_of(ticket))) or 0
+  if not longest[1] or tonumber(longest[2]) <= own + 1 then return false end
+  local displaced = take(longest[1], -1)
+  if displaced then answer(displaced, 'displaced', 0) end
+  return true
+end
+
+local function join(ticket, granting)
+  ticket.router = call.router
+  if ticket.limits then
+    local limit, retry_after_s = broken_limit(ticket)
+    if limit then return answer(ticket, limit, retry_after_s) end
+  end
+  -- Whoever still waits after `serve` cannot use a slot that is free.
+  local fleet = fleet_of(ticket.fleet)
+  if not (granting and grant(fleet, ticket)) then
+    local full = ticket.new and count('queued ' .. fleet.id) >= fleet.rules.queue_limit
+    if full and not make_room(ticket) then return answer(ticket, 'full', 0) end
+    enqueue(ticket)
+  end
+  if ticket.limits then charge(ticket) end
+end

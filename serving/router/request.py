@@ -1,0 +1,113 @@
+"""What the router needs to know of a request. The rest stays the client's bytes."""
+
+import random
+import re
+import zlib
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+
+from serving.api.bodies import ABSENT, COMPLETION_PATH, GENERATING_PATHS, PROMPT_FIELDS, split_body
+from serving.api.errors import ApiError
+
+BYTES_A_TOKEN = 4
+# An image or a sound costs the model far less than its bytes suggest.
+ATTACHMENT_MARKS = (b";base64,", b'"data":')
+ATTACHMENT_TOKENS = 1000
+# A replica's cache saves little on less than the first.
+PREFIX_BYTES = (512, 2048, 8192, 32768, 131072)
+MAX_COUNT = 2**31
+
+TRUE, FALSE = Raw(b"true"), Raw(b"false")
+OPTIONS: msgspec.json.Decoder[dict[str, Any] | None] = msgspec.json.Decoder(dict[str, Any] | None)
+LIST_OF_PROMPTS = re.compile(rb'\[\s*["\[]')
+
+
+class Request:
+    __slots__ = (
+        *("_options", "_rest", "has_tools", "max_tokens", "model", "path", "prefixes"),
+        *("prompt_tokens", "seeded", "stream", "wants_running_usage", "wants_usage"),
+    )
+
+    def __init__(self, path: str, content: bytes) -> None:
+        fields = split_body(path, content)
+        self.path = path
+        self.model: str = msgspec.json.decode(fields.pop("model"))
+        generates = path in GENERATING_PATHS
+        stream = fields.get("stream", ABSENT) if generates else ABSENT
+        if stream not in (ABSENT, TRUE, FALSE):
+            raise ApiError(400, "'stream' must be true or false.", param="stream")
+        self.stream = stream == TRUE
+        self._options = _stream_options(fields.pop("stream_options", ABSENT)) if self.stream else {}
+        self.wants_usage = self._options.get("include_usage") is True
+        self.wants_running_usage = self.wants_usage and self._options.get("continuous_usage_stats") is True
+        # None where the client sets no limit.
+        self.max_tokens = _max_tokens(fields) if generates else 0
+        self.seeded = fields.get("seed", ABSENT) != ABSENT
+        if not self.seeded:
+            fields.pop("seed", None)
+        tools = fields.get("tools", ABSENT)
+        self.has_tools = len(tools) > len(ABSENT)
+        prompt = bytes(fields[PROMPT_FIELDS[path]])
+        self.prompt_tokens = _estimate_tokens(prompt) + len(tools) // BYTES_A_TOKEN
+        self.prefixes = _prefixes(prompt) if generates and len(prompt) > PREFIX_BYTES[0] else ()
+        self._rest = msgspec.json.encode(fields)
+
+    def add_seed(self) -> None:
+        """So that another replica can draw the same answer."""
+        if not self.seeded:
+            self.seeded, self._rest = True, b'{"seed":%d,%s' % (random.getrandbits(31), self._rest[1:])
+
+    def body_for(self, model: str, *, ask_for_usage: bool) -> tuple[bytes, memoryview]:
+        """In two parts, so that a large body is not copied for each attempt."""
+        opening = b'{"model":%s,' % msgspec.json.encode(model)
+        if self.stream and (options := self._options | ({"include_usage": True} if ask_for_usage else {})):
+            opening += b'"stream_options":%s,' % msgspec.json.encode(options)
+        return opening, memoryview(self._rest)[1:]
+
+    def count_choices(self) -> int:
+        fields = msgspec.json.decode(self._rest, type=dict[str, Raw])
+        prompt = fields.get("prompt", ABSENT)
+        several = self.path == COMPLETION_PATH and LIST_OF_PROMPTS.match(prompt)
+        return (_count(fields.get("n")) or 1) * (
+            len(msgspec.json.decode(prompt, type=list[Raw])) if several else 1
+        )
+
+
+def _stream_options(raw: Raw) -> dict[str, Any]:
+    try:
+        return OPTIONS.decode(raw) or {}
+    except ValueError:
+        raise ApiError(400, "'stream_options' must be an object.", param="stream_options") from None
+
+
+def _max_tokens(fields: dict[str, Raw]) -> int | None:
+    return _count(fields.get("max_completion_tokens")) or _count(fields.get("max_tokens"))
+
+
+def _count(raw: Raw | None) -> int | None:
+    """Whatever is not a plain count is for the replica to judge."""
+    if raw is None or len(raw) > 18 or not (digits := bytes(raw)).isdigit():
+        return None
+    return min(int(digits), MAX_COUNT)
+
+
+def _estimate_tokens(prompt: bytes) -> int:
+    size = len(prompt)
+    allowed = ATTACHMENT_TOKENS * BYTES_A_TOKEN
+    if size > allowed:
+        for mark in ATTACHMENT_MARKS:
+            end = 0
+            while (start := prompt.find(mark, end)) >= 0 and (
+                end := prompt.find(b'"', start + len(mark) + 2)
+            ) >= 0:
+                if prompt.find(b" ", start + len(mark) + 2, end) < 0:
+                    size -= max(0, end - start - allowed)
+    return max(1, size // BYTES_A_TOKEN)
+
+
+def _prefixes(prompt: bytes) -> tuple[tuple[int, int], ...]:
+    """A checksum of each of the prompt's beginnings, with its tokens, the longest first."""
+    sizes = (size for size in reversed(PREFIX_BYTES) if size < len(prompt))
+    return tuple((zlib.crc32(memoryview(prompt)[:size]), size // BYTES_A_TOKEN) for size in sizes)

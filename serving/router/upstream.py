@@ -1,0 +1,250 @@
+"""HTTP/1.1 to replicas, on httptools. A general client costs more for each request than the whole router."""
+
+import asyncio
+import errno
+import ssl
+import time
+import zlib
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from typing import cast
+from urllib.parse import quote, urlsplit
+
+import httptools
+
+CONNECT_S = 3
+# Less than the 5 s after which uvicorn and llama.cpp close an idle connection.
+IDLE_S = 3
+# Past this much that the client has not taken, the replica is made to wait.
+BUFFER_BYTES = 2**16
+MAX_ANSWER_BYTES = 256 * 2**20
+OWN_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS)
+
+
+class Broken(Exception):
+    """The exchange with the replica ended before its answer did."""
+
+
+class Unreachable(Exception):
+    """The replica has not had the request."""
+
+
+@dataclass(frozen=True)
+class Address:
+    host: str
+    port: int
+    secure: bool
+    path: str
+    host_header: str
+
+
+@lru_cache(maxsize=4096)
+def address_of(url: str) -> Address:
+    parts = urlsplit(url)
+    secure = parts.scheme == "https"
+    port = parts.port or (443 if secure else 80)
+    host_header = parts.netloc if parts.netloc.isascii() else parts.netloc.encode("idna").decode()
+    return Address(parts.hostname or "", port, secure, quote(parts.path, safe="/%:@=,+"), host_header)
+
+
+@cache
+def _tls() -> ssl.SSLContext:
+    return ssl.create_default_context()
+
+
+class Connection(asyncio.Protocol):
+    """Carries one request at a time. The `on_` methods are the parser's."""
+
+    _transport: asyncio.Transport
+
+    def __init__(self, idle: list["Connection"]) -> None:
+        self.status = 0
+        self.content_type = b""
+        self.reused = False
+        self.heard = False
+        self.held_back = False
+        self.idle_since = 0.0
+        self._idle = idle
+        self._parts: list[bytes] = []
+        self.on_body = self._parts.append
+        self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
+        self._loop = asyncio.get_running_loop()
+        self._waiter: asyncio.Future[None] | None = None
+        self._unread_bytes = 0
+        self._has_length = False
+        self._complete = False
+        self._released = False
+        self._failure: Exception | None = None
+        self._inflater: zlib._Decompress | None = None
+
+    def send(self, head: bytes, body: memoryview) -> None:
+        self.status, self.content_type, self._inflater = 0, b"", None
+        self.heard = self.held_back = self._has_length = self._complete = self._released = False
+        if len(body) < BUFFER_BYTES:
+            self._transport.write(head + body)
+        else:
+            self._transport.writelines((head, body))
+
+    async def read_status(self) -> int:
+        while not self.status:
+            await self._news()
+        return self.status
+
+    async def read(self) -> bytes:
+        """All of the body that has come; empty at its end."""
+        while not self._parts:
+            if self._complete:
+                return b""
+            await self._news()
+        content = b"".join(self._parts)
+        self._parts.clear()
+        self._resume()
+        if self._inflater is None:
+            return content
+        try:
+            return self._inflater.decompress(content, MAX_ANSWER_BYTES) or await self.read()
+        except zlib.error:
+            raise Broken("its answer cannot be decompressed") from None
+
+    async def read_all(self) -> bytes:
+        parts, size = [], 0
+        while part := await self.read():
+            parts.append(part)
+            if (size := size + len(part)) > MAX_ANSWER_BYTES:
+                raise Broken(f"its answer is over {MAX_ANSWER_BYTES // 2**20} MiB")
+        return b"".join(parts)
+
+    def release(self) -> None:
+        """The answer is over. The end of its HTTP message may still be on the way."""
+        self._parts.clear()
+        self._resume()
+        self._released = True
+        self.idle_since = time.monotonic()
+        if self._complete:
+            self._rest()
+        else:
+            self._loop.call_later(IDLE_S, self._close_if_unfinished, self.idle_since)
+
+    def abort(self, failure: Exception | None = None) -> None:
+        """Hanging up is how a replica is told to stop."""
+        self._failure = self._failure or failure or Broken("it was hung up on")
+        self._transport.abort()
+        self._wake()
+
+    @property
+    def is_open(self) -> bool:
+        return not self._transport.is_closing()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        if self._complete or self._parser is None:
+            self.abort()
+            return
+        self.heard = True
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            self.abort(Broken("its answer is not HTTP"))
+        if self._released:
+            self._parts.clear()
+        elif self._waiter:
+            self._wake()
+        else:
+            self._unread_bytes += len(data)
+            if self._unread_bytes > BUFFER_BYTES and self.is_open:
+                self.held_back = True
+                self._transport.pause_reading()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        # With no length and no chunks, closing is how a body ends.
+        self._complete |= bool(self.status) and not (self._has_length or error or self._failure)
+        self._failure = self._failure or Broken("it closed the connection")
+        self._parser = None
+        self._wake()
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        name = name.lower()
+        if name == b"content-type":
+            self.content_type = value.lower()
+        elif name in (b"content-length", b"transfer-encoding"):
+            self._has_length = True
+        elif name == b"content-encoding" and value.lower() in (b"gzip", b"deflate"):
+            self._inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
+
+    def on_headers_complete(self) -> None:
+        if self._parser and (status := self._parser.get_status_code()) >= 200:
+            self.status = status
+
+    def on_message_complete(self) -> None:
+        if self.status and self._parser:
+            self._complete = True
+            if not self._parser.should_keep_alive():
+                self._transport.close()
+            elif self._released:
+                self._rest()
+
+    def _news(self) -> asyncio.Future[None]:
+        if self._failure:
+            raise self._failure
+        self._waiter = self._loop.create_future()
+        return self._waiter
+
+    def _wake(self) -> None:
+        waiter, self._waiter = self._waiter, None
+        if waiter and not waiter.done():
+            waiter.set_result(None)
+
+    def _resume(self) -> None:
+        if self._unread_bytes > BUFFER_BYTES and self.is_open:
+            self._transport.resume_reading()
+        self._unread_bytes = 0
+
+    def _rest(self) -> None:
+        # A server may refuse a request before it has read all of it.
+        if self.is_open and not self._transport.get_write_buffer_size():
+            self.reused = True
+            self._idle.append(self)
+        else:
+            self.abort()
+
+    def _close_if_unfinished(self, idle_since: float) -> None:
+        if self._released and not self._complete and self.idle_since == idle_since:
+            self.abort()
+
+
+class Pool:
+    """Idle connections, by their replica's URL."""
+
+    def __init__(self) -> None:
+        self._idle: defaultdict[str, list[Connection]] = defaultdict(list)
+
+    def take(self, url: str) -> Connection | None:
+        idle = self._idle[url]
+        while idle:
+            if (connection := idle.pop()).is_open:
+                return connection
+        return None
+
+    async def connect(self, url: str) -> Connection:
+        address, idle = address_of(url), self._idle[url]
+        try:
+            async with asyncio.timeout(CONNECT_S):
+                _, connection = await asyncio.get_running_loop().create_connection(
+                    lambda: Connection(idle),
+                    address.host,
+                    address.port,
+                    ssl=_tls() if address.secure else None,
+                )
+        except OSError as error:
+            if error.errno in OWN_SHORTAGES:
+                raise
+            raise Unreachable(error.strerror or "no connection in time") from None
+        return connection
+
+    def close_idle(self, since: float) -> None:
+        for idle in self._idle.values():
+            while idle and idle[0].idle_since <= since:
+                idle.pop(0).abort()

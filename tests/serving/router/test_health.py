@@ -1,0 +1,152 @@
+"""Routers, a real keeper and paced replicas. With no control loop, only the keeper's marks move traffic."""
+
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import aiohttp
+import pytest
+
+from serving.node import probes
+from serving.node.tasks import tell_keeper
+from serving.orders import Instruction, StartOrder
+from serving.router.marks import MARKS
+from tests.support.http import text_of
+from tests.support.router import FLEET
+from tests.support.waiting import wait_for
+
+# Longer than a probe.
+LONG = {"user": "u" * 500}
+
+
+@pytest.fixture
+def watch(keeper, rotate):
+    def start(*replicas, slots=4, patience=None, **rules):
+        rotate(*replicas, slots=slots, **{"stall_s": 1} | rules)
+        keeper.start(**{"back_off_s": 600} | (patience or {}))
+        for n, replica in enumerate(replicas):
+            order = StartOrder(
+                replica_id=f"r{n}", fleet_id=FLEET, fleet_name="chat", slots=slots, url=replica.url
+            )
+            tell_keeper(keeper.socket, Instruction(start=order))
+        wait_for(lambda: [report.state for report in keeper.reports().values()] == ["ready"] * len(replicas))
+        return replicas
+
+    return start
+
+
+@pytest.fixture
+def reasons(keeper):
+    return lambda: {
+        name: [each.reason for each in report.ejections]
+        for name, report in keeper.reports().items()
+        if report.ejections
+    }
+
+
+def until_ejected(router, reasons, **body):
+    """Every request meanwhile must be answered."""
+    wait_for(lambda: router.served_by(**body) and reasons())
+    return reasons()
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        ({"status": 500}, "status 500"),
+        ({"status": 500, "spares_bytes": 500}, "which other replicas then answered"),
+        ({"die_at": 0}, ""),
+    ],
+)
+def test_a_failing_replica_is_ejected_and_no_request_fails(router, watch, stand_in, reasons, fault, reason):
+    sick, _ = watch(stand_in(), stand_in())
+    sick.tell(**fault)
+    [(name, [given])] = until_ejected(router, reasons, **LONG).items()
+    assert (name, reason in given) == ("r0", True), given
+    if "die_at" not in fault:
+        requests = sick.seen["requests"]
+        assert ({router.served_by() for _ in range(6)}, sick.seen["requests"]) == ({"r1"}, requests)
+
+
+@pytest.mark.parametrize(
+    ("hang_at", "stream", "slots"),
+    [(0, False, 4), (0, False, 1), (0, True, 4), (2, True, 4), ("frozen", True, 4)],
+)
+def test_a_hung_replica_is_ejected_and_its_requests_move(
+    router, watch, stand_in, reasons, hang_at, stream, slots
+):
+    hung, _ = watch(stand_in(), stand_in(), slots=slots)
+    router.served_by()
+    hung.process.send_signal(signal.SIGSTOP) if hang_at == "frozen" else hung.tell(hang_at=hang_at)
+
+    def ask():
+        return (
+            text_of(router.stream())
+            if stream
+            else router.post(max_tokens=3).json()["choices"][0]["message"]["content"]
+        )
+
+    assert [ask() for _ in range(2)] == ["0 1 2 "] * 2
+    [(name, [reason])] = wait_for(reasons).items()
+    assert (name, "no progress" in reason) == ("r0", True), reason
+
+
+def test_an_idle_replica_that_cannot_answer_is_found_by_a_real_probe(watch, stand_in, reasons):
+    sick, _ = watch(stand_in(), stand_in(), patience={"idle_s": 0.1})
+    sick.tell(status=500)
+    assert list(wait_for(reasons)) == ["r0"]
+
+
+@pytest.mark.parametrize(("status", "expected"), [(400, 400), (500, 502)])
+def test_requests_that_no_replica_can_answer_eject_nobody(router, watch, stand_in, reasons, status, expected):
+    replicas = watch(*(stand_in(status=status, spares_bytes=500) for _ in range(3)))
+    with ThreadPoolExecutor(10) as pool:
+        assert set(pool.map(lambda _: router.post(**LONG).status_code, range(50))) == {expected}
+    assert {router.served_by() for _ in range(9)} == {"r0", "r1", "r2"}
+    if status == 500:
+        for replica in replicas:
+            wait_for(lambda replica=replica: router.post(**LONG) and replica.seen["requests"] > 54)
+    assert reasons() == {}
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_saturation_ejects_nobody(router, watch, stand_in, reasons, monkeypatch, stream):
+    """Its answers take three stalls, and meanwhile it has neither room nor time for a probe."""
+    monkeypatch.setattr(probes, "ALIVE_TIMEOUT", aiohttp.ClientTimeout(total=0.3))
+    [replica] = watch(stand_in(token_s=0.1, room=2), slots=2)
+    with ThreadPoolExecutor(4) as pool:
+        statuses = pool.map(lambda _: router.post(max_tokens=30, stream=stream).status_code, range(4))
+        wait_for(lambda: replica.seen["running"] == 2)
+        replica.tell(models_hang=True)
+        assert (list(statuses), reasons()) == ([200] * 4, {})
+
+
+def test_a_client_that_stalls_counts_against_no_replica(router, watch, stand_in, reasons):
+    [replica] = watch(stand_in(separator="." * 100_000), patience={"idle_s": 3})
+    connection = router.send_only(stream=True, max_tokens=100_000)
+    # The keeper's next probe is of a replica that it takes for idle.
+    wait_for(lambda: replica.seen["requests"] == 3)
+    assert (reasons(), replica.seen["running"] > 0) == ({}, True)
+    connection.close()
+
+
+def test_the_slower_of_two_is_ejected_and_returns_when_the_other_dies(router, watch, stand_in, reasons):
+    slow, fast = watch(stand_in(token_s=0.05), stand_in(token_s=0.002))
+    [(name, [reason])] = until_ejected(router, reasons).items()
+    assert (name, "times slower than its peers" in reason) == ("r0", True)
+    assert {router.served_by() for _ in range(4)} == {"r1"}
+    fast.kill()
+    assert {router.served_by() for _ in range(8)} == {"r0"}
+    assert (len(reasons()["r0"]), slow.seen["running"]) == (1, 0)
+
+
+def test_a_replica_returns_through_a_probe_and_a_slow_start_and_ever_later(
+    router, watch, stand_in, keeper, redis
+):
+    sick, _ = watch(stand_in(), stand_in(), patience={"back_off_s": 0.4})
+    sick.tell(status=500, spares_bytes=500)
+    wait_for(lambda: router.served_by(**LONG) and len(keeper.reports()["r0"].ejections) == 3)
+    first, second, third = (each.at for each in keeper.reports()["r0"].ejections)
+    assert (second - first > 0.8, third - second > 1.6) == (True, True)
+    assert redis.zscore(MARKS, "returning r0")
+    sick.tell(status=200)
+    wait_for(lambda: router.served_by(**LONG) == "r0")

@@ -1,0 +1,94 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+from serving.router.callers import Caller, key_digest
+from tests.support.http import HELLO
+from tests.support.router import ROUTES
+from tests.support.waiting import wait_for
+
+
+def age_the_minute(redis, seconds):
+    for key in redis.keys("fleetops:minute:*"):
+        for place, spending in enumerate(redis.lrange(key, 0, -1)):
+            at, amount = spending.split()
+            redis.lset(key, place, f"{float(at) - seconds} {amount}")
+
+
+def test_requests_a_minute_are_exact_across_routers(start_router, rotate, stand_in, redis):
+    rotate(stand_in())
+    routers = [start_router() for _ in range(4)]
+
+    def flood():
+        with ThreadPoolExecutor(20) as pool:
+            return list(pool.map(lambda n: routers[n % 4].post("five-a-minute"), range(20)))
+
+    assert sorted(response.status_code for response in flood()) == [200] * 5 + [429] * 15
+    assert routers[0].post().status_code == 200
+    age_the_minute(redis, 30)
+    assert all(0 < int(response.headers["Retry-After"]) <= 30 for response in flood())
+    age_the_minute(redis, 30)
+    assert [response.status_code for response in flood()].count(200) == 5
+
+
+def test_concurrency_counts_the_queued_too_across_routers(
+    start_router, rotate, stand_in, held, queued, all_given_back
+):
+    [replica] = rotate(stand_in(hang_at=0), slots=1)
+    routers = [start_router() for _ in range(3)]
+    connections = [router.send_only("two-at-a-time") for router in routers[:2]]
+    wait_for(lambda: (held(), queued()) == ([1], 1))
+    with pytest.raises(openai.RateLimitError, match="2 requests at a time") as refusal:
+        routers[2].client.with_options(api_key="two-at-a-time").chat.completions.create(
+            model="chat", messages=HELLO
+        )
+    assert (refusal.value.code, refusal.value.response.headers["Retry-After"]) == ("rate_limit_exceeded", "1")
+    replica.tell(hang_at=None)
+    assert [connection.getresponse().status for connection in connections] == [200, 200]
+    all_given_back()
+
+
+def test_tokens_are_set_aside_and_then_charged_as_the_replica_counts_them(
+    start_router, rotate, stand_in, held
+):
+    [replica] = rotate(stand_in(hang_at=0))
+    first, second = start_router(), start_router()
+    running = first.send_only("hundred-tokens", max_tokens=50, stream=True)
+    wait_for(lambda: held() == [1])
+    refused = second.post("hundred-tokens", max_tokens=50)
+    assert (refused.status_code, "100 tokens a minute" in refused.text) == (429, True)
+    replica.tell(hang_at=None)
+    running.getresponse().read()
+    wait_for(lambda: held() == [0])
+    # The replica counted 7 + 50, and the router takes this prompt for 9.
+    assert [second.post("hundred-tokens", max_tokens=n).status_code for n in (35, 34)] == [429, 200]
+
+
+def test_a_request_that_the_queue_refuses_costs_its_key_nothing(router, rotate, stand_in):
+    rotate(queue_limit=0)
+    assert {router.post("five-a-minute").json()["error"]["code"] for _ in range(8)} == {"queue_full"}
+    rotate(stand_in())
+    assert router.post("five-a-minute").status_code == 200
+
+
+def test_keys_come_and_go_and_no_request_asks_for_them(start_router, rotate, stand_in):
+    rotate(stand_in())
+    keys, asked = {}, []
+
+    async def directory():
+        asked.append(True)
+        if keys is None:
+            raise OSError("The database is away.")
+        return dict(keys)
+
+    router = start_router(directory=directory)
+    keys[key_digest("new")] = Caller("new", True, ROUTES)
+    assert router.post("new").status_code == 200
+    known, keys = keys, None
+    times_asked = len(asked)
+    wait_for(lambda: len(asked) > times_asked)
+    assert router.post("new").status_code == 200
+    known.clear()
+    keys = known
+    wait_for(lambda: router.post("new").status_code == 401)
