@@ -1,0 +1,1 @@
+"""What sends the requests, and checks the answers."""

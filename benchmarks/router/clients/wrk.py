@@ -1,0 +1,60 @@
+"""A closed loop of identical requests, sent by wrk."""
+
+import json
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.router.contestants.entry import Router
+from benchmarks.router.loopback import CHAT, url_of
+from benchmarks.router.programs import path_of
+from benchmarks.router.upstreams.instant import TOKEN_START
+from benchmarks.router.upstreams.text import prompt_of
+from benchmarks.router.upstreams.wire import MODEL
+
+SCRIPT = Path(__file__).with_suffix(".lua")
+
+
+@dataclass(frozen=True)
+class Load:
+    connections: int
+    tokens: int
+    stream: bool
+
+
+@dataclass(frozen=True)
+class Counts:
+    whole: int
+    not_200: int
+    incomplete: int
+    last_answer_s: float
+    median_ms: float
+    p99_ms: float
+
+    @property
+    def answers_a_second(self) -> float:
+        # Up to the last answer: a slow router is not charged for the time spent on those that wrk cut off.
+        return self.whole / self.last_answer_s if self.whole else 0
+
+
+def run(router: Router, load: Load, seconds: int, core: int) -> Counts:
+    messages = [{"role": "user", "content": prompt_of(0, 16)}]
+    body = {"model": MODEL, "messages": messages, "max_tokens": load.tokens, "stream": load.stream}
+    ending = "data: [DONE]" if load.stream else '"finish_reason"'
+    command = [
+        *("taskset", "--cpu-list", str(core), path_of("wrk"), "--threads", "1", "--script", str(SCRIPT)),
+        *(
+            "--connections",
+            str(load.connections),
+            "--duration",
+            f"{seconds}s",
+            "--timeout",
+            f"{seconds + 1}s",
+        ),
+        url_of(router.port) + CHAT,
+        *("--", json.dumps(body), router.key, TOKEN_START, str(load.tokens), ending),
+    ]
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        raise SystemExit(f"wrk failed: {done.stdout}{done.stderr}\n{router.server.output[-3000:]}")
+    return Counts(**json.loads(done.stdout.splitlines()[-1]))

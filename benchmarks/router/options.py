@@ -1,0 +1,61 @@
+"""The command line."""
+
+from argparse import ArgumentParser
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from benchmarks.router.contestants.lineup import CONTESTANTS
+
+WORKS = ("instant", "single", "streaming", "trace", "slow", "faults", "memory")
+
+
+@dataclass
+class Options:
+    works: list[str] = field(default_factory=list)
+    only: list[str] = field(default_factory=list)
+    json: Path | None = None
+    vllm_router: str = "vllm-router"
+    litellm: str = "litellm"
+    rounds: int = 5
+    round_s: int = 4
+    trace: Path | None = None
+    compression: float = 30
+    share: float = 1
+    requests: int = 10_000
+    streams: int = 2_000
+    tokens: int = 300
+
+
+def parse() -> Options:
+    parser = ArgumentParser(prog="python -m benchmarks.router", description="The router beside its peers.")
+    add = parser.add_argument
+    add("works", nargs="*", metavar="WORK", help=f"{', '.join(WORKS)}; all by default")
+    add("--only", nargs="+", metavar="NAME", choices=CONTESTANTS, help="contestants, from: %(choices)s")
+    add("--json", type=Path, metavar="FILE", help="also write the results here")
+    add("--vllm-router", metavar="PATH", help="if it is not on PATH")
+    add("--litellm", metavar="PATH", help="if it is not on PATH")
+
+    add = parser.add_argument_group("instant, single and streaming").add_argument
+    add("--rounds", type=int, metavar="N", help=f"default: {Options.rounds}")
+    add("--round-s", type=int, metavar="SECONDS", help=f"default: {Options.round_s}")
+
+    add = parser.add_argument_group("trace and slow").add_argument
+    add("--trace", type=Path, metavar="FILE", help="Azure's LLM inference trace of 2023, conversation")
+    add("--compression", type=float, metavar="TIMES", help=f"default: {Options.compression}")
+    add("--share", type=float, metavar="FRACTION", help="how much of the hour to replay; all by default")
+
+    add = parser.add_argument_group("faults and memory").add_argument
+    add("--requests", type=int, metavar="N", help=f"sent during the faults; default: {Options.requests}")
+    add("--streams", type=int, metavar="N", help=f"held open; default: {Options.streams}")
+    add("--tokens", type=int, metavar="N", help=f"that each stream has had; default: {Options.tokens}")
+
+    options = parser.parse_args(namespace=Options())
+    options.works = options.works or list(WORKS)
+    if unknown := [work for work in options.works if work not in WORKS]:
+        parser.error(f"There is no work {unknown[0]!r}. Choose from {', '.join(WORKS)}.")
+    if {"trace", "slow"} & set(options.works) and not (options.trace and options.trace.is_file()):
+        parser.error("trace and slow need --trace: a CSV file of TIMESTAMP, ContextTokens, GeneratedTokens.")
+    for name in ("rounds", "round_s", "compression", "share", "requests", "streams", "tokens"):
+        if getattr(options, name) <= 0:
+            parser.error(f"--{name.replace('_', '-')} must be more than 0.")
+    return options

@@ -1,0 +1,1 @@
+"""The servers behind the router, which stand in for a model."""

@@ -1,0 +1,47 @@
+"""When a paced replica's tokens are due."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+
+from benchmarks.router.clock import sleep_until
+
+
+@dataclass(frozen=True)
+class Pace:
+    slots: int
+    tokens_a_chunk: int
+    prompt_token_s: float = 1 / 8000
+    output_token_s: float = 0.030
+
+    def work_s(self, prompt_tokens: int, output_tokens: int) -> float:
+        """How long a request holds a slot. Reading the prompt gives the first token."""
+        return prompt_tokens * self.prompt_token_s + (output_tokens - 1) * self.output_token_s
+
+    def scaled(self, times: float) -> "Pace":
+        return Pace(self.slots, self.tokens_a_chunk, self.prompt_token_s * times, self.output_token_s * times)
+
+
+class Pacer:
+    def __init__(self, pace: Pace) -> None:
+        self.slots = asyncio.Semaphore(pace.slots)
+        self.slowdown = 1.0
+        self.hung = False
+        self._pace = pace
+        self._reader_free_at = 0.0
+
+    async def chunks(self, prompt_tokens: int, output_tokens: int) -> AsyncIterator[range]:
+        """Yields each chunk's tokens when they are due. Moments add up, so a timer's lateness does not."""
+        # Prompts are read one at a time.
+        reading_s = prompt_tokens * self._pace.prompt_token_s * self.slowdown
+        due = self._reader_free_at = max(time.monotonic(), self._reader_free_at) + reading_s
+        tokens = range(1)
+        while tokens:
+            await sleep_until(due)
+            if self.hung:
+                # For good, even once the replica recovers: a router must not pass by waiting.
+                await asyncio.Event().wait()
+            yield tokens
+            tokens = range(tokens.stop, min(tokens.stop + self._pace.tokens_a_chunk, output_tokens))
+            due += len(tokens) * self._pace.output_token_s * self.slowdown

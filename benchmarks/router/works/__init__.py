@@ -1,0 +1,1 @@
+"""The measurements. Each makes one table."""
