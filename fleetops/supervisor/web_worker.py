@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import resource
@@ -16,9 +17,12 @@ class WebWorker(UvicornWorker):
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
         self.config.timeout_notify = 1
+        self.config.server_header = False
         # Gunicorn keeps no access log here, and uvicorn would still prepare a line for each request.
         logging.getLogger("uvicorn.access").handlers.clear()
         _allow_many_connections()
+        # What is loaded by now stays for good. A full collection would stop every stream to go through it.
+        gc.freeze()
 
     async def callback_notify(self) -> None:
         await super().callback_notify()

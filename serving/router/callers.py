@@ -53,6 +53,8 @@ class Callers:
     def __init__(self, directory: Directory) -> None:
         self._directory = directory
         self._known: Mapping[str, Caller] | None = None
+        # By header, since the last refresh: it spares a hash for each request.
+        self._recognized: dict[str, Caller] = {}
         self._next_refresh = asyncio.Event()
 
     async def keep_fresh(self) -> None:
@@ -65,13 +67,17 @@ class Callers:
                 if not warned:
                     logger.warning("Serving on with the keys last known: %r", error)
                 warned = True
+            self._recognized = {}
             refreshed.set()
             await asyncio.sleep(REFRESH_S)
 
     async def identify(self, authorization: str) -> Caller:
+        if caller := self._recognized.get(authorization):
+            return caller
         digest = _digest_in(authorization)
         caller = self._known.get(digest) if self._known else None
         if caller and caller.may_infer:
+            self._recognized[authorization] = caller
             return caller
         await self._await_refresh()
         return self._caller(digest)

@@ -15,8 +15,7 @@ Scope = dict[str, Any]
 Receive = Callable[[], Awaitable[Mapping[str, Any]]]
 Send = Callable[[Mapping[str, Any]], Awaitable[None]]
 
-# Listening for a hang-up takes a task, which a request that is over by then does without.
-UNWATCHED_S = 0.025
+UNWATCHED_S = 0.015
 CHECK_S = 1
 STALLED_CLIENT_S = 60
 # Well inside the minute after which most proxies drop a silent connection.
@@ -39,11 +38,23 @@ class Exchange:
 
     __slots__ = (
         *("_body_read", "_budget", "_gone", "_headers", "_held_bytes", "_key_id", "_listener", "_pinger"),
-        *("_quiet_s", "_receive", "_send", "_task", "_timer", "_watched", "awaits_client", "method", "path"),
+        *(
+            "_quiet_s",
+            "_receive",
+            "_send",
+            "_task",
+            "_timer",
+            "_newcomers",
+            "awaits_client",
+            "method",
+            "path",
+        ),
         *("request_id", "routing_headers", "streaming"),
     )
 
-    def __init__(self, scope: Scope, receive: Receive, send: Send, budget: BodyBudget) -> None:
+    def __init__(
+        self, scope: Scope, receive: Receive, send: Send, budget: BodyBudget, newcomers: "Newcomers"
+    ) -> None:
         self.method: str = scope["method"]
         self.path: str = scope["path"][len("/v1") :]
         self.request_id = b"%032x" % random.getrandbits(128)
@@ -54,21 +65,23 @@ class Exchange:
         self._receive = receive
         self._send = send
         self._budget = budget
+        self._newcomers = newcomers
+        self._timer: asyncio.TimerHandle | None = None
         self._key_id = ""
         self._held_bytes = 0
-        self._body_read = self._watched = self._gone = False
+        self._body_read = self._gone = False
         self._quiet_s = 0
         self._listener: asyncio.Task[None] | None = None
         self._pinger: asyncio.Future[None] | None = None
 
     def __enter__(self) -> "Exchange":
         self._task = asyncio.current_task()
-        self._timer = asyncio.get_running_loop().call_later(UNWATCHED_S, self._check)
+        self._newcomers.add(self)
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> bool:
-        self._timer.cancel()
-        for helper in (self._listener, self._pinger):
+        self._newcomers.discard(self)
+        for helper in (self._timer, self._listener, self._pinger):
             if helper:
                 helper.cancel()
         if self._held_bytes:
@@ -94,7 +107,7 @@ class Exchange:
             part, more = message.get("body", b""), message.get("more_body", False)
             if (size := size + len(part)) > self._held_bytes:
                 self._hold(size)
-            if more or gauge or part.count(b"[") + part.count(b"{") > MAX_DEPTH:
+            if more or gauge or (size > MAX_DEPTH and part.count(b"[") + part.count(b"{") > MAX_DEPTH):
                 gauge = gauge or NestingGauge()
                 gauge.feed(part)
             parts.append(part)
@@ -142,10 +155,9 @@ class Exchange:
         self._budget.take(self._key_id, size - self._held_bytes)
         self._held_bytes = size
 
-    def _check(self) -> None:
-        self._watched = True
+    def watch(self) -> None:
+        self._timer = asyncio.get_running_loop().call_later(CHECK_S, self.watch)
         self._listen()
-        self._timer = asyncio.get_running_loop().call_later(CHECK_S, self._check)
         self._quiet_s += CHECK_S
         if self.awaits_client:
             if self._quiet_s > STALLED_CLIENT_S:
@@ -156,7 +168,7 @@ class Exchange:
             self._pinger = asyncio.ensure_future(self._send(ping))
 
     def _listen(self) -> None:
-        if self._watched and self._body_read and self._listener is None:
+        if self._timer and self._body_read and self._listener is None:
             self._listener = asyncio.create_task(self._await_hang_up())
 
     async def _await_hang_up(self) -> None:
@@ -168,3 +180,30 @@ class Exchange:
         if self._task and not self._gone:
             self._gone = True
             self._task.cancel()
+
+
+class Newcomers:
+    """Watching a client takes a task and a timer, which a request that is over in a moment does without."""
+
+    def __init__(self) -> None:
+        self._newest: set[Exchange] = set()
+        self._older: set[Exchange] = set()
+        self._ticking = False
+
+    def add(self, exchange: Exchange) -> None:
+        self._newest.add(exchange)
+        if not self._ticking:
+            self._ticking = True
+            asyncio.get_running_loop().call_later(UNWATCHED_S, self._tick)
+
+    def discard(self, exchange: Exchange) -> None:
+        self._newest.discard(exchange)
+        self._older.discard(exchange)
+
+    def _tick(self) -> None:
+        for exchange in self._older:
+            exchange.watch()
+        self._older, self._newest = self._newest, set()
+        self._ticking = bool(self._older)
+        if self._ticking:
+            asyncio.get_running_loop().call_later(UNWATCHED_S, self._tick)

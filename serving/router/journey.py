@@ -26,7 +26,7 @@ ATTEMPTS = 3
 # Before going back to a replica that has just failed it.
 PAUSE_S = 0.25
 # A client's next request can overtake the news that its last one has ended.
-OVERTAKING_S = 0.03
+OVERTAKING_S = 0.04
 PATIENCE_AFTER_A_MOVE = 8
 # With no limit of its own, an answer sets aside at most this share of its key's tokens.
 UNLIMITED_SHARE = 0.1

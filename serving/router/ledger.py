@@ -6,7 +6,6 @@ import logging
 import time
 from collections import defaultdict
 
-import msgspec
 from redis import RedisError
 
 from serving.api.errors import ApiError
@@ -14,11 +13,10 @@ from serving.router.alone import admit_alone
 from serving.router.claims import LIMIT_WORDS, QUEUE_REFUSALS, Claim, Ticket, refusal
 from serving.router.link import Call, Joining, Link, Registration, Reply, open_link
 from serving.router.marks import Mark
-from serving.router.rotation import Rotation, Target
+from serving.router.rotation import Rotation, Target, decode, published_forms
 
 logger = logging.getLogger(__name__)
 
-LEASE_S = 5
 RECONNECT_S = 0.2
 # A slot that nobody here waits for is given back with the next call, or after this long.
 LINGER_S = 0.001
@@ -32,10 +30,9 @@ class Ledger:
     Counts are worked out only while a call is built, when none is under way, so no answer can cross them.
     """
 
-    def __init__(self, redis_url: str, lease_s: float = LEASE_S) -> None:
+    def __init__(self, redis_url: str) -> None:
         self.evacuated: set[str] = set()
         self._redis_url = redis_url
-        self._lease_s = lease_s
         self._rotations: dict[str, Rotation] = {}
         self._targets: dict[str, Target] = {}
         self._version = -1
@@ -54,7 +51,7 @@ class Ledger:
         self._changes: defaultdict[str, int] = defaultdict(int)
         self._spent: defaultdict[str, int] = defaultdict(int)
         self._unreachable: list[str] = []
-        self._evidence = b""
+        self._evidence = ""
         self._heartbeat_due = True
 
         self._name = ""
@@ -101,7 +98,7 @@ class Ledger:
         self._unreachable.append(replica_id)
         self._unreachable_until[replica_id] = time.monotonic() + UNREACHABLE_S
 
-    def heartbeat(self, evidence: bytes) -> None:
+    def heartbeat(self, evidence: str) -> None:
         now = time.monotonic()
         for ticket in self._waiting.values():
             rotation = self.rotation(ticket.claim.fleet_id)
@@ -146,17 +143,13 @@ class Ledger:
         self._timer = None
         if self._alone:
             self._admit_alone()
-        else:
+        elif self._given_up or self._closed or self._changes:
             self._due.set()
 
     async def _call_when_due(self, link: Link) -> bool:
         await self._due.wait()
         self._due.clear()
-        if self._timer:
-            self._timer.cancel()
-            self._timer = None
-        call = link.new_call(self._lease_s, self._version)
-        call.leaving = self._closing
+        call = Call(version=self._version, leaving=self._closing)
         return await self._call(link, call) and not call.leaving
 
     async def _call(self, link: Link, call: Call) -> bool:
@@ -173,9 +166,9 @@ class Ledger:
             call.fleets.update(ticket.claim.fleet_id for ticket in self._waiting.values())
         call.changes, call.spent, call.unreachable = self._changes, self._spent, self._unreachable
         self._changes, self._spent, self._unreachable = defaultdict(int), defaultdict(int), []
-        evidence, self._evidence, self._heartbeat_due = self._evidence, b"", False
+        call.evidence, self._evidence, self._heartbeat_due = self._evidence, "", False
 
-        reply = await link.call(call, evidence)
+        reply = await link.call(call)
         if reply.forgotten:
             return False
         for ticket, sent in zip(joined, call.join, strict=True):
@@ -218,9 +211,10 @@ class Ledger:
     def _learn(self, reply: Reply) -> None:
         earlier_targets = self._targets
         if reply.rotations is not None:
-            self._version, self._rotations = reply.version, reply.rotations
+            self._version = reply.version
+            self._rotations = dict(zip(reply.rotations[::2], map(decode, reply.rotations[1::2]), strict=True))
             self._targets = {
-                each.replica_id: each for fleet in reply.rotations.values() for each in fleet.targets
+                each.replica_id: each for fleet in self._rotations.values() for each in fleet.targets
             }
             # A replica may have come, for whoever waits.
             self._heartbeat_due = True
@@ -250,8 +244,8 @@ class Ledger:
 
     def _register(self, link: Link) -> Call:
         """A first call, which says all that this router holds and waits for."""
-        call = link.new_call(self._lease_s, -1)
-        rotations = {name: msgspec.json.encode(each).decode() for name, each in self._rotations.items()}
+        call = Call()
+        rotations = {name: published_forms(each) for name, each in self._rotations.items()}
         call.registration = Registration(self._name, self._routers if self._name else 0, rotations)
         self._name, self._heartbeat_due = link.name, True
         self._drop_the_ended(call)
@@ -271,7 +265,7 @@ class Ledger:
         self._tickets = {number: ticket for number, ticket in self._tickets.items() if not ticket.given_up}
 
     def _admit_alone(self) -> None:
-        self._drop_the_ended(Call("", 0, 0, 0, {}, {}, [], [], [], set()))
+        self._drop_the_ended(Call())
         self._joining, self._unreachable, self.evacuated = [], [], set()
         self._spent.clear()
         for fleet_id in {ticket.claim.fleet_id for ticket in self._waiting.values()}:
@@ -286,15 +280,11 @@ class Ledger:
 
 def _joining(ticket: Ticket, now: float) -> Joining:
     claim = ticket.claim
-    joining = Joining(
-        ticket.number,
-        claim.fleet_id,
-        claim.caller.key_id,
-        " ".join(claim.tried),
-        now - claim.arrived_at,
-        ticket.load,
-        claim.prefixes,
-    )
+    joining = Joining(ticket.number, claim.fleet_id, claim.caller.key_id, now - claim.arrived_at, ticket.load)
+    if claim.tried:
+        joining.tried = " ".join(claim.tried)
+    elif claim.prefixes:
+        joining.prefixes = claim.prefixes
     if not claim.admitted:
         joining.new, joining.limits, joining.set_aside = True, claim.caller.limits, claim.set_aside
     return joining

@@ -15,25 +15,23 @@ from redis.asyncio.connection import AbstractConnection
 
 from serving.connections import TIMEOUT_S
 from serving.router.callers import KeyLimits
-from serving.router.marks import SLOW_START_S
-from serving.router.rotation import WAKE, Rotation
+from serving.router.rotation import WAKE
 
 SCRIPT = "\n".join(
     files(__package__).joinpath("lua", f"{name}.lua").read_text()
     for name in ("counts", "limits", "policies", "queue", "call")
 )
-NO_ROTATION = msgspec.json.encode(Rotation())
 
 
 class Joining(Struct, omit_defaults=True, gc=False):
     number: int
     fleet: str
     key: str
-    # The replicas on which the request has failed, with spaces between.
-    tried: str
     waited_s: float
     load: int
-    prefixes: tuple[tuple[int, int], ...]
+    # The replicas on which the request has failed, with spaces between.
+    tried: str = ""
+    prefixes: tuple[tuple[int, int], ...] | None = None
     # Only a request's first ticket can be refused.
     new: bool = False
     limits: KeyLimits | None = None
@@ -43,21 +41,22 @@ class Joining(Struct, omit_defaults=True, gc=False):
 class Registration(Struct):
     replaces: str
     routers: int
-    rotations: dict[str, str]
+    # Each in both of its published forms.
+    rotations: dict[str, tuple[str, str]]
 
 
 class Call(Struct, omit_defaults=True):
-    router: str
-    lease_s: float
-    slow_start_s: float
-    version: int
-    changes: dict[str, int]
-    spent: dict[str, int]
-    join: list[Joining]
-    leave: list[int]
-    unreachable: list[str]
+    router: str = ""
+    version: int | None = None
+    changes: dict[str, int] = {}
+    # Tokens, by key.
+    spent: dict[str, int] = {}
+    join: list[Joining] = []
+    leave: list[int] = []
+    unreachable: list[str] = []
     # Those whose queues may be able to move.
-    fleets: set[str]
+    fleets: set[str] = set()
+    evidence: str = ""
     heartbeat: bool = False
     leaving: bool = False
     registration: Registration | None = None
@@ -68,36 +67,44 @@ class Reply(Struct):
     answers: list[tuple[int, str, int]] = []
     forgotten: bool = False
     routers: int | None = None
-    marks: dict[str, float] | None = None
+    marks: list[str] | None = None
     version: int = 0
-    rotations: dict[str, Rotation] | None = None
+    # Each fleet's id, then its rotation.
+    rotations: list[str] | None = None
 
 
-REPLY = msgspec.json.Decoder(Reply)
+REPLY = msgspec.msgpack.Decoder(Reply)
 
 
 class Link:
     """A call is never repeated. After any failure the router takes a new name, and registers afresh."""
 
-    def __init__(self, name: str, connection: AbstractConnection, sha: str, listener: asyncio.Task[None]):
+    def __init__(
+        self,
+        name: str,
+        connection: AbstractConnection,
+        sha: str,
+        listener: asyncio.Task[None],
+        deadline: asyncio.Timeout,
+    ):
         self.name = name
         self._connection = connection
-        self._command = b"*6\r\n$7\r\nEVALSHA\r\n$40\r\n%s\r\n$1\r\n0\r\n" % sha.encode()
+        self._command = b"*4\r\n$7\r\nEVALSHA\r\n$40\r\n%s\r\n$1\r\n0\r\n" % sha.encode()
         self._listener = listener
+        # Heartbeats push it back, which spares every other call a timer.
+        self._deadline = deadline
 
-    def new_call(self, lease_s: float, version: int) -> Call:
-        return Call(self.name, lease_s, SLOW_START_S, version, {}, {}, [], [], [], set())
-
-    async def call(self, call: Call, evidence: bytes) -> Reply:
+    async def call(self, call: Call) -> Reply:
         if self._listener.done():
             raise RedisConnectionError(self._listener.exception())
-        encoded = msgspec.json.encode(call)
-        arguments = (len(encoded), encoded, len(evidence), evidence, len(NO_ROTATION), NO_ROTATION)
-        async with asyncio.timeout(TIMEOUT_S):
-            await self._connection.send_packed_command(
-                self._command + b"$%d\r\n%s\r\n" * 3 % arguments, check_health=False
-            )
-            return REPLY.decode(await self._connection.read_response())
+        call.router = self.name
+        encoded = msgspec.msgpack.encode(call)
+        command = b"%s$%d\r\n%s\r\n" % (self._command, len(encoded), encoded)
+        await self._connection.send_packed_command(command, check_health=False)
+        reply = REPLY.decode(await self._connection.read_response(disable_decoding=True))
+        if call.heartbeat:
+            self._deadline.reschedule(asyncio.get_running_loop().time() + TIMEOUT_S)
+        return reply
 
 
 @asynccontextmanager
@@ -115,11 +122,11 @@ async def open_link(url: str, wake: Callable[[], None]) -> AsyncIterator[Link]:
 
     listener = None
     try:
-        async with asyncio.timeout(TIMEOUT_S):
+        async with asyncio.timeout(TIMEOUT_S) as deadline:
             await _ask(news, "SUBSCRIBE", f"{WAKE}:{name}", WAKE)
             sha = await _ask(calls, "SCRIPT", "LOAD", SCRIPT)
-        listener = asyncio.create_task(listen())
-        yield Link(name, calls, sha.decode(), listener)
+            listener = asyncio.create_task(listen())
+            yield Link(name, calls, sha.decode(), listener, deadline)
     finally:
         if listener and not listener.cancel():
             listener.exception()

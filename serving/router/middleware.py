@@ -6,7 +6,7 @@ from serving.api.errors import ApiError
 from serving.api.responses import model_card, model_list
 from serving.router.budget import BodyBudget
 from serving.router.callers import Callers, Directory
-from serving.router.exchange import ClientGone, Exchange, Receive, Scope, Send
+from serving.router.exchange import ClientGone, Exchange, Newcomers, Receive, Scope, Send
 from serving.router.journey import Journey, Router
 from serving.router.request import Request
 from serving.router.running import running_router
@@ -28,10 +28,11 @@ class RouterMiddleware:
         self._redis_url = redis_url
         self._callers = Callers(directory)
         self._budget = budget or BodyBudget()
+        self._newcomers = Newcomers()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http" and scope["path"].startswith("/v1/"):
-            with Exchange(scope, receive, send, self._budget) as exchange:
+            with Exchange(scope, receive, send, self._budget, self._newcomers) as exchange:
                 try:
                     await self._answer(exchange)
                 except ApiError as error:

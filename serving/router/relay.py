@@ -210,9 +210,9 @@ class Attempt:
         self.usage = usage_in(fields)
         if self.usage is None:
             self.written_bytes = text_size(fields)
-        if "model" not in fields:
+        if fields.get("model", name := Raw(msgspec.json.encode(self.request.model))) == name:
             return content
-        fields["model"] = Raw(msgspec.json.encode(self.request.model))
+        fields["model"] = name
         return msgspec.json.encode(fields)
 
     def _blame(self, error: ApiError) -> Exception:

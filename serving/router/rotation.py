@@ -11,6 +11,7 @@ from redis.client import Pipeline
 
 # The scripts in lua/ know these names too.
 ROTATIONS = "fleetops:rotations"
+OUTLINES = "fleetops:outlines"
 COUNTS = "fleetops:counts"
 STATE = "fleetops:state"
 ROUTERS = "fleetops:routers"
@@ -55,10 +56,11 @@ class Rotation(Struct, frozen=True):
 
 def publish(redis: Redis, fleet_id: str, rotation: Rotation) -> None:
     """Once this returns, no replica outside the rotation gets a new request."""
-    encoded = msgspec.json.encode(rotation).decode()
+    encoded, outline = published_forms(rotation)
     if redis.hget(ROTATIONS, fleet_id) != encoded:
         with redis.pipeline() as pipeline:
             pipeline.hset(ROTATIONS, fleet_id, encoded)
+            pipeline.hset(OUTLINES, fleet_id, outline)
             _announce(pipeline)
 
 
@@ -66,6 +68,7 @@ def forget_all_but(redis: Redis, fleet_ids: Iterable[str]) -> None:
     if gone := set(cast(list[str], redis.hkeys(ROTATIONS))) - set(fleet_ids):
         with redis.pipeline() as pipeline:
             pipeline.hdel(ROTATIONS, *gone)
+            pipeline.hdel(OUTLINES, *gone)
             _announce(pipeline)
 
 
@@ -73,6 +76,14 @@ def _announce(pipeline: Pipeline) -> None:
     pipeline.hincrby(STATE, "version")
     pipeline.publish(WAKE, "")
     pipeline.execute()
+
+
+def published_forms(rotation: Rotation) -> tuple[str, str]:
+    """The whole, and an outline of what the ledger's script reads at every call."""
+    replicas = "".join(f" {target.replica_id} {target.slots}" for target in rotation.targets)
+    return msgspec.json.encode(
+        rotation
+    ).decode(), f"{rotation.rules.policy} {rotation.rules.queue_limit}{replicas}"
 
 
 def decode(published: str) -> Rotation:

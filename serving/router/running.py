@@ -45,7 +45,7 @@ async def running_router(redis_url: str, callers: Callers) -> AsyncIterator[Rout
 async def _make_rounds(router: Router) -> None:
     while True:
         await asyncio.sleep(ROUND_S)
-        evidence = b""
+        evidence = ""
         try:
             evidence = router.witness.make_round()
         except Exception:

@@ -108,6 +108,8 @@ class Connection(asyncio.Protocol):
             raise Broken("its answer cannot be decompressed") from None
 
     async def read_all(self) -> bytes:
+        if self._complete and not self._inflater:
+            return b"".join(self._parts)
         parts, size = [], 0
         while part := await self.read():
             parts.append(part)

@@ -68,7 +68,7 @@ class Witness:
         """Another replica has answered the request, so the fault was not the client's."""
         self._about(attempt).blamed_s.append(time.monotonic() - attempt.metered_at)
 
-    def make_round(self) -> bytes:
+    def make_round(self) -> str:
         """Returns the evidence since the last round, if there is any."""
         now = time.monotonic()
         paused, self._round_at = now - self._round_at > LONGEST_ROUND_S, now
@@ -81,7 +81,7 @@ class Witness:
             else:
                 self._examine(attempt, now)
         evidence, self._evidence = self._evidence, {}
-        return msgspec.json.encode(Testimony(self._name, evidence)) if evidence else b""
+        return msgspec.json.encode(Testimony(self._name, evidence)).decode() if evidence else ""
 
     def _examine(self, attempt: Attempt, now: float) -> None:
         evidence, request = self._about(attempt), attempt.request

@@ -2,41 +2,42 @@
 --
 -- Every count is kept twice: as the site's total, and as each router's share of it. So when a router
 -- dies, taking its share away frees all that it held.
-local call = cjson.decode(ARGV[1])
+local call = cmsgpack.unpack(ARGV[1])
 local time = redis.call('TIME')
 local now = time[1] + time[2] / 1e6
-local COUNTS, SHARE = 'fleetops:counts', 'fleetops:share:'
-local totals, changes = {}, {}
+local COUNTS, SHARE, NONE = 'fleetops:counts', 'fleetops:share:', {}
+-- The totals as this call found them, what it has added, and each router's part of that.
+local found, added, shares = {}, {}, {}
 
-local function count(name)
-  if not totals[name] then totals[name] = tonumber(redis.call('HGET', COUNTS, name)) or 0 end
-  return totals[name]
+local function fetch(names)
+  local stored = redis.call('HMGET', COUNTS, unpack(names))
+  for i = 1, #names do found[names[i]] = tonumber(stored[i]) or 0 end
 end
 
-local function change(hash, name, amount)
-  changes[hash] = changes[hash] or {}
-  changes[hash][name] = (changes[hash][name] or 0) + amount
+local function count(name)
+  if not found[name] then fetch({name}) end
+  return found[name] + (added[name] or 0)
 end
 
 local function add(router, name, amount)
-  totals[name] = count(name) + amount
-  change(COUNTS, name, amount)
-  if router then change(SHARE .. router, name, amount) end
+  added[name] = (added[name] or 0) + amount
+  if router then
+    local share = shares[router] or {}
+    shares[router], share[name] = share, (share[name] or 0) + amount
+  end
 end
 
 local function drop_share(router)
   local stored = redis.call('HGETALL', SHARE .. router)
   for i = 1, #stored, 2 do add(nil, stored[i], -stored[i + 1]) end
-  for name, amount in pairs(changes[SHARE .. router] or {}) do add(nil, name, -amount) end
-  changes[SHARE .. router] = nil
+  for name, amount in pairs(shares[router] or {}) do add(nil, name, -amount) end
+  shares[router] = nil
   redis.call('DEL', SHARE .. router)
 end
 
 -- Once, at the end: a slot that is freed and taken again in one call costs no write.
-local function save_counts()
-  for hash, amounts in pairs(changes) do
-    for name, amount in pairs(amounts) do
-      if amount ~= 0 and redis.call('HINCRBY', hash, name, amount) == 0 then redis.call('HDEL', hash, name) end
-    end
+local function save_counts(hash, amounts)
+  for name, amount in pairs(amounts) do
+    if amount ~= 0 and redis.call('HINCRBY', hash, name, amount) == 0 then redis.call('HDEL', hash, name) end
   end
 end

@@ -1,77 +1,72 @@
--- A key's limits. A minute is a sliding window: a list of 'time amount', one for each tenth of a second.
-local MINUTE, MINUTE_TOTAL = 'fleetops:minute:', 'fleetops:minute-total:'
+-- A key's limits. Its minute is a sliding window: a list of what it spent in each tenth of a second. The totals
+-- and the latest tenth are kept apart, so that most calls touch nothing else.
+local MINUTE, TENTHS = 'fleetops:minute:', 'fleetops:tenths:'
+-- Of a tenth: when it last spent, its requests, its tokens. Of a minute: that, then its totals and oldest tenth.
+local TENTH_FORMAT, MINUTE_FORMAT = '<ddd', '<dddddd'
 local minutes = {}
 
-local function parse(spending)
-  local at, amount = spending:match('(%S+) (%S+)')
-  return tonumber(at), tonumber(amount)
-end
-
-local function minute(name)
-  if minutes[name] then return minutes[name] end
-  local window = {total = tonumber(redis.call('GET', MINUTE_TOTAL .. name)) or 0, added = 0}
-  while true do
-    local oldest = redis.call('LINDEX', MINUTE .. name, 0)
+local function minute(key)
+  if minutes[key] then return minutes[key] end
+  local stored = redis.call('GET', MINUTE .. key)
+  local m = {at = 0, new_requests = 0, new_tokens = 0, requests = 0, tokens = 0, oldest_at = 0}
+  minutes[key] = m
+  if not stored then
+    redis.call('DEL', TENTHS .. key)
+    return m
+  end
+  m.at, m.new_requests, m.new_tokens, m.requests, m.tokens, m.oldest_at = struct.unpack(MINUTE_FORMAT, stored)
+  if m.new_requests + m.new_tokens > 0 and math.floor(m.at * 10) ~= math.floor(now * 10) then
+    redis.call('RPUSH', TENTHS .. key, struct.pack(TENTH_FORMAT, m.at, m.new_requests, m.new_tokens))
+    redis.call('EXPIRE', TENTHS .. key, 120)
+    m.new_requests, m.new_tokens = 0, 0
+  end
+  while m.oldest_at <= now - 60 do
+    local oldest = redis.call('LINDEX', TENTHS .. key, 0)
     if not oldest then
-      window.total = 0
+      m.requests, m.tokens, m.oldest_at = m.new_requests, m.new_tokens, now - 1
       break
     end
-    local at, amount = parse(oldest)
-    if at > now - 60 then break end
-    redis.call('LPOP', MINUTE .. name)
-    window.total, window.changed = window.total - amount, true
+    local at, requests, tokens = struct.unpack(TENTH_FORMAT, oldest)
+    m.oldest_at = at
+    if at <= now - 60 then
+      redis.call('LPOP', TENTHS .. key)
+      m.requests, m.tokens = m.requests - requests, m.tokens - tokens
+    end
   end
-  minutes[name] = window
-  return window
+  return m
 end
 
-local function spend(name, amount)
-  local window = minute(name)
-  window.total, window.added, window.changed = window.total + amount, window.added + amount, true
+local function spend(key, requests, tokens)
+  local m = minute(key)
+  m.at, m.new_requests, m.new_tokens = now, m.new_requests + requests, m.new_tokens + tokens
+  m.requests, m.tokens = m.requests + requests, m.tokens + tokens
 end
 
 -- Seconds until this much has left the window.
-local function wait_for(name, excess)
-  for _, spending in ipairs(redis.call('LRANGE', MINUTE .. name, 0, -1)) do
-    local at, amount = parse(spending)
-    excess = excess - amount
-    if excess <= 0 then return math.ceil(at + 60 - now) end
+local function wait_for(key, requests, tokens)
+  for _, tenth in ipairs(redis.call('LRANGE', TENTHS .. key, 0, -1)) do
+    local at, its_requests, its_tokens = struct.unpack(TENTH_FORMAT, tenth)
+    requests, tokens = requests - its_requests, tokens - its_tokens
+    if requests <= 0 and tokens <= 0 then return math.ceil(at + 60 - now) end
   end
-  -- The rest is either this call's, or set aside for answers that may turn out shorter.
-  return excess <= minute(name).added and 60 or 5
+  -- The rest is either the latest tenth's, or set aside for answers that may turn out shorter.
+  return tokens <= minute(key).new_tokens and 60 or 5
 end
 
 -- The limit that the ticket would break, and when to try again.
 local function broken_limit(ticket)
   local limits, key = ticket.limits, ticket.key
+  fetch({'open ' .. key, 'set-aside ' .. key})
   if limits.concurrent and count('open ' .. key) >= limits.concurrent then return 'concurrent', 1 end
-  if limits.requests then
-    local excess = minute('requests ' .. key).total + 1 - limits.requests
-    if excess > 0 then return 'requests', wait_for('requests ' .. key, excess) end
-  end
-  if limits.tokens then
-    local excess = minute('tokens ' .. key).total + count('set-aside ' .. key) + ticket.set_aside - limits.tokens
-    if excess > 0 then return 'tokens', wait_for('tokens ' .. key, excess) end
-  end
-end
-
-local function charge(ticket)
-  add(ticket.router, 'open ' .. ticket.key, 1)
-  add(ticket.router, 'set-aside ' .. ticket.key, ticket.set_aside)
-  if ticket.limits.requests then spend('requests ' .. ticket.key, 1) end
+  local excess = limits.requests and minute(key).requests + 1 - limits.requests or 0
+  if excess > 0 then return 'requests', wait_for(key, excess, 0) end
+  excess = limits.tokens and minute(key).tokens + count('set-aside ' .. key) + ticket.set_aside - limits.tokens or 0
+  if excess > 0 then return 'tokens', wait_for(key, 0, excess) end
 end
 
 local function save_minutes()
-  for name, window in pairs(minutes) do
-    if window.added > 0 then
-      local at, amount = parse(redis.call('LINDEX', MINUTE .. name, -1) or '0 0')
-      if math.floor(at * 10) == math.floor(now * 10) then
-        redis.call('LSET', MINUTE .. name, -1, string.format('%.6f %d', now, amount + window.added))
-      else
-        redis.call('RPUSH', MINUTE .. name, string.format('%.6f %d', now, window.added))
-        redis.call('EXPIRE', MINUTE .. name, 61)
-      end
-    end
-    if window.changed then redis.call('SET', MINUTE_TOTAL .. name, window.total, 'EX', 62) end
+  for key, m in pairs(minutes) do
+    local packed = struct.pack(MINUTE_FORMAT, m.at, m.new_requests, m.new_tokens, m.requests, m.tokens, m.oldest_at)
+    redis.call('SET', MINUTE .. key, packed, 'EX', '61')
   end
 end

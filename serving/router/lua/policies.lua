@@ -1,70 +1,69 @@
 -- Which replica gets a request.
-local ROTATIONS, MARKS, PREFIXES = 'fleetops:rotations', 'fleetops:marks', 'fleetops:prefixes:'
+local OUTLINES, MARKS, PREFIXES = 'fleetops:outlines', 'fleetops:marks', 'fleetops:prefixes:'
 -- A fleet remembers this many prompt beginnings, a new one taking an old one's place.
 local PREFIX_PLACES, PREFIX_LIFETIME_S = 65536, 600
+-- As in marks.py, and in rotation.py for a fleet that the control loop has yet to publish.
+local SLOW_START_S, UNKNOWN_QUEUE_LIMIT = 10, 1000
 local marks, fleets = {}, {}
 
 local function read_marks()
-  local found = redis.call('ZRANGEBYSCORE', MARKS, now, '+inf', 'WITHSCORES')
-  for i = 1, #found, 2 do marks[found[i]] = tonumber(found[i + 1]) end
+  local stored = redis.call('ZRANGE', MARKS, '0', '-1', 'WITHSCORES')
+  for i = 1, #stored, 2 do
+    if tonumber(stored[i + 1]) > now then marks[stored[i]] = tonumber(stored[i + 1]) end
+  end
 end
 
 local function fleet_of(id)
   if fleets[id] then return fleets[id] end
-  local rotation = cjson.decode(redis.call('HGET', ROTATIONS, id) or ARGV[3])
-  local fleet = {id = id, rules = rotation.rules, replicas = {}}
-  for _, target in ipairs(rotation.targets) do
-    local name = target.replica_id
-    if not (marks['out ' .. name] or marks['evacuated ' .. name] or marks['unreachable ' .. name]) then
-      local replica = {id = name, slots = target.slots, held = 'held ' .. name, load = 'load ' .. name}
-      replica.open = target.slots - (marks['probed ' .. name] and 1 or 0)
-      table.insert(fleet.replicas, replica)
+  local policy, queue_limit, listed = (redis.call('HGET', OUTLINES, id) or ''):match('(%S+) (%d+)(.*)')
+  local fleet = {id = id, policy = policy, queue_limit = tonumber(queue_limit) or UNKNOWN_QUEUE_LIMIT, replicas = {}}
+  local names, marked = {'queued ' .. id, 'turn ' .. id}, next(marks)
+  for name, slots in (listed or ''):gmatch('(%S+) (%d+)') do
+    if not (marked and (marks['out ' .. name] or marks['evacuated ' .. name] or marks['unreachable ' .. name])) then
+      local replica = {id = name, slots = slots + 0, open = slots + 0, held = 'held ' .. name, load = 'load ' .. name}
+      fleet.replicas[#fleet.replicas + 1] = replica
+      names[#names + 1], names[#names + 2] = replica.held, replica.load
     end
   end
-  for _, replica in ipairs(fleet.replicas) do
+  for _, replica in ipairs(marked and fleet.replicas or NONE) do
+    if marks['probed ' .. replica.id] then replica.open = replica.open - 1 end
     local returning_until = marks['returning ' .. replica.id]
     if returning_until and #fleet.replicas > 1 then
-      local share = 1 - (returning_until - now) / call.slow_start_s
+      local share = 1 - (returning_until - now) / SLOW_START_S
       replica.open = math.min(replica.open, math.max(1, math.ceil(replica.slots * share)))
     end
   end
+  fetch(names)
   fleets[id] = fleet
   return fleet
 end
 
-local function has_room(replica) return count(replica.held) < replica.open end
-
-local function busyness(replica) return count(replica.held) / replica.slots end
-
-local POLICIES = {
-  ['round-robin'] = function() return 0 end,
-  ['least-connections'] = busyness,
-  ['least-load'] = function(replica) return count(replica.load) / replica.slots end,
-}
-
 -- A request that has failed on every replica may go to any of them again.
 local function shunned(fleet, tried)
-  if tried == '' then return {} end
+  if tried == '' then return NONE end
   local ids = {}
   for id in tried:gmatch('%S+') do ids[id] = true end
   for _, replica in ipairs(fleet.replicas) do
     if not ids[replica.id] then return ids end
   end
-  return {}
+  return NONE
 end
 
 -- Ties go round, so that an idle fleet uses all of its replicas.
 local function best_replica(fleet, tried)
-  local cost, avoid, replicas = POLICIES[fleet.rules.policy], shunned(fleet, tried), fleet.replicas
+  local avoid, replicas, turn = shunned(fleet, tried), fleet.replicas, count('turn ' .. fleet.id)
   local best, least, place
-  for offset = 1, #replicas do
-    local at = (count('turn ' .. fleet.id) + offset - 1) % #replicas + 1
+  for offset = 0, #replicas - 1 do
+    local at = (turn + offset) % #replicas + 1
     local replica = replicas[at]
-    if has_room(replica) and not avoid[replica.id] and (not best or cost(replica) < least) then
-      best, least, place = replica, cost(replica), at
+    local held = count(replica.held)
+    if held < replica.open and not avoid[replica.id] then
+      if fleet.policy == 'round-robin' then return replica, at - turn end
+      local cost = (fleet.policy == 'least-load' and count(replica.load) or held) / replica.slots
+      if not best or cost < least then best, least, place = replica, cost, at end
     end
   end
-  return best, place
+  return best, best and place - turn
 end
 
 -- The replica that last read this prompt's beginning, if it is no busier and the tokens saved pay for its load.
@@ -74,8 +73,10 @@ local function cached_or(best, fleet, ticket)
     local checksum, id = (redis.call('HGET', key, prefix[1] % PREFIX_PLACES) or ''):match('(%S+) (%S+)')
     if tonumber(checksum) == prefix[1] then
       for _, replica in ipairs(fleet.replicas) do
-        local even = busyness(replica) <= busyness(best) and count(replica.load) - prefix[2] <= count(best.load)
-        if replica.id == id and has_room(replica) and even then chosen = replica end
+        if replica.id == id then
+          local held, load = count(replica.held), count(replica.load) - prefix[2]
+          if held < replica.open and held <= count(best.held) and load <= count(best.load) then chosen = replica end
+        end
       end
       break
     end
@@ -88,9 +89,9 @@ local function cached_or(best, fleet, ticket)
 end
 
 local function choose(fleet, ticket)
-  local best, place = best_replica(fleet, ticket.tried)
+  local best, step = best_replica(fleet, ticket.tried)
   if not best then return end
-  add(nil, 'turn ' .. fleet.id, place - count('turn ' .. fleet.id))
-  local hinted = ticket.prefixes[1] and ticket.tried == '' and fleet.rules.policy == 'least-load'
+  add(nil, 'turn ' .. fleet.id, step)
+  local hinted = ticket.prefixes and fleet.policy == 'least-load'
   return hinted and cached_or(best, fleet, ticket) or best
 end

@@ -6,11 +6,10 @@ local LANES_COMPARED = 64
 local answers, listening = {}, {[call.router] = true}
 
 local function answer(ticket, verdict, figure)
-  local encoded = string.format('[%d,"%s",%d]', ticket.number, verdict, figure)
   if ticket.router == call.router then
-    table.insert(answers, encoded)
+    answers[#answers + 1] = {ticket.number, verdict, figure}
   else
-    redis.call('RPUSH', INBOX .. ticket.router, encoded)
+    redis.call('RPUSH', INBOX .. ticket.router, cmsgpack.pack({ticket.number, verdict, figure}))
   end
 end
 
@@ -18,7 +17,7 @@ local function lane_of(ticket) return ticket.fleet .. ' ' .. ticket.key .. ' ' .
 
 local function enqueue(ticket)
   local lane, arrived_at = lane_of(ticket), now - ticket.waited_s
-  redis.call('HSET', TICKETS .. ticket.router, ticket.number, cjson.encode(ticket))
+  redis.call('HSET', TICKETS .. ticket.router, ticket.number, cmsgpack.pack(ticket))
   redis.call('ZADD', LANE .. lane, arrived_at, string.format('%s %d', ticket.router, ticket.number))
   redis.call('ZADD', TURNS .. ticket.fleet, 'NX', arrived_at, lane)
   redis.call('ZINCRBY', LENGTHS .. ticket.fleet, 1, lane)
@@ -28,7 +27,7 @@ end
 local function dequeue(router, number)
   local stored = redis.call('HGET', TICKETS .. router, number)
   if not stored then return end
-  local ticket = cjson.decode(stored)
+  local ticket = cmsgpack.unpack(stored)
   local lane = lane_of(ticket)
   redis.call('HDEL', TICKETS .. router, number)
   redis.call('ZREM', LANE .. lane, string.format('%s %d', router, number))
@@ -79,7 +78,6 @@ local function next_lane(fleet)
 end
 
 local function serve(id)
-  if count('queued ' .. id) == 0 then return end
   local fleet = fleet_of(id)
   while count('queued ' .. id) > 0 and best_replica(fleet, '') do
     local lane = next_lane(fleet)
@@ -103,7 +101,7 @@ local function make_room(ticket)
 end
 
 local function join(ticket, granting)
-  ticket.router = call.router
+  ticket.router, ticket.tried = call.router, ticket.tried or ''
   if ticket.limits then
     local limit, retry_after_s = broken_limit(ticket)
     if limit then return answer(ticket, limit, retry_after_s) end
@@ -111,9 +109,13 @@ local function join(ticket, granting)
   -- Whoever still waits after `serve` cannot use a slot that is free.
   local fleet = fleet_of(ticket.fleet)
   if not (granting and grant(fleet, ticket)) then
-    local full = ticket.new and count('queued ' .. fleet.id) >= fleet.rules.queue_limit
+    local full = ticket.new and count('queued ' .. fleet.id) >= fleet.queue_limit
     if full and not make_room(ticket) then return answer(ticket, 'full', 0) end
     enqueue(ticket)
   end
-  if ticket.limits then charge(ticket) end
+  if ticket.limits then
+    add(ticket.router, 'open ' .. ticket.key, 1)
+    add(ticket.router, 'set-aside ' .. ticket.key, ticket.set_aside)
+    if ticket.limits.requests then spend(ticket.key, 1, 0) end
+  end
 end

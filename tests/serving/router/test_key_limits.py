@@ -1,7 +1,9 @@
+import struct
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
+from redis import Redis
 
 from serving.router.callers import Caller, key_digest
 from tests.support.http import HELLO
@@ -10,13 +12,21 @@ from tests.support.waiting import wait_for
 
 
 def age_the_minute(redis, seconds):
-    for key in redis.keys("fleetops:minute:*"):
-        for place, spending in enumerate(redis.lrange(key, 0, -1)):
-            at, amount = spending.split()
-            redis.lset(key, place, f"{float(at) - seconds} {amount}")
+    """Moves each time that limits.lua has stored."""
+
+    def aged(packed):
+        numbers = struct.unpack(f"<{len(packed) // 8}d", packed)
+        return struct.pack(f"<{len(numbers)}d", *(n - seconds if n > 1e9 else n for n in numbers))
+
+    [minute] = redis.keys("fleetops:minute:*")
+    tenths = minute.replace(b"minute:", b"tenths:", 1)
+    redis.set(minute, aged(redis.get(minute)))
+    for place, tenth in enumerate(redis.lrange(tenths, 0, -1)):
+        redis.lset(tenths, place, aged(tenth))
 
 
-def test_requests_a_minute_are_exact_across_routers(start_router, rotate, stand_in, redis):
+def test_requests_a_minute_are_exact_across_routers(start_router, rotate, stand_in, redis_server):
+    redis = Redis.from_url(redis_server.url)
     rotate(stand_in())
     routers = [start_router() for _ in range(4)]
 
