@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import shutil
 import socket
 import subprocess
 
@@ -93,6 +94,7 @@ def test_what_is_no_answer_is_a_502(router, rotate, stand_in, response):
     assert router.post().status_code == 502
 
 
+@pytest.mark.skipif(not shutil.which("nginx"), reason="nginx is not installed")
 def test_tokens_pass_one_by_one_through_a_default_nginx_and_silence_is_filled(
     router, rotate, stand_in, tmp_path, monkeypatch
 ):
