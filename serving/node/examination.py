@@ -47,8 +47,9 @@ async def first_of(*coroutines: Coroutine[Any, Any, T]) -> T:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         return next(task for task in tasks if task in done).result()
     finally:
-        for task in tasks:
-            task.cancel()
+        # Until they have ended: on Python 3.11 a Redis call can swallow a cancellation.
+        while running := [task for task in tasks if task.cancel()]:
+            await asyncio.wait(running, timeout=1)
 
 
 class Examination:

@@ -12,6 +12,8 @@ ASSUMED_READ_S = 0.01
 ASSUMED_TOKENS = 100
 # However short its answers have been, one that sets no limit may run to this many tokens.
 LONG_ANSWER_TOKENS = 500
+# Engines read a long prompt in parts, and their streams move in between.
+PROMPT_TOKENS_A_STEP = 4096
 
 
 class Ratio:
@@ -37,6 +39,10 @@ class Habits:
         # Many clients set a limit that their answers never come near.
         self._share_of_limit = Ratio(1)
         self._longest_tokens = ASSUMED_TOKENS
+        self._longest_prompt = 0
+
+    def learn_prompt(self, request: Request) -> None:
+        self._longest_prompt = max(self._longest_prompt, request.prompt_tokens)
 
     def learn_reading(self, request: Request, seconds: float) -> None:
         self._read_s.add(seconds, request.prompt_tokens)
@@ -56,6 +62,11 @@ class Habits:
 
     def reading_s(self, request: Request) -> float:
         return request.prompt_tokens * self._read_s.value
+
+    @property
+    def interruption_s(self) -> float:
+        """How long a stream may stand still while its replica reads another request's prompt."""
+        return min(self._longest_prompt, PROMPT_TOKENS_A_STEP) * self._read_s.value
 
     def answer_s(self, request: Request, tokens: int) -> float:
         return (tokens + request.prompt_tokens * READ_COST) * self._work_s.value

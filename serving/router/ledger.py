@@ -126,9 +126,13 @@ class Ledger:
                     warned = False
                     while await self._call_when_due(link):
                         pass
-            except (RedisError, OSError) as error:
+            except Exception as error:
                 if not warned:
-                    logger.warning("Serving on without Redis: %s", str(error) or "it does not answer")
+                    cause, unforeseen = (
+                        str(error) or "it does not answer",
+                        not isinstance(error, RedisError | OSError),
+                    )
+                    logger.warning("Serving on without Redis: %s", cause, exc_info=unforeseen)
                 warned = self._alone = True
                 self._wake()
                 await asyncio.sleep(RECONNECT_S)

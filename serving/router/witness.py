@@ -35,6 +35,7 @@ class Witness:
 
     def begin(self, attempt: Attempt) -> None:
         self._attempts.add(attempt)
+        self.habits[attempt.ticket.claim.fleet_id].learn_prompt(attempt.request)
 
     def first_token(self, attempt: Attempt) -> None:
         habits, now = self.habits[attempt.ticket.claim.fleet_id], time.monotonic()
@@ -140,9 +141,9 @@ def _load_left(attempt: Attempt, habits: Habits, now: float) -> int:
 def _longest_silence_s(attempt: Attempt, habits: Habits, rules: Rules) -> float:
     request = attempt.request
     if attempt.first_token_at and not request.has_tools:
-        usual_s = 0.0
+        extra_s = MARGIN * habits.interruption_s
     elif request.max_tokens is None:
         return rules.timeout_s
     else:
-        usual_s = habits.answer_s(request, request.max_tokens) + habits.reading_s(request)
-    return min(rules.timeout_s, attempt.patience * (LONE_STALLS * rules.stall_s + LONE_MARGIN * usual_s))
+        extra_s = LONE_MARGIN * (habits.answer_s(request, request.max_tokens) + habits.reading_s(request))
+    return min(rules.timeout_s, attempt.patience * (LONE_STALLS * rules.stall_s + extra_s))
