@@ -50,7 +50,7 @@ class Upstreams:
         self.pool = Pool()
         self.refuse_stream_options: set[str] = set()
         # vLLM serves /classify beside /v1, and SGLang within it.
-        self.classify_at_root: set[str] = set()
+        self.classify_at_root: dict[str, bool] = {}
 
 
 class Attempt:
@@ -118,7 +118,7 @@ class Attempt:
     async def _accepted(self, key: str) -> Connection:
         upstreams, request, url = self._upstreams, self.request, self.target.url
         ask_for_usage = url not in upstreams.refuse_stream_options
-        at_root = request.path == CLASSIFY_PATH and url in upstreams.classify_at_root
+        at_root = request.path == CLASSIFY_PATH and upstreams.classify_at_root.get(url, False)
         connection = await self._send(key, ask_for_usage, at_root)
         if connection.status == 200:
             return connection
@@ -135,9 +135,7 @@ class Attempt:
             error = await self._read_refusal(connection)
         elif request.path == CLASSIFY_PATH and error.status == 404:
             if (connection := await self._send(key, False, not at_root)).status == 200:
-                upstreams.classify_at_root ^= (
-                    {url} if at_root == (url in upstreams.classify_at_root) else set()
-                )
+                upstreams.classify_at_root[url] = not at_root
                 return connection
             error = await self._read_refusal(connection)
         raise self._blame(error)

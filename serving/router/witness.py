@@ -40,7 +40,7 @@ class Witness:
     def first_token(self, attempt: Attempt) -> None:
         habits, now = self.habits[attempt.ticket.claim.fleet_id], time.monotonic()
         habits.learn_reading(attempt.request, now - attempt.started_at)
-        self._ledger.reweigh(attempt.ticket, _load_left(attempt, habits, now), at_once=True)
+        self._ledger.reweigh(attempt.ticket, _load_left(attempt, habits, now))
 
     def end(self, attempt: Attempt) -> None:
         self._attempts.discard(attempt)
