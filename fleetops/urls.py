@@ -13,5 +13,7 @@ urlpatterns = [
     path("logout/", LogoutView.as_view(), name="logout"),
     path("admin/", admin.site.urls),
     path("healthz", health.healthz),
+    # Where tools that are made for vLLM or llama-server look.
+    path("health", health.healthz),
     path("readyz", health.readyz),
 ]

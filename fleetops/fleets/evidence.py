@@ -71,15 +71,15 @@ def measured(fleet: Fleet, span: timedelta, until: datetime | None = None) -> di
 def _buckets(fleet: Fleet, start: datetime, step: timedelta) -> list[Bucket]:
     buckets = [Bucket() for _ in range(POINTS)]
     samples = fleet.samples.filter(ended_at__gte=start, ended_at__lt=start + POINTS * step)
-    columns = ("started_at", "ended_at", "busy_slot_s", "ready_slot_s", "queue_times")
-    for started_at, ended_at, busy_slot_s, ready_slot_s, queue_times in samples.values_list(
+    columns = ("started_at", "ended_at", "busy_slot_s", "ready_slot_s", "queue_times", "refused")
+    for started_at, ended_at, busy_slot_s, ready_slot_s, queue_times, refused in samples.values_list(
         *columns
     ).iterator():
         bucket = buckets[(ended_at - start) // step]
         bucket.seen_s += (ended_at - started_at).total_seconds()
         bucket.busy_slot_s += busy_slot_s
         bucket.ready_slot_s += ready_slot_s
-        bucket.requests += sum(queue_times.values())
+        bucket.requests += sum(queue_times.values()) + refused
     return buckets
 
 

@@ -197,6 +197,7 @@ class Sample(models.Model):
     )
     first_tokens = models.JSONField(default=dict)
     latencies = models.JSONField(default=dict)
+    refused = models.PositiveIntegerField(default=0)
     errors = models.JSONField(default=dict)
     faults = models.PositiveIntegerField(default=0)
     prompt_tokens = models.PositiveBigIntegerField(default=0)

@@ -60,7 +60,7 @@ def summarize(fleet: Fleet, window: timedelta) -> Summary:
         total.absorb(Tally(**row))
     return Summary(
         window_s=int(window.total_seconds()),
-        requests=sum(total.queue_times.values()) if rows else None,
+        requests=sum(total.queue_times.values()) + total.refused if rows else None,
         # A draining replica's work is busy time with no ready time to match.
         utilization=min(1, total.busy_slot_s / total.ready_slot_s) if total.ready_slot_s else None,
         queue_p50_ms=percentile_ms(total.queue_times, 50),

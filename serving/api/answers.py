@@ -1,6 +1,7 @@
 """Reading what a replica answers: only the parts that the router acts on."""
 
 import json
+import re
 from typing import Any
 
 import msgspec
@@ -10,6 +11,9 @@ from serving.api.bodies import ABSENT, FIELDS
 from serving.api.errors import ApiError
 
 MAX_MESSAGE_LENGTH = 2000
+# How vLLM and SGLang end an answer that they gave up on.
+BROKEN_OFF = ("abort", "error")
+BROKEN_OFF_FIELD = re.compile(rb'"finish_reason"\s*:\s*"(?:%s)"' % "|".join(BROKEN_OFF).encode())
 NOT_WRITTEN = ("finish_reason", "id", "logprobs", "role", "type")
 
 
@@ -30,6 +34,7 @@ class Choice(Struct, gc=False):
 
 
 class Chunk(Struct, gc=False):
+    object: str | None = None
     model: str | None = None
     choices: list[Choice] | None = None
     usage: Usage | None = None
@@ -73,6 +78,17 @@ def usage_in(fields: dict[str, Raw]) -> Usage | None:
         return USAGE.decode(fields.get("usage", ABSENT))
     except ValueError:
         return None
+
+
+def broken_off() -> ApiError:
+    return ApiError(500, "The replica broke off its answer.")
+
+
+def error_in(fields: dict[str, Raw], content: bytes) -> ApiError | None:
+    """Of a whole answer that came with status 200."""
+    if fields.get("error", ABSENT) != ABSENT or fields.get("object") == Raw(b'"error"'):
+        return read_error(content)
+    return broken_off() if BROKEN_OFF_FIELD.search(fields.get("choices", ABSENT)) else None
 
 
 def text_size(fields: dict[str, Raw]) -> int:

@@ -4,7 +4,8 @@ import json
 import re
 from array import array
 from codecs import BOM_UTF8
-from itertools import accumulate
+from itertools import accumulate, compress
+from operator import not_
 from typing import Any
 
 import msgspec
@@ -27,6 +28,7 @@ GENERATING_PATHS = (CHAT_PATH, COMPLETION_PATH)
 
 MAX_BODY_BYTES = 32 * 2**20
 MAX_DEPTH = 200
+MAX_FIELDS = 1000
 
 ABSENT = Raw(b"null")
 FIELDS = msgspec.json.Decoder(dict[str, Raw])
@@ -34,15 +36,16 @@ STRING = re.compile(rb'"')
 FILLED_LIST = re.compile(rb"\[\s*[^\s\]]")
 STRING_OR_FILLED_LIST = re.compile(STRING.pattern + b"|" + FILLED_LIST.pattern)
 HALF_A_CHARACTER = re.compile(rb"\\u[dD][89abAB]..(?!\\u)")
-STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
-ALL_BUT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+STEPS = bytes.maketrans(b"[{]}:", b"\x01\x01\xff\xff\x00")
+ALL_BUT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}:'))
 
 
 class NestingGauge:
-    """Follows a body's depth as it arrives, so that an absurd one is refused before the rest is read."""
+    """Follows a body's shape as it arrives, so that an absurd one is refused before the rest is read."""
 
     def __init__(self) -> None:
         self._depth = 0
+        self._fields = 0
         self._in_string = False
         self._open_escape = b""
 
@@ -52,9 +55,14 @@ class NestingGauge:
         between_quotes = plain.translate(STEPS, ALL_BUT_STRUCTURE).split(b'"')
         steps = array("b", b"".join(between_quotes[self._in_string :: 2]))
         self._in_string ^= len(between_quotes) % 2 == 0
-        if max(accumulate(steps, initial=self._depth)) > MAX_DEPTH:
+        depths = list(accumulate(steps, initial=self._depth))
+        if max(depths) > MAX_DEPTH:
             raise ApiError(400, f"The body is nested more than {MAX_DEPTH} levels deep.")
-        self._depth += sum(steps)
+        self._depth = depths[-1]
+        # A colon is a step of 0.
+        self._fields += list(compress(depths, map(not_, steps))).count(1)
+        if self._fields > MAX_FIELDS:
+            raise ApiError(400, f"The body has more than {MAX_FIELDS:,} fields.")
 
 
 def split_body(path: str, content: bytes) -> dict[str, Raw]:

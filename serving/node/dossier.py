@@ -8,8 +8,6 @@ from serving.router.evidence import Evidence
 CURRENT_S = 1.5
 OUTCOMES_JUDGED = 20
 FAILURES_NEEDED, FAILING_SHARE = 3, 0.25
-# On a full replica a probe may have to wait for a slot, so its silence says less.
-FULL_MARGIN = 2
 # Streams that stand still for this many stalls are stuck, though the replica answers a probe.
 STUCK_STALLS = 2
 
@@ -56,14 +54,13 @@ class Dossier:
         return now - max(self.progress_at, self._busy_since) if self.in_hand(now) else 0
 
     def overdue_s(self, now: float, *, full: bool = False) -> float:
-        """The part of its silence that its work does not explain."""
+        """The part of its silence that its work does not explain. If it is full, a probe tells nothing."""
         silence_s = self.silence_s(now)
         said = [evidence for _, evidence in self._waiting.values()]
         explained_s = max((each.reading_s for each in said), default=0)
         if not self._mid_answer():
-            explained_s = max([explained_s, *(each.answering_s for each in said)]) * (
-                FULL_MARGIN if full else 1
-            )
+            answering_s = (max(each.answering_s, each.at_most_s * full) for each in said)
+            explained_s = max([explained_s, *answering_s])
         return silence_s - explained_s
 
     def streams_are_stuck(self, now: float, stall_s: float) -> bool:

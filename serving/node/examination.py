@@ -119,7 +119,9 @@ class Examination:
             return None
         self._dossier.doubted, asked_at = False, time.monotonic()
         try:
-            return await first_of(self._ask(), self._until_hung(full=held >= self._slots))
+            # The built-in engine keeps room for a probe.
+            full = held >= self._slots and self._order.model is None
+            return await first_of(self._ask(), self._until_hung(full=full))
         except probes.ProbeFailed as failure:
             now = time.monotonic()
             at_work = self._dossier.progress_at > asked_at - self._stall_s or self._dossier.in_hand(now)

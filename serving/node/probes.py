@@ -14,13 +14,15 @@ from serving.orders import Task
 ANSWER_TIMEOUT = aiohttp.ClientTimeout(total=60, sock_connect=5)
 ALIVE_TIMEOUT = aiohttp.ClientTimeout(total=5)
 
+# An engine can give a first token, which comes of reading the prompt, and then hang.
+PROBE_TOKENS = 8
 TEXT = {"input": "Hello"}
 # Each way to ask, and the field that an answer has. A base model has no chat template, and vLLM serves
 # /classify beside /v1.
 QUESTIONS: dict[Task, list[tuple[str, dict[str, Any], str]]] = {
     Task.GENERATE: [
-        ("/v1" + CHAT_PATH, {"max_tokens": 1, "messages": [{"role": "user", "content": "Hello"}]}, "choices"),
-        ("/v1" + COMPLETION_PATH, {"max_tokens": 1, "prompt": "Hello"}, "choices"),
+        ("/v1" + CHAT_PATH, {"messages": [{"role": "user", "content": "Count from 1 to 20."}]}, "choices"),
+        ("/v1" + COMPLETION_PATH, {"prompt": "1, 2, 3,"}, "choices"),
     ],
     Task.EMBED: [("/v1" + EMBEDDING_PATH, TEXT, "data")],
     Task.CLASSIFY: [("/v1" + CLASSIFY_PATH, TEXT, "data"), (CLASSIFY_PATH, TEXT, "data")],
@@ -68,12 +70,13 @@ class Prober:
                 )
             return Served(model, device=str(cards[model].get("device", "")))
 
-    async def real_answer(self, model: str = "") -> None:
+    async def real_answer(self, model: str = "", tokens: int = PROBE_TOKENS) -> None:
         """Have the model do its work once. A health page can pass while it cannot."""
         model = model or self._kept.report.model
+        limit = {"max_tokens": tokens} if self._kept.order.task == Task.GENERATE else {}
         statuses = []
         for path, question, field in QUESTIONS[self._kept.order.task]:
-            async with self._call("POST", path, {"model": model, **question}) as reply:
+            async with self._call("POST", path, {"model": model, **question, **limit}) as reply:
                 if reply.status == 200:
                     if not (await reply.json(content_type=None))[field]:
                         raise ProbeFailed("Its answer is empty.")

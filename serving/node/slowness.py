@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from serving.router.evidence import Pace
-from serving.router.habits import READ_COST
 
 MUCH_SLOWER = 2.5
 # Less than this is the noise of a busy host.
@@ -17,6 +16,8 @@ ANSWERS_CONSIDERED = 12
 NEIGHBOURS = 3
 # An answer with no peer's within this factor of its size is not judged.
 LIKE_WORK = 4
+# Of reading a token, beside writing one: on a large GPU, and on a CPU.
+READ_COSTS = (0.005, 0.5)
 
 
 class Timed(NamedTuple):
@@ -48,11 +49,11 @@ def _fair_seconds(pace: Pace, others: Sequence[Pace]) -> float | None:
 
 
 def _growth(pace: Pace, other: Pace) -> float:
-    """The larger of two readings: what a prompt costs beside an answer varies a hundredfold by device."""
+    """On whichever device makes it larger."""
     return max(
         (1 + pace.written_tokens + pace.prompt_tokens * cost)
         / (1 + other.written_tokens + other.prompt_tokens * cost)
-        for cost in (READ_COST / 20, READ_COST * 5)
+        for cost in READ_COSTS
     )
 
 

@@ -150,7 +150,8 @@ class Watch:
             try:
                 await self._share_cores()
                 served = await self._prober.find_model()
-                await self._prober.real_answer(served.model)
+                # A cold start ends with the first token.
+                await self._prober.real_answer(served.model, 1 if loading else probes.PROBE_TOKENS)
                 break
             except probes.ProbeFailed as failure:
                 if time.monotonic() >= give_up_at:

@@ -33,6 +33,8 @@ class Evidence(Struct, omit_defaults=True):
     # How long it may fairly take over its longest prompt, and over its longest silent answer.
     reading_s: float = 0
     answering_s: float = 0
+    # That answer, with all the benefit of the doubt.
+    at_most_s: float = 0
 
 
 class Testimony(Struct):

@@ -9,10 +9,20 @@ from serving.api import events
 from serving.api.errors import ApiError
 from serving.router.callers import Caller, Route
 from serving.router.claims import Claim, OverLimit
-from serving.router.exchange import Exchange
+from serving.router.exchange import ClientGone, Exchange
+from serving.router.failures import (
+    ATTEMPTS,
+    Moved,
+    Overdue,
+    ReplicaFailed,
+    cut_short,
+    given_up,
+    is_busy,
+    lacks_endpoint,
+)
 from serving.router.ledger import Ledger
 from serving.router.meter import NO_REPLICA, Meter, Service, count, count_time
-from serving.router.relay import Attempt, Moved, Overdue, ReplicaFailed, Upstreams
+from serving.router.relay import Attempt, Upstreams
 from serving.router.request import Request
 from serving.router.stream import Stream
 from serving.router.transcript import Diverged
@@ -21,13 +31,14 @@ from serving.router.witness import Witness
 
 logger = logging.getLogger(__name__)
 
-# Few enough that a request which crashes replicas cannot take a whole fleet.
-ATTEMPTS = 3
 # Before going back to a replica that has just failed it.
 PAUSE_S = 0.25
 # A client's next request can overtake the news that its last one has ended.
 OVERTAKING_S = 0.04
-PATIENCE_AFTER_A_MOVE = 8
+# Times the silence that it was moved for.
+GRACE_AFTER_A_MOVE = 4
+# Refusals that say nothing of how long a request waits.
+NEVER_QUEUED = ("queue_full", "no_replicas", "no_healthy_replica")
 # With no limit of its own, an answer sets aside at most this share of its key's tokens.
 UNLIMITED_SHARE = 0.1
 
@@ -70,16 +81,19 @@ class Journey:
     async def run(self) -> None:
         router = self._router
         router.meter.count_arrivals(self._route.fleet_id, self._second, 1)
-        error: str | None = "hung_up"
+        error: str | None = "router_failed"
         try:
             content = await self._answer()
             error = None
         except ApiError as refusal:
             error = _label(refusal)
             raise
+        except (asyncio.CancelledError, ClientGone):
+            error = "hung_up"
+            raise
         finally:
-            self._meter(error)
             router.ledger.close(self._claim)
+            self._meter(error)
         # The slot is free by now, however slowly the client reads.
         if self._stream:
             await self._exchange.write(events.frame(*self._stream.last_events()), more=False)
@@ -104,14 +118,9 @@ class Journey:
             except (Unreachable, Broken, ReplicaFailed) as error:
                 failure: Exception = error.with_traceback(None)
             except Diverged:
-                raise _cut_short("Another did not repeat what had been sent.") from None
+                raise cut_short("Another did not repeat what had been sent.") from None
             except OSError as error:
                 raise ApiError(503, f"The site cannot open a connection: {error.strerror}.") from None
-            except ApiError as refusal:
-                if refusal.status == 404:
-                    # Its server may have changed its model.
-                    witness.doubt(attempt, "it answered with status 404")
-                raise
             finally:
                 witness.end(attempt)
                 self._first_token_at = self._first_token_at or attempt.first_token_at
@@ -133,8 +142,9 @@ class Journey:
         attempt = Attempt(self._router.upstreams, self._exchange, self._request, self._stream, ticket, target)
         if self._queue_s is None or not any(earlier.reached for earlier, _ in self._failed):
             self._queue_s = attempt.started_at - claim.arrived_at
-        for _, failure in self._failed:
-            attempt.patience *= PATIENCE_AFTER_A_MOVE if isinstance(failure, Moved) else 1
+        for earlier, failure in self._failed:
+            if isinstance(failure, Moved):
+                attempt.grace_s = GRACE_AFTER_A_MOVE * (earlier.metered_at - earlier.heard_at)
         self._exchange.routing_headers = (
             (b"x-fleetops-replica", target.replica_id.encode()),
             (b"x-fleetops-queue-ms", b"%d" % round(self._queue_s * 1000)),
@@ -153,19 +163,21 @@ class Journey:
 
     async def _prepare_retry(self, attempt: Attempt, failure: Exception) -> None:
         claim, stream = self._claim, self._stream
+        claim.tried = sorted({*claim.tried, attempt.target.replica_id})
+        targets = self._router.ledger.rotation(claim.fleet_id).targets
+        tried_all = all(target.replica_id in claim.tried for target in targets)
         # A replica that never had the request has cost it nothing but time.
         if attempt.reached:
-            if sum(earlier.reached for earlier, _ in self._failed) >= ATTEMPTS:
-                raise _given_up(failure, begun=self._exchange.streaming)
             claim.waiting_since = time.monotonic()
+            attempts = sum(earlier.reached for earlier, _ in self._failed)
+            if attempts >= ATTEMPTS or (tried_all and lacks_endpoint(failure)):
+                last = cut_short("No attempt to go on succeeded.")
+                raise last if self._exchange.streaming else given_up(failure, self._request)
         if stream:
             if not stream.transcript.comparable:
-                raise _cut_short("What had been sent cannot be compared with another answer.")
+                raise cut_short("What had been sent cannot be compared with another answer.")
             stream.start_again()
-        if attempt.target.replica_id not in claim.tried:
-            claim.tried = sorted([*claim.tried, attempt.target.replica_id])
-        targets = self._router.ledger.rotation(claim.fleet_id).targets
-        if all(target.replica_id in claim.tried for target in targets):
+        if tried_all:
             await asyncio.sleep(PAUSE_S)
 
     def _meter(self, error: str | None) -> None:
@@ -177,6 +189,9 @@ class Journey:
         if error == "key_limit":
             # More replicas would not have let it in, so it is no part of the fleet's demand.
             meter.count_arrivals(claim.fleet_id, self._second, -1)
+            return
+        if attempt is None and error in NEVER_QUEUED:
+            tally.refused += 1
             return
         # A request that never got a slot counts with the time that it waited.
         count_time(tally.queue_times, elapsed_s if self._queue_s is None else self._queue_s)
@@ -196,34 +211,27 @@ class Journey:
         router, fleet_id = self._router, self._route.fleet_id
         router.witness.answered(attempt, read, written)
         for earlier, failure in self._failed:
-            if _is_the_replicas_fault(failure) and earlier.target != attempt.target:
+            if _is_to_blame(earlier, failure, attempt):
                 router.witness.blame(earlier)
         if not attempt.stalled and (lot := router.meter.draw_lot(fleet_id)) is not None:
             first_at, started_at = attempt.first_token_at, attempt.started_at
             first_ms = round((first_at - started_at) * 1000) if first_at else None
-            service_ms = round((attempt.metered_at - started_at) * 1000)
+            service_ms = round(_took_s(attempt) * 1000)
             service = Service(lot, self._second, read, written, first_ms, service_ms, attempt.ticket.company)
             router.meter.sample(fleet_id, service)
 
 
-def _is_the_replicas_fault(failure: Exception) -> bool:
-    if isinstance(failure, ReplicaFailed):
-        return not failure.busy
-    return isinstance(failure, Overdue) or not isinstance(failure, Moved)
+def _is_to_blame(earlier: Attempt, failure: Exception, answered: Attempt) -> bool:
+    if earlier.target == answered.target or is_busy(failure):
+        return False
+    if isinstance(failure, Overdue):
+        # If the next replica took as long, the request was merely a long one.
+        return earlier.first_token_at is not None or _took_s(answered) < _took_s(earlier) / 2
+    return not isinstance(failure, Moved)
 
 
-def _cut_short(why: str) -> ApiError:
-    return ApiError(502, f"The replica failed in mid-answer. {why}", code="replica_failed")
-
-
-def _given_up(failure: Exception, *, begun: bool) -> ApiError:
-    if begun:
-        return _cut_short(f"That was the last of {ATTEMPTS} attempts.")
-    if isinstance(failure, ReplicaFailed) and failure.busy:
-        return ApiError(503, f"The replicas turned the request away. {failure.refusal}", code="replicas_busy")
-    said = f" It said: {failure.refusal}" if isinstance(failure, ReplicaFailed) and failure.refusal else ""
-    message = f"The request failed on a replica {ATTEMPTS} times. The last time, {failure}.{said}"
-    return ApiError(502, message, code="replica_failed")
+def _took_s(attempt: Attempt) -> float:
+    return attempt.metered_at - attempt.started_at
 
 
 def _label(refusal: ApiError) -> str:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 
 from redis import RedisError
@@ -20,6 +21,7 @@ RECONNECT_S = 0.2
 # A slot that nobody here waits for is given back with the next call, or after this long.
 LINGER_S = 0.001
 UNREACHABLE_S = 2
+HELD_UP_S = 1
 UNKNOWN = Rotation()
 
 
@@ -44,6 +46,7 @@ class Ledger:
         self._closing = False
         self._due = asyncio.Event()
         self._lingering = False
+        self._heartbeat_at, self._held_up_at = time.monotonic(), -math.inf
 
     def rotation(self, fleet_id: str) -> Rotation:
         return self._rotations.get(fleet_id, UNKNOWN)
@@ -74,6 +77,9 @@ class Ledger:
 
     def heartbeat(self, evidence: str) -> None:
         now, call = time.monotonic(), self._next_call
+        if now - self._heartbeat_at > HELD_UP_S:
+            self._held_up_at = now
+        self._heartbeat_at = now
         for ticket in self._books.waiting.values():
             rotation = self.rotation(ticket.claim.fleet_id)
             if rotation.down:
@@ -100,6 +106,8 @@ class Ledger:
                     while await self._call_when_due(link):
                         pass
             except Exception as error:
+                if isinstance(error, TimeoutError) and self._has_just_been_held_up():
+                    continue
                 if not warned:
                     unforeseen = not isinstance(error, RedisError | OSError)
                     cause = str(error) or "it does not answer"
@@ -107,6 +115,11 @@ class Ledger:
                 warned = self._alone = True
                 self._wake()
                 await asyncio.sleep(RECONNECT_S)
+
+    def _has_just_been_held_up(self) -> bool:
+        """Then it was this process that did not answer in time, and not Redis."""
+        now = time.monotonic()
+        return now - self._heartbeat_at > HELD_UP_S or now - self._held_up_at < HELD_UP_S
 
     def _wake(self, *, soon: bool = False) -> None:
         if not soon and not self._alone:

@@ -38,6 +38,8 @@ class Tally(Struct, omit_defaults=True):
     queue_times: dict[str, int] = {}
     first_tokens: dict[str, int] = {}
     latencies: dict[str, int] = {}
+    # Turned away by the fleet, and so in no histogram.
+    refused: int = 0
     # Requests that ended without a whole answer, by why.
     errors: dict[str, int] = {}
     # Attempts that the replica failed, whether or not another then answered.

@@ -7,40 +7,28 @@ import msgspec
 from msgspec import Raw
 
 from serving.api import events
-from serving.api.answers import NotAnAnswer, Usage, as_one_chunk, read_error, read_fields, text_size, usage_in
-from serving.api.bodies import ABSENT, CLASSIFY_PATH, MAX_BODY_BYTES
+from serving.api.answers import (
+    NotAnAnswer,
+    Usage,
+    as_one_chunk,
+    error_in,
+    read_error,
+    read_fields,
+    text_size,
+    usage_in,
+)
+from serving.api.bodies import CLASSIFY_PATH, MAX_BODY_BYTES
 from serving.api.errors import ApiError
 from serving.router.claims import Ticket
 from serving.router.exchange import Exchange
-from serving.router.request import BYTES_A_TOKEN, Request
+from serving.router.failures import Moved, ReplicaFailed, failure_or_refusal
+from serving.router.request import BYTES_A_TOKEN, MAX_COUNT, Request
 from serving.router.rotation import Target
 from serving.router.stream import Stream
 from serving.router.upstream import Broken, Connection, Pool, Unreachable, address_of
 
-BUSY = (429, 503)
-NO_SUCH_ENDPOINT = (404, 405, 501)
-# The client's key was good and its body came whole, so these are no fault of the client's.
-REPLICAS_OWN = (401, 403, 407, 408)
-
-
-class ReplicaFailed(Exception):
-    """Its text is for logs and the dashboard. Only the client hears `refusal`, which may quote the prompt."""
-
-    def __init__(self, cause: str, refusal: ApiError | None = None) -> None:
-        super().__init__(cause)
-        self.refusal = refusal
-
-    @property
-    def busy(self) -> bool:
-        return self.refusal is not None and self.refusal.status in BUSY
-
-
-class Moved(Broken):
-    """The router took the request away."""
-
-
-class Overdue(Moved):
-    """Its replica was silent on this request, whatever it did for others."""
+# A write that takes longer was waiting for the client.
+SLOW_WRITE_S = 0.02
 
 
 class Upstreams:
@@ -56,7 +44,7 @@ class Upstreams:
 class Attempt:
     __slots__ = (
         *("_connection", "_upstreams", "events", "exchange", "first_token_at", "heard_at", "heard_events"),
-        *("metered_at", "patience", "reached", "request", "stalled", "started_at", "stream", "target"),
+        *("metered_at", "grace_s", "reached", "request", "stalled", "started_at", "stream", "target"),
         *("ticket", "usage", "written_bytes"),
     )
 
@@ -74,7 +62,8 @@ class Attempt:
         self.started_at = self.heard_at = self.metered_at = time.monotonic()
         self.first_token_at: float | None = None
         self.events = self.heard_events = self.written_bytes = 0
-        self.patience = 1
+        # A request that was moved for silence may simply be slower than any that the fleet has seen.
+        self.grace_s = 0.0
         self.reached = False
         # Its client held it up, so its time says nothing of the replica.
         self.stalled = False
@@ -88,7 +77,7 @@ class Attempt:
         usage = self.stream.usage if self.stream else self.usage
         size = self.stream.transcript.size if self.stream else self.written_bytes
         if usage and usage.prompt_tokens is not None:
-            return max(0, usage.prompt_tokens), max(0, usage.completion_tokens or 0)
+            return _plausible(usage.prompt_tokens), _plausible(usage.completion_tokens or 0)
         return self.request.prompt_tokens, -(-size // BYTES_A_TOKEN)
 
     def move(self, why: Moved) -> None:
@@ -104,7 +93,6 @@ class Attempt:
                 await self._relay_stream(connection, self.stream, on_first_token)
             else:
                 content = self._renamed(await connection.read_all())
-            self.stalled |= connection.held_back
             self._connection = None
             connection.release()
             return content
@@ -138,7 +126,7 @@ class Attempt:
                 upstreams.classify_at_root[url] = not at_root
                 return connection
             error = await self._read_refusal(connection)
-        raise self._blame(error)
+        raise failure_or_refusal(error)
 
     async def _read_refusal(self, connection: Connection) -> ApiError:
         error = read_error(await connection.read_all(), connection.status)
@@ -190,9 +178,11 @@ class Attempt:
             if passed:
                 if not exchange.streaming:
                     await exchange.start_stream()
+                writing_at = time.monotonic()
                 await exchange.write(events.frame(*passed))
+                self.stalled |= time.monotonic() - writing_at > SLOW_WRITE_S
             if isinstance(stream.failure, ApiError):
-                raise self._blame(stream.failure)
+                raise failure_or_refusal(stream.failure)
             if stream.failure:
                 raise stream.failure
             if stream.done or (not part and stream.every_choice_ended):
@@ -203,8 +193,8 @@ class Attempt:
 
     def _renamed(self, content: bytes) -> bytes:
         fields = read_fields(content)
-        if fields.get("error", ABSENT) != ABSENT:
-            raise self._blame(read_error(content))
+        if error := error_in(fields, content):
+            raise failure_or_refusal(error)
         self.usage = usage_in(fields)
         if self.usage is None:
             self.written_bytes = text_size(fields)
@@ -213,16 +203,9 @@ class Attempt:
         fields["model"] = name
         return msgspec.json.encode(fields)
 
-    def _blame(self, error: ApiError) -> Exception:
-        status = error.status
-        if status in NO_SUCH_ENDPOINT:
-            message = f"The replicas of {self.request.model} do not serve /v1{self.request.path}. {error}"
-            return ApiError(404, message, code="unsupported_endpoint")
-        if status < 400 or status in REPLICAS_OWN:
-            return ReplicaFailed(f"it answered with status {status}")
-        if status >= 500 or status in BUSY:
-            return ReplicaFailed(f"it answered with status {status}", error)
-        return error
-
 
 FirstToken = Callable[[Attempt], None]
+
+
+def _plausible(tokens: int) -> int:
+    return tokens if 0 <= tokens <= MAX_COUNT else 0

@@ -18,6 +18,9 @@ ATTACHMENT_TOKENS = 1000
 # A replica's cache saves little on less than the first.
 PREFIX_BYTES = (512, 2048, 8192, 32768, 131072)
 MAX_COUNT = 2**31
+# These are parsed, which takes many times their size.
+MAX_OPTIONS_BYTES = 4096
+MAX_PROMPTS_COUNTED = 100_000
 
 TRUE, FALSE = Raw(b"true"), Raw(b"false")
 OPTIONS: msgspec.json.Decoder[dict[str, Any] | None] = msgspec.json.Decoder(dict[str, Any] | None)
@@ -26,7 +29,7 @@ LIST_OF_PROMPTS = re.compile(rb'\[\s*["\[]')
 
 class Request:
     __slots__ = (
-        *("_options", "_rest", "has_tools", "max_tokens", "model", "path", "prefixes"),
+        *("_options", "_rest", "choices", "has_tools", "max_tokens", "model", "path", "prefixes"),
         *("prompt_tokens", "seeded", "stream", "wants_running_usage", "wants_usage"),
     )
 
@@ -42,14 +45,18 @@ class Request:
         self._options = _stream_options(fields.pop("stream_options", ABSENT)) if self.stream else {}
         self.wants_usage = self._options.get("include_usage") is True
         self.wants_running_usage = self.wants_usage and self._options.get("continuous_usage_stats") is True
-        # None where the client sets no limit.
-        self.max_tokens = _max_tokens(fields) if generates else 0
+        prompt = bytes(fields[PROMPT_FIELDS[path]])
+        self.choices = (_count(fields.get("n")) or 1) * (
+            _count_prompts(prompt) if path == COMPLETION_PATH else 1
+        )
+        # Of all its choices together. None where the client sets no limit.
+        limit = _max_tokens(fields) if generates else 0
+        self.max_tokens = limit and min(limit * self.choices, MAX_COUNT)
         self.seeded = fields.get("seed", ABSENT) != ABSENT
         if not self.seeded:
             fields.pop("seed", None)
         tools = fields.get("tools", ABSENT)
         self.has_tools = len(tools) > len(ABSENT)
-        prompt = bytes(fields[PROMPT_FIELDS[path]])
         self.prompt_tokens = _estimate_tokens(prompt) + len(tools) // BYTES_A_TOKEN
         self.prefixes = _prefixes(prompt) if generates and len(prompt) > PREFIX_BYTES[0] else ()
         self._rest = msgspec.json.encode(fields)
@@ -66,20 +73,21 @@ class Request:
             opening += b'"stream_options":%s,' % msgspec.json.encode(options)
         return opening, memoryview(self._rest)[1:]
 
-    def count_choices(self) -> int:
-        fields = msgspec.json.decode(self._rest, type=dict[str, Raw])
-        prompt = fields.get("prompt", ABSENT)
-        several = self.path == COMPLETION_PATH and LIST_OF_PROMPTS.match(prompt)
-        return (_count(fields.get("n")) or 1) * (
-            len(msgspec.json.decode(prompt, type=list[Raw])) if several else 1
-        )
-
 
 def _stream_options(raw: Raw) -> dict[str, Any]:
+    if len(raw) > MAX_OPTIONS_BYTES:
+        raise ApiError(400, f"'stream_options' is over {MAX_OPTIONS_BYTES:,} bytes.", param="stream_options")
     try:
         return OPTIONS.decode(raw) or {}
     except ValueError:
         raise ApiError(400, "'stream_options' must be an object.", param="stream_options") from None
+
+
+def _count_prompts(prompt: bytes) -> int:
+    if not LIST_OF_PROMPTS.match(prompt):
+        return 1
+    at_most = prompt.count(b'"') // 2 + prompt.count(b"[")
+    return at_most if at_most > MAX_PROMPTS_COUNTED else len(msgspec.json.decode(prompt, type=list[Raw]))
 
 
 def _max_tokens(fields: dict[str, Raw]) -> int | None:

@@ -5,15 +5,22 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from serving.api.answers import Chunk, NotAnAnswer, Usage, read_chunk, read_error, read_object
+from serving.api.answers import (
+    BROKEN_OFF,
+    Chunk,
+    NotAnAnswer,
+    Usage,
+    broken_off,
+    read_chunk,
+    read_error,
+    read_object,
+)
 from serving.api.errors import ApiError
 from serving.api.events import DONE
 from serving.router.request import Request
 from serving.router.transcript import Diverged, Replay, Transcript
 
 MODEL_FIELD = re.compile(rb'"model"\s*:\s*"(?:[^"\\]|\\.)*"')
-# How vLLM and SGLang end an answer that they gave up on.
-BROKEN_OFF = ("abort", "error")
 # Every chunk of an answer has the same.
 IDENTITY = ("id", "created")
 
@@ -49,8 +56,7 @@ class Stream:
 
     @property
     def every_choice_ended(self) -> bool:
-        ended = len(self.transcript.finished)
-        return bool(ended) and ended >= self._request.count_choices()
+        return len(self.transcript.finished) >= self._request.choices
 
     def take(self, events: list[bytes]) -> list[bytes]:
         """The events to pass on. It stops at the stream's end or failure, and notes which."""
@@ -62,11 +68,11 @@ class Stream:
                     self._end()
                     break
                 chunk = read_chunk(data)
-                if chunk.error:
+                if chunk.error or chunk.object == "error":
                     raise read_error(data)
                 for choice in chunk.choices or ():
                     if choice.finish_reason in BROKEN_OFF:
-                        raise ApiError(500, "The replica broke off its answer.")
+                        raise broken_off()
                 if chunk.usage or self._replay:
                     if not (data := self._rewritten(data, chunk)):
                         continue

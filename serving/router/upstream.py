@@ -63,7 +63,6 @@ class Connection(asyncio.Protocol):
         self.content_type = b""
         self.reused = False
         self.heard = False
-        self.held_back = False
         self.idle_since = 0.0
         self._idle = idle
         self._parts: list[bytes] = []
@@ -80,7 +79,7 @@ class Connection(asyncio.Protocol):
 
     def send(self, head: bytes, body: memoryview) -> None:
         self.status, self.content_type, self._inflater = 0, b"", None
-        self.heard = self.held_back = self._has_length = self._complete = self._released = False
+        self.heard = self._has_length = self._complete = self._released = False
         if len(body) < BUFFER_BYTES:
             self._transport.write(head + body)
         else:
@@ -157,7 +156,6 @@ class Connection(asyncio.Protocol):
         else:
             self._unread_bytes += len(data)
             if self._unread_bytes > BUFFER_BYTES and self.is_open:
-                self.held_back = True
                 self._transport.pause_reading()
 
     def connection_lost(self, error: Exception | None) -> None:

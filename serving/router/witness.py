@@ -7,17 +7,14 @@ from collections import defaultdict
 
 import msgspec
 
+from serving.router import silence
 from serving.router.evidence import Evidence, Pace, Testimony
+from serving.router.failures import Moved, Overdue
 from serving.router.habits import Habits
 from serving.router.ledger import Ledger
 from serving.router.meter import Meter
-from serving.router.relay import Attempt, Moved, Overdue
-from serving.router.rotation import Rules
+from serving.router.relay import Attempt
 
-# How much longer than usual a healthy replica may take.
-MARGIN = 2
-# One request that is stuck while its replica serves others gets far longer.
-LONE_STALLS, LONE_MARGIN = 3, 10
 PACES_A_ROUND = 4
 # After a longer pause the silence was this process's own.
 LONGEST_ROUND_S = 2
@@ -85,31 +82,14 @@ class Witness:
         return msgspec.json.encode(Testimony(self._name, evidence)).decode() if evidence else ""
 
     def _examine(self, attempt: Attempt, now: float) -> None:
-        evidence, request = self._about(attempt), attempt.request
+        evidence = self._about(attempt)
         habits, rules = self.habits[evidence.fleet_id], self._ledger.rotation(evidence.fleet_id).rules
         self._ledger.reweigh(attempt.ticket, _load_left(attempt, habits, now))
         evidence.in_hand += 1
         if attempt.first_token_at and attempt.events > attempt.heard_events:
             attempt.heard_at, attempt.heard_events, evidence.progressed = now, attempt.events, True
-        # A request that has been moved before may simply be slower than any that the fleet has seen.
-        extra_s = (attempt.patience - 1) * rules.stall_s
-        if not attempt.first_token_at:
-            evidence.reading_s = max(
-                evidence.reading_s, MARGIN * attempt.patience * habits.reading_s(request)
-            )
-        # Some servers hold a tool call back until it is whole, and hidden reasoning comes before any token.
-        if attempt.first_token_at and not request.has_tools:
-            evidence.mid_answer = True
-            evidence.reading_s = max(evidence.reading_s, extra_s)
-        elif not request.stream or request.has_tools:
-            silent_s = MARGIN * attempt.patience * habits.long_answer_s(request)
-            evidence.answering_s = max(evidence.answering_s, silent_s + extra_s)
-        else:
-            evidence.answering_s = max(evidence.answering_s, extra_s)
-        silent_s = now - attempt.heard_at
-        if silent_s > min(rules.stall_s, rules.timeout_s) and silent_s > _longest_silence_s(
-            attempt, habits, rules
-        ):
+        silence.explain(evidence, attempt, habits)
+        if (silent_s := now - attempt.heard_at) > silence.longest_s(attempt, habits, rules):
             attempt.move(Overdue(f"it sent nothing for {silent_s:.0f} s"))
 
     def _about(self, attempt: Attempt) -> Evidence:
@@ -129,21 +109,10 @@ def _load_left(attempt: Attempt, habits: Habits, now: float) -> int:
     request = attempt.request
     likely = habits.likely_tokens(request)
     if not request.stream:
-        share_left = 1 - (now - attempt.started_at) / habits.answer_s(request, likely)
+        share_left = 1 - (now - attempt.started_at) / max(1e-6, habits.answer_s(request, likely))
         return max(1, round((request.prompt_tokens + likely) * max(0.1, share_left)))
     if attempt.first_token_at is None:
         return request.prompt_tokens + likely
     _, written = attempt.tokens
     left = likely - written if written < likely else likely // 2
     return max(1, min(left, (request.max_tokens or written + left) - written))
-
-
-def _longest_silence_s(attempt: Attempt, habits: Habits, rules: Rules) -> float:
-    request = attempt.request
-    if attempt.first_token_at and not request.has_tools:
-        extra_s = MARGIN * habits.interruption_s
-    elif request.max_tokens is None:
-        return rules.timeout_s
-    else:
-        extra_s = LONE_MARGIN * (habits.answer_s(request, request.max_tokens) + habits.reading_s(request))
-    return min(rules.timeout_s, attempt.patience * (LONE_STALLS * rules.stall_s + extra_s))

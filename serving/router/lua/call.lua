@@ -48,7 +48,10 @@ end
 
 -- After an outage, slots that look free may be held by a router that has yet to say so.
 local granting = returned >= expected or now > back_at + HEARTBEAT_S
-if call.leaving then forget(call.router) end
+if call.leaving then
+  forget(call.router)
+  call.join = nil
+end
 if granting then
   for _, id in ipairs(call.fleets or NONE) do serve(id) end
 end

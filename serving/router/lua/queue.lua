@@ -20,7 +20,8 @@ local function enqueue(ticket)
   redis.call('HSET', TICKETS .. ticket.router, ticket.number, cmsgpack.pack(ticket))
   redis.call('ZADD', LANE .. lane, arrived_at, string.format('%s %d', ticket.router, ticket.number))
   redis.call('ZADD', TURNS .. ticket.fleet, 'NX', arrived_at, lane)
-  redis.call('ZINCRBY', LENGTHS .. ticket.fleet, 1, lane)
+  -- A retry is never displaced.
+  if ticket.tried == '' then redis.call('ZINCRBY', LENGTHS .. ticket.fleet, 1, lane) end
   add(nil, 'queued ' .. ticket.fleet, 1)
 end
 
@@ -31,7 +32,8 @@ local function dequeue(router, number)
   local lane = lane_of(ticket)
   redis.call('HDEL', TICKETS .. router, number)
   redis.call('ZREM', LANE .. lane, string.format('%s %d', router, number))
-  if tonumber(redis.call('ZINCRBY', LENGTHS .. ticket.fleet, -1, lane)) <= 0 then
+  if ticket.tried == '' then redis.call('ZINCRBY', LENGTHS .. ticket.fleet, -1, lane) end
+  if redis.call('EXISTS', LANE .. lane) == 0 then
     redis.call('ZREM', LENGTHS .. ticket.fleet, lane)
     redis.call('ZREM', TURNS .. ticket.fleet, lane)
   end

@@ -22,4 +22,5 @@ def test_the_dashboard_shows_live_figures_of_the_readers_fleets_alone(
 def test_without_redis_the_site_is_alive_but_not_ready_and_the_dashboard_says_why(client, admin, fleet):
     client.force_login(admin)
     assert "Redis does not answer." in client.get("/dashboard/").text
-    assert [client.get(path).status_code for path in ("/", "/healthz", "/readyz")] == [200, 200, 503]
+    statuses = [client.get(path).status_code for path in ("/", "/healthz", "/health", "/readyz")]
+    assert statuses == [200, 200, 200, 503]

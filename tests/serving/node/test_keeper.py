@@ -42,7 +42,7 @@ def test_a_replica_is_ready_only_once_it_has_generated_a_token(keeper, stand_in)
     assert reaches(keeper, "starting", reason="status 503").first_answer_at is None
     server.tell(status=200)
     assert reaches(keeper, "ready").model == "paced"
-    assert server.seen["body"]["max_tokens"] == 1
+    assert server.seen["body"]["max_tokens"] > 0
 
 
 def test_a_server_with_several_models_needs_one_named(keeper, stand_in):

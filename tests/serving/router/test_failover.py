@@ -17,7 +17,7 @@ def test_dead_replicas_cost_a_request_none_of_its_attempts(router, rotate, stand
     assert {router.served_by() for _ in range(6)} == {"r4"}
 
 
-@pytest.mark.parametrize("status", [302, 401, 429, 500, 503])
+@pytest.mark.parametrize("status", [302, 401, 404, 429, 500, 503])
 def test_a_replicas_own_fault_is_retried_on_another(router, rotate, stand_in, status):
     rotate(stand_in(status=status), stand_in())
     assert {router.served_by(stream=bool(n % 2)) for n in range(6)} == {"r1"}
@@ -34,6 +34,21 @@ def test_a_retry_that_waits_for_another_replica_holds_nobody_up(router, rotate, 
     assert router.served_by() == "r1"
     full.tell(hang_at=None)
     assert [each.getresponse().status for each in (holder, retried)] == [200, 200]
+
+
+def test_a_retry_is_not_displaced_from_a_full_queue(router, rotate, stand_in, held, queued):
+    full, failing = stand_in(hang_at=0), stand_in(status=500)
+    rotate(full, slots=1)
+    connections = [router.send_only()]
+    wait_for(lambda: held() == [1])
+    rotate(full, failing, slots=1, queue_limit=2)
+    for count in (1, 2):
+        connections.append(router.send_only())
+        wait_for(lambda count=count: (failing.seen["requests"], queued(), held(2)) == (count, count, [1, 0]))
+    rotate(full, slots=1, queue_limit=2)
+    assert router.post("other").status_code == 429
+    full.tell(hang_at=None)
+    assert [each.getresponse().status for each in connections] == [200] * 3
 
 
 def test_a_stream_whose_replica_dies_before_its_first_token_moves(router, rotate, stand_in):

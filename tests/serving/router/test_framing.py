@@ -67,6 +67,7 @@ def test_the_text_is_the_same_however_it_is_framed_and_split(router, rotate, sta
         b'data: {"choices": [{"delta": {"content": "cu',
         b'data: {"error": {"message": "Out of memory."}}\n\ndata: [DONE]\n\n',
         b'data: {"choices": [{"delta": {}, "finish_reason": "abort"}]}\n\ndata: [DONE]\n\n',
+        b'data: {"object": "error", "message": "Out of memory."}\n\ndata: [DONE]\n\n',
         b"data: <html>\n\n",
     ],
 )
@@ -87,7 +88,13 @@ def test_a_refusal_inside_a_stream_becomes_its_status(router, rotate, stand_in):
 
 
 @pytest.mark.parametrize(
-    "response", [b"SSH-2.0\r\n", OK + b"\r\n<html>", OK + b"Content-Length: 99\r\n\r\n{}"]
+    "response",
+    [
+        b"SSH-2.0\r\n",
+        OK + b"\r\n" + WHOLE.replace(b"stop", b"abort"),
+        OK + b"\r\n<html>",
+        OK + b"Content-Length: 99\r\n\r\n{}",
+    ],
 )
 def test_what_is_no_answer_is_a_502(router, rotate, stand_in, response):
     rotate(stand_in(raw=raw(response, 999)))

@@ -69,7 +69,7 @@ def test_a_failing_replica_is_ejected_and_no_request_fails(router, watch, stand_
 
 @pytest.mark.parametrize(
     ("hang_at", "stream", "slots"),
-    [(0, False, 4), (0, False, 1), (0, True, 4), (2, True, 4), ("frozen", True, 4)],
+    [(0, False, 4), (0, False, 1), (0, True, 4), (2, False, 4), (2, True, 4), ("frozen", True, 4)],
 )
 def test_a_hung_replica_is_ejected_and_its_requests_move(
     router, watch, stand_in, reasons, hang_at, stream, slots
@@ -118,6 +118,22 @@ def test_saturation_ejects_nobody(router, watch, stand_in, reasons, monkeypatch,
         wait_for(lambda: replica.seen["running"] == 2)
         replica.tell(models_hang=True)
         assert (list(statuses), reasons()) == ([200] * 4, {})
+
+
+def test_an_answer_far_longer_than_any_before_it_is_left_to_finish(router, watch, stand_in, reasons):
+    """On a server with one slot, where a probe can only wait behind it."""
+    watch(stand_in(room=1, token_s=0.001), slots=1)
+    router.served_by(max_tokens=100)
+    assert (router.served_by(max_tokens=4000), reasons()) == ("r0", {})
+
+
+def test_long_prompts_do_not_make_long_answers_look_overdue(router, watch, stand_in, reasons, caplog):
+    watch(stand_in(token_s=0.008), stand_in(token_s=0.008))
+    for _ in range(6):
+        router.served_by(messages=[{"role": "user", "content": "word " * 16_000}], max_tokens=2)
+    with ThreadPoolExecutor(6) as pool:
+        list(pool.map(lambda _: router.served_by(max_tokens=450), range(6)))
+    assert (reasons(), caplog.text) == ({}, "")
 
 
 def test_a_client_that_stalls_counts_against_no_replica(router, watch, stand_in, reasons):

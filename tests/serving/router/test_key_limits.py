@@ -1,3 +1,4 @@
+import json
 import struct
 from concurrent.futures import ThreadPoolExecutor
 
@@ -35,7 +36,7 @@ def test_requests_a_minute_are_exact_across_routers(start_router, rotate, stand_
             return list(pool.map(lambda n: routers[n % 4].post("five-a-minute"), range(20)))
 
     assert sorted(response.status_code for response in flood()) == [200] * 5 + [429] * 15
-    assert routers[0].post().status_code == 200
+    assert routers[0].post("other").status_code == 200
     age_the_minute(redis, 30)
     assert all(0 < int(response.headers["Retry-After"]) <= 30 for response in flood())
     age_the_minute(redis, 30)
@@ -73,6 +74,23 @@ def test_tokens_are_set_aside_and_then_charged_as_the_replica_counts_them(
     wait_for(lambda: held() == [0])
     # The replica counted 7 + 50, and the router takes this prompt for 9.
     assert [second.post("hundred-tokens", max_tokens=n).status_code for n in (35, 34)] == [429, 200]
+
+
+def test_every_choice_of_every_prompt_is_set_aside(router, rotate, stand_in):
+    rotate(stand_in())
+    assert router.post("hundred-tokens", max_tokens=20, n=5).status_code == 429
+    assert (
+        router.post("hundred-tokens", "/completions", prompt=["a"] * 3, max_tokens=20, n=2).status_code == 429
+    )
+    assert (
+        router.post("hundred-tokens", "/completions", prompt=[1] * 9, max_tokens=20, n=2).status_code == 200
+    )
+
+
+def test_an_absurd_usage_from_a_replica_is_not_believed(router, rotate, stand_in):
+    usage = {"prompt_tokens": 1, "completion_tokens": 2**64 - 1}
+    rotate(stand_in(raw=["HTTP/1.1 200 OK\r\n\r\n" + json.dumps({"choices": [], "usage": usage})]))
+    assert [router.post("hundred-tokens").status_code for _ in range(2)] == [200, 200]
 
 
 def test_a_request_that_the_queue_refuses_costs_its_key_nothing(router, rotate, stand_in):

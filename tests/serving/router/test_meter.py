@@ -43,6 +43,20 @@ def test_every_request_is_counted_once_with_its_tokens_and_times(start_router, r
     assert take_readings(redis) == []
 
 
+def test_refusals_flatter_no_percentile_and_large_answers_are_sampled(router, rotate, stand_in, redis):
+    rotate(queue_limit=0)
+    assert router.post().status_code == 429
+    replica = stand_in()
+    replica.tell(separator="." * 500_000)
+    rotate(replica)
+    router.served_by()
+    router.stop()
+    readings = [reading.fleets[FLEET] for reading in take_readings(redis) if reading.fleets]
+    refused = [reading.replicas[""] for reading in readings if "" in reading.replicas]
+    assert refused == [Tally(refused=1, errors={"queue_full": 1})]
+    assert sum(len(reading.services) for reading in readings) == 1
+
+
 def test_the_sample_is_bounded_and_fair(redis_server):
     async def sample():
         async with connect_async(redis_server.url) as redis:

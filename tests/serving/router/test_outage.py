@@ -1,10 +1,14 @@
 """Serving while Redis is down, and when it returns."""
 
 import signal
+import subprocess
+import sys
 
 import pytest
 
+from serving.connections import TIMEOUT_S
 from serving.router import rotation
+from tests.support.http import HELLO, send_only
 from tests.support.waiting import wait_for
 
 
@@ -58,6 +62,26 @@ def test_holds_waiters_and_the_rotation_return_to_a_redis_that_restarted_empty(
     replica.tell(hang_at=None)
     assert [connection.getresponse().status for connection in connections] == [200, 200]
     all_given_back()
+
+
+def test_a_router_that_was_held_up_does_not_take_it_for_an_outage(
+    rotate, stand_in, redis_server, held, queued, redis
+):
+    [replica] = rotate(stand_in(hang_at=0), slots=1)
+    command = [sys.executable, "-m", "tests.support.router", redis_server.url]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            url = process.stdout.readline().strip() + "/v1/chat/completions"
+            connections = [send_only(url, {"model": "chat", "messages": HELLO}, "good") for _ in range(2)]
+            wait_for(lambda: (held(), queued()) == ([1], 1))
+            process.send_signal(signal.SIGSTOP)
+            wait_for(lambda: redis.time()[0] > float(redis.hget(rotation.STATE, "called_at")) + TIMEOUT_S)
+            process.send_signal(signal.SIGCONT)
+            replica.tell(hang_at=None)
+            assert [each.getresponse().status for each in connections] == [200, 200]
+        finally:
+            process.kill()
+        assert "without Redis" not in process.stderr.read()
 
 
 def test_a_router_that_redis_has_forgotten_registers_again(router, rotate, stand_in, redis, held):
