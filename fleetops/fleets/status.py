@@ -1,6 +1,7 @@
 """The fleets as they are now, for the dashboard and for `status`."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
@@ -69,18 +70,22 @@ def outage() -> str | None:
 
 
 def status_of(fleets: Iterable[Fleet]) -> list[FleetStatus]:
-    return [_fleet_status(fleet) for fleet in fleets]
+    statuses: list[FleetStatus] = []
+    for fleet in fleets:
+        # A silent Redis is waited for once, and not once a fleet.
+        statuses.append(_fleet_status(fleet, ask_redis=not statuses or statuses[-1].queued is not None))
+    return statuses
 
 
-def _fleet_status(fleet: Fleet) -> FleetStatus:
+def _fleet_status(fleet: Fleet, *, ask_redis: bool) -> FleetStatus:
     replicas = list(fleet.replicas.live())
     decision = fleet.decision_in_force()
-    redis = connect(settings.REDIS_URL)
-    try:
-        queued = rotation.queued(redis, fleet.id)
-        in_flight = rotation.in_flight(redis, [replica.id for replica in replicas])
-    except RedisError:
-        queued, in_flight = None, {}
+    queued, in_flight = None, {}
+    if ask_redis:
+        with suppress(RedisError):
+            redis = connect(settings.REDIS_URL)
+            in_flight = rotation.in_flight(redis, [replica.id for replica in replicas])
+            queued = rotation.queued(redis, fleet.id)
     failed = fleet.replicas.filter(failed=True, stopped_at__gt=timezone.now() - FAILURES_SHOWN_FOR)
     ejected = fleet.ejections.filter(at__gt=timezone.now() - EJECTIONS_SHOWN_FOR)
     return FleetStatus(

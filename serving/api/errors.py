@@ -14,12 +14,15 @@ class ApiError(Exception):
         code: str | None = None,
         param: str | None = None,
         retry_after_s: int = 5,
+        final: bool = False,
     ):
         super().__init__(message)
         self.status = status
         self.code = code
         self.param = param
         self.retry_after_s = retry_after_s
+        # Sending the same request again would not help.
+        self.final = final
 
     def body(self) -> dict[str, Any]:
         usual_type = "server_error" if self.status >= 500 else "invalid_request_error"

@@ -43,6 +43,7 @@ class GenerationRequest(Strict):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     max_tokens: int | None = Field(None, ge=1)
+    ignore_eos: bool = False
     temperature: float = Field(1, ge=0, le=2)
     top_p: float = Field(1, ge=0, le=1)
     presence_penalty: float = Field(0, ge=-2, le=2)

@@ -39,11 +39,12 @@ class Generation:
 
     def accept(self, token: int, end_tokens: Container[int | None]) -> None:
         self.tokens.append(token)
-        text = "" if token in end_tokens else self.text.add(token)
+        ends = token in end_tokens and not self.request.ignore_eos
+        text = "" if ends else self.text.add(token)
         finish_reason = None
-        if token in end_tokens or self.text.stopped or len(self.new_tokens) == self.max_new_tokens:
+        if ends or self.text.stopped or len(self.new_tokens) == self.max_new_tokens:
             text += self.text.finish()
-            finish_reason = "stop" if token in end_tokens or self.text.stopped else "length"
+            finish_reason = "stop" if ends or self.text.stopped else "length"
             self.over = True
         if text or finish_reason:
             self.deliver(Piece(text, finish_reason))

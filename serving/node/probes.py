@@ -30,7 +30,8 @@ QUESTIONS: dict[Task, list[tuple[str, dict[str, Any], str]]] = {
 WRONG_QUESTION = (400, 404, 405, 422, 501)
 HINTS = {
     **dict.fromkeys((401, 403), " It wants a key of its own, or another: see --upstream-key-file."),
-    **dict.fromkeys((404, 405, 501), " Check the fleet's --task and --upstream-model."),
+    **dict.fromkeys((404, 405), " Check the fleet's URL, --task and --upstream-model."),
+    501: " Check the fleet's --task, and that the server was started for it (llama-server: --embeddings).",
 }
 
 
@@ -60,6 +61,10 @@ class Prober:
         if order.upstream_model:
             return Served(order.upstream_model, device="")
         async with self._call("GET", "/v1/models") as reply:
+            if reply.status == 404:
+                raise ProbeFailed(
+                    f"It has no {self._kept.report.url}/models. Check the URL, or give --upstream-model."
+                )
             if reply.status != 200:
                 raise _refused(f"{self._kept.report.url}/models", reply.status)
             cards = {str(card["id"]): card for card in (await reply.json(content_type=None))["data"]}
@@ -110,7 +115,9 @@ class Prober:
             ) as reply:
                 yield reply
         except TimeoutError:
-            raise ProbeFailed("It does not answer in time.", silent=True, busy=True) from None
+            untried_tls = self._kept.report.url.startswith("https:") and not self._kept.report.first_answer_at
+            hint = " If it does not speak TLS, its URL begins with http://." if untried_tls else ""
+            raise ProbeFailed(f"It does not answer in time.{hint}", silent=True, busy=True) from None
         except aiohttp.ClientConnectorError as error:
             raise ProbeFailed(
                 f"It cannot be reached: {error.strerror or error.os_error}.", silent=True

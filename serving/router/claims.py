@@ -84,7 +84,13 @@ QUEUE_REFUSALS = ("full", "displaced")
 def refusal(claim: Claim, verdict: str, retry_after_s: int = 0) -> ApiError:
     if verdict in QUEUE_REFUSALS:
         return ApiError(429, "The fleet's queue is full. Try again.", code="queue_full")
-    message = f"This key is limited to {getattr(claim.caller.limits, verdict):,} {LIMIT_WORDS[verdict]}."
+    limit = getattr(claim.caller.limits, verdict)
+    message = f"This key is limited to {limit:,} {LIMIT_WORDS[verdict]}."
+    never_fits = verdict == "tokens" and claim.set_aside > limit
     if verdict == "tokens":
         message += f" This request counts as {claim.set_aside:,}, with the most that it may write."
-    return OverLimit(message, verdict, retry_after_s)
+    if never_fits:
+        message += " Waiting will not help: lower 'max_tokens', or shorten the prompt."
+    error = OverLimit(message, verdict, retry_after_s)
+    error.final = never_fits
+    return error

@@ -141,6 +141,9 @@ class Exchange:
         headers = []
         if error.status in (429, 503):
             headers.append((b"retry-after", b"%d" % error.retry_after_s))
+        if error.final:
+            # OpenAI's clients heed this.
+            headers.append((b"x-should-retry", b"false"))
         if error.status == 401:
             headers.append((b"www-authenticate", b"Bearer"))
         await self.reply(error.status, json.dumps(error.body()).encode(), *headers)

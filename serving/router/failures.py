@@ -62,4 +62,6 @@ def given_up(failure: Exception, request: Request) -> ApiError:
     if is_busy(failure):
         return ApiError(503, f"Each replica that was tried was too busy.{said}", code="replicas_busy")
     message = f"The request failed on a replica {ATTEMPTS} times. The last time, {failure}.{said}"
-    return ApiError(502, message, code="replica_failed")
+    # Some servers answer a malformed request with a 500.
+    final = isinstance(failure, ReplicaFailed) and failure.has_status((500,))
+    return ApiError(502, message, code="replica_failed", final=final)

@@ -118,7 +118,9 @@ class Journey:
             except (Unreachable, Broken, ReplicaFailed) as error:
                 failure: Exception = error.with_traceback(None)
             except Diverged:
-                raise cut_short("Another did not repeat what had been sent.") from None
+                raise cut_short(
+                    "Another did not repeat what had been sent. A seed, or temperature 0, makes it likely to."
+                ) from None
             except OSError as error:
                 raise ApiError(503, f"The site cannot open a connection: {error.strerror}.") from None
             finally:

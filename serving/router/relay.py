@@ -29,6 +29,8 @@ from serving.router.upstream import Broken, Connection, Pool, Unreachable, addre
 
 # A write that takes longer was waiting for the client.
 SLOW_WRITE_S = 0.02
+# llama-server reports the usage of one choice. Text this much longer than the report gives that away.
+UNDERCOUNT = 1.5
 
 
 class Upstreams:
@@ -76,9 +78,13 @@ class Attempt:
         """Read and written: as the replica reports them, or else estimated."""
         usage = self.stream.usage if self.stream else self.usage
         size = self.stream.transcript.size if self.stream else self.written_bytes
-        if usage and usage.prompt_tokens is not None:
-            return _plausible(usage.prompt_tokens), _plausible(usage.completion_tokens or 0)
-        return self.request.prompt_tokens, -(-size // BYTES_A_TOKEN)
+        estimate = -(-size // BYTES_A_TOKEN)
+        if not usage or usage.prompt_tokens is None:
+            return self.request.prompt_tokens, estimate
+        read, written = _plausible(usage.prompt_tokens), _plausible(usage.completion_tokens or 0)
+        if self.request.choices > 1 and estimate > UNDERCOUNT * written:
+            return max(read, self.request.prompt_tokens), estimate
+        return read, written
 
     def move(self, why: Moved) -> None:
         if self._connection:
@@ -196,7 +202,7 @@ class Attempt:
         if error := error_in(fields, content):
             raise failure_or_refusal(error)
         self.usage = usage_in(fields)
-        if self.usage is None:
+        if self.usage is None or self.request.choices > 1:
             self.written_bytes = text_size(fields)
         if fields.get("model", name := Raw(msgspec.json.encode(self.request.model))) == name:
             return content

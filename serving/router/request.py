@@ -91,7 +91,12 @@ def _count_prompts(prompt: bytes) -> int:
 
 
 def _max_tokens(fields: dict[str, Raw]) -> int | None:
-    return _count(fields.get("max_completion_tokens")) or _count(fields.get("max_tokens"))
+    limit = _count(fields.get("max_completion_tokens")) or _count(fields.get("max_tokens"))
+    if fields.get("n_predict", ABSENT) == ABSENT:
+        return limit
+    # llama-server's own name for it, which it prefers. There, -1 is no limit.
+    preferred = _count(fields["n_predict"])
+    return preferred and max(preferred, limit or 0)
 
 
 def _count(raw: Raw | None) -> int | None:

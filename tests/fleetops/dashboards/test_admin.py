@@ -1,4 +1,5 @@
 from django.urls import reverse
+from django.utils import timezone
 
 from fleetops.access.keys import create_key
 from fleetops.dashboards.admin import COLUMNS
@@ -7,7 +8,7 @@ from fleetops.dashboards.admin import COLUMNS
 def test_the_django_admin_shows_every_table_and_changes_none(client, admin, fleet, make_user):
     make_user("maria", "infer")
     create_key(admin, admin, ["infer"])
-    fleet.replicas.create()
+    fleet.replicas.create().ejections.create(fleet=fleet, at=timezone.now(), reason="It hung.")
     client.force_login(admin)
     for model in COLUMNS:
         table, row = (

@@ -7,8 +7,7 @@ def test_the_dashboard_shows_live_figures_of_the_readers_fleets_alone(
 ):
     make_fleet("secret-fleet")
     replica = fleet.replicas.create(state="ejected", reason="It said <no>.")
-    redis.zadd(rotation.HOLDS + replica.id, {"a": 0, "b": 0})
-    redis.zadd(rotation.QUEUE + fleet.id, {"c": 0})
+    redis.hset(rotation.COUNTS, mapping={f"held {replica.id}": 2, f"queued {fleet.id}": 1})
     client.force_login(make_user("maria", Scope.METRICS, fleet))
     page = client.get("/dashboard/")
     for shown in (replica.id, "It said &lt;no&gt;.", "<dt>In flight</dt><dd>2<", "<dt>Queue</dt><dd>1<"):

@@ -18,9 +18,11 @@ def stream(site, model="paced"):
     return site.client().chat.completions.create(model=model, messages=HELLO, max_tokens=3, stream=True)
 
 
-def add_paced_fleet(site, *replicas):
-    site.run("fleet", "add", "paced", *(f"--url={replica.url}" for replica in replicas))
+def add_paced_fleet(site, *replicas, **once_ready):
+    site.run("fleet", "add", "paced", "--stall=10m", *(f"--url={replica.url}" for replica in replicas))
     site.settled(len(replicas), "paced")
+    for replica in replicas:
+        replica.tell(**once_ready)
 
 
 @pytest.fixture(scope="module")
@@ -72,8 +74,8 @@ def test_each_child_that_dies_is_restarted_and_decisions_still_apply(running, st
 
 
 def test_a_smaller_decision_lets_streams_finish(site, stand_in):
-    replicas = [stand_in(hang_at=1), stand_in(hang_at=1)]
-    add_paced_fleet(site.start("--no-demo"), *replicas)
+    replicas = [stand_in(), stand_in()]
+    add_paced_fleet(site.start("--no-demo"), *replicas, hang_at=1)
     streams = [stream(site), stream(site)]
     site.run("decide", "paced", "--fixed", "1", "--why", "Fewer.")
 
@@ -91,8 +93,8 @@ def test_a_smaller_decision_lets_streams_finish(site, stand_in):
 
 @pytest.mark.parametrize("presses", [1, 2])
 def test_ctrl_c_drains_and_a_second_one_cuts_and_neither_leaves_a_process(site, stand_in, presses):
-    replica = stand_in(hang_at=1)
-    add_paced_fleet(site.start("--no-demo"), replica)
+    replica = stand_in()
+    add_paced_fleet(site.start("--no-demo"), replica, hang_at=1)
     unfinished = stream(site)
     site.interrupt()
     wait_for(lambda: refuses_connections(site))

@@ -46,3 +46,9 @@ def test_an_end_token_stops_a_generation_and_releases_its_held_text(generation):
     for token in (ord("a"), 0):
         ending.accept(token, end_tokens=[0])
     assert delivered == [Piece("a", "stop")]
+
+
+def test_ignore_eos_writes_on_past_an_end_token(generation):
+    endless = generation([1], ignore_eos=True)
+    endless.accept(0, end_tokens=[0])
+    assert not endless.over

@@ -87,6 +87,22 @@ def test_every_choice_of_every_prompt_is_set_aside(router, rotate, stand_in):
     )
 
 
+def test_a_request_that_can_never_fit_is_told_not_to_retry(router, rotate, stand_in):
+    rotate(stand_in())
+    for limits in ({"max_tokens": 500}, {"max_tokens": 1, "n_predict": 500}):
+        refused = router.post("hundred-tokens", **limits)
+        assert (refused.status_code, refused.headers["X-Should-Retry"]) == (429, "false")
+        assert "Waiting will not help" in refused.text
+
+
+def test_every_choice_is_charged_though_the_replica_counts_one(router, rotate, stand_in):
+    choices = [{"index": index, "text": "word" * 20, "finish_reason": "length"} for index in range(4)]
+    answer = {"choices": choices, "usage": {"prompt_tokens": 1, "completion_tokens": 20}}
+    rotate(stand_in(raw=["HTTP/1.1 200 OK\r\n\r\n" + json.dumps(answer)]))
+    assert router.post("hundred-tokens", "/completions", prompt="a", max_tokens=20, n=4).status_code == 200
+    assert router.post("hundred-tokens", "/completions", prompt="a", max_tokens=30).status_code == 429
+
+
 def test_an_absurd_usage_from_a_replica_is_not_believed(router, rotate, stand_in):
     usage = {"prompt_tokens": 1, "completion_tokens": 2**64 - 1}
     rotate(stand_in(raw=["HTTP/1.1 200 OK\r\n\r\n" + json.dumps({"choices": [], "usage": usage})]))
