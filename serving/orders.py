@@ -5,6 +5,7 @@ from enum import StrEnum
 from pydantic import BaseModel
 
 from serving.weights import ModelSource
+from serving.weights import Task as Task
 
 
 class State(StrEnum):
@@ -13,12 +14,6 @@ class State(StrEnum):
     EJECTED = "ejected"
     DRAINING = "draining"
     STOPPED = "stopped"
-
-
-class Task(StrEnum):
-    GENERATE = "generate"
-    EMBED = "embed"
-    CLASSIFY = "classify"
 
 
 class StartOrder(BaseModel):
@@ -32,6 +27,7 @@ class StartOrder(BaseModel):
     model: ModelSource | None = None
     url: str = ""
     upstream_model: str = ""
+    kv_cache_bytes: int | None = None
 
 
 class Instruction(BaseModel):
@@ -50,6 +46,10 @@ class Launch(BaseModel):
     socket_fd: int
     # The lowest number that no other replica on the node has; it picks the GPU.
     ordinal: int
+    task: Task = Task.GENERATE
+    kv_cache_bytes: int | None = None
+    # On the node, this one included.
+    replicas: int = 1
 
 
 class Ejection(BaseModel):
@@ -64,6 +64,8 @@ class Report(BaseModel):
     pid: int | None = None
     model: str = ""
     device: str = ""
+    # The built-in engine's own account of how it runs the model.
+    engine: str = ""
     first_answer_at: float | None = None
     # The latest few: one may be over before the control loop has looked.
     ejections: list[Ejection] = []

@@ -4,11 +4,21 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
 CAUSAL_ENDINGS = ("ForCausalLM", "LMHeadModel")
-WANTED_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "model*.safetensors"]
+CLASSIFIER_ENDING = "ForSequenceClassification"
+WANTED_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "model*.safetensors", "*/model.safetensors"]
+# Folders hold other formats, but for sentence-transformers' modules, whose names begin with a digit.
+UNWANTED_FILES = ["[!0-9]*/*"]
+
+
+class Task(StrEnum):
+    GENERATE = "generate"
+    EMBED = "embed"
+    CLASSIFY = "classify"
 
 
 class ModelError(Exception):
@@ -21,15 +31,16 @@ class ModelSource:
 
     location: str
     revision: str = ""
+    trust_remote_code: bool = False
 
 
-def obtain(id_or_folder: str) -> ModelSource:
+def obtain(id_or_folder: str, task: Task = Task.GENERATE, *, trust_remote_code: bool = False) -> ModelSource:
     """Check that the engine can use a model, download it if need be, and pin it."""
     path = Path(id_or_folder).expanduser()
     if id_or_folder and path.is_dir():
-        _check_config(path, id_or_folder)
+        _check_config(path, id_or_folder, task)
         _check_weights(path, id_or_folder)
-        return ModelSource(str(path.resolve()))
+        return ModelSource(str(path.resolve()), trust_remote_code=trust_remote_code)
     if id_or_folder.startswith(("/", ".", "~")) or path.exists():
         raise ModelError(f"{id_or_folder} is not a folder. Give the folder that holds config.json.")
 
@@ -40,8 +51,8 @@ def obtain(id_or_folder: str) -> ModelSource:
     # The config comes first, so that a model of the wrong kind costs no long download.
     with _explained(id_or_folder), disable_progress_bars():
         snapshot = Path(snapshot_download(id_or_folder, allow_patterns=["config.json"]))
-    _check_config(snapshot, id_or_folder)
-    source = ModelSource(id_or_folder, revision=snapshot.name)
+    _check_config(snapshot, id_or_folder, task)
+    source = ModelSource(id_or_folder, snapshot.name, trust_remote_code)
     _check_weights(folder_of(source), id_or_folder)
     return source
 
@@ -59,8 +70,8 @@ def folder_of(source: ModelSource) -> Path:
 
     wanted: dict[str, Any] = {
         "revision": source.revision,
-        "allow_patterns": WANTED_FILES,
-        "ignore_patterns": ["*/*"],
+        "allow_patterns": WANTED_FILES + ["*.py"] * source.trust_remote_code,
+        "ignore_patterns": UNWANTED_FILES,
     }
     with suppress(FileNotFoundError):
         if weight_files(cached := Path(snapshot_download(source.location, local_files_only=True, **wanted))):
@@ -80,7 +91,7 @@ def has_chat_template(folder: Path) -> bool:
     )
 
 
-def _check_config(folder: Path, name: str) -> None:
+def _check_config(folder: Path, name: str, task: Task) -> None:
     try:
         # As strict as transformers, which reads the same file later.
         config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
@@ -89,10 +100,20 @@ def _check_config(folder: Path, name: str) -> None:
         raise ModelError(f"{name} has no config.json. Give a model in transformers' format.") from None
     except (OSError, ValueError, AttributeError, TypeError) as error:
         raise ModelError(f"Cannot read config.json of {name} ({error}). Save it as UTF-8 JSON.") from None
-    if architectures and not any(architecture.endswith(CAUSAL_ENDINGS) for architecture in architectures):
+    if not architectures or task == Task.EMBED:
+        return
+    kind = architectures[0]
+    if task == Task.CLASSIFY and not kind.endswith(CLASSIFIER_ENDING):
+        raise ModelError(f"{name} is a {kind}, and --task classify needs a model {CLASSIFIER_ENDING}.")
+    # Many models that also read images have this ending, and generate from text alone too.
+    may_be_causal = kind.endswith("ForConditionalGeneration") and "text_config" in config
+    if task == Task.GENERATE and not (
+        may_be_causal or any(each.endswith(CAUSAL_ENDINGS) for each in architectures)
+    ):
+        suited = Task.CLASSIFY if kind.endswith(CLASSIFIER_ENDING) else Task.EMBED
         raise ModelError(
-            f"{name} is a {architectures[0]}, and the built-in engine runs causal language models. "
-            "Choose one of those, or front another server with --url."
+            f"{name} is a {kind}, and the built-in engine generates with causal language models. "
+            f"Choose one of those, try --task {suited}, or front another server with --url."
         )
 
 

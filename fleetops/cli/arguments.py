@@ -23,6 +23,8 @@ from fleetops.thread.links import Links
 DURATION = re.compile(r"([0-9]{1,9}(?:\.[0-9]+)?) ?(ms|s|m|h|d)")
 UNITS_S = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 LONGEST_DAYS = 36500
+SIZE = re.compile(r"([0-9]{1,6}(?:\.[0-9]+)?) ?([MG]i?B)", re.IGNORECASE)
+UNITS_BYTES = {"mb": 10**6, "mib": 2**20, "gb": 10**9, "gib": 2**30}
 # The longest text, in its largest encoding.
 MAX_FILE_BYTES = 4 * MAX_TEXT_BYTES + 2
 
@@ -35,6 +37,16 @@ def duration(text: str) -> timedelta:
             f"{text!r} is not a duration like 500ms, 90s, 30m, 12h or 7d, up to {LONGEST_DAYS}d"
         )
     return timedelta(seconds=seconds)
+
+
+def size_or_auto(text: str) -> int:
+    """Bytes, or 0 for auto."""
+    if text == "auto":
+        return 0
+    match = SIZE.fullmatch(text.strip())
+    if not match or (size := round(float(match[1]) * UNITS_BYTES[match[2].lower()])) < 10**6:
+        raise ArgumentTypeError(f"{text!r} is not auto, or a size of 1MB or more, like 512MiB or 16GiB")
+    return size
 
 
 def text_file(name: str) -> str:

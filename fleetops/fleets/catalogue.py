@@ -9,7 +9,7 @@ from fleetops.access.permissions import ADMINISTER, require
 from fleetops.errors import Refusal
 from fleetops.fleets.configuration import Choices, expect_local_device, log_configuration
 from fleetops.fleets.decisions import Proposal, Sign, decide, draft_decision, log_decision, signed
-from fleetops.fleets.models import NAME_PATTERN, Decision, Fleet
+from fleetops.fleets.models import ENCODING_SLOTS, NAME_PATTERN, Decision, Fleet
 from fleetops.fleets.upstream_keys import keys_by_url
 from fleetops.record import log
 from fleetops.record.text import checked_line
@@ -33,6 +33,7 @@ def add_fleet(
     upstream_model: str = "",
     upstream_keys: Sequence[str] = (),
     task: Task = Task.GENERATE,
+    trust_remote_code: bool = False,
     choices: Choices | None = None,
     sign: Sign | None = None,
 ) -> Fleet:
@@ -41,9 +42,11 @@ def add_fleet(
     _check_name(name)
     if upstream_model and not urls:
         raise Refusal("--upstream-model names the model on another server, so it goes with --url.")
-    if task != Task.GENERATE and not urls:
-        raise Refusal(f"The built-in engine only generates. For --task {task}, front a server with --url.")
+    if trust_remote_code and urls:
+        raise Refusal("--trust-remote-code is for the built-in engine, so it goes with --model.")
     fleet = Fleet(name=name, urls=_checked_urls(urls), task=task.value, contact=author.username)
+    if task != Task.GENERATE and not urls:
+        fleet.slots = ENCODING_SLOTS
     fleet.upstream_keys = keys_by_url(fleet, upstream_keys)
     fleet.upstream_model = upstream_model and checked_line(upstream_model, "The upstream model", 1000)
     (choices or Choices()).apply_to(fleet)
@@ -51,8 +54,12 @@ def add_fleet(
         raise Refusal("The fleet's first decision must be signed too. Add --key FILE.")
     _first_draft(author, fleet, first)
     if not urls:
-        source = obtain(model)
-        fleet.model, fleet.revision = source.location, source.revision
+        source = obtain(model, task, trust_remote_code=trust_remote_code)
+        fleet.model, fleet.revision, fleet.trust_remote_code = (
+            source.location,
+            source.revision,
+            trust_remote_code,
+        )
         expect_local_device(fleet)
     draft = signed(_first_draft(author, fleet, first), sign) if sign else None
     with log.appending():

@@ -12,7 +12,7 @@ from fleetops.fleets.models import DAY_S, Fleet
 from fleetops.record import log
 from fleetops.record.models import Entry, Kind
 from fleetops.record.text import checked_line, checked_text
-from serving.orders import State
+from serving.orders import State, Task
 
 MAX_SLOTS = 4096
 MAX_GPUS = 1024
@@ -33,6 +33,7 @@ class Choices:
     """None leaves a setting as it is. Each is named for its field in Fleet."""
 
     slots: int | None = None
+    kv_cache_bytes: int | None = None
     level: str | None = None
     contact: str | None = None
     own_key_required: bool | None = None
@@ -61,6 +62,8 @@ class Choices:
                 "--model-name, --revision, --device and --gpus describe servers given with --url. "
                 "The built-in engine finds its own."
             )
+        if self.kv_cache_bytes and (fleet.urls or fleet.task != Task.GENERATE):
+            raise Refusal("--kv-cache is for the built-in engine, when it generates.")
         for name, value in asdict(self).items():
             if isinstance(value, str):
                 value = checked_line(value, f"The {name.replace('_', ' ')}", MAX_LABEL_LENGTH)
@@ -143,6 +146,7 @@ def _published(fleet: Fleet) -> dict[str, Any]:
         "device": fleet.device or None,
         "gpus": fleet.gpus,
         "slots": fleet.slots,
+        "kv_cache_bytes": fleet.kv_cache_bytes or None,
         "contact": fleet.contact,
         "level": str(fleet.level),
         "own_key_required": fleet.own_key_required,

@@ -17,6 +17,8 @@ from serving.router.rotation import Policy, Rules
 # The node that `up` runs.
 LOCAL_NODE = "local"
 DEFAULT_SLOTS = 8
+# The built-in engine batches short work, which needs many requests in hand.
+ENCODING_SLOTS = 64
 DEFAULT_RULES = Rules()
 DAY_S = 86400
 NAME_PATTERN = "[A-Za-z0-9][A-Za-z0-9._:-]{0,63}"
@@ -55,6 +57,8 @@ class Fleet(models.Model):
     # A fleet has either a model for the built-in engine, or the URLs of servers that run elsewhere.
     model = models.TextField(blank=True)
     revision = models.TextField(blank=True)
+    trust_remote_code = models.BooleanField(default=False)
+    kv_cache_bytes = models.PositiveBigIntegerField(default=0, help_text="0 leaves it to the engine.")
     urls = models.JSONField(default=list, blank=True)
     upstream_model = models.TextField(blank=True)
     upstream_keys = models.JSONField(default=dict, blank=True, help_text="By URL. Never shown or published.")
@@ -141,10 +145,12 @@ class Replica(models.Model):
     )
     reason = models.TextField(blank=True)
     slots = models.PositiveIntegerField(default=DEFAULT_SLOTS)
+    kv_cache_bytes = models.PositiveBigIntegerField(default=0)
     url = models.TextField(blank=True)
     pid = models.PositiveIntegerField(null=True, blank=True)
     served_model = models.TextField(blank=True)
     device = models.TextField(blank=True)
+    engine = models.TextField(blank=True, help_text="How the built-in engine says that it runs the model.")
     cold_start_s = models.FloatField(null=True, blank=True)
     # True if it stopped without having been told to.
     failed = models.BooleanField(default=False)

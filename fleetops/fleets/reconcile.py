@@ -62,11 +62,11 @@ def _observe(replica: Replica, report: Report | None) -> None:
         report = Report(state=State.STOPPED, reason="Its node no longer runs it.", url=replica.url)
     # A node drains by itself only a replica that it has given up on.
     state = State.EJECTED if report.state == State.DRAINING else report.state
-    known = (replica.state, replica.reason, replica.pid, replica.served_model)
-    if known == (state, report.reason, report.pid, report.model):
+    known = (replica.state, replica.reason, replica.pid, replica.served_model, replica.engine)
+    if known == (state, report.reason, report.pid, report.model, report.engine):
         return
     replica.url, replica.pid = report.url, report.pid
-    replica.served_model, replica.device = report.model, report.device
+    replica.served_model, replica.device, replica.engine = report.model, report.device, report.engine
     replica.failed = state == State.STOPPED
     if report.first_answer_at and replica.fleet.model:
         replica.cold_start_s = report.first_answer_at - replica.ordered_at.timestamp()
@@ -108,7 +108,8 @@ def _start_order(replica: Replica) -> StartOrder:
         slots=replica.slots,
         fleet_id=fleet.id,
         task=Task(fleet.task),
-        model=ModelSource(fleet.model, fleet.revision) if fleet.model else None,
+        model=ModelSource(fleet.model, fleet.revision, fleet.trust_remote_code) if fleet.model else None,
+        kv_cache_bytes=replica.kv_cache_bytes or None,
         url=replica.url,
         upstream_model=fleet.upstream_model,
     )

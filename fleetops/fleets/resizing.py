@@ -23,8 +23,9 @@ def resize(redis: Redis, fleet: Fleet) -> None:
     if fleet.urls:
         # Only the router counts their slots, so they need no restart.
         fleet.replicas.live().exclude(slots=fleet.slots).update(slots=fleet.slots)
-    # Launched replicas with other slots are replaced one at a time, new before old.
-    outdated = [replica for replica in counted if not fleet.urls and replica.slots != fleet.slots]
+    # Launched replicas with other settings are replaced one at a time, new before old.
+    settings = (fleet.slots, fleet.kv_cache_bytes)
+    outdated = [each for each in counted if not fleet.urls and (each.slots, each.kv_cache_bytes) != settings]
     missing = decision.floor + bool(outdated and decision.floor) - len(counted)
     if missing < 0:
         for replica in _most_dispensable_first(redis, counted)[:-missing]:
@@ -35,9 +36,9 @@ def resize(redis: Redis, fleet: Fleet) -> None:
     elif missing:
         starting = sum(replica.state == State.STARTING for replica in counted)
         for _ in range(min(missing, _allowed_starting(fleet) - starting)):
-            fleet.replicas.create(slots=fleet.slots)
+            fleet.replicas.create(slots=fleet.slots, kv_cache_bytes=fleet.kv_cache_bytes)
     elif outdated and all(replica.state == State.READY for replica in counted if replica not in outdated):
-        reason = f"Entry {fleet.configuration_id} changed the fleet's slots."
+        reason = f"Entry {fleet.configuration_id} changed the fleet's slots or KV cache."
         _most_dispensable_first(redis, outdated)[0].move_to(State.DRAINING, reason)
 
 

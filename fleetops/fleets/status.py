@@ -31,6 +31,7 @@ class ReplicaStatus:
     pid: int | None
     url: str
     device: str
+    engine: str
     slots: int
     in_flight: int | None
     cold_start_s: float | None
@@ -115,6 +116,7 @@ def _replica_status(replica: Replica, in_flight: int | None) -> ReplicaStatus:
         pid=replica.pid,
         url=replica.url,
         device=replica.device,
+        engine=replica.engine,
         slots=replica.slots,
         in_flight=in_flight,
         cold_start_s=replica.cold_start_s and round(replica.cold_start_s, 2),

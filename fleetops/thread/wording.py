@@ -15,6 +15,7 @@ SPANS = ((86400, "day"), (3600, "hour"), (60, "minute"))
 SETTINGS = {
     "own_key_required": "signing rule",
     "gpus": "GPUs",
+    "kv_cache_bytes": "KV cache",
     "queue_limit": "queue limit",
     "max_wait_s": "longest wait",
     "stall_s": "stall limit",

@@ -1,78 +1,128 @@
 """The parameters that the built-in engine honours. It refuses any other, by name."""
 
 import json
+from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from serving.api.errors import ApiError
 
+MAX_CHOICES = 128
+MAX_INPUTS = 2048
+MAX_MESSAGES = 10_000
+MAX_ALTERNATIVES = 20
 # Labels for the caller's own bookkeeping, which change no answer.
 LABELS = {"user", "metadata", "safety_identifier", "prompt_cache_key"}
-# Clients often send these at the value that asks for nothing.
-NEUTRAL_VALUES: dict[str, Any] = {
-    "n": 1,
-    "best_of": 1,
-    "echo": False,
-    "store": False,
-    "logprobs": False,
-    "logit_bias": {},
-    "top_logprobs": 0,
-    "tools": [],
-    "parallel_tool_calls": False,
-    "tool_choice": "none",
-    "response_format": {"type": "text"},
+# Clients often send these at a value that asks for nothing.
+NEUTRAL_VALUES: dict[str, list[Any]] = {
+    "annotations": [[]],
+    "best_of": [1],
+    "echo": [False],
+    "include_obfuscation": [False],
+    "modalities": [["text"]],
+    "parallel_tool_calls": [False, True],
+    "response_format": [{"type": "text"}],
+    "service_tier": ["auto", "default"],
+    "store": [False],
+    "suffix": [""],
+    "tool_calls": [[]],
+    "tool_choice": ["none", "auto"],
+    "tools": [[]],
 }
+
+
+def _each_prompt(given: Any) -> Any:
+    one = isinstance(given, str) or (isinstance(given, list) and given and isinstance(given[0], int))
+    return [given] if one else given
+
 
 Text = Annotated[str, Field(min_length=0)]  # A constraint makes pydantic refuse lone surrogates.
 StopString = Annotated[str, Field(min_length=1, max_length=1000)]
+TokenName = Annotated[str, Field(pattern=r"^(0|[1-9][0-9]{0,8})$")]
+Tokens = Annotated[list[int], Field(fail_fast=True)]
+# Texts, or lists of the model's own tokens.
+Prompts = Annotated[list[Text | Tokens], Field(min_length=1, fail_fast=True), BeforeValidator(_each_prompt)]
 
 
 class Strict(BaseModel):
-    model_config = ConfigDict(strict=True)
+    model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _asking(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return {name: value for name, value in given.items() if _asks(name, value)}
+
+    @classmethod
+    def parse(cls, body: dict[str, Any]) -> Self:
+        try:
+            return cls.model_validate(body)
+        except ValidationError as invalid:
+            error = invalid.errors(include_url=False, include_input=False)[0]
+        parts = [str(part)[:100] for part in error["loc"] if part not in ("constrained-str", "bool", "[key]")]
+        param = ".".join(parts)
+        if error["type"] != "extra_forbidden":
+            raise ApiError(400, f"Invalid '{param}': {error['msg']}.", param=param)
+        neutral = NEUTRAL_VALUES.get(parts[-1])
+        other = f" other than {json.dumps(neutral[0])}" if neutral else ""
+        message = f"This fleet's engine does not support '{param}'{other}."
+        raise ApiError(400, message, param=param, code="unsupported_parameter")
 
 
 class StreamOptions(Strict):
-    include_usage: bool | None = None
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
 
 
 class GenerationRequest(Strict):
-    model_config = ConfigDict(extra="forbid")
-
     model: str
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    max_tokens: int | None = Field(None, ge=1)
+    n: int = Field(default=1, ge=1, le=MAX_CHOICES)
+    max_tokens: int | None = Field(default=None, ge=1)
     ignore_eos: bool = False
-    temperature: float = Field(1, ge=0, le=2)
-    top_p: float = Field(1, ge=0, le=1)
-    presence_penalty: float = Field(0, ge=-2, le=2)
-    frequency_penalty: float = Field(0, ge=-2, le=2)
-    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
-    stop: list[StopString] = Field([], max_length=32)
+    stop: list[StopString] = Field(default=[], max_length=32)
+    seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
+    temperature: float = Field(default=1, ge=0, le=2)
+    top_p: float = Field(default=1, ge=0, le=1)
+    # Both 0 and -1 mean all.
+    top_k: int = Field(default=0, ge=-1)
+    min_p: float = Field(default=0, ge=0, le=1)
+    presence_penalty: float = Field(default=0, ge=-2, le=2)
+    frequency_penalty: float = Field(default=0, ge=-2, le=2)
+    repetition_penalty: float = Field(default=1, ge=0.01, le=100)
+    logit_bias: dict[TokenName, Annotated[float, Field(ge=-100, le=100)]] = Field(default={}, max_length=1024)
 
     @field_validator("stop", mode="before")
     @classmethod
     def _listed(cls, stop: Any) -> Any:
         return [stop] if isinstance(stop, str) else stop
 
-    @classmethod
-    def parse(cls, body: dict[str, Any]) -> Self:
-        try:
-            return cls.model_validate({name: value for name, value in body.items() if _asks(name, value)})
-        except ValidationError as invalid:
-            error = invalid.errors()[0]
-            param = ".".join(str(part) for part in error["loc"])
-            if error["type"] != "extra_forbidden":
-                raise ApiError(400, f"Invalid '{param}': {error['msg']}.", param=param) from None
-            other = f" other than {json.dumps(NEUTRAL_VALUES[param])}" if param in NEUTRAL_VALUES else ""
-            message = f"This fleet's engine does not support '{param}'{other}."
-            raise ApiError(400, message, param=param, code="unsupported_parameter") from None
+    @property
+    def alternatives(self) -> int | None:
+        """How many likely tokens to report beside each; None if no logprobs are wanted."""
+        return None
+
+    @cached_property
+    def adjusts_logits(self) -> bool:
+        penalizes = self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1
+        return bool(penalizes or self.logit_bias)
 
 
 class Message(Strict):
     role: Literal["system", "developer", "user", "assistant"]
     content: Text
+    name: Text | None = None
 
     @field_validator("content", mode="before")
     @classmethod
@@ -85,23 +135,52 @@ class Message(Strict):
 
 
 class ChatRequest(GenerationRequest):
-    messages: list[Message]
-    max_completion_tokens: int | None = Field(None, ge=1)
+    messages: list[Message] = Field(fail_fast=True, max_length=MAX_MESSAGES)
+    max_completion_tokens: int | None = Field(default=None, ge=1)
+    logprobs: bool = False
+    top_logprobs: int = Field(default=0, ge=0, le=MAX_ALTERNATIVES)
+    chat_template_kwargs: dict[str, bool | int | Text] = Field(default={}, max_length=32)
+
+    @field_validator("top_logprobs")
+    @classmethod
+    def _with_logprobs(cls, count: int, info: Any) -> int:
+        if count and not info.data.get("logprobs"):
+            raise ValueError("it needs 'logprobs': true")
+        return count
+
+    @property
+    def alternatives(self) -> int | None:
+        return self.top_logprobs if self.logprobs else None
 
 
 class CompletionRequest(GenerationRequest):
-    prompt: Text
-    max_tokens: int | None = Field(16, ge=1)
+    prompt: Prompts = Field(max_length=MAX_CHOICES)
+    max_tokens: int | None = Field(default=16, ge=1)
+    logprobs: int | None = Field(default=None, ge=0, le=MAX_ALTERNATIVES)
 
-    @field_validator("prompt", mode="before")
+    @field_validator("logprobs", mode="before")
     @classmethod
-    def _single(cls, prompt: Any) -> Any:
-        return prompt[0] if isinstance(prompt, list) and len(prompt) == 1 else prompt
+    def _or_none(cls, count: Any) -> Any:
+        return None if count is False else count
+
+    @property
+    def alternatives(self) -> int | None:
+        return self.logprobs
+
+
+class EncodingRequest(Strict):
+    model: str
+    input: Prompts = Field(max_length=MAX_INPUTS)
+    # Cut a text that is too long, rather than refuse it.
+    truncate: bool = False
+
+
+class EmbeddingRequest(EncodingRequest):
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = None
 
 
 def _asks(name: str, value: Any) -> bool:
-    if value is None or name in LABELS:
-        return False
-    neutral = NEUTRAL_VALUES.get(name)
-    # By type too: `logprobs: 0` asks for something, though 0 == False.
-    return not (type(value) is type(neutral) and value == neutral)
+    # By type too, since 0 == False.
+    neutral = any(type(value) is type(each) and value == each for each in NEUTRAL_VALUES.get(name, ()))
+    return not (value is None or name in LABELS or neutral)

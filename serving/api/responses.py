@@ -1,6 +1,8 @@
 import time
 import uuid
-from typing import Any
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 Json = dict[str, Any]
 
@@ -13,12 +15,42 @@ def model_list(cards: list[Json]) -> Json:
     return {"object": "list", "data": cards}
 
 
-def usage(prompt_tokens: int, completion_tokens: int) -> Json:
+def usage(prompt_tokens: int, completion_tokens: int, cached_tokens: int = 0) -> Json:
     return {
         "prompt_tokens": prompt_tokens,
         "completion_tokens": completion_tokens,
         "total_tokens": prompt_tokens + completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": cached_tokens},
     }
+
+
+def item_list(model: str, items: list[Json], prompt_tokens: int) -> Json:
+    """Embeddings or classifications."""
+    return {
+        "id": f"list-{uuid.uuid4().hex}",
+        "object": "list",
+        "created": int(time.time()),
+        "model": model,
+        "data": [{"index": index, **item} for index, item in enumerate(items)],
+        "usage": {"prompt_tokens": prompt_tokens, "total_tokens": prompt_tokens},
+    }
+
+
+class Logprob(NamedTuple):
+    # A token can be part of a character.
+    token: bytes
+    logprob: float
+    likeliest: Sequence["Logprob"] = ()
+
+    @property
+    def text(self) -> str:
+        try:
+            return self.token.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self.token)
+
+    def for_chat(self) -> Json:
+        return {"token": self.text, "logprob": self.logprob, "bytes": list(self.token)}
 
 
 class Answer:
@@ -26,25 +58,30 @@ class Answer:
 
     def __init__(self, model: str, *, chat: bool) -> None:
         self._chat = chat
-        self._role_sent = False
+        self._begun: set[int] = set()
+        self._characters: Counter[int] = Counter()
         self._common = {
             "id": f"{'chatcmpl' if chat else 'cmpl'}-{uuid.uuid4().hex}",
             "created": int(time.time()),
             "model": model,
         }
 
-    def whole(self, text: str, finish_reason: str, used: Json) -> Json:
-        content = {"message": {"role": "assistant", "content": text}} if self._chat else {"text": text}
-        return self._wrap("chat.completion", [_choice(content, finish_reason)]) | {"usage": used}
+    def choice(
+        self, index: int, text: str, finish_reason: str | None, logprobs: list[Logprob] | None, *, whole: bool
+    ) -> Json:
+        said: Json = {"text": text}
+        if self._chat:
+            role = {} if index in self._begun else {"role": "assistant"}
+            said = {"message" if whole else "delta": {**role, "content": text}}
+            self._begun.add(index)
+        reported = None if logprobs is None else self._logprobs(index, logprobs)
+        return {"index": index, **said, "logprobs": reported, "finish_reason": finish_reason}
 
-    def chunk(self, text: str, finish_reason: str | None) -> Json:
-        delta = {"content": text} if self._role_sent else {"role": "assistant", "content": text}
-        self._role_sent = True
-        content = {"delta": delta} if self._chat else {"text": text}
-        return self._wrap("chat.completion.chunk", [_choice(content, finish_reason)])
+    def whole(self, choices: list[Json], used: Json) -> Json:
+        return self._wrap("chat.completion", choices) | {"usage": used}
 
-    def usage_chunk(self, used: Json) -> Json:
-        return self._wrap("chat.completion.chunk", []) | {"usage": used}
+    def chunk(self, choices: list[Json], used: Json | None = None) -> Json:
+        return self._wrap("chat.completion.chunk", choices) | ({"usage": used} if used else {})
 
     def _wrap(self, chat_object: str, choices: list[Json]) -> Json:
         return {
@@ -53,6 +90,23 @@ class Answer:
             "choices": choices,
         }
 
-
-def _choice(content: Json, finish_reason: str | None) -> Json:
-    return {"index": 0, **content, "logprobs": None, "finish_reason": finish_reason}
+    def _logprobs(self, index: int, tokens: list[Logprob]) -> Json:
+        if self._chat:
+            content = [
+                each.for_chat() | {"top_logprobs": [other.for_chat() for other in each.likeliest]}
+                for each in tokens
+            ]
+            return {"content": content, "refusal": None}
+        offsets = []
+        for each in tokens:
+            offsets.append(self._characters[index])
+            # Every byte but a continuation begins a character.
+            self._characters[index] += sum(byte & 0xC0 != 0x80 for byte in each.token)
+        return {
+            "tokens": [each.text for each in tokens],
+            "token_logprobs": [each.logprob for each in tokens],
+            "top_logprobs": [
+                {other.text: other.logprob for other in (*each.likeliest, each)} for each in tokens
+            ],
+            "text_offset": offsets,
+        }

@@ -1,108 +1,58 @@
 """The engine's OpenAI-compatible HTTP."""
 
-import asyncio
 import time
-from collections.abc import AsyncIterator, Callable
-from contextlib import suppress
+from typing import Any, Protocol
 
+import msgspec
 from aiohttp import web
-from aiohttp.typedefs import Handler
 
-from serving.api import events
-from serving.api.bodies import CHAT_PATH, COMPLETION_PATH, MAX_BODY_BYTES, parse_body
+from serving.api.bodies import MAX_BODY_BYTES, parse_body
 from serving.api.errors import ApiError
-from serving.api.requests import ChatRequest, CompletionRequest
-from serving.api.responses import Answer, Json, model_card, model_list, usage
+from serving.api.responses import Json, model_card, model_list
 from serving.engine.loop import StepLoop
-from serving.engine.prompts import Prompts
-from serving.engine.scheduler import Generation, Piece
-from serving.engine.text import TextStream
+
+
+class Endpoints(Protocol):
+    paths: tuple[str, ...]
+
+    @property
+    def steps(self) -> StepLoop[Any]: ...
+
+    async def answer(
+        self, http: web.Request, path: str, body: dict[str, Any]
+    ) -> web.StreamResponse | Json: ...
 
 
 class Server:
-    def __init__(self, name: str, device: str, prompts: Prompts, steps: StepLoop) -> None:
-        self._name = name
+    def __init__(self, name: str, device: str, endpoints: Endpoints) -> None:
         self._card = model_card(name, int(time.time())) | {"device": device}
-        self._prompts = prompts
-        self._steps = steps
+        self._endpoints = endpoints
 
     def application(self) -> web.Application:
         # The router adds a few fields to a body.
-        app = web.Application(client_max_size=2 * MAX_BODY_BYTES, middlewares=[_errors_as_json])
+        app = web.Application(client_max_size=2 * MAX_BODY_BYTES)
         app.router.add_get("/v1/models", self._models)
-        app.router.add_post("/v1" + CHAT_PATH, self._generate)
-        app.router.add_post("/v1" + COMPLETION_PATH, self._generate)
-        app.router.add_put("/v1/neighbours/{replicas:[1-9][0-9]*}", self._share_cores)
+        app.router.add_put("/v1/neighbours/{replicas:[1-9][0-9]*}", self._share_node)
+        app.router.add_post("/{path:.*}", self._answer)
         return app
 
     async def _models(self, http: web.Request) -> web.Response:
-        return web.json_response(model_list([self._card]))
+        return _json(model_list([self._card | {"engine": self._endpoints.steps.describe()}]))
 
-    async def _share_cores(self, http: web.Request) -> web.Response:
-        self._steps.share_cores(int(http.match_info["replicas"]))
-        return web.Response(status=204)
+    async def _share_node(self, http: web.Request) -> web.Response:
+        self._endpoints.steps.share_node(int(http.match_info["replicas"]))
+        return web.Response(text=self._endpoints.steps.describe())
 
-    async def _generate(self, http: web.Request) -> web.StreamResponse:
-        path = http.path.removeprefix("/v1")
-        body = parse_body(path, await http.read())
-        request = ChatRequest.parse(body) if path == CHAT_PATH else CompletionRequest.parse(body)
-        prompt, max_new_tokens = await asyncio.to_thread(self._prompts.encode, request)
-
-        inbox: asyncio.Queue[Piece | ApiError] = asyncio.Queue()
-        loop = asyncio.get_running_loop()
-
-        def deliver(item: Piece | ApiError) -> None:
-            loop.call_soon_threadsafe(inbox.put_nowait, item)
-
-        def used() -> Json:
-            return usage(generation.prompt_length, len(generation.new_tokens))
-
-        # A completion continues its prompt's text; a chat answer starts afresh.
-        text = TextStream(self._prompts.decode, [] if path == CHAT_PATH else prompt, request.stop)
-        generation = Generation(request, prompt, max_new_tokens, text, deliver)
-        answer = Answer(self._name, chat=path == CHAT_PATH)
-        self._steps.submit(generation)
+    async def _answer(self, http: web.Request) -> web.StreamResponse:
+        path, paths = http.path.removeprefix("/v1"), self._endpoints.paths
         try:
-            if request.stream:
-                return await _stream(
-                    http, answer, inbox, used if request.stream_options.include_usage else None
-                )
-            pieces = [piece async for piece in _pieces(inbox)]
-            whole_text = "".join(piece.text for piece in pieces)
-            return web.json_response(answer.whole(whole_text, str(pieces[-1].finish_reason), used()))
-        finally:
-            generation.over = True
-
-
-async def _stream(
-    http: web.Request, answer: Answer, inbox: asyncio.Queue[Piece | ApiError], used: Callable[[], Json] | None
-) -> web.StreamResponse:
-    response = web.StreamResponse(headers={"Content-Type": events.CONTENT_TYPE})
-    with suppress(ConnectionError):
-        await response.prepare(http)
-        try:
-            async for piece in _pieces(inbox):
-                await response.write(events.frame_json(answer.chunk(piece.text, piece.finish_reason)))
-            if used:
-                await response.write(events.frame_json(answer.usage_chunk(used())))
+            if path not in paths:
+                raise ApiError(404, f"This fleet serves {' and '.join('/v1' + each for each in paths)}.")
+            answer = await self._endpoints.answer(http, path, parse_body(path, await http.read()))
         except ApiError as error:
-            await response.write(events.frame_json(error.body()))
-        await response.write(events.frame(events.DONE))
-    return response
+            return _json(error.body(), error.status)
+        return _json(answer) if isinstance(answer, dict) else answer
 
 
-async def _pieces(inbox: asyncio.Queue[Piece | ApiError]) -> AsyncIterator[Piece]:
-    while True:
-        if isinstance(piece := await inbox.get(), ApiError):
-            raise piece
-        yield piece
-        if piece.finish_reason:
-            return
-
-
-@web.middleware
-async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
-    try:
-        return await handler(request)
-    except ApiError as error:
-        return web.json_response(error.body(), status=error.status)
+def _json(payload: Json, status: int = 200) -> web.Response:
+    return web.Response(body=msgspec.json.encode(payload), status=status, content_type="application/json")

@@ -25,7 +25,9 @@ class EngineProcess:
         self._log = log_folder / f"{kept.order.replica_id}.log"
         self._child: subprocess.Popen[bytes] | None = None
 
-    def launch(self, command: Sequence[str], model: ModelSource, record: Callable[[], None]) -> None:
+    def launch(
+        self, command: Sequence[str], model: ModelSource, replicas: int, record: Callable[[], None]
+    ) -> None:
         kept = self._kept
         self._remove_old_logs()
         # Bound here, so that the port is known and cannot be taken. The engine listens once it has loaded.
@@ -50,6 +52,9 @@ class EngineProcess:
                 slots=kept.order.slots,
                 socket_fd=listener.fileno(),
                 ordinal=kept.ordinal,
+                task=kept.order.task,
+                kv_cache_bytes=kept.order.kv_cache_bytes,
+                replicas=replicas,
             )
             with suppress(BrokenPipeError), child.stdin:
                 record()

@@ -72,7 +72,7 @@ class Keeper:
             hearing=hearing,
             # A few at a time, so that each sees the memory that those before it took.
             loading=asyncio.Semaphore(min(8, max(2, os.cpu_count() or 1))),
-            running_engines=lambda: sum(kept.process is not None for kept in self._live()),
+            engines=lambda: sum(kept.order.model is not None for kept in self._live()),
             record=self._record,
         )
 

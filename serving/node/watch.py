@@ -53,7 +53,8 @@ class Host:
     session: aiohttp.ClientSession
     hearing: Hearing
     loading: asyncio.Semaphore
-    running_engines: Callable[[], int]
+    # Those that have yet to load included.
+    engines: Callable[[], int]
     record: Callable[[], None]
 
 
@@ -107,7 +108,7 @@ class Watch:
                 examination = Examination(
                     self.kept.order, self._prober, host.hearing, patience.probe_interval_s, patience.idle_s
                 )
-                finding = await first_of(examination.run(), self._keep_sharing_cores())
+                finding = await first_of(examination.run(), self._keep_sharing_node())
                 self._relapses = self._relapses + 1 if time.monotonic() - ready_at < LONGEST_BACK_OFF_S else 1
                 await self._eject(finding)
         except probes.ProbeFailed as failure:
@@ -120,7 +121,7 @@ class Watch:
             return
         async with host.loading:
             if self.kept.process is None:
-                self._process.launch(host.engine_command, model, host.record)
+                self._process.launch(host.engine_command, model, host.engines(), host.record)
             await self._await_real_answer(host.patience.load_s)
 
     async def _eject(self, finding: Finding) -> None:
@@ -148,7 +149,7 @@ class Watch:
         give_up_at = time.monotonic() + limit_s
         while True:
             try:
-                await self._share_cores()
+                await self._share_node()
                 served = await self._prober.find_model()
                 # A cold start ends with the first token.
                 await self._prober.real_answer(served.model, 1 if loading else probes.PROBE_TOKENS)
@@ -168,17 +169,18 @@ class Watch:
                 )
         self._report(State.READY, "")
 
-    async def _keep_sharing_cores(self) -> NoReturn:
+    async def _keep_sharing_node(self) -> NoReturn:
         while True:
             await asyncio.sleep(self._host.patience.probe_interval_s)
-            await self._share_cores()
+            await self._share_node()
 
-    async def _share_cores(self) -> None:
-        if self.kept.process and (engines := self._host.running_engines()) != self._engines_told:
+    async def _share_node(self) -> None:
+        if self.kept.process and (engines := self._host.engines()) != self._engines_told:
             with suppress(aiohttp.ClientError, TimeoutError):
                 url = f"{self.kept.report.url}/neighbours/{engines}"
-                async with self._host.session.put(url, timeout=probes.ALIVE_TIMEOUT):
-                    self._engines_told = engines
+                async with self._host.session.put(url, timeout=probes.ALIVE_TIMEOUT) as reply:
+                    # Its share of the memory has changed too.
+                    self.kept.report.engine, self._engines_told = await reply.text(), engines
 
     def _upstream_key(self) -> str:
         order = self.kept.order

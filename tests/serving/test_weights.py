@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from serving.weights import ModelError, ModelSource, folder_of, obtain
+from serving.weights import ModelError, ModelSource, Task, folder_of, obtain
 
 CAUSAL = json.dumps({"architectures": ["LlamaForCausalLM"]})
 
@@ -27,6 +27,14 @@ def test_a_folder_that_cannot_be_served_is_refused_with_the_cause(tmp_path, file
         (tmp_path / name).write_text(content)
     with pytest.raises(ModelError, match=cause):
         obtain(str(tmp_path))
+
+
+def test_a_model_of_another_task_is_refused_with_the_task_that_suits_it(tmp_path, tiny_model):
+    (tmp_path / "config.json").write_text(json.dumps({"architectures": ["BertForSequenceClassification"]}))
+    with pytest.raises(ModelError, match="try --task classify"):
+        obtain(str(tmp_path))
+    with pytest.raises(ModelError, match="is a LlamaForCausalLM, and --task classify needs"):
+        obtain(str(tiny_model), Task.CLASSIFY)
 
 
 def test_a_missing_folder_is_not_taken_for_a_hub_id(tmp_path):

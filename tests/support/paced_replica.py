@@ -72,7 +72,7 @@ async def models(request):
 
 async def neighbours(request):
     seen["neighbours"] = int(request.match_info["count"])
-    return web.Response(status=204)
+    return web.Response(text=f"one of {seen['neighbours']}")
 
 
 async def tokens(count):

@@ -7,6 +7,7 @@ from django.utils.safestring import SafeString
 
 from fleetops.thread import charts, markup, wording
 from fleetops.thread.links import Links
+from serving.sizes import describe_bytes
 
 register = template.Library()
 for name in (
@@ -22,6 +23,7 @@ for name in (
 ):
     register.filter(name, getattr(wording, name))
 register.filter("clip", markup.clip)
+register.filter("describe_bytes", describe_bytes)
 
 
 @register.filter

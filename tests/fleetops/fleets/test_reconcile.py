@@ -98,14 +98,17 @@ def test_an_outside_servers_model_is_logged_once_without_its_path(admin, stand_i
     assert [entry.content["model"] for entry in configurations] == [None, "llama.gguf"]
 
 
-def test_new_slots_replace_the_replicas_without_dropping_below_the_decision(launched, redis, until, admin):
+@pytest.mark.parametrize(("setting", "value"), [("slots", 3), ("kv_cache_bytes", 2**30)])
+def test_new_settings_replace_the_replicas_without_dropping_below_the_decision(
+    launched, redis, until, admin, setting, value
+):
     fleet = launched(2)
     until(lambda: states(fleet) == ["ready"] * 2)
-    configure(admin, fleet, Choices(slots=3))
+    configure(admin, fleet, Choices(**{setting: value}))
 
     def replaced():
         assert len(in_rotation(redis, fleet)) in (2, 3)
-        return [(replica.state, replica.slots) for replica in fleet.replicas.live()] == [("ready", 3)] * 2
+        return list(fleet.replicas.live().values_list("state", setting)) == [("ready", value)] * 2
 
     until(replaced)
     assert fleet.replicas.count() == 4

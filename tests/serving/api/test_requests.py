@@ -8,7 +8,12 @@ from tests.support.http import HELLO
 @pytest.mark.parametrize(
     ("extra", "param"),
     [
-        ({"n": 2}, "n"),
+        ({"n": 129}, "n"),
+        ({"top_logprobs": 2}, "top_logprobs"),
+        ({"logit_bias": {"the": 1}}, "logit_bias.the"),
+        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"stream_options": {"colour": True}}, "stream_options.colour"),
+        ({"messages": [{"role": "assistant", "content": "", "tool_calls": [{}]}]}, "messages.0.tool_calls"),
         ({"logprobs": 0}, "logprobs"),
         ({"tools": [{"type": "function"}]}, "tools"),
         ({"temperature": "hot"}, "temperature"),

@@ -120,4 +120,5 @@ def test_replicas_are_told_how_many_share_the_host_and_not_the_sites_secrets(kee
     first = reaches(keeper, "ready")
     start(keeper, "b")
     wait_for(lambda: tell(first.url)["neighbours"] == 2)
+    wait_for(lambda: reaches(keeper, "ready").engine == "one of 2")
     assert "REDIS_URL" not in psutil.Process(first.pid).environ()

@@ -8,7 +8,7 @@ from fleetops.cli import arguments, base
 from fleetops.fleets.catalogue import add_fleet, fleet_named, remove_fleet
 from fleetops.fleets.configuration import Choices, configure
 from fleetops.fleets.disclosure import withheld
-from fleetops.fleets.models import DEFAULT_RULES, DEFAULT_SLOTS, Fleet
+from fleetops.fleets.models import DEFAULT_RULES, DEFAULT_SLOTS, ENCODING_SLOTS, Fleet
 from fleetops.fleets.upstream_keys import keys_by_url, set_upstream_keys
 from fleetops.invocation import command_line
 from fleetops.record.figures import Level
@@ -34,6 +34,11 @@ class Command(base.SiteCommand):
         )
         add.add_argument(
             "--task", choices=list(map(str, Task)), default=Task.GENERATE, help="what the model does"
+        )
+        add.add_argument(
+            "--trust-remote-code",
+            action="store_true",
+            help="let the model run its own Python code on the nodes",
         )
         _add_choices(add)
         arguments.add_decision(add, required=False)
@@ -70,6 +75,7 @@ class Command(base.SiteCommand):
             upstream_model=options["upstream_model"],
             upstream_keys=options["upstream_keys"] or (),
             task=Task(options["task"]),
+            trust_remote_code=options["trust_remote_code"],
             choices=_choices_in(options),
             sign=arguments.sign_in(options),
         )
@@ -113,7 +119,17 @@ class Command(base.SiteCommand):
 
 def _add_choices(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "--slots", type=int, metavar="N", help=f"requests a replica (at first {DEFAULT_SLOTS})"
+        "--slots",
+        type=int,
+        metavar="N",
+        help=f"requests a replica (at first {DEFAULT_SLOTS}; {ENCODING_SLOTS} for an encoding --model)",
+    )
+    parser.add_argument(
+        "--kv-cache",
+        dest="kv_cache_bytes",
+        type=arguments.size_or_auto,
+        metavar="SIZE",
+        help="the built-in engine's budget for each replica, like 4GiB (at first auto)",
     )
     parser.add_argument("--level", choices=Level.values, help="what is published (at first: lessons)")
     parser.add_argument("--contact", metavar="TEXT", help="whom to ask, published (at first: who added it)")

@@ -37,7 +37,10 @@ class Command(base.SiteCommand):
             f"{fleet.name}: {fleet.ready} of {fleet.floor} ready{queue} (entry {fleet.decision})"
         )
         if fleet.replicas:
-            rows = [("  " + r.id, r.state, r.pid, r.in_flight, r.url, r.reason) for r in fleet.replicas]
+            rows = [
+                ("  " + r.id, r.state, r.pid, r.in_flight, r.url, r.reason or r.engine)
+                for r in fleet.replicas
+            ]
             self.write_table([("  REPLICA", "STATE", "PID", "IN FLIGHT", "URL", "NOTE"), *rows])
         for failure in fleet.failures:
             self.stdout.write(f"  {failure.replica} failed at {failure.time:%H:%M:%S} UTC. {failure.reason}")

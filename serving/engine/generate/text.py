@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 
 INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 CONTEXT_TOKENS = 4
+# No character takes this many, and each step decodes them all again.
+MOST_UNDECODED = 64
 
 
 class TextStream:
@@ -15,6 +17,8 @@ class TextStream:
         self._stop = stop
         # Some tokenizers drop the space of a leading token, so decoding starts a little earlier.
         self._context = list(prompt[-CONTEXT_TOKENS:])
+        while self._context and decode(self._context).startswith(INCOMPLETE):
+            del self._context[0]
         self._undecoded: list[int] = []
         self._held = ""
 
@@ -22,9 +26,9 @@ class TextStream:
         """The text that is now certain: no half character, and nothing that may begin a stop string."""
         self._undecoded.append(token)
         text = self._decode_new()
-        if not text or text.endswith(INCOMPLETE):
+        if (not text or text.endswith(INCOMPLETE)) and len(self._undecoded) < MOST_UNDECODED:
             return ""
-        self._context, self._undecoded = self._undecoded, []
+        self._context, self._undecoded = self._undecoded if text else self._context, []
         return self._release(text)
 
     def finish(self) -> str:

@@ -1,6 +1,6 @@
 import random
 
-from serving.engine.text import TextStream
+from serving.engine.generate.text import TextStream
 
 
 def decode(tokens):
@@ -35,3 +35,13 @@ def test_a_completion_keeps_the_space_that_a_tokenizer_strips_from_a_first_token
     words = {0: " once", 1: " upon"}
     stream = TextStream(lambda tokens: "".join(words[token] for token in tokens).lstrip(), [0], [])
     assert stream.add(1) == " upon"
+
+
+def test_a_completion_is_not_decoded_from_the_middle_of_a_character():
+    def all_or_nothing(tokens):
+        """As SentencePiece treats a run of bytes."""
+        text = decode(tokens)
+        return "\N{REPLACEMENT CHARACTER}" * len(tokens) if "\N{REPLACEMENT CHARACTER}" in text else text
+
+    stream = TextStream(all_or_nothing, list("€€".encode()), [])
+    assert [stream.add(byte) for byte in "é".encode()] == ["", "é"]

@@ -1,0 +1,17 @@
+"""Settings of glibc's malloc. Other systems have neither function, and are left alone."""
+
+import ctypes
+from contextlib import suppress
+
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+KEPT_BYTES = 2**25
+
+
+def settle_allocator() -> None:
+    """Once a model is loaded: gives back what loading used, and from then on keeps what steps use."""
+    with suppress(AttributeError):
+        libc = ctypes.CDLL(None)
+        libc.malloc_trim(0)
+        # Or each layer's tensors would be given back, and the next layer would fault them in again.
+        libc.mallopt(M_MMAP_THRESHOLD, KEPT_BYTES)
+        libc.mallopt(M_TRIM_THRESHOLD, 2 * KEPT_BYTES)

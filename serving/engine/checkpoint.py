@@ -1,0 +1,133 @@
+"""A model's files, and the device that they are loaded onto."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from transformers import AutoConfig, AutoTokenizer
+
+from serving.engine.host import Host
+from serving.sizes import describe_bytes
+from serving.weights import ModelError, weight_files
+
+# Left free for a step's own work, and for the rest of the host.
+SPARE_BYTES = 2**29
+# For a model that states no limit.
+USUAL_CONTEXT = 2048
+
+
+def choose_device(ordinal: int) -> torch.device:
+    if torch.cuda.is_available():
+        return torch.device("cuda", ordinal % torch.cuda.device_count())
+    return torch.device("cpu")
+
+
+class Checkpoint:
+    def __init__(self, folder: Path, device: torch.device, *, trust_remote_code: bool = False) -> None:
+        self.folder, self.device = folder, device
+        # It makes a plan for each new shape, and nearly every step has one.
+        torch.backends.cuda.enable_cudnn_sdp(False)
+        self._trusted = trust_remote_code
+        self.config = self._from_folder(AutoConfig)
+        self.dtype = self._choose_dtype()
+        self._files: dict[str, Path] = {}
+        self._sizes: list[int] = []
+        # Whether every matrix is stored in 16 bits, so that packing it loses nothing.
+        self.is_half = True
+        for file in weight_files(folder):
+            try:
+                self._index(file)
+            except SafetensorError as error:
+                raise ModelError(f"{file.name} is damaged ({error}). Copy or download it again.") from None
+
+    @property
+    def parameters(self) -> int:
+        return sum(self._sizes)
+
+    @property
+    def context_tokens(self) -> int:
+        config = self.config.get_text_config()
+        rope = getattr(config, "rope_parameters", None) or {}
+        if rope.get("rope_type") == "longrope":
+            # Past this it turns every earlier position differently, so no cache would hold.
+            return int(rope["original_max_position_embeddings"])
+        stated = (getattr(config, name, None) or 0 for name in ("max_position_embeddings", "max_seq_len"))
+        return next((tokens for tokens in stated if tokens > 0), USUAL_CONTEXT)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._files
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        if name not in self._files:
+            raise _lacks(name)
+        # Opened each time, so that the pages that have been read do not pile up.
+        with safe_open(self._files[name], "pt") as file:
+            tensor: Tensor = file.get_tensor(name).clone()
+        if tensor.shape != shape:
+            raise ModelError(
+                f"{name} has the shape {list(tensor.shape)}, and config.json makes it {list(shape)}. "
+                "Give weights and a config of the same model."
+            )
+        return tensor
+
+    def tokenizer(self) -> Any:
+        tokenizer = self._from_folder(AutoTokenizer)
+        if not set(tokenizer.encode("a", add_special_tokens=False)) - {tokenizer.unk_token_id}:
+            raise ModelError("The model has no tokenizer. Put its tokenizer.json beside the weights.")
+        return tokenizer
+
+    def model(self, auto_class: Any, unused: tuple[str, ...] = ()) -> Any:
+        """As transformers builds it. Weights whose names begin with `unused` may be missing."""
+        model, loading = self._from_folder(
+            auto_class, dtype=self.dtype, use_safetensors=True, output_loading_info=True
+        )
+        if missing := [name for name in loading["missing_keys"] if not name.startswith(unused)]:
+            raise _lacks(min(missing))
+        return model.to(self.device).eval().requires_grad_(False)
+
+    def check_room(self, bytes_a_parameter: int) -> None:
+        # The largest matrix is converted whole.
+        needed = self.parameters * bytes_a_parameter + 6 * max(self._sizes, default=0) + SPARE_BYTES
+        free = torch.cuda.mem_get_info(self.device)[0] if self.device.type == "cuda" else Host().memory()[1]
+        if needed > free:
+            raise ModelError(
+                f"A replica needs {describe_bytes(needed)} of memory, and {describe_bytes(free)} is free. "
+                "Decide on fewer replicas, or choose a smaller model."
+            )
+
+    def _index(self, path: Path) -> None:
+        with safe_open(path, "pt") as file:
+            for name in file.keys():  # noqa: SIM118
+                shape = (stored := file.get_slice(name)).get_shape()
+                self._files[name] = path
+                self._sizes.append(math.prod(shape))
+                self.is_half &= len(shape) < 2 or stored.get_dtype() in ("BF16", "F16")
+
+    def _choose_dtype(self) -> torch.dtype:
+        if self.device.type == "cpu":
+            # In bf16, a greedy answer strays within a few dozen tokens.
+            return torch.float32
+        has_bf16 = torch.cuda.get_device_capability(self.device) >= (8, 0)
+        return torch.bfloat16 if has_bf16 and self.config.dtype != torch.float16 else torch.float16
+
+    def _from_folder(self, auto_class: Any, **options: Any) -> Any:
+        try:
+            return auto_class.from_pretrained(self.folder, trust_remote_code=self._trusted, **options)
+        except torch.OutOfMemoryError:
+            raise
+        except (ValueError, OSError, ImportError, RuntimeError) as error:
+            if "trust_remote_code" in str(error):
+                raise ModelError(
+                    "The model has code of its own. To run that, add the fleet with --trust-remote-code."
+                ) from None
+            cause = (str(error).strip().splitlines() or [type(error).__name__])[0][:300]
+            raise ModelError(f"transformers cannot load the model: {cause}") from None
+
+
+def _lacks(name: str) -> ModelError:
+    return ModelError(
+        f"The weights lack {name}. Give a whole model, of the kind that the fleet's --task needs."
+    )

@@ -1,0 +1,1 @@
+"""Embedding and classifying: one pass over each text."""

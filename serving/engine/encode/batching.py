@@ -1,0 +1,78 @@
+"""Which waiting texts share the next pass."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any, NamedTuple
+
+from serving.api.errors import ApiError
+
+# Of each request, and of all the requests, so that a long backlog costs a step nothing.
+TEXTS_CONSIDERED = 256
+
+
+@dataclass(eq=False)
+class Job:
+    """One request's texts."""
+
+    texts: list[list[int]]
+    deliver: Callable[[ApiError | None], None]
+    results: dict[int, Any] = field(default_factory=dict)
+    # Set by the last result, by an error, or from the server's thread when the client leaves.
+    over: bool = False
+
+    def __post_init__(self) -> None:
+        self.unread = dict.fromkeys(sorted(range(len(self.texts)), key=lambda index: len(self.texts[index])))
+
+    def end(self, error: ApiError | None = None) -> None:
+        if not self.over:
+            self.over = True
+            self.deliver(error)
+
+
+class Item(NamedTuple):
+    job: Job
+    place: int
+
+    @property
+    def tokens(self) -> list[int]:
+        return self.job.texts[self.place]
+
+    def accept(self, result: Any) -> None:
+        self.job.results[self.place] = result
+        if len(self.job.results) == len(self.job.texts):
+            self.job.end()
+
+
+class Batcher:
+    """Requests take turns to lead a pass, and texts of about the leader's length join it."""
+
+    def __init__(self, most_tokens: int, pass_cost_tokens: int) -> None:
+        self.jobs: deque[Job] = deque()
+        self._most_tokens = most_tokens
+        # What a pass costs before its first token.
+        self._pass_cost_tokens = pass_cost_tokens
+
+    def next_batch(self) -> list[Item]:
+        self.jobs = deque(job for job in self.jobs if job.unread and not job.over)
+        if not self.jobs:
+            return []
+        leader, *others = (
+            Item(job, place)
+            for job in islice(self.jobs, TEXTS_CONSIDERED)
+            for place in islice(job.unread, TEXTS_CONSIDERED)
+        )
+        self.jobs.rotate(-1)
+        batch = [leader]
+        real = width = len(leader.tokens)
+        for item in sorted(others, key=lambda item: abs(len(item.tokens) - len(leader.tokens))):
+            wider = max(width, len(item.tokens))
+            padded = wider * (len(batch) + 1)
+            # More padding than this, and a second pass would be cheaper.
+            if padded <= self._most_tokens and padded - real - len(item.tokens) <= self._pass_cost_tokens:
+                batch.append(item)
+                real, width = real + len(item.tokens), wider
+        for job, place in batch:
+            del job.unread[place]
+        return batch

@@ -1,0 +1,103 @@
+"""An embedding or classifying model, and one pass of it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoModel, AutoModelForSequenceClassification
+
+from serving.api.errors import ApiError
+from serving.engine import linear
+from serving.engine.checkpoint import Checkpoint
+from serving.engine.encode.batching import Batcher, Item, Job
+from serving.engine.encode.pooling import Pooling
+from serving.engine.loop import StepLoop, run_sparing_the_rest
+from serving.orders import Task
+
+# The most tokens in a pass, and what a pass costs before its first.
+BATCHING = {"cpu": (1024, 32), "cuda": (16384, 4096)}
+# A text is read in one pass, whose memory no budget counts.
+MOST_TOKENS = 8192
+
+
+class Encoder(StepLoop[Job]):
+    def __init__(self, checkpoint: Checkpoint, task: Task) -> None:
+        super().__init__()
+        config, self._device = checkpoint.config, checkpoint.device
+        self._packs = self._device.type == "cpu" and linear.cpu_packs()
+        checkpoint.check_room(checkpoint.dtype.itemsize + 2 * self._packs)
+        self._batcher = Batcher(*BATCHING[self._device.type])
+        self._padding: int = getattr(config, "pad_token_id", None) or 0
+        self.pooling = None
+        if task == Task.EMBED:
+            is_causal = any(name.endswith("ForCausalLM") for name in config.architectures or ())
+            self.pooling = Pooling(checkpoint.folder, self._device, is_causal=is_causal)
+            model = checkpoint.model(AutoModel, unused=("pooler.", "decoder."))
+            self._model = model.get_encoder() if config.is_encoder_decoder else model
+        else:
+            self._model = checkpoint.model(AutoModelForSequenceClassification)
+        self._model.config.use_cache = False
+        self.most_tokens = min(MOST_TOKENS, checkpoint.context_tokens - _first_position(self._model))
+        if self._packs:
+            _pack(self._model)
+
+    def describe(self) -> str:
+        weights = f"general path, {'packed' if self._packs else 'plain'} weights"
+        if not self.pooling:
+            return f"{weights}, {self._model.config.num_labels} labels"
+        return (
+            f"{weights}, {' and '.join(self.pooling.modes)} pooling{', normalized' * self.pooling.normalizes}"
+        )
+
+    @torch.inference_mode()
+    def forward(self, texts: Sequence[list[int]]) -> Tensor:
+        """A vector, or the labels' chances, for each."""
+        width = max(map(len, texts))
+        ids = torch.tensor(
+            [text + [self._padding] * (width - len(text)) for text in texts], device=self._device
+        )
+        mask = (torch.arange(width) < torch.tensor(list(map(len, texts)))[:, None]).long().to(self._device)
+        output = self._model(input_ids=ids, attention_mask=mask)
+        if self.pooling:
+            return self.pooling(output.last_hidden_state, mask).cpu()
+        return _chances(output.logits.float(), self._model.config).cpu()
+
+    def _step(self) -> bool:
+        while self.arrivals:
+            self._batcher.jobs.append(self.arrivals.popleft())
+        if batch := self._batcher.next_batch():
+            run_sparing_the_rest(batch, self._run, lambda item, error: item.job.end(error))
+        return bool(batch)
+
+    def _run(self, batch: Sequence[Item]) -> None:
+        results = self.forward([item.tokens for item in batch])
+        for item, result, sound in zip(
+            batch, results.numpy(), results.isfinite().all(1).tolist(), strict=True
+        ):
+            if sound:
+                item.accept(result)
+            else:
+                item.job.end(ApiError(500, "The model's output for this request is not a number."))
+
+
+def _chances(logits: Tensor, config: Any) -> Tensor:
+    """As transformers' pipeline reads them."""
+    if config.problem_type == "regression":
+        return logits
+    apart = config.problem_type == "multi_label_classification" or config.num_labels == 1
+    return logits.sigmoid() if apart else logits.softmax(1)
+
+
+def _first_position(model: Any) -> int:
+    """RoBERTa and its kin count from after their padding token."""
+    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+    padding = getattr(table, "padding_idx", None)
+    return 0 if padding is None else int(padding) + 1
+
+
+def _pack(model: torch.nn.Module) -> None:
+    """The weights stay too, since some models read them directly."""
+    for module in model.modules():
+        if type(module) is torch.nn.Linear and linear.in_fp16_range(module.weight):
+            module.forward = linear.packed(module.weight, module.bias)  # type: ignore[assignment]

@@ -1,0 +1,68 @@
+"""Embeddings and classify."""
+
+import asyncio
+from base64 import b64encode
+from typing import Any
+
+from aiohttp import web
+from numpy.typing import NDArray
+
+from serving.api.bodies import CLASSIFY_PATH, EMBEDDING_PATH
+from serving.api.errors import ApiError
+from serving.api.requests import EmbeddingRequest, EncodingRequest
+from serving.api.responses import Json, item_list
+from serving.engine.checkpoint import Checkpoint
+from serving.engine.encode.batching import Job
+from serving.engine.encode.encoder import Encoder
+from serving.engine.encode.inputs import Inputs
+from serving.orders import Task
+
+# Less than this is tokenized sooner than a thread is woken.
+QUICK_BYTES = 4096
+
+
+class EncodingEndpoints:
+    def __init__(self, name: str, checkpoint: Checkpoint, task: Task) -> None:
+        self.paths: tuple[str, ...] = (EMBEDDING_PATH if task == Task.EMBED else CLASSIFY_PATH,)
+        self.steps = Encoder(checkpoint, task)
+        self._name = name
+        self._inputs = Inputs(checkpoint, self.steps)
+        trial = self._inputs.encode(EncodingRequest(model=name, input=["a"]))
+        self._width = self.steps.forward(trial).shape[1]
+        self._labels = (
+            [] if task == Task.EMBED else [checkpoint.config.id2label[at] for at in range(self._width)]
+        )
+
+    async def answer(self, http: web.Request, path: str, body: dict[str, Any]) -> Json:
+        request = EmbeddingRequest.parse(body) if path == EMBEDDING_PATH else EncodingRequest.parse(body)
+        if getattr(request, "dimensions", None) not in (None, self._width):
+            message = f"This model's embeddings have {self._width} 'dimensions', and cannot have others."
+            raise ApiError(400, message, param="dimensions", code="unsupported_parameter")
+        quick = (http.content_length or QUICK_BYTES) < QUICK_BYTES
+        texts = (
+            self._inputs.encode(request) if quick else await asyncio.to_thread(self._inputs.encode, request)
+        )
+
+        loop = asyncio.get_running_loop()
+        ended: asyncio.Queue[ApiError | None] = asyncio.Queue()
+
+        def deliver(error: ApiError | None) -> None:
+            loop.call_soon_threadsafe(ended.put_nowait, error)
+
+        self.steps.submit(job := Job(texts, deliver))
+        try:
+            if error := await ended.get():
+                raise error
+        finally:
+            job.over = True
+        items = [self._item(request, job.results[place]) for place in range(len(texts))]
+        return item_list(self._name, items, sum(map(len, texts)))
+
+    def _item(self, request: EncodingRequest, result: NDArray[Any]) -> Json:
+        if not isinstance(request, EmbeddingRequest):
+            # vLLM's fields, and the labels that `probs` is in the order of.
+            label, labels = self._labels[result.argmax()], self._labels
+            return {"label": label, "probs": result.tolist(), "num_classes": len(labels), "labels": labels}
+        as_text = request.encoding_format == "base64"
+        vector = b64encode(result.astype("<f4").tobytes()).decode() if as_text else result.tolist()
+        return {"object": "embedding", "embedding": vector}

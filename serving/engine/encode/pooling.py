@@ -1,0 +1,98 @@
+"""From tokens' states to one vector, as a sentence-transformers folder declares it."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+from torch.nn.functional import linear, normalize
+
+from serving.weights import ModelError
+
+OLDER_NAMES = {
+    "pooling_mode_cls_token": "cls",
+    "pooling_mode_max_tokens": "max",
+    "pooling_mode_mean_tokens": "mean",
+    "pooling_mode_mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
+    "pooling_mode_weightedmean_tokens": "weightedmean",
+    "pooling_mode_lasttoken": "lasttoken",
+}
+# Each takes (text, token, size) and (text, token, 1), which is 1 for a text's own tokens and then 0.
+MODES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "cls": lambda states, own: states[:, 0],
+    "max": lambda states, own: states.masked_fill(own == 0, -torch.inf).amax(1),
+    "mean": lambda states, own: _weighted(states, own),
+    "mean_sqrt_len_tokens": lambda states, own: _weighted(states, own) * own.sum(1).sqrt(),
+    "weightedmean": lambda states, own: _weighted(states, own.cumsum(1) * own),
+    "lasttoken": lambda states, own: _weighted(states, own * (own.cumsum(1) == own.sum(1, keepdim=True))),
+}
+
+
+class Pooling:
+    """A folder that declares nothing gets what sentence-transformers would give it."""
+
+    def __init__(self, folder: Path, device: torch.device, *, is_causal: bool) -> None:
+        self.modes = ["lasttoken" if is_causal else "mean"]
+        self.normalizes = False
+        self._after: list[Callable[[Tensor], Tensor]] = []
+        about = read_json(folder / "config_sentence_transformers.json")
+        self.prompt: str = (about.get("prompts") or {}).get(about.get("default_prompt_name"), "")
+        for module in read_json(folder / "modules.json"):
+            kind, own = module["type"].rpartition(".")[2], folder / module["path"]
+            if kind == "Pooling":
+                self._read_modes(own / "config.json")
+            elif kind == "Dense":
+                self._after.append(_dense(own, device))
+            elif kind == "Normalize":
+                self.normalizes = True
+                self._after.append(normalize)
+            elif kind != "Transformer":
+                raise ModelError(f"The built-in engine has no {kind} module. Front a server with --url.")
+
+    def __call__(self, states: Tensor, mask: Tensor) -> Tensor:
+        vectors = torch.cat([MODES[mode](states.float(), mask[..., None].float()) for mode in self.modes], 1)
+        for module in self._after:
+            vectors = module(vectors)
+        return vectors
+
+    def _read_modes(self, file: Path) -> None:
+        if not (config := read_json(file)):
+            raise ModelError(f"The model lacks {file.parent.name}/{file.name}, which modules.json names.")
+        modes = config.get("pooling_mode") or [mode for name, mode in OLDER_NAMES.items() if config.get(name)]
+        self.modes = [modes] if isinstance(modes, str) else modes or ["mean"]
+        if set(self.modes) - MODES.keys() or (self.prompt and not config.get("include_prompt", True)):
+            raise ModelError(f"The built-in engine cannot pool as {file.parent.name} asks. Use --url.")
+
+
+def read_json(file: Path) -> Any:
+    try:
+        return json.loads(file.read_bytes())
+    except FileNotFoundError:
+        return {}
+    except ValueError as error:
+        raise ModelError(f"Cannot read {file.name} ({error}). Save it as UTF-8 JSON.") from None
+
+
+def _weighted(states: Tensor, weights: Tensor) -> Tensor:
+    return (states * weights).sum(1) / weights.sum(1)
+
+
+def _dense(folder: Path, device: torch.device) -> Callable[[Tensor], Tensor]:
+    config = read_json(folder / "config.json")
+    name = config.get("activation_function", "Tanh").rpartition(".")[2]
+    if (
+        not (folder / "model.safetensors").exists()
+        or not hasattr(torch.nn, name)
+        or config.get("use_residual")
+    ):
+        raise ModelError(
+            f"The built-in engine needs {folder.name} as safetensors, and a plain layer of torch's."
+        )
+    weights = {
+        key: each.to(device, torch.float32) for key, each in load_file(folder / "model.safetensors").items()
+    }
+    activation = getattr(torch.nn, name)()
+    return lambda vectors: activation(linear(vectors, weights["linear.weight"], weights.get("linear.bias")))

@@ -1,0 +1,120 @@
+"""Who holds which block of the KV cache, and which blocks are kept for a prompt that begins the same."""
+
+import heapq
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+BLOCK_TOKENS = 32
+# The share of the limit that may hold prefixes which no request is using.
+IDLE_SHARE = 0.25
+
+# The block before, and the tokens themselves. No hash stands in for them, so no two prefixes can collide.
+Prefix = tuple["Block | None", tuple[int, ...]]
+
+
+class Memory(Protocol):
+    def take(self, number: int) -> None: ...
+
+    def give_back(self, number: int) -> None: ...
+
+
+@dataclass(eq=False, slots=True)
+class Block:
+    number: int
+    holders: int = 1
+    prefix: Prefix | None = None
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_TOKENS)
+
+
+class BlockPool:
+    """With no `memory`, the model keeps each request's cache apart: blocks are then only counted."""
+
+    def __init__(self, limit: int, memory: Memory | None) -> None:
+        # The limit is under the budget while the host is short of memory.
+        self.limit = self.budget = limit
+        self.held = 0
+        self._memory = memory
+        self._known: dict[Prefix, Block] = {}
+        # The longest unused comes first.
+        self._idle: dict[Block, None] = {}
+        self._free_numbers: list[int] = []
+
+    @property
+    def room(self) -> int:
+        return self.limit - self.held
+
+    @property
+    def resident(self) -> int:
+        return self.held + len(self._idle)
+
+    def set_limit(self, limit: int, budget: int) -> None:
+        self.limit, self.budget = limit, budget
+        self._evict()
+
+    def find(self, tokens: Sequence[int]) -> list[Block]:
+        """The blocks that hold a beginning of these tokens. The last token is left, for its logits."""
+        found: list[Block] = []
+        while len(found) < (len(tokens) - 1) // BLOCK_TOKENS:
+            if (block := self._known.get(_prefix(found, len(found), tokens))) is None:
+                break
+            found.append(block)
+        return found
+
+    def hold(self, blocks: Sequence[Block]) -> None:
+        for block in blocks:
+            if not block.holders:
+                del self._idle[block]
+                self.held += 1
+            block.holders += 1
+
+    def take(self) -> Block:
+        self.held += 1
+        self._evict()
+        number = heapq.heappop(self._free_numbers) if self._free_numbers else self.resident - 1
+        if self._memory:
+            self._memory.take(number)
+        return Block(number)
+
+    def publish(self, blocks: list[Block], tokens: Sequence[int], start: int, end: int) -> None:
+        """Offer to other requests the blocks that computing from `start` to `end` has filled."""
+        for index in range(start // BLOCK_TOKENS, end // BLOCK_TOKENS) if self._memory else ():
+            prefix, own = _prefix(blocks, index, tokens), blocks[index]
+            blocks[index] = self._known.setdefault(prefix, own)
+            if blocks[index] is own:
+                own.prefix = prefix
+            else:
+                self.hold([blocks[index]])
+                self.release([own])
+
+    def release(self, blocks: Sequence[Block]) -> None:
+        # From the end, so that a block is evicted before those that lead to it.
+        for block in reversed(blocks):
+            block.holders -= 1
+            if not block.holders:
+                self.held -= 1
+                if block.prefix:
+                    self._idle[block] = None
+                else:
+                    self._free(block)
+        self._evict()
+
+    def _evict(self) -> None:
+        while len(self._idle) > max(0, min(self.room, self.limit * IDLE_SHARE)):
+            del self._idle[block := next(iter(self._idle))]
+            assert block.prefix
+            del self._known[block.prefix]
+            self._free(block)
+
+    def _free(self, block: Block) -> None:
+        heapq.heappush(self._free_numbers, block.number)
+        if self._memory:
+            self._memory.give_back(block.number)
+
+
+def _prefix(blocks: Sequence[Block], index: int, tokens: Sequence[int]) -> Prefix:
+    start = index * BLOCK_TOKENS
+    return blocks[index - 1] if index else None, tuple(tokens[start : start + BLOCK_TOKENS])

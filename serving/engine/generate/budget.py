@@ -1,0 +1,72 @@
+"""How many blocks the KV cache may hold."""
+
+import time
+
+import torch
+
+from serving.engine.checkpoint import SPARE_BYTES
+from serving.engine.generate.blocks import BLOCK_TOKENS
+from serving.engine.host import Host
+from serving.sizes import describe_bytes
+from serving.weights import ModelError
+
+# Of a host's memory, for the caches of all its replicas.
+HOST_SHARE = 0.5
+# Of a replica's part of a GPU, less its weights. The rest is for a step's own work.
+GPU_SHARE = 0.8
+# Enough for a probe.
+LEAST_BLOCKS = 4
+LOOK_EVERY_S = 0.1
+
+
+class Budget:
+    def __init__(
+        self,
+        host: Host,
+        device: torch.device,
+        bytes_a_token: int,
+        *,
+        useful_blocks: int,
+        stated_bytes: int | None,
+        replicas: int,
+    ) -> None:
+        self.block_bytes = bytes_a_token * BLOCK_TOKENS
+        self._host = host
+        self._on_gpu = device.type == "cuda"
+        self._is_stated = stated_bytes is not None
+        self._looked_at, self._attainable = 0.0, 0
+        if self._on_gpu:
+            torch.cuda.empty_cache()
+            free, total = torch.cuda.mem_get_info(device)
+            room = free - SPARE_BYTES
+            # Replicas take the GPUs in turn, and some may have yet to load.
+            own = total / -(-replicas // torch.cuda.device_count()) - torch.cuda.memory_allocated(device)
+            share = min(room, own - SPARE_BYTES) * GPU_SHARE
+        else:
+            room = host.memory()[0]
+            share = room * HOST_SHARE
+        self._shared_blocks = int(share // self.block_bytes)
+        if stated_bytes and stated_bytes > room:
+            raise ModelError(f"--kv-cache is over the {describe_bytes(room)} that the device has. Lower it.")
+        self.most_blocks = (
+            stated_bytes // self.block_bytes if stated_bytes else min(useful_blocks, self._shared_blocks)
+        )
+        if self.most_blocks < LEAST_BLOCKS:
+            raise ModelError(
+                f"The KV cache needs at least {describe_bytes(LEAST_BLOCKS * self.block_bytes)}. "
+                + ("Raise --kv-cache." if stated_bytes else "Decide on fewer replicas, or a smaller model.")
+            )
+
+    def blocks(self, replicas: int) -> int:
+        if self._on_gpu or self._is_stated:
+            return self.most_blocks
+        return max(LEAST_BLOCKS, min(self.most_blocks, self._shared_blocks // replicas))
+
+    def attainable_blocks(self, resident: int) -> int:
+        """As many as other processes leave room for."""
+        if self._on_gpu:
+            return self.most_blocks
+        if (now := time.monotonic()) - self._looked_at > LOOK_EVERY_S:
+            self._looked_at = now
+            self._attainable = resident + (self._host.memory()[1] - SPARE_BYTES) // self.block_bytes
+        return max(LEAST_BLOCKS, self._attainable)

@@ -1,0 +1,87 @@
+"""A request's choices, as the server sees them: started a few at a time, and heard from the step loop."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from itertools import islice
+from typing import Self
+
+from serving.api.errors import ApiError
+from serving.api.requests import ChatRequest, GenerationRequest
+from serving.api.responses import Json, usage
+from serving.engine.generate.generation import Generation, Piece
+from serving.engine.generate.generator import Generator
+from serving.engine.generate.prompts import Prompts
+from serving.engine.generate.text import TextStream
+
+# A request has one slot, so it may take only so much of the batch.
+CHOICES_AT_ONCE = 8
+
+
+class Choices:
+    def __init__(
+        self,
+        generator: Generator,
+        prompts: Prompts,
+        request: GenerationRequest,
+        encoded: list[tuple[list[int], int]],
+    ) -> None:
+        self._generator, self._request = generator, request
+        self._loop = asyncio.get_running_loop()
+        self._inbox: asyncio.Queue[Piece | ApiError] = asyncio.Queue()
+        self._generations = [
+            Generation(
+                request,
+                list(tokens),
+                max_new_tokens,
+                # A completion continues its prompt's text; a chat answer starts afresh.
+                TextStream(prompts.decode, [] if isinstance(request, ChatRequest) else tokens, request.stop),
+                self._deliver,
+                prompts.end_tokens(request),
+                choice,
+            )
+            for choice, (tokens, max_new_tokens) in enumerate(
+                each for each in encoded for _ in range(request.n)
+            )
+        ]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for generation in self._generations:
+            generation.over = True
+        self._generator.wake()
+
+    def used(self) -> Json:
+        firsts = self._generations[:: self._request.n]
+        return usage(
+            sum(each.prompt_length for each in firsts),
+            sum(each.written for each in self._generations),
+            sum(each.cached_tokens for each in firsts),
+        )
+
+    async def pieces(self) -> AsyncIterator[list[Piece]]:
+        """As many at a time as have come."""
+        unstarted, running = iter(self._generations), 0
+        # The first reads the prompt alone, and the others then find it in the prefix cache.
+        at_once = 1 if self._request.n > 1 else CHOICES_AT_ONCE
+        while True:
+            for generation in islice(unstarted, at_once - running):
+                self._generator.submit(generation)
+                running += 1
+            if not running:
+                return
+            arrived = [
+                await self._inbox.get(),
+                *(self._inbox.get_nowait() for _ in range(self._inbox.qsize())),
+            ]
+            pieces = [each for each in arrived if isinstance(each, Piece)]
+            if pieces:
+                yield pieces
+            for error in (each for each in arrived if isinstance(each, ApiError)):
+                raise error
+            running -= sum(piece.finish_reason is not None for piece in pieces)
+            at_once = CHOICES_AT_ONCE
+
+    def _deliver(self, item: Piece | ApiError) -> None:
+        self._loop.call_soon_threadsafe(self._inbox.put_nowait, item)

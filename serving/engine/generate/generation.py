@@ -1,0 +1,104 @@
+"""One choice of one request, from its prompt to its last token."""
+
+from collections.abc import Callable, Container
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from numpy.random import Generator, default_rng
+
+from serving.api.errors import ApiError
+from serving.api.requests import GenerationRequest
+from serving.engine.generate.blocks import Block
+from serving.engine.generate.text import TextStream
+
+# A stream that is silent for long looks hung, so a piece goes out this often even with no text.
+SIGN_OF_LIFE_TOKENS = 16
+
+
+class Token(NamedTuple):
+    id: int
+    logprob: float = 0
+    likeliest: tuple["Token", ...] = ()
+
+
+class Piece(NamedTuple):
+    choice: int
+    text: str
+    finish_reason: str | None
+    # Only for a request that wants logprobs.
+    tokens: list[Token]
+
+
+@dataclass(eq=False)
+class Generation:
+    request: GenerationRequest
+    tokens: list[int]
+    max_new_tokens: int
+    text: TextStream
+    deliver: Callable[[Piece | ApiError], None]
+    end_tokens: Container[int] = ()
+    choice: int = 0
+    prompt_length: int = field(init=False)
+    # Set by the last token, by an error, or from the server's thread when the client leaves.
+    over: bool = False
+
+    # The scheduler's: the tokens that the cache holds, where, and how many of the prompt's it had already.
+    computed: int = 0
+    blocks: list[Block] = field(default_factory=list)
+    cached_tokens: int = 0
+    # The sequential path's.
+    own_cache: Any = None
+
+    def __post_init__(self) -> None:
+        self.prompt_length = len(self.tokens)
+        self._unreported: list[Token] = []
+
+    @cached_property
+    def random(self) -> Generator:
+        """Its own, so that a seed gives the same numbers in any batch."""
+        seed = self.request.seed
+        return default_rng(None if seed is None else [seed % 2**64, self.choice % self.request.n])
+
+    @property
+    def written(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+    @property
+    def new_tokens(self) -> list[int]:
+        return self.tokens[self.prompt_length :]
+
+    def accept(self, token: Token) -> None:
+        self.tokens.append(token.id)
+        ends = token.id in self.end_tokens
+        text = "" if ends else self.text.add(token.id)
+        if not ends and self.request.alternatives is not None:
+            self._unreported.append(token)
+        finish_reason = None
+        if ends or self.text.stopped or self.written == self.max_new_tokens:
+            text += self.text.finish()
+            finish_reason = "stop" if ends or self.text.stopped else "length"
+            self.over = True
+        if text or finish_reason or self.written % SIGN_OF_LIFE_TOKENS == 0:
+            tokens, self._unreported = self._unreported, []
+            self.deliver(Piece(self.choice, text, finish_reason, tokens))
+
+    def fail(self, error: ApiError) -> None:
+        self.over = True
+        self.deliver(error)
+
+
+class Span(NamedTuple):
+    """The tokens of one generation that a step computes."""
+
+    generation: Generation
+    start: int
+    end: int
+
+    @property
+    def length(self) -> int:
+        return self.end - self.start
+
+    @property
+    def yields_token(self) -> bool:
+        return self.end == len(self.generation.tokens)

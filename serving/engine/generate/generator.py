@@ -1,0 +1,69 @@
+"""A step of a causal model: schedule, run, finish."""
+
+from collections.abc import Sequence
+
+from serving.api.errors import ApiError
+from serving.engine.checkpoint import Checkpoint
+from serving.engine.generate.blocks import BLOCK_TOKENS, BlockPool, blocks_for
+from serving.engine.generate.budget import LEAST_BLOCKS, Budget
+from serving.engine.generate.generation import Generation, Span
+from serving.engine.generate.models.paths import choose_path
+from serving.engine.generate.sampling import choose
+from serving.engine.generate.scheduler import Scheduler
+from serving.engine.loop import StepLoop, run_sparing_the_rest
+from serving.sizes import describe_bytes
+
+# Parameters times tokens in one chunk of a prompt: about a fifth of a second, and a twentieth on a GPU.
+CHUNK_WORK = {"cpu": 2**34, "cuda": 2**43}
+CHUNK_TOKENS = {"cpu": (16, 256), "cuda": (256, 1024)}
+
+
+class Generator(StepLoop[Generation]):
+    def __init__(
+        self, checkpoint: Checkpoint, slots: int, kv_cache_bytes: int | None = None, replicas: int = 1
+    ) -> None:
+        super().__init__()
+        self.replicas = replicas
+        self.path = choose_path(checkpoint)
+        self._budget = Budget(
+            self.host,
+            checkpoint.device,
+            self.path.bytes_a_token,
+            useful_blocks=slots * blocks_for(checkpoint.context_tokens) + LEAST_BLOCKS,
+            stated_bytes=kv_cache_bytes,
+            replicas=replicas,
+        )
+        self.forward, store = self.path.open(self._budget.most_blocks)
+        self.pool = BlockPool(self._budget.most_blocks, store)
+        kind = checkpoint.device.type
+        least, most = CHUNK_TOKENS[kind]
+        chunk_tokens = 2 ** (CHUNK_WORK[kind] // checkpoint.parameters).bit_length()
+        self._scheduler = Scheduler(self.pool, max(least, min(most, chunk_tokens)))
+
+    @property
+    def cache_tokens(self) -> int:
+        return self._budget.blocks(self.replicas) * BLOCK_TOKENS
+
+    def describe(self) -> str:
+        size = describe_bytes(self.cache_tokens * self.path.bytes_a_token)
+        return f"{self.path.name}, a KV cache of {self.cache_tokens:,} tokens ({size})"
+
+    def _step(self) -> bool:
+        while self.arrivals:
+            self._scheduler.waiting.append(self.arrivals.popleft())
+        budget = self._budget.blocks(self.replicas)
+        self.pool.set_limit(min(budget, self._budget.attainable_blocks(self.pool.resident)), budget)
+        if spans := self._scheduler.next_step():
+            run_sparing_the_rest(spans, self._run, lambda span, error: span.generation.fail(error))
+        return bool(spans)
+
+    def _run(self, spans: Sequence[Span]) -> None:
+        logits = self.forward(spans)
+        yielding = [span.generation for span in spans if span.yields_token]
+        tokens = choose(logits, yielding) if yielding else []
+        self._scheduler.finish(spans)
+        for generation, token in zip(yielding, tokens, strict=True):
+            if token is None:
+                generation.fail(ApiError(500, "The model's output for this request is not a number."))
+            else:
+                generation.accept(token)

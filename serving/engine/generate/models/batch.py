@@ -1,0 +1,80 @@
+"""A step's new tokens, laid end to end. Only attention needs to know whose they are."""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from serving.engine.generate.blocks import BLOCK_TOKENS, blocks_for
+from serving.engine.generate.generation import Span
+from serving.engine.generate.models.attention import Attention, OpeningAttention, RowAttention
+from serving.engine.generate.models.store import Store
+
+# Sequences are padded to one length until that costs more blocks than a further call would.
+PADDING_BLOCKS = {"cpu": 12, "cuda": 1024}
+# Bounds the copy that attention makes.
+GROUP_BLOCKS = 4096
+
+
+class Batch:
+    def __init__(self, store: Store, tokens: Tensor, groups: list[Attention], yielding: Tensor) -> None:
+        self.tokens = tokens
+        # The rows whose logits are wanted.
+        self.yielding = yielding
+        self.positions = torch.cat([group.positions.flatten() for group in groups])
+        blocks = torch.cat(
+            [each.table.gather(1, each.positions // BLOCK_TOKENS).flatten() for each in groups]
+        )
+        self._places = store.places[self.positions % BLOCK_TOKENS] + blocks[:, None, None] * store.block_size
+        self._store, self._groups = store, groups
+        self._rows = [group.positions.numel() for group in groups]
+
+    def attend(self, layer: int, query: Tensor, new: Tensor, scale: float, window: int | None) -> Tensor:
+        """`new` holds each token's keys and then its values, as (token, head, size)."""
+        self._store.layers[layer].put_(self._places, new)
+        if len(self._groups) == 1:
+            return self._groups[0](layer, query, new, scale, window)
+        parts = zip(
+            self._groups, query.split_with_sizes(self._rows), new.split_with_sizes(self._rows), strict=True
+        )
+        return torch.cat([group(layer, asking, own, scale, window) for group, asking, own in parts])
+
+
+def batch_of(spans: Sequence[Span], store: Store) -> Batch:
+    def tensor(numbers: list[int] | list[list[int]]) -> Tensor:
+        return torch.tensor(numbers, dtype=torch.long, device=store.device)
+
+    groups = []
+    for group in _grouped(spans, PADDING_BLOCKS[store.device.type]):
+        first = group[0]
+        table = tensor([block_numbers(span, blocks_for(first.end)) for span in group])
+        positions = tensor([list(range(span.start, span.end)) for span in group])
+        if first.length == 1:
+            kind = RowAttention if store.by_rows else Attention
+        else:
+            kind = Attention if first.start else OpeningAttention
+        groups.append(kind(store, table, positions))
+    tokens = [token for generation, start, end in spans for token in generation.tokens[start:end]]
+    ends = accumulate(span.length for span in spans)
+    yielding = [end - 1 for span, end in zip(spans, ends, strict=True) if span.yields_token]
+    return Batch(store, tensor(tokens), groups, tensor(yielding))
+
+
+def block_numbers(span: Span, width: int) -> list[int]:
+    """Padded with a block of its own, so that it never reads another request's."""
+    numbers = [block.number for block in span.generation.blocks[:width]]
+    return numbers + numbers[:1] * (width - len(numbers))
+
+
+def _grouped(spans: Sequence[Span], most_padding: int) -> Iterator[list[Span]]:
+    group, padding = [spans[0]], 0
+    for span in spans[1:]:
+        width = blocks_for(group[0].end)
+        padding += width - blocks_for(span.end)
+        alike = span.length == group[0].length == 1 and span.end <= group[0].end
+        if not alike or padding > most_padding or len(group) * width >= GROUP_BLOCKS:
+            yield group
+            group, padding = [], 0
+        group.append(span)
+    yield group

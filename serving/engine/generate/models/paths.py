@@ -1,0 +1,113 @@
+"""Choosing the fastest path that computes a model correctly."""
+
+import logging
+import os
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM
+
+from serving.api.requests import GenerationRequest
+from serving.engine.checkpoint import Checkpoint
+from serving.engine.generate.blocks import Block
+from serving.engine.generate.generation import Generation, Span
+from serving.engine.generate.models.batch import batch_of
+from serving.engine.generate.models.general import General, Unsuited
+from serving.engine.generate.models.graphs import Graphs
+from serving.engine.generate.models.llama import Llama, is_tuned
+from serving.engine.generate.models.sequential import Sequential
+from serving.engine.generate.models.store import Store
+from serving.engine.generate.text import TextStream
+from serving.weights import ModelError
+
+logger = logging.getLogger(__name__)
+
+GRAPHS_VARIABLE = "FLEETOPS_CUDA_GRAPHS"
+TRIAL_PROMPTS = ([5, 9, 14, 7, 21, 11, 30, 6, 17], [13, 8, 25, 10, 19, 12])
+
+# Gives a row of logits for each span that yields a token.
+Forward = Callable[[Sequence[Span]], Tensor]
+
+
+@dataclass(frozen=True)
+class Path:
+    name: str
+    bytes_a_token: int
+    # Makes a KV cache of so many blocks. A path that keeps each request's apart has no store.
+    open: Callable[[int], tuple[Forward, Store | None]]
+
+
+@torch.inference_mode()
+def choose_path(checkpoint: Checkpoint) -> Path:
+    if is_tuned(checkpoint.config):
+        llama = Llama(checkpoint)
+        graphs = checkpoint.device.type == "cuda" and os.environ.get(GRAPHS_VARIABLE) == "1"
+        name = f"tuned path, {'packed' if llama.packs else 'plain'} weights{', CUDA graphs' * graphs}"
+        return _batched(name, llama, checkpoint, graphs=graphs)
+
+    checkpoint.check_room(checkpoint.dtype.itemsize)
+    model = checkpoint.model(AutoModelForCausalLM)
+    uncached = _sequential("sequential path, with no cache", model, checkpoint, caches=False)
+    expected, own_attention = _trial(uncached), model.config._attn_implementation
+    if not expected.isfinite().all():
+        raise ModelError(
+            f"In {checkpoint.dtype}, the model's output is not a number. Use another device or model."
+        )
+    # A model can depend on positions or on its cache in ways that no config shows, so each path is tried.
+    candidates: tuple[Callable[[], Path], ...] = (
+        lambda: _batched("general path", General(model), checkpoint),
+        lambda: _sequential("sequential path", model, checkpoint, singly="mamba" in model.config.model_type),
+        lambda: _sequential("sequential path", model, checkpoint, singly=True),
+    )
+    for candidate in candidates:
+        try:
+            with suppress(Unsuited):
+                if _agree(_trial(path := candidate()), expected):
+                    return path
+        except Exception as error:
+            logger.warning("A faster path fails on this model: %r", error)
+        if model.config._attn_implementation != own_attention:
+            model.set_attn_implementation(own_attention)
+    return uncached
+
+
+def _batched(name: str, model: Llama | General, checkpoint: Checkpoint, *, graphs: bool = False) -> Path:
+    def open_with(blocks: int) -> tuple[Forward, Store]:
+        store = Store(model.shape, blocks, checkpoint.device, checkpoint.dtype)
+        return Graphs(model, store) if graphs else lambda spans: model(batch_of(spans, store)), store
+
+    return Path(name, model.shape.numbers_a_token * checkpoint.dtype.itemsize, open_with)
+
+
+def _sequential(
+    name: str, model: Any, checkpoint: Checkpoint, *, caches: bool = True, singly: bool = False
+) -> Path:
+    config = model.config.get_text_config()
+    # As if every layer kept a key and a value of the full width, which few exceed.
+    numbers = 2 * getattr(config, "num_hidden_layers", 1) * model.get_input_embeddings().embedding_dim
+    forward = Sequential(model, caches=caches, singly=singly)
+    return Path(name, numbers * checkpoint.dtype.itemsize, lambda _: (forward, None))
+
+
+def _trial(path: Path) -> Tensor:
+    """The logits after two prompts, which are read together in three steps."""
+    forward, store = path.open(len(TRIAL_PROMPTS))
+    generations = []
+    for number, prompt in enumerate(TRIAL_PROMPTS):
+        silent = TextStream(lambda tokens: "", [], [])
+        generations.append(Generation(GenerationRequest(model=""), prompt, 1, silent, lambda piece: None))
+        generations[-1].blocks = [Block(number)]
+        if store:
+            store.take(number)
+    forward([Span(each, 0, 3) for each in generations])
+    forward([Span(each, 3, len(each.tokens) - 1) for each in generations])
+    return forward([Span(each, len(each.tokens) - 1, len(each.tokens)) for each in generations])
+
+
+def _agree(logits: Tensor, expected: Tensor) -> bool:
+    tolerance = 1e-3 if expected.dtype == torch.float32 and expected.is_cpu else 0.1
+    return bool((logits - expected).float().norm() <= tolerance * (expected - expected.mean()).float().norm())

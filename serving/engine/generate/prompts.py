@@ -1,0 +1,120 @@
+"""Requests to tokens, and tokens back to text."""
+
+import inspect
+import re
+from contextlib import suppress
+from functools import cache
+
+from jinja2 import TemplateError
+from transformers import GenerationConfig
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from serving.api.errors import ApiError
+from serving.api.requests import MAX_CHOICES, ChatRequest, CompletionRequest, GenerationRequest
+from serving.engine.checkpoint import Checkpoint
+from serving.engine.generate.text import INCOMPLETE
+from serving.engine.tokens import MAX_CHARACTERS_PER_TOKEN, check_tokens, too_long
+
+BYTE_OF_CHARACTER = {character: byte for byte, character in bytes_to_unicode().items()}
+BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+class Prompts:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._tokenizer = tokenizer = checkpoint.tokenizer()
+        self._context_tokens = checkpoint.context_tokens
+        config = checkpoint.config.get_text_config()
+        self._vocabulary: int = config.vocab_size
+        ends = [getattr(config, "eos_token_id", None), tokenizer.eos_token_id]
+        with suppress(OSError, ValueError):
+            ends.append(GenerationConfig.from_pretrained(checkpoint.folder).eos_token_id)
+        listed = (each if isinstance(each, list) else [each] for each in ends if each is not None)
+        self._end_tokens: set[int] = set().union(*listed)
+        self._template_words = set(re.findall(r"\w+", str(tokenizer.chat_template)))
+        self._special = {
+            each.content: id for id, each in tokenizer.added_tokens_decoder.items() if each.special
+        }
+        self.bytes_of = cache(self._bytes_of)
+        self._letter: list[int] = tokenizer.encode("a", add_special_tokens=False)
+        self._reserved = {
+            "messages",
+            "conversations",
+            *inspect.signature(tokenizer.apply_chat_template).parameters,
+        }
+
+    def decode(self, tokens: list[int], *, skip_special: bool = True) -> str:
+        return str(
+            self._tokenizer.decode(
+                tokens, skip_special_tokens=skip_special, clean_up_tokenization_spaces=False
+            )
+        )
+
+    def end_tokens(self, request: GenerationRequest) -> set[int]:
+        """A special token has no text for a stop string to match."""
+        named = {self._special[stop] for stop in request.stop if stop in self._special}
+        return named if request.ignore_eos else named | self._end_tokens
+
+    def _bytes_of(self, token: int) -> bytes:
+        # After a letter, since some tokenizers drop a first token's space.
+        text = self.decode([*self._letter, token], skip_special=False).removeprefix(self.decode(self._letter))
+        if INCOMPLETE in text:
+            name = self._tokenizer.convert_ids_to_tokens(token)
+            if byte := BYTE_TOKEN.fullmatch(name):
+                return bytes.fromhex(byte[1])
+            if set(name) <= BYTE_OF_CHARACTER.keys():
+                return bytes(BYTE_OF_CHARACTER[character] for character in name)
+        return text.encode()
+
+    def encode(
+        self, request: ChatRequest | CompletionRequest, cache_tokens: int
+    ) -> list[tuple[list[int], int]]:
+        """Each prompt's tokens, and the most that may follow them."""
+        if request.logit_bias:
+            check_tokens(list(map(int, request.logit_bias)), self._vocabulary, "logit_bias")
+        if isinstance(request, ChatRequest):
+            limits = filter(None, (request.max_completion_tokens, request.max_tokens))
+            return [self._fitted(self._render(request), "messages", min(limits, default=None), cache_tokens)]
+        if len(request.prompt) * request.n > MAX_CHOICES:
+            raise ApiError(400, f"'n' times the number of prompts is over {MAX_CHOICES}.", param="n")
+        return [self._fitted(each, "prompt", request.max_tokens, cache_tokens) for each in request.prompt]
+
+    def _fitted(
+        self, prompt: str | list[int], param: str, wanted: int | None, cache_tokens: int
+    ) -> tuple[list[int], int]:
+        most = min(self._context_tokens, cache_tokens)
+        holder = "model's context" if most == self._context_tokens else "replica's KV cache"
+        limit = f"The {holder} holds {most} tokens, but the prompt has"
+        if len(prompt) > most * MAX_CHARACTERS_PER_TOKEN:
+            raise too_long(
+                f"{limit} {len(prompt)} {'characters' if isinstance(prompt, str) else 'tokens'}.", param
+            )
+        if isinstance(prompt, str):
+            # A chat template writes its own special tokens.
+            prompt = list(self._tokenizer.encode(prompt, add_special_tokens=param == "prompt", verbose=False))
+        check_tokens(prompt, self._vocabulary, param)
+        if (wanted or 1) > most - len(prompt):
+            raise too_long(f"{limit} {len(prompt)} and the answer needs {wanted or 1}.", param)
+        return prompt, wanted or most - len(prompt)
+
+    def _render(self, request: ChatRequest) -> str:
+        if not self._tokenizer.chat_template:
+            raise ApiError(400, "This model has no chat template. Use /v1/completions.", param="messages")
+        for name in request.chat_template_kwargs:
+            if name in self._reserved | {"self"} or name not in self._template_words:
+                message = f"The model's chat template takes no variable {name[:100]!r}."
+                raise ApiError(400, message, param="chat_template_kwargs", code="unsupported_parameter")
+        messages = [
+            message.model_dump(exclude_none=True)
+            | ({"role": "system"} if message.role == "developer" else {})
+            for message in request.messages
+        ]
+        try:
+            return str(
+                self._tokenizer.apply_chat_template(
+                    messages, add_generation_prompt=True, tokenize=False, **request.chat_template_kwargs
+                )
+            )
+        except (TemplateError, TypeError, ValueError) as error:
+            raise ApiError(
+                400, f"The model's chat template refuses this: {error}", param="messages"
+            ) from None

@@ -1,0 +1,95 @@
+"""The built-in engine: as its own process, or stepped by hand."""
+
+import socket
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import openai
+import pytest
+import torch
+
+from serving.api.requests import CompletionRequest
+from serving.engine.checkpoint import Checkpoint
+from serving.engine.generate.generation import Generation
+from serving.engine.generate.generator import Generator
+from serving.engine.generate.text import TextStream
+from serving.orders import Launch
+from serving.weights import ModelError, ModelSource, folder_of, obtain
+
+CPU = torch.device("cpu")
+NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
+
+
+@contextmanager
+def running_engine(folder, **options):
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        listener.listen()
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
+        source = ModelSource(str(folder))
+        launch = Launch(name="tiny", model=source, slots=2, socket_fd=listener.fileno(), ordinal=0, **options)
+        command = [sys.executable, "-m", "serving.engine"]
+        process = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[listener.fileno()])
+    try:
+        with process.stdin:
+            process.stdin.write(launch.model_dump_json().encode())
+        yield openai.OpenAI(base_url=url, api_key="none", max_retries=0, timeout=120)
+        process.terminate()
+        assert process.wait(30) == 0
+    finally:
+        process.kill()
+        process.wait()
+
+
+def from_hub(model_id, task="generate"):
+    try:
+        return folder_of(obtain(model_id, task))
+    except ModelError as error:
+        pytest.skip(str(error))
+
+
+def generator_for(folder, device=CPU, **options):
+    return Generator(Checkpoint(folder, device), slots=8, **options)
+
+
+def generation(prompt, max_new_tokens=8, end_tokens=(), **parameters):
+    """What it delivers is kept in `delivered`."""
+    request = CompletionRequest(model="m", prompt="", **{"temperature": 0} | parameters)
+    text, delivered = TextStream(lambda tokens: "".join(map(chr, tokens)), [], request.stop), []
+    made = Generation(request, list(prompt), max_new_tokens, text, delivered.append, end_tokens)
+    made.delivered = delivered
+    return made
+
+
+def run(generator, generations):
+    """One more joins at each step."""
+    for each in generations:
+        generator.submit(each)
+        generator.step()
+    while generator.step():
+        pass
+    return [each.new_tokens for each in generations]
+
+
+def run_keeping_logits(generator, generations):
+    """For each, the logits from which its tokens were chosen."""
+    forward, rows = generator.forward, {each: [] for each in generations}
+
+    def noting(spans):
+        logits = forward(spans)
+        for span, row in zip([span for span in spans if span.yields_token], logits, strict=True):
+            rows[span.generation].append(row.float().cpu().clone())
+        return logits
+
+    generator.forward = noting
+    run(generator, generations)
+    generator.forward = forward
+    return [torch.stack(rows[each]) for each in generations]
+
+
+@torch.inference_mode()
+def reference_logits(model, finished):
+    return model(torch.tensor([finished.tokens[:-1]]), use_cache=False).logits[
+        0, finished.prompt_length - 1 :
+    ]
