@@ -4,10 +4,10 @@ import signal
 import time
 from dataclasses import asdict
 
+from benchmarks.report import Table
 from benchmarks.router import programs
 from benchmarks.router.contestants import lineup
 from benchmarks.router.options import Options, parse
-from benchmarks.router.report import Table
 from benchmarks.router.works import balancing, faults, memory, overhead
 
 OPEN_FILES = 16_384

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import psutil
 
-from benchmarks.router.processes import Server
+from benchmarks.processes import Server
 
 
 def two_cores() -> tuple[int, int]:

@@ -7,7 +7,7 @@ import subprocess
 from importlib import metadata
 from pathlib import Path
 
-from benchmarks.router.processes import CHECKOUT
+from benchmarks.processes import CHECKOUT
 
 # What to run in place of a program's name, where a flag gave its path.
 COMMANDS: dict[str, str] = {}

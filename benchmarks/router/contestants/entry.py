@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from benchmarks.processes import Server
 from benchmarks.router.loopback import CHAT, accepts
-from benchmarks.router.processes import Server
 from benchmarks.router.upstreams.wire import MODEL
 
 PEER_KEY = "sk-for-this-benchmark-on-loopback"

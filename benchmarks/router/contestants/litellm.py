@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from benchmarks.processes import Server
 from benchmarks.router.contestants.entry import PEER_KEY, Router, Setup
 from benchmarks.router.loopback import HOST, free_port, url_of
-from benchmarks.router.processes import Server
 from benchmarks.router.programs import path_of
 from benchmarks.router.upstreams.wire import MODEL
 

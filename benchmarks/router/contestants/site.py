@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from benchmarks.processes import FROM_THIS_CHECKOUT, PYTHON, Server, environment
 from benchmarks.router.contestants.entry import Router, Setup
 from benchmarks.router.loopback import HOST, url_of
-from benchmarks.router.processes import FROM_THIS_CHECKOUT, PYTHON, Server, environment
 from benchmarks.router.upstreams.wire import MODEL
 
 # Checked on every request, and too high to refuse one.

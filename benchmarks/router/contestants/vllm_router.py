@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from benchmarks.processes import Server
 from benchmarks.router.contestants.entry import Router, Setup
 from benchmarks.router.loopback import HOST, free_port, url_of
-from benchmarks.router.processes import Server
 from benchmarks.router.programs import path_of
 
 # Make cache_aware take the shortest queue. By default it waits until two replicas are 64 requests apart.

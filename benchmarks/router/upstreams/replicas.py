@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 
+from benchmarks.processes import FROM_THIS_CHECKOUT, PYTHON, Server
 from benchmarks.router.clients.calls import Request
 from benchmarks.router.loopback import accepts, free_port
-from benchmarks.router.processes import FROM_THIS_CHECKOUT, PYTHON, Server
 from benchmarks.router.upstreams.pacing import Pace
 
 REPLICAS = 4

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import uvloop
 
+from benchmarks.report import Row, Table, Target, at_most, percentile, progress, ratio
 from benchmarks.router import cores
 from benchmarks.router.clients import azure
 from benchmarks.router.clients.calls import Call, Request
@@ -13,7 +14,6 @@ from benchmarks.router.clients.replay import FellBehind, errors_of, replay, warm
 from benchmarks.router.contestants import lineup
 from benchmarks.router.contestants.entry import Router, Setup
 from benchmarks.router.options import Options
-from benchmarks.router.report import Row, Table, Target, at_most, percentile, progress, ratio
 from benchmarks.router.upstreams.replicas import REPLICAS, SLOTS, Replica, pace_for, paced_replicas
 
 

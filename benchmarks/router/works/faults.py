@@ -5,12 +5,12 @@ import random
 
 import uvloop
 
+from benchmarks.report import Row, Table, at_most
 from benchmarks.router.clients.calls import Call, Request
 from benchmarks.router.clients.replay import errors_of, replay
 from benchmarks.router.contestants.entry import Router, Setup
 from benchmarks.router.contestants.site import site
 from benchmarks.router.options import Options
-from benchmarks.router.report import Row, Table, at_most
 from benchmarks.router.upstreams.replicas import REPLICAS, SLOTS, pace_for, paced_replicas
 from benchmarks.router.works.injection import FAULT_S, Injector
 

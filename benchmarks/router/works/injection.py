@@ -6,8 +6,8 @@ import time
 from collections import Counter
 from itertools import cycle
 
+from benchmarks.report import progress
 from benchmarks.router.contestants.site import Commands
-from benchmarks.router.report import progress
 from benchmarks.router.upstreams.replicas import Replica
 from benchmarks.router.upstreams.wire import MODEL
 

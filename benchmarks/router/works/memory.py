@@ -6,14 +6,14 @@ from dataclasses import dataclass
 
 import uvloop
 
+from benchmarks.processes import Server
+from benchmarks.report import Row, Table, Target, progress
 from benchmarks.router.clients.calls import Call, Request, connect, make
 from benchmarks.router.clients.replay import errors_of, warm_up
 from benchmarks.router.clock import sleep_until
 from benchmarks.router.contestants import site
 from benchmarks.router.contestants.entry import Router, Setup
 from benchmarks.router.options import Options
-from benchmarks.router.processes import Server
-from benchmarks.router.report import Row, Table, Target, progress
 from benchmarks.router.upstreams.pacing import Pace
 from benchmarks.router.upstreams.replicas import paced_replicas
 from benchmarks.router.upstreams.text import CHARACTERS_A_TOKEN

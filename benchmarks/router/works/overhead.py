@@ -5,14 +5,14 @@ from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from statistics import median
 
+from benchmarks.processes import FROM_THIS_CHECKOUT, PYTHON, Server
+from benchmarks.report import Row, Table, Target, at_least, at_most, progress, ratio
 from benchmarks.router import cores
 from benchmarks.router.clients import wrk
 from benchmarks.router.contestants import lineup
 from benchmarks.router.contestants.entry import Router, Setup
 from benchmarks.router.loopback import free_port
 from benchmarks.router.options import Options
-from benchmarks.router.processes import FROM_THIS_CHECKOUT, PYTHON, Server
-from benchmarks.router.report import Row, Table, Target, at_least, at_most, progress, ratio
 
 WORKS = {
     "instant": wrk.Load(connections=64, tokens=16, stream=False),

@@ -13,7 +13,7 @@ from typing import Self
 
 import psutil
 
-CHECKOUT = Path(__file__).resolve().parents[2]
+CHECKOUT = Path(__file__).resolve().parents[1]
 PYTHON = (sys.executable, "-P", "-m")
 FROM_THIS_CHECKOUT = {"PYTHONPATH": str(CHECKOUT)}
 START_S = 180
@@ -31,7 +31,7 @@ class Server:
 
     def __init__(self, command: Sequence[str], variables: Mapping[str, str], core: int | None = None) -> None:
         self._command = " ".join(command)
-        self._folder = tempfile.TemporaryDirectory(prefix="router-benchmark-")
+        self._folder = tempfile.TemporaryDirectory(prefix="benchmark-")
         self._log = Path(self._folder.name, "output.txt")
         # Pinned from the start, since servers size their thread pools by the cores that they may use.
         pinned = () if core is None else ("taskset", "--cpu-list", str(core))

@@ -1,0 +1,1 @@
+"""The built-in engine beside transformers, llama.cpp and sentence-transformers."""

@@ -1,0 +1,43 @@
+import signal
+from argparse import ArgumentParser
+from pathlib import Path
+
+from benchmarks.engine import embedding, generating, steps
+from benchmarks.engine.options import MODEL, Options
+from serving.weights import folder_of, obtain
+
+WORKS = {
+    "steps": steps.on_a_core,
+    "clients": generating.clients,
+    "turns": generating.turns,
+    "replicas": generating.replicas,
+    "embeddings": embedding.measure,
+    "memory": generating.memory,
+    "gpu": steps.on_a_gpu,
+}
+
+
+def main() -> None:
+    parser = ArgumentParser(prog="python -m benchmarks.engine")
+    parser.add_argument("works", nargs="+", choices=list(WORKS))
+    parser.add_argument("--llama-cpp", type=Path, metavar="DIR", help="the folder that peers.sh built in")
+    parser.add_argument("--model", default=MODEL, metavar="ID_OR_DIR")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--requests", type=int, default=10_000, help="for the memory work")
+    given = parser.parse_args()
+    if {"steps", "clients"} & set(given.works) and not (
+        given.llama_cpp and (given.llama_cpp / "bin").is_dir()
+    ):
+        parser.error(
+            "These works need llama.cpp. Run benchmarks/engine/peers.sh DIR, and pass --llama-cpp DIR."
+        )
+    llama_cpp = given.llama_cpp and given.llama_cpp.resolve()
+    options = Options(folder_of(obtain(given.model)), llama_cpp, given.rounds, given.requests)
+    # Every way of being stopped unwinds as Ctrl-C does, which ends the processes that were started.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for work in given.works:
+        print(f"\n## {work}\n\n{WORKS[work](options).markdown()}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

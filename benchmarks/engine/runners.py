@@ -1,0 +1,145 @@
+"""One contestant in a process of its own. Each line of input names a trial; the answer is its rate."""
+
+import json
+import random
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.engine.trials import DECODE_PROMPT_TOKENS, DECODED_TOKENS, PREFILL_TOKENS
+from serving.api.requests import GenerationRequest
+from serving.engine.allocator import settle_allocator
+from serving.engine.checkpoint import Checkpoint, choose_device
+from serving.engine.generate.generation import Generation
+from serving.engine.generate.generator import Generator
+from serving.engine.generate.models.llama import Llama
+from serving.engine.generate.prompts import Prompts
+from serving.engine.generate.text import TextStream
+
+DEVICE = choose_device(0)
+
+
+def prompt_of(length: int) -> list[int]:
+    """New each time, so that no cache helps."""
+    return [random.randrange(100, 250) for _ in range(length)]
+
+
+def seconds(work: Callable[[], Any]) -> float:
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
+
+
+class Engine:
+    """Whole steps: scheduling, the model, sampling, and tokens to text."""
+
+    def __init__(self, folder: Path) -> None:
+        checkpoint = Checkpoint(folder, DEVICE)
+        self._decode, self._generator = Prompts(checkpoint).decode, Generator(checkpoint, slots=32)
+        settle_allocator()
+
+    def decode(self, batch: int) -> float:
+        running = [self._start(DECODE_PROMPT_TOKENS, 10_000) for _ in range(batch)]
+        while not all(each.written for each in running):
+            self._generator.step()
+        took_s = seconds(lambda: [self._generator.step() for _ in range(DECODED_TOKENS)])
+        for each in running:
+            each.over = True
+        return batch * DECODED_TOKENS / took_s
+
+    def prefill(self) -> float:
+        self._generator.step()
+        self._start(PREFILL_TOKENS, 1)
+        return PREFILL_TOKENS / seconds(lambda: list(iter(self._generator.step, False)))
+
+    def _start(self, length: int, new_tokens: int) -> Generation:
+        request, text = GenerationRequest(model="", temperature=0), TextStream(self._decode, [], [])
+        self._generator.submit(
+            made := Generation(request, prompt_of(length), new_tokens, text, lambda _: None)
+        )
+        return made
+
+
+class Products:
+    """The engine's own matrix products, on the same weights, with nothing between them."""
+
+    def __init__(self, folder: Path) -> None:
+        checkpoint = Checkpoint(folder, DEVICE)
+        self._config, self._model = checkpoint.config, Llama(checkpoint)
+        settle_allocator()
+
+    def decode(self, batch: int) -> float:
+        model, config = self._model, self._config
+        widths = (config.hidden_size, model.shape.heads * model.shape.head_size, config.intermediate_size)
+        state, mixed, inner = (torch.randn(batch, width) for width in widths)
+
+        def step() -> None:
+            for layer in model.layers:
+                layer.query_key_value(state)
+                layer.output(mixed)
+                layer.gate_up(state)
+                layer.down(inner)
+            model.head(state)
+
+        with torch._C.DisableTorchFunctionSubclass():
+            return batch * DECODED_TOKENS / seconds(lambda: [step() for _ in range(DECODED_TOKENS)])  # type: ignore[func-returns-value]
+
+
+class Transformers:
+    def __init__(self, folder: Path) -> None:
+        from transformers import AutoModelForCausalLM
+
+        self._model = Checkpoint(folder, DEVICE).model(AutoModelForCausalLM)
+
+    def decode(self, batch: int) -> float:
+        times = self._times(batch, DECODE_PROMPT_TOKENS, 1 + DECODED_TOKENS)
+        return batch * DECODED_TOKENS / (times[-1] - times[1])
+
+    def prefill(self) -> float:
+        before, after = self._times(1, PREFILL_TOKENS, 1)
+        return PREFILL_TOKENS / (after - before)
+
+    def _times(self, batch: int, length: int, new_tokens: int) -> list[float]:
+        """When it started, and when it had each token."""
+        times: list[float] = []
+
+        class Clock:
+            def put(self, tokens: torch.Tensor) -> None:
+                times.append(time.perf_counter())
+
+            def end(self) -> None: ...
+
+        ids = torch.tensor([prompt_of(length) for _ in range(batch)], device=DEVICE)
+        limits = {"min_new_tokens": new_tokens, "max_new_tokens": new_tokens}
+        self._model.generate(
+            ids, attention_mask=torch.ones_like(ids), do_sample=False, streamer=Clock(), **limits
+        )
+        return times
+
+
+class Sentences:
+    def __init__(self, folder: Path) -> None:
+        from sentence_transformers import SentenceTransformer
+
+        self._model = SentenceTransformer(str(folder), device="cpu")
+
+    def embed(self, batches: list[list[str]]) -> float:
+        took_s = seconds(lambda: [self._model.encode(texts, batch_size=len(texts)) for texts in batches])
+        return sum(map(len, batches)) / took_s
+
+
+def main() -> None:
+    kinds = {kind.__name__: kind for kind in (Engine, Products, Transformers, Sentences)}
+    contestant = kinds[sys.argv[1]](Path(sys.argv[2]))
+    for line in sys.stdin:
+        trial, *arguments = json.loads(line)
+        with torch.inference_mode():
+            print(getattr(contestant, trial)(*arguments), flush=True)
+
+
+if __name__ == "__main__":
+    main()

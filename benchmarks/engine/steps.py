@@ -1,0 +1,121 @@
+"""Decoding and prefill, with no HTTP."""
+
+import json
+import os
+import subprocess
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from statistics import median
+
+from benchmarks.engine.options import WEIGHTS, Options
+from benchmarks.engine.trials import (
+    DECODE_PROMPT_TOKENS,
+    DECODED_TOKENS,
+    PREFILL_TOKENS,
+    in_turns,
+    median_ratio,
+    memory_mib,
+    runner,
+)
+from benchmarks.report import Row, Table, at_least
+
+KINDS = {"fleetops": "Engine", "its matrix products alone": "Products", "transformers": "Transformers"}
+TRIALS: dict[str, tuple[str | int, ...]] = {
+    **{f"batch {batch}": ("decode", batch) for batch in (1, 8, 32)},
+    "prefill": ("prefill",),
+}
+# Each is the faster at some sizes, and the faster counts.
+FLASH_ATTENTION = ("on", "off")
+
+
+class LlamaCpp:
+    def __init__(self, options: Options, weights: str, flash_attention: str) -> None:
+        self.peak_mib = 0.0
+        program = options.llama("llama-batched-bench", weights)
+        self._command = ["taskset", "--cpu-list", str(options.cores[0]), *program, "-fa", flash_attention]
+
+    def ask(self, trial: str, batch: int = 1) -> float:
+        read, written = (DECODE_PROMPT_TOKENS, DECODED_TOKENS) if trial == "decode" else (PREFILL_TOKENS, 1)
+        sizes = {"-npp": read, "-ntg": written, "-npl": batch, "-c": 2 * (read + written) * batch}
+        command = [
+            *self._command,
+            "--output-format",
+            "jsonl",
+            *(str(w) for each in sizes.items() for w in each),
+        ]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+            assert process.stdout
+            result = json.loads(next(line for line in process.stdout.readlines() if line.startswith(b"{")))
+            self.peak_mib = max(self.peak_mib, os.wait4(process.pid, 0)[2].ru_maxrss / 1024)
+        return float(result["speed_tg" if trial == "decode" else "speed_pp"])
+
+
+def on_a_core(options: Options) -> Table:
+    llamas = {
+        f"llama.cpp {weights}, flash attention {flash}": LlamaCpp(options, weights, flash)
+        for weights in WEIGHTS
+        for flash in FLASH_ATTENTION
+    }
+    with ExitStack() as stack:
+        ours = {
+            name: stack.enter_context(runner(kind, options.model, options.cores[0]))
+            for name, kind in KINDS.items()
+        }
+        for each in ours.values():
+            each.ask("decode", 1)
+        asks: dict[str, Callable[..., float]] = {name: each.ask for name, each in llamas.items()}
+        asks = {name: each.ask for name, each in ours.items()} | asks
+        rates = {}
+        for label, trial in TRIALS.items():
+            entered = [name for name in asks if label != "prefill" or KINDS.get(name) != "Products"]
+            rates[label] = in_turns({name: partial(asks[name], *trial) for name in entered}, options.rounds)
+        peaks = {name: memory_mib(each.pid) for name, each in ours.items()}
+    peaks |= {name: each.peak_mib for name, each in llamas.items()}
+
+    def over(label: str, peer: str) -> float:
+        ratios = (
+            median_ratio(rates[label]["fleetops"], each)
+            for name, each in rates[label].items()
+            if peer in name
+        )
+        return min(ratios)
+
+    rows: list[Row] = [
+        {"tokens a second": name}
+        | {label: median(each[name]) if name in each else None for label, each in rates.items()}
+        | {"peak MiB": peak}
+        for name, peak in peaks.items()
+    ]
+    return Table(
+        f"One core. Medians of {options.rounds} rounds; a ratio is the median of each round's.",
+        rows,
+        [
+            *(
+                at_least(f"{label}, over transformers", over(label, "transformers"), 2.5)
+                for label in list(TRIALS)[:2]
+            ),
+            *(at_least(f"{label}, over llama.cpp f16", over(label, "f16"), 1) for label in TRIALS),
+            at_least("batch 8, over its matrix products", over("batch 8", "products"), 0.65),
+        ],
+        ["Over q8_0: " + ", ".join(f"{label} {over(label, 'q8_0'):.2f}" for label in TRIALS) + "."],
+    )
+
+
+def on_a_gpu(options: Options) -> Table:
+    import torch
+
+    if not torch.cuda.is_available():
+        raise SystemExit("The gpu work needs a CUDA device, and torch finds none.")
+    with runner("Engine", options.model, None) as ours, runner("Transformers", options.model, None) as theirs:
+        trials = {
+            "fleetops": partial(ours.ask, "decode", 32),
+            "transformers": partial(theirs.ask, "decode", 32),
+        }
+        in_turns(trials, 1)
+        rates = in_turns(trials, options.rounds)
+    return Table(
+        f"Decoding at batch 32 on {torch.cuda.get_device_name()}. Medians of {options.rounds} rounds.",
+        [{"engine": name, "tokens a second": median(each)} for name, each in rates.items()],
+        [at_least("over transformers", median_ratio(*rates.values()), 3)],
+    )
