@@ -11,6 +11,7 @@ from typing import Any
 CAUSAL_ENDINGS = ("ForCausalLM", "LMHeadModel")
 CLASSIFIER_ENDING = "ForSequenceClassification"
 WANTED_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "model*.safetensors", "*/model.safetensors"]
+TOKENIZER_FILES = ("token*", "vocab*", "*.model", "tekken.json")
 # Folders hold other formats, but for sentence-transformers' modules, whose names begin with a digit.
 UNWANTED_FILES = ["[!0-9]*/*"]
 
@@ -39,7 +40,7 @@ def obtain(id_or_folder: str, task: Task = Task.GENERATE, *, trust_remote_code: 
     path = Path(id_or_folder).expanduser()
     if id_or_folder and path.is_dir():
         _check_config(path, id_or_folder, task)
-        _check_weights(path, id_or_folder)
+        _check_files(path, id_or_folder)
         return ModelSource(str(path.resolve()), trust_remote_code=trust_remote_code)
     if id_or_folder.startswith(("/", ".", "~")) or path.exists():
         raise ModelError(f"{id_or_folder} is not a folder. Give the folder that holds config.json.")
@@ -53,7 +54,7 @@ def obtain(id_or_folder: str, task: Task = Task.GENERATE, *, trust_remote_code: 
         snapshot = Path(snapshot_download(id_or_folder, allow_patterns=["config.json"]))
     _check_config(snapshot, id_or_folder, task)
     source = ModelSource(id_or_folder, snapshot.name, trust_remote_code)
-    _check_weights(folder_of(source), id_or_folder)
+    _check_files(folder_of(source), id_or_folder)
     return source
 
 
@@ -104,7 +105,7 @@ def _check_config(folder: Path, name: str, task: Task) -> None:
         return
     kind = architectures[0]
     if task == Task.CLASSIFY and not kind.endswith(CLASSIFIER_ENDING):
-        raise ModelError(f"{name} is a {kind}, and --task classify needs a model {CLASSIFIER_ENDING}.")
+        raise ModelError(f"{name} is a {kind}, and --task classify needs a sequence classifier.")
     # Many models that also read images have this ending, and generate from text alone too.
     may_be_causal = kind.endswith("ForConditionalGeneration") and "text_config" in config
     if task == Task.GENERATE and not (
@@ -117,9 +118,24 @@ def _check_config(folder: Path, name: str, task: Task) -> None:
         )
 
 
-def _check_weights(folder: Path, name: str) -> None:
+def _check_files(folder: Path, name: str) -> None:
     if not weight_files(folder):
         raise ModelError(f"{name} has no model.safetensors. Give a model with safetensors weights.")
+    if not any(next(folder.glob(pattern), None) for pattern in TOKENIZER_FILES):
+        raise ModelError(f"{name} has no tokenizer. Put its tokenizer.json beside the weights.")
+
+    from safetensors import SafetensorError, safe_open
+
+    for file in (*weight_files(folder), *folder.glob("tokenizer*.json")):
+        try:
+            if file.suffix == ".json":
+                json.loads(file.read_text(encoding="utf-8"))
+            else:
+                safe_open(file, "numpy")
+        except (OSError, ValueError, SafetensorError) as error:
+            raise ModelError(
+                f"{file.name} of {name} is damaged ({error}). Copy or download it again."
+            ) from None
 
 
 @contextmanager

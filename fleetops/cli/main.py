@@ -48,6 +48,9 @@ def main() -> None:
         execute_from_command_line(["fleetops", *arguments])
     except (Refusal, ModelError) as refusal:
         sys.exit(f"fleetops: {refusal}")
+    except BrokenPipeError:
+        # Its reader, such as head, has had enough. Python would complain again as it flushes.
+        os._exit(141)
     except EOFError:
         sys.exit("fleetops: The input ended before the question was answered. Run this in a terminal.")
     except KeyboardInterrupt:

@@ -49,6 +49,7 @@ Text = Annotated[str, Field(min_length=0)]  # A constraint makes pydantic refuse
 StopString = Annotated[str, Field(min_length=1, max_length=1000)]
 TokenName = Annotated[str, Field(pattern=r"^(0|[1-9][0-9]{0,8})$")]
 Tokens = Annotated[list[int], Field(fail_fast=True)]
+Pair = Annotated[list[Text], Field(min_length=2, max_length=2)]
 # Texts, or lists of the model's own tokens.
 Prompts = Annotated[list[Text | Tokens], Field(min_length=1, fail_fast=True), BeforeValidator(_each_prompt)]
 
@@ -72,7 +73,9 @@ class Strict(BaseModel):
         parts = [str(part)[:100] for part in error["loc"] if part not in ("constrained-str", "bool", "[key]")]
         param = ".".join(parts)
         if error["type"] != "extra_forbidden":
-            raise ApiError(400, f"Invalid '{param}': {error['msg']}.", param=param)
+            fault = error["msg"].removeprefix("Value error, ").replace(" after validation", "")
+            fault = "a key must be a token's number" if "pattern" in fault else fault
+            raise ApiError(400, f"Invalid '{param}': {fault}.", param=param)
         neutral = NEUTRAL_VALUES.get(parts[-1])
         other = f" other than {json.dumps(neutral[0])}" if neutral else ""
         message = f"This fleet's engine does not support '{param}'{other}."
@@ -170,12 +173,15 @@ class CompletionRequest(GenerationRequest):
 
 class EncodingRequest(Strict):
     model: str
-    input: Prompts = Field(max_length=MAX_INPUTS)
+    input: Annotated[list[Text | Tokens | Pair], BeforeValidator(_each_prompt)] = Field(
+        min_length=1, max_length=MAX_INPUTS, fail_fast=True
+    )
     # Cut a text that is too long, rather than refuse it.
     truncate: bool = False
 
 
 class EmbeddingRequest(EncodingRequest):
+    input: Prompts = Field(max_length=MAX_INPUTS)  # type: ignore[assignment]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
 

@@ -66,6 +66,9 @@ class Answer:
             "model": model,
         }
 
+    def owes_role(self, index: int) -> bool:
+        return self._chat and index not in self._begun
+
     def choice(
         self, index: int, text: str, finish_reason: str | None, logprobs: list[Logprob] | None, *, whole: bool
     ) -> Json:
@@ -99,8 +102,9 @@ class Answer:
             return {"content": content, "refusal": None}
         offsets = []
         for each in tokens:
-            offsets.append(self._characters[index])
             # Every byte but a continuation begins a character.
+            continues = bool(each.token) and each.token[0] & 0xC0 == 0x80
+            offsets.append(max(0, self._characters[index] - continues))
             self._characters[index] += sum(byte & 0xC0 != 0x80 for byte in each.token)
         return {
             "tokens": [each.text for each in tokens],

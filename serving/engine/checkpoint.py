@@ -118,13 +118,14 @@ class Checkpoint:
             return auto_class.from_pretrained(self.folder, trust_remote_code=self._trusted, **options)
         except torch.OutOfMemoryError:
             raise
-        except (ValueError, OSError, ImportError, RuntimeError) as error:
+        except Exception as error:
             if "trust_remote_code" in str(error):
                 raise ModelError(
                     "The model has code of its own. To run that, add the fleet with --trust-remote-code."
                 ) from None
             cause = (str(error).strip().splitlines() or [type(error).__name__])[0][:300]
-            raise ModelError(f"transformers cannot load the model: {cause}") from None
+            part = {AutoConfig: "config.json", AutoTokenizer: "tokenizer files"}.get(auto_class, "weights")
+            raise ModelError(f"transformers cannot load the model's {part}: {cause}") from None
 
 
 def _lacks(name: str) -> ModelError:

@@ -20,6 +20,11 @@ def test_a_folder_is_pinned_by_its_absolute_path(tiny_model, monkeypatch):
         ({"config.json": "[]"}, "Cannot read config.json"),
         ({"config.json": json.dumps({"architectures": ["BertModel"]})}, "is a BertModel"),
         ({"config.json": CAUSAL, "pytorch_model.bin": ""}, "has no model.safetensors"),
+        ({"config.json": CAUSAL, "model.safetensors": ""}, "has no tokenizer"),
+        (
+            {"config.json": CAUSAL, "model.safetensors": "cut", "vocab.txt": ""},
+            "safetensors of .* is damaged",
+        ),
     ],
 )
 def test_a_folder_that_cannot_be_served_is_refused_with_the_cause(tmp_path, files, cause):

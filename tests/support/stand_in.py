@@ -15,6 +15,15 @@ def tell(url, **behaviour):
     return CLIENT.post(url.removesuffix("/v1") + "/tell", json=behaviour).json()
 
 
+def empty_model(folder):
+    """Enough for `fleet add`, where the engine is the paced replica."""
+    folder.mkdir()
+    for name in ("config.json", "tokenizer.json"):
+        (folder / name).write_text("{}")
+    (folder / "model.safetensors").write_bytes((2).to_bytes(8, "little") + b"{}")
+    return folder
+
+
 class StandIn:
     def __init__(self, **behaviour):
         command = [*COMMAND, "--port", "0", "--behaviour", json.dumps(behaviour)]

@@ -12,6 +12,12 @@ from serving.api.errors import ApiError
 TEXTS_CONSIDERED = 256
 
 
+class Text(list[int]):
+    """In a pair of texts, `types` tells the model which each token is of."""
+
+    types: list[int]
+
+
 @dataclass(eq=False)
 class Job:
     """One request's texts."""

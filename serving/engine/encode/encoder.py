@@ -10,7 +10,7 @@ from transformers import AutoModel, AutoModelForSequenceClassification
 from serving.api.errors import ApiError
 from serving.engine import linear
 from serving.engine.checkpoint import Checkpoint
-from serving.engine.encode.batching import Batcher, Item, Job
+from serving.engine.encode.batching import Batcher, Item, Job, Text
 from serving.engine.encode.pooling import Pooling
 from serving.engine.loop import StepLoop, run_sparing_the_rest
 from serving.orders import Task
@@ -45,7 +45,8 @@ class Encoder(StepLoop[Job]):
     def describe(self) -> str:
         weights = f"general path, {'packed' if self._packs else 'plain'} weights"
         if not self.pooling:
-            return f"{weights}, {self._model.config.num_labels} labels"
+            labels = self._model.config.num_labels
+            return f"{weights}, {labels} label{'s' * (labels != 1)}"
         return (
             f"{weights}, {' and '.join(self.pooling.modes)} pooling{', normalized' * self.pooling.normalizes}"
         )
@@ -58,7 +59,11 @@ class Encoder(StepLoop[Job]):
             [text + [self._padding] * (width - len(text)) for text in texts], device=self._device
         )
         mask = (torch.arange(width) < torch.tensor(list(map(len, texts)))[:, None]).long().to(self._device)
-        output = self._model(input_ids=ids, attention_mask=mask)
+        inputs = {"input_ids": ids, "attention_mask": mask}
+        if any(types := [text.types if isinstance(text, Text) else [] for text in texts]):
+            padded = [each + [0] * (width - len(each)) for each in types]
+            inputs["token_type_ids"] = torch.tensor(padded, device=self._device)
+        output = self._model(**inputs)
         if self.pooling:
             return self.pooling(output.last_hidden_state, mask).cpu()
         return _chances(output.logits.float(), self._model.config).cpu()

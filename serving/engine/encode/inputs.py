@@ -3,6 +3,7 @@
 from serving.api.errors import ApiError
 from serving.api.requests import EncodingRequest
 from serving.engine.checkpoint import Checkpoint
+from serving.engine.encode.batching import Text
 from serving.engine.encode.encoder import Encoder
 from serving.engine.encode.pooling import read_json
 from serving.engine.tokens import MAX_CHARACTERS_PER_TOKEN, check_tokens, too_long
@@ -20,6 +21,7 @@ class Inputs:
                 "The model wants a chat template or other work on its texts, which the built-in engine "
                 "does not do. Front a server with --url."
             )
+        self._has_types = not encoder.pooling and any(self._tokenizer("a", "a").get("token_type_ids", ()))
         self._lowers: bool = declared.get("do_lower_case", False)
         stated = declared.get("max_seq_length") or self._tokenizer.model_max_length
         self._most_tokens: int = min(stated, encoder.most_tokens)
@@ -29,29 +31,39 @@ class Inputs:
             self._fitted(each, f"input.{index}", request.truncate) for index, each in enumerate(request.input)
         ]
 
-    def _fitted(self, given: str | list[int], param: str, truncate: bool) -> list[int]:
+    def _fitted(self, given: str | list[str] | list[int], param: str, truncate: bool) -> list[int]:
         if not given:
             raise ApiError(400, f"'{param}' is empty.", param=param)
         most, most_characters = self._most_tokens, self._most_tokens * MAX_CHARACTERS_PER_TOKEN
-        if isinstance(given, str):
-            text = self._prompt + given[:most_characters]
+        texts = [given] if isinstance(given, str) else [each for each in given[:2] if isinstance(each, str)]
+        if texts:
+            cut = (self._prompt + text[:most_characters] for text in texts)
             # Always the same options, since a tokenizer that changes them cannot be shared between threads.
             encoded = self._tokenizer(
-                text.lower() if self._lowers else text,
+                *(text.lower() if self._lowers else text for text in cut),
                 truncation=True,
                 max_length=most + 1,
                 return_special_tokens_mask=True,
             )
-            tokens, special = encoded["input_ids"], encoded["special_tokens_mask"]
+            tokens, special = Text(encoded["input_ids"]), encoded["special_tokens_mask"]
+            tokens.types = encoded.get("token_type_ids", []) if len(texts) == 2 else []
         else:
-            tokens = given[: most + 1]
-            special = [0] * len(tokens)
-        if not truncate and (len(tokens) > most or len(given) > most_characters):
-            message = (
-                f"The model reads {most} tokens, and '{param}' has more. Split it, or send 'truncate': true."
-            )
+            tokens = Text(map(int, given[: most + 1]))
+            tokens.types, special = self._types_of(tokens), [0] * len(tokens)
+        if not truncate and (len(tokens) > most or max(map(len, texts), default=0) > most_characters):
+            limit = f"{most} tokens" if len(tokens) > most else f"{most_characters} characters"
+            message = f"The model reads {limit}, and '{param}' has more. Split it, or send 'truncate': true."
             raise too_long(message, param)
         if len(tokens) > most:
-            del tokens[-1 - special[::-1].index(0)]
+            last = len(tokens) - 1 - special[::-1].index(0)
+            del tokens[last], tokens.types[last : last + 1]
         check_tokens(tokens, self._vocabulary, param)
-        return list(tokens)
+        return tokens
+
+    def _types_of(self, tokens: list[int]) -> list[int]:
+        """Of a pair that the caller has turned to tokens."""
+        separator = self._tokenizer.sep_token_id
+        if not self._has_types or separator not in tokens[:-1]:
+            return []
+        first = tokens.index(separator) + 1
+        return [0] * first + [1] * (len(tokens) - first)

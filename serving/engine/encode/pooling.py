@@ -41,6 +41,8 @@ class Pooling:
         about = read_json(folder / "config_sentence_transformers.json")
         self.prompt: str = (about.get("prompts") or {}).get(about.get("default_prompt_name"), "")
         for module in read_json(folder / "modules.json"):
+            if not (isinstance(module, dict) and {"type", "path"} <= module.keys()):
+                raise ModelError("Each module in modules.json needs a type and a path. Copy the file again.")
             kind, own = module["type"].rpartition(".")[2], folder / module["path"]
             if kind == "Pooling":
                 self._read_modes(own / "config.json")

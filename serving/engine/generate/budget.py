@@ -53,7 +53,7 @@ class Budget:
         )
         if self.most_blocks < LEAST_BLOCKS:
             raise ModelError(
-                f"The KV cache needs at least {describe_bytes(LEAST_BLOCKS * self.block_bytes)}. "
+                f"The KV cache needs at least {-(-LEAST_BLOCKS * self.block_bytes // 2**20)}MiB. "
                 + ("Raise --kv-cache." if stated_bytes else "Decide on fewer replicas, or a smaller model.")
             )
 

@@ -64,7 +64,10 @@ class GeneratingEndpoints:
                     used = (
                         choices.used() if options.include_usage and options.continuous_usage_stats else None
                     )
-                    chunks = (answer.chunk([self._choice(request, answer, piece)], used) for piece in pieces)
+                    # The openai package would count a logprob twice if it came with the role.
+                    opening = dict.fromkeys(each.choice for each in pieces if answer.owes_role(each.choice))
+                    said = [Piece(choice, "", None, []) for choice in opening] + pieces
+                    chunks = (answer.chunk([self._choice(request, answer, piece)], used) for piece in said)
                     await response.write(b"".join(map(events.frame_json, chunks)))
                 last = events.frame_json(answer.chunk([], choices.used())) if options.include_usage else b""
             except ApiError as error:

@@ -79,9 +79,12 @@ class Generation:
             text += self.text.finish()
             finish_reason = "stop" if ends or self.text.stopped else "length"
             self.over = True
-        if text or finish_reason or self.written % SIGN_OF_LIFE_TOKENS == 0:
+        if text or finish_reason:
             tokens, self._unreported = self._unreported, []
             self.deliver(Piece(self.choice, text, finish_reason, tokens))
+        elif self.written % SIGN_OF_LIFE_TOKENS == 0:
+            # Logprobs go only with text, by which a replay knows what the client has.
+            self.deliver(Piece(self.choice, "", None, []))
 
     def fail(self, error: ApiError) -> None:
         self.over = True

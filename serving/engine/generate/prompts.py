@@ -5,15 +5,17 @@ import re
 from contextlib import suppress
 from functools import cache
 
-from jinja2 import TemplateError
+from jinja2 import TemplateError, meta
 from transformers import GenerationConfig
 from transformers.convert_slow_tokenizer import bytes_to_unicode
+from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from serving.api.errors import ApiError
 from serving.api.requests import MAX_CHOICES, ChatRequest, CompletionRequest, GenerationRequest
 from serving.engine.checkpoint import Checkpoint
 from serving.engine.generate.text import INCOMPLETE
 from serving.engine.tokens import MAX_CHARACTERS_PER_TOKEN, check_tokens, too_long
+from serving.weights import ModelError
 
 BYTE_OF_CHARACTER = {character: byte for byte, character in bytes_to_unicode().items()}
 BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
@@ -30,7 +32,9 @@ class Prompts:
             ends.append(GenerationConfig.from_pretrained(checkpoint.folder).eos_token_id)
         listed = (each if isinstance(each, list) else [each] for each in ends if each is not None)
         self._end_tokens: set[int] = set().union(*listed)
-        self._template_words = set(re.findall(r"\w+", str(tokenizer.chat_template)))
+        self._template_variables = (
+            _variables_of(tokenizer.get_chat_template()) if tokenizer.chat_template else set()
+        )
         self._special = {
             each.content: id for id, each in tokenizer.added_tokens_decoder.items() if each.special
         }
@@ -93,14 +97,16 @@ class Prompts:
             prompt = list(self._tokenizer.encode(prompt, add_special_tokens=param == "prompt", verbose=False))
         check_tokens(prompt, self._vocabulary, param)
         if (wanted or 1) > most - len(prompt):
-            raise too_long(f"{limit} {len(prompt)} and the answer needs {wanted or 1}.", param)
+            room = most - len(prompt)
+            remedy = f"Lower 'max_tokens' to {room}, or shorten it." if room > 0 else "Shorten it."
+            raise too_long(f"{limit} {len(prompt)} and the answer needs {wanted or 1}. {remedy}", param)
         return prompt, wanted or most - len(prompt)
 
     def _render(self, request: ChatRequest) -> str:
         if not self._tokenizer.chat_template:
             raise ApiError(400, "This model has no chat template. Use /v1/completions.", param="messages")
         for name in request.chat_template_kwargs:
-            if name in self._reserved | {"self"} or name not in self._template_words:
+            if name in self._reserved | {"self"} or name not in self._template_variables:
                 message = f"The model's chat template takes no variable {name[:100]!r}."
                 raise ApiError(400, message, param="chat_template_kwargs", code="unsupported_parameter")
         messages = [
@@ -118,3 +124,12 @@ class Prompts:
             raise ApiError(
                 400, f"The model's chat template refuses this: {error}", param="messages"
             ) from None
+
+
+def _variables_of(template: str) -> set[str]:
+    try:
+        return meta.find_undeclared_variables(_compile_jinja_template(template).environment.parse(template))
+    except TemplateError as error:
+        raise ModelError(
+            f"The model's chat template has a mistake ({error}). Mend it, or remove it."
+        ) from None

@@ -155,3 +155,9 @@ def test_durations():
     for text in ("7", "0s", "-1d", "1w", "999999999d"):
         with pytest.raises(ArgumentTypeError):
             duration(text)
+
+
+@pytest.mark.parametrize("flag", ["--kv-cache 1GiB", "--trust-remote-code"])
+def test_the_built_in_engines_settings_are_refused_for_another_server(admin, flag):
+    with pytest.raises(Refusal, match="built-in engine"):
+        run(f"fleet add far --url http://127.0.0.1:1/v1 {flag}")

@@ -21,6 +21,7 @@ from serving.node.tasks import KEEPER_SOCKET_VARIABLE
 from serving.orders import Task
 from serving.processes import KnownProcess
 from serving.router import rotation
+from tests.support.stand_in import empty_model
 from tests.support.waiting import wait_for
 
 
@@ -35,9 +36,7 @@ def orders_reach_the_keeper(keeper, monkeypatch):
 @pytest.fixture
 def launched(admin, tmp_path):
     def add(replicas, folder_name="paced"):
-        (folder := tmp_path / folder_name).mkdir()
-        (folder / "config.json").write_text("{}")
-        (folder / "model.safetensors").touch()
+        folder = empty_model(tmp_path / folder_name)
         return add_fleet(admin, "chat", Proposal(replicas, "Why"), model=str(folder))
 
     return add

@@ -146,7 +146,7 @@ def test_a_model_with_no_chat_template_gets_a_first_request_that_works(site, tin
 
 def test_up_says_so_when_no_replica_can_start(site, tiny_model, tmp_path):
     broken = shutil.copytree(tiny_model, tmp_path / "broken")
-    (broken / "model.safetensors").write_text("not weights")
+    (broken / "chat_template.jinja").write_text("{% if %}")
     assert "but demo has 0 of 2 replicas ready" in site.start("--model", str(broken)).output
 
 

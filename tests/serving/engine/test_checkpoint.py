@@ -6,6 +6,7 @@ from transformers import AutoModelForCausalLM
 
 from serving.engine.checkpoint import Checkpoint
 from serving.engine.generate.generator import Generator
+from serving.engine.generate.prompts import Prompts
 from serving.engine.host import Host
 from serving.weights import ModelError
 from tests.support.engine import CPU, generation, generator_for, run
@@ -78,3 +79,19 @@ def test_a_model_is_not_loaded_into_memory_that_is_not_there(tiny_model, monkeyp
 def test_replicas_divide_the_cores(tiny_model, monkeypatch):
     monkeypatch.setattr(Host, "cores", lambda host: 8)
     assert [generator_for(tiny_model, replicas=count).threads for count in (1, 3, 20)] == [8, 2, 1]
+
+
+def test_weights_with_more_layers_than_the_config_are_refused(tmp_path):
+    change_config(make_model(tmp_path), num_hidden_layers=1)
+    with pytest.raises(ModelError, match="more layers"):
+        generator_for(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [("tokenizer.json", "{}", "tokenizer files"), ("chat_template.jinja", "{% if %}", "chat template")],
+)
+def test_a_damaged_tokenizer_or_template_is_named_at_the_start(tmp_path, name, content, cause):
+    (make_model(tmp_path) / name).write_text(content)
+    with pytest.raises(ModelError, match=cause):
+        Prompts(Checkpoint(tmp_path, CPU))

@@ -14,6 +14,7 @@ from serving.engine.checkpoint import Checkpoint
 from serving.engine.generate.models.batch import Batch
 from serving.engine.generate.models.store import Shape
 from serving.engine.linear import Linear
+from serving.weights import ModelError
 
 FAMILY = ("llama", "mistral", "qwen2", "qwen3")
 ROPES = ("default", "linear", "dynamic", "yarn", "llama3")
@@ -46,6 +47,11 @@ class Llama:
     def __init__(self, checkpoint: Checkpoint) -> None:
         config = self._config = checkpoint.config
         self._checkpoint = checkpoint
+        if f"model.layers.{config.num_hidden_layers}.input_layernorm.weight" in checkpoint:
+            raise ModelError(
+                f"The weights have more layers than config.json's {config.num_hidden_layers}. "
+                "Give weights and a config of the same model."
+            )
         size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         self.shape = Shape(
             config.num_hidden_layers, config.num_attention_heads, config.num_key_value_heads, size

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from sentence_transformers import SentenceTransformer
+from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 from transformers import pipeline
 
@@ -27,11 +27,11 @@ TEXTS = [
 DEVICES = [CPU, pytest.param(torch.device("cuda", 0), marks=NEEDS_GPU)]
 
 
-def encoded(folder, task, device=CPU):
+def encoded(folder, task, device=CPU, given=TEXTS):
     checkpoint = Checkpoint(folder, device)
     encoder = Encoder(checkpoint, task)
     inputs = Inputs(checkpoint, encoder)
-    return encoder.forward(inputs.encode(EncodingRequest(model="m", input=TEXTS, truncate=True)))
+    return encoder.forward(inputs.encode(EncodingRequest(model="m", input=given, truncate=True)))
 
 
 def assert_embeds_as_sentence_transformers(folder, device=CPU):
@@ -89,3 +89,14 @@ def test_distilbert_gives_the_labels_of_transformers():
         e["label"] for e in expected
     ]
     assert ours.amax(1).tolist() == pytest.approx([each["score"] for each in expected], abs=0.005)
+
+
+def test_a_cross_encoder_scores_pairs_as_sentence_transformers_does():
+    folder = from_hub("cross-encoder/ms-marco-MiniLM-L6-v2", Task.CLASSIFY)
+    pairs = [["How many people live in Berlin?", each] for each in ("Berlin has 3.5 million.", *TEXTS[:2])]
+    theirs = CrossEncoder(str(folder), device="cpu")
+    expected = theirs.predict(pairs, activation_fn=torch.nn.Sigmoid()).tolist()
+    for given in (pairs, [theirs.tokenizer(*pair)["input_ids"] for pair in pairs]):
+        assert encoded(folder, Task.CLASSIFY, given=given)[:, 0].tolist() == pytest.approx(
+            expected, abs=0.005
+        )

@@ -131,3 +131,9 @@ def test_it_says_which_path_it_took_and_what_it_serves(client):
     assert client.models.list().data[0].engine.startswith("tuned path")
     with pytest.raises(openai.NotFoundError, match="serves /v1/chat/completions and /v1/completions"):
         client.embeddings.create(model="tiny", input="a")
+
+
+def test_the_openai_packages_stream_helper_gathers_each_logprob_once(client):
+    with client.chat.completions.stream(**CHAT, n=3, logprobs=True) as stream:
+        *_, last = (event.snapshot for event in stream if event.type == "chunk")
+    assert [len(choice.logprobs.content) for choice in last.choices] == [40] * 3
