@@ -1,38 +1,25 @@
 import os
-import ssl
-from urllib.parse import parse_qs, urlsplit
+import threading
+from functools import partial
+from typing import Any
 
 from celery import Celery
+from celery.signals import worker_ready
 from django.conf import settings
+
+from fleetops.fleets import nudging
+from serving.broker import celery_settings
 
 os.environ.setdefault("DJANGO_SETTINGS_MODULE", "fleetops.settings")
 
 CONTROL_QUEUE = "control"
-PERIODS_S = {"fleetops.fleets.tasks.reconcile": 1, "fleetops.fleets.tasks.sample": 5}
-
-
-def broker_url(redis_url: str) -> str:
-    """Celery spells a Unix socket, and its database number, differently from redis-py."""
-    parts = urlsplit(redis_url)
-    if parts.scheme != "unix":
-        return redis_url
-    return (
-        f"redis+socket://{parts.netloc}{parts.path}?virtual_host={parse_qs(parts.query).get('db', ['0'])[0]}"
-    )
-
+RECONCILE = "fleetops.fleets.tasks.reconcile"
+PERIODS_S = {RECONCILE: 1, "fleetops.fleets.tasks.sample": 5}
 
 app = Celery("fleetops", include=["fleetops.fleets.tasks", "serving.node.tasks"])
 app.conf.update(
-    broker_url=broker_url(settings.REDIS_URL),
-    broker_use_ssl={"ssl_cert_reqs": ssl.CERT_REQUIRED}
-    if settings.REDIS_URL.startswith("rediss:")
-    else False,
-    broker_connection_max_retries=None,
-    broker_connection_retry_on_startup=True,
-    accept_content=["json"],
+    celery_settings(settings.REDIS_URL),
     task_default_queue=CONTROL_QUEUE,
-    task_ignore_result=True,
-    worker_enable_remote_control=False,
     beat_scheduler="celery.beat:Scheduler",
     # They expire, so that an outage leaves no backlog.
     beat_schedule={
@@ -40,3 +27,9 @@ app.conf.update(
         for task, period_s in PERIODS_S.items()
     },
 )
+
+
+@worker_ready.connect
+def listen_for_nudges(**_: Any) -> None:
+    step = partial(app.send_task, RECONCILE, expires=2, ignore_result=True)
+    threading.Thread(target=nudging.listen, args=[step], daemon=True).start()

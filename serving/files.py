@@ -1,6 +1,11 @@
 import os
+import re
 import tempfile
+from contextlib import suppress
 from pathlib import Path
+
+MAX_LOG_BYTES = 10 * 2**20
+COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 
 
 def write_private(path: Path, content: bytes) -> None:
@@ -16,12 +21,27 @@ def write_private(path: Path, content: bytes) -> None:
         Path(draft).unlink(missing_ok=True)
 
 
-def last_line(log: Path) -> str:
+def last_lines(log: Path, count: int) -> list[str]:
     """The end of a log, which is where a process that failed says why."""
     try:
         with log.open("rb") as file:
-            file.seek(max(0, log.stat().st_size - 4096))
-            lines = file.read().decode(errors="replace").strip().splitlines()
+            file.seek(max(0, log.stat().st_size - 8192))
+            text = COLOUR.sub("", file.read().decode(errors="replace"))
     except OSError:
-        return ""
-    return lines[-1].strip()[:300] if lines else ""
+        return []
+    lines = ("".join(filter(str.isprintable, line.expandtabs())).rstrip() for line in text.splitlines())
+    return [line[:300] for line in lines if line][-count:]
+
+
+def last_line(log: Path) -> str:
+    return "".join(last_lines(log, 1)).strip()
+
+
+def rotate(log: Path) -> None:
+    """Copies and empties it, since its writer keeps it open. Lines written in that moment are lost."""
+    with suppress(OSError):
+        if log.stat().st_size > MAX_LOG_BYTES:
+            with log.open("rb") as file, log.with_suffix(".log.1").open("wb") as older:
+                file.seek(-MAX_LOG_BYTES, os.SEEK_END)
+                older.write(file.read(2 * MAX_LOG_BYTES))
+            os.truncate(log, 0)

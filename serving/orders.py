@@ -1,11 +1,18 @@
 """What the control loop asks of a node, and what the node reports back."""
 
+import hashlib
+import hmac
+import json
 from enum import StrEnum
 
 from pydantic import BaseModel
 
 from serving.weights import ModelSource
 from serving.weights import Task as Task
+
+# 140 GB at 20 MB a second.
+START_TIMEOUT_S = 7200
+PHASES = ("placement", "process", "imports", "download", "weights", "warm-up")
 
 
 class State(StrEnum):
@@ -16,18 +23,75 @@ class State(StrEnum):
     STOPPED = "stopped"
 
 
-class StartOrder(BaseModel):
-    """Launch the built-in engine on `model`, or watch the server that already runs at `url`."""
+class StartKind(StrEnum):
+    FRESH = "fresh"
+    FORKED = "forked"
 
-    replica_id: str
-    fleet_name: str
-    slots: int
-    fleet_id: str = ""
+
+class Recipe(BaseModel):
+    """What a replica is: the built-in engine on a `model`, a `command`, or with neither, a listed server."""
+
     task: Task = Task.GENERATE
+    slots: int = 0
     model: ModelSource | None = None
-    url: str = ""
+    command: list[str] = []
     upstream_model: str = ""
     kv_cache_bytes: int | None = None
+    gpus: int = 0
+    # As the fleet states it.
+    memory_bytes: int | None = None
+
+    @property
+    def is_launched(self) -> bool:
+        return bool(self.model or self.command)
+
+    @property
+    def runs_code(self) -> bool:
+        return bool(self.command or (self.model and self.model.trust_remote_code))
+
+    @property
+    def digest(self) -> str:
+        return self._digest(*Recipe.model_fields)
+
+    @property
+    def setup(self) -> str:
+        """Replicas that differ only in their slots or memory share a standby, and start alike."""
+        return self._digest("task", "model", "command", "gpus")
+
+    def seal_with(self, secret: bytes) -> str:
+        return hmac.new(secret, self._json("model", "command"), "sha256").hexdigest()
+
+    def _digest(self, *fields: str) -> str:
+        return hashlib.sha256(self._json(*fields)).hexdigest()[:16]
+
+    def _json(self, *fields: str) -> bytes:
+        # Without defaults, so that a field that a later version adds replaces no replica.
+        stated = self.model_dump(mode="json", include=set(fields), exclude_defaults=True)
+        return json.dumps(stated, sort_keys=True).encode()
+
+
+class Order(Recipe):
+    """By itself, an order to keep a standby."""
+
+    # Shows the site's own node that the site asked for this code, and not someone else who can reach Redis.
+    seal: str = ""
+
+
+class StartOrder(Order):
+    replica_id: str
+    fleet_name: str
+    fleet_id: str = ""
+    # Of a listed server.
+    url: str = ""
+    # What a launched replica demands of its callers.
+    key: str = ""
+    gpu_ids: list[str] = []
+    # On each of those; None for all of it.
+    granted_bytes: int | None = None
+    standby: bool = False
+    timeout_s: float = START_TIMEOUT_S
+    # By Redis's clock, which is the one that all hosts share.
+    ordered_at: float | None = None
 
 
 class Instruction(BaseModel):
@@ -35,26 +99,32 @@ class Instruction(BaseModel):
 
     start: StartOrder | None = None
     stop: str | None = None
+    standbys: list[Order] | None = None
+    leave: bool = False
+    sent_at: float | None = None
 
 
 class Launch(BaseModel):
-    """What an engine process reads from its standard input."""
+    """What a replica's process reads from its standard input."""
 
-    name: str
-    model: ModelSource
-    slots: int
+    order: StartOrder
     socket_fd: int
-    # The lowest number that no other replica on the node has; it picks the GPU.
-    ordinal: int
-    task: Task = Task.GENERATE
-    kv_cache_bytes: int | None = None
-    # On the node, this one included.
+    # The built-in engine's on the node, this one included.
     replicas: int = 1
+    # What a fork must add to its standby's.
+    environment: dict[str, str] = {}
 
 
 class Ejection(BaseModel):
     at: float
     reason: str
+
+
+class ColdStart(BaseModel):
+    seconds: float
+    kind: StartKind
+    # None for a phase that the engine hides.
+    phases: dict[str, float | None]
 
 
 class Report(BaseModel):
@@ -67,5 +137,44 @@ class Report(BaseModel):
     # The built-in engine's own account of how it runs the model.
     engine: str = ""
     first_answer_at: float | None = None
+    cold_start: ColdStart | None = None
+    # The end of its log, if it failed to start. Later lines could hold a prompt.
+    log: str = ""
     # The latest few: one may be over before the control loop has looked.
     ejections: list[Ejection] = []
+
+
+class Gpu(BaseModel):
+    id: str
+    name: str
+    # What CUDA_VISIBLE_DEVICES calls it.
+    selector: str
+    memory_bytes: int
+    free_bytes: int
+
+
+class StandbyReport(BaseModel):
+    pid: int | None = None
+    ready: bool = False
+    # Why replicas start fresh instead.
+    fault: str = ""
+    memory_bytes: int = 0
+    # The part that it shares with no replica.
+    private_bytes: int = 0
+
+
+class NodeReport(BaseModel):
+    at: float
+    # Tells a node that has restarted from another that has taken its name.
+    identity: str = ""
+    address: str = ""
+    cores: int = 0
+    memory_bytes: int = 0
+    free_bytes: int = 0
+    gpus: list[Gpu] = []
+    allows_commands: bool = False
+    # When it was told to stop.
+    leaving_since: float | None = None
+    replicas: dict[str, Report] = {}
+    standbys: dict[str, StandbyReport] = {}
+    standbys_ordered: list[str] = []

@@ -12,6 +12,8 @@ import psutil
 
 POLL_S = 0.05
 KILL_WAIT_S = 10
+# A replica's children inherit it, also those that leave its session and outlive it.
+MARK_VARIABLE = "FLEETOPS_REPLICA"
 
 
 @dataclass(frozen=True)
@@ -38,14 +40,26 @@ def session_of(leader_pid: int) -> list[KnownProcess]:
     Only for a leader that is running or has just been reaped: later its id may be another's.
     """
     members = []
-    for pid in psutil.pids():
+    for pid in psutil.pids() if leader_pid > 1 else ():
         with suppress(OSError):
             if pid > 1 and os.getsid(pid) == leader_pid:
                 members.append(KnownProcess.of(pid))
     return members
 
 
-def end(processes: Sequence[KnownProcess], grace_s: float, hurried: Callable[[], bool] = bool) -> None:
+def marked(mark: str) -> list[KnownProcess]:
+    """Those whose environment has this random word, which only their own starter gives out."""
+    found = []
+    for pid in psutil.pids() if mark else ():
+        with suppress(psutil.Error, OSError):
+            if pid > 1 and psutil.Process(pid).environ().get(MARK_VARIABLE) == mark:
+                found.append(KnownProcess.of(pid))
+    return found
+
+
+def end(
+    processes: Sequence[KnownProcess], grace_s: float, hurried: Callable[[], bool] = bool
+) -> set[KnownProcess]:
     """Ask processes and their sessions to stop, and kill what is left after the grace or when hurried."""
     family = set(processes)
     kill_at = time.monotonic() + grace_s
@@ -60,8 +74,9 @@ def end(processes: Sequence[KnownProcess], grace_s: float, hurried: Callable[[],
                 member.send(signal.SIGKILL if overdue else signal.SIGTERM)
             ask_at = now + 2
         if not any(member.is_running() for member in family):
-            return
+            break
         time.sleep(POLL_S)
+    return family
 
 
 def describe_exit(code: int) -> str:

@@ -1,5 +1,6 @@
 """Finding a model's files, in a folder or on the Hugging Face hub."""
 
+import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -33,15 +34,21 @@ class ModelSource:
     location: str
     revision: str = ""
     trust_remote_code: bool = False
+    # A folder's stand-in for a revision: it changes with the files' sizes and times.
+    stamp: str = ""
 
 
-def obtain(id_or_folder: str, task: Task = Task.GENERATE, *, trust_remote_code: bool = False) -> ModelSource:
+def obtain(
+    id_or_folder: str, task: Task = Task.GENERATE, *, trust_remote_code: bool = False, revision: str = ""
+) -> ModelSource:
     """Check that the engine can use a model, download it if need be, and pin it."""
     path = Path(id_or_folder).expanduser()
     if id_or_folder and path.is_dir():
         _check_config(path, id_or_folder, task)
         _check_files(path, id_or_folder)
-        return ModelSource(str(path.resolve()), trust_remote_code=trust_remote_code)
+        if revision:
+            raise ModelError("--revision is for a hub id. A folder has none.")
+        return ModelSource(str(path.resolve()), "", trust_remote_code, _stamp(path))
     if id_or_folder.startswith(("/", ".", "~")) or path.exists():
         raise ModelError(f"{id_or_folder} is not a folder. Give the folder that holds config.json.")
 
@@ -51,7 +58,9 @@ def obtain(id_or_folder: str, task: Task = Task.GENERATE, *, trust_remote_code: 
 
     # The config comes first, so that a model of the wrong kind costs no long download.
     with _explained(id_or_folder), disable_progress_bars():
-        snapshot = Path(snapshot_download(id_or_folder, allow_patterns=["config.json"]))
+        snapshot = Path(
+            snapshot_download(id_or_folder, revision=revision or None, allow_patterns=["config.json"])
+        )
     _check_config(snapshot, id_or_folder, task)
     source = ModelSource(id_or_folder, snapshot.name, trust_remote_code)
     _check_files(folder_of(source), id_or_folder)
@@ -69,16 +78,37 @@ def folder_of(source: ModelSource) -> Path:
 
     from serving.progress import download_progress
 
-    wanted: dict[str, Any] = {
+    if cached := _cached(source):
+        return cached
+    with _explained(source.location), download_progress() as progress:
+        return Path(str(snapshot_download(source.location, tqdm_class=progress, **_wanted(source))))
+
+
+def is_at_hand(source: ModelSource) -> bool:
+    return not source.revision or _cached(source) is not None
+
+
+def _cached(source: ModelSource) -> Path | None:
+    from huggingface_hub import snapshot_download
+
+    with suppress(FileNotFoundError):
+        folder = Path(snapshot_download(source.location, local_files_only=True, **_wanted(source)))
+        return folder if weight_files(folder) else None
+    return None
+
+
+def _wanted(source: ModelSource) -> dict[str, Any]:
+    return {
         "revision": source.revision,
         "allow_patterns": WANTED_FILES + ["*.py"] * source.trust_remote_code,
         "ignore_patterns": UNWANTED_FILES,
     }
-    with suppress(FileNotFoundError):
-        if weight_files(cached := Path(snapshot_download(source.location, local_files_only=True, **wanted))):
-            return cached
-    with _explained(source.location), download_progress() as progress:
-        return Path(str(snapshot_download(source.location, tqdm_class=progress, **wanted)))
+
+
+def _stamp(folder: Path) -> str:
+    files = [(file.name, file.stat()) for file in sorted(folder.iterdir()) if file.is_file()]
+    listed = ascii([(name, stat.st_size, stat.st_mtime_ns) for name, stat in files])
+    return hashlib.sha256(listed.encode()).hexdigest()[:16]
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -149,6 +179,8 @@ def _explained(model_id: str) -> Iterator[None]:
     )
     try:
         yield
+    except errors.RevisionNotFoundError:
+        raise ModelError(f"{model_id} has no such revision. Give a branch, a tag or a commit.") from None
     except errors.HFValidationError:
         raise ModelError(unknown) from None
     except (HTTPError, ConnectionError, errors.LocalEntryNotFoundError) as error:

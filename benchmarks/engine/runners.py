@@ -20,7 +20,7 @@ from serving.engine.generate.models.llama import Llama
 from serving.engine.generate.prompts import Prompts
 from serving.engine.generate.text import TextStream
 
-DEVICE = choose_device(0)
+DEVICE = choose_device()
 
 
 def prompt_of(length: int) -> list[int]:

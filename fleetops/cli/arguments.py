@@ -9,16 +9,11 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from django.conf import settings
-
 from fleetops.access.models import Scope
 from fleetops.fleets.catalogue import fleet_named
-from fleetops.fleets.decisions import Proposal, Sign
-from fleetops.fleets.models import Decision
+from fleetops.fleets.decisions import Sign
 from fleetops.record.own_key import OwnKey
 from fleetops.record.text import MAX_TEXT_BYTES
-from fleetops.thread import wording
-from fleetops.thread.links import Links
 
 DURATION = re.compile(r"([0-9]{1,9}(?:\.[0-9]+)?) ?(ms|s|m|h|d)")
 UNITS_S = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -37,6 +32,10 @@ def duration(text: str) -> timedelta:
             f"{text!r} is not a duration like 500ms, 90s, 30m, 12h or 7d, up to {LONGEST_DAYS}d"
         )
     return timedelta(seconds=seconds)
+
+
+def seconds(text: str) -> float:
+    return duration(text).total_seconds()
 
 
 def size_or_auto(text: str) -> int:
@@ -96,27 +95,6 @@ def add_own_key(parser: ArgumentParser) -> None:
     )
 
 
-def add_decision(parser: ArgumentParser, *, required: bool) -> None:
-    parser.add_argument("--fixed", type=int, metavar="N", required=required, help="the number of replicas")
-    add_text(parser, "why", "the reason, in Markdown, which is published", required=required)
-    parser.add_argument(
-        "--rejected",
-        metavar="TEXT",
-        action="append",
-        default=[],
-        help="an option that lost, and why; repeatable",
-    )
-    parser.add_argument("--predict", metavar="TEXT", default="", help="what should be true if this is right")
-    add_cites(parser)
-    add_own_key(parser)
-
-
-def proposal_in(options: dict[str, Any]) -> Proposal:
-    return Proposal(
-        options["fixed"], options["why"], options["cite"], options["rejected"], options["predict"]
-    )
-
-
 def sign_in(options: dict[str, Any]) -> Sign | None:
     key: OwnKey | None = options["own_key"]
     return key.sign if key else None
@@ -135,13 +113,3 @@ def add_fleet_limit(parser: ArgumentParser) -> None:
 def limiting_fleet_id(options: dict[str, Any]) -> str:
     # An empty --fleet, as from an unset shell variable, must not mean every fleet.
     return "" if options["fleet"] is None else fleet_named(options["fleet"]).id
-
-
-def describe(decision: Decision) -> str:
-    said = describe_size(decision.entry_id, decision.fleet.name, decision.floor, settings.PUBLIC_URL)
-    return said if decision.entry.body.public else f"{said}\nIt is withheld from strangers."
-
-
-def describe_size(seq: int, fleet_name: str, replicas: int, site: str) -> str:
-    size = wording.replicas({"floor": replicas, "ceiling": replicas})
-    return f"Entry {seq} fixes {fleet_name} at {size}: {Links(site).entry(seq)}"

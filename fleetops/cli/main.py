@@ -14,6 +14,7 @@ USAGE = """\
 usage: fleetops COMMAND [options]
 
   up              run a whole site on this host
+  node            join this host to a site; list or drain nodes
   status          show the fleets and their replicas
   fleet           add, set, list or remove fleets
   decide          log a decision, which resizes a fleet

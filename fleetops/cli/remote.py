@@ -27,7 +27,8 @@ def decide(
         raise Refusal(f"Say who decides: add --key FILE, or set {API_KEY_VARIABLE} and leave out --as.")
     stated, base = proposal.stated(), f"{site.rstrip('/')}/api/fleets/{quote(fleet, safe=':')}"
     sent: dict[str, Any] = {
-        "fixed": proposal.replicas,
+        **proposal.size,
+        **{name: stated[name] for name in ("queue_target_s", "from", "until")},
         "why": proposal.why,
         "cites": list(proposal.cites),
         "rejected": list(proposal.rejected),

@@ -9,7 +9,7 @@ from django.shortcuts import redirect
 
 from fleetops.access.models import ApiKey, Grant, User
 from fleetops.access.permissions import ADMINISTER, reach, require
-from fleetops.fleets.models import Decision, Ejection, Fleet, Replica
+from fleetops.fleets.models import Decision, Ejection, Fleet, Node, Replica, Scaling
 
 COLUMNS: dict[type[Model], tuple[str, ...]] = {
     User: ("username", "responsible", "is_superuser", "is_active", "last_login"),
@@ -17,8 +17,21 @@ COLUMNS: dict[type[Model], tuple[str, ...]] = {
     ApiKey: ("id", "user", "scopes", "fleet_id", "created_at", "revoked_at", *ApiKey.LIMITS),
     Fleet: ("name", "id", "model", "revision", "urls", "slots", "level", "removed_at"),
     Ejection: ("replica", "fleet", "at", "reason"),
-    Decision: ("entry", "fleet", "floor", "ceiling"),
-    Replica: ("id", "fleet", "state", "reason", "cold_start_s", "ordered_at", "stopped_at"),
+    Decision: ("entry", "fleet", "floor", "ceiling", "queue_target_s", "begins_at", "ends_at"),
+    Scaling: ("fleet", "at", "before", "after", "reason", "readings"),
+    Node: ("name", "drained", "silent_since", "lost"),
+    Replica: (
+        "id",
+        "fleet",
+        "node",
+        "state",
+        "reason",
+        "cold_start_s",
+        "start_kind",
+        "phases",
+        "ordered_at",
+        "stopped_at",
+    ),
 }
 
 

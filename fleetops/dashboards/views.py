@@ -7,7 +7,8 @@ from django.views.decorators.vary import vary_on_headers
 from fleetops.access.models import Scope
 from fleetops.access.permissions import require
 from fleetops.fleets.models import Fleet
-from fleetops.fleets.status import outage, status_of
+from fleetops.fleets.node_status import nodes_for
+from fleetops.fleets.status import NO_REDIS, outage, status_of
 from fleetops.record.reading import Reader
 
 
@@ -22,4 +23,8 @@ def dashboard(request: HttpRequest, name: str | None = None) -> HttpResponse:
         fleets = [get_object_or_404(Fleet.objects.live().known_to(Reader.of(request.user)), name=name)]
         require(request.user, Scope.METRICS, fleets[0].id)
     template = "dashboards/figures.html" if getattr(request, "htmx", False) else "dashboards/page.html"
-    return render(request, template, {"name": name, "fleets": status_of(fleets), "outage": outage()})
+    fault = outage()
+    nodes = [] if name or fault == NO_REDIS else nodes_for(held)
+    return render(
+        request, template, {"name": name, "fleets": status_of(fleets), "outage": fault, "nodes": nodes}
+    )

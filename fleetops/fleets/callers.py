@@ -8,6 +8,7 @@ from typing import Any
 from asgiref.sync import sync_to_async
 from django.db import DatabaseError, InterfaceError, connection
 from django.db.models import OuterRef, QuerySet, Subquery
+from django.db.models.functions import Now
 from django.utils import timezone
 
 from fleetops.access.models import ApiKey, Grant, Scope
@@ -23,7 +24,7 @@ class KeyDirectory:
         self._rows: list[list[Any]] | None = None
         self._callers: dict[str, Caller] = {}
         self._keys = ApiKey.objects.filter(revoked_at=None).order_by("id")
-        in_force = Decision.objects.filter(fleet=OuterRef("id")).order_by("-entry_id")
+        in_force = Decision.objects.filter(fleet=OuterRef("id")).in_force(Now())
         self._fleets = Fleet.objects.live().values_list(
             "id", "name", "created_at", Subquery(in_force.values("ceiling")[:1])
         )

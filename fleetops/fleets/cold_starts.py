@@ -1,46 +1,98 @@
-from statistics import median
+"""Publishing how long a fleet's replicas take to start: when that is first known, and when it shifts."""
 
-from fleetops.fleets.models import Fleet
+from collections.abc import Sequence
+from datetime import datetime, timedelta
+from statistics import median
+from typing import Any
+
+from django.utils import timezone
+
+from fleetops.fleets.models import Fleet, Replica
+from fleetops.fleets.recipes import recipe_of
 from fleetops.record import log
 from fleetops.record.figures import MAX_POINTS, Chart, Figure, Series, at_level
-from fleetops.record.models import Body, Kind
-from serving.orders import State
+from fleetops.record.models import Kind
+from serving.orders import PHASES, StartKind, State
+
+# A shift: the median of at least so many of the latest starts is off by this factor, and by this much.
+SHIFT_STARTS, SHIFT_FACTOR, SHIFT_S = 5, 1.5, 0.25
+LATEST_STARTS = 9
+# So are this many failures, if they are a third of the starts.
+SHIFT_FAILURES = 3
+QUIET_FOR = timedelta(minutes=10)
+KINDS = {StartKind.FRESH: "Each was a new process.", StartKind.FORKED: "Each was forked from a standby."}
 
 
-def publish_first_cold_start(fleet: Fleet) -> None:
-    """One entry for a fleet's first starts together, never one for each start."""
-    entries = Body.objects.filter(kind=Kind.COLD_START, fleet_id=fleet.id)
-    if entries.exists() or fleet.replicas.live().filter(state=State.STARTING).exists():
+def publish_cold_starts(fleet: Fleet, live: Sequence[Replica]) -> None:
+    """Starts that were ordered together are published together."""
+    news = fleet.replicas.filter(unpublished=True)
+    if any(replica.state == State.STARTING for replica in live) or not news.exists():
         return
-    started = fleet.replicas.exclude(cold_start_s=None).order_by("ordered_at")
-    seconds = [round(replica.cold_start_s or 0, 2) for replica in started]
-    if not seconds:
-        return
-    failed = fleet.replicas.filter(failed=True, cold_start_s=None).count()
-    figures = [
+    with log.appending():
+        fleet.refresh_from_db()
+        setup, known = recipe_of(fleet).setup, fleet.published_starts
+        known = known if known.get("setup") == setup else {"setup": setup}
+        for kind in StartKind:
+            if summary := _publish_if_news(fleet, setup, kind, known):
+                known[kind] = summary
+        Fleet.objects.filter(id=fleet.id).update(published_starts=known)
+        news.update(unpublished=False)
+
+
+def _publish_if_news(
+    fleet: Fleet, setup: str, kind: StartKind, known: dict[str, Any]
+) -> dict[str, Any] | None:
+    since = datetime.fromisoformat(known[kind]["at"]) if kind in known else fleet.created_at
+    later = fleet.replicas.filter(setup=setup, ordered_at__gte=since)
+    starts = list(later.filter(start_kind=kind).order_by("-ordered_at")[:MAX_POINTS])[::-1]
+    if not starts:
+        return None
+    failures = later.filter(failed=True, cold_start_s=None)
+    if kind in known:
+        starts = starts[-LATEST_STARTS:]
+        failures = failures.filter(ordered_at__gte=starts[0].ordered_at) if len(starts) > 1 else failures
+    # A failure has no kind, and is counted once.
+    counted_until = max((each["at"] for name, each in known.items() if name in KINDS), default=None)
+    failed = (failures.filter(ordered_at__gte=counted_until) if counted_until else failures).count()
+    seconds = [round(each.cold_start_s or 0, 2) for each in starts]
+    text = f"From the order to the first real answer. {KINDS[kind]}"
+    if kind in known:
+        before = known[kind]["median_s"]
+        low, high = sorted((before, median(seconds)))
+        shifted = len(seconds) >= SHIFT_STARTS and high > max(low * SHIFT_FACTOR, low + SHIFT_S)
+        failing = failed >= max(SHIFT_FAILURES, len(seconds) / 2)
+        if not (shifted or failing) or timezone.now() - since < QUIET_FOR:
+            return None
+        text += f" The median was {before:g} s when it was last published."
+    details = {
+        **at_level(fleet.level, _figures(seconds, failed), _charts(seconds)),
+        "start": str(kind),
+        "phases": [{"name": phase, "median_s": _median_of(phase, starts)} for phase in PHASES],
+        "devices": sorted({each.device for each in starts} - {""}),
+        "cites": [fleet.configuration_id],
+    }
+    log.append(fleet.draft(Kind.COLD_START, details, text=text))
+    return {"at": timezone.now().isoformat(), "median_s": round(median(seconds), 2)}
+
+
+def _figures(seconds: list[float], failed: int) -> list[Figure]:
+    return [
         Figure("Median", round(median(seconds), 2), "s", "measured"),
+        Figure("Fastest", min(seconds), "s", "measured"),
         Figure("Slowest", max(seconds), "s", "measured"),
         Figure("Completed", len(seconds), "starts", "measured"),
         Figure("Failed", failed, "starts", "measured"),
     ]
-    charted = seconds[:MAX_POINTS]
-    numbers = [str(number) for number in range(1, len(charted) + 1)]
+
+
+def _charts(seconds: list[float]) -> list[Chart]:
+    numbers = [str(number) for number in range(1, len(seconds) + 1)]
     chart = Chart(
-        "Each cold start" if charted == seconds else f"The first {MAX_POINTS} cold starts",
-        "s",
-        "measured",
-        "Start",
-        numbers,
-        [Series("Cold start", charted)],
-        "bars",
+        "Each cold start", "s", "measured", "Start", numbers, [Series("Cold start", seconds)], "bars"
     )
-    text = "From the order to the first real answer, with the model's files already on disk."
-    with log.appending():
-        fleet.refresh_from_db()
-        details = {
-            **at_level(fleet.level, figures, [chart] if len(seconds) > 1 else []),
-            "devices": sorted({replica.device for replica in started}),
-            "cites": [fleet.configuration_id],
-        }
-        if not entries.exists():
-            log.append(fleet.draft(Kind.COLD_START, details, text=text))
+    return [chart] if len(seconds) > 1 else []
+
+
+def _median_of(phase: str, starts: Sequence[Replica]) -> float | None:
+    known = [seconds for each in starts if (seconds := each.phases.get(phase)) is not None]
+    return round(median(known), 2) if known else None

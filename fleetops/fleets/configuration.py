@@ -1,14 +1,19 @@
 """What a replica of a fleet is, and how the fleet is governed. Each change is an entry."""
 
 import re
-import subprocess
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
+
+from django.utils import timezone
 
 from fleetops.access.models import User
 from fleetops.access.permissions import ADMINISTER, require
 from fleetops.errors import Refusal
-from fleetops.fleets.models import DAY_S, Fleet
+from fleetops.fleets.models import DAY_S, UPDATED_FIELDS, Alert, Fleet, Replica
+from fleetops.fleets.nudging import nudge_on_commit
+from fleetops.fleets.recipes import recipe_of
+from fleetops.fleets.sources import CPU, Source
 from fleetops.record import log
 from fleetops.record.models import Entry, Kind
 from fleetops.record.text import checked_line, checked_text
@@ -23,8 +28,16 @@ RANGES = {
     "stall_s": ("--stall", 1, 3600),
     "timeout_s": ("--timeout", 1, DAY_S),
     "cycle_s": ("--cycle", 60, 31 * DAY_S),
+    "start_timeout_s": ("--start-timeout", 1, 7 * DAY_S),
 }
-CPU = "CPU"
+# They can name paths, hosts and secrets, so an entry says only that they have changed, in these words.
+UNPUBLISHED = {
+    "model": "model",
+    "model_stamp": "model",
+    "upstream_model": "model",
+    "command": "command",
+    "urls": "servers",
+}
 HUB_ID = re.compile(r"(?:\w[\w-]*/)?[^/\\]+")
 
 
@@ -38,7 +51,6 @@ class Choices:
     contact: str | None = None
     own_key_required: bool | None = None
     model_name: str | None = None
-    revision: str | None = None
     device: str | None = None
     gpus: int | None = None
     policy: str | None = None
@@ -47,6 +59,10 @@ class Choices:
     stall_s: float | None = None
     timeout_s: float | None = None
     cycle_s: float | None = None
+    memory_bytes: int | None = None
+    standby: bool | None = None
+    start_timeout_s: float | None = None
+    roll: str | None = None
 
     def apply_to(self, fleet: Fleet) -> None:
         if self.slots is not None and not 1 <= self.slots <= MAX_SLOTS:
@@ -57,83 +73,126 @@ class Choices:
             if (given := getattr(self, name)) is not None and not least <= given <= most:
                 unit = " s" if name.endswith("_s") else ""
                 raise Refusal(f"{flag} goes from {least:,} to {most:,}{unit}, not {given:,g}{unit}.")
-        if not fleet.urls and {self.model_name, self.revision, self.device, self.gpus} != {None}:
-            raise Refusal(
-                "--model-name, --revision, --device and --gpus describe servers given with --url. "
-                "The built-in engine finds its own."
-            )
-        if self.kv_cache_bytes and (fleet.urls or fleet.task != Task.GENERATE):
-            raise Refusal("--kv-cache is for the built-in engine, when it generates.")
+        self._check_that_they_suit(fleet)
+        if fleet.model and self.gpus not in (None, fleet.gpus):
+            fleet.device = "" if self.gpus else CPU
         for name, value in asdict(self).items():
             if isinstance(value, str):
                 value = checked_line(value, f"The {name.replace('_', ' ')}", MAX_LABEL_LENGTH)
             if value is not None:
                 setattr(fleet, name, value)
 
+    def _check_that_they_suit(self, fleet: Fleet) -> None:
+        if fleet.model and {self.model_name, self.device} != {None}:
+            raise Refusal(
+                "--model-name and --device describe other servers. The built-in engine finds its own."
+            )
+        if fleet.model and (self.gpus or 0) > 1:
+            raise Refusal("The built-in engine uses one GPU a replica. For more, launch vLLM with --command.")
+        if self.kv_cache_bytes and (not fleet.model or fleet.task != Task.GENERATE):
+            raise Refusal("--kv-cache is for the built-in engine, when it generates.")
+        if self.standby and not fleet.model:
+            raise Refusal("--standby is for the built-in engine.")
+        if fleet.urls and (self.memory_bytes or self.start_timeout_s):
+            raise Refusal("--memory and --start-timeout are for replicas that are launched, not for --url.")
 
-def configure(actor: User, fleet: Fleet, choices: Choices, why: str = "") -> Entry:
+
+def configure(
+    actor: User, fleet: Fleet, choices: Choices, why: str = "", source: Source | None = None
+) -> Entry:
     require(actor, ADMINISTER)
+    source, why = source or Source(), why and checked_text(why, "The reason")
+    # Tried on a copy, so that a mistake costs no download, and the download holds no lock.
+    trial = Fleet.objects.get(id=fleet.id)
+    source.apply_to(trial)
+    choices.apply_to(trial)
+    fetched = source.fetch(trial)
     with log.appending():
         fleet.refresh_from_db()
-        before = _published(fleet)
+        before, working = published(fleet), fleet.as_before()
+        earlier = {name: getattr(fleet, name) for name in UPDATED_FIELDS}
+        source.apply_to(fleet)
         choices.apply_to(fleet)
-        if _published(fleet) == before:
+        vars(fleet).update(fetched)
+        unpublished = [name for name in UNPUBLISHED if getattr(fleet, name) != earlier[name]]
+        if published(fleet) == before and not unpublished:
             raise Refusal(f"That changes nothing in {fleet}. `fleet set --help` lists what can be set.")
-        return log_configuration(fleet, actor, why and checked_text(why, "The reason"), before)
+        _check_urls_suffice(fleet)
+        if any(getattr(fleet, name) != earlier[name] for name in UPDATED_FIELDS):
+            _put_on_trial(fleet, working)
+        return log_configuration(fleet, actor, why, before, [UNPUBLISHED[name] for name in unpublished])
+
+
+def _check_urls_suffice(fleet: Fleet) -> None:
+    now = timezone.now()
+    lasting = fleet.decisions.in_force(now).filter(ends_at=None)[0]
+    for decision in (fleet.decision_in_force(), lasting, *fleet.decisions.scheduled(now)):
+        if 0 < len(fleet.urls) < decision.ceiling:
+            raise Refusal(
+                f"Entry {decision.entry_id} asks for up to {decision.ceiling} replicas, and that leaves "
+                f"{len(fleet.urls)} listed. Decide on fewer first."
+            )
+
+
+def _put_on_trial(fleet: Fleet, working: Fleet) -> None:
+    digest = recipe_of(working).digest
+    has_worked = fleet.replicas.filter(digest=digest).exclude(ready_at=None).exists()
+    on_trial = has_worked and recipe_of(fleet).digest != digest
+    fleet.previous = {name: getattr(working, name) for name in UPDATED_FIELDS} if on_trial else None
+    fleet.updated_at = timezone.now()
+    fleet.alerts.pop(Alert.UPDATE_UNDONE, None)
 
 
 def log_configuration(
-    fleet: Fleet, author: User | None, why: str = "", before: dict[str, Any] | None = None
+    fleet: Fleet,
+    author: User | None,
+    why: str = "",
+    before: dict[str, Any] | None = None,
+    also_changed: Sequence[str] = (),
 ) -> Entry:
     """Saves the fleet with its new entry. Call it while appending."""
-    now = _published(fleet)
+    now = published(fleet)
+    changed = [field for field in now if before and now[field] != before[field]]
     details = {
         **now,
-        "changed": [field for field in now if before and now[field] != before[field]],
+        "changed": list(dict.fromkeys([*changed, *also_changed])),
         "replaces": fleet.configuration.digest if before else None,
     }
     fleet.configuration = log.append(fleet.draft(Kind.CONFIGURATION, details, author=author, text=why))
     fleet.save()
+    nudge_on_commit()
     return fleet.configuration
 
 
-def expect_local_device(fleet: Fleet) -> None:
-    """Asks the driver, since only a replica imports torch. `note_what_runs` puts a wrong guess right."""
-    query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
-    try:
-        names = subprocess.run(query, capture_output=True, text=True, timeout=10, check=True).stdout
-    except (OSError, subprocess.SubprocessError):
-        names = ""
-    _put_on(fleet, names.strip().partition("\n")[0] or CPU)
-
-
-def note_what_runs(fleet: Fleet) -> None:
-    """Logs what only replicas can tell: the built-in engine's device, or an outside server's model."""
-    ready = fleet.replicas.live().filter(state=State.READY)
-    reported = set(ready.values_list("served_model" if fleet.urls else "device", flat=True)) - {""}
-
-    def is_news() -> bool:
-        stated = fleet.model_name or fleet.upstream_model if fleet.urls else fleet.device in reported
-        return bool(reported and not stated)
-
-    if not is_news():
+def note_what_runs(fleet: Fleet, live: Sequence[Replica]) -> None:
+    """Logs what only replicas can tell: their device, or another engine's model."""
+    if not _news(fleet, live):
         return
     with log.appending():
         fleet.refresh_from_db()
-        if is_news():
-            before = _published(fleet)
-            if fleet.urls:
-                fleet.model_name = "".join(filter(str.isprintable, min(reported))) or "unnamed"
-            else:
-                _put_on(fleet, min(reported))
+        if news := _news(fleet, live):
+            before, working = published(fleet), fleet.as_before()
+            vars(fleet).update(news)
+            _put_on_trial(fleet, working)
             log_configuration(fleet, None, "As its replicas report.", before)
 
 
-def _put_on(fleet: Fleet, device: str) -> None:
-    fleet.device, fleet.gpus = device, int(device != CPU)
+def _news(fleet: Fleet, live: Sequence[Replica]) -> dict[str, Any]:
+    digest, news = recipe_of(fleet).digest, dict[str, Any]()
+    ready = [each for each in live if each.state == State.READY and each.digest == digest]
+    models = {each.served_model for each in ready} - {""}
+    if models and not (fleet.model or fleet.model_name or fleet.upstream_model):
+        news["model_name"] = "".join(filter(str.isprintable, min(models))) or "unnamed"
+    devices = {each.device for each in ready} - {""}
+    if devices and not fleet.urls and not (fleet.device in devices if fleet.model else fleet.device):
+        news["device"] = min(devices)
+        # Its torch was built without CUDA, so the GPU is better left to others.
+        if fleet.model and devices == {CPU}:
+            news["gpus"] = 0
+    return news
 
 
-def _published(fleet: Fleet) -> dict[str, Any]:
+def published(fleet: Fleet) -> dict[str, Any]:
     model = fleet.model or fleet.model_name or fleet.upstream_model
     # Of a path or an address, only the last part, which is the model's name.
     path = re.sub(r"^\w+://[^/]*|[?#].*", "", model)
@@ -141,12 +200,16 @@ def _published(fleet: Fleet) -> dict[str, Any]:
     return {
         "model": name[:MAX_LABEL_LENGTH] or None,
         "revision": fleet.revision or None,
-        "engine": "external" if fleet.urls else "built-in",
+        "engine": "external" if fleet.urls else "command" if fleet.command else "built-in",
         "task": fleet.task,
         "device": fleet.device or None,
         "gpus": fleet.gpus,
         "slots": fleet.slots,
         "kv_cache_bytes": fleet.kv_cache_bytes or None,
+        "memory_bytes": fleet.memory_bytes or None,
+        "standby": bool(fleet.model and fleet.standby),
+        "trust_remote_code": fleet.trust_remote_code,
+        "roll": str(fleet.roll),
         "contact": fleet.contact,
         "level": str(fleet.level),
         "own_key_required": fleet.own_key_required,

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from django.utils import timezone
@@ -9,7 +10,8 @@ from django.utils import timezone
 from fleetops.access.models import Scope
 from fleetops.access.permissions import ADMINISTER, Actor, author_of, require
 from fleetops.errors import Refusal
-from fleetops.fleets.models import Decision, Fleet
+from fleetops.fleets.models import DEFAULT_RULES, Decision, Fleet
+from fleetops.fleets.nudging import nudge_on_commit
 from fleetops.record import log
 from fleetops.record.models import Kind
 from fleetops.record.reading import Reader
@@ -18,6 +20,8 @@ from fleetops.record.text import checked_cites, checked_line, checked_text
 MAX_REPLICAS = 1000
 MAX_REJECTED = 10
 MAX_LINE_LENGTH = 1000
+QUEUE_TARGETS_S = (0.001, 3600)
+FURTHEST_AHEAD = timedelta(days=366)
 
 # Turns a body into its author's signature of it.
 Sign = Callable[[bytes], bytes]
@@ -25,6 +29,7 @@ Sign = Callable[[bytes], bytes]
 
 @dataclass(frozen=True)
 class Proposal:
+    # The floor, where there is a ceiling.
     replicas: int
     why: str
     cites: Sequence[int] = ()
@@ -32,21 +37,42 @@ class Proposal:
     rejected: Sequence[str] = ()
     prediction: str = ""
     removes: bool = False
+    ceiling: int | None = None
+    queue_target_s: float = DEFAULT_RULES.queue_target_s
+    begins: datetime | None = None
+    ends: datetime | None = None
+
+    @property
+    def size(self) -> dict[str, int]:
+        return {"floor": self.replicas, "ceiling": self.replicas if self.ceiling is None else self.ceiling}
 
     def stated(self) -> dict[str, Any]:
         """The fields of a body that are the author's own words. It needs no site."""
-        if not 0 <= self.replicas <= MAX_REPLICAS:
-            raise Refusal(f"A fleet has from 0 to {MAX_REPLICAS} replicas, not {self.replicas}.")
+        floor, ceiling = self.size.values()
+        for count in (floor, ceiling):
+            if not 0 <= count <= MAX_REPLICAS:
+                raise Refusal(f"A fleet has from 0 to {MAX_REPLICAS} replicas, not {count}.")
+        if floor > ceiling:
+            raise Refusal(f"The floor of {floor} is above the ceiling of {ceiling}.")
+        if not QUEUE_TARGETS_S[0] <= self.queue_target_s <= QUEUE_TARGETS_S[1]:
+            raise Refusal(f"The queue-time target goes from 1 ms to an hour, not {self.queue_target_s:g} s.")
+        if any(time and abs(time - timezone.now()) > FURTHEST_AHEAD for time in (self.begins, self.ends)):
+            raise Refusal("A decision's times lie within a year from now.")
+        if self.begins and self.ends and self.ends < self.begins + timedelta(seconds=1):
+            raise Refusal("The decision would end before it begins.")
         if len(self.rejected) > MAX_REJECTED:
             raise Refusal(f"A decision lists at most {MAX_REJECTED} options that lost.")
-        if self.removes and self.replicas:
-            raise Refusal("A fleet that is removed has no replicas.")
+        if self.removes and (ceiling or self.begins or self.ends):
+            raise Refusal("A fleet that is removed has no replicas, from then on.")
         predicted = self.prediction.strip() and checked_line(
             self.prediction, "The prediction", MAX_LINE_LENGTH
         )
         return {
             "text": checked_text(self.why, "The reason"),
-            "size": {"floor": self.replicas, "ceiling": self.replicas},
+            "size": self.size,
+            "queue_target_s": round(float(self.queue_target_s), 3),
+            "from": _stated_time(self.begins),
+            "until": _stated_time(self.ends),
             "rejected": [
                 checked_line(each, "An option that lost", MAX_LINE_LENGTH) for each in self.rejected
             ],
@@ -84,15 +110,16 @@ def draft_decision(
 ) -> log.Draft:
     """Checks no scope, and changes nothing."""
     stated = proposal.stated()
-    if 0 < len(fleet.urls) < proposal.replicas:
-        raise Refusal(f"The fleet's URLs allow a size of at most {len(fleet.urls)}, not {proposal.replicas}.")
+    if 0 < len(fleet.urls) < (ceiling := proposal.size["ceiling"]):
+        raise Refusal(f"The fleet's URLs allow a size of at most {len(fleet.urls)}, not {ceiling}.")
     latest = Decision.objects.filter(fleet_id=fleet.id).order_by("entry_id").last()
     previous = latest
     if latest and replacing is not None:
         previous = fleet.decisions.filter(entry__seq=replacing).first()
+    earlier = previous and fleet.decisions.filter(entry__lte=previous.entry_id).in_force(timezone.now())[0]
     details = {
         **stated,
-        "previous_size": previous.size if previous else None,
+        "previous_size": earlier.size if earlier else None,
         "replaces": previous.entry.digest if previous else None,
         "cites": sorted(
             {fleet.configuration_id, *checked_cites(set(proposal.cites) - {fleet.configuration_id})}
@@ -101,6 +128,8 @@ def draft_decision(
     draft = fleet.draft(Kind.DECISION, details, author=author_of(actor), text=details.pop("text"), salt=salt)
     if latest and previous != latest and not draft.logged():
         raise _overtaken(actor, latest)
+    if proposal.ends and proposal.ends <= timezone.now() and not draft.logged():
+        raise Refusal(f"The decision would end at {stated['until']}, which has passed. Times are in UTC.")
     return draft
 
 
@@ -130,14 +159,30 @@ def log_decision(actor: Actor, fleet: Fleet, draft: log.Draft) -> Decision:
             fleet.removed_at = timezone.now()
             fleet.save()
         entry = log.append(replace(fresh, signature=draft.signature))
-        return fleet.decisions.create(entry=entry, **body["size"])
+        nudge_on_commit()
+        # Never before the last began, or a clock that is stepped back would leave that one in force.
+        lasting = fleet.decisions.filter(timed=False).order_by("begins_at").last()
+        beginnings = (timezone.now(), proposal.begins, lasting.begins_at if lasting else None)
+        return fleet.decisions.create(
+            entry=entry,
+            **body["size"],
+            queue_target_s=body["queue_target_s"],
+            timed=bool(proposal.begins or proposal.ends),
+            begins_at=max(filter(None, beginnings)),
+            ends_at=proposal.ends,
+        )
+
+
+def _stated_time(time: datetime | None) -> str | None:
+    return time.astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%SZ") if time else None
 
 
 def _proposal_in(body: dict[str, Any]) -> Proposal:
     prediction = (body["prediction"] or {}).get("text", "")
-    return Proposal(
-        body["size"]["floor"], body["text"], body["cites"], body["rejected"], prediction, body["removes"]
-    )
+    begins, ends = (datetime.fromisoformat(body[name]) if body[name] else None for name in ("from", "until"))
+    words = (body["text"], body["cites"], body["rejected"], prediction)
+    floor, ceiling = body["size"]["floor"], body["size"]["ceiling"]
+    return Proposal(floor, *words, body["removes"], ceiling, body["queue_target_s"], begins, ends)
 
 
 def _overtaken(actor: Actor, latest: Decision) -> Overtaken:
@@ -145,6 +190,7 @@ def _overtaken(actor: Actor, latest: Decision) -> Overtaken:
     change = "another was logged"
     if shown and shown.body:
         change = f"{shown.body['author']['name']} set this fleet to {latest.floor}"
+        change += f" to {latest.ceiling}" * (latest.ceiling > latest.floor)
     return Overtaken(
         f"The decision that you meant to replace has changed: {change} in entry {latest.entry_id}. "
         "Read that, and send yours again if it still holds."

@@ -1,6 +1,9 @@
+import copy
 import re
 import secrets
 from collections.abc import Mapping
+from datetime import datetime
+from enum import StrEnum
 from typing import Any
 
 from django.db import models
@@ -11,7 +14,7 @@ from fleetops.record import log
 from fleetops.record.figures import Level
 from fleetops.record.models import Entry, Kind
 from fleetops.record.reading import Reader
-from serving.orders import State, Task
+from serving.orders import START_TIMEOUT_S, State, Task
 from serving.router.rotation import Policy, Rules
 
 # The node that `up` runs.
@@ -22,6 +25,32 @@ ENCODING_SLOTS = 64
 DEFAULT_RULES = Rules()
 DAY_S = 86400
 NAME_PATTERN = "[A-Za-z0-9][A-Za-z0-9._:-]{0,63}"
+# What an update that fails is put back to.
+UPDATED_FIELDS = (
+    *(
+        "model",
+        "revision",
+        "model_stamp",
+        "trust_remote_code",
+        "weight_bytes",
+        "slot_bytes",
+        "command",
+        "urls",
+    ),
+    *("upstream_model", "model_name", "slots", "kv_cache_bytes", "memory_bytes", "gpus", "device"),
+)
+
+
+class Roll(StrEnum):
+    NEW_FIRST = "new-first"
+    # Only where no new replica fits beside the old.
+    OLD_FIRST = "old-first"
+
+
+class Alert(StrEnum):
+    CEILING = "ceiling"
+    NO_ROOM = "no_room"
+    UPDATE_UNDONE = "update_undone"
 
 
 def new_fleet_id() -> str:
@@ -49,14 +78,30 @@ class FleetQuerySet(models.QuerySet["Fleet"]):
 
 
 class Fleet(models.Model):
-    """Has no size: that is whatever its latest decision says."""
+    """Has no size: that is whatever the decision in force says."""
 
     id = models.CharField(primary_key=True, max_length=32, default=new_fleet_id)
     name = models.CharField(max_length=64)
     slots = models.PositiveIntegerField(default=DEFAULT_SLOTS)
-    # A fleet has either a model for the built-in engine, or the URLs of servers that run elsewhere.
+    # A fleet has a model for the built-in engine, a command, or the URLs of servers that run elsewhere.
     model = models.TextField(blank=True)
     revision = models.TextField(blank=True)
+    model_stamp = models.TextField(blank=True, help_text="Of a folder's files.")
+    weight_bytes = models.PositiveBigIntegerField(default=0)
+    slot_bytes = models.PositiveBigIntegerField(
+        default=0, help_text="The KV cache that is planned for a slot."
+    )
+    command = models.JSONField(default=list, blank=True, help_text="Its words. Never published.")
+    memory_bytes = models.PositiveBigIntegerField(default=0, help_text="For each replica; 0 if not stated.")
+    standby = models.BooleanField(default=True)
+    start_timeout_s = models.FloatField(default=START_TIMEOUT_S)
+    roll = models.CharField(max_length=16, default=Roll.NEW_FIRST.value)
+    previous = models.JSONField(
+        null=True, blank=True, help_text="Its fields before an update that is on trial."
+    )
+    updated_at = models.DateTimeField(default=timezone.now, help_text="When that trial began.")
+    alerts = models.JSONField(default=dict, blank=True)
+    published_starts = models.JSONField(default=dict, blank=True)
     trust_remote_code = models.BooleanField(default=False)
     kv_cache_bytes = models.PositiveBigIntegerField(default=0, help_text="0 leaves it to the engine.")
     urls = models.JSONField(default=list, blank=True)
@@ -109,7 +154,34 @@ class Fleet(models.Model):
         return log.Draft(content, withheld=self.level == Level.PRIVATE)
 
     def decision_in_force(self) -> "Decision":
+        return self.decisions.in_force(timezone.now())[0]
+
+    def latest_decision(self) -> "Decision":
+        """The one that the next replaces on the record, though its time may be over or yet to come."""
         return self.decisions.latest("entry_id")
+
+    def as_before(self) -> "Fleet":
+        before = copy.copy(self)
+        vars(before).update(self.previous or {}, previous=None)
+        return before
+
+    def alert(self, kind: Alert, text: str) -> None:
+        """An empty text ends it."""
+        if self.alerts.get(kind, "") != text:
+            with log.appending():
+                self.refresh_from_db(fields=["alerts"])
+                self.alerts = {name: said for name, said in (self.alerts | {kind: text}).items() if said}
+                self.save(update_fields=["alerts"])
+
+
+class DecisionQuerySet(models.QuerySet["Decision"]):
+    def in_force(self, now: datetime | models.Func) -> "DecisionQuerySet":
+        """The first is: of those whose time has come and is not over, the one that began last."""
+        current = models.Q(begins_at__lte=now) & (models.Q(ends_at=None) | models.Q(ends_at__gt=now))
+        return self.filter(models.Q(timed=False) | current).order_by("-begins_at", "-entry_id")
+
+    def scheduled(self, now: datetime) -> "DecisionQuerySet":
+        return self.filter(timed=True, begins_at__gt=now).order_by("begins_at", "entry_id")
 
 
 class Decision(models.Model):
@@ -119,9 +191,20 @@ class Decision(models.Model):
     fleet = models.ForeignKey(Fleet, models.PROTECT, related_name="decisions", db_index=False)
     floor = models.PositiveIntegerField()
     ceiling = models.PositiveIntegerField()
+    queue_target_s = models.FloatField(default=DEFAULT_RULES.queue_target_s)
+    # It has a --from or an --until. Any other holds once it is logged, whatever the clock does.
+    timed = models.BooleanField(default=False)
+    begins_at = models.DateTimeField(default=timezone.now)
+    ends_at = models.DateTimeField(null=True, blank=True)
+
+    objects = DecisionQuerySet.as_manager()
 
     class Meta:
-        indexes = [models.Index(fields=["fleet", "entry"], name="decision_by_fleet")]
+        indexes = [
+            models.Index(fields=["fleet", "entry"], name="decision_by_fleet"),
+            models.Index(fields=["fleet", "begins_at", "entry"], name="decision_by_beginning"),
+            models.Index(fields=["begins_at"], condition=models.Q(timed=True), name="timed_decisions"),
+        ]
 
     def __str__(self) -> str:
         return f"decision {self.entry_id}"
@@ -129,6 +212,34 @@ class Decision(models.Model):
     @property
     def size(self) -> dict[str, int]:
         return {"floor": self.floor, "ceiling": self.ceiling}
+
+
+class Scaling(models.Model):
+    """A change in how many replicas a fleet should have. The latest is the count in force."""
+
+    fleet = models.ForeignKey(Fleet, models.PROTECT, related_name="scalings")
+    at = models.DateTimeField(default=timezone.now)
+    before = models.PositiveIntegerField()
+    after = models.PositiveIntegerField()
+    reason = models.TextField()
+    readings = models.JSONField()
+
+    def __str__(self) -> str:
+        return f"{self.fleet} to {self.after}"
+
+
+class Node(models.Model):
+    """What must outlast Redis. The rest is in its report."""
+
+    name = models.CharField(primary_key=True, max_length=255)
+    drained = models.BooleanField(default=False)
+    silent_since = models.DateTimeField(null=True, blank=True)
+    # Its replicas missed one probe, and then a second.
+    doubted = models.BooleanField(default=False)
+    lost = models.BooleanField(default=False)
+
+    def __str__(self) -> str:
+        return self.name
 
 
 class ReplicaQuerySet(models.QuerySet["Replica"]):
@@ -145,13 +256,28 @@ class Replica(models.Model):
     )
     reason = models.TextField(blank=True)
     slots = models.PositiveIntegerField(default=DEFAULT_SLOTS)
-    kv_cache_bytes = models.PositiveBigIntegerField(default=0)
+    recipe = models.JSONField(
+        default=dict, help_text="Its model and revision, or its command, and their settings."
+    )
+    # The recipe's.
+    digest = models.CharField(max_length=16, blank=True)
+    setup = models.CharField(max_length=16, blank=True)
+    key = models.TextField(
+        blank=True, help_text="What it demands of the routers. Only a launched one has it."
+    )
+    gpu_ids = models.JSONField(default=list, blank=True)
+    granted_bytes = models.PositiveBigIntegerField(null=True, blank=True)
     url = models.TextField(blank=True)
     pid = models.PositiveIntegerField(null=True, blank=True)
     served_model = models.TextField(blank=True)
     device = models.TextField(blank=True)
     engine = models.TextField(blank=True, help_text="How the built-in engine says that it runs the model.")
     cold_start_s = models.FloatField(null=True, blank=True)
+    start_kind = models.CharField(max_length=16, blank=True)
+    phases = models.JSONField(default=dict, blank=True)
+    # Its start has ended, and has yet to be weighed for the thread.
+    unpublished = models.BooleanField(default=False)
+    log = models.TextField(blank=True, help_text="The last lines, if it failed to start.")
     # True if it stopped without having been told to.
     failed = models.BooleanField(default=False)
     ordered_at = models.DateTimeField(default=timezone.now)
@@ -161,6 +287,12 @@ class Replica(models.Model):
     stopped_at = models.DateTimeField(null=True, blank=True, db_index=True)
 
     objects = ReplicaQuerySet.as_manager()
+
+    class Meta:
+        indexes = [
+            models.Index(fields=["fleet", "ordered_at"], name="replica_by_order"),
+            models.Index(fields=["fleet"], condition=models.Q(unpublished=True), name="unpublished_starts"),
+        ]
 
     def __str__(self) -> str:
         return self.id

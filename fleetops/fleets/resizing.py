@@ -1,66 +1,175 @@
-"""Which replicas to add, and which to drain."""
+"""Which replicas to add, where, and which to drain."""
 
+import secrets
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
 
 from django.db.models import Max
 from django.utils import timezone
 from redis import Redis
 
-from fleetops.fleets.models import Fleet, Replica
+from fleetops.fleets.autoscaling import Sized
+from fleetops.fleets.models import Alert, Fleet, Replica, Roll
+from fleetops.fleets.nodes import Seen
+from fleetops.fleets.recipes import need_of, recipe_of
+from serving import placement
 from serving.orders import State
+from serving.placement import NoRoom, Room
 from serving.router import rotation
 
-MAX_STARTING = 8
+MAX_STARTING = 64
 MAX_BACK_OFF_S = 60
+SHUNNED_FOR = timedelta(minutes=10)
+# Of the fleet, how many are replaced at a time.
+SURGE_SHARE = 0.25
+# A node that is stopping waits this long for its replicas' replacements.
+LEAVING_PATIENCE_S = 60
 # Those that serve nobody go first.
 REMOVAL_ORDER = [State.STARTING, State.EJECTED, State.READY]
 
 
-def resize(redis: Redis, fleet: Fleet) -> None:
-    decision = fleet.decision_in_force()
-    live = list(fleet.replicas.live())
-    counted = [replica for replica in live if replica.state != State.DRAINING]
-    if fleet.urls:
-        # Only the router counts their slots, so they need no restart.
-        fleet.replicas.live().exclude(slots=fleet.slots).update(slots=fleet.slots)
-    # Launched replicas with other settings are replaced one at a time, new before old.
-    settings = (fleet.slots, fleet.kv_cache_bytes)
-    outdated = [each for each in counted if not fleet.urls and (each.slots, each.kv_cache_bytes) != settings]
-    missing = decision.floor + bool(outdated and decision.floor) - len(counted)
-    if missing < 0:
-        for replica in _most_dispensable_first(redis, counted)[:-missing]:
-            replica.move_to(State.DRAINING, f"Entry {decision.entry_id} made the fleet smaller.")
-    elif missing and fleet.urls:
-        for url in _spare_urls(fleet, live)[:missing]:
-            fleet.replicas.create(url=url, slots=fleet.slots)
-    elif missing:
-        starting = sum(replica.state == State.STARTING for replica in counted)
-        for _ in range(min(missing, _allowed_starting(fleet) - starting)):
-            fleet.replicas.create(slots=fleet.slots, kv_cache_bytes=fleet.kv_cache_bytes)
-    elif outdated and all(replica.state == State.READY for replica in counted if replica not in outdated):
-        reason = f"Entry {fleet.configuration_id} changed the fleet's slots or KV cache."
-        _most_dispensable_first(redis, outdated)[0].move_to(State.DRAINING, reason)
+class Resizer:
+    """For one step of the control loop."""
 
+    def __init__(self, redis: Redis, nodes: Mapping[str, Seen], rooms: Mapping[str, Room]) -> None:
+        self._redis, self._nodes, self._rooms = redis, nodes, rooms
 
-def _most_dispensable_first(redis: Redis, replicas: list[Replica]) -> list[Replica]:
-    in_flight = rotation.in_flight(redis, [replica.id for replica in replicas])
-    return sorted(replicas, key=lambda each: (REMOVAL_ORDER.index(State(each.state)), in_flight[each.id]))
+    def counted(self, live: Sequence[Replica]) -> list[Replica]:
+        return [
+            each for each in live if each.state != State.DRAINING and not self._nodes[each.node].node.lost
+        ]
+
+    def resize(self, fleet: Fleet, live: list[Replica], sized: Sized) -> None:
+        """Adds the new replicas to `live`."""
+        lack, others, wanted, why_fewer = "", list(live), sized.count, sized.reason
+        if fleet.previous and sized.ceiling:
+            # The old kind carries the load until one of the new has answered.
+            digest = recipe_of(fleet).digest
+            others = [each for each in live if each.digest != digest]
+            if not self.counted([each for each in live if each.digest == digest]):
+                lack = self._add(fleet, live, 1)
+            # That one may have had, or be about to get, an old one's device.
+            crowded = fleet.roll == Roll.OLD_FIRST and (lack or not self._has_room(fleet))
+            lack = (
+                self._keep(fleet.as_before(), others, live, wanted - bool(crowded and wanted), why_fewer)
+                or lack
+            )
+        else:
+            lack = self._keep(fleet, others, live, wanted, why_fewer)
+        updating = fleet.previous or any(
+            each.digest != recipe_of(fleet).digest for each in self.counted(live)
+        )
+        if lack and updating:
+            is_waiting = fleet.roll == Roll.OLD_FIRST and any(each.state == State.DRAINING for each in live)
+            hint = " The update waits. `fleet set --roll old-first` has an old replica make way."
+            lack = "" if is_waiting else lack + hint * (fleet.roll == Roll.NEW_FIRST)
+        fleet.alert(Alert.NO_ROOM, lack)
+
+    def next_place(self, fleet: Fleet) -> placement.Place:
+        failed = fleet.replicas.filter(
+            failed=True, ready_at=None, stopped_at__gt=timezone.now() - SHUNNED_FOR
+        )
+        shunned = set(failed.values_list("node", flat=True))
+        return placement.place(fleet.id, need_of(fleet), list(self._rooms.values()), shunned)
+
+    def _keep(
+        self, fleet: Fleet, own: list[Replica], live: list[Replica], wanted: int, why_fewer: str
+    ) -> str:
+        """Brings `own` toward `wanted` of the fleet's kind, new before old. Returns why some do not fit."""
+        counted = self._most_dispensable_first(self.counted(own))
+        digest = recipe_of(fleet).digest
+        reasons = {each: why for each in counted if (why := self._why_replaced(fleet, digest, each))}
+        current = [each for each in counted if each not in reasons]
+        surplus = sum(each.state == State.READY for each in counted) - wanted
+        outgoing = []
+        for replica, reason in reasons.items():
+            overdue = (self._nodes[replica.node].leaving_s or 0) > LEAVING_PATIENCE_S
+            if replica.state != State.READY or surplus > 0 or overdue:
+                surplus -= replica.state == State.READY
+                replica.move_to(State.DRAINING, reason)
+            else:
+                outgoing.append(replica)
+        surge = max(1, int(wanted * SURGE_SHARE))
+        missing = wanted - len(current) - max(0, len(outgoing) - surge)
+        for replica in current[: max(0, -missing)]:
+            replica.move_to(State.DRAINING, why_fewer)
+        if missing <= 0:
+            return ""
+        starting = sum(each.state == State.STARTING for each in current)
+        lack = self._add(fleet, live, min(missing, _allowed_starting(fleet, digest) - starting))
+        settled = all(each.state == State.READY for each in live if not self._nodes[each.node].node.lost)
+        for replica in outgoing if lack else ():
+            makes_way = settled and fleet.roll == Roll.OLD_FIRST and replica.digest != digest
+            if makes_way or self._nodes[replica.node].leaving_s is not None:
+                replica.move_to(State.DRAINING, reasons[replica])
+                settled = False
+        return lack
+
+    def _why_replaced(self, fleet: Fleet, digest: str, replica: Replica) -> str:
+        if replica.digest != digest or (fleet.urls and replica.url not in fleet.urls):
+            return f"Entry {fleet.configuration_id} changed what the fleet runs."
+        if not fleet.urls and (seen := self._nodes[replica.node]).sheds_replicas:
+            return f"Its node {replica.node} is {seen.state}."
+        return ""
+
+    def _has_room(self, fleet: Fleet) -> bool:
+        try:
+            return bool(fleet.urls or self.next_place(fleet.as_before()))
+        except NoRoom:
+            return False
+
+    def _add(self, fleet: Fleet, live: list[Replica], count: int) -> str:
+        recipe = recipe_of(fleet)
+        kind = {"recipe": recipe.model_dump(mode="json"), "digest": recipe.digest, "setup": recipe.setup}
+        if fleet.urls:
+            spare = _spare_urls(fleet, [each for each in live if each.digest == recipe.digest])
+            live += [
+                fleet.replicas.create(url=url, slots=fleet.slots, **kind) for url in spare[: max(0, count)]
+            ]
+            return ""
+        for _ in range(count):
+            try:
+                place = self.next_place(fleet)
+            except NoRoom as lack:
+                # With no report at all, the site has only just started, or its outage is told elsewhere.
+                return str(lack) if any(seen.report for seen in self._nodes.values()) else ""
+            self._rooms[place.node].hold(fleet.id, place)
+            placed = {"node": place.node, "gpu_ids": place.gpu_ids, "granted_bytes": place.granted_bytes}
+            live.append(fleet.replicas.create(slots=fleet.slots, key=secrets.token_hex(24), **placed, **kind))
+        return ""
+
+    def _most_dispensable_first(self, replicas: list[Replica]) -> list[Replica]:
+        in_flight = rotation.in_flight(self._redis, [replica.id for replica in replicas])
+
+        def rank(each: Replica) -> tuple[float, ...]:
+            company = self._rooms[each.node].replicas[each.fleet_id]
+            return (
+                REMOVAL_ORDER.index(State(each.state)),
+                in_flight[each.id],
+                -company,
+                -each.ordered_at.timestamp(),
+            )
+
+        # Among equals the youngest, which if it is starting has the furthest to go.
+        return sorted(replicas, key=rank)
 
 
 def _spare_urls(fleet: Fleet, live: list[Replica]) -> list[str]:
     """The server that failed most recently comes last."""
     taken = {replica.url for replica in live}
-    failures = fleet.replicas.filter(failed=True).values_list("url").annotate(Max("stopped_at"))
-    failed_at = dict(failures)
+    failed_at = dict(fleet.replicas.filter(failed=True).values_list("url").annotate(Max("stopped_at")))
     return sorted(
         (url for url in fleet.urls if url not in taken), key=lambda url: failed_at.get(url, fleet.created_at)
     )
 
 
-def _allowed_starting(fleet: Fleet) -> int:
+def _allowed_starting(fleet: Fleet, digest: str) -> int:
     """After failed starts, one at a time and ever more slowly, until one succeeds."""
-    last_success = fleet.replicas.aggregate(at=Max("ready_at"))["at"] or fleet.created_at
-    failures = fleet.replicas.filter(failed=True, ready_at=None, stopped_at__gt=last_success)
+    if fleet.urls:
+        return len(fleet.urls)
+    alike = fleet.replicas.filter(digest=digest)
+    last_success = alike.aggregate(at=Max("ready_at"))["at"] or fleet.created_at
+    failures = alike.filter(failed=True, ready_at=None, stopped_at__gt=last_success)
     last_failure = failures.aggregate(at=Max("stopped_at"))["at"]
     if last_failure is None:
         return MAX_STARTING

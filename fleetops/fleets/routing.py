@@ -5,7 +5,8 @@ from datetime import timedelta
 
 from django.utils import timezone
 
-from fleetops.fleets.models import Fleet, Replica
+from fleetops.fleets.models import Decision, Fleet, Replica
+from fleetops.fleets.recipes import recipe_of
 from serving.orders import State
 from serving.router.rotation import Policy, Rotation, Rules, Target
 
@@ -13,26 +14,25 @@ from serving.router.rotation import Policy, Rotation, Rules, Target
 OUTAGE_WAITED_OUT = timedelta(seconds=30)
 
 
-def rotation_of(fleet: Fleet, live: Sequence[Replica]) -> Rotation:
-    targets = [Target(r.id, r.url, r.served_model, r.slots) for r in live if r.state == State.READY]
+def rotation_of(fleet: Fleet, live: Sequence[Replica], decision: Decision, wanted: int) -> Rotation:
+    ready = [each for each in live if each.state == State.READY]
+    limits = (fleet.queue_limit, fleet.max_wait_s, fleet.stall_s, fleet.timeout_s)
     return Rotation(
-        targets=targets,
-        rules=Rules(
-            Policy(fleet.policy), fleet.queue_limit, fleet.max_wait_s, fleet.stall_s, fleet.timeout_s
-        ),
+        targets=[Target(r.id, r.url, r.served_model, r.slots, r.key) for r in ready],
+        rules=Rules(Policy(fleet.policy), *limits, decision.queue_target_s),
         upstream_keys=fleet.upstream_keys,
-        takes_seeds=not fleet.urls,
-        down=not targets and _is_down(fleet, live),
+        takes_seeds=bool(fleet.model) and all(each.recipe.get("model") for each in ready),
+        # A fleet that is asleep keeps its first request waiting.
+        down=not ready and wanted > 0 and _is_down(fleet, live, decision),
     )
 
 
-def _is_down(fleet: Fleet, live: Sequence[Replica]) -> bool:
+def _is_down(fleet: Fleet, live: Sequence[Replica], decision: Decision) -> bool:
     if fleet.urls:
         if any(replica.state == State.STARTING and not replica.reason for replica in live):
             return False
         recently = timezone.now() - OUTAGE_WAITED_OUT
-        decided_at = fleet.decision_in_force().entry.time
-        return decided_at < recently and not fleet.replicas.filter(left_at__gt=recently).exists()
+        return decision.begins_at < recently and not fleet.replicas.filter(left_at__gt=recently).exists()
     # A launched replica is worth waiting for, unless the last one could not start and none is being tried.
-    latest = fleet.replicas.order_by("ordered_at").last()
+    latest = fleet.replicas.filter(digest=recipe_of(fleet).digest).order_by("ordered_at").last()
     return not live and latest is not None and latest.failed and latest.ready_at is None

@@ -108,4 +108,6 @@ def _expire(fleet: Fleet, now: datetime) -> None:
     fleet.samples.filter(ended_at__lt=expired).delete()
     fleet.traffic.filter(started_at__lt=expired - timedelta(seconds=traffic.BLOCK_S)).delete()
     fleet.ejections.filter(at__lt=expired).delete()
+    if latest := fleet.scalings.order_by("id").last():
+        fleet.scalings.filter(at__lt=expired, id__lt=latest.id).delete()
     fleet.replicas.filter(stopped_at__lt=expired, cold_start_s=None).delete()

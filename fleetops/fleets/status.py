@@ -10,14 +10,20 @@ from django.utils import timezone
 from redis import RedisError
 
 from fleetops.fleets.models import LOCAL_NODE, Fleet, Replica
+from fleetops.fleets.recipes import recipe_of
 from fleetops.fleets.samples import Summary, summarize
 from serving.connections import connect
 from serving.node import reports
-from serving.orders import State
+from serving.orders import PHASES, NodeReport, State
 from serving.router import rotation
+from serving.sizes import describe_bytes
 
 WINDOWS = (timedelta(minutes=1), timedelta(minutes=15))
 FAILURES_SHOWN = 3
+SCALINGS_SHOWN = 10
+NO_REDIS = "Redis does not answer."
+# The keeper is restarted well within this.
+OUTAGE_S = 10
 EJECTIONS_SHOWN = 10
 EJECTIONS_SHOWN_FOR = timedelta(days=1)
 FAILURES_SHOWN_FOR = timedelta(hours=1)
@@ -35,6 +41,38 @@ class ReplicaStatus:
     slots: int
     in_flight: int | None
     cold_start_s: float | None
+    start_kind: str
+    # None for a phase that the engine hides.
+    phases: dict[str, float | None]
+    node: str
+    gpus: list[str]
+    revision: str
+
+
+@dataclass(frozen=True)
+class Change:
+    time: datetime
+    before: int
+    after: int
+    reason: str
+    readings: dict[str, float]
+
+
+@dataclass(frozen=True)
+class StandbyStatus:
+    node: str
+    pid: int | None
+    ready: bool
+    fault: str
+    memory_bytes: int
+    private_bytes: int
+
+    @property
+    def summary(self) -> str:
+        if self.fault:
+            return f"replicas start fresh. {self.fault}"
+        memory, private = describe_bytes(self.memory_bytes), describe_bytes(self.private_bytes)
+        return f"{'ready' if self.ready else 'loading'}, in {memory}, of which {private} is its alone."
 
 
 @dataclass(frozen=True)
@@ -42,6 +80,7 @@ class Failure:
     replica: str
     time: datetime | None
     reason: str
+    log: str = ""
 
 
 @dataclass(frozen=True)
@@ -49,7 +88,12 @@ class FleetStatus:
     name: str
     floor: int
     ceiling: int
+    wanted: int
+    queue_target_s: float
     decision: int
+    until: datetime | None
+    alerts: dict[str, str]
+    updating: bool
     slots: int
     policy: str
     ready: int
@@ -59,41 +103,55 @@ class FleetStatus:
     recent: list[Summary]
     failures: list[Failure]
     ejections: list[Failure]
+    scalings: list[Change]
+    standbys: list[StandbyStatus]
 
 
 def outage() -> str | None:
     """Why the states that are stored may be out of date; None when all is well."""
     try:
-        silent = reports.read(connect(settings.REDIS_URL), LOCAL_NODE) is None
+        silent = reports.read(connect(settings.REDIS_URL), LOCAL_NODE, OUTAGE_S) is None
     except RedisError:
-        return "Redis does not answer."
+        return NO_REDIS
     return "The node's keeper is silent." if silent else None
 
 
 def status_of(fleets: Iterable[Fleet]) -> list[FleetStatus]:
-    statuses: list[FleetStatus] = []
-    for fleet in fleets:
-        # A silent Redis is waited for once, and not once a fleet.
-        statuses.append(_fleet_status(fleet, ask_redis=not statuses or statuses[-1].queued is not None))
-    return statuses
+    nodes = None
+    # A silent Redis is waited for once, and not once a fleet.
+    with suppress(RedisError):
+        nodes = reports.read_all(connect(settings.REDIS_URL))
+    return [_fleet_status(fleet, nodes) for fleet in fleets]
 
 
-def _fleet_status(fleet: Fleet, *, ask_redis: bool) -> FleetStatus:
+def _fleet_status(fleet: Fleet, nodes: dict[str, NodeReport] | None) -> FleetStatus:
     replicas = list(fleet.replicas.live())
     decision = fleet.decision_in_force()
     queued, in_flight = None, {}
-    if ask_redis:
+    if nodes is not None:
         with suppress(RedisError):
             redis = connect(settings.REDIS_URL)
             in_flight = rotation.in_flight(redis, [replica.id for replica in replicas])
             queued = rotation.queued(redis, fleet.id)
     failed = fleet.replicas.filter(failed=True, stopped_at__gt=timezone.now() - FAILURES_SHOWN_FOR)
     ejected = fleet.ejections.filter(at__gt=timezone.now() - EJECTIONS_SHOWN_FOR)
+    scalings, recipe = list(fleet.scalings.order_by("-id")[:SCALINGS_SHOWN]), recipe_of(fleet)
     return FleetStatus(
         name=fleet.name,
         floor=decision.floor,
         ceiling=decision.ceiling,
+        wanted=scalings[0].after if scalings else decision.floor,
+        queue_target_s=decision.queue_target_s,
         decision=decision.entry_id,
+        until=decision.ends_at,
+        alerts=fleet.alerts,
+        updating=any(replica.digest != recipe.digest for replica in replicas),
+        scalings=[Change(each.at, each.before, each.after, each.reason, each.readings) for each in scalings],
+        standbys=[
+            StandbyStatus(node, **dict(standby))
+            for node, report in sorted((nodes or {}).items())
+            if fleet.standby and (standby := report.standbys.get(recipe.setup))
+        ],
         slots=fleet.slots,
         policy=fleet.policy,
         ready=sum(replica.state == State.READY for replica in replicas),
@@ -102,7 +160,8 @@ def _fleet_status(fleet: Fleet, *, ask_redis: bool) -> FleetStatus:
         replicas=[_replica_status(replica, in_flight.get(replica.id)) for replica in replicas],
         recent=[summarize(fleet, window) for window in WINDOWS],
         failures=[
-            Failure(r.id, r.stopped_at, r.reason) for r in failed.order_by("-stopped_at")[:FAILURES_SHOWN]
+            Failure(r.id, r.stopped_at, r.reason, r.log)
+            for r in failed.order_by("-stopped_at")[:FAILURES_SHOWN]
         ],
         ejections=[Failure(e.replica_id, e.at, e.reason) for e in ejected.order_by("-at")[:EJECTIONS_SHOWN]],
     )
@@ -120,4 +179,9 @@ def _replica_status(replica: Replica, in_flight: int | None) -> ReplicaStatus:
         slots=replica.slots,
         in_flight=in_flight,
         cold_start_s=replica.cold_start_s and round(replica.cold_start_s, 2),
+        start_kind=replica.start_kind,
+        phases={phase: replica.phases[phase] for phase in PHASES if phase in replica.phases},
+        node=replica.node,
+        gpus=replica.gpu_ids,
+        revision=(replica.recipe.get("model") or {}).get("revision", ""),
     )

@@ -16,7 +16,7 @@ def keys_by_url(fleet: Fleet, keys: Sequence[str]) -> dict[str, str]:
     if not keys:
         return {}
     if not fleet.urls:
-        raise Refusal("An upstream key is for servers given with --url. The built-in engine needs none.")
+        raise Refusal("An upstream key is for servers given with --url. A launched replica is given its own.")
     if len(keys) not in (1, len(fleet.urls)):
         raise Refusal(
             f"There are {len(keys)} keys for {len(fleet.urls)} URLs. Give one for all, or one for each."

@@ -1,4 +1,4 @@
-"""Starting, restarting and stopping `up`'s own processes."""
+"""Starting, restarting and stopping the own processes of `up` or `node`."""
 
 import os
 import subprocess
@@ -10,13 +10,15 @@ from pydantic import TypeAdapter, ValidationError
 
 from fleetops.home import Home
 from fleetops.supervisor.programs import Program
-from serving.files import last_line, write_private
+from serving.files import last_line, rotate, write_private
 from serving.processes import KnownProcess, describe_exit, end, session_of
 
 RECORD = TypeAdapter(dict[str, KnownProcess])
 # A child that dies sooner than this is restarted more slowly each time.
 SETTLED_S = 30
 MAX_BACK_OFF_S = 30
+TICK_S = 0.2
+STOP_S = 10
 
 
 @dataclass
@@ -65,13 +67,13 @@ class Children:
         news = []
         now = time.monotonic()
         for name, child in list(self._children.items()):
+            rotate(log := self._home.logs / f"{name}.log")
             if child.restart_at is None and (code := child.process.poll()) is not None:
                 # Gunicorn's workers outlive it while they finish their requests.
                 self._orphans.setdefault(name, []).extend(session_of(child.process.pid))
                 back_off_s = 0 if now - child.started_at > SETTLED_S else child.back_off_s
                 child.restart_at = now + back_off_s
                 child.back_off_s = min(MAX_BACK_OFF_S, max(1, 2 * back_off_s))
-                log = self._home.logs / f"{name}.log"
                 last_words = f" ({last_line(log)})" if code > 0 else ""
                 news.append(f"The {name} process {describe_exit(code)}{last_words}; restarting it. See {log}")
             if child.restart_at is not None and now >= child.restart_at:

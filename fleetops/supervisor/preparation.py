@@ -22,7 +22,7 @@ SHARED_SETTINGS = ("DATABASE_URL", "REDIS_URL", "FLEETOPS_PUBLIC_URL", "FLEETOPS
 
 
 @contextmanager
-def sole_use_of(home: Home) -> Iterator[None]:
+def sole_use_of(home: Home, command: str = "up") -> Iterator[None]:
     """The kernel frees the lock when `up` dies, however it dies."""
     with (home.run / "up.lock").open("a+") as lock:
         try:
@@ -30,22 +30,21 @@ def sole_use_of(home: Home) -> Iterator[None]:
         except BlockingIOError:
             lock.seek(0)
             raise Refusal(
-                f"Another `up` (process {lock.read().strip()}) is running on {home.path}. "
-                "Stop it, or set FLEETOPS_HOME to another folder for a second site."
+                f"Another `{command}` (process {lock.read().strip()}) is running on {home.path}. "
+                "Stop it, or set FLEETOPS_HOME to another folder for a second one."
             ) from None
         lock.truncate(0)
         print(os.getpid(), file=lock, flush=True)
         yield
 
 
-def check_outside_redis(url: str) -> None:
+def check_outside_redis(
+    url: str, remedy: str = "Start it, correct REDIS_URL, or unset it to use a private Redis."
+) -> None:
     try:
         connect(url).ping()
     except (RedisError, ValueError, TypeError) as error:
-        raise Refusal(
-            f"The Redis at REDIS_URL cannot be used ({str(error).rstrip('.')}). "
-            "Start it, correct REDIS_URL, or unset it to use a private Redis."
-        ) from None
+        raise Refusal(f"The Redis at REDIS_URL cannot be used ({str(error).rstrip('.')}). {remedy}") from None
 
 
 def prepare_storage(home: Home) -> None:

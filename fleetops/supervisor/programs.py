@@ -1,20 +1,20 @@
-"""The programs that make up a site on one host."""
+"""The programs that make up a site on one host, or a node."""
 
 import shutil
-import sys
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from fleetops.celery import CONTROL_QUEUE
 from fleetops.errors import Refusal
 from fleetops.fleets.models import LOCAL_NODE
-from fleetops.fleets.reconcile import DRAIN_DEADLINE
+from fleetops.fleets.ordering import DRAIN_DEADLINE
 from fleetops.home import Home
+from serving.node.settings import PYTHON, KeeperSettings
 from serving.node.tasks import KEEPER_SOCKET_VARIABLE, queue_of
 
-# -P keeps the working directory off the import path.
-PYTHON = (sys.executable, "-P", "-m")
-CELERY = (*PYTHON, "celery", "--quiet", "--app", "fleetops.celery")
+CELERY = (*PYTHON, "celery", "--quiet", "--app")
+SITE_APP = "fleetops.celery"
 
 
 @dataclass(frozen=True)
@@ -53,14 +53,29 @@ def web(listener_fd: int, workers: int) -> Program:
     )
 
 
+def keeper_settings(home: Home, node: str, **more: Any) -> KeeperSettings:
+    files = {
+        "socket": home.sockets / "keeper.sock",
+        "roster": roster_file(home),
+        "log_folder": home.replica_logs,
+    }
+    return KeeperSettings(node=node, **files, **more)
+
+
 def control(home: Home, redis_url: str) -> list[Program]:
-    keeper_socket = str(home.sockets / "keeper.sock")
-    files = (keeper_socket, str(roster_file(home)), str(home.replica_logs))
+    settings = keeper_settings(home, LOCAL_NODE, seal_file=home.secret_key)
+    beat = Program("beat", (*CELERY, SITE_APP, "beat"))
+    return [*node(settings, redis_url, SITE_APP, CONTROL_QUEUE), beat]
+
+
+def node(
+    settings: KeeperSettings, redis_url: str, app: str = "serving.node.worker", *queues: str
+) -> list[Program]:
     # Every task is short, so one process runs them all, and two reconcile steps never overlap.
-    worker = ("worker", "--pool", "solo", "--queues", f"{CONTROL_QUEUE},{queue_of(LOCAL_NODE)}")
+    worker = ("worker", "--pool", "solo", "--queues", ",".join([*queues, queue_of(settings.node)]))
     alone = ("--without-gossip", "--without-mingle", "--without-heartbeat")
+    keeper = (*PYTHON, "serving.node", settings.model_dump_json(exclude_defaults=True))
     return [
-        Program("keeper", (*PYTHON, "serving.node", LOCAL_NODE, *files), {"REDIS_URL": redis_url}),
-        Program("worker", (*CELERY, *worker, *alone), {KEEPER_SOCKET_VARIABLE: keeper_socket}),
-        Program("beat", (*CELERY, "beat")),
+        Program("keeper", keeper, {"REDIS_URL": redis_url}),
+        Program("worker", (*CELERY, app, *worker, *alone), {KEEPER_SOCKET_VARIABLE: str(settings.socket)}),
     ]

@@ -1,14 +1,11 @@
 """The life of `up`: prepare, start, keep running, drain."""
 
 import os
-import signal
 import socket
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from http.client import HTTPConnection, HTTPException
-from types import FrameType
 from urllib.parse import urlsplit
 
 from django.conf import settings
@@ -16,17 +13,17 @@ from django.db import DatabaseError, connection
 from django.utils import timezone
 from redis import RedisError
 
-from fleetops.fleets.models import Fleet, Replica
-from fleetops.fleets.reconcile import DRAIN_DEADLINE, record_shutdown
+from fleetops.fleets.models import Alert, Fleet, Replica
+from fleetops.fleets.ordering import DRAIN_DEADLINE
+from fleetops.fleets.reconcile import record_shutdown
 from fleetops.home import Home
 from fleetops.supervisor import address, first_run, preparation, programs
-from fleetops.supervisor.children import Children
+from fleetops.supervisor.children import STOP_S, TICK_S, Children
+from fleetops.supervisor.interrupts import Interrupts, say
 from serving.connections import connect
 from serving.node import roster
 from serving.orders import State
 
-TICK_S = 0.2
-STOP_S = 10
 REDIS_START_S = 10
 # How long what a killed `up` left may go on draining, while the next one waits for the port.
 LEFTOVER_DRAIN_S = 30
@@ -39,17 +36,13 @@ class Options:
     demo_model: str | None
 
 
-def say(text: str) -> None:
-    # The terminal may be gone, and the site must still stop in order.
-    with suppress(OSError):
-        print(text, flush=True)
-
-
 class Site:
     def __init__(self, options: Options) -> None:
         self._options = options
         self._home: Home = settings.HOME
-        self._interrupts = 0
+        self._interrupts = Interrupts()
+        self._hurried = self._interrupts.hurried
+        self._alerts_told: set[tuple[str, str]] = set()
         self._failures_told_until = timezone.now()
 
     def run(self) -> None:
@@ -72,10 +65,7 @@ class Site:
                 self._stop_services(children, LEFTOVER_DRAIN_S)
             with address.listen(host, port) as listener:
                 self._prepare(listener)
-                for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-                    # nohup asks for a hang-up to be ignored.
-                    if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
-                        signal.signal(number, self._interrupted)
+                self._interrupts.catch()
                 try:
                     self._start(children, redis, listener)
                     self._supervise(children, address.url_of(listener))
@@ -106,11 +96,12 @@ class Site:
 
     def _supervise(self, children: Children, bound_url: str) -> None:
         announced = False
-        while not self._interrupts:
+        while not self._interrupts.count:
             for line in children.restart_the_dead():
                 say(line)
             try:
                 self._tell_failures()
+                self._tell_alerts()
                 if not announced and _fleets_have_settled() and _web_answers(bound_url):
                     self._announce(os.environ.get("FLEETOPS_PUBLIC_URL", "").rstrip("/") or bound_url)
                     announced = True
@@ -133,6 +124,13 @@ class Site:
             say(f"Replica {replica} of {replica.fleet} failed, and will be replaced. {replica.reason}")
             self._failures_told_until = replica.stopped_at or self._failures_told_until
 
+    def _tell_alerts(self) -> None:
+        fleets = Fleet.objects.live().values_list("name", "alerts")
+        current = {(name, kind): text for name, alerts in fleets for kind, text in alerts.items()}
+        for name, kind in current.keys() - self._alerts_told:
+            say(f"ATTENTION, {name}: {current[name, kind]}")
+        self._alerts_told = set(current)
+
     def _shut_down(self, children: Children) -> None:
         say("Draining. Ctrl-C again stops at once.")
         self._stop_services(children, DRAIN_DEADLINE.total_seconds())
@@ -145,13 +143,6 @@ class Site:
         children.stop(["web"], drain_s, self._hurried)
         children.stop(["beat", "worker", "keeper"], STOP_S, self._hurried)
         children.stop(["redis"], STOP_S, self._hurried)
-
-    def _interrupted(self, number: int, frame: FrameType | None) -> None:
-        # Only Ctrl-C hurries: a closing terminal or a service manager may send its signal twice.
-        self._interrupts = self._interrupts + 1 if number == signal.SIGINT else max(1, self._interrupts)
-
-    def _hurried(self) -> bool:
-        return self._interrupts > 1
 
 
 def _redis_answers() -> bool:
@@ -174,7 +165,8 @@ def _web_answers(url: str) -> bool:
 
 def _fleets_have_settled() -> bool:
     """True once each built-in fleet has its replicas, or has shown that it cannot."""
-    latest = (fleet.replicas.order_by("ordered_at").last() for fleet, _, _ in _short_fleets())
+    trying = (fleet for fleet, _, _ in _short_fleets() if Alert.NO_ROOM not in fleet.alerts)
+    latest = (fleet.replicas.order_by("ordered_at").last() for fleet in trying)
     return all(replica and replica.failed for replica in latest)
 
 

@@ -1,4 +1,4 @@
-"""Conditional GETs. What a stranger sees changes only with the record's head, or with this program."""
+"""Conditional GETs. What a stranger sees changes only with the head, a decision's times, or this program."""
 
 import hashlib
 from collections.abc import Callable
@@ -14,6 +14,7 @@ from django.utils.cache import add_never_cache_headers, patch_vary_headers
 from django.views.decorators.http import condition, require_safe
 
 from fleetops.record import log
+from fleetops.thread.standing import last_turn
 
 View = Callable[..., HttpResponse]
 
@@ -45,9 +46,12 @@ def public_view(view: View) -> View:
             add_never_cache_headers(response)
         else:
             head = log.head()
-            tag = hashlib.sha256(f"{head.digest}{edition()}{settings.PUBLIC_URL}".encode()).hexdigest()[:32]
+            changed_at = max(head.time, last_turn() or head.time)
+            tag = hashlib.sha256(
+                f"{head.digest}{changed_at}{edition()}{settings.PUBLIC_URL}".encode()
+            ).hexdigest()[:32]
             conditional = condition(
-                lambda *_, **__: tag, lambda *_, **__: _settled(max(head.time, _installed_at()))
+                lambda *_, **__: tag, lambda *_, **__: _settled(max(changed_at, _installed_at()))
             )
             response = conditional(view)(request, *args, **kwargs)
             # A cache must ask each time, or it would go on showing what has been redacted.

@@ -7,6 +7,7 @@ from typing import Any
 from django import forms
 
 from fleetops.fleets import decisions, notes
+from fleetops.fleets.models import DEFAULT_RULES
 from fleetops.record.format import sha256
 
 MARKDOWN = "Markdown, without HTML or images."
@@ -32,6 +33,11 @@ def _text(label: str, hint: str, rows: int = 8, *, required: bool = True) -> for
     )
 
 
+def _time(label: str, hint: str) -> forms.DateTimeField:
+    widget = forms.DateTimeInput({"type": "datetime-local"})
+    return forms.DateTimeField(label=label, widget=widget, help_text=hint, required=False)
+
+
 class Writing(forms.Form):
     """The hidden fields are set by a preview, so that publishing drafts the very bytes that it showed."""
 
@@ -48,6 +54,17 @@ class Writing(forms.Form):
 
 class DecisionForm(Writing):
     fixed = forms.IntegerField(label="Replicas", min_value=0, max_value=decisions.MAX_REPLICAS)
+    ceiling = forms.IntegerField(
+        min_value=0,
+        max_value=decisions.MAX_REPLICAS,
+        required=False,
+        help_text="Optional: autoscale up to this many. The number above is then the floor.",
+    )
+    queue_target = forms.FloatField(
+        label="Queue-time target", required=False, help_text="In seconds: 99% of requests should wait less."
+    )
+    begins = _time("From", "Optional, in UTC: have this size ready by then.")
+    ends = _time("Until", "Optional, in UTC: go back then to the size before.")
     why = _text("Why", f"What you saw. Write for whoever inherits the fleet. {MARKDOWN}")
     rejected = _text("Options that lost", "Optional: one a line, each with why it lost.", 3, required=False)
     predict = _text("Prediction", "Optional: what should be true if this is right.", 2, required=False)
@@ -57,7 +74,18 @@ class DecisionForm(Writing):
     def proposal(self) -> decisions.Proposal:
         given = self.cleaned_data
         rejected = [line for line in given["rejected"].splitlines() if line.strip()]
-        return decisions.Proposal(given["fixed"], given["why"], given["cite"], rejected, given["predict"])
+        target_s = DEFAULT_RULES.queue_target_s if given["queue_target"] is None else given["queue_target"]
+        return decisions.Proposal(
+            given["fixed"],
+            given["why"],
+            given["cite"],
+            rejected,
+            given["predict"],
+            ceiling=given["ceiling"],
+            queue_target_s=target_s,
+            begins=given["begins"],
+            ends=given["ends"],
+        )
 
 
 class NoteForm(Writing):

@@ -1,6 +1,7 @@
 """An entry in a line or two of plain text, for pages, feeds and JSON alike."""
 
 from collections.abc import Callable, Mapping
+from datetime import datetime
 from typing import Any
 
 from fleetops.record.format import SITE
@@ -12,6 +13,7 @@ Body = Mapping[str, Any]
 HEADLINE_BYTES = 240
 VERDICTS = {"right": "turned out right", "wrong": "turned out wrong", "unclear": "cannot be judged"}
 SPANS = ((86400, "day"), (3600, "hour"), (60, "minute"))
+ENGINES = {"built-in": "The built-in engine", "command": "Launched servers", "external": "Outside servers"}
 SETTINGS = {
     "own_key_required": "signing rule",
     "gpus": "GPUs",
@@ -21,6 +23,10 @@ SETTINGS = {
     "stall_s": "stall limit",
     "timeout_s": "timeout",
     "cycle_s": "cycle",
+    "start_timeout_s": "start timeout",
+    "memory_bytes": "memory",
+    "trust_remote_code": "trust in the model's code",
+    "roll": "order of updating",
 }
 
 
@@ -74,6 +80,16 @@ def replicas(size: Mapping[str, int]) -> str:
     return f"{count(size)} replica{'' if count(size) == '1' else 's'}"
 
 
+def moment(stated: str) -> str:
+    time = datetime.fromisoformat(stated)
+    return f"{time.day} {time:%b %Y, %H:%M}{f':{time:%S}' * bool(time.second)} UTC"
+
+
+def period(decision: Body) -> str:
+    """Empty for a decision that holds from its entry until another."""
+    return "".join(f" {word} {moment(decision[word])}" for word in ("from", "until") if decision.get(word))
+
+
 def number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
 
@@ -83,7 +99,7 @@ def quantity(value: float, unit: str) -> str:
 
 
 def replica(configuration: Body) -> str:
-    engine = "The built-in engine" if configuration["engine"] == "built-in" else "Outside servers"
+    engine = ENGINES[configuration["engine"]]
     gpus, slots = configuration["gpus"], configuration["slots"]
     device = configuration["device"] or ("GPU" if gpus else "")
     on = f" on {gpus} \N{MULTIPLICATION SIGN} {device}" if gpus else f" on {device}" if device else ""
@@ -96,20 +112,30 @@ def _decision(body: Body, fleet: str) -> str:
         return f"{fleet} is removed"
     if not before:
         return f"{fleet} starts at {replicas(size)}"
+    if period(body):
+        return f"{fleet} has {replicas(size)}{period(body)}"
     if before == size:
         return f"{fleet} stays at {replicas(size)}"
+    if any(each["floor"] < each["ceiling"] for each in (size, before)):
+        return f"{fleet} goes from {_bounds(before)} to {_bounds(size)}"
     return f"{fleet} goes from {count(before)} to {replicas(size)}"
 
 
+def _bounds(size: Mapping[str, int]) -> str:
+    floor, ceiling = size["floor"], size["ceiling"]
+    return f"a fixed {floor}" if floor == ceiling else f"autoscaling between {floor} and {ceiling}"
+
+
 def _configuration(body: Body, fleet: str) -> str:
-    if body["changed"] and body["changed"] != ["model"]:
+    if body["changed"] and not ("model" in body["changed"] and body["model"]):
         return f"{fleet} changes its {', '.join(SETTINGS.get(field, field) for field in body['changed'])}"
-    return f"{fleet} serves {body['model'] or 'a model that runs elsewhere'}"
+    return f"{fleet} serves {body['model'] or 'a model that it has yet to name'}"
 
 
 def _cold_start(body: Body, fleet: str) -> str:
     median = body["figures"][0]
-    return f"A replica of {fleet} starts in {median['value']:.1f} s, as {median['source']}"
+    whence = " from a standby" * (body.get("start") == "forked")
+    return f"A replica of {fleet} starts{whence} in {median['value']:.1f} s, as {median['source']}"
 
 
 def _key(body: Body, fleet: str) -> str:

@@ -1,6 +1,7 @@
 """The pages on which people add to the record."""
 
 import shlex
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from django.conf import settings
@@ -38,16 +39,25 @@ def decide(request: HttpRequest, name: str) -> HttpResponse:
     actor, fleet = request.user, _fleet(request, name)
     require(actor, Scope.DECIDE, fleet.id)
     in_force = fleet.decision_in_force()
-    form = _form(request, forms.DecisionForm, fixed=in_force.floor, replacing=in_force.entry_id)
+    form = _form(
+        request,
+        forms.DecisionForm,
+        fixed=in_force.floor,
+        ceiling=in_force.ceiling if in_force.ceiling > in_force.floor else None,
+        queue_target=f"{in_force.queue_target_s:g}",
+        replacing=fleet.latest_decision().entry_id,
+    )
     context = {"heading": "Log a decision", "fleet": fleet, "publish": "Publish and resize"}
     context["standing"] = standings(Reader.of(actor), name)
     if fleet.own_key_required and form.is_valid():
-        context["signing_command"] = _signing_command(fleet, form)
+        # The preview tells of the same fault.
+        with suppress(Refusal):
+            context["signing_command"] = _signing_command(fleet, form)
 
     def refused(refusal: Refusal) -> None:
         if isinstance(refusal, decisions.Overtaken):
             # The author has now been told, so sending again replaces the newer decision.
-            form.carry(replacing=fleet.decision_in_force().entry_id)
+            form.carry(replacing=fleet.latest_decision().entry_id)
 
     return preview_or_publish(
         request,
@@ -138,7 +148,11 @@ def _form(request: HttpRequest, form_class: type[Form], **initial: Any) -> Form:
 
 def _signing_command(fleet: Fleet, form: forms.DecisionForm) -> str:
     proposal = form.proposal()
-    flags = [f"--fixed={proposal.replicas}", "--why=" + proposal.why.replace("\r\n", "\n")]
+    stated, (floor, ceiling) = proposal.stated(), proposal.size.values()
+    flags = [f"--fixed={floor}"] if floor == ceiling else [f"--floor={floor}", f"--ceiling={ceiling}"]
+    flags += [f"--queue-target={stated['queue_target_s']}s"]
+    flags += [f"--{word}={stated[word]}" for word in ("from", "until") if stated[word]]
+    flags += ["--why=" + proposal.why.replace("\r\n", "\n")]
     flags += [f"--rejected={option}" for option in proposal.rejected]
     flags += [f"--predict={proposal.prediction}"] if proposal.prediction else []
     flags += [f"--cite={seq}" for seq in proposal.cites]

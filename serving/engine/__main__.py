@@ -1,20 +1,33 @@
+"""A replica, which reads its Launch from standard input; or with `--standby RECIPE`, a standby."""
+
 import os
 import sys
+import time
 
-from serving.orders import Launch
+from serving.orders import Launch, Recipe
 from serving.weights import ModelError
 
 
 def main() -> None:
-    # The keeper writes this once it has recorded the process, so an unrecorded replica never runs.
-    launch = Launch.model_validate_json(sys.stdin.read())
+    ends = {"process": time.time()}
     # Its threads would not keep to the replica's share of the cores.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
-
-    from serving.engine.replica import run
-
+    # numpy would start threads as it is imported, and does no products here.
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    # Otherwise asking whether there is a GPU would make CUDA useless to every fork.
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     try:
-        run(launch)
+        if sys.argv[1:2] == ["--standby"]:
+            from serving.engine.standby import stand_by
+
+            launch, loaded = stand_by(Recipe.model_validate_json(sys.argv[2]), ends)
+        else:
+            launch, loaded = Launch.model_validate_json(sys.stdin.read()), None
+
+        from serving.engine.replica import run
+
+        ends.setdefault("imports", time.time())
+        run(launch, loaded, ends)
     except ModelError as error:
         sys.exit(str(error))
 

@@ -9,7 +9,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer
 
-from serving.engine.host import Host
+from serving.host import Host
 from serving.sizes import describe_bytes
 from serving.weights import ModelError, weight_files
 
@@ -19,10 +19,9 @@ SPARE_BYTES = 2**29
 USUAL_CONTEXT = 2048
 
 
-def choose_device(ordinal: int) -> torch.device:
-    if torch.cuda.is_available():
-        return torch.device("cuda", ordinal % torch.cuda.device_count())
-    return torch.device("cpu")
+def choose_device() -> torch.device:
+    """The node lets a replica see only its own GPU."""
+    return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 
 
 class Checkpoint:

@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 import torch
 
 from serving.api.errors import ApiError
-from serving.engine.host import Host
+from serving.host import Host
 
 logger = logging.getLogger(__name__)
 

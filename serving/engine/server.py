@@ -1,10 +1,12 @@
 """The engine's OpenAI-compatible HTTP."""
 
+import hmac
 import time
 from typing import Any, Protocol
 
 import msgspec
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from serving.api.bodies import MAX_BODY_BYTES, parse_body
 from serving.api.errors import ApiError
@@ -24,17 +26,25 @@ class Endpoints(Protocol):
 
 
 class Server:
-    def __init__(self, name: str, device: str, endpoints: Endpoints) -> None:
-        self._card = model_card(name, int(time.time())) | {"device": device}
+    def __init__(self, name: str, key: str, facts: Json, endpoints: Endpoints) -> None:
+        self._card = model_card(name, int(time.time())) | facts
+        self._authorization = f"Bearer {key}".encode()
         self._endpoints = endpoints
 
     def application(self) -> web.Application:
         # The router adds a few fields to a body.
-        app = web.Application(client_max_size=2 * MAX_BODY_BYTES)
+        app = web.Application(client_max_size=2 * MAX_BODY_BYTES, middlewares=[self._demand_key])
         app.router.add_get("/v1/models", self._models)
         app.router.add_put("/v1/neighbours/{replicas:[1-9][0-9]*}", self._share_node)
         app.router.add_post("/{path:.*}", self._answer)
         return app
+
+    @web.middleware
+    async def _demand_key(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        given = request.headers.get("Authorization", "").encode(errors="replace")
+        if hmac.compare_digest(given, self._authorization):
+            return await handler(request)
+        return _json(ApiError(401, "A replica takes requests only from its site's routers.").body(), 401)
 
     async def _models(self, http: web.Request) -> web.Response:
         return _json(model_list([self._card | {"engine": self._endpoints.steps.describe()}]))

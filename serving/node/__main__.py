@@ -1,19 +1,17 @@
-"""python -m serving.node NODE SOCKET ROSTER LOG_FOLDER, with REDIS_URL set: runs the keeper."""
+"""python -m serving.node SETTINGS_AS_JSON, with REDIS_URL set: runs the keeper."""
 
 import asyncio
 import logging
 import os
 import sys
-from pathlib import Path
 
-from serving.node.keeper import KeeperSettings, keep
+from serving.node.keeper import keep
+from serving.node.settings import KeeperSettings
 
 
 def main() -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
-    node, socket, roster, log_folder = sys.argv[1:]
-    settings = KeeperSettings(node, os.environ["REDIS_URL"], Path(socket), Path(roster), Path(log_folder))
-    asyncio.run(keep(settings))
+    asyncio.run(keep(KeeperSettings.model_validate_json(sys.argv[1]), os.environ["REDIS_URL"]))
 
 
 if __name__ == "__main__":

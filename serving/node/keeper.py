@@ -1,51 +1,43 @@
 """The one process on a node that starts and signals replicas. Celery's workers come and go; it stays."""
 
 import asyncio
-import itertools
 import logging
 import os
-import sys
-from collections.abc import Sequence
+import time
 from contextlib import suppress
-from dataclasses import dataclass, field
-from pathlib import Path
 
 import aiohttp
 from redis import RedisError
 
+from serving import host
 from serving.connections import connect_async
-from serving.node import reports, roster
+from serving.node import devices, logs, reports, roster
 from serving.node.hearing import Hearing
 from serving.node.roster import Kept
-from serving.node.watch import Host, Patience, Watch
-from serving.orders import Instruction, Report, StartOrder, State
+from serving.node.settings import KeeperSettings
+from serving.node.standbys import Standbys
+from serving.node.watch import Host, Watch
+from serving.nudges import nudge
+from serving.orders import Instruction, NodeReport, Report, StartOrder, State
 from serving.router import marks
 
 logger = logging.getLogger(__name__)
 
 HEARTBEAT_S = 1
+SURVEY_S, TIDY_S = 1, 10
+# The control loop repeats an order until the node reports it done, so an old one is worthless.
+ORDER_LIFETIME_S = 30
 # A stopped replica is remembered until a late copy of its start order can no longer arrive.
 REMEMBER_STOPPED_S = 120
+MAX_INSTRUCTION_BYTES = 2**22
 
 
-@dataclass(frozen=True)
-class KeeperSettings:
-    node: str
-    redis_url: str
-    socket: Path
-    roster: Path
-    log_folder: Path
-    # -P keeps the working directory off the import path.
-    engine_command: Sequence[str] = (sys.executable, "-P", "-m", "serving.engine")
-    patience: Patience = field(default_factory=Patience)
-
-
-async def keep(settings: KeeperSettings) -> None:
+async def keep(settings: KeeperSettings, redis_url: str) -> None:
     """Run until cancelled. The replicas then go on running, for the next keeper to adopt."""
     connector = aiohttp.TCPConnector(limit=0, force_close=True)
     async with (
         aiohttp.ClientSession(connector=connector) as session,
-        connect_async(settings.redis_url) as redis,
+        connect_async(redis_url) as redis,
         asyncio.TaskGroup() as tasks,
     ):
         await Keeper(settings, session, Hearing(redis), tasks).run()
@@ -63,13 +55,25 @@ class Keeper:
         self._hearing = hearing
         self._tasks = tasks
         self._watches: dict[str, Watch] = {}
+        # When each was ordered to stop, of those whose start order has yet to come.
+        self._unborn: dict[str, float] = {}
         self._changed = asyncio.Event()
+        self._standbys = Standbys(settings, tasks)
+        # Redis's clock, less this host's.
+        self._skew_s = 0.0
+        self._machine = host.Host()
+        self._report = NodeReport(
+            at=0,
+            identity=settings.identity,
+            address=settings.address,
+            cores=self._machine.cores(),
+            allows_commands=settings.allow_commands or settings.seal_file is not None,
+        )
         self._host = Host(
-            engine_command=settings.engine_command,
-            log_folder=settings.log_folder,
-            patience=settings.patience,
+            settings=settings,
             session=session,
             hearing=hearing,
+            standbys=self._standbys,
             # A few at a time, so that each sees the memory that those before it took.
             loading=asyncio.Semaphore(min(8, max(2, os.cpu_count() or 1))),
             engines=lambda: sum(kept.order.model is not None for kept in self._live()),
@@ -77,51 +81,105 @@ class Keeper:
         )
 
     async def run(self) -> None:
-        settings = self._settings
-        adopted = roster.load(settings.roster)
+        adopted = roster.load(self._settings.roster)
         with suppress(RedisError):
             await self._hearing.learn_rotations(kept.order.fleet_id for kept in adopted)
         for kept in adopted:
             self._watch(kept)
-        self._tasks.create_task(self._hearing.listen())
-        server = await asyncio.start_unix_server(self._obey, settings.socket)
-        async with server:
-            while True:
-                self._changed.clear()
-                try:
-                    await self._speak()
-                except RedisError as error:
-                    logger.warning("Cannot report to Redis: %s", error)
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(HEARTBEAT_S):
-                        await self._changed.wait()
+        await asyncio.to_thread(self._survey)
+        for chore in (self._hearing.listen(), self._keep_surveying(), self._keep_logs_tidy()):
+            self._tasks.create_task(chore)
+        try:
+            async with await asyncio.start_unix_server(
+                self._obey, self._settings.socket, limit=MAX_INSTRUCTION_BYTES
+            ):
+                await self._keep_speaking()
+        finally:
+            self._standbys.dismiss_all()
 
-    async def _speak(self) -> None:
-        redis = self._hearing.redis
+    async def _keep_speaking(self) -> None:
+        while True:
+            is_news = self._changed.is_set() or not self._report.at
+            self._changed.clear()
+            self._standbys.keep_only(
+                kept.order
+                for kept in self._live()
+                if kept.order.standby and kept.report.state == State.STARTING
+            )
+            try:
+                await self._speak(is_news)
+            except RedisError as error:
+                logger.warning("Cannot report to Redis: %s", error)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(HEARTBEAT_S):
+                    await self._changed.wait()
+
+    async def _speak(self, is_news: bool) -> None:
+        redis, report = self._hearing.redis, self._report
         await marks.keep_out(redis, {name: watch.mark for name, watch in self._watches.items()})
-        current = {replica_id: watch.kept.report for replica_id, watch in self._watches.items()}
-        await reports.publish(redis, self._settings.node, current)
+        seconds, microseconds = await redis.time()
+        report.at = seconds + microseconds / 1e6
+        self._skew_s = report.at - time.time()
+        report.replicas = {replica_id: watch.kept.report for replica_id, watch in self._watches.items()}
+        report.standbys_ordered = sorted(self._standbys.ordered)
+        await reports.publish(redis, self._settings.node, report)
+        if is_news:
+            await nudge(redis)
         await self._hearing.learn_rotations(kept.order.fleet_id for kept in self._live())
+
+    async def _keep_surveying(self) -> None:
+        while True:
+            await asyncio.sleep(SURVEY_S)
+            # Apart from the heartbeat, since a sick GPU can keep its driver from answering.
+            await asyncio.to_thread(self._survey)
+
+    def _survey(self) -> None:
+        report = self._report
+        report.memory_bytes, report.free_bytes = self._machine.memory()
+        report.gpus, report.standbys = devices.find_gpus(), self._standbys.reports()
+
+    async def _keep_logs_tidy(self) -> None:
+        while True:
+            running = {*self._watches, *self._report.standbys}
+            await asyncio.to_thread(logs.tidy, self._settings.log_folder, running)
+            await asyncio.sleep(TIDY_S)
 
     async def _obey(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         try:
-            instruction = Instruction.model_validate_json(await reader.readline())
-            if instruction.start:
-                # Its first probe may need the fleet's upstream key.
-                with suppress(RedisError):
-                    await self._hearing.learn_rotations([instruction.start.fleet_id])
-                if instruction.start.replica_id not in self._watches:
-                    self._start(instruction.start)
-            if instruction.stop in self._watches:
-                self._watches[instruction.stop].order_stop()
+            told = Instruction.model_validate_json(await reader.readline())
+            now = time.time() + self._skew_s
+            if told.sent_at is not None and now - told.sent_at > ORDER_LIFETIME_S:
+                return
+            if told.start:
+                await self._start(told.start)
+            if told.stop:
+                self._stop(told.stop)
+            if told.standbys is not None:
+                self._standbys.ordered = {order.setup: order for order in told.standbys}
+                self._changed.set()
+            if told.leave:
+                self._report.leaving_since = self._report.leaving_since or now
+                self._changed.set()
         finally:
             writer.close()
 
-    def _start(self, order: StartOrder) -> None:
-        taken = {kept.ordinal for kept in self._live() if kept.order.model}
-        ordinal = next(number for number in itertools.count() if number not in taken)
-        self._watch(Kept(order=order, report=Report(url=order.url), ordinal=ordinal))
-        self._record()
+    async def _start(self, order: StartOrder) -> None:
+        if order.url:
+            # Its first probe may need the fleet's upstream key.
+            with suppress(RedisError):
+                await self._hearing.learn_rotations([order.fleet_id])
+        if order.replica_id not in self._watches and order.replica_id not in self._unborn:
+            ordered_at = time.time() if order.ordered_at is None else order.ordered_at - self._skew_s
+            self._watch(Kept(order=order, report=Report(url=order.url), ordered_at=ordered_at))
+            self._record()
+
+    def _stop(self, replica_id: str) -> None:
+        if watch := self._watches.get(replica_id):
+            watch.order_stop()
+            return
+        now = time.monotonic()
+        recent = {name: at for name, at in self._unborn.items() if now - at < REMEMBER_STOPPED_S}
+        self._unborn = recent | {replica_id: now}
 
     def _watch(self, kept: Kept) -> None:
         watch = self._watches[kept.order.replica_id] = Watch(kept, self._host)

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import aiohttp
@@ -48,6 +48,8 @@ class ProbeFailed(Exception):
 class Served:
     model: str
     device: str
+    # When each phase of its start ended, which only the built-in engine tells.
+    ends: dict[str, float] = field(default_factory=dict)
 
 
 class Prober:
@@ -73,17 +75,22 @@ class Prober:
                 raise ProbeFailed(
                     f"It serves {len(cards)} models. Add the fleet with --upstream-model, to name one."
                 )
-            return Served(model, device=str(cards[model].get("device", "")))
+            card = cards[model]
+            return Served(model, str(card.get("device", "")), card.get("ends", {}) if order.model else {})
+
+    async def tell_of_neighbours(self, engines: int) -> str:
+        async with self._call("PUT", f"/v1/neighbours/{engines}") as reply:
+            return await reply.text()
 
     async def real_answer(self, model: str = "", tokens: int = PROBE_TOKENS) -> None:
         """Have the model do its work once. A health page can pass while it cannot."""
         model = model or self._kept.report.model
         limit = {"max_tokens": tokens} if self._kept.order.task == Task.GENERATE else {}
         statuses = []
-        for path, question, field in QUESTIONS[self._kept.order.task]:
+        for path, question, expected in QUESTIONS[self._kept.order.task]:
             async with self._call("POST", path, {"model": model, **question, **limit}) as reply:
                 if reply.status == 200:
-                    if not (await reply.json(content_type=None))[field]:
+                    if not (await reply.json(content_type=None))[expected]:
                         raise ProbeFailed("Its answer is empty.")
                     return
                 statuses.append(reply.status)

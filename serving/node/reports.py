@@ -1,23 +1,47 @@
-"""A node's report of its replicas, in Redis. It expires, so it is also the node's heartbeat."""
+"""Each node's latest report, in Redis. It is also the node's heartbeat."""
 
+import logging
 from typing import cast
 
-from pydantic import TypeAdapter
+from pydantic import ValidationError
 from redis import Redis
 from redis.asyncio import Redis as AsyncRedis
 
-from serving.orders import Report
+from serving.orders import NodeReport
 
-NODE = "fleetops:node:"
-LIFETIME_S = 10
-REPORTS = TypeAdapter(dict[str, Report])
+logger = logging.getLogger(__name__)
 
-
-async def publish(redis: AsyncRedis, node: str, reports: dict[str, Report]) -> None:
-    await redis.set(NODE + node, REPORTS.dump_json(reports), ex=LIFETIME_S)
+NODES = "fleetops:nodes"
+# A keeper reports every second.
+SILENT_S = 3
 
 
-def read(redis: Redis, node: str) -> dict[str, Report] | None:
-    """Reports by replica id; None while the node is silent, which says nothing about its replicas."""
-    published = cast(str | None, redis.get(NODE + node))
-    return None if published is None else REPORTS.validate_json(published)
+async def publish(redis: AsyncRedis, node: str, report: NodeReport) -> None:
+    await redis.hset(NODES, node, report.model_dump_json(exclude_defaults=True))
+
+
+def read_all(redis: Redis) -> dict[str, NodeReport]:
+    """However old."""
+    found = {}
+    for node, published in cast(dict[str, str], redis.hgetall(NODES)).items():
+        try:
+            found[node] = NodeReport.model_validate_json(published)
+        except ValidationError:
+            logger.error("The report of node %s cannot be read. Does it run this version of fleetops?", node)
+    return found
+
+
+def read(redis: Redis, node: str, within_s: float = SILENT_S) -> NodeReport | None:
+    """None while the node is silent, which says nothing about its replicas."""
+    published = cast(str | None, redis.hget(NODES, node))
+    report = NodeReport.model_validate_json(published) if published else None
+    return report if report and shared_time(redis) - report.at < within_s else None
+
+
+def forget(redis: Redis, node: str) -> None:
+    redis.hdel(NODES, node)
+
+
+def shared_time(redis: Redis) -> float:
+    seconds, microseconds = redis.time()
+    return float(seconds + microseconds / 1e6)

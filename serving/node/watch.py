@@ -2,27 +2,31 @@
 
 import asyncio
 import logging
+import math
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NoReturn
 
 import aiohttp
 from redis import RedisError
 
 from serving.node import probes
-from serving.node.engine_process import EngineProcess
 from serving.node.examination import Ailment, Examination, Finding, first_of
 from serving.node.hearing import Hearing
+from serving.node.replica_process import CannotLaunch, ReplicaProcess
 from serving.node.roster import Kept
+from serving.node.settings import KeeperSettings, Patience
+from serving.node.standbys import Standbys
+from serving.node.stopwatch import cold_start
 from serving.orders import Ejection, State
 from serving.router import marks
 from serving.router.marks import MARK_S, SLOW_START_S, Mark
 
 logger = logging.getLogger(__name__)
 
+LOADING = "Loading the model."
 EJECTIONS_REPORTED = 5
 # Long enough for every router to see the mark.
 EVACUATION_S = 0.6
@@ -32,37 +36,28 @@ BACK_OFFS = {Ailment.DEAD: 1, Ailment.HUNG: 2, Ailment.FAILING: 2, Ailment.SLOW:
 
 
 @dataclass(frozen=True)
-class Patience:
-    probe_interval_s: float = 1
-    # Between real probes of a replica that has no work.
-    idle_s: float = 60
-    back_off_s: float = 1
-    load_s: float = 1800
-    # How long a replica may go unanswering, once loaded, before another is tried in its place.
-    silence_s: float = 60
-    stop_s: float = 10
-
-
-@dataclass(frozen=True)
 class Host:
     """What the replicas of one node share."""
 
-    engine_command: Sequence[str]
-    log_folder: Path
-    patience: Patience
+    settings: KeeperSettings
     session: aiohttp.ClientSession
     hearing: Hearing
+    standbys: Standbys
     loading: asyncio.Semaphore
     # Those that have yet to load included.
     engines: Callable[[], int]
     record: Callable[[], None]
+
+    @property
+    def patience(self) -> Patience:
+        return self.settings.patience
 
 
 class Watch:
     def __init__(self, kept: Kept, host: Host) -> None:
         self.kept = kept
         self._host = host
-        self._process = EngineProcess(kept, host.log_folder)
+        self._process = ReplicaProcess(kept, host.settings)
         self._prober = probes.Prober(host.session, kept, self._upstream_key)
         self._stop_ordered = asyncio.Event()
         self._engines_told = 0
@@ -87,9 +82,11 @@ class Watch:
             except Exception as error:
                 logger.exception("Replica %s", self.kept.order.replica_id)
                 reason = f"Its node failed: {error}"
+            if reason and not self.kept.report.first_answer_at:
+                self.kept.report.log = self._process.last_lines()
             # Recorded first, so that a keeper that takes over finishes the job.
             self._report(State.DRAINING, reason)
-        await self._process.stop(self._host.patience.stop_s)
+        await self._process.stop()
         self._report(State.STOPPED, reason)
 
     async def _ordered(self) -> str:
@@ -111,18 +108,36 @@ class Watch:
                 finding = await first_of(examination.run(), self._keep_sharing_node())
                 self._relapses = self._relapses + 1 if time.monotonic() - ready_at < LONGEST_BACK_OFF_S else 1
                 await self._eject(finding)
-        except probes.ProbeFailed as failure:
+        except (probes.ProbeFailed, CannotLaunch) as failure:
             return str(failure)
 
     async def _start(self) -> None:
-        host, model = self._host, self.kept.order.model
-        if model is None:
+        host, kept = self._host, self.kept
+        if not kept.order.is_launched:
             await self._await_real_answer(host.patience.silence_s)
             return
-        async with host.loading:
+        if not host.settings.allows(kept.order):
+            raise CannotLaunch("Its node does not allow commands, or a model's own code.")
+        try:
+            async with asyncio.timeout(kept.ordered_at + kept.order.timeout_s - time.time()):
+                await self._launch()
+        except TimeoutError:
+            raise CannotLaunch(
+                f"It gave no answer within the fleet's --start-timeout of {kept.order.timeout_s:g} s. "
+                f"{kept.report.reason}".strip()
+            ) from None
+
+    async def _launch(self) -> None:
+        host, order = self._host, self.kept.order
+        if self.kept.process is None and order.standby and (standby := host.standbys.for_recipe(order)):
+            if standby.loaded_at is None:
+                self._report(State.STARTING, LOADING)
+            await self._process.launch(standby, host.engines(), host.record)
+        waits_its_turn = self.kept.process is None and order.model and not order.gpus
+        async with host.loading if waits_its_turn else nullcontext():
             if self.kept.process is None:
-                self._process.launch(host.engine_command, model, host.engines(), host.record)
-            await self._await_real_answer(host.patience.load_s)
+                await self._process.launch(None, host.engines(), host.record)
+            await self._await_real_answer(math.inf)
 
     async def _eject(self, finding: Finding) -> None:
         """Returns after its back-off, or as soon as the fleet has no other replica at work."""
@@ -155,13 +170,19 @@ class Watch:
                 await self._prober.real_answer(served.model, 1 if loading else probes.PROBE_TOKENS)
                 break
             except probes.ProbeFailed as failure:
+                if loading and not (failure.silent or failure.busy):
+                    # It has loaded, and waiting out the start timeout would mend nothing.
+                    give_up_at = min(give_up_at, time.monotonic() + self._host.patience.silence_s)
                 if time.monotonic() >= give_up_at:
                     raise
-                self._report(report.state, "Loading the model." if loading else str(failure))
+                self._report(report.state, self._progress(failure) if loading else str(failure))
             # The interval is the precision of a cold start's measurement.
-            await asyncio.sleep(0.1 if loading else self._host.patience.probe_interval_s)
-        report.model, report.device = served.model, served.device
-        report.first_answer_at = report.first_answer_at or time.time()
+            precision_s = min(max(0.01, (time.time() - self.kept.ordered_at) / 50), 0.5)
+            await asyncio.sleep(precision_s if loading else self._host.patience.probe_interval_s)
+        report.model, report.device = served.model, served.device or report.device
+        if report.first_answer_at is None:
+            report.first_answer_at = time.time()
+            report.cold_start = cold_start(self.kept, served.ends, report.first_answer_at)
         if report.state == State.EJECTED:
             with suppress(RedisError):
                 await marks.put(
@@ -169,22 +190,26 @@ class Watch:
                 )
         self._report(State.READY, "")
 
+    def _progress(self, failure: probes.ProbeFailed) -> str:
+        if not (failure.silent or failure.busy):
+            return str(failure)
+        return "Waiting for it to answer on 127.0.0.1:{port}." if self.kept.order.command else LOADING
+
     async def _keep_sharing_node(self) -> NoReturn:
         while True:
             await asyncio.sleep(self._host.patience.probe_interval_s)
             await self._share_node()
 
     async def _share_node(self) -> None:
-        if self.kept.process and (engines := self._host.engines()) != self._engines_told:
-            with suppress(aiohttp.ClientError, TimeoutError):
-                url = f"{self.kept.report.url}/neighbours/{engines}"
-                async with self._host.session.put(url, timeout=probes.ALIVE_TIMEOUT) as reply:
-                    # Its share of the memory has changed too.
-                    self.kept.report.engine, self._engines_told = await reply.text(), engines
+        if self.kept.order.model and (engines := self._host.engines()) != self._engines_told:
+            with suppress(probes.ProbeFailed):
+                # Its share of the memory has changed too.
+                self.kept.report.engine = await self._prober.tell_of_neighbours(engines)
+                self._engines_told = engines
 
     def _upstream_key(self) -> str:
         order = self.kept.order
-        return self._host.hearing.rotation(order.fleet_id).upstream_keys.get(order.url, "")
+        return order.key or self._host.hearing.rotation(order.fleet_id).upstream_keys.get(order.url, "")
 
     def _report(self, state: State, reason: str) -> None:
         report = self.kept.report

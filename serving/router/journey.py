@@ -110,11 +110,17 @@ class Journey:
             rotation = ledger.rotation(self._route.fleet_id)
             if stream and rotation.takes_seeds:
                 self._request.add_seed()
+            pulse = self._router.meter.pulses[self._route.fleet_id]
+            pulse.admitted += 1
+            if (
+                not self._failed
+                and attempt.started_at - self._claim.arrived_at > rotation.rules.queue_target_s
+            ):
+                pulse.late += 1
             witness.begin(attempt)
             try:
-                return await attempt.run(
-                    rotation.upstream_keys.get(attempt.target.url, ""), witness.first_token
-                )
+                key = attempt.target.key or rotation.upstream_keys.get(attempt.target.url, "")
+                return await attempt.run(key, witness.first_token)
             except (Unreachable, Broken, ReplicaFailed) as error:
                 failure: Exception = error.with_traceback(None)
             except Diverged:
@@ -192,6 +198,13 @@ class Journey:
             # More replicas would not have let it in, so it is no part of the fleet's demand.
             meter.count_arrivals(claim.fleet_id, self._second, -1)
             return
+        if attempt is None:
+            target_s = self._router.ledger.rotation(claim.fleet_id).rules.queue_target_s
+            if error == "hung_up" and elapsed_s <= target_s:
+                # It was never owed a slot, so no replica is started for it.
+                meter.pulses[claim.fleet_id].arrived -= 1
+            else:
+                meter.pulses[claim.fleet_id].late += 1
         if attempt is None and error in NEVER_QUEUED:
             tally.refused += 1
             return

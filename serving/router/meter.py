@@ -13,6 +13,8 @@ from msgspec import Struct
 from redis import Redis
 from redis.asyncio import Redis as AsyncRedis
 
+from serving.router import pulse
+
 READINGS = "fleetops:readings"
 BUCKET_BOUNDS_MS = [step * 10**power for power in range(7) for step in (1, 2, 3, 5, 7)]
 BUCKETS = [str(bound) for bound in (*BUCKET_BOUNDS_MS, BUCKET_BOUNDS_MS[-1])]
@@ -97,6 +99,7 @@ class Meter:
         self._redis = redis
         self._since = time.time()
         self._fleets: defaultdict[str, FleetReading] = defaultdict(FleetReading)
+        self.pulses: defaultdict[str, pulse.Pulse] = defaultdict(pulse.Pulse)
         self._highest_lots: dict[str, float] = {}
         self._unsent: deque[tuple[str, bytes]] = deque(maxlen=UNSENT_KEPT)
 
@@ -127,6 +130,11 @@ class Meter:
         reading = Reading(self._since, time.time(), self._fleets)
         self._since, self._fleets, self._highest_lots = reading.until, defaultdict(FleetReading), {}
         self._unsent.append((secrets.token_hex(8), msgspec.json.encode(reading)))
+        pulses, self.pulses = self.pulses, defaultdict(pulse.Pulse)
+        for fleet_id, counted in reading.fleets.items():
+            pulses[fleet_id].arrived += sum(counted.arrivals.values())
+            pulses[fleet_id].busy_slot_s = sum(tally.busy_slot_s for tally in counted.replicas.values())
+        await pulse.leave(self._redis, pulses)
         while self._unsent:
             await self._redis.eval(LEAVE, 1, READINGS, *self._unsent[0])
             self._unsent.popleft()

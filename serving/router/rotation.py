@@ -32,6 +32,8 @@ class Target(Struct, frozen=True):
     url: str
     model: str
     slots: int
+    # A launched replica's own.
+    key: str = ""
 
 
 class Rules(Struct, frozen=True):
@@ -41,6 +43,7 @@ class Rules(Struct, frozen=True):
     stall_s: float = 10
     # The openai package's own patience.
     timeout_s: float = 600
+    queue_target_s: float = 1
 
 
 class Rotation(Struct, frozen=True):

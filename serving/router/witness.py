@@ -42,6 +42,13 @@ class Witness:
     def end(self, attempt: Attempt) -> None:
         self._attempts.discard(attempt)
         self._meter_busy(attempt, time.monotonic())
+        pulse, took_s = (
+            self._meter.pulses[attempt.ticket.claim.fleet_id],
+            attempt.metered_at - attempt.started_at,
+        )
+        pulse.answered += 1
+        pulse.service_s += took_s
+        pulse.service_squares += took_s * took_s
         # Even with nothing to say, it tells the keeper that the request is no longer in hand.
         self._about(attempt).progressed |= (
             bool(attempt.first_token_at) and attempt.events > attempt.heard_events

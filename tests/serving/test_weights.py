@@ -9,7 +9,7 @@ CAUSAL = json.dumps({"architectures": ["LlamaForCausalLM"]})
 
 def test_a_folder_is_pinned_by_its_absolute_path(tiny_model, monkeypatch):
     monkeypatch.chdir(tiny_model.parent)
-    assert obtain("tiny") == ModelSource(str(tiny_model.resolve()))
+    assert obtain("tiny").location == str(tiny_model.resolve())
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from serving.engine.checkpoint import Checkpoint
 from serving.engine.generate.generation import Generation
 from serving.engine.generate.generator import Generator
 from serving.engine.generate.text import TextStream
-from serving.orders import Launch
+from serving.orders import Launch, StartOrder
 from serving.weights import ModelError, ModelSource, folder_of, obtain
 
 CPU = torch.device("cpu")
@@ -28,13 +28,14 @@ def running_engine(folder, **options):
         listener.listen()
         url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
         source = ModelSource(str(folder))
-        launch = Launch(name="tiny", model=source, slots=2, socket_fd=listener.fileno(), ordinal=0, **options)
+        order = StartOrder(replica_id="a", fleet_name="tiny", model=source, slots=2, key="its own", **options)
+        launch = Launch(order=order, socket_fd=listener.fileno())
         command = [sys.executable, "-m", "serving.engine"]
         process = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[listener.fileno()])
     try:
         with process.stdin:
             process.stdin.write(launch.model_dump_json().encode())
-        yield openai.OpenAI(base_url=url, api_key="none", max_retries=0, timeout=120)
+        yield openai.OpenAI(base_url=url, api_key=order.key, max_retries=0, timeout=120)
         process.terminate()
         assert process.wait(30) == 0
     finally:

@@ -3,43 +3,60 @@
 import asyncio
 import threading
 from contextlib import suppress
-from dataclasses import replace
 
+from fleetops.supervisor.programs import keeper_settings
 from serving.connections import connect
 from serving.node import reports, roster
-from serving.node.keeper import KeeperSettings, keep
-from serving.node.watch import Patience
+from serving.node.keeper import keep
+from serving.node.settings import Patience
+from serving.node.tasks import tell_keeper
+from serving.orders import Instruction
 from tests.support.stand_in import COMMAND
 from tests.support.waiting import wait_for
 
-NODE = "local"
-
 
 class RunningKeeper:
-    def __init__(self, home, redis_url):
-        self.socket = str(home.sockets / "keeper.sock")
-        self._settings = KeeperSettings(
-            NODE, redis_url, home.sockets / "keeper.sock", home.run / "roster.json", home.replica_logs
-        )
-        self._redis = connect(redis_url)
+    def __init__(self, home, redis_url, name="local", **settings):
+        self.settings = keeper_settings(home, name, **{"allow_commands": True} | settings)
+        self.socket = str(self.settings.socket)
+        self._redis_url, self._redis = redis_url, connect(redis_url)
         self._thread = None
 
     def start(self, command=COMMAND, **patience):
         patience = Patience(**{"probe_interval_s": 0.05, "back_off_s": 0.05, "stop_s": 1} | patience)
-        settings = replace(self._settings, engine_command=command, patience=patience)
+        settings = self.settings.model_copy(update={"engine_command": command, "patience": patience})
 
         async def run():
             self._loop, self._task = asyncio.get_running_loop(), asyncio.current_task()
             with suppress(asyncio.CancelledError):
-                await keep(settings)
+                await keep(settings, self._redis_url)
 
         self._thread = threading.Thread(target=asyncio.run, args=[run()])
         self._thread.start()
-        wait_for(lambda: self.reports() is not None)
+        wait_for(self.report)
         return self
 
+    def tell(self, **instruction):
+        tell_keeper(self.socket, Instruction(**instruction))
+
+    def report(self):
+        return reports.read(self._redis, self.settings.node)
+
     def reports(self):
-        return reports.read(self._redis, NODE)
+        report = self.report()
+        return report.replicas if report else {}
+
+    def next_reports(self):
+        """Made after whatever has been sent so far has arrived."""
+        reports.forget(self._redis, self.settings.node)
+        return wait_for(self.report).replicas
+
+    def reaches(self, state, replica_id="a", reason=""):
+        def report():
+            found = self.reports().get(replica_id)
+            return found if found and found.state == state and reason in found.reason else None
+
+        return wait_for(report)
 
     def stop(self):
         # Repeated, because on Python 3.11 a Redis call can swallow a cancellation.
@@ -47,8 +64,8 @@ class RunningKeeper:
             with suppress(RuntimeError):
                 self._loop.call_soon_threadsafe(self._task.cancel)
             self._thread.join(1)
-        self._redis.delete(reports.NODE + NODE)
+        reports.forget(self._redis, self.settings.node)
 
     def close(self):
         self.stop()
-        roster.stop_all(self._settings.roster, grace_s=0)
+        roster.stop_all(self.settings.roster, grace_s=0)

@@ -9,11 +9,13 @@ import json
 import os
 import socket
 import sys
+import time
 
 from aiohttp import web
 
 behaviour = {
     "models": ["paced"],
+    "start_s": 0,
     "token_s": 0,
     # What follows each number, and how many of them go in a chunk.
     "separator": " ",
@@ -178,9 +180,10 @@ def main():
     parser.add_argument("--behaviour", type=json.loads, default={})
     options = parser.parse_args()
     behaviour.update(options.behaviour)
+    time.sleep(behaviour["start_s"])
     if options.port is None:
         launch = json.load(sys.stdin)
-        if launch["model"]["location"].endswith("broken"):
+        if launch["order"]["model"]["location"].endswith("broken"):
             sys.exit("The weights are broken.")
         listener = socket.socket(fileno=launch["socket_fd"])
     else:

@@ -1,6 +1,7 @@
 """A test's handle on a paced replica."""
 
 import json
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +9,11 @@ from pathlib import Path
 from tests.support.http import CLIENT
 
 COMMAND = (sys.executable, "-P", str(Path(__file__).with_name("paced_replica.py")))
+
+
+def paced_command(**behaviour):
+    """For `fleet add --command`."""
+    return shlex.join([*COMMAND, "--port", "{port}", "--behaviour", json.dumps(behaviour)])
 
 
 def tell(url, **behaviour):

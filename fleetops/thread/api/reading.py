@@ -100,6 +100,7 @@ def _standing(standing: Standing) -> Document:
         "level": standing.level,
         "size": standing.size,
         "decision": described(standing.decision),
+        "scheduled": list(map(described, standing.scheduled)),
         "configuration": described(standing.configuration),
         "outcome": standing.outcome and described(standing.outcome),
     }

@@ -1,18 +1,22 @@
 """Adding to the record from elsewhere. An API key vouches for the sender, or their own signature does."""
 
+from datetime import datetime
 from typing import Annotated, Any, Literal
 
 from django.http import HttpRequest
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
+from pydantic import AfterValidator, AwareDatetime, BaseModel, ConfigDict, Field, TypeAdapter
 
 from fleetops.access.models import User
 from fleetops.access.permissions import Actor, Denied, author_of
+from fleetops.errors import Refusal
 from fleetops.fleets import decisions, notes
-from fleetops.fleets.models import Fleet
+from fleetops.fleets.models import DEFAULT_RULES, Fleet
 from fleetops.record import log
 from fleetops.record.models import Entry, Kind
 from fleetops.record.reading import Reader
 from fleetops.thread.api.reading import Document, described, no_such_fleet
+
+StatedTime = Annotated[str, Field(pattern=r"^[0-9T:-]{19}Z$"), AfterValidator(datetime.fromisoformat)]
 
 
 class Strict(BaseModel):
@@ -20,7 +24,12 @@ class Strict(BaseModel):
 
 
 class Proposed(Strict):
-    fixed: int
+    fixed: int | None = None
+    floor: int | None = None
+    ceiling: int | None = None
+    queue_target_s: float = DEFAULT_RULES.queue_target_s
+    begins: AwareDatetime | None = Field(default=None, alias="from")
+    until: AwareDatetime | None = None
     why: str
     cites: list[int] = []
     rejected: list[str] = []
@@ -28,7 +37,13 @@ class Proposed(Strict):
     replacing: int | None = None
 
     def proposal(self) -> decisions.Proposal:
-        return decisions.Proposal(self.fixed, self.why, self.cites, self.rejected, self.prediction)
+        floor = self.floor if self.fixed is None else self.fixed
+        if floor is None or len({self.fixed is not None, self.floor is None, self.ceiling is None}) > 1:
+            raise Refusal("Give either 'fixed', or both 'floor' and 'ceiling'.")
+        words = (self.why, self.cites, self.rejected, self.prediction)
+        return decisions.Proposal(
+            floor, *words, False, self.ceiling, self.queue_target_s, self.begins, self.until
+        )
 
 
 class ToSign(Proposed):
@@ -47,6 +62,9 @@ class SignedBody(BaseModel):
     author: dict[Literal["name", "type", "responsible"], str]
     text: str
     size: dict[Literal["floor", "ceiling"], int] = Field(min_length=2)
+    queue_target_s: float
+    begins: StatedTime | None = Field(alias="from")
+    until: StatedTime | None
     rejected: list[str]
     prediction: Annotated[dict[Literal["text"], str], Field(min_length=1)] | None
     removes: bool
@@ -79,7 +97,8 @@ def draft(request: HttpRequest, actor: Actor, name: str) -> Document:
     """The bytes for an author to sign. Whoever may read the fleet could write them, so they need no scope."""
     asked, fleet = ToSign.model_validate_json(request.body), _fleet(actor, name)
     author = _user(log.good_signer(asked.fingerprint).principal)
-    if not Reader.of(actor).show(fleet.decision_in_force().entry.body).fleet_name:
+    told_of = {fleet.decision_in_force(), fleet.latest_decision()}
+    if not all(Reader.of(actor).show(each.entry.body).fleet_name for each in told_of):
         raise Denied("The decision in force is withheld, so drafting its successor needs an API key.")
     # How many servers it lists is not public. Logging checks the size against them.
     fleet.urls = []

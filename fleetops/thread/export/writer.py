@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from django.conf import settings
-from django.db.models import QuerySet
+from django.db.models import Max, QuerySet
 from django.template.loader import render_to_string
 
+from fleetops.fleets.models import Decision
 from fleetops.progress import counting
 from fleetops.record import files, log
 from fleetops.record.format import HEAD, SIGNERS
@@ -91,7 +92,12 @@ def _touched_since(since: int) -> set[int]:
     changed = Body.objects.filter(entry__gt=since, kind=Kind.CONFIGURATION).values_list("fleet_id", flat=True)
     decisions = Body.objects.filter(kind=Kind.DECISION, entry__lte=since).values_list("entry_id", flat=True)
     latest = (decisions.filter(fleet_id=fleet_id).order_by("entry_id").last() for fleet_id in set(changed))
-    return {*targets, *filter(None, latest)}
+    # Times begin and end with no new entry, and each interrupts a lasting decision.
+    timed = Decision.objects.filter(timed=True)
+    lasting = Decision.objects.filter(timed=False, entry__lte=since, fleet__in=timed.values("fleet"))
+    interrupted = lasting.values("fleet").annotate(last=Max("entry")).values_list("last", flat=True)
+    turning = timed.filter(entry__lte=since).values_list("entry_id", flat=True)
+    return {*targets, *filter(None, latest), *turning, *interrupted}
 
 
 def _in_batches(rows: QuerySet[Body], after: int) -> Iterator[Body]:

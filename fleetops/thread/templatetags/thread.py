@@ -20,6 +20,7 @@ for name in (
     "replica",
     "quantity",
     "span",
+    "period",
 ):
     register.filter(name, getattr(wording, name))
 register.filter("clip", markup.clip)

@@ -22,12 +22,12 @@ QUICK_BYTES = 4096
 
 
 class EncodingEndpoints:
-    def __init__(self, name: str, checkpoint: Checkpoint, task: Task) -> None:
+    def __init__(self, checkpoint: Checkpoint, task: Task) -> None:
         self.paths: tuple[str, ...] = (EMBEDDING_PATH if task == Task.EMBED else CLASSIFY_PATH,)
         self.steps = Encoder(checkpoint, task)
-        self._name = name
+        self.name = ""
         self._inputs = Inputs(checkpoint, self.steps)
-        trial = self._inputs.encode(EncodingRequest(model=name, input=["a"]))
+        trial = self._inputs.encode(EncodingRequest(model="", input=["a"]))
         self._width = self.steps.forward(trial).shape[1]
         self._labels = (
             [] if task == Task.EMBED else [checkpoint.config.id2label[at] for at in range(self._width)]
@@ -56,7 +56,7 @@ class EncodingEndpoints:
         finally:
             job.over = True
         items = [self._item(request, job.results[place]) for place in range(len(texts))]
-        return item_list(self._name, items, sum(map(len, texts)))
+        return item_list(self.name, items, sum(map(len, texts)))
 
     def _item(self, request: EncodingRequest, result: NDArray[Any]) -> Json:
         if not isinstance(request, EmbeddingRequest):

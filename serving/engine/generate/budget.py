@@ -6,7 +6,7 @@ import torch
 
 from serving.engine.checkpoint import SPARE_BYTES
 from serving.engine.generate.blocks import BLOCK_TOKENS
-from serving.engine.host import Host
+from serving.host import Host
 from serving.sizes import describe_bytes
 from serving.weights import ModelError
 
@@ -28,7 +28,7 @@ class Budget:
         *,
         useful_blocks: int,
         stated_bytes: int | None,
-        replicas: int,
+        granted_bytes: int | None,
     ) -> None:
         self.block_bytes = bytes_a_token * BLOCK_TOKENS
         self._host = host
@@ -39,8 +39,8 @@ class Budget:
             torch.cuda.empty_cache()
             free, total = torch.cuda.mem_get_info(device)
             room = free - SPARE_BYTES
-            # Replicas take the GPUs in turn, and some may have yet to load.
-            own = total / -(-replicas // torch.cuda.device_count()) - torch.cuda.memory_allocated(device)
+            # Others that share the device may have yet to load.
+            own = (granted_bytes or total) - torch.cuda.memory_allocated(device)
             share = min(room, own - SPARE_BYTES) * GPU_SHARE
         else:
             room = host.memory()[0]

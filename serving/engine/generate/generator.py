@@ -7,7 +7,7 @@ from serving.engine.checkpoint import Checkpoint
 from serving.engine.generate.blocks import BLOCK_TOKENS, BlockPool, blocks_for
 from serving.engine.generate.budget import LEAST_BLOCKS, Budget
 from serving.engine.generate.generation import Generation, Span
-from serving.engine.generate.models.paths import choose_path
+from serving.engine.generate.models.paths import Path, choose_path
 from serving.engine.generate.sampling import choose
 from serving.engine.generate.scheduler import Scheduler
 from serving.engine.loop import StepLoop, run_sparing_the_rest
@@ -20,18 +20,24 @@ CHUNK_TOKENS = {"cpu": (16, 256), "cuda": (256, 1024)}
 
 class Generator(StepLoop[Generation]):
     def __init__(
-        self, checkpoint: Checkpoint, slots: int, kv_cache_bytes: int | None = None, replicas: int = 1
+        self,
+        checkpoint: Checkpoint,
+        slots: int,
+        kv_cache_bytes: int | None = None,
+        replicas: int = 1,
+        path: Path | None = None,
+        granted_bytes: int | None = None,
     ) -> None:
         super().__init__()
         self.replicas = replicas
-        self.path = choose_path(checkpoint)
+        self.path = path or choose_path(checkpoint)
         self._budget = Budget(
             self.host,
             checkpoint.device,
             self.path.bytes_a_token,
             useful_blocks=slots * blocks_for(checkpoint.context_tokens) + LEAST_BLOCKS,
             stated_bytes=kv_cache_bytes,
-            replicas=replicas,
+            granted_bytes=granted_bytes,
         )
         self.forward, store = self.path.open(self._budget.most_blocks)
         self.pool = BlockPool(self._budget.most_blocks, store)

@@ -2,7 +2,7 @@
 -- that waits for another replica holds up nobody.
 local LANE, TURNS, LENGTHS = 'fleetops:lane:', 'fleetops:turns:', 'fleetops:lengths:'
 local ROUTERS, TICKETS, INBOX, WAKE = 'fleetops:routers', 'fleetops:tickets:', 'fleetops:inbox:', 'fleetops:wake:'
-local LANES_COMPARED = 64
+local NUDGED, LANES_COMPARED = 'fleetops:nudged', 64
 local answers, listening = {}, {[call.router] = true}
 
 local function answer(ticket, verdict, figure)
@@ -114,6 +114,10 @@ local function join(ticket, granting)
     local full = ticket.new and count('queued ' .. fleet.id) >= fleet.queue_limit
     if full and not make_room(ticket) then return answer(ticket, 'full', 0) end
     enqueue(ticket)
+    -- As in nudges.py. The fleet may be asleep.
+    if #fleet.replicas == 0 and count('queued ' .. fleet.id) == 1 and redis.call('SET', NUDGED, 1, 'NX', 'EX', 1) then
+      redis.call('PUBLISH', NUDGED, '')
+    end
   end
   if ticket.limits then
     add(ticket.router, 'open ' .. ticket.key, 1)

@@ -7,56 +7,23 @@ import pytest
 from django.db.models import F
 from django.utils import timezone
 
-from fleetops.celery import app
 from fleetops.fleets.catalogue import add_fleet, remove_fleet
 from fleetops.fleets.configuration import Choices, configure
 from fleetops.fleets.decisions import Proposal, decide
 from fleetops.fleets.models import Fleet, Replica
-from fleetops.fleets.reconcile import DRAIN_DEADLINE, reconcile
+from fleetops.fleets.ordering import DRAIN_DEADLINE
+from fleetops.fleets.reconcile import reconcile
 from fleetops.fleets.routing import OUTAGE_WAITED_OUT
 from fleetops.fleets.status import status_of
 from fleetops.fleets.upstream_keys import set_upstream_keys
 from fleetops.record.models import Entry, Kind
-from serving.node.tasks import KEEPER_SOCKET_VARIABLE
 from serving.orders import Task
 from serving.processes import KnownProcess
 from serving.router import rotation
-from tests.support.stand_in import empty_model
+from tests.support.fleets import in_rotation, published, states
 from tests.support.waiting import wait_for
 
-
-@pytest.fixture(autouse=True)
-def orders_reach_the_keeper(keeper, monkeypatch):
-    monkeypatch.setattr(rotation, "SETTLE_S", 0.2)
-    monkeypatch.setenv(KEEPER_SOCKET_VARIABLE, keeper.socket)
-    monkeypatch.setitem(app.conf, "task_always_eager", True)
-    keeper.start(silence_s=1)
-
-
-@pytest.fixture
-def launched(admin, tmp_path):
-    def add(replicas, folder_name="paced"):
-        folder = empty_model(tmp_path / folder_name)
-        return add_fleet(admin, "chat", Proposal(replicas, "Why"), model=str(folder))
-
-    return add
-
-
-@pytest.fixture
-def until(redis):
-    return lambda condition: wait_for(lambda: reconcile(redis) or condition())
-
-
-def states(fleet):
-    return sorted(replica.state for replica in fleet.replicas.live())
-
-
-def published(redis, fleet):
-    return rotation.decode(redis.hget(rotation.ROTATIONS, fleet.id))
-
-
-def in_rotation(redis, fleet):
-    return {target.replica_id for target in published(redis, fleet).targets}
+pytestmark = pytest.mark.usefixtures("local_node")
 
 
 def test_replicas_enter_rotation_only_when_ready_and_their_cold_start_is_published_once(
@@ -107,7 +74,9 @@ def test_new_settings_replace_the_replicas_without_dropping_below_the_decision(
 
     def replaced():
         assert len(in_rotation(redis, fleet)) in (2, 3)
-        return list(fleet.replicas.live().values_list("state", setting)) == [("ready", value)] * 2
+        return [(each.state, each.recipe[setting]) for each in fleet.replicas.live()] == [
+            ("ready", value)
+        ] * 2
 
     until(replaced)
     assert fleet.replicas.count() == 4
@@ -143,9 +112,7 @@ def test_a_draining_replica_runs_until(launched, redis, until, admin, keeper, en
     redis.hset(rotation.COUNTS, f"held {replica.id}", 1)
     remove_fleet(admin, fleet, "Done")
     reconcile(redis)
-    # A fresh report, made after any stop order would have arrived.
-    redis.delete("fleetops:node:local")
-    assert wait_for(keeper.reports)[replica.id].state == "ready"
+    assert keeper.next_reports()[replica.id].state == "ready"
     assert (states(fleet), in_rotation(redis, fleet)) == (["draining"], set())
     if ending == "its work ends":
         redis.delete(rotation.COUNTS)
@@ -212,8 +179,7 @@ def test_a_draining_replica_is_not_taken_for_idle_just_after_an_outage(launched,
     decide(admin, fleet, Proposal(0, "Off"))
     redis.hset(rotation.STATE, "back_at", redis.time()[0] + 3600)
     reconcile(redis)
-    redis.delete("fleetops:node:local")
-    assert [report.state for report in wait_for(keeper.reports).values()] == ["ready"]
+    assert [report.state for report in keeper.next_reports().values()] == ["ready"]
 
 
 def test_each_ejection_is_kept_once_with_its_reason(admin, stand_in, until, redis, keeper):

@@ -2,7 +2,7 @@ from argparse import ArgumentParser
 from typing import Any
 
 from fleetops.access.models import User
-from fleetops.cli import arguments, base, remote
+from fleetops.cli import arguments, base, deciding, remote
 from fleetops.fleets.catalogue import fleet_named
 from fleetops.fleets.decisions import decide
 
@@ -15,7 +15,7 @@ class Command(base.SiteCommand):
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.add_argument("fleet", metavar="FLEET")
-        arguments.add_decision(parser, required=True)
+        deciding.add_decision(parser, required=True)
         parser.add_argument(
             "--replacing",
             type=int,
@@ -31,16 +31,16 @@ class Command(base.SiteCommand):
         if (site := options["site"]) is None:
             super().handle(*args, **options)
             return
-        proposal, name = arguments.proposal_in(options), options["fleet"]
+        proposal, name = deciding.proposal_in(options), options["fleet"]
         seq = remote.decide(site, name, proposal, options["replacing"], options["own_key"], options["actor"])
-        self.stdout.write(arguments.describe_size(seq, name, proposal.replicas, site.rstrip("/")))
+        self.stdout.write(deciding.describe_stated(seq, name, proposal.stated(), site.rstrip("/")))
 
     def run(self, actor: User, options: dict[str, Any]) -> None:
         decision = decide(
             actor,
             fleet_named(options["fleet"]),
-            arguments.proposal_in(options),
+            deciding.proposal_in(options),
             replacing=options["replacing"],
             sign=arguments.sign_in(options),
         )
-        self.stdout.write(arguments.describe(decision))
+        self.stdout.write(deciding.describe(decision))

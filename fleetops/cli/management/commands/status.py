@@ -1,13 +1,17 @@
 from argparse import ArgumentParser
 from dataclasses import asdict
+from textwrap import indent
 from typing import Any
 
 from fleetops.access.models import Scope, User
 from fleetops.access.permissions import require
-from fleetops.cli import base
+from fleetops.cli import base, tables
 from fleetops.fleets.models import Fleet
-from fleetops.fleets.status import FleetStatus, outage, status_of
+from fleetops.fleets.node_status import nodes_for
+from fleetops.fleets.status import NO_REDIS, FleetStatus, outage, status_of
 from fleetops.invocation import command_line
+
+SCALINGS_SHOWN = 3
 
 
 class Command(base.SiteCommand):
@@ -21,8 +25,11 @@ class Command(base.SiteCommand):
         held = require(actor, Scope.METRICS)
         fleets = status_of(fleet for fleet in Fleet.objects.live() if fleet.id in held)
         fault = outage()
+        nodes = [] if fault == NO_REDIS else nodes_for(held)
         if options["json"] or not self.stdout.isatty():
-            self.write_json({"outage": fault, "fleets": [asdict(fleet) for fleet in fleets]})
+            self.write_json(
+                {"outage": fault, "fleets": list(map(asdict, fleets)), "nodes": list(map(asdict, nodes))}
+            )
             return
         if fault:
             self.stdout.write(f"{fault} If the site is not running, start it: {command_line('up')}")
@@ -30,19 +37,31 @@ class Command(base.SiteCommand):
             self.stdout.write("There are no fleets.")
         for fleet in fleets:
             self._write_fleet(fleet)
+        if len(nodes) > 1:
+            self.stdout.write("")
+            self.write_table(tables.of_nodes(nodes))
 
     def _write_fleet(self, fleet: FleetStatus) -> None:
         queue = "" if fleet.queued is None else f", {fleet.in_flight} in flight, {fleet.queued} queued"
-        self.stdout.write(
-            f"{fleet.name}: {fleet.ready} of {fleet.floor} ready{queue} (entry {fleet.decision})"
-        )
+        bounds = f"autoscaled from {fleet.floor} to {fleet.ceiling} by " * (fleet.floor < fleet.ceiling)
+        until = f", until {fleet.until:%d %b %H:%M} UTC" if fleet.until else ""
+        decided = f"{bounds}entry {fleet.decision}{until}"
+        self.stdout.write(f"{fleet.name}: {fleet.ready} of {fleet.wanted} ready{queue} ({decided})")
+        for alert in fleet.alerts.values():
+            self.stdout.write(self.style.ERROR(f"  ATTENTION: {alert}"))
+        if fleet.updating:
+            self.stdout.write("  An update is replacing its replicas.")
         if fleet.replicas:
-            rows = [
-                ("  " + r.id, r.state, r.pid, r.in_flight, r.url, r.reason or r.engine)
-                for r in fleet.replicas
-            ]
-            self.write_table([("  REPLICA", "STATE", "PID", "IN FLIGHT", "URL", "NOTE"), *rows])
+            self.write_table(tables.of_replicas(fleet.replicas))
+        for standby in fleet.standbys:
+            self.stdout.write(f"  Standby on {standby.node}: {standby.summary}")
+        for change in fleet.scalings[:SCALINGS_SHOWN]:
+            self.stdout.write(
+                f"  From {change.before} to {change.after} at {change.time:%H:%M:%S} UTC. {change.reason}"
+            )
         for failure in fleet.failures:
             self.stdout.write(f"  {failure.replica} failed at {failure.time:%H:%M:%S} UTC. {failure.reason}")
+            if failure.log and failure is fleet.failures[0]:
+                self.stdout.write(indent(failure.log, "    | "))
         for each in fleet.ejections:
             self.stdout.write(f"  {each.replica} was ejected at {each.time:%H:%M:%S} UTC. {each.reason}")

@@ -1,6 +1,6 @@
 import pytest
 
-from serving.engine.host import Host
+from serving.host import Host
 
 GIB = 2**30
 VERSION_2 = {

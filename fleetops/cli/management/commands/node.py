@@ -1,0 +1,66 @@
+from argparse import ArgumentParser
+from dataclasses import asdict
+from typing import Any
+
+from django.conf import settings
+from redis import RedisError
+
+from fleetops.access.models import Scope, User
+from fleetops.access.permissions import Denied, require
+from fleetops.cli import base, tables
+from fleetops.errors import Refusal
+from fleetops.fleets.node_status import node_statuses
+from fleetops.fleets.nodes import set_drained
+from fleetops.supervisor.node import Node, Options
+
+
+class Command(base.SiteCommand):
+    help = "Join this host to the site at REDIS_URL, until Ctrl-C. On the site's host: list or drain nodes."
+    example = "node --advertise 10.0.0.7 --allow-commands"
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument(
+            "--advertise",
+            metavar="HOST",
+            help="where the site reaches this host (default: the address from which it reaches Redis)",
+        )
+        parser.add_argument(
+            "--allow-commands", action="store_true", help="run fleets' commands, and models' own code"
+        )
+        parser.add_argument("--name", help="default: the host's name, and four characters")
+        actions = parser.add_subparsers(dest="action")
+        base.add_json(base.add_action(actions, "list", "list the nodes"))
+        for action, summary in (("drain", "move a node's replicas to others"), ("resume", "undo a drain")):
+            base.add_action(actions, action, summary).add_argument("node", metavar="NAME")
+
+    def handle(self, *args: Any, **options: Any) -> None:
+        if options["action"]:
+            super().handle(*args, **options)
+        else:
+            Node(
+                settings.HOME, Options(options["name"], options["advertise"], options["allow_commands"])
+            ).run()
+
+    def run(self, actor: User, options: dict[str, Any]) -> None:
+        if options["action"] == "list":
+            self._list(actor, as_json=options["json"])
+            return
+        name, drained = options["node"], options["action"] == "drain"
+        set_drained(actor, name, drained=drained)
+        self.stdout.write(
+            f"Each replica on {name} stops once another has taken its place. See `node list`."
+            if drained
+            else f"{name} takes replicas again."
+        )
+
+    def _list(self, actor: User, *, as_json: bool) -> None:
+        if not require(actor, Scope.METRICS).everywhere:
+            raise Denied("A node serves every fleet, so this needs the scope 'metrics' on all of them.")
+        try:
+            nodes = node_statuses()
+        except RedisError:
+            raise Refusal("Redis does not answer. Is the site running?") from None
+        if as_json:
+            self.write_json({"nodes": [asdict(node) for node in nodes]})
+        else:
+            self.write_table(tables.of_nodes(nodes))

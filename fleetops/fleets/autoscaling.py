@@ -1,0 +1,132 @@
+"""Feeds the rule in serving/scaling.py, and keeps each change with its reason."""
+
+import logging
+from collections.abc import Collection, Sequence
+from dataclasses import asdict, dataclass, replace
+from datetime import timedelta
+from statistics import fmean, median
+
+import msgspec
+from django.utils import timezone
+from redis import Redis
+
+from fleetops.fleets import explaining, traffic
+from fleetops.fleets.models import Alert, Decision, Fleet, Replica
+from serving import scaling
+from serving.node.reports import shared_time
+from serving.orders import State
+from serving.router import pulse, rotation
+from serving.scaling import Cause, Memory, Promise, Readings
+
+logger = logging.getLogger(__name__)
+
+MEMORIES, READ_UNTIL = "fleetops:scaling", "fleetops:scaled-until"
+STARTS_LEARNED = 20
+# Until one has been measured.
+ASSUMED_START_S = 120
+LISTED_START_S = 1
+# Ahead of a decision's --from: this, and a cold start for each two replicas that it adds, up to three.
+LEAD_S, MOST_LEAD_STARTS = 15, 3
+
+
+@dataclass(frozen=True)
+class Sized:
+    count: int
+    ceiling: int
+    # Why a replica that is over that goes.
+    reason: str
+    decision: Decision
+
+
+class Autoscaler:
+    """For one step of the control loop."""
+
+    def __init__(self, redis: Redis, fleet_ids: Collection[str]) -> None:
+        self._redis = redis
+        now = int(shared_time(redis))
+        until, self._seconds, self._pulses = pulse.read(redis, int(redis.get(READ_UNTIL) or now - 2), now)
+        redis.set(READ_UNTIL, min(until, now))
+        self._memories = redis.hgetall(MEMORIES)
+        if gone := self._memories.keys() - set(fleet_ids):
+            redis.hdel(MEMORIES, *gone)
+
+    def size(self, fleet: Fleet, counted: Sequence[Replica]) -> Sized:
+        decision = fleet.decision_in_force()
+        if fleet.removed_at:
+            return Sized(0, 0, "The fleet was removed.", decision)
+        starts = _cold_starts(fleet)
+        promise = Promise(
+            decision.floor, decision.ceiling, decision.queue_target_s, fleet.slots, median(starts)
+        )
+        coming = _coming(fleet, decision, max(starts))
+        if coming:
+            promise = replace(promise, floor=coming.floor, ceiling=max(coming.floor, decision.ceiling))
+        last = fleet.scalings.order_by("id").last()
+        before, readings, memory = (
+            last.after if last else 0,
+            self._readings(fleet, counted),
+            self._recall(fleet),
+        )
+        verdict = scaling.scale(promise, before, readings, memory)
+        self._redis.hset(MEMORIES, fleet.id, msgspec.json.encode(memory))
+        if verdict.cause != Cause.NONE:
+            last = fleet.scalings.create(
+                before=before,
+                after=verdict.count,
+                reason=explaining.change(verdict, promise, readings, coming or decision),
+                readings=asdict(readings)
+                | {"demand_slots": verdict.demand_slots, "needed": verdict.needed}
+                | {"arrivals_a_second": memory.arrivals, "mean_service_s": memory.service_s}
+                | {"margin": memory.margin, "cold_start_s": promise.cold_start_s},
+            )
+        stuck = verdict.missing_target and 0 < promise.ceiling <= min(verdict.count, readings.ready)
+        # Once it is said, it stays for as long as requests are late; a start's own backlog does not begin it.
+        stuck &= verdict.needed > promise.ceiling or Alert.CEILING in fleet.alerts
+        if stuck and Alert.CEILING not in fleet.alerts:
+            logger.warning("%s: %s", fleet, explaining.at_the_ceiling(verdict, promise))
+        fleet.alert(Alert.CEILING, explaining.at_the_ceiling(verdict, promise) if stuck else "")
+        return Sized(verdict.count, promise.ceiling, last.reason if last else "", decision)
+
+    def _readings(self, fleet: Fleet, counted: Sequence[Replica]) -> Readings:
+        queued = rotation.queued(self._redis, fleet.id)
+        return Readings(
+            ready=sum(replica.state == State.READY for replica in counted),
+            starting=sum(replica.state == State.STARTING for replica in counted),
+            in_flight=sum(rotation.in_flight(self._redis, [replica.id for replica in counted]).values()),
+            queued=queued,
+            waited_s=pulse.longest_wait_s(self._redis, fleet.id) if queued else 0,
+            seconds=self._seconds,
+            **msgspec.structs.asdict(self._pulses[fleet.id]),
+        )
+
+    def _recall(self, fleet: Fleet) -> Memory:
+        if stored := self._memories.get(fleet.id):
+            return msgspec.json.decode(stored, type=Memory)
+        now = timezone.now()
+        blocks = traffic.blocks(fleet, now - timedelta(days=1), now)
+        sampled = [block.services for _, block in blocks if block.services]
+        if not sampled:
+            return Memory()
+        times = [each.service_ms / 1000 for each in sampled[-1]]
+        return Memory(fmean(times), fmean(each * each for each in times), len(times))
+
+
+def _cold_starts(fleet: Fleet) -> list[float]:
+    if fleet.urls:
+        return [LISTED_START_S]
+    latest = fleet.replicas.order_by("-ordered_at").exclude(cold_start_s=None)[:STARTS_LEARNED]
+    return [each or 0 for each in latest.values_list("cold_start_s", flat=True)] or [ASSUMED_START_S]
+
+
+def _coming(fleet: Fleet, in_force: Decision, slowest_s: float) -> Decision | None:
+    """The decision with a higher floor whose replicas must be started now, to be ready on time."""
+    now, due = timezone.now(), {}
+    for decision in fleet.decisions.scheduled(now):
+        lead_s = LEAD_S + slowest_s * min(MOST_LEAD_STARTS, 1 + (decision.floor - in_force.floor) / 2)
+        # Of two for one time, the later entry counts.
+        due[decision.begins_at] = (
+            decision if (decision.begins_at - now).total_seconds() < lead_s else in_force
+        )
+    return max(
+        (each for each in due.values() if each.floor > in_force.floor), key=lambda d: d.floor, default=None
+    )

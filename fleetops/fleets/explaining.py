@@ -1,0 +1,53 @@
+"""Why a fleet's count changed, in words for someone who has just been woken."""
+
+import math
+
+from django.utils import timezone
+
+from fleetops.fleets.models import Decision
+from serving.scaling import IDLE_S, Cause, Promise, Readings, Verdict, spare_time_s
+
+
+def change(verdict: Verdict, promise: Promise, readings: Readings, decision: Decision) -> str:
+    if verdict.cause == Cause.BOUNDS:
+        return _decided(decision)
+    if verdict.cause == Cause.WAKE:
+        return "A request came while the fleet had no replica."
+    if verdict.cause == Cause.IDLE:
+        return f"No request has come for {IDLE_S // 60} minutes, so it goes to its floor."
+    said = f"{_demand(verdict, promise)}."
+    if verdict.cause == Cause.SPARE:
+        return f"{said} For {spare_time_s(promise):.0f} s, {verdict.count} would have been enough."
+    if verdict.cause == Cause.QUEUE:
+        said = (
+            f"The queue holds {readings.queued}, and the oldest has waited {readings.waited_s:.1f} s, "
+            f"over the target of {promise.queue_target_s:g} s. {said}"
+        )
+    else:
+        said += f" With fewer, over 1% of requests would wait more than {promise.queue_target_s:g} s."
+    if verdict.needed > promise.ceiling == verdict.count:
+        said += f" It needs {verdict.needed}, but this is its ceiling."
+    return said
+
+
+def at_the_ceiling(verdict: Verdict, promise: Promise) -> str:
+    bound = "fixed size" if promise.floor == promise.ceiling else "ceiling"
+    needs = f" Its traffic needs about {verdict.needed} replicas." * (verdict.needed > promise.ceiling)
+    return (
+        f"The fleet is at its {bound} of {promise.ceiling}, and requests wait longer than its target of "
+        f"{promise.queue_target_s:g} s.{needs} Only a new decision can add any."
+    )
+
+
+def _demand(verdict: Verdict, promise: Promise) -> str:
+    slots = math.ceil(verdict.demand_slots - 0.05)
+    return f"Traffic fills about {slots} slot{'s' * (slots != 1)}, and a replica has {promise.slots}"
+
+
+def _decided(decision: Decision) -> str:
+    entry, floor, ceiling = decision.entry_id, decision.floor, decision.ceiling
+    if decision.timed and decision.begins_at > timezone.now():
+        return f"Entry {entry} wants {floor} ready by {decision.begins_at:%H:%M} UTC."
+    if floor == ceiling:
+        return f"Entry {entry} is in force, and fixes it at {floor}."
+    return f"Entry {entry} is in force, and keeps it between {floor} and {ceiling}."

@@ -1,0 +1,151 @@
+"""The nodes as the control loop sees them: which report, which are lost, and which take replicas."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from datetime import timedelta
+from http.client import HTTPConnection, HTTPException
+from urllib.parse import urlsplit
+
+from django.utils import timezone
+from redis import Redis
+
+from fleetops.access.models import Scope
+from fleetops.access.permissions import Actor, Denied, require
+from fleetops.errors import Refusal
+from fleetops.fleets.models import LOCAL_NODE, Node, Replica
+from serving.node import reports
+from serving.orders import NodeReport, State
+from serving.placement import Place, Room
+
+PROBE_S = 1
+REPLICAS_PROBED = 2
+# A node whose replicas answer is only cut off from Redis. Nobody watches them, so in time they are replaced.
+UNWATCHED_FOR = timedelta(minutes=1)
+# For one that has no ready replica to probe.
+SILENCE_MEANS_LOSS = timedelta(seconds=10)
+FORGOTTEN_AFTER = timedelta(days=1)
+
+
+@dataclass(frozen=True)
+class Seen:
+    node: Node
+    # However old.
+    last_report: NodeReport | None
+    # None while it is silent.
+    report: NodeReport | None
+
+    @property
+    def leaving_s(self) -> float | None:
+        since = self.report and self.report.leaving_since
+        return self.report.at - since if self.report and since else None
+
+    @property
+    def is_unwatched(self) -> bool:
+        since = self.node.silent_since
+        return since is not None and timezone.now() - since > UNWATCHED_FOR
+
+    @property
+    def state(self) -> str:
+        if self.report is None:
+            return "lost" if self.node.lost else "silent"
+        return "stopping" if self.leaving_s is not None else "drained" if self.node.drained else "ready"
+
+    @property
+    def sheds_replicas(self) -> bool:
+        return self.node.drained or self.leaving_s is not None or self.is_unwatched
+
+
+def look(redis: Redis) -> dict[str, Seen]:
+    """Changes nothing."""
+    reported, now = reports.read_all(redis), reports.shared_time(redis)
+    nodes = {name: Node(name) for name in (LOCAL_NODE, *reported)} | Node.objects.in_bulk()
+    current = {name: each for name, each in reported.items() if now - each.at < reports.SILENT_S}
+    return {name: Seen(nodes[name], reported.get(name), current.get(name)) for name in sorted(nodes)}
+
+
+def survey(redis: Redis, live: Sequence[Replica]) -> dict[str, Seen]:
+    seen, now = look(redis), timezone.now()
+    for name in {replica.node for replica in live} - seen.keys():
+        seen[name] = Seen(Node(name), None, None)
+    silent = []
+    for each in seen.values():
+        node = each.node
+        if node._state.adding:
+            Node.objects.get_or_create(name=node.name)
+        if each.report and node.silent_since:
+            _update(node, silent_since=None, doubted=False, lost=False)
+        # The site's own is restarted by `up`, and cannot be cut off.
+        elif each.report is None and node.name != LOCAL_NODE:
+            if node.silent_since is None:
+                _update(node, silent_since=now)
+            silent.append(each)
+    for each in silent:
+        if not any(replica.node == each.node.name for replica in live):
+            _forget_in_time(redis, each)
+    _find_the_lost([each.node for each in silent if not each.node.lost], live)
+    return seen
+
+
+def rooms_of(seen: dict[str, Seen], live: Sequence[Replica]) -> dict[str, Room]:
+    rooms = {
+        name: Room(name, each.report or NodeReport(at=0), "" if each.state == "ready" else f"is {each.state}")
+        for name, each in seen.items()
+    }
+    for replica in live:
+        if replica.key:
+            place = Place(replica.node, replica.gpu_ids, replica.granted_bytes)
+            rooms[replica.node].hold(replica.fleet_id, place, loaded=replica.ready_at is not None)
+    return rooms
+
+
+def set_drained(actor: Actor, name: str, *, drained: bool) -> None:
+    if not require(actor, Scope.OPERATE).everywhere:
+        raise Denied("A node serves every fleet, so this needs the scope 'operate' on all of them.")
+    if not (name.isprintable() and Node.objects.filter(name=name).update(drained=drained)):
+        raise Refusal(f"There is no node {name!r}. See `node list`.")
+
+
+def _find_the_lost(silent: Sequence[Node], live: Sequence[Replica]) -> None:
+    urls = [
+        [each.url for each in live if each.node == node.name and each.state == State.READY][:REPLICAS_PROBED]
+        for node in silent
+    ]
+    with ThreadPoolExecutor(64) as pool:
+        answers = [pool.map(_answers, own) for own in urls]
+    for node, own, answered in zip(silent, urls, map(any, answers), strict=True):
+        assert node.silent_since
+        if not own:
+            _update(node, lost=timezone.now() - node.silent_since > SILENCE_MEANS_LOSS)
+        else:
+            _update(node, doubted=not answered, lost=node.doubted and not answered)
+
+
+def _answers(url: str) -> bool:
+    connection = HTTPConnection(urlsplit(url).netloc, timeout=PROBE_S)
+    try:
+        # With no key: a refusal is an answer too.
+        connection.request("GET", "/v1/models")
+        return bool(connection.getresponse())
+    except (OSError, HTTPException):
+        return False
+    finally:
+        connection.close()
+
+
+def _forget_in_time(redis: Redis, seen: Seen) -> None:
+    """At once if it took its report away as it stopped. One that is drained is remembered for its return."""
+    node = seen.node
+    assert node.silent_since
+    if not node.drained and (
+        seen.last_report is None or timezone.now() - node.silent_since > FORGOTTEN_AFTER
+    ):
+        reports.forget(redis, node.name)
+        Node.objects.filter(name=node.name).delete()
+
+
+def _update(node: Node, **fields: object) -> None:
+    """Only these, since an operator may be draining it."""
+    if any(getattr(node, name) != value for name, value in fields.items()):
+        vars(node).update(fields)
+        Node.objects.filter(name=node.name).update(**fields)

@@ -1,0 +1,87 @@
+"""The orders that nodes are sent. Each is repeated at every step until the node's report shows it done."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from datetime import timedelta
+
+from django.utils import timezone
+from redis import Redis
+
+from fleetops.fleets.models import Fleet, Replica
+from fleetops.fleets.nodes import Seen
+from fleetops.fleets.recipes import recipe_of, sealed
+from fleetops.fleets.resizing import Resizer
+from serving.node import tasks
+from serving.node.reports import shared_time
+from serving.orders import Instruction, Order, Recipe, StartOrder, State
+from serving.placement import NoRoom
+from serving.router import rotation
+
+DRAIN_DEADLINE = timedelta(minutes=5)
+
+
+class Orders:
+    """For one step of the control loop."""
+
+    def __init__(self, redis: Redis, nodes: Mapping[str, Seen]) -> None:
+        self._redis = redis
+        self._reports = {name: seen.report for name, seen in nodes.items() if seen.report}
+        self._counts_are_whole = rotation.counts_are_whole(redis)
+        self._standbys: defaultdict[str, dict[str, Order]] = defaultdict(dict)
+
+    def stop_strays(self, live: Sequence[Replica]) -> None:
+        known = {replica.id for replica in live}
+        for node, report in self._reports.items():
+            for replica_id, told in report.replicas.items():
+                if replica_id not in known and told.state not in (State.DRAINING, State.STOPPED):
+                    self._send(node, Instruction(stop=replica_id))
+
+    def start_and_stop(self, fleet: Fleet, live: Sequence[Replica]) -> None:
+        """Call it once the rotation is published: only then is a replica that is idle so for good."""
+        in_flight = rotation.in_flight(self._redis, [r.id for r in live if r.state == State.DRAINING])
+        for replica in (each for each in live if each.node in self._reports):
+            if replica.state == State.STARTING and replica.id not in self._reports[replica.node].replicas:
+                self._send(replica.node, Instruction(start=self._start_order(fleet, replica)))
+            elif replica.state == State.DRAINING:
+                overdue = replica.left_at and timezone.now() > replica.left_at + DRAIN_DEADLINE
+                idle = replica.ready_at is None or (self._counts_are_whole and not in_flight[replica.id])
+                if overdue or idle:
+                    self._send(replica.node, Instruction(stop=replica.id))
+
+    def want_standbys(
+        self, fleet: Fleet, live: Sequence[Replica], resizer: Resizer, *, may_grow: bool
+    ) -> None:
+        """Where the fleet has replicas, and where its next would go."""
+        for kind in [fleet, fleet.as_before()] if fleet.previous else [fleet]:
+            if fleet.standby and (recipe := recipe_of(kind)).model:
+                nodes = {each.node for each in resizer.counted(live) if each.setup == recipe.setup}
+                with suppress(NoRoom):
+                    nodes |= {resizer.next_place(kind).node} if may_grow else set()
+                for node in nodes:
+                    self._standbys[node][recipe.setup] = sealed(recipe)
+
+    def send_standbys(self) -> None:
+        for node, report in self._reports.items():
+            if sorted(wanted := self._standbys[node]) != report.standbys_ordered:
+                self._send(node, Instruction(standbys=list(wanted.values())))
+
+    def _start_order(self, fleet: Fleet, replica: Replica) -> StartOrder:
+        recipe = Recipe.model_validate(replica.recipe)
+        return StartOrder(
+            **dict(sealed(recipe)) | {"slots": replica.slots},
+            replica_id=replica.id,
+            fleet_name=fleet.name,
+            fleet_id=fleet.id,
+            url="" if recipe.is_launched else replica.url,
+            key=replica.key,
+            gpu_ids=replica.gpu_ids,
+            granted_bytes=replica.granted_bytes,
+            standby=fleet.standby and recipe.model is not None,
+            timeout_s=fleet.start_timeout_s,
+            ordered_at=shared_time(self._redis) - (timezone.now() - replica.ordered_at).total_seconds(),
+        )
+
+    def _send(self, node: str, instruction: Instruction) -> None:
+        instruction.sent_at = shared_time(self._redis)
+        tasks.send(node, instruction)

@@ -1,0 +1,36 @@
+"""An update is on trial until one replica of the new kind has answered. If none can, it is undone."""
+
+from collections.abc import Sequence
+
+from fleetops.fleets.configuration import log_configuration, published
+from fleetops.fleets.models import Alert, Fleet, Replica
+from fleetops.fleets.recipes import recipe_of
+from fleetops.record import log
+from serving.orders import State
+
+# One may be bad luck.
+FAILURES_NEEDED = 2
+UNDONE = "The update was undone, since its replicas could not start. The earlier ones serve on."
+
+
+def judge_update(fleet: Fleet, live: Sequence[Replica]) -> None:
+    if not fleet.previous:
+        return
+    digest, judged = recipe_of(fleet).digest, fleet.configuration_id
+    works = any(each.digest == digest and each.state == State.READY for each in live)
+    tried = fleet.replicas.filter(digest=digest, failed=True, ordered_at__gte=fleet.updated_at)
+    failures = list(tried.order_by("stopped_at"))
+    if not works and len(failures) < FAILURES_NEEDED:
+        return
+    with log.appending():
+        fleet.refresh_from_db()
+        if fleet.configuration_id != judged or not fleet.previous:
+            return
+        before, earlier, fleet.previous = published(fleet), fleet.previous, None
+        if works:
+            fleet.save()
+            return
+        vars(fleet).update(earlier)
+        # The cause can name a path or a host, so it stays off the record.
+        fleet.alerts[Alert.UPDATE_UNDONE] = f"{UNDONE} {failures[-1].reason}"
+        log_configuration(fleet, None, UNDONE, before)

@@ -1,0 +1,114 @@
+"""The life of `node`: join, keep running, hand the replicas over, leave."""
+
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+
+from redis import RedisError
+
+from fleetops.fleets.ordering import DRAIN_DEADLINE
+from fleetops.fleets.resizing import LEAVING_PATIENCE_S
+from fleetops.home import Home
+from fleetops.supervisor import joining, preparation, programs
+from fleetops.supervisor.children import STOP_S, TICK_S, Children
+from fleetops.supervisor.interrupts import Interrupts, say
+from serving.connections import connect
+from serving.node import reports, roster
+from serving.node.tasks import tell_keeper
+from serving.orders import Instruction, State
+from serving.router import pulse
+from serving.sizes import describe_bytes
+
+# With no sign of the site for this long, there is nobody to hand over to.
+SITE_SILENCE_S = 10
+
+
+@dataclass(frozen=True)
+class Options:
+    name: str | None
+    advertise: str | None
+    allow_commands: bool
+
+
+class Node:
+    def __init__(self, site_home: Home, options: Options) -> None:
+        self._redis_url = url = joining.checked_redis_url()
+        given = options.advertise
+        address = joining.own_address(url) if given is None else joining.checked_address(given)
+        # Apart from a site's files, so that one host can run both.
+        self._home = home = Home(site_home.path / "node")
+        site_home.create()
+        home.create()
+        identity = joining.identity_of(home)
+        name = joining.checked_name(options.name, identity, url)
+        self._settings = programs.keeper_settings(
+            home, name, identity=identity, address=address, allow_commands=options.allow_commands
+        )
+        self._interrupts = Interrupts()
+
+    def run(self) -> None:
+        hurried = self._interrupts.hurried
+        with preparation.sole_use_of(self._home, "node"):
+            children = Children(self._home)
+            if children.running():
+                say("The last `node` was killed. Replacing its processes, and keeping its replicas.")
+                children.stop(["worker", "keeper"], STOP_S, hurried)
+            self._interrupts.catch()
+            try:
+                for program in programs.node(self._settings, self._redis_url):
+                    children.start(program)
+                self._supervise(children)
+                self._hand_over(children)
+            finally:
+                children.stop(["worker", "keeper"], STOP_S, hurried)
+                roster.stop_all(self._settings.roster, STOP_S, hurried)
+                with suppress(RedisError):
+                    reports.forget(connect(self._redis_url), self._settings.node)
+                say("Stopped.")
+
+    def _supervise(self, children: Children) -> None:
+        announced = False
+        while not self._interrupts.count:
+            self._tick(children)
+            with suppress(RedisError):
+                announced = announced or self._announce()
+
+    def _announce(self) -> bool:
+        settings = self._settings
+        if (report := reports.read(connect(self._redis_url), settings.node)) is None:
+            return False
+        gpus = (
+            ", ".join(f"{gpu.name} ({describe_bytes(gpu.memory_bytes)})" for gpu in report.gpus) or "no GPU"
+        )
+        say(f"It has {report.cores} cores, {describe_bytes(report.memory_bytes)} of memory, and {gpus}.")
+        say(f"Its logs are in {self._home.logs}")
+        if not self._site_is_running():
+            say("No site is running on this Redis now. Check that `up` has the same REDIS_URL.")
+        say(
+            f"Node {settings.node} has joined, at {settings.address}. Ctrl-C moves its replicas and stops it."
+        )
+        return True
+
+    def _hand_over(self, children: Children) -> None:
+        say("Moving its replicas to other nodes. Ctrl-C again stops at once.")
+        heard_at = time.monotonic()
+        give_up_at = heard_at + LEAVING_PATIENCE_S + DRAIN_DEADLINE.total_seconds()
+        while (
+            time.monotonic() < min(give_up_at, heard_at + SITE_SILENCE_S) and not self._interrupts.hurried()
+        ):
+            if all(kept.report.state == State.STOPPED for kept in roster.load(self._settings.roster)):
+                return
+            tell_keeper(str(self._settings.socket), Instruction(leave=True))
+            with suppress(RedisError):
+                heard_at = time.monotonic() if self._site_is_running() else heard_at
+            self._tick(children)
+
+    def _site_is_running(self) -> bool:
+        redis = connect(self._redis_url)
+        now = int(reports.shared_time(redis))
+        return pulse.read(redis, now - pulse.LONGEST_GAP_S - 1, now + 1)[1] > 0
+
+    def _tick(self, children: Children) -> None:
+        for line in children.restart_the_dead():
+            say(line)
+        time.sleep(TICK_S)

@@ -1,0 +1,13 @@
+"""python -m serving.engine.download RECIPE: puts its model in the hub's cache."""
+
+import sys
+
+from serving.orders import Recipe
+from serving.weights import ModelError, folder_of
+
+if __name__ == "__main__":
+    try:
+        if model := Recipe.model_validate_json(sys.argv[1]).model:
+            folder_of(model)
+    except ModelError as error:
+        sys.exit(str(error))

@@ -1,0 +1,71 @@
+"""The slow part of a start, which a standby does once for all the replicas that it forks."""
+
+import gc
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import transformers
+
+from serving.engine.allocator import settle_allocator
+from serving.engine.checkpoint import Checkpoint, choose_device
+from serving.engine.encode.endpoints import EncodingEndpoints
+from serving.engine.generate.endpoints import GeneratingEndpoints
+from serving.engine.generate.generator import Generator
+from serving.engine.generate.models.paths import choose_path
+from serving.engine.generate.prompts import Prompts
+from serving.engine.server import Endpoints
+from serving.orders import Launch, Recipe, Task
+from serving.weights import folder_of
+
+
+@dataclass(frozen=True)
+class Loaded:
+    device: torch.device
+    # Adds what is each replica's own.
+    open: Callable[[Launch], Endpoints]
+
+
+def load(recipe: Recipe, ends: dict[str, float]) -> Loaded:
+    """Notes in `ends` when each phase ended."""
+    assert recipe.model
+    transformers.utils.logging.disable_progress_bar()
+    # Loading is mostly one thread's work, and other replicas may be serving.
+    torch.set_num_threads(1)
+    folder = folder_of(recipe.model)
+    ends.setdefault("download", time.time())
+    checkpoint = Checkpoint(folder, choose_device(), trust_remote_code=recipe.model.trust_remote_code)
+    opener = _generating(checkpoint) if recipe.task == Task.GENERATE else _encoding(checkpoint, recipe.task)
+    settle()
+    ends["weights"] = time.time()
+    return Loaded(checkpoint.device, opener)
+
+
+def settle() -> None:
+    # A collection would otherwise walk all of torch and transformers: in mid-step, and copying shared pages.
+    gc.freeze()
+    settle_allocator()
+
+
+def _generating(checkpoint: Checkpoint) -> Callable[[Launch], Endpoints]:
+    prompts, path = Prompts(checkpoint), choose_path(checkpoint)
+
+    def open_for(launch: Launch) -> Endpoints:
+        order = launch.order
+        generator = Generator(
+            checkpoint, order.slots, order.kv_cache_bytes, launch.replicas, path, order.granted_bytes
+        )
+        return GeneratingEndpoints(order.fleet_name, generator, prompts)
+
+    return open_for
+
+
+def _encoding(checkpoint: Checkpoint, task: Task) -> Callable[[Launch], Endpoints]:
+    endpoints = EncodingEndpoints(checkpoint, task)
+
+    def open_for(launch: Launch) -> Endpoints:
+        endpoints.name = launch.order.fleet_name
+        return endpoints
+
+    return open_for

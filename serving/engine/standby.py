@@ -1,0 +1,81 @@
+"""A process that has done the imports and, on a CPU, loaded the weights. It only forks replicas.
+
+Its standard input is a socket to the keeper. A request to fork brings the replica's input, log and listener.
+"""
+
+import json
+import os
+import select
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+import psutil
+import torch
+
+from serving.engine.loading import Loaded, load, settle
+from serving.orders import Launch, Recipe
+from serving.weights import ModelError, is_at_hand
+
+REAP_S = 0.05
+# A pool's threads outlast its shutdown by a moment.
+THREADS_END_S = 2
+
+
+def stand_by(recipe: Recipe, ends: dict[str, float]) -> tuple[Launch, Loaded | None]:
+    """Returns only in a replica."""
+    assert recipe.model
+    ends["imports"] = time.time()
+    # A download leaves threads behind, so another process does it.
+    download = [sys.executable, "-P", "-m", "serving.engine.download", recipe.model_dump_json()]
+    if not is_at_hand(recipe.model) and subprocess.call(download):
+        sys.exit(1)
+    ends["download"] = time.time()
+    loaded = None if torch.cuda.is_available() else load(recipe, ends)
+    settle()
+    _check_that_fork_is_safe()
+    with socket.socket(fileno=os.dup(0)) as keeper:
+        given_input, log, listener = _fork_when_asked(keeper)
+    ends["fork"] = time.time()
+    os.setsid()
+    for source, target in ((given_input, 0), (log, 1), (log, 2)):
+        os.dup2(source, target)
+    os.close(given_input)
+    os.close(log)
+    launch = Launch.model_validate_json(sys.stdin.read())
+    launch.socket_fd = listener
+    os.environ.update(launch.environment)
+    # Python's own generator reseeds itself, and each request makes its own.
+    torch.default_generator.seed()
+    return launch, loaded
+
+
+def _fork_when_asked(keeper: socket.socket) -> list[int]:
+    def tell(**news: int) -> None:
+        keeper.send(json.dumps(news).encode())
+
+    tell(loaded=True)
+    while True:
+        if select.select([keeper], [], [], REAP_S)[0]:
+            asked, descriptors, _, _ = socket.recv_fds(keeper, 16, 3)
+            if not asked:
+                sys.exit()
+            _check_that_fork_is_safe()
+            if (pid := os.fork()) == 0:
+                return list(descriptors)
+            for descriptor in descriptors:
+                os.close(descriptor)
+            tell(forked=pid)
+        with suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                tell(ended=ended[0], code=os.waitstatus_to_exitcode(ended[1]))
+
+
+def _check_that_fork_is_safe() -> None:
+    give_up_at = time.monotonic() + THREADS_END_S
+    while (threads := psutil.Process().num_threads()) > 1 or torch.cuda.is_initialized():
+        if time.monotonic() > give_up_at:
+            raise ModelError(f"It has {threads} threads, or has begun to use CUDA, so it cannot fork safely.")
+        time.sleep(REAP_S)

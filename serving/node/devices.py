@@ -1,0 +1,73 @@
+"""The GPUs that this node may use, from NVIDIA's management library."""
+
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import cache
+
+import pynvml
+
+from serving.orders import Gpu
+
+VISIBLE = "CUDA_VISIBLE_DEVICES"
+
+
+@cache
+def _has_driver() -> bool:
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        return False
+    return True
+
+
+def find_gpus() -> list[Gpu]:
+    """One that does not answer is left out."""
+    if not _has_driver():
+        return []
+    gpus = []
+    with suppress(pynvml.NVMLError):
+        for index in range(pynvml.nvmlDeviceGetCount()):
+            with suppress(pynvml.NVMLError):
+                gpus.append(_describe(pynvml.nvmlDeviceGetHandleByIndex(index), str(index)))
+    if (listed := os.environ.get(VISIBLE)) is None:
+        return gpus
+    visible: list[Gpu] = []
+    for name in map(str.strip, listed.split(",")):
+        named = [
+            gpu for gpu in gpus if name == gpu.selector or (name[:4] == "GPU-" and gpu.id.startswith(name))
+        ]
+        if name.startswith("MIG-"):
+            with suppress(pynvml.NVMLError):
+                named = [_describe(pynvml.nvmlDeviceGetHandleByUUID(name), name)]
+        # As in CUDA, the list ends at its first mistake.
+        if len(named) != 1 or named[0] in visible:
+            break
+        visible += named
+    return visible
+
+
+def selecting(gpus: Iterable[Gpu]) -> dict[str, str]:
+    """The environment of a process that is to see only these. NVML numbers them in the order of the bus."""
+    return {VISIBLE: ",".join(gpu.selector for gpu in gpus), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+
+
+def users_of(gpu_ids: Iterable[str]) -> set[int]:
+    """The processes that hold memory on them."""
+    pids: set[int] = set()
+    for gpu_id in gpu_ids if _has_driver() else ():
+        with suppress(pynvml.NVMLError):
+            handle = pynvml.nvmlDeviceGetHandleByUUID(gpu_id)
+            pids.update(process.pid for process in pynvml.nvmlDeviceGetComputeRunningProcesses(handle))
+    return pids
+
+
+def _describe(handle: object, selector: str) -> Gpu:
+    memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+    return Gpu(
+        id=pynvml.nvmlDeviceGetUUID(handle),
+        name=pynvml.nvmlDeviceGetName(handle),
+        selector=selector,
+        memory_bytes=memory.total,
+        free_bytes=memory.free,
+    )

@@ -1,0 +1,248 @@
+"""How many replicas a fleet needs. Readings in, a count out: no I/O and no clock, so a simulator can run it.
+
+Demand sets the size. Queue time corrects it, and cannot set it alone: it is zero until the fleet is full.
+"""
+
+import math
+from dataclasses import dataclass
+from enum import StrEnum
+
+# The promise is 1%. The rest is for the moments after a rise in demand.
+LATE_SHARE = 0.005
+# Arrivals are averaged over both, and over longer where requests take longer.
+QUICK_S, STEADY_S = 3, 30
+# In standard deviations: the quick average is this far above the steady one only if traffic has changed.
+STEP = 4
+# A rise takes arrivals to be this many lower, and a fall as many higher, so that chance undoes neither.
+DOUBT = 1
+# A replica goes once it has been spare for twice its cold start, within these bounds.
+SPARE_S = (60, 180)
+IDLE_S = 240
+# Queued work is spread over at least a cold start, and adds at most this share of the demand.
+CATCH_UP_S, MOST_CATCH_UP = 5, 0.5
+# What lateness adds to demand: up to this share of it, and all of that in so many seconds of late requests.
+MOST_MARGIN, MARGIN_S = 0.5, 60
+ANSWERS_AVERAGED = 100
+FULL_SERVICE_KEPT_S, MOST_SLOWDOWN = 1800, 4
+
+
+@dataclass(frozen=True)
+class Promise:
+    floor: int
+    ceiling: int
+    # 99% of requests wait less than this.
+    queue_target_s: float
+    slots: int
+    cold_start_s: float
+
+
+@dataclass(frozen=True)
+class Readings:
+    """The fleet as it is now, and its traffic since the last readings."""
+
+    ready: int
+    starting: int
+    in_flight: int
+    queued: int
+    # Of the request that has waited longest, among those still queued.
+    waited_s: float = 0
+    # How long the traffic was counted. 0 if nothing is known of it, which is not the same as none.
+    seconds: float = 0
+    # Less those whose callers left before the target had passed.
+    arrived: float = 0
+    admitted: float = 0
+    # Waited longer than the target, or were refused.
+    late: float = 0
+    answered: float = 0
+    # The times that those answers held their slots: their sum, and the sum of their squares.
+    service_s: float = 0
+    service_squares: float = 0
+    busy_slot_s: float = 0
+
+
+@dataclass
+class Memory:
+    """All that the rule has learned. Losing it delays the next fall, and does no other harm."""
+
+    service_s: float = 0
+    service_square: float = 0
+    answers: float = 0
+    # At the last rise. A full replica is slower, so a fleet with room seems able to spare more than it can.
+    full_service_s: float = 0
+    full_age_s: float = 0
+    # Each second.
+    quick_arrivals: float = 0
+    arrivals: float = 0
+    admissions: float = 0
+    late: float = 0
+    busy_slots: float = 0
+    averaged_s: float = 0
+    margin: float = 0
+    catching_up: bool = False
+    last_needed: int = 0
+    spare_s: float = 0
+    spare_peak: int = 0
+    idle_s: float = 0
+
+
+class Cause(StrEnum):
+    NONE = "none"
+    BOUNDS = "bounds"
+    WAKE = "wake"
+    DEMAND = "demand"
+    QUEUE = "queue"
+    SPARE = "spare"
+    IDLE = "idle"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    count: int
+    cause: Cause
+    # With no floor or ceiling.
+    needed: int
+    demand_slots: float
+    missing_target: bool
+
+
+def scale(promise: Promise, count: int, readings: Readings, memory: Memory) -> Verdict:
+    """`count` is the last verdict's, and so includes replicas that are starting. Updates `memory`."""
+    behind = readings.waited_s > promise.queue_target_s
+    if readings.seconds:
+        _learn_service(readings, memory)
+        _learn_traffic(readings, memory)
+        _learn_margin(promise, count, readings, memory)
+    needed = _needed(promise, readings, memory)
+    wanted, cause = count, Cause.NONE
+    if count == 0 and (readings.queued or readings.arrived > 0):
+        wanted, cause = 1, Cause.WAKE
+    elif readings.seconds:
+        if memory.idle_s >= IDLE_S:
+            wanted, cause = 0, Cause.IDLE
+        # One reading can be a burst whose callers have already left.
+        elif (confirmed := min(needed, memory.last_needed)) > count:
+            wanted, cause = confirmed, Cause.QUEUE if behind else Cause.DEMAND
+            if readings.ready == count:
+                memory.full_service_s, memory.full_age_s = memory.service_s, 0
+        elif behind:
+            memory.spare_s = 0
+        else:
+            wanted, cause = _less_the_spare(promise, count, readings.seconds, memory), Cause.SPARE
+        memory.last_needed = needed
+    bounded = min(max(wanted, promise.floor), promise.ceiling)
+    if bounded == count:
+        cause = Cause.NONE
+    else:
+        memory.spare_s, memory.catching_up = 0, bounded > count
+        if not promise.floor <= count <= promise.ceiling:
+            cause = Cause.BOUNDS
+    missing = behind or memory.late > max(0.01 * memory.arrivals, 1 / STEADY_S)
+    return Verdict(bounded, cause, needed, max(0, memory.arrivals) * _service_s(memory), missing)
+
+
+def spare_time_s(promise: Promise) -> float:
+    return min(max(SPARE_S[0], 2 * promise.cold_start_s), SPARE_S[1])
+
+
+def _learn_service(readings: Readings, memory: Memory) -> None:
+    memory.full_age_s += readings.seconds
+    if readings.answered:
+        # Many answers at once are still only one moment's.
+        most = max(ANSWERS_AVERAGED, readings.answered * max(1, STEADY_S / readings.seconds))
+        memory.answers = min(memory.answers + readings.answered, most)
+        memory.service_s += (readings.service_s - readings.answered * memory.service_s) / memory.answers
+        surprise = readings.service_squares - readings.answered * memory.service_square
+        memory.service_square += surprise / memory.answers
+
+
+def _learn_traffic(readings: Readings, memory: Memory) -> None:
+    seconds, rate = readings.seconds, readings.arrived / readings.seconds
+    quick_s, steady_s = max(QUICK_S, memory.service_s / 2), max(STEADY_S, memory.service_s)
+    steady = -math.expm1(-seconds / steady_s)
+    memory.admissions += steady * (readings.admitted / seconds - memory.admissions)
+    memory.late += steady * (readings.late / seconds - memory.late)
+    memory.busy_slots += steady * (readings.busy_slot_s / seconds - memory.busy_slots)
+    active = readings.arrived or readings.busy_slot_s or readings.in_flight or readings.queued
+    memory.idle_s = 0 if active else memory.idle_s + seconds
+
+    memory.quick_arrivals += -math.expm1(-seconds / quick_s) * (rate - memory.quick_arrivals)
+    memory.averaged_s = min(max(memory.averaged_s, quick_s) + seconds, max(steady_s, seconds))
+    memory.arrivals += seconds / memory.averaged_s * (rate - memory.arrivals)
+    chance = math.sqrt(max(1, memory.arrivals * quick_s) / 2) / quick_s
+    if memory.quick_arrivals > memory.arrivals + STEP * chance:
+        # Traffic has stepped up, so the average begins again.
+        memory.arrivals, memory.averaged_s = memory.quick_arrivals, quick_s
+
+
+def _learn_margin(promise: Promise, count: int, readings: Readings, memory: Memory) -> None:
+    """Real traffic is burstier than random arrivals, by an amount that only late requests tell."""
+    # Unless more replicas are on their way, or cannot be had.
+    excused = memory.catching_up or readings.ready < count or count >= promise.ceiling
+    late_share = 0 if excused else min(1, readings.late / max(1, readings.admitted))
+    memory.margin += MOST_MARGIN * (late_share - LATE_SHARE) * readings.seconds / MARGIN_S
+    memory.margin = min(max(0, memory.margin), MOST_MARGIN)
+    memory.catching_up &= bool(readings.starting or readings.queued or readings.late)
+
+
+def _service_s(memory: Memory) -> float:
+    """Requests that have yet to end count too, by the slots that they hold."""
+    return max(memory.service_s, memory.busy_slots / max(memory.admissions, 1 / IDLE_S))
+
+
+def _arrivals(memory: Memory, deviations: float) -> float:
+    rate = max(0, memory.arrivals)
+    return max(0, rate + deviations * math.sqrt(rate / (2 * max(QUICK_S, memory.averaged_s))))
+
+
+def _needed(promise: Promise, readings: Readings, memory: Memory) -> int:
+    service_s = _service_s(memory)
+    demand = _arrivals(memory, -DOUBT) * service_s
+    needed = _replicas_for(demand, service_s, promise, memory)
+    if readings.waited_s > promise.queue_target_s:
+        backlog = readings.queued * service_s / max(CATCH_UP_S, promise.cold_start_s)
+        needed = max(needed, math.ceil((demand + min(backlog, MOST_CATCH_UP * demand)) / promise.slots))
+    # A burst that is over needs nothing, whatever it has done to the average.
+    return min(needed, 1 + 2 * (readings.in_flight + readings.queued) // promise.slots)
+
+
+def _less_the_spare(promise: Promise, count: int, seconds: float, memory: Memory) -> int:
+    service_s = _service_s(memory)
+    if memory.full_age_s < FULL_SERVICE_KEPT_S:
+        service_s = max(service_s, min(memory.full_service_s, MOST_SLOWDOWN * service_s))
+    kept = _replicas_for(_arrivals(memory, DOUBT) * service_s, service_s, promise, memory)
+    if kept >= count:
+        memory.spare_s = 0
+        return count
+    # In the first half the averages are still falling.
+    hold_s = spare_time_s(promise)
+    memory.spare_peak = kept if memory.spare_s <= hold_s / 2 else max(kept, memory.spare_peak)
+    memory.spare_s += seconds
+    return memory.spare_peak if memory.spare_s >= hold_s else count
+
+
+def _replicas_for(demand: float, service_s: float, promise: Promise, memory: Memory) -> int:
+    """The fewest at which random arrivals keep the promise."""
+    demand *= 1 + memory.margin
+    # Requests that are all alike wait half as long as Erlang's, whose spread is 1.
+    spread = min(1, memory.service_square / memory.service_s**2 / 2) if memory.service_s > 0 else 1
+    replicas = int(demand // promise.slots) + 1
+    while demand > 0:
+        slots = replicas * promise.slots
+        outwaits_target = math.exp(
+            -(slots - demand) * promise.queue_target_s / (service_s * max(0.5, spread))
+        )
+        if outwaits_target <= LATE_SHARE or outwaits_target * _chance_of_waiting(slots, demand) <= LATE_SHARE:
+            break
+        replicas += 1
+    return replicas
+
+
+def _chance_of_waiting(slots: int, demand: float) -> float:
+    """Erlang's C formula, from the series for the inverse of his B."""
+    inverse = term = 1.0
+    for free in range(slots, 0, -1):
+        term *= free / demand
+        inverse += term
+        if term < 1e-4 * inverse or inverse > 1e9:
+            break
+    return slots / (demand + (slots - demand) * inverse)

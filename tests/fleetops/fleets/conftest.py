@@ -1,0 +1,55 @@
+from contextlib import ExitStack
+
+import pytest
+
+from fleetops.fleets.catalogue import add_fleet
+from fleetops.fleets.configuration import Choices
+from fleetops.fleets.decisions import Proposal
+from fleetops.fleets.reconcile import reconcile
+from fleetops.home import Home
+from serving.node import tasks
+from serving.router import rotation
+from tests.support.keeper import RunningKeeper
+from tests.support.stand_in import empty_model
+from tests.support.waiting import wait_for
+
+
+@pytest.fixture
+def keepers(monkeypatch):
+    """By node. Their orders come straight from the control loop; the tests of a whole site have Celery."""
+    running = {}
+    monkeypatch.setattr(rotation, "SETTLE_S", 0.2)
+    monkeypatch.setattr(tasks, "send", lambda node, told: tasks.tell_keeper(running[node].socket, told))
+    return running
+
+
+@pytest.fixture
+def local_node(keeper, keepers):
+    keepers["local"] = keeper.start(silence_s=1)
+
+
+@pytest.fixture
+def add_node(keepers, redis_server, tmp_path):
+    with ExitStack() as started:
+
+        def add(name, **settings):
+            (home := Home(tmp_path / name)).create()
+            keepers[name] = RunningKeeper(home, redis_server.url, name, **settings)
+            started.callback(keepers[name].close)
+            return keepers[name].start(silence_s=1)
+
+        yield add
+
+
+@pytest.fixture
+def launched(admin, tmp_path):
+    def add(replicas, folder_name="paced", ceiling=None, **choices):
+        first, model = Proposal(replicas, "Why", ceiling=ceiling), str(empty_model(tmp_path / folder_name))
+        return add_fleet(admin, "chat", first, model=model, choices=Choices(standby=False, **choices))
+
+    return add
+
+
+@pytest.fixture
+def until(redis):
+    return lambda condition: wait_for(lambda: reconcile(redis) or condition())

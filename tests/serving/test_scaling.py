@@ -1,0 +1,84 @@
+"""The rule, against single requests in simulated time."""
+
+import random
+from dataclasses import replace
+
+import pytest
+
+from serving.scaling import Cause, Memory, Promise, Readings, scale
+from tests.support.simulated_fleet import simulate
+
+PROMISE = Promise(floor=1, ceiling=20, queue_target_s=1, slots=8, cold_start_s=3)
+# Requests a second that fill one replica.
+ONE = 16
+SEEDS = pytest.mark.parametrize("seed", range(4))
+
+
+def half_a_second(chance, fullness):
+    return 0.5
+
+
+@SEEDS
+def test_a_step_is_met_without_overshoot_and_the_count_settles_and_returns_to_the_floor(seed):
+    run = simulate(PROMISE, [ONE // 2] * 60 + [4 * ONE] * 500 + [0] * 295, half_a_second, seed=seed)
+    assert run.late_share(since=90) < 0.01
+    assert max(run.counts) <= 7
+    assert set(run.counts[260:560]) == {5}
+    assert run.counts[-1] == 1
+
+
+@SEEDS
+def test_the_backlog_of_a_slow_start_causes_no_overshoot(seed):
+    run = simulate(replace(PROMISE, cold_start_s=30), [3 * ONE] * 300, half_a_second, seed=seed)
+    assert max(run.counts) <= 5
+    assert run.late_share(since=150) < 0.01
+
+
+@SEEDS
+def test_replicas_that_slow_as_they_fill_do_not_make_the_count_swing(seed):
+    run = simulate(PROMISE, [30] * 1500, lambda chance, fullness: 0.15 + 0.85 * fullness, seed=seed)
+    assert run.changes(since=300) <= 3
+    assert run.late_share(since=100) < 0.01
+
+
+def test_bursty_traffic_earns_a_margin_that_keeps_the_promise():
+    chance = random.Random(0)
+    rates = [rate for _ in range(900) for rate in [chance.uniform(1, 7) * ONE] * 4]
+    assert simulate(PROMISE, rates, half_a_second).late_share(since=600) < 0.01
+
+
+def test_a_fleet_wakes_for_long_requests_and_sleeps_again():
+    run = simulate(replace(PROMISE, floor=0), [1] * 900 + [0] * 500, lambda chance, fullness: 100)
+    assert run.late_share(since=300) < 0.01
+    assert set(run.counts[-100:]) == {0}
+
+
+def test_a_request_in_the_queue_wakes_a_fleet_with_no_other_reading():
+    verdict = scale(replace(PROMISE, floor=0), 0, Readings(0, 0, 0, queued=1), Memory())
+    assert (verdict.count, verdict.cause) == (1, Cause.WAKE)
+
+
+def test_missing_readings_never_scale_down():
+    memory = Memory()
+    assert {scale(PROMISE, 9, Readings(9, 0, 0, 0), memory).count for _ in range(1000)} == {9}
+
+
+def test_nothing_is_started_for_callers_who_have_left():
+    memory, busy = Memory(service_s=5, service_square=25, answers=100), {"seconds": 1, "busy_slot_s": 1}
+    seen = [Readings(1, 0, 8, 50, 0.5, arrived=50, **busy), Readings(1, 0, 1, 0, arrived=-50, **busy)]
+    assert {scale(PROMISE, 1, each, memory).count for each in seen + [Readings(1, 0, 1, 0, **busy)] * 30} == {
+        1
+    }
+
+
+def test_the_count_is_within_its_bounds_whatever_the_readings():
+    chance, memory, count = random.Random(0), Memory(), 0
+    for _ in range(3000):
+        floor = chance.randrange(4)
+        promise = Promise(
+            floor, floor + chance.randrange(50), 10 ** chance.uniform(-3, 3), chance.choice([1, 64]), 5
+        )
+        now = (chance.choice([0, chance.randrange(100)]) for _ in range(5))
+        traffic = (chance.choice([0, 10 ** chance.uniform(-3, 3)]) for _ in range(8))
+        count = scale(promise, count, Readings(*now, *traffic), memory).count
+        assert promise.floor <= count <= promise.ceiling

@@ -1,0 +1,30 @@
+"""NVIDIA's management library, answering for GPUs that are not there."""
+
+from types import SimpleNamespace
+
+import pynvml
+
+from serving.node import devices
+
+GIB = 2**30
+
+
+def pretend_gpus(monkeypatch, count):
+    """A test may change their `free` and `users`."""
+    gpus = [
+        SimpleNamespace(id=f"GPU-{at}{at}aa", total=80 * GIB, free=80 * GIB, users=[]) for at in range(count)
+    ]
+    answers = {
+        "GetCount": lambda: count,
+        "GetHandleByIndex": gpus.__getitem__,
+        "GetHandleByUUID": {gpu.id: gpu for gpu in gpus}.__getitem__,
+        "GetUUID": lambda gpu: gpu.id,
+        "GetName": lambda gpu: "H100",
+        "GetMemoryInfo": lambda gpu: gpu,
+        "GetComputeRunningProcesses": lambda gpu: [SimpleNamespace(pid=pid) for pid in gpu.users],
+    }
+    for name, answer in answers.items():
+        monkeypatch.setattr(pynvml, f"nvmlDevice{name}", answer)
+    monkeypatch.setattr(devices, "_has_driver", lambda: True)
+    monkeypatch.delenv(devices.VISIBLE, raising=False)
+    return gpus
