@@ -17,6 +17,8 @@ STEP = 4
 DOUBT = 1
 # A replica goes once it has been spare for twice its cold start, within these bounds.
 SPARE_S = (60, 180)
+# A fall that is undone this soon doubles the wait before the same fall, up to so many times.
+UNDONE_S, MOST_DOUBLINGS = 600, 4
 IDLE_S = 240
 # Queued work is spread over at least a cold start, and adds at most this share of the demand.
 CATCH_UP_S, MOST_CATCH_UP = 5, 0.5
@@ -82,6 +84,9 @@ class Memory:
     last_needed: int = 0
     spare_s: float = 0
     spare_peak: int = 0
+    fell_to: int = 0
+    fell_age_s: float = UNDONE_S
+    falls_undone: int = 0
     idle_s: float = 0
 
 
@@ -109,6 +114,8 @@ def scale(promise: Promise, count: int, readings: Readings, memory: Memory) -> V
     """`count` is the last verdict's, and so includes replicas that are starting. Updates `memory`."""
     behind = readings.waited_s > promise.queue_target_s
     if readings.seconds:
+        memory.full_age_s += readings.seconds
+        memory.fell_age_s += readings.seconds
         _learn_service(readings, memory)
         _learn_traffic(readings, memory)
         _learn_margin(promise, count, readings, memory)
@@ -133,7 +140,7 @@ def scale(promise: Promise, count: int, readings: Readings, memory: Memory) -> V
     if bounded == count:
         cause = Cause.NONE
     else:
-        memory.spare_s, memory.catching_up = 0, bounded > count
+        _note_change(count, bounded, memory)
         if not promise.floor <= count <= promise.ceiling:
             cause = Cause.BOUNDS
     missing = behind or memory.late > max(0.01 * memory.arrivals, 1 / STEADY_S)
@@ -144,8 +151,16 @@ def spare_time_s(promise: Promise) -> float:
     return min(max(SPARE_S[0], 2 * promise.cold_start_s), SPARE_S[1])
 
 
+def _note_change(before: int, after: int, memory: Memory) -> None:
+    memory.spare_s, memory.catching_up = 0, after > before
+    if after < before:
+        memory.falls_undone = memory.falls_undone if after == memory.fell_to else 0
+        memory.fell_to, memory.fell_age_s = after, 0
+    elif before == memory.fell_to and memory.fell_age_s < UNDONE_S:
+        memory.falls_undone = min(memory.falls_undone + 1, MOST_DOUBLINGS)
+
+
 def _learn_service(readings: Readings, memory: Memory) -> None:
-    memory.full_age_s += readings.seconds
     if readings.answered:
         # Many answers at once are still only one moment's.
         most = max(ANSWERS_AVERAGED, readings.answered * max(1, STEADY_S / readings.seconds))
@@ -207,14 +222,15 @@ def _needed(promise: Promise, readings: Readings, memory: Memory) -> int:
 
 def _less_the_spare(promise: Promise, count: int, seconds: float, memory: Memory) -> int:
     service_s = _service_s(memory)
-    if memory.full_age_s < FULL_SERVICE_KEPT_S:
-        service_s = max(service_s, min(memory.full_service_s, MOST_SLOWDOWN * service_s))
+    # It fades, since forgetting it at once would drop too many.
+    trust = min(max(0, 2 - memory.full_age_s / FULL_SERVICE_KEPT_S), 1)
+    service_s += trust * max(0, min(memory.full_service_s, MOST_SLOWDOWN * service_s) - service_s)
     kept = _replicas_for(_arrivals(memory, DOUBT) * service_s, service_s, promise, memory)
     if kept >= count:
         memory.spare_s = 0
         return count
     # In the first half the averages are still falling.
-    hold_s = spare_time_s(promise)
+    hold_s = spare_time_s(promise) * 2 ** (memory.falls_undone if kept >= memory.fell_to else 0)
     memory.spare_peak = kept if memory.spare_s <= hold_s / 2 else max(kept, memory.spare_peak)
     memory.spare_s += seconds
     return memory.spare_peak if memory.spare_s >= hold_s else count

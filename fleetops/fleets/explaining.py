@@ -17,7 +17,7 @@ def change(verdict: Verdict, promise: Promise, readings: Readings, decision: Dec
         return f"No request has come for {IDLE_S // 60} minutes, so it goes to its floor."
     said = f"{_demand(verdict, promise)}."
     if verdict.cause == Cause.SPARE:
-        return f"{said} For {spare_time_s(promise):.0f} s, {verdict.count} would have been enough."
+        return f"{said} For over {spare_time_s(promise):.0f} s, {verdict.count} would have been enough."
     if verdict.cause == Cause.QUEUE:
         said = (
             f"The queue holds {readings.queued}, and the oldest has waited {readings.waited_s:.1f} s, "
