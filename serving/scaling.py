@@ -191,10 +191,11 @@ def _learn_traffic(readings: Readings, memory: Memory) -> None:
 
 def _learn_margin(promise: Promise, count: int, readings: Readings, memory: Memory) -> None:
     """Real traffic is burstier than random arrivals, by an amount that only late requests tell."""
-    # Unless more replicas are on their way, or cannot be had.
-    excused = memory.catching_up or readings.ready < count or count >= promise.ceiling
+    # Unless more replicas cannot be had, or are on their way and no recent fall is to blame.
+    is_rising = memory.catching_up or readings.ready < count
+    excused = count >= promise.ceiling or (is_rising and memory.fell_age_s >= UNDONE_S)
     late_share = 0 if excused else min(1, readings.late / max(1, readings.admitted))
-    memory.margin += MOST_MARGIN * (late_share - LATE_SHARE) * readings.seconds / MARGIN_S
+    memory.margin += MOST_MARGIN * (late_share - LATE_SHARE / 2) * readings.seconds / MARGIN_S
     memory.margin = min(max(0, memory.margin), MOST_MARGIN)
     memory.catching_up &= bool(readings.starting or readings.queued or readings.late)
 

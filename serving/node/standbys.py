@@ -83,9 +83,11 @@ class Standby:
 
     async def exit_code(self, pid: int) -> int | None:
         try:
-            return await asyncio.wait_for(self._exits.pop(pid), EXIT_NEWS_S)
+            return await asyncio.wait_for(self._exits[pid], EXIT_NEWS_S)
         except (KeyError, TimeoutError):
             return None
+        finally:
+            self._exits.pop(pid, None)
 
     def report(self) -> StandbyReport:
         report = StandbyReport(fault=self._fault)

@@ -4,6 +4,7 @@ from fleetops.errors import Refusal
 from fleetops.fleets.catalogue import add_fleet, remove_fleet
 from fleetops.fleets.configuration import Choices, configure
 from fleetops.fleets.decisions import Proposal, decide
+from fleetops.fleets.sources import Source
 from fleetops.record.models import Body, Entry
 from serving.weights import ModelError
 
@@ -44,8 +45,9 @@ def test_each_change_is_a_configuration_that_later_decisions_cite(admin, fleet):
     entry = configure(
         admin,
         fleet,
-        Choices(slots=32, revision="v2", device="H100", gpus=2, contact="ops@example.org"),
+        Choices(slots=32, device="H100", gpus=2, contact="ops@example.org"),
         "Bigger",
+        Source(revision="v2"),
     )
     assert (
         entry.content.items() >= {"slots": 32, "device": "H100", "gpus": 2, "replaces": first.digest}.items()
