@@ -23,7 +23,7 @@ IDLE_S = 240
 # Queued work is spread over at least a cold start, and adds at most this share of the demand.
 CATCH_UP_S, MOST_CATCH_UP = 5, 0.5
 # What lateness adds to demand: up to this share of it, and all of that in so many seconds of late requests.
-MOST_MARGIN, MARGIN_S = 0.5, 60
+MOST_MARGIN, MARGIN_S = 1, 60
 ANSWERS_AVERAGED = 100
 FULL_SERVICE_KEPT_S, MOST_SLOWDOWN = 1800, 4
 

@@ -1,15 +1,13 @@
 """A whole site, with two web workers, while things happen to it."""
 
 import json
-import threading
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import openai
 import pytest
 
 from tests.support.http import HELLO, text_of
 from tests.support.llama_server import CONTEXT, PROGRAM, LlamaServer, make_gguf
+from tests.support.load import under_load
 from tests.support.site import Site
 from tests.support.waiting import wait_for
 
@@ -21,29 +19,6 @@ def site(tmp_path_factory, tiny_model):
         yield site.start("--model", str(tiny_model))
     finally:
         site.close()
-
-
-@contextmanager
-def under_load(site, model, **request):
-    """Yields the answers so far, and raises at the end if any request failed."""
-    answers, enough = [], threading.Event()
-
-    def keep_asking():
-        client = site.client()
-        while not enough.is_set():
-            answers.append(
-                text_of(client.chat.completions.create(model=model, messages=HELLO, stream=True, **request))
-            )
-
-    with ThreadPoolExecutor(4) as pool:
-        clients = [pool.submit(keep_asking) for _ in range(4)]
-        try:
-            wait_for(lambda: len(answers) > 4)
-            yield answers
-        finally:
-            enough.set()
-        for client in clients:
-            client.result()
 
 
 def test_no_request_fails_through_a_restart_of_redis_and_a_drain_and_no_weights_reload(site):

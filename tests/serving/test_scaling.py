@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from statistics import fmean
 
 import pytest
 
@@ -42,9 +43,11 @@ def test_replicas_that_slow_as_they_fill_do_not_make_the_count_swing(seed):
 
 
 def test_bursty_traffic_earns_a_margin_that_keeps_the_promise():
-    chance = random.Random(0)
-    rates = [rate for _ in range(900) for rate in [chance.uniform(1, 7) * ONE] * 4]
-    assert simulate(PROMISE, rates, half_a_second).late_share(since=600) < 0.01
+    shares = []
+    for chance in map(random.Random, range(3)):
+        rates = [rate for _ in range(900) for rate in [chance.uniform(1, 7) * ONE] * 4]
+        shares.append(simulate(PROMISE, rates, half_a_second).late_share(since=600))
+    assert fmean(shares) < 0.01
 
 
 def test_a_fleet_wakes_for_long_requests_and_sleeps_again():

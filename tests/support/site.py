@@ -33,19 +33,24 @@ class Site:
     def output(self):
         return self._output.read_text()
 
-    def start(self, *flags, bind="127.0.0.1:0"):
+    def launch(self, *command):
         with self._output.open("w") as output:
             self.process = subprocess.Popen(
-                [self.program, "up", "--bind", bind, *flags],
-                stdout=output,
-                stderr=output,
-                env=self.environment,
-                cwd=self.folder,
+                command, stdout=output, stderr=output, env=self.environment, cwd=self.folder
             )
+
+    def start(self, *flags, bind="127.0.0.1:0"):
+        self.launch(self.program, "up", "--bind", bind, *flags)
         self.wait_for_output("fleetops is up", timeout_s=400)
         self.url = re.search(r"Thread +(\S+)/", self.output)[1]
         if secrets := re.search(r"Password +(\S+)\n +API key +(\S+)", self.output):
             self.password, self.key = secrets.groups()
+        return self
+
+    def join(self, *flags, prefix=()):
+        """As a node of the site at its REDIS_URL."""
+        self.launch(*prefix, self.program, "node", *flags)
+        self.wait_for_output("has joined")
         return self
 
     def wait_for_output(self, text, timeout_s=60):

@@ -123,7 +123,8 @@ def test_routing_rules_are_logged_and_upstream_keys_are_not(admin, tmp_path):
     run("fleet set far --policy round-robin --max-wait 1.5s --no-upstream-key")
     fleet = Fleet.objects.get()
     assert (fleet.upstream_keys, fleet.configuration.content["changed"]) == ({}, ["policy", "max_wait_s"])
-    assert rotation_of(fleet, []).rules == Rules(policy=Policy.ROUND_ROBIN, max_wait_s=1.5)
+    rules = rotation_of(fleet, [], fleet.decision_in_force(), 1).rules
+    assert rules == Rules(policy=Policy.ROUND_ROBIN, max_wait_s=1.5)
 
 
 @pytest.mark.parametrize(

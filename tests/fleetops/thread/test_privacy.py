@@ -9,11 +9,12 @@ from django.test import Client
 from fleetops.access.keys import create_key
 from fleetops.access.models import Scope
 from fleetops.fleets.catalogue import add_fleet
-from fleetops.fleets.cold_starts import publish_first_cold_start
+from fleetops.fleets.cold_starts import publish_cold_starts
 from fleetops.fleets.configuration import Choices, configure
 from fleetops.fleets.decisions import Proposal, decide
 from fleetops.fleets.disclosure import draft_redaction
 from fleetops.fleets.notes import Note, respond, write_lesson
+from fleetops.fleets.recipes import recipe_of
 from fleetops.record import log
 from fleetops.record.models import Kind
 from fleetops.thread.export.writer import export
@@ -41,8 +42,12 @@ def markers(admin, make_user, make_fleet, register_key, settings, tmp_path):
         reason="MARKER-log",
         state="ready",
         cold_start_s=2,
+        start_kind="fresh",
+        setup=recipe_of(public).setup,
+        unpublished=True,
+        log="MARKER-log",
     )
-    publish_first_cold_start(public)
+    publish_cold_starts(public, [])
     add_samples(public, VOLUME)
     write_lesson(admin, public, Note("Text", title="Title", measured=timedelta(hours=1)))
     export(tmp_path / "export")

@@ -1,0 +1,1 @@
+"""Cold starts, autoscaling, a lost node, and the cost of the control loop."""
