@@ -1,5 +1,6 @@
 """Processes remembered by id and start time, so that a reused id is never signalled."""
 
+import ctypes
 import os
 import signal
 import time
@@ -12,6 +13,7 @@ import psutil
 
 POLL_S = 0.05
 KILL_WAIT_S = 10
+PR_SET_PDEATHSIG = 1
 # A replica's children inherit it, also those that leave its session and outlive it.
 MARK_VARIABLE = "FLEETOPS_REPLICA"
 
@@ -77,6 +79,12 @@ def end(
             break
         time.sleep(POLL_S)
     return family
+
+
+def die_with_parent() -> None:
+    """On Linux. What this process forks does not inherit it."""
+    if psutil.LINUX:
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def describe_exit(code: int) -> str:

@@ -127,7 +127,7 @@ def scale(promise: Promise, count: int, readings: Readings, memory: Memory) -> V
         if memory.idle_s >= IDLE_S:
             wanted, cause = 0, Cause.IDLE
         # One reading can be a burst whose callers have already left.
-        elif (confirmed := min(needed, memory.last_needed)) > count:
+        elif (confirmed := min(needed, memory.last_needed)) > count > 0:
             wanted, cause = confirmed, Cause.QUEUE if behind else Cause.DEMAND
             if readings.ready == count:
                 memory.full_service_s, memory.full_age_s = memory.service_s, 0

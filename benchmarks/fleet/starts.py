@@ -53,7 +53,7 @@ def _round(site: Site, kind: str) -> dict[str, float]:
     asyncio.run(_ask(site, 8, output_tokens=32))
     figures[USED] = process.memory_full_info().uss / MIB
     _put_to_sleep(site, kind)
-    return figures | {WOKEN: asyncio.run(_ask(site, 1))} | replica["phases"]
+    return figures | {WOKEN: asyncio.run(_ask(site, 1))} | dict(replica["phases"])
 
 
 def _put_to_sleep(site: Site, kind: str) -> float:

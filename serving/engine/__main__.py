@@ -5,6 +5,7 @@ import sys
 import time
 
 from serving.orders import Launch, Recipe
+from serving.processes import die_with_parent
 from serving.weights import ModelError
 
 
@@ -18,6 +19,8 @@ def main() -> None:
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     try:
         if sys.argv[1:2] == ["--standby"]:
+            # While it loads, it is deaf to the keeper's socket.
+            die_with_parent()
             from serving.engine.standby import stand_by
 
             launch, loaded = stand_by(Recipe.model_validate_json(sys.argv[2]), ends)

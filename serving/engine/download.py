@@ -3,9 +3,11 @@
 import sys
 
 from serving.orders import Recipe
+from serving.processes import die_with_parent
 from serving.weights import ModelError, folder_of
 
 if __name__ == "__main__":
+    die_with_parent()
     try:
         if model := Recipe.model_validate_json(sys.argv[1]).model:
             folder_of(model)

@@ -27,7 +27,7 @@ EXIT_NEWS_S = 1
 
 
 class Standby:
-    """It ends when its socket closes, so none outlives its keeper. The replicas that it forked go on."""
+    """None outlives its keeper. The replicas that it forked go on."""
 
     def __init__(
         self, command: Sequence[str], recipe: Recipe, log: Path, environment: dict[str, str]

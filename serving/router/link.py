@@ -111,7 +111,8 @@ class Link:
 async def open_link(url: str, wake: Callable[[], None]) -> AsyncIterator[Link]:
     """On bare connections, since the client's retries could apply a call twice."""
     name = secrets.token_hex(8)
-    pool = ConnectionPool.from_url(url)
+    pool = ConnectionPool.from_url(url, protocol=2)
+    # Whatever the URL says.
     pool.connection_kwargs.update(protocol=2, socket_timeout=None)
     calls, news = pool.make_connection(), pool.make_connection()
 

@@ -61,6 +61,10 @@ def test_a_request_in_the_queue_wakes_a_fleet_with_no_other_reading():
     assert (verdict.count, verdict.cause) == (1, Cause.WAKE)
 
 
+def test_a_new_fleet_with_no_traffic_stays_asleep():
+    assert set(simulate(replace(PROMISE, floor=0), [0] * 20, half_a_second).counts) == {0}
+
+
 def test_missing_readings_never_scale_down():
     memory = Memory()
     assert {scale(PROMISE, 9, Readings(9, 0, 0, 0), memory).count for _ in range(1000)} == {9}

@@ -21,7 +21,7 @@ def under_load(site, model, clients=4, **request):
     with ThreadPoolExecutor(clients) as pool:
         asking = [pool.submit(keep_asking) for _ in range(clients)]
         try:
-            wait_for(lambda: len(answers) > 4)
+            wait_for(lambda: len(answers) > 4 or any(client.done() for client in asking))
             yield answers
         finally:
             enough.set()

@@ -3,12 +3,15 @@ from django.utils import timezone
 
 from fleetops.access.keys import create_key
 from fleetops.dashboards.admin import COLUMNS
+from fleetops.fleets.models import Node
 
 
 def test_the_django_admin_shows_every_table_and_changes_none(client, admin, fleet, make_user):
     make_user("maria", "infer")
     create_key(admin, admin, ["infer"])
     fleet.replicas.create().ejections.create(fleet=fleet, at=timezone.now(), reason="It hung.")
+    fleet.scalings.create(before=0, after=2, reason="Decided.", readings={})
+    Node.objects.create(name="far")
     client.force_login(admin)
     for model in COLUMNS:
         table, row = (

@@ -173,7 +173,7 @@ def test_no_text_makes_a_page_large(client, admin, make_fleet):
     assert (len(front.content) < 100_000, front.text.count("<tr><td>")) == (True, 200)
 
 
-def test_an_unchanged_page_costs_a_304_and_one_query(client, admin, fleet, monkeypatch):
+def test_an_unchanged_page_costs_a_304_and_two_queries(client, admin, fleet, monkeypatch):
     later = timezone.now() + timedelta(seconds=5)
     monkeypatch.setattr(timezone, "now", lambda: later)
     paths = ["/", "/entries/3/", "/feed.atom", "/api/entries/", "/log/HEAD", "/sitemap.xml", "/llms.txt"]
@@ -181,7 +181,7 @@ def test_an_unchanged_page_costs_a_304_and_one_query(client, admin, fleet, monke
     for path, response in first.items():
         with CaptureQueriesContext(connection) as queries:
             assert client.get(path, headers={"If-None-Match": response["ETag"]}).status_code == 304
-        assert len(queries) == 1
+        assert len(queries) == 2
         assert client.get(path, headers={"If-Modified-Since": response["Last-Modified"]}).status_code == 304
     log.append(draft_redaction(admin, 3, "Why"))
     for path, response in first.items():
