@@ -57,10 +57,12 @@ def _set_up(replicas: int, in_a_fleet: int) -> None:
     os.environ["DJANGO_SETTINGS_MODULE"] = "fleetops.settings"
     django.setup()
     from fleetops.access.models import User
+    from fleetops.celery import app
     from fleetops.fleets.catalogue import add_fleet
     from fleetops.fleets.decisions import Proposal
     from fleetops.supervisor.preparation import prepare_storage
 
+    app.set_default()
     settings.HOME.create()
     prepare_storage(settings.HOME)
     settings.SECRET_KEY = settings.HOME.secret_key.read_text()

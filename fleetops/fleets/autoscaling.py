@@ -11,6 +11,7 @@ from django.utils import timezone
 from redis import Redis
 
 from fleetops.fleets import explaining, traffic
+from fleetops.fleets.history import History, histories_of
 from fleetops.fleets.models import Alert, Decision, Fleet, Replica
 from serving import scaling
 from serving.node.reports import shared_time
@@ -21,7 +22,6 @@ from serving.scaling import Cause, Memory, Promise, Readings
 logger = logging.getLogger(__name__)
 
 MEMORIES, READ_UNTIL = "fleetops:scaling", "fleetops:scaled-until"
-STARTS_LEARNED = 20
 # Until one has been measured.
 ASSUMED_START_S = 120
 LISTED_START_S = 1
@@ -46,27 +46,26 @@ class Autoscaler:
         now = int(shared_time(redis))
         until, self._seconds, self._pulses = pulse.read(redis, int(redis.get(READ_UNTIL) or now - 2), now)
         redis.set(READ_UNTIL, min(until, now))
+        self._histories = histories_of(fleet_ids)
         self._memories = redis.hgetall(MEMORIES)
         if gone := self._memories.keys() - set(fleet_ids):
             redis.hdel(MEMORIES, *gone)
 
     def size(self, fleet: Fleet, counted: Sequence[Replica]) -> Sized:
-        decision = fleet.decision_in_force()
+        history = self._histories[fleet.id]
+        decision, last = history.decision, history.last_change
         if fleet.removed_at:
             return Sized(0, 0, "The fleet was removed.", decision)
-        starts = _cold_starts(fleet)
+        readings, memory = self._readings(fleet, counted), self._recall(fleet)
+        starts = history.cold_starts(readings.ready) or [ASSUMED_START_S]
+        starts = [LISTED_START_S] if fleet.urls else starts
         promise = Promise(
             decision.floor, decision.ceiling, decision.queue_target_s, fleet.slots, median(starts)
         )
-        coming = _coming(fleet, decision, max(starts))
+        coming = _coming(history, max(starts))
         if coming:
             promise = replace(promise, floor=coming.floor, ceiling=max(coming.floor, decision.ceiling))
-        last = fleet.scalings.order_by("id").last()
-        before, readings, memory = (
-            last.after if last else 0,
-            self._readings(fleet, counted),
-            self._recall(fleet),
-        )
+        before = last.after if last else 0
         verdict = scaling.scale(promise, before, readings, memory)
         self._redis.hset(MEMORIES, fleet.id, msgspec.json.encode(memory))
         if verdict.cause != Cause.NONE:
@@ -111,17 +110,10 @@ class Autoscaler:
         return Memory(fmean(times), fmean(each * each for each in times), len(times))
 
 
-def _cold_starts(fleet: Fleet) -> list[float]:
-    if fleet.urls:
-        return [LISTED_START_S]
-    latest = fleet.replicas.order_by("-ordered_at").exclude(cold_start_s=None)[:STARTS_LEARNED]
-    return [each or 0 for each in latest.values_list("cold_start_s", flat=True)] or [ASSUMED_START_S]
-
-
-def _coming(fleet: Fleet, in_force: Decision, slowest_s: float) -> Decision | None:
+def _coming(history: History, slowest_s: float) -> Decision | None:
     """The decision with a higher floor whose replicas must be started now, to be ready on time."""
-    now, due = timezone.now(), {}
-    for decision in fleet.decisions.scheduled(now):
+    now, in_force, due = timezone.now(), history.decision, {}
+    for decision in history.scheduled:
         lead_s = LEAD_S + slowest_s * min(MOST_LEAD_STARTS, 1 + (decision.floor - in_force.floor) / 2)
         # Of two for one time, the later entry counts.
         due[decision.begins_at] = (

@@ -43,9 +43,11 @@ def reconcile(redis: Redis) -> None:
         orders.start_and_stop(fleet, own)
         orders.want_standbys(fleet, own, resizer, may_grow=sized.count < sized.ceiling)
     orders.send_standbys()
+    with_new_starts = set(Replica.objects.filter(unpublished=True).values_list("fleet", flat=True))
     for fleet in fleets:
         note_what_runs(fleet, by_fleet[fleet.id])
-        publish_cold_starts(fleet, by_fleet[fleet.id])
+        if fleet.id in with_new_starts:
+            publish_cold_starts(fleet, by_fleet[fleet.id])
 
 
 def record_shutdown() -> None:
