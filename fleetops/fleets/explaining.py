@@ -41,7 +41,8 @@ def at_the_ceiling(verdict: Verdict, promise: Promise) -> str:
 
 def _demand(verdict: Verdict, promise: Promise) -> str:
     slots = math.ceil(verdict.demand_slots - 0.05)
-    return f"Traffic fills about {slots} slot{'s' * (slots != 1)}, and a replica has {promise.slots}"
+    filled = f"about {slots} slots" if slots > 1 else "a slot at most"
+    return f"Traffic fills {filled}, and a replica has {promise.slots}"
 
 
 def _decided(decision: Decision) -> str:

@@ -1,7 +1,9 @@
 import json
+from datetime import timedelta
 
 import pytest
 from django.test import Client
+from django.utils import timezone
 
 from fleetops.access.keys import create_key
 from fleetops.access.models import Scope
@@ -57,6 +59,17 @@ def test_the_record_reads_as_json(client, admin, fleet, settings):
 def test_what_is_not_there_is_a_404_in_json(client, fleet, path):
     response = client.get(path)
     assert (response.status_code, list(response.json())) == (404, ["error"])
+
+
+def test_a_temporary_range_is_drafted_signed_and_logged(fleet, own_key):
+    until = (timezone.now() + timedelta(hours=1)).replace(microsecond=0)
+    asked = {"floor": 0, "ceiling": 3, "queue_target_s": 0.25, "until": until.isoformat(), "why": "Busy"}
+    asked["fingerprint"] = own_key.fingerprint()
+    assert post("/api/fleets/chat/drafts/", asked | {"fixed": 1}).status_code == 400
+    body = post("/api/fleets/chat/drafts/", asked).json()["body"]
+    assert post(DECISIONS, signed(body, own_key)).status_code == 201
+    logged = fleet.decision_in_force()
+    assert (logged.floor, logged.ceiling, logged.queue_target_s, logged.ends_at) == (0, 3, 0.25, until)
 
 
 def test_a_key_writes_with_its_own_scopes_and_a_login_does_not(client, admin, fleet):

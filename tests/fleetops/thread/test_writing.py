@@ -1,9 +1,11 @@
 import html
 import re
 import shlex
+from datetime import timedelta
 
 import pytest
 from django.db import OperationalError
+from django.utils import timezone
 
 from fleetops.access.models import Grant, Scope
 from fleetops.fleets.catalogue import remove_fleet
@@ -51,6 +53,15 @@ def test_the_form_previews_then_logs_a_decision_under_the_users_name(staff, flee
         [1, 2],
         ["Two", "None"],
     )
+
+
+def test_the_form_schedules_a_range(staff, fleet):
+    begins = (timezone.now() + timedelta(days=1)).replace(second=0, microsecond=0)
+    filled = FILLED | {"ceiling": 3, "queue_target": 0.5, "begins": f"{begins:%Y-%m-%dT%H:%M}"}
+    staff.post(FORM, as_previewed(staff, FORM, filled))
+    logged = fleet.latest_decision()
+    assert (logged.floor, logged.ceiling, logged.queue_target_s, logged.begins_at) == (1, 3, 0.5, begins)
+    assert fleet.decision_in_force().entry_id == 3
 
 
 @pytest.mark.parametrize(
