@@ -1,5 +1,6 @@
 """Which node and devices a replica gets, or why there are none. No I/O."""
 
+import copy
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
@@ -54,14 +55,27 @@ class Room:
             self._granted[device] += amount
             self._loading[device] += 0 if loaded else amount
 
+    def without(self, place: Place) -> "Room":
+        """As it would be once that replica had stopped."""
+        room = copy.deepcopy(self)
+        for device in place.gpu_ids or [""]:
+            whole = room._gpus[device].memory_bytes if device in room._gpus else 0
+            room._granted[device] -= (amount := whole if place.granted_bytes is None else place.granted_bytes)
+            if device in room._gpus:
+                room._gpus[device].free_bytes += amount
+        return room
+
     def fit(self, need: Need) -> Place:
         if self.closed:
             raise NoRoom(self.closed)
         if need.runs_code and not self.report.allows_commands:
             raise NoRoom("was started without --allow-commands")
         if not need.gpus:
+            standbys = self.report.standbys
             left = self.report.memory_bytes - self._granted[""]
-            if need.least_bytes > self.report.memory_bytes or (need.wanted_bytes or 0) > left:
+            left -= sum(standby.memory_bytes for standby in standbys.values())
+            # The rest of what it needs is the weights, which a standby that is there holds already.
+            if ((need.wanted_bytes or 0) if need.setup in standbys else need.least_bytes) > left:
                 raise NoRoom(f"has {describe_bytes(max(0, left))} of memory left")
             return Place(self.name, [], need.wanted_bytes)
         if len(self._gpus) < need.gpus:

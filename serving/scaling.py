@@ -119,6 +119,10 @@ def scale(promise: Promise, count: int, readings: Readings, memory: Memory) -> V
         _learn_service(readings, memory)
         _learn_traffic(readings, memory)
         _learn_margin(promise, count, readings, memory)
+    if readings.arrived or readings.busy_slot_s or readings.in_flight or readings.queued:
+        memory.idle_s = 0
+    else:
+        memory.idle_s += readings.seconds
     needed = _needed(promise, readings, memory)
     wanted, cause = count, Cause.NONE
     if count == 0 and (readings.queued or readings.arrived > 0):
@@ -177,8 +181,6 @@ def _learn_traffic(readings: Readings, memory: Memory) -> None:
     memory.admissions += steady * (readings.admitted / seconds - memory.admissions)
     memory.late += steady * (readings.late / seconds - memory.late)
     memory.busy_slots += steady * (readings.busy_slot_s / seconds - memory.busy_slots)
-    active = readings.arrived or readings.busy_slot_s or readings.in_flight or readings.queued
-    memory.idle_s = 0 if active else memory.idle_s + seconds
 
     memory.quick_arrivals += -math.expm1(-seconds / quick_s) * (rate - memory.quick_arrivals)
     memory.averaged_s = min(max(memory.averaged_s, quick_s) + seconds, max(steady_s, seconds))

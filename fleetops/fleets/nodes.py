@@ -107,10 +107,8 @@ def set_drained(actor: Actor, name: str, *, drained: bool) -> None:
 
 
 def _find_the_lost(silent: Sequence[Node], live: Sequence[Replica]) -> None:
-    urls = [
-        [each.url for each in live if each.node == node.name and each.state == State.READY][:REPLICAS_PROBED]
-        for node in silent
-    ]
+    serving = [each for each in live if each.ready_at and each.state in (State.READY, State.DRAINING)]
+    urls = [[each.url for each in serving if each.node == node.name][:REPLICAS_PROBED] for node in silent]
     with ThreadPoolExecutor(64) as pool:
         answers = [pool.map(_answers, own) for own in urls]
     for node, own, answered in zip(silent, urls, map(any, answers), strict=True):

@@ -41,21 +41,10 @@ class Resizer:
 
     def resize(self, fleet: Fleet, live: list[Replica], sized: Sized) -> None:
         """Adds the new replicas to `live`."""
-        lack, others, wanted, why_fewer = "", list(live), sized.count, sized.reason
         if fleet.previous and sized.ceiling:
-            # The old kind carries the load until one of the new has answered.
-            digest = recipe_of(fleet).digest
-            others = [each for each in live if each.digest != digest]
-            if not self.counted([each for each in live if each.digest == digest]):
-                lack = self._add(fleet, live, 1)
-            # That one may have had, or be about to get, an old one's device.
-            crowded = fleet.roll == Roll.OLD_FIRST and (lack or not self._has_room(fleet))
-            lack = (
-                self._keep(fleet.as_before(), others, live, wanted - bool(crowded and wanted), why_fewer)
-                or lack
-            )
+            lack = self._try_update(fleet, live, sized)
         else:
-            lack = self._keep(fleet, others, live, wanted, why_fewer)
+            lack = self._keep(fleet, list(live), live, sized.count, sized.reason)
         updating = fleet.previous or any(
             each.digest != recipe_of(fleet).digest for each in self.counted(live)
         )
@@ -71,6 +60,23 @@ class Resizer:
         )
         shunned = set(failed.values_list("node", flat=True))
         return placement.place(fleet.id, need_of(fleet), list(self._rooms.values()), shunned)
+
+    def _try_update(self, fleet: Fleet, live: list[Replica], sized: Sized) -> str:
+        """The old kind carries the load until one of the new has answered."""
+        digest, wanted, is_old_first = recipe_of(fleet).digest, sized.count, fleet.roll == Roll.OLD_FIRST
+        old = [each for each in live if each.digest != digest]
+        is_begun = self.counted([each for each in live if each.digest == digest])
+        lack = "" if is_begun else self._add(fleet, live, 1)
+        if lack and is_old_first:
+            if not any(each.state == State.DRAINING for each in old):
+                willing = self._most_dispensable_first(self.counted(old))
+                if going := next((each for each in willing if self._makes_room(fleet, each)), None):
+                    going.move_to(State.DRAINING, self._why_replaced(fleet, digest, going))
+            # Its place is for the new one.
+            if any(each.state == State.DRAINING for each in old):
+                wanted = min(wanted, len(self.counted(old)))
+        old_lack = self._keep(fleet.as_before(), old, live, wanted, sized.reason)
+        return lack or ("" if is_old_first else old_lack)
 
     def _keep(
         self, fleet: Fleet, own: list[Replica], live: list[Replica], wanted: int, why_fewer: str
@@ -100,7 +106,9 @@ class Resizer:
         settled = all(each.state == State.READY for each in live if not self._nodes[each.node].node.lost)
         for replica in outgoing if lack else ():
             makes_way = settled and fleet.roll == Roll.OLD_FIRST and replica.digest != digest
-            if makes_way or self._nodes[replica.node].leaving_s is not None:
+            if (makes_way and self._makes_room(fleet, replica)) or self._nodes[
+                replica.node
+            ].leaving_s is not None:
                 replica.move_to(State.DRAINING, reasons[replica])
                 settled = False
         return lack
@@ -112,9 +120,11 @@ class Resizer:
             return f"Its node {replica.node} is {seen.state}."
         return ""
 
-    def _has_room(self, fleet: Fleet) -> bool:
+    def _makes_room(self, fleet: Fleet, replica: Replica) -> bool:
+        """Whether one of the fleet's kind would fit where this one is."""
+        place = placement.Place(replica.node, replica.gpu_ids, replica.granted_bytes)
         try:
-            return bool(fleet.urls or self.next_place(fleet.as_before()))
+            return bool(self._rooms[replica.node].without(place).fit(need_of(fleet)))
         except NoRoom:
             return False
 

@@ -77,6 +77,7 @@ class Keeper:
             # A few at a time, so that each sees the memory that those before it took.
             loading=asyncio.Semaphore(min(8, max(2, os.cpu_count() or 1))),
             engines=lambda: sum(kept.order.model is not None for kept in self._live()),
+            survey=self._survey,
             record=self._record,
         )
 
@@ -194,6 +195,12 @@ class Keeper:
     def _live(self) -> list[Kept]:
         return [watch.kept for watch in self._watches.values() if watch.kept.report.state != State.STOPPED]
 
-    def _record(self) -> None:
-        roster.save(self._settings.roster, [watch.kept for watch in self._watches.values()])
+    def _record(self) -> OSError | None:
+        """A full disk must not end the watch over the replicas that run."""
         self._changed.set()
+        try:
+            roster.save(self._settings.roster, [watch.kept for watch in self._watches.values()])
+        except OSError as error:
+            logger.error("Cannot write the roster: %s", error)
+            return error
+        return None

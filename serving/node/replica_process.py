@@ -35,7 +35,9 @@ class ReplicaProcess:
         self._standby: Standby | None = None
         self._left_behind: list[KnownProcess] = []
 
-    async def launch(self, standby: Standby | None, replicas: int, record: Callable[[], None]) -> bool:
+    async def launch(
+        self, standby: Standby | None, replicas: int, record: Callable[[], OSError | None]
+    ) -> bool:
         """False if the standby could not fork it, and nothing was started."""
         kept, order = self._kept, self._kept.order
         chosen = await asyncio.to_thread(self._take_gpus)
@@ -67,7 +69,8 @@ class ReplicaProcess:
             host = self._settings.address
             kept.process, kept.report.pid = KnownProcess.of(pid), pid
             kept.report.url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/v1"
-            record()
+            if error := record():
+                raise CannotLaunch(f"Its node cannot write to its disk: {error.strerror}.")
             launch = Launch(order=order, socket_fd=listener.fileno(), replicas=replicas, environment=chosen)
             to_process.write(launch.model_dump_json().encode())
         return True

@@ -148,7 +148,9 @@ class Standbys:
         for order in self.ordered.values():
             standby = self._running.get(order.setup)
             if (standby is None or standby.is_due_again) and self._settings.allows(order):
-                self.for_recipe(order)
+                # The next start meets the same fault, and reports it.
+                with suppress(OSError):
+                    self.for_recipe(order)
 
     def reports(self) -> dict[str, StandbyReport]:
         return {name: standby.report() for name, standby in list(self._running.items())}

@@ -46,7 +46,8 @@ class Host:
     loading: asyncio.Semaphore
     # Those that have yet to load included.
     engines: Callable[[], int]
-    record: Callable[[], None]
+    survey: Callable[[], None]
+    record: Callable[[], OSError | None]
 
     @property
     def patience(self) -> Patience:
@@ -87,6 +88,9 @@ class Watch:
             # Recorded first, so that a keeper that takes over finishes the job.
             self._report(State.DRAINING, reason)
         await self._process.stop()
+        if self.kept.order.gpu_ids:
+            # Or the report would show it gone, and its memory still taken.
+            await asyncio.to_thread(self._host.survey)
         self._report(State.STOPPED, reason)
 
     async def _ordered(self) -> str:

@@ -1,6 +1,6 @@
 import pytest
 
-from serving.orders import Gpu, NodeReport
+from serving.orders import Gpu, NodeReport, StandbyReport
 from serving.placement import Need, NoRoom, Room, place
 
 GIB = 2**30
@@ -52,6 +52,13 @@ def test_a_replica_that_would_like_more_than_a_gpu_gets_all_of_it():
 def test_a_node_that_takes_no_replica_says_why(need, only, why):
     with pytest.raises(NoRoom, match=why):
         place("fleet", need, [only])
+
+
+def test_a_standbys_weights_count_once():
+    only = room("a", standbys={"model": StandbyReport(memory_bytes=40 * GIB)})
+    assert len(fill(Need(0, 41 * GIB, GIB, setup="model"), [only], 4)) == 4
+    with pytest.raises(NoRoom, match=r"20\.0 GiB of memory left"):
+        place("other", Need(0, 41 * GIB, GIB, setup="other"), [only])
 
 
 def test_a_node_with_a_standby_comes_first_and_one_that_has_just_failed_last():

@@ -56,9 +56,11 @@ def test_a_fleet_wakes_for_long_requests_and_sleeps_again():
     assert set(run.counts[-100:]) == {0}
 
 
-def test_a_request_in_the_queue_wakes_a_fleet_with_no_other_reading():
-    verdict = scale(replace(PROMISE, floor=0), 0, Readings(0, 0, 0, queued=1), Memory())
+def test_a_request_in_the_queue_wakes_a_fleet_which_stays_awake_until_it_is_counted():
+    promise, memory = replace(PROMISE, floor=0), Memory(idle_s=3600)
+    verdict = scale(promise, 0, Readings(0, 0, 0, queued=1), memory)
     assert (verdict.count, verdict.cause) == (1, Cause.WAKE)
+    assert scale(promise, 1, Readings(1, 0, 0, 0, seconds=1), memory).count == 1
 
 
 def test_a_new_fleet_with_no_traffic_stays_asleep():

@@ -16,6 +16,7 @@ from fleetops.fleets.nodes import UNWATCHED_FOR, set_drained
 from fleetops.fleets.reconcile import reconcile, record_shutdown
 from serving.processes import KnownProcess
 from serving.router.marks import MARKS
+from serving.router.rotation import COUNTS
 from tests.support.fleets import alerts, in_rotation, states
 from tests.support.nvml import pretend_gpus
 from tests.support.stand_in import paced_command
@@ -77,7 +78,13 @@ def test_a_silent_node_whose_replicas_answer_serves_on_until_they_are_replaced(p
     for _ in range(3):
         reconcile(redis)
     assert spread(fleet) == {"far ready": 1, "local ready": 1}
+    redis.hset(COUNTS, f"held {fleet.replicas.get(node='far').id}", 1)
     Node.objects.update(silent_since=F("silent_since") - UNWATCHED_FOR)
+    until(lambda: spread(fleet) == {"far draining": 1, "local ready": 2})
+    for _ in range(3):
+        reconcile(redis)
+    assert spread(fleet)["far draining"] == 1
+    redis.delete(COUNTS)
     until(lambda: spread(fleet) == {"local ready": 2})
     far.start()
     until(lambda: not process.is_running())

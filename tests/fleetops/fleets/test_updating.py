@@ -5,6 +5,7 @@ from fleetops.fleets.catalogue import add_fleet
 from fleetops.fleets.configuration import Choices, configure
 from fleetops.fleets.decisions import Proposal, decide
 from fleetops.fleets.recipes import recipe_of
+from fleetops.fleets.reconcile import reconcile
 from fleetops.fleets.sources import Source
 from fleetops.fleets.status import status_of
 from fleetops.record.models import Entry
@@ -92,6 +93,20 @@ def test_with_no_spare_device_an_update_waits_until_old_may_go_before_new(
     configure(admin, fleet, Choices(roll="old-first"))
     rolls(fleet, 3, least=2)
     assert ("undone" in alerts(fleet), fleet.replicas.count()) == (not works, 6)
+
+
+@pytest.mark.parametrize(("gpus", "taken"), [(2, 1), (1, 2)], ids=["a spare device", "it could never fit"])
+def test_old_does_not_go_first_where_that_gains_nothing(admin, rolls, until, redis, monkeypatch, gpus, taken):
+    pretend_gpus(monkeypatch, gpus)
+    choices = Choices(gpus=1, roll="old-first")
+    fleet = add_fleet(admin, "chat", Proposal(1, "Why"), command=paced_command(), choices=choices)
+    rolls(fleet, 1, least=0)
+    old = in_rotation(redis, fleet)
+    configure(admin, fleet, Choices(gpus=taken), source=Source(command=paced_command(start_s=600)))
+    until(lambda: "No node has room" in alerts(fleet) or states(fleet) == ["ready", "starting"])
+    for _ in range(3):
+        reconcile(redis)
+    assert in_rotation(redis, fleet) == old
 
 
 def test_a_listed_server_is_swapped_for_another_but_the_list_must_cover_the_decision(

@@ -1,5 +1,6 @@
 """Replicas that are a fleet's own command."""
 
+import errno
 import shlex
 import signal
 import sys
@@ -9,6 +10,7 @@ import pytest
 
 from serving import files
 from serving.node import keeper as keeping
+from serving.node import roster
 from serving.orders import StartOrder
 from serving.processes import KnownProcess
 from tests.support.http import CLIENT, HELLO, send_only
@@ -123,6 +125,18 @@ def test_an_order_that_comes_late_or_after_its_stop_starts_nothing(keeper):
     keeper.tell(start=order(replica_id="c"), sent_at=keeper.report().at)
     keeper.reaches("ready", "c")
     assert list(keeper.reports()) == ["c"]
+
+
+def test_a_full_disk_fails_a_start_and_leaves_the_keeper_watching(keeper, monkeypatch):
+    def save(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    keeper.start().tell(start=order())
+    keeper.reaches("ready")
+    monkeypatch.setattr(roster, "save", save)
+    keeper.tell(start=order(replica_id="b"))
+    keeper.reaches("stopped", "b", "cannot write to its disk: No space left")
+    assert keeper.next_reports()["a"].state == "ready"
 
 
 def test_a_log_that_grows_is_rotated_while_it_is_written(keeper, monkeypatch):
