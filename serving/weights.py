@@ -175,7 +175,7 @@ def _explained(model_id: str) -> Iterator[None]:
 
     unknown = (
         f"Unknown model {model_id!r}: it is not a folder, and the hub does not offer it. "
-        "Check the spelling; for a private or gated model, set HF_TOKEN."
+        "Check the spelling, and any --revision; for a private or gated model, set HF_TOKEN."
     )
     try:
         yield

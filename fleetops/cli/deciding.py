@@ -77,6 +77,7 @@ def proposal_in(options: dict[str, Any], by_default: int = 0) -> Proposal:
         queue_target_s=options["queue_target"],
         begins=begins,
         ends=(begins or timezone.now()) + ends if isinstance(ends, timedelta) else ends,
+        cancels=options.get("cancel", ()),
     )
 
 
@@ -84,6 +85,11 @@ def describe(decision: Decision) -> str:
     said = describe_stated(
         decision.entry_id, decision.fleet.name, decision.entry.content, settings.PUBLIC_URL
     )
+    for other in decision.fleet.decisions.scheduled(timezone.now()).exclude(entry=decision.entry_id):
+        said += (
+            f"\nEntry {other.entry_id} is still to come, at {other.begins_at:%d %b %H:%M} UTC. "
+            f"A decision with --cancel {other.entry_id} calls it off."
+        )
     return said if decision.entry.body.public else f"{said}\nIt is withheld from strangers."
 
 

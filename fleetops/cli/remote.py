@@ -28,7 +28,7 @@ def decide(
     stated, base = proposal.stated(), f"{site.rstrip('/')}/api/fleets/{quote(fleet, safe=':')}"
     sent: dict[str, Any] = {
         **proposal.size,
-        **{name: stated[name] for name in ("queue_target_s", "from", "until")},
+        **{name: stated[name] for name in ("queue_target_s", "from", "until", "cancels")},
         "why": proposal.why,
         "cites": list(proposal.cites),
         "rejected": list(proposal.rejected),

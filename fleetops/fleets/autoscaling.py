@@ -112,13 +112,10 @@ class Autoscaler:
 
 def _coming(history: History, slowest_s: float) -> Decision | None:
     """The decision with a higher floor whose replicas must be started now, to be ready on time."""
-    now, in_force, due = timezone.now(), history.decision, {}
-    for decision in history.scheduled:
-        lead_s = LEAD_S + slowest_s * min(MOST_LEAD_STARTS, 1 + (decision.floor - in_force.floor) / 2)
-        # Of two for one time, the later entry counts.
-        due[decision.begins_at] = (
-            decision if (decision.begins_at - now).total_seconds() < lead_s else in_force
-        )
-    return max(
-        (each for each in due.values() if each.floor > in_force.floor), key=lambda d: d.floor, default=None
-    )
+
+    def is_due(decision: Decision) -> bool:
+        added = decision.floor - history.decision.floor
+        lead_s = LEAD_S + slowest_s * min(MOST_LEAD_STARTS, 1 + added / 2)
+        return added > 0 and (decision.begins_at - timezone.now()).total_seconds() < lead_s
+
+    return max(filter(is_due, history.scheduled), key=lambda each: each.floor, default=None)

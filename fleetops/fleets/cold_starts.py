@@ -26,7 +26,7 @@ KINDS = {StartKind.FRESH: "Each was a new process.", StartKind.FORKED: "Each was
 def publish_cold_starts(fleet: Fleet, live: Sequence[Replica]) -> None:
     """Starts that were ordered together are published together."""
     news = fleet.replicas.filter(unpublished=True)
-    if any(replica.state == State.STARTING for replica in live):
+    if fleet.previous or any(replica.state == State.STARTING for replica in live):
         return
     with log.appending():
         fleet.refresh_from_db()

@@ -38,6 +38,8 @@ UNPUBLISHED = {
     "command": "command",
     "urls": "servers",
 }
+# Among what has changed, when the site puts a fleet back as it was.
+UNDOING = "undone"
 HUB_ID = re.compile(r"(?:\w[\w-]*/)?[^/\\]+")
 
 
@@ -118,6 +120,7 @@ def configure(
         if published(fleet) == before and not unpublished:
             raise Refusal(f"That changes nothing in {fleet}. `fleet set --help` lists what can be set.")
         _check_urls_suffice(fleet)
+        fleet.alerts.pop(Alert.UPDATE_UNDONE, None)
         if any(getattr(fleet, name) != earlier[name] for name in UPDATED_FIELDS):
             _put_on_trial(fleet, working)
         return log_configuration(fleet, actor, why, before, [UNPUBLISHED[name] for name in unpublished])
@@ -140,7 +143,6 @@ def _put_on_trial(fleet: Fleet, working: Fleet) -> None:
     on_trial = has_worked and recipe_of(fleet).digest != digest
     fleet.previous = {name: getattr(working, name) for name in UPDATED_FIELDS} if on_trial else None
     fleet.updated_at = timezone.now()
-    fleet.alerts.pop(Alert.UPDATE_UNDONE, None)
 
 
 def log_configuration(

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
+from django.db.models import F, Q
 from django.utils import timezone
 
 from fleetops.access.models import Scope
@@ -19,6 +20,7 @@ from fleetops.record.text import checked_cites, checked_line, checked_text
 
 MAX_REPLICAS = 1000
 MAX_REJECTED = 10
+MAX_CANCELLED = 50
 MAX_LINE_LENGTH = 1000
 QUEUE_TARGETS_S = (0.001, 3600)
 FURTHEST_AHEAD = timedelta(days=366)
@@ -41,6 +43,8 @@ class Proposal:
     queue_target_s: float = DEFAULT_RULES.queue_target_s
     begins: datetime | None = None
     ends: datetime | None = None
+    # Decisions that have yet to begin, and now never will.
+    cancels: Sequence[int] = ()
 
     @property
     def size(self) -> dict[str, int]:
@@ -60,6 +64,10 @@ class Proposal:
             raise Refusal("A decision's times lie within a year from now.")
         if self.begins and self.ends and self.ends < self.begins + timedelta(seconds=1):
             raise Refusal("The decision would end before it begins.")
+        if len(self.cancels) > MAX_CANCELLED or not all(0 < seq < 2**53 for seq in self.cancels):
+            raise Refusal(
+                f"A decision cancels up to {MAX_CANCELLED} others, given by their entries' numbers."
+            )
         if len(self.rejected) > MAX_REJECTED:
             raise Refusal(f"A decision lists at most {MAX_REJECTED} options that lost.")
         if self.removes and (ceiling or self.begins or self.ends):
@@ -73,6 +81,7 @@ class Proposal:
             "queue_target_s": round(float(self.queue_target_s), 3),
             "from": _stated_time(self.begins),
             "until": _stated_time(self.ends),
+            "cancels": sorted(set(self.cancels)),
             "rejected": [
                 checked_line(each, "An option that lost", MAX_LINE_LENGTH) for each in self.rejected
             ],
@@ -158,6 +167,7 @@ def log_decision(actor: Actor, fleet: Fleet, draft: log.Draft) -> Decision:
             require(actor, ADMINISTER)
             fleet.removed_at = timezone.now()
             fleet.save()
+        _cancel(fleet, proposal)
         entry = log.append(replace(fresh, signature=draft.signature))
         nudge_on_commit()
         # Never before the last began, or a clock that is stepped back would leave that one in force.
@@ -173,6 +183,16 @@ def log_decision(actor: Actor, fleet: Fleet, draft: log.Draft) -> Decision:
         )
 
 
+def _cancel(fleet: Fleet, proposal: Proposal) -> None:
+    """Also one for the same time. Each then ends as it begins."""
+    scheduled = fleet.decisions.scheduled(timezone.now())
+    if unknown := set(proposal.cancels) - set(scheduled.values_list("entry_id", flat=True)):
+        raise Refusal(f"Entry {min(unknown)} is not a decision on {fleet} that has yet to begin.")
+    scheduled.filter(Q(entry__in=proposal.cancels) | Q(begins_at=proposal.begins)).update(
+        ends_at=F("begins_at")
+    )
+
+
 def _stated_time(time: datetime | None) -> str | None:
     return time.astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%SZ") if time else None
 
@@ -182,7 +202,9 @@ def _proposal_in(body: dict[str, Any]) -> Proposal:
     begins, ends = (datetime.fromisoformat(body[name]) if body[name] else None for name in ("from", "until"))
     words = (body["text"], body["cites"], body["rejected"], prediction)
     floor, ceiling = body["size"]["floor"], body["size"]["ceiling"]
-    return Proposal(floor, *words, body["removes"], ceiling, body["queue_target_s"], begins, ends)
+    return Proposal(
+        floor, *words, body["removes"], ceiling, body["queue_target_s"], begins, ends, body["cancels"]
+    )
 
 
 def _overtaken(actor: Actor, latest: Decision) -> Overtaken:

@@ -50,6 +50,7 @@ class Roll(StrEnum):
 class Alert(StrEnum):
     CEILING = "ceiling"
     NO_ROOM = "no_room"
+    CANNOT_START = "cannot_start"
     UPDATE_UNDONE = "update_undone"
 
 
@@ -181,7 +182,8 @@ class DecisionQuerySet(models.QuerySet["Decision"]):
         return self.filter(models.Q(timed=False) | current).order_by("-begins_at", "-entry_id")
 
     def scheduled(self, now: datetime) -> "DecisionQuerySet":
-        return self.filter(timed=True, begins_at__gt=now).order_by("begins_at", "entry_id")
+        coming = self.filter(timed=True, begins_at__gt=now)
+        return coming.exclude(ends_at=models.F("begins_at")).order_by("begins_at", "entry_id")
 
 
 class Decision(models.Model):

@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
 
-from django.db.models import Max
+from django.db.models import Max, QuerySet
 from django.utils import timezone
 from redis import Redis
 
@@ -12,6 +12,7 @@ from fleetops.fleets.autoscaling import Sized
 from fleetops.fleets.models import Alert, Fleet, Replica, Roll
 from fleetops.fleets.nodes import Seen
 from fleetops.fleets.recipes import need_of, recipe_of
+from fleetops.fleets.updating import FAILURES_NEEDED
 from serving import placement
 from serving.orders import State
 from serving.placement import NoRoom, Room
@@ -53,6 +54,8 @@ class Resizer:
             hint = " The update waits. `fleet set --roll old-first` has an old replica make way."
             lack = "" if is_waiting else lack + hint * (fleet.roll == Roll.NEW_FIRST)
         fleet.alert(Alert.NO_ROOM, lack)
+        is_short = sum(each.state == State.READY for each in live) < sized.count
+        fleet.alert(Alert.CANNOT_START, _why_none_start(fleet) if is_short and not fleet.urls else "")
 
     def next_place(self, fleet: Fleet) -> placement.Place:
         failed = fleet.replicas.filter(
@@ -97,6 +100,9 @@ class Resizer:
                 outgoing.append(replica)
         surge = max(1, int(wanted * SURGE_SHARE))
         missing = wanted - len(current) - max(0, len(outgoing) - surge)
+        if fleet.urls and wanted:
+            # A spare server costs nothing to use, so none waits for one that is ailing.
+            missing += sum(each.state != State.READY and bool(each.reason) for each in current)
         for replica in current[: max(0, -missing)]:
             replica.move_to(State.DRAINING, why_fewer)
         if missing <= 0:
@@ -173,13 +179,23 @@ def _spare_urls(fleet: Fleet, live: list[Replica]) -> list[str]:
     )
 
 
+def _failures_in_a_row(fleet: Fleet, digest: str) -> QuerySet[Replica]:
+    alike = fleet.replicas.filter(digest=digest)
+    last_success = alike.aggregate(at=Max("ready_at"))["at"] or fleet.created_at
+    return alike.filter(failed=True, ready_at=None, stopped_at__gt=last_success)
+
+
+def _why_none_start(fleet: Fleet) -> str:
+    failures = _failures_in_a_row(fleet, recipe_of(fleet.as_before()).digest).order_by("-stopped_at")
+    latest = list(failures[:FAILURES_NEEDED])
+    return f"Its replicas cannot start. {latest[0].reason}" if len(latest) == FAILURES_NEEDED else ""
+
+
 def _allowed_starting(fleet: Fleet, digest: str) -> int:
     """After failed starts, one at a time and ever more slowly, until one succeeds."""
     if fleet.urls:
         return len(fleet.urls)
-    alike = fleet.replicas.filter(digest=digest)
-    last_success = alike.aggregate(at=Max("ready_at"))["at"] or fleet.created_at
-    failures = alike.filter(failed=True, ready_at=None, stopped_at__gt=last_success)
+    failures = _failures_in_a_row(fleet, digest)
     last_failure = failures.aggregate(at=Max("stopped_at"))["at"]
     if last_failure is None:
         return MAX_STARTING

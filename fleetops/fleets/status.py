@@ -59,6 +59,15 @@ class Change:
 
 
 @dataclass(frozen=True)
+class Scheduled:
+    decision: int
+    floor: int
+    ceiling: int
+    begins: datetime
+    until: datetime | None
+
+
+@dataclass(frozen=True)
 class StandbyStatus:
     node: str
     pid: int | None
@@ -92,6 +101,7 @@ class FleetStatus:
     queue_target_s: float
     decision: int
     until: datetime | None
+    scheduled: list[Scheduled]
     alerts: dict[str, str]
     updating: bool
     slots: int
@@ -120,7 +130,8 @@ def status_of(fleets: Iterable[Fleet]) -> list[FleetStatus]:
     nodes = None
     # A silent Redis is waited for once, and not once a fleet.
     with suppress(RedisError):
-        nodes = reports.read_all(connect(settings.REDIS_URL))
+        now = reports.shared_time(redis := connect(settings.REDIS_URL))
+        nodes = {name: each for name, each in reports.read_all(redis).items() if now - each.at < OUTAGE_S}
     return [_fleet_status(fleet, nodes) for fleet in fleets]
 
 
@@ -144,6 +155,10 @@ def _fleet_status(fleet: Fleet, nodes: dict[str, NodeReport] | None) -> FleetSta
         queue_target_s=decision.queue_target_s,
         decision=decision.entry_id,
         until=decision.ends_at,
+        scheduled=[
+            Scheduled(each.entry_id, each.floor, each.ceiling, each.begins_at, each.ends_at)
+            for each in fleet.decisions.scheduled(timezone.now())
+        ],
         alerts=fleet.alerts,
         updating=any(replica.digest != recipe.digest for replica in replicas),
         scalings=[Change(each.at, each.before, each.after, each.reason, each.readings) for each in scalings],

@@ -1,8 +1,11 @@
 """An update is on trial until one replica of the new kind has answered. If none can, it is undone."""
 
 from collections.abc import Sequence
+from datetime import timedelta
 
-from fleetops.fleets.configuration import log_configuration, published
+from django.utils import timezone
+
+from fleetops.fleets.configuration import UNDOING, log_configuration, published
 from fleetops.fleets.models import Alert, Fleet, Replica
 from fleetops.fleets.recipes import recipe_of
 from fleetops.record import log
@@ -10,10 +13,13 @@ from serving.orders import State
 
 # One may be bad luck.
 FAILURES_NEEDED = 2
-UNDONE = "The update was undone, since its replicas could not start. The earlier ones serve on."
+UNDONE = "The update was undone, since its replicas could not start. The fleet runs what it ran before."
+UNDONE_SAID_FOR = timedelta(hours=12)
 
 
 def judge_update(fleet: Fleet, live: Sequence[Replica]) -> None:
+    if timezone.now() - fleet.updated_at > UNDONE_SAID_FOR:
+        fleet.alert(Alert.UPDATE_UNDONE, "")
     if not fleet.previous:
         return
     digest, judged = recipe_of(fleet).digest, fleet.configuration_id
@@ -30,7 +36,7 @@ def judge_update(fleet: Fleet, live: Sequence[Replica]) -> None:
         if works:
             fleet.save()
             return
-        vars(fleet).update(earlier)
+        vars(fleet).update(earlier, updated_at=timezone.now())
         # The cause can name a path or a host, so it stays off the record.
         fleet.alerts[Alert.UPDATE_UNDONE] = f"{UNDONE} {failures[-1].reason}"
-        log_configuration(fleet, None, UNDONE, before)
+        log_configuration(fleet, None, UNDONE, before, [UNDOING])

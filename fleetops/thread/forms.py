@@ -65,6 +65,9 @@ class DecisionForm(Writing):
     )
     begins = _time("From", "Optional, in UTC: have this size ready by then.")
     ends = _time("Until", "Optional, in UTC: go back then to the size before.")
+    cancel = EntryNumbers(
+        label="Cancels", required=False, help_text="Optional: the numbers of decisions that are yet to come."
+    )
     why = _text("Why", f"What you saw. Write for whoever inherits the fleet. {MARKDOWN}")
     rejected = _text("Options that lost", "Optional: one a line, each with why it lost.", 3, required=False)
     predict = _text("Prediction", "Optional: what should be true if this is right.", 2, required=False)
@@ -85,6 +88,7 @@ class DecisionForm(Writing):
             queue_target_s=target_s,
             begins=given["begins"],
             ends=given["ends"],
+            cancels=given["cancel"],
         )
 
 

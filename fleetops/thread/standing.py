@@ -36,11 +36,10 @@ def standings(reader: Reader, name: str = "") -> list[Standing]:
         Decision.objects.filter(entry__in=list(in_force)).select_related("fleet").order_by("fleet__name")
     )
     later = latest_responses(reader, [decision.entry_id for decision in decisions])
-    # Of two for one time, the later entry counts.
-    coming = {(each.fleet_id, each.begins_at): each.entry_id for each in Decision.objects.scheduled(now)}
+    coming = dict(Decision.objects.scheduled(now).values_list("entry_id", "fleet_id"))
     entries = reader.entries(
         [
-            *coming.values(),
+            *coming,
             *(seq for each in decisions for seq in (each.entry_id, each.fleet.configuration_id)),
             *later[Relation.CHECKS].values(),
         ]
@@ -57,7 +56,7 @@ def standings(reader: Reader, name: str = "") -> list[Standing]:
             corrected_by=later[Relation.CORRECTS].get(each.entry_id),
             scheduled=[
                 entries[seq]
-                for (fleet_id, _), seq in coming.items()
+                for seq, fleet_id in coming.items()
                 if fleet_id == each.fleet_id and entries[seq].body
             ][:SCHEDULED_SHOWN],
         )

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from datetime import datetime
 from typing import Any
 
+from fleetops.fleets.configuration import UNDOING
 from fleetops.record.format import SITE
 from fleetops.record.models import Kind
 from fleetops.record.reading import Shown
@@ -127,6 +128,8 @@ def _bounds(size: Mapping[str, int]) -> str:
 
 
 def _configuration(body: Body, fleet: str) -> str:
+    if UNDOING in body["changed"]:
+        return f"An update of {fleet} is undone"
     if body["changed"] and not ("model" in body["changed"] and body["model"]):
         return f"{fleet} changes its {', '.join(SETTINGS.get(field, field) for field in body['changed'])}"
     return f"{fleet} serves {body['model'] or 'a model that it has yet to name'}"

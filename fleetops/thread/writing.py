@@ -152,6 +152,7 @@ def _signing_command(fleet: Fleet, form: forms.DecisionForm) -> str:
     flags = [f"--fixed={floor}"] if floor == ceiling else [f"--floor={floor}", f"--ceiling={ceiling}"]
     flags += [f"--queue-target={stated['queue_target_s']}s"]
     flags += [f"--{word}={stated[word]}" for word in ("from", "until") if stated[word]]
+    flags += [f"--cancel={seq}" for seq in proposal.cancels]
     flags += ["--why=" + proposal.why.replace("\r\n", "\n")]
     flags += [f"--rejected={option}" for option in proposal.rejected]
     flags += [f"--predict={proposal.prediction}"] if proposal.prediction else []

@@ -22,6 +22,8 @@ from serving.processes import KnownProcess, describe_exit, end
 FORK_IS_SAFE = sys.platform == "linux"
 # After a standby has failed, replicas start fresh for so long.
 RETRY_S = 600
+# If it had loaded, and so was killed.
+REPLACE_S = 10
 FORK_S = 10
 EXIT_NEWS_S = 1
 
@@ -55,7 +57,8 @@ class Standby:
 
     @property
     def is_due_again(self) -> bool:
-        return self.failed_at is not None and time.monotonic() > self.failed_at + RETRY_S
+        wait_s = REPLACE_S if self.loaded_at else RETRY_S
+        return self.failed_at is not None and time.monotonic() > self.failed_at + wait_s
 
     async def listen(self) -> None:
         try:

@@ -197,7 +197,7 @@ class Watch:
     def _progress(self, failure: probes.ProbeFailed) -> str:
         if not (failure.silent or failure.busy):
             return str(failure)
-        return "Waiting for it to answer on 127.0.0.1:{port}." if self.kept.order.command else LOADING
+        return "Waiting for it to answer on its port of 127.0.0.1." if self.kept.order.command else LOADING
 
     async def _keep_sharing_node(self) -> NoReturn:
         while True:

@@ -30,6 +30,7 @@ class Proposed(Strict):
     queue_target_s: float = DEFAULT_RULES.queue_target_s
     begins: AwareDatetime | None = Field(default=None, alias="from")
     until: AwareDatetime | None = None
+    cancels: list[int] = []
     why: str
     cites: list[int] = []
     rejected: list[str] = []
@@ -42,7 +43,7 @@ class Proposed(Strict):
             raise Refusal("Give either 'fixed', or both 'floor' and 'ceiling'.")
         words = (self.why, self.cites, self.rejected, self.prediction)
         return decisions.Proposal(
-            floor, *words, False, self.ceiling, self.queue_target_s, self.begins, self.until
+            floor, *words, False, self.ceiling, self.queue_target_s, self.begins, self.until, self.cancels
         )
 
 
@@ -65,6 +66,7 @@ class SignedBody(BaseModel):
     queue_target_s: float
     begins: StatedTime | None = Field(alias="from")
     until: StatedTime | None
+    cancels: list[int]
     rejected: list[str]
     prediction: Annotated[dict[Literal["text"], str], Field(min_length=1)] | None
     removes: bool

@@ -32,6 +32,7 @@ def test_a_decision_names_what_keeps_it_from_being_replayed(fleet, make_user):
         "queue_target_s": 1,
         "from": None,
         "until": None,
+        "cancels": [],
         "rejected": ["Four: dear"],
         "prediction": {"text": "No queue"},
         "removes": False,

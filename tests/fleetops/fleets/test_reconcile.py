@@ -20,7 +20,7 @@ from fleetops.record.models import Entry, Kind
 from serving.orders import Task
 from serving.processes import KnownProcess
 from serving.router import rotation
-from tests.support.fleets import in_rotation, published, states
+from tests.support.fleets import alerts, in_rotation, published, states
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.usefixtures("local_node")
@@ -160,6 +160,23 @@ def test_a_listed_server_that_stays_down_gives_way_to_a_spare(admin, stand_in, u
     until(lambda: states(fleet) == ["ready"])
     assert fleet.replicas.live().get().url == spare.url
     assert not Entry.objects.filter(body__kind=Kind.COLD_START).exists()
+
+
+def test_a_spare_stands_in_for_an_ejected_server_until_that_returns(admin, stand_in, until, redis, keeper):
+    keeper.stop()
+    keeper.start(silence_s=600)
+    servers = [stand_in(), stand_in()]
+    fleet = add_fleet(admin, "chat", Proposal(1, "Why"), urls=[each.url for each in servers])
+    until(lambda: states(fleet) == ["ready"])
+    servers[0].tell(models_status=503)
+    until(lambda: states(fleet) == ["ejected", "ready"])
+    servers[0].tell(models_status=200)
+    until(lambda: states(fleet) == ["ready"])
+
+
+def test_a_fleet_that_cannot_start_says_so_loudly(launched, until):
+    fleet = launched(1, "broken")
+    until(lambda: "cannot start. Its process exited with status 1. The weights are broken." in alerts(fleet))
 
 
 def test_a_replica_that_dies_while_redis_is_down_is_gone_once_it_returns(launched, redis_server, until):

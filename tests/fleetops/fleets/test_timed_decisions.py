@@ -1,5 +1,6 @@
 """Decisions with --from and --until."""
 
+import json
 from datetime import timedelta
 
 import pytest
@@ -35,6 +36,18 @@ def test_a_decision_during_a_temporary_one_ends_it_unless_it_is_temporary_too(fl
     assert sizes(fleet, at, 11, 21) == [0, 3]
     run("decide chat --fixed 1 --why Over")
     assert sizes(fleet, at, 22, 61) == [1, 1]
+
+
+def test_a_scheduled_decision_is_pointed_out_until_it_is_cancelled(fleet, at, client, redis):
+    run("decide chat --fixed 3 --from 1h --why Growth")
+    assert "Entry 4 is still to come" in run("decide chat --fixed 1 --why Quiet")
+    assert json.loads(run("status --json"))["fleets"][0]["scheduled"][0]["decision"] == 4
+    assert "to come" not in run("decide chat --fixed 1 --cancel 4 --why Postponed")
+    assert ("To come" in client.get("/").text, "It cancels" in client.get("/entries/6/").text) == (
+        False,
+        True,
+    )
+    assert sizes(fleet, at, 61) == [1]
 
 
 def test_a_scheduled_decision_is_replaced_by_another_for_the_same_time(fleet, at, redis):
@@ -81,6 +94,7 @@ def test_a_decision_counts_though_the_clock_is_stepped_back(fleet, at):
     ("flags", "cause"),
     [
         ("--floor 1", "go together"),
+        ("--fixed 1 --cancel 3", "yet to begin"),
         ("--fixed 1 --ceiling 2", "go together"),
         ("--floor 2 --ceiling 1", "above the ceiling"),
         ("--floor 0 --ceiling 4", "at most 3"),

@@ -56,7 +56,7 @@ def test_new_files_in_the_same_folder_are_an_update(launched, rolls, admin):
 
 
 def test_an_update_that_cannot_start_is_undone_and_the_old_kind_carries_the_load(
-    launched, rolls, admin, tmp_path
+    launched, rolls, admin, tmp_path, client
 ):
     rolls(fleet := launched(1), 1, least=0)
     old, model = fleet.replicas.get(), fleet.model
@@ -64,7 +64,7 @@ def test_an_update_that_cannot_start_is_undone_and_the_old_kind_carries_the_load
     decide(admin, fleet, Proposal(2, "More, meanwhile"))
     rolls(fleet, 2, least=1)
     assert (fleet.model, fleet.slots, fleet.replicas.live().first()) == (model, 8, old)
-    assert "undone" in fleet.configuration.content["text"]
+    assert "An update of chat is undone" in client.get("/").text
     assert "The weights are broken." in alerts(fleet)
     assert [each.log for each in status_of([fleet])[0].failures] == ["The weights are broken."] * 2
 

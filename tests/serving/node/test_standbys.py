@@ -5,6 +5,7 @@ import signal
 import psutil
 import pytest
 
+from serving.node import standbys
 from serving.node.settings import PYTHON
 from serving.node.standbys import FORK_IS_SAFE
 from serving.orders import PHASES, Order, StartOrder
@@ -27,7 +28,7 @@ def ask(report, key, **more):
     return CLIENT.post(f"{report.url}/completions", json=body, headers={"Authorization": f"Bearer {key}"})
 
 
-def test_replicas_are_forked_from_one_standby_and_outlive_it(keeper, tiny_model):
+def test_replicas_are_forked_from_one_standby_and_outlive_it(keeper, tiny_model, monkeypatch):
     model = ModelSource(str(tiny_model))
     keeper.start(ENGINE).tell(standbys=[Order(model=model)], start=order(model, "a"))
     first = keeper.reaches("ready")
@@ -57,8 +58,13 @@ def test_replicas_are_forked_from_one_standby_and_outlive_it(keeper, tiny_model)
 
     KnownProcess.of(first.pid).send(signal.SIGKILL)
     keeper.reaches("stopped", reason="killed by signal 9")
+    monkeypatch.setattr(standbys, "REPLACE_S", 0)
+    KnownProcess.of(standby.pid).send(signal.SIGKILL)
+    [next_pid] = wait_for(
+        lambda: {each.pid for each in keeper.report().standbys.values()} - {None, standby.pid}
+    )
     keeper.tell(standbys=[])
-    wait_for(lambda: not psutil.pid_exists(standby.pid))
+    wait_for(lambda: not psutil.pid_exists(next_pid))
     assert len(texts(temperature=0)) == 1
 
 

@@ -17,10 +17,18 @@ class Command(base.SiteCommand):
         parser.add_argument("fleet", metavar="FLEET")
         deciding.add_decision(parser, required=True)
         parser.add_argument(
+            "--cancel",
+            type=int,
+            metavar="N",
+            action="append",
+            default=[],
+            help="call off this decision, which has yet to begin; repeatable",
+        )
+        parser.add_argument(
             "--replacing",
             type=int,
             metavar="N",
-            help="refuse unless this entry is still the decision in force",
+            help="refuse unless this entry is still the fleet's latest decision",
         )
         parser.add_argument(
             "--site", metavar="URL", help=f"a site on another host; needs --key or {remote.API_KEY_VARIABLE}"

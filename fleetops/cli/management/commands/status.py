@@ -49,6 +49,11 @@ class Command(base.SiteCommand):
         self.stdout.write(f"{fleet.name}: {fleet.ready} of {fleet.wanted} ready{queue} ({decided})")
         for alert in fleet.alerts.values():
             self.stdout.write(self.style.ERROR(f"  ATTENTION: {alert}"))
+        for coming in fleet.scheduled:
+            size = f"{coming.floor} to {coming.ceiling}" if coming.floor < coming.ceiling else coming.floor
+            self.stdout.write(
+                f"  To come: {size} from {coming.begins:%d %b %H:%M} UTC (entry {coming.decision})"
+            )
         if fleet.updating:
             self.stdout.write("  An update is replacing its replicas.")
         if fleet.replicas:
