@@ -9,6 +9,7 @@ import psutil
 import pytest
 from playwright.sync_api import expect
 
+from serving.node.standbys import FORK_IS_SAFE
 from tests.support.http import CLIENT, text_of
 from tests.support.stranger import verified_bodies
 
@@ -71,14 +72,23 @@ def a_killed_replica_is_replaced_while_the_other_serves(site):
 def a_reader_reads_and_verifies(site, page, folder):
     page.goto(site.url)
     expect(page.locator(".entry.decision")).to_contain_text("demo starts at 2 replicas")
-    expect(page.locator(".entry.cold-start")).to_contain_text(re.compile(r"starts in \d+\.\d s"))
+    # The replica that replaced the killed one was the first to be forked.
+    starts = ["starts from a standby"] * FORK_IS_SAFE + ["starts"]
+    expect(page.locator(".entry.cold-start")).to_contain_text(
+        [re.compile(rf"{s} in \d+\.\d s") for s in starts]
+    )
     expect(page.locator(".entry").first).to_have_css("position", "relative")
     page.get_by_role("link", name="Verify").click()
     recipe = page.locator("pre").last.inner_text()
     checked = subprocess.run(["bash", "-ec", recipe], cwd=folder, capture_output=True, text=True, check=True)
-    assert checked.stdout.startswith("All 4 entries verify.")
+    assert checked.stdout.startswith(f"All {3 + len(starts)} entries verify.")
     bodies = verified_bodies(lambda name: CLIENT.get(f"{site.url}/log/{name}").content, folder)
-    assert [body["kind"] for body in bodies] == ["key", "configuration", "decision", "cold-start"]
+    assert [body["kind"] for body in bodies] == [
+        "key",
+        "configuration",
+        "decision",
+        *["cold-start"] * len(starts),
+    ]
     assert page.context.cookies() == []
     page.goto(site.url + "/dashboard/")
     expect(page.locator("h1")).to_have_text("Log in")

@@ -123,7 +123,9 @@ def test_a_request_over_the_context_is_refused(client, length, max_tokens):
 )
 def test_what_the_model_cannot_take_is_refused_by_name(client, fields, param):
     path = "chat/completions" if "messages" in fields else "completions"
-    refusal = CLIENT.post(f"{client.base_url}{path}", json={"model": "tiny", **fields})
+    refusal = CLIENT.post(
+        f"{client.base_url}{path}", json={"model": "tiny", **fields}, headers=client.auth_headers
+    )
     assert (refusal.status_code, refusal.json()["error"]["param"]) == (400, param)
 
 
