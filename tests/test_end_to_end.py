@@ -96,7 +96,7 @@ def a_reader_reads_and_verifies(site, page, folder):
 
 def an_admin_watches(site, page):
     log_in(page, site.url + "/dashboard/", "admin", site.password)
-    expect(page.locator(".state")).to_have_text(["ready", "ready"])
+    expect(page.locator(".replicas .state")).to_have_text(["ready", "ready"])
     expect(page.locator(".recent tbody tr").last).to_contain_text(
         re.compile(r"[1-9]\d*\s+\d+\.\d%\s+≤ \d+ ms")
     )
