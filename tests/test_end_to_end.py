@@ -31,7 +31,7 @@ def test_the_main_job(site, browser, tmp_path):
     expect(dashboard.locator(".tiles")).to_contain_text("1 of 1")
     expect(dashboard.locator(".replicas tbody tr")).to_have_count(1)
 
-    assert "Entry 6" in site.run_printed("A first decision:")
+    assert f"Entry {6 + FORK_IS_SAFE}" in site.run_printed("A first decision:")
     site.interrupt()
     assert (site.process.wait(60), site.processes()) == (0, [])
     for log in site.home.glob("logs/**/*.log"):
