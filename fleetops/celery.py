@@ -13,6 +13,8 @@ from serving.broker import celery_settings
 os.environ.setdefault("DJANGO_SETTINGS_MODULE", "fleetops.settings")
 
 CONTROL_QUEUE = "control"
+# Its tasks can take a minute, which the control loop must not wait for.
+SIZING_QUEUE = "sizing"
 RECONCILE = "fleetops.fleets.tasks.reconcile"
 PERIODS_S = {RECONCILE: 1, "fleetops.fleets.tasks.sample": 5}
 

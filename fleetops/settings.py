@@ -40,6 +40,7 @@ INSTALLED_APPS = [
     "fleetops.access",
     "fleetops.record",
     "fleetops.fleets",
+    "fleetops.sizing",
     "fleetops.thread",
     "fleetops.dashboards",
     "fleetops.cli",

@@ -66,6 +66,9 @@ def add_choices(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--cycle", dest="cycle_s", type=arguments.seconds, metavar="1d", help="the period of its traffic"
     )
+    parser.add_argument(
+        "--time-zone", metavar="Europe/Berlin", help="where its cycles begin at midnight (at first: UTC)"
+    )
     routing = parser.add_argument_group("routing, with the values that a fleet starts with")
     routing.add_argument("--policy", choices=list(map(str, Policy)), help=f"at first {DEFAULT_RULES.policy}")
     routing.add_argument(

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
+from zoneinfo import available_timezones
 
 from django.utils import timezone
 
@@ -61,6 +62,7 @@ class Choices:
     stall_s: float | None = None
     timeout_s: float | None = None
     cycle_s: float | None = None
+    time_zone: str | None = None
     memory_bytes: int | None = None
     standby: bool | None = None
     start_timeout_s: float | None = None
@@ -75,6 +77,8 @@ class Choices:
             if (given := getattr(self, name)) is not None and not least <= given <= most:
                 unit = " s" if name.endswith("_s") else ""
                 raise Refusal(f"{flag} goes from {least:,} to {most:,}{unit}, not {given:,g}{unit}.")
+        if self.time_zone is not None and self.time_zone not in available_timezones():
+            raise Refusal(f"{self.time_zone!r} is not a time zone. Write it like Europe/Berlin, or UTC.")
         self._check_that_they_suit(fleet)
         if fleet.model and self.gpus not in (None, fleet.gpus):
             fleet.device = "" if self.gpus else CPU
@@ -216,6 +220,7 @@ def published(fleet: Fleet) -> dict[str, Any]:
         "level": str(fleet.level),
         "own_key_required": fleet.own_key_required,
         "policy": fleet.policy,
+        "time_zone": fleet.time_zone,
         **{name: _plain(getattr(fleet, name)) for name in RANGES},
     }
 

@@ -52,6 +52,8 @@ class Alert(StrEnum):
     NO_ROOM = "no_room"
     CANNOT_START = "cannot_start"
     UPDATE_UNDONE = "update_undone"
+    CANNOT_POLL = "cannot_poll"
+    SIZE_DIFFERS = "size_differs"
 
 
 def new_fleet_id() -> str:
@@ -121,6 +123,8 @@ class Fleet(models.Model):
     stall_s = models.FloatField(default=DEFAULT_RULES.stall_s)
     timeout_s = models.FloatField(default=DEFAULT_RULES.timeout_s)
     cycle_s = models.FloatField(default=DAY_S)
+    time_zone = models.CharField(max_length=64, default="UTC", help_text="In which its cycles begin.")
+    observed = models.BooleanField(default=False, help_text="Something else runs it, and routes to it.")
     configuration = models.ForeignKey(Entry, models.PROTECT, related_name="+")
     created_at = models.DateTimeField(default=timezone.now)
     removed_at = models.DateTimeField(null=True, blank=True)
@@ -337,7 +341,11 @@ class Sample(models.Model):
     )
     first_tokens = models.JSONField(default=dict)
     latencies = models.JSONField(default=dict)
+    queue_s = models.FloatField(default=0)
+    latency_s = models.FloatField(default=0)
     refused = models.PositiveIntegerField(default=0)
+    admitted = models.PositiveIntegerField(default=0)
+    late = models.PositiveIntegerField(default=0)
     errors = models.JSONField(default=dict)
     faults = models.PositiveIntegerField(default=0)
     prompt_tokens = models.PositiveBigIntegerField(default=0)

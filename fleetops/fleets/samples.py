@@ -90,6 +90,7 @@ def _store_sample(fleet: Fleet, readings: Sequence[Reading], now: datetime) -> N
     total = Tally()
     for tally in tallies.values():
         tally.busy_slot_s, tally.ready_slot_s = round(tally.busy_slot_s, 4), round(tally.ready_slot_s, 4)
+        tally.queue_s, tally.latency_s = round(tally.queue_s, 4), round(tally.latency_s, 4)
         total.absorb(tally)
     tallies.pop(NO_REPLICA, None)
     Sample.objects.create(

@@ -24,6 +24,7 @@ SETTINGS = {
     "stall_s": "stall limit",
     "timeout_s": "timeout",
     "cycle_s": "cycle",
+    "time_zone": "time zone",
     "start_timeout_s": "start timeout",
     "memory_bytes": "memory",
     "trust_remote_code": "trust in the model's code",

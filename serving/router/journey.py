@@ -198,8 +198,8 @@ class Journey:
             # More replicas would not have let it in, so it is no part of the fleet's demand.
             meter.count_arrivals(claim.fleet_id, self._second, -1)
             return
+        target_s = self._router.ledger.rotation(claim.fleet_id).rules.queue_target_s
         if attempt is None:
-            target_s = self._router.ledger.rotation(claim.fleet_id).rules.queue_target_s
             if error == "hung_up" and elapsed_s <= target_s:
                 # It was never owed a slot, so no replica is started for it.
                 meter.pulses[claim.fleet_id].arrived -= 1
@@ -207,9 +207,14 @@ class Journey:
                 meter.pulses[claim.fleet_id].late += 1
         if attempt is None and error in NEVER_QUEUED:
             tally.refused += 1
+            tally.late += 1
             return
         # A request that never got a slot counts with the time that it waited.
-        count_time(tally.queue_times, elapsed_s if self._queue_s is None else self._queue_s)
+        queue_s = elapsed_s if self._queue_s is None else self._queue_s
+        count_time(tally.queue_times, queue_s)
+        tally.queue_s += queue_s
+        tally.admitted += attempt is not None
+        tally.late += queue_s > target_s or (attempt is None and error != "hung_up")
         if self._first_token_at:
             count_time(tally.first_tokens, self._first_token_at - claim.arrived_at)
         if attempt is None or not (error in (None, "hung_up") or self._first_token_at):
@@ -220,6 +225,7 @@ class Journey:
         tally.completion_tokens += written
         if error is None:
             count_time(tally.latencies, elapsed_s)
+            tally.latency_s += elapsed_s
             self._note_answer(attempt, read, written)
 
     def _note_answer(self, attempt: Attempt, read: int, written: int) -> None:

@@ -40,8 +40,15 @@ class Tally(Struct, omit_defaults=True):
     queue_times: dict[str, int] = {}
     first_tokens: dict[str, int] = {}
     latencies: dict[str, int] = {}
+    # The sums of the first and the last of those, which buckets give only roughly.
+    queue_s: float = 0
+    latency_s: float = 0
     # Turned away by the fleet, and so in no histogram.
     refused: int = 0
+    # Had a slot.
+    admitted: int = 0
+    # Waited longer than the target that was in force, or were turned away.
+    late: int = 0
     # Requests that ended without a whole answer, by why.
     errors: dict[str, int] = {}
     # Attempts that the replica failed, whether or not another then answered.

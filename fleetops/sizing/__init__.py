@@ -1,0 +1,1 @@
+"""Traffic in; shapes, advice and outcomes out."""
