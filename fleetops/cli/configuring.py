@@ -12,8 +12,8 @@ from fleetops.record.figures import Level
 from serving.router.rotation import Policy
 
 
-def add_source(parser: ArgumentParser, *, required: bool) -> None:
-    source = parser.add_mutually_exclusive_group(required=required)
+def add_source(parser: ArgumentParser, *, new: bool) -> None:
+    source = parser.add_mutually_exclusive_group(required=new)
     source.add_argument("--model", metavar="ID_OR_DIR", help="a hub id or a folder, for the built-in engine")
     source.add_argument("--command", metavar="'CMD {port}'", help="a server that the nodes launch")
     source.add_argument(
@@ -24,6 +24,11 @@ def add_source(parser: ArgumentParser, *, required: bool) -> None:
         default=[],
         help="a running server, ending in /v1; repeatable",
     )
+    if new:
+        source.add_argument(
+            "--observed", action="store_true", help="something else runs and routes it; only keep its record"
+        )
+    parser.set_defaults(observed=None)
     parser.add_argument(
         "--revision",
         metavar="TEXT",
@@ -99,7 +104,7 @@ def add_choices(parser: ArgumentParser) -> None:
     )
     launching = parser.add_argument_group("launching")
     launching.add_argument(
-        "--gpus", type=int, metavar="N", help="for each replica; with --url, only published"
+        "--gpus", type=int, metavar="N", help="for each replica; with --url or --observed, only published"
     )
     launching.add_argument(
         "--memory",
@@ -124,7 +129,7 @@ def add_choices(parser: ArgumentParser) -> None:
         help="old-first lets an update stop an old replica where no new one fits beside it",
     )
     described = parser.add_argument_group(
-        "what the servers of a --url or --command fleet are; only published"
+        "what the servers of a --url, --command or --observed fleet are; only published"
     )
     described.add_argument("--model-name", metavar="NAME", help="default: the name that they serve")
     described.add_argument("--device", metavar="NAME")

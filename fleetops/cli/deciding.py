@@ -85,6 +85,8 @@ def describe(decision: Decision) -> str:
     said = describe_stated(
         decision.entry_id, decision.fleet.name, decision.entry.content, settings.PUBLIC_URL
     )
+    if decision.fleet.observed and not decision.fleet.removed_at:
+        said += "\nThe fleet is only observed, so this resizes nothing. Apply the size where it runs."
     for other in decision.fleet.decisions.scheduled(timezone.now()).exclude(entry=decision.entry_id):
         said += (
             f"\nEntry {other.entry_id} is still to come, at {other.begins_at:%d %b %H:%M} UTC. "

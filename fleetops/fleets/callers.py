@@ -26,7 +26,7 @@ class KeyDirectory:
         self._keys = ApiKey.objects.filter(revoked_at=None).order_by("id")
         in_force = Decision.objects.filter(fleet=OuterRef("id")).in_force(Now())
         self._fleets = Fleet.objects.live().values_list(
-            "id", "name", "created_at", Subquery(in_force.values("ceiling")[:1])
+            "id", "name", "created_at", "observed", Subquery(in_force.values("ceiling")[:1])
         )
         self._grants = Grant.objects.filter(scope=Scope.INFER).order_by("id")
         owners = ("user__is_active", "user__is_superuser")
@@ -60,8 +60,8 @@ class KeyDirectory:
 
     def _work_out(self) -> dict[str, Caller]:
         every_route = [
-            Route(fleet_id, name, int(created_at.timestamp()), switched_off=ceiling == 0)
-            for fleet_id, name, created_at, ceiling in self._fleets.all()
+            Route(fleet_id, name, int(created_at.timestamp()), switched_off=ceiling == 0, observed=observed)
+            for fleet_id, name, created_at, observed, ceiling in self._fleets.all()
         ]
 
         @cache

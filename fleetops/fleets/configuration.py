@@ -31,6 +31,15 @@ RANGES = {
     "cycle_s": ("--cycle", 60, 31 * DAY_S),
     "start_timeout_s": ("--start-timeout", 1, 7 * DAY_S),
 }
+# For a fleet that is launched or routed here.
+NOT_WHEN_OBSERVED = {
+    **{name: flag for name, (flag, _, _) in RANGES.items() if name != "cycle_s"},
+    "policy": "--policy",
+    "kv_cache_bytes": "--kv-cache",
+    "memory_bytes": "--memory",
+    "standby": "--standby",
+    "roll": "--roll",
+}
 # They can name paths, hosts and secrets, so an entry says only that they have changed, in these words.
 UNPUBLISHED = {
     "model": "model",
@@ -89,6 +98,9 @@ class Choices:
                 setattr(fleet, name, value)
 
     def _check_that_they_suit(self, fleet: Fleet) -> None:
+        for name, flag in NOT_WHEN_OBSERVED.items():
+            if fleet.observed and getattr(self, name) is not None:
+                raise Refusal(f"{flag} would do nothing: an observed fleet is not launched or routed here.")
         if fleet.model and {self.model_name, self.device} != {None}:
             raise Refusal(
                 "--model-name and --device describe other servers. The built-in engine finds its own."
@@ -124,7 +136,11 @@ def configure(
         if published(fleet) == before and not unpublished:
             raise Refusal(f"That changes nothing in {fleet}. `fleet set --help` lists what can be set.")
         _check_urls_suffice(fleet)
-        fleet.alerts.pop(Alert.UPDATE_UNDONE, None)
+        for ended in (
+            Alert.UPDATE_UNDONE,
+            *(() if fleet.observed else (Alert.CANNOT_POLL, Alert.SIZE_DIFFERS)),
+        ):
+            fleet.alerts.pop(ended, None)
         if any(getattr(fleet, name) != earlier[name] for name in UPDATED_FIELDS):
             _put_on_trial(fleet, working)
         return log_configuration(fleet, actor, why, before, [UNPUBLISHED[name] for name in unpublished])
@@ -203,10 +219,11 @@ def published(fleet: Fleet) -> dict[str, Any]:
     # Of a path or an address, only the last part, which is the model's name.
     path = re.sub(r"^\w+://[^/]*|[?#].*", "", model)
     name = path if HUB_ID.fullmatch(path) else re.split(r"[/\\]", path.rstrip("/\\"))[-1]
+    engine = "external" if fleet.urls else "command" if fleet.command else "built-in"
     return {
         "model": name[:MAX_LABEL_LENGTH] or None,
         "revision": fleet.revision or None,
-        "engine": "external" if fleet.urls else "command" if fleet.command else "built-in",
+        "engine": "observed" if fleet.observed else engine,
         "task": fleet.task,
         "device": fleet.device or None,
         "gpus": fleet.gpus,
@@ -222,6 +239,7 @@ def published(fleet: Fleet) -> dict[str, Any]:
         "policy": fleet.policy,
         "time_zone": fleet.time_zone,
         **{name: _plain(getattr(fleet, name)) for name in RANGES},
+        **dict.fromkeys(NOT_WHEN_OBSERVED if fleet.observed else ()),
     }
 
 

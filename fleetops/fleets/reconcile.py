@@ -27,7 +27,7 @@ def reconcile(redis: Redis) -> None:
     by_fleet = defaultdict(list)
     for replica in live:
         by_fleet[replica.fleet_id].append(replica)
-    fleets = list(Fleet.objects.live() | Fleet.objects.filter(id__in=by_fleet))
+    fleets = list(Fleet.objects.live().filter(observed=False) | Fleet.objects.filter(id__in=by_fleet))
     fleet_ids = [fleet.id for fleet in fleets]
     rotation.forget_all_but(redis, fleet_ids)
     autoscaler, orders = Autoscaler(redis, fleet_ids), ordering.Orders(redis, seen)

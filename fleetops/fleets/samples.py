@@ -44,7 +44,7 @@ class Summary:
 def take_samples(redis: Redis) -> None:
     # The lock comes first, so that a database that is away costs no reading.
     with transaction.atomic():
-        fleets, now = list(Fleet.objects.all()), timezone.now()
+        fleets, now = list(Fleet.objects.filter(observed=False)), timezone.now()
         readings = take_readings(redis)
         for fleet in fleets:
             if fleet.removed_at is None:

@@ -1,4 +1,4 @@
-"""What runs a fleet: the built-in engine on a model, a command, or servers that run elsewhere."""
+"""What runs a fleet: the built-in engine, a command, listed servers, or something that is only observed."""
 
 import re
 import shlex
@@ -27,6 +27,7 @@ NO_SOURCE: dict[str, Any] = {
     **dict.fromkeys(("model", "revision", "model_stamp", "upstream_model", "model_name"), ""),
     **dict.fromkeys(("weight_bytes", "slot_bytes"), 0),
     "trust_remote_code": False,
+    "observed": False,
     "command": [],
     "urls": [],
 }
@@ -42,6 +43,7 @@ class Source:
     revision: str | None = None
     upstream_model: str | None = None
     trust_remote_code: bool | None = None
+    observed: bool | None = None
 
     def apply_to(self, fleet: Fleet) -> None:
         """Quick. A model's own fields wait for `fetch`."""
@@ -56,6 +58,8 @@ class Source:
             vars(fleet).update(NO_SOURCE, command=_checked_command(self.command), **kept)
         elif self.urls:
             vars(fleet).update({} if was_listed else NO_SOURCE, urls=_checked_urls(self.urls))
+        elif self.observed:
+            fleet.observed = True
         if fleet.model and not was_built_in:
             fleet.device, fleet.gpus = _expected_device()
         elif fleet.urls and not was_listed:
@@ -83,7 +87,7 @@ class Source:
         }
 
     def _apply_details(self, fleet: Fleet) -> None:
-        if self.upstream_model and fleet.model:
+        if self.upstream_model and (fleet.model or fleet.observed):
             raise Refusal(
                 "--upstream-model names the model on another server, so it goes with --url or --command."
             )

@@ -22,6 +22,8 @@ class Route:
     name: str
     created: int
     switched_off: bool
+    # Something else runs it, and routes to it.
+    observed: bool = False
 
 
 class KeyLimits(Struct, frozen=True, omit_defaults=True):
@@ -84,11 +86,14 @@ class Callers:
 
     async def route(self, caller: Caller, authorization: str, name: str) -> Route:
         route = caller.routes.get(name)
-        if route is None or route.switched_off:
+        if route is None or route.switched_off or route.observed:
             await self._await_refresh()
             route = self._caller(_digest_in(authorization)).routes.get(name)
         if route is None:
             message = f"The model {name[:100]!r} does not exist, or this key may not use it."
+            raise ApiError(404, message, code="model_not_found", param="model")
+        if route.observed:
+            message = f"The model {name!r} is only observed by this site. Send requests to where it runs."
             raise ApiError(404, message, code="model_not_found", param="model")
         return route
 

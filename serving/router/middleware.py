@@ -56,7 +56,11 @@ class RouterMiddleware:
             route = await self._callers.route(caller, authorization, request.model)
             await Journey(self._router, exchange, caller, route, request).run()
         elif method == "GET" and path == "/models":
-            cards = [model_card(route.name, route.created) for route in caller.routes.values()]
+            cards = [
+                model_card(route.name, route.created)
+                for route in caller.routes.values()
+                if not route.observed
+            ]
             await exchange.reply_json(model_list(cards))
         elif method == "GET" and path.startswith("/models/"):
             route = await self._callers.route(caller, authorization, path.removeprefix("/models/"))

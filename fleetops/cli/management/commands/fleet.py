@@ -24,7 +24,7 @@ class Command(base.SiteCommand):
         actions = parser.add_subparsers(dest="action", required=True)
         add = base.add_action(actions, "add", "add a fleet, with its first decision")
         add.add_argument("name", metavar="NAME", help="what clients send as `model`")
-        configuring.add_source(add, required=True)
+        configuring.add_source(add, new=True)
         add.add_argument(
             "--task", choices=list(map(str, Task)), default=Task.GENERATE, help="what the model does"
         )
@@ -32,7 +32,7 @@ class Command(base.SiteCommand):
         deciding.add_decision(add, required=False)
         change = base.add_action(actions, "set", "change a fleet, and log its new configuration")
         change.add_argument("name", metavar="NAME")
-        configuring.add_source(change, required=False)
+        configuring.add_source(change, new=False)
         configuring.add_choices(change)
         change.add_argument("--why", metavar="TEXT", default="", help="the reason, published")
         base.add_json(base.add_action(actions, "list", "list the fleets"))
@@ -64,7 +64,10 @@ class Command(base.SiteCommand):
             **asdict(configuring.source_in(options)),
         )
         self.stdout.write(deciding.describe(fleet.decision_in_force()))
-        self.stdout.write(f"To see its replicas start: {command_line('status', '--as', actor.username)}")
+        if fleet.observed:
+            self.stdout.write(f"To give it traffic: {command_line('import', fleet.name, 'FILE')}")
+        else:
+            self.stdout.write(f"To see its replicas start: {command_line('status', '--as', actor.username)}")
 
     def _set(self, actor: User, options: dict[str, Any]) -> None:
         fleet = fleet_named(options["name"])
@@ -96,6 +99,7 @@ class Command(base.SiteCommand):
             {"name": fleet.name, **fleet.decision_in_force().size, "slots": fleet.slots}
             | {"level": fleet.level, "model": fleet.model or fleet.upstream_model, "urls": fleet.urls}
             | {"task": fleet.task, "policy": fleet.policy, "command": shlex.join(fleet.command)}
+            | {"observed": fleet.observed}
             for fleet in Fleet.objects.live()
             if fleet.id in held
         ]
