@@ -1,0 +1,191 @@
+"""Reads files from first row to last, and says what it made of them."""
+
+import filecmp
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+
+from fleetops.errors import Refusal
+from fleetops.sizing.reading import names
+from fleetops.sizing.reading.clock import Clock, column_named, holds_dates, time_columns
+from fleetops.sizing.reading.delimited import delimited_rows
+from fleetops.sizing.reading.hints import Hints
+from fleetops.sizing.reading.layout import Layout, Means, gauge_of, layout_of
+from fleetops.sizing.reading.log import Log
+from fleetops.sizing.reading.merging import merged
+from fleetops.sizing.reading.numbers import is_numeric
+from fleetops.sizing.reading.records import is_json, json_rows
+from fleetops.sizing.reading.rows import Rows, listed, short
+from fleetops.sizing.reading.series import Levels, Points
+from fleetops.sizing.reading.source import blocks_of
+from fleetops.sizing.reading.span import Span, in_words
+from fleetops.sizing.reading.values import Values
+from fleetops.sizing.reading.wording import log_note, not_understood, series_note
+from fleetops.sizing.trace import Floats, Gauge, Trace
+
+MOST_FILES_NOTED = 4
+Timed = Iterable[tuple[Rows, Floats]]
+
+
+def read_traffic(paths: Sequence[Path], hints: Hints = Hints()) -> Trace:  # noqa: B008
+    """Everything in these files, added together."""
+    distinct: list[Path] = []
+    for path in paths:
+        if not any(is_same(path, other) for other in distinct):
+            distinct.append(path)
+    if not distinct:
+        raise Refusal("Name at least one file of traffic.")
+    reading = Reading(hints, alone=len(distinct) == 1)
+    notes = [reading.add(path) for path in distinct]
+    if len(notes) > MOST_FILES_NOTED:
+        notes[MOST_FILES_NOTED - 1 :] = [
+            f"{len(notes) - MOST_FILES_NOTED + 1} more files were added to these."
+        ]
+    if len(distinct) < len(paths):
+        notes.append("A file that was given twice counts once.")
+    trace = reading.trace()
+    if 0 < trace.known_s < trace.span_s and not trace.notes:
+        notes.append(
+            f"Gaps, in which the traffic is unknown, come to {in_words(trace.span_s - trace.known_s)}."
+        )
+    return replace(trace, start=trace.start if trace.dated else 0.0, notes=(*notes, *trace.notes))
+
+
+def is_same(path: Path, other: Path) -> bool:
+    with suppress(OSError):
+        return path.samefile(other) or filecmp.cmp(path, other, shallow=False)
+    return False
+
+
+def rows_of(path: Path) -> Iterator[Rows]:
+    blocks = blocks_of(path)
+    head = next(blocks)
+    return (json_rows if is_json(head) else delimited_rows)(path.name, chain([head], blocks))
+
+
+class Reading:
+    def __init__(self, hints: Hints, *, alone: bool) -> None:
+        self.hints, self.alone = hints, alone
+        self.span = Span()
+        self.log = Log(hints.queue_target_s)
+        self.series: list[Levels] = []
+        self.unused: list[Means] = list(hints.means)
+        self.columns: list[str] = []
+
+    def add(self, path: Path) -> str:
+        """Returns how the file was understood."""
+        batches = rows_of(path)
+        if not (head := next(batches, None)):
+            if self.alone:
+                raise Refusal(f"{path.name} has no rows with times or numbers. Give CSV or JSON with some.")
+            return f"{path.name} has no rows."
+        clock = Clock(head, time_columns(head, self.hints), self.hints, lambda: rows_of(path))
+        # A selector that names a column chooses rows; any other chooses columns.
+        by_row = {
+            selector: (column, selector.partition("=")[2].strip("\"'").casefold())
+            for selector in self.hints.series
+            if "=" in selector and (column := column_named(head, selector.partition("=")[0]))
+        }
+        hints = replace(self.hints, series=tuple(each for each in self.hints.series if each not in by_row))
+        timed = self.timed(chain([head], batches), clock, list(by_row.values()))
+        if not (first := next(timed, None)):
+            wanted = (
+                f"with {' and '.join(by_row)}. Check --series"
+                if by_row
+                else "with a time. Check --time-column"
+            )
+            raise Refusal(f"{path.name} has no rows {wanted}.")
+        layout = layout_of(first[0], clock.columns, first[1], hints, alone=self.alone)
+        if hints.series and not layout.numeric:
+            raise Refusal(f"No series in {path.name} matches --series. It has {listed(head.names, 12)}.")
+        self.unused = [means for means in self.unused if means not in layout.given]
+        self.columns += [name for name in head.names if name not in self.columns]
+        values = Values(hints)
+        if layout.is_log:
+            note = self.add_log(chain([first], timed), layout, clock, values)
+        elif layout.kinds:
+            note = self.add_series(chain([first], timed), layout, clock, values)
+        else:
+            raise not_understood(chain([first], timed), layout.numeric, hints)
+        return " ".join([f"{path.name}: {note}", *clock.remarks(), *values.remarks])
+
+    def timed(
+        self, batches: Iterable[Rows], clock: Clock, wanted: list[tuple[str, str]]
+    ) -> Iterator[tuple[Rows, Floats]]:
+        for rows in batches:
+            for column, value in wanted:
+                rows = rows.only([cell.strip().casefold() == value for cell in rows.column(column)])
+            if rows and (rows := clock.timed(rows)):
+                times = clock.read(rows)
+                self.span.add(rows, clock.columns[0], times, clock.dated)
+                yield rows, times
+
+    def add_log(self, timed: Timed, layout: Layout, clock: Clock, values: Values) -> str:
+        before, kinds = self.log.total, dict(layout.kinds)
+        ends: Clock | None = None
+        for rows, times in timed:
+            if rows.separator is None:
+                # A key of JSON may first turn up far into the file.
+                for name in rows.names:
+                    kind = names.kind_of(name)
+                    if (
+                        kind
+                        and gauge_of(kind)
+                        and kind not in kinds.values()
+                        and is_numeric(rows.column(name))
+                    ):
+                        kinds.setdefault(name, kind)
+            gauges = {
+                gauge: values.read(rows, kinds, name) for name in kinds if (gauge := gauge_of(kinds[name]))
+            }
+            if names.is_end(clock.columns[0]):
+                times = (times - np.nan_to_num(gauges.get(Gauge.LATENCY, 0))).round(6)
+            elif Gauge.LATENCY not in gauges and (ends := ends or self.end_clock(rows, clock)):
+                gauges[Gauge.LATENCY] = latencies_s(rows, times, ends)
+            self.log.add(times, gauges)
+        return log_note(self.log.total - before, kinds)
+
+    def end_clock(self, rows: Rows, clock: Clock) -> Clock | None:
+        for name in filter(names.is_end, rows.names):
+            if holds_dates(rows, name) or is_numeric(rows.column(name)):
+                ends = Clock(rows, [name], replace(self.hints, day_first=clock.day_first), clock.again)
+                return ends if ends.dated == clock.dated else None
+        return None
+
+    def add_series(self, timed: Timed, layout: Layout, clock: Clock, values: Values) -> str:
+        points = Points(layout, clock)
+        for rows, times in timed:
+            points.add(rows, times, {name: values.read(rows, layout.kinds, name) for name in layout.kinds})
+        series = [each for each in points.levels(self.hints.time_ends) if len(each.levels)]
+        if not series:
+            raise Refusal(f"{points.file} has no values in {listed(list(layout.kinds))}. Export it again.")
+        self.series += series
+        return series_note(points.kinds, series)
+
+    def trace(self) -> Trace:
+        if not self.log.total and not self.series:
+            raise Refusal("None of the files has any rows. Give CSV or JSON with times in it.")
+        for column, kind in self.unused:
+            cause = (
+                f"there is no column {short(column)!r}"
+                if column
+                else "it is not plain which column it is about"
+            )
+            raise Refusal(
+                f"--means {kind} fits nothing: {cause}. Write --means COLUMN={kind}, with one of "
+                f"{listed(self.columns, 12)}."
+            )
+        dated = True in self.span.dated
+        return merged(self.log.trace(dated) if self.log.total else None, self.series, dated)
+
+
+def latencies_s(rows: Rows, times: Floats, ends: Clock) -> Floats:
+    ended = [any(map(str.isdigit, cell)) for cell in rows.column(ends.columns[0])]
+    found = np.full(len(rows), np.nan)
+    if any(ended):
+        found[ended] = ends.read(rows.only(ended))
+    return np.where(found >= times, (found - times).round(6), np.nan)

@@ -1,0 +1,161 @@
+"""Counts, rates, counters and gauges over time, as levels that hold over intervals."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fleetops.errors import Refusal
+from fleetops.sizing.reading import names
+from fleetops.sizing.reading.clock import Clock
+from fleetops.sizing.reading.hints import Kind, Traffic
+from fleetops.sizing.reading.layout import Layout, gauge_of, is_regular
+from fleetops.sizing.reading.rows import Rows, short
+from fleetops.sizing.trace import Floats, Gauge
+
+MOST_VALUES = 5_000_000
+# A point further than this many steps from the next has a gap after it.
+GAP_STEPS = 1.5
+
+
+@dataclass(frozen=True)
+class Levels:
+    # None is traffic, in requests a second.
+    gauge: Gauge | None
+    # 0 if it has only one point.
+    step_s: float
+    # In order, and not overlapping.
+    begins: Floats
+    ends: Floats
+    levels: Floats
+
+
+class Points:
+    """One file's series. They are held whole, because a counter means nothing until it is in order."""
+
+    def __init__(self, layout: Layout, clock: Clock) -> None:
+        self.layout, self.clock = layout, clock
+        self.kinds = dict(layout.kinds)
+        self.labels: dict[tuple[str, ...], int] = {}
+        # By column: each known value's label, line, time, and itself.
+        self.columns: dict[str, list[Floats]] = {name: [] for name in layout.kinds}
+        self.step_s = 0.0
+        self.held = 0
+        self.file = self.place = ""
+
+    def add(self, rows: Rows, times: Floats, columns: dict[str, Floats]) -> None:
+        if not self.file and is_regular(times) and not self.layout.labels:
+            # Rows with empty cells still show the step.
+            self.step_s = usual_step_s(np.unique(times))
+        self.file, self.place = rows.file, rows.place
+        labels = [
+            self.labels.setdefault(tuple(cell.strip().casefold() for cell in cells), len(self.labels))
+            for cells in zip(*map(rows.column, self.layout.labels), strict=True)
+        ]
+        places = np.column_stack([labels or np.zeros(len(rows)), rows.lines, times])
+        for name, values in columns.items():
+            self.columns[name].append(np.column_stack([places, values])[~np.isnan(values)])
+            self.held += len(self.columns[name][-1])
+        if self.held > MOST_VALUES:
+            raise Refusal(
+                f"{rows.file} has over the limit of {MOST_VALUES:,} values in its series. "
+                "Export it with a longer step, or choose with --series."
+            )
+
+    def levels(self, time_ends: bool | None) -> Iterator[Levels]:
+        series = [
+            (name, *self.in_order(name, points)) for name in self.kinds for points in self.by_label(name)
+        ]
+        for name in self.kinds:
+            self.kinds[name] = self.checked_kind(name, [values for each, _, values in series if each == name])
+        if time_ends is None:
+            time_ends = (
+                names.is_end(self.clock.columns[0])
+                or any(map(names.is_from_prometheus, self.kinds))
+                or Traffic.COUNTER in self.kinds.values()
+            )
+        steps_s = [self.step_s or usual_step_s(times) for _, times, _ in series]
+        for (name, times, values), step_s in zip(series, steps_s, strict=True):
+            step_s = step_s or max(steps_s)
+            if not step_s and not gauge_of(self.kinds[name]):
+                raise Refusal(
+                    f"{self.file} has only one time, so its interval is unknown. Give a longer stretch."
+                )
+            yield as_levels(self.kinds[name], times, values, step_s, time_ends, names.window_s(name))
+
+    def by_label(self, name: str) -> list[Floats]:
+        points = np.concatenate(self.columns.pop(name))
+        if len(self.labels) < 2:
+            return [points] if len(points) else []
+        points = points[np.argsort(points[:, 0], kind="stable")]
+        return list(filter(len, np.split(points, np.flatnonzero(np.diff(points[:, 0])) + 1)))
+
+    def in_order(self, name: str, points: Floats) -> tuple[Floats, Floats]:
+        _, lines, times, values = points.T
+        order = np.argsort(times, kind="stable")
+        if self.clock.zone_assumed:
+            for row in order[1:][np.diff(times[order]) == 0]:
+                times[row] = self.clock.local.twin(times[row])
+            order = np.argsort(times, kind="stable")
+        times, values = times[order], values[order]
+        if self.kinds[name] is Gauge.COLD_START:
+            return times, values
+        again: NDArray[np.bool_] = np.diff(times, prepend=-np.inf) == 0
+        if (differs := again & (np.diff(values, prepend=0) != 0)).any():
+            first, second = lines[order[differs.argmax() - 1 :][:2]]
+            raise Refusal(
+                f"{self.file}, {self.place} {second:.0f} has the time of {self.place} {first:.0f} and another "
+                f"value of {short(name)!r}. Remove one; or give --time-zone if the clocks went back, or "
+                "--means requests if each row is a request."
+            )
+        return times[~again], values[~again]
+
+    def checked_kind(self, name: str, series: list[Floats]) -> Kind:
+        """A "total" may be of one interval or of all so far, and only its values tell."""
+        kind = self.kinds[name]
+        told = any(each is kind for _, each in self.layout.given)
+        if (
+            told
+            or kind not in (Traffic.COUNT, Traffic.COUNTER)
+            or "total" not in names.key(name)
+            or not series
+        ):
+            return kind
+        steps = np.concatenate([np.diff(values) for values in series])
+        falls, rises = np.count_nonzero(steps < 0), np.count_nonzero(steps > 0)
+        if kind is Traffic.COUNT and not names.is_from_prometheus(name):
+            return Traffic.COUNTER if rises >= 5 and falls <= rises / 10 else kind
+        return Traffic.COUNT if falls >= 3 and falls > rises / 2 else kind
+
+
+def usual_step_s(times: Floats) -> float:
+    steps = np.diff(times)
+    if not len(steps):
+        return 0
+    # Gaps lengthen steps, so look among the shorter ones.
+    step_s = float(np.median(steps[steps <= GAP_STEPS * np.quantile(steps, 0.25, method="lower")]))
+    return round(step_s) if step_s >= 0.95 else step_s
+
+
+def as_levels(
+    kind: Kind, times: Floats, values: Floats, step_s: float, time_ends: bool, window_s: float | None
+) -> Levels:
+    steps = np.diff(times)
+    joined = steps <= GAP_STEPS * step_s
+    if kind is Gauge.COLD_START:
+        # An event is a moment, which falls in the step that it ends or begins.
+        at = times - 1e-3 * time_ends
+        return Levels(kind, step_s if is_regular(times) else 0, at, at, values)
+    if kind is Traffic.COUNTER:
+        # A counter that falls has begun again from zero.
+        rises = np.where(np.diff(values) < 0, values[1:], np.diff(values))
+        return Levels(None, step_s, times[:-1][joined], times[1:][joined], (rises / steps)[joined])
+    lengths_s = np.insert(np.where(joined, steps, step_s), 0 if time_ends else len(steps), step_s or 1)
+    begins = times - lengths_s * time_ends
+    per_s = (
+        {Traffic.COUNT: window_s or lengths_s, Traffic.PER_MINUTE: 60}.get(kind, 1)
+        if isinstance(kind, Traffic)
+        else 1
+    )
+    return Levels(gauge_of(kind), step_s, begins, begins + lengths_s, values / per_s)
