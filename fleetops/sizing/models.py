@@ -39,6 +39,7 @@ class Prometheus(models.Model):
     queries = models.JSONField(default=dict, blank=True, help_text="In place of vLLM's, by what each means.")
     headers = models.JSONField(default=dict, blank=True, help_text="Its credentials. Never shown.")
     polled_until = models.DateTimeField()
+    due_at = models.DateTimeField(default=timezone.now, help_text="When it is next asked.")
 
     class Meta:
         verbose_name_plural = "Prometheus servers"

@@ -40,6 +40,10 @@ class Migration(migrations.Migration):
                     models.JSONField(blank=True, default=dict, help_text="Its credentials. Never shown."),
                 ),
                 ("polled_until", models.DateTimeField()),
+                (
+                    "due_at",
+                    models.DateTimeField(default=django.utils.timezone.now, help_text="When it is next asked."),
+                ),
             ],
             options={
                 "verbose_name_plural": "Prometheus servers",
