@@ -1,0 +1,58 @@
+"""Where a fleet's cycles begin and end: by the clock of its time zone, so a day may have 23 or 25 hours."""
+
+import math
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from typing import Protocol
+from zoneinfo import ZoneInfo
+
+DAY_S = 86400
+# Cycles of several days count from this Monday, so that a week begins on one.
+FIRST_DAY = datetime(2001, 1, 1)  # noqa: DTZ001
+
+
+class Calendar(Protocol):
+    @property
+    def cycle_s(self) -> float: ...
+    @property
+    def time_zone(self) -> str: ...
+
+
+@dataclass(frozen=True)
+class Cycle:
+    begins: datetime
+    ends: datetime
+
+    @property
+    def seconds(self) -> float:
+        return (self.ends - self.begins).total_seconds()
+
+
+def cycle_at(calendar: Calendar, moment: datetime) -> Cycle:
+    zone, moment = ZoneInfo(calendar.time_zone), moment.astimezone(UTC)
+    days, rest_s = divmod(calendar.cycle_s, DAY_S)
+    if not rest_s:
+        return _days_at(zone, int(days), moment)
+    # Cycles that divide a day begin at each midnight, and the last of a short day is cut there.
+    day = None if DAY_S % calendar.cycle_s else _days_at(zone, 1, moment)
+    origin, length = day.begins if day else _midnight(zone, 0), timedelta(seconds=calendar.cycle_s)
+    begins = origin + (moment - origin) // length * length
+    return Cycle(begins, min(begins + length, day.ends) if day else begins + length)
+
+
+def one_cycle_from(calendar: Calendar, moment: datetime) -> Cycle:
+    """The same stretch of the clock, wherever it begins."""
+    zone = UTC if calendar.cycle_s % DAY_S else ZoneInfo(calendar.time_zone)
+    ends = moment.astimezone(zone) + timedelta(seconds=calendar.cycle_s)
+    return Cycle(moment.astimezone(UTC), ends.astimezone(UTC))
+
+
+def _days_at(zone: ZoneInfo, days: int, moment: datetime) -> Cycle:
+    first = math.floor((moment.astimezone(zone).date() - FIRST_DAY.date()).days / days) * days
+    cycle = Cycle(_midnight(zone, first), _midnight(zone, first + days))
+    # Where the clock is put back across midnight, the evening comes again after the next day has begun.
+    return cycle if moment < cycle.ends else Cycle(cycle.ends, _midnight(zone, first + 2 * days))
+
+
+def _midnight(zone: ZoneInfo, day: int) -> datetime:
+    return (FIRST_DAY + timedelta(days=day)).replace(tzinfo=zone).astimezone(UTC)
