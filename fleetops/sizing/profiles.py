@@ -33,7 +33,7 @@ def read_profile(paths: Sequence[Path]) -> Pace:
         if document.get("kind") == KIND:
             if len(found) > 1:
                 raise Refusal(f"{where} is a whole profile, and does not combine with others. Give it alone.")
-            if document.get("format") != FORMAT:
+            if str(document.get("format")) != str(FORMAT):
                 raise Refusal(f"{where} is not in format {FORMAT}, the one that this version reads.")
             return pace_in(document.get("pace"), where)
         if not vllm_bench.is_result(document):
@@ -53,7 +53,7 @@ def pace_in(fields: Any, where: str = "The profile") -> Pace:
     times_s = (pace.fixed_s, pace.prompt_token_s, pace.output_token_s)
     figures = (*times_s, pace.prompt_tokens, pace.output_tokens, *(x for xy in pace.slowdown for x in xy))
     if not all(0 <= each < 1e9 for each in figures):
-        raise Refusal(f"{where} has a figure that is negative, or far too large.")
+        raise Refusal(f"{where} has a figure that is negative, far too large, or not a number.")
     if not pace.fixed_s + pace.prompt_token_s * pace.prompt_tokens + pace.output_token_s * pace.output_tokens:
         raise Refusal(f"{where} says that a request takes no time.")
     if pace.slowdown[:1] != ((1, 1),) or any(b[0] <= a[0] or b[1] < a[1] for a, b in pairwise(pace.slowdown)):

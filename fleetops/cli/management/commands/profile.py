@@ -1,0 +1,187 @@
+import json
+import os
+import re
+import sys
+from argparse import ArgumentParser
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from django.utils import timezone
+
+from fleetops.access.models import Scope, User
+from fleetops.access.permissions import require
+from fleetops.cli import arguments, base, loading
+from fleetops.cli.loading import rounded, time_of
+from fleetops.errors import Refusal
+from fleetops.fleets.catalogue import fleet_named
+from fleetops.fleets.models import Fleet, Replica
+from fleetops.invocation import command_line
+from fleetops.sizing import profiles
+from fleetops.sizing.loading import onsite
+from fleetops.sizing.loading.client import Server
+from fleetops.sizing.loading.greeting import KeyRefused, checked_key, checked_url
+from fleetops.sizing.loading.levels import Level
+from fleetops.sizing.loading.profiling import Measurement, Plan, profile
+from serving.orders import Task
+
+KEY_VARIABLE = "FLEETOPS_UPSTREAM_KEY"
+# A fleet's name has no slash. It may have a colon, as in llama3:8b, but hardly a port after that.
+ADDRESS = re.compile(r"/|^(localhost|[\d.]+):\d+$")
+FOR_A_URL = ("fleet", "upstream_model", "upstream_key_file", "task")
+HEADINGS = ("AT ONCE", "REQUESTS/S", "TOKENS/S", "FIRST TOKEN", "A TOKEN", "LATENCY", "SLOWDOWN")
+SHARED = "The replica also served traffic while it was profiled, so it may be faster than the profile says."
+
+
+class Command(base.SiteCommand):
+    help = (
+        "Measure what one replica does at rising concurrency, and recommend its slots. A URL needs no site."
+    )
+    example = (
+        "profile http://127.0.0.1:8080/v1 --prompt-tokens 1000 --output-tokens 200 --output profile.json"
+    )
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument("target", metavar="FLEET_OR_URL", help="a fleet, or one OpenAI-compatible server")
+        for part, default in (("prompt", Plan.prompt_tokens), ("output", Plan.output_tokens)):
+            meaning = f"in each request (default: the fleet's mean, or else {default})"
+            parser.add_argument(f"--{part}-tokens", type=loading.tokens, metavar="N", help=meaning)
+        parser.add_argument(
+            "--max-concurrency",
+            type=loading.count_up_to(profiles.MAX_SLOTS),
+            default=Plan.max_concurrency,
+            metavar="N",
+            help="the most requests at once (default: %(default)s)",
+        )
+        parser.add_argument(
+            "--for",
+            dest="limit_s",
+            type=arguments.seconds,
+            default=Plan.limit_s,
+            metavar="2m",
+            help="the longest that it takes; longer is also steadier",
+        )
+        parser.add_argument("--output", type=Path, metavar="FILE", help="write it, for `advise --profile`")
+        url = parser.add_argument_group("with a URL")
+        url.add_argument("--fleet", metavar="NAME", help="keep the result as this fleet's profile")
+        url.add_argument("--upstream-model", metavar="NAME", help="if the server has several")
+        url.add_argument(
+            "--upstream-key-file",
+            type=arguments.text_file,
+            metavar="FILE",
+            help=f"the key that it demands, or - for standard input (default: ${KEY_VARIABLE})",
+        )
+        url.add_argument(
+            "--task", choices=[each.value for each in Task], help="(default: whichever it serves)"
+        )
+        base.add_json(parser)
+        base.add_actor(parser)
+
+    def handle(self, *args: Any, **options: Any) -> None:
+        if (path := options["output"]) and (path.is_dir() or not os.access(path.parent, os.W_OK)):
+            raise Refusal(f"Cannot write {path}. Give --output a file, in a folder that you may write to.")
+        if not ADDRESS.search(options["target"]):
+            if stray := next((name for name in FOR_A_URL if options[name] is not None), None):
+                raise Refusal(f"--{stray.replace('_', '-')} goes with a URL, like http://HOST:8000/v1.")
+        elif options["fleet"] is None:
+            self._report(_measure_url(options, None), None, options)
+            return
+        super().handle(*args, **options)
+
+    def run(self, actor: User, options: dict[str, Any]) -> None:
+        fleet = fleet_named(options["target"] if options["fleet"] is None else options["fleet"])
+        require(actor, Scope.OPERATE, fleet.id)
+        if options["fleet"] is None:
+            found = _measure_replica(options, onsite.idlest_replica(fleet))
+        else:
+            found = _measure_url(options, fleet)
+        onsite.store(fleet, found.pace)
+        self._report(found, fleet, options)
+
+    def _report(self, found: Measurement, fleet: Fleet | None, options: dict[str, Any]) -> None:
+        levels = [
+            asdict(each)
+            | {name: getattr(each, name) for name in ("requests_per_s", "tokens_per_s", "token_s")}
+            | {"slowdown": found.slowdown(each)}
+            for each in found.levels
+        ]
+        measured = {"model": found.model, "task": found.task, "levels": levels, "why_slots": found.why_slots}
+        document = profiles.document_of(found.pace) | measured
+        if options["json"]:
+            self.write_json(document)
+        else:
+            self._describe(found, fleet)
+        if path := options["output"]:
+            try:
+                path.write_text(json.dumps(document, indent=2) + "\n")
+            except OSError as error:
+                raise Refusal(f"Cannot write {path}: {error.strerror}.") from None
+
+    def _describe(self, found: Measurement, fleet: Fleet | None) -> None:
+        rows = [
+            (
+                each.concurrency,
+                *map(rounded, (each.requests_per_s, each.tokens_per_s)),
+                *map(time_of, (each.first_token_s, each.token_s, each.latency_s)),
+                f"{found.slowdown(each):.2f}",
+            )
+            for each in found.levels
+        ]
+        self.write_table([HEADINGS, *rows])
+        pace = found.pace
+        size = f"{pace.prompt_tokens:,.0f} prompt tokens"
+        times = f"{time_of(pace.fixed_s)}, plus {time_of(pace.prompt_token_s)} a prompt token"
+        if found.task == Task.GENERATE:
+            size += f" and {pace.output_tokens:,.0f} output tokens"
+            times += f" and {time_of(pace.output_token_s)} an output token"
+        lines = ["", f"That is {found.model}, with {size}.", f"Alone, a request takes {times}."]
+        lines += pace.assumptions
+        if fleet:
+            lines.append(f"Advice on {fleet} now uses this profile.")
+        lines += ["", f"Recommended slots: {pace.slots}. {found.why_slots}"]
+        if fleet and fleet.slots == pace.slots:
+            lines.append(f"{fleet} has that many already.")
+        else:
+            words = ("fleet", "set", fleet.name if fleet else "NAME", "--slots", str(pace.slots))
+            lines.append("  " + (command_line(*words) if fleet else " ".join(["fleetops", *words])))
+        self.stdout.write("\n".join(lines))
+
+
+def _measure_url(options: dict[str, Any], fleet: Fleet | None) -> Measurement:
+    key = checked_key(options["upstream_key_file"] or os.environ.get(KEY_VARIABLE, ""))
+    task = options["task"] and Task(options["task"])
+    server = Server(checked_url(options["target"]), key, options["upstream_model"] or "", task)
+    try:
+        return _measure(server, _plan(options, fleet), server.url)
+    except KeyRefused as refusal:
+        raise Refusal(f"{refusal} Give it with --upstream-key-file, or in {KEY_VARIABLE}.") from None
+
+
+def _measure_replica(options: dict[str, Any], replica: Replica) -> Measurement:
+    plan, began_at = _plan(options, replica.fleet), timezone.now()
+    if replica.fleet.model and replica.slots <= plan.max_concurrency:
+        remedy = "The built-in engine runs no more than its slots: raise them, and profile it again."
+        plan = replace(plan, max_concurrency=replica.slots, remedy=remedy)
+    if (seen := [onsite.in_flight(replica)])[0]:
+        print("The replica is serving traffic. That skews the result, and this slows it.", file=sys.stderr)
+    name = f"replica {replica.id} of {replica.fleet}"
+    found = _measure(onsite.server_of(replica), plan, name, lambda: seen.append(onsite.in_flight(replica)))
+    if any(seen) or onsite.has_served(replica, began_at):
+        found.notes.append(SHARED)
+    return found
+
+
+def _plan(options: dict[str, Any], fleet: Fleet | None) -> Plan:
+    prompt, output = (fleet and onsite.typical_request(fleet)) or (Plan.prompt_tokens, Plan.output_tokens)
+    sizes = (options["prompt_tokens"] or prompt, options["output_tokens"] or output)
+    return Plan(*sizes, options["max_concurrency"], options["limit_s"])
+
+
+def _measure(server: Server, plan: Plan, name: str, look: Callable[[], None] = lambda: None) -> Measurement:
+    def tell(level: Level) -> None:
+        print(f"  {level.concurrency} at once: {rounded(level.requests_per_s)} requests/s", file=sys.stderr)
+        look()
+
+    print(f"Measuring {name}, for up to {time_of(plan.limit_s)}.", file=sys.stderr)
+    return profile(server, plan, tell)

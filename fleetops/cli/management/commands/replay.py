@@ -1,0 +1,209 @@
+import math
+import os
+import sys
+from argparse import ArgumentParser
+from contextlib import suppress
+from dataclasses import asdict, astuple
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import httpx2
+from tqdm import tqdm
+
+from fleetops.access.models import User
+from fleetops.cli import arguments, base, loading, traffic_files
+from fleetops.cli.loading import rounded, time_of
+from fleetops.cli.remote import API_KEY_VARIABLE
+from fleetops.errors import Refusal
+from fleetops.fleets.catalogue import fleet_named
+from fleetops.fleets.models import DEFAULT_RULES
+from fleetops.sizing.loading import onsite
+from fleetops.sizing.loading.client import Fate, Server
+from fleetops.sizing.loading.greeting import checked_key, checked_url
+from fleetops.sizing.loading.profiling import Plan
+from fleetops.sizing.loading.replaying import MAX_OPEN, Replay, replay
+from fleetops.sizing.loading.schedule import Length, Schedule
+from fleetops.sizing.loading.summary import Summary, summarize
+from fleetops.sizing.reading import read_traffic
+from fleetops.sizing.trace import Gauge
+from fleetops.supervisor.interrupts import Interrupts
+
+BAR = "{percentage:3.0f}% |{bar:20}| {desc}"
+MOST_OPEN = 20_000
+# A client that runs later than this bunches its requests.
+LATE_S = 0.25
+
+
+class Command(base.SiteCommand):
+    help = "Send a trace to a fleet, each request when it is due, and report how the fleet coped."
+    example = "replay demo requests.csv --speed 10 --scale 0.1 --for 10m"
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        add = parser.add_argument
+        add("fleet", metavar="FLEET")
+        add("files", metavar="FILE", type=Path, nargs="+", help="traffic, in any form that `import` reads")
+        add(
+            "--speed",
+            type=loading.factor,
+            default=1,
+            metavar="X",
+            help="run X times as fast, at X times the rate",
+        )
+        add("--scale", type=loading.factor, default=1, metavar="X", help="send X times as many requests")
+        add(
+            "--for",
+            type=arguments.seconds,
+            default=math.inf,
+            metavar="10m",
+            help="stop sending after so long",
+        )
+        add("--skip", type=arguments.seconds, default=0, metavar="9h", help="begin so far into the trace")
+        add(
+            "--seed",
+            type=loading.count_up_to(2**32, 0),
+            default=0,
+            metavar="N",
+            help="for drawn arrival times",
+        )
+        for part in ("prompt", "output"):
+            flags = parser.add_mutually_exclusive_group()
+            for flag, meaning in ((f"--{part}-tokens", "in place of"), (f"--max-{part}-tokens", "a cap on")):
+                flags.add_argument(
+                    flag, type=loading.tokens, metavar="N", help=f"{meaning} the trace's counts"
+                )
+        add(
+            "--max-open",
+            type=loading.count_up_to(MOST_OPEN),
+            default=MAX_OPEN,
+            metavar="N",
+            help="a request that is due while so many are open is not sent (default: %(default)s)",
+        )
+        add("--queue-target", type=arguments.seconds, metavar="1s", help="(default: the fleet's)")
+        add("--site", metavar="URL", help=f"a site on another host; needs {API_KEY_VARIABLE}")
+        traffic_files.add_hints(parser)
+        base.add_json(parser)
+        base.add_actor(parser)
+
+    def handle(self, *args: Any, **options: Any) -> None:
+        if options["site"] is None:
+            super().handle(*args, **options)
+            return
+        key = checked_key(os.environ.get(API_KEY_VARIABLE, ""))
+        if not key or options["actor"]:
+            raise Refusal(f"With --site, set {API_KEY_VARIABLE} to a key with 'infer', and leave out --as.")
+        server = Server(checked_url(options["site"]), key, options["fleet"])
+        schedule, target_s = _schedule(options), options["queue_target"] or _published_target_s(server)
+        (interrupts := Interrupts()).catch()
+        self._report(_send(server, schedule, interrupts, options), target_s, options)
+
+    def run(self, actor: User, options: dict[str, Any]) -> None:
+        fleet = fleet_named(options["fleet"])
+        onsite.check_routed(actor, fleet)
+        schedule = _schedule(options)
+        target_s = options["queue_target"] or fleet.decision_in_force().queue_target_s
+        # Before the key is made, so that no signal leaves it live.
+        (interrupts := Interrupts()).catch()
+        with onsite.through_router(actor, fleet) as server:
+            run = _send(server, schedule, interrupts, options)
+        self._report(run, target_s, options)
+
+    def _report(self, run: Replay, target_s: float, options: dict[str, Any]) -> None:
+        summary = summarize(run, target_s)
+        if options["json"]:
+            self.write_json(asdict(summary))
+        else:
+            self._describe(summary)
+        if run.stopped:
+            self.stdout.flush()
+            raise KeyboardInterrupt
+
+    def _describe(self, summary: Summary) -> None:
+        write = self.stdout.write
+        unfinished = f", {summary.unfinished:,} still open when it was stopped" if summary.stopped else ""
+        write(
+            f"Sent {summary.sent:,} in {time_of(summary.elapsed_s)}: {summary.answered:,} answered, "
+            f"{summary.refused:,} refused, {summary.failed:,} failed{unfinished}."
+        )
+        for reason, count in summary.reasons.items():
+            write(f"  {count:,} with {reason}")
+        if summary.within_target is not None:
+            share = math.floor(summary.within_target * 1000) / 10
+            write(f"Answered within the queue target of {summary.queue_target_s:g} s: {share:g}%.")
+        spreads = {
+            "queue time": summary.queue_s,
+            "first token": summary.first_token_s,
+            "latency": summary.latency_s,
+            "sent late by": summary.lateness_s,
+        }
+        if rows := [(name, *map(time_of, astuple(each))) for name, each in spreads.items() if each]:
+            write()
+            self.write_table([(" ", "MEAN", "MEDIAN", "P99", "MOST"), *rows])
+        if summary.unsent:
+            write(
+                f"{summary.unsent:,} more were not sent, since --max-open was reached. No figure counts them."
+            )
+        if summary.shortened:
+            write(f"{summary.shortened:,} were shortened to fit the model's context.")
+        if summary.lateness_s and summary.lateness_s.p99 > LATE_S:
+            write(
+                "This client fell behind, and so sent in bursts. Lower the rate, or run it on another host."
+            )
+
+
+def _schedule(options: dict[str, Any]) -> Schedule:
+    return Schedule(
+        read_traffic(options["files"], traffic_files.hints_in(options)),
+        speed=options["speed"],
+        scale=options["scale"],
+        seed=options["seed"],
+        skip_s=options["skip"],
+        limit_s=options["for"],
+        prompt=Length(options["prompt_tokens"], options["max_prompt_tokens"]),
+        output=Length(options["output_tokens"], options["max_output_tokens"]),
+    )
+
+
+def _published_target_s(server: Server) -> float:
+    url = f"{server.url.removesuffix('/v1')}/api/fleets/{quote(server.model, safe=':')}/"
+    with suppress(httpx2.HTTPError, httpx2.InvalidURL, ValueError, LookupError, TypeError):
+        answer = httpx2.get(url, headers={"Authorization": f"Bearer {server.key}"}, timeout=30)
+        return float(answer.json()["decision"]["body"]["queue_target_s"])
+    print("The site does not show this fleet's queue target. --queue-target gives it.", file=sys.stderr)
+    return DEFAULT_RULES.queue_target_s
+
+
+def _announce(schedule: Schedule, options: dict[str, Any]) -> None:
+    lines = list(schedule.trace.notes)
+    for part, gauge, default in (
+        ("prompt", Gauge.PROMPT_TOKENS, Plan.prompt_tokens),
+        ("output", Gauge.OUTPUT_TOKENS, Plan.output_tokens),
+    ):
+        if not (schedule.knows(gauge) or options[f"{part}_tokens"] or options[f"max_{part}_tokens"]):
+            lines.append(
+                f"The trace has no {part} tokens, so each request has {default}; see --{part}-tokens."
+            )
+    lines.append(
+        f"Sending about {schedule.expected:,.0f} requests to {options['fleet']} in "
+        f"{time_of(schedule.duration_s)}: {rounded(schedule.expected / schedule.duration_s)} a second, "
+        f"and {rounded(schedule.peak_per_s)} at the peak. Ctrl-C stops it, and reports."
+    )
+    print(*lines, sep="\n", file=sys.stderr)
+
+
+def _send(server: Server, schedule: Schedule, interrupts: Interrupts, options: dict[str, Any]) -> Replay:
+    def show(run: Replay) -> None:
+        fates, due = run.fates, len(run.results)
+        bar.set_description_str(
+            f"{due - fates[Fate.UNSENT]:,} sent, {due - fates.total():,} open, "
+            f"{fates[Fate.REFUSED]:,} refused, {fates[Fate.FAILED]:,} failed",
+            refresh=False,
+        )
+        bar.update(min(run.elapsed_s, schedule.duration_s) - bar.n)
+
+    _announce(schedule, options)
+    interval_s = 0.2 if sys.stderr.isatty() else 5
+    with tqdm(total=schedule.duration_s, bar_format=BAR, delay=1, mininterval=interval_s, miniters=0) as bar:
+        return replay(
+            server, schedule, max_open=options["max_open"], stop=lambda: interrupts.count, tell=show
+        )

@@ -1,0 +1,1 @@
+"""Putting load on a server: to measure one replica, or to replay a trace."""
