@@ -10,6 +10,7 @@ from fleetops.fleets.models import Fleet
 from fleetops.fleets.node_status import nodes_for
 from fleetops.fleets.status import NO_REDIS, outage, status_of
 from fleetops.record.reading import Reader
+from fleetops.sizing.observed import observation_of
 
 
 @never_cache
@@ -25,6 +26,5 @@ def dashboard(request: HttpRequest, name: str | None = None) -> HttpResponse:
     template = "dashboards/figures.html" if getattr(request, "htmx", False) else "dashboards/page.html"
     fault = outage()
     nodes = [] if name or fault == NO_REDIS else nodes_for(held)
-    return render(
-        request, template, {"name": name, "fleets": status_of(fleets), "outage": fault, "nodes": nodes}
-    )
+    shown = list(zip(status_of(fleets), map(observation_of, fleets), strict=True))
+    return render(request, template, {"name": name, "fleets": shown, "outage": fault, "nodes": nodes})

@@ -95,6 +95,8 @@ class Failure:
 @dataclass(frozen=True)
 class FleetStatus:
     name: str
+    # Then nothing here counts its replicas or its requests.
+    observed: bool
     floor: int
     ceiling: int
     wanted: int
@@ -106,7 +108,7 @@ class FleetStatus:
     updating: bool
     slots: int
     policy: str
-    ready: int
+    ready: int | None
     queued: int | None
     in_flight: int | None
     replicas: list[ReplicaStatus]
@@ -139,7 +141,7 @@ def _fleet_status(fleet: Fleet, nodes: dict[str, NodeReport] | None) -> FleetSta
     replicas = list(fleet.replicas.live())
     decision = fleet.decision_in_force()
     queued, in_flight = None, {}
-    if nodes is not None:
+    if nodes is not None and not fleet.observed:
         with suppress(RedisError):
             redis = connect(settings.REDIS_URL)
             in_flight = rotation.in_flight(redis, [replica.id for replica in replicas])
@@ -149,6 +151,7 @@ def _fleet_status(fleet: Fleet, nodes: dict[str, NodeReport] | None) -> FleetSta
     scalings, recipe = list(fleet.scalings.order_by("-id")[:SCALINGS_SHOWN]), recipe_of(fleet)
     return FleetStatus(
         name=fleet.name,
+        observed=fleet.observed,
         floor=decision.floor,
         ceiling=decision.ceiling,
         wanted=scalings[0].after if scalings else decision.floor,
@@ -169,7 +172,7 @@ def _fleet_status(fleet: Fleet, nodes: dict[str, NodeReport] | None) -> FleetSta
         ],
         slots=fleet.slots,
         policy=fleet.policy,
-        ready=sum(replica.state == State.READY for replica in replicas),
+        ready=None if fleet.observed else sum(replica.state == State.READY for replica in replicas),
         queued=queued,
         in_flight=None if queued is None else sum(in_flight.values()),
         replicas=[_replica_status(replica, in_flight.get(replica.id)) for replica in replicas],

@@ -1,11 +1,11 @@
 import shlex
-from argparse import ArgumentParser
+from argparse import ArgumentParser, RawDescriptionHelpFormatter
 from dataclasses import asdict
 from typing import Any
 
 from fleetops.access.models import Scope, User
-from fleetops.access.permissions import require
-from fleetops.cli import arguments, base, configuring, deciding
+from fleetops.access.permissions import ADMINISTER, require
+from fleetops.cli import arguments, base, configuring, deciding, observing
 from fleetops.fleets.catalogue import add_fleet, fleet_named, remove_fleet
 from fleetops.fleets.configuration import Choices, configure
 from fleetops.fleets.disclosure import withheld
@@ -13,7 +13,18 @@ from fleetops.fleets.models import Fleet
 from fleetops.fleets.upstream_keys import keys_by_url, set_upstream_keys
 from fleetops.invocation import command_line
 from fleetops.record.figures import Level
+from fleetops.sizing.prometheus.polling import forget_unused
 from serving.orders import Task
+
+EXAMPLES = {
+    "add": (
+        "add chat --model HuggingFaceTB/SmolLM2-135M-Instruct",
+        """add chat --observed --slots 64 --prometheus http://prometheus:9090 --selector 'namespace="llm"'""",
+    ),
+    "set": ("set chat --slots 16", "set chat --prometheus-token-file token.txt --backfill 14d"),
+    "list": ("list --json",),
+    "remove": ("remove chat --why 'Replaced by chat-2.'",),
+}
 
 
 class Command(base.SiteCommand):
@@ -29,11 +40,13 @@ class Command(base.SiteCommand):
             "--task", choices=list(map(str, Task)), default=Task.GENERATE, help="what the model does"
         )
         configuring.add_choices(add)
+        observing.add_prometheus(add, new=True)
         deciding.add_decision(add, required=False)
         change = base.add_action(actions, "set", "change a fleet, and log its new configuration")
         change.add_argument("name", metavar="NAME")
         configuring.add_source(change, new=False)
         configuring.add_choices(change)
+        observing.add_prometheus(change, new=False)
         change.add_argument("--why", metavar="TEXT", default="", help="the reason, published")
         base.add_json(base.add_action(actions, "list", "list the fleets"))
         remove = base.add_action(actions, "remove", "drain a fleet and free its name; its entries stay")
@@ -42,6 +55,9 @@ class Command(base.SiteCommand):
             "--why", metavar="TEXT", default="The fleet is removed.", help="the reason, published"
         )
         arguments.add_own_key(remove)
+        for name, examples in EXAMPLES.items():
+            actions.choices[name].epilog = "example:" + "".join(f"\n  fleetops fleet {e}" for e in examples)
+            actions.choices[name].formatter_class = RawDescriptionHelpFormatter
 
     def run(self, actor: User, options: dict[str, Any]) -> None:
         actions = {"add": self._add, "set": self._set, "list": self._list, "remove": self._remove}
@@ -53,37 +69,61 @@ class Command(base.SiteCommand):
             if options["why"] is None
             else options["why"]
         )
+        require(actor, ADMINISTER)
+        choices, source = configuring.choices_in(options), configuring.source_in(options)
+        planned = Fleet(name=options["name"], observed=bool(source.observed))
+        if planned.observed:
+            choices.apply_to(planned)
+        connection = observing.connection_in(options, planned)
+        running = connection.replicas if connection else len(options["urls"])
         fleet = add_fleet(
             actor,
             options["name"],
-            deciding.proposal_in(options | {"why": why}, len(options["urls"]) or 1),
+            deciding.proposal_in(options | {"why": why}, running or 1),
             upstream_keys=options["upstream_keys"] or (),
             task=Task(options["task"]),
-            choices=configuring.choices_in(options),
+            choices=choices,
             sign=arguments.sign_in(options),
-            **asdict(configuring.source_in(options)),
+            **asdict(source),
         )
         self.stdout.write(deciding.describe(fleet.decision_in_force()))
-        if fleet.observed:
+        if fleet.observed and choices.slots is None:
+            self.stdout.write(
+                f"A replica is taken to serve {fleet.slots} requests at once. Advice rests on that, so say: "
+                + command_line("fleet", "set", fleet.name, "--slots", "N")
+            )
+        if connection:
+            self.stdout.write(connection.save(fleet))
+        elif fleet.observed:
             self.stdout.write(f"To give it traffic: {command_line('import', fleet.name, 'FILE')}")
         else:
             self.stdout.write(f"To see its replicas start: {command_line('status', '--as', actor.username)}")
 
     def _set(self, actor: User, options: dict[str, Any]) -> None:
+        require(actor, ADMINISTER)
         fleet = fleet_named(options["name"])
+        was_observed = fleet.observed
         choices, source = configuring.choices_in(options), configuring.source_in(options)
         # Checked first, so that a bad key leaves the rest as it was too.
         keys, planned = options["upstream_keys"], fleet_named(options["name"])
         source.apply_to(planned)
         keys_by_url(planned, keys or ())
+        choices.apply_to(planned)
+        connection = observing.connection_in(options, planned)
         if (
-            keys is None
+            (keys is None and connection is None)
             or choices != Choices()
             or any(each not in (None, []) for each in vars(source).values())
         ):
             self.write_entry(configure(actor, fleet, choices, options["why"], source))
             if fleet.previous and fleet.updated_at > planned.updated_at:
                 self.stdout.write("Its replicas are replaced. If the new ones cannot start, this is undone.")
+        if connection:
+            self.stdout.write(connection.save(fleet))
+        if was_observed and not fleet.observed:
+            forget_unused()
+            entry = fleet.decision_in_force().entry_id
+            self.stdout.write(f"It now runs here, at the size that entry {entry} decided. Its history stays.")
         if keys is not None:
             set_upstream_keys(actor, fleet, keys)
             self.stdout.write(f"The servers of {fleet} are now sent {'the new' if keys else 'no'} key.")
@@ -109,5 +149,6 @@ class Command(base.SiteCommand):
         decision = remove_fleet(
             actor, fleet_named(options["name"]), options["why"], arguments.sign_in(options)
         )
+        forget_unused()
         self.stdout.write(deciding.describe(decision))
         self.stdout.write(f"Removed {options['name']}. Its entries stay on the record.")

@@ -10,6 +10,8 @@ from fleetops.fleets.models import Fleet
 from fleetops.fleets.node_status import nodes_for
 from fleetops.fleets.status import NO_REDIS, FleetStatus, outage, status_of
 from fleetops.invocation import command_line
+from fleetops.sizing.observed import Figures, Observation, observation_of
+from fleetops.sizing.reading.span import in_words
 
 SCALINGS_SHOWN = 3
 
@@ -23,30 +25,28 @@ class Command(base.SiteCommand):
 
     def run(self, actor: User, options: dict[str, Any]) -> None:
         held = require(actor, Scope.METRICS)
-        fleets = status_of(fleet for fleet in Fleet.objects.live() if fleet.id in held)
+        shown = [fleet for fleet in Fleet.objects.live() if fleet.id in held]
+        fleets = list(zip(status_of(shown), map(observation_of, shown), strict=True))
         fault = outage()
         nodes = [] if fault == NO_REDIS else nodes_for(held)
         if options["json"] or not self.stdout.isatty():
-            self.write_json(
-                {"outage": fault, "fleets": list(map(asdict, fleets)), "nodes": list(map(asdict, nodes))}
-            )
+            stated = [asdict(fleet) | {"observation": seen and asdict(seen)} for fleet, seen in fleets]
+            self.write_json({"outage": fault, "fleets": stated, "nodes": list(map(asdict, nodes))})
             return
         if fault:
             self.stdout.write(f"{fault} If the site is not running, start it: {command_line('up')}")
         if not fleets:
             self.stdout.write("There are no fleets.")
-        for fleet in fleets:
+        for fleet, observation in fleets:
+            self.stdout.write(_observed_heading(fleet) if observation else _heading(fleet))
             self._write_fleet(fleet)
+            if observation:
+                self._write_observation(fleet, observation)
         if len(nodes) > 1:
             self.stdout.write("")
             self.write_table(tables.of_nodes(nodes))
 
     def _write_fleet(self, fleet: FleetStatus) -> None:
-        queue = "" if fleet.queued is None else f", {fleet.in_flight} in flight, {fleet.queued} queued"
-        bounds = f"autoscaled from {fleet.floor} to {fleet.ceiling} by " * (fleet.floor < fleet.ceiling)
-        until = f", until {fleet.until:%d %b %H:%M} UTC" if fleet.until else ""
-        decided = f"{bounds}entry {fleet.decision}{until}"
-        self.stdout.write(f"{fleet.name}: {fleet.ready} of {fleet.wanted} ready{queue} ({decided})")
         for alert in fleet.alerts.values():
             self.stdout.write(self.style.ERROR(f"  ATTENTION: {alert}"))
         for coming in fleet.scheduled:
@@ -70,3 +70,42 @@ class Command(base.SiteCommand):
                 self.stdout.write(indent(failure.log, "    | "))
         for each in fleet.ejections:
             self.stdout.write(f"  {each.replica} was ejected at {each.time:%H:%M:%S} UTC. {each.reason}")
+
+    def _write_observation(self, fleet: FleetStatus, seen: Observation) -> None:
+        if seen.latest:
+            self.stdout.write(f"  {_figures(seen.latest)}")
+        elif not seen.prometheus:
+            self.stdout.write(f"  To give it traffic: {command_line('import', fleet.name, 'FILE')}")
+        if seen.prometheus:
+            selector = f" with {seen.selector}" if seen.selector else ""
+            self.stdout.write(
+                f"  Read from {seen.prometheus}{selector}, up to {seen.polled_until:%d %b %H:%M} UTC."
+            )
+
+
+def _heading(fleet: FleetStatus) -> str:
+    queue = "" if fleet.queued is None else f", {fleet.in_flight} in flight, {fleet.queued} queued"
+    bounds = f"autoscaled from {fleet.floor} to {fleet.ceiling} by " * (fleet.floor < fleet.ceiling)
+    return f"{fleet.name}: {fleet.ready} of {fleet.wanted} ready{queue} ({bounds}{_entry(fleet)})"
+
+
+def _observed_heading(fleet: FleetStatus) -> str:
+    size = f"{fleet.floor} to {fleet.ceiling}" if fleet.floor < fleet.ceiling else fleet.floor
+    return f"{fleet.name}: only observed; its size should be {size} ({_entry(fleet)})"
+
+
+def _entry(fleet: FleetStatus) -> str:
+    return f"entry {fleet.decision}" + (f", until {fleet.until:%d %b %H:%M} UTC" if fleet.until else "")
+
+
+def _figures(latest: Figures) -> str:
+    figures = (
+        (latest.requests_a_minute, "{:,.1f} requests a minute"),
+        (latest.ready, "{:g} ready"),
+        (latest.running, "{:,.0f} in flight"),
+        (latest.queued, "{:,.0f} queued"),
+        (latest.queue_time_s, "a mean queue time of {:.2f} s"),
+        (latest.late_percent, "{:.1f}% over the target"),
+    )
+    known = ", ".join(wording.format(value) for value, wording in figures if value is not None)
+    return f"At {latest.at:%d %b %Y %H:%M} UTC, {in_words(latest.age_s)} ago: {known}."

@@ -1,0 +1,88 @@
+"""Gives traffic that was read from files its place in a fleet's history."""
+
+import hashlib
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime, timedelta
+
+import numpy as np
+from django.utils import timezone
+
+from fleetops.access.models import Scope
+from fleetops.access.permissions import Actor, require
+from fleetops.errors import Refusal
+from fleetops.fleets.models import Fleet
+from fleetops.sizing.cycles import cycle_at
+from fleetops.sizing.observed import check_size
+from fleetops.sizing.stored import Stored, extent, load, store
+from fleetops.sizing.trace import Trace
+
+# How far another host's clock may be ahead.
+SKEW_S = 60
+
+
+@dataclass(frozen=True)
+class Imported:
+    # As it was stored, with notes on where.
+    trace: Trace
+    stored: Stored
+
+
+def import_traffic(actor: Actor, fleet: Fleet, trace: Trace, start: datetime | None = None) -> Imported:
+    require(actor, Scope.DECIDE, fleet.id)
+    if trace.dated and start:
+        raise Refusal("--start is for traffic without dates, and this has its own.")
+    digest = "" if trace.dated else _digest_of(trace)
+    if digest:
+        start, note = _place_for(fleet, trace, digest, start)
+        trace = replace(trace, start=start.timestamp(), dated=True, notes=(*trace.notes, note))
+    trace = _past(trace, "--start" if digest else "the file's dates and their time zone")
+    if start:
+        # First, so that after a failure it goes to the same place again.
+        fleet.undated_imports.update_or_create(digest=digest, defaults={"started_at": start})
+    stored = store(fleet, trace)
+    check_size(fleet)
+    return Imported(trace, stored)
+
+
+def written(moment: datetime) -> str:
+    """As --start takes it."""
+    return f"{moment.astimezone(UTC):%Y-%m-%dT%H:%M:%SZ}"
+
+
+def _digest_of(trace: Trace) -> str:
+    series = [trace.counts] if trace.known_s else [trace.gauges[name] for name in sorted(trace.gauges)]
+    return hashlib.sha256(np.nan_to_num(np.hstack([trace.step_s, *series]), nan=-1).astype("<f8")).hexdigest()
+
+
+def _place_for(fleet: Fleet, trace: Trace, digest: str, start: datetime | None) -> tuple[datetime, str]:
+    earlier = fleet.undated_imports.filter(digest=digest).values_list("started_at", flat=True).first()
+    more = ""
+    if start and earlier and start != earlier:
+        more = f" The copy that was put at {written(earlier)} stays."
+    elif earlier:
+        start, more = earlier, " It was put there before."
+    elif not start:
+        span = timedelta(seconds=trace.span_s)
+        start = cycle_at(fleet, cycle_at(fleet, timezone.now()).begins - span).begins
+        more = " --start TIME chooses the place."
+        if trace.known_s and load(fleet, start, start + span).known_s and (known := extent(fleet)):
+            # A guess at its time must not replace what is known of that time.
+            more = f" That is before the traffic already stored; --start {written(start)} would replace some."
+            start = cycle_at(fleet, known[0] - span).begins
+    return start, f"The traffic has no dates, so it begins at {written(start)}.{more}"
+
+
+def _past(trace: Trace, suspect: str) -> Trace:
+    unknown = np.isnan([trace.counts, *trace.gauges.values()]).all(axis=0)
+    if unknown.all():
+        raise Refusal("There is nothing to import: every value is empty.")
+    trace = trace.between(
+        unknown.argmin() * trace.step_s, trace.span_s - unknown[::-1].argmin() * trace.step_s
+    )
+    ahead_s = trace.start + trace.span_s - timezone.now().timestamp() - SKEW_S
+    if ahead_s <= 0:
+        return trace
+    if ahead_s > trace.step_s or len(trace.counts) == 1:
+        raise Refusal(f"The traffic runs into the future, so nothing was imported. Check {suspect}.")
+    notes = (*trace.notes, "Its last interval is not over yet, and is left out.")
+    return replace(trace.between(0, trace.span_s - trace.step_s), notes=notes)

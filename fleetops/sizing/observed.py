@@ -1,0 +1,116 @@
+"""What was last seen of a fleet that runs elsewhere, and whether its size is the one decided."""
+
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import NamedTuple
+
+import numpy as np
+from django.utils import timezone
+
+from fleetops.fleets.models import DAY_S, Alert, Fleet
+from fleetops.sizing.models import Prometheus
+from fleetops.sizing.stored import FOR_A_REQUEST, extent, load
+from fleetops.sizing.trace import Floats, Gauge
+
+LATEST = timedelta(minutes=5)
+# A rollout may take this long, or this many cold starts, but no more than a quarter of the cycle.
+ROLLOUT_S, ROLLOUT_STARTS = 1800, 5
+
+
+@dataclass(frozen=True)
+class Figures:
+    """The counts of replicas and requests are the last that are known; the rest, means over five minutes."""
+
+    at: datetime
+    age_s: int
+    requests_a_minute: float
+    ready: float | None
+    running: float | None
+    queued: float | None
+    queue_time_s: float | None
+    late_percent: float | None
+    latency_s: float | None
+
+
+@dataclass(frozen=True)
+class Observation:
+    """For those who hold `metrics`."""
+
+    latest: Figures | None
+    prometheus: str | None = None
+    selector: str | None = None
+    queries: dict[str, str] | None = None
+    polled_until: datetime | None = None
+
+
+class Decided(NamedTuple):
+    floor: Floats
+    ceiling: Floats
+    target_s: Floats
+
+
+def observation_of(fleet: Fleet) -> Observation | None:
+    if not fleet.observed:
+        return None
+    shown = Prometheus.objects.filter(fleet=fleet).values_list("url", "selector", "queries", "polled_until")
+    return Observation(_latest(fleet), *(shown.first() or ()))
+
+
+def decided_at(fleet: Fleet, moments: Floats) -> Decided:
+    """Before the first decision, any size will do, and the target is the first one."""
+    decisions = list(fleet.decisions.order_by("begins_at", "entry_id"))
+    decided = np.tile([0, np.inf, decisions[0].queue_target_s], (len(moments), 1))
+    for each in decisions:
+        ends = each.ends_at.timestamp() if each.ends_at else np.inf
+        holds = (each.begins_at.timestamp() <= moments) & (moments < ends)
+        decided[holds] = each.floor, each.ceiling, each.queue_target_s
+    return Decided(*decided.T)
+
+
+def check_size(fleet: Fleet) -> None:
+    if fleet.observed:
+        fleet.alert(Alert.SIZE_DIFFERS, _difference(fleet))
+
+
+def _difference(fleet: Fleet) -> str:
+    until = timezone.now().replace(minute=0, second=0, microsecond=0) + timedelta(hours=1)
+    trace = load(fleet, until - timedelta(seconds=DAY_S), until)
+    ready = trace.gauges.get(Gauge.READY, np.empty(0))
+    if not len(known := np.flatnonzero(~np.isnan(ready))):
+        return ""
+    slowest_s = np.nanmax(trace.gauges.get(Gauge.COLD_START, np.zeros(1)))
+    rollout_s = min(fleet.cycle_s / 4, max(ROLLOUT_S, ROLLOUT_STARTS * slowest_s))
+    ready, moments = ready[known].round(), trace.start + known * trace.step_s
+    decided, decision = decided_at(fleet, moments), fleet.decision_in_force()
+    within = np.flatnonzero((decided.floor <= ready) & (ready <= decided.ceiling))
+    outside_s = (len(known) - 1 - within.max(initial=-1)) * trace.step_s
+    if outside_s <= rollout_s or decision.floor <= ready[-1] <= decision.ceiling:
+        return ""
+    size = decision.floor if decision.floor == decision.ceiling else f"{decision.floor} to {decision.ceiling}"
+    return (
+        f"Its size differs from the decision: {ready[-1]:.0f} ready, where entry {decision.entry_id} "
+        f"says {size}. Resize it where it runs, or decide on the size that it has."
+    )
+
+
+def _latest(fleet: Fleet) -> Figures | None:
+    if (known := extent(fleet)) is None:
+        return None
+    trace = load(fleet, known[1] - LATEST, known[1])
+
+    def figure(gauge: Gauge, scale: float = 1) -> float | None:
+        values = trace.gauges.get(gauge, np.full(len(trace.counts), np.nan))
+        if not (there := ~np.isnan(values)).any():
+            return None
+        weights = np.nan_to_num(trace.counts[there]) + 1e-9
+        value = np.average(values[there], weights=weights) if gauge in FOR_A_REQUEST else values[there][-1]
+        return round(float(value * scale), 3 if gauge in FOR_A_REQUEST else 1)
+
+    return Figures(
+        known[1],
+        max(0, int((timezone.now() - known[1]).total_seconds())),
+        round(60 * trace.total / trace.known_s, 2),
+        *map(figure, (Gauge.READY, Gauge.RUNNING, Gauge.QUEUED, Gauge.QUEUE_TIME)),
+        late_percent=figure(Gauge.LATE_SHARE, 100),
+        latency_s=figure(Gauge.LATENCY),
+    )

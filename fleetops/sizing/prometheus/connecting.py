@@ -1,0 +1,142 @@
+"""Which Prometheus a fleet is read from, and how. None of it is published."""
+
+import base64
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from urllib.parse import urlsplit
+
+from django.utils import timezone
+
+from fleetops.errors import Refusal
+from fleetops.fleets.models import Alert, Fleet
+from fleetops.sizing.cycles import cycle_at
+from fleetops.sizing.models import Prometheus
+from fleetops.sizing.prometheus.queries import KINDS, REQUESTS
+
+CYCLES_BACKFILLED = 7
+LONGEST_BACKFILL = timedelta(days=400)
+MAX_LENGTH = 8192
+MATCHER = r"""\s*[A-Za-z_]\w*\s*(?:=~|!~|!=|=)\s*(?:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|`[^`]*`)\s*"""
+HEADER = re.compile(r"([A-Za-z0-9_-]+):\s*([!-~][ -~]*)")
+# They belong to the request, and not to its sender.
+OWN_HEADERS = {"content-length", "content-type", "transfer-encoding"}
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """What is left out stays as it is."""
+
+    url: str | None = None
+    selector: str | None = None
+    # Each is [KIND=]EXPRESSION. With no expression, that kind goes back to vLLM's metrics.
+    queries: Sequence[str] = ()
+    backfill: timedelta | None = None
+    token: str | None = None
+    basic: str | None = None
+    header_lines: str | None = None
+    no_credentials: bool = False
+
+
+def source_of(fleet: Fleet) -> Prometheus | None:
+    return Prometheus.objects.filter(fleet_id=fleet.id).first()
+
+
+def planned(fleet: Fleet, wishes: Wishes) -> Prometheus:
+    """Checks what it can without the server, and saves nothing. The fleet need not be saved either."""
+    if not fleet.observed:
+        raise Refusal(
+            "Prometheus is polled only for an --observed fleet. One that runs here is measured here."
+        )
+    source, now = source_of(fleet), timezone.now()
+    if source is None:
+        if wishes.url is None:
+            raise Refusal("That says how to read a Prometheus, so it needs --prometheus URL.")
+        earliest = now - min(timedelta(seconds=CYCLES_BACKFILLED * fleet.cycle_s), LONGEST_BACKFILL)
+        source = Prometheus(polled_until=cycle_at(fleet, earliest).begins)
+    source.fleet = fleet
+    url = source.url if wishes.url is None else _checked_url(wishes.url)
+    if wishes.no_credentials or urlsplit(url)[:2] != urlsplit(source.url)[:2]:
+        source.headers = {}
+    source.url = url
+    source.headers |= _headers_in(wishes)
+    if wishes.selector is not None:
+        source.selector = _checked_selector(wishes.selector)
+    queries = source.queries | dict(map(_checked_query, wishes.queries))
+    source.queries = {kind: query for kind, query in queries.items() if query}
+    if wishes.backfill:
+        if wishes.backfill > LONGEST_BACKFILL:
+            raise Refusal(f"--backfill goes up to {LONGEST_BACKFILL.days}d.")
+        source.polled_until = now - wishes.backfill
+    return source
+
+
+def connect(fleet: Fleet, source: Prometheus) -> None:
+    source.fleet, source.due_at = fleet, timezone.now()
+    source.save()
+    fleet.alert(Alert.CANNOT_POLL, "")
+
+
+def disconnect(fleet: Fleet) -> None:
+    Prometheus.objects.filter(fleet=fleet).delete()
+    fleet.alert(Alert.CANNOT_POLL, "")
+
+
+def _checked_url(url: str) -> str:
+    if "@" in url:
+        raise Refusal("A URL cannot hold a user name or password. Put them in --prometheus-basic-file.")
+    # As it is copied from a browser, or from a script.
+    url = re.sub(r"/(graph|query|api/v1(/query(_range)?)?)/?(\?.*)?$", "", url.strip()).rstrip("/")
+    try:
+        parts = urlsplit(url)
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid or re.search(r"[\s?#]", url) or not url.isprintable() or len(url) > MAX_LENGTH:
+        raise Refusal("--prometheus takes a server's base URL, like http://HOST:9090.")
+    return url
+
+
+def _checked_selector(selector: str) -> str:
+    selector = selector.strip().removeprefix("{").removesuffix("}").strip().removesuffix(",")
+    well_formed = len(selector) <= MAX_LENGTH and re.fullmatch(f"{MATCHER}(?:,{MATCHER})*", selector)
+    if selector and not (well_formed and selector.isprintable()):
+        raise Refusal("""--selector takes labels with quoted values, like 'namespace="llm",app=~"chat.*"'.""")
+    return selector
+
+
+def _checked_query(given: str) -> tuple[str, str]:
+    named = re.fullmatch(r"\s*([\w-]+)=(?![=~])(.*)", given, re.DOTALL)
+    kind, query = (named[1].lower().replace("_", "-"), named[2]) if named else (REQUESTS, given)
+    if kind not in KINDS:
+        raise Refusal(f"--query knows no kind {kind!r}. The kinds are {', '.join(KINDS)}.")
+    if len(query) > MAX_LENGTH or not "".join(query.split()).isprintable():
+        raise Refusal(f"--query takes up to {MAX_LENGTH:,} characters of text.")
+    # A recording rule, like job:requests_total:rate5m, is a rate already.
+    counter = re.search(r"_(total|count)(?![\w:])", query)
+    if kind == REQUESTS and counter and not re.search(r"(rate|increase|deriv|delta)\s*\(", query):
+        raise Refusal("--query gives requests a second, and that is a counter. Write it as sum(rate(…[1m])).")
+    return kind, query.strip()
+
+
+def _headers_in(wishes: Wishes) -> dict[str, str]:
+    """No message repeats what it was given."""
+    headers = {}
+    if wishes.header_lines is not None:
+        for line in filter(None, map(str.strip, wishes.header_lines.splitlines() or ["?"])):
+            header = HEADER.fullmatch(line) if len(line) <= MAX_LENGTH else None
+            if not header or header[1].lower() in OWN_HEADERS:
+                raise Refusal("--prometheus-header-file holds a header a line, like `X-Scope-OrgID: team`.")
+            headers[header[1].lower()] = header[2]
+    if wishes.token is not None:
+        token = wishes.token.strip().removeprefix("Bearer ")
+        if not re.fullmatch(f"[!-~]{{1,{MAX_LENGTH}}}", token):
+            raise Refusal("--prometheus-token-file holds the token alone: one word, in ASCII.")
+        headers["authorization"] = f"Bearer {token}"
+    if wishes.basic is not None:
+        pair = wishes.basic.strip("\r\n")
+        if ":" not in pair or not pair.isprintable() or len(pair) > MAX_LENGTH:
+            raise Refusal("--prometheus-basic-file holds one line, USER:PASSWORD.")
+        headers["authorization"] = f"Basic {base64.b64encode(pair.encode()).decode()}"
+    return headers

@@ -1,0 +1,81 @@
+"""Asks each Prometheus in its turn. Any poll may be repeated or lost."""
+
+import time
+from datetime import UTC, datetime, timedelta
+
+from django.db.models import Q
+from django.utils import timezone
+
+from fleetops.fleets.models import Alert, Fleet
+from fleetops.sizing import stored
+from fleetops.sizing.models import Prometheus
+from fleetops.sizing.observed import check_size
+from fleetops.sizing.prometheus.pieces import Piece, next_piece, period_s
+from fleetops.sizing.prometheus.server import PATIENCE_S, Fault, visit
+
+# After this long, a call begins no further piece.
+BUDGET_S = 10
+# Longer than any visit, or a second worker would take a slow one over, and neither would finish.
+CLAIM = timedelta(seconds=2 * PATIENCE_S)
+SILENT_PERIODS = 10
+CATCHES_UP = "What is missed meanwhile is read later."
+MIXED = "The selector matches several models, so nothing is stored. Add model_name to --selector."
+SILENT = "Prometheus answers, but has had no traffic figures for a while. Check its targets, and --selector."
+
+
+def poll_all() -> None:
+    forget_unused()
+    give_up_at = time.monotonic() + BUDGET_S
+    due = Prometheus.objects.select_related("fleet").order_by("due_at")
+    while time.monotonic() < give_up_at and (source := due.filter(due_at__lte=timezone.now()).first()):
+        # Claimed first, so that neither a second worker nor a crash has it asked again at once.
+        claimed_until = timezone.now() + CLAIM
+        if Prometheus.objects.filter(pk=source.pk, due_at=source.due_at).update(due_at=claimed_until):
+            source.due_at = claimed_until
+            _poll(source)
+    # A decision can settle it, with no new figures.
+    for fleet in Fleet.objects.live().filter(alerts__has_key=Alert.SIZE_DIFFERS.value):
+        check_size(fleet)
+
+
+def forget_unused() -> None:
+    """With their credentials."""
+    for unused in Prometheus.objects.filter(Q(fleet__observed=False) | Q(fleet__removed_at__isnull=False)):
+        unused.delete()
+
+
+def _poll(source: Prometheus) -> None:
+    # `fleet set` moves due_at, so what was read with the settings before it is dropped.
+    unchanged = Prometheus.objects.filter(pk=source.pk, due_at=source.due_at, fleet__observed=True)
+    try:
+        with visit(source.url, source.headers) as server:
+            piece = next_piece(server, source, timezone.now().timestamp())
+    except Fault as fault:
+        if unchanged.update(due_at=_next_turn(source)):
+            source.fleet.alert(Alert.CANNOT_POLL, f"{fault.summary} {CATCHES_UP}")
+        return
+    if piece is None or not unchanged.exists():
+        unchanged.update(due_at=_next_turn(source))
+        return
+    stored.store(source.fleet, piece.trace)
+    polled_until = datetime.fromtimestamp(piece.trace.start + piece.trace.span_s, UTC)
+    unchanged.update(
+        polled_until=polled_until, due_at=_next_turn(source) if piece.caught_up else timezone.now()
+    )
+    source.fleet.alert(Alert.CANNOT_POLL, _complaint(source, piece) if piece.caught_up else "")
+    if piece.caught_up:
+        check_size(source.fleet)
+
+
+def _next_turn(source: Prometheus) -> datetime:
+    return timezone.now() + timedelta(seconds=period_s(source))
+
+
+def _complaint(source: Prometheus, piece: Piece) -> str:
+    if piece.mixed:
+        return MIXED
+    known = stored.extent(source.fleet)
+    lately = timezone.now() - timedelta(seconds=SILENT_PERIODS * period_s(source))
+    # A fleet that may sleep has no series while it does.
+    silent = not (known and known[1] > lately) and source.fleet.decision_in_force().floor > 0
+    return SILENT if silent else ""

@@ -1,0 +1,78 @@
+"""From scraped samples to steps.
+
+PromQL's rate() would need a window of several scrapes, which smooths bursts away, and it guesses
+at the ends of a replica's life. These sums are exact whatever the interval of scraping is.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fleetops.sizing.prometheus.server import Samples
+from fleetops.sizing.trace import Floats
+
+# A replica that misses one scrape is still there.
+SCRAPES_UNTIL_GONE = 2.5
+# A counter is followed across a silence this long, so as much is read on either side of a piece.
+MARGIN_S = 300
+USUAL_INTERVAL_S = 15
+
+
+def interval_of(found: Iterable[Samples]) -> float:
+    medians = [np.median(np.diff(each.times)) for each in found if len(each.times) > 2]
+    return float(max(medians, default=USUAL_INTERVAL_S))
+
+
+@dataclass(frozen=True)
+class Grid:
+    # In whole seconds of Unix time.
+    edges: Floats
+    scrape_s: float
+
+    def spells(self, samples: Samples) -> Floats:
+        """The first and last scrape of each stretch in which the series was there."""
+        breaks = np.flatnonzero(self._unbroken(samples) == 0)
+        return np.column_stack(
+            [samples.times[np.append(0, breaks + 1)], samples.times[np.append(breaks, -1)]]
+        )
+
+    def present(self, replicas: Iterable[Sequence[Samples]]) -> Floats:
+        """For each step and each of its seconds, how many had a series."""
+        seconds = np.arange(self.edges[0], self.edges[-1]) + 0.5
+        total = np.zeros(len(seconds))
+        for series in replicas:
+            there = np.zeros(len(seconds), bool)
+            for samples in series:
+                # It came, and went, at some time between two scrapes.
+                spells = self.spells(samples) + np.array([-0.5, 0.5]) * self.scrape_s
+                for first, last in np.searchsorted(seconds, spells):
+                    there[first:last] = True
+            total += there
+        return total.reshape(len(self.edges) - 1, -1)
+
+    def increase(self, counters: Iterable[Samples]) -> Floats:
+        total = np.zeros(len(self.edges) - 1)
+        for each in counters:
+            rises = np.diff(each.values)
+            rises = np.where(rises < 0, each.values[1:], rises)
+            total += self._spread(each, rises * (np.diff(each.times) <= MARGIN_S))
+        return total
+
+    def change(self, gauges: Iterable[Samples]) -> Floats:
+        changes = (self._spread(each, np.diff(each.values) * self._unbroken(each)) for each in gauges)
+        return sum(changes, np.zeros(len(self.edges) - 1))
+
+    def mean(self, gauges: Iterable[Samples]) -> Floats:
+        """Of their sum."""
+        total = np.zeros(len(self.edges) - 1)
+        for each in gauges:
+            areas = (each.values[1:] + each.values[:-1]) / 2 * np.diff(each.times)
+            total += self._spread(each, areas * self._unbroken(each))
+        return total / np.diff(self.edges)
+
+    def _unbroken(self, samples: Samples) -> Floats:
+        return (np.diff(samples.times) <= SCRAPES_UNTIL_GONE * self.scrape_s).astype(float)
+
+    def _spread(self, samples: Samples, between_scrapes: Floats) -> Floats:
+        return np.diff(np.interp(self.edges, samples.times, np.append(0, np.cumsum(between_scrapes))))

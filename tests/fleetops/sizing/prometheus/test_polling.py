@@ -1,0 +1,255 @@
+import json
+import logging
+import shutil
+import time
+from datetime import UTC, datetime, timedelta
+
+import numpy as np
+import pytest
+from django.utils import timezone
+
+from fleetops.errors import Refusal
+from fleetops.fleets.catalogue import fleet_named
+from fleetops.fleets.models import Fleet
+from fleetops.record.models import Entry
+from fleetops.sizing import stored
+from fleetops.sizing.models import Prometheus
+from fleetops.sizing.prometheus import pieces, poll_all
+from fleetops.sizing.trace import Gauge
+from tests.support.commands import run
+from tests.support.fleets import alerts
+from tests.support.prometheus import (
+    LATE_SHARE,
+    PASSWORD,
+    RATE,
+    RUNNING,
+    SCRAPE_S,
+    USER,
+    Life,
+    PrometheusServer,
+)
+from tests.support.waiting import wait_for
+
+pytestmark = pytest.mark.skipif(
+    not (shutil.which("prometheus") and shutil.which("promtool")),
+    reason="needs prometheus and promtool on PATH",
+)
+
+MINUTE = 60
+# The history goes on past the present, so that it is current however slowly the tests run.
+NOW_S, END_S = 180 * MINUTE, 210 * MINUTE
+OUTAGE_S = range(100 * MINUTE, 120 * MINUTE)
+LIVES = [
+    Life("a", -9000, 60 * MINUTE),
+    Life("a", 62 * MINUTE, END_S, cold_start_s=60, restarts=1),
+    Life("b", 30 * MINUTE, 90 * MINUTE),
+    Life("c", 130 * MINUTE, END_S),
+    Life("d", 130 * MINUTE, END_S),
+    Life("e", 150 * MINUTE, END_S, namespace="search", model="embed"),
+    Life("f", -9000, 20 * MINUTE, namespace="retired", model="chat"),
+]
+CHAT = """--selector 'namespace="llm"'"""
+
+
+@pytest.fixture(scope="module")
+def prometheus(tmp_path_factory):
+    start = int(time.time()) // MINUTE * MINUTE - NOW_S
+    scrapes_s = [at for at in range(7, END_S, SCRAPE_S) if at not in OUTAGE_S]
+    server = PrometheusServer(tmp_path_factory.mktemp("prometheus"), start, LIVES, scrapes_s)
+    server.start()
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def observe(admin, prometheus, tmp_path):
+    (login := tmp_path / "login").write_text(f"{USER}:{PASSWORD}\n")
+
+    def add(flags=CHAT):
+        reached = f"--prometheus {prometheus.url} --prometheus-basic-file {login}"
+        return run(f"fleet add chat --observed {reached} {flags}")
+
+    return add
+
+
+@pytest.fixture
+def minutes(prometheus):
+    """What is stored of the history between two of its minutes."""
+
+    def load(first, last):
+        since, until = (
+            datetime.fromtimestamp(prometheus.start_time + MINUTE * m, UTC) for m in (first, last)
+        )
+        return stored.load(fleet_named("chat"), since, until)
+
+    return load
+
+
+def poll_now():
+    Prometheus.objects.update(due_at=timezone.now())
+    poll_all()
+
+
+def catch_up():
+    def caught_up():
+        poll_now()
+        return Prometheus.objects.get().polled_until > timezone.now() - timedelta(minutes=2)
+
+    wait_for(caught_up, 120)
+
+
+def test_a_backfill_reads_vllms_traffic_replicas_and_times(observe, minutes):
+    assert "Prometheus has 3 replicas of chat." in observe()
+    catch_up()
+    trace = minutes(35, 55)
+    assert trace.counts == pytest.approx(2 * RATE * trace.step_s)
+    assert {gauge: values.mean() for gauge, values in trace.gauges.items() if gauge != Gauge.COLD_START} == (
+        pytest.approx(
+            {
+                Gauge.READY: 2,
+                Gauge.RUNNING: 2 * RUNNING,
+                Gauge.QUEUED: 0,
+                Gauge.QUEUE_TIME: 0.25,
+                Gauge.LATE_SHARE: LATE_SHARE,
+                Gauge.SERVICE_TIME: 3,
+                Gauge.LATENCY: 3.25,
+                Gauge.PROMPT_TOKENS: 500,
+                Gauge.OUTPUT_TOKENS: 100,
+            }
+        )
+    )
+
+
+def test_restarts_and_pods_that_come_and_go_are_counted_and_their_cold_starts_timed(observe, minutes):
+    observe()
+    catch_up()
+    trace = minutes(1, 99)
+    pod_minutes = (98 - 2) + 60
+    assert trace.total == pytest.approx(RATE * MINUTE * pod_minutes, rel=0.005)
+    assert trace.counts.max() == pytest.approx(2 * RATE * trace.step_s)
+    assert trace.gauges[Gauge.READY].mean() == pytest.approx(pod_minutes / 98, rel=0.005)
+    # None for the pod that only seems to come as the outage ends.
+    starts_s = minutes(0, 175).gauges[Gauge.COLD_START]
+    assert starts_s[~np.isnan(starts_s)] == pytest.approx([90, 60, 90], abs=1)
+
+
+def test_silence_is_a_gap_and_what_happened_in_it_is_not_heaped_on_its_edges(observe, minutes):
+    observe()
+    catch_up()
+    assert minutes(-60, 0).known_s == minutes(100, 120).known_s == 0
+    assert Gauge.READY not in minutes(100, 120).gauges
+    around = minutes(95, 125)
+    assert np.nanmax(around.counts) == pytest.approx(RATE * around.step_s)
+
+
+def test_reading_again_in_small_pieces_changes_nothing(observe, minutes, monkeypatch):
+    observe()
+    catch_up()
+    before = minutes(0, 175)
+    monkeypatch.setattr(pieces, "SAMPLES_A_PIECE", 200)
+    run("fleet set chat --backfill 4h")
+    catch_up()
+    after = minutes(0, 175)
+    np.testing.assert_allclose(after.counts, before.counts, atol=1e-4)
+    for gauge, values in before.gauges.items():
+        np.testing.assert_allclose(after.gauges[gauge], values, atol=1e-4)
+
+
+def test_queries_take_the_place_of_vllms_metrics(observe, minutes):
+    rate = """--query 'rate(vllm:request_success_total{namespace="llm"}[1m])'"""
+    said = observe(f"""{rate} --query 'ready=sum(up{{namespace="llm"}})' --backfill 3h""")
+    assert "The query for requests last gave 6 a second." in said
+    catch_up()
+    trace = minutes(35, 55)
+    assert trace.total == pytest.approx(2 * RATE * trace.span_s)
+    assert {gauge: values.mean() for gauge, values in trace.gauges.items()} == {Gauge.READY: 2}
+    assert minutes(106, 120).known_s == 0
+
+
+def test_a_prometheus_that_fails_raises_an_alert_and_is_caught_up_later(observe, prometheus, minutes, caplog):
+    caplog.set_level(logging.DEBUG, "fleetops")
+    observe(f"{CHAT} --backfill 3h")
+    prometheus.stop()
+    try:
+        poll_now()
+    finally:
+        prometheus.start()
+    assert "Prometheus cannot be reached." in alerts(fleet_named("chat"))
+    assert stored.extent(fleet_named("chat")) is None
+    catch_up()
+    assert (alerts(fleet_named("chat")), minutes(135, 175).known_s) == ("", 40 * MINUTE)
+    assert prometheus.url not in caplog.text
+
+
+def test_a_selector_that_has_gone_silent_raises_an_alert(observe):
+    observe("""--selector 'namespace="retired"' --backfill 1h""")
+    catch_up()
+    assert "has had no traffic figures" in alerts(fleet_named("chat"))
+
+
+def test_the_first_decision_is_the_size_that_runs_and_another_size_is_flagged(observe):
+    assert "fixes chat at 3 replicas" in observe(f"{CHAT} --backfill 1h")
+    run("decide chat --fixed 5 --why 'A launch.'")
+    catch_up()
+    fleet = fleet_named("chat")
+    assert alerts(fleet) == ""
+    fleet.decisions.update(begins_at=timezone.now() - timedelta(hours=1))
+    run("fleet set chat --backfill 5m")
+    catch_up()
+    assert "3 ready, where entry 4 says 5" in alerts(fleet)
+    run("decide chat --floor 2 --ceiling 4 --why 'As it runs.'")
+    poll_all()
+    assert alerts(fleet) == ""
+
+
+def test_status_and_the_dashboard_show_the_latest_figures_and_nothing_shows_the_password(
+    observe, admin, client
+):
+    said = observe(f"{CHAT} --backfill 1h")
+    catch_up()
+    client.force_login(admin)
+    status, page = run("status --json"), client.get("/dashboard/").text
+    latest = json.loads(status)["fleets"][0]["observation"]["latest"]
+    assert (latest["ready"], latest["requests_a_minute"], latest["late_percent"]) == (3, 360, 10)
+    assert "<dt>Ready</dt><dd>3<" in page
+    record = json.dumps([entry.content for entry in Entry.objects.all()])
+    assert ("namespace" in record, "127.0.0.1" in record) == (False, False)
+    for secret in (PASSWORD, Prometheus.objects.get().headers["authorization"].split()[1]):
+        assert secret not in said + status + page + record + run("fleet list --json")
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("", "would mix several models.*--selector 'model_name=\"chat\"'"),
+        ("""--selector 'namespace="lm"'""", 'No series of vLLM matches.*namespace="llm"'),
+        ("--query 'sum('", "Prometheus refused a query.*parse error"),
+        ("--query no_such_metric", "gives no figure in the last 7 days"),
+        (f"{CHAT} --query queue-time=up", "gives several series"),
+        (f"{CHAT} --query 'late-share=vector(50)'", "not a percentage"),
+    ],
+)
+def test_what_cannot_be_read_is_refused_with_its_cause_and_adds_no_fleet(observe, flags, cause):
+    with pytest.raises(Refusal, match=cause):
+        observe(flags)
+    assert not Fleet.objects.exists()
+
+
+def test_wrong_credentials_are_refused_and_the_right_ones_stay(observe, tmp_path):
+    observe()
+    before = Prometheus.objects.get().headers
+    (wrong := tmp_path / "wrong").write_text("reader:guess")
+    with pytest.raises(Refusal, match="refused the credentials"):
+        run(f"fleet set chat --prometheus-basic-file {wrong}")
+    with pytest.raises(Refusal, match="wants credentials"):
+        run("fleet set chat --no-prometheus-credentials")
+    assert Prometheus.objects.get().headers == before
+
+
+@pytest.mark.parametrize(
+    "line", ["fleet remove chat", "fleet set chat --no-prometheus", "fleet set chat --command 'serve {port}'"]
+)
+def test_credentials_are_deleted_when_polling_ends(observe, line):
+    observe()
+    run(line)
+    assert not Prometheus.objects.exists()
