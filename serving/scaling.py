@@ -38,7 +38,8 @@ class Promise:
     cold_start_s: float
 
 
-@dataclass(frozen=True)
+# Not frozen, which costs a simulation time at every step.
+@dataclass(slots=True)
 class Readings:
     """The fleet as it is now, and its traffic since the last readings."""
 
@@ -100,7 +101,7 @@ class Cause(StrEnum):
     IDLE = "idle"
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Verdict:
     count: int
     cause: Cause

@@ -1,0 +1,174 @@
+"""A trace as work: when each request comes, and how long it would take with a replica to itself."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+from itertools import chain
+
+import numpy as np
+
+from fleetops.sizing.arrivals import NEIGHBOURS, arrival_times, moving_mean, trend
+from fleetops.sizing.pace import Pace
+from fleetops.sizing.trace import Floats, Gauge, Trace
+
+# A gap up to this long is bridged with the traffic around it. A longer one is left out.
+BRIDGED_S = 120
+# Of a request's time, where nothing says how it varies. 1 is exponential, and chat traces have about 0.8.
+ASSUMED_VARIATION = 0.8
+# Token counts stand for the measured times if they follow them this closely.
+CORRELATED = 0.7
+SHORTEST_S = 1e-5
+AT_ONCE = 50_000
+# Requests whose arrivals are kept between runs.
+MOST_KEPT = 2_000_000
+
+Stream = Iterator[tuple[float, float]]
+
+
+class Workload:
+    def __init__(self, trace: Trace, pace: Pace, *, scale: float = 1, seed: int = 0) -> None:
+        self.trace, self.scale, self.seed = _bridged(trace), scale, seed
+        self._works_s = _works_of(trace, pace)
+        self._usual_s = _usual_works(trace, pace, self._works_s)
+        self._kept: dict[tuple[float, float], tuple[Floats, Floats]] = {}
+        relative = self._works_s / self._usual_s[self._steps_at(trace.requests.arrived_s)]
+        # The mean of a work's square, over the square of its mean.
+        self.spread = float(np.mean(relative**2)) if len(relative) else 1 + ASSUMED_VARIATION**2
+
+    @property
+    def total(self) -> float:
+        return self.trace.total * self.scale
+
+    @cached_property
+    def stretches(self) -> list[tuple[float, float]]:
+        """The times between its gaps."""
+        known = np.concatenate([[0], ~np.isnan(self.trace.counts), [0]])
+        edges = np.flatnonzero(np.diff(known)) * self.trace.step_s
+        whole = [(math.floor(since), math.ceil(until)) for since, until in edges.reshape(-1, 2).tolist()]
+        return [(float(since), float(until)) for since, until in whole]
+
+    @cached_property
+    def seconds(self) -> int:
+        return math.ceil(self.trace.span_s)
+
+    @cached_property
+    def due(self) -> Floats:
+        """The requests expected by each whole second, without the chance in them."""
+        return self._by_second(trend(self.trace, 0, len(self.trace.counts)) * self.scale)
+
+    @cached_property
+    def work_due_s(self) -> Floats:
+        return self._by_second(trend(self.trace, 0, len(self.trace.counts)) * self.scale * self._usual_s)
+
+    @cached_property
+    def arrived(self) -> Floats:
+        """The requests that have come by each whole second, chance and all."""
+        chance, expected = np.random.default_rng(self.seed), np.diff(self.due)
+        if self.trace.complete:
+            own = np.bincount(self.trace.requests.arrived_s.astype(np.intp), minlength=self.seconds)
+        elif self.trace.step_s <= 1:
+            own = np.diff(self._by_second(np.nan_to_num(self.trace.counts)).round()).astype(np.intp)
+        else:
+            own = chance.poisson(expected / self.scale)
+        counts = chance.binomial(own[: self.seconds], min(1, self.scale))
+        counts += chance.poisson(expected * max(0, 1 - 1 / self.scale))
+        return np.concatenate([[0.0], np.cumsum(counts)])
+
+    def usual_s(self, times_s: Floats) -> Floats:
+        """The mean work of a request around each time."""
+        return np.asarray(self._usual_s[self._steps_at(times_s)])
+
+    def stream(self, since_s: float, until_s: float) -> Stream:
+        """Arrivals with their works, the same in every run. Its last never comes."""
+        ends = np.searchsorted(self.due, np.arange(self.due[int(since_s)], self.due[int(until_s)], AT_ONCE))
+        # Cut only between steps, so that each keeps its own count.
+        cuts = np.unique(ends[1:] // self.trace.step_s * self.trace.step_s)
+        edges = [since_s, *cuts[(cuts > since_s) & (cuts < until_s)].tolist(), until_s]
+        pieces = map(self._piece, edges[:-1], edges[1:])
+        pairs = (zip(times.tolist(), works.tolist(), strict=True) for times, works in pieces)
+        return chain(chain.from_iterable(pairs), [(math.inf, 0.0)])
+
+    def in_progress(self, at_s: float, count: int) -> tuple[Floats, Floats]:
+        """The works of requests that are met in mid-course, which are the long ones, and the shares left."""
+        chance = np.random.default_rng([self.seed, round(at_s), 1])
+        works_s = self.like_those(at_s, 4 * count + 1)
+        return chance.choice(works_s, count, p=works_s / works_s.sum()), chance.random(count)
+
+    def like_those(self, at_s: float, count: int) -> Floats:
+        chance = np.random.default_rng([self.seed, round(at_s), 2])
+        if not len(self._works_s):
+            return self._made_up(np.full(count, at_s), chance)
+        place = np.searchsorted(self.trace.requests.arrived_s, at_s)
+        return chance.choice(self._works_s[max(0, place - NEIGHBOURS) : place + NEIGHBOURS], count)
+
+    def _piece(self, since_s: float, until_s: float) -> tuple[Floats, Floats]:
+        if piece := self._kept.get((since_s, until_s)):
+            return piece
+        times_s, rows = arrival_times(self.trace, since_s, until_s, scale=self.scale, seed=self.seed)
+        chance = np.random.default_rng([self.seed, round(since_s), 3])
+        piece = times_s, self._works_s[rows] if len(self._works_s) else self._made_up(times_s, chance)
+        if self.total <= MOST_KEPT:
+            self._kept[since_s, until_s] = piece
+        return piece
+
+    def _made_up(self, times_s: Floats, chance: np.random.Generator) -> Floats:
+        shape = ASSUMED_VARIATION**-2
+        return np.maximum(SHORTEST_S, self.usual_s(times_s) * chance.gamma(shape, 1 / shape, len(times_s)))
+
+    def _steps_at(self, times_s: Floats) -> np.ndarray:
+        return np.clip(times_s // self.trace.step_s, 0, len(self.trace.counts) - 1).astype(np.intp)
+
+    def _by_second(self, by_step: Floats) -> Floats:
+        totals = np.concatenate([[0], np.cumsum(by_step)])
+        return np.interp(np.arange(self.seconds + 1) / self.trace.step_s, np.arange(len(totals)), totals)
+
+
+def filled(values: Floats, otherwise: float) -> Floats:
+    """Each unknown is drawn from the known on either side."""
+    known = np.flatnonzero(~np.isnan(values))
+    if not len(known):
+        return np.full(len(values), otherwise, float)
+    return np.asarray(np.interp(np.arange(len(values)), known, values[known]))
+
+
+def _bridged(trace: Trace) -> Trace:
+    unknown = np.isnan(trace.counts)
+    if not unknown.any():
+        return trace
+    counts, around = trace.counts.copy(), filled(moving_mean(trace.counts, int(30 // trace.step_s)), 0)
+    chance = np.random.default_rng(0)
+    for first, last in np.flatnonzero(np.diff(np.concatenate([[0], unknown, [0]]))).reshape(-1, 2):
+        if first > 0 and last < len(counts) and (last - first) * trace.step_s <= BRIDGED_S:
+            counts[first:last] = chance.poisson(around[first:last])
+    return replace(trace, counts=counts)
+
+
+def _works_of(trace: Trace, pace: Pace) -> Floats:
+    """For each of its requests; none if they say nothing of their lengths."""
+    requests = trace.requests
+    tokens = (
+        filled(requests.prompt_tokens, pace.prompt_tokens),
+        filled(requests.output_tokens, pace.output_tokens),
+    )
+    by_tokens = np.maximum(SHORTEST_S, pace.alone_s(*tokens))
+    has_tokens = not (np.isnan(requests.prompt_tokens) & np.isnan(requests.output_tokens)).all()
+    if np.isnan(requests.service_s).all():
+        return by_tokens if has_tokens else np.empty(0)
+    timed = filled(requests.service_s / pace.slowdown_at(filled(requests.company, 1)), 0) + SHORTEST_S
+    if by_tokens.std() > 0 and timed.std() > 0 and np.corrcoef(by_tokens, timed)[0, 1] >= CORRELATED:
+        return by_tokens
+    # The times say how requests differ, and the pace how long they take on the whole.
+    return np.asarray(timed * by_tokens.mean() / timed.mean())
+
+
+def _usual_works(trace: Trace, pace: Pace, works_s: Floats) -> Floats:
+    steps = len(trace.counts)
+    if len(works_s):
+        middles = (np.arange(steps) + 0.5) * trace.step_s
+        reach = max(NEIGHBOURS, len(works_s) // steps) // 2
+        return np.asarray(np.interp(middles, trace.requests.arrived_s, moving_mean(works_s, reach)))
+    unknown = np.full(steps, np.nan)
+    prompt = filled(trace.gauges.get(Gauge.PROMPT_TOKENS, unknown), pace.prompt_tokens)
+    output = filled(trace.gauges.get(Gauge.OUTPUT_TOKENS, unknown), pace.output_tokens)
+    return np.maximum(SHORTEST_S, pace.alone_s(prompt, output))
