@@ -13,11 +13,11 @@ import msgspec
 from fleetops.errors import Refusal
 from fleetops.sizing import vllm_bench
 from fleetops.sizing.pace import Pace
+from fleetops.sizing.slots import MAX_SLOTS
 
 KIND, FORMAT = "fleetops-profile", 1
 # --save-detailed keeps every answer's text.
 MAX_FILE_BYTES = 256 * 2**20
-MAX_SLOTS = 4096
 REMEDY = "Give what `fleetops profile --output` or `vllm bench serve --save-result` wrote."
 NOT_SPACE = re.compile(r"\S")
 

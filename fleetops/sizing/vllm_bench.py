@@ -11,7 +11,7 @@ import numpy as np
 
 from fleetops.errors import Refusal
 from fleetops.sizing.pace import Pace
-from fleetops.sizing.slots import rising_curve, worthwhile_slots
+from fleetops.sizing.slots import MAX_SLOTS, rising_curve, worthwhile_slots
 
 REPLICAS_IN_NAME = re.compile(r"(?<![a-z0-9.])([1-9]\d{0,2})[-_ ]?replicas?", re.IGNORECASE)
 # Below this many requests at once, a run shows a request alone.
@@ -126,7 +126,8 @@ def pace_of(runs: Sequence[Run]) -> Pace:
             "With more, the slowdown is taken to go on in a straight line."
         )
     pace = Pace(0, prompt_token_s, token_s, quietest.prompt_tokens, quietest.output_tokens, curve)
-    doublings = 2.0 ** np.arange(min(13, int(math.log2(MOST_EXTRAPOLATION * max(2, busiest.company))) + 1))
+    most = min(MAX_SLOTS, MOST_EXTRAPOLATION * max(2, busiest.company))
+    doublings = np.array([2.0**power for power in range(int(math.log2(most)) + 1)])
     slots = worthwhile_slots(zip(doublings.tolist(), pace.slowdown_at(doublings).tolist(), strict=True))
     if slots > round(busiest.company * 1.05):
         assumed.append(f"A replica is taken to have {slots} slots, which is more than any run filled.")

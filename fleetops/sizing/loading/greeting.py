@@ -32,6 +32,10 @@ class KeyRefused(Refusal):
     pass
 
 
+class Unreachable(Refusal):
+    pass
+
+
 def checked_url(text: str) -> str:
     """With or without its /v1."""
     try:
@@ -87,7 +91,7 @@ async def _only_model(session: aiohttp.ClientSession, url: str) -> str:
             with suppress(ValueError, LookupError, TypeError):
                 names = [str(card["id"]) for card in (await response.json(content_type=None))["data"]]
     except (aiohttp.ClientError, OSError) as error:
-        raise Refusal(f"No answer from {url}. {explain(error)}") from None
+        raise Unreachable(f"No answer from {url}. {explain(error)}") from None
     if not names:
         raise Refusal(f"{url}/models lists no model. Check the address, or give --upstream-model.")
     if len(names) > 1:
@@ -125,6 +129,8 @@ async def _find_manner(session: aiohttp.ClientSession, server: Server) -> Client
 
 
 def _no_answer(server: Server, result: Result) -> Refusal:
+    if not result.status:
+        return Unreachable(f"No answer from {server.url}. {result.reason}")
     return Refusal(f"{server.url} fails a small request for {server.model!r}. {result.reason}")
 
 

@@ -18,7 +18,9 @@ from fleetops.errors import Refusal
 from fleetops.fleets import traffic
 from fleetops.fleets.models import Fleet, Replica
 from fleetops.fleets.recipes import recipe_of
+from fleetops.invocation import command_line
 from fleetops.sizing.loading.client import Server
+from fleetops.sizing.loading.greeting import Unreachable
 from fleetops.sizing.models import Profile
 from fleetops.sizing.pace import Pace
 from serving.connections import connect
@@ -96,5 +98,7 @@ def through_router(actor: User, fleet: Fleet) -> Iterator[Server]:
     key = create_key(actor, actor, [Scope.INFER], fleet.id)
     try:
         yield Server(f"{site}/v1", key, fleet.name, Task(fleet.task))
+    except Unreachable:
+        raise Refusal(f"The site is not running at {site}. Run: {command_line('up')}") from None
     finally:
         revoke_key(actor, key)

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 
 from fleetops.errors import Refusal
 from fleetops.sizing.loading.client import Client, Result, Server
@@ -20,7 +21,7 @@ LEAST_LONG_PROMPT_TOKENS = 96
 REPEATS = 5
 # Of the whole time, for each level's window.
 WINDOW_SHARE = 1 / 40
-MOST_DRIFT = 1.25
+MOST_SWING = 1.25
 NO_TIME = "There was no time for {} at once; --for allows longer."
 
 
@@ -83,7 +84,8 @@ def profile(server: Server, plan: Plan, tell: Callable[[Level], None] = lambda _
 
 
 async def _profile(server: Server, plan: Plan, tell: Callable[[Level], None]) -> Measurement:
-    found, concurrency, ends_at = None, 1, time.monotonic() + plan.limit_s
+    found, ends_at = None, time.monotonic() + plan.limit_s
+    concurrency: int | None = 1
     try:
         async with asyncio.timeout(plan.limit_s), connected(server) as client:
             size = Result(plan.prompt_tokens, plan.output_tokens if client.generates else 0)
@@ -192,10 +194,13 @@ def _reconcile(found: Measurement, again: Measurement) -> None:
     drift = found.slowdown(again.levels[0])
     if drift < 1:
         found.alone, found.levels[0] = again.alone, again.levels[0]
-    if not 1 / MOST_DRIFT <= drift <= MOST_DRIFT:
+    # Company never speeds a request up.
+    slowdowns = [found.slowdown(each) for each in found.levels]
+    dip = max(highest / each for highest, each in zip(accumulate(slowdowns, max), slowdowns, strict=True))
+    if (swing := max(drift, 1 / drift, dip)) > MOST_SWING:
         found.notes.append(
-            f"Alone, a request took {drift:.1f} times as long at the profile's end as at its start, "
-            "so it is rough. Something else may have been using the replica or its host."
+            f"The replica's speed swung by a factor of {swing:.1f} while it was profiled, so the profile is "
+            "rough. Something else may have been using the replica or its host."
         )
 
 

@@ -91,7 +91,7 @@ class Schedule:
             if gauge in self.trace.gauges:
                 tokens = np.where(np.isnan(tokens), self.trace.gauges[gauge][steps], tokens)
             tokens = np.nan_to_num(tokens, nan=self._usual(gauge) or default)
-            return np.clip(tokens, told.exactly or 1, told.exactly or told.most or MAX_TOKENS)
+            return np.asarray(tokens.clip(told.exactly or 1, told.exactly or told.most or MAX_TOKENS))
 
         return zip(
             (times - self.skip_s) / self.speed,
@@ -103,7 +103,7 @@ class Schedule:
     def _due_by(self, times_s: Floats) -> Floats:
         trace = self.trace
         if trace.complete:
-            return np.searchsorted(trace.requests.arrived_s, times_s) * float(self.scale)
+            return np.asarray(np.searchsorted(trace.requests.arrived_s, times_s) * self.scale, np.float64)
         totals = np.concatenate([[0], np.nancumsum(trace.counts)])
         return np.asarray(np.interp(times_s / trace.step_s, np.arange(len(totals)), totals) * self.scale)
 

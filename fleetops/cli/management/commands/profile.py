@@ -24,6 +24,7 @@ from fleetops.sizing.loading.client import Server
 from fleetops.sizing.loading.greeting import KeyRefused, checked_key, checked_url
 from fleetops.sizing.loading.levels import Level
 from fleetops.sizing.loading.profiling import Measurement, Plan, profile
+from fleetops.sizing.slots import MAX_SLOTS
 from serving.orders import Task
 
 KEY_VARIABLE = "FLEETOPS_UPSTREAM_KEY"
@@ -49,7 +50,7 @@ class Command(base.SiteCommand):
             parser.add_argument(f"--{part}-tokens", type=loading.tokens, metavar="N", help=meaning)
         parser.add_argument(
             "--max-concurrency",
-            type=loading.count_up_to(profiles.MAX_SLOTS),
+            type=loading.count_up_to(MAX_SLOTS),
             default=Plan.max_concurrency,
             metavar="N",
             help="the most requests at once (default: %(default)s)",

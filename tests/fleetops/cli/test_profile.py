@@ -1,0 +1,72 @@
+import json
+import socket
+
+import pytest
+from django.core.management import CommandError
+
+from fleetops.errors import Refusal
+from fleetops.fleets.catalogue import fleet_named
+from fleetops.sizing.loading import profiling
+from fleetops.sizing.profiles import pace_in, read_profile
+from tests.support.commands import run
+
+SMALL = "--output-tokens 4 --max-concurrency 2"
+
+
+@pytest.fixture(autouse=True)
+def short_windows(monkeypatch):
+    monkeypatch.setattr(profiling, "WINDOW_SHARE", 0)
+
+
+def test_a_url_needs_no_site_and_its_file_is_what_advice_reads(stand_in, tmp_path):
+    """The test has no database."""
+    url, path = stand_in().url.removesuffix("/v1"), tmp_path / "profile.json"
+    printed = json.loads(run(f"profile {url} {SMALL} --json --output {path}"))
+    assert read_profile([path]) == pace_in(printed["pace"])
+    assert [each["concurrency"] for each in printed["levels"]] == [1, 2]
+
+
+def test_a_key_comes_from_the_environment(stand_in, monkeypatch):
+    url = stand_in(key="secret").url
+    with pytest.raises(Refusal, match="FLEETOPS_UPSTREAM_KEY"):
+        run(f"profile {url} {SMALL}")
+    monkeypatch.setenv("FLEETOPS_UPSTREAM_KEY", "secret")
+    assert "Recommended slots" in run(f"profile {url} {SMALL}")
+
+
+def test_an_observed_fleet_keeps_the_profile_of_a_url(admin, stand_in):
+    run("fleet add theirs --observed")
+    with pytest.raises(Refusal, match="profile URL --fleet theirs"):
+        run("profile theirs")
+    printed = json.loads(run(f"profile {stand_in().url} --fleet theirs {SMALL} --json"))
+    assert fleet_named("theirs").profile.pace == printed["pace"]
+
+
+def test_a_fleet_needs_its_operator_and_a_ready_replica(fleet, make_user):
+    make_user("outsider")
+    with pytest.raises(Refusal, match="operate"):
+        run("profile chat --as outsider")
+    with pytest.raises(Refusal, match="no ready replica"):
+        run("profile chat")
+
+
+def test_a_server_that_is_not_there_is_named():
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        with pytest.raises(Refusal, match=r"No answer from http://127\.0\.0\.1.*cannot be reached"):
+            run(f"profile http://127.0.0.1:{unused.getsockname()[1]}/v1")
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("localhost:8000", "Write the address like http://"),
+        ("http://127.0.0.1:port/v1", "Write the address like http://"),
+        ("chat --upstream-model m", "--upstream-model goes with a URL"),
+        ("chat --output /no/such/folder/profile.json", "Cannot write"),
+        ("chat --max-concurrency 0", "from 1 to 4,096"),
+    ],
+)
+def test_bad_input_is_refused_before_any_request(words, cause):
+    with pytest.raises((Refusal, CommandError), match=cause):
+        run(f"profile {words}")
