@@ -40,7 +40,7 @@ def add_prometheus(parser: ArgumentParser, *, new: bool) -> None:
         metavar="[KIND=]EXPR",
         action="append",
         default=[],
-        help=f"PromQL for requests a second, or for {', '.join(KINDS[1:])}; repeatable, and KIND= removes one",
+        help=f"PromQL for requests a second, or for {', '.join(KINDS[1:])}; repeatable; KIND= removes one",
     )
     group.add_argument(
         "--backfill",

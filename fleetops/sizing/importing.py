@@ -73,7 +73,7 @@ def _place_for(fleet: Fleet, trace: Trace, digest: str, start: datetime | None) 
 
 
 def _past(trace: Trace, suspect: str) -> Trace:
-    unknown = np.isnan([trace.counts, *trace.gauges.values()]).all(axis=0)
+    unknown = np.isnan([trace.counts, *trace.gauges.values()]).min(axis=0)
     if unknown.all():
         raise Refusal("There is nothing to import: every value is empty.")
     trace = trace.between(

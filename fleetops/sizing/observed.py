@@ -110,7 +110,10 @@ def _latest(fleet: Fleet) -> Figures | None:
         known[1],
         max(0, int((timezone.now() - known[1]).total_seconds())),
         round(60 * trace.total / trace.known_s, 2),
-        *map(figure, (Gauge.READY, Gauge.RUNNING, Gauge.QUEUED, Gauge.QUEUE_TIME)),
+        ready=figure(Gauge.READY),
+        running=figure(Gauge.RUNNING),
+        queued=figure(Gauge.QUEUED),
+        queue_time_s=figure(Gauge.QUEUE_TIME),
         late_percent=figure(Gauge.LATE_SHARE, 100),
         latency_s=figure(Gauge.LATENCY),
     )

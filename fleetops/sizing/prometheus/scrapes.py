@@ -75,4 +75,5 @@ class Grid:
         return (np.diff(samples.times) <= SCRAPES_UNTIL_GONE * self.scrape_s).astype(float)
 
     def _spread(self, samples: Samples, between_scrapes: Floats) -> Floats:
-        return np.diff(np.interp(self.edges, samples.times, np.append(0, np.cumsum(between_scrapes))))
+        so_far: Floats = np.interp(self.edges, samples.times, np.append(0, np.cumsum(between_scrapes)))
+        return np.diff(so_far)

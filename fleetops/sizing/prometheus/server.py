@@ -24,6 +24,7 @@ PATIENCE_S = 60
 MAX_ANSWER_BYTES = 128 * 2**20
 # Prometheus refuses more than 11,000 in a series.
 MAX_POINTS = 10_000
+UNTRUSTED = "Prometheus's certificate is not trusted. Name its authority in SSL_CERT_FILE, for `up` too."
 CREDENTIAL_FLAGS = "--prometheus-token-file, --prometheus-basic-file or --prometheus-header-file"
 
 
@@ -80,9 +81,8 @@ class Server:
         except httpx2.TimeoutException:
             raise Fault("Prometheus does not answer in time.", f"Check {self._url}.") from None
         except (httpx2.HTTPError, httpx2.InvalidURL, UnicodeError) as error:
-            trust = " For your own authority, set SSL_CERT_FILE." * ("CERTIFICATE" in str(error))
-            details = f"Check --prometheus {self._url}: {self._quoted(str(error))}.{trust}"
-            raise Fault("Prometheus cannot be reached.", details) from None
+            summary = UNTRUSTED if "CERTIFICATE" in str(error) else "Prometheus cannot be reached."
+            raise Fault(summary, f"Check --prometheus {self._url}: {self._quoted(str(error))}.") from None
         try:
             answer = msgspec.json.decode(content, type=_Answer)
             if answer.data and response.is_success:

@@ -33,7 +33,8 @@ def cold_starts(server: Server, grid: Grid, replicas: Sequence[Sequence[Samples]
     timed = ~np.isnan(lengths_s)
     totals_s, _ = np.histogram(np.array(firsts)[timed], grid.edges, weights=lengths_s[timed])
     counted, _ = np.histogram(np.array(firsts)[timed], grid.edges)
-    return totals_s / np.where(counted > 0, counted, np.nan)
+    means_s: Floats = totals_s / np.where(counted > 0, counted, np.nan)
+    return means_s
 
 
 def _length_s(

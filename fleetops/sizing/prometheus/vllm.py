@@ -57,8 +57,8 @@ class Reading:
         self._replicas = replicas_in(running)
         models = grid.present(grouped(running, MODEL).values())
         # Where the selector matches a second model, the traffic is not known to be this fleet's.
-        self.mixed = (models > 1).any(axis=1) & (not names_models(selector))
-        self._known = (models > 0).all(axis=1) & ~self.mixed
+        self.mixed = (models.max(axis=1) > 1) & (not names_models(selector))
+        self._known = (models.min(axis=1) > 0) & ~self.mixed
 
     def series(self, targets_s: Floats) -> dict[str, Floats]:
         """`targets_s` has the queue-time target in force in each step."""

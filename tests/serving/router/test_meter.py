@@ -53,7 +53,7 @@ def test_refusals_flatter_no_percentile_and_large_answers_are_sampled(router, ro
     router.stop()
     readings = [reading.fleets[FLEET] for reading in take_readings(redis) if reading.fleets]
     refused = [reading.replicas[""] for reading in readings if "" in reading.replicas]
-    assert refused == [Tally(refused=1, errors={"queue_full": 1})]
+    assert refused == [Tally(refused=1, late=1, errors={"queue_full": 1})]
     assert sum(len(reading.services) for reading in readings) == 1
 
 

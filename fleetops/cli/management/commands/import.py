@@ -37,7 +37,7 @@ class Command(base.SiteCommand):
             metavar="FILE",
             type=Path,
             nargs="+",
-            help="a request log, counts or rates, or an export of Grafana or Prometheus; several are added up",
+            help="a request log, counts or rates, or an export of Grafana or Prometheus; several add up",
         )
         parser.add_argument(
             "--start",
@@ -88,7 +88,7 @@ def _report(fleet: Fleet, imported: Imported) -> dict[str, Any]:
 
 
 def _sentences(report: dict[str, Any]) -> list[str]:
-    what = ", ".join(report["also"])
+    what = ", ".join(report["also"]).replace("-", " ")
     if report["known_s"]:
         what = f"{report['requests']:,} requests over {in_words(report['known_s'])}" + (
             what and f" (with {what})"

@@ -155,6 +155,13 @@ def test_reading_again_in_small_pieces_changes_nothing(observe, minutes, monkeyp
         np.testing.assert_allclose(after.gauges[gauge], values, atol=1e-4)
 
 
+def test_a_poll_reads_the_last_minutes_again_for_samples_that_came_late(observe):
+    observe(f"{CHAT} --backfill 3m")
+    since = Prometheus.objects.get().polled_until
+    catch_up()
+    assert stored.extent(fleet_named("chat"))[0] < since - timedelta(minutes=4)
+
+
 def test_queries_take_the_place_of_vllms_metrics(observe, minutes):
     rate = """--query 'rate(vllm:request_success_total{namespace="llm"}[1m])'"""
     said = observe(f"""{rate} --query 'ready=sum(up{{namespace="llm"}})' --backfill 3h""")
