@@ -3,9 +3,10 @@
 Demand sets the size. Queue time corrects it, and cannot set it alone: it is zero until the fleet is full.
 """
 
-import math
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import lru_cache
+from math import ceil, erfc, exp, expm1, lgamma, log, sqrt
 
 # The promise is 1%. The rest is for the moments after a rise in demand.
 LATE_SHARE = 0.005
@@ -26,6 +27,8 @@ CATCH_UP_S, MOST_CATCH_UP = 5, 0.5
 MOST_MARGIN, MARGIN_S = 1, 60
 ANSWERS_AVERAGED = 100
 FULL_SERVICE_KEPT_S, MOST_SLOWDOWN = 1800, 4
+# Erlang's formula is solved on a grid, with so many points to each factor of e.
+GRAIN = 24
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,7 @@ class Readings:
     busy_slot_s: float = 0
 
 
-@dataclass
+@dataclass(slots=True)
 class Memory:
     """All that the rule has learned. Losing it delays the next fall, and does no other harm."""
 
@@ -136,7 +139,7 @@ def scale(promise: Promise, count: int, readings: Readings, memory: Memory) -> V
             wanted, cause = confirmed, Cause.QUEUE if behind else Cause.DEMAND
             if readings.ready == count:
                 memory.full_service_s, memory.full_age_s = memory.service_s, 0
-        elif behind:
+        elif behind or needed >= count > 0:
             memory.spare_s = 0
         else:
             wanted, cause = _less_the_spare(promise, count, readings.seconds, memory), Cause.SPARE
@@ -178,15 +181,15 @@ def _learn_service(readings: Readings, memory: Memory) -> None:
 def _learn_traffic(readings: Readings, memory: Memory) -> None:
     seconds, rate = readings.seconds, readings.arrived / readings.seconds
     quick_s, steady_s = max(QUICK_S, memory.service_s / 2), max(STEADY_S, memory.service_s)
-    steady = -math.expm1(-seconds / steady_s)
+    steady = -expm1(-seconds / steady_s)
     memory.admissions += steady * (readings.admitted / seconds - memory.admissions)
     memory.late += steady * (readings.late / seconds - memory.late)
     memory.busy_slots += steady * (readings.busy_slot_s / seconds - memory.busy_slots)
 
-    memory.quick_arrivals += -math.expm1(-seconds / quick_s) * (rate - memory.quick_arrivals)
+    memory.quick_arrivals += -expm1(-seconds / quick_s) * (rate - memory.quick_arrivals)
     memory.averaged_s = min(max(memory.averaged_s, quick_s) + seconds, max(steady_s, seconds))
     memory.arrivals += seconds / memory.averaged_s * (rate - memory.arrivals)
-    chance = math.sqrt(max(1, memory.arrivals * quick_s) / 2) / quick_s
+    chance = sqrt(max(1, memory.arrivals * quick_s) / 2) / quick_s
     if memory.quick_arrivals > memory.arrivals + STEP * chance:
         # Traffic has stepped up, so the average begins again.
         memory.arrivals, memory.averaged_s = memory.quick_arrivals, quick_s
@@ -210,7 +213,7 @@ def _service_s(memory: Memory) -> float:
 
 def _arrivals(memory: Memory, deviations: float) -> float:
     rate = max(0, memory.arrivals)
-    return max(0, rate + deviations * math.sqrt(rate / (2 * max(QUICK_S, memory.averaged_s))))
+    return max(0, rate + deviations * sqrt(rate / (2 * max(QUICK_S, memory.averaged_s))))
 
 
 def _needed(promise: Promise, readings: Readings, memory: Memory) -> int:
@@ -219,7 +222,7 @@ def _needed(promise: Promise, readings: Readings, memory: Memory) -> int:
     needed = _replicas_for(demand, service_s, promise, memory)
     if readings.waited_s > promise.queue_target_s:
         backlog = readings.queued * service_s / max(CATCH_UP_S, promise.cold_start_s)
-        needed = max(needed, math.ceil((demand + min(backlog, MOST_CATCH_UP * demand)) / promise.slots))
+        needed = max(needed, ceil((demand + min(backlog, MOST_CATCH_UP * demand)) / promise.slots))
     # A burst that is over needs nothing, whatever it has done to the average.
     return min(needed, 1 + 2 * (readings.in_flight + readings.queued) // promise.slots)
 
@@ -243,26 +246,30 @@ def _less_the_spare(promise: Promise, count: int, seconds: float, memory: Memory
 def _replicas_for(demand: float, service_s: float, promise: Promise, memory: Memory) -> int:
     """The fewest at which random arrivals keep the promise."""
     demand *= 1 + memory.margin
+    if demand <= 0:
+        return 1
     # Requests that are all alike wait half as long as Erlang's, whose spread is 1.
-    spread = min(1, memory.service_square / memory.service_s**2 / 2) if memory.service_s > 0 else 1
-    replicas = int(demand // promise.slots) + 1
-    while demand > 0:
-        slots = replicas * promise.slots
-        outwaits_target = math.exp(
-            -(slots - demand) * promise.queue_target_s / (service_s * max(0.5, spread))
-        )
-        if outwaits_target <= LATE_SHARE or outwaits_target * _chance_of_waiting(slots, demand) <= LATE_SHARE:
-            break
-        replicas += 1
-    return replicas
+    spread = memory.service_square / memory.service_s**2 / 2 if memory.service_s > 0 else 1
+    patience = promise.queue_target_s / service_s / (0.5 if spread < 0.5 else spread if spread < 1 else 1)
+    room = _room(round(GRAIN * log(demand)), round(GRAIN * log(patience + 1e-9)))
+    return int((demand + room) / promise.slots) + 1
 
 
-def _chance_of_waiting(slots: int, demand: float) -> float:
-    """Erlang's C formula, from the series for the inverse of his B."""
-    inverse = term = 1.0
-    for free in range(slots, 0, -1):
-        term *= free / demand
-        inverse += term
-        if term < 1e-4 * inverse or inverse > 1e9:
-            break
-    return slots / (demand + (slots - demand) * inverse)
+@lru_cache(maxsize=1 << 14)
+def _room(log_demand: int, log_patience: int) -> float:
+    """The slots beyond demand at which few enough wait too long. It changes slowly, and so is kept."""
+    demand, patience = exp(log_demand / GRAIN), exp(log_patience / GRAIN)
+    low, high = 0.0, 4 * sqrt(demand) + 4
+    for _ in range(12):
+        room = (low + high) / 2
+        late_share = _chance_of_waiting(demand + room, demand) * exp(-room * patience)
+        low, high = (room, high) if late_share > LATE_SHARE else (low, room)
+    return high
+
+
+def _chance_of_waiting(slots: float, demand: float) -> float:
+    """Erlang's C formula, with Wilson and Hilferty's closed form for its Poisson sum."""
+    exactly = exp(slots * log(demand) - demand - lgamma(slots + 1))
+    deviations = 3 * sqrt(slots + 1) * (1 - 1 / (9 * slots + 9) - (demand / (slots + 1)) ** (1 / 3))
+    blocked = 2 * exactly / erfc(-deviations / sqrt(2))
+    return slots * blocked / (slots - demand + demand * blocked)
