@@ -17,11 +17,13 @@ CONTROL_QUEUE = "control"
 SIZING_QUEUE = "sizing"
 RECONCILE = "fleetops.fleets.tasks.reconcile"
 PERIODS_S = {RECONCILE: 1, "fleetops.fleets.tasks.sample": 5}
+PERIODS_S |= {"fleetops.sizing.tasks.distil": 5, "fleetops.sizing.tasks.poll": 5}
 
-app = Celery("fleetops", include=["fleetops.fleets.tasks", "serving.node.tasks"])
+app = Celery("fleetops", include=["fleetops.fleets.tasks", "fleetops.sizing.tasks", "serving.node.tasks"])
 app.conf.update(
     celery_settings(settings.REDIS_URL),
     task_default_queue=CONTROL_QUEUE,
+    task_routes={"fleetops.sizing.tasks.*": {"queue": SIZING_QUEUE}},
     beat_scheduler="celery.beat:Scheduler",
     # They expire, so that an outage leaves no backlog.
     beat_schedule={
@@ -33,5 +35,7 @@ app.conf.update(
 
 @worker_ready.connect
 def listen_for_nudges(**_: Any) -> None:
+    if CONTROL_QUEUE not in app.amqp.queues.consume_from:
+        return
     step = partial(app.send_task, RECONCILE, expires=2, ignore_result=True)
     threading.Thread(target=nudging.listen, args=[step], daemon=True).start()

@@ -28,6 +28,10 @@ def moment(text: str) -> datetime | timedelta:
     return time if time.tzinfo else time.replace(tzinfo=UTC)
 
 
+def percentage(text: str) -> float:
+    return float(text.removesuffix("%"))
+
+
 def add_decision(parser: ArgumentParser, *, required: bool) -> None:
     size = parser.add_mutually_exclusive_group(required=required)
     size.add_argument("--fixed", type=int, metavar="N", help="the number of replicas")
@@ -58,6 +62,12 @@ def add_decision(parser: ArgumentParser, *, required: bool) -> None:
         help="an option that lost, and why; repeatable",
     )
     parser.add_argument("--predict", metavar="TEXT", default="", help="what should be true if this is right")
+    parser.add_argument(
+        "--expect-replicas", type=float, metavar="N", help="predict the mean of replicas over the next cycle"
+    )
+    parser.add_argument(
+        "--expect-within", type=percentage, metavar="99.5", help="and the percentage within the queue target"
+    )
     arguments.add_cites(parser)
     arguments.add_own_key(parser)
 
@@ -78,6 +88,8 @@ def proposal_in(options: dict[str, Any], by_default: int = 0) -> Proposal:
         begins=begins,
         ends=(begins or timezone.now()) + ends if isinstance(ends, timedelta) else ends,
         cancels=options.get("cancel", ()),
+        expected_replicas=options["expect_replicas"],
+        expected_within_percent=options["expect_within"],
     )
 
 

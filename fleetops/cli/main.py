@@ -14,11 +14,16 @@ USAGE = """\
 usage: fleetops COMMAND [options]
 
   up              run a whole site on this host
+  demo            show the whole loop, in ten minutes and a throwaway home
   node            join this host to a site; list or drain nodes
   status          show the fleets and their replicas
   fleet           add, set, list or remove fleets
+  advise          say how many replicas a fleet, or a file of traffic, needs
   decide          log a decision, which resizes a fleet
   outcome         say how a decision turned out
+  import          add traffic from files to a fleet's history
+  profile         measure what one replica can do
+  replay          send a trace's requests to a fleet
   lesson          publish what you learned about a fleet
   reply, correct  answer or correct an entry
   release         publish withheld entries

@@ -33,6 +33,8 @@ def decide(
         "cites": list(proposal.cites),
         "rejected": list(proposal.rejected),
         "prediction": proposal.prediction,
+        "expected_replicas": proposal.expected_replicas,
+        "expected_within_percent": proposal.expected_within_percent,
         "replacing": replacing,
     }
     if key:

@@ -45,6 +45,9 @@ class Proposal:
     ends: datetime | None = None
     # Decisions that have yet to begin, and now never will.
     cancels: Sequence[int] = ()
+    # Over its first cycle: the mean of replicas, and the requests that wait less than the target.
+    expected_replicas: float | None = None
+    expected_within_percent: float | None = None
 
     @property
     def size(self) -> dict[str, int]:
@@ -72,9 +75,6 @@ class Proposal:
             raise Refusal(f"A decision lists at most {MAX_REJECTED} options that lost.")
         if self.removes and (ceiling or self.begins or self.ends):
             raise Refusal("A fleet that is removed has no replicas, from then on.")
-        predicted = self.prediction.strip() and checked_line(
-            self.prediction, "The prediction", MAX_LINE_LENGTH
-        )
         return {
             "text": checked_text(self.why, "The reason"),
             "size": self.size,
@@ -85,9 +85,36 @@ class Proposal:
             "rejected": [
                 checked_line(each, "An option that lost", MAX_LINE_LENGTH) for each in self.rejected
             ],
-            "prediction": {"text": predicted} if predicted else None,
+            "prediction": self._predicted(),
             "removes": self.removes,
         }
+
+    def _predicted(self) -> dict[str, Any] | None:
+        text = self.prediction.strip() and checked_line(self.prediction, "The prediction", MAX_LINE_LENGTH)
+        figures = {}
+        for name, value, most, what in (
+            ("replicas", self.expected_replicas, 2 * MAX_REPLICAS, "replicas go"),
+            ("within_percent", self.expected_within_percent, 100, "percentage within the target goes"),
+        ):
+            if value is not None:
+                if not 0 <= value <= most:
+                    raise Refusal(f"The expected {what} from 0 to {most}, not {value:g}.")
+                figures[name] = round(float(value), 2)
+        return {"text": text, **figures} if text or figures else None
+
+    def flags(self) -> list[str]:
+        """What `decide` takes to propose the same."""
+        stated, (floor, ceiling) = self.stated(), self.size.values()
+        flags = [f"--fixed={floor}"] if floor == ceiling else [f"--floor={floor}", f"--ceiling={ceiling}"]
+        flags += [f"--queue-target={stated['queue_target_s']:.7g}s"]
+        flags += [f"--{word}={stated[word]}" for word in ("from", "until") if stated[word]]
+        flags += [f"--cancel={seq}" for seq in self.cancels]
+        expected = {"replicas": self.expected_replicas, "within": self.expected_within_percent}
+        flags += [f"--expect-{name}={value:g}" for name, value in expected.items() if value is not None]
+        flags += [f"--cite={seq}" for seq in self.cites]
+        flags += ["--why=" + self.why.replace("\r\n", "\n")]
+        flags += [f"--rejected={option}" for option in self.rejected]
+        return flags + [f"--predict={self.prediction}"] * bool(self.prediction)
 
 
 class Overtaken(Refusal):
@@ -198,13 +225,13 @@ def _stated_time(time: datetime | None) -> str | None:
 
 
 def _proposal_in(body: dict[str, Any]) -> Proposal:
-    prediction = (body["prediction"] or {}).get("text", "")
+    predicted = body["prediction"] or {}
     begins, ends = (datetime.fromisoformat(body[name]) if body[name] else None for name in ("from", "until"))
-    words = (body["text"], body["cites"], body["rejected"], prediction)
+    words = (body["text"], body["cites"], body["rejected"], predicted.get("text", ""))
     floor, ceiling = body["size"]["floor"], body["size"]["ceiling"]
-    return Proposal(
-        floor, *words, body["removes"], ceiling, body["queue_target_s"], begins, ends, body["cancels"]
-    )
+    terms = (body["queue_target_s"], begins, ends, body["cancels"])
+    expected = (predicted.get("replicas"), predicted.get("within_percent"))
+    return Proposal(floor, *words, body["removes"], ceiling, *terms, *expected)
 
 
 def _overtaken(actor: Actor, latest: Decision) -> Overtaken:

@@ -59,7 +59,7 @@ class Profile(models.Model):
 
 
 class Consultation(models.Model):
-    """One run of advice on a fleet. An outcome replays the traffic that came through the model that it used."""
+    """One run of advice on a fleet. An outcome replays later traffic through the model that it used."""
 
     fleet = models.ForeignKey(Fleet, models.PROTECT, related_name="consultations")
     question = models.JSONField()
@@ -79,6 +79,7 @@ class Shape(models.Model):
     fleet = models.ForeignKey(Fleet, models.PROTECT, related_name="shapes", db_index=False)
     began_at = models.DateTimeField()
     ended_at = models.DateTimeField()
+    peak_rate = models.FloatField(help_text="Requests a second. Never published.")
     entry = models.OneToOneField(Entry, models.PROTECT, related_name="+")
 
     class Meta:
@@ -89,10 +90,10 @@ class Shape(models.Model):
 
 
 class Check(models.Model):
-    """A decision whose outcome the site has published, which happens once."""
+    """A decision that the site has checked, which happens once. One that never held has no outcome."""
 
     decision = models.OneToOneField(Decision, models.PROTECT, primary_key=True, related_name="checked")
-    entry = models.OneToOneField(Entry, models.PROTECT, related_name="+")
+    entry = models.OneToOneField(Entry, models.PROTECT, null=True, related_name="+")
 
     def __str__(self) -> str:
         return f"the check of {self.decision}"

@@ -23,6 +23,12 @@ class Pace:
     # What was assumed and not measured, in sentences for whoever reads the advice.
     assumptions: tuple[str, ...] = ()
 
+    @property
+    def usual_s(self) -> float:
+        return (
+            self.fixed_s + self.prompt_token_s * self.prompt_tokens + self.output_token_s * self.output_tokens
+        )
+
     def alone_s(self, prompt_tokens: Floats, output_tokens: Floats) -> Floats:
         return self.fixed_s + self.prompt_token_s * prompt_tokens + self.output_token_s * output_tokens
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fleetops.celery import CONTROL_QUEUE
+from fleetops.celery import CONTROL_QUEUE, SIZING_QUEUE
 from fleetops.errors import Refusal
 from fleetops.fleets.models import LOCAL_NODE
 from fleetops.fleets.ordering import DRAIN_DEADLINE
@@ -15,6 +15,8 @@ from serving.node.tasks import KEEPER_SOCKET_VARIABLE, queue_of
 
 CELERY = (*PYTHON, "celery", "--quiet", "--app")
 SITE_APP = "fleetops.celery"
+# One process runs a worker's tasks in turn, so two reconcile steps never overlap.
+WORKER = ("worker", "--pool", "solo", "--without-gossip", "--without-mingle", "--without-heartbeat")
 
 
 @dataclass(frozen=True)
@@ -65,17 +67,17 @@ def keeper_settings(home: Home, node: str, **more: Any) -> KeeperSettings:
 def control(home: Home, redis_url: str) -> list[Program]:
     settings = keeper_settings(home, LOCAL_NODE, seal_file=home.secret_key)
     beat = Program("beat", (*CELERY, SITE_APP, "beat"))
-    return [*node(settings, redis_url, SITE_APP, CONTROL_QUEUE), beat]
+    # A simulation must not take the CPU from replicas and routers.
+    sizing = Program("sizing", ("nice", *CELERY, SITE_APP, *WORKER, "--queues", SIZING_QUEUE))
+    return [*node(settings, redis_url, SITE_APP, CONTROL_QUEUE), beat, sizing]
 
 
 def node(
     settings: KeeperSettings, redis_url: str, app: str = "serving.node.worker", *queues: str
 ) -> list[Program]:
-    # Every task is short, so one process runs them all, and two reconcile steps never overlap.
-    worker = ("worker", "--pool", "solo", "--queues", ",".join([*queues, queue_of(settings.node)]))
-    alone = ("--without-gossip", "--without-mingle", "--without-heartbeat")
+    worker = (*WORKER, "--queues", ",".join([*queues, queue_of(settings.node)]))
     keeper = (*PYTHON, "serving.node", settings.model_dump_json(exclude_defaults=True))
     return [
         Program("keeper", keeper, {"REDIS_URL": redis_url}),
-        Program("worker", (*CELERY, app, *worker, *alone), {KEEPER_SOCKET_VARIABLE: str(settings.socket)}),
+        Program("worker", (*CELERY, app, *worker), {KEEPER_SOCKET_VARIABLE: str(settings.socket)}),
     ]

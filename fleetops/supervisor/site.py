@@ -141,7 +141,7 @@ class Site:
     def _stop_services(self, children: Children, drain_s: float) -> None:
         # The web server goes first and alone: its requests need the others until they end.
         children.stop(["web"], drain_s, self._hurried)
-        children.stop(["beat", "worker", "keeper"], STOP_S, self._hurried)
+        children.stop(["beat", "sizing", "worker", "keeper"], STOP_S, self._hurried)
         children.stop(["redis"], STOP_S, self._hurried)
 
 

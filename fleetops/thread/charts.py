@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 from fleetops.thread.wording import number
@@ -25,18 +26,24 @@ class Drawing:
     # An SVG path for each series, in a box of 100 by 100.
     paths: list[str]
     rows: list[tuple[str, list[str]]]
+    # The area between a chart's `band` of lows and highs, if it has one.
+    band: str
 
 
 def draw(chart: Mapping[str, Any]) -> Drawing:
     x, columns = chart["x"], [series["values"] for series in chart["series"]]
-    known = [value for column in columns for value in column if value is not None]
+    band = [series["values"] for series in chart.get("band", ())]
+    known = [value for column in (*columns, *band) for value in column if value is not None]
     step = _round_step((max([0, *known]) - min([0, *known])) / GRID_STEPS)
     low, high = math.floor(min([0, *known]) / step), math.ceil(max([step, *known]) / step)
 
     def height(value: float) -> float:
         return 100 * (high - value / step) / (high - low)
 
-    heights = [[None if value is None else height(value) for value in column] for column in columns]
+    heights, edges = (
+        [[None if value is None else height(value) for value in column] for column in each]
+        for each in (columns, band)
+    )
     bars = chart["style"] == "bars"
     marked = range(len(x)) if len(x) <= 4 else (0, len(x) // 2, len(x) - 1)
     anchors = {0: "start", len(x) - 1: "end"} if len(x) > 4 else {}
@@ -49,8 +56,9 @@ def draw(chart: Mapping[str, Any]) -> Drawing:
         ],
         rows=[
             (label, ["no data" if value is None else number(value) for value in values])
-            for label, *values in zip(x, *columns, strict=True)
+            for label, *values in zip(x, *columns, *band, strict=True)
         ],
+        band=_area(*edges) if edges else "",
     )
 
 
@@ -73,6 +81,16 @@ def _line(heights: Sequence[float | None]) -> str:
             point = f"{_middle(index, len(heights)):.1f} {y:.1f}"
             strokes.append(f"L{point}" if index and heights[index - 1] is not None else f"M{point}h0")
     return "".join(strokes)
+
+
+def _area(lows: Sequence[float | None], highs: Sequence[float | None]) -> str:
+    shapes = []
+    for known, run in groupby(range(len(lows)), lambda index: lows[index] is not None):
+        places = list(run)
+        outline = [(at, highs[at]) for at in places] + [(at, lows[at]) for at in reversed(places)]
+        if known:
+            shapes.append("M" + "L".join(f"{_middle(at, len(lows)):.1f} {y:.1f}" for at, y in outline) + "z")
+    return "".join(shapes)
 
 
 def _bars(heights: Sequence[float | None], zero: float, place: int, places: int) -> str:

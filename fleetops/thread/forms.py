@@ -70,9 +70,19 @@ class DecisionForm(Writing):
     )
     why = _text("Why", f"What you saw. Write for whoever inherits the fleet. {MARKDOWN}")
     rejected = _text("Options that lost", "Optional: one a line, each with why it lost.", 3, required=False)
-    predict = _text("Prediction", "Optional: what should be true if this is right.", 2, required=False)
+    expect_replicas = forms.FloatField(
+        label="Expected replicas",
+        required=False,
+        help_text="Optional: their mean over the next cycle. The site then checks it.",
+    )
+    expect_within = forms.FloatField(
+        label="Expected within the target", required=False, help_text="Optional: the percentage of requests."
+    )
+    predict = _text("Prediction", "Optional: what else should be true if this is right.", 2, required=False)
     cite = _evidence()
     replacing = forms.IntegerField(widget=forms.HiddenInput, required=False)
+    # The lines that advice filled in, which other advice may replace.
+    advised = forms.CharField(widget=forms.HiddenInput, required=False)
 
     def proposal(self) -> decisions.Proposal:
         given = self.cleaned_data
@@ -89,6 +99,8 @@ class DecisionForm(Writing):
             begins=given["begins"],
             ends=given["ends"],
             cancels=given["cancel"],
+            expected_replicas=given["expect_replicas"],
+            expected_within_percent=given["expect_within"],
         )
 
 

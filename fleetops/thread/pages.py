@@ -9,6 +9,7 @@ from fleetops.record.models import Kind, Relation
 from fleetops.record.reading import Reader, Shown
 from fleetops.thread import neighbours
 from fleetops.thread.listing import PAGE_LENGTH, Fold, Page, Query, matching
+from fleetops.thread.review import review_of
 from fleetops.thread.standing import is_in_force, latest_responses, standings
 
 # With more fleets than this, each gets a row in a table and not a card.
@@ -38,6 +39,7 @@ def list_context(reader: Reader, query: Query, page: Page) -> dict[str, Any]:
         "older": page.older,
         "front": front,
         "in_force": in_force,
+        "review": review_of(reader, in_force[0]) if in_force and query.fleet else None,
         "many": len(in_force) > MAX_CARDS,
     }
 

@@ -24,6 +24,8 @@ urlpatterns = [
     re_path(r"^sitemap\.xml$", discovery.sitemap),
     re_path(r"^sitemap-(?P<part>[1-9][0-9]{0,9})\.xml$", discovery.sitemap),
     re_path(rf"^{FLEET}/decide/$", writing.decide, name="decide"),
+    re_path(rf"^{FLEET}/advice/(?P<number>[0-9]{{1,15}})/$", writing.advice, name="advice"),
+    re_path(rf"^{FLEET}/advice/(?P<number>[0-9]{{1,15}})/report/$", writing.report, name="report"),
     re_path(rf"^{FLEET}/lesson/$", writing.lesson, name="lesson"),
     re_path(rf"^{FLEET}/release/$", writing.release, name="release"),
     re_path(rf"^{ENTRY}/reply/$", writing.respond, {"kind": Kind.REPLY}, name="reply"),

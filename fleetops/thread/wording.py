@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from datetime import datetime
 from typing import Any
+from zoneinfo import ZoneInfo
 
 from fleetops.fleets.configuration import UNDOING
 from fleetops.record.format import SITE
@@ -13,8 +14,20 @@ from fleetops.thread.markup import clip, excerpt
 Body = Mapping[str, Any]
 HEADLINE_BYTES = 240
 VERDICTS = {"right": "turned out right", "wrong": "turned out wrong", "unclear": "cannot be judged"}
+CAUSES = {
+    "traffic": "the traffic changed",
+    "model": "the model was wrong",
+    "traffic and model": "the traffic changed, and the model was wrong",
+    "configuration": "the configuration changed",
+    "size": "it ran at another size",
+}
 SPANS = ((86400, "day"), (3600, "hour"), (60, "minute"))
-ENGINES = {"built-in": "The built-in engine", "command": "Launched servers", "external": "Outside servers"}
+ENGINES = {
+    "built-in": "The built-in engine",
+    "command": "Launched servers",
+    "external": "Outside servers",
+    "observed": "Observed servers",
+}
 SETTINGS = {
     "own_key_required": "signing rule",
     "gpus": "GPUs",
@@ -142,6 +155,38 @@ def _cold_start(body: Body, fleet: str) -> str:
     return f"A replica of {fleet} starts{whence} in {median['value']:.1f} s, as {median['source']}"
 
 
+def _shape(body: Body, fleet: str) -> str:
+    figures = {each["name"]: each for each in body.get("figures", ())}
+    if not (peak := figures.get("Peak of demand")) or "window" not in body:
+        return f"Shape of {fleet}"
+    when = cycle_name(body)
+    if not peak["value"]:
+        return f"{fleet} was idle, {when}"
+    low, high = number(figures["Trough of demand"]["value"]), quantity(peak["value"], peak["unit"])
+    return f"Demand on {fleet} ran from {low} to {high}, {when}"
+
+
+def cycle_name(shape: Body) -> str:
+    """By its beginning, in the fleet's time zone."""
+    time = datetime.fromisoformat(shape["window"]["from"]).astimezone(ZoneInfo(shape["time_zone"]))
+    day = f"{time.day} {time:%b %Y}"
+    if shape["cycle_s"] % 86400:
+        return f"{day} {time:%H:%M}"
+    return f"{time:%a} {day}" if shape["cycle_s"] == 86400 else f"from {day}"
+
+
+def _outcome(body: Body, fleet: str) -> str:
+    cause = f": {CAUSES[body['cause']]}" if body.get("cause") in CAUSES else ""
+    return f"Decision {body['checks']} on {fleet} {VERDICTS[body['verdict']]}{cause}"
+
+
+def expectation(figures: Mapping[str, Any] | None) -> str:
+    """Of a prediction, or of what is compared with one."""
+    replicas, within = ((figures or {}).get(name) for name in ("replicas", "within_percent"))
+    parts = [f"{number(replicas)} replica{'s' * (replicas != 1)}"] if replicas is not None else []
+    return ", ".join([*parts, f"{within:g}% within target"] if within is not None else parts)
+
+
 def _key(body: Body, fleet: str) -> str:
     adds, retires = body["adds"], body["retires"]
     if adds and adds["principal"] == SITE:
@@ -162,7 +207,8 @@ HEADLINES: dict[str, Callable[[Body, str], str]] = {
     Kind.COLD_START: _cold_start,
     Kind.KEY: _key,
     Kind.RELEASE: _release,
-    Kind.OUTCOME: lambda body, fleet: f"Decision {body['checks']} on {fleet} {VERDICTS[body['verdict']]}",
+    Kind.SHAPE: _shape,
+    Kind.OUTCOME: _outcome,
     Kind.REPLY: lambda body, fleet: f"{body['author']['name']} replies to entry {body['replies_to']}",
     Kind.CORRECTION: lambda body, fleet: f"{body['author']['name']} corrects entry {body['corrects']}",
     Kind.REDACTION: lambda body, fleet: f"Entry {body['redacts']} is redacted",

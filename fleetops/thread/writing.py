@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from django.conf import settings
 from django.http import Http404, HttpRequest, HttpResponse
-from django.shortcuts import get_object_or_404
+from django.shortcuts import get_object_or_404, render
 from django.views.decorators.cache import never_cache
 from django.views.decorators.http import require_http_methods
 
@@ -17,7 +17,9 @@ from fleetops.fleets import decisions, disclosure, notes
 from fleetops.fleets.models import Fleet
 from fleetops.record.models import Kind
 from fleetops.record.reading import Reader
-from fleetops.thread import forms
+from fleetops.sizing.consulting import advice_in
+from fleetops.thread import advising, forms
+from fleetops.thread import report as reporting
 from fleetops.thread.caching import View
 from fleetops.thread.previewing import preview_or_publish
 from fleetops.thread.standing import standings
@@ -47,8 +49,17 @@ def decide(request: HttpRequest, name: str) -> HttpResponse:
         queue_target=f"{in_force.queue_target_s:g}",
         replacing=fleet.latest_decision().entry_id,
     )
-    context = {"heading": "Log a decision", "fleet": fleet, "publish": "Publish and resize"}
+    context = {
+        "heading": "Log a decision",
+        "fleet": fleet,
+        "publish": "Publish" + " and resize" * (not fleet.observed),
+    }
     context["standing"] = standings(Reader.of(actor), name)
+    panel = advising.Panel(request, fleet)
+    if typed := panel.act():
+        # Not sent yet, so nothing in it is an error.
+        form = forms.DecisionForm(initial=typed)
+    context |= panel.context
     if fleet.own_key_required and form.is_valid():
         # The preview tells of the same fault.
         with suppress(Refusal):
@@ -69,6 +80,24 @@ def decide(request: HttpRequest, name: str) -> HttpResponse:
         lambda draft: decisions.log_decision(actor, fleet, draft).entry,
         refused,
     )
+
+
+@form_view
+def advice(request: HttpRequest, name: str, number: str) -> HttpResponse:
+    """The part of the decision form that htmx refreshes."""
+    fleet = _fleet(request, name)
+    require(request.user, Scope.DECIDE, fleet.id)
+    panel = advising.Panel(request, fleet, get_object_or_404(fleet.consultations, id=number))
+    return render(request, "thread/advice.html", panel.context | {"fleet": fleet})
+
+
+@form_view
+def report(request: HttpRequest, name: str, number: str) -> HttpResponse:
+    fleet = _fleet(request, name)
+    require(request.user, Scope.METRICS, fleet.id)
+    if not (given := advice_in(get_object_or_404(fleet.consultations, id=number))):
+        raise Http404
+    return HttpResponse(reporting.report(given, fleet.name))
 
 
 @form_view
@@ -147,16 +176,7 @@ def _form(request: HttpRequest, form_class: type[Form], **initial: Any) -> Form:
 
 
 def _signing_command(fleet: Fleet, form: forms.DecisionForm) -> str:
-    proposal = form.proposal()
-    stated, (floor, ceiling) = proposal.stated(), proposal.size.values()
-    flags = [f"--fixed={floor}"] if floor == ceiling else [f"--floor={floor}", f"--ceiling={ceiling}"]
-    flags += [f"--queue-target={stated['queue_target_s']}s"]
-    flags += [f"--{word}={stated[word]}" for word in ("from", "until") if stated[word]]
-    flags += [f"--cancel={seq}" for seq in proposal.cancels]
-    flags += ["--why=" + proposal.why.replace("\r\n", "\n")]
-    flags += [f"--rejected={option}" for option in proposal.rejected]
-    flags += [f"--predict={proposal.prediction}"] if proposal.prediction else []
-    flags += [f"--cite={seq}" for seq in proposal.cites]
+    flags = form.proposal().flags()
     flags += [f"--replacing={seen}"] if (seen := form.cleaned_data["replacing"]) else []
     return shlex.join(["fleetops", "decide", fleet.name, "--site", settings.PUBLIC_URL, *flags]) + (
         " --key ~/.ssh/id_ed25519"

@@ -100,7 +100,7 @@ class Control:
             # The routers' counts reach the rule a second late.
             traffic, self._unheard = self._unheard, traffic  # type: ignore[assignment]
         elif self._unheard[0]:
-            traffic, self._unheard = tuple(map(add, traffic, self._unheard)), UNHEARD  # type: ignore[assignment]
+            traffic, self._unheard = tuple(map(add, traffic, self._unheard)), UNHEARD
         present = round(engine.in_flight), math.ceil(engine.queued), engine.waited_s
         readings = Readings(self._ready, len(self._starting), *present, *traffic)
         if self._rule:

@@ -24,7 +24,8 @@ class Stream:
     arrived: memoryview
     due: memoryview
     usual_s: memoryview
-    rises: list[int]
+    # The last never comes.
+    rises: list[float]
     spread: float
 
     @classmethod
@@ -32,7 +33,8 @@ class Stream:
         rates = np.diff(workload.due)
         rises = np.flatnonzero(np.diff(rates) > SUDDEN * np.sqrt(rates[:-1] / 6 + LITTLE)) + 1
         usual_s = workload.usual_s(np.arange(workload.seconds + 1.0))
-        return cls(workload.arrived.data, workload.due.data, usual_s.data, rises.tolist(), workload.spread)
+        series = (workload.arrived.data, workload.due.data, usual_s.data)
+        return cls(*series, [*rises.tolist(), math.inf], workload.spread)
 
 
 class Flow:
@@ -59,9 +61,8 @@ class Flow:
 
     def advance(self, until: float, *, watchful: bool) -> Counts:
         system, stream, since = self._system, self._stream, int(self.now)
-        if watchful and (place := bisect_right(stream.rises, since)) < len(stream.rises):
-            if stream.rises[place] <= until:
-                until = self._rose_at = stream.rises[place]
+        if watchful and (rise_s := stream.rises[bisect_right(stream.rises, since)]) <= until:
+            until = self._rose_at = rise_s
         seconds, work_s = until - since, stream.usual_s[since]
         arrived = stream.arrived[int(until)] - stream.arrived[since]
         slots, full_s = self._ready * system.slots, work_s * system.stretches[-1]

@@ -1,4 +1,4 @@
-"""Steady-state formulas: a first guess at a size, and the chance waits that a flow has no requests to show."""
+"""Steady-state formulas: a first guess at a size, and the chance waits that a flow cannot show."""
 
 import math
 

@@ -68,7 +68,7 @@ def correct(flow: Course, chosen: Chosen, found: Floats) -> None:
     late = _suspected(flow.sums).sum() * ratio(found[:, Column.LATE], _suspected(expected))
     where = flow[Column.LATE] if flow.total(Column.LATE) > late / 2 else _suspected(flow.sums)
     flow[Column.LATE][:] = np.minimum(where * late / (where.sum() or 1), flow[Column.ARRIVED].max())
-    missed_s = counts_for @ (found - expected)[:, Column.QUEUE_S]
+    missed_s = float(counts_for @ (found - expected)[:, Column.QUEUE_S])
     flow[Column.QUEUE_S][:] *= max(0, 1 + missed_s / (flow.total(Column.QUEUE_S) or np.inf))
     for column, per in ((Column.SERVICE_S, Column.ANSWERED), (Column.REPLICA_S, Column.SECONDS)):
         each = ratio(found[:, column], expected[:, column]) / ratio(found[:, per], expected[:, per])

@@ -17,7 +17,7 @@ BRIDGED_S = 120
 # Of a request's time, where nothing says how it varies. 1 is exponential, and chat traces have about 0.8.
 ASSUMED_VARIATION = 0.8
 # Token counts stand for the measured times if they follow them this closely.
-CORRELATED = 0.7
+CLOSE = 0.7
 SHORTEST_S = 1e-5
 AT_ONCE = 50_000
 # Requests whose arrivals are kept between runs.
@@ -60,6 +60,11 @@ class Workload:
     @cached_property
     def work_due_s(self) -> Floats:
         return self._by_second(trend(self.trace, 0, len(self.trace.counts)) * self.scale * self._usual_s)
+
+    @property
+    def mean_work(self) -> float:
+        """The slots that it would keep busy, were each request alone."""
+        return float(self.work_due_s[-1] / self.trace.known_s)
 
     @cached_property
     def arrived(self) -> Floats:
@@ -121,7 +126,8 @@ class Workload:
 
     def _by_second(self, by_step: Floats) -> Floats:
         totals = np.concatenate([[0], np.cumsum(by_step)])
-        return np.interp(np.arange(self.seconds + 1) / self.trace.step_s, np.arange(len(totals)), totals)
+        steps = np.arange(self.seconds + 1) / self.trace.step_s
+        return np.asarray(np.interp(steps, np.arange(len(totals)), totals))
 
 
 def filled(values: Floats, otherwise: float) -> Floats:
@@ -155,11 +161,12 @@ def _works_of(trace: Trace, pace: Pace) -> Floats:
     has_tokens = not (np.isnan(requests.prompt_tokens) & np.isnan(requests.output_tokens)).all()
     if np.isnan(requests.service_s).all():
         return by_tokens if has_tokens else np.empty(0)
-    timed = filled(requests.service_s / pace.slowdown_at(filled(requests.company, 1)), 0) + SHORTEST_S
-    if by_tokens.std() > 0 and timed.std() > 0 and np.corrcoef(by_tokens, timed)[0, 1] >= CORRELATED:
-        return by_tokens
-    # The times say how requests differ, and the pace how long they take on the whole.
-    return np.asarray(timed * by_tokens.mean() / timed.mean())
+    known = ~np.isnan(requests.service_s)
+    timed = (requests.service_s / pace.slowdown_at(filled(requests.company, 1)))[known] + SHORTEST_S
+    if not (np.ptp(by_tokens[known]) and np.ptp(timed)) or np.corrcoef(by_tokens[known], timed)[0, 1] < CLOSE:
+        # The times say how requests differ, and the pace how long they take on the whole.
+        by_tokens[known] = timed * by_tokens[known].mean() / timed.mean()
+    return by_tokens
 
 
 def _usual_works(trace: Trace, pace: Pace, works_s: Floats) -> Floats:

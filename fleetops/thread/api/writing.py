@@ -35,6 +35,8 @@ class Proposed(Strict):
     cites: list[int] = []
     rejected: list[str] = []
     prediction: str = ""
+    expected_replicas: float | None = None
+    expected_within_percent: float | None = None
     replacing: int | None = None
 
     def proposal(self) -> decisions.Proposal:
@@ -42,9 +44,9 @@ class Proposed(Strict):
         if floor is None or len({self.fixed is not None, self.floor is None, self.ceiling is None}) > 1:
             raise Refusal("Give either 'fixed', or both 'floor' and 'ceiling'.")
         words = (self.why, self.cites, self.rejected, self.prediction)
-        return decisions.Proposal(
-            floor, *words, False, self.ceiling, self.queue_target_s, self.begins, self.until, self.cancels
-        )
+        terms = (self.queue_target_s, self.begins, self.until, self.cancels)
+        expected = (self.expected_replicas, self.expected_within_percent)
+        return decisions.Proposal(floor, *words, False, self.ceiling, *terms, *expected)
 
 
 class ToSign(Proposed):
@@ -54,6 +56,12 @@ class ToSign(Proposed):
 class Signed(Strict):
     body: str
     signature: str
+
+
+class Prediction(Strict):
+    text: str
+    replicas: float | None = None
+    within_percent: float | None = None
 
 
 class SignedBody(BaseModel):
@@ -68,7 +76,7 @@ class SignedBody(BaseModel):
     until: StatedTime | None
     cancels: list[int]
     rejected: list[str]
-    prediction: Annotated[dict[Literal["text"], str], Field(min_length=1)] | None
+    prediction: Prediction | None
     removes: bool
     replaces: str | None
     cites: list[int]

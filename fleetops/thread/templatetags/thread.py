@@ -21,6 +21,8 @@ for name in (
     "quantity",
     "span",
     "period",
+    "expectation",
+    "cycle_name",
 ):
     register.filter(name, getattr(wording, name))
 register.filter("clip", markup.clip)
@@ -35,6 +37,11 @@ def moment(stated: str) -> datetime:
 @register.filter
 def verdict(stated: str) -> str:
     return wording.VERDICTS[stated]
+
+
+@register.filter
+def cause(stated: str | None) -> str:
+    return wording.CAUSES.get(stated or "", "")
 
 
 def _links(context: template.Context) -> Links:

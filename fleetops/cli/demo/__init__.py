@@ -1,0 +1,1 @@
+"""The whole loop, shown on a throwaway site."""

@@ -1,0 +1,94 @@
+"""A site in a temporary home, driven by the commands that a user would type."""
+
+import os
+import re
+import signal
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from fleetops.errors import Refusal
+from serving.node.settings import PYTHON
+
+Found = TypeVar("Found")
+# Any of these could lead to the user's real site.
+REAL_SITE = re.compile("FLEETOPS_.*|REDIS_URL|DATABASE_URL")
+START_S, STOP_S, POLL_S = 120, 20, 0.5
+
+
+@dataclass
+class Throwaway:
+    folder: Path
+    process: subprocess.Popen[bytes]
+    url: str = ""
+
+    @property
+    def said(self) -> str:
+        return (self.folder / "up.txt").read_text(errors="replace")
+
+    def run(self, *arguments: str) -> str:
+        done = subprocess.run(
+            [*PYTHON, "fleetops", *arguments],
+            env=_environment(self.folder),
+            cwd=self.folder,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            check=False,
+        )
+        if done.returncode:
+            raise Refusal(f"`{arguments[0]}` failed on the throwaway site. {done.stderr.strip()}")
+        return done.stdout
+
+    def wait_for(self, find: Callable[[], Found | None], what: str, patience_s: float) -> Found:
+        give_up_at = time.monotonic() + patience_s
+        while not (found := find()):
+            if self.process.poll() is not None:
+                raise Refusal(f"The throwaway site stopped. {self.said.strip().splitlines()[-1]}")
+            if time.monotonic() > give_up_at:
+                raise Refusal(f"{what} did not come within {patience_s:.0f} s. The site said:\n{self.said}")
+            time.sleep(POLL_S)
+        return found
+
+
+@contextmanager
+def throwaway_site(bind: str = "127.0.0.1:0") -> Iterator[Throwaway]:
+    with tempfile.TemporaryDirectory(prefix="fleetops-demo-") as name:
+        folder = Path(name)
+        with (folder / "up.txt").open("wb") as output:
+            # In a session of its own, so that a Ctrl-C at the terminal reaches it once, from here.
+            process = subprocess.Popen(
+                [*PYTHON, "fleetops", "up", "--no-demo", "--workers", "1", "--bind", bind],
+                env=_environment(folder),
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+        try:
+            site = Throwaway(folder, process)
+            site.wait_for(lambda: "fleetops is up" in site.said, "The site", START_S)
+            site.url = re.findall(r"Thread +(\S+)/", site.said)[0]
+            yield site
+        finally:
+            _stop(process)
+
+
+def _environment(folder: Path) -> dict[str, str]:
+    kept = {name: value for name, value in os.environ.items() if not REAL_SITE.fullmatch(name)}
+    return kept | {"FLEETOPS_HOME": str(folder / "home")}
+
+
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    """The first signal drains, and the second stops at once."""
+    while process.poll() is None:
+        process.send_signal(signal.SIGTERM)
+        try:
+            process.wait(STOP_S)
+        except (subprocess.TimeoutExpired, KeyboardInterrupt):
+            continue

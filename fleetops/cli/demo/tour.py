@@ -1,0 +1,100 @@
+"""Measure, advise, decide, check: each step is said, and then done with the real command."""
+
+import json
+import re
+import shlex
+import textwrap
+import time
+from collections.abc import Callable
+from typing import Any
+
+import httpx2
+
+from fleetops.cli.demo.day import write_days
+from fleetops.cli.demo.throwaway import Throwaway
+from fleetops.sizing.measured import SETTLED_AFTER
+from fleetops.sizing.outcomes import SETTLING_SHARE
+from fleetops.thread.wording import expectation
+from serving.node.settings import PYTHON
+
+FLEET, GUESS, SLOTS = "synthetic-day", 7, 4
+REPLICA = shlex.join([*PYTHON, "serving.paced", "--start", "1", "--port"]) + " {port}"
+FIRST_REASON = (
+    "A demonstration. The traffic is synthetic, its day lasts {day_s:g} s, and the replicas are stand-ins "
+    "with no model. Nothing is measured yet, so this size is a generous guess."
+)
+PATIENCE_S = 180
+WIDTH = 100
+
+
+class Tour:
+    def __init__(self, site: Throwaway, day_s: int, write: Callable[[str], None]) -> None:
+        self._site, self._day_s, self._write = site, day_s, write
+
+    def run(self) -> None:
+        self._say(f"A throwaway site is up. Watch its thread meanwhile: {self._site.url}/fleets/{FLEET}/")
+        self._start_fixed()
+        self._measure()
+        self._check(self._decide())
+
+    def _start_fixed(self) -> None:
+        self._say("1. Start fixed. The replicas are stand-ins: they have no model, and take a model's time.")
+        self._type(
+            *("fleet", "add", FLEET, "--command", REPLICA, "--slots", str(SLOTS), "--fixed", str(GUESS)),
+            *("--cycle", f"{self._day_s}s", "--model-name", "a stand-in, under synthetic traffic"),
+            *("--why", FIRST_REASON.format(day_s=self._day_s)),
+            lines=1,
+        )
+        self._site.wait_for(lambda: self._entries("cold-start"), "The replicas' start", PATIENCE_S)
+
+    def _measure(self) -> None:
+        self._say(f"2. Measure a cycle. This day of traffic is synthetic, and lasts {self._day_s} s.")
+        write_days(self._site.folder / "synthetic-day.csv", self._day_s, 1, seed=1)
+        self._type("replay", FLEET, "synthetic-day.csv")
+        time.sleep(SETTLED_AFTER.total_seconds())
+        shape = self._site.wait_for(lambda: self._entries("shape"), "A shape", PATIENCE_S)[0]
+        self._say(f"The site has published a shape. {shape['headline']}: {shape['url']}")
+
+    def _decide(self) -> int:
+        self._say("3. Ask for advice. It replays that day at each size, with the measured cold starts.")
+        *advice, line = self._type("advise", FLEET, "--cycles", "1", lines=0).splitlines()
+        self._write("\n".join(advice))
+        self._say("4. Decide, with the line that the advice ends in. It carries a prediction, and is signed.")
+        words = shlex.split(line)
+        labelled = "--why=On synthetic traffic. "
+        words = [re.sub("^--why=", labelled, each) for each in words[words.index("decide") :]]
+        return int(re.findall(r"Entry (\d+)", self._type(*words))[0])
+
+    def _check(self, decision: int) -> None:
+        self._say("5. Live through another synthetic day, of requests that the advice never saw.")
+        write_days(self._site.folder / "next-synthetic-day.csv", self._day_s, 2, seed=2)
+        self._type(
+            "replay", FLEET, "next-synthetic-day.csv", "--for", f"{self._day_s * (1 + SETTLING_SHARE):g}s"
+        )
+        outcome = self._site.wait_for(
+            lambda: next(
+                (each for each in self._entries("outcome") if each["body"]["checks"] == decision), None
+            ),
+            "The outcome",
+            PATIENCE_S,
+        )
+        self._say(f"6. The site has checked the prediction. {outcome['headline']}.")
+        for name, figures in outcome["body"].get("comparison", {}).items():
+            self._write(f"   {name.capitalize():10} {expectation(figures)}")
+        self._say(f"{outcome['body']['text']} {outcome['url']}")
+        self._type("verify", self._site.url)
+
+    def _entries(self, kind: str) -> list[dict[str, Any]]:
+        query = {"fleet": FLEET, "kind": kind}
+        answer = httpx2.get(f"{self._site.url}/api/entries/", params=query, trust_env=False, timeout=60)
+        return list(json.loads(answer.content)["entries"])
+
+    def _type(self, *words: str, lines: int | None = None) -> str:
+        self._write(f"\n$ {shlex.join(['fleetops', *words])}")
+        printed = self._site.run(*words)
+        if shown := printed.splitlines()[:lines]:
+            self._write("\n".join(shown))
+        return printed
+
+    def _say(self, text: str) -> None:
+        self._write("\n" + textwrap.fill(text, WIDTH, break_long_words=False, break_on_hyphens=False))

@@ -1,0 +1,154 @@
+import shlex
+from argparse import ArgumentParser
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from fleetops.access.models import Scope, User
+from fleetops.access.permissions import reach, require
+from fleetops.cli import arguments, base, traffic_files
+from fleetops.errors import Refusal
+from fleetops.fleets.catalogue import fleet_named
+from fleetops.fleets.decisions import MAX_REPLICAS
+from fleetops.fleets.models import DAY_S, DEFAULT_RULES, Fleet
+from fleetops.invocation import command_line
+from fleetops.sizing.advice import telling
+from fleetops.sizing.advice.advising import advise
+from fleetops.sizing.advice.basis import Known, basis_of
+from fleetops.sizing.advice.question import CYCLES, Question
+from fleetops.sizing.advice.results import Advice
+from fleetops.sizing.consulting import consult
+from fleetops.sizing.profiles import read_profile
+from fleetops.sizing.reading import read_traffic
+from fleetops.sizing.simulation.system import Size
+from fleetops.thread.report import report
+
+
+class Command(base.SiteCommand):
+    help = "Say how many replicas some traffic needs, by replaying it as fixed, hybrid and autoscaled."
+    example = "advise requests.csv --cold-start 70s --queue-target 1s --report advice.html"
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument(
+            "subjects", nargs="+", metavar="FLEET_OR_FILE", help="a fleet, or files of traffic, which add up"
+        )
+        add = parser.add_argument
+        add("--scale", type=float, default=1, metavar="X", help="what if there were X times the traffic")
+        add("--max-replicas", type=int, metavar="N", help="what if no more than N could be had")
+        add("--price", type=float, metavar="P", help="of a replica-hour, in any currency")
+        add("--cycles", type=int, default=CYCLES, metavar="N", help=f"use the last N (default: {CYCLES})")
+        add("--report", type=Path, metavar="FILE", help="also write one HTML file, with charts")
+        add("--seed", type=int, default=0, metavar="N", help="of the simulation's chance (default: 0)")
+        add = parser.add_argument_group("in place of what is measured, or assumed").add_argument
+        add("--queue-target", type=arguments.seconds, metavar="1s", help="99%% should wait less than this")
+        add("--cold-start", type=arguments.seconds, metavar="70s", help="from a replica's order to its use")
+        add("--slots", type=int, metavar="N", help="the requests that a replica serves at once")
+        add("--service-time", type=arguments.seconds, metavar="6s", help="how long a request holds its slot")
+        add(
+            "--profile",
+            type=Path,
+            action="append",
+            metavar="FILE",
+            help="from `profile --output` or `vllm bench serve`; repeatable",
+        )
+        add = parser.add_argument_group("with files").add_argument
+        add("--present", type=size, metavar="N[-M]", help="the size that it has now, to compare with")
+        add("--cycle", type=arguments.seconds, metavar="1d", help="one full period of the traffic")
+        add("--fleet", metavar="NAME", help="the name to put in the `decide` line")
+        traffic_files.add_hints(parser)
+        base.add_json(parser)
+        base.add_actor(parser)
+
+    def handle(self, *args: Any, **options: Any) -> None:
+        if (path := options["report"]) and not path.expanduser().absolute().parent.is_dir():
+            raise Refusal(f"Cannot write {path}: there is no such folder.")
+        paths = [Path(each).expanduser() for each in options["subjects"]]
+        if path and any(each.exists() and path.exists() and path.samefile(each) for each in paths):
+            raise Refusal(f"--report would overwrite {path}, which is the traffic. Choose another name.")
+        if len(paths) == 1 and _is_fleet(options["subjects"][0]):
+            super().handle(*args, **options)
+            return
+        question = _question_in(options)
+        target_s = question.queue_target_s or DEFAULT_RULES.queue_target_s
+        hints = traffic_files.hints_in(options, queue_target_s=target_s)
+        known = Known(options["fleet"] or "", options["cycle"] or DAY_S, hints.time_zone, options["present"])
+        basis = basis_of(read_traffic(paths, hints), question, known)
+        with _bar() as bar:
+            advice = advise(basis, question, lambda share: _move(bar, share))
+        self._tell(advice, options, on_site=False)
+
+    def run(self, actor: User, options: dict[str, Any]) -> None:
+        fleet = fleet_named(options["subjects"][0])
+        require(actor, Scope.DECIDE if fleet.id in reach(actor, Scope.DECIDE) else Scope.METRICS, fleet.id)
+        if given := [name for name in ("present", "cycle", "fleet") if options[name]]:
+            raise Refusal(f"--{given[0]} is for files. {fleet} has its own.")
+        with _bar() as bar:
+            advice = consult(fleet, _question_in(options), lambda share: _move(bar, share))
+        self._tell(advice, options, on_site=True)
+
+    def _tell(self, advice: Advice, options: dict[str, Any], *, on_site: bool) -> None:
+        words = telling.decide_line(advice) + [f"--as={options['actor']}"] * bool(options["actor"])
+        line = command_line(*words) if on_site else shlex.join(["fleetops", *words])
+        if options["json"]:
+            self.write_json(asdict(advice) | {"sentence": telling.sentence(advice), "decide": line})
+        else:
+            self._write_text(advice, line)
+        if path := options["report"]:
+            title = advice.fleet or ", ".join(Path(each).name for each in options["subjects"])
+            try:
+                path.expanduser().write_text(report(advice, title), "utf-8")
+            except OSError as error:
+                raise Refusal(f"Cannot write {path}: {error.strerror}.") from None
+
+    def _write_text(self, advice: Advice, line: str) -> None:
+        self.stdout.write(f"Window: {telling.window(advice)}.\n{telling.method(advice)}\n")
+        for heading, items in (("From the data", advice.sources), ("Assumed", advice.assumptions)):
+            self.stdout.write(
+                "".join([f"\n{heading}:\n" * bool(items), *(f"- {each}\n" for each in items)]), ending=""
+            )
+        self.stdout.write("")
+        self.write_table(
+            [[each.upper() for each in telling.headings(advice)], *map(telling.cells, advice.options)]
+        )
+        if caution := telling.caution(advice):
+            self.stdout.write(f"\n{caution}")
+        self.stdout.write(f"\n{telling.sentence(advice)}\n\n{line}")
+
+
+def size(text: str) -> Size:
+    floor, _, ceiling = text.partition("-")
+    if not 0 <= int(floor) <= int(ceiling or floor) <= MAX_REPLICAS:
+        raise ValueError
+    return Size(int(floor), int(ceiling or floor))
+
+
+def _is_fleet(subject: str) -> bool:
+    """A file of the same name comes first, and a folder does not."""
+    if Path(subject).expanduser().is_file() or "/" in subject:
+        return False
+    try:
+        base.require_site()
+    except Refusal:
+        raise Refusal(f"There is no file {subject}, and no site here that could have such a fleet.") from None
+    if not Fleet.objects.live().last_named(subject):
+        raise Refusal(f"There is no file and no fleet named {subject}. `fleet list` shows the fleets.")
+    return True
+
+
+def _question_in(options: dict[str, Any]) -> Question:
+    return Question(
+        **{name: options[name] for name in ("scale", "max_replicas", "price", "cycles", "slots", "seed")},
+        **{f"{name}_s": options[name] for name in ("queue_target", "cold_start", "service_time")},
+        profile=read_profile(options["profile"]) if options["profile"] else None,
+    )
+
+
+def _bar() -> "tqdm[Any]":
+    return tqdm(total=1, desc="Simulating", bar_format="{l_bar}{bar}| {elapsed}", disable=None, leave=False)
+
+
+def _move(bar: "tqdm[Any]", share: float) -> None:
+    if not bar.disable and share > bar.n + 0.005:
+        bar.update(share - bar.n)

@@ -1,0 +1,172 @@
+"""What a fleet did in each part of a stretch of time, from its samples or from what was imported."""
+
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+import numpy as np
+
+from fleetops.fleets.models import Fleet
+from fleetops.fleets.samples import LONGEST_SAMPLE
+from fleetops.record.figures import Source
+from fleetops.sizing.fitting import service_by_step
+from fleetops.sizing.measured import trace_of
+from fleetops.sizing.observed import decided_at
+from fleetops.sizing.simulation.course import PROMISED
+from fleetops.sizing.trace import Floats, Gauge, Trace
+
+# With fewer requests than this, a part's own service time counts for less than the whole's.
+TELLING = 20
+
+
+@dataclass(frozen=True)
+class Sum:
+    """For each part: an amount, and what it is an amount of, such as the seconds in which it was known."""
+
+    amounts: Floats
+    per: Floats
+
+    @property
+    def means(self) -> Floats:
+        return np.asarray(self.amounts / np.where(self.per > 1e-6, self.per, np.nan))
+
+    @property
+    def mean(self) -> float | None:
+        return float(self.amounts.sum() / self.per.sum()) if self.per.sum() > 1e-6 else None
+
+
+@dataclass(frozen=True)
+class Activity:
+    source: Source
+    trace: Trace
+    # From the trace's start.
+    edges_s: Floats
+    # Per second.
+    arrivals: Sum
+    ready: Sum
+    # Ready, starting or draining; for an observed fleet, only the ready are seen.
+    replicas: Sum
+    busy_slots: Sum
+    falling_behind: Sum
+    # Per request.
+    late: Sum
+    queue_s: Sum
+    service_s: Sum
+
+    @property
+    def coverage(self) -> float:
+        return float(self.arrivals.per.sum() / self.edges_s[-1])
+
+    @property
+    def demand_slots(self) -> Floats:
+        """All that arrived, queued and refused too, at the time that a request then took."""
+        if (usual_s := self.service_s.mean) is None:
+            return np.where(self.arrivals.means == 0, 0, np.nan)
+        service_s = (self.service_s.amounts + TELLING * usual_s) / (self.service_s.per + TELLING)
+        return np.asarray(self.arrivals.means * service_s)
+
+    @property
+    def within(self) -> float | None:
+        return None if (late := self.late.mean) is None else max(0, 1 - late)
+
+
+def activity_of(fleet: Fleet, since: datetime, until: datetime, step_s: float) -> Activity:
+    trace = trace_of(fleet, since, until)
+    span_s = until.timestamp() - trace.start
+    edges_s = np.append(np.arange(0, span_s - min(1, step_s / 2), step_s), span_s)
+    steps_s: Floats = np.arange(len(trace.counts) + 1, dtype=float) * trace.step_s
+
+    def by_step(values: Floats, per: Floats | float = trace.step_s) -> Sum:
+        known = np.nan_to_num(~np.isnan(values) * per)
+        sums = (np.nan_to_num(values) * known, known)
+        return Sum(*(_apportion(each, steps_s[:-1], steps_s[1:], edges_s) for each in sums))
+
+    arrivals = by_step(trace.counts / trace.step_s)
+    sampled = _sampled(fleet, trace.start, edges_s)
+    # Samples in which no request ended say nothing of traffic that was imported for the same time.
+    if sampled and (sampled["late"].per.any() or not trace.total):
+        return Activity(
+            "measured", trace, edges_s, arrivals, replicas=_held(fleet, trace, edges_s), **sampled
+        )
+
+    def gauge(name: Gauge) -> Floats:
+        return trace.gauges.get(name, np.full(len(trace.counts), np.nan))
+
+    target_s = decided_at(fleet, trace.start + steps_s[:-1]).target_s
+    # With only a mean to go by, a step's requests are all late or all on time.
+    by_mean = np.where(np.isnan(gauge(Gauge.QUEUE_TIME)), np.nan, gauge(Gauge.QUEUE_TIME) > target_s)
+    late = np.where(np.isnan(gauge(Gauge.LATE_SHARE)), by_mean, gauge(Gauge.LATE_SHARE))
+    service_s, ready = service_by_step(trace), by_step(gauge(Gauge.READY))
+    running = gauge(Gauge.RUNNING)
+    if not np.isnan(service_s).all():
+        by_little = np.where(trace.counts == 0, 0, service_s * trace.counts / trace.step_s)
+        running = np.where(np.isnan(running), by_little, running)
+    return Activity(
+        "imported",
+        trace,
+        edges_s,
+        arrivals,
+        ready=ready,
+        replicas=ready,
+        busy_slots=by_step(running),
+        falling_behind=by_step(np.where(np.isnan(late), np.nan, late > 1 - PROMISED)),
+        late=by_step(late, trace.counts),
+        queue_s=by_step(gauge(Gauge.QUEUE_TIME), trace.counts),
+        service_s=by_step(service_s, trace.counts),
+    )
+
+
+def _sampled(fleet: Fleet, start: float, edges_s: Floats) -> dict[str, Sum]:
+    since = datetime.fromtimestamp(start, fleet.created_at.tzinfo)
+    until = since + timedelta(seconds=edges_s[-1]) + LONGEST_SAMPLE
+    columns = ("busy_slot_s", "ready_slot_s", "queue_s", "admitted", "refused", "late")
+    samples = fleet.samples.filter(ended_at__range=(since, until)).order_by("ended_at")
+    rows = [
+        (began.timestamp() - start, ended.timestamp() - start, sum(waits.values()), *rest)
+        for began, ended, waits, *rest in samples.values_list(
+            "started_at", "ended_at", "queue_times", *columns
+        )
+        if ended > began
+    ]
+    if not rows:
+        return {}
+    begins_s, ends_s, queued, busy_s, ready_slot_s, queue_s, admitted, refused, late = np.array(rows).T
+    seconds, ended = ends_s - begins_s, queued + refused
+
+    def summed(amounts: Floats, per: Floats) -> Sum:
+        return Sum(_apportion(amounts, begins_s, ends_s, edges_s), _apportion(per, begins_s, ends_s, edges_s))
+
+    return {
+        "ready": summed(ready_slot_s / fleet.slots, seconds),
+        "busy_slots": summed(busy_s, seconds),
+        "falling_behind": summed(seconds * (late > (1 - PROMISED) * ended), seconds),
+        "late": summed(late, ended),
+        "queue_s": summed(queue_s, queued),
+        "service_s": summed(busy_s, admitted),
+    }
+
+
+def _held(fleet: Fleet, trace: Trace, edges_s: Floats) -> Sum:
+    """From each replica's order to its stop, in the time that is known."""
+    since = datetime.fromtimestamp(trace.start, fleet.created_at.tzinfo)
+    replicas = fleet.replicas.filter(ordered_at__lt=since + timedelta(seconds=edges_s[-1]))
+    known_by_s = np.concatenate([[0], np.cumsum(~np.isnan(trace.counts))]) * trace.step_s
+    steps_s = np.arange(len(known_by_s)) * trace.step_s
+    held_s = np.zeros(len(edges_s) - 1)
+    for ordered_at, stopped_at in replicas.exclude(stopped_at__lt=since).values_list(
+        "ordered_at", "stopped_at"
+    ):
+        life_s = (
+            ordered_at.timestamp() - trace.start,
+            stopped_at.timestamp() - trace.start if stopped_at else np.inf,
+        )
+        held_s += np.diff(np.interp(np.clip(edges_s, *life_s), steps_s, known_by_s))
+    return Sum(held_s, np.diff(np.interp(edges_s, steps_s, known_by_s)))
+
+
+def _apportion(amounts: Floats, begins_s: Floats, ends_s: Floats, edges_s: Floats) -> Floats:
+    """Each amount is spread evenly over its time. Those times are in order, and do not overlap."""
+    totals = np.cumsum(amounts)
+    knots_s = np.maximum.accumulate(np.column_stack([begins_s, ends_s]).ravel())
+    return np.maximum(
+        0, np.diff(np.interp(edges_s, knots_s, np.column_stack([totals - amounts, totals]).ravel()))
+    )

@@ -1,0 +1,1 @@
+"""From traffic to a recommended size. Nothing here needs a site."""

@@ -1,0 +1,98 @@
+"""Finds the least fixed size, and the lowest floor, that keep the promise. Each try is a whole simulation."""
+
+import math
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+
+from fleetops.fleets.decisions import MAX_REPLICAS
+from fleetops.sizing.simulation import queueing
+from fleetops.sizing.simulation.course import PROMISED, Column, Course
+from fleetops.sizing.simulation.simulator import Simulator
+from fleetops.sizing.simulation.system import Size
+
+# The ceiling leaves this much room over what the peak needed.
+HEADROOM = 0.2
+# Floors closer than this share of the fixed size are not told apart.
+FLOOR_TOLERANCE = 0.04
+MOST_PERIODS = 2000
+
+
+class Search:
+    def __init__(self, simulator: Simulator, on_run: Callable[[], None] = lambda: None) -> None:
+        self.simulator, self._on_run = simulator, on_run
+        self._courses: dict[Size, Course] = {}
+        seconds, system = simulator.workload.seconds, simulator.system
+        # Long enough for a queue to settle in.
+        period_s = max(seconds / MOST_PERIODS, min(seconds / 20, 60), system.pace.usual_s, 1)
+        self.edges_s = np.unique(np.linspace(0, seconds, math.ceil(seconds / period_s) + 1).round())
+        self._rates, self._works_s = simulator.traffic_in(self.edges_s)
+        self.demand_slots = self._rates * self._works_s * system.stretches[-1]
+
+    @cached_property
+    def needed(self) -> np.ndarray:
+        return self.simulator.needed(self._rates, self._works_s)
+
+    @property
+    def peak_s(self) -> float:
+        return float(self.edges_s[self.demand_slots.argmax()])
+
+    def course(self, size: Size) -> Course:
+        if size not in self._courses:
+            self._on_run()
+            self._courses[size] = self.simulator.run(size)
+        return self._courses[size]
+
+    def best_fixed(self) -> int:
+        """One more than a fleet may have, if no size does."""
+        guess = least(self._keeps_in_theory, 1, MAX_REPLICAS, int(min(MAX_REPLICAS, self.needed.max())))
+        return least(lambda count: self.course(Size(count, count)).keeps_promise, 1, MAX_REPLICAS + 1, guess)
+
+    def ceiling_over(self, fixed: int) -> int:
+        return math.ceil(max(fixed, self.needed.max()) * (1 + HEADROOM))
+
+    def best_floor(self, fixed: int, ceiling: int) -> int:
+        """From the baseline up. A floor of the fixed size keeps the promise if that size does."""
+        highest = max(1, min(fixed, ceiling - 1))
+        middles_s = (self.edges_s[:-1] + self.edges_s[1:]) / 2
+        stretches = np.ravel(self.simulator.workload.stretches)
+        known = np.searchsorted(stretches, middles_s) % 2 == 1
+        baseline = int(np.clip(np.percentile(self.needed[known], 1) if known.any() else 1, 1, highest))
+        guess = max(baseline, min(highest, self._floor_that_would_mend(self.course(Size(0, ceiling)))))
+        return least(
+            lambda floor: self.course(Size(floor, ceiling)).keeps_promise,
+            baseline,
+            highest,
+            guess,
+            math.ceil(FLOOR_TOLERANCE * fixed),
+        )
+
+    def _keeps_in_theory(self, count: int) -> bool:
+        simulator, requests = self.simulator, self._rates * np.diff(self.edges_s)
+        counts, spread = np.full(len(requests), float(count)), simulator.workload.spread
+        shares = queueing.late_shares(simulator.system, counts, self._rates, self._works_s, spread)
+        return bool(shares @ requests <= (1 - PROMISED) * requests.sum())
+
+    def _floor_that_would_mend(self, full: Course) -> int:
+        """Requests are late where the fleet was short of replicas, unless the floor had covered them."""
+        times_s = np.arange(len(full.sums)) * full.bin_s
+        periods = np.clip(np.searchsorted(self.edges_s, times_s, "right") - 1, 0, len(self.needed) - 1)
+        needed, allowed = self.needed[periods], (1 - PROMISED) * full.total(Column.ARRIVED)
+        return least(
+            lambda floor: bool(full[Column.LATE][needed > floor].sum() <= allowed), 1, MAX_REPLICAS, 1
+        )
+
+
+def least(holds: Callable[[int], bool], low: int, high: int, guess: int, tolerance: int = 1) -> int:
+    """The least from `low` for which it holds, trying few and near the guess. `high` is taken to hold."""
+    fails, works, step, trial = low - 1, high, tolerance, min(max(guess, low), high - 1)
+    while works - fails > (tolerance if works < high else 1):
+        if holds(trial):
+            works, trial = trial, trial - step
+        else:
+            fails, trial = trial, trial + step
+        step *= 2
+        if not fails < trial < works:
+            trial = low if fails < low else (fails + works) // 2
+    return works

@@ -1,0 +1,149 @@
+"""A fleet's published shapes side by side: the latest against the usual band, and weeks as a heat map."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from itertools import groupby
+from statistics import fmean, median, quantiles
+from typing import Any
+
+from fleetops.record.reading import Shown
+from fleetops.thread import wording
+from fleetops.thread.charts import Label
+
+ROWS, SHADES = 35, 6
+# With fewer earlier cycles than this there is no band, and up to ten it is their whole range.
+FEWEST_FOR_BAND = 2
+Values = Sequence[float | None]
+
+
+@dataclass(frozen=True)
+class Cycle:
+    entry: Shown
+    chart: dict[str, Any]
+    demand: Values
+
+    @classmethod
+    def of(cls, entry: Shown) -> "Cycle | None":
+        charts = entry.body.get("charts") if "window" in entry.body else None
+        if charts and charts[0]["series"][0]["name"] == "Demand":
+            return cls(entry, charts[0], charts[0]["series"][0]["values"])
+        return None
+
+    @property
+    def began(self) -> datetime:
+        return datetime.fromisoformat(self.entry.body["window"]["from"])
+
+    @property
+    def known(self) -> list[float]:
+        return [each for each in self.demand if each is not None]
+
+    @property
+    def peak(self) -> float:
+        return max(self.known)
+
+    @property
+    def mean(self) -> float:
+        return fmean(self.known)
+
+    @property
+    def kind(self) -> tuple[str, float, str]:
+        return self.chart["unit"], self.entry.body["cycle_s"], self.entry.body["time_zone"]
+
+    def figure(self, name: str) -> float | None:
+        return next((each["value"] for each in self.entry.body["figures"] if each["name"] == name), None)
+
+    def along(self, times: Sequence[str]) -> Values:
+        """A day of 23 or 25 hours is matched by the clock."""
+        if len(times) == len(self.demand):
+            return self.demand
+        by_time = dict(zip(self.chart["x"], self.demand, strict=True))
+        return [by_time.get(time) for time in times]
+
+
+@dataclass(frozen=True)
+class HeatMap:
+    unit: str
+    x_label: str
+    rows: int
+    columns: int
+    # For each shade: its opacity, the most that it stands for, and its cells as a path.
+    shades: list[tuple[str, str, str]]
+    gaps: str
+    x_labels: list[Label]
+    y_labels: list[Label]
+
+
+def alike(entries: Sequence[Shown]) -> list[Cycle]:
+    """Oldest first: those that can be compared with the latest."""
+    cycles = sorted(filter(None, map(Cycle.of, entries)), key=lambda each: each.began)
+    return [each for each in cycles if each.kind == cycles[-1].kind][-ROWS:]
+
+
+def latest_chart(cycles: Sequence[Cycle]) -> dict[str, Any]:
+    *earlier, latest = cycles
+    chart = latest.chart | {"title": f"Demand, {wording.cycle_name(latest.entry.body)}"}
+    if len(earlier) < FEWEST_FOR_BAND:
+        return chart
+    columns = zip(*(each.along(chart["x"]) for each in earlier), strict=True)
+    lows, highs = zip(
+        *(_usual([each for each in column if each is not None]) for column in columns), strict=True
+    )
+    band = [{"name": "Usual low", "values": lows}, {"name": "Usual high", "values": highs}]
+    return chart | {"band": band, "band_name": f"Usual, in the {len(earlier)} cycles before"}
+
+
+def heat_map(cycles: Sequence[Cycle]) -> HeatMap:
+    """A row for each cycle, the latest at the bottom. One with no shape is a row of gaps."""
+    latest, length = cycles[-1], median(len(each.demand) for each in cycles)
+    times = min(reversed(cycles), key=lambda each: abs(len(each.demand) - length)).chart["x"]
+    back = {round((latest.began - each.began).total_seconds() / latest.kind[1]): each for each in cycles}
+    rows = [back.get(each) for each in range(min(ROWS - 1, max(back)), -1, -1)]
+    most = max(each.peak for each in rows if each) or 1
+    cells: dict[int | None, str] = dict.fromkeys([None, *range(SHADES)], "")
+    for y, cycle in enumerate(rows):
+        values = cycle.along(times) if cycle else [None] * len(times)
+        shades = [None if each is None else min(SHADES - 1, int(SHADES * each / most)) for each in values]
+        x = 0
+        for shade, run in groupby(shades):
+            width = len(list(run))
+            cells[shade] += f"M{x} {y}.5h{width}" if shade is None else f"M{x} {y}h{width}v1h-{width}z"
+            x += width
+    every = 7 if len(rows) > 14 else 2
+    return HeatMap(
+        unit=latest.chart["unit"],
+        x_label=latest.chart["x_label"],
+        rows=len(rows),
+        columns=len(times),
+        shades=[
+            (
+                f"{0.07 + 0.93 * (shade / (SHADES - 1)) ** 1.3:.2f}",
+                f"{most * (shade + 1) / SHADES:.3g}",
+                cells[shade],
+            )
+            for shade in range(SHADES)
+        ],
+        gaps=cells[None],
+        x_labels=[
+            Label("0", times[0], "start"),
+            Label(f"{100 * (len(times) // 2) / len(times):.1f}", times[len(times) // 2]),
+            Label("100", times[-1], "end"),
+        ],
+        y_labels=[
+            Label(f"{100 * (y + 0.5) / len(rows):.1f}", _short_name(cycle))
+            for y, cycle in enumerate(rows)
+            if cycle and (len(rows) - 1 - y) % every == 0
+        ],
+    )
+
+
+def _usual(values: list[float]) -> tuple[float | None, float | None]:
+    if len(values) < 10:
+        return min(values, default=None), max(values, default=None)
+    deciles = quantiles(values, n=10, method="inclusive")
+    return float(f"{deciles[0]:.3g}"), float(f"{deciles[-1]:.3g}")
+
+
+def _short_name(cycle: Cycle) -> str:
+    words = wording.cycle_name(cycle.entry.body).removeprefix("from ").split()
+    return words[-1] if cycle.kind[1] % 86400 else " ".join(words[:-1])

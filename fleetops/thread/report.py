@@ -1,0 +1,54 @@
+"""Advice as one HTML file that needs nothing else."""
+
+import shlex
+from typing import Any
+
+from django.conf import settings
+from django.template.loader import render_to_string
+
+from fleetops.sizing.advice import telling
+from fleetops.sizing.advice.results import Advice, Plan
+
+
+def report(advice: Advice, title: str) -> str:
+    context = summary(advice) | {
+        "title": title,
+        "style": (settings.ASSETS / "static" / "style.css").read_text("utf-8"),
+        "method": telling.method(advice),
+        "charts": _charts(advice),
+        "command": shlex.join(["fleetops", *telling.decide_line(advice)]),
+    }
+    return render_to_string("thread/report.html", context)
+
+
+def summary(advice: Advice) -> dict[str, Any]:
+    """For thread/options.html. It tells nothing of the volume."""
+    return {
+        "advice": advice,
+        "sentence": telling.sentence(advice),
+        "caution": telling.caution(advice),
+        "window": telling.window(advice),
+        "headings": telling.headings(advice),
+        "rows": [(each, telling.cells(each)) for each in advice.options],
+    }
+
+
+def _charts(advice: Advice) -> list[dict[str, Any]]:
+    curves = advice.curves
+
+    def chart(title: str, unit: str, series: dict[str, Any], source: str = "simulated") -> dict[str, Any]:
+        axis = f"Time, {advice.window.time_zone}" if advice.window.since else "Time from the start"
+        lines = [{"name": name, "values": values} for name, values in series.items()]
+        stated = {"title": title, "unit": unit, "source": source, "style": "line"}
+        return stated | {"x_label": axis, "x": curves.times, "series": lines}
+
+    charts = [chart("Traffic", "requests a second", {"Requests": curves.requests_a_second}, "as replayed")]
+    fixed = {telling.NAMES[Plan.FIXED]: curves.replicas[Plan.FIXED]}
+    for option in advice.options:
+        if not option.size.fixed:
+            name = telling.NAMES[option.plan]
+            lines = {name: curves.replicas[option.plan], **fixed, "Demand": curves.demand}
+            charts.append(chart(f"{name}, {option.size}", "replicas", lines))
+    compared = list(dict.fromkeys([advice.recommended, *curves.late_percent]))[:3]
+    late = {telling.NAMES[plan]: curves.late_percent[plan] for plan in compared}
+    return [*charts, chart("Late requests", "%", late)]
