@@ -28,10 +28,10 @@ MOST_OVERLOAD = 5
 
 def advise(basis: Basis, question: Question, progress: Callable[[float], None] = lambda _: None) -> Advice:
     workload = Workload(basis.trace, basis.system.pace, scale=question.scale, seed=question.seed)
-    simulator, runs = Simulator(basis.system, workload), list[None]()
+    simulator = Simulator(basis.system, workload, every_request=question.every_request)
+    search = Search(simulator)
     # How many runs a search takes is not known beforehand, so the later ones count for less.
-    simulator.on_progress = lambda done: progress(-math.expm1(-2 * (len(runs) - 1 + done) / USUAL_RUNS))
-    search = Search(simulator, lambda: runs.append(None))
+    simulator.on_progress = lambda done: progress(-math.expm1(-2 * (search.runs + done) / USUAL_RUNS))
     if (peak := search.demand_slots.max() / basis.system.slots) > MOST_OVERLOAD * MAX_REPLICAS:
         raise Refusal(
             f"The peak would fill {peak:,.0f} replicas, and a fleet has up to {MAX_REPLICAS:,}. "

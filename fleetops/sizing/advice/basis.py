@@ -70,7 +70,9 @@ def basis_of(trace: Trace, question: Question, known: Known) -> Basis:
     max_wait_s = known.max_wait_s or max(DEFAULT_RULES.max_wait_s, 2 * target_s, 2 * max(starts_s))
     system = System(replace(pace, assumptions=()), slots, starts_s, target_s, known.queue_limit, max_wait_s)
     if trace.step_s > 1 and not trace.complete:
-        assumed.append(f"Within each {spoken(trace.step_s)}, requests come at random and at an even rate.")
+        assumed.append(
+            f"Within each step of {spoken(trace.step_s)}, requests come at random and at an even rate."
+        )
     return Basis(trace, system, known, (*assumed, *pace.assumptions), tuple(sources))
 
 

@@ -33,6 +33,8 @@ class Question:
     service_time_s: float | None = None
     profile: Pace | None = None
     seed: int = 0
+    # None leaves it to the size of the traffic.
+    every_request: bool | None = None
 
     def __post_init__(self) -> None:
         for name, (least, most) in RANGES.items():

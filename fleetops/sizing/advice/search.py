@@ -20,8 +20,8 @@ MOST_PERIODS = 2000
 
 
 class Search:
-    def __init__(self, simulator: Simulator, on_run: Callable[[], None] = lambda: None) -> None:
-        self.simulator, self._on_run = simulator, on_run
+    def __init__(self, simulator: Simulator) -> None:
+        self.simulator = simulator
         self._courses: dict[Size, Course] = {}
         seconds, system = simulator.workload.seconds, simulator.system
         # Long enough for a queue to settle in.
@@ -35,12 +35,19 @@ class Search:
         return self.simulator.needed(self._rates, self._works_s)
 
     @property
+    def runs(self) -> int:
+        return len(self._courses)
+
+    @property
     def peak_s(self) -> float:
         return float(self.edges_s[self.demand_slots.argmax()])
 
     def course(self, size: Size) -> Course:
+        unbounded = self._courses.get(Size(0, size.ceiling))
+        if unbounded and not size.fixed and size.floor <= unbounded.fewest:
+            # The floor would never have been touched.
+            return unbounded
         if size not in self._courses:
-            self._on_run()
             self._courses[size] = self.simulator.run(size)
         return self._courses[size]
 

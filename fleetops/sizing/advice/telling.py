@@ -120,7 +120,8 @@ def _verdict(advice: Advice) -> str:
         saving = 1 - choice.replica_hours / fixed.replica_hours
         saves = f"{saving:.0%} fewer" if saving >= 0.005 else "about the same"
         against = f"{saves} replica-hours {'than' if saving >= 0.005 else 'as'} a fixed {fixed.floor}"
-        return f"{verb} between {choice.floor} and {choice.ceiling} replicas: {waits}, on {against}"
+        sleeps = " (the first after a quiet spell waits for a cold start)" * (not choice.floor)
+        return f"{verb} between {choice.floor} and {choice.ceiling} replicas: {waits}{sleeps}, on {against}"
     verb = "Stay fixed" if not present or present.size.fixed else "Go back to fixed"
     change = "," if present and present.size != choice.size else ""
     said = f"{verb}{change} at {choice.floor} replica{'s' * (choice.floor != 1)}: {waits}"

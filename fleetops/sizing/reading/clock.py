@@ -10,7 +10,7 @@ from fleetops.sizing.reading import dates, names
 from fleetops.sizing.reading.hints import UNITS_S, Hints
 from fleetops.sizing.reading.numbers import MISSING, Numbers, filled, is_numeric, unit_in
 from fleetops.sizing.reading.rows import Rows, listed
-from fleetops.sizing.reading.zones import LocalTime
+from fleetops.sizing.reading.zones import LocalTime, zone_in, zone_named
 from fleetops.sizing.trace import Floats
 
 # From 1990 to 2100, as Unix time and as a spreadsheet's days.
@@ -56,7 +56,14 @@ def time_columns(rows: Rows, hints: Hints) -> list[str]:
         found = [named] if (named := column_named(rows, hints.time_column)) else []
     elif not found and rows.names[0] == "column 1":
         found = ["column 1"]
+    elif not found:
+        # Named as times and written in no known way: reading them says on which line.
+        found = [name for name in rows.names if names.time_rank(name) is not None][:1]
     if not found:
+        if rows.names == [""]:
+            raise Refusal(
+                f"{rows.file} is JSON of an unknown form. Give one object for each request or time."
+            )
         wanted = f"column {hints.time_column!r}" if hints.time_column else "column of times"
         raise Refusal(
             f"{rows.file} has no {wanted} among {listed(rows.names, 12)}. Name one with --time-column."
@@ -92,15 +99,18 @@ class Clock:
     ) -> None:
         self.columns, self.again, self.day_first = columns, again, hints.day_first
         self.numbers = Numbers(hints.decimal)
-        self.local = LocalTime(
-            "UTC" if re.search("utc|gmt", names.key(" ".join(columns))) else hints.time_zone
-        )
+        self.stated_zone = zone_in(" ".join(columns))
+        self.local = LocalTime(self.stated_zone or zone_named(hints.time_zone))
         self.dated = self.serial = self.zone_assumed = False
         self.timeless: list[str] = []
         self.timeless_count = 0
         self.remark = ""
         # Of the columns that hold numbers.
-        self.units_s = {name: names.unit_s(name) or 1 for name in columns if not holds_dates(rows, name)}
+        self.units_s = {
+            name: names.unit_s(name) or 1
+            for name in columns
+            if not holds_dates(rows, name) and is_numeric(rows.column(name))
+        }
         rows = self.timed(rows, counted=False)
         if columns[0] in self.units_s and len(rows):
             self.units_s[columns[0]] = self.unit_s(rows, columns[0], hints)
@@ -114,6 +124,8 @@ class Clock:
             return in_cells
         named = names.unit_s(name)
         values = self.numbers.read(rows, name)
+        if np.isnan(values).all():
+            return 1
         usual = np.nanmedian(values)
         # A column named "minute" may well hold Unix time.
         for unit_s in [given] if given else [named] if named and named <= 1 else [1, 1e-3, 1e-6, 1e-9]:
@@ -197,8 +209,8 @@ class Clock:
 
     def remarks(self) -> list[str]:
         said = [self.remark] if self.remark else []
-        if self.zone_assumed and not re.search("utc|gmt", names.key(" ".join(self.columns))):
-            said.append(f"Its times name no zone, and were taken as {self.local.zone.key}.")
+        if self.zone_assumed and not self.stated_zone:
+            said.append(f"Its times name no zone, and were taken as {self.local.zone}.")
         if self.timeless:
             said.append(f"Rows with no time were left out: {self.timeless_count:,}, from {self.timeless[0]}.")
         return said

@@ -10,25 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fleetops.sizing.reading.rows import Rows
+from fleetops.sizing.reading.zones import SHARED_ZONES, ZONES_H
 from fleetops.sizing.trace import Floats
 
 ZEROS = str.maketrans("123456789", "0" * 9)
 MONTHS = ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"]
-ZONES_H = {
-    "z": 0,
-    "utc": 0,
-    "gmt": 0,
-    "wet": 0,
-    "west": 1,
-    "bst": 1,
-    "cet": 1,
-    "cest": 2,
-    "eet": 2,
-    "eest": 3,
-}
-ZONES_H |= {"est": -5, "edt": -4, "cdt": -5, "mst": -7, "mdt": -6, "pst": -8, "pdt": -7, "jst": 9, "kst": 9}
-# Each names several zones, so --time-zone decides.
-SHARED_ZONES = {"cst", "ist"}
 OFFSET = r"(?: ?(?:utc|gmt)?(?P<sign>[-+])(?P<zone_h>00?):?(?P<zone_m>00)?)?"
 CLOCK = re.compile(
     r"(?<!0)(?P<hour>00?):(?P<minute>00)(?::(?P<second>00)(?:[.,](?P<fraction>0+))?)?(?!0)"
@@ -139,12 +125,14 @@ def read_dates(
         hour, minute, second = (fields.get(part, zero) for part in ("hour", "minute", "second"))
         if shape.half:
             hour = hour % 12 + 12 * (shape.half == "p")
-        months = (np.where(year < 100, year + 2000, year) - 1970) * 12 + month - 1
+        start, end = shape.digits.get("year", (0, 4))
+        year = year + 2000 * (end - start == 2)
+        months = (year - 1970) * 12 + month - 1
         first, following = (m.astype("M8[M]").astype("M8[D]").astype(np.int64) for m in (months, months + 1))
         wrong = (
             (month < 1) | (month > 12) | (day < 1) | (day > following - first) | (minute > 59) | (second > 60)
         )
-        if (wrong := wrong | (hour > 24) | (year > 2200) | ((year > 99) & (year < 1900))).any():
+        if (wrong := wrong | (hour > 24) | (year > 2200) | (year < 1900)).any():
             order = f" with the {'day' if day_first else 'month'} first" if shape.in_doubt else ""
             cell = rows.column(name)[which[wrong.argmax()]]
             raise rows.refusal(name, cell, f"is not a real time{order}. Correct it, or remove the row.")

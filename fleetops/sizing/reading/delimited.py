@@ -19,6 +19,8 @@ from fleetops.sizing.reading.source import BLOCK
 SEPARATORS = ",;\t|"
 HEAD_LINES = 60
 LONGEST_LINE = 16 * BLOCK
+# A comment, or the last line of a database client.
+ASIDE = re.compile(r"#|\d+ rows?\b")
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class Lines:
 
     def __init__(self, file: str, blocks: Iterable[str]) -> None:
         self.file, self.blocks, self.blocks_read = file, blocks, 0
+        self.unfinished = False
 
     def in_blocks(self) -> Iterator[list[str]]:
         rest = ""
@@ -45,7 +48,8 @@ class Lines:
                 raise Refusal(f"{self.file} has a line of over 16 MiB. Is it CSV or JSON?")
             self.blocks_read += 1
             yield [f"{line.rstrip(' ')}\n" for line in lines]
-        yield [rest.rstrip(" ")]
+        self.unfinished = bool(rest)
+        yield [rest.rstrip(" ")] if rest else []
 
 
 def delimited_rows(file: str, blocks: Iterable[str]) -> Iterator[Rows]:
@@ -74,6 +78,9 @@ def delimited_rows(file: str, blocks: Iterable[str]) -> Iterator[Rows]:
             ) from None
         if not batch:
             return
+        if source.unfinished and len(batch[-1]) == 1 < len(header.names) and re.match(r"\d", batch[-1][0]):
+            # A log that was copied while it was being written. Half a time would read as another time.
+            batch[-1].clear()
         numbers: range | list[int] = range(line, header.skip + reader.line_num + 1)
         if len(numbers) != len(batch):
             numbers = list(accumulate(map(height, batch[:-1]), initial=line))
@@ -88,7 +95,7 @@ def as_rows(file: str, header: Header, batch: list[list[str]], lines: range | li
     width = len(header.names)
     if set(map(len, batch)) != {width}:
         for row, line in zip(batch, lines, strict=True):
-            if row and row[0].startswith("#"):
+            if row and ASIDE.match(row[0]):
                 row.clear()
             if "".join(row[width:]).strip():
                 raise Refusal(
@@ -149,5 +156,5 @@ def header_in(head: list[str], separator: str) -> Header:
 
 def with_unit(name: str, unit: str) -> str:
     unit = unit.strip("()[]")
-    telling = unit.casefold() in names.UNIT_WORDS or re.fullmatch("req/[sm](?:in)?|rp[sm]|utc", unit, re.I)
+    telling = unit.casefold() in names.UNIT_WORDS or names.rate_in(unit) or unit.casefold() == "utc"
     return f"{name} ({unit})" if telling and not names.unit_s(name) else name

@@ -10,14 +10,13 @@ from pathlib import Path
 import numpy as np
 
 from fleetops.errors import Refusal
-from fleetops.sizing.reading import names
-from fleetops.sizing.reading.clock import Clock, column_named, holds_dates, time_columns
+from fleetops.sizing.reading.clock import Clock, column_named, time_columns
 from fleetops.sizing.reading.delimited import delimited_rows
 from fleetops.sizing.reading.hints import Hints
-from fleetops.sizing.reading.layout import Layout, Means, gauge_of, layout_of
+from fleetops.sizing.reading.layout import Layout, Means, layout_of
 from fleetops.sizing.reading.log import Log
+from fleetops.sizing.reading.logged import LoggedRequests
 from fleetops.sizing.reading.merging import merged
-from fleetops.sizing.reading.numbers import is_numeric
 from fleetops.sizing.reading.records import is_json, json_rows
 from fleetops.sizing.reading.rows import Rows, listed, short
 from fleetops.sizing.reading.series import Levels, Points
@@ -25,7 +24,7 @@ from fleetops.sizing.reading.source import blocks_of
 from fleetops.sizing.reading.span import Span, in_words
 from fleetops.sizing.reading.values import Values
 from fleetops.sizing.reading.wording import log_note, not_understood, series_note
-from fleetops.sizing.trace import Floats, Gauge, Trace
+from fleetops.sizing.trace import Floats, Trace
 
 MOST_FILES_NOTED = 4
 Timed = Iterable[tuple[Rows, Floats]]
@@ -47,6 +46,8 @@ def read_traffic(paths: Sequence[Path], hints: Hints = Hints()) -> Trace:  # noq
         ]
     if len(distinct) < len(paths):
         notes.append("A file that was given twice counts once.")
+    if (overlap_s := reading.overlap_s()) >= 1:
+        notes.append(f"The files overlap by {in_words(overlap_s)}, and their traffic there was added up.")
     trace = reading.trace()
     if 0 < trace.known_s < trace.span_s and not trace.notes:
         notes.append(
@@ -73,6 +74,8 @@ class Reading:
         self.span = Span()
         self.log = Log(hints.queue_target_s)
         self.series: list[Levels] = []
+        # From when to when each file of series has traffic.
+        self.stretches: list[tuple[float, float]] = []
         self.unused: list[Means] = list(hints.means)
         self.columns: list[str] = []
 
@@ -125,36 +128,11 @@ class Reading:
                 yield rows, times
 
     def add_log(self, timed: Timed, layout: Layout, clock: Clock, values: Values) -> str:
-        before, kinds = self.log.total, dict(layout.kinds)
-        ends: Clock | None = None
+        before, logged = self.log.total, LoggedRequests(layout, clock, values, self.hints)
+        self.log.begin_file()
         for rows, times in timed:
-            if rows.separator is None:
-                # A key of JSON may first turn up far into the file.
-                for name in rows.names:
-                    kind = names.kind_of(name)
-                    if (
-                        kind
-                        and gauge_of(kind)
-                        and kind not in kinds.values()
-                        and is_numeric(rows.column(name))
-                    ):
-                        kinds.setdefault(name, kind)
-            gauges = {
-                gauge: values.read(rows, kinds, name) for name in kinds if (gauge := gauge_of(kinds[name]))
-            }
-            if names.is_end(clock.columns[0]):
-                times = (times - np.nan_to_num(gauges.get(Gauge.LATENCY, 0))).round(6)
-            elif Gauge.LATENCY not in gauges and (ends := ends or self.end_clock(rows, clock)):
-                gauges[Gauge.LATENCY] = latencies_s(rows, times, ends)
-            self.log.add(times, gauges)
-        return log_note(self.log.total - before, kinds)
-
-    def end_clock(self, rows: Rows, clock: Clock) -> Clock | None:
-        for name in filter(names.is_end, rows.names):
-            if holds_dates(rows, name) or is_numeric(rows.column(name)):
-                ends = Clock(rows, [name], replace(self.hints, day_first=clock.day_first), clock.again)
-                return ends if ends.dated == clock.dated else None
-        return None
+            self.log.add(*logged.read(rows, times))
+        return log_note(self.log.total - before, logged.kinds)
 
     def add_series(self, timed: Timed, layout: Layout, clock: Clock, values: Values) -> str:
         points = Points(layout, clock)
@@ -164,7 +142,18 @@ class Reading:
         if not series:
             raise Refusal(f"{points.file} has no values in {listed(list(layout.kinds))}. Export it again.")
         self.series += series
-        return series_note(points.kinds, series)
+        if traffic := [each for each in series if not each.gauge]:
+            begins, ends = [each.begins[0] for each in traffic], [each.ends[-1] for each in traffic]
+            self.stretches.append((min(begins), max(ends)))
+        return " ".join([series_note(points.kinds, series, layout.numeric), *points.remarks])
+
+    def overlap_s(self) -> float:
+        """How long the files of traffic run side by side. Two exports of one series would count twice."""
+        overlap_s, reached = 0.0, -np.inf
+        for first, last in sorted([*self.stretches, *self.log.files]):
+            overlap_s += max(0, min(last, reached) - first)
+            reached = max(reached, last)
+        return overlap_s
 
     def trace(self) -> Trace:
         if not self.log.total and not self.series:
@@ -181,11 +170,3 @@ class Reading:
             )
         dated = True in self.span.dated
         return merged(self.log.trace(dated) if self.log.total else None, self.series, dated)
-
-
-def latencies_s(rows: Rows, times: Floats, ends: Clock) -> Floats:
-    ended = [any(map(str.isdigit, cell)) for cell in rows.column(ends.columns[0])]
-    found = np.full(len(rows), np.nan)
-    if any(ended):
-        found[ended] = ends.read(rows.only(ended))
-    return np.where(found >= times, (found - times).round(6), np.nan)

@@ -51,9 +51,7 @@ def recognised(rows: Rows, numeric: list[str]) -> dict[str, Kind]:
     """One column for each thing, or one family of them that differ only in their labels."""
     found = {}
     for name in numeric:
-        unit = unit_in(rows.column(name))
-        per = names.kind_of(f"_ ({unit})") if "/" in unit or unit.startswith("rp") else None
-        if kind := per or names.kind_of(name):
+        if kind := names.rate_in(unit_in(rows.column(name))) or names.kind_of(name):
             found[name] = kind
     order = list(names.COLUMNS)
     chosen: dict[Gauge | None, str] = {}

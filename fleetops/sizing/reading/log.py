@@ -1,10 +1,10 @@
 """Request logs, tallied as they stream by. Nothing here depends on the order of the rows."""
 
-from dataclasses import replace
-
 import numpy as np
+from numpy.typing import NDArray
 
-from fleetops.sizing.reading.span import coarse_enough_s, in_words, moment
+from fleetops.sizing.reading.outages import with_outages
+from fleetops.sizing.reading.span import coarse_enough_s, in_words
 from fleetops.sizing.trace import Floats, Gauge, Requests, Trace
 
 MOST_KEPT = 3_000_000
@@ -28,10 +28,16 @@ class Log:
         self.sums: dict[Gauge, Floats] = {}
         self.known: dict[Gauge, Floats] = {}
         self.first, self.last = np.inf, -np.inf
+        # The first and the last time in each file.
+        self.files: list[tuple[float, float]] = []
         # The greatest number of seconds that divides the time between any two requests.
         self.divisor_s = 0
 
+    def begin_file(self) -> None:
+        self.files.append((np.inf, -np.inf))
+
     def add(self, times: Floats, gauges: dict[Gauge, Floats]) -> None:
+        self.files[-1] = min(self.files[-1][0], times.min()), max(self.files[-1][1], times.max())
         if (waits := gauges.get(Gauge.QUEUE_TIME)) is not None:
             gauges[Gauge.LATE_SHARE] = np.where(np.isnan(waits), np.nan, waits > self.queue_target_s)
             if Gauge.LATENCY in gauges:
@@ -92,7 +98,7 @@ class Log:
             sums, known = self.sums.pop(gauge)[every], self.known.pop(gauge)[every]
             gauges[gauge] = sums / np.where(known, known, np.nan) / MILLION
         kept, self.kept = np.concatenate(self.kept), []
-        order = np.lexsort(kept.T[::-1])
+        order = in_order(kept)
         times, prompts, outputs, service_s = (column[order] for column in kept.T)
         requests = Requests(
             (times - self.start).round(6), prompts, outputs, service_s, np.full(len(order), np.nan)
@@ -102,10 +108,19 @@ class Log:
         trace = Trace(
             float(self.start), float(step_s), counts, dated, requests, complete, gauges, tuple(notes)
         )
-        return with_outages(trace)
+        return with_outages(trace, self.files)
 
 
-def summed(at: np.ndarray, values: Floats, steps: int) -> Floats:
+def in_order(rows: Floats) -> NDArray[np.intp]:
+    """By time, and then by the other columns. Sorting only the ties by those is several times quicker."""
+    order = np.argsort(rows[:, 0], kind="stable")
+    same = np.diff(rows[order, 0]) == 0
+    tied = np.append(same, False) | np.insert(same, 0, False)
+    order[tied] = order[tied][np.lexsort(rows[order[tied]].T[::-1])]
+    return order
+
+
+def summed(at: NDArray[np.intp], values: Floats, steps: int) -> Floats:
     return np.bincount(at, values, steps).astype(float, copy=False)
 
 
@@ -120,32 +135,3 @@ def fair_sample(rows: Floats) -> Floats:
         for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
             hashes = (hashes ^ (hashes >> np.uint64(shift))) * np.uint64(factor)
     return rows[np.argpartition(hashes, SAMPLE)[:SAMPLE]]
-
-
-def with_outages(trace: Trace) -> Trace:
-    """Silence is no traffic, unless it outlasts a long weekend, or cuts into busy traffic on one day alone."""
-    counts, step_s = trace.counts, trace.step_s
-    busy = np.flatnonzero(counts)
-    edge, day = max(1, round(600 / step_s)), round(86400 / step_s)
-    outages = []
-    for at in np.flatnonzero((np.diff(busy) - 1) * step_s >= 3600):
-        begin, end = busy[at] + 1, busy[at + 1]
-        expected = min(counts[max(0, begin - edge) : begin].mean(), counts[end : end + edge].mean()) * (
-            end - begin
-        )
-        middle = (begin + end) // 2
-        usual = any(
-            not counts[max(0, other - edge) : other + edge].any()
-            for other in (middle + days * day for days in (-7, -1, 1, 7))
-            if 0 <= other < len(counts) and not begin <= other < end
-        )
-        if end - begin > 4 * day or (expected >= 5000 and not usual):
-            outages.append((begin, end))
-    if not outages:
-        return trace
-    for begin, end in outages:
-        counts[begin:end] = np.nan
-    length = in_words(sum(end - begin for begin, end in outages) * step_s)
-    since = moment(trace.start * trace.dated + outages[0][0] * step_s, trace.dated)
-    note = f"Silence of {length}, first from {since}, was taken as missing data."
-    return replace(trace, notes=(*trace.notes, note))

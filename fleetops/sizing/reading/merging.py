@@ -21,6 +21,9 @@ def merged(log: Trace | None, series: list[Levels], dated: bool) -> Trace:
     first, last = min(part.begins[0] for part in parts), max(part.ends[-1] for part in parts)
     step_s = coarse_enough_s(last - first, max(1, max(part.step_s for part in leaders) or 60))
     anchor = min(round(part.begins[0]) for part in leaders if part.step_s == max(x.step_s for x in leaders))
+    # Local days are 23 to 25 hours long, and only hours fit them all.
+    if step_s > 3600 and not step_s % 3600 and any(is_off_by_hours(part, anchor, step_s) for part in traffic):
+        step_s = 3600
     start = min(anchor + step_s * edge(part, part.begins[0] - anchor, step_s, 0) for part in parts)
     steps = max(1, *(edge(part, part.ends[-1] - start, step_s, 1) for part in parts))
     edges = start + np.arange(steps + 1) * float(step_s)
@@ -39,10 +42,17 @@ def merged(log: Trace | None, series: list[Levels], dated: bool) -> Trace:
     )
 
 
+def is_off_by_hours(part: Levels, anchor: float, step_s: float) -> bool:
+    apart_s = part.begins - anchor
+    return bool((apart_s % step_s).any() and not (apart_s % 3600).any())
+
+
 def edge(part: Levels, at_s: float, step_s: float, side: int) -> int:
     """The steps to the edge at which a part begins (side 0) or ends (side 1)."""
     if part.gauge is Gauge.COLD_START:
         return math.floor(at_s / step_s) + side
+    if part.counted:
+        return (math.ceil if side else math.floor)(at_s / step_s)
     return math.floor(at_s / step_s + 0.5) if side else math.ceil(at_s / step_s - 0.5)
 
 
@@ -52,7 +62,7 @@ def levels_in(log: Trace) -> list[Levels]:
         known = np.flatnonzero(~np.isnan(levels))
         begins = log.start + known * log.step_s
         ends = begins if gauge is Gauge.COLD_START else begins + log.step_s
-        found.append(Levels(gauge, log.step_s, begins, ends, levels[known]))
+        found.append(Levels(gauge, log.step_s, begins, ends, levels[known], counted=gauge is None))
     return found
 
 
@@ -81,5 +91,8 @@ def on_grid(part: Levels, edges: Floats) -> Floats:
         return np.diff(before[at]) + np.diff(levels[at] * into_s)
 
     covered_s = in_each_step(np.ones(len(lengths_s)))
-    least_s = 1e-3 if part.gauge else (edges[1] - edges[0]) / 2
+    step_s = edges[1] - edges[0]
+    if part.counted:
+        covered_s = np.where(covered_s > 0, step_s, 0)
+    least_s = 1e-3 if part.gauge else step_s / 2
     return np.maximum(in_each_step(part.levels), 0) / np.where(covered_s >= least_s, covered_s, np.nan)

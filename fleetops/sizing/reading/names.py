@@ -36,7 +36,7 @@ TIMES = [
 ]
 MEAN = "(?:avg|mean|average)"
 COLUMNS: dict[Kind, str] = {
-    Traffic.COUNT: f"(?:n|num|numberof|total|sum)?{REQUESTS}(?:count|sum)?|(?:doc)?count",
+    Traffic.COUNT: f"(?:n|num|numberof|total|sum)?{REQUESTS}(?:count|sum)?|(?:doc)?count(?:ofrecords)?",
     Traffic.RATE: f"(?:rate|{REQUESTS})?[rq]ps|{REQUESTS}(?:rate)?(?:per)?(?:s|sec|second)"
     f"|(?:request|req|arrival)rate|ratereqs",
     Traffic.PER_MINUTE: f"(?:rate|{REQUESTS})?[rq]pm|{REQUESTS}(?:rate)?(?:per)?(?:m|min|minute)",
@@ -50,8 +50,8 @@ COLUMNS: dict[Kind, str] = {
     Gauge.SERVICE_TIME: f"(?:(?:service|inference|processing)(?:time|duration){UNIT}?|service{UNIT})",
     Gauge.LATENCY: "(?:e2e|total|request|response|upstreamresponse)?(?:latency|duration|elapsed|took)"
     f"(?:time)?{UNIT}?|(?:e2e|total|request|response|upstreamresponse)time{UNIT}?",
-    Gauge.PROMPT_TOKENS: "(?:num|n)?(?:prompt|input|context|request|prefill|in)(?:tokens?|length|len)(?:count)?"
-    "|tokensin|isl",
+    Gauge.PROMPT_TOKENS: "(?:num|n)?(?:prompt|input|context|request|prefill|in)"
+    "(?:tokens?|length|len)(?:count)?|tokensin|isl",
     Gauge.OUTPUT_TOKENS: "(?:num|n)?(?:output|completion|generated|generation|response|decode|out)"
     "(?:tokens?|length|len)(?:count)?|tokensout|osl",
     Gauge.COLD_START: f"coldstart(?:time|duration)?{UNIT}?",
@@ -96,7 +96,8 @@ def unit_s(name: str) -> float | None:
 
 
 def time_rank(name: str) -> int | None:
-    return next((rank for rank, pattern in enumerate(TIMES) if pattern.fullmatch(key(name))), None)
+    plain = key(re.sub(r" [(\[].*", "", name))
+    return next((rank for rank, pattern in enumerate(TIMES) if pattern.fullmatch(plain)), None)
 
 
 def is_end(name: str) -> bool:
@@ -113,9 +114,16 @@ def window_s(name: str) -> float | None:
     return found and sum(int(n) * UNITS_S[unit] for n, unit in re.findall(r"(\d+)(.)", found[1]))
 
 
+def rate_in(unit: str) -> Traffic | None:
+    found = re.fullmatch(r"(?:req(?:uest)?s?/|[rq]p)(?:(s|sec)|m|min)", unit.casefold())
+    return found and (Traffic.RATE if found[1] else Traffic.PER_MINUTE)
+
+
 @lru_cache(4096)
 def kind_of(name: str) -> Kind | None:
     name = unlabelled(name)
+    if (unit := re.search(r"[(\[]([^(\[]*)[)\]]$", name)) and (rate := rate_in(unit[1])):
+        return rate
     # Of usage.prompt_tokens, the last part; of "latency [ms]" and "requests (count)", either way.
     for spelling in (name, name.rpartition(".")[2], re.sub(r" [(\[]\D*[)\]]$", "", name)):
         for kind, pattern in COLUMNS.items():
@@ -123,8 +131,6 @@ def kind_of(name: str) -> Kind | None:
                 return kind
         if re.search(r"[(\[].*(?:/|per|%)", name):
             break
-    if unit := re.search(r"[(\[](req/s|rps|req/m|req/min|rpm)[)\]]$", name.lower()):
-        return Traffic.PER_MINUTE if "m" in unit[1] else Traffic.RATE
     return kind_of_query(name.lower())
 
 

@@ -77,14 +77,15 @@ class Numbers:
         self.marks: dict[str, str] = {}
 
     def read(self, rows: Rows, name: str, *, unit_s: float | None = None, whole: bool = False) -> Floats:
-        """NaN where there is none. With `unit_s` they are durations, in that unit unless they name another."""
+        """NaN where there is none. `unit_s` is for durations that name no unit of their own."""
         cells = rows.column(name)
         text = "|".join(cells)
         mark = self.mark(rows, name, text, whole)
         if mark == "." or "." not in text:
             plain = text.replace(",", ".").split("|") if mark == "," else cells
             with suppress(ValueError):
-                values = np.array([cell or "nan" for cell in plain] if "" in plain else plain, float)
+                plain = plain if all(plain) else [cell or "nan" for cell in plain]
+                values = np.fromiter(map(float, plain), float, len(plain))
                 if len(values) == len(cells):
                     return np.where(np.isfinite(values), values * (unit_s or 1), np.nan)
         known = {cell: number(rows, name, cell, mark, unit_s) for cell in dict.fromkeys(cells)}

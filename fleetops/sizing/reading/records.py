@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 
 from fleetops.errors import Refusal
+from fleetops.sizing.reading import names
 from fleetops.sizing.reading.rows import Rows
 from fleetops.sizing.reading.source import BLOCK
 
@@ -29,14 +30,19 @@ def skip(text: str, at: int) -> int:
 
 
 def json_rows(file: str, blocks: Iterable[str]) -> Iterator[Rows]:
+    alone = True
     for records, lines in records_in(file, blocks):
-        if records and "metric" in records[0] and "values" in records[0]:
+        if not records:
+            continue
+        alone = alone and len(records) == 1
+        if "metric" in records[0] and "values" in records[0]:
             yield matrix_rows(file, records, "")
-        elif records and (first := document_rows(file, records[0])):
+        elif first := document_rows(file, records[0], alone):
             yield first
-            yield from filter(None, (document_rows(file, record) for record in records[1:]))
-        elif records:
+            yield from filter(None, (document_rows(file, record, alone) for record in records[1:]))
+        else:
             yield as_rows(file, records, lines)
+        alone = False
 
 
 def records_in(file: str, blocks: Iterable[str]) -> Iterator[tuple[list[Record], Sequence[int]]]:
@@ -107,7 +113,7 @@ def paths_in(records: list[Record], depth: int = 3) -> Iterator[tuple[str, ...]]
             yield (name,)
 
 
-def document_rows(file: str, document: Record) -> Rows | None:
+def document_rows(file: str, document: Record, alone: bool) -> Rows | None:
     """None if it is itself a record."""
     if {"request_throughput", "completed"} <= document.keys():
         raise Refusal(
@@ -121,6 +127,9 @@ def document_rows(file: str, document: Record) -> Rows | None:
     data = document["data"] if isinstance(document.get("data"), dict) else document
     if "resultType" in data:
         return matrix_rows(file, data.get("result"), str(document.get("query") or ""))
+    # A logged request may have a list in it, such as its "events".
+    if not alone and any(names.time_rank(name) is not None for name in document):
+        return None
     for name in ("data", "records", "requests", "rows", "results", "items", "logs", "events"):
         if (
             isinstance(inner := document.get(name), list)

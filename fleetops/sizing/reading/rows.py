@@ -37,8 +37,9 @@ class Rows:
 
 
 def short(text: str) -> str:
-    text = "".join(letter if letter.isprintable() else " " for letter in text[:71])
-    return text if len(text) <= 70 else f"{text[:67]}..."
+    """Keeps the end, where the labels that tell series apart are."""
+    text = text if len(text) <= 70 else f"{text[:40]}...{text[-27:]}"
+    return "".join(letter if letter.isprintable() else " " for letter in text)
 
 
 def listed(names: Sequence[str], most: int = 6) -> str:

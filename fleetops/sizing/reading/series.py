@@ -1,5 +1,6 @@
 """Counts, rates, counters and gauges over time, as levels that hold over intervals."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -10,13 +11,18 @@ from fleetops.errors import Refusal
 from fleetops.sizing.reading import names
 from fleetops.sizing.reading.clock import Clock
 from fleetops.sizing.reading.hints import Kind, Traffic
-from fleetops.sizing.reading.layout import Layout, gauge_of, is_regular
+from fleetops.sizing.reading.layout import TOKENS, Layout, gauge_of, is_regular
 from fleetops.sizing.reading.rows import Rows, short
 from fleetops.sizing.trace import Floats, Gauge
 
 MOST_VALUES = 5_000_000
 # A point further than this many steps from the next has a gap after it.
 GAP_STEPS = 1.5
+# So many evenly spaced values show that a column has a step of its own.
+OWN_STEP_POINTS = 10
+MOST_MEAN_TOKENS = 200_000
+# The columns of a series' points.
+LABEL, LINE, TIME, VALUE = range(4)
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,8 @@ class Levels:
     begins: Floats
     ends: Floats
     levels: Floats
+    # A log's requests. None may be lost or made up where it covers only a part of a step.
+    counted: bool = False
 
 
 class Points:
@@ -38,19 +46,22 @@ class Points:
         self.layout, self.clock = layout, clock
         self.kinds = dict(layout.kinds)
         self.labels: dict[tuple[str, ...], int] = {}
-        # By column: each known value's label, line, time, and itself.
+        # By column, the points that have a value.
         self.columns: dict[str, list[Floats]] = {name: [] for name in layout.kinds}
-        self.step_s = 0.0
+        self.rows_step_s = 0.0
+        self.remarks: list[str] = []
         self.held = 0
         self.file = self.place = ""
 
     def add(self, rows: Rows, times: Floats, columns: dict[str, Floats]) -> None:
         if not self.file and is_regular(times) and not self.layout.labels:
             # Rows with empty cells still show the step.
-            self.step_s = usual_step_s(np.unique(times))
+            self.rows_step_s = usual_step_s(np.unique(times))
         self.file, self.place = rows.file, rows.place
         labels = [
-            self.labels.setdefault(tuple(cell.strip().casefold() for cell in cells), len(self.labels))
+            self.labels.setdefault(
+                tuple(" ".join(cell.casefold().split()) for cell in cells), len(self.labels)
+            )
             for cells in zip(*map(rows.column, self.layout.labels), strict=True)
         ]
         places = np.column_stack([labels or np.zeros(len(rows)), rows.lines, times])
@@ -64,6 +75,7 @@ class Points:
             )
 
     def levels(self, time_ends: bool | None) -> Iterator[Levels]:
+        self.share_out_tokens()
         series = [
             (name, *self.in_order(name, points)) for name in self.kinds for points in self.by_label(name)
         ]
@@ -75,21 +87,60 @@ class Points:
                 or any(map(names.is_from_prometheus, self.kinds))
                 or Traffic.COUNTER in self.kinds.values()
             )
-        steps_s = [self.step_s or usual_step_s(times) for _, times, _ in series]
-        for (name, times, values), step_s in zip(series, steps_s, strict=True):
-            step_s = step_s or max(steps_s)
-            if not step_s and not gauge_of(self.kinds[name]):
+        steps_s = self.steps_s(series)
+        for name, times, values in series:
+            kind = self.kinds[name]
+            step_s = steps_s[gauge_of(kind)]
+            if not step_s and not gauge_of(kind):
                 raise Refusal(
                     f"{self.file} has only one time, so its interval is unknown. Give a longer stretch."
                 )
-            yield as_levels(self.kinds[name], times, values, step_s, time_ends, names.window_s(name))
+            if kind is Traffic.COUNT and not is_on_steps(times, step_s):
+                raise Refusal(
+                    f"{self.file} has counts in {short(name)!r} at uneven times, so their interval is "
+                    "unknown. Count at even intervals, or give --means requests if each row is a request."
+                )
+            yield as_levels(kind, times, values, step_s, time_ends, names.window_s(name))
+
+    def steps_s(self, series: list[tuple[str, Floats, Floats]]) -> dict[Gauge | None, float]:
+        """From the longest series of each kind: a sparse one, such as that of errors, does not show it."""
+        longest = {
+            gauge_of(self.kinds[name]): times for name, times, _ in sorted(series, key=lambda x: len(x[1]))
+        }
+        shared_s = self.rows_step_s or usual_step_s(max(longest.values(), key=len, default=np.empty(0)))
+        return {
+            gauge: usual_step_s(times)
+            if len(longest) > 1 and len(times) >= OWN_STEP_POINTS and is_regular(times)
+            else shared_s
+            for gauge, times in longest.items()
+        }
+
+    def share_out_tokens(self) -> None:
+        """Beside a count, tokens may be one request's mean or the interval's sum."""
+        counted = [name for name in self.kinds if self.kinds[name] is Traffic.COUNT]
+        for name, kind in self.kinds.items():
+            if kind not in TOKENS or len(counted) != 1 or self.was_told(kind):
+                continue
+            counts, tokens = (np.concatenate(self.columns[each]) for each in (counted[0], name))
+            counts = counts[counts[:, VALUE] > 0]
+            _, here, there = np.intersect1d(tokens[:, LINE], counts[:, LINE], return_indices=True)
+            tokens, counts = tokens[here], counts[there, VALUE]
+            if not re.search(names.MEAN, names.key(name)) and are_sums(tokens[:, VALUE], counts):
+                tokens[:, VALUE] /= counts
+                self.columns[name] = [tokens]
+                self.remarks.append(
+                    f"{short(name)!r} was taken as a sum; --means COLUMN={kind} says that it is a mean."
+                )
+
+    def was_told(self, kind: Kind) -> bool:
+        return any(each is kind for _, each in self.layout.given)
 
     def by_label(self, name: str) -> list[Floats]:
         points = np.concatenate(self.columns.pop(name))
         if len(self.labels) < 2:
             return [points] if len(points) else []
-        points = points[np.argsort(points[:, 0], kind="stable")]
-        return list(filter(len, np.split(points, np.flatnonzero(np.diff(points[:, 0])) + 1)))
+        points = points[np.argsort(points[:, LABEL], kind="stable")]
+        return list(filter(len, np.split(points, np.flatnonzero(np.diff(points[:, LABEL])) + 1)))
 
     def in_order(self, name: str, points: Floats) -> tuple[Floats, Floats]:
         _, lines, times, values = points.T
@@ -105,18 +156,17 @@ class Points:
         if (differs := again & (np.diff(values, prepend=0) != 0)).any():
             first, second = lines[order[differs.argmax() - 1 :][:2]]
             raise Refusal(
-                f"{self.file}, {self.place} {second:.0f} has the time of {self.place} {first:.0f} and another "
-                f"value of {short(name)!r}. Remove one; or give --time-zone if the clocks went back, or "
-                "--means requests if each row is a request."
+                f"{self.file}, {self.place} {second:.0f} has the time of {self.place} {first:.0f} and "
+                f"another value of {short(name)!r}. Remove one; or give --time-zone if the clocks went back, "
+                "or --means requests if each row is a request."
             )
         return times[~again], values[~again]
 
     def checked_kind(self, name: str, series: list[Floats]) -> Kind:
         """A "total" may be of one interval or of all so far, and only its values tell."""
         kind = self.kinds[name]
-        told = any(each is kind for _, each in self.layout.given)
         if (
-            told
+            self.was_told(kind)
             or kind not in (Traffic.COUNT, Traffic.COUNTER)
             or "total" not in names.key(name)
             or not series
@@ -129,6 +179,14 @@ class Points:
         return Traffic.COUNT if falls >= 3 and falls > rises / 2 else kind
 
 
+def are_sums(tokens: Floats, counts: Floats) -> bool:
+    """A sum rises and falls with the count, or is too large for one request."""
+    if not len(tokens) or np.median(means := tokens / counts) < 1:
+        return False
+    steadier = means.std() / means.mean() < 0.8 * tokens.std() / tokens.mean()
+    return bool(steadier or np.median(tokens) > MOST_MEAN_TOKENS)
+
+
 def usual_step_s(times: Floats) -> float:
     steps = np.diff(times)
     if not len(steps):
@@ -136,6 +194,11 @@ def usual_step_s(times: Floats) -> float:
     # Gaps lengthen steps, so look among the shorter ones.
     step_s = float(np.median(steps[steps <= GAP_STEPS * np.quantile(steps, 0.25, method="lower")]))
     return round(step_s) if step_s >= 0.95 else step_s
+
+
+def is_on_steps(times: Floats, step_s: float) -> bool:
+    steps = np.diff(times) / step_s
+    return len(steps) < 3 or bool(np.mean(abs(steps - np.maximum(steps.round(), 1)) < 0.2) >= 0.7)
 
 
 def as_levels(

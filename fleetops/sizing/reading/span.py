@@ -35,10 +35,7 @@ class Span:
         if self.last[0] - self.first[0] > MOST_DAYS * 86400:
             _, where = max(self.first, self.last, key=lambda end: abs(end[0] - self.bulk[1]))
             remedy = "Remove the row, or give a shorter stretch" + ("." if dated else ", or --time-unit.")
-            days = (self.last[0] - self.first[0]) / 86400
-            raise Refusal(
-                f"{where} stretches the traffic to {days:,.0f} days, over the limit of {MOST_DAYS}. {remedy}"
-            )
+            raise Refusal(f"{where} stretches the traffic over the limit of {MOST_DAYS} days. {remedy}")
 
 
 def coarse_enough_s(span_s: float, step_s: float = 1) -> float:

@@ -13,7 +13,7 @@ from fleetops.sizing.reading.series import Levels
 from fleetops.sizing.reading.span import in_words
 from fleetops.sizing.trace import Floats, Gauge
 
-MOST_DESCRIBED = 8
+MOST_DESCRIBED = 5
 MEANINGS: dict[Kind, str] = {
     Traffic.COUNT: "requests per interval",
     Traffic.RATE: "requests a second",
@@ -34,18 +34,20 @@ def log_note(requests: int, kinds: dict[str, Kind]) -> str:
     return f"a log of {requests:,} request{'s' * (requests != 1)}{known and f', with {known}'}."
 
 
-def series_note(kinds: dict[str, Kind], series: list[Levels]) -> str:
+def series_note(kinds: dict[str, Kind], series: list[Levels], numeric: list[str]) -> str:
     said = [
         f"{meaning(kind)} from {listed(sorted(name for name in kinds if kinds[name] is kind), 2)}"
         for kind in (*Traffic, *Gauge)
         if kind in kinds.values()
     ]
-    step_s = max(each.step_s for each in series)
+    step_s = max(each.step_s for each in [each for each in series if not each.gauge] or series)
     every = f", every {in_words(step_s)}" if step_s else ""
     combined = f" Its {len(series)} series were combined; --series chooses among them." * (
         len(series) > len(said)
     )
-    return f"{'; '.join(said)}{every}.{combined}"
+    unused = [name for name in numeric if name not in kinds]
+    left = f" Not used: {listed(unused, 3)}." if unused else ""
+    return f"{'; '.join(said)}{every}.{combined}{left}"
 
 
 def not_understood(timed: Iterable[tuple[Rows, Floats]], columns: list[str], hints: Hints) -> Refusal:
@@ -67,7 +69,7 @@ def not_understood(timed: Iterable[tuple[Rows, Floats]], columns: list[str], hin
     choose = " With several series, write --means COLUMN=KIND, or choose with --series." * (len(columns) > 1)
     return Refusal(
         f"{file} has {count:,} rows over {in_words(last - first)}, and {len(columns)} series that "
-        f"cannot be taken for traffic by name: {found}{more}. Say what it holds with --means: rate (requests a "
-        "second), per-minute, count (per interval), counter, requests (one to a row), or a gauge such as "
-        f"ready or queue-time.{choose}"
+        f"cannot be taken for traffic by name: {found}{more}. Say what it holds with --means: rate "
+        "(requests a second), per-minute, count (per interval), counter, requests (one to a row), or a gauge "
+        f"such as ready or queue-time.{choose}"
     )

@@ -53,6 +53,7 @@ class Control:
     ) -> None:
         self.engine, self._system, self._size, self._stride_s = engine, system, size, stride_s
         self._ready, self._starting = start.ready, list(start.starting)
+        self._fewest = self._ready + len(self._starting)
         self._memory: Memory = copy.copy(start.memory)
         self._promise, self._rule = system.promise(size), rule
         self._unheard: tuple[float, ...] = UNHEARD
@@ -68,6 +69,7 @@ class Control:
         while (now := self.engine.now) < until_s:
             place = int(now // course.bin_s)
             course.sums[place] += self._run_within_bin(min(until_s, (place + 1) * course.bin_s))
+        course.fewest = min(course.fewest, self._fewest)
         course.longest_wait_s = max(course.longest_wait_s, self.engine.longest_wait_s, self.engine.waited_s)
 
     def finish(self, course: Course) -> None:
@@ -109,6 +111,7 @@ class Control:
 
     def _resize(self, count: int, wanted: int) -> int:
         """Those that are starting go first, and then the idlest. Gives the launches."""
+        self._fewest = min(self._fewest, wanted)
         for _ in range(wanted - count):
             cold_start_s = self._chance.choice(self._system.cold_starts_s)
             # The loop finds it ready at its next step.

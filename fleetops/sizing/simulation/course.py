@@ -24,6 +24,8 @@ class Course:
     # A row for each bin, and a Column for each sum.
     sums: Floats
     longest_wait_s: float = 0
+    # The lowest count that it had.
+    fewest: float = np.inf
     # Where only some windows were simulated request by request: how many, and their requests.
     windows: int = 0
     simulated: float = 0

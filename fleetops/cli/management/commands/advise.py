@@ -25,6 +25,8 @@ from fleetops.sizing.reading import read_traffic
 from fleetops.sizing.simulation.system import Size
 from fleetops.thread.report import report
 
+SIMULATE = {"all": True, "windows": False}
+
 
 class Command(base.SiteCommand):
     help = "Say how many replicas some traffic needs, by replaying it as fixed, hybrid and autoscaled."
@@ -41,6 +43,7 @@ class Command(base.SiteCommand):
         add("--cycles", type=int, default=CYCLES, metavar="N", help=f"use the last N (default: {CYCLES})")
         add("--report", type=Path, metavar="FILE", help="also write one HTML file, with charts")
         add("--seed", type=int, default=0, metavar="N", help="of the simulation's chance (default: 0)")
+        add("--simulate", choices=list(SIMULATE), help="every request, or seeded windows (default: by size)")
         add = parser.add_argument_group("in place of what is measured, or assumed").add_argument
         add("--queue-target", type=arguments.seconds, metavar="1s", help="99%% should wait less than this")
         add("--cold-start", type=arguments.seconds, metavar="70s", help="from a replica's order to its use")
@@ -141,6 +144,7 @@ def _question_in(options: dict[str, Any]) -> Question:
     return Question(
         **{name: options[name] for name in ("scale", "max_replicas", "price", "cycles", "slots", "seed")},
         **{f"{name}_s": options[name] for name in ("queue_target", "cold_start", "service_time")},
+        every_request=SIMULATE.get(options["simulate"]),
         profile=read_profile(options["profile"]) if options["profile"] else None,
     )
 

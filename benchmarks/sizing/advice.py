@@ -1,0 +1,81 @@
+"""What `advise` costs as a whole process, and how far off advice from windows is."""
+
+import json
+import os
+import subprocess
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from benchmarks.processes import PYTHON
+from benchmarks.report import Row, Table, at_most, progress
+from benchmarks.sizing.days import CURVES, synthesized, write_log
+
+MILLION = 1_000_000
+
+
+@dataclass(frozen=True)
+class Run:
+    advice: dict[str, Any]
+    seconds: float
+    mebibytes: float
+
+    @property
+    def hours(self) -> dict[str, float]:
+        return {each["plan"]: each["replica_hours"] for each in self.advice["options"]}
+
+    def row(self, name: str) -> Row:
+        plans = {
+            each[
+                "plan"
+            ]: f"{each['floor']}-{each['ceiling']}: {each['replica_hours']:,.1f} h, {each['within_percent']}%"
+            for each in self.advice["options"]
+        }
+        window = self.advice["window"]
+        cost: Row = {
+            "requests": window["requests"],
+            "windows": window["windows"],
+            "s": self.seconds,
+            "MiB": self.mebibytes,
+        }
+        return {"traffic": name, **cost, **plans}
+
+
+def advise(path: Path, *flags: str) -> Run:
+    progress(f"advise {path.name} {' '.join(flags)}")
+    began, command = time.monotonic(), [*PYTHON, "fleetops", "advise", str(path), "--json", *flags]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        assert process.stdout
+        printed = process.stdout.read()
+        usage = os.wait4(process.pid, 0)[2]
+    return Run(json.loads(printed), time.monotonic() - began, usage.ru_maxrss / 1024)
+
+
+def measure_advice(traces: Path) -> Table:
+    rows, wholes, errors = [], [], []
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "synthesized.csv"
+        for curve in CURVES:
+            write_log(synthesized(traces, curve, MILLION), path)
+            whole, windowed = (advise(path, "--simulate", how) for how in ("all", "windows"))
+            rows += [whole.row(curve), windowed.row(f"{curve}, from windows")]
+            wholes.append(whole)
+            errors += [100 * abs(windowed.hours[plan] / hours - 1) for plan, hours in whole.hours.items()]
+        tenth, tenfold = (advise(path, "--simulate", "all", "--scale", scale) for scale in ("0.1", "10"))
+        rows += [tenth.row(f"{curve}, a tenth"), tenfold.row(f"{curve}, tenfold")]
+    targets = [
+        at_most("seconds for a million requests", max(each.seconds for each in wholes), 60),
+        at_most("MiB for them", max(each.mebibytes for each in wholes), 1024),
+        at_most("their time over a tenth's", wholes[-1].seconds / tenth.seconds, 12),
+        at_most("ten million's time over theirs", tenfold.seconds / wholes[-1].seconds, 12),
+        at_most("replica-hours from windows, % off", max(errors), 3),
+    ]
+    return Table("A log of one synthesized day, with no flags but --simulate.", rows, targets)
+
+
+def measure_traces(traces: Path) -> Table:
+    runs = {path.name: advise(path) for path in sorted(traces.iterdir())}
+    slowest = at_most("seconds for the slowest", max(each.seconds for each in runs.values()), 60)
+    return Table("Each file, with no flags.", [run.row(name) for name, run in runs.items()], [slowest])

@@ -1,0 +1,149 @@
+"""Predictions against a real site. The model is fitted to one part of Azure's log, and tried on others."""
+
+import json
+import shlex
+import sqlite3
+import time
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from benchmarks.processes import PYTHON
+from benchmarks.report import Row, Table, at_most, progress
+from benchmarks.sizing.days import as_log, azure_log
+from fleetops.cli.demo.throwaway import Throwaway, throwaway_site
+from fleetops.sizing.loading.client import Server
+from fleetops.sizing.loading.replaying import replay
+from fleetops.sizing.loading.schedule import Schedule
+from fleetops.sizing.loading.summary import summarize
+from fleetops.sizing.measured import SETTLED_AFTER
+from fleetops.sizing.profiles import pace_in
+from fleetops.sizing.simulation.simulator import Simulator
+from fleetops.sizing.simulation.system import Size, System
+from fleetops.sizing.simulation.workload import Workload
+from fleetops.sizing.trace import Trace
+from fleetops.supervisor.first_run import DEMO_MODEL
+
+FLEET, SLOTS, TARGET_S = "live", 4, 1
+FITTING_S, TRIAL_S = 150, 270
+# Through a run, from 0 to 1: its traffic as a share of the peak's.
+SWELL = {0: 0.2, 0.1: 0.2, 0.3: 1, 0.5: 1, 0.6: 0.2, 1: 0.2}
+PACED = shlex.join([*PYTHON, "serving.paced", "--start", "5", "--slowdown", "0.15", "--port"]) + " {port}"
+
+
+@dataclass(frozen=True)
+class Setting:
+    source: Sequence[str]
+    # Azure's token counts are divided by these.
+    shrink: tuple[int, int]
+    fixed: Size
+    hybrid: Size
+    # At the peak, of what the fixed size can serve.
+    load: float
+
+
+def measure_paced(traces: Path) -> Table:
+    return _measure(traces, Setting(["--command", PACED], (4, 8), Size(4, 4), Size(2, 6), 0.92))
+
+
+def measure_engine(traces: Path) -> Table:
+    return _measure(traces, Setting(["--model", DEMO_MODEL], (32, 12), Size(2, 2), Size(1, 2), 0.7))
+
+
+def _measure(traces: Path, setting: Setting) -> Table:
+    log, rows = azure_log(traces), []
+    with throwaway_site() as site:
+        size = ("--slots", str(SLOTS), "--fixed", str(setting.fixed.floor))
+        site.run("fleet", "add", FLEET, *setting.source, *size)
+        _await_ready(site, setting.fixed.floor)
+        server = Server(
+            f"{site.url}/v1", site.run("key", "create", "admin", "--scope", "infer").strip(), FLEET
+        )
+        peak_rate = setting.load * setting.fixed.floor * _capacity(site, log, setting)
+        progress(f"fitting, at up to {peak_rate:.1f} requests a second")
+        replay(server, Schedule(_part(log, 0, FITTING_S, peak_rate, setting)))
+        time.sleep(SETTLED_AFTER.total_seconds())
+        system = msgspec.convert(json.loads(site.run("advise", FLEET, "--json"))["system"], System)
+        progress(str(system))
+        for place, tried in enumerate((setting.fixed, setting.hybrid), 1):
+            rows.append(_trial(site, server, system, tried, _part(log, place, TRIAL_S, peak_rate, setting)))
+    targets = [
+        at_most(what, max(abs(float(row[what] or 0)) for row in rows), bound)
+        for what, bound in (("replica-hours, % off", 5), ("within, points off", 2), ("latency, % off", 9))
+    ]
+    method = (
+        f"Fitted to {FITTING_S} s, and tried for {TRIAL_S} s at each size, on traffic that swells to "
+        f"{peak_rate:.1f} requests a second. {SLOTS} slots; cold starts of {system.cold_start_s:.1f} s. "
+        "Pairs are predicted / measured."
+    )
+    return Table(method, rows, targets)
+
+
+def _capacity(site: Throwaway, log: Trace, setting: Setting) -> float:
+    """Requests a second on one full replica. Its profile is kept, as a user's would be."""
+    means = (log.requests.prompt_tokens.mean(), log.requests.output_tokens.mean())
+    prompt, output = (str(round(mean / by)) for mean, by in zip(means, setting.shrink, strict=True))
+    printed = site.run("profile", FLEET, "--prompt-tokens", prompt, "--output-tokens", output, "--json")
+    pace = pace_in(json.loads(printed)["pace"])
+    return SLOTS / (pace.usual_s * float(pace.slowdown_at(np.array([float(SLOTS)]))[0]))
+
+
+def _part(log: Trace, place: int, span_s: float, peak_rate: float, setting: Setting) -> Trace:
+    """From one third of the log: its own arrivals, in a time that is stretched to follow the swell."""
+    seconds = np.arange(span_s + 1)
+    due = np.cumsum(peak_rate * np.interp(seconds / span_s, list(SWELL), list(SWELL.values())))
+    first = place * len(log.requests) // 3
+    own = log.requests.pick(slice(first, first + int(due[-1])))
+    shares = (own.arrived_s - own.arrived_s[0]) / np.ptp(own.arrived_s)
+    requests = replace(
+        own,
+        arrived_s=np.interp(shares * due[-1], due, seconds) * 0.9999,
+        prompt_tokens=np.ceil(own.prompt_tokens / setting.shrink[0]),
+        output_tokens=np.ceil(own.output_tokens / setting.shrink[1]),
+    )
+    return as_log(requests, span_s)
+
+
+def _trial(site: Throwaway, server: Server, system: System, size: Size, trace: Trace) -> Row:
+    progress(f"trying {size}")
+    course = Simulator(system, Workload(trace, system.pace)).run(size, ready=size.floor)
+    site.run("decide", FLEET, "--fixed", str(size.floor), "--why", "To begin at the floor.")
+    _await_ready(site, size.floor)
+    site.run("decide", FLEET, "--floor", str(size.floor), "--ceiling", str(size.ceiling), "--why", "A trial.")
+    run = replay(server, Schedule(trace))
+    seen = summarize(run, TARGET_S)
+    if seen.within_target is None or seen.latency_s is None:
+        raise RuntimeError(f"No request was answered: {seen.reasons}")
+    hours = _replica_hours(site, run.began_at, run.began_at + trace.span_s)
+    return {
+        "size": str(size),
+        "requests": seen.sent,
+        "replica-hours": f"{course.replica_hours:.3f} / {hours:.3f}",
+        "within, %": f"{100 * course.within:.1f} / {100 * seen.within_target:.1f}",
+        "mean latency, s": f"{course.latency_s:.3f} / {seen.latency_s.mean:.3f}",
+        "replica-hours, % off": 100 * (course.replica_hours / hours - 1),
+        "within, points off": 100 * (course.within - seen.within_target),
+        "latency, % off": 100 * (course.latency_s / seen.latency_s.mean - 1),
+    }
+
+
+def _await_ready(site: Throwaway, count: int) -> None:
+    def states() -> list[str]:
+        return [each["state"] for each in json.loads(site.run("status", "--json"))["fleets"][0]["replicas"]]
+
+    site.wait_for(lambda: states() == ["ready"] * count, f"{count} ready replicas", 600)
+
+
+def _replica_hours(site: Throwaway, since: float, until: float) -> float:
+    def clipped(stamp: str | None) -> float:
+        at = datetime.fromisoformat(stamp).replace(tzinfo=UTC).timestamp() if stamp else until
+        return min(max(at, since), until)
+
+    with closing(sqlite3.connect(site.folder / "home" / "fleetops.sqlite3")) as database:
+        lives = database.execute("SELECT ordered_at, stopped_at FROM fleets_replica").fetchall()
+    return sum(clipped(stopped) - clipped(ordered) for ordered, stopped in lives) / 3600

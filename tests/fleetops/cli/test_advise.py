@@ -1,0 +1,91 @@
+import json
+import shlex
+
+import pytest
+from django.utils import timezone
+
+from fleetops.access.models import Scope
+from fleetops.access.permissions import Denied
+from fleetops.errors import Refusal
+from fleetops.fleets.configuration import Choices, configure
+from fleetops.sizing.loading.onsite import store as store_profile
+from fleetops.sizing.pace import Pace
+from fleetops.sizing.shapes import publish_shapes
+from fleetops.sizing.stored import store
+from tests.support.commands import run
+from tests.support.traffic import DAY, measure, midnight, rates, swell
+
+
+@pytest.fixture
+def traffic(tmp_path):
+    rows = [
+        f"2026-03-01T{at // 60:02}:{at % 60:02}Z,{60 * rate:.0f}" for at, rate in enumerate(swell(1, 9, 120))
+    ]
+    (path := tmp_path / "<b>traffic.csv").write_text("\n".join(["time,requests", *rows]))
+    return path
+
+
+def test_a_file_needs_no_site_and_its_report_nothing_else(site, traffic, browser):
+    flags = ("--cycle", "2h", "--present", "8", "--report", "report.html")
+    *_, sentence, _, line = site.run("advise", str(traffic), *flags).splitlines()
+    assert sentence.startswith("Autoscale between")
+    assert line.startswith("fleetops decide FLEET --floor=")
+    assert not site.home.exists()
+    page, fetched = browser.new_page(), []
+    page.on("request", lambda request: fetched.append(request.url))
+    page.goto((site.folder / "report.html").as_uri())
+    assert len(fetched) == 1
+    assert page.locator("h1").inner_text() == traffic.name
+    assert page.locator(".lede").inner_text() == sentence
+    assert page.locator("figure svg path").count() >= 8
+    assert page.locator(".plans tr").count() == 5
+
+
+def test_a_fleets_advice_ends_in_a_line_that_decides_with_evidence_and_a_prediction(make_fleet):
+    fleet = make_fleet("chat", cycle_s=3600)
+    measure(fleet, midnight(0) - DAY / 4, [1] * 180)
+    publish_shapes(fleet, timezone.now())
+    advice = json.loads(run("advise chat --json --cycles 35"))
+    assert advice["system"]["slots"] == 8
+    assert advice["options"][0] | {"plan": "present", "floor": 2} == advice["options"][0]
+    assert advice["options"][1]["mean_latency_s"] == pytest.approx(2.1, abs=0.1)
+    words = shlex.split(advice["decide"])
+    run(shlex.join(words[words.index("decide") :]))
+    body = fleet.latest_decision().entry.content
+    assert body["size"] == {"floor": 1, "ceiling": 1}
+    assert body["prediction"] == {"text": "", "replicas": 1, "within_percent": 100}
+    assert set(body["cites"]) > set(fleet.shapes.values_list("entry_id", flat=True)) != set()
+    assert body["rejected"]
+
+
+def test_a_new_fleet_is_advised_on_old_imports_with_its_profile_until_it_is_refitted(admin, make_fleet):
+    fleet = make_fleet("chat", cycle_s=3600)
+    store(fleet, rates([1] * 6, start=midnight(400)))
+    store_profile(fleet, Pace(0, 0, 0.1, 10, 10))
+    assert "from the profile: a mean request takes 1 s" in run("advise chat")
+    configure(admin, fleet, Choices(slots=4))
+    assert "from the profile" in run("advise chat")
+    configure(admin, fleet, Choices(model_name="another"))
+    assert "from the profile" not in run("advise chat")
+
+
+def test_advice_on_a_fleet_needs_a_grant(fleet, make_user):
+    make_user("client", Scope.INFER)
+    with pytest.raises(Denied):
+        run("advise chat --as client")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "fault"),
+    [
+        ("chat", "has had no traffic"),
+        ("chta", "no file and no fleet named chta"),
+        ("chat --present 3", "--present is for files"),
+        ("{traffic} --report /no/such/report.html", "no such folder"),
+        ("{traffic} --report {traffic}", "would overwrite"),
+        ("{traffic} --max-replicas 0", "--max-replicas goes from 1"),
+    ],
+)
+def test_a_mistake_is_named(fleet, traffic, arguments, fault):
+    with pytest.raises(Refusal, match=fault):
+        run("advise " + arguments.format(traffic=shlex.quote(str(traffic))))

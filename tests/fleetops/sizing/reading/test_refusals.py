@@ -1,0 +1,140 @@
+import gzip
+import json
+import random
+from argparse import ArgumentParser
+from contextlib import suppress
+
+import pytest
+
+from fleetops.cli.traffic_files import add_hints, hints_in
+from fleetops.errors import Refusal
+from fleetops.sizing.reading import Hints, read_traffic, series, source
+from fleetops.sizing.reading.hints import Traffic
+from fleetops.sizing.trace import Gauge
+from tests.support.traffic_files import log_at, table
+
+COUNTS = table("time,requests", [1, 2, 3])
+
+
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        ("", "no rows"),
+        ("time,requests\n", "no rows"),
+        ("name,size\na,1\nb,2\n", "no column of times.*--time-column"),
+        (table("time,requests", [1, "many", 3]), "line 3: 'many' in 'requests' is not a number"),
+        (table("time,requests", [1, -2, 3]), "line 3: '-2'.*out of range"),
+        (table("time,requests", [1, "2,5", 3]), "line 3 has 3 cells"),
+        (table("time,requests", [1, '"2', 3]), "line 3: a quotation mark"),
+        (table("time,requests", [1]), "only one time"),
+        (COUNTS + "2025-02-30 10:00,1\n", "line 5.*not a real time"),
+        (COUNTS + "0001-01-01T00:00:00Z,1\n", "line 5.*not a real time"),
+        (COUNTS + "2025-03-14T13:01:00Z,9\n", "line 5 has the time of line 3"),
+        (COUNTS + "1970-01-01 00:00,1\n", "line 5: '1970-01-01 00:00'.*400 days"),
+        ("time,requests\n14 März 2025,1\n15 März 2025,1\n", "line 2.*is not a time"),
+        ('{"ts": 1}\n{"ts": 2,}\n{"ts": 3}\n', "line 2 is not valid JSON"),
+        ('{"time": [1, 2], "requests": [1, 2]}', "JSON of an unknown form"),
+        (json.dumps({"completed": 200, "request_throughput": 3.5}), "vllm bench serve.*--profile"),
+        (json.dumps({"status": "error", "errorType": "bad_data", "error": "parse"}), "error from Prometheus"),
+        (json.dumps({"data": {"resultType": "matrix", "result": []}}), "no series"),
+        (json.dumps({"data": {"resultType": "vector", "result": [{"value": [1, "2"]}]}}), "query_range"),
+        (gzip.compress(COUNTS.encode(), mtime=0)[:-9], "unfinished gzip"),
+        (b"PK\x03\x04", "workbook"),
+    ],
+    ids=lambda value: repr(value)[-30:],
+)
+def test_a_refusal_names_the_file_and_the_cause(read, content, said):
+    with pytest.raises(Refusal, match=rf"^1\.csv.*{said}"):
+        read(content)
+
+
+@pytest.mark.parametrize(
+    ("hints", "said"),
+    [
+        ({"time_zone": "Mars/Olympus"}, "not a time zone"),
+        ({"time_column": "when"}, "no column 'when'"),
+        ({"series": ("pod=a",)}, "matches --series"),
+        ({"means": (("pods", Gauge.READY),)}, "no column 'pods'"),
+    ],
+)
+def test_a_flag_that_fits_nothing_is_refused(read, hints, said):
+    with pytest.raises(Refusal, match=said):
+        read(COUNTS, **hints)
+
+
+def test_a_folder_and_a_missing_file_are_refused(tmp_path):
+    with pytest.raises(Refusal, match="folder"):
+        read_traffic([tmp_path])
+    with pytest.raises(Refusal, match="No such file"):
+        read_traffic([tmp_path / "none.csv"])
+
+
+def test_dated_and_undated_files_do_not_mix(read):
+    with pytest.raises(Refusal, match=r"1\.csv has dates and 2\.csv has none"):
+        read(COUNTS, "t,requests\n0,1\n60,1\n")
+
+
+def test_line_numbers_hold_far_into_a_file(read, small_blocks):
+    text = "Title\nts,prompt_tokens,prompt\n" + '1.5,1,"two\nlines"\n' * 500 + "2,some,\n"
+    with pytest.raises(Refusal, match="line 1003: 'some'"):
+        read(text)
+
+
+def test_a_file_over_2_gib_is_refused_unread(tmp_path):
+    with (path := tmp_path / "large.csv").open("wb") as file:
+        file.truncate(2 * 2**30 + 1)
+    with pytest.raises(Refusal, match="2 GiB"):
+        read_traffic([path])
+
+
+def test_the_limit_on_size_is_on_what_gzip_unpacks_to(read, monkeypatch):
+    monkeypatch.setattr(source, "MOST_BYTES", 1000)
+    with pytest.raises(Refusal, match="2 GiB"):
+        read(gzip.compress(log_at([1] * 100).encode()))
+
+
+def test_too_many_values_are_refused(read, monkeypatch):
+    monkeypatch.setattr(series, "MOST_VALUES", 2)
+    with pytest.raises(Refusal, match="longer step"):
+        read(COUNTS)
+
+
+def damaged(text, draw):
+    pieces = [*',;"\n.-:{}[] 09e\0é', "", "", "NaN", "1e99", "null"]
+    for _ in range(draw.randint(1, 5)):
+        at = draw.randrange(len(text) + 1)
+        text = text[:at] + draw.choice(pieces) + text[at + draw.choice([0, 1, 1, 9]) :]
+    return text
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "text",
+    [
+        table("time,requests,ready,cold_start_s,prompt_tokens", *[[5, 2.5, 7]] * 4),
+        "day;hour;requests_total\n0;22;5\n0;23;6\n1;0;7\n",
+        "start,end,queue_ms\n14.03.2025 13:00:01,14.03.2025 13:00:02,5\n14.03.2025 13:00:09,,7\n",
+        '{"ts": 1.5, "usage": {"prompt_tokens": 5}}\n{"ts": 3, "latency": 2}\n',
+        '{"resultType":"matrix","result":[{"metric":{"__name__":"requests_total"},"values":[[1,"2"],[9,"3"]]}]}',
+    ],
+    ids=range(5),
+)
+def test_a_damaged_file_is_read_or_refused_and_never_crashes(read, text):
+    for seed in range(100):
+        with suppress(Refusal):
+            read(damaged(text, random.Random(seed)))
+
+
+def test_flags_become_hints():
+    parser = ArgumentParser()
+    add_hints(parser)
+
+    def hints(flags):
+        return hints_in(vars(parser.parse_args(flags.split())), time_zone="Asia/Tokyo")
+
+    assert hints("") == Hints(time_zone="Asia/Tokyo")
+    assert hints(
+        "--means rate --means up{a=b}=READY --month-first --decimal comma --time-marks start --time-zone UTC"
+    ) == Hints(
+        means=((None, Traffic.RATE), ("up{a=b}", Gauge.READY)), day_first=False, decimal=",", time_ends=False
+    )

@@ -1,0 +1,101 @@
+"""A file as people save it gives what a clean one does."""
+
+import csv
+import io
+import random
+from datetime import timedelta
+from zoneinfo import ZoneInfo
+
+import pytest
+
+from fleetops.errors import Refusal
+from tests.support.traffic_files import START, assert_same, table
+
+TIMES = [
+    lambda at: f"{at:%Y-%m-%dT%H:%M:%SZ}",
+    lambda at: f"{at:%Y/%m/%d %H:%M}",
+    lambda at: f"{at:%d.%m.%Y %H:%M:%S,000}",
+    lambda at: f"{at:%d/%m/%y %H:%M}",
+    lambda at: f"{at.month}/{at.day}/{at.year} {at:%I:%M %p}",
+    lambda at: f"{at:%a, %d %b %Y %H:%M:%S} GMT",
+    lambda at: f"{at:%B %d, %Y @ %H:%M:%S}.000",
+    lambda at: f"{at:%Y%m%dT%H%M%SZ}",
+    lambda at: at.astimezone(ZoneInfo("Asia/Kolkata")).isoformat(),
+    lambda at: f"{at.astimezone(ZoneInfo('America/Los_Angeles')):%Y-%m-%d %H:%M %Z}",
+    lambda at: f"{at.astimezone(ZoneInfo('Europe/Berlin')):%d/%b/%Y:%H:%M:%S %z}",
+    lambda at: f"{at.timestamp():.0f}",
+    lambda at: f"{at.timestamp():.0f}000",
+    lambda at: f"{at.timestamp():.0f}000000000",
+    lambda at: f"{at.timestamp() / 86400 + 25569:.6f}",
+]
+# The thousands separator and the decimal mark.
+MARKS = [("", "."), (",", "."), ("", ","), (".", ","), (" ", ","), ("\u00a0", ","), ("'", ".")]
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_any_mixture_of_habits_gives_the_same_trace(read, seed):
+    draw = random.Random(seed)
+    counts = [draw.randrange(20_000) for _ in range(30)]
+    waits = [draw.randrange(300_000) / 100 for _ in counts]
+    marks = dict(zip(b",.", draw.choice(MARKS), strict=True))
+    spelled, case = TIMES[seed % len(TIMES)], draw.choice([str.lower, str.upper, str.title])
+    rows = [
+        [spelled(START + timedelta(minutes=n)), *f"{count:,}|{wait:,.2f}".translate(marks).split("|")]
+        for n, (count, wait) in enumerate(zip(counts, waits, strict=True))
+    ]
+    rows += draw.choice([[], [["", "", ""]] * 3])
+    draw.shuffle(rows)
+    rows = [list(map(case, ["time", "requests", "queue time (ms)"])), *rows]
+    rows += draw.choice([[], [["Total", str(sum(counts)), ""]]])
+    order = draw.sample(range(3), 3)
+    text = io.StringIO()
+    csv.writer(
+        text,
+        delimiter=draw.choice(",;\t|"),
+        lineterminator=draw.choice(["\n", "\r\n", "\r"]),
+        quoting=draw.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    ).writerows(
+        draw.choice([[], [["Traffic, Zürich"], []], [["Exported", "2025-04-01", ""]]])
+        + [[row[at] for at in order] for row in rows]
+    )
+    saved = text.getvalue().encode(draw.choice(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"]))
+    assert_same(read(saved), read(table("time,requests,queue_time_ms", counts, waits)))
+
+
+@pytest.mark.parametrize(
+    ("heading", "hour", "hints"),
+    [
+        ("time", 14, {"time_zone": "Europe/Berlin"}),
+        ("minute_utc", 13, {"time_zone": "Europe/Berlin"}),
+        ("Time (UTC+2)", 15, {}),
+        ("Time (PDT)", 6, {}),
+        ("Time [Asia/Tokyo]", 22, {}),
+    ],
+)
+def test_a_zone_may_be_given_or_in_the_heading(read, heading, hour, hints):
+    trace = read(f"{heading},requests\n2025-03-14 {hour}:00,1\n2025-03-14 {hour}:01,1\n", **hints)
+    assert trace.start == START.timestamp()
+
+
+def test_a_date_and_a_time_may_be_in_two_columns(read):
+    trace = read("Date;Time;Requests\n14.03.2025;13:00;1\n14.03.2025;13:01;2\n(2 rows)\n2 rows selected\n")
+    assert_same(trace, read(table("time,requests", [1, 2])))
+
+
+def test_a_date_that_reads_both_ways_needs_a_flag(read):
+    text = "time,requests\n03/04/2025 10:00,1\n03/04/2025 10:01,1\n"
+    with pytest.raises(Refusal, match=r"line 2: '03/04/2025 10:00'.*--day-first or --month-first"):
+        read(text)
+    assert read(text, day_first=True).start - read(text, day_first=False).start == 30 * 86400
+
+
+def test_a_date_far_into_the_file_settles_the_order(read, small_blocks):
+    rows = (f"{START + timedelta(days=-13, hours=hour):%m/%d/%Y %H:%M},1\n" for hour in range(320))
+    assert read("time,requests\n" + "".join(rows)).known_s == 320 * 3600
+
+
+def test_a_number_that_reads_both_ways_needs_a_flag(read):
+    text = table("time;rps", ["1,250", "2,500"], separator=";")
+    with pytest.raises(Refusal, match=r"line 2: '1,250'.*--decimal"):
+        read(text)
+    assert (read(text, decimal=",").total, read(text, decimal=".").total) == (225, 225_000)

@@ -1,0 +1,130 @@
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from fleetops.sizing.pace import Pace
+from fleetops.sizing.simulation.course import Column
+from fleetops.sizing.simulation.simulator import Simulator
+from fleetops.sizing.simulation.system import Size, System
+from fleetops.sizing.simulation.workload import Workload
+from fleetops.sizing.trace import Requests, Trace
+from tests.support.traffic import rates, swell
+
+# A request takes a second for each output token.
+BY_TOKEN = Pace(0, 0, 1, 0, 1)
+CHAT = Pace(0, 0, 0.02, 0, 200, ((1, 1), (16, 1.5)))
+
+
+def log(times_s, works_s, span_s):
+    unknown = np.full(len(times_s), np.nan)
+    requests = Requests(np.array(times_s, float), unknown, np.array(works_s, float), unknown, unknown)
+    counts = np.bincount(requests.arrived_s.astype(int), minlength=span_s) * 1.0
+    return Trace(0, 1, counts, dated=False, requests=requests, complete=True)
+
+
+def run(trace, size, pace=BY_TOKEN, slots=1, cold_start_s=5, target_s=1, every_request=None, **limits):
+    system = System(pace, slots, (cold_start_s,), target_s, **limits)
+    return Simulator(system, Workload(trace, pace), every_request=every_request).run(size)
+
+
+def poisson(rate, span_s, seed):
+    chance = np.random.default_rng(seed)
+    times_s = np.sort(chance.uniform(0, span_s, chance.poisson(rate * span_s)))
+    return log(times_s, chance.exponential(1, len(times_s)), span_s)
+
+
+def erlang_c(servers, load):
+    queued = load**servers / math.factorial(servers) * servers / (servers - load)
+    return queued / (queued + sum(load**n / math.factorial(n) for n in range(servers)))
+
+
+def agrees(course, column, expected):
+    """Within four standard errors, from the means of twenty long batches."""
+    amounts, requests = (np.array_split(course[each], 20) for each in (column, Column.ADMITTED))
+    means = np.array([a.sum() / n.sum() for a, n in zip(amounts, requests, strict=True)])
+    error = means.std(ddof=1) / math.sqrt(len(means))
+    assert error < 0.06 * expected
+    return abs(means.mean() - expected) < 4 * error
+
+
+@pytest.mark.parametrize(("replicas", "slots", "load"), [(1, 1, 0.7), (3, 2, 4.5), (2, 16, 28)])
+def test_mmc_agrees_with_erlang_c(replicas, slots, load):
+    servers, target_s = replicas * slots, 0.1
+    course = run(
+        poisson(load, round(300_000 / load), 1), Size(replicas, replicas), slots=slots, target_s=target_s
+    )
+    waiting = erlang_c(servers, load)
+    assert agrees(course, Column.LATE, waiting * math.exp(-(servers - load) * target_s))
+    assert agrees(course, Column.QUEUE_S, waiting / (servers - load))
+    assert course.each(Column.BUSY_SLOT_S, Column.SECONDS) == pytest.approx(load, rel=0.01)
+
+
+def test_a_replica_that_gains_nothing_by_batching_is_processor_sharing():
+    sharing = replace(BY_TOKEN, slowdown=((1, 1), (2, 2)))
+    course = run(poisson(0.6, 200_000, 2), Size(1, 1), sharing, slots=100)
+    assert agrees(course, Column.SERVICE_S, 1 / (1 - 0.6))
+
+
+def test_company_slows_a_request_only_while_it_is_there():
+    # Alone for 1 s; both at half speed until the second ends at 3 s; then the 2 s that are left.
+    course = run(log([0, 1], [4, 1], 10), Size(1, 1), replace(BY_TOKEN, slowdown=((1, 1), (2, 2))), slots=2)
+    assert course.total(Column.SERVICE_S) == pytest.approx(5 + 2)
+
+
+def test_a_full_queue_and_a_long_wait_refuse_requests_which_are_late():
+    burst = log([0, 0.1, 0.2, 0.3], [10] * 4, 60)
+    by_limit, by_wait = run(burst, Size(1, 1), queue_limit=1), run(burst, Size(1, 1), max_wait_s=15)
+    assert [each.total(Column.REFUSED) for each in (by_limit, by_wait)] == [2, 2]
+    assert by_limit.within == by_wait.within == 0.25
+
+
+def test_those_still_waiting_at_the_end_are_late():
+    assert run(log([0, 1], [100, 1], 10), Size(1, 1)).within == 0.5
+
+
+def test_a_sleeping_fleet_pays_for_a_cold_start_and_sleeps_again():
+    course = run(log([1000], [1], 3000), Size(0, 3), cold_start_s=30)
+    assert course.total(Column.LAUNCHES) == 1
+    assert 30 <= course.total(Column.QUEUE_S) <= 33
+    assert course.total(Column.REPLICA_S) - course.total(Column.READY_S) == 30
+    assert course.total(Column.REPLICA_S) < 400
+
+
+def test_a_gap_is_left_out_and_is_no_lull():
+    course = run(rates([4, np.nan, np.nan, 4]), Size(0, 9), CHAT, slots=16, cold_start_s=70)
+    assert course.total(Column.SECONDS) == 1200
+    assert course.keeps_promise
+
+
+def test_the_same_seed_gives_the_same_run():
+    trace, system = rates(swell(1, 9, 12), 120), System(CHAT, 16, (20, 40), 1)
+    one, again, other = (
+        Simulator(system, Workload(trace, CHAT, seed=seed)).run(Size(1, 9)) for seed in (0, 0, 1)
+    )
+    assert (one.sums == again.sums).all()
+    assert (one.sums != other.sums).any()
+
+
+@pytest.mark.parametrize("size", [Size(20, 20), Size(17, 17), Size(1, 40)], ids=str)
+def test_windows_stand_for_the_whole(size, monkeypatch):
+    monkeypatch.setattr("fleetops.sizing.simulation.windows.BUDGET", 100_000)
+    trace = rates(swell(10, 50, 240), 60)
+    whole, windowed = (
+        run(trace, size, CHAT, 16, 70, every_request=each, max_wait_s=120) for each in (True, False)
+    )
+    assert 0 < windowed.simulated < trace.total / 2
+    assert windowed.replica_hours == pytest.approx(whole.replica_hours, rel=0.05)
+    assert windowed.within == pytest.approx(whole.within, abs=0.03)
+    assert windowed.latency_s == pytest.approx(whole.latency_s, rel=0.09)
+
+
+@pytest.mark.parametrize("scale", [0.3, 1, 4])
+@pytest.mark.parametrize("trace", [poisson(5, 4000, 3), rates([5] * 40, 100)], ids=["log", "rates"])
+def test_scaled_traffic_is_as_random_as_before(trace, scale):
+    times_s = np.array([at for at, _ in Workload(trace, BY_TOKEN, scale=scale).stream(0, 4000)][:-1])
+    counts = np.bincount(times_s.astype(int))
+    assert (np.diff(times_s) >= 0).all()
+    assert counts.mean() == pytest.approx(5 * scale, rel=0.05)
+    assert counts.var() == pytest.approx(5 * scale, rel=0.15)

@@ -1,0 +1,124 @@
+from datetime import UTC, datetime
+
+import numpy as np
+import pytest
+from django.utils import timezone
+
+from fleetops.fleets.configuration import Choices, configure
+from fleetops.sizing.models import Prometheus
+from fleetops.sizing.shapes import publish_shapes
+from fleetops.sizing.stored import store
+from tests.support.traffic import DAY, measure, midnight, rates
+
+NOON = midnight(1) + DAY / 2
+
+
+def published(fleet, now=NOON):
+    publish_shapes(fleet, now)
+    return [each.entry.content for each in fleet.shapes.order_by("began_at")]
+
+
+def figures(body):
+    return {each["name"]: each["value"] for each in body["figures"]}
+
+
+def series(body, title, name):
+    chart = next(each for each in body["charts"] if each["title"] == title)
+    return next(each["values"] for each in chart["series"] if each["name"] == name)
+
+
+def test_a_saturated_fleet_shows_the_demand_that_it_refused(fleet):
+    # Two replicas of eight slots serve 8 requests a second.
+    measure(fleet, midnight(2), [2] * 720 + [4] * 540 + [16] * 180)
+    (body,) = published(fleet)
+    assert figures(body) == {
+        "Peak of demand": 4,
+        "Plateau of demand": 1,
+        "Trough of demand": 0.5,
+        "Mean utilization": 43.8,
+        "Peak utilization": 100,
+        "Idle": 27,
+        "Requests within the target": 77.77,
+        "Time with late requests": 12.5,
+        "Share of requests' time spent queueing": 0,
+        "Time covered": 100,
+    }
+    assert series(body, "Utilization and demand", "Demand")[-1] == 200
+    assert body["cites"] == [fleet.configuration_id, fleet.decision_in_force().entry_id]
+
+
+def test_a_gap_is_no_trough(fleet):
+    measure(fleet, midnight(2), [4] * 360 + [None] * 720 + [4] * 360)
+    (body,) = published(fleet)
+    assert series(body, "Demand and replicas", "Demand") == [1] * 12 + [None] * 24 + [1] * 12
+    assert [figures(body)[name] for name in ("Trough of demand", "Time covered", "Idle")] == [1, 50, 12]
+
+
+def test_missed_cycles_are_caught_up_once_and_an_unknown_one_has_no_shape(fleet):
+    for days_ago in (6, 5, 3, 1):
+        measure(fleet, midnight(days_ago), [1] * 60)
+    assert len(published(fleet, midnight(5) + DAY / 2)) == 1
+    assert len(published(fleet)) == 3
+    assert [each["window"]["from"][:10] for each in published(fleet)] == [
+        f"{midnight(days_ago):%F}" for days_ago in (6, 5, 3)
+    ]
+
+
+def test_a_change_of_time_zone_publishes_no_time_twice(admin, fleet):
+    measure(fleet, midnight(4), [1] * 1440 * 2)
+    published(fleet, midnight(3) + DAY / 2)
+    configure(admin, fleet, Choices(time_zone="Asia/Tokyo"))
+    first, *later = published(fleet)
+    assert later
+    assert all(each["window"]["from"] >= first["window"]["until"] for each in later)
+
+
+@pytest.mark.parametrize(("day", "points"), [((3, 28, 23), 46), ((10, 24, 22), 50)])
+def test_days_of_23_and_25_hours(make_fleet, day, points):
+    fleet, begins = make_fleet("chat", time_zone="Europe/Berlin"), datetime(2026, *day, tzinfo=UTC)
+    measure(fleet, begins, [4] * points * 30)
+    (body,) = published(fleet, begins + 2 * DAY)
+    times = body["charts"][0]["x"]
+    assert (len(times), times[0], times[-1]) == (points, "00:00", "23:30")
+    assert [figures(body)[name] for name in ("Time covered", "Idle")] == [100, points / 2]
+
+
+@pytest.mark.parametrize(
+    ("level", "public", "volume"), [("lessons", 1, 0), ("full", 1, 1), ("private", 0, 0)]
+)
+def test_a_shape_holds_what_the_level_publishes(make_fleet, level, public, volume):
+    fleet = make_fleet("chat", level=level)
+    measure(fleet, midnight(2), [3] * 1440)
+    (body,) = published(fleet)
+    assert fleet.shapes.get().entry.body.public == public
+    assert ("Requests" in figures(body)) == ("requests a minute" in str(body)) == volume
+
+
+def test_imported_counts_are_relative_to_the_first_peak_and_a_part_of_a_day_waits(make_observed):
+    fleet = make_observed()
+    store(fleet, rates([1] * 72 + [4] * 72 + [8] * 144 + [8] * 20, start=datetime(2024, 5, 14, tzinfo=UTC)))
+    first, second = published(fleet, timezone.now())
+    assert [figures(each)["Peak of demand"] for each in (first, second)] == [100, 200]
+    assert {each["source"] for each in first["figures"]} == {"imported"}
+    assert figures(first).keys() == {
+        "Peak of demand",
+        "Plateau of demand",
+        "Trough of demand",
+        "Time covered",
+    }
+
+
+def test_imported_gauges_give_the_whole_shape(make_observed):
+    fleet = make_observed()
+    late = np.repeat([0, 0.1], 72)
+    store(fleet, rates([2] * 144, start=midnight(2), ready=2, running=4, queue_time=0.5, late_share=late))
+    found = figures(published(fleet)[0])
+    assert (found["Peak of demand"], found["Mean utilization"]) == (0.5, 25)
+    assert (found["Requests within the target"], found["Share of requests' time spent queueing"]) == (95, 20)
+
+
+def test_a_backfill_is_waited_for(make_observed):
+    fleet = make_observed()
+    store(fleet, rates([1] * 200, start=midnight(4)))
+    Prometheus.objects.create(fleet=fleet, url="http://127.0.0.1:1", polled_until=midnight(3) + DAY / 2)
+    assert len(published(fleet)) == 1
