@@ -20,6 +20,7 @@ SERIAL_OF_1970 = 25569
 SUMMARY = re.compile(
     r"\W*(?:grand |sub)?(?:totals?|sum|summe|gesamt|average|avg|mean|min|max|count)\b|\s*(?:#|//|```)", re.I
 )
+SPLITS = [("date", "time"), ("day", "time"), ("date", "hour"), ("day", "hour"), ("hour", "minute")]
 UNIT_NAMES = {1e-9: "nanoseconds", 1e-6: "microseconds", 1e-3: "milliseconds", 1: "seconds"}
 UNIT_NAMES |= {60: "minutes", 3600: "hours", 86400: "days"}
 
@@ -69,7 +70,7 @@ def time_columns(rows: Rows, hints: Hints) -> list[str]:
             f"{rows.file} has no {wanted} among {listed(rows.names, 12)}. Name one with --time-column."
         )
     plain = {re.sub("utc|local", "", names.key(name)): name for name in found}
-    for split in (("date", "time"), ("day", "time"), ("date", "hour"), ("day", "hour"), ("hour", "minute")):
+    for split in SPLITS:
         parts = [plain[part] for part in split if part in plain]
         if len(parts) == 2 and found[0] in parts and is_part(rows, parts[0], parts[1]):
             minute = [plain["minute"]] if split[1] == "hour" and "minute" in plain else []
@@ -175,9 +176,8 @@ class Clock:
             if name in self.units_s:
                 part = self.numbers.read(rows, name, unit_s=self.units_s[name])
                 if np.isnan(part).any():
-                    raise rows.refusal(
-                        name, rows.column(name)[np.isnan(part).argmax()], "is not a time. Fill it in."
-                    )
+                    cell = rows.column(name)[int(np.isnan(part).argmax())]
+                    raise rows.refusal(name, cell, "is not a time. Fill it in.")
             else:
                 part, written = dates.read_dates(rows, name, self.is_day_first)
                 offsets = np.fmax(offsets, written)
@@ -190,7 +190,7 @@ class Clock:
             )
         elif not self.dated or self.columns[0] in self.units_s:
             return shown.round(6)
-        times = shown - offsets
+        times: Floats = shown - offsets
         if (local := np.isnan(offsets)).any():
             self.zone_assumed = True
             times[local] = self.local.unix(shown[local])

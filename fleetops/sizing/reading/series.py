@@ -193,6 +193,9 @@ def usual_step_s(times: Floats) -> float:
         return 0
     # Gaps lengthen steps, so look among the shorter ones.
     step_s = float(np.median(steps[steps <= GAP_STEPS * np.quantile(steps, 0.25, method="lower")]))
+    # Local days are 23 to 25 hours long.
+    if (days := round(step_s / 86400)) and abs(step_s - days * 86400) <= 3600:
+        return days * 86400
     return round(step_s) if step_s >= 0.95 else step_s
 
 

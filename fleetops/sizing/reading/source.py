@@ -15,11 +15,14 @@ MOST_BYTES = 2 * 2**30
 BLOCK = 2**20
 NOT_TEXT = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1", b"\x28\xb5\x2f\xfd", b"BZh9", b"\xfd7zXZ", b"%PDF")
 
-# Excel on Windows saves CSV in this encoding, with nothing to mark it.
-codecs.register_error(
-    "as-cp1252",
-    lambda error: (error.object[error.start : error.end].decode("cp1252", "replace"), error.end),  # type: ignore[attr-defined]
-)
+
+def as_cp1252(error: UnicodeError) -> tuple[str, int]:
+    """Excel on Windows saves CSV in this encoding, with nothing to mark it."""
+    assert isinstance(error, UnicodeDecodeError)
+    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
+
+
+codecs.register_error("as-cp1252", as_cp1252)
 
 
 def blocks_of(path: Path) -> Iterator[str]:

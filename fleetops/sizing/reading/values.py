@@ -36,7 +36,7 @@ class Values:
             unknown = values == -(unit_s or 1)
             values[unknown], wrong[unknown] = np.nan, False
         if wrong.any():
-            cell = rows.column(name)[wrong.argmax()]
+            cell = rows.column(name)[int(wrong.argmax())]
             raise rows.refusal(
                 name, cell, f"is out of range for a {kind} column. Correct it, or leave it empty."
             )
