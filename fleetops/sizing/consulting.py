@@ -14,7 +14,7 @@ from fleetops.fleets.autoscaling import LISTED_START_S
 from fleetops.fleets.history import STARTS_LEARNED
 from fleetops.fleets.models import Fleet
 from fleetops.fleets.recipes import recipe_of
-from fleetops.record.models import Body, Kind
+from fleetops.record.models import Body, Entry, Kind
 from fleetops.sizing import stored
 from fleetops.sizing.advice.advising import advise
 from fleetops.sizing.advice.basis import FEW_TIMED, Basis, Known, basis_of
@@ -75,8 +75,8 @@ def fault_in(consultation: Consultation) -> str:
 
 def basis_for(fleet: Fleet, question: Question, now: datetime) -> Basis:
     trace, assumed = _latest_traffic(fleet, question.cycles, now), []
-    if refitted_at := last_refit(fleet, now):
-        earlier = trace.requests.arrived_s < refitted_at.timestamp() - trace.start
+    if refit := last_refit(fleet, now):
+        earlier = trace.requests.arrived_s < refit.time.timestamp() - trace.start
         if np.count_nonzero(~earlier) >= FEW_TIMED or _profile_of(fleet):
             service_s = np.where(earlier, np.nan, trace.requests.service_s)
             trace = replace(trace, requests=replace(trace.requests, service_s=service_s))
@@ -106,11 +106,11 @@ def basis_for(fleet: Fleet, question: Question, now: datetime) -> Basis:
     return basis_of(trace, question, known)
 
 
-def last_refit(fleet: Fleet, before: datetime, fields: frozenset[str] = SPEED_FIELDS) -> datetime | None:
-    """When someone last changed what its replicas are."""
+def last_refit(fleet: Fleet, before: datetime, fields: frozenset[str] = SPEED_FIELDS) -> Entry | None:
+    """The latest entry in which someone changed what its replicas are."""
     bodies = Body.objects.filter(fleet_id=fleet.id, kind=Kind.CONFIGURATION, entry__time__lt=before)
     entries = (each.entry for each in bodies.select_related("entry").order_by("-entry_id").iterator())
-    return next((each.time for each in entries if is_refit(each.content, fields)), None)
+    return next((each for each in entries if is_refit(each.content, fields)), None)
 
 
 def forget_old(now: datetime) -> None:
@@ -134,8 +134,8 @@ def _latest_traffic(fleet: Fleet, cycles: int, now: datetime) -> Trace:
 
 def _profile_of(fleet: Fleet) -> Profile | None:
     profile = Profile.objects.filter(fleet=fleet).first()
-    refitted_at = profile and last_refit(fleet, timezone.now())
-    return None if profile and refitted_at and refitted_at > profile.measured_at else profile
+    refit = profile and last_refit(fleet, timezone.now())
+    return None if profile and refit and refit.time > profile.measured_at else profile
 
 
 def _cold_starts(fleet: Fleet) -> list[float]:

@@ -1,6 +1,7 @@
 """Replays the traffic that followed a decision through the model that was there when it was made."""
 
 from dataclasses import dataclass, field, replace
+from datetime import timedelta
 
 import numpy as np
 
@@ -70,9 +71,10 @@ def hindsight(fleet: Fleet, decision: Decision, predicted: Figures, activity: Ac
 
 
 def _advice_behind(fleet: Fleet, decision: Decision, predicted: Figures) -> Advice | None:
-    earlier = fleet.consultations.filter(asked_at__lte=decision.entry.time).order_by("-id")
+    # An entry's time is in whole seconds.
+    earlier = fleet.consultations.filter(asked_at__lt=decision.entry.time + timedelta(seconds=1))
     wanted = (Size(decision.floor, decision.ceiling), predicted)
-    for advice in filter(None, map(advice_in, earlier[:CONSULTATIONS_SEARCHED])):
+    for advice in filter(None, map(advice_in, earlier.order_by("-id")[:CONSULTATIONS_SEARCHED])):
         if any(
             (each.size, Figures(each.mean_replicas, each.within_percent)) == wanted for each in advice.options
         ):

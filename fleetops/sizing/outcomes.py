@@ -134,7 +134,7 @@ def _longest_held(fleet: Fleet, decision: Decision, period: Cycle) -> Cycle | No
 
 
 def _plainer_cause(fleet: Fleet, decision: Decision, held: Cycle, activity: Activity) -> Cause | None:
-    if (refitted_at := last_refit(fleet, held.ends, CAPACITY_FIELDS)) and refitted_at > decision.entry.time:
+    if (refit := last_refit(fleet, held.ends, CAPACITY_FIELDS)) and refit.seq > decision.entry_id:
         return Cause.CONFIGURATION
     ready = activity.ready.mean
     low, high = (1 - SIZE_TOLERANCE) * decision.floor, (1 + SIZE_TOLERANCE) * decision.ceiling

@@ -72,3 +72,13 @@ def make_user(admin):
         return user
 
     return make
+
+
+@pytest.fixture
+def make_observed(admin):
+    def make(name="seen", replicas=2, **choices):
+        return add_fleet(
+            admin, name, Proposal(replicas, "As it runs."), observed=True, choices=Choices(**choices)
+        )
+
+    return make

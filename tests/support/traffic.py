@@ -36,7 +36,7 @@ def backdate(decision, begins):
 
 
 def measure(fleet, since, a_second, *, ready=2, service_s=2, step_s=60):
-    """Leaves what routers would have, of traffic that is served up to the fleet's slots and refused beyond."""
+    """Leaves what routers would, of traffic that is served up to the fleet's slots and refused beyond."""
     blocks, samples = {}, []
     for index, rate in enumerate(a_second):
         if rate is None:

@@ -150,7 +150,8 @@ def _cold_starts(
     seen = trace.gauges.get(Gauge.COLD_START, np.empty(0))
     if starts_s := tuple(known.cold_starts_s) or tuple(seen[seen > 0][-50:].tolist()):
         median = spoken(float(np.median(starts_s)))
-        sources.append(f"Cold starts are drawn from the {len(starts_s)} measured, whose median is {median}.")
+        drawn = f"Cold starts are drawn from the {len(starts_s)} measured, whose median is {median}."
+        sources.append(drawn if len(starts_s) > 1 else f"A further replica is ready after {median}.")
         return starts_s
     assumed.append(f"A cold start takes {ASSUMED_COLD_START_S} s (--cold-start).")
     return (ASSUMED_COLD_START_S,)

@@ -48,7 +48,7 @@ def method(advice: Advice) -> str:
 def caution(advice: Advice) -> str:
     if advice.window.cycles >= NEARLY_WHOLE:
         return ""
-    known = spoken(advice.window.cycles * advice.window.cycle_s or advice.window.seconds)
+    known = spoken(advice.window.seconds * advice.window.coverage_percent / 100)
     return (
         f"This is less than a cycle: {known} of {spoken(advice.window.cycle_s)}. It may hold neither the "
         "peak nor the trough, so it cannot say whether autoscaling would pay."

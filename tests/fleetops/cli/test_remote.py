@@ -40,6 +40,14 @@ def assert_signed_by(key):
     assert (head.content["text"], head.body.signer) == ("Größe\nzwei", key.fingerprint())
 
 
+def test_a_prediction_is_signed_with_the_rest(maria, register_key, laptop):
+    key = register_key(maria)
+    assert laptop("--key", key.path, "--expect-replicas", "1", "--expect-within", "99.25").returncode == 0
+    assert_signed_by(key)
+    prediction = log.head().content["prediction"]
+    assert (prediction["replicas"], prediction["within_percent"]) == (1, 99.25)
+
+
 def test_a_key_with_a_passphrase_asks_for_it_on_the_terminal(maria, register_key, laptop):
     key = register_key(maria, "-t", "rsa", "-b", "2048", passphrase="open sesame")
     keyboard, terminal = pty.openpty()

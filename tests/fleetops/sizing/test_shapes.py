@@ -8,7 +8,7 @@ from fleetops.fleets.configuration import Choices, configure
 from fleetops.sizing.models import Prometheus
 from fleetops.sizing.shapes import publish_shapes
 from fleetops.sizing.stored import store
-from tests.support.traffic import DAY, measure, midnight, rates
+from tests.support.traffic import DAY, backdate, measure, midnight, rates
 
 NOON = midnight(1) + DAY / 2
 
@@ -28,6 +28,7 @@ def series(body, title, name):
 
 
 def test_a_saturated_fleet_shows_the_demand_that_it_refused(fleet):
+    backdate(fleet.decision_in_force(), midnight(3))
     # Two replicas of eight slots serve 8 requests a second.
     measure(fleet, midnight(2), [2] * 720 + [4] * 540 + [16] * 180)
     (body,) = published(fleet)

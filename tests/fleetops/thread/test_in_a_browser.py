@@ -1,7 +1,6 @@
 from datetime import timedelta
 
 import pytest
-from axe_playwright_python.sync_playwright import Axe
 from playwright.sync_api import expect
 
 from fleetops.fleets.decisions import Proposal, decide
@@ -10,6 +9,7 @@ from fleetops.fleets.notes import Note, respond, write_lesson
 from fleetops.record import log
 from fleetops.record.models import Kind
 from fleetops.thread.export.writer import export
+from tests.support.browsing import assert_reads_well
 from tests.support.records import add_samples, publish_shape
 
 pytestmark = pytest.mark.any_database
@@ -40,13 +40,6 @@ def history(served, admin, fleet, make_fleet, register_key, monkeypatch):
         lesson.seq,
         make_fleet("private", level="private").configuration_id,
     ]
-
-
-def assert_reads_well(page):
-    assert [
-        (each["id"], each["nodes"][0]["html"]) for each in Axe().run(page).response["violations"]
-    ] == [], page.url
-    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth"), page.url
 
 
 @pytest.mark.parametrize(("width", "scheme"), [(320, "dark"), (1200, "light")])

@@ -1,0 +1,103 @@
+from datetime import timedelta
+
+import numpy as np
+import pytest
+from django.utils import timezone
+
+from fleetops.fleets.configuration import Choices, configure
+from fleetops.fleets.decisions import Proposal, decide
+from fleetops.record.reading import Reader
+from fleetops.sizing.outcomes import publish_outcomes
+from fleetops.sizing.shapes import publish_shapes
+from fleetops.sizing.stored import store
+from fleetops.thread.review import review_of
+from fleetops.thread.standing import standings
+from tests.support.traffic import DAY, midnight, rates, swell
+
+STALE = "This decision has gone stale: "
+
+
+def live(fleet, days_ago, factor=1, late_share=0):
+    """A day whose peak is `factor` times two replicas."""
+    a_second = factor * swell(1, 8)
+    gauges = {"ready": 4, "service_time": 2, "late_share": late_share}
+    store(fleet, rates(a_second, start=midnight(days_ago), **gauges))
+    publish_shapes(fleet, midnight(days_ago) + DAY * 1.1)
+
+
+def review(fleet):
+    reader = Reader.of(None)
+    return review_of(reader, standings(reader, fleet.name)[0])
+
+
+def test_the_latest_cycle_stands_against_the_band_of_those_before(client, make_observed):
+    fleet = make_observed()
+    for days_ago, factor in ((6, 1), (5, 1.5), (2, 3)):
+        assert "Usual" not in client.get("/fleets/seen/").text
+        live(fleet, days_ago, factor)
+    found = review(fleet)
+    peaks = [max(each["values"]) for each in (*found.latest["band"], found.latest["series"][0])]
+    assert peaks == pytest.approx([2, 3, 6], rel=0.01)
+    assert "Usual, in the 2 cycles before" in client.get("/fleets/seen/").text
+
+
+def test_in_the_heat_map_a_missing_day_or_hour_is_a_gap_and_not_the_palest_shade(make_observed):
+    fleet = make_observed()
+    live(fleet, 4)
+    holed = np.where(np.arange(144) // 6 == 3, np.nan, swell(1, 8))
+    store(fleet, rates(holed, start=midnight(2), ready=4, service_time=2))
+    publish_shapes(fleet, midnight(0))
+    heat = review(fleet).heat
+    assert (heat.rows, heat.columns, heat.gaps) == (3, 48, "M0 1.5h48M6 2.5h2")
+
+
+@pytest.mark.parametrize(
+    ("factors", "late_share", "reason"),
+    [
+        ((1.1, 0.9), 0, None),
+        ((1, 2), 0, None),
+        ((2, 2), 0, "peak demand is 100% above"),
+        ((0.5, 0.5), 0, "peak demand is 50% below"),
+        ((1, 1), 0.05, "only 95% of the latest cycle"),
+    ],
+)
+def test_a_decision_goes_stale_when_traffic_has_changed_for_more_than_a_cycle(
+    client, make_observed, factors, late_share, reason
+):
+    fleet = make_observed()
+    live(fleet, 2)
+    for ahead, factor in enumerate(factors, 1):
+        live(fleet, -ahead, factor, late_share)
+    page = client.get("/fleets/seen/").text
+    assert STALE + reason in page if reason else STALE not in page
+
+
+def test_a_change_of_capacity_makes_it_stale_until_the_next_decision(admin, client, make_observed):
+    fleet = make_observed()
+    configure(admin, fleet, Choices(contact="the night shift"))
+    assert STALE not in client.get("/fleets/seen/").text
+    configure(admin, fleet, Choices(slots=32))
+    assert STALE + "the configuration has changed" in client.get("/fleets/seen/").text
+    decide(admin, fleet, Proposal(1, "Each takes more now."))
+    assert STALE not in client.get("/fleets/seen/").text
+
+
+def test_the_track_record_shows_predictions_beside_what_happened(admin, client, make_observed):
+    fleet, began = make_observed(cycle_s=3600), timezone.now().replace(microsecond=0)
+    decide(admin, fleet, Proposal(2, "Enough.", expected_replicas=2, expected_within_percent=99.5))
+    store(fleet, rates([3] * 70, 60, began, ready=2, late_share=0.0125))
+    publish_outcomes(fleet, began + timedelta(hours=2))
+    page = client.get("/fleets/seen/").text
+    assert "Of its latest 1 decision that could be judged, 1 turned out right" in page
+    assert page.index("99.5%", page.index("Track record")) < page.index("98.75%", page.index("Track record"))
+
+
+def test_a_private_time_leaves_no_mark_on_the_public_review(admin, client, make_observed):
+    fleet = make_observed()
+    live(fleet, 4)
+    configure(admin, fleet, Choices(level="private"))
+    live(fleet, 3, 7)
+    configure(admin, fleet, Choices(level="lessons"))
+    assert fleet.shapes.count() == 2
+    assert [each.peak for each in review(fleet).cycles] == [2]
+    assert "cycle by cycle" not in client.get("/fleets/seen/").text
