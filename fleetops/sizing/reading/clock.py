@@ -8,7 +8,7 @@ import numpy as np
 from fleetops.errors import Refusal
 from fleetops.sizing.reading import dates, names
 from fleetops.sizing.reading.hints import UNITS_S, Hints
-from fleetops.sizing.reading.numbers import MISSING, Numbers, filled, is_numeric, unit_in
+from fleetops.sizing.reading.numbers import MISSING, Numbers, filled, is_numeric, parts_of, unit_in
 from fleetops.sizing.reading.rows import Rows, listed
 from fleetops.sizing.reading.zones import LocalTime, zone_in, zone_named
 from fleetops.sizing.trace import Floats
@@ -118,6 +118,8 @@ class Clock:
         else:
             shapes = map(dates.shape_of, filled(rows.column(columns[0]), 20))
             self.dated = any(shape and "year" in shape.digits for shape in shapes)
+            if not self.dated:
+                self.remark = "Its times have no dates, and were taken as those of one day."
 
     def unit_s(self, rows: Rows, name: str, hints: Hints) -> float:
         given = UNITS_S[hints.time_unit] if hints.time_unit else None
@@ -149,7 +151,7 @@ class Clock:
 
     def timed(self, rows: Rows, *, counted: bool = True) -> Rows:
         """Without empty rows, totals, comments and repeated headers."""
-        name = self.columns[0]
+        rows, name = self.without_subtotals(rows), self.columns[0]
         cells = rows.column(name)
         if not re.search(r"\n(?! ?\d)", "\n" + "\n".join(cells)):
             return rows
@@ -163,12 +165,21 @@ class Clock:
                 continue
             if SUMMARY.match(cell) or (not cell and any(map(SUMMARY.match, others))):
                 continue
-            if not MISSING.fullmatch(cell):
+            # Words alone are a footer. Anything else is kept, so that reading it reports the line.
+            if not MISSING.fullmatch(cell) and (re.search(r"\d", cell) or any(map(parts_of, others))):
                 kept[row] = True
             elif counted:
                 self.timeless = self.timeless or [f"{rows.place} {rows.lines[row]}"]
                 self.timeless_count += 1
         return rows.only(kept)
+
+    def without_subtotals(self, rows: Rows) -> Rows:
+        """Such as "2024-05-14 Total", or a date with "Total" in place of its hour."""
+        for name in self.columns:
+            text = "\n".join(rows.column(name)).lower()
+            if any(word in text for word in ("total", "all", "sum", "gesamt")):
+                rows = rows.only([not names.TOTAL.fullmatch(cell) for cell in rows.column(name)])
+        return rows
 
     def read(self, rows: Rows) -> Floats:
         shown, offsets = np.zeros(len(rows)), np.full(len(rows), np.nan)

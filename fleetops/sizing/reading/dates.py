@@ -17,7 +17,8 @@ ZEROS = str.maketrans("123456789", "0" * 9)
 MONTHS = ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"]
 OFFSET = r"(?: ?(?:utc|gmt)?(?P<sign>[-+])(?P<zone_h>00?):?(?P<zone_m>00)?)?"
 CLOCK = re.compile(
-    r"(?<!0)(?P<hour>00?):(?P<minute>00)(?::(?P<second>00)(?:[.,](?P<fraction>0+))?)?(?!0)"
+    r"(?<!0)(?P<hour>00?)"
+    r"(?::(?P<minute>00)(?::(?P<second>00)(?:[.,](?P<fraction>0+))?)?(?!0)|(?= ?[ap]\.?m\b))"
     rf"(?: ?(?P<half>[ap])\.?m\b\.?)?{OFFSET}"
 )
 COMPACT = re.compile(

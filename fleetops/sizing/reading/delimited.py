@@ -13,7 +13,7 @@ from fleetops.errors import Refusal
 from fleetops.sizing.reading import names
 from fleetops.sizing.reading.dates import is_date
 from fleetops.sizing.reading.numbers import parts_of
-from fleetops.sizing.reading.rows import Rows
+from fleetops.sizing.reading.rows import Rows, short
 from fleetops.sizing.reading.source import BLOCK
 
 SEPARATORS = ",;\t|"
@@ -60,6 +60,7 @@ def delimited_rows(file: str, blocks: Iterable[str]) -> Iterator[Rows]:
     csv.field_size_limit(LONGEST_LINE)
     header = max((header_in(head, separator) for separator in SEPARATORS), key=lambda found: found.fit)
     if not header.names:
+        require_no_rows(file, head)
         return
     data = chain(head[header.skip :], lines)
     reader = csv.reader(data, delimiter=header.separator, skipinitialspace=True, strict=True)
@@ -85,6 +86,21 @@ def delimited_rows(file: str, blocks: Iterable[str]) -> Iterator[Rows]:
         if len(numbers) != len(batch):
             numbers = list(accumulate(map(height, batch[:-1]), initial=line))
         yield as_rows(file, header, batch, numbers)
+
+
+def require_no_rows(file: str, head: list[str]) -> None:
+    """A file may be empty below its header. One that is something else must not pass as that."""
+    written = [
+        (number, line.strip())
+        for number, line in enumerate(head, 1)
+        if re.search(r"\w", line) and not ASIDE.match(line.lstrip("("))
+    ]
+    if written and all(names.time_rank(cell) is None for cell in re.split(f"[{SEPARATORS}]", written[-1][1])):
+        number, line = written[0]
+        raise Refusal(
+            f"{file} is not a table of times and numbers: line {number} is {short(line)!r}. Give JSON "
+            "objects, or cells separated by commas, semicolons, tabs or bars."
+        )
 
 
 def height(row: list[str]) -> int:

@@ -1,6 +1,7 @@
 """Reads files from first row to last, and says what it made of them."""
 
 import filecmp
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -27,6 +28,7 @@ from fleetops.sizing.reading.wording import log_note, not_understood, series_not
 from fleetops.sizing.trace import Floats, Trace
 
 MOST_FILES_NOTED = 4
+CONTROL = re.compile(r"[\0-\x08\x0e-\x19\x1c-\x1f]")
 Timed = Iterable[tuple[Rows, Floats]]
 
 
@@ -65,6 +67,8 @@ def is_same(path: Path, other: Path) -> bool:
 def rows_of(path: Path) -> Iterator[Rows]:
     blocks = blocks_of(path)
     head = next(blocks)
+    if len(CONTROL.findall(head[:1000])) > len(head[:1000]) / 20:
+        raise Refusal(f"{path.name} is not text. Give CSV or JSON, plain or in gzip.")
     return (json_rows if is_json(head) else delimited_rows)(path.name, chain([head], blocks))
 
 
@@ -113,7 +117,7 @@ class Reading:
         elif layout.kinds:
             note = self.add_series(chain([first], timed), layout, clock, values)
         else:
-            raise not_understood(chain([first], timed), layout.numeric, hints)
+            raise not_understood(chain([first], timed), layout, hints)
         return " ".join([f"{path.name}: {note}", *clock.remarks(), *values.remarks])
 
     def timed(

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fleetops.errors import Refusal
 from fleetops.sizing.reading import names
 from fleetops.sizing.reading.clock import column_named
 from fleetops.sizing.reading.hints import Hints, Kind, Traffic
@@ -53,16 +54,26 @@ def recognised(rows: Rows, numeric: list[str]) -> dict[str, Kind]:
     for name in numeric:
         if kind := names.rate_in(unit_in(rows.column(name))) or names.kind_of(name):
             found[name] = kind
+    by_unit = {
+        name: found.pop(name)
+        for name, kind in list(found.items())
+        if not gauge_of(kind) and not isinstance(names.kind_of(names.without_unit(name)), Traffic)
+    }
+    parts = parts_of_traffic(by_unit) if all(map(gauge_of, found.values())) else {}
     order = list(names.COLUMNS)
     chosen: dict[Gauge | None, str] = {}
     for name in sorted(found, key=lambda name: (order.index(found[name]), name)):
         chosen.setdefault(gauge_of(found[name]), names.unlabelled(name))
-    return {
-        name: kind
-        for name, kind in found.items()
-        if names.unlabelled(name) == chosen[gauge_of(kind)]
-        or (not gauge_of(kind) and not names.kind_of(name))
+    return parts | {
+        name: kind for name, kind in found.items() if names.unlabelled(name) == chosen[gauge_of(kind)]
     }
+
+
+def parts_of_traffic(rates: dict[str, Kind]) -> dict[str, Kind]:
+    """Of columns known only by their unit, like one for each model: their total, or those that add up."""
+    parts = [name for name in rates if not any(map(names.BESIDE_TRAFFIC.fullmatch, names.words(name)))]
+    totals = [name for name in parts if names.TOTAL.fullmatch(names.without_unit(name))]
+    return {name: rates[name] for name in totals or parts}
 
 
 def gauge_of(kind: Kind) -> Gauge | None:
@@ -98,6 +109,7 @@ def layout_of(rows: Rows, time_columns: list[str], times: Floats, hints: Hints, 
     ]
     kinds, given = with_named(rows, numeric, hints)
     is_log = looks_like_log(rows, numeric, kinds, times)
+    in_doubt = is_log and bool(TOKENS & set(kinds.values())) and is_by_interval(rows, labels, times)
     for kind in (kind for wanted, kind in hints.means if wanted is None):
         traffic = [name for name in kinds if not gauge_of(kinds[name])]
         if kind is Traffic.REQUESTS:
@@ -114,9 +126,23 @@ def layout_of(rows: Rows, time_columns: list[str], times: Floats, hints: Hints, 
         break
     if Traffic.REQUESTS in kinds.values():
         kinds, is_log = {name: kind for name, kind in kinds.items() if gauge_of(kind)}, True
+    elif in_doubt and is_log and (None, Traffic.REQUESTS) not in given:
+        is_log = False
+        if not given and set(kinds.values()) <= TOKENS | WAITS:
+            raise Refusal(
+                f"{rows.where(0)}: the rows are evenly spaced, so each may be one request or a whole "
+                "interval. Give --means requests, or name the column of counts with --means COLUMN=count."
+            )
     if len(np.unique(times)) < len(times):
         labels += [name for name in others if name not in labels and not is_numeric(rows.column(name))]
     return Layout(is_log, kinds, numeric, [name for name in labels if name not in kinds], given)
+
+
+def is_by_interval(rows: Rows, labels: list[str], times: Floats) -> bool:
+    """One row to each label and round minute, hour or day, as in a report of usage."""
+    if (times % 60).any() or not is_regular(times):
+        return False
+    return len(set(zip(times, *map(rows.column, labels), strict=True))) == len(rows)
 
 
 def is_awaited(name: str) -> bool:

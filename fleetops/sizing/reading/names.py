@@ -36,7 +36,8 @@ TIMES = [
 ]
 MEAN = "(?:avg|mean|average)"
 COLUMNS: dict[Kind, str] = {
-    Traffic.COUNT: f"(?:n|num|numberof|total|sum)?{REQUESTS}(?:count|sum)?|(?:doc)?count(?:ofrecords)?",
+    Traffic.COUNT: f"(?:n|num(?:model)?|numberof|total|sum)?{REQUESTS}(?:count|sum)?"
+    "|(?:doc)?count(?:ofrecords)?",
     Traffic.RATE: f"(?:rate|{REQUESTS})?[rq]ps|{REQUESTS}(?:rate)?(?:per)?(?:s|sec|second)"
     f"|(?:request|req|arrival)rate|ratereqs",
     Traffic.PER_MINUTE: f"(?:rate|{REQUESTS})?[rq]pm|{REQUESTS}(?:rate)?(?:per)?(?:m|min|minute)",
@@ -74,6 +75,10 @@ LABELS = re.compile(
     "(?:pod|instance|host|server|node|replica|model|service|job|series|metric|label|region|endpoint|status|gpu)"
     "(?:name|id|code)?|code|index"
 )
+# A label, or a column's name, for the sum of the others.
+TOTAL = re.compile(r"\W*(?:(?:.* |sub)?totals?|all|overall|sum|summe|gesamt(?:ergebnis)?)\W*", re.I)
+# In requests a second, and not a part of the traffic.
+BESIDE_TRAFFIC = re.compile(r"errors?|fail\w*|retr(?:y|ies)|timeouts?|peak|max|limit|capacity")
 OF_A_REQUEST = re.compile(
     "(?:request|req|trace|user|session)?id|request|path|url|uri|method|user|status(?:code)?"
 )
@@ -89,6 +94,16 @@ def key(name: str) -> str:
 
 def unlabelled(name: str) -> str:
     return re.sub(r"\{.*?\}", "", name).strip()
+
+
+def without_unit(name: str) -> str:
+    return re.sub(r" ?[(\[][^(\[]*[)\]]$", "", name) if rate_named(name) else name
+
+
+def rate_named(name: str) -> Traffic | None:
+    """As in "llama (req/s)"."""
+    unit = re.search(r"[(\[]([^(\[]*)[)\]]$", name)
+    return unit and rate_in(unit[1])
 
 
 def unit_s(name: str) -> float | None:
@@ -122,7 +137,7 @@ def rate_in(unit: str) -> Traffic | None:
 @lru_cache(4096)
 def kind_of(name: str) -> Kind | None:
     name = unlabelled(name)
-    if (unit := re.search(r"[(\[]([^(\[]*)[)\]]$", name)) and (rate := rate_in(unit[1])):
+    if rate := rate_named(name):
         return rate
     # Of usage.prompt_tokens, the last part; of "latency [ms]" and "requests (count)", either way.
     for spelling in (name, name.rpartition(".")[2], re.sub(r" [(\[]\D*[)\]]$", "", name)):

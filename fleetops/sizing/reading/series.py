@@ -75,6 +75,7 @@ class Points:
             )
 
     def levels(self, time_ends: bool | None) -> Iterator[Levels]:
+        self.leave_out_totals()
         self.share_out_tokens()
         series = [
             (name, *self.in_order(name, points)) for name in self.kinds for points in self.by_label(name)
@@ -114,6 +115,16 @@ class Points:
             else shared_s
             for gauge, times in longest.items()
         }
+
+    def leave_out_totals(self) -> None:
+        """Rows labelled as the sum of the others would count those twice."""
+        for at, column in enumerate(self.layout.labels):
+            totals = {cells: n for cells, n in self.labels.items() if names.TOTAL.fullmatch(cells[at])}
+            if 0 < len(totals) < len(self.labels):
+                for parts in self.columns.values():
+                    parts[:] = [points[~np.isin(points[:, LABEL], list(totals.values()))] for points in parts]
+                label = short(min(totals)[at])
+                self.remarks.append(f"Rows with {label!r} in {short(column)!r} were left out, as totals.")
 
     def share_out_tokens(self) -> None:
         """Beside a count, tokens may be one request's mean or the interval's sum."""

@@ -7,7 +7,8 @@ import numpy as np
 
 from fleetops.errors import Refusal
 from fleetops.sizing.reading.hints import Hints, Kind, Traffic
-from fleetops.sizing.reading.numbers import Numbers, unit_in
+from fleetops.sizing.reading.layout import Layout
+from fleetops.sizing.reading.numbers import Numbers, filled, unit_in
 from fleetops.sizing.reading.rows import Rows, listed, short
 from fleetops.sizing.reading.series import Levels
 from fleetops.sizing.reading.span import in_words
@@ -50,13 +51,18 @@ def series_note(kinds: dict[str, Kind], series: list[Levels], numeric: list[str]
     return f"{'; '.join(said)}{every}.{combined}{left}"
 
 
-def not_understood(timed: Iterable[tuple[Rows, Floats]], columns: list[str], hints: Hints) -> Refusal:
+def not_understood(timed: Iterable[tuple[Rows, Floats]], layout: Layout, hints: Hints) -> Refusal:
+    columns = layout.numeric
+    labels: dict[str, set[str]] = {name: set() for name in layout.labels}
     numbers, count, file = Numbers(hints.decimal), 0, ""
     first, last = np.inf, -np.inf
     ranges = dict.fromkeys(columns[:MOST_DESCRIBED], (np.nan, np.nan))
     for rows, times in timed:
         file, count = rows.file, count + len(rows)
         first, last = min(first, times.min()), max(last, times.max())
+        for name, seen in labels.items():
+            if len(seen) <= MOST_DESCRIBED:
+                seen.update(filled(rows.column(name), len(rows)))
         for name, (low, high) in ranges.items():
             with suppress(Refusal):
                 values = numbers.read(rows, name) * (100 if unit_in(rows.column(name)) == "%" else 1)
@@ -67,6 +73,9 @@ def not_understood(timed: Iterable[tuple[Rows, Floats]], columns: list[str], hin
     )
     more = f" and {len(columns) - len(ranges)} more" * (len(columns) > len(ranges))
     choose = " With several series, write --means COLUMN=KIND, or choose with --series." * (len(columns) > 1)
+    if label := next((name for name, seen in labels.items() if len(seen) > 1), None):
+        values_seen = listed(sorted(labels[label]), MOST_DESCRIBED)
+        choose += f" Its rows for {values_seen} add up, unless --series {short(label)}=VALUE chooses."
     return Refusal(
         f"{file} has {count:,} rows over {in_words(last - first)}, and {len(columns)} series that "
         f"cannot be taken for traffic by name: {found}{more}. Say what it holds with --means: rate "

@@ -39,6 +39,9 @@ COUNTS = table("time,requests", [1, 2, 3])
         (json.dumps({"data": {"resultType": "matrix", "result": []}}), "no series"),
         (json.dumps({"data": {"resultType": "vector", "result": [{"value": [1, "2"]}]}}), "query_range"),
         (gzip.compress(COUNTS.encode(), mtime=0)[:-9], "unfinished gzip"),
+        ("<!DOCTYPE html>\n<p>Sign in</p>\n", "not a table.*line 1 is '<!DOCTYPE html>'"),
+        ("time requests\n2025-03-14T13:00 1\n", "not a table.*separated by commas"),
+        (random.Random(0).randbytes(2000), "not text"),
         (b"PK\x03\x04", "workbook"),
     ],
     ids=lambda value: repr(value)[-30:],
@@ -67,6 +70,12 @@ def test_a_folder_and_a_missing_file_are_refused(tmp_path):
         read_traffic([tmp_path])
     with pytest.raises(Refusal, match="No such file"):
         read_traffic([tmp_path / "none.csv"])
+
+
+def test_among_other_files_one_may_be_empty_but_not_unreadable(read):
+    assert read(COUNTS, "", "[]", 'sep=,\n"Time","requests"\n,\n(0 rows)\n').total == 6
+    with pytest.raises(Refusal, match=r"2\.csv is not a table"):
+        read(COUNTS, "502 Bad Gateway\n")
 
 
 def test_dated_and_undated_files_do_not_mix(read):

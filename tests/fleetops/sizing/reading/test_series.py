@@ -161,3 +161,45 @@ def test_the_hour_that_comes_twice_is_kept_apart(read, order):
     lines = [f"2025-10-26 {time},{n}\n" for n, time in enumerate(times)]
     trace = read("time,requests\n" + "".join(lines[::order]), time_zone="Europe/Berlin")
     assert_array_equal(trace.counts, range(6))
+
+
+@pytest.mark.parametrize("label", ["Total", "ALL", "Grand total"])
+def test_rows_labelled_as_totals_do_not_count_twice(read, label):
+    parts = table("time,model,requests", ["a"] * 2, [1, 2]) + table("", ["b"] * 2, [10, 20])
+    totals = table("", [label] * 2, [11, 22])
+    assert_array_equal((trace := read(parts + totals)).counts, [11, 22])
+    assert "left out, as totals" in trace.notes[0]
+    assert_array_equal(read(parts + totals, series=(f"model={label}",)).counts, [11, 22])
+
+
+@pytest.mark.parametrize("unit_in_cells", [True, False])
+@pytest.mark.parametrize(
+    "rates",
+    [
+        {"llama": 1, "qwen": 2},
+        {"llama": 1, "qwen": 2, "Total": 3},
+        {"llama": 1, "qwen": 2, "errors": 1, "peak": 9},
+        {"errors": 1, "llama": 1, "requests": 3},
+    ],
+)
+def test_columns_of_rates_add_up_without_their_total_or_errors(read, rates, unit_in_cells):
+    header = ",".join(["time", *(name + " (req/s)" * (not unit_in_cells) for name in rates)])
+    columns = [[f"{rate}{' req/s' * unit_in_cells}"] * 2 for rate in rates.values()]
+    assert_array_equal(read(table(header, *columns)).counts, [180, 180])
+
+
+def test_tokens_at_even_intervals_are_not_taken_for_single_requests(read):
+    text = table("time,n,prompt_tokens", [10, 40, 30], [1000, 4400, 2700])
+    with pytest.raises(Refusal, match=r"line 2: .*evenly spaced.*--means requests.*COLUMN=count"):
+        read(text)
+    assert read(text, means=((None, Traffic.REQUESTS),)).total == 3
+    assert read(text, means=((None, Traffic.COUNT),)).total == 80
+    assert read(text, means=(("n", Traffic.COUNT),)).total == 80
+    assert read(table("time,ready,prompt_tokens", [1, 2, 3], [9, 9, 9])).known_s == 0
+
+
+def test_series_that_lie_one_below_another_are_named(read):
+    text = table("time,metric,value", ["requests"] * 2, [1, 2]) + table("", ["latency"] * 2, [9, 9])
+    with pytest.raises(Refusal, match=r"'latency', 'requests' add up, unless --series metric=VALUE"):
+        read(text)
+    assert read(text, means=((None, Traffic.COUNT),), series=("metric=requests",)).total == 3

@@ -99,3 +99,24 @@ def test_a_number_that_reads_both_ways_needs_a_flag(read):
     with pytest.raises(Refusal, match=r"line 2: '1,250'.*--decimal"):
         read(text)
     assert (read(text, decimal=",").total, read(text, decimal=".").total) == (225, 225_000)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        "2025-03-14,Total,3",
+        "2025-03-14 Total,,3",
+        "Grand Total,,3",
+        "Gesamtergebnis,,3",
+        "Exported by Kim, platform team",
+    ],
+)
+def test_subtotals_and_footers_are_not_traffic(read, row):
+    trace = read(f"date,time,requests\n2025-03-14,13:00,1\n2025-03-14,13:01,2\n{row}\n")
+    assert_same(trace, read(table("time,requests", [1, 2])))
+
+
+def test_an_hour_needs_no_minutes(read):
+    trace = read("hour,requests\n11 AM,1\n12 PM,2\n1pm,3\n")
+    assert (trace.step_s, list(trace.counts)) == (3600, [1, 2, 3])
+    assert "one day" in trace.notes[0]
