@@ -9,7 +9,17 @@ from django.db import models
 Source = Literal["measured", "imported", "simulated"]
 
 # Units that tell nothing of volume or cost. A figure in any other is published only at `full`.
-SHAREABLE_UNITS = {"%", "% of capacity", "% of peak", "s", "ms", "replicas", "replica-hours", "starts"}
+SHAREABLE_UNITS = {
+    "%",
+    "% of capacity",
+    "% of peak",
+    "% of the first peak",
+    "s",
+    "ms",
+    "replicas",
+    "replica-hours",
+    "starts",
+}
 # Together these keep a page under its size.
 MAX_CHARTS, MAX_SERIES, MAX_POINTS = 3, 3, 60
 

@@ -51,6 +51,8 @@ class Activity:
     late: Sum
     queue_s: Sum
     service_s: Sum
+    # Whether the late requests were guessed from mean queue times.
+    rough: bool
 
     @property
     def coverage(self) -> float:
@@ -84,9 +86,8 @@ def activity_of(fleet: Fleet, since: datetime, until: datetime, step_s: float) -
     sampled = _sampled(fleet, trace.start, edges_s)
     # Samples in which no request ended say nothing of traffic that was imported for the same time.
     if sampled and (sampled["late"].per.any() or not trace.total):
-        return Activity(
-            "measured", trace, edges_s, arrivals, replicas=_held(fleet, trace, edges_s), **sampled
-        )
+        held = _held(fleet, trace, edges_s)
+        return Activity("measured", trace, edges_s, arrivals, replicas=held, rough=False, **sampled)
 
     def gauge(name: Gauge) -> Floats:
         return trace.gauges.get(name, np.full(len(trace.counts), np.nan))
@@ -112,6 +113,7 @@ def activity_of(fleet: Fleet, since: datetime, until: datetime, step_s: float) -
         late=by_step(late, trace.counts),
         queue_s=by_step(gauge(Gauge.QUEUE_TIME), trace.counts),
         service_s=by_step(service_s, trace.counts),
+        rough=bool(np.isnan(gauge(Gauge.LATE_SHARE)).all() and np.isfinite(late).any()),
     )
 
 

@@ -37,7 +37,7 @@ FLEETING = 0.1
 # Of its floor and ceiling.
 SIZE_TOLERANCE = 0.1
 CAUSES = {
-    Cause.TRAFFIC: "The traffic changed: given the traffic that came, the model says what happened.",
+    Cause.TRAFFIC: "The traffic changed: given the traffic that came, the model accounts for the miss.",
     Cause.MODEL: "The model was wrong: even given the traffic that came, it does not say what happened.",
     Cause.BOTH: "The traffic changed, and the model was wrong too: given that traffic, it still misses.",
     Cause.CONFIGURATION: "The configuration changed meanwhile, so the replicas were not those predicted for.",
@@ -110,11 +110,15 @@ def _finding(fleet: Fleet, decision: Decision, period: Cycle) -> Finding | None:
     replicas, within = activity.replicas.mean, activity.within
     actual = Figures(replicas and round(replicas, 2), within and within_percent(within))
     verdict, cause = judge(predicted, seen.replayed, actual)
+    if activity.rough and cause == Cause.BOTH:
+        # Means show that the target was missed, and not by how much.
+        cause = Cause.TRAFFIC
     if verdict == Verdict.WRONG:
         cause = _plainer_cause(fleet, decision, held, activity) or seen.blame(cause)
     doubt = _doubt(held.seconds / period.seconds, activity, verdict)
     verdict, cause = (Verdict.UNCLEAR, None) if doubt else (verdict, cause)
     said = [doubt or _summary(verdict, predicted, actual, decision), CAUSES[cause] if cause else ""]
+    said += [shapes.ROUGH] * activity.rough
     details = {"window": shapes.stated(held), "cause": cause and cause.value, "source": activity.source}
     details |= _evidence(fleet, activity, predicted, seen, actual)
     return Finding(verdict, " ".join(filter(None, said)), details)
@@ -187,7 +191,7 @@ def _evidence(
     ]
     times = shapes.clock_times(fleet, activity)
     charts = (
-        [Chart("Replicas", "replicas", activity.source, f"Time, {fleet.time_zone}", times, series)]
+        [Chart("Size and demand", "replicas", activity.source, f"Time, {fleet.time_zone}", times, series)]
         if series
         else []
     )

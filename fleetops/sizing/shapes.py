@@ -28,7 +28,8 @@ LEAST_COVERAGE = 0.01
 # The plateau is the level that demand is at or above for this share of the cycle.
 PLATEAU_SHARE = 0.25
 DEMAND, COVERAGE, WITHIN = "Demand", "Time covered", "Requests within the target"
-RELATIVE = "% of peak"
+ROUGH = "The share within the target is rough: only mean queue times are known."
+RELATIVE = "% of the first peak"
 
 
 def publish_shapes(fleet: Fleet, now: datetime) -> None:
@@ -101,6 +102,7 @@ def _distilled(
         demand, unit = 100 * activity.arrivals.means / (first.peak_rate if first else peak_rate), RELATIVE
         whose = f"the cycle in entry {first.entry_id}" if first else "this cycle"
         text += f" How long requests take is not known, so it is in requests: 100% is the peak of {whose}."
+    text += f" {ROUGH}" * activity.rough
     figures, charts = [], []
 
     def figure(name: str, value: float | None, unit: str) -> None:

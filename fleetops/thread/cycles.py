@@ -1,5 +1,7 @@
 """A fleet's published shapes side by side: the latest against the usual band, and weeks as a heat map."""
 
+import math
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -11,7 +13,7 @@ from fleetops.record.reading import Shown
 from fleetops.thread import wording
 from fleetops.thread.charts import Label
 
-ROWS, SHADES = 35, 6
+ROWS, SHADES, STEEPEST = 35, 6, 3
 # With fewer earlier cycles than this there is no band, and up to ten it is their whole range.
 FEWEST_FOR_BAND = 2
 Values = Sequence[float | None]
@@ -99,11 +101,11 @@ def heat_map(cycles: Sequence[Cycle]) -> HeatMap:
     times = min(reversed(cycles), key=lambda each: abs(len(each.demand) - length)).chart["x"]
     back = {round((latest.began - each.began).total_seconds() / latest.kind[1]): each for each in cycles}
     rows = [back.get(each) for each in range(min(ROWS - 1, max(back)), -1, -1)]
-    most = max(each.peak for each in rows if each) or 1
+    bounds = _shade_bounds([value for each in rows if each for value in each.known])
     cells: dict[int | None, str] = dict.fromkeys([None, *range(SHADES)], "")
     for y, cycle in enumerate(rows):
         values = cycle.along(times) if cycle else [None] * len(times)
-        shades = [None if each is None else min(SHADES - 1, int(SHADES * each / most)) for each in values]
+        shades = [None if each is None else bisect_left(bounds, each) for each in values]
         x = 0
         for shade, run in groupby(shades):
             width = len(list(run))
@@ -118,7 +120,7 @@ def heat_map(cycles: Sequence[Cycle]) -> HeatMap:
         shades=[
             (
                 f"{0.07 + 0.93 * (shade / (SHADES - 1)) ** 1.3:.2f}",
-                f"{most * (shade + 1) / SHADES:.3g}",
+                wording.number(float(f"{bounds[shade]:.3g}")),
                 cells[shade],
             )
             for shade in range(SHADES)
@@ -135,6 +137,13 @@ def heat_map(cycles: Sequence[Cycle]) -> HeatMap:
             if cycle and (len(rows) - 1 - y) % every == 0
         ],
     )
+
+
+def _shade_bounds(values: list[float]) -> list[float]:
+    """Closer together at the low end where a few spikes would leave all the rest one shade."""
+    most = max(values) or 1
+    power = min(max(1, -math.log2(median([each for each in values if each] or [most]) / most)), STEEPEST)
+    return [most * ((shade + 1) / SHADES) ** power for shade in range(SHADES)]
 
 
 def _usual(values: list[float]) -> tuple[float | None, float | None]:

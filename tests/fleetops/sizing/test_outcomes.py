@@ -73,6 +73,14 @@ def test_a_miss_names_its_cause(advised, began, rate, gauges, cause):
     assert (body["verdict"], body["cause"]) == ("wrong", cause)
 
 
+def test_mean_queue_times_are_too_rough_to_blame_the_model_as_well(advised, began):
+    store(advised, rates([5, 5, 5, 11] * 18, 60, began, ready=2, queue_time=3))
+    body = outcome(advised, began + 2 * HOUR)
+    assert body["comparison"]["replayed"]["within_percent"] > 30
+    assert (body["cause"], body["comparison"]["actual"]["within_percent"]) == ("traffic", 0)
+    assert "only mean queue times are known" in body["text"]
+
+
 def test_longer_answers_are_a_change_of_traffic(advised, began):
     body = then(advised, began, ready=2, late_share=0.98, prompt_tokens=1000, output_tokens=600)
     assert body["cause"] == "traffic"

@@ -51,6 +51,13 @@ def test_in_the_heat_map_a_missing_day_or_hour_is_a_gap_and_not_the_palest_shade
     assert (heat.rows, heat.columns, heat.gaps) == (3, 48, "M0 1.5h48M6 2.5h2")
 
 
+def test_one_spike_does_not_leave_the_other_days_one_shade(make_observed):
+    fleet = make_observed()
+    for days_ago, factor in ((4, 1), (3, 1), (2, 10)):
+        live(fleet, days_ago, factor)
+    assert sum(" 0h" in cells for _, _, cells in review(fleet).heat.shades) >= 3
+
+
 @pytest.mark.parametrize(
     ("factors", "late_share", "reason"),
     [
