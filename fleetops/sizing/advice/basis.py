@@ -79,7 +79,7 @@ def basis_of(trace: Trace, question: Question, known: Known) -> Basis:
 def last_cycles(trace: Trace, cycle_s: float, cycles: int) -> Trace:
     """Whole ones if there are any, so that no part of the cycle counts twice."""
     if not trace.total:
-        raise Refusal("There is no request in the traffic, so there is nothing to size for.")
+        raise Refusal(" ".join([*trace.notes, "There is no request in the traffic, so nothing to size for."]))
     first, last = np.flatnonzero(~np.isnan(trace.counts))[[0, -1]].tolist()
     since_s, until_s = first * trace.step_s, (last + 1) * trace.step_s
     if whole := min(cycles, math.floor((until_s - since_s) / cycle_s + 1 - NEARLY_WHOLE)):

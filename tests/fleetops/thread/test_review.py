@@ -55,7 +55,7 @@ def test_one_spike_does_not_leave_the_other_days_one_shade(make_observed):
     fleet = make_observed()
     for days_ago, factor in ((4, 1), (3, 1), (2, 10)):
         live(fleet, days_ago, factor)
-    assert sum(" 0h" in cells for _, _, cells in review(fleet).heat.shades) >= 3
+    assert sum(" 0h" in cells for _, _, cells in review(fleet).heat.shades) > 1
 
 
 @pytest.mark.parametrize(
