@@ -1,6 +1,7 @@
 """How many replicas a fleet needs. Readings in, a count out: no I/O and no clock, so a simulator can run it.
 
 Demand sets the size. Queue time corrects it, and cannot set it alone: it is zero until the fleet is full.
+Two things are added to demand: a margin for bursts too short to follow, and headroom for the next surge.
 """
 
 from dataclasses import dataclass
@@ -8,23 +9,39 @@ from enum import StrEnum
 from functools import lru_cache
 from math import ceil, erfc, exp, expm1, lgamma, log, sqrt
 
-# The promise is 1%. The rest is for the moments after a rise in demand.
-LATE_SHARE = 0.005
-# Arrivals are averaged over both, and over longer where requests take longer.
-QUICK_S, STEADY_S = 3, 30
+# The promise is a budget, to be kept over hours and not in every minute.
+BUDGET = 0.01
+# For a size that is worked out once. The rest of the budget is for the moments after a rise in demand.
+LATE_SHARE = BUDGET / 2
+# The late share at which a count is too few. Replicas are whole and leave late, so the mean is far lower.
+WORST_LATE_SHARE = 0.04
+# Traffic is averaged over these, and over longer where requests take longer.
+QUICK_S, STEADY_S, SETTLED_S = 3, 30, 60
 # In standard deviations: the quick average is this far above the steady one only if traffic has changed.
 STEP = 4
-# A rise takes arrivals to be this many lower, and a fall as many higher, so that chance undoes neither.
-DOUBT = 1
-# A replica goes once it has been spare for twice its cold start, within these bounds.
-SPARE_S = (60, 180)
+# A rise takes arrivals to be so many lower, and a fall so many higher, so that chance undoes neither.
+RISE_DOUBT, FALL_DOUBT = 1.25, 0.5
+# A replica goes once it has been spare for half its cold start, within these bounds.
+SPARE_S = (30, 180)
 # A fall that is undone this soon doubles the wait before the same fall, up to so many times.
 UNDONE_S, MOST_DOUBLINGS = 600, 4
 IDLE_S = 240
 # Queued work is spread over at least a cold start, and adds at most this share of the demand.
 CATCH_UP_S, MOST_CATCH_UP = 5, 0.5
-# What lateness adds to demand: up to this share of it, and all of that in so many seconds of late requests.
-MOST_MARGIN, MARGIN_S = 1, 60
+# The margin and the headroom each add at most this share of the demand.
+MOST_ADDED = 1
+# The margin grows while more than this share is late, and fades while less is.
+BURSTS_LATE_SHARE = BUDGET / 3
+# It is whole after so many seconds of late requests, and so many cold starts: each miss lasts one.
+MARGIN_S, MARGIN_STARTS = 30, 20
+# The usual arrivals, the swings around them, and the late share are each averaged over so long.
+USUAL_S, SWING_S, SPENT_S = 3600, 2 * 3600, 4 * 3600
+# Traffic is taken to swing by the first until it is known. Chance alone makes the second.
+ASSUMED_SWING, CHANCE_SWING = 0.25, 0.02
+# In swings. A cold start this long gets half of it, and an instant one needs none.
+HEADROOM, HALF_HEADROOM_S = 1.5, 130
+# Each budget spent adds so much to the headroom, up to so many budgets.
+CAUTION, MOST_SPENT = 1.5, 3
 ANSWERS_AVERAGED = 100
 FULL_SERVICE_KEPT_S, MOST_SLOWDOWN = 1800, 4
 # Erlang's formula is solved on a grid, with so many points to each factor of e.
@@ -68,7 +85,7 @@ class Readings:
 
 @dataclass(slots=True)
 class Memory:
-    """All that the rule has learned. Losing it delays the next fall, and does no other harm."""
+    """All that the rule has learned. Losing it costs some replica-hours while it learns again."""
 
     service_s: float = 0
     service_square: float = 0
@@ -83,7 +100,15 @@ class Memory:
     late: float = 0
     busy_slots: float = 0
     averaged_s: float = 0
+    usual_arrivals: float = 0
+    usual_age_s: float = 0
+    # The mean square of how far arrivals are from the usual, as a share of the greater.
+    swing_square: float = ASSUMED_SWING**2
+    # In budgets: 1 is as many late requests as the promise allows.
+    spent: float = 0
+    # Shares of the demand.
     margin: float = 0
+    headroom: float = 0
     catching_up: bool = False
     last_needed: int = 0
     spare_s: float = 0
@@ -123,6 +148,7 @@ def scale(promise: Promise, count: int, readings: Readings, memory: Memory) -> V
         _learn_service(readings, memory)
         _learn_traffic(readings, memory)
         _learn_margin(promise, count, readings, memory)
+        _learn_headroom(promise, count, readings, memory)
     if readings.arrived or readings.busy_slot_s or readings.in_flight or readings.queued:
         memory.idle_s = 0
     else:
@@ -151,12 +177,12 @@ def scale(promise: Promise, count: int, readings: Readings, memory: Memory) -> V
         _note_change(count, bounded, memory)
         if not promise.floor <= count <= promise.ceiling:
             cause = Cause.BOUNDS
-    missing = behind or memory.late > max(0.01 * memory.arrivals, 1 / STEADY_S)
+    missing = behind or memory.late > max(BUDGET * memory.arrivals, 1 / STEADY_S)
     return Verdict(bounded, cause, needed, max(0, memory.arrivals) * _service_s(memory), missing)
 
 
 def spare_time_s(promise: Promise) -> float:
-    return min(max(SPARE_S[0], 2 * promise.cold_start_s), SPARE_S[1])
+    return min(max(SPARE_S[0], promise.cold_start_s / 2), SPARE_S[1])
 
 
 def _note_change(before: int, after: int, memory: Memory) -> None:
@@ -171,7 +197,7 @@ def _note_change(before: int, after: int, memory: Memory) -> None:
 def _learn_service(readings: Readings, memory: Memory) -> None:
     if readings.answered:
         # Many answers at once are still only one moment's.
-        most = max(ANSWERS_AVERAGED, readings.answered * max(1, STEADY_S / readings.seconds))
+        most = max(ANSWERS_AVERAGED, readings.answered * max(1, SETTLED_S / readings.seconds))
         memory.answers = min(memory.answers + readings.answered, most)
         memory.service_s += (readings.service_s - readings.answered * memory.service_s) / memory.answers
         surprise = readings.service_squares - readings.answered * memory.service_square
@@ -187,7 +213,7 @@ def _learn_traffic(readings: Readings, memory: Memory) -> None:
     memory.busy_slots += steady * (readings.busy_slot_s / seconds - memory.busy_slots)
 
     memory.quick_arrivals += -expm1(-seconds / quick_s) * (rate - memory.quick_arrivals)
-    memory.averaged_s = min(max(memory.averaged_s, quick_s) + seconds, max(steady_s, seconds))
+    memory.averaged_s = min(max(memory.averaged_s, quick_s) + seconds, max(SETTLED_S, steady_s, seconds))
     memory.arrivals += seconds / memory.averaged_s * (rate - memory.arrivals)
     chance = sqrt(max(1, memory.arrivals * quick_s) / 2) / quick_s
     if memory.quick_arrivals > memory.arrivals + STEP * chance:
@@ -201,9 +227,30 @@ def _learn_margin(promise: Promise, count: int, readings: Readings, memory: Memo
     is_rising = memory.catching_up or readings.ready < count
     excused = count >= promise.ceiling or (is_rising and memory.fell_age_s >= UNDONE_S)
     late_share = 0 if excused else min(1, readings.late / max(1, readings.admitted))
-    memory.margin += MOST_MARGIN * (late_share - LATE_SHARE / 2) * readings.seconds / MARGIN_S
-    memory.margin = min(max(0, memory.margin), MOST_MARGIN)
+    whole_s = MARGIN_S + MARGIN_STARTS * promise.cold_start_s
+    memory.margin += (late_share - BURSTS_LATE_SHARE) * readings.seconds / whole_s
+    memory.margin = min(max(0, memory.margin), MOST_ADDED)
     memory.catching_up &= bool(readings.starting or readings.queued or readings.late)
+
+
+def _learn_headroom(promise: Promise, count: int, readings: Readings, memory: Memory) -> None:
+    """A surge is late for a whole cold start, unless the room for it is there already."""
+    seconds, rate = readings.seconds, max(memory.arrivals, 1 / IDLE_S)
+    memory.usual_age_s = min(memory.usual_age_s, USUAL_S) + seconds
+    memory.usual_arrivals += seconds / memory.usual_age_s * (rate - memory.usual_arrivals)
+    usual = memory.usual_arrivals
+    swing = (rate - usual) / max(rate, usual)
+    memory.swing_square += seconds / (SWING_S + seconds) * (swing * swing - memory.swing_square)
+    # Headroom would not have helped a fleet at its ceiling, or one that has no replica yet.
+    late = readings.late if readings.ready and count < promise.ceiling else 0
+    memory.spent += (late / rate / BUDGET - seconds * memory.spent) / (SPENT_S + seconds)
+    memory.spent = min(memory.spent, MOST_SPENT)
+
+    slowness = promise.cold_start_s / (promise.cold_start_s + HALF_HEADROOM_S)
+    swings = HEADROOM * slowness * (1 + CAUTION * memory.spent)
+    # Of the usual traffic, so there is more in a lull, and less on top of a surge.
+    room = swings * max(0, sqrt(memory.swing_square) - CHANCE_SWING) * usual
+    memory.headroom = min(room / rate, MOST_ADDED)
 
 
 def _service_s(memory: Memory) -> float:
@@ -218,7 +265,7 @@ def _arrivals(memory: Memory, deviations: float) -> float:
 
 def _needed(promise: Promise, readings: Readings, memory: Memory) -> int:
     service_s = _service_s(memory)
-    demand = _arrivals(memory, -DOUBT) * service_s
+    demand = _arrivals(memory, -RISE_DOUBT) * service_s
     needed = _replicas_for(demand, service_s, promise, memory)
     if readings.waited_s > promise.queue_target_s:
         backlog = readings.queued * service_s / max(CATCH_UP_S, promise.cold_start_s)
@@ -232,7 +279,7 @@ def _less_the_spare(promise: Promise, count: int, seconds: float, memory: Memory
     # It fades, since forgetting it at once would drop too many.
     trust = min(max(0, 2 - memory.full_age_s / FULL_SERVICE_KEPT_S), 1)
     service_s += trust * max(0, min(memory.full_service_s, MOST_SLOWDOWN * service_s) - service_s)
-    kept = _replicas_for(_arrivals(memory, DOUBT) * service_s, service_s, promise, memory)
+    kept = _replicas_for(_arrivals(memory, FALL_DOUBT) * service_s, service_s, promise, memory)
     if kept >= count:
         memory.spare_s = 0
         return count
@@ -244,8 +291,8 @@ def _less_the_spare(promise: Promise, count: int, seconds: float, memory: Memory
 
 
 def _replicas_for(demand: float, service_s: float, promise: Promise, memory: Memory) -> int:
-    """The fewest at which random arrivals keep the promise."""
-    demand *= 1 + memory.margin
+    """The fewest at which few enough random arrivals are late."""
+    demand *= 1 + memory.margin + memory.headroom
     if demand <= 0:
         return 1
     # Requests that are all alike wait half as long as Erlang's, whose spread is 1.
@@ -263,7 +310,7 @@ def _room(log_demand: int, log_patience: int) -> float:
     for _ in range(12):
         room = (low + high) / 2
         late_share = _chance_of_waiting(demand + room, demand) * exp(-room * patience)
-        low, high = (room, high) if late_share > LATE_SHARE else (low, room)
+        low, high = (room, high) if late_share > WORST_LATE_SHARE else (low, room)
     return high
 
 

@@ -27,12 +27,8 @@ class Run:
         return {each["plan"]: each["replica_hours"] for each in self.advice["options"]}
 
     def row(self, name: str) -> Row:
-        plans = {
-            each[
-                "plan"
-            ]: f"{each['floor']}-{each['ceiling']}: {each['replica_hours']:,.1f} h, {each['within_percent']}%"
-            for each in self.advice["options"]
-        }
+        said = "{floor}-{ceiling}: {replica_hours:,.1f} h, {within_percent}%"
+        plans = {each["plan"]: said.format_map(each) for each in self.advice["options"]}
         window = self.advice["window"]
         cost: Row = {
             "requests": window["requests"],

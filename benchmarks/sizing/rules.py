@@ -170,7 +170,7 @@ def measure_rules(folder: Path, cache: Path | None = None) -> Table:
             progress(name)
             trial = Trial(name, simulator_of(workload, cold_start_s), cache)
             ours, best = trial.of_default(), best_peer(trial)
-            rows.append({"trace": days.name, "cold start, s": cold_start_s} | _compared(ours, best))
+            rows.append({"trace": days.name, "cold start, s": cold_start_s, **_compared(ours, best)})
             if days.judged:
                 cost = ratio(ours.hours, best.outcome.hours if best else None)
                 targets.append(at_least(f"{name}: % within the target", 100 * ours.within, 100 * PROMISED))

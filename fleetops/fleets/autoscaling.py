@@ -76,7 +76,11 @@ class Autoscaler:
                 readings=asdict(readings)
                 | {"demand_slots": verdict.demand_slots, "needed": verdict.needed}
                 | {"arrivals_a_second": memory.arrivals, "mean_service_s": memory.service_s}
-                | {"margin": memory.margin, "cold_start_s": promise.cold_start_s},
+                | {
+                    "margin": memory.margin,
+                    "headroom": memory.headroom,
+                    "cold_start_s": promise.cold_start_s,
+                },
             )
         stuck = verdict.missing_target and 0 < promise.ceiling <= min(verdict.count, readings.ready)
         # Once it is said, it stays for as long as requests are late; a start's own backlog does not begin it.

@@ -24,7 +24,7 @@ def change(verdict: Verdict, promise: Promise, readings: Readings, decision: Dec
             f"over the target of {promise.queue_target_s:g} s. {said}"
         )
     else:
-        said += f" With fewer, over 1% of requests would wait more than {promise.queue_target_s:g} s."
+        said += f" Fewer would leave too little room to keep waits under {promise.queue_target_s:g} s."
     if verdict.needed > promise.ceiling == verdict.count:
         said += f" It needs {verdict.needed}, but this is its ceiling."
     return said

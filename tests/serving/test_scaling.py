@@ -50,6 +50,21 @@ def test_bursty_traffic_earns_a_margin_that_keeps_the_promise():
     assert fmean(shares) < 0.01
 
 
+def count_after(rates, cold_start_s):
+    promise, memory, count = replace(PROMISE, cold_start_s=cold_start_s), Memory(), 1
+    for rate in rates:
+        answers = {"answered": 60 * rate, "service_s": 30 * rate, "service_squares": 15 * rate}
+        minute = {"seconds": 60, "arrived": 60 * rate, "admitted": 60 * rate, "busy_slot_s": 30 * rate}
+        count = scale(promise, count, Readings(count, 0, rate // 2, 0, **minute, **answers), memory).count
+    return count
+
+
+def test_headroom_is_kept_only_where_traffic_swings_and_starts_are_slow():
+    flat, swinging = [8 * ONE] * 900, ([4 * ONE] * 15 + [12 * ONE] * 15) * 29 + [8 * ONE] * 30
+    assert count_after(flat, 300) == count_after(flat, 1) == count_after(swinging, 1) == 9
+    assert count_after(swinging, 300) >= 11
+
+
 def test_a_fleet_wakes_for_long_requests_and_sleeps_again():
     run = simulate(replace(PROMISE, floor=0), [1] * 900 + [0] * 500, lambda chance, fullness: 100)
     assert run.late_share(since=300) < 0.01

@@ -19,14 +19,14 @@ from tests.support.traffic import DAY, measure, midnight, rates, swell
 @pytest.fixture
 def traffic(tmp_path):
     rows = [
-        f"2026-03-01T{at // 60:02}:{at % 60:02}Z,{60 * rate:.0f}" for at, rate in enumerate(swell(1, 9, 120))
+        f"2026-03-01T{at // 60:02}:{at % 60:02}Z,{60 * rate:.0f}" for at, rate in enumerate(swell(1, 30, 120))
     ]
     (path := tmp_path / "<b>traffic.csv").write_text("\n".join(["time,requests", *rows]))
     return path
 
 
 def test_a_file_needs_no_site_and_its_report_nothing_else(site, traffic, browser):
-    flags = ("--cycle", "2h", "--present", "8", "--report", "report.html")
+    flags = ("--cycle", "2h", "--present", "20", "--report", "report.html")
     *_, sentence, _, line = site.run("advise", str(traffic), *flags).splitlines()
     assert sentence.startswith("Autoscale between")
     assert line.startswith("fleetops decide FLEET --floor=")

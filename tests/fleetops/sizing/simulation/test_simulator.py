@@ -95,7 +95,8 @@ def test_a_sleeping_fleet_pays_for_a_cold_start_and_sleeps_again():
 def test_a_gap_is_left_out_and_is_no_lull():
     course = run(rates([4, np.nan, np.nan, 4]), Size(0, 9), CHAT, slots=16, cold_start_s=70)
     assert course.total(Column.SECONDS) == 1200
-    assert course.keeps_promise
+    assert course.fewest > 0
+    assert course.longest_wait_s < 10
 
 
 def test_the_same_seed_gives_the_same_run():
