@@ -1,5 +1,6 @@
 """Asks each Prometheus in its turn. Any poll may be repeated or lost."""
 
+import logging
 import time
 from datetime import UTC, datetime, timedelta
 
@@ -13,12 +14,15 @@ from fleetops.sizing.observed import check_size
 from fleetops.sizing.prometheus.pieces import Piece, next_piece, period_s
 from fleetops.sizing.prometheus.server import PATIENCE_S, Fault, visit
 
+logger = logging.getLogger(__name__)
+
 # After this long, a call begins no further piece.
 BUDGET_S = 10
 # Longer than any visit, or a second worker would take a slow one over, and neither would finish.
 CLAIM = timedelta(seconds=2 * PATIENCE_S)
 SILENT_PERIODS = 10
 CATCHES_UP = "What is missed meanwhile is read later."
+UNREAD = "Its figures could not be read. The site's log has the cause."
 MIXED = "The selector matches several models, so nothing is stored. Add model_name to --selector."
 SILENT = "Prometheus answers, but has had no traffic figures for a while. Check its targets, and --selector."
 
@@ -32,7 +36,12 @@ def poll_all() -> None:
         claimed_until = timezone.now() + CLAIM
         if Prometheus.objects.filter(pk=source.pk, due_at=source.due_at).update(due_at=claimed_until):
             source.due_at = claimed_until
-            _poll(source)
+            try:
+                _poll(source)
+            except Exception:
+                # One fleet's fault must not hold up the others' polls, nor go unseen.
+                logger.exception("%s: its Prometheus could not be read", source.fleet)
+                source.fleet.alert(Alert.CANNOT_POLL, f"{UNREAD} {CATCHES_UP}")
     # A decision can settle it, with no new figures.
     for fleet in Fleet.objects.live().filter(alerts__has_key=Alert.SIZE_DIFFERS.value):
         check_size(fleet)

@@ -125,8 +125,12 @@ class Server:
 
 @contextmanager
 def visit(url: str, headers: Mapping[str, str]) -> Iterator[Server]:
-    # No redirect is followed, so the credentials go nowhere else.
-    with httpx2.Client(headers=dict(headers), timeout=TIMEOUT, follow_redirects=False) as client:
+    try:
+        # No redirect is followed, so the credentials go nowhere else.
+        client = httpx2.Client(headers=dict(headers), timeout=TIMEOUT, follow_redirects=False)
+    except OSError:
+        raise Fault("The certificates that SSL_CERT_FILE names cannot be read.") from None
+    with client:
         yield Server(client, url, headers)
 
 

@@ -1,0 +1,33 @@
+import pytest
+from django.utils import timezone
+
+from fleetops.errors import Refusal
+from fleetops.sizing.models import Prometheus
+from fleetops.sizing.prometheus import poll_all, polling
+from fleetops.sizing.prometheus.server import visit
+from tests.support.fleets import alerts
+
+URL = "http://127.0.0.1:1"
+
+
+def test_a_fault_that_nobody_foresaw_is_an_alert_and_holds_up_no_other_fleet(make_observed, monkeypatch):
+    fleets, asked = [make_observed(name) for name in ("first", "second")], []
+    for fleet in fleets:
+        Prometheus.objects.create(fleet=fleet, url=URL, polled_until=timezone.now())
+
+    def next_piece(_server, source, _now):
+        asked.append(source.fleet)
+        if source.fleet == fleets[0]:
+            raise ValueError("a label")
+
+    monkeypatch.setattr(polling, "next_piece", next_piece)
+    poll_all()
+    assert asked == fleets
+    assert "could not be read" in alerts(fleets[0])
+    assert alerts(fleets[1]) == ""
+
+
+def test_a_missing_file_of_authorities_is_named_as_the_cause(monkeypatch, tmp_path):
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "missing.pem"))
+    with pytest.raises(Refusal, match="SSL_CERT_FILE"), visit(URL, {}):
+        pass
