@@ -1,5 +1,6 @@
 """Advice on a fleet of this site: what the site knows of it, and the runs that it keeps."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import asdict, replace
@@ -119,13 +120,20 @@ def forget_old(now: datetime) -> None:
 
 def _latest_traffic(fleet: Fleet, cycles: int, now: datetime) -> Trace:
     """Up to now, unless what was imported of an earlier time tells more."""
-    span, imported = timedelta(seconds=cycles * fleet.cycle_s), stored.extent(fleet)
+    cycle, imported = timedelta(seconds=fleet.cycle_s), stored.extent(fleet)
     ends = [min(now, each).replace(microsecond=0) for each in (imported or ())[1:]]
     if not fleet.observed:
         ends.insert(0, (known_until(fleet, now) or now).replace(microsecond=0))
         if latest := fleet.traffic.order_by("started_at").last():
             ends.insert(1, min(ends[0], latest.started_at + timedelta(minutes=10)))
-    traces = [trace_of(fleet, until - span, until) for until in dict.fromkeys(ends)]
+    # A trace takes memory for each of its seconds, so it reaches no further back than the traffic does.
+    counted = fleet.traffic.order_by("started_at").values_list("started_at", flat=True)[:1]
+    earliest = min([*counted, *(imported or ())], default=now)
+    traces = [
+        trace_of(fleet, until - min(cycles, math.ceil((until - earliest) / cycle)) * cycle, until)
+        for until in dict.fromkeys(ends)
+        if until > earliest
+    ]
     if not (traces := [each for each in traces if each.total]):
         remedy = "Import some" if fleet.observed else "Send it requests, `replay` a trace, or `import` one"
         raise Refusal(f"{fleet} has had no traffic in its last {cycles} cycles. {remedy}, and ask again.")

@@ -1,7 +1,7 @@
 """The traffic of a fleet that was imported or polled. What is stored later replaces what was there."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from datetime import UTC, datetime, timedelta
@@ -74,35 +74,30 @@ def store(fleet: Fleet, trace: Trace) -> Stored:
 def load(fleet: Fleet, since: datetime, until: datetime) -> Trace:
     """In the source's coarsest steps if they divide the time, and otherwise the next finer that do."""
     first, span_s = math.floor(since.timestamp()), max(0, math.ceil((until - since).total_seconds()))
-    values, samples = {COUNTS: np.full(span_s, np.nan)}, []
-    coarsest = Counter[str]()
     rows = fleet.hours.filter(started_at__gt=since - timedelta(seconds=HOUR_S), started_at__lt=until)
-    for at, packed in sorted(_packed_in(rows).items()):
-        seconds, offset = Seconds.unpack(packed), round(at.timestamp()) - first
-        begin, end = max(0, -offset), min(HOUR_S, span_s - offset)
-        for name, series in seconds.series.items():
-            if step_s := int(series.steps_s[begin:end].max(initial=0)):
-                if name not in values:
-                    values[name] = np.full(span_s, np.nan)
-                values[name][offset + begin : offset + end] = series.values[begin:end]
-                coarsest[name] = max(coarsest[name], step_s)
-        sample = np.array([seconds.column(each.name) for each in fields(Requests)])
-        sample[0] += offset
-        samples.append(sample[:, (sample[0] >= 0) & (sample[0] < span_s)])
-    counts = values[COUNTS]
-    step_s = _step_for(counts, coarsest[COUNTS] or min(coarsest.values(), default=HOUR_S))
-    steps, length = np.arange(span_s) // step_s, span_s // step_s
-    totals = np.bincount(steps, np.nan_to_num(counts), length).round(DECIMALS)
+    hours = {round(at.timestamp()) - first: packed for at, packed in sorted(_packed_in(rows).items())}
+    step_s = _step_for(hours, span_s)
+    # By series and step: the sum, and the seconds known; then both again, weighted by the requests.
+    sums: defaultdict[str, Floats] = defaultdict(lambda: np.zeros((4, span_s // step_s)))
+    samples = []
+    for places, series, sample in _unpacked(hours, span_s):
+        samples.append(sample)
+        steps = places // step_s
+        firsts = np.flatnonzero(np.diff(steps, prepend=-1))
+        requests = np.nan_to_num(series[COUNTS].values) if COUNTS in series else 0
+        for name, each in series.items():
+            values, known = np.nan_to_num(each.values), ~np.isnan(each.values)
+            terms = np.array([values, known, values * requests, known * requests])
+            sums[name][:, steps[firsts]] += np.add.reduceat(terms, firsts, axis=1)
+    totals, known_s = sums[COUNTS][:2]
+    # A step that is half known or more goes on at the rate that is known, and any other is a gap.
+    enough = known_s >= max(1, min(step_s / 2, known_s.max(initial=0)))
     return Trace(
         start=since.timestamp(),
         step_s=step_s,
-        counts=np.where(np.isnan(counts).reshape(length, step_s).all(axis=1), np.nan, totals),
+        counts=(totals * step_s / np.where(enough, known_s, np.nan)).round(DECIMALS),
         requests=Requests(*np.hstack(samples)) if samples else Requests.none(),
-        gauges={
-            gauge: _means(gauge, values[gauge], steps, length, np.ones(span_s), counts)
-            for gauge in Gauge
-            if gauge in values
-        },
+        gauges={gauge: _mean_of(gauge, sums.pop(gauge)) for gauge in Gauge if gauge in sums},
     )
 
 
@@ -134,10 +129,33 @@ def _merge(before: bytes | None, fresh: bytes) -> _Merged:
     return _Merged(before, seconds.pack(), replaced_s, requests)
 
 
-def _step_for(counts: Floats, coarsest_s: int) -> int:
-    step_s = next(each for each in range(coarsest_s, 0, -1) if len(counts) % each == 0)
-    edges_of_gaps = np.flatnonzero(np.diff(np.isnan(counts))) + 1
-    aligned_s = int(np.gcd.reduce(edges_of_gaps, initial=step_s))
+def _unpacked(
+    hours: dict[int, bytes], span_s: int
+) -> Iterator[tuple[NDArray[np.intp], dict[str, Series], Floats]]:
+    """An hour at a time, since months of seconds take gigabytes: its seconds, its series, and its sample."""
+    for offset, packed in hours.items():
+        seconds, within = Seconds.unpack(packed), slice(max(0, -offset), min(HOUR_S, span_s - offset))
+        series = {
+            name: Series(each.values[within], each.steps_s[within])
+            for name, each in seconds.series.items()
+            if each.steps_s[within].any()
+        }
+        sample = np.array([seconds.column(each.name) for each in fields(Requests)])
+        sample[0] += offset
+        yield offset + np.arange(HOUR_S)[within], series, sample[:, (sample[0] >= 0) & (sample[0] < span_s)]
+
+
+def _step_for(hours: dict[int, bytes], span_s: int) -> int:
+    coarsest, edges_of_gaps = Counter[str](), set[int]()
+    for places, series, _ in _unpacked(hours, span_s):
+        coarsest |= Counter({name: int(each.steps_s.max()) for name, each in series.items()})
+        if counts := series.get(COUNTS):
+            edges = np.flatnonzero(np.diff(counts.known, prepend=False, append=False))
+            # Where one hour's counts run on into the next's, the two edges cancel.
+            edges_of_gaps ^= set((places[0] + edges).tolist())
+    coarsest_s = coarsest[COUNTS] or min(coarsest.values(), default=HOUR_S)
+    step_s = next(each for each in range(coarsest_s, 0, -1) if span_s % each == 0)
+    aligned_s = math.gcd(step_s, *edges_of_gaps)
     return aligned_s if aligned_s * MOST_SPLIT >= step_s else step_s
 
 
@@ -195,14 +213,12 @@ def _means(
     gauge: Gauge, values: Floats, bins: NDArray[np.intp], length: int, lengths_s: Floats, counts: Floats
 ) -> Floats:
     known = ~np.isnan(values)
-    values, bins = values[known], bins[known]
+    weights = (lengths_s[known], np.nan_to_num(counts[known]))
+    terms = [term for each in weights for term in (values[known] * each, each)]
+    return _mean_of(gauge, np.array([np.bincount(bins[known], each, length) for each in terms]))
 
-    def weighted(weights: Floats) -> Floats:
-        with np.errstate(invalid="ignore"):
-            return np.bincount(bins, values * weights, length) / np.bincount(bins, weights, length)
 
-    by_time = weighted(lengths_s[known])
-    if gauge not in FOR_A_REQUEST:
-        return by_time
-    by_requests = weighted(np.nan_to_num(counts[known]))
-    return np.where(np.isnan(by_requests), by_time, by_requests)
+def _mean_of(gauge: Gauge, sums: Floats) -> Floats:
+    with np.errstate(invalid="ignore"):
+        by_time, by_requests = sums[::2] / sums[1::2]
+    return np.asarray(np.where(np.isnan(by_requests) | (gauge not in FOR_A_REQUEST), by_time, by_requests))

@@ -1,3 +1,4 @@
+import tracemalloc
 from datetime import UTC, datetime, timedelta
 
 import numpy as np
@@ -5,9 +6,12 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from fleetops.sizing import stored
+from fleetops.sizing.advice.question import Question
+from fleetops.sizing.consulting import basis_for
 from fleetops.sizing.hours import REQUESTS_KEPT
 from fleetops.sizing.stored import extent, load, store
 from fleetops.sizing.trace import Gauge, Requests, Trace
+from tests.support.traffic import measure, midnight
 
 NOON = datetime(2025, 3, 1, 12, tzinfo=UTC)
 NAN = np.nan
@@ -27,6 +31,15 @@ def log_of(requests, tokens, after_s, span_s):
     arrived_s = np.linspace(0, span_s, requests, endpoint=False)
     single = Requests(arrived_s, np.full(requests, float(tokens)), unknown, unknown, unknown)
     return Trace(NOON.timestamp() + after_s, 1, np.bincount(arrived_s.astype(int)) * 1.0, requests=single)
+
+
+def peak_megabytes(work):
+    tracemalloc.start()
+    try:
+        work()
+        return tracemalloc.get_traced_memory()[1] / 1e6
+    finally:
+        tracemalloc.stop()
 
 
 def test_what_is_stored_comes_back_with_its_gaps_and_its_step(fleet):
@@ -58,11 +71,11 @@ def test_each_series_is_replaced_only_where_the_new_one_knows(fleet):
 @pytest.mark.parametrize(
     ("step_s", "after_s"), [(0.1, 0), (0.25, 0.4), (7.5, 3599.3), (1 / 3, 1), (5400, 17)]
 )
-def test_any_step_keeps_its_total(fleet, step_s, after_s):
+def test_any_step_keeps_its_total_to_within_a_step(fleet, step_s, after_s):
     odd = trace(step_s, np.random.default_rng(1).poisson(9, int(11000 / step_s)), after_s)
     store(fleet, odd)
     back = load(fleet, NOON, at(6 * 3600))
-    assert (back.total, back.span_s) == (pytest.approx(odd.total), 6 * 3600)
+    assert (back.total, back.span_s) == (pytest.approx(odd.total, abs=odd.counts.mean() / 2), 6 * 3600)
     first, last = extent(fleet)
     assert 0 <= (last - first).total_seconds() - odd.span_s < 2
 
@@ -107,3 +120,14 @@ def test_what_another_writer_stores_meanwhile_is_kept(fleet, monkeypatch):
     monkeypatch.setattr(stored, "_merge", merge_after_another)
     store(fleet, trace(60, [1]))
     assert load(fleet, NOON, at(120)).counts.tolist() == [1, 5]
+
+
+def test_a_long_time_is_loaded_in_the_memory_of_its_steps(fleet):
+    store(fleet, trace(600, [1] * 6, ready=[2] * 6, latency=[3] * 6))
+    assert peak_megabytes(lambda: load(fleet, NOON, at(100 * 86400))) < 10
+
+
+def test_advice_on_more_cycles_than_there_are_takes_no_memory_for_the_rest(make_fleet):
+    fleet = make_fleet("chat", cycle_s=7 * 86400)
+    measure(fleet, midnight(1), [1] * 60)
+    assert peak_megabytes(lambda: basis_for(fleet, Question(cycles=35), midnight(0))) < 100
