@@ -8,10 +8,12 @@ import numpy as np
 from fleetops.fleets.models import Fleet
 from fleetops.fleets.samples import LONGEST_SAMPLE
 from fleetops.record.figures import Source
+from fleetops.record.models import Body, Kind
 from fleetops.sizing.fitting import service_by_step
 from fleetops.sizing.measured import trace_of
 from fleetops.sizing.observed import decided_at
 from fleetops.sizing.simulation.course import PROMISED
+from fleetops.sizing.simulation.workload import filled
 from fleetops.sizing.trace import Floats, Gauge, Trace
 
 # With fewer requests than this, a part's own service time counts for less than the whole's.
@@ -40,6 +42,8 @@ class Activity:
     trace: Trace
     # From the trace's start.
     edges_s: Floats
+    # Of one replica, in each part.
+    slots: Floats
     # Per second.
     arrivals: Sum
     ready: Sum
@@ -67,6 +71,14 @@ class Activity:
         return np.asarray(self.arrivals.means * service_s)
 
     @property
+    def demand_replicas(self) -> Floats:
+        return self.demand_slots / self.slots
+
+    def knows(self, figure: Sum, share: float) -> bool:
+        """Whether that share of the requests came in parts that have the figure."""
+        return bool(self.arrivals.amounts[figure.per > 1e-6].sum() >= share * self.arrivals.amounts.sum())
+
+    @property
     def within(self) -> float | None:
         return None if (late := self.late.mean) is None else max(0, 1 - late)
 
@@ -83,11 +95,12 @@ def activity_of(fleet: Fleet, since: datetime, until: datetime, step_s: float) -
         return Sum(*(_apportion(each, steps_s[:-1], steps_s[1:], edges_s) for each in sums))
 
     arrivals = by_step(trace.counts / trace.step_s)
-    sampled = _sampled(fleet, trace.start, edges_s)
+    sampled = _sampled(fleet, trace, edges_s)
     # Samples in which no request ended say nothing of traffic that was imported for the same time.
-    if sampled and (sampled["late"].per.any() or not trace.total):
-        held = _held(fleet, trace, edges_s)
-        return Activity("measured", trace, edges_s, arrivals, replicas=held, rough=False, **sampled)
+    if sampled and (sampled["late"].per.any() or sampled["service_s"].per.any() or not trace.total):
+        held, slots = _held(fleet, trace, edges_s), sampled.pop("slots").means
+        slots = np.where(slots > 0, slots, _slots_at(fleet, trace.start + edges_s[:-1]))
+        return Activity("measured", trace, edges_s, slots, arrivals, replicas=held, rough=False, **sampled)
 
     def gauge(name: Gauge) -> Floats:
         return trace.gauges.get(name, np.full(len(trace.counts), np.nan))
@@ -99,17 +112,21 @@ def activity_of(fleet: Fleet, since: datetime, until: datetime, step_s: float) -
     service_s, ready = service_by_step(trace), by_step(gauge(Gauge.READY))
     running = gauge(Gauge.RUNNING)
     if not np.isnan(service_s).all():
-        by_little = np.where(trace.counts == 0, 0, service_s * trace.counts / trace.step_s)
+        # Only a sample of a log's requests is kept. The steps between them must not drop out of the mean.
+        usual_s = filled(service_s, 0) if len(trace.requests) else service_s
+        by_little = np.where(trace.counts == 0, 0, usual_s * trace.counts / trace.step_s)
         running = np.where(np.isnan(running), by_little, running)
+    behind = np.where(np.isnan(late), np.where(trace.counts == 0, 0, np.nan), late > 1 - PROMISED)
     return Activity(
         "imported",
         trace,
         edges_s,
+        np.full(len(edges_s) - 1, float(fleet.slots)),
         arrivals,
         ready=ready,
         replicas=ready,
         busy_slots=by_step(running),
-        falling_behind=by_step(np.where(np.isnan(late), np.nan, late > 1 - PROMISED)),
+        falling_behind=by_step(behind),
         late=by_step(late, trace.counts),
         queue_s=by_step(gauge(Gauge.QUEUE_TIME), trace.counts),
         service_s=by_step(service_s, trace.counts),
@@ -117,7 +134,8 @@ def activity_of(fleet: Fleet, since: datetime, until: datetime, step_s: float) -
     )
 
 
-def _sampled(fleet: Fleet, start: float, edges_s: Floats) -> dict[str, Sum]:
+def _sampled(fleet: Fleet, trace: Trace, edges_s: Floats) -> dict[str, Sum]:
+    start = trace.start
     since = datetime.fromtimestamp(start, fleet.created_at.tzinfo)
     until = since + timedelta(seconds=edges_s[-1]) + LONGEST_SAMPLE
     columns = ("busy_slot_s", "ready_slot_s", "queue_s", "admitted", "refused", "late")
@@ -132,19 +150,36 @@ def _sampled(fleet: Fleet, start: float, edges_s: Floats) -> dict[str, Sum]:
     if not rows:
         return {}
     begins_s, ends_s, queued, busy_s, ready_slot_s, queue_s, admitted, refused, late = np.array(rows).T
-    seconds, ended = ends_s - begins_s, queued + refused
+    slots, ended = _slots_at(fleet, start + begins_s), queued + refused
+    # Samples go on while no router runs, and that time is a gap.
+    steps = ((begins_s + ends_s) / 2 // trace.step_s).astype(np.intp).clip(0, len(trace.counts) - 1)
+    counted = ~np.isnan(trace.counts[steps]) | (busy_s + ended > 0)
+    seconds, ready_slot_s = counted * (ends_s - begins_s), counted * ready_slot_s
+    # A sample from before these three were kept has zeros for them.
+    timed = (ended == 0) | (admitted + late + queue_s > 0)
 
     def summed(amounts: Floats, per: Floats) -> Sum:
         return Sum(_apportion(amounts, begins_s, ends_s, edges_s), _apportion(per, begins_s, ends_s, edges_s))
 
     return {
-        "ready": summed(ready_slot_s / fleet.slots, seconds),
+        "slots": summed(ready_slot_s, ready_slot_s / slots),
+        "ready": summed(ready_slot_s / slots, seconds),
         "busy_slots": summed(busy_s, seconds),
-        "falling_behind": summed(seconds * (late > (1 - PROMISED) * ended), seconds),
-        "late": summed(late, ended),
-        "queue_s": summed(queue_s, queued),
-        "service_s": summed(busy_s, admitted),
+        "falling_behind": summed(seconds * (late > (1 - PROMISED) * ended), seconds * timed),
+        "late": summed(late, ended * timed),
+        "queue_s": summed(queue_s, queued * timed),
+        "service_s": summed(busy_s, admitted + ~timed * queued),
     }
+
+
+def _slots_at(fleet: Fleet, moments: Floats) -> Floats:
+    """By the configuration that was in force, and before any, by the first."""
+    bodies = Body.objects.filter(fleet_id=fleet.id, kind=Kind.CONFIGURATION).select_related("entry")
+    entries = (each.entry for each in bodies.order_by("entry_id"))
+    # A redacted one has lost its figure.
+    stated = [(each.time.timestamp(), each.content.get("slots") or fleet.slots) for each in entries]
+    times, slots = np.array(stated, float).T
+    return np.asarray(slots[np.maximum(0, np.searchsorted(times, moments, "right") - 1)])
 
 
 def _held(fleet: Fleet, trace: Trace, edges_s: Floats) -> Sum:

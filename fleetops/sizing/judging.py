@@ -52,7 +52,9 @@ def judge(predicted: Figures, replayed: Figures, actual: Figures) -> tuple[Verdi
         if missed_by is None:
             return Verdict.UNCLEAR, None
         if missed_by <= 1:
-            return Verdict.RIGHT, None
+            # A fleet can run at the size that was predicted while every request waits.
+            unchecked = predicted.within_percent is not None and actual.within_percent is None
+            return Verdict.UNCLEAR if unchecked else Verdict.RIGHT, None
     elif actual.within_percent is None:
         return Verdict.UNCLEAR, None
     elif actual.within_percent >= 100 * PROMISED:

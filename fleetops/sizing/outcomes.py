@@ -107,7 +107,10 @@ def _finding(fleet: Fleet, decision: Decision, period: Cycle) -> Finding | None:
     predicted, seen = Figures(stated.get("replicas"), stated.get("within_percent")), Hindsight()
     with suppress(Refusal):
         seen = hindsight(fleet, decision, predicted, activity)
-    replicas, within = activity.replicas.mean, activity.within
+    # Other series need not cover the time that the traffic does. Routers count a wait as its request ends.
+    waits = activity.falling_behind if activity.source == "measured" else activity.late
+    replicas = activity.replicas.mean if activity.knows(activity.replicas, ENOUGH) else None
+    within = activity.within if activity.knows(waits, ENOUGH) else None
     actual = Figures(replicas and round(replicas, 2), within and within_percent(within))
     verdict, cause = judge(predicted, seen.replayed, actual)
     if activity.rough and cause == Cause.BOTH:
@@ -140,7 +143,7 @@ def _longest_held(fleet: Fleet, decision: Decision, period: Cycle) -> Cycle | No
 def _plainer_cause(fleet: Fleet, decision: Decision, held: Cycle, activity: Activity) -> Cause | None:
     if (refit := last_refit(fleet, held.ends, CAPACITY_FIELDS)) and refit.seq > decision.entry_id:
         return Cause.CONFIGURATION
-    ready = activity.ready.mean
+    ready = activity.ready.mean if activity.knows(activity.ready, ENOUGH) else None
     low, high = (1 - SIZE_TOLERANCE) * decision.floor, (1 + SIZE_TOLERANCE) * decision.ceiling
     return Cause.SIZE if ready is not None and not low <= ready <= high else None
 
@@ -182,7 +185,7 @@ def _evidence(
     lines = {
         "Replicas": activity.replicas.means,
         "Replicas, simulated": seen.replicas,
-        "Demand": activity.demand_slots / fleet.slots if activity.service_s.mean else None,
+        "Demand": activity.demand_replicas if activity.service_s.mean else None,
     }
     series = [
         Series(name, points(each))

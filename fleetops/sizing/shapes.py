@@ -65,13 +65,23 @@ def _unpublished(fleet: Fleet, now: datetime) -> Iterator[Cycle]:
     if (imported := stored.extent(fleet)) and imported[1] < periods[0][0] + CYCLES_KEPT * length / 2:
         periods.insert(0, (imported[1] - CYCLES_KEPT * length, min(until, imported[1] + SLACK * length)))
     for since, until in periods:
-        done = list(fleet.shapes.filter(ended_at__gt=since - length).values_list("began_at", "ended_at"))
-        reached = since
-        for begins, ends in spans_with_traffic(fleet, since, until):
+        published = fleet.shapes.filter(ended_at__gt=since - length).order_by("began_at")
+        done, reached = list(published.values_list("began_at", "ended_at")), since
+        for begins, ends in _spans_between(fleet, since, until, done):
             while (at := max(reached, begins)) < ends and (cycle := cycle_at(fleet, at)).ends <= until:
                 reached = cycle.ends
                 if not any(began < cycle.ends and cycle.begins < ended for began, ended in done):
                     yield cycle
+
+
+def _spans_between(
+    fleet: Fleet, since: datetime, until: datetime, done: list[tuple[datetime, datetime]]
+) -> Iterator[tuple[datetime, datetime]]:
+    """This runs every few seconds, so it lists no traffic that has its shape."""
+    for began, ended in (*done, (until, until)):
+        if since < (end := min(began, until)) and cycle_at(fleet, since).ends <= end:
+            yield from spans_with_traffic(fleet, since, end)
+        since = max(since, ended)
 
 
 def _publish(fleet: Fleet, cycle: Cycle, activity: Activity) -> None:
@@ -97,7 +107,7 @@ def _distilled(
         "Demand is all the work that arrived, whether it was served, queued or refused. "
         "Its plateau is the level that it was at or above for a quarter of the time."
     )
-    demand, unit = activity.demand_slots / fleet.slots, "replicas"
+    demand, unit = activity.demand_replicas, "replicas"
     if activity.service_s.mean is None and peak_rate:
         demand, unit = 100 * activity.arrivals.means / (first.peak_rate if first else peak_rate), RELATIVE
         whose = f"the cycle in entry {first.entry_id}" if first else "this cycle"
@@ -122,7 +132,7 @@ def _distilled(
         chart(DEMAND, unit, Demand=demand)
         chart("Ready replicas", "replicas", Ready=ready)
     else:
-        capacity = np.where(ready > 0, ready * fleet.slots / 100, np.nan)
+        capacity = np.where(ready > 0, ready * activity.slots / 100, np.nan)
         # A draining replica's work is busy time with no ready time to match.
         utilization = np.minimum(100, activity.busy_slots.means / capacity)
         chart("Demand and replicas", unit, Demand=demand, Ready=ready)

@@ -152,3 +152,18 @@ def test_small_misses_that_add_up_are_blamed_on_the_larger():
     assert judge(Figures(10), Figures(10.8), Figures(11.2)) == ("wrong", "traffic")
     assert judge(Figures(10), Figures(10.3), Figures(11.2)) == ("wrong", "model")
     assert judge(Figures(10), Figures(), Figures(None, 99)) == ("unclear", None)
+
+
+def test_running_at_the_decided_size_does_not_show_that_the_target_was_kept(advised, began):
+    assert then(advised, began, rate=50, ready=2)["verdict"] == "unclear"
+
+
+@pytest.mark.parametrize("late_share", [0, 0.5])
+def test_queue_times_for_a_few_minutes_do_not_stand_for_the_cycle(advised, began, late_share):
+    body = then(advised, began, ready=2, late_share=[late_share] * 10 + [float("nan")] * 60)
+    assert (body["verdict"], body["comparison"]["actual"]["within_percent"]) == ("unclear", None)
+
+
+def test_nor_do_the_replicas_of_a_few_minutes(advised, began):
+    body = then(advised, began, ready=[5] * 10 + [float("nan")] * 60, late_share=0)
+    assert (body["verdict"], body["comparison"]["actual"]["replicas"]) == ("right", None)

@@ -1,13 +1,16 @@
-from datetime import UTC, datetime
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
 
 import numpy as np
 import pytest
 from django.utils import timezone
 
 from fleetops.fleets.configuration import Choices, configure
+from fleetops.sizing import shapes
 from fleetops.sizing.models import Prometheus
 from fleetops.sizing.shapes import publish_shapes
 from fleetops.sizing.stored import store
+from fleetops.sizing.trace import Requests
 from tests.support.traffic import DAY, backdate, measure, midnight, rates
 
 NOON = midnight(1) + DAY / 2
@@ -123,3 +126,60 @@ def test_a_backfill_is_waited_for(make_observed):
     store(fleet, rates([1] * 200, start=midnight(4)))
     Prometheus.objects.create(fleet=fleet, url="http://127.0.0.1:1", polled_until=midnight(3) + DAY / 2)
     assert len(published(fleet)) == 1
+
+
+def test_a_change_of_slots_does_not_change_the_replicas_that_ran_before_it(admin, fleet):
+    measure(fleet, midnight(2), [4] * 1440)
+    configure(admin, fleet, Choices(slots=16))
+    (body,) = published(fleet)
+    assert set(series(body, "Demand and replicas", "Ready")) == {2}
+    assert [figures(body)[name] for name in ("Peak of demand", "Mean utilization", "Idle")] == [1, 50, 24]
+
+
+def test_replicas_are_not_idle_while_no_router_counts(fleet):
+    measure(fleet, midnight(2), [4] * 720 + [0] * 720)
+    fleet.traffic.filter(started_at__gte=midnight(2) + DAY / 2).delete()
+    (body,) = published(fleet)
+    assert series(body, "Utilization and demand", "Utilization") == [50] * 24 + [None] * 24
+    assert [figures(body)[name] for name in ("Time covered", "Mean utilization", "Idle")] == [50, 50, 12]
+
+
+def test_samples_from_before_late_requests_were_counted_do_not_read_as_on_time(fleet):
+    measure(fleet, midnight(2), [16] * 1440)
+    fleet.samples.update(admitted=0, late=0, queue_s=0)
+    found = figures(published(fleet)[0])
+    assert not [name for name in found if "target" in name or " late" in name or "queueing" in name]
+    assert (found["Peak of demand"], found["Mean utilization"]) == (4, 100)
+
+
+def test_a_log_whose_requests_are_sampled_keeps_its_utilization(make_observed):
+    fleet = make_observed()
+    counts = np.random.default_rng(0).poisson(1, 86400)
+    arrived_s = np.repeat(np.arange(86400.0), counts)
+    unknown = arrived_s * np.nan
+    logged = Requests(arrived_s, unknown, unknown, np.full(len(arrived_s), 8.0), unknown)
+    store(fleet, replace(rates(counts, 1, midnight(2), ready=2), requests=logged))
+    assert figures(published(fleet)[0])["Mean utilization"] == pytest.approx(50, abs=1)
+
+
+def test_time_with_no_request_has_no_late_request(make_observed):
+    fleet = make_observed()
+    late = [1] * 36 + [np.nan] * 108
+    store(fleet, rates([1] * 36 + [0] * 108, start=midnight(2), late_share=late))
+    assert figures(published(fleet)[0])["Time with late requests"] == 25
+
+
+@pytest.mark.parametrize("minutes", [7, 59])
+def test_counts_that_begin_off_the_hour_have_no_trough_there(make_observed, minutes):
+    fleet = make_observed()
+    store(fleet, rates([1] * 24, 3600, midnight(3) + timedelta(minutes=minutes)))
+    assert figures(published(fleet)[0])["Trough of demand"] == 100
+
+
+def test_the_traffic_of_published_cycles_is_not_listed_again(fleet, monkeypatch):
+    measure(fleet, midnight(4), [1] * 1440 * 3)
+    published(fleet)
+    listed, spans = [], shapes.spans_with_traffic
+    monkeypatch.setattr(shapes, "spans_with_traffic", lambda *given: listed.extend(spans(*given)) or [])
+    published(fleet)
+    assert not listed
