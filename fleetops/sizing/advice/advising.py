@@ -43,7 +43,7 @@ def advise(basis: Basis, question: Question, progress: Callable[[float], None] =
     sizes = {Plan.PRESENT: basis.known.present, Plan.FIXED: Size(fixed, fixed)}
     if ceiling > 1:
         # Where even the fixed size is too small, no floor is high enough.
-        floor = search.best_floor(fixed, ceiling) if needed <= limit else ceiling - 1
+        floor = _hybrid_floor(search, fixed, ceiling) if needed <= limit else ceiling - 1
         sizes[Plan.HYBRID] = Size(floor, ceiling)
     sizes[Plan.FULL] = Size(0, ceiling)
     price = ASSUMED_PRICE if question.price is None else question.price
@@ -92,6 +92,14 @@ def mean_replicas(course: Course, *, observed: bool) -> float:
 def within_percent(share: float) -> float:
     """Rounded down, so that a miss never reads as 99%."""
     return math.floor(10_000 * share + 1e-6) / 100
+
+
+def _hybrid_floor(search: Search, fixed: int, ceiling: int) -> int:
+    floor = search.best_floor(fixed, ceiling)
+    full, hybrid = search.course(Size(0, ceiling)), search.course(Size(floor, ceiling))
+    would_win = full.keeps_promise and full.replica_hours <= (1 - WORTH_A_CHANGE) * hybrid.replica_hours
+    # A fleet that never emptied saves as much with a floor at its lowest count, and risks no cold start.
+    return int(full.fewest) if would_win and 1 <= full.fewest < floor else floor
 
 
 def _option(plan: Plan, size: Size, search: Search, basis: Basis, price: float) -> Option:

@@ -123,13 +123,26 @@ def _verdict(advice: Advice) -> str:
         sleeps = " (the first after a quiet spell waits for a cold start)" * (not choice.floor)
         return f"{verb} between {choice.floor} and {choice.ceiling} replicas: {waits}{sleeps}, on {against}"
     verb = "Stay fixed" if not present or present.size.fixed else "Go back to fixed"
-    change = "," if present and present.size != choice.size else ""
-    said = f"{verb}{change} at {choice.floor} replica{'s' * (choice.floor != 1)}: {waits}"
+    size = f" at {_replicas(choice.floor)}"
+    if present and present.size != choice.size:
+        size = f",{size}" + f" in place of {present.floor}" * present.size.fixed
+    said = f"{verb}{size}: {waits}"
     if caution(advice):
         return said
-    scaled = [each for each in advice.options if not each.size.fixed and each.keeps_target]
-    saving = 1 - min((each.replica_hours for each in scaled), default=1e18) / choice.replica_hours
-    return said + ", and autoscaling would save " + (f"only {saving:.0%}" if saving >= 0.005 else "nothing")
+    savings = [
+        (each.keeps_target, saving)
+        for each in advice.options
+        if not each.size.fixed and (saving := 1 - each.replica_hours / choice.replica_hours) >= 0.005
+    ]
+    if not savings:
+        return f"{said}, and autoscaling would save nothing"
+    keeps_target, saving = max(savings)
+    how = f"{saving:.0%}" if keeps_target else "by missing the target"
+    return f"{said}, and autoscaling would save only {how}"
+
+
+def _replicas(count: float) -> str:
+    return f"{count:g} replica{'s' * (count != 1)}"
 
 
 def _worth(advice: Advice, option: Option) -> str:
@@ -139,5 +152,5 @@ def _worth(advice: Advice, option: Option) -> str:
 
 def _brief(option: Option, target: str) -> str:
     size = str(option.size).capitalize() if option.size.fixed else f"Autoscaling from {option.size}"
-    mean = f"{option.mean_replicas:g} replicas on average, " * (not option.size.fixed)
+    mean = f"{_replicas(option.mean_replicas)} on average, " * (not option.size.fixed)
     return f"{size}: {mean}{percent(option.within_percent)} within {target}."

@@ -59,7 +59,23 @@ def test_flat_traffic_stays_fixed_and_a_right_size_is_kept():
     advice = advice_on(FLAT)
     assert telling.sentence(advice).startswith("Stay fixed at 4 replicas")
     assert advice_on(FLAT, Size(4, 4)).recommended == Plan.PRESENT
-    assert telling.sentence(advice_on(FLAT, Size(2, 2))).startswith("Stay fixed, at 4")
+    assert telling.sentence(advice_on(FLAT, Size(2, 2))).startswith(
+        "Stay fixed, at 4 replicas in place of 2:"
+    )
+
+
+def test_a_saving_that_misses_the_target_is_not_called_nothing():
+    advice = advice_on(rates(([1] * 10 + [0] * 50) * 2, 60), cold_start_s=120)
+    assert advice.option(Plan.FULL).replica_hours < advice.choice.replica_hours
+    assert "autoscaling would save only by missing the target" in telling.sentence(advice)
+    assert ": 1 replica on average" in telling.proposal(advice, advice.choice).rejected[0]
+
+
+def test_traffic_that_never_stops_is_not_told_to_scale_to_zero():
+    question = Question(slots=4)
+    advice = advise(basis_of(rates([0.15] * 84 + list(swell(0.15, 1.8, 60))), question, Known()), question)
+    assert (advice.recommended, advice.choice.floor) == (Plan.HYBRID, 1)
+    assert advice.choice.replica_hours == advice.option(Plan.FULL).replica_hours
 
 
 def test_less_than_a_cycle_is_said_and_never_argues_for_autoscaling():
