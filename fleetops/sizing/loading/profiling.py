@@ -57,6 +57,11 @@ class Measurement:
         return worthwhile_slots((each.concurrency, self.slowdown(each)) for each in within)
 
     @property
+    def still_growing(self) -> bool:
+        """Then `slots` is only the least that is worth having."""
+        return self.slots != self.room and self.slots == self.levels[-1].concurrency
+
+    @property
     def why_slots(self) -> str:
         if self.slots == self.room:
             return f"The server runs {self.room} at once, and any more wait inside it."
@@ -75,6 +80,11 @@ class Measurement:
         notes = list(self.notes)
         if len(curve) == 1:
             notes.append("The profile measured only requests alone, so company is taken not to slow them.")
+        elif self.still_growing:
+            notes.append(
+                f"The profile ended at {self.slots} requests at once, while throughput still grew. "
+                "With more, the slowdown is taken to go on in a straight line."
+            )
         return replace(self.alone, slowdown=curve, slots=self.slots, assumptions=tuple(notes))
 
 

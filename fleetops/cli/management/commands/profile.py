@@ -140,9 +140,14 @@ class Command(base.SiteCommand):
         lines += pace.assumptions
         if fleet:
             lines.append(f"Advice on {fleet} now uses this profile.")
-        lines += ["", f"Recommended slots: {pace.slots}. {found.why_slots}"]
+        lines += [
+            "",
+            f"Recommended slots: {'at least ' * found.still_growing}{pace.slots}. {found.why_slots}",
+        ]
         if fleet and fleet.slots == pace.slots:
             lines.append(f"{fleet} has that many already.")
+        elif fleet and found.still_growing and fleet.slots > found.slots:
+            lines.append(f"{fleet} has {fleet.slots}, and this is no reason to lower them.")
         else:
             words = ("fleet", "set", fleet.name if fleet else "NAME", "--slots", str(pace.slots))
             lines.append("  " + (command_line(*words) if fleet else " ".join(["fleetops", *words])))
