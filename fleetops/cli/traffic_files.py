@@ -8,6 +8,10 @@ from fleetops.sizing.reading import Hints
 from fleetops.sizing.reading.hints import KINDS, UNITS_S, Kind
 
 DECIMAL_MARKS = {"point": ".", ".": ".", "comma": ",", ",": ","}
+HINTS = (
+    *("means", "series", "time_column", "time_unit", "time_zone", "time_marks"),
+    *("duration_unit", "day_first", "month_first", "decimal"),
+)
 
 
 def meaning(text: str) -> tuple[str | None, Kind]:

@@ -1,5 +1,6 @@
 """Advice as one HTML file that needs nothing else."""
 
+import re
 import shlex
 from typing import Any
 
@@ -7,7 +8,7 @@ from django.conf import settings
 from django.template.loader import render_to_string
 
 from fleetops.sizing.advice import telling
-from fleetops.sizing.advice.results import Advice, Plan
+from fleetops.sizing.advice.results import Advice, Option, Plan
 
 
 def report(advice: Advice, title: str) -> str:
@@ -29,8 +30,15 @@ def summary(advice: Advice) -> dict[str, Any]:
         "caution": telling.caution(advice),
         "window": telling.window(advice),
         "headings": telling.headings(advice),
-        "rows": [(each, telling.cells(each)) for each in advice.options],
+        "rows": [_row(advice, each) for each in advice.options],
     }
+
+
+def _row(advice: Advice, option: Option) -> tuple[Option, str, list[tuple[str, list[str]]]]:
+    """Each cell has its heading, for a phone, and the phrases between which a line may break."""
+    name, *cells = telling.cells(option)
+    phrases = [re.split("(?<=,) ", each) for each in cells]
+    return option, name, list(zip(telling.headings(advice)[1:], phrases, strict=True))
 
 
 def _charts(advice: Advice) -> list[dict[str, Any]]:

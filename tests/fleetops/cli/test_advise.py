@@ -2,6 +2,7 @@ import json
 import shlex
 
 import pytest
+from django.core.management import CommandError
 from django.utils import timezone
 
 from fleetops.access.models import Scope
@@ -39,6 +40,8 @@ def test_a_file_needs_no_site_and_its_report_nothing_else(site, traffic, browser
     assert page.locator(".lede").inner_text() == sentence
     assert page.locator("figure svg path").count() >= 8
     assert page.locator(".plans tr").count() == 5
+    page.set_viewport_size({"width": 360, "height": 640})
+    assert page.locator(".wide").evaluate("plans => plans.scrollWidth <= plans.clientWidth")
 
 
 def test_a_fleets_advice_ends_in_a_line_that_decides_with_evidence_and_a_prediction(make_fleet):
@@ -81,11 +84,13 @@ def test_advice_on_a_fleet_needs_a_grant(fleet, make_user):
         ("chat", "has had no traffic"),
         ("chta", "no file and no fleet named chta"),
         ("chat --present 3", "--present is for files"),
+        ("chat --time-zone UTC", "--time-zone is for files"),
+        ("{traffic} --present 5-2", "a floor and a ceiling like 2-6"),
         ("{traffic} --report /no/such/report.html", "no such folder"),
         ("{traffic} --report {traffic}", "would overwrite"),
         ("{traffic} --max-replicas 0", "--max-replicas goes from 1"),
     ],
 )
 def test_a_mistake_is_named(fleet, traffic, arguments, fault):
-    with pytest.raises(Refusal, match=fault):
+    with pytest.raises((Refusal, CommandError), match=fault):
         run("advise " + arguments.format(traffic=shlex.quote(str(traffic))))

@@ -1,5 +1,6 @@
+import re
 import shlex
-from argparse import ArgumentParser
+from argparse import ArgumentParser, ArgumentTypeError
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -85,8 +86,8 @@ class Command(base.SiteCommand):
     def run(self, actor: User, options: dict[str, Any]) -> None:
         fleet = fleet_named(options["subjects"][0])
         require(actor, Scope.DECIDE if fleet.id in reach(actor, Scope.DECIDE) else Scope.METRICS, fleet.id)
-        if given := [name for name in ("present", "cycle", "fleet") if options[name]]:
-            raise Refusal(f"--{given[0]} is for files. {fleet} has its own.")
+        if given := [name for name in ("present", "cycle", "fleet", *traffic_files.HINTS) if options[name]]:
+            raise Refusal(f"--{given[0].replace('_', '-')} is for files, and {fleet} is a fleet.")
         with _bar() as bar:
             advice = consult(fleet, _question_in(options), lambda share: _move(bar, share))
         self._tell(advice, options, on_site=True)
@@ -121,10 +122,13 @@ class Command(base.SiteCommand):
 
 
 def size(text: str) -> Size:
-    floor, _, ceiling = text.partition("-")
-    if not 0 <= int(floor) <= int(ceiling or floor) <= MAX_REPLICAS:
-        raise ValueError
-    return Size(int(floor), int(ceiling or floor))
+    if found := re.fullmatch("([0-9]{1,9})(?:-([0-9]{1,9}))?", text.strip()):
+        floor, ceiling = int(found[1]), int(found[2] or found[1])
+        if floor <= ceiling <= MAX_REPLICAS:
+            return Size(floor, ceiling)
+    raise ArgumentTypeError(
+        f"{text!r} is not a size like 4, or a floor and a ceiling like 2-6, up to {MAX_REPLICAS:,}"
+    )
 
 
 def _is_fleet(subject: str) -> bool:
