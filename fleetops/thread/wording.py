@@ -146,6 +146,8 @@ def _configuration(body: Body, fleet: str) -> str:
         return f"An update of {fleet} is undone"
     if body["changed"] and not ("model" in body["changed"] and body["model"]):
         return f"{fleet} changes its {', '.join(SETTINGS.get(field, field) for field in body['changed'])}"
+    if body["engine"] == "observed" and not body["model"]:
+        return f"{fleet} runs elsewhere, and is observed"
     return f"{fleet} serves {body['model'] or 'a model that it has yet to name'}"
 
 

@@ -108,3 +108,8 @@ def test_a_private_time_leaves_no_mark_on_the_public_review(admin, client, make_
     assert fleet.shapes.count() == 2
     assert [each.peak for each in review(fleet).cycles] == [2]
     assert "cycle by cycle" not in client.get("/fleets/seen/").text
+
+
+def test_an_observed_fleet_is_not_expected_to_name_its_model(client, make_observed):
+    make_observed()
+    assert "seen runs elsewhere, and is observed" in client.get("/fleets/seen/").text
