@@ -36,7 +36,7 @@ TIMES = [
 ]
 MEAN = "(?:avg|mean|average)"
 COLUMNS: dict[Kind, str] = {
-    Traffic.COUNT: f"(?:n|num(?:model)?|numberof|total|sum)?{REQUESTS}(?:count|sum)?"
+    Traffic.COUNT: f"(?:n[or]?|num(?:model|ber)?|total|sum|count)?(?:of)?{REQUESTS}(?:count|sum)?"
     "|(?:doc)?count(?:ofrecords)?",
     Traffic.RATE: f"(?:rate|{REQUESTS})?[rq]ps|{REQUESTS}(?:rate)?(?:per)?(?:s|sec|second)"
     f"|(?:request|req|arrival)rate|ratereqs",

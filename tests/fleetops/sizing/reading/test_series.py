@@ -203,3 +203,8 @@ def test_series_that_lie_one_below_another_are_named(read):
     with pytest.raises(Refusal, match=r"'latency', 'requests' add up, unless --series metric=VALUE"):
         read(text)
     assert read(text, means=((None, Traffic.COUNT),), series=("metric=requests",)).total == 3
+
+
+@pytest.mark.parametrize("name", ["No. of requests", "# of requests", "Sum of Requests", "Count of calls"])
+def test_a_spreadsheets_name_for_a_count_needs_no_flag(read, name):
+    assert read(f"time,{name}\n2026-03-01T00:00Z,5\n2026-03-01T01:00Z,7\n").total == 12
