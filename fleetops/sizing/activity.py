@@ -116,6 +116,11 @@ def activity_of(fleet: Fleet, since: datetime, until: datetime, step_s: float) -
         usual_s = filled(service_s, 0) if len(trace.requests) else service_s
         by_little = np.where(trace.counts == 0, 0, usual_s * trace.counts / trace.step_s)
         running = np.where(np.isnan(running), by_little, running)
+    # A server reports a wait as its request ends, and while a queue lasts that is not the pace of arrivals.
+    served = gauge(Gauge.RUNNING) * trace.step_s / service_s
+    reported = np.where((gauge(Gauge.QUEUED) > 0) & (served > 0), served, trace.counts)
+    # A log has each wait at its arrival.
+    waits = trace.counts if len(trace.requests) else reported
     behind = np.where(np.isnan(late), np.where(trace.counts == 0, 0, np.nan), late > 1 - PROMISED)
     return Activity(
         "imported",
@@ -127,8 +132,8 @@ def activity_of(fleet: Fleet, since: datetime, until: datetime, step_s: float) -
         replicas=ready,
         busy_slots=by_step(running),
         falling_behind=by_step(behind),
-        late=by_step(late, trace.counts),
-        queue_s=by_step(gauge(Gauge.QUEUE_TIME), trace.counts),
+        late=by_step(late, waits),
+        queue_s=by_step(gauge(Gauge.QUEUE_TIME), waits),
         service_s=by_step(service_s, trace.counts),
         rough=bool(np.isnan(gauge(Gauge.LATE_SHARE)).all() and np.isfinite(late).any()),
     )

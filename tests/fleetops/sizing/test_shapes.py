@@ -183,3 +183,16 @@ def test_the_traffic_of_published_cycles_is_not_listed_again(fleet, monkeypatch)
     monkeypatch.setattr(shapes, "spans_with_traffic", lambda *given: listed.extend(spans(*given)) or [])
     published(fleet)
     assert not listed
+
+
+def test_a_bursts_late_requests_count_though_they_end_after_the_last_has_arrived(make_observed):
+    fleet, quiet = make_observed(cycle_s=3600), 50
+    # 1,200 arrive in a minute, and 16 slots answer 120 a minute. A server reports each wait at its end.
+    gauges = {
+        "queued": [*range(1140, 0, -120)] + [0] * quiet,
+        "running": [16] * 10 + [0] * quiet,
+        "service_time": [8] * 10 + [np.nan] * quiet,
+        "late_share": [0.5] + [1] * 9 + [np.nan] * quiet,
+    }
+    store(fleet, rates([20] + [0] * 59, 60, midnight(2), ready=2, **gauges))
+    assert figures(published(fleet)[0])["Requests within the target"] == 5
