@@ -20,7 +20,7 @@ from fleetops.sizing.advice.advising import within_percent
 from fleetops.sizing.advice.curves import points
 from fleetops.sizing.cycles import Cycle, cycle_at
 from fleetops.sizing.measured import SLACK, known_until, spans_with_traffic
-from fleetops.sizing.models import Shape
+from fleetops.sizing.models import Prometheus, Shape
 from fleetops.sizing.trace import Floats
 
 POINTS, WEEKLY_POINTS, SHORTEST_POINT_S = 48, 56, 5
@@ -61,6 +61,9 @@ def _unpublished(fleet: Fleet, now: datetime) -> Iterator[Cycle]:
         return
     length = timedelta(seconds=fleet.cycle_s)
     last = fleet.shapes.aggregate(last=Max("ended_at"))["last"]
+    if last and not Prometheus.objects.filter(fleet=fleet).exists():
+        # Earlier cycles were imported, and not missed. Years of them would flood the record.
+        last = max(last, fleet.created_at)
     periods = [(min(last or until, until - CYCLES_KEPT * length), until)]
     if (imported := stored.extent(fleet)) and imported[1] < periods[0][0] + CYCLES_KEPT * length / 2:
         periods.insert(0, (imported[1] - CYCLES_KEPT * length, min(until, imported[1] + SLACK * length)))

@@ -196,3 +196,11 @@ def test_a_bursts_late_requests_count_though_they_end_after_the_last_has_arrived
     }
     store(fleet, rates([20] + [0] * 59, 60, midnight(2), ready=2, **gauges))
     assert figures(published(fleet)[0])["Requests within the target"] == 5
+
+
+def test_a_second_import_of_a_long_past_also_gets_only_its_latest_shapes(make_observed):
+    fleet = make_observed(cycle_s=3600)
+    store(fleet, rates([1] * 6, start=midnight(9)))
+    assert len(published(fleet)) == 1
+    store(fleet, rates([1] * 144 * 3, start=midnight(6)))
+    assert len(published(fleet)) == 1 + 35
