@@ -60,6 +60,9 @@ def basis_of(trace: Trace, question: Question, known: Known) -> Basis:
     if not slots:
         slots = ASSUMED_SLOTS
         assumed.append(f"A replica serves {slots} requests at once (--slots).")
+    elif not question.slots:
+        whose = "fleet is configured" if known.slots else "profile recommends"
+        sources.append(f"A replica serves {slots} at once, as the {whose} (--slots).")
     pace = _pace_for(trace, question, known, slots, assumed, sources)
     target_s = question.queue_target_s or known.queue_target_s
     if not target_s:
@@ -136,10 +139,13 @@ def _times(pace: Pace, slots: int) -> str:
 
 
 def _mean_tokens(trace: Trace, column: str, gauge: Gauge) -> float | None:
-    for values in (getattr(trace.requests, column), trace.gauges.get(gauge, np.empty(0))):
-        if (values > 0).any():
-            return float(np.nanmean(values))
-    return None
+    """Over the requests. A sample holds as many of a quiet hour as of a busy one, so it comes last."""
+    if not trace.complete and gauge in trace.gauges:
+        means = trace.gauges[gauge]
+        if (known := (trace.counts > 0) & ~np.isnan(means)).any() and means[known].any():
+            return float(np.average(means[known], weights=trace.counts[known]))
+    values = getattr(trace.requests, column)
+    return float(np.nanmean(values)) if (values > 0).any() else None
 
 
 def _cold_starts(

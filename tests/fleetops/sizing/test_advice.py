@@ -94,6 +94,13 @@ def test_each_assumption_is_named_until_it_is_given():
     assert given.choice.mean_latency_s == pytest.approx(0.5, abs=0.05)
 
 
+def test_a_mean_request_is_that_of_the_requests_and_not_of_the_hours():
+    trace = rates([9, 1], output_tokens=np.array([100.0, 1100.0]))
+    basis = basis_of(trace, Question(), Known(slots=8))
+    assert basis.system.pace.output_tokens == pytest.approx(200)
+    assert basis.sources == ("A replica serves 8 at once, as the fleet is configured (--slots).",)
+
+
 def test_what_ifs_scale_the_traffic_and_cap_the_replicas():
     advice = advice_on(FLAT.between(0, 1200), scale=5, max_replicas=4)
     assert advice.window.requests == 5 * 8 * 1200
