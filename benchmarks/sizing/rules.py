@@ -25,7 +25,7 @@ from fleetops.sizing.simulation.system import Size, System
 from fleetops.sizing.simulation.workload import Workload
 from fleetops.sizing.trace import Requests
 
-DAY_S = 86_400
+DAY_S, GLIDE_S = 86_400, 10
 PACE = Pace(fixed_s=0, prompt_token_s=1 / 8000, output_token_s=0.03, prompt_tokens=1155, output_tokens=211)
 SLOTS, QUEUE_TARGET_S, MEAN_RATE = 16, 1, 16
 COLD_STARTS_S = (2, 70, 300)
@@ -48,12 +48,17 @@ class Days:
     count: int
     # The others are only reported.
     judged: bool = True
+    # The file says nothing of what happens within ten minutes: the rate may jump, or glide to the next.
+    glides: bool = False
 
 
 TRACES = (
     Days("Azure", "azure-2024-conversation-day-per-minute.csv", 0, 1),
     Days("DeepSeek-R1", "servegen-deepseek-r1-day.csv", 0, 1),
     Days("m-large", "servegen-m-large-fortnight.csv", 0, 2),
+    Days("DeepSeek-R1, gliding", "servegen-deepseek-r1-day.csv", 0, 1, glides=True),
+    Days("m-large, gliding", "servegen-m-large-fortnight.csv", 0, 2, glides=True),
+    Days("m-large, a week on", "servegen-m-large-fortnight.csv", 7, 1, judged=False),
     Days("BurstGPT", "burstgpt-three-weeks-hourly.csv", 9, 1, judged=False),
 )
 
@@ -61,6 +66,10 @@ TRACES = (
 def workload_of(folder: Path, days: Days, *, rate: float = MEAN_RATE, seed: int = 0) -> Workload:
     trace = read_traffic([folder / days.file], Hints())
     trace = trace.between(days.first * DAY_S, (days.first + days.count) * DAY_S)
+    if days.glides:
+        steps, parts = len(trace.counts), round(trace.step_s / GLIDE_S)
+        between = np.interp((np.arange(steps * parts) + 0.5) / parts - 0.5, np.arange(steps), trace.counts)
+        trace = replace(trace, step_s=GLIDE_S, counts=between / parts)
     counts = np.random.default_rng(seed).poisson(trace.counts * rate * trace.span_s / trace.total)
     sample = _token_sample(folder, trace.span_s)
     return Workload(replace(trace, counts=counts.astype(float), requests=sample), PACE, seed=seed)
