@@ -8,7 +8,7 @@ from itertools import chain
 
 import numpy as np
 
-from fleetops.sizing.arrivals import NEIGHBOURS, arrival_times, moving_mean, trend
+from fleetops.sizing.arrivals import NEIGHBOURS, TREND_S, arrival_times, moving_mean, trend
 from fleetops.sizing.pace import Pace
 from fleetops.sizing.trace import Floats, Gauge, Trace
 
@@ -18,6 +18,8 @@ BRIDGED_S = 120
 ASSUMED_VARIATION = 0.8
 # Token counts stand for the measured times if they follow them this closely.
 CLOSE = 0.7
+# The mean of so many requests is half chance.
+FEW = 20
 SHORTEST_S = 1e-5
 AT_ONCE = 50_000
 # Requests whose arrivals are kept between runs.
@@ -29,12 +31,16 @@ Stream = Iterator[tuple[float, float]]
 class Workload:
     def __init__(self, trace: Trace, pace: Pace, *, scale: float = 1, seed: int = 0) -> None:
         self.trace, self.scale, self.seed = _bridged(trace), scale, seed
-        self._works_s = _works_of(trace, pace)
+        self._works_s, by_tokens = _works_of(trace, pace)
         self._usual_s = _usual_works(trace, pace, self._works_s)
         self._kept: dict[tuple[float, float], tuple[Floats, Floats]] = {}
         relative = self._works_s / self._usual_s[self._steps_at(trace.requests.arrived_s)]
         # The mean of a work's square, over the square of its mean.
         self.spread = float(np.mean(relative**2)) if len(relative) else 1 + ASSUMED_VARIATION**2
+        # A sample misses the minutes in which requests run long, which the steps' mean tokens show.
+        self._means_s = _mean_works(trace, pace) if by_tokens else np.full(len(trace.counts), np.nan)
+        self._drift = _drift_of(trace, self._means_s / self._usual_s)
+        self._usual_s = self._usual_s * self._drift
 
     @property
     def total(self) -> float:
@@ -105,17 +111,28 @@ class Workload:
         if not len(self._works_s):
             return self._made_up(np.full(count, at_s), chance)
         place = np.searchsorted(self.trace.requests.arrived_s, at_s)
-        return chance.choice(self._works_s[max(0, place - NEIGHBOURS) : place + NEIGHBOURS], count)
+        like = chance.choice(self._works_s[max(0, place - NEIGHBOURS) : place + NEIGHBOURS], count)
+        return np.asarray(like * self._drift[self._steps_at(np.array(at_s))])
 
     def _piece(self, since_s: float, until_s: float) -> tuple[Floats, Floats]:
         if piece := self._kept.get((since_s, until_s)):
             return piece
         times_s, rows = arrival_times(self.trace, since_s, until_s, scale=self.scale, seed=self.seed)
         chance = np.random.default_rng([self.seed, round(since_s), 3])
-        piece = times_s, self._works_s[rows] if len(self._works_s) else self._made_up(times_s, chance)
+        piece = times_s, self._drawn(times_s, rows) if len(self._works_s) else self._made_up(times_s, chance)
         if self.total <= MOST_KEPT:
             self._kept[since_s, until_s] = piece
         return piece
+
+    def _drawn(self, times_s: Floats, rows: np.ndarray) -> Floats:
+        steps, works_s = self._steps_at(times_s), self._works_s[rows]
+        drifted = np.asarray(works_s * self._drift[steps])
+        if self.scale > 1 or self.trace.complete:
+            return drifted
+        # These stand for the step's own requests, and so have its mean.
+        _, step, counts = np.unique(steps, return_inverse=True, return_counts=True)
+        exact = works_s * self._means_s[steps] * (counts / np.bincount(step, works_s))[step]
+        return np.where(np.isnan(exact), drifted, exact)
 
     def _made_up(self, times_s: Floats, chance: np.random.Generator) -> Floats:
         shape = ASSUMED_VARIATION**-2
@@ -150,8 +167,8 @@ def _bridged(trace: Trace) -> Trace:
     return replace(trace, counts=counts)
 
 
-def _works_of(trace: Trace, pace: Pace) -> Floats:
-    """For each of its requests; none if they say nothing of their lengths."""
+def _works_of(trace: Trace, pace: Pace) -> tuple[Floats, bool]:
+    """For each of its requests, or none if they say nothing of their lengths; and whether tokens set them."""
     requests = trace.requests
     tokens = (
         filled(requests.prompt_tokens, pace.prompt_tokens),
@@ -160,13 +177,30 @@ def _works_of(trace: Trace, pace: Pace) -> Floats:
     by_tokens = np.maximum(SHORTEST_S, pace.alone_s(*tokens))
     has_tokens = not (np.isnan(requests.prompt_tokens) & np.isnan(requests.output_tokens)).all()
     if np.isnan(requests.service_s).all():
-        return by_tokens if has_tokens else np.empty(0)
+        return (by_tokens, True) if has_tokens else (np.empty(0), False)
     known = ~np.isnan(requests.service_s)
     timed = (requests.service_s / pace.slowdown_at(filled(requests.company, 1)))[known] + SHORTEST_S
     if not (np.ptp(by_tokens[known]) and np.ptp(timed)) or np.corrcoef(by_tokens[known], timed)[0, 1] < CLOSE:
         # The times say how requests differ, and the pace how long they take on the whole.
         by_tokens[known] = timed * by_tokens[known].mean() / timed.mean()
-    return by_tokens
+        return by_tokens, False
+    return by_tokens, True
+
+
+def _mean_works(trace: Trace, pace: Pace) -> Floats:
+    """Of each step, where its requests are a sample and its mean tokens are known."""
+    prompt, output = (trace.gauges.get(each) for each in (Gauge.PROMPT_TOKENS, Gauge.OUTPUT_TOKENS))
+    if trace.complete or prompt is None or output is None:
+        return np.full(len(trace.counts), np.nan)
+    return np.maximum(SHORTEST_S, pace.alone_s(prompt, output))
+
+
+def _drift_of(trace: Trace, ratios: Floats) -> Floats:
+    """Averages the steps' ratios over the requests of a minute. 1 where none is known."""
+    reach = int(TREND_S / 2 // trace.step_s)
+    excess = trace.counts * (ratios - 1)
+    requests = moving_mean(np.where(np.isnan(excess), np.nan, trace.counts), reach)
+    return np.asarray(1 + np.nan_to_num(moving_mean(excess, reach) / (requests + FEW / (2 * reach + 1))))
 
 
 def _usual_works(trace: Trace, pace: Pace, works_s: Floats) -> Floats:

@@ -9,7 +9,7 @@ from fleetops.sizing.simulation.course import Column
 from fleetops.sizing.simulation.simulator import Simulator
 from fleetops.sizing.simulation.system import Size, System
 from fleetops.sizing.simulation.workload import Workload
-from fleetops.sizing.trace import Requests, Trace
+from fleetops.sizing.trace import Gauge, Requests, Trace
 from tests.support.traffic import rates, swell
 
 # A request takes a second for each output token.
@@ -129,3 +129,18 @@ def test_scaled_traffic_is_as_random_as_before(trace, scale):
     assert (np.diff(times_s) >= 0).all()
     assert counts.mean() == pytest.approx(5 * scale, rel=0.05)
     assert counts.var() == pytest.approx(5 * scale, rel=0.15)
+
+
+@pytest.mark.parametrize(("scale", "error"), [(1, 1e-9), (3, 0.1)])
+def test_a_sample_of_requests_runs_long_where_the_mean_tokens_say_so(scale, error):
+    sample = log(np.arange(100) * 9, np.tile([1, 3], 50), 900).requests
+    output = np.repeat([2.0, 6.0, np.nan], 300)
+    gauges = {Gauge.PROMPT_TOKENS: np.zeros(900), Gauge.OUTPUT_TOKENS: output}
+    trace = Trace(0, 1, np.full(900, 10.0), dated=False, requests=sample, gauges=gauges)
+    workload = Workload(trace, BY_TOKEN, scale=scale)
+    usual, long, unknown = (
+        np.array(list(workload.stream(since_s, since_s + 200))[:-1])[:, 1] for since_s in (50, 350, 650)
+    )
+    assert (usual.mean(), long.mean()) == pytest.approx((2, 6), rel=error)
+    assert unknown.mean() == pytest.approx(2, rel=0.1)
+    assert long.std() / long.mean() == pytest.approx(0.5, rel=0.2)
