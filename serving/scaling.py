@@ -174,8 +174,10 @@ def scale(promise: Promise, count: int, readings: Readings, memory: Memory) -> V
     if bounded == count:
         cause = Cause.NONE
     else:
-        _note_change(count, bounded, memory)
-        if not promise.floor <= count <= promise.ceiling:
+        memory.spare_s, memory.catching_up = 0, bounded > count
+        if promise.floor <= count <= promise.ceiling:
+            _note_own_change(count, bounded, memory)
+        else:
             cause = Cause.BOUNDS
     missing = behind or memory.late > max(BUDGET * memory.arrivals, 1 / STEADY_S)
     return Verdict(bounded, cause, needed, max(0, memory.arrivals) * _service_s(memory), missing)
@@ -185,8 +187,8 @@ def spare_time_s(promise: Promise) -> float:
     return min(max(SPARE_S[0], promise.cold_start_s / 2), SPARE_S[1])
 
 
-def _note_change(before: int, after: int, memory: Memory) -> None:
-    memory.spare_s, memory.catching_up = 0, after > before
+def _note_own_change(before: int, after: int, memory: Memory) -> None:
+    """The rule learns from its falls that prove wrong, and not from those that a decision forced."""
     if after < before:
         memory.falls_undone = memory.falls_undone if after == memory.fell_to else 0
         memory.fell_to, memory.fell_age_s = after, 0

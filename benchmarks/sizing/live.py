@@ -58,9 +58,11 @@ def measure_engine(traces: Path) -> Table:
 def _measure(traces: Path, setting: Setting) -> Table:
     log, rows = azure_log(traces), []
     with throwaway_site() as site:
-        size = ("--slots", str(SLOTS), "--fixed", str(setting.fixed.floor))
-        site.run("fleet", "add", FLEET, *setting.source, *size)
-        _await_ready(site, setting.fixed.floor)
+        site.run("fleet", "add", FLEET, *setting.source, "--slots", str(SLOTS), "--fixed", "1")
+        _await_ready(site, 1)
+        # One at a time, as the rule adds them: replicas that start together on two cores start slowly.
+        for count in range(2, setting.fixed.floor + 1):
+            _fix_at(site, count)
         server = Server(
             f"{site.url}/v1", site.run("key", "create", "admin", "--scope", "infer").strip(), FLEET
         )
@@ -112,8 +114,7 @@ def _part(log: Trace, place: int, span_s: float, peak_rate: float, setting: Sett
 def _trial(site: Throwaway, server: Server, system: System, size: Size, trace: Trace) -> Row:
     progress(f"trying {size}")
     course = Simulator(system, Workload(trace, system.pace)).run(size, ready=size.floor)
-    site.run("decide", FLEET, "--fixed", str(size.floor), "--why", "To begin at the floor.")
-    _await_ready(site, size.floor)
+    _fix_at(site, size.floor)
     site.run("decide", FLEET, "--floor", str(size.floor), "--ceiling", str(size.ceiling), "--why", "A trial.")
     run = replay(server, Schedule(trace))
     seen = summarize(run, TARGET_S)
@@ -130,6 +131,11 @@ def _trial(site: Throwaway, server: Server, system: System, size: Size, trace: T
         "within, points off": 100 * (course.within - seen.within_target),
         "latency, % off": 100 * (course.latency_s / seen.latency_s.mean - 1),
     }
+
+
+def _fix_at(site: Throwaway, count: int) -> None:
+    site.run("decide", FLEET, "--fixed", str(count), "--why", "To prepare a trial.")
+    _await_ready(site, count)
 
 
 def _await_ready(site: Throwaway, count: int) -> None:

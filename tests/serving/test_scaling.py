@@ -82,6 +82,15 @@ def test_a_new_fleet_with_no_traffic_stays_asleep():
     assert set(simulate(replace(PROMISE, floor=0), [0] * 20, half_a_second).counts) == {0}
 
 
+def test_a_fall_that_a_decision_forced_is_not_blamed_for_the_next_surge():
+    memory = Memory()
+    assert scale(replace(PROMISE, ceiling=2), 4, Readings(4, 0, 0, 0), memory).cause == Cause.BOUNDS
+    traffic = {"seconds": 1, "arrived": 90, "admitted": 30, "late": 30, "busy_slot_s": 16}
+    for _ in range(10):
+        scale(PROMISE, 3, Readings(2, 1, 16, 200, 5, **traffic), memory)
+    assert memory.margin == 0
+
+
 def test_missing_readings_never_scale_down():
     memory = Memory()
     assert {scale(PROMISE, 9, Readings(9, 0, 0, 0), memory).count for _ in range(1000)} == {9}
