@@ -9,6 +9,7 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -45,6 +46,22 @@ class Setting:
     hybrid: Size
     # At the peak, of what the fixed size can serve.
     load: float
+    # Each is predicted from all the traffic before it. Several average out a host's changing speed.
+    rounds: int = 1
+    # No prompt can be shorter than the model's chat template.
+    least_prompt: int = 1
+
+
+class Figures(NamedTuple):
+    hours: float
+    within: float
+    latency_s: float
+
+
+class Trial(NamedTuple):
+    requests: int
+    predicted: Figures
+    measured: Figures
 
 
 def measure_paced(traces: Path) -> Table:
@@ -52,11 +69,13 @@ def measure_paced(traces: Path) -> Table:
 
 
 def measure_engine(traces: Path) -> Table:
-    return _measure(traces, Setting(["--model", DEMO_MODEL], (32, 12), Size(2, 2), Size(1, 2), 0.7))
+    source = ["--model", DEMO_MODEL]
+    return _measure(traces, Setting(source, (32, 12), Size(2, 2), Size(1, 2), 0.7, rounds=3, least_prompt=32))
 
 
 def _measure(traces: Path, setting: Setting) -> Table:
-    log, rows = azure_log(traces), []
+    log = azure_log(traces)
+    trials: dict[Size, list[Trial]] = {setting.fixed: [], setting.hybrid: []}
     with throwaway_site() as site:
         site.run("fleet", "add", FLEET, *setting.source, "--slots", str(SLOTS), "--fixed", "1")
         _await_ready(site, 1)
@@ -69,19 +88,22 @@ def _measure(traces: Path, setting: Setting) -> Table:
         peak_rate = setting.load * setting.fixed.floor * _capacity(site, log, setting)
         progress(f"fitting, at up to {peak_rate:.1f} requests a second")
         replay(server, Schedule(_part(log, 0, FITTING_S, peak_rate, setting)))
-        time.sleep(SETTLED_AFTER.total_seconds())
-        system = msgspec.convert(json.loads(site.run("advise", FLEET, "--json"))["system"], System)
-        progress(str(system))
-        for place, tried in enumerate((setting.fixed, setting.hybrid), 1):
-            rows.append(_trial(site, server, system, tried, _part(log, place, TRIAL_S, peak_rate, setting)))
+        for turn in range(setting.rounds):
+            time.sleep(SETTLED_AFTER.total_seconds())
+            system = msgspec.convert(json.loads(site.run("advise", FLEET, "--json"))["system"], System)
+            progress(str(system))
+            for third, (size, done) in enumerate(trials.items(), 1):
+                part = _part(log, (third + turn / setting.rounds) / 3, TRIAL_S, peak_rate, setting)
+                done.append(_trial(site, server, system, size, part))
+    rows = [_row(size, done) for size, done in trials.items()]
     targets = [
         at_most(what, max(abs(float(row[what] or 0)) for row in rows), bound)
         for what, bound in (("replica-hours, % off", 5), ("within, points off", 2), ("latency, % off", 9))
     ]
     method = (
-        f"Fitted to {FITTING_S} s, and tried for {TRIAL_S} s at each size, on traffic that swells to "
-        f"{peak_rate:.1f} requests a second. {SLOTS} slots; cold starts of {system.cold_start_s:.1f} s. "
-        "Pairs are predicted / measured."
+        f"Fitted to {FITTING_S} s, and tried for {setting.rounds} x {TRIAL_S} s at each size, on traffic that "
+        f"swells to {peak_rate:.1f} requests a second. {SLOTS} slots; "
+        f"cold starts of {system.cold_start_s:.1f} s. Pairs are predicted / measured."
     )
     return Table(method, rows, targets)
 
@@ -95,23 +117,23 @@ def _capacity(site: Throwaway, log: Trace, setting: Setting) -> float:
     return SLOTS / (pace.usual_s * float(pace.slowdown_at(np.array([float(SLOTS)]))[0]))
 
 
-def _part(log: Trace, place: int, span_s: float, peak_rate: float, setting: Setting) -> Trace:
-    """From one third of the log: its own arrivals, in a time that is stretched to follow the swell."""
+def _part(log: Trace, place: float, span_s: float, peak_rate: float, setting: Setting) -> Trace:
+    """From that share of the way into the log: its own arrivals, in a time that is stretched to follow the swell."""
     seconds = np.arange(span_s + 1)
     due = np.cumsum(peak_rate * np.interp(seconds / span_s, list(SWELL), list(SWELL.values())))
-    first = place * len(log.requests) // 3
+    first = int(place * len(log.requests))
     own = log.requests.pick(slice(first, first + int(due[-1])))
     shares = (own.arrived_s - own.arrived_s[0]) / np.ptp(own.arrived_s)
     requests = replace(
         own,
         arrived_s=np.interp(shares * due[-1], due, seconds) * 0.9999,
-        prompt_tokens=np.ceil(own.prompt_tokens / setting.shrink[0]),
+        prompt_tokens=np.maximum(setting.least_prompt, np.ceil(own.prompt_tokens / setting.shrink[0])),
         output_tokens=np.ceil(own.output_tokens / setting.shrink[1]),
     )
     return as_log(requests, span_s)
 
 
-def _trial(site: Throwaway, server: Server, system: System, size: Size, trace: Trace) -> Row:
+def _trial(site: Throwaway, server: Server, system: System, size: Size, trace: Trace) -> Trial:
     progress(f"trying {size}")
     course = Simulator(system, Workload(trace, system.pace)).run(size, ready=size.floor)
     _fix_at(site, size.floor)
@@ -121,15 +143,29 @@ def _trial(site: Throwaway, server: Server, system: System, size: Size, trace: T
     if seen.within_target is None or seen.latency_s is None:
         raise RuntimeError(f"No request was answered: {seen.reasons}")
     hours = _replica_hours(site, run.began_at, run.began_at + trace.span_s)
+    predicted = Figures(course.replica_hours, course.within, course.latency_s)
+    trial = Trial(seen.sent, predicted, Figures(hours, seen.within_target, seen.latency_s.mean))
+    progress(str(trial))
+    return trial
+
+
+def _row(size: Size, trials: Sequence[Trial]) -> Row:
+    sent = [each.requests for each in trials]
+
+    def pooled(figures: Sequence[Figures]) -> Figures:
+        _, within, latency_s = np.average(figures, axis=0, weights=sent).tolist()
+        return Figures(sum(each.hours for each in figures), within, latency_s)
+
+    said, seen = pooled([each.predicted for each in trials]), pooled([each.measured for each in trials])
     return {
         "size": str(size),
-        "requests": seen.sent,
-        "replica-hours": f"{course.replica_hours:.3f} / {hours:.3f}",
-        "within, %": f"{100 * course.within:.1f} / {100 * seen.within_target:.1f}",
-        "mean latency, s": f"{course.latency_s:.3f} / {seen.latency_s.mean:.3f}",
-        "replica-hours, % off": 100 * (course.replica_hours / hours - 1),
-        "within, points off": 100 * (course.within - seen.within_target),
-        "latency, % off": 100 * (course.latency_s / seen.latency_s.mean - 1),
+        "requests": sum(sent),
+        "replica-hours": f"{said.hours:.3f} / {seen.hours:.3f}",
+        "within, %": f"{100 * said.within:.1f} / {100 * seen.within:.1f}",
+        "mean latency, s": f"{said.latency_s:.3f} / {seen.latency_s:.3f}",
+        "replica-hours, % off": 100 * (said.hours / seen.hours - 1),
+        "within, points off": 100 * (said.within - seen.within),
+        "latency, % off": 100 * (said.latency_s / seen.latency_s - 1),
     }
 
 
