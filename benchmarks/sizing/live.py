@@ -101,8 +101,8 @@ def _measure(traces: Path, setting: Setting) -> Table:
         for what, bound in (("replica-hours, % off", 5), ("within, points off", 2), ("latency, % off", 9))
     ]
     method = (
-        f"Fitted to {FITTING_S} s, and tried for {setting.rounds} x {TRIAL_S} s at each size, on traffic that "
-        f"swells to {peak_rate:.1f} requests a second. {SLOTS} slots; "
+        f"Fitted to {FITTING_S} s, and tried for {setting.rounds} x {TRIAL_S} s at each size, on traffic "
+        f"that swells to {peak_rate:.1f} requests a second. {SLOTS} slots; "
         f"cold starts of {system.cold_start_s:.1f} s. Pairs are predicted / measured."
     )
     return Table(method, rows, targets)
@@ -118,7 +118,7 @@ def _capacity(site: Throwaway, log: Trace, setting: Setting) -> float:
 
 
 def _part(log: Trace, place: float, span_s: float, peak_rate: float, setting: Setting) -> Trace:
-    """From that share of the way into the log: its own arrivals, in a time that is stretched to follow the swell."""
+    """The log's own arrivals from that share of the way in, in a time that is stretched to the swell."""
     seconds = np.arange(span_s + 1)
     due = np.cumsum(peak_rate * np.interp(seconds / span_s, list(SWELL), list(SWELL.values())))
     first = int(place * len(log.requests))
