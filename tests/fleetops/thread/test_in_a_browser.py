@@ -66,9 +66,10 @@ def test_in_the_form_enter_only_previews_and_a_double_click_makes_one_entry(hist
     page.get_by_label("Password").fill("admin's password")
     page.get_by_label("Password").press("Enter")
     page.get_by_label("Why").fill(MARKDOWN)
+    field = page.get_by_role("spinbutton", name="Replicas", exact=True)
     for replicas in ("2", "3"):
-        page.get_by_label("Replicas").fill(replicas)
-        page.get_by_label("Replicas").press("Enter")
+        field.fill(replicas)
+        field.press("Enter")
         expect(page.get_by_role("region", name="Preview")).to_contain_text(f"from 1 to {replicas} replicas")
     assert_reads_well(page)
     page.get_by_role("button", name="Publish and resize").dblclick()
