@@ -108,7 +108,7 @@ def staff_decide(site, page):
     site.run("grant", "maria", "decide", "--fleet", "demo")
     log_in(page, site.url + "/login/", "maria", "maria's password")
     page.get_by_role("link", name="Log a decision").click()
-    page.get_by_label("Replicas").fill("1")
+    page.get_by_role("spinbutton", name="Replicas", exact=True).fill("1")
     page.get_by_label("Why").fill("One is enough at night.")
     page.get_by_role("button", name="Preview").click()
     page.get_by_role("button", name="Publish and resize").click()
