@@ -16,7 +16,7 @@ CONTROL_QUEUE = "control"
 # Its tasks can take a minute, which the control loop must not wait for.
 SIZING_QUEUE = "sizing"
 RECONCILE = "fleetops.fleets.tasks.reconcile"
-PERIODS_S = {RECONCILE: 1, "fleetops.fleets.tasks.sample": 5}
+PERIODS_S = {RECONCILE: 1, "fleetops.fleets.tasks.sample": 5, "fleetops.fleets.tasks.expire": 60}
 PERIODS_S |= {"fleetops.sizing.tasks.distil": 5, "fleetops.sizing.tasks.poll": 5}
 
 app = Celery("fleetops", include=["fleetops.fleets.tasks", "fleetops.sizing.tasks", "serving.node.tasks"])

@@ -1,6 +1,8 @@
 """Everything that a user may set comes from the environment; docs/reference.md lists it."""
 
 import os
+import re
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -34,7 +36,17 @@ if os.environ.get("FLEETOPS_ANY_HOST"):
     ALLOWED_HOSTS = ["*"]
 CSRF_TRUSTED_ORIGINS = [PUBLIC_URL]
 CSRF_FAILURE_VIEW = "fleetops.access.middleware.expired_form"
-SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = _public.scheme == "https"
+SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = SECURE_SSL_REDIRECT = _public.scheme == "https"
+if SECURE_SSL_REDIRECT:
+    SECURE_PROXY_SSL_HEADER = ("HTTP_X_FORWARDED_PROTO", "https")
+    SECURE_SSL_HOST = _public.netloc
+    # Under the year that browsers' preload list demands, so that nobody can enrol the operator's domain.
+    SECURE_HSTS_SECONDS = 180 * 86400
+    SECURE_HSTS_INCLUDE_SUBDOMAINS = SECURE_HSTS_PRELOAD = True
+
+SSO_HEADER = os.environ.get("FLEETOPS_SSO_HEADER", "").strip()
+if SSO_HEADER and not re.fullmatch("[A-Za-z0-9-]+", SSO_HEADER):
+    raise Refusal(f"FLEETOPS_SSO_HEADER is {SSO_HEADER!r}. Write a header's name, like X-Forwarded-User.")
 
 INSTALLED_APPS = [
     "fleetops.access",
@@ -43,6 +55,7 @@ INSTALLED_APPS = [
     "fleetops.sizing",
     "fleetops.thread",
     "fleetops.dashboards",
+    "fleetops.accounts",
     "fleetops.cli",
     "django.contrib.admin.apps.SimpleAdminConfig",
     "django.contrib.auth",
@@ -52,18 +65,22 @@ INSTALLED_APPS = [
     "servestatic",
     "django.contrib.staticfiles",
     "django_htmx",
+    "axes",
 ]
 MIDDLEWARE = [
+    "fleetops.access.headers.HeadersMiddleware",
     "django.middleware.security.SecurityMiddleware",
     "servestatic.middleware.ServeStaticMiddleware",
     "django.contrib.sessions.middleware.SessionMiddleware",
     "django.middleware.common.CommonMiddleware",
     "django.middleware.csrf.CsrfViewMiddleware",
     "django.contrib.auth.middleware.AuthenticationMiddleware",
+    "fleetops.access.sign_on.SignOnMiddleware",
     "django.contrib.messages.middleware.MessageMiddleware",
     "django.middleware.clickjacking.XFrameOptionsMiddleware",
     "django_htmx.middleware.HtmxMiddleware",
-    "fleetops.access.middleware.DenialMiddleware",
+    "fleetops.access.middleware.GateMiddleware",
+    "axes.middleware.AxesMiddleware",
 ]
 # Far above any entry, so that a form can hand back a text that is too long.
 DATA_UPLOAD_MAX_MEMORY_SIZE = 10 * 2**20
@@ -90,6 +107,16 @@ DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
 
 AUTH_USER_MODEL = "access.User"
 AUTH_PASSWORD_VALIDATORS = [{"NAME": "django.contrib.auth.password_validation.MinimumLengthValidator"}]
+AUTHENTICATION_BACKENDS = ["axes.backends.AxesStandaloneBackend", "django.contrib.auth.backends.ModelBackend"]
+# By name and address together, so that a stranger cannot lock an operator out.
+AXES_LOCKOUT_PARAMETERS = [["username", "ip_address"]]
+AXES_FAILURE_LIMIT, AXES_COOLOFF_TIME = 5, timedelta(minutes=15)
+AXES_RESET_ON_SUCCESS, AXES_RESET_COOL_OFF_ON_FAILURE_DURING_LOCKOUT = True, False
+AXES_HANDLER = "fleetops.access.logins.Throttle"
+AXES_USERNAME_CALLABLE = "fleetops.access.logins.name_tried"
+AXES_LOCKOUT_CALLABLE = "fleetops.access.logins.locked_out"
+# The audit log has the logins.
+AXES_DISABLE_ACCESS_LOG, AXES_ENABLE_ADMIN, AXES_VERBOSE = True, False, False
 LOGIN_URL = "login"
 LOGIN_REDIRECT_URL = LOGOUT_REDIRECT_URL = "thread"
 
@@ -106,6 +133,7 @@ TEMPLATES = [
                 "django.template.context_processors.request",
                 "django.contrib.auth.context_processors.auth",
                 "django.contrib.messages.context_processors.messages",
+                "fleetops.access.middleware.navigation",
             ]
         },
     }
@@ -124,5 +152,5 @@ LOGGING = {
     "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "plain"}},
     "root": {"handlers": ["stderr"], "level": "WARNING"},
     # The hub's client warns of each retry; the command says in one line how it ended.
-    "loggers": {"huggingface_hub": {"propagate": False}},
+    "loggers": {"huggingface_hub": {"propagate": False}, "axes": {"level": "ERROR"}},
 }

@@ -151,6 +151,19 @@ class Gpu(BaseModel):
     selector: str
     memory_bytes: int
     free_bytes: int
+    # None where the driver does not say.
+    busy_percent: int | None = None
+    temperature_c: int | None = None
+    power_w: int | None = None
+
+
+class Load(BaseModel):
+    """Of a replica's process, and all that it has started."""
+
+    # 100 for each core. None until it has been looked at twice.
+    cpu_percent: float | None = None
+    # Resident, with what it shares with a standby.
+    memory_bytes: int = 0
 
 
 class StandbyReport(BaseModel):
@@ -171,10 +184,12 @@ class NodeReport(BaseModel):
     cores: int = 0
     memory_bytes: int = 0
     free_bytes: int = 0
+    cpu_percent: float | None = None
     gpus: list[Gpu] = []
     allows_commands: bool = False
     # When it was told to stop.
     leaving_since: float | None = None
     replicas: dict[str, Report] = {}
+    loads: dict[str, Load] = {}
     standbys: dict[str, StandbyReport] = {}
     standbys_ordered: list[str] = []

@@ -1,27 +1,92 @@
+from collections.abc import Iterable, Mapping
 from datetime import datetime
+from typing import Any
 
-from fleetops.access.models import Grant, User
+from django.contrib.auth.models import Group
+from django.db import transaction
+from django.db.models import QuerySet
+
+from fleetops.access import audit
+from fleetops.access.groups import group_named
+from fleetops.access.models import Event, Grant, User
 from fleetops.access.permissions import ADMINISTER, Actor, require
+from fleetops.access.users import any_user_named
 from fleetops.errors import Refusal
 
+Holder = User | Group
 
+
+def holder_named(name: str) -> Holder:
+    return group_named(name) if name.startswith("@") else any_user_named(name)
+
+
+def grants_of(holder: Holder) -> QuerySet[Grant]:
+    return Grant.objects.filter(**_naming(holder)).order_by("scope", "fleet_id")
+
+
+@transaction.atomic
 def grant(
-    actor: Actor, user: User, scope: str, fleet_id: str = "", expires_at: datetime | None = None
+    actor: Actor, holder: Holder, scope: str, fleet_id: str = "", expires_at: datetime | None = None
 ) -> None:
     require(actor, ADMINISTER)
     Grant.objects.update_or_create(
-        user=user, scope=scope, fleet_id=fleet_id, defaults={"expires_at": expires_at}
+        **_naming(holder), scope=scope, fleet_id=fleet_id, defaults={"expires_at": expires_at}
     )
+    _note(actor, f"Granted {scope} to {_called(holder)}{audit.until(expires_at)}", fleet_id)
 
 
-def revoke(actor: Actor, user: User, scope: str, fleet_id: str = "") -> None:
-    """With no fleet, every grant of the scope goes."""
+@transaction.atomic
+def revoke(actor: Actor, holder: Holder, scope: str, fleet_id: str = "") -> None:
+    """Afterwards the scope is not held there, or with no fleet, anywhere. Otherwise nothing changes."""
     require(actor, ADMINISTER)
-    grants = user.grants.filter(scope=scope)
+    if isinstance(holder, User):
+        _require_only_own(holder, scope, fleet_id)
+    grants = grants_of(holder).filter(scope=scope)
+    if fleet_id and grants.filter(fleet_id="").exists():
+        raise Refusal(f"{holder} holds '{scope}' on every fleet. Revoke that, then grant it fleet by fleet.")
+    if not (going := grants.filter(fleet_id=fleet_id) if fleet_id else grants):
+        raise Refusal(f"{holder} has no such grant of '{scope}'. See `user list` and `group list`.")
+    for each in going:
+        withdraw(actor, each)
+
+
+@transaction.atomic
+def withdraw(actor: Actor, going: Grant) -> None:
+    """That one grant, whatever others give."""
+    require(actor, ADMINISTER)
+    _note(actor, f"Revoked {going.scope} from {_called(going.user or going.group)}", going.fleet_id)
+    going.delete()
+
+
+def described(grants: Iterable[Grant], fleet_names: Mapping[str, str]) -> list[str]:
+    return [
+        each.scope
+        + (f" on {fleet_names[each.fleet_id]}" if each.fleet_id else "")
+        + audit.until(each.expires_at)
+        for each in grants
+        if not each.expired
+    ]
+
+
+def _require_only_own(user: User, scope: str, fleet_id: str) -> None:
     if user.is_superuser:
         raise Refusal(f"{user} is an admin, and so holds every scope without a grant.")
-    if fleet_id and grants.filter(fleet_id="").exists():
-        raise Refusal(f"{user} holds '{scope}' on every fleet. Revoke that, then grant it fleet by fleet.")
-    deleted, _ = (grants.filter(fleet_id=fleet_id) if fleet_id else grants).delete()
-    if not deleted:
-        raise Refusal(f"{user} has no such grant of '{scope}'. See `user list`.")
+    for each in user.all_grants():
+        overlaps = not fleet_id or each.fleet_id in ("", fleet_id)
+        if each.group and each.scope == scope and overlaps and not each.expired:
+            raise Refusal(
+                f"{user} holds '{scope}' through the group {each.group}. "
+                f"Take them out of it first, or revoke it from @{each.group}."
+            )
+
+
+def _naming(holder: Holder) -> dict[str, Any]:
+    return {"user" if isinstance(holder, User) else "group": holder}
+
+
+def _called(holder: Holder | None) -> str:
+    return f"the group {holder}" if isinstance(holder, Group) else str(holder)
+
+
+def _note(actor: Actor, text: str, fleet_id: str) -> None:
+    audit.note(actor, Event.Topic.GRANT, text + ("." if fleet_id else ", on every fleet."), fleet_id)

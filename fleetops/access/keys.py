@@ -1,40 +1,76 @@
 """API keys. Only a key's first characters and its hash are stored."""
 
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from datetime import datetime, timedelta
 
+from django.db import transaction
+from django.db.models import Q
 from django.utils import timezone
 
-from fleetops.access.models import ApiKey, User
-from fleetops.access.permissions import ADMINISTER, Actor, require
+from fleetops.access import audit
+from fleetops.access.models import ApiKey, Event, Restraint, User
+from fleetops.access.permissions import ADMINISTER, Actor, reach, require, require_self_or_admin
 from fleetops.errors import Refusal
 from serving.router.callers import key_digest
 
 KEY_PATTERN = "fo_[0-9a-f]{10}_[0-9a-f]{64}"
 ID_LENGTH = len("fo_") + 10
 MAX_LIMIT = 10**12
+MAX_LABEL_LENGTH = 100
+MAX_OWN_KEYS = 100
+# So that a busy key costs few writes.
+USE_NOTED_EVERY = timedelta(minutes=1)
 
 # By their names in ApiKey.LIMITS. None lifts one.
 Limits = Mapping[str, int | None]
 
 
+@transaction.atomic
 def create_key(
-    actor: Actor, owner: User, scopes: Iterable[str], fleet_id: str = "", limits: Limits | None = None
+    actor: Actor,
+    owner: User,
+    scopes: Iterable[str],
+    fleet_id: str = "",
+    limits: Limits | None = None,
+    *,
+    label: str = "",
+    expires_at: datetime | None = None,
 ) -> str:
-    _require_owner_or_admin(actor, owner)
-    limits = _checked(limits or {})
+    require_self_or_admin(actor, owner)
+    if not owner.is_active:
+        raise Refusal(f"{owner} is disabled, and so can have no key.")
+    if len(label := label.strip()) > MAX_LABEL_LENGTH or not label.isprintable():
+        raise Refusal(f"A key's label is one line of up to {MAX_LABEL_LENGTH} characters.")
+    limits, restraints = _checked(limits or {}), list[Restraint]()
+    if not reach(actor, ADMINISTER):
+        if owner.keys.filter(revoked_at=None).count() >= MAX_OWN_KEYS:
+            raise Refusal(f"{owner} has {MAX_OWN_KEYS} keys. Revoke one first, or ask an admin.")
+        # Or a new key would be a way around what an admin or an operator has set.
+        limits = _no_looser(owner, limits)
+        in_force = Restraint.objects.filter(key__user=owner, until__gt=timezone.now())
+        restraints = list({each.fleet_id: each for each in in_force.order_by("until")}.values())
     key = f"fo_{secrets.token_hex(5)}_{secrets.token_hex(32)}"
-    ApiKey.objects.create(
+    made = ApiKey.objects.create(
         id=key[:ID_LENGTH],
         digest=key_digest(key),
         user=owner,
         scopes=sorted(set(scopes)),
         fleet_id=fleet_id,
+        label=label,
+        expires_at=expires_at,
         **limits,
     )
+    for each in restraints:
+        made.restraints.create(
+            fleet_id=each.fleet_id, requests_per_minute=each.requests_per_minute, until=each.until
+        )
+    terms = f"{', '.join(made.scopes)}{audit.until(expires_at)}{_described(limits)}"
+    audit.note(actor, Event.Topic.KEY, f"Created the key {made} of {owner}: {terms}.", fleet_id)
     return key
 
 
+@transaction.atomic
 def limit_key(actor: Actor, key_or_id: str, limits: Limits) -> ApiKey:
     """Not for its owner, who could otherwise lift what an admin has set."""
     require(actor, ADMINISTER)
@@ -45,19 +81,32 @@ def limit_key(actor: Actor, key_or_id: str, limits: Limits) -> ApiKey:
         raise Refusal("That changes nothing. `key set --help` lists the limits.")
     ApiKey.objects.filter(id=key.id).update(**_checked(limits))
     key.refresh_from_db()
+    audit.note(actor, Event.Topic.KEY, f"Changed the key {key} of {key.user}{_described(limits)}.")
     return key
 
 
+@transaction.atomic
 def revoke_key(actor: Actor, key_or_id: str) -> ApiKey:
     key = _key_named(key_or_id)
-    _require_owner_or_admin(actor, key.user)
-    key.revoked_at = key.revoked_at or timezone.now()
-    key.save()
+    require_self_or_admin(actor, key.user)
+    if not key.revoked_at:
+        key.revoked_at = timezone.now()
+        key.save(update_fields=["revoked_at"])
+        audit.note(actor, Event.Topic.KEY, f"Revoked the key {key} of {key.user}.", key.fleet_id)
     return key
 
 
 def live_key(digest: str) -> ApiKey | None:
-    return ApiKey.objects.select_related("user").filter(digest=digest, revoked_at=None).first()
+    keys = ApiKey.objects.select_related("user").filter(digest=digest, revoked_at=None, user__is_active=True)
+    return keys.exclude(expires_at__lte=timezone.now()).first()
+
+
+def note_use(key_ids: Collection[str]) -> None:
+    now = timezone.now()
+    unnoted = Q(last_used_at=None) | Q(last_used_at__lt=now - USE_NOTED_EVERY)
+    # Read first, since on SQLite even an update of nothing waits for other writers.
+    if (keys := ApiKey.objects.filter(unnoted, id__in=key_ids)).exists():
+        keys.update(last_used_at=now)
 
 
 def _key_named(key_or_id: str) -> ApiKey:
@@ -76,6 +125,15 @@ def _checked(limits: Limits) -> Limits:
     return limits
 
 
-def _require_owner_or_admin(actor: Actor, owner: User) -> None:
-    if actor != owner:
-        require(actor, ADMINISTER)
+def _no_looser(owner: User, asked: Limits) -> Limits:
+    """Than the owner's keys in use, or their latest."""
+    keys = [*owner.keys.filter(revoked_at=None), *owner.keys.order_by("-created_at")[:1]]
+    known = {
+        name: [*filter(None, [asked.get(name), *(getattr(key, name) for key in keys)])]
+        for name in ApiKey.LIMITS
+    }
+    return {name: min(limits) for name, limits in known.items() if limits}
+
+
+def _described(limits: Limits) -> str:
+    return "".join(f"; {name.replace('_', ' ')} {limit or 'unlimited'}" for name, limit in limits.items())

@@ -1,16 +1,42 @@
+import logging
+from typing import Any
+
 from django.contrib.auth.views import redirect_to_login
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
+from django.utils.cache import add_never_cache_headers
 from django.utils.deprecation import MiddlewareMixin
 from django_htmx.http import HttpResponseClientRefresh
 
-from fleetops.access.permissions import Denied
+from fleetops.access.models import Scope, User
+from fleetops.access.permissions import Denied, reach
+from fleetops.access.rules import RULE, anyone
+
+logger = logging.getLogger(__name__)
 
 PROSE_FIELDS = ("title", "why", "text", "rejected", "predict")
+SAFE = ("GET", "HEAD")
+IS_GATED = "fleetops.is_gated"
 
 
-class DenialMiddleware(MiddlewareMixin):
-    """Turns a failed permission check into the login page or a 403."""
+class GateMiddleware(MiddlewareMixin):
+    """Applies each URL's rule, and turns a failed permission check into the login page or a 403."""
+
+    def process_view(
+        self, request: HttpRequest, view: object, args: object, path: dict[str, Any]
+    ) -> HttpResponse | None:
+        rule = path.pop(RULE, None)
+        request.META[IS_GATED] = rule is not anyone or request.method not in SAFE
+        if rule is None:
+            logger.error("%s declares no rule, so it is refused.", view)
+            return render(request, "403.html", status=403)
+        if request.method in SAFE and isinstance(request.user, User) and not request.user.is_superuser:
+            request.user.fetched_grants = request.user.all_grants()
+        try:
+            rule(request, **path)
+        except Denied as denial:
+            return self.process_exception(request, denial)
+        return None
 
     def process_exception(self, request: HttpRequest, exception: Exception) -> HttpResponse | None:
         if not isinstance(exception, Denied):
@@ -23,6 +49,16 @@ class DenialMiddleware(MiddlewareMixin):
         if not request.user.is_authenticated and not _written(request):
             return redirect_to_login(request.get_full_path())
         return render(request, "403.html", {"exception": exception, "written": _written(request)}, status=403)
+
+    def process_response(self, request: HttpRequest, response: HttpResponse) -> HttpResponse:
+        if request.META.get(IS_GATED, True):
+            add_never_cache_headers(response)
+        return response
+
+
+def navigation(request: HttpRequest) -> dict[str, Any]:
+    """For templates, which call it only if they need it."""
+    return {"watches": lambda: reach(request.user, Scope.METRICS)}
 
 
 def expired_form(request: HttpRequest, reason: str = "") -> HttpResponse:

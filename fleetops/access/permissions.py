@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from django.contrib.auth.models import AnonymousUser
-from django.utils import timezone
 
 from fleetops.access.models import ApiKey, User
 from fleetops.errors import Refusal
@@ -43,10 +42,9 @@ def reach(actor: Actor, scope: str) -> Reach:
         return Reach()
     if actor.is_superuser:
         return Reach(everywhere=True)
-    # Filtered here, so that grants which were fetched for many keys at once cost no query.
-    now = timezone.now()
-    grants = (grant for grant in actor.grants.all() if not grant.expires_at or grant.expires_at > now)
-    fleet_ids = frozenset(grant.fleet_id for grant in grants if grant.scope == scope)
+    fleet_ids = frozenset(
+        each.fleet_id for each in actor.all_grants() if each.scope == scope and not each.expired
+    )
     return Reach(everywhere="" in fleet_ids, fleet_ids=fleet_ids)
 
 
@@ -61,6 +59,16 @@ def require(actor: Actor, scope: str, fleet_id: str | None = None) -> Reach:
     raise Denied(f"{actor} does not hold the scope '{scope}'{where}. An admin can grant it.")
 
 
+def require_everywhere(actor: Actor, scope: str) -> None:
+    if not require(actor, scope).everywhere:
+        raise Denied(f"A node serves every fleet, so this needs the scope '{scope}' on all of them.")
+
+
+def require_self_or_admin(actor: Actor, user: User) -> None:
+    if actor != user:
+        require(actor, ADMINISTER)
+
+
 def author_of(actor: Actor) -> User:
     """A key writes in its owner's name."""
     if isinstance(actor, AnonymousUser):
@@ -70,7 +78,7 @@ def author_of(actor: Actor) -> User:
 
 def _reach_of_key(key: ApiKey, scope: str) -> Reach:
     """Never more than its owner has at this moment."""
-    if key.revoked_at or scope not in key.scopes:
+    if key.revoked_at or key.expired or scope not in key.scopes:
         return Reach()
     owners = reach(key.user, scope)
     if not key.fleet_id:

@@ -1,10 +1,14 @@
 import secrets
 
+from axes.utils import reset
 from django.contrib.auth.password_validation import validate_password
 from django.core.exceptions import ValidationError
+from django.db import transaction
 from django.utils import timezone
 
-from fleetops.access.models import User
+from fleetops.access import audit
+from fleetops.access.models import Event, User
+from fleetops.access.permissions import ADMINISTER, Actor, require
 from fleetops.errors import Refusal
 
 
@@ -12,44 +16,116 @@ def random_password() -> str:
     return "-".join(secrets.token_hex(3) for _ in range(4))
 
 
+@transaction.atomic
 def add_user(
-    name: str, password: str | None, *, admin: bool = False, responsible: User | None = None
+    name: str,
+    password: str | None,
+    *,
+    admin: bool = False,
+    responsible: User | None = None,
+    email: str = "",
+    by: User | None = None,
 ) -> User:
     """With no password, the user cannot log in until given one. `responsible` makes the user an agent."""
     if responsible and responsible.responsible:
         raise Refusal(f"{responsible} is an agent too. Name the person who answers for {name}.")
-    if User.objects.filter(username=name, is_active=False).exists():
+    if User.objects.filter(username=name, removed=True).exists():
         raise Refusal(f"{name} was removed, and the record may still name them. Choose another name.")
-    user = User(username=name, is_superuser=admin, responsible=responsible)
+    user = User(username=name, is_superuser=admin, responsible=responsible, email=email.strip())
     user.set_password(password)
     try:
-        user.full_clean()
+        _check(user)
         if password is not None:
             validate_password(password)
     except ValidationError as error:
         raise Refusal(f"Cannot add the user {name!r}. {' '.join(error.messages)}") from None
     user.save()
+    known_as = f", as {user.email}" if user.email else ""
+    audit.note(by, Event.Topic.USER, f"Added the {'admin' if admin else 'user'} {user}{known_as}.")
     return user
 
 
-def remove_user(user: User) -> None:
+@transaction.atomic
+def change_user(actor: Actor, user: User, *, admin: bool | None = None, email: str | None = None) -> str:
+    """Returns what changed, in words."""
+    require(actor, ADMINISTER)
+    changes = []
+    if admin is not None and admin != user.is_superuser:
+        _require_another_admin(user)
+        user.is_superuser = admin
+        changes.append(f"{user} is {'now' if admin else 'no longer'} an admin.")
+    if email is not None and email.strip() != user.email:
+        user.email = email.strip()
+        changes.append(f"The email address of {user} is now {user.email or 'empty'}.")
+    if not changes:
+        raise Refusal("That changes nothing.")
+    try:
+        _check(user)
+    except ValidationError as error:
+        raise Refusal(" ".join(error.messages)) from None
+    user.save(update_fields=["is_superuser", "email"])
+    audit.note(actor, Event.Topic.USER, said := " ".join(changes))
+    return said
+
+
+@transaction.atomic
+def reset_password(actor: Actor, user: User) -> str:
+    require(actor, ADMINISTER)
+    user.set_password(password := random_password())
+    user.save(update_fields=["password"])
+    note_new_password(actor, user)
+    return password
+
+
+def note_new_password(actor: Actor | None, user: User) -> None:
+    """Failures with the old one no longer count."""
+    reset(username=user.username)
+    audit.note(actor, Event.Topic.USER, f"Set the password of {user}.")
+
+
+@transaction.atomic
+def disable_user(actor: Actor, user: User) -> None:
+    require(actor, ADMINISTER)
+    _shut_out(user)
+    audit.note(actor, Event.Topic.USER, f"Disabled {user}, and revoked their keys.")
+
+
+@transaction.atomic
+def enable_user(actor: Actor, user: User) -> None:
+    require(actor, ADMINISTER)
+    if user.is_active:
+        raise Refusal(f"{user} is not disabled.")
+    user.is_active = True
+    user.save(update_fields=["is_active"])
+    audit.note(actor, Event.Topic.USER, f"Enabled {user}.")
+
+
+@transaction.atomic
+def remove_user(actor: Actor, user: User) -> None:
     """The row stays, so that nobody else can take a name that the record holds."""
-    if agent := user.agents.filter(is_active=True).first():
+    require(actor, ADMINISTER)
+    if agent := user.agents.filter(removed=False).first():
         raise Refusal(f"{user} answers for the agent {agent}. Remove the agent first.")
-    if not User.objects.filter(is_superuser=True, is_active=True).exclude(id=user.id).exists():
-        raise Refusal(f"{user} is the only admin. Add another first, with `user add --admin`.")
-    user.is_active = False
+    _shut_out(user)
+    user.removed, user.email = True, ""
     user.set_unusable_password()
     user.save()
     user.grants.all().delete()
-    user.keys.filter(revoked_at=None).update(revoked_at=timezone.now())
+    user.groups.clear()
+    audit.note(actor, Event.Topic.USER, f"Removed {user}, with their grants and keys.")
+
+
+def any_user_named(name: str) -> User:
+    """A disabled one too."""
+    if not (name.isprintable() and (user := User.objects.filter(username=name, removed=False).first())):
+        raise Refusal(f"There is no user {name!r}. See `user list`, or add them with `user add`.")
+    return user
 
 
 def user_named(name: str) -> User:
-    try:
-        return User.objects.get(username=name, is_active=True)
-    except User.DoesNotExist:
-        raise Refusal(f"There is no user {name!r}. See `user list`, or add them with `user add`.") from None
+    if not (user := any_user_named(name)).is_active:
+        raise Refusal(f"{user} is disabled. An admin can run `user enable {user}`.")
+    return user
 
 
 def only_admin() -> User:
@@ -59,3 +135,24 @@ def only_admin() -> User:
             f"This site has {'several admins' if admins else 'no admin'}. Say who acts, with --as USER."
         )
     return admins[0]
+
+
+def _check(user: User) -> None:
+    user.full_clean()
+    # A sign-on proxy may name people by it.
+    if user.email and (other := User.objects.filter(email__iexact=user.email).exclude(id=user.id).first()):
+        raise ValidationError(f"{other} has that email address.")
+
+
+def _shut_out(user: User) -> None:
+    _require_another_admin(user)
+    user.is_active, user.times_disabled = False, user.times_disabled + 1
+    user.save(update_fields=["is_active", "times_disabled"])
+    user.keys.filter(revoked_at=None).update(revoked_at=timezone.now())
+
+
+def _require_another_admin(user: User) -> None:
+    # Locked, so that two admins cannot disable each other at once.
+    admins = User.objects.filter(is_superuser=True, is_active=True).select_for_update().order_by("id")
+    if list(admins) == [user]:
+        raise Refusal(f"{user} is the only admin. Add another first, with `user add --admin`.")

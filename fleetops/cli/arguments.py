@@ -5,19 +5,19 @@ import sys
 from argparse import ArgumentParser, ArgumentTypeError
 from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from contextlib import nullcontext
-from datetime import timedelta
+from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any
 
+from django.utils import timezone
+
+from fleetops import durations
 from fleetops.access.models import Scope
 from fleetops.fleets.catalogue import fleet_named
 from fleetops.fleets.decisions import Sign
 from fleetops.record.own_key import OwnKey
 from fleetops.record.text import MAX_TEXT_BYTES
 
-DURATION = re.compile(r"([0-9]{1,9}(?:\.[0-9]+)?) ?(ms|s|m|h|d)")
-UNITS_S = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
-LONGEST_DAYS = 36500
 SIZE = re.compile(r"([0-9]{1,6}(?:\.[0-9]+)?) ?([MG]i?B)", re.IGNORECASE)
 UNITS_BYTES = {"mb": 10**6, "mib": 2**20, "gb": 10**9, "gib": 2**30}
 # The longest text, in its largest encoding.
@@ -25,13 +25,10 @@ MAX_FILE_BYTES = 4 * MAX_TEXT_BYTES + 2
 
 
 def duration(text: str) -> timedelta:
-    match = DURATION.fullmatch(text.strip())
-    seconds = float(match[1]) * UNITS_S[match[2]] if match else 0
-    if not 0 < seconds <= LONGEST_DAYS * UNITS_S["d"]:
-        raise ArgumentTypeError(
-            f"{text!r} is not a duration like 500ms, 90s, 30m, 12h or 7d, up to {LONGEST_DAYS}d"
-        )
-    return timedelta(seconds=seconds)
+    try:
+        return durations.parse(text)
+    except ValueError as fault:
+        raise ArgumentTypeError(str(fault)) from None
 
 
 def seconds(text: str) -> float:
@@ -101,9 +98,17 @@ def sign_in(options: dict[str, Any]) -> Sign | None:
 
 
 def add_grant(parser: ArgumentParser) -> None:
-    parser.add_argument("user", metavar="USER")
+    parser.add_argument("user", metavar="USER", help="a user, or @GROUP")
     parser.add_argument("scope", metavar="SCOPE", choices=Scope.values, help=", ".join(Scope.values))
     add_fleet_limit(parser)
+
+
+def add_expiry(parser: ArgumentParser) -> None:
+    parser.add_argument("--expires", type=duration, metavar="7d", help="default: never")
+
+
+def expiry_in(options: dict[str, Any]) -> datetime | None:
+    return timezone.now() + options["expires"] if options["expires"] else None
 
 
 def add_fleet_limit(parser: ArgumentParser) -> None:

@@ -3,6 +3,7 @@
 import json
 from argparse import ArgumentParser, RawDescriptionHelpFormatter
 from collections.abc import Sequence
+from datetime import datetime
 from typing import Any
 
 from django.conf import settings
@@ -94,6 +95,10 @@ def require_site() -> None:
         raise Refusal(
             f"There is no site that can be opened in {settings.HOME.path}. Run: {command_line('up')}"
         )
+
+
+def stated_time(time: datetime | None) -> str | None:
+    return f"{time:%Y-%m-%dT%H:%M:%SZ}" if time else None
 
 
 def add_actor(parser: ArgumentParser) -> ArgumentParser:

@@ -17,6 +17,7 @@ usage: fleetops COMMAND [options]
   demo            show the whole loop, in ten minutes and a throwaway home
   node            join this host to a site; list or drain nodes
   status          show the fleets and their replicas
+  replica         drain, restart or eject one replica
   fleet           add, set, list or remove fleets
   advise          say how many replicas a fleet, or a file of traffic, needs
   decide          log a decision, which resizes a fleet
@@ -31,9 +32,10 @@ usage: fleetops COMMAND [options]
   export          write the record as a static site
   verify          check a record, in a folder or at an address
   signer          add, retire or rotate the keys that sign entries
-  user            add, list or remove users
+  user, group     add, list, disable or remove users; put them in groups
   grant, revoke   give or take away a scope
-  key             create, list or revoke API keys
+  key             create, list, throttle, pause or revoke API keys
+  audit           show the latest logins, grants, keys and operations
   changepassword  set a user's password
 
 `fleetops COMMAND --help` has the options and an example; `fleetops help` lists Django's commands too."""

@@ -8,13 +8,23 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 
 from fleetops.access.models import ApiKey, Grant, User
-from fleetops.access.permissions import ADMINISTER, reach, require
+from fleetops.access.permissions import ADMINISTER, reach
 from fleetops.fleets.models import Decision, Ejection, Fleet, Node, Replica, Scaling
 
 COLUMNS: dict[type[Model], tuple[str, ...]] = {
-    User: ("username", "responsible", "is_superuser", "is_active", "last_login"),
-    Grant: ("user", "scope", "fleet_id", "expires_at"),
-    ApiKey: ("id", "user", "scopes", "fleet_id", "created_at", "revoked_at", *ApiKey.LIMITS),
+    User: ("username", "responsible", "is_superuser", "is_active", "removed", "last_login"),
+    Grant: ("user", "group", "scope", "fleet_id", "expires_at"),
+    ApiKey: (
+        "id",
+        "user",
+        "scopes",
+        "fleet_id",
+        "created_at",
+        "expires_at",
+        "last_used_at",
+        "revoked_at",
+        *ApiKey.LIMITS,
+    ),
     Fleet: ("name", "id", "model", "revision", "urls", "slots", "level", "removed_at"),
     Ejection: ("replica", "fleet", "at", "reason"),
     Decision: ("entry", "fleet", "floor", "ceiling", "queue_target_s", "begins_at", "ends_at"),
@@ -43,7 +53,6 @@ class Site(admin.AdminSite):
         return bool(reach(request.user, ADMINISTER))
 
     def login(self, request: HttpRequest, extra_context: dict[str, Any] | None = None) -> HttpResponse:
-        require(request.user, ADMINISTER)
         return redirect("admin:index")
 
 

@@ -36,6 +36,8 @@ class Sized:
     # Why a replica that is over that goes.
     reason: str
     decision: Decision
+    # With no ceiling.
+    needed: int = 0
 
 
 class Autoscaler:
@@ -86,9 +88,11 @@ class Autoscaler:
         # Once it is said, it stays for as long as requests are late; a start's own backlog does not begin it.
         stuck &= verdict.needed > promise.ceiling or Alert.CEILING in fleet.alerts
         if stuck and Alert.CEILING not in fleet.alerts:
-            logger.warning("%s: %s", fleet, explaining.at_the_ceiling(verdict, promise))
+            logger.warning(
+                "%s: %s %s", fleet, explaining.at_the_ceiling(verdict, promise), fleet.dashboard_url
+            )
         fleet.alert(Alert.CEILING, explaining.at_the_ceiling(verdict, promise) if stuck else "")
-        return Sized(verdict.count, promise.ceiling, last.reason if last else "", decision)
+        return Sized(verdict.count, promise.ceiling, last.reason if last else "", decision, verdict.needed)
 
     def _readings(self, fleet: Fleet, counted: Sequence[Replica]) -> Readings:
         queued = rotation.queued(self._redis, fleet.id)

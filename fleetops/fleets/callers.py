@@ -1,6 +1,8 @@
 """Tells the router, which knows no Django, what each key may do."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from datetime import datetime
 from functools import cache
 from typing import Any
@@ -11,7 +13,7 @@ from django.db.models import OuterRef, QuerySet, Subquery
 from django.db.models.functions import Now
 from django.utils import timezone
 
-from fleetops.access.models import ApiKey, Grant, Scope
+from fleetops.access.models import ApiKey, Grant, Restraint, Scope, User
 from fleetops.access.permissions import Reach, reach
 from fleetops.fleets.models import Decision, Fleet
 from serving.router.callers import Caller, KeyLimits, Route
@@ -23,16 +25,20 @@ class KeyDirectory:
     def __init__(self) -> None:
         self._rows: list[list[Any]] | None = None
         self._callers: dict[str, Caller] = {}
-        self._keys = ApiKey.objects.filter(revoked_at=None).order_by("id")
+        self._keys = ApiKey.objects.filter(revoked_at=None, user__is_active=True).order_by("id")
         in_force = Decision.objects.filter(fleet=OuterRef("id")).in_force(Now())
         self._fleets = Fleet.objects.live().values_list(
             "id", "name", "created_at", "observed", Subquery(in_force.values("ceiling")[:1])
         )
         self._grants = Grant.objects.filter(scope=Scope.INFER).order_by("id")
-        owners = ("user__is_active", "user__is_superuser")
+        self._members = User.groups.through.objects.order_by("id").values_list("user", "group")
         watched: list[QuerySet[Any, Any]] = [
-            self._keys.values_list("id", "scopes", "fleet_id", *ApiKey.LIMITS, *owners),
-            self._grants.values_list("user", "fleet_id", "expires_at"),
+            self._keys.values_list(
+                "id", "scopes", "fleet_id", "expires_at", *ApiKey.LIMITS, "user__is_superuser"
+            ),
+            self._grants.values_list("user", "group", "fleet_id", "expires_at"),
+            self._members,
+            Restraint.objects.order_by("id").values_list(),
             self._fleets,
         ]
         self._queries = [each.query.sql_with_params() for each in watched]
@@ -49,16 +55,20 @@ class KeyDirectory:
                     cursor.execute(*query)
                     rows.append(cursor.fetchall())
             if rows != self._rows or (self._next_expiry and now >= self._next_expiry):
-                expiries = self._grants.filter(expires_at__gt=now).values_list("expires_at", flat=True)
-                self._next_expiry = min(filter(None, expiries), default=None)
-                self._callers, self._rows = self._work_out(), rows
+                self._work_out(now)
+                self._rows = rows
             return self._callers
         except (DatabaseError, InterfaceError):
             # No Django request ends here to drop a broken connection.
             connection.close()
             raise
 
-    def _work_out(self) -> dict[str, Caller]:
+    def _work_out(self, now: datetime) -> None:
+        keys = list(self._keys.select_related("user").exclude(expires_at__lte=now))
+        grants, restraints = list(self._grants.all()), list(Restraint.objects.filter(until__gt=now))
+        grants_by_user, restraints_by_key = self._by_user(grants), defaultdict(list)
+        for restraint in restraints:
+            restraints_by_key[restraint.key_id].append(restraint)
         every_route = [
             Route(fleet_id, name, int(created_at.timestamp()), switched_off=ceiling == 0, observed=observed)
             for fleet_id, name, created_at, observed, ceiling in self._fleets.all()
@@ -69,8 +79,33 @@ class KeyDirectory:
             return {route.name: route for route in every_route if route.fleet_id in held}
 
         def caller(key: ApiKey) -> Caller:
+            key.user.fetched_grants = grants_by_user[key.user_id]
             held = reach(key, Scope.INFER)
+            own = _restrained(routes(held), restraints_by_key[key.id])
             limits = KeyLimits(key.max_concurrent, key.requests_per_minute, key.tokens_per_minute)
-            return Caller(key.id, bool(held), routes(held), None if limits == KeyLimits() else limits)
+            return Caller(key.id, bool(held), own, None if limits == KeyLimits() else limits)
 
-        return {key.digest: caller(key) for key in self._keys.prefetch_related("user__grants")}
+        self._callers = {key.digest: caller(key) for key in keys}
+        ends = [each.expires_at for each in keys] + [each.expires_at for each in grants]
+        ends += [each.until for each in restraints]
+        self._next_expiry = min((end for end in ends if end and end > now), default=None)
+
+    def _by_user(self, grants: Sequence[Grant]) -> defaultdict[int | None, list[Grant]]:
+        by_user, by_group = defaultdict[int | None, list[Grant]](list), defaultdict(list)
+        for grant in grants:
+            by_user[grant.user_id].append(grant)
+            by_group[grant.group_id].append(grant)
+        for user_id, group_id in self._members.all():
+            by_user[user_id] += by_group[group_id]
+        return by_user
+
+
+def _restrained(routes: dict[str, Route], restraints: Sequence[Restraint]) -> dict[str, Route]:
+    for each in restraints:
+        rate = each.requests_per_minute
+        terms: dict[str, Any] = {"throttle": rate} if rate else {"paused_until": each.until.timestamp()}
+        routes = {
+            name: replace(route, **terms) if route.fleet_id == each.fleet_id else route
+            for name, route in routes.items()
+        }
+    return routes

@@ -8,11 +8,14 @@ from typing import Any
 from django.utils import timezone
 
 from fleetops.errors import Refusal
+from fleetops.fleets import rollups
 from fleetops.fleets.models import Fleet
-from fleetops.fleets.samples import KEPT_FOR
+from fleetops.fleets.retention import KEPT_FOR, finest_kept_s
 from fleetops.record.figures import Chart, Figure, Series, at_level
 
 POINTS = 48
+# A rollup that straddles two points goes to the first, so each point has several.
+ROLLUPS_A_POINT = 8
 SHORTEST = timedelta(minutes=5)
 
 
@@ -69,18 +72,10 @@ def measured(fleet: Fleet, span: timedelta, until: datetime | None = None) -> di
 
 
 def _buckets(fleet: Fleet, start: datetime, step: timedelta) -> list[Bucket]:
-    buckets = [Bucket() for _ in range(POINTS)]
-    samples = fleet.samples.filter(ended_at__gte=start, ended_at__lt=start + POINTS * step)
-    columns = ("started_at", "ended_at", "busy_slot_s", "ready_slot_s", "queue_times", "refused")
-    for started_at, ended_at, busy_slot_s, ready_slot_s, queue_times, refused in samples.values_list(
-        *columns
-    ).iterator():
-        bucket = buckets[(ended_at - start) // step]
-        bucket.seen_s += (ended_at - started_at).total_seconds()
-        bucket.busy_slot_s += busy_slot_s
-        bucket.ready_slot_s += ready_slot_s
-        bucket.requests += sum(queue_times.values()) + refused
-    return buckets
+    since, step_s = start.timestamp(), step.total_seconds()
+    coarsest_s = max(step_s / ROLLUPS_A_POINT, finest_kept_s(since))
+    totals = rollups.timeline(fleet.id, [since + at * step_s for at in range(POINTS + 1)], coarsest_s)
+    return [Bucket(each.heard_s, each.busy_slot_s, each.heard_slot_s, each.requests) for each in totals]
 
 
 def _percent(part: float, whole: float) -> float | None:

@@ -1,4 +1,4 @@
-"""The nodes as they are now, for the dashboard and the commands."""
+"""The nodes as they are now, for the commands."""
 
 from collections import Counter
 from contextlib import suppress

@@ -7,11 +7,13 @@ from datetime import timedelta
 from http.client import HTTPConnection, HTTPException
 from urllib.parse import urlsplit
 
+from django.db import transaction
 from django.utils import timezone
 from redis import Redis
 
-from fleetops.access.models import Scope
-from fleetops.access.permissions import Actor, Denied, require
+from fleetops.access import audit
+from fleetops.access.models import Event, Scope
+from fleetops.access.permissions import Actor, require_everywhere
 from fleetops.errors import Refusal
 from fleetops.fleets.models import LOCAL_NODE, Node, Replica
 from serving.node import reports
@@ -99,11 +101,12 @@ def rooms_of(seen: dict[str, Seen], live: Sequence[Replica]) -> dict[str, Room]:
     return rooms
 
 
+@transaction.atomic
 def set_drained(actor: Actor, name: str, *, drained: bool) -> None:
-    if not require(actor, Scope.OPERATE).everywhere:
-        raise Denied("A node serves every fleet, so this needs the scope 'operate' on all of them.")
+    require_everywhere(actor, Scope.OPERATE)
     if not (name.isprintable() and Node.objects.filter(name=name).update(drained=drained)):
         raise Refusal(f"There is no node {name!r}. See `node list`.")
+    audit.note(actor, Event.Topic.OPERATION, f"{'Drained' if drained else 'Resumed'} the node {name}.")
 
 
 def _find_the_lost(silent: Sequence[Node], live: Sequence[Replica]) -> None:

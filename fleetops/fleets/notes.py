@@ -1,6 +1,6 @@
 """What people write besides decisions: lessons, replies, corrections and outcomes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from typing import Any
@@ -41,6 +41,8 @@ class Note:
     # Attaches the fleet's own measurements over this long, up to `until` or now.
     measured: timedelta | None = None
     until: datetime | None = None
+    # Or these, which have been through `at_level`.
+    distil: Callable[[Fleet], dict[str, Any]] | None = None
 
 
 def require_lesson(actor: Actor, fleet: Fleet) -> None:
@@ -103,7 +105,10 @@ def _draft(
     details["cites"] = checked_cites(note.cites)
     if fleet is None:
         return log.Draft(log.compose(kind, details, author=author, text=text, salt=salt))
-    if note.measured:
+    if note.measured or note.distil:
         require(actor, Scope.METRICS, fleet.id)
+    if note.measured:
         details |= measured(fleet, note.measured, note.until)
+    elif note.distil:
+        details |= note.distil(fleet)
     return fleet.draft(kind, details, author=author, text=text, salt=salt)

@@ -8,7 +8,7 @@ from redis import Redis
 
 from fleetops.fleets.models import Ejection, Replica
 from fleetops.fleets.nodes import Seen
-from fleetops.fleets.samples import KEPT_FOR
+from fleetops.fleets.retention import KEPT_FOR
 from serving.orders import Report, State
 from serving.router import marks, rotation
 from serving.router.marks import MARK_S, Mark
@@ -17,18 +17,31 @@ from serving.router.marks import MARK_S, Mark
 GIVEN_UP_AFTER = timedelta(hours=1)
 
 
-def observe(redis: Redis, live: Sequence[Replica], nodes: Mapping[str, Seen]) -> None:
+def observe(
+    redis: Redis, live: Sequence[Replica], nodes: Mapping[str, Seen], held: Mapping[str, str]
+) -> None:
+    """`held` has the replicas that an operator keeps out of rotation, each with why."""
     told = {}
     for replica in live:
         seen = nodes[replica.node]
         if seen.report is None:
             _miss(redis, replica, seen)
+            _hold(replica, held.get(replica.id))
             continue
         report = seen.report.replicas.get(replica.id)
-        _follow(replica, report)
+        if report and report.state == State.READY and replica.id in held and replica.state != State.DRAINING:
+            _hold(replica, held[replica.id])
+        else:
+            _follow(replica, report)
         for ejection in report.ejections if report else ():
             told[replica, datetime.fromtimestamp(ejection.at, UTC)] = ejection.reason
     _keep_ejections({key: reason for key, reason in told.items() if key[1] > timezone.now() - KEPT_FOR})
+
+
+def _hold(replica: Replica, reason: str | None) -> None:
+    if reason and replica.state == State.READY:
+        replica.ejections.create(fleet_id=replica.fleet_id, at=timezone.now(), reason=reason)
+        replica.move_to(State.EJECTED, reason)
 
 
 def _follow(replica: Replica, report: Report | None) -> None:

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from redis import Redis
 
-from fleetops.fleets import nodes, ordering
+from fleetops.fleets import heartbeat, nodes, operations, ordering
 from fleetops.fleets.autoscaling import Autoscaler
 from fleetops.fleets.cold_starts import publish_cold_starts
 from fleetops.fleets.configuration import note_what_runs
@@ -22,7 +22,8 @@ def reconcile(redis: Redis) -> None:
     nudges.heed(redis)
     live = list(Replica.objects.live())
     seen = nodes.survey(redis, live)
-    observe(redis, live, seen)
+    wishes = operations.carry_out(redis, live)
+    observe(redis, live, seen, wishes.held)
     live = [replica for replica in live if replica.state != State.STOPPED]
     by_fleet = defaultdict(list)
     for replica in live:
@@ -31,18 +32,21 @@ def reconcile(redis: Redis) -> None:
     fleet_ids = [fleet.id for fleet in fleets]
     rotation.forget_all_but(redis, fleet_ids)
     autoscaler, orders = Autoscaler(redis, fleet_ids), ordering.Orders(redis, seen)
-    resizer = Resizer(redis, seen, nodes.rooms_of(seen, live))
+    resizer = Resizer(redis, seen, nodes.rooms_of(seen, live), wishes.restarted)
     orders.stop_strays(live)
+    needed = {}
     for fleet in fleets:
         own = by_fleet[fleet.id]
         judge_update(fleet, own)
         _follow_slots(fleet, own)
         sized = autoscaler.size(fleet, resizer.counted(own))
+        needed[fleet.id] = sized.needed
         resizer.resize(fleet, own, sized)
         rotation.publish(redis, fleet.id, rotation_of(fleet, own, sized.decision, sized.count))
         orders.start_and_stop(fleet, own)
         orders.want_standbys(fleet, own, resizer, may_grow=sized.count < sized.ceiling)
     orders.send_standbys()
+    heartbeat.leave(redis, needed)
     with_new_starts = set(Replica.objects.filter(unpublished=True).values_list("fleet", flat=True))
     for fleet in fleets:
         note_what_runs(fleet, by_fleet[fleet.id])

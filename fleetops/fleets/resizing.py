@@ -32,8 +32,12 @@ REMOVAL_ORDER = [State.STARTING, State.EJECTED, State.READY]
 class Resizer:
     """For one step of the control loop."""
 
-    def __init__(self, redis: Redis, nodes: Mapping[str, Seen], rooms: Mapping[str, Room]) -> None:
+    def __init__(
+        self, redis: Redis, nodes: Mapping[str, Seen], rooms: Mapping[str, Room], restarted: Mapping[str, str]
+    ) -> None:
         self._redis, self._nodes, self._rooms = redis, nodes, rooms
+        # The replicas that an operator wants replaced, each with why.
+        self._restarted = restarted
 
     def counted(self, live: Sequence[Replica]) -> list[Replica]:
         return [
@@ -111,10 +115,11 @@ class Resizer:
         lack = self._add(fleet, live, min(missing, _allowed_starting(fleet, digest) - starting))
         settled = all(each.state == State.READY for each in live if not self._nodes[each.node].node.lost)
         for replica in outgoing if lack else ():
-            makes_way = settled and fleet.roll == Roll.OLD_FIRST and replica.digest != digest
-            if (makes_way and self._makes_room(fleet, replica)) or self._nodes[
-                replica.node
-            ].leaving_s is not None:
+            may_go_first = (
+                replica.id in self._restarted if replica.digest == digest else fleet.roll == Roll.OLD_FIRST
+            )
+            makes_way = settled and may_go_first and self._makes_room(fleet, replica)
+            if makes_way or self._nodes[replica.node].leaving_s is not None:
                 replica.move_to(State.DRAINING, reasons[replica])
                 settled = False
         return lack
@@ -124,7 +129,7 @@ class Resizer:
             return f"Entry {fleet.configuration_id} changed what the fleet runs."
         if not fleet.urls and (seen := self._nodes[replica.node]).sheds_replicas:
             return f"Its node {replica.node} is {seen.state}."
-        return ""
+        return self._restarted.get(replica.id, "")
 
     def _makes_room(self, fleet: Fleet, replica: Replica) -> bool:
         """Whether one of the fleet's kind would fit where this one is."""

@@ -3,7 +3,8 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
+from typing import TypeVar
 
 import msgspec
 from django.db import transaction
@@ -11,14 +12,17 @@ from django.db.models import Q
 from django.utils import timezone
 from redis import Redis
 
+from fleetops.access.keys import note_use
 from fleetops.fleets import traffic
-from fleetops.fleets.models import Fleet, Sample
-from serving.router.meter import NO_REPLICA, Reading, Tally, percentile_ms, take_readings
+from fleetops.fleets.models import Fleet, Replica, Sample
+from fleetops.fleets.rollups import roll_up
+from serving.router.meter import NO_REPLICA, Reading, Sums, Tally, Use, percentile_ms, take_readings
 
-KEPT_FOR = timedelta(days=35)
-CYCLES_KEPT = 35
-# After a longer silence it is not known when the work happened, or how much of it Redis lost.
-LONGEST_SAMPLE = timedelta(minutes=1)
+SAMPLE_S = 5
+LONGEST_SAMPLE = timedelta(seconds=2 * SAMPLE_S)
+
+Span = tuple[datetime, datetime]
+Counted = TypeVar("Counted", bound=Sums)
 
 
 @dataclass(frozen=True)
@@ -44,13 +48,13 @@ class Summary:
 def take_samples(redis: Redis) -> None:
     # The lock comes first, so that a database that is away costs no reading.
     with transaction.atomic():
-        fleets, now = list(Fleet.objects.filter(observed=False)), timezone.now()
+        fleets, now = list(Fleet.objects.live().filter(observed=False)), timezone.now()
         readings = take_readings(redis)
         for fleet in fleets:
-            if fleet.removed_at is None:
-                _store_sample(fleet, readings, now)
-                traffic.store(fleet, readings)
-            _expire(fleet, now)
+            _store_samples(fleet, readings, now)
+            traffic.store(fleet, readings)
+        note_use({key_id for reading in readings for key_id in reading.keys_used})
+        roll_up()
 
 
 def summarize(fleet: Fleet, window: timedelta) -> Summary:
@@ -60,7 +64,7 @@ def summarize(fleet: Fleet, window: timedelta) -> Summary:
         total.absorb(Tally(**row))
     return Summary(
         window_s=int(window.total_seconds()),
-        requests=sum(total.queue_times.values()) + total.refused if rows else None,
+        requests=total.requests if rows else None,
         # A draining replica's work is busy time with no ready time to match.
         utilization=min(1, total.busy_slot_s / total.ready_slot_s) if total.ready_slot_s else None,
         queue_p50_ms=percentile_ms(total.queue_times, 50),
@@ -73,42 +77,74 @@ def summarize(fleet: Fleet, window: timedelta) -> Summary:
     )
 
 
-def _store_sample(fleet: Fleet, readings: Sequence[Reading], now: datetime) -> None:
-    last = fleet.samples.order_by("ended_at").values_list("ended_at", flat=True).last()
-    started_at = last or fleet.created_at
-    if now - started_at > LONGEST_SAMPLE:
-        started_at, readings = now, []
-    tallies: defaultdict[str, Tally] = defaultdict(Tally)
+def _spans(last: datetime, now: datetime, readings: Sequence[Reading]) -> dict[Span, list[Reading]]:
+    """The time since the last sample, with its readings. Those that have waited go back to their own time."""
+    is_timely = now - last <= LONGEST_SAMPLE
+    spans: dict[Span, list[Reading]] = {(min(last, now) if is_timely else now, now): []}
     for reading in readings:
-        if fleet.id in reading.fleets and reading.until > (now - LONGEST_SAMPLE).timestamp():
-            for replica_id, tally in reading.fleets[fleet.id].replicas.items():
-                tallies[replica_id].absorb(tally)
-    for replica in fleet.replicas.exclude(Q(left_at__lt=started_at) | Q(ready_at=None)):
+        at = min(now, datetime.fromtimestamp(reading.until, UTC))
+        if is_timely and at > last - LONGEST_SAMPLE:
+            spans[min(last, now), now].append(reading)
+            continue
+        began = datetime.fromtimestamp(at.timestamp() // SAMPLE_S * SAMPLE_S, UTC)
+        span = (max(began, last) if at > last else began, min(now, began + timedelta(seconds=SAMPLE_S)))
+        spans.setdefault(span, []).append(reading)
+    return spans
+
+
+def _store_samples(fleet: Fleet, readings: Sequence[Reading], now: datetime) -> None:
+    last = fleet.samples.order_by("ended_at").values_list("ended_at", flat=True).last() or fleet.created_at
+    spans = _spans(
+        last,
+        now,
+        [each for each in readings if each.until > fleet.created_at.timestamp() or fleet.id in each.fleets],
+    )
+    replicas = list(fleet.replicas.exclude(Q(stopped_at__lt=min(spans)[0]) | Q(ready_at=None)))
+    made = []
+    for (began, ended), own in sorted(spans.items()):
+        nearby = fleet.samples.filter(ended_at__gt=began, ended_at__lt=ended + LONGEST_SAMPLE)
+        # Time that another sample has is not counted twice.
+        is_taken = began < last and nearby.filter(started_at__lt=ended).exists()
+        made.append(_sample(fleet, ended if is_taken else began, ended, own, replicas))
+    Sample.objects.bulk_create(made)
+
+
+def _sample(
+    fleet: Fleet, began: datetime, ended: datetime, readings: Sequence[Reading], replicas: Sequence[Replica]
+) -> Sample:
+    tallies, uses = defaultdict[str, Tally](Tally), defaultdict[str, Use](Use)
+    arrived, ready_replica_s = 0, 0.0
+    for counted in filter(None, (reading.fleets.get(fleet.id) for reading in readings)):
+        arrived += sum(counted.arrivals.values())
+        for replica_id, tally in counted.replicas.items():
+            tallies[replica_id].absorb(tally)
+        for key_id, use in counted.keys.items():
+            uses[key_id].absorb(use)
+    for replica in replicas:
         assert replica.ready_at
-        spell = min(replica.left_at or now, now) - max(replica.ready_at, started_at)
-        tallies[replica.id].ready_slot_s = replica.slots * max(0, spell.total_seconds())
+        spell_s = (min(replica.left_at or ended, ended) - max(replica.ready_at, began)).total_seconds()
+        if spell_s > 0:
+            tallies[replica.id].ready_slot_s = replica.slots * spell_s
+            ready_replica_s += spell_s
     total = Tally()
     for tally in tallies.values():
-        tally.busy_slot_s, tally.ready_slot_s = round(tally.busy_slot_s, 4), round(tally.ready_slot_s, 4)
-        tally.queue_s, tally.latency_s = round(tally.queue_s, 4), round(tally.latency_s, 4)
-        total.absorb(tally)
+        total.absorb(_rounded(tally))
     tallies.pop(NO_REPLICA, None)
-    Sample.objects.create(
+    return Sample(
         fleet=fleet,
-        started_at=started_at,
-        ended_at=now,
+        started_at=began,
+        ended_at=ended,
+        heard=bool(readings),
+        arrived=arrived,
+        ready_replica_s=ready_replica_s,
         by_replica=msgspec.to_builtins(dict(tallies)),
+        by_key=msgspec.to_builtins({key_id: _rounded(use) for key_id, use in uses.items()}),
         **msgspec.structs.asdict(total),
     )
 
 
-def _expire(fleet: Fleet, now: datetime) -> None:
-    cycles = CYCLES_KEPT * timedelta(seconds=fleet.cycle_s)
-    # A short cycle, or a slip in setting it, deletes nothing early.
-    expired = now - max(KEPT_FOR, cycles)
-    fleet.samples.filter(ended_at__lt=expired).delete()
-    fleet.traffic.filter(started_at__lt=expired - timedelta(seconds=traffic.BLOCK_S)).delete()
-    fleet.ejections.filter(at__lt=expired).delete()
-    if latest := fleet.scalings.order_by("id").last():
-        fleet.scalings.filter(at__lt=expired, id__lt=latest.id).delete()
-    fleet.replicas.filter(stopped_at__lt=expired, cold_start_s=None).delete()
+def _rounded(sums: Counted) -> Counted:
+    for name, value in msgspec.structs.asdict(sums).items():
+        if isinstance(value, float):
+            setattr(sums, name, round(value, 4))
+    return sums

@@ -1,4 +1,4 @@
-"""The fleets as they are now, for the dashboard and for `status`."""
+"""The fleets as they are now, for `status`."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -105,6 +105,7 @@ class FleetStatus:
     until: datetime | None
     scheduled: list[Scheduled]
     alerts: dict[str, str]
+    dashboard: str
     updating: bool
     slots: int
     policy: str
@@ -163,6 +164,7 @@ def _fleet_status(fleet: Fleet, nodes: dict[str, NodeReport] | None) -> FleetSta
             for each in fleet.decisions.scheduled(timezone.now())
         ],
         alerts=fleet.alerts,
+        dashboard=fleet.dashboard_url,
         updating=any(replica.digest != recipe.digest for replica in replicas),
         scalings=[Change(each.at, each.before, each.after, each.reason, each.readings) for each in scalings],
         standbys=[

@@ -2,6 +2,7 @@ from celery import shared_task
 from django.conf import settings
 
 from fleetops.fleets import reconcile as reconciling
+from fleetops.fleets import retention
 from fleetops.fleets.samples import take_samples
 from serving.connections import connect
 
@@ -14,3 +15,8 @@ def reconcile() -> None:
 @shared_task
 def sample() -> None:
     take_samples(connect(settings.REDIS_URL))
+
+
+@shared_task
+def expire() -> None:
+    retention.expire()

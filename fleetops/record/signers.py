@@ -4,8 +4,10 @@ import re
 
 from django.conf import settings
 
-from fleetops.access.models import User
-from fleetops.access.permissions import ADMINISTER, require
+from fleetops.access import audit
+from fleetops.access.models import Event, User
+from fleetops.access.permissions import ADMINISTER, require, require_self_or_admin
+from fleetops.access.users import remove_user
 from fleetops.errors import Refusal
 from fleetops.record import log, site_key
 from fleetops.record.format import SITE
@@ -40,8 +42,7 @@ def public_key_in(text: str) -> PublicKey:
 
 
 def add_signer(actor: User, owner: User, key: PublicKey) -> Entry:
-    if actor != owner:
-        require(actor, ADMINISTER)
+    require_self_or_admin(actor, owner)
     with log.appending():
         if known := Signer.objects.filter(fingerprint=key.fingerprint).first():
             raise Refusal(
@@ -63,6 +64,13 @@ def retire_signer(actor: User, fingerprint: str) -> Entry:
         return _log_keys(actor, retires=signer)
 
 
+def remove_with_keys(actor: User, user: User) -> None:
+    with log.appending():
+        remove_user(actor, user)
+        for signer in Signer.objects.filter(principal=user.username, retired=None):
+            retire_signer(actor, signer.fingerprint)
+
+
 def rotate_site_key(actor: User) -> Entry:
     """One entry, signed by the old key, adds the new one and retires the old."""
     require(actor, ADMINISTER)
@@ -82,4 +90,8 @@ def _log_keys(actor: User, adds: dict[str, str] | None = None, retires: Signer |
         "retires": retires and log.key_reference(retires.principal, PublicKey.from_line(retires.public_key)),
         "cites": [retires.added_id] if retires else [],
     }
-    return log.append(log.Draft(log.compose(Kind.KEY, details, author=actor)))
+    entry = log.append(log.Draft(log.compose(Kind.KEY, details, author=actor)))
+    changes = [f"Added the signing key {adds['fingerprint']} of {adds['principal']}."] if adds else []
+    changes += [f"Retired the signing key {retires.fingerprint} of {retires.principal}."] if retires else []
+    audit.note(actor, Event.Topic.KEY, " ".join(changes))
+    return entry

@@ -5,8 +5,8 @@ from datetime import datetime, timedelta
 
 import numpy as np
 
+from fleetops.fleets import retention, rollups
 from fleetops.fleets.models import Fleet
-from fleetops.fleets.samples import LONGEST_SAMPLE
 from fleetops.record.figures import Source
 from fleetops.record.models import Body, Kind
 from fleetops.sizing.fitting import service_by_step
@@ -142,7 +142,7 @@ def activity_of(fleet: Fleet, since: datetime, until: datetime, step_s: float) -
 def _sampled(fleet: Fleet, trace: Trace, edges_s: Floats) -> dict[str, Sum]:
     start = trace.start
     since = datetime.fromtimestamp(start, fleet.created_at.tzinfo)
-    until = since + timedelta(seconds=edges_s[-1]) + LONGEST_SAMPLE
+    until = since + timedelta(seconds=edges_s[-1]) + timedelta(minutes=1)
     columns = ("busy_slot_s", "ready_slot_s", "queue_s", "admitted", "refused", "late")
     samples = fleet.samples.filter(ended_at__range=(since, until)).order_by("ended_at")
     rows = [
@@ -152,14 +152,21 @@ def _sampled(fleet: Fleet, trace: Trace, edges_s: Floats) -> dict[str, Sum]:
         )
         if ended > began
     ]
-    if not rows:
+    summed_up = _rolled_up(fleet, start, start + edges_s[-1])
+    if not (rows or summed_up):
         return {}
-    begins_s, ends_s, queued, busy_s, ready_slot_s, queue_s, admitted, refused, late = np.array(rows).T
+    table = np.array([*summed_up, *((*row, np.nan, np.nan) for row in rows)]).T
+    begins_s, ends_s, queued, busy_s, ready_slot_s, queue_s, admitted, refused, late, heard_s, behind_s = (
+        table
+    )
     slots, ended = _slots_at(fleet, start + begins_s), queued + refused
     # Samples go on while no router runs, and that time is a gap.
     steps = ((begins_s + ends_s) / 2 // trace.step_s).astype(np.intp).clip(0, len(trace.counts) - 1)
     counted = ~np.isnan(trace.counts[steps]) | (busy_s + ended > 0)
-    seconds, ready_slot_s = counted * (ends_s - begins_s), counted * ready_slot_s
+    is_sample = np.isnan(heard_s)
+    seconds = np.where(is_sample, counted * (ends_s - begins_s), heard_s)
+    ready_slot_s = (counted | ~is_sample) * ready_slot_s
+    behind_s = np.where(is_sample, seconds * (late > (1 - PROMISED) * ended), behind_s)
     # A sample from before these three were kept has zeros for them.
     timed = (ended == 0) | (admitted + late + queue_s > 0)
 
@@ -170,11 +177,34 @@ def _sampled(fleet: Fleet, trace: Trace, edges_s: Floats) -> dict[str, Sum]:
         "slots": summed(ready_slot_s, ready_slot_s / slots),
         "ready": summed(ready_slot_s / slots, seconds),
         "busy_slots": summed(busy_s, seconds),
-        "falling_behind": summed(seconds * (late > (1 - PROMISED) * ended), seconds * timed),
+        "falling_behind": summed(behind_s, seconds * timed),
         "late": summed(late, ended * timed),
         "queue_s": summed(queue_s, queued * timed),
         "service_s": summed(busy_s, admitted + ~timed * queued),
     }
+
+
+def _rolled_up(fleet: Fleet, start: float, until: float) -> list[tuple[float, ...]]:
+    """The time whose samples have expired."""
+    until, step_s = (
+        min(until + retention.SIZING_STEP_S, retention.samples_begin(fleet)),
+        min(retention.SIZING_STEP_S, retention.finest_kept_s(start)),
+    )
+    step_s = max(step_s, rollups.STEPS_S[0])
+    found = rollups.slices([fleet.id], start // step_s * step_s, until // step_s * step_s, step_s)
+    return sorted(
+        (
+            *(
+                at - start,
+                at + step_s - start,
+                each.requests - each.refused,
+                each.busy_slot_s,
+                each.heard_slot_s,
+            ),
+            *(each.queue_s, each.admitted, each.refused, each.late, each.heard_s, each.behind_s),
+        )
+        for _, at, each in found
+    )
 
 
 def _slots_at(fleet: Fleet, moments: Floats) -> Floats:

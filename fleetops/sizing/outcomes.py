@@ -11,7 +11,7 @@ import numpy as np
 from fleetops.errors import Refusal
 from fleetops.fleets.models import Decision, Fleet
 from fleetops.fleets.notes import Verdict
-from fleetops.fleets.samples import KEPT_FOR
+from fleetops.fleets.retention import KEPT_FOR
 from fleetops.record import log
 from fleetops.record.figures import Chart, Figure, Series, at_level
 from fleetops.record.models import Kind

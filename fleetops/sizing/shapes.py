@@ -10,7 +10,7 @@ import numpy as np
 from django.db.models import Max
 
 from fleetops.fleets.models import DAY_S, Fleet
-from fleetops.fleets.samples import CYCLES_KEPT
+from fleetops.fleets.retention import CYCLES_KEPT
 from fleetops.record import log
 from fleetops.record.figures import Chart, Figure, Series, at_level
 from fleetops.record.models import Kind

@@ -40,7 +40,7 @@ def furnish(demo_model: str | None, say: Callable[[str], None]) -> None:
 
 def welcome(url: str) -> str | None:
     """The secrets are made only now, so that a run that ends before showing them loses none."""
-    admin = User.objects.filter(username=ADMIN).first()
+    admin = User.objects.filter(username=ADMIN, is_active=True).first()
     if admin is None or admin.has_usable_password():
         return None
     password = random_password()

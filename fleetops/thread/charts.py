@@ -1,7 +1,7 @@
 """Lays out a chart from an entry's body. Positions are percentages, so labels keep their size on a phone."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
@@ -10,6 +10,9 @@ from fleetops.thread.wording import number
 
 GRID_STEPS = 4
 BAR_SHARE = 0.7
+
+# None is a gap.
+Column = Sequence[float | None]
 
 
 @dataclass(frozen=True)
@@ -20,21 +23,30 @@ class Label:
 
 
 @dataclass(frozen=True)
-class Drawing:
+class Plot:
     y_labels: list[Label]
-    x_labels: list[Label]
     # An SVG path for each series, in a box of 100 by 100.
     paths: list[str]
-    rows: list[tuple[str, list[str]]]
     # The area between a chart's `band` of lows and highs, if it has one.
     band: str
 
 
-def draw(chart: Mapping[str, Any]) -> Drawing:
-    x, columns = chart["x"], [series["values"] for series in chart["series"]]
-    band = [series["values"] for series in chart.get("band", ())]
+@dataclass(frozen=True)
+class Drawing(Plot):
+    x_labels: list[Label]
+    rows: list[tuple[str, list[str]]]
+
+
+def plot(
+    columns: Sequence[Column],
+    band: Sequence[Column] = (),
+    *,
+    bars: bool = False,
+    word: Callable[[float], str] = number,
+    least_step: float = 0,
+) -> Plot:
     known = [value for column in (*columns, *band) for value in column if value is not None]
-    step = _round_step((max([0, *known]) - min([0, *known])) / GRID_STEPS)
+    step = _round_step(max(least_step, (max([0, *known]) - min([0, *known])) / GRID_STEPS))
     low, high = math.floor(min([0, *known]) / step), math.ceil(max([step, *known]) / step)
 
     def height(value: float) -> float:
@@ -44,21 +56,28 @@ def draw(chart: Mapping[str, Any]) -> Drawing:
         [[None if value is None else height(value) for value in column] for column in each]
         for each in (columns, band)
     )
-    bars = chart["style"] == "bars"
-    marked = range(len(x)) if len(x) <= 4 else (0, len(x) // 2, len(x) - 1)
-    anchors = {0: "start", len(x) - 1: "end"} if len(x) > 4 else {}
-    return Drawing(
-        y_labels=[Label(f"{height(line * step):.1f}", number(line * step)) for line in range(low, high + 1)],
-        x_labels=[Label(f"{_middle(at, len(x)):.1f}", x[at], anchors.get(at, "middle")) for at in marked],
+    return Plot(
+        y_labels=[Label(f"{height(line * step):.1f}", word(line * step)) for line in range(low, high + 1)],
         paths=[
             _bars(column, height(0), index, len(columns)) if bars else _line(column)
             for index, column in enumerate(heights)
         ],
+        band=_area(*edges) if edges else "",
+    )
+
+
+def draw(chart: Mapping[str, Any]) -> Drawing:
+    x, columns = chart["x"], [series["values"] for series in chart["series"]]
+    band = [series["values"] for series in chart.get("band", ())]
+    marked = range(len(x)) if len(x) <= 4 else (0, len(x) // 2, len(x) - 1)
+    anchors = {0: "start", len(x) - 1: "end"} if len(x) > 4 else {}
+    return Drawing(
+        **vars(plot(columns, band, bars=chart["style"] == "bars")),
+        x_labels=[Label(f"{_middle(at, len(x)):.1f}", x[at], anchors.get(at, "middle")) for at in marked],
         rows=[
             (label, ["no data" if value is None else number(value) for value in values])
             for label, *values in zip(x, *columns, *band, strict=True)
         ],
-        band=_area(*edges) if edges else "",
     )
 
 

@@ -40,6 +40,9 @@ def to_html(text: str, entry_link: Callable[[int], str]) -> SafeString:
             token.tag = "h2"
         elif token.type == "table_open":
             token.attrSet("tabindex", "0")
+        elif style := token.attrs.pop("style", None):
+            # A cell's alignment. The site's Content-Security-Policy allows no inline style.
+            token.attrSet("class", str(style).removeprefix("text-align:"))
         for child in token.children or []:
             if child.type == "link_open":
                 _aim(child, entry_link)

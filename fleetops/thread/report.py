@@ -14,12 +14,16 @@ from fleetops.sizing.advice.results import Advice, Option, Plan
 def report(advice: Advice, title: str) -> str:
     context = summary(advice) | {
         "title": title,
-        "style": (settings.ASSETS / "static" / "style.css").read_text("utf-8"),
+        "style": style(),
         "method": telling.method(advice),
         "charts": _charts(advice),
         "command": shlex.join(["fleetops", *telling.decide_line(advice)]),
     }
     return render_to_string("thread/report.html", context)
+
+
+def style() -> str:
+    return (settings.ASSETS / "static" / "style.css").read_text("utf-8")
 
 
 def summary(advice: Advice) -> dict[str, Any]:

@@ -1,5 +1,6 @@
-from django.urls import re_path
-
+from fleetops.access.models import Scope
+from fleetops.access.rules import admins, anyone, checked_by_its_view, route
+from fleetops.fleets.gates import on_the_fleet
 from fleetops.fleets.models import NAME_PATTERN
 from fleetops.record.models import Kind
 from fleetops.thread import discovery, views, writing
@@ -9,35 +10,37 @@ from fleetops.thread.api.endpoints import endpoint
 
 ENTRY = r"entries/(?P<seq>[1-9][0-9]{0,14})"
 FLEET = f"fleets/(?P<name>{NAME_PATTERN})"
+ADVICE = rf"{FLEET}/advice/(?P<number>[0-9]{{1,15}})"
+deciders, responders = on_the_fleet(Scope.DECIDE), writing.may_respond
 
 urlpatterns = [
-    re_path(r"^$", views.thread, name="thread"),
-    re_path(rf"^{FLEET}/$", views.thread, name="fleet"),
-    re_path(rf"^{ENTRY}/$", views.entry, name="entry"),
-    re_path(r"^log/$", views.verify),
-    re_path(r"^log/(?P<name>[\w.]+)$", views.file),
-    re_path(r"^verify\.sh$", views.verify_script),
-    re_path(r"^feed\.atom$", discovery.feed),
-    re_path(rf"^{FLEET}/feed\.atom$", discovery.feed),
-    re_path(r"^llms\.txt$", discovery.llms_txt),
-    re_path(r"^robots\.txt$", discovery.robots_txt),
-    re_path(r"^sitemap\.xml$", discovery.sitemap),
-    re_path(r"^sitemap-(?P<part>[1-9][0-9]{0,9})\.xml$", discovery.sitemap),
-    re_path(rf"^{FLEET}/decide/$", writing.decide, name="decide"),
-    re_path(rf"^{FLEET}/advice/(?P<number>[0-9]{{1,15}})/$", writing.advice, name="advice"),
-    re_path(rf"^{FLEET}/advice/(?P<number>[0-9]{{1,15}})/report/$", writing.report, name="report"),
-    re_path(rf"^{FLEET}/lesson/$", writing.lesson, name="lesson"),
-    re_path(rf"^{FLEET}/release/$", writing.release, name="release"),
-    re_path(rf"^{ENTRY}/reply/$", writing.respond, {"kind": Kind.REPLY}, name="reply"),
-    re_path(rf"^{ENTRY}/correct/$", writing.respond, {"kind": Kind.CORRECTION}, name="correct"),
-    re_path(rf"^{ENTRY}/outcome/$", writing.respond, {"kind": Kind.OUTCOME}, name="outcome"),
-    re_path(rf"^{ENTRY}/redact/$", writing.redact, name="redact"),
-    re_path(r"^api/$", endpoint(api.index)),
-    re_path(r"^api/entries/$", endpoint(api.entries, api_writing.note)),
-    re_path(rf"^api/{ENTRY}/$", endpoint(api.entry)),
-    re_path(r"^api/fleets/$", endpoint(api.fleets)),
-    re_path(rf"^api/{FLEET}/$", endpoint(api.fleet)),
-    re_path(rf"^api/{FLEET}/drafts/$", endpoint(post=api_writing.draft, post_status=200)),
-    re_path(rf"^api/{FLEET}/decisions/$", endpoint(post=api_writing.decide)),
-    re_path(r"^api/.+/$", endpoint(api.unknown, api.unknown)),
+    route("", anyone, views.thread, "thread"),
+    route(f"{FLEET}/", anyone, views.thread, "fleet"),
+    route(f"{ENTRY}/", anyone, views.entry, "entry"),
+    route("log/", anyone, views.verify),
+    route(r"log/(?P<name>[\w.]+)", anyone, views.file),
+    route(r"verify\.sh", anyone, views.verify_script),
+    route(r"feed\.atom", anyone, discovery.feed),
+    route(rf"{FLEET}/feed\.atom", anyone, discovery.feed),
+    route(r"llms\.txt", anyone, discovery.llms_txt),
+    route(r"robots\.txt", anyone, discovery.robots_txt),
+    route(r"sitemap\.xml", anyone, discovery.sitemap),
+    route(r"sitemap-(?P<part>[1-9][0-9]{0,9})\.xml", anyone, discovery.sitemap),
+    route(f"{FLEET}/decide/", deciders, writing.decide, "decide"),
+    route(f"{ADVICE}/", deciders, writing.advice, "advice"),
+    route(f"{ADVICE}/report/", on_the_fleet(Scope.METRICS), writing.report, "report"),
+    route(f"{FLEET}/lesson/", on_the_fleet(Scope.REPLY, or_else=Scope.DECIDE), writing.lesson, "lesson"),
+    route(f"{FLEET}/release/", deciders, writing.release, "release"),
+    route(f"{ENTRY}/reply/", responders, writing.respond, "reply", kind=Kind.REPLY),
+    route(f"{ENTRY}/correct/", responders, writing.respond, "correct", kind=Kind.CORRECTION),
+    route(f"{ENTRY}/outcome/", responders, writing.respond, "outcome", kind=Kind.OUTCOME),
+    route(f"{ENTRY}/redact/", admins, writing.redact, "redact"),
+    route("api/", anyone, endpoint(api.index)),
+    route("api/entries/", anyone, endpoint(api.entries, api_writing.note)),
+    route(f"api/{ENTRY}/", anyone, endpoint(api.entry)),
+    route("api/fleets/", anyone, endpoint(api.fleets)),
+    route(f"api/{FLEET}/", anyone, endpoint(api.fleet)),
+    route(f"api/{FLEET}/drafts/", checked_by_its_view, endpoint(post=api_writing.draft, post_status=200)),
+    route(f"api/{FLEET}/decisions/", checked_by_its_view, endpoint(post=api_writing.decide)),
+    route("api/.+/", anyone, endpoint(api.unknown, api.unknown)),
 ]

@@ -7,23 +7,23 @@ from typing import Any, TypeVar
 from django.conf import settings
 from django.http import Http404, HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, render
-from django.views.decorators.cache import never_cache
 from django.views.decorators.http import require_http_methods
 
-from fleetops.access.models import Scope
-from fleetops.access.permissions import ADMINISTER, author_of, require
+from fleetops.access.headers import POLICY_HEADER, policy_for_lone_page
+from fleetops.access.permissions import author_of
 from fleetops.errors import Refusal
 from fleetops.fleets import decisions, disclosure, notes
+from fleetops.fleets.gates import fleet_known_to
 from fleetops.fleets.models import Fleet
 from fleetops.record.models import Kind
 from fleetops.record.reading import Reader
 from fleetops.sizing.consulting import advice_in
 from fleetops.thread import advising, forms
 from fleetops.thread import report as reporting
-from fleetops.thread.caching import View
 from fleetops.thread.previewing import preview_or_publish
 from fleetops.thread.standing import standings
 
+form_view = require_http_methods(["GET", "HEAD", "POST"])
 Form = TypeVar("Form", bound=forms.Writing)
 RESPONSES: dict[Kind, tuple[type[forms.NoteForm], str]] = {
     Kind.REPLY: (forms.NoteForm, "Reply"),
@@ -32,14 +32,9 @@ RESPONSES: dict[Kind, tuple[type[forms.NoteForm], str]] = {
 }
 
 
-def form_view(view: View) -> View:
-    return never_cache(require_http_methods(["GET", "HEAD", "POST"])(view))
-
-
 @form_view
 def decide(request: HttpRequest, name: str) -> HttpResponse:
-    actor, fleet = request.user, _fleet(request, name)
-    require(actor, Scope.DECIDE, fleet.id)
+    actor, fleet = request.user, fleet_known_to(request, name)
     in_force = fleet.decision_in_force()
     form = _form(
         request,
@@ -85,25 +80,23 @@ def decide(request: HttpRequest, name: str) -> HttpResponse:
 @form_view
 def advice(request: HttpRequest, name: str, number: str) -> HttpResponse:
     """The part of the decision form that htmx refreshes."""
-    fleet = _fleet(request, name)
-    require(request.user, Scope.DECIDE, fleet.id)
+    fleet = fleet_known_to(request, name)
     panel = advising.Panel(request, fleet, get_object_or_404(fleet.consultations, id=number))
     return render(request, "thread/advice.html", panel.context | {"fleet": fleet})
 
 
 @form_view
 def report(request: HttpRequest, name: str, number: str) -> HttpResponse:
-    fleet = _fleet(request, name)
-    require(request.user, Scope.METRICS, fleet.id)
+    fleet = fleet_known_to(request, name)
     if not (given := advice_in(get_object_or_404(fleet.consultations, id=number))):
         raise Http404
-    return HttpResponse(reporting.report(given, fleet.name))
+    policy = {POLICY_HEADER: policy_for_lone_page(reporting.style())}
+    return HttpResponse(reporting.report(given, fleet.name), headers=policy)
 
 
 @form_view
 def lesson(request: HttpRequest, name: str) -> HttpResponse:
-    fleet, form = _fleet(request, name), _form(request, forms.LessonForm)
-    notes.require_lesson(request.user, fleet)
+    fleet, form = fleet_known_to(request, name), _form(request, forms.LessonForm)
     context = {"heading": "Write a lesson", "fleet": fleet}
     return preview_or_publish(
         request, form, context, lambda salt: notes.draft_lesson(request.user, fleet, form.note(), salt)
@@ -112,8 +105,7 @@ def lesson(request: HttpRequest, name: str) -> HttpResponse:
 
 @form_view
 def release(request: HttpRequest, name: str) -> HttpResponse:
-    fleet, form = _fleet(request, name), _form(request, forms.ReleaseForm)
-    require(request.user, Scope.DECIDE, fleet.id)
+    fleet, form = fleet_known_to(request, name), _form(request, forms.ReleaseForm)
     context = {
         "heading": "Release withheld entries",
         "fleet": fleet,
@@ -129,11 +121,15 @@ def release(request: HttpRequest, name: str) -> HttpResponse:
     )
 
 
+def may_respond(request: HttpRequest, seq: str, kind: Kind) -> None:
+    readable = Reader.of(author_of(request.user)).readable()
+    notes.require_response(request.user, kind, get_object_or_404(readable, entry=int(seq)))
+
+
 @form_view
 def respond(request: HttpRequest, seq: str, kind: Kind) -> HttpResponse:
-    reader = Reader.of(author_of(request.user))
+    reader = Reader.of(request.user)
     target = get_object_or_404(reader.readable(), entry=int(seq))
-    notes.require_response(request.user, kind, target)
     form_class, heading = RESPONSES[kind]
     form, context = _form(request, form_class), {"heading": heading, "target": reader.show(target)}
     return preview_or_publish(
@@ -146,7 +142,6 @@ def respond(request: HttpRequest, seq: str, kind: Kind) -> HttpResponse:
 
 @form_view
 def redact(request: HttpRequest, seq: str) -> HttpResponse:
-    require(request.user, ADMINISTER)
     reader, form = Reader.of(request.user), _form(request, forms.RedactionForm)
     context = {
         "heading": "Redact an entry",
@@ -160,15 +155,6 @@ def redact(request: HttpRequest, seq: str) -> HttpResponse:
         context,
         lambda salt: disclosure.draft_redaction(request.user, int(seq), form.cleaned_data["why"], salt),
     )
-
-
-def _fleet(request: HttpRequest, name: str) -> Fleet:
-    """Asks for a login first, so that a stranger cannot tell a private fleet from none."""
-    known = Fleet.objects.known_to(Reader.of(author_of(request.user)))
-    # A removed one too: what was being written about it must not be lost to a 404.
-    if (fleet := known.last_named(name)) is None:
-        raise Http404
-    return fleet
 
 
 def _form(request: HttpRequest, form_class: type[Form], **initial: Any) -> Form:

@@ -64,10 +64,18 @@ def users_of(gpu_ids: Iterable[str]) -> set[int]:
 
 def _describe(handle: object, selector: str) -> Gpu:
     memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
-    return Gpu(
+    gpu = Gpu(
         id=pynvml.nvmlDeviceGetUUID(handle),
         name=pynvml.nvmlDeviceGetName(handle),
         selector=selector,
         memory_bytes=memory.total,
         free_bytes=memory.free,
     )
+    # A MIG slice has none of these, and some cards lack one.
+    with suppress(pynvml.NVMLError):
+        gpu.busy_percent = pynvml.nvmlDeviceGetUtilizationRates(handle).gpu
+    with suppress(pynvml.NVMLError):
+        gpu.temperature_c = pynvml.nvmlDeviceGetTemperature(handle, pynvml.NVML_TEMPERATURE_GPU)
+    with suppress(pynvml.NVMLError):
+        gpu.power_w = round(pynvml.nvmlDeviceGetPowerUsage(handle) / 1000)
+    return gpu

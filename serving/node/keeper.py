@@ -11,8 +11,9 @@ from redis import RedisError
 
 from serving import host
 from serving.connections import connect_async
-from serving.node import devices, logs, reports, roster
+from serving.node import devices, logs, reports, roster, tails
 from serving.node.hearing import Hearing
+from serving.node.loads import Loads
 from serving.node.roster import Kept
 from serving.node.settings import KeeperSettings
 from serving.node.standbys import Standbys
@@ -24,7 +25,7 @@ from serving.router import marks
 logger = logging.getLogger(__name__)
 
 HEARTBEAT_S = 1
-SURVEY_S, TIDY_S = 1, 10
+SURVEY_S, WEIGH_S, TIDY_S = 1, 4, 10
 # The control loop repeats an order until the node reports it done, so an old one is worthless.
 ORDER_LIFETIME_S = 30
 # A stopped replica is remembered until a late copy of its start order can no longer arrive.
@@ -88,7 +89,12 @@ class Keeper:
         for kept in adopted:
             self._watch(kept)
         await asyncio.to_thread(self._survey)
-        for chore in (self._hearing.listen(), self._keep_surveying(), self._keep_logs_tidy()):
+        for chore in (
+            self._hearing.listen(),
+            self._keep_surveying(),
+            self._keep_weighing(),
+            self._keep_logs_tidy(),
+        ):
             self._tasks.create_task(chore)
         try:
             async with await asyncio.start_unix_server(
@@ -127,6 +133,8 @@ class Keeper:
         if is_news:
             await nudge(redis)
         await self._hearing.learn_rotations(kept.order.fleet_id for kept in self._live())
+        keys = [watch.kept.order.key for watch in self._watches.values()]
+        await tails.answer(redis, self._settings.node, self._settings.log_folder, keys)
 
     async def _keep_surveying(self) -> None:
         while True:
@@ -138,6 +146,13 @@ class Keeper:
         report = self._report
         report.memory_bytes, report.free_bytes = self._machine.memory()
         report.gpus, report.standbys = devices.find_gpus(), self._standbys.reports()
+
+    async def _keep_weighing(self) -> None:
+        loads = Loads()
+        while True:
+            leaders = {kept.order.replica_id: kept.process.pid for kept in self._live() if kept.process}
+            self._report.cpu_percent, self._report.loads = await asyncio.to_thread(loads.weigh, leaders)
+            await asyncio.sleep(WEIGH_S)
 
     async def _keep_logs_tidy(self) -> None:
         while True:

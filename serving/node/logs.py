@@ -1,12 +1,20 @@
-"""Keeping a node's replica logs within bounds."""
+"""A node's replica logs: reading their ends, and keeping them within bounds."""
 
-from collections.abc import Collection
+import os
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from serving.files import rotate
+from serving.files import last_lines, rotate
 
 ENDED_LOGS_KEPT = 200
+
+
+def tail(log: Path, lines: int, keys: Iterable[str]) -> str:
+    text = "\n".join(last_lines(log, lines))
+    for secret in filter(None, (*keys, os.environ.get("HF_TOKEN"))):
+        text = text.replace(secret, "[secret]")
+    return text
 
 
 def tidy(folder: Path, running: Collection[str]) -> None:

@@ -8,8 +8,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
-from serving.files import last_lines
-from serving.node import devices
+from serving.node import devices, logs
 from serving.node.roster import Kept
 from serving.node.settings import PYTHON, KeeperSettings, replica_environment
 from serving.node.standbys import Standby
@@ -103,10 +102,7 @@ class ReplicaProcess:
             await asyncio.sleep(POLL_S)
 
     def last_lines(self) -> str:
-        text = "\n".join(last_lines(self._log, LINES_REPORTED))
-        for secret in filter(None, (self._kept.order.key, os.environ.get("HF_TOKEN"))):
-            text = text.replace(secret, "[secret]")
-        return text
+        return logs.tail(self._log, LINES_REPORTED, [self._kept.order.key])
 
     async def _exit_code(self) -> int | None:
         if self._child:

@@ -4,9 +4,9 @@ import asyncio
 import hashlib
 import logging
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from serving.api.errors import ApiError
 
@@ -14,6 +14,7 @@ logger = logging.getLogger(__name__)
 
 REFRESH_S = 0.25
 LONGEST_REFRESH_S = 1.5
+NO_SUCH_KEY = "The API key is unknown, revoked or expired."
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,9 @@ class Route:
     switched_off: bool
     # Something else runs it, and routes to it.
     observed: bool = False
+    # What an operator has done to the key on this fleet: requests a minute, or a Unix time.
+    throttle: int | None = None
+    paused_until: float | None = None
 
 
 class KeyLimits(Struct, frozen=True, omit_defaults=True):
@@ -32,6 +36,8 @@ class KeyLimits(Struct, frozen=True, omit_defaults=True):
     concurrent: int | None = None
     requests: int | None = None
     tokens: int | None = None
+    # Requests a minute, to the one fleet that is being asked.
+    throttle: int | None = None
 
 
 @dataclass(frozen=True)
@@ -40,6 +46,11 @@ class Caller:
     may_infer: bool
     routes: Mapping[str, Route]
     limits: KeyLimits | None = None
+
+    def on(self, route: Route) -> "Caller":
+        if route.throttle is None:
+            return self
+        return replace(self, limits=structs.replace(self.limits or KeyLimits(), throttle=route.throttle))
 
 
 # Every live key, by its digest.
@@ -58,6 +69,11 @@ class Callers:
         # By header, since the last refresh: it spares a hash for each request.
         self._recognized: dict[str, Caller] = {}
         self._next_refresh = asyncio.Event()
+        self._used: set[str] = set()
+
+    def take_used(self) -> set[str]:
+        used, self._used = self._used, set()
+        return used
 
     async def keep_fresh(self) -> None:
         warned = False
@@ -78,11 +94,12 @@ class Callers:
             return caller
         digest = _digest_in(authorization)
         caller = self._known.get(digest) if self._known else None
-        if caller and caller.may_infer:
-            self._recognized[authorization] = caller
-            return caller
-        await self._await_refresh()
-        return self._caller(digest)
+        if not (caller and caller.may_infer):
+            await self._await_refresh()
+            caller = self._caller(digest)
+        self._recognized[authorization] = caller
+        self._used.add(caller.key_id)
+        return caller
 
     async def route(self, caller: Caller, authorization: str, name: str) -> Route:
         route = caller.routes.get(name)
@@ -109,7 +126,7 @@ class Callers:
         if self._known is None:
             raise ApiError(503, "The site cannot read its keys. Try again.", code="keys_unavailable")
         if (caller := self._known.get(digest)) is None:
-            raise ApiError(401, "The API key is unknown or revoked.", code="invalid_api_key")
+            raise ApiError(401, NO_SUCH_KEY, code="invalid_api_key")
         if not caller.may_infer:
             raise ApiError(403, "The key, or its owner, lacks the scope 'infer'.", code="missing_scope")
         return caller

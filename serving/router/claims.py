@@ -1,6 +1,7 @@
 """A request's standing with the ledger: one claim, and a ticket for each attempt."""
 
 import asyncio
+import math
 import time
 
 from serving.api.errors import ApiError
@@ -76,9 +77,19 @@ LIMIT_WORDS = {
     "concurrent": "requests at a time",
     "requests": "requests a minute",
     "tokens": "tokens a minute",
+    "throttle": "requests a minute to this model, by an operator and for a time",
 }
 # A ticket that is displaced had been admitted.
 QUEUE_REFUSALS = ("full", "displaced")
+
+
+def paused(until: float) -> OverLimit:
+    wait_s = math.ceil(until - time.time())
+    end = time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(until))
+    error = OverLimit(f"An operator has paused this key on this model until {end} UTC.", "paused", wait_s)
+    # OpenAI's clients ignore a longer Retry-After, and would ask again at once.
+    error.final = wait_s > 60
+    return error
 
 
 def refusal(claim: Claim, verdict: str, retry_after_s: int = 0) -> ApiError:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from serving.api import events
 from serving.api.errors import ApiError
 from serving.router.callers import Caller, Route
-from serving.router.claims import Claim, OverLimit
+from serving.router.claims import Claim, OverLimit, paused
 from serving.router.exchange import ClientGone, Exchange
 from serving.router.failures import (
     ATTEMPTS,
@@ -101,6 +101,8 @@ class Journey:
             await self._exchange.reply(200, content)
 
     async def _answer(self) -> bytes:
+        if self._route.paused_until and time.time() < self._route.paused_until:
+            raise paused(self._route.paused_until)
         if self._route.switched_off:
             message = f"The decision in force gives {self._route.name} no replicas."
             raise ApiError(503, message, code="no_replicas")
@@ -191,13 +193,15 @@ class Journey:
     def _meter(self, error: str | None) -> None:
         meter, claim, attempt = self._router.meter, self._claim, self._attempt
         tally = meter.tally(claim.fleet_id, attempt.target.replica_id if attempt else NO_REPLICA)
-        elapsed_s = time.monotonic() - claim.arrived_at
+        use, elapsed_s = meter.use(claim.fleet_id, claim.caller.key_id), time.monotonic() - claim.arrived_at
         if error:
             count(tally.errors, error)
         if error == "key_limit":
             # More replicas would not have let it in, so it is no part of the fleet's demand.
             meter.count_arrivals(claim.fleet_id, self._second, -1)
+            use.limited += 1
             return
+        use.requests += 1
         target_s = self._router.ledger.rotation(claim.fleet_id).rules.queue_target_s
         if attempt is None:
             if error == "hung_up" and elapsed_s <= target_s:
@@ -216,13 +220,16 @@ class Journey:
         tally.admitted += attempt is not None
         tally.late += queue_s > target_s or (attempt is None and error != "hung_up")
         if self._first_token_at:
-            count_time(tally.first_tokens, self._first_token_at - claim.arrived_at)
+            count_time(tally.first_tokens, first_token_s := self._first_token_at - claim.arrived_at)
+            tally.first_token_s += first_token_s
         if attempt is None or not (error in (None, "hung_up") or self._first_token_at):
             return
         read, written = attempt.tokens
         claim.tokens = read + written
         tally.prompt_tokens += read
         tally.completion_tokens += written
+        use.prompt_tokens += read
+        use.completion_tokens += written
         if error is None:
             count_time(tally.latencies, elapsed_s)
             tally.latency_s += elapsed_s

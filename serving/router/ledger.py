@@ -176,7 +176,7 @@ class Ledger:
             self._wake()
         if reply.marks is not None and reply.routers is not None:
             marks = [mark.split() for mark in reply.marks]
-            self.evacuated = {replica_id for mark, replica_id in marks if mark == Mark.EVACUATED}
+            self.evacuated = {replica_id for mark, replica_id in marks if mark in (Mark.EVACUATED, Mark.HELD)}
             self._out = self.evacuated | {replica_id for mark, replica_id in marks if mark == Mark.OUT}
             self._routers = max(1, reply.routers)
 

@@ -1,6 +1,6 @@
 """Short-lived notes on replicas, which the ledger heeds at its next grant. Each lapses unless renewed."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from enum import StrEnum
 from typing import Any
 
@@ -20,6 +20,8 @@ class Mark(StrEnum):
     OUT = "out"
     # That, and its requests move to other replicas.
     EVACUATED = "evacuated"
+    # The same, on an operator's word. The control loop puts and lifts it, and takes it out of rotation.
+    HELD = "held"
     # A router could not connect, and the keeper has yet to look.
     UNREACHABLE = "unreachable"
     # A probe has one of its slots.
@@ -53,6 +55,14 @@ def put(
 ) -> Any:
     """Gives the replica's requests in flight. Gives None, and marks nothing, if it is that fleet's last."""
     return redis.eval(PUT, 3, MARKS, ROTATIONS, COUNTS, mark, replica_id, seconds, unless_last_of)
+
+
+def hold_only(redis: Redis, replica_ids: Collection[str]) -> None:
+    held = {f"{Mark.HELD} {replica_id}" for replica_id in replica_ids}
+    if lifted := {mark for mark, _ in redis.zscan_iter(MARKS, f"{Mark.HELD} *", 1000)} - held:
+        redis.zrem(MARKS, *lifted)
+    for replica_id in replica_ids:
+        put(redis, Mark.HELD, replica_id, MARK_S)
 
 
 async def lift(redis: AsyncRedis, replica_id: str, *marks: Mark) -> None:

@@ -5,7 +5,8 @@ import secrets
 import time
 from bisect import bisect_left
 from collections import defaultdict, deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from itertools import accumulate
 from typing import Self
 
 import msgspec
@@ -20,6 +21,8 @@ BUCKET_BOUNDS_MS = [step * 10**power for power in range(7) for step in (1, 2, 3,
 BUCKETS = [str(bound) for bound in (*BUCKET_BOUNDS_MS, BUCKET_BOUNDS_MS[-1])]
 # The tally of requests that reached no replica.
 NO_REPLICA = ""
+# The causes of errors that are no fault of the fleet.
+CLIENTS_OWN = ("bad_request", "hung_up", "key_limit")
 SERVICES_SAMPLED = 200
 # An hour's worth, in a router that cannot reach Redis; more in Redis, which holds every router's.
 UNSENT_KEPT, UNTAKEN_KEPT = 3600, 20_000
@@ -33,15 +36,42 @@ end
 """
 
 
-class Tally(Struct, omit_defaults=True):
+class Sums(Struct, omit_defaults=True):
+    """Numbers, and counts by label, all of which add up."""
+
+    def absorb(self, other: Self) -> Self:
+        for name in self.__struct_fields__:
+            if not (more := getattr(other, name)):
+                continue
+            if isinstance(own := getattr(self, name), dict):
+                for label, count in more.items():
+                    own[label] = own.get(label, 0) + count
+            else:
+                setattr(self, name, own + more)
+        return self
+
+
+class Use(Sums):
+    """One key's, of one fleet."""
+
+    requests: int = 0
+    # Refused by its own limits, a throttle or a pause, and so not among its requests.
+    limited: int = 0
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    slot_s: float = 0
+
+
+class Tally(Sums):
     busy_slot_s: float = 0
     ready_slot_s: float = 0
     # Requests by the upper bound of their time, in milliseconds. Each time runs from the request's arrival.
     queue_times: dict[str, int] = {}
     first_tokens: dict[str, int] = {}
     latencies: dict[str, int] = {}
-    # The sums of the first and the last of those, which buckets give only roughly.
+    # The sums of those, which buckets give only roughly.
     queue_s: float = 0
+    first_token_s: float = 0
     latency_s: float = 0
     # Turned away by the fleet, and so in no histogram.
     refused: int = 0
@@ -56,14 +86,14 @@ class Tally(Struct, omit_defaults=True):
     prompt_tokens: int = 0
     completion_tokens: int = 0
 
-    def absorb(self, other: "Tally") -> Self:
-        for name in self.__struct_fields__:
-            own, more = getattr(self, name), getattr(other, name)
-            if isinstance(own, dict):
-                own.update({label: own.get(label, 0) + count for label, count in more.items()})
-            else:
-                setattr(self, name, own + more)
-        return self
+    @property
+    def requests(self) -> int:
+        """Those that have ended, less those that their key's limits refused."""
+        return sum(self.queue_times.values()) + self.refused
+
+    @property
+    def failed(self) -> int:
+        return sum(count for cause, count in self.errors.items() if cause not in CLIENTS_OWN)
 
 
 class Service(Struct, array_like=True, gc=False):
@@ -84,12 +114,15 @@ class FleetReading(Struct):
     # By Unix second.
     arrivals: dict[int, int] = {}
     services: list[Service] = []
+    keys: dict[str, Use] = {}
 
 
 class Reading(Struct):
     since: float
     until: float
     fleets: dict[str, FleetReading] = {}
+    # For anything, a list of models too.
+    keys_used: set[str] = set()
 
 
 def count(counts: dict[str, int], label: str) -> None:
@@ -116,6 +149,12 @@ class Meter:
             tally = replicas[replica_id] = Tally()
         return tally
 
+    def use(self, fleet_id: str, key_id: str) -> Use:
+        keys = self._fleets[fleet_id].keys
+        if (use := keys.get(key_id)) is None:
+            use = keys[key_id] = Use()
+        return use
+
     def count_arrivals(self, fleet_id: str, second: int, amount: int) -> None:
         arrivals = self._fleets[fleet_id].arrivals
         arrivals[second] = arrivals.get(second, 0) + amount
@@ -133,8 +172,8 @@ class Meter:
             del services[SERVICES_SAMPLED:]
             self._highest_lots[fleet_id] = services[-1].lot
 
-    async def flush(self) -> None:
-        reading = Reading(self._since, time.time(), self._fleets)
+    async def flush(self, keys_used: Iterable[str] = ()) -> None:
+        reading = Reading(self._since, time.time(), self._fleets, set(keys_used))
         self._since, self._fleets, self._highest_lots = reading.until, defaultdict(FleetReading), {}
         self._unsent.append((secrets.token_hex(8), msgspec.json.encode(reading)))
         pulses, self.pulses = self.pulses, defaultdict(pulse.Pulse)
@@ -158,9 +197,10 @@ def take_readings(redis: Redis) -> list[Reading]:
 
 def percentile_ms(histogram: Mapping[str, int], percent: int) -> int | None:
     """The bound of the bucket that holds the percentile; None where there were no requests."""
-    total, seen = sum(histogram.values()), 0
-    for bound in sorted(histogram, key=int):
-        seen += histogram[bound]
-        if seen * 100 >= total * percent:
-            return int(bound)
-    return None
+    return percentiles_ms(histogram, [percent])[0]
+
+
+def percentiles_ms(histogram: Mapping[str, int], percents: Iterable[int]) -> list[int | None]:
+    bounds = sorted(histogram, key=int)
+    seen = list(accumulate(map(histogram.__getitem__, bounds)))
+    return [int(bounds[bisect_left(seen, seen[-1] * each / 100)]) if seen else None for each in percents]

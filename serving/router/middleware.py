@@ -54,7 +54,7 @@ class RouterMiddleware:
         if method == "POST" and path in PROMPT_FIELDS:
             request = Request(path, await exchange.read_body(caller.key_id))
             route = await self._callers.route(caller, authorization, request.model)
-            await Journey(self._router, exchange, caller, route, request).run()
+            await Journey(self._router, exchange, caller.on(route), route, request).run()
         elif method == "GET" and path == "/models":
             cards = [
                 model_card(route.name, route.created)

@@ -98,9 +98,16 @@ def queued(redis: Redis, fleet_id: str) -> int:
 
 
 def in_flight(redis: Redis, replica_ids: Iterable[str]) -> dict[str, int]:
-    ids = list(replica_ids)
-    counts = redis.hmget(COUNTS, [f"held {replica_id}" for replica_id in ids]) if ids else []
-    return {replica_id: int(count or 0) for replica_id, count in zip(ids, counts, strict=True)}
+    return _counts(redis, "held", list(replica_ids))
+
+
+def queues(redis: Redis, fleet_ids: Iterable[str]) -> dict[str, int]:
+    return _counts(redis, "queued", list(fleet_ids))
+
+
+def _counts(redis: Redis, kind: str, ids: list[str]) -> dict[str, int]:
+    counts = redis.hmget(COUNTS, [f"{kind} {each}" for each in ids]) if ids else []
+    return {each: int(count or 0) for each, count in zip(ids, counts, strict=True)}
 
 
 def counts_are_whole(redis: Redis) -> bool:

@@ -29,7 +29,9 @@ async def running_router(redis_url: str, callers: Callers) -> AsyncIterator[Rout
         ledger, meter = Ledger(redis_url), Meter(redis)
         router = Router(ledger, meter, Witness(ledger, meter), Upstreams())
         stopping = asyncio.Event()
-        last_words = [asyncio.create_task(each) for each in (ledger.run(), _leave_readings(meter, stopping))]
+        last_words = [
+            asyncio.create_task(each) for each in (ledger.run(), _leave_readings(meter, callers, stopping))
+        ]
         chores = [asyncio.create_task(each) for each in (_make_rounds(router), callers.keep_fresh())]
         try:
             yield router
@@ -55,11 +57,11 @@ async def _make_rounds(router: Router) -> None:
         router.upstreams.pool.close_idle(time.monotonic() - IDLE_S)
 
 
-async def _leave_readings(meter: Meter, stopping: asyncio.Event) -> None:
+async def _leave_readings(meter: Meter, callers: Callers, stopping: asyncio.Event) -> None:
     last = False
     while not last:
         with suppress(TimeoutError):
             async with asyncio.timeout(READING_S):
                 last = await stopping.wait()
         with suppress(RedisError):
-            await meter.flush()
+            await meter.flush(callers.take_used())

@@ -106,8 +106,9 @@ class Witness:
         return evidence
 
     def _meter_busy(self, attempt: Attempt, now: float) -> None:
-        tally = self._meter.tally(attempt.ticket.claim.fleet_id, attempt.target.replica_id)
-        tally.busy_slot_s += now - attempt.metered_at
+        claim, busy_s = attempt.ticket.claim, now - attempt.metered_at
+        self._meter.tally(claim.fleet_id, attempt.target.replica_id).busy_slot_s += busy_s
+        self._meter.use(claim.fleet_id, claim.caller.key_id).slot_s += busy_s
         attempt.metered_at = now
 
 

@@ -9,6 +9,10 @@ from serving.node import devices
 GIB = 2**30
 
 
+def _not_supported(gpu):
+    raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+
+
 def pretend_gpus(monkeypatch, count):
     """A test may change their `free` and `users`."""
     gpus = [
@@ -21,6 +25,9 @@ def pretend_gpus(monkeypatch, count):
         "GetUUID": lambda gpu: gpu.id,
         "GetName": lambda gpu: "H100",
         "GetMemoryInfo": lambda gpu: gpu,
+        "GetUtilizationRates": lambda gpu: SimpleNamespace(gpu=87),
+        "GetTemperature": lambda gpu, sensor: 61,
+        "GetPowerUsage": _not_supported,
         "GetComputeRunningProcesses": lambda gpu: [SimpleNamespace(pid=pid) for pid in gpu.users],
     }
     for name, answer in answers.items():

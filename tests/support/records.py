@@ -5,6 +5,7 @@ from datetime import timedelta
 
 from django.utils import timezone
 
+from fleetops.fleets.rollups import roll_up
 from fleetops.record import format as fmt
 from fleetops.record import log, sshsig
 from fleetops.record.figures import MAX_CHARTS, MAX_POINTS, MAX_SERIES, Chart, Figure, Series, at_level
@@ -43,6 +44,7 @@ def add_samples(fleet, requests=5):
             ready_slot_s=480,
             queue_times={"5": requests},
         )
+    roll_up()
 
 
 class Forger:

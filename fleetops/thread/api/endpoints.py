@@ -1,6 +1,5 @@
 """What the JSON endpoints share: who is asking, and the shape of an error."""
 
-import re
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
@@ -10,12 +9,11 @@ from django.http import Http404, HttpRequest, HttpResponse, JsonResponse
 from django.views.decorators.csrf import csrf_exempt
 from pydantic import ValidationError
 
-from fleetops.access.keys import live_key
+from fleetops.access.bearer import key_sent
 from fleetops.access.permissions import Actor, Denied, Unidentified
 from fleetops.errors import Refusal
 from fleetops.fleets.decisions import Overtaken
 from fleetops.thread.caching import View, public_view
-from serving.router.callers import key_digest
 
 # Takes the request, who sent it, and the parts of the path.
 Handler = Callable[..., dict[str, Any]]
@@ -56,11 +54,7 @@ def _view(handle: Handler, status: int) -> View:
 
 
 def _actor(request: HttpRequest) -> Actor:
-    if bearer := re.fullmatch(r"bearer\s+(.*)", request.headers.get("Authorization", ""), re.IGNORECASE):
-        if key := live_key(key_digest(bearer[1].strip())):
-            return key
-        raise Unidentified("The key is unknown or revoked.")
-    return AnonymousUser() if request.method == "POST" else request.user
+    return key_sent(request) or (AnonymousUser() if request.method == "POST" else request.user)
 
 
 def _json(document: dict[str, Any], status: int) -> JsonResponse:

@@ -60,6 +60,8 @@ local function broken_limit(ticket)
   if limits.concurrent and count('open ' .. key) >= limits.concurrent then return 'concurrent', 1 end
   local excess = limits.requests and minute(key).requests + 1 - limits.requests or 0
   if excess > 0 then return 'requests', wait_for(key, excess, 0) end
+  excess = limits.throttle and minute(key .. ' ' .. ticket.fleet).requests + 1 - limits.throttle or 0
+  if excess > 0 then return 'throttle', wait_for(key .. ' ' .. ticket.fleet, excess, 0) end
   excess = limits.tokens and minute(key).tokens + count('set-aside ' .. key) + ticket.set_aside - limits.tokens or 0
   if excess > 0 then return 'tokens', wait_for(key, 0, excess) end
 end

@@ -123,5 +123,6 @@ local function join(ticket, granting)
     add(ticket.router, 'open ' .. ticket.key, 1)
     add(ticket.router, 'set-aside ' .. ticket.key, ticket.set_aside)
     if ticket.limits.requests then spend(ticket.key, 1, 0) end
+    if ticket.limits.throttle then spend(ticket.key .. ' ' .. ticket.fleet, 1, 0) end
   end
 end

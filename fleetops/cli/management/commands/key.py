@@ -4,18 +4,16 @@ from typing import Any
 from fleetops.access.keys import Limits, create_key, limit_key, revoke_key
 from fleetops.access.models import ApiKey, Scope, User
 from fleetops.access.permissions import ADMINISTER, reach
+from fleetops.access.restraints import lift, restrain
 from fleetops.access.users import user_named
 from fleetops.cli import arguments, base
+from fleetops.fleets.catalogue import fleet_named
 from fleetops.fleets.models import Fleet
 from fleetops.invocation import command_line
 
-LIMIT_WORDS = dict(
-    zip(ApiKey.LIMITS, ("requests at a time", "requests a minute", "tokens a minute"), strict=True)
-)
-
 
 class Command(base.SiteCommand):
-    help = "Create, limit, list or revoke API keys. A key never has more rights than its owner."
+    help = "Create, limit, pause, list or revoke API keys. A key never has more rights than its owner."
     example = "key create maria --scope infer --fleet demo"
 
     def add_arguments(self, parser: ArgumentParser) -> None:
@@ -26,21 +24,36 @@ class Command(base.SiteCommand):
             "--scope", action="append", required=True, choices=Scope.values, help="repeatable"
         )
         arguments.add_fleet_limit(create)
+        arguments.add_expiry(create)
+        create.add_argument("--label", default="", help="what it is for")
         _add_limits(create)
-        change = base.add_action(actions, "set", "change a key's limits")
-        change.add_argument("key", metavar="KEY_OR_ID", help="the key, or its id from `key list`")
-        _add_limits(change)
+        _add_limits(_add_key_action(actions, "set", "change a key's limits"))
         base.add_json(base.add_action(actions, "list", "list the keys that are not revoked"))
-        revoke = base.add_action(actions, "revoke", "revoke a key")
-        revoke.add_argument("key", metavar="KEY_OR_ID", help="the key, or its id from `key list`")
+        _add_key_action(actions, "revoke", "revoke a key")
+        throttle = _add_key_action(actions, "throttle", "slow a key down on one fleet, for a time")
+        throttle.add_argument("--requests-per-minute", type=int, required=True, metavar="N")
+        pause = _add_key_action(actions, "pause", "refuse a key on one fleet, for a time")
+        for each in (throttle, pause):
+            each.add_argument("--for", type=arguments.duration, required=True, metavar="30m")
+        for each in (throttle, pause, _add_key_action(actions, "resume", "end a throttle or a pause")):
+            each.add_argument("--fleet", required=True, metavar="F")
 
     def run(self, actor: User, options: dict[str, Any]) -> None:
-        actions = {"create": self._create, "set": self._set, "list": self._list, "revoke": self._revoke}
-        actions[options["action"]](actor, options)
+        getattr(self, f"_{options['action']}")(actor, options)
 
     def _create(self, actor: User, options: dict[str, Any]) -> None:
         owner, fleet_id = user_named(options["user"]), arguments.limiting_fleet_id(options)
-        self.stdout.write(create_key(actor, owner, options["scope"], fleet_id, _limits_in(options)))
+        self.stdout.write(
+            create_key(
+                actor,
+                owner,
+                options["scope"],
+                fleet_id,
+                _limits_in(options),
+                label=options["label"],
+                expires_at=arguments.expiry_in(options),
+            )
+        )
         for scope in options["scope"]:
             held = reach(owner, scope)
             if not (fleet_id in held if fleet_id else held):
@@ -52,21 +65,22 @@ class Command(base.SiteCommand):
 
     def _set(self, actor: User, options: dict[str, Any]) -> None:
         key = limit_key(actor, options["key"], _limits_in(options))
-        limits = [
-            f"{limit:,} {words}" for name, words in LIMIT_WORDS.items() if (limit := getattr(key, name))
-        ]
-        self.stdout.write(f"{key} is limited to {', '.join(limits)}." if limits else f"{key} has no limits.")
+        limits = key.limits_in_words
+        self.stdout.write(f"{key} is limited to {limits}." if limits else f"{key} has no limits.")
 
     def _list(self, actor: User, options: dict[str, Any]) -> None:
         visible = ApiKey.objects.all() if reach(actor, ADMINISTER) else actor.keys.all()
-        fleet_names = dict(Fleet.objects.values_list("id", "name"))
+        fleet_names = Fleet.objects.names()
         keys = [
             {
                 "id": key.id,
                 "user": key.user.username,
                 "scopes": key.scopes,
                 "fleet": fleet_names.get(key.fleet_id),
-                "created": f"{key.created_at:%Y-%m-%dT%H:%M:%SZ}",
+                "created": base.stated_time(key.created_at),
+                "expires": base.stated_time(key.expires_at),
+                "last_used": base.stated_time(key.last_used_at),
+                "label": key.label,
                 **{name: getattr(key, name) for name in ApiKey.LIMITS},
             }
             for key in visible.filter(revoked_at=None).select_related("user").order_by("created_at")
@@ -77,9 +91,26 @@ class Command(base.SiteCommand):
         key = revoke_key(actor, options["key"])
         self.stdout.write(f"Revoked {key}, a key of {key.user}.")
 
+    def _throttle(self, actor: User, options: dict[str, Any]) -> None:
+        fleet, rate = fleet_named(options["fleet"]), options.get("requests_per_minute")
+        restraint = restrain(actor, options["key"], fleet.id, options["for"], rate)
+        self.stdout.write(f"On {fleet}, {restraint.key} is {restraint}.")
+
+    _pause = _throttle
+
+    def _resume(self, actor: User, options: dict[str, Any]) -> None:
+        key = lift(actor, options["key"], fleet_named(options["fleet"]).id)
+        self.stdout.write(f"On {options['fleet']}, {key} has only its own limits.")
+
+
+def _add_key_action(actions: Any, name: str, summary: str) -> ArgumentParser:
+    parser = base.add_action(actions, name, summary)
+    parser.add_argument("key", metavar="KEY_OR_ID", help="the key, or its id from `key list`")
+    return parser
+
 
 def _add_limits(parser: ArgumentParser) -> None:
-    for name, words in LIMIT_WORDS.items():
+    for name, words in ApiKey.LIMITS.items():
         flag = "--" + name.replace("_", "-")
         parser.add_argument(flag, type=_limit, default=SUPPRESS, metavar="N", help=f"{words}, or none")
 

@@ -6,7 +6,7 @@ from django.conf import settings
 from redis import RedisError
 
 from fleetops.access.models import Scope, User
-from fleetops.access.permissions import Denied, require
+from fleetops.access.permissions import require_everywhere
 from fleetops.cli import base, tables
 from fleetops.errors import Refusal
 from fleetops.fleets.node_status import node_statuses
@@ -54,8 +54,7 @@ class Command(base.SiteCommand):
         )
 
     def _list(self, actor: User, *, as_json: bool) -> None:
-        if not require(actor, Scope.METRICS).everywhere:
-            raise Denied("A node serves every fleet, so this needs the scope 'metrics' on all of them.")
+        require_everywhere(actor, Scope.METRICS)
         try:
             nodes = node_statuses()
         except RedisError:

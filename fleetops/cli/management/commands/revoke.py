@@ -1,14 +1,13 @@
 from argparse import ArgumentParser
 from typing import Any
 
-from fleetops.access.grants import revoke
+from fleetops.access.grants import holder_named, revoke
 from fleetops.access.models import User
-from fleetops.access.users import user_named
 from fleetops.cli import arguments, base
 
 
 class Command(base.SiteCommand):
-    help = "Take a scope away from a user, and so from their keys."
+    help = "Take a scope away from a user or a group, and so from their keys."
     example = "revoke maria decide --fleet demo"
 
     def add_arguments(self, parser: ArgumentParser) -> None:
@@ -16,7 +15,7 @@ class Command(base.SiteCommand):
         base.add_actor(parser)
 
     def run(self, actor: User, options: dict[str, Any]) -> None:
-        user = user_named(options["user"])
+        user = holder_named(options["user"])
         revoke(actor, user, options["scope"], arguments.limiting_fleet_id(options))
         self.stdout.write(
             f"{user} no longer holds '{options['scope']}' on {options['fleet'] or 'any fleet'}."

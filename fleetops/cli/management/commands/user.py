@@ -1,21 +1,28 @@
 import sys
-from argparse import ArgumentParser
+from argparse import ArgumentParser, BooleanOptionalAction
 from typing import Any
 
 from django.db import transaction
-from django.utils import timezone
 
-from fleetops.access.models import Grant, User
+from fleetops.access.grants import described
+from fleetops.access.models import User
 from fleetops.access.permissions import ADMINISTER, require
-from fleetops.access.users import add_user, random_password, remove_user, user_named
+from fleetops.access.users import (
+    add_user,
+    any_user_named,
+    change_user,
+    disable_user,
+    enable_user,
+    random_password,
+    user_named,
+)
 from fleetops.cli import arguments, base
 from fleetops.fleets.models import Fleet
-from fleetops.record import log, signers
-from fleetops.record.models import Signer
+from fleetops.record import signers
 
 
 class Command(base.SiteCommand):
-    help = "Add, list or remove users. A new user holds no scope until given a grant."
+    help = "Add, list, change, disable or remove users. A new user holds no scope until given a grant."
     example = "user add maria"
 
     def add_arguments(self, parser: ArgumentParser) -> None:
@@ -32,13 +39,22 @@ class Command(base.SiteCommand):
             "--ssh-key", type=arguments.text_file, metavar="FILE", help="their public key, to sign with"
         )
         add.add_argument("--agent-of", metavar="PERSON", help="a program, and the person who answers for it")
+        add.add_argument("--email", default="", help="as a single-sign-on proxy names them")
+        change = base.add_action(actions, "set", "change a user")
+        change.add_argument("name", metavar="NAME")
+        change.add_argument("--admin", action=BooleanOptionalAction)
+        change.add_argument("--email", help="as a single-sign-on proxy names them")
         base.add_json(base.add_action(actions, "list", "list the users and their grants"))
-        remove = base.add_action(actions, "remove", "end a user's logins and keys; their entries stay")
-        remove.add_argument("name", metavar="NAME")
+        for action, summary in (
+            ("disable", "end a user's logins and revoke their keys, at once"),
+            ("enable", "let a disabled user log in again, with the grants that they had"),
+            ("remove", "disable a user for good, and retire their signing keys; their entries stay"),
+        ):
+            base.add_action(actions, action, summary).add_argument("name", metavar="NAME")
 
     def run(self, actor: User, options: dict[str, Any]) -> None:
         require(actor, ADMINISTER)
-        {"add": self._add, "list": self._list, "remove": self._remove}[options["action"]](actor, options)
+        getattr(self, f"_{options['action']}")(actor, options)
 
     def _add(self, actor: User, options: dict[str, Any]) -> None:
         chosen = options["password_stdin"]
@@ -46,36 +62,48 @@ class Command(base.SiteCommand):
         password = sys.stdin.readline().removeprefix("\ufeff").rstrip("\r\n") if chosen else random_password()
         responsible = None if options["agent_of"] is None else user_named(options["agent_of"])
         with transaction.atomic():
-            user = add_user(options["name"], password, admin=options["admin"], responsible=responsible)
+            user = add_user(
+                options["name"],
+                password,
+                admin=options["admin"],
+                responsible=responsible,
+                email=options["email"],
+                by=actor,
+            )
             if options["ssh_key"] is not None:
                 self.write_entry(signers.add_signer(actor, user, signers.public_key_in(options["ssh_key"])))
         self.stdout.write(f"Added {user}." + ("" if chosen else f" Password, shown once: {password}"))
 
+    def _set(self, actor: User, options: dict[str, Any]) -> None:
+        user = any_user_named(options["name"])
+        self.stdout.write(change_user(actor, user, admin=options["admin"], email=options["email"]))
+
+    def _disable(self, actor: User, options: dict[str, Any]) -> None:
+        disable_user(actor, user := any_user_named(options["name"]))
+        self.stdout.write(f"Disabled {user}. Their logins have ended, and their keys are revoked.")
+
+    def _enable(self, actor: User, options: dict[str, Any]) -> None:
+        enable_user(actor, user := any_user_named(options["name"]))
+        self.stdout.write(f"{user} can log in, and make new keys.")
+
     def _remove(self, actor: User, options: dict[str, Any]) -> None:
-        with log.appending():
-            remove_user(user := user_named(options["name"]))
-            for signer in Signer.objects.filter(principal=user.username, retired=None):
-                signers.retire_signer(actor, signer.fingerprint)
+        signers.remove_with_keys(actor, user := any_user_named(options["name"]))
         self.stdout.write(f"Removed {user}. Their entries stay, and nobody else can take the name.")
 
     def _list(self, actor: User, options: dict[str, Any]) -> None:
-        fleet_names = dict(Fleet.objects.values_list("id", "name"))
-
-        def describe(grant: Grant) -> str:
-            where = f" on {fleet_names[grant.fleet_id]}" if grant.fleet_id else ""
-            return (
-                grant.scope
-                + where
-                + (f" until {grant.expires_at:%Y-%m-%d %H:%M} UTC" if grant.expires_at else "")
-            )
-
+        fleet_names = Fleet.objects.names()
         users = [
             {
                 "name": user.username,
                 "admin": user.is_superuser,
                 "agent_of": user.responsible and user.responsible.username,
-                "grants": [describe(grant) for grant in user.grants.exclude(expires_at__lte=timezone.now())],
+                "grants": described(user.grants.all(), fleet_names),
+                "groups": sorted(group.name for group in user.groups.all()),
+                "email": user.email,
+                "disabled": not user.is_active,
             }
-            for user in User.objects.filter(is_active=True).order_by("username")
+            for user in User.objects.filter(removed=False)
+            .prefetch_related("grants", "groups")
+            .order_by("username")
         ]
         self.write_list("users", users, as_json=options["json"])

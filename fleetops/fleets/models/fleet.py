@@ -1,3 +1,5 @@
+"""A fleet, and the decisions on its size."""
+
 import copy
 import re
 import secrets
@@ -6,6 +8,7 @@ from datetime import datetime
 from enum import StrEnum
 from typing import Any
 
+from django.conf import settings
 from django.db import models
 from django.utils import timezone
 
@@ -14,11 +17,9 @@ from fleetops.record import log
 from fleetops.record.figures import Level
 from fleetops.record.models import Entry, Kind
 from fleetops.record.reading import Reader
-from serving.orders import START_TIMEOUT_S, State, Task
+from serving.orders import START_TIMEOUT_S, Task
 from serving.router.rotation import Policy, Rules
 
-# The node that `up` runs.
-LOCAL_NODE = "local"
 DEFAULT_SLOTS = 8
 # The built-in engine batches short work, which needs many requests in hand.
 ENCODING_SLOTS = 64
@@ -60,13 +61,12 @@ def new_fleet_id() -> str:
     return secrets.token_hex(16)
 
 
-def new_replica_id() -> str:
-    return secrets.token_hex(6)
-
-
 class FleetQuerySet(models.QuerySet["Fleet"]):
     def live(self) -> "FleetQuerySet":
         return self.filter(removed_at=None).order_by("name")
+
+    def names(self) -> dict[str, str]:
+        return dict(self.values_list("id", "name"))
 
     def last_named(self, name: str) -> "Fleet | None":
         """The live one, or else the one removed last."""
@@ -146,6 +146,10 @@ class Fleet(models.Model):
         """How an entry's body names the fleet."""
         return {"id": self.id, "name": self.name}
 
+    @property
+    def dashboard_url(self) -> str:
+        return f"{settings.PUBLIC_URL}/dashboard/{self.name}/"
+
     def draft(
         self,
         kind: Kind,
@@ -218,158 +222,3 @@ class Decision(models.Model):
     @property
     def size(self) -> dict[str, int]:
         return {"floor": self.floor, "ceiling": self.ceiling}
-
-
-class Scaling(models.Model):
-    """A change in how many replicas a fleet should have. The latest is the count in force."""
-
-    fleet = models.ForeignKey(Fleet, models.PROTECT, related_name="scalings")
-    at = models.DateTimeField(default=timezone.now)
-    before = models.PositiveIntegerField()
-    after = models.PositiveIntegerField()
-    reason = models.TextField()
-    readings = models.JSONField()
-
-    def __str__(self) -> str:
-        return f"{self.fleet} to {self.after}"
-
-
-class Node(models.Model):
-    """What must outlast Redis. The rest is in its report."""
-
-    name = models.CharField(primary_key=True, max_length=255)
-    drained = models.BooleanField(default=False)
-    silent_since = models.DateTimeField(null=True, blank=True)
-    # Its replicas missed one probe, and then a second.
-    doubted = models.BooleanField(default=False)
-    lost = models.BooleanField(default=False)
-
-    def __str__(self) -> str:
-        return self.name
-
-
-class ReplicaQuerySet(models.QuerySet["Replica"]):
-    def live(self) -> "ReplicaQuerySet":
-        return self.filter(stopped_at=None).order_by("ordered_at", "id")
-
-
-class Replica(models.Model):
-    id = models.CharField(primary_key=True, max_length=16, default=new_replica_id)
-    fleet = models.ForeignKey(Fleet, models.PROTECT, related_name="replicas")
-    node = models.CharField(max_length=255, default=LOCAL_NODE)
-    state = models.CharField(
-        max_length=16, choices=[(state.value, state.value) for state in State], default=State.STARTING.value
-    )
-    reason = models.TextField(blank=True)
-    slots = models.PositiveIntegerField(default=DEFAULT_SLOTS)
-    recipe = models.JSONField(
-        default=dict, help_text="Its model and revision, or its command, and their settings."
-    )
-    # The recipe's.
-    digest = models.CharField(max_length=16, blank=True)
-    setup = models.CharField(max_length=16, blank=True)
-    key = models.TextField(
-        blank=True, help_text="What it demands of the routers. Only a launched one has it."
-    )
-    gpu_ids = models.JSONField(default=list, blank=True)
-    granted_bytes = models.PositiveBigIntegerField(null=True, blank=True)
-    url = models.TextField(blank=True)
-    pid = models.PositiveIntegerField(null=True, blank=True)
-    served_model = models.TextField(blank=True)
-    device = models.TextField(blank=True)
-    engine = models.TextField(blank=True, help_text="How the built-in engine says that it runs the model.")
-    cold_start_s = models.FloatField(null=True, blank=True)
-    start_kind = models.CharField(max_length=16, blank=True)
-    phases = models.JSONField(default=dict, blank=True)
-    # Its start has ended, and has yet to be weighed for the thread.
-    unpublished = models.BooleanField(default=False)
-    log = models.TextField(blank=True, help_text="The last lines, if it failed to start.")
-    # True if it stopped without having been told to.
-    failed = models.BooleanField(default=False)
-    ordered_at = models.DateTimeField(default=timezone.now)
-    # Its latest spell in rotation.
-    ready_at = models.DateTimeField(null=True, blank=True)
-    left_at = models.DateTimeField(null=True, blank=True)
-    stopped_at = models.DateTimeField(null=True, blank=True, db_index=True)
-
-    objects = ReplicaQuerySet.as_manager()
-
-    class Meta:
-        indexes = [
-            models.Index(fields=["fleet", "ordered_at"], name="replica_by_order"),
-            models.Index(fields=["fleet"], condition=models.Q(unpublished=True), name="unpublished_starts"),
-        ]
-
-    def __str__(self) -> str:
-        return self.id
-
-    def move_to(self, state: State, reason: str = "") -> None:
-        now = timezone.now()
-        if state == State.READY and self.state != State.READY:
-            self.ready_at, self.left_at = now, None
-        elif state != State.READY and self.state == State.READY:
-            self.left_at = now
-        if state == State.STOPPED:
-            self.stopped_at = now
-        self.state, self.reason = state.value, reason
-        self.save()
-
-
-class Ejection(models.Model):
-    fleet = models.ForeignKey(Fleet, models.PROTECT, related_name="ejections")
-    replica = models.ForeignKey(Replica, models.CASCADE, related_name="ejections")
-    at = models.DateTimeField()
-    reason = models.TextField()
-
-    class Meta:
-        constraints = [models.UniqueConstraint(fields=["replica", "at"], name="one_ejection")]
-
-    def __str__(self) -> str:
-        return f"{self.replica_id} at {self.at}"
-
-
-class Sample(models.Model):
-    """A few seconds of a fleet's work, with the fields of a Tally. Where there is none, nothing is known."""
-
-    fleet = models.ForeignKey(Fleet, models.PROTECT, related_name="samples")
-    started_at = models.DateTimeField()
-    ended_at = models.DateTimeField()
-    busy_slot_s = models.FloatField()
-    ready_slot_s = models.FloatField()
-    queue_times = models.JSONField(
-        help_text="Requests by the upper bound of their queue time, in milliseconds."
-    )
-    first_tokens = models.JSONField(default=dict)
-    latencies = models.JSONField(default=dict)
-    queue_s = models.FloatField(default=0)
-    latency_s = models.FloatField(default=0)
-    refused = models.PositiveIntegerField(default=0)
-    admitted = models.PositiveIntegerField(default=0)
-    late = models.PositiveIntegerField(default=0)
-    errors = models.JSONField(default=dict)
-    faults = models.PositiveIntegerField(default=0)
-    prompt_tokens = models.PositiveBigIntegerField(default=0)
-    completion_tokens = models.PositiveBigIntegerField(default=0)
-    by_replica = models.JSONField(
-        default=dict, help_text="The same figures for each replica, less the zeros."
-    )
-
-    class Meta:
-        indexes = [models.Index(fields=["fleet", "ended_at"], name="sample_by_time")]
-
-    def __str__(self) -> str:
-        return f"{self.fleet} until {self.ended_at}"
-
-
-class Traffic(models.Model):
-    """Ten minutes of a fleet's arrivals, as a packed traffic.Block."""
-
-    fleet = models.ForeignKey(Fleet, models.PROTECT, related_name="traffic", db_index=False)
-    started_at = models.DateTimeField()
-    packed = models.BinaryField()
-
-    class Meta:
-        constraints = [models.UniqueConstraint(fields=["fleet", "started_at"], name="one_block")]
-
-    def __str__(self) -> str:
-        return f"{self.fleet} from {self.started_at}"

@@ -1,0 +1,40 @@
+"""Who logged in, and who changed a user, a grant, a key or what runs. Decisions are on the record instead."""
+
+from contextvars import ContextVar
+from datetime import datetime, timedelta
+
+from django.contrib.sessions.models import Session
+from django.db.models import Q, QuerySet
+from django.utils import timezone
+
+from fleetops.access.models import Event
+from fleetops.access.permissions import ADMINISTER, Actor, author_of, require
+
+KEPT_FOR = timedelta(days=365)
+
+# Of the request in hand. A command has none.
+address: ContextVar[str] = ContextVar("address", default="")
+
+
+def note(actor: Actor | None, topic: Event.Topic, text: str, fleet_id: str = "") -> None:
+    """Call it in the transaction that makes the change."""
+    name = author_of(actor).username if actor else ""
+    Event.objects.create(topic=topic, actor=name, address=address.get()[:64], fleet_id=fleet_id, text=text)
+
+
+def until(time: datetime | None) -> str:
+    return f" until {time:%Y-%m-%d %H:%M} UTC" if time else ""
+
+
+def events(reader: Actor, topic: str = "", words: str = "") -> QuerySet[Event]:
+    require(reader, ADMINISTER)
+    found = Event.objects.filter(Q(topic=topic) if topic else Q()).order_by("-id")
+    for word in words.split():
+        found = found.filter(Q(actor=word) | Q(address=word) | Q(text__icontains=word))
+    return found
+
+
+def expire() -> None:
+    now = timezone.now()
+    Event.objects.filter(at__lt=now - KEPT_FOR).delete()
+    Session.objects.filter(expire_date__lt=now).delete()

@@ -1,0 +1,39 @@
+"""What every request and response gets, before Django's own middleware and after it."""
+
+import base64
+import hashlib
+from collections.abc import Callable
+
+from django.conf import settings
+from django.http import HttpRequest, HttpResponse
+
+from fleetops.access import audit
+
+POLICY_HEADER = "Content-Security-Policy"
+_FRAME = "default-src 'none'; base-uri 'none'; frame-ancestors 'none'"
+POLICY = (
+    f"{_FRAME}; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; form-action 'self'"
+)
+
+
+def policy_for_lone_page(style: str) -> str:
+    """For one that carries its own style sheet, and loads nothing."""
+    digest = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
+    return f"{_FRAME}; style-src 'sha256-{digest}'; img-src data:; form-action 'none'"
+
+
+class HeadersMiddleware:
+    def __init__(self, get_response: Callable[[HttpRequest], HttpResponse]) -> None:
+        self.get_response = get_response
+
+    def __call__(self, request: HttpRequest) -> HttpResponse:
+        if settings.SECURE_SSL_REDIRECT:
+            # Only a proxy that says "http" causes a redirect. One that says nothing would loop for ever.
+            request.META.setdefault("HTTP_X_FORWARDED_PROTO", "https")
+        before = audit.address.set(request.META.get("REMOTE_ADDR") or "unknown")
+        try:
+            response = self.get_response(request)
+        finally:
+            audit.address.reset(before)
+        response.setdefault(POLICY_HEADER, POLICY)
+        return response

@@ -1,0 +1,53 @@
+"""Throttling or pausing a key. It holds on one fleet, since an operator's grant may reach no further."""
+
+from datetime import timedelta
+
+from django.db import transaction
+from django.utils import timezone
+
+from fleetops.access import audit
+from fleetops.access.keys import ID_LENGTH, MAX_LIMIT
+from fleetops.access.models import ApiKey, Event, Restraint, Scope
+from fleetops.access.permissions import Actor, reach, require
+from fleetops.errors import Refusal
+
+LONGEST = timedelta(days=30)
+
+
+def key_on(fleet_id: str, key_or_id: str) -> ApiKey | None:
+    """Another fleet's key is as unknown as none."""
+    key_id = key_or_id.strip()[:ID_LENGTH]
+    key = ApiKey.objects.filter(id=key_id).first() if key_id.isprintable() else None
+    return key if key and fleet_id in reach(key, Scope.INFER) else None
+
+
+@transaction.atomic
+def restrain(
+    actor: Actor, key_or_id: str, fleet_id: str, period: timedelta, requests_per_minute: int | None = None
+) -> Restraint:
+    """With no rate, it is paused."""
+    key = _operated(actor, key_or_id, fleet_id)
+    if period > LONGEST:
+        raise Refusal(f"A throttle or a pause lasts up to {LONGEST.days} days. For good, revoke the key.")
+    if requests_per_minute is not None and not 1 <= requests_per_minute <= MAX_LIMIT:
+        raise Refusal(f"A throttle allows from 1 to {MAX_LIMIT:,} requests a minute.")
+    terms = {"requests_per_minute": requests_per_minute or 0, "until": timezone.now() + period}
+    restraint, _ = key.restraints.update_or_create(fleet_id=fleet_id, defaults=terms)
+    audit.note(actor, Event.Topic.OPERATION, f"The key {key} of {key.user} is {restraint}.", fleet_id)
+    return restraint
+
+
+@transaction.atomic
+def lift(actor: Actor, key_or_id: str, fleet_id: str) -> ApiKey:
+    key = _operated(actor, key_or_id, fleet_id)
+    if not key.restraints.filter(fleet_id=fleet_id, until__gt=timezone.now()).delete()[0]:
+        raise Refusal(f"The key {key} is neither throttled nor paused on this fleet.")
+    audit.note(actor, Event.Topic.OPERATION, f"Resumed the key {key} of {key.user}.", fleet_id)
+    return key
+
+
+def _operated(actor: Actor, key_or_id: str, fleet_id: str) -> ApiKey:
+    require(actor, Scope.OPERATE, fleet_id)
+    if (key := key_on(fleet_id, key_or_id)) is None:
+        raise Refusal(f"There is no key {key_or_id.strip()[:ID_LENGTH]!r} that may call this fleet.")
+    return key

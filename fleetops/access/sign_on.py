@@ -1,0 +1,42 @@
+"""Believing a single-sign-on proxy about who a reader is.
+
+Django's RemoteUserMiddleware does not fit: it knows people by name alone, and django-axes would count
+each request of someone without an account as a failed login.
+"""
+
+from collections.abc import Callable
+
+from django.conf import settings
+from django.contrib import auth
+from django.core.exceptions import MiddlewareNotUsed
+from django.db.models import Q
+from django.http import HttpRequest
+from django.http.response import HttpResponseBase
+from django.utils.deprecation import MiddlewareMixin
+
+from fleetops.access.models import User
+
+# In the session, and in the request: the name that the proxy gave.
+BY_PROXY = "signed_on_as"
+
+
+class SignOnMiddleware(MiddlewareMixin):
+    def __init__(self, get_response: Callable[[HttpRequest], HttpResponseBase]) -> None:
+        if not settings.SSO_HEADER:
+            raise MiddlewareNotUsed
+        super().__init__(get_response)
+
+    def process_request(self, request: HttpRequest) -> None:
+        user = None
+        if name := request.headers.get(settings.SSO_HEADER, "").strip():
+            request.META[BY_PROXY] = name
+            # Lower-casing turns some other letters into ASCII ones.
+            if name.isascii() and name.isprintable():
+                user = User.objects.filter(
+                    Q(username=name.lower()) | Q(email__iexact=name), is_active=True
+                ).first()
+        if user != request.user and BY_PROXY in request.session:
+            auth.logout(request)
+        if user and user != request.user:
+            auth.login(request, user, "django.contrib.auth.backends.ModelBackend")
+            request.session[BY_PROXY] = name

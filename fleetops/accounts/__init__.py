@@ -1,0 +1,1 @@
+"""The pages on which admins manage users and grants, and people their own password and keys."""

@@ -1,0 +1,106 @@
+from datetime import datetime
+from typing import Any
+
+from django import forms
+from django.utils import timezone
+
+from fleetops import durations
+from fleetops.access.keys import MAX_LABEL_LENGTH
+from fleetops.access.models import NAME_HINT, Scope, User
+from fleetops.access.permissions import reach
+from fleetops.fleets.models import Fleet
+
+EVERY_FLEET = ("", "Every fleet")
+MEANINGS = {
+    Scope.INFER: "call the model",
+    Scope.REPLY: "write replies and lessons",
+    Scope.DECIDE: "log decisions",
+    Scope.METRICS: "see dashboards",
+    Scope.OPERATE: "act on replicas and keys",
+}
+SCOPES = [(scope.value, f"{scope.value}: {meaning}") for scope, meaning in MEANINGS.items()]
+
+
+class Expiry(forms.CharField):
+    def __init__(self, initial: str = "") -> None:
+        super().__init__(
+            label="Expires in",
+            initial=initial,
+            required=False,
+            help_text="Such as 12h or 90d. Empty for never.",
+        )
+
+    def clean(self, value: Any) -> datetime | None:
+        try:
+            return timezone.now() + durations.parse(text) if (text := super().clean(value)) else None
+        except ValueError as fault:
+            raise forms.ValidationError(f"{fault}.") from None
+
+
+class KeyForm(forms.Form):
+    """It offers only what the owner holds, and so names no other fleet."""
+
+    def __init__(self, owner: User, **options: Any) -> None:
+        super().__init__(**options)
+        held = {scope.value: reach(owner, scope) for scope in Scope}
+        fleets = [
+            (each.id, each.name)
+            for each in Fleet.objects.live()
+            if any(each.id in one for one in held.values())
+        ]
+        scopes = [each for each in SCOPES if held[each[0]]]
+        self.offers_scopes = bool(scopes)
+        self.fields = {
+            "label": forms.CharField(
+                max_length=MAX_LABEL_LENGTH, required=False, help_text="What it is for. Operators see it."
+            ),
+            "scopes": forms.MultipleChoiceField(choices=scopes, widget=forms.CheckboxSelectMultiple),
+            "fleet": forms.ChoiceField(choices=[EVERY_FLEET, *fleets], required=False),
+            "expires": Expiry("90d"),
+        }
+
+
+class SignerForm(forms.Form):
+    key = forms.CharField(
+        label="Public key",
+        widget=forms.Textarea({"rows": 3}),
+        max_length=20_000,
+        help_text="The line in ~/.ssh/id_ed25519.pub. Adding it is a public entry, with the owner's name.",
+    )
+
+
+class GrantForm(forms.Form):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.fields = {
+            "scope": forms.ChoiceField(choices=SCOPES),
+            "fleet": forms.ChoiceField(
+                choices=[EVERY_FLEET, *Fleet.objects.live().names().items()], required=False
+            ),
+            "expires": Expiry(),
+        }
+
+
+class NameForm(forms.Form):
+    name = forms.CharField(help_text=NAME_HINT)
+
+
+class ProfileForm(forms.Form):
+    email = forms.EmailField(required=False, help_text="Optional: as a single-sign-on proxy names them.")
+    admin = forms.BooleanField(required=False, help_text="Holds every scope, and manages users and fleets.")
+
+
+class UserForm(NameForm, ProfileForm):
+    field_order = ["name"]
+
+
+class MemberForm(forms.Form):
+    user = forms.ModelChoiceField(
+        User.objects.filter(removed=False).order_by("username"), to_field_name="username"
+    )
+
+
+class AuditFilters(forms.Form):
+    topic = forms.CharField(required=False, max_length=16)
+    q = forms.CharField(required=False, max_length=200)
+    before = forms.IntegerField(required=False, min_value=1, max_value=2**53)

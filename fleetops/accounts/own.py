@@ -1,0 +1,94 @@
+"""A person's own password and keys. An admin reaches the same keys from the user's page."""
+
+from functools import partial
+from typing import Any
+
+from django.contrib.auth import update_session_auth_hash
+from django.contrib.auth.forms import PasswordChangeForm
+from django.http import HttpRequest, HttpResponse
+from django.utils import timezone
+
+from fleetops.access.keys import create_key, revoke_key
+from fleetops.access.models import Restraint, User
+from fleetops.access.permissions import author_of
+from fleetops.access.users import note_new_password
+from fleetops.accounts.desk import Desk, Done
+from fleetops.accounts.forms import KeyForm, SignerForm
+from fleetops.errors import Refusal
+from fleetops.fleets.models import Fleet
+from fleetops.record import signers
+from fleetops.record.models import Signer
+from fleetops.thread.writing import form_view
+
+
+@form_view
+def account(request: HttpRequest) -> HttpResponse:
+    desk, user = Desk(request), author_of(request.user)
+
+    def change_password(form: PasswordChangeForm) -> Done:
+        form.save(commit=False).save(update_fields=["password"])
+        update_session_auth_hash(request, user)
+        note_new_password(user, user)
+        return Done("Your password is changed, and your other logins have ended.")
+
+    desk.form("password", partial(_password_form, user), change_password)
+    offer_keys(desk, user)
+    return desk.respond("accounts/account.html", lambda: holdings_of(user))
+
+
+def offer_keys(desk: Desk, owner: User) -> None:
+    actor = author_of(desk.request.user)
+
+    def create(form: KeyForm) -> Done:
+        given = form.cleaned_data
+        key = create_key(
+            actor, owner, given["scopes"], given["fleet"], label=given["label"], expires_at=given["expires"]
+        )
+        return Done("The new key is shown only this once.", secret=key)
+
+    def revoke(key_id: str) -> Done:
+        if not owner.keys.filter(id=key_id).exists():
+            raise Refusal(f"{owner} has no such key.")
+        return Done(f"Revoked {revoke_key(actor, key_id)}.")
+
+    def add_signer(form: SignerForm) -> Done:
+        pasted = form.cleaned_data["key"]
+        if "PRIVATE KEY" in pasted or pasted.startswith("PuTTY"):
+            # It must not come back in the page.
+            form.data = {}
+        entry = signers.add_signer(actor, owner, signers.public_key_in(pasted.replace("\r\n", "\n")))
+        return Done(f"Entry {entry.seq} adds the key.")
+
+    def retire(fingerprint: str) -> Done:
+        return Done(f"Entry {signers.retire_signer(actor, fingerprint).seq} retires the key.")
+
+    desk.form("key", partial(KeyForm, owner), create)
+    desk.button("revoke", revoke)
+    desk.form("signer", SignerForm, add_signer)
+    desk.button("retire", retire)
+
+
+def holdings_of(owner: User) -> dict[str, Any]:
+    names, now = Fleet.objects.names(), timezone.now()
+    grants = sorted(owner.all_grants(), key=lambda each: (each.scope, names.get(each.fleet_id, "")))
+    restraints = list(Restraint.objects.filter(key__user=owner, until__gt=now))
+    return {
+        "owner": owner,
+        "grants": [(each, names.get(each.fleet_id)) for each in grants],
+        "keys": [
+            (
+                key,
+                names.get(key.fleet_id),
+                [f"{each} on {names[each.fleet_id]}" for each in restraints if each.key_id == key.id],
+            )
+            for key in owner.keys.filter(revoked_at=None).order_by("-created_at")
+        ],
+        "signers": Signer.objects.filter(principal=owner.username, retired=None).order_by("added_id"),
+    }
+
+
+def _password_form(user: User, **options: Any) -> PasswordChangeForm:
+    form = PasswordChangeForm(user, **options)
+    del form.fields["old_password"].widget.attrs["autofocus"]
+    form.fields["new_password1"].help_text = "At least 8 characters."
+    return form

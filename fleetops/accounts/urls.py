@@ -1,0 +1,15 @@
+from django.contrib.auth.views import LoginView, LogoutView
+
+from fleetops.access.models import NAME_PATTERN
+from fleetops.access.rules import admins, anyone, logged_in, route
+from fleetops.accounts import managing, own
+
+urlpatterns = [
+    route("login/", anyone, LoginView.as_view(template_name="login.html"), "login"),
+    route("logout/", anyone, LogoutView.as_view(), "logout"),
+    route("account/", logged_in, own.account, "account"),
+    route("users/", admins, managing.users, "users"),
+    route(f"users/(?P<name>{NAME_PATTERN})/", admins, managing.user, "user"),
+    route(f"groups/(?P<name>{NAME_PATTERN})/", admins, managing.group, "group"),
+    route("audit/", admins, managing.audit_log, "audit"),
+]

@@ -1,0 +1,43 @@
+from argparse import ArgumentParser
+from typing import Any
+
+from fleetops.access.audit import events
+from fleetops.access.models import Event, User
+from fleetops.cli import base
+from fleetops.errors import Refusal
+from fleetops.fleets.models import Fleet
+
+MOST_SHOWN = 1_000_000
+
+
+class Command(base.SiteCommand):
+    help = "Show the audit log, newest first. Only admins read it."
+    example = "audit --topic grant maria"
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument(
+            "words", nargs="*", metavar="WORD", help="a name, an address, or part of the text"
+        )
+        parser.add_argument("--topic", choices=Event.Topic.values, default="")
+        parser.add_argument("--last", type=int, default=50, metavar="N", help="default: 50")
+        base.add_json(base.add_actor(parser))
+
+    def run(self, actor: User, options: dict[str, Any]) -> None:
+        if not 1 <= options["last"] <= MOST_SHOWN:
+            raise Refusal(f"--last goes from 1 to {MOST_SHOWN:,}.")
+        found, fleet_names = (
+            events(actor, options["topic"], " ".join(options["words"])),
+            Fleet.objects.names(),
+        )
+        listed = [
+            {
+                "time": base.stated_time(each.at),
+                "topic": each.topic,
+                "actor": each.actor or None,
+                "address": each.address or None,
+                "fleet": fleet_names.get(each.fleet_id),
+                "text": each.text,
+            }
+            for each in found[: options["last"]]
+        ]
+        self.write_list("events", listed, as_json=options["json"])

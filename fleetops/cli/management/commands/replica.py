@@ -1,0 +1,24 @@
+from argparse import ArgumentParser
+from typing import Any
+
+from fleetops.access.models import User
+from fleetops.cli import arguments, base
+from fleetops.fleets import operations
+
+
+class Command(base.SiteCommand):
+    help = "Drain, restart or eject one replica. The fleet keeps the size that was decided."
+    example = "replica eject 3f9c1a7b20de --for 30m"
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        actions = parser.add_subparsers(dest="action", required=True)
+        for action, effect in operations.EFFECTS.items():
+            each = base.add_action(actions, action, effect)
+            each.add_argument("replica", metavar="ID", help="from `status`")
+            if action == operations.Action.EJECT:
+                each.add_argument("--for", type=arguments.duration, metavar="15m", help="default: 15m")
+
+    def run(self, actor: User, options: dict[str, Any]) -> None:
+        replica, action = operations.replica_named(actor, options["replica"]), options["action"]
+        operations.operate(actor, replica, action, options.get("for"))
+        self.stdout.write(f"{operations.effect(replica, action)} See `status`.")

@@ -1,0 +1,94 @@
+"""All of a fleet's charts for one window, and what happened in it."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from django.db.models import QuerySet
+
+from fleetops.dashboards.charts.decided import Term, decided_in
+from fleetops.dashboards.charts.observed import observed_panels
+from fleetops.dashboards.charts.panels import Panel
+from fleetops.dashboards.charts.routed import Steps, fleet_panels
+from fleetops.dashboards.charts.window import Window
+from fleetops.fleets import rollups
+from fleetops.fleets.models import Fleet
+from fleetops.fleets.rollups import Slice
+
+EVENTS_SHOWN = 20
+DECISION, SCALING, EJECTION = "decision", "scaling", "ejection"
+
+
+@dataclass(frozen=True)
+class Happening:
+    at: datetime
+    kind: str
+    subject: str
+    href: str
+    why: str
+
+
+class Board:
+    def __init__(self, fleet: Fleet, window: Window) -> None:
+        self._fleet, self._window, self._decided = fleet, window, decided_in(fleet, window)
+        self._steps = Steps(
+            [] if fleet.observed else rollups.timeline(fleet.id, window.edges, window.source_s)
+        )
+        self.panels: list[Panel] = (
+            observed_panels(fleet, window, self._decided)
+            if fleet.observed
+            else fleet_panels(self._steps, self._decided)
+        )
+
+    @property
+    def total(self) -> Slice | None:
+        return None if self._steps.total.is_gap else self._steps.total
+
+    def marks(self) -> dict[str, dict[int, int]]:
+        """By kind and step, how many there were."""
+        window, marks = (
+            self._window,
+            {kind: defaultdict[int, int](int) for kind in (SCALING, EJECTION, DECISION)},
+        )
+        times = {DECISION: [each.begins_at for each in self._decided.begun]}
+        if window.source_s == rollups.SAMPLES:
+            times |= {kind: list(rows.values_list("at", flat=True)) for kind, rows in self._events().items()}
+        for kind, own in times.items():
+            for at in own:
+                marks[kind][rollups.place_among(window.edges, at.timestamp())] += 1
+        # Rollups count them for longer than their reasons are kept.
+        for step, each in enumerate(self._steps.slices):
+            for kind, count in ((SCALING, each.scalings), (EJECTION, each.ejections)):
+                if count and kind not in times:
+                    marks[kind][step] = count
+        return {kind: dict(own) for kind, own in marks.items()}
+
+    def happenings(self) -> list[Happening]:
+        """The latest."""
+        events = {kind: rows.order_by("-at")[:EVENTS_SHOWN] for kind, rows in self._events().items()}
+        found = [*map(_of_decision, self._decided.begun[-EVENTS_SHOWN:])]
+        for at, before, after, why in events[SCALING].values_list("at", "before", "after", "reason"):
+            found.append(Happening(at, SCALING, f"{before} to {after}", "", why))
+        for at, replica_id, why in events[EJECTION].values_list("at", "replica", "reason"):
+            found.append(
+                Happening(
+                    at, EJECTION, replica_id, f"/dashboard/{self._fleet.name}/replicas/{replica_id}/", why
+                )
+            )
+        return sorted(found, key=lambda each: each.at, reverse=True)[:EVENTS_SHOWN]
+
+    def _events(self) -> dict[str, QuerySet[Any]]:
+        during = {"at__gte": self._window.begins, "at__lte": self._window.ends}
+        return {
+            SCALING: self._fleet.scalings.filter(**during),
+            EJECTION: self._fleet.ejections.filter(**during),
+        }
+
+
+def _of_decision(term: Term) -> Happening:
+    size = f"Fixed at {term.floor}" if term.floor == term.ceiling else f"From {term.floor} to {term.ceiling}"
+    until = f", until {term.ends_at:%-d %b %H:%M} UTC" if term.ends_at else ""
+    return Happening(
+        term.begins_at, DECISION, f"entry {term.entry_id}", f"/entries/{term.entry_id}/", f"{size}{until}."
+    )

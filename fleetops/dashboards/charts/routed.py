@@ -1,0 +1,139 @@
+"""The charts of a fleet that this site routes to, and of one of its replicas."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import msgspec
+from django.db.models import Func, JSONField
+
+from fleetops.dashboards.charts.decided import Decided
+from fleetops.dashboards.charts.panels import Line, Panel
+from fleetops.dashboards.charts.window import Window
+from fleetops.fleets import rollups
+from fleetops.fleets.models import Replica
+from fleetops.fleets.rollups import Slice
+from serving.router.meter import percentiles_ms
+
+PERCENTS = (50, 95, 99)
+
+
+class Steps:
+    def __init__(self, slices: Sequence[Slice]) -> None:
+        self.slices, self.total = slices, Slice()
+        for each in slices:
+            self.total.absorb(each)
+        self._known = [None if each.is_gap else each for each in (*slices, self.total)]
+
+    def line(self, name: str, figure: Callable[[Slice], float | None]) -> Line:
+        *values, overall = (None if each is None else figure(each) for each in self._known)
+        return Line(name, values, overall)
+
+    def rate(self, name: str, amount: Callable[[Slice], float], per_s: int = 1) -> Line:
+        """Over the time in which someone was counting."""
+        return self.line(name, lambda each: _share(per_s * amount(each), each.heard_s or each.sampled_s))
+
+    def times(self, key: str, title: str, histogram: str, bounds: Sequence[Line] = ()) -> Panel:
+        found = [percentiles_ms(getattr(each, histogram), PERCENTS) for each in (*self.slices, self.total)]
+        lines = []
+        for percent, column in zip(PERCENTS, zip(*found, strict=True), strict=True):
+            *values, overall = (each and each / 1000 for each in column)
+            lines.append(Line(f"p{percent}", values, overall))
+        return Panel(key, title, "s", lines, bounds)
+
+    def counts(
+        self, name: str, title: str, unit: str, per_s: int, amounts: dict[str, Callable[[Slice], float]]
+    ) -> Panel:
+        exact = amounts | {"seconds measured": lambda each: each.heard_s or each.sampled_s}
+        rates = [self.rate(line, amount, per_s) for line, amount in amounts.items()]
+        return Panel(name, title, unit, rates, counts=[self.line(*each) for each in exact.items()])
+
+
+def fleet_panels(steps: Steps, decided: Decided) -> list[Panel]:
+    service_s = _share(steps.total.busy_slot_s, steps.total.admitted) or 0
+
+    def demand_slot_s(each: Slice) -> float:
+        """The work that was done, and that which arrived and found no slot."""
+        return max(0, each.busy_slot_s + (each.arrived - each.admitted) * service_s)
+
+    def utilization(each: Slice) -> float | None:
+        # A draining replica's work is busy time with no ready time to match.
+        return _share(100 * min(each.busy_slot_s, each.heard_slot_s), each.heard_slot_s)
+
+    # The control loop knows the replicas even while no router is heard.
+    *ready, mean_ready = (
+        _share(each.ready_replica_s, each.sampled_s) for each in (*steps.slices, steps.total)
+    )
+    slots = [steps.rate("demand", demand_slot_s), steps.rate("ready", lambda each: each.heard_slot_s)]
+    return [
+        _requests(steps),
+        steps.times("queue-time", "Queue time", "queue_times", decided.target),
+        Panel("replicas", "Replicas", "replicas", [Line("ready", ready, mean_ready)], decided.size),
+        Panel("demand", "Demand", "slots", slots),
+        Panel("utilization", "Utilization", "% of capacity", [steps.line("busy", utilization)]),
+        steps.times("first-token", "First token", "first_tokens"),
+        steps.times("latency", "Latency", "latencies"),
+        steps.counts(
+            "tokens",
+            "Tokens",
+            "tokens a second",
+            1,
+            {"prompt": lambda each: each.prompt_tokens, "completion": lambda each: each.completion_tokens},
+        ),
+    ]
+
+
+def replica_panels(replica: Replica, window: Window) -> list[Panel]:
+    slices = [Slice() for _ in window.edges[1:]]
+    samples = rollups.samples_in([replica.fleet_id], window.edges[0], window.edges[-1])
+    for began, ended, heard, own in samples.values_list(
+        "started_at", "ended_at", "heard", _Member("by_replica", replica.id)
+    ):
+        if own:
+            sampled = msgspec.convert(own, Slice)
+            sampled.heard_s, sampled.heard_slot_s = (
+                heard * (ended - began).total_seconds(),
+                sampled.ready_slot_s,
+            )
+            slices[rollups.place_among(window.edges, ended.timestamp())].absorb(sampled)
+    steps = Steps(slices)
+    slots = [
+        steps.rate("busy", lambda each: each.busy_slot_s),
+        steps.rate("ready", lambda each: each.heard_slot_s),
+    ]
+    amounts: dict[str, Callable[[Slice], float]] = {
+        "requests": lambda each: each.requests,
+        "failed attempts": lambda each: each.faults,
+    }
+    return [
+        Panel("utilization", "Load", "slots", slots),
+        steps.counts("requests", "Requests", "requests a minute", 60, amounts),
+        steps.times("latency", "Latency", "latencies"),
+    ]
+
+
+class _Member(Func):
+    """Of a JSON object. Django's own lookup takes a name that is all digits for a place in an array."""
+
+    output_field = JSONField()
+
+    def __init__(self, field: str, name: str) -> None:
+        super().__init__(field)
+        self._name = name
+
+    def as_sql(self, compiler: Any, connection: Any, *args: Any, **more: Any) -> Any:
+        column, values = compiler.compile(self.source_expressions[0])
+        if connection.vendor == "sqlite":
+            return f"json_extract({column}, %s)", (*values, f'$."{self._name}"')
+        return f"({column} -> %s::text)", (*values, self._name)
+
+
+def _requests(steps: Steps) -> Panel:
+    amounts: dict[str, Callable[[Slice], float]] = {
+        "requests": lambda each: each.requests,
+        "errors": lambda each: each.failed,
+    }
+    return steps.counts("requests", "Requests", "requests a minute", 60, amounts)
+
+
+def _share(amount: float, whole: float) -> float | None:
+    return amount / whole if whole else None

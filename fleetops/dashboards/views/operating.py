@@ -1,0 +1,117 @@
+"""Each operation has a page that says what it will do, and does it when its button is pressed."""
+
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+from django import forms
+from django.contrib import messages
+from django.http import Http404, HttpRequest, HttpResponse
+from django.shortcuts import get_object_or_404, redirect, render
+
+from fleetops import durations
+from fleetops.access import restraints
+from fleetops.dashboards.views.showing import watched
+from fleetops.errors import Refusal
+from fleetops.fleets import operations
+from fleetops.fleets.gates import live_fleet
+from fleetops.fleets.models import Node
+from fleetops.fleets.nodes import set_drained
+from fleetops.thread.writing import form_view
+
+KEY_EFFECTS = {
+    "throttle": "Its requests to this fleet beyond the rate get status 429, until the time is over.",
+    "pause": "Its new requests to this fleet get status 429, until the time is over.",
+    "resume": "It has only its own limits again.",
+}
+NODE_EFFECTS = {
+    "drain": "It takes no new replica, and each that it has stops once another has taken its place.",
+    "resume": "It takes replicas again.",
+}
+KEEPS_SIZE = " The fleet keeps the size that was decided."
+
+
+class Period(forms.CharField):
+    def __init__(self, initial: str) -> None:
+        super().__init__(label="For", initial=initial, help_text="Such as 90s, 30m or 12h.")
+
+    def clean(self, value: Any) -> timedelta:
+        try:
+            return durations.parse(super().clean(value))
+        except ValueError as fault:
+            raise forms.ValidationError(f"{fault}.") from None
+
+
+@form_view
+def replica(request: HttpRequest, name: str, replica_id: str, action: str) -> HttpResponse:
+    found = get_object_or_404((fleet := live_fleet(request, name)).replicas, id=replica_id)
+    effect = operations.effect(found, action)
+
+    def act(given: dict[str, Any]) -> str:
+        operations.operate(request.user, found, action, given.get("period"))
+        return f"{action.capitalize()} of {found}: {effect}"
+
+    fields: dict[str, forms.Field] = {"period": Period("15m")} if action == operations.Action.EJECT else {}
+    back = f"/dashboard/{name}/replicas/{found}/" * (fleet.id in watched(request))
+    return _confirm(request, action, f"the replica {found} of {name}", effect + KEEPS_SIZE, fields, act, back)
+
+
+@form_view
+def key(request: HttpRequest, name: str, key_id: str, action: str) -> HttpResponse:
+    fleet = live_fleet(request, name)
+    if (found := restraints.key_on(fleet.id, key_id)) is None:
+        raise Http404
+
+    def act(given: dict[str, Any]) -> str:
+        if action == "resume":
+            return f"{restraints.lift(request.user, key_id, fleet.id)} has only its own limits again."
+        restraint = restraints.restrain(request.user, key_id, fleet.id, given["period"], given.get("rate"))
+        return f"{found} is {restraint}."
+
+    fields: dict[str, forms.Field] = {} if action == "resume" else {"period": Period("30m")}
+    if action == "throttle":
+        fields = {"rate": forms.IntegerField(label="Requests a minute", min_value=1), **fields}
+    back = f"/dashboard/{name}/usage/?range=1h" * (fleet.id in watched(request))
+    return _confirm(
+        request, action, f"the key {found} of {found.user}, on {name}", KEY_EFFECTS[action], fields, act, back
+    )
+
+
+@form_view
+def node(request: HttpRequest, node: str, action: str) -> HttpResponse:
+    get_object_or_404(Node, name=node)
+
+    def act(_: dict[str, Any]) -> str:
+        set_drained(request.user, node, drained=action == "drain")
+        return NODE_EFFECTS[action]
+
+    back = f"/nodes/{node}/" * watched(request).everywhere
+    return _confirm(request, action, f"the node {node}", NODE_EFFECTS[action], {}, act, back)
+
+
+def _confirm(
+    request: HttpRequest,
+    action: str,
+    subject: str,
+    effect: str,
+    fields: dict[str, forms.Field],
+    act: Callable[[dict[str, Any]], str],
+    back: str,
+) -> HttpResponse:
+    """`back` is empty for an operator who may not see the dashboard."""
+    form = forms.Form(request.POST if request.method == "POST" else None)
+    form.fields = fields
+    if form.is_valid():
+        try:
+            messages.success(request, act(form.cleaned_data))
+            return redirect(back or request.path)
+        except Refusal as refusal:
+            form.add_error(None, str(refusal))
+    context = {
+        "action": action.capitalize(),
+        "subject": subject,
+        "effect": effect,
+        "form": form,
+        "back": back,
+    }
+    return render(request, "dashboards/operate.html", context, status=400 if form.errors else 200)

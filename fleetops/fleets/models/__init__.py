@@ -1,0 +1,47 @@
+from fleetops.fleets.models.fleet import (
+    DAY_S,
+    DEFAULT_RULES,
+    DEFAULT_SLOTS,
+    ENCODING_SLOTS,
+    NAME_PATTERN,
+    UPDATED_FIELDS,
+    Alert,
+    Decision,
+    Fleet,
+    Roll,
+    new_fleet_id,
+)
+from fleetops.fleets.models.measured import Rollup, Sample, Traffic
+from fleetops.fleets.models.running import (
+    LOCAL_NODE,
+    Ejection,
+    Intervention,
+    Node,
+    Replica,
+    Scaling,
+    new_replica_id,
+)
+
+__all__ = [
+    "DAY_S",
+    "DEFAULT_RULES",
+    "DEFAULT_SLOTS",
+    "ENCODING_SLOTS",
+    "LOCAL_NODE",
+    "NAME_PATTERN",
+    "UPDATED_FIELDS",
+    "Alert",
+    "Decision",
+    "Ejection",
+    "Fleet",
+    "Intervention",
+    "Node",
+    "Replica",
+    "Roll",
+    "Rollup",
+    "Sample",
+    "Scaling",
+    "Traffic",
+    "new_fleet_id",
+    "new_replica_id",
+]

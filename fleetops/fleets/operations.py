@@ -1,0 +1,127 @@
+"""What an operator may do to one replica. The control loop does it, and keeps the size that was decided."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import timedelta
+
+from django.db import transaction
+from django.db.models import QuerySet
+from django.utils import timezone
+from redis import Redis
+
+from fleetops.access import audit
+from fleetops.access.models import Event, Scope
+from fleetops.access.permissions import Actor, author_of, require
+from fleetops.errors import Refusal
+from fleetops.fleets.models import Intervention, Replica
+from fleetops.fleets.nudging import nudge_on_commit
+from serving.orders import State
+from serving.router import marks
+
+Action = Intervention.Action
+EJECTED_FOR, LONGEST_EJECTION = timedelta(minutes=15), timedelta(days=1)
+DONE = {Action.DRAIN: "drained", Action.RESTART: "restarted", Action.EJECT: "ejected"}
+RETURN = "return"
+EFFECTS = {
+    Action.DRAIN.value: "It gets no new request, and stops once its own have ended. Another starts at once.",
+    Action.RESTART.value: "It serves until a new one is ready. With no room for both, it drains first.",
+    Action.EJECT.value: "Its requests move to others now. It keeps running, and returns after a time.",
+    RETURN: "The ejection ends now, and it gets requests again if it is healthy.",
+}
+
+
+@dataclass
+class Wishes:
+    """Each by replica, with why."""
+
+    held: dict[str, str] = field(default_factory=dict)
+    restarted: dict[str, str] = field(default_factory=dict)
+
+
+def replica_named(actor: Actor, replica_id: str) -> Replica:
+    """Another fleet's is as unknown as none."""
+    held = require(actor, Scope.OPERATE)
+    replica = Replica.objects.filter(id=replica_id).first() if replica_id.isalnum() else None
+    if replica is None or replica.fleet_id not in held:
+        raise Refusal(f"There is no replica {replica_id[:100]!r} that {actor} may operate. See `status`.")
+    return replica
+
+
+def effect(replica: Replica, action: str) -> str:
+    if action == Action.DRAIN and not replica.key:
+        return (
+            "It gets no new request. A spare server takes its place; with none, it returns once it is idle."
+        )
+    return EFFECTS[action]
+
+
+def obstacle(replica: Replica, action: Action) -> str:
+    if replica.state in (State.DRAINING, State.STOPPED):
+        return f"The replica is {replica.state} already."
+    if action == Action.RESTART and not replica.key:
+        return "It is a server that runs elsewhere, so restart it there. Eject it meanwhile."
+    if action == Action.EJECT:
+        if replica.state == State.STARTING:
+            return "It is still starting, and so not in rotation."
+        leaving = _standing().exclude(action=Action.RESTART).values("replica")
+        others = replica.fleet.replicas.live().filter(state=State.READY).exclude(id=replica.id)
+        if replica.state == State.READY and not others.exclude(id__in=leaving).exists():
+            return "It is the fleet's only ready replica, so its requests would have nowhere to go."
+    return ""
+
+
+@transaction.atomic
+def operate(actor: Actor, replica: Replica, action: str, period: timedelta | None = None) -> None:
+    require(actor, Scope.OPERATE, replica.fleet_id)
+    replica.refresh_from_db()
+    text = (
+        _let_return(replica)
+        if action == RETURN
+        else _intervene(actor, replica, Action(action), period or EJECTED_FOR)
+    )
+    audit.note(actor, Event.Topic.OPERATION, text, replica.fleet_id)
+    nudge_on_commit()
+
+
+def _intervene(actor: Actor, replica: Replica, action: Action, period: timedelta) -> str:
+    if why_not := obstacle(replica, action):
+        raise Refusal(why_not)
+    if period > LONGEST_EJECTION:
+        raise Refusal("An ejection lasts up to a day. To be rid of the replica, drain or restart it.")
+    until = timezone.now() + period if action == Action.EJECT else None
+    reason = f"{author_of(actor)} {DONE[action]} it{audit.until(until)}."
+    Intervention.objects.update_or_create(
+        replica=replica, defaults={"action": action, "reason": reason, "until": until}
+    )
+    return f"{DONE[action].capitalize()} the replica {replica}{audit.until(until)}."
+
+
+def _let_return(replica: Replica) -> str:
+    if not _standing().filter(replica=replica, action=Action.EJECT).delete()[0]:
+        raise Refusal("No operator has ejected it. One that its node ejected returns when it answers again.")
+    return f"Let the replica {replica} return."
+
+
+def wishes_for(replicas: Sequence[Replica]) -> dict[str, Intervention]:
+    ids = {replica.id for replica in replicas}
+    return {each.replica_id: each for each in _standing() if each.replica_id in ids}
+
+
+def carry_out(redis: Redis, live: Sequence[Replica]) -> Wishes:
+    """For one step of the control loop. Drains at once, and returns what the rest of the step must heed."""
+    wishes, standing = Wishes(), wishes_for(live)
+    for replica in live:
+        if (wish := standing.get(replica.id)) is None or replica.state == State.DRAINING:
+            continue
+        if wish.action == Action.EJECT:
+            wishes.held[replica.id] = wish.reason
+        elif wish.action == Action.RESTART and replica.state == State.READY:
+            wishes.restarted[replica.id] = wish.reason
+        else:
+            replica.move_to(State.DRAINING, wish.reason)
+    marks.hold_only(redis, wishes.held)
+    return wishes
+
+
+def _standing() -> QuerySet[Intervention]:
+    return Intervention.objects.filter(replica__stopped_at=None).exclude(until__lte=timezone.now())
