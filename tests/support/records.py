@@ -1,10 +1,13 @@
 """Records to read and to damage."""
 
 import json
+import math
 from datetime import timedelta
 
+import msgspec
 from django.utils import timezone
 
+from fleetops.fleets.models import Sample
 from fleetops.fleets.rollups import roll_up
 from fleetops.record import format as fmt
 from fleetops.record import log, sshsig
@@ -12,6 +15,7 @@ from fleetops.record.figures import MAX_CHARTS, MAX_POINTS, MAX_SERIES, Chart, F
 from fleetops.record.models import Kind
 from fleetops.record.verify import verify
 from fleetops.thread.export.writer import export
+from serving.router.meter import Tally, Use
 
 
 def verify_stored(folder):
@@ -45,6 +49,43 @@ def add_samples(fleet, requests=5):
             queue_times={"5": requests},
         )
     roll_up()
+
+
+def add_traffic(fleet, key_ids=(), replica_ids=(), *, minutes=60, every_s=5, until=None):
+    """A swell and its ebb, ending now. Returns the samples."""
+    until, count, samples = until or timezone.now(), minutes * 60 // every_s, []
+    for number in range(count):
+        requests = 2 + round(every_s * 4 * math.sin(math.pi * number / count))
+        own = Tally(
+            busy_slot_s=requests / 2,
+            ready_slot_s=4 * every_s,
+            queue_times={"1": requests - 1, "300": 1},
+            first_tokens={"50": requests - 1, "500": 1},
+            latencies={"500": requests - 1, "2000": 1},
+            admitted=requests,
+            prompt_tokens=100 * requests,
+            completion_tokens=20 * requests,
+        )
+        total, ended_at = Tally(), until - timedelta(seconds=(count - number) * every_s - 1)
+        for _ in replica_ids or [None]:
+            total.absorb(own)
+        use = Use(requests, 0, own.prompt_tokens, own.completion_tokens, own.busy_slot_s)
+        samples.append(
+            Sample(
+                fleet=fleet,
+                started_at=ended_at - timedelta(seconds=every_s),
+                ended_at=ended_at,
+                arrived=total.admitted,
+                ready_replica_s=every_s * len(replica_ids),
+                by_replica=dict.fromkeys(replica_ids, msgspec.to_builtins(own)),
+                by_key=dict.fromkeys(key_ids, msgspec.to_builtins(use)),
+                **msgspec.structs.asdict(total),
+            )
+        )
+    Sample.objects.bulk_create(samples)
+    while Sample.objects.filter(rolled_up=False).exists():
+        roll_up()
+    return samples
 
 
 class Forger:

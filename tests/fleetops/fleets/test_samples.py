@@ -4,9 +4,9 @@ import msgspec
 import pytest
 from django.utils import timezone
 
-from fleetops.fleets import traffic
+from fleetops.fleets import retention, rollups, traffic
 from fleetops.fleets.models import Fleet
-from fleetops.fleets.samples import KEPT_FOR, summarize, take_samples
+from fleetops.fleets.samples import summarize, take_samples
 from serving.router.meter import READINGS, SERVICES_SAMPLED, FleetReading, Reading, Service, Tally
 
 HOUR = timedelta(hours=1)
@@ -63,10 +63,27 @@ def test_silence_is_a_gap_and_not_a_zero(fleet, redis, ago):
     assert summarize(fleet, HOUR).utilization is None
 
 
-def test_old_samples_expire(fleet, redis):
-    old = empty_sample(fleet, timezone.now() - KEPT_FOR - HOUR)
+def test_time_in_which_no_router_counted_is_a_gap_and_an_idle_router_is_a_zero(fleet, redis, ago):
+    empty_sample(fleet, ago(5))
     take_samples(redis)
-    assert fleet.samples.get() != old
+    assert rollups.all_time([fleet.id])[fleet.id].heard_s == 0
+    fleet.samples.all().delete()
+    empty_sample(fleet, ago(5))
+    leave(redis, fleet, ago(2).timestamp(), ago(1).timestamp())
+    take_samples(redis)
+    total = rollups.all_time([fleet.id])[fleet.id]
+    assert (total.heard_s, total.requests, total.is_gap) == (5, 0, False)
+
+
+def test_readings_that_have_waited_go_back_to_their_own_time(fleet, redis, ago):
+    Fleet.objects.update(created_at=ago(3600))
+    empty_sample(fleet, ago(600))
+    for age_s, requests in ((500, 3), (200, 4)):
+        at = ago(age_s).timestamp()
+        leave(redis, fleet, at - 1, at, replicas={"": Tally(queue_times={"5": requests})})
+    take_samples(redis)
+    steps = rollups.timeline(fleet.id, [ago(s).timestamp() for s in (550, 450, 250, 150, 0)], rollups.SAMPLES)
+    assert [None if each.is_gap else each.requests for each in steps] == [3, None, 4, None]
 
 
 def test_traffic_keeps_each_seconds_arrivals_its_gaps_and_a_bounded_sample(fleet, redis):
@@ -86,8 +103,8 @@ def test_traffic_keeps_each_seconds_arrivals_its_gaps_and_a_bounded_sample(fleet
     assert max(len(row.packed) for row in fleet.traffic.all()) < 4000
 
 
-def test_traffic_is_kept_for_35_cycles(fleet, redis):
+def test_traffic_is_kept_for_35_cycles(fleet):
     Fleet.objects.update(cycle_s=timedelta(weeks=1).total_seconds())
     _, kept = (fleet.traffic.create(started_at=timezone.now() - timedelta(weeks=weeks)) for weeks in (36, 34))
-    take_samples(redis)
+    retention.expire()
     assert fleet.traffic.get() == kept

@@ -1,0 +1,231 @@
+"""Every URL in the project, as each kind of visitor. A new one fails here until it has a rule, and a row."""
+
+from datetime import timedelta
+
+import pytest
+from django.contrib.auth.models import Group
+from django.http import HttpResponse
+from django.test import Client
+from django.urls import URLResolver, get_resolver, path, resolve
+from django.utils import timezone
+from django.utils.regex_helper import normalize
+
+from fleetops import urls
+from fleetops.access.grants import grant
+from fleetops.access.keys import ID_LENGTH, create_key
+from fleetops.access.models import Scope, User
+from fleetops.access.rules import RULE
+from fleetops.fleets.models import Node
+from fleetops.sizing.advice.question import Question
+from fleetops.sizing.consulting import consult
+from fleetops.sizing.stored import store
+from tests.support.records import add_traffic
+from tests.support.traffic import midnight, rates, swell
+
+pytestmark = pytest.mark.any_database
+
+PUBLIC = """
+    / /fleets/chat/ /entries/3/ /log/ /log/HEAD /verify.sh /feed.atom /fleets/chat/feed.atom /llms.txt
+    /robots.txt /sitemap.xml /sitemap-1.xml /healthz /readyz /login/ /logout/
+    /api/ /api/entries/ /api/entries/3/ /api/fleets/ /api/fleets/chat/ /api/none/
+"""
+REPLICA, KEY = "/dashboard/chat/replicas/ab12", "/dashboard/chat/keys/{key}"
+# By the scopes that they need, and where.
+GATED = {
+    ("metrics", "this fleet"): f"""
+        /dashboard/chat/ /dashboard/chat/charts/ /dashboard/chat/requests.csv
+        {REPLICA}/ {REPLICA}/latency.csv /fleets/chat/advice/{{advice}}/report/
+        /dashboard/chat/usage/ /dashboard/chat/usage/keys.csv /dashboard/chat/usage/tokens.csv
+    """,
+    ("metrics", "any fleet"): "/dashboard/ /usage/ /usage/keys.csv",
+    ("metrics", "every fleet"): "/nodes/ /nodes/local/",
+    ("metrics reply", "this fleet"): "/dashboard/chat/lesson/requests/?until=2025-03-01",
+    ("operate", "this fleet"): f"""
+        {REPLICA}/drain/ {REPLICA}/restart/ {REPLICA}/eject/ {REPLICA}/return/
+        {KEY}/throttle/ {KEY}/pause/ {KEY}/resume/
+    """,
+    ("operate", "every fleet"): "/nodes/local/drain/ /nodes/local/resume/",
+    ("reply", "this fleet"): "/fleets/chat/lesson/ /entries/3/reply/",
+    ("decide", "this fleet"): """
+        /fleets/chat/decide/ /fleets/chat/advice/{advice}/ /fleets/chat/release/
+        /entries/3/correct/ /entries/3/outcome/
+    """,
+}
+ADMINS = "/users/ /users/admin/ /groups/crew/ /audit/ /entries/3/redact/"
+OWN = "/account/"
+# With what a key needs there, and what it sends. A draft needs no scope, only a fleet that may be read.
+FOR_KEYS = {
+    "/metrics": ("metrics", None),
+    "/api/entries/": ("reply", {"kind": "reply", "entry": 3, "text": "Yes."}),
+    "/api/fleets/chat/decisions/": ("decide", {"fixed": 1, "why": "Quiet."}),
+}
+DRAFTS = "/api/fleets/chat/drafts/"
+
+
+def every_route(patterns=None, prefix="", arguments=None):
+    """Each whole pattern, with the arguments that its view is given."""
+    for each in get_resolver().url_patterns if patterns is None else patterns:
+        whole = prefix + each.pattern.regex.pattern.removeprefix("^")
+        if isinstance(each, URLResolver):
+            yield from every_route(each.url_patterns, whole, (arguments or {}) | each.default_kwargs)
+        else:
+            yield whole, each.callback, (arguments or {}) | each.default_args
+
+
+def admin_paths():
+    for pattern, _, _ in every_route():
+        if pattern.startswith("admin/"):
+            [(template, names)] = normalize(pattern)
+            yield "/" + template % {name: "access" if name == "app_label" else "1" for name in names}
+
+
+def without_a_rule():
+    return [pattern for pattern, _, arguments in every_route() if not callable(arguments.get(RULE))]
+
+
+def listed(paths, key="fo_0123456789", advice=1):
+    return paths.format(key=key, advice=advice).split()
+
+
+@pytest.fixture
+def names(admin, fleet, redis):
+    """Makes all that the paths name."""
+    key = create_key(admin, admin, [Scope.INFER])[:ID_LENGTH]
+    add_traffic(fleet, [key], [fleet.replicas.create(id="ab12", state="ready").id], minutes=1)
+    Node.objects.create(name="local")
+    Group.objects.create(name="crew")
+    store(fleet, rates(swell(1, 2, 24), 3600, midnight(2), service_time=2))
+    return {"key": key, "advice": consult(fleet, Question()).id}
+
+
+@pytest.fixture
+def holding(admin, make_user):
+    def make(scopes, fleet=None, expires_at=None):
+        user = make_user(f"user{User.objects.count()}")
+        for scope in scopes:
+            grant(admin, user, scope, fleet.id if fleet else "", expires_at)
+        return user
+
+    return make
+
+
+def logged_in(user):
+    (client := Client()).force_login(user)
+    return client
+
+
+def assert_kept_out(paths, outsiders):
+    for each in paths:
+        for method in ("get", "post"):
+            assert getattr(Client(), method)(each).url.startswith("/login/?next="), each
+            for who, client in outsiders.items():
+                assert getattr(client, method)(each).status_code == 403, (each, who)
+        for client in (Client(), *outsiders.values()):
+            fragment = client.get(each, headers={"HX-Request": "true"})
+            assert (fragment.status_code, fragment["HX-Refresh"], fragment.content) == (403, "true", b"")
+
+
+def assert_let_in(paths, client):
+    for each in paths:
+        for headers in ({}, {"HX-Request": "true"}):
+            response = client.get(each, headers=headers)
+            assert (response.status_code, "no-store" in response["Cache-Control"]) == (200, True), each
+
+
+def test_every_url_declares_a_rule_and_is_walked_here():
+    assert without_a_rule() == []
+    paths = listed(" ".join([PUBLIC, *GATED.values(), ADMINS, OWN, *FOR_KEYS, DRAFTS]))
+    walked = {resolve(each.partition("?")[0]).route for each in paths}
+    assert {pattern for pattern, _, _ in every_route() if not pattern.startswith("admin/")} == {
+        route.removeprefix("^") for route in walked
+    }
+
+
+def test_a_url_with_no_rule_is_noticed_and_refused_even_to_an_admin(admin, settings):
+    class Urls:
+        urlpatterns = (*urls.urlpatterns, path("new/", lambda request: HttpResponse("open")))
+
+    settings.ROOT_URLCONF = Urls
+    assert without_a_rule() == [r"new/\Z"]
+    assert logged_in(admin).get("/new/").status_code == 403
+
+
+def test_public_urls_need_no_login_and_name_no_replica_or_key(names):
+    for each in listed(PUBLIC):
+        response = Client().get(each)
+        expected = {"/logout/": 405, "/api/none/": 404, "/readyz": 503}.get(each, 200)
+        assert response.status_code == expected, each
+        assert names["key"] not in response.text
+        assert "/replicas/" not in response.text
+
+
+@pytest.mark.parametrize(("needed", "where"), GATED)
+def test_only_a_rightful_holder_gets_in(names, fleet, make_fleet, holding, needed, where):
+    paths, scopes = listed(GATED[needed, where], **names), needed.split()
+    there = None if where == "every fleet" else fleet
+    (staff := holding([])).is_staff = True
+    staff.save()
+    outsiders = {"staff with no grant": staff, "expired": holding(scopes, there, timezone.now())}
+    for lacking in scopes:
+        # Whoever may decide may also reply.
+        others = set(Scope) - {lacking} - ({Scope.DECIDE} if lacking == Scope.REPLY else set())
+        outsiders[f"all but {lacking}"] = holding(others)
+    if where != "any fleet":
+        outsiders["another fleet"] = holding(Scope, make_fleet("other"))
+    if where == "every fleet":
+        outsiders["one fleet"] = holding(Scope, fleet)
+    assert_kept_out(paths, {who: logged_in(user) for who, user in outsiders.items()})
+    assert_let_in(paths, logged_in(holding(scopes, there, timezone.now() + timedelta(hours=1))))
+
+
+def test_only_admins_get_into_their_pages_and_the_django_admin(names, admin, holding):
+    (staff := holding(Scope)).is_staff = True
+    staff.save()
+    tables = [*admin_paths()]
+    assert len(tables) > 50
+    assert_kept_out([*listed(ADMINS), *tables], {"staff with every scope": logged_in(staff)})
+    assert_let_in([*listed(ADMINS), "/admin/", "/admin/access/user/"], logged_in(admin))
+
+
+def test_an_account_needs_only_a_login(holding):
+    assert_kept_out([OWN], {})
+    assert_let_in([OWN], logged_in(holding([])))
+
+
+def test_a_key_opens_no_page(names, admin):
+    client = Client(headers={"Authorization": f"Bearer {create_key(admin, admin, Scope.values)}"})
+    for each in listed(" ".join([*GATED.values(), ADMINS, OWN]), **names):
+        assert client.get(each).url.startswith("/login/"), each
+
+
+@pytest.mark.parametrize("url", FOR_KEYS)
+def test_only_a_rightful_key_gets_in(admin, fleet, make_fleet, holding, url):
+    (scope, document), now = FOR_KEYS[url], timezone.now()
+
+    def gets(owner, scopes=Scope.values, **terms):
+        headers = {"Authorization": f"Bearer {create_key(admin, owner, scopes, **terms)}"} if owner else {}
+        client = Client(headers=headers)
+        response = client.post(url, document, "application/json") if document else client.get(url)
+        assert "no-store" in response["Cache-Control"]
+        return response.status_code if response.status_code >= 400 else "chat" in response.text
+
+    holder, other = holding([scope], fleet), make_fleet("other")
+    assert gets(None) == gets(holder, expires_at=now) == 401
+    assert gets(holding([])) == gets(holding([scope], fleet, now)) == gets(holder, [Scope.INFER]) == 403
+    # /metrics answers, with the other fleet alone.
+    assert gets(holding(Scope, other)) == gets(admin, fleet_id=other.id) == (403 if document else False)
+    assert gets(holder) is True
+
+
+def test_a_private_fleet_looks_like_none_to_those_who_hold_nothing_on_it(admin, fleet, make_fleet, holding):
+    make_fleet("hidden", level="private").replicas.create(id="ab12")
+    client = logged_in(outsider := holding(Scope, fleet))
+    keyed = Client(headers={"Authorization": f"Bearer {create_key(admin, outsider, Scope.values)}"})
+    named = [each for each in listed(" ".join([PUBLIC, *GATED.values(), DRAFTS])) if "/chat/" in each]
+    for each in named:
+        for visitor in (Client(), client, keyed):
+            hidden, absent = (visitor.get(each.replace("chat", name)) for name in ("hidden", "absent"))
+            assert hidden.status_code == absent.status_code >= 300, each
+            assert len(hidden.content) == len(absent.content), each
+    # Nor is its replica reached through a fleet that they do hold.
+    assert {client.get(f"{REPLICA}/{page}").status_code for page in ("", "drain/", "latency.csv")} == {404}
