@@ -29,7 +29,7 @@ def test_the_main_job(site, browser, tmp_path):
     dashboard = an_admin_watches(site, browser.new_page())
     staff_decide(site, browser.new_page())
     expect(dashboard.locator(".tiles")).to_contain_text("1 of 1")
-    expect(dashboard.locator(".replicas tbody tr")).to_have_count(1)
+    expect(dashboard.locator("#replicas tbody tr")).to_have_count(1)
 
     assert f"Entry {6 + FORK_IS_SAFE}" in site.run_printed("A first decision:")
     site.interrupt()
@@ -96,10 +96,13 @@ def a_reader_reads_and_verifies(site, page, folder):
 
 def an_admin_watches(site, page):
     log_in(page, site.url + "/dashboard/", "admin", site.password)
-    expect(page.locator(".replicas .state")).to_have_text(["ready", "ready"])
-    expect(page.locator(".recent tbody tr").last).to_contain_text(
-        re.compile(r"[1-9]\d*\s+\d+\.\d%\s+≤ \d+ ms")
-    )
+    expect(page.locator("#fleets")).to_contain_text(re.compile(r"2 of 2\s+fixed at 2\s+≤ \d+ ms"))
+    page.locator("#fleets").get_by_role("link", name="demo").click()
+    expect(page.locator("#replicas .state")).to_have_text(["ready", "ready"])
+    page.locator("#replicas a").last.click()
+    expect(page.locator("#cold-start")).to_contain_text("Weights")
+    expect(page.locator("#load")).to_contain_text(re.compile(r"\d [MG]iB"))
+    page.go_back()
     return page
 
 

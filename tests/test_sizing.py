@@ -76,7 +76,7 @@ def test_a_polled_fleet_gets_shapes_from_its_backfill(site, tmp_path):
     start, lives = int(time.time()) // HOUR * HOUR - 2 * HOUR, [Life(pod, -900, 4 * HOUR) for pod in "ab"]
     (folder := tmp_path / "prometheus").mkdir()
     (tmp_path / "login").write_text(f"{USER}:{PASSWORD}\n")
-    prometheus = PrometheusServer(folder, start, lives, range(-593, 4 * HOUR, SCRAPE_S))
+    prometheus = PrometheusServer(folder).remember(start, lives, range(-593, 4 * HOUR, SCRAPE_S))
     prometheus.start()
     try:
         site.start("--no-demo")

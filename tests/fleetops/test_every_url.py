@@ -39,7 +39,7 @@ GATED = {
     """,
     ("metrics", "any fleet"): "/dashboard/ /usage/ /usage/keys.csv",
     ("metrics", "every fleet"): "/nodes/ /nodes/local/",
-    ("metrics reply", "this fleet"): "/dashboard/chat/lesson/requests/?until=2025-03-01",
+    ("metrics reply", "this fleet"): "/dashboard/chat/lesson/requests/?until={now}",
     ("operate", "this fleet"): f"""
         {REPLICA}/drain/ {REPLICA}/restart/ {REPLICA}/eject/ {REPLICA}/return/
         {KEY}/throttle/ {KEY}/pause/ {KEY}/resume/
@@ -83,8 +83,8 @@ def without_a_rule():
     return [pattern for pattern, _, arguments in every_route() if not callable(arguments.get(RULE))]
 
 
-def listed(paths, key="fo_0123456789", advice=1):
-    return paths.format(key=key, advice=advice).split()
+def listed(paths, key="fo_0123456789", advice=1, now=""):
+    return paths.format(key=key, advice=advice, now=now).split()
 
 
 @pytest.fixture
@@ -95,7 +95,8 @@ def names(admin, fleet, redis):
     Node.objects.create(name="local")
     Group.objects.create(name="crew")
     store(fleet, rates(swell(1, 2, 24), 3600, midnight(2), service_time=2))
-    return {"key": key, "advice": consult(fleet, Question()).id}
+    consult(fleet, Question())
+    return {"key": key, "advice": fleet.consultations.get().id, "now": f"{timezone.now():%FT%TZ}"}
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Runs the record's tests again, on a real PostgreSQL."""
+"""Runs the tests of what is stored again, on a real PostgreSQL."""
 
 import os
 import shutil
@@ -11,10 +11,16 @@ from urllib.parse import quote
 import pytest
 
 HERE = Path(__file__).parent
-RECORDS_TESTS = [
+STORAGE_TESTS = [
     "record",
     "thread",
     "cli",
+    "access",
+    "accounts",
+    "dashboards",
+    "fleets/test_callers.py",
+    "fleets/test_rollups.py",
+    "fleets/test_samples.py",
     "fleets/test_decisions.py",
     "fleets/test_catalogue.py",
     "fleets/test_notes.py",
@@ -43,7 +49,7 @@ def postgresql_url():
             run("pg_ctl", "stop", "--wait", "--mode=immediate")
 
 
-def test_the_records_tests_pass(postgresql_url):
+def test_the_tests_of_storage_pass(postgresql_url):
     done = subprocess.run(
         [
             sys.executable,
@@ -52,7 +58,7 @@ def test_the_records_tests_pass(postgresql_url):
             "-q",
             "-m",
             "not any_database",
-            *(HERE / path for path in RECORDS_TESTS),
+            *(HERE / path for path in STORAGE_TESTS),
         ],
         env=os.environ | {"FLEETOPS_TEST_DATABASE_URL": postgresql_url},
         cwd=HERE.parent.parent,

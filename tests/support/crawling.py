@@ -1,3 +1,4 @@
+import re
 from html.parser import HTMLParser
 from urllib.parse import urldefrag, urljoin
 
@@ -16,11 +17,13 @@ def links_in(html, base):
     return [urldefrag(urljoin(base, address)).url for address in Addresses(html).found]
 
 
-def crawl(client, paths):
+def crawl(client, paths, leaving_out="^$"):
     """Every response that following links from these paths leads to."""
     waiting, responses = list(paths), {}
     while waiting:
         if (path := waiting.pop()) in responses or not path.startswith("/") or path.startswith("/static/"):
+            continue
+        if re.search(leaving_out, path):
             continue
         responses[path] = response = client.get(path)
         if "html" in response["Content-Type"]:

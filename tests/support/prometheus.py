@@ -1,4 +1,4 @@
-"""A real Prometheus, behind a password, with a made-up history of vLLM's pods."""
+"""A real Prometheus, behind a password, and a made-up history of vLLM's pods."""
 
 import json
 import re
@@ -61,16 +61,24 @@ class Life:
 
 
 class PrometheusServer:
-    def __init__(self, folder, start, lives, scrapes_s):
-        self._folder, self._address, self.start_time = folder, "127.0.0.1:0", start
+    def __init__(self, folder, config="{}"):
+        self._folder, self._address = folder, "127.0.0.1:0"
+        (folder / "config.yml").write_text(config)
+        (folder / "web.yml").write_text(json.dumps({"basic_auth_users": {USER: PASSWORD_HASH}}))
+
+    def remember(self, start, lives, scrapes_s):
+        self.start_time = start
         history = (
             f"{line} {start + at}\n" for at in scrapes_s for life in lives for line in life.lines(start, at)
         )
-        (folder / "history.txt").write_text("".join(history) + "# EOF\n")
-        (folder / "config.yml").write_text("{}")
-        (folder / "web.yml").write_text(json.dumps({"basic_auth_users": {USER: PASSWORD_HASH}}))
+        (self._folder / "history.txt").write_text("".join(history) + "# EOF\n")
         command = ["promtool", "tsdb", "create-blocks-from", "openmetrics", "history.txt", "data"]
-        subprocess.run(command, cwd=folder, check=True, capture_output=True)
+        subprocess.run(command, cwd=self._folder, check=True, capture_output=True)
+        return self
+
+    def query(self, expression):
+        answer = CLIENT.get(f"{self.url}/api/v1/query", params={"query": expression}, auth=(USER, PASSWORD))
+        return [(each["metric"], float(each["value"][1])) for each in answer.json()["data"]["result"]]
 
     def start(self):
         """After a stop, at the same address."""

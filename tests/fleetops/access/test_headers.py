@@ -1,4 +1,6 @@
 import runpy
+import secrets
+from importlib.util import find_spec
 
 import pytest
 from django.test import Client
@@ -12,8 +14,8 @@ HTTPS = "https://fleet.example.org"
 @pytest.fixture
 def behind_tls(settings, monkeypatch):
     monkeypatch.setenv("FLEETOPS_PUBLIC_URL", HTTPS)
-    for name, value in runpy.run_module("fleetops.settings").items():
-        if name.startswith(("SECURE_", "CSRF_", "SESSION_", "ALLOWED_")):
+    for name, value in runpy.run_path(find_spec("fleetops.settings").origin).items():
+        if name.startswith(("SECURE_", "CSRF_", "SESSION_")):
             setattr(settings, name, value)
 
 
@@ -45,6 +47,7 @@ def test_behind_tls_cookies_are_secure_and_plain_http_is_redirected(client, admi
 @pytest.mark.any_database
 def test_the_deployment_check_is_clean_with_an_https_url(tmp_path, home):
     site = Site(tmp_path)
+    home.secret_key.write_text(secrets.token_urlsafe(50))
     flags = ("--deploy", "--fail-level", "WARNING")
     done = site.attempt("check", *flags, FLEETOPS_PUBLIC_URL=HTTPS, FLEETOPS_HOME=str(home.path))
     assert (done.returncode, done.stdout) == (0, "System check identified no issues (0 silenced).\n"), (

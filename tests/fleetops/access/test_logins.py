@@ -1,6 +1,7 @@
 from datetime import timedelta
 
 import pytest
+from axes.models import AccessAttempt
 from django.test import Client
 from django.utils import timezone
 
@@ -14,11 +15,10 @@ def log_in(password, name="admin", address="127.0.0.2"):
     return Client(REMOTE_ADDR=address).post("/login/", {"username": name, "password": password}).status_code
 
 
-def test_five_failures_lock_a_name_out_from_one_address_for_a_while(admin, monkeypatch):
+def test_five_failures_lock_a_name_out_from_one_address_for_a_while(admin):
     assert [log_in("wrong") for _ in range(5)] == [200] * 4 + [429]
     assert (log_in(RIGHT), log_in(RIGHT, address="127.0.0.3")) == (429, 302)
-    later = timezone.now() + timedelta(minutes=16)
-    monkeypatch.setattr(timezone, "now", lambda: later)
+    AccessAttempt.objects.update(attempt_time=timezone.now() - timedelta(minutes=16))
     assert log_in(RIGHT) == 302
 
 

@@ -4,9 +4,12 @@ import pytest
 from asgiref.sync import async_to_sync
 from django.utils import timezone
 
+from fleetops.access.grants import grant
+from fleetops.access.groups import add_group, set_membership
 from fleetops.access.keys import create_key, limit_key, revoke_key
 from fleetops.access.models import Scope
 from fleetops.access.permissions import Denied
+from fleetops.access.restraints import restrain
 from fleetops.fleets.callers import KeyDirectory
 from fleetops.fleets.decisions import Proposal, decide
 from serving.router.callers import KeyLimits, key_digest
@@ -48,9 +51,36 @@ def test_every_way_to_lose_access_is_noticed(admin, fleet, make_user, caller_of,
     maria.grants.update(expires_at=None)
     assert caller_of(key).may_infer
     type(maria).objects.filter(id=maria.id).update(is_active=False)
-    assert not caller_of(key).may_infer
+    assert caller_of(key) is None
+    type(maria).objects.filter(id=maria.id).update(is_active=True)
     revoke_key(admin, key)
     assert caller_of(key) is None
+
+
+def test_a_groups_grant_and_a_keys_expiry_reach_the_router(admin, fleet, make_user, caller_of, monkeypatch):
+    maria, crew, end = make_user("maria"), add_group(admin, "crew"), timezone.now() + timedelta(hours=1)
+    key = create_key(maria, maria, [Scope.INFER], expires_at=end)
+    grant(admin, crew, Scope.INFER)
+    for member in (True, False):
+        set_membership(admin, crew, maria, member=member)
+        assert caller_of(key).may_infer == member
+    monkeypatch.setattr(timezone, "now", lambda: end)
+    assert caller_of(key) is None
+
+
+def test_a_restraint_holds_on_one_fleet_and_ends_by_itself(admin, fleet, make_fleet, caller_of, monkeypatch):
+    make_fleet("other")
+    key = create_key(admin, admin, [Scope.INFER])
+
+    def restraints():
+        return [(route.throttle, route.paused_until) for route in caller_of(key).routes.values()]
+
+    restrain(admin, key, fleet.id, timedelta(hours=1), 5)
+    assert restraints() == [(5, None), (None, None)]
+    end = restrain(admin, key, fleet.id, timedelta(hours=1)).until
+    assert restraints() == [(None, end.timestamp()), (None, None)]
+    monkeypatch.setattr(timezone, "now", lambda: end)
+    assert restraints() == [(None, None)] * 2
 
 
 def test_only_an_admin_changes_a_keys_limits(admin, make_user, caller_of):
@@ -67,5 +97,5 @@ def test_the_queries_do_not_grow_with_the_keys(make_user, caller_of, django_asse
     for number in range(12):
         user = make_user(f"user{number}", Scope.INFER)
         key = create_key(user, user, [Scope.INFER])
-    with django_assert_max_num_queries(8):
+    with django_assert_max_num_queries(10):
         assert caller_of(key).may_infer

@@ -1,14 +1,17 @@
 import json
 import struct
+import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import openai
 import pytest
 from redis import Redis
 
 from serving.router.callers import Caller, key_digest
+from serving.router.meter import Use, take_readings
 from tests.support.http import HELLO
-from tests.support.router import ROUTES
+from tests.support.router import FLEET, ROUTES
 from tests.support.waiting import wait_for
 
 
@@ -136,3 +139,30 @@ def test_keys_come_and_go_and_no_request_asks_for_them(start_router, rotate, sta
     known.clear()
     keys = known
     wait_for(lambda: router.post("new").status_code == 401)
+
+
+def test_a_throttle_and_a_pause_hold_on_their_fleet_and_count_apart(start_router, rotate, stand_in, redis):
+    rotate(stand_in())
+    restraints = {"throttled": {"throttle": 3}, "paused": {"paused_until": time.time() + 600}}
+
+    async def directory():
+        return {
+            key_digest(key): Caller(key, True, ROUTES | {"chat": replace(ROUTES["chat"], **terms)})
+            for key, terms in restraints.items()
+        }
+
+    routers = [start_router(directory=directory) for _ in range(2)]
+    statuses = [routers[n % 2].post("throttled", max_tokens=2).status_code for n in range(5)]
+    assert statuses == [200] * 3 + [429] * 2
+    paused = routers[0].post("paused")
+    assert (paused.status_code, "paused" in paused.text) == (429, True)
+    assert 0 < int(paused.headers["Retry-After"]) <= 600
+    assert routers[0].post("paused", model="off").status_code != 429
+    uses = {key: Use() for key in restraints}
+    for router in routers:
+        router.stop()
+    for reading in take_readings(redis):
+        for key, use in reading.fleets[FLEET].keys.items() if FLEET in reading.fleets else ():
+            uses[key].absorb(use)
+    counted = [(use.requests, use.limited, use.prompt_tokens, use.completion_tokens) for use in uses.values()]
+    assert counted == [(3, 2, 21, 6), (0, 1, 0, 0)]

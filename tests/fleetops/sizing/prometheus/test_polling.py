@@ -55,7 +55,7 @@ CHAT = """--selector 'namespace="llm"'"""
 def prometheus(tmp_path_factory):
     start = int(time.time()) // MINUTE * MINUTE - NOW_S
     scrapes_s = [at for at in range(7, END_S, SCRAPE_S) if at not in OUTAGE_S]
-    server = PrometheusServer(tmp_path_factory.mktemp("prometheus"), start, LIVES, scrapes_s)
+    server = PrometheusServer(tmp_path_factory.mktemp("prometheus")).remember(start, LIVES, scrapes_s)
     server.start()
     yield server
     server.stop()
@@ -215,7 +215,7 @@ def test_status_and_the_dashboard_show_the_latest_figures_and_nothing_shows_the_
     said = observe(f"{CHAT} --backfill 1h")
     catch_up()
     client.force_login(admin)
-    status, page = run("status --json"), client.get("/dashboard/").text
+    status, page = run("status --json"), client.get("/dashboard/chat/").text
     latest = json.loads(status)["fleets"][0]["observation"]["latest"]
     assert (latest["ready"], latest["requests_a_minute"], latest["late_percent"]) == (3, 360, 10)
     assert "<dt>Ready</dt><dd>3<" in page

@@ -1,0 +1,91 @@
+# Run with: promtool test rules alerts.test.yml
+rule_files:
+  - alerts.yml
+
+tests:
+  - name: a fleet at its ceiling pages once, however many hosts are scraped, and a blip does not
+    interval: 1m
+    input_series:
+      - {series: 'fleetops_fleet_info{instance="a", fleet="chat", dashboard="/chat/"}', values: 1x9}
+      - {series: 'fleetops_fleet_info{instance="b", fleet="chat", dashboard="/chat/"}', values: 1x9}
+      - {series: 'fleetops_alert{instance="a", fleet="chat", kind="ceiling"}', values: 1 0 1x3 0x3}
+      - {series: 'fleetops_alert{instance="b", fleet="chat", kind="ceiling"}', values: 1 0 1x3 0x3}
+      - {series: 'fleetops_alert{instance="a", fleet="chat", kind="no_room"}', values: 1x9}
+    alert_rule_test:
+      - {eval_time: 3m, alertname: FleetopsTargetMissedAtCeiling}
+      - eval_time: 4m
+        alertname: FleetopsTargetMissedAtCeiling
+        exp_alerts:
+          - exp_labels: {fleet: chat, dashboard: /chat/, severity: critical}
+            exp_annotations:
+              summary: chat misses its queue-time target, and may not grow.
+              dashboard: /chat/#ceiling
+      - {eval_time: 6m, alertname: FleetopsTargetMissedAtCeiling}
+
+  - name: no ready replica pages only while one is wanted
+    interval: 1m
+    input_series:
+      - {series: 'fleetops_fleet_info{fleet="chat", dashboard="/chat/"}', values: 1x9}
+      - {series: 'fleetops_replicas{fleet="chat", state="ready"}', values: 0x7 1x1}
+      - {series: 'fleetops_replicas{fleet="chat", state="draining"}', values: 0x9}
+      - {series: 'fleetops_wanted_replicas{fleet="chat"}', values: 0x3 1x5}
+    alert_rule_test:
+      - {eval_time: 3m, alertname: FleetopsNoReadyReplica}
+      - eval_time: 6m
+        alertname: FleetopsNoReadyReplica
+        exp_alerts:
+          - exp_labels: {fleet: chat, dashboard: /chat/, severity: critical}
+            exp_annotations: {summary: chat has no ready replica., dashboard: /chat/}
+      - {eval_time: 8m, alertname: FleetopsNoReadyReplica}
+
+  - name: three failures, or starts that fail, are a crash loop
+    interval: 1m
+    input_series:
+      - {series: 'fleetops_fleet_info{fleet="chat", dashboard="/chat/"}', values: 1x9}
+      - {series: 'fleetops_recently_failed_replicas{fleet="chat"}', values: 2x2 3x3 0x2}
+      - {series: 'fleetops_alert{fleet="chat", kind="cannot_start"}', values: 0x4 1x4}
+    alert_rule_test:
+      - {eval_time: 2m, alertname: FleetopsCrashLoop}
+      - eval_time: 4m
+        alertname: FleetopsCrashLoop
+        exp_alerts: &crashing
+          - exp_labels: {fleet: chat, dashboard: /chat/, severity: critical}
+            exp_annotations: {summary: The replicas of chat keep failing., dashboard: /chat/}
+      - {eval_time: 6m, alertname: FleetopsCrashLoop, exp_alerts: *crashing}
+      - {eval_time: 9m, alertname: FleetopsCrashLoop, exp_alerts: *crashing}
+
+  - name: a lost node warns, and a silent one does not
+    interval: 1m
+    input_series:
+      - {series: 'fleetops_site_info{dashboard="/"}', values: 1x9}
+      - {series: 'fleetops_node_state{node="far", state="silent"}', values: 1x2 0x6}
+      - {series: 'fleetops_node_state{node="far", state="lost"}', values: 0x2 1x6}
+    alert_rule_test:
+      - {eval_time: 2m, alertname: FleetopsNodeLost}
+      - eval_time: 4m
+        alertname: FleetopsNodeLost
+        exp_alerts:
+          - exp_labels: {node: far, dashboard: /, severity: warning}
+            exp_annotations: {summary: The node far is lost., dashboard: /}
+
+  - name: a silent control loop pages, and so does a site that stops answering
+    interval: 1m
+    input_series:
+      - {series: 'fleetops_site_info{dashboard="/"}', values: 1x5 stale}
+      - {series: fleetops_control_loop_up, values: 1x2 0x2 stale}
+    alert_rule_test:
+      - {eval_time: 2m, alertname: FleetopsControlLoopSilent}
+      - eval_time: 4m
+        alertname: FleetopsControlLoopSilent
+        exp_alerts:
+          - exp_labels: {dashboard: /, severity: critical}
+            exp_annotations:
+              summary: The control loop is silent, so no replica is started or replaced.
+              dashboard: /
+      - {eval_time: 5m, alertname: FleetopsNotScraped}
+      - eval_time: 8m
+        alertname: FleetopsNotScraped
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: "Prometheus cannot read /metrics: the site is down, or its key is refused."

@@ -1,0 +1,79 @@
+# Each alert links to its dashboard, through the label of an `_info` series.
+# Every web host gives the same figures, so `max by` leaves one alert however many are scraped.
+groups:
+  - name: fleetops
+    rules:
+      - alert: FleetopsTargetMissedAtCeiling
+        expr: |
+          max by (fleet, dashboard) (
+            (fleetops_alert{kind="ceiling"} == 1)
+            * on (job, instance, fleet) group_left (dashboard) fleetops_fleet_info
+          )
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.fleet }} misses its queue-time target, and may not grow."
+          dashboard: "{{ $labels.dashboard }}#ceiling"
+
+      # If a fleet wakes from zero more slowly than this, lengthen `for`.
+      - alert: FleetopsNoReadyReplica
+        expr: |
+          max by (fleet, dashboard) (
+            (fleetops_replicas{state="ready"} == 0 and on (job, instance, fleet) fleetops_wanted_replicas > 0)
+            * on (job, instance, fleet) group_left (dashboard) fleetops_fleet_info
+          )
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.fleet }} has no ready replica."
+          dashboard: "{{ $labels.dashboard }}"
+
+      - alert: FleetopsCrashLoop
+        expr: |
+          max by (fleet, dashboard) (
+            (fleetops_recently_failed_replicas >= 3 or on (job, instance, fleet) fleetops_alert{kind="cannot_start"} == 1)
+            * on (job, instance, fleet) group_left (dashboard) fleetops_fleet_info
+          )
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: "The replicas of {{ $labels.fleet }} keep failing."
+          dashboard: "{{ $labels.dashboard }}"
+
+      - alert: FleetopsNodeLost
+        expr: |
+          max by (node, dashboard) (
+            (fleetops_node_state{state="lost"} == 1)
+            * on (job, instance) group_left (dashboard) fleetops_site_info
+          )
+        for: 1m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The node {{ $labels.node }} is lost."
+          dashboard: "{{ $labels.dashboard }}"
+
+      - alert: FleetopsControlLoopSilent
+        expr: |
+          max by (dashboard) (
+            (fleetops_control_loop_up == 0)
+            * on (job, instance) group_left (dashboard) fleetops_site_info
+          )
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: "The control loop is silent, so no replica is started or replaced."
+          dashboard: "{{ $labels.dashboard }}"
+
+      # Without figures, none of the rules above can fire.
+      - alert: FleetopsNotScraped
+        expr: absent(fleetops_site_info)
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: "Prometheus cannot read /metrics: the site is down, or its key is refused."

@@ -1,0 +1,57 @@
+import html
+import re
+from datetime import timedelta
+
+import pytest
+from django.utils import timezone
+
+from fleetops.access.models import Scope
+from fleetops.fleets.catalogue import add_fleet
+from fleetops.fleets.configuration import Choices
+from fleetops.fleets.decisions import Proposal
+from fleetops.fleets.models import Alert
+from tests.support.records import add_traffic
+
+GIB = 2**30
+
+
+def fields_in(page):
+    found = re.findall(r'<input type="\w+" name="(\w+)" value="([^"]*)"', page)
+    found += re.findall(r'<textarea name="(\w+)"[^>]*>\s*([^<]*)', page)
+    return {name: html.unescape(value) for name, value in found}
+
+
+@pytest.fixture
+def full(admin, make_key):
+    first = Proposal(1, "Why", ceiling=2, queue_target_s=0.5)
+    fleet = add_fleet(admin, "chat", first, command="serve {port}", choices=Choices(memory_bytes=GIB))
+    replicas = [fleet.replicas.create(state="ready", key="k", granted_bytes=GIB) for _ in range(2)]
+    add_traffic(fleet, [make_key("the scraper")], [each.id for each in replicas], minutes=2)
+    fleet.alert(Alert.CEILING, "It is at its ceiling of 2.")
+    return fleet
+
+
+@pytest.mark.parametrize(("free_gib", "raised"), [(2, 4), (20, 6)])
+def test_it_shows_what_is_needed_and_would_fit_and_its_decision_is_ready_to_sign(
+    watching, full, alive, free_gib, raised
+):
+    alive({full.id: 6}, memory_bytes=(2 + free_gib) * GIB, allows_commands=True)
+    assert 'href="/dashboard/chat/#ceiling"' in watching.get("/dashboard/").text
+    panel = watching.get("/dashboard/chat/").text.split('id="ceiling"')[1].split("</section>")[0]
+    assert re.findall(r"<dd>(\d+)", panel) == ["2", "6", str(2 + free_gib)]
+    assert "the scraper" in panel
+    preview = watching.post("/fleets/chat/decide/", fields_in(panel) | {"preview": ""}).text
+    assert full.decisions.count() == 1
+    watching.post("/fleets/chat/decide/", fields_in(preview) | {"publish": ""})
+    decision = full.decision_in_force()
+    assert (decision.floor, decision.ceiling, decision.queue_target_s) == (1, raised, 0.5)
+    assert timedelta(hours=1.9) < decision.ends_at - timezone.now() <= timedelta(hours=2)
+    assert "scraper" not in str(decision.entry.content)
+
+
+def test_with_no_room_or_no_right_to_decide_it_offers_no_decision(client, full, alive, make_user):
+    client.force_login(make_user("maria", Scope.METRICS, full))
+    for free_gib, said in ((0, "No more would fit."), (9, "Someone who holds")):
+        alive({full.id: 6}, memory_bytes=(2 + free_gib) * GIB, allows_commands=True)
+        page = client.get("/dashboard/chat/").text
+        assert (said in page, 'id="proposal"' in page, "Throttle" in page) == (True, False, False)

@@ -1,0 +1,106 @@
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from django.utils import timezone
+from prometheus_client.parser import text_string_to_metric_families
+
+from fleetops.access.keys import create_key
+from fleetops.access.models import Scope
+from fleetops.fleets.models import Alert, Node
+from tests.support.prometheus import PrometheusServer
+from tests.support.records import add_traffic
+from tests.support.waiting import wait_for
+
+DEPLOY = Path(__file__).parents[3] / "deploy/prometheus"
+needs_prometheus = pytest.mark.skipif(not shutil.which("promtool"), reason="Prometheus is not installed")
+
+
+def scraped(client):
+    families = text_string_to_metric_families(client.get("/metrics").text)
+    return {
+        (
+            each.name.removeprefix("fleetops_"),
+            *(value for _, value in sorted(each.labels.items())),
+        ): each.value
+        for family in families
+        for each in family.samples
+    }
+
+
+@pytest.fixture
+def requests(fleet, make_key, alive):
+    alive({fleet.id: 5})
+    replicas = [fleet.replicas.create(state=state).id for state in ("ready", "ejected")]
+    return sum(each.admitted for each in add_traffic(fleet, [make_key()], replicas, minutes=1))
+
+
+def test_it_has_the_fleets_state_and_its_exact_totals(watching, fleet, requests):
+    fleet.replicas.create(state="stopped", failed=True, stopped_at=timezone.now())
+    figures = scraped(watching)
+    expected = {
+        ("control_loop_up",): 1,
+        ("node_state", "local", "ready"): 1,
+        ("replicas", "chat", "ejected"): 1,
+        ("needed_replicas", "chat"): 5,
+        ("recently_failed_replicas", "chat"): 1,
+        ("requests_total", "chat", "answered"): requests,
+        ("completion_tokens_total", "chat"): 20 * requests,
+        ("queue_time_seconds_bucket", "chat", "0.2"): requests - 24,
+        ("queue_time_seconds_bucket", "chat", "0.3"): requests,
+    }
+    assert {name: figures[name] for name in expected} == expected
+
+
+def test_more_replicas_and_keys_add_no_series(watching, fleet, requests, make_key):
+    before = scraped(watching).keys()
+    add_traffic(fleet, [make_key(), make_key()], [fleet.replicas.create().id for _ in range(5)], minutes=1)
+    assert scraped(watching).keys() == before
+
+
+def test_a_holder_for_one_fleet_sees_no_other_and_no_node(client, fleet, make_fleet, make_user, requests):
+    make_fleet("other")
+    client.force_login(make_user("maria", Scope.METRICS, fleet))
+    assert not {"other", "local"} & {label for name in scraped(client) for label in name}
+
+
+def test_without_redis_it_says_so_and_leaves_out_what_is_not_known(watching, fleet):
+    figures = scraped(watching)
+    assert (figures["redis_up",], figures["control_loop_up",], figures["floor_replicas", "chat"]) == (0, 0, 2)
+    assert ("queued_requests", "chat") not in figures
+
+
+@needs_prometheus
+@pytest.mark.any_database
+def test_promtool_accepts_it_and_the_rules_which_use_only_its_names(watching, requests, make_observed):
+    make_observed()
+    text = watching.get("/metrics").text
+    for words in (["check", "metrics"], ["test", "rules", "alerts.test.yml"]):
+        done = subprocess.run(["promtool", *words], input=text, cwd=DEPLOY, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+    for used in re.findall(r'fleetops_\w+|\w+="\w+"', (DEPLOY / "alerts.yml").read_text()):
+        assert re.search(rf"{used}[ {{,}}]", text), used
+
+
+@needs_prometheus
+@pytest.mark.any_database
+def test_a_real_prometheus_scrapes_it_and_raises_the_alerts(served, admin, fleet, requests, tmp_path):
+    fleet.alert(Alert.CEILING, "It is full.")
+    Node.objects.create(name="far", lost=True)
+    (tmp_path / "fleetops.key").write_text(create_key(admin, admin, [Scope.METRICS]) + "\n")
+    shutil.copy(DEPLOY / "alerts.yml", tmp_path)
+    config = (DEPLOY / "prometheus.yml").read_text().replace("127.0.0.1:8000", served.removeprefix("http://"))
+    prometheus = PrometheusServer(tmp_path, config.replace("15s", "1s") + "global: {evaluation_interval: 1s}")
+    prometheus.start()
+    try:
+        [(_, answered)] = wait_for(lambda: prometheus.query('fleetops_requests_total{outcome="answered"}'))
+        assert answered == requests
+        for name, link in (("TargetMissedAtCeiling", "/dashboard/chat/"), ("NodeLost", "/dashboard/")):
+            [(labels, _)] = wait_for(
+                lambda name=name: prometheus.query(f'ALERTS{{alertname="Fleetops{name}"}}')
+            )
+            assert labels["dashboard"] == served + link
+    finally:
+        prometheus.stop()

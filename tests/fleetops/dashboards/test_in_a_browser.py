@@ -1,0 +1,139 @@
+import re
+
+import pytest
+from django.contrib.auth.models import Group
+from django.utils import timezone
+from playwright.sync_api import expect
+
+from fleetops.access.grants import grant
+from fleetops.fleets.models import Alert, Node
+from fleetops.sizing.stored import store
+from serving.orders import Gpu, Load
+from tests.support.browsing import assert_reads_well
+from tests.support.records import add_traffic
+from tests.support.traffic import midnight, rates, swell
+
+pytestmark = pytest.mark.any_database
+
+ALWAYS = """
+    /dashboard/ /dashboard/chat/ /dashboard/seen/?range=7d /dashboard/chat/usage/ /dashboard/chat/replicas/ab12/
+    /nodes/ /nodes/local/ /account/
+"""
+WITH_PLENTY = """
+    /usage/ /dashboard/chat/lesson/latency/ /dashboard/chat/replicas/ab12/eject/
+    /users/ /users/admin/ /groups/crew/ /audit/
+"""
+SELECT = "id => getSelection().selectAllChildren(document.getElementById(id))"
+
+
+@pytest.fixture
+def open_page(served, watching, fleet, browser, alive, monkeypatch):
+    # Playwright runs an event loop in this thread.
+    monkeypatch.setenv("DJANGO_ALLOW_ASYNC_UNSAFE", "1")
+    alive()
+    complaints = []
+
+    def open_(width=1200, **options):
+        context = browser.new_context(base_url=served, viewport={"width": width, "height": 600}, **options)
+        context.add_cookies(
+            [{"name": "sessionid", "value": watching.cookies["sessionid"].value, "url": served}]
+        )
+        page = context.new_page()
+        page.on("pageerror", lambda error: complaints.append(error))
+        page.on("console", lambda said: "Security Policy" in said.text and complaints.append(said.text))
+        page.on("request", lambda asked: asked.url.startswith(served) or complaints.append(asked.url))
+        return page
+
+    yield open_
+    assert complaints == []
+
+
+def fill(admin, fleet, observed, make_key, alive):
+    states = ["ready"] * 4 + ["ejected", "starting"]
+    replicas = [*fleet.replicas.all(), *(fleet.replicas.create(state=each, key="k") for each in states)]
+    started = {"cold_start_s": 9, "start_kind": "fresh", "phases": {"weights": 7}, "log": "unbroken" * 40}
+    fleet.replicas.update(reason="It made no progress for 10 s.", key="k", gpu_ids=["g"], **started)
+    add_traffic(
+        fleet, [make_key("unbroken" * 12) for _ in range(6)], [each.id for each in replicas], every_s=10
+    )
+    replicas[0].ejections.create(fleet=fleet, at=timezone.now(), reason="It hung.")
+    fleet.scalings.create(before=2, after=7, reason="Traffic fills it.", readings={})
+    fleet.alert(Alert.CEILING, "It is at its ceiling.")
+    store(observed, rates(swell(1, 9, 48), 3600, midnight(3)))
+    Node.objects.create(name="far", lost=True)
+    gpu = Gpu(id="g", name="NVIDIA H100 80GB HBM3", selector="0", memory_bytes=2**36, free_bytes=2**30)
+    alive({fleet.id: 9}, gpus=[gpu], loads={each.id: Load(memory_bytes=2**31) for each in replicas})
+    grant(admin, Group.objects.create(name="crew"), "metrics")
+
+
+@pytest.mark.parametrize("plenty", [False, True])
+def test_pages_pass_axe_and_fit_a_phone_and_a_desktop(
+    open_page, admin, fleet, make_observed, make_key, alive, plenty
+):
+    observed = make_observed()
+    fleet.replicas.create(id="ab12")
+    if plenty:
+        fill(admin, fleet, observed, make_key, alive)
+    page = open_page()
+    for path in (ALWAYS + WITH_PLENTY * plenty).split():
+        assert page.goto(path).status == 200, path
+        page.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
+        for width, scheme in ((320, "dark"), (1200, "light")):
+            page.set_viewport_size({"width": width, "height": 600})
+            page.emulate_media(color_scheme=scheme)
+            assert_reads_well(page)
+
+
+def test_a_refresh_keeps_the_readers_scroll_focus_and_selection(open_page, fleet):
+    first, second = (fleet.replicas.create(state="ready") for _ in range(2))
+    add_traffic(fleet, minutes=5)
+    (page := open_page()).goto("/dashboard/chat/?range=15m")
+    page.locator(f"#replica-{second} a").focus()
+    page.evaluate(SELECT, "totals")
+    page.locator("#chart-latency").scroll_into_view_if_needed()
+    kept = """() => [
+        Math.round(document.getElementById("chart-latency").getBoundingClientRect().top),
+        document.activeElement.textContent,
+        String(getSelection()),
+    ]"""
+    before, legend = page.evaluate(kept), page.locator("#chart-tokens figcaption").inner_text()
+    # The ejected one moves up, and a concern appears above everything.
+    second.move_to("ejected", "It hung.")
+    add_traffic(fleet, minutes=5)
+    page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
+    expect(page.locator("#replicas tbody th")).to_have_text([second.id, first.id])
+    expect(page.locator("#chart-tokens figcaption")).not_to_have_text(legend, use_inner_text=True)
+    assert page.evaluate(kept) == before
+    assert (before[1], "requests" in before[2], page.evaluate("scrollY > 0")) == (second.id, True, True)
+
+
+def test_figures_that_are_not_refreshed_say_that_they_are_stale_until_they_are(open_page):
+    (page := open_page()).goto("/dashboard/")
+    page.context.set_offline(True)
+    expect(page.locator("#stale")).to_be_hidden()
+    page.locator("#stale").evaluate("notice => notice.getAnimations()[0].finish()")
+    expect(page.locator("#stale")).to_be_visible()
+    page.context.set_offline(False)
+    expect(page.locator("#stale")).to_be_hidden()
+
+
+def test_an_open_page_goes_when_its_login_ends(open_page, admin):
+    (page := open_page()).goto("/dashboard/")
+    admin.set_password("another password")
+    admin.save()
+    expect(page.locator("h1")).to_have_text("Log in")
+
+
+def test_without_javascript_a_reader_picks_a_range_downloads_and_operates(open_page, fleet):
+    first, _ = (fleet.replicas.create(state="ready") for _ in range(2))
+    add_traffic(fleet, minutes=5)
+    (page := open_page(java_script_enabled=False)).goto("/dashboard/chat/")
+    page.get_by_role("link", name="7d").click()
+    expect(page).to_have_url(re.compile(r"\?range=7d"))
+    with page.expect_download() as download:
+        page.get_by_role("link", name="CSV of Latency").click()
+    assert download.value.suggested_filename == "chat-latency-7d.csv"
+    page.get_by_role("link", name=first.id).click()
+    page.get_by_role("link", name="Eject").click()
+    page.get_by_role("button", name="Eject").click()
+    expect(page.locator("#state")).to_contain_text("admin ejected it until")

@@ -1,0 +1,156 @@
+import re
+from datetime import timedelta
+
+import pytest
+from django.db import connection
+from django.test.utils import CaptureQueriesContext
+from django.utils import timezone
+from django.utils.html import strip_tags
+
+from fleetops.access.grants import grant
+from fleetops.access.models import Restraint, Scope
+from fleetops.dashboards import scene
+from fleetops.fleets.models import Alert, Fleet, Intervention, Node
+from serving.orders import Gpu, Load
+from serving.router import rotation
+from tests.support.crawling import crawl
+from tests.support.records import add_traffic
+
+GPU = Gpu(id="g", name="H100", selector="0", memory_bytes=2**36, free_bytes=2**30, busy_percent=97)
+
+
+def words_of(response):
+    assert response.status_code == 200
+    return " ".join(strip_tags(response.text.replace("><", "> <")).split())
+
+
+def test_the_overview_puts_what_is_wrong_first_with_its_replica_and_the_response(
+    watching, make_fleet, fleet, alive, redis
+):
+    alive()
+    troubled = make_fleet("troubled")
+    for each in (fleet, fleet, troubled):
+        each.replicas.create(state="ready")
+    assert "Nothing needs attention." in words_of(watching.get("/dashboard/"))
+    hung = troubled.replicas.create(state="ejected", reason="It said <no>.")
+    redis.hset(rotation.COUNTS, mapping={f"held {hung.id}": 2, f"queued {troubled.id}": 7})
+    words = words_of(watching.get("/dashboard/"))
+    assert f"troubled replica {hung} It is out of rotation. It said &lt;no&gt;. The 1 ready take its" in words
+    assert re.search("troubled 1 of 2 fixed at 2 .* 2, 7 chat 2 of 2", words)
+
+
+def test_failing_requests_name_the_replica_and_a_crash_loop_is_urgent(watching, fleet, alive):
+    alive()
+    bad, _ = (fleet.replicas.create(state="ready") for _ in range(2))
+    add_traffic(fleet, minutes=1)
+    latest = fleet.samples.latest("ended_at")
+    latest.pk, latest.rolled_up, latest.errors = None, False, {"replica_failed": 9, "hung_up": 50}
+    latest.by_replica = {bad.id: {"faults": 27}}
+    latest.save()
+    add_traffic(fleet, minutes=0)
+    for _ in range(3):
+        fleet.replicas.create(state="stopped", failed=True, stopped_at=timezone.now(), reason="Signal 9.")
+    words = words_of(watching.get("/dashboard/chat/"))
+    assert re.search(f"Urgent replica {bad} [0-9.]+% .* failed: 9 replica_failed. This replica .* 27.", words)
+    assert re.search(r"Urgent replica \w+ It failed at \S+ UTC. Signal 9. That makes 3 in 10 minutes.", words)
+
+
+def test_stale_figures_and_a_silent_control_loop_say_so(watching, fleet, redis):
+    Fleet.objects.update(created_at=timezone.now() - timedelta(hours=1))
+    add_traffic(fleet, minutes=1, until=timezone.now() - scene.SAMPLES_STALE_AFTER)
+    words = words_of(watching.get("/dashboard/"))
+    assert ("The control loop is silent." in words, "The figures are stale" in words) == (True, True)
+
+
+def test_without_redis_the_site_is_alive_but_not_ready_and_the_pages_say_why(watching, fleet):
+    replica = fleet.replicas.create()
+    for path in ("/dashboard/", "/dashboard/chat/", f"/dashboard/chat/replicas/{replica}/", "/nodes/local/"):
+        assert "Redis does not answer" in words_of(watching.get(path))
+    statuses = [watching.get(path).status_code for path in ("/", "/healthz", "/health", "/readyz")]
+    assert statuses == [200, 200, 200, 503]
+
+
+def test_a_replicas_and_a_nodes_page_have_their_figures(watching, fleet, alive):
+    started = {
+        "cold_start_s": 12.5,
+        "start_kind": "fresh",
+        "phases": {"weights": 9.25},
+        "log": "<last words>",
+    }
+    replica = fleet.replicas.create(state="ready", key="its secret", gpu_ids=["g"], **started)
+    alive(gpus=[GPU], cpu_percent=41, loads={replica.id: Load(cpu_percent=180, memory_bytes=2**31)})
+    own, node = (
+        words_of(watching.get(path)) for path in (f"/dashboard/chat/replicas/{replica}/", "/nodes/local/")
+    )
+    for shown in (
+        "CPU 180%",
+        "2.0 GiB",
+        "H100 97%",
+        "Cold start: 12.5 s, fresh",
+        "Weights 9.25 s",
+        "&lt;last words",
+    ):
+        assert shown in own
+    for shown in ("CPU 41%", "H100 97%", f"{replica} chat ready 180%"):
+        assert shown in node
+    assert "its secret" not in own + node
+
+
+def test_nothing_that_a_holder_can_reach_tells_of_another_fleet(
+    client, admin, fleet, make_fleet, make_user, make_key, alive
+):
+    hidden, maria, key = make_fleet("hidden", level="private"), make_user("maria"), make_key("marked")
+    secret = hidden.replicas.create(state="ejected", reason="marked", key="k", node="far")
+    hidden.alert(Alert.CEILING, "marked")
+    Node.objects.create(name="far", lost=True)
+    add_traffic(hidden, [key], [secret.id], minutes=2)
+    own = fleet.replicas.create(state="ready", key="k", gpu_ids=["g"], granted_bytes=2**30, log="Its own.")
+    requests = sum(each.admitted for each in add_traffic(fleet, [make_key()], [own.id], minutes=1))
+    alive(gpus=[GPU])
+    for scope in (Scope.METRICS, Scope.OPERATE):
+        grant(admin, maria, scope, fleet.id)
+    client.force_login(maria)
+    reached = crawl(client, ["/dashboard/", "/metrics"], leaving_out="until=|range=|as=|/entries/|/log/")
+    assert {"/usage/", f"/dashboard/chat/replicas/{own}/drain/"} <= reached.keys()
+    for path, response in reached.items():
+        assert response.status_code == 200, path
+        assert not re.search(
+            f'[/ >"]hidden[/<]|marked|H100|/far/|{secret}|{key}|{hidden.id}', response.text
+        ), path
+    assert f"<b>{requests}</b> requests" in reached["/usage/"].text
+    assert key not in client.get("/usage/keys.csv").text
+
+
+@pytest.mark.parametrize(
+    "path", ["/dashboard/", "/dashboard/chat/", "/usage/", "/nodes/", "/nodes/local/", "/metrics"]
+)
+def test_the_queries_do_not_grow_with_replicas_or_keys(watching, fleet, alive, make_key, path):
+    alive()
+    counts = []
+    for more in (1, 40):
+        replicas = [fleet.replicas.create(state="ready", key="k") for _ in range(more)]
+        for each in replicas:
+            each.ejections.create(fleet=fleet, at=timezone.now())
+        add_traffic(fleet, [make_key() for _ in replicas], [each.id for each in replicas], minutes=1)
+        with CaptureQueriesContext(connection) as queries:
+            assert watching.get(path, headers={"HX-Request": "true"} if "nodes" in path else {}).text
+        counts.append(len(queries))
+    assert counts[0] == counts[1]
+
+
+def test_operations_are_explained_first_and_leave_the_size_alone(watching, fleet, make_key, alive):
+    alive()
+    (first, _), key = [fleet.replicas.create(state="ready") for _ in range(2)], make_key()
+    Node.objects.create(name="local")
+    ejecting, throttling = f"/dashboard/chat/replicas/{first}/eject/", f"/dashboard/chat/keys/{key}/throttle/"
+    assert "keeps the size that was decided" in words_of(watching.get(ejecting))
+    for path, sent in ((ejecting, {"period": "2d"}), (throttling, {"rate": 0, "period": "soon"})):
+        assert watching.post(path, sent).status_code == 400
+    assert (Intervention.objects.count(), Restraint.objects.count()) == (0, 0)
+    for path, sent, said in (
+        (ejecting, {"period": "5m"}, "admin ejected it until"),
+        (throttling, {"rate": 60, "period": "1h"}, "throttled to 60 requests a minute"),
+        ("/nodes/local/drain/", {}, "An operator drained it"),
+    ):
+        assert said in words_of(watching.post(path, sent, follow=True))
+    assert fleet.decisions.count() == 1
