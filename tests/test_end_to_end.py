@@ -102,6 +102,7 @@ def an_admin_watches(site, page):
     page.locator("#replicas a").last.click()
     expect(page.locator("#cold-start")).to_contain_text("Weights")
     expect(page.locator("#load")).to_contain_text(re.compile(r"\d [MG]iB"))
+    expect(page.locator("#log")).to_contain_text("Serving demo on")
     page.go_back()
     return page
 

@@ -13,7 +13,9 @@ from serving.router.meter import BUCKET_BOUNDS_MS
 from tests.support.stand_in import paced_command
 from tests.support.waiting import wait_for
 
-REQUESTS, PROMPT_TOKENS = 400, 7
+REPLAYED, PROMPT_TOKENS = 300, 7
+# `replay` first sends three requests for one token, to learn how the server counts.
+GREETING = [1, 1, 1]
 
 
 def logged_in(site):
@@ -32,18 +34,18 @@ def bucket_of(milliseconds):
 def test_after_a_replay_the_counts_are_exact_and_the_percentiles_within_a_bucket(site):
     site.start("--no-demo", "--workers", "4")
     site.run("fleet", "add", "chat", "--command", paced_command(token_s=0.02), "--fixed", "2", "--slots", "6")
-    first, _ = site.settled(2, "chat")
+    site.settled(2, "chat")
     chance = random.Random(1)
-    lengths = [chance.choice([10, 10, 10, 20, 60]) for _ in range(REQUESTS)]
+    lengths = [chance.choice([10, 10, 10, 20, 60]) for _ in range(REPLAYED)]
     rows = (f"{1.7e9 + number // 50 * 1.5},20,{length}\n" for number, length in enumerate(lengths))
     (site.folder / "log.csv").write_text("time,prompt_tokens,output_tokens\n" + "".join(rows))
     seen = json.loads(site.run("replay", "chat", "log.csv", "--json"))
-    print(seen)
-    assert seen["answered"] == REQUESTS
+    assert seen["answered"] == REPLAYED
 
     client = logged_in(site)
-    wait_for(lambda: f"<b>{REQUESTS}</b> requests" in client.get("/dashboard/chat/charts/").text)
-    totals = [REQUESTS, REQUESTS * PROMPT_TOKENS, sum(lengths)]
+    lengths += GREETING
+    wait_for(lambda: f"<b>{len(lengths)}</b> requests" in client.get("/dashboard/chat/charts/").text)
+    totals = [len(lengths), len(lengths) * PROMPT_TOKENS, sum(lengths)]
     for span in ("5m", "1h", "1y"):
         [key] = csv.DictReader(io.StringIO(client.get("/usage/keys.csv", params={"range": span}).text))
         assert [int(key[name]) for name in ("requests", "prompt tokens", "completion tokens")] == totals
@@ -54,11 +56,14 @@ def test_after_a_replay_the_counts_are_exact_and_the_percentiles_within_a_bucket
             ("latency", "latency_s"),
         ):
             legend = page.split(f'id="chart-{chart}"')[1].split("</figcaption>")[0]
-            shown = re.findall(r"(p\d\d) <b[^>]*>([\d.]+) (m?s)", legend)
-            assert len(shown) == 3
+            shown = re.findall(r"(p50|p99) <b[^>]*>([\d.]+) (m?s)", legend)
+            assert len(shown) == 2
             for percentile, number, unit in shown:
                 ours = bucket_of(float(number) * (1000 if unit == "s" else 1))
-                assert abs(ours - bucket_of(seen[name][percentile] * 1000)) <= 1, (chart, percentile)
+                assert abs(ours - bucket_of(seen[name][percentile.replace("p50", "median")] * 1000)) <= 1, (
+                    chart,
+                    percentile,
+                )
 
     key = site.run("key", "create", "admin", "--scope", "metrics").strip()
     counted = r'^fleetops_(?:requests_total.*"answered"|\w+_tokens_total).* (\S+)$'
@@ -67,5 +72,4 @@ def test_after_a_replay_the_counts_are_exact_and_the_percentiles_within_a_bucket
             "/metrics", headers={"Authorization": f"Bearer {key}", "Connection": "close"}
         ).text
         assert [*map(float, re.findall(counted, scrape, re.MULTILINE))] == totals
-    assert json.loads(site.run("key", "list", "--json"))["keys"][0]["last_used"]
-    assert "The end of its log" in client.get(f"/dashboard/chat/replicas/{first['id']}/").text
+    assert json.loads(site.run("key", "list", "--json"))["keys"][-1]["last_used"]

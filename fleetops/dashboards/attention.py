@@ -107,7 +107,7 @@ def _of_a_fleet(scene: Scene, own: Condition) -> Iterator[Concern]:
     ailing += [each for each in own.in_state(State.STARTING) if each.reason and own.fleet.urls]
     for each in ailing[:REPLICAS_NAMED]:
         more = f" {len(ailing) - 1} more are out too." * (len(ailing) > REPLICAS_NAMED and each is ailing[0])
-        doing = f"The {own.ready} ready take its requests. " * bool(own.ready) + _way_back(scene, each)
+        doing = f"Its requests go to the {own.ready} ready. " * bool(own.ready) + _way_back(scene, each)
         yield Concern(False, f"It is out of rotation. {each.reason}{more}", doing, name, each.id)
     yield from _of_its_traffic(own, response)
 

@@ -39,7 +39,10 @@ GATED = {
     """,
     ("metrics", "any fleet"): "/dashboard/ /usage/ /usage/keys.csv",
     ("metrics", "every fleet"): "/nodes/ /nodes/local/",
-    ("metrics reply", "this fleet"): "/dashboard/chat/lesson/requests/?until={now}",
+    ("metrics reply", "this fleet"): f"""
+        /dashboard/chat/lesson/requests/?until={{now}} /dashboard/chat/usage/lesson/tokens/?until={{now}}
+        {REPLICA}/lesson/latency/?until={{now}}
+    """,
     ("operate", "this fleet"): f"""
         {REPLICA}/drain/ {REPLICA}/restart/ {REPLICA}/eject/ {REPLICA}/return/
         {KEY}/throttle/ {KEY}/pause/ {KEY}/resume/

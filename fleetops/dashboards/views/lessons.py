@@ -1,18 +1,24 @@
 """From a chart to a public entry."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from django.http import HttpRequest, HttpResponse
-from django.shortcuts import redirect
+from django.shortcuts import get_object_or_404, redirect
 from django.utils import timezone
 
 from fleetops.access.models import Scope
 from fleetops.dashboards.charts.board import Board
 from fleetops.dashboards.charts.distilling import distilled
-from fleetops.dashboards.charts.window import Window, stamp
+from fleetops.dashboards.charts.panels import Panel
+from fleetops.dashboards.charts.routed import replica_panels
+from fleetops.dashboards.charts.window import RANGES, Window, stamp
+from fleetops.dashboards.usage import usage_of, usage_panels
+from fleetops.dashboards.views.replicas import LONGEST_RANGE
 from fleetops.dashboards.views.showing import explains_bad_windows, panel_named
 from fleetops.fleets import notes
 from fleetops.fleets.gates import fleet_known_to, on_the_fleet
+from fleetops.fleets.models import Fleet
 from fleetops.record import log
 from fleetops.record.figures import MAX_POINTS
 from fleetops.thread.forms import LessonForm
@@ -24,21 +30,56 @@ from fleetops.thread.writing import form_view
 SETTLED_S = 1
 
 
-def watchers_who_write(request: HttpRequest, name: str, chart: str) -> None:
+def watchers_who_write(request: HttpRequest, name: str, **path: object) -> None:
     on_the_fleet(Scope.METRICS)(request, name)
     notes.require_lesson(request.user, fleet_known_to(request, name))
 
 
 @form_view
 @explains_bad_windows
-def lesson(request: HttpRequest, name: str, chart: str) -> HttpResponse:
+def of_the_fleet(request: HttpRequest, name: str, chart: str) -> HttpResponse:
+    return _lesson(request, name, chart, lambda fleet, window: Board(fleet, window).panels)
+
+
+@form_view
+@explains_bad_windows
+def of_a_replica(request: HttpRequest, name: str, replica_id: str, chart: str) -> HttpResponse:
+    def panels(fleet: Fleet, window: Window) -> list[Panel]:
+        own = replica_panels(get_object_or_404(fleet.replicas, id=replica_id), window)
+        return [replace(each, title=f"{each.title} of one replica") for each in own]
+
+    return _lesson(request, name, chart, panels, longest=LONGEST_RANGE)
+
+
+@form_view
+@explains_bad_windows
+def of_its_keys(request: HttpRequest, name: str, chart: str) -> HttpResponse:
+    def unnamed(panel: Panel) -> Panel:
+        lines = [replace(line, name=f"key {rank}") for rank, line in enumerate(panel.lines, 1)]
+        return replace(panel, title=f"{panel.title} of the heaviest keys", lines=lines)
+
+    def panels(fleet: Fleet, window: Window) -> list[Panel]:
+        rows = usage_of([fleet], window.edges[0], window.edges[-1])
+        return [*map(unnamed, usage_panels(fleet, window, rows))]
+
+    return _lesson(request, name, chart, panels)
+
+
+def _lesson(
+    request: HttpRequest,
+    name: str,
+    chart: str,
+    panels: Callable[[Fleet, Window], list[Panel]],
+    longest: str = RANGES[-1],
+) -> HttpResponse:
     # A window's steps may straddle both of its ends.
-    fleet, window = fleet_known_to(request, name), Window.asked(request.GET, most_steps=MAX_POINTS - 2)
+    window = Window.asked(request.GET, longest=longest, most_steps=MAX_POINTS - 2)
+    fleet = fleet_known_to(request, name)
     if window.until is None and request.method != "POST":
         return redirect(
             f"{request.path}?{window.query}&until={stamp(timezone.now().timestamp() - SETTLED_S)}"
         )
-    panel = panel_named(Board(fleet, window).panels, chart)
+    panel = panel_named(panels(fleet, window), chart)
     start = {
         "title": f"{panel.title} of {fleet}",
         "text": f"{panel.title} in the {span(window.span_s)} to {window.ends:%-d %B %Y, %H:%M} UTC.",

@@ -3,6 +3,7 @@ import html
 import io
 import re
 from datetime import timedelta
+from urllib.parse import urljoin
 
 import pytest
 from django.test import Client
@@ -135,10 +136,17 @@ def test_a_lesson_publishes_exactly_its_preview_and_only_what_the_level_allows(
     assert {each["unit"] for each in body["figures"] + body["charts"]} == {unit}
 
 
-def test_every_chart_can_start_a_lesson_unless_it_is_empty(watching, fleet):
-    paths = re.findall(r'href="([^"]+)" aria-label="Write a lesson', watching.get("/dashboard/chat/").text)
-    assert "Nothing was measured" in watching.get(paths[0], follow=True).text
-    add_traffic(fleet, [], ["one"], minutes=2)
-    assert ["Preview, not yet published" in watching.get(path, follow=True).text for path in paths] == [
-        True
-    ] * 8
+@pytest.mark.parametrize(("page", "count"), [("", 8), ("usage/", 2), ("replicas/ab12/", 3)])
+def test_every_chart_starts_a_lesson_that_names_no_key_or_replica(watching, fleet, make_key, page, count):
+    add_traffic(fleet, [key := make_key("a customer")], [fleet.replicas.create(id="ab12").id], minutes=2)
+    root = f"/dashboard/chat/{page}"
+    links = re.findall(r'href="([^"]+)" aria-label="Write a lesson', watching.get(root).text)
+    assert len(links) == count
+    for link in links:
+        page = watching.get(urljoin(root, link), follow=True).text
+        preview = page.split("Preview, not yet published")[1].split('name="publish"')[0]
+        assert ("<svg" in preview, re.search(f"{key}|customer|ab12", preview)) == (True, None)
+
+
+def test_an_empty_chart_makes_no_lesson(watching, fleet):
+    assert "Nothing was measured" in watching.get("/dashboard/chat/lesson/latency/", follow=True).text

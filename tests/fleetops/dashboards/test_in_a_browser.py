@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 from fleetops.access.grants import grant
 from fleetops.fleets.models import Alert, Node
 from fleetops.sizing.stored import store
-from serving.orders import Gpu, Load
+from serving.orders import Gpu, Load, State
 from tests.support.browsing import assert_reads_well
 from tests.support.records import add_traffic
 from tests.support.traffic import midnight, rates, swell
@@ -16,8 +16,8 @@ from tests.support.traffic import midnight, rates, swell
 pytestmark = pytest.mark.any_database
 
 ALWAYS = """
-    /dashboard/ /dashboard/chat/ /dashboard/seen/?range=7d /dashboard/chat/usage/ /dashboard/chat/replicas/ab12/
-    /nodes/ /nodes/local/ /account/
+    /dashboard/ /dashboard/chat/ /dashboard/seen/?range=7d /dashboard/chat/usage/
+    /dashboard/chat/replicas/ab12/ /nodes/ /nodes/local/ /account/
 """
 WITH_PLENTY = """
     /usage/ /dashboard/chat/lesson/latency/ /dashboard/chat/replicas/ab12/eject/
@@ -98,7 +98,7 @@ def test_a_refresh_keeps_the_readers_scroll_focus_and_selection(open_page, fleet
     ]"""
     before, legend = page.evaluate(kept), page.locator("#chart-tokens figcaption").inner_text()
     # The ejected one moves up, and a concern appears above everything.
-    second.move_to("ejected", "It hung.")
+    second.move_to(State.EJECTED, "It hung.")
     add_traffic(fleet, minutes=5)
     page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
     expect(page.locator("#replicas tbody th")).to_have_text([second.id, first.id])

@@ -35,7 +35,7 @@ def test_the_overview_puts_what_is_wrong_first_with_its_replica_and_the_response
     hung = troubled.replicas.create(state="ejected", reason="It said <no>.")
     redis.hset(rotation.COUNTS, mapping={f"held {hung.id}": 2, f"queued {troubled.id}": 7})
     words = words_of(watching.get("/dashboard/"))
-    assert f"troubled replica {hung} It is out of rotation. It said &lt;no&gt;. The 1 ready take its" in words
+    assert f"troubled replica {hung} It is out of rotation. It said &lt;no&gt;. Its requests go to" in words
     assert re.search("troubled 1 of 2 fixed at 2 .* 2, 7 chat 2 of 2", words)
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from serving import files
 from serving.node import keeper as keeping
-from serving.node import roster
+from serving.node import roster, tails
 from serving.orders import StartOrder
 from serving.processes import KnownProcess
 from tests.support.http import CLIENT, HELLO, send_only
@@ -146,3 +146,14 @@ def test_a_log_that_grows_is_rotated_while_it_is_written(keeper, monkeypatch):
     log = keeper.settings.log_folder / "a.log"
     wait_for(lambda: log.with_suffix(".log.1").exists() and log.stat().st_size == 0)
     assert log.with_suffix(".log.1").stat().st_size == 1000
+
+
+def test_its_load_is_reported_and_its_log_is_sent_on_request_without_its_key(keeper, redis):
+    code = "for n in range(99): print(n, 'its-key', flush=True)\nheld = b'x' * 10**8\nwhile True: pass"
+    keeper.start().tell(start=order(python(code)))
+    wait_for(
+        lambda: (load := keeper.report().loads.get("a")) and load.cpu_percent and load.memory_bytes > 10**8
+    )
+    assert redis.keys(f"{tails.TAIL}*") == []
+    lines = wait_for(lambda: tails.ask(redis, "local", "a", wait=True)).splitlines()
+    assert (len(lines), lines[-1]) == (tails.LINES, "98 [secret]")
