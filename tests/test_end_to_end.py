@@ -103,7 +103,9 @@ def an_admin_watches(site, page):
     expect(page.locator("#cold-start")).to_contain_text("Weights")
     expect(page.locator("#load")).to_contain_text(re.compile(r"\d [MG]iB"))
     expect(page.locator("#log")).to_contain_text("Serving demo on")
-    page.go_back()
+    page.locator("#facts").get_by_role("link", name="local").click()
+    expect(page.locator("#log")).to_contain_text("of demo is ready.")
+    page.goto(site.url + "/dashboard/demo/")
     return page
 
 

@@ -11,6 +11,7 @@ from serving.node.settings import KeeperSettings
 
 def main() -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    logging.getLogger("serving.node").setLevel(logging.INFO)
     asyncio.run(keep(KeeperSettings.model_validate_json(sys.argv[1]), os.environ["REDIS_URL"]))
 
 

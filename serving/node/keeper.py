@@ -59,6 +59,7 @@ class Keeper:
         # When each was ordered to stop, of those whose start order has yet to come.
         self._unborn: dict[str, float] = {}
         self._changed = asyncio.Event()
+        self._logged: dict[str, State] = {}
         self._standbys = Standbys(settings, tasks)
         # Redis's clock, less this host's.
         self._skew_s = 0.0
@@ -213,9 +214,17 @@ class Keeper:
     def _record(self) -> OSError | None:
         """A full disk must not end the watch over the replicas that run."""
         self._changed.set()
+        self._log_changes()
         try:
             roster.save(self._settings.roster, [watch.kept for watch in self._watches.values()])
         except OSError as error:
             logger.error("Cannot write the roster: %s", error)
             return error
         return None
+
+    def _log_changes(self) -> None:
+        states = {name: watch.kept.report.state for name, watch in self._watches.items()}
+        for name, state in states.items() - self._logged.items():
+            kept = self._watches[name].kept
+            logger.info("%s of %s is %s. %s", name, kept.order.fleet_name, state.value, kept.report.reason)
+        self._logged = states
