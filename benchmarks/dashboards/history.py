@@ -1,0 +1,131 @@
+"""A year of a fleet's life in minutes, through the real rollups and expiry, on a clock of its own."""
+
+import math
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from functools import cache
+from typing import Any
+from unittest import mock
+
+import msgspec
+from django.db import connection, transaction
+from django.utils import timezone
+
+from fleetops.fleets import retention, rollups, traffic
+from fleetops.fleets.models import DAY_S, Ejection, Fleet, Replica, Rollup, Sample, Scaling, Traffic
+from fleetops.fleets.samples import SAMPLE_S
+from serving.router.meter import SERVICES_SAMPLED, FleetReading, Reading, Service, Tally, Use, count_time
+
+REPLICAS, KEYS, PEAK_A_SECOND = 4, 5, 20
+SCALINGS_A_DAY = 24
+
+
+@contextmanager
+def clock_at(at: float) -> Iterator[None]:
+    with mock.patch.object(timezone, "now", return_value=datetime.fromtimestamp(at, UTC)):
+        yield
+
+
+class Life:
+    def __init__(self, fleet: Fleet, key_ids: list[str]) -> None:
+        self._fleet, self._key_ids = fleet, key_ids
+        self._now = int(fleet.created_at.timestamp())
+        self._block = self._a_block()
+
+    def live_until(self, end: int) -> None:
+        """Samples that will have expired by the end are as long as the rollups that outlive them."""
+        while self._now < end:
+            until = min(end, self._now + DAY_S)
+            kept = [step_s for step_s, kept_s in retention.KEPT_S.items() if end - until <= kept_s + DAY_S]
+            with transaction.atomic(), clock_at(until):
+                self._a_day(until, min(kept, default=3600) or SAMPLE_S)
+                while Sample.objects.filter(rolled_up=False).exists():
+                    rollups.roll_up()
+                retention.expire()
+            self._now = until
+
+    def _a_day(self, until: int, step_s: int) -> None:
+        fleet, times = self._fleet, range(self._now, until, DAY_S // SCALINGS_A_DAY)
+        Sample.objects.bulk_create(self._sample(at, step_s) for at in range(self._now, until, step_s))
+        starts = range(self._now + traffic.BLOCK_S, until + 1, traffic.BLOCK_S)
+        Traffic.objects.bulk_create(
+            Traffic(fleet=fleet, started_at=_time(at - at % traffic.BLOCK_S), packed=self._block)
+            for at in starts
+        )
+        Scaling.objects.bulk_create(
+            Scaling(
+                fleet=fleet, at=_time(at), before=2, after=1, reason="Traffic fills 4 slots.", readings={}
+            )
+            for at in times
+        )
+        first, *_ = Replica.objects.bulk_create(
+            Replica(fleet=fleet, state="stopped", ordered_at=_time(at), stopped_at=_time(at), cold_start_s=70)
+            for at in times
+        )
+        Ejection.objects.create(fleet=fleet, replica=first, at=first.ordered_at, reason="It hung.")
+
+    def _sample(self, began: int, step_s: int) -> Sample:
+        rate = round(PEAK_A_SECOND * (0.6 + 0.4 * math.sin(2 * math.pi * began / DAY_S)))
+        own, total = _tally(rate, step_s), Tally()
+        for _ in range(REPLICAS):
+            total.absorb(own)
+        use = Use(
+            total.admitted // KEYS, 0, total.prompt_tokens // KEYS, total.completion_tokens // KEYS, 9.5
+        )
+        return Sample(
+            fleet=self._fleet,
+            started_at=_time(began),
+            ended_at=_time(began + step_s),
+            arrived=total.admitted,
+            ready_replica_s=REPLICAS * step_s,
+            by_replica={f"{number:012x}": msgspec.to_builtins(own) for number in range(REPLICAS)},
+            by_key=dict.fromkeys(self._key_ids, msgspec.to_builtins(use)),
+            **msgspec.structs.asdict(total),
+        )
+
+    def _a_block(self) -> bytes:
+        chance, start = random.Random(0), math.ceil(self._now / traffic.BLOCK_S) * traffic.BLOCK_S
+        counted = FleetReading(
+            arrivals={start + second: chance.randrange(PEAK_A_SECOND) for second in range(traffic.BLOCK_S)},
+            services=[
+                Service(
+                    chance.random(), start, *(chance.randrange(1, most) for most in (2000, 400, 900, 9000, 8))
+                )
+                for _ in range(SERVICES_SAMPLED)
+            ],
+        )
+        traffic.store(self._fleet, [Reading(start, start + traffic.BLOCK_S - 1, {self._fleet.id: counted})])
+        packed = bytes(self._fleet.traffic.get().packed)
+        self._fleet.traffic.all().delete()
+        return packed
+
+
+def copy_history(source: Fleet, target: Fleet) -> None:
+    """All but its stopped replicas, and the reasons for their ejections."""
+    for model in (Sample, Rollup, Traffic, Scaling):
+        own = ", ".join(f'"{each.column}"' for each in model._meta.fields if each.name not in ("id", "fleet"))
+        table = model._meta.db_table
+        with connection.cursor() as cursor:
+            cursor.execute(
+                f"INSERT INTO {table} (fleet_id, {own}) SELECT %s, {own} FROM {table} WHERE fleet_id = %s",
+                [target.id, source.id],
+            )
+
+
+@cache
+def _tally(rate: int, step_s: int) -> Tally:
+    """Of one replica. The more requests, the more buckets they fill, so a day's histogram is the widest."""
+    chance, requests = random.Random(rate), rate * step_s // REPLICAS
+    times: dict[str, Any] = {"queue_times": {}, "first_tokens": {}, "latencies": {}}
+    for _ in range(requests):
+        seconds = 0.0
+        for histogram, median_s, spread in zip(times.values(), (0.003, 0.2, 2), (2, 0.8, 1), strict=True):
+            count_time(histogram, seconds := seconds + median_s * chance.lognormvariate(0, spread))
+    tokens: dict[str, Any] = {"prompt_tokens": 500 * requests, "completion_tokens": 100 * requests}
+    return Tally(busy_slot_s=1.5 * requests, ready_slot_s=8 * step_s, admitted=requests, **tokens, **times)
+
+
+def _time(at: int) -> datetime:
+    return datetime.fromtimestamp(at, UTC)
