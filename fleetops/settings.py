@@ -118,7 +118,7 @@ AXES_LOCKOUT_CALLABLE = "fleetops.access.logins.locked_out"
 # The audit log has the logins.
 AXES_DISABLE_ACCESS_LOG, AXES_ENABLE_ADMIN, AXES_VERBOSE = True, False, False
 LOGIN_URL = "login"
-LOGIN_REDIRECT_URL = LOGOUT_REDIRECT_URL = "thread"
+LOGOUT_REDIRECT_URL = "thread"
 
 # The wheel carries templates and static files inside the package; a checkout has them beside it.
 _package = Path(__file__).parent

@@ -1,6 +1,7 @@
 import os
 import re
 import tempfile
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -21,14 +22,17 @@ def write_private(path: Path, content: bytes) -> None:
         Path(draft).unlink(missing_ok=True)
 
 
-def last_lines(log: Path, count: int) -> list[str]:
+def last_lines(log: Path, count: int, secrets: Iterable[str] = ()) -> list[str]:
     """The end of a log, which is where a process that failed says why."""
     try:
         with log.open("rb") as file:
-            file.seek(max(0, log.stat().st_size - 8192))
+            is_cut = file.seek(max(0, log.stat().st_size - 8192)) > 0
             text = COLOUR.sub("", file.read().decode(errors="replace"))
     except OSError:
         return []
+    # Before any line is shortened. The word that the cut fell in may be the end of one.
+    for secret in secrets:
+        text = (re.sub(r"\A\S*", "", text) if is_cut else text).replace(secret, "[secret]")
     lines = ("".join(filter(str.isprintable, line.expandtabs())).rstrip() for line in text.splitlines())
     return [line[:300] for line in lines if line][-count:]
 

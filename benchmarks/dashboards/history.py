@@ -78,7 +78,6 @@ class Life:
             fleet=self._fleet,
             started_at=_time(began),
             ended_at=_time(began + step_s),
-            arrived=total.admitted,
             ready_replica_s=REPLICAS * step_s,
             by_replica={f"{number:012x}": msgspec.to_builtins(own) for number in range(REPLICAS)},
             by_key=dict.fromkeys(self._key_ids, msgspec.to_builtins(use)),

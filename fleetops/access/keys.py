@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 from datetime import datetime, timedelta
 
 from django.db import transaction
-from django.db.models import Q
+from django.db.models import Max, Min, Q
 from django.utils import timezone
 
 from fleetops.access import audit
@@ -42,14 +42,14 @@ def create_key(
         raise Refusal(f"{owner} is disabled, and so can have no key.")
     if len(label := label.strip()) > MAX_LABEL_LENGTH or not label.isprintable():
         raise Refusal(f"A key's label is one line of up to {MAX_LABEL_LENGTH} characters.")
-    limits, restraints = _checked(limits or {}), list[Restraint]()
+    limits, restraints = _checked(limits or {}), list[tuple[str, int, datetime]]()
     if not reach(actor, ADMINISTER):
         if owner.keys.filter(revoked_at=None).count() >= MAX_OWN_KEYS:
             raise Refusal(f"{owner} has {MAX_OWN_KEYS} keys. Revoke one first, or ask an admin.")
         # Or a new key would be a way around what an admin or an operator has set.
         limits = _no_looser(owner, limits)
         in_force = Restraint.objects.filter(key__user=owner, until__gt=timezone.now())
-        restraints = list({each.fleet_id: each for each in in_force.order_by("until")}.values())
+        restraints = [*in_force.values_list("fleet_id").annotate(Min("requests_per_minute"), Max("until"))]
     key = f"fo_{secrets.token_hex(5)}_{secrets.token_hex(32)}"
     made = ApiKey.objects.create(
         id=key[:ID_LENGTH],
@@ -61,10 +61,8 @@ def create_key(
         expires_at=expires_at,
         **limits,
     )
-    for each in restraints:
-        made.restraints.create(
-            fleet_id=each.fleet_id, requests_per_minute=each.requests_per_minute, until=each.until
-        )
+    for restrained_on, rate, until in restraints:
+        made.restraints.create(fleet_id=restrained_on, requests_per_minute=rate, until=until)
     terms = f"{', '.join(made.scopes)}{audit.until(expires_at)}{_described(limits)}"
     audit.note(actor, Event.Topic.KEY, f"Created the key {made} of {owner}: {terms}.", fleet_id)
     return key

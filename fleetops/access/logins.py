@@ -28,6 +28,18 @@ class Throttle(AxesDatabaseHandler):
         of_address: int = recent.aggregate(all=Sum("failures_since_start", default=0))["all"]
         return max(super().get_failures(request, credentials), of_address // NAMES_AN_ADDRESS)
 
+    def user_login_failed(
+        self, sender: object, credentials: dict[str, Any], request: Any, **more: Any
+    ) -> None:
+        was_locked_out = request.axes_locked_out
+        super().user_login_failed(sender, credentials, request, **more)
+        # A flood of those must not fill the log.
+        if not was_locked_out:
+            # What is not a user's name may be their password.
+            known = User.objects.filter(username=name_tried(request, credentials)).first()
+            text = f"A login failed, as {known or 'a name that nobody has'}."
+            audit.note(None, Event.Topic.LOGIN, text + " That began a lockout." * request.axes_locked_out)
+
 
 def name_tried(request: HttpRequest, credentials: dict[str, Any] | None) -> str:
     return str((credentials or request.POST).get("username") or "")[: MAX_NAME_LENGTH + 1]
@@ -51,12 +63,3 @@ def _note_login(request: HttpRequest, user: User, **_: object) -> None:
 def _note_logout(user: User | None, **_: object) -> None:
     if user:
         audit.note(user, Event.Topic.LOGIN, "Logged out.")
-
-
-@receiver(signals.user_login_failed)
-def _note_failure(request: HttpRequest, credentials: dict[str, Any], **_: object) -> None:
-    # Set by now only if it was locked out before. A flood of those must not fill the log.
-    if not getattr(request, "axes_locked_out", False):
-        # What is not a user's name may be their password.
-        known = User.objects.filter(username=name_tried(request, credentials)).first()
-        audit.note(None, Event.Topic.LOGIN, f"A login failed, as {known or 'a name that nobody has'}.")

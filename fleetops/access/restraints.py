@@ -42,6 +42,8 @@ def lift(actor: Actor, key_or_id: str, fleet_id: str) -> ApiKey:
     key = _operated(actor, key_or_id, fleet_id)
     if not key.restraints.filter(fleet_id=fleet_id, until__gt=timezone.now()).delete()[0]:
         raise Refusal(f"The key {key} is neither throttled nor paused on this fleet.")
+    # Or they would pass to each new key of its owner's.
+    Restraint.objects.filter(fleet_id=fleet_id, key__user=key.user, key__revoked_at__isnull=False).delete()
     audit.note(actor, Event.Topic.OPERATION, f"Resumed the key {key} of {key.user}.", fleet_id)
     return key
 

@@ -5,12 +5,14 @@ from typing import Any
 
 from django.contrib.auth import update_session_auth_hash
 from django.contrib.auth.forms import PasswordChangeForm
+from django.contrib.auth.views import LoginView
 from django.http import HttpRequest, HttpResponse
+from django.urls import reverse
 from django.utils import timezone
 
 from fleetops.access.keys import create_key, revoke_key
-from fleetops.access.models import Restraint, User
-from fleetops.access.permissions import author_of
+from fleetops.access.models import Restraint, Scope, User
+from fleetops.access.permissions import author_of, reach
 from fleetops.access.users import note_new_password
 from fleetops.accounts.desk import Desk, Done
 from fleetops.accounts.forms import KeyForm, SignerForm
@@ -19,6 +21,13 @@ from fleetops.fleets.models import Fleet
 from fleetops.record import signers
 from fleetops.record.models import Signer
 from fleetops.thread.writing import form_view
+
+
+class Login(LoginView):
+    template_name = "login.html"
+
+    def get_default_redirect_url(self) -> str:
+        return reverse("dashboard" if reach(self.request.user, Scope.METRICS) else "thread")
 
 
 @form_view

@@ -1,11 +1,11 @@
-from django.contrib.auth.views import LoginView, LogoutView
+from django.contrib.auth.views import LogoutView
 
 from fleetops.access.models import NAME_PATTERN
 from fleetops.access.rules import admins, anyone, logged_in, route
 from fleetops.accounts import managing, own
 
 urlpatterns = [
-    route("login/", anyone, LoginView.as_view(template_name="login.html"), "login"),
+    route("login/", anyone, own.Login.as_view(), "login"),
     route("logout/", anyone, LogoutView.as_view(), "logout"),
     route("account/", logged_in, own.account, "account"),
     route("users/", admins, managing.users, "users"),

@@ -11,9 +11,11 @@ from serving.orders import State
 from serving.router.meter import CLIENTS_OWN
 
 CRASH_LOOP_FAILURES = 3
+RECOVERED_AFTER = timedelta(minutes=2)
 REPLICAS_NAMED = 3
 FAILED_PERCENT_ALLOWED = 1
 CHANGE_IS_NEWS_FOR = timedelta(minutes=5)
+NONE_READY = "No replica is ready. "
 UNSURE = "The states here may be out of date."
 RESPONSES = {
     Alert.CEILING: "It cannot grow by itself.",
@@ -41,6 +43,11 @@ def concerns_in(scene: Scene, *, with_nodes: bool) -> list[Concern]:
     found = [*_of_the_site(scene), *(_of_the_nodes(scene) if with_nodes else ())]
     found += [each for condition in scene.conditions for each in _of_a_fleet(scene, condition)]
     return sorted(found, key=lambda each: not each.urgent)
+
+
+def outages() -> list[Concern]:
+    """Those that leave a state out of date, and an operation undone."""
+    return list(_of_the_site(Scene([])))
 
 
 def _of_the_site(scene: Scene) -> Iterator[Concern]:
@@ -87,22 +94,26 @@ def _of_the_nodes(scene: Scene) -> Iterator[Concern]:
 
 def _of_a_fleet(scene: Scene, own: Condition) -> Iterator[Concern]:
     name, alerts, response = own.fleet.name, own.fleet.alerts, _response(scene, own)
-    if not own.fleet.observed and own.wanted and not own.ready:
+    is_empty = not own.fleet.observed and own.wanted > 0 and not own.ready
+    if is_empty and Alert.CANNOT_START not in alerts:
         is_only_waking = own.in_state(State.STARTING) and not (own.failures or own.in_state(State.EJECTED))
-        yield Concern(not is_only_waking, "No replica is ready.", response, name)
+        yield Concern(not is_only_waking, NONE_READY.strip(), response, name)
     for kind, text in alerts.items():
         yield Concern(
             kind in (Alert.CEILING, Alert.CANNOT_START),
-            text,
+            NONE_READY * (is_empty and kind == Alert.CANNOT_START) + text,
             RESPONSES.get(kind, ""),
             name,
+            own.failures[0].id if own.failures and kind == Alert.CANNOT_START else "",
             at_the_ceiling=kind == Alert.CEILING,
         )
     if own.failures and Alert.CANNOT_START not in alerts:
         latest, count = own.failures[0], len(own.failures)
-        more = f" That makes {count} in {FAILURES_RECENT_FOR.seconds // 60} minutes." * (count > 1)
-        what = f"It failed at {latest.stopped_at:%H:%M:%S} UTC. {latest.reason}{more}"
-        yield Concern(count >= CRASH_LOOP_FAILURES, what, response, name, latest.id)
+        more = f", which makes {count} in {FAILURES_RECENT_FOR.seconds // 60} minutes" * (count > 1)
+        what = f"It failed at {latest.stopped_at:%H:%M:%S} UTC{more}. {latest.reason}"
+        is_over = own.ready >= own.wanted and scene.at - (latest.stopped_at or scene.at) > RECOVERED_AFTER
+        doing = "None has failed since. " * is_over + response
+        yield Concern(count >= CRASH_LOOP_FAILURES and not is_over, what, doing, name, latest.id)
     ailing = [each for each in own.replicas if each.state == State.EJECTED]
     ailing += [each for each in own.in_state(State.STARTING) if each.reason and own.fleet.urls]
     for each in ailing[:REPLICAS_NAMED]:
@@ -116,7 +127,9 @@ def _of_its_traffic(own: Condition, response: str) -> Iterator[Concern]:
     recent, name = own.recent, own.fleet.name
     if own.failed_percent > FAILED_PERCENT_ALLOWED:
         causes = ", ".join(
-            f"{count:,} {cause}" for cause, count in recent.errors.items() if cause not in CLIENTS_OWN
+            f"{count:,} {cause.replace('_', ' ')}"
+            for cause, count in recent.errors.items()
+            if cause not in CLIENTS_OWN
         )
         what = f"{own.failed_percent:.3g}% of the last five minutes' requests failed: {causes}."
         worst = max(recent.blamed, key=recent.blamed.__getitem__, default="")
@@ -135,12 +148,25 @@ def _response(scene: Scene, own: Condition) -> str:
         waited_s = (scene.at - starting[0].ordered_at).total_seconds()
         said = f"{len(starting)} starting, the first for {waited_s:.0f} s."
     elif own.ready >= own.wanted:
-        said = f"It has the {own.wanted} ready that it wants{', and no queue' * (own.queued == 0)}."
+        queue = {None: "", 0: ", and no queue"}.get(
+            own.queued, f", and is working off a queue of {own.queued}"
+        )
+        said = f"It has the {own.wanted} ready that it wants{queue}."
     else:
-        said = f"It has {own.ready} ready of the {own.wanted} that it wants, and none is starting."
+        said = f"It has {own.ready} ready of the {own.wanted} that it wants. {_why_none_starts(own)}"
     if (change := own.history.last_change) and change.before and scene.at - change.at < CHANGE_IS_NEWS_FOR:
         said += f" It went from {change.before} to {change.after} at {change.at:%H:%M:%S} UTC."
     return said
+
+
+def _why_none_starts(own: Condition) -> str:
+    if Alert.NO_ROOM in own.fleet.alerts:
+        return RESPONSES[Alert.NO_ROOM]
+    if own.failures:
+        return RESPONSES[Alert.CANNOT_START]
+    return (
+        "It waits for those that are out of rotation." if own.in_state(State.EJECTED) else "None is starting."
+    )
 
 
 def _way_back(scene: Scene, replica: Replica) -> str:
@@ -148,4 +174,7 @@ def _way_back(scene: Scene, replica: Replica) -> str:
         return "It is replaced on another node, where there is room."
     if (wish := scene.wishes.get(replica.id)) and wish.until:
         return "It returns when that time is over."
-    return "It is probed, and returns when it answers."
+    return (
+        "It is probed, and returns when it answers."
+        + " After a minute of failing, it is replaced." * bool(replica.key)
+    )

@@ -85,7 +85,7 @@ def usage_panels(fleet: Fleet, window: Window, rows: Sequence[Row]) -> list[Pane
     for _, at, uses in rollups.uses([fleet.id], window.edges[0], window.edges[-1], window.source_s):
         rollups.absorb_uses(steps[rollups.place_among(window.edges, at)], uses)
     seconds = [
-        0 if each.is_gap else each.heard_s or each.sampled_s
+        0 if each.is_gap else each.counted_s
         for each in rollups.timeline(fleet.id, window.edges, window.source_s)
     ]
 

@@ -41,6 +41,8 @@ def measured(fleet: Fleet, span: timedelta, until: datetime | None = None) -> di
         raise Refusal(f"Measurements can cover from {SHORTEST.seconds // 60}m to {KEPT_FOR.days}d.")
     now = timezone.now()
     end = min(now, max(now - KEPT_FOR, until or now)).replace(microsecond=0)
+    # Where only rollups are left, it ends with a whole one.
+    end -= timedelta(seconds=end.timestamp() % (finest_kept_s(end.timestamp()) or 1))
     start, step = end - span, span / POINTS
     buckets = _buckets(fleet, start, step)
     utilization = [bucket.utilization for bucket in buckets]

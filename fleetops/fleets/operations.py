@@ -13,7 +13,7 @@ from fleetops.access import audit
 from fleetops.access.models import Event, Scope
 from fleetops.access.permissions import Actor, author_of, require
 from fleetops.errors import Refusal
-from fleetops.fleets.models import Intervention, Replica
+from fleetops.fleets.models import Fleet, Intervention, Replica
 from fleetops.fleets.nudging import nudge_on_commit
 from serving.orders import State
 from serving.router import marks
@@ -48,11 +48,11 @@ def replica_named(actor: Actor, replica_id: str) -> Replica:
 
 
 def effect(replica: Replica, action: str) -> str:
-    if action == Action.DRAIN and not replica.key:
-        return (
-            "It gets no new request. A spare server takes its place; with none, it returns once it is idle."
-        )
-    return EFFECTS[action]
+    if action != Action.DRAIN:
+        return EFFECTS[action]
+    spared = "It gets no new request. A spare server takes its place; with none, it returns once it is idle."
+    warning = " No other is ready, so new requests wait until one is." * _is_the_last(replica)
+    return (EFFECTS[action] if replica.key else spared) + warning
 
 
 def obstacle(replica: Replica, action: Action) -> str:
@@ -63,16 +63,24 @@ def obstacle(replica: Replica, action: Action) -> str:
     if action == Action.EJECT:
         if replica.state == State.STARTING:
             return "It is still starting, and so not in rotation."
-        leaving = _standing().exclude(action=Action.RESTART).values("replica")
-        others = replica.fleet.replicas.live().filter(state=State.READY).exclude(id=replica.id)
-        if replica.state == State.READY and not others.exclude(id__in=leaving).exists():
+        if _standing().filter(replica=replica).exclude(action=Action.EJECT).exists():
+            return "It is being replaced. To be rid of it sooner, drain it."
+        if _is_the_last(replica):
             return "It is the fleet's only ready replica, so its requests would have nowhere to go."
     return ""
+
+
+def _is_the_last(replica: Replica) -> bool:
+    leaving = _standing().exclude(action=Action.RESTART).values("replica")
+    others = replica.fleet.replicas.live().filter(state=State.READY).exclude(id=replica.id)
+    return replica.state == State.READY and not others.exclude(id__in=leaving).exists()
 
 
 @transaction.atomic
 def operate(actor: Actor, replica: Replica, action: str, period: timedelta | None = None) -> None:
     require(actor, Scope.OPERATE, replica.fleet_id)
+    # So that two operators cannot each eject one of the last two.
+    Fleet.objects.select_for_update().get(id=replica.fleet_id)
     replica.refresh_from_db()
     text = (
         _let_return(replica)

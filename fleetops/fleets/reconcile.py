@@ -32,7 +32,7 @@ def reconcile(redis: Redis) -> None:
     fleet_ids = [fleet.id for fleet in fleets]
     rotation.forget_all_but(redis, fleet_ids)
     autoscaler, orders = Autoscaler(redis, fleet_ids), ordering.Orders(redis, seen)
-    resizer = Resizer(redis, seen, nodes.rooms_of(seen, live), wishes.restarted)
+    resizer = Resizer(redis, seen, nodes.rooms_of(seen, live), wishes)
     orders.stop_strays(live)
     needed = {}
     for fleet in fleets:

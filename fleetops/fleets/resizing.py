@@ -11,6 +11,7 @@ from redis import Redis
 from fleetops.fleets.autoscaling import Sized
 from fleetops.fleets.models import Alert, Fleet, Replica, Roll
 from fleetops.fleets.nodes import Seen
+from fleetops.fleets.operations import Wishes
 from fleetops.fleets.recipes import need_of, recipe_of
 from fleetops.fleets.updating import FAILURES_NEEDED
 from serving import placement
@@ -33,11 +34,10 @@ class Resizer:
     """For one step of the control loop."""
 
     def __init__(
-        self, redis: Redis, nodes: Mapping[str, Seen], rooms: Mapping[str, Room], restarted: Mapping[str, str]
+        self, redis: Redis, nodes: Mapping[str, Seen], rooms: Mapping[str, Room], wishes: Wishes
     ) -> None:
         self._redis, self._nodes, self._rooms = redis, nodes, rooms
-        # The replicas that an operator wants replaced, each with why.
-        self._restarted = restarted
+        self._restarted, self._held = wishes.restarted, wishes.held
 
     def counted(self, live: Sequence[Replica]) -> list[Replica]:
         return [
@@ -113,7 +113,10 @@ class Resizer:
             return ""
         starting = sum(each.state == State.STARTING for each in current)
         lack = self._add(fleet, live, min(missing, _allowed_starting(fleet, digest) - starting))
-        settled = all(each.state == State.READY for each in live if not self._nodes[each.node].node.lost)
+        settled = all(
+            each.state == State.READY or each.id in self._held or self._nodes[each.node].node.lost
+            for each in live
+        )
         for replica in outgoing if lack else ():
             may_go_first = (
                 replica.id in self._restarted if replica.digest == digest else fleet.roll == Roll.OLD_FIRST

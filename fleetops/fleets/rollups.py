@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from typing import Any, cast
 
@@ -31,12 +31,17 @@ class Slice(Tally):
     heard_slot_s: float = 0
     # The part in which more requests were late than the target allows.
     behind_s: float = 0
-    arrived: int = 0
+    unplaced: int = 0
     ready_replica_s: float = 0
     scalings: int = 0
     ejections: int = 0
     # Faults by replica. Only minutes have them.
     blamed: dict[str, int] = {}
+
+    @property
+    def counted_s(self) -> float:
+        """What its counts are a rate over."""
+        return self.heard_s or self.sampled_s
 
     @property
     def is_gap(self) -> bool:
@@ -45,12 +50,13 @@ class Slice(Tally):
 
 Uses = dict[str, Use]
 Place = tuple[str, int, int]
+Addition = tuple[str, datetime, Slice, Uses]
 SAMPLE_COLUMNS = (
     "fleet_id",
     "started_at",
     "ended_at",
     "heard",
-    "arrived",
+    "unplaced",
     "ready_replica_s",
     *Tally.__struct_fields__,
 )
@@ -62,27 +68,29 @@ _decode_slice, _decode_uses = msgspec.msgpack.Decoder(Slice).decode, msgspec.msg
 @transaction.atomic
 def roll_up() -> None:
     """Adds each new sample, scaling and ejection to its rollups, once."""
-    totals: defaultdict[Place, Slice] = defaultdict(Slice)
-    uses: defaultdict[Place, Uses] = defaultdict(dict)
-
-    def add(fleet_id: str, at: datetime, more: Slice, by_key: Uses) -> None:
-        totals[fleet_id, ALL_TIME, 0].absorb(more)
-        for step_s in STEPS_S:
-            totals[place := (fleet_id, step_s, int(at.timestamp()) // step_s * step_s)].absorb(more)
-            absorb_uses(uses[place], by_key)
-
+    additions: list[Addition] = []
     for row in _take(Sample.objects.all(), *SAMPLE_COLUMNS, "by_key", "by_replica"):
         by_key, by_replica = msgspec.convert(row.pop("by_key"), Uses), row.pop("by_replica")
         fleet_id, ended_at, sampled = _slice_of(row)
         sampled.blamed = {name: each["faults"] for name, each in by_replica.items() if "faults" in each}
-        add(fleet_id, ended_at, sampled, by_key)
+        additions.append((fleet_id, ended_at, sampled, by_key))
     for events, one in (
         (Scaling.objects.all(), Slice(scalings=1)),
         (Ejection.objects.all(), Slice(ejections=1)),
     ):
-        for row in _take(events, "fleet_id", "at"):
-            add(row["fleet_id"], row["at"], one, {})
-    _store(totals, uses)
+        additions += [(row["fleet_id"], row["at"], one, {}) for row in _take(events, "fleet_id", "at")]
+    _add(additions)
+
+
+def hear_late(samples: QuerySet[Sample]) -> None:
+    """They were taken for silence, but a router was counting, and could not say so then."""
+    unheard = samples.filter(heard=False)
+    rows = unheard.filter(rolled_up=True).values_list("fleet", "started_at", "ended_at", "ready_slot_s")
+    _add(
+        (fleet_id, ended, Slice(heard_s=(ended - began).total_seconds(), heard_slot_s=slot_s), {})
+        for fleet_id, began, ended, slot_s in rows
+    )
+    unheard.update(heard=True)
 
 
 def slices(
@@ -175,7 +183,13 @@ def _take(table: QuerySet[Any], *columns: str) -> list[dict[str, Any]]:
     return rows
 
 
-def _store(totals: dict[Place, Slice], uses: defaultdict[Place, Uses]) -> None:
+def _add(additions: Iterable[Addition]) -> None:
+    totals, uses = defaultdict[Place, Slice](Slice), defaultdict[Place, Uses](dict)
+    for fleet_id, at, more, by_key in additions:
+        totals[fleet_id, ALL_TIME, 0].absorb(more)
+        for step_s in STEPS_S:
+            totals[place := (fleet_id, step_s, int(at.timestamp()) // step_s * step_s)].absorb(more)
+            absorb_uses(uses[place], by_key)
     fleet_ids, rows = {place[0] for place in totals}, []
     for step_s in (ALL_TIME, *STEPS_S) if totals else ():
         starts = {start for _, step, start in totals if step == step_s}

@@ -15,7 +15,7 @@ from redis import Redis
 from fleetops.access.keys import note_use
 from fleetops.fleets import traffic
 from fleetops.fleets.models import Fleet, Replica, Sample
-from fleetops.fleets.rollups import roll_up
+from fleetops.fleets.rollups import hear_late, roll_up
 from serving.router.meter import NO_REPLICA, Reading, Sums, Tally, Use, percentile_ms, take_readings
 
 SAMPLE_S = 5
@@ -104,7 +104,9 @@ def _store_samples(fleet: Fleet, readings: Sequence[Reading], now: datetime) -> 
     for (began, ended), own in sorted(spans.items()):
         nearby = fleet.samples.filter(ended_at__gt=began, ended_at__lt=ended + LONGEST_SAMPLE)
         # Time that another sample has is not counted twice.
-        is_taken = began < last and nearby.filter(started_at__lt=ended).exists()
+        is_taken = began < last and (overlapping := nearby.filter(started_at__lt=ended)).exists()
+        if is_taken:
+            hear_late(overlapping)
         made.append(_sample(fleet, ended if is_taken else began, ended, own, replicas))
     Sample.objects.bulk_create(made)
 
@@ -113,9 +115,9 @@ def _sample(
     fleet: Fleet, began: datetime, ended: datetime, readings: Sequence[Reading], replicas: Sequence[Replica]
 ) -> Sample:
     tallies, uses = defaultdict[str, Tally](Tally), defaultdict[str, Use](Use)
-    arrived, ready_replica_s = 0, 0.0
+    unplaced, ready_replica_s = 0, 0.0
     for counted in filter(None, (reading.fleets.get(fleet.id) for reading in readings)):
-        arrived += sum(counted.arrivals.values())
+        unplaced += sum(counted.arrivals.values()) - counted.placed
         for replica_id, tally in counted.replicas.items():
             tallies[replica_id].absorb(tally)
         for key_id, use in counted.keys.items():
@@ -135,7 +137,7 @@ def _sample(
         started_at=began,
         ended_at=ended,
         heard=bool(readings),
-        arrived=arrived,
+        unplaced=unplaced,
         ready_replica_s=ready_replica_s,
         by_replica=msgspec.to_builtins(dict(tallies)),
         by_key=msgspec.to_builtins({key_id: _rounded(use) for key_id, use in uses.items()}),

@@ -150,7 +150,8 @@ def _sampled(fleet: Fleet, trace: Trace, edges_s: Floats) -> dict[str, Sum]:
         for began, ended, waits, *rest in samples.values_list(
             "started_at", "ended_at", "queue_times", *columns
         )
-        if ended > began
+        # One of no length holds readings that came late.
+        if ended > began or waits or any(rest)
     ]
     summed_up = _rolled_up(fleet, start, start + edges_s[-1])
     if not (rows or summed_up):

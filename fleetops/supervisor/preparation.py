@@ -13,7 +13,10 @@ from django.db import DatabaseError, connection
 from redis import RedisError
 
 from fleetops.errors import Refusal
+from fleetops.fleets.models import Sample
+from fleetops.fleets.rollups import ROLLED_AT_ONCE, roll_up
 from fleetops.home import Home
+from fleetops.progress import counting
 from fleetops.record.log import open_record
 from serving.connections import connect
 from serving.files import write_private
@@ -61,6 +64,10 @@ def prepare_storage(home: Home) -> None:
             f"The database cannot be used ({cause}). Check DATABASE_URL, or {home.database}."
         ) from None
     open_record()
+    # After an upgrade. Until it is done, the dashboards would miss what is new.
+    batches = Sample.objects.filter(rolled_up=False).count() // ROLLED_AT_ONCE
+    for _ in counting("Rolling up old samples", range(batches), batches, "batches"):
+        roll_up()
 
 
 def last_port(home: Home) -> int | None:

@@ -11,10 +11,7 @@ ENDED_LOGS_KEPT = 200
 
 
 def tail(log: Path, lines: int, keys: Iterable[str]) -> str:
-    text = "\n".join(last_lines(log, lines))
-    for secret in filter(None, (*keys, os.environ.get("HF_TOKEN"))):
-        text = text.replace(secret, "[secret]")
-    return text
+    return "\n".join(last_lines(log, lines, filter(None, (*keys, os.environ.get("HF_TOKEN")))))
 
 
 def tidy(folder: Path, running: Collection[str]) -> None:

@@ -108,7 +108,10 @@ class Journey:
             raise ApiError(503, message, code="no_replicas")
         ledger, witness, stream = self._router.ledger, self._router.witness, self._stream
         while True:
+            is_first = self._attempt is None
             attempt = self._attempt = await self._take_slot()
+            if is_first:
+                self._router.meter.count_placed(self._route.fleet_id)
             rotation = ledger.rotation(self._route.fleet_id)
             if stream and rotation.takes_seeds:
                 self._request.add_seed()

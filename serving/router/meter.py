@@ -113,6 +113,8 @@ class FleetReading(Struct):
     replicas: dict[str, Tally] = {}
     # By Unix second.
     arrivals: dict[int, int] = {}
+    # Got their first slot. A Tally counts them only as they end.
+    placed: int = 0
     services: list[Service] = []
     keys: dict[str, Use] = {}
 
@@ -158,6 +160,9 @@ class Meter:
     def count_arrivals(self, fleet_id: str, second: int, amount: int) -> None:
         arrivals = self._fleets[fleet_id].arrivals
         arrivals[second] = arrivals.get(second, 0) + amount
+
+    def count_placed(self, fleet_id: str) -> None:
+        self._fleets[fleet_id].placed += 1
 
     def draw_lot(self, fleet_id: str) -> float | None:
         """None if the request is not to be sampled."""

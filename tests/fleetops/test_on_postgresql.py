@@ -19,6 +19,7 @@ STORAGE_TESTS = [
     "accounts",
     "dashboards",
     "fleets/test_callers.py",
+    "fleets/test_operations.py",
     "fleets/test_rollups.py",
     "fleets/test_samples.py",
     "fleets/test_decisions.py",

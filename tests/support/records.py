@@ -75,7 +75,6 @@ def add_traffic(fleet, key_ids=(), replica_ids=(), *, minutes=60, every_s=5, unt
                 fleet=fleet,
                 started_at=ended_at - timedelta(seconds=every_s),
                 ended_at=ended_at,
-                arrived=total.admitted,
                 ready_replica_s=every_s * len(replica_ids),
                 by_replica=dict.fromkeys(replica_ids, msgspec.to_builtins(own)),
                 by_key=dict.fromkeys(key_ids, msgspec.to_builtins(use)),

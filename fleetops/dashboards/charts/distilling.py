@@ -7,6 +7,7 @@ from fleetops.dashboards.charts.panels import Line, Panel
 from fleetops.dashboards.charts.window import Window, stamp
 from fleetops.errors import Refusal
 from fleetops.record.figures import MAX_SERIES, SHAREABLE_UNITS, Chart, Figure, Level, Series, at_level
+from fleetops.thread.wording import span
 
 
 def distilled(panel: Panel, window: Window, level: str) -> dict[str, Any]:
@@ -18,11 +19,14 @@ def distilled(panel: Panel, window: Window, level: str) -> dict[str, Any]:
     figures = []
     for line in panel.lines:
         highest = max((value for value in line.values if value is not None), default=None)
-        for what, value in (("over the whole time", line.overall), ("in the highest step", highest)):
+        name = panel.title if line.name == panel.title.lower() else f"{panel.title}, {line.name}"
+        kind = "" if panel.unit == "s" else " mean"
+        for what, value in (
+            (f"overall{kind}", line.overall),
+            (f"highest{kind} over {span(window.step_s)}", highest),
+        ):
             if value is not None:
-                figures.append(
-                    Figure(f"{panel.title}: {line.name}, {what}", _rounded(value), panel.unit, panel.source)
-                )
+                figures.append(Figure(f"{name}: {what}", _rounded(value), panel.unit, panel.source))
     lines = [*panel.lines, *panel.bounds]
     for bound in lines[MAX_SERIES:]:
         if (last := bound.values[-1]) is not None:

@@ -67,8 +67,9 @@ def draw(panel: Panel) -> Drawn:
     keys = []
     for line, style in zip(every, styles, strict=True):
         overall = line.values[-1] if line in panel.bounds else line.overall
+        kind = "" if line in panel.bounds or panel.unit == "s" else "mean "
         steps = "|".join([GAP if value is None else word(value) for value in line.values])
-        keys.append(Key(line.name, style, GAP if overall is None else word(overall), steps))
+        keys.append(Key(line.name, style, GAP if overall is None else kind + word(overall), steps))
     # The bounds first, so that they lie under the figures.
     return Drawn(panel, laid, list(zip(styles, laid.paths, strict=True))[::-1], keys)
 

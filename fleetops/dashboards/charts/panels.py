@@ -28,5 +28,12 @@ class Panel:
     source: Source = "measured"
 
     @property
+    def unit_after_title(self) -> str:
+        """Empty where the figures or the title say it."""
+        if self.unit.startswith(self.title.lower()):
+            return self.unit.removeprefix(self.title.lower())
+        return "" if self.unit == "s" else f", {self.unit}"
+
+    @property
     def is_empty(self) -> bool:
         return all(value is None for line in self.lines for value in line.values)

@@ -30,7 +30,7 @@ class Steps:
 
     def rate(self, name: str, amount: Callable[[Slice], float], per_s: int = 1) -> Line:
         """Over the time in which someone was counting."""
-        return self.line(name, lambda each: _share(per_s * amount(each), each.heard_s or each.sampled_s))
+        return self.line(name, lambda each: _share(per_s * amount(each), each.counted_s))
 
     def times(self, key: str, title: str, histogram: str, bounds: Sequence[Line] = ()) -> Panel:
         found = [percentiles_ms(getattr(each, histogram), PERCENTS) for each in (*self.slices, self.total)]
@@ -43,7 +43,7 @@ class Steps:
     def counts(
         self, name: str, title: str, unit: str, per_s: int, amounts: dict[str, Callable[[Slice], float]]
     ) -> Panel:
-        exact = amounts | {"seconds measured": lambda each: each.heard_s or each.sampled_s}
+        exact = amounts | {"seconds measured": lambda each: each.counted_s}
         rates = [self.rate(line, amount, per_s) for line, amount in amounts.items()]
         return Panel(name, title, unit, rates, counts=[self.line(*each) for each in exact.items()])
 
@@ -53,7 +53,7 @@ def fleet_panels(steps: Steps, decided: Decided) -> list[Panel]:
 
     def demand_slot_s(each: Slice) -> float:
         """The work that was done, and that which arrived and found no slot."""
-        return max(0, each.busy_slot_s + (each.arrived - each.admitted) * service_s)
+        return max(0, each.busy_slot_s + each.unplaced * service_s)
 
     def utilization(each: Slice) -> float | None:
         # A draining replica's work is busy time with no ready time to match.

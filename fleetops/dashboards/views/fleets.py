@@ -18,7 +18,7 @@ from fleetops.fleets.recipes import recipe_of
 from fleetops.sizing.observed import observation_of
 from serving.orders import State
 
-REPLICAS_SHOWN = 30
+REPLICAS_SHOWN, FAILURES_SHOWN = 30, 3
 
 
 @dashboard_view
@@ -74,7 +74,8 @@ def _charts(found: Fleet, window: Window) -> dict[str, Any]:
 def _replicas(scene: Scene, own: Condition, *, everyone: bool) -> dict[str, Any]:
     troubled_first = sorted(own.replicas, key=lambda each: each.state == State.READY)
     rows = []
-    for each in troubled_first if everyone else troubled_first[:REPLICAS_SHOWN]:
+    shown = troubled_first if everyone else troubled_first[:REPLICAS_SHOWN]
+    for each in (*shown, *own.failures[:FAILURES_SHOWN]):
         report = (seen := scene.nodes.get(each.node)) and seen.report
         wish = scene.wishes.get(each.id)
         rows.append(
@@ -88,6 +89,6 @@ def _replicas(scene: Scene, own: Condition, *, everyone: bool) -> dict[str, Any]
     digest = recipe_of(own.fleet).digest if own.replicas else ""
     return {
         "replicas": rows,
-        "more_replicas": len(own.replicas) - len(rows),
+        "more_replicas": len(own.replicas) - len(shown),
         "updating": any(each.digest not in ("", digest) for each in own.replicas),
     }

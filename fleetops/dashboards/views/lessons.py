@@ -82,7 +82,7 @@ def _lesson(
     panel = panel_named(panels(fleet, window), chart)
     start = {
         "title": f"{panel.title} of {fleet}",
-        "text": f"{panel.title} in the {span(window.span_s)} to {window.ends:%-d %B %Y, %H:%M} UTC.",
+        "text": f"{panel.title} over {span(window.span_s)}, until {window.ends:%-d %B %Y, %H:%M} UTC.",
     }
     form = LessonForm(request.POST if request.method == "POST" else start)
     del form.fields["measured"]

@@ -8,6 +8,7 @@ from redis import RedisError
 
 from fleetops.access.models import Scope
 from fleetops.access.permissions import reach
+from fleetops.dashboards.attention import outages
 from fleetops.dashboards.views import showing
 from fleetops.dashboards.views.showing import dashboard_view
 from fleetops.fleets.models import Fleet, Replica
@@ -29,15 +30,15 @@ def nodes(request: HttpRequest, node: str = "") -> HttpResponse:
     for replica in Replica.objects.live().exclude(key="").defer("recipe", "phases", "log"):
         launched[replica.node].append(replica)
     if not node:
-        return showing.show(
-            request, page, {"nodes": [(name, each, len(launched[name])) for name, each in seen.items()]}
-        )
+        rows = [(name, each, len(launched[name])) for name, each in seen.items()]
+        return showing.show(request, page, {"nodes": rows, "concerns": outages()})
     if node not in seen:
         raise Http404
     report, names = seen[node].report, Fleet.objects.names()
     context: dict[str, Any] = {
         "name": node,
         "seen": seen[node],
+        "concerns": outages(),
         "replicas": [
             (each, names[each.fleet_id], report and report.loads.get(each.id)) for each in launched[node]
         ],

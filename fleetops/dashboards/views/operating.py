@@ -8,14 +8,18 @@ from django import forms
 from django.contrib import messages
 from django.http import Http404, HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
+from django.utils import timezone
 
 from fleetops import durations
 from fleetops.access import restraints
+from fleetops.dashboards.attention import outages
+from fleetops.dashboards.scene import recent_minutes
+from fleetops.dashboards.usage import usage_of
 from fleetops.dashboards.views.showing import watched
 from fleetops.errors import Refusal
 from fleetops.fleets import operations
 from fleetops.fleets.gates import live_fleet
-from fleetops.fleets.models import Node
+from fleetops.fleets.models import Fleet, Node
 from fleetops.fleets.nodes import set_drained
 from fleetops.thread.writing import form_view
 
@@ -49,7 +53,7 @@ def replica(request: HttpRequest, name: str, replica_id: str, action: str) -> Ht
 
     def act(given: dict[str, Any]) -> str:
         operations.operate(request.user, found, action, given.get("period"))
-        return f"{action.capitalize()} of {found}: {effect}"
+        return f"The {action} of {found} is asked for. The control loop carries it out."
 
     fields: dict[str, forms.Field] = {"period": Period("15m")} if action == operations.Action.EJECT else {}
     back = f"/dashboard/{name}/replicas/{found}/" * (fleet.id in watched(request))
@@ -70,11 +74,14 @@ def key(request: HttpRequest, name: str, key_id: str, action: str) -> HttpRespon
 
     fields: dict[str, forms.Field] = {} if action == "resume" else {"period": Period("30m")}
     if action == "throttle":
-        fields = {"rate": forms.IntegerField(label="Requests a minute", min_value=1), **fields}
+        hint = _recent_rate(fleet, key_id) if fleet.id in watched(request) else ""
+        fields = {
+            "rate": forms.IntegerField(label="Requests a minute", min_value=1, help_text=hint),
+            **fields,
+        }
     back = f"/dashboard/{name}/usage/?range=1h" * (fleet.id in watched(request))
-    return _confirm(
-        request, action, f"the key {found} of {found.user}, on {name}", KEY_EFFECTS[action], fields, act, back
-    )
+    subject = f"the key {found}{f' ({found.label})' * bool(found.label)} of {found.user}, on {name}"
+    return _confirm(request, action, subject, KEY_EFFECTS[action], fields, act, back)
 
 
 @form_view
@@ -86,7 +93,15 @@ def node(request: HttpRequest, node: str, action: str) -> HttpResponse:
         return NODE_EFFECTS[action]
 
     back = f"/nodes/{node}/" * watched(request).everywhere
-    return _confirm(request, action, f"the node {node}", NODE_EFFECTS[action], {}, act, back)
+    is_last = action == "drain" and not Node.objects.filter(drained=False, lost=False).exclude(name=node)
+    effect = NODE_EFFECTS[action] + " No other node takes replicas, so none can move, or start." * is_last
+    return _confirm(request, action, f"the node {node}", effect, {}, act, back)
+
+
+def _recent_rate(fleet: Fleet, key_id: str) -> str:
+    since, _ = recent_minutes(now := timezone.now())
+    sent = sum(row.use.requests for row in usage_of([fleet], *recent_minutes(now)) if row.key.id == key_id)
+    return f"It has lately made {60 * sent / (now.timestamp() - since):,.0f} a minute."
 
 
 def _confirm(
@@ -113,5 +128,6 @@ def _confirm(
         "effect": effect,
         "form": form,
         "back": back,
+        "concerns": outages(),
     }
     return render(request, "dashboards/operate.html", context, status=400 if form.errors else 200)

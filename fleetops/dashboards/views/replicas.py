@@ -6,6 +6,7 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404
 from redis import RedisError
 
+from fleetops.dashboards.attention import outages
 from fleetops.dashboards.charts import drawing
 from fleetops.dashboards.charts.downloads import download_panel
 from fleetops.dashboards.charts.routed import replica_panels
@@ -33,6 +34,7 @@ def replica(request: HttpRequest, name: str, replica_id: str) -> HttpResponse:
     context = showing.about(request, fleet) | {
         "replica": found,
         "wish": wish,
+        "concerns": outages(),
         "actions": actions + [operations.RETURN] * bool(wish and wish.until),
         "phases": [(phase, found.phases[phase]) for phase in PHASES if phase in found.phases],
         "ejections": found.ejections.order_by("-at")[:EJECTIONS_SHOWN],

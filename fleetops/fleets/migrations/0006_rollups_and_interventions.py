@@ -56,8 +56,8 @@ class Migration(migrations.Migration):
         ),
         migrations.AddField(
             model_name="sample",
-            name="arrived",
-            field=models.IntegerField(default=0),
+            name="unplaced",
+            field=models.IntegerField(default=0, help_text="Arrivals, less requests that got a slot."),
         ),
         migrations.AddField(
             model_name="sample",

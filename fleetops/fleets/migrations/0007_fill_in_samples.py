@@ -7,9 +7,7 @@ from django.db.models import F
 def fill_in(apps: Any, schema_editor: Any) -> None:
     """As nearly as the older columns tell."""
     for fleet in apps.get_model("fleets", "Fleet").objects.all():
-        fleet.samples.update(
-            ready_replica_s=F("ready_slot_s") / fleet.slots, arrived=F("admitted") + F("refused")
-        )
+        fleet.samples.update(ready_replica_s=F("ready_slot_s") / fleet.slots, unplaced=F("refused"))
 
 
 class Migration(migrations.Migration):

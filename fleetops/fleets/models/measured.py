@@ -33,7 +33,7 @@ class Sample(models.Model):
     )
     by_key = models.JSONField(default=dict)
     heard = models.BooleanField(default=True, help_text="A router was counting.")
-    arrived = models.IntegerField(default=0)
+    unplaced = models.IntegerField(default=0, help_text="Arrivals, less requests that got a slot.")
     ready_replica_s = models.FloatField(default=0)
     rolled_up = models.BooleanField(default=False)
 

@@ -4,7 +4,7 @@ import pytest
 from django.utils import timezone
 
 from fleetops.access.keys import ID_LENGTH, create_key, live_key, revoke_key
-from fleetops.access.models import ApiKey, Scope
+from fleetops.access.models import ApiKey, Restraint, Scope
 from fleetops.access.permissions import Denied
 from fleetops.access.restraints import lift, restrain
 from fleetops.access.users import change_user, disable_user, enable_user
@@ -52,9 +52,12 @@ def test_a_new_key_is_no_way_around_limits_or_a_pause(admin, fleet, make_user):
     maria = make_user("maria", Scope.INFER)
     first = create_key(admin, maria, [Scope.INFER], limits={"requests_per_minute": 10})
     restrain(admin, first, fleet.id, HOUR)
+    restrain(admin, create_key(admin, maria, [Scope.INFER]), fleet.id, 2 * HOUR, 1000)
     revoke_key(maria, first)
     second = live_key(key_digest(create_key(maria, maria, [Scope.INFER], limits={"requests_per_minute": 99})))
     assert (second.requests_per_minute, second.restraints.get().requests_per_minute) == (10, 0)
+    lift(admin, second.id, fleet.id)
+    assert not Restraint.objects.filter(requests_per_minute=0).exists()
 
 
 def test_an_operator_restrains_only_the_keys_of_their_own_fleet(admin, fleet, make_fleet, make_user):

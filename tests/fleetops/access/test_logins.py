@@ -18,6 +18,9 @@ def log_in(password, name="admin", address="127.0.0.2"):
 def test_five_failures_lock_a_name_out_from_one_address_for_a_while(admin):
     assert [log_in("wrong") for _ in range(5)] == [200] * 4 + [429]
     assert (log_in(RIGHT), log_in(RIGHT, address="127.0.0.3")) == (429, 302)
+    assert [
+        "lockout" in each.text for each in Event.objects.filter(actor="", topic="login").order_by("id")
+    ] == [False] * 4 + [True]
     AccessAttempt.objects.update(attempt_time=timezone.now() - timedelta(minutes=16))
     assert log_in(RIGHT) == 302
 

@@ -9,7 +9,7 @@ from fleetops.access.models import Scope
 from fleetops.fleets.catalogue import add_fleet
 from fleetops.fleets.configuration import Choices
 from fleetops.fleets.decisions import Proposal
-from fleetops.fleets.models import Alert
+from fleetops.fleets.models import Alert, Node
 from tests.support.records import add_traffic
 
 GIB = 2**30
@@ -36,6 +36,8 @@ def test_it_shows_what_is_needed_and_would_fit_and_its_decision_is_ready_to_sign
     watching, full, alive, free_gib, raised
 ):
     alive({full.id: 6}, memory_bytes=(2 + free_gib) * GIB, allows_commands=True)
+    Node.objects.create(name="far", lost=True)
+    full.replicas.create(state="ejected", key="k", node="far")
     assert 'href="/dashboard/chat/#ceiling"' in watching.get("/dashboard/").text
     panel = watching.get("/dashboard/chat/").text.split('id="ceiling"')[1].split("</section>")[0]
     assert re.findall(r"<dd>(\d+)", panel) == ["2", "6", str(2 + free_gib)]

@@ -51,8 +51,38 @@ def test_failing_requests_name_the_replica_and_a_crash_loop_is_urgent(watching, 
     for _ in range(3):
         fleet.replicas.create(state="stopped", failed=True, stopped_at=timezone.now(), reason="Signal 9.")
     words = words_of(watching.get("/dashboard/chat/"))
-    assert re.search(f"Urgent replica {bad} [0-9.]+% .* failed: 9 replica_failed. This replica .* 27.", words)
-    assert re.search(r"Urgent replica \w+ It failed at \S+ UTC. Signal 9. That makes 3 in 10 minutes.", words)
+    assert re.search(f"Urgent replica {bad} [0-9.]+% .* failed: 9 replica failed. This replica .* 27.", words)
+    assert re.search(
+        r"Urgent replica \w+ It failed at \S+ UTC, which makes 3 in 10 minutes. Signal 9.", words
+    )
+
+
+def test_a_crash_loop_leads_to_its_replicas_and_is_no_longer_urgent_once_it_is_over(watching, fleet, alive):
+    alive()
+    *_, latest = (
+        fleet.replicas.create(state="stopped", failed=True, stopped_at=timezone.now()) for _ in range(3)
+    )
+    fleet.alert(Alert.CANNOT_START, "Its replicas cannot start.")
+    words = words_of(watching.get("/dashboard/chat/"))
+    assert f"Urgent replica {latest} No replica is ready. Its replicas cannot start. It tries again" in words
+    assert (words.count("Urgent"), words.count("failed at")) == (1, 3)
+    fleet.alert(Alert.CANNOT_START, "")
+    fleet.replicas.update(stopped_at=timezone.now() - timedelta(minutes=3))
+    for _ in range(2):
+        fleet.replicas.create(state="ready")
+    words = words_of(watching.get("/dashboard/"))
+    assert ("Urgent" in words, "None has failed since." in words) == (False, True)
+
+
+def test_an_operation_that_nothing_can_carry_out_says_so(watching, fleet, redis):
+    path = f"/dashboard/chat/replicas/{fleet.replicas.create(state='ready')}/drain/"
+    for shown in ("The control loop is silent.", "No other is ready"):
+        assert shown in words_of(watching.get(path))
+    after = words_of(watching.post(path, follow=True))
+    assert ("The control loop is silent." in after, "Not yet done: admin drained it." in after) == (
+        True,
+        True,
+    )
 
 
 def test_stale_figures_and_a_silent_control_loop_say_so(watching, fleet, redis):

@@ -69,6 +69,13 @@ def test_a_spare_server_takes_the_place_of_a_drained_one(admin, stand_in, until)
     assert fleet.replicas.live().get().url != first.url
 
 
+def test_an_ejection_does_not_undo_a_restart(admin, fleet):
+    first, _ = (fleet.replicas.create(state="ready", key="k") for _ in range(2))
+    operate(admin, first, "restart")
+    with pytest.raises(Refusal, match="being replaced"):
+        operate(admin, first, "eject")
+
+
 def test_another_fleets_replica_is_as_unknown_as_none(fleet, make_fleet, make_user):
     operator = make_user("operator", Scope.OPERATE, fleet)
     for replica_id in (make_fleet("other").replicas.create().id, "0" * 12):

@@ -86,6 +86,28 @@ def test_readings_that_have_waited_go_back_to_their_own_time(fleet, redis, ago):
     assert [None if each.is_gap else each.requests for each in steps] == [3, None, 4, None]
 
 
+def test_a_late_reading_turns_a_silent_sample_into_measured_time(fleet, redis, ago):
+    Fleet.objects.update(created_at=ago(3600))
+    fleet.samples.create(
+        started_at=ago(105), ended_at=ago(95), heard=False, busy_slot_s=0, ready_slot_s=80, queue_times={}
+    )
+    empty_sample(fleet, ago(0))
+    rollups.roll_up()
+    for _ in range(2):
+        leave(redis, fleet, ago(101).timestamp(), ago(100).timestamp(), replicas={"": Tally(busy_slot_s=10)})
+        take_samples(redis)
+    [sampled] = rollups.timeline(fleet.id, [ago(200).timestamp(), ago(0).timestamp()], rollups.SAMPLES)
+    for each in (sampled, rollups.all_time([fleet.id])[fleet.id]):
+        assert (each.heard_s, each.heard_slot_s, each.busy_slot_s) == (10, 80, 20)
+
+
+def test_only_arrivals_that_got_no_slot_are_unplaced(fleet, redis):
+    now = timezone.now().timestamp()
+    leave(redis, fleet, now - 1, now, arrivals={int(now): 7}, placed=5)
+    take_samples(redis)
+    assert rollups.all_time([fleet.id])[fleet.id].unplaced == 2
+
+
 def test_traffic_keeps_each_seconds_arrivals_its_gaps_and_a_bounded_sample(fleet, redis):
     start = (int(timezone.now().timestamp()) // traffic.BLOCK_S - 1) * traffic.BLOCK_S
     Fleet.objects.update(created_at=timezone.now() - HOUR)

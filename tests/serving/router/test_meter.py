@@ -36,6 +36,7 @@ def test_every_request_is_counted_once_with_its_tokens_and_times(start_router, r
     for reading in readings:
         arrivals.update(reading.arrivals)
     assert (arrivals.total(), min(arrivals) >= int(started)) == (5, True)
+    assert sum(reading.placed for reading in readings) == 5
     services = [service for reading in readings for service in reading.services]
     assert [(each.prompt_tokens, each.completion_tokens, each.service_ms >= 60) for each in services] == [
         (7, 2, True)
