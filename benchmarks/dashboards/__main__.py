@@ -1,4 +1,4 @@
-"""The dashboards, with a year of data for 20 fleets. It needs Linux, wrk and 3 GiB of disk."""
+"""The dashboards, with a year of data for 20 fleets. It needs Linux, wrk and 4 GiB of disk."""
 
 import argparse
 import os

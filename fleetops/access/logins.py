@@ -29,8 +29,10 @@ class Throttle(AxesDatabaseHandler):
         return max(super().get_failures(request, credentials), of_address // NAMES_AN_ADDRESS)
 
     def user_login_failed(
-        self, sender: object, credentials: dict[str, Any], request: Any, **more: Any
+        self, sender: object, credentials: dict[str, Any], request: Any = None, **more: Any
     ) -> None:
+        if request is None:
+            return
         was_locked_out = request.axes_locked_out
         super().user_login_failed(sender, credentials, request, **more)
         # A flood of those must not fill the log.

@@ -50,9 +50,9 @@ def test_the_last_admin_stays(admin):
 
 def test_a_new_key_is_no_way_around_limits_or_a_pause(admin, fleet, make_user):
     maria = make_user("maria", Scope.INFER)
+    restrain(admin, create_key(admin, maria, [Scope.INFER]), fleet.id, 2 * HOUR, 1000)
     first = create_key(admin, maria, [Scope.INFER], limits={"requests_per_minute": 10})
     restrain(admin, first, fleet.id, HOUR)
-    restrain(admin, create_key(admin, maria, [Scope.INFER]), fleet.id, 2 * HOUR, 1000)
     revoke_key(maria, first)
     second = live_key(key_digest(create_key(maria, maria, [Scope.INFER], limits={"requests_per_minute": 99})))
     assert (second.requests_per_minute, second.restraints.get().requests_per_minute) == (10, 0)

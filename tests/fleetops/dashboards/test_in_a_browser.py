@@ -99,7 +99,7 @@ def test_a_refresh_keeps_the_readers_scroll_focus_and_selection(open_page, fleet
     before, legend = page.evaluate(kept), page.locator("#chart-tokens figcaption").inner_text()
     # The ejected one moves up, and a concern appears above everything.
     second.move_to(State.EJECTED, "It hung.")
-    add_traffic(fleet, minutes=5)
+    add_traffic(fleet, replica_ids=[first.id, second.id], minutes=5)
     page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
     expect(page.locator("#replicas tbody th")).to_have_text([second.id, first.id])
     expect(page.locator("#chart-tokens figcaption")).not_to_have_text(legend, use_inner_text=True)

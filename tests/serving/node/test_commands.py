@@ -149,7 +149,8 @@ def test_a_log_that_grows_is_rotated_while_it_is_written(keeper, monkeypatch):
 
 
 def test_its_load_is_reported_and_its_log_is_sent_on_request_without_its_key(keeper, redis):
-    code = "for n in range(99): print(n, '.' * 291 * (n == 97), 'its-key', flush=True)\nheld = b'x' * 10**8\nwhile True: pass"
+    code = "for n in range(99): print(n, '.' * 291 * (n == 97), 'its-key', flush=True)\n"
+    code += "held = b'x' * 10**8\nwhile True: pass"
     keeper.start().tell(start=order(python(code)))
     wait_for(
         lambda: (load := keeper.report().loads.get("a")) and load.cpu_percent and load.memory_bytes > 10**8
