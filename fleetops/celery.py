@@ -24,7 +24,7 @@ app.conf.update(
     celery_settings(settings.REDIS_URL),
     task_default_queue=CONTROL_QUEUE,
     task_routes={"fleetops.sizing.tasks.*": {"queue": SIZING_QUEUE}},
-    beat_scheduler="celery.beat:Scheduler",
+    beat_scheduler="fleetops.beat:Beat",
     # They expire, so that an outage leaves no backlog.
     beat_schedule={
         task: {"task": task, "schedule": period_s, "options": {"expires": 2 * period_s}}

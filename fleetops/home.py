@@ -53,6 +53,15 @@ class Home:
         return self.path / "run"
 
     @property
+    def backups(self) -> Path:
+        return self.path / "backups"
+
+    @property
+    def serving(self) -> Path:
+        """Holds the process id of the latest web server that has a worker."""
+        return self.run / "serving"
+
+    @property
     def last_settings(self) -> Path:
         return self.run / "settings.json"
 

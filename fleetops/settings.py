@@ -3,6 +3,7 @@
 import os
 import re
 from datetime import timedelta
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -11,6 +12,7 @@ import dj_database_url
 
 from fleetops.errors import Refusal
 from fleetops.home import Home
+from serving import log_lines
 
 HOME = Home.from_environment()
 REDIS_URL = os.environ.get("REDIS_URL") or HOME.private_redis_url
@@ -48,6 +50,10 @@ SSO_HEADER = os.environ.get("FLEETOPS_SSO_HEADER", "").strip()
 if SSO_HEADER and not re.fullmatch("[A-Za-z0-9-]+", SSO_HEADER):
     raise Refusal(f"FLEETOPS_SSO_HEADER is {SSO_HEADER!r}. Write a header's name, like X-Forwarded-User.")
 
+for _name, _choices in log_lines.CHOICES.items():
+    if log_lines.chosen(_name) not in _choices:
+        raise Refusal(f"{_name} is {os.environ[_name]!r}. Write {' or '.join(_choices)}.")
+
 INSTALLED_APPS = [
     "fleetops.access",
     "fleetops.record",
@@ -68,7 +74,9 @@ INSTALLED_APPS = [
     "axes",
 ]
 MIDDLEWARE = [
+    "fleetops.access.tracing.TracingMiddleware",
     "fleetops.access.headers.HeadersMiddleware",
+    "fleetops.access.availability.CrowdMiddleware",
     "django.middleware.security.SecurityMiddleware",
     "servestatic.middleware.ServeStaticMiddleware",
     "django.contrib.sessions.middleware.SessionMiddleware",
@@ -100,7 +108,18 @@ if _database["ENGINE"].endswith("sqlite3"):
         # secure_delete, so that a redacted body does not linger in the file's free pages.
         "init_command": "PRAGMA journal_mode=WAL; PRAGMA secure_delete=ON",
     }
-elif not _database["ENGINE"].endswith("postgresql"):
+elif _database["ENGINE"].endswith("postgresql"):
+    if not find_spec("psycopg"):
+        raise Refusal("PostgreSQL needs a driver. Install it: pip install 'psycopg[binary]'")
+    # Without these, a database that is cut off holds its callers for a quarter of an hour or more.
+    _limits = {
+        "connect_timeout": 5,
+        "tcp_user_timeout": 15_000,
+        "keepalives_idle": 5,
+        "keepalives_interval": 2,
+    }
+    _database["OPTIONS"] = _limits | _database.get("OPTIONS", {})
+else:
     raise Refusal("DATABASE_URL must name a PostgreSQL or SQLite database.")
 DATABASES = {"default": _database}
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
@@ -145,12 +164,4 @@ SERVESTATIC_USE_FINDERS = True
 TIME_ZONE = "UTC"
 USE_I18N = False
 
-LOGGING = {
-    "version": 1,
-    "disable_existing_loggers": False,
-    "formatters": {"plain": {"format": "%(asctime)s %(levelname)s %(name)s: %(message)s"}},
-    "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "plain"}},
-    "root": {"handlers": ["stderr"], "level": "WARNING"},
-    # The hub's client warns of each retry; the command says in one line how it ended.
-    "loggers": {"huggingface_hub": {"propagate": False}, "axes": {"level": "ERROR"}},
-}
+LOGGING_CONFIG, LOGGING = "serving.log_lines.configure", {"version": 1}

@@ -5,11 +5,16 @@ import ssl
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
+from celery.signals import setup_logging
+
+from serving import log_lines
 from serving.connections import TIMEOUT_S
 
 # A worker only listens, so without these it would never learn that a cut network had ended its connection.
 KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3}
 TLS_FILES = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
+
+setup_logging.connect(log_lines.configure)
 
 
 def celery_settings(redis_url: str) -> dict[str, Any]:

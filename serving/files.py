@@ -1,25 +1,43 @@
 import os
 import re
 import tempfile
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 MAX_LOG_BYTES = 10 * 2**20
 COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 
 
 def write_private(path: Path, content: bytes) -> None:
+    with replacing(path) as file:
+        file.write(content)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
     """Replace a file whole or not at all, readable by its owner alone."""
     descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
     try:
         with os.fdopen(descriptor, "wb") as file:
-            file.write(content)
+            yield file
             file.flush()
             os.fsync(descriptor)
         Path(draft).replace(path)
+        sync_folder(path.parent)
     finally:
         Path(draft).unlink(missing_ok=True)
+
+
+def sync_folder(folder: Path) -> None:
+    """So that a new name outlasts a power cut. Some file systems cannot."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def last_lines(log: Path, count: int, secrets: Iterable[str] = ()) -> list[str]:

@@ -180,6 +180,9 @@ class NodeReport(BaseModel):
     at: float
     # Tells a node that has restarted from another that has taken its name.
     identity: str = ""
+    version: str = ""
+    # Of Redis's.
+    clock_ahead_s: float = 0
     address: str = ""
     cores: int = 0
     memory_bytes: int = 0

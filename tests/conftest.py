@@ -4,6 +4,7 @@ from contextlib import ExitStack
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from benchmarks.services import PostgreSQL
 from fleetops.home import Home
 from tests.support.keeper import RunningKeeper
 from tests.support.redis_server import RedisServer
@@ -40,6 +41,12 @@ def redis_server(home, settings):
 @pytest.fixture
 def redis(redis_server):
     return redis_server.client
+
+
+@pytest.fixture
+def postgresql():
+    with PostgreSQL(durable=False) as server:
+        yield server
 
 
 @pytest.fixture

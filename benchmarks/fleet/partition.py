@@ -1,7 +1,6 @@
 """Two nodes in network namespaces. One is cut off under load, and then healed."""
 
 import asyncio
-import secrets
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -18,8 +17,8 @@ from benchmarks.report import Row, Table, at_most
 from benchmarks.router.clients.calls import Call
 from benchmarks.router.clients.replay import replay
 from benchmarks.router.contestants.site import Commands
-from benchmarks.router.loopback import free_port
 from benchmarks.router.upstreams.wire import MODEL
+from benchmarks.services import Redis
 
 SIZE, LOAD = 4, 2
 CUT_AT, HEALED_AT, END_AT = 15, 75, 120
@@ -31,7 +30,7 @@ def measure() -> Table:
     with ExitStack() as stack:
         network = stack.enter_context(Network())
         hosts = [network.add_host(), network.add_host()]
-        joined = {"REDIS_URL": _start_redis(stack, network.address)}
+        joined = {"REDIS_URL": stack.enter_context(Redis(network.address)).url}
         site = stack.enter_context(empty_site(joined))
         site.run("node", "drain", "local")
         for host in hosts:
@@ -57,14 +56,6 @@ def measure() -> Table:
         at_most("orphans", len(running - known), 0),
     ]
     return Table(f"{SIZE} paced replicas, half full. The cut lasts {HEALED_AT - CUT_AT} s.", [row], targets)
-
-
-def _start_redis(stack: ExitStack, address: str) -> str:
-    port, password = free_port(), secrets.token_hex(16)
-    flags = ("--bind", address, "--port", str(port), "--requirepass", password, "--save", "")
-    server = stack.enter_context(Server(["redis-server", *flags], {}))
-    server.wait_until(lambda: "Ready to accept" in server.output)
-    return f"redis://:{password}@{address}:{port}/0"
 
 
 def _start_node(stack: ExitStack, host: Host, joined: dict[str, str]) -> None:

@@ -46,9 +46,9 @@ class GateMiddleware(MiddlewareMixin):
             refresh = HttpResponseClientRefresh()
             refresh.status_code = 403
             return refresh
-        if not request.user.is_authenticated and not _written(request):
+        if not request.user.is_authenticated and not written(request):
             return redirect_to_login(request.get_full_path())
-        return render(request, "403.html", {"exception": exception, "written": _written(request)}, status=403)
+        return render(request, "403.html", {"exception": exception, "written": written(request)}, status=403)
 
     def process_response(self, request: HttpRequest, response: HttpResponse) -> HttpResponse:
         if request.META.get(IS_GATED, True):
@@ -62,9 +62,9 @@ def navigation(request: HttpRequest) -> dict[str, Any]:
 
 
 def expired_form(request: HttpRequest, reason: str = "") -> HttpResponse:
-    return render(request, "403_csrf.html", {"written": _written(request)}, status=403)
+    return render(request, "403_csrf.html", {"written": written(request)}, status=403)
 
 
-def _written(request: HttpRequest) -> str:
+def written(request: HttpRequest) -> str:
     """What a refused form held, to hand back to its author."""
     return "\n\n".join(text for name in PROSE_FIELDS if (text := request.POST.get(name)))

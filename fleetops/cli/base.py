@@ -7,10 +7,9 @@ from datetime import datetime
 from typing import Any
 
 from django.conf import settings
-from django.core.exceptions import ImproperlyConfigured
 from django.core.management.base import BaseCommand, CommandParser, DjangoHelpFormatter
 from django.core.serializers.json import DjangoJSONEncoder
-from django.db import DatabaseError
+from django.db import DatabaseError, connection
 
 from fleetops.access.models import User
 from fleetops.access.permissions import Reach
@@ -20,6 +19,7 @@ from fleetops.invocation import command_line
 from fleetops.record.log import good_signer
 from fleetops.record.models import Entry
 from fleetops.record.reading import Reader
+from fleetops.storage import schema
 from fleetops.thread.links import Links
 from fleetops.thread.wording import headline
 
@@ -87,14 +87,30 @@ class SiteCommand(Command):
 
 
 def require_site() -> None:
+    require_database()
     try:
-        made = settings.SECRET_KEY and User.objects.exists()
-    except (ImproperlyConfigured, DatabaseError):
-        made = False
+        schema.require_current()
+        made = User._meta.db_table in connection.introspection.table_names() and User.objects.exists()
+    except DatabaseError as error:
+        raise schema.unusable(error) from None
     if not made:
+        raise _no_site()
+    if not settings.HOME.secret_key.exists():
         raise Refusal(
-            f"There is no site that can be opened in {settings.HOME.path}. Run: {command_line('up')}"
+            f"The site's keys are not in {settings.HOME.path}. "
+            "Copy secret_key and signing_key there from the host that has them, with mode 0600."
         )
+
+
+def require_database() -> None:
+    """SQLite would make an empty one."""
+    if schema.is_missing():
+        raise _no_site()
+
+
+def _no_site() -> Refusal:
+    remedy = command_line("up" if connection.vendor == "sqlite" else "prepare")
+    return Refusal(f"There is no site in {schema.describe_database()}. Run: {remedy}")
 
 
 def stated_time(time: datetime | None) -> str | None:

@@ -5,6 +5,7 @@ from contextlib import suppress
 from importlib.metadata import version
 
 from django.core.management import execute_from_command_line
+from django.db import InterfaceError, OperationalError
 
 from fleetops.errors import Refusal
 from fleetops.home import Home
@@ -15,7 +16,12 @@ usage: fleetops COMMAND [options]
 
   up              run a whole site on this host
   demo            show the whole loop, in ten minutes and a throwaway home
+  prepare         make or upgrade the database of a site that runs on several hosts
+  web, control    run its web server, or its control loop, on this host
   node            join this host to a site; list or drain nodes
+  doctor          check the site and this host, and say how to mend each fault
+  backup          write everything that must last to one file
+  restore         make a site from a backup, and catch up from an export
   status          show the fleets and their replicas
   replica         drain, restart or eject one replica
   fleet           add, set, list or remove fleets
@@ -50,12 +56,16 @@ def main() -> None:
         print(version("fleetops"))
         return
     os.environ["DJANGO_SETTINGS_MODULE"] = "fleetops.settings"
-    if arguments[0] != "up":
-        _use_settings_of_last_up()
+    # A site's Redis and address may change from run to run. Forgetting its database would begin another site.
+    _use_last_settings(["DATABASE_URL"] if arguments[0] == "up" else None)
     try:
         execute_from_command_line(["fleetops", *arguments])
     except (Refusal, ModelError) as refusal:
         sys.exit(f"fleetops: {refusal}")
+    except (OperationalError, InterfaceError) as error:
+        from fleetops.storage.schema import unusable
+
+        sys.exit(f"fleetops: {unusable(error)}")
     except BrokenPipeError:
         # Its reader, such as head, has had enough. Python would complain again as it flushes.
         os._exit(141)
@@ -67,7 +77,8 @@ def main() -> None:
         os._exit(130)
 
 
-def _use_settings_of_last_up() -> None:
+def _use_last_settings(only: list[str] | None) -> None:
     with suppress(OSError, ValueError):
         for name, value in json.loads(Home.from_environment().last_settings.read_text()).items():
-            os.environ.setdefault(name, value)
+            if only is None or name in only:
+                os.environ.setdefault(name, value)

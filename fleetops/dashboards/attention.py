@@ -57,11 +57,11 @@ def _of_the_site(scene: Scene) -> Iterator[Concern]:
     elif not scene.has_control_loop:
         doing = "Requests are still served, but no replica is started or replaced."
         yield Concern(True, "The control loop is silent.", f"{doing} {UNSURE}")
-    else:
-        report = scene.nodes[LOCAL_NODE].last_report
-        if not scene.nodes[LOCAL_NODE].report and (
-            report is None or scene.at.timestamp() - report.at > OUTAGE_S
-        ):
+    elif not scene.nodes and any(not each.fleet.observed for each in scene.conditions):
+        yield Concern(True, "No node has joined.", "No replica starts until `fleetops node` runs on a host.")
+    elif (own := scene.nodes.get(LOCAL_NODE)) and own.state == "silent":
+        reported_at = own.last_report.at if own.last_report else 0
+        if scene.at.timestamp() - reported_at > OUTAGE_S:
             yield Concern(
                 True, "The node's keeper is silent.", "Its replicas serve on, and nobody watches them."
             )
@@ -76,7 +76,7 @@ def _of_the_site(scene: Scene) -> Iterator[Concern]:
 
 def _of_the_nodes(scene: Scene) -> Iterator[Concern]:
     for name, seen in scene.nodes.items():
-        if name != LOCAL_NODE and seen.state == "lost":
+        if seen.state == "lost":
             yield Concern(
                 False,
                 "The node is lost.",

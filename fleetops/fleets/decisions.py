@@ -1,6 +1,6 @@
 """Logging a decision, which is the only way that a fleet's size changes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from typing import Any
@@ -14,7 +14,7 @@ from fleetops.errors import Refusal
 from fleetops.fleets.models import DEFAULT_RULES, Decision, Fleet
 from fleetops.fleets.nudging import nudge_on_commit
 from fleetops.record import log
-from fleetops.record.models import Kind
+from fleetops.record.models import Entry, Kind
 from fleetops.record.reading import Reader
 from fleetops.record.text import checked_cites, checked_line, checked_text
 
@@ -192,32 +192,36 @@ def log_decision(actor: Actor, fleet: Fleet, draft: log.Draft) -> Decision:
             )
         if proposal.removes:
             require(actor, ADMINISTER)
-            fleet.removed_at = timezone.now()
-            fleet.save()
-        _cancel(fleet, proposal)
+        scheduled = fleet.decisions.scheduled(timezone.now()).values_list("entry_id", flat=True)
+        if unknown := set(proposal.cancels) - set(scheduled):
+            raise Refusal(f"Entry {min(unknown)} is not a decision on {fleet} that has yet to begin.")
         entry = log.append(replace(fresh, signature=draft.signature))
         nudge_on_commit()
-        # Never before the last began, or a clock that is stepped back would leave that one in force.
-        lasting = fleet.decisions.filter(timed=False).order_by("begins_at").last()
-        beginnings = (timezone.now(), proposal.begins, lasting.begins_at if lasting else None)
-        return fleet.decisions.create(
-            entry=entry,
-            **body["size"],
-            queue_target_s=body["queue_target_s"],
-            timed=bool(proposal.begins or proposal.ends),
-            begins_at=max(filter(None, beginnings)),
-            ends_at=proposal.ends,
-        )
+        return put_in_force(fleet, entry, body, timezone.now())
 
 
-def _cancel(fleet: Fleet, proposal: Proposal) -> None:
-    """Also one for the same time. Each then ends as it begins."""
-    scheduled = fleet.decisions.scheduled(timezone.now())
-    if unknown := set(proposal.cancels) - set(scheduled.values_list("entry_id", flat=True)):
-        raise Refusal(f"Entry {min(unknown)} is not a decision on {fleet} that has yet to begin.")
-    scheduled.filter(Q(entry__in=proposal.cancels) | Q(begins_at=proposal.begins)).update(
-        ends_at=F("begins_at")
+def put_in_force(fleet: Fleet, entry: Entry, body: Mapping[str, Any], now: datetime) -> Decision:
+    begins, ends = _times_in(body)
+    if body.get("removes"):
+        fleet.removed_at = now
+        fleet.save()
+    # It cancels one for the same time too. Each then ends as it begins.
+    cancelled = Q(entry__in=body.get("cancels", ())) | Q(begins_at=begins)
+    fleet.decisions.scheduled(now).filter(cancelled).update(ends_at=F("begins_at"))
+    # Never before the last began, or a clock that is stepped back would leave that one in force.
+    lasting = fleet.decisions.filter(timed=False).order_by("begins_at").last()
+    return fleet.decisions.create(
+        entry=entry,
+        **body["size"],
+        queue_target_s=body["queue_target_s"],
+        timed=bool(begins or ends),
+        begins_at=max(filter(None, (now, begins, lasting.begins_at if lasting else None))),
+        ends_at=ends,
     )
+
+
+def _times_in(body: Mapping[str, Any]) -> list[datetime | None]:
+    return [datetime.fromisoformat(body[name]) if body.get(name) else None for name in ("from", "until")]
 
 
 def _stated_time(time: datetime | None) -> str | None:
@@ -226,7 +230,7 @@ def _stated_time(time: datetime | None) -> str | None:
 
 def _proposal_in(body: dict[str, Any]) -> Proposal:
     predicted = body["prediction"] or {}
-    begins, ends = (datetime.fromisoformat(body[name]) if body[name] else None for name in ("from", "until"))
+    begins, ends = _times_in(body)
     words = (body["text"], body["cites"], body["rejected"], predicted.get("text", ""))
     floor, ceiling = body["size"]["floor"], body["size"]["ceiling"]
     terms = (body["queue_target_s"], begins, ends, body["cancels"])

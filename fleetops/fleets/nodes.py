@@ -1,6 +1,6 @@
 """The nodes as the control loop sees them: which report, which are lost, and which take replicas."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import timedelta
@@ -61,7 +61,7 @@ class Seen:
 def look(redis: Redis) -> dict[str, Seen]:
     """Changes nothing."""
     reported, now = reports.read_all(redis), reports.shared_time(redis)
-    nodes = {name: Node(name) for name in (LOCAL_NODE, *reported)} | Node.objects.in_bulk()
+    nodes = {name: Node(name) for name in reported} | Node.objects.in_bulk()
     current = {name: each for name, each in reported.items() if now - each.at < reports.SILENT_S}
     return {name: Seen(nodes[name], reported.get(name), current.get(name)) for name in sorted(nodes)}
 
@@ -77,16 +77,22 @@ def survey(redis: Redis, live: Sequence[Replica]) -> dict[str, Seen]:
             Node.objects.get_or_create(name=node.name)
         if each.report and node.silent_since:
             _update(node, silent_since=None, doubted=False, lost=False)
-        # The site's own is restarted by `up`, and cannot be cut off.
-        elif each.report is None and node.name != LOCAL_NODE:
+        elif each.report is None:
             if node.silent_since is None:
                 _update(node, silent_since=now)
             silent.append(each)
+    _move_listed_servers(seen, live)
     for each in silent:
         if not any(replica.node == each.node.name for replica in live):
             _forget_in_time(redis, each)
     _find_the_lost([each.node for each in silent if not each.node.lost], live)
     return seen
+
+
+def watcher(seen: Mapping[str, Seen]) -> str | None:
+    """The node that is to probe a server that runs elsewhere."""
+    willing = [name for name, each in seen.items() if each.report and each.leaving_s is None]
+    return min(willing, key=lambda name: (name != LOCAL_NODE, seen[name].node.drained, name), default=None)
 
 
 def rooms_of(seen: dict[str, Seen], live: Sequence[Replica]) -> dict[str, Room]:
@@ -109,12 +115,22 @@ def set_drained(actor: Actor, name: str, *, drained: bool) -> None:
     audit.note(actor, Event.Topic.OPERATION, f"{'Drained' if drained else 'Resumed'} the node {name}.")
 
 
+def _move_listed_servers(seen: Mapping[str, Seen], live: Sequence[Replica]) -> None:
+    for replica in (each for each in live if each.is_listed):
+        own = seen[replica.node]
+        is_gone = own.node.silent_since and timezone.now() - own.node.silent_since > SILENCE_MEANS_LOSS
+        if (is_gone or own.leaving_s is not None) and (name := watcher(seen)):
+            replica.node = name
+            replica.save()
+
+
 def _find_the_lost(silent: Sequence[Node], live: Sequence[Replica]) -> None:
     serving = [each for each in live if each.ready_at and each.state in (State.READY, State.DRAINING)]
+    serving = [each for each in serving if not each.is_listed]
     urls = [[each.url for each in serving if each.node == node.name][:REPLICAS_PROBED] for node in silent]
     with ThreadPoolExecutor(64) as pool:
-        answers = [pool.map(_answers, own) for own in urls]
-    for node, own, answered in zip(silent, urls, map(any, answers), strict=True):
+        replies = [pool.map(answers, own) for own in urls]
+    for node, own, answered in zip(silent, urls, map(any, replies), strict=True):
         assert node.silent_since
         if not own:
             _update(node, lost=timezone.now() - node.silent_since > SILENCE_MEANS_LOSS)
@@ -122,7 +138,7 @@ def _find_the_lost(silent: Sequence[Node], live: Sequence[Replica]) -> None:
             _update(node, doubted=not answered, lost=node.doubted and not answered)
 
 
-def _answers(url: str) -> bool:
+def answers(url: str) -> bool:
     connection = HTTPConnection(urlsplit(url).netloc, timeout=PROBE_S)
     try:
         # With no key: a refusal is an answer too.

@@ -25,7 +25,8 @@ def observe(
     for replica in live:
         seen = nodes[replica.node]
         if seen.report is None:
-            _miss(redis, replica, seen)
+            if not replica.is_listed or replica.state == State.DRAINING:
+                _miss(redis, replica, seen)
             _hold(replica, held.get(replica.id))
             continue
         report = seen.report.replicas.get(replica.id)
@@ -48,6 +49,9 @@ def _follow(replica: Replica, report: Report | None) -> None:
     if replica.state == State.DRAINING:
         if report is None or report.state == State.STOPPED:
             replica.move_to(State.STOPPED, replica.reason)
+        return
+    if replica.is_listed and (report is None or (report.state == State.STARTING and not report.reason)):
+        # A node that has just taken it over has yet to say anything of it.
         return
     if report is None:
         if replica.state == State.STARTING:

@@ -31,17 +31,20 @@ class Orders:
         self._standbys: defaultdict[str, dict[str, Order]] = defaultdict(dict)
 
     def stop_strays(self, live: Sequence[Replica]) -> None:
-        known = {replica.id for replica in live}
+        known = {(replica.node, replica.id) for replica in live}
         for node, report in self._reports.items():
             for replica_id, told in report.replicas.items():
-                if replica_id not in known and told.state not in (State.DRAINING, State.STOPPED):
+                if (node, replica_id) not in known and told.state not in (State.DRAINING, State.STOPPED):
                     self._send(node, Instruction(stop=replica_id))
 
     def start_and_stop(self, fleet: Fleet, live: Sequence[Replica]) -> None:
         """Call it once the rotation is published: only then is a replica that is idle so for good."""
         in_flight = rotation.in_flight(self._redis, [r.id for r in live if r.state == State.DRAINING])
         for replica in (each for each in live if each.node in self._reports):
-            if replica.state == State.STARTING and replica.id not in self._reports[replica.node].replicas:
+            is_wanted = replica.state == State.STARTING or (
+                replica.is_listed and replica.state != State.DRAINING
+            )
+            if is_wanted and replica.id not in self._reports[replica.node].replicas:
                 self._send(replica.node, Instruction(start=self._start_order(fleet, replica)))
             elif replica.state == State.DRAINING:
                 overdue = replica.left_at and timezone.now() > replica.left_at + DRAIN_DEADLINE

@@ -10,7 +10,7 @@ from redis import Redis
 
 from fleetops.fleets.autoscaling import Sized
 from fleetops.fleets.models import Alert, Fleet, Replica, Roll
-from fleetops.fleets.nodes import Seen
+from fleetops.fleets.nodes import Seen, watcher
 from fleetops.fleets.operations import Wishes
 from fleetops.fleets.recipes import need_of, recipe_of
 from fleetops.fleets.updating import FAILURES_NEEDED
@@ -41,7 +41,9 @@ class Resizer:
 
     def counted(self, live: Sequence[Replica]) -> list[Replica]:
         return [
-            each for each in live if each.state != State.DRAINING and not self._nodes[each.node].node.lost
+            each
+            for each in live
+            if each.state != State.DRAINING and (each.is_listed or not self._nodes[each.node].node.lost)
         ]
 
     def resize(self, fleet: Fleet, live: list[Replica], sized: Sized) -> None:
@@ -147,9 +149,9 @@ class Resizer:
         kind = {"recipe": recipe.model_dump(mode="json"), "digest": recipe.digest, "setup": recipe.setup}
         if fleet.urls:
             spare = _spare_urls(fleet, [each for each in live if each.digest == recipe.digest])
-            live += [
-                fleet.replicas.create(url=url, slots=fleet.slots, **kind) for url in spare[: max(0, count)]
-            ]
+            if node := watcher(self._nodes):
+                for url in spare[: max(0, count)]:
+                    live.append(fleet.replicas.create(url=url, node=node, slots=fleet.slots, **kind))
             return ""
         for _ in range(count):
             try:

@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 from typing import TypeVar
 
 import msgspec
-from django.db import transaction
+from django.db import InterfaceError, OperationalError, transaction
 from django.db.models import Q
 from django.utils import timezone
 from redis import Redis
@@ -16,7 +16,7 @@ from fleetops.access.keys import note_use
 from fleetops.fleets import traffic
 from fleetops.fleets.models import Fleet, Replica, Sample
 from fleetops.fleets.rollups import hear_late, roll_up
-from serving.router.meter import NO_REPLICA, Reading, Sums, Tally, Use, percentile_ms, take_readings
+from serving.router.meter import NO_REPLICA, Reading, Sums, Tally, Use, percentile_ms, put_back, take_readings
 
 SAMPLE_S = 5
 LONGEST_SAMPLE = timedelta(seconds=2 * SAMPLE_S)
@@ -46,15 +46,20 @@ class Summary:
 
 
 def take_samples(redis: Redis) -> None:
-    # The lock comes first, so that a database that is away costs no reading.
-    with transaction.atomic():
-        fleets, now = list(Fleet.objects.live().filter(observed=False)), timezone.now()
-        readings = take_readings(redis)
-        for fleet in fleets:
-            _store_samples(fleet, readings, now)
-            traffic.store(fleet, readings)
-        note_use({key_id for reading in readings for key_id in reading.keys_used})
-        roll_up()
+    readings: list[Reading] = []
+    try:
+        with transaction.atomic():
+            fleets, now = list(Fleet.objects.live().filter(observed=False)), timezone.now()
+            readings = take_readings(redis)
+            for fleet in fleets:
+                _store_samples(fleet, readings, now)
+                traffic.store(fleet, readings)
+            note_use({key_id for reading in readings for key_id in reading.keys_used})
+            roll_up()
+    except (OperationalError, InterfaceError):
+        # The disk is full, or the database has gone away.
+        put_back(redis, readings)
+        raise
 
 
 def summarize(fleet: Fleet, window: timedelta) -> Summary:

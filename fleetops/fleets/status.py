@@ -9,6 +9,7 @@ from django.conf import settings
 from django.utils import timezone
 from redis import RedisError
 
+from fleetops.fleets import heartbeat
 from fleetops.fleets.models import LOCAL_NODE, Fleet, Replica
 from fleetops.fleets.recipes import recipe_of
 from fleetops.fleets.samples import Summary, summarize
@@ -123,10 +124,13 @@ class FleetStatus:
 def outage() -> str | None:
     """Why the states that are stored may be out of date; None when all is well."""
     try:
-        silent = reports.read(connect(settings.REDIS_URL), LOCAL_NODE, OUTAGE_S) is None
+        if heartbeat.read(redis := connect(settings.REDIS_URL)) is None:
+            return "The control loop is silent."
+        own = reports.read_all(redis).get(LOCAL_NODE)
+        is_silent = own and reports.shared_time(redis) - own.at > OUTAGE_S
     except RedisError:
         return NO_REDIS
-    return "The node's keeper is silent." if silent else None
+    return "The node's keeper is silent." if is_silent else None
 
 
 def status_of(fleets: Iterable[Fleet]) -> list[FleetStatus]:

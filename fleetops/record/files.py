@@ -1,8 +1,10 @@
 """The record as the files that a stranger verifies."""
 
 import re
+from functools import lru_cache
 from pathlib import Path
 
+from fleetops.access.permissions import Reach
 from fleetops.record import log
 from fleetops.record.format import (
     AUTHOR_SIGNATURE,
@@ -16,9 +18,11 @@ from fleetops.record.format import (
 )
 from fleetops.record.models import Body, Entry, Signer
 from fleetops.record.reading import Reader
+from fleetops.record.sources import Fetch
 
 ENTRY_FILE = re.compile(r"([0-9]{6,15})\..+")
 VERIFY_SCRIPT = Path(__file__).with_name("verify.sh")
+BATCH = 100
 
 
 def read_file(reader: Reader, name: str) -> bytes | None:
@@ -29,6 +33,25 @@ def read_file(reader: Reader, name: str) -> bytes | None:
     match = ENTRY_FILE.fullmatch(name)
     row = reader.listed().filter(entry=int(match[1])).first() if match else None
     return entry_files(reader, row).get(name) if row else None
+
+
+def stored_files() -> Fetch:
+    """Every file, withheld bodies too, for a verifier that goes through them in order."""
+    reader = Reader(Reach(everywhere=True))
+
+    @lru_cache(maxsize=4)
+    def batch(number: int) -> dict[str, bytes | None]:
+        rows = reader.listed().filter(entry__gte=number * BATCH, entry__lt=(number + 1) * BATCH)
+        return {name: content for row in rows for name, content in entry_files(reader, row).items()}
+
+    def fetch(name: str) -> bytes | None:
+        if match := ENTRY_FILE.fullmatch(name):
+            return batch(int(match[1]) // BATCH).get(name)
+        # The verifier asks again when the record has grown.
+        batch.cache_clear()
+        return read_file(reader, name)
+
+    return fetch
 
 
 def entry_files(reader: Reader, row: Body) -> dict[str, bytes | None]:

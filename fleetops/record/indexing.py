@@ -34,8 +34,24 @@ def store(entry: Entry, content: bytes, author_signature: bytes, signer: str) ->
     )
     if body["kind"] == Kind.KEY:
         _change_signers(entry, body)
-    if body["kind"] == Kind.RELEASE:
+    # A redaction restates them, for a site that catches up and never had the release itself.
+    if body.get("releases"):
         Body.objects.filter(entry__in=body["releases"]).update(public=True)
+    if envelope["redacts"]:
+        _erase(envelope["redacts"], entry)
+
+
+def store_without_body(entry: Entry, fleet: Mapping[str, str] | None) -> None:
+    """For an entry that was taken from a copy in which it is withheld or redacted."""
+    envelope = json.loads(bytes(entry.envelope))
+    Body.objects.create(
+        entry=entry,
+        public=not envelope["withheld"],
+        kind=envelope["kind"],
+        routine=envelope["kind"] in ROUTINE_KINDS,
+        fleet_id=fleet["id"] if fleet else "",
+        fleet_name=fleet["name"] if fleet else "",
+    )
     if envelope["redacts"]:
         _erase(envelope["redacts"], entry)
 

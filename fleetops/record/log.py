@@ -10,7 +10,7 @@ from typing import Any
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from django.conf import settings
-from django.db import transaction
+from django.db import connection, transaction
 from django.utils import timezone
 
 from fleetops.access.models import User
@@ -18,6 +18,8 @@ from fleetops.errors import Refusal
 from fleetops.record import indexing, site_key, sshsig
 from fleetops.record.format import AUTHOR_NAMESPACE, ENTRY_NAMESPACE, FORMAT, SITE, encode, sha256
 from fleetops.record.models import Entry, Kind, Signer
+
+LONGEST_HOLD_S = 30
 
 
 @dataclass(frozen=True)
@@ -95,6 +97,11 @@ def open_record() -> None:
 def appending() -> Iterator[None]:
     """A transaction in which nobody else appends, so that an entry and the change it records go together."""
     with transaction.atomic():
+        if connection.vendor == "postgresql" and len(connection.atomic_blocks) == 1:
+            # A host that freezes while it has the lock must not stop the others for ever.
+            connection.cursor().execute(
+                f"SET LOCAL idle_in_transaction_session_timeout = '{LONGEST_HOLD_S}s'"
+            )
         # SQLite's transactions already exclude each other; elsewhere entry 1 serves as the lock.
         Entry.objects.select_for_update(no_key=True).values("seq").get(seq=1)
         yield

@@ -1,6 +1,7 @@
 """Adding, retiring and rotating keys, each through a key entry."""
 
 import re
+from collections.abc import Callable
 
 from django.conf import settings
 
@@ -71,13 +72,19 @@ def remove_with_keys(actor: User, user: User) -> None:
             retire_signer(actor, signer.fingerprint)
 
 
-def rotate_site_key(actor: User) -> Entry:
+def rotate_site_key(actor: User, back_up: Callable[[], object] = bool) -> Entry:
     """One entry, signed by the old key, adds the new one and retires the old."""
     require(actor, ADMINISTER)
     with log.appending():
-        old = Signer.objects.get(fingerprint=public_key_of(site_key.current()).fingerprint)
-        # On disk before the record names it, so that no crash leaves the site without its key.
+        site_key.current()
+        # On disk, and in a backup, before the record names it, so that no crash leaves the site without it.
         new = public_key_of(site_key.create(settings.HOME.next_signing_key))
+    back_up()
+    with log.appending():
+        old = Signer.objects.get(fingerprint=public_key_of(site_key.current()).fingerprint)
+        waiting = settings.HOME.next_signing_key
+        if not waiting.exists() or public_key_of(site_key.load(waiting)).fingerprint != new.fingerprint:
+            raise Refusal("Another rotation ran beside this one, which changed nothing. See `signer list`.")
         entry = _log_keys(actor, adds=log.key_reference(SITE, new), retires=old)
     with log.appending():
         site_key.current()

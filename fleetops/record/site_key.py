@@ -1,7 +1,11 @@
 """The site's private key, in its home."""
 
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 
+from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from django.conf import settings
@@ -11,6 +15,14 @@ from fleetops.record.format import SITE
 from fleetops.record.models import Signer
 from fleetops.record.sshsig import public_key_of
 from serving.files import write_private
+
+REMEDY = "Copy it from the host that has it, or restore a backup."
+
+_lent: ContextVar[Ed25519PrivateKey | None] = ContextVar("lent", default=None)
+
+
+class Missing(Refusal):
+    pass
 
 
 def create(path: Path) -> Ed25519PrivateKey:
@@ -23,23 +35,60 @@ def create(path: Path) -> Ed25519PrivateKey:
 
 
 def load(path: Path) -> Ed25519PrivateKey:
-    try:
-        key = serialization.load_ssh_private_key(path.read_bytes(), password=None)
-    except (OSError, ValueError, TypeError):
-        key = None
-    if not isinstance(key, Ed25519PrivateKey):
-        raise Refusal(f"The site's signing key, {path}, is missing or unreadable. Restore it from a copy.")
-    return key
+    with suppress(OSError):
+        if key := _parse(path.read_bytes()):
+            return key
+    raise Missing(f"The site's signing key, {path}, is missing or unreadable. {REMEDY}")
 
 
 def current() -> Ed25519PrivateKey:
     """The key that is good at the head. Call it while appending, so that no rotation runs beside it."""
-    path, successor = settings.HOME.signing_key, settings.HOME.next_signing_key
-    good = Signer.objects.get(principal=SITE, retired=None).fingerprint
+    if key := _lent.get():
+        return key
+    path, successor, good = settings.HOME.signing_key, settings.HOME.next_signing_key, good_fingerprint()
     # A rotation logs its entry before it moves the file, and may have been cut off in between.
     if successor.exists() and public_key_of(load(successor)).fingerprint == good:
         successor.replace(path)
     key = load(path)
     if public_key_of(key).fingerprint != good:
-        raise Refusal(f"{path} is not the key that signs this record. Restore the one that is {good}.")
+        raise not_the_key(good)
     return key
+
+
+def good_fingerprint() -> str:
+    return Signer.objects.get(principal=SITE, retired=None).fingerprint
+
+
+def not_the_key(good: str) -> Missing:
+    return Missing(f"{settings.HOME.signing_key} is not the key that signs this record, {good}. {REMEDY}")
+
+
+def in_home() -> dict[str, bytes]:
+    """Its key, and any that a rotation has made ready."""
+    pems = []
+    for path in (settings.HOME.next_signing_key, settings.HOME.signing_key):
+        with suppress(OSError):
+            pems.append(path.read_bytes())
+    return by_fingerprint(pems)
+
+
+def by_fingerprint(pems: Iterable[bytes]) -> dict[str, bytes]:
+    return {public_key_of(key).fingerprint: pem for pem in pems if (key := _parse(pem))}
+
+
+@contextmanager
+def lent(pem: bytes) -> Iterator[None]:
+    """For a restore, which signs before it has changed the home."""
+    before = _lent.set(_parse(pem))
+    try:
+        yield
+    finally:
+        _lent.reset(before)
+
+
+def _parse(pem: bytes) -> Ed25519PrivateKey | None:
+    try:
+        key = serialization.load_ssh_private_key(pem, password=None)
+    except (ValueError, TypeError, UnsupportedAlgorithm):
+        return None
+    return key if isinstance(key, Ed25519PrivateKey) else None

@@ -43,25 +43,30 @@ def verify(location: str, since: str | None = None) -> Verified:
         raise Refusal(f"--since takes the hash from an earlier HEAD, or its whole line, not {since[:90]!r}.")
     kept_seq, kept_digest = (int(kept[1] or 0), kept[2]) if kept else (0, None)
     with sources.opened(location) as fetch:
-        head, digest = _head(fetch)
-        remote = sources.is_url(location)
-        with _reading_ahead(fetch, head) if remote else nullcontext(fetch) as ahead:
-            # Looking for stray signatures on a server would cost it a 404 for almost every entry.
-            chain, found = Chain(ahead, seek_strays=not remote), None
-            while chain.seq < head:
-                for seq in counting("Verifying", range(chain.seq + 1, head + 1), head - chain.seq):
-                    _check_next(chain, head, digest)
-                    if chain.digest == kept_digest:
-                        found = seq
-                    elif seq == kept_seq:
-                        raise Invalid("it is not the entry that you kept, so the record was rewritten", seq)
-                if chain.digest != digest:
-                    raise Invalid("it is not the entry that HEAD names", head)
-                signers_match = _signers_match(chain, fetch(fmt.SIGNERS))
-                if chain.unexcused or not signers_match:
-                    # A live site may have redacted an entry, or added a key, since HEAD was read.
-                    head, digest = _head(fetch)
-        beyond = fetch(fmt.file_name(chain.seq + 1, fmt.ENVELOPE)) is not None
+        return verify_files(fetch, kept_seq, kept_digest, remote=sources.is_url(location))
+
+
+def verify_files(
+    fetch: Fetch, kept_seq: int = 0, kept_digest: str | None = None, *, remote: bool = False
+) -> Verified:
+    head, digest = _head(fetch)
+    with _reading_ahead(fetch, head) if remote else nullcontext(fetch) as ahead:
+        # Looking for stray signatures on a server would cost it a 404 for almost every entry.
+        chain, found = Chain(ahead, seek_strays=not remote), None
+        while chain.seq < head:
+            for seq in counting("Verifying", range(chain.seq + 1, head + 1), head - chain.seq):
+                _check_next(chain, head, digest)
+                if chain.digest == kept_digest:
+                    found = seq
+                elif seq == kept_seq:
+                    raise Invalid("it is not the entry that you kept, so the record was rewritten", seq)
+            if chain.digest != digest:
+                raise Invalid("it is not the entry that HEAD names", head)
+            signers_match = _signers_match(chain, fetch(fmt.SIGNERS))
+            if chain.unexcused or not signers_match:
+                # A live site may have redacted an entry, or added a key, since HEAD was read.
+                head, digest = _head(fetch)
+    beyond = fetch(fmt.file_name(chain.seq + 1, fmt.ENVELOPE)) is not None
     if chain.unexcused:
         raise _dropped_body(chain)
     if not signers_match:
@@ -70,7 +75,7 @@ def verify(location: str, since: str | None = None) -> Verified:
         raise Invalid(
             f"it is missing, though you kept entry {kept_seq}: the record was cut short", chain.seq + 1
         )
-    if kept and not found:
+    if kept_digest and not found:
         raise Invalid(f"No entry has the hash {kept_digest}: the record was cut short or rewritten since")
     return Verified(
         chain.log, chain.seq, str(chain.digest), chain.signed_by_authors, chain.unread, found, beyond

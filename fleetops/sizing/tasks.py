@@ -1,12 +1,14 @@
 """Each imports its work when it first runs, so that the control loop's worker never loads it."""
 
 import logging
+from collections.abc import Callable
 from contextlib import suppress
 
 from celery import shared_task
 from django.utils import timezone
 
 from fleetops.fleets.models import Fleet
+from fleetops.fleets.turns import take_turn
 from fleetops.sizing.models import Consultation
 
 logger = logging.getLogger(__name__)
@@ -14,6 +16,10 @@ logger = logging.getLogger(__name__)
 
 @shared_task(ignore_result=True)
 def distil() -> None:
+    _in_turn(_distil)
+
+
+def _distil() -> None:
     from fleetops.sizing import consulting, outcomes, shapes
 
     now = timezone.now()
@@ -31,7 +37,7 @@ def distil() -> None:
 def poll() -> None:
     from fleetops.sizing.prometheus import poll_all
 
-    poll_all()
+    _in_turn(poll_all)
 
 
 @shared_task(ignore_result=True)
@@ -40,3 +46,7 @@ def advise(consultation_id: int) -> None:
 
     with suppress(Consultation.DoesNotExist):
         consulting.answer(Consultation.objects.get(id=consultation_id, advice__isnull=True, fault=""))
+
+
+def _in_turn(work: Callable[[], None]) -> None:
+    take_turn("sizing", work, wait_s=1, silence_s=900)

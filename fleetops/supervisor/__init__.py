@@ -1,1 +1,1 @@
-"""`fleetops up`: a whole site on one host."""
+"""The commands that run until they are stopped: `up`, and its parts `web`, `control` and `node`."""

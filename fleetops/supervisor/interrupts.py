@@ -1,28 +1,55 @@
-"""Ctrl-C and its kin, for a command that runs until it is stopped."""
+"""How a command that runs until it is stopped hears from its terminal or service manager, and answers."""
 
+import logging
+import os
 import signal
+import socket
 from contextlib import suppress
 from types import FrameType
 
+from serving import log_lines
+
+logger = logging.getLogger("fleetops.supervisor")
+
+# Taken from the environment, so that gunicorn does not answer in the supervisor's place.
+SYSTEMD = os.environ.pop("NOTIFY_SOCKET", "")
+
 
 def say(text: str) -> None:
+    if log_lines.chosen(log_lines.FORMAT_VARIABLE) == "json":
+        logger.info("%s", " ".join(text.split()))
+        return
     # The terminal may be gone, and everything must still stop in order.
     with suppress(OSError):
         print(text, flush=True)
 
 
+def announce(text: str) -> None:
+    """Also tells systemd, so that `systemctl restart` returns only once the service works."""
+    say(text)
+    if SYSTEMD:
+        with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
+            manager.sendto(b"READY=1", "\0" + SYSTEMD[1:] if SYSTEMD[0] == "@" else SYSTEMD)
+
+
 class Interrupts:
     def __init__(self) -> None:
         self.count = 0
+        self._reload = False
 
     def catch(self) -> None:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             # nohup asks for a hang-up to be ignored.
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, self._count)
+        signal.signal(signal.SIGUSR2, lambda *_: setattr(self, "_reload", True))
 
     def hurried(self) -> bool:
         return self.count > 1
+
+    def take_reload(self) -> bool:
+        asked, self._reload = self._reload, False
+        return asked
 
     def _count(self, number: int, frame: FrameType | None) -> None:
         # Only Ctrl-C hurries: a closing terminal or a service manager may send its signal twice.

@@ -76,3 +76,11 @@ def checked_name(given: str | None, identity: str, redis_url: str) -> str:
     if (other := reports.read(connect(redis_url), name)) and other.identity != identity:
         raise Refusal(f"The node at {other.address} is called {name} already. Choose another --name.")
     return name
+
+
+def check_only_up(identity: str, redis_url: str) -> None:
+    if (other := reports.read(connect(redis_url), LOCAL_NODE)) and other.identity not in ("", identity):
+        raise Refusal(
+            f"An `up` on {other.identity.partition('@')[2]} uses this Redis already. "
+            "On more hosts, run `web`, `control` and `node`; for another site, use another database number."
+        )

@@ -11,7 +11,7 @@ from fleetops.fleets.resizing import LEAVING_PATIENCE_S
 from fleetops.home import Home
 from fleetops.supervisor import joining, preparation, programs
 from fleetops.supervisor.children import STOP_S, TICK_S, Children
-from fleetops.supervisor.interrupts import Interrupts, say
+from fleetops.supervisor.interrupts import Interrupts, announce, say
 from serving.connections import connect
 from serving.node import reports, roster
 from serving.node.tasks import tell_keeper
@@ -39,6 +39,7 @@ class Node:
         self._home = home = Home(site_home.path / "node")
         site_home.create()
         home.create()
+        preparation.note_redis(site_home)
         identity = joining.identity_of(home)
         name = joining.checked_name(options.name, identity, url)
         self._settings = programs.keeper_settings(
@@ -83,8 +84,8 @@ class Node:
         say(f"It has {report.cores} cores, {describe_bytes(report.memory_bytes)} of memory, and {gpus}.")
         say(f"Its logs are in {self._home.logs}")
         if not self._site_is_running():
-            say("No site is running on this Redis now. Check that `up` has the same REDIS_URL.")
-        say(
+            say("No site is running on this Redis now. Check that the site has the same REDIS_URL.")
+        announce(
             f"Node {settings.node} has joined, at {settings.address}. Ctrl-C moves its replicas and stops it."
         )
         return True
@@ -109,6 +110,5 @@ class Node:
         return pulse.read(redis, now - pulse.LONGEST_GAP_S - 1, now + 1)[1] > 0
 
     def _tick(self, children: Children) -> None:
-        for line in children.restart_the_dead():
-            say(line)
+        children.tend()
         time.sleep(TICK_S)

@@ -1,4 +1,4 @@
-"""What `up` checks and makes before it starts anything."""
+"""What is checked and made before anything is started."""
 
 import fcntl
 import json
@@ -17,27 +17,33 @@ from fleetops.fleets.models import Sample
 from fleetops.fleets.rollups import ROLLED_AT_ONCE, roll_up
 from fleetops.home import Home
 from fleetops.progress import counting
+from fleetops.record import guards
 from fleetops.record.log import open_record
+from fleetops.storage import backup, schema
+from fleetops.supervisor import first_run
+from fleetops.supervisor.interrupts import say
 from serving.connections import connect
 from serving.files import write_private
 
 SHARED_SETTINGS = ("DATABASE_URL", "REDIS_URL", "FLEETOPS_PUBLIC_URL", "FLEETOPS_BOUND_URL")
+USERS_OF_THE_DATABASE = ("up", "web", "control", "prepare")
+SECOND_HOME = "Stop it, or set FLEETOPS_HOME to another folder for a second one."
 
 
 @contextmanager
-def sole_use_of(home: Home, command: str = "up") -> Iterator[None]:
-    """The kernel frees the lock when `up` dies, however it dies."""
-    with (home.run / "up.lock").open("a+") as lock:
+def sole_use_of(home: Home, command: str = "up", remedy: str = SECOND_HOME) -> Iterator[None]:
+    """The kernel frees the lock when its holder dies, however it dies."""
+    with (home.run / f"{command}.lock").open("a+") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             lock.seek(0)
             raise Refusal(
-                f"Another `{command}` (process {lock.read().strip()}) is running on {home.path}. "
-                "Stop it, or set FLEETOPS_HOME to another folder for a second one."
+                f"Another `{command}` (process {lock.read().strip()}) is running on {home.path}. {remedy}"
             ) from None
-        lock.truncate(0)
-        print(os.getpid(), file=lock, flush=True)
+        with suppress(OSError):
+            os.truncate(lock.fileno(), 0)
+            os.write(lock.fileno(), b"%d\n" % os.getpid())
         yield
 
 
@@ -50,20 +56,31 @@ def check_outside_redis(
         raise Refusal(f"The Redis at REDIS_URL cannot be used ({str(error).rstrip('.')}). {remedy}") from None
 
 
+def prepare_site(home: Home, demo_model: str | None) -> None:
+    prepare_storage(home)
+    if first_run.is_first_run():
+        first_run.furnish(demo_model, say)
+    share_settings(home)
+
+
 def prepare_storage(home: Home) -> None:
-    if not home.secret_key.exists():
-        write_private(home.secret_key, secrets.token_urlsafe(50).encode())
     if connection.settings_dict["NAME"] == home.database:
         # SQLite gives its side files the same mode.
         home.database.touch(mode=0o600)
     try:
-        call_command("migrate", verbosity=0, interactive=False, skip_checks=True)
+        found = schema.Schema.of_database()
+        if found.pending and backup.holds_a_site(found):
+            # Named so that a migration that fails at every start does not fill the disk with copies.
+            kept = backup.write_in_home(f"before-migration-{len(found.applied) + 1}")
+            say(f"Upgrading the database. Its backup, which holds the signing key, is {kept}")
+        if found.pending:
+            call_command("migrate", verbosity=0, interactive=False, skip_checks=True)
+        guards.install(connection.alias)
     except DatabaseError as error:
-        cause = " ".join(str(error).split())
-        raise Refusal(
-            f"The database cannot be used ({cause}). Check DATABASE_URL, or {home.database}."
-        ) from None
+        raise schema.unusable(error) from None
     open_record()
+    if not home.secret_key.exists():
+        write_private(home.secret_key, secrets.token_urlsafe(50).encode())
     # After an upgrade. Until it is done, the dashboards would miss what is new.
     batches = Sample.objects.filter(rolled_up=False).count() // ROLLED_AT_ONCE
     for _ in counting("Rolling up old samples", range(batches), batches, "batches"):
@@ -79,4 +96,11 @@ def last_port(home: Home) -> int | None:
 def share_settings(home: Home) -> None:
     """So that a command in another shell, given only the home, finds the same site."""
     chosen = {name: os.environ[name] for name in SHARED_SETTINGS if os.environ.get(name)}
-    write_private(home.last_settings, json.dumps(chosen).encode())
+    with suppress(OSError):
+        write_private(home.last_settings, json.dumps(chosen).encode())
+
+
+def note_redis(home: Home) -> None:
+    """For `doctor` on a host that is only a node."""
+    if not home.secret_key.exists():
+        share_settings(home)

@@ -1,13 +1,12 @@
-"""The programs that make up a site on one host, or a node."""
+"""The programs that make up a site."""
 
 import shutil
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from fleetops.celery import CONTROL_QUEUE, SIZING_QUEUE
 from fleetops.errors import Refusal
-from fleetops.fleets.models import LOCAL_NODE
 from fleetops.fleets.ordering import DRAIN_DEADLINE
 from fleetops.home import Home
 from serving.node.settings import PYTHON, KeeperSettings
@@ -15,7 +14,6 @@ from serving.node.tasks import KEEPER_SOCKET_VARIABLE, queue_of
 
 CELERY = (*PYTHON, "celery", "--quiet", "--app")
 SITE_APP = "fleetops.celery"
-# One process runs a worker's tasks in turn, so two reconcile steps never overlap.
 WORKER = ("worker", "--pool", "solo", "--without-gossip", "--without-mingle", "--without-heartbeat")
 
 
@@ -47,8 +45,8 @@ def web(listener_fd: int, workers: int) -> Program:
         *("--bind", f"fd://{listener_fd}", "--workers", str(workers)),
         *("--worker-class", "fleetops.supervisor.web_worker.WebWorker"),
         *("--graceful-timeout", str(DRAIN_DEADLINE.seconds), "--keep-alive", "75"),
-        # Otherwise it would run a gunicorn.conf.py, and share a control socket with the user's other sites.
-        *("--config", "python:fleetops.supervisor", "--no-control-socket", "--preload"),
+        # The control socket would be shared with the user's other sites.
+        *("--config", "python:fleetops.supervisor.gunicorn_config", "--no-control-socket", "--preload"),
     )
     return Program(
         "web", (*PYTHON, "gunicorn", *options, "fleetops.asgi:application"), shared_fds=(listener_fd,)
@@ -64,20 +62,31 @@ def keeper_settings(home: Home, node: str, **more: Any) -> KeeperSettings:
     return KeeperSettings(node=node, **files, **more)
 
 
-def control(home: Home, redis_url: str) -> list[Program]:
-    settings = keeper_settings(home, LOCAL_NODE, seal_file=home.secret_key)
-    beat = Program("beat", (*CELERY, SITE_APP, "beat"))
-    # A simulation must not take the CPU from replicas and routers.
-    sizing = Program("sizing", ("nice", *CELERY, SITE_APP, *WORKER, "--queues", SIZING_QUEUE))
-    return [*node(settings, redis_url, SITE_APP, CONTROL_QUEUE), beat, sizing]
+def control() -> list[Program]:
+    return [_worker(SITE_APP, CONTROL_QUEUE), *_schedulers()]
+
+
+def control_and_node(settings: KeeperSettings, redis_url: str) -> list[Program]:
+    """With one worker for both, which saves a process."""
+    return [*node(settings, redis_url, SITE_APP, CONTROL_QUEUE), *_schedulers()]
 
 
 def node(
     settings: KeeperSettings, redis_url: str, app: str = "serving.node.worker", *queues: str
 ) -> list[Program]:
-    worker = (*WORKER, "--queues", ",".join([*queues, queue_of(settings.node)]))
     keeper = (*PYTHON, "serving.node", settings.model_dump_json(exclude_defaults=True))
+    worker = _worker(app, *queues, queue_of(settings.node))
     return [
         Program("keeper", keeper, {"REDIS_URL": redis_url}),
-        Program("worker", (*CELERY, app, *worker), {KEEPER_SOCKET_VARIABLE: str(settings.socket)}),
+        replace(worker, environment={KEEPER_SOCKET_VARIABLE: str(settings.socket)}),
     ]
+
+
+def _worker(app: str, *queues: str) -> Program:
+    return Program("worker", (*CELERY, app, *WORKER, "--queues", ",".join(queues)))
+
+
+def _schedulers() -> list[Program]:
+    # A simulation must not take the CPU from replicas and routers.
+    sizing = Program("sizing", ("nice", *_worker(SITE_APP, SIZING_QUEUE).command))
+    return [Program("beat", (*CELERY, SITE_APP, "beat")), sizing]

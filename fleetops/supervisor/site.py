@@ -1,32 +1,30 @@
 """The life of `up`: prepare, start, keep running, drain."""
 
 import os
-import socket
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
-from http.client import HTTPConnection, HTTPException
-from urllib.parse import urlsplit
 
 from django.conf import settings
-from django.db import DatabaseError, connection
+from django.db import DatabaseError, InterfaceError, connection
 from django.utils import timezone
 from redis import RedisError
 
-from fleetops.fleets.models import Alert, Fleet, Replica
+from fleetops.fleets.models import LOCAL_NODE, Alert, Fleet, Replica
 from fleetops.fleets.ordering import DRAIN_DEADLINE
 from fleetops.fleets.reconcile import record_shutdown
 from fleetops.home import Home
-from fleetops.supervisor import address, first_run, preparation, programs
+from fleetops.supervisor import address, first_run, joining, preparation, programs
 from fleetops.supervisor.children import STOP_S, TICK_S, Children
-from fleetops.supervisor.interrupts import Interrupts, say
+from fleetops.supervisor.interrupts import Interrupts, announce, say
+from fleetops.supervisor.tiers import LEFTOVER_DRAIN_S
+from fleetops.supervisor.web import WebServer
 from serving.connections import connect
-from serving.node import roster
+from serving.node import reports, roster
 from serving.orders import State
 
 REDIS_START_S = 10
-# How long what a killed `up` left may go on draining, while the next one waits for the port.
-LEFTOVER_DRAIN_S = 30
 
 
 @dataclass(frozen=True)
@@ -63,49 +61,46 @@ class Site:
                     f"Its requests get {LEFTOVER_DRAIN_S} s to finish."
                 )
                 self._stop_services(children, LEFTOVER_DRAIN_S)
+            if redis is None:
+                joining.check_only_up(joining.identity_of(home), settings.REDIS_URL)
             with address.listen(host, port) as listener:
-                self._prepare(listener)
+                web = WebServer(listener, self._options.workers)
+                preparation.prepare_site(home, self._options.demo_model)
                 self._interrupts.catch()
                 try:
-                    self._start(children, redis, listener)
-                    self._supervise(children, address.url_of(listener))
+                    self._start(children, redis, web)
+                    self._supervise(children, web)
                 finally:
                     listener.close()
                     self._shut_down(children)
 
-    def _prepare(self, listener: socket.socket) -> None:
-        preparation.prepare_storage(self._home)
-        if first_run.is_first_run():
-            first_run.furnish(self._options.demo_model, say)
-        os.environ["FLEETOPS_BOUND_URL"] = address.url_of(listener)
-        if not address.is_loopback(listener):
-            os.environ["FLEETOPS_ANY_HOST"] = "1"
-        preparation.share_settings(self._home)
-
-    def _start(self, children: Children, redis: programs.Program | None, listener: socket.socket) -> None:
-        say(f"Starting. The site's files are in {self._home.path}")
+    def _start(self, children: Children, redis: programs.Program | None, web: WebServer) -> None:
+        home = self._home
+        say(f"Starting. The site's files are in {home.path}")
         if redis:
             children.start(redis)
             # Celery waits seconds before it tries a broker again.
             give_up_at = time.monotonic() + REDIS_START_S
             while time.monotonic() < give_up_at and not _redis_answers():
                 time.sleep(0.02)
-        for program in programs.control(self._home, settings.REDIS_URL):
+        own = {"seal_file": home.secret_key, "identity": joining.identity_of(home)}
+        keeper = programs.keeper_settings(home, LOCAL_NODE, **own)
+        for program in programs.control_and_node(keeper, settings.REDIS_URL):
             children.start(program)
-        children.start(programs.web(listener.fileno(), self._options.workers))
+        web.start(children)
 
-    def _supervise(self, children: Children, bound_url: str) -> None:
+    def _supervise(self, children: Children, web: WebServer) -> None:
         announced = False
         while not self._interrupts.count:
-            for line in children.restart_the_dead():
-                say(line)
+            children.tend()
+            web.reload_if_asked(children, self._interrupts)
             try:
                 self._tell_failures()
                 self._tell_alerts()
-                if not announced and _fleets_have_settled() and _web_answers(bound_url):
-                    self._announce(os.environ.get("FLEETOPS_PUBLIC_URL", "").rstrip("/") or bound_url)
+                if not announced and _fleets_have_settled() and _keeper_reports() and web.answers("/readyz"):
+                    self._announce(web.url)
                     announced = True
-            except DatabaseError:
+            except (DatabaseError, InterfaceError):
                 connection.close()
             time.sleep(TICK_S)
 
@@ -113,10 +108,11 @@ class Site:
         welcome = first_run.welcome(url)
         say(f"\n  Thread     {url}/\n  Dashboard  {url}/dashboard/\n  API        {url}/v1\n")
         if welcome:
-            say(welcome)
+            # Not to a log.
+            print(welcome, flush=True)
         short = [f"{fleet} has {ready} of {size} replicas ready" for fleet, ready, size in _short_fleets()]
         but = f", but {' and '.join(short)}, for the reason above" if short else ""
-        say(f"fleetops is up{but}. Ctrl-C drains and stops it.")
+        announce(f"fleetops is up{but}. Ctrl-C drains and stops it.")
 
     def _tell_failures(self) -> None:
         failed = Replica.objects.filter(failed=True, stopped_at__gt=self._failures_told_until)
@@ -135,7 +131,12 @@ class Site:
         say("Draining. Ctrl-C again stops at once.")
         self._stop_services(children, DRAIN_DEADLINE.total_seconds())
         roster.stop_all(programs.roster_file(self._home), STOP_S, self._hurried)
-        record_shutdown()
+        # Otherwise the next start finds that they have gone.
+        with suppress(DatabaseError, InterfaceError):
+            record_shutdown()
+        if os.environ.get("REDIS_URL"):
+            with suppress(RedisError):
+                reports.forget(connect(settings.REDIS_URL), LOCAL_NODE)
         say("Stopped.")
 
     def _stop_services(self, children: Children, drain_s: float) -> None:
@@ -152,15 +153,11 @@ def _redis_answers() -> bool:
         return False
 
 
-def _web_answers(url: str) -> bool:
-    web = HTTPConnection(urlsplit(url).netloc, timeout=1)
+def _keeper_reports() -> bool:
     try:
-        web.request("GET", "/readyz", headers={"Host": "localhost"})
-        return web.getresponse().status == 200
-    except (OSError, HTTPException):
+        return reports.read(connect(settings.REDIS_URL), LOCAL_NODE) is not None
+    except RedisError:
         return False
-    finally:
-        web.close()
 
 
 def _fleets_have_settled() -> bool:

@@ -17,6 +17,8 @@ class WebWorker(UvicornWorker):
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
         self.config.timeout_notify = 1
+        # As it stops, it first tells callers not to use their connections again.
+        self.config.timeout_lame_duck = 1
         self.config.server_header = False
         # Gunicorn keeps no access log here, and uvicorn would still prepare a line for each request.
         logging.getLogger("uvicorn.access").handlers.clear()

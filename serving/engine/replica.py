@@ -1,10 +1,9 @@
 """An engine process's life: load, serve until SIGTERM, finish the requests in hand."""
 
 import asyncio
+import logging
 import signal
 import socket
-import sys
-import time
 from typing import Any
 
 import torch
@@ -16,18 +15,16 @@ from serving.engine.loop import StepLoop
 from serving.engine.server import Server
 from serving.orders import Launch
 
+logger = logging.getLogger(__name__)
+
 
 def run(launch: Launch, loaded: Loaded | None, ends: dict[str, float]) -> None:
     loaded = loaded or load(launch.order, ends)
     device, endpoints = loaded.device, loaded.open(launch)
     facts = {"device": torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU", "ends": ends}
     server = Server(launch.order.fleet_name, launch.order.key, facts, endpoints)
-    _say(f"Serving {launch.order.fleet_name} on {facts['device']}.")
+    logger.info("Serving %s on %s.", launch.order.fleet_name, facts["device"])
     uvloop.run(_serve(server, endpoints.steps, device, socket.socket(fileno=launch.socket_fd)))
-
-
-def _say(text: str) -> None:
-    print(f"{time.strftime('%Y-%m-%d %H:%M:%S', time.gmtime())} UTC {text}", file=sys.stderr, flush=True)
 
 
 async def _serve(server: Server, steps: StepLoop[Any], device: torch.device, listener: socket.socket) -> None:
@@ -45,7 +42,7 @@ async def _serve(server: Server, steps: StepLoop[Any], device: torch.device, lis
     async def finish() -> None:
         try:
             await told_to_stop.wait()
-            _say("Told to stop. Finishing the requests in hand.")
+            logger.info("Told to stop. Finishing the requests in hand.")
             await http.cleanup()
         finally:
             steps.close()

@@ -12,6 +12,7 @@ from serving.api.bodies import MAX_BODY_BYTES, parse_body
 from serving.api.errors import ApiError
 from serving.api.responses import Json, model_card, model_list
 from serving.engine.loop import StepLoop
+from serving.log_lines import request_id
 
 
 class Endpoints(Protocol):
@@ -54,6 +55,7 @@ class Server:
         return web.Response(text=self._endpoints.steps.describe())
 
     async def _answer(self, http: web.Request) -> web.StreamResponse:
+        request_id.set(http.headers.get("X-Request-Id", ""))
         path, paths = http.path.removeprefix("/v1"), self._endpoints.paths
         try:
             if path not in paths:

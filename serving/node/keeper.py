@@ -5,6 +5,7 @@ import logging
 import os
 import time
 from contextlib import suppress
+from importlib.metadata import version
 
 import aiohttp
 from redis import RedisError
@@ -67,6 +68,7 @@ class Keeper:
         self._report = NodeReport(
             at=0,
             identity=settings.identity,
+            version=version("fleetops"),
             address=settings.address,
             cores=self._machine.cores(),
             allows_commands=settings.allow_commands or settings.seal_file is not None,
@@ -128,6 +130,7 @@ class Keeper:
         seconds, microseconds = await redis.time()
         report.at = seconds + microseconds / 1e6
         self._skew_s = report.at - time.time()
+        report.clock_ahead_s = -round(self._skew_s, 1)
         report.replicas = {replica_id: watch.kept.report for replica_id, watch in self._watches.items()}
         report.standbys_ordered = sorted(self._standbys.ordered)
         await reports.publish(redis, self._settings.node, report)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from serving.api import events
 from serving.api.errors import ApiError
+from serving.log_lines import about
 from serving.router.callers import Caller, Route
 from serving.router.claims import Claim, OverLimit, paused
 from serving.router.exchange import ClientGone, Exchange
@@ -94,6 +95,8 @@ class Journey:
         finally:
             router.ledger.close(self._claim)
             self._meter(error)
+            if logger.isEnabledFor(logging.INFO):
+                self._log(error)
         # The slot is free by now, however slowly the client reads.
         if self._stream:
             await self._exchange.write(events.frame(*self._stream.last_events()), more=False)
@@ -166,7 +169,7 @@ class Journey:
 
     def _note_failure(self, attempt: Attempt, failure: Exception) -> None:
         router, replica_id = self._router, attempt.target.replica_id
-        logger.warning("Request %s: replica %s: %s", self._exchange.request_id.decode(), replica_id, failure)
+        logger.warning("Replica %s: %s", replica_id, failure, extra=about(self._exchange.request_id))
         router.meter.tally(self._route.fleet_id, replica_id).faults += 1
         router.witness.doubt(attempt, str(failure))
         if isinstance(failure, Unreachable):
@@ -192,6 +195,19 @@ class Journey:
             stream.start_again()
         if tried_all:
             await asyncio.sleep(PAUSE_S)
+
+    def _log(self, error: str | None) -> None:
+        facts = about(
+            self._exchange.request_id,
+            fleet=self._route.name,
+            key=self._claim.caller.key_id,
+            replica=self._attempt and self._attempt.target.replica_id,
+            error=error,
+            queue_ms=self._queue_s and round(1000 * self._queue_s),
+            ms=round(1000 * (time.monotonic() - self._claim.arrived_at)),
+            tokens=self._claim.tokens,
+        )
+        logger.info("POST /v1%s", self._request.path, extra=facts)
 
     def _meter(self, error: str | None) -> None:
         meter, claim, attempt = self._router.meter, self._claim, self._attempt

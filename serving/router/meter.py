@@ -5,7 +5,7 @@ import secrets
 import time
 from bisect import bisect_left
 from collections import defaultdict, deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate
 from typing import Self
 
@@ -189,6 +189,11 @@ class Meter:
         while self._unsent:
             await self._redis.eval(LEAVE, 1, READINGS, *self._unsent[0])
             self._unsent.popleft()
+
+
+def put_back(redis: Redis, readings: Sequence[Reading]) -> None:
+    if readings:
+        redis.lpush(READINGS, *map(msgspec.json.encode, reversed(readings)))
 
 
 def take_readings(redis: Redis) -> list[Reading]:

@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 from serving.api.bodies import PROMPT_FIELDS
 from serving.api.errors import ApiError
 from serving.api.responses import model_card, model_list
+from serving.log_lines import about
 from serving.router.budget import BodyBudget
 from serving.router.callers import Callers, Directory
 from serving.router.exchange import ClientGone, Exchange, Newcomers, Receive, Scope, Send
@@ -36,11 +37,12 @@ class RouterMiddleware:
                 try:
                     await self._answer(exchange)
                 except ApiError as error:
+                    logger.info("Refused.", extra=about(exchange.request_id, status=error.status))
                     await exchange.fail(error)
                 except ClientGone:
                     raise
                 except Exception:
-                    logger.exception("Request %s failed", exchange.request_id.decode())
+                    logger.exception("A request failed.", extra=about(exchange.request_id))
                     await exchange.fail(ApiError(500, "The router failed. Its log names this request's id."))
         elif scope["type"] == "lifespan":
             await self._live(receive, send)

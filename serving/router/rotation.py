@@ -110,6 +110,10 @@ def _counts(redis: Redis, kind: str, ids: list[str]) -> dict[str, int]:
     return {each: int(count or 0) for each, count in zip(ids, counts, strict=True)}
 
 
+def live_routers(redis: Redis) -> int:
+    return int(redis.zcount(ROUTERS, redis.time()[0], "+inf"))
+
+
 def counts_are_whole(redis: Redis) -> bool:
     """False just after an outage of Redis, when a replica that looks idle may be at work."""
     seconds, microseconds = redis.time()

@@ -176,6 +176,7 @@ async def generate(request, body):
 
 def main():
     parser = argparse.ArgumentParser()
+    parser.add_argument("--host", default="127.0.0.1")
     parser.add_argument("--port", type=int)
     parser.add_argument("--behaviour", type=json.loads, default={})
     options = parser.parse_args()
@@ -187,7 +188,7 @@ def main():
             sys.exit("The weights are broken.")
         listener = socket.socket(fileno=launch["socket_fd"])
     else:
-        listener = socket.create_server(("127.0.0.1", options.port))
+        listener = socket.create_server((options.host, options.port))
         print(listener.getsockname()[1], flush=True)
     app = web.Application(client_max_size=2**27)
     app.router.add_post("/tell", tell)

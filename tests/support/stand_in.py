@@ -31,11 +31,11 @@ def empty_model(folder):
 
 
 class StandIn:
-    def __init__(self, **behaviour):
-        command = [*COMMAND, "--port", "0", "--behaviour", json.dumps(behaviour)]
+    def __init__(self, host="127.0.0.1", **behaviour):
+        command = [*COMMAND, "--host", host, "--port", "0", "--behaviour", json.dumps(behaviour)]
         self.process = subprocess.Popen(command, stdout=subprocess.PIPE)
         with self.process.stdout:
-            self.url = f"http://127.0.0.1:{int(self.process.stdout.readline())}/v1"
+            self.url = f"http://{host}:{int(self.process.stdout.readline())}/v1"
 
     def tell(self, **behaviour):
         tell(self.url, **behaviour)

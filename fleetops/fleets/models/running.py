@@ -106,6 +106,11 @@ class Replica(models.Model):
     def __str__(self) -> str:
         return self.id
 
+    @property
+    def is_listed(self) -> bool:
+        """Its server runs elsewhere, and its node only probes it."""
+        return bool(self.url) and not self.key
+
     def move_to(self, state: State, reason: str = "") -> None:
         now = timezone.now()
         if state == State.READY and self.state != State.READY:

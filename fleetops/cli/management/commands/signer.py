@@ -1,4 +1,5 @@
 from argparse import ArgumentParser
+from pathlib import Path
 from typing import Any
 
 from django.conf import settings
@@ -6,8 +7,9 @@ from django.conf import settings
 from fleetops.access.models import User
 from fleetops.access.users import user_named
 from fleetops.cli import arguments, base
-from fleetops.record import signers
+from fleetops.record import log, signers
 from fleetops.record.models import Signer
+from fleetops.storage import backup
 
 
 class Command(base.SiteCommand):
@@ -22,7 +24,8 @@ class Command(base.SiteCommand):
         base.add_json(base.add_action(actions, "list", "list the keys, retired ones too"))
         retire = base.add_action(actions, "retire", "stop trusting a key; what it has signed still verifies")
         retire.add_argument("fingerprint", metavar="FINGERPRINT", help="from `signer list`")
-        base.add_action(actions, "rotate-site", "replace the site's own key")
+        rotate = base.add_action(actions, "rotate-site", "replace the site's own key, after a backup")
+        rotate.add_argument("--backup", metavar="FILE", type=Path, help="default: in the home's backups/")
 
     def run(self, actor: User, options: dict[str, Any]) -> None:
         if options["action"] == "add":
@@ -31,9 +34,11 @@ class Command(base.SiteCommand):
         elif options["action"] == "retire":
             self.write_entry(signers.retire_signer(actor, options["fingerprint"].strip()))
         elif options["action"] == "rotate-site":
-            self.write_entry(signers.rotate_site_key(actor))
+            file = options["backup"] or backup.path_in_home(f"new-key-{log.head().seq + 1}")
+            self.write_entry(signers.rotate_site_key(actor, lambda: backup.write(file)))
             self.stdout.write(
-                f"Copy {settings.HOME.signing_key} to your backups now. The old key signs nothing more."
+                f"The backup {file} holds the new key. Move it off this host: older ones lack it.\n"
+                f"Copy {settings.HOME.signing_key} to the site's other web and control hosts, if it has any."
             )
         else:
             listed = Signer.objects.order_by("added_id").values(

@@ -1,12 +1,9 @@
 from argparse import ArgumentParser
 from typing import Any
 
-from fleetops.cli import base
-from fleetops.errors import Refusal
+from fleetops.cli import base, listening
 from fleetops.supervisor.first_run import DEMO_MODEL
 from fleetops.supervisor.site import Options, Site
-
-MAX_WORKERS = 256
 
 
 class Command(base.Command):
@@ -14,10 +11,7 @@ class Command(base.Command):
     example = "up --bind 127.0.0.1:8080"
 
     def add_arguments(self, parser: ArgumentParser) -> None:
-        parser.add_argument(
-            "--bind", metavar="HOST:PORT", default="127.0.0.1:8000", help="default: %(default)s"
-        )
-        parser.add_argument("--workers", type=int, metavar="N", default=2, help="web workers (default: 2)")
+        listening.add_flags(parser)
         demo = parser.add_mutually_exclusive_group()
         demo.add_argument("--no-demo", action="store_true", help="on the first run, make no demo fleet")
         demo.add_argument(
@@ -25,7 +19,5 @@ class Command(base.Command):
         )
 
     def handle(self, *args: Any, **options: Any) -> None:
-        if not 1 <= options["workers"] <= MAX_WORKERS:
-            raise Refusal(f"--workers takes from 1 to {MAX_WORKERS}, not {options['workers']}.")
         demo_model = None if options["no_demo"] else options["model"] or DEMO_MODEL
-        Site(Options(options["bind"], options["workers"], demo_model)).run()
+        Site(Options(options["bind"], listening.workers(options), demo_model)).run()

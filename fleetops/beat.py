@@ -1,0 +1,40 @@
+"""Celery's beat, of which any number may run: only the one that holds a lease in Redis sends tasks."""
+
+import secrets
+import time
+from contextlib import suppress
+from typing import Any
+
+from celery.beat import Scheduler
+from django.conf import settings
+from redis import RedisError
+
+from serving.connections import connect
+
+LEASE, LEASE_S, TICK_S = "fleetops:beat", 3, 0.25
+HOLD = """
+if (redis.call('GET', KEYS[1]) or ARGV[1]) == ARGV[1] then
+  return redis.call('SET', KEYS[1], ARGV[1], 'EX', ARGV[2])
+end
+"""
+
+
+class Beat(Scheduler):
+    """By the monotonic clock. Celery's own would fall silent for as long as the clock was stepped back."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self._name = secrets.token_hex(8)
+        self._due_at: dict[str, float] = {}
+
+    def tick(self, *_: Any, **__: Any) -> float:
+        now = time.monotonic()
+        due = [name for name in self.app.conf.beat_schedule if now >= self._due_at.get(name, now)]
+        with suppress(RedisError):
+            if due and connect(settings.REDIS_URL).eval(HOLD, 1, LEASE, self._name, LEASE_S):
+                for name in due:
+                    period_s = self.app.conf.beat_schedule[name]["schedule"]
+                    self._due_at[name] = max(now, self._due_at.get(name, now)) + period_s
+                    self.apply_entry(self.schedule[name])
+                return max(0, min(self._due_at.values()) - time.monotonic())
+        return TICK_S

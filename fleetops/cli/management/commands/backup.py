@@ -1,0 +1,29 @@
+from argparse import ArgumentParser
+from pathlib import Path
+from typing import Any
+
+from fleetops.cli import base
+from fleetops.storage import backup
+from serving.sizes import describe_bytes
+
+
+class Command(base.Command):
+    help = "Write everything that must last to one file, also while the site runs. It holds the signing key."
+    example = "backup /mnt/backups/site.fleetops"
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument("file", metavar="FILE", help="an earlier backup of this site is replaced")
+        base.add_json(parser)
+
+    def handle(self, *args: Any, **options: Any) -> None:
+        base.require_database()
+        file = Path(options["file"]).expanduser().absolute()
+        written, size = backup.write(file), file.stat().st_size
+        if options["json"]:
+            stated = {"entries": written.entries, "head": written.head, "log": written.log}
+            self.write_json({"file": str(file), "bytes": size, **stated, "holds_signing_key": True})
+        else:
+            self.stdout.write(
+                f"Wrote {file}: {describe_bytes(size)}, with the record up to entry {written.entries}.\n"
+                "Keep it secret: it holds the site's signing key, upstream keys and withheld entries."
+            )

@@ -1,0 +1,33 @@
+from argparse import ArgumentParser
+from dataclasses import asdict
+from typing import Any
+
+from fleetops.cli import base
+from fleetops.doctor.findings import Status
+from fleetops.doctor.rounds import examine
+from fleetops.errors import Refusal
+
+
+class Command(base.Command):
+    help = "Check the site and this host, and give a remedy for each fault. It exits with 1 if there is one."
+    example = "doctor --json"
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        base.add_json(parser)
+
+    def handle(self, *args: Any, **options: Any) -> None:
+        styles = {Status.FAULT: self.style.ERROR, Status.WARNING: self.style.WARNING}
+        findings = []
+        for check, finding in examine():
+            findings.append({"check": check, **asdict(finding)})
+            if not options["json"]:
+                status = styles.get(finding.status, str)(f"{finding.status:8}")
+                self.stdout.write(f"{status} {check:10} {finding.text}")
+                if finding.remedy:
+                    self.stdout.write(" " * 20 + finding.remedy)
+                self.stdout.flush()
+        faults = sum(each["status"] == Status.FAULT for each in findings)
+        if options["json"]:
+            self.write_json({"ok": not faults, "findings": findings})
+        if faults:
+            raise Refusal(f"Found {faults} fault{'s' * (faults > 1)}.")

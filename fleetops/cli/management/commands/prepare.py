@@ -1,0 +1,26 @@
+from typing import Any
+
+from django.conf import settings
+
+from fleetops.cli import base
+from fleetops.storage.schema import describe_database
+from fleetops.supervisor import first_run, preparation
+
+
+class Command(base.Command):
+    help = (
+        "Make a new site's database, keys and admin, or back up and migrate an older one. `up` does this too."
+    )
+    example = "prepare"
+
+    def handle(self, *args: Any, **options: Any) -> None:
+        home = settings.HOME
+        home.create()
+        with preparation.sole_use_of(home, "prepare"):
+            preparation.prepare_site(home, demo_model=None)
+        if welcome := first_run.welcome(settings.PUBLIC_URL):
+            self.stdout.write(welcome + "\n")
+        self.stdout.write(
+            f"The site is ready, in {describe_database()}.\n"
+            f"Each `web` or `control` host needs a copy of {home.secret_key} and {home.signing_key}."
+        )

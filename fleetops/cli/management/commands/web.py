@@ -1,0 +1,18 @@
+from argparse import ArgumentParser
+from typing import Any
+
+from fleetops.cli import base, listening
+from fleetops.supervisor.tiers import run_web
+
+
+class Command(base.Command):
+    help = "Run only the router and the pages, until Ctrl-C. SIGUSR2 loads new code, and cuts no stream."
+    example = "web --bind 10.0.0.11:8000 --workers 4"
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        listening.add_flags(parser)
+
+    def handle(self, *args: Any, **options: Any) -> None:
+        workers = listening.workers(options)
+        base.require_site()
+        run_web(options["bind"], workers)

@@ -1,0 +1,50 @@
+"""The nodes and the fleets, as this host finds them."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+from django.conf import settings
+
+from fleetops.doctor.findings import Findings, fault, ok, warning
+from fleetops.fleets.models import Alert, Fleet, Replica
+from fleetops.fleets.nodes import answers, look
+from serving.connections import connect
+from serving.orders import State
+
+REMEDIES = {
+    Alert.CEILING: "Raise its ceiling with `decide`, or throttle its heaviest key.",
+    Alert.NO_ROOM: "Add a node, free a device, or decide on fewer replicas.",
+    Alert.CANNOT_START: "`status` shows the end of the replica's log. Mend the fleet with `fleet set`.",
+    Alert.UPDATE_UNDONE: "Mend the cause, and repeat the `fleet set`.",
+    Alert.CANNOT_POLL: "Check its Prometheus, and its settings with `fleet set`.",
+    Alert.SIZE_DIFFERS: "Resize it where it runs, or log the size that it has with `decide`.",
+}
+
+
+def nodes() -> Findings:
+    seen = look(connect(settings.REDIS_URL))
+    for name, each in seen.items():
+        if each.report is None:
+            yield fault(f"{name} is {each.state}.", "Start `node` on it, or mend its way to Redis.")
+    if states := [f"{name} is {each.state}" for name, each in seen.items() if each.report]:
+        yield ok(", ".join(states) + ".")
+    elif Fleet.objects.live().filter(observed=False).exists():
+        yield fault("No node reports, so no replica can start.", "Run `fleetops node` on a host.")
+    else:
+        yield ok("There is no node, and no fleet needs one.")
+    ready = Replica.objects.live().filter(state=State.READY).exclude(key="")
+    urls = dict(ready.values_list("node", "url"))
+    with ThreadPoolExecutor(32) as pool:
+        for (name, url), answered in zip(urls.items(), pool.map(answers, urls.values()), strict=True):
+            if not answered:
+                remedy = "Let the web hosts reach every port of the node, or correct its --advertise."
+                yield fault(f"This host cannot reach {name}'s replica at {url}.", remedy)
+
+
+def alerts() -> Findings:
+    fleets = list(Fleet.objects.live())
+    for fleet in fleets:
+        for kind, text in fleet.alerts.items():
+            is_grave = kind in (Alert.NO_ROOM, Alert.CANNOT_START)
+            yield (fault if is_grave else warning)(f"{fleet}: {text}", REMEDIES[Alert(kind)])
+    if not any(fleet.alerts for fleet in fleets):
+        yield ok("No fleet has an alert.")

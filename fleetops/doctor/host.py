@@ -1,0 +1,60 @@
+"""This host's disk and devices."""
+
+import os
+import shutil
+from importlib.metadata import version
+from pathlib import Path
+
+from django.conf import settings
+from django.db import connection
+
+from fleetops.doctor.findings import Findings, fault, ok, warning
+from serving.node import devices
+from serving.sizes import describe_bytes
+
+FULL_BYTES, LOW_BYTES = 100 * 2**20, 2 * 2**30
+
+
+def disk() -> Findings:
+    folders, low_bytes = [settings.HOME.path], LOW_BYTES
+    if connection.vendor == "sqlite" and (database := Path(connection.settings_dict["NAME"])).exists():
+        folders.append(database.parent)
+        # A restore builds a second database beside it.
+        low_bytes = max(low_bytes, database.stat().st_size)
+    present = (next(filter(Path.exists, [folder, *folder.parents])) for folder in dict.fromkeys(folders))
+    for folder in present:
+        free, stats = shutil.disk_usage(folder).free, os.statvfs(folder)
+        text = f"{folder} has {describe_bytes(free)} free."
+        remedy = f"Free some space, as in {settings.HOME.backups} or the model cache, or enlarge the disk."
+        if not os.access(folder, os.W_OK):
+            yield fault(f"{folder} cannot be written.", "Run as its owner, or mount it read-write.")
+        elif stats.f_files and not stats.f_favail:
+            yield fault(f"The disk of {folder} has no room for more files.", "Delete some small ones.")
+        elif free < FULL_BYTES:
+            yield fault(text, remedy)
+        else:
+            yield warning(text, remedy) if free < low_bytes else ok(text)
+
+
+def gpus() -> Findings:
+    found, listed = devices.find_gpus(), os.environ.get(devices.VISIBLE)
+    if found:
+        yield ok(
+            "This host has "
+            + ", ".join(f"{gpu.name} ({describe_bytes(gpu.memory_bytes)})" for gpu in found)
+            + "."
+        )
+        if version("torch").endswith("+cpu"):
+            yield warning(
+                "torch was built without CUDA.", "For the built-in engine, install a CUDA build of it."
+            )
+    elif listed not in (None, "", "-1"):
+        yield fault(
+            f"{devices.VISIBLE} is {listed!r}, and names no GPU here.", "Correct it, by `nvidia-smi -L`."
+        )
+    elif listed is None and any(Path("/dev").glob("nvidia[0-9]*")):
+        yield fault(
+            "This host has a GPU, whose driver does not answer.", "Run `nvidia-smi`, and mend what it says."
+        )
+    else:
+        yield ok("This host has no GPU, so its replicas run on the CPU.")

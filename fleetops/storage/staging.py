@@ -1,0 +1,57 @@
+"""An empty database to fill, which takes the site's place only if all goes well."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+
+from django.apps import apps
+from django.db import connection, transaction
+from django.db.migrations.recorder import MigrationRecorder
+
+from fleetops.errors import Refusal
+from serving.files import sync_folder
+
+SIDE_FILES = ("-wal", "-shm")
+
+
+def empty_database() -> AbstractContextManager[None]:
+    return _another_file() if connection.vendor == "sqlite" else _one_transaction()
+
+
+@contextmanager
+def _another_file() -> Iterator[None]:
+    name = connection.settings_dict["NAME"]
+    site = Path(name).resolve()
+    draft = site.with_name(f".{site.name}.restoring")
+    connection.close()
+    try:
+        _remove(draft, "", *SIDE_FILES)
+        draft.touch(mode=0o600)
+        connection.settings_dict["NAME"] = draft
+        yield
+        connection.cursor().execute("PRAGMA wal_checkpoint(TRUNCATE)")
+        connection.close()
+        _remove(site, *SIDE_FILES)
+        draft.replace(site)
+        sync_folder(site.parent)
+    finally:
+        connection.close()
+        connection.settings_dict["NAME"] = name
+        _remove(draft, "", *SIDE_FILES)
+
+
+def _remove(database: Path, *endings: str) -> None:
+    for ending in endings:
+        Path(f"{database}{ending}").unlink(missing_ok=True)
+
+
+@contextmanager
+def _one_transaction() -> Iterator[None]:
+    present = set(connection.introspection.table_names())
+    own = {model._meta.db_table for model in apps.get_models(include_auto_created=True)}
+    if (ledger := MigrationRecorder.Migration._meta.db_table) not in present and present & own:
+        raise Refusal("That database holds another program's tables. Give DATABASE_URL an empty one.")
+    with transaction.atomic():
+        for table in present & {ledger, *own}:
+            connection.cursor().execute(f"DROP TABLE {connection.ops.quote_name(table)} CASCADE")
+        yield

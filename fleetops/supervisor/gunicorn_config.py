@@ -1,0 +1,41 @@
+"""Naming this module also keeps gunicorn from running a gunicorn.conf.py that it finds."""
+
+import sys
+from contextlib import suppress
+from typing import Any
+
+from django.conf import settings
+from django.db import DatabaseError, connection
+from gunicorn.glogging import Logger
+
+from fleetops.errors import Refusal
+from serving.log_lines import Formatter
+
+
+class FormattedLogger(Logger):
+    def setup(self, cfg: Any) -> None:
+        super().setup(cfg)
+        for handler in self.error_log.handlers:
+            handler.setFormatter(Formatter())
+
+
+logger_class = FormattedLogger
+
+
+def on_starting(server: Any) -> None:
+    """On a reload this is a newer program than its supervisor."""
+    from fleetops.storage.schema import require_current
+
+    try:
+        with suppress(DatabaseError):
+            require_current()
+    except Refusal as refusal:
+        server.log.error("%s", refusal)
+        sys.exit(1)
+    finally:
+        connection.close()
+
+
+def post_worker_init(worker: Any) -> None:
+    with suppress(OSError):
+        settings.HOME.serving.write_text(str(worker.ppid))

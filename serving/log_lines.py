@@ -1,0 +1,73 @@
+"""How every process writes its log: as text or JSON, with the request's id, and without secrets."""
+
+import json
+import logging
+import os
+import re
+import traceback
+from contextvars import ContextVar
+from datetime import UTC, datetime
+from typing import Any
+
+FORMAT_VARIABLE, LEVEL_VARIABLE = "FLEETOPS_LOG_FORMAT", "FLEETOPS_LOG_LEVEL"
+CHOICES = {FORMAT_VARIABLE: ("text", "json"), LEVEL_VARIABLE: ("warning", "info")}
+SECRET = re.compile(
+    r"""(?<=fo_[0-9a-f]{10})[\w-]{20,}  # an API key, after its id
+    | \b[0-9a-f]{48}\b                  # a replica's key
+    | \bhf_[A-Za-z0-9]{20,}
+    | (?<=://)[^\s/:@]*:[^\s/]+(?=@)
+    | (?<=password=)[^\s&'"]+
+    | (?<=[Bb]earer\ )[^\s'"]{16,}""",
+    re.VERBOSE,
+)
+# These log what went wrong while a request's body was in hand, and an exception's text may quote it.
+NEAR_PROMPTS = ("serving.router", "aiohttp")
+
+request_id: ContextVar[str] = ContextVar("request_id", default="")
+
+
+def chosen(variable: str) -> str:
+    return os.environ.get(variable, "").strip().lower() or CHOICES[variable][0]
+
+
+def about(request: bytes, **fields: object) -> dict[str, Any]:
+    """A log call's `extra`."""
+    return {"fields": {"request_id": request.decode(), **fields}}
+
+
+class Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        fields = {"request_id": request_id.get()} if request_id.get() else {}
+        fields |= getattr(record, "fields", {})
+        message, fault = SECRET.sub("[secret]", record.getMessage()), SECRET.sub("[secret]", _fault(record))
+        if chosen(FORMAT_VARIABLE) == "json":
+            line = {"time": time, "level": record.levelname.lower(), "logger": record.name}
+            line |= {"message": message, **fields} | ({"exception": fault} if fault else {})
+            return json.dumps(line, default=str)
+        details = "".join(f" {name}={value}" for name, value in fields.items())
+        return f"{time} {record.levelname} {record.name}: {message}{details}\n{fault}".rstrip()
+
+
+def _fault(record: logging.LogRecord) -> str:
+    if not record.exc_info or (error := record.exc_info[1]) is None:
+        return ""
+    if record.name.startswith(NEAR_PROMPTS):
+        return "".join(traceback.format_tb(error.__traceback__)) + type(error).__name__
+    return "".join(traceback.format_exception(error))
+
+
+def configure(*_: object, **__: object) -> None:
+    """It takes, and ignores, what Django and Celery pass to their hooks."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(Formatter())
+    logging.basicConfig(handlers=[handler])
+    for package in ("serving", "fleetops"):
+        logging.getLogger(package).setLevel("INFO" if chosen(LEVEL_VARIABLE) == "info" else "WARNING")
+    for lifelong in ("serving.node", "serving.engine", "fleetops.supervisor"):
+        logging.getLogger(lifelong).setLevel(logging.INFO)
+    # The hub's client warns of each retry, and axes of each failure; commands and the audit log say enough.
+    logging.getLogger("huggingface_hub").propagate = False
+    logging.getLogger("axes").setLevel(logging.ERROR)
+    # A full disk must not turn every line into a traceback.
+    logging.raiseExceptions = False

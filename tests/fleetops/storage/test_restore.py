@@ -1,0 +1,153 @@
+import json
+import zipfile
+from datetime import timedelta
+
+import pytest
+from django.utils import timezone
+
+from fleetops.access.keys import create_key
+from fleetops.access.models import Scope
+from fleetops.errors import Refusal
+from fleetops.fleets.configuration import Choices, configure
+from fleetops.fleets.decisions import Proposal, decide
+from fleetops.fleets.models import Decision, Fleet
+from fleetops.record import log
+from fleetops.record.models import Body, Entry
+from fleetops.storage import backup
+from tests.support.commands import run
+from tests.support.records import add_traffic, publish_shape, verify_stored
+
+
+def contents(file):
+    with zipfile.ZipFile(file) as archive:
+        names = [name for name in archive.namelist() if name.startswith("tables/")]
+        return {name: [comparable(line) for line in archive.read(name).splitlines()] for name in names}
+
+
+def comparable(line):
+    """PostgreSQL spaces and orders JSON in its own way."""
+    return [json.loads(each) if str(each)[:1] in ("{", "[") else each for each in json.loads(line)]
+
+
+@pytest.mark.any_database
+def test_a_site_moves_to_postgresql_and_back_whole(source, admin, fleet, file, site, postgresql, tmp_path):
+    key = create_key(admin, admin, [Scope.INFER])
+    add_traffic(fleet, [key[:13]], minutes=2)
+    run("lesson chat --title 'Naïve \"quotes\"' --text 'ü \\u0000 \\'")
+    backup.write(file)
+    assert site.attempt("restore", file, DATABASE_URL=postgresql.url).returncode == 0
+    site.run("decide", "chat", "--fixed", "1", "--why", "Numbers go on from where they were.")
+    site.run("user", "add", "maria")
+    site.run("backup", second := tmp_path / "second")
+    assert site.attempt("restore", second, DATABASE_URL="").returncode == 0
+    site.run("backup", third := tmp_path / "third")
+    before, after = contents(file), contents(third)
+    assert {name: rows[: len(before[name])] for name, rows in after.items()} == before
+    assert (site.home / "fleetops.sqlite3").exists()
+    assert len(after["tables/record_entry.jsonl"]) == len(before["tables/record_entry.jsonl"]) + 3
+    assert (site.home / "secret_key").read_text() == "for tests only"
+
+
+def test_a_site_is_overwritten_only_when_asked_and_is_kept(source, admin, fleet, file, tmp_path):
+    backup.write(file)
+    later = decide(admin, fleet, Proposal(1, "After the backup.")).entry
+    with pytest.raises(Refusal, match="Add --replace"):
+        run(f"restore {file}")
+    assert log.head() == later
+    done = json.loads(run(f"restore {file} --replace --json"))
+    assert (log.head().content["kind"], fleet.decision_in_force().floor) == ("restore", 2)
+    assert "will find it rewritten" in done["warnings"][-1]
+    assert (
+        json.loads(zipfile.ZipFile(done["replaced_site"]).read("fleetops-backup.json"))["head"]
+        == later.digest
+    )
+    assert verify_stored(tmp_path).entries == 4
+    with pytest.raises(Exception, match="append-only"):
+        Entry.objects.update(time=timezone.now())
+
+
+@pytest.mark.any_database
+def test_another_sites_backup_is_refused_even_when_asked(source, site, file, home):
+    site.run("prepare")
+    site.run("backup", file)
+    key = home.signing_key.read_bytes()
+    with pytest.raises(Refusal, match="of another site"):
+        run(f"restore {file} --replace")
+    assert (home.signing_key.read_bytes(), log.head().seq) == (key, 1)
+
+
+@pytest.mark.any_database
+def test_a_damaged_database_is_replaced_and_kept(source, site, file):
+    backup.write(file)
+    site.home.mkdir()
+    (site.home / "fleetops.sqlite3").write_bytes(b"rubble" * 1000)
+    assert "Add --replace" in site.attempt("restore", file).stderr
+    site.run("restore", file, "--replace")
+    assert [each.read_bytes()[:6] for each in site.home.glob("*.before-restore-*")] == [b"rubble"]
+
+
+def test_catching_up_applies_what_came_later(
+    source, admin, fleet, make_fleet, make_user, register_key, file, tmp_path, client
+):
+    private, regretted = make_fleet("private", level="private"), publish_shape(fleet)
+    key = register_key(admin)
+    run(f"signer rotate-site --backup {file}")
+    soon, hour = timezone.now().replace(microsecond=0) + timedelta(hours=1), timedelta(hours=1)
+    cancelled = decide(admin, fleet, Proposal(3, "A launch.", begins=soon, ends=soon + hour))
+    decide(
+        admin, fleet, Proposal(3, "Later.", begins=soon + hour, cancels=[cancelled.entry_id]), sign=key.sign
+    )
+    redacted = decide(make_user("maria", Scope.DECIDE), fleet, Proposal(1, "A customer's name."))
+    configure(admin, fleet, Choices(slots=5, queue_limit=7))
+    released, lost = (decide(admin, private, Proposal(size, "In private.")) for size in (1, 3))
+    run(f"release private --entry {released.entry_id} --why 'It is old.'")
+    for seq in (regretted.seq, redacted.entry_id):
+        run(f"redact {seq} --why 'It said too much.'")
+    make_fleet("new")
+    run(f"fleet remove {make_fleet('brief')}")
+    run(f"export {tmp_path}/copy")
+
+    def state():
+        bodies = Body.objects.exclude(entry=lost.entry_id).filter(entry__lte=head.seq).order_by("entry_id")
+        decisions = Decision.objects.exclude(entry=lost.entry_id).order_by("entry_id")
+        return [*bodies.values(), *decisions.values("entry", "floor", "timed", "ends_at")]
+
+    head = log.head()
+    before = state()
+    done = json.loads(run(f"restore {file} --replace --catch-up {tmp_path}/copy --json"))
+    assert state() == before
+    assert (done["caught_up_to"], done["unrecovered"]) == (head.seq, [lost.entry_id])
+    assert f"Entry {lost.entry_id} is a withheld decision" in "".join(done["warnings"])
+    assert "new is only observed" in "".join(done["warnings"])
+    assert list(Fleet.objects.live().values_list("name", "slots", "queue_limit", "observed")) == [
+        ("chat", 5, 7, False),
+        ("new", 8, 1000, True),
+        ("private", 8, 1000, False),
+    ]
+    run("fleet set new --url http://127.0.0.1:1/v1 --url http://127.0.0.1:2/v1")
+    run("decide private --fixed 3 --why Again.")
+    run(f"export {tmp_path}/copy")
+    assert "nothing before it has changed" in run(f"verify {tmp_path}/copy --since {head.digest}")
+    client.force_login(admin)
+    pages = ["/", "/dashboard/", *(f"/entries/{seq}/" for seq in range(1, log.head().seq + 1))]
+    assert {client.get(page).status_code for page in pages} == {200}
+
+
+def test_catching_up_without_the_latest_key_changes_nothing(source, home, file, tmp_path, site):
+    backup.write(file)
+    run("signer rotate-site")
+    run(f"export {tmp_path}/copy")
+    refused = site.attempt("restore", file, "--catch-up", tmp_path / "copy")
+    assert "which this backup lacks" in refused.stderr
+    assert [each for each in site.home.iterdir() if each.is_file()] == []
+
+
+def test_a_copy_that_was_tampered_with_changes_nothing(source, admin, fleet, file, home, tmp_path):
+    backup.write(file)
+    later = decide(admin, fleet, Proposal(1, "One.")).entry
+    run(f"export {tmp_path}/copy")
+    body = tmp_path / f"copy/log/{later.seq:06}.body.json"
+    body.write_text(body.read_text().replace("One.", "Two."))
+    with pytest.raises(Refusal, match="does not verify"):
+        run(f"restore {file} --replace --catch-up {tmp_path}/copy")
+    assert (log.head(), list(home.backups.iterdir())) == (later, [])
