@@ -1,0 +1,1 @@
+"""Faults, and a long run, on a real site under load."""
