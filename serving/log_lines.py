@@ -62,6 +62,7 @@ def configure(*_: object, **__: object) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(Formatter())
     logging.basicConfig(handlers=[handler])
+    logging.captureWarnings(True)
     for package in ("serving", "fleetops"):
         logging.getLogger(package).setLevel("INFO" if chosen(LEVEL_VARIABLE) == "info" else "WARNING")
     for lifelong in ("serving.node", "serving.engine", "fleetops.supervisor"):

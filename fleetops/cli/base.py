@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import Any
 
 from django.conf import settings
+from django.core.exceptions import ImproperlyConfigured
 from django.core.management.base import BaseCommand, CommandParser, DjangoHelpFormatter
 from django.core.serializers.json import DjangoJSONEncoder
 from django.db import DatabaseError, connection
@@ -95,7 +96,7 @@ def require_site() -> None:
         raise schema.unusable(error) from None
     if not made:
         raise _no_site()
-    if not settings.HOME.secret_key.exists():
+    if not _has_secret_key():
         raise Refusal(
             f"The site's keys are not in {settings.HOME.path}. "
             "Copy secret_key and signing_key there from the host that has them, with mode 0600."
@@ -106,6 +107,13 @@ def require_database() -> None:
     """SQLite would make an empty one."""
     if schema.is_missing():
         raise _no_site()
+
+
+def _has_secret_key() -> bool:
+    try:
+        return bool(settings.SECRET_KEY)
+    except ImproperlyConfigured:
+        return False
 
 
 def _no_site() -> Refusal:
