@@ -49,18 +49,15 @@ class Room:
 
     def hold(self, fleet_id: str, place: Place, *, loaded: bool = False) -> None:
         self.replicas[fleet_id] += 1
-        for device in place.gpu_ids or [""]:
-            whole = self._gpus[device].memory_bytes if device in self._gpus else 0
-            amount = whole if place.granted_bytes is None else place.granted_bytes
+        for device, amount in self._amounts(place).items():
             self._granted[device] += amount
             self._loading[device] += 0 if loaded else amount
 
     def without(self, place: Place) -> "Room":
         """As it would be once that replica had stopped."""
         room = copy.deepcopy(self)
-        for device in place.gpu_ids or [""]:
-            whole = room._gpus[device].memory_bytes if device in room._gpus else 0
-            room._granted[device] -= (amount := whole if place.granted_bytes is None else place.granted_bytes)
+        for device, amount in self._amounts(place).items():
+            room._granted[device] -= amount
             if device in room._gpus:
                 room._gpus[device].free_bytes += amount
         return room
@@ -88,6 +85,13 @@ class Room:
         chosen = fitting[: need.gpus]
         granted = need.wanted_bytes and min(need.wanted_bytes, *map(self._left, chosen))
         return Place(self.name, [gpu.id for gpu in chosen], granted)
+
+    def _amounts(self, place: Place) -> dict[str, int]:
+        """The bytes that it takes of each device."""
+        devices = place.gpu_ids or [""]
+        if place.granted_bytes is not None:
+            return dict.fromkeys(devices, place.granted_bytes)
+        return {each: self._gpus[each].memory_bytes if each in self._gpus else 0 for each in devices}
 
     def _left(self, gpu: Gpu) -> int:
         return min(gpu.memory_bytes - self._granted[gpu.id], gpu.free_bytes - self._loading[gpu.id])

@@ -1,8 +1,10 @@
 """Which replicas to add, where, and which to drain."""
 
 import secrets
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
+from functools import cached_property
 
 from django.db.models import Max, QuerySet
 from django.utils import timezone
@@ -56,19 +58,24 @@ class Resizer:
             each.digest != recipe_of(fleet).digest for each in self.counted(live)
         )
         if lack and updating:
-            is_waiting = fleet.roll == Roll.OLD_FIRST and any(each.state == State.DRAINING for each in live)
+            is_waiting = fleet.roll == Roll.OLD_FIRST and _is_any_draining(live)
             hint = " The update waits. `fleet set --roll old-first` has an old replica make way."
             lack = "" if is_waiting else lack + hint * (fleet.roll == Roll.NEW_FIRST)
         fleet.alert(Alert.NO_ROOM, lack)
-        is_short = sum(each.state == State.READY for each in live) < sized.count
+        is_short = _count_ready(live) < sized.count
         fleet.alert(Alert.CANNOT_START, _why_none_start(fleet) if is_short and not fleet.urls else "")
 
     def next_place(self, fleet: Fleet) -> placement.Place:
-        failed = fleet.replicas.filter(
-            failed=True, ready_at=None, stopped_at__gt=timezone.now() - SHUNNED_FOR
-        )
-        shunned = set(failed.values_list("node", flat=True))
-        return placement.place(fleet.id, need_of(fleet), list(self._rooms.values()), shunned)
+        return placement.place(fleet.id, need_of(fleet), list(self._rooms.values()), self._shunned[fleet.id])
+
+    @cached_property
+    def _shunned(self) -> defaultdict[str, set[str]]:
+        """By fleet, the nodes on which it has lately failed to start."""
+        since, shunned = timezone.now() - SHUNNED_FOR, defaultdict(set)
+        failed = Replica.objects.filter(failed=True, ready_at=None, stopped_at__gt=since)
+        for fleet_id, node in failed.values_list("fleet", "node"):
+            shunned[fleet_id].add(node)
+        return shunned
 
     def _try_update(self, fleet: Fleet, live: list[Replica], sized: Sized) -> str:
         """The old kind carries the load until one of the new has answered."""
@@ -77,12 +84,12 @@ class Resizer:
         is_begun = self.counted([each for each in live if each.digest == digest])
         lack = "" if is_begun else self._add(fleet, live, 1)
         if lack and is_old_first:
-            if not any(each.state == State.DRAINING for each in old):
-                willing = self._most_dispensable_first(self.counted(old))
-                if going := next((each for each in willing if self._makes_room(fleet, each)), None):
-                    going.move_to(State.DRAINING, self._why_replaced(fleet, digest, going))
+            if not _is_any_draining(old):
+                for replica in self._most_dispensable_first(self.counted(old)):
+                    if self._make_way(fleet, replica):
+                        break
             # Its place is for the new one.
-            if any(each.state == State.DRAINING for each in old):
+            if _is_any_draining(old):
                 wanted = min(wanted, len(self.counted(old)))
         old_lack = self._keep(fleet.as_before(), old, live, wanted, sized.reason)
         return lack or ("" if is_old_first else old_lack)
@@ -95,15 +102,7 @@ class Resizer:
         digest = recipe_of(fleet).digest
         reasons = {each: why for each in counted if (why := self._why_replaced(fleet, digest, each))}
         current = [each for each in counted if each not in reasons]
-        surplus = sum(each.state == State.READY for each in counted) - wanted
-        outgoing = []
-        for replica, reason in reasons.items():
-            overdue = (self._nodes[replica.node].leaving_s or 0) > LEAVING_PATIENCE_S
-            if replica.state != State.READY or surplus > 0 or overdue:
-                surplus -= replica.state == State.READY
-                replica.move_to(State.DRAINING, reason)
-            else:
-                outgoing.append(replica)
+        outgoing = self._drain_the_unneeded(reasons, _count_ready(counted) - wanted)
         surge = max(1, int(wanted * SURGE_SHARE))
         missing = wanted - len(current) - max(0, len(outgoing) - surge)
         if fleet.urls and wanted:
@@ -115,19 +114,38 @@ class Resizer:
             return ""
         starting = sum(each.state == State.STARTING for each in current)
         lack = self._add(fleet, live, min(missing, _allowed_starting(fleet, digest) - starting))
+        if lack:
+            self._drain_before_replacing(fleet, outgoing, live)
+        return lack
+
+    def _drain_the_unneeded(self, replaced: Mapping[Replica, str], surplus: int) -> dict[Replica, str]:
+        """Returns those that serve on until their successors are ready, each with why it goes."""
+        outgoing = {}
+        for replica, reason in replaced.items():
+            overdue = (self._nodes[replica.node].leaving_s or 0) > LEAVING_PATIENCE_S
+            if replica.state != State.READY or surplus > 0 or overdue:
+                surplus -= replica.state == State.READY
+                replica.move_to(State.DRAINING, reason)
+            else:
+                outgoing[replica] = reason
+        return outgoing
+
+    def _drain_before_replacing(
+        self, fleet: Fleet, outgoing: Mapping[Replica, str], live: Sequence[Replica]
+    ) -> None:
+        """With no room for successors, those on a stopping node go anyway. Others make way one at a time."""
+        digest, is_old_first = recipe_of(fleet).digest, fleet.roll == Roll.OLD_FIRST
         settled = all(
             each.state == State.READY or each.id in self._held or self._nodes[each.node].node.lost
             for each in live
         )
-        for replica in outgoing if lack else ():
-            may_go_first = (
-                replica.id in self._restarted if replica.digest == digest else fleet.roll == Roll.OLD_FIRST
-            )
-            makes_way = settled and may_go_first and self._makes_room(fleet, replica)
-            if makes_way or self._nodes[replica.node].leaving_s is not None:
-                replica.move_to(State.DRAINING, reasons[replica])
+        for replica, reason in outgoing.items():
+            may_go_first = replica.id in self._restarted if replica.digest == digest else is_old_first
+            if self._nodes[replica.node].leaving_s is not None:
+                replica.move_to(State.DRAINING, reason)
                 settled = False
-        return lack
+            elif settled and may_go_first:
+                settled = not self._make_way(fleet, replica)
 
     def _why_replaced(self, fleet: Fleet, digest: str, replica: Replica) -> str:
         if replica.digest != digest or (fleet.urls and replica.url not in fleet.urls):
@@ -136,13 +154,14 @@ class Resizer:
             return f"Its node {replica.node} is {seen.state}."
         return self._restarted.get(replica.id, "")
 
-    def _makes_room(self, fleet: Fleet, replica: Replica) -> bool:
-        """Whether one of the fleet's kind would fit where this one is."""
-        place = placement.Place(replica.node, replica.gpu_ids, replica.granted_bytes)
+    def _make_way(self, fleet: Fleet, replica: Replica) -> bool:
+        """Drains it, but only if one of the fleet's kind would fit in its place."""
         try:
-            return bool(self._rooms[replica.node].without(place).fit(need_of(fleet)))
+            self._rooms[replica.node].without(replica.place).fit(need_of(fleet))
         except NoRoom:
             return False
+        replica.move_to(State.DRAINING, self._why_replaced(fleet, recipe_of(fleet).digest, replica))
+        return True
 
     def _add(self, fleet: Fleet, live: list[Replica], count: int) -> str:
         recipe = recipe_of(fleet)
@@ -178,6 +197,14 @@ class Resizer:
 
         # Among equals the youngest, which if it is starting has the furthest to go.
         return sorted(replicas, key=rank)
+
+
+def _count_ready(replicas: Sequence[Replica]) -> int:
+    return sum(each.state == State.READY for each in replicas)
+
+
+def _is_any_draining(replicas: Sequence[Replica]) -> bool:
+    return any(each.state == State.DRAINING for each in replicas)
 
 
 def _spare_urls(fleet: Fleet, live: list[Replica]) -> list[str]:

@@ -7,6 +7,7 @@ from django.utils import timezone
 
 from fleetops.fleets.models.fleet import DEFAULT_SLOTS, Fleet
 from serving.orders import State
+from serving.placement import Place
 
 # The node that `up` runs.
 LOCAL_NODE = "local"
@@ -110,6 +111,10 @@ class Replica(models.Model):
     def is_listed(self) -> bool:
         """Its server runs elsewhere, and its node only probes it."""
         return bool(self.url) and not self.key
+
+    @property
+    def place(self) -> Place:
+        return Place(self.node, self.gpu_ids, self.granted_bytes)
 
     def move_to(self, state: State, reason: str = "") -> None:
         now = timezone.now()
