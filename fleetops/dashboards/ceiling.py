@@ -51,7 +51,7 @@ def _fitting(scene: Scene, own: Condition) -> int | None:
     need = need_of(own.fleet)
     if not scene.has_redis or not (need.gpus or need.wanted_bytes):
         return None
-    live = Replica.objects.live().filter(node__in=scene.nodes).defer("recipe", "phases", "log")
+    live = Replica.objects.live().filter(node__in=scene.nodes).brief()
     count = sum(each.node in scene.nodes and scene.nodes[each.node].state == "ready" for each in own.replicas)
     for room in nodes.rooms_of(scene.nodes, list(live)).values():
         with suppress(NoRoom):

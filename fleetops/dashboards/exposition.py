@@ -63,7 +63,7 @@ HISTOGRAMS = {
 class Exposition(Collector):
     def __init__(self, held: Reach) -> None:
         self._held = held
-        self._scene = Scene([fleet for fleet in Fleet.objects.live() if fleet.id in held])
+        self._scene = Scene(list(Fleet.objects.live().within(held)))
         self._routed = [each for each in self._scene.conditions if not each.fleet.observed]
         totals = rollups.all_time([each.fleet.id for each in self._routed])
         self._totals = {each.fleet.name: totals[each.fleet.id] for each in self._routed}

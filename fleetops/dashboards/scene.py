@@ -74,9 +74,7 @@ class Scene:
         self.conditions = list(by_id.values())
         lately_failed = Q(failed=True, stopped_at__gt=self.at - FAILURES_RECENT_FOR)
         # Not by fleet in SQL, where that index would lead through every replica that has ever stopped.
-        for replica in Replica.objects.filter(Q(stopped_at=None) | lately_failed).defer(
-            "recipe", "phases", "log"
-        ):
+        for replica in Replica.objects.filter(Q(stopped_at=None) | lately_failed).brief():
             if own := by_id.get(replica.fleet_id):
                 (own.failures if replica.stopped_at else own.replicas).append(replica)
         for own in self.conditions:

@@ -30,7 +30,7 @@ def histories_of(fleet_ids: Collection[str]) -> dict[str, History]:
     latest = (
         Decision.objects.filter(**own).in_force(now),
         Scaling.objects.filter(**own).order_by("-id"),
-        Replica.objects.filter(**own).exclude(cold_start_s=None).order_by("-ordered_at"),
+        Replica.objects.filter(**own).started(),
     )
     fleets = Fleet.objects.filter(id__in=fleet_ids)
     rows = list(fleets.values_list("id", *(Subquery(each.values("pk")[:1]) for each in latest)))
@@ -47,5 +47,5 @@ def histories_of(fleet_ids: Collection[str]) -> dict[str, History]:
 
 @lru_cache(4096)
 def _cold_starts(fleet_id: str, *_signs_of_a_new_one: object) -> list[float]:
-    measured = Replica.objects.filter(fleet=fleet_id).exclude(cold_start_s=None).order_by("-ordered_at")
+    measured = Replica.objects.filter(fleet=fleet_id).started()
     return [each or 0 for each in measured.values_list("cold_start_s", flat=True)[:STARTS_LEARNED]]

@@ -36,7 +36,7 @@ def nodes_for(held: Reach) -> list[NodeStatus]:
 
 
 def node_statuses() -> list[NodeStatus]:
-    launched = Counter(Replica.objects.live().exclude(key="").values_list("node", flat=True))
+    launched = Counter(Replica.objects.live().launched().values_list("node", flat=True))
     return [
         NodeStatus(
             name=name,

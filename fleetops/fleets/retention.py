@@ -57,7 +57,5 @@ def _expire_events(fleet: Fleet, expired: datetime) -> None:
     fleet.ejections.filter(at__lt=expired, rolled_up=True).delete()
     if latest := fleet.scalings.order_by("id").last():
         fleet.scalings.filter(at__lt=expired, id__lt=latest.id, rolled_up=True).delete()
-    started = fleet.replicas.exclude(cold_start_s=None).order_by("-ordered_at")
-    fleet.replicas.filter(stopped_at__lt=expired).exclude(
-        id__in=started.values("id")[:COLD_STARTS_KEPT]
-    ).delete()
+    kept = fleet.replicas.started().values("id")[:COLD_STARTS_KEPT]
+    fleet.replicas.filter(stopped_at__lt=expired).exclude(id__in=kept).delete()

@@ -151,7 +151,7 @@ def _cold_starts(fleet: Fleet) -> list[float]:
         return []
     if fleet.urls:
         return [LISTED_START_S]
-    started = fleet.replicas.exclude(cold_start_s=None).order_by("-ordered_at")
+    started = fleet.replicas.started()
     alike = started.filter(setup=recipe_of(fleet).setup)
     # Replicas that are added come as the latest did: from a standby, or fresh.
     latest = alike.first() or started.first()

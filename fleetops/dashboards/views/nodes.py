@@ -27,7 +27,7 @@ def nodes(request: HttpRequest, node: str = "") -> HttpResponse:
             request, page, {"name": node, "fault": "Redis does not answer, so nothing is known of the nodes."}
         )
     launched = defaultdict(list)
-    for replica in Replica.objects.live().exclude(key="").defer("recipe", "phases", "log"):
+    for replica in Replica.objects.live().launched().brief():
         launched[replica.node].append(replica)
     if not node:
         rows = [(name, each, len(launched[name])) for name, each in seen.items()]

@@ -48,8 +48,7 @@ def watched(request: HttpRequest) -> Reach:
 
 
 def watched_fleets(request: HttpRequest) -> list[Fleet]:
-    held = watched(request)
-    return [fleet for fleet in Fleet.objects.live() if fleet.id in held]
+    return list(Fleet.objects.live().within(watched(request)))
 
 
 def about(request: HttpRequest, fleet: Fleet) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from django.db import models
 from django.utils import timezone
 
 from fleetops.access.models import User
+from fleetops.access.permissions import Reach
 from fleetops.record import log
 from fleetops.record.figures import Level
 from fleetops.record.models import Entry, Kind
@@ -28,17 +29,9 @@ DAY_S = 86400
 NAME_PATTERN = "[A-Za-z0-9][A-Za-z0-9._:-]{0,63}"
 # What an update that fails is put back to.
 UPDATED_FIELDS = (
-    *(
-        "model",
-        "revision",
-        "model_stamp",
-        "trust_remote_code",
-        "weight_bytes",
-        "slot_bytes",
-        "command",
-        "urls",
-    ),
-    *("upstream_model", "model_name", "slots", "kv_cache_bytes", "memory_bytes", "gpus", "device"),
+    *("model", "revision", "model_stamp", "trust_remote_code", "weight_bytes", "slot_bytes"),
+    *("command", "urls", "upstream_model", "model_name"),
+    *("slots", "kv_cache_bytes", "memory_bytes", "gpus", "device"),
 )
 
 
@@ -64,6 +57,9 @@ def new_fleet_id() -> str:
 class FleetQuerySet(models.QuerySet["Fleet"]):
     def live(self) -> "FleetQuerySet":
         return self.filter(removed_at=None).order_by("name")
+
+    def within(self, held: Reach) -> "FleetQuerySet":
+        return self if held.everywhere else self.filter(id__in=held.fleet_ids)
 
     def names(self) -> dict[str, str]:
         return dict(self.values_list("id", "name"))

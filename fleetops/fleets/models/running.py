@@ -56,6 +56,18 @@ class ReplicaQuerySet(models.QuerySet["Replica"]):
     def live(self) -> "ReplicaQuerySet":
         return self.filter(stopped_at=None).order_by("ordered_at", "id")
 
+    def launched(self) -> "ReplicaQuerySet":
+        """By a node, unlike a listed server."""
+        return self.exclude(key="")
+
+    def started(self) -> "ReplicaQuerySet":
+        """Those whose cold start was measured, the latest first."""
+        return self.exclude(cold_start_s=None).order_by("-ordered_at")
+
+    def brief(self) -> "ReplicaQuerySet":
+        """Without the large fields, for pages that read every replica."""
+        return self.defer("recipe", "phases", "log")
+
 
 class Replica(models.Model):
     id = models.CharField(primary_key=True, max_length=16, default=new_replica_id)

@@ -140,8 +140,7 @@ class Command(base.SiteCommand):
             | {"level": fleet.level, "model": fleet.model or fleet.upstream_model, "urls": fleet.urls}
             | {"task": fleet.task, "policy": fleet.policy, "command": shlex.join(fleet.command)}
             | {"observed": fleet.observed}
-            for fleet in Fleet.objects.live()
-            if fleet.id in held
+            for fleet in Fleet.objects.live().within(held)
         ]
         self.write_list("fleets", fleets, as_json=options["json"])
 

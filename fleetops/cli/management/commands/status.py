@@ -25,7 +25,7 @@ class Command(base.SiteCommand):
 
     def run(self, actor: User, options: dict[str, Any]) -> None:
         held = require(actor, Scope.METRICS)
-        shown = [fleet for fleet in Fleet.objects.live() if fleet.id in held]
+        shown = list(Fleet.objects.live().within(held))
         fleets = list(zip(status_of(shown), map(observation_of, shown), strict=True))
         fault = outage()
         nodes = [] if fault == NO_REDIS else nodes_for(held)
