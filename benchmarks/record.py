@@ -49,7 +49,7 @@ def make_site() -> None:
 
     from fleetops.access.users import add_user
     from fleetops.fleets.catalogue import add_fleet
-    from fleetops.fleets.configuration import Choices
+    from fleetops.fleets.choices import Choices
     from fleetops.fleets.decisions import Proposal
     from fleetops.supervisor.preparation import prepare_storage
 

@@ -10,6 +10,7 @@ from pydantic import BaseModel
 from serving.weights import ModelSource
 from serving.weights import Task as Task
 
+MAX_SLOTS = 4096
 # 140 GB at 20 MB a second.
 START_TIMEOUT_S = 7200
 PHASES = ("placement", "process", "imports", "download", "weights", "warm-up")

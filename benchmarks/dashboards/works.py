@@ -23,7 +23,7 @@ from fleetops.access.models import Scope, User
 from fleetops.access.users import add_user
 from fleetops.dashboards.charts.window import RANGES
 from fleetops.fleets.catalogue import add_fleet
-from fleetops.fleets.configuration import Choices
+from fleetops.fleets.choices import Choices
 from fleetops.fleets.decisions import Proposal
 from fleetops.fleets.models import DAY_S, Fleet, Replica, Rollup
 from fleetops.supervisor.preparation import prepare_storage

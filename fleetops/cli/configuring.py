@@ -5,7 +5,7 @@ from dataclasses import fields
 from typing import Any
 
 from fleetops.cli import arguments
-from fleetops.fleets.configuration import Choices
+from fleetops.fleets.choices import Choices
 from fleetops.fleets.models import DEFAULT_RULES, DEFAULT_SLOTS, ENCODING_SLOTS, Roll
 from fleetops.fleets.sources import Source
 from fleetops.record.figures import Level

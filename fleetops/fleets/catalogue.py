@@ -7,7 +7,8 @@ from typing import Any
 from fleetops.access.models import User
 from fleetops.access.permissions import ADMINISTER, require
 from fleetops.errors import Refusal
-from fleetops.fleets.configuration import Choices, log_configuration
+from fleetops.fleets.choices import Choices
+from fleetops.fleets.configuration import log_configuration
 from fleetops.fleets.decisions import Proposal, Sign, decide, draft_decision, log_decision, signed
 from fleetops.fleets.models import ENCODING_SLOTS, NAME_PATTERN, Decision, Fleet
 from fleetops.fleets.sources import Source

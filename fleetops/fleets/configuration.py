@@ -1,45 +1,24 @@
-"""What a replica of a fleet is, and how the fleet is governed. Each change is an entry."""
+"""Changing what a fleet runs and how it is governed, and what the entry for each change publishes."""
 
 import re
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
 from typing import Any
-from zoneinfo import available_timezones
 
 from django.utils import timezone
 
 from fleetops.access.models import User
 from fleetops.access.permissions import ADMINISTER, require
 from fleetops.errors import Refusal
-from fleetops.fleets.models import DAY_S, UPDATED_FIELDS, Alert, Fleet, Replica
+from fleetops.fleets.choices import MAX_LABEL_LENGTH, NOT_WHEN_OBSERVED, RANGES, Choices
+from fleetops.fleets.models import UPDATED_FIELDS, Alert, Fleet, Replica
 from fleetops.fleets.nudging import nudge_on_commit
 from fleetops.fleets.recipes import recipe_of
 from fleetops.fleets.sources import CPU, Source
 from fleetops.record import log
 from fleetops.record.models import Entry, Kind
-from fleetops.record.text import checked_line, checked_text
-from serving.orders import State, Task
+from fleetops.record.text import checked_text
+from serving.orders import State
 
-MAX_SLOTS = 4096
-MAX_GPUS = 1024
-MAX_LABEL_LENGTH = 200
-RANGES = {
-    "queue_limit": ("--queue-limit", 0, 100_000),
-    "max_wait_s": ("--max-wait", 0.1, 3600),
-    "stall_s": ("--stall", 1, 3600),
-    "timeout_s": ("--timeout", 1, DAY_S),
-    "cycle_s": ("--cycle", 60, 31 * DAY_S),
-    "start_timeout_s": ("--start-timeout", 1, 7 * DAY_S),
-}
-# For a fleet that is launched or routed here.
-NOT_WHEN_OBSERVED = {
-    **{name: flag for name, (flag, _, _) in RANGES.items() if name != "cycle_s"},
-    "policy": "--policy",
-    "kv_cache_bytes": "--kv-cache",
-    "memory_bytes": "--memory",
-    "standby": "--standby",
-    "roll": "--roll",
-}
 # They can name paths, hosts and secrets, so an entry says only that they have changed, in these words.
 UNPUBLISHED = {
     "model": "model",
@@ -51,68 +30,6 @@ UNPUBLISHED = {
 # Among what has changed, when the site puts a fleet back as it was.
 UNDOING = "undone"
 HUB_ID = re.compile(r"(?:\w[\w-]*/)?[^/\\]+")
-
-
-@dataclass(frozen=True)
-class Choices:
-    """None leaves a setting as it is. Each is named for its field in Fleet."""
-
-    slots: int | None = None
-    kv_cache_bytes: int | None = None
-    level: str | None = None
-    contact: str | None = None
-    own_key_required: bool | None = None
-    model_name: str | None = None
-    device: str | None = None
-    gpus: int | None = None
-    policy: str | None = None
-    queue_limit: int | None = None
-    max_wait_s: float | None = None
-    stall_s: float | None = None
-    timeout_s: float | None = None
-    cycle_s: float | None = None
-    time_zone: str | None = None
-    memory_bytes: int | None = None
-    standby: bool | None = None
-    start_timeout_s: float | None = None
-    roll: str | None = None
-
-    def apply_to(self, fleet: Fleet) -> None:
-        if self.slots is not None and not 1 <= self.slots <= MAX_SLOTS:
-            raise Refusal(f"A replica has from 1 to {MAX_SLOTS} slots, not {self.slots}.")
-        if self.gpus is not None and not 0 <= self.gpus <= MAX_GPUS:
-            raise Refusal(f"A replica has from 0 to {MAX_GPUS} GPUs, not {self.gpus}.")
-        for name, (flag, least, most) in RANGES.items():
-            if (given := getattr(self, name)) is not None and not least <= given <= most:
-                unit = " s" if name.endswith("_s") else ""
-                raise Refusal(f"{flag} goes from {least:,} to {most:,}{unit}, not {given:,g}{unit}.")
-        if self.time_zone is not None and self.time_zone not in available_timezones():
-            raise Refusal(f"{self.time_zone!r} is not a time zone. Write it like Europe/Berlin, or UTC.")
-        self._check_that_they_suit(fleet)
-        if fleet.model and self.gpus not in (None, fleet.gpus):
-            fleet.device = "" if self.gpus else CPU
-        for name, value in asdict(self).items():
-            if isinstance(value, str):
-                value = checked_line(value, f"The {name.replace('_', ' ')}", MAX_LABEL_LENGTH)
-            if value is not None:
-                setattr(fleet, name, value)
-
-    def _check_that_they_suit(self, fleet: Fleet) -> None:
-        for name, flag in NOT_WHEN_OBSERVED.items():
-            if fleet.observed and getattr(self, name) is not None:
-                raise Refusal(f"{flag} would do nothing: an observed fleet is not launched or routed here.")
-        if fleet.model and {self.model_name, self.device} != {None}:
-            raise Refusal(
-                "--model-name and --device describe other servers. The built-in engine finds its own."
-            )
-        if fleet.model and (self.gpus or 0) > 1:
-            raise Refusal("The built-in engine uses one GPU a replica. For more, launch vLLM with --command.")
-        if self.kv_cache_bytes and (not fleet.model or fleet.task != Task.GENERATE):
-            raise Refusal("--kv-cache is for the built-in engine, when it generates.")
-        if self.standby and not fleet.model:
-            raise Refusal("--standby is for the built-in engine.")
-        if fleet.urls and (self.memory_bytes or self.start_timeout_s):
-            raise Refusal("--memory and --start-timeout are for replicas that are launched, not for --url.")
 
 
 def configure(
@@ -136,11 +53,10 @@ def configure(
         if published(fleet) == before and not unpublished:
             raise Refusal(f"That changes nothing in {fleet}. `fleet set --help` lists what can be set.")
         _check_urls_suffice(fleet)
-        for ended in (
-            Alert.UPDATE_UNDONE,
-            *(() if fleet.observed else (Alert.CANNOT_POLL, Alert.SIZE_DIFFERS)),
-        ):
-            fleet.alerts.pop(ended, None)
+        fleet.alerts.pop(Alert.UPDATE_UNDONE, None)
+        if not fleet.observed:
+            fleet.alerts.pop(Alert.CANNOT_POLL, None)
+            fleet.alerts.pop(Alert.SIZE_DIFFERS, None)
         if any(getattr(fleet, name) != earlier[name] for name in UPDATED_FIELDS):
             _put_on_trial(fleet, working)
         return log_configuration(fleet, actor, why, before, [UNPUBLISHED[name] for name in unpublished])

@@ -13,7 +13,7 @@ import msgspec
 from fleetops.errors import Refusal
 from fleetops.sizing import vllm_bench
 from fleetops.sizing.pace import Pace
-from fleetops.sizing.slots import MAX_SLOTS
+from serving.orders import MAX_SLOTS
 
 KIND, FORMAT = "fleetops-profile", 1
 # --save-detailed keeps every answer's text.

@@ -8,7 +8,6 @@ from statistics import fmean
 
 Curve = tuple[tuple[float, float], ...]
 
-MAX_SLOTS = 4096
 # Twice the slots must give this much more throughput. At less, requests take over 1.6 times as long for it.
 WORTHWHILE_GAIN = 1.25
 

@@ -11,7 +11,8 @@ import numpy as np
 
 from fleetops.errors import Refusal
 from fleetops.sizing.pace import Pace
-from fleetops.sizing.slots import MAX_SLOTS, rising_curve, worthwhile_slots
+from fleetops.sizing.slots import rising_curve, worthwhile_slots
+from serving.orders import MAX_SLOTS
 
 REPLICAS_IN_NAME = re.compile(r"(?<![a-z0-9.])([1-9]\d{0,2})[-_ ]?replicas?", re.IGNORECASE)
 # Below this many requests at once, a run shows a request alone.

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from fleetops.errors import Refusal
 from fleetops.fleets.decisions import MAX_REPLICAS, QUEUE_TARGETS_S
 from fleetops.sizing.pace import Pace
+from serving.orders import MAX_SLOTS
 
 CYCLES, MOST_CYCLES = 7, 35
 RANGES = {
@@ -12,7 +13,7 @@ RANGES = {
     "max_replicas": (1, MAX_REPLICAS),
     "price": (0, 1_000_000),
     "cycles": (1, MOST_CYCLES),
-    "slots": (1, 4096),
+    "slots": (1, MAX_SLOTS),
     "seed": (0, 2**32 - 1),
     "queue_target_s": QUEUE_TARGETS_S,
     "cold_start_s": (0.001, 7200),

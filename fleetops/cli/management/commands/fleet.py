@@ -7,7 +7,8 @@ from fleetops.access.models import Scope, User
 from fleetops.access.permissions import ADMINISTER, require
 from fleetops.cli import arguments, base, configuring, deciding, observing
 from fleetops.fleets.catalogue import add_fleet, fleet_named, remove_fleet
-from fleetops.fleets.configuration import Choices, configure
+from fleetops.fleets.choices import Choices
+from fleetops.fleets.configuration import configure
 from fleetops.fleets.disclosure import withheld
 from fleetops.fleets.models import Fleet
 from fleetops.fleets.upstream_keys import keys_by_url, set_upstream_keys

@@ -24,8 +24,7 @@ from fleetops.sizing.loading.client import Server
 from fleetops.sizing.loading.greeting import KeyRefused, checked_key, checked_url
 from fleetops.sizing.loading.levels import Level
 from fleetops.sizing.loading.profiling import Measurement, Plan, profile
-from fleetops.sizing.slots import MAX_SLOTS
-from serving.orders import Task
+from serving.orders import MAX_SLOTS, Task
 
 KEY_VARIABLE = "FLEETOPS_UPSTREAM_KEY"
 # A fleet's name has no slash. It may have a colon, as in llama3:8b, but hardly a port after that.
