@@ -18,6 +18,7 @@ from serving.connections import connect
 from serving.orders import State
 from serving.router import rotation
 from serving.router.meter import percentile_ms
+from serving.scaling import BUDGET
 
 RECENT_S = 300
 FAILURES_RECENT_FOR = timedelta(minutes=10)
@@ -60,7 +61,7 @@ class Condition:
 
     @property
     def misses_target(self) -> bool:
-        return self.late_percent > 100 * rollups.LATE_SHARE_ALLOWED
+        return self.late_percent > 100 * BUDGET
 
     def in_state(self, state: State) -> list[Replica]:
         return [each for each in self.replicas if each.state == state]

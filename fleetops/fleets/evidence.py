@@ -12,6 +12,7 @@ from fleetops.fleets import rollups
 from fleetops.fleets.models import Fleet
 from fleetops.fleets.retention import KEPT_FOR, finest_kept_s
 from fleetops.record.figures import Chart, Figure, Series, at_level
+from fleetops.times import rfc3339
 
 POINTS = 48
 # A rollup that straddles two points goes to the first, so each point has several.
@@ -69,7 +70,7 @@ def measured(fleet: Fleet, span: timedelta, until: datetime | None = None) -> di
         chart("Utilization", "% of capacity", utilization),
         chart("Traffic", "requests a minute", [bucket.requests_a_minute for bucket in buckets]),
     ]
-    window = {"from": f"{start:%Y-%m-%dT%H:%M:%SZ}", "until": f"{end:%Y-%m-%dT%H:%M:%SZ}"}
+    window = {"from": rfc3339(start), "until": rfc3339(end)}
     return {"window": window, **at_level(fleet.level, figures, charts)}
 
 

@@ -13,13 +13,13 @@ from django.db.models import QuerySet
 
 from fleetops.fleets.models import Ejection, Rollup, Sample, Scaling
 from serving.router.meter import Tally, Use
+from serving.scaling import BUDGET
 
 STEPS_S = (60, 600, 3600, 86400)
 # As a step: the samples themselves, when reading; the one row that holds all time, when stored.
 SAMPLES = ALL_TIME = 0
 # Of a backlog, so that the control loop is not kept waiting.
 ROLLED_AT_ONCE = 2000
-LATE_SHARE_ALLOWED = 0.01
 
 
 class Slice(Tally):
@@ -172,7 +172,7 @@ def _slice_of(row: dict[str, Any]) -> tuple[str, datetime, Slice]:
     sampled = Slice(**row, sampled_s=(ended - began).total_seconds())
     if heard:
         sampled.heard_s, sampled.heard_slot_s = sampled.sampled_s, sampled.ready_slot_s
-        sampled.behind_s = sampled.sampled_s * (sampled.late > LATE_SHARE_ALLOWED * sampled.requests)
+        sampled.behind_s = sampled.sampled_s * (sampled.late > BUDGET * sampled.requests)
     return fleet_id, ended, sampled
 
 

@@ -12,9 +12,9 @@ from fleetops.record.models import Body, Kind
 from fleetops.sizing.fitting import service_by_step
 from fleetops.sizing.measured import trace_of
 from fleetops.sizing.observed import decided_at
-from fleetops.sizing.simulation.course import PROMISED
 from fleetops.sizing.simulation.workload import filled
 from fleetops.sizing.trace import Floats, Gauge, Trace
+from serving.scaling import BUDGET
 
 # With fewer requests than this, a part's own service time counts for less than the whole's.
 TELLING = 20
@@ -121,7 +121,7 @@ def activity_of(fleet: Fleet, since: datetime, until: datetime, step_s: float) -
     reported = np.where((gauge(Gauge.QUEUED) > 0) & (served > 0), served, trace.counts)
     # A log has each wait at its arrival.
     waits = trace.counts if len(trace.requests) else reported
-    behind = np.where(np.isnan(late), np.where(trace.counts == 0, 0, np.nan), late > 1 - PROMISED)
+    behind = np.where(np.isnan(late), np.where(trace.counts == 0, 0, np.nan), late > BUDGET)
     return Activity(
         "imported",
         trace,
@@ -167,7 +167,7 @@ def _sampled(fleet: Fleet, trace: Trace, edges_s: Floats) -> dict[str, Sum]:
     is_sample = np.isnan(heard_s)
     seconds = np.where(is_sample, counted * (ends_s - begins_s), heard_s)
     ready_slot_s = (counted | ~is_sample) * ready_slot_s
-    behind_s = np.where(is_sample, seconds * (late > (1 - PROMISED) * ended), behind_s)
+    behind_s = np.where(is_sample, seconds * (late > BUDGET * ended), behind_s)
     # A sample from before these three were kept has zeros for them.
     timed = (ended == 0) | (admitted + late + queue_s > 0)
 

@@ -2,7 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 
 import numpy as np
 from django.utils import timezone
@@ -15,6 +15,7 @@ from fleetops.sizing.cycles import cycle_at
 from fleetops.sizing.observed import check_size
 from fleetops.sizing.stored import Stored, extent, load, store
 from fleetops.sizing.trace import Trace
+from fleetops.times import rfc3339
 
 # How far another host's clock may be ahead.
 SKEW_S = 60
@@ -44,11 +45,6 @@ def import_traffic(actor: Actor, fleet: Fleet, trace: Trace, start: datetime | N
     return Imported(trace, stored)
 
 
-def written(moment: datetime) -> str:
-    """As --start takes it."""
-    return f"{moment.astimezone(UTC):%Y-%m-%dT%H:%M:%SZ}"
-
-
 def _digest_of(trace: Trace) -> str:
     series = [trace.counts] if trace.known_s else [trace.gauges[name] for name in sorted(trace.gauges)]
     return hashlib.sha256(np.nan_to_num(np.hstack([trace.step_s, *series]), nan=-1).astype("<f8")).hexdigest()
@@ -58,7 +54,7 @@ def _place_for(fleet: Fleet, trace: Trace, digest: str, start: datetime | None) 
     earlier = fleet.undated_imports.filter(digest=digest).values_list("started_at", flat=True).first()
     more = ""
     if start and earlier and start != earlier:
-        more = f" The copy that was put at {written(earlier)} stays."
+        more = f" The copy that was put at {rfc3339(earlier)} stays."
     elif earlier:
         start, more = earlier, " It was put there before."
     elif not start:
@@ -67,9 +63,9 @@ def _place_for(fleet: Fleet, trace: Trace, digest: str, start: datetime | None) 
         more = " --start TIME chooses the place."
         if trace.known_s and load(fleet, start, start + span).known_s and (known := extent(fleet)):
             # A guess at its time must not replace what is known of that time.
-            more = f" That is before the traffic already stored; --start {written(start)} would replace some."
+            more = f" That is before the traffic already stored; --start {rfc3339(start)} would replace some."
             start = cycle_at(fleet, known[0] - span).begins
-    return start, f"The traffic has no dates, so it begins at {written(start)}.{more}"
+    return start, f"The traffic has no dates, so it begins at {rfc3339(start)}.{more}"
 
 
 def _past(trace: Trace, suspect: str) -> Trace:

@@ -22,6 +22,7 @@ from fleetops.sizing.cycles import Cycle, cycle_at
 from fleetops.sizing.measured import SLACK, known_until, spans_with_traffic
 from fleetops.sizing.models import Prometheus, Shape
 from fleetops.sizing.trace import Floats
+from fleetops.times import rfc3339
 
 POINTS, WEEKLY_POINTS, SHORTEST_POINT_S = 48, 56, 5
 LEAST_COVERAGE = 0.01
@@ -52,7 +53,7 @@ def clock_times(fleet: Fleet, activity: Activity) -> list[str]:
 
 
 def stated(cycle: Cycle) -> dict[str, str]:
-    return {"from": f"{cycle.begins:%Y-%m-%dT%H:%M:%SZ}", "until": f"{cycle.ends:%Y-%m-%dT%H:%M:%SZ}"}
+    return {"from": rfc3339(cycle.begins), "until": rfc3339(cycle.ends)}
 
 
 def _unpublished(fleet: Fleet, now: datetime) -> Iterator[Cycle]:

@@ -13,6 +13,7 @@ from django.db.models import Max
 from fleetops.record.models import Kind, Relation
 from fleetops.record.reading import Reader, Shown
 from fleetops.sizing.refits import is_refit
+from fleetops.sizing.simulation.course import PROMISED
 from fleetops.thread import cycles as charting
 from fleetops.thread.cycles import Cycle, HeatMap
 from fleetops.thread.standing import Standing
@@ -20,7 +21,7 @@ from fleetops.thread.standing import Standing
 OUTCOMES_SHOWN, CONFIGURATIONS_READ = 8, 20
 # Traffic has changed if the latest cycles all lie this far outside those on which the decision was made.
 CHANGED, CYCLES_BEFORE, CYCLES_AFTER = 1.25, 7, 2
-LEAST_COVERAGE, PROMISED_PERCENT = 80, 99
+LEAST_COVERAGE = 80
 # Less than this many replicas' worth is no reason to decide again.
 LEAST_CHANGE = 0.25
 
@@ -99,5 +100,5 @@ def _changes_in_traffic(
             yield Reason(f"{name} demand is {1 - now[-1] / min(then):.0%} below any that it was made on", seq)
             return
     shares = [each.figure("Requests within the target") for each in latest]
-    if all(each is not None and each < PROMISED_PERCENT for each in shares):
+    if all(each is not None and each < 100 * PROMISED for each in shares):
         yield Reason(f"only {shares[-1]:g}% of the latest cycle's requests were within the target", seq)

@@ -4,10 +4,11 @@ from dataclasses import replace
 from typing import Any
 
 from fleetops.dashboards.charts.panels import Line, Panel
-from fleetops.dashboards.charts.window import Window, stamp
+from fleetops.dashboards.charts.window import Window
 from fleetops.errors import Refusal
 from fleetops.record.figures import MAX_SERIES, SHAREABLE_UNITS, Chart, Figure, Level, Series, at_level
 from fleetops.thread.wording import span
+from fleetops.times import stamp
 
 
 def distilled(panel: Panel, window: Window, level: str) -> dict[str, Any]:

@@ -6,7 +6,8 @@ from django.http import HttpResponse
 from django.utils.http import content_disposition_header
 
 from fleetops.dashboards.charts.panels import Panel
-from fleetops.dashboards.charts.window import Window, stamp
+from fleetops.dashboards.charts.window import Window
+from fleetops.times import stamp
 
 Cell = str | float | None
 # Where a cell could begin: a spreadsheet may split on any of these, whatever the quotes say.

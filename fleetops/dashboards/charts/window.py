@@ -13,6 +13,7 @@ from fleetops import durations
 from fleetops.errors import Refusal
 from fleetops.fleets import retention, rollups
 from fleetops.fleets.models import DAY_S
+from fleetops.times import stamp
 
 HOUR_S = 3600
 RANGES = ("5m", "15m", "1h", "6h", "24h", "7d", "30d", "90d", "1y")
@@ -106,10 +107,6 @@ class Window:
         return urlencode(
             {"range": self.range} | ({"until": stamp(at)} if at < timezone.now().timestamp() else {})
         )
-
-
-def stamp(at: float) -> str:
-    return f"{datetime.fromtimestamp(at, UTC):%Y-%m-%dT%H:%M:%SZ}"
 
 
 def _time(text: str) -> datetime | None:

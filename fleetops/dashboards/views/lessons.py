@@ -12,7 +12,7 @@ from fleetops.dashboards.charts.board import Board
 from fleetops.dashboards.charts.distilling import distilled
 from fleetops.dashboards.charts.panels import Panel
 from fleetops.dashboards.charts.routed import replica_panels
-from fleetops.dashboards.charts.window import RANGES, Window, stamp
+from fleetops.dashboards.charts.window import RANGES, Window
 from fleetops.dashboards.usage import usage_of, usage_panels
 from fleetops.dashboards.views.replicas import LONGEST_RANGE
 from fleetops.dashboards.views.showing import explains_bad_windows, panel_named
@@ -25,6 +25,7 @@ from fleetops.thread.forms import LessonForm
 from fleetops.thread.previewing import preview_or_publish
 from fleetops.thread.wording import span
 from fleetops.thread.writing import form_view
+from fleetops.times import stamp
 
 # By then the last sample is stored, so the figures stay as they were previewed.
 SETTLED_S = 1

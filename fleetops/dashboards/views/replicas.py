@@ -10,12 +10,13 @@ from fleetops.dashboards.attention import outages
 from fleetops.dashboards.charts import drawing
 from fleetops.dashboards.charts.downloads import download_panel
 from fleetops.dashboards.charts.routed import replica_panels
-from fleetops.dashboards.charts.window import RANGES, Window, stamp
+from fleetops.dashboards.charts.window import RANGES, Window
 from fleetops.dashboards.views import showing
 from fleetops.dashboards.views.showing import dashboard_view
 from fleetops.fleets import operations
 from fleetops.fleets.gates import live_fleet
 from fleetops.fleets.models import Replica
+from fleetops.times import stamp
 from serving.connections import connect
 from serving.node import reports, tails
 from serving.orders import PHASES

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from datetime import UTC, datetime
 
 from fleetops.errors import Refusal
 from fleetops.fleets.decisions import MAX_REPLICAS
@@ -17,6 +16,7 @@ from fleetops.sizing.simulation.simulator import Simulator
 from fleetops.sizing.simulation.system import Size
 from fleetops.sizing.simulation.windows import WINDOW_BINS
 from fleetops.sizing.simulation.workload import Workload
+from fleetops.times import stamp
 
 ASSUMED_PRICE = 2
 # Of the replica-hours: what a control loop must save, and what any other change must.
@@ -121,15 +121,9 @@ def _option(plan: Plan, size: Size, search: Search, basis: Basis, price: float) 
 
 def _window(basis: Basis, workload: Workload, course: Course) -> Window:
     trace, known = basis.trace, basis.known
-    since, until = (
-        f"{datetime.fromtimestamp(round(trace.start + at_s), UTC):%Y-%m-%dT%H:%M:%SZ}"
-        if trace.dated
-        else None
-        for at_s in (0, trace.span_s)
-    )
     return Window(
-        since=since,
-        until=until,
+        since=stamp(round(trace.start)) if trace.dated else None,
+        until=stamp(round(trace.start + trace.span_s)) if trace.dated else None,
         seconds=trace.span_s,
         cycle_s=known.cycle_s,
         time_zone=known.time_zone,

@@ -8,9 +8,10 @@ import numpy as np
 
 from fleetops.fleets.decisions import MAX_REPLICAS
 from fleetops.sizing.simulation import queueing
-from fleetops.sizing.simulation.course import PROMISED, Column, Course
+from fleetops.sizing.simulation.course import Column, Course
 from fleetops.sizing.simulation.simulator import Simulator
 from fleetops.sizing.simulation.system import Size
+from serving.scaling import BUDGET
 
 # The ceiling leaves this much room over what the peak needed.
 HEADROOM = 0.2
@@ -79,13 +80,13 @@ class Search:
         simulator, requests = self.simulator, self._rates * np.diff(self.edges_s)
         counts, spread = np.full(len(requests), float(count)), simulator.workload.spread
         shares = queueing.late_shares(simulator.system, counts, self._rates, self._works_s, spread)
-        return bool(shares @ requests <= (1 - PROMISED) * requests.sum())
+        return bool(shares @ requests <= BUDGET * requests.sum())
 
     def _floor_that_would_mend(self, full: Course) -> int:
         """Requests are late where the fleet was short of replicas, unless the floor had covered them."""
         times_s = np.arange(len(full.sums)) * full.bin_s
         periods = np.clip(np.searchsorted(self.edges_s, times_s, "right") - 1, 0, len(self.needed) - 1)
-        needed, allowed = self.needed[periods], (1 - PROMISED) * full.total(Column.ARRIVED)
+        needed, allowed = self.needed[periods], BUDGET * full.total(Column.ARRIVED)
         return least(
             lambda floor: bool(full[Column.LATE][needed > floor].sum() <= allowed), 1, MAX_REPLICAS, 1
         )

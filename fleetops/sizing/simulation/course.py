@@ -6,9 +6,10 @@ from enum import IntEnum
 import numpy as np
 
 from fleetops.sizing.trace import Floats
+from serving.scaling import BUDGET
 
 # The promise: this share of requests waits less than the target.
-PROMISED = 0.99
+PROMISED = 1 - BUDGET
 
 
 class Column(IntEnum):

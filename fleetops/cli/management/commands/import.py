@@ -12,9 +12,10 @@ from fleetops.fleets.catalogue import fleet_named
 from fleetops.fleets.models import Fleet
 from fleetops.invocation import command_line
 from fleetops.sizing.hours import COUNTS
-from fleetops.sizing.importing import Imported, import_traffic, written
+from fleetops.sizing.importing import Imported, import_traffic
 from fleetops.sizing.reading import read_traffic
 from fleetops.sizing.reading.span import in_words
+from fleetops.times import stamp
 
 YEARS = range(2000, 3000)
 
@@ -74,8 +75,8 @@ def _report(fleet: Fleet, imported: Imported) -> dict[str, Any]:
     trace, stored = imported.trace, imported.stored
     return {
         "fleet": fleet.name,
-        "from": written(datetime.fromtimestamp(trace.start, UTC)),
-        "until": written(datetime.fromtimestamp(trace.start + trace.span_s, UTC)),
+        "from": stamp(trace.start),
+        "until": stamp(trace.start + trace.span_s),
         "requests": round(trace.total),
         "known_s": stored.known_s.get(COUNTS, 0),
         "also": sorted(stored.known_s.keys() - {COUNTS}),
