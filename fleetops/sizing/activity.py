@@ -1,7 +1,9 @@
 """What a fleet did in each part of a stretch of time, from its samples or from what was imported."""
 
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,10 +11,10 @@ from fleetops.fleets import retention, rollups
 from fleetops.fleets.models import Fleet
 from fleetops.record.figures import Source
 from fleetops.record.models import Body, Kind
+from fleetops.sizing.decided import decided_at
 from fleetops.sizing.fitting import service_by_step
+from fleetops.sizing.gaps import filled
 from fleetops.sizing.measured import trace_of
-from fleetops.sizing.observed import decided_at
-from fleetops.sizing.simulation.workload import filled
 from fleetops.sizing.trace import Floats, Gauge, Trace
 from serving.scaling import BUDGET
 
@@ -83,33 +85,44 @@ class Activity:
         return None if (late := self.late.mean) is None else max(0, 1 - late)
 
 
+class _Counted(NamedTuple):
+    """A sample, or the rollup that is left of several. Times are from the trace's start."""
+
+    begins_s: float
+    ends_s: float
+    queued: float
+    busy_slot_s: float
+    ready_slot_s: float
+    queue_s: float
+    admitted: float
+    refused: float
+    late: float
+    # Only a rollup has these.
+    heard_s: float = np.nan
+    behind_s: float = np.nan
+
+
 def activity_of(fleet: Fleet, since: datetime, until: datetime, step_s: float) -> Activity:
     trace = trace_of(fleet, since, until)
     span_s = until.timestamp() - trace.start
     edges_s = np.append(np.arange(0, span_s - min(1, step_s / 2), step_s), span_s)
-    steps_s: Floats = np.arange(len(trace.counts) + 1, dtype=float) * trace.step_s
-
-    def by_step(values: Floats, per: Floats | float = trace.step_s) -> Sum:
-        known = np.nan_to_num(~np.isnan(values) * per)
-        sums = (np.nan_to_num(values) * known, known)
-        return Sum(*(_apportion(each, steps_s[:-1], steps_s[1:], edges_s) for each in sums))
-
-    arrivals = by_step(trace.counts / trace.step_s)
+    arrivals = _by_part(trace, edges_s, trace.counts / trace.step_s)
     sampled = _sampled(fleet, trace, edges_s)
     # Samples in which no request ended say nothing of traffic that was imported for the same time.
     if sampled and (sampled["late"].per.any() or sampled["service_s"].per.any() or not trace.total):
         held, slots = _held(fleet, trace, edges_s), sampled.pop("slots").means
         slots = np.where(slots > 0, slots, _slots_at(fleet, trace.start + edges_s[:-1]))
         return Activity("measured", trace, edges_s, slots, arrivals, replicas=held, rough=False, **sampled)
+    return _imported(fleet, trace, edges_s, arrivals)
 
-    def gauge(name: Gauge) -> Floats:
-        return trace.gauges.get(name, np.full(len(trace.counts), np.nan))
 
-    target_s = decided_at(fleet, trace.start + steps_s[:-1]).target_s
+def _imported(fleet: Fleet, trace: Trace, edges_s: Floats, arrivals: Sum) -> Activity:
+    gauge, by_part = trace.gauge, partial(_by_part, trace, edges_s)
+    target_s = decided_at(fleet, trace.start + _step_edges_s(trace)[:-1]).target_s
     # With only a mean to go by, a step's requests are all late or all on time.
     by_mean = np.where(np.isnan(gauge(Gauge.QUEUE_TIME)), np.nan, gauge(Gauge.QUEUE_TIME) > target_s)
     late = np.where(np.isnan(gauge(Gauge.LATE_SHARE)), by_mean, gauge(Gauge.LATE_SHARE))
-    service_s, ready = service_by_step(trace), by_step(gauge(Gauge.READY))
+    service_s, ready = service_by_step(trace), by_part(gauge(Gauge.READY))
     running = gauge(Gauge.RUNNING)
     if not np.isnan(service_s).all():
         # Only a sample of a log's requests is kept. The steps between them must not drop out of the mean.
@@ -130,39 +143,25 @@ def activity_of(fleet: Fleet, since: datetime, until: datetime, step_s: float) -
         arrivals,
         ready=ready,
         replicas=ready,
-        busy_slots=by_step(running),
-        falling_behind=by_step(behind),
-        late=by_step(late, waits),
-        queue_s=by_step(gauge(Gauge.QUEUE_TIME), waits),
-        service_s=by_step(service_s, trace.counts),
+        busy_slots=by_part(running),
+        falling_behind=by_part(behind),
+        late=by_part(late, waits),
+        queue_s=by_part(gauge(Gauge.QUEUE_TIME), waits),
+        service_s=by_part(service_s, trace.counts),
         rough=bool(np.isnan(gauge(Gauge.LATE_SHARE)).all() and np.isfinite(late).any()),
     )
 
 
 def _sampled(fleet: Fleet, trace: Trace, edges_s: Floats) -> dict[str, Sum]:
-    start = trace.start
-    since = datetime.fromtimestamp(start, fleet.created_at.tzinfo)
-    until = since + timedelta(seconds=edges_s[-1]) + timedelta(minutes=1)
-    columns = ("busy_slot_s", "ready_slot_s", "queue_s", "admitted", "refused", "late")
-    samples = fleet.samples.filter(ended_at__range=(since, until)).order_by("ended_at")
-    rows = [
-        (began.timestamp() - start, ended.timestamp() - start, sum(waits.values()), *rest)
-        for began, ended, waits, *rest in samples.values_list(
-            "started_at", "ended_at", "queue_times", *columns
-        )
-        # One of no length holds readings that came late.
-        if ended > began or waits or any(rest)
-    ]
-    summed_up = _rolled_up(fleet, start, start + edges_s[-1])
-    if not (rows or summed_up):
+    start, until = trace.start, trace.start + edges_s[-1]
+    if not (rows := [*_rolled_up(fleet, start, until), *_samples(fleet, start, until)]):
         return {}
-    table = np.array([*summed_up, *((*row, np.nan, np.nan) for row in rows)]).T
     begins_s, ends_s, queued, busy_s, ready_slot_s, queue_s, admitted, refused, late, heard_s, behind_s = (
-        table
+        np.array(rows).T
     )
     slots, ended = _slots_at(fleet, start + begins_s), queued + refused
     # Samples go on while no router runs, and that time is a gap.
-    steps = ((begins_s + ends_s) / 2 // trace.step_s).astype(np.intp).clip(0, len(trace.counts) - 1)
+    steps = trace.steps_at((begins_s + ends_s) / 2)
     counted = ~np.isnan(trace.counts[steps]) | (busy_s + ended > 0)
     is_sample = np.isnan(heard_s)
     seconds = np.where(is_sample, counted * (ends_s - begins_s), heard_s)
@@ -185,24 +184,38 @@ def _sampled(fleet: Fleet, trace: Trace, edges_s: Floats) -> dict[str, Sum]:
     }
 
 
-def _rolled_up(fleet: Fleet, start: float, until: float) -> list[tuple[float, ...]]:
+def _samples(fleet: Fleet, start: float, until: float) -> list[_Counted]:
+    # One that ends after the time may have begun within it.
+    during = [datetime.fromtimestamp(at, UTC) for at in (start, until + 60)]
+    columns = ("busy_slot_s", "ready_slot_s", "queue_s", "admitted", "refused", "late")
+    samples = fleet.samples.filter(ended_at__range=during).order_by("ended_at")
+    rows = samples.values_list("started_at", "ended_at", "queue_times", *columns)
+    return [
+        _Counted(began.timestamp() - start, ended.timestamp() - start, sum(waits.values()), *rest)
+        for began, ended, waits, *rest in rows
+        # One of no length holds readings that came late.
+        if ended > began or waits or any(rest)
+    ]
+
+
+def _rolled_up(fleet: Fleet, start: float, until: float) -> list[_Counted]:
     """The time whose samples have expired."""
-    until, step_s = (
-        min(until + retention.SIZING_STEP_S, retention.samples_begin(fleet)),
-        min(retention.SIZING_STEP_S, retention.finest_kept_s(start)),
-    )
-    step_s = max(step_s, rollups.STEPS_S[0])
+    until = min(until + retention.SIZING_STEP_S, retention.samples_begin(fleet))
+    step_s = max(rollups.STEPS_S[0], min(retention.SIZING_STEP_S, retention.finest_kept_s(start)))
     found = rollups.slices([fleet.id], start // step_s * step_s, until // step_s * step_s, step_s)
     return sorted(
-        (
-            *(
-                at - start,
-                at + step_s - start,
-                each.requests - each.refused,
-                each.busy_slot_s,
-                each.heard_slot_s,
-            ),
-            *(each.queue_s, each.admitted, each.refused, each.late, each.heard_s, each.behind_s),
+        _Counted(
+            begins_s=at - start,
+            ends_s=at + step_s - start,
+            queued=each.requests - each.refused,
+            busy_slot_s=each.busy_slot_s,
+            ready_slot_s=each.heard_slot_s,
+            queue_s=each.queue_s,
+            admitted=each.admitted,
+            refused=each.refused,
+            late=each.late,
+            heard_s=each.heard_s,
+            behind_s=each.behind_s,
         )
         for _, at, each in found
     )
@@ -220,10 +233,10 @@ def _slots_at(fleet: Fleet, moments: Floats) -> Floats:
 
 def _held(fleet: Fleet, trace: Trace, edges_s: Floats) -> Sum:
     """From each replica's order to its stop, in the time that is known."""
-    since = datetime.fromtimestamp(trace.start, fleet.created_at.tzinfo)
+    since = datetime.fromtimestamp(trace.start, UTC)
     replicas = fleet.replicas.filter(ordered_at__lt=since + timedelta(seconds=edges_s[-1]))
     known_by_s = np.concatenate([[0], np.cumsum(~np.isnan(trace.counts))]) * trace.step_s
-    steps_s = np.arange(len(known_by_s)) * trace.step_s
+    steps_s = _step_edges_s(trace)
     held_s = np.zeros(len(edges_s) - 1)
     for ordered_at, stopped_at in replicas.exclude(stopped_at__lt=since).values_list(
         "ordered_at", "stopped_at"
@@ -234,6 +247,18 @@ def _held(fleet: Fleet, trace: Trace, edges_s: Floats) -> Sum:
         )
         held_s += np.diff(np.interp(np.clip(edges_s, *life_s), steps_s, known_by_s))
     return Sum(held_s, np.diff(np.interp(edges_s, steps_s, known_by_s)))
+
+
+def _by_part(trace: Trace, edges_s: Floats, values: Floats, per: Floats | None = None) -> Sum:
+    """Of a mean for each step, weighed by `per` or else by time."""
+    steps_s = _step_edges_s(trace)
+    known = np.nan_to_num(~np.isnan(values) * (trace.step_s if per is None else per))
+    sums = (np.nan_to_num(values) * known, known)
+    return Sum(*(_apportion(each, steps_s[:-1], steps_s[1:], edges_s) for each in sums))
+
+
+def _step_edges_s(trace: Trace) -> Floats:
+    return np.arange(len(trace.counts) + 1, dtype=float) * trace.step_s
 
 
 def _apportion(amounts: Floats, begins_s: Floats, ends_s: Floats, edges_s: Floats) -> Floats:

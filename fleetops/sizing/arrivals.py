@@ -5,6 +5,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
+from fleetops.sizing.gaps import moving_mean
 from fleetops.sizing.trace import Floats, Trace
 
 # More traffic comes from more callers, who follow the trend and not each chance cluster.
@@ -47,12 +48,3 @@ def trend(trace: Trace, first: int, last: int) -> Floats:
     counts = trace.counts[start : last + reach]
     means = moving_mean(counts, reach)
     return np.where(np.isnan(counts), 0, means)[first - start : last - start]
-
-
-def moving_mean(values: Floats, reach: int) -> Floats:
-    """Of the known values within so many places. NaN where there are none."""
-    sums, known = (np.concatenate([[0], np.nancumsum(each)]) for each in (values, ~np.isnan(values)))
-    places = np.arange(len(values))
-    low, high = np.maximum(0, places - reach), np.minimum(len(values), places + reach + 1)
-    with np.errstate(invalid="ignore", divide="ignore"):
-        return np.asarray((sums[high] - sums[low]) / (known[high] - known[low]))

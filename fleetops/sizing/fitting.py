@@ -5,9 +5,8 @@ from itertools import combinations
 
 import numpy as np
 
-from fleetops.sizing.arrivals import moving_mean
+from fleetops.sizing.gaps import filled, moving_mean
 from fleetops.sizing.pace import Pace
-from fleetops.sizing.simulation.workload import filled
 from fleetops.sizing.trace import Floats, Gauge, Trace
 
 MOST_FITTED = 50_000
@@ -41,8 +40,7 @@ def timings_in(trace: Trace) -> Timings | None:
         return _of_steps(trace)
     company = requests.company
     if np.isnan(company).all():
-        steps = np.minimum(requests.arrived_s // trace.step_s, len(trace.counts) - 1).astype(np.intp)
-        company = _company_by_step(trace)[steps]
+        company = _company_by_step(trace)[trace.steps_at(requests.arrived_s)]
     around = moving_mean(company, NEIGHBOURS)
     others = (around * (2 * NEIGHBOURS + 1) - company) / (2 * NEIGHBOURS)
     columns = (requests.service_s, requests.prompt_tokens, requests.output_tokens, company, others)
@@ -84,12 +82,9 @@ def fit_pace(timings: Timings, slots: int, profile: Pace | None = None) -> Pace:
 
 def service_by_step(trace: Trace) -> Floats:
     """The mean time for which a request held its slot, from whatever tells it."""
-
-    def gauge(name: Gauge) -> Floats:
-        return trace.gauges.get(name, np.full(len(trace.counts), np.nan))
-
+    gauge = trace.gauge
     timed = trace.requests.pick(trace.requests.service_s > 0)
-    steps = np.minimum(timed.arrived_s // trace.step_s, len(trace.counts) - 1).astype(np.intp)
+    steps = trace.steps_at(timed.arrived_s)
     sums_s, counted = (np.bincount(steps, each, len(trace.counts)) for each in (timed.service_s, None))
     service_s = np.where(counted, sums_s / np.maximum(1, counted), np.nan)
     service_s = np.where(np.isnan(gauge(Gauge.SERVICE_TIME)), service_s, gauge(Gauge.SERVICE_TIME))
@@ -104,22 +99,19 @@ def service_by_step(trace: Trace) -> Floats:
 
 
 def _of_steps(trace: Trace) -> Timings | None:
-    service_s, unknown = service_by_step(trace), np.full(len(trace.counts), np.nan)
+    service_s = service_by_step(trace)
     if not len(kept := np.flatnonzero((service_s > 0) & (trace.counts > 0))):
         return None
     kept = kept[:: -(-len(kept) // MOST_FITTED)]
-    prompt, output, ready = (
-        trace.gauges.get(each, unknown) for each in (Gauge.PROMPT_TOKENS, Gauge.OUTPUT_TOKENS, Gauge.READY)
-    )
+    prompt, output, ready = map(trace.gauge, (Gauge.PROMPT_TOKENS, Gauge.OUTPUT_TOKENS, Gauge.READY))
     columns = (service_s, prompt, output, _company_by_step(trace), trace.counts / np.maximum(1, ready))
     return Timings(*(each[kept] for each in (*columns, trace.counts)))
 
 
 def _company_by_step(trace: Trace) -> Floats:
-    unknown = np.full(len(trace.counts), np.nan)
-    running = trace.gauges.get(Gauge.RUNNING, unknown)
+    running = trace.gauge(Gauge.RUNNING)
     running = np.where(np.isnan(running), service_by_step(trace) * trace.counts / trace.step_s, running)
-    ready = np.maximum(1, trace.gauges.get(Gauge.READY, unknown))
+    ready = np.maximum(1, trace.gauge(Gauge.READY))
     # A request meets the others, and adds itself to one replica.
     return np.asarray(np.maximum(1, (running + 1) / ready))
 

@@ -10,8 +10,9 @@ from fleetops.sizing.activity import Activity
 from fleetops.sizing.advice.advising import mean_replicas, within_percent
 from fleetops.sizing.advice.question import Question
 from fleetops.sizing.advice.results import Advice
-from fleetops.sizing.consulting import advice_in, basis_for
+from fleetops.sizing.consulting import advice_in
 from fleetops.sizing.judging import Cause, Figures
+from fleetops.sizing.knowing import basis_for
 from fleetops.sizing.simulation.course import Column
 from fleetops.sizing.simulation.simulator import Simulator
 from fleetops.sizing.simulation.system import Size

@@ -50,8 +50,8 @@ def _counted(fleet: Fleet, since: datetime, until: datetime) -> Trace:
 
 
 def _filled_in(counted: Trace, imported: Trace) -> Trace:
-    steps = np.minimum(np.arange(len(counted.counts)) // imported.step_s, len(imported.counts) - 1)
-    rates = imported.counts[steps.astype(np.intp)] / imported.step_s
+    seconds = np.arange(len(counted.counts), dtype=float)
+    rates = imported.counts[imported.steps_at(seconds)] / imported.step_s
     taken = np.isnan(counted.counts) & ~np.isnan(rates)
     counts = counted.counts.copy()
     counts[taken] = rates[taken] if imported.step_s == 1 else np.random.default_rng(0).poisson(rates[taken])

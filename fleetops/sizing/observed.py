@@ -2,15 +2,15 @@
 
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from typing import NamedTuple
 
 import numpy as np
 from django.utils import timezone
 
 from fleetops.fleets.models import DAY_S, Alert, Fleet
+from fleetops.sizing.decided import decided_at
 from fleetops.sizing.models import Prometheus
 from fleetops.sizing.stored import FOR_A_REQUEST, extent, load
-from fleetops.sizing.trace import Floats, Gauge
+from fleetops.sizing.trace import Gauge
 
 LATEST = timedelta(minutes=5)
 # A rollout may take this long, or this many cold starts, but no more than a quarter of the cycle.
@@ -43,28 +43,11 @@ class Observation:
     polled_until: datetime | None = None
 
 
-class Decided(NamedTuple):
-    floor: Floats
-    ceiling: Floats
-    target_s: Floats
-
-
 def observation_of(fleet: Fleet) -> Observation | None:
     if not fleet.observed:
         return None
     shown = Prometheus.objects.filter(fleet=fleet).values_list("url", "selector", "queries", "polled_until")
     return Observation(_latest(fleet), *(shown.first() or ()))
-
-
-def decided_at(fleet: Fleet, moments: Floats) -> Decided:
-    """Before the first decision, any size will do, and the target is the first one."""
-    decisions = list(fleet.decisions.order_by("begins_at", "entry_id"))
-    decided = np.tile([0, np.inf, decisions[0].queue_target_s], (len(moments), 1))
-    for each in decisions:
-        ends = each.ends_at.timestamp() if each.ends_at else np.inf
-        holds = (each.begins_at.timestamp() <= moments) & (moments < ends)
-        decided[holds] = each.floor, each.ceiling, each.queue_target_s
-    return Decided(*decided.T)
 
 
 def check_size(fleet: Fleet) -> None:
@@ -99,7 +82,7 @@ def _latest(fleet: Fleet) -> Figures | None:
     trace = load(fleet, known[1] - LATEST, known[1])
 
     def figure(gauge: Gauge, scale: float = 1) -> float | None:
-        values = trace.gauges.get(gauge, np.full(len(trace.counts), np.nan))
+        values = trace.gauge(gauge)
         if not (there := ~np.isnan(values)).any():
             return None
         weights = np.nan_to_num(trace.counts[there]) + 1e-9

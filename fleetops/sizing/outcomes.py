@@ -20,13 +20,12 @@ from fleetops.sizing.activity import Activity, activity_of
 from fleetops.sizing.advice.advising import within_percent
 from fleetops.sizing.advice.basis import spoken
 from fleetops.sizing.advice.curves import points
-from fleetops.sizing.consulting import last_refit
 from fleetops.sizing.cycles import Cycle, one_cycle_from
 from fleetops.sizing.hindsight import Hindsight, hindsight
 from fleetops.sizing.judging import Cause, Figures, judge
 from fleetops.sizing.measured import known_until
 from fleetops.sizing.models import Check
-from fleetops.sizing.refits import CAPACITY_FIELDS
+from fleetops.sizing.refits import CAPACITY_FIELDS, last_refit
 
 # A change of size is given this long to take effect, or this share of a shorter time.
 SETTLING_S, SETTLING_SHARE = 300, 0.2

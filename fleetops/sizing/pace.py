@@ -1,10 +1,13 @@
 """How long one replica takes over a request, alone and in company."""
 
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
 from fleetops.sizing.trace import Floats
+
+Tokens = TypeVar("Tokens", float, Floats)
 
 
 @dataclass(frozen=True)
@@ -25,11 +28,9 @@ class Pace:
 
     @property
     def usual_s(self) -> float:
-        return (
-            self.fixed_s + self.prompt_token_s * self.prompt_tokens + self.output_token_s * self.output_tokens
-        )
+        return self.alone_s(self.prompt_tokens, self.output_tokens)
 
-    def alone_s(self, prompt_tokens: Floats, output_tokens: Floats) -> Floats:
+    def alone_s(self, prompt_tokens: Tokens, output_tokens: Tokens) -> Tokens:
         return self.fixed_s + self.prompt_token_s * prompt_tokens + self.output_token_s * output_tokens
 
     def slowdown_at(self, company: Floats) -> Floats:

@@ -54,7 +54,7 @@ def pace_in(fields: Any, where: str = "The profile") -> Pace:
     figures = (*times_s, pace.prompt_tokens, pace.output_tokens, *(x for xy in pace.slowdown for x in xy))
     if not all(0 <= each < 1e9 for each in figures):
         raise Refusal(f"{where} has a figure that is negative, far too large, or not a number.")
-    if not pace.fixed_s + pace.prompt_token_s * pace.prompt_tokens + pace.output_token_s * pace.output_tokens:
+    if not pace.usual_s:
         raise Refusal(f"{where} says that a request takes no time.")
     if pace.slowdown[:1] != ((1, 1),) or any(b[0] <= a[0] or b[1] < a[1] for a, b in pairwise(pace.slowdown)):
         raise Refusal(f"{where} has a 'slowdown' that does not begin with [1, 1] and rise.")

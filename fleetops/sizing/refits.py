@@ -1,9 +1,12 @@
 """Which changes of configuration make a replica another thing than the one that was measured."""
 
 from collections.abc import Mapping
+from datetime import datetime
 from typing import Any
 
+from fleetops.fleets.models import Fleet
 from fleetops.record.format import SITE
+from fleetops.record.models import Body, Entry, Kind
 
 SPEED_FIELDS = frozenset({"model", "revision", "engine", "command", "device", "gpus", "kv_cache_bytes"})
 CAPACITY_FIELDS = SPEED_FIELDS | {"slots"}
@@ -13,3 +16,10 @@ def is_refit(configuration: Mapping[str, Any], fields: frozenset[str] = CAPACITY
     """The site's own entries only name what was already running, or put it back."""
     changed = fields.intersection(configuration.get("changed", ()))
     return bool(changed) and configuration["author"]["type"] != SITE
+
+
+def last_refit(fleet: Fleet, before: datetime, fields: frozenset[str] = SPEED_FIELDS) -> Entry | None:
+    """The latest entry in which someone changed what its replicas are."""
+    bodies = Body.objects.filter(fleet_id=fleet.id, kind=Kind.CONFIGURATION, entry__time__lt=before)
+    entries = (each.entry for each in bodies.select_related("entry").order_by("-entry_id").iterator())
+    return next((each for each in entries if is_refit(each.content, fields)), None)

@@ -81,6 +81,14 @@ class Trace:
     def total(self) -> float:
         return float(np.nansum(self.counts))
 
+    def gauge(self, name: Gauge) -> Floats:
+        """One that it lacks is unknown in every step."""
+        return self.gauges[name] if name in self.gauges else np.full(len(self.counts), np.nan)
+
+    def steps_at(self, times_s: Floats) -> NDArray[np.intp]:
+        """The step that holds each time from its start, or the nearest."""
+        return np.clip(times_s // self.step_s, 0, len(self.counts) - 1).astype(np.intp)
+
     def between(self, since_s: float, until_s: float) -> Self:
         """The whole steps nearest to these times, which count from its start."""
         first, last = (

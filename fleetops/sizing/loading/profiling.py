@@ -49,7 +49,7 @@ class Measurement:
     notes: list[str] = field(default_factory=list)
 
     def slowdown(self, level: Level) -> float:
-        return level.latency_s / _alone_s(self.alone, level)
+        return level.latency_s / self.alone.alone_s(level.prompt_tokens, level.output_tokens)
 
     @property
     def slots(self) -> int:
@@ -177,7 +177,7 @@ async def _alone(client: Client, size: Result, window_s: float) -> Measurement:
     sizes = (typical.prompt_tokens, typical.output_tokens)
     times_s = (max(0, base_s - token_s), prompt_token_s, token_s)
     # Whatever noise did to the parts, they add up to the request that was measured.
-    correction = typical.latency_s / _alone_s(Pace(*times_s, *sizes), typical)
+    correction = typical.latency_s / Pace(*times_s, *sizes).usual_s
     fixed_s, prompt_token_s, token_s = (each * correction for each in times_s)
     alone = Pace(fixed_s, prompt_token_s, token_s, *sizes)
     found = Measurement(client.server.model, client.manner.task, alone, [typical])
@@ -212,9 +212,3 @@ def _reconcile(found: Measurement, again: Measurement) -> None:
             f"The replica's speed swung by a factor of {swing:.1f} while it was profiled, so the profile is "
             "rough. Something else may have been using the replica or its host."
         )
-
-
-def _alone_s(pace: Pace, level: Level) -> float:
-    return (
-        pace.fixed_s + pace.prompt_token_s * level.prompt_tokens + pace.output_token_s * level.output_tokens
-    )

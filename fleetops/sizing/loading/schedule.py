@@ -82,7 +82,7 @@ class Schedule:
 
     def __iter__(self) -> Iterator[Arrival]:
         times, rows = arrival_times(self.trace, self.skip_s, self.until_s, scale=self.scale, seed=self.seed)
-        steps = np.minimum(times // self.trace.step_s, len(self.trace.counts) - 1).astype(int)
+        steps = self.trace.steps_at(times)
 
         def lengths(gauge: Gauge, told: Length, default: int) -> Floats:
             """Each request's own; or else the mean of its step, or of the trace."""

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fleetops.sizing.decided import decided_at
 from fleetops.sizing.hours import COUNTS
 from fleetops.sizing.models import Prometheus
-from fleetops.sizing.observed import decided_at
 from fleetops.sizing.prometheus import queries, vllm
 from fleetops.sizing.prometheus.scrapes import MARGIN_S, SCRAPES_UNTIL_GONE, Grid, interval_of
 from fleetops.sizing.prometheus.server import MAX_POINTS, Server

@@ -8,7 +8,8 @@ from itertools import chain
 
 import numpy as np
 
-from fleetops.sizing.arrivals import NEIGHBOURS, TREND_S, arrival_times, moving_mean, trend
+from fleetops.sizing.arrivals import NEIGHBOURS, TREND_S, arrival_times, trend
+from fleetops.sizing.gaps import filled, moving_mean
 from fleetops.sizing.pace import Pace
 from fleetops.sizing.trace import Floats, Gauge, Trace
 
@@ -34,7 +35,7 @@ class Workload:
         self._works_s, by_tokens = _works_of(trace, pace)
         self._usual_s = _usual_works(trace, pace, self._works_s)
         self._kept: dict[tuple[float, float], tuple[Floats, Floats]] = {}
-        relative = self._works_s / self._usual_s[self._steps_at(trace.requests.arrived_s)]
+        relative = self._works_s / self._usual_s[self.trace.steps_at(trace.requests.arrived_s)]
         # The mean of a work's square, over the square of its mean.
         self.spread = float(np.mean(relative**2)) if len(relative) else 1 + ASSUMED_VARIATION**2
         # A sample misses the minutes in which requests run long, which the steps' mean tokens show.
@@ -88,7 +89,7 @@ class Workload:
 
     def usual_s(self, times_s: Floats) -> Floats:
         """The mean work of a request around each time."""
-        return np.asarray(self._usual_s[self._steps_at(times_s)])
+        return np.asarray(self._usual_s[self.trace.steps_at(times_s)])
 
     def stream(self, since_s: float, until_s: float) -> Stream:
         """Arrivals with their works, the same in every run. Its last never comes."""
@@ -112,7 +113,7 @@ class Workload:
             return self._made_up(np.full(count, at_s), chance)
         place = np.searchsorted(self.trace.requests.arrived_s, at_s)
         like = chance.choice(self._works_s[max(0, place - NEIGHBOURS) : place + NEIGHBOURS], count)
-        return np.asarray(like * self._drift[self._steps_at(np.array(at_s))])
+        return np.asarray(like * self._drift[self.trace.steps_at(np.array(at_s))])
 
     def _piece(self, since_s: float, until_s: float) -> tuple[Floats, Floats]:
         if piece := self._kept.get((since_s, until_s)):
@@ -125,7 +126,7 @@ class Workload:
         return piece
 
     def _drawn(self, times_s: Floats, rows: np.ndarray) -> Floats:
-        steps, works_s = self._steps_at(times_s), self._works_s[rows]
+        steps, works_s = self.trace.steps_at(times_s), self._works_s[rows]
         drifted = np.asarray(works_s * self._drift[steps])
         if self.scale > 1 or self.trace.complete:
             return drifted
@@ -138,21 +139,10 @@ class Workload:
         shape = ASSUMED_VARIATION**-2
         return np.maximum(SHORTEST_S, self.usual_s(times_s) * chance.gamma(shape, 1 / shape, len(times_s)))
 
-    def _steps_at(self, times_s: Floats) -> np.ndarray:
-        return np.clip(times_s // self.trace.step_s, 0, len(self.trace.counts) - 1).astype(np.intp)
-
     def _by_second(self, by_step: Floats) -> Floats:
         totals = np.concatenate([[0], np.cumsum(by_step)])
         steps = np.arange(self.seconds + 1) / self.trace.step_s
         return np.asarray(np.interp(steps, np.arange(len(totals)), totals))
-
-
-def filled(values: Floats, otherwise: float) -> Floats:
-    """Each unknown is drawn from the known on either side."""
-    known = np.flatnonzero(~np.isnan(values))
-    if not len(known):
-        return np.full(len(values), otherwise, float)
-    return np.asarray(np.interp(np.arange(len(values)), known, values[known]))
 
 
 def _bridged(trace: Trace) -> Trace:
@@ -209,7 +199,6 @@ def _usual_works(trace: Trace, pace: Pace, works_s: Floats) -> Floats:
         middles = (np.arange(steps) + 0.5) * trace.step_s
         reach = max(NEIGHBOURS, len(works_s) // steps) // 2
         return np.asarray(np.interp(middles, trace.requests.arrived_s, moving_mean(works_s, reach)))
-    unknown = np.full(steps, np.nan)
-    prompt = filled(trace.gauges.get(Gauge.PROMPT_TOKENS, unknown), pace.prompt_tokens)
-    output = filled(trace.gauges.get(Gauge.OUTPUT_TOKENS, unknown), pace.output_tokens)
+    prompt = filled(trace.gauge(Gauge.PROMPT_TOKENS), pace.prompt_tokens)
+    output = filled(trace.gauge(Gauge.OUTPUT_TOKENS), pace.output_tokens)
     return np.maximum(SHORTEST_S, pace.alone_s(prompt, output))

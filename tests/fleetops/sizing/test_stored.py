@@ -7,8 +7,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from fleetops.sizing import stored
 from fleetops.sizing.advice.question import Question
-from fleetops.sizing.consulting import basis_for
 from fleetops.sizing.hours import REQUESTS_KEPT
+from fleetops.sizing.knowing import basis_for
 from fleetops.sizing.stored import extent, load, store
 from fleetops.sizing.trace import Gauge, Requests, Trace
 from tests.support.traffic import measure, midnight
