@@ -2,7 +2,7 @@
 
 from django.http import Http404, HttpRequest
 
-from fleetops.access.permissions import author_of, reach, require
+from fleetops.access.permissions import author_of, require
 from fleetops.access.rules import Rule
 from fleetops.fleets.models import Fleet
 from fleetops.record.reading import Reader
@@ -27,10 +27,5 @@ def live_fleet(request: HttpRequest, name: str) -> Fleet:
     return fleet
 
 
-def on_the_fleet(scope: str, or_else: str | None = None) -> Rule:
-    def rule(request: HttpRequest, name: str, **path: object) -> None:
-        fleet = fleet_known_to(request, name)
-        if not (or_else and fleet.id in reach(request.user, or_else)):
-            require(request.user, scope, fleet.id)
-
-    return rule
+def on_the_fleet(scope: str) -> Rule:
+    return lambda request, name, **path: require(request.user, scope, fleet_known_to(request, name).id)

@@ -143,10 +143,8 @@ def _distilled(
         if np.isfinite(utilization).any():
             relative = activity.demand_slots / capacity
             chart("Utilization and demand", "% of capacity", Utilization=utilization, Demand=relative)
-            ready_s, used = (
-                np.nan_to_num(activity.ready.amounts * (utilization >= 0)),
-                np.nan_to_num(utilization),
-            )
+            ready_s = np.nan_to_num(activity.ready.amounts * (utilization >= 0))
+            used = np.nan_to_num(utilization)
             figure("Mean utilization", float(ready_s @ used / ready_s.sum()), "% of capacity")
             figure("Peak utilization", float(used.max()), "% of capacity")
             figure("Idle", float(ready_s @ (1 - used / 100) / 3600), "replica-hours")

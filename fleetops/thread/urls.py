@@ -29,7 +29,7 @@ urlpatterns = [
     route(f"{FLEET}/decide/", deciders, writing.decide, "decide"),
     route(f"{ADVICE}/", deciders, writing.advice, "advice"),
     route(f"{ADVICE}/report/", on_the_fleet(Scope.METRICS), writing.report, "report"),
-    route(f"{FLEET}/lesson/", on_the_fleet(Scope.REPLY, or_else=Scope.DECIDE), writing.lesson, "lesson"),
+    route(f"{FLEET}/lesson/", writing.may_write_lesson, writing.lesson, "lesson"),
     route(f"{FLEET}/release/", deciders, writing.release, "release"),
     route(f"{ENTRY}/reply/", responders, writing.respond, "reply", kind=Kind.REPLY),
     route(f"{ENTRY}/correct/", responders, writing.respond, "correct", kind=Kind.CORRECTION),

@@ -94,6 +94,10 @@ def report(request: HttpRequest, name: str, number: str) -> HttpResponse:
     return HttpResponse(reporting.report(given, fleet.name), headers=policy)
 
 
+def may_write_lesson(request: HttpRequest, name: str) -> None:
+    notes.require_lesson(request.user, fleet_known_to(request, name))
+
+
 @form_view
 def lesson(request: HttpRequest, name: str) -> HttpResponse:
     fleet, form = fleet_known_to(request, name), _form(request, forms.LessonForm)

@@ -75,6 +75,10 @@ class StepLoop(ABC, Generic[Job]):
             return self._step()
 
 
+def not_a_number() -> ApiError:
+    return ApiError(500, "The model's output for this request is not a number.")
+
+
 def run_sparing_the_rest(
     batch: Sequence[Item], run: Callable[[Sequence[Item]], None], fail: Callable[[Item, ApiError], None]
 ) -> None:

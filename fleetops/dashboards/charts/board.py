@@ -47,10 +47,8 @@ class Board:
 
     def marks(self) -> dict[str, dict[int, int]]:
         """By kind and step, how many there were."""
-        window, marks = (
-            self._window,
-            {kind: defaultdict[int, int](int) for kind in (SCALING, EJECTION, DECISION)},
-        )
+        window = self._window
+        marks = {kind: defaultdict[int, int](int) for kind in (SCALING, EJECTION, DECISION)}
         times = {DECISION: [each.begins_at for each in self._decided.begun]}
         if window.source_s == rollups.SAMPLES:
             times |= {kind: list(rows.values_list("at", flat=True)) for kind, rows in self._events().items()}

@@ -112,7 +112,7 @@ def mark_keys(marks: Mapping[str, Mapping[int, int]], steps: int) -> Sequence[Ke
 def context_of(
     window: Window, panels: Sequence[Panel], marks: Mapping[str, Mapping[int, int]]
 ) -> dict[str, object]:
-    """For dashboards/charts.html."""
+    """For dashboards/parts/charts.html."""
     steps = len(window.edges) - 1
     return {
         "window": window,

@@ -16,6 +16,8 @@ from serving.router.meter import percentiles_ms
 
 PERCENTS = (50, 95, 99)
 
+Amount = Callable[[Slice], float]
+
 
 class Steps:
     def __init__(self, slices: Sequence[Slice]) -> None:
@@ -28,7 +30,7 @@ class Steps:
         *values, overall = (None if each is None else figure(each) for each in self._known)
         return Line(name, values, overall)
 
-    def rate(self, name: str, amount: Callable[[Slice], float], per_s: int = 1) -> Line:
+    def rate(self, name: str, amount: Amount, per_s: int = 1) -> Line:
         """Over the time in which someone was counting."""
         return self.line(name, lambda each: _share(per_s * amount(each), each.counted_s))
 
@@ -40,9 +42,7 @@ class Steps:
             lines.append(Line(f"p{percent}", values, overall))
         return Panel(key, title, "s", lines, bounds)
 
-    def counts(
-        self, name: str, title: str, unit: str, per_s: int, amounts: dict[str, Callable[[Slice], float]]
-    ) -> Panel:
+    def counts(self, name: str, title: str, unit: str, per_s: int, amounts: dict[str, Amount]) -> Panel:
         exact = amounts | {"seconds measured": lambda each: each.counted_s}
         rates = [self.rate(line, amount, per_s) for line, amount in amounts.items()]
         return Panel(name, title, unit, rates, counts=[self.line(*each) for each in exact.items()])
@@ -64,21 +64,20 @@ def fleet_panels(steps: Steps, decided: Decided) -> list[Panel]:
         _share(each.ready_replica_s, each.sampled_s) for each in (*steps.slices, steps.total)
     )
     slots = [steps.rate("demand", demand_slot_s), steps.rate("ready", lambda each: each.heard_slot_s)]
+    requests: dict[str, Amount] = {"requests": lambda each: each.requests, "errors": lambda each: each.failed}
+    tokens: dict[str, Amount] = {
+        "prompt": lambda each: each.prompt_tokens,
+        "completion": lambda each: each.completion_tokens,
+    }
     return [
-        _requests(steps),
+        steps.counts("requests", "Requests", "requests a minute", 60, requests),
         steps.times("queue-time", "Queue time", "queue_times", decided.target),
         Panel("replicas", "Replicas", "replicas", [Line("ready", ready, mean_ready)], decided.size),
         Panel("demand", "Demand", "slots", slots),
         Panel("utilization", "Utilization", "% of capacity", [steps.line("busy", utilization)]),
         steps.times("first-token", "First token", "first_tokens"),
         steps.times("latency", "Latency", "latencies"),
-        steps.counts(
-            "tokens",
-            "Tokens",
-            "tokens a second",
-            1,
-            {"prompt": lambda each: each.prompt_tokens, "completion": lambda each: each.completion_tokens},
-        ),
+        steps.counts("tokens", "Tokens", "tokens a second", 1, tokens),
     ]
 
 
@@ -90,17 +89,15 @@ def replica_panels(replica: Replica, window: Window) -> list[Panel]:
     ):
         if own:
             sampled = msgspec.convert(own, Slice)
-            sampled.heard_s, sampled.heard_slot_s = (
-                heard * (ended - began).total_seconds(),
-                sampled.ready_slot_s,
-            )
+            sampled.heard_s = heard * (ended - began).total_seconds()
+            sampled.heard_slot_s = sampled.ready_slot_s
             slices[rollups.place_among(window.edges, ended.timestamp())].absorb(sampled)
     steps = Steps(slices)
     slots = [
         steps.rate("busy", lambda each: each.busy_slot_s),
         steps.rate("ready", lambda each: each.heard_slot_s),
     ]
-    amounts: dict[str, Callable[[Slice], float]] = {
+    amounts: dict[str, Amount] = {
         "requests": lambda each: each.requests,
         "failed attempts": lambda each: each.faults,
     }
@@ -125,14 +122,6 @@ class _Member(Func):
         if connection.vendor == "sqlite":
             return f"json_extract({column}, %s)", (*values, f'$."{self._name}"')
         return f"({column} -> %s::text)", (*values, self._name)
-
-
-def _requests(steps: Steps) -> Panel:
-    amounts: dict[str, Callable[[Slice], float]] = {
-        "requests": lambda each: each.requests,
-        "errors": lambda each: each.failed,
-    }
-    return steps.counts("requests", "Requests", "requests a minute", 60, amounts)
 
 
 def _share(amount: float, whole: float) -> float | None:

@@ -57,11 +57,8 @@ class Window:
             span_s = durations.parse(text).total_seconds()
         except ValueError:
             span_s = 0
-        if (
-            not SHORTEST_S
-            <= span_s
-            <= (LONGEST_S if longest == "1y" else durations.parse(longest).total_seconds())
-        ):
+        longest_s = LONGEST_S if longest == "1y" else durations.parse(longest).total_seconds()
+        if not SHORTEST_S <= span_s <= longest_s:
             raise BadWindow(f"The range here goes from 5m to {longest}, like 15m or 1h; not {text[:50]!r}.")
         end = (until or timezone.now()).timestamp()
         finest_s = retention.finest_kept_s(end - span_s)

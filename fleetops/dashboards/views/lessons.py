@@ -24,7 +24,7 @@ from fleetops.record.figures import MAX_POINTS
 from fleetops.thread.forms import LessonForm
 from fleetops.thread.previewing import preview_or_publish
 from fleetops.thread.wording import span
-from fleetops.thread.writing import form_view
+from fleetops.thread.writing import form_view, may_write_lesson
 from fleetops.times import stamp
 
 # By then the last sample is stored, so the figures stay as they were previewed.
@@ -33,7 +33,7 @@ SETTLED_S = 1
 
 def watchers_who_write(request: HttpRequest, name: str, **path: object) -> None:
     on_the_fleet(Scope.METRICS)(request, name)
-    notes.require_lesson(request.user, fleet_known_to(request, name))
+    may_write_lesson(request, name)
 
 
 @form_view

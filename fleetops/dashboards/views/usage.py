@@ -42,8 +42,9 @@ def keys_csv(request: HttpRequest, name: str = "") -> HttpResponse:
 
 @dashboard_view
 def chart_csv(request: HttpRequest, name: str, chart: str) -> HttpResponse:
-    panels = usage_panels(live_fleet(request, name), *(asked := _usage(request, name)))
-    return download_panel(f"{name}-usage", showing.panel_named(panels, chart), asked[0])
+    window, rows = _usage(request, name)
+    panels = usage_panels(live_fleet(request, name), window, rows)
+    return download_panel(f"{name}-usage", showing.panel_named(panels, chart), window)
 
 
 def _usage(request: HttpRequest, name: str) -> tuple[Window, list[Row]]:

@@ -43,10 +43,20 @@ class Proposed(Strict):
         floor = self.floor if self.fixed is None else self.fixed
         if floor is None or len({self.fixed is not None, self.floor is None, self.ceiling is None}) > 1:
             raise Refusal("Give either 'fixed', or both 'floor' and 'ceiling'.")
-        words = (self.why, self.cites, self.rejected, self.prediction)
-        terms = (self.queue_target_s, self.begins, self.until, self.cancels)
-        expected = (self.expected_replicas, self.expected_within_percent)
-        return decisions.Proposal(floor, *words, False, self.ceiling, *terms, *expected)
+        return decisions.Proposal(
+            floor,
+            self.why,
+            cites=self.cites,
+            rejected=self.rejected,
+            prediction=self.prediction,
+            ceiling=self.ceiling,
+            queue_target_s=self.queue_target_s,
+            begins=self.begins,
+            ends=self.until,
+            cancels=self.cancels,
+            expected_replicas=self.expected_replicas,
+            expected_within_percent=self.expected_within_percent,
+        )
 
 
 class ToSign(Proposed):

@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 from transformers import AutoModel, AutoModelForSequenceClassification
 
-from serving.api.errors import ApiError
 from serving.engine import linear
 from serving.engine.checkpoint import Checkpoint
 from serving.engine.encode.batching import Batcher, Item, Job, Text
 from serving.engine.encode.pooling import Pooling
-from serving.engine.loop import StepLoop, run_sparing_the_rest
+from serving.engine.loop import StepLoop, not_a_number, run_sparing_the_rest
 from serving.orders import Task
 
 # The most tokens in a pass, and what a pass costs before its first.
@@ -83,7 +82,7 @@ class Encoder(StepLoop[Job]):
             if sound:
                 item.accept(result)
             else:
-                item.job.end(ApiError(500, "The model's output for this request is not a number."))
+                item.job.end(not_a_number())
 
 
 def _chances(logits: Tensor, config: Any) -> Tensor:

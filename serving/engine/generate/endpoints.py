@@ -52,10 +52,8 @@ class GeneratingEndpoints:
     async def _stream(
         self, http: web.Request, request: GenerationRequest, answer: Answer, choices: Choices
     ) -> web.StreamResponse:
-        response, options = (
-            web.StreamResponse(headers={"Content-Type": events.CONTENT_TYPE}),
-            request.stream_options,
-        )
+        response = web.StreamResponse(headers={"Content-Type": events.CONTENT_TYPE})
+        options = request.stream_options
         with suppress(ConnectionError):
             try:
                 async for pieces in choices.pieces():

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from serving.api.errors import ApiError
 from serving.engine.checkpoint import Checkpoint
 from serving.engine.generate.blocks import BLOCK_TOKENS, BlockPool, blocks_for
 from serving.engine.generate.budget import LEAST_BLOCKS, Budget
@@ -10,7 +9,7 @@ from serving.engine.generate.generation import Generation, Span
 from serving.engine.generate.models.paths import Path, choose_path
 from serving.engine.generate.sampling import choose
 from serving.engine.generate.scheduler import Scheduler
-from serving.engine.loop import StepLoop, run_sparing_the_rest
+from serving.engine.loop import StepLoop, not_a_number, run_sparing_the_rest
 from serving.sizes import describe_bytes
 
 # Parameters times tokens in one chunk of a prompt: about a fifth of a second, and a twentieth on a GPU.
@@ -70,6 +69,6 @@ class Generator(StepLoop[Generation]):
         self._scheduler.finish(spans)
         for generation, token in zip(yielding, tokens, strict=True):
             if token is None:
-                generation.fail(ApiError(500, "The model's output for this request is not a number."))
+                generation.fail(not_a_number())
             else:
                 generation.accept(token)

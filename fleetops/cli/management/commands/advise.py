@@ -1,6 +1,8 @@
 import re
 import shlex
 from argparse import ArgumentParser, ArgumentTypeError
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -26,6 +28,7 @@ from fleetops.sizing.reading import read_traffic
 from fleetops.sizing.simulation.system import Size
 from fleetops.thread.report import report
 
+BAR = "{l_bar}{bar}| {elapsed}"
 SIMULATE = {"all": True, "windows": False}
 
 
@@ -79,8 +82,8 @@ class Command(base.SiteCommand):
         hints = traffic_files.hints_in(options, queue_target_s=target_s)
         known = Known(options["fleet"] or "", options["cycle"] or DAY_S, hints.time_zone, options["present"])
         basis = basis_of(read_traffic(paths, hints), question, known)
-        with _bar() as bar:
-            advice = advise(basis, question, lambda share: _move(bar, share))
+        with _progress_bar() as progress:
+            advice = advise(basis, question, progress)
         self._tell(advice, options, on_site=False)
 
     def run(self, actor: User, options: dict[str, Any]) -> None:
@@ -88,8 +91,8 @@ class Command(base.SiteCommand):
         require(actor, Scope.DECIDE if fleet.id in reach(actor, Scope.DECIDE) else Scope.METRICS, fleet.id)
         if given := [name for name in ("present", "cycle", "fleet", *traffic_files.HINTS) if options[name]]:
             raise Refusal(f"--{given[0].replace('_', '-')} is for files, and {fleet} is a fleet.")
-        with _bar() as bar:
-            advice = consult(fleet, _question_in(options), lambda share: _move(bar, share))
+        with _progress_bar() as progress:
+            advice = consult(fleet, _question_in(options), progress)
         self._tell(advice, options, on_site=True)
 
     def _tell(self, advice: Advice, options: dict[str, Any], *, on_site: bool) -> None:
@@ -109,9 +112,8 @@ class Command(base.SiteCommand):
     def _write_text(self, advice: Advice, line: str) -> None:
         self.stdout.write(f"Window: {telling.window(advice)}.\n{telling.method(advice)}\n")
         for heading, items in (("From the data", advice.sources), ("Assumed", advice.assumptions)):
-            self.stdout.write(
-                "".join([f"\n{heading}:\n" * bool(items), *(f"- {each}\n" for each in items)]), ending=""
-            )
+            if items:
+                self.stdout.write("\n".join([f"\n{heading}:", *(f"- {each}" for each in items)]))
         self.stdout.write("")
         self.write_table(
             [[each.upper() for each in telling.headings(advice)], *map(telling.cells, advice.options)]
@@ -153,10 +155,12 @@ def _question_in(options: dict[str, Any]) -> Question:
     )
 
 
-def _bar() -> "tqdm[Any]":
-    return tqdm(total=1, desc="Simulating", bar_format="{l_bar}{bar}| {elapsed}", disable=None, leave=False)
+@contextmanager
+def _progress_bar() -> Iterator[Callable[[float], None]]:
+    with tqdm(total=1, desc="Simulating", bar_format=BAR, disable=None, leave=False) as bar:
 
+        def move_to(share: float) -> None:
+            if not bar.disable and share > bar.n + 0.005:
+                bar.update(share - bar.n)
 
-def _move(bar: "tqdm[Any]", share: float) -> None:
-    if not bar.disable and share > bar.n + 0.005:
-        bar.update(share - bar.n)
+        yield move_to

@@ -25,10 +25,8 @@ class Command(base.SiteCommand):
     def run(self, actor: User, options: dict[str, Any]) -> None:
         if not 1 <= options["last"] <= MOST_SHOWN:
             raise Refusal(f"--last goes from 1 to {MOST_SHOWN:,}.")
-        found, fleet_names = (
-            events(actor, options["topic"], " ".join(options["words"])),
-            Fleet.objects.names(),
-        )
+        found = events(actor, options["topic"], " ".join(options["words"]))
+        fleet_names = Fleet.objects.names()
         listed = [
             {
                 "time": base.stated_time(each.at),

@@ -25,8 +25,9 @@ class Sequential:
             raise Unsuited
 
     def __call__(self, spans: Sequence[Span]) -> Tensor:
-        rows = [self._last_logits(span) for span in spans if span.yields_token or self._cache_name]
-        yields = [span.yields_token for span in spans if span.yields_token or self._cache_name]
+        # With no cache, nothing would be left of a part of a prompt.
+        computed = [span for span in spans if span.yields_token or self._cache_name]
+        rows, yields = list(map(self._last_logits, computed)), [span.yields_token for span in computed]
         return torch.stack(rows)[yields] if rows else torch.empty(0)
 
     def _last_logits(self, span: Span) -> Tensor:
