@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fleetops.errors import Refusal
+from fleetops.errors import Refusal, try_each
 from fleetops.fleets.models import Decision, Fleet
 from fleetops.fleets.notes import Verdict
 from fleetops.fleets.retention import KEPT_FOR
@@ -52,15 +52,17 @@ class Finding:
 
 
 def publish_outcomes(fleet: Fleet, now: datetime) -> None:
-    unchecked = fleet.decisions.filter(checked=None, begins_at__lt=now).order_by("entry_id")
-    for decision in unchecked.select_related("entry"):
+    def publish_if_due(decision: Decision) -> None:
         period = period_of(fleet, decision)
         if period.ends > now:
-            continue
+            return
         # An observed fleet's traffic may be imported days later.
         until = known_until(fleet, now)
         if (until and until >= period.ends) or period.ends < now - KEPT_FOR:
             _publish(fleet, decision, _finding(fleet, decision, period))
+
+    unchecked = fleet.decisions.filter(checked=None, begins_at__lt=now).order_by("entry_id")
+    try_each(unchecked.select_related("entry"), publish_if_due)
 
 
 def period_of(fleet: Fleet, decision: Decision) -> Cycle:

@@ -9,6 +9,7 @@ from zoneinfo import ZoneInfo
 import numpy as np
 from django.db.models import Max
 
+from fleetops.errors import try_each
 from fleetops.fleets.models import DAY_S, Fleet
 from fleetops.fleets.retention import CYCLES_KEPT
 from fleetops.record import log
@@ -34,10 +35,12 @@ RELATIVE = "% of the first peak"
 
 
 def publish_shapes(fleet: Fleet, now: datetime) -> None:
-    for cycle in _unpublished(fleet, now):
+    def publish(cycle: Cycle) -> None:
         activity = activity_of(fleet, cycle.begins, cycle.ends, step_s(fleet.cycle_s))
         if activity.coverage >= LEAST_COVERAGE:
             _publish(fleet, cycle, activity)
+
+    try_each(_unpublished(fleet, now), publish)
 
 
 def step_s(cycle_s: float) -> float:

@@ -13,7 +13,7 @@ from fleetops.sizing.advice.question import Question
 from fleetops.sizing.consulting import consult
 from fleetops.sizing.judging import Figures, judge
 from fleetops.sizing.models import Check
-from fleetops.sizing.outcomes import publish_outcomes
+from fleetops.sizing.outcomes import period_of, publish_outcomes
 from fleetops.sizing.stored import store
 from tests.support.traffic import measure, rates
 
@@ -71,6 +71,18 @@ def test_a_prediction_that_holds_is_published_beside_what_happened_once(advised,
 def test_a_miss_names_its_cause(advised, began, rate, gauges, cause):
     body = then(advised, began, rate, **gauges)
     assert (body["verdict"], body["cause"]) == ("wrong", cause)
+
+
+def test_a_check_that_fails_holds_up_no_later_one(advised, began, monkeypatch):
+    def fail_on_the_first(fleet, decision):
+        if decision != fleet.latest_decision():
+            raise ZeroDivisionError
+        return period_of(fleet, decision)
+
+    monkeypatch.setattr("fleetops.sizing.outcomes.period_of", fail_on_the_first)
+    with pytest.raises(ZeroDivisionError):
+        then(advised, began, ready=2, late_share=0)
+    assert Check.objects.get().decision == advised.latest_decision()
 
 
 def test_mean_queue_times_are_too_rough_to_blame_the_model_as_well(advised, began):

@@ -7,6 +7,7 @@ from django.utils import timezone
 
 from fleetops.fleets.configuration import Choices, configure
 from fleetops.sizing import shapes
+from fleetops.sizing.activity import activity_of
 from fleetops.sizing.models import Prometheus
 from fleetops.sizing.shapes import publish_shapes
 from fleetops.sizing.stored import store
@@ -66,6 +67,22 @@ def test_missed_cycles_are_caught_up_once_and_an_unknown_one_has_no_shape(fleet)
     assert [each["window"]["from"][:10] for each in published(fleet)] == [
         f"{midnight(days_ago):%F}" for days_ago in (6, 5, 3)
     ]
+
+
+def test_a_cycle_that_fails_holds_up_no_later_one_and_is_tried_again(fleet, monkeypatch):
+    def fail_on_the_first(fleet, since, *rest):
+        if since == midnight(3):
+            raise ZeroDivisionError
+        return activity_of(fleet, since, *rest)
+
+    for days_ago in (3, 2):
+        measure(fleet, midnight(days_ago), [1] * 60)
+    with monkeypatch.context() as patch:
+        patch.setattr(shapes, "activity_of", fail_on_the_first)
+        with pytest.raises(ZeroDivisionError):
+            published(fleet)
+    assert fleet.shapes.get().began_at == midnight(2)
+    assert len(published(fleet)) == 2
 
 
 def test_a_change_of_time_zone_publishes_no_time_twice(admin, fleet):
