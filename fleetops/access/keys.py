@@ -107,10 +107,19 @@ def note_use(key_ids: Collection[str]) -> None:
         keys.update(last_used_at=now)
 
 
+def id_in(key_or_id: str) -> str:
+    """The part that may be shown."""
+    return key_or_id.strip()[:ID_LENGTH]
+
+
+def find_key(key_or_id: str) -> ApiKey | None:
+    key_id = id_in(key_or_id)
+    return ApiKey.objects.filter(id=key_id).first() if key_id.isprintable() else None
+
+
 def _key_named(key_or_id: str) -> ApiKey:
-    key_id = key_or_id.strip()[:ID_LENGTH]
-    if (key := ApiKey.objects.filter(id=key_id).first()) is None:
-        raise Refusal(f"There is no key {key_id!r}. See `key list`.")
+    if (key := find_key(key_or_id)) is None:
+        raise Refusal(f"There is no key {id_in(key_or_id)!r}. See `key list`.")
     return key
 
 

@@ -6,7 +6,7 @@ from django.db import transaction
 from django.utils import timezone
 
 from fleetops.access import audit
-from fleetops.access.keys import ID_LENGTH, MAX_LIMIT
+from fleetops.access.keys import MAX_LIMIT, find_key, id_in
 from fleetops.access.models import ApiKey, Event, Restraint, Scope
 from fleetops.access.permissions import Actor, reach, require
 from fleetops.errors import Refusal
@@ -16,8 +16,7 @@ LONGEST = timedelta(days=30)
 
 def key_on(fleet_id: str, key_or_id: str) -> ApiKey | None:
     """Another fleet's key is as unknown as none."""
-    key_id = key_or_id.strip()[:ID_LENGTH]
-    key = ApiKey.objects.filter(id=key_id).first() if key_id.isprintable() else None
+    key = find_key(key_or_id)
     return key if key and fleet_id in reach(key, Scope.INFER) else None
 
 
@@ -51,5 +50,5 @@ def lift(actor: Actor, key_or_id: str, fleet_id: str) -> ApiKey:
 def _operated(actor: Actor, key_or_id: str, fleet_id: str) -> ApiKey:
     require(actor, Scope.OPERATE, fleet_id)
     if (key := key_on(fleet_id, key_or_id)) is None:
-        raise Refusal(f"There is no key {key_or_id.strip()[:ID_LENGTH]!r} that may call this fleet.")
+        raise Refusal(f"There is no key {id_in(key_or_id)!r} that may call this fleet.")
     return key

@@ -42,6 +42,11 @@ def test_disabling_ends_logins_and_keys_and_enabling_brings_neither_back(client,
     assert client.get("/dashboard/").status_code == 200
 
 
+def test_an_id_that_is_not_text_names_no_key(admin):
+    with pytest.raises(Refusal, match="There is no key"):
+        revoke_key(admin, "fo_\udcff")
+
+
 def test_the_last_admin_stays(admin):
     for change in (lambda: disable_user(admin, admin), lambda: change_user(admin, admin, admin=False)):
         with pytest.raises(Refusal, match="only admin"):
