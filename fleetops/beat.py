@@ -12,8 +12,10 @@ from redis import RedisError
 from serving.connections import connect
 
 LEASE, LEASE_S, TICK_S = "fleetops:beat", 3, 0.25
+# One that has longer to run than it was given is from before the clock was stepped back.
 HOLD = """
-if (redis.call('GET', KEYS[1]) or ARGV[1]) == ARGV[1] then
+local holder = redis.call('GET', KEYS[1]) or ARGV[1]
+if holder == ARGV[1] or redis.call('TTL', KEYS[1]) > tonumber(ARGV[2]) then
   return redis.call('SET', KEYS[1], ARGV[1], 'EX', ARGV[2])
 end
 """

@@ -19,3 +19,9 @@ def connect_async(url: str) -> redis.asyncio.Redis:
     return redis.asyncio.Redis.from_url(
         url, decode_responses=True, socket_timeout=TIMEOUT_S, socket_connect_timeout=TIMEOUT_S
     )
+
+
+def shared_time(client: redis.Redis) -> float:
+    """The one clock that all hosts can read."""
+    seconds, microseconds = client.time()
+    return float(seconds + microseconds / 1e6)

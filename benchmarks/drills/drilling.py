@@ -38,9 +38,11 @@ class Drills:
             recovered = _within(RECOVERY_S, self._has_its_size) and self._obeys_a_decision()
             recovery_s = time.monotonic() - ended_at
             time.sleep(AFTER_S)
+            is_measured = _within(30, lambda: bool(self._stage.fleet()["recent"][0]["requests"]))
         self._acknowledged |= seen.acknowledged
         broken = [*_of_callers(seen, fault), *self._of_the_record(), *self._of_the_fleet()]
         broken += [] if recovered else ["the size is not the decided one"]
+        broken += [] if is_measured else ["no figures are kept"]
         row: Row = {
             "drill": name,
             "requests": _told(seen.requests),
@@ -77,16 +79,23 @@ class Drills:
 
     def _of_the_fleet(self) -> Iterator[str]:
         redis = connect(self._stage.redis.url)
-        if not _within(15, lambda: not any(map(float, redis.hvals(rotation.COUNTS)))):
-            yield f"slots are still held: {redis.hgetall(rotation.COUNTS)}"
+
+        def held() -> list[str]:
+            # A fleet's turn is a place in its rotation.
+            return [
+                name
+                for name, count in redis.hscan_iter(rotation.COUNTS)
+                if name[:4] != "turn" and float(count)
+            ]
+
+        if not _within(15, lambda: not held()):
+            yield f"still counted: {held()}"
         if not _within(15, lambda: rotation.live_routers(redis) == SITES_OWN["web"] - 1):
             yield "a dead router is still counted"
         expected = Counter(SITES_OWN | {"replica": self._size, "gate": self._size})
         if not _within(30, lambda: Counter(self._stage.roles().values()) == expected):
             found = Counter(self._stage.roles().values())
             yield f"processes over: {dict(found - expected)}, missing: {dict(expected - found)}"
-        if not _within(15, lambda: bool(self._stage.fleet()["recent"][0]["requests"])):
-            yield "no figures are kept"
 
 
 def _of_callers(seen: Seen, fault: Fault) -> Iterator[str]:

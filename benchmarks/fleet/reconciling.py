@@ -17,7 +17,7 @@ from redis import Redis
 
 from benchmarks.processes import Server
 from benchmarks.report import Row, Table, at_most
-from serving.connections import connect
+from serving.connections import connect, shared_time
 from serving.node import reports
 from serving.orders import ColdStart, NodeReport, Report, StartKind, State
 
@@ -83,7 +83,7 @@ def _time_steps(redis: Redis, replicas: int) -> float:
         live = list(Replica.objects.live())
         for node in nodes:
             own = {replica.id: ready for replica in live if replica.node == node}
-            report = NodeReport(at=reports.shared_time(redis), cores=8, allows_commands=True, replicas=own)
+            report = NodeReport(at=shared_time(redis), cores=8, allows_commands=True, replicas=own)
             redis.hset(reports.NODES, node, report.model_dump_json(exclude_defaults=True))
         began = time.perf_counter()
         reconcile(redis)

@@ -1,7 +1,7 @@
 """What the commands share."""
 
 import json
-from argparse import ArgumentParser, RawDescriptionHelpFormatter
+from argparse import ArgumentParser, RawDescriptionHelpFormatter, _SubParsersAction
 from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
@@ -23,6 +23,7 @@ from fleetops.record.reading import Reader
 from fleetops.storage import schema
 from fleetops.thread.links import Links
 from fleetops.thread.wording import headline
+from fleetops.times import rfc3339
 
 
 class HelpFormatter(DjangoHelpFormatter, RawDescriptionHelpFormatter):
@@ -30,6 +31,7 @@ class HelpFormatter(DjangoHelpFormatter, RawDescriptionHelpFormatter):
 
 
 class Command(BaseCommand):
+    # A line for each action, if it has any.
     example: str
     requires_system_checks: list[str] = []
     suppressed_base_arguments = {
@@ -38,11 +40,13 @@ class Command(BaseCommand):
     }
 
     def create_parser(self, prog_name: str, subcommand: str, **options: Any) -> CommandParser:
-        epilog = f"example:\n  fleetops {self.example}"
+        lines = [f"fleetops {line.strip()}" for line in self.example.strip().splitlines()]
         # An abbreviation that works today would break when a later flag shares its letters.
-        return super().create_parser(
-            prog_name, subcommand, epilog=epilog, formatter_class=HelpFormatter, allow_abbrev=False, **options
-        )
+        parser = super().create_parser(prog_name, subcommand, allow_abbrev=False, **options)
+        for action, own in {"": parser, **actions_of(parser)}.items():
+            shown = [line for line in lines if not action or line.split()[2] == action]
+            own.epilog, own.formatter_class = "\n  ".join(["example:", *shown]), HelpFormatter
+        return parser
 
     def write_json(self, document: dict[str, Any]) -> None:
         self.stdout.write(json.dumps(document, indent=2, cls=DjangoJSONEncoder))
@@ -122,7 +126,7 @@ def _no_site() -> Refusal:
 
 
 def stated_time(time: datetime | None) -> str | None:
-    return f"{time:%Y-%m-%dT%H:%M:%SZ}" if time else None
+    return rfc3339(time) if time else None
 
 
 def add_actor(parser: ArgumentParser) -> ArgumentParser:
@@ -132,6 +136,10 @@ def add_actor(parser: ArgumentParser) -> ArgumentParser:
 
 def add_json(parser: ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def actions_of(parser: ArgumentParser) -> dict[str, ArgumentParser]:
+    return next((each.choices for each in parser._actions if isinstance(each, _SubParsersAction)), {})
 
 
 def add_action(actions: Any, name: str, summary: str) -> ArgumentParser:

@@ -11,7 +11,7 @@ from redis import RedisError, ResponseError
 from fleetops.doctor.findings import Findings, fault, ok, warning
 from fleetops.fleets import heartbeat
 from fleetops.invocation import command_line
-from serving.connections import connect
+from serving.connections import connect, shared_time
 from serving.node import reports
 from serving.router.rotation import live_routers
 
@@ -75,7 +75,7 @@ def processes() -> Findings:
 
 def clocks() -> Findings:
     client = connect(settings.REDIS_URL)
-    before, shared, after = time.time(), reports.shared_time(client), time.time()
+    before, shared, after = time.time(), shared_time(client), time.time()
     ahead = {"This host": (before + after) / 2 - shared}
     ahead |= {f"The node {name}": report.clock_ahead_s for name, report in reports.read_all(client).items()}
     wrong = {name: seconds for name, seconds in ahead.items() if abs(seconds) > MAX_SKEW_S + after - before}

@@ -14,7 +14,7 @@ from fleetops.fleets import explaining, traffic
 from fleetops.fleets.history import History, histories_of
 from fleetops.fleets.models import Alert, Decision, Fleet, Replica
 from serving import scaling
-from serving.node.reports import shared_time
+from serving.connections import shared_time
 from serving.orders import State
 from serving.router import pulse, rotation
 from serving.scaling import Cause, Memory, Promise, Readings

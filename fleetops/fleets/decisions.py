@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 from typing import Any
 
 from django.db.models import F, Q
@@ -17,6 +17,7 @@ from fleetops.record import log
 from fleetops.record.models import Entry, Kind
 from fleetops.record.reading import Reader
 from fleetops.record.text import checked_cites, checked_line, checked_text
+from fleetops.times import rfc3339
 
 MAX_REPLICAS = 1000
 MAX_REJECTED = 10
@@ -225,17 +226,23 @@ def _times_in(body: Mapping[str, Any]) -> list[datetime | None]:
 
 
 def _stated_time(time: datetime | None) -> str | None:
-    return time.astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%SZ") if time else None
+    return rfc3339(time) if time else None
 
 
 def _proposal_in(body: dict[str, Any]) -> Proposal:
     predicted = body["prediction"] or {}
     begins, ends = _times_in(body)
-    words = (body["text"], body["cites"], body["rejected"], predicted.get("text", ""))
-    floor, ceiling = body["size"]["floor"], body["size"]["ceiling"]
-    terms = (body["queue_target_s"], begins, ends, body["cancels"])
-    expected = (predicted.get("replicas"), predicted.get("within_percent"))
-    return Proposal(floor, *words, body["removes"], ceiling, *terms, *expected)
+    return Proposal(
+        replicas=body["size"]["floor"],
+        ceiling=body["size"]["ceiling"],
+        why=body["text"],
+        prediction=predicted.get("text", ""),
+        expected_replicas=predicted.get("replicas"),
+        expected_within_percent=predicted.get("within_percent"),
+        begins=begins,
+        ends=ends,
+        **{name: body[name] for name in ("cites", "rejected", "removes", "queue_target_s", "cancels")},
+    )
 
 
 def _overtaken(actor: Actor, latest: Decision) -> Overtaken:

@@ -16,9 +16,10 @@ from fleetops.access.models import Event, Scope
 from fleetops.access.permissions import Actor, require_everywhere
 from fleetops.errors import Refusal
 from fleetops.fleets.models import LOCAL_NODE, Node, Replica
+from serving.connections import shared_time
 from serving.node import reports
 from serving.orders import NodeReport, State
-from serving.placement import Place, Room
+from serving.placement import Room
 
 PROBE_S = 1
 REPLICAS_PROBED = 2
@@ -60,9 +61,9 @@ class Seen:
 
 def look(redis: Redis) -> dict[str, Seen]:
     """Changes nothing."""
-    reported, now = reports.read_all(redis), reports.shared_time(redis)
+    reported, now = reports.read_all(redis), shared_time(redis)
     nodes = {name: Node(name) for name in reported} | Node.objects.in_bulk()
-    current = {name: each for name, each in reported.items() if now - each.at < reports.SILENT_S}
+    current = {name: each for name, each in reported.items() if abs(now - each.at) < reports.SILENT_S}
     return {name: Seen(nodes[name], reported.get(name), current.get(name)) for name in sorted(nodes)}
 
 
@@ -102,8 +103,7 @@ def rooms_of(seen: dict[str, Seen], live: Sequence[Replica]) -> dict[str, Room]:
     }
     for replica in live:
         if replica.key:
-            place = Place(replica.node, replica.gpu_ids, replica.granted_bytes)
-            rooms[replica.node].hold(replica.fleet_id, place, loaded=replica.ready_at is not None)
+            rooms[replica.node].hold(replica.fleet_id, replica.place, loaded=replica.ready_at is not None)
     return rooms
 
 

@@ -12,8 +12,8 @@ from fleetops.fleets.models import Fleet, Replica
 from fleetops.fleets.nodes import Seen
 from fleetops.fleets.recipes import recipe_of, sealed
 from fleetops.fleets.resizing import Resizer
+from serving.connections import shared_time
 from serving.node import tasks
-from serving.node.reports import shared_time
 from serving.orders import Instruction, Order, Recipe, StartOrder, State
 from serving.placement import NoRoom
 from serving.router import rotation

@@ -40,10 +40,6 @@ class Summary:
     prompt_tokens: int | None
     completion_tokens: int | None
 
-    @property
-    def utilization_percent(self) -> float | None:
-        return None if self.utilization is None else self.utilization * 100
-
 
 def take_samples(redis: Redis) -> None:
     readings: list[Reading] = []
@@ -98,7 +94,9 @@ def _spans(last: datetime, now: datetime, readings: Sequence[Reading]) -> dict[S
 
 
 def _store_samples(fleet: Fleet, readings: Sequence[Reading], now: datetime) -> None:
-    last = fleet.samples.order_by("ended_at").values_list("ended_at", flat=True).last() or fleet.created_at
+    # Any later one is from before the clock was stepped back.
+    earlier = fleet.samples.filter(ended_at__lte=now).order_by("ended_at")
+    last = earlier.values_list("ended_at", flat=True).last() or min(fleet.created_at, now)
     spans = _spans(
         last,
         now,

@@ -13,7 +13,7 @@ from fleetops.fleets import heartbeat
 from fleetops.fleets.models import LOCAL_NODE, Fleet, Replica
 from fleetops.fleets.recipes import recipe_of
 from fleetops.fleets.samples import Summary, summarize
-from serving.connections import connect
+from serving.connections import connect, shared_time
 from serving.node import reports
 from serving.orders import PHASES, NodeReport, State
 from serving.router import rotation
@@ -127,7 +127,7 @@ def outage() -> str | None:
         if heartbeat.read(redis := connect(settings.REDIS_URL)) is None:
             return "The control loop is silent."
         own = reports.read_all(redis).get(LOCAL_NODE)
-        is_silent = own and reports.shared_time(redis) - own.at > OUTAGE_S
+        is_silent = own and shared_time(redis) - own.at > OUTAGE_S
     except RedisError:
         return NO_REDIS
     return "The node's keeper is silent." if is_silent else None
@@ -137,7 +137,7 @@ def status_of(fleets: Iterable[Fleet]) -> list[FleetStatus]:
     nodes = None
     # A silent Redis is waited for once, and not once a fleet.
     with suppress(RedisError):
-        now = reports.shared_time(redis := connect(settings.REDIS_URL))
+        now = shared_time(redis := connect(settings.REDIS_URL))
         nodes = {name: each for name, each in reports.read_all(redis).items() if now - each.at < OUTAGE_S}
     return [_fleet_status(fleet, nodes) for fleet in fleets]
 

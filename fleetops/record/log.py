@@ -18,6 +18,7 @@ from fleetops.errors import Refusal
 from fleetops.record import indexing, site_key, sshsig
 from fleetops.record.format import AUTHOR_NAMESPACE, ENTRY_NAMESPACE, FORMAT, SITE, encode, sha256
 from fleetops.record.models import Entry, Kind, Signer
+from fleetops.times import rfc3339
 
 LONGEST_HOLD_S = 30
 
@@ -150,7 +151,7 @@ def _write(key: Ed25519PrivateKey, draft: Draft, last: Entry | None) -> Entry:
             "format": FORMAT,
             "log": draft.body["log"],
             "seq": seq,
-            "time": now.strftime("%Y-%m-%dT%H:%M:%SZ"),
+            "time": rfc3339(now),
             "kind": draft.body["kind"],
             "prev": last.digest if last else None,
             "body": sha256(draft.content),

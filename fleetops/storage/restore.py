@@ -16,6 +16,7 @@ from fleetops.record.verify import Invalid, verify_files
 from fleetops.storage import archive, schema, staging, tables
 from fleetops.storage.catching_up import CaughtUp, catch_up_from
 from fleetops.storage.making_way import keep_any_other_key, making_way
+from fleetops.times import rfc3339
 from serving.files import write_private
 
 
@@ -104,7 +105,7 @@ def _say_so(manifest: archive.Manifest, later: CaughtUp) -> Entry:
         text += f" That copy lacked the withheld bodies of {len(later.unrecovered)} of them."
     text += f" Whatever had been published after entry {last} is no longer on the record."
     details = {
-        "backup": {"seq": manifest.entries, "head": manifest.head, "time": f"{made_at:%Y-%m-%dT%H:%M:%SZ}"},
+        "backup": {"seq": manifest.entries, "head": manifest.head, "time": rfc3339(made_at)},
         "caught_up_to": later.head,
         "unrecovered": later.unrecovered,
     }

@@ -12,7 +12,7 @@ from fleetops.home import Home
 from fleetops.supervisor import joining, preparation, programs
 from fleetops.supervisor.children import STOP_S, TICK_S, Children
 from fleetops.supervisor.interrupts import Interrupts, announce, say
-from serving.connections import connect
+from serving.connections import connect, shared_time
 from serving.node import reports, roster
 from serving.node.tasks import tell_keeper
 from serving.orders import Instruction, State
@@ -106,7 +106,7 @@ class Node:
 
     def _site_is_running(self) -> bool:
         redis = connect(self._redis_url)
-        now = int(reports.shared_time(redis))
+        now = int(shared_time(redis))
         return pulse.read(redis, now - pulse.LONGEST_GAP_S - 1, now + 1)[1] > 0
 
     def _tick(self, children: Children) -> None:

@@ -7,6 +7,7 @@ from pydantic import ValidationError
 from redis import Redis
 from redis.asyncio import Redis as AsyncRedis
 
+from serving.connections import shared_time
 from serving.orders import NodeReport
 
 logger = logging.getLogger(__name__)
@@ -35,13 +36,8 @@ def read(redis: Redis, node: str, within_s: float = SILENT_S) -> NodeReport | No
     """None while the node is silent, which says nothing about its replicas."""
     published = cast(str | None, redis.hget(NODES, node))
     report = NodeReport.model_validate_json(published) if published else None
-    return report if report and shared_time(redis) - report.at < within_s else None
+    return report if report and abs(shared_time(redis) - report.at) < within_s else None
 
 
 def forget(redis: Redis, node: str) -> None:
     redis.hdel(NODES, node)
-
-
-def shared_time(redis: Redis) -> float:
-    seconds, microseconds = redis.time()
-    return float(seconds + microseconds / 1e6)

@@ -63,6 +63,7 @@ class Watch:
         self._stop_ordered = asyncio.Event()
         self._engines_told = 0
         self._relapses = 0
+        self._clock_offset_s = time.time() - time.monotonic()
         self._mark = Mark.OUT
 
     @property
@@ -186,7 +187,9 @@ class Watch:
         report.model, report.device = served.model, served.device or report.device
         if report.first_answer_at is None:
             report.first_answer_at = time.time()
-            report.cold_start = cold_start(self.kept, served.ends, report.first_answer_at)
+            # A start during which the clock was stepped has not been measured.
+            if abs(time.time() - time.monotonic() - self._clock_offset_s) < 1:
+                report.cold_start = cold_start(self.kept, served.ends, report.first_answer_at)
         if report.state == State.EJECTED:
             with suppress(RedisError):
                 await marks.put(

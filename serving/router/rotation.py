@@ -9,6 +9,8 @@ from msgspec import Struct
 from redis import Redis
 from redis.client import Pipeline
 
+from serving.connections import shared_time
+
 # The scripts in lua/ know these names too.
 ROTATIONS = "fleetops:rotations"
 OUTLINES = "fleetops:outlines"
@@ -94,7 +96,7 @@ def decode(published: str) -> Rotation:
 
 
 def queued(redis: Redis, fleet_id: str) -> int:
-    return int(redis.hget(COUNTS, f"queued {fleet_id}") or 0)
+    return queues(redis, [fleet_id])[fleet_id]
 
 
 def in_flight(redis: Redis, replica_ids: Iterable[str]) -> dict[str, int]:
@@ -111,13 +113,12 @@ def _counts(redis: Redis, kind: str, ids: list[str]) -> dict[str, int]:
 
 
 def live_routers(redis: Redis) -> int:
-    return int(redis.zcount(ROUTERS, redis.time()[0], "+inf"))
+    return int(redis.zcount(ROUTERS, shared_time(redis), "+inf"))
 
 
 def counts_are_whole(redis: Redis) -> bool:
     """False just after an outage of Redis, when a replica that looks idle may be at work."""
-    seconds, microseconds = redis.time()
-    now = seconds + microseconds / 1e6
+    now = shared_time(redis)
     redis.hsetnx(STATE, "back_at", now)
     back_at, called_at = redis.hmget(STATE, ["back_at", "called_at"])
     routers_are_late = called_at and now - float(called_at) > SETTLE_S and redis.exists(ROUTERS)

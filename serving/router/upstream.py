@@ -6,6 +6,7 @@ import ssl
 import time
 import zlib
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import cast
@@ -58,13 +59,13 @@ class Connection(asyncio.Protocol):
 
     _transport: asyncio.Transport
 
-    def __init__(self, idle: list["Connection"]) -> None:
+    def __init__(self, keep: Callable[["Connection"], None]) -> None:
         self.status = 0
         self.content_type = b""
         self.reused = False
         self.heard = False
         self.idle_since = 0.0
-        self._idle = idle
+        self._keep = keep
         self._parts: list[bytes] = []
         self.on_body = self._parts.append
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
@@ -206,7 +207,7 @@ class Connection(asyncio.Protocol):
         # A server may refuse a request before it has read all of it.
         if self.is_open and not self._transport.get_write_buffer_size():
             self.reused = True
-            self._idle.append(self)
+            self._keep(self)
         else:
             self.abort()
 
@@ -222,18 +223,18 @@ class Pool:
         self._idle: defaultdict[str, list[Connection]] = defaultdict(list)
 
     def take(self, url: str) -> Connection | None:
-        idle = self._idle[url]
+        idle = self._idle.get(url)
         while idle:
             if (connection := idle.pop()).is_open:
                 return connection
         return None
 
     async def connect(self, url: str) -> Connection:
-        address, idle = address_of(url), self._idle[url]
+        address = address_of(url)
         try:
             async with asyncio.timeout(CONNECT_S):
                 _, connection = await asyncio.get_running_loop().create_connection(
-                    lambda: Connection(idle),
+                    lambda: Connection(lambda rested: self._idle[url].append(rested)),
                     address.host,
                     address.port,
                     ssl=_tls() if address.secure else None,
@@ -245,6 +246,8 @@ class Pool:
         return connection
 
     def close_idle(self, since: float) -> None:
-        for idle in self._idle.values():
+        for url, idle in list(self._idle.items()):
             while idle and idle[0].idle_since <= since:
                 idle.pop(0).abort()
+            if not idle:
+                del self._idle[url]

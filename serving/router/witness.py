@@ -42,10 +42,8 @@ class Witness:
     def end(self, attempt: Attempt) -> None:
         self._attempts.discard(attempt)
         self._meter_busy(attempt, time.monotonic())
-        pulse, took_s = (
-            self._meter.pulses[attempt.ticket.claim.fleet_id],
-            attempt.metered_at - attempt.started_at,
-        )
+        pulse = self._meter.pulses[attempt.ticket.claim.fleet_id]
+        took_s = attempt.metered_at - attempt.started_at
         pulse.answered += 1
         pulse.service_s += took_s
         pulse.service_squares += took_s * took_s

@@ -12,6 +12,7 @@ from fleetops.errors import Refusal
 from fleetops.fleets.models import Alert
 from fleetops.record import site_key
 from fleetops.record.models import Body
+from serving.connections import shared_time
 from serving.node import reports
 from serving.orders import NodeReport
 
@@ -32,7 +33,7 @@ def doctor(admin, home, redis):
 
 
 def report(redis, name, age_s=0, **fields):
-    stated = {"at": reports.shared_time(redis) - age_s, "version": version("fleetops")} | fields
+    stated = {"at": shared_time(redis) - age_s, "version": version("fleetops")} | fields
     redis.hset(reports.NODES, name, NodeReport(**stated).model_dump_json())
 
 

@@ -6,7 +6,15 @@ local back_at, version = tonumber(state[2]) or now, tonumber(state[3]) or 0
 local expected, returned = tonumber(state[4]) or 0, tonumber(state[5]) or 0
 
 -- Routers call several times a second, so a silence was Redis's own, and nobody has died of it.
-if now - (tonumber(state[1]) or 0) > SILENCE_S then
+local silence_s = now - (tonumber(state[1]) or 0)
+if silence_s < -SILENCE_S then
+  -- Its clock was stepped back, and nothing may last longer for that.
+  for _, key in ipairs({ROUTERS, MARKS}) do
+    local ends = redis.call('ZRANGE', key, 0, -1, 'WITHSCORES')
+    for i = 1, #ends, 2 do redis.call('ZADD', key, ends[i + 1] + silence_s, ends[i]) end
+  end
+end
+if math.abs(silence_s) > SILENCE_S then
   back_at, expected, returned = now, 0, 0
   for _, router in ipairs(redis.call('ZRANGEBYSCORE', ROUTERS, '-inf', now + HEARTBEAT_S)) do
     redis.call('ZADD', ROUTERS, now + HEARTBEAT_S, router)

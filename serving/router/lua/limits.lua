@@ -10,7 +10,8 @@ local function minute(key)
   local stored = redis.call('GET', MINUTE .. key)
   local m = {at = 0, new_requests = 0, new_tokens = 0, requests = 0, tokens = 0, oldest_at = 0}
   minutes[key] = m
-  if not stored then
+  -- One that is dated ahead is from before the clock was stepped back.
+  if not stored or struct.unpack(MINUTE_FORMAT, stored) > now + 1 then
     redis.call('DEL', TENTHS .. key)
     return m
   end

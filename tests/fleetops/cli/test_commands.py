@@ -4,9 +4,9 @@ from argparse import ArgumentTypeError
 from datetime import timedelta
 
 import pytest
-from django.contrib.auth import authenticate
 
 from fleetops.access.keys import live_key
+from fleetops.access.models import User
 from fleetops.access.permissions import Denied
 from fleetops.cli.arguments import duration
 from fleetops.errors import Refusal
@@ -33,7 +33,7 @@ def test_a_url_fleet_starts_at_the_number_of_its_urls_and_a_model_fleet_at_one(a
 
 def test_staff_decide_under_their_own_name_for_as_long_as_they_hold_the_grant(fleet):
     password = run("user add maria").split()[-1]
-    assert authenticate(username="maria", password=password)
+    assert User.objects.get(username="maria").check_password(password)
     run("grant maria decide --fleet chat --expires 7d")
     assert "decide on chat until" in run("user list")
     assert "/entries/4/" in run("decide chat --fixed 1 --why Quiet --as maria")
@@ -91,7 +91,7 @@ def test_an_empty_fleet_name_does_not_grant_on_every_fleet(make_user):
 def test_a_password_is_read_however_its_file_was_saved(admin, monkeypatch, typed):
     monkeypatch.setattr("sys.stdin", io.StringIO(typed, newline=""))
     run("user add maria --password-stdin")
-    assert authenticate(username="maria", password="a long password")
+    assert User.objects.get(username="maria").check_password("a long password")
 
 
 def test_key_create_prints_the_key_alone_and_warns_apart(make_user, capsys):

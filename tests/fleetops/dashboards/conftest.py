@@ -3,6 +3,7 @@ import pytest
 from fleetops.access.keys import ID_LENGTH, create_key
 from fleetops.access.models import Scope
 from fleetops.fleets import heartbeat, nodes
+from serving.connections import shared_time
 from serving.node import reports
 from serving.orders import NodeReport
 
@@ -25,7 +26,7 @@ def alive(redis, db):
     def report(needed=None, node="local", **figures):
         heartbeat.leave(redis, needed or {})
         redis.persist(heartbeat.HEARTBEAT)
-        at = reports.shared_time(redis) + 3600
+        at = shared_time(redis) + 3600
         redis.hset(reports.NODES, node, NodeReport(at=at, **figures).model_dump_json())
         assert nodes.look(redis)[node].report
 

@@ -30,7 +30,12 @@ EXAMPLES = {
 
 class Command(base.SiteCommand):
     help = "Add, set, list or remove fleets. Only `decide` resizes one."
-    example = "fleet add chat --url http://127.0.0.1:8001/v1 --url http://127.0.0.1:8002/v1"
+    example = """
+        fleet add chat --model HuggingFaceTB/SmolLM2-135M-Instruct --fixed 2
+        fleet set chat --slots 16 --why 'The profile recommends it.'
+        fleet list
+        fleet remove chat --why 'Its clients have moved.'
+    """
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         actions = parser.add_subparsers(dest="action", required=True)

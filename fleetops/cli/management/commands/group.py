@@ -14,7 +14,13 @@ from fleetops.fleets.models import Fleet
 
 class Command(base.SiteCommand):
     help = "Add, list or remove groups. Their members hold what `grant @GROUP` gives."
-    example = "group join on-call maria"
+    example = """
+        group add on-call
+        group join on-call maria
+        group leave on-call maria
+        group list
+        group remove on-call
+    """
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         actions = parser.add_subparsers(dest="action", required=True)

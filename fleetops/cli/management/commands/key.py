@@ -14,7 +14,15 @@ from fleetops.invocation import command_line
 
 class Command(base.SiteCommand):
     help = "Create, limit, pause, list or revoke API keys. A key never has more rights than its owner."
-    example = "key create maria --scope infer --fleet demo"
+    example = """
+        key create maria --scope infer --fleet chat --expires 90d
+        key list
+        key set fo_3f9a1c07b2 --requests-per-minute 600
+        key throttle fo_3f9a1c07b2 --requests-per-minute 60 --fleet chat --for 30m
+        key pause fo_3f9a1c07b2 --fleet chat --for 30m
+        key resume fo_3f9a1c07b2 --fleet chat
+        key revoke fo_3f9a1c07b2
+    """
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         actions = parser.add_subparsers(dest="action", required=True)

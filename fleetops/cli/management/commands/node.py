@@ -16,7 +16,12 @@ from fleetops.supervisor.node import Node, Options
 
 class Command(base.SiteCommand):
     help = "Join this host to the site at REDIS_URL, until Ctrl-C. On the site's host: list or drain nodes."
-    example = "node --advertise 10.0.0.7 --allow-commands"
+    example = """
+        node --advertise 10.0.0.7 --allow-commands
+        node list
+        node drain gpu-7
+        node resume gpu-7
+    """
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.add_argument(

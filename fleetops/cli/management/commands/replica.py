@@ -8,7 +8,12 @@ from fleetops.fleets import operations
 
 class Command(base.SiteCommand):
     help = "Drain, restart or eject one replica. The fleet keeps the size that was decided."
-    example = "replica eject 3f9c1a7b20de --for 30m"
+    example = """
+        replica drain 3f9a1c07b2de
+        replica restart 3f9a1c07b2de
+        replica eject 3f9a1c07b2de --for 15m
+        replica return 3f9a1c07b2de
+    """
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         actions = parser.add_subparsers(dest="action", required=True)

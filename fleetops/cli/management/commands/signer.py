@@ -14,7 +14,12 @@ from fleetops.storage import backup
 
 class Command(base.SiteCommand):
     help = "Add, list or retire the OpenSSH keys that sign entries. Each change is a public entry."
-    example = "signer add maria ~/.ssh/id_ed25519.pub"
+    example = """
+        signer add maria ~/.ssh/id_ed25519.pub
+        signer list
+        signer retire SHA256:FINGERPRINT
+        signer rotate-site --backup /mnt/backups/new-key.fleetops
+    """
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         actions = parser.add_subparsers(dest="action", required=True)

@@ -23,7 +23,14 @@ from fleetops.record import signers
 
 class Command(base.SiteCommand):
     help = "Add, list, change, disable or remove users. A new user holds no scope until given a grant."
-    example = "user add maria"
+    example = """
+        user add maria --ssh-key maria.pub
+        user set maria --email maria@example.org
+        user list
+        user disable maria
+        user enable maria
+        user remove maria
+    """
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         actions = parser.add_subparsers(dest="action", required=True)
