@@ -1,0 +1,73 @@
+"""What a released version stored opens, whole, in this one."""
+
+import json
+import shutil
+import sqlite3
+import zipfile
+from contextlib import closing
+
+import pytest
+from django.conf import global_settings
+
+from fleetops import settings as product_settings
+from fleetops.record.models import Kind
+from fleetops.record.verify import verify
+from tests.support.records import verify_stored
+from tests.support.released import RELEASES
+
+pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda each: each.name)
+
+
+def rows_by_table(home):
+    with closing(sqlite3.connect(f"file:{home}/fleetops.sqlite3?immutable=1", uri=True)) as database:
+        tables = [name for (name,) in database.execute("SELECT name FROM sqlite_master WHERE type = 'table'")]
+        return {name: database.execute(f"SELECT count(*) FROM {name}").fetchone()[0] for name in tables}
+
+
+def test_its_export_verifies_and_has_every_kind_of_entry(release):
+    found = verify(str(release / "export"))
+    kinds = {json.loads(each.read_bytes())["kind"] for each in release.glob("export/log/??????.json")}
+    assert (found.signed_by_authors, found.without_body > 0) == (1, True)
+    assert kinds <= set(Kind.values)
+    assert len(kinds) >= 12
+
+
+def test_its_home_opens_and_its_record_goes_on(release, site, tmp_path):
+    shutil.copytree(release / "home", site.home)
+    copy = shutil.copytree(release / "export", tmp_path / "copy")
+    (key := shutil.copy(release / "maria", tmp_path / "maria")).chmod(0o600)
+    site.run("prepare")
+    site.run("decide", "chat", "--fixed", "1", "--why", "Years later.", "--key", key)
+    site.run("export", copy, "--repair")
+    assert verify(str(copy), since=(release / "export/log/HEAD").read_text()).signed_by_authors == 2
+    now = rows_by_table(site.home)
+    assert [name for name, rows in rows_by_table(release / "home").items() if now.get(name, 0) < rows] == []
+
+
+def test_its_backup_restores_and_catches_up_and_its_credentials_work(
+    release, restored, client, tmp_path, settings
+):
+    settings.PASSWORD_HASHERS = getattr(
+        product_settings, "PASSWORD_HASHERS", global_settings.PASSWORD_HASHERS
+    )
+    head, digest = (release / "export/log/HEAD").read_text().split()
+    assert restored["caught_up_to"] == int(head)
+    assert verify_stored(tmp_path).entries > int(head)
+    assert verify(str(tmp_path / "export"), since=digest).since == int(head)
+    credentials = json.loads((release / "credentials.json").read_text())
+    assert (
+        client.get("/metrics", headers={"Authorization": f"Bearer {credentials['key']}"}).status_code == 200
+    )
+    assert client.post("/login/", credentials).status_code == 302
+
+
+def test_an_older_database_is_backed_up_before_it_is_migrated(release, site):
+    shutil.copytree(release / "home", site.home)
+    site.run("migrate", "access", "0003")
+    assert "from an older fleetops" in site.attempt("status").stderr
+    assert "Upgrading the database" in site.run("prepare")
+    [kept] = (site.home / "backups").iterdir()
+    applied = json.loads(zipfile.ZipFile(kept).read("fleetops-backup.json"))["migrations"]
+    assert max(name for app, name in applied if app == "access").startswith("0003")
+    assert json.loads(site.run("restore", kept, "--replace", "--json"))["entry"] > 20
+    assert "maria" in site.run("user", "list")
