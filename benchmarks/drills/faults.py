@@ -11,7 +11,7 @@ import psutil
 
 from benchmarks.drills.stage import Stage
 
-AWAY_S, FROZEN_S, FULL_S, STEPPED_S = 30, 20, 20, 15
+AWAY_S, FROZEN_S, FULL_S, STEPPED_S = 30, 20, 20, 25
 HOUR_S = 3600
 
 

@@ -1,3 +1,4 @@
+import asyncio
 import gc
 import logging
 import os
@@ -16,7 +17,7 @@ class WebWorker(UvicornWorker):
 
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
-        self.config.timeout_notify = 1
+        self.config.callback_notify = None
         # As it stops, it first tells callers not to use their connections again.
         self.config.timeout_lame_duck = 1
         self.config.server_header = False
@@ -26,10 +27,19 @@ class WebWorker(UvicornWorker):
         # What is loaded by now stays for good. A full collection would stop every stream to go through it.
         gc.freeze()
 
-    async def callback_notify(self) -> None:
-        await super().callback_notify()
-        if os.getppid() != self.ppid:
-            signal.raise_signal(signal.SIGTERM)
+    async def _serve(self) -> None:
+        beating = asyncio.create_task(self._beat())
+        try:
+            await super()._serve()
+        finally:
+            beating.cancel()
+
+    async def _beat(self) -> None:
+        """Uvicorn's goes by the wall clock. With that stepped back, gunicorn would kill every worker."""
+        while os.getppid() == self.ppid:
+            self.notify()
+            await asyncio.sleep(1)
+        signal.raise_signal(signal.SIGTERM)
 
 
 def _allow_many_connections() -> None:

@@ -104,3 +104,21 @@ def test_commands_go_only_to_nodes_that_allow_them_and_take_free_gpus(admin, add
     fleet = add_fleet(admin, "chat", Proposal(2, "Why"), command=paced_command(), choices=Choices(gpus=2))
     until(lambda: spread(fleet) == {"local ready": 1})
     assert "local has 1 of its 3 GPUs free; wary was started without --allow-commands" in alerts(fleet)
+
+
+@pytest.mark.parametrize("how", ["stops", "is killed"])
+def test_a_listed_server_stays_in_rotation_while_another_node_takes_over_its_probes(
+    add_node, keeper, stand_in, admin, until, redis, monkeypatch, how
+):
+    monkeypatch.setattr("fleetops.fleets.nodes.SILENCE_MEANS_LOSS", UNWATCHED_FOR * 0)
+    fleet = add_fleet(admin, "chat", Proposal(1, "Why"), urls=[stand_in().url])
+    until(lambda: spread(fleet) == {"local ready": 1})
+    far, replica = add_node("far"), fleet.replicas.get()
+    keeper.tell(leave=True) if how == "stops" else keeper.stop()
+
+    def is_taken_over():
+        assert in_rotation(redis, fleet) == {replica.id}
+        return getattr(far.report().replicas.get(replica.id), "state", None) == "ready"
+
+    until(is_taken_over)
+    assert spread(fleet) == {"far ready": 1}

@@ -6,8 +6,9 @@ import sys
 
 import pytest
 
-from serving.connections import TIMEOUT_S
+from serving.connections import TIMEOUT_S, shared_time
 from serving.router import rotation
+from serving.router.marks import MARKS
 from tests.support.http import HELLO, send_only
 from tests.support.waiting import wait_for
 
@@ -91,3 +92,13 @@ def test_a_router_that_redis_has_forgotten_registers_again(router, rotate, stand
     redis.flushall()
     wait_for(lambda: held() == [1])
     connection.close()
+
+
+def test_a_lease_and_a_mark_lapse_though_the_clock_was_stepped_back(router, redis):
+    before_the_step = shared_time(redis) + 3600
+    with redis.pipeline() as together:
+        together.zadd(rotation.ROUTERS, {"dead": before_the_step + 1})
+        together.zadd(MARKS, {"unreachable r0": before_the_step + 1})
+        together.hset(rotation.STATE, "called_at", before_the_step)
+        together.execute()
+    wait_for(lambda: (redis.zcard(rotation.ROUTERS), redis.zcard(MARKS)) == (1, 0))

@@ -1,0 +1,37 @@
+import threading
+
+from django.db import OperationalError, connection
+
+from fleetops.beat import LEASE, Beat
+from fleetops.celery import app
+from fleetops.fleets.turns import take_turn
+
+
+def test_nobody_else_works_during_a_turn_and_a_failed_one_is_given_up(transactional_db):
+    done = []
+
+    def try_elsewhere():
+        take_turn("control", lambda: done.append("other"), wait_s=0, silence_s=60)
+        connection.close()
+
+    def work():
+        (other := threading.Thread(target=try_elsewhere)).start()
+        other.join()
+        done.append("own")
+        raise OperationalError("The database has gone.")
+
+    take_turn("control", work, wait_s=0, silence_s=60)
+    try_elsewhere()
+    assert done == ["own", "other"]
+
+
+def test_one_beat_sends_until_its_lease_ends_or_the_clock_is_stepped_back(redis, monkeypatch):
+    sent = []
+    monkeypatch.setattr(Beat, "apply_entry", lambda beat, entry: sent.append(beat))
+    first, second = Beat(app), Beat(app)
+    first.tick()
+    second.tick()
+    assert set(sent) == {first}
+    redis.expire(LEASE, 3600)
+    second.tick()
+    assert sent[-1] is second
