@@ -19,13 +19,10 @@ from fleetops.thread.links import Links
 def moment(text: str) -> datetime | timedelta:
     with suppress(ArgumentTypeError):
         return arguments.duration(text.removeprefix("+"))
-    try:
-        time = datetime.fromisoformat(text.strip().removesuffix("UTC").strip())
-    except ValueError:
-        raise ArgumentTypeError(
-            f"{text!r} is not a time like 2027-03-01T09:00+01:00, or a duration like 2h"
-        ) from None
-    return time if time.tzinfo else time.replace(tzinfo=UTC)
+    with suppress(ValueError):
+        if (time := datetime.fromisoformat(text.strip().removesuffix("UTC").strip())).year in arguments.YEARS:
+            return time if time.tzinfo else time.replace(tzinfo=UTC)
+    raise ArgumentTypeError(f"{text!r} is not a time like 2027-03-01T09:00+01:00, or a duration like 2h")
 
 
 def percentage(text: str) -> float:

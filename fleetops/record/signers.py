@@ -18,8 +18,8 @@ from fleetops.record.sshsig import Malformed, PublicKey, public_key_of
 MIN_RSA_BITS = 2048
 # The base64 of a key begins with the length of its type's name, which is four bytes and small.
 KEY_IN_A_LINE = re.compile(r"^[^#\n]*?(?<!\S)(?:ssh|ecdsa|sk)-\S+\s+(AAAA\S+)", re.MULTILINE)
-# RFC 4716, in which PuTTY saves a public key.
-KEY_IN_A_BLOCK = re.compile(r"^(AAAA[\sA-Za-z0-9+/=]+)^---- END SSH2 PUBLIC KEY", re.MULTILINE)
+# RFC 4716, in which PuTTY saves a public key. Demanding the end would start the search afresh on each line.
+KEY_IN_A_BLOCK = re.compile(r"^(AAAA[\sA-Za-z0-9+/=]*)(---- END SSH2 PUBLIC KEY)?", re.MULTILINE)
 
 
 def public_key_in(text: str) -> PublicKey:
@@ -28,7 +28,8 @@ def public_key_in(text: str) -> PublicKey:
         raise Refusal(
             "That is a private key, which stays with its owner. Give the public one, ending in .pub."
         )
-    found = {"".join(key.split()) for key in KEY_IN_A_LINE.findall(text) + KEY_IN_A_BLOCK.findall(text)}
+    found = set(KEY_IN_A_LINE.findall(text))
+    found |= {"".join(key.split()) for key, end in KEY_IN_A_BLOCK.findall(text) if end}
     if len(found) != 1:
         raise Refusal(
             f"That holds {len(found) or 'no'} OpenSSH public keys. Give one, as in ~/.ssh/id_ed25519.pub."

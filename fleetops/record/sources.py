@@ -1,7 +1,7 @@
 """Where a verifier gets a record's files: a folder, or a web server."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -26,8 +26,8 @@ def is_url(location: str) -> bool:
 @contextmanager
 def opened(location: str) -> Iterator[Fetch]:
     """Takes a site or an export, or the log/ inside one."""
-    with httpx2.Client(follow_redirects=True, timeout=30) as client:
-        fetch = partial(_download, client) if is_url(location) else _read
+    with httpx2.Client(follow_redirects=True, timeout=30) if is_url(location) else nullcontext() as client:
+        fetch = partial(_download, client) if client else _read
         base = location.removeprefix("file://").removesuffix("index.html").rstrip("/")
         for folder in (f"{base}/log", base):
             if fetch(folder, HEAD) is not None or fetch(folder, file_name(1, ENVELOPE)) is not None:

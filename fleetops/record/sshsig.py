@@ -4,7 +4,6 @@ import base64
 import hashlib
 import re
 import struct
-import textwrap
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -90,17 +89,25 @@ def public_key_of(private: ed25519.Ed25519PrivateKey) -> PublicKey:
 def sign(private: ed25519.Ed25519PrivateKey, message: bytes, namespace: str) -> bytes:
     signature = _pack(ED25519, private.sign(_signed_data(message, namespace, b"sha512")))
     fields = _pack(public_key_of(private).blob, namespace.encode(), b"", b"sha512", signature)
-    lines = textwrap.wrap(base64.b64encode(MAGIC + VERSION + fields).decode(), 70)
+    return armored(MAGIC + VERSION + fields)
+
+
+def armored(blob: bytes) -> bytes:
+    lines = re.findall(".{1,70}", base64.b64encode(blob).decode())
     return "\n".join([BEGIN, *lines, END, ""]).encode()
 
 
-def signer_of(message: bytes, armored: bytes, namespace: str) -> PublicKey:
-    """The key that made this signature of this message. Whether to trust it is for the caller to say."""
-    armor = ARMOR.fullmatch(armored)
+def blob_in(file: bytes) -> bytes:
+    armor = ARMOR.fullmatch(file)
     blob = _decode(armor[1].replace(b"\n", b"")) if armor else b""
     if not blob.startswith(MAGIC + VERSION):
         raise Malformed("it is not an OpenSSH signature")
-    key_blob, signed_in, reserved, hash_name, signature = _unpack(blob[len(MAGIC + VERSION) :], 5)
+    return blob
+
+
+def signer_of(message: bytes, file: bytes, namespace: str) -> PublicKey:
+    """The key that made this signature of this message. Whether to trust it is for the caller to say."""
+    key_blob, signed_in, reserved, hash_name, signature = _unpack(blob_in(file)[len(MAGIC + VERSION) :], 5)
     if signed_in != namespace.encode():
         raise Malformed(f"it was not made in the namespace {namespace}")
     if reserved or hash_name not in (b"sha256", b"sha512"):

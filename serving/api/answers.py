@@ -70,7 +70,14 @@ def read_fields(content: bytes) -> dict[str, Raw]:
     try:
         return FIELDS.decode(content)
     except (ValueError, RecursionError):
-        return {name: Raw(json.dumps(value).encode()) for name, value in read_object(content).items()}
+        return {
+            name.encode(errors="replace").decode(): Raw(json.dumps(value).encode())
+            for name, value in read_object(content).items()
+        }
+
+
+def with_model(fields: dict[str, Raw], model: str) -> bytes:
+    return msgspec.json.encode(fields | {"model": model})
 
 
 def usage_in(fields: dict[str, Raw]) -> Usage | None:
@@ -101,7 +108,7 @@ def text_size(fields: dict[str, Raw]) -> int:
             sum(map(size, value)) if isinstance(value, list) else len(value) if isinstance(value, str) else 0
         )
 
-    return size(json.loads(bytes(fields.get("choices", ABSENT)).decode(errors="replace")))
+    return size(json.loads(bytes(fields.get("choices", ABSENT)).decode(errors="replace"), parse_int=float))
 
 
 def read_error(content: bytes, status: int | None = None) -> ApiError:

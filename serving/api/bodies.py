@@ -65,6 +65,14 @@ class NestingGauge:
             raise ApiError(400, f"The body has more than {MAX_FIELDS:,} fields.")
 
 
+def needs_gauging(whole: bytes) -> bool:
+    """Nearly every body has too few brackets and colons to be refused, and counting those is quicker."""
+    return len(whole) > MAX_DEPTH and (
+        whole.count(b"[") + whole.count(b"{") > MAX_DEPTH
+        or (len(whole) > MAX_FIELDS and whole.count(b":") > MAX_FIELDS)
+    )
+
+
 def split_body(path: str, content: bytes) -> dict[str, Raw]:
     """The body's fields, each still the client's own bytes."""
     try:

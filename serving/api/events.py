@@ -21,16 +21,17 @@ def frame_json(payload: dict[str, Any]) -> bytes:
 class EventReader:
     """Gives the data of each whole event, on one line, however the bytes were framed and split."""
 
-    __slots__ = ("_after_return", "_data", "_unfinished")
+    __slots__ = ("_after_return", "_data", "_more", "_unfinished")
 
     def __init__(self) -> None:
         self._unfinished = bytearray()
-        self._data = b""
+        # An event's first line, and its others.
+        self._data, self._more = b"", bytearray()
         self._after_return = False
 
     @property
     def held_bytes(self) -> int:
-        return len(self._unfinished) + len(self._data)
+        return len(self._unfinished) + len(self._data) + len(self._more)
 
     def feed(self, part: bytes) -> list[bytes]:
         if self._after_return or b"\r" in part:
@@ -44,20 +45,24 @@ class EventReader:
             self._unfinished.clear()
         self._unfinished += rest
         events = []
-        data = self._data
+        data, more = self._data, self._more
         for line in lines:
             if not line:
                 if data:
-                    events.append(data)
+                    events.append(data + more if more else data)
                     data = b""
+                    more.clear()
             elif not data and line.startswith(b"data: "):
                 data = line[6:]
-            elif more := _data_in(line):
+            elif following := _data_in(line):
                 # Some servers leave out the empty line between events.
-                if _is_whole(data):
+                if not more and _is_whole(data):
                     events.append(data)
                     data = b""
-                data = (data + b" " + more).lstrip()
+                if data:
+                    more += b" " + following
+                else:
+                    data = following
         self._data = data
         return events
 

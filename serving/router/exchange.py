@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from serving.api import events
-from serving.api.bodies import MAX_BODY_BYTES, MAX_DEPTH, NestingGauge
+from serving.api.bodies import MAX_BODY_BYTES, NestingGauge, needs_gauging
 from serving.api.errors import ApiError
 from serving.router.budget import BodyBudget
 
@@ -107,7 +107,7 @@ class Exchange:
             part, more = message.get("body", b""), message.get("more_body", False)
             if (size := size + len(part)) > self._held_bytes:
                 self._hold(size)
-            if more or gauge or (size > MAX_DEPTH and part.count(b"[") + part.count(b"{") > MAX_DEPTH):
+            if more or gauge or needs_gauging(part):
                 gauge = gauge or NestingGauge()
                 gauge.feed(part)
             parts.append(part)

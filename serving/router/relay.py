@@ -16,6 +16,7 @@ from serving.api.answers import (
     read_fields,
     text_size,
     usage_in,
+    with_model,
 )
 from serving.api.bodies import CLASSIFY_PATH, MAX_BODY_BYTES
 from serving.api.errors import ApiError
@@ -102,7 +103,7 @@ class Attempt:
             self._connection = None
             connection.release()
             return content
-        except NotAnAnswer:
+        except (NotAnAnswer, RecursionError):
             raise ReplicaFailed("its answer is not in OpenAI's format") from None
         finally:
             if self._connection:
@@ -193,8 +194,10 @@ class Attempt:
                 raise stream.failure
             if stream.done or (not part and stream.every_choice_ended):
                 return
-            if not part or reader.held_bytes > MAX_BODY_BYTES:
+            if not part:
                 raise ReplicaFailed("its stream ended early")
+            if reader.held_bytes > MAX_BODY_BYTES:
+                raise ReplicaFailed(f"an event of its stream is over {MAX_BODY_BYTES // 2**20} MiB")
             part = await connection.read()
 
     def _renamed(self, content: bytes) -> bytes:
@@ -206,8 +209,7 @@ class Attempt:
             self.written_bytes = text_size(fields)
         if fields.get("model", name := Raw(msgspec.json.encode(self.request.model))) == name:
             return content
-        fields["model"] = name
-        return msgspec.json.encode(fields)
+        return with_model(fields, self.request.model)
 
 
 FirstToken = Callable[[Attempt], None]

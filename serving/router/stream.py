@@ -86,6 +86,9 @@ class Stream:
                     self._first = data
         except (ApiError, Diverged, NotAnAnswer) as failure:
             self.failure = failure
+        except RecursionError:
+            # The transcript may hold a part of the chunk, which the client does not.
+            self.failure, self.transcript.comparable = NotAnAnswer(), False
         return passed
 
     def last_events(self) -> list[bytes]:

@@ -19,6 +19,7 @@ CONNECT_S = 3
 IDLE_S = 3
 # Past this much that the client has not taken, the replica is made to wait.
 BUFFER_BYTES = 2**16
+MAX_HEAD_BYTES = 64 * 2**10
 MAX_ANSWER_BYTES = 256 * 2**20
 OWN_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS)
 
@@ -72,6 +73,8 @@ class Connection(asyncio.Protocol):
         self._loop = asyncio.get_running_loop()
         self._waiter: asyncio.Future[None] | None = None
         self._unread_bytes = 0
+        # Since the last of a body. The parser keeps a header until its end, however far off that is.
+        self._framing_bytes = 0
         self._has_length = False
         self._complete = False
         self._released = False
@@ -79,8 +82,8 @@ class Connection(asyncio.Protocol):
         self._inflater: zlib._Decompress | None = None
 
     def send(self, head: bytes, body: memoryview) -> None:
-        self.status, self.content_type, self._inflater = 0, b"", None
-        self.heard = self._has_length = self._complete = self._released = False
+        self.status = self._framing_bytes = 0
+        self.heard = self._complete = self._released = False
         if len(body) < BUFFER_BYTES:
             self._transport.write(head + body)
         else:
@@ -93,19 +96,31 @@ class Connection(asyncio.Protocol):
 
     async def read(self) -> bytes:
         """All of the body that has come; empty at its end."""
-        while not self._parts:
+        while True:
+            if self._inflater and (part := self._inflated(self._inflater)):
+                return part
+            if self._parts:
+                return self._taken()
             if self._complete:
                 return b""
             await self._news()
+
+    def _taken(self) -> bytes:
         content = b"".join(self._parts)
         self._parts.clear()
         self._resume()
-        if self._inflater is None:
-            return content
+        return content
+
+    def _inflated(self, inflater: "zlib._Decompress") -> bytes:
+        """A little at a time, since one read can unpack to a thousand times its size."""
         try:
-            return self._inflater.decompress(content, MAX_ANSWER_BYTES) or await self.read()
+            part = inflater.decompress(inflater.unconsumed_tail, BUFFER_BYTES)
+            part = part or inflater.decompress(self._taken(), BUFFER_BYTES)
         except zlib.error:
             raise Broken("its answer cannot be decompressed") from None
+        if inflater.unused_data:
+            raise Broken("its answer cannot be decompressed")
+        return part
 
     async def read_all(self) -> bytes:
         if self._complete and not self._inflater:
@@ -146,10 +161,19 @@ class Connection(asyncio.Protocol):
             self.abort()
             return
         self.heard = True
+        parts, room = len(self._parts), MAX_HEAD_BYTES - self._framing_bytes
         try:
-            self._parser.feed_data(data)
+            if not self.status and len(data) > room:
+                self._parser.feed_data(data[:room])
+                if self.status:
+                    self._parser.feed_data(data[room:])
+            else:
+                self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self.abort(Broken("its answer is not HTTP"))
+        self._framing_bytes = 0 if len(self._parts) > parts else self._framing_bytes + len(data)
+        if self._framing_bytes > MAX_HEAD_BYTES:
+            self.abort(Broken(f"its headers are over {MAX_HEAD_BYTES // 2**10} KiB"))
         if self._released:
             self._parts.clear()
         elif self._waiter:
@@ -166,7 +190,16 @@ class Connection(asyncio.Protocol):
         self._parser = None
         self._wake()
 
+    def on_message_begin(self) -> None:
+        if self.status:
+            raise Broken("it answered twice")
+        # An interim answer's headers say nothing of the real one.
+        self.content_type, self._has_length, self._inflater = b"", False, None
+
     def on_header(self, name: bytes, value: bytes) -> None:
+        # A trailer comes too late to say how the body is read.
+        if self.status:
+            return
         name = name.lower()
         if name == b"content-type":
             self.content_type = value.lower()

@@ -24,6 +24,8 @@ PATIENCE_S = 60
 MAX_ANSWER_BYTES = 128 * 2**20
 # Prometheus refuses more than 11,000 in a series.
 MAX_POINTS = 10_000
+# A sample beyond this is dropped as NaN is, since sums of them would overflow.
+LARGEST = 1e30
 UNTRUSTED = "Prometheus's certificate is not trusted. Name its authority in SSL_CERT_FILE, for `up` too."
 CREDENTIAL_FLAGS = "--prometheus-token-file, --prometheus-basic-file or --prometheus-header-file"
 
@@ -87,7 +89,7 @@ class Server:
             answer = msgspec.json.decode(content, type=_Answer)
             if answer.data and response.is_success:
                 return [each for each in map(_samples_in, answer.data.result) if len(each.times)]
-        except ValueError:
+        except (ValueError, RecursionError):
             answer = _Answer()
         if answer.error:
             summary = f"Prometheus refused a query ({response.status_code})."
@@ -113,7 +115,10 @@ class Server:
         for chunk in response.iter_bytes():
             content += chunk
             if len(content) > MAX_ANSWER_BYTES or time.monotonic() > self._give_up_at:
-                raise Fault("Prometheus's answers are too large or too slow. Narrow --selector or --query.")
+                raise Fault(
+                    f"Prometheus's answer is over {MAX_ANSWER_BYTES // 2**20} MiB, or too slow. "
+                    "Narrow --selector or --query."
+                )
         return content
 
     def _quoted(self, said: str) -> str:
@@ -142,4 +147,6 @@ def _samples_in(series: _Series) -> Samples:
     points = [series.value] if series.value else series.values
     times = np.fromiter((moment for moment, _ in points), float, len(points))
     values = np.fromiter((float(value) for _, value in points), float, len(points))
-    return Samples(series.metric, times[np.isfinite(values)], values[np.isfinite(values)])
+    usable = (abs(values) < LARGEST) & (abs(times) < LARGEST)
+    times, firsts = np.unique(times[usable], return_index=True)
+    return Samples(series.metric, times, values[usable][firsts])

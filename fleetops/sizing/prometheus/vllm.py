@@ -21,6 +21,7 @@ HISTOGRAMS = {
     Gauge.PROMPT_TOKENS: "vllm:request_prompt_tokens",
     Gauge.OUTPUT_TOKENS: "vllm:request_generation_tokens",
 }
+BOUND = re.compile(r"-?[0-9]+(?:\.[0-9]*)?(?:[eE][-+]?[0-9]+)?")
 MODEL = "model_name"
 # One server has a series for each of its data-parallel engines.
 ENGINE = "engine"
@@ -90,7 +91,8 @@ class Reading:
             f"count by (le) (last_over_time({selection(buckets, self._selector)}[{until - since:.0f}s]))"
         )
         # The same bound is "1.0" or "1", by the versions of the server and of Prometheus.
-        spellings = {each.labels.get("le", "inf") for each in self._server.at(listing, until)}
+        listed = {each.labels.get("le", "") for each in self._server.at(listing, until)}
+        spellings = set(filter(BOUND.fullmatch, listed))
         in_time = np.full(len(targets_s), np.nan)
         for target_s in np.unique(targets_s):
             if bounds := [float(each) for each in spellings if float(each) <= target_s]:

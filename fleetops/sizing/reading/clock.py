@@ -88,7 +88,7 @@ def is_part(rows: Rows, larger: str, smaller: str) -> bool:
     if has_clock_and_date(rows, larger) or has_clock_and_date(rows, smaller):
         return False
     most = {"hour": 24, "minute": 59}.get(names.key(smaller), -1)
-    numbers = [int(found[0]) for cell in filled(rows.column(smaller)) if (found := re.match(r"\d+", cell))]
+    numbers = [float(found[0]) for cell in filled(rows.column(smaller)) if (found := re.match(r"\d+", cell))]
     return holds_dates(rows, smaller) or max(numbers, default=0) <= most
 
 

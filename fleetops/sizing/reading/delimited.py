@@ -13,7 +13,7 @@ from fleetops.errors import Refusal
 from fleetops.sizing.reading import names
 from fleetops.sizing.reading.dates import is_date
 from fleetops.sizing.reading.numbers import parts_of
-from fleetops.sizing.reading.rows import Rows, short
+from fleetops.sizing.reading.rows import Rows, check_size, short
 from fleetops.sizing.reading.source import BLOCK
 
 SEPARATORS = ",;\t|"
@@ -44,7 +44,7 @@ class Lines:
         rest = ""
         for block in self.blocks:
             *lines, rest = (rest + block).split("\n")
-            if len(rest) > LONGEST_LINE:
+            if max(map(len, [*lines[:1], rest])) > LONGEST_LINE:
                 raise Refusal(f"{self.file} has a line of over 16 MiB. Is it CSV or JSON?")
             self.blocks_read += 1
             yield [f"{line.rstrip(' ')}\n" for line in lines]
@@ -108,6 +108,7 @@ def height(row: list[str]) -> int:
 
 
 def as_rows(file: str, header: Header, batch: list[list[str]], lines: range | list[int]) -> Rows:
+    check_size(file, header.names, len(batch))
     width = len(header.names)
     if set(map(len, batch)) != {width}:
         for row, line in zip(batch, lines, strict=True):
@@ -166,7 +167,10 @@ def header_in(head: list[str], separator: str) -> Header:
         found = [with_unit(name, unit) for name, unit in zip(found, below, strict=True)]
     found = [name or f"column {n + 1}" for n, name in enumerate(found)]
     # Grafana gives series the same name when its legend leaves out a label.
-    found = [f"{name} {{{n + 1}}}" if name in found[:n] else name for n, name in enumerate(found)]
+    firsts: dict[str, int] = {}
+    found = [
+        name if firsts.setdefault(name, n) == n else f"{name} {{{n + 1}}}" for n, name in enumerate(found)
+    ]
     return Header(separator, found, skip, (merit(at)[0], min(width, len(found))))
 
 

@@ -19,8 +19,9 @@ def merged(log: Trace | None, series: list[Levels], dated: bool) -> Trace:
     traffic = [part for part in parts if part.gauge is None]
     leaders = traffic or [part for part in parts if part.gauge is not Gauge.COLD_START] or parts
     first, last = min(part.begins[0] for part in parts), max(part.ends[-1] for part in parts)
-    step_s = coarse_enough_s(last - first, max(1, max(part.step_s for part in leaders) or 60))
-    anchor = min(round(part.begins[0]) for part in leaders if part.step_s == max(x.step_s for x in leaders))
+    coarsest_s = max(part.step_s for part in leaders)
+    step_s = coarse_enough_s(last - first, max(1, coarsest_s or 60))
+    anchor = min(round(part.begins[0]) for part in leaders if part.step_s == coarsest_s)
     # Local days are 23 to 25 hours long, and only hours fit them all.
     if step_s > 3600 and not step_s % 3600 and any(is_off_by_hours(part, anchor, step_s) for part in traffic):
         step_s = 3600

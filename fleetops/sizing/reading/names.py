@@ -6,6 +6,8 @@ from functools import lru_cache
 from fleetops.sizing.reading.hints import UNITS_S, Kind, Traffic
 from fleetops.sizing.trace import Gauge
 
+# The patterns here take more than linear time, and any cell near a file's top may be tried as a name.
+LONGEST = 2000
 UNIT_WORDS = {
     word: UNITS_S[unit]
     for unit, spellings in {
@@ -22,7 +24,7 @@ UNIT_WORDS = {
 UNIT = f"(?:{'|'.join(UNIT_WORDS)})"
 REQUESTS = "(?:requests|reqs?|request|queries|calls|hits|arrivals|invocations)"
 # The patterns match a name's `key`. Where several columns match, the earlier pattern wins.
-TIME_SUFFIX = f"(?:time|timestamp|ts|at|date|datetime|utc|gmt|local|iso|unix|epoch|{UNIT})*"
+TIME_SUFFIX = f"(?:time|timestamp|ts|at|date|utc|gmt|local|iso|unix|epoch|{UNIT}){{0,5}}"
 TIMES = [
     re.compile(pattern + TIME_SUFFIX)
     for pattern in (
@@ -111,6 +113,8 @@ def unit_s(name: str) -> float | None:
 
 
 def time_rank(name: str) -> int | None:
+    if len(name) > LONGEST:
+        return None
     plain = key(re.sub(r" [(\[].*", "", name))
     return next((rank for rank, pattern in enumerate(TIMES) if pattern.fullmatch(plain)), None)
 
@@ -136,6 +140,8 @@ def rate_in(unit: str) -> Traffic | None:
 
 @lru_cache(4096)
 def kind_of(name: str) -> Kind | None:
+    if len(name) > LONGEST:
+        return None
     name = unlabelled(name)
     if rate := rate_named(name):
         return rate

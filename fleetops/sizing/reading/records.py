@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
@@ -12,7 +13,7 @@ import msgspec
 
 from fleetops.errors import Refusal
 from fleetops.sizing.reading import names
-from fleetops.sizing.reading.rows import Rows
+from fleetops.sizing.reading.rows import Rows, check_size
 from fleetops.sizing.reading.source import BLOCK
 
 LARGEST_VALUE = 32 * BLOCK
@@ -75,6 +76,8 @@ def records_in(file: str, blocks: Iterable[str]) -> Iterator[tuple[list[Record],
                 raise Refusal(
                     f"{where} is not valid JSON ({cause}). Correct it, or remove the record."
                 ) from None
+            if end - at > LARGEST_VALUE:
+                break
             records.append(record)
             lines.append(line + text.count("\n", done, at))
             line, done = line + text.count("\n", done, end), end
@@ -91,6 +94,7 @@ def records_in(file: str, blocks: Iterable[str]) -> Iterator[tuple[list[Record],
 
 def as_rows(file: str, records: list[Record], lines: Sequence[int], place: str = "line") -> Rows:
     paths = {".".join(path): path for path in paths_in(records)}
+    check_size(file, paths, len(records))
 
     @cache
     def column(name: str) -> list[str]:
@@ -104,10 +108,14 @@ def as_rows(file: str, records: list[Record], lines: Sequence[int], place: str =
 
 
 def paths_in(records: list[Record], depth: int = 3) -> Iterator[tuple[str, ...]]:
-    for name in set().union(*records):
-        example = next((value for record in records if (value := record.get(name)) is not None), None)
+    by_name: defaultdict[str, list[Any]] = defaultdict(list)
+    for record in records:
+        for name, value in record.items():
+            by_name[name].append(value)
+    for name, values in by_name.items():
+        example = next((value for value in values if value is not None), None)
         if isinstance(example, dict) and depth:
-            inner = [value for record in records if isinstance(value := record.get(name), dict)]
+            inner = [value for value in values if isinstance(value, dict)]
             yield from ((name, *path) for path in paths_in(inner, depth - 1))
         elif not isinstance(example, list | dict):
             yield (name,)
@@ -159,6 +167,7 @@ def matrix_rows(file: str, result: object, query: str) -> Rows:
     times = sorted({at for values in series.values() for at, _ in values})
     if not times:
         raise Refusal(f"{file} is a Prometheus answer with no series in it. Check the query and its range.")
+    check_size(file, series, len(times))
 
     def column(name: str) -> list[str]:
         if name == "time":

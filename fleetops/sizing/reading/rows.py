@@ -1,12 +1,16 @@
 """What every format is turned into: named columns of text, a few thousand rows at a time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import compress
 from typing import Self
 
 from fleetops.errors import Refusal
+from fleetops.sizing.reading.names import LONGEST
+
+MOST_COLUMNS = 5000
+MOST_CELLS = 20_000_000
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,22 @@ class Rows:
     def only(self, kept: Sequence[bool]) -> Self:
         column = cache(lambda name: list(compress(self.column(name), kept)))
         return replace(self, column=column, lines=list(compress(self.lines, kept)))
+
+
+def check_size(file: str, names: Collection[str], rows: int) -> None:
+    """A cell that is left out costs a file nothing, and its reader as much as any other."""
+    if len(names) > MOST_COLUMNS:
+        raise Refusal(
+            f"{file} has over the limit of {MOST_COLUMNS:,} columns, keys or series. "
+            "Export fewer, or their sum."
+        )
+    if len(longest := max(names, key=len, default="")) > LONGEST:
+        raise Refusal(f"{file} has a name over the limit of {LONGEST:,} characters: {short(longest)!r}.")
+    if len(names) * rows > MOST_CELLS:
+        raise Refusal(
+            f"{file} has {len(names):,} columns, keys or series, and {rows:,} rows that mostly lack them. "
+            f"That is over the limit of {MOST_CELLS:,} cells. Export fewer, or their sum."
+        )
 
 
 def short(text: str) -> str:

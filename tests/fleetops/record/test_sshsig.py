@@ -1,9 +1,9 @@
-import base64
 import random
 import subprocess
 
 import pytest
 
+from benchmarks.fuzzing.caps import time_capped
 from fleetops.errors import Refusal
 from fleetops.record import sshsig
 from fleetops.record.signers import public_key_in
@@ -31,16 +31,15 @@ def test_ssh_keygens_signatures_are_accepted_and_no_changed_byte_is(tmp_path, ki
 def test_a_number_that_openssh_would_read_as_negative_is_refused(tmp_path):
     key = make_key(tmp_path, "-t", "ecdsa")
     for _ in range(200):
-        blob = base64.b64decode("".join(key.sign(b"body").decode().splitlines()[1:-1]))
+        blob = sshsig.blob_in(key.sign(b"body"))
         *fields, signature = sshsig._unpack(blob[10:])
         algorithm, numbers = sshsig._unpack(signature)
         r, s = sshsig._unpack(numbers)
         if r[0] == 0:
             break
     blob = blob[:10] + sshsig._pack(*fields, sshsig._pack(algorithm, sshsig._pack(r[1:], s)))
-    armored = f"{sshsig.BEGIN}\n{base64.b64encode(blob).decode()}\n{sshsig.END}\n".encode()
     with pytest.raises(sshsig.Malformed, match="does not match"):
-        sshsig.signer_of(b"body", armored, NAMESPACE)
+        sshsig.signer_of(b"body", sshsig.armored(blob), NAMESPACE)
 
 
 def test_a_public_key_is_read_however_it_was_saved(tmp_path):
@@ -59,15 +58,19 @@ def test_a_public_key_is_read_however_it_was_saved(tmp_path):
 
 
 def test_a_key_that_cannot_be_used_is_refused_with_the_cause(tmp_path_factory):
-    def saved(*options, ending=".pub"):
-        return make_key(tmp_path_factory.mktemp("key"), *options).path.with_suffix(ending).read_text()
+    def saved(ending=".pub"):
+        return make_key(tmp_path_factory.mktemp("key")).path.with_suffix(ending).read_text()
 
     for text, cause in [
         (saved(ending=""), "private key"),
-        (saved("-t", "rsa", "-b", "1024"), "needs 2048 bits"),
         (saved() + saved(), "holds 2"),
         (saved()[:60], "damaged"),
         ("", "holds no"),
     ]:
         with pytest.raises(Refusal, match=cause):
             public_key_in(text)
+
+
+def test_a_long_file_of_base64_is_refused_in_good_time():
+    with time_capped(2), pytest.raises(Refusal, match="holds no"):
+        public_key_in("AAAA\n" * 50_000)

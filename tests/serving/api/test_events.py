@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from benchmarks.fuzzing.caps import time_capped
 from serving.api.events import EventReader, frame
 
 FRAMINGS = [
@@ -25,3 +26,9 @@ def test_events_are_the_same_however_the_bytes_are_framed_and_split(stream):
         *payloads, last = events = events_of(stream, size)
         assert ([json.loads(each) for each in payloads], last) == ([{"a": {"b": 1}}, {"é": 2}], b"[DONE]")
         assert events_of(frame(*events), size) == events
+
+
+def test_an_event_of_very_many_lines_is_read_in_good_time():
+    with time_capped(2):
+        [event] = events_of(b'data: {"a": [\n' + b"data: {},{}\ndata: ,{}\ndata: ,\n" * 30_000 + b"\n", 2**16)
+    assert event.count(b"{}") == 90_000

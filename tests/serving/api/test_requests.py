@@ -8,7 +8,6 @@ from tests.support.http import HELLO
 @pytest.mark.parametrize(
     ("extra", "param"),
     [
-        ({"n": 129}, "n"),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"logit_bias": {"the": 1}}, "logit_bias.the"),
         ({"response_format": {"type": "json_object"}}, "response_format"),

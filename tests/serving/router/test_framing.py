@@ -1,5 +1,6 @@
 """However a replica frames its answer, and whatever proxy stands in front, the client gets the same one."""
 
+import asyncio
 import gzip
 import json
 import shutil
@@ -9,7 +10,9 @@ import subprocess
 import openai
 import pytest
 
+from benchmarks.fuzzing.streams import Wire
 from serving.router import exchange
+from serving.router.upstream import BUFFER_BYTES, Connection
 from tests.support.http import HELLO, text_of
 from tests.support.waiting import wait_for
 
@@ -38,6 +41,11 @@ RESPONSES = {
     "with a length": HEAD + b"Content-Length: %d\r\n\r\n" % len(PLAIN) + PLAIN,
     "in chunks of 3": HEAD + chunked(PLAIN, 3),
     "after early hints": b"HTTP/1.1 103 Early Hints\r\n\r\n" + HEAD + chunked(PLAIN, 99),
+    "after an interim answer's encoding": b"HTTP/1.1 100 Continue\r\nContent-Encoding: gzip\r\n\r\n"
+    + HEAD
+    + b"\r\n"
+    + PLAIN,
+    "with a trailer": HEAD + chunked(PLAIN, 99)[:-2] + b"Content-Encoding: gzip\r\n\r\n",
     "compressed": HEAD + b"Content-Encoding: gzip\r\n" + chunked(gzip.compress(PLAIN), 9),
     "with no type": OK + b"\r\n" + PLAIN,
     "as JSON by name": OK + b"Content-Type: application/json\r\n\r\n" + PLAIN,
@@ -94,11 +102,43 @@ def test_a_refusal_inside_a_stream_becomes_its_status(router, rotate, stand_in):
         OK + b"\r\n" + WHOLE.replace(b"stop", b"abort"),
         OK + b"\r\n<html>",
         OK + b"Content-Length: 99\r\n\r\n{}",
+        pytest.param(
+            OK + b'\r\n{"choices": %s}' % (b'{"a":' * 600 + b"1" + b"}" * 600), id="nested absurdly"
+        ),
     ],
 )
 def test_what_is_no_answer_is_a_502(router, rotate, stand_in, response):
     rotate(stand_in(raw=raw(response, 999)))
     assert router.post().status_code == 502
+
+
+@pytest.mark.parametrize(
+    "response",
+    [
+        OK + b'\r\n{"model": "m", "\\ud83d": 1}',
+        OK + b'\r\n{"choices": [%s]}' % (b"9" * 5000),
+        2 * (OK + b"Content-Length: 2\r\n\r\n{}"),
+    ],
+    ids=["half a character in a name", "a very long number", "sent twice"],
+)
+def test_an_odd_answer_that_clients_can_read_is_passed_on(router, rotate, stand_in, response):
+    rotate(stand_in(raw=raw(response, 10_000)))
+    assert router.post().status_code == 200
+
+
+def test_a_compressed_answer_is_unpacked_a_little_at_a_time():
+    async def sizes_read():
+        connection = Connection([])
+        connection.connection_made(Wire())
+        connection.data_received(
+            OK + b"Content-Encoding: gzip\r\n" + chunked(gzip.compress(bytes(2**22)), 9999)
+        )
+        sizes = []
+        while part := await connection.read():
+            sizes.append(len(part))
+        return sizes
+
+    assert asyncio.run(sizes_read()) == [BUFFER_BYTES] * (2**22 // BUFFER_BYTES)
 
 
 @pytest.mark.skipif(not shutil.which("nginx"), reason="nginx is not installed")

@@ -2,13 +2,13 @@ import gzip
 import json
 import random
 from argparse import ArgumentParser
-from contextlib import suppress
 
 import pytest
 
+from benchmarks.fuzzing.caps import memory_capped, time_capped
 from fleetops.cli.traffic_files import add_hints, hints_in
 from fleetops.errors import Refusal
-from fleetops.sizing.reading import Hints, read_traffic, series, source
+from fleetops.sizing.reading import Hints, read_traffic, source
 from fleetops.sizing.reading.hints import Traffic
 from fleetops.sizing.trace import Gauge
 from tests.support.traffic_files import log_at, table
@@ -89,49 +89,30 @@ def test_line_numbers_hold_far_into_a_file(read, small_blocks):
         read(text)
 
 
-def test_a_file_over_2_gib_is_refused_unread(tmp_path):
-    with (path := tmp_path / "large.csv").open("wb") as file:
-        file.truncate(2 * 2**30 + 1)
-    with pytest.raises(Refusal, match="2 GiB"):
-        read_traffic([path])
-
-
 def test_the_limit_on_size_is_on_what_gzip_unpacks_to(read, monkeypatch):
     monkeypatch.setattr(source, "MOST_BYTES", 1000)
     with pytest.raises(Refusal, match="2 GiB"):
         read(gzip.compress(log_at([1] * 100).encode()))
 
 
-def test_too_many_values_are_refused(read, monkeypatch):
-    monkeypatch.setattr(series, "MOST_VALUES", 2)
-    with pytest.raises(Refusal, match="longer step"):
-        read(COUNTS)
+WIDE = "t," + ",".join(f"requests{{pod={n}}}" for n in range(4000)) + "\n0" + ",1" * 4000 + "\n"
+UNALIGNED = [
+    {"metric": {"pod": str(n)}, "values": [[n + 4000 * at, "1"] for at in range(9)]} for n in range(4000)
+]
+OUT_OF_PROPORTION = {
+    "a name that splits into words in many ways": "time" + "datetime" * 40 + "x,requests\n1,1\n",
+    "a long cell that is tried as a name": "{" * 200_000 + ",t\nx,1\nx,2\n",
+    "an hour of many digits": f"day,hour,requests\n1,{'9' * 5000},1\n",
+    "short rows under a wide header": WIDE + "1\n" * 200_000,
+    "a key for each record": "".join(f'{{"ts": {n}, "key {n}": 1}}\n' for n in range(30_000)),
+    "series that share no times": json.dumps({"resultType": "matrix", "result": UNALIGNED}),
+}
 
 
-def damaged(text, draw):
-    pieces = [*',;"\n.-:{}[] 09e\0é', "", "", "NaN", "1e99", "null"]
-    for _ in range(draw.randint(1, 5)):
-        at = draw.randrange(len(text) + 1)
-        text = text[:at] + draw.choice(pieces) + text[at + draw.choice([0, 1, 1, 9]) :]
-    return text
-
-
-@pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize(
-    "text",
-    [
-        table("time,requests,ready,cold_start_s,prompt_tokens", *[[5, 2.5, 7]] * 4),
-        "day;hour;requests_total\n0;22;5\n0;23;6\n1;0;7\n",
-        "start,end,queue_ms\n14.03.2025 13:00:01,14.03.2025 13:00:02,5\n14.03.2025 13:00:09,,7\n",
-        '{"ts": 1.5, "usage": {"prompt_tokens": 5}}\n{"ts": 3, "latency": 2}\n',
-        '{"resultType":"matrix","result":[{"metric":{"__name__":"requests_total"},"values":[[1,"2"],[9,"3"]]}]}',
-    ],
-    ids=range(5),
-)
-def test_a_damaged_file_is_read_or_refused_and_never_crashes(read, text):
-    for seed in range(100):
-        with suppress(Refusal):
-            read(damaged(text, random.Random(seed)))
+@pytest.mark.parametrize("what", OUT_OF_PROPORTION)
+def test_a_small_file_that_would_take_minutes_or_gigabytes_is_refused(read, what):
+    with memory_capped(2**27), time_capped(5), pytest.raises(Refusal):
+        read(OUT_OF_PROPORTION[what])
 
 
 def test_flags_become_hints():

@@ -1,0 +1,38 @@
+"""Durations, sizes and times, as they are typed."""
+
+import os
+from argparse import ArgumentTypeError
+from contextlib import suppress
+from importlib import import_module
+
+from benchmarks.fuzzing.target import Target
+from fleetops.cli import arguments, deciding
+from fleetops.dashboards.charts.window import Window
+from fleetops.errors import Refusal
+
+# Its name is a keyword.
+beginning = import_module("fleetops.cli.management.commands.import").beginning
+UNSAID = dict.fromkeys(("floor", "ceiling", "expect_replicas", "expect_within"))
+DECISION = UNSAID | {"fixed": 1, "why": "Why", "cite": [], "rejected": [], "predict": "", "queue_target": 1}
+
+
+def check_flag(data: bytes) -> None:
+    text = os.fsdecode(data)
+    with suppress(ArgumentTypeError):
+        seconds = arguments.seconds(text)
+        assert seconds > 0
+        assert arguments.seconds(f"{seconds:f}s") == seconds
+    with suppress(ArgumentTypeError):
+        assert 0 <= arguments.size_or_auto(text) < 2**63
+    with suppress(ArgumentTypeError):
+        assert beginning(text).timestamp() > 0
+    first, _, second = text.partition(",")
+    with suppress(ArgumentTypeError, Refusal):
+        times = {"begins": deciding.moment(first), "ends": deciding.moment(second)}
+        deciding.proposal_in(DECISION | times).stated()
+    with suppress(Refusal):
+        assert 2 <= len(Window.asked({"range": second, "until": first}).edges) < 200
+
+
+SEEDS = b"500ms 1.5h 0.000001s 100y 16GiB auto 2026-03-01T09:00+01:00 +30m,2h 9999-03-01T14:30Z,7d".split()
+TARGETS = {"flag": Target(check_flag, SEEDS)}

@@ -1,0 +1,108 @@
+"""Traffic files, profiles, and what Prometheus answers."""
+
+import gzip
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+
+import httpx2
+import numpy as np
+
+from benchmarks.fuzzing.target import Target
+from fleetops.errors import Refusal
+from fleetops.sizing.pace import Pace
+from fleetops.sizing.profiles import document_of, read_profile
+from fleetops.sizing.prometheus import vllm
+from fleetops.sizing.prometheus.scrapes import Grid, interval_of
+from fleetops.sizing.prometheus.server import Server
+from fleetops.sizing.reading import Hints, read_traffic
+
+HINTS = [Hints(), Hints(time_zone="Europe/Berlin", duration_unit="s", day_first=True)]
+
+
+@contextmanager
+def saved(data: bytes) -> Iterator[list[Path]]:
+    with NamedTemporaryFile() as file:
+        Path(file.name).write_bytes(data)
+        yield [Path(file.name)]
+
+
+def check_traffic(data: bytes) -> None:
+    with saved(data) as paths, suppress(Refusal):
+        trace = read_traffic(paths, HINTS[len(data) % 2])
+        for values in (trace.counts, *trace.gauges.values()):
+            assert len(values) == len(trace.counts) > 0
+            assert not (np.isinf(values) | (values < 0)).any()
+        assert np.isfinite(trace.start)
+        assert (np.diff(trace.requests.arrived_s, prepend=0) >= 0).all()
+        assert not trace.complete or abs(trace.total - len(trace.requests)) < 0.01
+        " ".join(trace.notes).encode()
+
+
+def check_profile(data: bytes) -> None:
+    try:
+        with saved(data) as paths:
+            pace = read_profile(paths)
+    except Refusal:
+        return
+    assert np.isfinite(pace.usual_s * pace.slowdown_at(np.array([1.0, 4096.0]))).all()
+    with saved(json.dumps(document_of(pace), allow_nan=False).encode()) as paths:
+        assert asdict(read_profile(paths)) == asdict(pace)
+
+
+def check_scrapes(data: bytes) -> None:
+    """Every query gets this answer, and nothing is sent anywhere."""
+    transport = httpx2.MockTransport(lambda _: httpx2.Response(200, content=data))
+    with httpx2.Client(transport=transport) as client, suppress(Refusal):
+        server = Server(client, "http://127.0.0.1", {})
+        if running := server.scraped(vllm.RUNNING, 0, 1200):
+            grid = Grid(np.arange(1000.0, 1100, 20), interval_of(running))
+            for values in vllm.Reading(server, "", grid, running).series(np.ones(4)).values():
+                assert not np.isinf(values).any()
+
+
+def matrix(*labels: dict[str, str]) -> bytes:
+    values = [[1000 + 15 * n, str(value)] for n, value in enumerate([1, 4, 9, 2, 5])]
+    result = [{"metric": each, "values": values} for each in labels]
+    return json.dumps({"status": "success", "data": {"resultType": "matrix", "result": result}}).encode()
+
+
+def benchmark(at_once: int) -> bytes:
+    counts = {"completed": 100, "total_input_tokens": 100_000, "total_output_tokens": 10_000, "replicas": 1}
+    times = {
+        "duration": 230 / at_once,
+        "mean_ttft_ms": 120,
+        "mean_tpot_ms": 20 + at_once,
+        "median_itl_ms": 20,
+    }
+    return json.dumps({"model_id": "m"} | counts | times).encode()
+
+
+TABLES = [
+    b"time,requests,ready,cold_start_s,prompt_tokens\n"
+    + b"".join(b"2025-03-30T01:0%d:00+01:00,%d,2,70,900\n" % (n, 5 + n) for n in range(4)),
+    b"day;hour;requests_total\n0;22;5\n0;23;6,5\n1;0;1.007\nTotal;;18\n",
+    b"start,end,queue_ms\n26.10.2025 02:30:01,26.10.2025 02:30:02,5\n26.10.2025 02:00:09,,7\n",
+    b'# a title\n"Time (UTC+2)"\tpod\t"increase(requests_total[5m])"\n3 Mar 2025 1:00 pm\ta\t1k\n'
+    b"3 Mar 2025 1:00 pm\tall\t2\n3 Mar 2025 1:05 pm\ta\tNaN\n3 Mar 2025 1:10 pm\ta\t3\n",
+    b"1741957200,5\n1741957260,6\n",
+    b"datetime|latency|tokens_in\n45730.5|2 s|10\n45730.51|30 ms|-1\n45739.7|1|5\n",
+    b"timestamp,req/s,running\n03/04/2025 10:00,1.5,3\n03/04/2025 10:01,2,4\n13/04/2025 10:02,2,4\n",
+]
+RECORDS = [
+    b'{"ts": 1741957200.5, "usage": {"prompt_tokens": 5}}\n{"ts": 1741957203, "latency": 2}\n',
+    b'{"data": [{"finished": "2025-03-14T13:00:00Z", "duration_ms": 5, "output_tokens": 9}]}',
+    matrix({"__name__": "requests_total", "pod": "a"}, {"__name__": "vllm:num_requests_running"}),
+]
+PROFILE = json.dumps(document_of(Pace(0.01, 1e-4, 0.02, 500, 100, ((1, 1), (4, 1.3)), 4, ("So.",)))).encode()
+TARGETS = {
+    "table": Target(
+        check_traffic, [*TABLES, gzip.compress(TABLES[0], mtime=0), TABLES[1].decode().encode("utf-16")]
+    ),
+    "records": Target(check_traffic, RECORDS),
+    "profile": Target(check_profile, [PROFILE, benchmark(8), benchmark(1) + benchmark(16)]),
+    "scrapes": Target(check_scrapes, [matrix({"le": "0.5", "model_name": "m", "pod": "a"}, {"le": "+Inf"})]),
+}

@@ -1,0 +1,106 @@
+"""Signatures, public keys and the record's entries."""
+
+from base64 import b64encode
+from contextlib import suppress
+
+from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
+from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
+
+from benchmarks.fuzzing.target import Target
+from fleetops.errors import Refusal
+from fleetops.record import format as fmt
+from fleetops.record import sshsig
+from fleetops.record.chain import Chain, Fault
+from fleetops.record.log import key_reference
+from fleetops.record.signers import public_key_in
+
+SITE_KEY = ed25519.Ed25519PrivateKey.from_private_bytes(bytes(32))
+PUBLIC = sshsig.public_key_of(SITE_KEY)
+KEY_LINES = [
+    key.public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH)
+    for key in (
+        SITE_KEY.public_key(),
+        ec.derive_private_key(5, ec.SECP256R1()).public_key(),
+        rsa.RSAPublicNumbers(65537, 2**2048 - 159).public_key(),
+    )
+]
+KEYS = [sshsig.PublicKey.from_line(line.decode()) for line in KEY_LINES]
+SIGNED = sshsig.sign(SITE_KEY, b"body", fmt.ENTRY_NAMESPACE)
+BLOB = sshsig.blob_in(SIGNED)
+
+
+def as_if_by(key: sshsig.PublicKey) -> bytes:
+    """Well formed for that type of key, and false."""
+    algorithm, numbers = (
+        (b"rsa-sha2-512", b"\1" * 256) if key.rsa_bits else (key.type, sshsig._pack(b"\1", b"\2"))
+    )
+    fields = (key.blob, fmt.ENTRY_NAMESPACE.encode(), b"", b"sha256", sshsig._pack(algorithm, numbers))
+    return sshsig.MAGIC + sshsig.VERSION + sshsig._pack(*fields)
+
+
+def check_signature(data: bytes) -> None:
+    """As a file, and as the bytes inside one, where a change gets past the base64."""
+    for armored in (data, sshsig.armored(data)):
+        with suppress(sshsig.Malformed):
+            sshsig.signer_of(b"body", armored, fmt.ENTRY_NAMESPACE)
+            assert sshsig.blob_in(armored) == BLOB, "a changed signature passed"
+
+
+def check_key(data: bytes) -> None:
+    for text in (data.decode(errors="replace"), f"ssh-rsa {b64encode(data).decode()}"):
+        with suppress(Refusal):
+            key = public_key_in(text)
+            assert public_key_in(key.line) == sshsig.PublicKey.from_line(key.line) == key
+
+
+def check_chain(data: bytes) -> None:
+    """Envelopes and bodies by turns, which the site's key signs whatever they hold."""
+    files: dict[str, bytes | None] = {}
+    previous, documents = b"null", data.split(b"\f")[:16]
+    for seq, (envelope, body) in enumerate(zip(documents[::2], documents[1::2], strict=False), 1):
+        body = body.replace(b'"PREVIOUS"', previous)
+        envelope = envelope.replace(b'"PREVIOUS"', previous).replace(b"BODY", fmt.sha256(body).encode())
+        files[fmt.file_name(seq, fmt.ENVELOPE)], files[fmt.file_name(seq, fmt.BODY)] = envelope, body or None
+        files[fmt.file_name(seq, fmt.SIGNATURE)] = sshsig.sign(SITE_KEY, envelope, fmt.ENTRY_NAMESPACE)
+        previous = b'"%s"' % fmt.sha256(envelope).encode()
+    chain = Chain(files.get, seek_strays=True)
+    with suppress(Fault):
+        while True:
+            chain.check_next()
+    assert not chain.seq or chain.keys[PUBLIC.fingerprint].principal == fmt.SITE
+    chain.lacks_a_body_for_certain(len(documents) // 2, "")
+
+
+def record(*entries: tuple[str, dict[str, object]]) -> bytes:
+    documents = []
+    entries = (("key", {"adds": key_reference(fmt.SITE, PUBLIC)}), *entries)
+    for seq, (kind, details) in enumerate(entries, 1):
+        shared = {"kind": kind, "log": PUBLIC.fingerprint, "redacts": details.get("redacts")}
+        place = {"format": 1, "seq": seq, "prev": "PREVIOUS", "body": "BODY"}
+        documents.append(shared | place | {"author_sig": None, "withheld": False})
+        documents.append(shared | details | {"author": {"name": "maria"}})
+    return b"\f".join(map(fmt.encode, documents))
+
+
+DECISION: dict[str, object] = {"fleet": {"id": "f"}, "replaces": None}
+TARGETS = {
+    "signature": Target(check_signature, [SIGNED, BLOB, *map(as_if_by, KEYS[1:])]),
+    "key": Target(
+        check_key,
+        [
+            *(b'# mine\nfrom="a b" %s me@host\n' % line for line in KEY_LINES),
+            *(key.blob for key in KEYS),
+            b"---- BEGIN SSH2 PUBLIC KEY ----\n%s\n---- END SSH2 PUBLIC KEY ----" % KEY_LINES[0].split()[1],
+        ],
+    ),
+    "chain": Target(
+        check_chain,
+        [
+            record(("decision", DECISION), ("decision", DECISION | {"replaces": "PREVIOUS"})),
+            record(("release", {"releases": [1, 7]}), ("redaction", {"redacts": 2})),
+            record(
+                ("key", {"adds": key_reference("maria", KEYS[1]), "retires": key_reference("site", PUBLIC)})
+            ),
+        ],
+    ),
+}

@@ -1,0 +1,139 @@
+"""What a replica sends: HTTP, events, chunks and whole answers."""
+
+import asyncio
+import gzip
+import json
+from contextlib import suppress
+from typing import Any, cast
+
+import uvloop
+
+from benchmarks.fuzzing.target import Target, in_parts
+from serving.api import answers
+from serving.api.bodies import CHAT_PATH
+from serving.api.events import DONE, EventReader, frame
+from serving.router.request import Request
+from serving.router.stream import Stream
+from serving.router.upstream import Broken, Connection
+
+ASKED = b'{"model":"chat","messages":[1],"stream":true,"stream_options":{"include_usage":%s}}'
+CALL = b'{"index":0,"id":"c","function":{"name":"f","arguments":"{}"}}'
+USAGE = b'"usage":{"prompt_tokens":3,"completion_tokens":2}'
+RUNS = [
+    [
+        b'{"id":"a","model":"m","choices":[{"index":0,"delta":{"role":"assistant","content":"na"}}]}',
+        b'{"model":"m","choices":[{"index":0,"delta":{"content":"\xc3\xafve"},"logprobs":{"content":[]}}]}',
+        b'{"model":"m","choices":[{"index":1,"delta":{"tool_calls":[%s]},"finish_reason":"stop"}]}' % CALL,
+        b'{"choices":[],%s}' % USAGE,
+        DONE,
+    ],
+    [b'{"choices":[{"text":"a"}]}', b'{"choices":[{"text":"b","finish_reason":"length"}],%s}' % USAGE, DONE],
+    [b'{"choices":[{"text":"a"}]}', b'{"error":{"message":"Too long.","code":400}}'],
+]
+WHOLE = b'{"model":"m","choices":[{"message":{"content":"a","tool_calls":[%s]}}],%s}' % (CALL, USAGE)
+OK = b"HTTP/1.1 200 OK\r\nContent-Type: application/json\r\n"
+
+
+def check_events(data: bytes) -> None:
+    def events_in(parts: list[bytes]) -> list[bytes]:
+        reader = EventReader()
+        return [event for part in parts for event in reader.feed(part)] + reader.finish()
+
+    events = events_in([data])
+    assert events_in(in_parts(data)) == events
+    assert events_in([frame(*events)]) == events
+
+
+def check_stream(data: bytes) -> None:
+    """A line is an event. An empty line ends the first replica's run; with none, the second repeats it."""
+    first, _, second = (run.splitlines() for run in data.partition(b"\n\n"))
+    stream = Stream(Request(CHAT_PATH, ASKED % (b"true" if len(data) % 2 else b"false")))
+    sent = stream.take(first)
+    failed, said = stream.failure, stream.transcript.size
+    stream.start_again()
+    sent += stream.take(second or first)
+    if not (second or failed) and stream.transcript.comparable:
+        assert stream.transcript.size == said, "the client was told something twice"
+    for event in sent:
+        answers.read_chunk(event)
+
+
+def check_answer(data: bytes) -> None:
+    # The relay takes either for an answer that is not in OpenAI's format.
+    with suppress(answers.NotAnAnswer, RecursionError):
+        json.dumps(answers.read_error(data).body())
+        fields = answers.read_fields(data)
+        answers.error_in(fields, data)
+        answers.usage_in(fields)
+        answers.text_size(fields)
+        assert answers.read_object(answers.with_model(fields, "chat"))["model"] == "chat"
+        answers.read_chunk(answers.as_one_chunk(data))
+
+
+class Wire:
+    """Stands for the socket's transport."""
+
+    closed = False
+
+    def abort(self) -> None:
+        self.closed = True
+
+    close = abort
+
+    def is_closing(self) -> bool:
+        return self.closed
+
+    def pause_reading(self) -> None:
+        pass
+
+    resume_reading = pause_reading
+
+
+async def response_in(parts: list[bytes]) -> tuple[int, bytes, bytes] | None:
+    connection, wire = Connection([]), Wire()
+    connection.connection_made(cast(Any, wire))
+
+    async def read() -> tuple[int, bytes, bytes] | None:
+        with suppress(Broken):
+            return await connection.read_status(), connection.content_type, await connection.read_all()
+        return None
+
+    reading = asyncio.create_task(read())
+    for part in parts:
+        if not wire.closed:
+            connection.data_received(part)
+            await asyncio.sleep(0)
+    connection.connection_lost(None)
+    return await reading
+
+
+def check_http(data: bytes) -> None:
+    whole, cut = (uvloop.run(response_in(parts)) for parts in ([data], in_parts(data)))
+    assert whole == cut
+
+
+TARGETS = {
+    "events": Target(
+        check_events,
+        [
+            *(frame(*run) for run in RUNS),
+            b'\xef\xbb\xbfdata: {"a":\r\ndata: {}}\r\n\r\n: ping\rdata:{}\ndata: [DONE]\nerror: {}',
+        ],
+    ),
+    "stream": Target(
+        check_stream,
+        [*(b"\n".join(run) for run in RUNS), *(b"\n".join([run[0], b"", *run]) for run in RUNS)],
+    ),
+    "answer": Target(check_answer, [WHOLE, b'{"detail":[{"msg":"No."}],"x":NaN}', *RUNS[2]]),
+    "http": Target(
+        check_http,
+        [
+            OK + b"Content-Length: 2\r\n\r\n{}",
+            OK
+            + b"Transfer-Encoding: chunked\r\n\r\n1\r\n{\r\n1;a=b\r\n}\r\n0\r\nContent-Encoding: br\r\n\r\n",
+            b"HTTP/1.1 103 Early Hints\r\nLink: a\r\n\r\n" + OK + b"Connection: close\r\n\r\n{}",
+            OK + b"Content-Encoding: gzip\r\n\r\n" + gzip.compress(WHOLE, mtime=0),
+            2 * (OK + b"Content-Length: 2\r\n\r\n{}"),
+        ],
+    ),
+}
