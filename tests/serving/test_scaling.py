@@ -1,12 +1,13 @@
 """The rule, against single requests in simulated time."""
 
+import math
 import random
-from dataclasses import replace
+from dataclasses import astuple, replace
 from statistics import fmean
 
 import pytest
 
-from serving.scaling import Cause, Memory, Promise, Readings, scale
+from serving.scaling import IDLE_S, Cause, Memory, Promise, Readings, scale
 from tests.support.simulated_fleet import simulate
 
 PROMISE = Promise(floor=1, ceiling=20, queue_target_s=1, slots=8, cold_start_s=3)
@@ -104,14 +105,40 @@ def test_nothing_is_started_for_callers_who_have_left():
     }
 
 
-def test_the_count_is_within_its_bounds_whatever_the_readings():
-    chance, memory, count = random.Random(0), Memory(), 0
-    for _ in range(3000):
-        floor = chance.randrange(4)
-        promise = Promise(
-            floor, floor + chance.randrange(50), 10 ** chance.uniform(-3, 3), chance.choice([1, 64]), 5
-        )
-        now = (chance.choice([0, chance.randrange(100)]) for _ in range(5))
-        traffic = (chance.choice([0, 10 ** chance.uniform(-3, 3)]) for _ in range(8))
-        count = scale(promise, count, Readings(*now, *traffic), memory).count
-        assert promise.floor <= count <= promise.ceiling
+def any_promise(chance):
+    floor, slots = chance.randrange(4), chance.choice([1, 8, 4096])
+    ceiling = floor + chance.choice([0, 5, 996])
+    return Promise(floor, ceiling, 10 ** chance.uniform(-3, 3.5), slots, 10 ** chance.uniform(-3, 3.8))
+
+
+def any_readings(chance):
+    now = (chance.choice([0, round(10 ** chance.uniform(0, 5))]) for _ in range(5))
+    readings = Readings(*now, *(chance.choice([0, 10 ** chance.uniform(-3, 6)]) for _ in range(8)))
+    return replace(readings, arrived=readings.arrived * chance.choice([1, 1, 1, -1]))
+
+
+@SEEDS
+def test_the_rule_keeps_its_guarantees_whatever_the_readings(seed):
+    chance, memory, count = random.Random(seed), Memory(), 0
+    for _ in range(150):
+        promise = any_promise(chance)
+        for readings in (any_readings(chance) for _ in range(20)):
+            verdict = scale(promise, count, readings, memory)
+            assert promise.floor <= verdict.count <= promise.ceiling
+            assert (verdict.cause == Cause.NONE) == (verdict.count == count)
+            assert all(map(math.isfinite, (verdict.demand_slots, *astuple(memory))))
+            if readings.queued and promise.ceiling:
+                assert verdict.count >= 1
+            if not readings.seconds or (readings.queued and readings.waited_s > promise.queue_target_s):
+                assert verdict.count >= min(count, promise.ceiling)
+            count = verdict.count
+        assert scale(promise, count, Readings(count, 0, 0, 0, seconds=IDLE_S), memory).count == promise.floor
+
+
+@SEEDS
+def test_steady_traffic_is_given_room_for_its_work_and_more_traffic_never_less(seed):
+    chance = random.Random(seed)
+    rates, cold_start_s = sorted(chance.sample(range(2, 18 * ONE), 12)), 10 ** chance.uniform(-1, 3)
+    counts = [count_after([rate] * 60, cold_start_s) for rate in rates]
+    assert counts == sorted(counts)
+    assert all(count * ONE > rate for count, rate in zip(counts, rates, strict=True))
