@@ -62,7 +62,7 @@ class Choices:
         for name, (flag, least, most) in RANGES.items():
             if (given := getattr(self, name)) is not None and not least <= given <= most:
                 unit = " s" if name.endswith("_s") else ""
-                raise Refusal(f"{flag} goes from {least:,} to {most:,}{unit}, not {given:,g}{unit}.")
+                raise Refusal(f"{flag} goes from {least:,} to {most:,}{unit}, not {given:,.12g}{unit}.")
         if self.time_zone is not None and self.time_zone not in available_timezones():
             raise Refusal(f"{self.time_zone!r} is not a time zone. Write it like Europe/Berlin, or UTC.")
         self._check_that_they_suit(fleet)

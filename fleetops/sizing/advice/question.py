@@ -41,6 +41,6 @@ class Question:
         for name, (least, most) in RANGES.items():
             if (value := getattr(self, name)) is not None and not least <= value <= most:
                 flag, unit = name.removesuffix("_s").replace("_", "-"), " s" * name.endswith("_s")
-                raise Refusal(f"--{flag} goes from {least:,} to {most:,}{unit}, not {value:g}.")
+                raise Refusal(f"--{flag} goes from {least:,} to {most:,}{unit}, not {value:,.12g}.")
         if self.profile and self.service_time_s:
             raise Refusal("--profile and --service-time both say how long a request takes. Give one.")

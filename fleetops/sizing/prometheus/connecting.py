@@ -83,7 +83,13 @@ def disconnect(fleet: Fleet) -> None:
     fleet.alert(Alert.CANNOT_POLL, "")
 
 
+def _check_length(flag: str, text: str) -> None:
+    if len(text) > MAX_LENGTH or not "".join(text.split()).isprintable():
+        raise Refusal(f"{flag} takes up to {MAX_LENGTH:,} characters of text.")
+
+
 def _checked_url(url: str) -> str:
+    _check_length("--prometheus", url)
     if "@" in url:
         raise Refusal("A URL cannot hold a user name or password. Put them in --prometheus-basic-file.")
     # As it is copied from a browser, or from a script.
@@ -93,14 +99,15 @@ def _checked_url(url: str) -> str:
         valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
     except ValueError:
         valid = False
-    if not valid or re.search(r"[\s?#]", url) or not url.isprintable() or len(url) > MAX_LENGTH:
+    if not valid or re.search(r"[\s?#]", url) or not url.isprintable():
         raise Refusal("--prometheus takes a server's base URL, like http://HOST:9090.")
     return url
 
 
 def _checked_selector(selector: str) -> str:
     selector = selector.strip().removeprefix("{").removesuffix("}").strip().removesuffix(",")
-    well_formed = len(selector) <= MAX_LENGTH and re.fullmatch(f"{MATCHER}(?:,{MATCHER})*", selector)
+    _check_length("--selector", selector)
+    well_formed = re.fullmatch(f"{MATCHER}(?:,{MATCHER})*", selector)
     if selector and not (well_formed and selector.isprintable()):
         raise Refusal("""--selector takes labels with quoted values, like 'namespace="llm",app=~"chat.*"'.""")
     return selector
@@ -111,8 +118,7 @@ def _checked_query(given: str) -> tuple[str, str]:
     kind, query = (named[1].lower().replace("_", "-"), named[2]) if named else (REQUESTS, given)
     if kind not in KINDS:
         raise Refusal(f"--query knows no kind {kind!r}. The kinds are {', '.join(KINDS)}.")
-    if len(query) > MAX_LENGTH or not "".join(query.split()).isprintable():
-        raise Refusal(f"--query takes up to {MAX_LENGTH:,} characters of text.")
+    _check_length("--query", query)
     # A recording rule, like job:requests_total:rate5m, is a rate already.
     counter = re.search(r"_(total|count)(?![\w:])", query)
     if kind == REQUESTS and counter and not re.search(r"(rate|increase|deriv|delta)\s*\(", query):

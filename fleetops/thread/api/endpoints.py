@@ -4,7 +4,9 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
+from django.conf import settings
 from django.contrib.auth.models import AnonymousUser
+from django.core.exceptions import RequestDataTooBig
 from django.http import Http404, HttpRequest, HttpResponse, JsonResponse
 from django.views.decorators.csrf import csrf_exempt
 from pydantic import ValidationError
@@ -44,6 +46,8 @@ def _view(handle: Handler, status: int) -> View:
             return _json(handle(request, _actor(request), **path), status)
         except Http404 as missing:
             return _error(404, str(missing))
+        except RequestDataTooBig:
+            return _error(413, f"The body is over {settings.DATA_UPLOAD_MAX_MEMORY_SIZE // 2**20} MiB.")
         except ValidationError as invalid:
             first = invalid.errors()[0]
             return _error(400, f"{'.'.join(map(str, first['loc'])) or 'The body'}: {first['msg']}.")

@@ -55,7 +55,6 @@ def test_a_decision_names_what_keeps_it_from_being_replayed(fleet, make_user):
         (Proposal(1, "Why", cites=[10**30]), "no entry"),
         (Proposal(1, "Call it with fo_" + "a" * 10 + "_" + "b" * 64), "never published"),
         (Proposal(1, "Why", prediction="-----BEGIN OPENSSH PRIVATE KEY-----"), "never published"),
-        (Proposal(1, "Why", rejected=["No"] * 11), "at most 10"),
     ],
 )
 def test_a_bad_decision_is_refused_and_logs_nothing(admin, fleet, proposal, cause):

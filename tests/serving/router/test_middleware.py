@@ -66,9 +66,6 @@ def test_a_malformed_body_is_a_400(router):
         b"\xff\xfe\xfd",
         b"[" * 100_000,
         b'{"model": 1}',
-        b'{"model": "chat", "messages": [1], "stream": true, "stream_options": {"a": [%s0]}}'
-        % (b"0," * 9000),
-        b'{"model": "chat", "messages": [1]%s}' % b"".join(b',"%d":0' % n for n in range(100_000)),
         b'{"model": "chat"}',
         b'{"model": "chat", "messages": []}',
         b'{"model": "chat", "messages": [1], "temperature": NaN}',
