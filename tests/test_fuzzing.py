@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from benchmarks.fuzzing.importers import matrix
+from benchmarks.fuzzing.importers import PROFILE, benchmark, matrix
 from benchmarks.fuzzing.targets import TARGETS
 
 SCRAPED = matrix({"le": "0.5"})
@@ -14,6 +14,11 @@ FINDINGS = {
     "a bucket's bound that is no number": ("scrapes", matrix({"le": "high"})),
     "a sample that overflows when added": ("scrapes", SCRAPED.replace(b'"9"', b'"1e308"')),
     "an answer that is nested absurdly": ("scrapes", b'{"a":' * 2000),
+    "a time that overflows when rounded": ("table", b"t,requests\n1,1\n1e308,1\n"),
+    "half a character for a time": ("records", SCRAPED.replace(b"1000", rb'"\ud83d"')),
+    "half a character for a figure": ("profile", PROFILE.replace(b"500", rb'"\ud83d"')),
+    "half a character in an assumption": ("profile", PROFILE.replace(b"So.", rb"\ud83d")),
+    "a benchmark whose prompts are absurd": ("profile", benchmark(8).replace(b"100000", b"1e14")),
     "a duration that rounds to nothing": ("flag", b"0.0000001s"),
     "a time that a duration would overflow": ("flag", b"9999-03-01T10:00Z,607d"),
 }

@@ -48,6 +48,7 @@ def check_profile(data: bytes) -> None:
             pace = read_profile(paths)
     except Refusal:
         return
+    " ".join(pace.assumptions).encode()
     assert np.isfinite(pace.usual_s * pace.slowdown_at(np.array([1.0, 4096.0]))).all()
     with saved(json.dumps(document_of(pace), allow_nan=False).encode()) as paths:
         assert asdict(read_profile(paths)) == asdict(pace)

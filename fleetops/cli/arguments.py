@@ -20,8 +20,6 @@ from fleetops.record.text import MAX_TEXT_BYTES
 
 SIZE = re.compile(r"([0-9]{1,6}(?:\.[0-9]+)?) ?([MG]i?B)", re.IGNORECASE)
 UNITS_BYTES = {"mb": 10**6, "mib": 2**20, "gb": 10**9, "gib": 2**30}
-# Far from where adding a duration would overflow.
-YEARS = range(2000, 3000)
 # The longest text, in its largest encoding.
 MAX_FILE_BYTES = 4 * MAX_TEXT_BYTES + 2
 

@@ -10,7 +10,7 @@ from django.utils import timezone
 
 from fleetops.cli import arguments
 from fleetops.errors import Refusal
-from fleetops.fleets.decisions import Proposal
+from fleetops.fleets.decisions import FURTHEST_AHEAD, Proposal
 from fleetops.fleets.models import DEFAULT_RULES, Decision
 from fleetops.thread import wording
 from fleetops.thread.links import Links
@@ -19,10 +19,13 @@ from fleetops.thread.links import Links
 def moment(text: str) -> datetime | timedelta:
     with suppress(ArgumentTypeError):
         return arguments.duration(text.removeprefix("+"))
-    with suppress(ValueError):
-        if (time := datetime.fromisoformat(text.strip().removesuffix("UTC").strip())).year in arguments.YEARS:
-            return time if time.tzinfo else time.replace(tzinfo=UTC)
-    raise ArgumentTypeError(f"{text!r} is not a time like 2027-03-01T09:00+01:00, or a duration like 2h")
+    try:
+        time = datetime.fromisoformat(text.strip().removesuffix("UTC").strip())
+    except ValueError:
+        raise ArgumentTypeError(
+            f"{text!r} is not a time like 2027-03-01T09:00+01:00, or a duration like 2h"
+        ) from None
+    return time if time.tzinfo else time.replace(tzinfo=UTC)
 
 
 def percentage(text: str) -> float:
@@ -73,7 +76,11 @@ def proposal_in(options: dict[str, Any], by_default: int = 0) -> Proposal:
     floor, ceiling, begins, ends = (options[name] for name in ("floor", "ceiling", "begins", "ends"))
     if (floor is None) != (ceiling is None):
         raise Refusal("--floor and --ceiling go together, in place of --fixed.")
-    begins = timezone.now() + begins if isinstance(begins, timedelta) else begins
+    now = timezone.now()
+    begins = now + begins if isinstance(begins, timedelta) else begins
+    if isinstance(ends, timedelta):
+        # A later beginning is refused anyway, and adding to it could overflow.
+        ends = min(begins or now, now + FURTHEST_AHEAD) + ends
     return Proposal(
         next(each for each in (floor, options["fixed"], by_default) if each is not None),
         options["why"],
@@ -83,7 +90,7 @@ def proposal_in(options: dict[str, Any], by_default: int = 0) -> Proposal:
         ceiling=ceiling,
         queue_target_s=options["queue_target"],
         begins=begins,
-        ends=(begins or timezone.now()) + ends if isinstance(ends, timedelta) else ends,
+        ends=ends,
         cancels=options.get("cancel", ()),
         expected_replicas=options["expect_replicas"],
         expected_within_percent=options["expect_within"],

@@ -41,14 +41,15 @@ def read_profile(paths: Sequence[Path]) -> Pace:
         runs.append(vllm_bench.run_in(document, path.name, where))
     if not runs:
         raise Refusal(f"No profile was given. {REMEDY}")
-    return vllm_bench.pace_of(runs)
+    return pace_in(asdict(vllm_bench.pace_of(runs)), "The benchmark")
 
 
 def pace_in(fields: Any, where: str = "The profile") -> Pace:
     """The inverse of `asdict`, also by way of JSON."""
     try:
         pace = msgspec.convert(fields, Pace, strict=False)
-    except msgspec.ValidationError as error:
+        "".join(pace.assumptions).encode()
+    except (msgspec.ValidationError, UnicodeError) as error:
         raise Refusal(f"{where} has a faulty 'pace': {error}.") from None
     times_s = (pace.fixed_s, pace.prompt_token_s, pace.output_token_s)
     figures = (*times_s, pace.prompt_tokens, pace.output_tokens, *(x for xy in pace.slowdown for x in xy))

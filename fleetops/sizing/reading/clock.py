@@ -17,6 +17,8 @@ from fleetops.sizing.trace import Floats
 UNIX_S = 6.3e8, 4.1e9
 SERIAL_DAYS = 32874, 73051
 SERIAL_OF_1970 = 25569
+# Beyond this, a float cannot tell one second from the next.
+LATEST_S = 2**53
 SUMMARY = re.compile(
     r"\W*(?:grand |sub)?(?:totals?|sum|summe|gesamt|average|avg|mean|min|max|count)\b|\s*(?:#|//|```)", re.I
 )
@@ -186,9 +188,9 @@ class Clock:
         for name in self.columns:
             if name in self.units_s:
                 part = self.numbers.read(rows, name, unit_s=self.units_s[name])
-                if np.isnan(part).any():
-                    cell = rows.column(name)[int(np.isnan(part).argmax())]
-                    raise rows.refusal(name, cell, "is not a time. Fill it in.")
+                if (wrong := ~(abs(part) < LATEST_S)).any():
+                    cell = rows.column(name)[int(wrong.argmax())]
+                    raise rows.refusal(name, cell, "is not a time. Correct it, or check --time-unit.")
             else:
                 part, written = dates.read_dates(rows, name, self.is_day_first)
                 offsets = np.fmax(offsets, written)

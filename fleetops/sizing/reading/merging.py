@@ -71,9 +71,12 @@ def together(parts: list[Levels], edges: Floats, *, add: bool) -> Floats:
     """Their sum or their mean in each step, over those that know it."""
     total, known = np.zeros(len(edges) - 1), np.zeros(len(edges) - 1)
     for part in parts:
-        levels = on_grid(part, edges)
-        total += np.nan_to_num(levels)
-        known += ~np.isnan(levels)
+        # Only its own steps: a file may have a short series for each of thousands of pods.
+        first, last = np.searchsorted(edges, [part.begins[0], part.ends[-1]], "right")
+        own = slice(max(0, first - 2), last + 1)
+        levels = on_grid(part, edges[own.start : own.stop + 1])
+        total[own] += np.nan_to_num(levels)
+        known[own] += ~np.isnan(levels)
     return total / np.where(known, 1 if add else known, np.nan)
 
 

@@ -78,7 +78,9 @@ LABELS = re.compile(
     "(?:name|id|code)?|code|index"
 )
 # A label, or a column's name, for the sum of the others.
-TOTAL = re.compile(r"\W*(?:(?:.* |sub)?totals?|all|overall|sum|summe|gesamt(?:ergebnis)?)\W*", re.I)
+TOTAL = re.compile(
+    r"(?:.* totals?|\W*(?:(?:sub)?totals?|all|overall|sum|summe|gesamt(?:ergebnis)?))\W*", re.I
+)
 # In requests a second, and not a part of the traffic.
 BESIDE_TRAFFIC = re.compile(r"errors?|fail\w*|retr(?:y|ies)|timeouts?|peak|max|limit|capacity")
 OF_A_REQUEST = re.compile(

@@ -157,7 +157,7 @@ def matrix_rows(file: str, result: object, query: str) -> Rows:
     """As Grafana would lay it out, with a column for each series."""
     try:
         matrix = msgspec.convert(result, list[Labelled], strict=False)
-    except msgspec.ValidationError as error:
+    except (msgspec.ValidationError, UnicodeError) as error:
         raise Refusal(f"{file} is not a Prometheus range ({error}). Save an answer of query_range.") from None
     series = {}
     for each in matrix:

@@ -7,7 +7,7 @@ from zoneinfo import ZoneInfo
 
 from fleetops.access.models import Scope, User
 from fleetops.access.permissions import require
-from fleetops.cli import arguments, base, traffic_files
+from fleetops.cli import base, traffic_files
 from fleetops.fleets.catalogue import fleet_named
 from fleetops.fleets.models import Fleet
 from fleetops.invocation import command_line
@@ -17,10 +17,12 @@ from fleetops.sizing.reading import read_traffic
 from fleetops.sizing.reading.span import in_words
 from fleetops.times import stamp
 
+YEARS = range(2000, 3000)
+
 
 def beginning(text: str) -> datetime:
     with suppress(ValueError):
-        if (time := datetime.fromisoformat(text.strip())).year in arguments.YEARS:
+        if (time := datetime.fromisoformat(text.strip())).year in YEARS:
             return time
     raise ArgumentTypeError(f"{text!r} is not a time like 2026-03-01 or 2026-03-01T09:00+01:00, from 2000 on")
 

@@ -102,6 +102,7 @@ UNALIGNED = [
 OUT_OF_PROPORTION = {
     "a name that splits into words in many ways": "time" + "datetime" * 40 + "x,requests\n1,1\n",
     "a long cell that is tried as a name": "{" * 200_000 + ",t\nx,1\nx,2\n",
+    "a long cell that is tried as a total": "t,requests\n1,1\n2,1\n" + "- " * 50_000 + "x total y,1\n",
     "an hour of many digits": f"day,hour,requests\n1,{'9' * 5000},1\n",
     "short rows under a wide header": WIDE + "1\n" * 200_000,
     "a key for each record": "".join(f'{{"ts": {n}, "key {n}": 1}}\n' for n in range(30_000)),

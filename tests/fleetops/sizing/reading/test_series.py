@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+from benchmarks.fuzzing.caps import time_capped
 from fleetops.errors import Refusal
 from fleetops.sizing.reading.hints import Traffic
 from fleetops.sizing.trace import Gauge
@@ -208,3 +209,9 @@ def test_series_that_lie_one_below_another_are_named(read):
 @pytest.mark.parametrize("name", ["No. of requests", "# of requests", "Sum of Requests", "Count of calls"])
 def test_a_spreadsheets_name_for_a_count_needs_no_flag(read, name):
     assert read(f"time,{name}\n2026-03-01T00:00Z,5\n2026-03-01T01:00Z,7\n").total == 12
+
+
+def test_a_short_series_for_each_of_many_pods_is_read_in_good_time(read):
+    rows = "".join(f"{1000 * pod + second},pod{pod},1\n" for pod in range(1000) for second in range(3))
+    with time_capped(3):
+        assert read("t,pod,requests\n" + rows).total == 3000
