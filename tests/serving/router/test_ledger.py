@@ -75,6 +75,8 @@ class History:
             self.close(self.chance.choice(list(self.claims)))
 
     def close(self, claim):
+        # As when a client hangs up.
+        claim.ticket.answered.cancel()
         self.claims.pop(claim).close(claim)
 
     async def retry(self):
@@ -91,7 +93,8 @@ class History:
         doomed = self.chance.choice(list(self.routers))
         (task := self.routers.pop(doomed)).cancel()
         await asyncio.wait([task])
-        self.claims = {claim: ledger for claim, ledger in self.claims.items() if ledger is not doomed}
+        for claim in [claim for claim, ledger in self.claims.items() if ledger is doomed]:
+            self.close(claim)
         # In place of waiting for its lease to end.
         self.redis.zadd(rotation.ROUTERS, {doomed._name: 0}, xx=True)
         await self.start_router()
