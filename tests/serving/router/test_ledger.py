@@ -63,9 +63,9 @@ class History:
             allowed.update(self.rotating)
         self.publish()
 
-    async def arrive(self):
+    async def arrive(self, callers=CALLERS):
         claim = Claim(
-            FLEET, self.chance.choice(CALLERS), self.chance.randint(1, 50), self.chance.randint(0, 9)
+            FLEET, self.chance.choice(callers), self.chance.randint(1, 50), self.chance.randint(0, 9)
         )
         self.claims[claim] = self.chance.choice(list(self.routers))
         self.allowed[self.claims[claim].join(claim)] = set(self.rotating)
@@ -102,8 +102,9 @@ class History:
     async def flush(self):
         await self.catch_up()
         self.redis.flushall()
+        # Keys' limits lapse until every router has said what it holds. Slots must not.
         for _ in range(5):
-            await self.arrive()
+            await self.arrive([caller for caller in CALLERS if not caller.limits])
         await self.catch_up()
 
     def holding(self):
