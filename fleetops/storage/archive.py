@@ -1,4 +1,4 @@
-"""A backup as a file: a ZIP archive whose manifest has each part's hash. docs/backups.md has the format."""
+"""A backup as a file: a ZIP archive with each part's hash. docs/operations.md has the format."""
 
 import hashlib
 import zlib

@@ -62,7 +62,7 @@ class Traffic(models.Model):
 
 
 class Rollup(models.Model):
-    """The samples that ended in one step of time, summed. docs/dashboards.md has the steps."""
+    """The samples that ended in one step of time, summed. docs/reference/dashboards.md has the steps."""
 
     fleet = models.ForeignKey(Fleet, models.PROTECT, related_name="rollups", db_index=False)
     step_s = models.PositiveIntegerField()
