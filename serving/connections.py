@@ -25,3 +25,10 @@ def shared_time(client: redis.Redis) -> float:
     """The one clock that all hosts can read."""
     seconds, microseconds = client.time()
     return float(seconds + microseconds / 1e6)
+
+
+def cause_of(error: Exception) -> str:
+    """A complaint about the URL would quote it, and so perhaps its password."""
+    if isinstance(error, redis.RedisError):
+        return str(error).rstrip(".")
+    return "its URL is malformed; percent-encode any punctuation in the password"

@@ -5,7 +5,7 @@ from contextlib import suppress
 from importlib.metadata import version
 
 from django.core.management import execute_from_command_line
-from django.db import InterfaceError, OperationalError
+from django.db import Error as DatabaseFailure
 
 from fleetops.errors import Refusal
 from fleetops.home import Home
@@ -62,7 +62,7 @@ def main() -> None:
         execute_from_command_line(["fleetops", *arguments])
     except (Refusal, ModelError) as refusal:
         sys.exit(f"fleetops: {refusal}")
-    except (OperationalError, InterfaceError) as error:
+    except DatabaseFailure as error:
         from fleetops.storage.schema import unusable
 
         sys.exit(f"fleetops: {unusable(error)}")

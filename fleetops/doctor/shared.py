@@ -11,7 +11,7 @@ from redis import RedisError, ResponseError
 from fleetops.doctor.findings import Findings, fault, ok, warning
 from fleetops.fleets import heartbeat
 from fleetops.invocation import command_line
-from serving.connections import connect, shared_time
+from serving.connections import cause_of, connect, shared_time
 from serving.node import reports
 from serving.router.rotation import live_routers
 
@@ -31,7 +31,7 @@ def redis() -> Findings:
     except (RedisError, ValueError, TypeError) as error:
         private = f"It is the site's own, and starts with it: {command_line('up')}"
         remedy = "Start it, or correct REDIS_URL." if os.environ.get("REDIS_URL") else private
-        yield fault(f"Redis cannot be used ({str(error).rstrip('.')}).", remedy)
+        yield fault(f"Redis cannot be used ({cause_of(error)}).", remedy)
         return
     try:
         client.eval("return redis.call('PUBLISH', 'fleetops:doctor', '')", 0)
@@ -67,6 +67,9 @@ def processes() -> Findings:
         yield fault(
             "The control loop is silent.", "Start `up` or `control`. If it runs, read its worker's log."
         )
+    elif settings.HOME.secret_key.exists() and not heartbeat.shares_the_secret(client):
+        remedy = "Copy one host's to the others, and restart them."
+        yield fault("This host's secret_key is not the control loop's, so logins do not carry over.", remedy)
     if not (routers := live_routers(client)):
         yield fault("No web worker is running.", "Start `up` or `web`, with this REDIS_URL.")
     else:

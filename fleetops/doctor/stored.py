@@ -5,11 +5,12 @@ import stat
 from pathlib import Path
 
 from django.conf import settings
-from django.db import DatabaseError, connection
+from django.db import DatabaseError, OperationalError, connection
 from django.utils import timezone
 
 from fleetops.doctor.findings import Findings, fault, ok, warning
 from fleetops.doctor.shared import MAX_SKEW_S, NEARLY_FULL, SET_CLOCK
+from fleetops.errors import Refusal
 from fleetops.invocation import command_line
 from fleetops.record import files, log, site_key
 from fleetops.record.verify import Invalid, verify_files
@@ -26,14 +27,22 @@ def database() -> Findings:
         if schema.is_missing() or not backup.holds_a_site(found := schema.Schema.of_database()):
             yield fault(
                 f"There is no site in {where}.",
-                "Check FLEETOPS_HOME and DATABASE_URL, or make one with `up`.",
+                "Check FLEETOPS_HOME and DATABASE_URL. If it is lost, restore a backup.",
             )
             return
         yield from _sqlite() if connection.vendor == "sqlite" else _postgresql()
     except schema.TooNew:
         yield fault(f"A newer fleetops has migrated {where}.", "Upgrade fleetops on this host.")
+    except Refusal as refusal:
+        yield fault(str(refusal), "Correct DATABASE_URL.")
     except DatabaseError as error:
-        remedy = RESTORE if connection.vendor == "sqlite" else "Start it, or correct DATABASE_URL."
+        remedy = "Start it, or correct DATABASE_URL."
+        if connection.vendor == "sqlite":
+            remedy = (
+                "Run as its owner, or end what holds its lock."
+                if isinstance(error, OperationalError)
+                else RESTORE
+            )
         yield fault(f"Cannot use {where} ({schema.cause_of(error)}).", remedy)
     else:
         if found.pending:

@@ -14,6 +14,8 @@ from fleetops.record.reading import Reader, Shown
 from fleetops.record.text import checked_text
 
 MAX_RELEASED = 1000
+# Of a decision, beside its size. None is anyone's words.
+TERMS = ("queue_target_s", "from", "until", "cancels", "removes")
 
 
 def obstacle_to_redacting(entry: Shown) -> str | None:
@@ -39,9 +41,10 @@ def draft_redaction(actor: Actor, seq: int, why: str, salt: str = "") -> log.Dra
         raise Refusal(obstacle)
     # A size and a release stay in effect, so the record goes on stating them. A withheld entry tells nothing.
     kept = target.body if target.public else {}
+    terms = kept.get("terms") or {name: kept[name] for name in TERMS if name in kept} or None
     content = log.compose(
         Kind.REDACTION,
-        {"redacts": seq, "size": kept.get("size"), "releases": kept.get("releases", [])},
+        {"redacts": seq, "size": kept.get("size"), "terms": terms, "releases": kept.get("releases", [])},
         author=author_of(actor),
         fleet=kept.get("fleet"),
         text=checked_text(why, "The reason"),

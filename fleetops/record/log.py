@@ -82,12 +82,20 @@ def key_reference(principal: str, key: sshsig.PublicKey) -> dict[str, str]:
 
 def open_record() -> None:
     """Start the record with the site's key, or check that the key in the home is the record's."""
-    if Entry.objects.exists():
-        with appending():
-            site_key.current()
-        return
-    path = settings.HOME.signing_key
-    key = site_key.load(path) if path.exists() else site_key.create(path)
+    if not Entry.objects.exists():
+        _begin()
+    with appending():
+        site_key.current()
+
+
+def _begin() -> None:
+    if (path := settings.HOME.signing_key).exists():
+        raise Refusal(
+            f"{path} is the key of a site, and the database has no record. Correct DATABASE_URL, or "
+            "restore a backup. To begin a new site, choose another FLEETOPS_HOME, or move that file away."
+        )
+    # It gets its name once it has signed, so that a first run that is cut off can be run again.
+    key = site_key.create(settings.HOME.next_signing_key)
     public = sshsig.public_key_of(key)
     details = {"adds": key_reference(SITE, public), "retires": None}
     with transaction.atomic():

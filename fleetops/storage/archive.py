@@ -83,11 +83,11 @@ def opened(path: Path) -> Iterator[Backup]:
         yield Backup(manifest, archive)
 
 
-def log_of(path: Path) -> str | None:
-    """The record that a file is a backup of, if it is one."""
+def head_of(path: Path) -> str | None:
+    """None if the file is no backup."""
     try:
         with _unzipped(path) as archive:
-            return _manifest_in(archive, path).log
+            return _manifest_in(archive, path).head
     except Refusal:
         return None
 

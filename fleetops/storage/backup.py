@@ -28,10 +28,6 @@ def holds_a_site(schema: Schema) -> bool:
     return bool(models_at(schema.applied).get_model("record.Entry")._base_manager.exists())
 
 
-def log_of_database(apps: Apps) -> str:
-    return str(apps.get_model("record.Signer")._base_manager.get(added=1).fingerprint)
-
-
 def path_in_home(name: str) -> Path:
     settings.HOME.backups.mkdir(mode=0o700, exist_ok=True)
     return Path(settings.HOME.backups, name + ENDING)
@@ -53,8 +49,8 @@ def write(path: Path, more_keys: Mapping[str, bytes] | None = None) -> archive.M
         good = apps.get_model("record.Signer")._base_manager.get(principal=SITE, retired=None).fingerprint
         if good not in keys:
             raise site_key.not_the_key(good)
-        if path.exists() and archive.log_of(path) != manifest.log:
-            raise Refusal(f"{path} exists, and is no backup of this site. Give another file's name.")
+        if path.exists():
+            _check_outdated(path, apps)
         try:
             with replacing(path.resolve()) as file, archive.writing(file, manifest) as parts:
                 parts.add(archive.SECRET_KEY, [_secret_key()])
@@ -66,6 +62,13 @@ def write(path: Path, more_keys: Mapping[str, bytes] | None = None) -> archive.M
         except OSError as error:
             raise Refusal(f"Cannot write the backup {path}: {error.strerror}. Nothing was changed.") from None
     return manifest
+
+
+def _check_outdated(path: Path, apps: Apps) -> None:
+    if not apps.get_model("record.Entry")._base_manager.filter(digest=archive.head_of(path)).exists():
+        raise Refusal(
+            f"{path} exists, and is no backup of this site as it is now. Keep it, and give another name."
+        )
 
 
 def _secret_key() -> bytes:
@@ -81,7 +84,7 @@ def _manifest(apps: Apps, schema: Schema) -> archive.Manifest:
         format=archive.FORMAT,
         fleetops=version("fleetops"),
         made_at=timezone.now(),
-        log=log_of_database(apps),
+        log=apps.get_model("record.Signer")._base_manager.get(added=1).fingerprint,
         entries=head.seq,
         head=head.digest,
         migrations=sorted(schema.applied),

@@ -37,12 +37,10 @@ def of(entry: Entry, body: Stated) -> None:
         _fleet_of(entry, body)
 
 
-def of_redacted(entry: Entry, redaction: Stated) -> None:
-    if redaction.get("size"):
-        fleet = _fleet_of(entry, redaction)
-        last = fleet.decisions.order_by("entry_id").last()
-        terms = {"size": redaction["size"], "queue_target_s": (last or DEFAULT_RULES).queue_target_s}
-        put_in_force(fleet, entry, terms, entry.time)
+def of_a_redacted_decision(entry: Entry, redaction: Stated) -> None:
+    put_in_force(
+        _fleet_of(entry, redaction), entry, {"size": redaction["size"], **redaction["terms"]}, entry.time
+    )
 
 
 def changes_source(configuration: Body) -> bool:
@@ -57,9 +55,9 @@ def settle_fleets_without_a_size() -> list[Fleet]:
     return sizeless
 
 
-def differs_from_its_entry(fleet: Fleet) -> bool:
-    stated = fleet.configuration.content
-    return any(stated.get(name, value) != value for name, value in published(fleet).items())
+def runs_another_source(fleet: Fleet) -> bool:
+    own, stated = published(fleet), fleet.configuration.content
+    return any(own[name] != stated.get(name) for name in ("engine", "model", "revision"))
 
 
 def _fleet_of(entry: Entry, body: Stated) -> Fleet:
@@ -81,10 +79,9 @@ def _configure(fleet: Fleet, entry: Entry, body: Stated) -> None:
         taken += ["task", "revision", "device", "gpus"]
     if not fleet.model and not fleet.upstream_model and body["model"]:
         fleet.model_name = body["model"]
-    own = published(fleet)
-    if all(own[name] == body[name] for name in ("engine", "model", "revision")):
+    fleet.configuration = entry
+    if not runs_another_source(fleet):
         taken += OF_ITS_SOURCE
         vars(fleet).update({name: 0 for name in ("kv_cache_bytes", "memory_bytes") if not body.get(name)})
     vars(fleet).update({name: body[name] for name in taken if body.get(name) is not None})
-    fleet.configuration = entry
     fleet.save()

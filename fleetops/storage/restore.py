@@ -1,6 +1,7 @@
 """Making a site from a backup. Until the new one is whole and verifies, nothing is changed."""
 
 import secrets
+from contextlib import suppress
 from dataclasses import dataclass
 
 from django.conf import settings
@@ -14,8 +15,9 @@ from fleetops.record import files, log, site_key
 from fleetops.record.models import Entry, Kind, Signer
 from fleetops.record.verify import Invalid, verify_files
 from fleetops.storage import archive, schema, staging, tables
-from fleetops.storage.catching_up import CaughtUp, catch_up_from
-from fleetops.storage.making_way import keep_any_other_key, making_way
+from fleetops.storage.aftermath import Aftermath
+from fleetops.storage.catching_up import catch_up_from
+from fleetops.storage.making_way import Replaced, check_what_a_move_leaves, keep_any_other_key, making_way
 from fleetops.times import rfc3339
 from serving.files import write_private
 
@@ -39,30 +41,41 @@ def restore(source: archive.Backup, *, catch_up: str | None = None, replace: boo
     with making_way(manifest.log, keys, asked=replace) as replaced, staging.empty_database():
         _load(source)
         with transaction.atomic():
-            later = CaughtUp() if catch_up is None else catch_up_from(catch_up)
+            warnings = _carry_over(replaced)
+            if catch_up is not None:
+                catch_up_from(catch_up)
             _verify()
-            pem = _good_key(keys)
+            last, pem, aftermath = log.head(), _good_key(keys), Aftermath(manifest.entries)
+            warnings += [*aftermath.warnings(), *check_what_a_move_leaves(last)]
+            caught_up_to, lost = last.seq if last.seq > manifest.entries else None, list(aftermath.lost)
             with site_key.lent(pem):
-                entry = _say_so(manifest, later)
-                later.restate_configurations()
+                entry = _say_so(manifest, caught_up_to, lost)
+                aftermath.restate_configurations()
             record_shutdown()
         keep_any_other_key(set(Signer.objects.values_list("fingerprint", flat=True)), asked=replace)
         # As in a rotation, it becomes the site's key only once the database says so.
         write_private(home.next_signing_key, pem)
     log.open_record()
     write_private(home.secret_key, source.archive.read(archive.SECRET_KEY) or secrets.token_hex(32).encode())
-    warnings = [
+    warnings.append(
         f"Users, passwords, grants and API keys are as they were at {manifest.made_at:%Y-%m-%d %H:%M} UTC. "
-        "Revoke again whatever was revoked since.",
-        *later.warnings,
-    ]
-    if replaced.entries >= entry.seq:
-        warnings.append(
-            f"The site that was here had {replaced.entries} entries. Those from {entry.seq} on are not on "
-            "this record, and whoever has read them will find it rewritten."
-        )
+        "Revoke again whatever was revoked since."
+    )
     copy = str(replaced.copies[0]) if replaced.copies else None
-    return Restored(manifest.log, manifest.entries, later.head, entry.seq, later.unrecovered, copy, warnings)
+    return Restored(manifest.log, manifest.entries, caught_up_to, entry.seq, lost, copy, warnings)
+
+
+def _carry_over(replaced: Replaced) -> list[str]:
+    """The record goes on from where the replaced site left it, so that no redaction is undone."""
+    if replaced.record:
+        with suppress(Refusal), transaction.atomic():
+            catch_up_from(str(replaced.record))
+            return []
+    lost = (
+        "The record that was here is damaged, or differs from the backup's. Its later entries that no copy "
+        "supplied are dropped, redactions too, and whoever has read one will find the record rewritten."
+    )
+    return [lost] if replaced.copies else []
 
 
 def _load(source: archive.Backup) -> None:
@@ -96,17 +109,17 @@ def _good_key(keys: dict[str, bytes]) -> bytes:
     return keys[good]
 
 
-def _say_so(manifest: archive.Manifest, later: CaughtUp) -> Entry:
-    made_at, last = manifest.made_at, later.head or manifest.entries
+def _say_so(manifest: archive.Manifest, caught_up_to: int | None, lost: list[int]) -> Entry:
+    made_at, last = manifest.made_at, caught_up_to or manifest.entries
     text = f"The backup was made at {made_at:%Y-%m-%d %H:%M} UTC, and ended with entry {manifest.entries}."
-    if later.head:
+    if caught_up_to:
         text += f" The entries after it, up to {last}, were taken from a copy of the record."
-    if later.unrecovered:
-        text += f" That copy lacked the withheld bodies of {len(later.unrecovered)} of them."
-    text += f" Whatever had been published after entry {last} is no longer on the record."
+    if lost:
+        text += f" That copy lacked the withheld bodies of {len(lost)} of them."
+    text += f" If anything was published after entry {last}, it is no longer on the record."
     details = {
         "backup": {"seq": manifest.entries, "head": manifest.head, "time": rfc3339(made_at)},
-        "caught_up_to": later.head,
-        "unrecovered": later.unrecovered,
+        "caught_up_to": caught_up_to,
+        "unrecovered": lost,
     }
     return log.append(log.Draft(log.compose(Kind.RESTORE, details, text=text)))

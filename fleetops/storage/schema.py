@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from django.apps import apps
 from django.apps.registry import Apps
 from django.db import Error, connection
 from django.db.migrations.executor import MigrationExecutor
@@ -35,7 +36,7 @@ class Schema:
     def of_database(cls) -> "Schema":
         applied, known = set(MigrationRecorder(connection).applied_migrations()), known_migrations()
         if unknown := _of_fleetops(applied) - known:
-            raise TooNew("The database", unknown)
+            raise TooNew("The database", unknown) if applied & _of_fleetops(known) else _anothers()
         return cls(applied & known, known - applied)
 
     @property
@@ -45,6 +46,17 @@ class Schema:
 
 def known_migrations() -> set[Migration]:
     return set(MigrationLoader(None).graph.nodes)
+
+
+def own_tables() -> set[str]:
+    models = (*apps.get_models(include_auto_created=True), MigrationRecorder.Migration)
+    return {model._meta.db_table for model in models}
+
+
+def check_none_of_anothers(tables: set[str]) -> None:
+    """Of a database that holds no site. A restore replaces the whole of a file, and only its own tables."""
+    if tables - own_tables() and (connection.vendor == "sqlite" or tables & own_tables()):
+        raise _anothers()
 
 
 def check_known(what: str, migrations: Iterable[Migration]) -> None:
@@ -91,12 +103,18 @@ def describe_database() -> str:
 
 
 def cause_of(error: Error) -> str:
-    return " ".join(str(error).split()).partition(" Is the server")[0]
+    return " ".join(str(error).split()).partition(" Is the server")[0].partition(" LINE 1")[0]
 
 
 def unusable(error: Error) -> Refusal:
     cause = cause_of(error)
     return Refusal(f"The database cannot be used ({cause}). Check DATABASE_URL, and {describe_database()}.")
+
+
+def _anothers() -> Refusal:
+    return Refusal(
+        f"Another program has tables in {describe_database()}. Give DATABASE_URL an empty database."
+    )
 
 
 def _of_fleetops(migrations: Iterable[Migration]) -> set[Migration]:

@@ -4,11 +4,9 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
-from django.apps import apps
 from django.db import connection, transaction
-from django.db.migrations.recorder import MigrationRecorder
 
-from fleetops.errors import Refusal
+from fleetops.storage.schema import own_tables
 from serving.files import sync_folder
 
 SIDE_FILES = ("-wal", "-shm")
@@ -48,10 +46,7 @@ def _remove(database: Path, *endings: str) -> None:
 @contextmanager
 def _one_transaction() -> Iterator[None]:
     present = set(connection.introspection.table_names())
-    own = {model._meta.db_table for model in apps.get_models(include_auto_created=True)}
-    if (ledger := MigrationRecorder.Migration._meta.db_table) not in present and present & own:
-        raise Refusal("That database holds another program's tables. Give DATABASE_URL an empty one.")
     with transaction.atomic():
-        for table in present & {ledger, *own}:
+        for table in present & own_tables():
             connection.cursor().execute(f"DROP TABLE {connection.ops.quote_name(table)} CASCADE")
         yield

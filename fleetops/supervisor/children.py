@@ -67,7 +67,7 @@ class Children:
             process = subprocess.Popen(
                 program.command,
                 stdin=subprocess.DEVNULL,
-                stdout=output,
+                stdout=output if program.logs_to_stdout else subprocess.DEVNULL,
                 stderr=output,
                 env=os.environ | program.environment,
                 pass_fds=program.shared_fds,

@@ -22,7 +22,7 @@ from fleetops.record.log import open_record
 from fleetops.storage import backup, schema
 from fleetops.supervisor import first_run
 from fleetops.supervisor.interrupts import say
-from serving.connections import connect
+from serving.connections import cause_of, connect
 from serving.files import write_private
 
 SHARED_SETTINGS = ("DATABASE_URL", "REDIS_URL", "FLEETOPS_PUBLIC_URL", "FLEETOPS_BOUND_URL")
@@ -53,7 +53,7 @@ def check_outside_redis(
     try:
         connect(url).ping()
     except (RedisError, ValueError, TypeError) as error:
-        raise Refusal(f"The Redis at REDIS_URL cannot be used ({str(error).rstrip('.')}). {remedy}") from None
+        raise Refusal(f"The Redis at REDIS_URL cannot be used ({cause_of(error)}). {remedy}") from None
 
 
 def prepare_site(home: Home, demo_model: str | None) -> None:

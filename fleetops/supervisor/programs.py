@@ -23,6 +23,8 @@ class Program:
     command: tuple[str, ...]
     environment: dict[str, str] = field(default_factory=dict)
     shared_fds: tuple[int, ...] = ()
+    # The others print there only what their logs say too.
+    logs_to_stdout: bool = False
 
 
 def roster_file(home: Home) -> Path:
@@ -37,7 +39,9 @@ def private_redis(home: Home) -> Program:
             "Install it (apt-get install redis-server, or brew install redis), or set REDIS_URL."
         )
     socket_only = ("--port", "0", "--unixsocket", str(home.redis_socket), "--unixsocketperm", "600")
-    return Program("redis", (server, *socket_only, "--save", "", "--dir", str(home.sockets)))
+    return Program(
+        "redis", (server, *socket_only, "--save", "", "--dir", str(home.sockets)), logs_to_stdout=True
+    )
 
 
 def web(listener_fd: int, workers: int) -> Program:

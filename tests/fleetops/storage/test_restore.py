@@ -1,5 +1,7 @@
 import json
+import sqlite3
 import zipfile
+from contextlib import closing
 from datetime import timedelta
 
 import pytest
@@ -11,7 +13,7 @@ from fleetops.errors import Refusal
 from fleetops.fleets.configuration import Choices, configure
 from fleetops.fleets.decisions import Proposal, decide
 from fleetops.fleets.models import Decision, Fleet
-from fleetops.record import log
+from fleetops.record import log, site_key
 from fleetops.record.models import Body, Entry
 from fleetops.storage import backup
 from tests.support.commands import run
@@ -22,6 +24,10 @@ def contents(file):
     with zipfile.ZipFile(file) as archive:
         names = [name for name in archive.namelist() if name.startswith("tables/")]
         return {name: [comparable(line) for line in archive.read(name).splitlines()] for name in names}
+
+
+def lose_the_record():
+    Body.objects.filter(entry=2).update(content=b"{}")
 
 
 def comparable(line):
@@ -48,20 +54,26 @@ def test_a_site_moves_to_postgresql_and_back_whole(source, admin, fleet, file, s
     assert (site.home / "secret_key").read_text() == "for tests only"
 
 
-def test_a_site_is_overwritten_only_when_asked_and_is_kept(source, admin, fleet, file, tmp_path):
+def test_a_site_is_overwritten_only_when_asked_and_its_record_goes_on(source, admin, fleet, file, tmp_path):
     backup.write(file)
+    run("redact 3 --why Why")
+    run("fleet set chat --level private")
     later = decide(admin, fleet, Proposal(1, "After the backup.")).entry
     with pytest.raises(Refusal, match="Add --replace"):
         run(f"restore {file}")
     assert log.head() == later
     done = json.loads(run(f"restore {file} --replace --json"))
-    assert (log.head().content["kind"], fleet.decision_in_force().floor) == ("restore", 2)
-    assert "will find it rewritten" in done["warnings"][-1]
+    assert (log.head().content["kind"], fleet.decision_in_force().floor) == ("restore", 1)
+    assert (Fleet.objects.get().level, Entry.objects.get(seq=3).content, done["unrecovered"]) == (
+        "private",
+        {},
+        [],
+    )
     assert (
         json.loads(zipfile.ZipFile(done["replaced_site"]).read("fleetops-backup.json"))["head"]
         == later.digest
     )
-    assert verify_stored(tmp_path).entries == 4
+    assert verify_stored(tmp_path).entries == 7
     with pytest.raises(Exception, match="append-only"):
         Entry.objects.update(time=timezone.now())
 
@@ -105,6 +117,8 @@ def test_catching_up_applies_what_came_later(
         run(f"redact {seq} --why 'It said too much.'")
     make_fleet("new")
     run(f"fleet remove {make_fleet('brief')}")
+    for _ in range(2):
+        run(f"redact {log.head().seq} --why 'So did that.'")
     run(f"export {tmp_path}/copy")
 
     def state():
@@ -114,6 +128,7 @@ def test_catching_up_applies_what_came_later(
 
     head = log.head()
     before = state()
+    lose_the_record()
     done = json.loads(run(f"restore {file} --replace --catch-up {tmp_path}/copy --json"))
     assert state() == before
     assert (done["caught_up_to"], done["unrecovered"]) == (head.seq, [lost.entry_id])
@@ -151,3 +166,32 @@ def test_a_copy_that_was_tampered_with_changes_nothing(source, admin, fleet, fil
     with pytest.raises(Refusal, match="does not verify"):
         run(f"restore {file} --replace --catch-up {tmp_path}/copy")
     assert (log.head(), list(home.backups.iterdir())) == (later, [])
+
+
+def test_a_fleet_that_may_have_gone_private_comes_back_private(source, fleet, make_fleet, file, tmp_path):
+    make_fleet("open")
+    backup.write(file)
+    run("fleet set chat --level private")
+    run("decide open --fixed 1 --why 'It is still public.'")
+    run(f"export {tmp_path}/copy")
+    lose_the_record()
+    said = run(f"restore {file} --replace --catch-up {tmp_path}/copy")
+    assert dict(Fleet.objects.values_list("name", "level")) == {"chat": "private", "open": "lessons"}
+    assert "chat may have gone private" in said
+    assert "The record that was here is damaged" in said
+
+
+@pytest.mark.any_database
+def test_another_programs_database_is_left_alone(source, file, site, tmp_path):
+    backup.write(file)
+    with closing(sqlite3.connect(other := tmp_path / "other.db")) as database:
+        database.execute("CREATE TABLE invoices (total)")
+        refused = site.attempt("restore", file, "--replace", DATABASE_URL=f"sqlite:///{other}")
+        assert "Another program has tables" in refused.stderr
+
+
+def test_a_key_whose_database_is_lost_begins_no_second_record(db, home, settings):
+    settings.HOME = home
+    site_key.create(home.signing_key)
+    with pytest.raises(Refusal, match="restore a backup"):
+        log.open_record()

@@ -54,6 +54,11 @@ def test_no_redis_at_its_url(site, closed_port):
     assert "hunter2" not in line
 
 
+def test_a_password_that_breaks_its_url_is_not_repeated(site):
+    line = refusal(site, "up", *FREE_PORT, REDIS_URL="redis://:hunter2/more@127.0.0.1")
+    assert ("percent-encode" in line, "hunter2" in line) == (True, False)
+
+
 def test_an_unknown_model(site, empty_hub):
     line = refusal(site, "up", *FREE_PORT, "--model", "nobody/nothing", HF_ENDPOINT=empty_hub)
     assert "Unknown model 'nobody/nothing'" in line

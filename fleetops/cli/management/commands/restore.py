@@ -23,7 +23,9 @@ class Command(base.Command):
             "--catch-up", metavar="DIR_OR_URL", help="take the later entries from an export or a mirror"
         )
         parser.add_argument(
-            "--replace", action="store_true", help="overwrite this site, after a backup of it as it is"
+            "--replace",
+            action="store_true",
+            help="overwrite this site, after a backup of it; its later entries are carried over",
         )
         base.add_json(parser)
 
