@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 
@@ -7,7 +8,13 @@ from tests.support.commands import run
 
 
 @pytest.fixture
-def restored(release, committing, home, settings):  # noqa: F811
+def export(release, tmp_path):
+    shutil.unpack_archive(release / "export.tar.gz", tmp_path / "released", filter="data")
+    return tmp_path / "released"
+
+
+@pytest.fixture
+def restored(release, export, committing, home, settings):  # noqa: F811
     """The release's site, in the tests' own database."""
     settings.HOME = home
-    return json.loads(run(f"restore {release}/site.fleetops --catch-up {release}/export --json"))
+    return json.loads(run(f"restore {release}/site.fleetops --catch-up {export} --json"))

@@ -81,7 +81,8 @@ def make(site, folder):
     reply = CLIENT.get(f"{site.url}/api/entries/?kind=reply").json()["entries"][0]["seq"]
     site.run("redact", str(reply), "--why", "It named a customer.")
     site.close()
-    site.run("export", folder / "export")
+    site.run("export", copy := site.folder / "export")
+    shutil.make_archive(str(folder / "export"), "gztar", copy)
     with closing(sqlite3.connect(site.home / "fleetops.sqlite3")) as database:
         database.execute("VACUUM INTO ?", [str(folder / "home/fleetops.sqlite3")])
     for name in ("secret_key", "signing_key"):

@@ -24,33 +24,33 @@ def rows_by_table(home):
         return {name: database.execute(f"SELECT count(*) FROM {name}").fetchone()[0] for name in tables}
 
 
-def test_its_export_verifies_and_has_every_kind_of_entry(release):
-    found = verify(str(release / "export"))
-    kinds = {json.loads(each.read_bytes())["kind"] for each in release.glob("export/log/??????.json")}
+def test_its_export_verifies_and_has_every_kind_of_entry(export):
+    found = verify(str(export))
+    kinds = {json.loads(each.read_bytes())["kind"] for each in export.glob("log/??????.json")}
     assert (found.signed_by_authors, found.without_body > 0) == (1, True)
     assert kinds <= set(Kind.values)
     assert len(kinds) >= 12
 
 
-def test_its_home_opens_and_its_record_goes_on(release, site, tmp_path):
+def test_its_home_opens_and_its_record_goes_on(release, export, site, tmp_path):
     shutil.copytree(release / "home", site.home)
-    copy = shutil.copytree(release / "export", tmp_path / "copy")
+    copy = shutil.copytree(export, tmp_path / "copy")
     (key := shutil.copy(release / "maria", tmp_path / "maria")).chmod(0o600)
     site.run("prepare")
     site.run("decide", "chat", "--fixed", "1", "--why", "Years later.", "--key", key)
     site.run("export", copy, "--repair")
-    assert verify(str(copy), since=(release / "export/log/HEAD").read_text()).signed_by_authors == 2
+    assert verify(str(copy), since=(export / "log/HEAD").read_text()).signed_by_authors == 2
     now = rows_by_table(site.home)
     assert [name for name, rows in rows_by_table(release / "home").items() if now.get(name, 0) < rows] == []
 
 
 def test_its_backup_restores_and_catches_up_and_its_credentials_work(
-    release, restored, client, tmp_path, settings
+    release, export, restored, client, tmp_path, settings
 ):
     settings.PASSWORD_HASHERS = getattr(
         product_settings, "PASSWORD_HASHERS", global_settings.PASSWORD_HASHERS
     )
-    head, digest = (release / "export/log/HEAD").read_text().split()
+    head, digest = (export / "log/HEAD").read_text().split()
     assert restored["caught_up_to"] == int(head)
     assert verify_stored(tmp_path).entries > int(head)
     assert verify(str(tmp_path / "export"), since=digest).since == int(head)
