@@ -1,13 +1,18 @@
 import os
 
-from django.conf import settings
-from django.core.asgi import get_asgi_application
-
-from serving.router.middleware import RouterMiddleware
+from serving import startup
 
 os.environ.setdefault("DJANGO_SETTINGS_MODULE", "fleetops.settings")
-django_application = get_asgi_application()
 
-from fleetops.fleets.callers import KeyDirectory  # noqa: E402  (models load only once Django has)
+with startup.loading():
+    from django.conf import settings
+    from django.core.asgi import get_asgi_application
+
+    django_application = get_asgi_application()
+
+    # The views too, so that the workers share them, and no stream waits while a first page imports them.
+    import fleetops.urls  # noqa: F401
+    from fleetops.fleets.callers import KeyDirectory
+    from serving.router.middleware import RouterMiddleware
 
 application = RouterMiddleware(django_application, settings.REDIS_URL, KeyDirectory())

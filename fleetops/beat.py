@@ -5,13 +5,16 @@ import time
 from contextlib import suppress
 from typing import Any
 
+from celery import Celery
 from celery.beat import Scheduler
 from django.conf import settings
 from redis import RedisError
 
+from fleetops.schedule import LEASE, PERIODS_S, ROUTING
+from serving.broker import celery_settings
 from serving.connections import connect
 
-LEASE, LEASE_S, TICK_S = "fleetops:beat", 3, 0.25
+LEASE_S, TICK_S = 3, 0.25
 # One that has longer to run than it was given is from before the clock was stepped back.
 HOLD = """
 local holder = redis.call('GET', KEYS[1]) or ARGV[1]
@@ -40,3 +43,17 @@ class Beat(Scheduler):
                     self.apply_entry(self.schedule[name])
                 return max(0, min(self._due_at.values()) - time.monotonic())
         return TICK_S
+
+
+# It sends tasks by name, and so loads neither them nor Django's apps.
+app = Celery("fleetops", fixups=[], set_as_current=False)
+app.conf.update(
+    celery_settings(settings.REDIS_URL),
+    **ROUTING,
+    beat_scheduler="fleetops.beat:Beat",
+    # They expire, so that an outage leaves no backlog.
+    beat_schedule={
+        task: {"task": task, "schedule": period_s, "options": {"expires": 2 * period_s}}
+        for task, period_s in PERIODS_S.items()
+    },
+)

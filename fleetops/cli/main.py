@@ -9,6 +9,7 @@ from django.db import Error as DatabaseFailure
 
 from fleetops.errors import Refusal
 from fleetops.home import Home
+from serving import startup
 from serving.weights import ModelError
 
 USAGE = """\
@@ -55,6 +56,7 @@ def main() -> None:
     if arguments in (["--version"], ["version"]):
         print(version("fleetops"))
         return
+    startup.collect_seldom()
     os.environ["DJANGO_SETTINGS_MODULE"] = "fleetops.settings"
     # A site's Redis and address may change from run to run. Forgetting its database would begin another site.
     _use_last_settings(["DATABASE_URL"] if arguments[0] == "up" else None)

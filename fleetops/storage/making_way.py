@@ -14,11 +14,11 @@ from django.db import DatabaseError, OperationalError, connection
 from django.utils import timezone
 from redis import RedisError
 
-from fleetops.beat import LEASE
 from fleetops.errors import Refusal
 from fleetops.record import files, log, site_key
 from fleetops.record import format as fmt
 from fleetops.record.models import Entry
+from fleetops.schedule import LEASE
 from fleetops.storage import backup, schema
 from serving.connections import connect
 from serving.router.rotation import live_routers

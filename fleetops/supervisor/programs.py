@@ -5,14 +5,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from fleetops.celery import CONTROL_QUEUE, SIZING_QUEUE
 from fleetops.errors import Refusal
 from fleetops.fleets.ordering import DRAIN_DEADLINE
 from fleetops.home import Home
+from fleetops.schedule import CONTROL_QUEUE, SIZING_QUEUE
 from serving.node.settings import PYTHON, KeeperSettings
 from serving.node.tasks import KEEPER_SOCKET_VARIABLE, queue_of
 
-CELERY = (*PYTHON, "celery", "--quiet", "--app")
+CELERY = (*PYTHON, "serving.run_celery", "--quiet", "--app")
 SITE_APP = "fleetops.celery"
 WORKER = ("worker", "--pool", "solo", "--without-gossip", "--without-mingle", "--without-heartbeat")
 
@@ -93,4 +93,4 @@ def _worker(app: str, *queues: str) -> Program:
 def _schedulers() -> list[Program]:
     # A simulation must not take the CPU from replicas and routers.
     sizing = Program("sizing", ("nice", *_worker(SITE_APP, SIZING_QUEUE).command))
-    return [Program("beat", (*CELERY, SITE_APP, "beat")), sizing]
+    return [Program("beat", (*CELERY, "fleetops.beat", "beat")), sizing]

@@ -4,7 +4,7 @@ import os
 import sys
 import time
 
-from serving import log_lines
+from serving import log_lines, startup
 from serving.orders import Launch, Recipe
 from serving.processes import die_with_parent
 from serving.weights import ModelError
@@ -23,13 +23,15 @@ def main() -> None:
         if sys.argv[1:2] == ["--standby"]:
             # While it loads, it is deaf to the keeper's socket.
             die_with_parent()
-            from serving.engine.standby import stand_by
+            with startup.loading():
+                from serving.engine.standby import stand_by
 
             launch, loaded = stand_by(Recipe.model_validate_json(sys.argv[2]), ends)
         else:
             launch, loaded = Launch.model_validate_json(sys.stdin.read()), None
 
-        from serving.engine.replica import run
+        with startup.loading():
+            from serving.engine.replica import run
 
         ends.setdefault("imports", time.time())
         run(launch, loaded, ends)

@@ -3,8 +3,8 @@
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
-from transformers import AttentionInterface
 
 from serving.engine.generate.models.batch import Batch
 from serving.engine.generate.models.store import Shape
@@ -25,6 +25,8 @@ class General:
         if not model.is_backend_compatible() or layer_types - PLAIN_LAYERS:
             raise Unsuited
         self._model = model
+        # Not on import: it takes seconds to load, and the tuned path does without.
+        transformers.AttentionInterface.register(IMPLEMENTATION, _attention)
         model.set_attn_implementation(IMPLEMENTATION)
 
         seen = []
@@ -66,6 +68,3 @@ def _attention(
     scale = options.get("scaling") or query.shape[-1] ** -0.5
     mixed = options["attend"](rows.contiguous(), new.contiguous(), scale, options.get("sliding_window"))
     return mixed.reshape(1, *rows.shape), None
-
-
-AttentionInterface.register(IMPLEMENTATION, _attention)

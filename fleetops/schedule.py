@@ -1,0 +1,14 @@
+"""Which tasks run how often, and in which queue."""
+
+CONTROL_QUEUE = "control"
+# Its tasks can take a minute, which the control loop must not wait for.
+SIZING_QUEUE = "sizing"
+RECONCILE = "fleetops.fleets.tasks.reconcile"
+PERIODS_S = {RECONCILE: 1, "fleetops.fleets.tasks.sample": 5, "fleetops.fleets.tasks.expire": 60}
+PERIODS_S |= {"fleetops.sizing.tasks.distil": 5, "fleetops.sizing.tasks.poll": 5}
+ROUTING = {
+    "task_default_queue": CONTROL_QUEUE,
+    "task_routes": {"fleetops.sizing.tasks.*": {"queue": SIZING_QUEUE}},
+}
+# In Redis. Only the beat that holds it sends tasks.
+LEASE = "fleetops:beat"

@@ -1,0 +1,14 @@
+"""python -m serving.run_celery: Celery's own command, with a quicker start."""
+
+import os
+
+from serving import startup
+
+if __name__ == "__main__":
+    startup.collect_seldom()
+    # Django's checks would import every view.
+    os.environ["CELERY_SKIP_CHECKS"] = "1"
+
+    from celery.__main__ import main
+
+    main()
