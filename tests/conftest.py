@@ -6,12 +6,21 @@ from playwright.sync_api import expect, sync_playwright
 
 from benchmarks.services import PostgreSQL
 from fleetops.home import Home
+from serving import startup
+from tests.support import shared
 from tests.support.keeper import RunningKeeper
 from tests.support.redis_server import RedisServer
 from tests.support.site import Site
 from tests.support.stand_in import StandIn
 
 BROWSERS = ("chromium", "chromium-browser", "google-chrome", "Chromium", "Google Chrome")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    startup.collect_seldom()
+    with startup.loading():
+        return (yield)
 
 
 @pytest.fixture
@@ -77,7 +86,5 @@ def site(tmp_path):
 
 
 @pytest.fixture(scope="session")
-def tiny_model(tmp_path_factory):
-    from tests.support.tiny_model import make_model
-
-    return make_model(tmp_path_factory.mktemp("models") / "tiny")
+def tiny_model():
+    return shared.tiny_model()

@@ -11,6 +11,10 @@ if os.environ.get("FLEETOPS_TEST_DATABASE_URL"):
     os.environ["DATABASE_URL"] = os.environ["FLEETOPS_TEST_DATABASE_URL"]
 os.environ["FLEETOPS_HOME"] = tempfile.mkdtemp(prefix="fleetops-tests-")
 atexit.register(shutil.rmtree, os.environ["FLEETOPS_HOME"])
+# Workers inherit it from the process that starts them.
+os.environ.setdefault("FLEETOPS_TEST_SHARED", os.environ["FLEETOPS_HOME"])
+# Idle threads of torch and numpy would spin, on cores that other tests need.
+os.environ |= {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_NUM_THREADS": "1"}
 
 from fleetops.settings import *  # noqa: E402, F403
 from fleetops.settings import DATABASES, HOME  # noqa: E402

@@ -168,7 +168,7 @@ def test_inference_goes_on_while_the_database_is_away_and_pages_say_so(estate):
 @pytest.mark.skipif(not shutil.which("nginx"), reason="nginx is not installed")
 def test_a_private_site_publishes_only_its_export(site, tmp_path):
     site.environment["FLEETOPS_PUBLIC_URL"] = "https://private.example"
-    site.run("prepare")
+    site.skip_migrations().run("prepare")
     site.run("export", copy := tmp_path / "copy")
     with Nginx(tmp_path / "nginx").serving("record.conf", {"/var/lib/fleetops-record": copy}) as nginx:
         assert [nginx.client().get(path).status_code for path in ("/", "/.export.json")] == [200, 404]
@@ -178,7 +178,7 @@ def test_a_private_site_publishes_only_its_export(site, tmp_path):
 
 def test_systemd_is_told_once_the_web_server_answers(site, redis_server, tmp_path):
     site.environment |= {"REDIS_URL": redis_server.url, "NOTIFY_SOCKET": str(tmp_path / "notify")}
-    site.run("prepare")
+    site.skip_migrations().run("prepare")
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
         manager.bind(site.environment["NOTIFY_SOCKET"])
         manager.settimeout(60)

@@ -1,19 +1,24 @@
 """The package works away from the checkout."""
 
+import json
 import os
+import shutil
 import site as python_site
 import subprocess
 import sys
 import venv
 from pathlib import Path
 
-from tests.support.http import CLIENT, HELLO
+from tests.support.http import CLIENT
 from tests.support.site import Site
 
 ROOT = Path(__file__).parent.parent
 
 
-def test_a_site_runs_from_an_installed_wheel(tmp_path, tiny_model):
+def test_a_site_runs_from_an_installed_wheel_even_with_a_model_that_cannot_chat(
+    tmp_path, tiny_model, monkeypatch
+):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
     pip = [sys.executable, "-m", "pip", "--quiet"]
     subprocess.run(
         [*pip, "wheel", "--no-deps", "--no-build-isolation", "--wheel-dir", tmp_path, ROOT], check=True
@@ -29,11 +34,12 @@ def test_a_site_runs_from_an_installed_wheel(tmp_path, tiny_model):
     )
     assert where.startswith(str(packages))
 
+    base = shutil.copytree(tiny_model, tmp_path / "base", ignore=shutil.ignore_patterns("chat_template.*"))
     site = Site(tmp_path, program=str(tmp_path / "venv/bin/fleetops"))
     try:
-        site.start("--model", str(tiny_model))
-        answer = site.client().chat.completions.create(model="demo", messages=HELLO, max_tokens=2)
-        assert answer.usage.completion_tokens == 2
+        site.start("--model", str(base), from_nothing=True)
+        answer = json.loads(site.run_printed("A first request:"))
+        assert (answer["object"], answer["usage"]["completion_tokens"]) == ("text_completion", 40)
         assert "The operating record" in CLIENT.get(site.url).text
         assert CLIENT.get(site.url + "/static/style.css").content == (ROOT / "static/style.css").read_bytes()
         assert "Entry" in site.run_printed("A first decision:")

@@ -1,12 +1,14 @@
 """A replica with no model: it says "0 1 2 ...", a token at a time, and misbehaves when told to.
 
 With --port it is a server that runs elsewhere, and prints its port. Without, it starts as the engine does.
+With --fork it forks such a server for each line of its input, which spares each the imports.
 """
 
 import argparse
 import asyncio
 import json
 import os
+import signal
 import socket
 import sys
 import time
@@ -174,15 +176,32 @@ async def generate(request, body):
     return response
 
 
+def fork_when_asked():
+    """Returns only in a replica."""
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    for line in sys.stdin:
+        host, wanted = json.loads(line)
+        listener = socket.create_server((host, 0))
+        if not (pid := os.fork()):
+            behaviour.update(wanted)
+            return listener
+        print(pid, listener.getsockname()[1], flush=True)
+        listener.close()
+    sys.exit()
+
+
 def main():
     parser = argparse.ArgumentParser()
+    parser.add_argument("--fork", action="store_true")
     parser.add_argument("--host", default="127.0.0.1")
     parser.add_argument("--port", type=int)
     parser.add_argument("--behaviour", type=json.loads, default={})
     options = parser.parse_args()
     behaviour.update(options.behaviour)
     time.sleep(behaviour["start_s"])
-    if options.port is None:
+    if options.fork:
+        listener = fork_when_asked()
+    elif options.port is None:
         launch = json.load(sys.stdin)
         if launch["order"]["model"]["location"].endswith("broken"):
             sys.exit("The weights are broken.")

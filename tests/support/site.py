@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -12,6 +13,8 @@ from pathlib import Path
 import openai
 import psutil
 
+from tests.support.console import Console
+from tests.support.shared import empty_database
 from tests.support.waiting import wait_for
 
 FLEETOPS = str(Path(sys.executable).with_name("fleetops"))
@@ -26,7 +29,7 @@ class Site:
             name: value for name, value in os.environ.items() if name != "DJANGO_SETTINGS_MODULE"
         }
         self.environment |= {"FLEETOPS_HOME": str(self.home), "NO_PROXY": "127.0.0.1"}
-        self.process = None
+        self.process = self._console = None
         self._output = folder / "up.txt"
 
     @property
@@ -34,12 +37,23 @@ class Site:
         return self._output.read_text()
 
     def launch(self, *command):
+        self._close_console()
         with self._output.open("w") as output:
             self.process = subprocess.Popen(
                 command, stdout=output, stderr=output, env=self.environment, cwd=self.folder
             )
 
-    def start(self, *flags, bind="127.0.0.1:0"):
+    def skip_migrations(self):
+        """The site is as new as before, but its tables are there."""
+        self.home.mkdir(mode=0o700, exist_ok=True)
+        if not (database := self.home / "fleetops.sqlite3").exists():
+            shutil.copyfile(empty_database(), database)
+            database.chmod(0o600)
+        return self
+
+    def start(self, *flags, bind="127.0.0.1:0", from_nothing=False):
+        if not from_nothing:
+            self.skip_migrations()
         self.launch(self.program, "up", "--bind", bind, *flags)
         self.wait_for_output("fleetops is up", timeout_s=400)
         self.url = re.search(r"Thread +(\S+)/", self.output)[1]
@@ -72,7 +86,14 @@ class Site:
         )
 
     def run(self, *arguments, stdin=""):
-        done = self.attempt(*arguments, stdin=stdin)
+        """While the site runs, its commands share a process. `attempt` gives each its own."""
+        if stdin or not self.process or self.process.poll() is not None:
+            done = self.attempt(*arguments, stdin=stdin)
+        else:
+            if not self._console or self._console.environment != self.environment:
+                self._close_console()
+                self._console = Console(self.environment, self.folder)
+            done = self._console.run(arguments)
         assert done.returncode == 0, done.stderr
         return done.stdout
 
@@ -121,7 +142,13 @@ class Site:
         is_redis = process.name().endswith("-server")
         return is_redis and str(self.home / "logs/redis.log") in [file.path for file in process.open_files()]
 
+    def _close_console(self):
+        if self._console:
+            self._console.close()
+        self._console = None
+
     def close(self):
+        self._close_console()
         if self.process and self.process.poll() is None:
             self.interrupt()
             with suppress(subprocess.TimeoutExpired):

@@ -1,10 +1,15 @@
 """A test's handle on a paced replica."""
 
+import atexit
 import json
 import shlex
 import subprocess
 import sys
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
+
+import psutil
 
 from tests.support.http import CLIENT
 
@@ -30,12 +35,18 @@ def empty_model(folder):
     return folder
 
 
+@cache
+def forker():
+    process = subprocess.Popen([*COMMAND, "--fork"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    atexit.register(process.__exit__, None, None, None)
+    return process
+
+
 class StandIn:
     def __init__(self, host="127.0.0.1", **behaviour):
-        command = [*COMMAND, "--host", host, "--port", "0", "--behaviour", json.dumps(behaviour)]
-        self.process = subprocess.Popen(command, stdout=subprocess.PIPE)
-        with self.process.stdout:
-            self.url = f"http://{host}:{int(self.process.stdout.readline())}/v1"
+        print(json.dumps([host, behaviour]), file=forker().stdin, flush=True)
+        pid, port = map(int, forker().stdout.readline().split())
+        self.process, self.url = psutil.Process(pid), f"http://{host}:{port}/v1"
 
     def tell(self, **behaviour):
         tell(self.url, **behaviour)
@@ -45,5 +56,6 @@ class StandIn:
         return tell(self.url)
 
     def kill(self):
-        self.process.kill()
+        with suppress(psutil.NoSuchProcess):
+            self.process.kill()
         self.process.wait()

@@ -1,5 +1,7 @@
 """Real architectures with random weights, small enough to make on the spot."""
 
+import sys
+
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -45,3 +47,7 @@ def make_model(folder, model_type="llama", *, stored=torch.float32, auto="AutoMo
             parameter.data += torch.randn_like(parameter) / 10
     model.to(stored).save_pretrained(folder)
     return folder
+
+
+if __name__ == "__main__":
+    make_model(sys.argv[1])

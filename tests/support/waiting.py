@@ -2,9 +2,10 @@ import time
 
 
 def wait_for(condition, timeout_s=30):
-    """The condition's first true value."""
-    give_up_at = time.monotonic() + timeout_s
+    """The condition's first true value. The longer it takes, the less often it is asked."""
+    began = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < give_up_at, f"still false after {timeout_s} s"
-        time.sleep(0.02)
+        waited_s = time.monotonic() - began
+        assert waited_s < timeout_s, f"still false after {timeout_s} s"
+        time.sleep(min(0.005 + waited_s / 8, 0.3))
     return value

@@ -80,7 +80,7 @@ def test_a_site_is_overwritten_only_when_asked_and_its_record_goes_on(source, ad
 
 @pytest.mark.any_database
 def test_another_sites_backup_is_refused_even_when_asked(source, site, file, home):
-    site.run("prepare")
+    site.skip_migrations().run("prepare")
     site.run("backup", file)
     key = home.signing_key.read_bytes()
     with pytest.raises(Refusal, match="of another site"):

@@ -60,7 +60,9 @@ def test_a_password_that_breaks_its_url_is_not_repeated(site):
 
 
 def test_an_unknown_model(site, empty_hub):
-    line = refusal(site, "up", *FREE_PORT, "--model", "nobody/nothing", HF_ENDPOINT=empty_hub)
+    line = refusal(
+        site.skip_migrations(), "up", *FREE_PORT, "--model", "nobody/nothing", HF_ENDPOINT=empty_hub
+    )
     assert "Unknown model 'nobody/nothing'" in line
     assert "Check the spelling" in line
 

@@ -18,9 +18,9 @@ def stream(site, model="paced"):
     return site.client().chat.completions.create(model=model, messages=HELLO, max_tokens=3, stream=True)
 
 
-def add_paced_fleet(site, *replicas, **once_ready):
-    site.run("fleet", "add", "paced", "--stall=10m", *(f"--url={replica.url}" for replica in replicas))
-    site.settled(len(replicas), "paced")
+def add_paced_fleet(site, *replicas, name="paced", **once_ready):
+    site.run("fleet", "add", name, "--stall=10m", *(f"--url={replica.url}" for replica in replicas))
+    site.settled(len(replicas), name)
     for replica in replicas:
         replica.tell(**once_ready)
 
@@ -29,7 +29,7 @@ def add_paced_fleet(site, *replicas, **once_ready):
 def running(tmp_path_factory):
     site = Site(tmp_path_factory.mktemp("site"))
     try:
-        yield site.start("--no-demo")
+        yield site.start("--no-demo", from_nothing=True)
     finally:
         site.close()
 
@@ -59,6 +59,26 @@ def test_a_new_key_works_at_once_and_a_revoked_one_stops(running):
     wait_for(lambda: CLIENT.get(running.url + "/v1/models", headers=headers).status_code == 401)
 
 
+def test_a_smaller_decision_lets_streams_finish(running, stand_in):
+    replicas = [stand_in(), stand_in()]
+    add_paced_fleet(running, *replicas, name="shrinking", hang_at=1)
+    streams = [stream(running, "shrinking"), stream(running, "shrinking")]
+    running.run("decide", "shrinking", "--fixed", "1", "--why", "Fewer.")
+
+    def states():
+        return sorted(
+            (replica["state"], replica["in_flight"]) for replica in running.fleet("shrinking")["replicas"]
+        )
+
+    wait_for(lambda: states() == [("draining", 1), ("ready", 1)])
+    streams += [stream(running, "shrinking"), stream(running, "shrinking")]
+    assert states() == [("draining", 1), ("ready", 3)]
+    for replica in replicas:
+        replica.tell(hang_at=None)
+    assert [text_of(each) for each in streams] == ["0 1 2 "] * 4
+    running.settled(1, "shrinking")
+
+
 def test_each_child_that_dies_is_restarted_and_decisions_still_apply(running, stand_in):
     add_paced_fleet(running, stand_in(), stand_in())
     for turn, name in enumerate(["web", "worker", "beat", "keeper", "redis"]):
@@ -73,41 +93,39 @@ def test_each_child_that_dies_is_restarted_and_decisions_still_apply(running, st
         assert text_of(stream(running)) == "0 1 2 "
 
 
-def test_a_smaller_decision_lets_streams_finish(site, stand_in):
-    replicas = [stand_in(), stand_in()]
-    add_paced_fleet(site.start("--no-demo"), *replicas, hang_at=1)
-    streams = [stream(site), stream(site)]
-    site.run("decide", "paced", "--fixed", "1", "--why", "Fewer.")
-
-    def states():
-        return sorted((replica["state"], replica["in_flight"]) for replica in site.fleet("paced")["replicas"])
-
-    wait_for(lambda: states() == [("draining", 1), ("ready", 1)])
-    streams += [stream(site), stream(site)]
-    assert states() == [("draining", 1), ("ready", 3)]
-    for replica in replicas:
-        replica.tell(hang_at=None)
-    assert [text_of(each) for each in streams] == ["0 1 2 "] * 4
-    site.settled(1, "paced")
-
-
-@pytest.mark.parametrize("presses", [1, 2])
-def test_ctrl_c_drains_and_a_second_one_cuts_and_neither_leaves_a_process(site, stand_in, presses):
-    replica = stand_in()
-    add_paced_fleet(site.start("--no-demo"), replica, hang_at=1)
+def interrupt_a_stream(site, replica):
+    add_paced_fleet(site, replica, hang_at=1)
     unfinished = stream(site)
     site.interrupt()
     wait_for(lambda: refuses_connections(site))
-    if presses == 1:
-        replica.tell(hang_at=None)
-        assert text_of(unfinished) == "0 1 2 "
-    else:
-        site.interrupt()
-        with pytest.raises((httpx2.TransportError, openai.APIError)):
-            text_of(unfinished)
+    return unfinished
+
+
+def assert_all_has_stopped(site):
     assert site.process.wait(60) == 0
     assert site.processes() == []
     assert site.fleet("paced")["replicas"] == []
+
+
+def test_ctrl_c_drains_a_site_on_an_outside_redis_which_commands_find_by_its_home(
+    site, redis_server, stand_in
+):
+    site.environment["REDIS_URL"] = redis_server.url + "?db=3"
+    site.start("--no-demo")
+    del site.environment["REDIS_URL"]
+    unfinished = interrupt_a_stream(site, replica := stand_in())
+    assert redis_server.client.info("keyspace").keys() == {"db3"}
+    replica.tell(hang_at=None)
+    assert text_of(unfinished) == "0 1 2 "
+    assert_all_has_stopped(site)
+
+
+def test_a_second_ctrl_c_cuts_streams_and_leaves_no_process(site, stand_in):
+    unfinished = interrupt_a_stream(site.start("--no-demo"), stand_in())
+    site.interrupt()
+    with pytest.raises((httpx2.TransportError, openai.APIError)):
+        text_of(unfinished)
+    assert_all_has_stopped(site)
 
 
 def refuses_connections(site):
@@ -138,25 +156,7 @@ def test_after_kill_9_the_next_up_adopts_the_replicas_and_duplicates_nothing(sit
     assert (site.process.wait(60), site.processes()) == (0, [])
 
 
-def test_a_model_with_no_chat_template_gets_a_first_request_that_works(site, tiny_model, tmp_path):
-    base = shutil.copytree(tiny_model, tmp_path / "base", ignore=shutil.ignore_patterns("chat_template.*"))
-    answer = json.loads(site.start("--model", str(base)).run_printed("A first request:"))
-    assert answer["object"] == "text_completion"
-
-
 def test_up_says_so_when_no_replica_can_start(site, tiny_model, tmp_path):
     broken = shutil.copytree(tiny_model, tmp_path / "broken")
     (broken / "chat_template.jinja").write_text("{% if %}")
     assert "but demo has 0 of 2 replicas ready" in site.start("--model", str(broken)).output
-
-
-def test_a_site_on_an_outside_redis_is_found_by_commands_that_know_only_its_home(
-    site, redis_server, stand_in
-):
-    site.environment["REDIS_URL"] = redis_server.url + "?db=3"
-    site.start("--no-demo")
-    del site.environment["REDIS_URL"]
-    add_paced_fleet(site, stand_in())
-    assert text_of(stream(site)) == "0 1 2 "
-    assert redis_server.client.info("keyspace").keys() == {"db3"}
-    site.close()

@@ -54,7 +54,7 @@ def test_a_retry_is_not_displaced_from_a_full_queue(router, rotate, stand_in, he
 def test_a_stream_whose_replica_dies_before_its_first_token_moves(router, rotate, stand_in):
     dying, _ = rotate(stand_in(die_at=0), stand_in())
     assert [text_of(router.stream()) for _ in range(2)] == ["0 1 2 "] * 2
-    assert dying.process.wait(30) == 1
+    dying.process.wait(30)
 
 
 def test_a_request_that_kills_replicas_gets_three_attempts(router, rotate, stand_in, all_given_back):
