@@ -23,7 +23,7 @@ def engines():
     return [
         child
         for child in psutil.Process().children()
-        if child.status() != "zombie" and COMMAND[-1] in child.cmdline()
+        if child.status() != "zombie" and COMMAND[-1] in child.cmdline() and "--fork" not in child.cmdline()
     ]
 
 
