@@ -25,6 +25,7 @@ from serving.node import reports, roster
 from serving.orders import State
 
 REDIS_START_S = 10
+NEWS_S = 1
 
 
 @dataclass(frozen=True)
@@ -90,13 +91,15 @@ class Site:
         web.start(children)
 
     def _supervise(self, children: Children, web: WebServer) -> None:
-        announced = False
+        announced, told_at = False, 0.0
         while not self._interrupts.count:
             children.tend()
             web.reload_if_asked(children, self._interrupts)
             try:
-                self._tell_failures()
-                self._tell_alerts()
+                if not announced or time.monotonic() - told_at > NEWS_S:
+                    self._tell_failures()
+                    self._tell_alerts()
+                    told_at = time.monotonic()
                 if not announced and _fleets_have_settled() and _keeper_reports() and web.answers("/readyz"):
                     self._announce(web.url)
                     announced = True
