@@ -23,12 +23,22 @@ def pytest_collection():
         return (yield)
 
 
-@pytest.fixture
-def browser():
+@pytest.fixture(scope="module")
+def chromium():
     path = next(filter(None, map(shutil.which, BROWSERS)))
     expect.set_options(timeout=30_000)
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=["--disable-background-networking"])
+    flags = ["--disable-background-networking", "--disable-gpu"]
+    with pytest.MonkeyPatch.context() as patch, sync_playwright() as playwright:
+        # Playwright runs an event loop in this thread.
+        patch.setenv("DJANGO_ALLOW_ASYNC_UNSAFE", "1")
+        yield playwright.chromium.launch(executable_path=path, args=flags)
+
+
+@pytest.fixture
+def browser(chromium):
+    yield chromium
+    for context in chromium.contexts:
+        context.close()
 
 
 @pytest.fixture

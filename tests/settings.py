@@ -21,6 +21,8 @@ from fleetops.settings import DATABASES, HOME  # noqa: E402
 
 HOME.create()
 SECRET_KEY = "for tests only"
+# Otherwise each test client would first list every static file.
+SERVESTATIC_AUTOREFRESH = True
 PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]
 if "DATABASE_URL" not in os.environ:
     # A file, so that threads meet SQLite's real locks.

@@ -97,7 +97,7 @@ def names(admin, fleet, redis):
     add_traffic(fleet, [key], [fleet.replicas.create(id="ab12", state="ready").id], minutes=1)
     Node.objects.create(name="local")
     Group.objects.create(name="crew")
-    store(fleet, rates(swell(1, 2, 24), 3600, midnight(2), service_time=2))
+    store(fleet, rates(swell(1, 2, 24), 60, midnight(2), service_time=2))
     consult(fleet, Question())
     return {"key": key, "advice": fleet.consultations.get().id, "now": f"{timezone.now():%FT%TZ}"}
 

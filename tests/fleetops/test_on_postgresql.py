@@ -1,4 +1,4 @@
-"""Runs the tests of what is stored again, on a real PostgreSQL."""
+"""Runs again, on a real PostgreSQL, the tests of what depends on the database."""
 
 import os
 import subprocess
@@ -6,36 +6,22 @@ import sys
 from pathlib import Path
 
 HERE = Path(__file__).parent
-STORAGE_TESTS = [
-    "record",
-    "storage",
-    "thread",
-    "cli",
-    "access",
-    "accounts",
-    "dashboards",
-    "fleets/test_callers.py",
-    "fleets/test_operations.py",
-    "fleets/test_rollups.py",
-    "fleets/test_samples.py",
-    "fleets/test_decisions.py",
-    "fleets/test_catalogue.py",
-    "fleets/test_notes.py",
-    "fleets/test_disclosure.py",
-]
+# Locks, triggers, constraints, sums, ordering, search, and text that only one database refuses.
+STORAGE_TESTS = """
+    record storage access accounts
+    thread/test_api.py thread/test_feeds.py thread/test_privacy.py thread/test_review.py
+    thread/test_views.py thread/test_writing.py thread/test_export.py
+    dashboards
+    cli/test_commands.py cli/test_access_commands.py cli/test_record_commands.py cli/test_import.py
+    fleets/test_callers.py fleets/test_operations.py fleets/test_rollups.py fleets/test_samples.py
+    fleets/test_decisions.py fleets/test_catalogue.py fleets/test_notes.py fleets/test_disclosure.py
+"""
 
 
 def test_the_tests_of_storage_pass(postgresql):
+    paths = [HERE / path for path in STORAGE_TESTS.split()]
     done = subprocess.run(
-        [
-            sys.executable,
-            "-m",
-            "pytest",
-            "-q",
-            "-m",
-            "not any_database",
-            *(HERE / path for path in STORAGE_TESTS),
-        ],
+        [sys.executable, "-m", "pytest", "-q", "-m", "not any_database", *paths],
         env=os.environ | {"FLEETOPS_TEST_DATABASE_URL": postgresql.url},
         cwd=HERE.parent.parent,
         capture_output=True,

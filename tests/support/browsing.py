@@ -1,7 +1,14 @@
-from axe_playwright_python.sync_playwright import Axe
+from axe_playwright_python.base import AXE_SCRIPT
+
+# Its whole report takes long to leave the browser.
+VIOLATIONS = """async () => {
+    const report = await axe.run({resultTypes: ["violations"]})
+    return report.violations.map(each => [each.id, each.nodes[0].html])
+}"""
 
 
 def assert_reads_well(page):
-    violations = Axe().run(page).response["violations"]
-    assert [(each["id"], each["nodes"][0]["html"]) for each in violations] == [], page.url
+    if not page.evaluate("'axe' in window"):
+        page.evaluate(AXE_SCRIPT)
+    assert page.evaluate(VIOLATIONS) == [], page.url
     assert page.evaluate("document.documentElement.scrollWidth <= innerWidth"), page.url

@@ -27,9 +27,7 @@ SELECT = "id => getSelection().selectAllChildren(document.getElementById(id))"
 
 
 @pytest.fixture
-def open_page(served, watching, fleet, browser, alive, monkeypatch):
-    # Playwright runs an event loop in this thread.
-    monkeypatch.setenv("DJANGO_ALLOW_ASYNC_UNSAFE", "1")
+def open_page(served, watching, fleet, browser, alive):
     alive()
     complaints = []
 

@@ -1,7 +1,8 @@
 import json
-import shutil
+import os
 import socket
 import stat
+import sys
 from contextlib import suppress
 
 import httpx2
@@ -157,6 +158,9 @@ def test_after_kill_9_the_next_up_adopts_the_replicas_and_duplicates_nothing(sit
 
 
 def test_up_says_so_when_no_replica_can_start(site, tiny_model, tmp_path):
-    broken = shutil.copytree(tiny_model, tmp_path / "broken")
-    (broken / "chat_template.jinja").write_text("{% if %}")
-    assert "but demo has 0 of 2 replicas ready" in site.start("--model", str(broken)).output
+    """Nor does anything else need torch."""
+    (broken := tmp_path / "broken").mkdir()
+    (broken / "torch.py").write_text("raise ImportError('torch is half installed')")
+    site.environment["PYTHONPATH"] = os.pathsep.join([str(broken), *sys.path])
+    assert "but demo has 0 of 2 replicas ready" in site.start("--model", str(tiny_model)).output
+    assert "torch is half installed" in site.output

@@ -18,10 +18,8 @@ MARKDOWN = f"### Deep\n\n{'unbroken' * 30}\n\n    {'code ' * 60}\n\n{WIDE_TABLE}
 
 
 @pytest.fixture
-def history(served, admin, fleet, make_fleet, register_key, monkeypatch):
+def history(served, admin, fleet, make_fleet, register_key):
     """Returns the numbers of entries, one of each look."""
-    # Playwright runs an event loop in this thread.
-    monkeypatch.setenv("DJANGO_ALLOW_ASYNC_UNSAFE", "1")
     add_samples(fleet)
     shape = [publish_shape(fleet) for _ in range(3)][-1]
     decision = decide(

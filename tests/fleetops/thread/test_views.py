@@ -151,6 +151,7 @@ def test_a_fleets_page_has_its_entries_alone_and_outlives_it(client, admin, flee
     assert listed(client.get("/fleets/chat/")) == [6, 3, 2]
 
 
+@pytest.mark.any_database
 def test_no_text_makes_a_page_large(client, admin, make_fleet):
     worst = "'" * 120
     fleets = [make_fleet(f"{number}".rjust(64, "f"), contact=worst, device=worst) for number in range(8)]
