@@ -10,14 +10,24 @@ from playwright.sync_api import expect
 from tests.support.browsing import assert_reads_well
 from tests.support.http import CLIENT
 from tests.support.prometheus import PASSWORD, SCRAPE_S, USER, Life, PrometheusServer
+from tests.support.site import Site
 from tests.support.traffic import swell
 from tests.support.waiting import wait_for
 
 HOUR = 3600
 
 
-def entries(site, kind):
-    return CLIENT.get(f"{site.url}/api/entries/", params={"kind": kind}).json()["entries"]
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    site = Site(tmp_path_factory.mktemp("site"))
+    try:
+        yield site.start("--no-demo")
+    finally:
+        site.close()
+
+
+def entries(site, kind, fleet="chat"):
+    return CLIENT.get(f"{site.url}/api/entries/", params={"kind": kind, "fleet": fleet}).json()["entries"]
 
 
 def open_form(site, page):
@@ -37,7 +47,6 @@ def test_imported_traffic_becomes_shapes_then_advice_then_a_decision_with_a_pred
     ]
     # Only replicas that start quickly can follow a cycle of an hour.
     (site.folder / "traffic.csv").write_text("\n".join(["time,requests,cold_start_s", *rows]))
-    site.start("--no-demo")
     site.run("fleet", "add", "chat", "--observed", "--fixed", "20", "--cycle", "1h", "--why", "A guess.")
     site.run("import", "chat", "traffic.csv")
     wait_for(lambda: len(entries(site, "shape")) == 3, 120)
@@ -75,18 +84,20 @@ def test_imported_traffic_becomes_shapes_then_advice_then_a_decision_with_a_pred
 def test_a_polled_fleet_gets_shapes_from_its_backfill(site, tmp_path):
     start, lives = int(time.time()) // HOUR * HOUR - 2 * HOUR, [Life(pod, -900, 4 * HOUR) for pod in "ab"]
     (folder := tmp_path / "prometheus").mkdir()
-    (tmp_path / "login").write_text(f"{USER}:{PASSWORD}\n")
+    (site.folder / "login").write_text(f"{USER}:{PASSWORD}\n")
     prometheus = PrometheusServer(folder).remember(start, lives, range(-593, 4 * HOUR, SCRAPE_S))
     prometheus.start()
     try:
-        site.start("--no-demo")
         site.run(
-            *("fleet", "add", "chat", "--observed", "--fixed", "2", "--cycle", "1h", "--why", "As it runs."),
+            *("fleet", "add", "seen", "--observed", "--fixed", "2", "--cycle", "1h", "--why", "As it runs."),
             *("--prometheus", prometheus.url, "--prometheus-basic-file", "login", "--backfill", "4h"),
         )
         first = f"{datetime.fromtimestamp(start, UTC):%FT%TZ}"
         (shape,) = wait_for(
-            lambda: [each for each in entries(site, "shape") if each["body"]["window"]["from"] == first], 120
+            lambda: [
+                each for each in entries(site, "shape", "seen") if each["body"]["window"]["from"] == first
+            ],
+            120,
         )
     finally:
         prometheus.stop()

@@ -16,11 +16,19 @@ LONGEST = [
     "tests/test_sizing.py",
     "tests/test_end_to_end.py",
     "tests/fleetops/dashboards/test_in_a_browser.py",
+    "tests/serving/router/test_health.py",
+    "tests/fleetops/storage/test_restore.py",
     "tests/test_serving_through_faults.py",
     "tests/test_figures.py",
     "tests/test_measuring.py",
     "tests/test_packaging.py",
     "tests/fleetops/thread/test_in_a_browser.py",
+    "tests/fleetops/fleets/test_reconcile.py",
+    "tests/fleetops/fleets/test_updating.py",
+    "tests/fleetops/record/test_verify.py",
+    "tests/fleetops/supervisor/test_refusals.py",
+    "tests/serving/router/test_admission.py",
+    "tests/serving/router/test_outage.py",
 ]
 
 

@@ -69,7 +69,7 @@ def test_an_unknown_model(site, empty_hub):
 
 def test_no_network_and_the_next_run_is_still_the_first(site, closed_port, tmp_path):
     offline = {"HF_ENDPOINT": f"http://127.0.0.1:{closed_port}", "HF_HUB_CACHE": str(tmp_path / "cache")}
-    assert "Check the network" in refusal(site, "up", *FREE_PORT, **offline)
+    assert "Check the network" in refusal(site.skip_migrations(), "up", *FREE_PORT, **offline)
     assert "Password" in site.start("--no-demo").output
 
 

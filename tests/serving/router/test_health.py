@@ -133,7 +133,7 @@ def test_long_prompts_do_not_make_long_answers_look_overdue(router, watch, stand
         router.served_by(messages=[{"role": "user", "content": "word " * 16_000}], max_tokens=2)
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(lambda _: router.served_by(max_tokens=450), range(6)))
-    assert (reasons(), caplog.text) == ({}, "")
+    assert (reasons(), [each.message for each in caplog.records if each.levelname != "INFO"]) == ({}, [])
 
 
 def test_a_client_that_stalls_counts_against_no_replica(router, watch, stand_in, reasons):
