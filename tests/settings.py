@@ -4,6 +4,9 @@ import atexit
 import os
 import shutil
 import tempfile
+from pathlib import Path
+
+import django_htmx
 
 for name in ("DATABASE_URL", "REDIS_URL", "FLEETOPS_PUBLIC_URL"):
     os.environ.pop(name, None)
@@ -17,12 +20,13 @@ os.environ.setdefault("FLEETOPS_TEST_SHARED", os.environ["FLEETOPS_HOME"])
 os.environ |= {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_NUM_THREADS": "1"}
 
 from fleetops.settings import *  # noqa: E402, F403
-from fleetops.settings import DATABASES, HOME  # noqa: E402
+from fleetops.settings import DATABASES, HOME, STATICFILES_DIRS  # noqa: E402
 
 HOME.create()
 SECRET_KEY = "for tests only"
-# Otherwise each test client would first list every static file.
-SERVESTATIC_AUTOREFRESH = True
+# Each test client first lists the static files, and the Django admin has hundreds.
+STATICFILES_FINDERS = ["django.contrib.staticfiles.finders.FileSystemFinder"]
+STATICFILES_DIRS.append(Path(django_htmx.__file__).with_name("static"))
 PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]
 if "DATABASE_URL" not in os.environ:
     # A file, so that threads meet SQLite's real locks.

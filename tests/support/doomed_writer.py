@@ -13,6 +13,7 @@ def main():
     from django.db import connection
 
     from fleetops.access.users import only_admin
+    from fleetops.errors import Refusal
     from fleetops.fleets.decisions import Overtaken, Proposal, decide
     from fleetops.fleets.models import Fleet
     from fleetops.record.signers import rotate_site_key
@@ -30,7 +31,11 @@ def main():
         for turn in count():
             with suppress(Overtaken):
                 print(decide(admin, fleet, Proposal(turn % 3, "Again")).entry.digest, flush=True)
-            print(rotate_site_key(admin).digest, flush=True)
+            try:
+                print(rotate_site_key(admin).digest, flush=True)
+            except Refusal as refusal:
+                if "Another rotation" not in str(refusal):
+                    raise
 
 
 if __name__ == "__main__":

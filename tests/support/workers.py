@@ -26,6 +26,7 @@ LONGEST = [
     "tests/fleetops/fleets/test_reconcile.py",
     "tests/fleetops/fleets/test_updating.py",
     "tests/fleetops/record/test_verify.py",
+    "tests/released/test_stored.py",
     "tests/fleetops/supervisor/test_refusals.py",
     "tests/serving/router/test_admission.py",
     "tests/serving/router/test_outage.py",

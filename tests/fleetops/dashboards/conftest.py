@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 
 from fleetops.access.keys import ID_LENGTH, create_key
@@ -20,13 +22,15 @@ def make_key(admin):
 
 
 @pytest.fixture
-def alive(redis, db):
+def alive(redis, db, monkeypatch):
     """As if the control loop and the keeper had just reported, for as long as a test takes."""
+    monkeypatch.setattr(reports, "SILENT_S", 3600)
+    monkeypatch.setattr(reports, "read", partial(reports.read, within_s=3600))
 
     def report(needed=None, node="local", **figures):
         heartbeat.leave(redis, needed or {})
         redis.persist(heartbeat.HEARTBEAT)
-        at = shared_time(redis) + 3600
+        at = shared_time(redis)
         redis.hset(reports.NODES, node, NodeReport(at=at, **figures).model_dump_json())
         assert nodes.look(redis)[node].report
 
