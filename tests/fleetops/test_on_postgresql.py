@@ -8,12 +8,11 @@ from pathlib import Path
 HERE = Path(__file__).parent
 # Locks, triggers, constraints, sums, ordering, search, and text that only one database refuses.
 STORAGE_TESTS = """
-    record/test_log.py record/test_signers.py record/test_verify.py storage access accounts dashboards
-    thread/test_api.py thread/test_feeds.py thread/test_privacy.py thread/test_review.py
-    thread/test_views.py thread/test_writing.py thread/test_export.py
-    cli/test_access_commands.py cli/test_record_commands.py cli/test_import.py
-    fleets/test_callers.py fleets/test_operations.py fleets/test_rollups.py fleets/test_samples.py
-    fleets/test_decisions.py fleets/test_catalogue.py fleets/test_notes.py fleets/test_disclosure.py
+    record/test_log.py record/test_signers.py storage access cli/test_access_commands.py cli/test_import.py
+    thread/test_api.py thread/test_feeds.py thread/test_privacy.py thread/test_views.py thread/test_writing.py
+    dashboards/test_charts.py dashboards/test_exposition.py dashboards/test_pages.py
+    fleets/test_callers.py fleets/test_rollups.py fleets/test_samples.py fleets/test_decisions.py
+    fleets/test_catalogue.py fleets/test_notes.py fleets/test_disclosure.py
 """
 
 

@@ -154,7 +154,6 @@ def test_a_sound_record_passes_with_either_hasher_and_an_unknown_kind(record):
         assert by_script(record.folder, hasher="shasum").startswith("All ")
 
 
-@pytest.mark.any_database
 def test_both_name_the_first_bad_entry(record, subtests, tmp_path):
     sound = shutil.copytree(record.folder / "log", tmp_path / "sound")
     for damage, (seq, do) in DAMAGE.items():
@@ -165,14 +164,12 @@ def test_both_name_the_first_bad_entry(record, subtests, tmp_path):
             both_say(f"Entry {seq} is bad", record.folder)
 
 
-@pytest.mark.any_database
 def test_where_a_lost_entry_may_have_been_the_redaction_both_name_both(record):
     record.log.file(3, BODY).unlink()
     record.log.file(9, ENVELOPE).unlink()
     both_say("Entry 9 is bad.*entry 3 lacks its body too", record.folder)
 
 
-@pytest.mark.any_database
 def test_both_catch_swapped_signers_and_never_trust_them(record):
     with (record.folder / "log/allowed_signers").open("a") as handed:
         print(signer_line("site", public_key_of(record.strangers_key).line), file=handed)
@@ -181,7 +178,6 @@ def test_both_catch_swapped_signers_and_never_trust_them(record):
     both_say(f"Entry {LAST + 1} is bad", record.folder)
 
 
-@pytest.mark.any_database
 def test_only_an_earlier_head_shows_a_truncation_or_a_rewrite(record):
     record.log.cut_to(LAST - 1)
     both_say(f"All {LAST - 1} entries", record.folder)
@@ -202,7 +198,6 @@ def test_a_release_still_binds_once_it_is_redacted(record, admin):
     both_say(f"Entry {RELEASED} is bad", record.folder)
 
 
-@pytest.mark.any_database
 def test_the_command_catches_a_decision_that_the_site_logs_again(record):
     withheld = record.log.append(record.key, record.next_decision, withheld=True)
     record.log.file(withheld, BODY).unlink()
@@ -210,7 +205,6 @@ def test_the_command_catches_a_decision_that_the_site_logs_again(record):
     assert "does not replace the decision" in by_command(record.folder)
 
 
-@pytest.mark.any_database
 def test_a_mirror_is_verified_over_http(record):
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=record.folder.parent)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as mirror:

@@ -148,6 +148,7 @@ def test_catching_up_applies_what_came_later(
     assert {client.get(page).status_code for page in pages} == {200}
 
 
+@pytest.mark.any_database
 def test_catching_up_without_the_latest_key_changes_nothing(source, home, file, tmp_path, site):
     backup.write(file)
     run("signer rotate-site")

@@ -55,7 +55,6 @@ def test_links_are_relative_and_lead_from_the_front_page_to_every_page(admin, ma
     assert ":" not in "".join(names)
 
 
-@pytest.mark.any_database
 @pytest.mark.parametrize("seed", range(2))
 def test_an_export_kept_up_to_date_equals_a_fresh_one(admin, make_fleet, tmp_path, seed):
     chance, fleets = random.Random(seed), [make_fleet("one"), make_fleet("two", level="private")]

@@ -115,6 +115,7 @@ def test_a_page_of_older_entries_does_not_shift(client, admin, fleet):
     assert listed(first) + listed(older) == list(range(PAGE_LENGTH + 3, 0, -1))
 
 
+@pytest.mark.any_database
 def test_routine_and_withheld_entries_bury_nothing_and_stay_in_reach(client, admin, fleet, make_fleet):
     private = make_fleet("private", level="private")
     for _ in range(30):
