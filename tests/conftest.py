@@ -14,6 +14,13 @@ from tests.support.site import Site
 from tests.support.stand_in import StandIn
 
 BROWSERS = ("chromium", "chromium-browser", "google-chrome", "Chromium", "Google Chrome")
+# Each window would draw its own toolbar as pages, which takes a second. The list replaces Playwright's own.
+UNWANTED_FEATURES = """
+    PreloadTopChromeWebUI WebUIOmniboxPopup WebUIOmniboxAimPopup WebUIOmniboxFullPopup InitialWebUI
+    WebUIReloadButton SpareRendererForSitePerProcess
+    AimEnabled AvoidUnnecessaryBeforeUnloadCheckSync DestroyProfileOnBrowserClose HttpsUpgrades LensOverlay
+    MediaRouter NetworkTimeServiceQuerying OptimizationHints PaintHolding PreconnectToSearch
+"""
 
 
 @pytest.hookimpl(wrapper=True)
@@ -28,6 +35,7 @@ def chromium():
     path = next(filter(None, map(shutil.which, BROWSERS)))
     expect.set_options(timeout=30_000)
     flags = ["--disable-background-networking", "--disable-gpu"]
+    flags.append("--disable-features=" + ",".join(UNWANTED_FEATURES.split()))
     with pytest.MonkeyPatch.context() as patch, sync_playwright() as playwright:
         # Playwright runs an event loop in this thread.
         patch.setenv("DJANGO_ALLOW_ASYNC_UNSAFE", "1")
