@@ -90,7 +90,7 @@ class Wire:
 
 
 async def response_in(parts: list[bytes]) -> tuple[int, bytes, bytes] | None:
-    connection, wire = Connection([]), Wire()
+    connection, wire = Connection(lambda rested: None), Wire()
     connection.connection_made(cast(Any, wire))
 
     async def read() -> tuple[int, bytes, bytes] | None:

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import Any
 
-from fleetops.fleets.configuration import RANGES, published
+from fleetops.fleets.choices import RANGES
+from fleetops.fleets.configuration import published
 from fleetops.fleets.decisions import put_in_force
 from fleetops.fleets.models import DEFAULT_RULES, Decision, Fleet
 from fleetops.record.figures import Level

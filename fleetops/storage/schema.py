@@ -49,8 +49,10 @@ def known_migrations() -> set[Migration]:
 
 
 def own_tables() -> set[str]:
-    models = (*apps.get_models(include_auto_created=True), MigrationRecorder.Migration)
-    return {model._meta.db_table for model in models}
+    return {
+        "django_migrations",
+        *(each._meta.db_table for each in apps.get_models(include_auto_created=True)),
+    }
 
 
 def check_none_of_anothers(tables: set[str]) -> None:
