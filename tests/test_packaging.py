@@ -33,6 +33,7 @@ def test_a_site_runs_from_an_installed_wheel_even_with_a_model_that_cannot_chat(
         [python, "-c", "import serving; print(serving.__file__)"], cwd=tmp_path, text=True
     )
     assert where.startswith(str(packages))
+    assert (packages / "fleetops/deploy/nginx/fleetops.conf").exists()
 
     base = shutil.copytree(tiny_model, tmp_path / "base", ignore=shutil.ignore_patterns("chat_template.*"))
     site = Site(tmp_path, program=str(tmp_path / "venv/bin/fleetops"))

@@ -40,7 +40,9 @@ class CrowdMiddleware:
 
 def server_error(request: HttpRequest) -> HttpResponse:
     if isinstance(sys.exception(), OperationalError | InterfaceError):
-        return _failure(request, 503, "The site cannot use its database just now. Try again.")
+        return _failure(
+            request, 503, "The site cannot use its database just now. Inference goes on. Try again."
+        )
     return _failure(request, 500, "The fault is the site's, and its operators will find it in the web log.")
 
 

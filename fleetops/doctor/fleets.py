@@ -10,6 +10,7 @@ from fleetops.fleets.nodes import answers, look
 from serving.connections import connect
 from serving.orders import State
 
+ALLOW = "Start that node again with --allow-commands, or add one that has it."
 REMEDIES = {
     Alert.CEILING: "Raise its ceiling with `decide`, or throttle its heaviest key.",
     Alert.NO_ROOM: "Add a node, free a device, or decide on fewer replicas.",
@@ -45,6 +46,7 @@ def alerts() -> Findings:
     for fleet in fleets:
         for kind, text in fleet.alerts.items():
             is_grave = kind in (Alert.NO_ROOM, Alert.CANNOT_START)
-            yield (fault if is_grave else warning)(f"{fleet}: {text}", REMEDIES[Alert(kind)])
+            remedy = ALLOW if "--allow-commands" in text else REMEDIES[Alert(kind)]
+            yield (fault if is_grave else warning)(f"{fleet}: {text}", remedy)
     if not any(fleet.alerts for fleet in fleets):
         yield ok("No fleet has an alert.")

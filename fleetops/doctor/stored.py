@@ -70,10 +70,12 @@ def keys() -> Findings:
     home = settings.HOME
     if not home.secret_key.exists():
         yield fault(
-            f"{home.secret_key} is missing.", "Copy it from another host, or let `prepare` make a new one."
+            f"{home.secret_key} is missing.", "Copy it from another host. If none has it, run `prepare`."
         )
     if (good := site_key.good_fingerprint()) in site_key.in_home():
         yield ok(f"This host has the key that signs the record, {good}.")
+    elif not home.signing_key.exists():
+        yield fault(f"{home.signing_key} is missing.", site_key.REMEDY)
     else:
         yield fault(f"{home.signing_key} is not the key that signs the record, {good}.", site_key.REMEDY)
 

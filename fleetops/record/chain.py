@@ -92,6 +92,7 @@ class Chain:
         # Entries without a body, which only a later redaction can excuse.
         self.unexcused: set[int] = set()
         self.signed_by_authors = self.unread = 0
+        self.last_restore: int | None = None
 
     def check_next(self) -> None:
         seq = self.seq + 1
@@ -120,6 +121,8 @@ class Chain:
         if envelope.redacts is not None:
             self._redacted.add(envelope.redacts)
             self.unexcused.discard(envelope.redacts)
+        if envelope.kind == "restore":
+            self.last_restore = seq
         self.seq, self.digest = seq, fmt.sha256(signed)
 
     def lacks_a_body_for_certain(self, head: int, head_digest: str) -> bool:

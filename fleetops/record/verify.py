@@ -59,7 +59,9 @@ def verify_files(
                 if chain.digest == kept_digest:
                     found = seq
                 elif seq == kept_seq:
-                    raise Invalid("it is not the entry that you kept, so the record was rewritten", seq)
+                    raise Invalid(
+                        "it is not the entry that you kept, so the record was rewritten" + _excuse(chain), seq
+                    )
             if chain.digest != digest:
                 raise Invalid("it is not the entry that HEAD names", head)
             signers_match = _signers_match(chain, fetch(fmt.SIGNERS))
@@ -73,10 +75,14 @@ def verify_files(
         raise Invalid(f"{fmt.SIGNERS} is missing, or does not list the keys that the record added")
     if kept_seq > chain.seq:
         raise Invalid(
-            f"it is missing, though you kept entry {kept_seq}: the record was cut short", chain.seq + 1
+            f"it is missing, though you kept entry {kept_seq}: the record was cut short" + _excuse(chain),
+            chain.seq + 1,
         )
     if kept_digest and not found:
-        raise Invalid(f"No entry has the hash {kept_digest}: the record was cut short or rewritten since")
+        raise Invalid(
+            f"No entry has the hash {kept_digest}: the record was cut short or rewritten since"
+            + _excuse(chain)
+        )
     return Verified(
         chain.log, chain.seq, str(chain.digest), chain.signed_by_authors, chain.unread, found, beyond
     )
@@ -97,6 +103,12 @@ def _check_next(chain: Chain, head: int, head_digest: str) -> None:
             raise _dropped_body(chain) from None
         also = f"; entry {min(chain.unexcused)} lacks its body too" if chain.unexcused else ""
         raise Invalid(f"{fault}{also}", chain.seq + 1) from None
+
+
+def _excuse(chain: Chain) -> str:
+    return (
+        f". Entry {chain.last_restore} says that it was restored from a backup" if chain.last_restore else ""
+    )
 
 
 def _dropped_body(chain: Chain) -> Invalid:

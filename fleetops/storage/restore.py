@@ -41,11 +41,12 @@ def restore(source: archive.Backup, *, catch_up: str | None = None, replace: boo
     with making_way(manifest.log, keys, asked=replace) as replaced, staging.empty_database():
         _load(source)
         with transaction.atomic():
-            warnings = _carry_over(replaced)
+            is_whole = _carry_over(replaced)
             if catch_up is not None:
                 catch_up_from(catch_up)
             _verify()
             last, pem, aftermath = log.head(), _good_key(keys), Aftermath(manifest.entries)
+            warnings = [] if is_whole else [_what_may_be_lost(last, replaced)]
             warnings += [*aftermath.warnings(), *check_what_a_move_leaves(last)]
             caught_up_to, lost = last.seq if last.seq > manifest.entries else None, list(aftermath.lost)
             with site_key.lent(pem):
@@ -65,17 +66,21 @@ def restore(source: archive.Backup, *, catch_up: str | None = None, replace: boo
     return Restored(manifest.log, manifest.entries, caught_up_to, entry.seq, lost, copy, warnings)
 
 
-def _carry_over(replaced: Replaced) -> list[str]:
+def _carry_over(replaced: Replaced) -> bool:
     """The record goes on from where the replaced site left it, so that no redaction is undone."""
     if replaced.record:
         with suppress(Refusal), transaction.atomic():
             catch_up_from(str(replaced.record))
-            return []
-    lost = (
-        "The record that was here is damaged, or differs from the backup's. Its later entries that no copy "
-        "supplied are dropped, redactions too, and whoever has read one will find the record rewritten."
+            return True
+    return False
+
+
+def _what_may_be_lost(last: Entry, replaced: Replaced) -> str:
+    return "The record that was here is damaged, or differs from the backup's. " * bool(replaced.copies) + (
+        f"Any entry after {last.seq}, of {last.time:%Y-%m-%d %H:%M:%S} UTC, is dropped, redactions too, and "
+        "whoever has read one will find the record rewritten. If a later copy exists, restore into an empty "
+        "home and database again, with --catch-up."
     )
-    return [lost] if replaced.copies else []
 
 
 def _load(source: archive.Backup) -> None:

@@ -14,7 +14,7 @@ from serving.log_lines import Formatter
 
 class FormattedLogger(Logger):
     def setup(self, cfg: Any) -> None:
-        super().setup(cfg)
+        super().setup(cfg)  # type: ignore[no-untyped-call]
         for handler in self.error_log.handlers:
             handler.setFormatter(Formatter())
 

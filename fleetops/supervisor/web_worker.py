@@ -37,7 +37,7 @@ class WebWorker(UvicornWorker):
     async def _beat(self) -> None:
         """Uvicorn's goes by the wall clock. With that stepped back, gunicorn would kill every worker."""
         while os.getppid() == self.ppid:
-            self.notify()
+            self.notify()  # type: ignore[no-untyped-call]
             await asyncio.sleep(1)
         signal.raise_signal(signal.SIGTERM)
 

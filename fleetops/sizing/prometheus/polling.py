@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 
 from django.db.models import Q
@@ -45,6 +46,23 @@ def poll_all() -> None:
     # A decision can settle it, with no new figures.
     for fleet in Fleet.objects.live().filter(alerts__has_key=Alert.SIZE_DIFFERS.value):
         check_size(fleet)
+
+
+def await_backfill(fleet: Fleet, say: Callable[[str], object]) -> None:
+    """Advice just after `fleet add` would otherwise rest on a part of the traffic, or on none."""
+    reached, give_up_at = None, 0.0
+    while source := Prometheus.objects.select_related("fleet").filter(fleet=fleet).first():
+        lately = timezone.now() - timedelta(seconds=SILENT_PERIODS * period_s(source))
+        if source.polled_until > lately or Alert.CANNOT_POLL in source.fleet.alerts:
+            return
+        if reached is None:
+            say(f"Waiting for the site to read {fleet}'s Prometheus.")
+        if source.polled_until != reached:
+            reached, give_up_at = source.polled_until, time.monotonic() + 3 * BUDGET_S
+        elif time.monotonic() > give_up_at:
+            say(f"It has been read only up to {reached:%d %b %H:%M} UTC. Is the site running?")
+            return
+        time.sleep(0.5)
 
 
 def forget_unused() -> None:

@@ -2,6 +2,7 @@ from datetime import timedelta
 
 import msgspec
 import pytest
+from django.db import OperationalError
 from django.utils import timezone
 
 from fleetops.fleets import retention, rollups, traffic
@@ -130,3 +131,16 @@ def test_traffic_is_kept_for_35_cycles(fleet):
     _, kept = (fleet.traffic.create(started_at=timezone.now() - timedelta(weeks=weeks)) for weeks in (36, 34))
     retention.expire()
     assert fleet.traffic.get() == kept
+
+
+def test_readings_that_cannot_be_stored_wait_for_the_next_sample(fleet, redis, ago, monkeypatch):
+    def fill_the_disk():
+        raise OperationalError("database or disk is full")
+
+    leave(redis, fleet, ago(2).timestamp(), ago(1).timestamp(), replicas={"": Tally(queue_times={"5": 4})})
+    with monkeypatch.context() as patched:
+        patched.setattr("fleetops.fleets.samples.roll_up", fill_the_disk)
+        with pytest.raises(OperationalError):
+            take_samples(redis)
+    take_samples(redis)
+    assert summarize(fleet, HOUR).requests == 4

@@ -15,6 +15,7 @@ from fleetops.fleets.decisions import Proposal, decide
 from fleetops.fleets.models import Decision, Fleet
 from fleetops.record import log, site_key
 from fleetops.record.models import Body, Entry
+from fleetops.record.verify import verify
 from fleetops.storage import backup
 from tests.support.commands import run
 from tests.support.records import add_traffic, publish_shape, verify_stored
@@ -94,7 +95,10 @@ def test_a_damaged_database_is_replaced_and_kept(source, site, file):
     site.home.mkdir()
     (site.home / "fleetops.sqlite3").write_bytes(b"rubble" * 1000)
     assert "Add --replace" in site.attempt("restore", file).stderr
-    site.run("restore", file, "--replace")
+    assert "Any entry after 1, of" in site.run("restore", file, "--replace")
+    site.run("export", copy := file.with_name("copy"))
+    with pytest.raises(Refusal, match="Entry 2 says that it was restored"):
+        verify(str(copy), since=f"2 {'0' * 64}")
     assert [each.read_bytes()[:6] for each in site.home.glob("*.before-restore-*")] == [b"rubble"]
 
 

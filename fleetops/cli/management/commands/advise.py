@@ -24,6 +24,7 @@ from fleetops.sizing.advice.question import CYCLES, Question
 from fleetops.sizing.advice.results import Advice
 from fleetops.sizing.consulting import consult
 from fleetops.sizing.profiles import read_profile
+from fleetops.sizing.prometheus.polling import await_backfill
 from fleetops.sizing.reading import read_traffic
 from fleetops.sizing.simulation.system import Size
 from fleetops.thread.report import report
@@ -91,6 +92,7 @@ class Command(base.SiteCommand):
         require(actor, Scope.DECIDE if fleet.id in reach(actor, Scope.DECIDE) else Scope.METRICS, fleet.id)
         if given := [name for name in ("present", "cycle", "fleet", *traffic_files.HINTS) if options[name]]:
             raise Refusal(f"--{given[0].replace('_', '-')} is for files, and {fleet} is a fleet.")
+        await_backfill(fleet, self.stderr.write)
         with _progress_bar() as progress:
             advice = consult(fleet, _question_in(options), progress)
         self._tell(advice, options, on_site=True)

@@ -2,9 +2,10 @@ from argparse import ArgumentParser
 from pathlib import Path
 from typing import Any
 
+from django.template.defaultfilters import filesizeformat
+
 from fleetops.cli import base
 from fleetops.storage import backup
-from serving.sizes import describe_bytes
 
 
 class Command(base.Command):
@@ -24,6 +25,6 @@ class Command(base.Command):
             self.write_json({"file": str(file), "bytes": size, **stated, "holds_signing_key": True})
         else:
             self.stdout.write(
-                f"Wrote {file}: {describe_bytes(size)}, with the record up to entry {written.entries}.\n"
+                f"Wrote {file}: {filesizeformat(size)}, with the record up to entry {written.entries}.\n"
                 "Keep it secret: it holds the site's signing key, upstream keys and withheld entries."
             )

@@ -3,6 +3,7 @@ import logging
 import shutil
 import time
 from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from fleetops.fleets.models import Fleet
 from fleetops.record.models import Entry
 from fleetops.sizing import stored
 from fleetops.sizing.models import Prometheus
-from fleetops.sizing.prometheus import pieces, poll_all
+from fleetops.sizing.prometheus import pieces, poll_all, polling
 from fleetops.sizing.trace import Gauge
 from tests.support.commands import run
 from tests.support.fleets import alerts
@@ -260,3 +261,13 @@ def test_credentials_are_deleted_when_polling_ends(observe, line):
     observe()
     run(line)
     assert not Prometheus.objects.exists()
+
+
+def test_advice_that_is_asked_at_once_waits_for_the_history(observe, monkeypatch):
+    observe(f"{CHAT} --backfill 3h")
+    monkeypatch.setattr(
+        polling, "time", SimpleNamespace(monotonic=time.monotonic, sleep=lambda _: poll_now())
+    )
+    polling.await_backfill(fleet_named("chat"), (said := []).append)
+    assert said == ["Waiting for the site to read chat's Prometheus."]
+    assert Prometheus.objects.get().polled_until > timezone.now() - timedelta(minutes=10)
