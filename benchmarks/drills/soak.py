@@ -46,7 +46,7 @@ def soak(stage: Stage, minutes: float) -> Table:
     method = (
         f"{seen.requests.total():,} requests, {RATE:.0f} a second, on {REPLICAS} paced replicas. Medians."
     )
-    return Table(method, rows, targets)
+    return Table(method, rows, targets, [f"Requests: {dict(seen.requests)}. Pages: {dict(seen.pages)}."])
 
 
 def _look(stage: Stage) -> dict[str, float]:

@@ -2,12 +2,12 @@ import threading
 
 from django.db import OperationalError, connection
 
-from fleetops.beat import LEASE, Beat
-from fleetops.celery import app
+from fleetops.beat import Beat, app
 from fleetops.fleets.turns import take_turn
+from fleetops.schedule import LEASE
 
 
-def test_nobody_else_works_during_a_turn_and_a_failed_one_is_given_up(transactional_db):
+def test_nobody_else_works_during_a_turn_and_a_failed_one_is_given_up(committing):
     done = []
 
     def try_elsewhere():
