@@ -85,7 +85,7 @@ def _latest_traffic(fleet: Fleet, cycles: int, now: datetime) -> Trace:
 def _profile_of(fleet: Fleet) -> Profile | None:
     profile = Profile.objects.filter(fleet=fleet).first()
     refit = profile and last_refit(fleet, timezone.now())
-    return None if profile and refit and refit.time > profile.measured_at else profile
+    return None if profile and refit and refit.seq > profile.configuration_id else profile
 
 
 def _cold_starts(fleet: Fleet) -> list[float]:
