@@ -33,7 +33,7 @@ class Table:
             {"target": t.what, "wanted": t.wanted, "measured": t.measured, "": verdicts[t.met]}
             for t in self.targets
         ]
-        return "\n\n".join([self.method, _grid(self.rows), _grid(targets), *self.notes])
+        return "\n\n".join([self.method, *map(_grid, filter(None, (self.rows, targets))), *self.notes])
 
 
 def at_least(what: str, measured: float | None, bound: float) -> Target:
