@@ -106,3 +106,12 @@ def site(tmp_path):
 @pytest.fixture(scope="session")
 def tiny_model():
     return shared.tiny_model()
+
+
+@pytest.fixture(scope="module")
+def running_site(tmp_path_factory):
+    site = Site(tmp_path_factory.mktemp("site"))
+    try:
+        yield site.start("--no-demo")
+    finally:
+        site.close()

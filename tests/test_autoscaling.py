@@ -7,20 +7,10 @@ import pytest
 from tests.support.http import HELLO, send_only
 from tests.support.llama_server import PROGRAM, make_gguf
 from tests.support.load import under_load
-from tests.support.site import Site
 from tests.support.stand_in import paced_command
 from tests.support.waiting import wait_for
 
 PACED = paced_command(token_s=0.02)
-
-
-@pytest.fixture(scope="module")
-def running_site(tmp_path_factory):
-    site = Site(tmp_path_factory.mktemp("site"))
-    try:
-        yield site.start("--no-demo")
-    finally:
-        site.close()
 
 
 @pytest.fixture

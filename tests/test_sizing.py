@@ -10,20 +10,15 @@ from playwright.sync_api import expect
 from tests.support.browsing import assert_reads_well
 from tests.support.http import CLIENT
 from tests.support.prometheus import PASSWORD, SCRAPE_S, USER, Life, PrometheusServer
-from tests.support.site import Site
 from tests.support.traffic import swell
 from tests.support.waiting import wait_for
 
 HOUR = 3600
 
 
-@pytest.fixture(scope="module")
-def site(tmp_path_factory):
-    site = Site(tmp_path_factory.mktemp("site"))
-    try:
-        yield site.start("--no-demo")
-    finally:
-        site.close()
+@pytest.fixture
+def site(running_site):
+    return running_site
 
 
 def entries(site, kind, fleet="chat"):

@@ -10,7 +10,7 @@ from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
 from django.core.management.base import BaseCommand, CommandParser, DjangoHelpFormatter
 from django.core.serializers.json import DjangoJSONEncoder
-from django.db import DatabaseError, connection
+from django.db import connection
 
 from fleetops.access.models import User
 from fleetops.access.permissions import Reach
@@ -93,12 +93,8 @@ class SiteCommand(Command):
 
 def require_site() -> None:
     require_database()
-    try:
-        schema.require_current()
-        made = User._meta.db_table in connection.introspection.table_names() and User.objects.exists()
-    except DatabaseError as error:
-        raise schema.unusable(error) from None
-    if not made:
+    schema.require_current()
+    if not (User._meta.db_table in connection.introspection.table_names() and User.objects.exists()):
         raise _no_site()
     if not _has_secret_key():
         raise Refusal(

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from urllib.parse import urlsplit
 
 from django.core.management import call_command
-from django.db import DatabaseError, connection
+from django.db import connection
 from redis import RedisError
 
 from fleetops.errors import Refusal
@@ -67,17 +67,16 @@ def prepare_storage(home: Home) -> None:
     if connection.settings_dict["NAME"] == home.database:
         # SQLite gives its side files the same mode.
         home.database.touch(mode=0o600)
-    try:
-        found = schema.Schema.of_database()
-        if found.pending and backup.holds_a_site(found):
+    found = schema.Schema.of_database()
+    if found.pending:
+        if backup.holds_a_site(found):
             # Named so that a migration that fails at every start does not fill the disk with copies.
             kept = backup.write_in_home(f"before-migration-{len(found.applied) + 1}")
             say(f"Upgrading the database. Its backup, which holds the signing key, is {kept}")
-        if found.pending:
-            call_command("migrate", verbosity=0, interactive=False, skip_checks=True)
+        call_command("migrate", verbosity=0, interactive=False, skip_checks=True)
+    else:
+        # A migration installs them too.
         guards.install(connection.alias)
-    except DatabaseError as error:
-        raise schema.unusable(error) from None
     open_record()
     if not home.secret_key.exists():
         write_private(home.secret_key, secrets.token_urlsafe(50).encode())
