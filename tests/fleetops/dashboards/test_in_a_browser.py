@@ -126,7 +126,7 @@ def test_without_javascript_a_reader_picks_a_range_downloads_and_operates(open_p
     first, _ = (fleet.replicas.create(state="ready") for _ in range(2))
     add_traffic(fleet, minutes=5)
     (page := open_page(java_script_enabled=False)).goto("/dashboard/chat/")
-    page.get_by_role("link", name="7d").click()
+    page.get_by_role("link", name="7d", exact=True).click()
     expect(page).to_have_url(re.compile(r"\?range=7d"))
     with page.expect_download() as download:
         page.get_by_role("link", name="CSV of Latency").click()
