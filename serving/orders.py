@@ -98,8 +98,8 @@ class StartOrder(Order):
 class Instruction(BaseModel):
     """What a task tells the keeper, as a line of JSON."""
 
-    start: StartOrder | None = None
-    stop: str | None = None
+    start: list[StartOrder] = []
+    stop: list[str] = []
     standbys: list[Order] | None = None
     leave: bool = False
     sent_at: float | None = None

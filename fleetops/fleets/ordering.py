@@ -19,6 +19,8 @@ from serving.placement import NoRoom
 from serving.router import rotation
 
 DRAIN_DEADLINE = timedelta(minutes=5)
+# For a node, so that the message stays small. The rest follow at the next step.
+STARTS_A_STEP = 64
 
 
 class Orders:
@@ -28,6 +30,7 @@ class Orders:
         self._redis = redis
         self._reports = {name: seen.report for name, seen in nodes.items() if seen.report}
         self._counts_are_whole = rotation.counts_are_whole(redis)
+        self._instructions = {node: Instruction() for node in self._reports}
         self._standbys: defaultdict[str, dict[str, Order]] = defaultdict(dict)
 
     def stop_strays(self, live: Sequence[Replica]) -> None:
@@ -35,22 +38,24 @@ class Orders:
         for node, report in self._reports.items():
             for replica_id, told in report.replicas.items():
                 if (node, replica_id) not in known and told.state not in (State.DRAINING, State.STOPPED):
-                    self._send(node, Instruction(stop=replica_id))
+                    self._instructions[node].stop.append(replica_id)
 
     def start_and_stop(self, fleet: Fleet, live: Sequence[Replica]) -> None:
         """Call it once the rotation is published: only then is a replica that is idle so for good."""
         in_flight = rotation.in_flight(self._redis, [r.id for r in live if r.state == State.DRAINING])
         for replica in (each for each in live if each.node in self._reports):
+            instruction = self._instructions[replica.node]
             is_wanted = replica.state == State.STARTING or (
                 replica.is_listed and replica.state != State.DRAINING
             )
             if is_wanted and replica.id not in self._reports[replica.node].replicas:
-                self._send(replica.node, Instruction(start=self._start_order(fleet, replica)))
+                if len(instruction.start) < STARTS_A_STEP:
+                    instruction.start.append(self._start_order(fleet, replica))
             elif replica.state == State.DRAINING:
                 overdue = replica.left_at and timezone.now() > replica.left_at + DRAIN_DEADLINE
                 idle = replica.ready_at is None or (self._counts_are_whole and not in_flight[replica.id])
                 if overdue or idle:
-                    self._send(replica.node, Instruction(stop=replica.id))
+                    instruction.stop.append(replica.id)
 
     def want_standbys(
         self, fleet: Fleet, live: Sequence[Replica], resizer: Resizer, *, may_grow: bool
@@ -64,10 +69,14 @@ class Orders:
                 for node in nodes:
                     self._standbys[node][recipe.setup] = sealed(recipe)
 
-    def send_standbys(self) -> None:
-        for node, report in self._reports.items():
-            if sorted(wanted := self._standbys[node]) != report.standbys_ordered:
-                self._send(node, Instruction(standbys=list(wanted.values())))
+    def send(self) -> None:
+        """One message a node. With one an order, repeats would fill its queue until each came too late."""
+        for node, instruction in self._instructions.items():
+            if sorted(wanted := self._standbys[node]) != self._reports[node].standbys_ordered:
+                instruction.standbys = list(wanted.values())
+            if instruction != Instruction():
+                instruction.sent_at = shared_time(self._redis)
+                tasks.send(node, instruction)
 
     def _start_order(self, fleet: Fleet, replica: Replica) -> StartOrder:
         recipe = Recipe.model_validate(replica.recipe)
@@ -84,7 +93,3 @@ class Orders:
             timeout_s=fleet.start_timeout_s,
             ordered_at=shared_time(self._redis) - (timezone.now() - replica.ordered_at).total_seconds(),
         )
-
-    def _send(self, node: str, instruction: Instruction) -> None:
-        instruction.sent_at = shared_time(self._redis)
-        tasks.send(node, instruction)

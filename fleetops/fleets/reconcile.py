@@ -45,7 +45,7 @@ def reconcile(redis: Redis) -> None:
         rotation.publish(redis, fleet.id, rotation_of(fleet, own, sized.decision, sized.count))
         orders.start_and_stop(fleet, own)
         orders.want_standbys(fleet, own, resizer, may_grow=sized.count < sized.ceiling)
-    orders.send_standbys()
+    orders.send()
     heartbeat.leave(redis, needed)
     with_new_starts = set(Replica.objects.filter(unpublished=True).values_list("fleet", flat=True))
     for fleet in fleets:

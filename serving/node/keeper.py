@@ -31,7 +31,8 @@ SURVEY_S, WEIGH_S, TIDY_S = 1, 4, 10
 ORDER_LIFETIME_S = 30
 # A stopped replica is remembered until a late copy of its start order can no longer arrive.
 REMEMBER_STOPPED_S = 120
-MAX_INSTRUCTION_BYTES = 2**22
+# Room for a step's start orders, each with the longest command.
+MAX_INSTRUCTION_BYTES = 2**24
 
 
 async def keep(settings: KeeperSettings, redis_url: str) -> None:
@@ -172,8 +173,8 @@ class Keeper:
                 return
             if told.start:
                 await self._start(told.start)
-            if told.stop:
-                self._stop(told.stop)
+            for replica_id in told.stop:
+                self._stop(replica_id)
             if told.standbys is not None:
                 self._standbys.ordered = {order.setup: order for order in told.standbys}
                 self._changed.set()
@@ -183,14 +184,16 @@ class Keeper:
         finally:
             writer.close()
 
-    async def _start(self, order: StartOrder) -> None:
-        if order.url:
-            # Its first probe may need the fleet's upstream key.
-            with suppress(RedisError):
-                await self._hearing.learn_rotations([order.fleet_id])
-        if order.replica_id not in self._watches and order.replica_id not in self._unborn:
-            ordered_at = time.time() if order.ordered_at is None else order.ordered_at - self._skew_s
-            self._watch(Kept(order=order, report=Report(url=order.url), ordered_at=ordered_at))
+    async def _start(self, orders: list[StartOrder]) -> None:
+        # A listed server's first probe may need the fleet's upstream key.
+        with suppress(RedisError):
+            await self._hearing.learn_rotations(order.fleet_id for order in orders if order.url)
+        watched = len(self._watches)
+        for order in orders:
+            if order.replica_id not in self._watches and order.replica_id not in self._unborn:
+                ordered_at = time.time() if order.ordered_at is None else order.ordered_at - self._skew_s
+                self._watch(Kept(order=order, report=Report(url=order.url), ordered_at=ordered_at))
+        if len(self._watches) > watched:
             self._record()
 
     def _stop(self, replica_id: str) -> None:

@@ -36,8 +36,9 @@ class RunningKeeper:
         wait_for(self.report)
         return self
 
-    def tell(self, **instruction):
-        tell_keeper(self.socket, Instruction(**instruction))
+    def tell(self, start=None, stop=None, **instruction):
+        orders = {"start": [start] if start else [], "stop": [stop] if stop else []}
+        tell_keeper(self.socket, Instruction(**orders, **instruction))
 
     def report(self):
         return reports.read(self._redis, self.settings.node)

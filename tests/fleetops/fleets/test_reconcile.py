@@ -7,6 +7,7 @@ import pytest
 from django.db.models import F
 from django.utils import timezone
 
+from fleetops.fleets import ordering
 from fleetops.fleets.catalogue import add_fleet, remove_fleet
 from fleetops.fleets.configuration import Choices, configure
 from fleetops.fleets.decisions import Proposal, decide
@@ -17,6 +18,7 @@ from fleetops.fleets.routing import OUTAGE_WAITED_OUT
 from fleetops.fleets.status import status_of
 from fleetops.fleets.upstream_keys import set_upstream_keys
 from fleetops.record.models import Entry, Kind
+from serving.node import tasks
 from serving.orders import Task
 from serving.processes import KnownProcess
 from serving.router import rotation
@@ -228,3 +230,16 @@ def test_a_server_is_probed_with_its_own_key_and_task(admin, stand_in, until, re
     set_upstream_keys(admin, fleet, ["theirs\r\n"])
     until(lambda: states(fleet) == ["ready"])
     assert not any("theirs" in str(entry.content) for entry in Entry.objects.all())
+
+
+def test_a_node_gets_one_message_a_step_however_many_orders(admin, stand_in, until, redis, monkeypatch):
+    server, sent, send = stand_in(), [], tasks.send
+    monkeypatch.setattr(tasks, "send", lambda node, told: sent.append(told) or send(node, told))
+    monkeypatch.setattr(ordering, "STARTS_A_STEP", 3)
+    fleets = [add_fleet(admin, f"chat-{n}", Proposal(1, "Why"), urls=[server.url]) for n in range(5)]
+    reconcile(redis)
+    assert [len(told.start) for told in sent] == [3]
+    until(lambda: [states(fleet) for fleet in fleets] == [["ready"]] * 5)
+    sent.clear()
+    reconcile(redis)
+    assert sent == []

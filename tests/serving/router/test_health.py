@@ -27,7 +27,7 @@ def watch(keeper, rotate):
             order = StartOrder(
                 replica_id=f"r{n}", fleet_id=FLEET, fleet_name="chat", slots=slots, url=replica.url
             )
-            tell_keeper(keeper.socket, Instruction(start=order))
+            tell_keeper(keeper.socket, Instruction(start=[order]))
         wait_for(lambda: [report.state for report in keeper.reports().values()] == ["ready"] * len(replicas))
         return replicas
 
