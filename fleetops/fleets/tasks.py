@@ -1,3 +1,4 @@
+import time
 from collections.abc import Callable
 
 from celery import shared_task
@@ -7,6 +8,7 @@ from fleetops.fleets import reconcile as reconciling
 from fleetops.fleets import retention
 from fleetops.fleets.samples import take_samples
 from fleetops.fleets.turns import take_turn
+from fleetops.schedule import PERIODS_S, RECONCILE
 from serving.connections import connect
 
 
@@ -17,12 +19,20 @@ def reconcile() -> None:
 
 @shared_task
 def sample() -> None:
-    _in_turn(lambda: take_samples(connect(settings.REDIS_URL)))
+    _between_steps(lambda: take_samples(connect(settings.REDIS_URL)))
 
 
 @shared_task
 def expire() -> None:
-    _in_turn(retention.expire)
+    _between_steps(retention.expire)
+
+
+def _between_steps(chore: Callable[[], None]) -> None:
+    """Steps expire while they wait, so one slow chore after another would leave room for none."""
+    began = time.monotonic()
+    _in_turn(chore)
+    if time.monotonic() - began > PERIODS_S[RECONCILE]:
+        reconcile()
 
 
 def _in_turn(work: Callable[[], None]) -> None:

@@ -1,10 +1,12 @@
 import threading
 
+import pytest
 from django.db import OperationalError, connection
 
 from fleetops.beat import Beat, app
+from fleetops.fleets import heartbeat, tasks
 from fleetops.fleets.turns import take_turn
-from fleetops.schedule import LEASE
+from fleetops.schedule import LEASE, PERIODS_S, RECONCILE
 
 
 def test_nobody_else_works_during_a_turn_and_a_failed_one_is_given_up(committing):
@@ -23,6 +25,16 @@ def test_nobody_else_works_during_a_turn_and_a_failed_one_is_given_up(committing
     take_turn("control", work, wait_s=0, silence_s=60)
     try_elsewhere()
     assert done == ["own", "other"]
+
+
+@pytest.mark.parametrize("chore", [tasks.sample, tasks.expire])
+@pytest.mark.parametrize(("period_s", "is_followed"), [(0, True), (3600, False)])
+def test_a_chore_that_outlasts_a_steps_period_is_followed_by_a_step(
+    committing, redis, monkeypatch, chore, period_s, is_followed
+):
+    monkeypatch.setitem(PERIODS_S, RECONCILE, period_s)
+    chore()
+    assert (heartbeat.read(redis) is not None) == is_followed
 
 
 def test_one_beat_sends_until_its_lease_ends_or_the_clock_is_stepped_back(redis, monkeypatch):
