@@ -21,7 +21,7 @@ from benchmarks.router.upstreams.wire import MODEL
 from serving.connections import connect
 
 ROUND_S, ROUNDS = 5, 3
-FLEET_COUNTS = (10, 50, 100)
+FLEET_COUNTS = (10, 100, 200)
 ADD_FLEETS = """
 from fleetops.fleets.catalogue import add_fleet
 from fleetops.fleets.decisions import Proposal
