@@ -29,6 +29,6 @@ class Command(base.Command):
             self.write_json(asdict(done))
         else:
             self.stdout.write(
-                f"Exported {done.entries} entries, writing {done.written} files and removing {done.removed}. "
-                f"Open {folder / 'index.html'}"
+                f"Exported the record up to entry {done.entries}. Files written: {done.written}; "
+                f"removed: {done.removed}. Open {folder / 'index.html'}"
             )

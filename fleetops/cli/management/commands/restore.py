@@ -41,7 +41,9 @@ class Command(base.Command):
             self.write_json(asdict(done))
             return
         caught_up = f", and caught up to entry {done.caught_up_to}" if done.caught_up_to else ""
-        self.stdout.write(f"Restored {done.backup_entries} entries into {describe_database()}{caught_up}.")
+        self.stdout.write(
+            f"Restored the record up to entry {done.backup_entries} into {describe_database()}{caught_up}."
+        )
         self.stdout.write(f"The record verifies, and entry {done.entry} says that it was restored.")
         if done.replaced_site:
             self.stdout.write(f"The site that was here is in {done.replaced_site}")
