@@ -99,7 +99,7 @@ def record() -> Findings:
     except Invalid as invalid:
         yield fault(str(invalid), RESTORE)
     else:
-        yield ok(f"All {found.entries} entries verify. The head is {found.head}")
+        yield ok(f"{found}. The head is {found.head}")
 
 
 def clock() -> Findings:

@@ -36,6 +36,9 @@ class Verified:
     # Whether later entries are there too. They were not checked.
     beyond_head: bool
 
+    def __str__(self) -> str:
+        return "The only entry verifies" if self.entries == 1 else f"All {self.entries} entries verify"
+
 
 def verify(location: str, since: str | None = None) -> Verified:
     kept = KEPT_HEAD.fullmatch(since.strip().lower()) if since is not None else None

@@ -41,7 +41,7 @@ def test_without_redis_it_goes_on_with_what_needs_none(doctor, redis_server):
     redis_server.stop()
     assert "Redis cannot be used" in doctor("redis")
     assert "Mend redis first" in doctor("nodes", "skipped")
-    assert "All 1 entries verify" in doctor("record", "ok")
+    assert "The only entry verifies" in doctor("record", "ok")
 
 
 def test_a_redis_that_would_forget(doctor, redis):

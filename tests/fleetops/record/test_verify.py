@@ -49,7 +49,7 @@ def record(admin, fleet, make_fleet, register_key, home, tmp_path):
 
 def by_command(folder, since=None):
     try:
-        return f"All {verify(str(folder), since).entries} entries verify"
+        return str(verify(str(folder), since))
     except Invalid as invalid:
         return str(invalid)
 

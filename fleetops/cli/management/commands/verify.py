@@ -25,7 +25,7 @@ class Command(base.Command):
         if options["json"]:
             self.write_json({"ok": True, **asdict(found)})
             return
-        self.stdout.write(f"All {found.entries} entries verify, in the record {found.log}.")
+        self.stdout.write(f"{found}, in the record {found.log}.")
         self.stdout.write(
             f"Signed by their authors too: {found.signed_by_authors}. "
             f"Withheld or redacted: {found.without_body}."
