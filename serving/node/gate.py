@@ -13,6 +13,8 @@ import socket
 import sys
 from contextlib import suppress
 
+import uvloop
+
 LOOPBACK = "127.0.0.1"
 # With these, vLLM and llama-server also turn away other users of this host.
 KEY_VARIABLES = ("VLLM_API_KEY", "LLAMA_API_KEY")
@@ -33,7 +35,8 @@ def main() -> None:
         if os.fork() == 0:
             # It ends with the server, and not before the server's last answers.
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
-            asyncio.run(_keep_gate(listener, port, key.encode(), server_pid))
+            # asyncio's own loop allocates 256 KiB for each read, which leaves ever more holes in the heap.
+            uvloop.run(_keep_gate(listener, port, key.encode(), server_pid))
             return
     command = [word.replace("{port}", str(port)).replace("{key}", key) for word in launch["order"]["command"]]
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
