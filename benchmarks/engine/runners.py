@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from benchmarks.engine.trials import DECODE_PROMPT_TOKENS, DECODED_TOKENS, PREFILL_TOKENS
+from serving.allocator import settle_allocator
 from serving.api.requests import GenerationRequest
-from serving.engine.allocator import settle_allocator
 from serving.engine.checkpoint import Checkpoint, choose_device
 from serving.engine.generate.generation import Generation
 from serving.engine.generate.generator import Generator

@@ -15,6 +15,7 @@ from pydantic import TypeAdapter, ValidationError
 from fleetops.home import Home
 from fleetops.supervisor.interrupts import say
 from fleetops.supervisor.programs import Program
+from serving.allocator import keep_large_blocks_apart
 from serving.files import last_line, rotate, write_private
 from serving.processes import KnownProcess, describe_exit, end, session_of
 
@@ -42,6 +43,8 @@ class Children:
     """Begins with those that a killed supervisor left running, which are on record in the home."""
 
     def __init__(self, home: Home, tier: str = "") -> None:
+        # Their parent outlives them all.
+        keep_large_blocks_apart()
         """A tier's children share its standard error, and the others have a log each."""
         self._logs = None if tier else home.logs
         self._record = home.run / f"{tier or 'processes'}.json"

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 import transformers
 
-from serving.engine.allocator import settle_allocator
+from serving.allocator import settle_allocator
 from serving.engine.checkpoint import Checkpoint, choose_device
 from serving.engine.encode.endpoints import EncodingEndpoints
 from serving.engine.generate.endpoints import GeneratingEndpoints
