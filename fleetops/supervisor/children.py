@@ -43,9 +43,9 @@ class Children:
     """Begins with those that a killed supervisor left running, which are on record in the home."""
 
     def __init__(self, home: Home, tier: str = "") -> None:
+        """A tier's children share its standard error, and the others have a log each."""
         # Their parent outlives them all.
         keep_large_blocks_apart()
-        """A tier's children share its standard error, and the others have a log each."""
         self._logs = None if tier else home.logs
         self._record = home.run / f"{tier or 'processes'}.json"
         self._children: dict[str, Child] = {}
