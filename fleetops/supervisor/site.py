@@ -96,11 +96,13 @@ class Site:
             children.tend()
             web.reload_if_asked(children, self._interrupts)
             try:
+                # Asked first, so that a failure which settles a fleet is told before the announcement.
+                settled = not announced and _fleets_have_settled()
                 if not announced or time.monotonic() - told_at > NEWS_S:
                     self._tell_failures()
                     self._tell_alerts()
                     told_at = time.monotonic()
-                if not announced and _fleets_have_settled() and _keeper_reports() and web.answers("/readyz"):
+                if settled and _keeper_reports() and web.answers("/readyz"):
                     self._announce(web.url)
                     announced = True
             except (DatabaseError, InterfaceError):
