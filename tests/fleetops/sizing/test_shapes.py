@@ -14,11 +14,14 @@ from fleetops.sizing.stored import store
 from fleetops.sizing.trace import Requests
 from tests.support.traffic import DAY, backdate, measure, midnight, rates
 
-NOON = midnight(1) + DAY / 2
+
+def noon():
+    """Not a constant: a run may pass midnight."""
+    return midnight(1) + DAY / 2
 
 
-def published(fleet, now=NOON):
-    publish_shapes(fleet, now)
+def published(fleet, now=None):
+    publish_shapes(fleet, now or noon())
     return [each.entry.content for each in fleet.shapes.order_by("began_at")]
 
 
