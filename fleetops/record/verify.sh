@@ -93,5 +93,6 @@ check_bodiless
 [[ -f allowed_signers && $(jq -Rr 'select(test("^(#|$)") | not)' allowed_signers)$'\n' == "$added" ]] ||
   die "allowed_signers is missing, or does not list the keys that the record added."
 [[ -z $since || -n $found ]] || die "No entry has the hash $since: the record was cut short or rewritten since."
-echo "All $last entries verify. Keep this head: $last $head"
+[[ $last == 1 ]] && verdict='The only entry verifies' || verdict="All $last entries verify"
+echo "$verdict. Keep this head: $last $head"
 [[ ! -e $(printf %06d.json $seq) ]] || echo "There are entries beyond HEAD, which were not checked."

@@ -62,7 +62,7 @@ def by_script(folder, since=None, hasher="sha256sum"):
             (tools / tool).symlink_to(shutil.which(tool))
     command = [shutil.which("bash"), folder / "verify.sh", *(["--since", since] if since else [])]
     done = subprocess.run(command, env={"PATH": str(tools)}, capture_output=True, text=True, timeout=120)
-    assert (done.returncode == 0) == done.stdout.startswith("All ")
+    assert (done.returncode == 0) == done.stdout.startswith(("All ", "The only "))
     return done.stdout or done.stderr
 
 
@@ -152,6 +152,11 @@ def test_a_sound_record_passes_with_either_hasher_and_an_unknown_kind(record):
     both_say(f"All {LAST + 1} entries verify", record.folder, since=f"{LAST} {record.head}")
     if shutil.which("shasum"):
         assert by_script(record.folder, hasher="shasum").startswith("All ")
+
+
+def test_a_new_sites_record_passes(admin, tmp_path):
+    export(folder := tmp_path / "export")
+    both_say("The only entry verifies", folder)
 
 
 def test_both_name_the_first_bad_entry(record, subtests, tmp_path):
