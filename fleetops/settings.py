@@ -78,7 +78,7 @@ MIDDLEWARE = [
     "fleetops.access.headers.HeadersMiddleware",
     "fleetops.access.availability.CrowdMiddleware",
     "django.middleware.security.SecurityMiddleware",
-    "servestatic.middleware.ServeStaticMiddleware",
+    "fleetops.access.static_files.StaticFilesMiddleware",
     "django.contrib.sessions.middleware.SessionMiddleware",
     "django.middleware.common.CommonMiddleware",
     "django.middleware.csrf.CsrfViewMiddleware",
@@ -160,6 +160,8 @@ TEMPLATES = [
 STATIC_URL = "/static/"
 STATICFILES_DIRS = [ASSETS / "static"]
 SERVESTATIC_USE_FINDERS = True
+# An upgrade replaces files under a running server, which must not send them with their old length.
+SERVESTATIC_AUTOREFRESH = True
 
 TIME_ZONE = "UTC"
 USE_I18N = False

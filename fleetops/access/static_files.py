@@ -1,0 +1,13 @@
+"""Serving the site's style sheets, scripts and icons."""
+
+from django.http import HttpRequest, HttpResponseBase
+from servestatic.middleware import ServeStaticMiddleware
+
+
+class StaticFilesMiddleware(ServeStaticMiddleware):
+    """With autorefresh, ServeStatic would search the disk for every path, a page's too."""
+
+    async def __call__(self, request: HttpRequest) -> HttpResponseBase:
+        if request.path_info in self.files:
+            return await super().__call__(request)
+        return await self.get_response(request)
