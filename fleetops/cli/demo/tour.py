@@ -23,8 +23,18 @@ FIRST_REASON = (
     "A demonstration. The traffic is synthetic, its day lasts {day_s:g} s, and the replicas are stand-ins "
     "with no model. Nothing is measured yet, so this size is a generous guess."
 )
+PEAK = "Peak of demand"
 PATIENCE_S = 180
 WIDTH = 100
+
+
+def busiest(shapes: list[dict[str, Any]]) -> dict[str, Any] | None:
+    """Cycles go by the clock, so the first may have ended before any request came."""
+
+    def peak(shape: dict[str, Any]) -> float:
+        return float(next(each["value"] for each in shape["body"]["figures"] if each["name"] == PEAK))
+
+    return max(filter(peak, shapes), key=peak, default=None)
 
 
 class Tour:
@@ -52,7 +62,7 @@ class Tour:
         write_days(self._site.folder / "synthetic-day.csv", self._day_s, 1, seed=1)
         self._type("replay", FLEET, "synthetic-day.csv")
         time.sleep(SETTLED_AFTER.total_seconds())
-        shape = self._site.wait_for(lambda: self._entries("shape"), "A shape", PATIENCE_S)[0]
+        shape = self._site.wait_for(lambda: busiest(self._entries("shape")), "A shape", PATIENCE_S)
         self._say(f"The site has published a shape. {shape['headline']}: {shape['url']}")
 
     def _decide(self) -> int:

@@ -4,6 +4,7 @@ import signal
 import psutil
 import pytest
 
+from fleetops.cli.demo.tour import PEAK, busiest
 from tests.support.waiting import wait_for
 
 
@@ -32,6 +33,12 @@ def test_the_demo_goes_through_the_loop_to_an_outcome_and_leaves_nothing(demo):
     assert re.search(r"\$ fleetops decide synthetic-day .*--expect-replicas=.*--cite=", demo.output)
     assert re.search(r"Predicted +[\d.]+ replica.*\n +Replayed +[\d.]+ .*\n +Actual +[\d.]+ ", demo.output)
     assert leftovers(demo) == []
+
+
+def test_the_demo_shows_no_cycle_that_ended_before_its_traffic_began():
+    idle, quiet, busy = ({"body": {"figures": [{"name": PEAK, "value": peak}]}} for peak in (0, 0.3, 3.2))
+    assert busiest([idle]) is None
+    assert busiest([quiet, busy, idle]) is busy
 
 
 def test_a_demo_that_is_stopped_takes_its_site_with_it(demo):
