@@ -32,7 +32,7 @@ def busiest(shapes: list[dict[str, Any]]) -> dict[str, Any] | None:
     """Cycles go by the clock, so the first may have ended before any request came."""
 
     def peak(shape: dict[str, Any]) -> float:
-        return float(next(each["value"] for each in shape["body"]["figures"] if each["name"] == PEAK))
+        return float(sum(each["value"] for each in shape["body"]["figures"] if each["name"] == PEAK))
 
     return max(filter(peak, shapes), key=peak, default=None)
 

@@ -37,7 +37,7 @@ def test_the_demo_goes_through_the_loop_to_an_outcome_and_leaves_nothing(demo):
 
 def test_the_demo_shows_no_cycle_that_ended_before_its_traffic_began():
     idle, quiet, busy = ({"body": {"figures": [{"name": PEAK, "value": peak}]}} for peak in (0, 0.3, 3.2))
-    assert busiest([idle]) is None
+    assert busiest([idle, {"body": {"figures": []}}]) is None
     assert busiest([quiet, busy, idle]) is busy
 
 
