@@ -4,13 +4,14 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
+from tests.support.openai_client import openai_client
 from tests.support.paced import running_paced
 
 
 @pytest.fixture(scope="module")
 def client():
     with running_paced("--output-token-s 0.01 --slowdown 1 --context-tokens 100") as url:
-        yield openai.OpenAI(base_url=url, api_key="any", max_retries=0)
+        yield openai_client(url, "any")
 
 
 def test_a_stream_has_as_many_tokens_as_were_asked_for_and_counts_words(client):

@@ -5,7 +5,6 @@ import subprocess
 import sys
 from contextlib import contextmanager
 
-import openai
 import pytest
 import torch
 
@@ -16,6 +15,7 @@ from serving.engine.generate.generator import Generator
 from serving.engine.generate.text import TextStream
 from serving.orders import Launch, StartOrder
 from serving.weights import ModelError, ModelSource, folder_of, obtain
+from tests.support.openai_client import openai_client
 
 CPU = torch.device("cpu")
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
@@ -35,7 +35,7 @@ def running_engine(folder, **options):
     try:
         with process.stdin:
             process.stdin.write(launch.model_dump_json().encode())
-        yield openai.OpenAI(base_url=url, api_key=order.key, max_retries=0, timeout=120)
+        yield openai_client(url, order.key)
         process.terminate()
         assert process.wait(30) == 0
     finally:

@@ -4,12 +4,12 @@ import socket
 import sys
 import threading
 
-import openai
 import uvicorn
 
 from serving.router.callers import Caller, KeyLimits, Route, key_digest
 from serving.router.middleware import RouterMiddleware
 from tests.support.http import CLIENT, HELLO, send_only
+from tests.support.openai_client import openai_client
 from tests.support.waiting import wait_for
 
 FLEET = "f1"
@@ -41,7 +41,7 @@ class Router:
     def __init__(self, redis_url, directory=directory, budget=None):
         listener = socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        self.client = openai.OpenAI(base_url=self.url + "/v1", api_key="good", max_retries=0, timeout=60)
+        self.client = openai_client(self.url + "/v1", "good", timeout=60)
         app = RouterMiddleware(wrapped_application, redis_url, directory, budget)
         self._server = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=1))
         self._thread = threading.Thread(target=self._server.run, args=[[listener]])

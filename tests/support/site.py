@@ -10,10 +10,10 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-import openai
 import psutil
 
 from tests.support.console import Console
+from tests.support.openai_client import openai_client
 from tests.support.shared import empty_database
 from tests.support.waiting import wait_for
 
@@ -106,7 +106,7 @@ class Site:
         ).stdout
 
     def client(self, key=None):
-        return openai.OpenAI(base_url=self.url + "/v1", api_key=key or self.key, max_retries=0, timeout=120)
+        return openai_client(self.url + "/v1", key or self.key)
 
     def fleet(self, name="demo"):
         return next(

@@ -1,0 +1,13 @@
+"""OpenAI's own client, for a server on plain HTTP."""
+
+import ssl
+
+import openai
+
+# Each client would otherwise read the system's certificates, which takes longer than most tests.
+TRUSTS_NOBODY = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+
+
+def openai_client(url, key, timeout=120):
+    transport = openai.DefaultHttpxClient(verify=TRUSTS_NOBODY)
+    return openai.OpenAI(base_url=url, api_key=key, max_retries=0, timeout=timeout, http_client=transport)
