@@ -36,6 +36,7 @@ class Relation(models.TextChoices):
     REPLIES_TO = "replies_to"
     REDACTS = "redacts"
     RELEASES = "releases"
+    SUPERSEDES = "supersedes"
 
 
 class Entry(models.Model):

@@ -14,6 +14,7 @@ LABELS: dict[str, tuple[str, str]] = {
     Relation.CITES: ("Cites", "Cited by"),
     Relation.REPLACES: ("Replaces", "Replaced by"),
     Relation.CORRECTS: ("Corrects", "Corrected by"),
+    Relation.SUPERSEDES: ("Supersedes", "Superseded by"),
     Relation.CHECKS: ("Checks", "Checked by"),
     Relation.REPLIES_TO: ("Replies to", "Replies"),
     Relation.REDACTS: ("Redacts", "Redacted by"),
