@@ -94,6 +94,9 @@ class Check(models.Model):
 
     decision = models.OneToOneField(Decision, models.PROTECT, primary_key=True, related_name="checked")
     entry = models.OneToOneField(Entry, models.PROTECT, null=True, related_name="+")
+    outdated = models.BooleanField(
+        default=False, help_text="Its traffic has changed since, so it is checked again."
+    )
 
     def __str__(self) -> str:
         return f"the check of {self.decision}"
