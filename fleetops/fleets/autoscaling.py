@@ -1,6 +1,5 @@
 """Feeds the rule in serving/scaling.py, and keeps each change with its reason."""
 
-import logging
 from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, replace
 from datetime import timedelta
@@ -10,16 +9,14 @@ import msgspec
 from django.utils import timezone
 from redis import Redis
 
-from fleetops.fleets import explaining, traffic
+from fleetops.fleets import ceiling_alert, explaining, traffic
 from fleetops.fleets.history import History, histories_of
-from fleetops.fleets.models import Alert, Decision, Fleet, Replica
+from fleetops.fleets.models import Decision, Fleet, Replica
 from serving import scaling
 from serving.connections import shared_time
 from serving.orders import State
 from serving.router import pulse, rotation
 from serving.scaling import Cause, Memory, Promise, Readings
-
-logger = logging.getLogger(__name__)
 
 MEMORIES, READ_UNTIL = "fleetops:scaling", "fleetops:scaled-until"
 # Until one has been measured.
@@ -84,14 +81,7 @@ class Autoscaler:
                     "cold_start_s": promise.cold_start_s,
                 },
             )
-        stuck = verdict.missing_target and 0 < promise.ceiling <= min(verdict.count, readings.ready)
-        # Once it is said, it stays for as long as requests are late; a start's own backlog does not begin it.
-        stuck &= verdict.needed > promise.ceiling or Alert.CEILING in fleet.alerts
-        if stuck and Alert.CEILING not in fleet.alerts:
-            logger.warning(
-                "%s: %s %s", fleet, explaining.at_the_ceiling(verdict, promise), fleet.dashboard_url
-            )
-        fleet.alert(Alert.CEILING, explaining.at_the_ceiling(verdict, promise) if stuck else "")
+        ceiling_alert.update(self._redis, fleet, promise, readings, verdict)
         return Sized(verdict.count, promise.ceiling, last.reason if last else "", decision, verdict.needed)
 
     def _readings(self, fleet: Fleet, counted: Sequence[Replica]) -> Readings:

@@ -1,0 +1,21 @@
+"""The alert for a fleet that misses its queue-time target and may not grow."""
+
+import logging
+
+from redis import Redis
+
+from fleetops.fleets import explaining
+from fleetops.fleets.models import Alert, Fleet
+from serving.scaling import Promise, Readings, Verdict
+
+logger = logging.getLogger(__name__)
+
+
+def update(redis: Redis, fleet: Fleet, promise: Promise, readings: Readings, verdict: Verdict) -> None:
+    """Raises, keeps or ends it. Called at each step of the control loop."""
+    stuck = verdict.missing_target and 0 < promise.ceiling <= min(verdict.count, readings.ready)
+    # Once it is said, it stays for as long as requests are late; a start's own backlog does not begin it.
+    stuck &= verdict.needed > promise.ceiling or Alert.CEILING in fleet.alerts
+    if stuck and Alert.CEILING not in fleet.alerts:
+        logger.warning("%s: %s %s", fleet, explaining.at_the_ceiling(verdict, promise), fleet.dashboard_url)
+    fleet.alert(Alert.CEILING, explaining.at_the_ceiling(verdict, promise) if stuck else "")
