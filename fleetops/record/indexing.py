@@ -1,15 +1,12 @@
 """Stores a new entry's body, and does to the other tables what the entry says."""
 
 import json
-import unicodedata
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from django.db import connection, transaction
 
-from fleetops.record.models import ROUTINE_KINDS, Body, Entry, Kind, Link, Relation, Signer
-
-SEARCHED_FIELDS = ("title", "text", "verdict", "model", "revision", "engine", "device", "contact")
+from fleetops.record.models import Body, Entry, Kind, Link, Relation, Signer, is_routine
 
 
 def store(entry: Entry, content: bytes, author_signature: bytes, signer: str) -> None:
@@ -22,11 +19,10 @@ def store(entry: Entry, content: bytes, author_signature: bytes, signer: str) ->
         signer=signer,
         public=not envelope["withheld"],
         kind=body["kind"],
-        routine=body["kind"] in ROUTINE_KINDS,
+        routine=is_routine(body["kind"], body),
         fleet_id=fleet["id"],
         fleet_name=fleet["name"],
         author=body["author"]["name"],
-        words=searchable("\n".join(_words(body))),
     )
     Link.objects.bulk_create(
         Link(source_id=entry.seq, relation=relation, target_id=target)
@@ -48,7 +44,7 @@ def store_without_body(entry: Entry, fleet: Mapping[str, str] | None) -> None:
         entry=entry,
         public=not envelope["withheld"],
         kind=envelope["kind"],
-        routine=envelope["kind"] in ROUTINE_KINDS,
+        routine=is_routine(envelope["kind"], {}),
         fleet_id=fleet["id"] if fleet else "",
         fleet_name=fleet["name"] if fleet else "",
     )
@@ -65,20 +61,6 @@ def references(body: Mapping[str, Any]) -> Iterator[tuple[Relation, int]]:
             yield relation, seq
 
 
-def searchable(text: str) -> str:
-    # Folded here, because the databases disagree about the case of anything but ASCII.
-    return unicodedata.normalize("NFKC", text).casefold()
-
-
-def _words(body: Mapping[str, Any]) -> list[str]:
-    words = [body["kind"], body["author"]["name"], (body["fleet"] or {}).get("name")]
-    words += [body.get(field) for field in SEARCHED_FIELDS]
-    words += [*body.get("rejected", []), (body.get("prediction") or {}).get("text")]
-    for key in filter(None, (body.get("adds"), body.get("retires"))):
-        words += [key["principal"], key["fingerprint"]]
-    return [word for word in words if word]
-
-
 def _change_signers(entry: Entry, body: Mapping[str, Any]) -> None:
     if body["retires"]:
         Signer.objects.filter(fingerprint=body["retires"]["fingerprint"]).update(retired=entry)
@@ -87,9 +69,10 @@ def _change_signers(entry: Entry, body: Mapping[str, Any]) -> None:
 
 
 def _erase(seq: int, redaction: Entry) -> None:
-    Body.objects.filter(entry=seq).update(
-        content=b"", author_signature=b"", signer="", author="", words="", redacted_by=redaction
-    )
+    row = Body.objects.filter(entry=seq)
+    row.update(content=b"", author_signature=b"", signer="", author="", words="", redacted_by=redaction)
+    # An outcome that stayed folded would reveal its verdict.
+    row.filter(kind=Kind.OUTCOME).update(routine=False)
     # What it replaced stays replaced, and what it redacted, redacted.
     Link.objects.filter(source=seq).exclude(relation__in=[Relation.REPLACES, Relation.REDACTS]).delete()
     if connection.vendor == "sqlite":

@@ -1,10 +1,13 @@
 """The signed bytes are the record. Every other column repeats a part of them, for look-ups."""
 
 import json
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, NoReturn
 
 from django.db import models
+
+from fleetops.record.format import SITE
 
 
 class Kind(models.TextChoices):
@@ -24,6 +27,13 @@ class Kind(models.TextChoices):
 
 # What the site writes by the clock, and so could write in any number.
 ROUTINE_KINDS = (Kind.SHAPE, Kind.COLD_START)
+
+
+def is_routine(kind: str, body: Mapping[str, Any]) -> bool:
+    """Whether lists fold it away. With an empty body only the kind counts, so folding reveals no verdict."""
+    if kind == Kind.OUTCOME and body:
+        return bool(body["author"]["type"] == SITE and body["verdict"] == "unclear")
+    return kind in ROUTINE_KINDS
 
 
 class Relation(models.TextChoices):

@@ -13,7 +13,7 @@ from fleetops.access.models import Scope
 from fleetops.access.permissions import Actor, Reach, reach
 from fleetops.record.format import AUTHOR_SIGNATURE, BODY, ENVELOPE, SIGNATURE, file_name
 from fleetops.record.log import Draft
-from fleetops.record.models import ROUTINE_KINDS, Body, Link
+from fleetops.record.models import Body, Link, is_routine
 
 # A client's `infer` is left out: calling a model is no reason to read how it is run.
 READING_SCOPES = (Scope.REPLY, Scope.DECIDE, Scope.METRICS, Scope.OPERATE)
@@ -36,7 +36,7 @@ class Shown:
 
     @property
     def minor(self) -> bool:
-        return self.kind in ROUTINE_KINDS or not self.body
+        return is_routine(self.kind, self.body) or not self.body
 
     @property
     def files(self) -> list[str]:
@@ -67,11 +67,11 @@ class Reader:
         return Body.objects.select_related("entry").defer("words").order_by("-entry_id")
 
     def readable(self) -> QuerySet[Body]:
-        return self.listed().filter(self._may_read())
+        return self.listed().filter(self.readable_filter())
 
     def links(self) -> QuerySet[Link]:
         """A link is part of the body that makes it."""
-        return Link.objects.filter(self._may_read("source__"))
+        return Link.objects.filter(self.readable_filter("source__"))
 
     def may_read(self, body: Body) -> bool:
         return body.public or body.fleet_id in self.held
@@ -97,7 +97,7 @@ class Reader:
     def entries(self, seqs: Iterable[int]) -> dict[int, Shown]:
         return {row.entry_id: self.show(row) for row in self.listed().filter(entry__in=seqs)}
 
-    def _may_read(self, path: str = "") -> Q:
+    def readable_filter(self, path: str = "") -> Q:
         public = Q(**{f"{path}public": True})
         if self.held.everywhere:
             return Q()

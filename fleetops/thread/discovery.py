@@ -10,6 +10,7 @@ from fleetops.record import log
 from fleetops.record.reading import Reader
 from fleetops.thread import feeds, pages
 from fleetops.thread.caching import public_view
+from fleetops.thread.filters import Filters
 from fleetops.thread.links import Links
 from fleetops.thread.views import TEXT
 
@@ -19,9 +20,13 @@ SITEMAP_ENTRIES = 10_000
 
 @public_view
 def feed(request: HttpRequest, name: str = "") -> HttpResponse:
+    if not (filters := Filters(request.GET)).is_valid():
+        return HttpResponse(filters.fault(), TEXT, status=400)
+    query = filters.query()
+    name = name or query.fleet
     if name and not pages.fleet_is_known(Reader(), name):
         raise Http404
-    return HttpResponse(feeds.feed(Links(settings.PUBLIC_URL), name), feeds.Feed.content_type)
+    return HttpResponse(feeds.feed(Links(settings.PUBLIC_URL), name, query), feeds.Feed.content_type)
 
 
 @public_view

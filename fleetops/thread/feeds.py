@@ -1,7 +1,8 @@
 """Atom feeds and llms.txt. They hold what a stranger may read, whoever asks."""
 
+from dataclasses import replace
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 from django.template.loader import render_to_string
 from django.utils.feedgenerator import Atom1Feed
@@ -9,13 +10,15 @@ from django.utils.html import format_html
 
 from fleetops.record import log
 from fleetops.record.reading import Reader
+from fleetops.record.text import NOT_TEXT
 from fleetops.thread import wording
 from fleetops.thread.links import Links
-from fleetops.thread.listing import Query, matching, written
+from fleetops.thread.listing import Query, matching
 from fleetops.thread.standing import standings
 
 WRITTEN, ROUTINE = 30, 10
 NAMESPACE = "urn:fleetops:record:1"
+UNFILTERED = Query()
 
 
 class Feed(Atom1Feed):
@@ -32,18 +35,29 @@ class Feed(Atom1Feed):
         return self.feed["updated"]
 
 
-def feed(links: Links, fleet_name: str = "") -> bytes:
-    reader, query, head = Reader(), Query(fleet=fleet_name), log.head()
-    routine = matching(reader, query).filter(routine=True) & reader.readable()
-    rows = [*written(reader, query)[:WRITTEN], *routine[:ROUTINE]]
+def feed(links: Links, fleet_name: str = "", filters: Query = UNFILTERED) -> bytes:
+    reader, query, head = Reader(), replace(filters, fleet=fleet_name), log.head()
+    readable = matching(reader, query) & reader.readable()
+    if query.filtered or query.all:
+        rows = list(readable[: WRITTEN + ROUTINE])
+    else:
+        rows = [*readable.filter(routine=False)[:WRITTEN], *readable.filter(routine=True)[:ROUTINE]]
+    asked = replace(query, fleet="").parameters
+    title = f"The operating record of {fleet_name}" if fleet_name else "The operating record"
+    guid = f"{NAMESPACE}:{quote(log.log_id(), safe=':')}:{fleet_name}"
+    link = links.fleet(fleet_name) if fleet_name else links.thread()
+    if asked:
+        title += f" ({', '.join(f'{name}: {value}' for name, value in asked.items())})"
+        guid, link = f"{guid}:{quote(urlencode(asked), safe='=')}", links.listing(query)
     atom = Feed(
-        title=f"The operating record of {fleet_name}" if fleet_name else "The operating record",
-        link=links.fleet(fleet_name) if fleet_name else links.thread(),
+        # A filter may hold characters that XML may not.
+        title=NOT_TEXT.sub(" ", title),
+        link=link,
         description="",
         subtitle=f"The record's head is {head.seq} {head.digest}",
-        feed_url=links.feed(fleet_name),
+        feed_url=links.feed_of(query),
         # Neither this nor an entry's id changes when the site moves.
-        feed_guid=f"{NAMESPACE}:{quote(log.log_id(), safe=':')}:{fleet_name}",
+        feed_guid=guid,
         head=f"{head.seq} {head.digest}",
         updated=head.time,
     )

@@ -1,6 +1,6 @@
 """Where a page's links lead on the running site. An export has its own, relative ones."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from urllib.parse import urlencode
 
 from django.templatetags.static import static
@@ -28,9 +28,7 @@ class Links:
         return self._page("log/")
 
     def listing(self, query: Query) -> str:
-        asked = {
-            name: int(value) if value is True else value for name, value in asdict(query).items() if value
-        }
+        asked = query.parameters
         return self._page(f"fleets/{asked.pop('fleet')}/" if query.fleet else "", **asked)
 
     def about(self, seq: int) -> str:
@@ -41,6 +39,11 @@ class Links:
 
     def feed(self, fleet_name: str = "") -> str:
         return self.path(f"fleets/{fleet_name}/feed.atom" if fleet_name else "feed.atom")
+
+    def feed_of(self, query: Query) -> str:
+        asked = query.parameters
+        asked.pop("fleet", None)
+        return self.feed(query.fleet) + (f"?{urlencode(asked)}" if asked else "")
 
     def static(self, name: str) -> str:
         return static(name)

@@ -1,12 +1,14 @@
 """Which entries a list holds. Lists are paged by entry number, so a page does not shift as entries arrive."""
 
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
+from datetime import UTC, date, datetime, time
 
-from django.db.models import QuerySet
+from django.db.models import Q, QuerySet
 
-from fleetops.record.indexing import searchable
+from fleetops.record.format import SITE
 from fleetops.record.models import Body, Link
 from fleetops.record.reading import Reader, Shown
+from fleetops.thread import search
 
 PAGE_LENGTH = 20
 # Of a run of routine entries between two written ones, the newest are shown and the rest folded.
@@ -19,6 +21,9 @@ class Query:
     kind: str = ""
     author: str = ""
     q: str = ""
+    # The first and the last day, in UTC.
+    since: date | None = None
+    until: date | None = None
     # Only entries that refer to this one.
     about: int | None = None
     before: int | None = None
@@ -26,7 +31,17 @@ class Query:
 
     @property
     def filtered(self) -> bool:
-        return bool(self.kind or self.author or self.q or self.about)
+        return bool(self.kind or self.author or self.q or self.since or self.until or self.about)
+
+    @property
+    def newest(self) -> "Query":
+        """Its first page."""
+        return replace(self, before=None)
+
+    @property
+    def parameters(self) -> dict[str, object]:
+        """For a query string."""
+        return {name: 1 if value is True else value for name, value in asdict(self).items() if value}
 
 
 @dataclass(frozen=True)
@@ -41,19 +56,30 @@ class Page:
 
 
 def matching(reader: Reader, query: Query) -> QuerySet[Body]:
-    # That an entry matches tells something of its body, unless it is only the kind that matches.
-    rows = reader.readable() if query.fleet or query.author or query.q or query.about else reader.listed()
+    # That an entry matches tells something of its body, unless only its number, time or kind matches.
+    rows = reader.readable() if query.fleet or query.author or query.about else reader.listed()
     if query.fleet:
         rows = rows.filter(fleet_name=query.fleet)
     if query.kind:
         rows = rows.filter(kind=query.kind)
     if query.author:
-        rows = rows.filter(author=query.author.lower().removeprefix("the "))
-    for term in searchable(query.q).replace('"', " ").split():
-        rows = rows.filter(words__contains=term)
+        rows = rows.filter(_by(query.author))
+    if query.q:
+        rows = rows.filter(search.condition(reader, query.q))
+    if query.since:
+        rows = rows.filter(entry__time__gte=datetime.combine(query.since, time.min, UTC))
+    if query.until:
+        rows = rows.filter(entry__time__lte=datetime.combine(query.until, time.max, UTC))
     if query.about:
         rows = rows.filter(entry__in=Link.objects.filter(target=query.about).values("source"))
     return rows.filter(entry__lt=query.before) if query.before else rows
+
+
+def _by(author: str) -> Q:
+    """By the beginning of a name, or of a byline such as "maria (a person)" or "the site"."""
+    typed = author.lower().partition(" (")[0]
+    named = Q(author__startswith=typed) & ~Q(author="")
+    return named | Q(author=SITE) if f"the {SITE}".startswith(typed) else named
 
 
 def written(reader: Reader, query: Query) -> QuerySet[Body]:
@@ -63,7 +89,12 @@ def written(reader: Reader, query: Query) -> QuerySet[Body]:
 
 def page_of(reader: Reader, query: Query) -> Page:
     folded = not (query.all or query.filtered)
-    found = list((written if folded else matching)(reader, query)[: PAGE_LENGTH + 1])
+    matches, found = (written if folded else matching)(reader, query), []
+    if seq := search.entry_named(query.q):
+        # It comes first, or the entries that only mention its number would bury it.
+        found = [] if query.before else list(matches.filter(entry=seq))
+        matches = matches.exclude(entry=seq)
+    found += matches[: PAGE_LENGTH + 1]
     rows, more = found[:PAGE_LENGTH], len(found) > PAGE_LENGTH
     items: list[Shown | Fold] = []
     above = query.before

@@ -38,6 +38,8 @@ def list_context(reader: Reader, query: Query, page: Page) -> dict[str, Any]:
         "rows": rows,
         "older": page.older,
         "front": front,
+        # A feed holds only what is public.
+        "has_feed": not query.fleet or fleet_is_known(Reader(), query.fleet),
         "in_force": in_force,
         "review": review_of(reader, in_force[0]) if in_force and query.fleet else None,
         "many": len(in_force) > MAX_CARDS,

@@ -1,4 +1,4 @@
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 from urllib.parse import urlencode
 
@@ -13,7 +13,7 @@ from fleetops.record.reading import Reader, Shown
 from fleetops.thread import neighbours, wording
 from fleetops.thread.filters import Filters
 from fleetops.thread.links import Links
-from fleetops.thread.listing import page_of
+from fleetops.thread.listing import Query, page_of
 from fleetops.thread.standing import Standing, standings
 
 Document = dict[str, Any]
@@ -34,13 +34,17 @@ def index(request: HttpRequest, actor: Actor) -> Document:
 def entries(request: HttpRequest, actor: Actor) -> Document:
     if not (filters := Filters(request.GET)).is_valid():
         raise Refusal(filters.fault())
-    page = page_of(Reader.of(actor), replace(filters.query(), all=True))
-    older = page.older and {
-        name: value for name, value in asdict(page.older).items() if value and name != "all"
-    }
+    query = filters.query()
+    page = page_of(Reader.of(actor), replace(query, all=True))
+
+    def address(query: Query) -> str:
+        asked = urlencode(replace(query, all=False).parameters)
+        return f"{settings.PUBLIC_URL}{request.path}?{asked}".removesuffix("?")
+
     return {
         "entries": [described(item) for item in page.items if isinstance(item, Shown)],
-        "next": f"{settings.PUBLIC_URL}{request.path}?{urlencode(older)}" if older else None,
+        "next": page.older and address(page.older),
+        "newest": address(query.newest),
     }
 
 

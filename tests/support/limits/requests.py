@@ -44,7 +44,7 @@ PAGES = {
         lambda n: ("post", "/entries/3/reply/", FORM | {"data": b"other=".ljust(n, b"x")}), "over 10 MiB"
     ),
     "a request under `/api/`": Trial(to_the_api, '"message": "The body is over 10 MiB'),
-    "a search": Trial(lambda n: ("get", f"/?q={'x' * n}", {}), "at most 200 characters"),
+    "a search": Trial(lambda n: ("get", f"/?q={'x' * n}", {}), "at most 300 characters"),
     "a chart's range": Trial(lambda n: ("get", f"/dashboard/chat/?range={n}s", {}), "from 5m to 1y"),
     "the range of a replica's chart": Trial(
         lambda n: ("get", f"/dashboard/chat/replicas/{a_replica().id}/?range={n}s", {}), "from 5m to 1h"
