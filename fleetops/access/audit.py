@@ -1,5 +1,6 @@
 """Who logged in, and who changed a user, a grant, a key or what runs. Decisions are on the record instead."""
 
+from collections.abc import Mapping
 from contextvars import ContextVar
 from datetime import datetime, timedelta
 
@@ -26,11 +27,17 @@ def until(time: datetime | None) -> str:
     return f" until {time:%Y-%m-%d %H:%M} UTC" if time else ""
 
 
-def events(reader: Actor, topic: str = "", words: str = "") -> QuerySet[Event]:
+def events(
+    reader: Actor, fleet_names: Mapping[str, str], topic: str = "", words: str = ""
+) -> QuerySet[Event]:
+    """Each word must match. `fleet_names` is by id, and has removed fleets too."""
     require(reader, ADMINISTER)
     found = Event.objects.filter(Q(topic=topic) if topic else Q()).order_by("-id")
     for word in words.split():
-        found = found.filter(Q(actor=word) | Q(address=word) | Q(text__icontains=word))
+        fleet_ids = [fleet_id for fleet_id, name in fleet_names.items() if name.lower() == word.lower()]
+        found = found.filter(
+            Q(actor=word) | Q(address=word) | Q(fleet_id__in=fleet_ids) | Q(text__icontains=word)
+        )
     return found
 
 

@@ -27,12 +27,23 @@ def grants_of(holder: Holder) -> QuerySet[Grant]:
 @transaction.atomic
 def grant(
     actor: Actor, holder: Holder, scope: str, fleet_id: str = "", expires_at: datetime | None = None
-) -> None:
+) -> str:
+    """Never shortens a grant. Returns what else the admin should know, as sentences to append."""
     require(actor, ADMINISTER)
-    Grant.objects.update_or_create(
+    held, is_new = Grant.objects.select_for_update().get_or_create(
         **_naming(holder), scope=scope, fleet_id=fleet_id, defaults={"expires_at": expires_at}
     )
-    _note(actor, f"Granted {scope} to {_called(holder)}{audit.until(expires_at)}", fleet_id)
+    if _outlasts(held, expires_at):
+        raise Refusal(
+            f"{holder} already holds '{scope}' there{audit.until(held.expires_at) or ' with no expiry'}. "
+            "Nothing was changed. To shorten that grant, revoke it first."
+        )
+    extended = "" if is_new or held.expired or held.expires_at == expires_at else audit.until(held.expires_at)
+    extension = f" That extends a grant that held{extended}." if extended else ""
+    held.expires_at = expires_at
+    held.save(update_fields=["expires_at"])
+    _note(actor, f"Granted {scope} to {_called(holder)}{audit.until(expires_at)}", fleet_id, extension)
+    return extension + _held_afterwards(holder, held)
 
 
 @transaction.atomic
@@ -68,6 +79,27 @@ def described(grants: Iterable[Grant], fleet_names: Mapping[str, str]) -> list[s
     ]
 
 
+def _outlasts(held: Grant, time: datetime | None) -> bool:
+    return time is not None and (held.expires_at is None or held.expires_at > time)
+
+
+def _held_afterwards(holder: Holder, given: Grant) -> str:
+    """Says so if the grant's expiry will not end the holder's access."""
+    if given.expires_at and isinstance(holder, User) and holder.is_superuser:
+        return " They keep it after that, as an admin."
+    for each in holder.all_grants() if isinstance(holder, User) else grants_of(holder):
+        if (
+            each.scope == given.scope
+            and each.fleet_id in ("", given.fleet_id)
+            and _outlasts(each, given.expires_at)
+        ):
+            source = (
+                f"the group {each.group}" if each.group_id != given.group_id else "a grant on every fleet"
+            )
+            return f" They keep it after that, through {source}."
+    return ""
+
+
 def _require_only_own(user: User, scope: str, fleet_id: str) -> None:
     if user.is_superuser:
         raise Refusal(f"{user} is an admin, and so holds every scope without a grant.")
@@ -88,5 +120,5 @@ def _called(holder: Holder | None) -> str:
     return f"the group {holder}" if isinstance(holder, Group) else str(holder)
 
 
-def _note(actor: Actor, text: str, fleet_id: str) -> None:
-    audit.note(actor, Event.Topic.GRANT, text + ("." if fleet_id else ", on every fleet."), fleet_id)
+def _note(actor: Actor, text: str, fleet_id: str, more: str = "") -> None:
+    audit.note(actor, Event.Topic.GRANT, text + ("." if fleet_id else ", on every fleet.") + more, fleet_id)

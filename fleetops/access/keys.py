@@ -79,7 +79,9 @@ def limit_key(actor: Actor, key_or_id: str, limits: Limits) -> ApiKey:
         raise Refusal("That changes nothing. `key set --help` lists the limits.")
     ApiKey.objects.filter(id=key.id).update(**_checked(limits))
     key.refresh_from_db()
-    audit.note(actor, Event.Topic.KEY, f"Changed the key {key} of {key.user}{_described(limits)}.")
+    audit.note(
+        actor, Event.Topic.KEY, f"Changed the key {key} of {key.user}{_described(limits)}.", key.fleet_id
+    )
     return key
 
 

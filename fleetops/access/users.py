@@ -36,7 +36,7 @@ def add_user(
     try:
         _check(user)
         if password is not None:
-            validate_password(password)
+            validate_password(password, user)
     except ValidationError as error:
         raise Refusal(f"Cannot add the user {name!r}. {' '.join(error.messages)}") from None
     user.save()
@@ -68,17 +68,21 @@ def change_user(actor: Actor, user: User, *, admin: bool | None = None, email: s
     return said
 
 
-@transaction.atomic
 def reset_password(actor: Actor, user: User) -> str:
     require(actor, ADMINISTER)
-    user.set_password(password := random_password())
-    user.save(update_fields=["password"])
-    note_new_password(actor, user)
+    set_password(actor, user, password := random_password())
     return password
 
 
-def note_new_password(actor: Actor | None, user: User) -> None:
-    """Failures with the old one no longer count."""
+@transaction.atomic
+def set_password(actor: Actor | None, user: User, password: str) -> None:
+    """Every change of a password goes through here. Failed logins with the old one stop counting."""
+    try:
+        validate_password(password, user)
+    except ValidationError as error:
+        raise Refusal(" ".join(error.messages)) from None
+    user.set_password(password)
+    user.save(update_fields=["password"])
     reset(username=user.username)
     audit.note(actor, Event.Topic.USER, f"Set the password of {user}.")
 

@@ -9,6 +9,7 @@ from django.forms import BaseForm
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
 
+from fleetops.accounts.submissions import once
 from fleetops.errors import Refusal
 
 Form = TypeVar("Form", bound=BaseForm)
@@ -17,7 +18,7 @@ Form = TypeVar("Form", bound=BaseForm)
 @dataclass(frozen=True)
 class Done:
     said: str
-    # Shown in the answer itself, so that it is never stored in a cookie or a session.
+    # Shown in the answer itself, so that it is never in a cookie or a session.
     secret: str = ""
     then: str = ""
 
@@ -42,6 +43,12 @@ class Desk:
         """`act` is given the button's value."""
         if name in self.request.POST:
             self._try(lambda: act(self.request.POST[name].replace("\0", "")))
+
+    def secret(self, make: Callable[[], str], works: Callable[[str], bool], remedy: str) -> str:
+        """What `make` returns. It is called once, however often the same form is sent."""
+        if (secret := once(self.request, make)) is None or not works(secret):
+            raise Refusal(f"This form was sent before, so nothing was changed this time. {remedy}")
+        return secret
 
     def respond(self, template: str, context: Callable[[], dict[str, Any]]) -> HttpResponse:
         if self._done and not self._done.secret:

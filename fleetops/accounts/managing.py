@@ -29,9 +29,15 @@ def users(request: HttpRequest) -> HttpResponse:
     desk, actor = Desk(request), author_of(request.user)
 
     def add_user(form: forms.UserForm) -> Done:
-        given, password = form.cleaned_data, people.random_password()
-        added = people.add_user(given["name"], password, admin=given["admin"], email=given["email"], by=actor)
-        return Done(f"Added {added}. Their password is shown only this once.", secret=password)
+        given, name = form.cleaned_data, form.cleaned_data["name"]
+
+        def add() -> str:
+            password = people.random_password()
+            people.add_user(name, password, admin=given["admin"], email=given["email"], by=actor)
+            return password
+
+        password = desk.secret(add, partial(_is_password_of, name), "If their password is lost, reset it.")
+        return Done(f"Added {name}. Copy their password now: it cannot be looked up later.", password)
 
     def add_group(form: forms.NameForm) -> Done:
         added = groups.add_group(actor, form.cleaned_data["name"])
@@ -65,9 +71,15 @@ def user(request: HttpRequest, name: str) -> HttpResponse:
         return Done(said, then=reverse("account") if owner == actor and not owner.is_superuser else "")
 
     def reset(_: str) -> Done:
-        return Done(
-            f"The new password of {owner} is shown only this once.", people.reset_password(actor, owner)
+        if owner == actor:
+            # It would end this login, and a second click would then never see the password.
+            raise Refusal("Change your own password on your account page.")
+        password = desk.secret(
+            partial(people.reset_password, actor, owner),
+            partial(_is_password_of, name),
+            "If their password is lost, reset it again below.",
         )
+        return Done(f"Copy the new password of {owner} now: it cannot be looked up later.", password)
 
     def disable(_: str) -> Done:
         people.disable_user(actor, owner)
@@ -135,7 +147,7 @@ def audit_log(request: HttpRequest) -> HttpResponse:
         name, errors = next(iter(filters.errors.items()))
         return render(request, "400.html", {"fault": f"{name}: {errors[0]}"}, status=400)
     asked, names = filters.cleaned_data, Fleet.objects.names()
-    found = audit.events(request.user, asked["topic"], asked["q"])
+    found = audit.events(request.user, names, asked["topic"], asked["q"])
     page = list((found.filter(id__lt=asked["before"]) if asked["before"] else found)[: EVENTS_A_PAGE + 1])
     context = {
         "asked": asked,
@@ -146,13 +158,17 @@ def audit_log(request: HttpRequest) -> HttpResponse:
     return render(request, "accounts/audit.html", context)
 
 
+def _is_password_of(name: str, password: str) -> bool:
+    return User.objects.get(username=name).check_password(password)
+
+
 def _offer_grants(desk: Desk, holder: grants.Holder) -> None:
     actor = desk.request.user
 
     def give(form: forms.GrantForm) -> Done:
         given = form.cleaned_data
-        grants.grant(actor, holder, given["scope"], given["fleet"], given["expires"])
-        return Done(f"{holder} holds '{given['scope']}'{audit.until(given['expires'])}.")
+        more = grants.grant(actor, holder, given["scope"], given["fleet"], given["expires"])
+        return Done(f"{holder} holds '{given['scope']}'{audit.until(given['expires'])}.{more}")
 
     def withdraw(number: str) -> Done:
         if not (going := next((each for each in grants.grants_of(holder) if str(each.id) == number), None)):

@@ -10,10 +10,10 @@ from django.http import HttpRequest, HttpResponse
 from django.urls import reverse
 from django.utils import timezone
 
-from fleetops.access.keys import create_key, revoke_key
+from fleetops.access.keys import create_key, live_key, revoke_key
 from fleetops.access.models import Restraint, Scope, User
 from fleetops.access.permissions import author_of, reach
-from fleetops.access.users import note_new_password
+from fleetops.access.users import set_password
 from fleetops.accounts.desk import Desk, Done
 from fleetops.accounts.forms import KeyForm, SignerForm
 from fleetops.errors import Refusal
@@ -21,6 +21,7 @@ from fleetops.fleets.models import Fleet
 from fleetops.record import signers
 from fleetops.record.models import Signer
 from fleetops.thread.writing import form_view
+from serving.router.callers import key_digest
 
 
 class Login(LoginView):
@@ -35,9 +36,8 @@ def account(request: HttpRequest) -> HttpResponse:
     desk, user = Desk(request), author_of(request.user)
 
     def change_password(form: PasswordChangeForm) -> Done:
-        form.save(commit=False).save(update_fields=["password"])
+        set_password(user, user, form.cleaned_data["new_password1"])
         update_session_auth_hash(request, user)
-        note_new_password(user, user)
         return Done("Your password is changed, and your other logins have ended.")
 
     desk.form("password", partial(_password_form, user), change_password)
@@ -50,10 +50,13 @@ def offer_keys(desk: Desk, owner: User) -> None:
 
     def create(form: KeyForm) -> Done:
         given = form.cleaned_data
-        key = create_key(
-            actor, owner, given["scopes"], given["fleet"], label=given["label"], expires_at=given["expires"]
+        terms = {"label": given["label"], "expires_at": given["expires"]}
+        key = desk.secret(
+            partial(create_key, actor, owner, given["scopes"], given["fleet"], **terms),
+            lambda key: live_key(key_digest(key)) is not None,
+            "If the key is lost, revoke it and create another.",
         )
-        return Done("The new key is shown only this once.", secret=key)
+        return Done("Copy the new key now: it cannot be looked up later.", key)
 
     def revoke(key_id: str) -> Done:
         if not owner.keys.filter(id=key_id).exists():
@@ -99,5 +102,7 @@ def holdings_of(owner: User) -> dict[str, Any]:
 def _password_form(user: User, **options: Any) -> PasswordChangeForm:
     form = PasswordChangeForm(user, **options)
     del form.fields["old_password"].widget.attrs["autofocus"]
-    form.fields["new_password1"].help_text = "At least 8 characters."
+    form.fields[
+        "new_password1"
+    ].help_text = "At least 8 characters. Not a common password, only digits, or like your name."
     return form

@@ -14,6 +14,7 @@ STORAGE_TESTS = """
     dashboards/test_charts.py dashboards/test_exposition.py dashboards/test_pages.py
     fleets/test_callers.py fleets/test_rollups.py fleets/test_samples.py fleets/test_decisions.py
     fleets/test_catalogue.py fleets/test_notes.py fleets/test_disclosure.py fleets/test_turns.py
+    accounts/test_submissions.py
 """
 
 

@@ -3,7 +3,7 @@ from datetime import timedelta
 import pytest
 from django.utils import timezone
 
-from fleetops.access.grants import grant, revoke
+from fleetops.access.grants import grant, grants_of, revoke
 from fleetops.access.groups import add_group, remove_group, set_membership
 from fleetops.access.models import Scope
 from fleetops.access.permissions import Denied, reach
@@ -33,7 +33,7 @@ def test_each_way_to_end_it_does(admin, crew, maria, fleet, ending):
     {
         "leaving": lambda: set_membership(admin, crew, maria, member=False),
         "revoking": lambda: revoke(admin, crew, Scope.OPERATE),
-        "expiry": lambda: grant(admin, crew, Scope.OPERATE, fleet.id, timezone.now() - timedelta(seconds=1)),
+        "expiry": lambda: grants_of(crew).update(expires_at=timezone.now() - timedelta(seconds=1)),
         "removal": lambda: remove_group(admin, crew),
     }[ending]()
     assert not reach(maria, Scope.OPERATE)

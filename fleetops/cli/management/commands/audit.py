@@ -16,7 +16,7 @@ class Command(base.SiteCommand):
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.add_argument(
-            "words", nargs="*", metavar="WORD", help="a name, an address, or part of the text"
+            "words", nargs="*", metavar="WORD", help="a user, a fleet, an address, or part of the text"
         )
         parser.add_argument("--topic", choices=Event.Topic.values, default="")
         parser.add_argument("--last", type=int, default=50, metavar="N", help="default: 50")
@@ -25,8 +25,8 @@ class Command(base.SiteCommand):
     def run(self, actor: User, options: dict[str, Any]) -> None:
         if not 1 <= options["last"] <= MOST_SHOWN:
             raise Refusal(f"--last goes from 1 to {MOST_SHOWN:,}.")
-        found = events(actor, options["topic"], " ".join(options["words"]))
         fleet_names = Fleet.objects.names()
+        found = events(actor, fleet_names, options["topic"], " ".join(options["words"]))
         listed = [
             {
                 "time": base.stated_time(each.at),

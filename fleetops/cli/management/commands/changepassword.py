@@ -1,21 +1,32 @@
+from getpass import getpass
 from typing import Any
 
 from django.contrib.auth.management.commands import changepassword
 
-from fleetops.access.users import any_user_named, note_new_password
+from fleetops.access.users import any_user_named, set_password
 from fleetops.cli import base
 from fleetops.errors import Refusal
+
+TRIES = 3
 
 
 class Command(base.Command, changepassword.Command):
     help = "Set a user's password, also a lost one, and lift a lockout."
     example = "changepassword maria"
 
-    def handle(self, *args: Any, **options: Any) -> Any:
+    def handle(self, *args: Any, **options: Any) -> str:
+        """Not Django's, which saves every field and so would undo a change made while it was asking."""
         base.require_site()
         if not options["username"]:
             raise Refusal("Say whose password to set: changepassword NAME")
         user = any_user_named(options["username"])
-        said = super().handle(*args, **options)
-        note_new_password(None, user)
-        return said
+        for _ in range(TRIES):
+            try:
+                if (password := getpass(f"New password for {user}: ")) != getpass("Password (again): "):
+                    raise Refusal("The two passwords differ.")
+                set_password(None, user, password)
+            except Refusal as refusal:
+                self.stderr.write(str(refusal))
+            else:
+                return f"Set the password of {user}."
+        raise Refusal(f"The password of {user} is unchanged, after {TRIES} tries.")

@@ -17,6 +17,8 @@ class Command(base.SiteCommand):
 
     def run(self, actor: User, options: dict[str, Any]) -> None:
         user, expires_at = holder_named(options["user"]), arguments.expiry_in(options)
-        grant(actor, user, options["scope"], arguments.limiting_fleet_id(options), expires_at)
+        more = grant(actor, user, options["scope"], arguments.limiting_fleet_id(options), expires_at)
         until = f" until {expires_at:%Y-%m-%d %H:%M:%S} UTC" if expires_at else ""
-        self.stdout.write(f"{user} holds '{options['scope']}' on {options['fleet'] or 'every fleet'}{until}.")
+        self.stdout.write(
+            f"{user} holds '{options['scope']}' on {options['fleet'] or 'every fleet'}{until}.{more}"
+        )
