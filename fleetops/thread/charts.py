@@ -10,6 +10,7 @@ from fleetops.thread.wording import number
 
 GRID_STEPS = 4
 BAR_SHARE = 0.7
+UNDATED_AXIS = "Time from the start"
 
 # None is a gap.
 Column = Sequence[float | None]
@@ -79,6 +80,14 @@ def draw(chart: Mapping[str, Any]) -> Drawing:
             for label, *values in zip(x, *columns, *band, strict=True)
         ],
     )
+
+
+def time_axis(x_label: str) -> str:
+    """A sentence for the caption. Every entry ever signed names a time axis's zone as "Time, ZONE"."""
+    if x_label == UNDATED_AXIS:
+        return "Times count from the start of the traffic, which has no dates."
+    axis, _, zone = x_label.partition(", ")
+    return f"Times are in {zone}." if axis == "Time" and zone else ""
 
 
 def _round_step(least: float) -> float:

@@ -9,6 +9,7 @@ from django.template.loader import render_to_string
 
 from fleetops.sizing.advice import telling
 from fleetops.sizing.advice.results import Advice, Option, Plan
+from fleetops.thread.charts import UNDATED_AXIS
 
 
 def report(advice: Advice, title: str) -> str:
@@ -49,7 +50,7 @@ def _charts(advice: Advice) -> list[dict[str, Any]]:
     curves = advice.curves
 
     def chart(title: str, unit: str, series: dict[str, Any], source: str = "simulated") -> dict[str, Any]:
-        axis = f"Time, {advice.window.time_zone}" if advice.window.since else "Time from the start"
+        axis = f"Time, {advice.window.time_zone}" if advice.window.since else UNDATED_AXIS
         lines = [{"name": name, "values": values} for name, values in series.items()]
         stated = {"title": title, "unit": unit, "source": source, "style": "line"}
         return stated | {"x_label": axis, "x": curves.times, "series": lines}

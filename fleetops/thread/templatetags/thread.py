@@ -25,6 +25,7 @@ for name in (
     "cycle_name",
 ):
     register.filter(name, getattr(wording, name))
+register.filter("time_axis", charts.time_axis)
 register.filter("clip", markup.clip)
 register.filter("describe_bytes", describe_bytes)
 

@@ -1,7 +1,8 @@
-"""What a released version stored is found by this one's search."""
+"""What a released version stored is found by this one's search, and shown by its pages."""
 
 import pytest
 
+from fleetops.record.models import Entry
 from tests.support.released import RELEASES
 
 pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda each: each.name)
@@ -16,3 +17,14 @@ def test_every_entry_is_found_by_its_headline_date_and_number(restored, client):
     for entry in readable:
         assert entries(q=f"#{entry['seq']}")[0] == entry
         assert entry in entries(q=f"{entry['headline']} {entry['time']}"), entry["headline"]
+
+
+def test_every_chart_over_time_names_its_time_zone(restored, client):
+    named = 0
+    for entry in Entry.objects.all():
+        if entry.body.public:
+            page = client.get(f"/entries/{entry.seq}/").text
+            over_time = [each for each in entry.content.get("charts", ()) if each["x_label"] != "Start"]
+            assert page.count("Times are in ") == len(over_time)
+            named += len(over_time)
+    assert named
