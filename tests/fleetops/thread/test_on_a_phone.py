@@ -107,4 +107,4 @@ def test_every_public_page_and_form_fits(crowded, served, browser, monkeypatch):
     check()
     monkeypatch.setattr(pages, "MAX_CARDS", 1)
     check("/?table")
-    assert faults == {}
+    assert not faults, "\n".join(map(str, faults.items()))
