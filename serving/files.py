@@ -1,12 +1,15 @@
+import fcntl
 import os
 import re
-import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from secrets import token_hex
 from typing import BinaryIO
 
 MAX_LOG_BYTES = 10 * 2**20
+DRAFT_NAME = re.compile(r"\.fleetops-draft-[0-9a-f]{16}")
+OWN_DESCRIPTORS = Path("/proc/self/fd")
 COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 
 
@@ -17,17 +20,36 @@ def write_private(path: Path, content: bytes) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Replace a file whole or not at all, readable by its owner alone."""
-    descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
+    """Replace a file whole or not at all, readable by its owner alone.
+
+    The draft gets a name only when it is whole, so a killed process leaves nothing. Where the system cannot
+    do that, the draft is named from the start, and its lock shows that its writer is alive.
+    """
+    draft, unnamed = path.with_name(f".fleetops-draft-{token_hex(8)}"), _unnamed_file(path.parent)
+    descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600) if unnamed is None else unnamed
     try:
         with os.fdopen(descriptor, "wb") as file:
+            # Some network file systems have no locks.
+            with suppress(OSError):
+                fcntl.flock(file, fcntl.LOCK_EX)
             yield file
             file.flush()
             os.fsync(descriptor)
-        Path(draft).replace(path)
+            if unnamed is not None:
+                # Python follows the link only if given a dir_fd, which an absolute path ignores.
+                os.link(OWN_DESCRIPTORS / str(unnamed), draft, src_dir_fd=unnamed)
+            draft.replace(path)
         sync_folder(path.parent)
     finally:
-        Path(draft).unlink(missing_ok=True)
+        draft.unlink(missing_ok=True)
+
+
+def _unnamed_file(folder: Path) -> int | None:
+    """None on macOS, and on a file system without O_TMPFILE, such as NFS."""
+    if hasattr(os, "O_TMPFILE") and OWN_DESCRIPTORS.is_dir():
+        with suppress(OSError):
+            return os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o600)
+    return None
 
 
 def sync_folder(folder: Path) -> None:

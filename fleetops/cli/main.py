@@ -1,3 +1,4 @@
+import errno
 import json
 import os
 import sys
@@ -46,6 +47,11 @@ usage: fleetops COMMAND [options]
   changepassword  set a user's password
 
 `fleetops COMMAND --help` has the options and an example; `fleetops help` lists Django's commands too."""
+DISK_REMEDIES = {
+    errno.ENOSPC: "Free some space, or enlarge the disk.",
+    errno.EDQUOT: "Free some space, or raise the quota.",
+    errno.EROFS: "Mount the disk read-write.",
+}
 
 
 def main() -> None:
@@ -65,12 +71,18 @@ def main() -> None:
     except (Refusal, ModelError) as refusal:
         sys.exit(f"fleetops: {refusal}")
     except DatabaseFailure as error:
-        from fleetops.storage.schema import unusable
+        from fleetops.storage.diagnosis import unusable
 
         sys.exit(f"fleetops: {unusable(error)}")
     except BrokenPipeError:
         # Its reader, such as head, has had enough. Python would complain again as it flushes.
         os._exit(141)
+    except OSError as error:
+        if error.errno not in DISK_REMEDIES:
+            raise
+        # A failed write does not name its file.
+        where = error.filename or f"a file, probably in {Home.from_environment().path}"
+        sys.exit(f"fleetops: Cannot write {where}: {error.strerror}. {DISK_REMEDIES[error.errno]}")
     except EOFError:
         sys.exit("fleetops: The input ended before the question was answered. Run this in a terminal.")
     except KeyboardInterrupt:

@@ -8,6 +8,7 @@ from redis import RedisError
 
 from fleetops.doctor import fleets, host, shared, stored
 from fleetops.doctor.findings import Finding, Findings, Status, fault
+from fleetops.storage.diagnosis import cause_of, remedy_for
 
 REDIS, DATABASE = "redis", "database"
 CHECKS: list[tuple[str, Callable[[], Findings], set[str]]] = [
@@ -15,6 +16,7 @@ CHECKS: list[tuple[str, Callable[[], Findings], set[str]]] = [
     (DATABASE, stored.database, set()),
     ("keys", stored.keys, {DATABASE}),
     ("keys", stored.modes, set()),
+    ("keys", stored.temporary_files, set()),
     ("disk", host.disk, set()),
     ("clocks", shared.clocks, {REDIS}),
     ("clocks", stored.clock, {DATABASE}),
@@ -48,5 +50,7 @@ def examine() -> Iterator[tuple[str, Finding]]:
 def _guarded(check: Callable[[], Findings]) -> Findings:
     try:
         yield from check()
-    except (RedisError, DatabaseError, InterfaceError, OSError) as error:
+    except (DatabaseError, InterfaceError) as error:
+        yield fault(f"The check failed: {cause_of(error)}", remedy_for(error))
+    except (RedisError, OSError) as error:
         yield fault(f"The check failed: {' '.join(str(error).split())}", "Mend that, and run this again.")

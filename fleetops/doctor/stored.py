@@ -5,7 +5,7 @@ import stat
 from pathlib import Path
 
 from django.conf import settings
-from django.db import DatabaseError, OperationalError, connection
+from django.db import DatabaseError, connection
 from django.utils import timezone
 
 from fleetops.doctor.findings import Findings, fault, ok, warning
@@ -14,9 +14,9 @@ from fleetops.errors import Refusal
 from fleetops.invocation import command_line
 from fleetops.record import files, log, site_key
 from fleetops.record.verify import Invalid, verify_files
-from fleetops.storage import backup, schema
+from fleetops.storage import backup, leftovers, schema
+from fleetops.storage.diagnosis import RESTORE, cause_of, remedy_for
 
-RESTORE = "Restore a backup, and catch up from an export: fleetops restore FILE --replace --catch-up DIR"
 CONNECTIONS = """SELECT sum(numbackends), current_setting('max_connections')::int, pg_is_in_recovery()
     FROM pg_stat_database"""
 
@@ -36,14 +36,7 @@ def database() -> Findings:
     except Refusal as refusal:
         yield fault(str(refusal), "Correct DATABASE_URL.")
     except DatabaseError as error:
-        remedy = "Start it, or correct DATABASE_URL."
-        if connection.vendor == "sqlite":
-            remedy = (
-                "Run as its owner, or end what holds its lock."
-                if isinstance(error, OperationalError)
-                else RESTORE
-            )
-        yield fault(f"Cannot use {where} ({schema.cause_of(error)}).", remedy)
+        yield fault(f"Cannot use {where} ({cause_of(error)}).", remedy_for(error))
     else:
         if found.pending:
             yield fault(f"Migrations to apply: {len(found.pending)}.", f"Run: {command_line('prepare')}")
@@ -91,6 +84,13 @@ def modes() -> Findings:
             yield fault(
                 f"{path} has mode {mode:04o}, and holds secrets.", f"Run: chmod 600 {shlex.quote(str(path))}"
             )
+
+
+def temporary_files() -> Findings:
+    for path in leftovers.find():
+        yield warning(f"A command that was killed left {path}, which may hold secrets.", "Delete it.")
+    for path in leftovers.possible_in(settings.HOME.backups):
+        yield warning(leftovers.describe_possible(path), "Delete it, or rename it.")
 
 
 def record() -> Findings:

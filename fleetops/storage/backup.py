@@ -14,7 +14,7 @@ from fleetops.errors import Refusal
 from fleetops.progress import counting
 from fleetops.record import site_key
 from fleetops.record.format import SITE
-from fleetops.storage import archive, tables
+from fleetops.storage import archive, leftovers, tables
 from fleetops.storage.schema import Schema, describe_database, models_at
 from serving.files import replacing
 
@@ -39,6 +39,7 @@ def write_in_home(name: str) -> Path:
 
 
 def write(path: Path, more_keys: Mapping[str, bytes] | None = None) -> archive.Manifest:
+    leftovers.clear(path.resolve().parent)
     # The keys are read on both sides of the moment, since a rotation may run beside this.
     keys = site_key.in_home() | dict(more_keys or {})
     with _one_moment():
@@ -53,12 +54,13 @@ def write(path: Path, more_keys: Mapping[str, bytes] | None = None) -> archive.M
             _check_outdated(path, apps)
         try:
             with replacing(path.resolve()) as file, archive.writing(file, manifest) as parts:
-                parts.add(archive.SECRET_KEY, [_secret_key()])
-                for number, pem in enumerate(keys.values(), 1):
-                    parts.add(f"{archive.SIGNING_KEYS}{number}", [pem])
                 lasting = tables.lasting(apps)
                 for name in counting("Backing up", lasting, len(lasting), "tables"):
                     parts.add(f"{archive.TABLES}{name}.jsonl", tables.dump(lasting[name]))
+                # Last, so that a draft that is left behind is unlikely to hold them.
+                parts.add(archive.SECRET_KEY, [_secret_key()])
+                for number, pem in enumerate(keys.values(), 1):
+                    parts.add(f"{archive.SIGNING_KEYS}{number}", [pem])
         except OSError as error:
             raise Refusal(f"Cannot write the backup {path}: {error.strerror}. Nothing was changed.") from None
     return manifest

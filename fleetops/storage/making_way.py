@@ -19,8 +19,9 @@ from fleetops.record import files, log, site_key
 from fleetops.record import format as fmt
 from fleetops.record.models import Entry
 from fleetops.schedule import LEASE
-from fleetops.storage import backup, schema
+from fleetops.storage import backup, leftovers, schema
 from serving.connections import connect
+from serving.files import replacing
 from serving.router.rotation import live_routers
 
 # A process that has stopped is known to Redis for up to five seconds more.
@@ -41,7 +42,7 @@ class Replaced:
 def making_way(log_id: str, keys: Mapping[str, bytes], *, asked: bool) -> Iterator[Replaced]:
     replaced, is_taken = Replaced(), _check_allowed(log_id, asked)
     _check_stopped()
-    with TemporaryDirectory(dir=settings.HOME.path, prefix=".replaced-") as folder:
+    with TemporaryDirectory(dir=settings.HOME.path, prefix=leftovers.REPLACED_PREFIX) as folder:
         if is_taken:
             replaced.copies = _copy(keys)
             with suppress(DatabaseError, Entry.DoesNotExist):
@@ -60,7 +61,7 @@ def keep_any_other_key(known: set[str], *, asked: bool) -> None:
     if path.exists() and site_key.by_fingerprint([path.read_bytes()]).keys() - known:
         if not asked:
             raise Refusal(f"{path} is another site's key, or a later one than this backup knows. {REMEDY}")
-        shutil.copy(path, f"{path}.{_stamp()}")
+        _copy_privately(path, Path(f"{path}.{_stamp()}"))
 
 
 def check_what_a_move_leaves(last: Entry) -> list[str]:
@@ -111,8 +112,14 @@ def _copy(keys: Mapping[str, bytes]) -> list[Path]:
         connection.close()
         name, stamp = schema.describe_database(), _stamp()
         parts = [ending for ending in ("", "-wal") if Path(name + ending).exists()]
-        return [Path(shutil.copy(name + ending, f"{name}.{stamp}{ending}")) for ending in parts]
+        return [_copy_privately(Path(name + ending), Path(f"{name}.{stamp}{ending}")) for ending in parts]
     return [path]
+
+
+def _copy_privately(source: Path, target: Path) -> Path:
+    with source.open("rb") as original, replacing(target) as copy:
+        shutil.copyfileobj(original, copy)
+    return target
 
 
 def _write_record(folder: Path) -> Path:

@@ -14,7 +14,7 @@ from fleetops.progress import counting
 from fleetops.record import files, log, site_key
 from fleetops.record.models import Entry, Kind, Signer
 from fleetops.record.verify import Invalid, verify_files
-from fleetops.storage import archive, schema, staging, tables
+from fleetops.storage import archive, leftovers, schema, staging, tables
 from fleetops.storage.aftermath import Aftermath
 from fleetops.storage.catching_up import catch_up_from
 from fleetops.storage.making_way import Replaced, check_what_a_move_leaves, keep_any_other_key, making_way
@@ -38,7 +38,11 @@ def restore(source: archive.Backup, *, catch_up: str | None = None, replace: boo
     manifest, home = source.manifest, settings.HOME
     pems = map(source.archive.read, source.names(archive.SIGNING_KEYS))
     keys = site_key.in_home() | site_key.by_fingerprint(pems)
-    with making_way(manifest.log, keys, asked=replace) as replaced, staging.empty_database():
+    with (
+        leftovers.restoring(),
+        making_way(manifest.log, keys, asked=replace) as replaced,
+        staging.empty_database(),
+    ):
         _load(source)
         with transaction.atomic():
             is_whole = _carry_over(replaced)

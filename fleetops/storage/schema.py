@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from django.apps import apps
 from django.apps.registry import Apps
-from django.db import Error, connection
+from django.db import connection
 from django.db.migrations.executor import MigrationExecutor
 from django.db.migrations.loader import MigrationLoader
 from django.db.migrations.recorder import MigrationRecorder
@@ -102,15 +102,6 @@ def describe_database() -> str:
     if connection.vendor == "sqlite":
         return str(stated["NAME"])
     return f"the PostgreSQL database {stated['NAME']} on {stated['HOST'] or 'this host'}"
-
-
-def cause_of(error: Error) -> str:
-    return " ".join(str(error).split()).partition(" Is the server")[0].partition(" LINE 1")[0]
-
-
-def unusable(error: Error) -> Refusal:
-    cause = cause_of(error)
-    return Refusal(f"The database cannot be used ({cause}). Check DATABASE_URL, and {describe_database()}.")
 
 
 def _anothers() -> Refusal:

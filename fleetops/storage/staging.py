@@ -9,18 +9,23 @@ from django.db import connection, transaction
 from fleetops.storage.schema import own_tables
 from serving.files import sync_folder
 
-SIDE_FILES = ("-wal", "-shm")
+SIDE_FILES = ("-wal", "-shm", "-journal")
 
 
 def empty_database() -> AbstractContextManager[None]:
     return _another_file() if connection.vendor == "sqlite" else _one_transaction()
 
 
+def draft_files() -> list[Path]:
+    """Of a SQLite database: the draft, and then its side files."""
+    site = Path(connection.settings_dict["NAME"]).resolve()
+    return [site.with_name(f".{site.name}.restoring{ending}") for ending in ("", *SIDE_FILES)]
+
+
 @contextmanager
 def _another_file() -> Iterator[None]:
     name = connection.settings_dict["NAME"]
-    site = Path(name).resolve()
-    draft = site.with_name(f".{site.name}.restoring")
+    site, draft = Path(name).resolve(), draft_files()[0]
     connection.close()
     try:
         _remove(draft, "", *SIDE_FILES)

@@ -3,6 +3,7 @@ from typing import Any
 from django.conf import settings
 
 from fleetops.cli import base
+from fleetops.storage import leftovers
 from fleetops.storage.schema import describe_database
 from fleetops.supervisor import first_run, preparation
 
@@ -16,6 +17,7 @@ class Command(base.Command):
     def handle(self, *args: Any, **options: Any) -> None:
         home = settings.HOME
         home.create()
+        leftovers.clear()
         with preparation.sole_use_of(home, "prepare"):
             preparation.prepare_site(home, demo_model=None)
         if welcome := first_run.welcome(settings.PUBLIC_URL):

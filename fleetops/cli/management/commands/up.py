@@ -2,6 +2,7 @@ from argparse import ArgumentParser
 from typing import Any
 
 from fleetops.cli import base, listening
+from fleetops.storage import leftovers
 from fleetops.supervisor.first_run import DEMO_MODEL
 from fleetops.supervisor.site import Options, Site
 
@@ -19,5 +20,6 @@ class Command(base.Command):
         )
 
     def handle(self, *args: Any, **options: Any) -> None:
+        leftovers.clear()
         demo_model = None if options["no_demo"] else options["model"] or DEMO_MODEL
         Site(Options(options["bind"], listening.workers(options), demo_model)).run()

@@ -1,0 +1,121 @@
+"""Turns a database error into its cause and its remedy."""
+
+import os
+import re
+import shutil
+from pathlib import Path
+
+from django.db import DataError, Error, IntegrityError, OperationalError, connection
+
+from fleetops.errors import Refusal
+from fleetops.invocation import command_line
+from fleetops.storage.schema import describe_database
+
+# SQLite reports a full disk as an I/O error when it cannot grow a side file, which takes less than this.
+FULL_BYTES = 2**20
+RESTORE = "Restore a backup, and catch up from an export: fleetops restore FILE --replace --catch-up DIR"
+DAMAGED = f"It is damaged, or is no database. {RESTORE}"
+BUSY = "Another process held a lock for too long. Try again, or end that process."
+SERVER_FULL = "The PostgreSQL server's disk is full. Free some space there, or enlarge it."
+STARTING = "The server is starting, stopping or recovering. Try again when it is up."
+NO_CONNECTIONS = "The server has no connection to spare. Close some, or raise max_connections."
+# By SQLSTATE, or by its class: https://www.postgresql.org/docs/current/errcodes-appendix.html
+BY_SQLSTATE = {
+    "25006": "The server is read-only. Give DATABASE_URL the primary, or make this one writable.",
+    "25P03": "The server ended a transaction in which this process had paused for too long. Try again.",
+    "40": "The transaction conflicted with another. Try again.",
+    "42501": "The role in DATABASE_URL lacks a privilege. Make it the owner of the database and its tables.",
+    "53100": SERVER_FULL,
+    "53200": "The PostgreSQL server is out of memory. Free some, or give it more.",
+    "53300": NO_CONNECTIONS,
+    "55P03": BUSY,
+    "57014": "The server cancelled the query. Try again, or raise its statement_timeout.",
+    "57": STARTING,
+    "58": "The PostgreSQL server cannot read or write its files. Check its disk and its log.",
+    "XX001": f"It is damaged. {RESTORE}",
+    "XX002": "An index is damaged. Run REINDEX DATABASE in psql.",
+}
+# libpq gives no SQLSTATE when a connection fails.
+BY_MESSAGE = {
+    "No space left on device": SERVER_FULL,
+    "too many (clients|connections)|connection slots are reserved": NO_CONNECTIONS,
+    "the database system is": STARTING,
+    "authentication failed|no password supplied|pg_hba.conf|role .* does not exist": (
+        "The server refused the login. Check the user and password in DATABASE_URL, and pg_hba.conf."
+    ),
+    "database .* does not exist": "Create that database, or correct its name in DATABASE_URL.",
+    "closed the connection|connection is (closed|lost)|consuming input failed": (
+        "The connection was lost. See the PostgreSQL server's log, and try again."
+    ),
+    "connection (failed|timeout|is bad)|resolve host": (
+        "The server cannot be reached. Start it, or correct its address in DATABASE_URL."
+    ),
+}
+
+
+def unusable(error: Error) -> Refusal:
+    remedy = remedy_for(error)
+    if isinstance(error, IntegrityError | DataError):
+        return Refusal(f"The database refused a change ({cause_of(error)}). {remedy}")
+    return Refusal(f"The database cannot be used ({cause_of(error)}, in {describe_database()}). {remedy}")
+
+
+def cause_of(error: Error) -> str:
+    text = " ".join(str(_first(error)).split())
+    return text.partition(" Is the server")[0].partition(" LINE 1")[0].partition(" HINT:")[0]
+
+
+def remedy_for(error: Error) -> str:
+    error = _first(error)
+    if known := _of_sqlite(error) if connection.vendor == "sqlite" else _of_postgresql(error):
+        return known
+    return f"The cause is not known. If it happens again, run: {command_line('doctor')}"
+
+
+def _first(error: Error) -> Error:
+    """The rollback after a failure often fails too, and its error hides the first."""
+    earlier = error.__context__
+    while earlier:
+        error = earlier if isinstance(earlier, OperationalError) else error
+        earlier = earlier.__context__
+    return error
+
+
+def _of_sqlite(error: Error) -> str | None:
+    file = Path(connection.settings_dict["NAME"])
+    # Such as SQLITE_IOERR_SHMSIZE. An error that the driver itself raises has none.
+    code = getattr(error.__cause__, "sqlite_errorname", "").removeprefix("SQLITE_").partition("_")[0]
+    if code == "FULL":
+        return _full(file.parent)
+    if code in ("IOERR", "CANTOPEN", "READONLY", "PERM"):
+        return _of_the_file(file) or f"Check that the disk of {file.parent} works, and has room."
+    return {"BUSY": BUSY, "LOCKED": BUSY, "CORRUPT": DAMAGED, "NOTADB": DAMAGED}.get(code)
+
+
+def _of_the_file(file: Path) -> str | None:
+    folder = file.parent
+    try:
+        disk = os.statvfs(folder)
+    except OSError as error:
+        return f"Cannot open {folder}: {error.strerror}. Check FLEETOPS_HOME and DATABASE_URL."
+    if disk.f_flag & os.ST_RDONLY:
+        return f"The disk of {folder} is read-only. Mount it read-write."
+    parts = [folder, *(Path(f"{file}{ending}") for ending in ("", "-wal", "-shm"))]
+    for path in filter(os.path.exists, parts):
+        if not os.access(path, os.R_OK | os.W_OK):
+            return f"This user may not write {path}. Run as its owner."
+    if file.is_dir():
+        return "That is a folder. Give DATABASE_URL a file."
+    if disk.f_files and disk.f_favail < len(parts):
+        return f"The disk of {folder} has no room for more files. Delete some."
+    return _full(folder) if shutil.disk_usage(folder).free < FULL_BYTES else None
+
+
+def _full(folder: Path) -> str:
+    return f"The disk of {folder} is full. Free some space, or enlarge it."
+
+
+def _of_postgresql(error: Error) -> str | None:
+    if state := getattr(error.__cause__, "sqlstate", None):
+        return BY_SQLSTATE.get(state) or BY_SQLSTATE.get(state[:2])
+    return next((remedy for pattern, remedy in BY_MESSAGE.items() if re.search(pattern, str(error))), None)
