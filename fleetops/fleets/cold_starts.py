@@ -9,8 +9,9 @@ from django.utils import timezone
 
 from fleetops.fleets.models import Fleet, Replica
 from fleetops.fleets.recipes import recipe_of
+from fleetops.fleets.setups import configurations_of, setups_of
 from fleetops.record import log
-from fleetops.record.figures import MAX_POINTS, Chart, Figure, Series, at_level
+from fleetops.record.figures import MAX_POINTS, Chart, Figure, Series, Source, at_level
 from fleetops.record.models import Kind
 from serving.orders import PHASES, StartKind, State
 
@@ -31,7 +32,12 @@ def publish_cold_starts(fleet: Fleet, live: Sequence[Replica]) -> None:
     with log.appending():
         fleet.refresh_from_db()
         setup, known = recipe_of(fleet).setup, fleet.published_starts
-        known = known if known.get("setup") == setup else {"setup": setup}
+        # A fleet's page shows the starts of each setup that the record has, also of one that it returns to.
+        setups = setups_of({each.seq: each.content for each in configurations_of(fleet)})
+        since_entry = setups[fleet.configuration_id]
+        if known.get("setup") != setup or known.get("since_entry", since_entry) != since_entry:
+            known = {"setup": setup}
+        known["since_entry"] = since_entry
         for kind in StartKind:
             if summary := _publish_if_news(fleet, setup, kind, known):
                 known[kind] = summary
@@ -58,14 +64,17 @@ def _publish_if_news(
     text = f"From the order to the first real answer. {KINDS[kind]}"
     if kind in known:
         before = known[kind]["median_s"]
-        low, high = sorted((before, median(seconds)))
-        shifted = len(seconds) >= SHIFT_STARTS and high > max(low * SHIFT_FACTOR, low + SHIFT_S)
         failing = failed >= max(SHIFT_FAILURES, len(seconds) / 2)
-        if not (shifted or failing) or timezone.now() - since < QUIET_FOR:
+        if not (has_shifted(before, seconds) or failing) or timezone.now() - since < QUIET_FOR:
             return None
         text += f" The median was {before:g} s when it was last published."
+    figures = [
+        *times_of(seconds, "measured"),
+        Figure("Completed", len(seconds), "starts", "measured"),
+        Figure("Failed", failed, "starts", "measured"),
+    ]
     details = {
-        **at_level(fleet.level, _figures(seconds, failed), _charts(seconds)),
+        **at_level(fleet.level, figures, charts_of(seconds, "measured")),
         "start": str(kind),
         "phases": [{"name": phase, "median_s": _median_of(phase, starts)} for phase in PHASES],
         "devices": sorted({each.device for each in starts} - {""}),
@@ -75,21 +84,22 @@ def _publish_if_news(
     return {"at": timezone.now().isoformat(), "median_s": round(median(seconds), 2)}
 
 
-def _figures(seconds: list[float], failed: int) -> list[Figure]:
+def has_shifted(before_s: float, seconds: Sequence[float]) -> bool:
+    low, high = sorted((before_s, median(seconds)))
+    return len(seconds) >= SHIFT_STARTS and high > max(low * SHIFT_FACTOR, low + SHIFT_S)
+
+
+def times_of(seconds: Sequence[float], source: Source) -> list[Figure]:
     return [
-        Figure("Median", round(median(seconds), 2), "s", "measured"),
-        Figure("Fastest", min(seconds), "s", "measured"),
-        Figure("Slowest", max(seconds), "s", "measured"),
-        Figure("Completed", len(seconds), "starts", "measured"),
-        Figure("Failed", failed, "starts", "measured"),
+        Figure("Median", round(median(seconds), 2), "s", source),
+        Figure("Fastest", min(seconds), "s", source),
+        Figure("Slowest", max(seconds), "s", source),
     ]
 
 
-def _charts(seconds: list[float]) -> list[Chart]:
+def charts_of(seconds: Sequence[float], source: Source) -> list[Chart]:
     numbers = [str(number) for number in range(1, len(seconds) + 1)]
-    chart = Chart(
-        "Each cold start", "s", "measured", "Start", numbers, [Series("Cold start", seconds)], "bars"
-    )
+    chart = Chart("Each cold start", "s", source, "Start", numbers, [Series("Cold start", seconds)], "bars")
     return [chart] if len(seconds) > 1 else []
 
 

@@ -8,6 +8,7 @@ from fleetops.record import log
 from fleetops.record.models import Kind, Relation
 from fleetops.record.reading import Reader, Shown
 from fleetops.thread import neighbours
+from fleetops.thread.cold_starts import cold_starts_of
 from fleetops.thread.listing import PAGE_LENGTH, Fold, Page, Query, matching
 from fleetops.thread.review import review_of
 from fleetops.thread.standing import is_in_force, latest_responses, standings
@@ -42,6 +43,9 @@ def list_context(reader: Reader, query: Query, page: Page) -> dict[str, Any]:
         "has_feed": not query.fleet or fleet_is_known(Reader(), query.fleet),
         "in_force": in_force,
         "review": review_of(reader, in_force[0]) if in_force and query.fleet else None,
+        "cold_starts": front
+        and query.fleet
+        and cold_starts_of(reader, query.fleet, next(iter(in_force), None)),
         "many": len(in_force) > MAX_CARDS,
     }
 

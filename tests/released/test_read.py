@@ -28,3 +28,9 @@ def test_every_chart_over_time_names_its_time_zone(restored, client):
             assert page.count("Times are in ") == len(over_time)
             named += len(over_time)
     assert named
+
+
+def test_a_fleets_page_shows_its_cold_starts(restored, client):
+    entry = Entry.objects.filter(body__kind="cold-start", body__public=True).latest("seq")
+    page = client.get(f"/fleets/{entry.body.fleet_name}/").text
+    assert f'<a href="/entries/{entry.seq}/">A new process</a>' in page

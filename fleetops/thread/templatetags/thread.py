@@ -26,6 +26,7 @@ for name in (
 ):
     register.filter(name, getattr(wording, name))
 register.filter("time_axis", charts.time_axis)
+register.filter("number", wording.number)
 register.filter("clip", markup.clip)
 register.filter("describe_bytes", describe_bytes)
 
