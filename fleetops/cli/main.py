@@ -31,6 +31,7 @@ usage: fleetops COMMAND [options]
   decide          log a decision, which resizes a fleet
   outcome         say how a decision turned out
   import          add traffic from files to a fleet's history
+  imports         list a fleet's imports, or withdraw one
   profile         measure what one replica can do
   replay          send a trace's requests to a fleet
   lesson          publish what you learned about a fleet

@@ -8,12 +8,14 @@ from django.db import models
 
 Source = Literal["measured", "imported", "simulated"]
 
+TYPICAL_PEAK, OWN_PEAK = "% of the typical peak", "% of its own peak"
 # Units that tell nothing of volume or cost. A figure in any other is published only at `full`.
 SHAREABLE_UNITS = {
     "%",
     "% of capacity",
     "% of peak",
-    "% of the first peak",
+    TYPICAL_PEAK,
+    OWN_PEAK,
     "s",
     "ms",
     "replicas",

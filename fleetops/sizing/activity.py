@@ -104,9 +104,7 @@ class _Counted(NamedTuple):
 
 def activity_of(fleet: Fleet, since: datetime, until: datetime, step_s: float) -> Activity:
     trace = trace_of(fleet, since, until)
-    span_s = until.timestamp() - trace.start
-    edges_s = np.append(np.arange(0, span_s - min(1, step_s / 2), step_s), span_s)
-    arrivals = _by_part(trace, edges_s, trace.counts / trace.step_s)
+    edges_s, arrivals = arrivals_in(trace, until, step_s)
     sampled = _sampled(fleet, trace, edges_s)
     # Samples in which no request ended say nothing of traffic that was imported for the same time.
     if sampled and (sampled["late"].per.any() or sampled["service_s"].per.any() or not trace.total):
@@ -114,6 +112,13 @@ def activity_of(fleet: Fleet, since: datetime, until: datetime, step_s: float) -
         slots = np.where(slots > 0, slots, _slots_at(fleet, trace.start + edges_s[:-1]))
         return Activity("measured", trace, edges_s, slots, arrivals, replicas=held, rough=False, **sampled)
     return _imported(fleet, trace, edges_s, arrivals)
+
+
+def arrivals_in(trace: Trace, until: datetime, step_s: float) -> tuple[Floats, Sum]:
+    """The edges of the parts, and the requests a second in each."""
+    span_s = until.timestamp() - trace.start
+    edges_s = np.append(np.arange(0, span_s - min(1, step_s / 2), step_s), span_s)
+    return edges_s, _by_part(trace, edges_s, trace.counts / trace.step_s)
 
 
 def _imported(fleet: Fleet, trace: Trace, edges_s: Floats, arrivals: Sum) -> Activity:

@@ -6,7 +6,10 @@ from datetime import UTC, datetime, timedelta
 from typing import Protocol
 from zoneinfo import ZoneInfo
 
+from fleetops.times import rfc3339
+
 DAY_S = 86400
+POINTS, WEEKLY_POINTS, SHORTEST_POINT_S = 48, 56, 5
 # Cycles of several days count from this Monday, so that a week begins on one.
 FIRST_DAY = datetime(2001, 1, 1)  # noqa: DTZ001
 
@@ -45,6 +48,16 @@ def one_cycle_from(calendar: Calendar, moment: datetime) -> Cycle:
     zone = UTC if calendar.cycle_s % DAY_S else ZoneInfo(calendar.time_zone)
     ends = moment.astimezone(zone) + timedelta(seconds=calendar.cycle_s)
     return Cycle(moment.astimezone(UTC), ends.astimezone(UTC))
+
+
+def step_s(cycle_s: float) -> float:
+    """The length of each point of a shape."""
+    wanted = POINTS if cycle_s % (7 * DAY_S) else WEEKLY_POINTS
+    return cycle_s / min(wanted, cycle_s // SHORTEST_POINT_S)
+
+
+def stated(cycle: Cycle) -> dict[str, str]:
+    return {"from": rfc3339(cycle.begins), "until": rfc3339(cycle.ends)}
 
 
 def _days_at(zone: ZoneInfo, days: int, moment: datetime) -> Cycle:

@@ -12,6 +12,7 @@ reader does not know of, it carries along or ignores.
 
 import zlib
 from dataclasses import dataclass, field
+from datetime import timedelta
 from typing import Self
 
 import msgspec
@@ -21,6 +22,7 @@ from numpy.typing import NDArray
 from fleetops.sizing.trace import Floats
 
 HOUR_S = 3600
+HOUR = timedelta(seconds=HOUR_S)
 COUNTS = "counts"
 REQUESTS_KEPT = 500
 # Each request draws one at random, and the lowest are kept, so that a merged sample is fair too.
@@ -88,6 +90,37 @@ class Seconds:
         elif new.requests:
             self.requests = new.requests
         return replaced
+
+    def erase(self, since_s: int, until_s: int) -> None:
+        stays = (np.arange(HOUR_S) < since_s) | (np.arange(HOUR_S) >= until_s)
+        self.series = {
+            name: Series(np.where(stays, each.values, np.nan), np.where(stays, each.steps_s, np.uint32(0)))
+            for name, each in self.series.items()
+            if each.known[stays].any()
+        }
+        kept = stays[np.minimum(self.column("arrived_s").astype(int), HOUR_S - 1)]
+        self.requests = {name: column[kept] for name, column in self.requests.items() if kept.any()}
+
+    def differences(self, other: Self) -> NDArray[np.bool_]:
+        """For each second, whether the two differ in it."""
+        differs = np.zeros(HOUR_S, bool)
+        for name in self.series | other.series:
+            own, others = self.series.get(name), other.series.get(name)
+            if own and others:
+                differs |= own.steps_s != others.steps_s
+                differs |= ~np.isclose(own.values, others.values, rtol=1e-9, atol=0, equal_nan=True)
+            elif only := own or others:
+                differs |= only.known
+        for name in self.requests | other.requests:
+            if not np.array_equal(self.column(name), other.column(name), equal_nan=True):
+                arrived_s = np.concatenate([self.column("arrived_s"), other.column("arrived_s")])
+                differs[np.minimum(arrived_s.astype(int), HOUR_S - 1)] = True
+        return differs
+
+    @property
+    def total(self) -> float:
+        """The requests that it counts."""
+        return float(np.nansum(self.series[COUNTS].values)) if COUNTS in self.series else 0
 
     def column(self, name: str) -> Floats:
         return self.requests.get(name, np.full(len(self.requests.get(LOT, ())), np.nan))

@@ -1,19 +1,26 @@
 """Gives traffic that was read from files its place in a fleet's history."""
 
 import hashlib
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 
 import numpy as np
+from django.db.models import Max
 from django.utils import timezone
 
-from fleetops.access.models import Scope
-from fleetops.access.permissions import Actor, require
+from fleetops.access import audit
+from fleetops.access.models import Event, Scope
+from fleetops.access.permissions import Actor, author_of, require
 from fleetops.errors import Refusal
 from fleetops.fleets.models import Fleet
 from fleetops.sizing.cycles import cycle_at
+from fleetops.sizing.hours import COUNTS
+from fleetops.sizing.models import Import
 from fleetops.sizing.observed import check_size
-from fleetops.sizing.stored import Stored, extent, load, store
+from fleetops.sizing.plausibility import impossibility_in, mismatch_with
+from fleetops.sizing.stored import Stored, extent, load, preview, store
 from fleetops.sizing.trace import Trace
 from fleetops.times import rfc3339
 
@@ -26,9 +33,20 @@ class Imported:
     # As it was stored, with notes on where.
     trace: Trace
     stored: Stored
+    # None after a dry run, or if nothing was new.
+    number: int | None = None
 
 
-def import_traffic(actor: Actor, fleet: Fleet, trace: Trace, start: datetime | None = None) -> Imported:
+def import_traffic(
+    actor: Actor,
+    fleet: Fleet,
+    trace: Trace,
+    start: datetime | None = None,
+    *,
+    files: Sequence[str] = (),
+    force: bool = False,
+    dry_run: bool = False,
+) -> Imported:
     require(actor, Scope.DECIDE, fleet.id)
     if trace.dated and start:
         raise Refusal("--start is for traffic without dates, and this has its own.")
@@ -37,12 +55,48 @@ def import_traffic(actor: Actor, fleet: Fleet, trace: Trace, start: datetime | N
         start, note = _place_for(fleet, trace, digest, start)
         trace = replace(trace, start=start.timestamp(), dated=True, notes=(*trace.notes, note))
     trace = _past(trace, "--start" if digest else "the file's dates and their time zone")
-    if start:
-        # First, so that after a failure it goes to the same place again.
-        fleet.undated_imports.update_or_create(digest=digest, defaults={"started_at": start})
-    stored = store(fleet, trace)
+    trace = _plausible(fleet, trace, force=force)
+    if dry_run:
+        return Imported(trace, preview(fleet, trace))
+    source = _row_for(actor, fleet, trace, files)
+
+    def register() -> Import:
+        source.number = 1 + (fleet.imports.aggregate(last=Max("number"))["last"] or 0)
+        source.save()
+        if start:
+            place = {"started_at": start, "source": source}
+            fleet.undated_imports.update_or_create(digest=digest, defaults=place)
+        audit.note(actor, Event.Topic.OPERATION, f"stored {source}", fleet.id)
+        return source
+
+    stored = store(fleet, trace, register)
     check_size(fleet)
-    return Imported(trace, stored)
+    return Imported(trace, stored, source.number if stored.changed else None)
+
+
+def _row_for(actor: Actor, fleet: Fleet, trace: Trace, files: Sequence[str]) -> Import:
+    series = {COUNTS: trace.counts} | {gauge.value: values for gauge, values in trace.gauges.items()}
+    return Import(
+        fleet=fleet,
+        author=author_of(actor).username,
+        imported_at=timezone.now(),
+        # A file's name need not be text.
+        files=["".join(each if each.isprintable() else "?" for each in name) for name in files],
+        began_at=datetime.fromtimestamp(math.floor(trace.start), UTC),
+        ended_at=datetime.fromtimestamp(math.ceil(trace.start + trace.span_s), UTC),
+        requests=trace.total,
+        series=sorted(name for name, values in series.items() if not np.isnan(values).all()),
+    )
+
+
+def _plausible(fleet: Fleet, trace: Trace, *, force: bool) -> Trace:
+    doubt, remedy = impossibility_in(trace), "Check the file's columns and their units."
+    if not doubt:
+        doubt = mismatch_with(fleet, trace)
+        remedy = f"Check the file. If an earlier import is wrong, withdraw it (`imports list {fleet}`)."
+    if doubt and not force:
+        raise Refusal(f"{doubt} Nothing was imported. {remedy} --force imports it as it is.")
+    return replace(trace, notes=(*trace.notes, doubt)) if doubt else trace
 
 
 def _digest_of(trace: Trace) -> str:

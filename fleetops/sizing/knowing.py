@@ -104,6 +104,7 @@ def _cold_starts(fleet: Fleet) -> list[float]:
 def _evidence(fleet: Fleet, trace: Trace) -> list[int]:
     since = datetime.fromtimestamp(trace.start, UTC)
     shapes = fleet.shapes.filter(ended_at__gt=since, began_at__lt=since + timedelta(seconds=trace.span_s))
-    cited = list(shapes.order_by("-began_at").values_list("entry_id", flat=True)[:SHAPES_CITED])
+    latest = shapes.filter(withdrawn=False).order_by("-began_at")[:SHAPES_CITED]
+    cited = list(latest.values_list("entry_id", flat=True))
     starts = Body.objects.filter(fleet_id=fleet.id, kind=Kind.COLD_START).order_by("-entry_id")
     return sorted([*cited, *starts.values_list("entry_id", flat=True)[:1]])

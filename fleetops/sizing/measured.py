@@ -1,14 +1,16 @@
 """A fleet's traffic as one trace: what its routers counted, and where they did not, what was imported."""
 
+import hashlib
 import math
 from dataclasses import fields, replace
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 
 import numpy as np
 
 from fleetops.fleets import traffic
 from fleetops.fleets.models import Fleet
 from fleetops.sizing import stored
+from fleetops.sizing.hours import HOUR
 from fleetops.sizing.models import Prometheus
 from fleetops.sizing.trace import Floats, Requests, Trace
 
@@ -81,9 +83,24 @@ def known_until(fleet: Fleet, now: datetime) -> datetime | None:
 
 def spans_with_traffic(fleet: Fleet, since: datetime, until: datetime) -> list[tuple[datetime, datetime]]:
     """Roughly: each is a stored block or hour."""
-    spans = []
-    for rows, length_s in ((fleet.traffic, traffic.BLOCK_S), (fleet.hours, 3600)):
-        length = timedelta(seconds=length_s)
-        starts = rows.filter(started_at__gt=since - length, started_at__lt=until)
-        spans += [(at.astimezone(UTC), at + length) for at in starts.values_list("started_at", flat=True)]
-    return sorted(spans)
+    block = timedelta(seconds=traffic.BLOCK_S)
+    blocks = fleet.traffic.filter(started_at__gt=since - block, started_at__lt=until)
+    spans = [(at, at + block) for at in blocks.values_list("started_at", flat=True)]
+    return sorted(spans + [(at, at + HOUR) for at in stored.hours_between(fleet, since, until)])
+
+
+def counted_s(fleet: Fleet, since: datetime, until: datetime) -> float:
+    """For how much of a time the routers' own counts are still there."""
+    return _counted(fleet, since, until).known_s
+
+
+def imported_digest(fleet: Fleet, since: datetime, until: datetime) -> str:
+    """Identifies the stored counts of a time, if `trace_of` takes any of them. Otherwise it is empty."""
+    imported = stored.load(fleet, since, until)
+    if not imported.known_s:
+        return ""
+    counted = _counted(fleet, since, until)
+    known = ~np.isnan(imported.counts[imported.steps_at(np.arange(len(counted.counts), dtype=float))])
+    if (counted.total or not imported.total) and not np.isnan(counted.counts[known]).any():
+        return ""
+    return hashlib.sha256(np.nan_to_num(imported.counts, nan=-1).astype("<f8").tobytes()).hexdigest()

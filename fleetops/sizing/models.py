@@ -19,12 +19,74 @@ class Hour(models.Model):
         return f"{self.fleet} from {self.started_at}"
 
 
+class Import(models.Model):
+    """One run of `import`, or a stretch of the traffic that was stored before imports were listed."""
+
+    fleet = models.ForeignKey(Fleet, models.PROTECT, related_name="imports", db_index=False)
+    number = models.PositiveIntegerField(help_text="Counts from 1 in each fleet.")
+    author = models.TextField(blank=True)
+    imported_at = models.DateTimeField(null=True, blank=True)
+    files = models.JSONField(default=list, blank=True)
+    began_at = models.DateTimeField()
+    ended_at = models.DateTimeField()
+    requests = models.FloatField()
+    series = models.JSONField(default=list, blank=True)
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["fleet", "number"], name="one_import")]
+
+    def __str__(self) -> str:
+        return f"import {self.number} of {self.fleet}"
+
+
+class Withdrawal(models.Model):
+    """Of an import, or of a part of its time. Never published."""
+
+    source = models.ForeignKey(Import, models.PROTECT, related_name="withdrawals")
+    author = models.TextField()
+    withdrawn_at = models.DateTimeField(default=timezone.now)
+    reason = models.TextField()
+    began_at = models.DateTimeField()
+    ended_at = models.DateTimeField()
+
+    def __str__(self) -> str:
+        return f"a withdrawal of {self.source}"
+
+
+class Layer(models.Model):
+    """What one import or the polls stored in an hour. An `Hour` with layers is their overlay, by id."""
+
+    fleet = models.ForeignKey(Fleet, models.PROTECT, related_name="layers", db_index=False)
+    started_at = models.DateTimeField()
+    source = models.ForeignKey(
+        Import, models.PROTECT, null=True, related_name="layers", help_text="Empty for what was polled."
+    )
+    packed = models.BinaryField()
+
+    class Meta:
+        indexes = [models.Index(fields=["fleet", "started_at"], name="layer_by_hour")]
+
+    def __str__(self) -> str:
+        return f"a layer of {self.fleet} from {self.started_at}"
+
+
+class TrafficVersion(models.Model):
+    """Counts the writes to a fleet's stored traffic, so that work done without a lock can be checked."""
+
+    fleet = models.OneToOneField(Fleet, models.PROTECT, primary_key=True, related_name="+")
+    number = models.PositiveBigIntegerField(default=0)
+
+    def __str__(self) -> str:
+        return f"version {self.number} of the traffic of {self.fleet}"
+
+
 class UndatedImport(models.Model):
     """Where traffic without dates was put, so that importing it again puts it in the same place."""
 
     fleet = models.ForeignKey(Fleet, models.PROTECT, related_name="undated_imports")
     digest = models.CharField(max_length=64)
     started_at = models.DateTimeField()
+    source = models.ForeignKey(Import, models.PROTECT, null=True, related_name="places")
 
     def __str__(self) -> str:
         return self.digest
@@ -73,17 +135,40 @@ class Consultation(models.Model):
         return f"advice {self.id}"
 
 
+class Change(models.IntegerChoices):
+    """Why a published shape must be worked out again. Of several reasons, the highest is kept."""
+
+    NONE = 0
+    UPGRADE = 1
+    BASELINE = 2
+    POLL = 3
+    IMPORT = 4
+    WITHDRAWAL = 5
+
+
 class Shape(models.Model):
-    """A cycle whose shape has been published, which happens once."""
+    """A cycle whose shape has been published, with the latest entry that gives its figures."""
 
     fleet = models.ForeignKey(Fleet, models.PROTECT, related_name="shapes", db_index=False)
     began_at = models.DateTimeField()
     ended_at = models.DateTimeField()
     peak_rate = models.FloatField(help_text="Requests a second. Never published.")
     entry = models.OneToOneField(Entry, models.PROTECT, related_name="+")
+    withdrawn = models.BooleanField(default=False, help_text="No traffic is left under the entry.")
+    change = models.PositiveSmallIntegerField(choices=Change, default=Change.NONE)
+    changed_at = models.DateTimeField(null=True, blank=True)
+    baseline_began_at = models.DateTimeField(null=True, blank=True)
+    baseline_ended_at = models.DateTimeField(null=True, blank=True)
+    imported_digest = models.CharField(
+        max_length=64, blank=True, help_text="Of the stored counts that it used. Empty if it used none."
+    )
+
+    # The digest of a shape that may have used stored counts, where that was not noted.
+    UNKNOWN = "unknown"
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["fleet", "began_at"], name="one_shape")]
+        indexes = [models.Index(fields=["fleet"], condition=models.Q(change__gt=0), name="changed_shapes")]
 
     def __str__(self) -> str:
         return f"{self.fleet} from {self.began_at}"

@@ -1,162 +1,169 @@
-"""Publishes each cycle's shape, once, when the cycle is over or as soon afterwards as the site runs."""
+"""Publishes each cycle's shape when the cycle is over, and a superseding one if its traffic then changes."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from datetime import datetime, timedelta
-from typing import Any
-from zoneinfo import ZoneInfo
+from functools import partial
+from itertools import takewhile
 
-import numpy as np
-from django.db.models import Max
-
-from fleetops.errors import try_each
-from fleetops.fleets.models import DAY_S, Fleet
-from fleetops.fleets.retention import CYCLES_KEPT
+from fleetops.errors import Item, try_each
+from fleetops.fleets.models import Fleet
 from fleetops.record import log
-from fleetops.record.figures import Chart, Figure, Series, at_level
-from fleetops.record.models import Kind
-from fleetops.sizing import stored
-from fleetops.sizing.activity import Activity, activity_of
-from fleetops.sizing.advice.advising import within_percent
-from fleetops.sizing.advice.curves import points
-from fleetops.sizing.cycles import Cycle, cycle_at
-from fleetops.sizing.measured import SLACK, known_until, spans_with_traffic
-from fleetops.sizing.models import Prometheus, Shape
-from fleetops.sizing.trace import Floats
-from fleetops.times import rfc3339
+from fleetops.record.figures import Level
+from fleetops.record.models import Body, Kind, Relation
+from fleetops.sizing import changes
+from fleetops.sizing.cycles import POINTS, SHORTEST_POINT_S, Cycle, stated
+from fleetops.sizing.models import Change, Prometheus, Shape
+from fleetops.sizing.prometheus.pieces import PERIODS_READ_AGAIN, period_s
+from fleetops.sizing.shape_figures import COVERAGE, ROUGH, clock_times
+from fleetops.sizing.shape_planning import NoShape, Planned, Planner
+from fleetops.sizing.shape_rows import in_retired_unit, note_published
+from fleetops.sizing.unpublished import unpublished_cycles
 
-POINTS, WEEKLY_POINTS, SHORTEST_POINT_S = 48, 56, 5
-LEAST_COVERAGE = 0.01
-# The plateau is the level that demand is at or above for this share of the cycle.
-PLATEAU_SHARE = 0.25
-DEMAND, COVERAGE, WITHIN = "Demand", "Time covered", "Requests within the target"
-ROUGH = "The share within the target is rough: only mean queue times are known."
-RELATIVE = "% of the first peak"
+__all__ = ["COVERAGE", "POINTS", "ROUGH", "SHORTEST_POINT_S", "clock_times", "publish_shapes", "stated"]
+
+# A cycle's traffic must have stayed the same for this long, so that a run of imports makes one entry.
+QUIET_FOR = timedelta(seconds=15)
+# After so many corrections of one cycle, each waits four times as long as the last, up to a day.
+PROMPT_CORRECTIONS, FIRST_WAIT, LONGEST_WAIT = 3, timedelta(minutes=10), timedelta(days=1)
+REASONS = {
+    Change.UPGRADE: "It was worked out again from the traffic that is stored for this cycle.",
+    Change.BASELINE: "The traffic that sets the typical peak has changed since the earlier entry.",
+    Change.POLL: "Prometheus has given other figures for this cycle since the earlier entry.",
+    Change.IMPORT: "Other figures have been imported for this cycle since the earlier entry.",
+    Change.WITHDRAWAL: "Traffic that was imported for this cycle has been withdrawn since the earlier entry.",
+}
+NEW_UNIT = "The earlier entry compared demand with the fleet's first cycle alone."
+WITHDRAWN = (
+    "The shapes that this entry supersedes are withdrawn. They rested on imported traffic that has been "
+    "withdrawn, and nothing else is known of their cycles."
+)
+
+
+class _Outdated(Exception):
+    """The fleet or its traffic changed while a shape was worked out. The next round begins afresh."""
 
 
 def publish_shapes(fleet: Fleet, now: datetime) -> None:
-    def publish(cycle: Cycle) -> None:
-        activity = activity_of(fleet, cycle.begins, cycle.ends, step_s(fleet.cycle_s))
-        if activity.coverage >= LEAST_COVERAGE:
-            _publish(fleet, cycle, activity)
-
-    try_each(_unpublished(fleet, now), publish)
+    publisher = _Publisher(fleet, now)
+    with suppress(_Outdated):
+        try_each((publisher.publish_corrections, publisher.publish_new), lambda publish: publish())
 
 
-def step_s(cycle_s: float) -> float:
-    wanted = POINTS if cycle_s % (7 * DAY_S) else WEEKLY_POINTS
-    return cycle_s / min(wanted, cycle_s // SHORTEST_POINT_S)
-
-
-def clock_times(fleet: Fleet, activity: Activity) -> list[str]:
-    zone, step = ZoneInfo(fleet.time_zone), activity.edges_s[1]
-    pattern = "%a %H:%M" if fleet.cycle_s > DAY_S else "%H:%M:%S" if step % 60 else "%H:%M"
-    moments = (activity.trace.start + activity.edges_s[:-1]).round().tolist()
-    return [f"{datetime.fromtimestamp(each, zone):{pattern}}" for each in moments]
-
-
-def stated(cycle: Cycle) -> dict[str, str]:
-    return {"from": rfc3339(cycle.begins), "until": rfc3339(cycle.ends)}
-
-
-def _unpublished(fleet: Fleet, now: datetime) -> Iterator[Cycle]:
-    """Those since the last shape, and among the latest of what was measured and of what was imported."""
-    if (until := known_until(fleet, now)) is None:
-        return
-    length = timedelta(seconds=fleet.cycle_s)
-    last = fleet.shapes.aggregate(last=Max("ended_at"))["last"]
-    if last and not Prometheus.objects.filter(fleet=fleet).exists():
-        # Earlier cycles were imported, and not missed. Years of them would flood the record.
-        last = max(last, fleet.created_at)
-    periods = [(min(last or until, until - CYCLES_KEPT * length), until)]
-    if (imported := stored.extent(fleet)) and imported[1] < periods[0][0] + CYCLES_KEPT * length / 2:
-        periods.insert(0, (imported[1] - CYCLES_KEPT * length, min(until, imported[1] + SLACK * length)))
-    for since, until in periods:
-        published = fleet.shapes.filter(ended_at__gt=since - length).order_by("began_at")
-        done, reached = list(published.values_list("began_at", "ended_at")), since
-        for begins, ends in _spans_between(fleet, since, until, done):
-            while (at := max(reached, begins)) < ends and (cycle := cycle_at(fleet, at)).ends <= until:
-                reached = cycle.ends
-                if not any(began < cycle.ends and cycle.begins < ended for began, ended in done):
-                    yield cycle
-
-
-def _spans_between(
-    fleet: Fleet, since: datetime, until: datetime, done: list[tuple[datetime, datetime]]
-) -> Iterator[tuple[datetime, datetime]]:
-    """This runs every few seconds, so it lists no traffic that has its shape."""
-    for began, ended in (*done, (until, until)):
-        if since < (end := min(began, until)) and cycle_at(fleet, since).ends <= end:
-            yield from spans_with_traffic(fleet, since, end)
-        since = max(since, ended)
-
-
-def _publish(fleet: Fleet, cycle: Cycle, activity: Activity) -> None:
-    peak_rate = float(np.nanmax(activity.arrivals.means))
-    with log.appending():
+class _Publisher:
+    def __init__(self, fleet: Fleet, now: datetime) -> None:
         fleet.refresh_from_db()
-        if fleet.shapes.filter(began_at__lt=cycle.ends, ended_at__gt=cycle.begins).exists():
-            return
-        first = fleet.shapes.filter(peak_rate__gt=0).order_by("entry_id").first()
-        details, text = _distilled(fleet, activity, first, peak_rate)
-        held = fleet.decisions.in_force(cycle.ends).filter(begins_at__lt=cycle.ends).first()
-        details |= {"window": stated(cycle), "time_zone": fleet.time_zone, "cycle_s": fleet.cycle_s}
-        details["cites"] = sorted({fleet.configuration_id, *([held.entry_id] if held else [])})
-        entry = log.append(fleet.draft(Kind.SHAPE, details, text=text))
-        fleet.shapes.create(began_at=cycle.begins, ended_at=cycle.ends, peak_rate=peak_rate, entry=entry)
+        self._fleet, self._now = fleet, now
+        self._version, self._configuration = changes.version(fleet), fleet.configuration_id
+        self._planner = Planner(fleet, now)
 
+    def publish_new(self) -> None:
+        def publish(cycle: Cycle) -> None:
+            if planned := self._planner.first(cycle):
+                with self._appending():
+                    others = self._fleet.shapes.filter(began_at__lt=cycle.ends, ended_at__gt=cycle.begins)
+                    if not others.filter(withdrawn=False).exists():
+                        self._append(planned)
 
-def _distilled(
-    fleet: Fleet, activity: Activity, first: Shape | None, peak_rate: float
-) -> tuple[dict[str, Any], str]:
-    source, times, ready = activity.source, clock_times(fleet, activity), activity.ready.means
-    text = (
-        "Demand is all the work that arrived, whether it was served, queued or refused. "
-        "Its plateau is the level that it was at or above for a quarter of the time."
-    )
-    demand, unit = activity.demand_replicas, "replicas"
-    if activity.service_s.mean is None and peak_rate:
-        demand, unit = 100 * activity.arrivals.means / (first.peak_rate if first else peak_rate), RELATIVE
-        whose = f"the cycle in entry {first.entry_id}" if first else "this cycle"
-        text += f" How long requests take is not known, so it is in requests: 100% is the peak of {whose}."
-    text += f" {ROUGH}" * activity.rough
-    figures, charts = [], []
+        self._try_each(list(unpublished_cycles(self._fleet, self._now)), publish)
 
-    def figure(name: str, value: float | None, unit: str) -> None:
-        if value is not None and math.isfinite(value):
-            figures.append(
-                Figure(name, float(f"{value:.3g}") if value < 1000 else round(value), unit, source)
+    def publish_corrections(self) -> None:
+        changed = self._fleet.shapes.filter(change__gt=Change.NONE).select_related("entry__body")
+        gone: list[Shape] = []
+        try:
+            self._try_each(
+                [*filter(self._is_due, changed.order_by("began_at"))], partial(self._correct, gone)
             )
+        finally:
+            for public in (True, False):
+                if shapes := [each for each in gone if each.entry.body.public == public]:
+                    self._withdraw(shapes)
 
-    def chart(title: str, unit: str, **series: Floats) -> None:
-        known = [Series(name, points(values)) for name, values in series.items() if np.isfinite(values).any()]
-        if known:
-            charts.append(Chart(title, unit, source, f"Time, {fleet.time_zone}", times, known))
+    def _is_due(self, shape: Shape) -> bool:
+        if shape.changed_at and self._now < shape.changed_at + QUIET_FOR:
+            return False
+        if shape.withdrawn:
+            return self._planner.has_all_of(shape)
+        if shape.change in (Change.BASELINE, Change.POLL) and self._is_being_polled(shape):
+            return False
+        beyond = len(shape.entry.content.get("supersedes", ())) - PROMPT_CORRECTIONS
+        if beyond < 0 or shape.change == Change.WITHDRAWAL:
+            return True
+        return self._now >= shape.entry.time + min(LONGEST_WAIT, FIRST_WAIT * 4 ** min(beyond, 10))
 
-    for name, share in (("Peak", 0), ("Plateau", PLATEAU_SHARE), ("Trough", 1)):
-        figure(f"{name} of demand", float(np.nanquantile(demand, 1 - share)), unit)
-    if unit == RELATIVE:
-        chart(DEMAND, unit, Demand=demand)
-        chart("Ready replicas", "replicas", Ready=ready)
-    else:
-        capacity = np.where(ready > 0, ready * activity.slots / 100, np.nan)
-        # A draining replica's work is busy time with no ready time to match.
-        utilization = np.minimum(100, activity.busy_slots.means / capacity)
-        chart("Demand and replicas", unit, Demand=demand, Ready=ready)
-        if np.isfinite(utilization).any():
-            relative = activity.demand_slots / capacity
-            chart("Utilization and demand", "% of capacity", Utilization=utilization, Demand=relative)
-            ready_s = np.nan_to_num(activity.ready.amounts * (utilization >= 0))
-            used = np.nan_to_num(utilization)
-            figure("Mean utilization", float(ready_s @ used / ready_s.sum()), "% of capacity")
-            figure("Peak utilization", float(used.max()), "% of capacity")
-            figure("Idle", float(ready_s @ (1 - used / 100) / 3600), "replica-hours")
-    chart("Traffic", "requests a minute", Requests=60 * activity.arrivals.means)
-    if activity.within is not None:
-        figures.append(Figure(WITHIN, within_percent(activity.within), "%", source))
-        figure("Time with late requests", 100 * (activity.falling_behind.mean or 0), "%")
-    if (queue_s := activity.queue_s.mean) is not None and (service_s := activity.service_s.mean):
-        figure("Share of requests' time spent queueing", round(100 * queue_s / (queue_s + service_s), 2), "%")
-    figure(COVERAGE, min(100, 100 * activity.coverage), "%")
-    figure("Requests", activity.trace.total, "requests")
-    return at_level(fleet.level, figures, charts), text
+    def _is_being_polled(self, shape: Shape) -> bool:
+        """By a backfill that has yet to pass it, or by the polls that read its last minutes again."""
+        if (source := Prometheus.objects.filter(fleet=self._fleet).first()) is None:
+            return False
+        read_again = timedelta(seconds=PERIODS_READ_AGAIN * period_s(source))
+        return (
+            source.polled_until < max(shape.ended_at, shape.baseline_ended_at or shape.ended_at) + read_again
+        )
+
+    def _correct(self, gone: list[Shape], shape: Shape) -> None:
+        planned = self._planner.revised(shape)
+        if planned is NoShape.WITHDRAWN:
+            gone.append(shape)
+            return
+        with self._appending([shape]):
+            if isinstance(planned, NoShape):
+                self._fleet.shapes.filter(id=shape.id).update(change=Change.NONE, changed_at=None)
+                return
+            reasons = [REASONS[Change(shape.change)]]
+            if in_retired_unit(shape.entry.content):
+                reasons.append(NEW_UNIT)
+            details = planned.details | {"supersedes": _superseded([shape], withheld=planned.withheld)}
+            self._append(replace(planned, details=details, text=" ".join([*reasons, planned.text])))
+
+    def _withdraw(self, shapes: list[Shape]) -> None:
+        """One entry serves for all."""
+        fleet = self._fleet
+        with self._appending(shapes):
+            rows = fleet.shapes.filter(id__in=[each.id for each in shapes])
+            rows.update(withdrawn=True, change=Change.NONE, changed_at=None)
+            if not (shown := [each for each in shapes if each.entry.content]):
+                return
+            withheld, last = fleet.level == Level.PRIVATE or not shown[0].entry.body.public, shown[-1]
+            details = {
+                "withdrawn": len(shown),
+                "window": stated(Cycle(shown[0].began_at, last.ended_at)),
+                **{name: last.entry.content[name] for name in ("time_zone", "cycle_s")},
+                **{name: [] for name in ("figures", "charts", "cites")},
+                "supersedes": _superseded(shown, withheld=withheld),
+            }
+            log.append(replace(fleet.draft(Kind.SHAPE, details, text=WITHDRAWN), withheld=withheld))
+
+    def _append(self, planned: Planned) -> None:
+        draft = self._fleet.draft(Kind.SHAPE, planned.details, text=planned.text)
+        entry = log.append(replace(draft, withheld=planned.withheld))
+        unpublished = {"peak_rate": planned.peak_rate, "imported_digest": planned.imported_digest}
+        note_published(self._fleet, entry, planned.details, **unpublished)
+
+    @contextmanager
+    def _appending(self, shapes: Sequence[Shape] = ()) -> Iterator[None]:
+        """The work was done without a lock, so this checks that what it rests on is still so."""
+        fleet = self._fleet
+        with log.appending(), changes.locked(fleet):
+            rows = fleet.shapes.filter(id__in=[each.id for each in shapes])
+            if (
+                changes.version(fleet) != self._version
+                or not Fleet.objects.filter(id=fleet.id, configuration=self._configuration).exists()
+                or set(rows.values_list("entry", "withdrawn", "entry__body__redacted_by"))
+                != {(each.entry_id, each.withdrawn, each.entry.body.redacted_by_id) for each in shapes}
+            ):
+                raise _Outdated
+            yield
+
+    def _try_each(self, items: list[Item], work: Callable[[Item], None]) -> None:
+        """It stops once the traffic has changed, since nothing more could be published."""
+        try_each(takewhile(lambda _: changes.version(self._fleet) == self._version, items), work)
+
+
+def _superseded(shapes: Sequence[Shape], *, withheld: bool) -> list[int]:
+    """Every earlier entry for these cycles. A public entry names no withheld one."""
+    latest = [each.entry_id for each in shapes]
+    earlier = Body.objects.filter(backlinks__source__in=latest, backlinks__relation=Relation.SUPERSEDES)
+    return sorted(
+        {*latest, *(earlier if withheld else earlier.filter(public=True)).values_list("pk", flat=True)}
+    )

@@ -1,26 +1,31 @@
 """The traffic of a fleet that was imported or polled. What is stored later replaces what was there."""
 
+import heapq
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, fields
 from datetime import UTC, datetime, timedelta
 
 import numpy as np
-from django.db import transaction
 from django.db.models import QuerySet
 from numpy.typing import NDArray
 
 from fleetops.fleets.models import Fleet
-from fleetops.sizing.hours import COUNTS, HOUR_S, LOT, Seconds, Series, sample_of
-from fleetops.sizing.models import Hour
+from fleetops.sizing import changes, layers
+from fleetops.sizing.changes import Edit, Span
+from fleetops.sizing.hours import COUNTS, HOUR, HOUR_S, Seconds, Series
+from fleetops.sizing.models import Change, Hour, Import
+from fleetops.sizing.resampling import DECIMALS, hours_of, mean_of
+from fleetops.sizing.resampling import FOR_A_REQUEST as FOR_A_REQUEST
 from fleetops.sizing.trace import Floats, Gauge, Requests, Trace
 
-FOR_A_REQUEST = set(Gauge) - {Gauge.READY, Gauge.RUNNING, Gauge.QUEUED, Gauge.COLD_START}
-# Times are rounded to this many decimals, or a tenth of a second would leave slivers in its neighbours.
-DECIMALS = 6
 # How much finer than its source a step may be made, so that no step is half a gap.
 MOST_SPLIT = 4
+# What `previewing` has put in place of the stored hours.
+_previewed: ContextVar[Edit | None] = ContextVar("previewed", default=None)
 
 
 @dataclass(frozen=True)
@@ -29,53 +34,59 @@ class Stored:
     known_s: dict[str, int]
     replaced_s: dict[str, int]
     replaced_requests: float
-    changed: bool
+    edit: Edit
+
+    @property
+    def changed(self) -> bool:
+        return bool(self.edit.hours)
 
 
 @dataclass(frozen=True)
 class _Merged:
     before: bytes | None
     after: bytes
+    changed: Span | None
     replaced_s: dict[str, int]
     replaced_requests: float
 
 
-def store(fleet: Fleet, trace: Trace) -> Stored:
-    known_s, fresh = Counter[str](), dict[datetime, bytes]()
-    for hour, seconds in _hours_of(trace):
-        known_s.update({name: int(each.known.sum()) for name, each in seconds.series.items()})
-        fresh[datetime.fromtimestamp(hour, UTC)] = seconds.pack()
-    if not fresh:
-        return Stored({}, {}, 0, changed=False)
-    rows = fleet.hours.filter(started_at__range=(min(fresh), max(fresh)))
-    found = _packed_in(rows)
-    merged = {at: _merge(found.get(at), packed) for at, packed in fresh.items()}
-    with transaction.atomic():
-        Fleet.objects.select_for_update(no_key=True).get(id=fleet.id)
+def store(fleet: Fleet, trace: Trace, register: Callable[[], Import] | None = None) -> Stored:
+    """For an import, `register` makes its row in the same transaction, unless nothing is new."""
+    known_s, fresh = _packed_hours_of(trace)
+    merged = _merged_with_stored(fleet, fresh, {})
+    with changes.locked(fleet):
         # The work was done without the lock, and is done again only where another writer came between.
-        found = _packed_in(rows)
-        merged |= {at: _merge(found.get(at), fresh[at]) for at in fresh if found.get(at) != merged[at].before}
-        changed = Hour.objects.bulk_create(
-            [
-                Hour(fleet=fleet, started_at=at, packed=m.after)
-                for at, m in merged.items()
-                if m.after != m.before
-            ],
-            batch_size=200,
-            update_conflicts=True,
-            unique_fields=["fleet", "started_at"],
-            update_fields=["packed"],
-        )
-    replaced_s = sum((Counter(each.replaced_s) for each in merged.values()), Counter[str]())
-    replaced_requests = sum(each.replaced_requests for each in merged.values())
-    return Stored(dict(known_s), dict(replaced_s), replaced_requests, bool(changed))
+        merged = _merged_with_stored(fleet, fresh, merged)
+        stored = _summed(known_s, merged)
+        if register is None:
+            layers.add_polled(fleet, fresh)
+        elif stored.changed:
+            layers.add_imported(register(), fresh, {at: each.before for at, each in merged.items()})
+        changes.apply(fleet, stored.edit, Change.IMPORT if register else Change.POLL)
+    return stored
+
+
+def preview(fleet: Fleet, trace: Trace) -> Stored:
+    """What `store` would do."""
+    known_s, fresh = _packed_hours_of(trace)
+    return _summed(known_s, _merged_with_stored(fleet, fresh, {}))
+
+
+@contextmanager
+def previewing(edit: Edit) -> Iterator[None]:
+    """Within it, this module reads as if the edit were made. A transaction would hold up every writer."""
+    token = _previewed.set(edit)
+    try:
+        yield
+    finally:
+        _previewed.reset(token)
 
 
 def load(fleet: Fleet, since: datetime, until: datetime) -> Trace:
     """In the source's coarsest steps if they divide the time, and otherwise the next finer that do."""
     first, span_s = math.floor(since.timestamp()), max(0, math.ceil((until - since).total_seconds()))
-    rows = fleet.hours.filter(started_at__gt=since - timedelta(seconds=HOUR_S), started_at__lt=until)
-    hours = {round(at.timestamp()) - first: packed for at, packed in sorted(_packed_in(rows).items())}
+    found = _packed_in(_rows_between(fleet, since, until)) | _previewed_between(since, until)
+    hours = {round(at.timestamp()) - first: packed for at, packed in sorted(found.items()) if packed}
     step_s = _step_for(hours, span_s)
     # By series and step: the sum, and the seconds known; then both again, weighted by the requests.
     sums: defaultdict[str, Floats] = defaultdict(lambda: np.zeros((4, span_s // step_s)))
@@ -97,36 +108,79 @@ def load(fleet: Fleet, since: datetime, until: datetime) -> Trace:
         step_s=step_s,
         counts=(totals * step_s / np.where(enough, known_s, np.nan)).round(DECIMALS),
         requests=Requests(*np.hstack(samples)) if samples else Requests.none(),
-        gauges={gauge: _mean_of(gauge, sums.pop(gauge)) for gauge in Gauge if gauge in sums},
+        gauges={gauge: mean_of(gauge, sums.pop(gauge)) for gauge in Gauge if gauge in sums},
     )
 
 
 def extent(fleet: Fleet) -> tuple[datetime, datetime] | None:
     """When the first second with known counts begins, and when the last one ends."""
-    first, last = _counted(fleet.hours.order_by("started_at")), _counted(fleet.hours.order_by("-started_at"))
+    first, last = _counted(fleet, latest=False), _counted(fleet, latest=True)
     return (first[0], last[1]) if first and last else None
 
 
-def _counted(rows: QuerySet[Hour]) -> tuple[datetime, datetime] | None:
-    for row in rows.iterator(chunk_size=4):
-        if counts := Seconds.unpack(bytes(row.packed)).series.get(COUNTS):
+def hours_between(fleet: Fleet, since: datetime, until: datetime) -> list[datetime]:
+    """The start of each hour of which anything is stored."""
+    starts = dict.fromkeys(_rows_between(fleet, since, until).values_list("started_at", flat=True), True)
+    return sorted(at for at, there in (starts | _previewed_between(since, until)).items() if there)
+
+
+def _counted(fleet: Fleet, *, latest: bool) -> tuple[datetime, datetime] | None:
+    edited = edit.hours if (edit := _previewed.get()) else {}
+    rows = fleet.hours.order_by("-started_at" if latest else "started_at").values_list("started_at", "packed")
+    unedited = ((at, bytes(packed)) for at, packed in rows.iterator(chunk_size=4) if at not in edited)
+    for at, packed in heapq.merge(unedited, sorted(edited.items(), reverse=latest), reverse=latest):
+        if packed and (counts := Seconds.unpack(packed).series.get(COUNTS)):
             first, last = np.flatnonzero(counts.known)[[0, -1]].tolist()
-            return row.started_at + timedelta(seconds=first), row.started_at + timedelta(seconds=last + 1)
+            return at + timedelta(seconds=first), at + timedelta(seconds=last + 1)
     return None
+
+
+def _rows_between(fleet: Fleet, since: datetime, until: datetime) -> QuerySet[Hour]:
+    return fleet.hours.filter(started_at__gt=since - HOUR, started_at__lt=until)
+
+
+def _previewed_between(since: datetime, until: datetime) -> dict[datetime, bytes | None]:
+    edited = edit.hours if (edit := _previewed.get()) else {}
+    return {at: packed for at, packed in edited.items() if since - HOUR < at < until}
 
 
 def _packed_in(rows: QuerySet[Hour]) -> dict[datetime, bytes]:
     return {at: bytes(packed) for at, packed in rows.values_list("started_at", "packed")}
 
 
-def _merge(before: bytes | None, fresh: bytes) -> _Merged:
+def _packed_hours_of(trace: Trace) -> tuple[dict[str, int], dict[datetime, bytes]]:
+    known_s, packed = Counter[str](), dict[datetime, bytes]()
+    for hour, seconds in hours_of(trace):
+        known_s.update({name: int(each.known.sum()) for name, each in seconds.series.items()})
+        packed[datetime.fromtimestamp(hour, UTC)] = seconds.pack()
+    return dict(known_s), packed
+
+
+def _merged_with_stored(
+    fleet: Fleet, fresh: dict[datetime, bytes], earlier: dict[datetime, _Merged]
+) -> dict[datetime, _Merged]:
+    found = _packed_in(fleet.hours.filter(started_at__range=(min(fresh), max(fresh)))) if fresh else {}
+    valid = {at: each for at, each in earlier.items() if each.before == found.get(at)}
+    return {at: valid.get(at) or _merge(at, found.get(at), packed) for at, packed in fresh.items()}
+
+
+def _merge(at: datetime, before: bytes | None, fresh: bytes) -> _Merged:
     if before is None:
-        return _Merged(None, fresh, {}, 0)
+        return _Merged(None, fresh, changes.changed_span(at, None, fresh), {}, 0)
     seconds, new = Seconds.unpack(before), Seconds.unpack(fresh)
     below, above = seconds.series.get(COUNTS), new.series.get(COUNTS)
     requests = float(np.nansum(below.values[above.known])) if below and above else 0
-    replaced_s = seconds.overlay(new)
-    return _Merged(before, seconds.pack(), replaced_s, requests)
+    replaced_s, after = seconds.overlay(new), seconds.pack()
+    return _Merged(before, after, changes.changed_span(at, before, after), replaced_s, requests)
+
+
+def _summed(known_s: dict[str, int], merged: dict[datetime, _Merged]) -> Stored:
+    replaced_s = sum((Counter(each.replaced_s) for each in merged.values()), Counter[str]())
+    edit = Edit(
+        {at: each.after for at, each in merged.items() if each.changed},
+        changes.joined(each.changed for each in merged.values()),
+    )
+    return Stored(known_s, dict(replaced_s), sum(each.replaced_requests for each in merged.values()), edit)
 
 
 def _unpacked(
@@ -157,68 +211,3 @@ def _step_for(hours: dict[int, bytes], span_s: int) -> int:
     step_s = next(each for each in range(coarsest_s, 0, -1) if span_s % each == 0)
     aligned_s = math.gcd(step_s, *edges_of_gaps)
     return aligned_s if aligned_s * MOST_SPLIT >= step_s else step_s
-
-
-def _hours_of(trace: Trace) -> Iterator[tuple[int, Seconds]]:
-    for hour in range(int(trace.start // HOUR_S) * HOUR_S, math.ceil(trace.start + trace.span_s), HOUR_S):
-        if series := _series_in(trace, hour - trace.start):
-            yield hour, Seconds(series, _sample_in(trace, hour) if COUNTS in series else {})
-
-
-def _series_in(trace: Trace, since_s: float) -> dict[str, Series]:
-    """Cuts the hour into pieces, each within one second and one step, and sums them by second."""
-    first = max(0, math.floor(since_s / trace.step_s))
-    last = min(len(trace.counts), math.ceil((since_s + HOUR_S) / trace.step_s))
-    named = {COUNTS: trace.counts} | {gauge.value: values for gauge, values in trace.gauges.items()}
-    named = {name: values for name, values in named.items() if not np.isnan(values[first:last]).all()}
-    if not named:
-        return {}
-    edges = (np.arange(first, last + 1) * trace.step_s - since_s).round(DECIMALS)
-    cuts = np.union1d(edges, np.arange(HOUR_S + 1))
-    cuts = cuts[(cuts >= max(0, edges[0])) & (cuts <= min(HOUR_S, edges[-1]))]
-    lengths_s, seconds = np.diff(cuts), cuts[:-1].astype(np.intp)
-    places = np.searchsorted(edges, cuts[:-1], "right") - 1
-    counts = trace.counts[first + places] * lengths_s / np.diff(edges)[places]
-    series = {}
-    for name, values in named.items():
-        pieces = values[first + places]
-        known = np.bincount(seconds, ~np.isnan(pieces), HOUR_S) > 0
-        if name == Gauge.COLD_START:
-            # It happened once, however long its step is.
-            pieces = np.where(cuts[:-1] == edges[places], pieces, np.nan)
-        if name == COUNTS:
-            by_second = np.where(known, np.bincount(seconds, np.nan_to_num(counts), HOUR_S), np.nan)
-        else:
-            by_second = _means(Gauge(name), pieces, seconds, HOUR_S, lengths_s, counts)
-        if known.any():
-            series[name] = Series(by_second, (known * max(1, round(trace.step_s))).astype(np.uint32))
-    return series
-
-
-def _sample_in(trace: Trace, hour: int) -> dict[str, Floats]:
-    since_s = hour - trace.start
-    within = trace.requests.pick(
-        slice(*np.searchsorted(trace.requests.arrived_s, [since_s, since_s + HOUR_S]))
-    )
-    columns = {name: column for name, column in vars(within).items() if not np.isnan(column).all()}
-    if len(columns) < 2:
-        return {}
-    lots = np.random.default_rng([abs(hour), len(within)]).random(len(within), np.float32).astype(float)
-    # Rounded down, so that in 32 bits each stays in its second.
-    arrived_s = np.floor((within.arrived_s - since_s) * 1024) / 1024
-    return sample_of(columns | {"arrived_s": arrived_s, LOT: lots})
-
-
-def _means(
-    gauge: Gauge, values: Floats, bins: NDArray[np.intp], length: int, lengths_s: Floats, counts: Floats
-) -> Floats:
-    known = ~np.isnan(values)
-    weights = (lengths_s[known], np.nan_to_num(counts[known]))
-    terms = [term for each in weights for term in (values[known] * each, each)]
-    return _mean_of(gauge, np.array([np.bincount(bins[known], each, length) for each in terms]))
-
-
-def _mean_of(gauge: Gauge, sums: Floats) -> Floats:
-    with np.errstate(invalid="ignore"):
-        by_time, by_requests = sums[::2] / sums[1::2]
-    return np.asarray(np.where(np.isnan(by_requests) | (gauge not in FOR_A_REQUEST), by_time, by_requests))

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping
-from datetime import datetime
 from typing import Any
 
 from fleetops.fleets.choices import RANGES
@@ -13,6 +12,7 @@ from fleetops.record.figures import Level
 from fleetops.record.format import SITE
 from fleetops.record.models import Body, Entry, Kind
 from fleetops.sizing.models import Check
+from fleetops.sizing.shape_rows import note_caught_up
 
 Stated = Mapping[str, Any]
 # Published as they are stored, and true whatever the fleet runs.
@@ -28,9 +28,7 @@ def of(entry: Entry, body: Stated) -> None:
     elif body["kind"] == Kind.DECISION:
         put_in_force(_fleet_of(entry, body), entry, body, entry.time)
     elif body["kind"] == Kind.SHAPE and "window" in body:
-        began_at, ended_at = (datetime.fromisoformat(body["window"][end]) for end in ("from", "until"))
-        known = {"ended_at": ended_at, "peak_rate": 0, "entry": entry}
-        _fleet_of(entry, body).shapes.get_or_create(began_at=began_at, defaults=known)
+        note_caught_up(_fleet_of(entry, body), entry, body)
     elif body["kind"] == Kind.OUTCOME and body["author"]["type"] == SITE:
         if decision := Decision.objects.filter(entry=body["checks"]).first():
             Check.objects.get_or_create(decision=decision, defaults={"entry": entry})

@@ -3,13 +3,17 @@
 import math
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from itertools import groupby
 from statistics import fmean, median, quantiles
 from typing import Any
 
-from fleetops.record.reading import Shown
+from django.db.models import Exists, OuterRef
+
+from fleetops.record.figures import OWN_PEAK
+from fleetops.record.reading import Reader, Shown
+from fleetops.sizing.models import Shape
 from fleetops.thread import wording
 from fleetops.thread.charts import Label
 
@@ -50,7 +54,31 @@ class Cycle:
 
     @property
     def kind(self) -> tuple[str, float, str]:
-        return self.chart["unit"], self.entry.body["cycle_s"], self.entry.body["time_zone"]
+        """Cycles of one kind can be compared."""
+        scale = self.baseline["scale"] if self.baseline else self.chart["unit"]
+        if scale == OWN_PEAK:
+            scale = str(self.entry.seq)
+        return scale, self.entry.body["cycle_s"], self.entry.body["time_zone"]
+
+    @property
+    def baseline(self) -> dict[str, Any] | None:
+        return self.entry.body.get("baseline")
+
+    def is_like(self, other: "Cycle") -> bool:
+        """No demand is none in any unit."""
+        return self.kind == other.kind or (not self.peak and self.kind[1:] == other.kind[1:])
+
+    def in_unit_of(self, other: "Cycle") -> "Cycle":
+        """Each shape in percent has its own 100%. Their indexes say how those compare."""
+        ratio = self.baseline["index"] / other.baseline["index"] if self.baseline and other.baseline else 1
+        demand = [each and float(f"{each * ratio:.3g}") for each in self.demand]
+        unit = other.chart["unit"]
+        if unit == OWN_PEAK:
+            unit = f"% of the peak, {wording.cycle_name(other.entry.body)}"
+        first, *rest = self.chart["series"]
+        rest = rest if unit == self.chart["unit"] else []
+        chart = self.chart | {"unit": unit, "series": [first | {"values": demand}, *rest]}
+        return replace(self, chart=chart, demand=demand)
 
     def figure(self, name: str) -> float | None:
         return next((each["value"] for each in self.entry.body["figures"] if each["name"] == name), None)
@@ -76,10 +104,26 @@ class HeatMap:
     y_labels: list[Label]
 
 
+def shapes_of(
+    reader: Reader, fleet_id: str, most: int, *, earliest: bool = False, **times: datetime
+) -> list[Shown]:
+    """The latest entry for each of a fleet's latest cycles. `times` filters by `began_at` and `ended_at`.
+
+    A cycle whose latest entry the reader cannot read has none, since the earlier ones are known to be wrong.
+    """
+    readable = reader.readable().filter(entry=OuterRef("entry"), redacted_by=None)
+    rows = Shape.objects.filter(Exists(readable), fleet=fleet_id, withdrawn=False, **times)
+    rows = rows.select_related("entry__body").order_by("began_at" if earliest else "-began_at")
+    return [reader.show(each.entry.body) for each in rows[:most]]
+
+
 def alike(entries: Sequence[Shown]) -> list[Cycle]:
-    """Oldest first: those that can be compared with the latest."""
+    """Oldest first: those that can be compared with the latest, in its unit."""
     cycles = sorted(filter(None, map(Cycle.of, entries)), key=lambda each: each.began)
-    return [each for each in cycles if each.kind == cycles[-1].kind][-ROWS:]
+    current = [each for each in cycles if each.kind[1:] == cycles[-1].kind[1:]]
+    if (latest := next((each for each in reversed(current) if each.peak), None)) is None:
+        return current
+    return [each.in_unit_of(latest) for each in current if each.is_like(latest)]
 
 
 def latest_chart(cycles: Sequence[Cycle]) -> dict[str, Any]:

@@ -158,10 +158,15 @@ def _cold_start(body: Body, fleet: str) -> str:
 
 
 def _shape(body: Body, fleet: str) -> str:
+    if withdrawn := body.get("withdrawn"):
+        when = cycle_name(body).removeprefix("from ")
+        if withdrawn == 1:
+            return f"The shape of {fleet} for {when} is withdrawn"
+        return f"{withdrawn} shapes of {fleet} are withdrawn, beginning with {when}"
     figures = {each["name"]: each for each in body.get("figures", ())}
     if not (peak := figures.get("Peak of demand")) or "window" not in body:
         return f"Shape of {fleet}"
-    when = cycle_name(body)
+    when = cycle_name(body) + (" (revised)" if body.get("supersedes") else "")
     if not peak["value"]:
         return f"{fleet} was idle, {when}"
     low, high = number(figures["Trough of demand"]["value"]), quantity(peak["value"], peak["unit"])

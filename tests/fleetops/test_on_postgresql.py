@@ -11,6 +11,7 @@ STORAGE_TESTS = """
     record/test_log.py record/test_signers.py storage access cli/test_access_commands.py cli/test_import.py
     thread/test_api.py thread/test_feeds.py thread/test_privacy.py thread/test_views.py thread/test_writing.py
     thread/test_search.py thread/test_routine.py
+    cli/test_imports.py sizing/test_withdrawing.py sizing/test_upgrading.py
     dashboards/test_charts.py dashboards/test_exposition.py dashboards/test_pages.py
     fleets/test_callers.py fleets/test_rollups.py fleets/test_samples.py fleets/test_decisions.py
     fleets/test_catalogue.py fleets/test_notes.py fleets/test_disclosure.py fleets/test_turns.py

@@ -6,7 +6,7 @@ import pytest
 from django.utils import timezone
 
 from fleetops.fleets.configuration import Choices, configure
-from fleetops.sizing import shapes
+from fleetops.sizing import shape_planning, unpublished
 from fleetops.sizing.activity import activity_of
 from fleetops.sizing.models import Prometheus
 from fleetops.sizing.shapes import publish_shapes
@@ -81,7 +81,7 @@ def test_a_cycle_that_fails_holds_up_no_later_one_and_is_tried_again(fleet, monk
     for days_ago in (3, 2):
         measure(fleet, midnight(days_ago), [1] * 60)
     with monkeypatch.context() as patch:
-        patch.setattr(shapes, "activity_of", fail_on_the_first)
+        patch.setattr(shape_planning, "activity_of", fail_on_the_first)
         with pytest.raises(ZeroDivisionError):
             published(fleet)
     assert fleet.shapes.get().began_at == midnight(2)
@@ -118,11 +118,12 @@ def test_a_shape_holds_what_the_level_publishes(make_fleet, level, public, volum
     assert ("Requests" in figures(body)) == ("requests a minute" in str(body)) == volume
 
 
-def test_imported_counts_are_relative_to_the_first_peak_and_a_part_of_a_day_waits(make_observed):
+def test_the_first_imported_counts_are_relative_to_their_own_peak_and_a_part_of_a_day_waits(make_observed):
     fleet = make_observed()
     store(fleet, rates([1] * 72 + [4] * 72 + [8] * 144 + [8] * 20, start=datetime(2024, 5, 14, tzinfo=UTC)))
     first, second = published(fleet, timezone.now())
-    assert [figures(each)["Peak of demand"] for each in (first, second)] == [100, 200]
+    assert [figures(each)["Trough of demand"] for each in (first, second)] == [25, 100]
+    assert first["figures"][0]["unit"] == "% of its own peak"
     assert {each["source"] for each in first["figures"]} == {"imported"}
     assert figures(first).keys() == {
         "Peak of demand",
@@ -199,8 +200,8 @@ def test_counts_that_begin_off_the_hour_have_no_trough_there(make_observed, minu
 def test_the_traffic_of_published_cycles_is_not_listed_again(fleet, monkeypatch):
     measure(fleet, midnight(4), [1] * 1440 * 3)
     published(fleet)
-    listed, spans = [], shapes.spans_with_traffic
-    monkeypatch.setattr(shapes, "spans_with_traffic", lambda *given: listed.extend(spans(*given)) or [])
+    listed, spans = [], unpublished.spans_with_traffic
+    monkeypatch.setattr(unpublished, "spans_with_traffic", lambda *given: listed.extend(spans(*given)) or [])
     published(fleet)
     assert not listed
 

@@ -1,35 +1,27 @@
-from argparse import ArgumentParser, ArgumentTypeError
-from contextlib import suppress
-from datetime import UTC, datetime
+from argparse import ArgumentParser
 from pathlib import Path
 from typing import Any
-from zoneinfo import ZoneInfo
 
 from fleetops.access.models import Scope, User
 from fleetops.access.permissions import require
-from fleetops.cli import base, traffic_files
+from fleetops.cli import base, importing, traffic_files
 from fleetops.fleets.catalogue import fleet_named
 from fleetops.fleets.models import Fleet
 from fleetops.invocation import command_line
 from fleetops.sizing.hours import COUNTS
 from fleetops.sizing.importing import Imported, import_traffic
+from fleetops.sizing.models import Change
 from fleetops.sizing.reading import read_traffic
 from fleetops.sizing.reading.span import in_words
 from fleetops.times import stamp
 
-YEARS = range(2000, 3000)
-
-
-def beginning(text: str) -> datetime:
-    with suppress(ValueError):
-        if (time := datetime.fromisoformat(text.strip())).year in YEARS:
-            return time
-    raise ArgumentTypeError(f"{text!r} is not a time like 2026-03-01 or 2026-03-01T09:00+01:00, from 2000 on")
-
 
 class Command(base.SiteCommand):
     help = "Store traffic from files in a fleet's history: all of it or none, and nothing twice."
-    example = "import chat monday.csv tuesday.jsonl.gz"
+    example = """
+        import chat monday.csv tuesday.jsonl.gz --dry-run
+        import chat monday.csv tuesday.jsonl.gz
+    """
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.add_argument("fleet", metavar="FLEET")
@@ -42,32 +34,55 @@ class Command(base.SiteCommand):
         )
         parser.add_argument(
             "--start",
-            type=beginning,
+            type=importing.moment,
             metavar="TIME",
             help="when traffic without dates began, in the fleet's time zone unless it says "
             "(default: the latest whole cycles that hold nothing)",
+        )
+        parser.add_argument(
+            "--dry-run", action="store_true", help="only say what would be stored, replaced and published"
+        )
+        parser.add_argument(
+            "--force",
+            action="store_true",
+            help="also import traffic that seems impossible, or is far out of line with what is stored",
         )
         base.add_json(base.add_actor(parser))
         traffic_files.add_hints(parser)
 
     def run(self, actor: User, options: dict[str, Any]) -> None:
-        fleet, start = fleet_named(options["fleet"]), options["start"]
+        fleet, dry_run = fleet_named(options["fleet"]), options["dry_run"]
         # Before the reading, which can take minutes.
         require(actor, Scope.DECIDE, fleet.id)
-        if start:
-            start = start.replace(tzinfo=start.tzinfo or ZoneInfo(fleet.time_zone)).astimezone(UTC)
         hints = traffic_files.hints_in(
             options, time_zone=fleet.time_zone, queue_target_s=fleet.decision_in_force().queue_target_s
         )
-        report = _report(fleet, import_traffic(actor, fleet, read_traffic(options["files"], hints), start))
+        imported = import_traffic(
+            actor,
+            fleet,
+            read_traffic(options["files"], hints),
+            importing.in_zone_of(fleet, options["start"]),
+            files=[each.name for each in options["files"]],
+            force=options["force"],
+            dry_run=dry_run,
+        )
+        report = _report(fleet, imported) | {"dry_run": dry_run}
+        if dry_run:
+            report["would_publish"] = importing.consequences(fleet, imported.stored.edit, Change.IMPORT)
         if options["json"]:
             self.write_json(report)
             return
         for line in (*report["notes"], *_sentences(report)):
             self.stdout.write(line)
+        if dry_run:
+            self.stdout.write("\n".join(importing.described(fleet, report["would_publish"])))
+            return
         for alert in report["alerts"].values():
             self.stdout.write(self.style.ERROR(f"ATTENTION: {alert}"))
         acting = ("--as", actor.username) if options["actor"] else ()
+        if number := imported.number:
+            undo = command_line("imports", "withdraw", fleet.name, str(number), *acting, "--why", "REASON")
+            self.stdout.write(f"This is import {number}. To undo it: {undo}")
         self.stdout.write(f"For advice on its size: {command_line('advise', fleet.name, *acting)}")
 
 
@@ -75,6 +90,7 @@ def _report(fleet: Fleet, imported: Imported) -> dict[str, Any]:
     trace, stored = imported.trace, imported.stored
     return {
         "fleet": fleet.name,
+        "import": imported.number,
         "from": stamp(trace.start),
         "until": stamp(trace.start + trace.span_s),
         "requests": round(trace.total),
@@ -83,6 +99,7 @@ def _report(fleet: Fleet, imported: Imported) -> dict[str, Any]:
         "changed": stored.changed,
         "replaced_s": stored.replaced_s.get(COUNTS, 0),
         "replaced_requests": round(stored.replaced_requests),
+        "also_replaced": sorted(name for name, s in stored.replaced_s.items() if s and name != COUNTS),
         "notes": trace.notes,
         "alerts": fleet.alerts,
     }
@@ -97,10 +114,14 @@ def _sentences(report: dict[str, Any]) -> list[str]:
     period = f"from {report['from']} until {report['until']}"
     if not report["changed"]:
         return [f"Nothing is new: {report['fleet']} already has {what}, {period}."]
-    said = [f"Stored for {report['fleet']}: {what}, {period}."]
+    stored, replaces = ("Would store", "would replace") if report["dry_run"] else ("Stored", "replaces")
+    said = [f"{stored} for {report['fleet']}: {what}, {period}."]
     if report["replaced_s"]:
         said.append(
-            f"For {in_words(report['replaced_s'])} of that, it replaces the {report['replaced_requests']:,} "
-            "requests that were stored. To add files up, give them to one `import`."
+            f"For {in_words(report['replaced_s'])} of that, it {replaces} the "
+            f"{report['replaced_requests']:,} requests that were stored. "
+            "To add files up, give them to one `import`."
         )
+    if others := ", ".join(report["also_replaced"]).replace("-", " "):
+        said.append(f"It {replaces} stored figures for that time: {others}.")
     return said

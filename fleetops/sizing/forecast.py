@@ -1,0 +1,43 @@
+"""What the site would publish if a fleet's stored traffic were changed."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+from fleetops.fleets.models import Fleet
+from fleetops.sizing import changes, stored
+from fleetops.sizing.changes import Edit
+from fleetops.sizing.cycles import Cycle
+from fleetops.sizing.models import Change, Shape
+from fleetops.sizing.shape_planning import NoShape, Planned, Planner
+from fleetops.sizing.unpublished import unpublished_cycles
+
+
+@dataclass(frozen=True)
+class Forecast:
+    new_shapes: list[Cycle]
+    # Entry numbers: of shapes, and of the decisions whose outcomes would be checked again.
+    superseded: list[int]
+    withdrawn: list[int]
+    checked_again: list[int]
+
+
+def forecast(fleet: Fleet, edit: Edit, change: Change, now: datetime) -> Forecast:
+    changed, decisions = dict[int, Shape](), set[int]()
+    for span in edit.spans:
+        for shapes, reason in changes.shapes_on(fleet, span, change):
+            for shape in shapes.select_related("entry__body"):
+                known = changed.setdefault(shape.id, shape)
+                known.change = max(known.change, reason)
+        decisions.update(changes.checks_on(fleet, span).exclude(entry=None).values_list("pk", flat=True))
+    with stored.previewing(edit):
+        planner = Planner(fleet, now)
+        new = [cycle for cycle in unpublished_cycles(fleet, now) if planner.first(cycle)]
+        plans = [(each, planner.revised(each)) for each in changed.values() if planner.has_all_of(each)]
+    corrected = [(shape, plan) for shape, plan in plans if isinstance(plan, Planned)]
+    new += [plan.cycle for shape, plan in corrected if shape.withdrawn]
+    return Forecast(
+        sorted(new, key=lambda each: each.begins),
+        sorted(shape.entry_id for shape, _ in corrected if not shape.withdrawn),
+        sorted(shape.entry_id for shape, plan in plans if plan is NoShape.WITHDRAWN and shape.entry.content),
+        sorted(decisions),
+    )

@@ -1,0 +1,99 @@
+"""Traffic and shapes from before imports were listed."""
+
+from importlib import import_module
+
+import pytest
+from django.apps import apps
+
+from fleetops.record import log
+from fleetops.record.models import Kind
+from fleetops.sizing import stored
+from fleetops.sizing.cycles import Cycle, stated
+from fleetops.sizing.shapes import publish_shapes
+from fleetops.sizing.withdrawing import withdraw
+from tests.support.importing import figure, new_shapes
+from tests.support.traffic import DAY, measure, midnight, rates
+
+OLD_UNIT = "% of the first peak"
+
+
+def upgrade():
+    import_module("fleetops.sizing.migrations.0004_list_stored_traffic").list_stored_traffic(apps, None)
+
+
+def old_shape(fleet, days_ago, peak):
+    cycle, stating = Cycle(midnight(days_ago), midnight(days_ago) + DAY), {"source": "imported"}
+    figures = [
+        *({"name": f"{name} of demand", "value": peak, "unit": OLD_UNIT} for name in ("Peak", "Trough")),
+        {"name": "Time covered", "value": 100, "unit": "%"},
+    ]
+    chart = {"title": "Demand", "unit": OLD_UNIT, "x_label": "Time, UTC", "x": ["00:00", "12:00"]}
+    chart |= {"style": "line", "series": [{"name": "Demand", "values": [peak, peak]}]}
+    details = {"figures": [each | stating for each in figures], "charts": [chart | stating]}
+    details |= {
+        "window": stated(cycle),
+        "time_zone": "UTC",
+        "cycle_s": 86400,
+        "cites": [fleet.configuration_id],
+    }
+    entry = log.append(fleet.draft(Kind.SHAPE, details))
+    fleet.shapes.create(began_at=cycle.begins, ended_at=cycle.ends, peak_rate=1, entry=entry)
+    return entry
+
+
+def test_stored_traffic_is_listed_in_stretches_that_can_be_withdrawn(admin, fleet):
+    stored.store(fleet, rates([1] * 24 + [7e11] * 24 + [2] * 24, 3600, midnight(9)))
+    stored.store(fleet, rates([1] * 3, start=midnight(3), ready=2))
+    upgrade()
+    listed = fleet.imports.order_by("number")
+    assert [each.requests for each in listed] == pytest.approx([86400, 6.048e16, 172800, 1800])
+    assert (listed[1].began_at, listed[1].ended_at) == (midnight(8), midnight(7))
+    withdraw(admin, fleet, 2, "Bytes, not requests.")
+    assert stored.load(fleet, midnight(9), midnight(2)).total == 86400 + 172800 + 1800
+
+
+def test_the_old_unit_still_shows_and_is_superseded_where_its_traffic_is_there(client, make_observed):
+    fleet = make_observed()
+    lost, *kept = (old_shape(fleet, days_ago, 1.98) for days_ago in (6, 5, 4, 3))
+    stored.store(fleet, rates([1] * 72, 3600, midnight(5)))
+    upgrade()
+    assert OLD_UNIT in client.get("/fleets/seen/").text
+    corrections = new_shapes(fleet)
+    assert [(figure(each), each.content["supersedes"]) for each in corrections] == [
+        (100, [each.seq]) for each in kept
+    ]
+    assert "in % of the typical peak" in client.get("/fleets/seen/").text
+    assert f"1.98{OLD_UNIT}" in client.get(f"/entries/{lost.seq}/").text
+    assert new_shapes(fleet) == []
+
+
+def test_shapes_that_are_right_stay_and_one_whose_traffic_was_replaced_is_corrected(make_observed):
+    fleet = make_observed()
+    stored.store(fleet, rates([4] * 48, 3600, midnight(5), service_time=2))
+    _, wrong = new_shapes(fleet)
+    stored.store(fleet, rates([8] * 24, 3600, midnight(4)))
+    fleet.shapes.update(change=0)
+    upgrade()
+    assert [(figure(each), each.content["supersedes"]) for each in new_shapes(fleet)] == [(2, [wrong.seq])]
+
+
+@pytest.mark.parametrize(
+    ("minutes", "expired", "corrections"),
+    [(1440, False, []), (1440, True, []), (720, False, [1]), (720, True, [None])],
+)
+def test_a_measured_shape_is_corrected_only_if_the_withdrawn_traffic_was_in_it(
+    admin, fleet, minutes, expired, corrections
+):
+    days_ago = 40 if expired else 3
+    measure(fleet, midnight(days_ago), [4] * minutes)
+    stored.store(fleet, rates([7e11] * 24, 3600, midnight(days_ago)))
+    publish_shapes(fleet, midnight(days_ago - 2))
+    # Rollups give slightly other figures than samples.
+    fleet.samples.update(late=1)
+    if expired:
+        fleet.samples.all().delete()
+        fleet.traffic.all().delete()
+    upgrade()
+    assert new_shapes(fleet) == []
+    withdraw(admin, fleet, 1, "Bytes, not requests.")
+    assert [figure(each) for each in new_shapes(fleet)] == corrections
