@@ -25,7 +25,7 @@ def observe(
     for replica in live:
         seen = nodes[replica.node]
         if seen.report is None:
-            if not replica.is_listed or replica.state == State.DRAINING:
+            if not replica.is_listed:
                 _miss(redis, replica, seen)
             _hold(replica, held.get(replica.id))
             continue
@@ -47,7 +47,7 @@ def _hold(replica: Replica, reason: str | None) -> None:
 
 def _follow(replica: Replica, report: Report | None) -> None:
     if replica.state == State.DRAINING:
-        if report is None or report.state == State.STOPPED:
+        if not replica.is_listed and (report is None or report.state == State.STOPPED):
             replica.move_to(State.STOPPED, replica.reason)
         return
     if replica.is_listed and (report is None or (report.state == State.STARTING and not report.reason)):

@@ -16,7 +16,8 @@ from serving.connections import shared_time
 from serving.node import tasks
 from serving.orders import Instruction, Order, Recipe, StartOrder, State
 from serving.placement import NoRoom
-from serving.router import rotation
+from serving.router import marks, rotation
+from serving.router.marks import MARK_S, Mark
 
 DRAIN_DEADLINE = timedelta(minutes=5)
 # For a node, so that the message stays small. The rest follow at the next step.
@@ -34,28 +35,24 @@ class Orders:
         self._standbys: defaultdict[str, dict[str, Order]] = defaultdict(dict)
 
     def stop_strays(self, live: Sequence[Replica]) -> None:
-        known = {(replica.node, replica.id) for replica in live}
+        owners = {replica.id: replica.node for replica in live}
         for node, report in self._reports.items():
             for replica_id, told in report.replicas.items():
-                if (node, replica_id) not in known and told.state not in (State.DRAINING, State.STOPPED):
+                has_moved = owners.get(replica_id, node) != node
+                is_running = told.state not in (State.DRAINING, State.STOPPED)
+                if has_moved or (replica_id not in owners and is_running):
                     self._instructions[node].stop.append(replica_id)
 
     def start_and_stop(self, fleet: Fleet, live: Sequence[Replica]) -> None:
         """Call it once the rotation is published: only then is a replica that is idle so for good."""
         in_flight = rotation.in_flight(self._redis, [r.id for r in live if r.state == State.DRAINING])
-        for replica in (each for each in live if each.node in self._reports):
-            instruction = self._instructions[replica.node]
-            is_wanted = replica.state == State.STARTING or (
-                replica.is_listed and replica.state != State.DRAINING
-            )
-            if is_wanted and replica.id not in self._reports[replica.node].replicas:
-                if len(instruction.start) < STARTS_A_STEP:
-                    instruction.start.append(self._start_order(fleet, replica))
-            elif replica.state == State.DRAINING:
-                overdue = replica.left_at and timezone.now() > replica.left_at + DRAIN_DEADLINE
-                idle = replica.ready_at is None or (self._counts_are_whole and not in_flight[replica.id])
-                if overdue or idle:
-                    instruction.stop.append(replica.id)
+        for replica in live:
+            if replica.state == State.DRAINING:
+                self._stop_once_drained(replica, in_flight[replica.id])
+            elif (replica.state == State.STARTING or replica.is_listed) and replica.node in self._reports:
+                starts = self._instructions[replica.node].start
+                if replica.id not in self._reports[replica.node].replicas and len(starts) < STARTS_A_STEP:
+                    starts.append(self._start_order(fleet, replica))
 
     def want_standbys(
         self, fleet: Fleet, live: Sequence[Replica], resizer: Resizer, *, may_grow: bool
@@ -77,6 +74,19 @@ class Orders:
             if instruction != Instruction():
                 instruction.sent_at = shared_time(self._redis)
                 tasks.send(node, instruction)
+
+    def _stop_once_drained(self, replica: Replica, in_flight: int) -> None:
+        overdue = replica.left_at and timezone.now() > replica.left_at + DRAIN_DEADLINE
+        idle = replica.ready_at is None or (self._counts_are_whole and not in_flight)
+        if not (overdue or idle):
+            return
+        if replica.node in self._reports:
+            self._instructions[replica.node].stop.append(replica.id)
+        if replica.is_listed:
+            # It has no process to stop, so its node has no part in this.
+            if not idle:
+                marks.put(self._redis, Mark.EVACUATED, replica.id, MARK_S)
+            replica.move_to(State.STOPPED, replica.reason)
 
     def _start_order(self, fleet: Fleet, replica: Replica) -> StartOrder:
         recipe = Recipe.model_validate(replica.recipe)

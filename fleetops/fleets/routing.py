@@ -21,6 +21,7 @@ def rotation_of(fleet: Fleet, live: Sequence[Replica], decision: Decision, wante
         targets=[Target(r.id, r.url, r.served_model, r.slots, r.key) for r in ready],
         rules=Rules(Policy(fleet.policy), *limits, decision.queue_target_s),
         upstream_keys=fleet.upstream_keys,
+        probed_by={each.id: each.node for each in live if each.is_listed},
         takes_seeds=bool(fleet.model) and all(each.recipe.get("model") for each in ready),
         # A fleet that is asleep keeps its first request waiting.
         down=not ready and wanted > 0 and _is_down(fleet, live, decision),

@@ -13,10 +13,11 @@ from redis import RedisError
 from serving.node import probes
 from serving.node.dossier import Dossier
 from serving.node.hearing import Hearing
+from serving.node.settings import Patience
 from serving.node.slowness import slowdown
 from serving.orders import StartOrder
 from serving.router import marks
-from serving.router.marks import MARK_S, Mark
+from serving.router.marks import MARK_S, Claim, Mark
 
 T = TypeVar("T")
 
@@ -54,14 +55,15 @@ async def first_of(*coroutines: Coroutine[Any, Any, T]) -> T:
 
 class Examination:
     def __init__(
-        self, order: StartOrder, prober: probes.Prober, hearing: Hearing, interval_s: float, idle_s: float
+        self, order: StartOrder, claim: Claim, prober: probes.Prober, hearing: Hearing, patience: Patience
     ) -> None:
         self._order = order
+        self._claim = claim
         self._prober = prober
         self._hearing = hearing
-        self._interval_s = interval_s
-        self._look_s = interval_s / LOOKS_A_PROBE_INTERVAL
-        self._idle_s = idle_s
+        self._interval_s = patience.probe_interval_s
+        self._look_s = self._interval_s / LOOKS_A_PROBE_INTERVAL
+        self._idle_s = patience.idle_s
         self._began_at = self._probed_at = time.monotonic()
         self._dossier = Dossier(self._began_at)
 
@@ -110,7 +112,7 @@ class Examination:
                         return finding
                 finally:
                     with suppress(RedisError):
-                        await marks.lift(self._hearing.redis, self._order.replica_id, Mark.PROBED)
+                        await marks.lift(self._hearing.redis, self._claim, Mark.PROBED)
                 await asyncio.sleep(self._interval_s)
 
     async def _probe(self, *, even_if_full: bool) -> Finding | None:
@@ -142,10 +144,9 @@ class Examination:
     async def _take_slot(self) -> int | None:
         """The requests that it has beside the probe; None while that cannot be known."""
         try:
-            held: int = await marks.put(self._hearing.redis, Mark.PROBED, self._order.replica_id, MARK_S)
+            return await marks.put_own(self._hearing.redis, self._claim, Mark.PROBED, MARK_S)
         except RedisError:
             return None
-        return held
 
     async def _ask(self) -> Finding | None:
         await self._prober.real_answer()
@@ -190,8 +191,8 @@ class Examination:
                     )
             if finding:
                 with suppress(RedisError):
-                    marked = marks.put(
-                        self._hearing.redis, Mark.OUT, order.replica_id, MARK_S, order.fleet_id
+                    marked = marks.put_own(
+                        self._hearing.redis, self._claim, Mark.OUT, MARK_S, unless_last=True
                     )
                     if await marked is not None:
                         return finding

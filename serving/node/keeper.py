@@ -58,6 +58,7 @@ class Keeper:
         self._hearing = hearing
         self._tasks = tasks
         self._watches: dict[str, Watch] = {}
+        self._watch_tasks: dict[str, asyncio.Task[None]] = {}
         # When each was ordered to stop, of those whose start order has yet to come.
         self._unborn: dict[str, float] = {}
         self._changed = asyncio.Event()
@@ -127,7 +128,7 @@ class Keeper:
 
     async def _speak(self, is_news: bool) -> None:
         redis, report = self._hearing.redis, self._report
-        await marks.keep_out(redis, {name: watch.mark for name, watch in self._watches.items()})
+        await marks.keep_out(redis, {watch.claim: watch.mark for watch in self._watches.values()})
         seconds, microseconds = await redis.time()
         report.at = seconds + microseconds / 1e6
         self._skew_s = report.at - time.time()
@@ -190,7 +191,9 @@ class Keeper:
             await self._hearing.learn_rotations(order.fleet_id for order in orders if order.url)
         watched = len(self._watches)
         for order in orders:
-            if order.replica_id not in self._watches and order.replica_id not in self._unborn:
+            # A listed server can come back from another node, and a late order only costs it a probe.
+            is_cancelled = order.is_launched and order.replica_id in self._unborn
+            if order.replica_id not in self._watches and not is_cancelled:
                 ordered_at = time.time() if order.ordered_at is None else order.ordered_at - self._skew_s
                 self._watch(Kept(order=order, report=Report(url=order.url), ordered_at=ordered_at))
         if len(self._watches) > watched:
@@ -198,7 +201,11 @@ class Keeper:
 
     def _stop(self, replica_id: str) -> None:
         if watch := self._watches.get(replica_id):
-            watch.order_stop()
+            if watch.kept.order.url:
+                # The server runs on, perhaps probed by another node, so there is nothing to stop or to mark.
+                self._forget(replica_id).cancel()
+            else:
+                watch.order_stop()
             return
         now = time.monotonic()
         recent = {name: at for name, at in self._unborn.items() if now - at < REMEMBER_STOPPED_S}
@@ -210,9 +217,15 @@ class Keeper:
         async def run_and_forget() -> None:
             await watch.run()
             await asyncio.sleep(REMEMBER_STOPPED_S)
-            del self._watches[kept.order.replica_id]
+            self._forget(kept.order.replica_id)
 
-        self._tasks.create_task(run_and_forget())
+        self._watch_tasks[kept.order.replica_id] = self._tasks.create_task(run_and_forget())
+
+    def _forget(self, replica_id: str) -> asyncio.Task[None]:
+        """Also from the roster, which holds its key and its command. Returns the task that watched it."""
+        del self._watches[replica_id]
+        self._record()
+        return self._watch_tasks.pop(replica_id)
 
     def _live(self) -> list[Kept]:
         return [watch.kept for watch in self._watches.values() if watch.kept.report.state != State.STOPPED]

@@ -22,7 +22,7 @@ from serving.node.standbys import Standbys
 from serving.node.stopwatch import cold_start
 from serving.orders import Ejection, State
 from serving.router import marks
-from serving.router.marks import MARK_S, SLOW_START_S, Mark
+from serving.router.marks import MARK_S, SLOW_START_S, Claim, Mark
 
 logger = logging.getLogger(__name__)
 
@@ -57,6 +57,7 @@ class Host:
 class Watch:
     def __init__(self, kept: Kept, host: Host) -> None:
         self.kept = kept
+        self.claim = Claim(host.settings.node, kept.order.fleet_id, kept.order.replica_id)
         self._host = host
         self._process = ReplicaProcess(kept, host.settings)
         self._prober = probes.Prober(host.session, kept, self._upstream_key)
@@ -107,9 +108,7 @@ class Watch:
                 if self.kept.report.state == State.EJECTED:
                     await self._await_real_answer(patience.silence_s)
                 ready_at = time.monotonic()
-                examination = Examination(
-                    self.kept.order, self._prober, host.hearing, patience.probe_interval_s, patience.idle_s
-                )
+                examination = Examination(self.kept.order, self.claim, self._prober, host.hearing, patience)
                 finding = await first_of(examination.run(), self._keep_sharing_node())
                 self._relapses = self._relapses + 1 if time.monotonic() - ready_at < LONGEST_BACK_OFF_S else 1
                 await self._eject(finding)
@@ -146,7 +145,7 @@ class Watch:
 
     async def _eject(self, finding: Finding) -> None:
         """Returns after its back-off, or as soon as the fleet has no other replica at work."""
-        report, order, patience = self.kept.report, self.kept.order, self._host.patience
+        report, patience = self.kept.report, self._host.patience
         report.ejections = [
             *report.ejections[1 - EJECTIONS_REPORTED :],
             Ejection(at=time.time(), reason=finding.reason),
@@ -159,7 +158,7 @@ class Watch:
         while time.monotonic() < return_at:
             with suppress(RedisError):
                 redis = self._host.hearing.redis
-                if await marks.put(redis, finding.mark, order.replica_id, MARK_S, order.fleet_id) is None:
+                if await marks.put_own(redis, self.claim, finding.mark, MARK_S, unless_last=True) is None:
                     return
             await asyncio.sleep(patience.probe_interval_s)
 
@@ -192,9 +191,7 @@ class Watch:
                 report.cold_start = cold_start(self.kept, served.ends, report.first_answer_at)
         if report.state == State.EJECTED:
             with suppress(RedisError):
-                await marks.put(
-                    self._host.hearing.redis, Mark.RETURNING, self.kept.order.replica_id, SLOW_START_S
-                )
+                await marks.put_own(self._host.hearing.redis, self.claim, Mark.RETURNING, SLOW_START_S)
         self._report(State.READY, "")
 
     def _progress(self, failure: probes.ProbeFailed) -> str:

@@ -1,12 +1,17 @@
-"""Short-lived notes on replicas, which the ledger heeds at its next grant. Each lapses unless renewed."""
+"""Short-lived notes on replicas, which the ledger heeds at its next grant. Each lapses unless renewed.
 
+A replica's health marks belong to the one node that watches it. Redis ignores any other node's changes.
+"""
+
+import json
 from collections.abc import Collection, Mapping
 from enum import StrEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 from redis import Redis
 from redis.asyncio import Redis as AsyncRedis
 
+from serving.connections import shared_time
 from serving.router.rotation import COUNTS, ROTATIONS, WAKE
 
 MARKS = "fleetops:marks"
@@ -30,31 +35,78 @@ class Mark(StrEnum):
     RETURNING = "returning"
 
 
-PUT = """
+class Claim(NamedTuple):
+    """A node's claim to a replica's marks, which each change checks against the fleet's rotation."""
+
+    node: str
+    fleet_id: str
+    replica_id: str
+
+
+PRELUDE = """
 local time = redis.call('TIME')
-local now = time[1] + time[2] / 1e6
-local mark, replica, seconds, fleet = unpack(ARGV)
+local now, rotations = time[1] + time[2] / 1e6, {}
+local function rotation_of(fleet)
+  rotations[fleet] = rotations[fleet] or cjson.decode(redis.call('HGET', KEYS[2], fleet) or '{"targets": []}')
+  return rotations[fleet]
+end
+local function owns(node, fleet, replica)
+  return ((rotation_of(fleet).probed_by or {})[replica] or node) == node
+end
+"""
+PUT = """
+local node, fleet, replica, mark, seconds, unless_last = unpack(ARGV)
+if not owns(node, fleet, replica) then return false end
 local function marked(name, id)
   return (tonumber(redis.call('ZSCORE', KEYS[1], name .. ' ' .. id)) or 0) > now
 end
 local others = 0
-for _, target in ipairs(cjson.decode(redis.call('HGET', KEYS[2], fleet) or '{"targets": []}').targets) do
+for _, target in ipairs(rotation_of(fleet).targets) do
   local id = target.replica_id
   if id ~= replica and not (marked('out', id) or marked('evacuated', id) or marked('unreachable', id)) then
     others = others + 1
   end
 end
-if fleet ~= '' and others == 0 then return false end
+if unless_last == '1' and others == 0 then return false end
 redis.call('ZADD', KEYS[1], now + seconds, mark .. ' ' .. replica)
 return tonumber(redis.call('HGET', KEYS[3], 'held ' .. replica)) or 0
 """
+LIFT = """
+local node, fleet, replica, mark, channel = unpack(ARGV)
+if owns(node, fleet, replica) and redis.call('ZREM', KEYS[1], mark .. ' ' .. replica) == 1 then
+  redis.call('PUBLISH', channel, '')
+end
+"""
+KEEP_OUT = """
+for _, claimed in ipairs(cjson.decode(ARGV[1])) do
+  local node, fleet, replica, wanted = unpack(claimed)
+  if owns(node, fleet, replica) then
+    for _, mark in ipairs({'out', 'evacuated'}) do
+      if mark == wanted then
+        redis.call('ZADD', KEYS[1], now + ARGV[2], mark .. ' ' .. replica)
+      else
+        redis.call('ZREM', KEYS[1], mark .. ' ' .. replica)
+      end
+    end
+  end
+end
+"""
 
 
-def put(
-    redis: Redis | AsyncRedis, mark: Mark, replica_id: str, seconds: float, unless_last_of: str = ""
-) -> Any:
-    """Gives the replica's requests in flight. Gives None, and marks nothing, if it is that fleet's last."""
-    return redis.eval(PUT, 3, MARKS, ROTATIONS, COUNTS, mark, replica_id, seconds, unless_last_of)
+def put(redis: Redis, mark: Mark, replica_id: str, seconds: float) -> None:
+    """For the control loop, which assigns the owners and so needs no claim."""
+    redis.zadd(MARKS, {f"{mark} {replica_id}": shared_time(redis) + seconds})
+
+
+async def put_own(
+    redis: AsyncRedis, claim: Claim, mark: Mark, seconds: float, *, unless_last: bool = False
+) -> int | None:
+    """Returns the replica's requests in flight.
+
+    Returns None and marks nothing if another node owns it, or with `unless_last` if it is its fleet's last.
+    """
+    held: int | None = await _run(redis, PUT, *claim, mark, seconds, int(unless_last))
+    return held
 
 
 def hold_only(redis: Redis, replica_ids: Collection[str]) -> None:
@@ -65,19 +117,14 @@ def hold_only(redis: Redis, replica_ids: Collection[str]) -> None:
         put(redis, Mark.HELD, replica_id, MARK_S)
 
 
-async def lift(redis: AsyncRedis, replica_id: str, *marks: Mark) -> None:
-    if await redis.zrem(MARKS, *(f"{mark} {replica_id}" for mark in marks)):
-        await redis.publish(WAKE, "")
+async def lift(redis: AsyncRedis, claim: Claim, mark: Mark) -> None:
+    await _run(redis, LIFT, *claim, mark, WAKE)
 
 
-async def keep_out(redis: AsyncRedis, marks: Mapping[str, Mark | None]) -> None:
+async def keep_out(redis: AsyncRedis, marks: Mapping[Claim, Mark | None]) -> None:
     """Renews the mark of each replica that has one, and lets the others back in."""
-    seconds, _ = await redis.time()
-    renewed = {f"{mark} {replica_id}": seconds + MARK_S for replica_id, mark in marks.items() if mark}
-    possible = {f"{mark} {replica_id}" for replica_id in marks for mark in (Mark.OUT, Mark.EVACUATED)}
-    async with redis.pipeline() as pipeline:
-        if renewed:
-            pipeline.zadd(MARKS, renewed)
-        if lifted := possible - set(renewed):
-            pipeline.zrem(MARKS, *lifted)
-        await pipeline.execute()
+    await _run(redis, KEEP_OUT, json.dumps([[*claim, mark or ""] for claim, mark in marks.items()]), MARK_S)
+
+
+def _run(redis: AsyncRedis, script: str, *arguments: str | float) -> Any:
+    return redis.eval(PRELUDE + script, 3, MARKS, ROTATIONS, COUNTS, *arguments)

@@ -57,6 +57,8 @@ class Rotation(Struct, frozen=True):
     takes_seeds: bool = False
     # No replica works, and none is about to.
     down: bool = False
+    # By replica, the node that owns a listed server's marks. A launched replica never changes node.
+    probed_by: dict[str, str] = {}
 
 
 def publish(redis: Redis, fleet_id: str, rotation: Rotation) -> None:
