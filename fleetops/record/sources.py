@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -15,8 +16,19 @@ Fetch = Callable[[str], bytes | None]
 
 # Far above the largest body. Reading stops there, and the file then fails its hash or its signature.
 MAX_FILE_BYTES = 4 * 2**20
+# The largest is the manifest, at about 100 bytes an entry.
+MAX_PAGE_BYTES = 256 * 2**20
 # A bucket that may not be listed says 403 of a file that it lacks.
 ABSENT = (403, 404, 410)
+
+
+@dataclass(frozen=True)
+class Source:
+    log: Fetch
+    # By the path from the top of the site or export.
+    page: Fetch
+    # That top. None on a web server.
+    folder: Path | None
 
 
 def is_url(location: str) -> bool:
@@ -24,36 +36,39 @@ def is_url(location: str) -> bool:
 
 
 @contextmanager
-def opened(location: str) -> Iterator[Fetch]:
+def opened(location: str) -> Iterator[Source]:
     """Takes a site or an export, or the log/ inside one."""
     with httpx2.Client(follow_redirects=True, timeout=30) if is_url(location) else nullcontext() as client:
         fetch = partial(_download, client) if client else _read
         base = location.removeprefix("file://").removesuffix("index.html").rstrip("/")
         for folder in (f"{base}/log", base):
             if fetch(folder, HEAD) is not None or fetch(folder, file_name(1, ENVELOPE)) is not None:
-                yield partial(fetch, folder)
+                top = (folder if client else str(Path(folder).absolute())).removesuffix("/log") or "/"
+                page = partial(fetch, top, limit=MAX_PAGE_BYTES)
+                yield Source(partial(fetch, folder), page, None if client else Path(top))
                 return
     raise Refusal(
         f"There is no record at {location}. Give a site's address, or a folder that `export` wrote."
     )
 
 
-def _read(folder: str, name: str) -> bytes | None:
+def _read(folder: str, name: str, limit: int = MAX_FILE_BYTES) -> bytes | None:
     try:
         with Path(folder, name).open("rb") as file:
-            return file.read(MAX_FILE_BYTES)
+            return file.read(limit)
     except (FileNotFoundError, NotADirectoryError):
         return None
     except OSError as error:
         raise Refusal(f"Cannot read {error.filename}: {error.strerror}.") from None
 
 
-def _download(client: httpx2.Client, folder: str, name: str) -> bytes | None:
-    url, content = f"{folder}/{name}", b""
+def _download(client: httpx2.Client, folder: str, name: str, limit: int = MAX_FILE_BYTES) -> bytes | None:
+    url, content = f"{folder}/{name}", bytearray()
     try:
         with client.stream("GET", url) as response:
             for chunk in response.iter_bytes():
-                if len(content := content + chunk) >= MAX_FILE_BYTES:
+                content += chunk
+                if len(content) >= limit:
                     break
     except (httpx2.HTTPError, httpx2.InvalidURL, UnicodeError) as error:
         raise Refusal(f"Cannot fetch {url} ({error}). Check the address, and try again.") from None
@@ -61,4 +76,4 @@ def _download(client: httpx2.Client, folder: str, name: str) -> bytes | None:
         return None
     if response.status_code != 200:
         raise Refusal(f"{url} answered {response.status_code}, which says nothing of the record. Try again.")
-    return content
+    return bytes(content)

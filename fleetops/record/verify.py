@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from fleetops.errors import Refusal
 from fleetops.progress import counting
@@ -12,6 +12,7 @@ from fleetops.record import format as fmt
 from fleetops.record import sources
 from fleetops.record.chain import Chain, Fault
 from fleetops.record.sources import Fetch
+from fleetops.record.verify_pages import PageCheck
 
 HEAD_LINE = re.compile(rb"([1-9][0-9]{0,14}) ([0-9a-f]{64})\n?")
 KEPT_HEAD = re.compile(r"(?:([0-9]{1,15})[ :]+)?([0-9a-f]{64})")
@@ -35,18 +36,44 @@ class Verified:
     since: int | None
     # Whether later entries are there too. They were not checked.
     beyond_head: bool
+    # The fingerprints of the site's keys that are good at the head.
+    site_keys: list[str]
+    # How many pages match the export's signed manifest. None if none was checked.
+    pages: int | None = None
+    # Each follows the words "Not checked:".
+    not_checked: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
         return "The only entry verifies" if self.entries == 1 else f"All {self.entries} entries verify"
 
 
-def verify(location: str, since: str | None = None) -> Verified:
+def verify(location: str, since: str | None = None, *, require_pages: bool = False) -> Verified:
     kept = KEPT_HEAD.fullmatch(since.strip().lower()) if since is not None else None
     if since is not None and not kept:
         raise Refusal(f"--since takes the hash from an earlier HEAD, or its whole line, not {since[:90]!r}.")
     kept_seq, kept_digest = (int(kept[1] or 0), kept[2]) if kept else (0, None)
-    with sources.opened(location) as fetch:
-        return verify_files(fetch, kept_seq, kept_digest, remote=sources.is_url(location))
+    with sources.opened(location) as source:
+        pages = PageCheck(source)
+        found = verify_files(source.log, kept_seq, kept_digest, remote=sources.is_url(location))
+        try:
+            checked = pages.judge(found.entries, found.head, found.site_keys)
+        except Fault as fault:
+            raise Invalid(
+                f"The pages are bad: {fault}. The signed files under log/ are sound. "
+                "The site's operator can mend the pages with `export --repair`"
+            ) from None
+    if require_pages and checked.pages is None:
+        raise Invalid(f"Not checked: {checked.omissions[0].removesuffix('.')}")
+    return replace(found, pages=checked.pages, not_checked=[*checked.omissions, *_omissions(found)])
+
+
+def _omissions(found: Verified) -> Iterator[str]:
+    if found.without_body:
+        yield f"the bodies of withheld or redacted entries ({found.without_body}), which are absent."
+    if found.beyond_head:
+        yield "the entries beyond HEAD."
+    if not found.since:
+        yield "whether this is the record that you saw before. Give --since a head that you kept."
 
 
 def verify_files(
@@ -86,8 +113,18 @@ def verify_files(
             f"No entry has the hash {kept_digest}: the record was cut short or rewritten since"
             + _excuse(chain)
         )
+    site_keys = [
+        name for name, each in chain.keys.items() if each.principal == fmt.SITE and not each.retired_by
+    ]
     return Verified(
-        chain.log, chain.seq, str(chain.digest), chain.signed_by_authors, chain.unread, found, beyond
+        chain.log,
+        chain.seq,
+        str(chain.digest),
+        chain.signed_by_authors,
+        chain.unread,
+        found,
+        beyond,
+        site_keys,
     )
 
 

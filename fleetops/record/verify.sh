@@ -1,20 +1,22 @@
 #!/usr/bin/env bash
-# Checks a fleetops record with ssh-keygen, jq, and sha256sum or shasum. Names the first bad entry.
-# usage: bash verify.sh [FOLDER] [--since HASH]     (FOLDER holds log/; by default, the one with this script)
+# Checks a fleetops record, and an export's pages, with ssh-keygen, jq, and sha256sum or shasum. Names the first fault.
+# usage: bash verify.sh [FOLDER] [--since HASH] [--require-pages]   (FOLDER holds log/; by default, the one with this script)
 set -u
 die() { echo "$*" >&2; exit 1; }
 folder=.; [[ $0 != */* ]] || folder=${0%/*}
-since=
+since='' require_pages=''
 while (($#)); do
   [[ $1 != --since ]] || set -- "--since=${2-}" "${@:3}"
   if [[ $1 =~ ^--since=(.*[^0-9a-f])?([0-9a-f]{64}) ]]; then since=${BASH_REMATCH[2]}
-  elif [[ $1 == -* ]]; then die "usage: bash verify.sh [FOLDER] [--since HASH], with the hash as an earlier HEAD has it"
+  elif [[ $1 == --require-pages ]]; then require_pages=yes
+  elif [[ $1 == -* ]]; then die "usage: bash verify.sh [FOLDER] [--since HASH] [--require-pages], with the hash as an earlier HEAD has it"
   else folder=$1; fi
   shift
 done
 sum=(sha256sum); command -v sha256sum >/dev/null || sum=(shasum -a 256)
 for tool in ssh-keygen jq "${sum[0]}"; do command -v "$tool" >/dev/null || die "$tool is needed, and not installed."; done
 cd "$folder/log" 2>/dev/null || cd "$folder" || exit 1
+top=${PWD%/log} && manifest=$top/pages.sha256
 
 hash() { local line; line=$("${sum[@]}" <"$1") && echo "${line%% *}"; }
 signed() { # FILE PRINCIPAL NAMESPACE. ssh-keygen ignores what follows a signature's last line.
@@ -42,7 +44,45 @@ bad() { # If the other envelopes still lead to the head, an earlier missing body
   unexcused && die "Entry $seq is bad: $1; entry $first lacks its body too."
   die "Entry $seq is bad: $1."
 }
+versions() { "${sum[@]}" HEAD "$manifest" "$manifest.sig" 2>/dev/null; } # An export changes one before any page.
+files_in() { # FOLDER/: its files, each ended by a NUL. A folder that is not the export's own counts as one.
+  for each in "$1"*; do
+    if [[ -d $each && ! -L $each && $each =~ ^(log|entries|fleets|archive|static)(/|$) ]]; then files_in "$each/"
+    else printf '%s\0' "$each"; fi
+  done
+}
+read_pages() { # Done before the slow check of the entries, during which an export may run again.
+  [[ ! -f $manifest ]] || text=$(<"$manifest")
+  [[ ! -f $manifest.sig ]] || signature=$(<"$manifest.sig")
+  read -r mark magic version state signed_seq signed_head _ <<<"$text"
+  [[ "$mark $magic" == '# fleetops-export' ]] || { magic=''; return; }
+  listed=$(jq -Rr 'select(test("^[0-9a-f]{64}  ([A-Za-z0-9][A-Za-z0-9._~-]*/)*[A-Za-z0-9][A-Za-z0-9._~-]*$"))' <<<"$text")
+  [[ $state == complete ]] || return
+  mismatch=$(cd "$top/" && LC_ALL=C "${sum[@]}" -c - <<<"$listed" 2>/dev/null | jq -Rrn --rawfile listed <(echo "$listed") '
+    INDEX(inputs; .) as $said | first($listed | split("\n")[:-1][][66:] | select($said[. + ": OK"] | not))') || mismatch='a page'
+  unlisted=$(cd "$top/" && shopt -s dotglob nullglob && files_in '' | jq -Rsc --rawfile listed <(echo "$listed") '
+    INDEX($listed | split("\n")[][66:]; .) as $known | split("\u0000")[:-1] | map(select(($known[.] or test(
+    "^(log/(HEAD|allowed_signers|[0-9]{6,}([.]body)?[.]json([.]sig)?)|pages[.]sha256([.]sig)?|[.]export[.](json|draft))\\z"
+    )) | not)) | sort') || mismatch='a page'
+}
+pages_fault() { # Prints the first, if there is one.
+  if [[ -z $magic ]]; then
+    [[ -z $signature && $(jq -Rs 'contains("pages.sha256")' index.html 2>/dev/null) != true ]] ||
+      echo "pages.sha256 is missing, and this export had one"
+  elif ! ssh-keygen -Y verify -f <(echo "${good//fleetops-entry/fleetops-export}") -I site -n fleetops-export \
+    -s <(echo "$signature") <<<"$text" >/dev/null 2>&1; then
+    echo "pages.sha256 is not signed by the site's current key"
+  elif [[ $version != 1 ]]; then echo "pages.sha256 is in a format that needs a newer verifier"
+  elif [[ "$signed_seq $signed_head" != "$last $head" ]]; then echo "pages.sha256 was signed for another head, at entry $signed_seq"
+  elif [[ -n $mismatch ]]; then echo "$mismatch is missing, or is not the file that the site signed"
+  else jq -r 'first(.[] | select(test(
+    "^(entries/[0-9]+/index[.]html|(archive|fleets/[^/]+)/(all|written)-[0-9]+[.]html|fleets/[^/]+/(index[.]html|feed[.]atom))\\z"
+    ))) | "\(@json) is named like a page, and the site did not sign it"' <<<"$unlisted"
+  fi
+}
 
+first_seen=$(versions) text='' signature='' mismatch='' unlisted='[]' absent=0
+read_pages
 [[ -f HEAD && $(<HEAD) =~ ^([1-9][0-9]{0,14})\ ([0-9a-f]{64})$ ]] || die "HEAD is missing or malformed."
 last=${BASH_REMATCH[1]} head=${BASH_REMATCH[2]}
 # Trust starts at entry 1, which adds the site's key and is signed by it.
@@ -80,8 +120,9 @@ for ((seq = 1; seq <= last; seq++)); do
         [[ -f $r.body.json ]] || bodiless+=" $released"
       done
     fi
-  elif [[ $withheld != true ]]; then
-    bodiless+=" $seq"
+  else
+    absent=$((absent + 1))
+    [[ $withheld == true ]] || bodiless+=" $seq"
   fi
   [[ $redacts == null ]] || redacted+="$redacts "
   previous=$(hash "$n.json")
@@ -93,6 +134,21 @@ check_bodiless
 [[ -f allowed_signers && $(jq -Rr 'select(test("^(#|$)") | not)' allowed_signers)$'\n' == "$added" ]] ||
   die "allowed_signers is missing, or does not list the keys that the record added."
 [[ -z $since || -n $found ]] || die "No entry has the hash $since: the record was cut short or rewritten since."
+fault=$(pages_fault) || die 'The pages could not be checked.'
+no_pages=''
+[[ -z $fault || $(versions) != "$first_seen" ]] || die "The pages are bad: $fault. The signed files under log/ are sound."
+if [[ -z $magic$fault ]]; then
+  no_pages='There is no pages.sha256: a running site and an older export have none, and whoever edits an export can delete it.'
+elif [[ -n $fault || $state != complete ]]; then no_pages='The export is being updated, or was cut off. Try again later.'; fi
+[[ -z $no_pages || -z $require_pages ]] || die "Not checked: any page, so do not rely on one. $no_pages"
+
 [[ $last == 1 ]] && verdict='The only entry verifies' || verdict="All $last entries verify"
 echo "$verdict. Keep this head: $last $head"
-[[ ! -e $(printf %06d.json $seq) ]] || echo "There are entries beyond HEAD, which were not checked."
+if [[ -n $no_pages ]]; then echo "Not checked: any page, so do not rely on one. $no_pages"; else
+  echo "All $(jq -Rn '[inputs] | length' <<<"$listed") pages and other files in pages.sha256 are as the site signed them."
+  jq -r 'select(length > 0) | "Not checked: files that the site did not sign (\(length)), such as \(.[:10] | map(@json) | join(", "))."' <<<"$unlisted"
+fi
+((absent == 0)) || echo "Not checked: the bodies of withheld or redacted entries ($absent), which are absent."
+[[ ! -e $(printf %06d.json $seq) ]] || echo "Not checked: the entries beyond HEAD."
+[[ -n $since ]] || echo "Not checked: whether this is the record that you saw before. Give --since a head that you kept."
+echo 'Not checked: that each decision replaces the one before it. `fleetops verify` checks that.'

@@ -16,7 +16,8 @@ from fleetops.storage import effects
 
 def catch_up_from(location: str) -> None:
     since = log.head()
-    with sources.opened(location) as fetch:
+    with sources.opened(location) as source:
+        fetch = source.log
         later = range(since.seq + 1, _checked_head(fetch, location, since) + 1)
         restated = _restatements(fetch, later)
         for seq in counting("Catching up", later, len(later)):

@@ -5,11 +5,10 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from fleetops.errors import Refusal
-from fleetops.record import log
+from fleetops.record import log, manifest
 from fleetops.record.format import HEAD
 from fleetops.record.models import Entry
 
@@ -24,16 +23,9 @@ OWN_NAMES = (
     "feed.atom",
     "llms.txt",
     "verify.sh",
+    manifest.FILE,
+    manifest.SIGNATURE,
 )
-
-
-@dataclass(frozen=True)
-class State:
-    """How far the last export got. It is written last, so one that was cut off is done again."""
-
-    log: str
-    seq: int = 0
-    edition: str = ""
 
 
 class Folder:
@@ -41,43 +33,41 @@ class Folder:
         self.path = path
         self.written = self.removed = 0
 
+    def read(self, name: str) -> bytes | None:
+        try:
+            return (self.path / name).read_bytes()
+        except FileNotFoundError:
+            return None
+
     def put(self, name: str, content: bytes | None) -> None:
         """None removes the file. One that is right already is left alone, so that rsync and git skip it."""
-        file = self.path / name
-        try:
-            present: bytes | None = file.read_bytes()
-        except FileNotFoundError:
-            present = None
-        if present == content:
+        if self.read(name) == content:
             return
         if content is None:
-            file.unlink()
+            (self.path / name).unlink()
             self.removed += 1
             return
-        self._replace(file, content)
+        self.replace(name, content)
         self.written += 1
 
-    def state(self) -> State:
-        """Refuses a folder in which exporting would destroy something."""
+    def claim(self) -> None:
+        """Marks the folder as this record's. Refuses one in which exporting would destroy something."""
         self._check_head()
         try:
-            state = State(**json.loads((self.path / STATE).read_bytes()))
-        except (FileNotFoundError, ValueError, TypeError):
-            state = None
-        # A copy that lost its hidden files is still known by its HEAD.
-        ours = state.log == log.log_id() if state else (self.path / "log" / HEAD).exists()
+            ours = json.loads(self.read(STATE) or b"")["log"] == log.log_id()
+        except (ValueError, TypeError, KeyError):
+            # A copy that lost its hidden files is still known by its HEAD.
+            ours = (self.path / "log" / HEAD).exists()
         if not ours and (taken := [name for name in OWN_NAMES if (self.path / name).exists()]):
             raise Refusal(
                 f"{self.path} holds {taken[0]}, and is no export of this record. Choose an empty folder."
             )
-        return state if state and ours and (self.path / "log" / HEAD).exists() else State(log.log_id())
+        if self.read(STATE) != (state := json.dumps({"log": log.log_id()}).encode()):
+            self.replace(STATE, state)
 
-    def save(self, state: State) -> None:
-        self._replace(self.path / STATE, json.dumps(asdict(state)).encode())
-
-    def _replace(self, file: Path, content: bytes) -> None:
+    def replace(self, name: str, content: bytes) -> None:
         """Whole or not at all: a web server may be reading it."""
-        file.parent.mkdir(parents=True, exist_ok=True)
+        (file := self.path / name).parent.mkdir(parents=True, exist_ok=True)
         (draft := self.path / ".export.draft").write_bytes(content)
         draft.replace(file)
 

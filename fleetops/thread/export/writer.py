@@ -5,20 +5,21 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from django.conf import settings
 from django.db.models import Max, QuerySet
 from django.template.loader import render_to_string
 
 from fleetops.fleets.models import Decision
 from fleetops.progress import counting
-from fleetops.record import files, log
+from fleetops.record import files, log, site_key
 from fleetops.record.format import HEAD, SIGNERS
 from fleetops.record.models import Body, Entry, Kind, Link
 from fleetops.record.reading import Reader
 from fleetops.thread import feeds, pages
-from fleetops.thread.caching import edition
-from fleetops.thread.export.folder import Folder, State, sole_use_of
+from fleetops.thread.export.folder import sole_use_of
 from fleetops.thread.export.layout import ARCHIVE_PAGE_LENGTH, Archive, RelativeLinks, fleet_folder
+from fleetops.thread.export.signing import SignedPages, already_drawn
 from fleetops.thread.listing import Page, Query, page_of
 
 STRANGER = Reader()
@@ -36,51 +37,61 @@ class Exported:
 
 def export(path: Path, *, everything: bool = False) -> Exported:
     with sole_use_of(path) as folder:
-        state = folder.state()
-        since = 0 if everything or state.edition != edition() else state.seq
-        folder.save(replace(state, seq=since))
+        head, key = _head_and_key()
+        folder.claim()
+        since, hashes = (0, {}) if everything else already_drawn(folder, key)
         # Again if entries arrived meanwhile, so that no page links past the head or shows redacted text.
         while True:
-            head = log.head()
-            _write(folder, since, head)
-            folder.save(State(state.log, head.seq, edition()))
+            _write(signed := SignedPages(folder, head, key, hashes), since)
             if log.head() == head:
+                signed.finish()
                 return Exported(head.seq, head.digest, folder.written, folder.removed)
-            since = head.seq
+            since, (head, key) = head.seq, _head_and_key()
 
 
-def _write(folder: Folder, since: int, head: Entry) -> None:
-    new = Body.objects.filter(entry__gt=since)
+def _head_and_key() -> tuple[Entry, Ed25519PrivateKey]:
+    with log.appending():
+        return log.head(), site_key.current()
+
+
+def _write(signed: SignedPages, since: int) -> None:
+    head, new = signed.head, Body.objects.filter(entry__gt=since)
     # These change what any number of other pages may show.
     if new.filter(kind__in=[Kind.REDACTION, Kind.RELEASE]).exists():
         since = 0
+        signed.hashes.clear()
     touched = _touched_since(since) if since else set()
     rows = STRANGER.listed().filter(entry__lte=head.seq).reverse()
-    _write_log(folder, rows, since, head)
+    _write_log(signed, rows, since)
     for seq in touched:
-        _write_entry(folder, rows.get(entry=seq))
+        _write_entry(signed, rows.get(entry=seq))
     for row in counting("Drawing", _in_batches(rows, since), head.seq - since):
-        _write_entry(folder, row)
+        _write_entry(signed, row)
     for name in ["", *pages.fleet_names(STRANGER)]:
         for archive in (Archive(name, all=True), Archive(name, all=False)):
-            _write_archive(folder, archive, since, touched)
-        _write_front(folder, name)
-    _write_page(folder, "log/index.html", "thread/log.html", pages.verify_context(STRANGER))
-    folder.put("llms.txt", feeds.llms_txt(RelativeLinks(".")))
-    folder.put("verify.sh", files.VERIFY_SCRIPT.read_bytes())
-    (folder.path / "verify.sh").chmod(0o755)
+            _write_archive(signed, archive, since, touched)
+        _write_front(signed, name)
+    _write_page(signed, "log/index.html", "thread/log.html", pages.verify_context(STRANGER))
+    signed.put("llms.txt", feeds.llms_txt(RelativeLinks(".")))
+    signed.put("verify.sh", files.VERIFY_SCRIPT.read_bytes())
+    (signed.folder.path / "verify.sh").chmod(0o755)
     for name in STATIC_FILES:
-        folder.put(f"static/{name}", (settings.ASSETS / "static" / name).read_bytes())
+        signed.put(f"static/{name}", (settings.ASSETS / "static" / name).read_bytes())
+    if not since:
+        signed.remove_obsolete()
 
 
-def _write_log(folder: Folder, rows: QuerySet[Body], since: int, head: Entry) -> None:
+def _write_log(signed: SignedPages, rows: QuerySet[Body], since: int) -> None:
     """Adds, moves HEAD, and only then deletes, so that the folder verifies while it is being updated."""
+    folder, head = signed.folder, signed.head
     for row in counting("Copying", _in_batches(rows, since), head.seq - since):
         for name, content in files.entry_files(STRANGER, row).items():
             if content or not row.redacted_by_id:
                 folder.put(f"log/{name}", content)
     folder.put(f"log/{SIGNERS}", files.signers_file(head))
-    folder.put(f"log/{HEAD}", files.head_file(head))
+    if folder.read(f"log/{HEAD}") != files.head_file(head):
+        folder.put(f"log/{HEAD}", files.head_file(head))
+        signed.mark_as_updating()
     for row in _in_batches(rows.filter(redacted_by__gt=since, redacted_by__lte=head.seq), 0):
         for name, content in files.entry_files(STRANGER, row).items():
             folder.put(f"log/{name}", content)
@@ -107,12 +118,12 @@ def _in_batches(rows: QuerySet[Body], after: int) -> Iterator[Body]:
         after = batch[-1].entry_id
 
 
-def _write_entry(folder: Folder, row: Body) -> None:
+def _write_entry(signed: SignedPages, row: Body) -> None:
     context = pages.entry_context(STRANGER, STRANGER.show(row))
-    _write_page(folder, f"entries/{row.entry_id}/index.html", "thread/entry.html", context)
+    _write_page(signed, f"entries/{row.entry_id}/index.html", "thread/entry.html", context)
 
 
-def _write_archive(folder: Folder, archive: Archive, since: int, touched: set[int]) -> None:
+def _write_archive(signed: SignedPages, archive: Archive, since: int, touched: set[int]) -> None:
     seqs, total = archive.rows().values_list("entry_id", flat=True), archive.rows().count()
     last = -(-total // ARCHIVE_PAGE_LENGTH)
     # The page that was last gains entries, or a link to a newer one.
@@ -127,15 +138,15 @@ def _write_archive(folder: Folder, archive: Archive, since: int, touched: set[in
             context = pages.list_context(STRANGER, replace(archive.query, before=after + 1), page)
             context["older_file"] = archive.file(number - 1) if number > 1 else None
             context["newer_file"] = archive.file(number + 1) if number < last else None
-            _write_page(folder, archive.file(number), "thread/list.html", context)
+            _write_page(signed, archive.file(number), "thread/list.html", context)
 
 
-def _write_front(folder: Folder, fleet_name: str) -> None:
+def _write_front(signed: SignedPages, fleet_name: str) -> None:
     query, prefix = Query(fleet=fleet_name), f"{fleet_folder(fleet_name)}/" if fleet_name else ""
     context = pages.list_context(STRANGER, query, page_of(STRANGER, query))
-    _write_page(folder, f"{prefix}index.html", "thread/list.html", context)
-    folder.put(f"{prefix}feed.atom", feeds.feed(RelativeLinks.for_file(f"{prefix}feed.atom"), fleet_name))
+    _write_page(signed, f"{prefix}index.html", "thread/list.html", context)
+    signed.put(f"{prefix}feed.atom", feeds.feed(RelativeLinks.for_file(f"{prefix}feed.atom"), fleet_name))
 
 
-def _write_page(folder: Folder, name: str, template: str, context: dict[str, Any]) -> None:
-    folder.put(name, render_to_string(template, context | {"links": RelativeLinks.for_file(name)}).encode())
+def _write_page(signed: SignedPages, name: str, template: str, context: dict[str, Any]) -> None:
+    signed.put(name, render_to_string(template, context | {"links": RelativeLinks.for_file(name)}).encode())

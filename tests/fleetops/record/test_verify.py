@@ -13,7 +13,7 @@ import pytest
 from fleetops.errors import Refusal
 from fleetops.fleets.decisions import Proposal, decide, draft_decision
 from fleetops.fleets.disclosure import draft_redaction, draft_release
-from fleetops.record import log, signers, site_key, sources
+from fleetops.record import log, manifest, signers, site_key, sources
 from fleetops.record.format import AUTHOR_SIGNATURE, BODY, ENVELOPE, SIGNATURE, encode, signer_line
 from fleetops.record.sshsig import public_key_of
 from fleetops.record.verify import Invalid, verify
@@ -35,6 +35,9 @@ def record(admin, fleet, make_fleet, register_key, home, tmp_path):
     log.append(draft_redaction(admin, REDACTED, "Why"))
     decide(admin, fleet, Proposal(2, "The last"))
     head = export(folder := tmp_path / "an export").head
+    # What is left is the record alone, which these tests extend and cut. test_verify_pages.py has the pages.
+    for name in (manifest.FILE, manifest.SIGNATURE, "log/index.html"):
+        (folder / name).unlink()
     return SimpleNamespace(
         folder=folder,
         log=Forger(folder / "log"),
@@ -228,11 +231,11 @@ def test_a_mirror_is_verified_over_http(record):
 def test_a_redaction_while_a_record_is_being_verified_is_no_fault(record, admin, monkeypatch):
     read, waiting = sources._read, [3]
 
-    def overtaken(folder, name):
+    def overtaken(folder, name, **limit):
         if name == "000002.json" and waiting:
             log.append(draft_redaction(admin, waiting.pop(), "Just now"))
             export(record.folder)
-        return read(folder, name)
+        return read(folder, name, **limit)
 
     monkeypatch.setattr(sources, "_read", overtaken)
     assert verify(str(record.folder)).entries == LAST + 1

@@ -3,21 +3,25 @@ from dataclasses import asdict
 from typing import Any
 
 from fleetops.cli import base
+from fleetops.record import manifest
 from fleetops.record.verify import Invalid, verify
 
 
 class Command(base.Command):
-    help = "Check every signature and hash of a record, and name the first bad entry. It needs no site."
+    help = "Check every signature and hash of a record, and an export's pages. It needs no site."
     example = 'verify https://fleet.example.org --since "$(cat kept/HEAD)"'
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.add_argument("location", metavar="DIR_OR_URL", help="a site, an export or a mirror")
         parser.add_argument("--since", metavar="HASH", help="a head that you kept, which must still be there")
+        parser.add_argument(
+            "--require-pages", action="store_true", help="fail if the pages cannot be checked"
+        )
         base.add_json(parser)
 
     def handle(self, *args: Any, **options: Any) -> None:
         try:
-            found = verify(options["location"], options["since"])
+            found = verify(options["location"], options["since"], require_pages=options["require_pages"])
         except Invalid as invalid:
             if options["json"]:
                 self.write_json({"ok": False, "entry": invalid.seq, "fault": str(invalid)})
@@ -30,10 +34,14 @@ class Command(base.Command):
             f"Signed by their authors too: {found.signed_by_authors}. "
             f"Withheld or redacted: {found.without_body}."
         )
-        if found.beyond_head:
-            self.stdout.write("There are entries beyond HEAD, which were not checked.")
+        if found.pages is not None:
+            self.stdout.write(
+                f"All {found.pages} pages and other files in {manifest.FILE} are as the site signed them."
+            )
         if found.since:
             self.stdout.write(
                 f"The head that you kept is entry {found.since}, and nothing before it has changed."
             )
+        for omission in found.not_checked:
+            self.stdout.write(f"Not checked: {omission}")
         self.stdout.write(f"Keep this head: {found.entries} {found.head}")

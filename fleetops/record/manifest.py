@@ -1,0 +1,60 @@
+"""An export's manifest: the hash of each page, signed by the site. docs/record.md states the format."""
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+FILE = "pages.sha256"
+SIGNATURE = f"{FILE}.sig"
+NAMESPACE = "fleetops-export"
+MAGIC = b"# fleetops-export "
+HEADER = re.compile(r"# fleetops-export 1 (complete|updating) ([1-9][0-9]{0,14}) ([0-9a-f]{64}) (\w+)")
+# No part begins with a dot, so no name leads out of the export.
+LINE = re.compile(r"([0-9a-f]{64})  ((?:[A-Za-z0-9][A-Za-z0-9._~-]*/)*[A-Za-z0-9][A-Za-z0-9._~-]*)")
+
+# verify.sh has these three too.
+FOLDERS = ("log", "entries", "fleets", "archive", "static")
+NOT_PAGES = re.compile(
+    r"log/(HEAD|allowed_signers|[0-9]{6,}(\.body)?\.json(\.sig)?)|pages\.sha256(\.sig)?|\.export\.(json|draft)"
+)
+PAGE_NAME = re.compile(
+    r"entries/[0-9]+/index\.html|(archive|fleets/[^/]+)/(all|written)-[0-9]+\.html"
+    r"|fleets/[^/]+/(index\.html|feed\.atom)"
+)
+
+
+@dataclass(frozen=True)
+class Manifest:
+    seq: int
+    head: str
+    # Of the program that drew the pages.
+    edition: str
+    # By name. None while an export is changing the pages.
+    hashes: dict[str, str] | None
+
+    def encode(self) -> bytes:
+        state = "updating" if self.hashes is None else "complete"
+        lines = [f"{digest}  {name}\n" for name, digest in sorted((self.hashes or {}).items())]
+        return MAGIC + "".join([f"1 {state} {self.seq} {self.head} {self.edition}\n", *lines]).encode()
+
+    @classmethod
+    def decode(cls, content: bytes) -> "Manifest | None":
+        """None if it is malformed, or in a later format."""
+        first, *lines = content.decode("latin-1").removesuffix("\n").split("\n")
+        hashes = {found[2]: found[1] for line in lines if (found := LINE.fullmatch(line))}
+        if not (header := HEADER.fullmatch(first)) or len(hashes) != len(lines):
+            return None
+        return cls(int(header[2]), header[3], header[4], hashes if header[1] == "complete" else None)
+
+
+def files_beside_the_record(export: Path, within: str = "") -> Iterator[str]:
+    """A folder that is not the export's own, such as .git, counts as one file."""
+    with os.scandir(export / within) as found:
+        for each in found:
+            name = within + each.name
+            if each.is_dir(follow_symlinks=False) and (within or name in FOLDERS):
+                yield from files_beside_the_record(export, f"{name}/")
+            elif not NOT_PAGES.fullmatch(name):
+                yield name

@@ -1,0 +1,114 @@
+"""Checks an export's pages against its signed manifest. verify.sh applies the same rules."""
+
+import json
+from collections.abc import Collection, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import islice
+
+from fleetops.errors import Refusal
+from fleetops.progress import counting
+from fleetops.record import format as fmt
+from fleetops.record import manifest, sshsig
+from fleetops.record.chain import Fault
+from fleetops.record.manifest import Manifest
+from fleetops.record.sources import Source
+
+BATCH = 64
+NAMES_SHOWN = 10
+NO_MANIFEST = (
+    f"any page, so do not rely on one. There is no {manifest.FILE}: a running site and an older export "
+    "have none, and whoever edits an export can delete it."
+)
+UPDATING = "any page, so do not rely on one. The export is being updated, or was cut off. Try again later."
+NO_LISTING = f"any file that {manifest.FILE} does not list. A web server does not say which files it has."
+
+
+@dataclass(frozen=True)
+class Checked:
+    # None if none was checked.
+    pages: int | None
+    # Each follows the words "Not checked:".
+    omissions: list[str]
+
+
+class PageCheck:
+    """Reads the pages at once, and judges them when the slower check of the entries has named the keys."""
+
+    def __init__(self, source: Source) -> None:
+        self._source, self._first_seen = source, _versions(source)
+        _, self._content, self._signature = self._first_seen
+        self._manifest = Manifest.decode(self._content)
+        hashes = (self._manifest and self._manifest.hashes) or {}
+        self._mismatch = next(_mismatches(source, hashes), None)
+        self._unlisted = _unlisted(source, hashes) if hashes else []
+
+    def judge(self, seq: int, head: str, site_keys: Collection[str]) -> Checked:
+        try:
+            return self._judge(seq, head, site_keys)
+        except Fault:
+            if _versions(self._source) != self._first_seen:
+                return Checked(None, [UPDATING])
+            raise
+
+    def _judge(self, seq: int, head: str, site_keys: Collection[str]) -> Checked:
+        # Not merely absent: some servers answer any address with a page.
+        if not self._content.startswith(manifest.MAGIC):
+            own_page = self._source.page("log/index.html") or b""
+            if self._signature.startswith(sshsig.BEGIN.encode()) or manifest.FILE.encode() in own_page:
+                raise Fault(f"{manifest.FILE} is missing, and this export had one")
+            return Checked(None, [NO_MANIFEST])
+        if signer_of(self._content, self._signature) not in site_keys:
+            raise Fault(f"{manifest.FILE} is not signed by the site's current key")
+        if (stated := self._manifest) is None:
+            raise Fault(f"{manifest.FILE} is in a format that needs a newer verifier")
+        if (stated.seq, stated.head) != (seq, head):
+            raise Fault(f"{manifest.FILE} was signed for another head, at entry {stated.seq}")
+        if stated.hashes is None:
+            return Checked(None, [UPDATING])
+        if self._mismatch:
+            raise Fault(f"{self._mismatch} is missing, or is not the file that the site signed")
+        if added := next(filter(manifest.PAGE_NAME.fullmatch, self._unlisted), None):
+            raise Fault(f"{json.dumps(added)} is named like a page, and the site did not sign it")
+        return Checked(len(stated.hashes), [*self._omissions()])
+
+    def _omissions(self) -> Iterator[str]:
+        if self._source.folder is None:
+            yield NO_LISTING
+        elif self._unlisted:
+            names = ", ".join(map(json.dumps, self._unlisted[:NAMES_SHOWN]))
+            yield f"files that the site did not sign ({len(self._unlisted)}), such as {names}."
+
+
+def signer_of(content: bytes, signature: bytes) -> str | None:
+    """The fingerprint of the key that signed a manifest."""
+    try:
+        return sshsig.signer_of(content, signature, manifest.NAMESPACE).fingerprint
+    except sshsig.Malformed:
+        return None
+
+
+def _versions(source: Source) -> tuple[bytes, bytes, bytes]:
+    """An export changes one of these before it changes a page."""
+    content = source.page(manifest.FILE) or b""
+    signature = source.page(manifest.SIGNATURE) or b""
+    return source.log(fmt.HEAD) or b"", content, signature
+
+
+def _mismatches(source: Source, hashes: Mapping[str, str]) -> Iterator[str]:
+    def differs(name: str) -> bool:
+        return (content := source.page(name)) is None or fmt.sha256(content) != hashes[name]
+
+    names = iter(counting("Checking", hashes, len(hashes), "pages"))
+    with ThreadPoolExecutor(8) as pool:
+        each = map if source.folder else pool.map
+        while batch := list(islice(names, BATCH)):
+            yield from (name for name, is_bad in zip(batch, each(differs, batch), strict=True) if is_bad)
+
+
+def _unlisted(source: Source, hashes: Mapping[str, str]) -> list[str]:
+    try:
+        present = manifest.files_beside_the_record(source.folder) if source.folder else ()
+        return sorted(name for name in present if name not in hashes)
+    except OSError as error:
+        raise Refusal(f"Cannot read {error.filename}: {error.strerror}.") from None
