@@ -3,10 +3,11 @@
 groups:
   - name: fleetops
     rules:
+      # The site ends its alert after 10 s with no late request. The range bridges the lulls between bursts.
       - alert: FleetopsTargetMissedAtCeiling
         expr: |
           max by (fleet, dashboard) (
-            (fleetops_alert{kind="ceiling"} == 1)
+            (max_over_time(fleetops_alert{kind="ceiling"}[45s]) == 1)
             * on (job, instance, fleet) group_left (dashboard) fleetops_fleet_info
           )
         for: 2m

@@ -4,8 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 
-from fleetops.dashboards.scene import FAILURES_RECENT_FOR, Condition, Scene
-from fleetops.fleets.models import LOCAL_NODE, Alert, Replica
+from fleetops.dashboards import responses
+from fleetops.dashboards.outcomes import listed
+from fleetops.dashboards.scene import FAILURES_RECENT_FOR, LATEST_S, Condition, Scene
+from fleetops.fleets.models import LOCAL_NODE, Alert
 from fleetops.fleets.status import OUTAGE_S
 from serving.orders import State
 from serving.router.meter import CLIENTS_OWN
@@ -14,17 +16,10 @@ CRASH_LOOP_FAILURES = 3
 RECOVERED_AFTER = timedelta(minutes=2)
 REPLICAS_NAMED = 3
 FAILED_PERCENT_ALLOWED = 1
-CHANGE_IS_NEWS_FOR = timedelta(minutes=5)
 NONE_READY = "No replica is ready. "
 UNSURE = "The states here may be out of date."
-RESPONSES = {
-    Alert.CEILING: "It cannot grow by itself.",
-    Alert.NO_ROOM: "It starts one as soon as a node has room.",
-    Alert.CANNOT_START: "It tries again, one at a time and at most a minute apart.",
-    Alert.UPDATE_UNDONE: "It goes on with what it ran before.",
-    Alert.CANNOT_POLL: "It asks again, and fills the gap once it is answered.",
-    Alert.SIZE_DIFFERS: "This site only observes it, and resizes nothing.",
-}
+# Every other kind of alert is urgent.
+WARNINGS = (Alert.NO_ROOM, Alert.UPDATE_UNDONE, Alert.CANNOT_POLL, Alert.SIZE_DIFFERS)
 
 
 @dataclass(frozen=True)
@@ -55,22 +50,21 @@ def _of_the_site(scene: Scene) -> Iterator[Concern]:
         doing = "The routers serve on with the replicas that they last knew."
         yield Concern(True, "Redis does not answer.", f"{doing} {UNSURE}")
     elif not scene.has_control_loop:
-        doing = "Requests are still served, but no replica is started or replaced."
+        doing = "Ready replicas still get requests, but none is started or replaced."
         yield Concern(True, "The control loop is silent.", f"{doing} {UNSURE}")
     elif not scene.nodes and any(not each.fleet.observed for each in scene.conditions):
         yield Concern(True, "No node has joined.", "No replica starts until `fleetops node` runs on a host.")
     elif (own := scene.nodes.get(LOCAL_NODE)) and own.state == "silent":
         reported_at = own.last_report.at if own.last_report else 0
         if scene.at.timestamp() - reported_at > OUTAGE_S:
-            yield Concern(
-                True, "The node's keeper is silent.", "Its replicas serve on, and nobody watches them."
-            )
+            doing = "Its replicas still get requests, but nothing checks their health."
+            yield Concern(True, "The node's keeper is silent.", doing)
     if scene.samples_are_stale:
         since = f" since {scene.sampled_at:%-d %b %H:%M:%S} UTC" if scene.sampled_at else " yet"
         yield Concern(
             False,
             f"The figures are stale: no sample was taken{since}.",
-            "The routers keep their counts, to fill the gap.",
+            "The routers keep their counts for up to an hour, to fill the gap.",
         )
 
 
@@ -80,29 +74,31 @@ def _of_the_nodes(scene: Scene) -> Iterator[Concern]:
             yield Concern(
                 False,
                 "The node is lost.",
-                "Its replicas are replaced on other nodes, where there is room.",
+                "Any replica that it ran is replaced once another node has room.",
                 node=name,
             )
         elif name != LOCAL_NODE and seen.state == "silent":
             yield Concern(
                 False,
                 "The node has stopped reporting.",
-                "Its replicas serve on while they answer, and are replaced after a minute.",
+                "Its replicas serve on while they answer. After a minute they move to any node with room.",
                 node=name,
             )
 
 
 def _of_a_fleet(scene: Scene, own: Condition) -> Iterator[Concern]:
-    name, alerts, response = own.fleet.name, own.fleet.alerts, _response(scene, own)
+    name, alerts, response = own.fleet.name, own.fleet.alerts, responses.of_the_fleet(scene, own)
     is_empty = not own.fleet.observed and own.wanted > 0 and not own.ready
     if is_empty and Alert.CANNOT_START not in alerts:
-        is_only_waking = own.in_state(State.STARTING) and not (own.failures or own.in_state(State.EJECTED))
+        # A listed server that does not answer is starting too, with that as its reason.
+        is_starting = any(not each.reason for each in own.in_state(State.STARTING))
+        is_only_waking = is_starting and not (own.failures or own.in_state(State.EJECTED))
         yield Concern(not is_only_waking, NONE_READY.strip(), response, name)
     for kind, text in alerts.items():
         yield Concern(
-            kind in (Alert.CEILING, Alert.CANNOT_START),
+            kind not in WARNINGS,
             NONE_READY * (is_empty and kind == Alert.CANNOT_START) + text,
-            RESPONSES.get(kind, ""),
+            responses.to_an_alert(scene, own, kind),
             name,
             own.failures[0].id if own.failures and kind == Alert.CANNOT_START else "",
             at_the_ceiling=kind == Alert.CEILING,
@@ -116,65 +112,46 @@ def _of_a_fleet(scene: Scene, own: Condition) -> Iterator[Concern]:
         yield Concern(count >= CRASH_LOOP_FAILURES and not is_over, what, doing, name, latest.id)
     ailing = [each for each in own.replicas if each.state == State.EJECTED]
     ailing += [each for each in own.in_state(State.STARTING) if each.reason and own.fleet.urls]
-    for each in ailing[:REPLICAS_NAMED]:
-        more = f" {len(ailing) - 1} more are out too." * (len(ailing) > REPLICAS_NAMED and each is ailing[0])
-        doing = f"Its requests go to the {own.ready} ready. " * bool(own.ready) + _way_back(scene, each)
-        yield Concern(False, f"It is out of rotation. {each.reason}{more}", doing, name, each.id)
-    yield from _of_its_traffic(own, response)
-
-
-def _of_its_traffic(own: Condition, response: str) -> Iterator[Concern]:
-    recent, name = own.recent, own.fleet.name
-    if own.failed_percent > FAILED_PERCENT_ALLOWED:
-        causes = ", ".join(
-            f"{count:,} {cause.replace('_', ' ')}"
-            for cause, count in recent.errors.items()
-            if cause not in CLIENTS_OWN
+    named, unnamed = ailing[:REPLICAS_NAMED], len(ailing) - REPLICAS_NAMED
+    for each in named:
+        more = (
+            f" So {'is' if unnamed == 1 else 'are'} {unnamed} more."
+            if unnamed > 0 and each is named[-1]
+            else ""
         )
-        what = f"{own.failed_percent:.3g}% of the last five minutes' requests failed: {causes}."
-        worst = max(recent.blamed, key=recent.blamed.__getitem__, default="")
-        what += f" This replica failed the most attempts, {recent.blamed[worst]:,}." if worst else ""
-        yield Concern(True, what, response, name, worst)
-    if own.misses_target and Alert.CEILING not in own.fleet.alerts:
-        what = (
-            f"{own.late_percent:.3g}% of the last five minutes' requests waited longer than "
-            f"{own.history.decision.queue_target_s:g} s, or were refused."
+        doing = f"Its requests go to the {own.ready} ready. " if own.ready else ""
+        doing += responses.to_an_ejection(scene, each)
+        yield Concern(False, f"It is out of rotation.{more} {each.reason}", doing, name, each.id)
+    yield from _of_its_failed_requests(own, response)
+    if Alert.CEILING not in alerts:
+        yield from _of_its_late_requests(own, response, is_empty=is_empty)
+
+
+def _of_its_failed_requests(own: Condition, response: str) -> Iterator[Concern]:
+    if own.failed_percent <= FAILED_PERCENT_ALLOWED:
+        return
+    recent = own.recent
+    causes = listed({cause: count for cause, count in recent.errors.items() if cause not in CLIENTS_OWN})
+    what = f"{recent.failed:,} of the last five minutes' {recent.total:,} requests failed: {causes}."
+    if worst := max(recent.blamed, key=recent.blamed.__getitem__, default=""):
+        what += " This replica failed the most attempts."
+    # With no fresh sample, nothing shows that it is over.
+    is_over = not (own.latest.failed or own.latest.is_gap)
+    doing = f"None has failed in the last {LATEST_S} s. {response}" if is_over else response
+    yield Concern(not is_over, what, doing, own.fleet.name, worst)
+
+
+def _of_its_late_requests(own: Condition, response: str, *, is_empty: bool) -> Iterator[Concern]:
+    target_s, said = own.history.decision.queue_target_s, []
+    # With no replica ready, that is the news.
+    if is_late_now := own.queue_is_late and not is_empty:
+        said.append(
+            f"A request has been queued for {own.waited_s:,.1f} s, over the target of {target_s:g} s."
         )
-        yield Concern(bool(own.queued), what, response, name)
-
-
-def _response(scene: Scene, own: Condition) -> str:
-    if starting := own.in_state(State.STARTING):
-        waited_s = (scene.at - starting[0].ordered_at).total_seconds()
-        said = f"{len(starting)} starting, the first for {waited_s:.0f} s."
-    elif own.ready >= own.wanted:
-        queue = {None: "", 0: ", and no queue"}.get(
-            own.queued, f", and is working off a queue of {own.queued}"
+    if own.misses_target:
+        said.append(
+            f"{own.recent.late:,} of the last five minutes' {own.recent.total:,} requests waited longer than "
+            f"{target_s:g} s, or found no room."
         )
-        said = f"It has the {own.wanted} ready that it wants{queue}."
-    else:
-        said = f"It has {own.ready} ready of the {own.wanted} that it wants. {_why_none_starts(own)}"
-    if (change := own.history.last_change) and change.before and scene.at - change.at < CHANGE_IS_NEWS_FOR:
-        said += f" It went from {change.before} to {change.after} at {change.at:%H:%M:%S} UTC."
-    return said
-
-
-def _why_none_starts(own: Condition) -> str:
-    if Alert.NO_ROOM in own.fleet.alerts:
-        return RESPONSES[Alert.NO_ROOM]
-    if own.failures:
-        return RESPONSES[Alert.CANNOT_START]
-    return (
-        "It waits for those that are out of rotation." if own.in_state(State.EJECTED) else "None is starting."
-    )
-
-
-def _way_back(scene: Scene, replica: Replica) -> str:
-    if (seen := scene.nodes.get(replica.node)) and seen.node.lost:
-        return "It is replaced on another node, where there is room."
-    if (wish := scene.wishes.get(replica.id)) and wish.until:
-        return "It returns when that time is over."
-    return (
-        "It is probed, and returns when it answers."
-        + " After a minute of failing, it is replaced." * bool(replica.key)
-    )
+    if said:
+        yield Concern(is_late_now, " ".join(said), response, own.fleet.name)

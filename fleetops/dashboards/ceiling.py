@@ -4,15 +4,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 
-from fleetops.dashboards.scene import Condition, Scene, recent_minutes
-from fleetops.dashboards.usage import Row, usage_of
+from fleetops.dashboards.scene import Condition, Scene
 from fleetops.fleets import nodes
 from fleetops.fleets.decisions import MAX_REPLICAS
 from fleetops.fleets.models import Replica
 from fleetops.fleets.recipes import need_of
 from serving.placement import NoRoom
 
-KEYS_SHOWN = 5
 RAISED_FOR = timedelta(hours=2)
 
 
@@ -21,7 +19,6 @@ class Ceiling:
     needed: int | None
     # In all. None if nothing says what a replica takes, or what the nodes have.
     fitting: int | None
-    keys: list[Row]
     # The fields of the decision form. Empty if no more would fit.
     proposal: dict[str, object]
 
@@ -41,8 +38,7 @@ def at_the_ceiling(scene: Scene, own: Condition) -> Ceiling:
         "This allows more for a while, and leaves time to find out whether the traffic will stay.",
         "replacing": own.fleet.latest_decision().entry_id,
     }
-    keys = usage_of([own.fleet], *recent_minutes(scene.at))[:KEYS_SHOWN]
-    return Ceiling(own.needed, fitting, keys, proposal if raised > decision.ceiling else {})
+    return Ceiling(own.needed, fitting, proposal if raised > decision.ceiling else {})
 
 
 def _fitting(scene: Scene, own: Condition) -> int | None:

@@ -3,6 +3,7 @@
 Labels are fleets, nodes and words from fixed lists: never a replica or a key.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from itertools import accumulate, product
 
@@ -11,12 +12,13 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from fleetops.access.permissions import Reach
+from fleetops.dashboards.outcomes import UNROUTED_CAUSES, causes_among
 from fleetops.dashboards.scene import Condition, Scene
-from fleetops.fleets import rollups
+from fleetops.fleets import rollups, unrouted
 from fleetops.fleets.models import Alert, Fleet
 from fleetops.fleets.rollups import Slice
 from serving.orders import State
-from serving.router.meter import BUCKET_BOUNDS_MS, CLIENTS_OWN
+from serving.router.meter import BUCKET_BOUNDS_MS, CLIENTS_OWN, Use
 
 LIVE_STATES = [state for state in State if state != State.STOPPED]
 NODE_STATES = ("ready", "drained", "stopping", "silent", "lost")
@@ -65,11 +67,16 @@ class Exposition(Collector):
         self._held = held
         self._scene = Scene(list(Fleet.objects.live().within(held)))
         self._routed = [each for each in self._scene.conditions if not each.fleet.observed]
-        totals = rollups.all_time([each.fleet.id for each in self._routed])
-        self._totals = {each.fleet.name: totals[each.fleet.id] for each in self._routed}
+        # By name, with those of removed fleets: their requests stay in the site's totals.
+        names, self._totals = Fleet.objects.within(held).names(), defaultdict[str, Slice](Slice)
+        for fleet_id, total in rollups.all_time(names).items():
+            self._totals[names[fleet_id]].absorb(total)
+        for each in self._routed:
+            self._totals.setdefault(each.fleet.name, Slice())
+        self._unrouted = unrouted.all_time() if held.everywhere else None
 
     def collect(self) -> Iterator[Metric]:
-        for part in (self._site, self._fleets, self._traffic):
+        for part in (self._site, self._fleets, self._requests, self._traffic):
             yield from part()
 
     def _site(self) -> Iterator[Metric]:
@@ -99,8 +106,8 @@ class Exposition(Collector):
         replicas = _gauge("replicas", "Replicas, by state.", "fleet", "state")
         for own in self._scene.conditions:
             info.add_metric([own.fleet.name, own.fleet.dashboard_url], 1)
-            for kind in Alert:
-                alerts.add_metric([own.fleet.name, kind.value], kind in own.fleet.alerts)
+            for kind in dict.fromkeys([*map(str, Alert), *own.fleet.alerts]):
+                alerts.add_metric([own.fleet.name, kind], kind in own.fleet.alerts)
         for own, state in product(self._routed, LIVE_STATES):
             replicas.add_metric([own.fleet.name, state.value], len(own.in_state(state)))
         yield from (info, alerts, replicas)
@@ -113,14 +120,34 @@ class Exposition(Collector):
                         gauge.add_metric([own.fleet.name], value)
                 yield gauge
 
-    def _traffic(self) -> Iterator[Metric]:
+    def _requests(self) -> Iterator[Metric]:
         requests = CounterMetricFamily(
             "fleetops_requests", "Requests that have ended, by how.", labels=["fleet", "outcome"]
+        )
+        unanswered = CounterMetricFamily(
+            "fleetops_unanswered_requests",
+            "Requests with no whole answer, by why.",
+            labels=["fleet", "cause"],
         )
         for fleet, total in self._totals.items():
             for outcome, count in _outcomes(total).items():
                 requests.add_metric([fleet, outcome], count)
-        yield requests
+            for cause in causes_among([total.errors]):
+                unanswered.add_metric([fleet, cause], total.errors.get(cause, 0))
+        yield from (requests, unanswered)
+        if self._unrouted is not None:
+            meaning = "Requests that were refused before a fleet was known for them, by why."
+            refused, every = (
+                CounterMetricFamily("fleetops_unrouted_requests", meaning, labels=["cause"]),
+                Use(),
+            )
+            for use in self._unrouted.values():
+                every.absorb(use)
+            for cause in causes_among([every.errors], UNROUTED_CAUSES):
+                refused.add_metric([cause], every.errors.get(cause, 0))
+            yield refused
+
+    def _traffic(self) -> Iterator[Metric]:
         for name, (meaning, field) in COUNTERS.items():
             counter = CounterMetricFamily(f"fleetops_{name}", meaning, labels=["fleet"])
             for fleet, total in self._totals.items():
@@ -128,7 +155,8 @@ class Exposition(Collector):
             yield counter
         for name, (meaning, field, sum_field) in HISTOGRAMS.items():
             histogram = HistogramMetricFamily(f"fleetops_{name}", meaning, labels=["fleet"])
-            for fleet, total in self._totals.items():
+            for fleet in (each.fleet.name for each in self._routed):
+                total = self._totals[fleet]
                 histogram.add_metric([fleet], _buckets(getattr(total, field)), getattr(total, sum_field))
             yield histogram
 
@@ -139,7 +167,7 @@ def _gauge(name: str, meaning: str, *labels: str) -> GaugeMetricFamily:
 
 def _outcomes(total: Slice) -> dict[str, int]:
     unanswered = {cause: total.errors.get(cause, 0) for cause in CLIENTS_OWN} | {"failed": total.failed}
-    return {"answered": sum(total.latencies.values())} | unanswered
+    return {"answered": total.answered} | unanswered
 
 
 def _buckets(histogram: dict[str, int]) -> list[tuple[str, int]]:

@@ -16,11 +16,14 @@ from fleetops.fleets.models import Fleet, Replica, Sample
 from fleetops.fleets.rollups import Slice
 from serving.connections import connect
 from serving.orders import State
-from serving.router import rotation
+from serving.router import activity, pulse, rotation
+from serving.router.activity import EarlierQueue
 from serving.router.meter import percentile_ms
 from serving.scaling import BUDGET
 
 RECENT_S = 300
+# What the last few samples show is taken to be going on now.
+LATEST_S = 15
 FAILURES_RECENT_FOR = timedelta(minutes=10)
 # One is taken every five seconds.
 SAMPLES_STALE_AFTER = timedelta(seconds=30)
@@ -34,10 +37,14 @@ class Condition:
     # Those that have lately stopped without being told to, newest first.
     failures: list[Replica] = field(default_factory=list)
     recent: Slice = field(default_factory=Slice)
+    latest: Slice = field(default_factory=Slice)
     # Each is None while Redis, or the control loop, is silent.
     queued: int | None = None
     in_flight: int | None = None
     needed: int | None = None
+    earlier_queue: EarlierQueue | None = None
+    # Of the request that has been in the queue longest.
+    waited_s: float = 0
 
     @property
     def wanted(self) -> int:
@@ -63,6 +70,10 @@ class Condition:
     def misses_target(self) -> bool:
         return self.late_percent > 100 * BUDGET
 
+    @property
+    def queue_is_late(self) -> bool:
+        return self.waited_s > self.history.decision.queue_target_s
+
     def in_state(self, state: State) -> list[Replica]:
         return [each for each in self.replicas if each.state == state]
 
@@ -81,8 +92,12 @@ class Scene:
         for own in self.conditions:
             own.replicas.sort(key=lambda each: (each.ordered_at, each.id))
             own.failures.sort(key=lambda each: each.stopped_at or self.at, reverse=True)
-        for fleet_id, _, each in rollups.slices(ids, *recent_minutes(self.at), rollups.STEPS_S[0]):
+        now, minute_s = self.at.timestamp(), rollups.STEPS_S[0]
+        end = now // minute_s * minute_s + minute_s
+        for fleet_id, _, each in rollups.slices(ids, now - RECENT_S, end, minute_s):
             by_id[fleet_id].recent.absorb(each)
+        for fleet_id, _, each in rollups.slices(ids, now - LATEST_S, end, rollups.SAMPLES):
+            by_id[fleet_id].latest.absorb(each)
         self.sampled_at: datetime | None = (
             Sample.objects.order_by("-id").values_list("ended_at", flat=True).first()
         )
@@ -108,13 +123,11 @@ class Scene:
             redis, [replica.id for each in routed for replica in each.replicas]
         )
         queued = rotation.queues(redis, [each.fleet.id for each in routed])
+        earlier = activity.earlier_queues(redis)
         for each in routed:
             each.queued, each.needed = queued[each.fleet.id], (needed or {}).get(each.fleet.id)
             each.in_flight = sum(self.in_flight[replica.id] for replica in each.replicas)
+            if each.queued:
+                each.earlier_queue = earlier.get(each.fleet.id)
+                each.waited_s = pulse.longest_wait_s(redis, each.fleet.id)
         self.has_redis, self.has_control_loop = True, needed is not None
-
-
-def recent_minutes(now: datetime) -> tuple[float, float]:
-    """The one under way, and the four before it."""
-    end = now.timestamp() // 60 * 60 + 60
-    return end - RECENT_S, end

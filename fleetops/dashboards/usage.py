@@ -1,19 +1,20 @@
 """Requests and tokens, by key."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from django.utils import timezone
-from msgspec import structs
 
 from fleetops.access.models import ApiKey, Restraint
 from fleetops.dashboards.charts.downloads import Cell
 from fleetops.dashboards.charts.panels import Line, Panel
 from fleetops.dashboards.charts.window import Window
-from fleetops.fleets import rollups
+from fleetops.dashboards.outcomes import causes_among, in_words
+from fleetops.fleets import rollups, unrouted
 from fleetops.fleets.models import DAY_S, Fleet
 from fleetops.fleets.rollups import Uses
+from fleetops.times import stamp
 from serving.router.meter import Use
 
 KEYS_CHARTED = 3
@@ -21,20 +22,34 @@ KEYS_CHARTED = 3
 
 @dataclass(frozen=True)
 class Row:
-    fleet: Fleet
-    key: ApiKey
+    # None for requests that were refused before a fleet was known for them, and for those with no valid key.
+    fleet: Fleet | None
+    key: ApiKey | None
     use: Use
     # Of its fleet's busy time.
     slot_percent: float
     restraint: Restraint | None
 
+    @property
+    def key_id(self) -> str:
+        return self.key.id if self.key else ""
 
-def usage_of(fleets: Sequence[Fleet], since: float, until: float) -> list[Row]:
-    """Heaviest first. A key that is throttled or paused is listed even if it has not called."""
+    @property
+    def unanswered(self) -> int:
+        return sum(count for cause, count in self.use.unanswered.items() if cause != "unknown")
+
+
+def usage_of(
+    fleets: Sequence[Fleet], since: float, until: float, *, with_unrouted: bool = False
+) -> list[Row]:
+    """Most busy time first. A key that is throttled or paused is listed even if it has not called."""
     by_id, totals = {fleet.id: fleet for fleet in fleets}, defaultdict[str, Uses](dict)
     for fleet_id, _, uses in rollups.uses(by_id.keys(), since, until, DAY_S):
         rollups.absorb_uses(totals[fleet_id], uses)
-    in_force = Restraint.objects.filter(fleet_id__in=by_id, until__gt=timezone.now(), key__revoked_at=None)
+    if with_unrouted:
+        totals[""] = unrouted.between(since, until)
+    live = [fleet.id for fleet in fleets if not fleet.removed_at]
+    in_force = Restraint.objects.filter(fleet_id__in=live, until__gt=timezone.now(), key__revoked_at=None)
     restraints = {(each.fleet_id, each.key_id): each for each in in_force}
     for fleet_id, key_id in restraints:
         totals[fleet_id].setdefault(key_id, Use())
@@ -43,70 +58,67 @@ def usage_of(fleets: Sequence[Fleet], since: float, until: float) -> list[Row]:
     )
     rows = []
     for fleet_id, uses in totals.items():
-        busy_s = sum(use.slot_s for use in uses.values()) or 1
+        fleet, busy_s = by_id.get(fleet_id), sum(use.slot_s for use in uses.values()) or 1
         rows += [
-            Row(
-                by_id[fleet_id],
-                keys[key_id],
-                use,
-                100 * use.slot_s / busy_s,
-                restraints.get((fleet_id, key_id)),
-            )
+            Row(fleet, keys.get(key_id), use, 100 * use.slot_s / busy_s, restraints.get((fleet_id, key_id)))
             for key_id, use in uses.items()
-            if key_id in keys
         ]
-    return sorted(rows, key=lambda each: (-each.use.slot_s, -each.use.requests, each.key.id))
+    return sorted(rows, key=lambda each: (-each.use.slot_s, -each.use.total, each.key_id))
 
 
 def table_of(rows: Sequence[Row]) -> list[Sequence[Cell]]:
+    """A row's requests are those answered, those refused by its limits, and those of each other cause."""
+    causes = [each for each in causes_among(row.use.unanswered for row in rows) if each != "key_limit"]
     headings = (
-        "fleet",
-        "key",
-        "owner",
-        "label",
-        "requests",
-        "refused by its limits",
-        "prompt tokens",
-        "completion tokens",
-        "slot-seconds",
+        *("fleet", "key", "owner", "label", "requests", "refused by its limits"),
+        *("prompt tokens", "completion tokens", "slot-seconds", "fleet removed at", "answered"),
+        *map(in_words, causes),
     )
-    return [
-        headings,
-        *(
-            (row.fleet.name, row.key.id, row.key.user.username, row.key.label, *structs.astuple(row.use))
-            for row in rows
-        ),
-    ]
+
+    def cells(row: Row) -> list[Cell]:
+        fleet, key, use, unanswered = row.fleet, row.key, row.use, row.use.unanswered
+        return [
+            fleet.name if fleet else None,
+            *((key.id, key.user.username, key.label) if key else (None, None, None)),
+            *(use.total, use.limited, use.prompt_tokens, use.completion_tokens, use.slot_s),
+            stamp(fleet.removed_at.timestamp()) if fleet and fleet.removed_at else None,
+            use.answered,
+            *(unanswered.get(cause, 0) for cause in causes),
+        ]
+
+    return [headings, *map(cells, rows)]
 
 
 def usage_panels(fleet: Fleet, window: Window, rows: Sequence[Row]) -> list[Panel]:
-    """Of the heaviest keys."""
+    """Of the keys with the most busy time. Their downloads count the other keys too."""
     steps: list[Uses] = [{} for _ in window.edges[1:]]
     for _, at, uses in rollups.uses([fleet.id], window.edges[0], window.edges[-1], window.source_s):
         rollups.absorb_uses(steps[rollups.place_among(window.edges, at)], uses)
     seconds = [
-        0 if each.is_gap else each.counted_s
+        None if each.is_gap else each.counted_s
         for each in rollups.timeline(fleet.id, window.edges, window.source_s)
     ]
+    measured_s = sum(filter(None, seconds))
+    charted = {f"{key.label or key.user} {key.id}": key.id for row in rows[:KEYS_CHARTED] if (key := row.key)}
 
-    def lines(amount: Callable[[Use], float]) -> Iterator[Line]:
-        for row in rows[:KEYS_CHARTED]:
-            values = [
-                amount(uses.get(row.key.id) or Use()) / step_s if step_s else None
-                for uses, step_s in zip(steps, seconds, strict=True)
-            ]
-            yield Line(
-                f"{row.key.label or row.key.user} {row.key.id}",
-                values,
-                amount(row.use) / sum(seconds) if any(seconds) else None,
-            )
+    def panel(name: str, title: str, unit: str, per_s: int, amount: Callable[[Use], int]) -> Panel:
+        def counted(label: str, key_ids: set[str]) -> Line:
+            sums = (sum(amount(uses[each]) for each in key_ids & uses.keys()) for uses in steps)
+            return Line(label, [None if s is None else n for n, s in zip(sums, seconds, strict=True)])
+
+        def rate(line: Line) -> Line:
+            values = [per_s * (n or 0) / s if s else None for n, s in zip(line.values, seconds, strict=True)]
+            overall = per_s * sum(filter(None, line.values)) / measured_s if measured_s else None
+            return Line(line.name, values, overall)
+
+        counts = [counted(label, {key_id}) for label, key_id in charted.items()]
+        others = counted("other keys", {each for uses in steps for each in uses} - {*charted.values()})
+        exact = [*counts, others, Line("seconds measured", seconds)]
+        return Panel(name, title, unit, [*map(rate, counts)], counts=exact)
 
     return [
-        Panel("requests", "Requests", "requests a minute", [*lines(lambda use: 60 * use.requests)]),
-        Panel(
-            "tokens",
-            "Tokens",
-            "tokens a second",
-            [*lines(lambda use: use.prompt_tokens + use.completion_tokens)],
+        panel("requests", "Requests", "requests a minute", 60, lambda use: use.total),
+        panel(
+            "tokens", "Tokens", "tokens a second", 1, lambda use: use.prompt_tokens + use.completion_tokens
         ),
     ]

@@ -10,12 +10,19 @@ from serving.scaling import Promise, Readings, Verdict
 
 logger = logging.getLogger(__name__)
 
+# For each fleet, a key that expires this long after a request was last late.
+RECENTLY_LATE, RECENTLY_LATE_S = "fleetops:recently-late:", 10
+
 
 def update(redis: Redis, fleet: Fleet, promise: Promise, readings: Readings, verdict: Verdict) -> None:
     """Raises, keeps or ends it. Called at each step of the control loop."""
+    if readings.late or readings.waited_s > promise.queue_target_s:
+        redis.set(RECENTLY_LATE + fleet.id, 1, ex=RECENTLY_LATE_S)
     stuck = verdict.missing_target and 0 < promise.ceiling <= min(verdict.count, readings.ready)
     # Once it is said, it stays for as long as requests are late; a start's own backlog does not begin it.
     stuck &= verdict.needed > promise.ceiling or Alert.CEILING in fleet.alerts
+    # The verdict goes by an average, which stays high for minutes after a flood has ended.
+    stuck = stuck and bool(redis.exists(RECENTLY_LATE + fleet.id))
     if stuck and Alert.CEILING not in fleet.alerts:
         logger.warning("%s: %s %s", fleet, explaining.at_the_ceiling(verdict, promise), fleet.dashboard_url)
     fleet.alert(Alert.CEILING, explaining.at_the_ceiling(verdict, promise) if stuck else "")

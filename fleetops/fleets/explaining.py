@@ -35,7 +35,7 @@ def at_the_ceiling(verdict: Verdict, promise: Promise) -> str:
     needs = f" Its traffic needs about {verdict.needed} replicas." * (verdict.needed > promise.ceiling)
     return (
         f"The fleet is at its {bound} of {promise.ceiling}, and requests wait longer than its target of "
-        f"{promise.queue_target_s:g} s.{needs} Only a new decision can add any."
+        f"{promise.queue_target_s:g} s.{needs} Only a decision can allow more."
     )
 
 

@@ -13,7 +13,7 @@ from fleetops.access import audit
 from fleetops.access.models import Event, Scope
 from fleetops.access.permissions import Actor, author_of, require
 from fleetops.errors import Refusal
-from fleetops.fleets.models import Fleet, Intervention, Replica
+from fleetops.fleets.models import Fleet, Intervention, Replica, ReplicaEvent
 from fleetops.fleets.nudging import nudge_on_commit
 from serving.orders import State
 from serving.router import marks
@@ -23,7 +23,9 @@ EJECTED_FOR, LONGEST_EJECTION = timedelta(minutes=15), timedelta(days=1)
 DONE = {Action.DRAIN: "drained", Action.RESTART: "restarted", Action.EJECT: "ejected"}
 RETURN = "return"
 EFFECTS = {
-    Action.DRAIN.value: "It gets no new request, and stops once its own have ended. Another starts at once.",
+    Action.DRAIN.value: (
+        "It gets no new request, and stops once its own have ended. Another starts once a node has room."
+    ),
     Action.RESTART.value: "It serves until a new one is ready. With no room for both, it drains first.",
     Action.EJECT.value: "Its requests move to others now. It keeps running, and returns after a time.",
     RETURN: "The ejection ends now, and it gets requests again if it is healthy.",
@@ -101,6 +103,8 @@ def _intervene(actor: Actor, replica: Replica, action: Action, period: timedelta
     Intervention.objects.update_or_create(
         replica=replica, defaults={"action": action, "reason": reason, "until": until}
     )
+    if action == Action.RESTART:
+        replica.events.create(fleet_id=replica.fleet_id, kind=ReplicaEvent.Kind.RESTART, reason=reason)
     return f"{DONE[action].capitalize()} the replica {replica}{audit.until(until)}."
 
 

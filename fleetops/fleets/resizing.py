@@ -3,7 +3,7 @@
 import secrets
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from datetime import timedelta
+from datetime import datetime, timedelta
 from functools import cached_property
 
 from django.db.models import Max, QuerySet
@@ -232,9 +232,15 @@ def _allowed_starting(fleet: Fleet, digest: str) -> int:
     """After failed starts, one at a time and ever more slowly, until one succeeds."""
     if fleet.urls:
         return len(fleet.urls)
-    failures = _failures_in_a_row(fleet, digest)
-    last_failure = failures.aggregate(at=Max("stopped_at"))["at"]
-    if last_failure is None:
+    if (due_at := retry_at(fleet, digest)) is None:
         return MAX_STARTING
-    back_off = timedelta(seconds=min(MAX_BACK_OFF_S, 2 ** min(failures.count(), 10)))
-    return 1 if timezone.now() >= last_failure + back_off else 0
+    return 1 if timezone.now() >= due_at else 0
+
+
+def retry_at(fleet: Fleet, digest: str) -> datetime | None:
+    """When the back-off after its failed starts ends. None if none has failed since the last success."""
+    failures = _failures_in_a_row(fleet, digest)
+    last_failure: datetime | None = failures.aggregate(at=Max("stopped_at"))["at"]
+    if last_failure is None:
+        return None
+    return last_failure + timedelta(seconds=min(MAX_BACK_OFF_S, 2 ** min(failures.count(), 10)))

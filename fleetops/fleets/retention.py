@@ -6,8 +6,8 @@ from django.utils import timezone
 
 from fleetops.access import audit
 from fleetops.access.models import Restraint
-from fleetops.fleets import traffic
-from fleetops.fleets.models import DAY_S, Fleet
+from fleetops.fleets import traffic, unrouted
+from fleetops.fleets.models import DAY_S, Fleet, ReadingOffset
 from fleetops.fleets.rollups import SAMPLES
 
 # What sizing reads, and the reasons for changes: so long, or so many cycles if that is longer.
@@ -37,6 +37,9 @@ def expire() -> None:
         expired = now - max(KEPT_FOR, CYCLES_KEPT * timedelta(seconds=fleet.cycle_s))
         _expire_measurements(fleet, now, expired)
         _expire_events(fleet, expired)
+    for step_s, kept_s in KEPT_S.items():
+        unrouted.expire(step_s, now.timestamp() - kept_s)
+    ReadingOffset.objects.filter(stored_at__lt=now - KEPT_FOR).delete()
     Restraint.objects.filter(until__lt=now).delete()
     audit.expire()
 
@@ -55,6 +58,7 @@ def _expire_measurements(fleet: Fleet, now: datetime, expired: datetime) -> None
 
 def _expire_events(fleet: Fleet, expired: datetime) -> None:
     fleet.ejections.filter(at__lt=expired, rolled_up=True).delete()
+    fleet.replica_events.filter(at__lt=expired, rolled_up=True).delete()
     if latest := fleet.scalings.order_by("id").last():
         fleet.scalings.filter(at__lt=expired, id__lt=latest.id, rolled_up=True).delete()
     kept = fleet.replicas.started().values("id")[:COLD_STARTS_KEPT]

@@ -11,7 +11,7 @@ import msgspec
 from django.db import transaction
 from django.db.models import QuerySet
 
-from fleetops.fleets.models import Ejection, Rollup, Sample, Scaling
+from fleetops.fleets.models import Ejection, ReplicaEvent, Rollup, Sample, Scaling
 from serving.router.meter import Tally, Use
 from serving.scaling import BUDGET
 
@@ -35,6 +35,8 @@ class Slice(Tally):
     ready_replica_s: float = 0
     scalings: int = 0
     ejections: int = 0
+    # By ReplicaEvent.Kind.
+    replica_events: dict[str, int] = {}
     # Faults by replica. Only minutes have them.
     blamed: dict[str, int] = {}
 
@@ -67,7 +69,7 @@ _decode_slice, _decode_uses = msgspec.msgpack.Decoder(Slice).decode, msgspec.msg
 
 @transaction.atomic
 def roll_up() -> None:
-    """Adds each new sample, scaling and ejection to its rollups, once."""
+    """Adds each new sample, scaling, ejection and replica's event to its rollups, once."""
     additions: list[Addition] = []
     for row in _take(Sample.objects.all(), *SAMPLE_COLUMNS, "by_key", "by_replica"):
         by_key, by_replica = msgspec.convert(row.pop("by_key"), Uses), row.pop("by_replica")
@@ -79,6 +81,8 @@ def roll_up() -> None:
         (Ejection.objects.all(), Slice(ejections=1)),
     ):
         additions += [(row["fleet_id"], row["at"], one, {}) for row in _take(events, "fleet_id", "at")]
+    for row in _take(ReplicaEvent.objects.all(), "fleet_id", "at", "kind"):
+        additions.append((row["fleet_id"], row["at"], Slice(replica_events={row["kind"]: 1}), {}))
     _add(additions)
 
 
@@ -97,7 +101,7 @@ def slices(
     fleet_ids: Collection[str], since: float, until: float, coarsest_s: float
 ) -> Iterator[tuple[str, float, Slice]]:
     """Each with its fleet and its time. Finer ones fill in where the coarsest would reach past either end."""
-    for step_s, begin, end in _cover(since, until, coarsest_s):
+    for step_s, begin, end in cover(since, until, coarsest_s):
         if step_s == SAMPLES:
             for row in samples_in(fleet_ids, begin, end).values(*SAMPLE_COLUMNS):
                 fleet_id, ended_at, sampled = _slice_of(cast(dict[str, Any], row))
@@ -120,7 +124,7 @@ def timeline(fleet_id: str, edges: Sequence[float], coarsest_s: float) -> list[S
 def uses(
     fleet_ids: Collection[str], since: float, until: float, coarsest_s: float
 ) -> Iterator[tuple[str, float, Uses]]:
-    for step_s, begin, end in _cover(since, until, coarsest_s):
+    for step_s, begin, end in cover(since, until, coarsest_s):
         if step_s == SAMPLES:
             for fleet_id, at, by_key in samples_in(fleet_ids, begin, end).values_list(
                 "fleet", "ended_at", "by_key"
@@ -156,15 +160,16 @@ def _rollups_in(fleet_ids: Collection[str], step_s: int, since: float, until: fl
     return Rollup.objects.filter(fleet__in=fleet_ids, step_s=step_s, start__gte=since, start__lt=until)
 
 
-def _cover(since: float, until: float, coarsest_s: float) -> list[tuple[int, float, float]]:
+def cover(since: float, until: float, coarsest_s: float) -> list[tuple[int, float, float]]:
+    """The coarsest steps that fill a time exactly, each with where it begins and ends."""
     if since >= until:
         return []
     if not (step_s := max((each for each in STEPS_S if each <= coarsest_s), default=SAMPLES)):
         return [(SAMPLES, since, until)]
     first, last = math.ceil(since / step_s) * step_s, math.floor(until / step_s) * step_s
     if first >= last:
-        return _cover(since, until, step_s - 1)
-    return [*_cover(since, first, step_s - 1), (step_s, first, last), *_cover(last, until, step_s - 1)]
+        return cover(since, until, step_s - 1)
+    return [*cover(since, first, step_s - 1), (step_s, first, last), *cover(last, until, step_s - 1)]
 
 
 def _slice_of(row: dict[str, Any]) -> tuple[str, datetime, Slice]:

@@ -1,22 +1,26 @@
 """The routers' counts, stored every few seconds, and summed over a recent window."""
 
+import logging
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import TypeVar
 
 import msgspec
-from django.db import InterfaceError, OperationalError, transaction
+from django.db import transaction
 from django.db.models import Q
 from django.utils import timezone
 from redis import Redis
 
 from fleetops.access.keys import note_use
-from fleetops.fleets import traffic
-from fleetops.fleets.models import Fleet, Replica, Sample
-from fleetops.fleets.rollups import hear_late, roll_up
-from serving.router.meter import NO_REPLICA, Reading, Sums, Tally, Use, percentile_ms, put_back, take_readings
+from fleetops.fleets import traffic, unrouted
+from fleetops.fleets.models import Fleet, ReadingOffset, Replica, Sample
+from fleetops.fleets.rollups import Uses, absorb_uses, hear_late, roll_up
+from serving.router import outbox
+from serving.router.meter import NO_REPLICA, Reading, Sums, Tally, Use, percentile_ms
+
+logger = logging.getLogger(__name__)
 
 SAMPLE_S = 5
 LONGEST_SAMPLE = timedelta(seconds=2 * SAMPLE_S)
@@ -42,30 +46,31 @@ class Summary:
 
 
 def take_samples(redis: Redis) -> None:
-    readings: list[Reading] = []
-    try:
-        with transaction.atomic():
-            fleets, now = list(Fleet.objects.live().filter(observed=False)), timezone.now()
-            readings = take_readings(redis)
-            for fleet in fleets:
-                _store_samples(fleet, readings, now)
-                traffic.store(fleet, readings)
-            note_use({key_id for reading in readings for key_id in reading.keys_used})
-            roll_up()
-    except (OperationalError, InterfaceError):
-        # The disk is full, or the database has gone away.
-        put_back(redis, readings)
-        raise
+    """Readings leave Redis only after the commit. If this is cut short, the next call finds them again."""
+    waiting = outbox.waiting(redis)
+    with transaction.atomic():
+        now = timezone.now()
+        readings, offsets = _skip_the_stored(list(_decoded(waiting)), now)
+        # Requests still end after their fleet is removed.
+        named = {fleet_id for reading in readings for fleet_id in reading.fleets}
+        for fleet in Fleet.objects.filter(Q(removed_at=None, observed=False) | Q(id__in=named)):
+            _store_samples(fleet, readings, now)
+            traffic.store(fleet, readings)
+        _store_unrouted(readings, now)
+        note_use({key_id for reading in readings for key_id in reading.keys_used})
+        roll_up()
+    outbox.acknowledge(redis, waiting, offsets)
 
 
 def summarize(fleet: Fleet, window: timedelta) -> Summary:
-    rows = list(fleet.samples.filter(ended_at__gt=timezone.now() - window).values(*Tally.__struct_fields__))
+    samples = fleet.samples.filter(ended_at__gt=timezone.now() - window, heard=True)
+    rows = list(samples.values(*Tally.__struct_fields__))
     total = Tally()
     for row in rows:
         total.absorb(Tally(**row))
     return Summary(
         window_s=int(window.total_seconds()),
-        requests=total.requests if rows else None,
+        requests=total.total if rows else None,
         # A draining replica's work is busy time with no ready time to match.
         utilization=min(1, total.busy_slot_s / total.ready_slot_s) if total.ready_slot_s else None,
         queue_p50_ms=percentile_ms(total.queue_times, 50),
@@ -76,6 +81,42 @@ def summarize(fleet: Fleet, window: timedelta) -> Summary:
         prompt_tokens=total.prompt_tokens if rows else None,
         completion_tokens=total.completion_tokens if rows else None,
     )
+
+
+def _decoded(waiting: Sequence[str]) -> Iterator[Reading]:
+    for each in waiting:
+        try:
+            yield msgspec.json.decode(each, type=Reading)
+        except ValueError as fault:
+            # Left in Redis, it would hold up every later sample.
+            logger.error("Dropped a router's reading that cannot be decoded: %s", fault)
+
+
+def _skip_the_stored(readings: Sequence[Reading], now: datetime) -> tuple[list[Reading], dict[str, int]]:
+    """Returns the readings that are new, and the number of each router's last, which it saves."""
+    known = ReadingOffset.objects.filter(router_id__in={each.router_id for each in readings})
+    offsets, new = dict(known.select_for_update().values_list("router_id", "number")), []
+    for each in readings:
+        if each.number > offsets.get(each.router_id, 0):
+            offsets[each.router_id] = each.number
+            new.append(each)
+    ReadingOffset.objects.bulk_create(
+        [ReadingOffset(router_id, number, now) for router_id, number in offsets.items()],
+        update_conflicts=True,
+        unique_fields=["router_id"],
+        update_fields=["number", "stored_at"],
+    )
+    return new, offsets
+
+
+def _store_unrouted(readings: Sequence[Reading], now: datetime) -> None:
+    by_time = defaultdict[datetime, Uses](dict)
+    for reading in readings:
+        if reading.unrouted:
+            at = datetime.fromtimestamp(reading.until // SAMPLE_S * SAMPLE_S, UTC)
+            absorb_uses(by_time[min(at, now)], reading.unrouted)
+    for at, uses in by_time.items():
+        unrouted.add(at, uses)
 
 
 def _spans(last: datetime, now: datetime, readings: Sequence[Reading]) -> dict[Span, list[Reading]]:

@@ -10,7 +10,7 @@ from django.utils import timezone
 from redis import RedisError
 
 from fleetops.fleets import heartbeat
-from fleetops.fleets.models import LOCAL_NODE, Fleet, Replica
+from fleetops.fleets.models import LOCAL_NODE, Fleet, Replica, ReplicaEvent
 from fleetops.fleets.recipes import recipe_of
 from fleetops.fleets.samples import Summary, summarize
 from serving.connections import connect, shared_time
@@ -25,7 +25,7 @@ SCALINGS_SHOWN = 10
 NO_REDIS = "Redis does not answer."
 # The keeper is restarted well within this.
 OUTAGE_S = 10
-EJECTIONS_SHOWN = 10
+EJECTIONS_SHOWN = EVENTS_SHOWN = 10
 EJECTIONS_SHOWN_FOR = timedelta(days=1)
 FAILURES_SHOWN_FOR = timedelta(hours=1)
 
@@ -94,6 +94,14 @@ class Failure:
 
 
 @dataclass(frozen=True)
+class Event:
+    replica: str
+    time: datetime
+    kind: str
+    reason: str
+
+
+@dataclass(frozen=True)
 class FleetStatus:
     name: str
     # Then nothing here counts its replicas or its requests.
@@ -117,6 +125,8 @@ class FleetStatus:
     recent: list[Summary]
     failures: list[Failure]
     ejections: list[Failure]
+    # Drains, restarts and stops.
+    events: list[Event]
     scalings: list[Change]
     standbys: list[StandbyStatus]
 
@@ -153,6 +163,8 @@ def _fleet_status(fleet: Fleet, nodes: dict[str, NodeReport] | None) -> FleetSta
             queued = rotation.queued(redis, fleet.id)
     failed = fleet.replicas.filter(failed=True, stopped_at__gt=timezone.now() - FAILURES_SHOWN_FOR)
     ejected = fleet.ejections.filter(at__gt=timezone.now() - EJECTIONS_SHOWN_FOR)
+    events = fleet.replica_events.filter(at__gt=timezone.now() - FAILURES_SHOWN_FOR)
+    events = events.exclude(kind=ReplicaEvent.Kind.FAILURE).order_by("-at")
     scalings, recipe = list(fleet.scalings.order_by("-id")[:SCALINGS_SHOWN]), recipe_of(fleet)
     return FleetStatus(
         name=fleet.name,
@@ -188,6 +200,7 @@ def _fleet_status(fleet: Fleet, nodes: dict[str, NodeReport] | None) -> FleetSta
             for r in failed.order_by("-stopped_at")[:FAILURES_SHOWN]
         ],
         ejections=[Failure(e.replica_id, e.at, e.reason) for e in ejected.order_by("-at")[:EJECTIONS_SHOWN]],
+        events=[Event(e.replica_id, e.at, e.kind, e.reason) for e in events[:EVENTS_SHOWN]],
     )
 
 

@@ -2,6 +2,7 @@ import time
 from collections.abc import Callable
 
 from celery import shared_task
+from celery.signals import worker_shutdown
 from django.conf import settings
 
 from fleetops.fleets import reconcile as reconciling
@@ -20,6 +21,12 @@ def reconcile() -> None:
 @shared_task
 def sample() -> None:
     _between_steps(lambda: take_samples(connect(settings.REDIS_URL)))
+
+
+@worker_shutdown.connect
+def sample_before_stopping(**_: object) -> None:
+    """Redis may be stopped next, and would take the routers' last readings with it."""
+    _in_turn(lambda: take_samples(connect(settings.REDIS_URL)))
 
 
 @shared_task

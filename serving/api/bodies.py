@@ -100,6 +100,15 @@ def split_body(path: str, content: bytes) -> dict[str, Raw]:
     return fields
 
 
+def model_named_in(content: bytes) -> str:
+    """Of a body that may be malformed. Empty if it names none that can be read."""
+    try:
+        model = FIELDS.decode(content.removeprefix(BOM_UTF8)).get("model", ABSENT)
+        return msgspec.json.decode(model, type=str)
+    except (ValueError, RecursionError):
+        return ""
+
+
 def parse_body(path: str, content: bytes) -> dict[str, Any]:
     try:
         return {name: json.loads(bytes(value)) for name, value in split_body(path, content).items()}

@@ -82,6 +82,7 @@ class Journey:
     async def run(self) -> None:
         router = self._router
         router.meter.count_arrivals(self._route.fleet_id, self._second, 1)
+        router.meter.key_arrivals[self._route.fleet_id, self._claim.caller.key_id] += 1
         error: str | None = "router_failed"
         try:
             content = await self._answer()
@@ -221,6 +222,10 @@ class Journey:
             use.limited += 1
             return
         use.requests += 1
+        if error:
+            count(use.errors, error)
+        else:
+            use.answered += 1
         target_s = self._router.ledger.rotation(claim.fleet_id).rules.queue_target_s
         if attempt is None:
             if error == "hung_up" and elapsed_s <= target_s:

@@ -4,36 +4,27 @@ import random
 import secrets
 import time
 from bisect import bisect_left
-from collections import defaultdict, deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from itertools import accumulate
 from typing import Self
 
 import msgspec
 from msgspec import Struct
-from redis import Redis
 from redis.asyncio import Redis as AsyncRedis
 
-from serving.router import pulse
+from serving.router import activity, pulse
+from serving.router.outbox import Outbox
 
-READINGS = "fleetops:readings"
 BUCKET_BOUNDS_MS = [step * 10**power for power in range(7) for step in (1, 2, 3, 5, 7)]
 BUCKETS = [str(bound) for bound in (*BUCKET_BOUNDS_MS, BUCKET_BOUNDS_MS[-1])]
 # The tally of requests that reached no replica.
 NO_REPLICA = ""
+# The use of requests that had no valid key.
+NO_KEY = ""
 # The causes of errors that are no fault of the fleet.
 CLIENTS_OWN = ("bad_request", "hung_up", "key_limit")
 SERVICES_SAMPLED = 200
-# An hour's worth, in a router that cannot reach Redis; more in Redis, which holds every router's.
-UNSENT_KEPT, UNTAKEN_KEPT = 3600, 20_000
-
-# A reading whose receipt was lost is sent again, and must count once.
-LEAVE = f"""
-if redis.call('SET', KEYS[1] .. ':' .. ARGV[1], 1, 'NX', 'EX', 60) then
-  redis.call('RPUSH', KEYS[1], ARGV[2])
-  redis.call('LTRIM', KEYS[1], -{UNTAKEN_KEPT}, -1)
-end
-"""
 
 
 class Sums(Struct, omit_defaults=True):
@@ -60,6 +51,21 @@ class Use(Sums):
     prompt_tokens: int = 0
     completion_tokens: int = 0
     slot_s: float = 0
+    answered: int = 0
+    # Those of its requests that ended without a whole answer, by why.
+    errors: dict[str, int] = {}
+
+    @property
+    def total(self) -> int:
+        """Every request that has ended, however."""
+        return self.requests + self.limited
+
+    @property
+    def unanswered(self) -> dict[str, int]:
+        """By why. The causes of the oldest counts were not stored by key."""
+        unknown = self.requests - self.answered - sum(self.errors.values())
+        counts = self.errors | {"key_limit": self.limited, "unknown": unknown}
+        return {cause: count for cause, count in counts.items() if count}
 
 
 class Tally(Sums):
@@ -88,8 +94,17 @@ class Tally(Sums):
 
     @property
     def requests(self) -> int:
-        """Those that have ended, less those that their key's limits refused."""
+        """Those that the fleet had to serve: not those refused as malformed, or by their key's limits."""
         return sum(self.queue_times.values()) + self.refused
+
+    @property
+    def answered(self) -> int:
+        return sum(self.latencies.values())
+
+    @property
+    def total(self) -> int:
+        """Every request that has ended, however."""
+        return self.answered + sum(self.errors.values())
 
     @property
     def failed(self) -> int:
@@ -125,6 +140,11 @@ class Reading(Struct):
     fleets: dict[str, FleetReading] = {}
     # For anything, a list of models too.
     keys_used: set[str] = set()
+    # By key, the requests that were refused before a fleet was known for them.
+    unrouted: dict[str, Use] = {}
+    # Together they identify it: see outbox.py.
+    router_id: str = msgspec.field(default_factory=lambda: secrets.token_hex(8))
+    number: int = 1
 
 
 def count(counts: dict[str, int], label: str) -> None:
@@ -143,7 +163,10 @@ class Meter:
         self._fleets: defaultdict[str, FleetReading] = defaultdict(FleetReading)
         self.pulses: defaultdict[str, pulse.Pulse] = defaultdict(pulse.Pulse)
         self._highest_lots: dict[str, float] = {}
-        self._unsent: deque[tuple[str, bytes]] = deque(maxlen=UNSENT_KEPT)
+        self._unrouted: defaultdict[str, Use] = defaultdict(Use)
+        # By fleet and key.
+        self.key_arrivals: defaultdict[tuple[str, str], int] = defaultdict(int)
+        self._outbox = Outbox(redis)
 
     def tally(self, fleet_id: str, replica_id: str) -> Tally:
         replicas = self._fleets[fleet_id].replicas
@@ -160,6 +183,14 @@ class Meter:
     def count_arrivals(self, fleet_id: str, second: int, amount: int) -> None:
         arrivals = self._fleets[fleet_id].arrivals
         arrivals[second] = arrivals.get(second, 0) + amount
+
+    def count_refusal(self, fleet_id: str | None, key_id: str, cause: str) -> None:
+        """Of a request that never asked for a slot, and so is no part of any fleet's demand."""
+        use = self.use(fleet_id, key_id) if fleet_id else self._unrouted[key_id]
+        use.requests += 1
+        count(use.errors, cause)
+        if fleet_id:
+            count(self.tally(fleet_id, NO_REPLICA).errors, cause)
 
     def count_placed(self, fleet_id: str) -> None:
         self._fleets[fleet_id].placed += 1
@@ -178,31 +209,25 @@ class Meter:
             self._highest_lots[fleet_id] = services[-1].lot
 
     async def flush(self, keys_used: Iterable[str] = ()) -> None:
-        reading = Reading(self._since, time.time(), self._fleets, set(keys_used))
+        outbox, identity = self._outbox, (self._outbox.router_id, self._outbox.next_number)
+        reading = Reading(self._since, time.time(), self._fleets, set(keys_used), self._unrouted, *identity)
         self._since, self._fleets, self._highest_lots = reading.until, defaultdict(FleetReading), {}
-        self._unsent.append((secrets.token_hex(8), msgspec.json.encode(reading)))
+        arrivals, self.key_arrivals, self._unrouted = self.key_arrivals, defaultdict(int), defaultdict(Use)
+        outbox.add(msgspec.json.encode(reading))
         pulses, self.pulses = self.pulses, defaultdict(pulse.Pulse)
         for fleet_id, counted in reading.fleets.items():
             pulses[fleet_id].arrived += sum(counted.arrivals.values())
             pulses[fleet_id].busy_slot_s = sum(tally.busy_slot_s for tally in counted.replicas.values())
         await pulse.leave(self._redis, pulses)
-        while self._unsent:
-            await self._redis.eval(LEAVE, 1, READINGS, *self._unsent[0])
-            self._unsent.popleft()
-
-
-def put_back(redis: Redis, readings: Sequence[Reading]) -> None:
-    if readings:
-        redis.lpush(READINGS, *map(msgspec.json.encode, reversed(readings)))
-
-
-def take_readings(redis: Redis) -> list[Reading]:
-    """What all routers have left since this was last called."""
-    with redis.pipeline() as pipeline:
-        pipeline.lrange(READINGS, 0, -1)
-        pipeline.delete(READINGS)
-        readings, _ = pipeline.execute()
-    return [msgspec.json.decode(reading, type=Reading) for reading in readings]
+        await outbox.send()
+        limited = {
+            (fleet_id, key_id): use.limited
+            for fleet_id, counted in reading.fleets.items()
+            for key_id, use in counted.keys.items()
+        }
+        await activity.leave(
+            self._redis, [(*owner, arrivals[owner], limited.get(owner, 0)) for owner in {*arrivals, *limited}]
+        )
 
 
 def percentile_ms(histogram: Mapping[str, int], percent: int) -> int | None:

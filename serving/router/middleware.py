@@ -1,7 +1,8 @@
+import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 
-from serving.api.bodies import PROMPT_FIELDS
+from serving.api.bodies import PROMPT_FIELDS, model_named_in
 from serving.api.errors import ApiError
 from serving.api.responses import model_card, model_list
 from serving.log_lines import about
@@ -9,6 +10,7 @@ from serving.router.budget import BodyBudget
 from serving.router.callers import Callers, Directory
 from serving.router.exchange import ClientGone, Exchange, Newcomers, Receive, Scope, Send
 from serving.router.journey import Journey, Router
+from serving.router.meter import NO_KEY
 from serving.router.request import Request
 from serving.router.running import running_router
 
@@ -50,14 +52,13 @@ class RouterMiddleware:
             await self._app(scope, receive, send)
 
     async def _answer(self, exchange: Exchange) -> None:
+        if exchange.method == "POST":
+            await (await self._admit(exchange)).run()
+            return
         authorization = exchange.header(b"authorization")
         caller = await self._callers.identify(authorization)
         method, path = exchange.method, exchange.path
-        if method == "POST" and path in PROMPT_FIELDS:
-            request = Request(path, await exchange.read_body(caller.key_id))
-            route = await self._callers.route(caller, authorization, request.model)
-            await Journey(self._router, exchange, caller.on(route), route, request).run()
-        elif method == "GET" and path == "/models":
+        if method == "GET" and path == "/models":
             cards = [
                 model_card(route.name, route.created)
                 for route in caller.routes.values()
@@ -68,7 +69,28 @@ class RouterMiddleware:
             route = await self._callers.route(caller, authorization, path.removeprefix("/models/"))
             await exchange.reply_json(model_card(route.name, route.created))
         else:
-            raise ApiError(404, f"There is no endpoint {method} /v1{path[:100]}.", code="unknown_url")
+            raise _no_endpoint(exchange)
+
+    async def _admit(self, exchange: Exchange) -> Journey:
+        """Counts a request that ends here. A Journey counts its own."""
+        authorization, key_id, fleet_id = exchange.header(b"authorization"), NO_KEY, None
+        try:
+            caller = await self._callers.identify(authorization)
+            key_id = caller.key_id
+            if exchange.path not in PROMPT_FIELDS:
+                raise _no_endpoint(exchange)
+            content = await exchange.read_body(key_id)
+            try:
+                request = Request(exchange.path, content)
+            except ApiError:
+                if (named := caller.routes.get(model_named_in(content))) and not named.observed:
+                    fleet_id = named.fleet_id
+                raise
+            route = await self._callers.route(caller, authorization, request.model)
+            return Journey(self._router, exchange, caller.on(route), route, request)
+        except BaseException as error:
+            self._router.meter.count_refusal(fleet_id, key_id, _cause_of(error))
+            raise
 
     async def _live(self, receive: Receive, send: Send) -> None:
         await receive()
@@ -76,3 +98,14 @@ class RouterMiddleware:
             await send({"type": "lifespan.startup.complete"})
             await receive()
         await send({"type": "lifespan.shutdown.complete"})
+
+
+def _no_endpoint(exchange: Exchange) -> ApiError:
+    message = f"There is no endpoint {exchange.method} /v1{exchange.path[:100]}."
+    return ApiError(404, message, code="unknown_url")
+
+
+def _cause_of(error: BaseException) -> str:
+    if isinstance(error, ApiError):
+        return error.code or "bad_request"
+    return "hung_up" if isinstance(error, asyncio.CancelledError | ClientGone) else "router_failed"

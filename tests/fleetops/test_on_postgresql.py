@@ -13,6 +13,7 @@ STORAGE_TESTS = """
     thread/test_search.py thread/test_routine.py
     cli/test_imports.py sizing/test_withdrawing.py sizing/test_upgrading.py
     dashboards/test_charts.py dashboards/test_exposition.py dashboards/test_pages.py
+    dashboards/test_totals.py dashboards/test_events.py fleets/test_exactly_once.py
     fleets/test_callers.py fleets/test_rollups.py fleets/test_samples.py fleets/test_decisions.py
     fleets/test_catalogue.py fleets/test_notes.py fleets/test_disclosure.py fleets/test_turns.py
     accounts/test_submissions.py

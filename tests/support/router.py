@@ -4,9 +4,12 @@ import socket
 import sys
 import threading
 
+import msgspec
 import uvicorn
 
+from serving.router import outbox
 from serving.router.callers import Caller, KeyLimits, Route, key_digest
+from serving.router.meter import Reading
 from serving.router.middleware import RouterMiddleware
 from tests.support.http import CLIENT, HELLO, send_only
 from tests.support.openai_client import openai_client
@@ -26,6 +29,10 @@ LIMITS = {
 }
 CALLERS = {key_digest(key): Caller(key, True, ROUTES, limits) for key, limits in LIMITS.items()}
 CALLERS[key_digest("scopeless")] = Caller("scopeless", False, {})
+
+
+def readings_in(redis):
+    return [msgspec.json.decode(each, type=Reading) for each in outbox.waiting(redis)]
 
 
 async def directory():

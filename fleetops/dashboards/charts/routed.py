@@ -1,6 +1,7 @@
 """The charts of a fleet that this site routes to, and of one of its replicas."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -9,6 +10,7 @@ from django.db.models import Func, JSONField
 from fleetops.dashboards.charts.decided import Decided
 from fleetops.dashboards.charts.panels import Line, Panel
 from fleetops.dashboards.charts.window import Window
+from fleetops.dashboards.outcomes import causes_among, in_words
 from fleetops.fleets import rollups
 from fleetops.fleets.models import Replica
 from fleetops.fleets.rollups import Slice
@@ -64,13 +66,12 @@ def fleet_panels(steps: Steps, decided: Decided) -> list[Panel]:
         _share(each.ready_replica_s, each.sampled_s) for each in (*steps.slices, steps.total)
     )
     slots = [steps.rate("demand", demand_slot_s), steps.rate("ready", lambda each: each.heard_slot_s)]
-    requests: dict[str, Amount] = {"requests": lambda each: each.requests, "errors": lambda each: each.failed}
     tokens: dict[str, Amount] = {
         "prompt": lambda each: each.prompt_tokens,
         "completion": lambda each: each.completion_tokens,
     }
     return [
-        steps.counts("requests", "Requests", "requests a minute", 60, requests),
+        _requests_panel(steps),
         steps.times("queue-time", "Queue time", "queue_times", decided.target),
         Panel("replicas", "Replicas", "replicas", [Line("ready", ready, mean_ready)], decided.size),
         Panel("demand", "Demand", "slots", slots),
@@ -79,6 +80,22 @@ def fleet_panels(steps: Steps, decided: Decided) -> list[Panel]:
         steps.times("latency", "Latency", "latencies"),
         steps.counts("tokens", "Tokens", "tokens a second", 1, tokens),
     ]
+
+
+def _requests_panel(steps: Steps) -> Panel:
+    """Its download splits the requests into those answered, and the rest by cause."""
+
+    def of_cause(cause: str) -> Line:
+        return steps.line(in_words(cause), lambda each: each.errors.get(cause, 0))
+
+    amounts: dict[str, Amount] = {
+        "requests": lambda each: each.total,
+        "errors": lambda each: each.failed,
+        "client errors": lambda each: each.total - each.answered - each.failed,
+    }
+    panel = steps.counts("requests", "Requests", "requests a minute", 60, amounts)
+    causes = map(of_cause, causes_among([steps.total.errors]))
+    return replace(panel, counts=[*panel.counts, steps.line("answered", lambda each: each.answered), *causes])
 
 
 def replica_panels(replica: Replica, window: Window) -> list[Panel]:
@@ -98,7 +115,7 @@ def replica_panels(replica: Replica, window: Window) -> list[Panel]:
         steps.rate("ready", lambda each: each.heard_slot_s),
     ]
     amounts: dict[str, Amount] = {
-        "requests": lambda each: each.requests,
+        "requests": lambda each: each.total,
         "failed attempts": lambda each: each.faults,
     }
     return [

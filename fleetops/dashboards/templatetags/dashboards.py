@@ -1,5 +1,8 @@
+from collections.abc import Mapping
+
 from django import template
 
+from fleetops.dashboards import outcomes
 from fleetops.dashboards.charts import drawing
 
 register = template.Library()
@@ -17,5 +20,5 @@ def known(value: float | str | None, unit: str = "") -> str:
 
 
 @register.filter
-def in_words(cause: str) -> str:
-    return cause.replace("_", " ")
+def by_cause(counts: Mapping[str, int]) -> str:
+    return outcomes.listed(counts)

@@ -9,6 +9,7 @@ from fleetops.dashboards.charts import drawing
 from fleetops.dashboards.charts.board import Board
 from fleetops.dashboards.charts.downloads import download_panel
 from fleetops.dashboards.charts.window import Window
+from fleetops.dashboards.heaviest import heaviest_keys
 from fleetops.dashboards.scene import Condition, Scene
 from fleetops.dashboards.views import showing
 from fleetops.dashboards.views.showing import dashboard_view
@@ -41,6 +42,9 @@ def fleet(request: HttpRequest, name: str) -> HttpResponse:
         "own": own,
         "concerns": concerns_in(scene, with_nodes=False),
         "ceiling": at_the_ceiling(scene, own) if Alert.CEILING in found.alerts else None,
+        "heaviest": heaviest_keys(found)
+        if own.queued or own.latest.late or Alert.CEILING in found.alerts
+        else [],
         "observation": observation_of(found),
         **_replicas(scene, own, everyone=request.GET.get("replicas") == "all"),
     }

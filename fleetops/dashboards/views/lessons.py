@@ -57,7 +57,7 @@ def of_a_replica(request: HttpRequest, name: str, replica_id: str, chart: str) -
 def of_its_keys(request: HttpRequest, name: str, chart: str) -> HttpResponse:
     def unnamed(panel: Panel) -> Panel:
         lines = [replace(line, name=f"key {rank}") for rank, line in enumerate(panel.lines, 1)]
-        return replace(panel, title=f"{panel.title} of the heaviest keys", lines=lines)
+        return replace(panel, title=f"{panel.title} of the busiest keys", lines=lines)
 
     def panels(fleet: Fleet, window: Window) -> list[Panel]:
         rows = usage_of([fleet], window.edges[0], window.edges[-1])

@@ -8,13 +8,11 @@ from django import forms
 from django.contrib import messages
 from django.http import Http404, HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
-from django.utils import timezone
 
 from fleetops import durations
 from fleetops.access import restraints
 from fleetops.dashboards.attention import outages
-from fleetops.dashboards.scene import recent_minutes
-from fleetops.dashboards.usage import usage_of
+from fleetops.dashboards.heaviest import heaviest_keys
 from fleetops.dashboards.views.showing import watched
 from fleetops.errors import Refusal
 from fleetops.fleets import operations
@@ -22,6 +20,7 @@ from fleetops.fleets.gates import live_fleet
 from fleetops.fleets.models import Fleet, Node
 from fleetops.fleets.nodes import set_drained
 from fleetops.thread.writing import form_view
+from serving.router.activity import WINDOW_S
 
 KEY_EFFECTS = {
     "throttle": "Its requests to this fleet beyond the rate get status 429, until the time is over.",
@@ -99,9 +98,8 @@ def node(request: HttpRequest, node: str, action: str) -> HttpResponse:
 
 
 def _recent_rate(fleet: Fleet, key_id: str) -> str:
-    since, _ = recent_minutes(now := timezone.now())
-    sent = sum(row.use.requests for row in usage_of([fleet], *recent_minutes(now)) if row.key.id == key_id)
-    return f"It has lately made {60 * sent / (now.timestamp() - since):,.0f} a minute."
+    own = next((each for each in heaviest_keys(fleet, most=None) if each.key.id == key_id), None)
+    return f"In the last {WINDOW_S} s it sent {own.arrivals_a_minute:,.0f} a minute." if own else ""
 
 
 def _confirm(

@@ -15,7 +15,7 @@ from fleetops.dashboards.views import showing
 from fleetops.dashboards.views.showing import dashboard_view
 from fleetops.fleets import operations
 from fleetops.fleets.gates import live_fleet
-from fleetops.fleets.models import Replica
+from fleetops.fleets.models import Replica, ReplicaEvent
 from fleetops.times import stamp
 from serving.connections import connect
 from serving.node import reports, tails
@@ -35,6 +35,7 @@ def replica(request: HttpRequest, name: str, replica_id: str) -> HttpResponse:
     context = showing.about(request, fleet) | {
         "replica": found,
         "wish": wish,
+        "drained_at": found.events.filter(kind=ReplicaEvent.Kind.DRAIN).values_list("at", flat=True).last(),
         "concerns": outages(),
         "actions": actions + [operations.RETURN] * bool(wish and wish.until),
         "phases": [(phase, found.phases[phase]) for phase in PHASES if phase in found.phases],

@@ -52,7 +52,7 @@ def watched_fleets(request: HttpRequest) -> list[Fleet]:
 
 
 def about(request: HttpRequest, fleet: Fleet) -> dict[str, Any]:
-    may = {scope.value: fleet.id in reach(request.user, scope) for scope in Scope}
+    may = {scope.value: not fleet.removed_at and fleet.id in reach(request.user, scope) for scope in Scope}
     return {"fleet": fleet, "root": f"/dashboard/{fleet.name}/", "may": may}
 
 

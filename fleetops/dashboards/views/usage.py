@@ -5,10 +5,12 @@ from fleetops.access.permissions import reach
 from fleetops.dashboards.charts import drawing
 from fleetops.dashboards.charts.downloads import download, download_panel
 from fleetops.dashboards.charts.window import Window
+from fleetops.dashboards.heaviest import heaviest_keys
 from fleetops.dashboards.usage import Row, table_of, usage_of, usage_panels
 from fleetops.dashboards.views import showing
 from fleetops.dashboards.views.showing import dashboard_view
-from fleetops.fleets.gates import live_fleet
+from fleetops.fleets.gates import fleet_known_to
+from fleetops.fleets.models import Fleet
 from serving.router.meter import Use
 
 ROWS_SHOWN = 100
@@ -27,10 +29,15 @@ def usage(request: HttpRequest, name: str = "") -> HttpResponse:
         "operated": reach(request.user, Scope.OPERATE),
     }
     if name:
-        fleet = live_fleet(request, name)
+        fleet = fleet_known_to(request, name)
+        context["heaviest"] = [] if window.until else heaviest_keys(fleet)
         context |= showing.about(request, fleet) | drawing.context_of(
             window, usage_panels(fleet, window, rows) if rows else [], {}
         )
+    else:
+        # A name leads to the last fleet that bore it.
+        removed = {row.fleet for row in rows if row.fleet and row.fleet.removed_at}
+        context["unlinked"] = [each for each in removed if Fleet.objects.last_named(each.name) != each]
     return showing.show(request, "usage", context)
 
 
@@ -43,11 +50,14 @@ def keys_csv(request: HttpRequest, name: str = "") -> HttpResponse:
 @dashboard_view
 def chart_csv(request: HttpRequest, name: str, chart: str) -> HttpResponse:
     window, rows = _usage(request, name)
-    panels = usage_panels(live_fleet(request, name), window, rows)
+    panels = usage_panels(fleet_known_to(request, name), window, rows)
     return download_panel(f"{name}-usage", showing.panel_named(panels, chart), window)
 
 
 def _usage(request: HttpRequest, name: str) -> tuple[Window, list[Row]]:
     window = Window.asked(request.GET, "24h")
-    fleets = [live_fleet(request, name)] if name else showing.watched_fleets(request)
-    return window, usage_of(fleets, window.edges[0], window.edges[-1])
+    since, until, held = window.edges[0], window.edges[-1], showing.watched(request)
+    if name:
+        return window, usage_of([fleet_known_to(request, name)], since, until)
+    # Removed fleets too. A request with no fleet may have been meant for any of them.
+    return window, usage_of(list(Fleet.objects.within(held)), since, until, with_unrouted=held.everywhere)

@@ -11,13 +11,14 @@ from fleetops.fleets.models.fleet import (
     Roll,
     new_fleet_id,
 )
-from fleetops.fleets.models.measured import Rollup, Sample, Traffic
+from fleetops.fleets.models.measured import ReadingOffset, Rollup, Sample, Traffic, UnroutedRollup
 from fleetops.fleets.models.running import (
     LOCAL_NODE,
     Ejection,
     Intervention,
     Node,
     Replica,
+    ReplicaEvent,
     Scaling,
     new_replica_id,
 )
@@ -36,12 +37,15 @@ __all__ = [
     "Fleet",
     "Intervention",
     "Node",
+    "ReadingOffset",
     "Replica",
+    "ReplicaEvent",
     "Roll",
     "Rollup",
     "Sample",
     "Scaling",
     "Traffic",
+    "UnroutedRollup",
     "new_fleet_id",
     "new_replica_id",
 ]

@@ -75,3 +75,28 @@ class Rollup(models.Model):
 
     def __str__(self) -> str:
         return f"{self.fleet}, {self.step_s} s from {self.start}"
+
+
+class UnroutedRollup(models.Model):
+    """The requests of one step of time that were refused before a fleet was known for them."""
+
+    step_s = models.PositiveIntegerField()
+    start = models.BigIntegerField(help_text="Unix time.")
+    by_key = models.BinaryField(help_text="A meter.Use for each key, in MessagePack.")
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["step_s", "start"], name="one_unrouted_rollup")]
+
+    def __str__(self) -> str:
+        return f"{self.step_s} s from {self.start}"
+
+
+class ReadingOffset(models.Model):
+    """The last reading of a router that is stored, so that one which is delivered again counts once."""
+
+    router_id = models.CharField(primary_key=True, max_length=16)
+    number = models.PositiveBigIntegerField()
+    stored_at = models.DateTimeField()
+
+    def __str__(self) -> str:
+        return f"{self.router_id} up to {self.number}"

@@ -2,7 +2,7 @@
 
 import secrets
 
-from django.db import models
+from django.db import models, transaction
 from django.utils import timezone
 
 from fleetops.fleets.models.fleet import DEFAULT_SLOTS, Fleet
@@ -136,8 +136,50 @@ class Replica(models.Model):
             self.left_at = now
         if state == State.STOPPED:
             self.stopped_at = now
+        event = self._event_of_moving_to(state)
         self.state, self.reason = state.value, reason
-        self.save()
+        with transaction.atomic():
+            self.save()
+            if event:
+                self.events.create(fleet_id=self.fleet_id, at=now, kind=event, reason=reason)
+
+    def _event_of_moving_to(self, state: State) -> str | None:
+        if state == self.state or state not in (State.DRAINING, State.STOPPED):
+            return None
+        if state == State.DRAINING:
+            return ReplicaEvent.Kind.DRAIN
+        if self.failed:
+            return ReplicaEvent.Kind.FAILURE
+        # Every drain ends in a stop.
+        return None if self.state == State.DRAINING else ReplicaEvent.Kind.STOP
+
+
+class ReplicaEvent(models.Model):
+    """A replica's going out of service for good, or an operator's asking for its restart."""
+
+    class Kind(models.TextChoices):
+        # It was killed, crashed or could not start.
+        FAILURE = "failure"
+        DRAIN = "drain"
+        RESTART = "restart"
+        # With no drain: its site was shut down, or its node was lost.
+        STOP = "stop"
+
+    fleet = models.ForeignKey(Fleet, models.PROTECT, related_name="replica_events", db_index=False)
+    replica = models.ForeignKey(Replica, models.CASCADE, related_name="events")
+    at = models.DateTimeField(default=timezone.now)
+    kind = models.CharField(max_length=16, choices=Kind)
+    reason = models.TextField()
+    rolled_up = models.BooleanField(default=False)
+
+    class Meta:
+        indexes = [
+            models.Index(fields=["fleet", "at"], name="replica_event_by_time"),
+            models.Index(fields=["id"], condition=models.Q(rolled_up=False), name="new_replica_events"),
+        ]
+
+    def __str__(self) -> str:
+        return f"{self.kind} of {self.replica_id} at {self.at}"
 
 
 class Ejection(models.Model):

@@ -8,6 +8,10 @@ from fleetops.fleets import heartbeat, nodes
 from serving.connections import shared_time
 from serving.node import reports
 from serving.orders import NodeReport
+from serving.router import rotation
+from serving.router.callers import Caller, KeyLimits, Route, key_digest
+from serving.router.rotation import Rotation, Rules, Target
+from tests.support.router import Router
 
 
 @pytest.fixture
@@ -19,6 +23,34 @@ def watching(client, admin):
 @pytest.fixture
 def make_key(admin):
     return lambda label="": create_key(admin, admin, [Scope.INFER], label=label)[:ID_LENGTH]
+
+
+@pytest.fixture
+def keys(make_key):
+    """Their ids, by label. The router below takes a label for the key."""
+    return {label: make_key(label) for label in ("good", "other", "limited")}
+
+
+@pytest.fixture
+def router(redis_server, fleet, keys):
+    routes = {"chat": Route(fleet.id, "chat", 1, switched_off=False)}
+    limits = {"limited": KeyLimits(requests=1)}
+    callers = {key_digest(label): Caller(key, True, routes, limits.get(label)) for label, key in keys.items()}
+
+    async def directory():
+        return callers
+
+    yield (started := Router(redis_server.url, directory))
+    started.stop()
+
+
+@pytest.fixture
+def rotate(redis, fleet):
+    def publish(*replicas, down=False, **rules):
+        targets = [Target(f"r{n}", each.url, "paced", 1) for n, each in enumerate(replicas)]
+        rotation.publish(redis, fleet.id, Rotation(targets, Rules(**rules), down=down))
+
+    return publish
 
 
 @pytest.fixture

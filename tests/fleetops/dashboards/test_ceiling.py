@@ -41,7 +41,6 @@ def test_it_shows_what_is_needed_and_would_fit_and_its_decision_is_ready_to_sign
     assert 'href="/dashboard/chat/#ceiling"' in watching.get("/dashboard/").text
     panel = watching.get("/dashboard/chat/").text.split('id="ceiling"')[1].split("</section>")[0]
     assert re.findall(r"<dd>(\d+)", panel) == ["2", "6", str(2 + free_gib)]
-    assert "the scraper" in panel
     preview = watching.post("/fleets/chat/decide/", fields_in(panel) | {"preview": ""}).text
     assert full.decisions.count() == 1
     watching.post("/fleets/chat/decide/", fields_in(preview) | {"publish": ""})

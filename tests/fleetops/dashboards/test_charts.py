@@ -15,13 +15,9 @@ from fleetops.fleets import retention
 from fleetops.fleets.decisions import Proposal, decide
 from fleetops.record import log
 from fleetops.sizing.stored import store
+from tests.support.dashboards import table
 from tests.support.records import add_traffic
 from tests.support.traffic import midnight, rates
-
-
-def table(response):
-    assert response["Content-Disposition"].startswith("attachment")
-    return list(csv.DictReader(io.StringIO(response.text, newline="")))
 
 
 def column(rows, name):
@@ -52,6 +48,7 @@ def test_every_chart_has_a_download_on_the_same_time_axis(watching, fleet, make_
             count,
             1,
         )
+        assert text.count(">UTC </text>") == count
         assert all(any([*row.values()][1] for row in rows) for rows in tables)
 
 

@@ -5,29 +5,17 @@ from pathlib import Path
 
 import pytest
 from django.utils import timezone
-from prometheus_client.parser import text_string_to_metric_families
 
 from fleetops.access.keys import create_key
 from fleetops.access.models import Scope
 from fleetops.fleets.models import Alert, Node
+from tests.support.dashboards import scraped
 from tests.support.prometheus import PrometheusServer
 from tests.support.records import add_traffic
 from tests.support.waiting import wait_for
 
 DEPLOY = Path(__file__).parents[3] / "deploy/prometheus"
 needs_prometheus = pytest.mark.skipif(not shutil.which("promtool"), reason="Prometheus is not installed")
-
-
-def scraped(client):
-    families = text_string_to_metric_families(client.get("/metrics").text)
-    return {
-        (
-            each.name.removeprefix("fleetops_"),
-            *(value for _, value in sorted(each.labels.items())),
-        ): each.value
-        for family in families
-        for each in family.samples
-    }
 
 
 @pytest.fixture

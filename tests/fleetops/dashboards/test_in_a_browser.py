@@ -6,9 +6,12 @@ from django.utils import timezone
 from playwright.sync_api import expect
 
 from fleetops.access.grants import grant
+from fleetops.fleets.catalogue import add_fleet
+from fleetops.fleets.decisions import Proposal
 from fleetops.fleets.models import Alert, Node
 from fleetops.sizing.stored import store
 from serving.orders import Gpu, Load, State
+from serving.router.rotation import COUNTS
 from tests.support.browsing import assert_reads_well
 from tests.support.records import add_traffic
 from tests.support.traffic import midnight, rates, swell
@@ -24,6 +27,10 @@ WITH_PLENTY = """
     /users/ /users/admin/ /groups/crew/ /audit/
 """
 SELECT = "id => getSelection().selectAllChildren(document.getElementById(id))"
+
+OVERFLOWING = """() => [...document.querySelectorAll("html, main :is(h1, p, th, td, dd, nav)")]
+    .filter(each => each.scrollWidth > each.clientWidth + 1)
+    .map(each => each.outerHTML.slice(0, 80))"""
 
 
 @pytest.fixture
@@ -80,6 +87,24 @@ def test_pages_pass_axe_and_fit_a_phone_and_a_desktop(
             page.set_viewport_size({"width": width, "height": 600})
             page.emulate_media(color_scheme=scheme)
             assert_reads_well(page)
+
+
+def test_long_names_and_four_digit_sizes_fit_a_phone(open_page, admin, make_key, alive, redis):
+    name, node, key = "W" * 64, "n" * 64, make_key("W" * 80)
+    fleet = add_fleet(admin, name, Proposal(999, "Why", ceiling=1000), command="serve {port}")
+    replica = fleet.replicas.create(state="ejected", key="k", node=node)
+    add_traffic(fleet, [key], [replica.id], minutes=1)
+    fleet.scalings.create(before=999, after=1000, reason="Traffic fills it.", readings={})
+    fleet.alert(Alert.CEILING, "It is at its ceiling.")
+    alive({fleet.id: 2048}, node=node)
+    Node.objects.create(name=node)
+    redis.hset(COUNTS, mapping={f"running {fleet.id} {key}": 8192, f"held {replica}": 8192})
+    (page := open_page()).set_viewport_size({"width": 320, "height": 600})
+    root = f"/dashboard/{name}/"
+    own = ("", "usage/", f"replicas/{replica}/", f"replicas/{replica}/drain/", f"keys/{key}/pause/")
+    for path in ("/dashboard/", "/usage/", "/nodes/", f"/nodes/{node}/", *(root + each for each in own)):
+        assert page.goto(path).status == 200, path
+        assert page.evaluate(OVERFLOWING) == [], path
 
 
 def test_a_refresh_keeps_the_readers_scroll_focus_and_selection(open_page, fleet):

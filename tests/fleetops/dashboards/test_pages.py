@@ -5,7 +5,6 @@ import pytest
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
-from django.utils.html import strip_tags
 
 from fleetops.access.grants import grant
 from fleetops.access.models import Restraint, Scope
@@ -14,14 +13,10 @@ from fleetops.fleets.models import Alert, Fleet, Intervention, Node
 from serving.orders import Gpu, Load
 from serving.router import rotation
 from tests.support.crawling import crawl
+from tests.support.dashboards import words_of
 from tests.support.records import add_traffic
 
 GPU = Gpu(id="g", name="H100", selector="0", memory_bytes=2**36, free_bytes=2**30, busy_percent=97)
-
-
-def words_of(response):
-    assert response.status_code == 200
-    return " ".join(strip_tags(response.text.replace("><", "> <")).split())
 
 
 def test_the_overview_puts_what_is_wrong_first_with_its_replica_and_the_response(
@@ -36,7 +31,7 @@ def test_the_overview_puts_what_is_wrong_first_with_its_replica_and_the_response
     redis.hset(rotation.COUNTS, mapping={f"held {hung.id}": 2, f"queued {troubled.id}": 7})
     words = words_of(watching.get("/dashboard/"))
     assert f"troubled replica {hung} It is out of rotation. It said &lt;no&gt;. Its requests go to" in words
-    assert re.search("troubled 1 of 2 fixed at 2 .* 2, 7 chat 2 of 2", words)
+    assert re.search("troubled 1 of 2 fixed at 2 .* 2 / 7 chat 2 of 2", words)
 
 
 def test_failing_requests_name_the_replica_and_a_crash_loop_is_urgent(watching, fleet, alive):
@@ -51,7 +46,7 @@ def test_failing_requests_name_the_replica_and_a_crash_loop_is_urgent(watching, 
     for _ in range(3):
         fleet.replicas.create(state="stopped", failed=True, stopped_at=timezone.now(), reason="Signal 9.")
     words = words_of(watching.get("/dashboard/chat/"))
-    assert re.search(f"Urgent replica {bad} [0-9.]+% .* failed: 9 replica failed. This replica .* 27.", words)
+    assert re.search(f"Urgent replica {bad} 9 of .* failed: 9 replica failed. This replica failed", words)
     assert re.search(
         r"Urgent replica \w+ It failed at \S+ UTC, which makes 3 in 10 minutes. Signal 9.", words
     )
@@ -64,7 +59,7 @@ def test_a_crash_loop_leads_to_its_replicas_and_is_no_longer_urgent_once_it_is_o
     )
     fleet.alert(Alert.CANNOT_START, "Its replicas cannot start.")
     words = words_of(watching.get("/dashboard/chat/"))
-    assert f"Urgent replica {latest} No replica is ready. Its replicas cannot start. It tries again" in words
+    assert f"Urgent replica {latest} No replica is ready. Its replicas cannot start." in words
     assert (words.count("Urgent"), words.count("failed at")) == (1, 3)
     fleet.alert(Alert.CANNOT_START, "")
     fleet.replicas.update(stopped_at=timezone.now() - timedelta(minutes=3))

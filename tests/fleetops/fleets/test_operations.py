@@ -40,6 +40,8 @@ def test_a_replica_is_replaced_and_the_size_stays(two, admin, redis, until, acti
     going.refresh_from_db()
     assert (min(ready), going.failed, staying in two.replicas.live()) == (fewest_ready, False, True)
     assert f"admin {action}ed it" in going.reason
+    events = two.replica_events.order_by("id").values_list("replica", "kind", "reason")
+    assert list(events) == [(going.id, kind, going.reason) for kind in dict.fromkeys([action, "drain"])]
     assert going.id in Event.objects.get(topic="operation").text
 
 

@@ -2,13 +2,13 @@ from datetime import timedelta
 
 import msgspec
 import pytest
-from django.db import OperationalError
 from django.utils import timezone
 
 from fleetops.fleets import retention, rollups, traffic
 from fleetops.fleets.models import Fleet
 from fleetops.fleets.samples import summarize, take_samples
-from serving.router.meter import READINGS, SERVICES_SAMPLED, FleetReading, Reading, Service, Tally
+from serving.router.meter import SERVICES_SAMPLED, FleetReading, Reading, Service, Tally
+from serving.router.outbox import READINGS
 
 HOUR = timedelta(hours=1)
 
@@ -35,9 +35,9 @@ def test_utilization_is_busy_over_ready_slot_seconds(fleet, redis, ago):
     first = fleet.replicas.order_by("ordered_at", "ready_at", "-left_at").filter(left_at=None).first().id
     fleet.replicas.create()
     for tallies in (
-        {first: Tally(busy_slot_s=30, queue_times={"5": 4}, completion_tokens=8)},
+        {first: Tally(busy_slot_s=30, queue_times={"5": 4}, latencies={"9": 4}, completion_tokens=8)},
         {
-            first: Tally(busy_slot_s=10, queue_times={"5": 5}),
+            first: Tally(busy_slot_s=10, queue_times={"5": 5}, latencies={"9": 5}),
             "": Tally(queue_times={"700": 1}, errors={"hung_up": 1}),
         },
     ):
@@ -51,6 +51,7 @@ def test_utilization_is_busy_over_ready_slot_seconds(fleet, redis, ago):
         "busy_slot_s": 40,
         "ready_slot_s": 10 * fleet.slots,
         "queue_times": {"5": 9},
+        "latencies": {"9": 9},
         "completion_tokens": 8,
     }
     assert fleet.samples.latest("ended_at").by_replica[first] == own
@@ -68,6 +69,7 @@ def test_time_in_which_no_router_counted_is_a_gap_and_an_idle_router_is_a_zero(f
     empty_sample(fleet, ago(5))
     take_samples(redis)
     assert rollups.all_time([fleet.id])[fleet.id].heard_s == 0
+    assert summarize(fleet, timedelta(seconds=1)).requests is None
     fleet.samples.all().delete()
     empty_sample(fleet, ago(5))
     leave(redis, fleet, ago(2).timestamp(), ago(1).timestamp())
@@ -131,16 +133,3 @@ def test_traffic_is_kept_for_35_cycles(fleet):
     _, kept = (fleet.traffic.create(started_at=timezone.now() - timedelta(weeks=weeks)) for weeks in (36, 34))
     retention.expire()
     assert fleet.traffic.get() == kept
-
-
-def test_readings_that_cannot_be_stored_wait_for_the_next_sample(fleet, redis, ago, monkeypatch):
-    def fill_the_disk():
-        raise OperationalError("database or disk is full")
-
-    leave(redis, fleet, ago(2).timestamp(), ago(1).timestamp(), replicas={"": Tally(queue_times={"5": 4})})
-    with monkeypatch.context() as patched:
-        patched.setattr("fleetops.fleets.samples.roll_up", fill_the_disk)
-        with pytest.raises(OperationalError):
-            take_samples(redis)
-    take_samples(redis)
-    assert summarize(fleet, HOUR).requests == 4

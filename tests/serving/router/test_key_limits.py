@@ -9,9 +9,9 @@ import pytest
 from redis import Redis
 
 from serving.router.callers import Caller, key_digest
-from serving.router.meter import Use, take_readings
+from serving.router.meter import Use
 from tests.support.http import HELLO
-from tests.support.router import FLEET, ROUTES
+from tests.support.router import FLEET, ROUTES, readings_in
 from tests.support.waiting import wait_for
 
 
@@ -161,7 +161,7 @@ def test_a_throttle_and_a_pause_hold_on_their_fleet_and_count_apart(start_router
     uses = {key: Use() for key in restraints}
     for router in routers:
         router.stop()
-    for reading in take_readings(redis):
+    for reading in readings_in(redis):
         for key, use in reading.fleets[FLEET].keys.items() if FLEET in reading.fleets else ():
             uses[key].absorb(use)
     counted = [(use.requests, use.limited, use.prompt_tokens, use.completion_tokens) for use in uses.values()]

@@ -3,8 +3,8 @@ import time
 from collections import Counter
 
 from serving.connections import connect_async
-from serving.router.meter import SERVICES_SAMPLED, Meter, Service, Tally, percentile_ms, take_readings
-from tests.support.router import FLEET
+from serving.router.meter import SERVICES_SAMPLED, Meter, Service, Tally, percentile_ms
+from tests.support.router import FLEET, readings_in
 
 
 def test_every_request_is_counted_once_with_its_tokens_and_times(start_router, rotate, stand_in, redis):
@@ -15,7 +15,7 @@ def test_every_request_is_counted_once_with_its_tokens_and_times(start_router, r
     routers[0].post(model="off")
     for router in routers:
         router.stop()
-    elapsed_s, every = time.time() - started, take_readings(redis)
+    elapsed_s, every = time.time() - started, readings_in(redis)
     readings = [reading.fleets[FLEET] for reading in every if FLEET in reading.fleets]
     tallies = {name: Tally() for name in ("", "r0", "r1")}
     for reading in readings:
@@ -41,7 +41,6 @@ def test_every_request_is_counted_once_with_its_tokens_and_times(start_router, r
     assert [(each.prompt_tokens, each.completion_tokens, each.service_ms >= 60) for each in services] == [
         (7, 2, True)
     ] * 5
-    assert take_readings(redis) == []
 
 
 def test_refusals_flatter_no_percentile_and_large_answers_are_sampled(router, rotate, stand_in, redis):
@@ -52,7 +51,7 @@ def test_refusals_flatter_no_percentile_and_large_answers_are_sampled(router, ro
     rotate(replica)
     router.served_by()
     router.stop()
-    readings = [reading.fleets[FLEET] for reading in take_readings(redis) if reading.fleets]
+    readings = [reading.fleets[FLEET] for reading in readings_in(redis) if reading.fleets]
     refused = [reading.replicas[""] for reading in readings if "" in reading.replicas]
     assert refused == [Tally(refused=1, late=1, errors={"queue_full": 1})]
     assert sum(len(reading.services) for reading in readings) == 1
@@ -68,7 +67,7 @@ def test_the_sample_is_bounded_and_fair(redis_server):
             await meter.flush()
 
     asyncio.run(sample())
-    [reading] = take_readings(redis_server.client)
+    [reading] = readings_in(redis_server.client)
     numbers = [service.arrived_at for service in reading.fleets[FLEET].services]
     assert SERVICES_SAMPLED <= len(numbers) < 2 * SERVICES_SAMPLED
     assert {number // 10_000 for number in numbers} == set(range(5))

@@ -35,6 +35,7 @@ class Command(base.SiteCommand):
             return
         if fault:
             self.stdout.write(f"{fault} If the site is not running, start it: {command_line('up')}")
+            self.stdout.write("The states below may be out of date.")
         if not fleets:
             self.stdout.write("There are no fleets.")
         for fleet, observation in fleets:
@@ -55,21 +56,25 @@ class Command(base.SiteCommand):
                 f"  To come: {size} from {coming.begins:%d %b %H:%M} UTC (entry {coming.decision})"
             )
         if fleet.updating:
-            self.stdout.write("  An update is replacing its replicas.")
+            self.stdout.write("  An update is unfinished: some replicas run another configuration.")
         if fleet.replicas:
             self.write_table(tables.of_replicas(fleet.replicas))
         for standby in fleet.standbys:
             self.stdout.write(f"  Standby on {standby.node}: {standby.summary}")
         for change in fleet.scalings[:SCALINGS_SHOWN]:
-            self.stdout.write(
-                f"  From {change.before} to {change.after} at {change.time:%H:%M:%S} UTC. {change.reason}"
-            )
+            time = f"{change.time:%d %b %H:%M:%S} UTC"
+            self.stdout.write(f"  From {change.before} to {change.after} at {time}. {change.reason}")
         for failure in fleet.failures:
             self.stdout.write(f"  {failure.replica} failed at {failure.time:%H:%M:%S} UTC. {failure.reason}")
             if failure.log and failure is fleet.failures[0]:
                 self.stdout.write(indent(failure.log, "    | "))
         for each in fleet.ejections:
-            self.stdout.write(f"  {each.replica} was ejected at {each.time:%H:%M:%S} UTC. {each.reason}")
+            time = f"{each.time:%d %b %H:%M:%S} UTC"
+            self.stdout.write(f"  {each.replica} was ejected at {time}. {each.reason}")
+        for event in fleet.events:
+            self.stdout.write(
+                f"  {event.kind.capitalize()} of {event.replica} at {event.time:%H:%M:%S} UTC. {event.reason}"
+            )
 
     def _write_observation(self, fleet: FleetStatus, seen: Observation) -> None:
         if seen.latest:

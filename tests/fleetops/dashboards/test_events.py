@@ -1,0 +1,40 @@
+import re
+
+import pytest
+
+from fleetops.fleets.operations import operate
+from fleetops.fleets.reconcile import record_shutdown
+from fleetops.fleets.rollups import roll_up
+from fleetops.fleets.status import status_of
+from serving.orders import State
+from tests.support.dashboards import words_of
+
+
+@pytest.mark.parametrize("span", ["5m", "7d"])
+def test_kills_drains_restarts_and_stops_are_listed_and_marked(watching, admin, fleet, span):
+    killed, drained, restarted = (fleet.replicas.create(state="ready", key="k") for _ in range(3))
+    killed.failed = True
+    killed.move_to(State.STOPPED, "Signal 9.")
+    for state in (State.DRAINING, State.DRAINING, State.STOPPED):
+        drained.move_to(state, "admin drained it.")
+    operate(admin, restarted, "restart")
+    record_shutdown()
+    roll_up()
+    words = words_of(watching.get(f"/dashboard/chat/charts/?range={span}"))
+    assert re.findall(r"\d\d (failure|drain|restart|stop) (\w+) ([^.]+)", words) == [
+        ("stop", restarted.id, "The site was shut down"),
+        ("restart", restarted.id, "admin restarted it"),
+        ("drain", drained.id, "admin drained it"),
+        ("failure", killed.id, "Signal 9"),
+    ]
+    assert "failures 1 restarts 1 drains 1" in words
+    assert [each.kind for each in status_of([fleet])[0].events] == ["stop", "restart", "drain"]
+
+
+def test_many_drains_at_once_do_not_push_their_cause_off_the_list(watching, fleet):
+    fleet.scalings.create(before=30, after=0, reason="It is idle.", readings={})
+    for _ in range(30):
+        fleet.replicas.create(state="ready").move_to(State.DRAINING, "Fewer.")
+    fleet.replica_events.update(at=fleet.replica_events.latest("at").at)
+    words = words_of(watching.get("/dashboard/chat/charts/"))
+    assert ("drain 30 replicas Fewer." in words, "It is idle." in words) == (True, True)
