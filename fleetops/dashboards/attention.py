@@ -151,7 +151,7 @@ def _of_its_late_requests(own: Condition, response: str, *, is_empty: bool) -> I
     if own.misses_target:
         said.append(
             f"{own.recent.late:,} of the last five minutes' {own.recent.total:,} requests waited longer than "
-            f"{target_s:g} s, or found no room."
+            f"{target_s:g} s, or got no slot."
         )
     if said:
         yield Concern(is_late_now, " ".join(said), response, own.fleet.name)
