@@ -20,6 +20,7 @@ from fleetops.sizing.activity import Activity, activity_of
 from fleetops.sizing.advice.advising import within_percent
 from fleetops.sizing.advice.basis import spoken
 from fleetops.sizing.advice.curves import points
+from fleetops.sizing.cold_starts import publish_stored_starts
 from fleetops.sizing.cycles import Cycle, one_cycle_from
 from fleetops.sizing.hindsight import Hindsight, hindsight
 from fleetops.sizing.judging import Cause, Figures, judge
@@ -63,6 +64,7 @@ def publish_outcomes(fleet: Fleet, now: datetime) -> None:
 
     unchecked = fleet.decisions.filter(checked=None, begins_at__lt=now).order_by("entry_id")
     try_each(unchecked.select_related("entry"), publish_if_due)
+    publish_stored_starts(fleet, now)
 
 
 def period_of(fleet: Fleet, decision: Decision) -> Cycle:

@@ -152,9 +152,15 @@ def _configuration(body: Body, fleet: str) -> str:
 
 
 def _cold_start(body: Body, fleet: str) -> str:
+    if not body["figures"]:
+        return f"Cold starts of {fleet} are withdrawn"
     median = body["figures"][0]
     whence = " from a standby" * (body.get("start") == "forked")
-    return f"A replica of {fleet} starts{whence} in {median['value']:.1f} s, as {median['source']}"
+    source = {"polled": "polled", "unknown": "imported or polled"}.get(
+        body.get("start", ""), median["source"]
+    )
+    revised = " (revised)" if body.get("supersedes") else ""
+    return f"A replica of {fleet} starts{whence} in {median['value']:.1f} s, as {source}{revised}"
 
 
 def _shape(body: Body, fleet: str) -> str:

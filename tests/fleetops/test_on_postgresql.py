@@ -10,7 +10,7 @@ HERE = Path(__file__).parent
 STORAGE_TESTS = """
     record/test_log.py record/test_signers.py storage access cli/test_access_commands.py cli/test_import.py
     thread/test_api.py thread/test_feeds.py thread/test_privacy.py thread/test_views.py thread/test_writing.py
-    thread/test_search.py thread/test_routine.py
+    thread/test_search.py thread/test_routine.py thread/test_cold_starts.py sizing/test_cold_starts.py
     cli/test_imports.py sizing/test_withdrawing.py sizing/test_upgrading.py
     dashboards/test_charts.py dashboards/test_exposition.py dashboards/test_pages.py
     dashboards/test_totals.py dashboards/test_events.py fleets/test_exactly_once.py

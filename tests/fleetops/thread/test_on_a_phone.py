@@ -13,6 +13,7 @@ from fleetops.fleets.notes import Note, respond, write_lesson
 from fleetops.record import log
 from fleetops.record.models import Kind
 from fleetops.sizing.advice.question import Question
+from fleetops.sizing.cold_starts import publish_stored_starts
 from fleetops.sizing.consulting import consult
 from fleetops.sizing.outcomes import publish_outcomes
 from fleetops.sizing.shapes import publish_shapes
@@ -58,9 +59,10 @@ def crowded(served, admin):
     decide(author, fleet, Proposal(999, NAME, ceiling=1000))
     expecting = {"expected_replicas": 1000, "expected_within_percent": 99.99}
     seq = decide(author, fleet, Proposal(100, NAME, [2], [NAME], NAME, ceiling=1000, **expecting)).entry_id
-    gauges = {"ready": 1000, "late_share": 0.5, "service_time": 2}
+    gauges = {"ready": 1000, "late_share": 0.5, "service_time": 2, "cold_start": 1234.56}
     store(fleet, rates([*swell(1, 9, 60)] * 4, 60, now.replace(microsecond=0) - 2 * HOUR, **gauges))
     publish_shapes(fleet, now + HOUR)
+    publish_stored_starts(fleet, now + HOUR)
     publish_outcomes(fleet, now + 2 * HOUR)
     for kind in (Kind.REPLY, Kind.CORRECTION, Kind.OUTCOME):
         respond(author, kind, seq, Note(NAME, verdict="right"))

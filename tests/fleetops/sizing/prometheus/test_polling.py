@@ -14,6 +14,7 @@ from fleetops.fleets.catalogue import fleet_named
 from fleetops.fleets.models import Fleet
 from fleetops.record.models import Entry
 from fleetops.sizing import stored
+from fleetops.sizing.cold_starts import publish_stored_starts
 from fleetops.sizing.models import Prometheus
 from fleetops.sizing.prometheus import pieces, poll_all, polling
 from fleetops.sizing.trace import Gauge
@@ -132,6 +133,10 @@ def test_restarts_and_pods_that_come_and_go_are_counted_and_their_cold_starts_ti
     # None for the pod that only seems to come as the outage ends.
     starts_s = minutes(0, 175).gauges[Gauge.COLD_START]
     assert starts_s[~np.isnan(starts_s)] == pytest.approx([90, 60, 90], abs=1)
+    publish_stored_starts(fleet_named("chat"), timezone.now())
+    published = Entry.objects.get(body__kind="cold-start").content
+    assert published["start"] == "polled"
+    assert [each["value"] for each in published["figures"]] == pytest.approx([90, 60, 90, 3], abs=0.9)
 
 
 def test_silence_is_a_gap_and_what_happened_in_it_is_not_heaped_on_its_edges(observe, minutes):
