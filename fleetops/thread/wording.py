@@ -153,7 +153,8 @@ def _configuration(body: Body, fleet: str) -> str:
 
 def _cold_start(body: Body, fleet: str) -> str:
     if not body["figures"]:
-        return f"Cold starts of {fleet} are withdrawn"
+        entries = "entry" if len(body["supersedes"]) == 1 else "entries"
+        return f"Cold starts of {fleet} in {entries} {', '.join(map(str, body['supersedes']))} are withdrawn"
     median = body["figures"][0]
     whence = " from a standby" * (body.get("start") == "forked")
     source = {"polled": "polled", "unknown": "imported or polled"}.get(

@@ -60,7 +60,7 @@ def test_the_periodic_task_publishes_imported_starts_once(admin, seen, shown):
         "imported",
     )
     assert "Small: the configuration in force, entry 2." in shown()
-    assert f"Imported from files up to {midnight(2):%-d %b %Y} 70 s 60 to 95 s at least 3" in shown()
+    assert f"Imported from files up to {midnight(2):%-d %b %Y} 70 s from 60 to 95 s at least 3" in shown()
     assert "assumed to be of" in entry.content["text"]
     assert "assumed to be of" in shown()
     seen.published_starts = {}
@@ -110,7 +110,10 @@ def test_withdrawing_the_only_import_leaves_none_known(admin, client, seen, load
     _, notice = published(seen)
     assert (figures(notice), notice.content["supersedes"]) == ([], [first.seq])
     assert "No cold start is known" in shown()
-    assert "Cold starts of seen are withdrawn" in client.get(f"/entries/{notice.seq}/").text
+    assert (
+        f"Cold starts of seen in entry {first.seq} are withdrawn"
+        in client.get(f"/entries/{notice.seq}/").text
+    )
     assert figures(load([60, 70], midnight(2))[2])[0] == 65
 
 

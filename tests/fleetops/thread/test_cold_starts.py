@@ -24,7 +24,7 @@ COMMAND = f"{sys.executable} -m serving.paced --port {{port}}"
 
 def section(html):
     found = re.search(r'<section aria-labelledby="cold-starts">(.*?)</section>', html, re.DOTALL)[1]
-    return " ".join(re.sub("<[^>]+>", "", re.sub("<(br|td)>", " ", found)).split())
+    return " ".join(re.sub("<[^>]+>", "", re.sub("<(br|td)>|&nbsp;", " ", found)).split())
 
 
 @pytest.fixture
@@ -52,8 +52,8 @@ def test_each_kind_is_shown_however_many_entries_follow_and_in_the_export(launch
     for _ in range(5):
         publish_shape(launched)
     assert "Small: the configuration in force, entry 2." in shown()
-    assert re.search(r"A new process measured, \d+ \w+ \d+ 7 s 6 to 11.5 s 3, and 1 failed", shown())
-    assert re.search(r"Forked from a standby measured, \d+ \w+ \d+ 0.2 s 0.2 to 0.2 s 1 ", shown())
+    assert re.search(r"A new process measured, \d+ \w+ \d+ 7 s from 6 to 11.5 s 3, and 1 failed", shown())
+    assert re.search(r"Forked from a standby measured, \d+ \w+ \d+ 0.2 s 1 ", shown())
     export(tmp_path / "copy")
     assert section((tmp_path / "copy/fleets/chat/index.html").read_text()) == shown()
 
@@ -76,7 +76,7 @@ def test_a_setup_that_the_fleet_returns_to_is_published_again(admin, launched, s
     for command in (f"{COMMAND} --large", COMMAND):
         configure(admin, launched, Choices(), source=Source(command=command))
     start(launched, 9)
-    assert " 8 s 7 to 9 s 2 " in shown().split("an earlier")[0]
+    assert " 8 s from 7 to 9 s 2 " in shown().split("an earlier")[0]
 
 
 def test_an_update_that_is_undone_leaves_the_setup_as_it_was():

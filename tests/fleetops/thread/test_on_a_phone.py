@@ -24,7 +24,8 @@ from tests.support.traffic import rates, swell
 pytestmark = pytest.mark.any_database
 NAME, AUTHOR, LABEL = "W" * 64, "m" * 64, "M" * 64
 HOUR = timedelta(hours=1)
-# Text that leaves the screen or its own box. Only code and a chart's table of values may scroll sideways.
+# Text that leaves the screen or its own box, and numbers that are split between lines.
+# Only code and a chart's table of values may scroll sideways.
 OVERFLOWING = """() => {
     const found = [], texts = document.createTreeWalker(document.body, NodeFilter.SHOW_TEXT)
     if (document.documentElement.scrollWidth > innerWidth) found.push("the page")
@@ -37,6 +38,12 @@ OVERFLOWING = """() => {
         const {left, right} = range.getBoundingClientRect()
         const limit = box.closest("svg") ? innerWidth : box.getBoundingClientRect().right + 1
         if (left < 0 || right > Math.min(innerWidth, limit)) found.push(text.data.trim().slice(0, 30))
+        for (const number of text.data.matchAll(/\\b\\d{2,4}\\b/g)) {
+            range.setStart(text, number.index)
+            range.setEnd(text, number.index + number[0].length)
+            const split = range.getClientRects().length > 1
+            if (split && !text.parentElement.closest("code, .files")) found.push(`${number[0]} is split`)
+        }
     }
     return found
 }"""
@@ -107,6 +114,9 @@ def test_every_public_page_and_form_fits(crowded, served, browser, monkeypatch):
     page.get_by_role("region", name="The plans compared").wait_for()
     page.get_by_role("region", name="Preview").wait_for()
     check()
+    page.set_viewport_size({"width": 667, "height": 375})
+    check("/?sideways")
+    page.set_viewport_size({"width": 320, "height": 700})
     monkeypatch.setattr(pages, "MAX_CARDS", 1)
     check("/?table")
     assert not faults, "\n".join(map(str, faults.items()))
