@@ -24,7 +24,7 @@ ROUND_S, ROUNDS = 5, 3
 FLEET_COUNTS = (10, 100, 200)
 ADD_FLEETS = """
 from fleetops.fleets.catalogue import add_fleet
-from fleetops.fleets.decisions import Proposal
+from fleetops.fleets.proposals import Proposal
 for number in range(Fleet.objects.count(), {count}):
     add_fleet(User.objects.get(), f"fleet-{{number}}", Proposal(2, "Why"), urls={urls})
 """

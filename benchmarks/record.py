@@ -21,9 +21,10 @@ WORDS = "peak queue noon replica idle launch cache token night traffic slot cold
 def grow_to(size: int, chance: random.Random) -> None:
     """Six in ten entries are shapes; the rest are decisions, replies and lessons. One fleet is private."""
     from fleetops.access.models import User
-    from fleetops.fleets.decisions import Proposal, decide
+    from fleetops.fleets.decisions import decide
     from fleetops.fleets.models import Fleet
     from fleetops.fleets.notes import Note, respond, write_lesson
+    from fleetops.fleets.proposals import Proposal
     from fleetops.progress import counting
     from fleetops.record import log
     from fleetops.record.figures import Chart, Series, at_level
@@ -50,7 +51,7 @@ def make_site() -> None:
     from fleetops.access.users import add_user
     from fleetops.fleets.catalogue import add_fleet
     from fleetops.fleets.choices import Choices
-    from fleetops.fleets.decisions import Proposal
+    from fleetops.fleets.proposals import Proposal
     from fleetops.supervisor.preparation import prepare_storage
 
     prepare_storage(settings.HOME)

@@ -24,8 +24,8 @@ from fleetops.access.users import add_user
 from fleetops.dashboards.charts.window import RANGES
 from fleetops.fleets.catalogue import add_fleet
 from fleetops.fleets.choices import Choices
-from fleetops.fleets.decisions import Proposal
 from fleetops.fleets.models import DAY_S, Fleet, Replica, Rollup
+from fleetops.fleets.proposals import Proposal
 from fleetops.supervisor.preparation import prepare_storage
 
 FLEETS, YEAR_DAYS = 20, 365

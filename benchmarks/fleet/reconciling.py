@@ -59,7 +59,7 @@ def _set_up(replicas: int, in_a_fleet: int) -> None:
     from fleetops.access.models import User
     from fleetops.celery import app
     from fleetops.fleets.catalogue import add_fleet
-    from fleetops.fleets.decisions import Proposal
+    from fleetops.fleets.proposals import Proposal
     from fleetops.supervisor.preparation import prepare_storage
 
     app.set_default()

@@ -10,10 +10,24 @@ from django.utils import timezone
 
 from fleetops.cli import arguments
 from fleetops.errors import Refusal
-from fleetops.fleets.decisions import FURTHEST_AHEAD, Proposal
-from fleetops.fleets.models import DEFAULT_RULES, Decision
+from fleetops.fleets.models import DEFAULT_RULES, Fleet
+from fleetops.fleets.proposals import FURTHEST_AHEAD, Cancellation, Proposal
+from fleetops.record.models import Entry, Kind
 from fleetops.thread import wording
 from fleetops.thread.links import Links
+
+# The options that mean something only with a size.
+OF_A_SIZE = {
+    "ceiling": "--ceiling",
+    "queue_target": "--queue-target",
+    "begins": "--from",
+    "ends": "--until",
+    "rejected": "--rejected",
+    "predict": "--predict",
+    "expect_replicas": "--expect-replicas",
+    "expect_within": "--expect-within",
+    "advice": "--advice",
+}
 
 
 def moment(text: str) -> datetime | timedelta:
@@ -33,14 +47,13 @@ def percentage(text: str) -> float:
 
 
 def add_decision(parser: ArgumentParser, *, required: bool) -> None:
-    size = parser.add_mutually_exclusive_group(required=required)
+    size = parser.add_mutually_exclusive_group()
     size.add_argument("--fixed", type=int, metavar="N", help="the number of replicas")
     size.add_argument("--floor", type=int, metavar="N", help="or the fewest, to autoscale; 0 lets it sleep")
     parser.add_argument("--ceiling", type=int, metavar="M", help="the most, with --floor")
     parser.add_argument(
         "--queue-target",
         type=arguments.seconds,
-        default=DEFAULT_RULES.queue_target_s,
         metavar="1s",
         help="99%% of requests should wait less than this",
     )
@@ -68,15 +81,28 @@ def add_decision(parser: ArgumentParser, *, required: bool) -> None:
     parser.add_argument(
         "--expect-within", type=percentage, metavar="99.5", help="and the percentage within the queue target"
     )
+    parser.add_argument(
+        "--advice", metavar="ID", default="", help="the advice that predicted those two; `advise` prints it"
+    )
     arguments.add_cites(parser)
     arguments.add_own_key(parser)
+
+
+def request_in(options: dict[str, Any]) -> Proposal | Cancellation:
+    if options["fixed"] is not None or options["floor"] is not None:
+        return proposal_in(options)
+    if not options["cancel"]:
+        raise Refusal("Give a size, with --fixed or with --floor and --ceiling, or give --cancel N.")
+    if given := [flag for name, flag in OF_A_SIZE.items() if options[name] not in (None, "", [])]:
+        raise Refusal(f"{given[0]} needs a size. To cancel, give only --cancel and --why.")
+    return Cancellation(options["cancel"], options["why"], options["cite"])
 
 
 def proposal_in(options: dict[str, Any], by_default: int = 0) -> Proposal:
     floor, ceiling, begins, ends = (options[name] for name in ("floor", "ceiling", "begins", "ends"))
     if (floor is None) != (ceiling is None):
         raise Refusal("--floor and --ceiling go together, in place of --fixed.")
-    now = timezone.now()
+    now, target_s = timezone.now(), options["queue_target"]
     begins = now + begins if isinstance(begins, timedelta) else begins
     if isinstance(ends, timedelta):
         # A later beginning is refused anyway, and adding to it could overflow.
@@ -88,33 +114,42 @@ def proposal_in(options: dict[str, Any], by_default: int = 0) -> Proposal:
         options["rejected"],
         options["predict"],
         ceiling=ceiling,
-        queue_target_s=options["queue_target"],
+        queue_target_s=DEFAULT_RULES.queue_target_s if target_s is None else target_s,
         begins=begins,
         ends=ends,
         cancels=options.get("cancel", ()),
         expected_replicas=options["expect_replicas"],
         expected_within_percent=options["expect_within"],
+        advice=options["advice"],
     )
 
 
-def describe(decision: Decision) -> str:
-    said = describe_stated(
-        decision.entry_id, decision.fleet.name, decision.entry.content, settings.PUBLIC_URL
-    )
-    if decision.fleet.observed and not decision.fleet.removed_at:
-        said += "\nThe fleet is only observed, so this resizes nothing. Apply the size where it runs."
-    for other in decision.fleet.decisions.scheduled(timezone.now()).exclude(entry=decision.entry_id):
-        said += (
-            f"\nEntry {other.entry_id} is still to come, at {other.begins_at:%d %b %H:%M} UTC. "
-            f"A decision with --cancel {other.entry_id} calls it off."
-        )
-    return said if decision.entry.body.public else f"{said}\nIt is withheld from strangers."
+def describe(fleet: Fleet, entry: Entry) -> str:
+    lines, timeline = [describe_stated(entry.seq, entry.content, settings.PUBLIC_URL)], fleet.timeline()
+    if entry.body.kind == Kind.CANCELLATION:
+        in_force = timeline.in_force
+        lines.append(f"Entry {in_force.entry_id} stays in force, with {wording.replicas(in_force.size)}.")
+    elif fleet.observed and not fleet.removed_at:
+        lines.append("The fleet is only observed, so this resizes nothing. Apply the size where it runs.")
+    lines += [
+        f"Entry {other.entry_id} is still to come, at {other.begins_at:%d %b %H:%M} UTC. "
+        f"To call it off: decide {fleet} --cancel {other.entry_id} --why TEXT"
+        for other in timeline.scheduled
+        if other.entry_id != entry.seq
+    ]
+    if not entry.body.public:
+        lines.append("It is withheld from strangers.")
+    return "\n".join(lines)
 
 
-def describe_stated(seq: int, fleet_name: str, stated: dict[str, Any], site: str) -> str:
-    size = stated["size"]
-    said = f"fixes {fleet_name} at {wording.replicas(size)}"
+def describe_stated(seq: int, body: dict[str, Any], site: str) -> str:
+    name, link = body["fleet"]["name"], Links(site).entry(seq)
+    if body["kind"] == Kind.CANCELLATION:
+        return f"Entry {seq} cancels {wording.decisions(body['cancels'])} on {name}: {link}"
+    size = body["size"]
+    said = f"fixes {name} at {wording.replicas(size)}"
     if size["floor"] < size["ceiling"]:
-        target = wording.span(stated["queue_target_s"])
-        said = f"autoscales {fleet_name} from {wording.replicas(size)}, for a queue time under {target}"
-    return f"Entry {seq} {said}{wording.period(stated)}: {Links(site).entry(seq)}"
+        target = wording.span(body["queue_target_s"])
+        said = f"autoscales {name} from {wording.replicas(size)}, for a queue time under {target}"
+    displaced = [f"It {each['effect']} entry {each['entry']}." for each in body["displaces"]]
+    return "\n".join([f"Entry {seq} {said}{wording.period(body)}: {link}", *displaced])

@@ -8,55 +8,72 @@ from urllib.parse import quote
 import httpx2
 
 from fleetops.errors import Refusal
-from fleetops.fleets.decisions import Proposal
+from fleetops.fleets.proposals import Cancellation, Proposal
 from fleetops.record.format import encode
+from fleetops.record.models import Kind
 from fleetops.record.own_key import OwnKey
 from fleetops.record.sources import is_url
 
 API_KEY_VARIABLE = "FLEETOPS_API_KEY"
-SITES_FIELDS = ("kind", "log", "author", "fleet", "previous_size", "replaces", "cites", "salt")
+# What the site adds to the author's own words.
+COMMON_FIELDS = {"kind", "log", "author", "fleet", "cites", "salt"}
+SITES_FIELDS = {
+    Kind.DECISION: COMMON_FIELDS | {"previous_size", "displaces", "replaces"},
+    Kind.CANCELLATION: COMMON_FIELDS,
+}
 
 
 def decide(
-    site: str, fleet: str, proposal: Proposal, replacing: int | None, key: OwnKey | None, author: str | None
-) -> int:
-    """The new entry's number."""
+    site: str,
+    fleet: str,
+    request: Proposal | Cancellation,
+    replacing: int | None,
+    key: OwnKey | None,
+    author: str | None,
+) -> tuple[int, dict[str, Any]]:
+    """The new entry's number and body."""
     if not is_url(site):
         raise Refusal(f"--site takes the site's address, like https://fleet.example.org, not {site!r}.")
     if key is None and (author or not os.environ.get(API_KEY_VARIABLE)):
         raise Refusal(f"Say who decides: add --key FILE, or set {API_KEY_VARIABLE} and leave out --as.")
-    stated, base = proposal.stated(), f"{site.rstrip('/')}/api/fleets/{quote(fleet, safe=':')}"
-    sent: dict[str, Any] = {
-        **proposal.size,
-        **{name: stated[name] for name in ("queue_target_s", "from", "until", "cancels")},
-        "why": proposal.why,
-        "cites": list(proposal.cites),
-        "rejected": list(proposal.rejected),
-        "prediction": proposal.prediction,
-        "expected_replicas": proposal.expected_replicas,
-        "expected_within_percent": proposal.expected_within_percent,
-        "replacing": replacing,
-    }
+    base = f"{site.rstrip('/')}/api/fleets/{quote(fleet, safe=':')}"
+    sent = _fields_of(request) | {"replacing": replacing}
     if key:
-        body = _post(f"{base}/drafts/", sent | {"fingerprint": key.fingerprint()}, "body")
-        _check_draft(body, stated, fleet, proposal, author)
+        [body] = _post(f"{base}/drafts/", sent | {"fingerprint": key.fingerprint()}, "body")
+        _check_draft(body, fleet, request, author)
         sent = {"body": body, "signature": key.sign(body.encode()).decode()}
-    return int(_post(f"{base}/decisions/", sent, "seq"))
+    seq, logged = _post(f"{base}/decisions/", sent, "seq", "body")
+    return int(seq), logged
 
 
-def _check_draft(
-    body: str, stated: dict[str, Any], fleet: str, proposal: Proposal, author: str | None
-) -> None:
-    """What the author stated is not taken on trust. Which decision it replaces is the site's word."""
+def _fields_of(request: Proposal | Cancellation) -> dict[str, Any]:
+    stated = request.stated()
+    fields = {"cancels": stated["cancels"], "why": request.why, "cites": list(request.cites)}
+    if isinstance(request, Cancellation):
+        return fields
+    return fields | {
+        **request.size,
+        **{name: stated[name] for name in ("queue_target_s", "from", "until")},
+        "rejected": list(request.rejected),
+        "prediction": request.prediction,
+        "expected_replicas": request.expected_replicas,
+        "expected_within_percent": request.expected_within_percent,
+        "advice": request.advice,
+    }
+
+
+def _check_draft(body: str, fleet: str, request: Proposal | Cancellation, author: str | None) -> None:
+    """What the author stated is not taken on trust. Which decisions it displaces is the site's word."""
+    stated = request.stated()
     try:
         draft = json.loads(body)
         faithful = (
             {field: draft[field] for field in stated} == stated
-            and (draft["kind"], draft["fleet"]["name"]) == ("decision", fleet)
-            # The site adds one: the configuration.
-            and set(proposal.cites) <= set(draft["cites"])
-            and len(draft["cites"]) <= len(set(proposal.cites)) + 1
-            and set(draft) == {*stated, *SITES_FIELDS}
+            and (draft["kind"], draft["fleet"]["name"]) == (request.kind, fleet)
+            # The site adds one to a decision: the configuration.
+            and set(request.cites) <= set(draft["cites"])
+            and len(draft["cites"]) <= len(set(request.cites)) + (request.kind == Kind.DECISION)
+            and set(draft) == {*stated, *SITES_FIELDS[request.kind]}
             # So that no second copy of a field can hide behind the one that was checked.
             and encode(draft) == body.encode()
         )
@@ -71,7 +88,7 @@ def _check_draft(
         raise Refusal(f"The key is {draft['author']['name']}'s, so it cannot sign for {author}.")
 
 
-def _post(url: str, document: dict[str, Any], wanted: str) -> Any:
+def _post(url: str, document: dict[str, Any], *wanted: str) -> list[Any]:
     key = os.environ.get(API_KEY_VARIABLE, "").strip()
     try:
         response = httpx2.post(
@@ -83,7 +100,7 @@ def _post(url: str, document: dict[str, Any], wanted: str) -> Any:
         ) from None
     try:
         if response.is_success:
-            return response.json()[wanted]
+            return [response.json()[name] for name in wanted]
         raise Refusal(response.json()["error"]["message"])
     except (ValueError, LookupError, TypeError):
         moved = f" It points to {response.headers['Location']}." if response.has_redirect_location else ""

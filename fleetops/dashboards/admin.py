@@ -27,7 +27,16 @@ COLUMNS: dict[type[Model], tuple[str, ...]] = {
     ),
     Fleet: ("name", "id", "model", "revision", "urls", "slots", "level", "removed_at"),
     Ejection: ("replica", "fleet", "at", "reason"),
-    Decision: ("entry", "fleet", "floor", "ceiling", "queue_target_s", "begins_at", "ends_at"),
+    Decision: (
+        "entry",
+        "fleet",
+        "floor",
+        "ceiling",
+        "queue_target_s",
+        "begins_at",
+        "ends_at",
+        "cancelled_by",
+    ),
     Scaling: ("fleet", "at", "before", "after", "reason", "readings"),
     Node: ("name", "drained", "silent_since", "lost"),
     Replica: (

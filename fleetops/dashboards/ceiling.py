@@ -6,8 +6,8 @@ from datetime import timedelta
 
 from fleetops.dashboards.scene import Condition, Scene
 from fleetops.fleets import nodes
-from fleetops.fleets.decisions import MAX_REPLICAS
 from fleetops.fleets.models import Replica
+from fleetops.fleets.proposals import MAX_REPLICAS
 from fleetops.fleets.recipes import need_of
 from serving.placement import NoRoom
 

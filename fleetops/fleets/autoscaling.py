@@ -116,4 +116,4 @@ def _coming(history: History, slowest_s: float) -> Decision | None:
         lead_s = LEAD_S + slowest_s * min(MOST_LEAD_STARTS, 1 + added / 2)
         return added > 0 and (decision.begins_at - timezone.now()).total_seconds() < lead_s
 
-    return max(filter(is_due, history.scheduled), key=lambda each: each.floor, default=None)
+    return max(filter(is_due, history.timeline.scheduled), key=lambda each: each.floor, default=None)

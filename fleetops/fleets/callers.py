@@ -9,13 +9,13 @@ from typing import Any
 
 from asgiref.sync import sync_to_async
 from django.db import DatabaseError, InterfaceError, connection
-from django.db.models import OuterRef, QuerySet, Subquery
-from django.db.models.functions import Now
+from django.db.models import QuerySet
 from django.utils import timezone
 
 from fleetops.access.models import ApiKey, Grant, Restraint, Scope, User
 from fleetops.access.permissions import Reach, reach
 from fleetops.fleets.models import Decision, Fleet
+from fleetops.record.models import Body, Kind
 from serving.router.callers import Caller, KeyLimits, Route
 
 
@@ -26,10 +26,7 @@ class KeyDirectory:
         self._rows: list[list[Any]] | None = None
         self._callers: dict[str, Caller] = {}
         self._keys = ApiKey.objects.filter(revoked_at=None, user__is_active=True).order_by("id")
-        in_force = Decision.objects.filter(fleet=OuterRef("id")).in_force(Now())
-        self._fleets = Fleet.objects.live().values_list(
-            "id", "name", "created_at", "observed", Subquery(in_force.values("ceiling")[:1])
-        )
+        self._fleets = Fleet.objects.live().values_list("id", "name", "created_at", "observed")
         self._grants = Grant.objects.filter(scope=Scope.INFER).order_by("id")
         self._members = User.groups.through.objects.order_by("id").values_list("user", "group")
         watched: list[QuerySet[Any, Any]] = [
@@ -40,6 +37,10 @@ class KeyDirectory:
             self._members,
             Restraint.objects.order_by("id").values_list(),
             self._fleets,
+            *(
+                Body.objects.filter(kind=kind).order_by("-entry_id").values_list("entry")[:1]
+                for kind in (Kind.DECISION, Kind.CANCELLATION)
+            ),
         ]
         self._queries = [each.query.sql_with_params() for each in watched]
         self._next_expiry: datetime | None = None
@@ -69,9 +70,14 @@ class KeyDirectory:
         grants_by_user, restraints_by_key = self._by_user(grants), defaultdict(list)
         for restraint in restraints:
             restraints_by_key[restraint.key_id].append(restraint)
+        fleets = list(self._fleets.all())
+        timelines = Decision.objects.timelines([row[0] for row in fleets])
+        off = {fleet_id for fleet_id, timeline in timelines.items() if not timeline.in_force.ceiling}
         every_route = [
-            Route(fleet_id, name, int(created_at.timestamp()), switched_off=ceiling == 0, observed=observed)
-            for fleet_id, name, created_at, observed, ceiling in self._fleets.all()
+            Route(
+                fleet_id, name, int(created_at.timestamp()), switched_off=fleet_id in off, observed=observed
+            )
+            for fleet_id, name, created_at, observed in fleets
         ]
 
         @cache
@@ -88,6 +94,7 @@ class KeyDirectory:
         self._callers = {key.digest: caller(key) for key in keys}
         ends = [each.expires_at for each in keys] + [each.expires_at for each in grants]
         ends += [each.until for each in restraints]
+        ends += [period.ends for timeline in timelines.values() for period in timeline.periods[:-1]]
         self._next_expiry = min((end for end in ends if end and end > now), default=None)
 
     def _by_user(self, grants: Sequence[Grant]) -> defaultdict[int | None, list[Grant]]:

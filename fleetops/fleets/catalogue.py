@@ -9,8 +9,9 @@ from fleetops.access.permissions import ADMINISTER, require
 from fleetops.errors import Refusal
 from fleetops.fleets.choices import Choices
 from fleetops.fleets.configuration import log_configuration
-from fleetops.fleets.decisions import Proposal, Sign, decide, draft_decision, log_decision, signed
+from fleetops.fleets.decisions import Sign, decide, draft_decision, log_decision, signed
 from fleetops.fleets.models import ENCODING_SLOTS, NAME_PATTERN, Decision, Fleet
+from fleetops.fleets.proposals import Proposal
 from fleetops.fleets.sources import Source
 from fleetops.fleets.upstream_keys import keys_by_url
 from fleetops.record import log

@@ -63,9 +63,8 @@ def configure(
 
 
 def _check_urls_suffice(fleet: Fleet) -> None:
-    now = timezone.now()
-    lasting = fleet.decisions.in_force(now).filter(ends_at=None)[0]
-    for decision in (fleet.decision_in_force(), lasting, *fleet.decisions.scheduled(now)):
+    # Not only those that are due: a cancellation could bring any of these into force.
+    for decision in fleet.timeline().possible:
         if 0 < len(fleet.urls) < decision.ceiling:
             raise Refusal(
                 f"Entry {decision.entry_id} asks for up to {decision.ceiling} replicas, and that leaves "

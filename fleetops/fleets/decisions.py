@@ -1,121 +1,34 @@
-"""Logging a decision, which is the only way that a fleet's size changes."""
+"""Logging a decision or a cancellation, which are the only ways that a fleet's size changes."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from datetime import datetime, timedelta
+from enum import StrEnum
 from typing import Any
-
-from django.db.models import F, Q
-from django.utils import timezone
 
 from fleetops.access.models import Scope
 from fleetops.access.permissions import ADMINISTER, Actor, author_of, require
 from fleetops.errors import Refusal
-from fleetops.fleets.models import DEFAULT_RULES, Decision, Fleet
+from fleetops.fleets.models import Decision, Fleet
 from fleetops.fleets.nudging import nudge_on_commit
+from fleetops.fleets.proposals import Cancellation, Proposal, request_in, times_in
+from fleetops.fleets.timeline import Timeline
 from fleetops.record import log
-from fleetops.record.models import Entry, Kind
+from fleetops.record.models import Entry
 from fleetops.record.reading import Reader
-from fleetops.record.text import checked_cites, checked_line, checked_text
-from fleetops.times import rfc3339
-
-MAX_REPLICAS = 1000
-MAX_REJECTED = 10
-MAX_CANCELLED = 50
-MAX_LINE_LENGTH = 1000
-QUEUE_TARGETS_S = (0.001, 3600)
-FURTHEST_AHEAD = timedelta(days=366)
+from fleetops.record.text import checked_cites
 
 # Turns a body into its author's signature of it.
 Sign = Callable[[bytes], bytes]
+Stated = Mapping[str, Any]
 
 
-@dataclass(frozen=True)
-class Proposal:
-    # The floor, where there is a ceiling.
-    replicas: int
-    why: str
-    cites: Sequence[int] = ()
-    # The options that lost, each with why.
-    rejected: Sequence[str] = ()
-    prediction: str = ""
-    removes: bool = False
-    ceiling: int | None = None
-    queue_target_s: float = DEFAULT_RULES.queue_target_s
-    begins: datetime | None = None
-    ends: datetime | None = None
-    # Decisions that have yet to begin, and now never will.
-    cancels: Sequence[int] = ()
-    # Over its first cycle: the mean of replicas, and the requests that wait less than the target.
-    expected_replicas: float | None = None
-    expected_within_percent: float | None = None
+class Effect(StrEnum):
+    """What a new decision does to another that is in force or due to be."""
 
-    @property
-    def size(self) -> dict[str, int]:
-        return {"floor": self.replicas, "ceiling": self.replicas if self.ceiling is None else self.ceiling}
-
-    def stated(self) -> dict[str, Any]:
-        """The fields of a body that are the author's own words. It needs no site."""
-        floor, ceiling = self.size.values()
-        for count in (floor, ceiling):
-            if not 0 <= count <= MAX_REPLICAS:
-                raise Refusal(f"A fleet has from 0 to {MAX_REPLICAS} replicas, not {count}.")
-        if floor > ceiling:
-            raise Refusal(f"The floor of {floor} is above the ceiling of {ceiling}.")
-        if not QUEUE_TARGETS_S[0] <= self.queue_target_s <= QUEUE_TARGETS_S[1]:
-            raise Refusal(f"The queue-time target goes from 1 ms to an hour, not {self.queue_target_s:g} s.")
-        if any(time and abs(time - timezone.now()) > FURTHEST_AHEAD for time in (self.begins, self.ends)):
-            raise Refusal("A decision's times lie within a year from now.")
-        if self.begins and self.ends and self.ends < self.begins + timedelta(seconds=1):
-            raise Refusal("The decision would end before it begins.")
-        if len(self.cancels) > MAX_CANCELLED or not all(0 < seq < 2**53 for seq in self.cancels):
-            raise Refusal(
-                f"A decision cancels up to {MAX_CANCELLED} others, given by their entries' numbers."
-            )
-        if len(self.rejected) > MAX_REJECTED:
-            raise Refusal(f"A decision lists at most {MAX_REJECTED} options that lost.")
-        if self.removes and (ceiling or self.begins or self.ends):
-            raise Refusal("A fleet that is removed has no replicas, from then on.")
-        return {
-            "text": checked_text(self.why, "The reason"),
-            "size": self.size,
-            "queue_target_s": round(float(self.queue_target_s), 3),
-            "from": _stated_time(self.begins),
-            "until": _stated_time(self.ends),
-            "cancels": sorted(set(self.cancels)),
-            "rejected": [
-                checked_line(each, "An option that lost", MAX_LINE_LENGTH) for each in self.rejected
-            ],
-            "prediction": self._predicted(),
-            "removes": self.removes,
-        }
-
-    def _predicted(self) -> dict[str, Any] | None:
-        text = self.prediction.strip() and checked_line(self.prediction, "The prediction", MAX_LINE_LENGTH)
-        figures = {}
-        for name, value, most, what in (
-            ("replicas", self.expected_replicas, 2 * MAX_REPLICAS, "replicas go"),
-            ("within_percent", self.expected_within_percent, 100, "percentage within the target goes"),
-        ):
-            if value is not None:
-                if not 0 <= value <= most:
-                    raise Refusal(f"The expected {what} from 0 to {most}, not {value:g}.")
-                figures[name] = round(float(value), 2)
-        return {"text": text, **figures} if text or figures else None
-
-    def flags(self) -> list[str]:
-        """What `decide` takes to propose the same."""
-        stated, (floor, ceiling) = self.stated(), self.size.values()
-        flags = [f"--fixed={floor}"] if floor == ceiling else [f"--floor={floor}", f"--ceiling={ceiling}"]
-        flags += [f"--queue-target={stated['queue_target_s']:.7g}s"]
-        flags += [f"--{word}={stated[word]}" for word in ("from", "until") if stated[word]]
-        flags += [f"--cancel={seq}" for seq in self.cancels]
-        expected = {"replicas": self.expected_replicas, "within": self.expected_within_percent}
-        flags += [f"--expect-{name}={value:g}" for name, value in expected.items() if value is not None]
-        flags += [f"--cite={seq}" for seq in self.cites]
-        flags += ["--why=" + self.why.replace("\r\n", "\n")]
-        flags += [f"--rejected={option}" for option in self.rejected]
-        return flags + [f"--predict={self.prediction}"] * bool(self.prediction)
+    CANCELS = "cancels"
+    SUPERSEDES = "supersedes"
+    INTERRUPTS = "interrupts"
 
 
 class Overtaken(Refusal):
@@ -130,11 +43,22 @@ def decide(
     replacing: int | None = None,
     sign: Sign | None = None,
 ) -> Decision:
-    """`replacing` is the decision that the author saw; by default, the one in force as this is called."""
+    return submit(actor, fleet, proposal, replacing=replacing, sign=sign).decision
+
+
+def submit(
+    actor: Actor,
+    fleet: Fleet,
+    request: Proposal | Cancellation,
+    *,
+    replacing: int | None = None,
+    sign: Sign | None = None,
+) -> Entry:
+    """`replacing` is the latest decision that the author saw; by default, the latest as this is called."""
     # Before drafting, whose refusals tell of the fleet, and before anyone is asked for a passphrase.
     require(actor, Scope.DECIDE, fleet.id)
     fleet.refresh_from_db()
-    return log_decision(actor, fleet, signed(draft_decision(actor, fleet, proposal, replacing), sign))
+    return log_decision(actor, fleet, signed(draft_decision(actor, fleet, request, replacing), sign))
 
 
 def signed(draft: log.Draft, sign: Sign | None) -> log.Draft:
@@ -143,106 +67,143 @@ def signed(draft: log.Draft, sign: Sign | None) -> log.Draft:
 
 
 def draft_decision(
-    actor: Actor, fleet: Fleet, proposal: Proposal, replacing: int | None = None, salt: str = ""
+    actor: Actor, fleet: Fleet, request: Proposal | Cancellation, replacing: int | None = None, salt: str = ""
 ) -> log.Draft:
-    """Checks no scope, and changes nothing."""
-    stated = proposal.stated()
-    if 0 < len(fleet.urls) < (ceiling := proposal.size["ceiling"]):
-        raise Refusal(f"The fleet's URLs allow a size of at most {len(fleet.urls)}, not {ceiling}.")
-    latest = Decision.objects.filter(fleet_id=fleet.id).order_by("entry_id").last()
-    previous = latest
-    if latest and replacing is not None:
-        previous = fleet.decisions.filter(entry__seq=replacing).first()
-    earlier = previous and fleet.decisions.filter(entry__lte=previous.entry_id).in_force(timezone.now())[0]
-    details = {
-        **stated,
-        "previous_size": earlier.size if earlier else None,
-        "replaces": previous.entry.digest if previous else None,
-        "cites": sorted(
-            {fleet.configuration_id, *checked_cites(set(proposal.cites) - {fleet.configuration_id})}
-        ),
-    }
-    draft = fleet.draft(Kind.DECISION, details, author=author_of(actor), text=details.pop("text"), salt=salt)
-    if latest and previous != latest and not draft.logged():
+    """Makes every check but those of scope and signature, so a preview refuses what logging would."""
+    stated, timeline = request.stated(), fleet.timeline()
+    if fleet.removed_at:
+        raise Refusal(f"The fleet {fleet} has been removed. Add it again to decide on it.")
+    latest = fleet.decisions.order_by("entry_id").last()
+    if latest and replacing not in (None, latest.entry_id):
         raise _overtaken(actor, latest)
-    if proposal.ends and proposal.ends <= timezone.now() and not draft.logged():
-        raise Refusal(f"The decision would end at {stated['until']}, which has passed. Times are in UTC.")
+    if unknown := set(request.cancels) - {each.entry_id for each in timeline.scheduled}:
+        raise _cannot_cancel(fleet, min(unknown))
+    if isinstance(request, Cancellation):
+        details: dict[str, Any] = stated | {"cites": checked_cites(request.cites)}
+    else:
+        _check_proposal(fleet, timeline, request, stated)
+        details = stated | _consequences(fleet, timeline, stated)
+        cited = checked_cites(set(request.cites) - {fleet.configuration_id})
+        details["replaces"] = latest.entry.digest if latest else None
+        details["cites"] = sorted({fleet.configuration_id, *cited})
+    draft = fleet.draft(request.kind, details, author=author_of(actor), text=details.pop("text"), salt=salt)
+    if isinstance(request, Cancellation):
+        # What is said of a withheld entry would give it away.
+        targets = fleet.decisions.filter(entry__in=request.cancels)
+        return replace(draft, withheld=draft.withheld or targets.filter(entry__body__public=False).exists())
     return draft
 
 
-def log_decision(actor: Actor, fleet: Fleet, draft: log.Draft) -> Decision:
+def log_decision(actor: Actor, fleet: Fleet, draft: log.Draft) -> Entry:
     """Logs a draft only if drafting it now would give the same bytes, so it may come from anywhere."""
     require(actor, Scope.DECIDE, fleet.id)
     with log.appending():
-        if (entry := draft.logged()) and (repeated := fleet.decisions.filter(entry=entry).first()):
+        if repeated := draft.logged():
             return repeated
         fleet.refresh_from_db()
-        if fleet.removed_at:
-            raise Refusal(f"The fleet {fleet} has been removed. Add it again to decide on it.")
-        if fleet.own_key_required and not draft.signature:
-            raise Refusal(f"A decision on {fleet} must be signed with its author's own key. Add --key FILE.")
-        body = draft.body
+        request, body = request_in(draft.body), draft.body
         latest = fleet.decisions.order_by("entry_id").last()
-        if latest and body["replaces"] != latest.entry.digest:
+        if isinstance(request, Proposal) and latest and body["replaces"] != latest.entry.digest:
             raise _overtaken(actor, latest)
-        proposal = _proposal_in(body)
-        fresh = draft_decision(actor, fleet, proposal, salt=body["salt"])
+        fresh = draft_decision(actor, fleet, request, salt=body["salt"])
+        if fleet.own_key_required and not draft.signature:
+            raise Refusal(
+                f"A {request.kind} on {fleet} must be signed with its author's own key. Add --key FILE."
+            )
         if fresh.content != draft.content:
             raise Overtaken(
                 "This is not the body that the site drafts now: the fleet has changed. Send it again."
             )
-        if proposal.removes:
+        if body.get("removes"):
             require(actor, ADMINISTER)
-        scheduled = fleet.decisions.scheduled(timezone.now()).values_list("entry_id", flat=True)
-        if unknown := set(proposal.cancels) - set(scheduled):
-            raise Refusal(f"Entry {min(unknown)} is not a decision on {fleet} that has yet to begin.")
         entry = log.append(replace(fresh, signature=draft.signature))
         nudge_on_commit()
-        return put_in_force(fleet, entry, body, timezone.now())
+        apply(fleet, entry, body)
+        return entry
 
 
-def put_in_force(fleet: Fleet, entry: Entry, body: Mapping[str, Any], now: datetime) -> Decision:
-    begins, ends = _times_in(body)
+def apply(fleet: Fleet, entry: Entry, body: Stated) -> None:
+    """Puts a decision or a cancellation on the timeline, as of its entry's time. A restore does so again."""
+    timeline = Timeline(fleet.timeline(entry.time).decisions, entry.time, entry.time)
+    fleet.decisions.filter(entry__in=_cancelled(timeline, body)).update(cancelled_by=entry)
+    if body.get("size"):
+        _decision(fleet, entry.seq, body, timeline.now).save(force_insert=True)
     if body.get("removes"):
-        fleet.removed_at = now
+        fleet.removed_at = entry.time
         fleet.save()
-    # It cancels one for the same time too. Each then ends as it begins.
-    cancelled = Q(entry__in=body.get("cancels", ())) | Q(begins_at=begins)
-    fleet.decisions.scheduled(now).filter(cancelled).update(ends_at=F("begins_at"))
-    # Never before the last began, or a clock that is stepped back would leave that one in force.
-    lasting = fleet.decisions.filter(timed=False).order_by("begins_at").last()
-    return fleet.decisions.create(
-        entry=entry,
+
+
+def _decision(fleet: Fleet, seq: int, body: Stated, now: datetime) -> Decision:
+    begins, ends = times_in(body)
+    return Decision(
+        entry_id=seq,
+        fleet_id=fleet.id,
         **body["size"],
         queue_target_s=body["queue_target_s"],
         timed=bool(begins or ends),
-        begins_at=max(filter(None, (now, begins, lasting.begins_at if lasting else None))),
+        begins_at=max(now, begins or now),
         ends_at=ends,
+        advice=(body.get("prediction") or {}).get("advice", ""),
     )
 
 
-def _times_in(body: Mapping[str, Any]) -> list[datetime | None]:
-    return [datetime.fromisoformat(body[name]) if body.get(name) else None for name in ("from", "until")]
+def _cancelled(timeline: Timeline, body: Stated) -> set[int]:
+    """Those that it names, any that is scheduled for the same time, and with a removal all scheduled ones."""
+    begins, _ = times_in(body)
+    implied = [each for each in timeline.scheduled if each.begins_at == begins or body.get("removes")]
+    return {*body.get("cancels", ()), *(each.entry_id for each in implied)}
 
 
-def _stated_time(time: datetime | None) -> str | None:
-    return rfc3339(time) if time else None
+def _check_proposal(fleet: Fleet, timeline: Timeline, proposal: Proposal, stated: Stated) -> None:
+    if 0 < len(fleet.urls) < (ceiling := proposal.size["ceiling"]):
+        raise Refusal(f"The fleet's URLs allow a size of at most {len(fleet.urls)}, not {ceiling}.")
+    begins, ends = times_in(stated)
+    if ends and ends <= timeline.now:
+        raise Refusal(f"The decision would end at {stated['until']}, which has passed. Times are in UTC.")
+    if begins and begins < timeline.now.replace(microsecond=0):
+        raise Refusal(
+            f"The decision would begin at {stated['from']}, which has passed. Times are in UTC. "
+            "To begin now, give no starting time."
+        )
+    if proposal.advice and not is_advised(fleet, proposal):
+        raise Refusal(
+            f"No advice {proposal.advice} on {fleet} predicts these figures for this size and target. "
+            "Ask for advice again, or leave out --advice to make the prediction your own."
+        )
 
 
-def _proposal_in(body: dict[str, Any]) -> Proposal:
-    predicted = body["prediction"] or {}
-    begins, ends = _times_in(body)
-    return Proposal(
-        replicas=body["size"]["floor"],
-        ceiling=body["size"]["ceiling"],
-        why=body["text"],
-        prediction=predicted.get("text", ""),
-        expected_replicas=predicted.get("replicas"),
-        expected_within_percent=predicted.get("within_percent"),
-        begins=begins,
-        ends=ends,
-        **{name: body[name] for name in ("cites", "rejected", "removes", "queue_target_s", "cancels")},
-    )
+def is_advised(fleet: Fleet, proposal: Proposal) -> bool:
+    """Whether the advice that a proposal names made exactly its prediction."""
+    return any(each.predicts(proposal) for each in fleet.consultations.filter(advice__id=proposal.advice))
+
+
+def _consequences(fleet: Fleet, timeline: Timeline, stated: Stated) -> dict[str, Any]:
+    """The size that a new decision follows, and the decisions that it displaces."""
+    new, cancelled = _decision(fleet, log.head().seq + 1, stated, timeline.now), _cancelled(timeline, stated)
+    kept = [each for each in timeline.decisions if each.entry_id not in cancelled]
+    effects = dict.fromkeys(cancelled, Effect.CANCELS) | dict(_overridden(kept, new, timeline.now))
+    previous = timeline.at(max(timeline.now, new.begins_at - timedelta(microseconds=1)))
+    return {
+        "previous_size": previous.size if previous else None,
+        "displaces": [{"entry": seq, "effect": effect.value} for seq, effect in sorted(effects.items())],
+    }
+
+
+def _overridden(others: list[Decision], new: Decision, now: datetime) -> Iterator[tuple[int, Effect]]:
+    before, after = Timeline(others, now, now), Timeline([*others, new], now, now)
+    for period in before.periods:
+        if any(own.begins < period.ends and period.begins < own.ends for own in after.periods_of(new)):
+            returns = any(each.begins > new.begins_at for each in after.periods_of(period.decision))
+            yield period.decision.entry_id, Effect.INTERRUPTS if returns else Effect.SUPERSEDES
+
+
+def _cannot_cancel(fleet: Fleet, seq: int) -> Refusal:
+    said = f"Entry {seq} is not a decision on {fleet} that has yet to begin"
+    if (decision := fleet.decisions.filter(entry=seq).first()) is None:
+        return Refusal(f"{said}. The fleet's page lists those that are to come.")
+    if decision.cancelled_by_id:
+        return Refusal(f"{said}: entry {decision.cancelled_by_id} has cancelled it already.")
+    return Refusal(f"{said}: it has begun, so it cannot be cancelled. Decide on the size that you want now.")
 
 
 def _overtaken(actor: Actor, latest: Decision) -> Overtaken:

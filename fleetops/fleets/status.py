@@ -154,7 +154,7 @@ def status_of(fleets: Iterable[Fleet]) -> list[FleetStatus]:
 
 def _fleet_status(fleet: Fleet, nodes: dict[str, NodeReport] | None) -> FleetStatus:
     replicas = list(fleet.replicas.live())
-    decision = fleet.decision_in_force()
+    decision = (timeline := fleet.timeline()).in_force
     queued, in_flight = None, {}
     if nodes is not None and not fleet.observed:
         with suppress(RedisError):
@@ -177,7 +177,7 @@ def _fleet_status(fleet: Fleet, nodes: dict[str, NodeReport] | None) -> FleetSta
         until=decision.ends_at,
         scheduled=[
             Scheduled(each.entry_id, each.floor, each.ceiling, each.begins_at, each.ends_at)
-            for each in fleet.decisions.scheduled(timezone.now())
+            for each in timeline.scheduled
         ],
         alerts=fleet.alerts,
         dashboard=fleet.dashboard_url,

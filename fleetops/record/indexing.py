@@ -73,8 +73,9 @@ def _erase(seq: int, redaction: Entry) -> None:
     row.update(content=b"", author_signature=b"", signer="", author="", words="", redacted_by=redaction)
     # An outcome that stayed folded would reveal its verdict.
     row.filter(kind=Kind.OUTCOME).update(routine=False)
-    # What it replaced stays replaced, and what it redacted, redacted.
-    Link.objects.filter(source=seq).exclude(relation__in=[Relation.REPLACES, Relation.REDACTS]).delete()
+    # What it did to other entries stays done.
+    lasting = [Relation.REPLACES, Relation.REDACTS, Relation.SUPERSEDES]
+    Link.objects.filter(source=seq).exclude(relation__in=lasting).delete()
     if connection.vendor == "sqlite":
         # secure_delete blanks the database's pages; the write-ahead log still has the old ones.
         transaction.on_commit(

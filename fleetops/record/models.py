@@ -12,6 +12,7 @@ from fleetops.record.format import SITE
 
 class Kind(models.TextChoices):
     DECISION = "decision"
+    CANCELLATION = "cancellation"
     CONFIGURATION = "configuration"
     SHAPE = "shape"
     COLD_START = "cold-start"
@@ -47,6 +48,7 @@ class Relation(models.TextChoices):
     REDACTS = "redacts"
     RELEASES = "releases"
     SUPERSEDES = "supersedes"
+    CANCELS = "cancels"
 
 
 class Entry(models.Model):

@@ -72,7 +72,7 @@ def checks_on(fleet: Fleet, span: Span) -> QuerySet[Check]:
     earliest = span[0] - CYCLES_CHECKED * timedelta(seconds=fleet.cycle_s)
     return Check.objects.filter(
         decision__fleet=fleet, decision__begins_at__gte=earliest, decision__begins_at__lt=span[1]
-    )
+    ).exclude(ended_at__lte=span[0])
 
 
 def changed_span(at: datetime, before: bytes | None, after: bytes | None) -> Span | None:

@@ -1,15 +1,18 @@
 """Runs of advice on a fleet of this site, which are kept for its outcomes."""
 
+import secrets
 import time
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import datetime, timedelta
 
 import msgspec
+from django.db.models import Exists, OuterRef
+from django.db.models.fields.json import KT
 from django.utils import timezone
 
 from fleetops.errors import Refusal
-from fleetops.fleets.models import Fleet
+from fleetops.fleets.models import Decision, Fleet
 from fleetops.sizing.advice.advising import advise
 from fleetops.sizing.advice.question import Question
 from fleetops.sizing.advice.results import Advice
@@ -22,7 +25,7 @@ KEPT_FOR = timedelta(days=100)
 
 
 def consult(fleet: Fleet, question: Question, progress: Callable[[float], None] = lambda _: None) -> Advice:
-    advice = advise(basis_for(fleet, question, timezone.now()), question, progress)
+    advice = _advise(fleet, question, progress)
     fleet.consultations.create(question=asdict(question), advice=asdict(advice), progress=1)
     return advice
 
@@ -40,7 +43,7 @@ def answer(consultation: Consultation) -> None:
     question = msgspec.convert(consultation.question, Question)
     try:
         progress(0.01)
-        advice = advise(basis_for(consultation.fleet, question, timezone.now()), question, progress)
+        advice = _advise(consultation.fleet, question, progress)
     except Refusal as refusal:
         row.update(fault=str(refusal))
     except Exception:
@@ -48,6 +51,12 @@ def answer(consultation: Consultation) -> None:
         raise
     else:
         row.update(advice=asdict(advice), progress=1)
+
+
+def _advise(fleet: Fleet, question: Question, progress: Callable[[float], None]) -> Advice:
+    advice = advise(basis_for(fleet, question, timezone.now()), question, progress)
+    # Random, since it is published: a row's number counts other fleets' advice, and a restore reuses it.
+    return replace(advice, id=secrets.token_hex(8))
 
 
 def advice_in(consultation: Consultation) -> Advice | None:
@@ -61,4 +70,6 @@ def fault_in(consultation: Consultation) -> str:
 
 
 def forget_old(now: datetime) -> None:
-    Consultation.objects.filter(asked_at__lt=now - KEPT_FOR).delete()
+    """Advice that made a decision's prediction stays, since its outcome may be checked again."""
+    old = Consultation.objects.filter(asked_at__lt=now - KEPT_FOR).annotate(named=KT("advice__id"))
+    old.exclude(Exists(Decision.objects.filter(fleet=OuterRef("fleet"), advice=OuterRef("named")))).delete()

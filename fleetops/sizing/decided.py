@@ -1,5 +1,6 @@
 """What a fleet's decisions said at past moments."""
 
+from datetime import UTC, datetime
 from typing import NamedTuple
 
 import numpy as np
@@ -16,10 +17,7 @@ class Decided(NamedTuple):
 
 def decided_at(fleet: Fleet, moments: Floats) -> Decided:
     """Before the first decision, any size will do, and the target is the first one."""
-    decisions = list(fleet.decisions.order_by("begins_at", "entry_id"))
-    decided = np.tile([0, np.inf, decisions[0].queue_target_s], (len(moments), 1))
-    for each in decisions:
-        ends = each.ends_at.timestamp() if each.ends_at else np.inf
-        holds = (each.begins_at.timestamp() <= moments) & (moments < ends)
-        decided[holds] = each.floor, each.ceiling, each.queue_target_s
-    return Decided(*decided.T)
+    periods = fleet.timeline(datetime.fromtimestamp(moments.min() if len(moments) else 0, UTC)).periods
+    terms = [(each.decision.floor, each.decision.ceiling, each.decision.queue_target_s) for each in periods]
+    places = np.searchsorted([each.begins.timestamp() for each in periods], moments, "right")
+    return Decided(*np.array([(0, np.inf, terms[0][2]), *terms])[places].T)

@@ -1,27 +1,26 @@
-"""Replays the traffic that followed a decision through the model that was there when it was made."""
+"""Replays the traffic that followed a decision through the simulator, to explain a miss."""
 
 from dataclasses import dataclass, field, replace
-from datetime import timedelta
+from datetime import datetime
 
 import numpy as np
 
 from fleetops.fleets.models import Decision, Fleet
+from fleetops.fleets.notes import Verdict
 from fleetops.sizing.activity import Activity
 from fleetops.sizing.advice.advising import mean_replicas, within_percent
 from fleetops.sizing.advice.question import Question
-from fleetops.sizing.advice.results import Advice
 from fleetops.sizing.consulting import advice_in
-from fleetops.sizing.judging import Cause, Figures
+from fleetops.sizing.judging import Cause, Figures, cause_of_miss, judge
 from fleetops.sizing.knowing import basis_for
-from fleetops.sizing.simulation.course import Column
+from fleetops.sizing.simulation.course import Column, Course
 from fleetops.sizing.simulation.simulator import Simulator
 from fleetops.sizing.simulation.system import Size
 from fleetops.sizing.simulation.workload import Workload
 from fleetops.sizing.trace import Floats
 
-CONSULTATIONS_SEARCHED = 50
-# In percent of the work before.
-USUAL_WORK = (85, 115)
+# In percent of the work before. Any more counts as a change of traffic.
+USUAL_WORK = 115
 
 
 @dataclass(frozen=True)
@@ -29,27 +28,24 @@ class Hindsight:
     replayed: Figures = field(default_factory=Figures)
     # In each part of the activity.
     replicas: Floats | None = None
-    # The work that came, against that which the model was built on.
+    # The work that came, against that which the decision was made on.
     work_percent: float | None = None
-    # Whether the prediction is this model's own, and not somebody's estimate.
-    advised: bool = False
+    # When the advice was asked for, if the prediction is its model's and not somebody's estimate.
+    advised_at: datetime | None = None
+    # Without advice: whether the traffic has grown, and the size was enough for the traffic before.
+    outgrown: bool = False
 
-    @property
-    def traffic_changed(self) -> bool:
-        return self.work_percent is not None and not USUAL_WORK[0] <= self.work_percent <= USUAL_WORK[1]
-
-    def blame(self, cause: Cause | None) -> Cause | None:
-        """A prediction that the model never made differs from the replay even on unchanged traffic."""
-        if self.advised or self.work_percent is None:
-            return cause
-        if self.traffic_changed:
-            return cause or Cause.TRAFFIC
-        return Cause.MODEL if cause else None
+    def cause(self, predicted: Figures, actual: Figures) -> Cause | None:
+        """A model is blamed only for a prediction that it made."""
+        if self.advised_at:
+            return cause_of_miss(predicted, self.replayed, actual)
+        return Cause.TRAFFIC if self.outgrown else None
 
 
 def hindsight(fleet: Fleet, decision: Decision, predicted: Figures, activity: Activity) -> Hindsight:
-    size = Size(decision.floor, decision.ceiling)
-    if advice := _advice_behind(fleet, decision, predicted):
+    size, before = Size(decision.floor, decision.ceiling), None
+    consultation = fleet.consultations.filter(advice__id=decision.advice).first() if decision.advice else None
+    if consultation and (advice := advice_in(consultation)):
         system, work_before = advice.system, advice.mean_work
     else:
         basis = basis_for(fleet, Question(), decision.entry.time)
@@ -63,21 +59,18 @@ def hindsight(fleet: Fleet, decision: Decision, predicted: Figures, activity: Ac
         np.diff(np.interp(activity.edges_s, edges_s, np.concatenate([[0], np.cumsum(course[column])])))
         for column in (Column.READY_S if fleet.observed else Column.REPLICA_S, Column.SECONDS)
     )
+    work_percent, outgrown = round(100 * workload.mean_work / work_before), False
+    if before is not None and work_percent > USUAL_WORK:
+        earlier = _figures(fleet, Simulator(system, before).run(size))
+        outgrown = judge(predicted, earlier).verdict == Verdict.RIGHT
     return Hindsight(
-        Figures(mean_replicas(course, observed=fleet.observed), within_percent(course.within)),
+        _figures(fleet, course),
         replica_s / np.where(seconds > 0, seconds, np.nan),
-        round(100 * workload.mean_work / work_before),
-        advised=advice is not None,
+        work_percent,
+        advised_at=consultation.asked_at if consultation else None,
+        outgrown=outgrown,
     )
 
 
-def _advice_behind(fleet: Fleet, decision: Decision, predicted: Figures) -> Advice | None:
-    # An entry's time is in whole seconds.
-    earlier = fleet.consultations.filter(asked_at__lt=decision.entry.time + timedelta(seconds=1))
-    wanted = (Size(decision.floor, decision.ceiling), predicted)
-    for advice in filter(None, map(advice_in, earlier.order_by("-id")[:CONSULTATIONS_SEARCHED])):
-        if any(
-            (each.size, Figures(each.mean_replicas, each.within_percent)) == wanted for each in advice.options
-        ):
-            return advice
-    return None
+def _figures(fleet: Fleet, course: Course) -> Figures:
+    return Figures(mean_replicas(course, observed=fleet.observed), within_percent(course.within))

@@ -2,6 +2,7 @@ from django.db import models
 from django.utils import timezone
 
 from fleetops.fleets.models import Decision, Fleet
+from fleetops.fleets.proposals import Proposal
 from fleetops.record.models import Entry
 
 
@@ -134,6 +135,18 @@ class Consultation(models.Model):
     def __str__(self) -> str:
         return f"advice {self.id}"
 
+    def predicts(self, proposal: Proposal) -> bool:
+        """Whether one of its plans has the proposal's size, target and expected figures."""
+        stated = proposal.stated()
+        if not self.advice or round(self.advice["system"]["queue_target_s"], 3) != stated["queue_target_s"]:
+            return False
+        expected = stated["prediction"] or {}
+        wanted = (*proposal.size.values(), expected.get("replicas"), expected.get("within_percent"))
+        return any(
+            (plan["floor"], plan["ceiling"], plan["mean_replicas"], plan["within_percent"]) == wanted
+            for plan in self.advice["options"]
+        )
+
 
 class Change(models.IntegerChoices):
     """Why a published shape must be worked out again. Of several reasons, the highest is kept."""
@@ -175,12 +188,17 @@ class Shape(models.Model):
 
 
 class Check(models.Model):
-    """A decision that the site has checked, which happens once. One that never held has no outcome."""
+    """A decision that the site has checked, with its latest outcome. One that never held has none."""
 
     decision = models.OneToOneField(Decision, models.PROTECT, primary_key=True, related_name="checked")
     entry = models.OneToOneField(Entry, models.PROTECT, null=True, related_name="+")
     outdated = models.BooleanField(
         default=False, help_text="Its traffic has changed since, so it is checked again."
+    )
+
+    ended_at = models.DateTimeField(null=True, help_text="The end of the time that was checked, if known.")
+    reviewed = models.BooleanField(
+        default=True, help_text="Unset while an outcome that lacks `target_kept` has yet to be judged again."
     )
 
     def __str__(self) -> str:

@@ -1,208 +1,131 @@
-"""Publishes each decision's outcome, once, a cycle after it has taken effect."""
+"""Publishes each decision's outcome a cycle after it took effect, and supersedes one that proves false."""
 
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import datetime, timedelta
-from itertools import pairwise
 from typing import Any
 
-import numpy as np
+from django.db.models import Q
 
-from fleetops.errors import Refusal, try_each
+from fleetops.errors import try_each
 from fleetops.fleets.models import Decision, Fleet
 from fleetops.fleets.notes import Verdict
+from fleetops.fleets.proposals import Proposal, request_in
 from fleetops.fleets.retention import KEPT_FOR
 from fleetops.record import log
-from fleetops.record.figures import Chart, Figure, Series, at_level
-from fleetops.record.models import Kind
-from fleetops.sizing import shapes
-from fleetops.sizing.activity import Activity, activity_of
-from fleetops.sizing.advice.advising import within_percent
-from fleetops.sizing.advice.basis import spoken
-from fleetops.sizing.advice.curves import points
-from fleetops.sizing.cold_starts import publish_stored_starts
-from fleetops.sizing.cycles import Cycle, one_cycle_from
-from fleetops.sizing.hindsight import Hindsight, hindsight
-from fleetops.sizing.judging import Cause, Figures, judge
+from fleetops.record.models import Entry, Kind
+from fleetops.sizing import changes, consulting
+from fleetops.sizing.cycles import Cycle
+from fleetops.sizing.findings import CAUSES, Finding, conclusion, finding_for, period_of
+from fleetops.sizing.judging import Cause, Figures
 from fleetops.sizing.measured import known_until
 from fleetops.sizing.models import Check
-from fleetops.sizing.refits import CAPACITY_FIELDS, last_refit
 
-# A change of size is given this long to take effect, or this share of a shorter time.
-SETTLING_S, SETTLING_SHARE = 300, 0.2
-# Of the time to be checked: what must be known, and held by the decision, for a verdict.
-ENOUGH = 0.8
-# One that held for less of it, and predicted nothing, has no outcome.
-FLEETING = 0.1
-# Of its floor and ceiling.
-SIZE_TOLERANCE = 0.1
-CAUSES = {
-    Cause.TRAFFIC: "The traffic changed: given the traffic that came, the model accounts for the miss.",
-    Cause.MODEL: "The model was wrong: even given the traffic that came, it does not say what happened.",
-    Cause.BOTH: "The traffic changed, and the model was wrong too: given that traffic, it still misses.",
-    Cause.CONFIGURATION: "The configuration changed meanwhile, so the replicas were not those predicted for.",
-    Cause.SIZE: "The fleet did not run at the size that was decided.",
-}
-
-
-@dataclass(frozen=True)
-class Finding:
-    verdict: Verdict
-    text: str
-    details: dict[str, Any]
+# What an outcome restates when only its verdict is put right.
+EVIDENCE = ("window", "source", "comparison", "figures", "charts")
+# In replicas or percentage points. A smaller change, as from a poll that reads a minute again, is left.
+LEAST_CHANGE = 0.1
 
 
 def publish_outcomes(fleet: Fleet, now: datetime) -> None:
     def publish_if_due(decision: Decision) -> None:
-        period = period_of(fleet, decision)
+        period, check = period_of(fleet, decision), Check.objects.filter(decision=decision).first()
         if period.ends > now:
             return
         # An observed fleet's traffic may be imported days later.
-        until = known_until(fleet, now)
-        if (until and until >= period.ends) or period.ends < now - KEPT_FOR:
-            _publish(fleet, decision, _finding(fleet, decision, period))
+        until, expired = known_until(fleet, now), period.ends < now - KEPT_FOR
+        if check or expired or (until and until >= period.ends):
+            _check(fleet, decision, period, check, expired=expired)
 
-    unchecked = fleet.decisions.filter(checked=None, begins_at__lt=now).order_by("entry_id")
-    try_each(unchecked.select_related("entry"), publish_if_due)
-    publish_stored_starts(fleet, now)
-
-
-def period_of(fleet: Fleet, decision: Decision) -> Cycle:
-    length_s = fleet.cycle_s
-    if decision.ends_at:
-        length_s = min(length_s, (decision.ends_at - decision.begins_at).total_seconds())
-    settled = decision.begins_at + timedelta(seconds=min(SETTLING_S, SETTLING_SHARE * length_s))
-    cycle = one_cycle_from(fleet, settled.replace(microsecond=0))
-    return replace(cycle, ends=min(cycle.ends, decision.ends_at or cycle.ends))
+    due = fleet.decisions.filter(Q(checked=None) | Q(checked__outdated=True), begins_at__lt=now)
+    try_each(due.order_by("entry_id").select_related("entry"), publish_if_due)
 
 
-def _publish(fleet: Fleet, decision: Decision, finding: Finding | None) -> None:
-    with log.appending():
-        fleet.refresh_from_db()
-        decision.entry.body.refresh_from_db()
-        if Check.objects.filter(decision=decision).exists():
+def review_verdicts(now: datetime) -> None:
+    """Judges again, from their own figures, the outcomes that were signed without `target_kept`."""
+
+    def review(check: Check) -> None:
+        with log.appending():
+            if Check.objects.filter(pk=check.pk, reviewed=False).update(reviewed=True) and check.entry:
+                entry = _publish(check.decision, _reviewed(check.decision, check.entry, now), check.entry)
+                Check.objects.filter(pk=check.pk).update(entry=entry)
+
+    try_each(Check.objects.filter(reviewed=False).order_by("pk"), review)
+
+
+def _check(fleet: Fleet, decision: Decision, period: Cycle, check: Check | None, *, expired: bool) -> None:
+    earlier, traffic = check.entry if check else None, _stored_traffic(fleet, period)
+    # The routers' counts expire, and an outcome that rests on them stays.
+    keep = earlier and expired and earlier.content.get("source") == "measured"
+    finding = None if keep else finding_for(fleet, decision, period)
+    with log.appending(), changes.locked(fleet):
+        current = Check.objects.filter(decision=decision).first()
+        if (current and current.entry) != earlier or _stored_traffic(fleet, period) != traffic:
             return
-        entry = None
-        if finding and not decision.entry.body.redacted_by_id:
-            details = {"checks": decision.entry_id, "verdict": finding.verdict.value, "cites": []}
-            shown = at_level(
-                fleet.level, finding.details.pop("figures", ()), finding.details.pop("charts", ())
-            )
-            draft = fleet.draft(Kind.OUTCOME, details | finding.details | shown, text=finding.text)
-            # What is said of a withheld entry would give it away.
-            entry = log.append(replace(draft, withheld=draft.withheld or not decision.entry.body.public))
-        Check.objects.create(decision=decision, entry=entry)
+        if finding and earlier:
+            text = f"The data under entry {earlier.seq} has changed, so this supersedes it. {finding.text}"
+            finding = replace(finding, text=text) if _differs(finding.fields, earlier.content) else None
+        entry = _publish(decision, finding, earlier)
+        Check.objects.update_or_create(
+            decision=decision, defaults={"entry": entry, "outdated": False, "ended_at": period.ends}
+        )
 
 
-def _finding(fleet: Fleet, decision: Decision, period: Cycle) -> Finding | None:
-    stated = decision.entry.content.get("prediction") or {}
-    held = _longest_held(fleet, decision, period)
-    if decision.ends_at == decision.begins_at or period.seconds < shapes.SHORTEST_POINT_S:
+def _publish(decision: Decision, finding: Finding | None, earlier: Entry | None) -> Entry | None:
+    """The decision's outcome afterwards."""
+    decision.entry.body.refresh_from_db()
+    if not finding or decision.entry.body.redacted_by_id or (earlier and not earlier.content):
+        return earlier
+    fleet = Fleet.objects.get(id=decision.fleet_id)
+    details = {"checks": decision.entry_id, "supersedes": [earlier.seq] if earlier else [], "cites": []}
+    draft = fleet.draft(Kind.OUTCOME, details | finding.fields, text=finding.text)
+    # What is said of a withheld entry would give it away.
+    hidden = not all(each.body.public for each in (decision.entry, earlier) if each)
+    return log.append(log.Draft(draft.content, withheld=draft.withheld or hidden))
+
+
+def _stored_traffic(fleet: Fleet, period: Cycle) -> list[bytes]:
+    """Read before and after a check, since an import may arrive during it."""
+    hours = fleet.hours.filter(started_at__range=(period.begins - timedelta(hours=1), period.ends))
+    return [bytes(each) for each in hours.order_by("started_at").values_list("packed", flat=True)]
+
+
+def _differs(new: dict[str, Any], old: dict[str, Any]) -> bool:
+    if any(new.get(name) != old.get(name) for name in ("verdict", "cause")):
+        return True
+    now, before = (vars(Figures(**each.get("comparison", {}).get("actual", {}))) for each in (new, old))
+    return any(
+        abs(now[name] - value) >= LEAST_CHANGE if None not in (now[name], value) else now[name] != value
+        for name, value in before.items()
+    )
+
+
+def _reviewed(decision: Decision, outcome: Entry, now: datetime) -> Finding | None:
+    """None if the outcome stands."""
+    body = outcome.content
+    if body.get("verdict") not in (Verdict.RIGHT, Verdict.WRONG) or not decision.entry.content:
         return None
-    if held is None or held.seconds < max(FLEETING * period.seconds, shapes.SHORTEST_POINT_S):
-        return Finding(Verdict.UNCLEAR, "It was replaced before it could be checked.", {}) if stated else None
-    activity = activity_of(
-        fleet, held.begins, held.ends, held.seconds / min(shapes.POINTS, held.seconds // 5)
+    predicted, actual = (Figures(**body["comparison"][name]) for name in ("predicted", "actual"))
+    # A routed fleet's mean counts starting replicas too.
+    ready = actual.replicas if body["source"] == "imported" else None
+    judgement, text = conclusion(decision, predicted, actual, ready)
+    cause, advised = (
+        body["cause"] if judgement.verdict == Verdict.WRONG else None,
+        _was_advised(decision, now),
     )
-    if not activity.trace.total:
-        why = "No request came" if activity.coverage >= ENOUGH else "Too little was measured"
-        return Finding(Verdict.UNCLEAR, f"{why} in the time after it.", {"window": shapes.stated(held)})
-    predicted, seen = Figures(stated.get("replicas"), stated.get("within_percent")), Hindsight()
-    with suppress(Refusal):
-        seen = hindsight(fleet, decision, predicted, activity)
-    # Other series need not cover the time that the traffic does. Routers count a wait as its request ends.
-    waits = activity.falling_behind if activity.source == "measured" else activity.late
-    replicas = activity.replicas.mean if activity.knows(activity.replicas, ENOUGH) else None
-    within = activity.within if activity.knows(waits, ENOUGH) else None
-    actual = Figures(replicas and round(replicas, 2), within and within_percent(within))
-    verdict, cause = judge(predicted, seen.replayed, actual)
-    if activity.rough and cause == Cause.BOTH:
-        # Means show that the target was missed, and not by how much.
-        cause = Cause.TRAFFIC
-    if verdict == Verdict.WRONG:
-        cause = _plainer_cause(fleet, decision, held, activity) or seen.blame(cause)
-    doubt = _doubt(held.seconds / period.seconds, activity, verdict)
-    verdict, cause = (Verdict.UNCLEAR, None) if doubt else (verdict, cause)
-    said = [doubt or _summary(verdict, predicted, actual, decision), CAUSES[cause] if cause else ""]
-    said += [shapes.ROUGH] * activity.rough
-    details = {"window": shapes.stated(held), "cause": cause and cause.value, "source": activity.source}
-    details |= _evidence(fleet, activity, predicted, seen, actual)
-    return Finding(verdict, " ".join(filter(None, said)), details)
+    if cause in (Cause.MODEL, Cause.BOTH) and not advised:
+        cause = None
+    if (judgement.verdict, cause) == (body["verdict"], body["cause"]):
+        return None
+    said = f"Entry {outcome.seq} drew the wrong conclusion from these figures, so this supersedes it. {text}"
+    details = {name: body[name] for name in EVIDENCE} | {"cause": cause}
+    return Finding(judgement, f"{said} {CAUSES[cause]}" if cause else said, details)
 
 
-def _longest_held(fleet: Fleet, decision: Decision, period: Cycle) -> Cycle | None:
-    decisions = list(fleet.decisions.filter(begins_at__lt=period.ends).order_by("-begins_at", "-entry_id"))
-    turns = {at for each in decisions for at in (each.begins_at, each.ends_at) if at}
-    times = sorted({period.begins, period.ends, *(at for at in turns if period.begins < at < period.ends)})
-    spells: list[Cycle] = []
-    for begins, ends in pairwise(times):
-        current = (each for each in decisions if each.begins_at <= begins < (each.ends_at or period.ends))
-        if next(current, None) == decision:
-            joined = spells and spells[-1].ends == begins
-            spells.append(Cycle(spells.pop().begins if joined else begins, ends))
-    return max(spells, key=lambda each: each.seconds, default=None)
-
-
-def _plainer_cause(fleet: Fleet, decision: Decision, held: Cycle, activity: Activity) -> Cause | None:
-    if (refit := last_refit(fleet, held.ends, CAPACITY_FIELDS)) and refit.seq > decision.entry_id:
-        return Cause.CONFIGURATION
-    ready = activity.ready.mean if activity.knows(activity.ready, ENOUGH) else None
-    low, high = (1 - SIZE_TOLERANCE) * decision.floor, (1 + SIZE_TOLERANCE) * decision.ceiling
-    return Cause.SIZE if ready is not None and not low <= ready <= high else None
-
-
-def _doubt(held_share: float, activity: Activity, verdict: Verdict) -> str:
-    if held_share < ENOUGH:
-        return f"It held for only {held_share:.0%} of the time to be checked, and then another decision did."
-    if activity.coverage < ENOUGH:
-        return f"Only {activity.coverage:.0%} of the time after it was measured."
-    if verdict == Verdict.UNCLEAR:
-        return "The traffic is known, but not the queue times or the replicas that would check it."
-    return ""
-
-
-def _summary(verdict: Verdict, predicted: Figures, actual: Figures, decision: Decision) -> str:
-    happened = []
-    if actual.replicas is not None:
-        happened.append(f"it ran on {actual.replicas:g} replica{'s' * (actual.replicas != 1)} on average")
-    if actual.within_percent is not None:
-        happened.append(
-            f"{actual.within_percent:g}% of requests waited under {spoken(decision.queue_target_s)}"
-        )
-    if predicted:
-        opening = "The prediction held" if verdict == Verdict.RIGHT else "The prediction missed"
-    else:
-        opening = (
-            f"It predicted no figures, and {'kept' if verdict == Verdict.RIGHT else 'missed'} its target"
-        )
-    return f"{opening}: {', and '.join(happened)}."
-
-
-def _evidence(
-    fleet: Fleet, activity: Activity, predicted: Figures, seen: Hindsight, actual: Figures
-) -> dict[str, Any]:
-    columns = {"predicted": predicted, "replayed": seen.replayed, "actual": actual}
-    figures = [Figure(shapes.COVERAGE, min(100, round(100 * activity.coverage, 1)), "%", activity.source)]
-    if seen.work_percent is not None:
-        figures.append(Figure("Work, against the traffic before", seen.work_percent, "%", activity.source))
-    lines = {
-        "Replicas": activity.replicas.means,
-        "Replicas, simulated": seen.replicas,
-        "Demand": activity.demand_replicas if activity.service_s.mean else None,
-    }
-    series = [
-        Series(name, points(each))
-        for name, each in lines.items()
-        if each is not None and np.isfinite(each).any()
-    ]
-    times = shapes.clock_times(fleet, activity)
-    charts = (
-        [Chart("Size and demand", "replicas", activity.source, f"Time, {fleet.time_zone}", times, series)]
-        if series
-        else []
-    )
-    return {
-        "comparison": {name: vars(each) for name, each in columns.items()},
-        "figures": figures,
-        "charts": charts,
-    }
+def _was_advised(decision: Decision, now: datetime) -> bool:
+    """Such a decision names no advice. Where the advice would have expired, it may have had some."""
+    proposal = request_in(decision.entry.content)
+    assert isinstance(proposal, Proposal)
+    if None in (proposal.expected_replicas, proposal.expected_within_percent):
+        return False
+    expired = decision.entry.time < now - consulting.KEPT_FOR
+    return expired or any(each.predicts(proposal) for each in decision.fleet.consultations.all())

@@ -187,7 +187,7 @@ def _planned(
 
 
 def _cites(fleet: Fleet, cycle: Cycle) -> list[int]:
-    held = fleet.decisions.in_force(cycle.ends).filter(begins_at__lt=cycle.ends).first()
+    held = fleet.timeline(cycle.begins).at(cycle.ends - timedelta.resolution)
     return sorted({fleet.configuration_id, *([held.entry_id] if held else [])})
 
 

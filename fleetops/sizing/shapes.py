@@ -13,15 +13,12 @@ from fleetops.record import log
 from fleetops.record.figures import Level
 from fleetops.record.models import Body, Kind, Relation
 from fleetops.sizing import changes
-from fleetops.sizing.cycles import POINTS, SHORTEST_POINT_S, Cycle, stated
+from fleetops.sizing.cycles import Cycle, stated
 from fleetops.sizing.models import Change, Prometheus, Shape
 from fleetops.sizing.prometheus.pieces import PERIODS_READ_AGAIN, period_s
-from fleetops.sizing.shape_figures import COVERAGE, ROUGH, clock_times
 from fleetops.sizing.shape_planning import NoShape, Planned, Planner
 from fleetops.sizing.shape_rows import in_retired_unit, note_published
 from fleetops.sizing.unpublished import unpublished_cycles
-
-__all__ = ["COVERAGE", "POINTS", "ROUGH", "SHORTEST_POINT_S", "clock_times", "publish_shapes", "stated"]
 
 # A cycle's traffic must have stayed the same for this long, so that a run of imports makes one entry.
 QUIET_FOR = timedelta(seconds=15)

@@ -20,16 +20,17 @@ def distil() -> None:
 
 
 def _distil() -> None:
-    from fleetops.sizing import consulting, outcomes, shapes
+    from fleetops.sizing import cold_starts, consulting, outcomes, shapes
 
     now = timezone.now()
     for fleet in Fleet.objects.live():
-        for publish in (shapes.publish_shapes, outcomes.publish_outcomes):
+        for publish in (shapes.publish_shapes, outcomes.publish_outcomes, cold_starts.publish_stored_starts):
             try:
                 publish(fleet, now)
             except Exception:
                 # One fleet's fault must not hold up the others' entries.
-                logger.exception("%s: its shapes or outcomes could not be published", fleet)
+                logger.exception("%s: its shapes, outcomes or cold starts could not be published", fleet)
+    outcomes.review_verdicts(now)
     consulting.forget_old(now)
 
 

@@ -34,6 +34,8 @@ class Aftermath:
             yield f"Entry {seq} is a withheld {kind}, and its body could not be recovered."
         if Kind.DECISION in self.lost.values():
             yield "A private fleet has the size of its last decision that is here. Decide again."
+        if Kind.CANCELLATION in self.lost.values():
+            yield "A decision that was cancelled may be scheduled again. See `status`, and cancel it."
         for fleet in self._hidden:
             yield f"{fleet} may have gone private, so it is private now. `fleet set --level` undoes that."
         for fleet in self._sizeless:

@@ -60,7 +60,7 @@ def _take(fetch: Fetch, seq: int, redaction: dict[str, Any]) -> None:
     )
     if (content := fetch(fmt.file_name(seq, fmt.BODY))) is None:
         indexing.store_without_body(entry, redaction.get("fleet"))
-        if envelope["kind"] == Kind.DECISION and redaction.get("size"):
+        if envelope["kind"] in (Kind.DECISION, Kind.CANCELLATION) and redaction.get("terms"):
             effects.of_a_redacted_decision(entry, redaction)
         return
     signature = _file(fetch, seq, fmt.AUTHOR_SIGNATURE) if envelope["author_sig"] else b""

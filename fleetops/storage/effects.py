@@ -4,9 +4,9 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from fleetops.fleets import decisions
 from fleetops.fleets.choices import RANGES
 from fleetops.fleets.configuration import published
-from fleetops.fleets.decisions import put_in_force
 from fleetops.fleets.models import DEFAULT_RULES, Decision, Fleet
 from fleetops.record.figures import Level
 from fleetops.record.format import SITE
@@ -25,21 +25,21 @@ SOURCE_CHANGES = {"model", "revision", "engine", "command", "servers", "trust_re
 def of(entry: Entry, body: Stated) -> None:
     if body["kind"] == Kind.CONFIGURATION:
         _configure(_fleet_of(entry, body), entry, body)
-    elif body["kind"] == Kind.DECISION:
-        put_in_force(_fleet_of(entry, body), entry, body, entry.time)
+    elif body["kind"] in (Kind.DECISION, Kind.CANCELLATION):
+        decisions.apply(_fleet_of(entry, body), entry, body)
     elif body["kind"] == Kind.SHAPE and "window" in body:
         note_caught_up(_fleet_of(entry, body), entry, body)
     elif body["kind"] == Kind.OUTCOME and body["author"]["type"] == SITE:
         if decision := Decision.objects.filter(entry=body["checks"]).first():
-            Check.objects.get_or_create(decision=decision, defaults={"entry": entry})
+            known = {"entry": entry, "reviewed": "target_kept" in body}
+            Check.objects.update_or_create(decision=decision, defaults=known)
     elif body["fleet"]:
         _fleet_of(entry, body)
 
 
 def of_a_redacted_decision(entry: Entry, redaction: Stated) -> None:
-    put_in_force(
-        _fleet_of(entry, redaction), entry, {"size": redaction["size"], **redaction["terms"]}, entry.time
-    )
+    """Or of a redacted cancellation, which has terms and no size."""
+    decisions.apply(_fleet_of(entry, redaction), entry, {"size": redaction["size"], **redaction["terms"]})
 
 
 def changes_source(configuration: Body) -> bool:
@@ -50,7 +50,7 @@ def settle_fleets_without_a_size() -> list[Fleet]:
     """Those whose every decision is withheld. Their pages stay, as a removed fleet's do."""
     for fleet in (sizeless := list(Fleet.objects.filter(decisions=None))):
         nothing = {"size": {"floor": 0, "ceiling": 0}, "queue_target_s": DEFAULT_RULES.queue_target_s}
-        put_in_force(fleet, fleet.configuration, nothing | {"removes": True}, fleet.created_at)
+        decisions.apply(fleet, fleet.configuration, nothing | {"removes": True})
     return sizeless
 
 

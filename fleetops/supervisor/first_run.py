@@ -10,8 +10,8 @@ from fleetops.access.keys import create_key
 from fleetops.access.models import Scope, User
 from fleetops.access.users import add_user, random_password
 from fleetops.fleets.catalogue import add_fleet
-from fleetops.fleets.decisions import Proposal
 from fleetops.fleets.models import Fleet
+from fleetops.fleets.proposals import Proposal
 from fleetops.invocation import command_line
 from serving.weights import ModelSource, folder_of, has_chat_template
 

@@ -103,6 +103,7 @@ def _filled_in(typed: dict[str, Any], advice: Advice, option: Option) -> dict[st
         "rejected": "\n".join([*own_lines("rejected"), *proposal.rejected]),
         "expect_replicas": proposal.expected_replicas,
         "expect_within": proposal.expected_within_percent,
+        "advice_id": proposal.advice,
         "cite": ", ".join(dict.fromkeys(cited)),
         "advised": "\n".join([proposal.why, *proposal.rejected]),
     }

@@ -1,5 +1,6 @@
 """Atom feeds and llms.txt. They hold what a stranger may read, whoever asks."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 from urllib.parse import quote, urlencode
@@ -8,10 +9,13 @@ from django.template.loader import render_to_string
 from django.utils.feedgenerator import Atom1Feed
 from django.utils.html import format_html
 
+from fleetops.fleets.timeline import State
 from fleetops.record import log
+from fleetops.record.models import Entry
 from fleetops.record.reading import Reader
 from fleetops.record.text import NOT_TEXT
 from fleetops.thread import wording
+from fleetops.thread.annotations import Annotated, annotate
 from fleetops.thread.links import Links
 from fleetops.thread.listing import Query, matching
 from fleetops.thread.standing import standings
@@ -61,22 +65,52 @@ def feed(links: Links, fleet_name: str = "", filters: Query = UNFILTERED) -> byt
         head=f"{head.seq} {head.digest}",
         updated=head.time,
     )
-    for row in sorted(rows, key=lambda row: -row.entry_id):
-        entry = reader.show(row)
+    entries = annotate(reader, map(reader.show, rows))
+    later = Entry.objects.filter(seq__in=[seq for each in entries.values() for seq in _changed_by(each)])
+    times = dict(later.values_list("seq", "time"))
+    for entry in sorted(entries.values(), key=lambda each: -each.seq):
+        changes = [times[seq] for seq in _changed_by(entry)]
+        if entry.status and entry.status.at and entry.status.state != State.SCHEDULED:
+            changes.append(entry.status.at)
         atom.add_item(
-            title=wording.headline(entry),
+            title=" ".join([wording.headline(entry), *(f"({each})" for each in _labels(entry))]),
             link=links.entry(entry.seq),
             description=format_html(
-                "<p>{}</p><p>Entry {}, SHA-256 {}</p>", wording.summary(entry), entry.seq, entry.digest
+                "<p>{}</p><p>{}Entry {}, SHA-256 {}</p>",
+                wording.summary(entry),
+                "".join(f"{each}. " for each in _notices(entry)),
+                entry.seq,
+                entry.digest,
             ),
             author_name=wording.author(entry.body) if entry.body else "the site",
             pubdate=entry.time,
             # So that feed readers replace the text that they have.
-            updateddate=row.redacted_by.time if row.redacted_by else entry.time,
+            updateddate=max([entry.time, *changes]),
             unique_id=f"{NAMESPACE}:{entry.digest}",
             categories=[entry.kind],
         )
     return atom.writeString("utf-8").encode()
+
+
+def _changed_by(entry: Annotated) -> list[int]:
+    later = [entry.redacted_by, entry.corrected_by, entry.superseded_by, entry.status and entry.status.by]
+    return [seq for seq in later if seq]
+
+
+def _labels(entry: Annotated) -> list[str]:
+    """For readers who see only titles."""
+    labels = {"corrected": entry.corrected_by, "superseded": entry.superseded_by}
+    state = [entry.status.state] if entry.status and entry.status.state != State.IN_FORCE else []
+    return [*state, *(label for label, seq in labels.items() if seq)]
+
+
+def _notices(entry: Annotated) -> Iterator[str]:
+    if entry.status:
+        yield wording.status(entry.status)
+    if entry.corrected_by:
+        yield f"Corrected in entry {entry.corrected_by}"
+    if entry.superseded_by:
+        yield f"Superseded by entry {entry.superseded_by}"
 
 
 def llms_txt(links: Links) -> bytes:

@@ -6,8 +6,9 @@ from typing import Any
 
 from django import forms
 
-from fleetops.fleets import decisions, notes
+from fleetops.fleets import notes
 from fleetops.fleets.models import DEFAULT_RULES
+from fleetops.fleets.proposals import ADVICE_PATTERN, MAX_REPLICAS, Proposal
 from fleetops.record.format import sha256
 
 MARKDOWN = "Markdown, without HTML or images."
@@ -53,10 +54,10 @@ class Writing(forms.Form):
 
 
 class DecisionForm(Writing):
-    fixed = forms.IntegerField(label="Replicas", min_value=0, max_value=decisions.MAX_REPLICAS)
+    fixed = forms.IntegerField(label="Replicas", min_value=0, max_value=MAX_REPLICAS)
     ceiling = forms.IntegerField(
         min_value=0,
-        max_value=decisions.MAX_REPLICAS,
+        max_value=MAX_REPLICAS,
         required=False,
         help_text="Optional: autoscale up to this many. The number above is then the floor.",
     )
@@ -65,9 +66,6 @@ class DecisionForm(Writing):
     )
     begins = _time("From", "Optional, in UTC: have this size ready by then.")
     ends = _time("Until", "Optional, in UTC: go back then to the size before.")
-    cancel = EntryNumbers(
-        label="Cancels", required=False, help_text="Optional: the numbers of decisions that are yet to come."
-    )
     why = _text("Why", f"What you saw. Write for whoever inherits the fleet. {MARKDOWN}")
     rejected = _text("Options that lost", "Optional: one a line, each with why it lost.", 3, required=False)
     expect_replicas = forms.FloatField(
@@ -83,12 +81,13 @@ class DecisionForm(Writing):
     replacing = forms.IntegerField(widget=forms.HiddenInput, required=False)
     # The lines that advice filled in, which other advice may replace.
     advised = forms.CharField(widget=forms.HiddenInput, required=False)
+    advice_id = forms.RegexField(rf"\A{ADVICE_PATTERN}\Z", widget=forms.HiddenInput, required=False)
 
-    def proposal(self) -> decisions.Proposal:
+    def proposal(self) -> Proposal:
         given = self.cleaned_data
         rejected = [line for line in given["rejected"].splitlines() if line.strip()]
         target_s = DEFAULT_RULES.queue_target_s if given["queue_target"] is None else given["queue_target"]
-        return decisions.Proposal(
+        return Proposal(
             given["fixed"],
             given["why"],
             given["cite"],
@@ -98,10 +97,15 @@ class DecisionForm(Writing):
             queue_target_s=target_s,
             begins=given["begins"],
             ends=given["ends"],
-            cancels=given["cancel"],
             expected_replicas=given["expect_replicas"],
             expected_within_percent=given["expect_within"],
+            advice=given["advice_id"],
         )
+
+
+class CancellationForm(Writing):
+    why = _text("Why", f"Why it is called off. {MARKDOWN}", 4)
+    cite = _evidence()
 
 
 class NoteForm(Writing):

@@ -4,17 +4,20 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from fleetops.record.models import Relation
-from fleetops.record.reading import Reader, Shown
+from fleetops.record.reading import Reader
 from fleetops.record.text import MAX_CITES
+from fleetops.thread.annotations import Annotated, annotate
 
 # A configuration may be cited by thousands of decisions.
 MAX_INCOMING = 10
 MAX_OUTGOING = MAX_CITES + 1
 LABELS: dict[str, tuple[str, str]] = {
     Relation.CITES: ("Cites", "Cited by"),
-    Relation.REPLACES: ("Replaces", "Replaced by"),
+    # The order of logging. A decision that is logged later need not take the earlier one's place.
+    Relation.REPLACES: ("Logged after", "Followed by"),
     Relation.CORRECTS: ("Corrects", "Corrected by"),
     Relation.SUPERSEDES: ("Supersedes", "Superseded by"),
+    Relation.CANCELS: ("Cancels", "Cancelled by"),
     Relation.CHECKS: ("Checks", "Checked by"),
     Relation.REPLIES_TO: ("Replies to", "Replies"),
     Relation.REDACTS: ("Redacts", "Redacted by"),
@@ -25,7 +28,7 @@ LABELS: dict[str, tuple[str, str]] = {
 @dataclass(frozen=True)
 class Group:
     label: str
-    entries: list[Shown]
+    entries: list[Annotated]
     more: bool
 
 
@@ -53,7 +56,8 @@ def grouped(reader: Reader, links: Iterable[tuple[str, int]], *, backwards: bool
     seqs: dict[str, list[int]] = {relation: [] for relation in LABELS}
     for relation, seq in links:
         seqs[relation].append(seq)
-    entries = reader.entries([seq for group in seqs.values() for seq in group[:limit]])
+    shown = reader.entries([seq for group in seqs.values() for seq in group[:limit]])
+    entries = annotate(reader, shown.values())
     return {
         str(relation): Group(
             LABELS[relation][backwards], [entries[seq] for seq in sorted(group[:limit])], len(group) > limit

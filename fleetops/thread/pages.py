@@ -1,39 +1,29 @@
 """What each public page holds. The site and the export render the same ones."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from fleetops.fleets.models import Fleet
 from fleetops.record import log
-from fleetops.record.models import Kind, Relation
 from fleetops.record.reading import Reader, Shown
 from fleetops.thread import neighbours
+from fleetops.thread.annotations import annotate, annotated
 from fleetops.thread.cold_starts import cold_starts_of
 from fleetops.thread.listing import PAGE_LENGTH, Fold, Page, Query, matching
 from fleetops.thread.review import review_of
-from fleetops.thread.standing import is_in_force, latest_responses, standings
+from fleetops.thread.stale import stale_by_fleet
+from fleetops.thread.standing import standings
+from fleetops.thread.track_record import track_record_of
 
 # With more fleets than this, each gets a row in a table and not a card.
 MAX_CARDS = 8
 
 
-@dataclass(frozen=True)
-class Row:
-    entry: Shown
-    corrected_by: int | None
-    checked_by: int | None
-
-
 def list_context(reader: Reader, query: Query, page: Page) -> dict[str, Any]:
-    later = latest_responses(reader, [item.seq for item in page.items if isinstance(item, Shown)])
-    rows = [
-        item
-        if isinstance(item, Fold)
-        else Row(item, later[Relation.CORRECTS].get(item.seq), later[Relation.CHECKS].get(item.seq))
-        for item in page.items
-    ]
+    entries = annotate(reader, (item for item in page.items if isinstance(item, Shown)))
+    rows = [item if isinstance(item, Fold) else entries[item.seq] for item in page.items]
     front = not (query.before or query.filtered or query.all)
     in_force = standings(reader, query.fleet) if front else []
+    stale = stale_by_fleet(reader, in_force)
     return {
         "query": query,
         "rows": rows,
@@ -42,10 +32,12 @@ def list_context(reader: Reader, query: Query, page: Page) -> dict[str, Any]:
         # A feed holds only what is public.
         "has_feed": not query.fleet or fleet_is_known(Reader(), query.fleet),
         "in_force": in_force,
+        "cards": [(each, stale[each.fleet_id]) for each in in_force],
         "review": review_of(reader, in_force[0]) if in_force and query.fleet else None,
         "cold_starts": front
         and query.fleet
         and cold_starts_of(reader, query.fleet, next(iter(in_force), None)),
+        "track_record": track_record_of(reader, in_force[0].fleet_id) if in_force and query.fleet else None,
         "many": len(in_force) > MAX_CARDS,
     }
 
@@ -64,10 +56,9 @@ def fleet_names(reader: Reader) -> list[str]:
 
 def entry_context(reader: Reader, entry: Shown) -> dict[str, Any]:
     return {
-        "entry": entry,
+        "entry": annotated(reader, entry),
         "outgoing": neighbours.outgoing(reader, entry.seq),
         "incoming": neighbours.incoming(reader, entry.seq),
-        "in_force": entry.kind == Kind.DECISION and is_in_force(reader, entry),
     }
 
 

@@ -1,10 +1,13 @@
 """Whether the decision in force has gone stale. It takes at most four bounded queries for a fleet."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
-from fleetops.record.models import Kind
+from django.db.models import OuterRef, Subquery
+
+from fleetops.fleets.models import Fleet
+from fleetops.record.models import Body, Kind
 from fleetops.record.reading import Reader
 from fleetops.sizing.refits import is_refit
 from fleetops.sizing.simulation.course import PROMISED
@@ -24,6 +27,28 @@ LEAST_CHANGE = 0.25
 class Reason:
     text: str
     seq: int
+
+
+# By fleet, and by whether the reader may read its withheld entries: the reasons, and what they rest on.
+_known: dict[tuple[str, bool], tuple[tuple[object, ...], list[Reason]]] = {}
+
+
+def stale_by_fleet(reader: Reader, standings: Sequence[Standing]) -> dict[str, list[Reason]]:
+    """For a page of many fleets: each is read again only when it has a new entry, or another decision."""
+    newest = Body.objects.order_by("-entry_id").values_list("entry__digest", flat=True)
+    fleets = Fleet.objects.filter(id__in=[each.fleet_id for each in standings])
+    latest = dict(fleets.values_list("id", Subquery(newest.filter(fleet_name=OuterRef("name"))[:1])))
+    # The redaction of a withheld entry names no fleet.
+    redaction, found = newest.filter(kind=Kind.REDACTION).first() if standings else None, {}
+    for each in standings:
+        key, basis = (
+            (each.fleet_id, each.fleet_id in reader.held),
+            (latest[each.fleet_id], redaction, each.decision.seq),
+        )
+        if (known := _known.get(key)) is None or known[0] != basis:
+            known = _known[key] = basis, stale_reasons(reader, each)
+        found[each.fleet_id] = known[1]
+    return found
 
 
 def stale_reasons(reader: Reader, standing: Standing) -> list[Reason]:

@@ -1,17 +1,26 @@
-"""The decision in force for each fleet, as one reader may know it."""
+"""The decision in force for each fleet, and those to come, as one reader may know them."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 
-from django.db.models import Max, OuterRef, Q, Subquery
-from django.utils import timezone
-
 from fleetops.fleets.models import Decision, Fleet
+from fleetops.fleets.timeline import Timeline
 from fleetops.record.figures import Level
-from fleetops.record.models import Relation
-from fleetops.record.reading import Reader, Shown
+from fleetops.record.reading import Reader
+from fleetops.thread.annotations import Annotated, annotate
 
-SCHEDULED_SHOWN = 3
+
+@dataclass(frozen=True)
+class Change:
+    """A size that is to come. What a withheld decision has set is None."""
+
+    decision: Annotated
+    size: dict[str, int] | None
+    begins: datetime | None
+    ends: datetime | None
+    # It has been in force before, and returns when a temporary decision ends.
+    resumes: bool
 
 
 @dataclass(frozen=True)
@@ -21,68 +30,61 @@ class Standing:
     level: str
     # None where the decision is withheld from this reader.
     size: dict[str, int] | None
-    decision: Shown
-    configuration: Shown
-    outcome: Shown | None
-    corrected_by: int | None
-    scheduled: list[Shown]
+    # When a temporary decision ends, if the reader may know.
+    ends: datetime | None
+    decision: Annotated
+    configuration: Annotated
+    to_come: list[Change]
+
+    @property
+    def outcome(self) -> Annotated | None:
+        return self.decision.outcome
+
+    @property
+    def scheduled(self) -> list[Annotated]:
+        return [each.decision for each in self.to_come if not each.resumes]
 
 
 def standings(reader: Reader, name: str = "") -> list[Standing]:
-    fleets, now = Fleet.objects.live().known_to(reader), timezone.now()
-    latest = Decision.objects.filter(fleet=OuterRef("id")).in_force(now).values("entry_id")[:1]
-    in_force = (fleets.filter(name=name) if name else fleets).values_list(Subquery(latest), flat=True)
-    decisions = list(
-        Decision.objects.filter(entry__in=list(in_force)).select_related("fleet").order_by("fleet__name")
-    )
-    later = latest_responses(reader, [decision.entry_id for decision in decisions])
-    coming = dict(Decision.objects.scheduled(now).values_list("entry_id", "fleet_id"))
-    entries = reader.entries(
-        [
-            *coming,
-            *(seq for each in decisions for seq in (each.entry_id, each.fleet.configuration_id)),
-            *later[Relation.CHECKS].values(),
-        ]
-    )
-    return [
-        Standing(
-            fleet_id=each.fleet_id,
-            name=each.fleet.name,
-            level=each.fleet.level,
-            size=each.size if entries[each.entry_id].fleet_name else None,
-            decision=entries[each.entry_id],
-            configuration=entries[each.fleet.configuration_id],
-            outcome=entries.get(later[Relation.CHECKS].get(each.entry_id, 0)),
-            corrected_by=later[Relation.CORRECTS].get(each.entry_id),
-            scheduled=[
-                entries[seq]
-                for seq, fleet_id in coming.items()
-                if fleet_id == each.fleet_id and entries[seq].body
-            ][:SCHEDULED_SHOWN],
-        )
-        for each in decisions
-    ]
-
-
-def is_in_force(reader: Reader, entry: Shown) -> bool:
-    """Never said of a fleet that has gone private: its later decisions may be withheld."""
     known = Fleet.objects.live().known_to(reader)
-    decision = entry.fleet_name and Decision.objects.filter(entry=entry.seq, fleet__in=known).first()
-    return bool(decision and decision == decision.fleet.decision_in_force())
+    fleets = list((known.filter(name=name) if name else known).only("name", "level", "configuration"))
+    timelines = Decision.objects.timelines([fleet.id for fleet in fleets])
+    seqs = [each.entry_id for timeline in timelines.values() for each in timeline.decisions]
+    entries = annotate(reader, reader.entries([*seqs, *(each.configuration_id for each in fleets)]).values())
+    return [_standing(fleet, timelines[fleet.id], entries) for fleet in fleets]
 
 
 def last_turn() -> datetime | None:
     """When a stranger last saw a decision begin or end with no new entry."""
-    now = timezone.now()
-    timed = Decision.objects.filter(timed=True, begins_at__lte=now).exclude(fleet__level=Level.PRIVATE)
-    turns = timed.aggregate(began=Max("begins_at"), ended=Max("ends_at", filter=Q(ends_at__lte=now)))
-    return max(filter(None, turns.values()), default=None)
+    return Decision.objects.exclude(fleet__level=Level.PRIVATE).last_change()
 
 
-def latest_responses(reader: Reader, seqs: list[int]) -> dict[str, dict[int, int]]:
-    """For each of these entries, its latest correction and its latest outcome."""
-    found: dict[str, dict[int, int]] = {Relation.CORRECTS: {}, Relation.CHECKS: {}}
-    links = reader.links().filter(target__in=seqs, relation__in=list(found))
-    for relation, target, source in links.values_list("relation", "target").annotate(Max("source")):
-        found[relation][target] = source
-    return found
+def _standing(fleet: Fleet, timeline: Timeline, entries: Mapping[int, Annotated]) -> Standing:
+    decision = timeline.in_force
+    # A redacted entry keeps its fleet's name, and its size stays on the record.
+    readable = bool(entries[decision.entry_id].fleet_name)
+    return Standing(
+        fleet_id=fleet.id,
+        name=fleet.name,
+        level=fleet.level,
+        size=decision.size if readable else None,
+        ends=decision.ends_at if readable else None,
+        decision=entries[decision.entry_id],
+        configuration=entries[fleet.configuration_id],
+        to_come=list(_changes(timeline, entries)),
+    )
+
+
+def _changes(timeline: Timeline, entries: Mapping[int, Annotated]) -> Iterator[Change]:
+    before = timeline.in_force
+    for period in timeline.to_come:
+        decision, entry = period.decision, entries[period.decision.entry_id]
+        timed_by = entries[before.entry_id] if period.resumes else entry
+        yield Change(
+            entry,
+            size=decision.size if entry.fleet_name else None,
+            begins=period.begins if timed_by.fleet_name else None,
+            ends=decision.ends_at if entry.fleet_name else None,
+            resumes=period.resumes,
+        )
+        before = decision

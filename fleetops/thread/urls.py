@@ -27,6 +27,7 @@ urlpatterns = [
     route(r"sitemap\.xml", anyone, discovery.sitemap),
     route(r"sitemap-(?P<part>[1-9][0-9]{0,9})\.xml", anyone, discovery.sitemap),
     route(f"{FLEET}/decide/", deciders, writing.decide, "decide"),
+    route(f"{FLEET}/cancel/(?P<seq>[1-9][0-9]{{0,14}})/", deciders, writing.cancel, "cancel"),
     route(f"{ADVICE}/", deciders, writing.advice, "advice"),
     route(f"{ADVICE}/report/", on_the_fleet(Scope.METRICS), writing.report, "report"),
     route(f"{FLEET}/lesson/", writing.may_write_lesson, writing.lesson, "lesson"),

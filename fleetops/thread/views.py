@@ -11,6 +11,7 @@ from fleetops.access.models import Scope
 from fleetops.access.permissions import ADMINISTER, reach
 from fleetops.fleets import notes
 from fleetops.fleets.disclosure import obstacle_to_redacting, withheld
+from fleetops.fleets.timeline import State
 from fleetops.record.files import VERIFY_SCRIPT, read_file
 from fleetops.record.models import Kind
 from fleetops.record.reading import Reader
@@ -72,6 +73,9 @@ def entry(request: HttpRequest, seq: str) -> HttpResponse:
     if visit.may_write and visit.reader.may_read(row):
         kinds = [Kind.REPLY, Kind.CORRECTION, *[Kind.OUTCOME] * (row.kind == Kind.DECISION)]
         context["may"] = {kind.value: notes.may_respond(request.user, kind, row) for kind in kinds}
+        status = context["entry"].status
+        begins_later = status and status.state == State.SCHEDULED and not status.by
+        context["may"]["cancel"] = begins_later and row.fleet_id in reach(request.user, Scope.DECIDE)
         redactable = not obstacle_to_redacting(context["entry"])
         context["may"]["redact"] = redactable and reach(request.user, ADMINISTER)
     return visit.render("thread/entry.html", context)

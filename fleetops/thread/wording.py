@@ -1,15 +1,17 @@
 """An entry in a line or two of plain text, for pages, feeds and JSON alike."""
 
-from collections.abc import Callable, Mapping
-from datetime import datetime
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime, timedelta
 from typing import Any
 from zoneinfo import ZoneInfo
 
 from fleetops.fleets.configuration import UNDOING
+from fleetops.fleets.timeline import State, Status
 from fleetops.record.format import SITE
 from fleetops.record.models import Kind
 from fleetops.record.reading import Shown
 from fleetops.thread.markup import clip, excerpt
+from fleetops.times import rfc3339
 
 Body = Mapping[str, Any]
 HEADLINE_BYTES = 240
@@ -52,7 +54,15 @@ def headline(entry: Shown) -> str:
         return f"Withheld {kind_name(entry.kind)}"
     fleet = entry.fleet_name or "the site"
     write = HEADLINES.get(entry.kind, lambda body, fleet: f"{kind_name(entry.kind).capitalize()} of {fleet}")
-    return clip(entry.body.get("title") or write(entry.body, fleet), HEADLINE_BYTES)
+    return clip(entry.body.get("title") or write(as_applied(entry), fleet), HEADLINE_BYTES)
+
+
+def as_applied(entry: Shown) -> Body:
+    """Its body. A decision that names a start before its own entry began with that entry."""
+    begins = entry.body.get("from")
+    if begins and datetime.fromisoformat(begins) < entry.time - timedelta(seconds=2):
+        return entry.body | {"from": rfc3339(entry.time)}
+    return entry.body
 
 
 def summary(entry: Shown) -> str:
@@ -95,14 +105,31 @@ def replicas(size: Mapping[str, int]) -> str:
     return f"{count(size)} replica{'' if count(size) == '1' else 's'}"
 
 
-def moment(stated: str) -> str:
-    time = datetime.fromisoformat(stated)
+def moment(stated: str | datetime) -> str:
+    time = datetime.fromisoformat(stated) if isinstance(stated, str) else stated
     return f"{time.day} {time:%b %Y, %H:%M}{f':{time:%S}' * bool(time.second)} UTC"
 
 
 def period(decision: Body) -> str:
     """Empty for a decision that holds from its entry until another."""
     return "".join(f" {word} {moment(decision[word])}" for word in ("from", "until") if decision.get(word))
+
+
+def status(known: Status) -> str:
+    said = known.state.capitalize()
+    if known.state in (State.CANCELLED, State.SUPERSEDED):
+        return f"{said} by entry {known.by}" if known.by else said
+    if known.by:
+        return f"Scheduled to return after entry {known.by}"
+    if not known.at:
+        return said
+    word = {State.SCHEDULED: "for", State.IN_FORCE: "since", State.ENDED: "on"}[known.state]
+    return f"{said} {word} {moment(known.at)}"
+
+
+def decisions(seqs: Sequence[int]) -> str:
+    *others, last = map(str, seqs)
+    return f"decisions {', '.join(others)} and {last}" if others else f"decision {last}"
 
 
 def number(value: float) -> str:
@@ -190,8 +217,25 @@ def cycle_name(shape: Body) -> str:
 
 
 def _outcome(body: Body, fleet: str) -> str:
-    cause = f": {CAUSES[body['cause']]}" if body.get("cause") in CAUSES else ""
-    return f"Decision {body['checks']} on {fleet} {VERDICTS[body['verdict']]}{cause}"
+    if body["author"]["type"] == SITE:
+        return f"Decision {body['checks']} on {fleet} {finding(body)}"
+    return (
+        f"{body['author']['name']} says that decision {body['checks']} on {fleet} {VERDICTS[body['verdict']]}"
+    )
+
+
+def finding(outcome: Body) -> str:
+    return ": ".join(filter(None, [VERDICTS[outcome["verdict"]], reason(outcome)]))
+
+
+def reason(outcome: Body) -> str:
+    """Why a measured outcome has its verdict, where the verdict alone would mislead."""
+    missed, cause = outcome.get("target_kept") is False, CAUSES.get(outcome.get("cause") or "", "")
+    if outcome["verdict"] == "right":
+        return "it missed its target, as predicted" if missed else ""
+    if outcome["verdict"] == "wrong" and not cause and "target_kept" in outcome:
+        return "it missed its target" if missed else "its prediction missed"
+    return cause
 
 
 def expectation(figures: Mapping[str, Any] | None) -> str:
@@ -217,6 +261,9 @@ def _release(body: Body, fleet: str) -> str:
 
 HEADLINES: dict[str, Callable[[Body, str], str]] = {
     Kind.DECISION: _decision,
+    Kind.CANCELLATION: lambda body, fleet: (
+        f"{body['author']['name']} cancels {decisions(body['cancels'])} on {fleet}"
+    ),
     Kind.CONFIGURATION: _configuration,
     Kind.COLD_START: _cold_start,
     Kind.KEY: _key,

@@ -1,7 +1,9 @@
 """The pages on which people add to the record."""
 
 import shlex
-from contextlib import suppress
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 from django.conf import settings
@@ -15,11 +17,14 @@ from fleetops.errors import Refusal
 from fleetops.fleets import decisions, disclosure, notes
 from fleetops.fleets.gates import fleet_known_to
 from fleetops.fleets.models import Fleet
+from fleetops.fleets.proposals import Cancellation, Proposal
+from fleetops.record import log
 from fleetops.record.models import Kind
 from fleetops.record.reading import Reader
 from fleetops.sizing.consulting import advice_in
 from fleetops.thread import advising, forms
 from fleetops.thread import report as reporting
+from fleetops.thread.annotations import annotated
 from fleetops.thread.previewing import preview_or_publish
 from fleetops.thread.standing import standings
 
@@ -28,7 +33,7 @@ Form = TypeVar("Form", bound=forms.Writing)
 RESPONSES: dict[Kind, tuple[type[forms.NoteForm], str]] = {
     Kind.REPLY: (forms.NoteForm, "Reply"),
     Kind.CORRECTION: (forms.NoteForm, "Write a correction"),
-    Kind.OUTCOME: (forms.OutcomeForm, "Log the outcome"),
+    Kind.OUTCOME: (forms.OutcomeForm, "Give your verdict"),
 }
 
 
@@ -49,31 +54,63 @@ def decide(request: HttpRequest, name: str) -> HttpResponse:
         "fleet": fleet,
         "publish": "Publish" + " and resize" * (not fleet.observed),
     }
-    context["standing"] = standings(Reader.of(actor), name)
+    context |= {"standing": standings(Reader.of(actor), name), "deciding": [fleet.id]}
     panel = advising.Panel(request, fleet)
     if typed := panel.act():
         # Not sent yet, so nothing in it is an error.
         form = forms.DecisionForm(initial=typed)
     context |= panel.context
-    if fleet.own_key_required and form.is_valid():
-        # The preview tells of the same fault.
-        with suppress(Refusal):
-            context["signing_command"] = _signing_command(fleet, form)
+
+    def proposal() -> Proposal:
+        typed = form.proposal()
+        # Once its author has changed the size or a figure, the prediction is theirs.
+        return typed if decisions.is_advised(fleet, typed) else replace(typed, advice="")
 
     def refused(refusal: Refusal) -> None:
         if isinstance(refusal, decisions.Overtaken):
             # The author has now been told, so sending again replaces the newer decision.
             form.carry(replacing=fleet.latest_decision().entry_id)
 
-    return preview_or_publish(
+    return _preview_or_log(request, fleet, form, context, proposal, refused)
+
+
+@form_view
+def cancel(request: HttpRequest, name: str, seq: str) -> HttpResponse:
+    fleet, form = fleet_known_to(request, name), _form(request, forms.CancellationForm)
+    decision, reader = get_object_or_404(fleet.decisions, entry=int(seq)), Reader.of(request.user)
+    context = {
+        "heading": "Cancel a scheduled decision",
+        "fleet": fleet,
+        "target": annotated(reader, reader.show(decision.entry.body)),
+        "standing": standings(reader, name),
+        "publish": "Publish and cancel it",
+    }
+    return _preview_or_log(
         request,
+        fleet,
         form,
         context,
-        lambda salt: decisions.draft_decision(
-            actor, fleet, form.proposal(), form.cleaned_data["replacing"], salt
-        ),
-        lambda draft: decisions.log_decision(actor, fleet, draft).entry,
-        refused,
+        lambda: Cancellation([decision.entry_id], form.cleaned_data["why"], form.cleaned_data["cite"]),
+    )
+
+
+def _preview_or_log(
+    request: HttpRequest,
+    fleet: Fleet,
+    form: forms.Writing,
+    context: dict[str, Any],
+    asked: Callable[[], Proposal | Cancellation],
+    refused: Callable[[Refusal], None] = lambda refusal: None,
+) -> HttpResponse:
+    def draft(salt: str) -> log.Draft:
+        replacing = form.cleaned_data.get("replacing")
+        drafted = decisions.draft_decision(request.user, fleet, asked(), replacing, salt)
+        if fleet.own_key_required:
+            context["signing_command"] = _signing_command(fleet, asked(), replacing)
+        return drafted
+
+    return preview_or_publish(
+        request, form, context, draft, partial(decisions.log_decision, request.user, fleet), refused
     )
 
 
@@ -135,7 +172,10 @@ def respond(request: HttpRequest, seq: str, kind: Kind) -> HttpResponse:
     reader = Reader.of(request.user)
     target = get_object_or_404(reader.readable(), entry=int(seq))
     form_class, heading = RESPONSES[kind]
-    form, context = _form(request, form_class), {"heading": heading, "target": reader.show(target)}
+    form, context = (
+        _form(request, form_class),
+        {"heading": heading, "target": annotated(reader, reader.show(target))},
+    )
     return preview_or_publish(
         request,
         form,
@@ -149,7 +189,7 @@ def redact(request: HttpRequest, seq: str) -> HttpResponse:
     reader, form = Reader.of(request.user), _form(request, forms.RedactionForm)
     context = {
         "heading": "Redact an entry",
-        "target": reader.show(get_object_or_404(reader.listed(), entry=int(seq))),
+        "target": annotated(reader, reader.show(get_object_or_404(reader.listed(), entry=int(seq)))),
         "publish": "Delete the body for good",
         "warning": "Its body is deleted for good, here and in later exports. Others' copies stay.",
     }
@@ -165,9 +205,8 @@ def _form(request: HttpRequest, form_class: type[Form], **initial: Any) -> Form:
     return form_class(request.POST) if request.method == "POST" else form_class(initial=initial)
 
 
-def _signing_command(fleet: Fleet, form: forms.DecisionForm) -> str:
-    flags = form.proposal().flags()
-    flags += [f"--replacing={seen}"] if (seen := form.cleaned_data["replacing"]) else []
+def _signing_command(fleet: Fleet, asked: Proposal | Cancellation, replacing: int | None) -> str:
+    flags = asked.flags() + ([f"--replacing={replacing}"] if replacing else [])
     return shlex.join(["fleetops", "decide", fleet.name, "--site", settings.PUBLIC_URL, *flags]) + (
         " --key ~/.ssh/id_ed25519"
     )

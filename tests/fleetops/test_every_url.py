@@ -50,7 +50,7 @@ GATED = {
     ("operate", "every fleet"): "/nodes/local/drain/ /nodes/local/resume/",
     ("reply", "this fleet"): "/fleets/chat/lesson/ /entries/3/reply/",
     ("decide", "this fleet"): """
-        /fleets/chat/decide/ /fleets/chat/advice/{advice}/ /fleets/chat/release/
+        /fleets/chat/decide/ /fleets/chat/advice/{advice}/ /fleets/chat/release/ /fleets/chat/cancel/3/
         /entries/3/correct/ /entries/3/outcome/
     """,
 }

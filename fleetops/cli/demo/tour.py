@@ -12,8 +12,8 @@ import httpx2
 
 from fleetops.cli.demo.day import write_days
 from fleetops.cli.demo.throwaway import Throwaway
+from fleetops.sizing.findings import SETTLING_SHARE
 from fleetops.sizing.measured import SETTLED_AFTER
-from fleetops.sizing.outcomes import SETTLING_SHARE
 from fleetops.thread.wording import expectation
 from serving.node.settings import PYTHON
 

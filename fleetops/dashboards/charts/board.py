@@ -9,7 +9,7 @@ from typing import Any
 
 from django.db.models import QuerySet
 
-from fleetops.dashboards.charts.decided import Term, decided_in
+from fleetops.dashboards.charts.decided import decided_in
 from fleetops.dashboards.charts.observed import observed_panels
 from fleetops.dashboards.charts.panels import Panel
 from fleetops.dashboards.charts.routed import Steps, fleet_panels
@@ -17,6 +17,7 @@ from fleetops.dashboards.charts.window import Window
 from fleetops.fleets import rollups
 from fleetops.fleets.models import Fleet, ReplicaEvent
 from fleetops.fleets.rollups import Slice
+from fleetops.fleets.timeline import Period
 
 EVENTS_SHOWN, REPLICAS_NAMED = 20, 3
 DECISION, SCALING, EJECTION = "decision", "scaling", "ejection"
@@ -54,7 +55,7 @@ class Board:
         """By kind and step, how many there were."""
         window = self._window
         marks = {kind: defaultdict[int, int](int) for kind in (SCALING, *MARKED, EJECTION, DECISION)}
-        times = {DECISION: [each.begins_at for each in self._decided.begun]}
+        times = {DECISION: [each.begins for each in self._decided.begun]}
         if window.source_s == rollups.SAMPLES:
             times |= {kind: list(rows.values_list("at", flat=True)) for kind, rows in self._events().items()}
             events = list(self._replica_events().values_list("kind", "at"))
@@ -107,9 +108,10 @@ class Board:
         }
 
 
-def _of_decision(term: Term) -> Happening:
-    size = f"Fixed at {term.floor}" if term.floor == term.ceiling else f"From {term.floor} to {term.ceiling}"
-    until = f", until {term.ends_at:%-d %b %H:%M} UTC" if term.ends_at else ""
-    return Happening(
-        term.begins_at, DECISION, f"entry {term.entry_id}", f"/entries/{term.entry_id}/", f"{size}{until}."
-    )
+def _of_decision(period: Period) -> Happening:
+    decision, seq = period.decision, period.decision.entry_id
+    floor, ceiling = decision.floor, decision.ceiling
+    size = f"Fixed at {floor}" if floor == ceiling else f"From {floor} to {ceiling}"
+    until = f", until {decision.ends_at:%-d %b %H:%M} UTC" if decision.ends_at else ""
+    back = " It is back in force, after a temporary decision." if period.resumes else ""
+    return Happening(period.begins, DECISION, f"entry {seq}", f"/entries/{seq}/", f"{size}{until}.{back}")

@@ -1,3 +1,4 @@
+from fleetops.fleets.models.decision import Decision
 from fleetops.fleets.models.fleet import (
     DAY_S,
     DEFAULT_RULES,
@@ -6,7 +7,6 @@ from fleetops.fleets.models.fleet import (
     NAME_PATTERN,
     UPDATED_FIELDS,
     Alert,
-    Decision,
     Fleet,
     Roll,
     new_fleet_id,

@@ -1,4 +1,4 @@
-"""A fleet, and the decisions on its size."""
+"""A fleet and its configuration."""
 
 import copy
 import re
@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Mapping
 from datetime import datetime
 from enum import StrEnum
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from django.conf import settings
 from django.db import models
@@ -14,12 +14,16 @@ from django.utils import timezone
 
 from fleetops.access.models import User
 from fleetops.access.permissions import Reach
+from fleetops.fleets.timeline import Timeline
 from fleetops.record import log
 from fleetops.record.figures import Level
 from fleetops.record.models import Entry, Kind
 from fleetops.record.reading import Reader
 from serving.orders import START_TIMEOUT_S, Task
 from serving.router.rotation import Policy, Rules
+
+if TYPE_CHECKING:
+    from fleetops.fleets.models.decision import Decision
 
 DEFAULT_SLOTS = 8
 # The built-in engine batches short work, which needs many requests in hand.
@@ -158,8 +162,11 @@ class Fleet(models.Model):
         content = log.compose(kind, details, author=author, fleet=self.reference, text=text, salt=salt)
         return log.Draft(content, withheld=self.level == Level.PRIVATE)
 
+    def timeline(self, since: datetime | None = None) -> Timeline:
+        return self.decisions.timelines([self.id], since)[self.id]
+
     def decision_in_force(self) -> "Decision":
-        return self.decisions.in_force(timezone.now())[0]
+        return self.timeline().in_force
 
     def latest_decision(self) -> "Decision":
         """The one that the next replaces on the record, though its time may be over or yet to come."""
@@ -177,44 +184,3 @@ class Fleet(models.Model):
                 self.refresh_from_db(fields=["alerts"])
                 self.alerts = {name: said for name, said in (self.alerts | {kind: text}).items() if said}
                 self.save(update_fields=["alerts"])
-
-
-class DecisionQuerySet(models.QuerySet["Decision"]):
-    def in_force(self, now: datetime | models.Func) -> "DecisionQuerySet":
-        """The first is: of those whose time has come and is not over, the one that began last."""
-        current = models.Q(begins_at__lte=now) & (models.Q(ends_at=None) | models.Q(ends_at__gt=now))
-        return self.filter(models.Q(timed=False) | current).order_by("-begins_at", "-entry_id")
-
-    def scheduled(self, now: datetime) -> "DecisionQuerySet":
-        coming = self.filter(timed=True, begins_at__gt=now)
-        return coming.exclude(ends_at=models.F("begins_at")).order_by("begins_at", "entry_id")
-
-
-class Decision(models.Model):
-    """The size that an entry decided, kept apart so that it stays in force whatever happens to the body."""
-
-    entry = models.OneToOneField(Entry, models.PROTECT, primary_key=True)
-    fleet = models.ForeignKey(Fleet, models.PROTECT, related_name="decisions", db_index=False)
-    floor = models.PositiveIntegerField()
-    ceiling = models.PositiveIntegerField()
-    queue_target_s = models.FloatField(default=DEFAULT_RULES.queue_target_s)
-    # It has a --from or an --until. Any other holds once it is logged, whatever the clock does.
-    timed = models.BooleanField(default=False)
-    begins_at = models.DateTimeField(default=timezone.now)
-    ends_at = models.DateTimeField(null=True, blank=True)
-
-    objects = DecisionQuerySet.as_manager()
-
-    class Meta:
-        indexes = [
-            models.Index(fields=["fleet", "entry"], name="decision_by_fleet"),
-            models.Index(fields=["fleet", "begins_at", "entry"], name="decision_by_beginning"),
-            models.Index(fields=["begins_at"], condition=models.Q(timed=True), name="timed_decisions"),
-        ]
-
-    def __str__(self) -> str:
-        return f"decision {self.entry_id}"
-
-    @property
-    def size(self) -> dict[str, int]:
-        return {"floor": self.floor, "ceiling": self.ceiling}

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from fleetops.errors import Refusal
-from fleetops.fleets.decisions import MAX_REPLICAS
+from fleetops.fleets.proposals import MAX_REPLICAS
 from fleetops.sizing.advice.basis import NEARLY_WHOLE, Basis
 from fleetops.sizing.advice.curves import curves_of
 from fleetops.sizing.advice.losing import lose_one

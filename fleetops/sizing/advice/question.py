@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from fleetops.errors import Refusal
-from fleetops.fleets.decisions import MAX_REPLICAS, QUEUE_TARGETS_S
+from fleetops.fleets.proposals import MAX_REPLICAS, QUEUE_TARGETS_S
 from fleetops.sizing.pace import Pace
 from serving.orders import MAX_SLOTS
 

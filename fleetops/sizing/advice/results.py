@@ -81,6 +81,8 @@ class Advice:
     assumptions: list[str]
     evidence: list[int]
     curves: Curves
+    # What a decision names it by. Empty for advice on a file, which no site keeps.
+    id: str = ""
 
     def option(self, plan: Plan) -> Option | None:
         return next((each for each in self.options if each.plan == plan), None)

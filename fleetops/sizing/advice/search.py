@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from fleetops.fleets.decisions import MAX_REPLICAS
+from fleetops.fleets.proposals import MAX_REPLICAS
 from fleetops.sizing.simulation import queueing
 from fleetops.sizing.simulation.course import Column, Course
 from fleetops.sizing.simulation.simulator import Simulator

@@ -3,7 +3,7 @@
 from datetime import datetime
 from zoneinfo import ZoneInfo
 
-from fleetops.fleets.decisions import MAX_REPLICAS, Proposal
+from fleetops.fleets.proposals import MAX_REPLICAS, Proposal
 from fleetops.sizing.advice.basis import NEARLY_WHOLE, spoken
 from fleetops.sizing.advice.results import Advice, Option, Plan
 
@@ -78,6 +78,7 @@ def proposal(advice: Advice, option: Option) -> Proposal:
         queue_target_s=advice.system.queue_target_s,
         expected_replicas=option.mean_replicas,
         expected_within_percent=option.within_percent,
+        advice=advice.id,
     )
 
 

@@ -1,4 +1,4 @@
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 from urllib.parse import urlencode
 
@@ -11,6 +11,7 @@ from fleetops.record import log
 from fleetops.record.format import FORMAT
 from fleetops.record.reading import Reader, Shown
 from fleetops.thread import neighbours, wording
+from fleetops.thread.annotations import Annotated, annotate, annotated
 from fleetops.thread.filters import Filters
 from fleetops.thread.links import Links
 from fleetops.thread.listing import Query, page_of
@@ -35,14 +36,16 @@ def entries(request: HttpRequest, actor: Actor) -> Document:
     if not (filters := Filters(request.GET)).is_valid():
         raise Refusal(filters.fault())
     query = filters.query()
-    page = page_of(Reader.of(actor), replace(query, all=True))
+    reader = Reader.of(actor)
+    page = page_of(reader, replace(query, all=True))
 
     def address(query: Query) -> str:
         asked = urlencode(replace(query, all=False).parameters)
         return f"{settings.PUBLIC_URL}{request.path}?{asked}".removesuffix("?")
 
+    shown = [item for item in page.items if isinstance(item, Shown)]
     return {
-        "entries": [described(item) for item in page.items if isinstance(item, Shown)],
+        "entries": list(map(described, annotate(reader, shown).values())),
         "next": page.older and address(page.older),
         "newest": address(query.newest),
     }
@@ -53,7 +56,7 @@ def entry(request: HttpRequest, actor: Actor, seq: str) -> Document:
     if (shown := reader.entry(int(seq))) is None:
         raise Http404(f"There is no entry {seq}.")
     directions = {"links": neighbours.outgoing, "backlinks": neighbours.incoming}
-    return described(shown) | {
+    return described(annotated(reader, shown)) | {
         name: {
             relation: [each.seq for each in group.entries]
             for relation, group in find(reader, shown.seq).items()
@@ -80,7 +83,7 @@ def no_such_fleet(name: str) -> Http404:
     return Http404(f"There is no fleet {name!r}, or it is private and needs an API key.")
 
 
-def described(shown: Shown) -> Document:
+def described(shown: Annotated) -> Document:
     links = Links(settings.PUBLIC_URL)
     return {
         "seq": shown.seq,
@@ -91,6 +94,9 @@ def described(shown: Shown) -> Document:
         "headline": wording.headline(shown),
         "public": shown.public,
         "redacted_by": shown.redacted_by,
+        "corrected_by": shown.corrected_by,
+        "superseded_by": shown.superseded_by,
+        "status": shown.status and asdict(shown.status),
         "signed_by": shown.signer or None,
         "body": shown.body or None,
         "files": [links.file(name) for name in shown.files],
@@ -98,6 +104,8 @@ def described(shown: Shown) -> Document:
 
 
 def _standing(standing: Standing) -> Document:
+    opinions = standing.decision.opinions
+    outcome = standing.outcome or (opinions[-1] if opinions else None)
     return {
         "name": standing.name,
         "id": standing.fleet_id,
@@ -106,5 +114,10 @@ def _standing(standing: Standing) -> Document:
         "decision": described(standing.decision),
         "scheduled": list(map(described, standing.scheduled)),
         "configuration": described(standing.configuration),
-        "outcome": standing.outcome and described(standing.outcome),
+        "outcome": outcome and described(outcome),
+        "opinions": list(map(described, opinions)),
+        "to_come": [
+            {"entry": each.decision.seq, "size": each.size, "from": each.begins, "until": each.ends}
+            for each in standing.to_come
+        ],
     }

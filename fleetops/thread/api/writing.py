@@ -11,12 +11,15 @@ from fleetops.access.permissions import Actor, Denied, author_of
 from fleetops.errors import Refusal
 from fleetops.fleets import decisions, notes
 from fleetops.fleets.models import DEFAULT_RULES, Fleet
+from fleetops.fleets.proposals import Cancellation, Proposal
 from fleetops.record import log
 from fleetops.record.models import Entry, Kind
 from fleetops.record.reading import Reader
+from fleetops.thread.annotations import annotated
 from fleetops.thread.api.reading import Document, described, no_such_fleet
 
 StatedTime = Annotated[str, Field(pattern=r"^[0-9T:-]{19}Z$"), AfterValidator(datetime.fromisoformat)]
+OF_A_CANCELLATION = {"cancels", "why", "cites", "replacing", "fingerprint"}
 
 
 class Strict(BaseModel):
@@ -37,13 +40,20 @@ class Proposed(Strict):
     prediction: str = ""
     expected_replicas: float | None = None
     expected_within_percent: float | None = None
+    advice: str = ""
     replacing: int | None = None
 
-    def proposal(self) -> decisions.Proposal:
+    def request(self) -> Proposal | Cancellation:
+        if self.cancels and (self.fixed, self.floor, self.ceiling) == (None, None, None):
+            if others := sorted(
+                self.model_dump(by_alias=True, exclude_unset=True).keys() - OF_A_CANCELLATION
+            ):
+                raise Refusal(f"'{others[0]}' needs a size. To cancel, send only 'cancels' and 'why'.")
+            return Cancellation(self.cancels, self.why, self.cites)
         floor = self.floor if self.fixed is None else self.fixed
         if floor is None or len({self.fixed is not None, self.floor is None, self.ceiling is None}) > 1:
-            raise Refusal("Give either 'fixed', or both 'floor' and 'ceiling'.")
-        return decisions.Proposal(
+            raise Refusal("Give either 'fixed', or both 'floor' and 'ceiling', or only 'cancels'.")
+        return Proposal(
             floor,
             self.why,
             cites=self.cites,
@@ -56,6 +66,7 @@ class Proposed(Strict):
             cancels=self.cancels,
             expected_replicas=self.expected_replicas,
             expected_within_percent=self.expected_within_percent,
+            advice=self.advice,
         )
 
 
@@ -72,25 +83,34 @@ class Prediction(Strict):
     text: str
     replicas: float | None = None
     within_percent: float | None = None
+    advice: str = ""
 
 
 class SignedBody(BaseModel):
-    """Enough of a decision's shape to draft it again, which checks the rest."""
+    """Enough of a body's shape to draft it again, which checks the rest."""
 
     model_config = ConfigDict(strict=True)
     author: dict[Literal["name", "type", "responsible"], str]
     text: str
+    cancels: list[int]
+    cites: list[int]
+    salt: str = Field(pattern=r"^[0-9a-f]{32}$")
+
+
+class SignedCancellation(SignedBody):
+    kind: Literal["cancellation"]
+
+
+class SignedDecision(SignedBody):
+    kind: Literal["decision"]
     size: dict[Literal["floor", "ceiling"], int] = Field(min_length=2)
     queue_target_s: float
     begins: StatedTime | None = Field(alias="from")
     until: StatedTime | None
-    cancels: list[int]
     rejected: list[str]
     prediction: Prediction | None
     removes: bool
     replaces: str | None
-    cites: list[int]
-    salt: str = Field(pattern=r"^[0-9a-f]{32}$")
 
 
 class Lesson(Strict):
@@ -110,6 +130,9 @@ class Response(Strict):
 
 
 NOTE: TypeAdapter[Lesson | Response] = TypeAdapter(Annotated[Lesson | Response, Field(discriminator="kind")])
+SIGNED_BODY: TypeAdapter[SignedBody] = TypeAdapter(
+    Annotated[SignedDecision | SignedCancellation, Field(discriminator="kind")]
+)
 OBJECT = TypeAdapter(dict[str, Any])
 
 
@@ -117,12 +140,12 @@ def draft(request: HttpRequest, actor: Actor, name: str) -> Document:
     """The bytes for an author to sign. Whoever may read the fleet could write them, so they need no scope."""
     asked, fleet = ToSign.model_validate_json(request.body), _fleet(actor, name)
     author = _user(log.good_signer(asked.fingerprint).principal)
-    told_of = {fleet.decision_in_force(), fleet.latest_decision()}
+    told_of = {*fleet.timeline().possible, fleet.latest_decision()}
     if not all(Reader.of(actor).show(each.entry.body).fleet_name for each in told_of):
-        raise Denied("The decision in force is withheld, so drafting its successor needs an API key.")
+        raise Denied("A decision that is in force or to come is withheld, so drafting needs an API key.")
     # How many servers it lists is not public. Logging checks the size against them.
     fleet.urls = []
-    drafted = decisions.draft_decision(author, fleet, asked.proposal(), asked.replacing)
+    drafted = decisions.draft_decision(author, fleet, asked.request(), asked.replacing)
     return {"body": drafted.content.decode()}
 
 
@@ -130,17 +153,17 @@ def decide(request: HttpRequest, actor: Actor, name: str) -> Document:
     if "signature" not in OBJECT.validate_json(request.body):
         author_of(actor)
         asked = Proposed.model_validate_json(request.body)
-        decision = decisions.decide(actor, _fleet(actor, name), asked.proposal(), replacing=asked.replacing)
-        return _logged(actor, decision.entry)
+        entry = decisions.submit(actor, _fleet(actor, name), asked.request(), replacing=asked.replacing)
+        return _logged(actor, entry)
     signed = Signed.model_validate_json(request.body)
-    SignedBody.model_validate_json(signed.body)
+    SIGNED_BODY.validate_json(signed.body)
     sent = log.Draft(signed.body.encode(), signature=signed.signature.replace("\r\n", "\n").encode())
     author = _user(log.signer_of(sent).principal)
     fleet = _fleet(author, name)
     # Signatures are public, so one must not stand in for its author on any other fleet.
     if sent.body.get("fleet") != fleet.reference:
         raise no_such_fleet(name)
-    return _logged(author, decisions.log_decision(author, fleet, sent).entry)
+    return _logged(author, decisions.log_decision(author, fleet, sent))
 
 
 def note(request: HttpRequest, actor: Actor) -> Document:
@@ -169,4 +192,5 @@ def _user(name: str) -> User:
 
 
 def _logged(actor: Actor, entry: Entry) -> Document:
-    return described(Reader.of(actor).show(entry.body))
+    reader = Reader.of(actor)
+    return described(annotated(reader, reader.show(entry.body)))

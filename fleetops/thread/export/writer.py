@@ -2,19 +2,22 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from datetime import timedelta
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from django.conf import settings
-from django.db.models import Max, QuerySet
+from django.db.models import Q, QuerySet
 from django.template.loader import render_to_string
+from django.utils import timezone
 
 from fleetops.fleets.models import Decision
 from fleetops.progress import counting
 from fleetops.record import files, log, site_key
 from fleetops.record.format import HEAD, SIGNERS
-from fleetops.record.models import Body, Entry, Kind, Link
+from fleetops.record.models import Body, Entry, Kind, Link, Relation
 from fleetops.record.reading import Reader
 from fleetops.thread import feeds, pages
 from fleetops.thread.export.folder import sole_use_of
@@ -57,7 +60,10 @@ def _head_and_key() -> tuple[Entry, Ed25519PrivateKey]:
 def _write(signed: SignedPages, since: int) -> None:
     head, new = signed.head, Body.objects.filter(entry__gt=since)
     # These change what any number of other pages may show.
-    if new.filter(kind__in=[Kind.REDACTION, Kind.RELEASE]).exists():
+    if new.filter(kind__in=[Kind.REDACTION, Kind.RELEASE, Kind.RESTORE]).exists() or any(
+        "level" in each.entry.content.get("changed", ())
+        for each in new.filter(kind=Kind.CONFIGURATION).select_related("entry")
+    ):
         since = 0
         signed.hashes.clear()
     touched = _touched_since(since) if since else set()
@@ -98,17 +104,28 @@ def _write_log(signed: SignedPages, rows: QuerySet[Body], since: int) -> None:
 
 
 def _touched_since(since: int) -> set[int]:
-    """Older entries that gained a backlink, or may have stopped being in force where a stranger can see."""
-    targets = Link.objects.filter(source__gt=since, target__lte=since).values_list("target", flat=True)
-    changed = Body.objects.filter(entry__gt=since, kind=Kind.CONFIGURATION).values_list("fleet_id", flat=True)
-    decisions = Body.objects.filter(kind=Kind.DECISION, entry__lte=since).values_list("entry_id", flat=True)
-    latest = (decisions.filter(fleet_id=fleet_id).order_by("entry_id").last() for fleet_id in set(changed))
-    # Times begin and end with no new entry, and each interrupts a lasting decision.
-    timed = Decision.objects.filter(timed=True)
-    lasting = Decision.objects.filter(timed=False, entry__lte=since, fleet__in=timed.values("fleet"))
-    interrupted = lasting.values("fleet").annotate(last=Max("entry")).values_list("last", flat=True)
-    turning = timed.filter(entry__lte=since).values_list("entry_id", flat=True)
-    return {*targets, *filter(None, latest), *turning, *interrupted}
+    """Older entries whose pages may have changed: by a backlink, or by what became of one that they quote."""
+    new = Link.objects.filter(source__gt=since)
+    amended = new.filter(relation__in=[Relation.CORRECTS, Relation.SUPERSEDES])
+    changed = {*amended.values_list("target", flat=True), *_decisions_changed_since(since)}
+    quoting = Link.objects.filter(Q(source__in=changed) | Q(target__in=changed)).values_list(
+        "source", "target"
+    )
+    touched = {*new.values_list("target", flat=True), *changed, *chain.from_iterable(quoting)}
+    return {seq for seq in touched if seq <= since}
+
+
+def _decisions_changed_since(since: int) -> set[int]:
+    """Those whose state may have changed, by a new entry or by the clock."""
+    time, now = Entry.objects.get(seq=since).time, timezone.now()
+    new = Body.objects.filter(entry__gt=since, kind__in=[Kind.DECISION, Kind.CANCELLATION])
+    turns = Decision.objects.filter(
+        Q(begins_at__range=(time, now)) | Q(ends_at__range=(time, now)), timed=True
+    )
+    fleet_ids = {*new.values_list("fleet_id", flat=True), *turns.values_list("fleet", flat=True)}
+    timelines = Decision.objects.timelines(fleet_ids, time - timedelta(seconds=1)).values()
+    cancelled = Decision.objects.filter(cancelled_by__gt=since).values_list("entry_id", flat=True)
+    return {*cancelled, *(each.entry_id for timeline in timelines for each in timeline.decisions)}
 
 
 def _in_batches(rows: QuerySet[Body], after: int) -> Iterator[Body]:

@@ -4,9 +4,11 @@ from typing import Any
 
 from django import template
 from django.utils.safestring import SafeString
+from django.utils.text import capfirst
 
 from fleetops.thread import charts, markup, wording
 from fleetops.thread.links import Links
+from fleetops.thread.standing import Change
 from serving.sizes import describe_bytes
 
 register = template.Library()
@@ -23,6 +25,10 @@ for name in (
     "period",
     "expectation",
     "cycle_name",
+    "as_applied",
+    "status",
+    "finding",
+    "reason",
 ):
     register.filter(name, getattr(wording, name))
 register.filter("time_axis", charts.time_axis)
@@ -42,8 +48,11 @@ def verdict(stated: str) -> str:
 
 
 @register.filter
-def cause(stated: str | None) -> str:
-    return wording.CAUSES.get(stated or "", "")
+def change(coming: Change) -> str:
+    size = wording.replicas(coming.size) if coming.size else "a withheld size"
+    times = {"from": coming.begins, "until": coming.ends}
+    said = f"back to {size}" if coming.resumes else size
+    return capfirst(said + wording.period(times))
 
 
 def _links(context: template.Context) -> Links:

@@ -56,7 +56,7 @@ def test_a_fleets_advice_ends_in_a_line_that_decides_with_evidence_and_a_predict
     run(shlex.join(words[words.index("decide") :]))
     body = fleet.latest_decision().entry.content
     assert body["size"] == {"floor": 1, "ceiling": 1}
-    assert body["prediction"] == {"text": "", "replicas": 1, "within_percent": 100}
+    assert body["prediction"] == {"text": "", "replicas": 1, "within_percent": 100, "advice": advice["id"]}
     assert set(body["cites"]) > set(fleet.shapes.values_list("entry_id", flat=True)) != set()
     assert body["rejected"]
 

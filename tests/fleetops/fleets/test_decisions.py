@@ -37,6 +37,7 @@ def test_a_decision_names_what_keeps_it_from_being_replayed(fleet, make_user):
         "prediction": {"text": "No queue"},
         "removes": False,
         "previous_size": {"floor": 2, "ceiling": 2},
+        "displaces": [{"entry": 3, "effect": "supersedes"}],
         "replaces": first.entry.digest,
         "cites": [1, fleet.configuration_id],
         "salt": second.entry.content["salt"],

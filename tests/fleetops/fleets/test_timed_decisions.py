@@ -101,6 +101,7 @@ def test_a_decision_counts_though_the_clock_is_stepped_back(fleet, at):
         ("--fixed 1 --queue-target 2h", "to an hour"),
         ("--fixed 1 --until 9999-01-01", "within a year"),
         ("--fixed 1 --from 1h --until 1ms", "end before it begins"),
+        (f"--fixed 1 --from {timezone.now() - timedelta(days=1):%Y-%m-%d}", "would begin at .* has passed"),
         (f"--fixed 1 --until {timezone.now() - timedelta(days=1):%Y-%m-%d}", "has passed"),
     ],
 )

@@ -4,17 +4,21 @@ from datetime import timedelta
 import pytest
 from django.utils import timezone
 
+from fleetops.errors import Refusal
 from fleetops.fleets import disclosure
 from fleetops.fleets.configuration import Choices, configure
 from fleetops.fleets.decisions import Proposal, decide
 from fleetops.record import log
 from fleetops.sizing.advice import telling
 from fleetops.sizing.advice.question import Question
-from fleetops.sizing.consulting import consult
-from fleetops.sizing.judging import Figures, judge
+from fleetops.sizing.consulting import consult, forget_old
+from fleetops.sizing.findings import finding_for, period_of
+from fleetops.sizing.importing import import_traffic
+from fleetops.sizing.judging import Figures, cause_of_miss, judge
 from fleetops.sizing.models import Check
-from fleetops.sizing.outcomes import period_of, publish_outcomes
+from fleetops.sizing.outcomes import publish_outcomes
 from fleetops.sizing.stored import store
+from tests.support.commands import run
 from tests.support.traffic import measure, rates
 
 HOUR = timedelta(hours=1)
@@ -117,9 +121,98 @@ def test_traffic_alone_or_with_gaps_cannot_be_judged(admin, advised, began):
     assert "was measured" in outcome(advised, began + 2 * HOUR)["text"]
 
 
-def test_a_guess_that_the_model_never_made_is_not_blamed_on_the_traffic(admin, advised, began):
-    decide(admin, advised, Proposal(1, "A guess.", expected_within_percent=99.9))
-    assert then(advised, began, ready=1, late_share=0.98)["cause"] == "model"
+@pytest.mark.parametrize(("rate", "size", "cause"), [(5, 2, None), (20, 3, "traffic"), (12, 1, None)])
+def test_a_guess_is_never_the_models_fault_nor_the_traffics_if_it_was_always_too_small(
+    admin, advised, began, rate, size, cause
+):
+    # With 2, these are the advice's own figures.
+    copied = advised.latest_decision().entry.content["prediction"]
+    decide(
+        admin,
+        advised,
+        Proposal(size, "A guess.", expected_replicas=size, expected_within_percent=copied["within_percent"]),
+    )
+    body = then(advised, began, rate, ready=size, late_share=0.98)
+    assert (body["verdict"], body["cause"], body["advised"]) == ("wrong", cause, False)
+
+
+def test_advice_cannot_be_named_for_figures_that_it_did_not_predict(admin, advised):
+    predicted = advised.latest_decision().entry.content["prediction"]
+    line = f"decide seen --why Why --expect-replicas 2 --expect-within {predicted['within_percent']}"
+    for flags in (f"--fixed 3 --advice {predicted['advice']}", f"--fixed 2 --advice {'0' * 16}"):
+        with pytest.raises(Refusal, match="predicts these figures"):
+            run(f"{line} {flags}")
+
+
+def test_advice_is_kept_for_as_long_as_a_decision_names_it(advised, began):
+    consult(advised, Question(service_time_s=2))
+    forget_old(began + timedelta(days=200))
+    assert advised.consultations.get().advice["id"] == advised.latest_decision().advice
+
+
+@pytest.mark.parametrize(
+    ("predicted", "actual", "answers"),
+    [
+        ((1, None), (1, 17), ("wrong", False, True)),
+        ((None, 95), (1, 100), ("right", True, True)),
+        ((3, 99.5), (2, 100), ("right", True, True)),
+        ((None, 80), (1, 78), ("right", False, True)),
+        ((None, 80), (1, 95), ("right", False, True)),
+        ((None, 80), (1, 60), ("wrong", False, False)),
+        ((None, 99.5), (1, 98.75), ("wrong", False, False)),
+        ((None, 100), (1, 99), ("right", True, True)),
+        ((2, 99.5), (2.2, 100), ("right", True, True)),
+        ((2, 99.5), (3, 100), ("wrong", True, False)),
+        ((None, None), (1, 98.99), ("wrong", False, None)),
+        ((None, None), (1, 99), ("right", True, None)),
+        ((1, None), (1, None), ("unclear", None, True)),
+        ((1, None), (None, 100), ("unclear", True, None)),
+        ((1, None), (None, 50), ("wrong", False, None)),
+    ],
+)
+def test_the_target_and_the_prediction_are_judged_apart(predicted, actual, answers):
+    assert tuple(vars(judge(Figures(*predicted), Figures(*actual))).values()) == answers
+
+
+def test_running_at_the_predicted_size_with_most_requests_late_is_wrong(make_observed, began, client):
+    fleet = make_observed(cycle_s=3600)
+    run("decide seen --fixed 1 --expect-replicas 1 --why Cheap")
+    body = then(fleet, began, ready=1, late_share=0.83)
+    assert (body["verdict"], body["target_kept"], body["prediction_held"]) == ("wrong", False, True)
+    assert "The target was missed: 17% of requests" in body["text"]
+    assert "turned out wrong: it missed its target" in client.get("/").text
+
+
+def test_doing_better_than_promised_is_right(make_observed, began):
+    fleet = make_observed(cycle_s=3600)
+    run("decide seen --fixed 2 --expect-within 95 --why Modest")
+    body = then(fleet, began, ready=2, late_share=0)
+    assert (body["verdict"], body["cause"]) == ("right", None)
+    assert "better than predicted" in body["text"]
+
+
+def test_a_target_that_more_replicas_kept_says_nothing_for_the_decided_size(make_observed, began):
+    body = then(make_observed(cycle_s=3600), began, ready=10, late_share=0)
+    assert (body["verdict"], body["target_kept"]) == ("unclear", True)
+
+
+@pytest.mark.parametrize(("late_share", "verdict"), [(0.8, "wrong"), (0.02, "unclear"), (0, "unclear")])
+def test_a_decision_does_not_escape_a_plain_miss_by_being_replaced(
+    admin, make_observed, began, late_share, verdict
+):
+    fleet = make_observed(cycle_s=3600)
+    first = fleet.latest_decision()
+    decide(admin, fleet, Proposal(4, "More.", begins=began + HOUR / 3))
+    then(fleet, began, ready=2, late_share=late_share)
+    assert outcome(fleet, began + 2 * HOUR, first)["verdict"] == verdict
+
+
+def test_a_cancellation_leaves_the_check_of_the_decision_in_force(advised, began):
+    in_force = advised.latest_decision()
+    run("decide seen --fixed 9 --from 20m --expect-replicas 9 --why Launch")
+    run(f"decide seen --cancel {advised.latest_decision().entry_id} --why Postponed")
+    assert then(advised, began, minutes=100, ready=2, late_share=0) is None
+    assert outcome(advised, began + 2 * HOUR, in_force)["verdict"] == "right"
 
 
 @pytest.mark.parametrize(("rate", "verdict"), [(4, "right"), (12, "wrong")])
@@ -161,9 +254,13 @@ def test_a_withheld_or_redacted_decision_is_not_given_away(admin, advised, began
 
 
 def test_small_misses_that_add_up_are_blamed_on_the_larger():
-    assert judge(Figures(10), Figures(10.8), Figures(11.2)) == ("wrong", "traffic")
-    assert judge(Figures(10), Figures(10.3), Figures(11.2)) == ("wrong", "model")
-    assert judge(Figures(10), Figures(), Figures(None, 99)) == ("unclear", None)
+    assert cause_of_miss(Figures(10), Figures(10.8), Figures(11.2)) == "traffic"
+    assert cause_of_miss(Figures(10), Figures(10.3), Figures(11.2)) == "model"
+    assert cause_of_miss(Figures(10), Figures(), Figures(12)) is None
+
+
+def test_a_model_that_foresees_the_miss_on_the_traffic_that_came_is_not_blamed():
+    assert cause_of_miss(Figures(2, 99.05), Figures(2, 98.9), Figures(2, 98)) == "traffic"
 
 
 def test_running_at_the_decided_size_does_not_show_that_the_target_was_kept(advised, began):
@@ -179,3 +276,40 @@ def test_queue_times_for_a_few_minutes_do_not_stand_for_the_cycle(advised, began
 def test_nor_do_the_replicas_of_a_few_minutes(advised, began):
     body = then(advised, began, ready=[5] * 10 + [float("nan")] * 60, late_share=0)
     assert (body["verdict"], body["comparison"]["actual"]["replicas"]) == ("right", None)
+
+
+def test_queue_times_that_arrive_after_the_traffic_supersede_the_outcome(advised, began, client):
+    assert then(advised, began, ready=2)["verdict"] == "unclear"
+    first = log.head().seq
+    body = then(advised, began, ready=2, late_share=0.5)
+    assert (body["verdict"], body["supersedes"]) == ("wrong", [first])
+    assert client.get("/api/fleets/seen/").json()["outcome"]["seq"] == (second := log.head().seq)
+    assert f"Superseded by entry {second}" in client.get("/?all=1").text
+    assert then(advised, began, ready=2, late_share=0.5001) == body
+    assert not Check.objects.filter(outdated=True).exists()
+
+
+def test_later_traffic_leaves_an_outcome_alone(advised, began):
+    then(advised, began, ready=2, late_share=0)
+    store(advised, rates([9] * 10, 60, began + 1.5 * HOUR, ready=2, late_share=1))
+    assert not Check.objects.filter(outdated=True).exists()
+
+
+def test_an_outcome_whose_import_is_withdrawn_is_superseded(admin, advised, began, monkeypatch):
+    monkeypatch.setattr(timezone, "now", lambda: began + 2 * HOUR)
+    import_traffic(admin, advised, rates([5] * 70, 60, began, ready=2, late_share=0))
+    assert outcome(advised, began + 2 * HOUR)["verdict"] == "right"
+    run("imports withdraw seen 1 --why 'The wrong file.'")
+    body = outcome(advised, began + 2 * HOUR)
+    assert (body["verdict"], len(body["supersedes"])) == ("unclear", 1)
+
+
+def test_an_import_during_a_check_is_not_missed(advised, began, monkeypatch):
+    def interrupted(*arguments):
+        finding = finding_for(*arguments)
+        store(advised, rates([5] * 70, 60, began, ready=2, late_share=0.5))
+        return finding
+
+    monkeypatch.setattr("fleetops.sizing.outcomes.finding_for", interrupted)
+    then(advised, began, ready=2, late_share=0)
+    assert outcome(advised, began + 2 * HOUR)["verdict"] == "wrong"

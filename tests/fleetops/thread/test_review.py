@@ -12,6 +12,7 @@ from fleetops.sizing.shapes import publish_shapes
 from fleetops.sizing.stored import store
 from fleetops.thread.review import review_of
 from fleetops.thread.standing import standings
+from tests.support.commands import run
 from tests.support.traffic import DAY, midnight, rates, swell
 
 STALE = "This decision has gone stale: "
@@ -84,7 +85,8 @@ def test_a_change_of_capacity_makes_it_stale_until_the_next_decision(admin, clie
     configure(admin, fleet, Choices(contact="the night shift"))
     assert STALE not in client.get("/fleets/seen/").text
     configure(admin, fleet, Choices(slots=32))
-    assert STALE + "the configuration has changed" in client.get("/fleets/seen/").text
+    for path in ("/", "/fleets/seen/"):
+        assert STALE + "the configuration has changed" in client.get(path).text
     decide(admin, fleet, Proposal(1, "Each takes more now."))
     assert STALE not in client.get("/fleets/seen/").text
 
@@ -92,11 +94,11 @@ def test_a_change_of_capacity_makes_it_stale_until_the_next_decision(admin, clie
 def test_the_track_record_shows_predictions_beside_what_happened(admin, client, make_observed):
     fleet, began = make_observed(cycle_s=3600), timezone.now().replace(microsecond=0)
     decide(admin, fleet, Proposal(2, "Enough.", expected_replicas=2, expected_within_percent=99.5))
-    store(fleet, rates([3] * 70, 60, began, ready=2, late_share=0.0125))
+    store(fleet, rates([3] * 70, 60, began, ready=2, late_share=0.0075))
     publish_outcomes(fleet, began + timedelta(hours=2))
     page = client.get("/fleets/seen/").text
     assert "Of its latest 1 decision that could be judged, 1 turned out right" in page
-    assert page.index("99.5%", page.index("Track record")) < page.index("98.75%", page.index("Track record"))
+    assert page.index("99.5%", page.index("Track record")) < page.index("99.25%", page.index("Track record"))
 
 
 def test_a_private_time_leaves_no_mark_on_the_public_review(admin, client, make_observed):
@@ -113,3 +115,19 @@ def test_a_private_time_leaves_no_mark_on_the_public_review(admin, client, make_
 def test_an_observed_fleet_is_not_expected_to_name_its_model(client, make_observed):
     make_observed()
     assert "seen runs elsewhere, and is observed" in client.get("/fleets/seen/").text
+
+
+def test_a_table_of_many_fleets_shows_a_stale_decision_and_reads_no_fleet_twice(
+    admin, client, make_observed, django_assert_max_num_queries
+):
+    fleets = [make_observed(f"fleet{number}") for number in range(20)]
+    assert STALE not in client.get("/").text
+    configure(admin, fleets[3], Choices(slots=32))
+    with django_assert_max_num_queries(30):
+        assert client.get("/").text.count(STALE) == 1
+
+
+def test_a_corrected_shape_is_flagged_under_the_charts(client, make_observed):
+    live(fleet := make_observed(), 2)
+    run(f"correct {fleet.shapes.get().entry_id} --text 'That was a load test.'")
+    assert "Corrected in entry" in client.get("/fleets/seen/").text.partition("Entries, newest first")[0]

@@ -31,7 +31,8 @@ def linked(response, label):
     return [
         int(seq)
         for seq in re.findall(
-            r"/entries/(\d+)/", re.search(f"(?s)<dt>{label}</dt>.*?(<dt>|</dl>)", response.text)[0]
+            r'<dd><a href="/entries/(\d+)/',
+            re.search(f"(?s)<dt>{label}</dt>.*?(<dt>|</dl>)", response.text)[0],
         )
     ]
 
@@ -61,7 +62,7 @@ def test_the_front_page_says_how_big_who_why_and_how_it_turned_out(client, admin
         "with 8 slots",
         "Requests queued.",
         "by admin (a person)",
-        "turned out wrong",
+        "admin says that it turned out wrong",
     ):
         assert said in in_force
 
@@ -78,7 +79,7 @@ def test_a_decision_shows_all_that_it_rests_on(client, admin, fleet):
         "No queue",
     ):
         assert said in page
-    assert "In force" not in words(client.get("/entries/3/"))
+    assert "chat · Superseded" in words(client.get("/entries/3/"))
 
 
 def test_every_reference_links_both_ways(client, admin, fleet):
@@ -88,7 +89,7 @@ def test_every_reference_links_both_ways(client, admin, fleet):
     log.append(draft_redaction(admin, 3, "Why"))
     for source, there, target, back in [
         (4, "Cites", 2, "Cited by"),
-        (4, "Replaces", 3, "Replaced by"),
+        (4, "Logged after", 3, "Followed by"),
         (5, "Corrects", 3, "Corrected by"),
         (6, "Checks", 3, "Checked by"),
         (7, "Redacts", 3, "Redacted by"),

@@ -13,6 +13,7 @@ from fleetops.fleets.configuration import Choices, configure
 from fleetops.fleets.decisions import Proposal, decide
 from fleetops.record import log
 from tests.support.commands import run
+from tests.support.forms import as_previewed
 from tests.support.records import add_samples
 
 FORM = "/fleets/chat/decide/"
@@ -29,17 +30,6 @@ FILLED = {
 def staff(client, fleet, make_user):
     client.force_login(make_user("maria", Scope.DECIDE, fleet))
     return client
-
-
-def as_previewed(client, path, filled):
-    """What the preview's Publish button sends."""
-    preview = client.post(path, filled)
-    assert "Preview, not yet published" in preview.text
-    return (
-        filled
-        | dict(re.findall(r'type="hidden" name="(\w+)" value="([^"]*)"', preview.text))
-        | {"publish": ""}
-    )
 
 
 def test_the_form_previews_then_logs_a_decision_under_the_users_name(staff, fleet):

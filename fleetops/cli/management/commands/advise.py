@@ -14,8 +14,8 @@ from fleetops.access.permissions import reach, require
 from fleetops.cli import arguments, base, traffic_files
 from fleetops.errors import Refusal
 from fleetops.fleets.catalogue import fleet_named
-from fleetops.fleets.decisions import MAX_REPLICAS
 from fleetops.fleets.models import DAY_S, DEFAULT_RULES, Fleet
+from fleetops.fleets.proposals import MAX_REPLICAS
 from fleetops.invocation import command_line
 from fleetops.sizing.advice import telling
 from fleetops.sizing.advice.advising import advise

@@ -4,11 +4,11 @@ from typing import Any
 from fleetops.access.models import User
 from fleetops.cli import arguments, base, deciding, remote
 from fleetops.fleets.catalogue import fleet_named
-from fleetops.fleets.decisions import decide
+from fleetops.fleets.decisions import submit
 
 
 class Command(base.SiteCommand):
-    help = "Log a decision on the public record, which resizes the fleet."
+    help = "Log a decision on the public record, which resizes the fleet; or cancel a scheduled one."
     example = (
         "decide demo --fixed 3 --why 'Requests queued for 2 s at the noon peak.' --key ~/.ssh/id_ed25519"
     )
@@ -22,7 +22,7 @@ class Command(base.SiteCommand):
             metavar="N",
             action="append",
             default=[],
-            help="call off this decision, which has yet to begin; repeatable",
+            help="call off this decision, which has yet to begin; needs no size; repeatable",
         )
         parser.add_argument(
             "--replacing",
@@ -39,16 +39,13 @@ class Command(base.SiteCommand):
         if (site := options["site"]) is None:
             super().handle(*args, **options)
             return
-        proposal, name = deciding.proposal_in(options), options["fleet"]
-        seq = remote.decide(site, name, proposal, options["replacing"], options["own_key"], options["actor"])
-        self.stdout.write(deciding.describe_stated(seq, name, proposal.stated(), site.rstrip("/")))
+        request, key = deciding.request_in(options), options["own_key"]
+        seq, body = remote.decide(
+            site, options["fleet"], request, options["replacing"], key, options["actor"]
+        )
+        self.stdout.write(deciding.describe_stated(seq, body, site.rstrip("/")))
 
     def run(self, actor: User, options: dict[str, Any]) -> None:
-        decision = decide(
-            actor,
-            fleet_named(options["fleet"]),
-            deciding.proposal_in(options),
-            replacing=options["replacing"],
-            sign=arguments.sign_in(options),
-        )
-        self.stdout.write(deciding.describe(decision))
+        fleet, request = fleet_named(options["fleet"]), deciding.request_in(options)
+        entry = submit(actor, fleet, request, replacing=options["replacing"], sign=arguments.sign_in(options))
+        self.stdout.write(deciding.describe(fleet, entry))

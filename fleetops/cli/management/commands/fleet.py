@@ -92,7 +92,7 @@ class Command(base.SiteCommand):
             sign=arguments.sign_in(options),
             **asdict(source),
         )
-        self.stdout.write(deciding.describe(fleet.decision_in_force()))
+        self.stdout.write(deciding.describe(fleet, fleet.decision_in_force().entry))
         if fleet.observed and choices.slots is None:
             self.stdout.write(
                 f"A replica is taken to serve {fleet.slots} requests at once. Advice rests on that, so say: "
@@ -155,5 +155,5 @@ class Command(base.SiteCommand):
             actor, fleet_named(options["name"]), options["why"], arguments.sign_in(options)
         )
         forget_unused()
-        self.stdout.write(deciding.describe(decision))
+        self.stdout.write(deciding.describe(decision.fleet, decision.entry))
         self.stdout.write(f"Removed {options['name']}. Its entries stay on the record.")

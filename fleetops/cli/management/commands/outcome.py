@@ -6,7 +6,7 @@ from fleetops.record.models import Kind
 
 
 class Command(ResponseCommand):
-    help = "Say how a decision turned out."
+    help = "Give your own verdict on a decision. It stands beside the one that the site measures."
     example = "outcome 5 --verdict right --measured 24h --text 'Nothing queued at the peak.'"
     kind = Kind.OUTCOME
 

@@ -1,0 +1,96 @@
+"""The decisions on a fleet's size, and the queries that load their timeline."""
+
+from collections import defaultdict
+from collections.abc import Collection
+from datetime import datetime
+
+from django.db import models
+from django.db.models import Max, OuterRef, Q, Subquery
+from django.utils import timezone
+
+from fleetops.fleets.models.fleet import DEFAULT_RULES, Fleet
+from fleetops.fleets.timeline import FOREVER, Status, Timeline
+from fleetops.record.models import Entry
+
+
+class DecisionQuerySet(models.QuerySet["Decision"]):
+    """The queries leave out only decisions that cannot matter, so a long history costs nothing."""
+
+    def timelines(self, fleet_ids: Collection[str], since: datetime | None = None) -> dict[str, Timeline]:
+        """By fleet, from `since` or from now, in one query."""
+        now, every = timezone.now(), self.filter(cancelled_by=None)
+        since = min(since or now, now)
+        lasting = every.filter(fleet=OuterRef("id"), ends_at=None, begins_at__lte=since)
+        # No earlier decision can return once it has begun.
+        last_lasting = Subquery(lasting.order_by("-begins_at", "-entry_id").values("entry")[:1])
+        rows = every.filter(entry__in=Fleet.objects.filter(id__in=fleet_ids).values_list(last_lasting)).union(
+            every.filter(fleet__in=fleet_ids, begins_at__gt=since),
+            every.filter(fleet__in=fleet_ids, ends_at__gt=since),
+        )
+        by_fleet = defaultdict(list)
+        for decision in rows:
+            by_fleet[decision.fleet_id].append(decision)
+        return {fleet_id: Timeline(by_fleet[fleet_id], since, now) for fleet_id in fleet_ids}
+
+    def statuses(self) -> dict["Decision", Status]:
+        """Of each of these decisions, however old, in two queries."""
+        now, every = timezone.now(), Decision.objects.filter(cancelled_by=None)
+        lasting = every.filter(fleet=OuterRef("fleet"), ends_at=None, begins_at__gt=OuterRef("begins_at"))
+        # A status depends on the decisions that began later, up to the first that has no end.
+        horizon = Subquery(lasting.order_by("begins_at").values("begins_at")[:1])
+        spans: dict[Decision, tuple[datetime, datetime]] = {
+            each: (each.begins_at, vars(each)["horizon"] or FOREVER)
+            for each in self.annotate(horizon=horizon)
+        }
+        within = (Q(fleet=each.fleet_id, begins_at__range=span) for each, span in spans.items())
+        rows = list(every.filter(Q(*within, _connector=Q.OR))) if spans else []
+        statuses = {}
+        for decision, (since, until) in spans.items():
+            own = (each for each in rows if each.fleet_id == decision.fleet_id)
+            timeline = Timeline((each for each in own if since <= each.begins_at <= until), since, now)
+            statuses[decision] = timeline.status_of(decision)
+        return statuses
+
+    def last_change(self) -> datetime | None:
+        """When one of these last began or ended by the clock, with no new entry."""
+        now = timezone.now()
+        timed = self.filter(timed=True, begins_at__lte=now, cancelled_by=None)
+        times = timed.aggregate(began=Max("begins_at"), ended=Max("ends_at", filter=Q(ends_at__lte=now)))
+        return max(filter(None, times.values()), default=None)
+
+
+class Decision(models.Model):
+    """The size that an entry decided, kept apart so that it stays in force whatever happens to the body."""
+
+    entry = models.OneToOneField(Entry, models.PROTECT, primary_key=True)
+    fleet = models.ForeignKey(Fleet, models.PROTECT, related_name="decisions", db_index=False)
+    floor = models.PositiveIntegerField()
+    ceiling = models.PositiveIntegerField()
+    queue_target_s = models.FloatField(default=DEFAULT_RULES.queue_target_s)
+    # It has a --from or an --until.
+    timed = models.BooleanField(default=False)
+    begins_at = models.DateTimeField(default=timezone.now)
+    ends_at = models.DateTimeField(null=True, blank=True)
+    cancelled_by = models.ForeignKey(
+        Entry, models.PROTECT, null=True, blank=True, related_name="+", db_index=False
+    )
+    advice = models.CharField(max_length=16, blank=True, help_text="The advice that made its prediction.")
+
+    objects = DecisionQuerySet.as_manager()
+
+    class Meta:
+        indexes = [
+            models.Index(fields=["fleet", "entry"], name="decision_by_fleet"),
+            models.Index(fields=["fleet", "begins_at", "entry"], name="decision_by_beginning"),
+            models.Index(
+                fields=["fleet", "ends_at"], condition=Q(ends_at__isnull=False), name="decision_by_end"
+            ),
+            models.Index(fields=["begins_at"], condition=Q(timed=True), name="timed_decisions"),
+        ]
+
+    def __str__(self) -> str:
+        return f"decision {self.entry_id}"
+
+    @property
+    def size(self) -> dict[str, int]:
+        return {"floor": self.floor, "ceiling": self.ceiling}

@@ -1,0 +1,170 @@
+"""What an author asks for: a size, or the cancellation of scheduled ones. Checking these needs no site."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import Any, ClassVar
+
+from django.utils import timezone
+
+from fleetops.errors import Refusal
+from fleetops.fleets.models import DEFAULT_RULES
+from fleetops.record.models import Kind
+from fleetops.record.text import checked_line, checked_text
+from fleetops.times import rfc3339
+
+MAX_REPLICAS = 1000
+MAX_REJECTED = 10
+MAX_CANCELLED = 50
+MAX_LINE_LENGTH = 1000
+QUEUE_TARGETS_S = (0.001, 3600)
+FURTHEST_AHEAD = timedelta(days=366)
+
+ADVICE_PATTERN = "[0-9a-f]{16}"
+
+
+@dataclass(frozen=True)
+class Proposal:
+    kind: ClassVar[Kind] = Kind.DECISION
+    # The floor, where there is a ceiling.
+    replicas: int
+    why: str
+    cites: Sequence[int] = ()
+    # The options that lost, each with why.
+    rejected: Sequence[str] = ()
+    prediction: str = ""
+    removes: bool = False
+    ceiling: int | None = None
+    queue_target_s: float = DEFAULT_RULES.queue_target_s
+    begins: datetime | None = None
+    ends: datetime | None = None
+    # Decisions that have yet to begin, and now never will.
+    cancels: Sequence[int] = ()
+    # Over its first cycle: the mean of replicas, and the requests that wait less than the target.
+    expected_replicas: float | None = None
+    expected_within_percent: float | None = None
+    # The id of the advice that those two figures come from.
+    advice: str = ""
+
+    @property
+    def size(self) -> dict[str, int]:
+        return {"floor": self.replicas, "ceiling": self.replicas if self.ceiling is None else self.ceiling}
+
+    def stated(self) -> dict[str, Any]:
+        """The fields of a body that are the author's own words. It needs no site."""
+        floor, ceiling = self.size.values()
+        for count in (floor, ceiling):
+            if not 0 <= count <= MAX_REPLICAS:
+                raise Refusal(f"A fleet has from 0 to {MAX_REPLICAS} replicas, not {count}.")
+        if floor > ceiling:
+            raise Refusal(f"The floor of {floor} is above the ceiling of {ceiling}.")
+        if not QUEUE_TARGETS_S[0] <= self.queue_target_s <= QUEUE_TARGETS_S[1]:
+            raise Refusal(f"The queue-time target goes from 1 ms to an hour, not {self.queue_target_s:g} s.")
+        if any(time and abs(time - timezone.now()) > FURTHEST_AHEAD for time in (self.begins, self.ends)):
+            raise Refusal("A decision's times lie within a year from now.")
+        if self.begins and self.ends and self.ends < self.begins + timedelta(seconds=1):
+            raise Refusal("The decision would end before it begins.")
+        if len(self.rejected) > MAX_REJECTED:
+            raise Refusal(f"A decision lists at most {MAX_REJECTED} options that lost.")
+        if self.removes and (ceiling or self.begins or self.ends):
+            raise Refusal("A fleet that is removed has no replicas, from then on.")
+        return {
+            "text": checked_text(self.why, "The reason"),
+            "size": self.size,
+            "queue_target_s": round(float(self.queue_target_s), 3),
+            "from": _stated_time(self.begins),
+            "until": _stated_time(self.ends),
+            "cancels": _checked_cancels(self.cancels),
+            "rejected": [
+                checked_line(each, "An option that lost", MAX_LINE_LENGTH) for each in self.rejected
+            ],
+            "prediction": self._predicted(),
+            "removes": self.removes,
+        }
+
+    def _predicted(self) -> dict[str, Any] | None:
+        text = self.prediction.strip() and checked_line(self.prediction, "The prediction", MAX_LINE_LENGTH)
+        figures: dict[str, Any] = {}
+        for name, value, most, what in (
+            ("replicas", self.expected_replicas, 2 * MAX_REPLICAS, "replicas go"),
+            ("within_percent", self.expected_within_percent, 100, "percentage within the target goes"),
+        ):
+            if value is not None:
+                if not 0 <= value <= most:
+                    raise Refusal(f"The expected {what} from 0 to {most}, not {value:g}.")
+                figures[name] = round(float(value), 2)
+        if self.advice:
+            if not re.fullmatch(ADVICE_PATTERN, self.advice):
+                raise Refusal("An advice id has 16 hexadecimal digits. `advise` prints it in its last line.")
+            figures["advice"] = self.advice
+        return {"text": text, **figures} if text or figures else None
+
+    def flags(self) -> list[str]:
+        """What `decide` takes to propose the same."""
+        stated, (floor, ceiling) = self.stated(), self.size.values()
+        flags = [f"--fixed={floor}"] if floor == ceiling else [f"--floor={floor}", f"--ceiling={ceiling}"]
+        flags += [f"--queue-target={stated['queue_target_s']:.7g}s"]
+        flags += [f"--{word}={stated[word]}" for word in ("from", "until") if stated[word]]
+        flags += [f"--cancel={seq}" for seq in self.cancels]
+        expected = {"replicas": self.expected_replicas, "within": self.expected_within_percent}
+        flags += [f"--expect-{name}={value:g}" for name, value in expected.items() if value is not None]
+        if self.advice:
+            flags.append(f"--advice={self.advice}")
+        flags += [f"--cite={seq}" for seq in self.cites]
+        flags += ["--why=" + self.why.replace("\r\n", "\n")]
+        flags += [f"--rejected={option}" for option in self.rejected]
+        return flags + [f"--predict={self.prediction}"] * bool(self.prediction)
+
+
+@dataclass(frozen=True)
+class Cancellation:
+    """Calls off decisions that have yet to begin, and changes nothing else."""
+
+    kind: ClassVar[Kind] = Kind.CANCELLATION
+    cancels: Sequence[int]
+    why: str
+    cites: Sequence[int] = ()
+
+    def stated(self) -> dict[str, Any]:
+        if not self.cancels:
+            raise Refusal("A cancellation names at least one decision.")
+        return {"text": checked_text(self.why, "The reason"), "cancels": _checked_cancels(self.cancels)}
+
+    def flags(self) -> list[str]:
+        flags = [f"--cancel={seq}" for seq in self.cancels] + [f"--cite={seq}" for seq in self.cites]
+        return [*flags, "--why=" + self.why.replace("\r\n", "\n")]
+
+
+def request_in(body: Mapping[str, Any]) -> Proposal | Cancellation:
+    """What the author of a drafted body asked for."""
+    if body["kind"] == Kind.CANCELLATION:
+        return Cancellation(body["cancels"], body["text"], body["cites"])
+    predicted = body["prediction"] or {}
+    begins, ends = times_in(body)
+    return Proposal(
+        replicas=body["size"]["floor"],
+        ceiling=body["size"]["ceiling"],
+        why=body["text"],
+        prediction=predicted.get("text", ""),
+        expected_replicas=predicted.get("replicas"),
+        expected_within_percent=predicted.get("within_percent"),
+        advice=predicted.get("advice", ""),
+        begins=begins,
+        ends=ends,
+        **{name: body[name] for name in ("cites", "rejected", "removes", "queue_target_s", "cancels")},
+    )
+
+
+def times_in(body: Mapping[str, Any]) -> list[datetime | None]:
+    return [datetime.fromisoformat(body[name]) if body.get(name) else None for name in ("from", "until")]
+
+
+def _checked_cancels(cancels: Sequence[int]) -> list[int]:
+    if len(cancels) > MAX_CANCELLED or not all(0 < seq < 2**53 for seq in cancels):
+        raise Refusal(f"An entry cancels up to {MAX_CANCELLED} others, given by their numbers.")
+    return sorted(set(cancels))
+
+
+def _stated_time(time: datetime | None) -> str | None:
+    return rfc3339(time) if time else None

@@ -1,0 +1,200 @@
+"""What the measurements after a decision show, as the fields and the text of an outcome."""
+
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+
+from fleetops.errors import Refusal
+from fleetops.fleets.models import Decision, Fleet
+from fleetops.fleets.notes import Verdict
+from fleetops.record.figures import Chart, Figure, Series, at_level
+from fleetops.sizing.activity import Activity, activity_of
+from fleetops.sizing.advice.advising import within_percent
+from fleetops.sizing.advice.basis import spoken
+from fleetops.sizing.advice.curves import points
+from fleetops.sizing.cycles import POINTS, SHORTEST_POINT_S, Cycle, one_cycle_from, stated
+from fleetops.sizing.hindsight import Hindsight, hindsight
+from fleetops.sizing.judging import TARGET_PERCENT, Cause, Figures, Judgement, did_better, judge
+from fleetops.sizing.refits import CAPACITY_FIELDS, last_refit
+from fleetops.sizing.shape_figures import COVERAGE, ROUGH, clock_times
+
+# A change of size is given this long to take effect, or this share of a shorter time.
+SETTLING_S, SETTLING_SHARE = 300, 0.2
+# Of the time to be checked: what must be measured, with the decision in force, for a verdict.
+ENOUGH = 0.8
+# One that was in force for less of it, and predicted nothing, has no outcome.
+FLEETING = 0.1
+# Of its floor and ceiling.
+SIZE_TOLERANCE = 0.1
+CAUSES = {
+    Cause.TRAFFIC: "The traffic changed, which accounts for the miss.",
+    Cause.MODEL: "The model was wrong: even given the traffic that came, it does not say what happened.",
+    Cause.BOTH: "The traffic changed, and the model was wrong too: given that traffic, it still misses.",
+    Cause.CONFIGURATION: "The configuration changed meanwhile, so the replicas were not those predicted for.",
+    Cause.SIZE: "The fleet did not run at the size that was decided.",
+}
+UNTRIED = "The fleet ran on more replicas than were decided, so the decided size was not tried."
+
+
+@dataclass(frozen=True)
+class Finding:
+    judgement: Judgement
+    text: str
+    details: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        return self.details | vars(self.judgement) | {"verdict": self.judgement.verdict.value}
+
+
+def period_of(fleet: Fleet, decision: Decision) -> Cycle:
+    length_s = fleet.cycle_s
+    if decision.ends_at:
+        length_s = min(length_s, (decision.ends_at - decision.begins_at).total_seconds())
+    settled = decision.begins_at + timedelta(seconds=min(SETTLING_S, SETTLING_SHARE * length_s))
+    cycle = one_cycle_from(fleet, settled.replace(microsecond=0))
+    return replace(cycle, ends=min(cycle.ends, decision.ends_at or cycle.ends))
+
+
+def finding_for(fleet: Fleet, decision: Decision, period: Cycle) -> Finding | None:
+    if decision.cancelled_by_id or period.seconds < SHORTEST_POINT_S:
+        return None
+    prediction, spans = (
+        decision.entry.content.get("prediction") or {},
+        spans_in_force(fleet, decision, period),
+    )
+    span = max(spans, key=lambda each: each.seconds, default=None)
+    if span is None or span.seconds < max(FLEETING * period.seconds, SHORTEST_POINT_S):
+        text = "Another decision took its place before it could be checked."
+        return Finding(Judgement(), text) if prediction else None
+    parts = min(POINTS, span.seconds // SHORTEST_POINT_S)
+    activity = activity_of(fleet, span.begins, span.ends, span.seconds / parts)
+    if not activity.trace.total:
+        why = "No request came" if activity.coverage >= ENOUGH else "Too little was measured"
+        return Finding(Judgement(), f"{why} in the time after it.", {"window": stated(span)})
+    predicted, actual = (
+        Figures(prediction.get("replicas"), prediction.get("within_percent")),
+        _actual(activity),
+    )
+    ready = activity.ready.mean if activity.knows(activity.ready, ENOUGH) else None
+    judgement, text = conclusion(decision, predicted, actual, ready)
+    if (share := span.seconds / period.seconds) < ENOUGH:
+        short = f"It was in force for only {share:.0%} of the time to be checked"
+        if len(spans) == 1 and _missed_beyond_recovery(predicted, actual, share):
+            text += f" {short}, but at that rate of requests the rest could not have made up for the miss."
+        else:
+            judgement, text = Judgement(), f"{short}, and another decision for the rest."
+    if activity.coverage < ENOUGH:
+        judgement, text = Judgement(), f"Only {activity.coverage:.0%} of the time after it was measured."
+    seen, cause = Hindsight(), None
+    with suppress(Refusal):
+        seen = hindsight(fleet, decision, predicted, activity)
+    if judgement.verdict == Verdict.WRONG:
+        cause = _plainer_cause(fleet, decision, span, ready, seen) or seen.cause(predicted, actual)
+    if activity.rough and cause == Cause.BOTH:
+        # Means show that the target was missed, and not by how much.
+        cause = Cause.TRAFFIC
+    said = [text, CAUSES[cause] if cause else "", ROUGH if activity.rough else ""]
+    details: dict[str, Any] = {"window": stated(span), "source": activity.source}
+    details |= {"cause": cause and cause.value, "advised": seen.advised_at is not None}
+    details |= _evidence(fleet, activity, predicted, seen, actual)
+    return Finding(judgement, " ".join(filter(None, said)), details)
+
+
+def conclusion(
+    decision: Decision, predicted: Figures, actual: Figures, ready: float | None
+) -> tuple[Judgement, str]:
+    """The verdict on these figures, and a sentence on the target and one on the prediction."""
+    judgement = judge(predicted, actual)
+    if judgement.verdict == Verdict.RIGHT and (ready or 0) > (1 + SIZE_TOLERANCE) * decision.ceiling:
+        return replace(judgement, verdict=Verdict.UNCLEAR), UNTRIED
+    return judgement, f"{_of_the_target(decision, predicted, actual)} {_of_the_prediction(predicted, actual)}"
+
+
+def _of_the_target(decision: Decision, predicted: Figures, actual: Figures) -> str:
+    if actual.within_percent is None:
+        return "The traffic is known, but not the queue times that would show whether the target was kept."
+    waits = f"{actual.within_percent:g}% of requests waited under {spoken(decision.queue_target_s)}"
+    if actual.keeps_target:
+        return f"The target was kept: {waits}."
+    foreseen = ", as was predicted" if predicted.keeps_target is False else ""
+    return f"The target was missed{foreseen}: {waits}, where {TARGET_PERCENT:g}% should."
+
+
+def _of_the_prediction(predicted: Figures, actual: Figures) -> str:
+    if not predicted:
+        return "It predicted no figures."
+    held, compared = judge(predicted, actual).prediction_held, []
+    if predicted.replicas is not None:
+        mean = "an unknown number of" if actual.replicas is None else f"{actual.replicas:g}"
+        unit = "replica" if actual.replicas == 1 else "replicas"
+        compared.append(f"{mean} {unit} on average, against {predicted.replicas:g} predicted")
+    if predicted.within_percent is not None:
+        share = "an unknown share" if actual.within_percent is None else f"{actual.within_percent:g}%"
+        compared.append(f"{share} within the target, against {predicted.within_percent:g}% predicted")
+    opening = "The prediction could not be fully checked" if held is None else "The prediction missed"
+    if held:
+        opening = "It did better than predicted" if did_better(predicted, actual) else "The prediction held"
+    return f"{opening}: {'; '.join(compared)}."
+
+
+def spans_in_force(fleet: Fleet, decision: Decision, period: Cycle) -> list[Cycle]:
+    own = fleet.timeline(period.begins).periods_of(decision)
+    spans = (Cycle(max(each.begins, period.begins), min(each.ends, period.ends)) for each in own)
+    return [each for each in spans if each.seconds > 0]
+
+
+def _actual(activity: Activity) -> Figures:
+    # Other series need not cover the time that the traffic does. Routers count a wait as its request ends.
+    waits = activity.falling_behind if activity.source == "measured" else activity.late
+    replicas = activity.replicas.mean if activity.knows(activity.replicas, ENOUGH) else None
+    within = activity.within if activity.knows(waits, ENOUGH) else None
+    return Figures(replicas and round(replicas, 2), within and within_percent(within))
+
+
+def _missed_beyond_recovery(predicted: Figures, actual: Figures, share: float) -> bool:
+    """Bad decisions are replaced soonest, and must not escape their verdict that way."""
+    if actual.within_percent is None:
+        return False
+    at_best = Figures(None, 100 - share * (100 - actual.within_percent))
+    return not at_best.keeps_target and judge(predicted, at_best).verdict == Verdict.WRONG
+
+
+def _plainer_cause(
+    fleet: Fleet, decision: Decision, span: Cycle, ready: float | None, seen: Hindsight
+) -> Cause | None:
+    refit = last_refit(fleet, span.ends, CAPACITY_FIELDS)
+    if refit and (refit.seq > decision.entry_id or (seen.advised_at and refit.time > seen.advised_at)):
+        return Cause.CONFIGURATION
+    low, high = (1 - SIZE_TOLERANCE) * decision.floor, (1 + SIZE_TOLERANCE) * decision.ceiling
+    return Cause.SIZE if ready is not None and not low <= ready <= high else None
+
+
+def _evidence(
+    fleet: Fleet, activity: Activity, predicted: Figures, seen: Hindsight, actual: Figures
+) -> dict[str, Any]:
+    columns = {"predicted": predicted, "replayed": seen.replayed, "actual": actual}
+    figures = [Figure(COVERAGE, min(100, round(100 * activity.coverage, 1)), "%", activity.source)]
+    if seen.work_percent is not None:
+        figures.append(Figure("Work, against the traffic before", seen.work_percent, "%", activity.source))
+    lines = {
+        "Replicas": activity.replicas.means,
+        "Replicas, simulated": seen.replicas,
+        "Demand": activity.demand_replicas if activity.service_s.mean else None,
+    }
+    series = [
+        Series(name, points(each))
+        for name, each in lines.items()
+        if each is not None and np.isfinite(each).any()
+    ]
+    times = clock_times(fleet, activity)
+    charts = (
+        [Chart("Size and demand", "replicas", activity.source, f"Time, {fleet.time_zone}", times, series)]
+        if series
+        else []
+    )
+    comparison = {name: vars(each) for name, each in columns.items()}
+    return {"comparison": comparison} | at_level(fleet.level, figures, charts)

@@ -1,0 +1,19 @@
+"""Reading pages and sending their forms, without a browser."""
+
+import html
+import re
+
+
+def words(response):
+    return html.unescape(" ".join(re.sub("<[^>]+>", " ", response.text).split()))
+
+
+def as_previewed(client, path, filled):
+    """What the preview's Publish button sends."""
+    preview = client.post(path, filled)
+    assert "Preview, not yet published" in preview.text
+    return (
+        filled
+        | dict(re.findall(r'type="hidden" name="(\w+)" value="([^"]*)"', preview.text))
+        | {"publish": ""}
+    )
