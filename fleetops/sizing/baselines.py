@@ -13,6 +13,7 @@ from django.utils.crypto import salted_hmac
 from fleetops.fleets.models import Fleet
 from fleetops.fleets.retention import CYCLES_KEPT
 from fleetops.record.figures import OWN_PEAK, TYPICAL_PEAK
+from fleetops.record.models import Entry
 from fleetops.sizing import stored
 from fleetops.sizing.activity import arrivals_in
 from fleetops.sizing.cycles import Cycle, cycle_at, stated, step_s
@@ -92,12 +93,18 @@ class Baselines:
         """A cycle whose volume is published would give this one's away, and a withheld one would leak."""
         shapes = self._fleet.shapes.filter(began_at__lt=cycle.ends, ended_at__gt=cycle.begins)
         entries = [each.entry for each in shapes.select_related("entry__body")]
-        return any(states_volume(each.content) or not (each.body.public or withheld) for each in entries)
+        return any(volume_is_known(each.content) or not (each.body.public or withheld) for each in entries)
 
 
 def states_volume(shape: Mapping[str, Any]) -> bool:
     """Whether it was written at the level `full`."""
     return any(each["unit"] == "requests" for each in shape.get("figures", ()))
+
+
+def volume_is_known(shape: Mapping[str, Any]) -> bool:
+    """From the shape itself, or from one that it supersedes."""
+    earlier = Entry.objects.filter(seq__in=shape.get("supersedes", ())).select_related("body")
+    return states_volume(shape) or any(states_volume(each.content) for each in earlier)
 
 
 def _neighbours(calendar: Fleet, cycle: Cycle, *, earlier: bool) -> Iterator[Cycle]:

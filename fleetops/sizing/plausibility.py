@@ -28,7 +28,7 @@ LIMITS = {
 # So many stored hours are compared, on each side.
 HOURS_COMPARED = 420
 # The less that is known, the more two stretches of real traffic can differ. In the BurstGPT trace, the
-# median hours of three days differ up to 12-fold, and one hour has 200 times another day's peak.
+# median hours of three days differ up to 13-fold, and one hour has 190 times another day's peak.
 FEW_DAYS, FEW_DAYS_FACTOR = 3, 20
 DAY_FACTOR, HOUR_FACTOR = 300, 1000
 # Fewer requests an hour than this are too few for a ratio to mean anything.

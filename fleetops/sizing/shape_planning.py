@@ -17,7 +17,7 @@ from fleetops.fleets.retention import CYCLES_KEPT, KEPT_FOR
 from fleetops.record.figures import Level
 from fleetops.record.models import Entry, Kind
 from fleetops.sizing.activity import Activity, activity_of
-from fleetops.sizing.baselines import Baseline, Baselines, states_volume
+from fleetops.sizing.baselines import Baseline, Baselines, states_volume, volume_is_known
 from fleetops.sizing.cycles import Cycle, cycle_at, stated, step_s
 from fleetops.sizing.measured import counted_s, imported_digest, known_until
 from fleetops.sizing.models import Change, Shape
@@ -102,8 +102,8 @@ class Planner:
         baseline = self._baseline(fleet, cycle, activity, was, withheld=withheld)
         if stands and self._says_the_same(fleet, activity, was, baseline, body):
             return NoShape.UNCHANGED
-        if level != was and in_requests(activity):
-            # Its volume is known, so an index would give away that of every other cycle.
+        if level != Level.FULL and in_requests(activity) and volume_is_known(body):
+            # An index beside a known volume would give away that of every other cycle.
             baseline = Baseline(peak_rate(activity), None)
         cites = body["cites"] if stands else _cites(fleet, cycle)
         return _planned(fleet, cycle, activity, level, baseline, cites, withheld=withheld)

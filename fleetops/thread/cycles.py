@@ -74,7 +74,7 @@ class Cycle:
         demand = [each and float(f"{each * ratio:.3g}") for each in self.demand]
         unit = other.chart["unit"]
         if unit == OWN_PEAK:
-            unit = f"% of the peak, {wording.cycle_name(other.entry.body)}"
+            unit = f"% of the peak of {wording.cycle_name(other.entry.body).removeprefix('from ')}"
         first, *rest = self.chart["series"]
         rest = rest if unit == self.chart["unit"] else []
         chart = self.chart | {"unit": unit, "series": [first | {"values": demand}, *rest]}

@@ -198,6 +198,9 @@ def test_a_cycle_whose_volume_is_published_is_in_no_baseline(admin, make_observe
     put_days(admin, fleet, 9, [1, 1, 1])
     full = new_shapes(fleet)[-1]
     configure(admin, fleet, Choices(level="lessons"))
+    for ready in (2, 3):
+        put_days(admin, fleet, 9, NO_COUNTS * 3, ready=ready)
+        assert ["baseline" in each.content for each in new_shapes(fleet)] == [False] * 3
     put_days(admin, fleet, 6, [2])
     (later,) = new_shapes(fleet)
     assert (figure(full), "baseline" in full.content) == (476, False)
