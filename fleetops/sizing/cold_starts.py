@@ -23,9 +23,9 @@ from fleetops.times import rfc3339
 # The key in `Fleet.published_starts` that says what has been read.
 READ = "stored"
 ORIGINS = {
-    Origin.IMPORTED: "As imported files give them.",
-    Origin.POLLED: "As the fleet's Prometheus gives them.",
-    Origin.UNKNOWN: "As imported files or the fleet's Prometheus gave them.",
+    Origin.IMPORTED: "These starts come from imported files.",
+    Origin.POLLED: "These starts come from the fleet's Prometheus.",
+    Origin.UNKNOWN: "These starts come from imported files or from the fleet's Prometheus.",
 }
 MERGED = "Starts that ended in the same interval of that source count as one, with their mean time."
 ON_RECORD = "The configuration cited is the one that the record had when the last of them ended."
