@@ -58,6 +58,8 @@ def _of_its_replicas(scene: Scene, own: Condition) -> str:
         return f"It has {own.ready} ready of the {own.wanted} that it wants. {_why_none_starts(scene, own)}"
     if not own.wanted:
         return "It is scaled to zero, and starts a replica when a request comes."
+    if own.ready == own.wanted == own.history.decision.ceiling:
+        return f"It has {own.ready} ready, which is all that its decision allows."
     return f"It has {own.ready} ready, and wants {'no more' if own.ready == own.wanted else own.wanted}."
 
 

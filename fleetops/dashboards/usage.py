@@ -35,8 +35,9 @@ class Row:
         return self.key.id if self.key else ""
 
     @property
-    def unanswered(self) -> int:
-        return sum(count for cause, count in self.use.unanswered.items() if cause != "unknown")
+    def unanswered(self) -> int | None:
+        """None if the outcome of some is not known."""
+        return None if "unknown" in self.use.unanswered else self.use.total - self.use.answered
 
 
 def usage_of(

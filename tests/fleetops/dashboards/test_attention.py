@@ -84,7 +84,10 @@ def test_a_server_that_runs_elsewhere_is_not_said_to_be_starting(fleet, alive):
 def test_a_queue_is_described_by_what_it_has_done(healthy, queued, earlier, words):
     [own] = (scene := Scene([healthy])).conditions
     own.queued, own.earlier_queue = queued, earlier
-    assert responses.of_the_fleet(scene, own) == f"It has 2 ready, and wants no more. {words}"
+    assert (
+        responses.of_the_fleet(scene, own)
+        == f"It has 2 ready, which is all that its decision allows. {words}"
+    )
 
 
 def test_a_request_that_is_late_now_is_urgent_before_any_has_ended(admin, healthy, router, rotate, redis):

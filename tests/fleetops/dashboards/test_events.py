@@ -1,6 +1,9 @@
 import re
+from importlib import import_module
 
 import pytest
+from django.apps import apps
+from django.utils import timezone
 
 from fleetops.fleets.operations import operate
 from fleetops.fleets.reconcile import record_shutdown
@@ -38,3 +41,11 @@ def test_many_drains_at_once_do_not_push_their_cause_off_the_list(watching, flee
     fleet.replica_events.update(at=fleet.replica_events.latest("at").at)
     words = words_of(watching.get("/dashboard/chat/charts/"))
     assert ("drain 30 replicas Fewer." in words, "It is idle." in words) == (True, True)
+
+
+def test_an_upgrade_gives_earlier_failures_their_events(watching, fleet):
+    for failed, reason in ((True, "It crashed."), (False, "It was spare.")):
+        fleet.replicas.create(state="stopped", failed=failed, stopped_at=timezone.now(), reason=reason)
+    import_module("fleetops.fleets.migrations.0009_fill_in_failures").fill_in(apps, None)
+    words = words_of(watching.get("/dashboard/chat/charts/"))
+    assert ("It crashed." in words, "It was spare." in words) == (True, False)

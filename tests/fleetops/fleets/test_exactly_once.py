@@ -2,9 +2,11 @@
 
 import asyncio
 import random
-from contextlib import suppress
+import sqlite3
+from contextlib import closing, suppress
 from unittest.mock import patch
 
+import msgspec
 import pytest
 from django.db import DataError, OperationalError, connection
 from redis import RedisError
@@ -14,7 +16,8 @@ from fleetops.fleets.catalogue import remove_fleet
 from fleetops.fleets.samples import take_samples
 from serving.connections import connect_async
 from serving.router import outbox
-from serving.router.meter import Meter
+from serving.router.meter import NO_KEY, Meter
+from tests.support.http import CLIENT
 
 
 class Killed(BaseException):
@@ -149,3 +152,13 @@ def test_a_request_that_ends_after_its_fleets_removal_is_counted(routers, redis,
     routers[0].refuse_one()
     take_samples(redis)
     assert stored(fleet) == 1
+
+
+@pytest.mark.any_database
+def test_a_site_that_is_stopped_stores_its_last_requests(site):
+    site.start("--no-demo")
+    assert CLIENT.post(f"{site.url}/v1/completions").status_code == 401
+    site.close()
+    with closing(sqlite3.connect(site.home / "fleetops.sqlite3")) as database:
+        [(packed,)] = database.execute("SELECT by_key FROM fleets_unroutedrollup WHERE step_s = 0")
+    assert msgspec.msgpack.decode(packed)[NO_KEY]["errors"] == {"invalid_api_key": 1}
