@@ -3,12 +3,17 @@
 CONTROL_QUEUE = "control"
 # Its tasks can take a minute, which the control loop must not wait for.
 SIZING_QUEUE = "sizing"
+# Anyone who may decide can queue minutes of simulation, which polls, shapes and outcomes must not wait for.
+ADVICE_QUEUE = "advice"
 RECONCILE = "fleetops.fleets.tasks.reconcile"
 PERIODS_S = {RECONCILE: 1, "fleetops.fleets.tasks.sample": 5, "fleetops.fleets.tasks.expire": 60}
 PERIODS_S |= {"fleetops.sizing.tasks.distil": 5, "fleetops.sizing.tasks.poll": 5}
 ROUTING = {
     "task_default_queue": CONTROL_QUEUE,
-    "task_routes": {"fleetops.sizing.tasks.*": {"queue": SIZING_QUEUE}},
+    "task_routes": {
+        "fleetops.sizing.tasks.advise": {"queue": ADVICE_QUEUE},
+        "fleetops.sizing.tasks.*": {"queue": SIZING_QUEUE},
+    },
 }
 # In Redis. Only the beat that holds it sends tasks.
 LEASE = "fleetops:beat"

@@ -19,7 +19,7 @@ from serving.router import rotation
 # Requests a second, of about a second each: two thirds of the smaller size's slots.
 RATE, SIZES = 15, (3, 4)
 BEFORE_S, AFTER_S, RECOVERY_S = 4, 6, 120
-SITES_OWN = {"up": 1, "web": 3, "worker": 1, "sizing": 1, "beat": 1, "keeper": 1}
+SITES_OWN = {"up": 1, "web": 3, "worker": 1, "sizing": 1, "advice": 1, "beat": 1, "keeper": 1}
 
 
 class Drills:

@@ -100,6 +100,7 @@ SIGNS = {
     "web": "gunicorn",
     "beat": " beat$",
     "sizing": "--queues sizing",
+    "advice": "--queues advice",
     "worker": "--queues control",
     "keeper": r"serving\.node ",
     "up": "fleetops up",

@@ -1,6 +1,7 @@
 """Feeds the rule in serving/scaling.py, and keeps each change with its reason."""
 
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from datetime import timedelta
 from statistics import fmean, median
@@ -12,13 +13,16 @@ from redis import Redis
 from fleetops.fleets import ceiling_alert, explaining, traffic
 from fleetops.fleets.history import History, histories_of
 from fleetops.fleets.models import Decision, Fleet, Replica
+from fleetops.fleets.recipes import recipe_of
 from serving import scaling
 from serving.connections import shared_time
-from serving.orders import State
+from serving.orders import Recipe, State
 from serving.router import pulse, rotation
 from serving.scaling import Cause, Memory, Promise, Readings
 
 MEMORIES, READ_UNTIL = "fleetops:scaling", "fleetops:scaled-until"
+# By fleet, the model whose service times its memory holds.
+TIMED_MODELS = "fleetops:scaling-models"
 # Until one has been measured.
 ASSUMED_START_S = 120
 LISTED_START_S = 1
@@ -45,18 +49,24 @@ class Autoscaler:
         now = int(shared_time(redis))
         until, self._seconds, self._pulses = pulse.read(redis, int(redis.get(READ_UNTIL) or now - 2), now)
         redis.set(READ_UNTIL, min(until, now))
-        self._histories = histories_of(fleet_ids)
-        self._memories = redis.hgetall(MEMORIES)
+        self._histories: dict[str, History] = {}
+        # If one fleet's cannot be read, `size` reads each alone, and so fails only for that one.
+        with suppress(Exception):
+            self._histories = histories_of(fleet_ids)
+        self._memories, self._timed_models = redis.hgetall(MEMORIES), redis.hgetall(TIMED_MODELS)
         if gone := self._memories.keys() - set(fleet_ids):
             redis.hdel(MEMORIES, *gone)
+            redis.hdel(TIMED_MODELS, *gone)
 
     def size(self, fleet: Fleet, counted: Sequence[Replica]) -> Sized:
-        history = self._histories[fleet.id]
+        history = self._histories.get(fleet.id) or histories_of([fleet.id])[fleet.id]
         decision, last = history.decision, history.last_change
         if fleet.removed_at:
             return Sized(0, 0, "The fleet was removed.", decision)
-        readings, memory = self._readings(fleet, counted), self._recall(fleet)
-        starts = history.cold_starts(readings.ready) or [ASSUMED_START_S]
+        # Until an update has worked, the replicas that are added are of the earlier kind.
+        recipe = recipe_of(fleet.as_before())
+        readings, memory = self._readings(fleet, counted), self._recall(fleet, recipe, counted)
+        starts = history.cold_starts(recipe.setup, readings.ready) or [ASSUMED_START_S]
         starts = [LISTED_START_S] if fleet.urls else starts
         promise = Promise(
             decision.floor, decision.ceiling, decision.queue_target_s, fleet.slots, median(starts)
@@ -96,16 +106,41 @@ class Autoscaler:
             **msgspec.structs.asdict(self._pulses[fleet.id]),
         )
 
-    def _recall(self, fleet: Fleet) -> Memory:
-        if stored := self._memories.get(fleet.id):
-            return msgspec.json.decode(stored, type=Memory)
-        now = timezone.now()
-        blocks = traffic.blocks(fleet, now - timedelta(days=1), now)
-        sampled = [block.services for _, block in blocks if block.services]
-        if not sampled:
-            return Memory()
-        times = [each.service_ms / 1000 for each in sampled[-1]]
-        return Memory(fmean(times), fmean(each * each for each in times), len(times))
+    def _recall(self, fleet: Fleet, recipe: Recipe, counted: Sequence[Replica]) -> Memory:
+        model = _model_of(recipe.setup, recipe.upstream_model)
+        try:
+            memory = msgspec.json.decode(self._memories[fleet.id], type=Memory)
+        except (KeyError, msgspec.DecodeError):
+            memory = _from_samples(fleet, model)
+        timed = self._timed_models.get(fleet.id)
+        serving = (each for each in counted if each.state == State.READY)
+        # During a rollout the old model's answers still come in, so they are dropped when it ends.
+        if timed != model and all(
+            _model_of(e.setup, e.recipe.get("upstream_model")) == model for e in serving
+        ):
+            if timed:
+                memory.service_s = memory.service_square = memory.answers = memory.full_service_s = 0
+            self._redis.hset(TIMED_MODELS, fleet.id, model)
+        return memory
+
+
+def _model_of(setup: str, upstream_model: str | None) -> str:
+    return f"{setup} {upstream_model or ''}"
+
+
+def _from_samples(fleet: Fleet, model: str) -> Memory:
+    """The latest service times in the database, of requests that came after any other model had left."""
+    now = timezone.now()
+    since = now - timedelta(days=1)
+    left = fleet.replicas.filter(left_at__gt=since).values_list("setup", "recipe", "left_at")
+    for setup, recipe, left_at in left:
+        if left_at and _model_of(setup, recipe.get("upstream_model")) != model:
+            since = max(since, left_at)
+    times: list[float] = []
+    for _, block in traffic.blocks(fleet, since, now):
+        later = [each.service_ms / 1000 for each in block.services if each.arrived_at > since.timestamp()]
+        times = later or times
+    return Memory(fmean(times), fmean(each * each for each in times), len(times)) if times else Memory()
 
 
 def _coming(history: History, slowest_s: float) -> Decision | None:

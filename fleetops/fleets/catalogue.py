@@ -60,7 +60,7 @@ def add_fleet(
 
 
 def remove_fleet(author: User, fleet: Fleet, why: str, sign: Sign | None = None) -> Decision:
-    """A last decision, of no replicas. The fleet's entries stay, and its name is free again."""
+    """A last decision, of no replicas. The fleet's entries and usage stay, and its name is free again."""
     require(author, ADMINISTER)
     return decide(author, fleet, Proposal(0, why, removes=True), sign=sign)
 

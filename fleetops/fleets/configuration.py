@@ -1,5 +1,6 @@
 """Changing what a fleet runs and how it is governed, and what the entry for each change publishes."""
 
+import copy
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +15,7 @@ from fleetops.fleets.models import UPDATED_FIELDS, Alert, Fleet, Replica
 from fleetops.fleets.nudging import nudge_on_commit
 from fleetops.fleets.recipes import recipe_of
 from fleetops.fleets.sources import CPU, Source
+from fleetops.fleets.upstream_keys import keys_by_url, keys_carried_over, keys_in_use, share_keys
 from fleetops.record import log
 from fleetops.record.models import Entry, Kind
 from fleetops.record.text import checked_text
@@ -33,33 +35,62 @@ HUB_ID = re.compile(r"(?:\w[\w-]*/)?[^/\\]+")
 
 
 def configure(
-    actor: User, fleet: Fleet, choices: Choices, why: str = "", source: Source | None = None
-) -> Entry:
+    actor: User,
+    fleet: Fleet,
+    choices: Choices,
+    why: str = "",
+    source: Source | None = None,
+    upstream_keys: Sequence[str] | None = None,
+) -> Entry | None:
+    """Logs nothing, and returns None, if only the upstream keys are set."""
     require(actor, ADMINISTER)
     source, why = source or Source(), why and checked_text(why, "The reason")
     # Tried on a copy, so that a mistake costs no download, and the download holds no lock.
     trial = Fleet.objects.get(id=fleet.id)
     source.apply_to(trial)
     choices.apply_to(trial)
+    keys_by_url(trial, upstream_keys or ())
     fetched = source.fetch(trial)
     with log.appending():
         fleet.refresh_from_db()
+        if fleet.removed_at:
+            raise Refusal(f"The fleet {fleet} has been removed. Add it again to change it.")
         before, working = published(fleet), fleet.as_before()
-        earlier = {name: getattr(fleet, name) for name in UPDATED_FIELDS}
+        earlier = copy.copy(fleet)
         source.apply_to(fleet)
         choices.apply_to(fleet)
         vars(fleet).update(fetched)
-        unpublished = [name for name in UNPUBLISHED if getattr(fleet, name) != earlier[name]]
-        if published(fleet) == before and not unpublished:
+        _set_keys(fleet, earlier, working, upstream_keys)
+        unpublished = [name for name in UNPUBLISHED if getattr(fleet, name) != getattr(earlier, name)]
+        is_news = published(fleet) != before or bool(unpublished)
+        if not is_news and upstream_keys is None:
             raise Refusal(f"That changes nothing in {fleet}. `fleet set --help` lists what can be set.")
         _check_urls_suffice(fleet)
         fleet.alerts.pop(Alert.UPDATE_UNDONE, None)
-        if not fleet.observed:
+        if fleet.observed:
+            fleet.alerts.pop(Alert.STEP_FAILED, None)
+        else:
             fleet.alerts.pop(Alert.CANNOT_POLL, None)
             fleet.alerts.pop(Alert.SIZE_DIFFERS, None)
-        if any(getattr(fleet, name) != earlier[name] for name in UPDATED_FIELDS):
+        if any(getattr(fleet, name) != getattr(earlier, name) for name in UPDATED_FIELDS):
             _put_on_trial(fleet, working)
+        if not is_news:
+            fleet.save()
+            nudge_on_commit()
+            return None
         return log_configuration(fleet, actor, why, before, [UNPUBLISHED[name] for name in unpublished])
+
+
+def _set_keys(fleet: Fleet, earlier: Fleet, working: Fleet, given: Sequence[str] | None) -> None:
+    live = list(fleet.replicas.live())
+    fleet.replica_keys = keys_in_use(earlier, live)
+    if given is None:
+        fleet.upstream_keys = keys_carried_over(fleet, earlier, live)
+        return
+    fleet.upstream_keys = keys_by_url(fleet, given)
+    # Keys that come with an update are undone with it. Others must outlast the undoing of an earlier one.
+    if recipe_of(fleet).digest == recipe_of(earlier).digest:
+        share_keys(fleet, working)
 
 
 def _check_urls_suffice(fleet: Fleet) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 from fleetops.access.models import Scope
 from fleetops.access.permissions import ADMINISTER, Actor, author_of, require
 from fleetops.errors import Refusal
+from fleetops.fleets import removal
 from fleetops.fleets.models import Decision, Fleet
 from fleetops.fleets.nudging import nudge_on_commit
 from fleetops.fleets.proposals import Cancellation, Proposal, request_in, times_in
@@ -119,6 +120,8 @@ def log_decision(actor: Actor, fleet: Fleet, draft: log.Draft) -> Entry:
         entry = log.append(replace(fresh, signature=draft.signature))
         nudge_on_commit()
         apply(fleet, entry, body)
+        if fleet.removed_at:
+            removal.clean_up(fleet, actor)
         return entry
 
 

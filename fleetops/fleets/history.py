@@ -23,8 +23,9 @@ class History:
     def decision(self) -> Decision:
         return self.timeline.in_force
 
-    def cold_starts(self, ready: int) -> list[float]:
-        return _cold_starts(self.fleet_id, self.last_started, ready) if self.last_started else []
+    def cold_starts(self, setup: str, ready: int) -> list[float]:
+        """Only of replicas with that setup: another model's say nothing about the next start."""
+        return _cold_starts(self.fleet_id, setup, self.last_started, ready) if self.last_started else []
 
 
 def histories_of(fleet_ids: Collection[str]) -> dict[str, History]:
@@ -44,6 +45,6 @@ def histories_of(fleet_ids: Collection[str]) -> dict[str, History]:
 
 
 @lru_cache(4096)
-def _cold_starts(fleet_id: str, *_signs_of_a_new_one: object) -> list[float]:
-    measured = Replica.objects.filter(fleet=fleet_id).started()
+def _cold_starts(fleet_id: str, setup: str, *_signs_of_a_new_one: object) -> list[float]:
+    measured = Replica.objects.filter(fleet=fleet_id, setup=setup).started()
     return [each or 0 for each in measured.values_list("cold_start_s", flat=True)[:STARTS_LEARNED]]

@@ -1,7 +1,7 @@
 """The orders that nodes are sent. Each is repeated at every step until the node's report shows it done."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from datetime import timedelta
 
@@ -34,13 +34,16 @@ class Orders:
         self._instructions = {node: Instruction() for node in self._reports}
         self._standbys: defaultdict[str, dict[str, Order]] = defaultdict(dict)
 
-    def stop_strays(self, live: Sequence[Replica]) -> None:
-        owners = {replica.id: replica.node for replica in live}
+    def stop_strays(self, live: Sequence[Replica], routed: Collection[str]) -> None:
+        """A node lets go of a server that has moved only if its fleet is `routed`, with the new owner."""
+        known = {replica.id: replica for replica in live}
         for node, report in self._reports.items():
             for replica_id, told in report.replicas.items():
-                has_moved = owners.get(replica_id, node) != node
-                is_running = told.state not in (State.DRAINING, State.STOPPED)
-                if has_moved or (replica_id not in owners and is_running):
+                if replica := known.get(replica_id):
+                    is_stray = replica.node != node and replica.fleet_id in routed
+                else:
+                    is_stray = told.state not in (State.DRAINING, State.STOPPED)
+                if is_stray:
                     self._instructions[node].stop.append(replica_id)
 
     def start_and_stop(self, fleet: Fleet, live: Sequence[Replica]) -> None:

@@ -16,11 +16,12 @@ OUTAGE_WAITED_OUT = timedelta(seconds=30)
 
 def rotation_of(fleet: Fleet, live: Sequence[Replica], decision: Decision, wanted: int) -> Rotation:
     ready = [each for each in live if each.state == State.READY]
+    keys = fleet.replica_keys
     limits = (fleet.queue_limit, fleet.max_wait_s, fleet.stall_s, fleet.timeout_s)
     return Rotation(
-        targets=[Target(r.id, r.url, r.served_model, r.slots, r.key) for r in ready],
+        targets=[Target(r.id, r.url, r.served_model, r.slots, r.key or keys.get(r.id, "")) for r in ready],
         rules=Rules(Policy(fleet.policy), *limits, decision.queue_target_s),
-        upstream_keys=fleet.upstream_keys,
+        upstream_keys={each.url: keys[each.id] for each in live if each.id in keys},
         probed_by={each.id: each.node for each in live if each.is_listed},
         takes_seeds=bool(fleet.model) and all(each.recipe.get("model") for each in ready),
         # A fleet that is asleep keeps its first request waiting.

@@ -1,17 +1,15 @@
 """Each imports its work when it first runs, so that the control loop's worker never loads it."""
 
-import logging
 from collections.abc import Callable
 from contextlib import suppress
 
 from celery import shared_task
 from django.utils import timezone
 
-from fleetops.fleets.models import Fleet
+from fleetops.fleets.failures import Failures
+from fleetops.fleets.models import Alert, Fleet
 from fleetops.fleets.turns import take_turn
 from fleetops.sizing.models import Consultation
-
-logger = logging.getLogger(__name__)
 
 
 @shared_task(ignore_result=True)
@@ -22,14 +20,15 @@ def distil() -> None:
 def _distil() -> None:
     from fleetops.sizing import cold_starts, consulting, outcomes, shapes
 
-    now = timezone.now()
+    now, failures = timezone.now(), Failures(Alert.CANNOT_PUBLISH)
     for fleet in Fleet.objects.live():
-        for publish in (shapes.publish_shapes, outcomes.publish_outcomes, cold_starts.publish_stored_starts):
-            try:
-                publish(fleet, now)
-            except Exception:
-                # One fleet's fault must not hold up the others' entries.
-                logger.exception("%s: its shapes, outcomes or cold starts could not be published", fleet)
+        with failures.isolating("publish its shapes", fleet):
+            shapes.publish_shapes(fleet, now)
+        with failures.isolating("publish its outcomes", fleet):
+            outcomes.publish_outcomes(fleet, now)
+        with failures.isolating("publish its cold starts", fleet):
+            cold_starts.publish_stored_starts(fleet, now)
+        failures.update_alerts([fleet])
     outcomes.review_verdicts(now)
     consulting.forget_old(now)
 

@@ -13,6 +13,7 @@ from django.db import connection
 from redis import RedisError
 
 from fleetops.errors import Refusal
+from fleetops.fleets import removal
 from fleetops.fleets.models import Sample
 from fleetops.fleets.rollups import ROLLED_AT_ONCE, roll_up
 from fleetops.home import Home
@@ -78,6 +79,7 @@ def prepare_storage(home: Home) -> None:
         # A migration installs them too.
         guards.install(connection.alias)
     open_record()
+    removal.clean_up_all()
     if not home.secret_key.exists():
         write_private(home.secret_key, secrets.token_urlsafe(50).encode())
     # After an upgrade. Until it is done, the dashboards would miss what is new.

@@ -8,7 +8,7 @@ from typing import Any
 from fleetops.errors import Refusal
 from fleetops.fleets.ordering import DRAIN_DEADLINE
 from fleetops.home import Home
-from fleetops.schedule import CONTROL_QUEUE, SIZING_QUEUE
+from fleetops.schedule import ADVICE_QUEUE, CONTROL_QUEUE, SIZING_QUEUE
 from serving.node.settings import PYTHON, KeeperSettings
 from serving.node.tasks import KEEPER_SOCKET_VARIABLE, queue_of
 
@@ -92,5 +92,7 @@ def _worker(app: str, *queues: str) -> Program:
 
 def _schedulers() -> list[Program]:
     # A simulation must not take the CPU from replicas and routers.
-    sizing = Program("sizing", ("nice", *_worker(SITE_APP, SIZING_QUEUE).command))
-    return [Program("beat", (*CELERY, "fleetops.beat", "beat")), sizing]
+    niced = [
+        Program(queue, ("nice", *_worker(SITE_APP, queue).command)) for queue in (SIZING_QUEUE, ADVICE_QUEUE)
+    ]
+    return [Program("beat", (*CELERY, "fleetops.beat", "beat")), *niced]

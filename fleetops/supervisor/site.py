@@ -147,7 +147,7 @@ class Site:
     def _stop_services(self, children: Children, drain_s: float) -> None:
         # The web server goes first and alone: its requests need the others until they end.
         children.stop(["web"], drain_s, self._hurried)
-        children.stop(["beat", "sizing", "worker", "keeper"], STOP_S, self._hurried)
+        children.stop(["beat", "sizing", "advice", "worker", "keeper"], STOP_S, self._hurried)
         children.stop(["redis"], STOP_S, self._hurried)
 
 
@@ -167,7 +167,8 @@ def _keeper_reports() -> bool:
 
 def _fleets_have_settled() -> bool:
     """True once each built-in fleet has its replicas, or has shown that it cannot."""
-    trying = (fleet for fleet, _, _ in _short_fleets() if Alert.NO_ROOM not in fleet.alerts)
+    stuck = {Alert.NO_ROOM, Alert.STEP_FAILED}
+    trying = (fleet for fleet, _, _ in _short_fleets() if stuck.isdisjoint(fleet.alerts))
     latest = (fleet.replicas.order_by("ordered_at").last() for fleet in trying)
     return all(replica and replica.failed for replica in latest)
 

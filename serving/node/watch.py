@@ -213,7 +213,12 @@ class Watch:
 
     def _upstream_key(self) -> str:
         order = self.kept.order
-        return order.key or self._host.hearing.rotation(order.fleet_id).upstream_keys.get(order.url, "")
+        if order.key:
+            return order.key
+        rotation = self._host.hearing.rotation(order.fleet_id)
+        # During an update, two replicas can have the same URL and different keys.
+        own = (target.key for target in rotation.targets if target.replica_id == order.replica_id)
+        return next(own, rotation.upstream_keys.get(order.url, ""))
 
     def _report(self, state: State, reason: str) -> None:
         report = self.kept.report

@@ -34,7 +34,7 @@ class Target(Struct, frozen=True):
     url: str
     model: str
     slots: int
-    # A launched replica's own.
+    # A launched replica's own, or a listed server's upstream key.
     key: str = ""
 
 
@@ -51,7 +51,7 @@ class Rules(Struct, frozen=True):
 class Rotation(Struct, frozen=True):
     targets: list[Target] = []
     rules: Rules = Rules()
-    # By URL.
+    # By URL, for probing the servers that are not among the targets.
     upstream_keys: dict[str, str] = {}
     # Its replicas give the same answer for the same seed.
     takes_seeds: bool = False

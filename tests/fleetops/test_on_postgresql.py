@@ -15,6 +15,7 @@ STORAGE_TESTS = """
     dashboards/test_charts.py dashboards/test_exposition.py dashboards/test_pages.py
     dashboards/test_totals.py dashboards/test_events.py fleets/test_exactly_once.py
     fleets/test_callers.py fleets/test_rollups.py fleets/test_samples.py fleets/test_decisions.py
+    fleets/test_removal.py
     fleets/test_catalogue.py fleets/test_notes.py fleets/test_disclosure.py fleets/test_turns.py
     fleets/test_timeline.py fleets/test_cancellations.py
     accounts/test_submissions.py

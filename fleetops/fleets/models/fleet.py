@@ -34,7 +34,7 @@ NAME_PATTERN = "[A-Za-z0-9][A-Za-z0-9._:-]{0,63}"
 # What an update that fails is put back to.
 UPDATED_FIELDS = (
     *("model", "revision", "model_stamp", "trust_remote_code", "weight_bytes", "slot_bytes"),
-    *("command", "urls", "upstream_model", "model_name"),
+    *("command", "urls", "upstream_keys", "upstream_model", "model_name"),
     *("slots", "kv_cache_bytes", "memory_bytes", "gpus", "device"),
 )
 
@@ -52,6 +52,8 @@ class Alert(StrEnum):
     UPDATE_UNDONE = "update_undone"
     CANNOT_POLL = "cannot_poll"
     SIZE_DIFFERS = "size_differs"
+    STEP_FAILED = "step_failed"
+    CANNOT_PUBLISH = "cannot_publish"
 
 
 def new_fleet_id() -> str:
@@ -110,6 +112,9 @@ class Fleet(models.Model):
     urls = models.JSONField(default=list, blank=True)
     upstream_model = models.TextField(blank=True)
     upstream_keys = models.JSONField(default=dict, blank=True, help_text="By URL. Never shown or published.")
+    replica_keys = models.JSONField(
+        default=dict, blank=True, help_text="By replica, the upstream key of each server in use."
+    )
     task = models.CharField(max_length=16, default=Task.GENERATE.value)
     model_name = models.TextField(blank=True, help_text="What servers that run elsewhere are said to serve.")
     device = models.TextField(blank=True)

@@ -16,7 +16,6 @@ from fleetops.fleets.ordering import DRAIN_DEADLINE
 from fleetops.fleets.reconcile import reconcile
 from fleetops.fleets.routing import OUTAGE_WAITED_OUT
 from fleetops.fleets.status import status_of
-from fleetops.fleets.upstream_keys import set_upstream_keys
 from fleetops.record.models import Entry, Kind
 from serving.node import tasks
 from serving.orders import Task
@@ -227,7 +226,7 @@ def test_a_server_is_probed_with_its_own_key_and_task(admin, stand_in, until, re
     with monkeypatch.context() as patch:
         patch.setattr(timezone, "now", lambda: later)
         until(lambda: published(redis, fleet).down)
-    set_upstream_keys(admin, fleet, ["theirs\r\n"])
+    configure(admin, fleet, Choices(), upstream_keys=["theirs\r\n"])
     until(lambda: states(fleet) == ["ready"])
     assert not any("theirs" in str(entry.content) for entry in Entry.objects.all())
 

@@ -6,12 +6,12 @@ from typing import Any
 from fleetops.access.models import Scope, User
 from fleetops.access.permissions import ADMINISTER, require
 from fleetops.cli import arguments, base, configuring, deciding, observing
+from fleetops.fleets import removal
 from fleetops.fleets.catalogue import add_fleet, fleet_named, remove_fleet
 from fleetops.fleets.choices import Choices
 from fleetops.fleets.configuration import configure
 from fleetops.fleets.disclosure import withheld
 from fleetops.fleets.models import Fleet
-from fleetops.fleets.upstream_keys import keys_by_url, set_upstream_keys
 from fleetops.invocation import command_line
 from fleetops.record.figures import Level
 from fleetops.sizing.prometheus.polling import forget_unused
@@ -108,35 +108,46 @@ class Command(base.SiteCommand):
     def _set(self, actor: User, options: dict[str, Any]) -> None:
         require(actor, ADMINISTER)
         fleet = fleet_named(options["name"])
-        was_observed = fleet.observed
+        was_observed, earlier_urls = fleet.observed, fleet.urls
         choices, source = configuring.choices_in(options), configuring.source_in(options)
-        # Checked first, so that a bad key leaves the rest as it was too.
         keys, planned = options["upstream_keys"], fleet_named(options["name"])
         source.apply_to(planned)
-        keys_by_url(planned, keys or ())
         choices.apply_to(planned)
         connection = observing.connection_in(options, planned)
         if (
-            (keys is None and connection is None)
+            connection is None
+            or keys is not None
             or choices != Choices()
             or any(each not in (None, []) for each in vars(source).values())
         ):
-            self.write_entry(configure(actor, fleet, choices, options["why"], source))
-            if fleet.previous and fleet.updated_at > planned.updated_at:
+            if entry := configure(actor, fleet, choices, options["why"], source, keys):
+                self.write_entry(entry)
+            if entry and fleet.previous and fleet.updated_at > planned.updated_at:
                 self.stdout.write("Its replicas are replaced. If the new ones cannot start, this is undone.")
         if connection:
             self.stdout.write(connection.save(fleet))
         if was_observed and not fleet.observed:
             forget_unused()
-            entry = fleet.decision_in_force().entry_id
-            self.stdout.write(f"It now runs here, at the size that entry {entry} decided. Its history stays.")
-        if keys is not None:
-            set_upstream_keys(actor, fleet, keys)
-            self.stdout.write(f"The servers of {fleet} are now sent {'the new' if keys else 'no'} key.")
+            seq = fleet.decision_in_force().entry_id
+            self.stdout.write(f"It now runs here, at the size that entry {seq} decided. Its history stays.")
+        self._write_keys(fleet, earlier_urls, keys)
         if options["level"] == Level.PRIVATE:
             self.stdout.write("Entries that were public stay public.")
         elif options["level"] and withheld(fleet.id).exists():
             self.stdout.write("Entries that were withheld stay so, until you `release` them.")
+
+    def _write_keys(self, fleet: Fleet, earlier_urls: list[str], given: list[str] | None) -> None:
+        if given is not None:
+            self.stdout.write(f"The servers of {fleet} are now sent {'the new' if given else 'no'} key.")
+            if set(earlier_urls) - set(fleet.urls):
+                self.stdout.write("Those that are no longer listed keep their key until they have drained.")
+            return
+        for url in (url for url in fleet.urls if url not in earlier_urls and fleet.upstream_keys):
+            self.stdout.write(
+                f"{url} is sent a key that the fleet already had. --upstream-key-file gives it another."
+                if url in fleet.upstream_keys
+                else f"{url} is sent no key. If it needs one, give --upstream-key-file once for each --url."
+            )
 
     def _list(self, actor: User, options: dict[str, Any]) -> None:
         # URLs and folders are not public.
@@ -151,9 +162,19 @@ class Command(base.SiteCommand):
         self.write_list("fleets", fleets, as_json=options["json"])
 
     def _remove(self, actor: User, options: dict[str, Any]) -> None:
-        decision = remove_fleet(
-            actor, fleet_named(options["name"]), options["why"], arguments.sign_in(options)
-        )
+        fleet = fleet_named(options["name"])
+        grants = [each for each in removal.grants_on(fleet) if not each.expired]
+        keys = list(removal.keys_limited_to(fleet))
+        decision = remove_fleet(actor, fleet, options["why"], arguments.sign_in(options))
         forget_unused()
         self.stdout.write(deciding.describe(decision.fleet, decision.entry))
-        self.stdout.write(f"Removed {options['name']}. Its entries stay on the record.")
+        self.stdout.write(f"Removed {fleet}. Its entries stay on the record.")
+        for grant in grants:
+            self.stdout.write(f"Ended the grant of '{grant.scope}' to {removal.holder_of(grant)}.")
+        for key in keys:
+            self.stdout.write(f"Revoked the key {key} of {key.user}, which was only for {fleet}.")
+        if grants and withheld(fleet.id).exists():
+            self.stdout.write(
+                "Only admins and those with a grant on every fleet can still read its withheld entries. "
+                "`release` publishes them."
+            )

@@ -1,0 +1,54 @@
+"""What ends when a fleet is removed: its grants, the API keys limited to it, and its stored secrets."""
+
+from django.db.models import QuerySet
+from django.utils import timezone
+
+from fleetops.access import audit
+from fleetops.access.models import ApiKey, Event, Grant
+from fleetops.access.permissions import Actor
+from fleetops.fleets.models import Fleet
+from fleetops.fleets.upstream_keys import keys_in_use
+from fleetops.record import log
+
+
+def grants_on(fleet: Fleet) -> QuerySet[Grant]:
+    return Grant.objects.filter(fleet_id=fleet.id).order_by("user__username", "group__name", "scope")
+
+
+def keys_limited_to(fleet: Fleet) -> QuerySet[ApiKey]:
+    return ApiKey.objects.filter(fleet_id=fleet.id, revoked_at=None).order_by("created_at")
+
+
+def holder_of(grant: Grant) -> str:
+    return f"the group {grant.group}" if grant.group else str(grant.user)
+
+
+def clean_up(fleet: Fleet, actor: Actor | None = None) -> None:
+    """Safe to repeat. A replica that is draining keeps what it needs until a call after it has stopped."""
+    with log.appending():
+        fleet.refresh_from_db()
+        _end_access(fleet, actor)
+        draining = list(fleet.replicas.live())
+        fleet.upstream_keys, fleet.previous, fleet.replica_keys = {}, None, keys_in_use(fleet, draining)
+        if not draining:
+            # A command's arguments can hold a token.
+            fleet.command = fleet.command[:1]
+            fleet.replicas.filter(recipe__command__0__isnull=False).update(recipe={})
+        fleet.save()
+
+
+def clean_up_all() -> None:
+    for fleet in Fleet.objects.exclude(removed_at=None):
+        clean_up(fleet)
+
+
+def _end_access(fleet: Fleet, actor: Actor | None) -> None:
+    cause = f"because the fleet {fleet} was removed."
+    for grant in grants_on(fleet):
+        if not grant.expired:
+            text = f"Revoked {grant.scope} from {holder_of(grant)}, {cause}"
+            audit.note(actor, Event.Topic.GRANT, text, fleet.id)
+    grants_on(fleet).delete()
+    for key in keys_limited_to(fleet):
+        audit.note(actor, Event.Topic.KEY, f"Revoked the key {key} of {key.user}, {cause}", fleet.id)
+    keys_limited_to(fleet).update(revoked_at=timezone.now())

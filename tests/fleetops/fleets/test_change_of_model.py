@@ -1,0 +1,89 @@
+"""What was measured of one model does not size the next."""
+
+import zlib
+from datetime import timedelta
+
+import msgspec
+import pytest
+from django.utils import timezone
+
+from fleetops.fleets.autoscaling import ASSUMED_START_S, MEMORIES, Autoscaler
+from fleetops.fleets.catalogue import add_fleet
+from fleetops.fleets.configuration import Choices, configure
+from fleetops.fleets.decisions import Proposal
+from fleetops.fleets.models import Fleet
+from fleetops.fleets.recipes import recipe_of
+from fleetops.fleets.sources import Source
+from fleetops.fleets.traffic import Block
+from serving.orders import State
+from serving.router.meter import Service
+from serving.scaling import Memory
+
+
+@pytest.fixture
+def fleet(admin):
+    return add_fleet(admin, "chat", Proposal(1, "Why"), command="small {port}")
+
+
+def start(fleet, seconds):
+    recipe = recipe_of(fleet)
+    kind = {"recipe": recipe.model_dump(mode="json"), "digest": recipe.digest, "setup": recipe.setup}
+    replica = fleet.replicas.create(key="k", cold_start_s=seconds, **kind)
+    replica.move_to(State.READY)
+    return replica
+
+
+def change_model(admin, fleet):
+    configure(admin, fleet, Choices(), source=Source(command="large {port}"))
+
+
+def end_trial(fleet):
+    Fleet.objects.update(previous=None)
+    fleet.refresh_from_db()
+
+
+def readings(redis, fleet):
+    """What the rule was given, as its first change records it."""
+    fleet.scalings.all().delete()
+    Autoscaler(redis, [fleet.id]).size(fleet, list(fleet.replicas.live()))
+    return fleet.scalings.get().readings
+
+
+def test_cold_starts_are_those_of_the_model_that_would_be_started(admin, fleet, redis):
+    for _ in range(3):
+        start(fleet, 2)
+    change_model(admin, fleet)
+    assert readings(redis, fleet)["cold_start_s"] == 2
+    end_trial(fleet)
+    assert readings(redis, fleet)["cold_start_s"] == ASSUMED_START_S
+    start(fleet, 300)
+    assert readings(redis, fleet)["cold_start_s"] == 300
+
+
+def test_service_times_are_forgotten_when_the_old_model_has_left_and_not_for_new_slots(admin, fleet, redis):
+    old = start(fleet, 2)
+    redis.hset(MEMORIES, fleet.id, msgspec.json.encode(Memory(7, 49, 100, usual_arrivals=5)))
+    assert readings(redis, fleet)["mean_service_s"] == 7
+    configure(admin, fleet, Choices(slots=3))
+    assert readings(redis, fleet)["mean_service_s"] == 7
+    change_model(admin, fleet)
+    start(fleet, 300)
+    end_trial(fleet)
+    assert readings(redis, fleet)["mean_service_s"] == 7
+    old.move_to(State.DRAINING)
+    assert readings(redis, fleet)["mean_service_s"] == 0
+    assert msgspec.json.decode(redis.hget(MEMORIES, fleet.id), type=Memory).usual_arrivals == 5
+
+
+def test_after_redis_is_lost_only_the_new_models_requests_are_recalled(admin, fleet, redis):
+    old, now = start(fleet, 2), timezone.now()
+    change_model(admin, fleet)
+    end_trial(fleet)
+    old.move_to(State.STOPPED)
+    fleet.replicas.update(left_at=now - timedelta(seconds=60))
+    services = [
+        Service(0, int(now.timestamp()) - ago_s, 1, 1, 1, ms, 1) for ago_s, ms in ((90, 1000), (30, 9000))
+    ]
+    packed = zlib.compress(msgspec.msgpack.encode(Block(services=services)))
+    fleet.traffic.create(started_at=now - timedelta(seconds=120), packed=packed)
+    assert readings(redis, fleet)["mean_service_s"] == 9
