@@ -10,6 +10,7 @@ from django.utils import timezone
 
 from fleetops.cli import arguments
 from fleetops.errors import Refusal
+from fleetops.fleets.decisions import Effect
 from fleetops.fleets.models import DEFAULT_RULES, Fleet
 from fleetops.fleets.proposals import FURTHEST_AHEAD, Cancellation, Proposal
 from fleetops.record.models import Entry, Kind
@@ -151,5 +152,8 @@ def describe_stated(seq: int, body: dict[str, Any], site: str) -> str:
     if size["floor"] < size["ceiling"]:
         target = wording.span(body["queue_target_s"])
         said = f"autoscales {name} from {wording.replicas(size)}, for a queue time under {target}"
-    displaced = [f"It {each['effect']} entry {each['entry']}." for each in body["displaces"]]
+    displaced = []
+    for each in body["displaces"]:
+        later = body["from"] and each["effect"] != Effect.CANCELS
+        displaced.append(f"{'When it begins, it' if later else 'It'} {each['effect']} entry {each['entry']}.")
     return "\n".join([f"Entry {seq} {said}{wording.period(body)}: {link}", *displaced])
