@@ -11,6 +11,7 @@ from fleetops.sizing.advice.question import Question
 from fleetops.sizing.consulting import SILENT_FOR, consult
 from fleetops.sizing.models import Consultation
 from fleetops.sizing.stored import store
+from tests.support.forms import as_previewed
 from tests.support.traffic import midnight, rates, swell
 
 FORM = "/fleets/seen/decide/"
@@ -47,6 +48,15 @@ def test_another_plan_replaces_what_advice_wrote_and_keeps_what_the_author_did(s
     assert field(second, "rejected").startswith("Buying GPUs\n")
     assert field(second, "rejected").count("Fixed at 9") == 1
     assert log.head() == head
+
+
+@pytest.mark.parametrize("edited", [{}, {"fixed": 9}, {"expect_within": 50}, {"queue_target": 3}])
+def test_a_decision_names_its_advice_unless_its_author_changed_the_figures(staff, seen, edited):
+    advice = consult(seen, Question())
+    page = staff.post(FORM, {"consultation": seen.consultations.get().id, "use": "fixed"})
+    names = ("fixed", "queue_target", "why", "expect_replicas", "expect_within", "advice_id")
+    staff.post(FORM, as_previewed(staff, FORM, {name: field(page, name) for name in names} | edited))
+    assert log.head().content["prediction"].get("advice") == (None if edited else advice.id)
 
 
 def test_advice_is_for_those_who_decide_and_its_report_for_those_with_metrics(client, seen, fleet, make_user):

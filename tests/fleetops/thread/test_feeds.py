@@ -20,7 +20,7 @@ def test_a_feed_carries_the_head_and_routine_entries_push_nothing_out(client, ad
     assert texts(site, "{*}head") == texts(own, "{*}head") == [f"56 {log.head().digest}"]
     assert texts(own, "{*}entry/{*}title")[-3:] == [
         "chat goes from 2 to 1 replica",
-        "chat starts at 2 replicas",
+        "chat starts at 2 replicas (superseded)",
         "chat serves a model that it has yet to name",
     ]
     assert "a &lt; b &amp; ]]&gt;" in texts(own, "{*}entry/{*}summary")[-3]
