@@ -19,7 +19,7 @@ FAILED_PERCENT_ALLOWED = 1
 NONE_READY = "No replica is ready. "
 UNSURE = "The states here may be out of date."
 # Every other kind of alert is urgent.
-WARNINGS = (Alert.NO_ROOM, Alert.UPDATE_UNDONE, Alert.CANNOT_POLL, Alert.SIZE_DIFFERS)
+WARNINGS = (Alert.NO_ROOM, Alert.UPDATE_UNDONE, Alert.CANNOT_POLL, Alert.SIZE_DIFFERS, Alert.CANNOT_PUBLISH)
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ WHATEVER_THE_STATE = {
     Alert.UPDATE_UNDONE: "The update is not tried again by itself.",
     Alert.CANNOT_POLL: "Its figures have a gap until it is answered.",
     Alert.SIZE_DIFFERS: "This site only observes it, and resizes nothing.",
+    Alert.CANNOT_PUBLISH: "This does not affect its requests or its replicas.",
 }
 
 
@@ -50,6 +51,8 @@ def to_an_ejection(scene: Scene, replica: Replica) -> str:
 def _of_its_replicas(scene: Scene, own: Condition) -> str:
     if not scene.has_control_loop:
         return NO_CONTROL_LOOP
+    if Alert.STEP_FAILED in own.fleet.alerts:
+        return "While its control step fails, its replicas may not be started, replaced or stopped."
     if not own.history.decision.ceiling and not own.wanted:
         return "The decision in force gives it no replicas."
     if starting := own.in_state(State.STARTING):

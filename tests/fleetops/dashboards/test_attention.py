@@ -58,6 +58,7 @@ def test_another_attempt_is_promised_only_while_one_is_due(crashing, redis):
         (lambda: crashing.alert(Alert.NO_ROOM, "It is full."), "because no node has room."),
         (lambda: Node.objects.create(name="local", drained=True), "because no node takes replicas."),
         (lambda: crashing.replicas.create(key="k", node="far"), "from a node that does not report."),
+        (lambda: crashing.alert(Alert.STEP_FAILED, "It failed."), "While its control step fails"),
         (lambda: redis.delete(heartbeat.HEARTBEAT), "until the control loop runs again."),
     ):
         change()
