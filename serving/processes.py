@@ -59,6 +59,19 @@ def marked(mark: str) -> list[KnownProcess]:
     return found
 
 
+def attached_to(folder: Path, descriptor: int) -> dict[str, list[KnownProcess]]:
+    """By the file's name, this user's other processes that have a file of the folder as that descriptor."""
+    found: dict[str, list[KnownProcess]] = {}
+    folder = folder.resolve()
+    for pid in set(psutil.pids()) - {0, 1, os.getpid()}:
+        with suppress(psutil.Error, OSError):
+            known, process = KnownProcess.of(pid), psutil.Process(pid)
+            for file in process.open_files() if process.uids().real == os.getuid() else ():
+                if file.fd == descriptor and Path(file.path).parent == folder:
+                    found.setdefault(Path(file.path).name, []).append(known)
+    return found
+
+
 def end(
     processes: Sequence[KnownProcess], grace_s: float, hurried: Callable[[], bool] = bool
 ) -> set[KnownProcess]:

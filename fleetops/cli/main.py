@@ -3,16 +3,10 @@ import json
 import os
 import sys
 from contextlib import suppress
-from importlib.metadata import version
 
-from django.core.management import execute_from_command_line
-from django.db import Error as DatabaseFailure
+from fleetops.supervisor.interrupts import defer_signals
 
-from fleetops.errors import Refusal
-from fleetops.home import Home
-from serving import startup
-from serving.weights import ModelError
-
+SUPERVISORS = ("up", "web", "control", "node")
 USAGE = """\
 usage: fleetops COMMAND [options]
 
@@ -57,6 +51,23 @@ DISK_REMEDIES = {
 
 def main() -> None:
     arguments = sys.argv[1:]
+    if arguments and arguments[0] in SUPERVISORS:
+        defer_signals()
+    _run(arguments)
+
+
+def _run(arguments: list[str]) -> None:
+    # Imported only here, because a signal that comes meanwhile must already be deferred.
+    from importlib.metadata import version
+
+    from django.core.management import execute_from_command_line
+    from django.db import Error as DatabaseFailure
+
+    from fleetops.errors import Refusal
+    from fleetops.home import Home
+    from serving import startup
+    from serving.weights import ModelError
+
     if arguments in ([], ["-h"], ["--help"]):
         print(USAGE)
         return
@@ -93,6 +104,8 @@ def main() -> None:
 
 
 def _use_last_settings(only: list[str] | None) -> None:
+    from fleetops.home import Home
+
     with suppress(OSError, ValueError):
         for name, value in json.loads(Home.from_environment().last_settings.read_text()).items():
             if only is None or name in only:

@@ -17,7 +17,7 @@ from fleetops.supervisor.interrupts import say
 from fleetops.supervisor.programs import Program
 from serving.allocator import keep_large_blocks_apart
 from serving.files import last_line, rotate, write_private
-from serving.processes import KnownProcess, describe_exit, end, session_of
+from serving.processes import KnownProcess, attached_to, describe_exit, end, session_of
 
 logger = logging.getLogger(__name__)
 
@@ -49,16 +49,23 @@ class Children:
         self._logs = None if tier else home.logs
         self._record = home.run / f"{tier or 'processes'}.json"
         self._children: dict[str, Child] = {}
-        self._orphans: dict[str, list[KnownProcess]] = {}
+        # Each child's standard input is an empty file here, by which it is found if the record is lost.
+        self._inputs = self._record.with_suffix(".stdin")
+        self._inputs.mkdir(mode=0o700, exist_ok=True)
+        self._orphans = attached_to(self._inputs, 0)
         # By the name under which each is known while it drains.
         self._replaced: dict[str, Child] = {}
         try:
             self._known = RECORD.validate_json(self._record.read_bytes())
-        except (FileNotFoundError, ValidationError):
+        except FileNotFoundError:
+            self._known = {}
+        except (OSError, ValidationError):
+            say(f"{self._record} cannot be read. The last run's processes are found by their open files.")
             self._known = {}
 
     def running(self) -> list[str]:
-        return [name for name, process in self._known.items() if process.is_running()]
+        orphans = ((name, each) for name, found in self._orphans.items() for each in found)
+        return sorted({name for name, process in (*self._known.items(), *orphans) if process.is_running()})
 
     def where_logged(self, name: str) -> str:
         return f"See {log}" if (log := self._log_of(name)) else "See the lines above."
@@ -67,9 +74,10 @@ class Children:
         with ExitStack() as opened:
             log = self._log_of(program.name)
             output = opened.enter_context(log.open("ab")) if log else None
+            (stdin := self._inputs / program.name).touch()
             process = subprocess.Popen(
                 program.command,
-                stdin=subprocess.DEVNULL,
+                stdin=opened.enter_context(stdin.open("rb")),
                 stdout=output if program.logs_to_stdout else subprocess.DEVNULL,
                 stderr=output,
                 env=os.environ | program.environment,
@@ -109,7 +117,7 @@ class Children:
 
     def stop(self, names: Collection[str], grace_s: float, hurried: Callable[[], bool]) -> None:
         stopping = [name for name in self._known if name.partition(" ")[0] in names]
-        orphans = [orphan for name in stopping for orphan in self._orphans.pop(name, [])]
+        orphans = [orphan for name in names for orphan in self._orphans.pop(name, [])]
         end([self._known[name] for name in stopping] + orphans, grace_s, hurried)
         for name in stopping:
             del self._known[name]

@@ -4,7 +4,8 @@ import logging
 import os
 import signal
 import socket
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from types import FrameType
 
 from serving import log_lines
@@ -13,6 +14,18 @@ logger = logging.getLogger("fleetops.supervisor")
 
 # Taken from the environment, so that gunicorn does not answer in the supervisor's place.
 SYSTEMD = os.environ.pop("NOTIFY_SOCKET", "")
+
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR2)
+ABORT_AGAIN_S = 2
+
+
+def defer_signals() -> None:
+    """Until `Interrupts.catch`. Ending sooner would leave running what a killed supervisor left."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+
+
+def deliver_signals() -> None:
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
 
 
 def say(text: str) -> None:
@@ -35,7 +48,7 @@ def announce(text: str) -> None:
 class Interrupts:
     def __init__(self) -> None:
         self.count = 0
-        self._reload = False
+        self._reload = self._aborts = False
 
     def catch(self) -> None:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -43,6 +56,20 @@ class Interrupts:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, self._count)
         signal.signal(signal.SIGUSR2, lambda *_: setattr(self, "_reload", True))
+        deliver_signals()
+
+    @contextmanager
+    def aborting(self) -> Iterator[None]:
+        """For long work that cannot watch the count: a signal raises KeyboardInterrupt in it."""
+        signal.signal(signal.SIGALRM, lambda *_: self._abort())
+        self._aborts = True
+        try:
+            if self.count:
+                raise KeyboardInterrupt
+            yield
+        finally:
+            self._aborts = False
+            signal.alarm(0)
 
     def hurried(self) -> bool:
         return self.count > 1
@@ -54,3 +81,10 @@ class Interrupts:
     def _count(self, number: int, frame: FrameType | None) -> None:
         # Only Ctrl-C hurries: a closing terminal or a service manager may send its signal twice.
         self.count = self.count + 1 if number == signal.SIGINT else max(1, self.count)
+        self._abort()
+
+    def _abort(self) -> None:
+        if self._aborts:
+            # Repeated, because a download waits for its threads as it unwinds.
+            signal.alarm(ABORT_AGAIN_S)
+            raise KeyboardInterrupt

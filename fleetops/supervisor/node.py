@@ -51,18 +51,19 @@ class Node:
         hurried = self._interrupts.hurried
         with preparation.sole_use_of(self._home, "node"):
             children = Children(self._home)
-            if children.running():
-                say("The last `node` was killed. Replacing its processes, and keeping its replicas.")
-                children.stop(["worker", "keeper"], STOP_S, hurried)
             self._interrupts.catch()
             try:
+                if children.running():
+                    say("The last `node` was killed. Replacing its processes, and keeping its replicas.")
+                    children.stop(["worker", "keeper"], STOP_S, hurried)
+                # Also if it is to stop: the replicas that it has adopted must be handed over.
                 for program in programs.node(self._settings, self._redis_url):
                     children.start(program)
                 self._supervise(children)
                 self._hand_over(children)
             finally:
                 children.stop(["worker", "keeper"], STOP_S, hurried)
-                roster.stop_all(self._settings.roster, STOP_S, hurried)
+                roster.stop_all(self._settings.roster, self._settings.log_folder, STOP_S, hurried)
                 with suppress(RedisError):
                     reports.forget(connect(self._redis_url), self._settings.node)
                 say("Stopped.")
@@ -97,7 +98,8 @@ class Node:
         while (
             time.monotonic() < min(give_up_at, heard_at + SITE_SILENCE_S) and not self._interrupts.hurried()
         ):
-            if all(kept.report.state == State.STOPPED for kept in roster.load(self._settings.roster)):
+            replicas = roster.read(self._settings.roster)
+            if replicas is not None and all(kept.report.state == State.STOPPED for kept in replicas):
                 return
             tell_keeper(str(self._settings.socket), Instruction(leave=True))
             with suppress(RedisError):

@@ -11,10 +11,12 @@ from django.db import DatabaseError, InterfaceError, connection
 from django.utils import timezone
 from redis import RedisError
 
+from fleetops.errors import Refusal
 from fleetops.fleets.models import LOCAL_NODE, Alert, Fleet, Replica
 from fleetops.fleets.ordering import DRAIN_DEADLINE
 from fleetops.fleets.reconcile import record_shutdown
 from fleetops.home import Home
+from fleetops.storage import schema
 from fleetops.supervisor import address, first_run, joining, preparation, programs
 from fleetops.supervisor.children import STOP_S, TICK_S, Children
 from fleetops.supervisor.interrupts import Interrupts, announce, say
@@ -41,39 +43,56 @@ class Site:
         self._home: Home = settings.HOME
         self._interrupts = Interrupts()
         self._hurried = self._interrupts.hurried
+        self._is_only_up = self._has_started = False
         self._alerts_told: set[tuple[str, str]] = set()
         self._failures_told_until = timezone.now()
 
     def run(self) -> None:
-        home = self._home
         host, port = address.parse(self._options.bind)
-        home.create()
-        with preparation.sole_use_of(home):
-            redis = None if os.environ.get("REDIS_URL") else programs.private_redis(home)
-            if redis is None:
-                preparation.check_outside_redis(settings.REDIS_URL)
-            children = Children(home)
-            if children.running():
-                if port != preparation.last_port(home):
-                    # What is still serving must not be stopped for an address that cannot be had.
-                    address.listen(host, port).close()
-                say(
-                    "The last `up` was killed. Replacing its processes, and keeping its replicas. "
-                    f"Its requests get {LEFTOVER_DRAIN_S} s to finish."
-                )
-                self._stop_services(children, LEFTOVER_DRAIN_S)
-            if redis is None:
-                joining.check_only_up(joining.identity_of(home), settings.REDIS_URL)
-            with address.listen(host, port) as listener:
-                web = WebServer(listener, self._options.workers)
-                preparation.prepare_site(home, self._options.demo_model)
-                self._interrupts.catch()
-                try:
-                    self._start(children, redis, web)
-                    self._supervise(children, web)
-                finally:
-                    listener.close()
+        self._home.create()
+        with preparation.sole_use_of(self._home):
+            children = Children(self._home)
+            self._interrupts.catch()
+            try:
+                self._take_over_and_serve(children, host, port)
+            except KeyboardInterrupt:
+                self._shut_down(children)
+                # Not a return, which would wait for a download's threads to finish.
+                os._exit(0)
+            except BaseException:
+                if self._has_started or self._interrupts.count:
                     self._shut_down(children)
+                elif children.running() or roster.read(programs.roster_file(self._home)):
+                    say("What the last `up` left is still running. The next `up` takes it over.")
+                raise
+            self._shut_down(children)
+
+    def _take_over_and_serve(self, children: Children, host: str, port: int) -> None:
+        home = self._home
+        redis = None if os.environ.get("REDIS_URL") else programs.private_redis(home)
+        if redis is None:
+            preparation.check_outside_redis(settings.REDIS_URL)
+        if children.running():
+            if port != preparation.last_port(home):
+                # What is still serving must not be stopped for an address that cannot be had.
+                address.listen(host, port).close()
+            say(
+                "The last `up` was killed. Replacing its processes, and keeping its replicas. "
+                f"Its requests get {LEFTOVER_DRAIN_S} s to finish."
+            )
+            self._stop_services(children, LEFTOVER_DRAIN_S)
+        if redis is None:
+            joining.check_only_up(joining.identity_of(home), settings.REDIS_URL)
+        self._is_only_up = True
+        if self._interrupts.count:
+            return
+        with address.listen(host, port) as listener:
+            web = WebServer(listener, self._options.workers)
+            with self._interrupts.aborting():
+                preparation.prepare_site(home, self._options.demo_model)
+            self._has_started = True
+            self._start(children, redis, web)
+            self._supervise(children, web)
 
     def _start(self, children: Children, redis: programs.Program | None, web: WebServer) -> None:
         home = self._home
@@ -135,14 +154,20 @@ class Site:
     def _shut_down(self, children: Children) -> None:
         say("Draining. Ctrl-C again stops at once.")
         self._stop_services(children, DRAIN_DEADLINE.total_seconds())
-        roster.stop_all(programs.roster_file(self._home), STOP_S, self._hurried)
-        # Otherwise the next start finds that they have gone.
-        with suppress(DatabaseError, InterfaceError):
-            record_shutdown()
+        roster.stop_all(programs.roster_file(self._home), self._home.replica_logs, STOP_S, self._hurried)
+        if self._is_only_up:
+            self._note_shutdown()
+        say("Stopped.")
+
+    def _note_shutdown(self) -> None:
+        # If this fails, the next start finds that the replicas have gone.
+        with suppress(DatabaseError, InterfaceError, Refusal):
+            if not schema.is_missing():
+                schema.require_current()
+                record_shutdown()
         if os.environ.get("REDIS_URL"):
             with suppress(RedisError):
                 reports.forget(connect(settings.REDIS_URL), LOCAL_NODE)
-        say("Stopped.")
 
     def _stop_services(self, children: Children, drain_s: float) -> None:
         # The web server goes first and alone: its requests need the others until they end.

@@ -24,24 +24,29 @@ def run_web(bind: str, workers: int) -> None:
     interrupts = Interrupts()
     with preparation.sole_use_of(_prepared_home(), "web"):
         children = Children(settings.HOME, "web")
+        interrupts.catch()
         children.stop(["web"], LEFTOVER_DRAIN_S, interrupts.hurried)
-        with address.listen(host, port) as listener:
-            web, announced = WebServer(listener, workers), False
-            preparation.share_settings(settings.HOME)
-            interrupts.catch()
-            try:
-                web.start(children)
-                while not interrupts.count:
-                    children.tend()
-                    web.reload_if_asked(children, interrupts)
-                    if not announced and (announced := web.answers("/healthz")):
-                        announce(f"The web server is up, at {address.url_of(listener)}")
-                    time.sleep(TICK_S)
-            finally:
-                listener.close()
+        try:
+            if not interrupts.count:
+                _serve(children, interrupts, host, port, workers)
+        finally:
+            if children.running():
                 say("Draining. Ctrl-C again stops at once.")
-                children.stop(["web"], DRAIN_DEADLINE.total_seconds(), interrupts.hurried)
-                say("Stopped.")
+            children.stop(["web"], DRAIN_DEADLINE.total_seconds(), interrupts.hurried)
+        say("Stopped.")
+
+
+def _serve(children: Children, interrupts: Interrupts, host: str, port: int, workers: int) -> None:
+    with address.listen(host, port) as listener:
+        web, announced = WebServer(listener, workers), False
+        preparation.share_settings(settings.HOME)
+        web.start(children)
+        while not interrupts.count:
+            children.tend()
+            web.reload_if_asked(children, interrupts)
+            if not announced and (announced := web.answers("/healthz")):
+                announce(f"The web server is up, at {address.url_of(listener)}")
+            time.sleep(TICK_S)
 
 
 def run_control() -> None:
@@ -49,13 +54,14 @@ def run_control() -> None:
     names = [program.name for program in wanted]
     with preparation.sole_use_of(_prepared_home(), "control"):
         children = Children(settings.HOME, "control")
-        children.stop(names, STOP_S, interrupts.hurried)
-        preparation.share_settings(settings.HOME)
         interrupts.catch()
         try:
-            for program in wanted:
-                children.start(program)
-            announce("The control loop is up.")
+            children.stop(names, STOP_S, interrupts.hurried)
+            if not interrupts.count:
+                preparation.share_settings(settings.HOME)
+                for program in wanted:
+                    children.start(program)
+                announce("The control loop is up.")
             while not interrupts.count:
                 children.tend()
                 time.sleep(TICK_S)

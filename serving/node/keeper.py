@@ -88,11 +88,12 @@ class Keeper:
         )
 
     async def run(self) -> None:
-        adopted = roster.load(self._settings.roster)
+        adopted = roster.load(self._settings.roster, self._settings.log_folder)
         with suppress(RedisError):
             await self._hearing.learn_rotations(kept.order.fleet_id for kept in adopted)
         for kept in adopted:
             self._watch(kept)
+        self._record()
         await asyncio.to_thread(self._survey)
         for chore in (
             self._hearing.listen(),
@@ -179,9 +180,10 @@ class Keeper:
             if told.standbys is not None:
                 self._standbys.ordered = {order.setup: order for order in told.standbys}
                 self._changed.set()
-            if told.leave:
-                self._report.leaving_since = self._report.leaving_since or now
-                self._changed.set()
+            if told.leave and not self._report.leaving_since:
+                self._report.leaving_since = now
+                # `node` reads the roster to learn when the last replica has stopped.
+                self._record()
         finally:
             writer.close()
 

@@ -16,7 +16,7 @@ from serving.files import last_line
 from serving.node import devices
 from serving.node.settings import KeeperSettings, replica_environment
 from serving.orders import Order, Recipe, StandbyReport
-from serving.processes import KnownProcess, describe_exit, end
+from serving.processes import MARK_VARIABLE, KnownProcess, describe_exit, end
 
 # Elsewhere, system libraries start threads that no fork survives.
 FORK_IS_SAFE = sys.platform == "linux"
@@ -140,7 +140,9 @@ class Standbys:
         if standby is None or standby.is_due_again or (standby.failed_at and standby.loaded_at):
             hidden = devices.selecting([]) if not recipe.gpus and devices.find_gpus() else {}
             log = self._settings.log_folder / f"standby-{name}.log"
-            standby = Standby(self._settings.engine_command, recipe, log, replica_environment() | hidden)
+            # The empty mark shows that a keeper started it, and whatever it starts.
+            environment = replica_environment() | hidden | {MARK_VARIABLE: ""}
+            standby = Standby(self._settings.engine_command, recipe, log, environment)
             self._running[name] = standby
             self._tasks.create_task(standby.listen())
         return standby

@@ -69,4 +69,4 @@ class RunningKeeper:
 
     def close(self):
         self.stop()
-        roster.stop_all(self.settings.roster, grace_s=0)
+        roster.stop_all(self.settings.roster, self.settings.log_folder, grace_s=0)

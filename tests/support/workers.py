@@ -10,6 +10,7 @@ LONGEST = [
     "tests/fleetops/cli/test_demo.py",
     "tests/fleetops/test_on_postgresql.py",
     "tests/fleetops/supervisor/test_up.py",
+    "tests/fleetops/supervisor/test_stopping.py",
     "tests/test_many_hosts.py",
     "tests/test_in_production.py",
     "tests/test_autoscaling.py",

@@ -11,6 +11,7 @@ from fleetops.cli import base, tables
 from fleetops.errors import Refusal
 from fleetops.fleets.node_status import node_statuses
 from fleetops.fleets.nodes import set_drained
+from fleetops.supervisor.interrupts import deliver_signals
 from fleetops.supervisor.node import Node, Options
 
 
@@ -40,6 +41,7 @@ class Command(base.SiteCommand):
 
     def handle(self, *args: Any, **options: Any) -> None:
         if options["action"]:
+            deliver_signals()
             super().handle(*args, **options)
         else:
             Node(
