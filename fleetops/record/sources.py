@@ -1,5 +1,6 @@
 """Where a verifier gets a record's files: a folder, or a web server."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -55,7 +56,8 @@ def opened(location: str) -> Iterator[Source]:
 def _read(folder: str, name: str, limit: int = MAX_FILE_BYTES) -> bytes | None:
     try:
         with Path(folder, name).open("rb") as file:
-            return file.read(limit)
+            # read() first allocates as much as it is asked for.
+            return file.read(min(limit, os.fstat(file.fileno()).st_size))
     except (FileNotFoundError, NotADirectoryError):
         return None
     except OSError as error:

@@ -59,9 +59,9 @@ read_pages() { # Done before the slow check of the entries, during which an expo
   listed=$(jq -Rr 'select(test("^[0-9a-f]{64}  ([A-Za-z0-9][A-Za-z0-9._~-]*/)*[A-Za-z0-9][A-Za-z0-9._~-]*$"))' <<<"$text")
   [[ $state == complete ]] || return
   mismatch=$(cd "$top/" && LC_ALL=C "${sum[@]}" -c - <<<"$listed" 2>/dev/null | jq -Rrn --rawfile listed <(echo "$listed") '
-    INDEX(inputs; .) as $said | first($listed | split("\n")[:-1][][66:] | select($said[. + ": OK"] | not))') || mismatch='a page'
+    ([inputs | {(.): true}] | add) as $said | first($listed | split("\n")[:-1][][66:] | select($said[. + ": OK"] | not))') || mismatch='a page'
   unlisted=$(cd "$top/" && shopt -s dotglob nullglob && files_in '' | jq -Rsc --rawfile listed <(echo "$listed") '
-    INDEX($listed | split("\n")[][66:]; .) as $known | split("\u0000")[:-1] | map(select(($known[.] or test(
+    ([$listed | split("\n")[] | {(.[66:]): true}] | add) as $known | split("\u0000")[:-1] | map(select(($known[.] or test(
     "^(log/(HEAD|allowed_signers|[0-9]{6,}([.]body)?[.]json([.]sig)?)|pages[.]sha256([.]sig)?|[.]export[.](json|draft))\\z"
     )) | not)) | sort') || mismatch='a page'
 }

@@ -38,6 +38,7 @@ BY_SQLSTATE = {
 # libpq gives no SQLSTATE when a connection fails.
 BY_MESSAGE = {
     "No space left on device": SERVER_FULL,
+    "could not (write|extend|create) ": "The server cannot write its files. Check whether its disk is full.",
     "too many (clients|connections)|connection slots are reserved": NO_CONNECTIONS,
     "the database system is": STARTING,
     "authentication failed|no password supplied|pg_hba.conf|role .* does not exist": (
@@ -47,6 +48,7 @@ BY_MESSAGE = {
     "closed the connection|connection is (closed|lost)|consuming input failed": (
         "The connection was lost. See the PostgreSQL server's log, and try again."
     ),
+    "FATAL:": "The server refused the connection. See its log.",
     "connection (failed|timeout|is bad)|resolve host": (
         "The server cannot be reached. Start it, or correct its address in DATABASE_URL."
     ),

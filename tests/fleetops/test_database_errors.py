@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 import pytest
 from dj_database_url import parse
-from django.db import Error
+from django.db import Error, OperationalError
 from django.db.utils import ConnectionHandler
 
 from fleetops.storage import diagnosis, schema
@@ -93,5 +93,9 @@ def test_postgresql(said, postgresql):
     assert "lacks a privilege" in said(url, "SET ROLE pg_monitor", "SELECT * FROM pg_authid")
     full = said(url, "DO $$ BEGIN RAISE disk_full; END $$")
     assert ("server's disk is full" in full, "DATABASE_URL" in full) == (True, False)
+    assert "refused the connection" in said(url, options="-c work_mem=wrong")
+    # What a new connection is told when the server's disk is full.
+    at_login = OperationalError("connection failed: FATAL:  could not write init file")
+    assert "whether its disk is full" in diagnosis.remedy_for(at_login)
     postgresql.crash()
     assert "cannot be reached" in said(url)
