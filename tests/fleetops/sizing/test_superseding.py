@@ -180,7 +180,8 @@ def test_growth_supersedes_nothing_and_still_shows(admin, seen):
     later = new_shapes(seen, after=11 * DAY)
     assert [figure(each) for each in later] == [300, 300, 300] + [100] * 6
     assert drawn(seen) == [33.3] * 7 + [100] * 9
-    assert review(seen).stale[0].text == "peak demand is 200% above any in the cycles before it"
+    (reason,) = stale_reasons(Reader(), standings(Reader(), "seen")[0])
+    assert reason.text == "peak demand is 200% above any in the cycles before it"
 
 
 def test_the_same_shape_at_any_volume_reads_the_same_at_the_level_lessons(admin, make_observed):
