@@ -18,6 +18,8 @@ REMEDIES = {
     Alert.UPDATE_UNDONE: "Mend the cause, and repeat the `fleet set`.",
     Alert.CANNOT_POLL: "Check its Prometheus, and its settings with `fleet set`.",
     Alert.SIZE_DIFFERS: "Resize it where it runs, or log the size that it has with `decide`.",
+    Alert.STEP_FAILED: "The control log has the error; mend that, and it is tried again.",
+    Alert.CANNOT_PUBLISH: "The control log has the error; mend that, and it is tried again.",
 }
 
 
