@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from django.db.models import Q
 
 from fleetops.access.permissions import Reach
+from fleetops.fleets.timeline import State
 from fleetops.record import log
 from fleetops.record.models import Body
 from fleetops.record.reading import Reader, Shown
@@ -19,6 +20,8 @@ from fleetops.thread.models import SearchIndex
 
 FIELDS = ("title", "text", "verdict", "model", "revision", "engine", "device", "contact", "from", "until")
 ENTRY_NUMBER = re.compile(r"(?:entry\s*)?#?\s*([0-9]{1,15})", re.IGNORECASE)
+# A feed ends a title with the entry's state, which changes with time and so is not indexed.
+STATE_LABELS = re.compile(rf"(?<=\S)(?: \((?:{'|'.join(State)}|corrected)\))+$")
 BATCH = 200
 
 
@@ -26,7 +29,7 @@ def condition(reader: Reader, typed: str) -> Q:
     """On `Body`. An entry that the reader may not read is found only by its number, which is public."""
     update_index()
     found = reader.readable_filter() & Q(redacted_by=None)
-    for term in search_terms.of_query(typed):
+    for term in search_terms.of_query(STATE_LABELS.sub("", typed)):
         found &= Q(words__contains=term)
     seq = entry_named(typed)
     return found | Q(entry=seq) if seq else found

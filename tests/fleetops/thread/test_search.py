@@ -53,6 +53,10 @@ def test_every_headline_finds_its_entry(client, find, admin, make_observed):
     for entry in client.get("/api/entries/").json()["entries"]:
         assert entry["seq"] in find(entry["headline"]), entry["headline"]
         assert entry["seq"] in find(f"{entry['seq']} {entry['headline']}")
+    feed = client.get("/feed.atom")
+    titles = [each.text for each in ElementTree.fromstring(feed.content).iterfind("{*}entry/{*}title")]
+    for seq, title in zip(in_feed(feed), titles, strict=True):
+        assert seq in find(title), title
 
 
 def test_any_text_matches_itself():
