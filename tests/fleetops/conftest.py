@@ -5,7 +5,7 @@ from fleetops.access.grants import grant
 from fleetops.access.users import add_user
 from fleetops.fleets.catalogue import add_fleet
 from fleetops.fleets.configuration import Choices
-from fleetops.fleets.decisions import Proposal
+from fleetops.fleets.proposals import Proposal
 from fleetops.record import guards
 from fleetops.record.log import open_record
 from fleetops.record.signers import add_signer, public_key_in

@@ -14,8 +14,9 @@ def main():
 
     from fleetops.access.users import only_admin
     from fleetops.errors import Refusal
-    from fleetops.fleets.decisions import Overtaken, Proposal, decide
+    from fleetops.fleets.decisions import Overtaken, decide
     from fleetops.fleets.models import Fleet
+    from fleetops.fleets.proposals import Proposal
     from fleetops.record.signers import rotate_site_key
 
     statements = count()

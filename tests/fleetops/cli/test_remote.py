@@ -11,6 +11,7 @@ from fleetops.access.keys import create_key
 from fleetops.access.models import Scope
 from fleetops.fleets import decisions
 from fleetops.fleets.configuration import Choices, configure
+from fleetops.fleets.proposals import Proposal
 from fleetops.record import log
 from tests.support.site import FLEETOPS
 from tests.support.waiting import wait_for
@@ -108,6 +109,6 @@ def test_nothing_is_signed_if_the_site_drafts_something_else(maria, register_key
 
 def test_a_decision_that_was_overtaken_is_refused_in_one_line(admin, maria, fleet, register_key, laptop):
     key = register_key(maria)
-    decisions.decide(admin, fleet, decisions.Proposal(3, "First"))
+    decisions.decide(admin, fleet, Proposal(3, "First"))
     [line] = laptop("--key", key.path, "--replacing", "3").stderr.splitlines()
     assert "admin set this fleet to 3 in entry 5" in line

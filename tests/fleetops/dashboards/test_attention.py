@@ -10,8 +10,9 @@ from fleetops.dashboards.attention import concerns_in
 from fleetops.dashboards.scene import Scene
 from fleetops.fleets import heartbeat
 from fleetops.fleets.catalogue import add_fleet
-from fleetops.fleets.decisions import Proposal, decide
+from fleetops.fleets.decisions import decide
 from fleetops.fleets.models import Alert, Node, Sample
+from fleetops.fleets.proposals import Proposal
 from fleetops.fleets.recipes import recipe_of
 from fleetops.fleets.rollups import roll_up
 from serving.router import rotation

@@ -8,8 +8,8 @@ from django.utils import timezone
 from fleetops.access.models import Scope
 from fleetops.fleets.catalogue import add_fleet
 from fleetops.fleets.configuration import Choices
-from fleetops.fleets.decisions import Proposal
 from fleetops.fleets.models import Alert, Node
+from fleetops.fleets.proposals import Proposal
 from tests.support.records import add_traffic
 
 GIB = 2**30

@@ -12,7 +12,8 @@ from django.utils import timezone
 from fleetops.dashboards.charts.downloads import download
 from fleetops.dashboards.charts.window import MOST_STEPS, RANGES
 from fleetops.fleets import retention
-from fleetops.fleets.decisions import Proposal, decide
+from fleetops.fleets.decisions import decide
+from fleetops.fleets.proposals import Proposal
 from fleetops.record import log
 from fleetops.sizing.stored import store
 from tests.support.dashboards import table

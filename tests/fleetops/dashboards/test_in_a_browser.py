@@ -7,8 +7,8 @@ from playwright.sync_api import expect
 
 from fleetops.access.grants import grant
 from fleetops.fleets.catalogue import add_fleet
-from fleetops.fleets.decisions import Proposal
 from fleetops.fleets.models import Alert, Node
+from fleetops.fleets.proposals import Proposal
 from fleetops.sizing.stored import store
 from serving.orders import Gpu, Load, State
 from serving.router.rotation import COUNTS

@@ -4,7 +4,7 @@ import pytest
 
 from fleetops.fleets.catalogue import add_fleet
 from fleetops.fleets.configuration import Choices
-from fleetops.fleets.decisions import Proposal
+from fleetops.fleets.proposals import Proposal
 from fleetops.fleets.reconcile import reconcile
 from fleetops.home import Home
 from serving.node import tasks

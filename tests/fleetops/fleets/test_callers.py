@@ -11,7 +11,8 @@ from fleetops.access.models import Scope
 from fleetops.access.permissions import Denied
 from fleetops.access.restraints import restrain
 from fleetops.fleets.callers import KeyDirectory
-from fleetops.fleets.decisions import Proposal, decide
+from fleetops.fleets.decisions import decide
+from fleetops.fleets.proposals import Proposal
 from serving.router.callers import KeyLimits, key_digest
 
 

@@ -3,7 +3,8 @@ import pytest
 from fleetops.errors import Refusal
 from fleetops.fleets.catalogue import add_fleet, remove_fleet
 from fleetops.fleets.configuration import Choices, configure
-from fleetops.fleets.decisions import Proposal, decide
+from fleetops.fleets.decisions import decide
+from fleetops.fleets.proposals import Proposal
 from fleetops.fleets.sources import Source
 from fleetops.record.models import Body, Entry
 from serving.weights import ModelError

@@ -10,8 +10,8 @@ from django.utils import timezone
 from fleetops.fleets.autoscaling import ASSUMED_START_S, MEMORIES, Autoscaler
 from fleetops.fleets.catalogue import add_fleet
 from fleetops.fleets.configuration import Choices, configure
-from fleetops.fleets.decisions import Proposal
 from fleetops.fleets.models import Fleet
+from fleetops.fleets.proposals import Proposal
 from fleetops.fleets.recipes import recipe_of
 from fleetops.fleets.sources import Source
 from fleetops.fleets.traffic import Block

@@ -8,8 +8,9 @@ from fleetops.access.permissions import Denied
 from fleetops.errors import Refusal
 from fleetops.fleets.catalogue import remove_fleet
 from fleetops.fleets.configuration import Choices, configure
-from fleetops.fleets.decisions import Overtaken, Proposal, decide
+from fleetops.fleets.decisions import Overtaken, decide
 from fleetops.fleets.models import Decision, Fleet
+from fleetops.fleets.proposals import Proposal
 from fleetops.record.models import Entry
 from fleetops.record.text import MAX_TEXT_BYTES
 

@@ -4,8 +4,9 @@ import pytest
 from django.db import connection
 
 from fleetops.errors import Refusal
-from fleetops.fleets.decisions import Proposal, decide
+from fleetops.fleets.decisions import decide
 from fleetops.fleets.disclosure import draft_redaction, draft_release
+from fleetops.fleets.proposals import Proposal
 from fleetops.record import log
 from fleetops.record.files import read_file
 from fleetops.record.reading import Reader

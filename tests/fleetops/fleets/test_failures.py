@@ -7,9 +7,10 @@ from fleetops.fleets import heartbeat
 from fleetops.fleets import reconcile as reconciling
 from fleetops.fleets.autoscaling import MEMORIES, Autoscaler
 from fleetops.fleets.catalogue import add_fleet
-from fleetops.fleets.decisions import Proposal, decide
+from fleetops.fleets.decisions import decide
 from fleetops.fleets.models import Alert, Fleet, Replica
 from fleetops.fleets.ordering import Orders
+from fleetops.fleets.proposals import Proposal
 from fleetops.fleets.reconcile import reconcile
 from fleetops.fleets.resizing import Resizer
 from fleetops.sizing import outcomes, shapes, tasks

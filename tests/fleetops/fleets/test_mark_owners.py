@@ -4,9 +4,10 @@ import pytest
 from django.db.models import F
 
 from fleetops.fleets.catalogue import add_fleet
-from fleetops.fleets.decisions import Proposal, decide
+from fleetops.fleets.decisions import decide
 from fleetops.fleets.models import Replica
 from fleetops.fleets.ordering import DRAIN_DEADLINE
+from fleetops.fleets.proposals import Proposal
 from fleetops.fleets.reconcile import reconcile
 from serving.router import marks
 from serving.router.marks import MARKS, Mark

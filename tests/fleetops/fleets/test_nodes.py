@@ -10,9 +10,9 @@ from fleetops.access.models import Scope
 from fleetops.access.permissions import Denied
 from fleetops.fleets.catalogue import add_fleet
 from fleetops.fleets.configuration import Choices
-from fleetops.fleets.decisions import Proposal
 from fleetops.fleets.models import Node
 from fleetops.fleets.nodes import UNWATCHED_FOR, set_drained
+from fleetops.fleets.proposals import Proposal
 from fleetops.fleets.reconcile import reconcile, record_shutdown
 from serving.processes import KnownProcess
 from serving.router.marks import MARKS

@@ -10,9 +10,10 @@ from django.utils import timezone
 from fleetops.fleets import ordering
 from fleetops.fleets.catalogue import add_fleet, remove_fleet
 from fleetops.fleets.configuration import Choices, configure
-from fleetops.fleets.decisions import Proposal, decide
+from fleetops.fleets.decisions import decide
 from fleetops.fleets.models import Fleet, Replica
 from fleetops.fleets.ordering import DRAIN_DEADLINE
+from fleetops.fleets.proposals import Proposal
 from fleetops.fleets.reconcile import reconcile
 from fleetops.fleets.routing import OUTAGE_WAITED_OUT
 from fleetops.fleets.status import status_of

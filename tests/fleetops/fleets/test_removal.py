@@ -11,8 +11,9 @@ from fleetops.errors import Refusal
 from fleetops.fleets import removal
 from fleetops.fleets.catalogue import add_fleet, remove_fleet
 from fleetops.fleets.configuration import Choices, configure
-from fleetops.fleets.decisions import Proposal, decide
+from fleetops.fleets.decisions import decide
 from fleetops.fleets.models import Fleet, Replica
+from fleetops.fleets.proposals import Proposal
 from fleetops.fleets.reconcile import record_shutdown
 from fleetops.record.reading import Reader
 from tests.support.commands import run

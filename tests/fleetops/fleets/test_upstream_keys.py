@@ -9,8 +9,8 @@ from django.db.migrations.loader import MigrationLoader
 
 from fleetops.fleets.catalogue import add_fleet, remove_fleet
 from fleetops.fleets.configuration import Choices, configure
-from fleetops.fleets.decisions import Proposal
 from fleetops.fleets.models import Fleet, Replica
+from fleetops.fleets.proposals import Proposal
 from fleetops.fleets.reconcile import reconcile
 from fleetops.fleets.sources import Source
 from fleetops.record.models import Entry

@@ -2,7 +2,8 @@ import pytest
 
 from fleetops.access.permissions import Denied
 from fleetops.errors import Refusal
-from fleetops.fleets.decisions import Proposal, decide
+from fleetops.fleets.decisions import decide
+from fleetops.fleets.proposals import Proposal
 from fleetops.record import signers
 from fleetops.record.files import read_file
 from fleetops.record.models import Entry

@@ -11,8 +11,9 @@ from types import SimpleNamespace
 import pytest
 
 from fleetops.errors import Refusal
-from fleetops.fleets.decisions import Proposal, decide, draft_decision
+from fleetops.fleets.decisions import decide, draft_decision
 from fleetops.fleets.disclosure import draft_redaction, draft_release
+from fleetops.fleets.proposals import Proposal
 from fleetops.record import log, manifest, signers, site_key, sources
 from fleetops.record.format import AUTHOR_SIGNATURE, BODY, ENVELOPE, SIGNATURE, encode, signer_line
 from fleetops.record.sshsig import public_key_of

@@ -7,7 +7,8 @@ from django.utils import timezone
 from fleetops.errors import Refusal
 from fleetops.fleets import disclosure
 from fleetops.fleets.configuration import Choices, configure
-from fleetops.fleets.decisions import Proposal, decide
+from fleetops.fleets.decisions import decide
+from fleetops.fleets.proposals import Proposal
 from fleetops.record import log
 from fleetops.sizing.advice import telling
 from fleetops.sizing.advice.question import Question

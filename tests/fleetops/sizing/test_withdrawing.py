@@ -7,7 +7,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from fleetops.errors import Refusal
-from fleetops.fleets.decisions import Proposal, decide
+from fleetops.fleets.decisions import decide
+from fleetops.fleets.proposals import Proposal
 from fleetops.sizing import stored
 from fleetops.sizing.importing import import_traffic
 from fleetops.sizing.models import Check

@@ -8,7 +8,8 @@ from django.db import connection
 from django.db.migrations.recorder import MigrationRecorder
 
 from fleetops.errors import Refusal
-from fleetops.fleets.decisions import Proposal, decide
+from fleetops.fleets.decisions import decide
+from fleetops.fleets.proposals import Proposal
 from fleetops.record import log, site_key
 from fleetops.storage import archive, backup, tables
 from tests.support.commands import run

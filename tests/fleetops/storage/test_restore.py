@@ -11,8 +11,9 @@ from fleetops.access.keys import create_key
 from fleetops.access.models import Scope
 from fleetops.errors import Refusal
 from fleetops.fleets.configuration import Choices, configure
-from fleetops.fleets.decisions import Proposal, decide
+from fleetops.fleets.decisions import decide
 from fleetops.fleets.models import Decision, Fleet
+from fleetops.fleets.proposals import Proposal
 from fleetops.record import log, site_key
 from fleetops.record.models import Body, Entry
 from fleetops.record.verify import verify

@@ -8,9 +8,9 @@ import pytest
 from fleetops.fleets.catalogue import add_fleet, remove_fleet
 from fleetops.fleets.cold_starts import publish_cold_starts
 from fleetops.fleets.configuration import Choices, configure
-from fleetops.fleets.decisions import Proposal
 from fleetops.fleets.disclosure import draft_redaction
 from fleetops.fleets.notes import Note, respond
+from fleetops.fleets.proposals import Proposal
 from fleetops.fleets.recipes import recipe_of
 from fleetops.fleets.setups import setups_of
 from fleetops.fleets.sources import Source

@@ -8,9 +8,10 @@ import pytest
 from fleetops.errors import Refusal
 from fleetops.fleets.catalogue import remove_fleet
 from fleetops.fleets.configuration import Choices, configure
-from fleetops.fleets.decisions import Proposal, decide
+from fleetops.fleets.decisions import decide
 from fleetops.fleets.disclosure import draft_redaction, draft_release
 from fleetops.fleets.notes import Note, respond, write_lesson
+from fleetops.fleets.proposals import Proposal
 from fleetops.record import log
 from fleetops.record.models import Kind
 from fleetops.record.signers import rotate_site_key

@@ -1,6 +1,7 @@
 from xml.etree import ElementTree
 
-from fleetops.fleets.decisions import Proposal, decide
+from fleetops.fleets.decisions import decide
+from fleetops.fleets.proposals import Proposal
 from fleetops.record import log
 from fleetops.thread import discovery
 from tests.support.records import publish_shape

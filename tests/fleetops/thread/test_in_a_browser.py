@@ -3,9 +3,10 @@ from datetime import timedelta
 import pytest
 from playwright.sync_api import expect
 
-from fleetops.fleets.decisions import Proposal, decide
+from fleetops.fleets.decisions import decide
 from fleetops.fleets.disclosure import draft_redaction
 from fleetops.fleets.notes import Note, respond, write_lesson
+from fleetops.fleets.proposals import Proposal
 from fleetops.record import log
 from fleetops.record.models import Kind
 from fleetops.thread.export.writer import export

@@ -8,8 +8,9 @@ from django.utils import timezone
 from fleetops.access.users import add_user
 from fleetops.fleets.catalogue import add_fleet
 from fleetops.fleets.configuration import Choices
-from fleetops.fleets.decisions import Proposal, decide
+from fleetops.fleets.decisions import decide
 from fleetops.fleets.notes import Note, respond, write_lesson
+from fleetops.fleets.proposals import Proposal
 from fleetops.record import log
 from fleetops.record.models import Kind
 from fleetops.sizing.advice.question import Question

@@ -11,9 +11,10 @@ from fleetops.access.models import Scope
 from fleetops.fleets.catalogue import add_fleet
 from fleetops.fleets.cold_starts import publish_cold_starts
 from fleetops.fleets.configuration import Choices, configure
-from fleetops.fleets.decisions import Proposal, decide
+from fleetops.fleets.decisions import decide
 from fleetops.fleets.disclosure import draft_redaction
 from fleetops.fleets.notes import Note, respond, write_lesson
+from fleetops.fleets.proposals import Proposal
 from fleetops.fleets.recipes import recipe_of
 from fleetops.record import log
 from fleetops.record.models import Kind

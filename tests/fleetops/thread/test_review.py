@@ -5,7 +5,8 @@ import pytest
 from django.utils import timezone
 
 from fleetops.fleets.configuration import Choices, configure
-from fleetops.fleets.decisions import Proposal, decide
+from fleetops.fleets.decisions import decide
+from fleetops.fleets.proposals import Proposal
 from fleetops.record.reading import Reader
 from fleetops.sizing.outcomes import publish_outcomes
 from fleetops.sizing.shapes import publish_shapes

@@ -7,9 +7,10 @@ from xml.etree import ElementTree
 import pytest
 from django.utils import timezone
 
-from fleetops.fleets.decisions import Proposal, decide
+from fleetops.fleets.decisions import decide
 from fleetops.fleets.disclosure import draft_redaction, draft_release
 from fleetops.fleets.notes import Note, respond, write_lesson
+from fleetops.fleets.proposals import Proposal
 from fleetops.record import log
 from fleetops.record.models import Body, Kind
 from fleetops.thread import listing, search, search_terms, wording

@@ -7,9 +7,10 @@ from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
 from fleetops.fleets.catalogue import remove_fleet
-from fleetops.fleets.decisions import Proposal, decide
+from fleetops.fleets.decisions import decide
 from fleetops.fleets.disclosure import draft_redaction
 from fleetops.fleets.notes import Note, respond, write_lesson
+from fleetops.fleets.proposals import Proposal
 from fleetops.record import log
 from fleetops.record.models import Kind
 from fleetops.record.text import MAX_CITES

@@ -10,7 +10,8 @@ from django.utils import timezone
 from fleetops.access.models import Grant, Scope
 from fleetops.fleets.catalogue import remove_fleet
 from fleetops.fleets.configuration import Choices, configure
-from fleetops.fleets.decisions import Proposal, decide
+from fleetops.fleets.decisions import decide
+from fleetops.fleets.proposals import Proposal
 from fleetops.record import log
 from tests.support.commands import run
 from tests.support.forms import as_previewed
