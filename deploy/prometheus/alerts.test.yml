@@ -68,6 +68,22 @@ tests:
           - exp_labels: {node: far, dashboard: /, severity: warning}
             exp_annotations: {summary: The node far is lost., dashboard: /}
 
+  - name: a control step that keeps failing pages
+    interval: 1m
+    input_series:
+      - {series: 'fleetops_fleet_info{fleet="chat", dashboard="/chat/"}', values: 1x5}
+      - {series: 'fleetops_alert{fleet="chat", kind="step_failed"}', values: 0 1x2 0x1}
+    alert_rule_test:
+      - {eval_time: 1m, alertname: FleetopsControlStepFailing}
+      - eval_time: 2m
+        alertname: FleetopsControlStepFailing
+        exp_alerts:
+          - exp_labels: {fleet: chat, dashboard: /chat/, severity: critical}
+            exp_annotations:
+              summary: The control loop fails on chat, so its replicas may not be started or replaced.
+              dashboard: /chat/
+      - {eval_time: 4m, alertname: FleetopsControlStepFailing}
+
   - name: a silent control loop pages, and so does a site that stops answering
     interval: 1m
     input_series:

@@ -44,6 +44,19 @@ groups:
           summary: "The replicas of {{ $labels.fleet }} keep failing."
           dashboard: "{{ $labels.dashboard }}"
 
+      - alert: FleetopsControlStepFailing
+        expr: |
+          max by (fleet, dashboard) (
+            (fleetops_alert{kind="step_failed"} == 1)
+            * on (job, instance, fleet) group_left (dashboard) fleetops_fleet_info
+          )
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: "The control loop fails on {{ $labels.fleet }}, so its replicas may not be started or replaced."
+          dashboard: "{{ $labels.dashboard }}"
+
       - alert: FleetopsNodeLost
         expr: |
           max by (node, dashboard) (

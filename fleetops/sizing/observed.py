@@ -9,7 +9,8 @@ from django.utils import timezone
 from fleetops.fleets.models import DAY_S, Alert, Fleet
 from fleetops.sizing.decided import decided_at
 from fleetops.sizing.models import Prometheus
-from fleetops.sizing.stored import FOR_A_REQUEST, extent, load
+from fleetops.sizing.resampling import FOR_A_REQUEST
+from fleetops.sizing.stored import extent, load
 from fleetops.sizing.trace import Gauge
 
 LATEST = timedelta(minutes=5)

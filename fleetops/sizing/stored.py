@@ -19,7 +19,6 @@ from fleetops.sizing.changes import Edit, Span
 from fleetops.sizing.hours import COUNTS, HOUR, HOUR_S, Seconds, Series
 from fleetops.sizing.models import Change, Hour, Import
 from fleetops.sizing.resampling import DECIMALS, hours_of, mean_of
-from fleetops.sizing.resampling import FOR_A_REQUEST as FOR_A_REQUEST
 from fleetops.sizing.trace import Floats, Gauge, Requests, Trace
 
 # How much finer than its source a step may be made, so that no step is half a gap.

@@ -66,6 +66,7 @@ def restore(source: archive.Backup, *, catch_up: str | None = None, replace: boo
         f"Users, passwords, grants and API keys are as they were at {manifest.made_at:%Y-%m-%d %H:%M} UTC. "
         "Revoke again whatever was revoked since."
     )
+    warnings.append("Imports and withdrawals that were made after the backup are lost. Make them again.")
     copy = str(replaced.copies[0]) if replaced.copies else None
     return Restored(manifest.log, manifest.entries, caught_up_to, entry.seq, lost, copy, warnings)
 

@@ -8,7 +8,7 @@ from django.db import transaction
 
 from fleetops.access.keys import create_key
 from fleetops.access.models import Scope, User
-from fleetops.access.users import add_user, random_password
+from fleetops.access.users import add_user, random_password, set_password
 from fleetops.fleets.catalogue import add_fleet
 from fleetops.fleets.models import Fleet
 from fleetops.fleets.proposals import Proposal
@@ -45,8 +45,7 @@ def welcome(url: str) -> str | None:
         return None
     password = random_password()
     with transaction.atomic():
-        admin.set_password(password)
-        admin.save()
+        set_password(None, admin, password)
         key = create_key(admin, admin, [Scope.INFER])
     return "\n".join(
         [

@@ -23,6 +23,7 @@ from fleetops.record.log import open_record
 from fleetops.storage import backup, schema
 from fleetops.supervisor import first_run
 from fleetops.supervisor.interrupts import say
+from fleetops.thread import search
 from serving.connections import cause_of, connect
 from serving.files import write_private
 
@@ -86,6 +87,8 @@ def prepare_storage(home: Home) -> None:
     batches = Sample.objects.filter(rolled_up=False).count() // ROLLED_AT_ONCE
     for _ in counting("Rolling up old samples", range(batches), batches, "batches"):
         roll_up()
+    # After an upgrade, this reads every entry, which no reader's search should wait for.
+    search.update_index()
 
 
 def last_port(home: Home) -> int | None:

@@ -141,7 +141,7 @@ class Site:
     def _tell_failures(self) -> None:
         failed = Replica.objects.filter(failed=True, stopped_at__gt=self._failures_told_until)
         for replica in failed.select_related("fleet").order_by("stopped_at"):
-            say(f"Replica {replica} of {replica.fleet} failed, and will be replaced. {replica.reason}")
+            say(f"Replica {replica} of {replica.fleet} failed. {replica.reason}")
             self._failures_told_until = replica.stopped_at or self._failures_told_until
 
     def _tell_alerts(self) -> None:

@@ -200,7 +200,8 @@ def _shape(body: Body, fleet: str) -> str:
     figures = {each["name"]: each for each in body.get("figures", ())}
     if not (peak := figures.get("Peak of demand")) or "window" not in body:
         return f"Shape of {fleet}"
-    when = cycle_name(body) + (" (revised)" if body.get("supersedes") else "")
+    when = cycle_name(body) + (f" {body['time_zone']}" if body["cycle_s"] % 86400 else "")
+    when += " (revised)" if body.get("supersedes") else ""
     if not peak["value"]:
         return f"{fleet} was idle, {when}"
     low, high = number(figures["Trough of demand"]["value"]), quantity(peak["value"], peak["unit"])
