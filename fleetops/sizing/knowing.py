@@ -1,8 +1,10 @@
 """What the site knows of a fleet, as a basis for advice."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
+from itertools import islice
 
 import numpy as np
 from django.utils import timezone
@@ -12,7 +14,7 @@ from fleetops.fleets.autoscaling import LISTED_START_S
 from fleetops.fleets.history import STARTS_LEARNED
 from fleetops.fleets.models import Fleet
 from fleetops.fleets.recipes import recipe_of
-from fleetops.record.models import Body, Kind
+from fleetops.record.models import Body, Entry, Kind, Relation
 from fleetops.sizing import stored
 from fleetops.sizing.advice.basis import FEW_TIMED, Basis, Known, basis_of
 from fleetops.sizing.advice.question import Question
@@ -21,7 +23,7 @@ from fleetops.sizing.models import Profile
 from fleetops.sizing.profiles import pace_in
 from fleetops.sizing.refits import last_refit
 from fleetops.sizing.simulation.system import Size
-from fleetops.sizing.trace import Trace
+from fleetops.sizing.trace import Gauge, Trace
 from serving.router.rotation import Policy
 
 SHAPES_CITED = 7
@@ -30,6 +32,7 @@ SHAPES_CITED = 7
 def basis_for(fleet: Fleet, question: Question, now: datetime) -> Basis:
     trace, assumed = _latest_traffic(fleet, question.cycles, now), []
     if refit := last_refit(fleet, now):
+        trace = _without_cold_starts_before(trace, refit.time)
         earlier = trace.requests.arrived_s < refit.time.timestamp() - trace.start
         if np.count_nonzero(~earlier) >= FEW_TIMED or _profile_of(fleet):
             service_s = np.where(earlier, np.nan, trace.requests.service_s)
@@ -54,7 +57,7 @@ def basis_for(fleet: Fleet, question: Question, now: datetime) -> Basis:
         max_wait_s=None if fleet.observed else fleet.max_wait_s,
         most_replicas=len(fleet.urls) or None,
         observed=fleet.observed,
-        evidence=_evidence(fleet, trace),
+        evidence=_evidence(fleet, trace, refit),
         assumptions=assumed,
     )
     return basis_of(trace, question, known)
@@ -82,6 +85,13 @@ def _latest_traffic(fleet: Fleet, cycles: int, now: datetime) -> Trace:
     return max(traces, key=lambda each: min(each.known_s, fleet.cycle_s))
 
 
+def _without_cold_starts_before(trace: Trace, time: datetime) -> Trace:
+    if (starts_s := trace.gauges.get(Gauge.COLD_START)) is None:
+        return trace
+    earlier = trace.start + trace.step_s * np.arange(len(starts_s)) < time.timestamp()
+    return replace(trace, gauges={**trace.gauges, Gauge.COLD_START: np.where(earlier, np.nan, starts_s)})
+
+
 def _profile_of(fleet: Fleet) -> Profile | None:
     profile = Profile.objects.filter(fleet=fleet).first()
     refit = profile and last_refit(fleet, timezone.now())
@@ -93,18 +103,26 @@ def _cold_starts(fleet: Fleet) -> list[float]:
         return []
     if fleet.urls:
         return [LISTED_START_S]
-    started = fleet.replicas.started()
-    alike = started.filter(setup=recipe_of(fleet).setup)
+    alike = fleet.replicas.started().filter(setup=recipe_of(fleet).setup)
     # Replicas that are added come as the latest did: from a standby, or fresh.
-    latest = alike.first() or started.first()
-    rows = (alike if alike.exists() else started).filter(start_kind=latest.start_kind if latest else "")
+    latest = alike.first()
+    rows = alike.filter(start_kind=latest.start_kind if latest else "")
     return [each or 0 for each in rows.values_list("cold_start_s", flat=True)[:STARTS_LEARNED]]
 
 
-def _evidence(fleet: Fleet, trace: Trace) -> list[int]:
+def _evidence(fleet: Fleet, trace: Trace, refit: Entry | None) -> list[int]:
     since = datetime.fromtimestamp(trace.start, UTC)
     shapes = fleet.shapes.filter(ended_at__gt=since, began_at__lt=since + timedelta(seconds=trace.span_s))
     latest = shapes.filter(withdrawn=False).order_by("-began_at")[:SHAPES_CITED]
     cited = list(latest.values_list("entry_id", flat=True))
-    starts = Body.objects.filter(fleet_id=fleet.id, kind=Kind.COLD_START).order_by("-entry_id")
-    return sorted([*cited, *starts.values_list("entry_id", flat=True)[:1]])
+    return sorted([*cited, *islice(_cold_start_entries(fleet, refit), 1)])
+
+
+def _cold_start_entries(fleet: Fleet, refit: Entry | None) -> Iterator[int]:
+    """Those on the starts that advice draws from, newest first."""
+    rows = Body.objects.filter(fleet_id=fleet.id, kind=Kind.COLD_START, entry__gt=refit.seq if refit else 0)
+    standing = rows.exclude(backlinks__relation=Relation.SUPERSEDES).select_related("entry")
+    for row in standing.order_by("-entry_id")[:STARTS_LEARNED]:
+        # Only imported and polled starts have a window.
+        if (body := row.entry.content).get("figures") and ("window" in body) == fleet.observed:
+            yield row.entry_id

@@ -57,7 +57,11 @@ def has_served(replica: Replica, since: datetime) -> bool:
 
 
 def server_of(replica: Replica) -> Server:
-    key = replica.key or replica.fleet.upstream_keys.get(replica.url, "")
+    key = (
+        replica.key
+        or replica.fleet.replica_keys.get(replica.id)
+        or replica.fleet.upstream_keys.get(replica.url, "")
+    )
     return Server(replica.url, key, replica.served_model, Task(replica.fleet.task))
 
 

@@ -15,9 +15,13 @@ from fleetops.fleets.proposals import Proposal
 from fleetops.fleets.recipes import recipe_of
 from fleetops.fleets.sources import Source
 from fleetops.fleets.traffic import Block
+from fleetops.sizing.advice.question import Question
+from fleetops.sizing.knowing import basis_for
+from fleetops.sizing.stored import store
 from serving.orders import State
 from serving.router.meter import Service
 from serving.scaling import Memory
+from tests.support.traffic import midnight, rates
 
 
 @pytest.fixture
@@ -87,3 +91,19 @@ def test_after_redis_is_lost_only_the_new_models_requests_are_recalled(admin, fl
     packed = zlib.compress(msgspec.msgpack.encode(Block(services=services)))
     fleet.traffic.create(started_at=now - timedelta(seconds=120), packed=packed)
     assert readings(redis, fleet)["mean_service_s"] == 9
+
+
+@pytest.mark.parametrize("observed", [False, True])
+def test_advice_assumes_a_cold_start_rather_than_use_the_old_models(admin, fleet, make_observed, observed):
+    if observed:
+        fleet = make_observed()
+    else:
+        start(fleet, 3)
+    store(fleet, rates([1] * 6, start=midnight(1), cold_start=3))
+    assert set(basis_for(fleet, Question(), timezone.now()).system.cold_starts_s) == {3}
+    if observed:
+        configure(admin, fleet, Choices(model_name="large"))
+    else:
+        change_model(admin, fleet)
+    basis = basis_for(fleet, Question(), timezone.now())
+    assert "A cold start takes 70 s (--cold-start)." in basis.assumptions
