@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Any
 
 import numpy as np
@@ -11,15 +11,16 @@ from fleetops.errors import Refusal
 from fleetops.fleets.models import Decision, Fleet
 from fleetops.fleets.notes import Verdict
 from fleetops.record.figures import Chart, Figure, Series, at_level
-from fleetops.sizing.activity import Activity, activity_of
+from fleetops.sizing.activity import Activity
 from fleetops.sizing.advice.advising import within_percent
 from fleetops.sizing.advice.basis import spoken
 from fleetops.sizing.advice.curves import points
-from fleetops.sizing.cycles import POINTS, SHORTEST_POINT_S, Cycle, one_cycle_from, stated
+from fleetops.sizing.cycles import SHORTEST_POINT_S, Cycle, one_cycle_from, stated
 from fleetops.sizing.hindsight import Hindsight, hindsight
 from fleetops.sizing.judging import TARGET_PERCENT, Cause, Figures, Judgement, did_better, judge
 from fleetops.sizing.refits import CAPACITY_FIELDS, last_refit
 from fleetops.sizing.shape_figures import COVERAGE, ROUGH, clock_times
+from fleetops.sizing.spans import activities_in
 
 # A change of size is given this long to take effect, or this share of a shorter time.
 SETTLING_S, SETTLING_SHARE = 300, 0.2
@@ -37,6 +38,7 @@ CAUSES = {
     Cause.SIZE: "The fleet did not run at the size that was decided.",
 }
 UNTRIED = "The fleet ran on more replicas than were decided, so the decided size was not tried."
+INTERRUPTED = "The figures leave out the time in which other decisions interrupted it."
 
 
 @dataclass(frozen=True)
@@ -54,36 +56,38 @@ def period_of(fleet: Fleet, decision: Decision) -> Cycle:
     length_s = fleet.cycle_s
     if decision.ends_at:
         length_s = min(length_s, (decision.ends_at - decision.begins_at).total_seconds())
-    settled = decision.begins_at + timedelta(seconds=min(SETTLING_S, SETTLING_SHARE * length_s))
-    cycle = one_cycle_from(fleet, settled.replace(microsecond=0))
+    cycle = one_cycle_from(fleet, _settled(decision.begins_at, length_s))
     return replace(cycle, ends=min(cycle.ends, decision.ends_at or cycle.ends))
+
+
+def _settled(begins: datetime, length_s: float) -> datetime:
+    return (begins + timedelta(seconds=min(SETTLING_S, SETTLING_SHARE * length_s))).replace(microsecond=0)
 
 
 def finding_for(fleet: Fleet, decision: Decision, period: Cycle) -> Finding | None:
     if decision.cancelled_by_id or period.seconds < SHORTEST_POINT_S:
         return None
-    prediction, spans = (
-        decision.entry.content.get("prediction") or {},
-        spans_in_force(fleet, decision, period),
-    )
-    span = max(spans, key=lambda each: each.seconds, default=None)
-    if span is None or span.seconds < max(FLEETING * period.seconds, SHORTEST_POINT_S):
+    prediction = decision.entry.content.get("prediction") or {}
+    in_force = spans_in_force(fleet, decision, period)
+    share, spans = sum(each.seconds for each in in_force) / period.seconds, _to_check(in_force, period)
+    if share < FLEETING or not spans:
         text = "Another decision took its place before it could be checked."
         return Finding(Judgement(), text) if prediction else None
-    parts = min(POINTS, span.seconds // SHORTEST_POINT_S)
-    activity = activity_of(fleet, span.begins, span.ends, span.seconds / parts)
+    window = Cycle(spans[0].begins, spans[-1].ends)
+    activity, whole = activities_in(fleet, spans)
     if not activity.trace.total:
         why = "No request came" if activity.coverage >= ENOUGH else "Too little was measured"
-        return Finding(Judgement(), f"{why} in the time after it.", {"window": stated(span)})
+        when = "while it was in force" if share < 1 else "in the time after it"
+        return Finding(Judgement(), f"{why} {when}.", {"window": stated(window)})
     predicted, actual = (
         Figures(prediction.get("replicas"), prediction.get("within_percent")),
         _actual(activity),
     )
     ready = activity.ready.mean if activity.knows(activity.ready, ENOUGH) else None
     judgement, text = conclusion(decision, predicted, actual, ready)
-    if (share := span.seconds / period.seconds) < ENOUGH:
+    if share < ENOUGH:
         short = f"It was in force for only {share:.0%} of the time to be checked"
-        if len(spans) == 1 and _missed_beyond_recovery(predicted, actual, share):
+        if _missed_beyond_recovery(predicted, actual, share):
             text += f" {short}, but at that rate of requests the rest could not have made up for the miss."
         else:
             judgement, text = Judgement(), f"{short}, and another decision for the rest."
@@ -91,16 +95,18 @@ def finding_for(fleet: Fleet, decision: Decision, period: Cycle) -> Finding | No
         judgement, text = Judgement(), f"Only {activity.coverage:.0%} of the time after it was measured."
     seen, cause = Hindsight(), None
     with suppress(Refusal):
-        seen = hindsight(fleet, decision, predicted, activity)
+        seen = hindsight(fleet, decision, predicted, whole)
     if judgement.verdict == Verdict.WRONG:
-        cause = _plainer_cause(fleet, decision, span, ready, seen) or seen.cause(predicted, actual)
+        cause = _plainer_cause(fleet, decision, window, ready, seen) or seen.cause(predicted, actual)
     if activity.rough and cause == Cause.BOTH:
         # Means show that the target was missed, and not by how much.
         cause = Cause.TRAFFIC
     said = [text, CAUSES[cause] if cause else "", ROUGH if activity.rough else ""]
-    details: dict[str, Any] = {"window": stated(span), "source": activity.source}
+    if len(spans) > 1:
+        said.append(INTERRUPTED)
+    details: dict[str, Any] = {"window": stated(window), "source": activity.source}
     details |= {"cause": cause and cause.value, "advised": seen.advised_at is not None}
-    details |= _evidence(fleet, activity, predicted, seen, actual)
+    details |= _evidence(fleet, whole, activity.coverage, predicted, seen, actual)
     return Finding(judgement, " ".join(filter(None, said)), details)
 
 
@@ -127,7 +133,8 @@ def _of_the_target(decision: Decision, predicted: Figures, actual: Figures) -> s
 def _of_the_prediction(predicted: Figures, actual: Figures) -> str:
     if not predicted:
         return "It predicted no figures."
-    held, compared = judge(predicted, actual).prediction_held, []
+    judgement, compared = judge(predicted, actual), []
+    held = judgement.prediction_held
     if predicted.replicas is not None:
         mean = "an unknown number of" if actual.replicas is None else f"{actual.replicas:g}"
         unit = "replica" if actual.replicas == 1 else "replicas"
@@ -136,8 +143,13 @@ def _of_the_prediction(predicted: Figures, actual: Figures) -> str:
         share = "an unknown share" if actual.within_percent is None else f"{actual.within_percent:g}%"
         compared.append(f"{share} within the target, against {predicted.within_percent:g}% predicted")
     opening = "The prediction could not be fully checked" if held is None else "The prediction missed"
-    if held:
-        opening = "It did better than predicted" if did_better(predicted, actual) else "The prediction held"
+    if held and not did_better(predicted, actual):
+        opening = "The prediction held"
+    elif held and judgement.verdict == Verdict.RIGHT:
+        opening = "It did better than predicted"
+    elif held:
+        # That is no merit unless the target is known to have been kept.
+        opening = "It ran on fewer replicas than predicted"
     return f"{opening}: {'; '.join(compared)}."
 
 
@@ -145,6 +157,15 @@ def spans_in_force(fleet: Fleet, decision: Decision, period: Cycle) -> list[Cycl
     own = fleet.timeline(period.begins).periods_of(decision)
     spans = (Cycle(max(each.begins, period.begins), min(each.ends, period.ends)) for each in own)
     return [each for each in spans if each.seconds > 0]
+
+
+def _to_check(spans: list[Cycle], period: Cycle) -> list[Cycle]:
+    """The size settles again after each interruption."""
+    settled = (
+        each if each.begins == period.begins else Cycle(_settled(each.begins, each.seconds), each.ends)
+        for each in spans
+    )
+    return [each for each in settled if each.seconds >= SHORTEST_POINT_S]
 
 
 def _actual(activity: Activity) -> Figures:
@@ -174,10 +195,10 @@ def _plainer_cause(
 
 
 def _evidence(
-    fleet: Fleet, activity: Activity, predicted: Figures, seen: Hindsight, actual: Figures
+    fleet: Fleet, activity: Activity, coverage: float, predicted: Figures, seen: Hindsight, actual: Figures
 ) -> dict[str, Any]:
     columns = {"predicted": predicted, "replayed": seen.replayed, "actual": actual}
-    figures = [Figure(COVERAGE, min(100, round(100 * activity.coverage, 1)), "%", activity.source)]
+    figures = [Figure(COVERAGE, min(100, round(100 * coverage, 1)), "%", activity.source)]
     if seen.work_percent is not None:
         figures.append(Figure("Work, against the traffic before", seen.work_percent, "%", activity.source))
     lines = {

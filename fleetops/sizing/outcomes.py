@@ -92,6 +92,8 @@ def _stored_traffic(fleet: Fleet, period: Cycle) -> list[bytes]:
 def _differs(new: dict[str, Any], old: dict[str, Any]) -> bool:
     if any(new.get(name) != old.get(name) for name in ("verdict", "cause")):
         return True
+    if "target_kept" in old and any(new[name] != old[name] for name in ("target_kept", "prediction_held")):
+        return True
     now, before = (vars(Figures(**each.get("comparison", {}).get("actual", {}))) for each in (new, old))
     return any(
         abs(now[name] - value) >= LEAST_CHANGE if None not in (now[name], value) else now[name] != value

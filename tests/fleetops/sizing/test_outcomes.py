@@ -314,3 +314,53 @@ def test_an_import_during_a_check_is_not_missed(advised, began, monkeypatch):
     monkeypatch.setattr("fleetops.sizing.outcomes.finding_for", interrupted)
     then(advised, began, ready=2, late_share=0)
     assert outcome(advised, began + 2 * HOUR)["verdict"] == "wrong"
+
+
+def interrupt(admin, fleet, began, minutes):
+    """From minute 30 on, by a temporary size of 3."""
+    begins = began + HOUR / 2
+    decide(admin, fleet, Proposal(3, "A peak.", begins=begins, ends=begins + timedelta(minutes=minutes)))
+
+
+@pytest.mark.parametrize(("late_share", "verdict"), [(0, "right"), (0.05, "wrong")])
+def test_a_brief_interruption_is_left_out_and_the_rest_is_judged(admin, advised, began, late_share, verdict):
+    checked = advised.latest_decision()
+    interrupt(admin, advised, began, 5)
+    ready, late = [2] * 30 + [3] * 6 + [2] * 34, [late_share] * 30 + [0.9] * 6 + [late_share] * 34
+    then(advised, began, ready=ready, late_share=late)
+    body = outcome(advised, began + 2 * HOUR, checked)
+    assert body["comparison"]["actual"] == {"replicas": 2, "within_percent": 100 - 100 * late_share}
+    assert (body["verdict"], body["comparison"]["replayed"]["replicas"]) == (verdict, 2)
+    assert "interrupted" in body["text"]
+
+
+def test_a_long_interruption_states_all_the_time_in_force(admin, advised, began):
+    checked = advised.latest_decision()
+    interrupt(admin, advised, began, 18)
+    then(advised, began, ready=2, late_share=0)
+    body = outcome(advised, began + 2 * HOUR, checked)
+    assert (body["verdict"], "in force for only 70%" in body["text"]) == ("unclear", True)
+
+
+def test_measured_requests_that_were_late_just_before_an_interruption_count(admin, make_fleet, began):
+    fleet = make_fleet("chat", cycle_s=3600)
+    checked = fleet.latest_decision()
+    interrupt(admin, fleet, began, 5)
+    measure(fleet, began, [4] * 29 + [12] + [4] * 40)
+    body = outcome(fleet, began + 2 * HOUR, checked)
+    assert (body["verdict"], body["source"], body["target_kept"]) == ("wrong", "measured", False)
+
+
+def test_too_few_replicas_are_not_called_better_than_predicted(make_observed, began):
+    fleet = make_observed(cycle_s=3600)
+    run("decide seen --floor 1 --ceiling 4 --expect-replicas 3 --why Enough")
+    body = then(fleet, began, ready=1, late_share=0.83)
+    assert (body["verdict"], "better" in body["text"]) == ("wrong", False)
+    assert "It ran on fewer replicas than predicted" in body["text"]
+
+
+def test_a_small_change_across_the_target_supersedes_a_predicted_miss(make_observed, began):
+    fleet = make_observed(cycle_s=3600)
+    run("decide seen --fixed 2 --expect-within 98 --why Modest")
+    assert then(fleet, began, ready=2, late_share=0.0098)["target_kept"] is True
+    assert then(fleet, began, ready=2, late_share=0.0102)["target_kept"] is False
