@@ -3,7 +3,7 @@
 All of it comes from entries that the reader may read, so it changes only with the head, and exports too.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 
 from fleetops.fleets.setups import setups_of
@@ -43,6 +43,8 @@ class Setup:
     configuration: Shown
     in_force: bool
     starts: list[Starts] = field(default_factory=list)
+    # Of the configuration.
+    corrected_by: int | None = None
 
     @property
     def is_assumed(self) -> bool:
@@ -64,14 +66,16 @@ def cold_starts_of(reader: Reader, fleet_name: str, standing: Standing | None) -
     setups = setups_of({seq: each.body for seq, each in configurations.items()})
     described = {setup: configurations[seq] for seq, setup in setups.items()}
     found = {setups[in_force.seq]: Setup(in_force, in_force=True)} if in_force else {}
-    links = reader.links().filter(relation=Relation.CORRECTS, target__in=[each.seq for each in entries])
+    quoted = [*configurations, *(each.seq for each in entries)]
+    links = reader.links().filter(relation=Relation.CORRECTS, target__in=quoted)
     corrections = dict(links.order_by("source").values_list("target", "source"))
     for entry in sorted(entries, key=lambda each: (_ended(each), each.seq), reverse=True):
         setup = setups[entry.body["cites"][0]]
         starts = found.setdefault(setup, Setup(described[setup], in_force=False)).starts
         if all(each.entry.body["start"] != entry.body["start"] for each in starts):
             starts.append(Starts(entry, corrections.get(entry.seq)))
-    return list(found.values())[:SETUPS_SHOWN]
+    shown = list(found.values())[:SETUPS_SHOWN]
+    return [replace(each, corrected_by=corrections.get(each.configuration.seq)) for each in shown]
 
 
 def _ended(entry: Shown) -> datetime:

@@ -87,3 +87,8 @@ def test_a_correction_shows_wherever_its_entry_is_quoted(judged, client, tmp_pat
         assert "Corrected in entry 7" in (tmp_path / f"copy{path}index.html").read_text(), path
     assert client.get(f"/api/entries/{seq}/").json()["corrected_by"] == 7
     assert "Corrected in entry 7" in client.get("/feed.atom").text
+
+
+def test_a_corrected_configuration_is_flagged_above_its_cold_starts(judged, client):
+    run("correct 2 --text 'It is another model.'")
+    assert "Corrected in entry 5" in above_the_entries(client, "/fleets/seen/").partition("Cold starts")[2]
