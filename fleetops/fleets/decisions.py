@@ -185,7 +185,8 @@ def _consequences(fleet: Fleet, timeline: Timeline, stated: Stated) -> dict[str,
     new, cancelled = _decision(fleet, log.head().seq + 1, stated, timeline.now), _cancelled(timeline, stated)
     kept = [each for each in timeline.decisions if each.entry_id not in cancelled]
     effects = dict.fromkeys(cancelled, Effect.CANCELS) | dict(_overridden(kept, new, timeline.now))
-    previous = timeline.at(max(timeline.now, new.begins_at - timedelta(microseconds=1)))
+    just_before = max(timeline.now, new.begins_at - timedelta(microseconds=1))
+    previous = Timeline(kept, timeline.now, timeline.now).at(just_before)
     return {
         "previous_size": previous.size if previous else None,
         "displaces": [{"entry": seq, "effect": effect.value} for seq, effect in sorted(effects.items())],
@@ -194,8 +195,9 @@ def _consequences(fleet: Fleet, timeline: Timeline, stated: Stated) -> dict[str,
 
 def _overridden(others: list[Decision], new: Decision, now: datetime) -> Iterator[tuple[int, Effect]]:
     before, after = Timeline(others, now, now), Timeline([*others, new], now, now)
+    taken = after.periods_of(new)
     for period in before.periods:
-        if any(own.begins < period.ends and period.begins < own.ends for own in after.periods_of(new)):
+        if any(own.begins < period.ends and period.begins < own.ends for own in taken):
             returns = any(each.begins > new.begins_at for each in after.periods_of(period.decision))
             yield period.decision.entry_id, Effect.INTERRUPTS if returns else Effect.SUPERSEDES
 

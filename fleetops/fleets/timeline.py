@@ -71,6 +71,10 @@ class Timeline:
         return decision
 
     @property
+    def present(self) -> Period:
+        return next(each for each in self.periods if each.ends > self.now)
+
+    @property
     def scheduled(self) -> list["Decision"]:
         """The decisions that have yet to begin, soonest first. Only these can be cancelled."""
         return [each for each in self.decisions if each.begins_at > self.now]

@@ -85,8 +85,9 @@ def _statuses(reader: Reader, seqs: list[int]) -> dict[int, Status]:
     others = reader.listed().filter(entry__in=[each.by for each in statuses.values() if each.by])
     withheld = {each.entry_id for each in others if not reader.may_read(each)}
     # A withheld decision may have set the time at which another began again, or left.
-    secretive = Decision.objects.filter(fleet__in={each.fleet_id for each in statuses}, timed=True)
-    hiding = set(secretive.exclude(reader.readable_filter("entry__body__")).values_list("fleet", flat=True))
+    fleet_ids = {each.fleet_id for each in statuses if each.fleet_id not in reader.held}
+    secretive = Decision.objects.filter(fleet__in=fleet_ids, timed=True, entry__body__public=False)
+    hiding = set(secretive.values_list("fleet", flat=True))
     shown = {}
     for decision, status in statuses.items():
         if decision.fleet.removed_at and status.state in (State.IN_FORCE, State.SCHEDULED):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from fleetops.fleets.models import Decision, Fleet
-from fleetops.fleets.timeline import Timeline
+from fleetops.fleets.timeline import Period, Timeline
 from fleetops.record.figures import Level
 from fleetops.record.reading import Reader
 from fleetops.thread.annotations import Annotated, annotate
@@ -30,7 +30,7 @@ class Standing:
     level: str
     # None where the decision is withheld from this reader.
     size: dict[str, int] | None
-    # When a temporary decision ends, if the reader may know.
+    # When a temporary decision gives way, if the reader may know.
     ends: datetime | None
     decision: Annotated
     configuration: Annotated
@@ -68,7 +68,7 @@ def _standing(fleet: Fleet, timeline: Timeline, entries: Mapping[int, Annotated]
         name=fleet.name,
         level=fleet.level,
         size=decision.size if readable else None,
-        ends=decision.ends_at if readable else None,
+        ends=_end_of(timeline.present, timeline, entries),
         decision=entries[decision.entry_id],
         configuration=entries[fleet.configuration_id],
         to_come=list(_changes(timeline, entries)),
@@ -84,7 +84,16 @@ def _changes(timeline: Timeline, entries: Mapping[int, Annotated]) -> Iterator[C
             entry,
             size=decision.size if entry.fleet_name else None,
             begins=period.begins if timed_by.fleet_name else None,
-            ends=decision.ends_at if entry.fleet_name else None,
+            ends=_end_of(period, timeline, entries),
             resumes=period.resumes,
         )
         before = decision
+
+
+def _end_of(period: Period, timeline: Timeline, entries: Mapping[int, Annotated]) -> datetime | None:
+    """Only a temporary decision has one. A scheduled decision may bring it forward."""
+    if not (decision := period.decision).ends_at:
+        return None
+    set_by = timeline.at(period.ends) if period.ends < decision.ends_at else None
+    readable = all(entries[each.entry_id].fleet_name for each in (decision, set_by) if each)
+    return period.ends if readable else None

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection
 from datetime import datetime
+from itertools import islice
 
 from django.db import models
 from django.db.models import Max, OuterRef, Q, Subquery
@@ -11,6 +12,9 @@ from django.utils import timezone
 from fleetops.fleets.models.fleet import DEFAULT_RULES, Fleet
 from fleetops.fleets.timeline import FOREVER, Status, Timeline
 from fleetops.record.models import Entry
+
+# SQLite refuses a query with 1,000 alternatives.
+BATCH = 250
 
 
 class DecisionQuerySet(models.QuerySet["Decision"]):
@@ -33,22 +37,24 @@ class DecisionQuerySet(models.QuerySet["Decision"]):
         return {fleet_id: Timeline(by_fleet[fleet_id], since, now) for fleet_id in fleet_ids}
 
     def statuses(self) -> dict["Decision", Status]:
-        """Of each of these decisions, however old, in two queries."""
+        """Of each of these decisions, however old, in two queries, and one more for each further batch."""
         now, every = timezone.now(), Decision.objects.filter(cancelled_by=None)
         lasting = every.filter(fleet=OuterRef("fleet"), ends_at=None, begins_at__gt=OuterRef("begins_at"))
-        # A status depends on the decisions that began later, up to the first that has no end.
+        # A status depends on the decisions that begin before its end, up to the first that has no end.
         horizon = Subquery(lasting.order_by("begins_at").values("begins_at")[:1])
-        spans: dict[Decision, tuple[datetime, datetime]] = {
-            each: (each.begins_at, vars(each)["horizon"] or FOREVER)
+        spans = (
+            (each, each.begins_at, min(vars(each)["horizon"] or FOREVER, each.ends_at or FOREVER))
             for each in self.annotate(horizon=horizon)
-        }
-        within = (Q(fleet=each.fleet_id, begins_at__range=span) for each, span in spans.items())
-        rows = list(every.filter(Q(*within, _connector=Q.OR))) if spans else []
+        )
         statuses = {}
-        for decision, (since, until) in spans.items():
-            own = (each for each in rows if each.fleet_id == decision.fleet_id)
-            timeline = Timeline((each for each in own if since <= each.begins_at <= until), since, now)
-            statuses[decision] = timeline.status_of(decision)
+        while batch := list(islice(spans, BATCH)):
+            within = (Q(fleet=each.fleet_id, begins_at__range=span) for each, *span in batch)
+            by_fleet = defaultdict(list)
+            for row in every.filter(Q(*within, _connector=Q.OR)):
+                by_fleet[row.fleet_id].append(row)
+            for decision, since, until in batch:
+                own = (each for each in by_fleet[decision.fleet_id] if since <= each.begins_at <= until)
+                statuses[decision] = Timeline(own, since, now).status_of(decision)
         return statuses
 
     def last_change(self) -> datetime | None:

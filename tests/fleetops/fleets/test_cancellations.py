@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from collections import Counter
 from datetime import timedelta
 
 import pytest
@@ -11,7 +12,9 @@ from fleetops.access.keys import create_key
 from fleetops.access.models import Scope
 from fleetops.errors import Refusal
 from fleetops.fleets.configuration import Choices, configure
+from fleetops.fleets.models import Decision
 from fleetops.record import log
+from fleetops.record.models import Entry
 from tests.support.commands import run
 from tests.support.forms import as_previewed, words
 from tests.support.records import verify_stored
@@ -161,3 +164,55 @@ def test_what_a_private_time_scheduled_gives_away_no_size_or_time(admin, fleet, 
 def test_a_fleet_that_has_gone_private_publishes_no_state(admin, launching, client):
     configure(admin, launching, Choices(level="private"))
     assert {each["status"] for each in client.get("/api/entries/").json()["entries"]} == {None}
+
+
+def test_a_size_that_a_decision_cancels_is_not_the_size_before_it(fleet):
+    run("decide chat --fixed 3 --from 1d --why Launch")
+    run("decide chat --fixed 1 --from 2d --cancel 4 --why 'A smaller launch, a day later.'")
+    assert log.head().content["previous_size"] == {"floor": 2, "ceiling": 2}
+
+
+def test_a_temporary_size_is_not_said_to_outlast_the_one_that_takes_over(fleet, client):
+    run("decide chat --fixed 3 --until 5h --why Incident")
+    run("decide chat --fixed 1 --from 1h --until 3h --why Quiet")
+    run("decide chat --fixed 2 --from 2h --why Usual")
+    quiet, usual = client.get("/api/fleets/chat/").json()["to_come"]
+    assert quiet["until"] == usual["from"]
+    assert (
+        f"{fleet.decisions.get(entry=5).begins_at:%H:%M} UTC."
+        in re.search("It holds until .*? UTC.", words(client.get("/")))[0]
+    )
+
+
+def test_what_a_scheduled_decision_was_to_displace_is_told_as_past(launching, client):
+    run("decide chat --fixed 3 --why 'Entry 3 never returns.'")
+    page = words(client.get("/entries/5/"))
+    assert "When it was logged, it was due to interrupt entry 3" in page
+    assert "due to return" not in page + words(client.get("/entries/4/"))
+
+
+def test_a_redaction_does_not_say_that_a_scheduled_size_has_been_set(launching, client):
+    run("redact 5 --why 'It named a customer.'")
+    assert re.search("asked for 1 replica from .* until ", words(client.get("/entries/6/")))
+
+
+def test_an_admin_is_told_the_times_that_a_stranger_is(launching, admin, client):
+    stranger = client.get("/api/entries/3/").json()["status"]
+    client.force_login(admin)
+    assert stranger["at"]
+    assert client.get("/api/entries/3/").json()["status"] == stranger
+
+
+def test_a_thousand_scheduled_decisions_have_their_states(fleet):
+    first, day = log.head().seq + 1, timedelta(days=1)
+    seqs = range(first, first + 1100)
+    Entry.objects.bulk_create(
+        Entry(seq=seq, time=timezone.now(), digest=seq, body_digest=seq) for seq in seqs
+    )
+    starts = {seq: timezone.now() + seq * day / 4 for seq in seqs}
+    Decision.objects.bulk_create(
+        Decision(seq, fleet.id, floor=3, ceiling=3, timed=True, begins_at=at, ends_at=at + day / 8)
+        for seq, at in starts.items()
+    )
+    states = Counter(each.state for each in fleet.decisions.statuses().values())
+    assert states == {"in force": 1, "scheduled": 1100}
