@@ -125,7 +125,7 @@ def test_removing_a_fleet_cancels_what_was_to_come(launching, client):
     assert [each["status"]["state"] for each in listed] == ["ended", "cancelled", "superseded", "superseded"]
 
 
-def test_the_preview_refuses_what_publishing_would(launching, staff):
+def test_the_preview_refuses_what_publishing_would(launching, staff, admin):
     def refusal(path, **filled):
         preview = staff.post(f"/fleets/chat/{path}/", {"fixed": 1, "why": "Why"} | filled)
         assert (preview.status_code, "Preview, not yet published" in preview.text) == (400, False)
@@ -136,6 +136,8 @@ def test_the_preview_refuses_what_publishing_would(launching, staff):
     run("decide chat --cancel 5 --why Postponed")
     assert "entry 6 has cancelled it already" in refusal("cancel/5")
     run("fleet remove chat")
+    # The removal has ended the grant.
+    staff.force_login(admin)
     assert "has been removed" in refusal("decide")
 
 
