@@ -1,27 +1,28 @@
-"""Publishes the cold starts that were imported or polled, and supersedes those whose import has changed."""
+"""Publishes the cold starts that were imported or polled, and supersedes entries whose starts change."""
 
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from datetime import datetime, timedelta
-from itertools import islice
+from itertools import dropwhile, islice, takewhile
 from typing import Any
+
+from django.db.models import Q, QuerySet
 
 from fleetops.fleets.cold_starts import LATEST_STARTS, QUIET_FOR, charts_of, has_shifted, times_of
 from fleetops.fleets.models import Alert, Fleet
 from fleetops.fleets.setups import configurations_of, setups_of
 from fleetops.record import log
-from fleetops.record.figures import MAX_POINTS, Figure, at_level
+from fleetops.record.figures import MAX_POINTS, Figure, Level, at_level
 from fleetops.record.models import Body, Entry, Kind, Relation
 from fleetops.sizing import changes
 from fleetops.sizing.models import Prometheus, Withdrawal
 from fleetops.sizing.prometheus.pieces import PERIODS_READ_AGAIN, period_s
 from fleetops.sizing.prometheus.polling import SILENT_PERIODS
-from fleetops.sizing.stored_starts import Origin, Start, stored_starts
+from fleetops.sizing.stored_starts import READ, Origin, Start, stored_starts
 from fleetops.times import rfc3339
 
-# The key in `Fleet.published_starts` that says what has been read.
-READ = "stored"
 ORIGINS = {
     Origin.IMPORTED: "These starts come from imported files.",
     Origin.POLLED: "These starts come from the fleet's Prometheus.",
@@ -64,7 +65,7 @@ def publish_stored_starts(fleet: Fleet, now: datetime) -> None:
             # An import or a withdrawal came while the hours were being read. The next pass has it.
             return
         if starts or not only_polled:
-            _Publisher(fleet, now).publish(starts, [Origin.POLLED] if only_polled else list(Origin))
+            _Publisher(fleet, now, settled).publish(starts, only_new_polled=only_polled)
         Fleet.objects.filter(id=fleet.id).update(published_starts=fleet.published_starts | {READ: state})
 
 
@@ -85,12 +86,14 @@ def _state(fleet: Fleet, settled: datetime | None) -> dict[str, Any]:
 class _Publisher:
     """Compares stored starts with the fleet's entries. Use it while appending."""
 
-    def __init__(self, fleet: Fleet, now: datetime) -> None:
-        self._fleet, self._now, self._configurations = fleet, now, configurations_of(fleet)
+    def __init__(self, fleet: Fleet, now: datetime, settled: datetime | None) -> None:
+        self._fleet, self._now, self._settled = fleet, now, settled
+        self._configurations = configurations_of(fleet)
         self._setups = setups_of({each.seq: each.content for each in self._configurations})
         self._rows = Body.objects.filter(fleet_id=fleet.id, kind=Kind.COLD_START)
+        self._is_private = fleet.level == Level.PRIVATE
 
-    def publish(self, starts: Sequence[Start], origins: Sequence[Origin]) -> None:
+    def publish(self, starts: Sequence[Start], *, only_new_polled: bool) -> None:
         """`starts` are oldest first. Each origin and setup has entries of its own."""
         stored, entries = defaultdict(list), defaultdict(list)
         for start in starts:
@@ -101,40 +104,78 @@ class _Publisher:
                 entries[entry.content["start"], self._setups[entry.content["cites"][0]]].append(entry)
         imports_are_behind = self._imports_are_behind()
         for group in sorted({*stored, *entries}, key=lambda group: group[::-1]):
-            if (origin := Origin(group[0])) not in origins:
+            is_polled = group[0] == Origin.POLLED
+            if not is_polled and (only_new_polled or imports_are_behind):
                 continue
-            if origin == Origin.POLLED:
-                self._publish_polled(stored[group], entries[group])
-            elif not imports_are_behind:
-                self._publish_imported(origin, stored[group], entries[group])
+            right = entries[group] if only_new_polled else self._corrected(stored[group], entries[group])
+            publish_new = self._publish_polled if is_polled else self._publish_imported
+            publish_new(
+                self._publishable(stored[group]),
+                [each for each in right if self._is_private or each.body.public],
+            )
 
     def _publish_polled(self, starts: Sequence[Start], entries: Sequence[Entry]) -> None:
         """When they are first known, and when they shift, as for the starts that the site measures."""
-        if not entries:
-            self._append(starts[-MAX_POINTS:])
+        if not starts:
             return
-        last, before_s = entries[-1], entries[-1].content["figures"][0]["value"]
+        if not entries:
+            self._append(starts)
+            return
+        last = max(reversed(entries), key=lambda each: _window(each)[1])
+        before_s = last.content["figures"][0]["value"]
         later = [each for each in starts if each.at >= _window(last)[1]][-LATEST_STARTS:]
         if later and has_shifted(before_s, _seconds(later)) and self._now - last.time >= QUIET_FOR:
             self._append(later, f"The median was {before_s:g} s when it was last published.")
 
-    def _publish_imported(self, origin: Origin, starts: Sequence[Start], entries: Sequence[Entry]) -> None:
-        wrong = [each for each in entries if not _agrees(each, starts)]
-        seqs, latest = [each.seq for each in wrong], starts[-MAX_POINTS:]
-        if not wrong:
-            if latest and not any(_window(each) == _span(latest) for each in entries):
-                self._append(latest)
-            return
-        withdrawals = Withdrawal.objects.filter(source__fleet=self._fleet, withdrawn_at__gte=wrong[0].time)
-        why = "An import was withdrawn." if withdrawals.exists() else "The stored starts have changed."
-        if latest:
-            self._append(latest, f"{why} These figures replace the earlier ones.", seqs)
-        else:
-            details = {"start": origin.value, "cites": wrong[-1].content["cites"], "supersedes": seqs}
-            text = f"{why} None of the starts that the earlier figures came from is left."
-            log.append(self._fleet.draft(Kind.COLD_START, details | {"figures": [], "charts": []}, text=text))
+    def _publish_imported(self, starts: Sequence[Start], entries: Sequence[Entry]) -> None:
+        if starts and not any(_window(each) == _span(starts) for each in entries):
+            self._append(starts)
 
-    def _append(self, starts: Sequence[Start], remark: str = "", supersedes: Sequence[int] = ()) -> None:
+    def _publishable(self, starts: Sequence[Start]) -> list[Start]:
+        """The latest unbroken run of those that no redacted or withheld entry may have stated."""
+        hidden = Q(redacted_by__isnull=False)
+        if not self._is_private:
+            hidden |= Q(public=False)
+        last = self._rows.filter(hidden).order_by("entry_id").values_list("entry__time", flat=True).last()
+
+        def is_hidden(start: Start) -> bool:
+            # An entry's time is in whole seconds.
+            return bool(last and start.known_since.replace(microsecond=0) <= last)
+
+        run = takewhile(lambda each: not is_hidden(each), dropwhile(is_hidden, reversed(starts)))
+        return list(islice(run, MAX_POINTS))[::-1]
+
+    def _corrected(self, starts: Sequence[Start], entries: Sequence[Entry]) -> list[Entry]:
+        """Supersedes the entries that no longer agree with the stored starts. Gives those that then stand."""
+        wrong = [each for each in entries if not _agrees(each, starts) and self._can_be_judged(each)]
+        standing = [each for each in entries if each not in wrong]
+        for public in (True, False):
+            if alike := [each for each in wrong if each.body.public == public]:
+                standing.append(self._supersede(alike, starts))
+        return [each for each in standing if "window" in each.content]
+
+    def _can_be_judged(self, entry: Entry) -> bool:
+        """Not while its time is being polled again, nor if a restore lost the polls that it rests on."""
+        if entry.content["start"] != Origin.POLLED:
+            return True
+        is_read = not self._settled or _window(entry)[1] <= self._settled
+        return is_read and not any(entry.seq in _caught_up_by(each) for each in _restores())
+
+    def _supersede(self, wrong: Sequence[Entry], starts: Sequence[Start]) -> Entry:
+        """With the starts that are stored for their time."""
+        since, until = min(_window(each)[0] for each in wrong), max(_window(each)[1] for each in wrong)
+        withdrawals = Withdrawal.objects.filter(source__fleet=self._fleet, withdrawn_at__gte=wrong[0].time)
+        origin, why = wrong[0].content["start"], "The stored starts have changed."
+        if origin != Origin.POLLED and withdrawals.exists():
+            why = "An import was withdrawn."
+        if left := [each for each in starts if since <= each.at < until][-MAX_POINTS:]:
+            return self._append(left, f"{why} These figures replace the earlier ones.", wrong)
+        details = {"start": origin, "cites": wrong[-1].content["cites"], "figures": [], "charts": []}
+        return self._sign(
+            details, f"{why} None of the starts that the earlier figures came from is left.", wrong
+        )
+
+    def _append(self, starts: Sequence[Start], remark: str = "", superseded: Sequence[Entry] = ()) -> Entry:
         seconds, (since, until) = _seconds(starts), _span(starts)
         figures = [
             *times_of(seconds, "imported"),
@@ -147,11 +188,15 @@ class _Publisher:
             "window": {"from": rfc3339(since), "until": rfc3339(until)},
             "predates_fleet": since < first.time,
             "cites": [cited],
-            "supersedes": list(supersedes),
         }
         sentences = [remark, ORIGINS[starts[0].origin], MERGED]
         sentences += [ON_RECORD if until > first.time else "", ASSUMED if since < first.time else ""]
-        log.append(self._fleet.draft(Kind.COLD_START, details, text=" ".join(filter(None, sentences))))
+        return self._sign(details, " ".join(filter(None, sentences)), superseded)
+
+    def _sign(self, details: dict[str, Any], text: str, superseded: Sequence[Entry]) -> Entry:
+        details = details | {"supersedes": [each.seq for each in superseded]}
+        withheld = self._is_private or not all(each.body.public for each in superseded)
+        return log.append(replace(self._fleet.draft(Kind.COLD_START, details, text=text), withheld=withheld))
 
     def _configuration_at(self, moment: datetime) -> int:
         later = bisect_right(self._configurations, moment, key=lambda each: each.time)
@@ -159,14 +204,22 @@ class _Publisher:
 
     def _imports_are_behind(self) -> bool:
         """Entries that a restore caught up may rest on imports or withdrawals that the backup lacks."""
-        restores = Entry.objects.filter(body__kind=Kind.RESTORE, body__redacted_by=None)
-        if (restore := restores.order_by("seq").last()) is None:
+        if (restore := _restores().last()) is None:
             return False
-        caught_up = self._rows.filter(entry__gt=restore.content["backup"]["seq"], entry__lt=restore.seq)
+        seqs = _caught_up_by(restore)
+        caught_up = self._rows.filter(entry__gte=seqs.start, entry__lt=seqs.stop)
         return caught_up.exists() and not (
             self._fleet.imports.filter(imported_at__gte=restore.time).exists()
             or Withdrawal.objects.filter(source__fleet=self._fleet, withdrawn_at__gte=restore.time).exists()
         )
+
+
+def _restores() -> QuerySet[Entry]:
+    return Entry.objects.filter(body__kind=Kind.RESTORE, body__redacted_by=None).order_by("seq")
+
+
+def _caught_up_by(restore: Entry) -> range:
+    return range(restore.content["backup"]["seq"] + 1, restore.seq)
 
 
 def _agrees(entry: Entry, starts: Sequence[Start]) -> bool:

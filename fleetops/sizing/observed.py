@@ -62,7 +62,7 @@ def _difference(fleet: Fleet) -> str:
     ready = trace.gauges.get(Gauge.READY, np.empty(0))
     if not len(known := np.flatnonzero(~np.isnan(ready))):
         return ""
-    slowest_s = np.nanmax(trace.gauges.get(Gauge.COLD_START, np.zeros(1)))
+    slowest_s = np.nanmax(trace.gauge(Gauge.COLD_START), initial=0)
     rollout_s = min(fleet.cycle_s / 4, max(ROLLOUT_S, ROLLOUT_STARTS * slowest_s))
     ready, moments = ready[known].round(), trace.start + known * trace.step_s
     decided, decision = decided_at(fleet, moments), fleet.decision_in_force()

@@ -39,8 +39,8 @@ def _series_in(trace: Trace, since_s: float) -> dict[str, Series]:
         pieces = values[first + places]
         known = np.bincount(seconds, ~np.isnan(pieces), HOUR_S) > 0
         if name == Gauge.COLD_START:
-            # It happened once, however long its step is.
-            pieces = np.where(cuts[:-1] == edges[places], pieces, np.nan)
+            # It happened once, however long its step is. A 0 says that there was none.
+            pieces = np.where((cuts[:-1] == edges[places]) & (pieces > 0), pieces, np.nan)
         if name == COUNTS:
             by_second = np.where(known, np.bincount(seconds, np.nan_to_num(counts), HOUR_S), np.nan)
         else:

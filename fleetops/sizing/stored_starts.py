@@ -8,10 +8,14 @@ from enum import StrEnum
 import numpy as np
 
 from fleetops.fleets.models import Fleet
+from fleetops.sizing.changes import Edit
 from fleetops.sizing.hours import HOUR, Seconds
+from fleetops.sizing.models import Import
 from fleetops.sizing.trace import Gauge
 
 BATCH = 100
+# The key in `Fleet.published_starts` that says which of them have been compared with the record.
+READ = "stored"
 
 
 class Origin(StrEnum):
@@ -28,33 +32,50 @@ class Start:
     at: datetime
     seconds: float
     origin: Origin
+    # When it was imported, or else when it ended.
+    known_since: datetime
 
 
-def stored_starts(fleet: Fleet, since: datetime | None = None) -> Iterator[Start]:
+def stored_starts(
+    fleet: Fleet, since: datetime | None = None, until: datetime | None = None
+) -> Iterator[Start]:
     """The latest first."""
     hours = fleet.hours.order_by("-started_at").values_list("started_at", "packed")
     if since:
         hours = hours.filter(started_at__gt=since - HOUR)
+    if until:
+        hours = hours.filter(started_at__lt=until)
     batch = list(hours[:BATCH])
     while batch:
         for hour, packed in batch:
-            yield from (
-                each for each in _in_hour(fleet, hour, bytes(packed)) if not since or each.at >= since
-            )
+            for start in _in_hour(fleet, hour, bytes(packed)):
+                if (not since or start.at >= since) and (not until or start.at < until):
+                    yield start
         batch = list(hours.filter(started_at__lt=batch[-1][0])[:BATCH])
+
+
+def changes_starts(fleet: Fleet, edit: Edit) -> bool:
+    for hour, after in edit.hours.items():
+        before = fleet.hours.filter(started_at=hour).values_list("packed", flat=True).first()
+        if (_by_second(bytes(before)) if before else {}) != (_by_second(after) if after else {}):
+            return True
+    return False
 
 
 def _in_hour(fleet: Fleet, hour: datetime, packed: bytes) -> Iterator[Start]:
     if not (starts := _by_second(packed)):
         return
-    origins = dict[int, Origin]()
+    sources = dict[int, Import | None]()
     for layer in fleet.layers.filter(started_at=hour).select_related("source").order_by("id"):
-        origin = Origin.POLLED
-        if layer.source:
-            origin = Origin.IMPORTED if layer.source.imported_at else Origin.UNKNOWN
-        origins |= dict.fromkeys(_by_second(bytes(layer.packed)), origin)
+        sources |= dict.fromkeys(_by_second(bytes(layer.packed)), layer.source)
     for second, seconds in reversed(starts.items()):
-        yield Start(hour + timedelta(seconds=second), seconds, origins.get(second, Origin.POLLED))
+        at = hour + timedelta(seconds=second)
+        if (source := sources.get(second)) is None:
+            yield Start(at, seconds, Origin.POLLED, at)
+        elif source.imported_at:
+            yield Start(at, seconds, Origin.IMPORTED, source.imported_at)
+        else:
+            yield Start(at, seconds, Origin.UNKNOWN, at)
 
 
 def _by_second(packed: bytes) -> dict[int, float]:

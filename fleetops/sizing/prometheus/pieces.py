@@ -1,6 +1,8 @@
 """Reads the next piece of a fleet's time from its Prometheus."""
 
 from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import partial
 
 import numpy as np
 
@@ -10,6 +12,7 @@ from fleetops.sizing.models import Prometheus
 from fleetops.sizing.prometheus import queries, vllm
 from fleetops.sizing.prometheus.scrapes import MARGIN_S, SCRAPES_UNTIL_GONE, Grid, interval_of
 from fleetops.sizing.prometheus.server import MAX_POINTS, Server
+from fleetops.sizing.stored_starts import Origin, stored_starts
 from fleetops.sizing.trace import Floats, Gauge, Trace
 
 STEPS_S = (1, 2, 5, 10, 15, 30, 60, 120, 300)
@@ -65,13 +68,21 @@ def next_piece(server: Server, source: Prometheus, now: float) -> Piece | None:
         reading = vllm.Reading(server, source.selector, Grid(edges, scrape_s), running)
         series, mixed = reading.series(decided_at(source.fleet, edges[:-1]).target_s), reading.mixed[-1]
     for kind, query in source.queries.items():
-        values = queries.values_of(server, kind, query, edges)
+        if kind == Gauge.COLD_START:
+            values = queries.starts_of(server, query, edges, partial(_last_start_s, source, edges[0]))
+        else:
+            values = queries.values_of(server, kind, query, edges)
         series |= {COUNTS: values * step_s} if kind == queries.REQUESTS else {kind: values}
     counts = series.pop(COUNTS, np.full(len(edges) - 1, np.nan))
     trace = Trace(
         float(edges[0]), step_s, counts, gauges={Gauge(name): each for name, each in series.items()}
     )
     return Piece(trace, caught_up=since + span_s >= horizon, mixed=bool(mixed))
+
+
+def _last_start_s(source: Prometheus, before: float) -> float:
+    earlier = stored_starts(source.fleet, until=datetime.fromtimestamp(before, UTC))
+    return next((each.seconds for each in earlier if each.origin != Origin.IMPORTED), np.nan)
 
 
 def _step_for(least_s: float) -> int:

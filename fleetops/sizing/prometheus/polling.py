@@ -12,8 +12,10 @@ from fleetops.fleets.models import Alert, Fleet
 from fleetops.sizing import stored
 from fleetops.sizing.models import Prometheus
 from fleetops.sizing.observed import check_size
-from fleetops.sizing.prometheus.pieces import Piece, next_piece, period_s
+from fleetops.sizing.prometheus.pieces import PERIODS_READ_AGAIN, Piece, next_piece, period_s
+from fleetops.sizing.prometheus.rereading import compare_starts_again, replacing_starts
 from fleetops.sizing.prometheus.server import PATIENCE_S, Fault, visit
+from fleetops.sizing.stored_starts import READ
 
 logger = logging.getLogger(__name__)
 
@@ -84,7 +86,9 @@ def _poll(source: Prometheus) -> None:
     if piece is None or not unchanged.exists():
         unchanged.update(due_at=_next_turn(source))
         return
-    stored.store(source.fleet, piece.trace)
+    if _is_backfilling(source):
+        compare_starts_again(source.fleet)
+    stored.store(source.fleet, replacing_starts(source.fleet, piece.trace))
     polled_until = datetime.fromtimestamp(piece.trace.start + piece.trace.span_s, UTC)
     unchanged.update(
         polled_until=polled_until, due_at=_next_turn(source) if piece.caught_up else timezone.now()
@@ -92,6 +96,16 @@ def _poll(source: Prometheus) -> None:
     source.fleet.alert(Alert.CANNOT_POLL, _complaint(source, piece) if piece.caught_up else "")
     if piece.caught_up:
         check_size(source.fleet)
+
+
+def _is_backfilling(source: Prometheus) -> bool:
+    """Whether it is far behind, or behind the time whose cold starts were taken to be final."""
+    period, read = timedelta(seconds=period_s(source)), source.fleet.published_starts.get(READ, {})
+    if read.get("settled") and source.polled_until - PERIODS_READ_AGAIN * period < datetime.fromisoformat(
+        read["settled"]
+    ):
+        return True
+    return source.polled_until < timezone.now() - SILENT_PERIODS * period
 
 
 def _next_turn(source: Prometheus) -> datetime:

@@ -1,5 +1,7 @@
 """The user's own queries, each of which takes the place of what vLLM's metrics would say."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from fleetops.sizing.prometheus.server import Fault, Server
@@ -9,10 +11,27 @@ from fleetops.sizing.trace import Floats, Gauge
 REQUESTS = "requests"
 KINDS = (REQUESTS, *map(str, Gauge))
 ADDITIVE = {REQUESTS, Gauge.READY, Gauge.RUNNING, Gauge.QUEUED}
+STORED_PRECISION_S = 0.01
 
 
 def values_of(server: Server, kind: str, query: str, edges: Floats) -> Floats:
     """Each step takes the value at its end, since a rate looks back."""
+    return _at_edges(server, kind, query, edges)[1:]
+
+
+def starts_of(server: Server, query: str, edges: Floats, last_stored_s: Callable[[], float]) -> Floats:
+    """A gauge goes on showing the last start, also after a gap, so only a change is a new one."""
+    values = _at_edges(server, Gauge.COLD_START, query, edges)
+    known = np.flatnonzero(values > 0)
+    if len(known):
+        before_s = last_stored_s() if known[0] else np.nan
+        is_same = np.diff(values[known], prepend=np.nan) == 0
+        is_same[0] = abs(values[known[0]] - before_s) <= STORED_PRECISION_S
+        values[known[is_same]] = np.nan
+    return np.where(values > 0, values, np.nan)[1:]
+
+
+def _at_edges(server: Server, kind: str, query: str, edges: Floats) -> Floats:
     step_s = edges[1] - edges[0]
     found = server.stepped(query, edges[0], edges[-1], step_s)
     totals, terms = np.zeros(len(edges)), np.zeros(len(edges))
@@ -25,7 +44,4 @@ def values_of(server: Server, kind: str, query: str, edges: Floats) -> Floats:
     values = np.where((terms > 0) & (totals >= 0), totals, np.nan)
     if kind == Gauge.LATE_SHARE and (values > 1.001).any():
         raise Fault(f"The query for {kind} gives more than 1. It is a share, and not a percentage.")
-    if kind == Gauge.COLD_START:
-        # A gauge goes on showing the last start.
-        return np.where(np.diff(values) == 0, np.nan, values[1:])
-    return values[1:]
+    return values

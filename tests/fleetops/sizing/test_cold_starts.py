@@ -16,6 +16,7 @@ from fleetops.sizing.models import Import, Prometheus
 from fleetops.sizing.stored import store
 from fleetops.sizing.withdrawing import withdraw
 from tests.fleetops.thread.test_cold_starts import section
+from tests.support.commands import run
 from tests.support.traffic import midnight, rates
 
 NAN = np.nan
@@ -39,6 +40,11 @@ def load(admin, seen):
         return published(seen)
 
     return imported
+
+
+def wait_a_minute(monkeypatch):
+    later = timezone.now() + MINUTE
+    monkeypatch.setattr(timezone, "now", lambda: later)
 
 
 def published(fleet, now=None):
@@ -115,6 +121,29 @@ def test_withdrawing_the_only_import_leaves_none_known(admin, client, seen, load
         in client.get(f"/entries/{notice.seq}/").text
     )
     assert figures(load([60, 70], midnight(2))[2])[0] == 65
+
+
+def test_starts_that_were_withheld_stay_withheld_when_the_fleet_is_no_longer_private(
+    admin, seen, load, monkeypatch
+):
+    configure(admin, seen, Choices(level="private"))
+    load([60], midnight(5))
+    _, hidden = load([70], midnight(4))
+    configure(admin, seen, Choices(level="lessons"))
+    wait_a_minute(monkeypatch)
+    *_, public = load([200], midnight(3))
+    assert (public.body.public, figures(public)) == (True, [200, 200, 200, 1])
+    withdraw(admin, seen, 2, "The wrong file.")
+    [correction] = published(seen)[3:]
+    assert (correction.body.public, correction.content["supersedes"]) == (False, [hidden.seq])
+
+
+def test_redacted_starts_are_not_published_again(load, monkeypatch):
+    [first] = load([60, 70], midnight(5))
+    run(f"redact {first.seq} --why 'Under an agreement.'")
+    wait_a_minute(monkeypatch)
+    assert load([NAN, NAN], midnight(4)) == [first]
+    assert figures(load([200], midnight(6))[1]) == [200, 200, 200, 1]
 
 
 def test_starts_from_before_imports_were_listed_claim_no_origin(admin, seen, shown):

@@ -15,8 +15,10 @@ from fleetops.fleets.models import Fleet
 from fleetops.record.models import Entry
 from fleetops.sizing import stored
 from fleetops.sizing.cold_starts import publish_stored_starts
+from fleetops.sizing.importing import import_traffic
 from fleetops.sizing.models import Prometheus
 from fleetops.sizing.prometheus import pieces, poll_all, polling
+from fleetops.sizing.stored_starts import stored_starts
 from fleetops.sizing.trace import Gauge
 from tests.support.commands import run
 from tests.support.fleets import alerts
@@ -30,6 +32,7 @@ from tests.support.prometheus import (
     Life,
     PrometheusServer,
 )
+from tests.support.traffic import rates
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.skipif(
@@ -137,6 +140,53 @@ def test_restarts_and_pods_that_come_and_go_are_counted_and_their_cold_starts_ti
     published = Entry.objects.get(body__kind="cold-start").content
     assert published["start"] == "polled"
     assert [each["value"] for each in published["figures"]] == pytest.approx([90, 60, 90, 3], abs=0.9)
+
+
+def polled_starts():
+    """The figures of each cold-start entry, and what it supersedes."""
+    publish_stored_starts(fleet_named("chat"), timezone.now())
+    entries = Entry.objects.filter(body__kind="cold-start").order_by("seq")
+    return [
+        (each.seq, [one["value"] for one in each.content["figures"]], each.content["supersedes"])
+        for each in entries
+    ]
+
+
+def test_a_backfill_replaces_polled_starts_and_supersedes_their_entry(observe):
+    wrong = """--query 'cold-start=100 * count(up{namespace="llm"} == 1)'"""
+    observe(f"{CHAT} {wrong} --backfill 4h")
+    catch_up()
+    [(first, figures, _)] = polled_starts()
+    assert figures[2] == 300
+    run("fleet set chat --query cold-start= --backfill 4h")
+    catch_up()
+    _, (second, figures, supersedes) = polled_starts()
+    assert (figures, supersedes) == (pytest.approx([90, 60, 90, 3], abs=0.9), [first])
+    run("fleet set chat --query cold-start=no_such_metric --backfill 4h")
+    catch_up()
+    assert polled_starts()[2][1:] == ([], [second])
+
+
+def test_a_backfill_keeps_imported_starts_and_polled_ones_that_prometheus_has_forgotten(
+    observe, admin, prometheus
+):
+    observe(f"{CHAT} --backfill 4h")
+    fleet, began = fleet_named("chat"), datetime.fromtimestamp(prometheus.start_time, UTC)
+    stored.store(fleet, rates([1], 15, began - timedelta(minutes=30), cold_start=[11]))
+    import_traffic(admin, fleet, rates([1], 15, began + timedelta(minutes=45), cold_start=[22]))
+    catch_up()
+    assert {11, 22} < {each.seconds for each in stored_starts(fleet)}
+
+
+@pytest.mark.parametrize("piece_s", [6 * 3600, 600])
+def test_the_unchanged_value_of_a_cold_start_query_is_not_counted_again_after_a_gap(
+    observe, monkeypatch, piece_s
+):
+    monkeypatch.setattr(pieces, "LONGEST_PIECE_S", piece_s)
+    queries = """--query 'sum(up)' --query 'cold-start=75.123 * max(up{namespace="llm"}) > 0'"""
+    observe(f"{queries} --backfill 190m")
+    catch_up()
+    assert [each.seconds for each in stored_starts(fleet_named("chat"))] == [75.12]
 
 
 def test_silence_is_a_gap_and_what_happened_in_it_is_not_heaped_on_its_edges(observe, minutes):
