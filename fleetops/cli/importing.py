@@ -39,6 +39,8 @@ def consequences(fleet: Fleet, edit: Edit, change: Change) -> dict[str, Any]:
         "superseded_shapes": found.superseded,
         "withdrawn_shapes": found.withdrawn,
         "decisions_checked_again": found.checked_again,
+        "decisions_checked": found.checked,
+        "cold_starts": found.changes_cold_starts,
     }
 
 
@@ -54,12 +56,15 @@ def described(fleet: Fleet, consequences: dict[str, Any]) -> list[str]:
     for name, act in (
         ("superseded_shapes", "supersede the shapes in these entries"),
         ("withdrawn_shapes", "withdraw the shapes in these entries"),
+        ("decisions_checked", "check these decisions, and publish their outcomes"),
         ("decisions_checked_again", "check the outcomes of these decisions again"),
     ):
         if seqs := consequences[name]:
             said.append(f"The site would {act}: {_ranges(seqs)}.")
+    if consequences["cold_starts"]:
+        said.append("The stored cold starts would change, and the site would publish their new figures.")
     return [
-        *(said or ["No shape would be published or changed."]),
+        *(said or ["Nothing would be published."]),
         "This was a dry run: nothing was changed.",
     ]
 

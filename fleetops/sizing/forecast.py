@@ -7,8 +7,11 @@ from fleetops.fleets.models import Fleet
 from fleetops.sizing import changes, stored
 from fleetops.sizing.changes import Edit
 from fleetops.sizing.cycles import Cycle
+from fleetops.sizing.findings import period_of
+from fleetops.sizing.measured import known_until
 from fleetops.sizing.models import Change, Shape
 from fleetops.sizing.shape_planning import NoShape, Planned, Planner
+from fleetops.sizing.stored_starts import changes_starts
 from fleetops.sizing.unpublished import unpublished_cycles
 
 
@@ -19,6 +22,9 @@ class Forecast:
     superseded: list[int]
     withdrawn: list[int]
     checked_again: list[int]
+    # The decisions that would get their first outcome.
+    checked: list[int]
+    changes_cold_starts: bool
 
 
 def forecast(fleet: Fleet, edit: Edit, change: Change, now: datetime) -> Forecast:
@@ -26,11 +32,11 @@ def forecast(fleet: Fleet, edit: Edit, change: Change, now: datetime) -> Forecas
     for span in edit.spans:
         for shapes, reason in changes.shapes_on(fleet, span, change):
             for shape in shapes.select_related("entry__body"):
-                known = changed.setdefault(shape.id, shape)
-                known.change = max(known.change, reason)
+                noted = changed.setdefault(shape.id, shape)
+                noted.change = max(noted.change, reason)
         decisions.update(changes.checks_on(fleet, span).exclude(entry=None).values_list("pk", flat=True))
     with stored.previewing(edit):
-        planner = Planner(fleet, now)
+        planner, known = Planner(fleet, now), known_until(fleet, now)
         new = [cycle for cycle in unpublished_cycles(fleet, now) if planner.first(cycle)]
         plans = [(each, planner.revised(each)) for each in changed.values() if planner.has_all_of(each)]
     corrected = [(shape, plan) for shape, plan in plans if isinstance(plan, Planned)]
@@ -40,4 +46,14 @@ def forecast(fleet: Fleet, edit: Edit, change: Change, now: datetime) -> Forecas
         sorted(shape.entry_id for shape, _ in corrected if not shape.withdrawn),
         sorted(shape.entry_id for shape, plan in plans if plan is NoShape.WITHDRAWN and shape.entry.content),
         sorted(decisions),
+        _first_checked(fleet, known_until(fleet, now), known),
+        changes_starts(fleet, edit),
     )
+
+
+def _first_checked(fleet: Fleet, known_before: datetime | None, known: datetime | None) -> list[int]:
+    """An outcome waits until the fleet's traffic is known up to the end of the time that it checks."""
+    if not known or known == known_before:
+        return []
+    waiting = fleet.decisions.filter(checked=None, begins_at__lt=known).order_by("entry_id")
+    return [each.entry_id for each in waiting if period_of(fleet, each).ends <= known]

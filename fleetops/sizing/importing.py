@@ -16,7 +16,7 @@ from fleetops.access.permissions import Actor, author_of, require
 from fleetops.errors import Refusal
 from fleetops.fleets.models import Fleet
 from fleetops.sizing.cycles import cycle_at
-from fleetops.sizing.hours import COUNTS
+from fleetops.sizing.hours import COUNTS, HOUR
 from fleetops.sizing.models import Import
 from fleetops.sizing.observed import check_size
 from fleetops.sizing.plausibility import impossibility_in, mismatch_with
@@ -93,10 +93,21 @@ def _plausible(fleet: Fleet, trace: Trace, *, force: bool) -> Trace:
     doubt, remedy = impossibility_in(trace), "Check the file's columns and their units."
     if not doubt:
         doubt = mismatch_with(fleet, trace)
-        remedy = f"Check the file. If an earlier import is wrong, withdraw it (`imports list {fleet}`)."
+        remedy = f"Check the file. {_if_an_import_is_wrong(fleet, trace)}"
     if doubt and not force:
         raise Refusal(f"{doubt} Nothing was imported. {remedy} --force imports it as it is.")
     return replace(trace, notes=(*trace.notes, doubt)) if doubt else trace
+
+
+def _if_an_import_is_wrong(fleet: Fleet, trace: Trace) -> str:
+    since, until = (datetime.fromtimestamp(trace.start + at_s, UTC) for at_s in (0, trace.span_s))
+    replaced = fleet.layers.filter(started_at__gt=since - HOUR, started_at__lt=until).exclude(source=None)
+    if number := replaced.aggregate(last=Max("source__number"))["last"]:
+        return (
+            f"It covers the same time as import {number}. If that import is the wrong one, withdraw it "
+            f"first: `imports withdraw {fleet} {number} --why REASON`."
+        )
+    return f"If an earlier import is wrong, withdraw it (`imports list {fleet}`)."
 
 
 def _digest_of(trace: Trace) -> str:

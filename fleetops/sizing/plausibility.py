@@ -1,6 +1,6 @@
 """Finds what is impossible in traffic to be imported, or far out of line with what the fleet has."""
 
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 import numpy as np
 from django.utils import timezone
@@ -8,7 +8,7 @@ from django.utils import timezone
 from fleetops.fleets import rollups
 from fleetops.fleets.models import DAY_S, Fleet
 from fleetops.fleets.retention import KEPT_FOR
-from fleetops.sizing.hours import COUNTS, HOUR_S, Seconds
+from fleetops.sizing.hours import COUNTS, HOUR, HOUR_S, Seconds
 from fleetops.sizing.trace import Floats, Gauge, Trace
 from fleetops.times import stamp
 
@@ -59,8 +59,12 @@ def impossibility_in(trace: Trace) -> str:
 
 def mismatch_with(fleet: Fleet, trace: Trace) -> str:
     """A sentence, or nothing."""
-    new = _hourly(trace)
-    for known, whose in ((_stored_near(fleet, trace), "stored"), (_routed(fleet), "routed")):
+    new, start = _hourly(trace), datetime.fromtimestamp(trace.start, UTC)
+    # What it would replace may be the mistake, so that is compared only where too little else is stored.
+    stored = _stored_near(fleet, start - HOUR + timedelta(seconds=1), start + timedelta(seconds=trace.span_s))
+    if len(stored) < FEW_DAYS * 24:
+        stored = _stored_near(fleet, start, start)
+    for known, whose in ((stored, "stored"), (_routed(fleet), "routed")):
         if len(new) and len(known) and (found := _mismatch(new, known)):
             ours, theirs, new_rate, known_rate = found
             return (
@@ -98,10 +102,10 @@ def _hourly(trace: Trace) -> Floats:
     return rates.repeat(max(1, round(trace.step_s / HOUR_S)))
 
 
-def _stored_near(fleet: Fleet, trace: Trace) -> Floats:
-    start, rows = datetime.fromtimestamp(trace.start, UTC), fleet.hours.values_list("packed", flat=True)
-    earlier = rows.filter(started_at__lt=start).order_by("-started_at")[:HOURS_COMPARED]
-    later = rows.filter(started_at__gte=start).order_by("started_at")[:HOURS_COMPARED]
+def _stored_near(fleet: Fleet, before: datetime, after: datetime) -> Floats:
+    rows = fleet.hours.values_list("packed", flat=True)
+    earlier = rows.filter(started_at__lt=before).order_by("-started_at")[:HOURS_COMPARED]
+    later = rows.filter(started_at__gte=after).order_by("started_at")[:HOURS_COMPARED]
     hours = (Seconds.unpack(bytes(packed)) for packed in (*earlier, *later))
     found = [(each.total, each.series[COUNTS].known.sum()) for each in hours if COUNTS in each.series]
     return _rates(*np.array(found, float).reshape(-1, 2).T)

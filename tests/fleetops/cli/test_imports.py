@@ -11,7 +11,7 @@ from fleetops.record import log
 from fleetops.sizing import stored
 from tests.support.commands import run
 from tests.support.importing import new_shapes
-from tests.support.traffic import measure, midnight, swell
+from tests.support.traffic import backdate, measure, midnight, swell
 
 
 @pytest.fixture
@@ -152,3 +152,32 @@ def test_what_the_routers_counted_is_compared_too_once_there_are_days_of_it(flee
         with pytest.raises(Refusal, match="what chat has routed"):
             run(line)
     assert "This is import 1." in run(line + " --force" * refused)
+
+
+def test_the_right_file_replaces_a_wrong_one_if_the_other_stored_days_agree_with_it(seen, hourly):
+    run(f"import seen {hourly(14, days(1, 1, 1))}")
+    run(f"import seen {hourly(11, days(*[50] * 7))} --force")
+    assert "This is import 3." in run(f"import seen {hourly(11, days(*[1] * 7))}")
+    with pytest.raises(Refusal, match="far out of line"):
+        run(f"import seen {hourly(11, days(*[50] * 7))}")
+
+
+def test_with_nothing_else_to_compare_the_refusal_names_the_import_to_withdraw(seen, hourly):
+    run(f"import seen {hourly(9, days(50, 50, 50))}")
+    line = f"import seen {hourly(9, days(1, 1, 1))}"
+    with pytest.raises(Refusal, match="`imports withdraw seen 1 --why REASON`"):
+        run(line)
+    run("imports withdraw seen 1 --why REASON")
+    assert "This is import 2." in run(line)
+
+
+def test_a_dry_run_foretells_cold_starts_and_first_outcomes(seen, hourly):
+    backdate(decision := seen.decisions.get(), midnight(4))
+    said = run(f"import seen {hourly(4, days(1, 1))} --dry-run")
+    assert f"publish their outcomes: {decision.entry_id}." in said
+    assert "cold starts" not in said
+    starts = hourly(9, [70, 90], "cold_start_s")
+    said = run(f"import seen {starts} --dry-run")
+    assert ("cold starts would change" in said, "outcomes" in said) == (True, False)
+    run(f"import seen {starts}")
+    assert "cold starts would change" in run("imports withdraw seen 1 --why Wrong --dry-run")
