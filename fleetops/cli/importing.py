@@ -56,7 +56,7 @@ def described(fleet: Fleet, consequences: dict[str, Any]) -> list[str]:
     for name, act in (
         ("superseded_shapes", "supersede the shapes in these entries"),
         ("withdrawn_shapes", "withdraw the shapes in these entries"),
-        ("decisions_checked", "check these decisions, and publish their outcomes"),
+        ("decisions_checked", "check these decisions for the first time, and may publish outcomes"),
         ("decisions_checked_again", "check the outcomes of these decisions again"),
     ):
         if seqs := consequences[name]:

@@ -22,7 +22,7 @@ class Forecast:
     superseded: list[int]
     withdrawn: list[int]
     checked_again: list[int]
-    # The decisions that would get their first outcome.
+    # The decisions that would be checked for the first time.
     checked: list[int]
     changes_cold_starts: bool
 

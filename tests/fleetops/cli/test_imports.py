@@ -174,7 +174,7 @@ def test_with_nothing_else_to_compare_the_refusal_names_the_import_to_withdraw(s
 def test_a_dry_run_foretells_cold_starts_and_first_outcomes(seen, hourly):
     backdate(decision := seen.decisions.get(), midnight(4))
     said = run(f"import seen {hourly(4, days(1, 1))} --dry-run")
-    assert f"publish their outcomes: {decision.entry_id}." in said
+    assert f"may publish outcomes: {decision.entry_id}." in said
     assert "cold starts" not in said
     starts = hourly(9, [70, 90], "cold_start_s")
     said = run(f"import seen {starts} --dry-run")
