@@ -16,6 +16,8 @@ KILL_WAIT_S = 10
 PR_SET_PDEATHSIG = 1
 # A replica's children inherit it, also those that leave its session and outlive it.
 MARK_VARIABLE = "FLEETOPS_REPLICA"
+# The state file of the keeper that started a replica or a standby.
+ROSTER_VARIABLE = "FLEETOPS_ROSTER"
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,17 @@ class KnownProcess:
         if self.is_running():
             with suppress(psutil.Error):
                 psutil.Process(self.pid).send_signal(number)
+
+    def environment(self) -> dict[str, str]:
+        with suppress(psutil.Error, OSError):
+            return psutil.Process(self.pid).environ() if self.is_running() else {}
+        return {}
+
+    def file_at(self, descriptor: int) -> Path | None:
+        with suppress(psutil.Error, OSError):
+            files = psutil.Process(self.pid).open_files() if self.is_running() else []
+            return next((Path(file.path) for file in files if file.fd == descriptor), None)
+        return None
 
 
 def session_of(leader_pid: int) -> list[KnownProcess]:
@@ -59,7 +72,7 @@ def marked(mark: str) -> list[KnownProcess]:
     return found
 
 
-def attached_to(folder: Path, descriptor: int) -> dict[str, list[KnownProcess]]:
+def attached_to(folder: Path, descriptor: int, mode: str) -> dict[str, list[KnownProcess]]:
     """By the file's name, this user's other processes that have a file of the folder as that descriptor."""
     found: dict[str, list[KnownProcess]] = {}
     folder = folder.resolve()
@@ -67,9 +80,18 @@ def attached_to(folder: Path, descriptor: int) -> dict[str, list[KnownProcess]]:
         with suppress(psutil.Error, OSError):
             known, process = KnownProcess.of(pid), psutil.Process(pid)
             for file in process.open_files() if process.uids().real == os.getuid() else ():
-                if file.fd == descriptor and Path(file.path).parent == folder:
+                # Only Linux tells the mode.
+                is_alike = (file.fd, getattr(file, "mode", mode)) == (descriptor, mode)
+                if is_alike and Path(file.path).parent == folder:
                     found.setdefault(Path(file.path).name, []).append(known)
     return found
+
+
+def is_another_sites(state_file: Path, own: Path) -> bool:
+    """Whether `state_file` exists, in another folder than this site's own."""
+    with suppress(OSError):
+        return state_file.exists() and not state_file.parent.samefile(own.parent)
+    return False
 
 
 def end(

@@ -17,7 +17,7 @@ from fleetops.supervisor.interrupts import say
 from fleetops.supervisor.programs import Program
 from serving.allocator import keep_large_blocks_apart
 from serving.files import last_line, rotate, write_private
-from serving.processes import KnownProcess, attached_to, describe_exit, end, session_of
+from serving.processes import KnownProcess, attached_to, describe_exit, end, is_another_sites, session_of
 
 logger = logging.getLogger(__name__)
 
@@ -50,9 +50,10 @@ class Children:
         self._record = home.run / f"{tier or 'processes'}.json"
         self._children: dict[str, Child] = {}
         # Each child's standard input is an empty file here, by which it is found if the record is lost.
+        # It is open for writing too, which sets a child apart from anything that only reads the file.
         self._inputs = self._record.with_suffix(".stdin")
         self._inputs.mkdir(mode=0o700, exist_ok=True)
-        self._orphans = attached_to(self._inputs, 0)
+        self._orphans = attached_to(self._inputs, 0, "r+")
         # By the name under which each is known while it drains.
         self._replaced: dict[str, Child] = {}
         try:
@@ -61,6 +62,9 @@ class Children:
             self._known = {}
         except (OSError, ValidationError):
             say(f"{self._record} cannot be read. The last run's processes are found by their open files.")
+            self._known = {}
+        if any(map(self._is_another_sites, self._known.values())):
+            say(f"{home.path} is a copy of another site's folder. That site's processes are left alone.")
             self._known = {}
 
     def running(self) -> list[str]:
@@ -77,7 +81,7 @@ class Children:
             (stdin := self._inputs / program.name).touch()
             process = subprocess.Popen(
                 program.command,
-                stdin=opened.enter_context(stdin.open("rb")),
+                stdin=opened.enter_context(stdin.open("r+b")),
                 stdout=output if program.logs_to_stdout else subprocess.DEVNULL,
                 stderr=output,
                 env=os.environ | program.environment,
@@ -138,6 +142,12 @@ class Children:
             say(f"The {name} process {ending}; restarting it. {self.where_logged(name)}")
         if child.restart_at is not None and now >= child.restart_at:
             self.start(child.program, child.back_off_s)
+
+    def _is_another_sites(self, process: KnownProcess) -> bool:
+        """Its input and its log lie in the home of the site that started it."""
+        stdin, log = process.file_at(0), self._logs and process.file_at(2)
+        folders = (stdin and stdin.parent.parent, log and log.parent.parent / self._record.parent.name)
+        return any(is_another_sites(each / self._record.name, self._record) for each in folders if each)
 
     def _log_of(self, name: str) -> Path | None:
         return self._logs and self._logs / f"{name}.log"

@@ -13,7 +13,7 @@ from serving.node.roster import Kept
 from serving.node.settings import PYTHON, KeeperSettings, replica_environment
 from serving.node.standbys import Standby
 from serving.orders import Launch, StartKind
-from serving.processes import MARK_VARIABLE, KnownProcess, describe_exit, end, marked, session_of
+from serving.processes import KnownProcess, describe_exit, end, marked, session_of
 
 LINES_REPORTED = 20
 POLL_S = 0.1
@@ -60,7 +60,7 @@ class ReplicaProcess:
                     stdin=read_end,
                     stdout=log,
                     stderr=log,
-                    env=replica_environment() | chosen | {MARK_VARIABLE: kept.mark},
+                    env=replica_environment(self._settings, kept.mark) | chosen,
                     pass_fds=[listener.fileno()],
                     start_new_session=True,
                 )

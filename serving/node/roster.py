@@ -7,12 +7,19 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-import psutil
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from serving.files import write_private
 from serving.orders import Report, StartKind, StartOrder, State
-from serving.processes import MARK_VARIABLE, KnownProcess, attached_to, end, marked
+from serving.processes import (
+    MARK_VARIABLE,
+    ROSTER_VARIABLE,
+    KnownProcess,
+    attached_to,
+    end,
+    is_another_sites,
+    marked,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -49,8 +56,11 @@ def load(path: Path, log_folder: Path) -> list[Kept]:
     """The replicas to adopt. One that runs and is not in the file comes back as draining, to be stopped."""
     if (recorded := read(path)) is None:
         logger.error("%s cannot be read. The replicas that it listed are stopped and replaced.", path)
+    elif any(kept.process and _is_another_keepers(kept.process, path, log_folder) for kept in recorded):
+        logger.warning("%s was copied from another site. That site's replicas are left alone.", path)
+        recorded = []
     replicas = {kept.order.replica_id: kept for kept in recorded or ()}
-    for name, (process, mark) in _running(log_folder).items():
+    for name, (process, mark) in _running(path, log_folder).items():
         if name not in replicas:
             order = StartOrder(replica_id=name, fleet_name="an unknown fleet")
             report = Report(state=State.DRAINING, reason=UNRECORDED, pid=process.pid)
@@ -73,13 +83,26 @@ def stop_all(path: Path, log_folder: Path, grace_s: float, hurried: Callable[[],
     path.unlink(missing_ok=True)
 
 
-def _running(log_folder: Path) -> dict[str, tuple[KnownProcess, str]]:
-    """By the name of its log, a process that a keeper started, with its mark. Its session's leader if any."""
+def _running(path: Path, log_folder: Path) -> dict[str, tuple[KnownProcess, str]]:
+    """By the name of its log, a process that this site's keeper started, with its mark."""
     found = {}
-    for log, processes in attached_to(log_folder, 2).items():
-        for process in processes:
-            with suppress(psutil.Error, OSError):
-                name, mark = Path(log).stem, psutil.Process(process.pid).environ().get(MARK_VARIABLE)
-                if os.getsid(process.pid) == process.pid or (mark is not None and name not in found):
-                    found[name] = process, mark or ""
+    for log, writers in attached_to(log_folder, 2, "a").items():
+        for process in writers:
+            # Anything can write to a log, so only the mark shows who started it.
+            mark = process.environment().get(MARK_VARIABLE)
+            if mark is not None and not _is_another_keepers(process, path, log_folder):
+                with suppress(OSError):
+                    # The session's leader may have lost its own mark, as by changing its title.
+                    session = os.getsid(process.pid)
+                    leader = next((each for each in writers if each.pid == session), process)
+                    if leader.pid == session or Path(log).stem not in found:
+                        found[Path(log).stem] = leader, mark
     return found
+
+
+def _is_another_keepers(process: KnownProcess, path: Path, log_folder: Path) -> bool:
+    if named := process.environment().get(ROSTER_VARIABLE):
+        return is_another_sites(Path(named), path)
+    # Every home has its state file at the same place, seen from its logs.
+    log = process.file_at(2)
+    return log is not None and is_another_sites(log.parent / os.path.relpath(path, log_folder), path)

@@ -8,6 +8,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from serving.orders import Order
+from serving.processes import MARK_VARIABLE, ROSTER_VARIABLE
 
 # -P keeps the working directory off the import path.
 PYTHON = (sys.executable, "-P", "-m")
@@ -46,5 +47,6 @@ class KeeperSettings(BaseModel):
         return bool(seal and hmac.compare_digest(order.seal.encode(), str(seal).encode()))
 
 
-def replica_environment() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if name not in SITE_SECRETS}
+def replica_environment(settings: KeeperSettings, mark: str) -> dict[str, str]:
+    inherited = {name: value for name, value in os.environ.items() if name not in SITE_SECRETS}
+    return inherited | {MARK_VARIABLE: mark, ROSTER_VARIABLE: str(settings.roster)}

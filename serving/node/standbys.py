@@ -16,7 +16,7 @@ from serving.files import last_line
 from serving.node import devices
 from serving.node.settings import KeeperSettings, replica_environment
 from serving.orders import Order, Recipe, StandbyReport
-from serving.processes import MARK_VARIABLE, KnownProcess, describe_exit, end
+from serving.processes import KnownProcess, describe_exit, end
 
 # Elsewhere, system libraries start threads that no fork survives.
 FORK_IS_SAFE = sys.platform == "linux"
@@ -141,7 +141,7 @@ class Standbys:
             hidden = devices.selecting([]) if not recipe.gpus and devices.find_gpus() else {}
             log = self._settings.log_folder / f"standby-{name}.log"
             # The empty mark shows that a keeper started it, and whatever it starts.
-            environment = replica_environment() | hidden | {MARK_VARIABLE: ""}
+            environment = replica_environment(self._settings, mark="") | hidden
             standby = Standby(self._settings.engine_command, recipe, log, environment)
             self._running[name] = standby
             self._tasks.create_task(standby.listen())

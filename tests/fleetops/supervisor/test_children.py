@@ -1,7 +1,13 @@
+import shutil
+import subprocess
+
+import psutil
 import pytest
 
+from fleetops.home import Home
 from fleetops.supervisor.children import Children
 from fleetops.supervisor.programs import Program
+from tests.support.waiting import wait_for
 
 
 def test_a_replacement_that_cannot_start_leaves_the_old_process(home):
@@ -29,3 +35,33 @@ def test_children_are_found_without_their_record_and_another_tiers_are_left_alon
     finally:
         for each in (first, other):
             each.stop(["web"], 1, bool)
+
+
+@pytest.mark.parametrize(
+    ("tier", "command"),
+    [("", "exec sleep 600"), ("web", "exec sleep 600"), ("", "exec sleep 600 </dev/null")],
+)
+def test_a_copy_of_the_home_leaves_the_originals_children_alone(home, tmp_path, tier, command):
+    (original := Children(home, tier)).start(Program("web", ("sh", "-c", command)))
+    try:
+        wait_for(lambda: any(each.name() == "sleep" for each in psutil.Process().children()))
+        copy = Children(Home(shutil.copytree(home.path, tmp_path / "copy")), tier)
+        assert copy.running() == []
+        copy.stop(["web"], 1, bool)
+        assert original.running() == Children(home, tier).running() == ["web"]
+    finally:
+        original.stop(["web"], 1, bool)
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="Only Linux tells how a file was opened.")
+def test_a_process_that_reads_a_childs_files_is_left_alone(home):
+    Children(home)
+    (file := home.run / "processes.stdin/web").touch()
+    with file.open() as stdin, (home.logs / "web.log").open("a") as log:
+        stranger = subprocess.Popen(["sleep", "600"], stdin=stdin, stderr=log, start_new_session=True)
+    try:
+        Children(home).stop(["web"], 1, bool)
+        assert stranger.poll() is None
+    finally:
+        stranger.kill()
+        stranger.wait()

@@ -1,14 +1,19 @@
 """No replica outlives its entry in the keeper's state file."""
 
+import shlex
+import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
+from fleetops.home import Home
 from serving.node import keeper as keeping
 from serving.node import roster
 from serving.orders import StartOrder
 from serving.processes import KnownProcess
 from serving.weights import ModelSource
+from tests.support.stand_in import paced_command
 from tests.support.waiting import wait_for
 
 
@@ -27,11 +32,39 @@ def test_a_replica_that_the_file_does_not_show_is_stopped_and_reported(keeper, c
     file.write_bytes(content) if content else file.unlink()
     with (
         log.open("ab") as output,
-        subprocess.Popen(["cat"], stdin=subprocess.PIPE, stderr=output) as stranger,
+        subprocess.Popen(["cat"], stdin=subprocess.PIPE, stderr=output, start_new_session=True) as stranger,
     ):
         assert keeper.start().reaches("stopped").reason == roster.UNRECORDED
         assert (process.is_running(), stranger.poll(), list(keeper.reports())) == (False, None, ["a"])
     assert ("cannot be read" in caplog.text) == bool(content)
+
+
+def launch_without_its_environment(keeper):
+    command = ["env", "-i", *shlex.split(paced_command())]
+    keeper.tell(start=StartOrder(replica_id="a", fleet_name="chat", command=command, key="secret"))
+    return KnownProcess.of(keeper.reaches("ready").pid)
+
+
+def test_a_command_that_has_lost_its_environment_is_found_too(keeper):
+    process = launch_without_its_environment(keeper.start())
+    keeper.stop()
+    keeper.settings.roster.unlink()
+    assert keeper.start().reaches("stopped").pid == process.pid
+    assert not process.is_running()
+
+
+@pytest.mark.parametrize(
+    ("start", "shares_logs"), [(launch, False), (launch, True), (launch_without_its_environment, False)]
+)
+def test_a_copy_of_the_home_leaves_the_originals_replicas_alone(keeper, home, tmp_path, start, shares_logs):
+    process, copy = start(keeper.start()), Home(tmp_path / "copy")
+    copy.create()
+    file = Path(shutil.copy(keeper.settings.roster, copy.run))
+    logs = home.replica_logs if shares_logs else copy.replica_logs
+    assert roster.load(file, logs) == []
+    roster.stop_all(file, logs, grace_s=0)
+    assert process.is_running()
+    assert [kept.process for kept in roster.load(keeper.settings.roster, home.replica_logs)] == [process]
 
 
 def test_a_stopped_replicas_key_leaves_the_file(keeper, monkeypatch):
