@@ -64,9 +64,14 @@ def advice_in(consultation: Consultation) -> Advice | None:
 
 
 def fault_in(consultation: Consultation) -> str:
-    if not consultation.advice and timezone.now() - consultation.heard_at > SILENT_FOR:
-        return consultation.fault or "No worker is running it. Check that the site is up, and ask again."
-    return consultation.fault
+    lately = timezone.now() - SILENT_FOR
+    if consultation.fault or consultation.advice or consultation.heard_at >= lately:
+        return consultation.fault
+    # Runs start in the order asked, so one that has not begun is queued while an earlier one progresses.
+    ahead = Consultation.objects.filter(id__lt=consultation.id, progress__gt=0, heard_at__gte=lately)
+    if not consultation.progress and ahead.exists():
+        return ""
+    return "No worker is running it. Check that the site is up, and ask again."
 
 
 def forget_old(now: datetime) -> None:

@@ -2,6 +2,7 @@ import html
 import re
 
 import pytest
+from django.utils import timezone
 
 from fleetops.access.models import Scope
 from fleetops.celery import app
@@ -98,6 +99,18 @@ def test_a_run_with_no_traffic_or_no_worker_says_so_and_stops_asking(staff, seen
     tasks.advise(lost.id)
     assert "has had no traffic" in staff.get(path).text
     assert "hx-get" not in staff.get(path).text
+
+
+def test_a_run_that_is_queued_behind_another_keeps_waiting(staff, seen, fleet):
+    long_ago = timezone.now() - 2 * SILENT_FOR
+    ahead = fleet.consultations.create(question={}, progress=0.5)
+    queued = seen.consultations.create(question={}, heard_at=long_ago)
+    path = f"/fleets/seen/advice/{queued.id}/"
+    assert "Waiting for the worker" in staff.get(path).text
+    # A later run has begun, so this one was lost.
+    Consultation.objects.filter(id=ahead.id).update(heard_at=long_ago)
+    fleet.consultations.create(question={}, progress=0.5)
+    assert "No worker is running it" in staff.get(path).text
 
 
 def test_with_redis_away_the_form_says_so(staff, redis_server):
