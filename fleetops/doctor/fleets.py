@@ -18,8 +18,8 @@ REMEDIES = {
     Alert.UPDATE_UNDONE: "Mend the cause, and repeat the `fleet set`.",
     Alert.CANNOT_POLL: "Check its Prometheus, and its settings with `fleet set`.",
     Alert.SIZE_DIFFERS: "Resize it where it runs, or log the size that it has with `decide`.",
-    Alert.STEP_FAILED: "The control log has the error; mend that, and it is tried again.",
-    Alert.CANNOT_PUBLISH: "The control log has the error; mend that, and it is tried again.",
+    Alert.STEP_FAILED: "The traceback is in logs/worker.log, or in the output of `control`.",
+    Alert.CANNOT_PUBLISH: "The traceback is in logs/sizing.log, or in the output of `control`.",
 }
 
 
@@ -47,7 +47,7 @@ def alerts() -> Findings:
     fleets = list(Fleet.objects.live())
     for fleet in fleets:
         for kind, text in fleet.alerts.items():
-            is_grave = kind in (Alert.NO_ROOM, Alert.CANNOT_START)
+            is_grave = kind in (Alert.NO_ROOM, Alert.CANNOT_START, Alert.STEP_FAILED)
             remedy = ALLOW if "--allow-commands" in text else REMEDIES[Alert(kind)]
             yield (fault if is_grave else warning)(f"{fleet}: {text}", remedy)
     if not any(fleet.alerts for fleet in fleets):

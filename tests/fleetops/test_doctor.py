@@ -87,6 +87,7 @@ def test_every_alert_has_a_remedy(doctor, fleet):
     for kind in Alert:
         fleet.alert(kind, "Amiss.")
     assert (doctor("fleets") + doctor("fleets", "warning")).count("chat: Amiss.") == len(Alert)
+    assert "logs/worker.log" in doctor("fleets")
 
 
 def test_with_no_site_it_says_so_and_makes_none(site):
