@@ -46,7 +46,9 @@ def _hold(replica: Replica, reason: str | None) -> None:
 
 
 def _follow(replica: Replica, report: Report | None) -> None:
-    if replica.state == State.DRAINING:
+    # A node gives a reason only for a stop that was not ordered.
+    has_failed = report and report.state == State.STOPPED and report.reason
+    if replica.state == State.DRAINING and (replica.is_listed or not has_failed):
         if not replica.is_listed and (report is None or report.state == State.STOPPED):
             replica.move_to(State.STOPPED, replica.reason)
         return

@@ -19,7 +19,7 @@ from fleetops.fleets.routing import OUTAGE_WAITED_OUT
 from fleetops.fleets.status import status_of
 from fleetops.record.models import Entry, Kind
 from serving.node import tasks
-from serving.orders import Task
+from serving.orders import State, Task
 from serving.processes import KnownProcess
 from serving.router import rotation
 from tests.support.fleets import alerts, in_rotation, published, states
@@ -243,3 +243,17 @@ def test_a_node_gets_one_message_a_step_however_many_orders(admin, stand_in, unt
     sent.clear()
     reconcile(redis)
     assert sent == []
+
+
+def test_a_replica_that_is_killed_as_it_drains_has_failed(launched, keeper, until):
+    fleet = launched(1)
+    until(lambda: states(fleet) == ["ready"])
+    replica = fleet.replicas.get()
+    replica.move_to(State.DRAINING, "Its node is drained.")
+    KnownProcess.of(replica.pid).send(signal.SIGKILL)
+    keeper.reaches("stopped", replica.id)
+    until(lambda: fleet.replicas.filter(id=replica.id, state="stopped", failed=True).exists())
+    assert list(replica.events.order_by("id").values_list("kind", "reason")) == [
+        ("drain", "Its node is drained."),
+        ("failure", "Its process was killed by signal 9."),
+    ]
