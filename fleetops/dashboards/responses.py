@@ -67,10 +67,11 @@ def _of_its_replicas(scene: Scene, own: Condition) -> str:
 
 
 def _of_those_starting(scene: Scene, own: Condition, starting: list[Replica]) -> str:
-    waited_s = (scene.at - starting[0].ordered_at).total_seconds()
     if own.fleet.urls:
-        said = f"It waits for {len(starting)} of its servers to answer, the first for {waited_s:.0f} s."
+        # No time is given: a server that keeps failing gets a new replica every minute.
+        said = f"It waits for {len(starting)} of its servers to pass a health check."
         return f"{said} This site cannot start a server that runs elsewhere."
+    waited_s = (scene.at - starting[0].ordered_at).total_seconds()
     if not any((seen := scene.nodes.get(each.node)) and seen.report for each in starting):
         return (
             f"It ordered {len(starting)}, the first {waited_s:.0f} s ago, from a node that does not report."

@@ -69,7 +69,9 @@ def test_another_attempt_is_promised_only_while_one_is_due(crashing, redis):
 def test_a_server_that_runs_elsewhere_is_not_said_to_be_starting(fleet, alive):
     alive()
     fleet.replicas.create(url=fleet.urls[0], reason="Connection refused.")
-    assert said(fleet).startswith("Urgent: No replica is ready. It waits for 1 of its servers to answer")
+    assert said(fleet).startswith(
+        "Urgent: No replica is ready. It waits for 1 of its servers to pass a health check. This"
+    )
 
 
 @pytest.mark.parametrize(
