@@ -15,6 +15,7 @@ from fleetops.fleets.nudging import nudge_on_commit
 from fleetops.fleets.proposals import Cancellation, Proposal, request_in, times_in
 from fleetops.fleets.timeline import Timeline
 from fleetops.record import log
+from fleetops.record.figures import Level
 from fleetops.record.models import Entry
 from fleetops.record.reading import Reader
 from fleetops.record.text import checked_cites
@@ -204,7 +205,11 @@ def _overridden(others: list[Decision], new: Decision, now: datetime) -> Iterato
 
 def _cannot_cancel(fleet: Fleet, seq: int) -> Refusal:
     said = f"Entry {seq} is not a decision on {fleet} that has yet to begin"
-    if (decision := fleet.decisions.filter(entry=seq).first()) is None:
+    decisions = fleet.decisions.filter(entry=seq)
+    if fleet.level != Level.PRIVATE:
+        # A stranger may ask for a draft, and must learn nothing of a withheld entry.
+        decisions = decisions.filter(entry__body__public=True).exclude(cancelled_by__body__public=False)
+    if (decision := decisions.first()) is None:
         return Refusal(f"{said}. The fleet's page lists those that are to come.")
     if decision.cancelled_by_id:
         return Refusal(f"{said}: entry {decision.cancelled_by_id} has cancelled it already.")
@@ -215,7 +220,8 @@ def _overtaken(actor: Actor, latest: Decision) -> Overtaken:
     shown = Reader.of(actor).entry(latest.entry_id)
     change = "another was logged"
     if shown and shown.body:
-        change = f"{shown.body['author']['name']} set this fleet to {latest.floor}"
+        did = "scheduled a size of" if shown.body.get("from") else "set this fleet to"
+        change = f"{shown.body['author']['name']} {did} {latest.floor}"
         change += f" to {latest.ceiling}" * (latest.ceiling > latest.floor)
     return Overtaken(
         f"The decision that you meant to replace has changed: {change} in entry {latest.entry_id}. "

@@ -218,3 +218,22 @@ def test_a_thousand_scheduled_decisions_have_their_states(fleet):
     )
     states = Counter(each.state for each in fleet.decisions.statuses().values())
     assert states == {"in force": 1, "scheduled": 1100}
+
+
+def test_a_strangers_draft_does_not_tell_whose_a_withheld_decision_is(admin, fleet, client, register_key):
+    configure(admin, fleet, Choices(level="private"))
+    run("decide chat --fixed 3 --why Secret")
+    configure(admin, fleet, Choices(level="lessons"))
+    run("decide chat --fixed 1 --why Public")
+    sent = {"why": "Why", "fingerprint": register_key(admin).fingerprint()}
+    withheld, unknown = (
+        client.post("/api/fleets/chat/drafts/", sent | {"cancels": [seq]}, "application/json").text
+        for seq in (5, 99)
+    )
+    assert "yet to begin" in withheld
+    assert withheld == unknown.replace("99", "5")
+
+
+def test_a_scheduled_decision_that_overtakes_one_is_not_said_to_have_set_the_size(launching):
+    with pytest.raises(Refusal, match="admin scheduled a size of 1 in entry 5"):
+        run("decide chat --fixed 2 --replacing 4 --why Late")
