@@ -34,7 +34,12 @@ DATES = [
 ]
 PARTIAL_DATES = [
     re.compile(rf"(?<![\w.:-]){pattern}", re.ASCII)
-    for pattern in (rf"{YEAR}-(?P<month>0[1-9]|1[0-2])\b(?![.,]\d)", f"{MONTH} {YEAR}", f"{DAY} {MONTH}")
+    for pattern in (
+        rf"{YEAR}-(?P<month>0[1-9]|1[0-2])\b(?![.,]\d)",
+        f"{MONTH} {YEAR}",
+        f"{DAY} {MONTH}",
+        rf"{MONTH} {DAY}(?![.,]\d)",
+    )
 ]
 TIME = re.compile(r"(?<![\w.:-])(\d\d?):(\d\d)(:\d\d)?(?:z|\+00:00)?(?!\w)", re.ASCII)
 NUMBER = re.compile(r"\d{1,3}(?:,\d{3})+(?!\d)|\d+(?:\.\d+)*", re.ASCII)

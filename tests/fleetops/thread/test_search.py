@@ -103,7 +103,7 @@ def test_dates_are_found_as_pages_show_them_and_as_iso(find, admin, fleet, at):
         at(2021, 3, day, hour, 59, 59)
         seqs.append(write_lesson(admin, fleet, Note("Text", title="Title")).seq)
     fourth = [seqs[2], seqs[1]]
-    for typed in ("4 Mar 2021", "4 March 2021", "2021-03-04", "March 4, 2021", "title 4 mar"):
+    for typed in ("4 Mar 2021", "4 March 2021", "2021-03-04", "March 4, 2021", "title 4 mar", "Mar 4"):
         assert find(typed) == fourth, typed
     assert find("4 Mar 2021, 23:59 UTC") == find("2021-03-04T23:59:59Z") == [seqs[2]]
     assert find("Mar 2021") == find("2021-03") == find("2021") == seqs[::-1]
