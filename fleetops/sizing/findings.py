@@ -69,7 +69,9 @@ def finding_for(fleet: Fleet, decision: Decision, period: Cycle) -> Finding | No
         return None
     prediction = decision.entry.content.get("prediction") or {}
     in_force = spans_in_force(fleet, decision, period)
-    share, spans = sum(each.seconds for each in in_force) / period.seconds, _to_check(in_force, period)
+    share = sum(each.seconds for each in in_force) / period.seconds
+    own = (_at_own_size(fleet, decision, each, period) for each in in_force)
+    spans = [each for each in own if each.seconds >= SHORTEST_POINT_S]
     if share < FLEETING or not spans:
         text = "Another decision took its place before it could be checked."
         return Finding(Judgement(), text) if prediction else None
@@ -159,13 +161,18 @@ def spans_in_force(fleet: Fleet, decision: Decision, period: Cycle) -> list[Cycl
     return [each for each in spans if each.seconds > 0]
 
 
-def _to_check(spans: list[Cycle], period: Cycle) -> list[Cycle]:
-    """The size settles again after each interruption."""
-    settled = (
-        each if each.begins == period.begins else Cycle(_settled(each.begins, each.seconds), each.ends)
-        for each in spans
-    )
-    return [each for each in settled if each.seconds >= SHORTEST_POINT_S]
+def _at_own_size(fleet: Fleet, decision: Decision, span: Cycle, period: Cycle) -> Cycle:
+    """Without the settling after an interruption, and without the early start of a scheduled size."""
+    begins = span.begins if span.begins == period.begins else _settled(span.begins, span.seconds)
+    # Only a scheduled decision takes a fleet above its ceiling.
+    ends = span.ends
+    for scaling in fleet.scalings.filter(at__gte=begins, at__lt=span.ends).order_by("-at", "-id"):
+        if scaling.after <= decision.ceiling:
+            break
+        if scaling.before <= decision.ceiling:
+            ends = scaling.at.replace(microsecond=0)
+            break
+    return Cycle(begins, ends)
 
 
 def _actual(activity: Activity) -> Figures:

@@ -364,3 +364,18 @@ def test_a_small_change_across_the_target_supersedes_a_predicted_miss(make_obser
     run("decide seen --fixed 2 --expect-within 98 --why Modest")
     assert then(fleet, began, ready=2, late_share=0.0098)["target_kept"] is True
     assert then(fleet, began, ready=2, late_share=0.0102)["target_kept"] is False
+
+
+def test_replicas_that_start_early_for_a_scheduled_size_are_not_held_against_the_one_before(
+    admin, make_fleet, began
+):
+    fleet = make_fleet("chat", cycle_s=3600)
+    checked = decide(admin, fleet, Proposal(1, "Enough.", expected_replicas=1))
+    interrupt(admin, fleet, began, 5)
+    measure(fleet, began, [1] * 70, ready=1)
+    early, over = (began + timedelta(minutes=minute) for minute in (24, 35))
+    fleet.scalings.create(at=early, before=1, after=3, readings={})
+    for _ in range(2):
+        fleet.replicas.create(ordered_at=early, stopped_at=over)
+    body = outcome(fleet, began + 2 * HOUR, checked)
+    assert (body["verdict"], body["comparison"]["actual"]["replicas"]) == ("right", 1)
