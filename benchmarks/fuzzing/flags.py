@@ -3,17 +3,22 @@
 import os
 from argparse import ArgumentTypeError
 from contextlib import suppress
-from importlib import import_module
 
 from benchmarks.fuzzing.target import Target
-from fleetops.cli import arguments, deciding
+from fleetops.cli import arguments, deciding, importing
 from fleetops.dashboards.charts.window import Window
 from fleetops.errors import Refusal
 
-# Its name is a keyword.
-beginning = import_module("fleetops.cli.management.commands.import").beginning
 UNSAID = dict.fromkeys(("floor", "ceiling", "expect_replicas", "expect_within"))
-DECISION = UNSAID | {"fixed": 1, "why": "Why", "cite": [], "rejected": [], "predict": "", "queue_target": 1}
+DECISION = UNSAID | {
+    "fixed": 1,
+    "why": "Why",
+    "cite": [],
+    "rejected": [],
+    "predict": "",
+    "advice": "",
+    "queue_target": 1,
+}
 
 
 def check_flag(data: bytes) -> None:
@@ -25,7 +30,7 @@ def check_flag(data: bytes) -> None:
     with suppress(ArgumentTypeError):
         assert 0 <= arguments.size_or_auto(text) < 2**63
     with suppress(ArgumentTypeError):
-        assert beginning(text).timestamp() > 0
+        assert importing.moment(text).timestamp() > 0
     first, _, second = text.partition(",")
     with suppress(ArgumentTypeError, Refusal):
         times = {"begins": deciding.moment(first), "ends": deciding.moment(second)}

@@ -13,6 +13,7 @@ from fleetops.fleets import heartbeat
 from fleetops.fleets.models import LOCAL_NODE, Fleet, Replica, ReplicaEvent
 from fleetops.fleets.recipes import recipe_of
 from fleetops.fleets.samples import Summary, summarize
+from fleetops.fleets.timeline import FOREVER, Period
 from serving.connections import connect, shared_time
 from serving.node import reports
 from serving.orders import PHASES, NodeReport, State
@@ -113,6 +114,8 @@ class FleetStatus:
     decision: int
     until: datetime | None
     scheduled: list[Scheduled]
+    # Those, and the returns after temporary decisions, each for as long as it will be in force.
+    to_come: list[Scheduled]
     alerts: dict[str, str]
     dashboard: str
     updating: bool
@@ -174,11 +177,12 @@ def _fleet_status(fleet: Fleet, nodes: dict[str, NodeReport] | None) -> FleetSta
         wanted=scalings[0].after if scalings else decision.floor,
         queue_target_s=decision.queue_target_s,
         decision=decision.entry_id,
-        until=decision.ends_at,
+        until=timeline.temporary_until,
         scheduled=[
             Scheduled(each.entry_id, each.floor, each.ceiling, each.begins_at, each.ends_at)
             for each in timeline.scheduled
         ],
+        to_come=list(map(_to_come, timeline.to_come)),
         alerts=fleet.alerts,
         dashboard=fleet.dashboard_url,
         updating=any(replica.digest != recipe.digest for replica in replicas),
@@ -202,6 +206,11 @@ def _fleet_status(fleet: Fleet, nodes: dict[str, NodeReport] | None) -> FleetSta
         ejections=[Failure(e.replica_id, e.at, e.reason) for e in ejected.order_by("-at")[:EJECTIONS_SHOWN]],
         events=[Event(e.replica_id, e.at, e.kind, e.reason) for e in events[:EVENTS_SHOWN]],
     )
+
+
+def _to_come(period: Period) -> Scheduled:
+    decision, until = period.decision, period.ends if period.ends < FOREVER else None
+    return Scheduled(decision.entry_id, decision.floor, decision.ceiling, period.begins, until)
 
 
 def _replica_status(replica: Replica, in_flight: int | None) -> ReplicaStatus:

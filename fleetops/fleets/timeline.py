@@ -75,6 +75,11 @@ class Timeline:
         return next(each for each in self.periods if each.ends > self.now)
 
     @property
+    def temporary_until(self) -> datetime | None:
+        """When a temporary decision in force gives way, which a scheduled one may bring forward."""
+        return self.present.ends if self.in_force.ends_at else None
+
+    @property
     def scheduled(self) -> list["Decision"]:
         """The decisions that have yet to begin, soonest first. Only these can be cancelled."""
         return [each for each in self.decisions if each.begins_at > self.now]

@@ -51,6 +51,18 @@ def test_a_scheduled_decision_is_pointed_out_until_it_is_cancelled(fleet, at, cl
     assert sizes(fleet, at, 61) == [1]
 
 
+def test_status_and_the_dashboard_list_returns_and_the_time_that_a_size_really_ends(
+    admin, fleet, client, redis
+):
+    run("decide chat --fixed 3 --until 2h --why Launch")
+    run("decide chat --fixed 1 --from 1h --until 3h --why Maintenance")
+    [shown] = json.loads(run("status --json"))["fleets"]
+    assert [each["decision"] for each in shown["to_come"]] == [5, 3]
+    assert shown["until"] == shown["to_come"][0]["begins"]
+    client.force_login(admin)
+    assert "To come: back to 2 from" in client.get("/dashboard/chat/").text
+
+
 def test_a_scheduled_decision_is_replaced_by_another_for_the_same_time(fleet, at, redis):
     time = (timezone.now() + timedelta(hours=1)).strftime("%Y-%m-%dT%H:%MZ")
     for size in (3, 2):

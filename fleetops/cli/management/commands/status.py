@@ -50,7 +50,7 @@ class Command(base.SiteCommand):
     def _write_fleet(self, fleet: FleetStatus) -> None:
         for alert in fleet.alerts.values():
             self.stdout.write(self.style.ERROR(f"  ATTENTION: {alert} {fleet.dashboard}"))
-        for coming in fleet.scheduled:
+        for coming in fleet.to_come:
             size = f"{coming.floor} to {coming.ceiling}" if coming.floor < coming.ceiling else coming.floor
             self.stdout.write(
                 f"  To come: {size} from {coming.begins:%d %b %H:%M} UTC (entry {coming.decision})"
