@@ -12,7 +12,7 @@ from django.db.models import Max
 from fleetops.fleets.models import Decision, Fleet
 from fleetops.fleets.timeline import State, Status
 from fleetops.record.format import SITE
-from fleetops.record.models import Kind, Relation
+from fleetops.record.models import Body, Kind, Relation
 from fleetops.record.reading import Reader, Shown
 
 OPINIONS_SHOWN = 5
@@ -38,7 +38,7 @@ def annotate(reader: Reader, entries: Iterable[Shown]) -> dict[int, Annotated]:
     """By number, in a few queries however many there are."""
     shown = {each.seq: each for each in entries}
     decisions = [seq for seq, each in shown.items() if each.kind == Kind.DECISION and each.fleet_name]
-    checks = _latest_checks(reader, decisions)
+    checks = _latest_checks(reader, decisions) if decisions else {}
     outcomes = (
         reader.entries(seq for by_author in checks.values() for seq in by_author.values()) if checks else {}
     )
@@ -55,7 +55,7 @@ def annotate(reader: Reader, entries: Iterable[Shown]) -> dict[int, Annotated]:
         )
         for seq, each in (shown | outcomes).items()
     }
-    statuses = _statuses(reader, decisions)
+    statuses = _statuses(reader, decisions) if decisions else {}
     for seq in decisions:
         by_author = {author: found[source] for author, source in checks.get(seq, {}).items()}
         # It is superseded here only if its successor has been redacted.
@@ -82,8 +82,10 @@ def _statuses(reader: Reader, seqs: list[int]) -> dict[int, Status]:
     """None is given for a fleet that has gone private: its later decisions may be withheld."""
     known = Decision.objects.filter(entry__in=seqs, fleet__in=Fleet.objects.known_to(reader))
     statuses = known.select_related("fleet").statuses()
-    others = reader.listed().filter(entry__in=[each.by for each in statuses.values() if each.by])
-    withheld = {each.entry_id for each in others if not reader.may_read(each)}
+    others = Body.objects.filter(entry__in=[each.by for each in statuses.values() if each.by], public=False)
+    withheld = {
+        seq for seq, fleet_id in others.values_list("entry", "fleet_id") if fleet_id not in reader.held
+    }
     # A withheld decision may have set the time at which another began again, or left.
     fleet_ids = {each.fleet_id for each in statuses if each.fleet_id not in reader.held}
     secretive = Decision.objects.filter(fleet__in=fleet_ids, timed=True, entry__body__public=False)

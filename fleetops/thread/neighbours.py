@@ -3,14 +3,16 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from fleetops.record.indexing import references
 from fleetops.record.models import Relation
-from fleetops.record.reading import Reader
+from fleetops.record.reading import Reader, Shown
 from fleetops.record.text import MAX_CITES
 from fleetops.thread.annotations import Annotated, annotate
 
 # A configuration may be cited by thousands of decisions.
 MAX_INCOMING = 10
 MAX_OUTGOING = MAX_CITES + 1
+Links = Iterable[tuple[str, int]]
 LABELS: dict[str, tuple[str, str]] = {
     Relation.CITES: ("Cites", "Cited by"),
     # The order of logging. A decision that is logged later need not take the earlier one's place.
@@ -32,36 +34,52 @@ class Group:
     more: bool
 
 
-def outgoing(reader: Reader, seq: int) -> dict[str, Group]:
-    return grouped(
-        reader, reader.links().filter(source=seq).order_by("target").values_list("relation", "target")
-    )
+@dataclass(frozen=True)
+class Neighbours:
+    entry: Annotated
+    outgoing: dict[str, Group]
+    incoming: dict[str, Group]
 
 
-def incoming(reader: Reader, seq: int) -> dict[str, Group]:
-    """Of each relation the latest, oldest first."""
+def neighbours_of(reader: Reader, entry: Shown) -> Neighbours:
+    links = reader.links().filter(source=entry.seq).order_by("target").values_list("relation", "target")
+    return _load(reader, entry, links, _incoming(reader, entry.seq))
+
+
+def neighbours_of_draft(reader: Reader, draft: Shown) -> Neighbours:
+    return _load(reader, draft, references(draft.body), [])
+
+
+def _incoming(reader: Reader, seq: int) -> Links:
+    """Of each relation the latest."""
     links = (
         reader.links().filter(target=seq).values_list("relation", "source").order_by("-relation", "-source")
     )
-    found = list(links[: MAX_INCOMING + 1])
-    if len(found) > MAX_INCOMING:
-        found = [
-            link for relation in Relation for link in links.filter(relation=relation)[: MAX_INCOMING + 1]
-        ]
-    return grouped(reader, found, backwards=True)
+    if len(found := list(links[: MAX_INCOMING + 1])) <= MAX_INCOMING:
+        return found
+    return [link for relation in Relation for link in links.filter(relation=relation)[: MAX_INCOMING + 1]]
 
 
-def grouped(reader: Reader, links: Iterable[tuple[str, int]], *, backwards: bool = False) -> dict[str, Group]:
-    limit = MAX_INCOMING if backwards else MAX_OUTGOING
-    seqs: dict[str, list[int]] = {relation: [] for relation in LABELS}
+def _load(reader: Reader, entry: Shown, outgoing: Links, incoming: Links) -> Neighbours:
+    """All in one pass, since an export does this for every entry."""
+    targets, sources = _by_relation(outgoing), _by_relation(incoming)
+    seqs = [seq for group in targets.values() for seq in group[:MAX_OUTGOING]]
+    seqs += [seq for group in sources.values() for seq in group[:MAX_INCOMING]]
+    entries = annotate(reader, [entry, *(reader.entries(seqs).values() if seqs else ())])
+
+    def groups(found: dict[str, list[int]], limit: int, label: int) -> dict[str, Group]:
+        return {
+            relation: Group(
+                LABELS[relation][label], [entries[seq] for seq in sorted(own[:limit])], len(own) > limit
+            )
+            for relation, own in found.items()
+        }
+
+    return Neighbours(entries[entry.seq], groups(targets, MAX_OUTGOING, 0), groups(sources, MAX_INCOMING, 1))
+
+
+def _by_relation(links: Links) -> dict[str, list[int]]:
+    seqs: dict[str, list[int]] = {str(relation): [] for relation in LABELS}
     for relation, seq in links:
         seqs[relation].append(seq)
-    shown = reader.entries([seq for group in seqs.values() for seq in group[:limit]])
-    entries = annotate(reader, shown.values())
-    return {
-        str(relation): Group(
-            LABELS[relation][backwards], [entries[seq] for seq in sorted(group[:limit])], len(group) > limit
-        )
-        for relation, group in seqs.items()
-        if group
-    }
+    return {relation: group for relation, group in seqs.items() if group}

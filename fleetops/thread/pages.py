@@ -5,10 +5,10 @@ from typing import Any
 from fleetops.fleets.models import Fleet
 from fleetops.record import log
 from fleetops.record.reading import Reader, Shown
-from fleetops.thread import neighbours
-from fleetops.thread.annotations import annotate, annotated
+from fleetops.thread.annotations import annotate
 from fleetops.thread.cold_starts import cold_starts_of
 from fleetops.thread.listing import PAGE_LENGTH, Fold, Page, Query, matching
+from fleetops.thread.neighbours import neighbours_of
 from fleetops.thread.review import review_of
 from fleetops.thread.stale import stale_by_fleet
 from fleetops.thread.standing import standings
@@ -55,11 +55,7 @@ def fleet_names(reader: Reader) -> list[str]:
 
 
 def entry_context(reader: Reader, entry: Shown) -> dict[str, Any]:
-    return {
-        "entry": annotated(reader, entry),
-        "outgoing": neighbours.outgoing(reader, entry.seq),
-        "incoming": neighbours.incoming(reader, entry.seq),
-    }
+    return dict(vars(neighbours_of(reader, entry)))
 
 
 def verify_context(reader: Reader) -> dict[str, Any]:

@@ -12,11 +12,10 @@ from django.utils import timezone
 from fleetops.errors import Refusal
 from fleetops.record import log
 from fleetops.record.format import sha256
-from fleetops.record.indexing import references
 from fleetops.record.models import Entry
 from fleetops.record.reading import Reader, shown_draft
 from fleetops.thread.forms import Writing
-from fleetops.thread.neighbours import grouped
+from fleetops.thread.neighbours import neighbours_of_draft
 
 logger = logging.getLogger(__name__)
 
@@ -50,8 +49,8 @@ def _preview(request: HttpRequest, form: Writing, draft: Callable[[str], log.Dra
     form.cleaned_data["until"] = timezone.now()
     drafted = draft(salt := log.new_salt())
     form.carry(salt=salt, until=form.cleaned_data["until"].isoformat(), previewed=_seal(form, drafted))
-    outgoing = grouped(Reader.of(request.user), references(drafted.body))
-    return {"entry": shown_draft(drafted), "outgoing": outgoing}
+    entry = shown_draft(drafted)
+    return {"entry": entry, "outgoing": neighbours_of_draft(Reader.of(request.user), entry).outgoing}
 
 
 def _publish_as_previewed(

@@ -10,11 +10,12 @@ from fleetops.errors import Refusal
 from fleetops.record import log
 from fleetops.record.format import FORMAT
 from fleetops.record.reading import Reader, Shown
-from fleetops.thread import neighbours, wording
-from fleetops.thread.annotations import Annotated, annotate, annotated
+from fleetops.thread import wording
+from fleetops.thread.annotations import Annotated, annotate
 from fleetops.thread.filters import Filters
 from fleetops.thread.links import Links
 from fleetops.thread.listing import Query, page_of
+from fleetops.thread.neighbours import neighbours_of
 from fleetops.thread.standing import Standing, standings
 
 Document = dict[str, Any]
@@ -55,13 +56,10 @@ def entry(request: HttpRequest, actor: Actor, seq: str) -> Document:
     reader = Reader.of(actor)
     if (shown := reader.entry(int(seq))) is None:
         raise Http404(f"There is no entry {seq}.")
-    directions = {"links": neighbours.outgoing, "backlinks": neighbours.incoming}
-    return described(annotated(reader, shown)) | {
-        name: {
-            relation: [each.seq for each in group.entries]
-            for relation, group in find(reader, shown.seq).items()
-        }
-        for name, find in directions.items()
+    found = neighbours_of(reader, shown)
+    return described(found.entry) | {
+        name: {relation: [each.seq for each in group.entries] for relation, group in groups.items()}
+        for name, groups in (("links", found.outgoing), ("backlinks", found.incoming))
     }
 
 
