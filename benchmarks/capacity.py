@@ -18,7 +18,7 @@ from benchmarks.router.clients import wrk
 from benchmarks.router.contestants.site import KEY_LIMITS
 from benchmarks.router.loopback import free_port, url_of
 from benchmarks.router.upstreams.wire import MODEL
-from serving.connections import connect
+from serving.protocol.redis_clients import connect
 
 ROUND_S, ROUNDS = 5, 3
 FLEET_COUNTS = (10, 100, 200)

@@ -22,8 +22,8 @@ def grow_to(size: int, chance: random.Random) -> None:
     """Six in ten entries are shapes; the rest are decisions, replies and lessons. One fleet is private."""
     from fleetops.access.models import User
     from fleetops.fleets.decisions import decide
+    from fleetops.fleets.entries.notes import Note, respond, write_lesson
     from fleetops.fleets.models import Fleet
-    from fleetops.fleets.notes import Note, respond, write_lesson
     from fleetops.fleets.proposals import Proposal
     from fleetops.progress import counting
     from fleetops.record import log
@@ -49,10 +49,10 @@ def make_site() -> None:
     from django.conf import settings
 
     from fleetops.access.users import add_user
-    from fleetops.fleets.catalogue import add_fleet
-    from fleetops.fleets.choices import Choices
+    from fleetops.fleets.lifecycle import add_fleet
     from fleetops.fleets.proposals import Proposal
-    from fleetops.supervisor.preparation import prepare_storage
+    from fleetops.fleets.settings import Choices
+    from fleetops.supervisor.preflight import prepare_storage
 
     prepare_storage(settings.HOME)
     admin = add_user("admin", None, admin=True)
@@ -64,7 +64,7 @@ def make_site() -> None:
 
 
 def paths_to_time(size: int) -> dict[str, str]:
-    from fleetops.record.reading import Reader
+    from fleetops.record.visibility import Reader
 
     decision = Reader().readable().filter(kind="decision", entry__lt=size // 2)[0].entry_id
     return {

@@ -1,6 +1,6 @@
 import os
 
-from serving import startup
+from serving.system import startup
 
 os.environ.setdefault("DJANGO_SETTINGS_MODULE", "fleetops.settings")
 
@@ -12,7 +12,7 @@ with startup.loading():
 
     # The views too, so that the workers share them, and no stream waits while a first page imports them.
     import fleetops.urls  # noqa: F401
-    from fleetops.fleets.callers import KeyDirectory
+    from fleetops.fleets.key_directory import KeyDirectory
     from serving.router.middleware import RouterMiddleware
 
 application = RouterMiddleware(django_application, settings.REDIS_URL, KeyDirectory())

@@ -11,8 +11,8 @@ from django.conf import settings
 from redis import RedisError
 
 from fleetops.schedule import LEASE, PERIODS_S, ROUTING
-from serving.broker import celery_settings
-from serving.connections import connect
+from serving.protocol.celery_config import celery_settings
+from serving.protocol.redis_clients import connect
 
 LEASE_S, TICK_S = 3, 0.25
 # One that has longer to run than it was given is from before the clock was stepped back.

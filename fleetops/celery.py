@@ -7,9 +7,9 @@ from celery import Celery
 from celery.signals import worker_ready
 from django.conf import settings
 
-from fleetops.fleets import nudging
+from fleetops.fleets.controller import wakeups
 from fleetops.schedule import CONTROL_QUEUE, RECONCILE, ROUTING
-from serving.broker import celery_settings
+from serving.protocol.celery_config import celery_settings
 
 os.environ.setdefault("DJANGO_SETTINGS_MODULE", "fleetops.settings")
 
@@ -22,4 +22,4 @@ def listen_for_nudges(**_: Any) -> None:
     if CONTROL_QUEUE not in app.amqp.queues.consume_from:
         return
     step = partial(app.send_task, RECONCILE, expires=2, ignore_result=True)
-    threading.Thread(target=nudging.listen, args=[step], daemon=True).start()
+    threading.Thread(target=wakeups.listen, args=[step], daemon=True).start()

@@ -12,7 +12,7 @@ import dj_database_url
 
 from fleetops.errors import Refusal
 from fleetops.home import Home
-from serving import log_lines
+from serving.system import logs
 
 HOME = Home.from_environment()
 REDIS_URL = os.environ.get("REDIS_URL") or HOME.private_redis_url
@@ -50,8 +50,8 @@ SSO_HEADER = os.environ.get("FLEETOPS_SSO_HEADER", "").strip()
 if SSO_HEADER and not re.fullmatch("[A-Za-z0-9-]+", SSO_HEADER):
     raise Refusal(f"FLEETOPS_SSO_HEADER is {SSO_HEADER!r}. Write a header's name, like X-Forwarded-User.")
 
-for _name, _choices in log_lines.CHOICES.items():
-    if log_lines.chosen(_name) not in _choices:
+for _name, _choices in logs.CHOICES.items():
+    if logs.chosen(_name) not in _choices:
         raise Refusal(f"{_name} is {os.environ[_name]!r}. Write {' or '.join(_choices)}.")
 
 INSTALLED_APPS = [
@@ -83,7 +83,7 @@ MIDDLEWARE = [
     "django.middleware.common.CommonMiddleware",
     "django.middleware.csrf.CsrfViewMiddleware",
     "django.contrib.auth.middleware.AuthenticationMiddleware",
-    "fleetops.access.sign_on.SignOnMiddleware",
+    "fleetops.access.sso.SignOnMiddleware",
     "django.contrib.messages.middleware.MessageMiddleware",
     "django.middleware.clickjacking.XFrameOptionsMiddleware",
     "django_htmx.middleware.HtmxMiddleware",
@@ -172,4 +172,4 @@ SERVESTATIC_AUTOREFRESH = True
 TIME_ZONE = "UTC"
 USE_I18N = False
 
-LOGGING_CONFIG, LOGGING = "serving.log_lines.configure", {"version": 1}
+LOGGING_CONFIG, LOGGING = "serving.system.logs.configure", {"version": 1}

@@ -14,8 +14,9 @@ from typing import Any
 
 from aiohttp import web
 
-from serving.api import events
-from serving.api.bodies import (
+from serving.api import sse
+from serving.api.errors import ApiError
+from serving.api.request_body import (
     CHAT_PATH,
     EMBEDDING_PATH,
     GENERATING_PATHS,
@@ -23,7 +24,6 @@ from serving.api.bodies import (
     PROMPT_FIELDS,
     parse_body,
 )
-from serving.api.errors import ApiError
 from serving.api.responses import Answer, item_list, model_card, model_list, usage
 
 MODEL = "paced"
@@ -99,14 +99,14 @@ class Replica:
             return web.json_response(error.body(), status=error.status)
         answer, used = Answer(MODEL, chat=path == CHAT_PATH), usage(prompt_tokens, output_tokens)
         if output_tokens and body.get("stream"):
-            response = web.StreamResponse(headers={"Content-Type": events.CONTENT_TYPE})
+            response = web.StreamResponse(headers={"Content-Type": sse.CONTENT_TYPE})
             asked = body.get("stream_options")
             wants_usage = isinstance(asked, dict) and asked.get("include_usage")
             with suppress(ConnectionError):
                 await response.prepare(http)
                 await self._stream(response, answer, prompt_tokens, output_tokens)
-                last = events.frame_json(answer.chunk([], used)) if wants_usage else b""
-                await response.write_eof(last + events.frame(events.DONE))
+                last = sse.frame_json(answer.chunk([], used)) if wants_usage else b""
+                await response.write_eof(last + sse.frame(sse.DONE))
             return response
         async with self._batch.joined() as began:
             await self._batch.until(began + self._work_s(prompt_tokens, output_tokens))
@@ -125,7 +125,7 @@ class Replica:
                 await self._batch.until(began + self._work_s(prompt_tokens, written))
                 ending = "length" if written == output_tokens else None
                 choice = answer.choice(0, " la" * (written - sent), ending, None, whole=False)
-                await response.write(events.frame_json(answer.chunk([choice])))
+                await response.write(sse.frame_json(answer.chunk([choice])))
                 sent = written
 
     def _work_s(self, prompt_tokens: int, output_tokens: int) -> float:

@@ -2,12 +2,12 @@
 
 import os
 
-from serving import log_lines, startup
+from serving.system import logs, startup
 
 if __name__ == "__main__":
     startup.collect_seldom()
     # Celery warns before it sets up its log.
-    log_lines.configure()
+    logs.configure()
     # Django's checks would import every view.
     os.environ["CELERY_SKIP_CHECKS"] = "1"
 

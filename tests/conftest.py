@@ -6,9 +6,9 @@ from playwright.sync_api import expect, sync_playwright
 
 from benchmarks.services import PostgreSQL
 from fleetops.home import Home
-from serving import startup
+from serving.system import startup
 from tests.support import shared
-from tests.support.keeper import RunningKeeper
+from tests.support.node_agent import RunningKeeper
 from tests.support.redis_server import RedisServer
 from tests.support.site import Site
 from tests.support.stand_in import StandIn

@@ -9,7 +9,7 @@ import psutil
 import pytest
 from playwright.sync_api import expect
 
-from serving.node.standbys import FORK_IS_SAFE
+from serving.node.runtimes.standbys import FORK_IS_SAFE
 from tests.support.http import CLIENT, text_of
 from tests.support.stranger import verified_bodies
 

@@ -9,7 +9,7 @@ from bisect import bisect_left
 
 import httpx2
 
-from serving.router.meter import BUCKET_BOUNDS_MS
+from serving.router.metrics.meter import BUCKET_BOUNDS_MS
 from tests.support.stand_in import paced_command
 from tests.support.waiting import wait_for
 

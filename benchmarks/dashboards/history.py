@@ -13,10 +13,18 @@ import msgspec
 from django.db import connection, transaction
 from django.utils import timezone
 
-from fleetops.fleets import retention, rollups, traffic
+from fleetops.fleets.metrics import arrivals, retention, rollups
+from fleetops.fleets.metrics.samples import SAMPLE_S
 from fleetops.fleets.models import DAY_S, Ejection, Fleet, Replica, Rollup, Sample, Scaling, Traffic
-from fleetops.fleets.samples import SAMPLE_S
-from serving.router.meter import SERVICES_SAMPLED, FleetReading, Reading, Service, Tally, Use, count_time
+from serving.router.metrics.meter import (
+    SERVICES_SAMPLED,
+    FleetReading,
+    Reading,
+    Service,
+    Tally,
+    Use,
+    count_time,
+)
 
 REPLICAS, KEYS, PEAK_A_SECOND = 4, 5, 20
 SCALINGS_A_DAY = 24
@@ -49,9 +57,9 @@ class Life:
     def _a_day(self, until: int, step_s: int) -> None:
         fleet, times = self._fleet, range(self._now, until, DAY_S // SCALINGS_A_DAY)
         Sample.objects.bulk_create(self._sample(at, step_s) for at in range(self._now, until, step_s))
-        starts = range(self._now + traffic.BLOCK_S, until + 1, traffic.BLOCK_S)
+        starts = range(self._now + arrivals.BLOCK_S, until + 1, arrivals.BLOCK_S)
         Traffic.objects.bulk_create(
-            Traffic(fleet=fleet, started_at=_time(at - at % traffic.BLOCK_S), packed=self._block)
+            Traffic(fleet=fleet, started_at=_time(at - at % arrivals.BLOCK_S), packed=self._block)
             for at in starts
         )
         Scaling.objects.bulk_create(
@@ -85,9 +93,9 @@ class Life:
         )
 
     def _a_block(self) -> bytes:
-        chance, start = random.Random(0), math.ceil(self._now / traffic.BLOCK_S) * traffic.BLOCK_S
+        chance, start = random.Random(0), math.ceil(self._now / arrivals.BLOCK_S) * arrivals.BLOCK_S
         counted = FleetReading(
-            arrivals={start + second: chance.randrange(PEAK_A_SECOND) for second in range(traffic.BLOCK_S)},
+            arrivals={start + second: chance.randrange(PEAK_A_SECOND) for second in range(arrivals.BLOCK_S)},
             services=[
                 Service(
                     chance.random(), start, *(chance.randrange(1, most) for most in (2000, 400, 900, 9000, 8))
@@ -95,7 +103,7 @@ class Life:
                 for _ in range(SERVICES_SAMPLED)
             ],
         )
-        traffic.store(self._fleet, [Reading(start, start + traffic.BLOCK_S - 1, {self._fleet.id: counted})])
+        arrivals.store(self._fleet, [Reading(start, start + arrivals.BLOCK_S - 1, {self._fleet.id: counted})])
         packed = bytes(self._fleet.traffic.get().packed)
         self._fleet.traffic.all().delete()
         return packed

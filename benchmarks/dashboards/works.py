@@ -22,11 +22,11 @@ from fleetops.access.keys import ID_LENGTH, create_key
 from fleetops.access.models import Scope, User
 from fleetops.access.users import add_user
 from fleetops.dashboards.charts.window import RANGES
-from fleetops.fleets.catalogue import add_fleet
-from fleetops.fleets.choices import Choices
+from fleetops.fleets.lifecycle import add_fleet
 from fleetops.fleets.models import DAY_S, Fleet, Replica, Rollup
 from fleetops.fleets.proposals import Proposal
-from fleetops.supervisor.preparation import prepare_storage
+from fleetops.fleets.settings import Choices
+from fleetops.supervisor.preflight import prepare_storage
 
 FLEETS, YEAR_DAYS = 20, 365
 NAMES = [MODEL, *(f"fleet-{number}" for number in range(1, FLEETS))]

@@ -13,8 +13,8 @@ from benchmarks.drills.stage import Stage
 from benchmarks.report import Row
 from benchmarks.router.loopback import url_of
 from benchmarks.router.upstreams.wire import MODEL
-from serving.connections import connect
-from serving.router import rotation
+from serving.protocol import routing_table
+from serving.protocol.redis_clients import connect
 
 # Requests a second, of about a second each: two thirds of the smaller size's slots.
 RATE, SIZES = 15, (3, 4)
@@ -84,13 +84,13 @@ class Drills:
             # A fleet's turn is a place in its rotation.
             return [
                 name
-                for name, count in redis.hscan_iter(rotation.COUNTS)
+                for name, count in redis.hscan_iter(routing_table.COUNTS)
                 if name[:4] != "turn" and float(count)
             ]
 
         if not _within(15, lambda: not held()):
             yield f"still counted: {held()}"
-        if not _within(15, lambda: rotation.live_routers(redis) == SITES_OWN["web"] - 1):
+        if not _within(15, lambda: routing_table.live_routers(redis) == SITES_OWN["web"] - 1):
             yield "a dead router is still counted"
         expected = Counter(SITES_OWN | {"replica": self._size, "gate": self._size})
         if not _within(30, lambda: Counter(self._stage.roles().values()) == expected):

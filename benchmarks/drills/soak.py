@@ -10,7 +10,7 @@ from benchmarks.drills.load import under_load
 from benchmarks.drills.stage import Stage
 from benchmarks.report import Row, Table, at_most, progress
 from fleetops.cli.demo.day import SHAPE
-from serving.connections import connect
+from serving.protocol.redis_clients import connect
 
 # Ten times the mean of the demo's day.
 RATE = 10 * float(np.trapezoid(list(SHAPE.values()), list(SHAPE)))

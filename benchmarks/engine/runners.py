@@ -11,14 +11,14 @@ from typing import Any
 import torch
 
 from benchmarks.engine.trials import DECODE_PROMPT_TOKENS, DECODED_TOKENS, PREFILL_TOKENS
-from serving.allocator import settle_allocator
-from serving.api.requests import GenerationRequest
+from serving.api.parameters import GenerationRequest
 from serving.engine.checkpoint import Checkpoint, choose_device
 from serving.engine.generate.generation import Generation
 from serving.engine.generate.generator import Generator
 from serving.engine.generate.models.llama import Llama
 from serving.engine.generate.prompts import Prompts
 from serving.engine.generate.text import TextStream
+from serving.system.allocator import settle_allocator
 
 DEVICE = choose_device()
 

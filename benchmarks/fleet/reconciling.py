@@ -17,9 +17,9 @@ from redis import Redis
 
 from benchmarks.processes import Server
 from benchmarks.report import Row, Table, at_most
-from serving.connections import connect, shared_time
-from serving.node import reports
-from serving.orders import ColdStart, NodeReport, Report, StartKind, State
+from serving.protocol import node_reports
+from serving.protocol.messages import ColdStart, NodeReport, Report, StartKind, State
+from serving.protocol.redis_clients import connect, shared_time
 
 SIZES = (20, 200)
 ROUNDS, STEPS = 3, 50
@@ -58,9 +58,9 @@ def _set_up(replicas: int, in_a_fleet: int) -> None:
     django.setup()
     from fleetops.access.models import User
     from fleetops.celery import app
-    from fleetops.fleets.catalogue import add_fleet
+    from fleetops.fleets.lifecycle import add_fleet
     from fleetops.fleets.proposals import Proposal
-    from fleetops.supervisor.preparation import prepare_storage
+    from fleetops.supervisor.preflight import prepare_storage
 
     app.set_default()
     settings.HOME.create()
@@ -72,8 +72,8 @@ def _set_up(replicas: int, in_a_fleet: int) -> None:
 
 
 def _time_steps(redis: Redis, replicas: int) -> float:
+    from fleetops.fleets.controller.reconcile import reconcile
     from fleetops.fleets.models import LOCAL_NODE, Replica
-    from fleetops.fleets.reconcile import reconcile
 
     nodes = [LOCAL_NODE, *(f"node-{number}" for number in range(1, replicas // REPLICAS_A_NODE))]
     start = ColdStart(seconds=3, kind=StartKind.FRESH, phases={})
@@ -84,7 +84,7 @@ def _time_steps(redis: Redis, replicas: int) -> float:
         for node in nodes:
             own = {replica.id: ready for replica in live if replica.node == node}
             report = NodeReport(at=shared_time(redis), cores=8, allows_commands=True, replicas=own)
-            redis.hset(reports.NODES, node, report.model_dump_json(exclude_defaults=True))
+            redis.hset(node_reports.NODES, node, report.model_dump_json(exclude_defaults=True))
         began = time.perf_counter()
         reconcile(redis)
         if sum(replica.state == State.READY for replica in live) == replicas:

@@ -5,21 +5,21 @@ from contextlib import suppress
 from typing import Any
 
 from benchmarks.fuzzing.target import Target, in_parts
-from serving.api import bodies, requests
+from serving.api import parameters, request_body
 from serving.api.errors import ApiError
 from serving.router.request import Request
 
-READERS: dict[str, type[requests.Strict]] = {
-    bodies.CHAT_PATH: requests.ChatRequest,
-    bodies.COMPLETION_PATH: requests.CompletionRequest,
-    bodies.EMBEDDING_PATH: requests.EmbeddingRequest,
-    bodies.CLASSIFY_PATH: requests.EncodingRequest,
+READERS: dict[str, type[parameters.Strict]] = {
+    request_body.CHAT_PATH: parameters.ChatRequest,
+    request_body.COMPLETION_PATH: parameters.CompletionRequest,
+    request_body.EMBEDDING_PATH: parameters.EmbeddingRequest,
+    request_body.CLASSIFY_PATH: parameters.EncodingRequest,
 }
 REWRITTEN = ("model", "stream_options", "seed")
 
 
 def passes_the_gauge(parts: list[bytes]) -> bool:
-    gauge = bodies.NestingGauge()
+    gauge = request_body.NestingGauge()
     with suppress(ApiError):
         for part in parts:
             gauge.feed(part)
@@ -36,7 +36,7 @@ def passed_on(content: bytes) -> dict[str, Any]:
 def check_body(data: bytes) -> None:
     passes = passes_the_gauge([data])
     assert passes_the_gauge(in_parts(data)) == passes
-    assert passes or bodies.needs_gauging(data)
+    assert passes or request_body.needs_gauging(data)
     for path, reader in READERS.items() if passes else ():
         try:
             request = Request(path, data)
@@ -47,7 +47,7 @@ def check_body(data: bytes) -> None:
         forwarded = b"".join(request.body_for("upstream", ask_for_usage=True))
         assert passed_on(forwarded) == passed_on(data)
         with suppress(ApiError):
-            reader.parse(bodies.parse_body(path, forwarded))
+            reader.parse(request_body.parse_body(path, forwarded))
 
 
 SEEDS = [

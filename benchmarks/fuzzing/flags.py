@@ -5,7 +5,7 @@ from argparse import ArgumentTypeError
 from contextlib import suppress
 
 from benchmarks.fuzzing.target import Target
-from fleetops.cli import arguments, deciding, importing
+from fleetops.cli.flags import common, decisions, imports
 from fleetops.dashboards.charts.window import Window
 from fleetops.errors import Refusal
 
@@ -24,17 +24,17 @@ DECISION = UNSAID | {
 def check_flag(data: bytes) -> None:
     text = os.fsdecode(data)
     with suppress(ArgumentTypeError):
-        seconds = arguments.seconds(text)
+        seconds = common.seconds(text)
         assert seconds > 0
-        assert arguments.seconds(f"{seconds:f}s") == seconds
+        assert common.seconds(f"{seconds:f}s") == seconds
     with suppress(ArgumentTypeError):
-        assert 0 <= arguments.size_or_auto(text) < 2**63
+        assert 0 <= common.size_or_auto(text) < 2**63
     with suppress(ArgumentTypeError):
-        assert importing.moment(text).timestamp() > 0
+        assert imports.moment(text).timestamp() > 0
     first, _, second = text.partition(",")
     with suppress(ArgumentTypeError, Refusal):
-        times = {"begins": deciding.moment(first), "ends": deciding.moment(second)}
-        deciding.proposal_in(DECISION | times).stated()
+        times = {"begins": decisions.moment(first), "ends": decisions.moment(second)}
+        decisions.proposal_in(DECISION | times).stated()
     with suppress(Refusal):
         assert 2 <= len(Window.asked({"range": second, "until": first}).edges) < 200
 

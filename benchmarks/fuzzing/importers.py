@@ -13,12 +13,12 @@ import numpy as np
 
 from benchmarks.fuzzing.target import Target
 from fleetops.errors import Refusal
-from fleetops.sizing.pace import Pace
-from fleetops.sizing.profiles import document_of, read_profile
+from fleetops.sizing.importers import Hints, read_traffic
+from fleetops.sizing.performance.profiles import document_of, read_profile
+from fleetops.sizing.performance.replica_model import Pace
 from fleetops.sizing.prometheus import vllm
+from fleetops.sizing.prometheus.client import Server
 from fleetops.sizing.prometheus.scrapes import Grid, interval_of
-from fleetops.sizing.prometheus.server import Server
-from fleetops.sizing.reading import Hints, read_traffic
 
 HINTS = [Hints(), Hints(time_zone="Europe/Berlin", duration_unit="s", day_first=True)]
 

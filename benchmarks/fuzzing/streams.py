@@ -9,12 +9,12 @@ from typing import Any, cast
 import uvloop
 
 from benchmarks.fuzzing.target import Target, in_parts
-from serving.api import answers
-from serving.api.bodies import CHAT_PATH
-from serving.api.events import DONE, EventReader, frame
+from serving.api import parsing
+from serving.api.request_body import CHAT_PATH
+from serving.api.sse import DONE, EventReader, frame
+from serving.router.http_client import Broken, Connection
 from serving.router.request import Request
 from serving.router.stream import Stream
-from serving.router.upstream import Broken, Connection
 
 ASKED = b'{"model":"chat","messages":[1],"stream":true,"stream_options":{"include_usage":%s}}'
 CALL = b'{"index":0,"id":"c","function":{"name":"f","arguments":"{}"}}'
@@ -55,19 +55,19 @@ def check_stream(data: bytes) -> None:
     if not (second or failed) and stream.transcript.comparable:
         assert stream.transcript.size == said, "the client was told something twice"
     for event in sent:
-        answers.read_chunk(event)
+        parsing.read_chunk(event)
 
 
 def check_answer(data: bytes) -> None:
     # The relay takes either for an answer that is not in OpenAI's format.
-    with suppress(answers.NotAnAnswer, RecursionError):
-        json.dumps(answers.read_error(data).body())
-        fields = answers.read_fields(data)
-        answers.error_in(fields, data)
-        answers.usage_in(fields)
-        answers.text_size(fields)
-        assert answers.read_object(answers.with_model(fields, "chat"))["model"] == "chat"
-        answers.read_chunk(answers.as_one_chunk(data))
+    with suppress(parsing.NotAnAnswer, RecursionError):
+        json.dumps(parsing.read_error(data).body())
+        fields = parsing.read_fields(data)
+        parsing.error_in(fields, data)
+        parsing.usage_in(fields)
+        parsing.text_size(fields)
+        assert parsing.read_object(parsing.with_model(fields, "chat"))["model"] == "chat"
+        parsing.read_chunk(parsing.as_one_chunk(data))
 
 
 class Wire:

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from fleetops.sizing.arrivals import arrival_times
-from fleetops.sizing.reading import Hints, read_traffic
-from fleetops.sizing.trace import Requests, Trace
+from fleetops.sizing.importers import Hints, read_traffic
+from fleetops.sizing.traffic.arrivals import arrival_times
+from fleetops.sizing.traffic.trace import Requests, Trace
 
 LOG = "azure-2023-conversation-requests.csv"
 CURVES = {

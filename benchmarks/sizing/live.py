@@ -17,17 +17,17 @@ import numpy as np
 from benchmarks.processes import PYTHON
 from benchmarks.report import Row, Table, at_most, progress
 from benchmarks.sizing.days import as_log, azure_log
-from fleetops.cli.demo.throwaway import Throwaway, throwaway_site
-from fleetops.sizing.loading.client import Server
-from fleetops.sizing.loading.replaying import replay
-from fleetops.sizing.loading.schedule import Schedule
-from fleetops.sizing.loading.summary import summarize
-from fleetops.sizing.measured import SETTLED_AFTER
-from fleetops.sizing.profiles import pace_in
+from fleetops.cli.demo.temp_site import Throwaway, throwaway_site
+from fleetops.sizing.loadgen.client import Server
+from fleetops.sizing.loadgen.open_loop import replay
+from fleetops.sizing.loadgen.schedule import Schedule
+from fleetops.sizing.loadgen.summary import summarize
+from fleetops.sizing.performance.profiles import pace_in
+from fleetops.sizing.simulation.fleet_model import Size, System
 from fleetops.sizing.simulation.simulator import Simulator
-from fleetops.sizing.simulation.system import Size, System
 from fleetops.sizing.simulation.workload import Workload
-from fleetops.sizing.trace import Trace
+from fleetops.sizing.traffic.history import SETTLED_AFTER
+from fleetops.sizing.traffic.trace import Trace
 from fleetops.supervisor.first_run import DEMO_MODEL
 
 FLEET, SLOTS, TARGET_S = "live", 4, 1

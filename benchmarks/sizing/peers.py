@@ -7,7 +7,7 @@ run or wait, and `delay_s` is how long it puts off a fall.
 import math
 from collections import deque
 
-from serving.scaling import Readings
+from serving.policy.scaling import Readings
 
 
 class Peak:

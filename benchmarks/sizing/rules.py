@@ -15,15 +15,15 @@ import numpy as np
 
 from benchmarks.report import Row, Table, Target, at_least, at_most, progress, ratio
 from benchmarks.sizing.peers import Hpa, Knative, Ray
-from fleetops.sizing.arrivals import NEIGHBOURS
-from fleetops.sizing.pace import Pace
-from fleetops.sizing.reading import Hints, read_traffic
-from fleetops.sizing.simulation.control import Rule
-from fleetops.sizing.simulation.course import PROMISED
+from fleetops.sizing.importers import Hints, read_traffic
+from fleetops.sizing.performance.replica_model import Pace
+from fleetops.sizing.simulation.controller import Rule
+from fleetops.sizing.simulation.fleet_model import Size, System
+from fleetops.sizing.simulation.result import PROMISED
 from fleetops.sizing.simulation.simulator import Simulator
-from fleetops.sizing.simulation.system import Size, System
 from fleetops.sizing.simulation.workload import Workload
-from fleetops.sizing.trace import Requests
+from fleetops.sizing.traffic.arrivals import NEIGHBOURS
+from fleetops.sizing.traffic.trace import Requests
 
 DAY_S, GLIDE_S = 86_400, 10
 PACE = Pace(fixed_s=0, prompt_token_s=1 / 8000, output_token_s=0.03, prompt_tokens=1155, output_tokens=211)

@@ -11,9 +11,9 @@ import simpy
 
 from benchmarks.report import Row, Table, at_least
 from benchmarks.sizing.days import synthesized
-from fleetops.sizing.pace import Pace
+from fleetops.sizing.performance.replica_model import Pace
+from fleetops.sizing.simulation.fleet_model import Size, System
 from fleetops.sizing.simulation.simulator import Simulator
-from fleetops.sizing.simulation.system import Size, System
 from fleetops.sizing.simulation.workload import Workload
 
 REQUESTS, HOURS, ROUNDS, SLOTS = 1_382_400, 3, 3, 16

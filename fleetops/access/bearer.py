@@ -5,7 +5,7 @@ from django.http import HttpRequest
 from fleetops.access.keys import live_key, note_use
 from fleetops.access.models import ApiKey
 from fleetops.access.permissions import Unidentified
-from serving.router.callers import NO_SUCH_KEY, key_digest
+from serving.router.auth import NO_SUCH_KEY, key_digest
 
 
 def key_sent(request: HttpRequest) -> ApiKey | None:

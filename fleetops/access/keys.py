@@ -12,7 +12,7 @@ from fleetops.access import audit
 from fleetops.access.models import ApiKey, Event, Restraint, User
 from fleetops.access.permissions import ADMINISTER, Actor, reach, require, require_self_or_admin
 from fleetops.errors import Refusal
-from serving.router.callers import key_digest
+from serving.router.auth import key_digest
 
 KEY_PATTERN = "fo_[0-9a-f]{10}_[0-9a-f]{64}"
 ID_LENGTH = len("fo_") + 10

@@ -14,7 +14,7 @@ from django.utils import timezone
 
 from fleetops.access import audit
 from fleetops.access.models import MAX_NAME_LENGTH, Event, User
-from fleetops.access.sign_on import BY_PROXY
+from fleetops.access.sso import BY_PROXY
 
 # An address may fail this many times as often as one name may from it.
 NAMES_AN_ADDRESS = 10

@@ -10,7 +10,7 @@ from django_htmx.http import HttpResponseClientRefresh
 
 from fleetops.access.models import Scope, User
 from fleetops.access.permissions import Denied, reach
-from fleetops.access.rules import RULE, anyone
+from fleetops.access.url_rules import RULE, anyone
 
 logger = logging.getLogger(__name__)
 

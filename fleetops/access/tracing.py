@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from django.http import HttpRequest, HttpResponse
 
-from serving.log_lines import request_id
+from serving.system.logs import request_id
 
 logger = logging.getLogger(__name__)
 

@@ -19,10 +19,10 @@ from fleetops.errors import Refusal
 from fleetops.invocation import command_line
 from fleetops.record.log import good_signer
 from fleetops.record.models import Entry
-from fleetops.record.reading import Reader
+from fleetops.record.visibility import Reader
 from fleetops.storage import schema
-from fleetops.thread.links import Links
-from fleetops.thread.wording import headline
+from fleetops.thread.pages.links import Links
+from fleetops.thread.summaries import headline
 from fleetops.times import rfc3339
 
 

@@ -4,7 +4,7 @@ import os
 import sys
 from contextlib import suppress
 
-from fleetops.supervisor.interrupts import defer_signals
+from fleetops.supervisor.signals import defer_signals
 
 SUPERVISORS = ("up", "web", "control", "node")
 USAGE = """\
@@ -65,7 +65,7 @@ def _run(arguments: list[str]) -> None:
 
     from fleetops.errors import Refusal
     from fleetops.home import Home
-    from serving import startup
+    from serving.system import startup
     from serving.weights import ModelError
 
     if arguments in ([], ["-h"], ["--help"]):
@@ -83,7 +83,7 @@ def _run(arguments: list[str]) -> None:
     except (Refusal, ModelError) as refusal:
         sys.exit(f"fleetops: {refusal}")
     except DatabaseFailure as error:
-        from fleetops.storage.diagnosis import unusable
+        from fleetops.storage.database_errors import unusable
 
         sys.exit(f"fleetops: {unusable(error)}")
     except BrokenPipeError:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from fleetops.fleets.node_status import NodeStatus
 from fleetops.fleets.status import ReplicaStatus
-from serving.sizes import describe_bytes
+from serving.system.units import describe_bytes
 
 Rows = list[Sequence[object]]
 

@@ -4,12 +4,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 
-from fleetops.dashboards.scene import Condition, Scene
-from fleetops.fleets import nodes
+from fleetops.dashboards.snapshot import Condition, Scene
+from fleetops.fleets.backends.replica_spec import need_of
+from fleetops.fleets.controller import nodes
 from fleetops.fleets.models import Replica
 from fleetops.fleets.proposals import MAX_REPLICAS
-from fleetops.fleets.recipes import need_of
-from serving.placement import NoRoom
+from serving.policy.placement import NoRoom
 
 RAISED_FOR = timedelta(hours=2)
 

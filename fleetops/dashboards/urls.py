@@ -1,7 +1,7 @@
 from django.urls import path
 
 from fleetops.access.models import Scope
-from fleetops.access.rules import (
+from fleetops.access.url_rules import (
     RULE,
     admins,
     anyone,
@@ -10,10 +10,10 @@ from fleetops.access.rules import (
     on_every_fleet,
     route,
 )
-from fleetops.dashboards import admin, health
-from fleetops.dashboards.views import fleets, lessons, metrics, nodes, operating, replicas, usage
-from fleetops.fleets.gates import on_the_fleet
+from fleetops.dashboards import admin
+from fleetops.dashboards.views import fleets, health, lessons, metrics, nodes, operations, replicas, usage
 from fleetops.fleets.models import NAME_PATTERN
+from fleetops.fleets.url_rules import on_the_fleet
 
 FLEET = f"dashboard/(?P<name>{NAME_PATTERN})"
 REPLICA = f"{FLEET}/replicas/(?P<replica_id>[0-9a-f]{{1,16}})"
@@ -31,20 +31,20 @@ urlpatterns = [
     route(f"{REPLICA}/lesson/{CHART}/", lessons.watchers_who_write, lessons.of_a_replica),
     route(f"{REPLICA}/", watchers, replicas.replica, "replica"),
     route(rf"{REPLICA}/{CHART}\.csv", watchers, replicas.chart_csv),
-    route(f"{REPLICA}/(?P<action>drain|restart|eject|return)/", operators, operating.replica),
+    route(f"{REPLICA}/(?P<action>drain|restart|eject|return)/", operators, operations.replica),
     route(f"{FLEET}/usage/", watchers, usage.usage, "fleet-usage"),
     route(rf"{FLEET}/usage/keys\.csv", watchers, usage.keys_csv),
     route(rf"{FLEET}/usage/{CHART}\.csv", watchers, usage.chart_csv),
     route(
         f"{FLEET}/keys/(?P<key_id>fo_[0-9a-f]{{10}})/(?P<action>throttle|pause|resume)/",
         operators,
-        operating.key,
+        operations.key,
     ),
     route("usage/", on_any_fleet(Scope.METRICS), usage.usage, "usage"),
     route(r"usage/keys\.csv", on_any_fleet(Scope.METRICS), usage.keys_csv),
     route("nodes/", on_every_fleet(Scope.METRICS), nodes.nodes, "nodes"),
     route(f"{NODE}/", on_every_fleet(Scope.METRICS), nodes.nodes, "node"),
-    route(f"{NODE}/(?P<action>drain|resume)/", on_every_fleet(Scope.OPERATE), operating.node),
+    route(f"{NODE}/(?P<action>drain|resume)/", on_every_fleet(Scope.OPERATE), operations.node),
     route("metrics", checked_by_its_view, metrics.metrics),
     path("admin/", admin.site.urls, {RULE: admins}),
     # The second is where tools that are made for vLLM or llama-server look.

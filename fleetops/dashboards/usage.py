@@ -10,12 +10,12 @@ from fleetops.access.models import ApiKey, Restraint
 from fleetops.dashboards.charts.downloads import Cell
 from fleetops.dashboards.charts.panels import Line, Panel
 from fleetops.dashboards.charts.window import Window
-from fleetops.dashboards.outcomes import causes_among, in_words
-from fleetops.fleets import rollups, unrouted
+from fleetops.dashboards.failure_causes import causes_among, in_words
+from fleetops.fleets.metrics import rollups, unrouted
+from fleetops.fleets.metrics.rollups import Uses
 from fleetops.fleets.models import DAY_S, Fleet
-from fleetops.fleets.rollups import Uses
 from fleetops.times import stamp
-from serving.router.meter import Use
+from serving.router.metrics.meter import Use
 
 KEYS_CHARTED = 3
 

@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 from django.conf import settings
 
 from fleetops.doctor.findings import Findings, fault, ok, warning
+from fleetops.fleets.controller.nodes import answers, look
 from fleetops.fleets.models import Alert, Fleet, Replica
-from fleetops.fleets.nodes import answers, look
-from serving.connections import connect
-from serving.orders import State
+from serving.protocol.messages import State
+from serving.protocol.redis_clients import connect
 
 ALLOW = "Start that node again with --allow-commands, or add one that has it."
 REMEDIES = {

@@ -4,9 +4,9 @@ import logging
 
 from redis import Redis
 
-from fleetops.fleets import explaining
+from fleetops.fleets.controller import scaling_messages
 from fleetops.fleets.models import Alert, Fleet
-from serving.scaling import Promise, Readings, Verdict
+from serving.policy.scaling import Promise, Readings, Verdict
 
 logger = logging.getLogger(__name__)
 
@@ -24,5 +24,7 @@ def update(redis: Redis, fleet: Fleet, promise: Promise, readings: Readings, ver
     # The verdict goes by an average, which stays high for minutes after a flood has ended.
     stuck = stuck and bool(redis.exists(RECENTLY_LATE + fleet.id))
     if stuck and Alert.CEILING not in fleet.alerts:
-        logger.warning("%s: %s %s", fleet, explaining.at_the_ceiling(verdict, promise), fleet.dashboard_url)
-    fleet.alert(Alert.CEILING, explaining.at_the_ceiling(verdict, promise) if stuck else "")
+        logger.warning(
+            "%s: %s %s", fleet, scaling_messages.at_the_ceiling(verdict, promise), fleet.dashboard_url
+        )
+    fleet.alert(Alert.CEILING, scaling_messages.at_the_ceiling(verdict, promise) if stuck else "")

@@ -10,16 +10,16 @@ from django.utils import timezone
 from fleetops.access.models import User
 from fleetops.access.permissions import ADMINISTER, require
 from fleetops.errors import Refusal
-from fleetops.fleets.choices import MAX_LABEL_LENGTH, NOT_WHEN_OBSERVED, RANGES, Choices
+from fleetops.fleets.backends.replica_spec import recipe_of
+from fleetops.fleets.backends.source import CPU, Source
+from fleetops.fleets.backends.upstream_keys import keys_by_url, keys_carried_over, keys_in_use, share_keys
+from fleetops.fleets.controller.wakeups import nudge_on_commit
 from fleetops.fleets.models import UPDATED_FIELDS, Alert, Fleet, Replica
-from fleetops.fleets.nudging import nudge_on_commit
-from fleetops.fleets.recipes import recipe_of
-from fleetops.fleets.sources import CPU, Source
-from fleetops.fleets.upstream_keys import keys_by_url, keys_carried_over, keys_in_use, share_keys
+from fleetops.fleets.settings import MAX_LABEL_LENGTH, NOT_WHEN_OBSERVED, RANGES, Choices
 from fleetops.record import log
 from fleetops.record.models import Entry, Kind
 from fleetops.record.text import checked_text
-from serving.orders import State
+from serving.protocol.messages import State
 
 # They can name paths, hosts and secrets, so an entry says only that they have changed, in these words.
 UNPUBLISHED = {

@@ -10,15 +10,15 @@ from fleetops.access.models import Scope
 from fleetops.access.permissions import ADMINISTER, Actor, author_of, require
 from fleetops.errors import Refusal
 from fleetops.fleets import removal
+from fleetops.fleets.controller.wakeups import nudge_on_commit
 from fleetops.fleets.models import Decision, Fleet
-from fleetops.fleets.nudging import nudge_on_commit
 from fleetops.fleets.proposals import Cancellation, Proposal, request_in, times_in
 from fleetops.fleets.timeline import Timeline
 from fleetops.record import log
 from fleetops.record.figures import Level
 from fleetops.record.models import Entry
-from fleetops.record.reading import Reader
 from fleetops.record.text import checked_cites
+from fleetops.record.visibility import Reader
 
 # Turns a body into its author's signature of it.
 Sign = Callable[[bytes], bytes]

@@ -9,10 +9,10 @@ from django.conf import settings
 from redis import RedisError
 
 from fleetops.access.permissions import Reach
-from fleetops.fleets import nodes
+from fleetops.fleets.controller import nodes
 from fleetops.fleets.models import Replica
-from serving.connections import connect
-from serving.orders import NodeReport
+from serving.protocol.messages import NodeReport
+from serving.protocol.redis_clients import connect
 
 
 @dataclass(frozen=True)

@@ -13,10 +13,10 @@ from fleetops.access import audit
 from fleetops.access.models import Event, Scope
 from fleetops.access.permissions import Actor, author_of, require
 from fleetops.errors import Refusal
+from fleetops.fleets.controller.wakeups import nudge_on_commit
 from fleetops.fleets.models import Fleet, Intervention, Replica, ReplicaEvent
-from fleetops.fleets.nudging import nudge_on_commit
-from serving.orders import State
-from serving.router import marks
+from serving.protocol import replica_flags
+from serving.protocol.messages import State
 
 Action = Intervention.Action
 EJECTED_FOR, LONGEST_EJECTION = timedelta(minutes=15), timedelta(days=1)
@@ -131,7 +131,7 @@ def carry_out(redis: Redis, live: Sequence[Replica]) -> Wishes:
             wishes.restarted[replica.id] = wish.reason
         else:
             replica.move_to(State.DRAINING, wish.reason)
-    marks.hold_only(redis, wishes.held)
+    replica_flags.hold_only(redis, wishes.held)
     return wishes
 
 

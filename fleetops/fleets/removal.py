@@ -6,8 +6,8 @@ from django.utils import timezone
 from fleetops.access import audit
 from fleetops.access.models import ApiKey, Event, Grant
 from fleetops.access.permissions import Actor
+from fleetops.fleets.backends.upstream_keys import keys_in_use
 from fleetops.fleets.models import Fleet
-from fleetops.fleets.upstream_keys import keys_in_use
 from fleetops.record import log
 
 

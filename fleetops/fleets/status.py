@@ -9,16 +9,15 @@ from django.conf import settings
 from django.utils import timezone
 from redis import RedisError
 
-from fleetops.fleets import heartbeat
+from fleetops.fleets.backends.replica_spec import recipe_of
+from fleetops.fleets.controller import heartbeat
+from fleetops.fleets.metrics.samples import Summary, summarize
 from fleetops.fleets.models import LOCAL_NODE, Fleet, Replica, ReplicaEvent
-from fleetops.fleets.recipes import recipe_of
-from fleetops.fleets.samples import Summary, summarize
 from fleetops.fleets.timeline import FOREVER, Period
-from serving.connections import connect, shared_time
-from serving.node import reports
-from serving.orders import PHASES, NodeReport, State
-from serving.router import rotation
-from serving.sizes import describe_bytes
+from serving.protocol import node_reports, routing_table
+from serving.protocol.messages import PHASES, NodeReport, State
+from serving.protocol.redis_clients import connect, shared_time
+from serving.system.units import describe_bytes
 
 WINDOWS = (timedelta(minutes=1), timedelta(minutes=15))
 FAILURES_SHOWN = 3
@@ -139,7 +138,7 @@ def outage() -> str | None:
     try:
         if heartbeat.read(redis := connect(settings.REDIS_URL)) is None:
             return "The control loop is silent."
-        own = reports.read_all(redis).get(LOCAL_NODE)
+        own = node_reports.read_all(redis).get(LOCAL_NODE)
         is_silent = own and shared_time(redis) - own.at > OUTAGE_S
     except RedisError:
         return NO_REDIS
@@ -151,7 +150,9 @@ def status_of(fleets: Iterable[Fleet]) -> list[FleetStatus]:
     # A silent Redis is waited for once, and not once a fleet.
     with suppress(RedisError):
         now = shared_time(redis := connect(settings.REDIS_URL))
-        nodes = {name: each for name, each in reports.read_all(redis).items() if now - each.at < OUTAGE_S}
+        nodes = {
+            name: each for name, each in node_reports.read_all(redis).items() if now - each.at < OUTAGE_S
+        }
     return [_fleet_status(fleet, nodes) for fleet in fleets]
 
 
@@ -162,8 +163,8 @@ def _fleet_status(fleet: Fleet, nodes: dict[str, NodeReport] | None) -> FleetSta
     if nodes is not None and not fleet.observed:
         with suppress(RedisError):
             redis = connect(settings.REDIS_URL)
-            in_flight = rotation.in_flight(redis, [replica.id for replica in replicas])
-            queued = rotation.queued(redis, fleet.id)
+            in_flight = routing_table.in_flight(redis, [replica.id for replica in replicas])
+            queued = routing_table.queued(redis, fleet.id)
     failed = fleet.replicas.filter(failed=True, stopped_at__gt=timezone.now() - FAILURES_SHOWN_FOR)
     ejected = fleet.ejections.filter(at__gt=timezone.now() - EJECTIONS_SHOWN_FOR)
     events = fleet.replica_events.filter(at__gt=timezone.now() - FAILURES_SHOWN_FOR)

@@ -5,12 +5,12 @@ from celery import shared_task
 from celery.signals import worker_shutdown
 from django.conf import settings
 
-from fleetops.fleets import reconcile as reconciling
-from fleetops.fleets import retention
-from fleetops.fleets.samples import take_samples
-from fleetops.fleets.turns import take_turn
+from fleetops.fleets.controller import reconcile as reconciling
+from fleetops.fleets.controller.locks import take_turn
+from fleetops.fleets.metrics import retention
+from fleetops.fleets.metrics.samples import take_samples
 from fleetops.schedule import PERIODS_S, RECONCILE
-from serving.connections import connect
+from serving.protocol.redis_clients import connect
 
 
 @shared_task

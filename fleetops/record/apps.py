@@ -6,6 +6,6 @@ class RecordConfig(AppConfig):
     name = "fleetops.record"
 
     def ready(self) -> None:
-        from fleetops.record import guards
+        from fleetops.record import triggers
 
-        post_migrate.connect(guards.install, sender=self)
+        post_migrate.connect(triggers.install, sender=self)

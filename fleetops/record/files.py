@@ -17,8 +17,8 @@ from fleetops.record.format import (
     signer_line,
 )
 from fleetops.record.models import Body, Entry, Signer
-from fleetops.record.reading import Reader
 from fleetops.record.sources import Fetch
+from fleetops.record.visibility import Reader
 
 ENTRY_FILE = re.compile(r"([0-9]{6,15})\..+")
 VERIFY_SCRIPT = Path(__file__).with_name("verify.sh")

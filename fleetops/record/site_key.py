@@ -14,7 +14,7 @@ from fleetops.errors import Refusal
 from fleetops.record.format import SITE
 from fleetops.record.models import Signer
 from fleetops.record.sshsig import public_key_of
-from serving.files import write_private
+from serving.system.files import write_private
 
 REMEDY = "Copy it from the host that has it, or restore a backup."
 

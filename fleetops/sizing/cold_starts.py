@@ -10,17 +10,17 @@ from typing import Any
 
 from django.db.models import Q, QuerySet
 
-from fleetops.fleets.cold_starts import LATEST_STARTS, QUIET_FOR, charts_of, has_shifted, times_of
+from fleetops.fleets.entries.cold_starts import LATEST_STARTS, QUIET_FOR, charts_of, has_shifted, times_of
 from fleetops.fleets.models import Alert, Fleet
 from fleetops.fleets.setups import configurations_of, setups_of
 from fleetops.record import log
 from fleetops.record.figures import MAX_POINTS, Figure, Level, at_level
 from fleetops.record.models import Body, Entry, Kind, Relation
-from fleetops.sizing import changes
 from fleetops.sizing.models import Prometheus, Withdrawal
-from fleetops.sizing.prometheus.pieces import PERIODS_READ_AGAIN, period_s
+from fleetops.sizing.prometheus.intervals import PERIODS_READ_AGAIN, period_s
 from fleetops.sizing.prometheus.polling import SILENT_PERIODS
-from fleetops.sizing.stored_starts import READ, Origin, Start, stored_starts
+from fleetops.sizing.traffic import changes
+from fleetops.sizing.traffic.stored_starts import READ, Origin, Start, stored_starts
 from fleetops.times import rfc3339
 
 ORIGINS = {

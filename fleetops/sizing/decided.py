@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fleetops.fleets.models import Fleet
-from fleetops.sizing.trace import Floats
+from fleetops.sizing.traffic.trace import Floats
 
 
 class Decided(NamedTuple):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fleetops.sizing.trace import Floats
+from fleetops.sizing.traffic.trace import Floats
 
 
 def filled(values: Floats, otherwise: float) -> Floats:

@@ -9,9 +9,9 @@ from django.utils import timezone
 from fleetops.fleets.models import DAY_S, Alert, Fleet
 from fleetops.sizing.decided import decided_at
 from fleetops.sizing.models import Prometheus
-from fleetops.sizing.resampling import FOR_A_REQUEST
-from fleetops.sizing.stored import extent, load
-from fleetops.sizing.trace import Gauge
+from fleetops.sizing.traffic.resampling import FOR_A_REQUEST
+from fleetops.sizing.traffic.store import extent, load
+from fleetops.sizing.traffic.trace import Gauge
 
 LATEST = timedelta(minutes=5)
 # A rollout may take this long, or this many cold starts, but no more than a quarter of the cycle.

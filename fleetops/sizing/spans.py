@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fleetops.fleets.models import Fleet
-from fleetops.sizing.activity import Activity, Sum, activity_of
 from fleetops.sizing.cycles import POINTS, SHORTEST_POINT_S, Cycle
-from fleetops.sizing.trace import Floats, Trace
+from fleetops.sizing.traffic.activity import Activity, Sum, activity_of
+from fleetops.sizing.traffic.trace import Floats, Trace
 
 
 def activities_in(fleet: Fleet, spans: Sequence[Cycle]) -> tuple[Activity, Activity]:

@@ -6,9 +6,9 @@ from contextlib import suppress
 from celery import shared_task
 from django.utils import timezone
 
-from fleetops.fleets.failures import Failures
+from fleetops.fleets.controller.errors import Failures
+from fleetops.fleets.controller.locks import take_turn
 from fleetops.fleets.models import Alert, Fleet
-from fleetops.fleets.turns import take_turn
 from fleetops.sizing.models import Consultation
 
 
@@ -18,19 +18,22 @@ def distil() -> None:
 
 
 def _distil() -> None:
-    from fleetops.sizing import cold_starts, consulting, outcomes, shapes
+    from fleetops.sizing import cold_starts
+    from fleetops.sizing.advice import runs
+    from fleetops.sizing.outcomes.publisher import publish_outcomes, review_verdicts
+    from fleetops.sizing.shapes.publisher import publish_shapes
 
     now, failures = timezone.now(), Failures(Alert.CANNOT_PUBLISH)
     for fleet in Fleet.objects.live():
         with failures.isolating("publish its shapes", fleet):
-            shapes.publish_shapes(fleet, now)
+            publish_shapes(fleet, now)
         with failures.isolating("publish its outcomes", fleet):
-            outcomes.publish_outcomes(fleet, now)
+            publish_outcomes(fleet, now)
         with failures.isolating("publish its cold starts", fleet):
             cold_starts.publish_stored_starts(fleet, now)
         failures.update_alerts([fleet])
-    outcomes.review_verdicts(now)
-    consulting.forget_old(now)
+    review_verdicts(now)
+    runs.forget_old(now)
 
 
 @shared_task(ignore_result=True)
@@ -42,10 +45,10 @@ def poll() -> None:
 
 @shared_task(ignore_result=True)
 def advise(consultation_id: int) -> None:
-    from fleetops.sizing import consulting
+    from fleetops.sizing.advice import runs
 
     with suppress(Consultation.DoesNotExist):
-        consulting.answer(Consultation.objects.get(id=consultation_id, advice__isnull=True, fault=""))
+        runs.answer(Consultation.objects.get(id=consultation_id, advice__isnull=True, fault=""))
 
 
 def _in_turn(work: Callable[[], None]) -> None:

@@ -14,9 +14,9 @@ from fleetops.errors import Refusal
 from fleetops.progress import counting
 from fleetops.record import site_key
 from fleetops.record.format import SITE
-from fleetops.storage import archive, leftovers, tables
+from fleetops.storage import archive, tables, temp_files
 from fleetops.storage.schema import Schema, describe_database, models_at
-from serving.files import replacing
+from serving.system.files import replacing
 
 ENDING = ".fleetops"
 
@@ -39,7 +39,7 @@ def write_in_home(name: str) -> Path:
 
 
 def write(path: Path, more_keys: Mapping[str, bytes] | None = None) -> archive.Manifest:
-    leftovers.clear(path.resolve().parent)
+    temp_files.clear(path.resolve().parent)
     # The keys are read on both sides of the moment, since a rotation may run beside this.
     keys = site_key.in_home() | dict(more_keys or {})
     with _one_moment():

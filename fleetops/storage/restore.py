@@ -9,17 +9,22 @@ from django.core.management.sql import emit_post_migrate_signal
 from django.db import connection, transaction
 
 from fleetops.errors import Refusal
-from fleetops.fleets.reconcile import record_shutdown
+from fleetops.fleets.controller.reconcile import record_shutdown
 from fleetops.progress import counting
 from fleetops.record import files, log, site_key
 from fleetops.record.models import Entry, Kind, Signer
 from fleetops.record.verify import Invalid, verify_files
-from fleetops.storage import archive, leftovers, schema, staging, tables
-from fleetops.storage.aftermath import Aftermath
-from fleetops.storage.catching_up import catch_up_from
-from fleetops.storage.making_way import Replaced, check_what_a_move_leaves, keep_any_other_key, making_way
+from fleetops.storage import archive, schema, staging, tables, temp_files
+from fleetops.storage.catch_up import catch_up_from
+from fleetops.storage.overwrite_checks import (
+    Replaced,
+    check_what_a_move_leaves,
+    keep_any_other_key,
+    making_way,
+)
+from fleetops.storage.restore_warnings import Aftermath
 from fleetops.times import rfc3339
-from serving.files import write_private
+from serving.system.files import write_private
 
 
 @dataclass(frozen=True)
@@ -39,7 +44,7 @@ def restore(source: archive.Backup, *, catch_up: str | None = None, replace: boo
     pems = map(source.archive.read, source.names(archive.SIGNING_KEYS))
     keys = site_key.in_home() | site_key.by_fingerprint(pems)
     with (
-        leftovers.restoring(),
+        temp_files.restoring(),
         making_way(manifest.log, keys, asked=replace) as replaced,
         staging.empty_database(),
     ):

@@ -7,7 +7,7 @@ from pathlib import Path
 from django.db import connection, transaction
 
 from fleetops.storage.schema import own_tables
-from serving.files import sync_folder
+from serving.system.files import sync_folder
 
 SIDE_FILES = ("-wal", "-shm", "-journal")
 

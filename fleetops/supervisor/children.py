@@ -13,11 +13,18 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 from fleetops.home import Home
-from fleetops.supervisor.interrupts import say
 from fleetops.supervisor.programs import Program
-from serving.allocator import keep_large_blocks_apart
-from serving.files import last_line, rotate, write_private
-from serving.processes import KnownProcess, attached_to, describe_exit, end, is_another_sites, session_of
+from fleetops.supervisor.signals import say
+from serving.system.allocator import keep_large_blocks_apart
+from serving.system.files import last_line, rotate, write_private
+from serving.system.processes import (
+    KnownProcess,
+    attached_to,
+    describe_exit,
+    end,
+    is_another_sites,
+    session_of,
+)
 
 logger = logging.getLogger(__name__)
 

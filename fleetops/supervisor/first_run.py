@@ -9,7 +9,7 @@ from django.db import transaction
 from fleetops.access.keys import create_key
 from fleetops.access.models import Scope, User
 from fleetops.access.users import add_user, random_password, set_password
-from fleetops.fleets.catalogue import add_fleet
+from fleetops.fleets.lifecycle import add_fleet
 from fleetops.fleets.models import Fleet
 from fleetops.fleets.proposals import Proposal
 from fleetops.invocation import command_line

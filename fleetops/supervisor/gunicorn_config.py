@@ -9,7 +9,7 @@ from django.db import DatabaseError, connection
 from gunicorn.glogging import Logger
 
 from fleetops.errors import Refusal
-from serving.log_lines import Formatter
+from serving.system.logs import Formatter
 
 
 class FormattedLogger(Logger):

@@ -6,18 +6,19 @@ from dataclasses import dataclass
 
 from redis import RedisError
 
-from fleetops.fleets.ordering import DRAIN_DEADLINE
-from fleetops.fleets.resizing import LEAVING_PATIENCE_S
+from fleetops.fleets.controller.dispatch import DRAIN_DEADLINE
+from fleetops.fleets.controller.replica_set import LEAVING_PATIENCE_S
 from fleetops.home import Home
-from fleetops.supervisor import joining, preparation, programs
+from fleetops.supervisor import node_checks, preflight, programs
 from fleetops.supervisor.children import STOP_S, TICK_S, Children
-from fleetops.supervisor.interrupts import Interrupts, announce, say
-from serving.connections import connect, shared_time
-from serving.node import reports, roster
+from fleetops.supervisor.signals import Interrupts, announce, say
+from serving.node import state_file
 from serving.node.tasks import tell_keeper
-from serving.orders import Instruction, State
-from serving.router import pulse
-from serving.sizes import describe_bytes
+from serving.protocol import node_reports
+from serving.protocol.messages import Instruction, State
+from serving.protocol.redis_clients import connect, shared_time
+from serving.router.metrics import per_second
+from serving.system.units import describe_bytes
 
 # With no sign of the site for this long, there is nobody to hand over to.
 SITE_SILENCE_S = 10
@@ -32,16 +33,16 @@ class Options:
 
 class Node:
     def __init__(self, site_home: Home, options: Options) -> None:
-        self._redis_url = url = joining.checked_redis_url()
+        self._redis_url = url = node_checks.checked_redis_url()
         given = options.advertise
-        address = joining.own_address(url) if given is None else joining.checked_address(given)
+        address = node_checks.own_address(url) if given is None else node_checks.checked_address(given)
         # Apart from a site's files, so that one host can run both.
         self._home = home = Home(site_home.path / "node")
         site_home.create()
         home.create()
-        preparation.note_redis(site_home)
-        identity = joining.identity_of(home)
-        name = joining.checked_name(options.name, identity, url)
+        preflight.note_redis(site_home)
+        identity = node_checks.identity_of(home)
+        name = node_checks.checked_name(options.name, identity, url)
         self._settings = programs.keeper_settings(
             home, name, identity=identity, address=address, allow_commands=options.allow_commands
         )
@@ -49,7 +50,7 @@ class Node:
 
     def run(self) -> None:
         hurried = self._interrupts.hurried
-        with preparation.sole_use_of(self._home, "node"):
+        with preflight.sole_use_of(self._home, "node"):
             children = Children(self._home)
             self._interrupts.catch()
             try:
@@ -63,9 +64,9 @@ class Node:
                 self._hand_over(children)
             finally:
                 children.stop(["worker", "keeper"], STOP_S, hurried)
-                roster.stop_all(self._settings.roster, self._settings.log_folder, STOP_S, hurried)
+                state_file.stop_all(self._settings.roster, self._settings.log_folder, STOP_S, hurried)
                 with suppress(RedisError):
-                    reports.forget(connect(self._redis_url), self._settings.node)
+                    node_reports.forget(connect(self._redis_url), self._settings.node)
                 say("Stopped.")
 
     def _supervise(self, children: Children) -> None:
@@ -77,7 +78,7 @@ class Node:
 
     def _announce(self) -> bool:
         settings = self._settings
-        if (report := reports.read(connect(self._redis_url), settings.node)) is None:
+        if (report := node_reports.read(connect(self._redis_url), settings.node)) is None:
             return False
         gpus = (
             ", ".join(f"{gpu.name} ({describe_bytes(gpu.memory_bytes)})" for gpu in report.gpus) or "no GPU"
@@ -98,7 +99,7 @@ class Node:
         while (
             time.monotonic() < min(give_up_at, heard_at + SITE_SILENCE_S) and not self._interrupts.hurried()
         ):
-            replicas = roster.read(self._settings.roster)
+            replicas = state_file.read(self._settings.roster)
             if replicas is not None and all(kept.report.state == State.STOPPED for kept in replicas):
                 return
             tell_keeper(str(self._settings.socket), Instruction(leave=True))
@@ -109,7 +110,7 @@ class Node:
     def _site_is_running(self) -> bool:
         redis = connect(self._redis_url)
         now = int(shared_time(redis))
-        return pulse.read(redis, now - pulse.LONGEST_GAP_S - 1, now + 1)[1] > 0
+        return per_second.read(redis, now - per_second.LONGEST_GAP_S - 1, now + 1)[1] > 0
 
     def _tick(self, children: Children) -> None:
         children.tend()

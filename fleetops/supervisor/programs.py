@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fleetops.errors import Refusal
-from fleetops.fleets.ordering import DRAIN_DEADLINE
+from fleetops.fleets.controller.dispatch import DRAIN_DEADLINE
 from fleetops.home import Home
 from fleetops.schedule import ADVICE_QUEUE, CONTROL_QUEUE, SIZING_QUEUE
 from serving.node.settings import PYTHON, KeeperSettings

@@ -7,12 +7,12 @@ from django.conf import settings
 from django.db import connection
 
 from fleetops.errors import Refusal
-from fleetops.fleets.ordering import DRAIN_DEADLINE
+from fleetops.fleets.controller.dispatch import DRAIN_DEADLINE
 from fleetops.home import Home
 from fleetops.record.log import open_record
-from fleetops.supervisor import address, preparation, programs
+from fleetops.supervisor import address, preflight, programs
 from fleetops.supervisor.children import STOP_S, TICK_S, Children
-from fleetops.supervisor.interrupts import Interrupts, announce, say
+from fleetops.supervisor.signals import Interrupts, announce, say
 from fleetops.supervisor.web import WebServer
 
 # How long what a killed supervisor left may go on draining, while the next one waits for the port.
@@ -22,7 +22,7 @@ LEFTOVER_DRAIN_S = 30
 def run_web(bind: str, workers: int) -> None:
     host, port = address.parse(bind)
     interrupts = Interrupts()
-    with preparation.sole_use_of(_prepared_home(), "web"):
+    with preflight.sole_use_of(_prepared_home(), "web"):
         children = Children(settings.HOME, "web")
         interrupts.catch()
         children.stop(["web"], LEFTOVER_DRAIN_S, interrupts.hurried)
@@ -39,7 +39,7 @@ def run_web(bind: str, workers: int) -> None:
 def _serve(children: Children, interrupts: Interrupts, host: str, port: int, workers: int) -> None:
     with address.listen(host, port) as listener:
         web, announced = WebServer(listener, workers), False
-        preparation.share_settings(settings.HOME)
+        preflight.share_settings(settings.HOME)
         web.start(children)
         while not interrupts.count:
             children.tend()
@@ -52,13 +52,13 @@ def _serve(children: Children, interrupts: Interrupts, host: str, port: int, wor
 def run_control() -> None:
     interrupts, wanted = Interrupts(), programs.control()
     names = [program.name for program in wanted]
-    with preparation.sole_use_of(_prepared_home(), "control"):
+    with preflight.sole_use_of(_prepared_home(), "control"):
         children = Children(settings.HOME, "control")
         interrupts.catch()
         try:
             children.stop(names, STOP_S, interrupts.hurried)
             if not interrupts.count:
-                preparation.share_settings(settings.HOME)
+                preflight.share_settings(settings.HOME)
                 for program in wanted:
                     children.start(program)
                 announce("The control loop is up.")
@@ -73,7 +73,7 @@ def run_control() -> None:
 def _prepared_home() -> Home:
     if not os.environ.get("REDIS_URL"):
         raise Refusal("Apart from `up`, the site needs a Redis that its hosts share. Set REDIS_URL.")
-    preparation.check_outside_redis(settings.REDIS_URL, "Start it, or correct REDIS_URL.")
+    preflight.check_outside_redis(settings.REDIS_URL, "Start it, or correct REDIS_URL.")
     home: Home = settings.HOME
     home.create()
     open_record()

@@ -10,7 +10,7 @@ from django.conf import settings
 
 from fleetops.supervisor import address, programs
 from fleetops.supervisor.children import Children
-from fleetops.supervisor.interrupts import Interrupts, say
+from fleetops.supervisor.signals import Interrupts, say
 
 
 class WebServer:

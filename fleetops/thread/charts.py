@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
-from fleetops.thread.wording import number
+from fleetops.thread.summaries import number
 
 GRID_STEPS = 4
 BAR_SHARE = 0.7

@@ -12,13 +12,13 @@ from django.utils.html import format_html
 from fleetops.fleets.timeline import State
 from fleetops.record import log
 from fleetops.record.models import Entry
-from fleetops.record.reading import Reader
 from fleetops.record.text import NOT_TEXT
-from fleetops.thread import wording
-from fleetops.thread.annotations import Annotated, annotate
-from fleetops.thread.links import Links
-from fleetops.thread.listing import Query, matching
-from fleetops.thread.standing import standings
+from fleetops.record.visibility import Reader
+from fleetops.thread import summaries
+from fleetops.thread.pages.annotations import Annotated, annotate
+from fleetops.thread.pages.current_decision import standings
+from fleetops.thread.pages.links import Links
+from fleetops.thread.pages.listing import Query, matching
 
 WRITTEN, ROUTINE = 30, 10
 NAMESPACE = "urn:fleetops:record:1"
@@ -73,16 +73,16 @@ def feed(links: Links, fleet_name: str = "", filters: Query = UNFILTERED) -> byt
         if entry.status and entry.status.at and entry.status.state != State.SCHEDULED:
             changes.append(entry.status.at)
         atom.add_item(
-            title=" ".join([wording.headline(entry), *(f"({each})" for each in _labels(entry))]),
+            title=" ".join([summaries.headline(entry), *(f"({each})" for each in _labels(entry))]),
             link=links.entry(entry.seq),
             description=format_html(
                 "<p>{}</p><p>{}Entry {}, SHA-256 {}</p>",
-                wording.summary(entry),
+                summaries.summary(entry),
                 "".join(f"{each}. " for each in _notices(entry)),
                 entry.seq,
                 entry.digest,
             ),
-            author_name=wording.author(entry.body) if entry.body else "the site",
+            author_name=summaries.author(entry.body) if entry.body else "the site",
             pubdate=entry.time,
             # So that feed readers replace the text that they have.
             updateddate=max([entry.time, *changes]),
@@ -106,7 +106,7 @@ def _labels(entry: Annotated) -> list[str]:
 
 def _notices(entry: Annotated) -> Iterator[str]:
     if entry.status:
-        yield wording.status(entry.status)
+        yield summaries.status(entry.status)
     if entry.corrected_by:
         yield f"Corrected in entry {entry.corrected_by}"
     if entry.superseded_by:

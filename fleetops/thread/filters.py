@@ -3,8 +3,8 @@ from typing import Any
 from django import forms
 
 from fleetops.record.models import Kind
-from fleetops.thread.listing import Query
-from fleetops.thread.wording import kind_name
+from fleetops.thread.pages.listing import Query
+from fleetops.thread.summaries import kind_name
 
 MAX_SEQ = 10**15
 # Longer than any headline.

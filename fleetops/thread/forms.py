@@ -6,7 +6,7 @@ from typing import Any
 
 from django import forms
 
-from fleetops.fleets import notes
+from fleetops.fleets.entries import notes
 from fleetops.fleets.models import DEFAULT_RULES
 from fleetops.fleets.proposals import ADVICE_PATTERN, MAX_REPLICAS, Proposal
 from fleetops.record.format import sha256

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from fleetops.record.figures import TYPICAL_PEAK
-from fleetops.record.reading import Reader
-from fleetops.thread import cycles as charting
-from fleetops.thread.annotations import Annotated, annotate
-from fleetops.thread.cycles import Cycle, HeatMap, shapes_of
-from fleetops.thread.standing import Standing
+from fleetops.record.visibility import Reader
+from fleetops.thread.pages import shapes as charting
+from fleetops.thread.pages.annotations import Annotated, annotate
+from fleetops.thread.pages.current_decision import Standing
+from fleetops.thread.pages.shapes import Cycle, HeatMap, shapes_of
 
 
 @dataclass(frozen=True)

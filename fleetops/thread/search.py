@@ -13,10 +13,10 @@ from fleetops.access.permissions import Reach
 from fleetops.fleets.timeline import State
 from fleetops.record import log
 from fleetops.record.models import Body
-from fleetops.record.reading import Reader, Shown
-from fleetops.thread import search_terms, wording
-from fleetops.thread.caching import edition
+from fleetops.record.visibility import Reader, Shown
+from fleetops.thread import search_terms, summaries
 from fleetops.thread.models import SearchIndex
+from fleetops.thread.views.caching import edition
 
 FIELDS = ("title", "text", "verdict", "model", "revision", "engine", "device", "contact", "from", "until")
 ENTRY_NUMBER = re.compile(r"(?:entry\s*)?#?\s*([0-9]{1,15})", re.IGNORECASE)
@@ -61,9 +61,9 @@ def _texts(entry: Shown) -> Iterator[str]:
     body = entry.body
     yield f"#{entry.seq}"
     yield f"{entry.time:%Y-%m-%d %H:%M:%S} UTC"
-    yield from (wording.headline(entry), entry.kind, body["author"]["name"], entry.fleet_name)
+    yield from (summaries.headline(entry), entry.kind, body["author"]["name"], entry.fleet_name)
     if not body["text"]:
-        yield wording.summary(entry)
+        yield summaries.summary(entry)
     prediction = (body.get("prediction") or {}).get("text")
     yield from filter(None, [*map(body.get, FIELDS), *body.get("rejected", []), prediction])
     for size in filter(None, (body.get("size"), body.get("previous_size"))):

@@ -4,15 +4,15 @@ import os
 import sys
 import time
 
-from serving import log_lines, startup
-from serving.orders import Launch, Recipe
-from serving.processes import die_with_parent
+from serving.protocol.messages import Launch, Recipe
+from serving.system import logs, startup
+from serving.system.processes import die_with_parent
 from serving.weights import ModelError
 
 
 def main() -> None:
     ends = {"process": time.time()}
-    log_lines.configure()
+    logs.configure()
     # Its threads would not keep to the replica's share of the cores.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     # numpy would start threads as it is imported, and does no products here.

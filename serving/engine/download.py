@@ -2,8 +2,8 @@
 
 import sys
 
-from serving.orders import Recipe
-from serving.processes import die_with_parent
+from serving.protocol.messages import Recipe
+from serving.system.processes import die_with_parent
 from serving.weights import ModelError, folder_of
 
 if __name__ == "__main__":

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 import torch
 import transformers
 
-from serving.allocator import settle_allocator
 from serving.engine.checkpoint import Checkpoint, choose_device
 from serving.engine.encode.endpoints import EncodingEndpoints
 from serving.engine.generate.endpoints import GeneratingEndpoints
@@ -16,7 +15,8 @@ from serving.engine.generate.generator import Generator
 from serving.engine.generate.models.paths import choose_path
 from serving.engine.generate.prompts import Prompts
 from serving.engine.server import Endpoints
-from serving.orders import Launch, Recipe, Task
+from serving.protocol.messages import Launch, Recipe, Task
+from serving.system.allocator import settle_allocator
 from serving.weights import folder_of
 
 

@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 import torch
 
 from serving.api.errors import ApiError
-from serving.host import Host
+from serving.system.host import Host
 
 logger = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from aiohttp import web
 from serving.engine.loading import Loaded, load
 from serving.engine.loop import StepLoop
 from serving.engine.server import Server
-from serving.orders import Launch
+from serving.protocol.messages import Launch
 
 logger = logging.getLogger(__name__)
 

@@ -8,11 +8,11 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from serving.api.bodies import MAX_BODY_BYTES, parse_body
 from serving.api.errors import ApiError
+from serving.api.request_body import MAX_BODY_BYTES, parse_body
 from serving.api.responses import Json, model_card, model_list
 from serving.engine.loop import StepLoop
-from serving.log_lines import request_id
+from serving.system.logs import request_id
 
 
 class Endpoints(Protocol):

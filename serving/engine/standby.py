@@ -16,7 +16,7 @@ import psutil
 import torch
 
 from serving.engine.loading import Loaded, load, settle
-from serving.orders import Launch, Recipe
+from serving.protocol.messages import Launch, Recipe
 from serving.weights import ModelError, is_at_hand
 
 REAP_S = 0.05

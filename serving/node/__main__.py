@@ -4,15 +4,15 @@ import asyncio
 import os
 import sys
 
-from serving import log_lines
-from serving.allocator import keep_large_blocks_apart
-from serving.node.keeper import keep
+from serving.node.agent import keep
 from serving.node.settings import KeeperSettings
+from serving.system import logs
+from serving.system.allocator import keep_large_blocks_apart
 
 
 def main() -> None:
     keep_large_blocks_apart()
-    log_lines.configure()
+    logs.configure()
     asyncio.run(keep(KeeperSettings.model_validate_json(sys.argv[1]), os.environ["REDIS_URL"]))
 
 

@@ -7,7 +7,7 @@ from functools import cache
 
 import pynvml
 
-from serving.orders import Gpu
+from serving.protocol.messages import Gpu
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from serving.files import last_lines, rotate
+from serving.system.files import last_lines, rotate
 
 ENDED_LOGS_KEPT = 200
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from serving.orders import Order
-from serving.processes import MARK_VARIABLE, ROSTER_VARIABLE
+from serving.protocol.messages import Order
+from serving.system.processes import MARK_VARIABLE, ROSTER_VARIABLE
 
 # -P keeps the working directory off the import path.
 PYTHON = (sys.executable, "-P", "-m")

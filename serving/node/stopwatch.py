@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from serving.node.roster import Kept
-from serving.orders import PHASES, ColdStart, StartKind
+from serving.node.state_file import Kept
+from serving.protocol.messages import PHASES, ColdStart, StartKind
 
 
 def cold_start(kept: Kept, ends: Mapping[str, float], answered_at: float) -> ColdStart | None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from celery import shared_task
 
-from serving.orders import Instruction
+from serving.protocol.messages import Instruction
 
 logger = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ import os
 
 from celery import Celery
 
-from serving.broker import celery_settings
+from serving.protocol.celery_config import celery_settings
 
 app = Celery("fleetops", include=["serving.node.tasks"], fixups=[])
 app.conf.update(celery_settings(os.environ["REDIS_URL"]))

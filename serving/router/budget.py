@@ -2,8 +2,8 @@
 
 from collections import Counter
 
-from serving.api.bodies import MAX_BODY_BYTES
 from serving.api.errors import ApiError
+from serving.api.request_body import MAX_BODY_BYTES
 
 BODY_BUDGET_BYTES = 512 * 2**20
 # Kept for keys that hold little, so that one key's flood leaves room for the others.

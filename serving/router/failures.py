@@ -1,8 +1,8 @@
 """The ways in which an attempt fails, whose fault each is, and what the client is told."""
 
 from serving.api.errors import ApiError
+from serving.router.http_client import Broken
 from serving.router.request import Request
-from serving.router.upstream import Broken
 
 # Few enough that a request which crashes replicas cannot take a whole fleet.
 ATTEMPTS = 3

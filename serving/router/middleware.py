@@ -2,17 +2,17 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 
-from serving.api.bodies import PROMPT_FIELDS, model_named_in
 from serving.api.errors import ApiError
+from serving.api.request_body import PROMPT_FIELDS, model_named_in
 from serving.api.responses import model_card, model_list
-from serving.log_lines import about
+from serving.router.auth import Callers, Directory
+from serving.router.background import running_router
 from serving.router.budget import BodyBudget
-from serving.router.callers import Callers, Directory
-from serving.router.exchange import ClientGone, Exchange, Newcomers, Receive, Scope, Send
-from serving.router.journey import Journey, Router
-from serving.router.meter import NO_KEY
+from serving.router.client_connection import ClientGone, Exchange, Newcomers, Receive, Scope, Send
+from serving.router.handler import Journey, Router
+from serving.router.metrics.meter import NO_KEY
 from serving.router.request import Request
-from serving.router.running import running_router
+from serving.system.logs import about
 
 logger = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from serving.api.bodies import ABSENT, COMPLETION_PATH, GENERATING_PATHS, PROMPT_FIELDS, split_body
 from serving.api.errors import ApiError
+from serving.api.request_body import ABSENT, COMPLETION_PATH, GENERATING_PATHS, PROMPT_FIELDS, split_body
 
 BYTES_A_TOKEN = 4
 # An image or a sound costs the model far less than its bytes suggest.

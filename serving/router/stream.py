@@ -5,7 +5,8 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from serving.api.answers import (
+from serving.api.errors import ApiError
+from serving.api.parsing import (
     BROKEN_OFF,
     Chunk,
     NotAnAnswer,
@@ -15,10 +16,9 @@ from serving.api.answers import (
     read_error,
     read_object,
 )
-from serving.api.errors import ApiError
-from serving.api.events import DONE
+from serving.api.sse import DONE
 from serving.router.request import Request
-from serving.router.transcript import Diverged, Replay, Transcript
+from serving.router.stream_resume import Diverged, Replay, Transcript
 
 MODEL_FIELD = re.compile(rb'"model"\s*:\s*"(?:[^"\\]|\\.)*"')
 # Every chunk of an answer has the same.

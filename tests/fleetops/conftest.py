@@ -3,10 +3,10 @@ from django.db import connection
 
 from fleetops.access.grants import grant
 from fleetops.access.users import add_user
-from fleetops.fleets.catalogue import add_fleet
 from fleetops.fleets.configuration import Choices
+from fleetops.fleets.lifecycle import add_fleet
 from fleetops.fleets.proposals import Proposal
-from fleetops.record import guards
+from fleetops.record import triggers
 from fleetops.record.log import open_record
 from fleetops.record.signers import add_signer, public_key_in
 from tests.support.ssh import make_key
@@ -35,10 +35,10 @@ def committing(transactional_db):
     yield
     with connection.cursor() as cursor:
         if connection.vendor == "sqlite":
-            for event in guards.SQLITE_EVENTS:
-                cursor.execute(f"DROP TRIGGER {guards.TABLE}_no_{event}")
+            for event in triggers.SQLITE_EVENTS:
+                cursor.execute(f"DROP TRIGGER {triggers.TABLE}_no_{event}")
         else:
-            cursor.execute(f"DROP TRIGGER {guards.TABLE}_append_only ON {guards.TABLE}")
+            cursor.execute(f"DROP TRIGGER {triggers.TABLE}_append_only ON {triggers.TABLE}")
 
 
 @pytest.fixture

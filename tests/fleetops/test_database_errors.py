@@ -11,7 +11,7 @@ from dj_database_url import parse
 from django.db import Error, OperationalError
 from django.db.utils import ConnectionHandler
 
-from fleetops.storage import diagnosis, schema
+from fleetops.storage import database_errors, schema
 from tests.support.released import RELEASES
 
 pytestmark = pytest.mark.any_database
@@ -32,11 +32,11 @@ def said(django_db_blocker, monkeypatch):
 
     def attempt(url, *statements, rollback=None, **options):
         connection = ConnectionHandler({"default": parse(url) | {"OPTIONS": options}})["default"]
-        for module in (diagnosis, schema):
+        for module in (database_errors, schema):
             monkeypatch.setattr(module, "connection", connection)
         with django_db_blocker.unblock(), closing(connection), pytest.raises(Error) as caught:
             run_all(connection, statements or ["SELECT * FROM t"], rollback)
-        return str(diagnosis.unusable(caught.value))
+        return str(database_errors.unusable(caught.value))
 
     return attempt
 
@@ -96,6 +96,6 @@ def test_postgresql(said, postgresql):
     assert "refused the connection" in said(url, options="-c work_mem=wrong")
     # What a new connection is told when the server's disk is full.
     at_login = OperationalError("connection failed: FATAL:  could not write init file")
-    assert "whether its disk is full" in diagnosis.remedy_for(at_login)
+    assert "whether its disk is full" in database_errors.remedy_for(at_login)
     postgresql.crash()
     assert "cannot be reached" in said(url)

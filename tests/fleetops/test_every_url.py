@@ -14,11 +14,11 @@ from fleetops import urls
 from fleetops.access.grants import grant
 from fleetops.access.keys import ID_LENGTH, create_key
 from fleetops.access.models import Scope, User
-from fleetops.access.rules import RULE
+from fleetops.access.url_rules import RULE
 from fleetops.fleets.models import Node
-from fleetops.sizing.advice.question import Question
-from fleetops.sizing.consulting import consult
-from fleetops.sizing.stored import store
+from fleetops.sizing.advice.options import Question
+from fleetops.sizing.advice.runs import consult
+from fleetops.sizing.traffic.store import store
 from tests.support.records import add_traffic
 from tests.support.traffic import midnight, rates, swell
 

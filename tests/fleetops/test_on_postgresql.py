@@ -8,17 +8,16 @@ from pathlib import Path
 HERE = Path(__file__).parent
 # Locks, triggers, constraints, sums, ordering, search, and text that only one database refuses.
 STORAGE_TESTS = """
-    record/test_log.py record/test_signers.py storage access cli/test_access_commands.py cli/test_import.py
-    thread/test_api.py thread/test_feeds.py thread/test_privacy.py thread/test_views.py thread/test_writing.py
-    thread/test_search.py thread/test_routine.py thread/test_cold_starts.py sizing/test_cold_starts.py
-    cli/test_imports.py sizing/test_withdrawing.py sizing/test_upgrading.py
-    dashboards/test_charts.py dashboards/test_exposition.py dashboards/test_pages.py
-    dashboards/test_totals.py dashboards/test_events.py fleets/test_exactly_once.py
-    fleets/test_callers.py fleets/test_rollups.py fleets/test_samples.py fleets/test_decisions.py
-    fleets/test_removal.py
-    fleets/test_catalogue.py fleets/test_notes.py fleets/test_disclosure.py fleets/test_turns.py
-    fleets/test_timeline.py fleets/test_cancellations.py
-    accounts/test_submissions.py
+    access accounts/test_submissions.py cli/test_access_commands.py cli/test_import.py cli/test_imports.py
+    dashboards/test_charts.py dashboards/test_events.py dashboards/test_pages.py
+    dashboards/test_prometheus_metrics.py dashboards/test_totals.py fleets/controller/test_locks.py
+    fleets/entries/test_notes.py fleets/entries/test_redaction.py fleets/metrics/test_exactly_once.py
+    fleets/metrics/test_rollups.py fleets/metrics/test_samples.py fleets/test_cancellations.py
+    fleets/test_decisions.py fleets/test_key_directory.py fleets/test_lifecycle.py fleets/test_removal.py
+    fleets/test_timeline.py record/test_log.py record/test_signers.py sizing/test_cold_starts.py
+    sizing/test_upgrading.py sizing/traffic/test_withdrawals.py storage thread/pages/test_cold_starts.py
+    thread/test_api.py thread/test_feeds.py thread/test_privacy.py thread/test_routine.py
+    thread/test_search.py thread/views/test_public.py thread/views/test_write.py
 """
 
 

@@ -7,7 +7,7 @@ from django.utils import timezone
 
 from fleetops.fleets.models import Decision
 from fleetops.record import log
-from fleetops.sizing.outcomes import review_verdicts
+from fleetops.sizing.outcomes.publisher import review_verdicts
 from tests.support.commands import run
 from tests.support.forms import words
 from tests.support.records import verify_stored

@@ -8,12 +8,12 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from serving.api.requests import CompletionRequest
+from serving.api.parameters import CompletionRequest
 from serving.engine.checkpoint import Checkpoint
 from serving.engine.generate.generation import Generation
 from serving.engine.generate.generator import Generator
 from serving.engine.generate.text import TextStream
-from serving.orders import Launch, StartOrder
+from serving.protocol.messages import Launch, StartOrder
 from serving.weights import ModelError, ModelSource, folder_of, obtain
 from tests.support.openai_client import openai_client
 

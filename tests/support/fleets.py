@@ -1,6 +1,6 @@
 """What the control loop has made of a fleet."""
 
-from serving.router import rotation
+from serving.protocol import routing_table
 
 
 def states(fleet):
@@ -8,7 +8,7 @@ def states(fleet):
 
 
 def published(redis, fleet):
-    return rotation.decode(redis.hget(rotation.ROTATIONS, fleet.id))
+    return routing_table.decode(redis.hget(routing_table.ROTATIONS, fleet.id))
 
 
 def in_rotation(redis, fleet):

@@ -6,8 +6,8 @@ import numpy as np
 from django.utils import timezone
 
 from fleetops.record.models import Body, Kind
-from fleetops.sizing.importing import import_traffic
-from fleetops.sizing.shapes import publish_shapes
+from fleetops.sizing.shapes.publisher import publish_shapes
+from fleetops.sizing.traffic.imports import import_traffic
 from tests.support.traffic import midnight, rates, swell
 
 

@@ -7,15 +7,15 @@ from datetime import timedelta
 import msgspec
 from django.utils import timezone
 
+from fleetops.fleets.metrics.rollups import roll_up
 from fleetops.fleets.models import Sample
-from fleetops.fleets.rollups import roll_up
 from fleetops.record import format as fmt
 from fleetops.record import log, sshsig
 from fleetops.record.figures import MAX_CHARTS, MAX_POINTS, MAX_SERIES, Chart, Figure, Series, at_level
 from fleetops.record.models import Kind
 from fleetops.record.verify import verify
 from fleetops.thread.export.writer import export
-from serving.router.meter import Tally, Use
+from serving.router.metrics.meter import Tally, Use
 
 
 def verify_stored(folder):

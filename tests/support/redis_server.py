@@ -4,7 +4,7 @@ from contextlib import suppress
 from redis import RedisError
 
 from fleetops.supervisor.programs import private_redis
-from serving.connections import connect
+from serving.protocol.redis_clients import connect
 from tests.support.waiting import wait_for
 
 

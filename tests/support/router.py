@@ -7,9 +7,9 @@ import threading
 import msgspec
 import uvicorn
 
-from serving.router import outbox
-from serving.router.callers import Caller, KeyLimits, Route, key_digest
-from serving.router.meter import Reading
+from serving.router.auth import Caller, KeyLimits, Route, key_digest
+from serving.router.metrics import outbox
+from serving.router.metrics.meter import Reading
 from serving.router.middleware import RouterMiddleware
 from tests.support.http import CLIENT, HELLO, send_only
 from tests.support.openai_client import openai_client

@@ -5,7 +5,7 @@ import random
 from collections import Counter, deque
 from dataclasses import dataclass, field
 
-from serving.scaling import Memory, Readings, scale
+from serving.policy.scaling import Memory, Readings, scale
 
 
 @dataclass

@@ -6,10 +6,10 @@ from datetime import UTC, datetime, timedelta
 import msgspec
 import numpy as np
 
+from fleetops.fleets.metrics.arrivals import BLOCK_S, Block
 from fleetops.fleets.models import Sample
-from fleetops.fleets.traffic import BLOCK_S, Block
-from fleetops.sizing.trace import Gauge, Trace
-from serving.router.meter import Service
+from fleetops.sizing.traffic.trace import Gauge, Trace
+from serving.router.metrics.meter import Service
 
 DAY = timedelta(days=1)
 

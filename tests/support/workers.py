@@ -24,13 +24,13 @@ LONGEST = [
     "tests/test_measuring.py",
     "tests/test_packaging.py",
     "tests/fleetops/thread/test_in_a_browser.py",
-    "tests/fleetops/fleets/test_reconcile.py",
-    "tests/fleetops/fleets/test_updating.py",
+    "tests/fleetops/fleets/controller/test_reconcile.py",
+    "tests/fleetops/fleets/controller/test_rollout.py",
     "tests/fleetops/record/test_verify.py",
     "tests/released/test_stored.py",
     "tests/fleetops/supervisor/test_refusals.py",
-    "tests/serving/router/test_admission.py",
-    "tests/serving/router/test_outage.py",
+    "tests/serving/router/admission/test_admission.py",
+    "tests/serving/router/admission/test_outage.py",
 ]
 
 

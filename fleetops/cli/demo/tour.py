@@ -11,10 +11,10 @@ from typing import Any
 import httpx2
 
 from fleetops.cli.demo.day import write_days
-from fleetops.cli.demo.throwaway import Throwaway
-from fleetops.sizing.findings import SETTLING_SHARE
-from fleetops.sizing.measured import SETTLED_AFTER
-from fleetops.thread.wording import expectation
+from fleetops.cli.demo.temp_site import Throwaway
+from fleetops.sizing.outcomes.findings import SETTLING_SHARE
+from fleetops.sizing.traffic.history import SETTLED_AFTER
+from fleetops.thread.summaries import expectation
 from serving.node.settings import PYTHON
 
 FLEET, GUESS, SLOTS = "synthetic-day", 7, 4

@@ -6,13 +6,13 @@ from datetime import UTC, datetime
 
 import numpy as np
 
-from fleetops.dashboards.charts.decided import Decided
+from fleetops.dashboards.charts.decisions import Decided
 from fleetops.dashboards.charts.panels import Line, Panel
 from fleetops.dashboards.charts.window import Window
 from fleetops.fleets.models import DAY_S, Fleet
-from fleetops.sizing import stored
-from fleetops.sizing.resampling import FOR_A_REQUEST
-from fleetops.sizing.trace import Floats, Gauge
+from fleetops.sizing.traffic import store
+from fleetops.sizing.traffic.resampling import FOR_A_REQUEST
+from fleetops.sizing.traffic.trace import Floats, Gauge
 
 ARRIVALS = "arrivals"
 
@@ -51,12 +51,12 @@ def _sums(fleet: Fleet, window: Window) -> defaultdict[str, Floats]:
     """By series and step: an amount, and the seconds or the requests that it is an amount of."""
     edges = np.array(window.edges)
     sums = defaultdict[str, Floats](lambda: np.zeros((2, len(edges) - 1)))
-    if (known := stored.extent(fleet)) is None:
+    if (known := store.extent(fleet)) is None:
         return sums
     first, last = int(max(edges[0], known[0].timestamp())), int(min(edges[-1], known[1].timestamp()))
     # A day at a time, since a year of seconds would not fit in memory.
     for since in range(first, last, DAY_S):
-        trace = stored.load(
+        trace = store.load(
             fleet, *(datetime.fromtimestamp(at, UTC) for at in (since, min(last, since + DAY_S)))
         )
         times = since + np.arange(len(trace.counts) + 1) * trace.step_s

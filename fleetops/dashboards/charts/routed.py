@@ -7,14 +7,14 @@ from typing import Any
 import msgspec
 from django.db.models import Func, JSONField
 
-from fleetops.dashboards.charts.decided import Decided
+from fleetops.dashboards.charts.decisions import Decided
 from fleetops.dashboards.charts.panels import Line, Panel
 from fleetops.dashboards.charts.window import Window
-from fleetops.dashboards.outcomes import causes_among, in_words
-from fleetops.fleets import rollups
+from fleetops.dashboards.failure_causes import causes_among, in_words
+from fleetops.fleets.metrics import rollups
+from fleetops.fleets.metrics.rollups import Slice
 from fleetops.fleets.models import Replica
-from fleetops.fleets.rollups import Slice
-from serving.router.meter import percentiles_ms
+from serving.router.metrics.meter import percentiles_ms
 
 PERCENTS = (50, 95, 99)
 

@@ -11,7 +11,7 @@ from django.utils import timezone
 
 from fleetops import durations
 from fleetops.errors import Refusal
-from fleetops.fleets import retention, rollups
+from fleetops.fleets.metrics import retention, rollups
 from fleetops.fleets.models import DAY_S
 from fleetops.times import stamp
 

@@ -3,33 +3,33 @@ from typing import Any
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
 
-from fleetops.dashboards.attention import concerns_in
+from fleetops.dashboards.alerts import concerns_in
 from fleetops.dashboards.ceiling import at_the_ceiling
-from fleetops.dashboards.charts import drawing
-from fleetops.dashboards.charts.board import Board
+from fleetops.dashboards.charts import layout
 from fleetops.dashboards.charts.downloads import download_panel
+from fleetops.dashboards.charts.fleet_charts import Board
 from fleetops.dashboards.charts.window import Window
-from fleetops.dashboards.heaviest import heaviest_keys
-from fleetops.dashboards.scene import Condition, Scene
-from fleetops.dashboards.views import showing
-from fleetops.dashboards.views.showing import dashboard_view
-from fleetops.fleets.gates import live_fleet
+from fleetops.dashboards.snapshot import Condition, Scene
+from fleetops.dashboards.top_keys import heaviest_keys
+from fleetops.dashboards.views import base
+from fleetops.dashboards.views.base import dashboard_view
+from fleetops.fleets.backends.replica_spec import recipe_of
 from fleetops.fleets.models import DAY_S, Alert, Fleet
-from fleetops.fleets.recipes import recipe_of
+from fleetops.fleets.url_rules import live_fleet
 from fleetops.sizing.observed import observation_of
-from serving.orders import State
+from serving.protocol.messages import State
 
 REPLICAS_SHOWN, FAILURES_SHOWN = 30, 3
 
 
 @dashboard_view
 def overview(request: HttpRequest) -> HttpResponse:
-    scene = Scene(showing.watched_fleets(request))
-    concerns = concerns_in(scene, with_nodes=showing.watched(request).everywhere)
+    scene = Scene(base.watched_fleets(request))
+    concerns = concerns_in(scene, with_nodes=base.watched(request).everywhere)
     rank = {each.fleet: place for place, each in reversed(list(enumerate(concerns)))}
     ordered = sorted(scene.conditions, key=lambda own: rank.get(own.fleet.name, len(concerns)))
     rows = [(own, observation_of(own.fleet)) for own in ordered]
-    return showing.show(request, "overview", {"scene": scene, "concerns": concerns, "rows": rows})
+    return base.show(request, "overview", {"scene": scene, "concerns": concerns, "rows": rows})
 
 
 @dashboard_view
@@ -37,7 +37,7 @@ def fleet(request: HttpRequest, name: str) -> HttpResponse:
     found, window = live_fleet(request, name), Window.asked(request.GET)
     scene = Scene([found])
     [own] = scene.conditions
-    context = showing.about(request, found) | {
+    context = base.about(request, found) | {
         "scene": scene,
         "own": own,
         "concerns": concerns_in(scene, with_nodes=False),
@@ -48,23 +48,21 @@ def fleet(request: HttpRequest, name: str) -> HttpResponse:
         "observation": observation_of(found),
         **_replicas(scene, own, everyone=request.GET.get("replicas") == "all"),
     }
-    return showing.show(
-        request, "fleet", context | ({} if showing.is_refresh(request) else _charts(found, window))
-    )
+    return base.show(request, "fleet", context | ({} if base.is_refresh(request) else _charts(found, window)))
 
 
 @dashboard_view
 def charts(request: HttpRequest, name: str) -> HttpResponse:
     """The part of a fleet's page that is refreshed less often."""
     found = live_fleet(request, name)
-    context = showing.about(request, found) | _charts(found, Window.asked(request.GET))
+    context = base.about(request, found) | _charts(found, Window.asked(request.GET))
     return render(request, "dashboards/live/history.html", context)
 
 
 @dashboard_view
 def chart_csv(request: HttpRequest, name: str, chart: str) -> HttpResponse:
     board = Board(live_fleet(request, name), window := Window.asked(request.GET))
-    return download_panel(name, showing.panel_named(board.panels, chart), window)
+    return download_panel(name, base.panel_named(board.panels, chart), window)
 
 
 def _charts(found: Fleet, window: Window) -> dict[str, Any]:
@@ -72,7 +70,7 @@ def _charts(found: Fleet, window: Window) -> dict[str, Any]:
     # Imported traffic has no rollups, so a long range of it is slow to read.
     refresh_s = None if found.observed and window.span_s > DAY_S else window.refresh_s
     context = {"total": board.total, "happenings": board.happenings(), "refresh_s": refresh_s}
-    return context | drawing.context_of(window, board.panels, board.marks())
+    return context | layout.context_of(window, board.panels, board.marks())
 
 
 def _replicas(scene: Scene, own: Condition, *, everyone: bool) -> dict[str, Any]:

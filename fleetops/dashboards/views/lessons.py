@@ -8,23 +8,23 @@ from django.shortcuts import get_object_or_404, redirect
 from django.utils import timezone
 
 from fleetops.access.models import Scope
-from fleetops.dashboards.charts.board import Board
-from fleetops.dashboards.charts.distilling import distilled
+from fleetops.dashboards.charts.fleet_charts import Board
 from fleetops.dashboards.charts.panels import Panel
+from fleetops.dashboards.charts.publishing import distilled
 from fleetops.dashboards.charts.routed import replica_panels
 from fleetops.dashboards.charts.window import RANGES, Window
 from fleetops.dashboards.usage import usage_of, usage_panels
+from fleetops.dashboards.views.base import explains_bad_windows, panel_named
 from fleetops.dashboards.views.replicas import LONGEST_RANGE
-from fleetops.dashboards.views.showing import explains_bad_windows, panel_named
-from fleetops.fleets import notes
-from fleetops.fleets.gates import fleet_known_to, on_the_fleet
+from fleetops.fleets.entries import notes
 from fleetops.fleets.models import Fleet
+from fleetops.fleets.url_rules import fleet_known_to, on_the_fleet
 from fleetops.record import log
 from fleetops.record.figures import MAX_POINTS
 from fleetops.thread.forms import LessonForm
-from fleetops.thread.previewing import preview_or_publish
-from fleetops.thread.wording import span
-from fleetops.thread.writing import form_view, may_write_lesson
+from fleetops.thread.summaries import span
+from fleetops.thread.views.preview import preview_or_publish
+from fleetops.thread.views.write import form_view, may_write_lesson
 from fleetops.times import stamp
 
 # By then the last sample is stored, so the figures stay as they were previewed.

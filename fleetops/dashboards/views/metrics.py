@@ -6,7 +6,7 @@ from prometheus_client.exposition import choose_encoder
 from fleetops.access.bearer import key_sent
 from fleetops.access.models import Scope
 from fleetops.access.permissions import Denied, Unidentified, require
-from fleetops.dashboards.exposition import Exposition
+from fleetops.dashboards.prometheus_metrics import Exposition
 
 
 @require_safe

@@ -8,13 +8,13 @@ from redis import RedisError
 
 from fleetops.access.models import Scope
 from fleetops.access.permissions import reach
-from fleetops.dashboards.attention import outages
-from fleetops.dashboards.views import showing
-from fleetops.dashboards.views.showing import dashboard_view
+from fleetops.dashboards.alerts import outages
+from fleetops.dashboards.views import base
+from fleetops.dashboards.views.base import dashboard_view
+from fleetops.fleets.controller.nodes import look
 from fleetops.fleets.models import Fleet, Replica
-from fleetops.fleets.nodes import look
-from serving.connections import connect
-from serving.node import tails
+from serving.protocol import log_tails
+from serving.protocol.redis_clients import connect
 
 
 @dashboard_view
@@ -23,7 +23,7 @@ def nodes(request: HttpRequest, node: str = "") -> HttpResponse:
     try:
         seen = look(redis)
     except RedisError:
-        return showing.show(
+        return base.show(
             request, page, {"name": node, "fault": "Redis does not answer, so nothing is known of the nodes."}
         )
     launched = defaultdict(list)
@@ -31,7 +31,7 @@ def nodes(request: HttpRequest, node: str = "") -> HttpResponse:
         launched[replica.node].append(replica)
     if not node:
         rows = [(name, each, len(launched[name])) for name, each in seen.items()]
-        return showing.show(request, page, {"nodes": rows, "concerns": outages()})
+        return base.show(request, page, {"nodes": rows, "concerns": outages()})
     if node not in seen:
         raise Http404
     report, names = seen[node].report, Fleet.objects.names()
@@ -45,7 +45,7 @@ def nodes(request: HttpRequest, node: str = "") -> HttpResponse:
         "may_operate": reach(request.user, Scope.OPERATE).everywhere,
     }
     with suppress(RedisError):
-        context["tail"] = tails.ask(
-            redis, node, tails.KEEPER, wait=bool(report) and not showing.is_refresh(request)
+        context["tail"] = log_tails.ask(
+            redis, node, log_tails.KEEPER, wait=bool(report) and not base.is_refresh(request)
         )
-    return showing.show(request, page, context)
+    return base.show(request, page, context)

@@ -6,21 +6,20 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404
 from redis import RedisError
 
-from fleetops.dashboards.attention import outages
-from fleetops.dashboards.charts import drawing
+from fleetops.dashboards.alerts import outages
+from fleetops.dashboards.charts import layout
 from fleetops.dashboards.charts.downloads import download_panel
 from fleetops.dashboards.charts.routed import replica_panels
 from fleetops.dashboards.charts.window import RANGES, Window
-from fleetops.dashboards.views import showing
-from fleetops.dashboards.views.showing import dashboard_view
+from fleetops.dashboards.views import base
+from fleetops.dashboards.views.base import dashboard_view
 from fleetops.fleets import operations
-from fleetops.fleets.gates import live_fleet
 from fleetops.fleets.models import Replica, ReplicaEvent
+from fleetops.fleets.url_rules import live_fleet
 from fleetops.times import stamp
-from serving.connections import connect
-from serving.node import reports, tails
-from serving.orders import PHASES
-from serving.router import rotation
+from serving.protocol import log_tails, node_reports, routing_table
+from serving.protocol.messages import PHASES
+from serving.protocol.redis_clients import connect
 
 # Only samples have figures for each replica, and an hour has 720 of them.
 LONGEST_RANGE = "1h"
@@ -32,7 +31,7 @@ def replica(request: HttpRequest, name: str, replica_id: str) -> HttpResponse:
     found = get_object_or_404((fleet := live_fleet(request, name)).replicas, id=replica_id)
     window, wish = _window(request, found), operations.wishes_for([found]).get(found.id)
     actions = [action.value for action in operations.Action if not operations.obstacle(found, action)]
-    context = showing.about(request, fleet) | {
+    context = base.about(request, fleet) | {
         "replica": found,
         "wish": wish,
         "drained_at": found.events.filter(kind=ReplicaEvent.Kind.DRAIN).values_list("at", flat=True).last(),
@@ -41,22 +40,20 @@ def replica(request: HttpRequest, name: str, replica_id: str) -> HttpResponse:
         "phases": [(phase, found.phases[phase]) for phase in PHASES if phase in found.phases],
         "ejections": found.ejections.order_by("-at")[:EJECTIONS_SHOWN],
         "ranges": RANGES[: RANGES.index(LONGEST_RANGE) + 1],
-        **drawing.context_of(window, replica_panels(found, window), {}),
+        **layout.context_of(window, replica_panels(found, window), {}),
     }
     try:
         context |= _from_its_node(request, found)
     except RedisError:
         context["fault"] = "Redis does not answer, so its load and its log are not known."
-    return showing.show(request, "replica", context)
+    return base.show(request, "replica", context)
 
 
 @dashboard_view
 def chart_csv(request: HttpRequest, name: str, replica_id: str, chart: str) -> HttpResponse:
     found = get_object_or_404(live_fleet(request, name).replicas, id=replica_id)
     window = _window(request, found)
-    return download_panel(
-        f"{name}-{found}", showing.panel_named(replica_panels(found, window), chart), window
-    )
+    return download_panel(f"{name}-{found}", base.panel_named(replica_panels(found, window), chart), window)
 
 
 def _window(request: HttpRequest, found: Replica) -> Window:
@@ -68,15 +65,15 @@ def _window(request: HttpRequest, found: Replica) -> Window:
 
 def _from_its_node(request: HttpRequest, found: Replica) -> dict[str, Any]:
     redis = connect(settings.REDIS_URL)
-    known: dict[str, Any] = {"in_flight": rotation.in_flight(redis, [found.id])[found.id]}
+    known: dict[str, Any] = {"in_flight": routing_table.in_flight(redis, [found.id])[found.id]}
     if not found.key:
         return known
-    if (report := reports.read(redis, found.node)) is None:
+    if (report := node_reports.read(redis, found.node)) is None:
         return known | {"fault": f"Its node {found.node} is silent, so its load and its log are not known."}
     return known | {
         "load": report.loads.get(found.id),
         "gpus": [] if found.stopped_at else [gpu for gpu in report.gpus if gpu.id in found.gpu_ids],
         # The figures of a GPU that it shares tell of other fleets.
-        "sees_gpus": found.granted_bytes is None or showing.watched(request).everywhere,
-        "tail": tails.ask(redis, found.node, found.id, wait=not showing.is_refresh(request)),
+        "sees_gpus": found.granted_bytes is None or base.watched(request).everywhere,
+        "tail": log_tails.ask(redis, found.node, found.id, wait=not base.is_refresh(request)),
     }

@@ -2,16 +2,16 @@ from django.http import HttpRequest, HttpResponse
 
 from fleetops.access.models import Scope
 from fleetops.access.permissions import reach
-from fleetops.dashboards.charts import drawing
+from fleetops.dashboards.charts import layout
 from fleetops.dashboards.charts.downloads import download, download_panel
 from fleetops.dashboards.charts.window import Window
-from fleetops.dashboards.heaviest import heaviest_keys
+from fleetops.dashboards.top_keys import heaviest_keys
 from fleetops.dashboards.usage import Row, table_of, usage_of, usage_panels
-from fleetops.dashboards.views import showing
-from fleetops.dashboards.views.showing import dashboard_view
-from fleetops.fleets.gates import fleet_known_to
+from fleetops.dashboards.views import base
+from fleetops.dashboards.views.base import dashboard_view
 from fleetops.fleets.models import Fleet
-from serving.router.meter import Use
+from fleetops.fleets.url_rules import fleet_known_to
+from serving.router.metrics.meter import Use
 
 ROWS_SHOWN = 100
 
@@ -31,14 +31,14 @@ def usage(request: HttpRequest, name: str = "") -> HttpResponse:
     if name:
         fleet = fleet_known_to(request, name)
         context["heaviest"] = [] if window.until else heaviest_keys(fleet)
-        context |= showing.about(request, fleet) | drawing.context_of(
+        context |= base.about(request, fleet) | layout.context_of(
             window, usage_panels(fleet, window, rows) if rows else [], {}
         )
     else:
         # A name leads to the last fleet that bore it.
         removed = {row.fleet for row in rows if row.fleet and row.fleet.removed_at}
         context["unlinked"] = [each for each in removed if Fleet.objects.last_named(each.name) != each]
-    return showing.show(request, "usage", context)
+    return base.show(request, "usage", context)
 
 
 @dashboard_view
@@ -51,12 +51,12 @@ def keys_csv(request: HttpRequest, name: str = "") -> HttpResponse:
 def chart_csv(request: HttpRequest, name: str, chart: str) -> HttpResponse:
     window, rows = _usage(request, name)
     panels = usage_panels(fleet_known_to(request, name), window, rows)
-    return download_panel(f"{name}-usage", showing.panel_named(panels, chart), window)
+    return download_panel(f"{name}-usage", base.panel_named(panels, chart), window)
 
 
 def _usage(request: HttpRequest, name: str) -> tuple[Window, list[Row]]:
     window = Window.asked(request.GET, "24h")
-    since, until, held = window.edges[0], window.edges[-1], showing.watched(request)
+    since, until, held = window.edges[0], window.edges[-1], base.watched(request)
     if name:
         return window, usage_of([fleet_known_to(request, name)], since, until)
     # Removed fleets too. A request with no fleet may have been meant for any of them.

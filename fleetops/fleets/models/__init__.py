@@ -11,8 +11,8 @@ from fleetops.fleets.models.fleet import (
     Roll,
     new_fleet_id,
 )
-from fleetops.fleets.models.measured import ReadingOffset, Rollup, Sample, Traffic, UnroutedRollup
-from fleetops.fleets.models.running import (
+from fleetops.fleets.models.metrics import ReadingOffset, Rollup, Sample, Traffic, UnroutedRollup
+from fleetops.fleets.models.replicas import (
     LOCAL_NODE,
     Ejection,
     Intervention,

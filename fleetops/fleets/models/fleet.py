@@ -18,9 +18,9 @@ from fleetops.fleets.timeline import Timeline
 from fleetops.record import log
 from fleetops.record.figures import Level
 from fleetops.record.models import Entry, Kind
-from fleetops.record.reading import Reader
-from serving.orders import START_TIMEOUT_S, Task
-from serving.router.rotation import Policy, Rules
+from fleetops.record.visibility import Reader
+from serving.protocol.messages import START_TIMEOUT_S, Task
+from serving.protocol.routing_table import Policy, Rules
 
 if TYPE_CHECKING:
     from fleetops.fleets.models.decision import Decision

@@ -7,9 +7,9 @@ from zoneinfo import ZoneInfo
 import numpy as np
 
 from fleetops.sizing.advice.results import Curves, Plan
-from fleetops.sizing.simulation.course import Column, Course
+from fleetops.sizing.simulation.result import Column, Course
 from fleetops.sizing.simulation.simulator import Simulator
-from fleetops.sizing.trace import Floats, Trace
+from fleetops.sizing.traffic.trace import Floats, Trace
 
 POINTS = 180
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
-from fleetops.sizing.advice.losing import Loss
-from fleetops.sizing.simulation.system import Size, System
+from fleetops.sizing.advice.replica_loss import Loss
+from fleetops.sizing.simulation.fleet_model import Size, System
 
 
 class Plan(StrEnum):

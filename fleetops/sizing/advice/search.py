@@ -8,10 +8,10 @@ import numpy as np
 
 from fleetops.fleets.proposals import MAX_REPLICAS
 from fleetops.sizing.simulation import queueing
-from fleetops.sizing.simulation.course import Column, Course
+from fleetops.sizing.simulation.fleet_model import Size
+from fleetops.sizing.simulation.result import Column, Course
 from fleetops.sizing.simulation.simulator import Simulator
-from fleetops.sizing.simulation.system import Size
-from serving.scaling import BUDGET
+from serving.policy.scaling import BUDGET
 
 # The ceiling leaves this much room over what the peak needed.
 HEADROOM = 0.2

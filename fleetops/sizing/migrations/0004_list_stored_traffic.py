@@ -7,7 +7,7 @@ from django.apps.registry import Apps
 from django.db import migrations
 from django.db.models import Exists, OuterRef
 
-from fleetops.sizing.hours import HOUR, Seconds
+from fleetops.sizing.traffic.hours import HOUR, Seconds
 
 # Nothing says which import stored an hour. A jump by this factor, from at least so many, suggests another.
 JUMP, FEWEST = 1000, 1000

@@ -9,13 +9,13 @@ from django.db.models import Q
 from django.utils import timezone
 
 from fleetops.fleets.models import Alert, Fleet
-from fleetops.sizing import stored
 from fleetops.sizing.models import Prometheus
 from fleetops.sizing.observed import check_size
-from fleetops.sizing.prometheus.pieces import PERIODS_READ_AGAIN, Piece, next_piece, period_s
+from fleetops.sizing.prometheus.client import PATIENCE_S, Fault, visit
+from fleetops.sizing.prometheus.intervals import PERIODS_READ_AGAIN, Piece, next_piece, period_s
 from fleetops.sizing.prometheus.rereading import compare_starts_again, replacing_starts
-from fleetops.sizing.prometheus.server import PATIENCE_S, Fault, visit
-from fleetops.sizing.stored_starts import READ
+from fleetops.sizing.traffic import store
+from fleetops.sizing.traffic.stored_starts import READ
 
 logger = logging.getLogger(__name__)
 
@@ -88,7 +88,7 @@ def _poll(source: Prometheus) -> None:
         return
     if _is_backfilling(source):
         compare_starts_again(source.fleet)
-    stored.store(source.fleet, replacing_starts(source.fleet, piece.trace))
+    store.store(source.fleet, replacing_starts(source.fleet, piece.trace))
     polled_until = datetime.fromtimestamp(piece.trace.start + piece.trace.span_s, UTC)
     unchanged.update(
         polled_until=polled_until, due_at=_next_turn(source) if piece.caught_up else timezone.now()
@@ -115,7 +115,7 @@ def _next_turn(source: Prometheus) -> datetime:
 def _complaint(source: Prometheus, piece: Piece) -> str:
     if piece.mixed:
         return MIXED
-    known = stored.extent(source.fleet)
+    known = store.extent(source.fleet)
     lately = timezone.now() - timedelta(seconds=SILENT_PERIODS * period_s(source))
     # A fleet that may sleep has no series while it does.
     silent = not (known and known[1] > lately) and source.fleet.decision_in_force().floor > 0

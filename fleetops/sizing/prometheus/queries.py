@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from fleetops.sizing.prometheus.server import Fault, Server
-from fleetops.sizing.trace import Floats, Gauge
+from fleetops.sizing.prometheus.client import Fault, Server
+from fleetops.sizing.traffic.trace import Floats, Gauge
 
 # Requests a second.
 REQUESTS = "requests"

@@ -7,8 +7,8 @@ import numpy as np
 
 from fleetops.fleets.models import Fleet
 from fleetops.record import log
-from fleetops.sizing.stored_starts import READ, Origin, stored_starts
-from fleetops.sizing.trace import Gauge, Trace
+from fleetops.sizing.traffic.stored_starts import READ, Origin, stored_starts
+from fleetops.sizing.traffic.trace import Gauge, Trace
 
 
 def replacing_starts(fleet: Fleet, trace: Trace) -> Trace:

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fleetops.sizing.prometheus.server import Samples
-from fleetops.sizing.trace import Floats
+from fleetops.sizing.prometheus.client import Samples
+from fleetops.sizing.traffic.trace import Floats
 
 # A replica that misses one scrape is still there.
 SCRAPES_UNTIL_GONE = 2.5

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from fleetops.sizing.hours import COUNTS
+from fleetops.sizing.prometheus.client import Samples, Server, matcher
+from fleetops.sizing.prometheus.cold_starts import cold_starts
 from fleetops.sizing.prometheus.scrapes import MARGIN_S, Grid
-from fleetops.sizing.prometheus.server import Samples, Server, matcher
-from fleetops.sizing.prometheus.starts import cold_starts
-from fleetops.sizing.trace import Floats, Gauge
+from fleetops.sizing.traffic.hours import COUNTS
+from fleetops.sizing.traffic.trace import Floats, Gauge
 
 RUNNING, WAITING = "vllm:num_requests_running", "vllm:num_requests_waiting"
 FINISHED = "vllm:request_success_total"

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from fleetops.sizing.simulation.system import System
-from fleetops.sizing.trace import Floats
+from fleetops.sizing.simulation.fleet_model import System
+from fleetops.sizing.traffic.trace import Floats
 
 ROOT_TWO, ROOT_TWO_PI = math.sqrt(2), math.sqrt(2 * math.pi)
 

@@ -7,15 +7,15 @@ from functools import cached_property
 import numpy as np
 
 from fleetops.sizing.simulation import queueing
-from fleetops.sizing.simulation.control import Control, Rule
-from fleetops.sizing.simulation.course import Column, Course
-from fleetops.sizing.simulation.flow import Flow, Stream
-from fleetops.sizing.simulation.pool import Pool
-from fleetops.sizing.simulation.system import Size, Start, System
+from fleetops.sizing.simulation.controller import Control, Rule
+from fleetops.sizing.simulation.discrete import Pool
+from fleetops.sizing.simulation.fleet_model import Size, Start, System
+from fleetops.sizing.simulation.fluid import Flow, Stream
+from fleetops.sizing.simulation.result import Column, Course
 from fleetops.sizing.simulation.windows import WINDOW_BINS, choose_windows, correct, window_s
 from fleetops.sizing.simulation.workload import Workload
-from fleetops.sizing.trace import Floats
-from serving.scaling import LATE_SHARE, STEADY_S, Memory
+from fleetops.sizing.traffic.trace import Floats
+from serving.policy.scaling import LATE_SHARE, STEADY_S, Memory
 
 EVERY_REQUEST_UP_TO = 1_250_000
 # The rule is asked about so many times in a run, besides every second in which requests wait.

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from fleetops.sizing.simulation.course import Column, Course
-from fleetops.sizing.simulation.system import System
+from fleetops.sizing.simulation.fleet_model import System
+from fleetops.sizing.simulation.result import Column, Course
 from fleetops.sizing.simulation.workload import Workload
-from fleetops.sizing.trace import Floats
+from fleetops.sizing.traffic.trace import Floats
 
 WINDOW_BINS = 4
 # The requests in all of a run's windows, unless the fewest windows hold more.

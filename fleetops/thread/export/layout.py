@@ -6,9 +6,9 @@ from django.db.models import QuerySet
 
 from fleetops.record.format import sha256
 from fleetops.record.models import Body
-from fleetops.record.reading import Reader
-from fleetops.thread.links import Links
-from fleetops.thread.listing import Query, matching, written
+from fleetops.record.visibility import Reader
+from fleetops.thread.pages.links import Links
+from fleetops.thread.pages.listing import Query, matching, written
 
 ARCHIVE_PAGE_LENGTH = 40
 

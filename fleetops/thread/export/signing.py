@@ -9,8 +9,8 @@ from fleetops.record.format import HEAD, sha256
 from fleetops.record.manifest import Manifest
 from fleetops.record.models import Entry
 from fleetops.record.verify_pages import signer_of
-from fleetops.thread.caching import edition
 from fleetops.thread.export.folder import Folder
+from fleetops.thread.views.caching import edition
 
 
 class SignedPages:

@@ -18,12 +18,13 @@ from fleetops.progress import counting
 from fleetops.record import files, log, site_key
 from fleetops.record.format import HEAD, SIGNERS
 from fleetops.record.models import Body, Entry, Kind, Link, Relation
-from fleetops.record.reading import Reader
-from fleetops.thread import feeds, pages
+from fleetops.record.visibility import Reader
+from fleetops.thread import feeds
 from fleetops.thread.export.folder import sole_use_of
 from fleetops.thread.export.layout import ARCHIVE_PAGE_LENGTH, Archive, RelativeLinks, fleet_folder
 from fleetops.thread.export.signing import SignedPages, already_drawn
-from fleetops.thread.listing import Page, Query, page_of
+from fleetops.thread.pages import contexts
+from fleetops.thread.pages.listing import Page, Query, page_of
 
 STRANGER = Reader()
 STATIC_FILES = ("style.css", "icon.svg")
@@ -73,11 +74,11 @@ def _write(signed: SignedPages, since: int) -> None:
         _write_entry(signed, rows.get(entry=seq))
     for row in counting("Drawing", _in_batches(rows, since), head.seq - since):
         _write_entry(signed, row)
-    for name in ["", *pages.fleet_names(STRANGER)]:
+    for name in ["", *contexts.fleet_names(STRANGER)]:
         for archive in (Archive(name, all=True), Archive(name, all=False)):
             _write_archive(signed, archive, since, touched)
         _write_front(signed, name)
-    _write_page(signed, "log/index.html", "thread/log.html", pages.verify_context(STRANGER))
+    _write_page(signed, "log/index.html", "thread/log.html", contexts.verify_context(STRANGER))
     signed.put("llms.txt", feeds.llms_txt(RelativeLinks(".")))
     signed.put("verify.sh", files.VERIFY_SCRIPT.read_bytes())
     (signed.folder.path / "verify.sh").chmod(0o755)
@@ -136,7 +137,7 @@ def _in_batches(rows: QuerySet[Body], after: int) -> Iterator[Body]:
 
 
 def _write_entry(signed: SignedPages, row: Body) -> None:
-    context = pages.entry_context(STRANGER, STRANGER.show(row))
+    context = contexts.entry_context(STRANGER, STRANGER.show(row))
     _write_page(signed, f"entries/{row.entry_id}/index.html", "thread/entry.html", context)
 
 
@@ -152,7 +153,7 @@ def _write_archive(signed: SignedPages, archive: Archive, since: int, touched: s
         if number >= first_new or touched.intersection(held):
             entries = STRANGER.entries(held)
             page = Page([entries[seq] for seq in reversed(held)], None)
-            context = pages.list_context(STRANGER, replace(archive.query, before=after + 1), page)
+            context = contexts.list_context(STRANGER, replace(archive.query, before=after + 1), page)
             context["older_file"] = archive.file(number - 1) if number > 1 else None
             context["newer_file"] = archive.file(number + 1) if number < last else None
             _write_page(signed, archive.file(number), "thread/list.html", context)
@@ -160,7 +161,7 @@ def _write_archive(signed: SignedPages, archive: Archive, since: int, touched: s
 
 def _write_front(signed: SignedPages, fleet_name: str) -> None:
     query, prefix = Query(fleet=fleet_name), f"{fleet_folder(fleet_name)}/" if fleet_name else ""
-    context = pages.list_context(STRANGER, query, page_of(STRANGER, query))
+    context = contexts.list_context(STRANGER, query, page_of(STRANGER, query))
     _write_page(signed, f"{prefix}index.html", "thread/list.html", context)
     signed.put(f"{prefix}feed.atom", feeds.feed(RelativeLinks.for_file(f"{prefix}feed.atom"), fleet_name))
 

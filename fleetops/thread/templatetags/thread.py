@@ -6,10 +6,10 @@ from django import template
 from django.utils.safestring import SafeString
 from django.utils.text import capfirst
 
-from fleetops.thread import charts, markup, wording
-from fleetops.thread.links import Links
-from fleetops.thread.standing import Change
-from serving.sizes import describe_bytes
+from fleetops.thread import charts, markup, summaries
+from fleetops.thread.pages.current_decision import Change
+from fleetops.thread.pages.links import Links
+from serving.system.units import describe_bytes
 
 register = template.Library()
 for name in (
@@ -30,9 +30,9 @@ for name in (
     "finding",
     "reason",
 ):
-    register.filter(name, getattr(wording, name))
+    register.filter(name, getattr(summaries, name))
 register.filter("time_axis", charts.time_axis)
-register.filter("number", wording.number)
+register.filter("number", summaries.number)
 register.filter("clip", markup.clip)
 register.filter("describe_bytes", describe_bytes)
 
@@ -44,15 +44,15 @@ def moment(stated: str) -> datetime:
 
 @register.filter
 def verdict(stated: str) -> str:
-    return wording.VERDICTS[stated]
+    return summaries.VERDICTS[stated]
 
 
 @register.filter
 def change(coming: Change) -> str:
-    size = wording.replicas(coming.size) if coming.size else "a withheld size"
+    size = summaries.replicas(coming.size) if coming.size else "a withheld size"
     times = {"from": coming.begins, "until": coming.ends}
     said = f"back to {size}" if coming.resumes else size
-    return capfirst(said + wording.period(times))
+    return capfirst(said + summaries.period(times))
 
 
 def _links(context: template.Context) -> Links:

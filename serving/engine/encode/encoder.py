@@ -12,7 +12,7 @@ from serving.engine.checkpoint import Checkpoint
 from serving.engine.encode.batching import Batcher, Item, Job, Text
 from serving.engine.encode.pooling import Pooling
 from serving.engine.loop import StepLoop, not_a_number, run_sparing_the_rest
-from serving.orders import Task
+from serving.protocol.messages import Task
 
 # The most tokens in a pass, and what a pass costs before its first.
 BATCHING = {"cpu": (1024, 32), "cuda": (16384, 4096)}

@@ -7,15 +7,15 @@ from typing import Any
 from aiohttp import web
 from numpy.typing import NDArray
 
-from serving.api.bodies import CLASSIFY_PATH, EMBEDDING_PATH
 from serving.api.errors import ApiError
-from serving.api.requests import EmbeddingRequest, EncodingRequest
+from serving.api.parameters import EmbeddingRequest, EncodingRequest
+from serving.api.request_body import CLASSIFY_PATH, EMBEDDING_PATH
 from serving.api.responses import Json, item_list
 from serving.engine.checkpoint import Checkpoint
 from serving.engine.encode.batching import Job
 from serving.engine.encode.encoder import Encoder
 from serving.engine.encode.inputs import Inputs
-from serving.orders import Task
+from serving.protocol.messages import Task
 
 # Less than this is tokenized sooner than a thread is woken.
 QUICK_BYTES = 4096

@@ -1,7 +1,7 @@
 """An encoding request's texts, as tokens."""
 
 from serving.api.errors import ApiError
-from serving.api.requests import EncodingRequest
+from serving.api.parameters import EncodingRequest
 from serving.engine.checkpoint import Checkpoint
 from serving.engine.encode.batching import Text
 from serving.engine.encode.encoder import Encoder

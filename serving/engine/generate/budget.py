@@ -6,8 +6,8 @@ import torch
 
 from serving.engine.checkpoint import SPARE_BYTES
 from serving.engine.generate.blocks import BLOCK_TOKENS
-from serving.host import Host
-from serving.sizes import describe_bytes
+from serving.system.host import Host
+from serving.system.units import describe_bytes
 from serving.weights import ModelError
 
 # Of a host's memory, for the caches of all its replicas.

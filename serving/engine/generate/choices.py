@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Self
 
 from serving.api.errors import ApiError
-from serving.api.requests import ChatRequest, GenerationRequest
+from serving.api.parameters import ChatRequest, GenerationRequest
 from serving.api.responses import Json, usage
 from serving.engine.generate.generation import Generation, Piece
 from serving.engine.generate.generator import Generator

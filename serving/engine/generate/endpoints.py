@@ -7,10 +7,10 @@ from typing import Any
 
 from aiohttp import web
 
-from serving.api import events
-from serving.api.bodies import CHAT_PATH, GENERATING_PATHS
+from serving.api import sse
 from serving.api.errors import ApiError
-from serving.api.requests import ChatRequest, CompletionRequest, GenerationRequest
+from serving.api.parameters import ChatRequest, CompletionRequest, GenerationRequest
+from serving.api.request_body import CHAT_PATH, GENERATING_PATHS
 from serving.api.responses import Answer, Json, Logprob
 from serving.engine.generate.choices import Choices
 from serving.engine.generate.generation import Piece, Token
@@ -52,7 +52,7 @@ class GeneratingEndpoints:
     async def _stream(
         self, http: web.Request, request: GenerationRequest, answer: Answer, choices: Choices
     ) -> web.StreamResponse:
-        response = web.StreamResponse(headers={"Content-Type": events.CONTENT_TYPE})
+        response = web.StreamResponse(headers={"Content-Type": sse.CONTENT_TYPE})
         options = request.stream_options
         with suppress(ConnectionError):
             try:
@@ -66,13 +66,13 @@ class GeneratingEndpoints:
                     opening = dict.fromkeys(each.choice for each in pieces if answer.owes_role(each.choice))
                     said = [Piece(choice, "", None, []) for choice in opening] + pieces
                     chunks = (answer.chunk([self._choice(request, answer, piece)], used) for piece in said)
-                    await response.write(b"".join(map(events.frame_json, chunks)))
-                last = events.frame_json(answer.chunk([], choices.used())) if options.include_usage else b""
+                    await response.write(b"".join(map(sse.frame_json, chunks)))
+                last = sse.frame_json(answer.chunk([], choices.used())) if options.include_usage else b""
             except ApiError as error:
                 if not response.prepared:
                     raise
-                last = events.frame_json(error.body())
-            await response.write_eof(last + events.frame(events.DONE))
+                last = sse.frame_json(error.body())
+            await response.write_eof(last + sse.frame(sse.DONE))
         return response
 
     def _choice(self, request: GenerationRequest, answer: Answer, piece: Piece) -> Json:

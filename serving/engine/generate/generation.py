@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from numpy.random import Generator, default_rng
 
 from serving.api.errors import ApiError
-from serving.api.requests import GenerationRequest
+from serving.api.parameters import GenerationRequest
 from serving.engine.generate.blocks import Block
 from serving.engine.generate.text import TextStream
 

@@ -10,7 +10,7 @@ from serving.engine.generate.models.paths import Path, choose_path
 from serving.engine.generate.sampling import choose
 from serving.engine.generate.scheduler import Scheduler
 from serving.engine.loop import StepLoop, not_a_number, run_sparing_the_rest
-from serving.sizes import describe_bytes
+from serving.system.units import describe_bytes
 
 # Parameters times tokens in one chunk of a prompt: about a fifth of a second, and a twentieth on a GPU.
 CHUNK_WORK = {"cpu": 2**34, "cuda": 2**43}

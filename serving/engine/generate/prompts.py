@@ -11,7 +11,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from serving.api.errors import ApiError
-from serving.api.requests import MAX_CHOICES, ChatRequest, CompletionRequest, GenerationRequest
+from serving.api.parameters import MAX_CHOICES, ChatRequest, CompletionRequest, GenerationRequest
 from serving.engine.checkpoint import Checkpoint
 from serving.engine.generate.text import INCOMPLETE
 from serving.engine.tokens import MAX_CHARACTERS_PER_TOKEN, check_tokens, too_long

@@ -1,7 +1,7 @@
 import json
 
 from fleetops.access.keys import create_key, limit_key
-from fleetops.fleets.catalogue import remove_fleet
+from fleetops.fleets.lifecycle import remove_fleet
 from tests.support.commands import run
 
 

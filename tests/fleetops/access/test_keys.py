@@ -6,10 +6,10 @@ from django.utils import timezone
 from fleetops.access.keys import ID_LENGTH, create_key, live_key, revoke_key
 from fleetops.access.models import ApiKey, Restraint, Scope
 from fleetops.access.permissions import Denied
-from fleetops.access.restraints import lift, restrain
+from fleetops.access.throttles import lift, restrain
 from fleetops.access.users import change_user, disable_user, enable_user
 from fleetops.errors import Refusal
-from serving.router.callers import key_digest
+from serving.router.auth import key_digest
 
 HOUR = timedelta(hours=1)
 

@@ -10,7 +10,7 @@ from fleetops.access.models import ApiKey, Scope
 from fleetops.access.permissions import ADMINISTER, Denied, reach
 from fleetops.access.users import add_user
 from fleetops.errors import Refusal
-from serving.router.callers import key_digest
+from serving.router.auth import key_digest
 
 
 def test_an_admin_holds_everything_and_a_stranger_nothing(admin):

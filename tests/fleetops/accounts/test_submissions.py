@@ -15,7 +15,7 @@ from fleetops.access.keys import live_key, revoke_key
 from fleetops.access.models import Event, User
 from fleetops.access.users import reset_password
 from fleetops.accounts.models import Submission
-from serving.router.callers import key_digest
+from serving.router.auth import key_digest
 
 KEY = {"key": "", "key-scopes": "metrics"}
 FORMS = {

@@ -9,10 +9,10 @@ from fleetops.access.models import Scope
 from fleetops.access.permissions import Denied
 from fleetops.errors import Refusal
 from fleetops.fleets.configuration import Choices, configure
-from fleetops.sizing.loading.onsite import store as store_profile
-from fleetops.sizing.pace import Pace
-from fleetops.sizing.shapes import publish_shapes
-from fleetops.sizing.stored import store
+from fleetops.sizing.loadgen.site_fleet import store as store_profile
+from fleetops.sizing.performance.replica_model import Pace
+from fleetops.sizing.shapes.publisher import publish_shapes
+from fleetops.sizing.traffic.store import store
 from tests.support.commands import run
 from tests.support.traffic import DAY, measure, midnight, rates, swell
 

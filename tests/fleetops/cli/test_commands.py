@@ -8,12 +8,12 @@ import pytest
 from fleetops.access.keys import live_key
 from fleetops.access.models import User
 from fleetops.access.permissions import Denied
-from fleetops.cli.arguments import duration
+from fleetops.cli.flags.common import duration
 from fleetops.errors import Refusal
+from fleetops.fleets.controller.routing import rotation_of
 from fleetops.fleets.models import Fleet
-from fleetops.fleets.routing import rotation_of
-from serving.router.callers import key_digest
-from serving.router.rotation import Policy, Rules
+from serving.protocol.routing_table import Policy, Rules
+from serving.router.auth import key_digest
 from tests.support.commands import run
 
 

@@ -8,8 +8,8 @@ from django.utils import timezone
 from fleetops.access.models import Scope
 from fleetops.access.permissions import Denied
 from fleetops.errors import Refusal
-from fleetops.fleets.catalogue import fleet_named
-from fleetops.sizing import stored
+from fleetops.fleets.lifecycle import fleet_named
+from fleetops.sizing.traffic import store
 from tests.support.commands import run
 
 DAY = datetime(2025, 3, 1, tzinfo=UTC)
@@ -42,7 +42,7 @@ def undated(tmp_path):
 
 
 def total(fleet):
-    return stored.load(fleet, *stored.extent(fleet)).total
+    return store.load(fleet, *store.extent(fleet)).total
 
 
 @pytest.mark.parametrize("kind", ["observed", "fleet"])
@@ -66,7 +66,7 @@ def test_files_given_together_add_up_and_a_later_import_replaces_what_it_overlap
 def test_one_bad_file_stores_nothing(observed, dated):
     with pytest.raises(Refusal, match=r"bad\.csv.*26"):
         run(f"import seen {dated()} {dated('bad.csv', more='2025-03-02T00:00:00+00:00,many')}")
-    assert stored.extent(observed) is None
+    assert store.extent(observed) is None
 
 
 def test_traffic_in_the_future_is_refused(observed, dated, undated):
@@ -74,7 +74,7 @@ def test_traffic_in_the_future_is_refused(observed, dated, undated):
         run(f"import seen {dated(start=timezone.now().replace(microsecond=0) - timedelta(hours=12))}")
     with pytest.raises(Refusal, match=r"future.*--start"):
         run(f"import seen {undated()} --start 2999-01-01")
-    assert (stored.extent(observed), observed.undated_imports.count()) == (None, 0)
+    assert (store.extent(observed), observed.undated_imports.count()) == (None, 0)
 
 
 def test_undated_traffic_keeps_its_place_and_replaces_nothing(observed, undated):
@@ -86,7 +86,7 @@ def test_undated_traffic_keeps_its_place_and_replaces_nothing(observed, undated)
 
 def test_start_is_in_the_fleets_time_zone_and_only_for_undated_traffic(observed, dated, undated):
     run(f"import seen {undated()} --start 2025-03-01")
-    assert stored.extent(observed)[0] == DAY - timedelta(hours=1)
+    assert store.extent(observed)[0] == DAY - timedelta(hours=1)
     with pytest.raises(Refusal, match="has its own"):
         run(f"import seen {dated()} --start 2025-03-01")
     with pytest.raises(CommandError, match="is not a time like"):

@@ -6,9 +6,9 @@ import pytest
 from fleetops.access.models import Event, Scope
 from fleetops.access.permissions import Denied
 from fleetops.errors import Refusal
-from fleetops.fleets import rollups
+from fleetops.fleets.metrics import rollups
 from fleetops.record import log
-from fleetops.sizing import stored
+from fleetops.sizing.traffic import store
 from tests.support.commands import run
 from tests.support.importing import new_shapes
 from tests.support.traffic import backdate, measure, midnight, swell
@@ -36,7 +36,7 @@ def days(*factors):
 
 
 def total(fleet):
-    return round(stored.load(fleet, midnight(30), midnight(0)).total)
+    return round(store.load(fleet, midnight(30), midnight(0)).total)
 
 
 def test_a_dry_run_changes_nothing_and_foretells_what_the_site_then_publishes(seen, hourly):

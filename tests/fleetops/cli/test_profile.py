@@ -5,9 +5,9 @@ import pytest
 from django.core.management import CommandError
 
 from fleetops.errors import Refusal
-from fleetops.fleets.catalogue import fleet_named
-from fleetops.sizing.loading import profiling
-from fleetops.sizing.profiles import pace_in, read_profile
+from fleetops.fleets.lifecycle import fleet_named
+from fleetops.sizing.loadgen import profiling
+from fleetops.sizing.performance.profiles import pace_in, read_profile
 from tests.support.commands import run
 
 SMALL = "--output-tokens 4 --max-concurrency 2"

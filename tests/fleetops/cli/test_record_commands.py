@@ -6,7 +6,7 @@ from django.core.management import CommandError
 from fleetops.access.keys import create_key
 from fleetops.access.models import User
 from fleetops.errors import Refusal
-from fleetops.fleets import disclosure
+from fleetops.fleets.entries import redaction
 from fleetops.record import log
 from fleetops.record.models import Entry, Signer
 from tests.support.commands import run
@@ -67,7 +67,7 @@ def test_a_file_that_is_no_text_is_refused(fleet, tmp_path, content, cause):
 
 
 def test_releasing_all_takes_as_many_entries_as_it_needs(make_fleet, monkeypatch):
-    monkeypatch.setattr(disclosure, "MAX_RELEASED", 2)
+    monkeypatch.setattr(redaction, "MAX_RELEASED", 2)
     make_fleet("chat", level="private")
     assert "withheld from strangers" in run("outcome 3 --verdict wrong --text Text")
     run("release chat --all --why Launched")

@@ -5,7 +5,7 @@ from django.core.management import CommandError
 
 from fleetops.access.models import ApiKey
 from fleetops.errors import Refusal
-from fleetops.supervisor.interrupts import Interrupts
+from fleetops.supervisor.signals import Interrupts
 from tests.support.commands import run
 
 

@@ -4,13 +4,12 @@ import pytest
 
 from fleetops.access.keys import ID_LENGTH, create_key
 from fleetops.access.models import Scope
-from fleetops.fleets import heartbeat, nodes
-from serving.connections import shared_time
-from serving.node import reports
-from serving.orders import NodeReport
-from serving.router import rotation
-from serving.router.callers import Caller, KeyLimits, Route, key_digest
-from serving.router.rotation import Rotation, Rules, Target
+from fleetops.fleets.controller import heartbeat, nodes
+from serving.protocol import node_reports, routing_table
+from serving.protocol.messages import NodeReport
+from serving.protocol.redis_clients import shared_time
+from serving.protocol.routing_table import Rotation, Rules, Target
+from serving.router.auth import Caller, KeyLimits, Route, key_digest
 from tests.support.router import Router
 
 
@@ -48,7 +47,7 @@ def router(redis_server, fleet, keys):
 def rotate(redis, fleet):
     def publish(*replicas, down=False, **rules):
         targets = [Target(f"r{n}", each.url, "paced", 1) for n, each in enumerate(replicas)]
-        rotation.publish(redis, fleet.id, Rotation(targets, Rules(**rules), down=down))
+        routing_table.publish(redis, fleet.id, Rotation(targets, Rules(**rules), down=down))
 
     return publish
 
@@ -56,14 +55,14 @@ def rotate(redis, fleet):
 @pytest.fixture
 def alive(redis, db, monkeypatch):
     """As if the control loop and the keeper had just reported, for as long as a test takes."""
-    monkeypatch.setattr(reports, "SILENT_S", 3600)
-    monkeypatch.setattr(reports, "read", partial(reports.read, within_s=3600))
+    monkeypatch.setattr(node_reports, "SILENT_S", 3600)
+    monkeypatch.setattr(node_reports, "read", partial(node_reports.read, within_s=3600))
 
     def report(needed=None, node="local", **figures):
         heartbeat.leave(redis, needed or {})
         redis.persist(heartbeat.HEARTBEAT)
         at = shared_time(redis)
-        redis.hset(reports.NODES, node, NodeReport(at=at, **figures).model_dump_json())
+        redis.hset(node_reports.NODES, node, NodeReport(at=at, **figures).model_dump_json())
         assert nodes.look(redis)[node].report
 
     return report

@@ -6,8 +6,8 @@ import pytest
 from django.utils import timezone
 
 from fleetops.access.models import Scope
-from fleetops.fleets.catalogue import add_fleet
 from fleetops.fleets.configuration import Choices
+from fleetops.fleets.lifecycle import add_fleet
 from fleetops.fleets.models import Alert, Node
 from fleetops.fleets.proposals import Proposal
 from tests.support.records import add_traffic

@@ -11,11 +11,11 @@ from django.utils import timezone
 
 from fleetops.dashboards.charts.downloads import download
 from fleetops.dashboards.charts.window import MOST_STEPS, RANGES
-from fleetops.fleets import retention
 from fleetops.fleets.decisions import decide
+from fleetops.fleets.metrics import retention
 from fleetops.fleets.proposals import Proposal
 from fleetops.record import log
-from fleetops.sizing.stored import store
+from fleetops.sizing.traffic.store import store
 from tests.support.dashboards import table
 from tests.support.records import add_traffic
 from tests.support.traffic import midnight, rates

@@ -5,11 +5,11 @@ import pytest
 from django.apps import apps
 from django.utils import timezone
 
+from fleetops.fleets.controller.reconcile import record_shutdown
+from fleetops.fleets.metrics.rollups import roll_up
 from fleetops.fleets.operations import operate
-from fleetops.fleets.reconcile import record_shutdown
-from fleetops.fleets.rollups import roll_up
 from fleetops.fleets.status import status_of
-from serving.orders import State
+from serving.protocol.messages import State
 from tests.support.dashboards import words_of
 
 

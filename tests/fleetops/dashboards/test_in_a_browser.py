@@ -6,12 +6,12 @@ from django.utils import timezone
 from playwright.sync_api import expect
 
 from fleetops.access.grants import grant
-from fleetops.fleets.catalogue import add_fleet
+from fleetops.fleets.lifecycle import add_fleet
 from fleetops.fleets.models import Alert, Node
 from fleetops.fleets.proposals import Proposal
-from fleetops.sizing.stored import store
-from serving.orders import Gpu, Load, State
-from serving.router.rotation import COUNTS
+from fleetops.sizing.traffic.store import store
+from serving.protocol.messages import Gpu, Load, State
+from serving.protocol.routing_table import COUNTS
 from tests.support.browsing import assert_reads_well
 from tests.support.records import add_traffic
 from tests.support.traffic import midnight, rates, swell

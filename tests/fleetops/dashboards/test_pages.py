@@ -8,10 +8,10 @@ from django.utils import timezone
 
 from fleetops.access.grants import grant
 from fleetops.access.models import Restraint, Scope
-from fleetops.dashboards import scene
+from fleetops.dashboards import snapshot
 from fleetops.fleets.models import Alert, Fleet, Intervention, Node
-from serving.orders import Gpu, Load
-from serving.router import rotation
+from serving.protocol import routing_table
+from serving.protocol.messages import Gpu, Load
 from tests.support.crawling import crawl
 from tests.support.dashboards import words_of
 from tests.support.records import add_traffic
@@ -28,7 +28,7 @@ def test_the_overview_puts_what_is_wrong_first_with_its_replica_and_the_response
         each.replicas.create(state="ready")
     assert "Nothing needs attention." in words_of(watching.get("/dashboard/"))
     hung = troubled.replicas.create(state="ejected", reason="It said <no>.")
-    redis.hset(rotation.COUNTS, mapping={f"held {hung.id}": 2, f"queued {troubled.id}": 7})
+    redis.hset(routing_table.COUNTS, mapping={f"held {hung.id}": 2, f"queued {troubled.id}": 7})
     words = words_of(watching.get("/dashboard/"))
     assert f"troubled replica {hung} It is out of rotation. It said &lt;no&gt;. Its requests go to" in words
     assert re.search("troubled 1 of 2 fixed at 2 .* 2 / 7 chat 2 of 2", words)
@@ -82,7 +82,7 @@ def test_an_operation_that_nothing_can_carry_out_says_so(watching, fleet, redis)
 
 def test_stale_figures_and_a_silent_control_loop_say_so(watching, fleet, redis):
     Fleet.objects.update(created_at=timezone.now() - timedelta(hours=1))
-    add_traffic(fleet, minutes=1, until=timezone.now() - scene.SAMPLES_STALE_AFTER)
+    add_traffic(fleet, minutes=1, until=timezone.now() - snapshot.SAMPLES_STALE_AFTER)
     words = words_of(watching.get("/dashboard/"))
     assert ("The control loop is silent." in words, "The figures are stale" in words) == (True, True)
 

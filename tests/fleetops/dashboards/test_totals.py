@@ -6,13 +6,13 @@ from datetime import timedelta
 from django.utils import timezone
 
 from fleetops.access.models import Scope
-from fleetops.fleets import retention, unrouted
-from fleetops.fleets.catalogue import remove_fleet
+from fleetops.fleets.lifecycle import remove_fleet
+from fleetops.fleets.metrics import retention, unrouted
+from fleetops.fleets.metrics.rollups import roll_up
+from fleetops.fleets.metrics.samples import summarize, take_samples
 from fleetops.fleets.models import Sample
-from fleetops.fleets.rollups import roll_up
-from fleetops.fleets.samples import summarize, take_samples
-from serving.router import rotation
-from serving.router.meter import Use
+from serving.protocol import routing_table
+from serving.router.metrics.meter import Use
 from tests.support.dashboards import scraped, table, words_of
 from tests.support.http import CLIENT
 from tests.support.records import add_traffic
@@ -50,9 +50,9 @@ def test_a_known_mix_of_requests_adds_up_everywhere(watching, fleet, router, rot
     sent.append(router.post())
     rotate()
     leaving = router.send_only()
-    wait_for(lambda: rotation.queued(redis, fleet.id))
+    wait_for(lambda: routing_table.queued(redis, fleet.id))
     leaving.close()
-    wait_for(lambda: not rotation.queued(redis, fleet.id))
+    wait_for(lambda: not routing_table.queued(redis, fleet.id))
     router.stop()
     take_samples(redis)
     assert Counter(each.status_code for each in sent) == {

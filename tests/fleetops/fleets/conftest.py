@@ -2,14 +2,14 @@ from contextlib import ExitStack
 
 import pytest
 
-from fleetops.fleets.catalogue import add_fleet
 from fleetops.fleets.configuration import Choices
+from fleetops.fleets.controller.reconcile import reconcile
+from fleetops.fleets.lifecycle import add_fleet
 from fleetops.fleets.proposals import Proposal
-from fleetops.fleets.reconcile import reconcile
 from fleetops.home import Home
 from serving.node import tasks
-from serving.router import rotation
-from tests.support.keeper import RunningKeeper
+from serving.protocol import routing_table
+from tests.support.node_agent import RunningKeeper
 from tests.support.stand_in import empty_model
 from tests.support.waiting import wait_for
 
@@ -18,7 +18,7 @@ from tests.support.waiting import wait_for
 def keepers(monkeypatch):
     """By node. Their orders come straight from the control loop; the tests of a whole site have Celery."""
     running = {}
-    monkeypatch.setattr(rotation, "SETTLE_S", 0.2)
+    monkeypatch.setattr(routing_table, "SETTLE_S", 0.2)
     monkeypatch.setattr(tasks, "send", lambda node, told: tasks.tell_keeper(running[node].socket, told))
     return running
 

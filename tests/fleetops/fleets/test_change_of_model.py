@@ -7,20 +7,20 @@ import msgspec
 import pytest
 from django.utils import timezone
 
-from fleetops.fleets.autoscaling import ASSUMED_START_S, MEMORIES, Autoscaler
-from fleetops.fleets.catalogue import add_fleet
+from fleetops.fleets.backends.replica_spec import recipe_of
+from fleetops.fleets.backends.source import Source
 from fleetops.fleets.configuration import Choices, configure
+from fleetops.fleets.controller.autoscaler import ASSUMED_START_S, MEMORIES, Autoscaler
+from fleetops.fleets.lifecycle import add_fleet
+from fleetops.fleets.metrics.arrivals import Block
 from fleetops.fleets.models import Fleet
 from fleetops.fleets.proposals import Proposal
-from fleetops.fleets.recipes import recipe_of
-from fleetops.fleets.sources import Source
-from fleetops.fleets.traffic import Block
-from fleetops.sizing.advice.question import Question
-from fleetops.sizing.knowing import basis_for
-from fleetops.sizing.stored import store
-from serving.orders import State
-from serving.router.meter import Service
-from serving.scaling import Memory
+from fleetops.sizing.advice.fleet_inputs import basis_for
+from fleetops.sizing.advice.options import Question
+from fleetops.sizing.traffic.store import store
+from serving.policy.scaling import Memory
+from serving.protocol.messages import State
+from serving.router.metrics.meter import Service
 from tests.support.traffic import midnight, rates
 
 

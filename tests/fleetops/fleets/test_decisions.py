@@ -6,9 +6,9 @@ from django.db import connection
 from fleetops.access.models import Scope
 from fleetops.access.permissions import Denied
 from fleetops.errors import Refusal
-from fleetops.fleets.catalogue import remove_fleet
 from fleetops.fleets.configuration import Choices, configure
 from fleetops.fleets.decisions import Overtaken, decide
+from fleetops.fleets.lifecycle import remove_fleet
 from fleetops.fleets.models import Decision, Fleet
 from fleetops.fleets.proposals import Proposal
 from fleetops.record.models import Entry

@@ -5,11 +5,11 @@ from asgiref.sync import async_to_sync
 
 from fleetops.access.keys import create_key
 from fleetops.access.models import Scope
-from fleetops.fleets.callers import KeyDirectory
-from fleetops.fleets.catalogue import fleet_named
-from fleetops.fleets.reconcile import reconcile
-from fleetops.fleets.samples import take_samples
-from serving.router import rotation
+from fleetops.fleets.controller.reconcile import reconcile
+from fleetops.fleets.key_directory import KeyDirectory
+from fleetops.fleets.lifecycle import fleet_named
+from fleetops.fleets.metrics.samples import take_samples
+from serving.protocol import routing_table
 from tests.support.commands import run
 from tests.support.http import CLIENT
 from tests.support.router import Router
@@ -26,7 +26,7 @@ def test_a_decision_resizes_nothing_and_no_zero_is_measured(observed, redis):
     reconcile(redis)
     take_samples(redis)
     assert [each.count() for each in (observed.replicas, observed.scalings, observed.samples)] == [0, 0, 0]
-    assert not redis.hexists(rotation.ROTATIONS, observed.id)
+    assert not redis.hexists(routing_table.ROTATIONS, observed.id)
     [status] = json.loads(run("status --json"))["fleets"]
     assert [status[name] for name in ("ready", "queued", "replicas", "alerts")] == [None, None, [], {}]
 

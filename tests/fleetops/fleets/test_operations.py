@@ -7,7 +7,7 @@ from django.utils import timezone
 
 from fleetops.access.models import Event, Scope
 from fleetops.errors import Refusal
-from fleetops.fleets.catalogue import add_fleet
+from fleetops.fleets.lifecycle import add_fleet
 from fleetops.fleets.models import Intervention
 from fleetops.fleets.operations import operate, replica_named
 from fleetops.fleets.proposals import Proposal

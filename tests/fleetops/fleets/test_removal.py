@@ -9,13 +9,13 @@ from fleetops.access.keys import create_key
 from fleetops.access.models import ApiKey, Event, Grant, Scope
 from fleetops.errors import Refusal
 from fleetops.fleets import removal
-from fleetops.fleets.catalogue import add_fleet, remove_fleet
 from fleetops.fleets.configuration import Choices, configure
+from fleetops.fleets.controller.reconcile import record_shutdown
 from fleetops.fleets.decisions import decide
+from fleetops.fleets.lifecycle import add_fleet, remove_fleet
 from fleetops.fleets.models import Fleet, Replica
 from fleetops.fleets.proposals import Proposal
-from fleetops.fleets.reconcile import record_shutdown
-from fleetops.record.reading import Reader
+from fleetops.record.visibility import Reader
 from tests.support.commands import run
 
 

@@ -7,8 +7,8 @@ import pytest
 from django.utils import timezone
 
 from fleetops.errors import Refusal
-from fleetops.fleets.autoscaling import Autoscaler
-from fleetops.fleets.recipes import recipe_of
+from fleetops.fleets.backends.replica_spec import recipe_of
+from fleetops.fleets.controller.autoscaler import Autoscaler
 from fleetops.thread.export.writer import export
 from tests.support.commands import run
 

@@ -11,18 +11,18 @@ from django.utils import timezone
 
 from fleetops.access.keys import create_key
 from fleetops.access.models import Scope
-from fleetops.dashboards.charts.decided import decided_in
+from fleetops.dashboards.charts.decisions import decided_in
 from fleetops.dashboards.charts.window import Window
-from fleetops.fleets.callers import KeyDirectory
 from fleetops.fleets.decisions import submit
-from fleetops.fleets.disclosure import draft_redaction
+from fleetops.fleets.entries.redaction import draft_redaction
 from fleetops.fleets.history import histories_of
+from fleetops.fleets.key_directory import KeyDirectory
 from fleetops.fleets.proposals import Cancellation, Proposal
 from fleetops.record import log
 from fleetops.record.models import Body
 from fleetops.sizing.cycles import Cycle
 from fleetops.sizing.decided import decided_at
-from fleetops.sizing.findings import spans_in_force
+from fleetops.sizing.outcomes.findings import spans_in_force
 from fleetops.storage import backup
 from fleetops.thread.export.writer import export
 from tests.support.commands import run

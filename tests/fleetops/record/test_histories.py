@@ -9,8 +9,8 @@ import pytest
 from fleetops.errors import Refusal
 from fleetops.fleets.configuration import Choices, configure
 from fleetops.fleets.decisions import decide
-from fleetops.fleets.disclosure import draft_redaction, draft_release
-from fleetops.fleets.notes import Note, respond, write_lesson
+from fleetops.fleets.entries.notes import Note, respond, write_lesson
+from fleetops.fleets.entries.redaction import draft_redaction, draft_release
 from fleetops.fleets.proposals import Proposal
 from fleetops.record import log, signers
 from fleetops.record.figures import Level

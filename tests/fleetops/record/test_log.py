@@ -13,7 +13,7 @@ from fleetops.errors import Refusal
 from fleetops.fleets.models import Decision
 from fleetops.record import files, log, site_key
 from fleetops.record.models import Entry, Kind
-from fleetops.record.reading import Reader
+from fleetops.record.visibility import Reader
 from tests.support.commands import database_url
 from tests.support.records import verify_stored
 from tests.support.stranger import ssh_accepts, verified_bodies

@@ -7,7 +7,7 @@ from fleetops.fleets.proposals import Proposal
 from fleetops.record import signers
 from fleetops.record.files import read_file
 from fleetops.record.models import Entry
-from fleetops.record.reading import Reader
+from fleetops.record.visibility import Reader
 from tests.support.records import verify_stored
 from tests.support.ssh import make_key
 from tests.support.stranger import ssh_accepts

@@ -12,7 +12,7 @@ import pytest
 
 from fleetops.errors import Refusal
 from fleetops.fleets.decisions import decide, draft_decision
-from fleetops.fleets.disclosure import draft_redaction, draft_release
+from fleetops.fleets.entries.redaction import draft_redaction, draft_release
 from fleetops.fleets.proposals import Proposal
 from fleetops.record import log, manifest, signers, site_key, sources
 from fleetops.record.format import AUTHOR_SIGNATURE, BODY, ENVELOPE, SIGNATURE, encode, signer_line

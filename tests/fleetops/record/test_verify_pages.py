@@ -10,9 +10,9 @@ import threading
 import pytest
 
 from fleetops.errors import Refusal
-from fleetops.fleets.disclosure import draft_redaction
+from fleetops.fleets.entries.notes import Note, write_lesson
+from fleetops.fleets.entries.redaction import draft_redaction
 from fleetops.fleets.models import Fleet
-from fleetops.fleets.notes import Note, write_lesson
 from fleetops.record import files, log, manifest, site_key, sources, sshsig
 from fleetops.record.format import ENTRY_NAMESPACE, sha256
 from fleetops.record.signers import rotate_site_key

@@ -7,10 +7,10 @@ from django.apps import apps
 
 from fleetops.record import log
 from fleetops.record.models import Kind
-from fleetops.sizing import stored
 from fleetops.sizing.cycles import Cycle, stated
-from fleetops.sizing.shapes import publish_shapes
-from fleetops.sizing.withdrawing import withdraw
+from fleetops.sizing.shapes.publisher import publish_shapes
+from fleetops.sizing.traffic import store
+from fleetops.sizing.traffic.withdrawals import withdraw
 from tests.support.importing import figure, new_shapes
 from tests.support.traffic import DAY, measure, midnight, rates
 
@@ -42,20 +42,20 @@ def old_shape(fleet, days_ago, peak):
 
 
 def test_stored_traffic_is_listed_in_stretches_that_can_be_withdrawn(admin, fleet):
-    stored.store(fleet, rates([1] * 24 + [7e11] * 24 + [2] * 24, 3600, midnight(9)))
-    stored.store(fleet, rates([1] * 3, start=midnight(3), ready=2))
+    store.store(fleet, rates([1] * 24 + [7e11] * 24 + [2] * 24, 3600, midnight(9)))
+    store.store(fleet, rates([1] * 3, start=midnight(3), ready=2))
     upgrade()
     listed = fleet.imports.order_by("number")
     assert [each.requests for each in listed] == pytest.approx([86400, 6.048e16, 172800, 1800])
     assert (listed[1].began_at, listed[1].ended_at) == (midnight(8), midnight(7))
     withdraw(admin, fleet, 2, "Bytes, not requests.")
-    assert stored.load(fleet, midnight(9), midnight(2)).total == 86400 + 172800 + 1800
+    assert store.load(fleet, midnight(9), midnight(2)).total == 86400 + 172800 + 1800
 
 
 def test_the_old_unit_still_shows_and_is_superseded_where_its_traffic_is_there(client, make_observed):
     fleet = make_observed()
     lost, *kept = (old_shape(fleet, days_ago, 1.98) for days_ago in (6, 5, 4, 3))
-    stored.store(fleet, rates([1] * 72, 3600, midnight(5)))
+    store.store(fleet, rates([1] * 72, 3600, midnight(5)))
     upgrade()
     assert OLD_UNIT in client.get("/fleets/seen/").text
     corrections = new_shapes(fleet)
@@ -69,9 +69,9 @@ def test_the_old_unit_still_shows_and_is_superseded_where_its_traffic_is_there(c
 
 def test_shapes_that_are_right_stay_and_one_whose_traffic_was_replaced_is_corrected(make_observed):
     fleet = make_observed()
-    stored.store(fleet, rates([4] * 48, 3600, midnight(5), service_time=2))
+    store.store(fleet, rates([4] * 48, 3600, midnight(5), service_time=2))
     _, wrong = new_shapes(fleet)
-    stored.store(fleet, rates([8] * 24, 3600, midnight(4)))
+    store.store(fleet, rates([8] * 24, 3600, midnight(4)))
     fleet.shapes.update(change=0)
     upgrade()
     assert [(figure(each), each.content["supersedes"]) for each in new_shapes(fleet)] == [(2, [wrong.seq])]
@@ -86,7 +86,7 @@ def test_a_measured_shape_is_corrected_only_if_the_withdrawn_traffic_was_in_it(
 ):
     days_ago = 40 if expired else 3
     measure(fleet, midnight(days_ago), [4] * minutes)
-    stored.store(fleet, rates([7e11] * 24, 3600, midnight(days_ago)))
+    store.store(fleet, rates([7e11] * 24, 3600, midnight(days_ago)))
     publish_shapes(fleet, midnight(days_ago - 2))
     # Rollups give slightly other figures than samples.
     fleet.samples.update(late=1)

@@ -8,7 +8,7 @@ from django.utils import timezone
 from fleetops.access.keys import create_key
 from fleetops.access.models import Scope
 from fleetops.fleets.decisions import decide
-from fleetops.fleets.disclosure import draft_redaction
+from fleetops.fleets.entries.redaction import draft_redaction
 from fleetops.fleets.proposals import Proposal
 from fleetops.record import log
 from fleetops.record.format import encode

@@ -6,20 +6,20 @@ from urllib.parse import unquote, urlsplit
 import pytest
 
 from fleetops.errors import Refusal
-from fleetops.fleets.catalogue import remove_fleet
 from fleetops.fleets.configuration import Choices, configure
 from fleetops.fleets.decisions import decide
-from fleetops.fleets.disclosure import draft_redaction, draft_release
-from fleetops.fleets.notes import Note, respond, write_lesson
+from fleetops.fleets.entries.notes import Note, respond, write_lesson
+from fleetops.fleets.entries.redaction import draft_redaction, draft_release
+from fleetops.fleets.lifecycle import remove_fleet
 from fleetops.fleets.proposals import Proposal
 from fleetops.record import log
 from fleetops.record.models import Kind
 from fleetops.record.signers import rotate_site_key
 from fleetops.record.verify import verify
-from fleetops.thread import listing
 from fleetops.thread.export import layout, writer
 from fleetops.thread.export.folder import Folder, sole_use_of
 from fleetops.thread.export.writer import export
+from fleetops.thread.pages import listing
 from tests.support.crawling import Addresses, links_in
 from tests.support.records import publish_shape
 

@@ -3,7 +3,7 @@ from xml.etree import ElementTree
 from fleetops.fleets.decisions import decide
 from fleetops.fleets.proposals import Proposal
 from fleetops.record import log
-from fleetops.thread import discovery
+from fleetops.thread.views import discovery
 from tests.support.records import publish_shape
 
 

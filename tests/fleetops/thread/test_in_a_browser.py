@@ -4,8 +4,8 @@ import pytest
 from playwright.sync_api import expect
 
 from fleetops.fleets.decisions import decide
-from fleetops.fleets.disclosure import draft_redaction
-from fleetops.fleets.notes import Note, respond, write_lesson
+from fleetops.fleets.entries.notes import Note, respond, write_lesson
+from fleetops.fleets.entries.redaction import draft_redaction
 from fleetops.fleets.proposals import Proposal
 from fleetops.record import log
 from fleetops.record.models import Kind

@@ -6,20 +6,20 @@ import pytest
 from django.utils import timezone
 
 from fleetops.access.users import add_user
-from fleetops.fleets.catalogue import add_fleet
 from fleetops.fleets.configuration import Choices
 from fleetops.fleets.decisions import decide
-from fleetops.fleets.notes import Note, respond, write_lesson
+from fleetops.fleets.entries.notes import Note, respond, write_lesson
+from fleetops.fleets.lifecycle import add_fleet
 from fleetops.fleets.proposals import Proposal
 from fleetops.record import log
 from fleetops.record.models import Kind
-from fleetops.sizing.advice.question import Question
+from fleetops.sizing.advice.options import Question
+from fleetops.sizing.advice.runs import consult
 from fleetops.sizing.cold_starts import publish_stored_starts
-from fleetops.sizing.consulting import consult
-from fleetops.sizing.outcomes import publish_outcomes
-from fleetops.sizing.shapes import publish_shapes
-from fleetops.sizing.stored import store
-from fleetops.thread import pages
+from fleetops.sizing.outcomes.publisher import publish_outcomes
+from fleetops.sizing.shapes.publisher import publish_shapes
+from fleetops.sizing.traffic.store import store
+from fleetops.thread.pages import contexts
 from tests.support.traffic import rates, swell
 
 pytestmark = pytest.mark.any_database
@@ -118,6 +118,6 @@ def test_every_public_page_and_form_fits(crowded, served, browser, monkeypatch):
     page.set_viewport_size({"width": 667, "height": 375})
     check("/?sideways")
     page.set_viewport_size({"width": 320, "height": 700})
-    monkeypatch.setattr(pages, "MAX_CARDS", 1)
+    monkeypatch.setattr(contexts, "MAX_CARDS", 1)
     check("/?table")
     assert not faults, "\n".join(map(str, faults.items()))

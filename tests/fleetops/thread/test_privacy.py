@@ -8,14 +8,14 @@ from django.test import Client
 
 from fleetops.access.keys import create_key
 from fleetops.access.models import Scope
-from fleetops.fleets.catalogue import add_fleet
-from fleetops.fleets.cold_starts import publish_cold_starts
+from fleetops.fleets.backends.replica_spec import recipe_of
 from fleetops.fleets.configuration import Choices, configure
 from fleetops.fleets.decisions import decide
-from fleetops.fleets.disclosure import draft_redaction
-from fleetops.fleets.notes import Note, respond, write_lesson
+from fleetops.fleets.entries.cold_starts import publish_cold_starts
+from fleetops.fleets.entries.notes import Note, respond, write_lesson
+from fleetops.fleets.entries.redaction import draft_redaction
+from fleetops.fleets.lifecycle import add_fleet
 from fleetops.fleets.proposals import Proposal
-from fleetops.fleets.recipes import recipe_of
 from fleetops.record import log
 from fleetops.record.models import Kind
 from fleetops.thread.export.writer import export

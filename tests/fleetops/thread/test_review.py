@@ -7,12 +7,12 @@ from django.utils import timezone
 from fleetops.fleets.configuration import Choices, configure
 from fleetops.fleets.decisions import decide
 from fleetops.fleets.proposals import Proposal
-from fleetops.record.reading import Reader
-from fleetops.sizing.outcomes import publish_outcomes
-from fleetops.sizing.shapes import publish_shapes
-from fleetops.sizing.stored import store
+from fleetops.record.visibility import Reader
+from fleetops.sizing.outcomes.publisher import publish_outcomes
+from fleetops.sizing.shapes.publisher import publish_shapes
+from fleetops.sizing.traffic.store import store
+from fleetops.thread.pages.current_decision import standings
 from fleetops.thread.review import review_of
-from fleetops.thread.standing import standings
 from tests.support.commands import run
 from tests.support.traffic import DAY, midnight, rates, swell
 

@@ -5,14 +5,14 @@ from importlib import import_module
 
 from django.apps import apps
 
-from fleetops.fleets.disclosure import draft_redaction
-from fleetops.fleets.notes import Note, respond
+from fleetops.fleets.entries.notes import Note, respond
+from fleetops.fleets.entries.redaction import draft_redaction
 from fleetops.record import log
 from fleetops.record.models import Body, Kind
 from fleetops.thread import feeds
 from fleetops.thread.export.writer import export
 from tests.fleetops.thread.test_search import in_feed
-from tests.fleetops.thread.test_views import listed
+from tests.fleetops.thread.views.test_public import listed
 from tests.support.records import publish_shape
 
 

@@ -8,13 +8,14 @@ import pytest
 from django.utils import timezone
 
 from fleetops.fleets.decisions import decide
-from fleetops.fleets.disclosure import draft_redaction, draft_release
-from fleetops.fleets.notes import Note, respond, write_lesson
+from fleetops.fleets.entries.notes import Note, respond, write_lesson
+from fleetops.fleets.entries.redaction import draft_redaction, draft_release
 from fleetops.fleets.proposals import Proposal
 from fleetops.record import log
 from fleetops.record.models import Body, Kind
-from fleetops.thread import listing, search, search_terms, wording
-from tests.fleetops.thread.test_views import listed
+from fleetops.thread import search, search_terms, summaries
+from fleetops.thread.pages import listing
+from tests.fleetops.thread.views.test_public import listed
 from tests.support.records import publish_shape
 
 
@@ -165,7 +166,7 @@ def test_a_filtered_feed_has_an_id_of_its_own_and_all_that_match(client, fleet):
 
 def test_the_index_follows_a_change_of_wording(find, fleet, monkeypatch):
     assert find("chat starts") == [3]
-    monkeypatch.setitem(wording.HEADLINES, Kind.DECISION, lambda body, fleet: f"{fleet} is launched")
+    monkeypatch.setitem(summaries.HEADLINES, Kind.DECISION, lambda body, fleet: f"{fleet} is launched")
     monkeypatch.setattr(search, "edition", lambda: "the next")
     monkeypatch.setattr(search, "BATCH", 2)
     assert (find("chat is launched"), find("chat starts")) == ([3], [])

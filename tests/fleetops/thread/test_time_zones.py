@@ -5,11 +5,11 @@ from datetime import timedelta
 
 from django.utils import timezone
 
-from fleetops.fleets.notes import Note, write_lesson
-from fleetops.sizing.advice.question import Question
-from fleetops.sizing.consulting import consult
-from fleetops.sizing.shapes import publish_shapes
-from fleetops.sizing.stored import store
+from fleetops.fleets.entries.notes import Note, write_lesson
+from fleetops.sizing.advice.options import Question
+from fleetops.sizing.advice.runs import consult
+from fleetops.sizing.shapes.publisher import publish_shapes
+from fleetops.sizing.traffic.store import store
 from tests.support.commands import run
 from tests.support.records import add_samples
 from tests.support.traffic import midnight, rates, swell

@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 from serving.engine.checkpoint import Checkpoint
 from serving.engine.generate.generator import Generator
 from serving.engine.generate.prompts import Prompts
-from serving.host import Host
+from serving.system.host import Host
 from serving.weights import ModelError
 from tests.support.engine import CPU, generation, generator_for, run
 from tests.support.tiny_model import make_model

@@ -8,13 +8,14 @@ import sys
 import psutil
 import pytest
 
-from serving import files
-from serving.node import keeper as keeping
-from serving.node import roster, tails
-from serving.orders import StartOrder
-from serving.processes import KnownProcess
+from serving.node import agent as keeping
+from serving.node import state_file
+from serving.protocol import log_tails
+from serving.protocol.messages import StartOrder
+from serving.system import files
+from serving.system.processes import KnownProcess
 from tests.support.http import CLIENT, HELLO, send_only
-from tests.support.keeper import RunningKeeper
+from tests.support.node_agent import RunningKeeper
 from tests.support.nvml import pretend_gpus
 from tests.support.stand_in import paced_command
 from tests.support.waiting import wait_for
@@ -133,7 +134,7 @@ def test_a_full_disk_fails_a_start_and_leaves_the_keeper_watching(keeper, monkey
 
     keeper.start().tell(start=order())
     keeper.reaches("ready")
-    monkeypatch.setattr(roster, "save", save)
+    monkeypatch.setattr(state_file, "save", save)
     keeper.tell(start=order(replica_id="b"))
     keeper.reaches("stopped", "b", "cannot write to its disk: No space left")
     assert keeper.next_reports()["a"].state == "ready"
@@ -155,6 +156,6 @@ def test_its_load_is_reported_and_its_log_is_sent_on_request_without_its_key(kee
     wait_for(
         lambda: (load := keeper.report().loads.get("a")) and load.cpu_percent and load.memory_bytes > 10**8
     )
-    assert redis.keys(f"{tails.TAIL}*") == []
-    lines = wait_for(lambda: tails.ask(redis, "local", "a", wait=True)).splitlines()
-    assert (len(lines), lines[-2][-5:], lines[-1]) == (tails.LINES, "[secr", "98  [secret]")
+    assert redis.keys(f"{log_tails.TAIL}*") == []
+    lines = wait_for(lambda: log_tails.ask(redis, "local", "a", wait=True)).splitlines()
+    assert (len(lines), lines[-2][-5:], lines[-1]) == (log_tails.LINES, "[secr", "98  [secret]")

@@ -1,7 +1,7 @@
 import pytest
 
-from serving.router import rotation
-from serving.router.rotation import Rotation, Rules, Target
+from serving.protocol import routing_table
+from serving.protocol.routing_table import Rotation, Rules, Target
 from tests.support.router import FLEET, Router
 from tests.support.waiting import wait_for
 
@@ -11,9 +11,9 @@ def start_router(redis_server, caplog):
     routers = []
 
     def start(**options):
-        known = set(redis_server.client.zrange(rotation.ROUTERS, 0, -1))
+        known = set(redis_server.client.zrange(routing_table.ROUTERS, 0, -1))
         routers.append(Router(redis_server.url, **options))
-        wait_for(lambda: set(redis_server.client.zrange(rotation.ROUTERS, 0, -1)) - known)
+        wait_for(lambda: set(redis_server.client.zrange(routing_table.ROUTERS, 0, -1)) - known)
         return routers[-1]
 
     yield start
@@ -36,7 +36,7 @@ def rotate(redis):
     def publish(*replicas, slots=4, takes_seeds=False, down=False, key="", **rules):
         targets = [Target(f"r{n}", each.url, "paced", slots) for n, each in enumerate(replicas) if each]
         keys = {target.url: key for target in targets if key}
-        rotation.publish(redis, FLEET, Rotation(targets, Rules(**rules), keys, takes_seeds, down))
+        routing_table.publish(redis, FLEET, Rotation(targets, Rules(**rules), keys, takes_seeds, down))
         return replicas
 
     return publish
@@ -44,18 +44,18 @@ def rotate(redis):
 
 @pytest.fixture
 def held(redis):
-    return lambda count=1: list(rotation.in_flight(redis, [f"r{n}" for n in range(count)]).values())
+    return lambda count=1: list(routing_table.in_flight(redis, [f"r{n}" for n in range(count)]).values())
 
 
 @pytest.fixture
 def queued(redis):
-    return lambda: rotation.queued(redis, FLEET)
+    return lambda: routing_table.queued(redis, FLEET)
 
 
 @pytest.fixture
 def all_given_back(redis):
     def leftovers():
-        counts = [name for name in redis.hkeys(rotation.COUNTS) if not name.startswith("turn ")]
+        counts = [name for name in redis.hkeys(routing_table.COUNTS) if not name.startswith("turn ")]
         kinds = ("share", "tickets", "inbox", "lane", "turns", "lengths")
         return counts + [key for kind in kinds for key in redis.keys(f"fleetops:{kind}:*")]
 

@@ -11,8 +11,8 @@ import openai
 import pytest
 
 from benchmarks.fuzzing.streams import Wire
-from serving.router import exchange
-from serving.router.upstream import BUFFER_BYTES, Connection
+from serving.router import client_connection
+from serving.router.http_client import BUFFER_BYTES, Connection
 from tests.support.http import HELLO, text_of
 from tests.support.waiting import wait_for
 
@@ -145,7 +145,7 @@ def test_a_compressed_answer_is_unpacked_a_little_at_a_time():
 def test_tokens_pass_one_by_one_through_a_default_nginx_and_silence_is_filled(
     router, rotate, stand_in, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(exchange, "KEEP_ALIVE_S", 0)
+    monkeypatch.setattr(client_connection, "KEEP_ALIVE_S", 0)
     [replica] = rotate(stand_in(hang_at=1))
     with socket.create_server(("127.0.0.1", 0)) as spare:
         address = spare.getsockname()

@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import aiohttp
 import pytest
 
-from serving.node import probes
+from serving.node.health import probes
 from serving.node.tasks import tell_keeper
-from serving.orders import Instruction, StartOrder
-from serving.router.marks import MARKS
+from serving.protocol.messages import Instruction, StartOrder
+from serving.protocol.replica_flags import MARKS
 from tests.support.http import text_of
 from tests.support.router import FLEET
 from tests.support.waiting import wait_for

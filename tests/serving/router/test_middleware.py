@@ -3,7 +3,7 @@ import http.client
 import openai
 import pytest
 
-from serving.api.bodies import MAX_BODY_BYTES
+from serving.api.request_body import MAX_BODY_BYTES
 from tests.support.http import CLIENT, HELLO, text_of
 
 AUTHORIZED = {"Authorization": "Bearer good"}

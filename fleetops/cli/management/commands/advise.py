@@ -11,23 +11,24 @@ from tqdm import tqdm
 
 from fleetops.access.models import Scope, User
 from fleetops.access.permissions import reach, require
-from fleetops.cli import arguments, base, traffic_files
+from fleetops.cli import base
+from fleetops.cli.flags import common, traffic_files
 from fleetops.errors import Refusal
-from fleetops.fleets.catalogue import fleet_named
+from fleetops.fleets.lifecycle import fleet_named
 from fleetops.fleets.models import DAY_S, DEFAULT_RULES, Fleet
 from fleetops.fleets.proposals import MAX_REPLICAS
 from fleetops.invocation import command_line
-from fleetops.sizing.advice import telling
-from fleetops.sizing.advice.advising import advise
-from fleetops.sizing.advice.basis import Known, basis_of
-from fleetops.sizing.advice.question import CYCLES, Question
+from fleetops.sizing.advice import messages
+from fleetops.sizing.advice.advisor import advise
+from fleetops.sizing.advice.inputs import Known, basis_of
+from fleetops.sizing.advice.options import CYCLES, Question
 from fleetops.sizing.advice.results import Advice
-from fleetops.sizing.consulting import consult
-from fleetops.sizing.profiles import read_profile
+from fleetops.sizing.advice.runs import consult
+from fleetops.sizing.importers import read_traffic
+from fleetops.sizing.performance.profiles import read_profile
 from fleetops.sizing.prometheus.polling import await_backfill
-from fleetops.sizing.reading import read_traffic
-from fleetops.sizing.simulation.system import Size
-from fleetops.thread.report import report
+from fleetops.sizing.simulation.fleet_model import Size
+from fleetops.thread.advice_report import report
 
 BAR = "{l_bar}{bar}| {elapsed}"
 SIMULATE = {"all": True, "windows": False}
@@ -50,10 +51,10 @@ class Command(base.SiteCommand):
         add("--seed", type=int, default=0, metavar="N", help="of the simulation's chance (default: 0)")
         add("--simulate", choices=list(SIMULATE), help="every request, or seeded windows (default: by size)")
         add = parser.add_argument_group("in place of what is measured, or assumed").add_argument
-        add("--queue-target", type=arguments.seconds, metavar="1s", help="99%% should wait less than this")
-        add("--cold-start", type=arguments.seconds, metavar="70s", help="from a replica's order to its use")
+        add("--queue-target", type=common.seconds, metavar="1s", help="99%% should wait less than this")
+        add("--cold-start", type=common.seconds, metavar="70s", help="from a replica's order to its use")
         add("--slots", type=int, metavar="N", help="the requests that a replica serves at once")
-        add("--service-time", type=arguments.seconds, metavar="6s", help="how long a request holds its slot")
+        add("--service-time", type=common.seconds, metavar="6s", help="how long a request holds its slot")
         add(
             "--profile",
             type=Path,
@@ -63,7 +64,7 @@ class Command(base.SiteCommand):
         )
         add = parser.add_argument_group("with files").add_argument
         add("--present", type=size, metavar="N[-M]", help="the size that it has now, to compare with")
-        add("--cycle", type=arguments.seconds, metavar="1d", help="one full period of the traffic")
+        add("--cycle", type=common.seconds, metavar="1d", help="one full period of the traffic")
         add("--fleet", metavar="NAME", help="the name to put in the `decide` line")
         traffic_files.add_hints(parser)
         base.add_json(parser)
@@ -98,10 +99,10 @@ class Command(base.SiteCommand):
         self._tell(advice, options, on_site=True)
 
     def _tell(self, advice: Advice, options: dict[str, Any], *, on_site: bool) -> None:
-        words = telling.decide_line(advice) + [f"--as={options['actor']}"] * bool(options["actor"])
+        words = messages.decide_line(advice) + [f"--as={options['actor']}"] * bool(options["actor"])
         line = command_line(*words) if on_site else shlex.join(["fleetops", *words])
         if options["json"]:
-            self.write_json(asdict(advice) | {"sentence": telling.sentence(advice), "decide": line})
+            self.write_json(asdict(advice) | {"sentence": messages.sentence(advice), "decide": line})
         else:
             self._write_text(advice, line)
         if path := options["report"]:
@@ -112,17 +113,17 @@ class Command(base.SiteCommand):
                 raise Refusal(f"Cannot write {path}: {error.strerror}.") from None
 
     def _write_text(self, advice: Advice, line: str) -> None:
-        self.stdout.write(f"Window: {telling.window(advice)}.\n{telling.method(advice)}\n")
+        self.stdout.write(f"Window: {messages.window(advice)}.\n{messages.method(advice)}\n")
         for heading, items in (("From the data", advice.sources), ("Assumed", advice.assumptions)):
             if items:
                 self.stdout.write("\n".join([f"\n{heading}:", *(f"- {each}" for each in items)]))
         self.stdout.write("")
         self.write_table(
-            [[each.upper() for each in telling.headings(advice)], *map(telling.cells, advice.options)]
+            [[each.upper() for each in messages.headings(advice)], *map(messages.cells, advice.options)]
         )
-        if caution := telling.caution(advice):
+        if caution := messages.caution(advice):
             self.stdout.write(f"\n{caution}")
-        self.stdout.write(f"\n{telling.sentence(advice)}\n\n{line}")
+        self.stdout.write(f"\n{messages.sentence(advice)}\n\n{line}")
 
 
 def size(text: str) -> Size:

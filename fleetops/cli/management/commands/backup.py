@@ -5,7 +5,7 @@ from typing import Any
 from django.template.defaultfilters import filesizeformat
 
 from fleetops.cli import base
-from fleetops.storage import backup, leftovers
+from fleetops.storage import backup, temp_files
 
 
 class Command(base.Command):
@@ -20,8 +20,8 @@ class Command(base.Command):
         base.require_database()
         file = Path(options["file"]).expanduser().absolute()
         written, size = backup.write(file), file.stat().st_size
-        for path in leftovers.possible_in(file.resolve().parent):
-            self.stderr.write(f"{leftovers.describe_possible(path)} Delete it, or rename it.")
+        for path in temp_files.possible_in(file.resolve().parent):
+            self.stderr.write(f"{temp_files.describe_possible(path)} Delete it, or rename it.")
         if options["json"]:
             stated = {"entries": written.entries, "head": written.head, "log": written.log}
             self.write_json({"file": str(file), "bytes": size, **stated, "holds_signing_key": True})

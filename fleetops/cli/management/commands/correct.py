@@ -1,4 +1,4 @@
-from fleetops.cli.notes import ResponseCommand
+from fleetops.cli.flags.notes import ResponseCommand
 from fleetops.record.models import Kind
 
 

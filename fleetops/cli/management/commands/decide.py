@@ -2,9 +2,10 @@ from argparse import ArgumentParser
 from typing import Any
 
 from fleetops.access.models import User
-from fleetops.cli import arguments, base, deciding, remote
-from fleetops.fleets.catalogue import fleet_named
+from fleetops.cli import base, remote
+from fleetops.cli.flags import common, decisions
 from fleetops.fleets.decisions import submit
+from fleetops.fleets.lifecycle import fleet_named
 
 
 class Command(base.SiteCommand):
@@ -15,7 +16,7 @@ class Command(base.SiteCommand):
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.add_argument("fleet", metavar="FLEET")
-        deciding.add_decision(parser, required=True)
+        decisions.add_decision(parser, required=True)
         parser.add_argument(
             "--cancel",
             type=int,
@@ -39,13 +40,13 @@ class Command(base.SiteCommand):
         if (site := options["site"]) is None:
             super().handle(*args, **options)
             return
-        request, key = deciding.request_in(options), options["own_key"]
+        request, key = decisions.request_in(options), options["own_key"]
         seq, body = remote.decide(
             site, options["fleet"], request, options["replacing"], key, options["actor"]
         )
-        self.stdout.write(deciding.describe_stated(seq, body, site.rstrip("/")))
+        self.stdout.write(decisions.describe_stated(seq, body, site.rstrip("/")))
 
     def run(self, actor: User, options: dict[str, Any]) -> None:
-        fleet, request = fleet_named(options["fleet"]), deciding.request_in(options)
-        entry = submit(actor, fleet, request, replacing=options["replacing"], sign=arguments.sign_in(options))
-        self.stdout.write(deciding.describe(fleet, entry))
+        fleet, request = fleet_named(options["fleet"]), decisions.request_in(options)
+        entry = submit(actor, fleet, request, replacing=options["replacing"], sign=common.sign_in(options))
+        self.stdout.write(decisions.describe(fleet, entry))

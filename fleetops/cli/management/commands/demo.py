@@ -5,9 +5,10 @@ from argparse import ArgumentParser
 from contextlib import suppress
 from typing import Any
 
-from fleetops.cli import arguments, base
-from fleetops.cli.demo.throwaway import throwaway_site
+from fleetops.cli import base
+from fleetops.cli.demo.temp_site import throwaway_site
 from fleetops.cli.demo.tour import Tour
+from fleetops.cli.flags import common
 from fleetops.errors import Refusal
 from fleetops.supervisor import address
 
@@ -25,7 +26,7 @@ class Command(base.Command):
             "--bind", metavar="HOST:PORT", default="127.0.0.1:0", help="default: any free port"
         )
         parser.add_argument(
-            "--day", type=arguments.seconds, default=DAY_S, metavar="3m", help="how long its day lasts"
+            "--day", type=common.seconds, default=DAY_S, metavar="3m", help="how long its day lasts"
         )
         parser.add_argument("--exit", action="store_true", help="stop at the end, and do not wait for Enter")
 

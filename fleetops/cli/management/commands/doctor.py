@@ -3,8 +3,8 @@ from dataclasses import asdict
 from typing import Any
 
 from fleetops.cli import base
+from fleetops.doctor.checks import examine
 from fleetops.doctor.findings import Status
-from fleetops.doctor.rounds import examine
 from fleetops.errors import Refusal
 
 

@@ -5,17 +5,18 @@ from typing import Any
 
 from fleetops.access.models import Scope, User
 from fleetops.access.permissions import ADMINISTER, require
-from fleetops.cli import arguments, base, configuring, deciding, observing
+from fleetops.cli import base
+from fleetops.cli.flags import common, decisions, fleet_settings, prometheus
 from fleetops.fleets import removal
-from fleetops.fleets.catalogue import add_fleet, fleet_named, remove_fleet
-from fleetops.fleets.choices import Choices
 from fleetops.fleets.configuration import configure
-from fleetops.fleets.disclosure import withheld
+from fleetops.fleets.entries.redaction import withheld
+from fleetops.fleets.lifecycle import add_fleet, fleet_named, remove_fleet
 from fleetops.fleets.models import Fleet
+from fleetops.fleets.settings import Choices
 from fleetops.invocation import command_line
 from fleetops.record.figures import Level
 from fleetops.sizing.prometheus.polling import forget_unused
-from serving.orders import Task
+from serving.protocol.messages import Task
 
 EXAMPLES = {
     "add": (
@@ -41,18 +42,18 @@ class Command(base.SiteCommand):
         actions = parser.add_subparsers(dest="action", required=True)
         add = base.add_action(actions, "add", "add a fleet, with its first decision")
         add.add_argument("name", metavar="NAME", help="what clients send as `model`")
-        configuring.add_source(add, new=True)
+        fleet_settings.add_source(add, new=True)
         add.add_argument(
             "--task", choices=list(map(str, Task)), default=Task.GENERATE, help="what the model does"
         )
-        configuring.add_choices(add)
-        observing.add_prometheus(add, new=True)
-        deciding.add_decision(add, required=False)
+        fleet_settings.add_choices(add)
+        prometheus.add_prometheus(add, new=True)
+        decisions.add_decision(add, required=False)
         change = base.add_action(actions, "set", "change a fleet, and log its new configuration")
         change.add_argument("name", metavar="NAME")
-        configuring.add_source(change, new=False)
-        configuring.add_choices(change)
-        observing.add_prometheus(change, new=False)
+        fleet_settings.add_source(change, new=False)
+        fleet_settings.add_choices(change)
+        prometheus.add_prometheus(change, new=False)
         change.add_argument("--why", metavar="TEXT", default="", help="the reason, published")
         base.add_json(base.add_action(actions, "list", "list the fleets"))
         remove = base.add_action(actions, "remove", "drain a fleet and free its name; its entries stay")
@@ -60,7 +61,7 @@ class Command(base.SiteCommand):
         remove.add_argument(
             "--why", metavar="TEXT", default="The fleet is removed.", help="the reason, published"
         )
-        arguments.add_own_key(remove)
+        common.add_own_key(remove)
         for name, examples in EXAMPLES.items():
             actions.choices[name].epilog = "example:" + "".join(f"\n  fleetops fleet {e}" for e in examples)
             actions.choices[name].formatter_class = RawDescriptionHelpFormatter
@@ -76,23 +77,23 @@ class Command(base.SiteCommand):
             else options["why"]
         )
         require(actor, ADMINISTER)
-        choices, source = configuring.choices_in(options), configuring.source_in(options)
+        choices, source = fleet_settings.choices_in(options), fleet_settings.source_in(options)
         planned = Fleet(name=options["name"], observed=bool(source.observed))
         if planned.observed:
             choices.apply_to(planned)
-        connection = observing.connection_in(options, planned)
+        connection = prometheus.connection_in(options, planned)
         running = connection.replicas if connection else len(options["urls"])
         fleet = add_fleet(
             actor,
             options["name"],
-            deciding.proposal_in(options | {"why": why}, running or 1),
+            decisions.proposal_in(options | {"why": why}, running or 1),
             upstream_keys=options["upstream_keys"] or (),
             task=Task(options["task"]),
             choices=choices,
-            sign=arguments.sign_in(options),
+            sign=common.sign_in(options),
             **asdict(source),
         )
-        self.stdout.write(deciding.describe(fleet, fleet.decision_in_force().entry))
+        self.stdout.write(decisions.describe(fleet, fleet.decision_in_force().entry))
         if fleet.observed and choices.slots is None:
             self.stdout.write(
                 f"A replica is taken to serve {fleet.slots} requests at once. Advice rests on that, so say: "
@@ -109,11 +110,11 @@ class Command(base.SiteCommand):
         require(actor, ADMINISTER)
         fleet = fleet_named(options["name"])
         was_observed, earlier_urls = fleet.observed, fleet.urls
-        choices, source = configuring.choices_in(options), configuring.source_in(options)
+        choices, source = fleet_settings.choices_in(options), fleet_settings.source_in(options)
         keys, planned = options["upstream_keys"], fleet_named(options["name"])
         source.apply_to(planned)
         choices.apply_to(planned)
-        connection = observing.connection_in(options, planned)
+        connection = prometheus.connection_in(options, planned)
         if (
             connection is None
             or keys is not None
@@ -165,9 +166,9 @@ class Command(base.SiteCommand):
         fleet = fleet_named(options["name"])
         grants = [each for each in removal.grants_on(fleet) if not each.expired]
         keys = list(removal.keys_limited_to(fleet))
-        decision = remove_fleet(actor, fleet, options["why"], arguments.sign_in(options))
+        decision = remove_fleet(actor, fleet, options["why"], common.sign_in(options))
         forget_unused()
-        self.stdout.write(deciding.describe(decision.fleet, decision.entry))
+        self.stdout.write(decisions.describe(decision.fleet, decision.entry))
         self.stdout.write(f"Removed {fleet}. Its entries stay on the record.")
         for grant in grants:
             self.stdout.write(f"Ended the grant of '{grant.scope}' to {removal.holder_of(grant)}.")

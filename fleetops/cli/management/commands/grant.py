@@ -3,7 +3,8 @@ from typing import Any
 
 from fleetops.access.grants import grant, holder_named
 from fleetops.access.models import User
-from fleetops.cli import arguments, base
+from fleetops.cli import base
+from fleetops.cli.flags import common
 
 
 class Command(base.SiteCommand):
@@ -11,13 +12,13 @@ class Command(base.SiteCommand):
     example = "grant maria decide --fleet demo --expires 7d"
 
     def add_arguments(self, parser: ArgumentParser) -> None:
-        arguments.add_grant(parser)
-        arguments.add_expiry(parser)
+        common.add_grant(parser)
+        common.add_expiry(parser)
         base.add_actor(parser)
 
     def run(self, actor: User, options: dict[str, Any]) -> None:
-        user, expires_at = holder_named(options["user"]), arguments.expiry_in(options)
-        more = grant(actor, user, options["scope"], arguments.limiting_fleet_id(options), expires_at)
+        user, expires_at = holder_named(options["user"]), common.expiry_in(options)
+        more = grant(actor, user, options["scope"], common.limiting_fleet_id(options), expires_at)
         until = f" until {expires_at:%Y-%m-%d %H:%M:%S} UTC" if expires_at else ""
         self.stdout.write(
             f"{user} holds '{options['scope']}' on {options['fleet'] or 'every fleet'}{until}.{more}"

@@ -4,15 +4,16 @@ from typing import Any
 
 from fleetops.access.models import Scope, User
 from fleetops.access.permissions import require
-from fleetops.cli import base, importing, traffic_files
-from fleetops.fleets.catalogue import fleet_named
+from fleetops.cli import base
+from fleetops.cli.flags import imports, traffic_files
+from fleetops.fleets.lifecycle import fleet_named
 from fleetops.fleets.models import Fleet
 from fleetops.invocation import command_line
-from fleetops.sizing.hours import COUNTS
-from fleetops.sizing.importing import Imported, import_traffic
+from fleetops.sizing.importers import read_traffic
+from fleetops.sizing.importers.span import in_words
 from fleetops.sizing.models import Change
-from fleetops.sizing.reading import read_traffic
-from fleetops.sizing.reading.span import in_words
+from fleetops.sizing.traffic.hours import COUNTS
+from fleetops.sizing.traffic.imports import Imported, import_traffic
 from fleetops.times import stamp
 
 
@@ -34,7 +35,7 @@ class Command(base.SiteCommand):
         )
         parser.add_argument(
             "--start",
-            type=importing.moment,
+            type=imports.moment,
             metavar="TIME",
             help="when traffic without dates began, in the fleet's time zone unless it says "
             "(default: the latest whole cycles that hold nothing)",
@@ -61,21 +62,21 @@ class Command(base.SiteCommand):
             actor,
             fleet,
             read_traffic(options["files"], hints),
-            importing.in_zone_of(fleet, options["start"]),
+            imports.in_zone_of(fleet, options["start"]),
             files=[each.name for each in options["files"]],
             force=options["force"],
             dry_run=dry_run,
         )
         report = _report(fleet, imported) | {"dry_run": dry_run}
         if dry_run:
-            report["would_publish"] = importing.consequences(fleet, imported.stored.edit, Change.IMPORT)
+            report["would_publish"] = imports.consequences(fleet, imported.stored.edit, Change.IMPORT)
         if options["json"]:
             self.write_json(report)
             return
         for line in (*report["notes"], *_sentences(report)):
             self.stdout.write(line)
         if dry_run:
-            self.stdout.write("\n".join(importing.described(fleet, report["would_publish"])))
+            self.stdout.write("\n".join(imports.described(fleet, report["would_publish"])))
             return
         for alert in report["alerts"].values():
             self.stdout.write(self.style.ERROR(f"ATTENTION: {alert}"))

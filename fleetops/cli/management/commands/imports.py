@@ -5,12 +5,13 @@ from django.db.models import Exists, OuterRef
 
 from fleetops.access.models import Scope, User
 from fleetops.access.permissions import reach, require
-from fleetops.cli import base, importing
-from fleetops.fleets.catalogue import fleet_named
+from fleetops.cli import base
+from fleetops.cli.flags import imports as import_flags
+from fleetops.fleets.lifecycle import fleet_named
 from fleetops.fleets.models import Fleet
 from fleetops.sizing.models import Change, Import, Layer
-from fleetops.sizing.plausibility import amount
-from fleetops.sizing.withdrawing import withdraw
+from fleetops.sizing.traffic.validation import amount
+from fleetops.sizing.traffic.withdrawals import withdraw
 from fleetops.times import rfc3339
 
 HEADINGS = ("IMPORT", "STATE", "FROM", "UNTIL", "REQUESTS", "BY", "AT", "FILES")
@@ -41,7 +42,7 @@ class Command(base.SiteCommand):
             undo.add_argument(
                 flag,
                 dest=name,
-                type=importing.moment,
+                type=import_flags.moment,
                 metavar="TIME",
                 help=f"only its traffic {flag[2:]} then; in the fleet's time zone unless it says",
             )
@@ -70,7 +71,7 @@ class Command(base.SiteCommand):
                 )
 
     def _withdraw(self, actor: User, fleet: Fleet, options: dict[str, Any]) -> None:
-        since, until = (importing.in_zone_of(fleet, options[name]) for name in ("since", "until"))
+        since, until = (import_flags.in_zone_of(fleet, options[name]) for name in ("since", "until"))
         number, dry_run = options["number"], options["dry_run"]
         done = withdraw(actor, fleet, number, options["why"], since=since, until=until, dry_run=dry_run)
         removal = done.removal
@@ -85,7 +86,7 @@ class Command(base.SiteCommand):
             "dry_run": dry_run,
         }
         if dry_run:
-            report["would_publish"] = importing.consequences(fleet, removal.edit, Change.WITHDRAWAL)
+            report["would_publish"] = import_flags.consequences(fleet, removal.edit, Change.WITHDRAWAL)
         if options["json"]:
             self.write_json(report)
         else:
@@ -136,7 +137,7 @@ def _sentences(fleet: Fleet, report: dict[str, Any]) -> list[str]:
     if not report["changed"]:
         said.append("The fleet's traffic stays as it is, since other imports or polls cover that time.")
     if report["dry_run"]:
-        said += importing.described(fleet, report["would_publish"])
+        said += import_flags.described(fleet, report["would_publish"])
     elif report["changed"]:
         said.append("While it runs, the site supersedes the shapes and outcomes that rested on it.")
     return said

@@ -4,10 +4,11 @@ from typing import Any
 from fleetops.access.keys import Limits, create_key, limit_key, revoke_key
 from fleetops.access.models import ApiKey, Scope, User
 from fleetops.access.permissions import ADMINISTER, reach
-from fleetops.access.restraints import lift, restrain
+from fleetops.access.throttles import lift, restrain
 from fleetops.access.users import user_named
-from fleetops.cli import arguments, base
-from fleetops.fleets.catalogue import fleet_named
+from fleetops.cli import base
+from fleetops.cli.flags import common
+from fleetops.fleets.lifecycle import fleet_named
 from fleetops.fleets.models import Fleet
 from fleetops.invocation import command_line
 
@@ -31,8 +32,8 @@ class Command(base.SiteCommand):
         create.add_argument(
             "--scope", action="append", required=True, choices=Scope.values, help="repeatable"
         )
-        arguments.add_fleet_limit(create)
-        arguments.add_expiry(create)
+        common.add_fleet_limit(create)
+        common.add_expiry(create)
         create.add_argument("--label", default="", help="what it is for")
         _add_limits(create)
         _add_limits(_add_key_action(actions, "set", "change a key's limits"))
@@ -42,7 +43,7 @@ class Command(base.SiteCommand):
         throttle.add_argument("--requests-per-minute", type=int, required=True, metavar="N")
         pause = _add_key_action(actions, "pause", "refuse a key on one fleet, for a time")
         for each in (throttle, pause):
-            each.add_argument("--for", type=arguments.duration, required=True, metavar="30m")
+            each.add_argument("--for", type=common.duration, required=True, metavar="30m")
         for each in (throttle, pause, _add_key_action(actions, "resume", "end a throttle or a pause")):
             each.add_argument("--fleet", required=True, metavar="F")
 
@@ -50,7 +51,7 @@ class Command(base.SiteCommand):
         getattr(self, f"_{options['action']}")(actor, options)
 
     def _create(self, actor: User, options: dict[str, Any]) -> None:
-        owner, fleet_id = user_named(options["user"]), arguments.limiting_fleet_id(options)
+        owner, fleet_id = user_named(options["user"]), common.limiting_fleet_id(options)
         self.stdout.write(
             create_key(
                 actor,
@@ -59,7 +60,7 @@ class Command(base.SiteCommand):
                 fleet_id,
                 _limits_in(options),
                 label=options["label"],
-                expires_at=arguments.expiry_in(options),
+                expires_at=common.expiry_in(options),
             )
         )
         for scope in options["scope"]:

@@ -3,9 +3,9 @@ from typing import Any
 
 from fleetops.access.models import User
 from fleetops.cli import base
-from fleetops.cli.notes import add_note, note_in
-from fleetops.fleets.catalogue import fleet_named
-from fleetops.fleets.notes import write_lesson
+from fleetops.cli.flags.notes import add_note, note_in
+from fleetops.fleets.entries.notes import write_lesson
+from fleetops.fleets.lifecycle import fleet_named
 
 
 class Command(base.SiteCommand):

@@ -9,10 +9,10 @@ from fleetops.access.models import Scope, User
 from fleetops.access.permissions import require_everywhere
 from fleetops.cli import base, tables
 from fleetops.errors import Refusal
+from fleetops.fleets.controller.nodes import set_drained
 from fleetops.fleets.node_status import node_statuses
-from fleetops.fleets.nodes import set_drained
-from fleetops.supervisor.interrupts import deliver_signals
 from fleetops.supervisor.node import Node, Options
+from fleetops.supervisor.signals import deliver_signals
 
 
 class Command(base.SiteCommand):

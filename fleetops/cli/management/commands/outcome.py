@@ -1,7 +1,7 @@
 from argparse import ArgumentParser
 
-from fleetops.cli.notes import ResponseCommand
-from fleetops.fleets.notes import Verdict
+from fleetops.cli.flags.notes import ResponseCommand
+from fleetops.fleets.entries.notes import Verdict
 from fleetops.record.models import Kind
 
 

@@ -3,9 +3,9 @@ from typing import Any
 from django.conf import settings
 
 from fleetops.cli import base
-from fleetops.storage import leftovers
+from fleetops.storage import temp_files
 from fleetops.storage.schema import describe_database
-from fleetops.supervisor import first_run, preparation
+from fleetops.supervisor import first_run, preflight
 
 
 class Command(base.Command):
@@ -17,9 +17,9 @@ class Command(base.Command):
     def handle(self, *args: Any, **options: Any) -> None:
         home = settings.HOME
         home.create()
-        leftovers.clear()
-        with preparation.sole_use_of(home, "prepare"):
-            preparation.prepare_site(home, demo_model=None)
+        temp_files.clear()
+        with preflight.sole_use_of(home, "prepare"):
+            preflight.prepare_site(home, demo_model=None)
         if welcome := first_run.welcome(settings.PUBLIC_URL):
             self.stdout.write(welcome + "\n")
         self.stdout.write(

@@ -12,19 +12,20 @@ from django.utils import timezone
 
 from fleetops.access.models import Scope, User
 from fleetops.access.permissions import require
-from fleetops.cli import arguments, base, loading
-from fleetops.cli.loading import rounded, time_of
+from fleetops.cli import base
+from fleetops.cli.flags import common, loadgen
+from fleetops.cli.flags.loadgen import rounded, time_of
 from fleetops.errors import Refusal
-from fleetops.fleets.catalogue import fleet_named
+from fleetops.fleets.lifecycle import fleet_named
 from fleetops.fleets.models import Fleet, Replica
 from fleetops.invocation import command_line
-from fleetops.sizing import profiles
-from fleetops.sizing.loading import onsite
-from fleetops.sizing.loading.client import Server
-from fleetops.sizing.loading.greeting import KeyRefused, checked_key, checked_url
-from fleetops.sizing.loading.levels import Level
-from fleetops.sizing.loading.profiling import Measurement, Plan, profile
-from serving.orders import MAX_SLOTS, Task
+from fleetops.sizing.loadgen import site_fleet
+from fleetops.sizing.loadgen.client import Server
+from fleetops.sizing.loadgen.closed_loop import Level
+from fleetops.sizing.loadgen.preflight import KeyRefused, checked_key, checked_url
+from fleetops.sizing.loadgen.profiling import Measurement, Plan, profile
+from fleetops.sizing.performance import profiles
+from serving.protocol.messages import MAX_SLOTS, Task
 
 KEY_VARIABLE = "FLEETOPS_UPSTREAM_KEY"
 # A fleet's name has no slash. It may have a colon, as in llama3:8b, but hardly a port after that.
@@ -46,10 +47,10 @@ class Command(base.SiteCommand):
         parser.add_argument("target", metavar="FLEET_OR_URL", help="a fleet, or one OpenAI-compatible server")
         for part, default in (("prompt", Plan.prompt_tokens), ("output", Plan.output_tokens)):
             meaning = f"in each request (default: the fleet's mean, or else {default})"
-            parser.add_argument(f"--{part}-tokens", type=loading.tokens, metavar="N", help=meaning)
+            parser.add_argument(f"--{part}-tokens", type=loadgen.tokens, metavar="N", help=meaning)
         parser.add_argument(
             "--max-concurrency",
-            type=loading.count_up_to(MAX_SLOTS),
+            type=loadgen.count_up_to(MAX_SLOTS),
             default=Plan.max_concurrency,
             metavar="N",
             help="the most requests at once (default: %(default)s)",
@@ -57,7 +58,7 @@ class Command(base.SiteCommand):
         parser.add_argument(
             "--for",
             dest="limit_s",
-            type=arguments.seconds,
+            type=common.seconds,
             default=Plan.limit_s,
             metavar="2m",
             help="the longest that it takes; longer is also steadier",
@@ -68,7 +69,7 @@ class Command(base.SiteCommand):
         url.add_argument("--upstream-model", metavar="NAME", help="if the server has several")
         url.add_argument(
             "--upstream-key-file",
-            type=arguments.text_file,
+            type=common.text_file,
             metavar="FILE",
             help=f"the key that it demands, or - for standard input (default: ${KEY_VARIABLE})",
         )
@@ -93,10 +94,10 @@ class Command(base.SiteCommand):
         fleet = fleet_named(options["target"] if options["fleet"] is None else options["fleet"])
         require(actor, Scope.OPERATE, fleet.id)
         if options["fleet"] is None:
-            found = _measure_replica(options, onsite.idlest_replica(fleet))
+            found = _measure_replica(options, site_fleet.idlest_replica(fleet))
         else:
             found = _measure_url(options, fleet)
-        onsite.store(fleet, found.pace)
+        site_fleet.store(fleet, found.pace)
         self._report(found, fleet, options)
 
     def _report(self, found: Measurement, fleet: Fleet | None, options: dict[str, Any]) -> None:
@@ -168,17 +169,19 @@ def _measure_replica(options: dict[str, Any], replica: Replica) -> Measurement:
     if replica.fleet.model and replica.slots <= plan.max_concurrency:
         remedy = "The built-in engine runs no more than its slots: raise them, and profile it again."
         plan = replace(plan, max_concurrency=replica.slots, remedy=remedy)
-    if (seen := [onsite.in_flight(replica)])[0]:
+    if (seen := [site_fleet.in_flight(replica)])[0]:
         print("The replica is serving traffic. That skews the result, and this slows it.", file=sys.stderr)
     name = f"replica {replica.id} of {replica.fleet}"
-    found = _measure(onsite.server_of(replica), plan, name, lambda: seen.append(onsite.in_flight(replica)))
-    if any(seen) or onsite.has_served(replica, began_at):
+    found = _measure(
+        site_fleet.server_of(replica), plan, name, lambda: seen.append(site_fleet.in_flight(replica))
+    )
+    if any(seen) or site_fleet.has_served(replica, began_at):
         found.notes.append(SHARED)
     return found
 
 
 def _plan(options: dict[str, Any], fleet: Fleet | None) -> Plan:
-    prompt, output = (fleet and onsite.typical_request(fleet)) or (Plan.prompt_tokens, Plan.output_tokens)
+    prompt, output = (fleet and site_fleet.typical_request(fleet)) or (Plan.prompt_tokens, Plan.output_tokens)
     sizes = (options["prompt_tokens"] or prompt, options["output_tokens"] or output)
     return Plan(*sizes, options["max_concurrency"], options["limit_s"])
 

@@ -3,7 +3,7 @@ from typing import Any
 
 from fleetops.access.models import User
 from fleetops.cli import base
-from fleetops.fleets.disclosure import draft_redaction
+from fleetops.fleets.entries.redaction import draft_redaction
 from fleetops.record import log
 
 

@@ -4,11 +4,11 @@ from typing import Any
 from fleetops.access.models import User
 from fleetops.cli import base
 from fleetops.errors import Refusal
-from fleetops.fleets.disclosure import draft_release, withheld
+from fleetops.fleets.entries.redaction import draft_release, withheld
 from fleetops.fleets.models import Fleet
 from fleetops.record import log
 from fleetops.record.models import Body
-from fleetops.record.reading import Reader
+from fleetops.record.visibility import Reader
 
 
 class Command(base.SiteCommand):

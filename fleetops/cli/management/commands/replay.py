@@ -12,22 +12,23 @@ import httpx2
 from tqdm import tqdm
 
 from fleetops.access.models import User
-from fleetops.cli import arguments, base, loading, traffic_files
-from fleetops.cli.loading import rounded, time_of
+from fleetops.cli import base
+from fleetops.cli.flags import common, loadgen, traffic_files
+from fleetops.cli.flags.loadgen import rounded, time_of
 from fleetops.cli.remote import API_KEY_VARIABLE
 from fleetops.errors import Refusal
-from fleetops.fleets.catalogue import fleet_named
+from fleetops.fleets.lifecycle import fleet_named
 from fleetops.fleets.models import DEFAULT_RULES
-from fleetops.sizing.loading import onsite
-from fleetops.sizing.loading.client import Fate, Server
-from fleetops.sizing.loading.greeting import checked_key, checked_url
-from fleetops.sizing.loading.profiling import Plan
-from fleetops.sizing.loading.replaying import MAX_OPEN, Replay, replay
-from fleetops.sizing.loading.schedule import Length, Schedule
-from fleetops.sizing.loading.summary import Summary, summarize
-from fleetops.sizing.reading import read_traffic
-from fleetops.sizing.trace import Gauge
-from fleetops.supervisor.interrupts import Interrupts
+from fleetops.sizing.importers import read_traffic
+from fleetops.sizing.loadgen import site_fleet
+from fleetops.sizing.loadgen.client import Fate, Server
+from fleetops.sizing.loadgen.open_loop import MAX_OPEN, Replay, replay
+from fleetops.sizing.loadgen.preflight import checked_key, checked_url
+from fleetops.sizing.loadgen.profiling import Plan
+from fleetops.sizing.loadgen.schedule import Length, Schedule
+from fleetops.sizing.loadgen.summary import Summary, summarize
+from fleetops.sizing.traffic.trace import Gauge
+from fleetops.supervisor.signals import Interrupts
 
 BAR = "{percentage:3.0f}% |{bar:20}| {desc}"
 MOST_OPEN = 20_000
@@ -45,23 +46,23 @@ class Command(base.SiteCommand):
         add("files", metavar="FILE", type=Path, nargs="+", help="traffic, in any form that `import` reads")
         add(
             "--speed",
-            type=loading.factor,
+            type=loadgen.factor,
             default=1,
             metavar="X",
             help="run X times as fast, at X times the rate",
         )
-        add("--scale", type=loading.factor, default=1, metavar="X", help="send X times as many requests")
+        add("--scale", type=loadgen.factor, default=1, metavar="X", help="send X times as many requests")
         add(
             "--for",
-            type=arguments.seconds,
+            type=common.seconds,
             default=math.inf,
             metavar="10m",
             help="stop sending after so long",
         )
-        add("--skip", type=arguments.seconds, default=0, metavar="9h", help="begin so far into the trace")
+        add("--skip", type=common.seconds, default=0, metavar="9h", help="begin so far into the trace")
         add(
             "--seed",
-            type=loading.count_up_to(2**32, 0),
+            type=loadgen.count_up_to(2**32, 0),
             default=0,
             metavar="N",
             help="for drawn arrival times",
@@ -70,16 +71,16 @@ class Command(base.SiteCommand):
             flags = parser.add_mutually_exclusive_group()
             for flag, meaning in ((f"--{part}-tokens", "in place of"), (f"--max-{part}-tokens", "a cap on")):
                 flags.add_argument(
-                    flag, type=loading.tokens, metavar="N", help=f"{meaning} the trace's counts"
+                    flag, type=loadgen.tokens, metavar="N", help=f"{meaning} the trace's counts"
                 )
         add(
             "--max-open",
-            type=loading.count_up_to(MOST_OPEN),
+            type=loadgen.count_up_to(MOST_OPEN),
             default=MAX_OPEN,
             metavar="N",
             help="a request that is due while so many are open is not sent (default: %(default)s)",
         )
-        add("--queue-target", type=arguments.seconds, metavar="1s", help="(default: the fleet's)")
+        add("--queue-target", type=common.seconds, metavar="1s", help="(default: the fleet's)")
         add("--site", metavar="URL", help=f"a site on another host; needs {API_KEY_VARIABLE}")
         traffic_files.add_hints(parser)
         base.add_json(parser)
@@ -99,12 +100,12 @@ class Command(base.SiteCommand):
 
     def run(self, actor: User, options: dict[str, Any]) -> None:
         fleet = fleet_named(options["fleet"])
-        onsite.check_routed(actor, fleet)
+        site_fleet.check_routed(actor, fleet)
         schedule = _schedule(options)
         target_s = options["queue_target"] or fleet.decision_in_force().queue_target_s
         # Before the key is made, so that no signal leaves it live.
         (interrupts := Interrupts()).catch()
-        with onsite.through_router(actor, fleet) as server:
+        with site_fleet.through_router(actor, fleet) as server:
             run = _send(server, schedule, interrupts, options)
         self._report(run, target_s, options)
 

@@ -2,7 +2,8 @@ from argparse import ArgumentParser
 from typing import Any
 
 from fleetops.access.models import User
-from fleetops.cli import arguments, base
+from fleetops.cli import base
+from fleetops.cli.flags import common
 from fleetops.fleets import operations
 
 
@@ -21,7 +22,7 @@ class Command(base.SiteCommand):
             each = base.add_action(actions, action, effect)
             each.add_argument("replica", metavar="ID", help="from `status`")
             if action == operations.Action.EJECT:
-                each.add_argument("--for", type=arguments.duration, metavar="15m", help="default: 15m")
+                each.add_argument("--for", type=common.duration, metavar="15m", help="default: 15m")
 
     def run(self, actor: User, options: dict[str, Any]) -> None:
         replica, action = operations.replica_named(actor, options["replica"]), options["action"]

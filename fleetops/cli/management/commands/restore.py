@@ -10,7 +10,7 @@ from fleetops.cli import base
 from fleetops.storage import archive
 from fleetops.storage.restore import restore
 from fleetops.storage.schema import describe_database
-from fleetops.supervisor import preparation
+from fleetops.supervisor import preflight
 
 
 class Command(base.Command):
@@ -33,10 +33,10 @@ class Command(base.Command):
         home = settings.HOME
         with archive.opened(Path(options["file"]).expanduser()) as backup, ExitStack() as stopped:
             home.create()
-            for command in preparation.USERS_OF_THE_DATABASE:
-                stopped.enter_context(preparation.sole_use_of(home, command, "Stop it before you restore."))
+            for command in preflight.USERS_OF_THE_DATABASE:
+                stopped.enter_context(preflight.sole_use_of(home, command, "Stop it before you restore."))
             done = restore(backup, catch_up=options["catch_up"], replace=options["replace"])
-            preparation.share_settings(home)
+            preflight.share_settings(home)
         if options["json"]:
             self.write_json(asdict(done))
             return

@@ -3,7 +3,8 @@ from typing import Any
 
 from fleetops.access.grants import holder_named, revoke
 from fleetops.access.models import User
-from fleetops.cli import arguments, base
+from fleetops.cli import base
+from fleetops.cli.flags import common
 
 
 class Command(base.SiteCommand):
@@ -11,12 +12,12 @@ class Command(base.SiteCommand):
     example = "revoke maria decide --fleet demo"
 
     def add_arguments(self, parser: ArgumentParser) -> None:
-        arguments.add_grant(parser)
+        common.add_grant(parser)
         base.add_actor(parser)
 
     def run(self, actor: User, options: dict[str, Any]) -> None:
         user = holder_named(options["user"])
-        revoke(actor, user, options["scope"], arguments.limiting_fleet_id(options))
+        revoke(actor, user, options["scope"], common.limiting_fleet_id(options))
         self.stdout.write(
             f"{user} no longer holds '{options['scope']}' on {options['fleet'] or 'any fleet'}."
         )

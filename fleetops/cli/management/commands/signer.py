@@ -6,7 +6,8 @@ from django.conf import settings
 
 from fleetops.access.models import User
 from fleetops.access.users import user_named
-from fleetops.cli import arguments, base
+from fleetops.cli import base
+from fleetops.cli.flags import common
 from fleetops.record import log, signers
 from fleetops.record.models import Signer
 from fleetops.storage import backup
@@ -25,7 +26,7 @@ class Command(base.SiteCommand):
         actions = parser.add_subparsers(dest="action", required=True)
         add = base.add_action(actions, "add", "register an author's public key: Ed25519, ECDSA or RSA")
         add.add_argument("user", metavar="USER")
-        add.add_argument("key", metavar="FILE", type=arguments.text_file, help="- for standard input")
+        add.add_argument("key", metavar="FILE", type=common.text_file, help="- for standard input")
         base.add_json(base.add_action(actions, "list", "list the keys, retired ones too"))
         retire = base.add_action(actions, "retire", "stop trusting a key; what it has signed still verifies")
         retire.add_argument("fingerprint", metavar="FINGERPRINT", help="from `signer list`")

@@ -10,8 +10,8 @@ from fleetops.fleets.models import Fleet
 from fleetops.fleets.node_status import nodes_for
 from fleetops.fleets.status import NO_REDIS, FleetStatus, outage, status_of
 from fleetops.invocation import command_line
+from fleetops.sizing.importers.span import in_words
 from fleetops.sizing.observed import Figures, Observation, observation_of
-from fleetops.sizing.reading.span import in_words
 
 SCALINGS_SHOWN = 3
 

@@ -1,10 +1,11 @@
 from argparse import ArgumentParser
 from typing import Any
 
-from fleetops.cli import base, listening
-from fleetops.storage import leftovers
+from fleetops.cli import base
+from fleetops.cli.flags import web
+from fleetops.storage import temp_files
 from fleetops.supervisor.first_run import DEMO_MODEL
-from fleetops.supervisor.site import Options, Site
+from fleetops.supervisor.up import Options, Site
 
 
 class Command(base.Command):
@@ -12,7 +13,7 @@ class Command(base.Command):
     example = "up --bind 127.0.0.1:8080"
 
     def add_arguments(self, parser: ArgumentParser) -> None:
-        listening.add_flags(parser)
+        web.add_flags(parser)
         demo = parser.add_mutually_exclusive_group()
         demo.add_argument("--no-demo", action="store_true", help="on the first run, make no demo fleet")
         demo.add_argument(
@@ -20,6 +21,6 @@ class Command(base.Command):
         )
 
     def handle(self, *args: Any, **options: Any) -> None:
-        leftovers.clear()
+        temp_files.clear()
         demo_model = None if options["no_demo"] else options["model"] or DEMO_MODEL
-        Site(Options(options["bind"], listening.workers(options), demo_model)).run()
+        Site(Options(options["bind"], web.workers(options), demo_model)).run()

@@ -16,7 +16,8 @@ from fleetops.access.users import (
     random_password,
     user_named,
 )
-from fleetops.cli import arguments, base
+from fleetops.cli import base
+from fleetops.cli.flags import common
 from fleetops.fleets.models import Fleet
 from fleetops.record import signers
 
@@ -43,7 +44,7 @@ class Command(base.SiteCommand):
             "--password-stdin", action="store_true", help="read the password from standard input"
         )
         add.add_argument(
-            "--ssh-key", type=arguments.text_file, metavar="FILE", help="their public key, to sign with"
+            "--ssh-key", type=common.text_file, metavar="FILE", help="their public key, to sign with"
         )
         add.add_argument("--agent-of", metavar="PERSON", help="a program, and the person who answers for it")
         add.add_argument("--email", default="", help="as a single-sign-on proxy names them")

@@ -1,7 +1,8 @@
 from argparse import ArgumentParser
 from typing import Any
 
-from fleetops.cli import base, listening
+from fleetops.cli import base
+from fleetops.cli.flags import web
 from fleetops.supervisor.tiers import run_web
 
 
@@ -10,9 +11,9 @@ class Command(base.Command):
     example = "web --bind 10.0.0.11:8000 --workers 4"
 
     def add_arguments(self, parser: ArgumentParser) -> None:
-        listening.add_flags(parser)
+        web.add_flags(parser)
 
     def handle(self, *args: Any, **options: Any) -> None:
-        workers = listening.workers(options)
+        workers = web.workers(options)
         base.require_site()
         run_web(options["bind"], workers)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
-from serving.api.requests import GenerationRequest
+from serving.api.parameters import GenerationRequest
 from serving.engine.checkpoint import Checkpoint
 from serving.engine.generate.blocks import Block
 from serving.engine.generate.generation import Generation, Span

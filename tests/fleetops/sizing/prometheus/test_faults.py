@@ -4,7 +4,7 @@ from django.utils import timezone
 from fleetops.errors import Refusal
 from fleetops.sizing.models import Prometheus
 from fleetops.sizing.prometheus import poll_all, polling
-from fleetops.sizing.prometheus.server import visit
+from fleetops.sizing.prometheus.client import visit
 from tests.support.fleets import alerts
 
 URL = "http://127.0.0.1:1"

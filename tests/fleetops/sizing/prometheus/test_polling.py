@@ -10,16 +10,16 @@ import pytest
 from django.utils import timezone
 
 from fleetops.errors import Refusal
-from fleetops.fleets.catalogue import fleet_named
+from fleetops.fleets.lifecycle import fleet_named
 from fleetops.fleets.models import Fleet
 from fleetops.record.models import Entry
-from fleetops.sizing import stored
 from fleetops.sizing.cold_starts import publish_stored_starts
-from fleetops.sizing.importing import import_traffic
 from fleetops.sizing.models import Prometheus
-from fleetops.sizing.prometheus import pieces, poll_all, polling
-from fleetops.sizing.stored_starts import stored_starts
-from fleetops.sizing.trace import Gauge
+from fleetops.sizing.prometheus import intervals, poll_all, polling
+from fleetops.sizing.traffic import store
+from fleetops.sizing.traffic.imports import import_traffic
+from fleetops.sizing.traffic.stored_starts import stored_starts
+from fleetops.sizing.traffic.trace import Gauge
 from tests.support.commands import run
 from tests.support.fleets import alerts
 from tests.support.prometheus import (
@@ -85,7 +85,7 @@ def minutes(prometheus):
         since, until = (
             datetime.fromtimestamp(prometheus.start_time + MINUTE * m, UTC) for m in (first, last)
         )
-        return stored.load(fleet_named("chat"), since, until)
+        return store.load(fleet_named("chat"), since, until)
 
     return load
 
@@ -172,7 +172,7 @@ def test_a_backfill_keeps_imported_starts_and_polled_ones_that_prometheus_has_fo
 ):
     observe(f"{CHAT} --backfill 4h")
     fleet, began = fleet_named("chat"), datetime.fromtimestamp(prometheus.start_time, UTC)
-    stored.store(fleet, rates([1], 15, began - timedelta(minutes=30), cold_start=[11]))
+    store.store(fleet, rates([1], 15, began - timedelta(minutes=30), cold_start=[11]))
     import_traffic(admin, fleet, rates([1], 15, began + timedelta(minutes=45), cold_start=[22]))
     catch_up()
     assert {11, 22} < {each.seconds for each in stored_starts(fleet)}
@@ -182,7 +182,7 @@ def test_a_backfill_keeps_imported_starts_and_polled_ones_that_prometheus_has_fo
 def test_the_unchanged_value_of_a_cold_start_query_is_not_counted_again_after_a_gap(
     observe, monkeypatch, piece_s
 ):
-    monkeypatch.setattr(pieces, "LONGEST_PIECE_S", piece_s)
+    monkeypatch.setattr(intervals, "LONGEST_PIECE_S", piece_s)
     queries = """--query 'sum(up)' --query 'cold-start=75.123 * max(up{namespace="llm"}) > 0'"""
     observe(f"{queries} --backfill 190m")
     catch_up()
@@ -202,7 +202,7 @@ def test_reading_again_in_small_pieces_changes_nothing(observe, minutes, monkeyp
     observe()
     catch_up()
     before = minutes(0, 175)
-    monkeypatch.setattr(pieces, "SAMPLES_A_PIECE", 200)
+    monkeypatch.setattr(intervals, "SAMPLES_A_PIECE", 200)
     run("fleet set chat --backfill 4h")
     catch_up()
     after = minutes(0, 175)
@@ -215,7 +215,7 @@ def test_a_poll_reads_the_last_minutes_again_for_samples_that_came_late(observe)
     observe(f"{CHAT} --backfill 3m")
     since = Prometheus.objects.get().polled_until
     catch_up()
-    assert stored.extent(fleet_named("chat"))[0] < since - timedelta(minutes=4)
+    assert store.extent(fleet_named("chat"))[0] < since - timedelta(minutes=4)
 
 
 def test_queries_take_the_place_of_vllms_metrics(observe, minutes):
@@ -238,7 +238,7 @@ def test_a_prometheus_that_fails_raises_an_alert_and_is_caught_up_later(observe,
     finally:
         prometheus.start()
     assert "Prometheus cannot be reached." in alerts(fleet_named("chat"))
-    assert stored.extent(fleet_named("chat")) is None
+    assert store.extent(fleet_named("chat")) is None
     catch_up()
     assert (alerts(fleet_named("chat")), minutes(135, 175).known_s) == ("", 40 * MINUTE)
     assert prometheus.url not in caplog.text

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from fleetops.sizing.prometheus.client import Samples
 from fleetops.sizing.prometheus.scrapes import Grid
-from fleetops.sizing.prometheus.server import Samples
 from fleetops.sizing.prometheus.vllm import replicas_in
 
 GRID = Grid(np.arange(0.0, 31, 10), scrape_s=10)

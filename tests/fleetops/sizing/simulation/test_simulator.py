@@ -4,12 +4,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from fleetops.sizing.pace import Pace
-from fleetops.sizing.simulation.course import Column
+from fleetops.sizing.performance.replica_model import Pace
+from fleetops.sizing.simulation.fleet_model import Size, System
+from fleetops.sizing.simulation.result import Column
 from fleetops.sizing.simulation.simulator import Simulator
-from fleetops.sizing.simulation.system import Size, System
 from fleetops.sizing.simulation.workload import Workload
-from fleetops.sizing.trace import Gauge, Requests, Trace
+from fleetops.sizing.traffic.trace import Gauge, Requests, Trace
 from tests.support.traffic import rates, swell
 
 # A request takes a second for each output token.

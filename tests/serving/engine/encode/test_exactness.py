@@ -8,7 +8,7 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 from transformers import pipeline
 
-from serving.api.requests import EncodingRequest
+from serving.api.parameters import EncodingRequest
 from serving.engine.checkpoint import Checkpoint
 from serving.engine.encode.encoder import Encoder
 from serving.engine.encode.inputs import Inputs

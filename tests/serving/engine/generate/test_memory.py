@@ -8,7 +8,7 @@ from serving.engine.checkpoint import SPARE_BYTES
 from serving.engine.generate import budget
 from serving.engine.generate.blocks import BLOCK_TOKENS
 from serving.engine.generate.models.store import Shape, Store
-from serving.host import Host
+from serving.system.host import Host
 from serving.weights import ModelError
 from tests.support.engine import CPU, NEEDS_GPU, generation, generator_for, run
 from tests.support.tiny_model import make_model

@@ -1,5 +1,5 @@
 from fleetops.supervisor.first_run import DEMO_MODEL
-from serving.api.requests import GenerationRequest
+from serving.api.parameters import GenerationRequest
 from serving.engine.checkpoint import Checkpoint
 from serving.engine.generate.prompts import Prompts
 from tests.support.engine import CPU, from_hub

@@ -1,0 +1,1 @@
+"""The pages for a person's own account, and the admins' pages for users and groups."""

@@ -1,0 +1,108 @@
+"""A person's own password and keys. An admin reaches the same keys from the user's page."""
+
+from functools import partial
+from typing import Any
+
+from django.contrib.auth import update_session_auth_hash
+from django.contrib.auth.forms import PasswordChangeForm
+from django.contrib.auth.views import LoginView
+from django.http import HttpRequest, HttpResponse
+from django.urls import reverse
+from django.utils import timezone
+
+from fleetops.access.keys import create_key, live_key, revoke_key
+from fleetops.access.models import Restraint, Scope, User
+from fleetops.access.permissions import author_of, reach
+from fleetops.access.users import set_password
+from fleetops.accounts.forms import KeyForm, SignerForm
+from fleetops.accounts.multi_form import Desk, Done
+from fleetops.errors import Refusal
+from fleetops.fleets.models import Fleet
+from fleetops.record import signers
+from fleetops.record.models import Signer
+from fleetops.thread.views.write import form_view
+from serving.router.auth import key_digest
+
+
+class Login(LoginView):
+    template_name = "login.html"
+
+    def get_default_redirect_url(self) -> str:
+        return reverse("dashboard" if reach(self.request.user, Scope.METRICS) else "thread")
+
+
+@form_view
+def account(request: HttpRequest) -> HttpResponse:
+    desk, user = Desk(request), author_of(request.user)
+
+    def change_password(form: PasswordChangeForm) -> Done:
+        set_password(user, user, form.cleaned_data["new_password1"])
+        update_session_auth_hash(request, user)
+        return Done("Your password is changed, and your other logins have ended.")
+
+    desk.form("password", partial(_password_form, user), change_password)
+    offer_keys(desk, user)
+    return desk.respond("accounts/account.html", lambda: holdings_of(user))
+
+
+def offer_keys(desk: Desk, owner: User) -> None:
+    actor = author_of(desk.request.user)
+
+    def create(form: KeyForm) -> Done:
+        given = form.cleaned_data
+        terms = {"label": given["label"], "expires_at": given["expires"]}
+        key = desk.secret(
+            partial(create_key, actor, owner, given["scopes"], given["fleet"], **terms),
+            lambda key: live_key(key_digest(key)) is not None,
+            "If the key is lost, revoke it and create another.",
+        )
+        return Done("Copy the new key now: it cannot be looked up later.", key)
+
+    def revoke(key_id: str) -> Done:
+        if not owner.keys.filter(id=key_id).exists():
+            raise Refusal(f"{owner} has no such key.")
+        return Done(f"Revoked {revoke_key(actor, key_id)}.")
+
+    def add_signer(form: SignerForm) -> Done:
+        pasted = form.cleaned_data["key"]
+        if "PRIVATE KEY" in pasted or pasted.startswith("PuTTY"):
+            # It must not come back in the page.
+            form.data = {}
+        entry = signers.add_signer(actor, owner, signers.public_key_in(pasted.replace("\r\n", "\n")))
+        return Done(f"Entry {entry.seq} adds the key.")
+
+    def retire(fingerprint: str) -> Done:
+        return Done(f"Entry {signers.retire_signer(actor, fingerprint).seq} retires the key.")
+
+    desk.form("key", partial(KeyForm, owner), create)
+    desk.button("revoke", revoke)
+    desk.form("signer", SignerForm, add_signer)
+    desk.button("retire", retire)
+
+
+def holdings_of(owner: User) -> dict[str, Any]:
+    names, now = Fleet.objects.names(), timezone.now()
+    grants = sorted(owner.all_grants(), key=lambda each: (each.scope, names.get(each.fleet_id, "")))
+    restraints = list(Restraint.objects.filter(key__user=owner, until__gt=now))
+    return {
+        "owner": owner,
+        "grants": [(each, names.get(each.fleet_id)) for each in grants],
+        "keys": [
+            (
+                key,
+                names.get(key.fleet_id),
+                [f"{each} on {names[each.fleet_id]}" for each in restraints if each.key_id == key.id],
+            )
+            for key in owner.keys.filter(revoked_at=None).order_by("-created_at")
+        ],
+        "signers": Signer.objects.filter(principal=owner.username, retired=None).order_by("added_id"),
+    }
+
+
+def _password_form(user: User, **options: Any) -> PasswordChangeForm:
+    form = PasswordChangeForm(user, **options)
+    del form.fields["old_password"].widget.attrs["autofocus"]
+    form.fields[
+        "new_password1"
+    ].help_text = "At least 8 characters. Not a common password, only digits, or like your name."
+    return form

@@ -1,0 +1,180 @@
+"""The admins' pages: users, groups, grants and the audit log."""
+
+from functools import partial
+from typing import Any
+
+from django.contrib.auth.models import Group
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import get_object_or_404, render
+from django.urls import reverse
+from django.views.decorators.http import require_safe
+
+from fleetops.access import audit, grants, groups
+from fleetops.access import users as people
+from fleetops.access.models import Event, User
+from fleetops.access.permissions import author_of
+from fleetops.accounts import forms
+from fleetops.accounts.multi_form import Desk, Done
+from fleetops.accounts.views.account import holdings_of, offer_keys
+from fleetops.errors import Refusal
+from fleetops.fleets.models import Fleet
+from fleetops.record.signers import remove_with_keys
+from fleetops.thread.views.write import form_view
+
+EVENTS_A_PAGE = 100
+
+
+@form_view
+def users(request: HttpRequest) -> HttpResponse:
+    desk, actor = Desk(request), author_of(request.user)
+
+    def add_user(form: forms.UserForm) -> Done:
+        given, name = form.cleaned_data, form.cleaned_data["name"]
+
+        def add() -> str:
+            password = people.random_password()
+            people.add_user(name, password, admin=given["admin"], email=given["email"], by=actor)
+            return password
+
+        password = desk.secret(add, partial(_is_password_of, name), "If their password is lost, reset it.")
+        return Done(f"Added {name}. Copy their password now: it cannot be looked up later.", password)
+
+    def add_group(form: forms.NameForm) -> Done:
+        added = groups.add_group(actor, form.cleaned_data["name"])
+        return Done(f"Added the group {added}.", then=reverse("group", args=[added.name]))
+
+    def context() -> dict[str, Any]:
+        names = Fleet.objects.names()
+        everyone = (
+            User.objects.filter(removed=False).prefetch_related("grants", "groups").order_by("username")
+        )
+        return {
+            "users": [(each, grants.described(each.grants.all(), names)) for each in everyone],
+            "groups": [
+                (each, grants.described(grants.grants_of(each), names))
+                for each in Group.objects.order_by("name")
+            ],
+        }
+
+    desk.form("user", forms.UserForm, add_user)
+    desk.form("group", forms.NameForm, add_group)
+    return desk.respond("accounts/users.html", context)
+
+
+@form_view
+def user(request: HttpRequest, name: str) -> HttpResponse:
+    desk, actor = Desk(request), author_of(request.user)
+    owner = get_object_or_404(User, username=name, removed=False)
+
+    def change(form: forms.ProfileForm) -> Done:
+        said = people.change_user(actor, owner, **form.cleaned_data)
+        return Done(said, then=reverse("account") if owner == actor and not owner.is_superuser else "")
+
+    def reset(_: str) -> Done:
+        if owner == actor:
+            # It would end this login, and a second click would then never see the password.
+            raise Refusal("Change your own password on your account page.")
+        password = desk.secret(
+            partial(people.reset_password, actor, owner),
+            partial(_is_password_of, name),
+            "If their password is lost, reset it again below.",
+        )
+        return Done(f"Copy the new password of {owner} now: it cannot be looked up later.", password)
+
+    def disable(_: str) -> Done:
+        people.disable_user(actor, owner)
+        return Done(f"Disabled {owner}. Their logins have ended, and their keys are revoked.")
+
+    def enable(_: str) -> Done:
+        people.enable_user(actor, owner)
+        return Done(f"{owner} can log in, and make new keys.")
+
+    def remove(_: str) -> Done:
+        remove_with_keys(actor, owner)
+        return Done(f"Removed {owner}. Their entries stay.", then=reverse("users"))
+
+    def context() -> dict[str, Any]:
+        owner.refresh_from_db()
+        return holdings_of(owner) | {"may_revoke": True}
+
+    desk.form(
+        "profile",
+        partial(forms.ProfileForm, initial={"email": owner.email, "admin": owner.is_superuser}),
+        change,
+    )
+    for act in (reset, disable, enable, remove):
+        desk.button(act.__name__, act)
+    _offer_grants(desk, owner)
+    offer_keys(desk, owner)
+    return desk.respond("accounts/user.html", context)
+
+
+@form_view
+def group(request: HttpRequest, name: str) -> HttpResponse:
+    desk, actor, found = Desk(request), author_of(request.user), get_object_or_404(Group, name=name)
+
+    def join(form: forms.MemberForm) -> Done:
+        groups.set_membership(actor, found, member := form.cleaned_data["user"], member=True)
+        return Done(f"{member} is now in the group.")
+
+    def leave(member: str) -> Done:
+        groups.set_membership(actor, found, people.any_user_named(member), member=False)
+        return Done(f"{member} is no longer in the group.")
+
+    def remove(_: str) -> Done:
+        groups.remove_group(actor, found)
+        return Done(f"Removed the group {name}, and its grants.", then=reverse("users"))
+
+    def context() -> dict[str, Any]:
+        names = Fleet.objects.names()
+        return {
+            "group": found,
+            "members": User.objects.filter(groups=found).order_by("username"),
+            "grants": [(each, names.get(each.fleet_id)) for each in grants.grants_of(found)],
+            "may_revoke": True,
+        }
+
+    desk.form("member", forms.MemberForm, join)
+    desk.button("leave", leave)
+    desk.button("remove", remove)
+    _offer_grants(desk, found)
+    return desk.respond("accounts/group.html", context)
+
+
+@require_safe
+def audit_log(request: HttpRequest) -> HttpResponse:
+    if not (filters := forms.AuditFilters(request.GET)).is_valid():
+        name, errors = next(iter(filters.errors.items()))
+        return render(request, "400.html", {"fault": f"{name}: {errors[0]}"}, status=400)
+    asked, names = filters.cleaned_data, Fleet.objects.names()
+    found = audit.events(request.user, names, asked["topic"], asked["q"])
+    page = list((found.filter(id__lt=asked["before"]) if asked["before"] else found)[: EVENTS_A_PAGE + 1])
+    context = {
+        "asked": asked,
+        "topics": Event.Topic.values,
+        "events": [(each, names.get(each.fleet_id)) for each in page[:EVENTS_A_PAGE]],
+        "older": page[-2].id if len(page) > EVENTS_A_PAGE else None,
+    }
+    return render(request, "accounts/audit.html", context)
+
+
+def _is_password_of(name: str, password: str) -> bool:
+    return User.objects.get(username=name).check_password(password)
+
+
+def _offer_grants(desk: Desk, holder: grants.Holder) -> None:
+    actor = desk.request.user
+
+    def give(form: forms.GrantForm) -> Done:
+        given = form.cleaned_data
+        more = grants.grant(actor, holder, given["scope"], given["fleet"], given["expires"])
+        return Done(f"{holder} holds '{given['scope']}'{audit.until(given['expires'])}.{more}")
+
+    def withdraw(number: str) -> Done:
+        if not (going := next((each for each in grants.grants_of(holder) if str(each.id) == number), None)):
+            raise Refusal("That grant is gone already.")
+        grants.withdraw(actor, going)
+        return Done(f"Revoked that grant of '{going.scope}'.")
+
+    desk.form("grant", forms.GrantForm, give)
+    desk.button("withdraw", withdraw)

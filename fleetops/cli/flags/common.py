@@ -1,0 +1,120 @@
+"""Flags that several commands take, and their values."""
+
+import re
+import sys
+from argparse import ArgumentParser, ArgumentTypeError
+from codecs import BOM_UTF16_BE, BOM_UTF16_LE
+from contextlib import nullcontext
+from datetime import datetime, timedelta
+from pathlib import Path
+from typing import Any
+
+from django.utils import timezone
+
+from fleetops import durations
+from fleetops.access.models import Scope
+from fleetops.fleets.decisions import Sign
+from fleetops.fleets.lifecycle import fleet_named
+from fleetops.record.own_key import OwnKey
+from fleetops.record.text import MAX_TEXT_BYTES
+
+SIZE = re.compile(r"([0-9]{1,6}(?:\.[0-9]+)?) ?([MG]i?B)", re.IGNORECASE)
+UNITS_BYTES = {"mb": 10**6, "mib": 2**20, "gb": 10**9, "gib": 2**30}
+# The longest text, in its largest encoding.
+MAX_FILE_BYTES = 4 * MAX_TEXT_BYTES + 2
+
+
+def duration(text: str) -> timedelta:
+    try:
+        return durations.parse(text)
+    except ValueError as fault:
+        raise ArgumentTypeError(str(fault)) from None
+
+
+def seconds(text: str) -> float:
+    return duration(text).total_seconds()
+
+
+def size_or_auto(text: str) -> int:
+    """Bytes, or 0 for auto."""
+    if text == "auto":
+        return 0
+    match = SIZE.fullmatch(text.strip())
+    if not match or (size := round(float(match[1]) * UNITS_BYTES[match[2].lower()])) < 10**6:
+        raise ArgumentTypeError(f"{text!r} is not auto, or a size of 1MB or more, like 512MiB or 16GiB")
+    return size
+
+
+def text_file(name: str) -> str:
+    try:
+        with nullcontext(sys.stdin.buffer) if name == "-" else Path(name).expanduser().open("rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+        if len(content) > MAX_FILE_BYTES:
+            raise ArgumentTypeError(f"{name} is far over the limit of {MAX_TEXT_BYTES // 1024} KiB")
+        # Windows saves UTF-16, and UTF-8 too, with a byte-order mark.
+        return content.decode("utf-16" if content.startswith((BOM_UTF16_LE, BOM_UTF16_BE)) else "utf-8-sig")
+    except OSError as error:
+        raise ArgumentTypeError(f"cannot read {name}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise ArgumentTypeError(f"{name} is not UTF-8 text; save it as that") from None
+
+
+def add_text(parser: ArgumentParser, name: str, meaning: str, *, required: bool) -> None:
+    given = parser.add_mutually_exclusive_group(required=required)
+    given.add_argument(f"--{name}", metavar="TEXT", help=meaning)
+    given.add_argument(
+        f"--{name}-file",
+        dest=name,
+        type=text_file,
+        metavar="FILE",
+        help="the same, from a file; - for standard input",
+    )
+
+
+def add_cites(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--cite",
+        type=int,
+        metavar="N",
+        action="append",
+        default=[],
+        help="an entry that it rests on; repeatable",
+    )
+
+
+def add_own_key(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--key",
+        dest="own_key",
+        type=lambda name: OwnKey(Path(name)),
+        metavar="FILE",
+        help="sign with your own OpenSSH key; give the .pub file if an agent holds it",
+    )
+
+
+def sign_in(options: dict[str, Any]) -> Sign | None:
+    key: OwnKey | None = options["own_key"]
+    return key.sign if key else None
+
+
+def add_grant(parser: ArgumentParser) -> None:
+    parser.add_argument("user", metavar="USER", help="a user, or @GROUP")
+    parser.add_argument("scope", metavar="SCOPE", choices=Scope.values, help=", ".join(Scope.values))
+    add_fleet_limit(parser)
+
+
+def add_expiry(parser: ArgumentParser) -> None:
+    parser.add_argument("--expires", type=duration, metavar="7d", help="default: never")
+
+
+def expiry_in(options: dict[str, Any]) -> datetime | None:
+    return timezone.now() + options["expires"] if options["expires"] else None
+
+
+def add_fleet_limit(parser: ArgumentParser) -> None:
+    parser.add_argument("--fleet", metavar="F", help="one fleet (default: every fleet)")
+
+
+def limiting_fleet_id(options: dict[str, Any]) -> str:
+    # An empty --fleet, as from an unset shell variable, must not mean every fleet.
+    return "" if options["fleet"] is None else fleet_named(options["fleet"]).id

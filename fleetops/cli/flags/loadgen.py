@@ -1,0 +1,41 @@
+"""What `profile` and `replay` share."""
+
+import math
+from argparse import ArgumentTypeError
+from collections.abc import Callable
+
+from fleetops.sizing.loadgen.prompts import MAX_TOKENS
+
+
+def count_up_to(most: int, least: int = 1) -> Callable[[str], int]:
+    def count(text: str) -> int:
+        if not least <= int(text) <= most:
+            raise ArgumentTypeError(f"{text!r} is not a whole number from {least} to {most:,}")
+        return int(text)
+
+    return count
+
+
+tokens = count_up_to(MAX_TOKENS)
+
+
+def factor(text: str) -> float:
+    if not 1e-6 <= float(text) <= 1e6:
+        raise ArgumentTypeError(f"{text!r} is not a number from 0.000001 to 1000000")
+    return float(text)
+
+
+def rounded(value: float) -> str:
+    """To three figures, and never with an exponent."""
+    # The logarithm is of the rounded value, so that 9.999 is 10.0.
+    decimals = 2 - math.floor(math.log10(float(f"{value:.3g}"))) if value > 0 else 0
+    return f"{value:,.{max(0, min(4, decimals))}f}"
+
+
+def time_of(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    for limit_s, unit_s, unit in ((1, 0.001, "ms"), (180, 1, "s"), (7200, 60, "min")):
+        if seconds < limit_s:
+            return f"{rounded(seconds / unit_s)} {unit}"
+    return f"{rounded(seconds / 3600)} h"

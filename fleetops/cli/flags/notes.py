@@ -1,0 +1,44 @@
+"""What the commands that write a lesson, a reply, a correction or an outcome share."""
+
+from argparse import ArgumentParser
+from typing import Any
+
+from fleetops.access.models import User
+from fleetops.cli import base
+from fleetops.cli.flags import common
+from fleetops.fleets.entries import notes
+from fleetops.record.models import Kind
+
+
+def add_note(parser: ArgumentParser, *, measured: bool) -> None:
+    common.add_text(parser, "text", "what it says, in Markdown", required=True)
+    common.add_cites(parser)
+    if measured:
+        parser.add_argument(
+            "--measured",
+            type=common.duration,
+            metavar="24h",
+            help="attach the fleet's utilization over this long",
+        )
+    base.add_actor(parser)
+
+
+def note_in(options: dict[str, Any]) -> notes.Note:
+    return notes.Note(
+        options["text"],
+        options["cite"],
+        options.get("title", ""),
+        options.get("verdict", ""),
+        options.get("measured"),
+    )
+
+
+class ResponseCommand(base.SiteCommand):
+    kind: Kind
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument("entry", type=int, metavar="N", help="the entry's number")
+        add_note(parser, measured=self.kind == Kind.OUTCOME)
+
+    def run(self, actor: User, options: dict[str, Any]) -> None:
+        self.write_entry(notes.respond(actor, self.kind, options["entry"], note_in(options)))

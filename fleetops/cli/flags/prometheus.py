@@ -1,0 +1,87 @@
+"""The flags that say how an observed fleet's Prometheus is read, which `fleet add` and `fleet set` share."""
+
+from argparse import ArgumentParser
+from dataclasses import dataclass, fields
+from typing import Any
+
+from fleetops.cli.flags import common
+from fleetops.errors import Refusal
+from fleetops.fleets.models import Fleet
+from fleetops.sizing.models import Prometheus
+from fleetops.sizing.prometheus import connection
+from fleetops.sizing.prometheus.connection import CYCLES_BACKFILLED, Wishes
+from fleetops.sizing.prometheus.preflight import try_out
+from fleetops.sizing.prometheus.queries import KINDS
+
+
+@dataclass(frozen=True)
+class Connection:
+    """What the flags ask for. It has been tried, and is not yet saved."""
+
+    source: Prometheus | None
+    sentences: list[str]
+    replicas: int = 0
+
+    def save(self, fleet: Fleet) -> str:
+        if self.source:
+            connection.connect(fleet, self.source)
+        else:
+            connection.disconnect(fleet)
+        return "\n".join(self.sentences)
+
+
+def add_prometheus(parser: ArgumentParser, *, new: bool) -> None:
+    group = parser.add_argument_group("the Prometheus of an --observed fleet; never published")
+    group.add_argument("--prometheus", dest="url", metavar="URL", help="poll it, for vLLM's metrics")
+    group.add_argument("--selector", metavar="""'namespace="llm"'""", help="the labels of the fleet's series")
+    group.add_argument(
+        "--query",
+        dest="queries",
+        metavar="[KIND=]EXPR",
+        action="append",
+        default=[],
+        help=f"PromQL for requests a second, or for {', '.join(KINDS[1:])}; repeatable; KIND= removes one",
+    )
+    group.add_argument(
+        "--backfill",
+        type=common.duration,
+        metavar="7d",
+        help=f"read from this long ago (at first: {CYCLES_BACKFILLED} whole cycles)",
+    )
+    login = group.add_mutually_exclusive_group()
+    for within, kind, name, meaning in (
+        (login, "token", "token", "a bearer token; in these three, - is standard input"),
+        (login, "basic", "basic", "USER:PASSWORD"),
+        (group, "header", "header_lines", "a header a line, like X-Scope-OrgID: team"),
+    ):
+        within.add_argument(
+            f"--prometheus-{kind}-file", dest=name, type=common.text_file, metavar="FILE", help=meaning
+        )
+    parser.set_defaults(no_credentials=False, no_prometheus=False)
+    if not new:
+        group.add_argument(
+            "--no-prometheus-credentials", dest="no_credentials", action="store_true", help="forget them"
+        )
+        group.add_argument("--no-prometheus", action="store_true", help="stop polling; what was read stays")
+
+
+def connection_in(options: dict[str, Any], fleet: Fleet) -> Connection | None:
+    """`fleet` is as it is about to be. None if no flag speaks of Prometheus."""
+    wishes = Wishes(**{field.name: options[field.name] for field in fields(Wishes)})
+    wished, before = wishes != Wishes(queries=[]), connection.source_of(fleet)
+    if options["no_prometheus"]:
+        if wished or not before:
+            raise Refusal("--no-prometheus goes with no other flag for it, and a fleet that is polled.")
+        return Connection(None, [f"{fleet} is no longer polled. What was read stays."])
+    if not wished:
+        return None
+    source = connection.planned(fleet, wishes)
+    sentences = []
+    if before and before.headers.keys() - source.headers.keys() and not wishes.no_credentials:
+        sentences.append("The credentials were for the old address, and are forgotten.")
+    found = try_out(source)
+    sentences += found.sentences
+    sentences.append(f"While `up` runs, it is read from {source.polled_until:%d %b %H:%M} UTC onward.")
+    if before and not wishes.backfill:
+        sentences.append("--backfill 7d reads earlier days again.")
+    return Connection(source, sentences, found.replicas)

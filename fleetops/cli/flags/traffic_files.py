@@ -1,0 +1,66 @@
+"""The flags of the commands that read traffic from files."""
+
+from argparse import ArgumentParser, ArgumentTypeError
+from collections.abc import Mapping
+from typing import Any
+
+from fleetops.sizing.importers import Hints
+from fleetops.sizing.importers.hints import KINDS, UNITS_S, Kind
+
+DECIMAL_MARKS = {"point": ".", ".": ".", "comma": ",", ",": ","}
+HINTS = (
+    *("means", "series", "time_column", "time_unit", "time_zone", "time_marks"),
+    *("duration_unit", "day_first", "month_first", "decimal"),
+)
+
+
+def meaning(text: str) -> tuple[str | None, Kind]:
+    # A series' name may have "=" in it, and a kind never does.
+    column, _, kind = text.rpartition("=")
+    if not (found := KINDS.get(kind.strip().lower().replace("_", "-"))):
+        raise ArgumentTypeError(f"{kind!r} is not one of {', '.join(KINDS)}")
+    return column.strip() or None, found
+
+
+def add_hints(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("for files that leave it in doubt")
+    group.add_argument(
+        "--means",
+        type=meaning,
+        action="append",
+        metavar="[COLUMN=]KIND",
+        help="what the numbers are: requests (one to a row), count (per interval), rate (a second), "
+        f"{', '.join(list(KINDS)[3:])}; repeatable",
+    )
+    group.add_argument(
+        "--series",
+        action="append",
+        metavar="LABEL=VALUE",
+        help="only the series or rows with this label, or with this text in their name; repeatable",
+    )
+    group.add_argument("--time-column", metavar="COLUMN", help="the column that holds the time")
+    group.add_argument("--time-unit", choices=list(UNITS_S), help="of times that are plain numbers")
+    group.add_argument("--time-zone", metavar="ZONE", help="of times that name none, such as Europe/Berlin")
+    group.add_argument("--time-marks", choices=["start", "end"], help="which end of its interval a time is")
+    group.add_argument("--duration-unit", choices=list(UNITS_S)[:4], help="of latencies and queue times")
+    order = group.add_mutually_exclusive_group()
+    order.add_argument("--day-first", action="store_true", help="01/02/2024 is 1 February")
+    order.add_argument("--month-first", action="store_true", help="01/02/2024 is 2 January")
+    group.add_argument(
+        "--decimal", choices=list(DECIMAL_MARKS), metavar="{point,comma}", help="the decimal mark"
+    )
+
+
+def hints_in(options: Mapping[str, Any], *, time_zone: str = "UTC", queue_target_s: float = 1) -> Hints:
+    return Hints(
+        time_zone=options["time_zone"] or time_zone,
+        queue_target_s=queue_target_s,
+        means=tuple(options["means"] or ()),
+        series=tuple(options["series"] or ()),
+        time_column=options["time_column"],
+        time_unit=options["time_unit"],
+        duration_unit=options["duration_unit"],
+        day_first=options["day_first"] or (False if options["month_first"] else None),
+        decimal=DECIMAL_MARKS.get(options["decimal"]),
+        time_ends=options["time_marks"] and options["time_marks"] == "end",
+    )

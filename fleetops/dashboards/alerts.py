@@ -1,0 +1,157 @@
+"""What is wrong, on which replica, and what the fleet is doing about it. The worst comes first."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import timedelta
+
+from fleetops.dashboards import remediation
+from fleetops.dashboards.failure_causes import listed
+from fleetops.dashboards.snapshot import FAILURES_RECENT_FOR, LATEST_S, Condition, Scene
+from fleetops.fleets.models import LOCAL_NODE, Alert
+from fleetops.fleets.status import OUTAGE_S
+from serving.protocol.messages import State
+from serving.router.metrics.meter import CLIENTS_OWN
+
+CRASH_LOOP_FAILURES = 3
+RECOVERED_AFTER = timedelta(minutes=2)
+REPLICAS_NAMED = 3
+FAILED_PERCENT_ALLOWED = 1
+NONE_READY = "No replica is ready. "
+UNSURE = "The states here may be out of date."
+# Every other kind of alert is urgent.
+WARNINGS = (Alert.NO_ROOM, Alert.UPDATE_UNDONE, Alert.CANNOT_POLL, Alert.SIZE_DIFFERS, Alert.CANNOT_PUBLISH)
+
+
+@dataclass(frozen=True)
+class Concern:
+    # Clients are being hurt, or nothing is watching over them.
+    urgent: bool
+    what: str
+    doing: str
+    fleet: str = ""
+    replica: str = ""
+    node: str = ""
+    at_the_ceiling: bool = False
+
+
+def concerns_in(scene: Scene, *, with_nodes: bool) -> list[Concern]:
+    found = [*_of_the_site(scene), *(_of_the_nodes(scene) if with_nodes else ())]
+    found += [each for condition in scene.conditions for each in _of_a_fleet(scene, condition)]
+    return sorted(found, key=lambda each: not each.urgent)
+
+
+def outages() -> list[Concern]:
+    """Those that leave a state out of date, and an operation undone."""
+    return list(_of_the_site(Scene([])))
+
+
+def _of_the_site(scene: Scene) -> Iterator[Concern]:
+    if not scene.has_redis:
+        doing = "The routers serve on with the replicas that they last knew."
+        yield Concern(True, "Redis does not answer.", f"{doing} {UNSURE}")
+    elif not scene.has_control_loop:
+        doing = "Ready replicas still get requests, but none is started or replaced."
+        yield Concern(True, "The control loop is silent.", f"{doing} {UNSURE}")
+    elif not scene.nodes and any(not each.fleet.observed for each in scene.conditions):
+        yield Concern(True, "No node has joined.", "No replica starts until `fleetops node` runs on a host.")
+    elif (own := scene.nodes.get(LOCAL_NODE)) and own.state == "silent":
+        reported_at = own.last_report.at if own.last_report else 0
+        if scene.at.timestamp() - reported_at > OUTAGE_S:
+            doing = "Its replicas still get requests, but nothing checks their health."
+            yield Concern(True, "The node's keeper is silent.", doing)
+    if scene.samples_are_stale:
+        since = f" since {scene.sampled_at:%-d %b %H:%M:%S} UTC" if scene.sampled_at else " yet"
+        yield Concern(
+            False,
+            f"The figures are stale: no sample was taken{since}.",
+            "The routers keep their counts for up to an hour, to fill the gap.",
+        )
+
+
+def _of_the_nodes(scene: Scene) -> Iterator[Concern]:
+    for name, seen in scene.nodes.items():
+        if seen.state == "lost":
+            yield Concern(
+                False,
+                "The node is lost.",
+                "Any replica that it ran is replaced once another node has room.",
+                node=name,
+            )
+        elif name != LOCAL_NODE and seen.state == "silent":
+            yield Concern(
+                False,
+                "The node has stopped reporting.",
+                "Its replicas serve on while they answer. After a minute they move to any node with room.",
+                node=name,
+            )
+
+
+def _of_a_fleet(scene: Scene, own: Condition) -> Iterator[Concern]:
+    name, alerts, response = own.fleet.name, own.fleet.alerts, remediation.of_the_fleet(scene, own)
+    is_empty = not own.fleet.observed and own.wanted > 0 and not own.ready
+    if is_empty and Alert.CANNOT_START not in alerts:
+        # A listed server that does not answer is starting too, with that as its reason.
+        is_starting = any(not each.reason for each in own.in_state(State.STARTING))
+        is_only_waking = is_starting and not (own.failures or own.in_state(State.EJECTED))
+        yield Concern(not is_only_waking, NONE_READY.strip(), response, name)
+    for kind, text in alerts.items():
+        yield Concern(
+            kind not in WARNINGS,
+            NONE_READY * (is_empty and kind == Alert.CANNOT_START) + text,
+            remediation.to_an_alert(scene, own, kind),
+            name,
+            own.failures[0].id if own.failures and kind == Alert.CANNOT_START else "",
+            at_the_ceiling=kind == Alert.CEILING,
+        )
+    if own.failures and Alert.CANNOT_START not in alerts:
+        latest, count = own.failures[0], len(own.failures)
+        more = f", which makes {count} in {FAILURES_RECENT_FOR.seconds // 60} minutes" * (count > 1)
+        what = f"It failed at {latest.stopped_at:%H:%M:%S} UTC{more}. {latest.reason}"
+        is_over = own.ready >= own.wanted and scene.at - (latest.stopped_at or scene.at) > RECOVERED_AFTER
+        doing = "None has failed since. " * is_over + response
+        yield Concern(count >= CRASH_LOOP_FAILURES and not is_over, what, doing, name, latest.id)
+    ailing = [each for each in own.replicas if each.state == State.EJECTED]
+    ailing += [each for each in own.in_state(State.STARTING) if each.reason and own.fleet.urls]
+    named, unnamed = ailing[:REPLICAS_NAMED], len(ailing) - REPLICAS_NAMED
+    for each in named:
+        more = (
+            f" So {'is' if unnamed == 1 else 'are'} {unnamed} more."
+            if unnamed > 0 and each is named[-1]
+            else ""
+        )
+        doing = f"Its requests go to the {own.ready} ready. " if own.ready else ""
+        doing += remediation.to_an_ejection(scene, each)
+        yield Concern(False, f"It is out of rotation.{more} {each.reason}", doing, name, each.id)
+    yield from _of_its_failed_requests(own, response)
+    if Alert.CEILING not in alerts:
+        yield from _of_its_late_requests(own, response, is_empty=is_empty)
+
+
+def _of_its_failed_requests(own: Condition, response: str) -> Iterator[Concern]:
+    if own.failed_percent <= FAILED_PERCENT_ALLOWED:
+        return
+    recent = own.recent
+    causes = listed({cause: count for cause, count in recent.errors.items() if cause not in CLIENTS_OWN})
+    what = f"{recent.failed:,} of the last five minutes' {recent.total:,} requests failed: {causes}."
+    if worst := max(recent.blamed, key=recent.blamed.__getitem__, default=""):
+        what += " This replica failed the most attempts."
+    # With no fresh sample, nothing shows that it is over.
+    is_over = not (own.latest.failed or own.latest.is_gap)
+    doing = f"None has failed in the last {LATEST_S} s. {response}" if is_over else response
+    yield Concern(not is_over, what, doing, own.fleet.name, worst)
+
+
+def _of_its_late_requests(own: Condition, response: str, *, is_empty: bool) -> Iterator[Concern]:
+    target_s, said = own.history.decision.queue_target_s, []
+    # With no replica ready, that is the news.
+    if is_late_now := own.queue_is_late and not is_empty:
+        said.append(
+            f"A request has been queued for {own.waited_s:,.1f} s, over the target of {target_s:g} s."
+        )
+    if own.misses_target:
+        said.append(
+            f"{own.recent.late:,} of the last five minutes' {own.recent.total:,} requests waited longer than "
+            f"{target_s:g} s, or got no slot."
+        )
+    if said:
+        yield Concern(is_late_now, " ".join(said), response, own.fleet.name)

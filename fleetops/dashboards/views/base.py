@@ -1,0 +1,62 @@
+"""What the dashboards' views share."""
+
+from collections.abc import Sequence
+from functools import wraps
+from typing import Any
+
+from django.http import Http404, HttpRequest, HttpResponse
+from django.shortcuts import render
+from django.views.decorators.http import require_safe
+from django.views.decorators.vary import vary_on_headers
+
+from fleetops.access.models import Scope
+from fleetops.access.permissions import Reach, reach
+from fleetops.dashboards.charts.panels import Panel
+from fleetops.dashboards.charts.window import RANGES, BadWindow
+from fleetops.fleets.models import Fleet
+from fleetops.thread.views.caching import View
+
+
+def explains_bad_windows(view: View) -> View:
+    @wraps(view)
+    def answer(request: HttpRequest, **path: str) -> HttpResponse:
+        try:
+            return view(request, **path)
+        except BadWindow as fault:
+            return render(request, "400.html", {"fault": fault}, status=400)
+
+    return answer
+
+
+def dashboard_view(view: View) -> View:
+    return require_safe(vary_on_headers("HX-Request")(explains_bad_windows(view)))
+
+
+def is_refresh(request: HttpRequest) -> bool:
+    return bool(getattr(request, "htmx", False))
+
+
+def show(request: HttpRequest, page: str, context: dict[str, Any]) -> HttpResponse:
+    """A refresh gets only the page's live part."""
+    live = f"dashboards/live/{page}.html"
+    context = {"ranges": RANGES, "live": live, "sees_nodes": watched(request).everywhere, **context}
+    return render(request, live if is_refresh(request) else f"dashboards/{page}.html", context)
+
+
+def watched(request: HttpRequest) -> Reach:
+    return reach(request.user, Scope.METRICS)
+
+
+def watched_fleets(request: HttpRequest) -> list[Fleet]:
+    return list(Fleet.objects.live().within(watched(request)))
+
+
+def about(request: HttpRequest, fleet: Fleet) -> dict[str, Any]:
+    may = {scope.value: not fleet.removed_at and fleet.id in reach(request.user, scope) for scope in Scope}
+    return {"fleet": fleet, "root": f"/dashboard/{fleet.name}/", "may": may}
+
+
+def panel_named(panels: Sequence[Panel], key: str) -> Panel:
+    if (panel := next((each for each in panels if each.key == key), None)) is None:
+        raise Http404
+    return panel

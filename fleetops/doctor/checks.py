@@ -1,0 +1,56 @@
+"""The checks in order, and what each needs."""
+
+from collections.abc import Callable, Iterator
+
+from django.conf import settings
+from django.db import DatabaseError, InterfaceError
+from redis import RedisError
+
+from fleetops.doctor import fleets, host, services, storage
+from fleetops.doctor.findings import Finding, Findings, Status, fault
+from fleetops.storage.database_errors import cause_of, remedy_for
+
+REDIS, DATABASE = "redis", "database"
+CHECKS: list[tuple[str, Callable[[], Findings], set[str]]] = [
+    (REDIS, services.redis, set()),
+    (DATABASE, storage.database, set()),
+    ("keys", storage.keys, {DATABASE}),
+    ("keys", storage.modes, set()),
+    ("keys", storage.temporary_files, set()),
+    ("disk", host.disk, set()),
+    ("clocks", services.clocks, {REDIS}),
+    ("clocks", storage.clock, {DATABASE}),
+    ("processes", services.processes, {REDIS}),
+    ("nodes", fleets.nodes, {REDIS, DATABASE}),
+    ("devices", host.gpus, set()),
+    ("nodes", services.node_software_and_gpus, {REDIS}),
+    ("fleets", fleets.alerts, {DATABASE}),
+    ("record", storage.record, {DATABASE}),
+]
+
+
+def examine() -> Iterator[tuple[str, Finding]]:
+    home = settings.HOME
+    is_only_a_node = (home.path / "node").is_dir() and not home.secret_key.exists()
+    unusable, skipped = set[str](), set[str]()
+    for name, check, needs in CHECKS:
+        if is_only_a_node and DATABASE in {name, *needs}:
+            continue
+        if lacking := needs & unusable:
+            if name not in skipped:
+                yield name, Finding(Status.SKIPPED, f"Mend {' and '.join(sorted(lacking))} first.")
+            skipped.add(name)
+            continue
+        for finding in _guarded(check):
+            if finding.status == Status.FAULT:
+                unusable.add(name)
+            yield name, finding
+
+
+def _guarded(check: Callable[[], Findings]) -> Findings:
+    try:
+        yield from check()
+    except (DatabaseError, InterfaceError) as error:
+        yield fault(f"The check failed: {cause_of(error)}", remedy_for(error))
+    except (RedisError, OSError) as error:
+        yield fault(f"The check failed: {' '.join(str(error).split())}", "Mend that, and run this again.")

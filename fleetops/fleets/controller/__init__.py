@@ -1,0 +1,1 @@
+"""The control loop, which makes the running replicas match the decision in force."""

@@ -1,0 +1,168 @@
+"""The nodes as the control loop sees them: which report, which are lost, and which take replicas."""
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from datetime import timedelta
+from http.client import HTTPConnection, HTTPException
+from urllib.parse import urlsplit
+
+from django.db import transaction
+from django.utils import timezone
+from redis import Redis
+
+from fleetops.access import audit
+from fleetops.access.models import Event, Scope
+from fleetops.access.permissions import Actor, require_everywhere
+from fleetops.errors import Refusal
+from fleetops.fleets.models import LOCAL_NODE, Node, Replica
+from serving.policy.placement import Room
+from serving.protocol import node_reports
+from serving.protocol.messages import NodeReport, State
+from serving.protocol.redis_clients import shared_time
+
+PROBE_S = 1
+REPLICAS_PROBED = 2
+# A node whose replicas answer is only cut off from Redis. Nobody watches them, so in time they are replaced.
+UNWATCHED_FOR = timedelta(minutes=1)
+# For one that has no ready replica to probe.
+SILENCE_MEANS_LOSS = timedelta(seconds=10)
+FORGOTTEN_AFTER = timedelta(days=1)
+
+
+@dataclass(frozen=True)
+class Seen:
+    node: Node
+    # However old.
+    last_report: NodeReport | None
+    # None while it is silent.
+    report: NodeReport | None
+
+    @property
+    def leaving_s(self) -> float | None:
+        since = self.report and self.report.leaving_since
+        return self.report.at - since if self.report and since else None
+
+    @property
+    def is_unwatched(self) -> bool:
+        since = self.node.silent_since
+        return since is not None and timezone.now() - since > UNWATCHED_FOR
+
+    @property
+    def state(self) -> str:
+        if self.report is None:
+            return "lost" if self.node.lost else "silent"
+        return "stopping" if self.leaving_s is not None else "drained" if self.node.drained else "ready"
+
+    @property
+    def sheds_replicas(self) -> bool:
+        return self.node.drained or self.leaving_s is not None or self.is_unwatched
+
+
+def look(redis: Redis) -> dict[str, Seen]:
+    """Changes nothing."""
+    reported, now = node_reports.read_all(redis), shared_time(redis)
+    nodes = {name: Node(name) for name in reported} | Node.objects.in_bulk()
+    current = {name: each for name, each in reported.items() if abs(now - each.at) < node_reports.SILENT_S}
+    return {name: Seen(nodes[name], reported.get(name), current.get(name)) for name in sorted(nodes)}
+
+
+def survey(redis: Redis, live: Sequence[Replica]) -> dict[str, Seen]:
+    seen, now = look(redis), timezone.now()
+    for name in {replica.node for replica in live} - seen.keys():
+        seen[name] = Seen(Node(name), None, None)
+    silent = []
+    for each in seen.values():
+        node = each.node
+        if node._state.adding:
+            Node.objects.get_or_create(name=node.name)
+        if each.report and node.silent_since:
+            _update(node, silent_since=None, doubted=False, lost=False)
+        elif each.report is None:
+            if node.silent_since is None:
+                _update(node, silent_since=now)
+            silent.append(each)
+    _move_listed_servers(seen, live)
+    for each in silent:
+        if not any(replica.node == each.node.name for replica in live):
+            _forget_in_time(redis, each)
+    _find_the_lost([each.node for each in silent if not each.node.lost], live)
+    return seen
+
+
+def watcher(seen: Mapping[str, Seen]) -> str | None:
+    """The node that is to probe a server that runs elsewhere."""
+    willing = [name for name, each in seen.items() if each.report and each.leaving_s is None]
+    return min(willing, key=lambda name: (name != LOCAL_NODE, seen[name].node.drained, name), default=None)
+
+
+def rooms_of(seen: dict[str, Seen], live: Sequence[Replica]) -> dict[str, Room]:
+    rooms = {
+        name: Room(name, each.report or NodeReport(at=0), "" if each.state == "ready" else f"is {each.state}")
+        for name, each in seen.items()
+    }
+    for replica in live:
+        if replica.key:
+            rooms[replica.node].hold(replica.fleet_id, replica.place, loaded=replica.ready_at is not None)
+    return rooms
+
+
+@transaction.atomic
+def set_drained(actor: Actor, name: str, *, drained: bool) -> None:
+    require_everywhere(actor, Scope.OPERATE)
+    if not (name.isprintable() and Node.objects.filter(name=name).update(drained=drained)):
+        raise Refusal(f"There is no node {name!r}. See `node list`.")
+    audit.note(actor, Event.Topic.OPERATION, f"{'Drained' if drained else 'Resumed'} the node {name}.")
+
+
+def _move_listed_servers(seen: Mapping[str, Seen], live: Sequence[Replica]) -> None:
+    for replica in (each for each in live if each.is_listed):
+        own = seen[replica.node]
+        is_gone = own.node.silent_since and timezone.now() - own.node.silent_since > SILENCE_MEANS_LOSS
+        if (is_gone or own.leaving_s is not None) and (name := watcher(seen)):
+            replica.node = name
+            replica.save()
+
+
+def _find_the_lost(silent: Sequence[Node], live: Sequence[Replica]) -> None:
+    serving = [each for each in live if each.ready_at and each.state in (State.READY, State.DRAINING)]
+    serving = [each for each in serving if not each.is_listed]
+    urls = [[each.url for each in serving if each.node == node.name][:REPLICAS_PROBED] for node in silent]
+    with ThreadPoolExecutor(64) as pool:
+        replies = [pool.map(answers, own) for own in urls]
+    for node, own, answered in zip(silent, urls, map(any, replies), strict=True):
+        assert node.silent_since
+        if not own:
+            _update(node, lost=timezone.now() - node.silent_since > SILENCE_MEANS_LOSS)
+        else:
+            _update(node, doubted=not answered, lost=node.doubted and not answered)
+
+
+def answers(url: str) -> bool:
+    connection = HTTPConnection(urlsplit(url).netloc, timeout=PROBE_S)
+    try:
+        # With no key: a refusal is an answer too.
+        connection.request("GET", "/v1/models")
+        return bool(connection.getresponse())
+    except (OSError, HTTPException):
+        return False
+    finally:
+        connection.close()
+
+
+def _forget_in_time(redis: Redis, seen: Seen) -> None:
+    """At once if it took its report away as it stopped. One that is drained is remembered for its return."""
+    node = seen.node
+    assert node.silent_since
+    if not node.drained and (
+        seen.last_report is None or timezone.now() - node.silent_since > FORGOTTEN_AFTER
+    ):
+        node_reports.forget(redis, node.name)
+        Node.objects.filter(name=node.name).delete()
+
+
+def _update(node: Node, **fields: object) -> None:
+    """Only these, since an operator may be draining it."""
+    if any(getattr(node, name) != value for name, value in fields.items()):
+        vars(node).update(fields)
+        Node.objects.filter(name=node.name).update(**fields)

@@ -1,0 +1,35 @@
+"""Turning a nudge into a step of the control loop."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NoReturn
+
+from django.conf import settings
+from django.db import transaction
+from kombu.exceptions import OperationalError
+from redis import RedisError
+
+from serving.protocol import wakeups
+from serving.protocol.redis_clients import connect
+
+RECONNECT_S = 0.5
+
+
+def nudge_on_commit() -> None:
+    def nudge() -> None:
+        # The next beat will do.
+        with suppress(RedisError):
+            wakeups.nudge(connect(settings.REDIS_URL))
+
+    transaction.on_commit(nudge)
+
+
+def listen(step: Callable[[], object]) -> NoReturn:
+    while True:
+        with suppress(RedisError, OperationalError, OSError), connect(settings.REDIS_URL).pubsub() as channel:
+            channel.subscribe(wakeups.NUDGED)
+            while True:
+                if channel.get_message(ignore_subscribe_messages=True, timeout=60):
+                    step()
+        time.sleep(RECONNECT_S)

@@ -1,0 +1,1 @@
+"""The entries about a fleet other than its decisions and its configuration."""

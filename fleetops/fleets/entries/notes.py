@@ -1,0 +1,114 @@
+"""What people write besides decisions: lessons, replies, corrections and outcomes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime, timedelta
+from typing import Any
+
+from django.db import models
+
+from fleetops.access.models import Scope
+from fleetops.access.permissions import Actor, author_of, reach, require
+from fleetops.errors import Refusal
+from fleetops.fleets.entries.measurements import measured
+from fleetops.fleets.models import Fleet
+from fleetops.record import log
+from fleetops.record.models import Body, Entry, Kind, Relation
+from fleetops.record.text import checked_cites, checked_line, checked_text
+from fleetops.record.visibility import Reader
+
+MAX_TITLE_LENGTH = 120
+# How each kind of response names the entry that it is about.
+RELATIONS = {
+    Kind.REPLY: Relation.REPLIES_TO,
+    Kind.CORRECTION: Relation.CORRECTS,
+    Kind.OUTCOME: Relation.CHECKS,
+}
+
+
+class Verdict(models.TextChoices):
+    RIGHT = "right", "It turned out right"
+    WRONG = "wrong", "It turned out wrong"
+    UNCLEAR = "unclear", "It cannot be said"
+
+
+@dataclass(frozen=True)
+class Note:
+    text: str
+    cites: Sequence[int] = ()
+    title: str = ""
+    verdict: str = ""
+    # Attaches the fleet's own measurements over this long, up to `until` or now.
+    measured: timedelta | None = None
+    until: datetime | None = None
+    # Or these, which have been through `at_level`.
+    distil: Callable[[Fleet], dict[str, Any]] | None = None
+
+
+def require_lesson(actor: Actor, fleet: Fleet) -> None:
+    require(actor, Scope.DECIDE if fleet.id in reach(actor, Scope.DECIDE) else Scope.REPLY, fleet.id)
+
+
+def may_respond(actor: Actor, kind: Kind, target: Body) -> bool:
+    return target.fleet_id in reach(actor, _scope_to_respond(actor, kind, target))
+
+
+def require_response(actor: Actor, kind: Kind, target: Body) -> None:
+    require(actor, _scope_to_respond(actor, kind, target), target.fleet_id)
+
+
+def _scope_to_respond(actor: Actor, kind: Kind, target: Body) -> Scope:
+    """Those who decide may do all of it. Others may reply, and correct themselves."""
+    corrects_own = kind == Kind.CORRECTION and target.author == author_of(actor).username
+    decides = target.fleet_id in reach(actor, Scope.DECIDE)
+    return Scope.REPLY if not decides and (kind == Kind.REPLY or corrects_own) else Scope.DECIDE
+
+
+def draft_lesson(actor: Actor, fleet: Fleet, note: Note, salt: str = "") -> log.Draft:
+    require_lesson(actor, fleet)
+    fleet.refresh_from_db()
+    details = {"title": checked_line(note.title, "The title", MAX_TITLE_LENGTH)}
+    return _draft(actor, Kind.LESSON, fleet, note, details, salt)
+
+
+def draft_response(actor: Actor, kind: Kind, seq: int, note: Note, salt: str = "") -> log.Draft:
+    target = Reader.of(actor).readable().filter(entry__seq=seq).first()
+    if target is None:
+        raise Refusal(f"There is no entry {seq} that {actor} may read. The thread shows each entry's number.")
+    require_response(actor, kind, target)
+    details: dict[str, Any] = {RELATIONS[kind].value: seq}
+    if kind == Kind.OUTCOME:
+        if target.kind != Kind.DECISION:
+            raise Refusal(f"An outcome checks a decision, and entry {seq} is not one.")
+        if note.verdict not in Verdict.values:
+            raise Refusal(f"An outcome's verdict is one of {', '.join(Verdict.values)}.")
+        details["verdict"] = note.verdict
+    draft = _draft(actor, kind, Fleet.objects.filter(id=target.fleet_id).first(), note, details, salt)
+    # What is said of a withheld entry would give it away.
+    return replace(draft, withheld=draft.withheld or not target.public)
+
+
+def write_lesson(actor: Actor, fleet: Fleet, note: Note) -> Entry:
+    with log.drafting(lambda: draft_lesson(actor, fleet, note)) as draft:
+        return log.append(draft)
+
+
+def respond(actor: Actor, kind: Kind, seq: int, note: Note) -> Entry:
+    with log.drafting(lambda: draft_response(actor, kind, seq, note)) as draft:
+        return log.append(draft)
+
+
+def _draft(
+    actor: Actor, kind: Kind, fleet: Fleet | None, note: Note, details: dict[str, Any], salt: str
+) -> log.Draft:
+    author, text = author_of(actor), checked_text(note.text, "The text")
+    details["cites"] = checked_cites(note.cites)
+    if fleet is None:
+        return log.Draft(log.compose(kind, details, author=author, text=text, salt=salt))
+    if note.measured or note.distil:
+        require(actor, Scope.METRICS, fleet.id)
+    if note.measured:
+        details |= measured(fleet, note.measured, note.until)
+    elif note.distil:
+        details |= note.distil(fleet)
+    return fleet.draft(kind, details, author=author, text=text, salt=salt)

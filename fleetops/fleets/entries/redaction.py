@@ -1,0 +1,82 @@
+"""Changing what is public: a redaction deletes a body, and a release publishes withheld ones."""
+
+from collections.abc import Sequence
+
+from django.db.models import QuerySet
+
+from fleetops.access.models import Scope
+from fleetops.access.permissions import ADMINISTER, Actor, author_of, require
+from fleetops.errors import Refusal
+from fleetops.fleets.models import Fleet
+from fleetops.record import log
+from fleetops.record.models import Body, Kind
+from fleetops.record.text import checked_text
+from fleetops.record.visibility import Reader, Shown
+
+MAX_RELEASED = 1000
+# Of a decision, beside its size. None is anyone's words.
+TERMS = ("queue_target_s", "from", "until", "cancels", "removes")
+
+
+def obstacle_to_redacting(entry: Shown) -> str | None:
+    if entry.redacted_by:
+        return f"Entry {entry.seq} is already redacted, by entry {entry.redacted_by}."
+    if entry.kind == Kind.KEY:
+        return "A key entry cannot be redacted, since signatures are checked against it. Retire the key."
+    if Fleet.objects.live().filter(configuration=entry.seq).exists():
+        return (
+            f"Entry {entry.seq} is the configuration in force, and the next would say the same again. "
+            "Change it first, with `fleet set`."
+        )
+    return None
+
+
+def draft_redaction(actor: Actor, seq: int, why: str, salt: str = "") -> log.Draft:
+    """The reason is public at every level."""
+    require(actor, ADMINISTER)
+    target = Reader.of(actor).entry(seq)
+    if target is None:
+        raise Refusal(f"There is no entry {seq}. The thread shows each entry's number.")
+    if obstacle := obstacle_to_redacting(target):
+        raise Refusal(obstacle)
+    # A size and a release stay in effect, so the record goes on stating them. A withheld entry tells nothing.
+    kept = target.body if target.public else {}
+    terms = kept.get("terms") or {name: kept[name] for name in TERMS if name in kept} or None
+    content = log.compose(
+        Kind.REDACTION,
+        {"redacts": seq, "size": kept.get("size"), "terms": terms, "releases": kept.get("releases", [])},
+        author=author_of(actor),
+        fleet=kept.get("fleet"),
+        text=checked_text(why, "The reason"),
+        salt=salt,
+    )
+    return log.Draft(content)
+
+
+def withheld(fleet_id: str) -> QuerySet[Body]:
+    return Body.objects.filter(fleet_id=fleet_id, public=False, redacted_by=None).order_by("entry_id")
+
+
+def draft_release(actor: Actor, fleet: Fleet, seqs: Sequence[int], why: str, salt: str = "") -> log.Draft:
+    """With no `seqs`, releases the fleet's oldest withheld entries, as many as one release holds."""
+    require(actor, Scope.DECIDE, fleet.id)
+    if len(seqs) > MAX_RELEASED:
+        raise Refusal(f"One release names at most {MAX_RELEASED} entries.")
+    candidates = withheld(fleet.id).values_list("entry_id", flat=True)
+    for seq in seqs:
+        if not candidates.filter(entry__seq=seq).exists():
+            raise Refusal(f"Entry {seq} is not a withheld entry of {fleet}.")
+    released = sorted(set(seqs)) or list(candidates[:MAX_RELEASED])
+    if not released:
+        raise Refusal(f"No entry of {fleet} is withheld.")
+    text = checked_text(why, "The reason")
+    return log.Draft(
+        log.compose(
+            Kind.RELEASE,
+            {"releases": released},
+            author=author_of(actor),
+            fleet=fleet.reference,
+            text=text,
+            salt=salt,
+        )
+    )

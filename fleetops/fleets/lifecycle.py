@@ -1,0 +1,81 @@
+"""Adding, finding and removing fleets."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from fleetops.access.models import User
+from fleetops.access.permissions import ADMINISTER, require
+from fleetops.errors import Refusal
+from fleetops.fleets.backends.source import Source
+from fleetops.fleets.backends.upstream_keys import keys_by_url
+from fleetops.fleets.configuration import log_configuration
+from fleetops.fleets.decisions import Sign, decide, draft_decision, log_decision, signed
+from fleetops.fleets.models import ENCODING_SLOTS, NAME_PATTERN, Decision, Fleet
+from fleetops.fleets.proposals import Proposal
+from fleetops.fleets.settings import Choices
+from fleetops.record import log
+from serving.protocol.messages import Task
+
+
+def fleet_named(name: str) -> Fleet:
+    if (fleet := Fleet.objects.live().last_named(name)) is None:
+        raise Refusal(f"There is no fleet {name!r}. See `fleet list`.")
+    return fleet
+
+
+def add_fleet(
+    author: User,
+    name: str,
+    first: Proposal,
+    *,
+    upstream_keys: Sequence[str] = (),
+    task: Task = Task.GENERATE,
+    choices: Choices | None = None,
+    sign: Sign | None = None,
+    **source_fields: Any,
+) -> Fleet:
+    """Everything else is checked before the model is downloaded, and nothing is stored until after."""
+    require(author, ADMINISTER)
+    _check_name(name)
+    if first.begins or first.ends:
+        raise Refusal("A fleet's first decision is what it returns to, so it takes no --from or --until.")
+    fleet, source = Fleet(name=name, task=task.value, contact=author.username), Source(**source_fields)
+    source.apply_to(fleet)
+    if task != Task.GENERATE and fleet.model:
+        fleet.slots = ENCODING_SLOTS
+    fleet.upstream_keys = keys_by_url(fleet, upstream_keys)
+    (choices or Choices()).apply_to(fleet)
+    if fleet.own_key_required and not sign:
+        raise Refusal("The fleet's first decision must be signed too. Add --key FILE.")
+    _first_draft(author, fleet, first)
+    vars(fleet).update(source.fetch(fleet))
+    draft = signed(_first_draft(author, fleet, first), sign) if sign else None
+    with log.appending():
+        _check_name(name)
+        draft = draft or _first_draft(author, fleet, first)
+        log_configuration(fleet, author)
+        log_decision(author, fleet, draft)
+    return fleet
+
+
+def remove_fleet(author: User, fleet: Fleet, why: str, sign: Sign | None = None) -> Decision:
+    """A last decision, of no replicas. The fleet's entries and usage stay, and its name is free again."""
+    require(author, ADMINISTER)
+    return decide(author, fleet, Proposal(0, why, removes=True), sign=sign)
+
+
+def _first_draft(author: User, fleet: Fleet, first: Proposal) -> log.Draft:
+    # It cites the configuration, which will be the next entry. If another comes first, logging refuses it.
+    fleet.configuration_id = log.head().seq + 1
+    return draft_decision(author, fleet, first)
+
+
+def _check_name(name: str) -> None:
+    if not re.fullmatch(NAME_PATTERN, name):
+        raise Refusal(
+            f"{name!r} cannot name a fleet. Use up to 64 letters, digits, '.', '_', ':' and '-', "
+            "starting with a letter or digit."
+        )
+    if Fleet.objects.live().filter(name=name).exists():
+        raise Refusal(f"There is already a fleet {name!r}. Choose another name, or remove that one.")

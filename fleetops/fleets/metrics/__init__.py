@@ -1,0 +1,1 @@
+"""Stores the routers' counters, rolls them up, and expires them."""

@@ -1,0 +1,59 @@
+"""What sizing needs of a fleet's traffic: its arrivals in every second, and a sample of its requests."""
+
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from datetime import UTC, datetime, timedelta
+
+import msgspec
+
+from fleetops.fleets.models import Fleet, Traffic
+from serving.router.metrics.meter import SERVICES_SAMPLED, FleetReading, Reading, Service
+
+BLOCK_S = 600
+
+
+class Block(msgspec.Struct):
+    # None for a second in which no router was counting.
+    arrivals: list[int | None] = msgspec.field(default_factory=lambda: [None] * BLOCK_S)
+    services: list[Service] = []
+
+
+def store(fleet: Fleet, readings: Iterable[Reading]) -> None:
+    arrivals: defaultdict[int, int] = defaultdict(int)
+    services: defaultdict[int, list[Service]] = defaultdict(list)
+    for reading in readings:
+        counted = reading.fleets.get(fleet.id) or FleetReading()
+        # A router that was frozen did not count meanwhile.
+        since = max(reading.since, reading.until - BLOCK_S, fleet.created_at.timestamp())
+        for second in range(int(since), int(reading.until) + 1):
+            arrivals[second] += 0
+        for second, count in counted.arrivals.items():
+            arrivals[second] += count
+        for service in counted.services:
+            services[service.arrived_at // BLOCK_S].append(service)
+    for number in {second // BLOCK_S for second in arrivals} | set(services):
+        started_at = datetime.fromtimestamp(number * BLOCK_S, UTC)
+        row = fleet.traffic.filter(started_at=started_at).first() or Traffic(
+            fleet=fleet, started_at=started_at
+        )
+        block = _unpack(row.packed) if row.packed else Block()
+        for place in range(BLOCK_S):
+            if (count_now := arrivals.get(number * BLOCK_S + place)) is not None:
+                block.arrivals[place] = (block.arrivals[place] or 0) + count_now
+        block.services = sorted(block.services + services[number], key=lambda each: each.lot)[
+            :SERVICES_SAMPLED
+        ]
+        row.packed = zlib.compress(msgspec.msgpack.encode(block))
+        row.save()
+
+
+def blocks(fleet: Fleet, since: datetime, until: datetime) -> Iterator[tuple[datetime, Block]]:
+    """Each stored block that overlaps the time, with its start."""
+    rows = fleet.traffic.filter(started_at__gt=since - timedelta(seconds=BLOCK_S), started_at__lt=until)
+    for row in rows.order_by("started_at").iterator():
+        yield row.started_at, _unpack(row.packed)
+
+
+def _unpack(packed: bytes | memoryview) -> Block:
+    return msgspec.msgpack.decode(zlib.decompress(packed), type=Block)

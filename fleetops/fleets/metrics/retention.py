@@ -1,0 +1,65 @@
+"""How long each kind of measurement is kept. The record, and each day's rollup, are kept for ever."""
+
+from datetime import UTC, datetime, timedelta
+
+from django.utils import timezone
+
+from fleetops.access import audit
+from fleetops.access.models import Restraint
+from fleetops.fleets.metrics import arrivals, unrouted
+from fleetops.fleets.metrics.rollups import SAMPLES
+from fleetops.fleets.models import DAY_S, Fleet, ReadingOffset
+
+# What sizing reads, and the reasons for changes: so long, or so many cycles if that is longer.
+KEPT_FOR, CYCLES_KEPT = timedelta(days=35), 35
+SIZING_STEP_S = 600
+KEPT_S = {SAMPLES: 2 * DAY_S, 60: 7 * DAY_S, SIZING_STEP_S: KEPT_FOR.days * DAY_S, 3600: 92 * DAY_S}
+# Of each fleet, however old. The thread has their summaries.
+COLD_STARTS_KEPT = 1000
+
+
+def finest_kept_s(at: float) -> int:
+    """The finest step that still reaches back to a time."""
+    age_s = timezone.now().timestamp() - at
+    return min((step_s for step_s, kept_s in KEPT_S.items() if age_s <= kept_s), default=DAY_S)
+
+
+def samples_begin(fleet: Fleet) -> float:
+    """Before this, a fleet has only rollups."""
+    first = fleet.samples.order_by("ended_at").values_list("ended_at", flat=True).first()
+    return (first or timezone.now()).timestamp() // SIZING_STEP_S * SIZING_STEP_S
+
+
+def expire() -> None:
+    now = timezone.now()
+    for fleet in Fleet.objects.filter(observed=False):
+        # A short cycle, or a slip in setting it, deletes nothing early.
+        expired = now - max(KEPT_FOR, CYCLES_KEPT * timedelta(seconds=fleet.cycle_s))
+        _expire_measurements(fleet, now, expired)
+        _expire_events(fleet, expired)
+    for step_s, kept_s in KEPT_S.items():
+        unrouted.expire(step_s, now.timestamp() - kept_s)
+    ReadingOffset.objects.filter(stored_at__lt=now - KEPT_FOR).delete()
+    Restraint.objects.filter(until__lt=now).delete()
+    audit.expire()
+
+
+def _expire_measurements(fleet: Fleet, now: datetime, expired: datetime) -> None:
+    for step_s, kept_s in KEPT_S.items():
+        before = expired.timestamp() if step_s == SIZING_STEP_S else now.timestamp() - kept_s
+        if step_s == SAMPLES:
+            # At a rollup's edge, so that the two meet without a gap.
+            edge = datetime.fromtimestamp(before // SIZING_STEP_S * SIZING_STEP_S, UTC)
+            fleet.samples.filter(ended_at__lt=edge, rolled_up=True).delete()
+        else:
+            fleet.rollups.filter(step_s=step_s, start__lt=before - step_s).delete()
+    fleet.traffic.filter(started_at__lt=expired - timedelta(seconds=arrivals.BLOCK_S)).delete()
+
+
+def _expire_events(fleet: Fleet, expired: datetime) -> None:
+    fleet.ejections.filter(at__lt=expired, rolled_up=True).delete()
+    fleet.replica_events.filter(at__lt=expired, rolled_up=True).delete()
+    if latest := fleet.scalings.order_by("id").last():
+        fleet.scalings.filter(at__lt=expired, id__lt=latest.id, rolled_up=True).delete()
+    kept = fleet.replicas.started().values("id")[:COLD_STARTS_KEPT]
+    fleet.replicas.filter(stopped_at__lt=expired).exclude(id__in=kept).delete()

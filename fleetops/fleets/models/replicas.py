@@ -1,0 +1,214 @@
+"""What runs, and what has happened to it."""
+
+import secrets
+
+from django.db import models, transaction
+from django.utils import timezone
+
+from fleetops.fleets.models.fleet import DEFAULT_SLOTS, Fleet
+from serving.policy.placement import Place
+from serving.protocol.messages import State
+
+# The node that `up` runs.
+LOCAL_NODE = "local"
+
+
+def new_replica_id() -> str:
+    return secrets.token_hex(6)
+
+
+class Scaling(models.Model):
+    """A change in how many replicas a fleet should have. The latest is the count in force."""
+
+    fleet = models.ForeignKey(Fleet, models.PROTECT, related_name="scalings")
+    at = models.DateTimeField(default=timezone.now)
+    before = models.PositiveIntegerField()
+    after = models.PositiveIntegerField()
+    reason = models.TextField()
+    readings = models.JSONField()
+    rolled_up = models.BooleanField(default=False)
+
+    class Meta:
+        indexes = [
+            models.Index(fields=["fleet", "at"], name="scaling_by_time"),
+            models.Index(fields=["id"], condition=models.Q(rolled_up=False), name="new_scalings"),
+        ]
+
+    def __str__(self) -> str:
+        return f"{self.fleet} to {self.after}"
+
+
+class Node(models.Model):
+    """What must outlast Redis. The rest is in its report."""
+
+    name = models.CharField(primary_key=True, max_length=255)
+    drained = models.BooleanField(default=False)
+    silent_since = models.DateTimeField(null=True, blank=True)
+    # Its replicas missed one probe, and then a second.
+    doubted = models.BooleanField(default=False)
+    lost = models.BooleanField(default=False)
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class ReplicaQuerySet(models.QuerySet["Replica"]):
+    def live(self) -> "ReplicaQuerySet":
+        return self.filter(stopped_at=None).order_by("ordered_at", "id")
+
+    def launched(self) -> "ReplicaQuerySet":
+        """By a node, unlike a listed server."""
+        return self.exclude(key="")
+
+    def started(self) -> "ReplicaQuerySet":
+        """Those whose cold start was measured, the latest first."""
+        return self.exclude(cold_start_s=None).order_by("-ordered_at")
+
+    def brief(self) -> "ReplicaQuerySet":
+        """Without the large fields, for pages that read every replica."""
+        return self.defer("recipe", "phases", "log")
+
+
+class Replica(models.Model):
+    id = models.CharField(primary_key=True, max_length=16, default=new_replica_id)
+    fleet = models.ForeignKey(Fleet, models.PROTECT, related_name="replicas")
+    node = models.CharField(max_length=255, default=LOCAL_NODE)
+    state = models.CharField(
+        max_length=16, choices=[(state.value, state.value) for state in State], default=State.STARTING.value
+    )
+    reason = models.TextField(blank=True)
+    slots = models.PositiveIntegerField(default=DEFAULT_SLOTS)
+    recipe = models.JSONField(
+        default=dict, help_text="Its model and revision, or its command, and their settings."
+    )
+    # The recipe's.
+    digest = models.CharField(max_length=16, blank=True)
+    setup = models.CharField(max_length=16, blank=True)
+    key = models.TextField(
+        blank=True, help_text="What it demands of the routers. Only a launched one has it."
+    )
+    gpu_ids = models.JSONField(default=list, blank=True)
+    granted_bytes = models.PositiveBigIntegerField(null=True, blank=True)
+    url = models.TextField(blank=True)
+    pid = models.PositiveIntegerField(null=True, blank=True)
+    served_model = models.TextField(blank=True)
+    device = models.TextField(blank=True)
+    engine = models.TextField(blank=True, help_text="How the built-in engine says that it runs the model.")
+    cold_start_s = models.FloatField(null=True, blank=True)
+    start_kind = models.CharField(max_length=16, blank=True)
+    phases = models.JSONField(default=dict, blank=True)
+    # Its start has ended, and has yet to be weighed for the thread.
+    unpublished = models.BooleanField(default=False)
+    log = models.TextField(blank=True, help_text="The last lines, if it failed to start.")
+    # True if it stopped without having been told to.
+    failed = models.BooleanField(default=False)
+    ordered_at = models.DateTimeField(default=timezone.now)
+    # Its latest spell in rotation.
+    ready_at = models.DateTimeField(null=True, blank=True)
+    left_at = models.DateTimeField(null=True, blank=True)
+    stopped_at = models.DateTimeField(null=True, blank=True, db_index=True)
+
+    objects = ReplicaQuerySet.as_manager()
+
+    class Meta:
+        indexes = [
+            models.Index(fields=["fleet", "ordered_at"], name="replica_by_order"),
+            models.Index(fields=["fleet"], condition=models.Q(unpublished=True), name="unpublished_starts"),
+        ]
+
+    def __str__(self) -> str:
+        return self.id
+
+    @property
+    def is_listed(self) -> bool:
+        """Its server runs elsewhere, and its node only probes it."""
+        return bool(self.url) and not self.key
+
+    @property
+    def place(self) -> Place:
+        return Place(self.node, self.gpu_ids, self.granted_bytes)
+
+    def move_to(self, state: State, reason: str = "") -> None:
+        now = timezone.now()
+        if state == State.READY and self.state != State.READY:
+            self.ready_at, self.left_at = now, None
+        elif state != State.READY and self.state == State.READY:
+            self.left_at = now
+        if state == State.STOPPED:
+            self.stopped_at = now
+        event = self._event_of_moving_to(state)
+        self.state, self.reason = state.value, reason
+        with transaction.atomic():
+            self.save()
+            if event:
+                self.events.create(fleet_id=self.fleet_id, at=now, kind=event, reason=reason)
+
+    def _event_of_moving_to(self, state: State) -> str | None:
+        if state == self.state or state not in (State.DRAINING, State.STOPPED):
+            return None
+        if state == State.DRAINING:
+            return ReplicaEvent.Kind.DRAIN
+        if self.failed:
+            return ReplicaEvent.Kind.FAILURE
+        # Every drain ends in a stop.
+        return None if self.state == State.DRAINING else ReplicaEvent.Kind.STOP
+
+
+class ReplicaEvent(models.Model):
+    """A replica's going out of service for good, or an operator's asking for its restart."""
+
+    class Kind(models.TextChoices):
+        # It was killed, crashed or could not start.
+        FAILURE = "failure"
+        DRAIN = "drain"
+        RESTART = "restart"
+        # With no drain: its site was shut down, or its node was lost.
+        STOP = "stop"
+
+    fleet = models.ForeignKey(Fleet, models.PROTECT, related_name="replica_events", db_index=False)
+    replica = models.ForeignKey(Replica, models.CASCADE, related_name="events")
+    at = models.DateTimeField(default=timezone.now)
+    kind = models.CharField(max_length=16, choices=Kind)
+    reason = models.TextField()
+    rolled_up = models.BooleanField(default=False)
+
+    class Meta:
+        indexes = [
+            models.Index(fields=["fleet", "at"], name="replica_event_by_time"),
+            models.Index(fields=["id"], condition=models.Q(rolled_up=False), name="new_replica_events"),
+        ]
+
+    def __str__(self) -> str:
+        return f"{self.kind} of {self.replica_id} at {self.at}"
+
+
+class Ejection(models.Model):
+    fleet = models.ForeignKey(Fleet, models.PROTECT, related_name="ejections")
+    replica = models.ForeignKey(Replica, models.CASCADE, related_name="ejections")
+    at = models.DateTimeField()
+    reason = models.TextField()
+    rolled_up = models.BooleanField(default=False)
+
+    class Meta:
+        indexes = [models.Index(fields=["id"], condition=models.Q(rolled_up=False), name="new_ejections")]
+        constraints = [models.UniqueConstraint(fields=["replica", "at"], name="one_ejection")]
+
+    def __str__(self) -> str:
+        return f"{self.replica_id} at {self.at}"
+
+
+class Intervention(models.Model):
+    """What an operator wants done with a replica. Apart from it, since the control loop saves that whole."""
+
+    class Action(models.TextChoices):
+        DRAIN = "drain"
+        RESTART = "restart"
+        EJECT = "eject"
+
+    replica = models.OneToOneField(Replica, models.CASCADE, primary_key=True, related_name="+")
+    action = models.CharField(max_length=16, choices=Action)
+    reason = models.TextField()
+    until = models.DateTimeField(null=True, blank=True, help_text="When an ejection ends.")
+
+    def __str__(self) -> str:
+        return self.reason

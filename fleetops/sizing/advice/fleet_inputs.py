@@ -1,0 +1,128 @@
+"""What the site knows of a fleet, as a basis for advice."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+from itertools import islice
+
+import numpy as np
+from django.utils import timezone
+
+from fleetops.errors import Refusal
+from fleetops.fleets.backends.replica_spec import recipe_of
+from fleetops.fleets.controller.autoscaler import LISTED_START_S
+from fleetops.fleets.history import STARTS_LEARNED
+from fleetops.fleets.models import Fleet
+from fleetops.record.models import Body, Entry, Kind, Relation
+from fleetops.sizing.advice.inputs import FEW_TIMED, Basis, Known, basis_of
+from fleetops.sizing.advice.options import Question
+from fleetops.sizing.models import Profile
+from fleetops.sizing.performance.config_changes import last_refit
+from fleetops.sizing.performance.profiles import pace_in
+from fleetops.sizing.simulation.fleet_model import Size
+from fleetops.sizing.traffic import store
+from fleetops.sizing.traffic.history import known_until, trace_of
+from fleetops.sizing.traffic.trace import Gauge, Trace
+from serving.protocol.routing_table import Policy
+
+SHAPES_CITED = 7
+
+
+def basis_for(fleet: Fleet, question: Question, now: datetime) -> Basis:
+    trace, assumed = _latest_traffic(fleet, question.cycles, now), []
+    if refit := last_refit(fleet, now):
+        trace = _without_cold_starts_before(trace, refit.time)
+        earlier = trace.requests.arrived_s < refit.time.timestamp() - trace.start
+        if np.count_nonzero(~earlier) >= FEW_TIMED or _profile_of(fleet):
+            service_s = np.where(earlier, np.nan, trace.requests.service_s)
+            trace = replace(trace, requests=replace(trace.requests, service_s=service_s))
+        elif (trace.requests.service_s[earlier] > 0).any():
+            assumed.append("Requests take as long as they did before the configuration changed.")
+    if not fleet.observed and fleet.policy != Policy.LEAST_LOAD:
+        assumed.append(f"Requests go to the least loaded replica, though the fleet routes by {fleet.policy}.")
+    if fleet.observed:
+        assumed.append("Requests wait in one queue, and autoscaling follows fleetops' own rule.")
+    decision = fleet.decision_in_force()
+    known = Known(
+        name=fleet.name,
+        cycle_s=fleet.cycle_s,
+        time_zone=fleet.time_zone,
+        present=Size(decision.floor, decision.ceiling),
+        slots=fleet.slots,
+        queue_target_s=decision.queue_target_s,
+        cold_starts_s=_cold_starts(fleet),
+        profile=pace_in(profile.pace) if (profile := _profile_of(fleet)) else None,
+        queue_limit=None if fleet.observed else fleet.queue_limit,
+        max_wait_s=None if fleet.observed else fleet.max_wait_s,
+        most_replicas=len(fleet.urls) or None,
+        observed=fleet.observed,
+        evidence=_evidence(fleet, trace, refit),
+        assumptions=assumed,
+    )
+    return basis_of(trace, question, known)
+
+
+def _latest_traffic(fleet: Fleet, cycles: int, now: datetime) -> Trace:
+    """Up to now, unless what was imported of an earlier time tells more."""
+    cycle, imported = timedelta(seconds=fleet.cycle_s), store.extent(fleet)
+    ends = [min(now, each).replace(microsecond=0) for each in (imported or ())[1:]]
+    if not fleet.observed:
+        ends.insert(0, (known_until(fleet, now) or now).replace(microsecond=0))
+        if latest := fleet.traffic.order_by("started_at").last():
+            ends.insert(1, min(ends[0], latest.started_at + timedelta(minutes=10)))
+    # A trace takes memory for each of its seconds, so it reaches no further back than the traffic does.
+    counted = fleet.traffic.order_by("started_at").values_list("started_at", flat=True)[:1]
+    earliest = min([*counted, *(imported or ())], default=now)
+    traces = [
+        trace_of(fleet, until - min(cycles, math.ceil((until - earliest) / cycle)) * cycle, until)
+        for until in dict.fromkeys(ends)
+        if until > earliest
+    ]
+    if not (traces := [each for each in traces if each.total]):
+        remedy = "Import some" if fleet.observed else "Send it requests, `replay` a trace, or `import` one"
+        raise Refusal(f"{fleet} has had no traffic in its last {cycles} cycles. {remedy}, and ask again.")
+    return max(traces, key=lambda each: min(each.known_s, fleet.cycle_s))
+
+
+def _without_cold_starts_before(trace: Trace, time: datetime) -> Trace:
+    if (starts_s := trace.gauges.get(Gauge.COLD_START)) is None:
+        return trace
+    earlier = trace.start + trace.step_s * np.arange(len(starts_s)) < time.timestamp()
+    return replace(trace, gauges={**trace.gauges, Gauge.COLD_START: np.where(earlier, np.nan, starts_s)})
+
+
+def _profile_of(fleet: Fleet) -> Profile | None:
+    profile = Profile.objects.filter(fleet=fleet).first()
+    refit = profile and last_refit(fleet, timezone.now())
+    return None if profile and refit and refit.seq > profile.configuration_id else profile
+
+
+def _cold_starts(fleet: Fleet) -> list[float]:
+    if fleet.observed:
+        return []
+    if fleet.urls:
+        return [LISTED_START_S]
+    alike = fleet.replicas.started().filter(setup=recipe_of(fleet).setup)
+    # Replicas that are added come as the latest did: from a standby, or fresh.
+    latest = alike.first()
+    rows = alike.filter(start_kind=latest.start_kind if latest else "")
+    return [each or 0 for each in rows.values_list("cold_start_s", flat=True)[:STARTS_LEARNED]]
+
+
+def _evidence(fleet: Fleet, trace: Trace, refit: Entry | None) -> list[int]:
+    since = datetime.fromtimestamp(trace.start, UTC)
+    shapes = fleet.shapes.filter(ended_at__gt=since, began_at__lt=since + timedelta(seconds=trace.span_s))
+    latest = shapes.filter(withdrawn=False).order_by("-began_at")[:SHAPES_CITED]
+    cited = list(latest.values_list("entry_id", flat=True))
+    return sorted([*cited, *islice(_cold_start_entries(fleet, refit), 1)])
+
+
+def _cold_start_entries(fleet: Fleet, refit: Entry | None) -> Iterator[int]:
+    """Those on the starts that advice draws from, newest first."""
+    rows = Body.objects.filter(fleet_id=fleet.id, kind=Kind.COLD_START, entry__gt=refit.seq if refit else 0)
+    standing = rows.exclude(backlinks__relation=Relation.SUPERSEDES).select_related("entry")
+    for row in standing.order_by("-entry_id")[:STARTS_LEARNED]:
+        # Only imported and polled starts have a window.
+        if (body := row.entry.content).get("figures") and ("window" in body) == fleet.observed:
+            yield row.entry_id

@@ -1,0 +1,163 @@
+"""What advice rests on: a window of traffic, a model of the fleet, and each thing that had to be assumed."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from fleetops.errors import Refusal
+from fleetops.fleets.models import DAY_S, DEFAULT_RULES
+from fleetops.sizing.advice.options import Question
+from fleetops.sizing.performance.fitting import fit_pace, timings_in
+from fleetops.sizing.performance.replica_model import Pace
+from fleetops.sizing.simulation.fleet_model import Size, System
+from fleetops.sizing.traffic.trace import Gauge, Trace
+
+ASSUMED_SLOTS, ASSUMED_COLD_START_S = 16, 70
+# A mid-sized chat model on one GPU: when full, 8,000 prompt tokens a second and 30 ms an output token.
+ASSUMED_PACE = Pace(0, 1 / 12_000, 0.02, 1000, 200, ((1, 1), (ASSUMED_SLOTS, 1.5)))
+# This much of a cycle counts as all of it.
+NEARLY_WHOLE = 0.95
+FEW_TIMED = 30
+
+
+@dataclass(frozen=True)
+class Known:
+    """What a fleet adds to its traffic. A file has none of it."""
+
+    name: str = ""
+    cycle_s: float = DAY_S
+    time_zone: str = "UTC"
+    present: Size | None = None
+    slots: int | None = None
+    queue_target_s: float | None = None
+    cold_starts_s: Sequence[float] = ()
+    profile: Pace | None = None
+    queue_limit: int | None = None
+    max_wait_s: float | None = None
+    most_replicas: int | None = None
+    # Of an observed fleet only the ready replicas are seen, so a prediction counts only those.
+    observed: bool = False
+    evidence: Sequence[int] = ()
+    assumptions: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Basis:
+    trace: Trace
+    system: System
+    known: Known = field(default_factory=Known)
+    assumptions: tuple[str, ...] = ()
+    # Where the rest of the model came from. These tell of the volume.
+    sources: tuple[str, ...] = ()
+
+
+def basis_of(trace: Trace, question: Question, known: Known) -> Basis:
+    trace = last_cycles(trace, known.cycle_s, question.cycles)
+    assumed, sources = list(known.assumptions), list[str]()
+    slots = question.slots or known.slots or (question.profile and question.profile.slots)
+    if not slots:
+        slots = ASSUMED_SLOTS
+        assumed.append(f"A replica serves {slots} requests at once (--slots).")
+    elif not question.slots:
+        whose = "fleet is configured" if known.slots else "profile recommends"
+        sources.append(f"A replica serves {slots} at once, as the {whose} (--slots).")
+    pace = _pace_for(trace, question, known, slots, assumed, sources)
+    target_s = question.queue_target_s or known.queue_target_s
+    if not target_s:
+        target_s = DEFAULT_RULES.queue_target_s
+        assumed.append(f"99% of requests should wait under {target_s:g} s (--queue-target).")
+    starts_s = _cold_starts(trace, question, known, assumed, sources)
+    # Where no router of ours refuses requests, callers still give up in the end.
+    max_wait_s = known.max_wait_s or max(DEFAULT_RULES.max_wait_s, 2 * target_s, 2 * max(starts_s))
+    system = System(replace(pace, assumptions=()), slots, starts_s, target_s, known.queue_limit, max_wait_s)
+    if trace.step_s > 1 and not trace.complete:
+        assumed.append(
+            f"Within each step of {spoken(trace.step_s)}, requests come at random and at an even rate."
+        )
+    return Basis(trace, system, known, (*assumed, *pace.assumptions), tuple(sources))
+
+
+def last_cycles(trace: Trace, cycle_s: float, cycles: int) -> Trace:
+    """Whole ones if there are any, so that no part of the cycle counts twice."""
+    if not trace.total:
+        raise Refusal(" ".join([*trace.notes, "There is no request in the traffic, so nothing to size for."]))
+    first, last = np.flatnonzero(~np.isnan(trace.counts))[[0, -1]].tolist()
+    since_s, until_s = first * trace.step_s, (last + 1) * trace.step_s
+    if whole := min(cycles, math.floor((until_s - since_s) / cycle_s + 1 - NEARLY_WHOLE)):
+        since_s = max(since_s, until_s - max(whole * cycle_s, trace.step_s))
+    if not (window := trace.between(since_s, until_s)).total:
+        raise Refusal(f"No request came in the last {whole} of its cycles. --cycles takes in more.")
+    return window
+
+
+def spoken(seconds: float) -> str:
+    for size, unit in ((DAY_S, "days" if seconds > DAY_S else "day"), (3600, "h"), (60, "min")):
+        if seconds >= 2 * size or seconds == size:
+            return f"{seconds / size:.3g} {unit}"
+    return f"{seconds:.3g} s" if seconds >= 1 or not seconds else f"{seconds * 1000:.3g} ms"
+
+
+def _pace_for(
+    trace: Trace, question: Question, known: Known, slots: int, assumed: list[str], sources: list[str]
+) -> Pace:
+    timings = None if question.profile or question.service_time_s else timings_in(trace)
+    if timings and (timings.weights.sum() >= FEW_TIMED or not known.profile):
+        if timings.weights.sum() < FEW_TIMED:
+            assumed.append("Requests take as long as the very few that were timed.")
+        pace = fit_pace(timings, slots, known.profile)
+        sources.append(f"Service times are fitted to the traffic's own: {_times(pace, slots)}.")
+        return pace
+    given = question.profile or (None if question.service_time_s else known.profile)
+    pace, unknown = given or ASSUMED_PACE, []
+    for name, gauge in (("prompt", Gauge.PROMPT_TOKENS), ("output", Gauge.OUTPUT_TOKENS)):
+        if (mean := _mean_tokens(trace, f"{name}_tokens", gauge)) is None:
+            unknown.append(f"{getattr(pace, f'{name}_tokens'):,.0f} {name} tokens")
+        else:
+            pace = replace(pace, **{f"{name}_tokens": mean})  # type: ignore[arg-type]
+    if question.service_time_s:
+        assumed.append("A request takes as long however full its replica is (--profile).")
+        factor = question.service_time_s / pace.usual_s
+        times_s = (0, pace.prompt_token_s * factor, pace.output_token_s * factor)
+        return Pace(*times_s, pace.prompt_tokens, pace.output_tokens)
+    if unknown:
+        assumed.append(f"A request has {' and '.join(unknown)} on average: the traffic does not say.")
+    if given:
+        sources.append(f"Service times are from the profile: {_times(pace, slots)}.")
+    else:
+        assumed.append(
+            f"Alone, a replica reads {1 / pace.prompt_token_s:,.0f} prompt tokens a second, and writes a "
+            f"token in {spoken(pace.output_token_s)}: {_times(pace, slots)} (--profile or --service-time)."
+        )
+    return pace
+
+
+def _times(pace: Pace, slots: int) -> str:
+    full_s = pace.usual_s * float(pace.slowdown_at(np.array([float(slots)]))[0])
+    return f"a mean request takes {spoken(pace.usual_s)} alone, and {spoken(full_s)} on a full replica"
+
+
+def _mean_tokens(trace: Trace, column: str, gauge: Gauge) -> float | None:
+    """Over the requests. A sample holds as many of a quiet hour as of a busy one, so it comes last."""
+    if not trace.complete and gauge in trace.gauges:
+        means = trace.gauges[gauge]
+        if (known := (trace.counts > 0) & ~np.isnan(means)).any() and means[known].any():
+            return float(np.average(means[known], weights=trace.counts[known]))
+    values = getattr(trace.requests, column)
+    return float(np.nanmean(values)) if (values > 0).any() else None
+
+
+def _cold_starts(
+    trace: Trace, question: Question, known: Known, assumed: list[str], sources: list[str]
+) -> tuple[float, ...]:
+    if question.cold_start_s:
+        return (question.cold_start_s,)
+    seen = trace.gauges.get(Gauge.COLD_START, np.empty(0))
+    if starts_s := tuple(known.cold_starts_s) or tuple(seen[seen > 0][-50:].tolist()):
+        median = spoken(float(np.median(starts_s)))
+        drawn = f"Cold starts are drawn from the {len(starts_s)} measured, whose median is {median}."
+        sources.append(drawn if len(starts_s) > 1 else f"A further replica is ready after {median}.")
+        return starts_s
+    assumed.append(f"A cold start takes {ASSUMED_COLD_START_S} s (--cold-start).")
+    return (ASSUMED_COLD_START_S,)

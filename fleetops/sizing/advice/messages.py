@@ -1,0 +1,157 @@
+"""Advice in words. What goes into a decision tells nothing of volume or cost, since it is published."""
+
+from datetime import datetime
+from zoneinfo import ZoneInfo
+
+from fleetops.fleets.proposals import MAX_REPLICAS, Proposal
+from fleetops.sizing.advice.inputs import NEARLY_WHOLE, spoken
+from fleetops.sizing.advice.results import Advice, Option, Plan
+
+NAMES = {
+    Plan.PRESENT: "Present size",
+    Plan.FIXED: "Best fixed",
+    Plan.HYBRID: "Best hybrid",
+    Plan.FULL: "Full autoscaling",
+}
+
+
+def window(advice: Advice) -> str:
+    seen = advice.window
+    if seen.since and seen.until:
+        since, until = (
+            datetime.fromisoformat(each).astimezone(ZoneInfo(seen.time_zone))
+            for each in (seen.since, seen.until)
+        )
+        pattern = "%b %Y %H:%M" + ":%S" * (seen.seconds < 1800)
+        dates = f"from {since.day} {since:{pattern}} to {until.day} {until:{pattern}} {seen.time_zone}"
+    else:
+        dates = "at the end of traffic that has no dates"
+    whole = round(seen.seconds / seen.cycle_s)
+    if seen.seconds < NEARLY_WHOLE * seen.cycle_s:
+        span, dates = spoken(seen.seconds), dates if seen.since else "of traffic that has no dates"
+    else:
+        span = f"{whole} cycle{'s' * (whole != 1)} of {spoken(seen.cycle_s)}"
+    gaps = f", of which {seen.coverage_percent:g}% is known" * (seen.coverage_percent < 99.5)
+    return f"{span} {dates}{gaps}" + f", at {advice.scale:g} times the traffic" * (advice.scale != 1)
+
+
+def method(advice: Advice) -> str:
+    seen = advice.window
+    if not seen.windows:
+        return f"Each of its {seen.requests:,} requests was simulated."
+    return (
+        f"Its {seen.requests:,} requests are too many to simulate one by one, so the whole ran as a flow, "
+        f"corrected by {seen.windows} seeded windows of {spoken(seen.window_s)} in which every request ran."
+    )
+
+
+def caution(advice: Advice) -> str:
+    if advice.window.cycles >= NEARLY_WHOLE:
+        return ""
+    known = spoken(advice.window.seconds * advice.window.coverage_percent / 100)
+    return (
+        f"This is less than a cycle: {known} of {spoken(advice.window.cycle_s)}. It may hold neither the "
+        "peak nor the trough, so it cannot say whether autoscaling would pay."
+    )
+
+
+def sentence(advice: Advice) -> str:
+    said = _verdict(advice)
+    hedges = ["less than a cycle of traffic"] * bool(caution(advice))
+    hedges += ["the assumptions named"] * any("--price" not in each for each in advice.assumptions)
+    return f"{said}, going by {' and '.join(hedges)}." if hedges else f"{said}."
+
+
+def proposal(advice: Advice, option: Option) -> Proposal:
+    target = spoken(advice.system.queue_target_s)
+    why = _verdict(advice) if option.plan == advice.recommended else _worth(advice, option)
+    why += f". Simulated on {window(advice)}."
+    why += " That is less than a cycle." * bool(caution(advice))
+    why += " Some of the model was assumed." * any("--price" not in each for each in advice.assumptions)
+    others = {each.size: each for each in advice.options if each.size != option.size}
+    return Proposal(
+        option.floor,
+        why,
+        cites=advice.evidence,
+        rejected=[_brief(each, target) for each in others.values()],
+        ceiling=option.ceiling,
+        queue_target_s=advice.system.queue_target_s,
+        expected_replicas=option.mean_replicas,
+        expected_within_percent=option.within_percent,
+        advice=advice.id,
+    )
+
+
+def decide_line(advice: Advice) -> list[str]:
+    return ["decide", advice.fleet or "FLEET", *proposal(advice, advice.choice).flags()]
+
+
+def headings(advice: Advice) -> list[str]:
+    within = f"Within {spoken(advice.system.queue_target_s)}"
+    return ["Plan", "Replicas", "Replica-hours", "Cost", within, "Launches", "Losing one at the peak"]
+
+
+def cells(option: Option) -> list[str]:
+    loss, hours = option.losing_one, option.replica_hours
+    waits = f", waits up to {spoken(loss.longest_wait_s)}" * (loss.within_percent < 100)
+    return [
+        NAMES[option.plan],
+        str(option.floor if option.size.fixed else option.size),
+        f"{hours:,.0f}" if hours >= 100 else f"{hours:.3g}",
+        f"{option.cost:,.{0 if option.cost >= 100 else 2}f}",
+        percent(option.within_percent) + " (missed)" * (not option.keeps_target),
+        f"{option.launches:,}",
+        f"{percent(loss.within_percent)} within{waits}",
+    ]
+
+
+def percent(value: float) -> str:
+    return f"{value:g}%"
+
+
+def _verdict(advice: Advice) -> str:
+    choice, fixed, present = advice.choice, advice.option(Plan.FIXED), advice.option(Plan.PRESENT)
+    assert fixed
+    waits = f"{percent(choice.within_percent)} of requests wait under {spoken(advice.system.queue_target_s)}"
+    if not choice.keeps_target:
+        takes = f"it takes {advice.needed}" if advice.needed else f"it takes over {MAX_REPLICAS:,}"
+        return f"No size up to {choice.ceiling} keeps the target, as {takes}: {choice.size}, only {waits}"
+    if not choice.size.fixed:
+        verb = "Keep autoscaling" if choice.plan == Plan.PRESENT else "Autoscale"
+        saving = 1 - choice.replica_hours / fixed.replica_hours
+        saves = f"{saving:.0%} fewer" if saving >= 0.005 else "about the same"
+        against = f"{saves} replica-hours {'than' if saving >= 0.005 else 'as'} a fixed {fixed.floor}"
+        sleeps = " (the first after a quiet spell waits for a cold start)" * (not choice.floor)
+        return f"{verb} between {choice.floor} and {choice.ceiling} replicas: {waits}{sleeps}, on {against}"
+    verb = "Stay fixed" if not present or present.size.fixed else "Go back to fixed"
+    size = f" at {_replicas(choice.floor)}"
+    if present and present.size != choice.size:
+        size = f",{size}" + f" in place of {present.floor}" * present.size.fixed
+    said = f"{verb}{size}: {waits}"
+    if caution(advice):
+        return said
+    savings = [
+        (each.keeps_target, saving)
+        for each in advice.options
+        if not each.size.fixed and (saving := 1 - each.replica_hours / choice.replica_hours) >= 0.005
+    ]
+    if not savings:
+        return f"{said}, and autoscaling would save nothing"
+    keeps_target, saving = max(savings)
+    how = f"{saving:.0%}" if keeps_target else "by missing the target"
+    return f"{said}, and autoscaling would save only {how}"
+
+
+def _replicas(count: float) -> str:
+    return f"{count:g} replica{'s' * (count != 1)}"
+
+
+def _worth(advice: Advice, option: Option) -> str:
+    advised = f"where the advice was {advice.choice.size}"
+    return f"{_brief(option, spoken(advice.system.queue_target_s)).removesuffix('.')}, {advised}"
+
+
+def _brief(option: Option, target: str) -> str:
+    size = str(option.size).capitalize() if option.size.fixed else f"Autoscaling from {option.size}"
+    mean = f"{_replicas(option.mean_replicas)} on average, " * (not option.size.fixed)
+    return f"{size}: {mean}{percent(option.within_percent)} within {target}."

@@ -1,0 +1,46 @@
+"""What the person who asks for advice may say. Whatever is None is measured, or else assumed."""
+
+from dataclasses import dataclass
+
+from fleetops.errors import Refusal
+from fleetops.fleets.proposals import MAX_REPLICAS, QUEUE_TARGETS_S
+from fleetops.sizing.performance.replica_model import Pace
+from serving.protocol.messages import MAX_SLOTS
+
+CYCLES, MOST_CYCLES = 7, 35
+RANGES = {
+    "scale": (0.0001, 10_000),
+    "max_replicas": (1, MAX_REPLICAS),
+    "price": (0, 1_000_000),
+    "cycles": (1, MOST_CYCLES),
+    "slots": (1, MAX_SLOTS),
+    "seed": (0, 2**32 - 1),
+    "queue_target_s": QUEUE_TARGETS_S,
+    "cold_start_s": (0.001, 7200),
+    "service_time_s": (0.001, 3600),
+}
+
+
+@dataclass(frozen=True)
+class Question:
+    scale: float = 1
+    max_replicas: int | None = None
+    # Of a replica-hour, in any currency.
+    price: float | None = None
+    cycles: int = CYCLES
+    queue_target_s: float | None = None
+    cold_start_s: float | None = None
+    slots: int | None = None
+    service_time_s: float | None = None
+    profile: Pace | None = None
+    seed: int = 0
+    # None leaves it to the size of the traffic.
+    every_request: bool | None = None
+
+    def __post_init__(self) -> None:
+        for name, (least, most) in RANGES.items():
+            if (value := getattr(self, name)) is not None and not least <= value <= most:
+                flag, unit = name.removesuffix("_s").replace("_", "-"), " s" * name.endswith("_s")
+                raise Refusal(f"--{flag} goes from {least:,} to {most:,}{unit}, not {value:,.12g}.")
+        if self.profile and self.service_time_s:
+            raise Refusal("--profile and --service-time both say how long a request takes. Give one.")

@@ -1,0 +1,6 @@
+"""Users' traffic files, as a Trace."""
+
+from fleetops.sizing.importers.files import read_traffic
+from fleetops.sizing.importers.hints import Hints
+
+__all__ = ["Hints", "read_traffic"]

@@ -1,0 +1,84 @@
+"""Tells the user how a file was understood, or what was found in one that was not."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+
+import numpy as np
+
+from fleetops.errors import Refusal
+from fleetops.sizing.importers.hints import Hints, Kind, Traffic
+from fleetops.sizing.importers.layout import Layout
+from fleetops.sizing.importers.numbers import Numbers, filled, unit_in
+from fleetops.sizing.importers.rows import Rows, listed, short
+from fleetops.sizing.importers.series import Levels
+from fleetops.sizing.importers.span import in_words
+from fleetops.sizing.traffic.trace import Floats, Gauge
+
+MOST_DESCRIBED = 5
+MEANINGS: dict[Kind, str] = {
+    Traffic.COUNT: "requests per interval",
+    Traffic.RATE: "requests a second",
+    Traffic.PER_MINUTE: "requests a minute",
+    Traffic.COUNTER: "a running total of requests",
+    Gauge.READY: "ready replicas",
+    Gauge.RUNNING: "running requests",
+    Gauge.QUEUED: "queued requests",
+}
+
+
+def meaning(kind: Kind) -> str:
+    return MEANINGS.get(kind, kind.replace("-", " "))
+
+
+def log_note(requests: int, kinds: dict[str, Kind]) -> str:
+    known = ", ".join(meaning(gauge) for gauge in Gauge if gauge in kinds.values())
+    return f"a log of {requests:,} request{'s' * (requests != 1)}{known and f', with {known}'}."
+
+
+def series_note(kinds: dict[str, Kind], series: list[Levels], numeric: list[str]) -> str:
+    said = [
+        f"{meaning(kind)} from {listed(sorted(name for name in kinds if kinds[name] is kind), 2)}"
+        for kind in (*Traffic, *Gauge)
+        if kind in kinds.values()
+    ]
+    step_s = max(each.step_s for each in [each for each in series if not each.gauge] or series)
+    every = f", every {in_words(step_s)}" if step_s else ""
+    combined = f" Its {len(series)} series were combined; --series chooses among them." * (
+        len(series) > len(said)
+    )
+    unused = [name for name in numeric if name not in kinds]
+    left = f" Not used: {listed(unused, 3)}." if unused else ""
+    return f"{'; '.join(said)}{every}.{combined}{left}"
+
+
+def not_understood(timed: Iterable[tuple[Rows, Floats]], layout: Layout, hints: Hints) -> Refusal:
+    columns = layout.numeric
+    labels: dict[str, set[str]] = {name: set() for name in layout.labels}
+    numbers, count, file = Numbers(hints.decimal), 0, ""
+    first, last = np.inf, -np.inf
+    ranges = dict.fromkeys(columns[:MOST_DESCRIBED], (np.nan, np.nan))
+    for rows, times in timed:
+        file, count = rows.file, count + len(rows)
+        first, last = min(first, times.min()), max(last, times.max())
+        for name, seen in labels.items():
+            if len(seen) <= MOST_DESCRIBED:
+                seen.update(filled(rows.column(name), len(rows)))
+        for name, (low, high) in ranges.items():
+            with suppress(Refusal):
+                values = numbers.read(rows, name) * (100 if unit_in(rows.column(name)) == "%" else 1)
+                ranges[name] = np.fmin.reduce(values, initial=low), np.fmax.reduce(values, initial=high)
+    found = ", ".join(
+        repr(short(name)) + ("" if np.isnan(low) else f" ({low:.6g} to {high:.6g})")
+        for name, (low, high) in ranges.items()
+    )
+    more = f" and {len(columns) - len(ranges)} more" * (len(columns) > len(ranges))
+    choose = " With several series, write --means COLUMN=KIND, or choose with --series." * (len(columns) > 1)
+    if label := next((name for name, seen in labels.items() if len(seen) > 1), None):
+        values_seen = listed(sorted(labels[label]), MOST_DESCRIBED)
+        choose += f" Its rows for {values_seen} add up, unless --series {short(label)}=VALUE chooses."
+    return Refusal(
+        f"{file} has {count:,} rows over {in_words(last - first)}, and {len(columns)} series that "
+        f"cannot be taken for traffic by name: {found}{more}. Say what it holds with --means: rate "
+        "(requests a second), per-minute, count (per interval), counter, requests (one to a row), or a gauge "
+        f"such as ready or queue-time.{choose}"
+    )

@@ -1,0 +1,175 @@
+"""What a column's name, or a Prometheus query, says that it holds."""
+
+import re
+from functools import lru_cache
+
+from fleetops.sizing.importers.hints import UNITS_S, Kind, Traffic
+from fleetops.sizing.traffic.trace import Gauge
+
+# The patterns here take more than linear time, and any cell near a file's top may be tried as a name.
+LONGEST = 2000
+UNIT_WORDS = {
+    word: UNITS_S[unit]
+    for unit, spellings in {
+        "ns": "ns nanos nanoseconds",
+        "us": "us μs micros microseconds",
+        "ms": "ms msec millis milliseconds",
+        "s": "s sec secs second seconds",
+        "m": "min mins minute minutes",
+        "h": "h hr hour hours",
+        "d": "day days",
+    }.items()
+    for word in spellings.split()
+}
+UNIT = f"(?:{'|'.join(UNIT_WORDS)})"
+REQUESTS = "(?:requests|reqs?|request|queries|calls|hits|arrivals|invocations)"
+# The patterns match a name's `key`. Where several columns match, the earlier pattern wins.
+TIME_SUFFIX = f"(?:time|timestamp|ts|at|date|utc|gmt|local|iso|unix|epoch|{UNIT}){{0,5}}"
+TIMES = [
+    re.compile(pattern + TIME_SUFFIX)
+    for pattern in (
+        "(?:request)?(?:arrival|arrived|received)",
+        "(?:request|window|interval|period|bucket)?(?:start|started|begin|created)",
+        "(?:unix|epoch|utc|local|event|log)?(?:timestamp|datetime|ts)",
+        "(?:unix|epoch|utc|local|event|log)?(?:time|date)",
+        "(?:t|when|at|epoch|unix|window|bucket|period|offset|elapsed|day|hour|minute|seconds?)",
+        "(?:request|window|interval|period|bucket)?(?:end|ended|finish|finished|completed)",
+    )
+]
+MEAN = "(?:avg|mean|average)"
+COLUMNS: dict[Kind, str] = {
+    Traffic.COUNT: f"(?:n[or]?|num(?:model|ber)?|total|sum|count)?(?:of)?{REQUESTS}(?:count|sum)?"
+    "|(?:doc)?count(?:ofrecords)?",
+    Traffic.RATE: f"(?:rate|{REQUESTS})?[rq]ps|{REQUESTS}(?:rate)?(?:per)?(?:s|sec|second)"
+    f"|(?:request|req|arrival)rate|ratereqs",
+    Traffic.PER_MINUTE: f"(?:rate|{REQUESTS})?[rq]pm|{REQUESTS}(?:rate)?(?:per)?(?:m|min|minute)",
+    Traffic.COUNTER: f"{REQUESTS}(?:total|counter|cumulative)|cumulative(?:{REQUESTS}|count)|counter",
+    Gauge.READY: "(?:num)?(?:ready(?:replicas|pods)?|(?:replicas|pods)(?:ready|available)?|replicacount)",
+    Gauge.RUNNING: "(?:num)?(?:requests)?(?:running|inflight|concurrency)(?:requests)?",
+    Gauge.QUEUED: "(?:num)?(?:requests)?(?:queued|waiting|queue(?:length|depth|size))(?:requests)?",
+    Gauge.QUEUE_TIME: f"(?:(?:queue|queueing|queuing|queued|wait|waited|waiting)(?:time|wait|delay|duration)?"
+    f"|timeinqueue){UNIT}?",
+    Gauge.LATE_SHARE: "lateshare",
+    Gauge.SERVICE_TIME: f"(?:(?:service|inference|processing)(?:time|duration){UNIT}?|service{UNIT})",
+    Gauge.LATENCY: "(?:e2e|total|request|response|upstreamresponse)?(?:latency|duration|elapsed|took)"
+    f"(?:time)?{UNIT}?|(?:e2e|total|request|response|upstreamresponse)time{UNIT}?",
+    Gauge.PROMPT_TOKENS: "(?:num|n)?(?:prompt|input|context|request|prefill|in)"
+    "(?:tokens?|length|len)(?:count)?|tokensin|isl",
+    Gauge.OUTPUT_TOKENS: "(?:num|n)?(?:output|completion|generated|generation|response|decode|out)"
+    "(?:tokens?|length|len)(?:count)?|tokensout|osl",
+    Gauge.COLD_START: f"coldstart(?:time|duration)?{UNIT}?",
+}
+METRICS: dict[Kind, str] = {
+    Traffic.COUNTER: r"\S*(?:requests?(?:_success)?_total|request\w*_count)",
+    Gauge.READY: r"\S*(?:replicas_(?:ready|available)|ready_replicas)",
+    Gauge.RUNNING: r"\S*(?:requests_running|running_reqs)",
+    Gauge.QUEUED: r"\S*(?:requests_waiting|queue_reqs)",
+}
+# The mean of a histogram, as its sum over its count.
+MEANS = {
+    "queue_time_seconds": Gauge.QUEUE_TIME,
+    "inference_time_seconds": Gauge.SERVICE_TIME,
+    "request_latency_seconds": Gauge.LATENCY,
+    "prompt_tokens": Gauge.PROMPT_TOKENS,
+    "generation_tokens": Gauge.OUTPUT_TOKENS,
+}
+LABELS = re.compile(
+    "(?:pod|instance|host|server|node|replica|model|service|job|series|metric|label|region|endpoint|status|gpu)"
+    "(?:name|id|code)?|code|index"
+)
+# A label, or a column's name, for the sum of the others.
+TOTAL = re.compile(
+    r"(?:.* totals?|\W*(?:(?:sub)?totals?|all|overall|sum|summe|gesamt(?:ergebnis)?))\W*", re.I
+)
+# In requests a second, and not a part of the traffic.
+BESIDE_TRAFFIC = re.compile(r"errors?|fail\w*|retr(?:y|ies)|timeouts?|peak|max|limit|capacity")
+OF_A_REQUEST = re.compile(
+    "(?:request|req|trace|user|session)?id|request|path|url|uri|method|user|status(?:code)?"
+)
+
+
+def words(name: str) -> list[str]:
+    return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold())
+
+
+def key(name: str) -> str:
+    return "".join(words(name))
+
+
+def unlabelled(name: str) -> str:
+    return re.sub(r"\{.*?\}", "", name).strip()
+
+
+def without_unit(name: str) -> str:
+    return re.sub(r" ?[(\[][^(\[]*[)\]]$", "", name) if rate_named(name) else name
+
+
+def rate_named(name: str) -> Traffic | None:
+    """As in "llama (req/s)"."""
+    unit = re.search(r"[(\[]([^(\[]*)[)\]]$", name)
+    return unit and rate_in(unit[1])
+
+
+def unit_s(name: str) -> float | None:
+    return next((UNIT_WORDS[word] for word in reversed(words(name)) if word in UNIT_WORDS), None)
+
+
+def time_rank(name: str) -> int | None:
+    if len(name) > LONGEST:
+        return None
+    plain = key(re.sub(r" [(\[].*", "", name))
+    return next((rank for rank, pattern in enumerate(TIMES) if pattern.fullmatch(plain)), None)
+
+
+def is_end(name: str) -> bool:
+    return time_rank(name) == len(TIMES) - 1
+
+
+def is_from_prometheus(name: str) -> bool:
+    return bool(re.search(r"\{.*\}|(?:rate|increase)\(|^\w+:\w+$", name))
+
+
+def window_s(name: str) -> float | None:
+    """Of an increase(), which need not be as long as the step."""
+    found = re.search(r"increase\(.*\[((?:\d+[smhd])+)[]:]", name.lower())
+    return found and sum(int(n) * UNITS_S[unit] for n, unit in re.findall(r"(\d+)(.)", found[1]))
+
+
+def rate_in(unit: str) -> Traffic | None:
+    found = re.fullmatch(r"(?:req(?:uest)?s?/|[rq]p)(?:(s|sec)|m|min)", unit.casefold())
+    return found and (Traffic.RATE if found[1] else Traffic.PER_MINUTE)
+
+
+@lru_cache(4096)
+def kind_of(name: str) -> Kind | None:
+    if len(name) > LONGEST:
+        return None
+    name = unlabelled(name)
+    if rate := rate_named(name):
+        return rate
+    # Of usage.prompt_tokens, the last part; of "latency [ms]" and "requests (count)", either way.
+    for spelling in (name, name.rpartition(".")[2], re.sub(r" [(\[]\D*[)\]]$", "", name)):
+        for kind, pattern in COLUMNS.items():
+            if re.fullmatch(f"{MEAN}?(?:{pattern}){MEAN}?", key(spelling)):
+                return kind
+        if re.search(r"[(\[].*(?:/|per|%)", name):
+            break
+    return kind_of_query(name.lower())
+
+
+def kind_of_query(query: str) -> Kind | None:
+    for metric, gauge in MEANS.items():
+        if re.search(f"{metric}_sum.*/.*{metric}_count", query):
+            return gauge
+    query = re.sub(r"\b(?:by|without) *\(.*?\)|\[.*?\]|\bsum\b|\s", "", query)
+    found = re.fullmatch(r"\(*(?:(i?rate|increase)\()?([\w:]+)\)*(\*60)?", query)
+    if not found or re.search("error|fail|retr|timeout", found[2]):
+        return None
+    kind = next((kind for kind, pattern in METRICS.items() if re.fullmatch(pattern, found[2])), None)
+    if not found[1]:
+        return None if found[3] else kind
+    if kind is not Traffic.COUNTER:
+        return None
+    if found[1] == "increase":
+        return None if found[3] else Traffic.COUNT
+    return Traffic.PER_MINUTE if found[3] else Traffic.RATE

@@ -1,0 +1,43 @@
+"""Tells a log's missing stretches from its quiet ones."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from fleetops.sizing.importers.span import in_words, moment
+from fleetops.sizing.traffic.trace import Trace
+
+# A silence in which so many requests were due is no chance.
+MISSED = 5000
+
+
+def with_outages(trace: Trace, files: Sequence[tuple[float, float]]) -> Trace:
+    """Silence is no traffic, unless it outlasts a long weekend, lasts a day between two files, or cuts
+    into busy traffic on one day alone."""
+    counts, step_s = trace.counts, trace.step_s
+    busy = np.flatnonzero(counts)
+    edge, day = max(1, round(600 / step_s)), round(86400 / step_s)
+    outages = []
+    for at in np.flatnonzero((np.diff(busy) - 1) * step_s >= 3600):
+        begin, end = busy[at] + 1, busy[at + 1]
+        expected = min(counts[max(0, begin - edge) : begin].mean(), counts[end : end + edge].mean()) * (
+            end - begin
+        )
+        middle = (begin + end) // 2
+        usual = any(
+            not counts[max(0, other - edge) : other + edge].any()
+            for other in (middle + days * day for days in (-7, -1, 1, 7))
+            if 0 <= other < len(counts) and not begin <= other < end
+        )
+        in_a_file = any(first <= trace.start + middle * step_s <= last for first, last in files)
+        if end - begin >= (4 if in_a_file else 1) * day or (expected >= MISSED and not usual):
+            outages.append((begin, end))
+    if not outages:
+        return trace
+    for begin, end in outages:
+        counts[begin:end] = np.nan
+    length = in_words(sum(end - begin for begin, end in outages) * step_s)
+    since = moment(trace.start * trace.dated + outages[0][0] * step_s, trace.dated)
+    note = f"Silence of {length}, first from {since}, was taken as missing data."
+    return replace(trace, notes=(*trace.notes, note))

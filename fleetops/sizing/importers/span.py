@@ -1,0 +1,53 @@
+"""The earliest and the latest time in all the files, which catches a stray one before it costs memory."""
+
+from datetime import UTC, datetime
+
+import numpy as np
+
+from fleetops.errors import Refusal
+from fleetops.sizing.importers.rows import Rows
+from fleetops.sizing.traffic.trace import Floats
+
+MOST_DAYS = 400
+MOST_STEPS = 1_500_000
+
+
+class Span:
+    def __init__(self) -> None:
+        self.first, self.last = (np.inf, ""), (-np.inf, "")
+        self.dated: dict[bool, str] = {}
+        # The middle of the largest batch so far, and its size.
+        self.bulk = 0, 0.0
+
+    def add(self, rows: Rows, column: str, times: Floats, dated: bool) -> None:
+        self.dated.setdefault(dated, rows.file)
+        if len(self.dated) > 1:
+            raise Refusal(
+                f"{self.dated[True]} has dates and {self.dated[False]} has none. Give them one at a time."
+            )
+        low, high = (
+            (float(times[row]), f"{rows.where(row)}: {rows.column(column)[row].strip()[:40]!r}")
+            for row in (int(times.argmin()), int(times.argmax()))
+        )
+        self.first, self.last = min(self.first, low), max(self.last, high)
+        if len(times) > self.bulk[0]:
+            self.bulk = len(times), float(np.quantile(times, 0.5, method="higher"))
+        if self.last[0] - self.first[0] > MOST_DAYS * 86400:
+            _, where = max(self.first, self.last, key=lambda end: abs(end[0] - self.bulk[1]))
+            remedy = "Remove the row, or give a shorter stretch" + ("." if dated else ", or --time-unit.")
+            raise Refusal(f"{where} stretches the traffic over the limit of {MOST_DAYS} days. {remedy}")
+
+
+def coarse_enough_s(span_s: float, step_s: float = 1) -> float:
+    return next(step for step in (step_s, 10, 60) if step >= step_s and span_s / step <= MOST_STEPS)
+
+
+def in_words(length_s: float) -> str:
+    for unit, unit_s in (("days", 86400), ("hours", 3600), ("minutes", 60)):
+        if length_s >= 2 * unit_s:
+            return f"{round(length_s / unit_s, 1):g} {unit}"
+    return f"{round(length_s, 1):g} s"
+
+
+def moment(at: float, dated: bool) -> str:
+    return f"{datetime.fromtimestamp(at, UTC):%Y-%m-%d %H:%M} UTC" if dated else in_words(at)

@@ -1,0 +1,173 @@
+"""One timed request to any OpenAI-compatible server."""
+
+import math
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+import aiohttp
+
+from fleetops.sizing.loadgen.prompts import Prompts
+from serving.api import parsing, sse
+from serving.api.errors import ApiError
+from serving.api.request_body import CHAT_PATH, GENERATING_PATHS, PROMPT_FIELDS
+from serving.protocol.messages import Task
+
+BUSY = (429, 503)
+MAX_REASON_LENGTH = 300
+
+
+@dataclass(frozen=True)
+class Server:
+    # Ending in /v1.
+    url: str
+    key: str = field(default="", repr=False)
+    # Each of these is found out, if it is not given.
+    model: str = ""
+    task: Task | None = None
+
+
+class Fate(StrEnum):
+    ANSWERED = "answered"
+    # With 429 or 503.
+    REFUSED = "refused"
+    FAILED = "failed"
+    # Too many were open already.
+    UNSENT = "unsent"
+    # Still open when the load was stopped.
+    UNFINISHED = "unfinished"
+
+
+@dataclass(slots=True)
+class Result:
+    """Times are in seconds from its being sent, and NaN where unknown."""
+
+    # As asked for, until the server has counted them.
+    prompt_tokens: int
+    output_tokens: int
+    # From the start of the load.
+    due_s: float = 0
+    # How long after that it was sent.
+    lateness_s: float = 0
+    fate: Fate = Fate.UNFINISHED
+    status: int = 0
+    reason: str = ""
+    queue_s: float = math.nan
+    first_token_s: float = math.nan
+    latency_s: float = math.nan
+    counted: bool = False
+    # To fit the model's context.
+    shortened: bool = False
+
+
+@dataclass(frozen=True)
+class Manner:
+    """A way to ask."""
+
+    task: Task
+    path: str
+    options: dict[str, Any] = field(default_factory=dict)
+    # vLLM serves /classify beside /v1.
+    beside: bool = False
+
+
+@dataclass
+class Client:
+    session: aiohttp.ClientSession
+    server: Server
+    manner: Manner
+    prompts: Prompts = field(default_factory=Prompts)
+
+    @property
+    def generates(self) -> bool:
+        return self.manner.task == Task.GENERATE
+
+    async def ask(self, result: Result) -> Result:
+        """Sends a request of the result's size, and fills in the rest. Only cancelling it raises."""
+        manner, text = self.manner, self.prompts.text(result.prompt_tokens)
+        prompt = [{"role": "user", "content": text}] if manner.path == CHAT_PATH else text
+        body = {"model": self.server.model, PROMPT_FIELDS[manner.path]: prompt, **manner.options}
+        if manner.path in GENERATING_PATHS:
+            body["max_tokens"] = result.output_tokens
+        url = (self.server.url.removesuffix("/v1") if manner.beside else self.server.url) + manner.path
+        sent_at = time.monotonic()
+        try:
+            async with self.session.post(url, json=body, allow_redirects=False) as response:
+                result.status = response.status
+                with suppress(KeyError, ValueError):
+                    result.queue_s = float(response.headers["X-Fleetops-Queue-Ms"]) / 1000
+                if response.status != 200:
+                    raise parsing.read_error(await response.read(), response.status)
+                if response.content_type == sse.CONTENT_TYPE:
+                    await _read_stream(response, result, sent_at)
+                else:
+                    _read_whole(await response.read(), result)
+            result.fate, result.reason = Fate.ANSWERED, ""
+            result.latency_s = time.monotonic() - sent_at
+        except (ApiError, parsing.NotAnAnswer, aiohttp.ClientError, OSError) as error:
+            if isinstance(error, ApiError):
+                result.status = error.status
+            result.fate = Fate.REFUSED if result.status in BUSY else Fate.FAILED
+            reason = " ".join(explain(error).split())
+            # Some servers repeat the key that they reject.
+            result.reason = (reason.replace(key, "KEY") if (key := self.server.key) else reason)[
+                :MAX_REASON_LENGTH
+            ]
+        return result
+
+
+def explain(error: Exception) -> str:
+    if isinstance(error, ApiError):
+        return f"{error.status}: {error}"
+    if isinstance(error, aiohttp.ClientConnectorError):
+        return f"It cannot be reached: {error.strerror or error.os_error}."
+    if isinstance(error, TimeoutError):
+        return "It does not answer in time."
+    if isinstance(error, aiohttp.ClientError | OSError):
+        # Its text can hold the request's headers, and so the key.
+        return f"It breaks off its answer ({type(error).__name__})."
+    return "Its answer is not in OpenAI's format."
+
+
+async def _read_stream(response: aiohttp.ClientResponse, result: Result, sent_at: float) -> None:
+    reader, pieces, ending, used = sse.EventReader(), 0, None, None
+    while True:
+        part = await response.content.readany()
+        for data in reader.feed(part) if part else reader.finish():
+            if data == sse.DONE:
+                ending = ending or "stop"
+                continue
+            chunk = parsing.read_chunk(data)
+            if chunk.error or chunk.object == "error":
+                raise parsing.read_error(data)
+            used = chunk.usage or used
+            for choice in chunk.choices or ():
+                ending = choice.finish_reason or ending
+                written = any(value for name, value in (choice.delta or {}).items() if name != "role")
+                pieces += bool(choice.text or written)
+                if math.isnan(result.first_token_s) and (pieces or ending):
+                    result.first_token_s = time.monotonic() - sent_at
+        if not part:
+            break
+    if ending is None or ending in parsing.BROKEN_OFF:
+        raise parsing.broken_off()
+    if ending != "length":
+        result.output_tokens = max(1, min(pieces, result.output_tokens))
+    _count(used, result)
+
+
+def _read_whole(content: bytes, result: Result) -> None:
+    fields = parsing.read_fields(content)
+    if error := parsing.error_in(fields, content):
+        raise error
+    if "choices" not in fields and "data" not in fields:
+        raise parsing.NotAnAnswer
+    _count(parsing.usage_in(fields), result)
+
+
+def _count(used: parsing.Usage | None, result: Result) -> None:
+    if used and used.prompt_tokens:
+        result.prompt_tokens, result.counted = used.prompt_tokens, True
+        result.output_tokens = used.completion_tokens or result.output_tokens

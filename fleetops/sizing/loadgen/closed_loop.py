@@ -1,0 +1,109 @@
+"""Keeping a number of requests on a server, and what it then does."""
+
+import asyncio
+import math
+import time
+from dataclasses import dataclass, replace
+from statistics import fmean
+
+import numpy as np
+
+from fleetops.sizing.loadgen.client import Client, Fate, Result
+
+# Requests count if they begin within a window, or are among these first few.
+LEAST_REQUESTS = 2
+
+
+class Unanswered(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Level:
+    """Means over the requests that counted."""
+
+    concurrency: int
+    requests: int
+    prompt_tokens: float
+    output_tokens: float
+    latency_s: float
+    first_token_s: float | None
+    # How many streams were past their first token at once. The rest may wait inside the server.
+    writing: int | None
+    counted: bool
+
+    @property
+    def requests_per_s(self) -> float:
+        # Little's law, which is exact in a closed loop, and has no error at a window's edges.
+        return self.concurrency / self.latency_s
+
+    @property
+    def tokens_per_s(self) -> float:
+        """Those written, or those read if none are."""
+        return self.requests_per_s * (self.output_tokens or self.prompt_tokens)
+
+    @property
+    def token_s(self) -> float | None:
+        if self.first_token_s is None or self.output_tokens <= 1:
+            return None
+        return (self.latency_s - self.first_token_s) / (self.output_tokens - 1)
+
+
+async def answered(client: Client, result: Result) -> Result:
+    if (await client.ask(result)).fate != Fate.ANSWERED:
+        raise Unanswered(result.reason)
+    return result
+
+
+async def hold(client: Client, concurrency: int, size: Result, window_s: float) -> Level:
+    """Counts only requests that had full company from start to end."""
+    sent: list[Result] = []
+    counting: list[Result] = []
+    warming, opened_at, unfinished = concurrency, math.inf, 0
+
+    def is_open() -> bool:
+        return time.monotonic() < opened_at + window_s or len(counting) < LEAST_REQUESTS
+
+    async def keep_asking(place: int) -> None:
+        nonlocal warming, opened_at, unfinished
+        # First answers of every length spread the requests out, as traffic's are.
+        share = place / (concurrency + 1)
+        await answered(client, replace(size, output_tokens=math.ceil(size.output_tokens * share)))
+        if not (warming := warming - 1):
+            opened_at = time.monotonic()
+        while is_open() or unfinished:
+            sent.append(result := replace(size, due_s=time.monotonic()))
+            if counts := not warming and is_open():
+                counting.append(result)
+            unfinished += counts
+            await answered(client, result)
+            unfinished -= counts
+
+    workers = [asyncio.create_task(keep_asking(place)) for place in range(1, concurrency + 1)]
+    try:
+        await next(asyncio.as_completed(workers))
+    finally:
+        for worker in workers:
+            worker.cancel()
+        await asyncio.gather(*workers, return_exceptions=True)
+    first_token_s = fmean(each.first_token_s for each in counting)
+    streamed = not math.isnan(first_token_s)
+    return Level(
+        concurrency=concurrency,
+        requests=len(counting),
+        prompt_tokens=fmean(each.prompt_tokens for each in counting),
+        output_tokens=fmean(each.output_tokens for each in counting),
+        latency_s=fmean(each.latency_s for each in counting),
+        first_token_s=first_token_s if streamed else None,
+        writing=_writing(sent, counting[0].due_s) if streamed else None,
+        counted=all(each.counted for each in counting),
+    )
+
+
+def _writing(sent: list[Result], since: float) -> int:
+    """Not the very most, since one stream's end can be read after the next one's start."""
+    now = time.monotonic()
+    spans = np.array([(each.due_s + each.first_token_s, each.due_s + each.latency_s) for each in sent])
+    begins, ends = np.sort(np.nan_to_num(spans, nan=now), axis=0).T
+    moments = np.linspace(since, now, 500, endpoint=False)
+    return round(float(np.quantile(np.searchsorted(begins, moments) - np.searchsorted(ends, moments), 0.8)))

@@ -1,0 +1,87 @@
+"""An open loop: each request goes when it is due, whatever became of those before it."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from fleetops.sizing.loadgen.client import Client, Fate, Result, Server
+from fleetops.sizing.loadgen.preflight import connected, make_room
+
+# When it is due, in seconds from the start; its prompt tokens; its output tokens.
+Arrival = tuple[float, float, float]
+
+# Above a fleet's default queue limit, so that it is the fleet that refuses.
+MAX_OPEN = 2000
+TICK_S = 0.1
+MAX_SHORTENINGS = 12
+
+
+@dataclass
+class Replay:
+    # In the order in which they were due.
+    results: list[Result] = field(default_factory=list)
+    # Of those that have ended.
+    fates: Counter[Fate] = field(default_factory=Counter)
+    # Unix time at which `due_s` is 0.
+    began_at: float = 0
+    elapsed_s: float = 0
+    stopped: bool = False
+
+
+def replay(
+    server: Server,
+    arrivals: Iterable[Arrival],
+    *,
+    max_open: int = MAX_OPEN,
+    stop: Callable[[], object] = lambda: False,
+    tell: Callable[[Replay], None] = lambda _: None,
+) -> Replay:
+    """Arrivals are in order, as a Schedule gives them. `stop` and `tell` are called ten times a second."""
+    make_room(max_open)
+    # Drawing a schedule takes time, which must pass before the clock starts.
+    run, arrivals = Replay(), iter(arrivals)
+
+    async def supervise() -> None:
+        sending = asyncio.create_task(_send_all(server, arrivals, max_open, run))
+        while not sending.done():
+            if not run.stopped and stop():
+                run.stopped = sending.cancel()
+            await asyncio.wait([sending], timeout=TICK_S)
+            if run.began_at:
+                run.elapsed_s = time.time() - run.began_at
+                tell(run)
+        if not sending.cancelled():
+            sending.result()
+
+    asyncio.run(supervise())
+    return run
+
+
+async def _send_all(server: Server, arrivals: Iterable[Arrival], max_open: int, run: Replay) -> None:
+    async with connected(server) as client, asyncio.TaskGroup() as group:
+        run.began_at, began = time.time(), time.monotonic()
+        for due_s, prompt_tokens, output_tokens in arrivals:
+            # Also when it is late, so that those before it get to run.
+            await asyncio.sleep(max(0, began + due_s - time.monotonic()))
+            output_tokens = max(1, round(output_tokens)) if client.generates else 0
+            result = Result(max(1, round(prompt_tokens)), output_tokens, float(due_s))
+            if len(run.results) - run.fates.total() < max_open:
+                group.create_task(_send(client, result, began, run))
+            else:
+                result.fate = Fate.UNSENT
+                run.fates[result.fate] += 1
+            run.results.append(result)
+
+
+async def _send(client: Client, result: Result, began: float, run: Replay) -> None:
+    result.lateness_s = max(0, time.monotonic() - began - result.due_s)
+    wanted = result.prompt_tokens, result.output_tokens
+    for _ in range(MAX_SHORTENINGS):
+        result.prompt_tokens, result.output_tokens = size = client.prompts.fitted(*wanted)
+        result.fate, result.shortened = Fate.UNFINISHED, size != wanted
+        await client.ask(result)
+        if result.status not in (400, 413, 422) or not client.prompts.learn(result.reason, sum(size)):
+            break
+    run.fates[result.fate] += 1

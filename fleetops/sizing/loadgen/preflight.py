@@ -1,0 +1,144 @@
+"""Finding out, with a few small requests, how a server wants to be asked."""
+
+import re
+import resource
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
+from urllib.parse import urlsplit
+
+import aiohttp
+
+from fleetops.errors import Refusal
+from fleetops.sizing.loadgen.client import Client, Fate, Manner, Result, Server, explain
+from fleetops.sizing.loadgen.prompts import Prompts
+from serving.api.request_body import CHAT_PATH, CLASSIFY_PATH, COMPLETION_PATH, EMBEDDING_PATH
+from serving.protocol.messages import Task
+
+# A router may keep a request waiting for an hour.
+TIMEOUT = aiohttp.ClientTimeout(total=2 * 3600, sock_connect=10)
+LIST_TIMEOUT = aiohttp.ClientTimeout(total=30)
+# Sooner than servers close an idle connection, which would fail the request that met it.
+KEEP_ALIVE_S = 1
+FULL_LENGTH, USAGE = {"ignore_eos": True}, {"stream_options": {"include_usage": True}}
+# The best first. Strict servers refuse what they do not know.
+OPTIONS = [*({"stream": True, **more} for more in (FULL_LENGTH | USAGE, USAGE, FULL_LENGTH, {})), {}]
+WRONG_OPTION, WRONG_PATH = (400, 422), (404, 405, 500, 501, 502)
+FEW_WORDS, MORE_WORDS = 16, 48
+SPARE_FILES = 256
+
+
+class KeyRefused(Refusal):
+    pass
+
+
+class Unreachable(Refusal):
+    pass
+
+
+def checked_url(text: str) -> str:
+    """With or without its /v1."""
+    try:
+        parts = urlsplit(text)
+        sound = (
+            parts.scheme in ("http", "https") and (parts.hostname or "").encode("idna") and parts.port != 0
+        )
+    except ValueError:
+        sound = False
+    if not sound or parts.username is not None or parts.query or parts.fragment:
+        raise Refusal("Write the address like http://HOST:8000/v1, with no password or query in it.")
+    return text.rstrip("/") + ("" if parts.path.strip("/") else "/v1")
+
+
+def checked_key(text: str) -> str:
+    # It goes into a header. The message must not repeat it.
+    if not re.fullmatch("[!-~]*", text.strip()):
+        raise Refusal("A key is one word of ASCII characters. Give it alone.")
+    return text.strip()
+
+
+def make_room(connections: int) -> None:
+    now, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if now != resource.RLIM_INFINITY and now < connections + SPARE_FILES:
+        try:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (connections + SPARE_FILES, most))
+        except (ValueError, OSError):
+            raise Refusal(
+                f"This host lets a process open too few files for {connections:,} requests at once. "
+                "Allow fewer, or raise `ulimit -n`."
+            ) from None
+
+
+@asynccontextmanager
+async def connected(server: Server) -> AsyncIterator[Client]:
+    async with aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_S),
+        headers={"Authorization": f"Bearer {server.key}"} if server.key else {},
+        timeout=TIMEOUT,
+    ) as session:
+        server = replace(server, model=server.model or await _only_model(session, server.url))
+        client = await _find_manner(session, server)
+        client.prompts = await _weigh_words(client)
+        yield client
+
+
+async def _only_model(session: aiohttp.ClientSession, url: str) -> str:
+    names = []
+    try:
+        async with session.get(f"{url}/models", allow_redirects=False, timeout=LIST_TIMEOUT) as response:
+            if response.status in (401, 403):
+                raise KeyRefused(f"{url} wants a key, or another one.")
+            with suppress(ValueError, LookupError, TypeError):
+                names = [str(card["id"]) for card in (await response.json(content_type=None))["data"]]
+    except (aiohttp.ClientError, OSError) as error:
+        raise Unreachable(f"No answer from {url}. {explain(error)}") from None
+    if not names:
+        raise Refusal(f"{url}/models lists no model. Check the address, or give --upstream-model.")
+    if len(names) > 1:
+        raise Refusal(
+            f"{url} serves {len(names)} models, such as {names[0]}. Name one with --upstream-model."
+        )
+    return names[0]
+
+
+def _manners() -> Iterator[list[Manner]]:
+    # A base model has no chat template.
+    for path in (CHAT_PATH, COMPLETION_PATH):
+        yield [Manner(Task.GENERATE, path, options) for options in OPTIONS]
+    yield [Manner(Task.EMBED, EMBEDDING_PATH)]
+    for beside in (False, True):
+        yield [Manner(Task.CLASSIFY, CLASSIFY_PATH, beside=beside)]
+
+
+async def _find_manner(session: aiohttp.ClientSession, server: Server) -> Client:
+    failures = []
+    for of_one_path in _manners():
+        for manner in (each for each in of_one_path if server.task in (None, each.task)):
+            client = Client(session, server, manner)
+            result = await client.ask(Result(FEW_WORDS, int(client.generates)))
+            if result.fate == Fate.ANSWERED:
+                return client
+            if result.status in (401, 403):
+                raise KeyRefused(f"{server.url} wants a key, or another one ({result.reason.rstrip('.')}).")
+            if result.status not in (*WRONG_OPTION, *WRONG_PATH):
+                raise _no_answer(server, result)
+            failures.append(result)
+            if result.status in WRONG_PATH:
+                break
+    raise _no_answer(server, next((each for each in failures if each.status != 404), failures[0]))
+
+
+def _no_answer(server: Server, result: Result) -> Refusal:
+    if not result.status:
+        return Unreachable(f"No answer from {server.url}. {result.reason}")
+    return Refusal(f"{server.url} fails a small request for {server.model!r}. {result.reason}")
+
+
+async def _weigh_words(client: Client) -> Prompts:
+    # Unstreamed, since some servers count tokens only then.
+    whole = replace(client, manner=replace(client.manner, options={}))
+    few, more = [await whole.ask(Result(words, int(client.generates))) for words in (FEW_WORDS, MORE_WORDS)]
+    if not (few.counted and more.counted and more.prompt_tokens > few.prompt_tokens):
+        return Prompts()
+    tokens_a_word = (more.prompt_tokens - few.prompt_tokens) / (MORE_WORDS - FEW_WORDS)
+    return Prompts(tokens_a_word, max(0, few.prompt_tokens - tokens_a_word * FEW_WORDS))

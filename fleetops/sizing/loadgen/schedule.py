@@ -1,0 +1,118 @@
+"""Which requests a replay sends, and when."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from fleetops.errors import Refusal
+from fleetops.sizing.loadgen.open_loop import Arrival
+from fleetops.sizing.loadgen.profiling import Plan
+from fleetops.sizing.loadgen.prompts import MAX_TOKENS
+from fleetops.sizing.traffic.arrivals import arrival_times
+from fleetops.sizing.traffic.trace import Floats, Gauge, Trace
+
+# Each one's result is kept.
+MAX_REQUESTS = 2_000_000
+# More than one process can send.
+MAX_PER_S = 2000
+
+
+@dataclass(frozen=True)
+class Length:
+    """What the user says of prompts, or of answers."""
+
+    exactly: int | None = None
+    most: int | None = None
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Making one refuses a load that is empty, or too much to send."""
+
+    trace: Trace
+    speed: float = 1
+    scale: float = 1
+    seed: int = 0
+    # In the trace's own time.
+    skip_s: float = 0
+    # In the replay's.
+    limit_s: float = math.inf
+    prompt: Length = Length()
+    output: Length = Length()
+
+    @property
+    def until_s(self) -> float:
+        return min(self.trace.span_s, self.skip_s + self.limit_s * self.speed)
+
+    @property
+    def duration_s(self) -> float:
+        return (self.until_s - self.skip_s) / self.speed
+
+    @cached_property
+    def expected(self) -> float:
+        return float(np.diff(self._due_by(np.array([self.skip_s, self.until_s])))[0])
+
+    @cached_property
+    def peak_per_s(self) -> float:
+        """In the busiest ten seconds or so."""
+        edges = np.linspace(self.skip_s, self.until_s, min(10**6, max(1, int(self.duration_s / 10))) + 1)
+        return float(np.diff(self._due_by(edges)).max() / (edges[1] - edges[0]) * self.speed)
+
+    def __post_init__(self) -> None:
+        if self.duration_s <= 0:
+            raise Refusal(f"--skip passes the end of the trace, which lasts {self.trace.span_s:,.0f} s.")
+        if not self.expected:
+            raise Refusal("The trace has no request in that time. Choose another with --skip and --for.")
+        if self.peak_per_s > MAX_PER_S:
+            raise Refusal(
+                f"That is {self.peak_per_s:,.0f} requests a second at the peak, and a replay sends up to "
+                f"{MAX_PER_S:,}. Lower --scale or --speed."
+            )
+        if self.expected > MAX_REQUESTS:
+            raise Refusal(
+                f"That is {self.expected:,.0f} requests, and a replay sends up to {MAX_REQUESTS:,}. "
+                "Send a part with --for, or lower --scale."
+            )
+
+    def knows(self, gauge: Gauge) -> bool:
+        return self._usual(gauge) is not None
+
+    def __iter__(self) -> Iterator[Arrival]:
+        times, rows = arrival_times(self.trace, self.skip_s, self.until_s, scale=self.scale, seed=self.seed)
+        steps = self.trace.steps_at(times)
+
+        def lengths(gauge: Gauge, told: Length, default: int) -> Floats:
+            """Each request's own; or else the mean of its step, or of the trace."""
+            tokens = np.full(len(times), np.nan)
+            tokens[rows >= 0] = self._of_requests(gauge)[rows[rows >= 0]]
+            if gauge in self.trace.gauges:
+                tokens = np.where(np.isnan(tokens), self.trace.gauges[gauge][steps], tokens)
+            tokens = np.nan_to_num(tokens, nan=self._usual(gauge) or default)
+            return np.asarray(tokens.clip(told.exactly or 1, told.exactly or told.most or MAX_TOKENS))
+
+        return zip(
+            (times - self.skip_s) / self.speed,
+            lengths(Gauge.PROMPT_TOKENS, self.prompt, Plan.prompt_tokens),
+            lengths(Gauge.OUTPUT_TOKENS, self.output, Plan.output_tokens),
+            strict=True,
+        )
+
+    def _due_by(self, times_s: Floats) -> Floats:
+        trace = self.trace
+        if trace.complete:
+            return np.asarray(np.searchsorted(trace.requests.arrived_s, times_s) * self.scale, np.float64)
+        totals = np.concatenate([[0], np.nancumsum(trace.counts)])
+        return np.asarray(np.interp(times_s / trace.step_s, np.arange(len(totals)), totals) * self.scale)
+
+    def _of_requests(self, gauge: Gauge) -> Floats:
+        requests = self.trace.requests
+        return requests.prompt_tokens if gauge == Gauge.PROMPT_TOKENS else requests.output_tokens
+
+    def _usual(self, gauge: Gauge) -> float | None:
+        for values in (self._of_requests(gauge), self.trace.gauges.get(gauge, np.empty(0))):
+            if not np.isnan(values).all():
+                return float(np.nanmean(values))
+        return None

@@ -1,0 +1,108 @@
+"""What a profile or a replay needs of a fleet on this site."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from datetime import datetime, timedelta
+from statistics import fmean
+
+from django.conf import settings
+from django.utils import timezone
+from redis import RedisError
+
+from fleetops.access.keys import create_key, revoke_key
+from fleetops.access.models import Scope, User
+from fleetops.access.permissions import require
+from fleetops.errors import Refusal
+from fleetops.fleets.backends.replica_spec import recipe_of
+from fleetops.fleets.metrics import arrivals
+from fleetops.fleets.models import Fleet, Replica
+from fleetops.invocation import command_line
+from fleetops.sizing.loadgen.client import Server
+from fleetops.sizing.loadgen.preflight import Unreachable
+from fleetops.sizing.models import Profile
+from fleetops.sizing.performance.replica_model import Pace
+from serving.protocol import routing_table
+from serving.protocol.messages import State, Task
+from serving.protocol.redis_clients import connect
+
+TYPICAL_OF = timedelta(days=7)
+# Fewer say little, and may be only a user's first tries.
+LEAST_TYPICAL_REQUESTS = 20
+
+
+def idlest_replica(fleet: Fleet) -> Replica:
+    if fleet.observed:
+        raise Refusal(
+            f"{fleet} is observed, and has no replica here. Give one's address: profile URL --fleet {fleet}"
+        )
+    # One from before an update would not measure the configuration that the profile is kept for.
+    digest = recipe_of(fleet).digest
+    ready = [each for each in fleet.replicas.live() if each.state == State.READY and each.digest == digest]
+    if not ready:
+        raise Refusal(f"{fleet} has no ready replica of its present configuration. `status` shows why.")
+    return min(ready, key=in_flight)
+
+
+def in_flight(replica: Replica) -> int:
+    with suppress(RedisError):
+        return routing_table.in_flight(connect(settings.REDIS_URL), [replica.id])[replica.id]
+    return 0
+
+
+def has_served(replica: Replica, since: datetime) -> bool:
+    tallies = replica.fleet.samples.filter(started_at__gte=since).values_list("by_replica", flat=True)
+    return any(each.get(replica.id, {}).get("busy_slot_s") for each in tallies)
+
+
+def server_of(replica: Replica) -> Server:
+    key = (
+        replica.key
+        or replica.fleet.replica_keys.get(replica.id)
+        or replica.fleet.upstream_keys.get(replica.url, "")
+    )
+    return Server(replica.url, key, replica.served_model, Task(replica.fleet.task))
+
+
+def typical_request(fleet: Fleet) -> tuple[int, int] | None:
+    """Mean prompt and output tokens. Every block has a sample of the same size, so each is weighed."""
+    now = timezone.now()
+    weighed = [
+        (each, max(1, sum(filter(None, block.arrivals)) / len(block.services)))
+        for _, block in arrivals.blocks(fleet, now - TYPICAL_OF, now)
+        for each in block.services
+        if each.prompt_tokens
+    ]
+    if len(weighed) < LEAST_TYPICAL_REQUESTS:
+        return None
+    weights = [weight for _, weight in weighed]
+    return (
+        round(fmean([each.prompt_tokens for each, _ in weighed], weights)),
+        max(1, round(fmean([each.completion_tokens for each, _ in weighed], weights))),
+    )
+
+
+def store(fleet: Fleet, pace: Pace) -> None:
+    kept = {"configuration_id": fleet.configuration_id, "pace": asdict(pace), "measured_at": timezone.now()}
+    Profile.objects.update_or_create(fleet=fleet, defaults=kept)
+
+
+def check_routed(actor: User, fleet: Fleet) -> None:
+    require(actor, Scope.INFER, fleet.id)
+    if fleet.observed:
+        raise Refusal(f"{fleet} is observed, so this site routes nothing to it. `import` gives it traffic.")
+
+
+@contextmanager
+def through_router(actor: User, fleet: Fleet) -> Iterator[Server]:
+    """With a key that lasts as long as the block."""
+    # The public address may lead through a proxy, or not be reachable from this host.
+    site = os.environ.get("FLEETOPS_BOUND_URL") or settings.PUBLIC_URL
+    key = create_key(actor, actor, [Scope.INFER], fleet.id)
+    try:
+        yield Server(f"{site}/v1", key, fleet.name, Task(fleet.task))
+    except Unreachable:
+        raise Refusal(f"The site is not running at {site}. Run: {command_line('up')}") from None
+    finally:
+        revoke_key(actor, key)

@@ -1,0 +1,1 @@
+"""Checks each decision against what happened in the cycle after it."""

@@ -1,0 +1,76 @@
+"""Replays the traffic that followed a decision through the simulator, to explain a miss."""
+
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+
+import numpy as np
+
+from fleetops.fleets.entries.notes import Verdict
+from fleetops.fleets.models import Decision, Fleet
+from fleetops.sizing.advice.advisor import mean_replicas, within_percent
+from fleetops.sizing.advice.fleet_inputs import basis_for
+from fleetops.sizing.advice.options import Question
+from fleetops.sizing.advice.runs import advice_in
+from fleetops.sizing.outcomes.verdict import Cause, Figures, cause_of_miss, judge
+from fleetops.sizing.simulation.fleet_model import Size
+from fleetops.sizing.simulation.result import Column, Course
+from fleetops.sizing.simulation.simulator import Simulator
+from fleetops.sizing.simulation.workload import Workload
+from fleetops.sizing.traffic.activity import Activity
+from fleetops.sizing.traffic.trace import Floats
+
+# In percent of the work before. Any more counts as a change of traffic.
+USUAL_WORK = 115
+
+
+@dataclass(frozen=True)
+class Hindsight:
+    replayed: Figures = field(default_factory=Figures)
+    # In each part of the activity.
+    replicas: Floats | None = None
+    # The work that came, against that which the decision was made on.
+    work_percent: float | None = None
+    # When the advice was asked for, if the prediction is its model's and not somebody's estimate.
+    advised_at: datetime | None = None
+    # Without advice: whether the traffic has grown, and the size was enough for the traffic before.
+    outgrown: bool = False
+
+    def cause(self, predicted: Figures, actual: Figures) -> Cause | None:
+        """A model is blamed only for a prediction that it made."""
+        if self.advised_at:
+            return cause_of_miss(predicted, self.replayed, actual)
+        return Cause.TRAFFIC if self.outgrown else None
+
+
+def hindsight(fleet: Fleet, decision: Decision, predicted: Figures, activity: Activity) -> Hindsight:
+    size, before = Size(decision.floor, decision.ceiling), None
+    consultation = fleet.consultations.filter(advice__id=decision.advice).first() if decision.advice else None
+    if consultation and (advice := advice_in(consultation)):
+        system, work_before = advice.system, advice.mean_work
+    else:
+        basis = basis_for(fleet, Question(), decision.entry.time)
+        before = Workload(basis.trace, basis.system.pace)
+        system, work_before = basis.system, before.mean_work
+    system = replace(system, queue_target_s=decision.queue_target_s)
+    workload, first_ready = Workload(activity.trace, system.pace), activity.ready.means[0]
+    course = Simulator(system, workload).run(size, ready=round(first_ready) if first_ready >= 0 else None)
+    edges_s = np.arange(len(course.sums) + 1) * course.bin_s
+    replica_s, seconds = (
+        np.diff(np.interp(activity.edges_s, edges_s, np.concatenate([[0], np.cumsum(course[column])])))
+        for column in (Column.READY_S if fleet.observed else Column.REPLICA_S, Column.SECONDS)
+    )
+    work_percent, outgrown = round(100 * workload.mean_work / work_before), False
+    if before is not None and work_percent > USUAL_WORK:
+        earlier = _figures(fleet, Simulator(system, before).run(size))
+        outgrown = judge(predicted, earlier).verdict == Verdict.RIGHT
+    return Hindsight(
+        _figures(fleet, course),
+        replica_s / np.where(seconds > 0, seconds, np.nan),
+        work_percent,
+        advised_at=consultation.asked_at if consultation else None,
+        outgrown=outgrown,
+    )
+
+
+def _figures(fleet: Fleet, course: Course) -> Figures:
+    return Figures(mean_replicas(course, observed=fleet.observed), within_percent(course.within))

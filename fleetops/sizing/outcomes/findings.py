@@ -1,0 +1,228 @@
+"""What the measurements after a decision show, as the fields and the text of an outcome."""
+
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from datetime import datetime, timedelta
+from typing import Any
+
+import numpy as np
+
+from fleetops.errors import Refusal
+from fleetops.fleets.entries.notes import Verdict
+from fleetops.fleets.models import Decision, Fleet
+from fleetops.record.figures import Chart, Figure, Series, at_level
+from fleetops.sizing.advice.advisor import within_percent
+from fleetops.sizing.advice.curves import points
+from fleetops.sizing.advice.inputs import spoken
+from fleetops.sizing.cycles import SHORTEST_POINT_S, Cycle, one_cycle_from, stated
+from fleetops.sizing.outcomes.backtest import Hindsight, hindsight
+from fleetops.sizing.outcomes.verdict import TARGET_PERCENT, Cause, Figures, Judgement, did_better, judge
+from fleetops.sizing.performance.config_changes import CAPACITY_FIELDS, last_refit
+from fleetops.sizing.shapes.figures import COVERAGE, ROUGH, clock_times
+from fleetops.sizing.spans import activities_in
+from fleetops.sizing.traffic.activity import Activity
+
+# A change of size is given this long to take effect, or this share of a shorter time.
+SETTLING_S, SETTLING_SHARE = 300, 0.2
+# Of the time to be checked: what must be measured, with the decision in force, for a verdict.
+ENOUGH = 0.8
+# One that was in force for less of it, and predicted nothing, has no outcome.
+FLEETING = 0.1
+# Of its floor and ceiling.
+SIZE_TOLERANCE = 0.1
+CAUSES = {
+    Cause.TRAFFIC: "The traffic changed, which accounts for the miss.",
+    Cause.MODEL: "The model was wrong: even given the traffic that came, it does not say what happened.",
+    Cause.BOTH: "The traffic changed, and the model was wrong too: given that traffic, it still misses.",
+    Cause.CONFIGURATION: "The configuration changed meanwhile, so the replicas were not those predicted for.",
+    Cause.SIZE: "The fleet did not run at the size that was decided.",
+}
+UNTRIED = "The fleet ran on more replicas than were decided, so the decided size was not tried."
+INTERRUPTED = "The figures leave out the time in which other decisions interrupted it."
+
+
+@dataclass(frozen=True)
+class Finding:
+    judgement: Judgement
+    text: str
+    details: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        return self.details | vars(self.judgement) | {"verdict": self.judgement.verdict.value}
+
+
+def period_of(fleet: Fleet, decision: Decision) -> Cycle:
+    length_s = fleet.cycle_s
+    if decision.ends_at:
+        length_s = min(length_s, (decision.ends_at - decision.begins_at).total_seconds())
+    cycle = one_cycle_from(fleet, _settled(decision.begins_at, length_s))
+    return replace(cycle, ends=min(cycle.ends, decision.ends_at or cycle.ends))
+
+
+def _settled(begins: datetime, length_s: float) -> datetime:
+    return (begins + timedelta(seconds=min(SETTLING_S, SETTLING_SHARE * length_s))).replace(microsecond=0)
+
+
+def finding_for(fleet: Fleet, decision: Decision, period: Cycle) -> Finding | None:
+    if decision.cancelled_by_id or period.seconds < SHORTEST_POINT_S:
+        return None
+    prediction = decision.entry.content.get("prediction") or {}
+    in_force = spans_in_force(fleet, decision, period)
+    share = sum(each.seconds for each in in_force) / period.seconds
+    own = (_at_own_size(fleet, decision, each, period) for each in in_force)
+    spans = [each for each in own if each.seconds >= SHORTEST_POINT_S]
+    if share < FLEETING or not spans:
+        text = "Another decision took its place before it could be checked."
+        return Finding(Judgement(), text) if prediction else None
+    window = Cycle(spans[0].begins, spans[-1].ends)
+    activity, whole = activities_in(fleet, spans)
+    if not activity.trace.total:
+        why = "No request came" if activity.coverage >= ENOUGH else "Too little was measured"
+        when = "while it was in force" if share < 1 else "in the time after it"
+        return Finding(Judgement(), f"{why} {when}.", {"window": stated(window)})
+    predicted, actual = (
+        Figures(prediction.get("replicas"), prediction.get("within_percent")),
+        _actual(activity),
+    )
+    ready = activity.ready.mean if activity.knows(activity.ready, ENOUGH) else None
+    judgement, text = conclusion(decision, predicted, actual, ready)
+    if share < ENOUGH:
+        short = f"It was in force for only {share:.0%} of the time to be checked"
+        if _missed_beyond_recovery(predicted, actual, share):
+            text += f" {short}, but at that rate of requests the rest could not have made up for the miss."
+        else:
+            judgement, text = Judgement(), f"{short}, and another decision for the rest."
+    if activity.coverage < ENOUGH:
+        judgement, text = Judgement(), f"Only {activity.coverage:.0%} of the time after it was measured."
+    seen, cause = Hindsight(), None
+    with suppress(Refusal):
+        seen = hindsight(fleet, decision, predicted, whole)
+    if judgement.verdict == Verdict.WRONG:
+        cause = _plainer_cause(fleet, decision, window, ready, seen) or seen.cause(predicted, actual)
+    if activity.rough and cause == Cause.BOTH:
+        # Means show that the target was missed, and not by how much.
+        cause = Cause.TRAFFIC
+    said = [text, CAUSES[cause] if cause else "", ROUGH if activity.rough else ""]
+    if len(spans) > 1:
+        said.append(INTERRUPTED)
+    details: dict[str, Any] = {"window": stated(window), "source": activity.source}
+    details |= {"cause": cause and cause.value, "advised": seen.advised_at is not None}
+    details |= _evidence(fleet, whole, activity.coverage, predicted, seen, actual)
+    return Finding(judgement, " ".join(filter(None, said)), details)
+
+
+def conclusion(
+    decision: Decision, predicted: Figures, actual: Figures, ready: float | None
+) -> tuple[Judgement, str]:
+    """The verdict on these figures, and a sentence on the target and one on the prediction."""
+    judgement = judge(predicted, actual)
+    if judgement.verdict == Verdict.RIGHT and (ready or 0) > (1 + SIZE_TOLERANCE) * decision.ceiling:
+        return replace(judgement, verdict=Verdict.UNCLEAR), UNTRIED
+    return judgement, f"{_of_the_target(decision, predicted, actual)} {_of_the_prediction(predicted, actual)}"
+
+
+def _of_the_target(decision: Decision, predicted: Figures, actual: Figures) -> str:
+    if actual.within_percent is None:
+        return "The traffic is known, but not the queue times that would show whether the target was kept."
+    waits = f"{actual.within_percent:g}% of requests waited under {spoken(decision.queue_target_s)}"
+    if actual.keeps_target:
+        return f"The target was kept: {waits}."
+    foreseen = ", as was predicted" if predicted.keeps_target is False else ""
+    return f"The target was missed{foreseen}: {waits}, where {TARGET_PERCENT:g}% should."
+
+
+def _of_the_prediction(predicted: Figures, actual: Figures) -> str:
+    if not predicted:
+        return "It predicted no figures."
+    judgement, compared = judge(predicted, actual), []
+    held = judgement.prediction_held
+    if predicted.replicas is not None:
+        mean = "an unknown number of" if actual.replicas is None else f"{actual.replicas:g}"
+        unit = "replica" if actual.replicas == 1 else "replicas"
+        compared.append(f"{mean} {unit} on average, against {predicted.replicas:g} predicted")
+    if predicted.within_percent is not None:
+        share = "an unknown share" if actual.within_percent is None else f"{actual.within_percent:g}%"
+        compared.append(f"{share} within the target, against {predicted.within_percent:g}% predicted")
+    opening = "The prediction could not be fully checked" if held is None else "The prediction missed"
+    if held and not did_better(predicted, actual):
+        opening = "The prediction held"
+    elif held and judgement.verdict == Verdict.RIGHT:
+        opening = "It did better than predicted"
+    elif held:
+        # That is no merit unless the target is known to have been kept.
+        opening = "It ran on fewer replicas than predicted"
+    return f"{opening}: {'; '.join(compared)}."
+
+
+def spans_in_force(fleet: Fleet, decision: Decision, period: Cycle) -> list[Cycle]:
+    own = fleet.timeline(period.begins).periods_of(decision)
+    spans = (Cycle(max(each.begins, period.begins), min(each.ends, period.ends)) for each in own)
+    return [each for each in spans if each.seconds > 0]
+
+
+def _at_own_size(fleet: Fleet, decision: Decision, span: Cycle, period: Cycle) -> Cycle:
+    """Without the settling after an interruption, and without the early start of a scheduled size."""
+    begins = span.begins if span.begins == period.begins else _settled(span.begins, span.seconds)
+    # Only a scheduled decision takes a fleet above its ceiling.
+    ends = span.ends
+    for scaling in fleet.scalings.filter(at__gte=begins, at__lt=span.ends).order_by("-at", "-id"):
+        if scaling.after <= decision.ceiling:
+            break
+        if scaling.before <= decision.ceiling:
+            ends = scaling.at.replace(microsecond=0)
+            break
+    return Cycle(begins, ends)
+
+
+def _actual(activity: Activity) -> Figures:
+    # Other series need not cover the time that the traffic does. Routers count a wait as its request ends.
+    waits = activity.falling_behind if activity.source == "measured" else activity.late
+    replicas = activity.replicas.mean if activity.knows(activity.replicas, ENOUGH) else None
+    within = activity.within if activity.knows(waits, ENOUGH) else None
+    return Figures(replicas and round(replicas, 2), within and within_percent(within))
+
+
+def _missed_beyond_recovery(predicted: Figures, actual: Figures, share: float) -> bool:
+    """Bad decisions are replaced soonest, and must not escape their verdict that way."""
+    if actual.within_percent is None:
+        return False
+    at_best = Figures(None, 100 - share * (100 - actual.within_percent))
+    return not at_best.keeps_target and judge(predicted, at_best).verdict == Verdict.WRONG
+
+
+def _plainer_cause(
+    fleet: Fleet, decision: Decision, span: Cycle, ready: float | None, seen: Hindsight
+) -> Cause | None:
+    refit = last_refit(fleet, span.ends, CAPACITY_FIELDS)
+    if refit and (refit.seq > decision.entry_id or (seen.advised_at and refit.time > seen.advised_at)):
+        return Cause.CONFIGURATION
+    low, high = (1 - SIZE_TOLERANCE) * decision.floor, (1 + SIZE_TOLERANCE) * decision.ceiling
+    return Cause.SIZE if ready is not None and not low <= ready <= high else None
+
+
+def _evidence(
+    fleet: Fleet, activity: Activity, coverage: float, predicted: Figures, seen: Hindsight, actual: Figures
+) -> dict[str, Any]:
+    columns = {"predicted": predicted, "replayed": seen.replayed, "actual": actual}
+    figures = [Figure(COVERAGE, min(100, round(100 * coverage, 1)), "%", activity.source)]
+    if seen.work_percent is not None:
+        figures.append(Figure("Work, against the traffic before", seen.work_percent, "%", activity.source))
+    lines = {
+        "Replicas": activity.replicas.means,
+        "Replicas, simulated": seen.replicas,
+        "Demand": activity.demand_replicas if activity.service_s.mean else None,
+    }
+    series = [
+        Series(name, points(each))
+        for name, each in lines.items()
+        if each is not None and np.isfinite(each).any()
+    ]
+    times = clock_times(fleet, activity)
+    charts = (
+        [Chart("Size and demand", "replicas", activity.source, f"Time, {fleet.time_zone}", times, series)]
+        if series
+        else []
+    )
+    comparison = {name: vars(each) for name, each in columns.items()}
+    return {"comparison": comparison} | at_level(fleet.level, figures, charts)

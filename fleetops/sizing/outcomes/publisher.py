@@ -1,0 +1,134 @@
+"""Publishes each decision's outcome a cycle after it took effect, and supersedes one that proves false."""
+
+from dataclasses import replace
+from datetime import datetime, timedelta
+from typing import Any
+
+from django.db.models import Q
+
+from fleetops.errors import try_each
+from fleetops.fleets.entries.notes import Verdict
+from fleetops.fleets.metrics.retention import KEPT_FOR
+from fleetops.fleets.models import Decision, Fleet
+from fleetops.fleets.proposals import Proposal, request_in
+from fleetops.record import log
+from fleetops.record.models import Entry, Kind
+from fleetops.sizing.advice import runs
+from fleetops.sizing.cycles import Cycle
+from fleetops.sizing.models import Check
+from fleetops.sizing.outcomes.findings import CAUSES, Finding, conclusion, finding_for, period_of
+from fleetops.sizing.outcomes.verdict import Cause, Figures
+from fleetops.sizing.traffic import changes
+from fleetops.sizing.traffic.history import known_until
+
+# What an outcome restates when only its verdict is put right.
+EVIDENCE = ("window", "source", "comparison", "figures", "charts")
+# In replicas or percentage points. A smaller change, as from a poll that reads a minute again, is left.
+LEAST_CHANGE = 0.1
+
+
+def publish_outcomes(fleet: Fleet, now: datetime) -> None:
+    def publish_if_due(decision: Decision) -> None:
+        period, check = period_of(fleet, decision), Check.objects.filter(decision=decision).first()
+        if period.ends > now:
+            return
+        # An observed fleet's traffic may be imported days later.
+        until, expired = known_until(fleet, now), period.ends < now - KEPT_FOR
+        if check or expired or (until and until >= period.ends):
+            _check(fleet, decision, period, check, expired=expired)
+
+    due = fleet.decisions.filter(Q(checked=None) | Q(checked__outdated=True), begins_at__lt=now)
+    try_each(due.order_by("entry_id").select_related("entry"), publish_if_due)
+
+
+def review_verdicts(now: datetime) -> None:
+    """Judges again, from their own figures, the outcomes that were signed without `target_kept`."""
+
+    def review(check: Check) -> None:
+        with log.appending():
+            if Check.objects.filter(pk=check.pk, reviewed=False).update(reviewed=True) and check.entry:
+                entry = _publish(check.decision, _reviewed(check.decision, check.entry, now), check.entry)
+                Check.objects.filter(pk=check.pk).update(entry=entry)
+
+    try_each(Check.objects.filter(reviewed=False).order_by("pk"), review)
+
+
+def _check(fleet: Fleet, decision: Decision, period: Cycle, check: Check | None, *, expired: bool) -> None:
+    earlier, traffic = check.entry if check else None, _stored_traffic(fleet, period)
+    # The routers' counts expire, and an outcome that rests on them stays.
+    keep = earlier and expired and earlier.content.get("source") == "measured"
+    finding = None if keep else finding_for(fleet, decision, period)
+    with log.appending(), changes.locked(fleet):
+        current = Check.objects.filter(decision=decision).first()
+        if (current and current.entry) != earlier or _stored_traffic(fleet, period) != traffic:
+            return
+        if finding and earlier:
+            text = f"The data under entry {earlier.seq} has changed, so this supersedes it. {finding.text}"
+            finding = replace(finding, text=text) if _differs(finding.fields, earlier.content) else None
+        entry = _publish(decision, finding, earlier)
+        Check.objects.update_or_create(
+            decision=decision, defaults={"entry": entry, "outdated": False, "ended_at": period.ends}
+        )
+
+
+def _publish(decision: Decision, finding: Finding | None, earlier: Entry | None) -> Entry | None:
+    """The decision's outcome afterwards."""
+    decision.entry.body.refresh_from_db()
+    if not finding or decision.entry.body.redacted_by_id or (earlier and not earlier.content):
+        return earlier
+    fleet = Fleet.objects.get(id=decision.fleet_id)
+    details = {"checks": decision.entry_id, "supersedes": [earlier.seq] if earlier else [], "cites": []}
+    draft = fleet.draft(Kind.OUTCOME, details | finding.fields, text=finding.text)
+    # What is said of a withheld entry would give it away.
+    hidden = not all(each.body.public for each in (decision.entry, earlier) if each)
+    return log.append(log.Draft(draft.content, withheld=draft.withheld or hidden))
+
+
+def _stored_traffic(fleet: Fleet, period: Cycle) -> list[bytes]:
+    """Read before and after a check, since an import may arrive during it."""
+    hours = fleet.hours.filter(started_at__range=(period.begins - timedelta(hours=1), period.ends))
+    return [bytes(each) for each in hours.order_by("started_at").values_list("packed", flat=True)]
+
+
+def _differs(new: dict[str, Any], old: dict[str, Any]) -> bool:
+    if any(new.get(name) != old.get(name) for name in ("verdict", "cause")):
+        return True
+    if "target_kept" in old and any(new[name] != old[name] for name in ("target_kept", "prediction_held")):
+        return True
+    now, before = (vars(Figures(**each.get("comparison", {}).get("actual", {}))) for each in (new, old))
+    return any(
+        abs(now[name] - value) >= LEAST_CHANGE if None not in (now[name], value) else now[name] != value
+        for name, value in before.items()
+    )
+
+
+def _reviewed(decision: Decision, outcome: Entry, now: datetime) -> Finding | None:
+    """None if the outcome stands."""
+    body = outcome.content
+    if body.get("verdict") not in (Verdict.RIGHT, Verdict.WRONG) or not decision.entry.content:
+        return None
+    predicted, actual = (Figures(**body["comparison"][name]) for name in ("predicted", "actual"))
+    # A routed fleet's mean counts starting replicas too.
+    ready = actual.replicas if body["source"] == "imported" else None
+    judgement, text = conclusion(decision, predicted, actual, ready)
+    cause, advised = (
+        body["cause"] if judgement.verdict == Verdict.WRONG else None,
+        _was_advised(decision, now),
+    )
+    if cause in (Cause.MODEL, Cause.BOTH) and not advised:
+        cause = None
+    if (judgement.verdict, cause) == (body["verdict"], body["cause"]):
+        return None
+    said = f"Entry {outcome.seq} drew the wrong conclusion from these figures, so this supersedes it. {text}"
+    details = {name: body[name] for name in EVIDENCE} | {"cause": cause}
+    return Finding(judgement, f"{said} {CAUSES[cause]}" if cause else said, details)
+
+
+def _was_advised(decision: Decision, now: datetime) -> bool:
+    """Such a decision names no advice. Where the advice would have expired, it may have had some."""
+    proposal = request_in(decision.entry.content)
+    assert isinstance(proposal, Proposal)
+    if None in (proposal.expected_replicas, proposal.expected_within_percent):
+        return False
+    expired = decision.entry.time < now - runs.KEPT_FOR
+    return expired or any(each.predicts(proposal) for each in decision.fleet.consultations.all())

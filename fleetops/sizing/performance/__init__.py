@@ -1,0 +1,1 @@
+"""The model of one replica's speed, and the ways to fit it."""

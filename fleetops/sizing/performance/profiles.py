@@ -1,0 +1,91 @@
+"""Profile files: those that `profile --output` writes, and the results of `vllm bench serve`."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from fleetops.errors import Refusal
+from fleetops.sizing.performance import vllm_bench
+from fleetops.sizing.performance.replica_model import Pace
+from serving.protocol.messages import MAX_SLOTS
+
+KIND, FORMAT = "fleetops-profile", 1
+# --save-detailed keeps every answer's text.
+MAX_FILE_BYTES = 256 * 2**20
+REMEDY = "Give what `fleetops profile --output` or `vllm bench serve --save-result` wrote."
+NOT_SPACE = re.compile(r"\S")
+
+
+def document_of(pace: Pace) -> dict[str, Any]:
+    return {"kind": KIND, "format": FORMAT, "pace": asdict(pace)}
+
+
+def read_profile(paths: Sequence[Path]) -> Pace:
+    found = [(path, where, document) for path in paths for where, document in _documents(path)]
+    runs = []
+    for path, where, document in found:
+        if document.get("kind") == KIND:
+            if len(found) > 1:
+                raise Refusal(f"{where} is a whole profile, and does not combine with others. Give it alone.")
+            if str(document.get("format")) != str(FORMAT):
+                raise Refusal(f"{where} is not in format {FORMAT}, the one that this version reads.")
+            return pace_in(document.get("pace"), where)
+        if not vllm_bench.is_result(document):
+            raise Refusal(f"{where} is JSON, but neither a profile nor a benchmark's result. {REMEDY}")
+        runs.append(vllm_bench.run_in(document, path.name, where))
+    if not runs:
+        raise Refusal(f"No profile was given. {REMEDY}")
+    return pace_in(asdict(vllm_bench.pace_of(runs)), "The benchmark")
+
+
+def pace_in(fields: Any, where: str = "The profile") -> Pace:
+    """The inverse of `asdict`, also by way of JSON."""
+    try:
+        pace = msgspec.convert(fields, Pace, strict=False)
+        "".join(pace.assumptions).encode()
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise Refusal(f"{where} has a faulty 'pace': {error}.") from None
+    times_s = (pace.fixed_s, pace.prompt_token_s, pace.output_token_s)
+    figures = (*times_s, pace.prompt_tokens, pace.output_tokens, *(x for xy in pace.slowdown for x in xy))
+    if not all(0 <= each < 1e9 for each in figures):
+        raise Refusal(f"{where} has a figure that is negative, far too large, or not a number.")
+    if not pace.usual_s:
+        raise Refusal(f"{where} says that a request takes no time.")
+    if pace.slowdown[:1] != ((1, 1),) or any(b[0] <= a[0] or b[1] < a[1] for a, b in pairwise(pace.slowdown)):
+        raise Refusal(f"{where} has a 'slowdown' that does not begin with [1, 1] and rise.")
+    if pace.slots is not None and not 1 <= pace.slots <= MAX_SLOTS:
+        raise Refusal(f"{where} has {pace.slots} 'slots'. They go from 1 to {MAX_SLOTS:,}.")
+    return pace
+
+
+def _documents(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each with its place. A file holds one, a list of them, or one after another."""
+    text, end, documents = _text_of(path), 0, []
+    while start := NOT_SPACE.search(text, end):
+        try:
+            value, end = json.JSONDecoder().raw_decode(text, start.start())
+        except (ValueError, RecursionError) as error:
+            raise Refusal(f"{path} is not JSON ({error}). {REMEDY}") from None
+        documents += value if isinstance(value, list) else [value]
+    if not documents:
+        raise Refusal(f"{path} is empty. {REMEDY}")
+    for number, document in enumerate(documents, 1):
+        where = str(path) if len(documents) == 1 else f"{path}, result {number},"
+        yield where, document if isinstance(document, dict) else {}
+
+
+def _text_of(path: Path) -> str:
+    try:
+        with path.expanduser().open("rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise Refusal(f"Cannot read {path}: {error.strerror}.") from None
+    if len(content) > MAX_FILE_BYTES:
+        raise Refusal(f"{path} is over {MAX_FILE_BYTES // 2**20} MiB. Save it without --save-detailed.")
+    return content.decode(json.detect_encoding(content), errors="replace")

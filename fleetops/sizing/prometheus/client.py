@@ -1,0 +1,152 @@
+"""Prometheus's HTTP API."""
+
+import json
+import logging
+import math
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import httpx2
+import msgspec
+import numpy as np
+
+from fleetops.errors import Refusal
+from fleetops.sizing.traffic.trace import Floats
+
+# It would log each address.
+logging.getLogger("httpx2").setLevel(logging.WARNING)
+
+TIMEOUT = httpx2.Timeout(20, connect=5)
+# For all the queries of one visit.
+PATIENCE_S = 60
+MAX_ANSWER_BYTES = 128 * 2**20
+# Prometheus refuses more than 11,000 in a series.
+MAX_POINTS = 10_000
+# A sample beyond this is dropped as NaN is, since sums of them would overflow.
+LARGEST = 1e30
+UNTRUSTED = "Prometheus's certificate is not trusted. Name its authority in SSL_CERT_FILE, for `up` too."
+CREDENTIAL_FLAGS = "--prometheus-token-file, --prometheus-basic-file or --prometheus-header-file"
+
+
+class Fault(Refusal):
+    """Only `summary` may be kept or logged: the details can tell the address, a label or a query."""
+
+    def __init__(self, summary: str, details: str = "") -> None:
+        super().__init__(f"{summary} {details}".strip())
+        self.summary = summary
+
+
+@dataclass(frozen=True)
+class Samples:
+    labels: dict[str, str]
+    times: Floats
+    values: Floats
+
+
+class _Series(msgspec.Struct):
+    metric: dict[str, str]
+    values: list[tuple[float, str]] = []
+    value: tuple[float, str] | None = None
+
+
+class _Data(msgspec.Struct):
+    result: list[_Series]
+
+
+class _Answer(msgspec.Struct):
+    data: _Data | None = None
+    error: str = ""
+
+
+class Server:
+    def __init__(self, client: httpx2.Client, url: str, headers: Mapping[str, str]) -> None:
+        self._client, self._url, self._headers = client, url, headers
+        self._give_up_at = time.monotonic() + PATIENCE_S
+
+    def at(self, query: str, moment: float) -> list[Samples]:
+        return self._ask("query", query=query, time=str(moment))
+
+    def scraped(self, selection: str, since: float, until: float) -> list[Samples]:
+        """The samples themselves, each at the time of its scrape."""
+        return self.at(f"{selection}[{math.ceil(until - since)}s]", until)
+
+    def stepped(self, query: str, since: float, until: float, step_s: float) -> list[Samples]:
+        return self._ask("query_range", query=query, start=str(since), end=str(until), step=str(step_s))
+
+    def _ask(self, endpoint: str, **form: str) -> list[Samples]:
+        try:
+            with self._client.stream("POST", f"{self._url}/api/v1/{endpoint}", data=form) as response:
+                self._check(response)
+                content = self._read(response)
+        except httpx2.TimeoutException:
+            raise Fault("Prometheus does not answer in time.", f"Check {self._url}.") from None
+        except (httpx2.HTTPError, httpx2.InvalidURL, UnicodeError) as error:
+            summary = UNTRUSTED if "CERTIFICATE" in str(error) else "Prometheus cannot be reached."
+            raise Fault(summary, f"Check --prometheus {self._url}: {self._quoted(str(error))}.") from None
+        try:
+            answer = msgspec.json.decode(content, type=_Answer)
+            if answer.data and response.is_success:
+                return [each for each in map(_samples_in, answer.data.result) if len(each.times)]
+        except (ValueError, RecursionError):
+            answer = _Answer()
+        if answer.error:
+            summary = f"Prometheus refused a query ({response.status_code})."
+            raise Fault(summary, f"For `{form['query']}` it says: {self._quoted(answer.error)}")
+        raise Fault(
+            f"The server answered {response.status_code}, and not as Prometheus does.",
+            f"Check --prometheus {self._url}: it is the part before /api/v1/query.",
+        )
+
+    def _check(self, response: httpx2.Response) -> None:
+        if (status := response.status_code) in (401, 403):
+            cause = "refused the credentials" if self._headers else "wants credentials"
+            raise Fault(f"Prometheus {cause} ({status}). Give them with {CREDENTIAL_FLAGS}.")
+        if response.has_redirect_location:
+            target = self._quoted(response.headers["Location"].split("?")[0].split("/api/v1/")[0])
+            raise Fault(
+                f"Prometheus answered with a redirect ({status}), which is not followed.",
+                f"If {target} is Prometheus, give that to --prometheus; if a login, use {CREDENTIAL_FLAGS}.",
+            )
+
+    def _read(self, response: httpx2.Response) -> bytearray:
+        content = bytearray()
+        for chunk in response.iter_bytes():
+            content += chunk
+            if len(content) > MAX_ANSWER_BYTES or time.monotonic() > self._give_up_at:
+                raise Fault(
+                    f"Prometheus's answer is over {MAX_ANSWER_BYTES // 2**20} MiB, or too slow. "
+                    "Narrow --selector or --query."
+                )
+        return content
+
+    def _quoted(self, said: str) -> str:
+        for value in self._headers.values():
+            if len(secret := value.split()[-1]) > 3:
+                said = said.replace(secret, "…")
+        return "".join(filter(str.isprintable, said))[:300]
+
+
+@contextmanager
+def visit(url: str, headers: Mapping[str, str]) -> Iterator[Server]:
+    try:
+        # No redirect is followed, so the credentials go nowhere else.
+        client = httpx2.Client(headers=dict(headers), timeout=TIMEOUT, follow_redirects=False)
+    except OSError:
+        raise Fault("The certificates that SSL_CERT_FILE names cannot be read.") from None
+    with client:
+        yield Server(client, url, headers)
+
+
+def matcher(label: str, value: str, operator: str = "=") -> str:
+    return f"{label}{operator}{json.dumps(value, ensure_ascii=False)}"
+
+
+def _samples_in(series: _Series) -> Samples:
+    points = [series.value] if series.value else series.values
+    times = np.fromiter((moment for moment, _ in points), float, len(points))
+    values = np.fromiter((float(value) for _, value in points), float, len(points))
+    usable = (abs(values) < LARGEST) & (abs(times) < LARGEST)
+    times, firsts = np.unique(times[usable], return_index=True)
+    return Samples(series.metric, times, values[usable][firsts])

@@ -1,0 +1,90 @@
+"""Reads the next piece of a fleet's time from its Prometheus."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import partial
+
+import numpy as np
+
+from fleetops.sizing.decided import decided_at
+from fleetops.sizing.models import Prometheus
+from fleetops.sizing.prometheus import queries, vllm
+from fleetops.sizing.prometheus.client import MAX_POINTS, Server
+from fleetops.sizing.prometheus.scrapes import MARGIN_S, SCRAPES_UNTIL_GONE, Grid, interval_of
+from fleetops.sizing.traffic.hours import COUNTS
+from fleetops.sizing.traffic.stored_starts import Origin, stored_starts
+from fleetops.sizing.traffic.trace import Floats, Gauge, Trace
+
+STEPS_S = (1, 2, 5, 10, 15, 30, 60, 120, 300)
+LONGEST_PIECE_S = 6 * 3600
+# Of one metric. A piece takes some sixteen times as many.
+SAMPLES_A_PIECE = 30_000
+PERIODS_READ_AGAIN = 5
+
+
+@dataclass(frozen=True)
+class Piece:
+    trace: Trace
+    caught_up: bool
+    # At its end, the selector matched several models.
+    mixed: bool = False
+
+
+def period_s(source: Prometheus) -> float:
+    """How often it is asked, and how long a scrape is given to arrive."""
+    return min(60, source.fleet.cycle_s / 12)
+
+
+def reads_vllm(source: Prometheus) -> bool:
+    # With a query of its own and no selector, the vLLM servers there may well be another fleet's.
+    return bool(source.selector) or queries.REQUESTS not in source.queries
+
+
+def next_piece(server: Server, source: Prometheus, now: float) -> Piece | None:
+    """None while there is no whole step to read."""
+    since, finest_s = source.polled_until.timestamp(), min(15, source.fleet.cycle_s / 240)
+    span_s, running = float(min(LONGEST_PIECE_S, MAX_POINTS * _step_for(finest_s))), []
+    # Samples that came by remote write may have been late for the polls before.
+    again_s = PERIODS_READ_AGAIN * period_s(source) if now - since <= MARGIN_S else 0
+    if reads_vllm(source):
+        selected = vllm.selection(vllm.RUNNING, source.selector)
+        if now - since > MARGIN_S:
+            counted = server.at(f"sum(count_over_time({selected}[{span_s:.0f}s]))", since + span_s)
+            span_s = max(
+                MARGIN_S, span_s * min(1, SAMPLES_A_PIECE / (counted[0].values[0] if counted else 1))
+            )
+        running = server.scraped(
+            selected, since - again_s - 2 * MARGIN_S, min(now, since + span_s + MARGIN_S)
+        )
+    scrape_s = interval_of(running) if running else finest_s
+    step_s = _step_for(max(finest_s, scrape_s))
+    # A step is read once the scrape after its end is in.
+    horizon = now - max(period_s(source), SCRAPES_UNTIL_GONE * scrape_s)
+    edges = step_s * np.arange((since - again_s) // step_s, min(horizon, since + span_s) // step_s + 1)
+    if len(edges) < 2 or edges[-1] <= since:
+        return None
+    series, mixed = dict[str, Floats](), False
+    if running:
+        reading = vllm.Reading(server, source.selector, Grid(edges, scrape_s), running)
+        series, mixed = reading.series(decided_at(source.fleet, edges[:-1]).target_s), reading.mixed[-1]
+    for kind, query in source.queries.items():
+        if kind == Gauge.COLD_START:
+            values = queries.starts_of(server, query, edges, partial(_last_start_s, source, edges[0]))
+        else:
+            values = queries.values_of(server, kind, query, edges)
+        series |= {COUNTS: values * step_s} if kind == queries.REQUESTS else {kind: values}
+    counts = series.pop(COUNTS, np.full(len(edges) - 1, np.nan))
+    trace = Trace(
+        float(edges[0]), step_s, counts, gauges={Gauge(name): each for name, each in series.items()}
+    )
+    return Piece(trace, caught_up=since + span_s >= horizon, mixed=bool(mixed))
+
+
+def _last_start_s(source: Prometheus, before: float) -> float:
+    earlier = stored_starts(source.fleet, until=datetime.fromtimestamp(before, UTC))
+    return next((each.seconds for each in earlier if each.origin != Origin.IMPORTED), np.nan)
+
+
+def _step_for(least_s: float) -> int:
+    # Scrapes come a little early or late.
+    return next((each for each in STEPS_S if each >= 0.9 * least_s), STEPS_S[-1])

@@ -1,0 +1,90 @@
+"""One try of a Prometheus, so that what is wrong is said at once to whoever can mend it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+from django.utils import timezone
+
+from fleetops.errors import Refusal
+from fleetops.sizing.models import Prometheus
+from fleetops.sizing.prometheus import queries, vllm
+from fleetops.sizing.prometheus.client import Samples, Server, matcher, visit
+from fleetops.sizing.prometheus.intervals import reads_vllm
+from fleetops.sizing.prometheus.scrapes import MARGIN_S
+from fleetops.sizing.traffic.trace import Gauge
+
+LOOKBACK_S = 7 * 86400
+NAMES_SHOWN = 8
+# There may have been none yet.
+RARE = {Gauge.COLD_START}
+
+
+@dataclass(frozen=True)
+class Found:
+    sentences: list[str]
+    # Of vLLM, when it was last seen.
+    replicas: int = 0
+
+
+def try_out(source: Prometheus) -> Found:
+    now = int(timezone.now().timestamp())
+    with visit(source.url, source.headers) as server:
+        said = [_try_query(server, kind, query, now) for kind, query in source.queries.items()]
+        found = _try_vllm(server, source, now) if reads_vllm(source) else Found([])
+    return Found(found.sentences + said, found.replicas)
+
+
+def _try_query(server: Server, kind: str, query: str, now: int) -> str:
+    # The last minutes first, and further back for a fleet that is asleep.
+    for step_s, steps in ((15, 20), (MARGIN_S, LOOKBACK_S // MARGIN_S)):
+        values = queries.values_of(server, kind, query, now - step_s * np.arange(steps, -1.0, -1))
+        if len(known := values[~np.isnan(values)]):
+            return (
+                f"The query for {kind} last gave {known[-1]:,.4g}{' a second' * (kind == queries.REQUESTS)}."
+            )
+    if kind in RARE:
+        return f"The query for {kind} has given nothing yet."
+    raise Refusal(f"The --query for {kind} gives no figure in the last 7 days. Check its names and labels.")
+
+
+def _try_vllm(server: Server, source: Prometheus, now: int) -> Found:
+    if not (running := _latest(server, source.selector, now)):
+        if source.selector and (others := _latest(server, "", now)):
+            labels = (label for label in ("namespace", "job", vllm.MODEL) if label in others[0].labels)
+            there = "; ".join(_listed(label, vllm.grouped(others, label)) for label in labels)
+            raise Refusal(f"No series of vLLM matches --selector {source.selector}. There are: {there}.")
+        raise Refusal(
+            f"Prometheus has no {vllm.RUNNING} from the last 7 days. Have it scrape vLLM; or give "
+            "--query EXPR, for another server's requests a second, and no --selector."
+        )
+    models = vllm.grouped(running, vllm.MODEL)
+    if len(models) > 1 and not vllm.names_models(source.selector):
+        raise _choose("That would mix several models", source, vllm.MODEL, models)
+    for instance, series in vllm.grouped(running, "instance").items():
+        if instance and len(jobs := vllm.grouped(series, "job")) > 1:
+            raise _choose(f"{instance} is scraped twice, and would count twice", source, "job", jobs)
+    count = len(vllm.replicas_in(running))
+    said = [f"Prometheus has {count} replica{'s' * (count != 1)} of {', '.join(sorted(models)) or 'vLLM'}."]
+    if len(namespaces := vllm.grouped(running, "namespace")) > 1:
+        said.append(
+            f"They count as one fleet, unless --selector chooses: {_listed('namespace', namespaces)}."
+        )
+    return Found(said, count)
+
+
+def _latest(server: Server, selector: str, now: int) -> list[Samples]:
+    selected = vllm.selection(vllm.RUNNING, selector)
+    tries = (selected, *(f"last_over_time({selected}[{span_s}s])" for span_s in (3600, 86400, LOOKBACK_S)))
+    return next(filter(None, (server.at(query, now) for query in tries)), [])
+
+
+def _choose(cause: str, source: Prometheus, label: str, values: Iterable[str]) -> Refusal:
+    selector = ",".join(filter(None, (source.selector, matcher(label, min(values)))))
+    return Refusal(f"{cause}: {_listed(label, values)}. Choose one, as in --selector '{selector}'.")
+
+
+def _listed(label: str, values: Iterable[str]) -> str:
+    matchers = [matcher(label, value) for value in sorted(values)]
+    more = len(matchers) - NAMES_SHOWN
+    return ", ".join(matchers[:NAMES_SHOWN]) + f" and {more} more" * (more > 0)

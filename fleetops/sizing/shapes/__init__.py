@@ -1,0 +1,1 @@
+"""Works out and publishes each cycle's utilization shape."""

@@ -1,0 +1,113 @@
+"""The request rate that is 100% in a shape whose demand is known only in requests."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from itertools import chain, islice
+from statistics import median
+from typing import Any
+
+import numpy as np
+from django.utils.crypto import salted_hmac
+
+from fleetops.fleets.metrics.retention import CYCLES_KEPT
+from fleetops.fleets.models import Fleet
+from fleetops.record.figures import OWN_PEAK, TYPICAL_PEAK
+from fleetops.record.models import Entry
+from fleetops.sizing.cycles import Cycle, cycle_at, stated, step_s
+from fleetops.sizing.traffic import store
+from fleetops.sizing.traffic.activity import arrivals_in
+from fleetops.sizing.traffic.validation import MOST_A_SECOND
+
+# The typical peak is the median of so many cycles' peaks. One odd cycle could set that of fewer than three.
+CYCLES, FEWEST = 7, 3
+# A cycle of which less is known may have had its peak in the gap.
+LEAST_COVERAGE = 0.5
+
+
+@dataclass(frozen=True)
+class Baseline:
+    # Requests a second. Never published.
+    rate: float
+    # What the entry says of it; None if it says nothing that relates the cycle to others.
+    published: dict[str, Any] | None
+
+    @property
+    def typical(self) -> bool:
+        return bool(self.published and self.published["cycles"] >= FEWEST)
+
+    @property
+    def unit(self) -> str:
+        return TYPICAL_PEAK if self.typical else OWN_PEAK
+
+
+class Baselines:
+    """Of one fleet. It remembers the peaks that it has read, so it lasts only until traffic changes."""
+
+    def __init__(self, fleet: Fleet, known_until: datetime) -> None:
+        self._fleet, self._known_until = fleet, known_until
+        self._peaks: dict[Cycle, float | None] = {}
+        # An index is a rate times this secret factor. So indexes compare with each other, and tell no volume.
+        secret = salted_hmac("fleetops.sizing.baselines", fleet.id, algorithm="sha256").hexdigest()
+        self._factor, self._scale = 10 ** (12 * int(secret[:12], 16) / 16**12 - 6), secret[-8:]
+
+    def of(self, calendar: Fleet, cycle: Cycle, peak_rate: float, *, withheld: bool) -> Baseline:
+        """From the cycle and those before it, or also from those after, while too few came before."""
+        nearby = chain(
+            [cycle], _neighbours(calendar, cycle, earlier=True), _neighbours(calendar, cycle, earlier=False)
+        )
+        usable = (
+            (each, peak)
+            for each in nearby
+            if (each == cycle or each.ends <= self._known_until)
+            and (peak := self._peak(calendar, each))
+            and (each == cycle or not self._tells_too_much(each, withheld))
+        )
+        peaks = dict(islice(usable, CYCLES))
+        if len(peaks) < FEWEST:
+            peaks = {cycle: peak_rate}
+        span = Cycle(min(each.begins for each in peaks), max(each.ends for each in peaks))
+        index = float(f"{median(peaks.values()) * self._factor:.6g}")
+        published = {"cycles": len(peaks), **stated(span), "index": index, "scale": self._scale}
+        return Baseline(index / self._factor, published)
+
+    def stated_in(self, body: Mapping[str, Any]) -> Baseline | None:
+        published = body.get("baseline")
+        if published and published["scale"] == self._scale:
+            return Baseline(published["index"] / self._factor, published)
+        return None
+
+    def _peak(self, calendar: Fleet, cycle: Cycle) -> float | None:
+        """Of stored traffic alone, which never expires."""
+        if cycle not in self._peaks:
+            self._peaks[cycle] = None
+            if store.hours_between(self._fleet, cycle.begins, cycle.ends):
+                trace = store.load(self._fleet, cycle.begins, cycle.ends)
+                _, arrivals = arrivals_in(trace, cycle.ends, step_s(calendar.cycle_s))
+                if arrivals.per.sum() >= LEAST_COVERAGE * cycle.seconds:
+                    peak = float(np.nanmax(arrivals.means))
+                    self._peaks[cycle] = peak if peak <= MOST_A_SECOND else None
+        return self._peaks[cycle]
+
+    def _tells_too_much(self, cycle: Cycle, withheld: bool) -> bool:
+        """A cycle whose volume is published would give this one's away, and a withheld one would leak."""
+        shapes = self._fleet.shapes.filter(began_at__lt=cycle.ends, ended_at__gt=cycle.begins)
+        entries = [each.entry for each in shapes.select_related("entry__body")]
+        return any(volume_is_known(each.content) or not (each.body.public or withheld) for each in entries)
+
+
+def states_volume(shape: Mapping[str, Any]) -> bool:
+    """Whether it was written at the level `full`."""
+    return any(each["unit"] == "requests" for each in shape.get("figures", ()))
+
+
+def volume_is_known(shape: Mapping[str, Any]) -> bool:
+    """From the shape itself, or from one that it supersedes."""
+    earlier = Entry.objects.filter(seq__in=shape.get("supersedes", ())).select_related("body")
+    return states_volume(shape) or any(states_volume(each.content) for each in earlier)
+
+
+def _neighbours(calendar: Fleet, cycle: Cycle, *, earlier: bool) -> Iterator[Cycle]:
+    for _ in range(CYCLES_KEPT):
+        cycle = cycle_at(calendar, cycle.begins - timedelta(seconds=1) if earlier else cycle.ends)
+        yield cycle

@@ -1,0 +1,107 @@
+"""The figures, charts and text of one cycle's shape."""
+
+import math
+from datetime import datetime
+from typing import Any
+from zoneinfo import ZoneInfo
+
+import numpy as np
+
+from fleetops.fleets.models import DAY_S, Fleet
+from fleetops.record.figures import Chart, Figure, Series, at_level
+from fleetops.sizing.advice.advisor import within_percent
+from fleetops.sizing.advice.curves import points
+from fleetops.sizing.shapes.baselines import Baseline
+from fleetops.sizing.traffic.activity import Activity
+from fleetops.sizing.traffic.trace import Floats
+
+# The plateau is the level that demand is at or above for this share of the cycle.
+PLATEAU_SHARE = 0.25
+DEMAND, COVERAGE, WITHIN = "Demand", "Time covered", "Requests within the target"
+ROUGH = "The share within the target is rough: only mean queue times are known."
+A_MINUTE = "requests a minute"
+
+
+def clock_times(fleet: Fleet, activity: Activity) -> list[str]:
+    zone, step = ZoneInfo(fleet.time_zone), activity.edges_s[1]
+    pattern = "%a %H:%M" if fleet.cycle_s > DAY_S else "%H:%M:%S" if step % 60 else "%H:%M"
+    moments = (activity.trace.start + activity.edges_s[:-1]).round().tolist()
+    return [f"{datetime.fromtimestamp(each, zone):{pattern}}" for each in moments]
+
+
+def peak_rate(activity: Activity) -> float:
+    return float(np.nanmax(activity.arrivals.means))
+
+
+def in_requests(activity: Activity) -> bool:
+    """Demand cannot be given in replicas unless something says how long requests take."""
+    return activity.service_s.mean is None and peak_rate(activity) > 0
+
+
+def text_of(activity: Activity, baseline: Baseline | None) -> str:
+    said = [
+        "Demand is all the work that arrived, whether it was served, queued or refused.",
+        "Its plateau is the level that it was at or above for a quarter of the time.",
+    ]
+    if in_requests(activity):
+        said.append("How long requests take is not known, so demand is counted in requests.")
+    if baseline and baseline.published and baseline.typical:
+        cycles = baseline.published["cycles"]
+        said.append(f"100% is the typical peak: the median of the peaks of {cycles} cycles around this time.")
+    elif baseline:
+        said.append("100% is the peak of this cycle, since too few others can be compared with it.")
+    if activity.rough:
+        said.append(ROUGH)
+    return " ".join(said)
+
+
+def figures_of(fleet: Fleet, activity: Activity, level: str, baseline: Baseline | None) -> dict[str, Any]:
+    """The `figures` and `charts` of a body."""
+    source, times, ready = activity.source, clock_times(fleet, activity), activity.ready.means
+    if baseline:
+        demand, unit = 100 * activity.arrivals.means / baseline.rate, baseline.unit
+    elif in_requests(activity):
+        demand, unit = 60 * activity.arrivals.means, A_MINUTE
+    else:
+        demand, unit = activity.demand_replicas, "replicas"
+    figures, charts = [], []
+
+    def figure(name: str, value: float | None, unit: str) -> None:
+        if value is not None and math.isfinite(value):
+            figures.append(
+                Figure(name, float(f"{value:.3g}") if value < 1000 else round(value), unit, source)
+            )
+
+    def chart(title: str, unit: str, **series: Floats) -> None:
+        known = [Series(name, points(values)) for name, values in series.items() if np.isfinite(values).any()]
+        if known:
+            charts.append(Chart(title, unit, source, f"Time, {fleet.time_zone}", times, known))
+
+    for name, share in (("Peak", 0), ("Plateau", PLATEAU_SHARE), ("Trough", 1)):
+        figure(f"{name} of demand", float(np.nanquantile(demand, 1 - share)), unit)
+    if in_requests(activity):
+        chart(DEMAND, unit, Demand=demand)
+        chart("Ready replicas", "replicas", Ready=ready)
+    else:
+        capacity = np.where(ready > 0, ready * activity.slots / 100, np.nan)
+        # A draining replica's work is busy time with no ready time to match.
+        utilization = np.minimum(100, activity.busy_slots.means / capacity)
+        chart("Demand and replicas", unit, Demand=demand, Ready=ready)
+        if np.isfinite(utilization).any():
+            relative = activity.demand_slots / capacity
+            chart("Utilization and demand", "% of capacity", Utilization=utilization, Demand=relative)
+            ready_s = np.nan_to_num(activity.ready.amounts * (utilization >= 0))
+            used = np.nan_to_num(utilization)
+            figure("Mean utilization", float(ready_s @ used / ready_s.sum()), "% of capacity")
+            figure("Peak utilization", float(used.max()), "% of capacity")
+            figure("Idle", float(ready_s @ (1 - used / 100) / 3600), "replica-hours")
+    if unit != A_MINUTE:
+        chart("Traffic", A_MINUTE, Requests=60 * activity.arrivals.means)
+    if activity.within is not None:
+        figures.append(Figure(WITHIN, within_percent(activity.within), "%", source))
+        figure("Time with late requests", 100 * (activity.falling_behind.mean or 0), "%")
+    if (queue_s := activity.queue_s.mean) is not None and (service_s := activity.service_s.mean):
+        figure("Share of requests' time spent queueing", round(100 * queue_s / (queue_s + service_s), 2), "%")
+    figure(COVERAGE, min(100, 100 * activity.coverage), "%")
+    figure("Requests", activity.trace.total, "requests")
+    return at_level(level, figures, charts)

@@ -1,0 +1,208 @@
+"""Works out what the record should say of a cycle: a first shape, a corrected one, or nothing new.
+
+It writes nothing, so a dry run can ask it too.
+"""
+
+import copy
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from enum import Enum, auto
+from functools import cached_property
+from typing import Any
+
+from fleetops.fleets.metrics.retention import CYCLES_KEPT, KEPT_FOR
+from fleetops.fleets.models import Fleet
+from fleetops.record.figures import Level
+from fleetops.record.models import Entry, Kind
+from fleetops.sizing.cycles import Cycle, cycle_at, stated, step_s
+from fleetops.sizing.models import Change, Shape
+from fleetops.sizing.shapes.baselines import Baseline, Baselines, states_volume, volume_is_known
+from fleetops.sizing.shapes.figures import COVERAGE, figures_of, in_requests, peak_rate, text_of
+from fleetops.sizing.shapes.rows import in_retired_unit
+from fleetops.sizing.traffic.activity import Activity, activity_of
+from fleetops.sizing.traffic.history import counted_s, imported_digest, known_until
+from fleetops.sizing.traffic.validation import MOST_A_SECOND
+
+Body = Mapping[str, Any]
+LEAST_COVERAGE = 0.01
+# A baseline that has moved by less than this share is no reason for a new entry.
+BASELINE_TOLERANCE = 0.05
+# A redacted shape is published again only if its peak has moved by this share, which makes it other traffic.
+REDACTED_TOLERANCE = 0.1
+# In percentage points of time covered, which is published in three digits.
+ROUNDING = 0.1
+
+
+class NoShape(Enum):
+    # What is published stays.
+    UNCHANGED = auto()
+    # Its traffic was withdrawn, and none is left.
+    WITHDRAWN = auto()
+
+
+@dataclass(frozen=True)
+class Planned:
+    cycle: Cycle
+    details: dict[str, Any]
+    text: str
+    withheld: bool
+    # For its row.
+    peak_rate: float
+    imported_digest: str
+
+
+class Planner:
+    """It lasts only while the fleet's level and stored traffic stay the same."""
+
+    def __init__(self, fleet: Fleet, now: datetime) -> None:
+        self._fleet, self._now = fleet, now
+
+    @cached_property
+    def _known_until(self) -> datetime | None:
+        return known_until(self._fleet, self._now)
+
+    @cached_property
+    def _baselines(self) -> Baselines:
+        return Baselines(self._fleet, self._known_until or self._now)
+
+    def has_all_of(self, shape: Shape) -> bool:
+        """Like a first shape, one that was withdrawn waits until no more of its traffic is on the way."""
+        return not shape.withdrawn or bool(self._known_until and shape.ended_at <= self._known_until)
+
+    def first(self, cycle: Cycle) -> Planned | None:
+        fleet = self._fleet
+        if (activity := _activity(fleet, cycle)) is None:
+            return None
+        withheld = fleet.level == Level.PRIVATE
+        baseline = self._baseline(fleet, cycle, activity, fleet.level, withheld=withheld)
+        return _planned(
+            fleet, cycle, activity, fleet.level, baseline, _cites(fleet, cycle), withheld=withheld
+        )
+
+    def revised(self, shape: Shape) -> Planned | NoShape:
+        """For a shape under which `shape.change` has happened."""
+        cycle, body = Cycle(shape.began_at, shape.ended_at), shape.entry.content
+        stands = bool(body) and not shape.withdrawn
+        if not stands and cycle_at(self._fleet, cycle.begins) != cycle:
+            return NoShape.UNCHANGED
+        if stands and _source(body) == "measured" and self._measurements_stand(shape, cycle, body):
+            return NoShape.UNCHANGED
+        fleet = _as_stated(self._fleet, body) if stands else self._fleet
+        if (activity := _activity(fleet, cycle)) is None:
+            withdrawn = shape.change == Change.WITHDRAWAL and not shape.withdrawn
+            return NoShape.WITHDRAWN if withdrawn else NoShape.UNCHANGED
+        if not shape.withdrawn and _is_no_correction(shape, body, activity):
+            return NoShape.UNCHANGED
+        # A change of level since then reveals nothing of this cycle.
+        withheld = fleet.level == Level.PRIVATE or not shape.entry.body.public
+        was = Level.FULL if states_volume(body) else Level.LESSONS
+        level = was if fleet.level == Level.FULL else Level.LESSONS
+        baseline = self._baseline(fleet, cycle, activity, was, withheld=withheld)
+        if stands and self._says_the_same(fleet, activity, was, baseline, body):
+            return NoShape.UNCHANGED
+        if level != Level.FULL and in_requests(activity) and volume_is_known(body):
+            # An index beside a known volume would give away that of every other cycle.
+            baseline = Baseline(peak_rate(activity), None)
+        cites = body["cites"] if stands else _cites(fleet, cycle)
+        return _planned(fleet, cycle, activity, level, baseline, cites, withheld=withheld)
+
+    def _baseline(
+        self, fleet: Fleet, cycle: Cycle, activity: Activity, level: str, *, withheld: bool
+    ) -> Baseline | None:
+        if level == Level.FULL or not in_requests(activity):
+            return None
+        return self._baselines.of(fleet, cycle, peak_rate(activity), withheld=withheld)
+
+    def _says_the_same(
+        self, fleet: Fleet, activity: Activity, level: str, baseline: Baseline | None, body: Body
+    ) -> bool:
+        if baseline:
+            before = self._baselines.stated_in(body) or Baseline(peak_rate(activity), None)
+            close = baseline.typical and math.isclose(before.rate, baseline.rate, rel_tol=BASELINE_TOLERANCE)
+            if before.typical and not close:
+                return False
+            baseline = before
+        return all(body[name] == new for name, new in figures_of(fleet, activity, level, baseline).items())
+
+    def _measurements_stand(self, shape: Shape, cycle: Cycle, body: Body) -> bool:
+        """Samples give way to rollups, and then expire, so working it out again would only make it worse."""
+        fleet = self._fleet
+        if shape.change == Change.UPGRADE and not in_retired_unit(body):
+            return True
+        counted = 100 * counted_s(fleet, cycle.begins, cycle.ends) / cycle.seconds
+        all_counted = counted >= _coverage(body) - ROUNDING
+        if shape.change <= Change.BASELINE:
+            return not all_counted
+        if (digest := imported_digest(fleet, cycle.begins, cycle.ends)) == shape.imported_digest:
+            return True
+        if shape.imported_digest != Shape.UNKNOWN:
+            return not shape.imported_digest and not all_counted
+        if cycle.begins < self._now - max(KEPT_FOR, CYCLES_KEPT * timedelta(seconds=fleet.cycle_s)):
+            return shape.peak_rate <= MOST_A_SECOND
+        if digest or not all_counted or not (activity := _activity(_as_stated(fleet, body), cycle)):
+            return False
+        # A gap too short to show in the time covered may still have held the peak.
+        return not shape.peak_rate or math.isclose(peak_rate(activity), shape.peak_rate, rel_tol=0.001)
+
+
+def _is_no_correction(shape: Shape, body: Body, activity: Activity) -> bool:
+    peak = peak_rate(activity)
+    if not body:
+        return not shape.peak_rate or math.isclose(peak, shape.peak_rate, rel_tol=REDACTED_TOLERANCE)
+    if shape.change == Change.UPGRADE and peak > MOST_A_SECOND:
+        return True
+    # Only a withdrawal takes stored traffic away. Otherwise it was lost, as by a restore from a backup.
+    lost = 100 * activity.coverage < _coverage(body) - ROUNDING
+    return lost and _source(body) == "imported" and shape.change != Change.WITHDRAWAL
+
+
+def _activity(fleet: Fleet, cycle: Cycle) -> Activity | None:
+    activity = activity_of(fleet, cycle.begins, cycle.ends, step_s(fleet.cycle_s))
+    return activity if activity.coverage >= LEAST_COVERAGE else None
+
+
+def _planned(
+    fleet: Fleet,
+    cycle: Cycle,
+    activity: Activity,
+    level: str,
+    baseline: Baseline | None,
+    cites: list[int],
+    *,
+    withheld: bool,
+) -> Planned:
+    details = figures_of(fleet, activity, level, baseline)
+    details |= {
+        "window": stated(cycle),
+        "time_zone": fleet.time_zone,
+        "cycle_s": fleet.cycle_s,
+        "cites": cites,
+    }
+    if baseline and baseline.published:
+        details["baseline"] = baseline.published
+    digest = imported_digest(fleet, cycle.begins, cycle.ends)
+    return Planned(cycle, details, text_of(activity, baseline), withheld, peak_rate(activity), digest)
+
+
+def _cites(fleet: Fleet, cycle: Cycle) -> list[int]:
+    held = fleet.timeline(cycle.begins).at(cycle.ends - timedelta.resolution)
+    return sorted({fleet.configuration_id, *([held.entry_id] if held else [])})
+
+
+def _as_stated(fleet: Fleet, body: Body) -> Fleet:
+    """With the cycle and the slots that a shape was first worked out for."""
+    then = copy.copy(fleet)
+    then.cycle_s, then.time_zone = body["cycle_s"], body["time_zone"]
+    cited = Entry.objects.filter(seq__in=body["cites"], body__kind=Kind.CONFIGURATION).first()
+    then.slots = (cited.content.get("slots") if cited else None) or fleet.slots
+    return then
+
+
+def _coverage(body: Body) -> float:
+    return float(next(each["value"] for each in body["figures"] if each["name"] == COVERAGE))
+
+
+def _source(body: Body) -> str:
+    return str(body["figures"][0]["source"])

@@ -1,0 +1,166 @@
+"""Publishes each cycle's shape when the cycle is over, and a superseding one if its traffic then changes."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from datetime import datetime, timedelta
+from functools import partial
+from itertools import takewhile
+
+from fleetops.errors import Item, try_each
+from fleetops.fleets.models import Fleet
+from fleetops.record import log
+from fleetops.record.figures import Level
+from fleetops.record.models import Body, Kind, Relation
+from fleetops.sizing.cycles import Cycle, stated
+from fleetops.sizing.models import Change, Prometheus, Shape
+from fleetops.sizing.prometheus.intervals import PERIODS_READ_AGAIN, period_s
+from fleetops.sizing.shapes.planner import NoShape, Planned, Planner
+from fleetops.sizing.shapes.rows import in_retired_unit, note_published
+from fleetops.sizing.shapes.unpublished import unpublished_cycles
+from fleetops.sizing.traffic import changes
+
+# A cycle's traffic must have stayed the same for this long, so that a run of imports makes one entry.
+QUIET_FOR = timedelta(seconds=15)
+# After so many corrections of one cycle, each waits four times as long as the last, up to a day.
+PROMPT_CORRECTIONS, FIRST_WAIT, LONGEST_WAIT = 3, timedelta(minutes=10), timedelta(days=1)
+REASONS = {
+    Change.UPGRADE: "It was worked out again from the traffic that is stored for this cycle.",
+    Change.BASELINE: "The traffic that sets the typical peak has changed since the earlier entry.",
+    Change.POLL: "Prometheus has given other figures for this cycle since the earlier entry.",
+    Change.IMPORT: "Other figures have been imported for this cycle since the earlier entry.",
+    Change.WITHDRAWAL: "Traffic that was imported for this cycle has been withdrawn since the earlier entry.",
+}
+NEW_UNIT = "The earlier entry compared demand with the fleet's first cycle alone."
+WITHDRAWN = (
+    "The shapes that this entry supersedes are withdrawn. They rested on imported traffic that has been "
+    "withdrawn, and nothing else is known of their cycles."
+)
+
+
+class _Outdated(Exception):
+    """The fleet or its traffic changed while a shape was worked out. The next round begins afresh."""
+
+
+def publish_shapes(fleet: Fleet, now: datetime) -> None:
+    publisher = _Publisher(fleet, now)
+    with suppress(_Outdated):
+        try_each((publisher.publish_corrections, publisher.publish_new), lambda publish: publish())
+
+
+class _Publisher:
+    def __init__(self, fleet: Fleet, now: datetime) -> None:
+        fleet.refresh_from_db()
+        self._fleet, self._now = fleet, now
+        self._version, self._configuration = changes.version(fleet), fleet.configuration_id
+        self._planner = Planner(fleet, now)
+
+    def publish_new(self) -> None:
+        def publish(cycle: Cycle) -> None:
+            if planned := self._planner.first(cycle):
+                with self._appending():
+                    others = self._fleet.shapes.filter(began_at__lt=cycle.ends, ended_at__gt=cycle.begins)
+                    if not others.filter(withdrawn=False).exists():
+                        self._append(planned)
+
+        self._try_each(list(unpublished_cycles(self._fleet, self._now)), publish)
+
+    def publish_corrections(self) -> None:
+        changed = self._fleet.shapes.filter(change__gt=Change.NONE).select_related("entry__body")
+        gone: list[Shape] = []
+        try:
+            self._try_each(
+                [*filter(self._is_due, changed.order_by("began_at"))], partial(self._correct, gone)
+            )
+        finally:
+            for public in (True, False):
+                if shapes := [each for each in gone if each.entry.body.public == public]:
+                    self._withdraw(shapes)
+
+    def _is_due(self, shape: Shape) -> bool:
+        if shape.changed_at and self._now < shape.changed_at + QUIET_FOR:
+            return False
+        if shape.withdrawn:
+            return self._planner.has_all_of(shape)
+        if shape.change in (Change.BASELINE, Change.POLL) and self._is_being_polled(shape):
+            return False
+        beyond = len(shape.entry.content.get("supersedes", ())) - PROMPT_CORRECTIONS
+        if beyond < 0 or shape.change == Change.WITHDRAWAL:
+            return True
+        return self._now >= shape.entry.time + min(LONGEST_WAIT, FIRST_WAIT * 4 ** min(beyond, 10))
+
+    def _is_being_polled(self, shape: Shape) -> bool:
+        """By a backfill that has yet to pass it, or by the polls that read its last minutes again."""
+        if (source := Prometheus.objects.filter(fleet=self._fleet).first()) is None:
+            return False
+        read_again = timedelta(seconds=PERIODS_READ_AGAIN * period_s(source))
+        return (
+            source.polled_until < max(shape.ended_at, shape.baseline_ended_at or shape.ended_at) + read_again
+        )
+
+    def _correct(self, gone: list[Shape], shape: Shape) -> None:
+        planned = self._planner.revised(shape)
+        if planned is NoShape.WITHDRAWN:
+            gone.append(shape)
+            return
+        with self._appending([shape]):
+            if isinstance(planned, NoShape):
+                self._fleet.shapes.filter(id=shape.id).update(change=Change.NONE, changed_at=None)
+                return
+            reasons = [REASONS[Change(shape.change)]]
+            if in_retired_unit(shape.entry.content):
+                reasons.append(NEW_UNIT)
+            details = planned.details | {"supersedes": _superseded([shape], withheld=planned.withheld)}
+            self._append(replace(planned, details=details, text=" ".join([*reasons, planned.text])))
+
+    def _withdraw(self, shapes: list[Shape]) -> None:
+        """One entry serves for all."""
+        fleet = self._fleet
+        with self._appending(shapes):
+            rows = fleet.shapes.filter(id__in=[each.id for each in shapes])
+            rows.update(withdrawn=True, change=Change.NONE, changed_at=None)
+            if not (shown := [each for each in shapes if each.entry.content]):
+                return
+            withheld, last = fleet.level == Level.PRIVATE or not shown[0].entry.body.public, shown[-1]
+            details = {
+                "withdrawn": len(shown),
+                "window": stated(Cycle(shown[0].began_at, last.ended_at)),
+                **{name: last.entry.content[name] for name in ("time_zone", "cycle_s")},
+                **{name: [] for name in ("figures", "charts", "cites")},
+                "supersedes": _superseded(shown, withheld=withheld),
+            }
+            log.append(replace(fleet.draft(Kind.SHAPE, details, text=WITHDRAWN), withheld=withheld))
+
+    def _append(self, planned: Planned) -> None:
+        draft = self._fleet.draft(Kind.SHAPE, planned.details, text=planned.text)
+        entry = log.append(replace(draft, withheld=planned.withheld))
+        unpublished = {"peak_rate": planned.peak_rate, "imported_digest": planned.imported_digest}
+        note_published(self._fleet, entry, planned.details, **unpublished)
+
+    @contextmanager
+    def _appending(self, shapes: Sequence[Shape] = ()) -> Iterator[None]:
+        """The work was done without a lock, so this checks that what it rests on is still so."""
+        fleet = self._fleet
+        with log.appending(), changes.locked(fleet):
+            rows = fleet.shapes.filter(id__in=[each.id for each in shapes])
+            if (
+                changes.version(fleet) != self._version
+                or not Fleet.objects.filter(id=fleet.id, configuration=self._configuration).exists()
+                or set(rows.values_list("entry", "withdrawn", "entry__body__redacted_by"))
+                != {(each.entry_id, each.withdrawn, each.entry.body.redacted_by_id) for each in shapes}
+            ):
+                raise _Outdated
+            yield
+
+    def _try_each(self, items: list[Item], work: Callable[[Item], None]) -> None:
+        """It stops once the traffic has changed, since nothing more could be published."""
+        try_each(takewhile(lambda _: changes.version(self._fleet) == self._version, items), work)
+
+
+def _superseded(shapes: Sequence[Shape], *, withheld: bool) -> list[int]:
+    """Every earlier entry for these cycles. A public entry names no withheld one."""
+    latest = [each.entry_id for each in shapes]
+    earlier = Body.objects.filter(backlinks__source__in=latest, backlinks__relation=Relation.SUPERSEDES)
+    return sorted(
+        {*latest, *(earlier if withheld else earlier.filter(public=True)).values_list("pk", flat=True)}
+    )

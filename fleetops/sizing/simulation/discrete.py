@@ -1,0 +1,176 @@
+"""Replicas and their one queue, request by request.
+
+The requests on a replica advance alike, so each replica keeps one clock of work done, and a heap of the
+readings at which its requests end. That makes a request cost two events, however its company changes.
+"""
+
+import math
+from collections import deque
+from heapq import heapify, heappop, heappush, heapreplace
+
+from fleetops.sizing.simulation.fleet_model import Start, System
+from fleetops.sizing.simulation.workload import Workload
+
+NEVER = math.inf
+# Arrived, admitted, late, answered, service_s, service_squares, busy_slot_s, queue_s, refused.
+Counts = tuple[float, float, float, float, float, float, float, float, float]
+
+
+class Pool:
+    def __init__(self, system: System, workload: Workload, start: Start, until_s: float) -> None:
+        self._system = system
+        self.now, self.in_flight, self.draining, self.longest_wait_s = start.at_s, 0, 0, 0.0
+        # By replica: the reading at which each request ends, with when it began; and when the first ends.
+        self._batches: list[list[tuple[float, float]]] = []
+        self._due: list[float] = []
+        self._serving: list[bool] = []
+        self._dues = [(NEVER, -1)]
+        # The replicas in rotation, by their requests. None has fewer than the lowest.
+        self._by_load: list[set[int]] = [set() for _ in range(system.slots + 1)]
+        self._lowest = 0
+        self._queue: deque[tuple[float, float]] = deque()
+        self._admitted_on_joining: list[float] = []
+        self._stream = workload.stream(start.at_s, until_s)
+        self._begin(workload, start)
+        self._next = next(self._stream)
+
+    @property
+    def queued(self) -> int:
+        return len(self._queue)
+
+    @property
+    def waited_s(self) -> float:
+        return self.now - self._queue[0][0] if self._queue else 0
+
+    def is_restless(self) -> bool:
+        return bool(self._queue or self.draining)
+
+    def join(self) -> None:
+        taken = [self._queue.popleft() for _ in range(min(self._system.slots, len(self._queue)))]
+        self._admitted_on_joining += [self.now - arrived for arrived, _ in taken]
+        self._add([(work, self.now) for _, work in taken])
+
+    def drain_idlest(self) -> None:
+        idlest = next(each for each in self._by_load if each).pop()
+        self._serving[idlest] = False
+        self.draining += bool(self._batches[idlest])
+
+    def advance(self, until: float, *, watchful: bool) -> Counts:
+        """If watchful, it stops at the end of a second in which a request had to wait."""
+        # One long function of locals: calls and attributes would double the time of every simulation.
+        batches, due, dues, serving, by_load = (
+            self._batches, self._due, self._dues, self._serving, self._by_load
+        )  # fmt: skip
+        queue, stream, lowest, in_flight = self._queue, self._stream, self._lowest, self.in_flight
+        slots, stretches, target_s = self._system.slots, self._system.stretches, self._system.queue_target_s
+        queue_limit, max_wait_s = self._system.limits
+        waits, self._admitted_on_joining = self._admitted_on_joining, []
+        arrived = at_once = answered = refused = 0
+        service_s = squares = 0.0
+        # Each admission takes its time from this, and each end adds its own.
+        busy_s = -in_flight * self.now
+        at, work = self._next
+        while True:
+            horizon = at if at < until else until
+            while dues[0][0] <= horizon:
+                now, replica = dues[0]
+                if now != due[replica]:
+                    heappop(dues)
+                    continue
+                batch = batches[replica]
+                clock, began = batch[0]
+                took = now - began
+                answered += 1
+                service_s += took
+                squares += took * took
+                while queue and now - queue[0][0] > max_wait_s:
+                    queue.popleft()
+                    refused += 1
+                if queue and serving[replica]:
+                    since, waiting_work = queue.popleft()
+                    waits.append(now - since)
+                    heapreplace(batch, (clock + waiting_work, now))
+                    load = slots
+                else:
+                    heappop(batch)
+                    busy_s += now
+                    in_flight -= 1
+                    load = len(batch)
+                    if serving[replica]:
+                        by_load[load + 1].remove(replica)
+                        by_load[load].add(replica)
+                        if load < lowest:
+                            lowest = load
+                    elif not load:
+                        self.draining -= 1
+                if load:
+                    due[replica] = then = now + (batch[0][0] - clock) * stretches[load]
+                    heapreplace(dues, (then, replica))
+                else:
+                    due[replica] = NEVER
+                    heappop(dues)
+            if at >= until:
+                break
+            arrived += 1
+            while lowest < slots and not by_load[lowest]:
+                lowest += 1
+            if lowest < slots:
+                replica = by_load[lowest].pop()
+                by_load[lowest + 1].add(replica)
+                batch = batches[replica]
+                clock = batch[0][0] - (due[replica] - at) / stretches[lowest] if lowest else 0.0
+                heappush(batch, (clock + work, at))
+                then = at + (batch[0][0] - clock) * stretches[lowest + 1]
+                if not -1e-7 < then - due[replica] < 1e-7:
+                    due[replica] = then
+                    heappush(dues, (then, replica))
+                at_once += 1
+                in_flight += 1
+                busy_s -= at
+            elif len(queue) >= queue_limit:
+                refused += 1
+            else:
+                queue.append((at, work))
+                if watchful and until > at + 1:
+                    until = math.floor(at) + 1
+            at, work = next(stream)
+        while queue and until - queue[0][0] > max_wait_s:
+            queue.popleft()
+            refused += 1
+        self._next, self._lowest, self.in_flight, self.now = (at, work), lowest, in_flight, until
+        late, busy_s = refused, busy_s + in_flight * until if in_flight or answered else 0
+        if waits and (longest := max(waits)) > 0:
+            self.longest_wait_s = max(self.longest_wait_s, longest)
+            late += sum(wait > target_s for wait in waits) if longest > target_s else 0
+        return arrived, at_once + len(waits), late, answered, service_s, squares, busy_s, sum(waits), refused
+
+    def overdue(self) -> int:
+        """Still waiting, and already late."""
+        return sum(self.now - arrived > self._system.queue_target_s for arrived, _ in self._queue)
+
+    def _add(self, batch: list[tuple[float, float]]) -> None:
+        heapify(batch)
+        replica, load = len(self._batches), len(batch)
+        self._batches.append(batch)
+        self._serving.append(True)
+        self._due.append(self.now + batch[0][0] * self._system.stretches[load] if batch else NEVER)
+        if batch:
+            heappush(self._dues, (self._due[replica], replica))
+        self._by_load[load].add(replica)
+        self._lowest = min(self._lowest, load)
+        self.in_flight += load
+
+    def _begin(self, workload: Workload, start: Start) -> None:
+        wanted = round(start.in_flight + start.queued)
+        running = min(wanted, start.ready * self._system.slots)
+        works_s, shares_left = workload.in_progress(self.now, running)
+        stretch = self._system.stretches[math.ceil(running / max(1, start.ready))]
+        left, began = works_s * shares_left, self.now - works_s * (1 - shares_left) * stretch
+        met = list(zip(left.tolist(), began.tolist(), strict=True))
+        for place in range(start.ready):
+            self._add(met[place :: start.ready])
+        waiting = workload.like_those(self.now, wanted - running).tolist()
+        self._queue += [
+            (self.now - start.waited_s * (1 - place / len(waiting)), work)
+            for place, work in enumerate(waiting)
+        ]

@@ -1,0 +1,64 @@
+"""What is simulated: the fleet apart from its size, a size, and the state in which a run begins."""
+
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+from statistics import median
+
+import numpy as np
+
+from fleetops.sizing.performance.replica_model import Pace
+from serving.policy.scaling import Memory, Promise
+
+
+@dataclass(frozen=True)
+class Size:
+    floor: int
+    ceiling: int
+
+    @property
+    def fixed(self) -> bool:
+        return self.floor == self.ceiling
+
+    def __str__(self) -> str:
+        return f"fixed at {self.floor}" if self.fixed else f"{self.floor} to {self.ceiling}"
+
+
+@dataclass(frozen=True)
+class System:
+    pace: Pace
+    slots: int
+    # Each launch takes one of these, at random.
+    cold_starts_s: tuple[float, ...]
+    queue_target_s: float
+    # Past either, a request is refused. None is no limit.
+    queue_limit: int | None = None
+    max_wait_s: float | None = None
+
+    @property
+    def cold_start_s(self) -> float:
+        return median(self.cold_starts_s)
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        return (math.inf if self.queue_limit is None else self.queue_limit, self.max_wait_s or math.inf)
+
+    @cached_property
+    def stretches(self) -> list[float]:
+        """By the requests on a replica: how many times as long each takes as it would alone."""
+        return [1.0, *self.pace.slowdown_at(np.arange(1.0, self.slots + 1)).tolist()]
+
+    def promise(self, size: Size) -> Promise:
+        return Promise(size.floor, size.ceiling, self.queue_target_s, self.slots, self.cold_start_s)
+
+
+@dataclass(frozen=True)
+class Start:
+    at_s: float
+    ready: int
+    # When each replica that is starting will be ready.
+    starting: tuple[float, ...] = ()
+    in_flight: float = 0
+    queued: float = 0
+    waited_s: float = 0
+    memory: Memory = field(default_factory=Memory)

@@ -1,0 +1,62 @@
+"""What a simulated fleet did, in equal bins of time."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+
+from fleetops.sizing.traffic.trace import Floats
+from serving.policy.scaling import BUDGET
+
+# The promise: this share of requests waits less than the target.
+PROMISED = 1 - BUDGET
+
+
+class Column(IntEnum):
+    """The first nine are an engine's Counts."""
+
+    ARRIVED, ADMITTED, LATE, ANSWERED, SERVICE_S, SQUARES, BUSY_SLOT_S, QUEUE_S, REFUSED = range(9)
+    SECONDS, READY_S, REPLICA_S, LAUNCHES = range(9, 13)
+
+
+@dataclass
+class Course:
+    bin_s: int
+    # A row for each bin, and a Column for each sum.
+    sums: Floats
+    longest_wait_s: float = 0
+    # The lowest count that it had.
+    fewest: float = np.inf
+    # Where only some windows were simulated request by request: how many, and their requests.
+    windows: int = 0
+    simulated: float = 0
+
+    @classmethod
+    def empty(cls, bin_s: int, span_s: float) -> "Course":
+        return cls(bin_s, np.zeros((int(-(-span_s // bin_s)), len(Column))))
+
+    def __getitem__(self, column: Column) -> Floats:
+        return self.sums[:, column]
+
+    def total(self, column: Column) -> float:
+        return float(self[column].sum())
+
+    def each(self, column: Column, per: Column) -> float:
+        return self.total(column) / (self.total(per) or 1)
+
+    @property
+    def within(self) -> float:
+        return max(0, 1 - self.each(Column.LATE, Column.ARRIVED))
+
+    @property
+    def keeps_promise(self) -> bool:
+        return self.within >= PROMISED
+
+    @property
+    def replica_hours(self) -> float:
+        """From each replica's order to its stop."""
+        return self.total(Column.REPLICA_S) / 3600
+
+    @property
+    def latency_s(self) -> float:
+        return self.each(Column.QUEUE_S, Column.ADMITTED) + self.each(Column.SERVICE_S, Column.ANSWERED)

@@ -1,0 +1,1 @@
+"""A fleet's traffic history: counted by the routers, imported or polled."""

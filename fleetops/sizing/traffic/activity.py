@@ -1,0 +1,275 @@
+"""What a fleet did in each part of a stretch of time, from its samples or from what was imported."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from fleetops.fleets.metrics import retention, rollups
+from fleetops.fleets.models import Fleet
+from fleetops.record.figures import Source
+from fleetops.record.models import Body, Kind
+from fleetops.sizing.decided import decided_at
+from fleetops.sizing.gaps import filled
+from fleetops.sizing.performance.fitting import service_by_step
+from fleetops.sizing.traffic.history import trace_of
+from fleetops.sizing.traffic.trace import Floats, Gauge, Trace
+from serving.policy.scaling import BUDGET
+
+# With fewer requests than this, a part's own service time counts for less than the whole's.
+TELLING = 20
+
+
+@dataclass(frozen=True)
+class Sum:
+    """For each part: an amount, and what it is an amount of, such as the seconds in which it was known."""
+
+    amounts: Floats
+    per: Floats
+
+    @property
+    def means(self) -> Floats:
+        return np.asarray(self.amounts / np.where(self.per > 1e-6, self.per, np.nan))
+
+    @property
+    def mean(self) -> float | None:
+        return float(self.amounts.sum() / self.per.sum()) if self.per.sum() > 1e-6 else None
+
+
+@dataclass(frozen=True)
+class Activity:
+    source: Source
+    trace: Trace
+    # From the trace's start.
+    edges_s: Floats
+    # Of one replica, in each part.
+    slots: Floats
+    # Per second.
+    arrivals: Sum
+    ready: Sum
+    # Ready, starting or draining; for an observed fleet, only the ready are seen.
+    replicas: Sum
+    busy_slots: Sum
+    falling_behind: Sum
+    # Per request.
+    late: Sum
+    queue_s: Sum
+    service_s: Sum
+    # Whether the late requests were guessed from mean queue times.
+    rough: bool
+
+    @property
+    def coverage(self) -> float:
+        return float(self.arrivals.per.sum() / self.edges_s[-1])
+
+    @property
+    def demand_slots(self) -> Floats:
+        """All that arrived, queued and refused too, at the time that a request then took."""
+        if (usual_s := self.service_s.mean) is None:
+            return np.where(self.arrivals.means == 0, 0, np.nan)
+        service_s = (self.service_s.amounts + TELLING * usual_s) / (self.service_s.per + TELLING)
+        return np.asarray(self.arrivals.means * service_s)
+
+    @property
+    def demand_replicas(self) -> Floats:
+        return self.demand_slots / self.slots
+
+    def knows(self, figure: Sum, share: float) -> bool:
+        """Whether that share of the requests came in parts that have the figure."""
+        return bool(self.arrivals.amounts[figure.per > 1e-6].sum() >= share * self.arrivals.amounts.sum())
+
+    @property
+    def within(self) -> float | None:
+        return None if (late := self.late.mean) is None else max(0, 1 - late)
+
+
+class _Counted(NamedTuple):
+    """A sample, or the rollup that is left of several. Times are from the trace's start."""
+
+    begins_s: float
+    ends_s: float
+    queued: float
+    busy_slot_s: float
+    ready_slot_s: float
+    queue_s: float
+    admitted: float
+    refused: float
+    late: float
+    # Only a rollup has these.
+    heard_s: float = np.nan
+    behind_s: float = np.nan
+
+
+def activity_of(fleet: Fleet, since: datetime, until: datetime, step_s: float) -> Activity:
+    trace = trace_of(fleet, since, until)
+    edges_s, arrivals = arrivals_in(trace, until, step_s)
+    sampled = _sampled(fleet, trace, edges_s)
+    # Samples in which no request ended say nothing of traffic that was imported for the same time.
+    if sampled and (sampled["late"].per.any() or sampled["service_s"].per.any() or not trace.total):
+        held, slots = _held(fleet, trace, edges_s), sampled.pop("slots").means
+        slots = np.where(slots > 0, slots, _slots_at(fleet, trace.start + edges_s[:-1]))
+        return Activity("measured", trace, edges_s, slots, arrivals, replicas=held, rough=False, **sampled)
+    return _imported(fleet, trace, edges_s, arrivals)
+
+
+def arrivals_in(trace: Trace, until: datetime, step_s: float) -> tuple[Floats, Sum]:
+    """The edges of the parts, and the requests a second in each."""
+    span_s = until.timestamp() - trace.start
+    edges_s = np.append(np.arange(0, span_s - min(1, step_s / 2), step_s), span_s)
+    return edges_s, _by_part(trace, edges_s, trace.counts / trace.step_s)
+
+
+def _imported(fleet: Fleet, trace: Trace, edges_s: Floats, arrivals: Sum) -> Activity:
+    gauge, by_part = trace.gauge, partial(_by_part, trace, edges_s)
+    target_s = decided_at(fleet, trace.start + _step_edges_s(trace)[:-1]).target_s
+    # With only a mean to go by, a step's requests are all late or all on time.
+    by_mean = np.where(np.isnan(gauge(Gauge.QUEUE_TIME)), np.nan, gauge(Gauge.QUEUE_TIME) > target_s)
+    late = np.where(np.isnan(gauge(Gauge.LATE_SHARE)), by_mean, gauge(Gauge.LATE_SHARE))
+    service_s, ready = service_by_step(trace), by_part(gauge(Gauge.READY))
+    running = gauge(Gauge.RUNNING)
+    if not np.isnan(service_s).all():
+        # Only a sample of a log's requests is kept. The steps between them must not drop out of the mean.
+        usual_s = filled(service_s, 0) if len(trace.requests) else service_s
+        by_little = np.where(trace.counts == 0, 0, usual_s * trace.counts / trace.step_s)
+        running = np.where(np.isnan(running), by_little, running)
+    # A server reports a wait as its request ends, and while a queue lasts that is not the pace of arrivals.
+    served = gauge(Gauge.RUNNING) * trace.step_s / service_s
+    reported = np.where((gauge(Gauge.QUEUED) > 0) & (served > 0), served, trace.counts)
+    # A log has each wait at its arrival.
+    waits = trace.counts if len(trace.requests) else reported
+    behind = np.where(np.isnan(late), np.where(trace.counts == 0, 0, np.nan), late > BUDGET)
+    return Activity(
+        "imported",
+        trace,
+        edges_s,
+        np.full(len(edges_s) - 1, float(fleet.slots)),
+        arrivals,
+        ready=ready,
+        replicas=ready,
+        busy_slots=by_part(running),
+        falling_behind=by_part(behind),
+        late=by_part(late, waits),
+        queue_s=by_part(gauge(Gauge.QUEUE_TIME), waits),
+        service_s=by_part(service_s, trace.counts),
+        rough=bool(np.isnan(gauge(Gauge.LATE_SHARE)).all() and np.isfinite(late).any()),
+    )
+
+
+def _sampled(fleet: Fleet, trace: Trace, edges_s: Floats) -> dict[str, Sum]:
+    start, until = trace.start, trace.start + edges_s[-1]
+    if not (rows := [*_rolled_up(fleet, start, until), *_samples(fleet, start, until)]):
+        return {}
+    begins_s, ends_s, queued, busy_s, ready_slot_s, queue_s, admitted, refused, late, heard_s, behind_s = (
+        np.array(rows).T
+    )
+    slots, ended = _slots_at(fleet, start + begins_s), queued + refused
+    # Samples go on while no router runs, and that time is a gap.
+    steps = trace.steps_at((begins_s + ends_s) / 2)
+    counted = ~np.isnan(trace.counts[steps]) | (busy_s + ended > 0)
+    is_sample = np.isnan(heard_s)
+    seconds = np.where(is_sample, counted * (ends_s - begins_s), heard_s)
+    ready_slot_s = (counted | ~is_sample) * ready_slot_s
+    behind_s = np.where(is_sample, seconds * (late > BUDGET * ended), behind_s)
+    # A sample from before these three were kept has zeros for them.
+    timed = (ended == 0) | (admitted + late + queue_s > 0)
+
+    def summed(amounts: Floats, per: Floats) -> Sum:
+        return Sum(_apportion(amounts, begins_s, ends_s, edges_s), _apportion(per, begins_s, ends_s, edges_s))
+
+    return {
+        "slots": summed(ready_slot_s, ready_slot_s / slots),
+        "ready": summed(ready_slot_s / slots, seconds),
+        "busy_slots": summed(busy_s, seconds),
+        "falling_behind": summed(behind_s, seconds * timed),
+        "late": summed(late, ended * timed),
+        "queue_s": summed(queue_s, queued * timed),
+        "service_s": summed(busy_s, admitted + ~timed * queued),
+    }
+
+
+def _samples(fleet: Fleet, start: float, until: float) -> list[_Counted]:
+    # One that ends after the time may have begun within it.
+    during = [datetime.fromtimestamp(at, UTC) for at in (start, until + 60)]
+    columns = ("busy_slot_s", "ready_slot_s", "queue_s", "admitted", "refused", "late")
+    samples = fleet.samples.filter(ended_at__range=during).order_by("ended_at")
+    rows = samples.values_list("started_at", "ended_at", "queue_times", *columns)
+    return [
+        _Counted(began.timestamp() - start, ended.timestamp() - start, sum(waits.values()), *rest)
+        for began, ended, waits, *rest in rows
+        # One of no length holds readings that came late.
+        if ended > began or waits or any(rest)
+    ]
+
+
+def _rolled_up(fleet: Fleet, start: float, until: float) -> list[_Counted]:
+    """The time whose samples have expired."""
+    until = min(until + retention.SIZING_STEP_S, retention.samples_begin(fleet))
+    step_s = max(rollups.STEPS_S[0], min(retention.SIZING_STEP_S, retention.finest_kept_s(start)))
+    found = rollups.slices([fleet.id], start // step_s * step_s, until // step_s * step_s, step_s)
+    return sorted(
+        _Counted(
+            begins_s=at - start,
+            ends_s=at + step_s - start,
+            queued=each.requests - each.refused,
+            busy_slot_s=each.busy_slot_s,
+            ready_slot_s=each.heard_slot_s,
+            queue_s=each.queue_s,
+            admitted=each.admitted,
+            refused=each.refused,
+            late=each.late,
+            heard_s=each.heard_s,
+            behind_s=each.behind_s,
+        )
+        for _, at, each in found
+    )
+
+
+def _slots_at(fleet: Fleet, moments: Floats) -> Floats:
+    """By the configuration that was in force, and before any, by the first."""
+    bodies = Body.objects.filter(fleet_id=fleet.id, kind=Kind.CONFIGURATION).select_related("entry")
+    entries = (each.entry for each in bodies.order_by("entry_id"))
+    # A redacted one has lost its figure.
+    stated = [(each.time.timestamp(), each.content.get("slots") or fleet.slots) for each in entries]
+    times, slots = np.array(stated, float).T
+    return np.asarray(slots[np.maximum(0, np.searchsorted(times, moments, "right") - 1)])
+
+
+def _held(fleet: Fleet, trace: Trace, edges_s: Floats) -> Sum:
+    """From each replica's order to its stop, in the time that is known."""
+    since = datetime.fromtimestamp(trace.start, UTC)
+    replicas = fleet.replicas.filter(ordered_at__lt=since + timedelta(seconds=edges_s[-1]))
+    known_by_s = np.concatenate([[0], np.cumsum(~np.isnan(trace.counts))]) * trace.step_s
+    steps_s = _step_edges_s(trace)
+    held_s = np.zeros(len(edges_s) - 1)
+    for ordered_at, stopped_at in replicas.exclude(stopped_at__lt=since).values_list(
+        "ordered_at", "stopped_at"
+    ):
+        life_s = (
+            ordered_at.timestamp() - trace.start,
+            stopped_at.timestamp() - trace.start if stopped_at else np.inf,
+        )
+        held_s += np.diff(np.interp(np.clip(edges_s, *life_s), steps_s, known_by_s))
+    return Sum(held_s, np.diff(np.interp(edges_s, steps_s, known_by_s)))
+
+
+def _by_part(trace: Trace, edges_s: Floats, values: Floats, per: Floats | None = None) -> Sum:
+    """Of a mean for each step, weighed by `per` or else by time."""
+    steps_s = _step_edges_s(trace)
+    known = np.nan_to_num(~np.isnan(values) * (trace.step_s if per is None else per))
+    sums = (np.nan_to_num(values) * known, known)
+    return Sum(*(_apportion(each, steps_s[:-1], steps_s[1:], edges_s) for each in sums))
+
+
+def _step_edges_s(trace: Trace) -> Floats:
+    return np.arange(len(trace.counts) + 1, dtype=float) * trace.step_s
+
+
+def _apportion(amounts: Floats, begins_s: Floats, ends_s: Floats, edges_s: Floats) -> Floats:
+    """Each amount is spread evenly over its time. Those times are in order, and do not overlap."""
+    totals = np.cumsum(amounts)
+    knots_s = np.maximum.accumulate(np.column_stack([begins_s, ends_s]).ravel())
+    return np.maximum(
+        0, np.diff(np.interp(edges_s, knots_s, np.column_stack([totals - amounts, totals]).ravel()))
+    )

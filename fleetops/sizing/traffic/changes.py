@@ -1,0 +1,92 @@
+"""Writes a change to a fleet's stored traffic, and marks the shapes and outcomes that rest on that time."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from itertools import islice
+
+import numpy as np
+from django.db import transaction
+from django.db.models import F, QuerySet
+from django.db.models.functions import Greatest
+from django.utils import timezone
+
+from fleetops.fleets.models import Fleet
+from fleetops.sizing.models import Change, Check, Hour, Shape, TrafficVersion
+from fleetops.sizing.traffic.hours import Seconds
+
+BATCH = 200
+# An outcome rests on the traffic of up to this many cycles from its decision's beginning.
+CYCLES_CHECKED = 2
+Span = tuple[datetime, datetime]
+
+
+@dataclass(frozen=True)
+class Edit:
+    # The new content of each hour that changes. None where nothing is left of it.
+    hours: dict[datetime, bytes | None]
+    # The times whose traffic changes, in order.
+    spans: list[Span]
+
+
+@contextmanager
+def locked(fleet: Fleet) -> Iterator[None]:
+    """A transaction in which nobody else changes the fleet's stored traffic."""
+    with transaction.atomic():
+        Fleet.objects.select_for_update(no_key=True).get(id=fleet.id)
+        yield
+
+
+def version(fleet: Fleet) -> int:
+    return TrafficVersion.objects.filter(fleet=fleet).values_list("number", flat=True).first() or 0
+
+
+def apply(fleet: Fleet, edit: Edit, change: Change) -> None:
+    """Call it within `locked`."""
+    Hour.objects.bulk_create(
+        [Hour(fleet=fleet, started_at=at, packed=packed) for at, packed in edit.hours.items() if packed],
+        batch_size=BATCH,
+        update_conflicts=True,
+        unique_fields=["fleet", "started_at"],
+        update_fields=["packed"],
+    )
+    emptied = (at for at, packed in edit.hours.items() if packed is None)
+    while batch := list(islice(emptied, BATCH)):
+        fleet.hours.filter(started_at__in=batch).delete()
+    TrafficVersion.objects.update_or_create(fleet=fleet, defaults={"number": version(fleet) + 1})
+    for span in edit.spans:
+        for shapes, reason in shapes_on(fleet, span, change):
+            shapes.update(change=Greatest(F("change"), reason.value), changed_at=timezone.now())
+        checks_on(fleet, span).update(outdated=True)
+
+
+def shapes_on(fleet: Fleet, span: Span, change: Change) -> Iterator[tuple[QuerySet[Shape], Change]]:
+    """Those whose baseline is in that time, and then those whose own cycle is."""
+    since, until = span
+    yield fleet.shapes.filter(baseline_began_at__lt=until, baseline_ended_at__gt=since), Change.BASELINE
+    yield fleet.shapes.filter(began_at__lt=until, ended_at__gt=since), change
+
+
+def checks_on(fleet: Fleet, span: Span) -> QuerySet[Check]:
+    earliest = span[0] - CYCLES_CHECKED * timedelta(seconds=fleet.cycle_s)
+    return Check.objects.filter(
+        decision__fleet=fleet, decision__begins_at__gte=earliest, decision__begins_at__lt=span[1]
+    ).exclude(ended_at__lte=span[0])
+
+
+def changed_span(at: datetime, before: bytes | None, after: bytes | None) -> Span | None:
+    """From the first second that differs between two contents of an hour to the last."""
+    if before == after:
+        return None
+    old, new = (Seconds.unpack(each) if each else Seconds() for each in (before, after))
+    if not len(seconds := np.flatnonzero(old.differences(new))):
+        return None
+    return at + timedelta(seconds=int(seconds[0])), at + timedelta(seconds=int(seconds[-1]) + 1)
+
+
+def joined(spans: Iterable[Span | None]) -> list[Span]:
+    found: list[Span] = []
+    for since, until in sorted(filter(None, spans)):
+        found.append((found.pop()[0] if found and found[-1][1] == since else since, until))
+    return found

@@ -1,0 +1,106 @@
+"""A fleet's traffic as one trace: what its routers counted, and where they did not, what was imported."""
+
+import hashlib
+import math
+from dataclasses import fields, replace
+from datetime import datetime, timedelta
+
+import numpy as np
+
+from fleetops.fleets.metrics import arrivals
+from fleetops.fleets.models import Fleet
+from fleetops.sizing.models import Prometheus
+from fleetops.sizing.traffic import store
+from fleetops.sizing.traffic.hours import HOUR
+from fleetops.sizing.traffic.trace import Floats, Requests, Trace
+
+# Past so many seconds, a trace is in steps of ten.
+MOST_STEPS, COARSE_S = 1_000_000, 10
+# The routers' counts of a moment are stored within this time.
+SETTLED_AFTER = timedelta(seconds=8)
+# An import that ends this close to a cycle's end, as a share of the cycle, has all of it.
+SLACK = 0.01
+
+
+def trace_of(fleet: Fleet, since: datetime, until: datetime) -> Trace:
+    since = since.replace(microsecond=0)
+    counted, imported = _counted(fleet, since, until), store.load(fleet, since, until)
+    # Idle routers say nothing against traffic that went elsewhere meanwhile.
+    if (imported.known_s and not counted.known_s) or (imported.total and not counted.total):
+        return imported
+    trace = _filled_in(counted, imported) if imported.known_s else counted
+    return trace if len(trace.counts) <= MOST_STEPS else _coarser(trace)
+
+
+def _counted(fleet: Fleet, since: datetime, until: datetime) -> Trace:
+    first = int(since.timestamp())
+    counts, rows = np.full(max(0, math.ceil(until.timestamp()) - first), np.nan), []
+    for started_at, block in arrivals.blocks(fleet, since, until):
+        offset = int(started_at.timestamp()) - first
+        begin, end = max(0, -offset), min(arrivals.BLOCK_S, len(counts) - offset)
+        counts[offset + begin : offset + end] = np.array(block.arrivals[begin:end], float)
+        rows += [
+            (at_s, each.prompt_tokens, each.completion_tokens, each.service_ms / 1000, each.company)
+            for each in block.services
+            if 0 <= (at_s := each.arrived_at - first + each.lot) < len(counts)
+        ]
+    columns = np.array(rows, float).reshape(-1, len(fields(Requests))).T
+    # A server that reports no usage leaves both at 0.
+    columns[1:3, columns[1] + columns[2] == 0] = np.nan
+    requests = Requests(*columns[:, np.argsort(columns[0])])
+    return Trace(first, 1, np.maximum(0, counts), requests=requests)
+
+
+def _filled_in(counted: Trace, imported: Trace) -> Trace:
+    seconds = np.arange(len(counted.counts), dtype=float)
+    rates = imported.counts[imported.steps_at(seconds)] / imported.step_s
+    taken = np.isnan(counted.counts) & ~np.isnan(rates)
+    counts = counted.counts.copy()
+    counts[taken] = rates[taken] if imported.step_s == 1 else np.random.default_rng(0).poisson(rates[taken])
+    others = imported.requests.pick(taken[imported.requests.arrived_s.astype(np.intp)])
+    both = Requests(
+        *(np.concatenate([vars(counted.requests)[name], more]) for name, more in vars(others).items())
+    )
+    return replace(counted, counts=counts, requests=both.pick(np.argsort(both.arrived_s, kind="stable")))
+
+
+def _coarser(trace: Trace) -> Trace:
+    firsts = np.arange(0, len(trace.counts), COARSE_S)
+    known: Floats = np.add.reduceat(1.0 * ~np.isnan(trace.counts), firsts)
+    sums = np.add.reduceat(np.nan_to_num(trace.counts), firsts)
+    return replace(trace, step_s=COARSE_S, counts=sums * COARSE_S / np.where(known, known, np.nan))
+
+
+def known_until(fleet: Fleet, now: datetime) -> datetime | None:
+    """The time up to which no more of its traffic is on the way. None if there is none yet."""
+    if not fleet.observed:
+        return now - SETTLED_AFTER
+    if polled := Prometheus.objects.filter(fleet=fleet).first():
+        return polled.polled_until
+    imported = store.extent(fleet)
+    return min(now, imported[1] + timedelta(seconds=SLACK * fleet.cycle_s)) if imported else None
+
+
+def spans_with_traffic(fleet: Fleet, since: datetime, until: datetime) -> list[tuple[datetime, datetime]]:
+    """Roughly: each is a stored block or hour."""
+    block = timedelta(seconds=arrivals.BLOCK_S)
+    blocks = fleet.traffic.filter(started_at__gt=since - block, started_at__lt=until)
+    spans = [(at, at + block) for at in blocks.values_list("started_at", flat=True)]
+    return sorted(spans + [(at, at + HOUR) for at in store.hours_between(fleet, since, until)])
+
+
+def counted_s(fleet: Fleet, since: datetime, until: datetime) -> float:
+    """For how much of a time the routers' own counts are still there."""
+    return _counted(fleet, since, until).known_s
+
+
+def imported_digest(fleet: Fleet, since: datetime, until: datetime) -> str:
+    """Identifies the stored counts of a time, if `trace_of` takes any of them. Otherwise it is empty."""
+    imported = store.load(fleet, since, until)
+    if not imported.known_s:
+        return ""
+    counted = _counted(fleet, since, until)
+    known = ~np.isnan(imported.counts[imported.steps_at(np.arange(len(counted.counts), dtype=float))])
+    if (counted.total or not imported.total) and not np.isnan(counted.counts[known]).any():
+        return ""
+    return hashlib.sha256(np.nan_to_num(imported.counts, nan=-1).astype("<f8").tobytes()).hexdigest()

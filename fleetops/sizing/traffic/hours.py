@@ -1,0 +1,150 @@
+"""An hour of traffic, second by second, and its packed form, which every later release must read.
+
+The form is MessagePack, compressed with zlib. Each array in it is little-endian bytes, and what a
+reader does not know of, it carries along or ignores.
+
+    series     by name, "counts" or a Gauge's: runs of equal seconds, as three arrays
+                 lengths_s  uint16, summing to 3600
+                 values     float64
+                 steps_s    uint32, the source's resolution; 0 where nothing is known
+    requests   by the name of a field of Requests, and "lot": a float32 for each request in the sample
+"""
+
+import zlib
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Self
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from fleetops.sizing.traffic.trace import Floats
+
+HOUR_S = 3600
+HOUR = timedelta(seconds=HOUR_S)
+COUNTS = "counts"
+REQUESTS_KEPT = 500
+# Each request draws one at random, and the lowest are kept, so that a merged sample is fair too.
+LOT = "lot"
+
+
+class _Runs(msgspec.Struct):
+    lengths_s: bytes
+    values: bytes
+    steps_s: bytes
+
+
+class _Packed(msgspec.Struct):
+    series: dict[str, _Runs] = {}
+    requests: dict[str, bytes] = {}
+
+
+@dataclass(frozen=True)
+class Series:
+    values: Floats
+    steps_s: NDArray[np.uint32]
+
+    @property
+    def known(self) -> NDArray[np.bool_]:
+        return self.steps_s > 0
+
+
+@dataclass
+class Seconds:
+    series: dict[str, Series] = field(default_factory=dict)
+    requests: dict[str, Floats] = field(default_factory=dict)
+
+    @classmethod
+    def unpack(cls, packed: bytes) -> Self:
+        read = msgspec.msgpack.decode(zlib.decompress(packed), type=_Packed)
+        return cls(
+            {name: _series_of(runs) for name, runs in read.series.items()},
+            {name: np.frombuffer(column, "<f4").astype(float) for name, column in read.requests.items()},
+        )
+
+    def pack(self) -> bytes:
+        series = {name: _runs_of(each) for name, each in sorted(self.series.items())}
+        requests = {name: column.astype("<f4").tobytes() for name, column in sorted(self.requests.items())}
+        return zlib.compress(msgspec.msgpack.encode(_Packed(series, requests)), 1)
+
+    def overlay(self, new: Self) -> dict[str, int]:
+        """Takes what `new` knows. Gives, for each series, the seconds that were known already."""
+        replaced = {}
+        for name, above in new.series.items():
+            if below := self.series.get(name):
+                replaced[name] = int(np.count_nonzero(above.known & below.known))
+                above = Series(
+                    np.where(above.known, above.values, below.values),
+                    np.where(above.known, above.steps_s, below.steps_s),
+                )
+            self.series[name] = above
+        if new.requests and self.requests:
+            seconds = np.minimum(self.requests["arrived_s"].astype(int), HOUR_S - 1)
+            stays = ~new.series[COUNTS].known[seconds]
+            joined = {
+                name: np.concatenate([self.column(name)[stays], new.column(name)])
+                for name in self.requests | new.requests
+            }
+            self.requests = sample_of(joined)
+        elif new.requests:
+            self.requests = new.requests
+        return replaced
+
+    def erase(self, since_s: int, until_s: int) -> None:
+        stays = (np.arange(HOUR_S) < since_s) | (np.arange(HOUR_S) >= until_s)
+        self.series = {
+            name: Series(np.where(stays, each.values, np.nan), np.where(stays, each.steps_s, np.uint32(0)))
+            for name, each in self.series.items()
+            if each.known[stays].any()
+        }
+        kept = stays[np.minimum(self.column("arrived_s").astype(int), HOUR_S - 1)]
+        self.requests = {name: column[kept] for name, column in self.requests.items() if kept.any()}
+
+    def differences(self, other: Self) -> NDArray[np.bool_]:
+        """For each second, whether the two differ in it."""
+        differs = np.zeros(HOUR_S, bool)
+        for name in self.series | other.series:
+            own, others = self.series.get(name), other.series.get(name)
+            if own and others:
+                differs |= own.steps_s != others.steps_s
+                differs |= ~np.isclose(own.values, others.values, rtol=1e-9, atol=0, equal_nan=True)
+            elif only := own or others:
+                differs |= only.known
+        for name in self.requests | other.requests:
+            if not np.array_equal(self.column(name), other.column(name), equal_nan=True):
+                arrived_s = np.concatenate([self.column("arrived_s"), other.column("arrived_s")])
+                differs[np.minimum(arrived_s.astype(int), HOUR_S - 1)] = True
+        return differs
+
+    @property
+    def total(self) -> float:
+        """The requests that it counts."""
+        return float(np.nansum(self.series[COUNTS].values)) if COUNTS in self.series else 0
+
+    def column(self, name: str) -> Floats:
+        return self.requests.get(name, np.full(len(self.requests.get(LOT, ())), np.nan))
+
+
+def sample_of(requests: dict[str, Floats]) -> dict[str, Floats]:
+    lots = requests[LOT]
+    kept = np.argpartition(lots, min(REQUESTS_KEPT, len(lots) - 1))[:REQUESTS_KEPT]
+    kept = kept[np.lexsort((lots[kept], requests["arrived_s"][kept]))]
+    return {name: column[kept] for name, column in requests.items()}
+
+
+def _runs_of(series: Series) -> _Runs:
+    # By their bits, so that one NaN equals the next.
+    differs = (np.diff(series.values.view(np.int64)) != 0) | (np.diff(series.steps_s) != 0)
+    firsts = np.flatnonzero(np.concatenate([[True], differs]))
+    return _Runs(
+        np.diff(firsts, append=HOUR_S).astype("<u2").tobytes(),
+        series.values[firsts].astype("<f8").tobytes(),
+        series.steps_s[firsts].astype("<u4").tobytes(),
+    )
+
+
+def _series_of(runs: _Runs) -> Series:
+    lengths = np.frombuffer(runs.lengths_s, "<u2")
+    values, steps_s = np.frombuffer(runs.values, "<f8"), np.frombuffer(runs.steps_s, "<u4")
+    return Series(values.repeat(lengths), steps_s.repeat(lengths))

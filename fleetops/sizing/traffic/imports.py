@@ -1,0 +1,149 @@
+"""Gives traffic that was read from files its place in a fleet's history."""
+
+import hashlib
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime, timedelta
+
+import numpy as np
+from django.db.models import Max
+from django.utils import timezone
+
+from fleetops.access import audit
+from fleetops.access.models import Event, Scope
+from fleetops.access.permissions import Actor, author_of, require
+from fleetops.errors import Refusal
+from fleetops.fleets.models import Fleet
+from fleetops.sizing.cycles import cycle_at
+from fleetops.sizing.models import Import
+from fleetops.sizing.observed import check_size
+from fleetops.sizing.traffic.hours import COUNTS, HOUR
+from fleetops.sizing.traffic.store import Stored, extent, load, preview, store
+from fleetops.sizing.traffic.trace import Trace
+from fleetops.sizing.traffic.validation import impossibility_in, mismatch_with
+from fleetops.times import rfc3339
+
+# How far another host's clock may be ahead.
+SKEW_S = 60
+
+
+@dataclass(frozen=True)
+class Imported:
+    # As it was stored, with notes on where.
+    trace: Trace
+    stored: Stored
+    # None after a dry run, or if nothing was new.
+    number: int | None = None
+
+
+def import_traffic(
+    actor: Actor,
+    fleet: Fleet,
+    trace: Trace,
+    start: datetime | None = None,
+    *,
+    files: Sequence[str] = (),
+    force: bool = False,
+    dry_run: bool = False,
+) -> Imported:
+    require(actor, Scope.DECIDE, fleet.id)
+    if trace.dated and start:
+        raise Refusal("--start is for traffic without dates, and this has its own.")
+    digest = "" if trace.dated else _digest_of(trace)
+    if digest:
+        start, note = _place_for(fleet, trace, digest, start)
+        trace = replace(trace, start=start.timestamp(), dated=True, notes=(*trace.notes, note))
+    trace = _past(trace, "--start" if digest else "the file's dates and their time zone")
+    trace = _plausible(fleet, trace, force=force)
+    if dry_run:
+        return Imported(trace, preview(fleet, trace))
+    source = _row_for(actor, fleet, trace, files)
+
+    def register() -> Import:
+        source.number = 1 + (fleet.imports.aggregate(last=Max("number"))["last"] or 0)
+        source.save()
+        if start:
+            place = {"started_at": start, "source": source}
+            fleet.undated_imports.update_or_create(digest=digest, defaults=place)
+        audit.note(actor, Event.Topic.OPERATION, f"stored {source}", fleet.id)
+        return source
+
+    stored = store(fleet, trace, register)
+    check_size(fleet)
+    return Imported(trace, stored, source.number if stored.changed else None)
+
+
+def _row_for(actor: Actor, fleet: Fleet, trace: Trace, files: Sequence[str]) -> Import:
+    series = {COUNTS: trace.counts} | {gauge.value: values for gauge, values in trace.gauges.items()}
+    return Import(
+        fleet=fleet,
+        author=author_of(actor).username,
+        imported_at=timezone.now(),
+        # A file's name need not be text.
+        files=["".join(each if each.isprintable() else "?" for each in name) for name in files],
+        began_at=datetime.fromtimestamp(math.floor(trace.start), UTC),
+        ended_at=datetime.fromtimestamp(math.ceil(trace.start + trace.span_s), UTC),
+        requests=trace.total,
+        series=sorted(name for name, values in series.items() if not np.isnan(values).all()),
+    )
+
+
+def _plausible(fleet: Fleet, trace: Trace, *, force: bool) -> Trace:
+    doubt, remedy = impossibility_in(trace), "Check the file's columns and their units."
+    if not doubt:
+        doubt = mismatch_with(fleet, trace)
+        remedy = f"Check the file. {_if_an_import_is_wrong(fleet, trace)}"
+    if doubt and not force:
+        raise Refusal(f"{doubt} Nothing was imported. {remedy} --force imports it as it is.")
+    return replace(trace, notes=(*trace.notes, doubt)) if doubt else trace
+
+
+def _if_an_import_is_wrong(fleet: Fleet, trace: Trace) -> str:
+    since, until = (datetime.fromtimestamp(trace.start + at_s, UTC) for at_s in (0, trace.span_s))
+    replaced = fleet.layers.filter(started_at__gt=since - HOUR, started_at__lt=until).exclude(source=None)
+    if number := replaced.aggregate(last=Max("source__number"))["last"]:
+        return (
+            f"It covers the same time as import {number}. If that import is the wrong one, withdraw it "
+            f"first: `imports withdraw {fleet} {number} --why REASON`."
+        )
+    return f"If an earlier import is wrong, withdraw it (`imports list {fleet}`)."
+
+
+def _digest_of(trace: Trace) -> str:
+    series = [trace.counts] if trace.known_s else [trace.gauges[name] for name in sorted(trace.gauges)]
+    return hashlib.sha256(np.nan_to_num(np.hstack([trace.step_s, *series]), nan=-1).astype("<f8")).hexdigest()
+
+
+def _place_for(fleet: Fleet, trace: Trace, digest: str, start: datetime | None) -> tuple[datetime, str]:
+    earlier = fleet.undated_imports.filter(digest=digest).values_list("started_at", flat=True).first()
+    more = ""
+    if start and earlier and start != earlier:
+        more = f" The copy that was put at {rfc3339(earlier)} stays."
+    elif earlier:
+        start, more = earlier, " It was put there before."
+    elif not start:
+        span = timedelta(seconds=trace.span_s)
+        start = cycle_at(fleet, cycle_at(fleet, timezone.now()).begins - span).begins
+        more = " --start TIME chooses the place."
+        if trace.known_s and load(fleet, start, start + span).known_s and (known := extent(fleet)):
+            # A guess at its time must not replace what is known of that time.
+            more = f" That is before the traffic already stored; --start {rfc3339(start)} would replace some."
+            start = cycle_at(fleet, known[0] - span).begins
+    return start, f"The traffic has no dates, so it begins at {rfc3339(start)}.{more}"
+
+
+def _past(trace: Trace, suspect: str) -> Trace:
+    unknown = np.isnan([trace.counts, *trace.gauges.values()]).min(axis=0)
+    if unknown.all():
+        raise Refusal("There is nothing to import: every value is empty.")
+    trace = trace.between(
+        unknown.argmin() * trace.step_s, trace.span_s - unknown[::-1].argmin() * trace.step_s
+    )
+    ahead_s = trace.start + trace.span_s - timezone.now().timestamp() - SKEW_S
+    if ahead_s <= 0:
+        return trace
+    if ahead_s > trace.step_s or len(trace.counts) == 1:
+        raise Refusal(f"The traffic runs into the future, so nothing was imported. Check {suspect}.")
+    notes = (*trace.notes, "Its last interval is not over yet, and is left out.")
+    return replace(trace.between(0, trace.span_s - trace.step_s), notes=notes)

@@ -1,0 +1,101 @@
+"""Keeps what each import stored apart, so that withdrawing one brings back what it had replaced.
+
+An hour that was only ever polled has no layers.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from datetime import datetime
+
+import numpy as np
+
+from fleetops.fleets.models import Fleet
+from fleetops.sizing.models import Import, Layer
+from fleetops.sizing.traffic import changes
+from fleetops.sizing.traffic.changes import BATCH, Edit
+from fleetops.sizing.traffic.hours import COUNTS, HOUR, HOUR_S, Seconds
+from fleetops.sizing.traffic.trace import Floats
+
+
+@dataclass(frozen=True)
+class Removal:
+    # What is left of each layer that changes, by its id.
+    layers: dict[int, bytes | None]
+    edit: Edit
+    # Those that the import had in that time, and those that it had replaced.
+    removed_requests: float
+    restored_requests: float
+
+
+def add_imported(
+    source: Import, fresh: Mapping[datetime, bytes], before: Mapping[datetime, bytes | None]
+) -> None:
+    fleet = source.fleet
+    within = fleet.layers.filter(started_at__range=(min(fresh), max(fresh)))
+    layered = set(within.values_list("started_at", flat=True))
+    polled = {at: packed for at, packed in before.items() if packed and at not in layered}
+    for hours, owner in ((polled, None), (fresh, source)):
+        rows = [Layer(fleet=fleet, started_at=at, source=owner, packed=each) for at, each in hours.items()]
+        Layer.objects.bulk_create(rows, batch_size=BATCH)
+
+
+def add_polled(fleet: Fleet, fresh: Mapping[datetime, bytes]) -> None:
+    within = fleet.layers.filter(started_at__range=(min(fresh), max(fresh))).order_by("id") if fresh else ()
+    for at, top in {each.started_at: each for each in within if each.started_at in fresh}.items():
+        if top.source_id:
+            fleet.layers.create(started_at=at, packed=fresh[at])
+        else:
+            fleet.layers.filter(id=top.id).update(packed=_overlay([bytes(top.packed), fresh[at]]))
+
+
+def removal_of(source: Import, since: datetime, until: datetime) -> Removal:
+    """What taking a time out of an import would do. It writes nothing."""
+    stacks = defaultdict[datetime, list[Layer]](list)
+    within = source.fleet.layers.filter(started_at__gt=since - HOUR, started_at__lt=until)
+    for layer in within.order_by("id"):
+        stacks[layer.started_at].append(layer)
+    left, hours, spans = dict[int, bytes | None](), dict[datetime, bytes | None](), []
+    removed = restored = 0.0
+    for at, stack in stacks.items():
+        if (own := next((each for each in stack if each.source_id == source.id), None)) is None:
+            continue
+        since_s, until_s = (max(0, round((each - at).total_seconds())) for each in (since, until))
+        seconds = Seconds.unpack(packed := bytes(own.packed))
+        seconds.erase(since_s, until_s)
+        rest = seconds.pack() if seconds.series else None
+        if changes.changed_span(at, packed, rest) is None:
+            continue
+        left[own.id] = rest
+        removed += float(np.nansum(_counts(packed)[since_s:until_s]))
+        before = _overlay(bytes(each.packed) for each in stack)
+        after = _overlay(rest if each is own else bytes(each.packed) for each in stack)
+        if span := changes.changed_span(at, before, after):
+            hours[at] = after
+            spans.append(span)
+            counts = _counts(after)
+            restored += float(np.nansum(counts[counts != _counts(before)]))
+    return Removal(left, Edit(hours, changes.joined(spans)), removed, restored)
+
+
+def remove(removal: Removal) -> None:
+    for layer_id, packed in removal.layers.items():
+        if packed:
+            Layer.objects.filter(id=layer_id).update(packed=packed)
+        else:
+            Layer.objects.filter(id=layer_id).delete()
+
+
+def _overlay(layers: Iterable[bytes | None]) -> bytes | None:
+    """Lowest first."""
+    if len(present := [each for each in layers if each]) < 2:
+        return present[0] if present else None
+    seconds = Seconds.unpack(present[0])
+    for layer in present[1:]:
+        seconds.overlay(Seconds.unpack(layer))
+    return seconds.pack()
+
+
+def _counts(packed: bytes | None) -> Floats:
+    counts = Seconds.unpack(packed).series.get(COUNTS) if packed else None
+    return counts.values if counts else np.full(HOUR_S, np.nan)

@@ -1,0 +1,212 @@
+"""The traffic of a fleet that was imported or polled. What is stored later replaces what was there."""
+
+import heapq
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, fields
+from datetime import UTC, datetime, timedelta
+
+import numpy as np
+from django.db.models import QuerySet
+from numpy.typing import NDArray
+
+from fleetops.fleets.models import Fleet
+from fleetops.sizing.models import Change, Hour, Import
+from fleetops.sizing.traffic import changes, layers
+from fleetops.sizing.traffic.changes import Edit, Span
+from fleetops.sizing.traffic.hours import COUNTS, HOUR, HOUR_S, Seconds, Series
+from fleetops.sizing.traffic.resampling import DECIMALS, hours_of, mean_of
+from fleetops.sizing.traffic.trace import Floats, Gauge, Requests, Trace
+
+# How much finer than its source a step may be made, so that no step is half a gap.
+MOST_SPLIT = 4
+# What `previewing` has put in place of the stored hours.
+_previewed: ContextVar[Edit | None] = ContextVar("previewed", default=None)
+
+
+@dataclass(frozen=True)
+class Stored:
+    # By series, "counts" or a Gauge: the seconds that the trace knows, and those that were known before.
+    known_s: dict[str, int]
+    replaced_s: dict[str, int]
+    replaced_requests: float
+    edit: Edit
+
+    @property
+    def changed(self) -> bool:
+        return bool(self.edit.hours)
+
+
+@dataclass(frozen=True)
+class _Merged:
+    before: bytes | None
+    after: bytes
+    changed: Span | None
+    replaced_s: dict[str, int]
+    replaced_requests: float
+
+
+def store(fleet: Fleet, trace: Trace, register: Callable[[], Import] | None = None) -> Stored:
+    """For an import, `register` makes its row in the same transaction, unless nothing is new."""
+    known_s, fresh = _packed_hours_of(trace)
+    merged = _merged_with_stored(fleet, fresh, {})
+    with changes.locked(fleet):
+        # The work was done without the lock, and is done again only where another writer came between.
+        merged = _merged_with_stored(fleet, fresh, merged)
+        stored = _summed(known_s, merged)
+        if register is None:
+            layers.add_polled(fleet, fresh)
+        elif stored.changed:
+            layers.add_imported(register(), fresh, {at: each.before for at, each in merged.items()})
+        changes.apply(fleet, stored.edit, Change.IMPORT if register else Change.POLL)
+    return stored
+
+
+def preview(fleet: Fleet, trace: Trace) -> Stored:
+    """What `store` would do."""
+    known_s, fresh = _packed_hours_of(trace)
+    return _summed(known_s, _merged_with_stored(fleet, fresh, {}))
+
+
+@contextmanager
+def previewing(edit: Edit) -> Iterator[None]:
+    """Within it, this module reads as if the edit were made. A transaction would hold up every writer."""
+    token = _previewed.set(edit)
+    try:
+        yield
+    finally:
+        _previewed.reset(token)
+
+
+def load(fleet: Fleet, since: datetime, until: datetime) -> Trace:
+    """In the source's coarsest steps if they divide the time, and otherwise the next finer that do."""
+    first, span_s = math.floor(since.timestamp()), max(0, math.ceil((until - since).total_seconds()))
+    found = _packed_in(_rows_between(fleet, since, until)) | _previewed_between(since, until)
+    hours = {round(at.timestamp()) - first: packed for at, packed in sorted(found.items()) if packed}
+    step_s = _step_for(hours, span_s)
+    # By series and step: the sum, and the seconds known; then both again, weighted by the requests.
+    sums: defaultdict[str, Floats] = defaultdict(lambda: np.zeros((4, span_s // step_s)))
+    samples = []
+    for places, series, sample in _unpacked(hours, span_s):
+        samples.append(sample)
+        steps = places // step_s
+        firsts = np.flatnonzero(np.diff(steps, prepend=-1))
+        requests = np.nan_to_num(series[COUNTS].values) if COUNTS in series else 0
+        for name, each in series.items():
+            values, known = np.nan_to_num(each.values), ~np.isnan(each.values)
+            terms = np.array([values, known, values * requests, known * requests])
+            sums[name][:, steps[firsts]] += np.add.reduceat(terms, firsts, axis=1)
+    totals, known_s = sums[COUNTS][:2]
+    # A step that is half known or more goes on at the rate that is known, and any other is a gap.
+    enough = known_s >= max(1, min(step_s / 2, known_s.max(initial=0)))
+    return Trace(
+        start=since.timestamp(),
+        step_s=step_s,
+        counts=(totals * step_s / np.where(enough, known_s, np.nan)).round(DECIMALS),
+        requests=Requests(*np.hstack(samples)) if samples else Requests.none(),
+        gauges={gauge: mean_of(gauge, sums.pop(gauge)) for gauge in Gauge if gauge in sums},
+    )
+
+
+def extent(fleet: Fleet) -> tuple[datetime, datetime] | None:
+    """When the first second with known counts begins, and when the last one ends."""
+    first, last = _counted(fleet, latest=False), _counted(fleet, latest=True)
+    return (first[0], last[1]) if first and last else None
+
+
+def hours_between(fleet: Fleet, since: datetime, until: datetime) -> list[datetime]:
+    """The start of each hour of which anything is stored."""
+    starts = dict.fromkeys(_rows_between(fleet, since, until).values_list("started_at", flat=True), True)
+    return sorted(at for at, there in (starts | _previewed_between(since, until)).items() if there)
+
+
+def _counted(fleet: Fleet, *, latest: bool) -> tuple[datetime, datetime] | None:
+    edited = edit.hours if (edit := _previewed.get()) else {}
+    rows = fleet.hours.order_by("-started_at" if latest else "started_at").values_list("started_at", "packed")
+    unedited = ((at, bytes(packed)) for at, packed in rows.iterator(chunk_size=4) if at not in edited)
+    for at, packed in heapq.merge(unedited, sorted(edited.items(), reverse=latest), reverse=latest):
+        if packed and (counts := Seconds.unpack(packed).series.get(COUNTS)):
+            first, last = np.flatnonzero(counts.known)[[0, -1]].tolist()
+            return at + timedelta(seconds=first), at + timedelta(seconds=last + 1)
+    return None
+
+
+def _rows_between(fleet: Fleet, since: datetime, until: datetime) -> QuerySet[Hour]:
+    return fleet.hours.filter(started_at__gt=since - HOUR, started_at__lt=until)
+
+
+def _previewed_between(since: datetime, until: datetime) -> dict[datetime, bytes | None]:
+    edited = edit.hours if (edit := _previewed.get()) else {}
+    return {at: packed for at, packed in edited.items() if since - HOUR < at < until}
+
+
+def _packed_in(rows: QuerySet[Hour]) -> dict[datetime, bytes]:
+    return {at: bytes(packed) for at, packed in rows.values_list("started_at", "packed")}
+
+
+def _packed_hours_of(trace: Trace) -> tuple[dict[str, int], dict[datetime, bytes]]:
+    known_s, packed = Counter[str](), dict[datetime, bytes]()
+    for hour, seconds in hours_of(trace):
+        known_s.update({name: int(each.known.sum()) for name, each in seconds.series.items()})
+        packed[datetime.fromtimestamp(hour, UTC)] = seconds.pack()
+    return dict(known_s), packed
+
+
+def _merged_with_stored(
+    fleet: Fleet, fresh: dict[datetime, bytes], earlier: dict[datetime, _Merged]
+) -> dict[datetime, _Merged]:
+    found = _packed_in(fleet.hours.filter(started_at__range=(min(fresh), max(fresh)))) if fresh else {}
+    valid = {at: each for at, each in earlier.items() if each.before == found.get(at)}
+    return {at: valid.get(at) or _merge(at, found.get(at), packed) for at, packed in fresh.items()}
+
+
+def _merge(at: datetime, before: bytes | None, fresh: bytes) -> _Merged:
+    if before is None:
+        return _Merged(None, fresh, changes.changed_span(at, None, fresh), {}, 0)
+    seconds, new = Seconds.unpack(before), Seconds.unpack(fresh)
+    below, above = seconds.series.get(COUNTS), new.series.get(COUNTS)
+    requests = float(np.nansum(below.values[above.known])) if below and above else 0
+    replaced_s, after = seconds.overlay(new), seconds.pack()
+    return _Merged(before, after, changes.changed_span(at, before, after), replaced_s, requests)
+
+
+def _summed(known_s: dict[str, int], merged: dict[datetime, _Merged]) -> Stored:
+    replaced_s = sum((Counter(each.replaced_s) for each in merged.values()), Counter[str]())
+    edit = Edit(
+        {at: each.after for at, each in merged.items() if each.changed},
+        changes.joined(each.changed for each in merged.values()),
+    )
+    return Stored(known_s, dict(replaced_s), sum(each.replaced_requests for each in merged.values()), edit)
+
+
+def _unpacked(
+    hours: dict[int, bytes], span_s: int
+) -> Iterator[tuple[NDArray[np.intp], dict[str, Series], Floats]]:
+    """An hour at a time, since months of seconds take gigabytes: its seconds, its series, and its sample."""
+    for offset, packed in hours.items():
+        seconds, within = Seconds.unpack(packed), slice(max(0, -offset), min(HOUR_S, span_s - offset))
+        series = {
+            name: Series(each.values[within], each.steps_s[within])
+            for name, each in seconds.series.items()
+            if each.steps_s[within].any()
+        }
+        sample = np.array([seconds.column(each.name) for each in fields(Requests)])
+        sample[0] += offset
+        yield offset + np.arange(HOUR_S)[within], series, sample[:, (sample[0] >= 0) & (sample[0] < span_s)]
+
+
+def _step_for(hours: dict[int, bytes], span_s: int) -> int:
+    coarsest, edges_of_gaps = Counter[str](), set[int]()
+    for places, series, _ in _unpacked(hours, span_s):
+        coarsest |= Counter({name: int(each.steps_s.max()) for name, each in series.items()})
+        if counts := series.get(COUNTS):
+            edges = np.flatnonzero(np.diff(counts.known, prepend=False, append=False))
+            # Where one hour's counts run on into the next's, the two edges cancel.
+            edges_of_gaps ^= set((places[0] + edges).tolist())
+    coarsest_s = coarsest[COUNTS] or min(coarsest.values(), default=HOUR_S)
+    step_s = next(each for each in range(coarsest_s, 0, -1) if span_s % each == 0)
+    aligned_s = math.gcd(step_s, *edges_of_gaps)
+    return aligned_s if aligned_s * MOST_SPLIT >= step_s else step_s

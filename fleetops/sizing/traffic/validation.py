@@ -1,0 +1,123 @@
+"""Finds what is impossible in traffic to be imported, or far out of line with what the fleet has."""
+
+from datetime import UTC, datetime, timedelta
+
+import numpy as np
+from django.utils import timezone
+
+from fleetops.fleets.metrics import rollups
+from fleetops.fleets.metrics.retention import KEPT_FOR
+from fleetops.fleets.models import DAY_S, Fleet
+from fleetops.sizing.traffic.hours import COUNTS, HOUR, HOUR_S, Seconds
+from fleetops.sizing.traffic.trace import Floats, Gauge, Trace
+from fleetops.times import stamp
+
+MOST_A_SECOND = 1_000_000
+MOST_TOKENS = 100_000_000
+LIMITS = {
+    Gauge.READY: (100_000, "ready replicas"),
+    Gauge.RUNNING: (100_000_000, "running requests"),
+    Gauge.QUEUED: (100_000_000, "queued requests"),
+    Gauge.QUEUE_TIME: (DAY_S, "seconds of queue time"),
+    Gauge.SERVICE_TIME: (DAY_S, "seconds of service time"),
+    Gauge.LATENCY: (DAY_S, "seconds of latency"),
+    Gauge.COLD_START: (7 * DAY_S, "seconds of cold start"),
+    Gauge.PROMPT_TOKENS: (MOST_TOKENS, "prompt tokens a request"),
+    Gauge.OUTPUT_TOKENS: (MOST_TOKENS, "output tokens a request"),
+}
+# So many stored hours are compared, on each side.
+HOURS_COMPARED = 420
+# The less that is known, the more two stretches of real traffic can differ. In the BurstGPT trace, the
+# median hours of three days differ up to 13-fold, and one hour has 190 times another day's peak.
+FEW_DAYS, FEW_DAYS_FACTOR = 3, 20
+DAY_FACTOR, HOUR_FACTOR = 300, 1000
+# Fewer requests an hour than this are too few for a ratio to mean anything.
+LEAST_AN_HOUR = 60
+SHORTEST_S = 60
+
+
+def impossibility_in(trace: Trace) -> str:
+    """A sentence, or nothing."""
+    steps_s = trace.step_s * np.arange(len(trace.counts))
+    single = trace.requests
+    series = [
+        (trace.counts / max(1, trace.step_s), steps_s, MOST_A_SECOND, "requests a second"),
+        *((trace.gauges[name], steps_s, *LIMITS[name]) for name in LIMITS if name in trace.gauges),
+        (single.service_s, single.arrived_s, *LIMITS[Gauge.SERVICE_TIME]),
+        (single.prompt_tokens, single.arrived_s, *LIMITS[Gauge.PROMPT_TOKENS]),
+        (single.output_tokens, single.arrived_s, *LIMITS[Gauge.OUTPUT_TOKENS]),
+    ]
+    for values, times_s, most, what in series:
+        if (values > most).any():
+            worst = np.nanargmax(values)
+            return (
+                f"The traffic has {amount(values[worst])} {what} at {stamp(trace.start + times_s[worst])}, "
+                f"and no fleet has over {most:,}."
+            )
+    return ""
+
+
+def mismatch_with(fleet: Fleet, trace: Trace) -> str:
+    """A sentence, or nothing."""
+    new, start = _hourly(trace), datetime.fromtimestamp(trace.start, UTC)
+    # What it would replace may be the mistake, so that is compared only where too little else is stored.
+    stored = _stored_near(fleet, start - HOUR + timedelta(seconds=1), start + timedelta(seconds=trace.span_s))
+    if len(stored) < FEW_DAYS * 24:
+        stored = _stored_near(fleet, start, start)
+    for known, whose in ((stored, "stored"), (_routed(fleet), "routed")):
+        if len(new) and len(known) and (found := _mismatch(new, known)):
+            ours, theirs, new_rate, known_rate = found
+            return (
+                f"The traffic is far out of line with what {fleet} has {whose}: its {ours} hour has "
+                f"{amount(new_rate)} requests, and the {theirs} hour {whose} has {amount(known_rate)}."
+            )
+    return ""
+
+
+def amount(value: float) -> str:
+    return f"{value:,.0f}" if value < 1e12 else f"{value:.2g}"
+
+
+def _mismatch(new: Floats, known: Floats) -> tuple[str, str, float, float] | None:
+    def exceeds(larger: float, smaller: float, factor: float) -> bool:
+        return larger > factor * max(smaller, LEAST_AN_HOUR)
+
+    new_median, known_median = float(np.median(new)), float(np.median(known))
+    low, high = sorted((new_median, known_median))
+    if min(len(new), len(known)) >= FEW_DAYS * 24 and exceeds(high, low, FEW_DAYS_FACTOR):
+        return "median", "median", new_median, known_median
+    if exceeds(new.max(), known.max(), DAY_FACTOR if len(known) >= 24 else HOUR_FACTOR):
+        return "busiest", "busiest", new.max(), known.max()
+    # A few hours may be a quiet night.
+    if len(new) >= 24 and exceeds(known_median, new.max(), DAY_FACTOR):
+        return "busiest", "median", new.max(), known_median
+    return None
+
+
+def _hourly(trace: Trace) -> Floats:
+    """The requests in each hour that had any. A part of an hour counts at its rate."""
+    hours = (np.arange(len(trace.counts)) * trace.step_s // HOUR_S).astype(np.intp)
+    terms = (np.nan_to_num(trace.counts), ~np.isnan(trace.counts) * trace.step_s)
+    rates = _rates(*(np.bincount(hours, each).astype(float) for each in terms))
+    return rates.repeat(max(1, round(trace.step_s / HOUR_S)))
+
+
+def _stored_near(fleet: Fleet, before: datetime, after: datetime) -> Floats:
+    rows = fleet.hours.values_list("packed", flat=True)
+    earlier = rows.filter(started_at__lt=before).order_by("-started_at")[:HOURS_COMPARED]
+    later = rows.filter(started_at__gte=after).order_by("started_at")[:HOURS_COMPARED]
+    hours = (Seconds.unpack(bytes(packed)) for packed in (*earlier, *later))
+    found = [(each.total, each.series[COUNTS].known.sum()) for each in hours if COUNTS in each.series]
+    return _rates(*np.array(found, float).reshape(-1, 2).T)
+
+
+def _routed(fleet: Fleet) -> Floats:
+    """Nothing, until its routers have had some days of traffic: a new fleet's trial requests tell nothing."""
+    until = timezone.now().timestamp() // HOUR_S * HOUR_S
+    slices = rollups.slices([fleet.id], until - KEPT_FOR.total_seconds(), until, HOUR_S)
+    counts = np.array([each.requests for _, _, each in slices if each.requests], float)
+    return counts if np.count_nonzero(counts >= LEAST_AN_HOUR) >= FEW_DAYS * 24 else np.empty(0)
+
+
+def _rates(requests: Floats, known_s: Floats) -> Floats:
+    return np.asarray((requests * HOUR_S / np.maximum(known_s, SHORTEST_S))[requests > 0])

@@ -1,0 +1,86 @@
+"""What an entry did to the fleets when it was written, done again from its published body."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from fleetops.fleets import decisions
+from fleetops.fleets.configuration import published
+from fleetops.fleets.models import DEFAULT_RULES, Decision, Fleet
+from fleetops.fleets.settings import RANGES
+from fleetops.record.figures import Level
+from fleetops.record.format import SITE
+from fleetops.record.models import Body, Entry, Kind
+from fleetops.sizing.models import Check
+from fleetops.sizing.shapes.rows import note_caught_up
+
+Stated = Mapping[str, Any]
+# Published as they are stored, and true whatever the fleet runs.
+SETTINGS = ("contact", "level", "own_key_required", "policy", "time_zone", "roll", "slots", *RANGES)
+# These describe what it runs, so they are taken only while that is what the backup has.
+OF_ITS_SOURCE = ("device", "gpus", "kv_cache_bytes", "memory_bytes", "standby")
+SOURCE_CHANGES = {"model", "revision", "engine", "command", "servers", "trust_remote_code"}
+
+
+def of(entry: Entry, body: Stated) -> None:
+    if body["kind"] == Kind.CONFIGURATION:
+        _configure(_fleet_of(entry, body), entry, body)
+    elif body["kind"] in (Kind.DECISION, Kind.CANCELLATION):
+        decisions.apply(_fleet_of(entry, body), entry, body)
+    elif body["kind"] == Kind.SHAPE and "window" in body:
+        note_caught_up(_fleet_of(entry, body), entry, body)
+    elif body["kind"] == Kind.OUTCOME and body["author"]["type"] == SITE:
+        if decision := Decision.objects.filter(entry=body["checks"]).first():
+            known = {"entry": entry, "reviewed": "target_kept" in body}
+            Check.objects.update_or_create(decision=decision, defaults=known)
+    elif body["fleet"]:
+        _fleet_of(entry, body)
+
+
+def of_a_redacted_decision(entry: Entry, redaction: Stated) -> None:
+    """Or of a redacted cancellation, which has terms and no size."""
+    decisions.apply(_fleet_of(entry, redaction), entry, {"size": redaction["size"], **redaction["terms"]})
+
+
+def changes_source(configuration: Body) -> bool:
+    return bool(SOURCE_CHANGES.intersection(configuration.entry.content.get("changed", ())))
+
+
+def settle_fleets_without_a_size() -> list[Fleet]:
+    """Those whose every decision is withheld. Their pages stay, as a removed fleet's do."""
+    for fleet in (sizeless := list(Fleet.objects.filter(decisions=None))):
+        nothing = {"size": {"floor": 0, "ceiling": 0}, "queue_target_s": DEFAULT_RULES.queue_target_s}
+        decisions.apply(fleet, fleet.configuration, nothing | {"removes": True})
+    return sizeless
+
+
+def runs_another_source(fleet: Fleet) -> bool:
+    own, stated = published(fleet), fleet.configuration.content
+    return any(own[name] != stated.get(name) for name in ("engine", "model", "revision"))
+
+
+def _fleet_of(entry: Entry, body: Stated) -> Fleet:
+    """One that is new to the backup is only observed, since the record does not say what to launch."""
+    named = body["fleet"]
+    if fleet := Fleet.objects.filter(id=named["id"]).first():
+        return fleet
+    # A withheld entry must have removed it.
+    Fleet.objects.live().filter(name=named["name"]).update(removed_at=entry.time)
+    level = Level.PRIVATE if json.loads(bytes(entry.envelope))["withheld"] else Level.LESSONS
+    return Fleet.objects.create(
+        **named, observed=True, level=level, configuration=entry, created_at=entry.time
+    )
+
+
+def _configure(fleet: Fleet, entry: Entry, body: Stated) -> None:
+    taken = list(SETTINGS)
+    if fleet.observed:
+        taken += ["task", "revision", "device", "gpus"]
+    if not fleet.model and not fleet.upstream_model and body["model"]:
+        fleet.model_name = body["model"]
+    fleet.configuration = entry
+    if not runs_another_source(fleet):
+        taken += OF_ITS_SOURCE
+        vars(fleet).update({name: 0 for name in ("kv_cache_bytes", "memory_bytes") if not body.get(name)})
+    vars(fleet).update({name: body[name] for name in taken if body.get(name) is not None})
+    fleet.save()

@@ -1,0 +1,75 @@
+"""Taking the entries that came after a backup from an export or a mirror."""
+
+import json
+from datetime import datetime
+from typing import Any
+
+from fleetops.errors import Refusal
+from fleetops.progress import counting
+from fleetops.record import format as fmt
+from fleetops.record import indexing, log, sources, sshsig
+from fleetops.record.models import Entry, Kind
+from fleetops.record.sources import Fetch
+from fleetops.record.verify import Invalid, verify_files
+from fleetops.storage import apply_entries
+
+
+def catch_up_from(location: str) -> None:
+    since = log.head()
+    with sources.opened(location) as source:
+        fetch = source.log
+        later = range(since.seq + 1, _checked_head(fetch, location, since) + 1)
+        restated = _restatements(fetch, later)
+        for seq in counting("Catching up", later, len(later)):
+            _take(fetch, seq, restated.get(seq, {}))
+
+
+def _checked_head(fetch: Fetch, location: str, since: Entry) -> int:
+    try:
+        copy = verify_files(fetch, remote=sources.is_url(location))
+    except Invalid as fault:
+        raise Refusal(f"{location} does not verify. {fault} Nothing was changed.") from None
+    if copy.log != log.log_id():
+        raise Refusal(f"{location} is a copy of another site's record. Nothing was changed.")
+    shared = Entry.objects.get(seq=min(since.seq, copy.entries))
+    if fmt.sha256(_file(fetch, shared.seq, fmt.ENVELOPE)) != shared.digest:
+        raise Refusal(f"{location} and the backup differ in entry {shared.seq}. Nothing was changed.")
+    return copy.entries
+
+
+def _restatements(fetch: Fetch, seqs: range) -> dict[int, dict[str, Any]]:
+    """A redacted entry is known only by what its redaction restates, or that one's, if it is redacted too."""
+    restated: dict[int, dict[str, Any]] = {}
+    for seq in reversed(seqs):
+        if redacts := json.loads(_file(fetch, seq, fmt.ENVELOPE))["redacts"]:
+            body = fetch(fmt.file_name(seq, fmt.BODY))
+            restated[redacts] = json.loads(body) if body else restated.get(seq, {})
+    return restated
+
+
+def _take(fetch: Fetch, seq: int, redaction: dict[str, Any]) -> None:
+    signed = _file(fetch, seq, fmt.ENVELOPE)
+    envelope = json.loads(signed)
+    entry = Entry.objects.create(
+        seq=seq,
+        time=datetime.fromisoformat(envelope["time"]),
+        envelope=signed,
+        signature=_file(fetch, seq, fmt.SIGNATURE),
+        digest=fmt.sha256(signed),
+        body_digest=envelope["body"],
+    )
+    if (content := fetch(fmt.file_name(seq, fmt.BODY))) is None:
+        indexing.store_without_body(entry, redaction.get("fleet"))
+        if envelope["kind"] in (Kind.DECISION, Kind.CANCELLATION) and redaction.get("terms"):
+            apply_entries.of_a_redacted_decision(entry, redaction)
+        return
+    signature = _file(fetch, seq, fmt.AUTHOR_SIGNATURE) if envelope["author_sig"] else b""
+    signer = sshsig.signer_of(content, signature, fmt.AUTHOR_NAMESPACE).fingerprint if signature else ""
+    indexing.store(entry, content, signature, signer)
+    apply_entries.of(entry, json.loads(content))
+
+
+def _file(fetch: Fetch, seq: int, ending: str) -> bytes:
+    if (content := fetch(name := fmt.file_name(seq, ending))) is None:
+        raise Refusal(f"The copy has just lost {name}. Nothing was changed. Try again.")
+    return content

@@ -1,0 +1,146 @@
+"""What a restore would overwrite or leave behind: whether it may, and a copy of it."""
+
+import shutil
+import sqlite3
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from django.conf import settings
+from django.db import DatabaseError, OperationalError, connection
+from django.utils import timezone
+from redis import RedisError
+
+from fleetops.errors import Refusal
+from fleetops.record import files, log, site_key
+from fleetops.record import format as fmt
+from fleetops.record.models import Entry
+from fleetops.schedule import LEASE
+from fleetops.storage import backup, schema, temp_files
+from serving.protocol.redis_clients import connect
+from serving.protocol.routing_table import live_routers
+from serving.system.files import replacing
+
+# A process that has stopped is known to Redis for up to five seconds more.
+LINGERING_S = 6
+REMEDY = (
+    "Nothing was changed. Add --replace to overwrite it, or choose another FLEETOPS_HOME or DATABASE_URL."
+)
+
+
+@dataclass
+class Replaced:
+    copies: list[Path] = field(default_factory=list)
+    # A folder with its record's files, withheld bodies too. None if they cannot be read.
+    record: Path | None = None
+
+
+@contextmanager
+def making_way(log_id: str, keys: Mapping[str, bytes], *, asked: bool) -> Iterator[Replaced]:
+    replaced, is_taken = Replaced(), _check_allowed(log_id, asked)
+    _check_stopped()
+    with TemporaryDirectory(dir=settings.HOME.path, prefix=temp_files.REPLACED_PREFIX) as folder:
+        if is_taken:
+            replaced.copies = _copy(keys)
+            with suppress(DatabaseError, Entry.DoesNotExist):
+                replaced.record = _write_record(Path(folder))
+        try:
+            yield replaced
+        except Refusal:
+            for copy in replaced.copies:
+                copy.unlink()
+            raise
+
+
+def keep_any_other_key(known: set[str], *, asked: bool) -> None:
+    """`known` has the fingerprints of the restored record."""
+    path = settings.HOME.signing_key
+    if path.exists() and site_key.by_fingerprint([path.read_bytes()]).keys() - known:
+        if not asked:
+            raise Refusal(f"{path} is another site's key, or a later one than this backup knows. {REMEDY}")
+        _copy_privately(path, Path(f"{path}.{_stamp()}"))
+
+
+def check_what_a_move_leaves(last: Entry) -> list[str]:
+    """Gives a warning if the home's SQLite file stays behind."""
+    left = settings.HOME.database
+    if connection.vendor == "sqlite" or not left.exists():
+        return []
+    with suppress(sqlite3.Error), closing(sqlite3.connect(left)) as database:
+        if database.execute("SELECT 1 FROM record_entry WHERE seq > ?", [last.seq]).fetchone():
+            raise Refusal(
+                f"{left} has entries that this backup lacks. Nothing was changed. "
+                "Make a new one: DATABASE_URL= fleetops backup FILE"
+            )
+    return [f"{left} is no longer used, and keeps whatever is redacted later. Delete it."]
+
+
+def _check_allowed(log_id: str, asked: bool) -> bool:
+    """Whether there is something to overwrite."""
+    if schema.is_missing():
+        return False
+    where = schema.describe_database()
+    try:
+        tables = set(connection.introspection.table_names())
+        if Entry._meta.db_table not in tables or not Entry.objects.exists():
+            schema.check_none_of_anothers(tables)
+            return False
+        if log.log_id() != log_id:
+            raise Refusal(
+                f"The backup is of another site than the one in {where}. Nothing was changed. "
+                "Restore it into another FLEETOPS_HOME, and an empty database."
+            )
+        found = f"There is a site in {where} already."
+    except DatabaseError as error:
+        if connection.vendor != "sqlite" or isinstance(error, OperationalError):
+            raise
+        found = f"{where} is damaged, or is no database."
+    if not asked:
+        raise Refusal(f"{found} {REMEDY}")
+    return True
+
+
+def _copy(keys: Mapping[str, bytes]) -> list[Path]:
+    try:
+        backup.write(path := backup.path_in_home(_stamp()), keys)
+    except (DatabaseError, schema.TooNew, site_key.Missing):
+        if connection.vendor != "sqlite":
+            raise
+        connection.close()
+        name, stamp = schema.describe_database(), _stamp()
+        parts = [ending for ending in ("", "-wal") if Path(name + ending).exists()]
+        return [_copy_privately(Path(name + ending), Path(f"{name}.{stamp}{ending}")) for ending in parts]
+    return [path]
+
+
+def _copy_privately(source: Path, target: Path) -> Path:
+    with source.open("rb") as original, replacing(target) as copy:
+        shutil.copyfileobj(original, copy)
+    return target
+
+
+def _write_record(folder: Path) -> Path:
+    fetch, endings = files.stored_files(), (fmt.ENVELOPE, fmt.SIGNATURE, fmt.BODY, fmt.AUTHOR_SIGNATURE)
+    names = (fmt.file_name(seq, ending) for seq in range(1, log.head().seq + 1) for ending in endings)
+    for name in (*names, fmt.HEAD, fmt.SIGNERS):
+        if content := fetch(name):
+            (folder / name).write_bytes(content)
+    return folder
+
+
+def _check_stopped() -> None:
+    give_up_at = time.monotonic() + LINGERING_S
+    with suppress(RedisError, ValueError):
+        while (redis := connect(settings.REDIS_URL)).exists(LEASE) or live_routers(redis):
+            if time.monotonic() > give_up_at:
+                raise Refusal(
+                    "A site is running on this Redis. Stop `web` and `control` on every host first."
+                )
+            time.sleep(0.2)
+
+
+def _stamp() -> str:
+    return f"before-restore-{timezone.now():%Y%m%dT%H%M%S.%f}"

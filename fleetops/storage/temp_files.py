@@ -1,0 +1,106 @@
+"""Finds and deletes the temporary files of a killed backup, restore or rotation. They hold secrets."""
+
+import fcntl
+import os
+import re
+import shutil
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from django.conf import settings
+from django.db import connection
+
+from fleetops.storage import archive, staging
+from serving.system.files import DRAFT_NAME
+
+# The copy of the record that a restore replaces.
+REPLACED_PREFIX = ".replaced-"
+# Version 0.1.0 named a draft `.NAME.` and eight random characters, as a user might name a file too.
+OLD_DRAFT_NAME = re.compile(r"\.(.+)\.(?!fleetops\Z)[a-z0-9_]{8}")
+ZIP_HEADER_BYTES = 30
+
+
+def clear(*more_folders: Path) -> None:
+    """In the home, and in other folders that backups are written to."""
+    for path in find(*more_folders):
+        with suppress(OSError):
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+def find(*more_folders: Path) -> list[Path]:
+    home = settings.HOME
+    folders = {home.path, home.run, home.backups, *more_folders}
+    found = [path for folder in folders for path in _hidden_in(folder) if _is_abandoned_draft(path)]
+    of_a_restore = [path for path in _hidden_in(home.path) if path.name.startswith(REPLACED_PREFIX)]
+    if connection.vendor == "sqlite":
+        of_a_restore += filter(os.path.exists, staging.draft_files())
+    return sorted(found if of_a_restore and _is_locked(_restore_lock()) else found + of_a_restore)
+
+
+def possible_in(folder: Path) -> list[Path]:
+    """Whole backups under an old draft's name. Only their owner knows whether they are wanted."""
+    return [
+        path for path in _hidden_in(folder) if OLD_DRAFT_NAME.fullmatch(path.name) and archive.head_of(path)
+    ]
+
+
+def describe_possible(path: Path) -> str:
+    return f"{path} is a hidden backup, with a signing key. A killed `backup` may have left it."
+
+
+@contextmanager
+def restoring() -> Iterator[None]:
+    """Clears up after an earlier restore, and keeps `clear` away from this one's files."""
+    clear()
+    with _restore_lock().open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def _restore_lock() -> Path:
+    return Path(settings.HOME.run, "restore.lock")
+
+
+def _hidden_in(folder: Path) -> list[Path]:
+    """This user's own. A folder for backups may be shared."""
+    found = []
+    for path in folder.glob(".*") if os.access(folder, os.R_OK | os.X_OK) else ():
+        with suppress(OSError):
+            if not path.is_symlink() and path.stat().st_uid == os.geteuid():
+                found.append(path)
+    return found
+
+
+def _is_abandoned_draft(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    if DRAFT_NAME.fullmatch(path.name):
+        return not _is_locked(path)
+    if not (old := OLD_DRAFT_NAME.fullmatch(path.name)):
+        return False
+    home = settings.HOME
+    if path.with_name(old[1]) in (home.secret_key, home.next_signing_key, home.last_settings):
+        return True
+    return _is_part_of_a_backup(path)
+
+
+def _is_part_of_a_backup(path: Path) -> bool:
+    """Version 0.1.0 wrote the secret key first. No program can restore from an archive that lacks its end."""
+    with suppress(OSError), path.open("rb") as file:
+        start = file.read(ZIP_HEADER_BYTES + len(archive.SECRET_KEY))
+        is_begun = start.startswith(b"PK") and start[ZIP_HEADER_BYTES:] == archive.SECRET_KEY.encode()
+        return is_begun and not zipfile.is_zipfile(file)
+    return False
+
+
+def _is_locked(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except FileNotFoundError:
+        return False
+    except OSError:
+        return True
+    return False

@@ -1,0 +1,67 @@
+"""Advice as one HTML file that needs nothing else."""
+
+import re
+import shlex
+from typing import Any
+
+from django.conf import settings
+from django.template.loader import render_to_string
+
+from fleetops.sizing.advice import messages
+from fleetops.sizing.advice.results import Advice, Option, Plan
+from fleetops.thread.charts import UNDATED_AXIS
+
+
+def report(advice: Advice, title: str) -> str:
+    context = summary(advice) | {
+        "title": title,
+        "style": style(),
+        "method": messages.method(advice),
+        "charts": _charts(advice),
+        "command": shlex.join(["fleetops", *messages.decide_line(advice)]),
+    }
+    return render_to_string("thread/report.html", context)
+
+
+def style() -> str:
+    return (settings.ASSETS / "static" / "style.css").read_text("utf-8")
+
+
+def summary(advice: Advice) -> dict[str, Any]:
+    """For thread/options.html. It tells nothing of the volume."""
+    return {
+        "advice": advice,
+        "sentence": messages.sentence(advice),
+        "caution": messages.caution(advice),
+        "window": messages.window(advice),
+        "headings": messages.headings(advice),
+        "rows": [_row(advice, each) for each in advice.options],
+    }
+
+
+def _row(advice: Advice, option: Option) -> tuple[Option, str, list[tuple[str, list[str]]]]:
+    """Each cell has its heading, for a phone, and the phrases between which a line may break."""
+    name, *cells = messages.cells(option)
+    phrases = [re.split("(?<=,) ", each) for each in cells]
+    return option, name, list(zip(messages.headings(advice)[1:], phrases, strict=True))
+
+
+def _charts(advice: Advice) -> list[dict[str, Any]]:
+    curves = advice.curves
+
+    def chart(title: str, unit: str, series: dict[str, Any], source: str = "simulated") -> dict[str, Any]:
+        axis = f"Time, {advice.window.time_zone}" if advice.window.since else UNDATED_AXIS
+        lines = [{"name": name, "values": values} for name, values in series.items()]
+        stated = {"title": title, "unit": unit, "source": source, "style": "line"}
+        return stated | {"x_label": axis, "x": curves.times, "series": lines}
+
+    charts = [chart("Traffic", "requests a second", {"Requests": curves.requests_a_second}, "as replayed")]
+    fixed = {messages.NAMES[Plan.FIXED]: curves.replicas[Plan.FIXED]}
+    for option in advice.options:
+        if not option.size.fixed:
+            name = messages.NAMES[option.plan]
+            lines = {name: curves.replicas[option.plan], **fixed, "Demand": curves.demand}
+            charts.append(chart(f"{name}, {option.size}", "replicas", lines))
+    compared = list(dict.fromkeys([advice.recommended, *curves.late_percent]))[:3]
+    late = {messages.NAMES[plan]: curves.late_percent[plan] for plan in compared}
+    return [*charts, chart("Late requests", "%", late)]

@@ -1,0 +1,121 @@
+from dataclasses import asdict, replace
+from typing import Any
+from urllib.parse import urlencode
+
+from django.conf import settings
+from django.http import Http404, HttpRequest
+
+from fleetops.access.permissions import Actor
+from fleetops.errors import Refusal
+from fleetops.record import log
+from fleetops.record.format import FORMAT
+from fleetops.record.visibility import Reader, Shown
+from fleetops.thread import summaries
+from fleetops.thread.filters import Filters
+from fleetops.thread.pages.annotations import Annotated, annotate
+from fleetops.thread.pages.current_decision import Standing, standings
+from fleetops.thread.pages.links import Links
+from fleetops.thread.pages.listing import Query, page_of
+from fleetops.thread.pages.references import neighbours_of
+
+Document = dict[str, Any]
+
+
+def index(request: HttpRequest, actor: Actor) -> Document:
+    head, links = log.head(), Links(settings.PUBLIC_URL)
+    return {
+        "format": FORMAT,
+        "log": log.log_id(),
+        "head": {"seq": head.seq, "sha256": head.digest},
+        "entries": links.path("api/entries/"),
+        "fleets": links.path("api/fleets/"),
+        "files": links.verify(),
+    }
+
+
+def entries(request: HttpRequest, actor: Actor) -> Document:
+    if not (filters := Filters(request.GET)).is_valid():
+        raise Refusal(filters.fault())
+    query = filters.query()
+    reader = Reader.of(actor)
+    page = page_of(reader, replace(query, all=True))
+
+    def address(query: Query) -> str:
+        asked = urlencode(replace(query, all=False).parameters)
+        return f"{settings.PUBLIC_URL}{request.path}?{asked}".removesuffix("?")
+
+    shown = [item for item in page.items if isinstance(item, Shown)]
+    return {
+        "entries": list(map(described, annotate(reader, shown).values())),
+        "next": page.older and address(page.older),
+        "newest": address(query.newest),
+    }
+
+
+def entry(request: HttpRequest, actor: Actor, seq: str) -> Document:
+    reader = Reader.of(actor)
+    if (shown := reader.entry(int(seq))) is None:
+        raise Http404(f"There is no entry {seq}.")
+    found = neighbours_of(reader, shown)
+    return described(found.entry) | {
+        name: {relation: [each.seq for each in group.entries] for relation, group in groups.items()}
+        for name, groups in (("links", found.outgoing), ("backlinks", found.incoming))
+    }
+
+
+def fleets(request: HttpRequest, actor: Actor) -> Document:
+    return {"fleets": [_standing(each) for each in standings(Reader.of(actor))]}
+
+
+def fleet(request: HttpRequest, actor: Actor, name: str) -> Document:
+    if not (found := standings(Reader.of(actor), name)):
+        raise no_such_fleet(name)
+    return _standing(found[0])
+
+
+def unknown(request: HttpRequest, actor: Actor) -> Document:
+    raise Http404("There is nothing at this address. /api/ lists what there is.")
+
+
+def no_such_fleet(name: str) -> Http404:
+    return Http404(f"There is no fleet {name!r}, or it is private and needs an API key.")
+
+
+def described(shown: Annotated) -> Document:
+    links = Links(settings.PUBLIC_URL)
+    return {
+        "seq": shown.seq,
+        "kind": shown.kind,
+        "time": shown.time,
+        "sha256": shown.digest,
+        "url": links.entry(shown.seq),
+        "headline": summaries.headline(shown),
+        "public": shown.public,
+        "redacted_by": shown.redacted_by,
+        "corrected_by": shown.corrected_by,
+        "superseded_by": shown.superseded_by,
+        "status": shown.status and asdict(shown.status),
+        "signed_by": shown.signer or None,
+        "body": shown.body or None,
+        "files": [links.file(name) for name in shown.files],
+    }
+
+
+def _standing(standing: Standing) -> Document:
+    opinions = standing.decision.opinions
+    outcome = standing.outcome or (opinions[-1] if opinions else None)
+    return {
+        "name": standing.name,
+        "id": standing.fleet_id,
+        "level": standing.level,
+        "size": standing.size,
+        "decision": described(standing.decision),
+        "scheduled": list(map(described, standing.scheduled)),
+        "configuration": described(standing.configuration),
+        "outcome": outcome and described(outcome),
+        "opinions": list(map(described, opinions)),
+        "to_come": [
+            {"entry": each.decision.seq, "size": each.size, "from": each.begins, "until": each.ends}
+            for each in standing.to_come
+        ],
+    }

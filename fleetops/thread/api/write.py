@@ -1,0 +1,197 @@
+"""Adding to the record from elsewhere. An API key vouches for the sender, or their own signature does."""
+
+from datetime import datetime
+from typing import Annotated, Any, Literal
+
+from django.http import HttpRequest
+from pydantic import AfterValidator, AwareDatetime, BaseModel, ConfigDict, Field, TypeAdapter
+
+from fleetops.access.models import User
+from fleetops.access.permissions import Actor, Denied, author_of
+from fleetops.errors import Refusal
+from fleetops.fleets import decisions
+from fleetops.fleets.entries import notes
+from fleetops.fleets.models import DEFAULT_RULES, Fleet
+from fleetops.fleets.proposals import Cancellation, Proposal
+from fleetops.record import log
+from fleetops.record.models import Entry, Kind
+from fleetops.record.visibility import Reader
+from fleetops.thread.api.read import Document, described, no_such_fleet
+from fleetops.thread.pages.annotations import annotated
+
+StatedTime = Annotated[str, Field(pattern=r"^[0-9T:-]{19}Z$"), AfterValidator(datetime.fromisoformat)]
+OF_A_CANCELLATION = {"cancels", "why", "cites", "replacing", "fingerprint"}
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid")
+
+
+class Proposed(Strict):
+    fixed: int | None = None
+    floor: int | None = None
+    ceiling: int | None = None
+    queue_target_s: float = DEFAULT_RULES.queue_target_s
+    begins: AwareDatetime | None = Field(default=None, alias="from")
+    until: AwareDatetime | None = None
+    cancels: list[int] = []
+    why: str
+    cites: list[int] = []
+    rejected: list[str] = []
+    prediction: str = ""
+    expected_replicas: float | None = None
+    expected_within_percent: float | None = None
+    advice: str = ""
+    replacing: int | None = None
+
+    def request(self) -> Proposal | Cancellation:
+        if self.cancels and (self.fixed, self.floor, self.ceiling) == (None, None, None):
+            if others := sorted(
+                self.model_dump(by_alias=True, exclude_unset=True).keys() - OF_A_CANCELLATION
+            ):
+                raise Refusal(f"'{others[0]}' needs a size. To cancel, send only 'cancels' and 'why'.")
+            return Cancellation(self.cancels, self.why, self.cites)
+        floor = self.floor if self.fixed is None else self.fixed
+        if floor is None or len({self.fixed is not None, self.floor is None, self.ceiling is None}) > 1:
+            raise Refusal("Give either 'fixed', or both 'floor' and 'ceiling', or only 'cancels'.")
+        return Proposal(
+            floor,
+            self.why,
+            cites=self.cites,
+            rejected=self.rejected,
+            prediction=self.prediction,
+            ceiling=self.ceiling,
+            queue_target_s=self.queue_target_s,
+            begins=self.begins,
+            ends=self.until,
+            cancels=self.cancels,
+            expected_replicas=self.expected_replicas,
+            expected_within_percent=self.expected_within_percent,
+            advice=self.advice,
+        )
+
+
+class ToSign(Proposed):
+    fingerprint: str = Field(pattern=r"^SHA256:[A-Za-z0-9+/]{43}$")
+
+
+class Signed(Strict):
+    body: str
+    signature: str
+
+
+class Prediction(Strict):
+    text: str
+    replicas: float | None = None
+    within_percent: float | None = None
+    advice: str = ""
+
+
+class SignedBody(BaseModel):
+    """Enough of a body's shape to draft it again, which checks the rest."""
+
+    model_config = ConfigDict(strict=True)
+    author: dict[Literal["name", "type", "responsible"], str]
+    text: str
+    cancels: list[int]
+    cites: list[int]
+    salt: str = Field(pattern=r"^[0-9a-f]{32}$")
+
+
+class SignedCancellation(SignedBody):
+    kind: Literal["cancellation"]
+
+
+class SignedDecision(SignedBody):
+    kind: Literal["decision"]
+    size: dict[Literal["floor", "ceiling"], int] = Field(min_length=2)
+    queue_target_s: float
+    begins: StatedTime | None = Field(alias="from")
+    until: StatedTime | None
+    rejected: list[str]
+    prediction: Prediction | None
+    removes: bool
+    replaces: str | None
+
+
+class Lesson(Strict):
+    kind: Literal["lesson"]
+    fleet: str
+    title: str
+    text: str
+    cites: list[int] = []
+
+
+class Response(Strict):
+    kind: Literal["reply", "correction", "outcome"]
+    entry: int
+    text: str
+    verdict: str = ""
+    cites: list[int] = []
+
+
+NOTE: TypeAdapter[Lesson | Response] = TypeAdapter(Annotated[Lesson | Response, Field(discriminator="kind")])
+SIGNED_BODY: TypeAdapter[SignedBody] = TypeAdapter(
+    Annotated[SignedDecision | SignedCancellation, Field(discriminator="kind")]
+)
+OBJECT = TypeAdapter(dict[str, Any])
+
+
+def draft(request: HttpRequest, actor: Actor, name: str) -> Document:
+    """The bytes for an author to sign. Whoever may read the fleet could write them, so they need no scope."""
+    asked, fleet = ToSign.model_validate_json(request.body), _fleet(actor, name)
+    author = _user(log.good_signer(asked.fingerprint).principal)
+    told_of = {*fleet.timeline().possible, fleet.latest_decision()}
+    if not all(Reader.of(actor).show(each.entry.body).fleet_name for each in told_of):
+        raise Denied("A decision that is in force or to come is withheld, so drafting needs an API key.")
+    # How many servers it lists is not public. Logging checks the size against them.
+    fleet.urls = []
+    drafted = decisions.draft_decision(author, fleet, asked.request(), asked.replacing)
+    return {"body": drafted.content.decode()}
+
+
+def decide(request: HttpRequest, actor: Actor, name: str) -> Document:
+    if "signature" not in OBJECT.validate_json(request.body):
+        author_of(actor)
+        asked = Proposed.model_validate_json(request.body)
+        entry = decisions.submit(actor, _fleet(actor, name), asked.request(), replacing=asked.replacing)
+        return _logged(actor, entry)
+    signed = Signed.model_validate_json(request.body)
+    SIGNED_BODY.validate_json(signed.body)
+    sent = log.Draft(signed.body.encode(), signature=signed.signature.replace("\r\n", "\n").encode())
+    author = _user(log.signer_of(sent).principal)
+    fleet = _fleet(author, name)
+    # Signatures are public, so one must not stand in for its author on any other fleet.
+    if sent.body.get("fleet") != fleet.reference:
+        raise no_such_fleet(name)
+    return _logged(author, decisions.log_decision(author, fleet, sent))
+
+
+def note(request: HttpRequest, actor: Actor) -> Document:
+    author_of(actor)
+    asked = NOTE.validate_json(request.body)
+    if isinstance(asked, Lesson):
+        entry = notes.write_lesson(
+            actor, _fleet(actor, asked.fleet), notes.Note(asked.text, asked.cites, asked.title)
+        )
+    else:
+        written = notes.Note(asked.text, asked.cites, verdict=asked.verdict)
+        entry = notes.respond(actor, Kind(asked.kind), asked.entry, written)
+    return _logged(actor, entry)
+
+
+def _fleet(actor: Actor, name: str) -> Fleet:
+    if (fleet := Fleet.objects.live().known_to(Reader.of(actor)).last_named(name)) is None:
+        raise no_such_fleet(name)
+    return fleet
+
+
+def _user(name: str) -> User:
+    if (user := User.objects.filter(username=name, is_active=True).first()) is None:
+        raise Denied(f"{name} has been removed from this site.")
+    return user
+
+
+def _logged(actor: Actor, entry: Entry) -> Document:
+    reader = Reader.of(actor)
+    return described(annotated(reader, reader.show(entry.body)))

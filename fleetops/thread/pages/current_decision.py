@@ -1,0 +1,99 @@
+"""The decision in force for each fleet, and those to come, as one reader may know them."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from datetime import datetime
+
+from fleetops.fleets.models import Decision, Fleet
+from fleetops.fleets.timeline import Period, Timeline
+from fleetops.record.figures import Level
+from fleetops.record.visibility import Reader
+from fleetops.thread.pages.annotations import Annotated, annotate
+
+
+@dataclass(frozen=True)
+class Change:
+    """A size that is to come. What a withheld decision has set is None."""
+
+    decision: Annotated
+    size: dict[str, int] | None
+    begins: datetime | None
+    ends: datetime | None
+    # It has been in force before, and returns when a temporary decision ends.
+    resumes: bool
+
+
+@dataclass(frozen=True)
+class Standing:
+    fleet_id: str
+    name: str
+    level: str
+    # None where the decision is withheld from this reader.
+    size: dict[str, int] | None
+    # When a temporary decision gives way, if the reader may know.
+    ends: datetime | None
+    decision: Annotated
+    configuration: Annotated
+    to_come: list[Change]
+
+    @property
+    def outcome(self) -> Annotated | None:
+        return self.decision.outcome
+
+    @property
+    def scheduled(self) -> list[Annotated]:
+        return [each.decision for each in self.to_come if not each.resumes]
+
+
+def standings(reader: Reader, name: str = "") -> list[Standing]:
+    known = Fleet.objects.live().known_to(reader)
+    fleets = list((known.filter(name=name) if name else known).only("name", "level", "configuration"))
+    timelines = Decision.objects.timelines([fleet.id for fleet in fleets])
+    seqs = [each.entry_id for timeline in timelines.values() for each in timeline.decisions]
+    entries = annotate(reader, reader.entries([*seqs, *(each.configuration_id for each in fleets)]).values())
+    return [_standing(fleet, timelines[fleet.id], entries) for fleet in fleets]
+
+
+def last_turn() -> datetime | None:
+    """When a stranger last saw a decision begin or end with no new entry."""
+    return Decision.objects.exclude(fleet__level=Level.PRIVATE).last_change()
+
+
+def _standing(fleet: Fleet, timeline: Timeline, entries: Mapping[int, Annotated]) -> Standing:
+    decision = timeline.in_force
+    # A redacted entry keeps its fleet's name, and its size stays on the record.
+    readable = bool(entries[decision.entry_id].fleet_name)
+    return Standing(
+        fleet_id=fleet.id,
+        name=fleet.name,
+        level=fleet.level,
+        size=decision.size if readable else None,
+        ends=_end_of(timeline.present, timeline, entries),
+        decision=entries[decision.entry_id],
+        configuration=entries[fleet.configuration_id],
+        to_come=list(_changes(timeline, entries)),
+    )
+
+
+def _changes(timeline: Timeline, entries: Mapping[int, Annotated]) -> Iterator[Change]:
+    before = timeline.in_force
+    for period in timeline.to_come:
+        decision, entry = period.decision, entries[period.decision.entry_id]
+        timed_by = entries[before.entry_id] if period.resumes else entry
+        yield Change(
+            entry,
+            size=decision.size if entry.fleet_name else None,
+            begins=period.begins if timed_by.fleet_name else None,
+            ends=_end_of(period, timeline, entries),
+            resumes=period.resumes,
+        )
+        before = decision
+
+
+def _end_of(period: Period, timeline: Timeline, entries: Mapping[int, Annotated]) -> datetime | None:
+    """Only a temporary decision has one. A scheduled decision may bring it forward."""
+    if not (decision := period.decision).ends_at:
+        return None
+    set_by = timeline.at(period.ends) if period.ends < decision.ends_at else None
+    readable = all(entries[each.entry_id].fleet_name for each in (decision, set_by) if each)
+    return period.ends if readable else None

@@ -1,0 +1,118 @@
+"""Which entries a list holds. Lists are paged by entry number, so a page does not shift as entries arrive."""
+
+from dataclasses import asdict, dataclass, replace
+from datetime import UTC, date, datetime, time
+
+from django.db.models import Q, QuerySet
+
+from fleetops.record.format import SITE
+from fleetops.record.models import Body, Link
+from fleetops.record.visibility import Reader, Shown
+from fleetops.thread import search
+
+PAGE_LENGTH = 20
+# Of a run of routine entries between two written ones, the newest are shown and the rest folded.
+SHOWN_OF_A_RUN = 2
+
+
+@dataclass(frozen=True)
+class Query:
+    fleet: str = ""
+    kind: str = ""
+    author: str = ""
+    q: str = ""
+    # The first and the last day, in UTC.
+    since: date | None = None
+    until: date | None = None
+    # Only entries that refer to this one.
+    about: int | None = None
+    before: int | None = None
+    all: bool = False
+
+    @property
+    def filtered(self) -> bool:
+        return bool(self.kind or self.author or self.q or self.since or self.until or self.about)
+
+    @property
+    def newest(self) -> "Query":
+        """Its first page."""
+        return replace(self, before=None)
+
+    @property
+    def parameters(self) -> dict[str, object]:
+        """For a query string."""
+        return {name: 1 if value is True else value for name, value in asdict(self).items() if value}
+
+
+@dataclass(frozen=True)
+class Fold:
+    query: Query
+
+
+@dataclass(frozen=True)
+class Page:
+    items: list[Shown | Fold]
+    older: Query | None
+
+
+def matching(reader: Reader, query: Query) -> QuerySet[Body]:
+    # That an entry matches tells something of its body, unless only its number, time or kind matches.
+    rows = reader.readable() if query.fleet or query.author or query.about else reader.listed()
+    if query.fleet:
+        rows = rows.filter(fleet_name=query.fleet)
+    if query.kind:
+        rows = rows.filter(kind=query.kind)
+    if query.author:
+        rows = rows.filter(_by(query.author))
+    if query.q:
+        rows = rows.filter(search.condition(reader, query.q))
+    if query.since:
+        rows = rows.filter(entry__time__gte=datetime.combine(query.since, time.min, UTC))
+    if query.until:
+        rows = rows.filter(entry__time__lte=datetime.combine(query.until, time.max, UTC))
+    if query.about:
+        rows = rows.filter(entry__in=Link.objects.filter(target=query.about).values("source"))
+    return rows.filter(entry__lt=query.before) if query.before else rows
+
+
+def _by(author: str) -> Q:
+    """By the beginning of a name, or of a byline such as "maria (a person)" or "the site"."""
+    typed = author.lower().partition(" (")[0]
+    named = Q(author__startswith=typed) & ~Q(author="")
+    return named | Q(author=SITE) if f"the {SITE}".startswith(typed) else named
+
+
+def written(reader: Reader, query: Query) -> QuerySet[Body]:
+    """Those that are never folded away."""
+    return matching(reader, query).filter(routine=False) & reader.readable()
+
+
+def page_of(reader: Reader, query: Query) -> Page:
+    folded = not (query.all or query.filtered)
+    matches, found = (written if folded else matching)(reader, query), []
+    if seq := search.entry_named(query.q):
+        # It comes first, or the entries that only mention its number would bury it.
+        found = [] if query.before else list(matches.filter(entry=seq))
+        matches = matches.exclude(entry=seq)
+    found += matches[: PAGE_LENGTH + 1]
+    rows, more = found[:PAGE_LENGTH], len(found) > PAGE_LENGTH
+    items: list[Shown | Fold] = []
+    above = query.before
+    for row in rows:
+        if folded:
+            items += _run(reader, replace(query, before=above), row.entry_id)
+        items.append(reader.show(row))
+        above = row.entry_id
+    if folded and not more:
+        items += _run(reader, replace(query, before=above), 0)
+    return Page(items, replace(query, before=above) if more else None)
+
+
+def _run(reader: Reader, query: Query, below: int) -> list[Shown | Fold]:
+    if query.before == below + 1:
+        return []
+    rows = list(matching(reader, query).filter(entry__gt=below)[: SHOWN_OF_A_RUN + 1])
+    items: list[Shown | Fold] = [reader.show(row) for row in rows[:SHOWN_OF_A_RUN]]
+    if len(rows) > SHOWN_OF_A_RUN:
+        items.append(Fold(replace(query, before=rows[-1].entry_id + 1, all=True)))
+    return items

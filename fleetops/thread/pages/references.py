@@ -1,0 +1,85 @@
+"""The entries that one refers to, and those that refer to it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from fleetops.record.indexing import references
+from fleetops.record.models import Relation
+from fleetops.record.text import MAX_CITES
+from fleetops.record.visibility import Reader, Shown
+from fleetops.thread.pages.annotations import Annotated, annotate
+
+# A configuration may be cited by thousands of decisions.
+MAX_INCOMING = 10
+MAX_OUTGOING = MAX_CITES + 1
+Links = Iterable[tuple[str, int]]
+LABELS: dict[str, tuple[str, str]] = {
+    Relation.CITES: ("Cites", "Cited by"),
+    # The order of logging. A decision that is logged later need not take the earlier one's place.
+    Relation.REPLACES: ("Logged after", "Followed by"),
+    Relation.CORRECTS: ("Corrects", "Corrected by"),
+    Relation.SUPERSEDES: ("Supersedes", "Superseded by"),
+    Relation.CANCELS: ("Cancels", "Cancelled by"),
+    Relation.CHECKS: ("Checks", "Checked by"),
+    Relation.REPLIES_TO: ("Replies to", "Replies"),
+    Relation.REDACTS: ("Redacts", "Redacted by"),
+    Relation.RELEASES: ("Releases", "Released by"),
+}
+
+
+@dataclass(frozen=True)
+class Group:
+    label: str
+    entries: list[Annotated]
+    more: bool
+
+
+@dataclass(frozen=True)
+class Neighbours:
+    entry: Annotated
+    outgoing: dict[str, Group]
+    incoming: dict[str, Group]
+
+
+def neighbours_of(reader: Reader, entry: Shown) -> Neighbours:
+    links = reader.links().filter(source=entry.seq).order_by("target").values_list("relation", "target")
+    return _load(reader, entry, links, _incoming(reader, entry.seq))
+
+
+def neighbours_of_draft(reader: Reader, draft: Shown) -> Neighbours:
+    return _load(reader, draft, references(draft.body), [])
+
+
+def _incoming(reader: Reader, seq: int) -> Links:
+    """Of each relation the latest."""
+    links = (
+        reader.links().filter(target=seq).values_list("relation", "source").order_by("-relation", "-source")
+    )
+    if len(found := list(links[: MAX_INCOMING + 1])) <= MAX_INCOMING:
+        return found
+    return [link for relation in Relation for link in links.filter(relation=relation)[: MAX_INCOMING + 1]]
+
+
+def _load(reader: Reader, entry: Shown, outgoing: Links, incoming: Links) -> Neighbours:
+    """All in one pass, since an export does this for every entry."""
+    targets, sources = _by_relation(outgoing), _by_relation(incoming)
+    seqs = [seq for group in targets.values() for seq in group[:MAX_OUTGOING]]
+    seqs += [seq for group in sources.values() for seq in group[:MAX_INCOMING]]
+    entries = annotate(reader, [entry, *(reader.entries(seqs).values() if seqs else ())])
+
+    def groups(found: dict[str, list[int]], limit: int, label: int) -> dict[str, Group]:
+        return {
+            relation: Group(
+                LABELS[relation][label], [entries[seq] for seq in sorted(own[:limit])], len(own) > limit
+            )
+            for relation, own in found.items()
+        }
+
+    return Neighbours(entries[entry.seq], groups(targets, MAX_OUTGOING, 0), groups(sources, MAX_INCOMING, 1))
+
+
+def _by_relation(links: Links) -> dict[str, list[int]]:
+    seqs: dict[str, list[int]] = {str(relation): [] for relation in LABELS}
+    for relation, seq in links:
+        seqs[relation].append(seq)
+    return {relation: group for relation, group in seqs.items() if group}

@@ -1,0 +1,278 @@
+"""An entry in a line or two of plain text, for pages, feeds and JSON alike."""
+
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime, timedelta
+from typing import Any
+from zoneinfo import ZoneInfo
+
+from fleetops.fleets.configuration import UNDOING
+from fleetops.fleets.timeline import State, Status
+from fleetops.record.format import SITE
+from fleetops.record.models import Kind
+from fleetops.record.visibility import Shown
+from fleetops.thread.markup import clip, excerpt
+from fleetops.times import rfc3339
+
+Body = Mapping[str, Any]
+HEADLINE_BYTES = 240
+VERDICTS = {"right": "turned out right", "wrong": "turned out wrong", "unclear": "cannot be judged"}
+CAUSES = {
+    "traffic": "the traffic changed",
+    "model": "the model was wrong",
+    "traffic and model": "the traffic changed, and the model was wrong",
+    "configuration": "the configuration changed",
+    "size": "it ran at another size",
+}
+SPANS = ((86400, "day"), (3600, "hour"), (60, "minute"))
+ENGINES = {
+    "built-in": "The built-in engine",
+    "command": "Launched servers",
+    "external": "Outside servers",
+    "observed": "Observed servers",
+}
+SETTINGS = {
+    "own_key_required": "signing rule",
+    "gpus": "GPUs",
+    "kv_cache_bytes": "KV cache",
+    "queue_limit": "queue limit",
+    "max_wait_s": "longest wait",
+    "stall_s": "stall limit",
+    "timeout_s": "timeout",
+    "cycle_s": "cycle",
+    "time_zone": "time zone",
+    "start_timeout_s": "start timeout",
+    "memory_bytes": "memory",
+    "trust_remote_code": "trust in the model's code",
+    "roll": "order of updating",
+}
+
+
+def headline(entry: Shown) -> str:
+    if entry.redacted_by:
+        return f"Redacted {kind_name(entry.kind)}"
+    if not entry.body:
+        return f"Withheld {kind_name(entry.kind)}"
+    fleet = entry.fleet_name or "the site"
+    write = HEADLINES.get(entry.kind, lambda body, fleet: f"{kind_name(entry.kind).capitalize()} of {fleet}")
+    return clip(entry.body.get("title") or write(as_applied(entry), fleet), HEADLINE_BYTES)
+
+
+def as_applied(entry: Shown) -> Body:
+    """Its body. A decision that names a start before its own entry began with that entry."""
+    begins = entry.body.get("from")
+    if begins and datetime.fromisoformat(begins) < entry.time - timedelta(seconds=2):
+        return entry.body | {"from": rfc3339(entry.time)}
+    return entry.body
+
+
+def summary(entry: Shown) -> str:
+    body = entry.body
+    if entry.redacted_by:
+        return f"Entry {entry.redacted_by} deleted its text, and says why."
+    if not body:
+        return "It was written for a fleet while that was private, and has not been released."
+    if entry.kind == Kind.KEY:
+        return str((body["adds"] or body["retires"])["fingerprint"])
+    if entry.kind == Kind.CONFIGURATION and not body["text"]:
+        return clip(replica(body), HEADLINE_BYTES) + "."
+    return excerpt(body["text"])
+
+
+def kind_name(kind: str) -> str:
+    return kind.replace("-", " ")
+
+
+def author(body: Body) -> str:
+    named = body["author"]
+    if named["type"] == SITE:
+        return "the site"
+    if named["type"] == "agent":
+        return f"{named['name']} (an agent; {named['responsible']} answers for it)"
+    return f"{named['name']} (a person)"
+
+
+def span(seconds: float) -> str:
+    """In the largest unit that it fills exactly."""
+    size, unit = next((each for each in SPANS if seconds % each[0] == 0), (1, "second"))
+    return f"{seconds / size:g} {unit}{'' if seconds == size else 's'}"
+
+
+def count(size: Mapping[str, int]) -> str:
+    return str(size["floor"]) if size["floor"] == size["ceiling"] else f"{size['floor']} to {size['ceiling']}"
+
+
+def replicas(size: Mapping[str, int]) -> str:
+    return f"{count(size)} replica{'' if count(size) == '1' else 's'}"
+
+
+def moment(stated: str | datetime) -> str:
+    time = datetime.fromisoformat(stated) if isinstance(stated, str) else stated
+    return f"{time.day} {time:%b %Y, %H:%M}{f':{time:%S}' * bool(time.second)} UTC"
+
+
+def period(decision: Body) -> str:
+    """Empty for a decision that holds from its entry until another."""
+    return "".join(f" {word} {moment(decision[word])}" for word in ("from", "until") if decision.get(word))
+
+
+def status(known: Status) -> str:
+    said = known.state.capitalize()
+    if known.state in (State.CANCELLED, State.SUPERSEDED):
+        return f"{said} by entry {known.by}" if known.by else said
+    if known.by:
+        return f"Scheduled to return after entry {known.by}"
+    if not known.at:
+        return said
+    word = {State.SCHEDULED: "for", State.IN_FORCE: "since", State.ENDED: "on"}[known.state]
+    return f"{said} {word} {moment(known.at)}"
+
+
+def decisions(seqs: Sequence[int]) -> str:
+    *others, last = map(str, seqs)
+    return f"decisions {', '.join(others)} and {last}" if others else f"decision {last}"
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+
+
+def quantity(value: float, unit: str) -> str:
+    return f"{number(value)}{'' if unit.startswith('%') else ' '}{unit}"
+
+
+def replica(configuration: Body) -> str:
+    engine = ENGINES[configuration["engine"]]
+    gpus, slots = configuration["gpus"], configuration["slots"]
+    device = configuration["device"] or ("GPU" if gpus else "")
+    on = f" on {gpus} \N{MULTIPLICATION SIGN} {device}" if gpus else f" on {device}" if device else ""
+    return f"{engine}{on}, with {slots} slot{'' if slots == 1 else 's'} a replica"
+
+
+def _decision(body: Body, fleet: str) -> str:
+    size, before = body["size"], body["previous_size"]
+    if body["removes"]:
+        return f"{fleet} is removed"
+    if not before:
+        return f"{fleet} starts at {replicas(size)}"
+    if period(body):
+        return f"{fleet} has {replicas(size)}{period(body)}"
+    if before == size:
+        return f"{fleet} stays at {replicas(size)}"
+    if any(each["floor"] < each["ceiling"] for each in (size, before)):
+        return f"{fleet} goes from {_bounds(before)} to {_bounds(size)}"
+    return f"{fleet} goes from {count(before)} to {replicas(size)}"
+
+
+def _bounds(size: Mapping[str, int]) -> str:
+    floor, ceiling = size["floor"], size["ceiling"]
+    return f"a fixed {floor}" if floor == ceiling else f"autoscaling between {floor} and {ceiling}"
+
+
+def _configuration(body: Body, fleet: str) -> str:
+    if UNDOING in body["changed"]:
+        return f"An update of {fleet} is undone"
+    if body["changed"] and not ("model" in body["changed"] and body["model"]):
+        return f"{fleet} changes its {', '.join(SETTINGS.get(field, field) for field in body['changed'])}"
+    if body["engine"] == "observed" and not body["model"]:
+        return f"{fleet} runs elsewhere, and is observed"
+    return f"{fleet} serves {body['model'] or 'a model that it has yet to name'}"
+
+
+def _cold_start(body: Body, fleet: str) -> str:
+    if not body["figures"]:
+        entries = "entry" if len(body["supersedes"]) == 1 else "entries"
+        return f"Cold starts of {fleet} in {entries} {', '.join(map(str, body['supersedes']))} are withdrawn"
+    median = body["figures"][0]
+    whence = " from a standby" * (body.get("start") == "forked")
+    source = {"polled": "polled", "unknown": "imported or polled"}.get(
+        body.get("start", ""), median["source"]
+    )
+    revised = " (revised)" if body.get("supersedes") else ""
+    return f"A replica of {fleet} starts{whence} in {median['value']:.1f} s, as {source}{revised}"
+
+
+def _shape(body: Body, fleet: str) -> str:
+    if withdrawn := body.get("withdrawn"):
+        when = cycle_name(body).removeprefix("from ")
+        if withdrawn == 1:
+            return f"The shape of {fleet} for {when} is withdrawn"
+        return f"{withdrawn} shapes of {fleet} are withdrawn, beginning with {when}"
+    figures = {each["name"]: each for each in body.get("figures", ())}
+    if not (peak := figures.get("Peak of demand")) or "window" not in body:
+        return f"Shape of {fleet}"
+    when = cycle_name(body) + (f" {body['time_zone']}" if body["cycle_s"] % 86400 else "")
+    when += " (revised)" if body.get("supersedes") else ""
+    if not peak["value"]:
+        return f"{fleet} was idle, {when}"
+    low, high = number(figures["Trough of demand"]["value"]), quantity(peak["value"], peak["unit"])
+    return f"Demand on {fleet} ran from {low} to {high}, {when}"
+
+
+def cycle_name(shape: Body) -> str:
+    """By its beginning, in the fleet's time zone."""
+    time = datetime.fromisoformat(shape["window"]["from"]).astimezone(ZoneInfo(shape["time_zone"]))
+    day = f"{time.day} {time:%b %Y}"
+    if shape["cycle_s"] % 86400:
+        return f"{day} {time:%H:%M}"
+    return f"{time:%a} {day}" if shape["cycle_s"] == 86400 else f"from {day}"
+
+
+def _outcome(body: Body, fleet: str) -> str:
+    if body["author"]["type"] == SITE:
+        return f"Decision {body['checks']} on {fleet} {finding(body)}"
+    return (
+        f"{body['author']['name']} says that decision {body['checks']} on {fleet} {VERDICTS[body['verdict']]}"
+    )
+
+
+def finding(outcome: Body) -> str:
+    return ": ".join(filter(None, [VERDICTS[outcome["verdict"]], reason(outcome)]))
+
+
+def reason(outcome: Body) -> str:
+    """Why a measured outcome has its verdict, where the verdict alone would mislead."""
+    missed, cause = outcome.get("target_kept") is False, CAUSES.get(outcome.get("cause") or "", "")
+    if outcome["verdict"] == "right":
+        return "it missed its target, as predicted" if missed else ""
+    if outcome["verdict"] == "wrong" and not cause and "target_kept" in outcome:
+        return "it missed its target" if missed else "its prediction missed"
+    return cause
+
+
+def expectation(figures: Mapping[str, Any] | None) -> str:
+    """Of a prediction, or of what is compared with one."""
+    replicas, within = ((figures or {}).get(name) for name in ("replicas", "within_percent"))
+    parts = [f"{number(replicas)} replica{'s' * (replicas != 1)}"] if replicas is not None else []
+    return ", ".join([*parts, f"{within:g}% within target"] if within is not None else parts)
+
+
+def _key(body: Body, fleet: str) -> str:
+    adds, retires = body["adds"], body["retires"]
+    if adds and adds["principal"] == SITE:
+        return "The site changes its key" if retires else "The record opens with the site's key"
+    return (
+        f"A key is added for {adds['principal']}" if adds else f"A key of {retires['principal']} is retired"
+    )
+
+
+def _release(body: Body, fleet: str) -> str:
+    released = len(body["releases"])
+    return f"{released} withheld {'entry' if released == 1 else 'entries'} of {fleet} made public"
+
+
+HEADLINES: dict[str, Callable[[Body, str], str]] = {
+    Kind.DECISION: _decision,
+    Kind.CANCELLATION: lambda body, fleet: (
+        f"{body['author']['name']} cancels {decisions(body['cancels'])} on {fleet}"
+    ),
+    Kind.CONFIGURATION: _configuration,
+    Kind.COLD_START: _cold_start,
+    Kind.KEY: _key,
+    Kind.RELEASE: _release,
+    Kind.SHAPE: _shape,
+    Kind.OUTCOME: _outcome,
+    Kind.REPLY: lambda body, fleet: f"{body['author']['name']} replies to entry {body['replies_to']}",
+    Kind.CORRECTION: lambda body, fleet: f"{body['author']['name']} corrects entry {body['corrects']}",
+    Kind.REDACTION: lambda body, fleet: f"Entry {body['redacts']} is redacted",
+    Kind.RESTORE: lambda body, fleet: "The site is restored from a backup",
+}

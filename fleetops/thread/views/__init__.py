@@ -1,0 +1,1 @@
+"""The thread's views: public pages, and the forms that add to the record."""

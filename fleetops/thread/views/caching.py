@@ -1,0 +1,67 @@
+"""Conditional GETs. What a stranger sees changes only with the head, a decision's times, or this program."""
+
+import hashlib
+from collections.abc import Callable
+from datetime import UTC, datetime, timedelta
+from functools import cache, wraps
+from pathlib import Path
+from typing import Any
+
+from django.conf import settings
+from django.http import HttpRequest, HttpResponse
+from django.utils import timezone
+from django.utils.cache import add_never_cache_headers, patch_vary_headers
+from django.views.decorators.http import condition, require_safe
+
+from fleetops.record import log
+from fleetops.thread.pages.current_decision import last_turn
+
+View = Callable[..., HttpResponse]
+
+
+@cache
+def _program_files() -> list[Path]:
+    package = Path(__file__).parent.parent
+    found = [*package.rglob("*.py"), *package.rglob("*.sh"), *(settings.ASSETS / "templates").rglob("*.*")]
+    return sorted(found)
+
+
+@cache
+def edition() -> str:
+    """Changes with anything that draws a page."""
+    return hashlib.sha256(b"".join(file.read_bytes() for file in _program_files())).hexdigest()[:12]
+
+
+@cache
+def _installed_at() -> datetime:
+    return datetime.fromtimestamp(max(file.stat().st_mtime for file in _program_files()), UTC)
+
+
+def public_view(view: View) -> View:
+    @require_safe
+    @wraps(view)
+    def answer(request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
+        if request.user.is_authenticated or "Authorization" in request.headers:
+            response = view(request, *args, **kwargs)
+            add_never_cache_headers(response)
+        else:
+            head = log.head()
+            changed_at = max(head.time, last_turn() or head.time)
+            tag = hashlib.sha256(
+                f"{head.digest}{changed_at}{edition()}{settings.PUBLIC_URL}".encode()
+            ).hexdigest()[:32]
+            conditional = condition(
+                lambda *_, **__: tag, lambda *_, **__: _settled(max(changed_at, _installed_at()))
+            )
+            response = conditional(view)(request, *args, **kwargs)
+            # A cache must ask each time, or it would go on showing what has been redacted.
+            response["Cache-Control"] = "no-cache"
+        patch_vary_headers(response, ["Cookie", "Authorization"])
+        return response
+
+    return answer
+
+
+def _settled(time: datetime) -> datetime | None:
+    """Last-Modified counts whole seconds, so it is given only once no other entry can share this one."""
+    return time if timezone.now() - time > timedelta(seconds=2) else None

@@ -1,0 +1,80 @@
+"""How every form works: write, preview, publish. An error keeps the text."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from django.db import DatabaseError
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect, render
+from django.utils import timezone
+
+from fleetops.errors import Refusal
+from fleetops.record import log
+from fleetops.record.format import sha256
+from fleetops.record.models import Entry
+from fleetops.record.visibility import Reader, shown_draft
+from fleetops.thread.forms import Writing
+from fleetops.thread.pages.references import neighbours_of_draft
+
+logger = logging.getLogger(__name__)
+
+
+def preview_or_publish(
+    request: HttpRequest,
+    form: Writing,
+    context: dict[str, Any],
+    draft: Callable[[str], log.Draft],
+    publish: Callable[[log.Draft], Entry] = log.append,
+    refused: Callable[[Refusal], None] = lambda refusal: None,
+) -> HttpResponse:
+    """`draft` takes a salt. The same salt and fields give the same body, which the record takes only once."""
+    try:
+        if form.is_valid():
+            if "publish" in request.POST:
+                if entry := _publish_as_previewed(form, draft, publish):
+                    return redirect("entry", entry.seq)
+                context["changed"] = True
+            context |= _preview(request, form, draft)
+    except Refusal as refusal:
+        form.add_error(None, str(refusal))
+        refused(refusal)
+    except (DatabaseError, OSError):
+        logger.exception("An entry could not be stored")
+        form.add_error(None, "The site could not store this just now. Nothing was published; send it again.")
+    return render(request, "thread/write.html", context | {"form": form}, status=400 if form.errors else 200)
+
+
+def _preview(request: HttpRequest, form: Writing, draft: Callable[[str], log.Draft]) -> dict[str, Any]:
+    form.cleaned_data["until"] = timezone.now()
+    drafted = draft(salt := log.new_salt())
+    form.carry(salt=salt, until=form.cleaned_data["until"].isoformat(), previewed=_seal(form, drafted))
+    entry = shown_draft(drafted)
+    return {"entry": entry, "outgoing": neighbours_of_draft(Reader.of(request.user), entry).outgoing}
+
+
+def _publish_as_previewed(
+    form: Writing, draft: Callable[[str], log.Draft], publish: Callable[[log.Draft], Entry]
+) -> Entry | None:
+    """None if the entry would differ from its preview: it was edited since, or the fleet has changed."""
+    try:
+        with log.drafting(lambda: draft(form.cleaned_data["salt"])) as final:
+            return (
+                publish(final) if _seal(form, final) == form.cleaned_data["previewed"] else _first_click(form)
+            )
+    except Refusal:
+        if entry := _first_click(form):
+            return entry
+        raise
+
+
+def _first_click(form: Writing) -> Entry | None:
+    """The first half of a double click may have changed what the second would draft."""
+    body_digest, _, rest = form.cleaned_data["previewed"].partition(" ")
+    return (
+        Entry.objects.filter(body_digest=body_digest).first() if rest.endswith(form.typed_digest()) else None
+    )
+
+
+def _seal(form: Writing, draft: log.Draft) -> str:
+    return f"{sha256(draft.content)} {draft.withheld} {form.typed_digest()}"

@@ -1,0 +1,1 @@
+"""The ways in which a replica runs on a node."""

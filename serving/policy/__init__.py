@@ -1,0 +1,1 @@
+"""How many replicas a fleet needs, and where they go. No I/O."""

@@ -1,0 +1,141 @@
+"""Which node and devices a replica gets, or why there are none. No I/O."""
+
+import copy
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+from serving.protocol.messages import Gpu, NodeReport
+from serving.system.units import describe_bytes
+
+# A GPU with this much free counts as empty: a screen or the driver may have the rest.
+EMPTY_SHARE = 0.8
+
+
+@dataclass(frozen=True)
+class Need:
+    gpus: int = 0
+    # On each of those, or with none, on the host.
+    least_bytes: int = 0
+    # What it is given if the device is that large. None for GPUs that it has to itself.
+    wanted_bytes: int | None = None
+    runs_code: bool = False
+    setup: str = ""
+
+
+@dataclass(frozen=True)
+class Place:
+    node: str
+    gpu_ids: list[str] = field(default_factory=list)
+    granted_bytes: int | None = None
+
+
+class NoRoom(Exception):
+    pass
+
+
+class Room:
+    """One node, less what its replicas have been given."""
+
+    def __init__(self, name: str, report: NodeReport, closed: str = "") -> None:
+        self.name, self.report = name, report
+        # Why it takes no replica at all.
+        self.closed = closed
+        self.replicas: Counter[str] = Counter()
+        self._gpus = {gpu.id: gpu for gpu in report.gpus}
+        # By GPU, and under "" the host's. The second has what the driver cannot count yet.
+        self._granted: Counter[str] = Counter()
+        self._loading: Counter[str] = Counter()
+
+    def hold(self, fleet_id: str, place: Place, *, loaded: bool = False) -> None:
+        self.replicas[fleet_id] += 1
+        for device, amount in self._amounts(place).items():
+            self._granted[device] += amount
+            self._loading[device] += 0 if loaded else amount
+
+    def without(self, place: Place) -> "Room":
+        """As it would be once that replica had stopped."""
+        room = copy.deepcopy(self)
+        for device, amount in self._amounts(place).items():
+            room._granted[device] -= amount
+            if device in room._gpus:
+                room._gpus[device].free_bytes += amount
+        return room
+
+    def fit(self, need: Need) -> Place:
+        if self.closed:
+            raise NoRoom(self.closed)
+        if need.runs_code and not self.report.allows_commands:
+            raise NoRoom("was started without --allow-commands")
+        if not need.gpus:
+            standbys = self.report.standbys
+            left = self.report.memory_bytes - self._granted[""]
+            left -= sum(standby.memory_bytes for standby in standbys.values())
+            # The rest of what it needs is the weights, which a standby that is there holds already.
+            if ((need.wanted_bytes or 0) if need.setup in standbys else need.least_bytes) > left:
+                raise NoRoom(f"has {describe_bytes(max(0, left))} of memory left")
+            return Place(self.name, [], need.wanted_bytes)
+        if len(self._gpus) < need.gpus:
+            raise NoRoom(f"has {_gpus(len(self._gpus))}")
+        emptiest = sorted(self._gpus.values(), key=self._left, reverse=True)
+        if len(fitting := [gpu for gpu in emptiest if self._takes(gpu, need)]) < need.gpus:
+            if need.wanted_bytes is None:
+                raise NoRoom(f"has {len(fitting)} of its {_gpus(len(emptiest))} free")
+            raise NoRoom(f"has {describe_bytes(max(0, self._left(emptiest[need.gpus - 1])))} left on a GPU")
+        chosen = fitting[: need.gpus]
+        granted = need.wanted_bytes and min(need.wanted_bytes, *map(self._left, chosen))
+        return Place(self.name, [gpu.id for gpu in chosen], granted)
+
+    def _amounts(self, place: Place) -> dict[str, int]:
+        """The bytes that it takes of each device."""
+        devices = place.gpu_ids or [""]
+        if place.granted_bytes is not None:
+            return dict.fromkeys(devices, place.granted_bytes)
+        return {each: self._gpus[each].memory_bytes if each in self._gpus else 0 for each in devices}
+
+    def _left(self, gpu: Gpu) -> int:
+        return min(gpu.memory_bytes - self._granted[gpu.id], gpu.free_bytes - self._loading[gpu.id])
+
+    def _takes(self, gpu: Gpu, need: Need) -> bool:
+        empty = gpu.memory_bytes * EMPTY_SHARE
+        if need.wanted_bytes is None:
+            return not self._granted[gpu.id] and gpu.free_bytes >= empty
+        return self._left(gpu) >= max(need.least_bytes, min(need.wanted_bytes, empty))
+
+
+def place(fleet_id: str, need: Need, rooms: Sequence[Room], shunned: Collection[str] = ()) -> Place:
+    """Spreads a fleet over the nodes. The `shunned` ones, where it has just failed to start, come last."""
+
+    def rank(room: Room) -> tuple[object, ...]:
+        has_standby = need.setup in room.report.standbys_ordered
+        crowding = room.replicas.total() / max(1, room.report.cores)
+        return room.name in shunned, room.replicas[fleet_id], not has_standby, crowding, room.name
+
+    refusals: dict[str, list[str]] = {}
+    for room in sorted(rooms, key=rank):
+        try:
+            return room.fit(need)
+        except NoRoom as refusal:
+            refusals.setdefault(str(refusal), []).append(room.name)
+    reasons = [
+        f"{min(names)}{f' (like {len(names) - 1} more)' * (len(names) > 1)} {why}"
+        for why, names in sorted(refusals.items())
+    ]
+    raise NoRoom(
+        f"No node has room for a replica{_describe(need)}: {'; '.join(reasons[:5]) or 'there is none'}."
+    )
+
+
+def _describe(need: Need) -> str:
+    memory = describe_bytes(max(need.least_bytes, need.wanted_bytes or 0))
+    if need.gpus:
+        return (
+            f" with {_gpus(need.gpus)}"
+            if need.wanted_bytes is None
+            else f" with {memory} on {_gpus(need.gpus)}"
+        )
+    return f" of {memory}" if need.least_bytes else ""
+
+
+def _gpus(count: int) -> str:
+    return f"{count or 'no'} GPU{'s' * (count > 1)}"

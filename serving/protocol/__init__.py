@@ -1,0 +1,1 @@
+"""What the routers, the nodes and the controller tell each other, mostly through Redis."""

@@ -1,0 +1,43 @@
+"""Each node's latest report, in Redis. It is also the node's heartbeat."""
+
+import logging
+from typing import cast
+
+from pydantic import ValidationError
+from redis import Redis
+from redis.asyncio import Redis as AsyncRedis
+
+from serving.protocol.messages import NodeReport
+from serving.protocol.redis_clients import shared_time
+
+logger = logging.getLogger(__name__)
+
+NODES = "fleetops:nodes"
+# A keeper reports every second.
+SILENT_S = 3
+
+
+async def publish(redis: AsyncRedis, node: str, report: NodeReport) -> None:
+    await redis.hset(NODES, node, report.model_dump_json(exclude_defaults=True))
+
+
+def read_all(redis: Redis) -> dict[str, NodeReport]:
+    """However old."""
+    found = {}
+    for node, published in cast(dict[str, str], redis.hgetall(NODES)).items():
+        try:
+            found[node] = NodeReport.model_validate_json(published)
+        except ValidationError:
+            logger.error("The report of node %s cannot be read. Does it run this version of fleetops?", node)
+    return found
+
+
+def read(redis: Redis, node: str, within_s: float = SILENT_S) -> NodeReport | None:
+    """None while the node is silent, which says nothing about its replicas."""
+    published = cast(str | None, redis.hget(NODES, node))
+    report = NodeReport.model_validate_json(published) if published else None
+    return report if report and abs(shared_time(redis) - report.at) < within_s else None
+
+
+def forget(redis: Redis, node: str) -> None:
+    redis.hdel(NODES, node)

@@ -1,0 +1,127 @@
+"""Each fleet's rules and the replicas that may be given requests: the control loop's side of the ledger."""
+
+from collections.abc import Iterable
+from enum import StrEnum
+from typing import cast
+
+import msgspec
+from msgspec import Struct
+from redis import Redis
+from redis.client import Pipeline
+
+from serving.protocol.redis_clients import shared_time
+
+# The scripts in lua/ know these names too.
+ROTATIONS = "fleetops:rotations"
+OUTLINES = "fleetops:outlines"
+COUNTS = "fleetops:counts"
+STATE = "fleetops:state"
+ROUTERS = "fleetops:routers"
+WAKE = "fleetops:wake"
+
+# Long enough for every router to find that Redis is back, and register what it holds.
+SETTLE_S = 2
+
+
+class Policy(StrEnum):
+    LEAST_LOAD = "least-load"
+    LEAST_CONNECTIONS = "least-connections"
+    ROUND_ROBIN = "round-robin"
+
+
+class Target(Struct, frozen=True):
+    replica_id: str
+    url: str
+    model: str
+    slots: int
+    # A launched replica's own, or a listed server's upstream key.
+    key: str = ""
+
+
+class Rules(Struct, frozen=True):
+    policy: Policy = Policy.LEAST_LOAD
+    queue_limit: int = 1000
+    max_wait_s: float = 120
+    stall_s: float = 10
+    # The openai package's own patience.
+    timeout_s: float = 600
+    queue_target_s: float = 1
+
+
+class Rotation(Struct, frozen=True):
+    targets: list[Target] = []
+    rules: Rules = Rules()
+    # By URL, for probing the servers that are not among the targets.
+    upstream_keys: dict[str, str] = {}
+    # Its replicas give the same answer for the same seed.
+    takes_seeds: bool = False
+    # No replica works, and none is about to.
+    down: bool = False
+    # By replica, the node that owns a listed server's marks. A launched replica never changes node.
+    probed_by: dict[str, str] = {}
+
+
+def publish(redis: Redis, fleet_id: str, rotation: Rotation) -> None:
+    """Once this returns, no replica outside the rotation gets a new request."""
+    encoded, outline = published_forms(rotation)
+    if redis.hget(ROTATIONS, fleet_id) != encoded:
+        with redis.pipeline() as pipeline:
+            pipeline.hset(ROTATIONS, fleet_id, encoded)
+            pipeline.hset(OUTLINES, fleet_id, outline)
+            _announce(pipeline)
+
+
+def forget_all_but(redis: Redis, fleet_ids: Iterable[str]) -> None:
+    if gone := set(cast(list[str], redis.hkeys(ROTATIONS))) - set(fleet_ids):
+        with redis.pipeline() as pipeline:
+            pipeline.hdel(ROTATIONS, *gone)
+            pipeline.hdel(OUTLINES, *gone)
+            _announce(pipeline)
+
+
+def _announce(pipeline: Pipeline) -> None:
+    pipeline.hincrby(STATE, "version")
+    pipeline.publish(WAKE, "")
+    pipeline.execute()
+
+
+def published_forms(rotation: Rotation) -> tuple[str, str]:
+    """The whole, and an outline of what the ledger's script reads at every call."""
+    replicas = "".join(f" {target.replica_id} {target.slots}" for target in rotation.targets)
+    return msgspec.json.encode(
+        rotation
+    ).decode(), f"{rotation.rules.policy} {rotation.rules.queue_limit}{replicas}"
+
+
+def decode(published: str) -> Rotation:
+    return msgspec.json.decode(published, type=Rotation)
+
+
+def queued(redis: Redis, fleet_id: str) -> int:
+    return queues(redis, [fleet_id])[fleet_id]
+
+
+def in_flight(redis: Redis, replica_ids: Iterable[str]) -> dict[str, int]:
+    return _counts(redis, "held", list(replica_ids))
+
+
+def queues(redis: Redis, fleet_ids: Iterable[str]) -> dict[str, int]:
+    return _counts(redis, "queued", list(fleet_ids))
+
+
+def _counts(redis: Redis, kind: str, ids: list[str]) -> dict[str, int]:
+    counts = redis.hmget(COUNTS, [f"{kind} {each}" for each in ids]) if ids else []
+    return {each: int(count or 0) for each, count in zip(ids, counts, strict=True)}
+
+
+def live_routers(redis: Redis) -> int:
+    return int(redis.zcount(ROUTERS, shared_time(redis), "+inf"))
+
+
+def counts_are_whole(redis: Redis) -> bool:
+    """False just after an outage of Redis, when a replica that looks idle may be at work."""
+    now = shared_time(redis)
+    redis.hsetnx(STATE, "back_at", now)
+    back_at, called_at = redis.hmget(STATE, ["back_at", "called_at"])
+    routers_are_late = called_at and now - float(called_at) > SETTLE_S and redis.exists(ROUTERS)
+    return now - float(back_at or now) > SETTLE_S and not routers_are_late

@@ -1,0 +1,140 @@
+"""A router's connection to the ledger's script in Redis, and what they say to each other."""
+
+import asyncio
+import secrets
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from importlib.resources import files
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+from redis import ConnectionError as RedisConnectionError
+from redis.asyncio import ConnectionPool
+from redis.asyncio.connection import AbstractConnection
+
+from serving.protocol.redis_clients import TIMEOUT_S
+from serving.protocol.routing_table import WAKE
+from serving.router.auth import KeyLimits
+
+SCRIPT = "\n".join(
+    files(__package__).joinpath("lua", f"{name}.lua").read_text()
+    for name in ("counts", "limits", "policies", "queue", "call")
+)
+
+
+class Joining(Struct, omit_defaults=True, gc=False):
+    number: int
+    fleet: str
+    key: str
+    waited_s: float
+    load: int
+    # The replicas on which the request has failed, with spaces between.
+    tried: str = ""
+    prefixes: tuple[tuple[int, int], ...] | None = None
+    # Only a request's first ticket can be refused.
+    new: bool = False
+    limits: KeyLimits | None = None
+    set_aside: int | None = None
+
+
+class Registration(Struct):
+    replaces: str
+    routers: int
+    # Each in both of its published forms.
+    rotations: dict[str, tuple[str, str]]
+
+
+class Call(Struct, omit_defaults=True):
+    router: str = ""
+    version: int | None = None
+    changes: dict[str, int] = {}
+    # Tokens, by key.
+    spent: dict[str, int] = {}
+    join: list[Joining] = []
+    leave: list[int] = []
+    unreachable: list[str] = []
+    # Those whose queues may be able to move.
+    fleets: set[str] = set()
+    evidence: str = ""
+    heartbeat: bool = False
+    leaving: bool = False
+    registration: Registration | None = None
+
+
+class Reply(Struct):
+    # A ticket's number, with a replica and its requests in flight, or a refusal and its Retry-After.
+    answers: list[tuple[int, str, int]] = []
+    forgotten: bool = False
+    routers: int | None = None
+    marks: list[str] | None = None
+    version: int = 0
+    # Each fleet's id, then its rotation.
+    rotations: list[str] | None = None
+
+
+REPLY = msgspec.msgpack.Decoder(Reply)
+
+
+class Link:
+    """A call is never repeated. After any failure the router takes a new name, and registers afresh."""
+
+    def __init__(
+        self,
+        name: str,
+        connection: AbstractConnection,
+        sha: str,
+        listener: asyncio.Task[None],
+        deadline: asyncio.Timeout,
+    ):
+        self.name = name
+        self._connection = connection
+        self._command = b"*4\r\n$7\r\nEVALSHA\r\n$40\r\n%s\r\n$1\r\n0\r\n" % sha.encode()
+        self._listener = listener
+        # Heartbeats push it back, which spares every other call a timer.
+        self._deadline = deadline
+
+    async def call(self, call: Call) -> Reply:
+        if self._listener.done():
+            raise RedisConnectionError(self._listener.exception())
+        call.router = self.name
+        encoded = msgspec.msgpack.encode(call)
+        command = b"%s$%d\r\n%s\r\n" % (self._command, len(encoded), encoded)
+        await self._connection.send_packed_command(command, check_health=False)
+        reply = REPLY.decode(await self._connection.read_response(disable_decoding=True))
+        if call.heartbeat:
+            self._deadline.reschedule(asyncio.get_running_loop().time() + TIMEOUT_S)
+        return reply
+
+
+@asynccontextmanager
+async def open_link(url: str, wake: Callable[[], None]) -> AsyncIterator[Link]:
+    """On bare connections, since the client's retries could apply a call twice."""
+    name = secrets.token_hex(8)
+    pool = ConnectionPool.from_url(url, protocol=2)
+    # Whatever the URL says.
+    pool.connection_kwargs.update(protocol=2, socket_timeout=None)
+    calls, news = pool.make_connection(), pool.make_connection()
+
+    async def listen() -> None:
+        while True:
+            await news.read_response()
+            wake()
+
+    listener = None
+    try:
+        async with asyncio.timeout(TIMEOUT_S) as deadline:
+            await _ask(news, "SUBSCRIBE", f"{WAKE}:{name}", WAKE)
+            sha = await _ask(calls, "SCRIPT", "LOAD", SCRIPT)
+            listener = asyncio.create_task(listen())
+            yield Link(name, calls, sha.decode(), listener, deadline)
+    finally:
+        if listener and not listener.cancel():
+            listener.exception()
+        for connection in (calls, news):
+            await connection.disconnect(nowait=True)
+
+
+async def _ask(connection: AbstractConnection, *command: str) -> Any:
+    await connection.send_command(*command)
+    return await connection.read_response()

@@ -1,0 +1,107 @@
+"""A request's standing with the ledger: one claim, and a ticket for each attempt."""
+
+import asyncio
+import math
+import time
+
+from serving.api.errors import ApiError
+from serving.protocol.routing_table import Target
+from serving.router.auth import Caller
+
+
+class Claim:
+    __slots__ = (
+        *("admitted", "arrived_at", "caller", "charged", "fleet_id", "load", "prefixes"),
+        *("set_aside", "ticket", "tokens", "tried", "waiting_since"),
+    )
+
+    def __init__(
+        self,
+        fleet_id: str,
+        caller: Caller,
+        load: int,
+        set_aside: int = 0,
+        prefixes: tuple[tuple[int, int], ...] = (),
+    ) -> None:
+        self.fleet_id = fleet_id
+        self.caller = caller
+        self.load = load
+        # Counted against the key's tokens a minute until `tokens`, what it really used, is known.
+        self.set_aside = set_aside
+        self.tokens = 0
+        self.prefixes = prefixes
+        self.arrived_at = self.waiting_since = time.monotonic()
+        self.tried: list[str] = []
+        self.ticket: Ticket | None = None
+        # It has passed its key's limits and the queue's.
+        self.admitted = False
+        # Redis counts it against its key.
+        self.charged = False
+
+
+class Ticket:
+    """A place in the queue, and then a hold on a slot."""
+
+    __slots__ = ("answered", "claim", "company", "given_up", "load", "number", "queued", "target")
+
+    def __init__(self, number: int, claim: Claim) -> None:
+        self.number = number
+        self.claim = claim
+        self.load = claim.load
+        self.answered: asyncio.Future[Target] = asyncio.get_running_loop().create_future()
+        self.target: Target | None = None
+        # The requests on its replica when it was granted, itself included.
+        self.company = 1
+        self.queued = False
+        self.given_up = False
+
+    def grant(self, target: Target, company: int) -> None:
+        self.target, self.company = target, company
+        if not self.answered.done():
+            self.answered.set_result(target)
+
+    def refuse(self, error: ApiError) -> None:
+        if not self.answered.done():
+            self.answered.set_exception(error)
+
+
+class OverLimit(ApiError):
+    """The key is refused, and not for want of replicas."""
+
+    def __init__(self, message: str, limit: str, retry_after_s: int) -> None:
+        super().__init__(429, message, code="rate_limit_exceeded", retry_after_s=max(1, retry_after_s))
+        self.limit = limit
+
+
+LIMIT_WORDS = {
+    "concurrent": "requests at a time",
+    "requests": "requests a minute",
+    "tokens": "tokens a minute",
+    "throttle": "requests a minute to this model, by an operator and for a time",
+}
+# A ticket that is displaced had been admitted.
+QUEUE_REFUSALS = ("full", "displaced")
+
+
+def paused(until: float) -> OverLimit:
+    wait_s = math.ceil(until - time.time())
+    end = time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(until))
+    error = OverLimit(f"An operator has paused this key on this model until {end} UTC.", "paused", wait_s)
+    # OpenAI's clients ignore a longer Retry-After, and would ask again at once.
+    error.final = wait_s > 60
+    return error
+
+
+def refusal(claim: Claim, verdict: str, retry_after_s: int = 0) -> ApiError:
+    if verdict in QUEUE_REFUSALS:
+        return ApiError(429, "The fleet's queue is full. Try again.", code="queue_full")
+    limit = getattr(claim.caller.limits, verdict)
+    message = f"This key is limited to {limit:,} {LIMIT_WORDS[verdict]}."
+    never_fits = verdict == "tokens" and claim.set_aside > limit
+    if verdict == "tokens":
+        message += f" This request counts as {claim.set_aside:,}, with the most that it may write."
+    if never_fits:
+        message += " Waiting will not help: lower 'max_tokens', or shorten the prompt."
+    error = OverLimit(message, verdict, retry_after_s)
+    error.final = never_fits
+    return error

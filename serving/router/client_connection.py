@@ -1,0 +1,212 @@
+"""One client's request and the reply to it, over ASGI."""
+
+import asyncio
+import json
+import random
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+from serving.api import sse
+from serving.api.errors import ApiError
+from serving.api.request_body import MAX_BODY_BYTES, NestingGauge, needs_gauging
+from serving.router.budget import BodyBudget
+
+Scope = dict[str, Any]
+Receive = Callable[[], Awaitable[Mapping[str, Any]]]
+Send = Callable[[Mapping[str, Any]], Awaitable[None]]
+
+UNWATCHED_S = 0.015
+CHECK_S = 1
+STALLED_CLIENT_S = 60
+# Well inside the minute after which most proxies drop a silent connection.
+KEEP_ALIVE_S = 15
+
+JSON_TYPE = (b"content-type", b"application/json")
+STREAM_HEADERS = [
+    (b"content-type", sse.CONTENT_TYPE.encode()),
+    (b"cache-control", b"no-cache, no-transform"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+class ClientGone(Exception):
+    pass
+
+
+class Exchange:
+    """As a context, it ends the work within it when the client hangs up or stalls."""
+
+    __slots__ = (
+        *("_body_read", "_budget", "_gone", "_headers", "_held_bytes", "_key_id", "_listener", "_pinger"),
+        *(
+            "_quiet_s",
+            "_receive",
+            "_send",
+            "_task",
+            "_timer",
+            "_newcomers",
+            "awaits_client",
+            "method",
+            "path",
+        ),
+        *("request_id", "routing_headers", "streaming"),
+    )
+
+    def __init__(
+        self, scope: Scope, receive: Receive, send: Send, budget: BodyBudget, newcomers: "Newcomers"
+    ) -> None:
+        self.method: str = scope["method"]
+        self.path: str = scope["path"][len("/v1") :]
+        self.request_id = b"%032x" % random.getrandbits(128)
+        self.routing_headers: tuple[tuple[bytes, bytes], ...] = ()
+        self.streaming = False
+        self.awaits_client = False
+        self._headers: dict[bytes, bytes] = dict(scope["headers"])
+        self._receive = receive
+        self._send = send
+        self._budget = budget
+        self._newcomers = newcomers
+        self._timer: asyncio.TimerHandle | None = None
+        self._key_id = ""
+        self._held_bytes = 0
+        self._body_read = self._gone = False
+        self._quiet_s = 0
+        self._listener: asyncio.Task[None] | None = None
+        self._pinger: asyncio.Future[None] | None = None
+
+    def __enter__(self) -> "Exchange":
+        self._task = asyncio.current_task()
+        self._newcomers.add(self)
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> bool:
+        self._newcomers.discard(self)
+        for helper in (self._timer, self._listener, self._pinger):
+            if helper:
+                helper.cancel()
+        if self._held_bytes:
+            self._budget.give_back(self._key_id, self._held_bytes)
+        if self._gone and self._task and kind is asyncio.CancelledError:
+            return self._task.uncancel() == 0
+        return kind is ClientGone
+
+    def header(self, name: bytes) -> str:
+        return self._headers.get(name, b"").decode("latin-1")
+
+    async def read_body(self, key_id: str) -> bytes:
+        self._key_id = key_id
+        self._hold(int(self._headers.get(b"content-length", 0)))
+        parts: list[bytes] = []
+        size, gauge, more = 0, None, True
+        while more:
+            self.awaits_client = True
+            message = await self._receive()
+            self.awaits_client, self._quiet_s = False, 0
+            if message["type"] == "http.disconnect":
+                raise ClientGone
+            part, more = message.get("body", b""), message.get("more_body", False)
+            if (size := size + len(part)) > self._held_bytes:
+                self._hold(size)
+            if more or gauge or needs_gauging(part):
+                gauge = gauge or NestingGauge()
+                gauge.feed(part)
+            parts.append(part)
+        self._body_read = True
+        self._listen()
+        return b"".join(parts)
+
+    async def reply(self, status: int, content: bytes, *headers: tuple[bytes, bytes]) -> None:
+        await self._start(status, JSON_TYPE, (b"content-length", b"%d" % len(content)), *headers)
+        await self.write(content, more=False)
+
+    async def reply_json(self, payload: dict[str, Any]) -> None:
+        await self.reply(200, json.dumps(payload).encode())
+
+    async def start_stream(self) -> None:
+        await self._start(200, *STREAM_HEADERS)
+        self.streaming = True
+
+    async def write(self, content: bytes, *, more: bool = True) -> None:
+        self.awaits_client, self._quiet_s = True, 0
+        try:
+            await self._send({"type": "http.response.body", "body": content, "more_body": more})
+        except OSError:
+            raise ClientGone from None
+        self.awaits_client = False
+
+    async def fail(self, error: ApiError) -> None:
+        if self.streaming:
+            await self.write(sse.frame_json(error.body()), more=False)
+            return
+        headers = []
+        if error.status in (429, 503):
+            headers.append((b"retry-after", b"%d" % error.retry_after_s))
+        if error.final:
+            # OpenAI's clients heed this.
+            headers.append((b"x-should-retry", b"false"))
+        if error.status == 401:
+            headers.append((b"www-authenticate", b"Bearer"))
+        await self.reply(error.status, json.dumps(error.body()).encode(), *headers)
+
+    def _start(self, status: int, *headers: tuple[bytes, bytes]) -> Awaitable[None]:
+        every_header = [(b"x-request-id", self.request_id), *self.routing_headers, *headers]
+        return self._send({"type": "http.response.start", "status": status, "headers": every_header})
+
+    def _hold(self, size: int) -> None:
+        if size > MAX_BODY_BYTES:
+            raise ApiError(413, f"The body is over the limit of {MAX_BODY_BYTES // 2**20} MiB.")
+        self._budget.take(self._key_id, size - self._held_bytes)
+        self._held_bytes = size
+
+    def watch(self) -> None:
+        self._timer = asyncio.get_running_loop().call_later(CHECK_S, self.watch)
+        self._listen()
+        self._quiet_s += CHECK_S
+        if self.awaits_client:
+            if self._quiet_s > STALLED_CLIENT_S:
+                self._abandon()
+        elif self.streaming and self._quiet_s > KEEP_ALIVE_S and (not self._pinger or self._pinger.done()):
+            self._quiet_s = 0
+            ping = {"type": "http.response.body", "body": sse.KEEP_ALIVE, "more_body": True}
+            self._pinger = asyncio.ensure_future(self._send(ping))
+
+    def _listen(self) -> None:
+        if self._timer and self._body_read and self._listener is None:
+            self._listener = asyncio.create_task(self._await_hang_up())
+
+    async def _await_hang_up(self) -> None:
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+        self._abandon()
+
+    def _abandon(self) -> None:
+        if self._task and not self._gone:
+            self._gone = True
+            self._task.cancel()
+
+
+class Newcomers:
+    """Watching a client takes a task and a timer, which a request that is over in a moment does without."""
+
+    def __init__(self) -> None:
+        self._newest: set[Exchange] = set()
+        self._older: set[Exchange] = set()
+        self._ticking = False
+
+    def add(self, exchange: Exchange) -> None:
+        self._newest.add(exchange)
+        if not self._ticking:
+            self._ticking = True
+            asyncio.get_running_loop().call_later(UNWATCHED_S, self._tick)
+
+    def discard(self, exchange: Exchange) -> None:
+        self._newest.discard(exchange)
+        self._older.discard(exchange)
+
+    def _tick(self) -> None:
+        for exchange in self._older:
+            exchange.watch()
+        self._older, self._newest = self._newest, set()
+        self._ticking = bool(self._older)
+        if self._ticking:
+            asyncio.get_running_loop().call_later(UNWATCHED_S, self._tick)

@@ -1,0 +1,1 @@
+"""Counts requests, and sends the counters to the controller through Redis."""

@@ -1,0 +1,1 @@
+"""Helpers for files, logs, processes and memory."""

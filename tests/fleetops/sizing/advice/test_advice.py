@@ -1,0 +1,158 @@
+import random
+
+import numpy as np
+import pytest
+
+from fleetops.errors import Refusal
+from fleetops.sizing.advice import messages
+from fleetops.sizing.advice.advisor import advise
+from fleetops.sizing.advice.inputs import Known, basis_of
+from fleetops.sizing.advice.options import Question
+from fleetops.sizing.advice.results import Plan
+from fleetops.sizing.advice.search import least
+from fleetops.sizing.simulation.fleet_model import Size
+from fleetops.sizing.simulation.simulator import Simulator
+from fleetops.sizing.simulation.workload import Workload
+from tests.support.traffic import midnight, rates, swell
+
+CYCLE_S = 7200
+PEAKY, FLAT = rates(swell(1, 14, 120), 60), rates([8] * 120, 60)
+
+
+def advice_on(trace, present=None, **asked):
+    question = Question(**{"cold_start_s": 10} | asked)
+    return advise(basis_of(trace, question, Known("chat", CYCLE_S, present=present)), question)
+
+
+@pytest.fixture(scope="module")
+def peaky():
+    return advice_on(PEAKY, Size(9, 9), price=3)
+
+
+def test_a_deep_trough_pays_for_a_control_loop(peaky):
+    assert [each.plan for each in peaky.options] == list(Plan)
+    assert peaky.recommended == Plan.HYBRID
+    assert peaky.choice.within_percent >= 99
+    assert peaky.choice.replica_hours < 0.7 * peaky.option(Plan.FIXED).replica_hours
+    assert peaky.choice.launches > 0
+    assert messages.sentence(peaky).startswith(f"Autoscale between {peaky.choice.floor} and")
+    present = peaky.option(Plan.PRESENT)
+    assert (present.replica_hours, present.cost, present.launches) == (18, 54, 0)
+
+
+def test_the_best_fixed_size_is_the_least_that_keeps_the_target(peaky):
+    fixed = peaky.option(Plan.FIXED)
+    fewer = Size(fixed.floor - 1, fixed.floor - 1)
+    assert fixed.keeps_target
+    assert not Simulator(peaky.system, Workload(PEAKY, peaky.system.pace)).run(fewer).keeps_promise
+
+
+def test_losing_a_replica_hurts_only_a_fleet_with_none_to_spare():
+    lone = advice_on(rates([1] * 120, 60), Size(3, 3), cold_start_s=60)
+    assert lone.option(Plan.PRESENT).losing_one.within_percent == 100
+    assert lone.option(Plan.FIXED).floor == 1
+    assert lone.option(Plan.FIXED).losing_one.within_percent < 60
+    assert lone.option(Plan.FIXED).losing_one.longest_wait_s >= 60
+
+
+def test_flat_traffic_stays_fixed_and_a_right_size_is_kept():
+    advice = advice_on(FLAT)
+    assert messages.sentence(advice).startswith("Stay fixed at 4 replicas")
+    assert advice_on(FLAT, Size(4, 4)).recommended == Plan.PRESENT
+    assert messages.sentence(advice_on(FLAT, Size(2, 2))).startswith(
+        "Stay fixed, at 4 replicas in place of 2:"
+    )
+
+
+def test_a_saving_that_misses_the_target_is_not_called_nothing():
+    advice = advice_on(rates(([1] * 10 + [0] * 50) * 2, 60), cold_start_s=120)
+    assert advice.option(Plan.FULL).replica_hours < advice.choice.replica_hours
+    assert "autoscaling would save only by missing the target" in messages.sentence(advice)
+    assert ": 1 replica on average" in messages.proposal(advice, advice.choice).rejected[0]
+
+
+def test_traffic_that_never_stops_is_not_told_to_scale_to_zero():
+    question = Question(slots=4)
+    advice = advise(basis_of(rates([0.15] * 84 + list(swell(0.15, 1.8, 60))), question, Known()), question)
+    assert (advice.recommended, advice.choice.floor) == (Plan.HYBRID, 1)
+    assert advice.choice.replica_hours == advice.option(Plan.FULL).replica_hours
+
+
+def test_less_than_a_cycle_is_said_and_never_argues_for_autoscaling():
+    advice = advice_on(PEAKY.between(0, 4000))
+    assert advice.choice.size.fixed
+    assert "less than a cycle" in messages.sentence(advice)
+    assert "less than a cycle" in messages.proposal(advice, advice.choice).why
+
+
+def test_each_assumption_is_named_until_it_is_given():
+    flags = ["--slots", "--cold-start", "--queue-target", "--price", "--service-time"]
+    assumed = " ".join(advice_on(FLAT.between(0, 600), cold_start_s=None).assumptions)
+    given = advice_on(FLAT.between(0, 600), slots=4, queue_target_s=2, price=1, service_time_s=0.5)
+    assert [each for each in flags if each in assumed] == flags
+    assert [each for each in flags if each in " ".join(given.assumptions)] == []
+    assert given.choice.mean_latency_s == pytest.approx(0.5, abs=0.05)
+
+
+def test_a_mean_request_is_that_of_the_requests_and_not_of_the_hours():
+    trace = rates([9, 1], output_tokens=np.array([100.0, 1100.0]))
+    basis = basis_of(trace, Question(), Known(slots=8))
+    assert basis.system.pace.output_tokens == pytest.approx(200)
+    assert basis.sources == ("A replica serves 8 at once, as the fleet is configured (--slots).",)
+
+
+def test_what_ifs_scale_the_traffic_and_cap_the_replicas():
+    advice = advice_on(FLAT.between(0, 1200), scale=5, max_replicas=4)
+    assert advice.window.requests == 5 * 8 * 1200
+    assert max(each.ceiling for each in advice.options) == 4
+    assert 16 <= advice.needed <= 17
+    assert messages.sentence(advice).startswith(
+        f"No size up to 4 keeps the target, as it takes {advice.needed}"
+    )
+
+
+def test_the_window_is_the_last_whole_cycles_and_is_named():
+    trace = rates([50] * 18 + [0.1] * 84, start=midnight(3))
+    advice = advice_on(trace)
+    assert (advice.window.seconds, advice.choice.ceiling) == (7 * CYCLE_S, 1)
+    assert messages.window(advice).startswith(f"7 cycles of 2 h from {midnight(3).day} ")
+    assert advice_on(trace.between(18 * 600, 50 * 600)).window.seconds == 2 * CYCLE_S
+
+
+def test_large_traffic_says_that_it_ran_on_windows():
+    advice = advice_on(rates([1000] * 3), service_time_s=0.5, slots=64)
+    assert "seeded windows" in messages.method(advice)
+    assert advice.choice.floor == 8
+
+
+def test_a_decision_from_advice_tells_nothing_of_volume_or_cost(peaky):
+    said = " ".join(messages.proposal(peaky, peaky.choice).flags())
+    assert all(str(secret) not in said for secret in (peaky.window.requests, peaky.choice.cost, "latency"))
+    assert f"--expect-replicas={peaky.choice.mean_replicas:g} " in said
+
+
+@pytest.mark.parametrize(
+    ("trace", "asked", "fault"),
+    [
+        (rates([0, np.nan]), {}, "no request"),
+        (rates([1] + [0] * 90), {}, "--cycles takes in more"),
+        (FLAT, {"scale": 0}, "--scale goes from"),
+        (FLAT, {"price": float("nan")}, "--price goes from"),
+        (FLAT, {"scale": 10_000}, "The peak would fill"),
+    ],
+)
+def test_what_cannot_be_advised_on_is_refused(trace, asked, fault):
+    with pytest.raises(Refusal, match=fault):
+        advice_on(trace, **asked)
+
+
+def test_the_search_finds_the_least_from_any_guess():
+    chance = random.Random(0)
+    for _ in range(500):
+        low, high = sorted(chance.choices(range(60), k=2))
+        wanted, tolerance, tried = chance.randint(low, high), chance.choice([1, 1, 4]), []
+        guess = chance.randint(0, 70)
+        found = least(lambda n, w=wanted, t=tried: t.append(n) or n >= w, low, high, guess, tolerance)
+        assert wanted <= found < wanted + tolerance
+        assert all(low <= each < high for each in tried)
+        assert len(tried) == len(set(tried)) <= 12

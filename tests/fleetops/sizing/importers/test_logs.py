@@ -1,0 +1,158 @@
+import gzip
+import json
+import random
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from fleetops.errors import Refusal
+from fleetops.sizing.importers import request_log
+from fleetops.sizing.importers.hints import Traffic
+from fleetops.sizing.traffic.trace import Gauge
+from tests.support.traffic_files import START, assert_same, log_at
+
+NAN = np.nan
+HOUR, DAY = 3600, 86400
+
+
+def records(count, seed=0):
+    draw = random.Random(seed)
+    return [
+        {
+            "timestamp": round(START.timestamp() + draw.uniform(0, 600), 1),
+            "prompt_tokens": draw.randint(1, 5000),
+            "latency_ms": draw.randint(1, 9000),
+        }
+        for _ in range(count)
+    ]
+
+
+def as_csv(rows):
+    return "".join(",".join(map(str, cells)) + "\n" for cells in [rows[0], *(row.values() for row in rows)])
+
+
+def as_lines(rows):
+    return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+def test_a_log_gives_each_request_and_counts_by_the_second(read):
+    trace = read(
+        "TIMESTAMP,ContextTokens,GeneratedTokens\n"
+        "2025-03-14 13:00:02.2500000,30,3\n2025-03-14 13:00:00.5,10,1\n2025-03-14 13:00:02.75,50,\n"
+    )
+    assert (trace.start, trace.step_s, trace.dated, trace.complete) == (START.timestamp(), 1, True, True)
+    assert_array_equal(trace.counts, [1, 0, 2])
+    assert_array_equal(trace.requests.arrived_s, [0.5, 2.25, 2.75])
+    assert_array_equal(trace.requests.output_tokens, [1, 3, NAN])
+    assert_array_equal(trace.gauges[Gauge.PROMPT_TOKENS], [10, NAN, 40])
+    assert "a log of 3 requests" in trace.notes[0]
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        as_lines,
+        json.dumps,
+        lambda rows: json.dumps(rows, indent=2),
+        lambda rows: json.dumps({"exported_at": 5, "timestamp": 5, "data": rows}),
+        lambda rows: as_lines([{name: str(value) for name, value in row.items()} for row in rows]),
+        lambda rows: as_lines([row | {"events": [{"ts": 1}, {"ts": 2}]} for row in rows]),
+        lambda rows: as_lines(rows).replace("\n", "\r\n\r\n"),
+        lambda rows: gzip.compress(as_lines(rows).encode()),
+        lambda rows: gzip.compress(as_csv(rows).encode()),
+        lambda rows: as_csv([row | {"prompt": '"Hello,\n""you"""'} for row in rows]),
+        lambda rows: as_csv(rows[:99]) + as_csv(rows[99:]),
+        lambda rows: as_csv(rows) + "17419",
+    ],
+)
+def test_every_format_gives_the_same_log(read, small_blocks, saved):
+    rows = records(300)
+    assert_same(read(saved(rows)), read(as_csv(rows)))
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("most_kept", [10_000, 500])
+def test_neither_order_nor_splitting_changes_a_log(read, small_blocks, monkeypatch, seed, most_kept):
+    monkeypatch.setattr(request_log, "MOST_KEPT", most_kept)
+    monkeypatch.setattr(request_log, "SAMPLE", 200)
+    rows = records(1500, seed)
+    whole = read(as_csv(sorted(rows, key=lambda row: row["timestamp"])))
+    cut = random.Random(seed).randrange(1, 1500)
+    assert_same(read(as_lines(rows[cut:]), as_csv(rows[:cut])), whole)
+    assert whole.total == 1500
+    assert (whole.complete, len(whole.requests)) == ((True, 1500) if most_kept > 1500 else (False, 200))
+    assert whole.requests.arrived_s.mean() == pytest.approx(300, abs=45)
+
+
+def test_nested_keys_and_those_that_turn_up_late_are_read(read, small_blocks):
+    rows = records(200)
+    rows[-1]["usage"] = {"completion_tokens": 7}
+    assert np.nansum(read(as_lines(rows)).requests.output_tokens) == 7
+
+
+@pytest.mark.parametrize(
+    ("header", "hints", "last_s"),
+    [
+        ("timestamp,input_length,output_length", {}, 2.5),
+        ("timestamp,prompt_tokens,output_tokens", {}, 2500),
+        ("arrival_ms,prompt_tokens,output_tokens", {}, 2.5),
+        ("timestamp,prompt_tokens,output_tokens", {"time_unit": "ms"}, 2.5),
+    ],
+)
+def test_times_without_dates_are_in_the_unit_that_is_named_or_usual(read, header, hints, last_s):
+    trace = read(f"{header}\n0,1,1\n701,1,1\n2500,1,1\n", **hints)
+    assert (trace.dated, trace.start, trace.requests.arrived_s[-1]) == (False, 0, last_s)
+
+
+def test_queue_times_give_the_late_share_and_the_service_time(read):
+    trace = read("ts,queue_ms,latency_s\n0.1,500,2\n0.2,3000,4\n1.5,0,1\n", queue_target_s=2)
+    assert_array_equal(trace.gauges[Gauge.LATE_SHARE], [0.5, 0])
+    assert_array_equal(trace.requests.service_s, [1.5, 1, 1])
+
+
+def test_an_end_time_gives_the_latency_or_the_arrival(read):
+    both = read("started_at,finished_at\n1700000000.5,1700000003\n1700000001.2,\n")
+    assert_allclose(both.requests.service_s, [2.5, NAN])
+    assert read("finished_at,latency_s,id\n1700000010.5,10,a\n1700000003,2,b\n").start == 1700000000
+
+
+def test_a_latency_that_could_be_in_either_unit_needs_a_flag(read):
+    text = "ts,prompt_tokens,latency\n0,1,120\n1.5,1,130\n"
+    with pytest.raises(Refusal, match=r"line \d: '1.0' in 'latency' has no unit.*--duration-unit"):
+        read(text)
+    assert_allclose(read(text, duration_unit="ms").requests.service_s, [0.12, 0.13])
+
+
+def test_a_log_to_the_minute_is_not_taken_for_bursts(read):
+    trace = read(log_at([0, 0, 0, 60, 180, 180]))
+    assert (trace.step_s, trace.complete) == (60, False)
+    assert_array_equal(trace.counts, [3, 1, 0, 2])
+
+
+def test_a_log_with_a_count_in_each_row_is_not_taken_for_a_series(read):
+    text = "time,requests\n1.2,1\n1.9,1\n9.9,1\n10.1,1\n13,1\n"
+    with pytest.raises(Refusal, match=r"uneven times.*--means requests"):
+        read(text)
+    assert read(text, means=((None, Traffic.REQUESTS),)).total == 5
+
+
+def test_rows_can_be_chosen_by_a_label(read):
+    assert read("ts,model,prompt_tokens\n0,A,1\n1,b,1\n3,a,1\n", series=("model=a",)).total == 2
+
+
+def test_a_quiet_night_is_zero(read):
+    trace = read(log_at([0.5, 70, 14 * HOUR, 14 * HOUR + 9]))
+    assert trace.known_s == trace.span_s
+
+
+def test_silence_that_cuts_into_busy_traffic_is_a_gap(read):
+    busy = np.arange(0, 600, 0.5)
+    trace = read(log_at([*busy, *(busy + 2 * HOUR)]))
+    assert (trace.known_s, trace.total) == (1200, 2400)
+    assert "missing data" in trace.notes[-1]
+
+
+def test_a_day_that_no_file_covers_is_a_gap(read):
+    trace = read(log_at([0.5, HOUR]), log_at([2 * DAY, 2 * DAY + HOUR]))
+    assert trace.known_s == 2 * (HOUR + 1)

@@ -1,0 +1,73 @@
+import pytest
+
+from fleetops.errors import Refusal
+from fleetops.sizing.loadgen import profiling
+from fleetops.sizing.loadgen.client import Server
+from fleetops.sizing.loadgen.profiling import Plan, profile
+from serving.protocol.messages import Task
+from tests.support.paced import running_paced
+
+SMALL = Plan(prompt_tokens=20, output_tokens=4, max_concurrency=2)
+
+
+@pytest.fixture(autouse=True)
+def short_windows(monkeypatch):
+    """A short time limit would do the same, but a slow host could reach it."""
+    monkeypatch.setattr(profiling, "WINDOW_SHARE", 0)
+
+
+def test_a_real_servers_tokens_are_counted_and_timed():
+    with running_paced("--prompt-token-s 0.0001 --output-token-s 0.01") as url:
+        found = profile(Server(url), SMALL)
+    alone = found.levels[0]
+    assert (found.pace.prompt_tokens, found.pace.output_tokens) == (20, 4)
+    assert alone.latency_s >= alone.first_token_s >= 0.012
+
+
+def test_it_never_passes_the_most_concurrency_and_begins_each_prompt_differently(stand_in):
+    server, prompts = stand_in(token_s=0.005), []
+    found = profile(Server(server.url), SMALL, lambda _: prompts.append(server.seen["body"]["messages"]))
+    assert [each.concurrency for each in found.levels] == [1, 2]
+    assert server.seen["peak"] <= 2
+    assert prompts[0] != prompts[1]
+
+
+@pytest.mark.parametrize(
+    ("behaviour", "task"),
+    [
+        ({"usage": "refused"}, Task.GENERATE),
+        ({"paths": ["/v1/completions"]}, Task.GENERATE),
+        ({"paths": ["/v1/embeddings"]}, Task.EMBED),
+        ({"paths": ["/classify"]}, Task.CLASSIFY),
+    ],
+)
+def test_it_finds_how_a_server_wants_to_be_asked(stand_in, behaviour, task):
+    found = profile(Server(stand_in(**behaviour).url), SMALL)
+    assert (found.model, found.task) == ("paced", task)
+
+
+def test_a_server_that_fails_under_load_keeps_what_was_measured(stand_in):
+    server = stand_in()
+    found = profile(Server(server.url), SMALL, lambda _: server.tell(status=503, error="Too busy."))
+    assert found.slots == 1
+    assert "With 2 at once, a request went unanswered. 503" in found.why_slots
+    assert any("only requests alone" in each for each in found.pace.assumptions)
+
+
+@pytest.mark.parametrize(
+    ("behaviour", "cause"),
+    [
+        ({"models": ["a", "b"]}, "serves 2 models.*--upstream-model"),
+        ({"key": "secret"}, "wants a key"),
+        ({"status": 500, "error": '{"error": "Out of memory."}'}, "fails a small request.*Out of memory"),
+        ({"raw": ["HTTP/1.1 200 OK\r\nContent-Length: 6\r\n\r\n<html>"]}, "not in OpenAI's format"),
+    ],
+)
+def test_a_server_that_cannot_be_measured_is_refused_with_the_cause(stand_in, behaviour, cause):
+    with pytest.raises(Refusal, match=cause):
+        profile(Server(stand_in(**behaviour).url), SMALL)
+
+
+def test_a_server_that_hangs_is_given_up_at_the_limit(stand_in):
+    with pytest.raises(Refusal, match="too few requests"):
+        profile(Server(stand_in(hang_at=0).url), Plan(limit_s=0.2))

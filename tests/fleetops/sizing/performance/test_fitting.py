@@ -1,0 +1,51 @@
+import numpy as np
+import pytest
+
+from fleetops.sizing.performance.fitting import fit_pace, timings_in
+from fleetops.sizing.performance.replica_model import Pace
+from fleetops.sizing.traffic.trace import Requests, Trace
+from tests.support.traffic import rates, swell
+
+TRUE = Pace(0, 1 / 5000, 0.02, 0, 0, ((1, 1), (2, 1.1)))
+
+
+def timed(load, count=4000):
+    """A request's company at its start is only a noisy hint of what it has throughout."""
+    chance = np.random.default_rng(0)
+    usual = np.interp(np.arange(count), np.linspace(0, count, len(load)), load)
+    prompt, output = chance.uniform(100, 8000, count), chance.uniform(10, 300, count)
+    service_s = TRUE.alone_s(prompt, output) * TRUE.slowdown_at(usual) * chance.normal(1, 0.05, count)
+    requests = Requests(np.arange(count) * 1.0, prompt, output, service_s, 1.0 + chance.poisson(usual - 1))
+    return Trace(0, 1, np.ones(count), requests=requests)
+
+
+def test_token_times_and_slowdown_are_recovered_from_noisy_company():
+    pace = fit_pace(timings_in(timed(swell(1.5, 12))), 16)
+    assert pace.prompt_token_s == pytest.approx(TRUE.prompt_token_s, rel=0.1)
+    assert pace.output_token_s == pytest.approx(TRUE.output_token_s, rel=0.1)
+    assert pace.slowdown_at(np.array([16])) == pytest.approx(2.5, rel=0.08)
+    assert not pace.assumptions
+
+
+def test_a_fleet_that_was_never_full_says_that_its_slowdown_is_assumed():
+    assert "straight line" in fit_pace(timings_in(timed(swell(1, 3))), 64).assumptions[0]
+    assert "Each further request" in fit_pace(timings_in(timed([1, 1])), 64).assumptions[0]
+
+
+def test_a_profile_lends_its_slowdown():
+    pace = fit_pace(timings_in(timed([4, 4])), 16, TRUE)
+    assert pace.slowdown == TRUE.slowdown
+    assert pace.output_token_s == pytest.approx(TRUE.output_token_s, rel=0.05)
+
+
+def test_means_by_step_are_enough():
+    company = swell(2, 12)
+    service_s = 3 * TRUE.slowdown_at(company)
+    trace = rates((4 * company - 1) / service_s, ready=4, running=4 * company - 1, service_time=service_s)
+    pace = fit_pace(timings_in(trace), 16)
+    assert (pace.usual_s, pace.slowdown[1][1]) == pytest.approx((3, 1.1), rel=0.01)
+
+
+def test_running_requests_alone_give_the_time_by_littles_law():
+    assert fit_pace(timings_in(rates([5] * 9, running=15)), 16).usual_s == pytest.approx(3)
+    assert timings_in(rates([5] * 9)) is None

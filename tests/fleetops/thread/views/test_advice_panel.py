@@ -1,0 +1,119 @@
+import html
+import re
+
+import pytest
+from django.utils import timezone
+
+from fleetops.access.models import Scope
+from fleetops.celery import app
+from fleetops.record import log
+from fleetops.sizing import tasks
+from fleetops.sizing.advice.options import Question
+from fleetops.sizing.advice.runs import SILENT_FOR, consult
+from fleetops.sizing.models import Consultation
+from fleetops.sizing.traffic.store import store
+from tests.support.forms import as_previewed
+from tests.support.traffic import midnight, rates, swell
+
+FORM = "/fleets/seen/decide/"
+
+
+@pytest.fixture
+def seen(make_observed):
+    fleet = make_observed(replicas=9, cycle_s=3600)
+    store(fleet, rates(swell(1, 9, 60), 60, midnight(1), service_time=2))
+    return fleet
+
+
+@pytest.fixture
+def staff(client, seen, make_user):
+    client.force_login(make_user("maria", Scope.DECIDE, seen))
+    return client
+
+
+def field(page, name):
+    found = re.search(rf'<textarea name="{name}"[^>]*>\n(.*?)</textarea>', page.text, re.DOTALL)
+    return html.unescape((found or re.search(rf'<input [^>]*name="{name}" value="([^"]*)"', page.text))[1])
+
+
+def test_another_plan_replaces_what_advice_wrote_and_keeps_what_the_author_did(staff, seen):
+    advice, head = consult(seen, Question()), log.head()
+    typed = {"consultation": seen.consultations.get().id, "why": "My own words.", "rejected": "Buying GPUs"}
+    first = staff.post(FORM, typed | {"use": "hybrid"})
+    assert field(first, "ceiling") == str(advice.option("hybrid").ceiling)
+    filled = {name: field(first, name) for name in ("why", "rejected", "advised")}
+    second = staff.post(FORM, typed | filled | {"use": "fixed"})
+    assert field(second, "fixed") == field(second, "expect_replicas").removesuffix(".0")
+    assert field(second, "why").startswith("My own words.\n\n")
+    assert field(second, "why").count("Simulated on") == 1
+    assert field(second, "rejected").startswith("Buying GPUs\n")
+    assert field(second, "rejected").count("Fixed at 9") == 1
+    assert log.head() == head
+
+
+@pytest.mark.parametrize("edited", [{}, {"fixed": 9}, {"expect_within": 50}, {"queue_target": 3}])
+def test_a_decision_names_its_advice_unless_its_author_changed_the_figures(staff, seen, edited):
+    advice = consult(seen, Question())
+    page = staff.post(FORM, {"consultation": seen.consultations.get().id, "use": "fixed"})
+    names = ("fixed", "queue_target", "why", "expect_replicas", "expect_within", "advice_id")
+    staff.post(FORM, as_previewed(staff, FORM, {name: field(page, name) for name in names} | edited))
+    assert log.head().content["prediction"].get("advice") == (None if edited else advice.id)
+
+
+def test_advice_is_for_those_who_decide_and_its_report_for_those_with_metrics(client, seen, fleet, make_user):
+    consult(seen, Question())
+    number = seen.consultations.get().id
+    paths = [f"/fleets/seen/advice/{number}/", f"/fleets/seen/advice/{number}/report/"]
+    assert [client.get(path).status_code for path in paths] == [302, 302]
+    for scope, expected in ((Scope.DECIDE, [200, 403]), (Scope.METRICS, [403, 200])):
+        client.force_login(make_user(scope.value, scope, seen))
+        assert [client.get(path).status_code for path in paths] == expected
+    client.force_login(make_user("other", Scope.DECIDE, fleet))
+    assert client.get(f"/fleets/chat/advice/{number}/").status_code == 404
+    assert "Best fixed" not in client.post("/fleets/chat/decide/", {"consultation": number, "use": "x"}).text
+
+
+def test_those_who_only_decide_are_told_no_volume(staff, seen):
+    requests = consult(seen, Question()).window.requests
+    page = staff.get(f"/fleets/seen/advice/{seen.consultations.get().id}/").text
+    assert "Best fixed" in page
+    assert f"{requests:,}" not in page
+
+
+@pytest.mark.parametrize(
+    ("typed", "said"), [({"advice-scale": "0"}, "0.0001"), ({"queue_target": "-1"}, "target below goes from")]
+)
+def test_a_bad_question_starts_no_run(staff, typed, said):
+    page = staff.post(FORM, typed | {"advise": "", "why": "Still here."})
+    assert said in page.text
+    assert (field(page, "why"), Consultation.objects.count()) == ("Still here.", 0)
+
+
+def test_a_run_with_no_traffic_or_no_worker_says_so_and_stops_asking(staff, seen, fleet):
+    lost = seen.consultations.create(question={})
+    path = f"/fleets/seen/advice/{lost.id}/"
+    assert "hx-get" in staff.get(path).text
+    seen.consultations.update(heard_at=lost.heard_at - 2 * SILENT_FOR)
+    assert "No worker is running it" in staff.get(path).text
+    seen.hours.all().delete()
+    tasks.advise(lost.id)
+    assert "has had no traffic" in staff.get(path).text
+    assert "hx-get" not in staff.get(path).text
+
+
+def test_a_run_that_is_queued_behind_another_keeps_waiting(staff, seen, fleet):
+    long_ago = timezone.now() - 2 * SILENT_FOR
+    ahead = fleet.consultations.create(question={}, progress=0.5)
+    queued = seen.consultations.create(question={}, heard_at=long_ago)
+    path = f"/fleets/seen/advice/{queued.id}/"
+    assert "Waiting for the worker" in staff.get(path).text
+    # A later run has begun, so this one was lost.
+    Consultation.objects.filter(id=ahead.id).update(heard_at=long_ago)
+    fleet.consultations.create(question={}, progress=0.5)
+    assert "No worker is running it" in staff.get(path).text
+
+
+def test_with_redis_away_the_form_says_so(staff, redis_server):
+    app.close()
+    redis_server.stop()
+    assert "Redis is away" in staff.post(FORM, {"advise": ""}).text

@@ -1,0 +1,75 @@
+"""The built-in engine itself, forked."""
+
+import signal
+
+import psutil
+import pytest
+
+from serving.node.runtimes import standbys
+from serving.node.runtimes.standbys import FORK_IS_SAFE
+from serving.node.settings import PYTHON
+from serving.protocol.messages import PHASES, Order, StartOrder
+from serving.system.processes import KnownProcess
+from serving.weights import ModelSource
+from tests.support.http import CLIENT
+from tests.support.stand_in import COMMAND
+from tests.support.waiting import wait_for
+
+pytestmark = pytest.mark.skipif(not FORK_IS_SAFE, reason="replicas start fresh on this system")
+ENGINE = (*PYTHON, "serving.engine")
+
+
+def order(model, name):
+    return StartOrder(replica_id=name, fleet_name="tiny", slots=2, key=name, model=model, standby=True)
+
+
+def ask(report, key, **more):
+    body = {"model": "tiny", "prompt": "Once", "max_tokens": 20, **more}
+    return CLIENT.post(f"{report.url}/completions", json=body, headers={"Authorization": f"Bearer {key}"})
+
+
+def test_replicas_are_forked_from_one_standby_and_outlive_it(keeper, tiny_model, monkeypatch):
+    model = ModelSource(str(tiny_model))
+    keeper.start(ENGINE).tell(standbys=[Order(model=model)], start=order(model, "a"))
+    first = keeper.reaches("ready")
+    for name in "bc":
+        keeper.tell(start=order(model, name))
+    second, third = keeper.reaches("ready", "b"), keeper.reaches("ready", "c")
+
+    # The first waited for the standby to load, and its figures say so.
+    assert (first.cold_start.kind, second.cold_start.kind) == ("fresh", "forked")
+    for start in (first.cold_start, second.cold_start):
+        assert tuple(start.phases) == PHASES
+        assert sum(start.phases.values()) == pytest.approx(start.seconds, abs=0.01)
+    assert second.cold_start.phases["imports"] == 0 < first.cold_start.phases["imports"]
+
+    [standby] = wait_for(lambda: [each for each in keeper.report().standbys.values() if each.ready])
+    assert {psutil.Process(each.pid).ppid() for each in (first, second)} == {standby.pid}
+    assert psutil.Process(standby.pid).num_threads() == 1
+    assert 0 < psutil.Process(second.pid).memory_full_info().uss < standby.memory_bytes / 4
+
+    def texts(**more):
+        return {
+            ask(each, key, **more).json()["choices"][0]["text"] for each, key in ((second, "b"), (third, "c"))
+        }
+
+    assert (len(texts(temperature=0)), len(texts(temperature=2))) == (1, 2)
+    assert ask(second, "c").status_code == 401
+
+    KnownProcess.of(first.pid).send(signal.SIGKILL)
+    keeper.reaches("stopped", reason="killed by signal 9")
+    monkeypatch.setattr(standbys, "REPLACE_S", 0)
+    KnownProcess.of(standby.pid).send(signal.SIGKILL)
+    [next_pid] = wait_for(
+        lambda: {each.pid for each in keeper.report().standbys.values()} - {None, standby.pid}
+    )
+    keeper.tell(standbys=[])
+    wait_for(lambda: not psutil.pid_exists(next_pid))
+    assert len(texts(temperature=0)) == 1
+
+
+def test_a_standby_that_fails_says_why_and_replicas_start_fresh(keeper):
+    model = ModelSource("/models/paced")
+    keeper.start(COMMAND).tell(standbys=[Order(model=model)], start=order(model, "a"))
+    assert keeper.reaches("ready").cold_start.kind == "fresh"
+    wait_for(lambda: any("--standby" in each.fault for each in keeper.report().standbys.values()))

@@ -1,0 +1,115 @@
+import json
+import signal
+from contextlib import suppress
+
+import httpx2
+import psutil
+
+from serving.protocol.messages import StartOrder
+from serving.system.processes import KnownProcess
+from serving.weights import ModelSource
+from tests.support.stand_in import COMMAND, tell
+from tests.support.waiting import wait_for
+
+LAUNCHED = {"model": ModelSource("/models/paced")}
+
+
+def start(keeper, replica_id="a", **source):
+    order = StartOrder(replica_id=replica_id, fleet_name="chat", slots=2, **source or LAUNCHED)
+    keeper.tell(start=order)
+
+
+def engines():
+    return [
+        child
+        for child in psutil.Process().children()
+        if child.status() != "zombie" and COMMAND[-1] in child.cmdline() and "--fork" not in child.cmdline()
+    ]
+
+
+def test_a_replica_is_ready_only_once_it_has_generated_a_token(keeper, stand_in):
+    server = stand_in(status=503)
+    start(keeper.start(), url=server.url)
+    assert keeper.reaches("starting", reason="status 503").first_answer_at is None
+    server.tell(status=200)
+    assert keeper.reaches("ready").model == "paced"
+    assert server.seen["body"]["max_tokens"] > 0
+
+
+def test_a_server_with_several_models_needs_one_named(keeper, stand_in):
+    server = stand_in(models=["one", "two"])
+    start(keeper.start(), url=server.url)
+    start(keeper, "b", url=server.url, upstream_model="two")
+    keeper.reaches("starting", reason="--upstream-model")
+    assert keeper.reaches("ready", "b").model == "two"
+
+
+def test_an_order_delivered_again_starts_nothing_even_after_the_stop(keeper):
+    start(keeper.start())
+    start(keeper)
+    pid = keeper.reaches("ready").pid
+    assert [engine.pid for engine in engines()] == [pid]
+    keeper.tell(stop="a")
+    keeper.reaches("stopped")
+    start(keeper)
+    start(keeper, "b")
+    second = keeper.reaches("ready", "b")
+    assert [engine.pid for engine in engines()] == [second.pid]
+
+
+def test_a_replica_that_dies_is_reported_with_the_cause(keeper):
+    start(keeper.start())
+    start(keeper, "b", model=ModelSource("/models/broken"))
+    KnownProcess.of(keeper.reaches("ready").pid).send(signal.SIGKILL)
+    assert "killed by signal 9" in keeper.reaches("stopped").reason
+    assert "The weights are broken." in keeper.reaches("stopped", "b").reason
+
+
+def test_a_sick_replica_is_ejected_and_returns_through_a_real_answer(keeper, stand_in):
+    server = stand_in()
+    start(keeper.start(), url=server.url, upstream_model="paced")
+    keeper.reaches("ready")
+    server.tell(models_status=500, status=502)
+    keeper.reaches("ejected")
+    server.tell(models_status=200, status=503)
+    keeper.reaches("ejected", reason="status 503")
+    server.tell(status=200)
+    assert keeper.reaches("ready").reason == ""
+
+
+def test_a_replica_that_stays_sick_is_stopped(keeper):
+    start(keeper.start(silence_s=0.2))
+    tell(keeper.reaches("ready").url, models_status=500)
+    assert "status 500" in keeper.reaches("stopped").reason
+    assert engines() == []
+
+
+def test_a_new_keeper_adopts_replicas_that_are_ready_or_loading(keeper):
+    start(keeper.start(command=(*COMMAND, "--behaviour", json.dumps({"hang_at": 0}))))
+    start(keeper, "b")
+    first, second = (keeper.reaches("starting", name, reason="Loading") for name in "ab")
+    keeper.stop()
+    keeper.start()
+    for report, name in ((first, "a"), (second, "b")):
+        wait_for(lambda url=report.url: release(url))
+        assert keeper.reaches("ready", name).pid == report.pid
+        keeper.stop()
+        keeper.start()
+    keeper.tell(stop="a")
+    keeper.reaches("stopped")
+    assert [engine.pid for engine in engines()] == [second.pid]
+
+
+def release(url):
+    with suppress(httpx2.ConnectError):
+        return tell(url, hang_at=None)
+
+
+def test_replicas_are_told_how_many_share_the_host_and_not_the_sites_secrets(keeper, monkeypatch):
+    monkeypatch.setenv("REDIS_URL", "redis://:secret@127.0.0.1")
+    start(keeper.start())
+    first = keeper.reaches("ready")
+    start(keeper, "b")
+    wait_for(lambda: tell(first.url)["neighbours"] == 2)
+    wait_for(lambda: keeper.reaches("ready").engine == "one of 2")
+    assert "REDIS_URL" not in psutil.Process(first.pid).environ()

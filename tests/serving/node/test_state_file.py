@@ -1,0 +1,75 @@
+"""No replica outlives its entry in the keeper's state file."""
+
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from fleetops.home import Home
+from serving.node import agent as keeping
+from serving.node import state_file
+from serving.protocol.messages import StartOrder
+from serving.system.processes import KnownProcess
+from serving.weights import ModelSource
+from tests.support.stand_in import paced_command
+from tests.support.waiting import wait_for
+
+
+def launch(keeper, **more):
+    keeper.tell(
+        start=StartOrder(replica_id="a", fleet_name="chat", model=ModelSource("/models/paced"), **more)
+    )
+    return KnownProcess.of(keeper.reaches("ready").pid)
+
+
+@pytest.mark.parametrize("content", [b'[{"order": {"replica', b'[{"of": "another version"}]', None])
+def test_a_replica_that_the_file_does_not_show_is_stopped_and_reported(keeper, caplog, content):
+    process = launch(keeper.start())
+    keeper.stop()
+    file, log = keeper.settings.roster, keeper.settings.log_folder / "b.log"
+    file.write_bytes(content) if content else file.unlink()
+    with (
+        log.open("ab") as output,
+        subprocess.Popen(["cat"], stdin=subprocess.PIPE, stderr=output, start_new_session=True) as stranger,
+    ):
+        assert keeper.start().reaches("stopped").reason == state_file.UNRECORDED
+        assert (process.is_running(), stranger.poll(), list(keeper.reports())) == (False, None, ["a"])
+    assert ("cannot be read" in caplog.text) == bool(content)
+
+
+def launch_without_its_environment(keeper):
+    command = ["env", "-i", *shlex.split(paced_command())]
+    keeper.tell(start=StartOrder(replica_id="a", fleet_name="chat", command=command, key="secret"))
+    return KnownProcess.of(keeper.reaches("ready").pid)
+
+
+def test_a_command_that_has_lost_its_environment_is_found_too(keeper):
+    process = launch_without_its_environment(keeper.start())
+    keeper.stop()
+    keeper.settings.roster.unlink()
+    assert keeper.start().reaches("stopped").pid == process.pid
+    assert not process.is_running()
+
+
+@pytest.mark.parametrize(
+    ("start", "shares_logs"), [(launch, False), (launch, True), (launch_without_its_environment, False)]
+)
+def test_a_copy_of_the_home_leaves_the_originals_replicas_alone(keeper, home, tmp_path, start, shares_logs):
+    process, copy = start(keeper.start()), Home(tmp_path / "copy")
+    copy.create()
+    file = Path(shutil.copy(keeper.settings.roster, copy.run))
+    logs = home.replica_logs if shares_logs else copy.replica_logs
+    assert state_file.load(file, logs) == []
+    state_file.stop_all(file, logs, grace_s=0)
+    assert process.is_running()
+    assert [kept.process for kept in state_file.load(keeper.settings.roster, home.replica_logs)] == [process]
+
+
+def test_a_stopped_replicas_key_leaves_the_file(keeper, monkeypatch):
+    monkeypatch.setattr(keeping, "REMEMBER_STOPPED_S", 0)
+    launch(keeper.start(), key="secret")
+    assert "secret" in keeper.settings.roster.read_text()
+    keeper.tell(stop="a")
+    wait_for(lambda: state_file.read(keeper.settings.roster) == [])

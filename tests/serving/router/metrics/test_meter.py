@@ -1,0 +1,79 @@
+import asyncio
+import time
+from collections import Counter
+
+from serving.protocol.redis_clients import connect_async
+from serving.router.metrics.meter import SERVICES_SAMPLED, Meter, Service, Tally, percentile_ms
+from tests.support.router import FLEET, readings_in
+
+
+def test_every_request_is_counted_once_with_its_tokens_and_times(start_router, rotate, stand_in, redis):
+    rotate(stand_in(status=500), stand_in(token_s=0.03), slots=1)
+    routers, started = [start_router(), start_router()], time.time()
+    for n in range(6):
+        routers[n % 2].post("five-a-minute", max_tokens=2, stream=n < 3)
+    routers[0].post(model="off")
+    for router in routers:
+        router.stop()
+    elapsed_s, every = time.time() - started, readings_in(redis)
+    readings = [reading.fleets[FLEET] for reading in every if FLEET in reading.fleets]
+    tallies = {name: Tally() for name in ("", "r0", "r1")}
+    for reading in readings:
+        for name, tally in reading.replicas.items():
+            tallies[name].absorb(tally)
+
+    served = tallies["r1"]
+    counts = [sum(each.values()) for each in (served.queue_times, served.first_tokens, served.latencies)]
+    assert (counts, served.prompt_tokens, served.completion_tokens) == ([5, 3, 5], 35, 10)
+    assert percentile_ms(served.latencies, 1) >= 70
+    assert 5 * 2 * 0.03 <= served.busy_slot_s <= elapsed_s
+    assert (tallies["r0"].faults > 0, tallies["r0"].errors, tallies[""].errors) == (
+        True,
+        {},
+        {"key_limit": 1},
+    )
+    arrivals = Counter()
+    for reading in readings:
+        arrivals.update(reading.arrivals)
+    assert (arrivals.total(), min(arrivals) >= int(started)) == (5, True)
+    assert sum(reading.placed for reading in readings) == 5
+    services = [service for reading in readings for service in reading.services]
+    assert [(each.prompt_tokens, each.completion_tokens, each.service_ms >= 60) for each in services] == [
+        (7, 2, True)
+    ] * 5
+
+
+def test_refusals_flatter_no_percentile_and_large_answers_are_sampled(router, rotate, stand_in, redis):
+    rotate(queue_limit=0)
+    assert router.post().status_code == 429
+    replica = stand_in()
+    replica.tell(separator="." * 500_000)
+    rotate(replica)
+    router.served_by()
+    router.stop()
+    readings = [reading.fleets[FLEET] for reading in readings_in(redis) if reading.fleets]
+    refused = [reading.replicas[""] for reading in readings if "" in reading.replicas]
+    assert refused == [Tally(refused=1, late=1, errors={"queue_full": 1})]
+    assert sum(len(reading.services) for reading in readings) == 1
+
+
+def test_the_sample_is_bounded_and_fair(redis_server):
+    async def sample():
+        async with connect_async(redis_server.url) as redis:
+            meter = Meter(redis)
+            for number in range(50_000):
+                if (lot := meter.draw_lot(FLEET)) is not None:
+                    meter.sample(FLEET, Service(lot, number, 1, 1, None, 1, 1))
+            await meter.flush()
+
+    asyncio.run(sample())
+    [reading] = readings_in(redis_server.client)
+    numbers = [service.arrived_at for service in reading.fleets[FLEET].services]
+    assert SERVICES_SAMPLED <= len(numbers) < 2 * SERVICES_SAMPLED
+    assert {number // 10_000 for number in numbers} == set(range(5))
+
+
+def test_a_percentile_is_the_bound_of_its_bucket():
+    queue_times = {"1000": 1, "5": 98, "20": 1}
+    assert [percentile_ms(queue_times, percent) for percent in (50, 99, 100)] == [5, 20, 1000]
+    assert percentile_ms({}, 50) is None

@@ -1,0 +1,73 @@
+"""A real keeper, in a thread, whose engine is the paced replica."""
+
+import asyncio
+import threading
+from contextlib import suppress
+
+from fleetops.supervisor.programs import keeper_settings
+from serving.node import state_file
+from serving.node.agent import keep
+from serving.node.settings import Patience
+from serving.node.tasks import tell_keeper
+from serving.protocol import node_reports
+from serving.protocol.messages import Instruction
+from serving.protocol.redis_clients import connect
+from tests.support.stand_in import COMMAND
+from tests.support.waiting import wait_for
+
+
+class RunningKeeper:
+    def __init__(self, home, redis_url, name="local", **settings):
+        self.settings = keeper_settings(home, name, **{"allow_commands": True} | settings)
+        self.socket = str(self.settings.socket)
+        self._redis_url, self._redis = redis_url, connect(redis_url)
+        self._thread = None
+
+    def start(self, command=COMMAND, **patience):
+        patience = Patience(**{"probe_interval_s": 0.05, "back_off_s": 0.05, "stop_s": 1} | patience)
+        settings = self.settings.model_copy(update={"engine_command": command, "patience": patience})
+
+        async def run():
+            self._loop, self._task = asyncio.get_running_loop(), asyncio.current_task()
+            with suppress(asyncio.CancelledError):
+                await keep(settings, self._redis_url)
+
+        self._thread = threading.Thread(target=asyncio.run, args=[run()])
+        self._thread.start()
+        wait_for(self.report)
+        return self
+
+    def tell(self, start=None, stop=None, **instruction):
+        orders = {"start": [start] if start else [], "stop": [stop] if stop else []}
+        tell_keeper(self.socket, Instruction(**orders, **instruction))
+
+    def report(self):
+        return node_reports.read(self._redis, self.settings.node)
+
+    def reports(self):
+        report = self.report()
+        return report.replicas if report else {}
+
+    def next_reports(self):
+        """Made after whatever has been sent so far has arrived."""
+        node_reports.forget(self._redis, self.settings.node)
+        return wait_for(self.report).replicas
+
+    def reaches(self, state, replica_id="a", reason=""):
+        def report():
+            found = self.reports().get(replica_id)
+            return found if found and found.state == state and reason in found.reason else None
+
+        return wait_for(report)
+
+    def stop(self):
+        # Repeated, because on Python 3.11 a Redis call can swallow a cancellation.
+        while self._thread and self._thread.is_alive():
+            with suppress(RuntimeError):
+                self._loop.call_soon_threadsafe(self._task.cancel)
+            self._thread.join(1)
+        node_reports.forget(self._redis, self.settings.node)
+
+    def close(self):
+        self.stop()
+        state_file.stop_all(self.settings.roster, self.settings.log_folder, grace_s=0)
