@@ -74,7 +74,7 @@ INSTALLED_APPS = [
     "axes",
 ]
 MIDDLEWARE = [
-    "fleetops.access.tracing.TracingMiddleware",
+    "fleetops.access.headers.TracingMiddleware",
     "fleetops.access.headers.HeadersMiddleware",
     "fleetops.access.availability.CrowdMiddleware",
     "django.middleware.security.SecurityMiddleware",

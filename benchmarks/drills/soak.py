@@ -9,7 +9,7 @@ import numpy as np
 from benchmarks.drills.load import under_load
 from benchmarks.drills.stage import Stage
 from benchmarks.report import Row, Table, at_most, progress
-from fleetops.cli.demo.day import SHAPE
+from fleetops.cli.demo.tour import SHAPE
 from serving.protocol.redis_clients import connect
 
 # Ten times the mean of the demo's day.

@@ -19,9 +19,8 @@ from benchmarks.report import Row, Table, at_most, progress
 from benchmarks.sizing.days import as_log, azure_log
 from fleetops.cli.demo.temp_site import Throwaway, throwaway_site
 from fleetops.sizing.loadgen.client import Server
-from fleetops.sizing.loadgen.open_loop import replay
+from fleetops.sizing.loadgen.open_loop import replay, summarize
 from fleetops.sizing.loadgen.schedule import Schedule
-from fleetops.sizing.loadgen.summary import summarize
 from fleetops.sizing.performance.profiles import pace_in
 from fleetops.sizing.simulation.fleet_model import Size, System
 from fleetops.sizing.simulation.simulator import Simulator

@@ -2,18 +2,23 @@
 
 import base64
 import hashlib
+import logging
+import secrets
+import time
 from collections.abc import Callable
 
 from django.conf import settings
 from django.http import HttpRequest, HttpResponse
 
 from fleetops.access import audit
+from serving.system.logs import request_id
 
 POLICY_HEADER = "Content-Security-Policy"
 _FRAME = "default-src 'none'; base-uri 'none'; frame-ancestors 'none'"
 POLICY = (
     f"{_FRAME}; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; form-action 'self'"
 )
+logger = logging.getLogger(__name__)
 
 
 def policy_for_lone_page(style: str) -> str:
@@ -36,4 +41,19 @@ class HeadersMiddleware:
         finally:
             audit.address.reset(before)
         response.setdefault(POLICY_HEADER, POLICY)
+        return response
+
+
+class TracingMiddleware:
+    def __init__(self, get_response: Callable[[HttpRequest], HttpResponse]) -> None:
+        self.get_response = get_response
+
+    def __call__(self, request: HttpRequest) -> HttpResponse:
+        # Left set: Django logs a failed response after this returns, and each request has its own context.
+        request_id.set(secrets.token_hex(16))
+        began = time.monotonic()
+        response = self.get_response(request)
+        response["X-Request-Id"] = request_id.get()
+        fields = {"status": response.status_code, "ms": round(1000 * (time.monotonic() - began))}
+        logger.info("%s %a", request.method, request.path[:200], extra={"fields": fields})
         return response

@@ -1,18 +1,20 @@
 """API keys. Only a key's first characters and its hash are stored."""
 
+import re
 import secrets
 from collections.abc import Collection, Iterable, Mapping
 from datetime import datetime, timedelta
 
 from django.db import transaction
 from django.db.models import Max, Min, Q
+from django.http import HttpRequest
 from django.utils import timezone
 
 from fleetops.access import audit
 from fleetops.access.models import ApiKey, Event, Restraint, User
-from fleetops.access.permissions import ADMINISTER, Actor, reach, require, require_self_or_admin
+from fleetops.access.permissions import ADMINISTER, Actor, Unidentified, reach, require, require_self_or_admin
 from fleetops.errors import Refusal
-from serving.router.auth import key_digest
+from serving.router.auth import NO_SUCH_KEY, key_digest
 
 KEY_PATTERN = "fo_[0-9a-f]{10}_[0-9a-f]{64}"
 ID_LENGTH = len("fo_") + 10
@@ -146,3 +148,15 @@ def _no_looser(owner: User, asked: Limits) -> Limits:
 
 def _described(limits: Limits) -> str:
     return "".join(f"; {name.replace('_', ' ')} {limit or 'unlimited'}" for name, limit in limits.items())
+
+
+def key_sent(request: HttpRequest) -> ApiKey | None:
+    """One that is sent and is no good is refused, and never read as none."""
+    if not (
+        bearer := re.fullmatch(r"bearer\s+(.*)", request.headers.get("Authorization", ""), re.IGNORECASE)
+    ):
+        return None
+    if (key := live_key(key_digest(bearer[1].strip()))) is None:
+        raise Unidentified(NO_SUCH_KEY)
+    note_use([key.id])
+    return key

@@ -1,18 +1,49 @@
 """A page with several forms and buttons. The name of the button that was pressed says which is meant."""
 
+import json
+from base64 import urlsafe_b64encode
 from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, TypeVar
 
+from cryptography.fernet import Fernet
 from django.contrib import messages
+from django.db import transaction
 from django.forms import BaseForm
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
+from django.utils import timezone
+from django.utils.crypto import salted_hmac
 
-from fleetops.accounts.submissions import once
+from fleetops.accounts.models import Submission
 from fleetops.errors import Refusal
 
 Form = TypeVar("Form", bound=BaseForm)
+SHOWN_AGAIN_FOR = timedelta(minutes=2)
+# Longer than a login, whose end also ends its forms.
+KEPT_FOR = timedelta(days=30)
+
+
+def once(request: HttpRequest, make: Callable[[], str]) -> str | None:
+    """The secret that `make` returns, or returned to the same request just now. None if that was long ago."""
+    # Django masks this token with fresh random bytes on each page, and the site stores it nowhere.
+    if not request.POST.get("csrfmiddlewaretoken"):
+        return make()
+    sent = json.dumps([request.user.pk, request.path, sorted(request.POST.lists())])
+    digest = salted_hmac(__name__, sent, algorithm="sha512").digest()
+    name, cipher, now = digest[:32].hex(), Fernet(urlsafe_b64encode(digest[32:])), timezone.now()
+    with transaction.atomic():
+        # A second request waits here until the first has committed.
+        submission, is_new = Submission.objects.get_or_create(id=name)
+        if is_new:
+            submission.answer = cipher.encrypt(make().encode()).decode()
+            submission.save()
+    Submission.objects.filter(at__lt=now - KEPT_FOR).delete()
+    Submission.objects.filter(at__lt=now - SHOWN_AGAIN_FOR).exclude(answer="").update(answer="")
+    if submission.at < now - SHOWN_AGAIN_FOR or not submission.answer:
+        return None
+    return cipher.decrypt(submission.answer).decode()
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from redis import RedisError
 
 from fleetops.fleets import operations
 from fleetops.fleets.controller import heartbeat, nodes
-from fleetops.fleets.history import History, histories_of
+from fleetops.fleets.controller.autoscaler import History, histories_of
 from fleetops.fleets.metrics import rollups
 from fleetops.fleets.metrics.rollups import Slice
 from fleetops.fleets.models import Fleet, Replica, Sample

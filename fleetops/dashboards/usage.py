@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from django.utils import timezone
 
 from fleetops.access.models import ApiKey, Restraint
-from fleetops.dashboards.charts.downloads import Cell
-from fleetops.dashboards.charts.panels import Line, Panel
+from fleetops.dashboards.charts.panels import Cell, Line, Panel
 from fleetops.dashboards.charts.window import Window
 from fleetops.dashboards.failure_causes import causes_among, in_words
 from fleetops.fleets.metrics import rollups, unrouted

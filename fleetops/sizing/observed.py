@@ -9,7 +9,7 @@ from django.utils import timezone
 from fleetops.fleets.models import DAY_S, Alert, Fleet
 from fleetops.sizing.decided import decided_at
 from fleetops.sizing.models import Prometheus
-from fleetops.sizing.traffic.resampling import FOR_A_REQUEST
+from fleetops.sizing.traffic.hours import FOR_A_REQUEST
 from fleetops.sizing.traffic.store import extent, load
 from fleetops.sizing.traffic.trace import Gauge
 

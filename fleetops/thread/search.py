@@ -5,7 +5,8 @@ version, so the index notes which version made it, and is brought up to date bef
 """
 
 import re
-from collections.abc import Iterator
+import unicodedata
+from collections.abc import Callable, Iterator
 
 from django.db.models import Q
 
@@ -14,7 +15,7 @@ from fleetops.fleets.timeline import State
 from fleetops.record import log
 from fleetops.record.models import Body
 from fleetops.record.visibility import Reader, Shown
-from fleetops.thread import search_terms, summaries
+from fleetops.thread import summaries
 from fleetops.thread.models import SearchIndex
 from fleetops.thread.views.caching import edition
 
@@ -23,13 +24,111 @@ ENTRY_NUMBER = re.compile(r"(?:entry\s*)?#?\s*([0-9]{1,15})", re.IGNORECASE)
 # A feed ends a title with the entry's state, which changes with time and so is not indexed.
 STATE_LABELS = re.compile(rf"(?<=\S)(?: \((?:{'|'.join(State)}|corrected)\))+$")
 BATCH = 200
+# Python counts it as white space, so no word of a query holds it.
+SEPARATOR = "\x1f"
+# Stands for a part of the text that has been read. Neither an entry nor a query may hold it.
+TAKEN = "\x00"
+PUNCTUATION = ".,;:!?()[]'\N{MIDDLE DOT}\N{LEFT SINGLE QUOTATION MARK}\N{RIGHT SINGLE QUOTATION MARK}"
+QUOTES = re.compile('["\N{LEFT DOUBLE QUOTATION MARK}\N{RIGHT DOUBLE QUOTATION MARK}]')
+MONTHS = (
+    *("january", "february", "march", "april", "may", "june"),
+    *("july", "august", "september", "october", "november", "december"),
+)
+MONTH_NUMBERS = {
+    spelling: f"{number:02}" for number, name in enumerate(MONTHS, 1) for spelling in (name, name[:3])
+}
+YEAR, DAY = r"(?P<year>(?:19|2\d)\d\d)(?!\d)", r"(?P<day>3[01]|[12]\d|0?[1-9])(?![\d:])"
+MONTH = rf"(?P<month>{'|'.join(MONTH_NUMBERS)})\b"
+# Each is tried on what those before it have left.
+DATES = [
+    re.compile(rf"(?<![\w.:-]){pattern}", re.ASCII)
+    for pattern in (
+        rf"{YEAR}-(?P<month>\d\d)-{DAY}(?:t(?=\d))?",
+        rf"{DAY} {MONTH},? {YEAR}",
+        rf"{MONTH} {DAY},? {YEAR}",
+    )
+]
+PARTIAL_DATES = [
+    re.compile(rf"(?<![\w.:-]){pattern}", re.ASCII)
+    for pattern in (
+        rf"{YEAR}-(?P<month>0[1-9]|1[0-2])\b(?![.,]\d)",
+        f"{MONTH} {YEAR}",
+        f"{DAY} {MONTH}",
+        rf"{MONTH} {DAY}(?![.,]\d)",
+    )
+]
+TIME = re.compile(r"(?<![\w.:-])(\d\d?):(\d\d)(:\d\d)?(?:z|\+00:00)?(?!\w)", re.ASCII)
+NUMBER = re.compile(r"\d{1,3}(?:,\d{3})+(?!\d)|\d+(?:\.\d+)*", re.ASCII)
+SIZE = re.compile(rf"(?<![\w.,:-])({NUMBER.pattern}) replicas?(?![\w-])", re.ASCII)
+ENTRY = re.compile(r"(?<!\w)(?:entry #?|#)(\d+)\b(?![.,]\d)", re.ASCII)
+
+
+def to_index(text: str) -> str:
+    text = rest = _folded(text)
+    tokens = []
+    for pattern in DATES:
+        for found in pattern.finditer(rest):
+            tokens += [_date(found), found["year"]]
+        # So that the 24th is no match for 24.
+        rest = pattern.sub(TAKEN, rest)
+    tokens += map(_time, TIME.finditer(rest))
+    rest = TIME.sub(TAKEN, rest)
+    for pattern, spell in PHRASES:
+        tokens += map(spell, pattern.finditer(rest))
+    tokens += [number.replace(",", "") for number in NUMBER.findall(rest)]
+    return SEPARATOR.join([text, *dict.fromkeys(tokens), ""])
+
+
+def of_query(typed: str) -> Iterator[str]:
+    rest = _folded(typed)
+    for pattern, spell in (*((each, _date) for each in DATES), (TIME, _time), *PHRASES):
+        for token in map(spell, pattern.finditer(rest)):
+            # It stays open on the side where a year, a day or the seconds may be missing.
+            start = "" if token.startswith("-") else SEPARATOR
+            end = "" if token.endswith("-") or pattern is TIME else SEPARATOR
+            yield start + token + end
+        rest = pattern.sub(TAKEN, rest)
+    for word in QUOTES.sub(" ", rest.replace(TAKEN, " ")).split():
+        bare = word.strip(PUNCTUATION)
+        if NUMBER.fullmatch(bare):
+            yield SEPARATOR + bare.replace(",", "") + SEPARATOR
+        elif bare or word == typed:
+            yield bare or word
+
+
+def _folded(text: str) -> str:
+    # Folded here, because the databases disagree about the case of anything but ASCII.
+    return re.sub(r"[^\S\n]+", " ", unicodedata.normalize("NFKC", text).casefold())
+
+
+def _date(found: re.Match[str]) -> str:
+    """As 2026-03-24, 2026-03- or -03-24."""
+    parts = found.groupdict()
+    day = parts["day"].zfill(2) if "day" in parts else ""
+    return f"{parts.get('year', '')}-{MONTH_NUMBERS.get(parts['month'], parts['month'])}-{day}"
+
+
+def _time(found: re.Match[str]) -> str:
+    return f"{found[1].zfill(2)}:{found[2]}{found[3] or ''}"
+
+
+def _size(found: re.Match[str]) -> str:
+    return f"{found[1].replace(',', '')} replica"
+
+
+# What is made of several words, and how each is spelled in the index.
+PHRASES: list[tuple[re.Pattern[str], Callable[[re.Match[str]], str]]] = [
+    (ENTRY, lambda found: f"#{found[1]}"),
+    (SIZE, _size),
+    *((each, _date) for each in PARTIAL_DATES),
+]
 
 
 def condition(reader: Reader, typed: str) -> Q:
     """On `Body`. An entry that the reader may not read is found only by its number, which is public."""
     update_index()
     found = reader.readable_filter() & Q(redacted_by=None)
-    for term in search_terms.of_query(STATE_LABELS.sub("", typed)):
+    for term in of_query(STATE_LABELS.sub("", typed)):
         found &= Q(words__contains=term)
     seq = entry_named(typed)
     return found | Q(entry=seq) if seq else found
@@ -47,7 +146,7 @@ def update_index() -> None:
     everything = Reader(Reach(everywhere=True))
     rows = Body.objects.exclude(content=b"").select_related("entry").order_by("entry_id")
     while batch := list(rows.filter(entry__gt=last_seq)[:BATCH]):
-        words = {row: search_terms.to_index("\n".join(_texts(everything.show(row)))) for row in batch}
+        words = {row: to_index("\n".join(_texts(everything.show(row)))) for row in batch}
         last_seq = batch[-1].entry_id
         with log.appending():
             SearchIndex.objects.update_or_create(id=1, defaults={"edition": edition(), "last_seq": last_seq})

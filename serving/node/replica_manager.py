@@ -4,7 +4,7 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import NoReturn
@@ -19,9 +19,8 @@ from serving.node.runtimes.process import CannotLaunch, ReplicaProcess
 from serving.node.runtimes.standbys import Standbys
 from serving.node.settings import KeeperSettings, Patience
 from serving.node.state_file import Kept
-from serving.node.stopwatch import cold_start
 from serving.protocol import replica_flags
-from serving.protocol.messages import Ejection, State
+from serving.protocol.messages import PHASES, ColdStart, Ejection, StartKind, State
 from serving.protocol.replica_flags import MARK_S, SLOW_START_S, Claim, Mark
 
 logger = logging.getLogger(__name__)
@@ -230,3 +229,20 @@ class Watch:
         if (report.state, report.reason) != (state, reason):
             report.state, report.reason = state, reason
             self._host.record()
+
+
+def cold_start(kept: Kept, ends: Mapping[str, float], answered_at: float) -> ColdStart | None:
+    """`ends` has the time at which each phase that the engine knows of ended."""
+    if kept.launched_at is None:
+        return None
+    if kept.kind == StartKind.FORKED and "fork" in ends:
+        ends = {**ends, "process": ends["fork"]}
+    ends = {**ends, "placement": kept.launched_at, "warm-up": answered_at}
+    phases: dict[str, float | None] = {}
+    reached, known = min(kept.ordered_at, kept.launched_at), True
+    for phase in PHASES:
+        # What a standby did before the order took none of this start's time.
+        end = min(max(reached, ends[phase]), answered_at) if phase in ends else None
+        phases[phase] = round(end - reached, 3) if end is not None and known else None
+        reached, known = end or reached, end is not None
+    return ColdStart(seconds=max(0, answered_at - kept.ordered_at), kind=kept.kind, phases=phases)

@@ -13,7 +13,7 @@ from contextlib import closing
 from importlib.metadata import version
 from pathlib import Path
 
-from fleetops.cli.demo.day import write_days
+from fleetops.cli.demo.tour import write_days
 from tests.support.http import CLIENT
 from tests.support.load import under_load
 from tests.support.released import FOLDER

@@ -15,7 +15,7 @@ from django.urls import get_resolver
 
 from fleetops.access.models import User
 from fleetops.cli.base import actions_of
-from fleetops.cli.demo.day import write_days
+from fleetops.cli.demo.tour import write_days
 from fleetops.cli.main import USAGE
 from fleetops.fleets.models import Fleet
 from fleetops.record import log

@@ -1,16 +1,18 @@
 """Measure, advise, decide, check: each step is said, and then done with the real command."""
 
+import csv
 import json
 import re
 import shlex
 import textwrap
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import httpx2
+import numpy as np
 
-from fleetops.cli.demo.day import write_days
 from fleetops.cli.demo.temp_site import Throwaway
 from fleetops.sizing.outcomes.findings import SETTLING_SHARE
 from fleetops.sizing.traffic.history import SETTLED_AFTER
@@ -26,6 +28,9 @@ FIRST_REASON = (
 PEAK = "Peak of demand"
 PATIENCE_S = 180
 WIDTH = 100
+# Through the day, from 0 to 1: requests a second.
+SHAPE = {0: 1, 0.12: 1, 0.3: 13, 0.42: 13, 0.52: 1, 1: 1}
+PROMPT_TOKENS, OUTPUT_TOKENS = (50, 400), (15, 45)
 
 
 def busiest(shapes: list[dict[str, Any]]) -> dict[str, Any] | None:
@@ -108,3 +113,14 @@ class Tour:
 
     def _say(self, text: str) -> None:
         self._write("\n" + textwrap.fill(text, WIDTH, break_long_words=False, break_on_hyphens=False))
+
+
+def write_days(path: Path, day_s: float, days: int, seed: int) -> None:
+    chance, seconds = np.random.default_rng(seed), np.arange(round(day_s * days))
+    counts = chance.poisson(np.interp(seconds % day_s / day_s, list(SHAPE), list(SHAPE.values())))
+    times_s = np.sort(np.repeat(seconds, counts) + chance.random(counts.sum())).round(3)
+    lengths = (chance.integers(*each, len(times_s)) for each in (PROMPT_TOKENS, OUTPUT_TOKENS))
+    with path.open("w", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(["time_s", "prompt_tokens", "output_tokens"])
+        writer.writerows(zip(times_s, *lengths, strict=True))

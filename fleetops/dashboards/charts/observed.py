@@ -11,7 +11,7 @@ from fleetops.dashboards.charts.panels import Line, Panel
 from fleetops.dashboards.charts.window import Window
 from fleetops.fleets.models import DAY_S, Fleet
 from fleetops.sizing.traffic import store
-from fleetops.sizing.traffic.resampling import FOR_A_REQUEST
+from fleetops.sizing.traffic.hours import FOR_A_REQUEST
 from fleetops.sizing.traffic.trace import Floats, Gauge
 
 ARRIVALS = "arrivals"

@@ -1,10 +1,21 @@
 """What a chart holds, whether it is then drawn, downloaded or published."""
 
-from collections.abc import Sequence
+import csv
+import re
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from django.http import HttpResponse
+from django.utils.http import content_disposition_header
+
+from fleetops.dashboards.charts.window import Window
 from fleetops.record.figures import Source
 from fleetops.thread.charts import Column
+from fleetops.times import stamp
+
+Cell = str | float | None
+# Where a cell could begin: a spreadsheet may split on any of these, whatever the quotes say.
+FORMULA = re.compile(r"""((?:^|[,;\t\r\n])[\s"]*)(?=[=+\-@\uff1d\uff0b\uff0d\uff20])""")
 
 
 @dataclass(frozen=True)
@@ -37,3 +48,28 @@ class Panel:
     @property
     def is_empty(self) -> bool:
         return all(value is None for line in self.lines for value in line.values)
+
+
+def download(name: str, rows: Iterable[Sequence[Cell]]) -> HttpResponse:
+    response = HttpResponse(content_type="text/csv; charset=utf-8")
+    response["Content-Disposition"] = content_disposition_header(True, f"{name.replace(':', '-')}.csv") or ""
+    csv.writer(response).writerows(map(_cell, row) for row in rows)
+    return response
+
+
+def download_panel(owner: str, panel: Panel, window: Window) -> HttpResponse:
+    """A gap is an empty cell."""
+    lines = [*panel.lines, *panel.bounds]
+    headings = [
+        "from",
+        *(f"{each.name} ({panel.unit})" for each in lines),
+        *(each.name for each in panel.counts),
+    ]
+    columns = [map(stamp, window.edges[:-1]), *(each.values for each in (*lines, *panel.counts))]
+    return download(f"{owner}-{panel.key}-{window.range}", [headings, *zip(*columns, strict=True)])
+
+
+def _cell(value: Cell) -> Cell:
+    if isinstance(value, str):
+        return FORMULA.sub(r"\1'", value)
+    return f"{value:.6f}".rstrip("0").rstrip(".") if isinstance(value, float) else value

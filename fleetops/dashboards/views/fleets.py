@@ -6,8 +6,8 @@ from django.shortcuts import render
 from fleetops.dashboards.alerts import concerns_in
 from fleetops.dashboards.ceiling import at_the_ceiling
 from fleetops.dashboards.charts import layout
-from fleetops.dashboards.charts.downloads import download_panel
 from fleetops.dashboards.charts.fleet_charts import Board
+from fleetops.dashboards.charts.panels import download_panel
 from fleetops.dashboards.charts.window import Window
 from fleetops.dashboards.snapshot import Condition, Scene
 from fleetops.dashboards.top_keys import heaviest_keys

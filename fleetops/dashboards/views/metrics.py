@@ -3,7 +3,7 @@ from django.views.decorators.gzip import gzip_page
 from django.views.decorators.http import require_safe
 from prometheus_client.exposition import choose_encoder
 
-from fleetops.access.bearer import key_sent
+from fleetops.access.keys import key_sent
 from fleetops.access.models import Scope
 from fleetops.access.permissions import Denied, Unidentified, require
 from fleetops.dashboards.prometheus_metrics import Exposition

@@ -8,7 +8,7 @@ from redis import RedisError
 
 from fleetops.dashboards.alerts import outages
 from fleetops.dashboards.charts import layout
-from fleetops.dashboards.charts.downloads import download_panel
+from fleetops.dashboards.charts.panels import download_panel
 from fleetops.dashboards.charts.routed import replica_panels
 from fleetops.dashboards.charts.window import RANGES, Window
 from fleetops.dashboards.views import base

@@ -3,7 +3,7 @@ from django.http import HttpRequest, HttpResponse
 from fleetops.access.models import Scope
 from fleetops.access.permissions import reach
 from fleetops.dashboards.charts import layout
-from fleetops.dashboards.charts.downloads import download, download_panel
+from fleetops.dashboards.charts.panels import download, download_panel
 from fleetops.dashboards.charts.window import Window
 from fleetops.dashboards.top_keys import heaviest_keys
 from fleetops.dashboards.usage import Row, table_of, usage_of, usage_panels

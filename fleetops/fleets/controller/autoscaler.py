@@ -4,18 +4,19 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from datetime import timedelta
+from functools import lru_cache
 from statistics import fmean, median
 
 import msgspec
+from django.db.models import OuterRef, Subquery
 from django.utils import timezone
 from redis import Redis
 
-from fleetops.fleets import ceiling_alert
 from fleetops.fleets.backends.replica_spec import recipe_of
-from fleetops.fleets.controller import scaling_messages
-from fleetops.fleets.history import History, histories_of
+from fleetops.fleets.controller import ceiling_alert, scaling_messages
 from fleetops.fleets.metrics import arrivals
-from fleetops.fleets.models import Decision, Fleet, Replica
+from fleetops.fleets.models import Decision, Fleet, Replica, Scaling
+from fleetops.fleets.timeline import Timeline
 from serving.policy import scaling
 from serving.policy.scaling import Cause, Memory, Promise, Readings
 from serving.protocol import routing_table
@@ -31,6 +32,45 @@ ASSUMED_START_S = 120
 LISTED_START_S = 1
 # Ahead of a decision's --from: this, and a cold start for each two replicas that it adds, up to three.
 LEAD_S, MOST_LEAD_STARTS = 15, 3
+STARTS_LEARNED = 20
+
+
+@dataclass(frozen=True)
+class History:
+    fleet_id: str
+    timeline: Timeline
+    last_change: Scaling | None
+    last_started: str | None
+
+    @property
+    def decision(self) -> Decision:
+        return self.timeline.in_force
+
+    def cold_starts(self, setup: str, ready: int) -> list[float]:
+        """Only of replicas with that setup: another model's say nothing about the next start."""
+        return _cold_starts(self.fleet_id, setup, self.last_started, ready) if self.last_started else []
+
+
+def histories_of(fleet_ids: Collection[str]) -> dict[str, History]:
+    own = {"fleet": OuterRef("id")}
+    latest = (
+        Scaling.objects.filter(**own).order_by("-id"),
+        Replica.objects.filter(**own).started(),
+    )
+    fleets = Fleet.objects.filter(id__in=fleet_ids)
+    rows = list(fleets.values_list("id", *(Subquery(each.values("pk")[:1]) for each in latest)))
+    timelines = Decision.objects.timelines(fleet_ids)
+    changes = Scaling.objects.in_bulk([row[1] for row in rows])
+    return {
+        fleet_id: History(fleet_id, timelines[fleet_id], changes.get(change), started)
+        for fleet_id, change, started in rows
+    }
+
+
+@lru_cache(4096)
+def _cold_starts(fleet_id: str, setup: str, *_signs_of_a_new_one: object) -> list[float]:
+    measured = Replica.objects.filter(fleet=fleet_id, setup=setup).started()
+    return [each or 0 for each in measured.values_list("cold_start_s", flat=True)[:STARTS_LEARNED]]
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,10 @@ from collections.abc import Callable
 
 from fleetops.errors import Refusal
 from fleetops.fleets.proposals import MAX_REPLICAS
-from fleetops.sizing.advice.curves import curves_of
 from fleetops.sizing.advice.inputs import NEARLY_WHOLE, Basis
 from fleetops.sizing.advice.options import Question
 from fleetops.sizing.advice.replica_loss import lose_one
-from fleetops.sizing.advice.results import Advice, Option, Plan, Window
+from fleetops.sizing.advice.results import Advice, Option, Plan, Window, curves_of
 from fleetops.sizing.advice.search import Search
 from fleetops.sizing.simulation.fleet_model import Size
 from fleetops.sizing.simulation.result import Column, Course

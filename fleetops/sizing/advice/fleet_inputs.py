@@ -11,8 +11,7 @@ from django.utils import timezone
 
 from fleetops.errors import Refusal
 from fleetops.fleets.backends.replica_spec import recipe_of
-from fleetops.fleets.controller.autoscaler import LISTED_START_S
-from fleetops.fleets.history import STARTS_LEARNED
+from fleetops.fleets.controller.autoscaler import LISTED_START_S, STARTS_LEARNED
 from fleetops.fleets.models import Fleet
 from fleetops.record.models import Body, Entry, Kind, Relation
 from fleetops.sizing.advice.inputs import FEW_TIMED, Basis, Known, basis_of

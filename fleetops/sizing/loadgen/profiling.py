@@ -11,8 +11,7 @@ from fleetops.errors import Refusal
 from fleetops.sizing.loadgen.client import Client, Result, Server
 from fleetops.sizing.loadgen.closed_loop import Level, Unanswered, answered, hold
 from fleetops.sizing.loadgen.preflight import connected, make_room
-from fleetops.sizing.performance.replica_model import Pace
-from fleetops.sizing.slots import WORTHWHILE_GAIN, rising_curve, worthwhile_slots
+from fleetops.sizing.performance.replica_model import WORTHWHILE_GAIN, Pace, rising_curve, worthwhile_slots
 from serving.protocol.messages import Task
 
 SHORT_PROMPT_TOKENS = 16

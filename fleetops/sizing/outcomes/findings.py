@@ -1,26 +1,28 @@
 """What the measurements after a decision show, as the fields and the text of an outcome."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fleetops.errors import Refusal
 from fleetops.fleets.entries.notes import Verdict
 from fleetops.fleets.models import Decision, Fleet
 from fleetops.record.figures import Chart, Figure, Series, at_level
 from fleetops.sizing.advice.advisor import within_percent
-from fleetops.sizing.advice.curves import points
 from fleetops.sizing.advice.inputs import spoken
-from fleetops.sizing.cycles import SHORTEST_POINT_S, Cycle, one_cycle_from, stated
+from fleetops.sizing.advice.results import points
+from fleetops.sizing.cycles import POINTS, SHORTEST_POINT_S, Cycle, one_cycle_from, stated
 from fleetops.sizing.outcomes.backtest import Hindsight, hindsight
 from fleetops.sizing.outcomes.verdict import TARGET_PERCENT, Cause, Figures, Judgement, did_better, judge
 from fleetops.sizing.performance.config_changes import CAPACITY_FIELDS, last_refit
 from fleetops.sizing.shapes.figures import COVERAGE, ROUGH, clock_times
-from fleetops.sizing.spans import activities_in
-from fleetops.sizing.traffic.activity import Activity
+from fleetops.sizing.traffic.activity import Activity, Sum, activity_of
+from fleetops.sizing.traffic.trace import Floats, Trace
 
 # A change of size is given this long to take effect, or this share of a shorter time.
 SETTLING_S, SETTLING_SHARE = 300, 0.2
@@ -226,3 +228,46 @@ def _evidence(
     )
     comparison = {name: vars(each) for name, each in columns.items()}
     return {"comparison": comparison} | at_level(fleet.level, figures, charts)
+
+
+def activities_in(fleet: Fleet, spans: Sequence[Cycle]) -> tuple[Activity, Activity]:
+    """One for figures, with only the spans' parts, end to end; and one for charts, with the time between too.
+
+    The trace of both has a gap between each two spans.
+    """
+    whole = _activity(fleet, Cycle(spans[0].begins, spans[-1].ends))
+    if len(spans) == 1:
+        return whole, whole
+    whole = replace(whole, trace=_only_in(whole.trace, spans))
+    pieces = [_activity(fleet, each) for each in spans]
+    sums: dict[str, Any] = {
+        name: _joined([getattr(each, name) for each in pieces])
+        for name, value in vars(whole).items()
+        if isinstance(value, Sum)
+    }
+    edges_s = np.cumsum(np.concatenate([[0], *(np.diff(each.edges_s) for each in pieces)]))
+    slots = np.concatenate([each.slots for each in pieces])
+    return replace(whole, edges_s=edges_s, slots=slots, **sums), whole
+
+
+def _activity(fleet: Fleet, span: Cycle) -> Activity:
+    parts = min(POINTS, span.seconds // SHORTEST_POINT_S)
+    return activity_of(fleet, span.begins, span.ends, span.seconds / parts)
+
+
+def _joined(sums: Sequence[Sum]) -> Sum:
+    return Sum(np.concatenate([each.amounts for each in sums]), np.concatenate([each.per for each in sums]))
+
+
+def _only_in(trace: Trace, spans: Sequence[Cycle]) -> Trace:
+    bounds_s = [time.timestamp() - trace.start for each in spans for time in (each.begins, each.ends)]
+
+    def inside(times_s: Floats) -> NDArray[np.bool_]:
+        return np.asarray(np.searchsorted(bounds_s, times_s, "right") % 2 == 1)
+
+    kept = inside((np.arange(len(trace.counts)) + 0.5) * trace.step_s)
+    return replace(
+        trace,
+        counts=np.where(kept, trace.counts, np.nan),
+        requests=trace.requests.pick(kept[trace.steps_at(trace.requests.arrived_s)]),
+    )

@@ -5,9 +5,8 @@ from itertools import combinations
 
 import numpy as np
 
-from fleetops.sizing.gaps import filled, moving_mean
 from fleetops.sizing.performance.replica_model import Pace
-from fleetops.sizing.traffic.trace import Floats, Gauge, Trace
+from fleetops.sizing.traffic.trace import Floats, Gauge, Trace, filled, moving_mean
 
 MOST_FITTED = 50_000
 NEIGHBOURS = 15

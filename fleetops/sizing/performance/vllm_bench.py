@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 from fleetops.errors import Refusal
-from fleetops.sizing.performance.replica_model import Pace
-from fleetops.sizing.slots import rising_curve, worthwhile_slots
+from fleetops.sizing.performance.replica_model import Pace, rising_curve, worthwhile_slots
 from serving.protocol.messages import MAX_SLOTS
 
 REPLICAS_IN_NAME = re.compile(r"(?<![a-z0-9.])([1-9]\d{0,2})[-_ ]?replicas?", re.IGNORECASE)

@@ -10,7 +10,7 @@ import numpy as np
 from fleetops.fleets.models import DAY_S, Fleet
 from fleetops.record.figures import Chart, Figure, Series, at_level
 from fleetops.sizing.advice.advisor import within_percent
-from fleetops.sizing.advice.curves import points
+from fleetops.sizing.advice.results import points
 from fleetops.sizing.shapes.baselines import Baseline
 from fleetops.sizing.traffic.activity import Activity
 from fleetops.sizing.traffic.trace import Floats

@@ -7,8 +7,7 @@ from fleetops.fleets.models import Fleet
 from fleetops.sizing.cycles import Cycle
 from fleetops.sizing.models import Change, Shape
 from fleetops.sizing.outcomes.findings import period_of
-from fleetops.sizing.shapes.planner import NoShape, Planned, Planner
-from fleetops.sizing.shapes.unpublished import unpublished_cycles
+from fleetops.sizing.shapes.planner import NoShape, Planned, Planner, unpublished_cycles
 from fleetops.sizing.traffic import changes, store
 from fleetops.sizing.traffic.changes import Edit
 from fleetops.sizing.traffic.history import known_until

@@ -15,9 +15,8 @@ from fleetops.record.models import Body, Kind, Relation
 from fleetops.sizing.cycles import Cycle, stated
 from fleetops.sizing.models import Change, Prometheus, Shape
 from fleetops.sizing.prometheus.intervals import PERIODS_READ_AGAIN, period_s
-from fleetops.sizing.shapes.planner import NoShape, Planned, Planner
+from fleetops.sizing.shapes.planner import NoShape, Planned, Planner, unpublished_cycles
 from fleetops.sizing.shapes.rows import in_retired_unit, note_published
-from fleetops.sizing.shapes.unpublished import unpublished_cycles
 from fleetops.sizing.traffic import changes
 
 # A cycle's traffic must have stayed the same for this long, so that a run of imports makes one entry.

@@ -8,10 +8,9 @@ from itertools import chain
 
 import numpy as np
 
-from fleetops.sizing.gaps import filled, moving_mean
 from fleetops.sizing.performance.replica_model import Pace
 from fleetops.sizing.traffic.arrivals import NEIGHBOURS, TREND_S, arrival_times, trend
-from fleetops.sizing.traffic.trace import Floats, Gauge, Trace
+from fleetops.sizing.traffic.trace import Floats, Gauge, Trace, filled, moving_mean
 
 # A gap up to this long is bridged with the traffic around it. A longer one is left out.
 BRIDGED_S = 120

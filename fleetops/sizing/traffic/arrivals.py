@@ -5,8 +5,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from fleetops.sizing.gaps import moving_mean
-from fleetops.sizing.traffic.trace import Floats, Trace
+from fleetops.sizing.traffic.trace import Floats, Trace, moving_mean
 
 # More traffic comes from more callers, who follow the trend and not each chance cluster.
 TREND_S = 60

@@ -17,8 +17,7 @@ from fleetops.fleets.models import Fleet
 from fleetops.sizing.models import Change, Hour, Import
 from fleetops.sizing.traffic import changes, layers
 from fleetops.sizing.traffic.changes import Edit, Span
-from fleetops.sizing.traffic.hours import COUNTS, HOUR, HOUR_S, Seconds, Series
-from fleetops.sizing.traffic.resampling import DECIMALS, hours_of, mean_of
+from fleetops.sizing.traffic.hours import COUNTS, DECIMALS, HOUR, HOUR_S, Seconds, Series, hours_of, mean_of
 from fleetops.sizing.traffic.trace import Floats, Gauge, Requests, Trace
 
 # How much finer than its source a step may be made, so that no step is half a gap.

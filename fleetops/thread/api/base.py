@@ -11,7 +11,7 @@ from django.http import Http404, HttpRequest, HttpResponse, JsonResponse
 from django.views.decorators.csrf import csrf_exempt
 from pydantic import ValidationError
 
-from fleetops.access.bearer import key_sent
+from fleetops.access.keys import key_sent
 from fleetops.access.permissions import Actor, Denied, Unidentified
 from fleetops.errors import Refusal
 from fleetops.fleets.decisions import Overtaken

@@ -11,11 +11,10 @@ from fleetops.record import log
 from fleetops.record.format import FORMAT
 from fleetops.record.visibility import Reader, Shown
 from fleetops.thread import summaries
-from fleetops.thread.filters import Filters
 from fleetops.thread.pages.annotations import Annotated, annotate
 from fleetops.thread.pages.current_decision import Standing, standings
 from fleetops.thread.pages.links import Links
-from fleetops.thread.pages.listing import Query, page_of
+from fleetops.thread.pages.listing import Filters, Query, page_of
 from fleetops.thread.pages.references import neighbours_of
 
 Document = dict[str, Any]

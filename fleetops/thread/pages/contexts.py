@@ -10,9 +10,9 @@ from fleetops.thread.pages.cold_starts import cold_starts_of
 from fleetops.thread.pages.current_decision import standings
 from fleetops.thread.pages.listing import PAGE_LENGTH, Fold, Page, Query, matching
 from fleetops.thread.pages.references import neighbours_of
+from fleetops.thread.pages.shapes import review_of
 from fleetops.thread.pages.stale_decisions import stale_by_fleet
 from fleetops.thread.pages.track_record import track_record_of
-from fleetops.thread.review import review_of
 
 # With more fleets than this, each gets a row in a table and not a card.
 MAX_CARDS = 8

@@ -2,17 +2,24 @@
 
 from dataclasses import asdict, dataclass, replace
 from datetime import UTC, date, datetime, time
+from typing import Any
 
+from django import forms
 from django.db.models import Q, QuerySet
 
 from fleetops.record.format import SITE
-from fleetops.record.models import Body, Link
+from fleetops.record.models import Body, Kind, Link
 from fleetops.record.visibility import Reader, Shown
 from fleetops.thread import search
+from fleetops.thread.summaries import kind_name
 
 PAGE_LENGTH = 20
 # Of a run of routine entries between two written ones, the newest are shown and the rest folded.
 SHOWN_OF_A_RUN = 2
+MAX_SEQ = 10**15
+# Longer than any headline.
+MAX_SEARCH_LENGTH = 300
+KINDS = [(kind, kind_name(kind)) for kind in Kind.values]
 
 
 @dataclass(frozen=True)
@@ -116,3 +123,37 @@ def _run(reader: Reader, query: Query, below: int) -> list[Shown | Fold]:
     if len(rows) > SHOWN_OF_A_RUN:
         items.append(Fold(replace(query, before=rows[-1].entry_id + 1, all=True)))
     return items
+
+
+def _day() -> forms.DateField:
+    return forms.DateField(
+        required=False,
+        input_formats=["%Y-%m-%d", "%d %b %Y", "%d %B %Y"],
+        error_messages={"invalid": "Enter a date like 2026-03-24 or 24 Mar 2026."},
+    )
+
+
+class Filters(forms.Form):
+    """A list's query string, for pages, feeds and JSON."""
+
+    q = forms.CharField(required=False, max_length=MAX_SEARCH_LENGTH)
+    fleet = forms.CharField(required=False, max_length=64)
+    kind = forms.CharField(required=False, max_length=32)
+    author = forms.CharField(required=False, max_length=64)
+    since = _day()
+    until = _day()
+    about = forms.IntegerField(required=False, min_value=1, max_value=MAX_SEQ)
+    before = forms.IntegerField(required=False, min_value=1, max_value=MAX_SEQ)
+    all = forms.BooleanField(required=False)
+
+    def clean(self) -> dict[str, Any]:
+        since, until = self.cleaned_data.get("since"), self.cleaned_data.get("until")
+        if since and until and until < since:
+            self.add_error("until", f"{until} is before 'since', {since}. Swap them.")
+        return self.cleaned_data
+
+    def query(self) -> Query:
+        return Query(**self.cleaned_data)
+
+    def fault(self) -> str:
+        return " ".join(f"'{name}': {errors[0]}" for name, errors in self.errors.items())

@@ -11,11 +11,13 @@ from typing import Any
 
 from django.db.models import Exists, OuterRef
 
-from fleetops.record.figures import OWN_PEAK
+from fleetops.record.figures import OWN_PEAK, TYPICAL_PEAK
 from fleetops.record.visibility import Reader, Shown
 from fleetops.sizing.models import Shape
 from fleetops.thread import summaries
 from fleetops.thread.charts import Label
+from fleetops.thread.pages.annotations import Annotated, annotate
+from fleetops.thread.pages.current_decision import Standing
 
 ROWS, SHADES, STEEPEST = 35, 6, 3
 # With fewer earlier cycles than this there is no band, and up to ten it is their whole range.
@@ -200,3 +202,31 @@ def _usual(values: list[float]) -> tuple[float | None, float | None]:
 def _short_name(cycle: Cycle) -> str:
     words = summaries.cycle_name(cycle.entry.body).removeprefix("from ").split()
     return words[-1] if cycle.kind[1] % 86400 else " ".join(words[:-1])
+
+
+@dataclass(frozen=True)
+class Review:
+    cycles: list[Cycle]
+    latest: dict[str, Any] | None
+    heat: HeatMap | None
+    # Of the cycles' entries, oldest first.
+    entries: list[Annotated]
+
+    @property
+    def typical_of(self) -> int | None:
+        """How many cycles set the 100% of the charts, if those are in percent of the typical peak."""
+        scaled = [
+            each.baseline for each in self.cycles if each.baseline and each.chart["unit"] == TYPICAL_PEAK
+        ]
+        return scaled[-1]["cycles"] if scaled else None
+
+
+def review_of(reader: Reader, standing: Standing) -> Review:
+    cycles = alike(shapes_of(reader, standing.fleet_id, ROWS))
+    entries = annotate(reader, (each.entry for each in cycles))
+    return Review(
+        cycles,
+        latest_chart(cycles) if cycles else None,
+        heat_map(cycles) if len(cycles) > 1 else None,
+        list(entries.values()),
+    )

@@ -9,9 +9,9 @@ from django.shortcuts import render
 from fleetops.record import log
 from fleetops.record.visibility import Reader
 from fleetops.thread import feeds
-from fleetops.thread.filters import Filters
 from fleetops.thread.pages import contexts
 from fleetops.thread.pages.links import Links
+from fleetops.thread.pages.listing import Filters
 from fleetops.thread.views.caching import public_view
 from fleetops.thread.views.public import TEXT
 

@@ -15,10 +15,9 @@ from fleetops.fleets.timeline import State
 from fleetops.record.files import VERIFY_SCRIPT, read_file
 from fleetops.record.models import Kind
 from fleetops.record.visibility import Reader
-from fleetops.thread.filters import KINDS, Filters
 from fleetops.thread.pages import contexts
 from fleetops.thread.pages.links import Links
-from fleetops.thread.pages.listing import page_of
+from fleetops.thread.pages.listing import KINDS, Filters, page_of
 from fleetops.thread.views.caching import public_view
 
 TEXT = "text/plain; charset=utf-8"

@@ -9,7 +9,7 @@ import pytest
 from django.test import Client
 from django.utils import timezone
 
-from fleetops.dashboards.charts.downloads import download
+from fleetops.dashboards.charts.panels import download
 from fleetops.dashboards.charts.window import MOST_STEPS, RANGES
 from fleetops.fleets.decisions import decide
 from fleetops.fleets.metrics import retention

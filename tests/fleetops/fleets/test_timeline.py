@@ -13,9 +13,9 @@ from fleetops.access.keys import create_key
 from fleetops.access.models import Scope
 from fleetops.dashboards.charts.decisions import decided_in
 from fleetops.dashboards.charts.window import Window
+from fleetops.fleets.controller.autoscaler import histories_of
 from fleetops.fleets.decisions import submit
 from fleetops.fleets.entries.redaction import draft_redaction
-from fleetops.fleets.history import histories_of
 from fleetops.fleets.key_directory import KeyDirectory
 from fleetops.fleets.proposals import Cancellation, Proposal
 from fleetops.record import log

@@ -12,7 +12,7 @@ from fleetops.sizing.outcomes.publisher import publish_outcomes
 from fleetops.sizing.shapes.publisher import publish_shapes
 from fleetops.sizing.traffic.store import store
 from fleetops.thread.pages.current_decision import standings
-from fleetops.thread.review import review_of
+from fleetops.thread.pages.shapes import review_of
 from tests.support.commands import run
 from tests.support.traffic import DAY, midnight, rates, swell
 

@@ -13,7 +13,7 @@ from fleetops.fleets.entries.redaction import draft_redaction, draft_release
 from fleetops.fleets.proposals import Proposal
 from fleetops.record import log
 from fleetops.record.models import Body, Kind
-from fleetops.thread import search, search_terms, summaries
+from fleetops.thread import search, summaries
 from fleetops.thread.pages import listing
 from tests.fleetops.thread.views.test_public import listed
 from tests.support.records import publish_shape
@@ -67,8 +67,8 @@ def test_any_text_matches_itself():
     chance = random.Random(1)
     for _ in range(3000):
         text = "".join(chance.choice(pieces) + chance.choice(["", " ", " ", " "]) for _ in range(6))
-        index = search_terms.to_index(text)
-        assert [term for term in search_terms.of_query(text) if term not in index] == [], text
+        index = search.to_index(text)
+        assert [term for term in search.of_query(text) if term not in index] == [], text
 
 
 def test_a_size_is_not_lost_among_other_numbers(find, admin, make_observed, at):
@@ -196,13 +196,13 @@ def test_withheld_and_redacted_entries_are_found_only_by_what_is_public(client, 
 
 
 def test_an_entry_that_is_redacted_while_it_is_indexed_stays_erased(admin, fleet, monkeypatch):
-    seq, to_index = write_lesson(admin, fleet, Note("secret", title="Title")).seq, search_terms.to_index
+    seq, to_index = write_lesson(admin, fleet, Note("secret", title="Title")).seq, search.to_index
 
     def redact_meanwhile(text):
         if "secret" in text:
             log.append(draft_redaction(admin, seq, "Why"))
         return to_index(text)
 
-    monkeypatch.setattr(search_terms, "to_index", redact_meanwhile)
+    monkeypatch.setattr(search, "to_index", redact_meanwhile)
     search.update_index()
     assert Body.objects.get(entry=seq).words == ""

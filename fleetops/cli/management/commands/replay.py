@@ -22,11 +22,10 @@ from fleetops.fleets.models import DEFAULT_RULES
 from fleetops.sizing.importers import read_traffic
 from fleetops.sizing.loadgen import site_fleet
 from fleetops.sizing.loadgen.client import Fate, Server
-from fleetops.sizing.loadgen.open_loop import MAX_OPEN, Replay, replay
+from fleetops.sizing.loadgen.open_loop import MAX_OPEN, Replay, Summary, replay, summarize
 from fleetops.sizing.loadgen.preflight import checked_key, checked_url
 from fleetops.sizing.loadgen.profiling import Plan
 from fleetops.sizing.loadgen.schedule import Length, Schedule
-from fleetops.sizing.loadgen.summary import Summary, summarize
 from fleetops.sizing.traffic.trace import Gauge
 from fleetops.supervisor.signals import Interrupts
 

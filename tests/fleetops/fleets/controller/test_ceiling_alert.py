@@ -1,4 +1,4 @@
-from fleetops.fleets import ceiling_alert
+from fleetops.fleets.controller import ceiling_alert
 from fleetops.fleets.models import Alert
 from serving.policy.scaling import Memory, Promise, Readings, scale
 

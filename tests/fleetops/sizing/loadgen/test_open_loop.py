@@ -1,6 +1,5 @@
 from fleetops.sizing.loadgen.client import Server
-from fleetops.sizing.loadgen.open_loop import replay
-from fleetops.sizing.loadgen.summary import summarize
+from fleetops.sizing.loadgen.open_loop import replay, summarize
 from tests.support.paced import running_paced
 
 

@@ -1,4 +1,4 @@
-from fleetops.sizing.slots import rising_curve, worthwhile_slots
+from fleetops.sizing.performance.replica_model import rising_curve, worthwhile_slots
 
 
 def straight(slope):

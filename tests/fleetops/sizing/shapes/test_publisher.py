@@ -7,7 +7,7 @@ from django.utils import timezone
 
 from fleetops.fleets.configuration import Choices, configure
 from fleetops.sizing.models import Prometheus
-from fleetops.sizing.shapes import planner, unpublished
+from fleetops.sizing.shapes import planner
 from fleetops.sizing.shapes.publisher import publish_shapes
 from fleetops.sizing.traffic.activity import activity_of
 from fleetops.sizing.traffic.store import store
@@ -200,8 +200,8 @@ def test_counts_that_begin_off_the_hour_have_no_trough_there(make_observed, minu
 def test_the_traffic_of_published_cycles_is_not_listed_again(fleet, monkeypatch):
     measure(fleet, midnight(4), [1] * 1440 * 3)
     published(fleet)
-    listed, spans = [], unpublished.spans_with_traffic
-    monkeypatch.setattr(unpublished, "spans_with_traffic", lambda *given: listed.extend(spans(*given)) or [])
+    listed, spans = [], planner.spans_with_traffic
+    monkeypatch.setattr(planner, "spans_with_traffic", lambda *given: listed.extend(spans(*given)) or [])
     published(fleet)
     assert not listed
 

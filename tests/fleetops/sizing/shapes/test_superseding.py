@@ -18,8 +18,8 @@ from fleetops.sizing.traffic.store import store
 from fleetops.sizing.traffic.withdrawals import withdraw
 from fleetops.storage import apply_entries
 from fleetops.thread.pages.current_decision import standings
+from fleetops.thread.pages.shapes import review_of
 from fleetops.thread.pages.stale_decisions import stale_reasons
-from fleetops.thread.review import review_of
 from fleetops.thread.summaries import headline
 from tests.support.importing import figure, new_shapes, put_days
 from tests.support.traffic import DAY, measure, midnight, rates, swell

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from serving.router import client_connection
-from serving.router.budget import BodyBudget
+from serving.router.client_connection import BodyBudget
 from tests.support.http import HELLO, send_only
 from tests.support.waiting import wait_for
 
