@@ -51,13 +51,13 @@ def make_site() -> None:
     from fleetops.access.users import add_user
     from fleetops.fleets.lifecycle import add_fleet
     from fleetops.fleets.proposals import Proposal
-    from fleetops.fleets.settings import Choices
+    from fleetops.fleets.settings import FleetSettings
     from fleetops.supervisor.preflight import prepare_storage
 
     prepare_storage(settings.HOME)
     admin = add_user("admin", None, admin=True)
     for number in range(FLEETS):
-        choices = Choices(level="private" if number == FLEETS - 1 else "lessons")
+        choices = FleetSettings(level="private" if number == FLEETS - 1 else "lessons")
         add_fleet(
             admin, f"fleet-{number}", Proposal(1, "Why"), urls=["http://unused.invalid/v1"], choices=choices
         )

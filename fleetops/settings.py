@@ -76,7 +76,7 @@ INSTALLED_APPS = [
 MIDDLEWARE = [
     "fleetops.access.headers.TracingMiddleware",
     "fleetops.access.headers.HeadersMiddleware",
-    "fleetops.access.availability.CrowdMiddleware",
+    "fleetops.access.availability.ConcurrencyLimitMiddleware",
     "django.middleware.security.SecurityMiddleware",
     "fleetops.access.static_files.StaticFilesMiddleware",
     "django.contrib.sessions.middleware.SessionMiddleware",
@@ -87,7 +87,7 @@ MIDDLEWARE = [
     "django.contrib.messages.middleware.MessageMiddleware",
     "django.middleware.clickjacking.XFrameOptionsMiddleware",
     "django_htmx.middleware.HtmxMiddleware",
-    "fleetops.access.middleware.GateMiddleware",
+    "fleetops.access.middleware.UrlRuleMiddleware",
     "axes.middleware.AxesMiddleware",
 ]
 # Far above any entry, so that a form can hand back a text that is too long.

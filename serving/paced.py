@@ -32,7 +32,7 @@ CHUNK_S = 0.25
 DEFAULT_OUTPUT_TOKENS = 16
 
 
-class Batch:
+class SharedBatch:
     """Processor sharing. Every request advances alike, so one clock of work done serves them all."""
 
     def __init__(self, slowdown: float, slots: int) -> None:
@@ -78,10 +78,10 @@ class Batch:
             self._timer = asyncio.get_running_loop().call_later(delay_s, self._advance)
 
 
-class Replica:
+class PacedReplica:
     def __init__(self, options: argparse.Namespace) -> None:
         self._options = options
-        self._batch = Batch(options.slowdown, options.slots)
+        self._batch = SharedBatch(options.slowdown, options.slots)
 
     async def models(self, _: web.Request) -> web.Response:
         return web.json_response(model_list([model_card(MODEL, 0) | {"device": "stand-in"}]))
@@ -176,7 +176,7 @@ def main() -> None:
     options = parser.parse_args()
     # The imports are part of the start, and their CPU time stands for them.
     time.sleep(max(0, options.start - time.process_time()))
-    replica, application = Replica(options), web.Application(client_max_size=2 * MAX_BODY_BYTES)
+    replica, application = PacedReplica(options), web.Application(client_max_size=2 * MAX_BODY_BYTES)
     application.router.add_get("/v1/models", replica.models)
     application.add_routes(web.post("/v1" + path, replica.answer) for path in PROMPT_FIELDS)
     try:

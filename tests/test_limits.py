@@ -8,7 +8,7 @@ from benchmarks.fuzzing.caps import memory_capped
 from fleetops.access.models import User
 from fleetops.errors import Refusal
 from serving.protocol import routing_table
-from serving.protocol.routing_table import Rotation, Target
+from serving.protocol.routing_table import RoutingTable, Target
 from tests.fleetops.conftest import admin, fleet, make_fleet  # noqa: F401
 from tests.support.commands import run
 from tests.support.http import CLIENT
@@ -79,7 +79,7 @@ def test_a_page_refuses_what_is_past_a_limit_and_stores_nothing(what, client):
 @pytest.fixture
 def routed(redis_server):
     with scripted_replica() as replica:
-        routing_table.publish(redis_server.client, FLEET, Rotation([Target("r0", replica.url, "m", 1)]))
+        routing_table.publish(redis_server.client, FLEET, RoutingTable([Target("r0", replica.url, "m", 1)]))
         router = Router(redis_server.url)
         yield router, replica
         router.stop()

@@ -19,10 +19,10 @@ from fleetops.fleets.models import DAY_S, Ejection, Fleet, Replica, Rollup, Samp
 from serving.router.metrics.meter import (
     SERVICES_SAMPLED,
     FleetReading,
-    Reading,
-    Service,
-    Tally,
-    Use,
+    KeyUsage,
+    MeterReading,
+    RequestCounts,
+    RequestSample,
     count_time,
 )
 
@@ -76,10 +76,10 @@ class Life:
 
     def _sample(self, began: int, step_s: int) -> Sample:
         rate = round(PEAK_A_SECOND * (0.6 + 0.4 * math.sin(2 * math.pi * began / DAY_S)))
-        own, total = _tally(rate, step_s), Tally()
+        own, total = _tally(rate, step_s), RequestCounts()
         for _ in range(REPLICAS):
             total.absorb(own)
-        use = Use(
+        use = KeyUsage(
             total.admitted // KEYS, 0, total.prompt_tokens // KEYS, total.completion_tokens // KEYS, 9.5
         )
         return Sample(
@@ -97,13 +97,15 @@ class Life:
         counted = FleetReading(
             arrivals={start + second: chance.randrange(PEAK_A_SECOND) for second in range(arrivals.BLOCK_S)},
             services=[
-                Service(
+                RequestSample(
                     chance.random(), start, *(chance.randrange(1, most) for most in (2000, 400, 900, 9000, 8))
                 )
                 for _ in range(SERVICES_SAMPLED)
             ],
         )
-        arrivals.store(self._fleet, [Reading(start, start + arrivals.BLOCK_S - 1, {self._fleet.id: counted})])
+        arrivals.store(
+            self._fleet, [MeterReading(start, start + arrivals.BLOCK_S - 1, {self._fleet.id: counted})]
+        )
         packed = bytes(self._fleet.traffic.get().packed)
         self._fleet.traffic.all().delete()
         return packed
@@ -122,7 +124,7 @@ def copy_history(source: Fleet, target: Fleet) -> None:
 
 
 @cache
-def _tally(rate: int, step_s: int) -> Tally:
+def _tally(rate: int, step_s: int) -> RequestCounts:
     """Of one replica. The more requests, the more buckets they fill, so a day's histogram is the widest."""
     chance, requests = random.Random(rate), rate * step_s // REPLICAS
     times: dict[str, Any] = {"queue_times": {}, "first_tokens": {}, "latencies": {}}
@@ -131,7 +133,9 @@ def _tally(rate: int, step_s: int) -> Tally:
         for histogram, median_s, spread in zip(times.values(), (0.003, 0.2, 2), (2, 0.8, 1), strict=True):
             count_time(histogram, seconds := seconds + median_s * chance.lognormvariate(0, spread))
     tokens: dict[str, Any] = {"prompt_tokens": 500 * requests, "completion_tokens": 100 * requests}
-    return Tally(busy_slot_s=1.5 * requests, ready_slot_s=8 * step_s, admitted=requests, **tokens, **times)
+    return RequestCounts(
+        busy_slot_s=1.5 * requests, ready_slot_s=8 * step_s, admitted=requests, **tokens, **times
+    )
 
 
 def _time(at: int) -> datetime:

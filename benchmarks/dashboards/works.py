@@ -25,7 +25,7 @@ from fleetops.dashboards.charts.window import RANGES
 from fleetops.fleets.lifecycle import add_fleet
 from fleetops.fleets.models import DAY_S, Fleet, Replica, Rollup
 from fleetops.fleets.proposals import Proposal
-from fleetops.fleets.settings import Choices
+from fleetops.fleets.settings import FleetSettings
 from fleetops.supervisor.preflight import prepare_storage
 
 FLEETS, YEAR_DAYS = 20, 365
@@ -44,7 +44,7 @@ def growth(upstream_url: str) -> Table:
     settings.SECRET_KEY = settings.HOME.secret_key.read_text()
     born, rows = int(time.time()) - YEAR_DAYS * DAY_S, list[Row]()
     with clock_at(born):
-        admin, choices = add_user("admin", None, admin=True), Choices(slots=SLOTS)
+        admin, choices = add_user("admin", None, admin=True), FleetSettings(slots=SLOTS)
         first, *others = (
             add_fleet(admin, name, Proposal(1, "Why"), urls=[upstream_url], choices=choices) for name in NAMES
         )

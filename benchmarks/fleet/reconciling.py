@@ -18,7 +18,7 @@ from redis import Redis
 from benchmarks.processes import Server
 from benchmarks.report import Row, Table, at_most
 from serving.protocol import node_reports
-from serving.protocol.messages import ColdStart, NodeReport, Report, StartKind, State
+from serving.protocol.messages import ColdStart, NodeReport, ReplicaReport, ReplicaState, StartKind
 from serving.protocol.redis_clients import connect, shared_time
 
 SIZES = (20, 200)
@@ -77,7 +77,9 @@ def _time_steps(redis: Redis, replicas: int) -> float:
 
     nodes = [LOCAL_NODE, *(f"node-{number}" for number in range(1, replicas // REPLICAS_A_NODE))]
     start = ColdStart(seconds=3, kind=StartKind.FRESH, phases={})
-    ready = Report(state=State.READY, url="http://127.0.0.1:1/v1", model="paced", pid=2, cold_start=start)
+    ready = ReplicaReport(
+        state=ReplicaState.READY, url="http://127.0.0.1:1/v1", model="paced", pid=2, cold_start=start
+    )
     times: list[float] = []
     while len(times) < STEPS:
         live = list(Replica.objects.live())
@@ -87,6 +89,6 @@ def _time_steps(redis: Redis, replicas: int) -> float:
             redis.hset(node_reports.NODES, node, report.model_dump_json(exclude_defaults=True))
         began = time.perf_counter()
         reconcile(redis)
-        if sum(replica.state == State.READY for replica in live) == replicas:
+        if sum(replica.state == ReplicaState.READY for replica in live) == replicas:
             times.append(time.perf_counter() - began)
     return 1000 * median(times)

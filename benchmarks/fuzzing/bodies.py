@@ -9,7 +9,7 @@ from serving.api import parameters, request_body
 from serving.api.errors import ApiError
 from serving.router.request import Request
 
-READERS: dict[str, type[parameters.Strict]] = {
+READERS: dict[str, type[parameters.StrictParameters]] = {
     request_body.CHAT_PATH: parameters.ChatRequest,
     request_body.COMPLETION_PATH: parameters.CompletionRequest,
     request_body.EMBEDDING_PATH: parameters.EmbeddingRequest,

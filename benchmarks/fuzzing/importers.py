@@ -15,9 +15,9 @@ from benchmarks.fuzzing.target import Target
 from fleetops.errors import Refusal
 from fleetops.sizing.importers import Hints, read_traffic
 from fleetops.sizing.performance.profiles import document_of, read_profile
-from fleetops.sizing.performance.replica_model import Pace
+from fleetops.sizing.performance.replica_model import ReplicaModel
 from fleetops.sizing.prometheus import vllm
-from fleetops.sizing.prometheus.client import Server
+from fleetops.sizing.prometheus.client import PrometheusClient
 from fleetops.sizing.prometheus.scrapes import Grid, interval_of
 
 HINTS = [Hints(), Hints(time_zone="Europe/Berlin", duration_unit="s", day_first=True)]
@@ -58,10 +58,10 @@ def check_scrapes(data: bytes) -> None:
     """Every query gets this answer, and nothing is sent anywhere."""
     transport = httpx2.MockTransport(lambda _: httpx2.Response(200, content=data))
     with httpx2.Client(transport=transport) as client, suppress(Refusal):
-        server = Server(client, "http://127.0.0.1", {})
+        server = PrometheusClient(client, "http://127.0.0.1", {})
         if running := server.scraped(vllm.RUNNING, 0, 1200):
             grid = Grid(np.arange(1000.0, 1100, 20), interval_of(running))
-            for values in vllm.Reading(server, "", grid, running).series(np.ones(4)).values():
+            for values in vllm.VllmMetrics(server, "", grid, running).series(np.ones(4)).values():
                 assert not np.isinf(values).any()
 
 
@@ -98,7 +98,9 @@ RECORDS = [
     b'{"data": [{"finished": "2025-03-14T13:00:00Z", "duration_ms": 5, "output_tokens": 9}]}',
     matrix({"__name__": "requests_total", "pod": "a"}, {"__name__": "vllm:num_requests_running"}),
 ]
-PROFILE = json.dumps(document_of(Pace(0.01, 1e-4, 0.02, 500, 100, ((1, 1), (4, 1.3)), 4, ("So.",)))).encode()
+PROFILE = json.dumps(
+    document_of(ReplicaModel(0.01, 1e-4, 0.02, 500, 100, ((1, 1), (4, 1.3)), 4, ("So.",)))
+).encode()
 TARGETS = {
     "table": Target(
         check_traffic, [*TABLES, gzip.compress(TABLES[0], mtime=0), TABLES[1].decode().encode("utf-16")]

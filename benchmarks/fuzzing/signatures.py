@@ -10,7 +10,7 @@ from benchmarks.fuzzing.target import Target
 from fleetops.errors import Refusal
 from fleetops.record import format as fmt
 from fleetops.record import sshsig
-from fleetops.record.chain import Chain, Fault
+from fleetops.record.chain import Chain, RuleViolation
 from fleetops.record.log import key_reference
 from fleetops.record.signers import public_key_in
 
@@ -64,7 +64,7 @@ def check_chain(data: bytes) -> None:
         files[fmt.file_name(seq, fmt.SIGNATURE)] = sshsig.sign(SITE_KEY, envelope, fmt.ENTRY_NAMESPACE)
         previous = b'"%s"' % fmt.sha256(envelope).encode()
     chain = Chain(files.get, seek_strays=True)
-    with suppress(Fault):
+    with suppress(RuleViolation):
         while True:
             chain.check_next()
     assert not chain.seq or chain.keys[PUBLIC.fingerprint].principal == fmt.SITE

@@ -12,7 +12,7 @@ from benchmarks.fuzzing.target import Target, in_parts
 from serving.api import parsing
 from serving.api.request_body import CHAT_PATH
 from serving.api.sse import DONE, EventReader, frame
-from serving.router.http_client import Broken, Connection
+from serving.router.http_client import ConnectionBroken, ReplicaConnection
 from serving.router.request import Request
 from serving.router.stream import Stream
 
@@ -90,11 +90,11 @@ class Wire:
 
 
 async def response_in(parts: list[bytes]) -> tuple[int, bytes, bytes] | None:
-    connection, wire = Connection(lambda rested: None), Wire()
+    connection, wire = ReplicaConnection(lambda rested: None), Wire()
     connection.connection_made(cast(Any, wire))
 
     async def read() -> tuple[int, bytes, bytes] | None:
-        with suppress(Broken):
+        with suppress(ConnectionBroken):
             return await connection.read_status(), connection.content_type, await connection.read_all()
         return None
 

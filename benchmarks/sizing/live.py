@@ -17,12 +17,12 @@ import numpy as np
 from benchmarks.processes import PYTHON
 from benchmarks.report import Row, Table, at_most, progress
 from benchmarks.sizing.days import as_log, azure_log
-from fleetops.cli.demo.temp_site import Throwaway, throwaway_site
-from fleetops.sizing.loadgen.client import Server
+from fleetops.cli.demo.temp_site import TempSite, temp_site
+from fleetops.sizing.loadgen.client import TargetServer
 from fleetops.sizing.loadgen.open_loop import replay, summarize
 from fleetops.sizing.loadgen.schedule import Schedule
-from fleetops.sizing.performance.profiles import pace_in
-from fleetops.sizing.simulation.fleet_model import Size, System
+from fleetops.sizing.performance.profiles import replica_model_in
+from fleetops.sizing.simulation.fleet_model import FleetModel, Size
 from fleetops.sizing.simulation.simulator import Simulator
 from fleetops.sizing.simulation.workload import Workload
 from fleetops.sizing.traffic.history import SETTLED_AFTER
@@ -75,13 +75,13 @@ def measure_engine(traces: Path) -> Table:
 def _measure(traces: Path, setting: Setting) -> Table:
     log = azure_log(traces)
     trials: dict[Size, list[Trial]] = {setting.fixed: [], setting.hybrid: []}
-    with throwaway_site() as site:
+    with temp_site() as site:
         site.run("fleet", "add", FLEET, *setting.source, "--slots", str(SLOTS), "--fixed", "1")
         _await_ready(site, 1)
         # One at a time, as the rule adds them: replicas that start together on two cores start slowly.
         for count in range(2, setting.fixed.floor + 1):
             _fix_at(site, count)
-        server = Server(
+        server = TargetServer(
             f"{site.url}/v1", site.run("key", "create", "admin", "--scope", "infer").strip(), FLEET
         )
         peak_rate = setting.load * setting.fixed.floor * _capacity(site, log, setting)
@@ -89,7 +89,7 @@ def _measure(traces: Path, setting: Setting) -> Table:
         replay(server, Schedule(_part(log, 0, FITTING_S, peak_rate, setting)))
         for turn in range(setting.rounds):
             time.sleep(SETTLED_AFTER.total_seconds())
-            system = msgspec.convert(json.loads(site.run("advise", FLEET, "--json"))["system"], System)
+            system = msgspec.convert(json.loads(site.run("advise", FLEET, "--json"))["system"], FleetModel)
             progress(str(system))
             for third, (size, done) in enumerate(trials.items(), 1):
                 part = _part(log, (third + turn / setting.rounds) / 3, TRIAL_S, peak_rate, setting)
@@ -107,12 +107,12 @@ def _measure(traces: Path, setting: Setting) -> Table:
     return Table(method, rows, targets)
 
 
-def _capacity(site: Throwaway, log: Trace, setting: Setting) -> float:
+def _capacity(site: TempSite, log: Trace, setting: Setting) -> float:
     """Requests a second on one full replica. Its profile is kept, as a user's would be."""
     means = (log.requests.prompt_tokens.mean(), log.requests.output_tokens.mean())
     prompt, output = (str(round(mean / by)) for mean, by in zip(means, setting.shrink, strict=True))
     printed = site.run("profile", FLEET, "--prompt-tokens", prompt, "--output-tokens", output, "--json")
-    pace = pace_in(json.loads(printed)["pace"])
+    pace = replica_model_in(json.loads(printed)["pace"])
     return SLOTS / (pace.usual_s * float(pace.slowdown_at(np.array([float(SLOTS)]))[0]))
 
 
@@ -132,7 +132,7 @@ def _part(log: Trace, place: float, span_s: float, peak_rate: float, setting: Se
     return as_log(requests, span_s)
 
 
-def _trial(site: Throwaway, server: Server, system: System, size: Size, trace: Trace) -> Trial:
+def _trial(site: TempSite, server: TargetServer, system: FleetModel, size: Size, trace: Trace) -> Trial:
     progress(f"trying {size}")
     course = Simulator(system, Workload(trace, system.pace)).run(size, ready=size.floor)
     _fix_at(site, size.floor)
@@ -168,19 +168,19 @@ def _row(size: Size, trials: Sequence[Trial]) -> Row:
     }
 
 
-def _fix_at(site: Throwaway, count: int) -> None:
+def _fix_at(site: TempSite, count: int) -> None:
     site.run("decide", FLEET, "--fixed", str(count), "--why", "To prepare a trial.")
     _await_ready(site, count)
 
 
-def _await_ready(site: Throwaway, count: int) -> None:
+def _await_ready(site: TempSite, count: int) -> None:
     def states() -> list[str]:
         return [each["state"] for each in json.loads(site.run("status", "--json"))["fleets"][0]["replicas"]]
 
     site.wait_for(lambda: states() == ["ready"] * count, f"{count} ready replicas", 600)
 
 
-def _replica_hours(site: Throwaway, since: float, until: float) -> float:
+def _replica_hours(site: TempSite, since: float, until: float) -> float:
     def clipped(stamp: str | None) -> float:
         at = datetime.fromisoformat(stamp).replace(tzinfo=UTC).timestamp() if stamp else until
         return min(max(at, since), until)

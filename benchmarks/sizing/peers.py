@@ -7,7 +7,7 @@ run or wait, and `delay_s` is how long it puts off a fall.
 import math
 from collections import deque
 
-from serving.policy.scaling import Readings
+from serving.policy.scaling import ScalingMetrics
 
 
 class Peak:
@@ -31,7 +31,7 @@ class Hpa:
     def __init__(self, target: float, delay_s: int) -> None:
         self._target, self._peak, self._now = target, Peak(delay_s), 0
 
-    def __call__(self, count: int, readings: Readings) -> int:
+    def __call__(self, count: int, readings: ScalingMetrics) -> int:
         self._now += 1
         if self._now % 15:
             return count
@@ -49,7 +49,7 @@ class Knative:
         # As Knative's does, it begins in panic, so that it drops nothing before it has a minute's readings.
         self._panic_until, self._panic_wish = 60, 0
 
-    def __call__(self, count: int, readings: Readings) -> int:
+    def __call__(self, count: int, readings: ScalingMetrics) -> int:
         self._now += 1
         self._sums.append(self._sums[-1] + readings.in_flight + readings.queued)
         if self._now % 2:
@@ -74,7 +74,7 @@ class Ray:
         self._loads: deque[int] = deque(maxlen=30)
         self._wish = self._side = self._since = 0
 
-    def __call__(self, count: int, readings: Readings) -> int:
+    def __call__(self, count: int, readings: ScalingMetrics) -> int:
         self._now += 1
         self._loads.append(readings.in_flight + readings.queued)
         if self._now % 10 == 0:

@@ -16,9 +16,9 @@ import numpy as np
 from benchmarks.report import Row, Table, Target, at_least, at_most, progress, ratio
 from benchmarks.sizing.peers import Hpa, Knative, Ray
 from fleetops.sizing.importers import Hints, read_traffic
-from fleetops.sizing.performance.replica_model import Pace
+from fleetops.sizing.performance.replica_model import ReplicaModel
 from fleetops.sizing.simulation.controller import Rule
-from fleetops.sizing.simulation.fleet_model import Size, System
+from fleetops.sizing.simulation.fleet_model import FleetModel, Size
 from fleetops.sizing.simulation.result import PROMISED
 from fleetops.sizing.simulation.simulator import Simulator
 from fleetops.sizing.simulation.workload import Workload
@@ -26,7 +26,9 @@ from fleetops.sizing.traffic.arrivals import NEIGHBOURS
 from fleetops.sizing.traffic.trace import Requests
 
 DAY_S, GLIDE_S = 86_400, 10
-PACE = Pace(fixed_s=0, prompt_token_s=1 / 8000, output_token_s=0.03, prompt_tokens=1155, output_tokens=211)
+PACE = ReplicaModel(
+    fixed_s=0, prompt_token_s=1 / 8000, output_token_s=0.03, prompt_tokens=1155, output_tokens=211
+)
 SLOTS, QUEUE_TARGET_S, MEAN_RATE = 16, 1, 16
 COLD_STARTS_S = (2, 70, 300)
 SIZE = Size(1, 10_000)
@@ -126,8 +128,10 @@ class Trial:
         return Outcome(course.replica_hours, course.within)
 
 
-def simulator_of(workload: Workload, cold_start_s: float, pace: Pace = PACE) -> Simulator:
-    simulator = Simulator(System(pace, SLOTS, (cold_start_s,), QUEUE_TARGET_S), workload, every_request=True)
+def simulator_of(workload: Workload, cold_start_s: float, pace: ReplicaModel = PACE) -> Simulator:
+    simulator = Simulator(
+        FleetModel(pace, SLOTS, (cold_start_s,), QUEUE_TARGET_S), workload, every_request=True
+    )
     # The peers count their calls as seconds.
     simulator.stride_s = 1
     return simulator

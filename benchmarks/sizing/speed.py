@@ -11,15 +11,15 @@ import simpy
 
 from benchmarks.report import Row, Table, at_least
 from benchmarks.sizing.days import synthesized
-from fleetops.sizing.performance.replica_model import Pace
-from fleetops.sizing.simulation.fleet_model import Size, System
+from fleetops.sizing.performance.replica_model import ReplicaModel
+from fleetops.sizing.simulation.fleet_model import FleetModel, Size
 from fleetops.sizing.simulation.simulator import Simulator
 from fleetops.sizing.simulation.workload import Workload
 
 REQUESTS, HOURS, ROUNDS, SLOTS = 1_382_400, 3, 3, 16
 PACES = {
-    "no slowdown": Pace(0, 1 / 8000, 0.03, 1155, 211),
-    "1.5 times when full": Pace(0, 1 / 12_000, 0.02, 1155, 211, ((1, 1), (SLOTS, 1.5))),
+    "no slowdown": ReplicaModel(0, 1 / 8000, 0.03, 1155, 211),
+    "1.5 times when full": ReplicaModel(0, 1 / 12_000, 0.02, 1155, 211, ((1, 1), (SLOTS, 1.5))),
 }
 Process = Generator[simpy.Event, Any, None]
 
@@ -27,7 +27,7 @@ Process = Generator[simpy.Event, Any, None]
 class Model:
     """A process for each request, and a Resource for the slots."""
 
-    def __init__(self, system: System, replicas: int) -> None:
+    def __init__(self, system: FleetModel, replicas: int) -> None:
         self.clock, self.latencies_s = simpy.Environment(), list[float]()
         self._slots = simpy.Resource(self.clock, replicas * system.slots)
         self._stretches = system.stretches
@@ -72,7 +72,7 @@ def measure_speed(traces: Path) -> Table:
     rows: list[Row] = []
     targets = []
     for name, pace in PACES.items():
-        system, ours_s, theirs_s = System(pace, SLOTS, (70,), 1), [], []
+        system, ours_s, theirs_s = FleetModel(pace, SLOTS, (70,), 1), [], []
         workload = Workload(trace, pace)
         replicas = math.ceil(1.15 * workload.mean_work * system.stretches[-1] / SLOTS)
         for _ in range(ROUNDS):

@@ -17,7 +17,7 @@ LONGEST_WAIT_S = 10
 RETRY_S = 5
 
 
-class CrowdMiddleware:
+class ConcurrencyLimitMiddleware:
     """A crowd of readers waits here, and leaves the database's other connections to the control loop."""
 
     def __init__(self, get_response: Callable[[HttpRequest], HttpResponse]) -> None:

@@ -19,7 +19,7 @@ SAFE = ("GET", "HEAD")
 IS_GATED = "fleetops.is_gated"
 
 
-class GateMiddleware(MiddlewareMixin):
+class UrlRuleMiddleware(MiddlewareMixin):
     """Applies each URL's rule, and turns a failed permission check into the login page or a 403."""
 
     def process_view(

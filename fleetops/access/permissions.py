@@ -22,7 +22,7 @@ class Unidentified(Denied):
 
 
 @dataclass(frozen=True)
-class Reach:
+class FleetScope:
     """The fleets on which a scope is held. False if there are none."""
 
     everywhere: bool = False
@@ -35,20 +35,20 @@ class Reach:
         return self.everywhere or bool(self.fleet_ids)
 
 
-def reach(actor: Actor, scope: str) -> Reach:
+def reach(actor: Actor, scope: str) -> FleetScope:
     if isinstance(actor, ApiKey):
         return _reach_of_key(actor, scope)
     if not isinstance(actor, User) or not actor.is_active:
-        return Reach()
+        return FleetScope()
     if actor.is_superuser:
-        return Reach(everywhere=True)
+        return FleetScope(everywhere=True)
     fleet_ids = frozenset(
         each.fleet_id for each in actor.all_grants() if each.scope == scope and not each.expired
     )
-    return Reach(everywhere="" in fleet_ids, fleet_ids=fleet_ids)
+    return FleetScope(everywhere="" in fleet_ids, fleet_ids=fleet_ids)
 
 
-def require(actor: Actor, scope: str, fleet_id: str | None = None) -> Reach:
+def require(actor: Actor, scope: str, fleet_id: str | None = None) -> FleetScope:
     """Refuse unless the scope is held on the fleet or, given no fleet, on at least one."""
     held = reach(actor, scope)
     if held and (fleet_id is None or fleet_id in held):
@@ -76,11 +76,11 @@ def author_of(actor: Actor) -> User:
     return actor.user if isinstance(actor, ApiKey) else actor
 
 
-def _reach_of_key(key: ApiKey, scope: str) -> Reach:
+def _reach_of_key(key: ApiKey, scope: str) -> FleetScope:
     """Never more than its owner has at this moment."""
     if key.revoked_at or key.expired or scope not in key.scopes:
-        return Reach()
+        return FleetScope()
     owners = reach(key.user, scope)
     if not key.fleet_id:
         return owners
-    return Reach(fleet_ids=frozenset([key.fleet_id] if key.fleet_id in owners else []))
+    return FleetScope(fleet_ids=frozenset([key.fleet_id] if key.fleet_id in owners else []))

@@ -47,21 +47,21 @@ def once(request: HttpRequest, make: Callable[[], str]) -> str | None:
 
 
 @dataclass(frozen=True)
-class Done:
+class FormResult:
     said: str
     # Shown in the answer itself, so that it is never in a cookie or a session.
     secret: str = ""
     then: str = ""
 
 
-class Desk:
+class MultiForm:
     def __init__(self, request: HttpRequest) -> None:
         self.request = request
         self._forms: dict[str, BaseForm] = {}
-        self._done: Done | None = None
+        self._done: FormResult | None = None
         self._refusal = ""
 
-    def form(self, name: str, make: Callable[..., Form], act: Callable[[Form], Done]) -> None:
+    def form(self, name: str, make: Callable[..., Form], act: Callable[[Form], FormResult]) -> None:
         blank = self._forms[name] = make(prefix=name)
         if name in self.request.POST:
             if (sent := make(data=self.request.POST, prefix=name)).is_valid():
@@ -70,7 +70,7 @@ class Desk:
                 self._refusal = "Nothing was changed. The form below says why."
             self._forms[name] = blank if self._done else sent
 
-    def button(self, name: str, act: Callable[[str], Done]) -> None:
+    def button(self, name: str, act: Callable[[str], FormResult]) -> None:
         """`act` is given the button's value."""
         if name in self.request.POST:
             self._try(lambda: act(self.request.POST[name].replace("\0", "")))
@@ -88,7 +88,7 @@ class Desk:
         shown = {"forms": self._forms, "done": self._done, "refusal": self._refusal}
         return render(self.request, template, context() | shown, status=400 if self._refusal else 200)
 
-    def _try(self, act: Callable[[], Done]) -> None:
+    def _try(self, act: Callable[[], FormResult]) -> None:
         try:
             self._done = act()
         except Refusal as refusal:

@@ -13,7 +13,7 @@ from django.core.serializers.json import DjangoJSONEncoder
 from django.db import connection
 
 from fleetops.access.models import User
-from fleetops.access.permissions import Reach
+from fleetops.access.permissions import FleetScope
 from fleetops.access.users import only_admin, user_named
 from fleetops.errors import Refusal
 from fleetops.invocation import command_line
@@ -84,7 +84,7 @@ class SiteCommand(Command):
         raise NotImplementedError
 
     def write_entry(self, entry: Entry) -> None:
-        shown = Reader(Reach(everywhere=True)).show(entry.body)
+        shown = Reader(FleetScope(everywhere=True)).show(entry.body)
         state = "" if shown.public else " It is withheld from strangers."
         self.stdout.write(
             f"Entry {entry.seq}: {headline(shown)}.{state} {Links(settings.PUBLIC_URL).entry(entry.seq)}"

@@ -54,7 +54,7 @@ COLUMNS: dict[type[Model], tuple[str, ...]] = {
 }
 
 
-class Site(admin.AdminSite):
+class ReadOnlyAdminSite(admin.AdminSite):
     site_header = site_title = "fleetops tables"
     index_title = "Read-only"
 
@@ -76,6 +76,6 @@ class ReadOnly(admin.ModelAdmin):  # type: ignore[type-arg]
         return False
 
 
-site = Site()
+site = ReadOnlyAdminSite()
 for model, columns in COLUMNS.items():
     site.register(model, ReadOnly, list_display=columns, fields=columns)

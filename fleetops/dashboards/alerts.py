@@ -6,10 +6,10 @@ from datetime import timedelta
 
 from fleetops.dashboards import remediation
 from fleetops.dashboards.failure_causes import listed
-from fleetops.dashboards.snapshot import FAILURES_RECENT_FOR, LATEST_S, Condition, Scene
+from fleetops.dashboards.snapshot import FAILURES_RECENT_FOR, LATEST_S, FleetSnapshot, SiteSnapshot
 from fleetops.fleets.models import LOCAL_NODE, Alert
 from fleetops.fleets.status import OUTAGE_S
-from serving.protocol.messages import State
+from serving.protocol.messages import ReplicaState
 from serving.router.metrics.meter import CLIENTS_OWN
 
 CRASH_LOOP_FAILURES = 3
@@ -23,7 +23,7 @@ WARNINGS = (Alert.NO_ROOM, Alert.UPDATE_UNDONE, Alert.CANNOT_POLL, Alert.SIZE_DI
 
 
 @dataclass(frozen=True)
-class Concern:
+class DashboardAlert:
     # Clients are being hurt, or nothing is watching over them.
     urgent: bool
     what: str
@@ -34,51 +34,53 @@ class Concern:
     at_the_ceiling: bool = False
 
 
-def concerns_in(scene: Scene, *, with_nodes: bool) -> list[Concern]:
+def alerts_in(scene: SiteSnapshot, *, with_nodes: bool) -> list[DashboardAlert]:
     found = [*_of_the_site(scene), *(_of_the_nodes(scene) if with_nodes else ())]
     found += [each for condition in scene.conditions for each in _of_a_fleet(scene, condition)]
     return sorted(found, key=lambda each: not each.urgent)
 
 
-def outages() -> list[Concern]:
+def outages() -> list[DashboardAlert]:
     """Those that leave a state out of date, and an operation undone."""
-    return list(_of_the_site(Scene([])))
+    return list(_of_the_site(SiteSnapshot([])))
 
 
-def _of_the_site(scene: Scene) -> Iterator[Concern]:
+def _of_the_site(scene: SiteSnapshot) -> Iterator[DashboardAlert]:
     if not scene.has_redis:
         doing = "The routers serve on with the replicas that they last knew."
-        yield Concern(True, "Redis does not answer.", f"{doing} {UNSURE}")
+        yield DashboardAlert(True, "Redis does not answer.", f"{doing} {UNSURE}")
     elif not scene.has_control_loop:
         doing = "Ready replicas still get requests, but none is started or replaced."
-        yield Concern(True, "The control loop is silent.", f"{doing} {UNSURE}")
+        yield DashboardAlert(True, "The control loop is silent.", f"{doing} {UNSURE}")
     elif not scene.nodes and any(not each.fleet.observed for each in scene.conditions):
-        yield Concern(True, "No node has joined.", "No replica starts until `fleetops node` runs on a host.")
+        yield DashboardAlert(
+            True, "No node has joined.", "No replica starts until `fleetops node` runs on a host."
+        )
     elif (own := scene.nodes.get(LOCAL_NODE)) and own.state == "silent":
         reported_at = own.last_report.at if own.last_report else 0
         if scene.at.timestamp() - reported_at > OUTAGE_S:
             doing = "Its replicas still get requests, but nothing checks their health."
-            yield Concern(True, "The node's keeper is silent.", doing)
+            yield DashboardAlert(True, "The node's keeper is silent.", doing)
     if scene.samples_are_stale:
         since = f" since {scene.sampled_at:%-d %b %H:%M:%S} UTC" if scene.sampled_at else " yet"
-        yield Concern(
+        yield DashboardAlert(
             False,
             f"The figures are stale: no sample was taken{since}.",
             "The routers keep their counts for up to an hour, to fill the gap.",
         )
 
 
-def _of_the_nodes(scene: Scene) -> Iterator[Concern]:
+def _of_the_nodes(scene: SiteSnapshot) -> Iterator[DashboardAlert]:
     for name, seen in scene.nodes.items():
         if seen.state == "lost":
-            yield Concern(
+            yield DashboardAlert(
                 False,
                 "The node is lost.",
                 "Any replica that it ran is replaced once another node has room.",
                 node=name,
             )
         elif name != LOCAL_NODE and seen.state == "silent":
-            yield Concern(
+            yield DashboardAlert(
                 False,
                 "The node has stopped reporting.",
                 "Its replicas serve on while they answer. After a minute they move to any node with room.",
@@ -86,16 +88,16 @@ def _of_the_nodes(scene: Scene) -> Iterator[Concern]:
             )
 
 
-def _of_a_fleet(scene: Scene, own: Condition) -> Iterator[Concern]:
+def _of_a_fleet(scene: SiteSnapshot, own: FleetSnapshot) -> Iterator[DashboardAlert]:
     name, alerts, response = own.fleet.name, own.fleet.alerts, remediation.of_the_fleet(scene, own)
     is_empty = not own.fleet.observed and own.wanted > 0 and not own.ready
     if is_empty and Alert.CANNOT_START not in alerts:
         # A listed server that does not answer is starting too, with that as its reason.
-        is_starting = any(not each.reason for each in own.in_state(State.STARTING))
-        is_only_waking = is_starting and not (own.failures or own.in_state(State.EJECTED))
-        yield Concern(not is_only_waking, NONE_READY.strip(), response, name)
+        is_starting = any(not each.reason for each in own.in_state(ReplicaState.STARTING))
+        is_only_waking = is_starting and not (own.failures or own.in_state(ReplicaState.EJECTED))
+        yield DashboardAlert(not is_only_waking, NONE_READY.strip(), response, name)
     for kind, text in alerts.items():
-        yield Concern(
+        yield DashboardAlert(
             kind not in WARNINGS,
             NONE_READY * (is_empty and kind == Alert.CANNOT_START) + text,
             remediation.to_an_alert(scene, own, kind),
@@ -109,9 +111,9 @@ def _of_a_fleet(scene: Scene, own: Condition) -> Iterator[Concern]:
         what = f"It failed at {latest.stopped_at:%H:%M:%S} UTC{more}. {latest.reason}"
         is_over = own.ready >= own.wanted and scene.at - (latest.stopped_at or scene.at) > RECOVERED_AFTER
         doing = "None has failed since. " * is_over + response
-        yield Concern(count >= CRASH_LOOP_FAILURES and not is_over, what, doing, name, latest.id)
-    ailing = [each for each in own.replicas if each.state == State.EJECTED]
-    ailing += [each for each in own.in_state(State.STARTING) if each.reason and own.fleet.urls]
+        yield DashboardAlert(count >= CRASH_LOOP_FAILURES and not is_over, what, doing, name, latest.id)
+    ailing = [each for each in own.replicas if each.state == ReplicaState.EJECTED]
+    ailing += [each for each in own.in_state(ReplicaState.STARTING) if each.reason and own.fleet.urls]
     named, unnamed = ailing[:REPLICAS_NAMED], len(ailing) - REPLICAS_NAMED
     for each in named:
         more = (
@@ -121,13 +123,13 @@ def _of_a_fleet(scene: Scene, own: Condition) -> Iterator[Concern]:
         )
         doing = f"Its requests go to the {own.ready} ready. " if own.ready else ""
         doing += remediation.to_an_ejection(scene, each)
-        yield Concern(False, f"It is out of rotation.{more} {each.reason}", doing, name, each.id)
+        yield DashboardAlert(False, f"It is out of rotation.{more} {each.reason}", doing, name, each.id)
     yield from _of_its_failed_requests(own, response)
     if Alert.CEILING not in alerts:
         yield from _of_its_late_requests(own, response, is_empty=is_empty)
 
 
-def _of_its_failed_requests(own: Condition, response: str) -> Iterator[Concern]:
+def _of_its_failed_requests(own: FleetSnapshot, response: str) -> Iterator[DashboardAlert]:
     if own.failed_percent <= FAILED_PERCENT_ALLOWED:
         return
     recent = own.recent
@@ -138,10 +140,10 @@ def _of_its_failed_requests(own: Condition, response: str) -> Iterator[Concern]:
     # With no fresh sample, nothing shows that it is over.
     is_over = not (own.latest.failed or own.latest.is_gap)
     doing = f"None has failed in the last {LATEST_S} s. {response}" if is_over else response
-    yield Concern(not is_over, what, doing, own.fleet.name, worst)
+    yield DashboardAlert(not is_over, what, doing, own.fleet.name, worst)
 
 
-def _of_its_late_requests(own: Condition, response: str, *, is_empty: bool) -> Iterator[Concern]:
+def _of_its_late_requests(own: FleetSnapshot, response: str, *, is_empty: bool) -> Iterator[DashboardAlert]:
     target_s, said = own.history.decision.queue_target_s, []
     # With no replica ready, that is the news.
     if is_late_now := own.queue_is_late and not is_empty:
@@ -154,4 +156,4 @@ def _of_its_late_requests(own: Condition, response: str, *, is_empty: bool) -> I
             f"{target_s:g} s, or got no slot."
         )
     if said:
-        yield Concern(is_late_now, " ".join(said), response, own.fleet.name)
+        yield DashboardAlert(is_late_now, " ".join(said), response, own.fleet.name)

@@ -4,12 +4,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 
-from fleetops.dashboards.snapshot import Condition, Scene
-from fleetops.fleets.backends.replica_spec import need_of
+from fleetops.dashboards.snapshot import FleetSnapshot, SiteSnapshot
+from fleetops.fleets.backends.replica_spec import resource_request_of
 from fleetops.fleets.controller import nodes
 from fleetops.fleets.models import Replica
 from fleetops.fleets.proposals import MAX_REPLICAS
-from serving.policy.placement import NoRoom
+from serving.policy.placement import Unschedulable
 
 RAISED_FOR = timedelta(hours=2)
 
@@ -23,7 +23,7 @@ class Ceiling:
     proposal: dict[str, object]
 
 
-def at_the_ceiling(scene: Scene, own: Condition) -> Ceiling:
+def at_the_ceiling(scene: SiteSnapshot, own: FleetSnapshot) -> Ceiling:
     decision, fitting = own.history.decision, _fitting(scene, own)
     raised = min(max(own.needed or 0, decision.ceiling + 1), MAX_REPLICAS if fitting is None else fitting)
     needs = f" Its traffic needs about {own.needed} replicas." if (own.needed or 0) > decision.ceiling else ""
@@ -41,16 +41,16 @@ def at_the_ceiling(scene: Scene, own: Condition) -> Ceiling:
     return Ceiling(own.needed, fitting, proposal if raised > decision.ceiling else {})
 
 
-def _fitting(scene: Scene, own: Condition) -> int | None:
+def _fitting(scene: SiteSnapshot, own: FleetSnapshot) -> int | None:
     if own.fleet.urls:
         return len(own.fleet.urls)
-    need = need_of(own.fleet)
+    need = resource_request_of(own.fleet)
     if not scene.has_redis or not (need.gpus or need.wanted_bytes):
         return None
     live = Replica.objects.live().filter(node__in=scene.nodes).brief()
     count = sum(each.node in scene.nodes and scene.nodes[each.node].state == "ready" for each in own.replicas)
     for room in nodes.rooms_of(scene.nodes, list(live)).values():
-        with suppress(NoRoom):
+        with suppress(Unschedulable):
             while count < MAX_REPLICAS:
                 room.hold(own.fleet.id, room.fit(need))
                 count += 1

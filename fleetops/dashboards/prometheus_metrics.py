@@ -11,18 +11,18 @@ from django.conf import settings
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from fleetops.access.permissions import Reach
+from fleetops.access.permissions import FleetScope
 from fleetops.dashboards.failure_causes import UNROUTED_CAUSES, causes_among
-from fleetops.dashboards.snapshot import Condition, Scene
+from fleetops.dashboards.snapshot import FleetSnapshot, SiteSnapshot
 from fleetops.fleets.metrics import rollups, unrouted
 from fleetops.fleets.metrics.rollups import Slice
 from fleetops.fleets.models import Alert, Fleet
-from serving.protocol.messages import State
-from serving.router.metrics.meter import BUCKET_BOUNDS_MS, CLIENTS_OWN, Use
+from serving.protocol.messages import ReplicaState
+from serving.router.metrics.meter import BUCKET_BOUNDS_MS, CLIENTS_OWN, KeyUsage
 
-LIVE_STATES = [state for state in State if state != State.STOPPED]
+LIVE_STATES = [state for state in ReplicaState if state != ReplicaState.STOPPED]
 NODE_STATES = ("ready", "drained", "stopping", "silent", "lost")
-DECIDED: dict[str, tuple[str, Callable[[Condition], float | None]]] = {
+DECIDED: dict[str, tuple[str, Callable[[FleetSnapshot], float | None]]] = {
     "floor_replicas": ("The floor of the decision in force.", lambda own: own.history.decision.floor),
     "ceiling_replicas": ("The ceiling of the decision in force.", lambda own: own.history.decision.ceiling),
     "queue_target_seconds": (
@@ -30,7 +30,7 @@ DECIDED: dict[str, tuple[str, Callable[[Condition], float | None]]] = {
         lambda own: own.history.decision.queue_target_s,
     ),
 }
-GAUGES: dict[str, tuple[str, Callable[[Condition], float | None]]] = {
+GAUGES: dict[str, tuple[str, Callable[[FleetSnapshot], float | None]]] = {
     "wanted_replicas": ("The replicas that the fleet should have now.", lambda own: own.wanted),
     "needed_replicas": ("The replicas that its traffic needs, whatever the ceiling.", lambda own: own.needed),
     "recently_failed_replicas": (
@@ -63,9 +63,9 @@ HISTOGRAMS = {
 
 
 class Exposition(Collector):
-    def __init__(self, held: Reach) -> None:
+    def __init__(self, held: FleetScope) -> None:
         self._held = held
-        self._scene = Scene(list(Fleet.objects.live().within(held)))
+        self._scene = SiteSnapshot(list(Fleet.objects.live().within(held)))
         self._routed = [each for each in self._scene.conditions if not each.fleet.observed]
         # By name, with those of removed fleets: their requests stay in the site's totals.
         names, self._totals = Fleet.objects.within(held).names(), defaultdict[str, Slice](Slice)
@@ -139,7 +139,7 @@ class Exposition(Collector):
             meaning = "Requests that were refused before a fleet was known for them, by why."
             refused, every = (
                 CounterMetricFamily("fleetops_unrouted_requests", meaning, labels=["cause"]),
-                Use(),
+                KeyUsage(),
             )
             for use in self._unrouted.values():
                 every.absorb(use)

@@ -3,11 +3,11 @@
 import math
 from datetime import timedelta
 
-from fleetops.dashboards.snapshot import Condition, Scene
-from fleetops.fleets.backends.replica_spec import recipe_of
+from fleetops.dashboards.snapshot import FleetSnapshot, SiteSnapshot
+from fleetops.fleets.backends.replica_spec import replica_spec_of
 from fleetops.fleets.controller.replica_set import retry_at
 from fleetops.fleets.models import Alert, Replica
-from serving.protocol.messages import State
+from serving.protocol.messages import ReplicaState
 
 CHANGE_IS_NEWS_FOR = timedelta(minutes=5)
 NO_CONTROL_LOOP = "No replica is started or replaced until the control loop runs again."
@@ -19,14 +19,14 @@ WHATEVER_THE_STATE = {
 }
 
 
-def of_the_fleet(scene: Scene, own: Condition) -> str:
+def of_the_fleet(scene: SiteSnapshot, own: FleetSnapshot) -> str:
     said = [_of_its_replicas(scene, own), _of_its_queue(own)]
     if (change := own.history.last_change) and change.before and scene.at - change.at < CHANGE_IS_NEWS_FOR:
         said.append(f"It went from {change.before} to {change.after} wanted at {change.at:%H:%M:%S} UTC.")
     return " ".join(filter(None, said))
 
 
-def to_an_alert(scene: Scene, own: Condition, kind: str) -> str:
+def to_an_alert(scene: SiteSnapshot, own: FleetSnapshot, kind: str) -> str:
     if kind == Alert.CEILING:
         return f"It cannot grow by itself. {_of_its_queue(own)}".strip()
     if kind in WHATEVER_THE_STATE:
@@ -34,7 +34,7 @@ def to_an_alert(scene: Scene, own: Condition, kind: str) -> str:
     return "" if own.fleet.observed else of_the_fleet(scene, own)
 
 
-def to_an_ejection(scene: Scene, replica: Replica) -> str:
+def to_an_ejection(scene: SiteSnapshot, replica: Replica) -> str:
     if not scene.has_control_loop:
         return NO_CONTROL_LOOP
     seen = scene.nodes.get(replica.node)
@@ -48,14 +48,14 @@ def to_an_ejection(scene: Scene, replica: Replica) -> str:
     return f"{said} After a minute of failing them, it is replaced." if replica.key else said
 
 
-def _of_its_replicas(scene: Scene, own: Condition) -> str:
+def _of_its_replicas(scene: SiteSnapshot, own: FleetSnapshot) -> str:
     if not scene.has_control_loop:
         return NO_CONTROL_LOOP
     if Alert.STEP_FAILED in own.fleet.alerts:
         return "While its control step fails, its replicas may not be started, replaced or stopped."
     if not own.history.decision.ceiling and not own.wanted:
         return "The decision in force gives it no replicas."
-    if starting := own.in_state(State.STARTING):
+    if starting := own.in_state(ReplicaState.STARTING):
         return _of_those_starting(scene, own, starting)
     if own.ready < own.wanted:
         return f"It has {own.ready} ready of the {own.wanted} that it wants. {_why_none_starts(scene, own)}"
@@ -66,7 +66,7 @@ def _of_its_replicas(scene: Scene, own: Condition) -> str:
     return f"It has {own.ready} ready, and wants {'no more' if own.ready == own.wanted else own.wanted}."
 
 
-def _of_those_starting(scene: Scene, own: Condition, starting: list[Replica]) -> str:
+def _of_those_starting(scene: SiteSnapshot, own: FleetSnapshot, starting: list[Replica]) -> str:
     if own.fleet.urls:
         # No time is given: a server that keeps failing gets a new replica every minute.
         said = f"It waits for {len(starting)} of its servers to pass a health check."
@@ -79,7 +79,7 @@ def _of_those_starting(scene: Scene, own: Condition, starting: list[Replica]) ->
     return f"{len(starting)} starting, the first for {waited_s:.0f} s."
 
 
-def _why_none_starts(scene: Scene, own: Condition) -> str:
+def _why_none_starts(scene: SiteSnapshot, own: FleetSnapshot) -> str:
     if own.fleet.urls:
         return "This site cannot start a server that runs elsewhere."
     if not any(seen.state == "ready" for seen in scene.nodes.values()):
@@ -87,21 +87,21 @@ def _why_none_starts(scene: Scene, own: Condition) -> str:
     if Alert.NO_ROOM in own.fleet.alerts:
         return "None is starting, because no node has room."
     # An ejected replica keeps its place in the count, unless its node is lost.
-    held = [each for each in own.in_state(State.EJECTED) if not _is_lost(scene, each.node)]
+    held = [each for each in own.in_state(ReplicaState.EJECTED) if not _is_lost(scene, each.node)]
     if own.ready + len(held) >= own.wanted:
         return "None is starting: it waits for those that are out of rotation."
-    due_at = retry_at(own.fleet, recipe_of(own.fleet.as_before()).digest) if own.failures else None
+    due_at = retry_at(own.fleet, replica_spec_of(own.fleet.as_before()).digest) if own.failures else None
     if due_at and due_at > scene.at:
         wait_s = math.ceil((due_at - scene.at).total_seconds())
         return f"None is starting. The next attempt is due in {wait_s} s."
     return "None is starting."
 
 
-def _is_lost(scene: Scene, node: str) -> bool:
+def _is_lost(scene: SiteSnapshot, node: str) -> bool:
     return node in scene.nodes and scene.nodes[node].node.lost
 
 
-def _of_its_queue(own: Condition) -> str:
+def _of_its_queue(own: FleetSnapshot) -> str:
     if not own.queued:
         return "" if own.queued is None else "Its queue is empty."
     if own.queued >= own.fleet.queue_limit:

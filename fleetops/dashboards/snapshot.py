@@ -18,7 +18,7 @@ from fleetops.fleets.metrics.rollups import Slice
 from fleetops.fleets.models import Fleet, Replica, Sample
 from serving.policy.scaling import BUDGET
 from serving.protocol import routing_table
-from serving.protocol.messages import State
+from serving.protocol.messages import ReplicaState
 from serving.protocol.redis_clients import connect
 from serving.router.metrics import key_activity, per_second
 from serving.router.metrics.key_activity import EarlierQueue
@@ -33,7 +33,7 @@ SAMPLES_STALE_AFTER = timedelta(seconds=30)
 
 
 @dataclass
-class Condition:
+class FleetSnapshot:
     fleet: Fleet
     history: History
     replicas: list[Replica] = field(default_factory=list)
@@ -55,7 +55,7 @@ class Condition:
 
     @property
     def ready(self) -> int:
-        return len(self.in_state(State.READY))
+        return len(self.in_state(ReplicaState.READY))
 
     @property
     def queue_p99_s(self) -> float | None:
@@ -77,15 +77,15 @@ class Condition:
     def queue_is_late(self) -> bool:
         return self.waited_s > self.history.decision.queue_target_s
 
-    def in_state(self, state: State) -> list[Replica]:
+    def in_state(self, state: ReplicaState) -> list[Replica]:
         return [each for each in self.replicas if each.state == state]
 
 
-class Scene:
+class SiteSnapshot:
     def __init__(self, fleets: Sequence[Fleet]) -> None:
         self.at, ids = timezone.now(), [fleet.id for fleet in fleets]
         histories = histories_of(ids)
-        by_id = {fleet.id: Condition(fleet, histories[fleet.id]) for fleet in fleets}
+        by_id = {fleet.id: FleetSnapshot(fleet, histories[fleet.id]) for fleet in fleets}
         self.conditions = list(by_id.values())
         lately_failed = Q(failed=True, stopped_at__gt=self.at - FAILURES_RECENT_FOR)
         # Not by fleet in SQL, where that index would lead through every replica that has ever stopped.
@@ -104,7 +104,9 @@ class Scene:
         self.sampled_at: datetime | None = (
             Sample.objects.order_by("-id").values_list("ended_at", flat=True).first()
         )
-        self.wishes = operations.wishes_for([replica for own in self.conditions for replica in own.replicas])
+        self.wishes = operations.pending_operations(
+            [replica for own in self.conditions for replica in own.replicas]
+        )
         self.nodes: dict[str, nodes.Seen] = {}
         self.in_flight: dict[str, int] = {}
         self.has_redis = self.has_control_loop = False

@@ -14,7 +14,7 @@ from fleetops.fleets.metrics import rollups, unrouted
 from fleetops.fleets.metrics.rollups import Uses
 from fleetops.fleets.models import DAY_S, Fleet
 from fleetops.times import stamp
-from serving.router.metrics.meter import Use
+from serving.router.metrics.meter import KeyUsage
 
 KEYS_CHARTED = 3
 
@@ -24,7 +24,7 @@ class Row:
     # None for requests that were refused before a fleet was known for them, and for those with no valid key.
     fleet: Fleet | None
     key: ApiKey | None
-    use: Use
+    use: KeyUsage
     # Of its fleet's busy time.
     slot_percent: float
     restraint: Restraint | None
@@ -52,7 +52,7 @@ def usage_of(
     in_force = Restraint.objects.filter(fleet_id__in=live, until__gt=timezone.now(), key__revoked_at=None)
     restraints = {(each.fleet_id, each.key_id): each for each in in_force}
     for fleet_id, key_id in restraints:
-        totals[fleet_id].setdefault(key_id, Use())
+        totals[fleet_id].setdefault(key_id, KeyUsage())
     keys = ApiKey.objects.select_related("user").in_bulk(
         {key_id for uses in totals.values() for key_id in uses}
     )
@@ -101,7 +101,7 @@ def usage_panels(fleet: Fleet, window: Window, rows: Sequence[Row]) -> list[Pane
     measured_s = sum(filter(None, seconds))
     charted = {f"{key.label or key.user} {key.id}": key.id for row in rows[:KEYS_CHARTED] if (key := row.key)}
 
-    def panel(name: str, title: str, unit: str, per_s: int, amount: Callable[[Use], int]) -> Panel:
+    def panel(name: str, title: str, unit: str, per_s: int, amount: Callable[[KeyUsage], int]) -> Panel:
         def counted(label: str, key_ids: set[str]) -> Line:
             sums = (sum(amount(uses[each]) for each in key_ids & uses.keys()) for uses in steps)
             return Line(label, [None if s is None else n for n, s in zip(sums, seconds, strict=True)])

@@ -7,7 +7,7 @@ from django.db import DatabaseError, InterfaceError
 from redis import RedisError
 
 from fleetops.doctor import fleets, host, services, storage
-from fleetops.doctor.findings import Finding, Findings, Status, fault
+from fleetops.doctor.findings import CheckResult, Findings, Severity, fault
 from fleetops.storage.database_errors import cause_of, remedy_for
 
 REDIS, DATABASE = "redis", "database"
@@ -29,7 +29,7 @@ CHECKS: list[tuple[str, Callable[[], Findings], set[str]]] = [
 ]
 
 
-def examine() -> Iterator[tuple[str, Finding]]:
+def run_checks() -> Iterator[tuple[str, CheckResult]]:
     home = settings.HOME
     is_only_a_node = (home.path / "node").is_dir() and not home.secret_key.exists()
     unusable, skipped = set[str](), set[str]()
@@ -38,11 +38,11 @@ def examine() -> Iterator[tuple[str, Finding]]:
             continue
         if lacking := needs & unusable:
             if name not in skipped:
-                yield name, Finding(Status.SKIPPED, f"Mend {' and '.join(sorted(lacking))} first.")
+                yield name, CheckResult(Severity.SKIPPED, f"Mend {' and '.join(sorted(lacking))} first.")
             skipped.add(name)
             continue
         for finding in _guarded(check):
-            if finding.status == Status.FAULT:
+            if finding.status == Severity.FAULT:
                 unusable.add(name)
             yield name, finding
 

@@ -3,7 +3,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 
-class Status(StrEnum):
+class Severity(StrEnum):
     OK = "ok"
     WARNING = "warning"
     FAULT = "fault"
@@ -11,22 +11,22 @@ class Status(StrEnum):
 
 
 @dataclass(frozen=True)
-class Finding:
-    status: Status
+class CheckResult:
+    status: Severity
     text: str
     remedy: str = ""
 
 
-Findings = Iterator[Finding]
+Findings = Iterator[CheckResult]
 
 
-def ok(text: str) -> Finding:
-    return Finding(Status.OK, text)
+def ok(text: str) -> CheckResult:
+    return CheckResult(Severity.OK, text)
 
 
-def warning(text: str, remedy: str) -> Finding:
-    return Finding(Status.WARNING, text, remedy)
+def warning(text: str, remedy: str) -> CheckResult:
+    return CheckResult(Severity.WARNING, text, remedy)
 
 
-def fault(text: str, remedy: str) -> Finding:
-    return Finding(Status.FAULT, text, remedy)
+def fault(text: str, remedy: str) -> CheckResult:
+    return CheckResult(Severity.FAULT, text, remedy)

@@ -7,7 +7,7 @@ from django.conf import settings
 from fleetops.doctor.findings import Findings, fault, ok, warning
 from fleetops.fleets.controller.nodes import answers, look
 from fleetops.fleets.models import Alert, Fleet, Replica
-from serving.protocol.messages import State
+from serving.protocol.messages import ReplicaState
 from serving.protocol.redis_clients import connect
 
 ALLOW = "Start that node again with --allow-commands, or add one that has it."
@@ -34,7 +34,7 @@ def nodes() -> Findings:
         yield fault("No node reports, so no replica can start.", "Run `fleetops node` on a host.")
     else:
         yield ok("There is no node, and no fleet needs one.")
-    ready = Replica.objects.live().filter(state=State.READY).exclude(key="")
+    ready = Replica.objects.live().filter(state=ReplicaState.READY).exclude(key="")
     urls = dict(ready.values_list("node", "url"))
     with ThreadPoolExecutor(32) as pool:
         for (name, url), answered in zip(urls.items(), pool.map(answers, urls.values()), strict=True):

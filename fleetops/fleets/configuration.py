@@ -10,16 +10,16 @@ from django.utils import timezone
 from fleetops.access.models import User
 from fleetops.access.permissions import ADMINISTER, require
 from fleetops.errors import Refusal
-from fleetops.fleets.backends.replica_spec import recipe_of
-from fleetops.fleets.backends.source import CPU, Source
+from fleetops.fleets.backends.replica_spec import replica_spec_of
+from fleetops.fleets.backends.source import CPU, FleetSource
 from fleetops.fleets.backends.upstream_keys import keys_by_url, keys_carried_over, keys_in_use, share_keys
 from fleetops.fleets.controller.wakeups import nudge_on_commit
 from fleetops.fleets.models import UPDATED_FIELDS, Alert, Fleet, Replica
-from fleetops.fleets.settings import MAX_LABEL_LENGTH, NOT_WHEN_OBSERVED, RANGES, Choices
+from fleetops.fleets.settings import MAX_LABEL_LENGTH, NOT_WHEN_OBSERVED, RANGES, FleetSettings
 from fleetops.record import log
 from fleetops.record.models import Entry, Kind
 from fleetops.record.text import checked_text
-from serving.protocol.messages import State
+from serving.protocol.messages import ReplicaState
 
 # They can name paths, hosts and secrets, so an entry says only that they have changed, in these words.
 UNPUBLISHED = {
@@ -37,14 +37,14 @@ HUB_ID = re.compile(r"(?:\w[\w-]*/)?[^/\\]+")
 def configure(
     actor: User,
     fleet: Fleet,
-    choices: Choices,
+    choices: FleetSettings,
     why: str = "",
-    source: Source | None = None,
+    source: FleetSource | None = None,
     upstream_keys: Sequence[str] | None = None,
 ) -> Entry | None:
     """Logs nothing, and returns None, if only the upstream keys are set."""
     require(actor, ADMINISTER)
-    source, why = source or Source(), why and checked_text(why, "The reason")
+    source, why = source or FleetSource(), why and checked_text(why, "The reason")
     # Tried on a copy, so that a mistake costs no download, and the download holds no lock.
     trial = Fleet.objects.get(id=fleet.id)
     source.apply_to(trial)
@@ -89,7 +89,7 @@ def _set_keys(fleet: Fleet, earlier: Fleet, working: Fleet, given: Sequence[str]
         return
     fleet.upstream_keys = keys_by_url(fleet, given)
     # Keys that come with an update are undone with it. Others must outlast the undoing of an earlier one.
-    if recipe_of(fleet).digest == recipe_of(earlier).digest:
+    if replica_spec_of(fleet).digest == replica_spec_of(earlier).digest:
         share_keys(fleet, working)
 
 
@@ -104,9 +104,9 @@ def _check_urls_suffice(fleet: Fleet) -> None:
 
 
 def _put_on_trial(fleet: Fleet, working: Fleet) -> None:
-    digest = recipe_of(working).digest
+    digest = replica_spec_of(working).digest
     has_worked = fleet.replicas.filter(digest=digest).exclude(ready_at=None).exists()
-    on_trial = has_worked and recipe_of(fleet).digest != digest
+    on_trial = has_worked and replica_spec_of(fleet).digest != digest
     fleet.previous = {name: getattr(working, name) for name in UPDATED_FIELDS} if on_trial else None
     fleet.updated_at = timezone.now()
 
@@ -146,8 +146,8 @@ def note_what_runs(fleet: Fleet, live: Sequence[Replica]) -> None:
 
 
 def _news(fleet: Fleet, live: Sequence[Replica]) -> dict[str, Any]:
-    digest, news = recipe_of(fleet).digest, dict[str, Any]()
-    ready = [each for each in live if each.state == State.READY and each.digest == digest]
+    digest, news = replica_spec_of(fleet).digest, dict[str, Any]()
+    ready = [each for each in live if each.state == ReplicaState.READY and each.digest == digest]
     models = {each.served_model for each in ready} - {""}
     if models and not (fleet.model or fleet.model_name or fleet.upstream_model):
         news["model_name"] = "".join(filter(str.isprintable, min(models))) or "unnamed"

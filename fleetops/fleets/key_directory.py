@@ -13,7 +13,7 @@ from django.db.models import QuerySet
 from django.utils import timezone
 
 from fleetops.access.models import ApiKey, Grant, Restraint, Scope, User
-from fleetops.access.permissions import Reach, reach
+from fleetops.access.permissions import FleetScope, reach
 from fleetops.fleets.models import Decision, Fleet
 from fleetops.record.models import Body, Kind
 from serving.router.auth import Caller, KeyLimits, Route
@@ -81,7 +81,7 @@ class KeyDirectory:
         ]
 
         @cache
-        def routes(held: Reach) -> dict[str, Route]:
+        def routes(held: FleetScope) -> dict[str, Route]:
             return {route.name: route for route in every_route if route.fleet_id in held}
 
         def caller(key: ApiKey) -> Caller:

@@ -7,13 +7,13 @@ from typing import Any
 from fleetops.access.models import User
 from fleetops.access.permissions import ADMINISTER, require
 from fleetops.errors import Refusal
-from fleetops.fleets.backends.source import Source
+from fleetops.fleets.backends.source import FleetSource
 from fleetops.fleets.backends.upstream_keys import keys_by_url
 from fleetops.fleets.configuration import log_configuration
 from fleetops.fleets.decisions import Sign, decide, draft_decision, log_decision, signed
 from fleetops.fleets.models import ENCODING_SLOTS, NAME_PATTERN, Decision, Fleet
 from fleetops.fleets.proposals import Proposal
-from fleetops.fleets.settings import Choices
+from fleetops.fleets.settings import FleetSettings
 from fleetops.record import log
 from serving.protocol.messages import Task
 
@@ -31,7 +31,7 @@ def add_fleet(
     *,
     upstream_keys: Sequence[str] = (),
     task: Task = Task.GENERATE,
-    choices: Choices | None = None,
+    choices: FleetSettings | None = None,
     sign: Sign | None = None,
     **source_fields: Any,
 ) -> Fleet:
@@ -40,12 +40,12 @@ def add_fleet(
     _check_name(name)
     if first.begins or first.ends:
         raise Refusal("A fleet's first decision is what it returns to, so it takes no --from or --until.")
-    fleet, source = Fleet(name=name, task=task.value, contact=author.username), Source(**source_fields)
+    fleet, source = Fleet(name=name, task=task.value, contact=author.username), FleetSource(**source_fields)
     source.apply_to(fleet)
     if task != Task.GENERATE and fleet.model:
         fleet.slots = ENCODING_SLOTS
     fleet.upstream_keys = keys_by_url(fleet, upstream_keys)
-    (choices or Choices()).apply_to(fleet)
+    (choices or FleetSettings()).apply_to(fleet)
     if fleet.own_key_required and not sign:
         raise Refusal("The fleet's first decision must be signed too. Add --key FILE.")
     _first_draft(author, fleet, first)

@@ -8,7 +8,7 @@ from typing import Any
 from django.conf import settings
 from redis import RedisError
 
-from fleetops.access.permissions import Reach
+from fleetops.access.permissions import FleetScope
 from fleetops.fleets.controller import nodes
 from fleetops.fleets.models import Replica
 from serving.protocol.messages import NodeReport
@@ -28,7 +28,7 @@ class NodeStatus:
     allows_commands: bool
 
 
-def nodes_for(held: Reach) -> list[NodeStatus]:
+def nodes_for(held: FleetScope) -> list[NodeStatus]:
     """None for a reader of only some fleets: a node's figures tell of the others."""
     with suppress(RedisError):
         return node_statuses() if held.everywhere else []

@@ -16,7 +16,7 @@ from fleetops.errors import Refusal
 from fleetops.fleets.controller.wakeups import nudge_on_commit
 from fleetops.fleets.models import Fleet, Intervention, Replica, ReplicaEvent
 from serving.protocol import replica_flags
-from serving.protocol.messages import State
+from serving.protocol.messages import ReplicaState
 
 Action = Intervention.Action
 EJECTED_FOR, LONGEST_EJECTION = timedelta(minutes=15), timedelta(days=1)
@@ -33,7 +33,7 @@ EFFECTS = {
 
 
 @dataclass
-class Wishes:
+class PendingOperations:
     """Each by replica, with why."""
 
     held: dict[str, str] = field(default_factory=dict)
@@ -58,12 +58,12 @@ def effect(replica: Replica, action: str) -> str:
 
 
 def obstacle(replica: Replica, action: Action) -> str:
-    if replica.state in (State.DRAINING, State.STOPPED):
+    if replica.state in (ReplicaState.DRAINING, ReplicaState.STOPPED):
         return f"The replica is {replica.state} already."
     if action == Action.RESTART and not replica.key:
         return "It is a server that runs elsewhere, so restart it there. Eject it meanwhile."
     if action == Action.EJECT:
-        if replica.state == State.STARTING:
+        if replica.state == ReplicaState.STARTING:
             return "It is still starting, and so not in rotation."
         if _standing().filter(replica=replica).exclude(action=Action.EJECT).exists():
             return "It is being replaced. To be rid of it sooner, drain it."
@@ -74,8 +74,8 @@ def obstacle(replica: Replica, action: Action) -> str:
 
 def _is_the_last(replica: Replica) -> bool:
     leaving = _standing().exclude(action=Action.RESTART).values("replica")
-    others = replica.fleet.replicas.live().filter(state=State.READY).exclude(id=replica.id)
-    return replica.state == State.READY and not others.exclude(id__in=leaving).exists()
+    others = replica.fleet.replicas.live().filter(state=ReplicaState.READY).exclude(id=replica.id)
+    return replica.state == ReplicaState.READY and not others.exclude(id__in=leaving).exists()
 
 
 @transaction.atomic
@@ -114,23 +114,23 @@ def _let_return(replica: Replica) -> str:
     return f"Let the replica {replica} return."
 
 
-def wishes_for(replicas: Sequence[Replica]) -> dict[str, Intervention]:
+def pending_operations(replicas: Sequence[Replica]) -> dict[str, Intervention]:
     ids = {replica.id for replica in replicas}
     return {each.replica_id: each for each in _standing() if each.replica_id in ids}
 
 
-def carry_out(redis: Redis, live: Sequence[Replica]) -> Wishes:
+def carry_out(redis: Redis, live: Sequence[Replica]) -> PendingOperations:
     """For one step of the control loop. Drains at once, and returns what the rest of the step must heed."""
-    wishes, standing = Wishes(), wishes_for(live)
+    wishes, standing = PendingOperations(), pending_operations(live)
     for replica in live:
-        if (wish := standing.get(replica.id)) is None or replica.state == State.DRAINING:
+        if (wish := standing.get(replica.id)) is None or replica.state == ReplicaState.DRAINING:
             continue
         if wish.action == Action.EJECT:
             wishes.held[replica.id] = wish.reason
-        elif wish.action == Action.RESTART and replica.state == State.READY:
+        elif wish.action == Action.RESTART and replica.state == ReplicaState.READY:
             wishes.restarted[replica.id] = wish.reason
         else:
-            replica.move_to(State.DRAINING, wish.reason)
+            replica.move_to(ReplicaState.DRAINING, wish.reason)
     replica_flags.hold_only(redis, wishes.held)
     return wishes
 

@@ -31,7 +31,7 @@ NOT_WHEN_OBSERVED = {
 
 
 @dataclass(frozen=True)
-class Choices:
+class FleetSettings:
     """None leaves a setting as it is. Each is named for its field in Fleet."""
 
     slots: int | None = None

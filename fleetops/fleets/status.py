@@ -9,13 +9,13 @@ from django.conf import settings
 from django.utils import timezone
 from redis import RedisError
 
-from fleetops.fleets.backends.replica_spec import recipe_of
+from fleetops.fleets.backends.replica_spec import replica_spec_of
 from fleetops.fleets.controller import heartbeat
-from fleetops.fleets.metrics.samples import Summary, summarize
+from fleetops.fleets.metrics.samples import RecentSummary, summarize
 from fleetops.fleets.models import LOCAL_NODE, Fleet, Replica, ReplicaEvent
 from fleetops.fleets.timeline import FOREVER, Period
 from serving.protocol import node_reports, routing_table
-from serving.protocol.messages import PHASES, NodeReport, State
+from serving.protocol.messages import PHASES, NodeReport, ReplicaState
 from serving.protocol.redis_clients import connect, shared_time
 from serving.system.units import describe_bytes
 
@@ -51,7 +51,7 @@ class ReplicaStatus:
 
 
 @dataclass(frozen=True)
-class Change:
+class ScalingStatus:
     time: datetime
     before: int
     after: int
@@ -94,7 +94,7 @@ class Failure:
 
 
 @dataclass(frozen=True)
-class Event:
+class EventStatus:
     replica: str
     time: datetime
     kind: str
@@ -124,12 +124,12 @@ class FleetStatus:
     queued: int | None
     in_flight: int | None
     replicas: list[ReplicaStatus]
-    recent: list[Summary]
+    recent: list[RecentSummary]
     failures: list[Failure]
     ejections: list[Failure]
     # Drains, restarts and stops.
-    events: list[Event]
-    scalings: list[Change]
+    events: list[EventStatus]
+    scalings: list[ScalingStatus]
     standbys: list[StandbyStatus]
 
 
@@ -169,7 +169,7 @@ def _fleet_status(fleet: Fleet, nodes: dict[str, NodeReport] | None) -> FleetSta
     ejected = fleet.ejections.filter(at__gt=timezone.now() - EJECTIONS_SHOWN_FOR)
     events = fleet.replica_events.filter(at__gt=timezone.now() - FAILURES_SHOWN_FOR)
     events = events.exclude(kind=ReplicaEvent.Kind.FAILURE).order_by("-at")
-    scalings, recipe = list(fleet.scalings.order_by("-id")[:SCALINGS_SHOWN]), recipe_of(fleet)
+    scalings, recipe = list(fleet.scalings.order_by("-id")[:SCALINGS_SHOWN]), replica_spec_of(fleet)
     return FleetStatus(
         name=fleet.name,
         observed=fleet.observed,
@@ -187,7 +187,9 @@ def _fleet_status(fleet: Fleet, nodes: dict[str, NodeReport] | None) -> FleetSta
         alerts=fleet.alerts,
         dashboard=fleet.dashboard_url,
         updating=any(replica.digest != recipe.digest for replica in replicas),
-        scalings=[Change(each.at, each.before, each.after, each.reason, each.readings) for each in scalings],
+        scalings=[
+            ScalingStatus(each.at, each.before, each.after, each.reason, each.readings) for each in scalings
+        ],
         standbys=[
             StandbyStatus(node, **dict(standby))
             for node, report in sorted((nodes or {}).items())
@@ -195,7 +197,7 @@ def _fleet_status(fleet: Fleet, nodes: dict[str, NodeReport] | None) -> FleetSta
         ],
         slots=fleet.slots,
         policy=fleet.policy,
-        ready=None if fleet.observed else sum(replica.state == State.READY for replica in replicas),
+        ready=None if fleet.observed else sum(replica.state == ReplicaState.READY for replica in replicas),
         queued=queued,
         in_flight=None if queued is None else sum(in_flight.values()),
         replicas=[_replica_status(replica, in_flight.get(replica.id)) for replica in replicas],
@@ -205,7 +207,7 @@ def _fleet_status(fleet: Fleet, nodes: dict[str, NodeReport] | None) -> FleetSta
             for r in failed.order_by("-stopped_at")[:FAILURES_SHOWN]
         ],
         ejections=[Failure(e.replica_id, e.at, e.reason) for e in ejected.order_by("-at")[:EJECTIONS_SHOWN]],
-        events=[Event(e.replica_id, e.at, e.kind, e.reason) for e in events[:EVENTS_SHOWN]],
+        events=[EventStatus(e.replica_id, e.at, e.kind, e.reason) for e in events[:EVENTS_SHOWN]],
     )
 
 

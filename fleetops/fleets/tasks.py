@@ -6,7 +6,7 @@ from celery.signals import worker_shutdown
 from django.conf import settings
 
 from fleetops.fleets.controller import reconcile as reconciling
-from fleetops.fleets.controller.locks import take_turn
+from fleetops.fleets.controller.locks import try_lock
 from fleetops.fleets.metrics import retention
 from fleetops.fleets.metrics.samples import take_samples
 from fleetops.schedule import PERIODS_S, RECONCILE
@@ -43,4 +43,4 @@ def _between_steps(chore: Callable[[], None]) -> None:
 
 
 def _in_turn(work: Callable[[], None]) -> None:
-    take_turn("control", work, wait_s=3, silence_s=15)
+    try_lock("control", work, wait_s=3, silence_s=15)

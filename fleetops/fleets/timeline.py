@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 FOREVER = datetime.max.replace(tzinfo=UTC)
 
 
-class State(StrEnum):
+class DecisionState(StrEnum):
     # Also one that a temporary decision interrupts, and that is due to return.
     SCHEDULED = "scheduled"
     IN_FORCE = "in force"
@@ -41,8 +41,8 @@ class Period:
 
 
 @dataclass(frozen=True)
-class Status:
-    state: State
+class DecisionStatus:
+    state: DecisionState
     # When it comes, or last came, into force; for one that is over, when it left. None if it never was.
     at: datetime | None = None
     # The entry that cancelled or superseded it, or whose end brings it back.
@@ -98,21 +98,21 @@ class Timeline:
     def periods_of(self, decision: "Decision") -> list[Period]:
         return [each for each in self.periods if each.decision.entry_id == decision.entry_id]
 
-    def status_of(self, decision: "Decision") -> Status:
+    def status_of(self, decision: "Decision") -> DecisionStatus:
         if decision.cancelled_by_id:
-            return Status(State.CANCELLED, by=decision.cancelled_by_id)
+            return DecisionStatus(DecisionState.CANCELLED, by=decision.cancelled_by_id)
         own = self.periods_of(decision)
         if period := next((each for each in own if each.ends > self.now), None):
             if period.begins <= self.now:
-                return Status(State.IN_FORCE, period.begins)
+                return DecisionStatus(DecisionState.IN_FORCE, period.begins)
             before = self.periods[self.periods.index(period) - 1].decision if period.resumes else None
-            return Status(State.SCHEDULED, period.begins, before.entry_id if before else None)
+            return DecisionStatus(DecisionState.SCHEDULED, period.begins, before.entry_id if before else None)
         left_at, ends = own[-1].ends if own else None, decision.ends_at or FOREVER
         later = self.decisions[self.decisions.index(decision) + 1 :]
         successor = next((each for each in later if each.begins_at < ends <= (each.ends_at or FOREVER)), None)
         if successor is None:
-            return Status(State.ENDED, left_at)
-        return Status(State.SUPERSEDED, left_at, successor.entry_id)
+            return DecisionStatus(DecisionState.ENDED, left_at)
+        return DecisionStatus(DecisionState.SUPERSEDED, left_at, successor.entry_id)
 
 
 def _periods(decisions: list["Decision"]) -> list[Period]:

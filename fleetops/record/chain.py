@@ -12,18 +12,18 @@ from fleetops.record.sources import Fetch
 KNOWN_FORMATS = {1}
 
 
-class Fault(Exception):
+class RuleViolation(Exception):
     """Its text is a clause about the entry being checked."""
 
 
-class Strict(BaseModel):
+class StrictContent(BaseModel):
     model_config = ConfigDict(strict=True)
 
 
-Model = TypeVar("Model", bound=Strict)
+Model = TypeVar("Model", bound=StrictContent)
 
 
-class Envelope(Strict):
+class Envelope(StrictContent):
     format: int
     log: str
     seq: int
@@ -35,37 +35,37 @@ class Envelope(Strict):
     redacts: int | None
 
 
-class Named(Strict):
+class Named(StrictContent):
     name: str
 
 
-class Key(Strict):
+class Key(StrictContent):
     principal: str = Field(pattern=r"^[a-z0-9][a-z0-9._-]*$")
     public_key: str
     fingerprint: str
 
 
-class Content(Strict):
+class Content(StrictContent):
     kind: str
     log: str
     author: Named
 
 
-class KeyContent(Strict):
+class KeyContent(StrictContent):
     adds: Key | None = None
     retires: Key | None = None
 
 
-class Identified(Strict):
+class Identified(StrictContent):
     id: str
 
 
-class DecisionContent(Strict):
+class DecisionContent(StrictContent):
     fleet: Identified
     replaces: str | None
 
 
-class ReleaseContent(Strict):
+class ReleaseContent(StrictContent):
     releases: list[int] = []
 
 
@@ -107,7 +107,7 @@ class Chain:
         sought = envelope.author_sig or self._seek_strays
         signature = self._fetch(fmt.file_name(seq, fmt.AUTHOR_SIGNATURE)) if sought else None
         if signature is not None and envelope.author_sig is None:
-            raise Fault("an author's signature lies beside it, and its envelope names none")
+            raise RuleViolation("an author's signature lies beside it, and its envelope names none")
         body = self._fetch(fmt.file_name(seq, fmt.BODY))
         if body and envelope.author_sig and not signature:
             # A live site may have redacted it since the body was read ahead.
@@ -132,7 +132,7 @@ class Chain:
             signed = self._fetch(fmt.file_name(seq, fmt.ENVELOPE)) if self.unexcused else None
             try:
                 envelope = _parse(Envelope, signed or b"", "envelope")
-            except Fault:
+            except RuleViolation:
                 return False
             if envelope.prev != digest:
                 return False
@@ -143,51 +143,53 @@ class Chain:
     def _required(self, seq: int, ending: str, what: str) -> bytes:
         name = fmt.file_name(seq, ending)
         if (content := self._fetch(name)) is None:
-            raise Fault(f"{what}, {name}, is missing")
+            raise RuleViolation(f"{what}, {name}, is missing")
         return content
 
     def _check_good(self, key: sshsig.PublicKey, principal: str) -> None:
         trusted = self.keys.get(key.fingerprint)
         if trusted is None or trusted.principal != principal:
-            raise Fault(
+            raise RuleViolation(
                 f"it is signed by {key.fingerprint}, which the record has not added for {principal!r}"
             )
         if trusted.retired_by:
-            raise Fault(f"it is signed by {key.fingerprint}, which entry {trusted.retired_by} retired")
+            raise RuleViolation(
+                f"it is signed by {key.fingerprint}, which entry {trusted.retired_by} retired"
+            )
 
     def _check_place(self, seq: int, envelope: Envelope) -> None:
         if envelope.format not in KNOWN_FORMATS:
-            raise Fault(f"it is in format {envelope.format}, which needs a newer fleetops")
+            raise RuleViolation(f"it is in format {envelope.format}, which needs a newer fleetops")
         if envelope.log != self.log:
-            raise Fault("it belongs to another record")
+            raise RuleViolation("it belongs to another record")
         if envelope.seq != seq:
-            raise Fault(f"its place is taken by entry {envelope.seq}")
+            raise RuleViolation(f"its place is taken by entry {envelope.seq}")
         if envelope.prev != self.digest:
-            raise Fault("it does not follow the entry before it")
+            raise RuleViolation("it does not follow the entry before it")
         redacts = envelope.redacts
         if redacts is not None and (not 0 < redacts < seq or redacts in self._key_entries):
-            raise Fault(f"it redacts entry {redacts}, which cannot be redacted")
+            raise RuleViolation(f"it redacts entry {redacts}, which cannot be redacted")
         if envelope.kind == "key" and envelope.withheld:
-            raise Fault("it is a key entry, and those are never withheld")
+            raise RuleViolation("it is a key entry, and those are never withheld")
 
     def _note_absence(self, envelope: Envelope) -> None:
         if envelope.kind == "key":
-            raise Fault("its body is missing, and a key entry is never redacted")
+            raise RuleViolation("its body is missing, and a key entry is never redacted")
         if not envelope.withheld:
             self.unexcused.add(envelope.seq)
         self.unread += 1
 
     def _check_body(self, envelope: Envelope, body: bytes, signature: bytes | None, digest: str) -> None:
         if fmt.sha256(body) != envelope.body:
-            raise Fault("its body does not match the hash in its envelope")
+            raise RuleViolation("its body does not match the hash in its envelope")
         content = _parse(Content, body, "body")
         if (content.kind, content.log) != (envelope.kind, self.log):
-            raise Fault("its body was written for another kind of entry, or another record")
+            raise RuleViolation("its body was written for another kind of entry, or another record")
         if envelope.author_sig is not None:
             if signature is None:
-                raise Fault("its author's signature is missing")
+                raise RuleViolation("its author's signature is missing")
             if fmt.sha256(signature) != envelope.author_sig:
-                raise Fault("its author's signature does not match the hash in its envelope")
+                raise RuleViolation("its author's signature does not match the hash in its envelope")
             self._check_good(_signer(body, signature, "author"), content.author.name)
             self.signed_by_authors += 1
         if envelope.kind == "key":
@@ -206,14 +208,14 @@ class Chain:
         if content.adds:
             key = _key(content.adds)
             if key.fingerprint in self.keys:
-                raise Fault(f"it adds {key.fingerprint} a second time")
+                raise RuleViolation(f"it adds {key.fingerprint} a second time")
             self.keys[key.fingerprint] = Trusted(content.adds.principal, key)
 
     def _check_succession(self, seq: int, digest: str, decision: DecisionContent) -> None:
         """Stops a site from logging a signed decision again, later."""
         last_seq, last_digest = self._last_decisions.get(decision.fleet.id, (0, None))
         if decision.replaces != last_digest and not self._is_between(decision.replaces, last_seq, seq):
-            raise Fault("it does not replace the decision that was in force")
+            raise RuleViolation("it does not replace the decision that was in force")
         self._last_decisions[decision.fleet.id] = (seq, digest)
 
     def _is_between(self, digest: str | None, after: int, before: int) -> bool:
@@ -231,16 +233,16 @@ def _signer(message: bytes, signature: bytes, whose: str) -> sshsig.PublicKey:
     try:
         return sshsig.signer_of(message, signature, namespace)
     except sshsig.Malformed as fault:
-        raise Fault(f"the {whose}'s signature is bad: {fault}") from None
+        raise RuleViolation(f"the {whose}'s signature is bad: {fault}") from None
 
 
 def _key(stated: Key) -> sshsig.PublicKey:
     try:
         key = sshsig.PublicKey.from_line(stated.public_key)
     except sshsig.Malformed as fault:
-        raise Fault(f"it names a key that cannot be used: {fault}") from None
+        raise RuleViolation(f"it names a key that cannot be used: {fault}") from None
     if key.fingerprint != stated.fingerprint:
-        raise Fault("it gives a key the wrong fingerprint")
+        raise RuleViolation("it gives a key the wrong fingerprint")
     return key
 
 
@@ -249,4 +251,6 @@ def _parse(model: type[Model], content: bytes, what: str) -> Model:
         return model.model_validate_json(content)
     except ValidationError as error:
         first = error.errors()[0]
-        raise Fault(f"its {what} is malformed ({'.'.join(map(str, first['loc']))}: {first['msg']})") from None
+        raise RuleViolation(
+            f"its {what} is malformed ({'.'.join(map(str, first['loc']))}: {first['msg']})"
+        ) from None

@@ -4,7 +4,7 @@ import re
 from functools import lru_cache
 from pathlib import Path
 
-from fleetops.access.permissions import Reach
+from fleetops.access.permissions import FleetScope
 from fleetops.record import log
 from fleetops.record.format import (
     AUTHOR_SIGNATURE,
@@ -37,7 +37,7 @@ def read_file(reader: Reader, name: str) -> bytes | None:
 
 def stored_files() -> Fetch:
     """Every file, withheld bodies too, for a verifier that goes through them in order."""
-    reader = Reader(Reach(everywhere=True))
+    reader = Reader(FleetScope(everywhere=True))
 
     @lru_cache(maxsize=4)
     def batch(number: int) -> dict[str, bytes | None]:

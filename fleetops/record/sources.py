@@ -24,7 +24,7 @@ ABSENT = (403, 404, 410)
 
 
 @dataclass(frozen=True)
-class Source:
+class RecordSource:
     log: Fetch
     # By the path from the top of the site or export.
     page: Fetch
@@ -37,7 +37,7 @@ def is_url(location: str) -> bool:
 
 
 @contextmanager
-def opened(location: str) -> Iterator[Source]:
+def opened(location: str) -> Iterator[RecordSource]:
     """Takes a site or an export, or the log/ inside one."""
     with httpx2.Client(follow_redirects=True, timeout=30) if is_url(location) else nullcontext() as client:
         fetch = partial(_download, client) if client else _read
@@ -46,7 +46,7 @@ def opened(location: str) -> Iterator[Source]:
             if fetch(folder, HEAD) is not None or fetch(folder, file_name(1, ENVELOPE)) is not None:
                 top = (folder if client else str(Path(folder).absolute())).removesuffix("/log") or "/"
                 page = partial(fetch, top, limit=MAX_PAGE_BYTES)
-                yield Source(partial(fetch, folder), page, None if client else Path(top))
+                yield RecordSource(partial(fetch, folder), page, None if client else Path(top))
                 return
     raise Refusal(
         f"There is no record at {location}. Give a site's address, or a folder that `export` wrote."

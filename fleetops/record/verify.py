@@ -10,7 +10,7 @@ from fleetops.errors import Refusal
 from fleetops.progress import counting
 from fleetops.record import format as fmt
 from fleetops.record import sources
-from fleetops.record.chain import Chain, Fault
+from fleetops.record.chain import Chain, RuleViolation
 from fleetops.record.sources import Fetch
 from fleetops.record.verify_pages import PageCheck
 
@@ -57,7 +57,7 @@ def verify(location: str, since: str | None = None, *, require_pages: bool = Fal
         found = verify_files(source.log, kept_seq, kept_digest, remote=sources.is_url(location))
         try:
             checked = pages.judge(found.entries, found.head, found.site_keys)
-        except Fault as fault:
+        except RuleViolation as fault:
             raise Invalid(
                 f"The pages are bad: {fault}. The signed files under log/ are sound. "
                 "The site's operator can mend the pages with `export --repair`"
@@ -138,7 +138,7 @@ def _head(fetch: Fetch) -> tuple[int, str]:
 def _check_next(chain: Chain, head: int, head_digest: str) -> None:
     try:
         chain.check_next()
-    except Fault as fault:
+    except RuleViolation as fault:
         if chain.lacks_a_body_for_certain(head, head_digest):
             raise _dropped_body(chain) from None
         also = f"; entry {min(chain.unexcused)} lacks its body too" if chain.unexcused else ""

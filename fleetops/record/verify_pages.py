@@ -10,9 +10,9 @@ from fleetops.errors import Refusal
 from fleetops.progress import counting
 from fleetops.record import format as fmt
 from fleetops.record import manifest, sshsig
-from fleetops.record.chain import Fault
+from fleetops.record.chain import RuleViolation
 from fleetops.record.manifest import Manifest
-from fleetops.record.sources import Source
+from fleetops.record.sources import RecordSource
 
 BATCH = 64
 NAMES_SHOWN = 10
@@ -35,7 +35,7 @@ class Checked:
 class PageCheck:
     """Reads the pages at once, and judges them when the slower check of the entries has named the keys."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: RecordSource) -> None:
         self._source, self._first_seen = source, _versions(source)
         _, self._content, self._signature = self._first_seen
         self._manifest = Manifest.decode(self._content)
@@ -46,7 +46,7 @@ class PageCheck:
     def judge(self, seq: int, head: str, site_keys: Collection[str]) -> Checked:
         try:
             return self._judge(seq, head, site_keys)
-        except Fault:
+        except RuleViolation:
             if _versions(self._source) != self._first_seen:
                 return Checked(None, [UPDATING])
             raise
@@ -56,20 +56,20 @@ class PageCheck:
         if not self._content.startswith(manifest.MAGIC):
             own_page = self._source.page("log/index.html") or b""
             if self._signature.startswith(sshsig.BEGIN.encode()) or manifest.FILE.encode() in own_page:
-                raise Fault(f"{manifest.FILE} is missing, and this export had one")
+                raise RuleViolation(f"{manifest.FILE} is missing, and this export had one")
             return Checked(None, [NO_MANIFEST])
         if signer_of(self._content, self._signature) not in site_keys:
-            raise Fault(f"{manifest.FILE} is not signed by the site's current key")
+            raise RuleViolation(f"{manifest.FILE} is not signed by the site's current key")
         if (stated := self._manifest) is None:
-            raise Fault(f"{manifest.FILE} is in a format that needs a newer verifier")
+            raise RuleViolation(f"{manifest.FILE} is in a format that needs a newer verifier")
         if (stated.seq, stated.head) != (seq, head):
-            raise Fault(f"{manifest.FILE} was signed for another head, at entry {stated.seq}")
+            raise RuleViolation(f"{manifest.FILE} was signed for another head, at entry {stated.seq}")
         if stated.hashes is None:
             return Checked(None, [UPDATING])
         if self._mismatch:
-            raise Fault(f"{self._mismatch} is missing, or is not the file that the site signed")
+            raise RuleViolation(f"{self._mismatch} is missing, or is not the file that the site signed")
         if added := next(filter(manifest.PAGE_NAME.fullmatch, self._unlisted), None):
-            raise Fault(f"{json.dumps(added)} is named like a page, and the site did not sign it")
+            raise RuleViolation(f"{json.dumps(added)} is named like a page, and the site did not sign it")
         return Checked(len(stated.hashes), [*self._omissions()])
 
     def _omissions(self) -> Iterator[str]:
@@ -88,14 +88,14 @@ def signer_of(content: bytes, signature: bytes) -> str | None:
         return None
 
 
-def _versions(source: Source) -> tuple[bytes, bytes, bytes]:
+def _versions(source: RecordSource) -> tuple[bytes, bytes, bytes]:
     """An export changes one of these before it changes a page."""
     content = source.page(manifest.FILE) or b""
     signature = source.page(manifest.SIGNATURE) or b""
     return source.log(fmt.HEAD) or b"", content, signature
 
 
-def _mismatches(source: Source, hashes: Mapping[str, str]) -> Iterator[str]:
+def _mismatches(source: RecordSource, hashes: Mapping[str, str]) -> Iterator[str]:
     def differs(name: str) -> bool:
         return (content := source.page(name)) is None or fmt.sha256(content) != hashes[name]
 
@@ -106,7 +106,7 @@ def _mismatches(source: Source, hashes: Mapping[str, str]) -> Iterator[str]:
             yield from (name for name, is_bad in zip(batch, each(differs, batch), strict=True) if is_bad)
 
 
-def _unlisted(source: Source, hashes: Mapping[str, str]) -> list[str]:
+def _unlisted(source: RecordSource, hashes: Mapping[str, str]) -> list[str]:
     try:
         present = manifest.files_beside_the_record(source.folder) if source.folder else ()
         return sorted(name for name in present if name not in hashes)

@@ -10,7 +10,7 @@ from django.db.models import Q, QuerySet
 from django.utils import timezone
 
 from fleetops.access.models import Scope
-from fleetops.access.permissions import Actor, Reach, reach
+from fleetops.access.permissions import Actor, FleetScope, reach
 from fleetops.record.format import AUTHOR_SIGNATURE, BODY, ENVELOPE, SIGNATURE, file_name
 from fleetops.record.log import Draft
 from fleetops.record.models import Body, Link, is_routine
@@ -20,7 +20,7 @@ READING_SCOPES = (Scope.REPLY, Scope.DECIDE, Scope.METRICS, Scope.OPERATE)
 
 
 @dataclass(frozen=True)
-class Shown:
+class VisibleEntry:
     """An entry as one reader may know it. Nothing else is handed to a template."""
 
     seq: int
@@ -44,23 +44,23 @@ class Shown:
         return [file_name(self.seq, ending) for ending in endings]
 
 
-def shown_draft(draft: Draft) -> Shown:
+def shown_draft(draft: Draft) -> VisibleEntry:
     """For its author, before it has a number."""
     fleet_name = (draft.body["fleet"] or {}).get("name", "")
-    return Shown(0, draft.body["kind"], timezone.now(), "", not draft.withheld, draft.body, fleet_name)
+    return VisibleEntry(0, draft.body["kind"], timezone.now(), "", not draft.withheld, draft.body, fleet_name)
 
 
 @dataclass(frozen=True)
 class Reader:
     """`Reader()` is a stranger."""
 
-    held: Reach = field(default_factory=Reach)
+    held: FleetScope = field(default_factory=FleetScope)
 
     @classmethod
     def of(cls, actor: Actor) -> "Reader":
         reaches = [reach(actor, scope) for scope in READING_SCOPES]
         fleet_ids = frozenset().union(*(each.fleet_ids for each in reaches))
-        return cls(Reach(any(each.everywhere for each in reaches), fleet_ids))
+        return cls(FleetScope(any(each.everywhere for each in reaches), fleet_ids))
 
     def listed(self) -> QuerySet[Body]:
         """Every entry, newest first: numbers, times and kinds are public. Filter it by those alone."""
@@ -76,9 +76,9 @@ class Reader:
     def may_read(self, body: Body) -> bool:
         return body.public or body.fleet_id in self.held
 
-    def show(self, row: Body) -> Shown:
+    def show(self, row: Body) -> VisibleEntry:
         readable = self.may_read(row)
-        return Shown(
+        return VisibleEntry(
             seq=row.entry_id,
             kind=row.kind,
             time=row.entry.time,
@@ -90,11 +90,11 @@ class Reader:
             redacted_by=row.redacted_by_id,
         )
 
-    def entry(self, seq: int) -> Shown | None:
+    def entry(self, seq: int) -> VisibleEntry | None:
         row = self.listed().filter(entry__seq=seq).first()
         return self.show(row) if row else None
 
-    def entries(self, seqs: Iterable[int]) -> dict[int, Shown]:
+    def entries(self, seqs: Iterable[int]) -> dict[int, VisibleEntry]:
         return {row.entry_id: self.show(row) for row in self.listed().filter(entry__in=seqs)}
 
     def readable_filter(self, path: str = "") -> Q:

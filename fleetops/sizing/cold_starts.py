@@ -20,7 +20,7 @@ from fleetops.sizing.models import Prometheus, Withdrawal
 from fleetops.sizing.prometheus.intervals import PERIODS_READ_AGAIN, period_s
 from fleetops.sizing.prometheus.polling import SILENT_PERIODS
 from fleetops.sizing.traffic import changes
-from fleetops.sizing.traffic.stored_starts import READ, Origin, Start, stored_starts
+from fleetops.sizing.traffic.stored_starts import READ, Origin, StoredStart, stored_starts
 from fleetops.times import rfc3339
 
 ORIGINS = {
@@ -51,7 +51,7 @@ def publish_stored_starts(fleet: Fleet, now: datetime) -> None:
     since = datetime.fromisoformat(read["settled"]) if read.get("settled") else None
     only_polled = bool(since and read["past"] == _state(fleet, since)["past"])
 
-    def counts(start: Start) -> bool:
+    def counts(start: StoredStart) -> bool:
         if start.origin == Origin.POLLED:
             return not settled or start.at < settled
         return not only_polled
@@ -65,7 +65,7 @@ def publish_stored_starts(fleet: Fleet, now: datetime) -> None:
             # An import or a withdrawal came while the hours were being read. The next pass has it.
             return
         if starts or not only_polled:
-            _Publisher(fleet, now, settled).publish(starts, only_new_polled=only_polled)
+            _ColdStartPublisher(fleet, now, settled).publish(starts, only_new_polled=only_polled)
         Fleet.objects.filter(id=fleet.id).update(published_starts=fleet.published_starts | {READ: state})
 
 
@@ -83,7 +83,7 @@ def _state(fleet: Fleet, settled: datetime | None) -> dict[str, Any]:
     }
 
 
-class _Publisher:
+class _ColdStartPublisher:
     """Compares stored starts with the fleet's entries. Use it while appending."""
 
     def __init__(self, fleet: Fleet, now: datetime, settled: datetime | None) -> None:
@@ -93,7 +93,7 @@ class _Publisher:
         self._rows = Body.objects.filter(fleet_id=fleet.id, kind=Kind.COLD_START)
         self._is_private = fleet.level == Level.PRIVATE
 
-    def publish(self, starts: Sequence[Start], *, only_new_polled: bool) -> None:
+    def publish(self, starts: Sequence[StoredStart], *, only_new_polled: bool) -> None:
         """`starts` are oldest first. Each origin and setup has entries of its own."""
         stored, entries = defaultdict(list), defaultdict(list)
         for start in starts:
@@ -114,7 +114,7 @@ class _Publisher:
                 [each for each in right if self._is_private or each.body.public],
             )
 
-    def _publish_polled(self, starts: Sequence[Start], entries: Sequence[Entry]) -> None:
+    def _publish_polled(self, starts: Sequence[StoredStart], entries: Sequence[Entry]) -> None:
         """When they are first known, and when they shift, as for the starts that the site measures."""
         if not starts:
             return
@@ -127,25 +127,25 @@ class _Publisher:
         if later and has_shifted(before_s, _seconds(later)) and self._now - last.time >= QUIET_FOR:
             self._append(later, f"The median was {before_s:g} s when it was last published.")
 
-    def _publish_imported(self, starts: Sequence[Start], entries: Sequence[Entry]) -> None:
+    def _publish_imported(self, starts: Sequence[StoredStart], entries: Sequence[Entry]) -> None:
         if starts and not any(_window(each) == _span(starts) for each in entries):
             self._append(starts)
 
-    def _publishable(self, starts: Sequence[Start]) -> list[Start]:
+    def _publishable(self, starts: Sequence[StoredStart]) -> list[StoredStart]:
         """The latest unbroken run of those that no redacted or withheld entry may have stated."""
         hidden = Q(redacted_by__isnull=False)
         if not self._is_private:
             hidden |= Q(public=False)
         last = self._rows.filter(hidden).order_by("entry_id").values_list("entry__time", flat=True).last()
 
-        def is_hidden(start: Start) -> bool:
+        def is_hidden(start: StoredStart) -> bool:
             # An entry's time is in whole seconds.
             return bool(last and start.known_since.replace(microsecond=0) <= last)
 
         run = takewhile(lambda each: not is_hidden(each), dropwhile(is_hidden, reversed(starts)))
         return list(islice(run, MAX_POINTS))[::-1]
 
-    def _corrected(self, starts: Sequence[Start], entries: Sequence[Entry]) -> list[Entry]:
+    def _corrected(self, starts: Sequence[StoredStart], entries: Sequence[Entry]) -> list[Entry]:
         """Supersedes the entries that no longer agree with the stored starts. Gives those that then stand."""
         wrong = [each for each in entries if not _agrees(each, starts) and self._can_be_judged(each)]
         standing = [each for each in entries if each not in wrong]
@@ -161,7 +161,7 @@ class _Publisher:
         is_read = not self._settled or _window(entry)[1] <= self._settled
         return is_read and not any(entry.seq in _caught_up_by(each) for each in _restores())
 
-    def _supersede(self, wrong: Sequence[Entry], starts: Sequence[Start]) -> Entry:
+    def _supersede(self, wrong: Sequence[Entry], starts: Sequence[StoredStart]) -> Entry:
         """With the starts that are stored for their time."""
         since, until = min(_window(each)[0] for each in wrong), max(_window(each)[1] for each in wrong)
         withdrawals = Withdrawal.objects.filter(source__fleet=self._fleet, withdrawn_at__gte=wrong[0].time)
@@ -175,7 +175,9 @@ class _Publisher:
             details, f"{why} None of the starts that the earlier figures came from is left.", wrong
         )
 
-    def _append(self, starts: Sequence[Start], remark: str = "", superseded: Sequence[Entry] = ()) -> Entry:
+    def _append(
+        self, starts: Sequence[StoredStart], remark: str = "", superseded: Sequence[Entry] = ()
+    ) -> Entry:
         seconds, (since, until) = _seconds(starts), _span(starts)
         figures = [
             *times_of(seconds, "imported"),
@@ -222,7 +224,7 @@ def _caught_up_by(restore: Entry) -> range:
     return range(restore.content["backup"]["seq"] + 1, restore.seq)
 
 
-def _agrees(entry: Entry, starts: Sequence[Start]) -> bool:
+def _agrees(entry: Entry, starts: Sequence[StoredStart]) -> bool:
     """Whether it gives just the starts that are stored for its window."""
     (since, until), body = _window(entry), entry.content
     stated = body["charts"][0]["series"][0]["values"] if body["charts"] else [body["figures"][0]["value"]]
@@ -234,9 +236,9 @@ def _window(entry: Entry) -> tuple[datetime, datetime]:
     return datetime.fromisoformat(window["from"]), datetime.fromisoformat(window["until"])
 
 
-def _span(starts: Sequence[Start]) -> tuple[datetime, datetime]:
+def _span(starts: Sequence[StoredStart]) -> tuple[datetime, datetime]:
     return starts[0].at, starts[-1].at + timedelta(seconds=1)
 
 
-def _seconds(starts: Iterable[Start]) -> list[float]:
+def _seconds(starts: Iterable[StoredStart]) -> list[float]:
     return [each.seconds for each in starts]

@@ -19,7 +19,7 @@ ROLLOUT_S, ROLLOUT_STARTS = 1800, 5
 
 
 @dataclass(frozen=True)
-class Figures:
+class ObservedFigures:
     """The counts of replicas and requests are the last that are known; the rest, means over five minutes."""
 
     at: datetime
@@ -37,7 +37,7 @@ class Figures:
 class Observation:
     """For those who hold `metrics`."""
 
-    latest: Figures | None
+    latest: ObservedFigures | None
     prometheus: str | None = None
     selector: str | None = None
     queries: dict[str, str] | None = None
@@ -77,7 +77,7 @@ def _difference(fleet: Fleet) -> str:
     )
 
 
-def _latest(fleet: Fleet) -> Figures | None:
+def _latest(fleet: Fleet) -> ObservedFigures | None:
     if (known := extent(fleet)) is None:
         return None
     trace = load(fleet, known[1] - LATEST, known[1])
@@ -90,7 +90,7 @@ def _latest(fleet: Fleet) -> Figures | None:
         value = np.average(values[there], weights=weights) if gauge in FOR_A_REQUEST else values[there][-1]
         return round(float(value * scale), 3 if gauge in FOR_A_REQUEST else 1)
 
-    return Figures(
+    return ObservedFigures(
         known[1],
         max(0, int((timezone.now() - known[1]).total_seconds())),
         round(60 * trace.total / trace.known_s, 2),

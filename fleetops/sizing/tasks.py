@@ -7,7 +7,7 @@ from celery import shared_task
 from django.utils import timezone
 
 from fleetops.fleets.controller.errors import Failures
-from fleetops.fleets.controller.locks import take_turn
+from fleetops.fleets.controller.locks import try_lock
 from fleetops.fleets.models import Alert, Fleet
 from fleetops.sizing.models import Consultation
 
@@ -52,4 +52,4 @@ def advise(consultation_id: int) -> None:
 
 
 def _in_turn(work: Callable[[], None]) -> None:
-    take_turn("sizing", work, wait_s=1, silence_s=900)
+    try_lock("sizing", work, wait_s=1, silence_s=900)

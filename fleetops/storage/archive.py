@@ -26,7 +26,7 @@ class Versioned(msgspec.Struct):
     format: int
 
 
-class Manifest(Versioned):
+class BackupManifest(Versioned):
     fleetops: str
     made_at: datetime
     log: str
@@ -37,7 +37,7 @@ class Manifest(Versioned):
 
 
 class Writer:
-    def __init__(self, archive: ZipFile, manifest: Manifest) -> None:
+    def __init__(self, archive: ZipFile, manifest: BackupManifest) -> None:
         self._archive, self._manifest = archive, manifest
 
     def add(self, name: str, pieces: Iterable[bytes]) -> None:
@@ -50,7 +50,7 @@ class Writer:
 
 
 @contextmanager
-def writing(file: BinaryIO, manifest: Manifest) -> Iterator[Writer]:
+def writing(file: BinaryIO, manifest: BackupManifest) -> Iterator[Writer]:
     with ZipFile(file, "w", ZIP_DEFLATED, compresslevel=1) as archive:
         yield Writer(archive, manifest)
         archive.writestr(MANIFEST, msgspec.json.format(msgspec.json.encode(manifest)))
@@ -58,7 +58,7 @@ def writing(file: BinaryIO, manifest: Manifest) -> Iterator[Writer]:
 
 @dataclass(frozen=True)
 class Backup:
-    manifest: Manifest
+    manifest: BackupManifest
     archive: ZipFile
 
     def names(self, folder: str) -> list[str]:
@@ -107,7 +107,7 @@ def _unzipped(path: Path) -> ZipFile:
         raise Refusal(f"{path} {fault}. Nothing was changed. Give a file that `backup` wrote.") from None
 
 
-def _manifest_in(archive: ZipFile, path: Path) -> Manifest:
+def _manifest_in(archive: ZipFile, path: Path) -> BackupManifest:
     if MANIFEST not in archive.namelist():
         raise Refusal(
             f"{path} is not a fleetops backup. Nothing was changed. Give a file that `backup` wrote."
@@ -117,6 +117,6 @@ def _manifest_in(archive: ZipFile, path: Path) -> Manifest:
             stated = part.read(MAX_MANIFEST_BYTES)
         if (found := msgspec.json.decode(stated, type=Versioned).format) != FORMAT:
             raise Refusal(f"{path} is in format {found}, which needs a newer fleetops. Nothing was changed.")
-        return msgspec.json.decode(stated, type=Manifest)
+        return msgspec.json.decode(stated, type=BackupManifest)
     except (*DAMAGE, msgspec.MsgspecError):
         raise Refusal(f"{path} is damaged, in its manifest. Nothing was changed. Use another copy.") from None

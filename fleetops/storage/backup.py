@@ -38,7 +38,7 @@ def write_in_home(name: str) -> Path:
     return path
 
 
-def write(path: Path, more_keys: Mapping[str, bytes] | None = None) -> archive.Manifest:
+def write(path: Path, more_keys: Mapping[str, bytes] | None = None) -> archive.BackupManifest:
     temp_files.clear(path.resolve().parent)
     # The keys are read on both sides of the moment, since a rotation may run beside this.
     keys = site_key.in_home() | dict(more_keys or {})
@@ -80,9 +80,9 @@ def _secret_key() -> bytes:
     return b""
 
 
-def _manifest(apps: Apps, schema: Schema) -> archive.Manifest:
+def _manifest(apps: Apps, schema: Schema) -> archive.BackupManifest:
     head = apps.get_model("record.Entry")._base_manager.latest("seq")
-    return archive.Manifest(
+    return archive.BackupManifest(
         format=archive.FORMAT,
         fleetops=version("fleetops"),
         made_at=timezone.now(),

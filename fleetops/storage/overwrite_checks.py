@@ -39,7 +39,7 @@ class Replaced:
 
 
 @contextmanager
-def making_way(log_id: str, keys: Mapping[str, bytes], *, asked: bool) -> Iterator[Replaced]:
+def checked_overwrite(log_id: str, keys: Mapping[str, bytes], *, asked: bool) -> Iterator[Replaced]:
     replaced, is_taken = Replaced(), _check_allowed(log_id, asked)
     _check_stopped()
     with TemporaryDirectory(dir=settings.HOME.path, prefix=temp_files.REPLACED_PREFIX) as folder:

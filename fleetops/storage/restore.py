@@ -19,10 +19,10 @@ from fleetops.storage.catch_up import catch_up_from
 from fleetops.storage.overwrite_checks import (
     Replaced,
     check_what_a_move_leaves,
+    checked_overwrite,
     keep_any_other_key,
-    making_way,
 )
-from fleetops.storage.restore_warnings import Aftermath
+from fleetops.storage.restore_warnings import RestoreWarnings
 from fleetops.times import rfc3339
 from serving.system.files import write_private
 
@@ -45,7 +45,7 @@ def restore(source: archive.Backup, *, catch_up: str | None = None, replace: boo
     keys = site_key.in_home() | site_key.by_fingerprint(pems)
     with (
         temp_files.restoring(),
-        making_way(manifest.log, keys, asked=replace) as replaced,
+        checked_overwrite(manifest.log, keys, asked=replace) as replaced,
         staging.empty_database(),
     ):
         _load(source)
@@ -54,7 +54,7 @@ def restore(source: archive.Backup, *, catch_up: str | None = None, replace: boo
             if catch_up is not None:
                 catch_up_from(catch_up)
             _verify()
-            last, pem, aftermath = log.head(), _good_key(keys), Aftermath(manifest.entries)
+            last, pem, aftermath = log.head(), _good_key(keys), RestoreWarnings(manifest.entries)
             warnings = [] if is_whole else [_what_may_be_lost(last, replaced)]
             warnings += [*aftermath.warnings(), *check_what_a_move_leaves(last)]
             caught_up_to, lost = last.seq if last.seq > manifest.entries else None, list(aftermath.lost)
@@ -124,7 +124,7 @@ def _good_key(keys: dict[str, bytes]) -> bytes:
     return keys[good]
 
 
-def _say_so(manifest: archive.Manifest, caught_up_to: int | None, lost: list[int]) -> Entry:
+def _say_so(manifest: archive.BackupManifest, caught_up_to: int | None, lost: list[int]) -> Entry:
     made_at, last = manifest.made_at, caught_up_to or manifest.entries
     text = f"The backup was made at {made_at:%Y-%m-%d %H:%M} UTC, and ended with entry {manifest.entries}."
     if caught_up_to:

@@ -14,7 +14,7 @@ from fleetops.storage import apply_entries
 SHOWS_THE_LEVEL = (Kind.DECISION, Kind.CONFIGURATION, Kind.SHAPE, Kind.COLD_START, Kind.LESSON)
 
 
-class Aftermath:
+class RestoreWarnings:
     def __init__(self, backup_entries: int) -> None:
         self._later = Body.objects.filter(entry__gt=backup_entries).order_by("entry_id")
         # Withheld entries, whose bodies no copy has.

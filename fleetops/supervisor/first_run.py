@@ -27,7 +27,7 @@ def is_first_run() -> bool:
     return not User.objects.exists()
 
 
-def furnish(demo_model: str | None, say: Callable[[str], None]) -> None:
+def set_up_first_run(demo_model: str | None, say: Callable[[str], None]) -> None:
     """All or nothing, so that a first run that fails is simply run again."""
     if demo_model:
         say(f"Getting {demo_model}")

@@ -13,9 +13,9 @@ from fleetops.supervisor import node_checks, preflight, programs
 from fleetops.supervisor.children import STOP_S, TICK_S, Children
 from fleetops.supervisor.signals import Interrupts, announce, say
 from serving.node import state_file
-from serving.node.tasks import tell_keeper
+from serving.node.tasks import send_to_agent
 from serving.protocol import node_reports
-from serving.protocol.messages import Instruction, State
+from serving.protocol.messages import NodeCommand, ReplicaState
 from serving.protocol.redis_clients import connect, shared_time
 from serving.router.metrics import per_second
 from serving.system.units import describe_bytes
@@ -25,14 +25,14 @@ SITE_SILENCE_S = 10
 
 
 @dataclass(frozen=True)
-class Options:
+class NodeOptions:
     name: str | None
     advertise: str | None
     allow_commands: bool
 
 
-class Node:
-    def __init__(self, site_home: Home, options: Options) -> None:
+class NodeSupervisor:
+    def __init__(self, site_home: Home, options: NodeOptions) -> None:
         self._redis_url = url = node_checks.checked_redis_url()
         given = options.advertise
         address = node_checks.own_address(url) if given is None else node_checks.checked_address(given)
@@ -43,7 +43,7 @@ class Node:
         preflight.note_redis(site_home)
         identity = node_checks.identity_of(home)
         name = node_checks.checked_name(options.name, identity, url)
-        self._settings = programs.keeper_settings(
+        self._settings = programs.agent_settings(
             home, name, identity=identity, address=address, allow_commands=options.allow_commands
         )
         self._interrupts = Interrupts()
@@ -100,9 +100,9 @@ class Node:
             time.monotonic() < min(give_up_at, heard_at + SITE_SILENCE_S) and not self._interrupts.hurried()
         ):
             replicas = state_file.read(self._settings.roster)
-            if replicas is not None and all(kept.report.state == State.STOPPED for kept in replicas):
+            if replicas is not None and all(kept.report.state == ReplicaState.STOPPED for kept in replicas):
                 return
-            tell_keeper(str(self._settings.socket), Instruction(leave=True))
+            send_to_agent(str(self._settings.socket), NodeCommand(leave=True))
             with suppress(RedisError):
                 heard_at = time.monotonic() if self._site_is_running() else heard_at
             self._tick(children)

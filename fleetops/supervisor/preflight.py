@@ -61,7 +61,7 @@ def check_outside_redis(
 def prepare_site(home: Home, demo_model: str | None) -> None:
     prepare_storage(home)
     if first_run.is_first_run():
-        first_run.furnish(demo_model, say)
+        first_run.set_up_first_run(demo_model, say)
     share_settings(home)
 
 

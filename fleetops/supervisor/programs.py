@@ -9,7 +9,7 @@ from fleetops.errors import Refusal
 from fleetops.fleets.controller.dispatch import DRAIN_DEADLINE
 from fleetops.home import Home
 from fleetops.schedule import ADVICE_QUEUE, CONTROL_QUEUE, SIZING_QUEUE
-from serving.node.settings import PYTHON, KeeperSettings
+from serving.node.settings import PYTHON, AgentSettings
 from serving.node.tasks import KEEPER_SOCKET_VARIABLE, queue_of
 
 CELERY = (*PYTHON, "serving.run_celery", "--quiet", "--app")
@@ -27,7 +27,7 @@ class Program:
     logs_to_stdout: bool = False
 
 
-def roster_file(home: Home) -> Path:
+def replica_state_file(home: Home) -> Path:
     return home.run / "replicas.json"
 
 
@@ -57,26 +57,26 @@ def web(listener_fd: int, workers: int) -> Program:
     )
 
 
-def keeper_settings(home: Home, node: str, **more: Any) -> KeeperSettings:
+def agent_settings(home: Home, node: str, **more: Any) -> AgentSettings:
     files = {
         "socket": home.sockets / "keeper.sock",
-        "roster": roster_file(home),
+        "roster": replica_state_file(home),
         "log_folder": home.replica_logs,
     }
-    return KeeperSettings(node=node, **files, **more)
+    return AgentSettings(node=node, **files, **more)
 
 
 def control() -> list[Program]:
     return [_worker(SITE_APP, CONTROL_QUEUE), *_schedulers()]
 
 
-def control_and_node(settings: KeeperSettings, redis_url: str) -> list[Program]:
+def control_and_node(settings: AgentSettings, redis_url: str) -> list[Program]:
     """With one worker for both, which saves a process."""
     return [*node(settings, redis_url, SITE_APP, CONTROL_QUEUE), *_schedulers()]
 
 
 def node(
-    settings: KeeperSettings, redis_url: str, app: str = "serving.node.worker", *queues: str
+    settings: AgentSettings, redis_url: str, app: str = "serving.node.worker", *queues: str
 ) -> list[Program]:
     keeper = (*PYTHON, "serving.node", settings.model_dump_json(exclude_defaults=True))
     worker = _worker(app, *queues, queue_of(settings.node))

@@ -24,7 +24,7 @@ from fleetops.supervisor.tiers import LEFTOVER_DRAIN_S
 from fleetops.supervisor.web import WebServer
 from serving.node import state_file
 from serving.protocol import node_reports
-from serving.protocol.messages import State
+from serving.protocol.messages import ReplicaState
 from serving.protocol.redis_clients import connect
 
 REDIS_START_S = 10
@@ -32,14 +32,14 @@ NEWS_S = 1
 
 
 @dataclass(frozen=True)
-class Options:
+class UpOptions:
     bind: str
     workers: int
     demo_model: str | None
 
 
-class Site:
-    def __init__(self, options: Options) -> None:
+class SiteSupervisor:
+    def __init__(self, options: UpOptions) -> None:
         self._options = options
         self._home: Home = settings.HOME
         self._interrupts = Interrupts()
@@ -63,7 +63,7 @@ class Site:
             except BaseException:
                 if self._has_started or self._interrupts.count:
                     self._shut_down(children)
-                elif children.running() or state_file.read(programs.roster_file(self._home)):
+                elif children.running() or state_file.read(programs.replica_state_file(self._home)):
                     say("What the last `up` left is still running. The next `up` takes it over.")
                 raise
             self._shut_down(children)
@@ -105,7 +105,7 @@ class Site:
             while time.monotonic() < give_up_at and not _redis_answers():
                 time.sleep(0.02)
         own = {"seal_file": home.secret_key, "identity": node_checks.identity_of(home)}
-        keeper = programs.keeper_settings(home, LOCAL_NODE, **own)
+        keeper = programs.agent_settings(home, LOCAL_NODE, **own)
         for program in programs.control_and_node(keeper, settings.REDIS_URL):
             children.start(program)
         web.start(children)
@@ -155,7 +155,9 @@ class Site:
     def _shut_down(self, children: Children) -> None:
         say("Draining. Ctrl-C again stops at once.")
         self._stop_services(children, DRAIN_DEADLINE.total_seconds())
-        state_file.stop_all(programs.roster_file(self._home), self._home.replica_logs, STOP_S, self._hurried)
+        state_file.stop_all(
+            programs.replica_state_file(self._home), self._home.replica_logs, STOP_S, self._hurried
+        )
         if self._is_only_up:
             self._note_shutdown()
         say("Stopped.")
@@ -201,6 +203,6 @@ def _fleets_have_settled() -> bool:
 
 def _short_fleets() -> Iterator[tuple[Fleet, int, int]]:
     for fleet in Fleet.objects.live().exclude(model=""):
-        ready = fleet.replicas.live().filter(state=State.READY).count()
+        ready = fleet.replicas.live().filter(state=ReplicaState.READY).count()
         if ready < (size := fleet.decision_in_force().floor):
             yield fleet, ready, size

@@ -9,14 +9,14 @@ from django.template.loader import render_to_string
 from django.utils.feedgenerator import Atom1Feed
 from django.utils.html import format_html
 
-from fleetops.fleets.timeline import State
+from fleetops.fleets.timeline import DecisionState
 from fleetops.record import log
 from fleetops.record.models import Entry
 from fleetops.record.text import NOT_TEXT
 from fleetops.record.visibility import Reader
 from fleetops.thread import summaries
 from fleetops.thread.pages.annotations import Annotated, annotate
-from fleetops.thread.pages.current_decision import standings
+from fleetops.thread.pages.current_decision import current_decisions
 from fleetops.thread.pages.links import Links
 from fleetops.thread.pages.listing import Query, matching
 
@@ -70,7 +70,7 @@ def feed(links: Links, fleet_name: str = "", filters: Query = UNFILTERED) -> byt
     times = dict(later.values_list("seq", "time"))
     for entry in sorted(entries.values(), key=lambda each: -each.seq):
         changes = [times[seq] for seq in _changed_by(entry)]
-        if entry.status and entry.status.at and entry.status.state != State.SCHEDULED:
+        if entry.status and entry.status.at and entry.status.state != DecisionState.SCHEDULED:
             changes.append(entry.status.at)
         atom.add_item(
             title=" ".join([summaries.headline(entry), *(f"({each})" for each in _labels(entry))]),
@@ -100,7 +100,7 @@ def _changed_by(entry: Annotated) -> list[int]:
 def _labels(entry: Annotated) -> list[str]:
     """For readers who see only titles."""
     labels = {"corrected": entry.corrected_by, "superseded": entry.superseded_by}
-    state = [entry.status.state] if entry.status and entry.status.state != State.IN_FORCE else []
+    state = [entry.status.state] if entry.status and entry.status.state != DecisionState.IN_FORCE else []
     return [*state, *(label for label, seq in labels.items() if seq)]
 
 
@@ -114,5 +114,5 @@ def _notices(entry: Annotated) -> Iterator[str]:
 
 
 def llms_txt(links: Links) -> bytes:
-    context = {"links": links, "in_force": standings(Reader()), "head": log.head()}
+    context = {"links": links, "in_force": current_decisions(Reader()), "head": log.head()}
     return render_to_string("thread/llms.txt", context).encode()

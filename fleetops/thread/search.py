@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterator
 
 from django.db.models import Q
 
-from fleetops.access.permissions import Reach
-from fleetops.fleets.timeline import State
+from fleetops.access.permissions import FleetScope
+from fleetops.fleets.timeline import DecisionState
 from fleetops.record import log
 from fleetops.record.models import Body
-from fleetops.record.visibility import Reader, Shown
+from fleetops.record.visibility import Reader, VisibleEntry
 from fleetops.thread import summaries
 from fleetops.thread.models import SearchIndex
 from fleetops.thread.views.caching import edition
@@ -22,7 +22,7 @@ from fleetops.thread.views.caching import edition
 FIELDS = ("title", "text", "verdict", "model", "revision", "engine", "device", "contact", "from", "until")
 ENTRY_NUMBER = re.compile(r"(?:entry\s*)?#?\s*([0-9]{1,15})", re.IGNORECASE)
 # A feed ends a title with the entry's state, which changes with time and so is not indexed.
-STATE_LABELS = re.compile(rf"(?<=\S)(?: \((?:{'|'.join(State)}|corrected)\))+$")
+STATE_LABELS = re.compile(rf"(?<=\S)(?: \((?:{'|'.join(DecisionState)}|corrected)\))+$")
 BATCH = 200
 # Python counts it as white space, so no word of a query holds it.
 SEPARATOR = "\x1f"
@@ -143,7 +143,7 @@ def entry_named(typed: str) -> int | None:
 def update_index() -> None:
     """Indexes the new entries, or all of them after an upgrade. If it is cut off, the next call goes on."""
     last_seq = SearchIndex.objects.filter(edition=edition()).values_list("last_seq", flat=True).first() or 0
-    everything = Reader(Reach(everywhere=True))
+    everything = Reader(FleetScope(everywhere=True))
     rows = Body.objects.exclude(content=b"").select_related("entry").order_by("entry_id")
     while batch := list(rows.filter(entry__gt=last_seq)[:BATCH]):
         words = {row: to_index("\n".join(_texts(everything.show(row)))) for row in batch}
@@ -156,7 +156,7 @@ def update_index() -> None:
                     Body.objects.filter(entry=row.entry_id, redacted_by=None).update(words=words[row])
 
 
-def _texts(entry: Shown) -> Iterator[str]:
+def _texts(entry: VisibleEntry) -> Iterator[str]:
     body = entry.body
     yield f"#{entry.seq}"
     yield f"{entry.time:%Y-%m-%d %H:%M:%S} UTC"

@@ -6,10 +6,10 @@ from typing import Any
 from zoneinfo import ZoneInfo
 
 from fleetops.fleets.configuration import UNDOING
-from fleetops.fleets.timeline import State, Status
+from fleetops.fleets.timeline import DecisionState, DecisionStatus
 from fleetops.record.format import SITE
 from fleetops.record.models import Kind
-from fleetops.record.visibility import Shown
+from fleetops.record.visibility import VisibleEntry
 from fleetops.thread.markup import clip, excerpt
 from fleetops.times import rfc3339
 
@@ -47,7 +47,7 @@ SETTINGS = {
 }
 
 
-def headline(entry: Shown) -> str:
+def headline(entry: VisibleEntry) -> str:
     if entry.redacted_by:
         return f"Redacted {kind_name(entry.kind)}"
     if not entry.body:
@@ -57,7 +57,7 @@ def headline(entry: Shown) -> str:
     return clip(entry.body.get("title") or write(as_applied(entry), fleet), HEADLINE_BYTES)
 
 
-def as_applied(entry: Shown) -> Body:
+def as_applied(entry: VisibleEntry) -> Body:
     """Its body. A decision that names a start before its own entry began with that entry."""
     begins = entry.body.get("from")
     if begins and datetime.fromisoformat(begins) < entry.time - timedelta(seconds=2):
@@ -65,7 +65,7 @@ def as_applied(entry: Shown) -> Body:
     return entry.body
 
 
-def summary(entry: Shown) -> str:
+def summary(entry: VisibleEntry) -> str:
     body = entry.body
     if entry.redacted_by:
         return f"Entry {entry.redacted_by} deleted its text, and says why."
@@ -115,15 +115,17 @@ def period(decision: Body) -> str:
     return "".join(f" {word} {moment(decision[word])}" for word in ("from", "until") if decision.get(word))
 
 
-def status(known: Status) -> str:
+def status(known: DecisionStatus) -> str:
     said = known.state.capitalize()
-    if known.state in (State.CANCELLED, State.SUPERSEDED):
+    if known.state in (DecisionState.CANCELLED, DecisionState.SUPERSEDED):
         return f"{said} by entry {known.by}" if known.by else said
     if known.by:
         return f"Scheduled to return after entry {known.by}"
     if not known.at:
         return said
-    word = {State.SCHEDULED: "for", State.IN_FORCE: "since", State.ENDED: "on"}[known.state]
+    word = {DecisionState.SCHEDULED: "for", DecisionState.IN_FORCE: "since", DecisionState.ENDED: "on"}[
+        known.state
+    ]
     return f"{said} {word} {moment(known.at)}"
 
 

@@ -54,7 +54,7 @@ Pair = Annotated[list[Text], Field(min_length=2, max_length=2)]
 Prompts = Annotated[list[Text | Tokens], Field(min_length=1, fail_fast=True), BeforeValidator(_each_prompt)]
 
 
-class Strict(BaseModel):
+class StrictParameters(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
 
     @model_validator(mode="before")
@@ -82,12 +82,12 @@ class Strict(BaseModel):
         raise ApiError(400, message, param=param, code="unsupported_parameter")
 
 
-class StreamOptions(Strict):
+class StreamOptions(StrictParameters):
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
 
-class GenerationRequest(Strict):
+class GenerationRequest(StrictParameters):
     model: str
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -122,7 +122,7 @@ class GenerationRequest(Strict):
         return bool(penalizes or self.logit_bias)
 
 
-class Message(Strict):
+class Message(StrictParameters):
     role: Literal["system", "developer", "user", "assistant"]
     content: Text
     name: Text | None = None
@@ -171,7 +171,7 @@ class CompletionRequest(GenerationRequest):
         return self.logprobs
 
 
-class EncodingRequest(Strict):
+class EncodingRequest(StrictParameters):
     model: str
     input: Annotated[list[Text | Tokens | Pair], BeforeValidator(_each_prompt)] = Field(
         min_length=1, max_length=MAX_INPUTS, fail_fast=True

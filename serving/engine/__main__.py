@@ -4,7 +4,7 @@ import os
 import sys
 import time
 
-from serving.protocol.messages import Launch, Recipe
+from serving.protocol.messages import LaunchConfig, ReplicaSpec
 from serving.system import logs, startup
 from serving.system.processes import die_with_parent
 from serving.weights import ModelError
@@ -26,9 +26,9 @@ def main() -> None:
             with startup.loading():
                 from serving.engine.standby import stand_by
 
-            launch, loaded = stand_by(Recipe.model_validate_json(sys.argv[2]), ends)
+            launch, loaded = stand_by(ReplicaSpec.model_validate_json(sys.argv[2]), ends)
         else:
-            launch, loaded = Launch.model_validate_json(sys.stdin.read()), None
+            launch, loaded = LaunchConfig.model_validate_json(sys.stdin.read()), None
 
         with startup.loading():
             from serving.engine.replica import run

@@ -15,7 +15,7 @@ from serving.engine.generate.generator import Generator
 from serving.engine.generate.models.paths import choose_path
 from serving.engine.generate.prompts import Prompts
 from serving.engine.server import Endpoints
-from serving.protocol.messages import Launch, Recipe, Task
+from serving.protocol.messages import LaunchConfig, ReplicaSpec, Task
 from serving.system.allocator import settle_allocator
 from serving.weights import folder_of
 
@@ -24,10 +24,10 @@ from serving.weights import folder_of
 class Loaded:
     device: torch.device
     # Adds what is each replica's own.
-    open: Callable[[Launch], Endpoints]
+    open: Callable[[LaunchConfig], Endpoints]
 
 
-def load(recipe: Recipe, ends: dict[str, float]) -> Loaded:
+def load(recipe: ReplicaSpec, ends: dict[str, float]) -> Loaded:
     """Notes in `ends` when each phase ended."""
     assert recipe.model
     transformers.utils.logging.disable_progress_bar()
@@ -48,10 +48,10 @@ def settle() -> None:
     settle_allocator()
 
 
-def _generating(checkpoint: Checkpoint) -> Callable[[Launch], Endpoints]:
+def _generating(checkpoint: Checkpoint) -> Callable[[LaunchConfig], Endpoints]:
     prompts, path = Prompts(checkpoint), choose_path(checkpoint)
 
-    def open_for(launch: Launch) -> Endpoints:
+    def open_for(launch: LaunchConfig) -> Endpoints:
         order = launch.order
         generator = Generator(
             checkpoint, order.slots, order.kv_cache_bytes, launch.replicas, path, order.granted_bytes
@@ -61,10 +61,10 @@ def _generating(checkpoint: Checkpoint) -> Callable[[Launch], Endpoints]:
     return open_for
 
 
-def _encoding(checkpoint: Checkpoint, task: Task) -> Callable[[Launch], Endpoints]:
+def _encoding(checkpoint: Checkpoint, task: Task) -> Callable[[LaunchConfig], Endpoints]:
     endpoints = EncodingEndpoints(checkpoint, task)
 
-    def open_for(launch: Launch) -> Endpoints:
+    def open_for(launch: LaunchConfig) -> Endpoints:
         endpoints.name = launch.order.fleet_name
         return endpoints
 

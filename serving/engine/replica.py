@@ -13,12 +13,12 @@ from aiohttp import web
 from serving.engine.loading import Loaded, load
 from serving.engine.loop import StepLoop
 from serving.engine.server import Server
-from serving.protocol.messages import Launch
+from serving.protocol.messages import LaunchConfig
 
 logger = logging.getLogger(__name__)
 
 
-def run(launch: Launch, loaded: Loaded | None, ends: dict[str, float]) -> None:
+def run(launch: LaunchConfig, loaded: Loaded | None, ends: dict[str, float]) -> None:
     loaded = loaded or load(launch.order, ends)
     device, endpoints = loaded.device, loaded.open(launch)
     facts = {"device": torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU", "ends": ends}

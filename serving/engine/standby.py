@@ -16,7 +16,7 @@ import psutil
 import torch
 
 from serving.engine.loading import Loaded, load, settle
-from serving.protocol.messages import Launch, Recipe
+from serving.protocol.messages import LaunchConfig, ReplicaSpec
 from serving.weights import ModelError, is_at_hand
 
 REAP_S = 0.05
@@ -24,7 +24,7 @@ REAP_S = 0.05
 THREADS_END_S = 2
 
 
-def stand_by(recipe: Recipe, ends: dict[str, float]) -> tuple[Launch, Loaded | None]:
+def stand_by(recipe: ReplicaSpec, ends: dict[str, float]) -> tuple[LaunchConfig, Loaded | None]:
     """Returns only in a replica."""
     assert recipe.model
     ends["imports"] = time.time()
@@ -44,7 +44,7 @@ def stand_by(recipe: Recipe, ends: dict[str, float]) -> tuple[Launch, Loaded | N
         os.dup2(source, target)
     os.close(given_input)
     os.close(log)
-    launch = Launch.model_validate_json(sys.stdin.read())
+    launch = LaunchConfig.model_validate_json(sys.stdin.read())
     launch.socket_fd = listener
     os.environ.update(launch.environment)
     # Python's own generator reseeds itself, and each request makes its own.

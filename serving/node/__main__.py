@@ -4,8 +4,8 @@ import asyncio
 import os
 import sys
 
-from serving.node.agent import keep
-from serving.node.settings import KeeperSettings
+from serving.node.agent import run_agent
+from serving.node.settings import AgentSettings
 from serving.system import logs
 from serving.system.allocator import keep_large_blocks_apart
 
@@ -13,7 +13,7 @@ from serving.system.allocator import keep_large_blocks_apart
 def main() -> None:
     keep_large_blocks_apart()
     logs.configure()
-    asyncio.run(keep(KeeperSettings.model_validate_json(sys.argv[1]), os.environ["REDIS_URL"]))
+    asyncio.run(run_agent(AgentSettings.model_validate_json(sys.argv[1]), os.environ["REDIS_URL"]))
 
 
 if __name__ == "__main__":

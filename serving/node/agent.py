@@ -11,14 +11,14 @@ import aiohttp
 from redis import RedisError
 
 from serving.node import devices, logs, state_file
-from serving.node.health.subscriber import Hearing
-from serving.node.replica_manager import Host, Watch
-from serving.node.resource_usage import Loads
+from serving.node.health.subscriber import HealthSubscriber
+from serving.node.replica_manager import NodeContext, ReplicaManager
+from serving.node.resource_usage import UsageSampler
 from serving.node.runtimes.standbys import Standbys
-from serving.node.settings import KeeperSettings
-from serving.node.state_file import Kept
+from serving.node.settings import AgentSettings
+from serving.node.state_file import SavedReplica
 from serving.protocol import log_tails, node_reports, replica_flags
-from serving.protocol.messages import Instruction, NodeReport, Report, StartOrder, State
+from serving.protocol.messages import NodeCommand, NodeReport, ReplicaReport, ReplicaState, StartCommand
 from serving.protocol.redis_clients import connect_async
 from serving.protocol.wakeups import nudge
 from serving.system import host
@@ -35,7 +35,7 @@ REMEMBER_STOPPED_S = 120
 MAX_INSTRUCTION_BYTES = 2**24
 
 
-async def keep(settings: KeeperSettings, redis_url: str) -> None:
+async def run_agent(settings: AgentSettings, redis_url: str) -> None:
     """Run until cancelled. The replicas then go on running, for the next keeper to adopt."""
     connector = aiohttp.TCPConnector(limit=0, force_close=True)
     async with (
@@ -43,26 +43,26 @@ async def keep(settings: KeeperSettings, redis_url: str) -> None:
         connect_async(redis_url) as redis,
         asyncio.TaskGroup() as tasks,
     ):
-        await Keeper(settings, session, Hearing(redis), tasks).run()
+        await NodeAgent(settings, session, HealthSubscriber(redis), tasks).run()
 
 
-class Keeper:
+class NodeAgent:
     def __init__(
         self,
-        settings: KeeperSettings,
+        settings: AgentSettings,
         session: aiohttp.ClientSession,
-        hearing: Hearing,
+        hearing: HealthSubscriber,
         tasks: asyncio.TaskGroup,
     ):
         self._settings = settings
         self._hearing = hearing
         self._tasks = tasks
-        self._watches: dict[str, Watch] = {}
+        self._watches: dict[str, ReplicaManager] = {}
         self._watch_tasks: dict[str, asyncio.Task[None]] = {}
         # When each was ordered to stop, of those whose start order has yet to come.
         self._unborn: dict[str, float] = {}
         self._changed = asyncio.Event()
-        self._logged: dict[str, State] = {}
+        self._logged: dict[str, ReplicaState] = {}
         self._standbys = Standbys(settings, tasks)
         # Redis's clock, less this host's.
         self._skew_s = 0.0
@@ -75,7 +75,7 @@ class Keeper:
             cores=self._machine.cores(),
             allows_commands=settings.allow_commands or settings.seal_file is not None,
         )
-        self._host = Host(
+        self._host = NodeContext(
             settings=settings,
             session=session,
             hearing=hearing,
@@ -117,7 +117,7 @@ class Keeper:
             self._standbys.keep_only(
                 kept.order
                 for kept in self._live()
-                if kept.order.standby and kept.report.state == State.STARTING
+                if kept.order.standby and kept.report.state == ReplicaState.STARTING
             )
             try:
                 await self._speak(is_news)
@@ -155,7 +155,7 @@ class Keeper:
         report.gpus, report.standbys = devices.find_gpus(), self._standbys.reports()
 
     async def _keep_weighing(self) -> None:
-        loads = Loads()
+        loads = UsageSampler()
         while True:
             leaders = {kept.order.replica_id: kept.process.pid for kept in self._live() if kept.process}
             self._report.cpu_percent, self._report.loads = await asyncio.to_thread(loads.weigh, leaders)
@@ -169,7 +169,7 @@ class Keeper:
 
     async def _obey(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         try:
-            told = Instruction.model_validate_json(await reader.readline())
+            told = NodeCommand.model_validate_json(await reader.readline())
             now = time.time() + self._skew_s
             if told.sent_at is not None and now - told.sent_at > ORDER_LIFETIME_S:
                 return
@@ -187,7 +187,7 @@ class Keeper:
         finally:
             writer.close()
 
-    async def _start(self, orders: list[StartOrder]) -> None:
+    async def _start(self, orders: list[StartCommand]) -> None:
         # A listed server's first probe may need the fleet's upstream key.
         with suppress(RedisError):
             await self._hearing.learn_rotations(order.fleet_id for order in orders if order.url)
@@ -197,7 +197,9 @@ class Keeper:
             is_cancelled = order.is_launched and order.replica_id in self._unborn
             if order.replica_id not in self._watches and not is_cancelled:
                 ordered_at = time.time() if order.ordered_at is None else order.ordered_at - self._skew_s
-                self._watch(Kept(order=order, report=Report(url=order.url), ordered_at=ordered_at))
+                self._watch(
+                    SavedReplica(order=order, report=ReplicaReport(url=order.url), ordered_at=ordered_at)
+                )
         if len(self._watches) > watched:
             self._record()
 
@@ -213,8 +215,8 @@ class Keeper:
         recent = {name: at for name, at in self._unborn.items() if now - at < REMEMBER_STOPPED_S}
         self._unborn = recent | {replica_id: now}
 
-    def _watch(self, kept: Kept) -> None:
-        watch = self._watches[kept.order.replica_id] = Watch(kept, self._host)
+    def _watch(self, kept: SavedReplica) -> None:
+        watch = self._watches[kept.order.replica_id] = ReplicaManager(kept, self._host)
 
         async def run_and_forget() -> None:
             await watch.run()
@@ -229,8 +231,10 @@ class Keeper:
         self._record()
         return self._watch_tasks.pop(replica_id)
 
-    def _live(self) -> list[Kept]:
-        return [watch.kept for watch in self._watches.values() if watch.kept.report.state != State.STOPPED]
+    def _live(self) -> list[SavedReplica]:
+        return [
+            watch.kept for watch in self._watches.values() if watch.kept.report.state != ReplicaState.STOPPED
+        ]
 
     def _record(self) -> OSError | None:
         """A full disk must not end the watch over the replicas that run."""

@@ -13,15 +13,15 @@ import aiohttp
 from redis import RedisError
 
 from serving.node.health import probes
-from serving.node.health.checker import Ailment, Examination, Finding, first_of
-from serving.node.health.subscriber import Hearing
+from serving.node.health.checker import FailureKind, HealthChecker, HealthFailure, first_of
+from serving.node.health.subscriber import HealthSubscriber
 from serving.node.runtimes.process import CannotLaunch, ReplicaProcess
 from serving.node.runtimes.standbys import Standbys
-from serving.node.settings import KeeperSettings, Patience
-from serving.node.state_file import Kept
+from serving.node.settings import AgentSettings, HealthCheckTimes
+from serving.node.state_file import SavedReplica
 from serving.protocol import replica_flags
-from serving.protocol.messages import PHASES, ColdStart, Ejection, StartKind, State
-from serving.protocol.replica_flags import MARK_S, SLOW_START_S, Claim, Mark
+from serving.protocol.messages import PHASES, ColdStart, EjectionReport, ReplicaState, StartKind
+from serving.protocol.replica_flags import MARK_S, SLOW_START_S, FlagOwnership, ReplicaFlag
 
 logger = logging.getLogger(__name__)
 
@@ -31,16 +31,16 @@ EJECTIONS_REPORTED = 5
 EVACUATION_S = 0.6
 LONGEST_BACK_OFF_S = 300
 # A probe can pass on a replica that is still slow or failing, so each return costs real requests.
-BACK_OFFS = {Ailment.DEAD: 1, Ailment.HUNG: 2, Ailment.FAILING: 2, Ailment.SLOW: 10}
+BACK_OFFS = {FailureKind.DEAD: 1, FailureKind.HUNG: 2, FailureKind.FAILING: 2, FailureKind.SLOW: 10}
 
 
 @dataclass(frozen=True)
-class Host:
+class NodeContext:
     """What the replicas of one node share."""
 
-    settings: KeeperSettings
+    settings: AgentSettings
     session: aiohttp.ClientSession
-    hearing: Hearing
+    hearing: HealthSubscriber
     standbys: Standbys
     loading: asyncio.Semaphore
     # Those that have yet to load included.
@@ -49,14 +49,14 @@ class Host:
     record: Callable[[], OSError | None]
 
     @property
-    def patience(self) -> Patience:
+    def patience(self) -> HealthCheckTimes:
         return self.settings.patience
 
 
-class Watch:
-    def __init__(self, kept: Kept, host: Host) -> None:
+class ReplicaManager:
+    def __init__(self, kept: SavedReplica, host: NodeContext) -> None:
         self.kept = kept
-        self.claim = Claim(host.settings.node, kept.order.fleet_id, kept.order.replica_id)
+        self.claim = FlagOwnership(host.settings.node, kept.order.fleet_id, kept.order.replica_id)
         self._host = host
         self._process = ReplicaProcess(kept, host.settings)
         self._prober = probes.Prober(host.session, kept, self._upstream_key)
@@ -64,21 +64,21 @@ class Watch:
         self._engines_told = 0
         self._relapses = 0
         self._clock_offset_s = time.time() - time.monotonic()
-        self._mark = Mark.OUT
+        self._mark = ReplicaFlag.OUT
 
     @property
-    def mark(self) -> Mark | None:
+    def mark(self) -> ReplicaFlag | None:
         """What keeps requests off it, however late the control loop is."""
-        if self.kept.report.state in (State.STARTING, State.READY):
+        if self.kept.report.state in (ReplicaState.STARTING, ReplicaState.READY):
             return None
-        return self._mark if self.kept.report.state == State.EJECTED else Mark.EVACUATED
+        return self._mark if self.kept.report.state == ReplicaState.EJECTED else ReplicaFlag.EVACUATED
 
     def order_stop(self) -> None:
         self._stop_ordered.set()
 
     async def run(self) -> None:
         reason = self.kept.report.reason
-        if self.kept.report.state in (State.STARTING, State.READY, State.EJECTED):
+        if self.kept.report.state in (ReplicaState.STARTING, ReplicaState.READY, ReplicaState.EJECTED):
             try:
                 reason = await first_of(self._process.exited(), self._ordered(), self._serve())
             except Exception as error:
@@ -87,12 +87,12 @@ class Watch:
             if reason and not self.kept.report.first_answer_at:
                 self.kept.report.log = self._process.last_lines()
             # Recorded first, so that a keeper that takes over finishes the job.
-            self._report(State.DRAINING, reason)
+            self._report(ReplicaState.DRAINING, reason)
         await self._process.stop()
         if self.kept.order.gpu_ids:
             # Or the report would show it gone, and its memory still taken.
             await asyncio.to_thread(self._host.survey)
-        self._report(State.STOPPED, reason)
+        self._report(ReplicaState.STOPPED, reason)
 
     async def _ordered(self) -> str:
         await self._stop_ordered.wait()
@@ -101,13 +101,13 @@ class Watch:
     async def _serve(self) -> str:
         host, patience = self._host, self._host.patience
         try:
-            if self.kept.report.state == State.STARTING:
+            if self.kept.report.state == ReplicaState.STARTING:
                 await self._start()
             while True:
-                if self.kept.report.state == State.EJECTED:
+                if self.kept.report.state == ReplicaState.EJECTED:
                     await self._await_real_answer(patience.silence_s)
                 ready_at = time.monotonic()
-                examination = Examination(self.kept.order, self.claim, self._prober, host.hearing, patience)
+                examination = HealthChecker(self.kept.order, self.claim, self._prober, host.hearing, patience)
                 finding = await first_of(examination.run(), self._keep_sharing_node())
                 self._relapses = self._relapses + 1 if time.monotonic() - ready_at < LONGEST_BACK_OFF_S else 1
                 await self._eject(finding)
@@ -134,7 +134,7 @@ class Watch:
         host, order = self._host, self.kept.order
         if self.kept.process is None and order.standby and (standby := host.standbys.for_recipe(order)):
             if standby.loaded_at is None:
-                self._report(State.STARTING, LOADING)
+                self._report(ReplicaState.STARTING, LOADING)
             await self._process.launch(standby, host.engines(), host.record)
         waits_its_turn = self.kept.process is None and order.model and not order.gpus
         async with host.loading if waits_its_turn else nullcontext():
@@ -142,15 +142,15 @@ class Watch:
                 await self._process.launch(None, host.engines(), host.record)
             await self._await_real_answer(math.inf)
 
-    async def _eject(self, finding: Finding) -> None:
+    async def _eject(self, finding: HealthFailure) -> None:
         """Returns after its back-off, or as soon as the fleet has no other replica at work."""
         report, patience = self.kept.report, self._host.patience
         report.ejections = [
             *report.ejections[1 - EJECTIONS_REPORTED :],
-            Ejection(at=time.time(), reason=finding.reason),
+            EjectionReport(at=time.time(), reason=finding.reason),
         ]
         self._mark = finding.mark
-        self._report(State.EJECTED, finding.reason)
+        self._report(ReplicaState.EJECTED, finding.reason)
         back_off_s = patience.back_off_s * BACK_OFFS[finding.ailment] * 2 ** min(self._relapses - 1, 10)
         return_at = time.monotonic() + min(back_off_s, LONGEST_BACK_OFF_S)
         await asyncio.sleep(EVACUATION_S)
@@ -166,7 +166,7 @@ class Watch:
 
     async def _await_real_answer(self, limit_s: float) -> None:
         report = self.kept.report
-        loading = self.kept.process is not None and report.state == State.STARTING
+        loading = self.kept.process is not None and report.state == ReplicaState.STARTING
         give_up_at = time.monotonic() + limit_s
         while True:
             try:
@@ -191,12 +191,12 @@ class Watch:
             # A start during which the clock was stepped has not been measured.
             if abs(time.time() - time.monotonic() - self._clock_offset_s) < 1:
                 report.cold_start = cold_start(self.kept, served.ends, report.first_answer_at)
-        if report.state == State.EJECTED:
+        if report.state == ReplicaState.EJECTED:
             with suppress(RedisError):
                 await replica_flags.put_own(
-                    self._host.hearing.redis, self.claim, Mark.RETURNING, SLOW_START_S
+                    self._host.hearing.redis, self.claim, ReplicaFlag.RETURNING, SLOW_START_S
                 )
-        self._report(State.READY, "")
+        self._report(ReplicaState.READY, "")
 
     def _progress(self, failure: probes.ProbeFailed) -> str:
         if not (failure.silent or failure.busy):
@@ -224,14 +224,14 @@ class Watch:
         own = (target.key for target in rotation.targets if target.replica_id == order.replica_id)
         return next(own, rotation.upstream_keys.get(order.url, ""))
 
-    def _report(self, state: State, reason: str) -> None:
+    def _report(self, state: ReplicaState, reason: str) -> None:
         report = self.kept.report
         if (report.state, report.reason) != (state, reason):
             report.state, report.reason = state, reason
             self._host.record()
 
 
-def cold_start(kept: Kept, ends: Mapping[str, float], answered_at: float) -> ColdStart | None:
+def cold_start(kept: SavedReplica, ends: Mapping[str, float], answered_at: float) -> ColdStart | None:
     """`ends` has the time at which each phase that the engine knows of ended."""
     if kept.launched_at is None:
         return None

@@ -7,19 +7,19 @@ from contextlib import suppress
 
 import psutil
 
-from serving.protocol.messages import Load
+from serving.protocol.messages import ResourceUsage
 
 
-class Loads:
+class UsageSampler:
     def __init__(self) -> None:
         self._at = time.monotonic()
         self._cpu_s: dict[int, float] = {}
         self._host_s: tuple[float, float] | None = None
 
-    def weigh(self, leaders: Mapping[str, int]) -> tuple[float | None, dict[str, Load]]:
+    def weigh(self, leaders: Mapping[str, int]) -> tuple[float | None, dict[str, ResourceUsage]]:
         """Since the last call: the host's CPU, and the load of each replica, which leads a session."""
         now, cpu_s = time.monotonic(), {}
-        loads = {pid: Load() for pid in leaders.values()}
+        loads = {pid: ResourceUsage() for pid in leaders.values()}
         for pid in psutil.pids() if loads else ():
             with suppress(OSError, psutil.Error):
                 if pid > 1 and (load := loads.get(os.getsid(pid))):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from serving.protocol.messages import Order
+from serving.protocol.messages import SealedSpec
 from serving.system.processes import MARK_VARIABLE, ROSTER_VARIABLE
 
 # -P keeps the working directory off the import path.
@@ -15,7 +15,7 @@ PYTHON = (sys.executable, "-P", "-m")
 SITE_SECRETS = ("REDIS_URL", "DATABASE_URL", "FLEETOPS_API_KEY")
 
 
-class Patience(BaseModel):
+class HealthCheckTimes(BaseModel):
     probe_interval_s: float = 1
     # Between real probes of a replica that has no work.
     idle_s: float = 60
@@ -26,7 +26,7 @@ class Patience(BaseModel):
     gpu_memory_s: float = 60
 
 
-class KeeperSettings(BaseModel):
+class AgentSettings(BaseModel):
     node: str
     identity: str = ""
     # Where the routers reach its replicas.
@@ -38,15 +38,15 @@ class KeeperSettings(BaseModel):
     # On the site's own host, where commands are run if the site has sealed them with this file.
     seal_file: Path | None = None
     engine_command: tuple[str, ...] = (*PYTHON, "serving.engine")
-    patience: Patience = Patience()
+    patience: HealthCheckTimes = HealthCheckTimes()
 
-    def allows(self, order: Order) -> bool:
+    def allows(self, order: SealedSpec) -> bool:
         if not order.runs_code or self.allow_commands:
             return True
         seal = self.seal_file and order.seal_with(self.seal_file.read_bytes().strip())
         return bool(seal and hmac.compare_digest(order.seal.encode(), str(seal).encode()))
 
 
-def replica_environment(settings: KeeperSettings, mark: str) -> dict[str, str]:
+def replica_environment(settings: AgentSettings, mark: str) -> dict[str, str]:
     inherited = {name: value for name, value in os.environ.items() if name not in SITE_SECRETS}
     return inherited | {MARK_VARIABLE: mark, ROSTER_VARIABLE: str(settings.roster)}

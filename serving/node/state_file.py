@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
-from serving.protocol.messages import Report, StartKind, StartOrder, State
+from serving.protocol.messages import ReplicaReport, ReplicaState, StartCommand, StartKind
 from serving.system.files import write_private
 from serving.system.processes import (
     MARK_VARIABLE,
@@ -26,9 +26,9 @@ logger = logging.getLogger(__name__)
 UNRECORDED = "Its node stopped it, because the node's state file was unreadable or did not list it."
 
 
-class Kept(BaseModel):
-    order: StartOrder
-    report: Report
+class SavedReplica(BaseModel):
+    order: StartCommand
+    report: ReplicaReport
     process: KnownProcess | None = None
     mark: str = Field(default_factory=lambda: secrets.token_hex(16))
     # By this host's clock.
@@ -39,10 +39,10 @@ class Kept(BaseModel):
     gpus_free_before: dict[str, int] = {}
 
 
-ROSTER = TypeAdapter(list[Kept])
+ROSTER = TypeAdapter(list[SavedReplica])
 
 
-def read(path: Path) -> list[Kept] | None:
+def read(path: Path) -> list[SavedReplica] | None:
     """None if the file is there and cannot be read."""
     try:
         return ROSTER.validate_json(path.read_bytes())
@@ -52,7 +52,7 @@ def read(path: Path) -> list[Kept] | None:
         return None
 
 
-def load(path: Path, log_folder: Path) -> list[Kept]:
+def load(path: Path, log_folder: Path) -> list[SavedReplica]:
     """The replicas to adopt. One that runs and is not in the file comes back as draining, to be stopped."""
     if (recorded := read(path)) is None:
         logger.error("%s cannot be read. The replicas that it listed are stopped and replaced.", path)
@@ -62,13 +62,13 @@ def load(path: Path, log_folder: Path) -> list[Kept]:
     replicas = {kept.order.replica_id: kept for kept in recorded or ()}
     for name, (process, mark) in _running(path, log_folder).items():
         if name not in replicas:
-            order = StartOrder(replica_id=name, fleet_name="an unknown fleet")
-            report = Report(state=State.DRAINING, reason=UNRECORDED, pid=process.pid)
-            replicas[name] = Kept(order=order, report=report, process=process, mark=mark)
+            order = StartCommand(replica_id=name, fleet_name="an unknown fleet")
+            report = ReplicaReport(state=ReplicaState.DRAINING, reason=UNRECORDED, pid=process.pid)
+            replicas[name] = SavedReplica(order=order, report=report, process=process, mark=mark)
     return list(replicas.values())
 
 
-def save(path: Path, replicas: list[Kept]) -> None:
+def save(path: Path, replicas: list[SavedReplica]) -> None:
     write_private(path, ROSTER.dump_json(replicas))
 
 

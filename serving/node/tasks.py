@@ -7,7 +7,7 @@ from typing import Any
 
 from celery import shared_task
 
-from serving.protocol.messages import Instruction
+from serving.protocol.messages import NodeCommand
 
 logger = logging.getLogger(__name__)
 
@@ -18,17 +18,17 @@ def queue_of(node: str) -> str:
     return f"node.{node}"
 
 
-def send(node: str, instruction: Instruction) -> None:
+def send(node: str, instruction: NodeCommand) -> None:
     # The keeper drops a late one. Celery's own expiry would go by each host's clock.
     instruct.apply_async((instruction.model_dump(mode="json", exclude_defaults=True),), queue=queue_of(node))
 
 
 @shared_task
 def instruct(instruction: dict[str, Any]) -> None:
-    tell_keeper(os.environ[KEEPER_SOCKET_VARIABLE], Instruction.model_validate(instruction))
+    send_to_agent(os.environ[KEEPER_SOCKET_VARIABLE], NodeCommand.model_validate(instruction))
 
 
-def tell_keeper(path: str, instruction: Instruction) -> None:
+def send_to_agent(path: str, instruction: NodeCommand) -> None:
     try:
         with socket.socket(socket.AF_UNIX) as connection:
             connection.settimeout(2)

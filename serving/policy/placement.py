@@ -13,7 +13,7 @@ EMPTY_SHARE = 0.8
 
 
 @dataclass(frozen=True)
-class Need:
+class ResourceRequest:
     gpus: int = 0
     # On each of those, or with none, on the host.
     least_bytes: int = 0
@@ -24,17 +24,17 @@ class Need:
 
 
 @dataclass(frozen=True)
-class Place:
+class Placement:
     node: str
     gpu_ids: list[str] = field(default_factory=list)
     granted_bytes: int | None = None
 
 
-class NoRoom(Exception):
+class Unschedulable(Exception):
     pass
 
 
-class Room:
+class NodeCapacity:
     """One node, less what its replicas have been given."""
 
     def __init__(self, name: str, report: NodeReport, closed: str = "") -> None:
@@ -47,13 +47,13 @@ class Room:
         self._granted: Counter[str] = Counter()
         self._loading: Counter[str] = Counter()
 
-    def hold(self, fleet_id: str, place: Place, *, loaded: bool = False) -> None:
+    def hold(self, fleet_id: str, place: Placement, *, loaded: bool = False) -> None:
         self.replicas[fleet_id] += 1
         for device, amount in self._amounts(place).items():
             self._granted[device] += amount
             self._loading[device] += 0 if loaded else amount
 
-    def without(self, place: Place) -> "Room":
+    def without(self, place: Placement) -> "NodeCapacity":
         """As it would be once that replica had stopped."""
         room = copy.deepcopy(self)
         for device, amount in self._amounts(place).items():
@@ -62,31 +62,33 @@ class Room:
                 room._gpus[device].free_bytes += amount
         return room
 
-    def fit(self, need: Need) -> Place:
+    def fit(self, need: ResourceRequest) -> Placement:
         if self.closed:
-            raise NoRoom(self.closed)
+            raise Unschedulable(self.closed)
         if need.runs_code and not self.report.allows_commands:
-            raise NoRoom("was started without --allow-commands")
+            raise Unschedulable("was started without --allow-commands")
         if not need.gpus:
             standbys = self.report.standbys
             left = self.report.memory_bytes - self._granted[""]
             left -= sum(standby.memory_bytes for standby in standbys.values())
             # The rest of what it needs is the weights, which a standby that is there holds already.
             if ((need.wanted_bytes or 0) if need.setup in standbys else need.least_bytes) > left:
-                raise NoRoom(f"has {describe_bytes(max(0, left))} of memory left")
-            return Place(self.name, [], need.wanted_bytes)
+                raise Unschedulable(f"has {describe_bytes(max(0, left))} of memory left")
+            return Placement(self.name, [], need.wanted_bytes)
         if len(self._gpus) < need.gpus:
-            raise NoRoom(f"has {_gpus(len(self._gpus))}")
+            raise Unschedulable(f"has {_gpus(len(self._gpus))}")
         emptiest = sorted(self._gpus.values(), key=self._left, reverse=True)
         if len(fitting := [gpu for gpu in emptiest if self._takes(gpu, need)]) < need.gpus:
             if need.wanted_bytes is None:
-                raise NoRoom(f"has {len(fitting)} of its {_gpus(len(emptiest))} free")
-            raise NoRoom(f"has {describe_bytes(max(0, self._left(emptiest[need.gpus - 1])))} left on a GPU")
+                raise Unschedulable(f"has {len(fitting)} of its {_gpus(len(emptiest))} free")
+            raise Unschedulable(
+                f"has {describe_bytes(max(0, self._left(emptiest[need.gpus - 1])))} left on a GPU"
+            )
         chosen = fitting[: need.gpus]
         granted = need.wanted_bytes and min(need.wanted_bytes, *map(self._left, chosen))
-        return Place(self.name, [gpu.id for gpu in chosen], granted)
+        return Placement(self.name, [gpu.id for gpu in chosen], granted)
 
-    def _amounts(self, place: Place) -> dict[str, int]:
+    def _amounts(self, place: Placement) -> dict[str, int]:
         """The bytes that it takes of each device."""
         devices = place.gpu_ids or [""]
         if place.granted_bytes is not None:
@@ -96,17 +98,19 @@ class Room:
     def _left(self, gpu: Gpu) -> int:
         return min(gpu.memory_bytes - self._granted[gpu.id], gpu.free_bytes - self._loading[gpu.id])
 
-    def _takes(self, gpu: Gpu, need: Need) -> bool:
+    def _takes(self, gpu: Gpu, need: ResourceRequest) -> bool:
         empty = gpu.memory_bytes * EMPTY_SHARE
         if need.wanted_bytes is None:
             return not self._granted[gpu.id] and gpu.free_bytes >= empty
         return self._left(gpu) >= max(need.least_bytes, min(need.wanted_bytes, empty))
 
 
-def place(fleet_id: str, need: Need, rooms: Sequence[Room], shunned: Collection[str] = ()) -> Place:
+def place(
+    fleet_id: str, need: ResourceRequest, rooms: Sequence[NodeCapacity], shunned: Collection[str] = ()
+) -> Placement:
     """Spreads a fleet over the nodes. The `shunned` ones, where it has just failed to start, come last."""
 
-    def rank(room: Room) -> tuple[object, ...]:
+    def rank(room: NodeCapacity) -> tuple[object, ...]:
         has_standby = need.setup in room.report.standbys_ordered
         crowding = room.replicas.total() / max(1, room.report.cores)
         return room.name in shunned, room.replicas[fleet_id], not has_standby, crowding, room.name
@@ -115,18 +119,18 @@ def place(fleet_id: str, need: Need, rooms: Sequence[Room], shunned: Collection[
     for room in sorted(rooms, key=rank):
         try:
             return room.fit(need)
-        except NoRoom as refusal:
+        except Unschedulable as refusal:
             refusals.setdefault(str(refusal), []).append(room.name)
     reasons = [
         f"{min(names)}{f' (like {len(names) - 1} more)' * (len(names) > 1)} {why}"
         for why, names in sorted(refusals.items())
     ]
-    raise NoRoom(
+    raise Unschedulable(
         f"No node has room for a replica{_describe(need)}: {'; '.join(reasons[:5]) or 'there is none'}."
     )
 
 
-def _describe(need: Need) -> str:
+def _describe(need: ResourceRequest) -> str:
     memory = describe_bytes(max(need.least_bytes, need.wanted_bytes or 0))
     if need.gpus:
         return (

@@ -49,7 +49,7 @@ GRAIN = 24
 
 
 @dataclass(frozen=True)
-class Promise:
+class ScalingConfig:
     floor: int
     ceiling: int
     # 99% of requests wait less than this.
@@ -60,7 +60,7 @@ class Promise:
 
 # Not frozen, which costs a simulation time at every step.
 @dataclass(slots=True)
-class Readings:
+class ScalingMetrics:
     """The fleet as it is now, and its traffic since the last readings."""
 
     ready: int
@@ -84,7 +84,7 @@ class Readings:
 
 
 @dataclass(slots=True)
-class Memory:
+class ScalerState:
     """All that the rule has learned. Losing it costs some replica-hours while it learns again."""
 
     service_s: float = 0
@@ -119,7 +119,7 @@ class Memory:
     idle_s: float = 0
 
 
-class Cause(StrEnum):
+class ScalingCause(StrEnum):
     NONE = "none"
     BOUNDS = "bounds"
     WAKE = "wake"
@@ -130,16 +130,16 @@ class Cause(StrEnum):
 
 
 @dataclass(slots=True)
-class Verdict:
+class ScalingResult:
     count: int
-    cause: Cause
+    cause: ScalingCause
     # With no floor or ceiling.
     needed: int
     demand_slots: float
     missing_target: bool
 
 
-def scale(promise: Promise, count: int, readings: Readings, memory: Memory) -> Verdict:
+def scale(promise: ScalingConfig, count: int, readings: ScalingMetrics, memory: ScalerState) -> ScalingResult:
     """`count` is the last verdict's, and so includes replicas that are starting. Updates `memory`."""
     behind = readings.waited_s > promise.queue_target_s
     if readings.seconds:
@@ -154,40 +154,40 @@ def scale(promise: Promise, count: int, readings: Readings, memory: Memory) -> V
     else:
         memory.idle_s += readings.seconds
     needed = _needed(promise, readings, memory)
-    wanted, cause = count, Cause.NONE
+    wanted, cause = count, ScalingCause.NONE
     if count == 0 and (readings.queued or readings.arrived > 0):
-        wanted, cause = 1, Cause.WAKE
+        wanted, cause = 1, ScalingCause.WAKE
     elif readings.seconds:
         if memory.idle_s >= IDLE_S:
-            wanted, cause = 0, Cause.IDLE
+            wanted, cause = 0, ScalingCause.IDLE
         # One reading can be a burst whose callers have already left.
         elif (confirmed := min(needed, memory.last_needed)) > count > 0:
-            wanted, cause = confirmed, Cause.QUEUE if behind else Cause.DEMAND
+            wanted, cause = confirmed, ScalingCause.QUEUE if behind else ScalingCause.DEMAND
             if readings.ready == count:
                 memory.full_service_s, memory.full_age_s = memory.service_s, 0
         elif behind or needed >= count > 0:
             memory.spare_s = 0
         else:
-            wanted, cause = _less_the_spare(promise, count, readings.seconds, memory), Cause.SPARE
+            wanted, cause = _less_the_spare(promise, count, readings.seconds, memory), ScalingCause.SPARE
         memory.last_needed = needed
     bounded = min(max(wanted, promise.floor), promise.ceiling)
     if bounded == count:
-        cause = Cause.NONE
+        cause = ScalingCause.NONE
     else:
         memory.spare_s, memory.catching_up = 0, bounded > count
         if promise.floor <= count <= promise.ceiling:
             _note_own_change(count, bounded, memory)
         else:
-            cause = Cause.BOUNDS
+            cause = ScalingCause.BOUNDS
     missing = behind or memory.late > max(BUDGET * memory.arrivals, 1 / STEADY_S)
-    return Verdict(bounded, cause, needed, max(0, memory.arrivals) * _service_s(memory), missing)
+    return ScalingResult(bounded, cause, needed, max(0, memory.arrivals) * _service_s(memory), missing)
 
 
-def spare_time_s(promise: Promise) -> float:
+def spare_time_s(promise: ScalingConfig) -> float:
     return min(max(SPARE_S[0], promise.cold_start_s / 2), SPARE_S[1])
 
 
-def _note_own_change(before: int, after: int, memory: Memory) -> None:
+def _note_own_change(before: int, after: int, memory: ScalerState) -> None:
     """The rule learns from its falls that prove wrong, and not from those that a decision forced."""
     if after < before:
         memory.falls_undone = memory.falls_undone if after == memory.fell_to else 0
@@ -196,7 +196,7 @@ def _note_own_change(before: int, after: int, memory: Memory) -> None:
         memory.falls_undone = min(memory.falls_undone + 1, MOST_DOUBLINGS)
 
 
-def _learn_service(readings: Readings, memory: Memory) -> None:
+def _learn_service(readings: ScalingMetrics, memory: ScalerState) -> None:
     if readings.answered:
         # Many answers at once are still only one moment's.
         most = max(ANSWERS_AVERAGED, readings.answered * max(1, SETTLED_S / readings.seconds))
@@ -206,7 +206,7 @@ def _learn_service(readings: Readings, memory: Memory) -> None:
         memory.service_square += surprise / memory.answers
 
 
-def _learn_traffic(readings: Readings, memory: Memory) -> None:
+def _learn_traffic(readings: ScalingMetrics, memory: ScalerState) -> None:
     seconds, rate = readings.seconds, readings.arrived / readings.seconds
     quick_s, steady_s = max(QUICK_S, memory.service_s / 2), max(STEADY_S, memory.service_s)
     steady = -expm1(-seconds / steady_s)
@@ -223,7 +223,7 @@ def _learn_traffic(readings: Readings, memory: Memory) -> None:
         memory.arrivals, memory.averaged_s = memory.quick_arrivals, quick_s
 
 
-def _learn_margin(promise: Promise, count: int, readings: Readings, memory: Memory) -> None:
+def _learn_margin(promise: ScalingConfig, count: int, readings: ScalingMetrics, memory: ScalerState) -> None:
     """Real traffic is burstier than random arrivals, by an amount that only late requests tell."""
     # Unless more replicas cannot be had, or are on their way and no recent fall is to blame.
     is_rising = memory.catching_up or readings.ready < count
@@ -235,7 +235,9 @@ def _learn_margin(promise: Promise, count: int, readings: Readings, memory: Memo
     memory.catching_up &= bool(readings.starting or readings.queued or readings.late)
 
 
-def _learn_headroom(promise: Promise, count: int, readings: Readings, memory: Memory) -> None:
+def _learn_headroom(
+    promise: ScalingConfig, count: int, readings: ScalingMetrics, memory: ScalerState
+) -> None:
     """A surge is late for a whole cold start, unless the room for it is there already."""
     seconds, rate = readings.seconds, max(memory.arrivals, 1 / IDLE_S)
     memory.usual_age_s = min(memory.usual_age_s, USUAL_S) + seconds
@@ -255,17 +257,17 @@ def _learn_headroom(promise: Promise, count: int, readings: Readings, memory: Me
     memory.headroom = min(room / rate, MOST_ADDED)
 
 
-def _service_s(memory: Memory) -> float:
+def _service_s(memory: ScalerState) -> float:
     """Requests that have yet to end count too, by the slots that they hold."""
     return max(memory.service_s, memory.busy_slots / max(memory.admissions, 1 / IDLE_S))
 
 
-def _arrivals(memory: Memory, deviations: float) -> float:
+def _arrivals(memory: ScalerState, deviations: float) -> float:
     rate = max(0, memory.arrivals)
     return max(0, rate + deviations * sqrt(rate / (2 * max(QUICK_S, memory.averaged_s))))
 
 
-def _needed(promise: Promise, readings: Readings, memory: Memory) -> int:
+def _needed(promise: ScalingConfig, readings: ScalingMetrics, memory: ScalerState) -> int:
     service_s = _service_s(memory)
     demand = _arrivals(memory, -RISE_DOUBT) * service_s
     needed = _replicas_for(demand, service_s, promise, memory)
@@ -276,7 +278,7 @@ def _needed(promise: Promise, readings: Readings, memory: Memory) -> int:
     return min(needed, 1 + 2 * (readings.in_flight + readings.queued) // promise.slots)
 
 
-def _less_the_spare(promise: Promise, count: int, seconds: float, memory: Memory) -> int:
+def _less_the_spare(promise: ScalingConfig, count: int, seconds: float, memory: ScalerState) -> int:
     service_s = _service_s(memory)
     # It fades, since forgetting it at once would drop too many.
     trust = min(max(0, 2 - memory.full_age_s / FULL_SERVICE_KEPT_S), 1)
@@ -292,7 +294,7 @@ def _less_the_spare(promise: Promise, count: int, seconds: float, memory: Memory
     return memory.spare_peak if memory.spare_s >= hold_s else count
 
 
-def _replicas_for(demand: float, service_s: float, promise: Promise, memory: Memory) -> int:
+def _replicas_for(demand: float, service_s: float, promise: ScalingConfig, memory: ScalerState) -> int:
     """The fewest at which few enough random arrivals are late."""
     demand *= 1 + memory.margin + memory.headroom
     if demand <= 0:

@@ -5,7 +5,7 @@ from msgspec import Struct
 EVIDENCE = "fleetops:evidence"
 
 
-class Pace(Struct, array_like=True, gc=False):
+class LatencySample(Struct, array_like=True, gc=False):
     """One answer, as a measure of its replica's speed."""
 
     seconds: float
@@ -14,7 +14,7 @@ class Pace(Struct, array_like=True, gc=False):
     company: int
 
 
-class Evidence(Struct, omit_defaults=True):
+class HealthSignal(Struct, omit_defaults=True):
     """One router's, of one replica, since it last spoke."""
 
     fleet_id: str
@@ -24,7 +24,7 @@ class Evidence(Struct, omit_defaults=True):
     doubt: str = ""
     # How long ago it failed each request that another replica then answered.
     blamed_s: list[float] = []
-    paces: list[Pace] = []
+    paces: list[LatencySample] = []
 
     # The rest is about requests that wait for it now. Those that wait for their clients are left out.
     in_hand: int = 0
@@ -37,6 +37,6 @@ class Evidence(Struct, omit_defaults=True):
     at_most_s: float = 0
 
 
-class Testimony(Struct):
+class HealthReport(Struct):
     router: str
-    replicas: dict[str, Evidence]
+    replicas: dict[str, HealthSignal]

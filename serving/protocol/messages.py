@@ -16,7 +16,7 @@ START_TIMEOUT_S = 7200
 PHASES = ("placement", "process", "imports", "download", "weights", "warm-up")
 
 
-class State(StrEnum):
+class ReplicaState(StrEnum):
     STARTING = "starting"
     READY = "ready"
     EJECTED = "ejected"
@@ -29,7 +29,7 @@ class StartKind(StrEnum):
     FORKED = "forked"
 
 
-class Recipe(BaseModel):
+class ReplicaSpec(BaseModel):
     """What a replica is: the built-in engine on a `model`, a `command`, or with neither, a listed server."""
 
     task: Task = Task.GENERATE
@@ -52,7 +52,7 @@ class Recipe(BaseModel):
 
     @property
     def digest(self) -> str:
-        return self._digest(*Recipe.model_fields)
+        return self._digest(*ReplicaSpec.model_fields)
 
     @property
     def setup(self) -> str:
@@ -71,14 +71,14 @@ class Recipe(BaseModel):
         return json.dumps(stated, sort_keys=True).encode()
 
 
-class Order(Recipe):
+class SealedSpec(ReplicaSpec):
     """By itself, an order to keep a standby."""
 
     # Shows the site's own node that the site asked for this code, and not someone else who can reach Redis.
     seal: str = ""
 
 
-class StartOrder(Order):
+class StartCommand(SealedSpec):
     replica_id: str
     fleet_name: str
     fleet_id: str = ""
@@ -95,20 +95,20 @@ class StartOrder(Order):
     ordered_at: float | None = None
 
 
-class Instruction(BaseModel):
+class NodeCommand(BaseModel):
     """What a task tells the keeper, as a line of JSON."""
 
-    start: list[StartOrder] = []
+    start: list[StartCommand] = []
     stop: list[str] = []
-    standbys: list[Order] | None = None
+    standbys: list[SealedSpec] | None = None
     leave: bool = False
     sent_at: float | None = None
 
 
-class Launch(BaseModel):
+class LaunchConfig(BaseModel):
     """What a replica's process reads from its standard input."""
 
-    order: StartOrder
+    order: StartCommand
     socket_fd: int
     # The built-in engine's on the node, this one included.
     replicas: int = 1
@@ -116,7 +116,7 @@ class Launch(BaseModel):
     environment: dict[str, str] = {}
 
 
-class Ejection(BaseModel):
+class EjectionReport(BaseModel):
     at: float
     reason: str
 
@@ -128,8 +128,8 @@ class ColdStart(BaseModel):
     phases: dict[str, float | None]
 
 
-class Report(BaseModel):
-    state: State = State.STARTING
+class ReplicaReport(BaseModel):
+    state: ReplicaState = ReplicaState.STARTING
     reason: str = ""
     url: str = ""
     pid: int | None = None
@@ -142,7 +142,7 @@ class Report(BaseModel):
     # The end of its log, if it failed to start. Later lines could hold a prompt.
     log: str = ""
     # The latest few: one may be over before the control loop has looked.
-    ejections: list[Ejection] = []
+    ejections: list[EjectionReport] = []
 
 
 class Gpu(BaseModel):
@@ -158,7 +158,7 @@ class Gpu(BaseModel):
     power_w: int | None = None
 
 
-class Load(BaseModel):
+class ResourceUsage(BaseModel):
     """Of a replica's process, and all that it has started."""
 
     # 100 for each core. None until it has been looked at twice.
@@ -193,7 +193,7 @@ class NodeReport(BaseModel):
     allows_commands: bool = False
     # When it was told to stop.
     leaving_since: float | None = None
-    replicas: dict[str, Report] = {}
-    loads: dict[str, Load] = {}
+    replicas: dict[str, ReplicaReport] = {}
+    loads: dict[str, ResourceUsage] = {}
     standbys: dict[str, StandbyReport] = {}
     standbys_ordered: list[str] = []

@@ -20,7 +20,7 @@ MARK_S = 10
 SLOW_START_S = 10
 
 
-class Mark(StrEnum):
+class ReplicaFlag(StrEnum):
     # No new requests.
     OUT = "out"
     # That, and its requests move to other replicas.
@@ -35,7 +35,7 @@ class Mark(StrEnum):
     RETURNING = "returning"
 
 
-class Claim(NamedTuple):
+class FlagOwnership(NamedTuple):
     """A node's claim to a replica's marks, which each change checks against the fleet's rotation."""
 
     node: str
@@ -93,13 +93,13 @@ end
 """
 
 
-def put(redis: Redis, mark: Mark, replica_id: str, seconds: float) -> None:
+def put(redis: Redis, mark: ReplicaFlag, replica_id: str, seconds: float) -> None:
     """For the control loop, which assigns the owners and so needs no claim."""
     redis.zadd(MARKS, {f"{mark} {replica_id}": shared_time(redis) + seconds})
 
 
 async def put_own(
-    redis: AsyncRedis, claim: Claim, mark: Mark, seconds: float, *, unless_last: bool = False
+    redis: AsyncRedis, claim: FlagOwnership, mark: ReplicaFlag, seconds: float, *, unless_last: bool = False
 ) -> int | None:
     """Returns the replica's requests in flight.
 
@@ -110,18 +110,18 @@ async def put_own(
 
 
 def hold_only(redis: Redis, replica_ids: Collection[str]) -> None:
-    held = {f"{Mark.HELD} {replica_id}" for replica_id in replica_ids}
-    if lifted := {mark for mark, _ in redis.zscan_iter(MARKS, f"{Mark.HELD} *", 1000)} - held:
+    held = {f"{ReplicaFlag.HELD} {replica_id}" for replica_id in replica_ids}
+    if lifted := {mark for mark, _ in redis.zscan_iter(MARKS, f"{ReplicaFlag.HELD} *", 1000)} - held:
         redis.zrem(MARKS, *lifted)
     for replica_id in replica_ids:
-        put(redis, Mark.HELD, replica_id, MARK_S)
+        put(redis, ReplicaFlag.HELD, replica_id, MARK_S)
 
 
-async def lift(redis: AsyncRedis, claim: Claim, mark: Mark) -> None:
+async def lift(redis: AsyncRedis, claim: FlagOwnership, mark: ReplicaFlag) -> None:
     await _run(redis, LIFT, *claim, mark, WAKE)
 
 
-async def keep_out(redis: AsyncRedis, marks: Mapping[Claim, Mark | None]) -> None:
+async def keep_out(redis: AsyncRedis, marks: Mapping[FlagOwnership, ReplicaFlag | None]) -> None:
     """Renews the mark of each replica that has one, and lets the others back in."""
     await _run(redis, KEEP_OUT, json.dumps([[*claim, mark or ""] for claim, mark in marks.items()]), MARK_S)
 

@@ -23,7 +23,7 @@ WAKE = "fleetops:wake"
 SETTLE_S = 2
 
 
-class Policy(StrEnum):
+class RoutingPolicy(StrEnum):
     LEAST_LOAD = "least-load"
     LEAST_CONNECTIONS = "least-connections"
     ROUND_ROBIN = "round-robin"
@@ -38,8 +38,8 @@ class Target(Struct, frozen=True):
     key: str = ""
 
 
-class Rules(Struct, frozen=True):
-    policy: Policy = Policy.LEAST_LOAD
+class RoutingConfig(Struct, frozen=True):
+    policy: RoutingPolicy = RoutingPolicy.LEAST_LOAD
     queue_limit: int = 1000
     max_wait_s: float = 120
     stall_s: float = 10
@@ -48,9 +48,9 @@ class Rules(Struct, frozen=True):
     queue_target_s: float = 1
 
 
-class Rotation(Struct, frozen=True):
+class RoutingTable(Struct, frozen=True):
     targets: list[Target] = []
-    rules: Rules = Rules()
+    rules: RoutingConfig = RoutingConfig()
     # By URL, for probing the servers that are not among the targets.
     upstream_keys: dict[str, str] = {}
     # Its replicas give the same answer for the same seed.
@@ -61,7 +61,7 @@ class Rotation(Struct, frozen=True):
     probed_by: dict[str, str] = {}
 
 
-def publish(redis: Redis, fleet_id: str, rotation: Rotation) -> None:
+def publish(redis: Redis, fleet_id: str, rotation: RoutingTable) -> None:
     """Once this returns, no replica outside the rotation gets a new request."""
     encoded, outline = published_forms(rotation)
     if redis.hget(ROTATIONS, fleet_id) != encoded:
@@ -85,7 +85,7 @@ def _announce(pipeline: Pipeline) -> None:
     pipeline.execute()
 
 
-def published_forms(rotation: Rotation) -> tuple[str, str]:
+def published_forms(rotation: RoutingTable) -> tuple[str, str]:
     """The whole, and an outline of what the ledger's script reads at every call."""
     replicas = "".join(f" {target.replica_id} {target.slots}" for target in rotation.targets)
     return msgspec.json.encode(
@@ -93,8 +93,8 @@ def published_forms(rotation: Rotation) -> tuple[str, str]:
     ).decode(), f"{rotation.rules.policy} {rotation.rules.queue_limit}{replicas}"
 
 
-def decode(published: str) -> Rotation:
-    return msgspec.json.decode(published, type=Rotation)
+def decode(published: str) -> RoutingTable:
+    return msgspec.json.decode(published, type=RoutingTable)
 
 
 def queued(redis: Redis, fleet_id: str) -> int:

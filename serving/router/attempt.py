@@ -22,9 +22,15 @@ from serving.api.parsing import (
 from serving.api.request_body import CLASSIFY_PATH, MAX_BODY_BYTES
 from serving.protocol.routing_table import Target
 from serving.router.admission.tickets import Ticket
-from serving.router.client_connection import Exchange
-from serving.router.failures import Moved, ReplicaFailed, failure_or_refusal
-from serving.router.http_client import Broken, Connection, Pool, Unreachable, address_of
+from serving.router.client_connection import ClientConnection
+from serving.router.failures import AttemptMoved, ReplicaFailed, failure_or_refusal
+from serving.router.http_client import (
+    ConnectionBroken,
+    ConnectionPool,
+    ReplicaConnection,
+    Unreachable,
+    address_of,
+)
 from serving.router.request import BYTES_A_TOKEN, MAX_COUNT, Request
 from serving.router.stream import Stream
 
@@ -38,7 +44,7 @@ class Upstreams:
     """A router's connections, and what it has found that each server does differently."""
 
     def __init__(self) -> None:
-        self.pool = Pool()
+        self.pool = ConnectionPool()
         self.refuse_stream_options: set[str] = set()
         # vLLM serves /classify beside /v1, and SGLang within it.
         self.classify_at_root: dict[str, bool] = {}
@@ -54,7 +60,7 @@ class Attempt:
     def __init__(
         self,
         upstreams: Upstreams,
-        exchange: Exchange,
+        exchange: ClientConnection,
         request: Request,
         stream: Stream | None,
         ticket: Ticket,
@@ -72,7 +78,7 @@ class Attempt:
         self.stalled = False
         self.usage: Usage | None = None
         self._upstreams = upstreams
-        self._connection: Connection | None = None
+        self._connection: ReplicaConnection | None = None
 
     @property
     def tokens(self) -> tuple[int, int]:
@@ -87,7 +93,7 @@ class Attempt:
             return max(read, self.request.prompt_tokens), estimate
         return read, written
 
-    def move(self, why: Moved) -> None:
+    def move(self, why: AttemptMoved) -> None:
         if self._connection:
             self._connection.abort(why)
 
@@ -110,7 +116,7 @@ class Attempt:
                 self._connection.abort()
                 self._connection = None
 
-    async def _accepted(self, key: str) -> Connection:
+    async def _accepted(self, key: str) -> ReplicaConnection:
         upstreams, request, url = self._upstreams, self.request, self.target.url
         ask_for_usage = url not in upstreams.refuse_stream_options
         at_root = request.path == CLASSIFY_PATH and upstreams.classify_at_root.get(url, False)
@@ -135,13 +141,13 @@ class Attempt:
             error = await self._read_refusal(connection)
         raise failure_or_refusal(error)
 
-    async def _read_refusal(self, connection: Connection) -> ApiError:
+    async def _read_refusal(self, connection: ReplicaConnection) -> ApiError:
         error = read_error(await connection.read_all(), connection.status)
         self._connection = None
         connection.release()
         return error
 
-    async def _send(self, key: str, ask_for_usage: bool, at_root: bool) -> Connection:
+    async def _send(self, key: str, ask_for_usage: bool, at_root: bool) -> ReplicaConnection:
         url, pool = self.target.url, self._upstreams.pool
         if not url:
             raise Unreachable("it has left the rotation")
@@ -161,14 +167,14 @@ class Attempt:
             try:
                 await connection.read_status()
                 return connection
-            except Broken as failure:
+            except ConnectionBroken as failure:
                 # A server may close an idle connection just as it is used.
-                if isinstance(failure, Moved) or connection.heard or not connection.reused:
+                if isinstance(failure, AttemptMoved) or connection.heard or not connection.reused:
                     raise
             connection = await pool.connect(url)
 
     async def _relay_stream(
-        self, connection: Connection, stream: Stream, on_first_token: "FirstToken"
+        self, connection: ReplicaConnection, stream: Stream, on_first_token: "FirstToken"
     ) -> None:
         exchange, reader, size = self.exchange, sse.EventReader(), stream.transcript.size
         part = await connection.read()

@@ -62,7 +62,7 @@ def key_digest(key: str) -> str:
     return hashlib.sha256(key.encode()).hexdigest()
 
 
-class Callers:
+class Authenticator:
     def __init__(self, directory: Directory) -> None:
         self._directory = directory
         self._known: Mapping[str, Caller] | None = None

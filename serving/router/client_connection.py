@@ -53,11 +53,11 @@ class BodyBudget:
         self._by_key[key_id] -= size
 
 
-class ClientGone(Exception):
+class ClientDisconnected(Exception):
     pass
 
 
-class Exchange:
+class ClientConnection:
     """As a context, it ends the work within it when the client hangs up or stalls."""
 
     __slots__ = (
@@ -77,7 +77,7 @@ class Exchange:
     )
 
     def __init__(
-        self, scope: Scope, receive: Receive, send: Send, budget: BodyBudget, newcomers: "Newcomers"
+        self, scope: Scope, receive: Receive, send: Send, budget: BodyBudget, newcomers: "DisconnectWatcher"
     ) -> None:
         self.method: str = scope["method"]
         self.path: str = scope["path"][len("/v1") :]
@@ -98,7 +98,7 @@ class Exchange:
         self._listener: asyncio.Task[None] | None = None
         self._pinger: asyncio.Future[None] | None = None
 
-    def __enter__(self) -> "Exchange":
+    def __enter__(self) -> "ClientConnection":
         self._task = asyncio.current_task()
         self._newcomers.add(self)
         return self
@@ -112,7 +112,7 @@ class Exchange:
             self._budget.give_back(self._key_id, self._held_bytes)
         if self._gone and self._task and kind is asyncio.CancelledError:
             return self._task.uncancel() == 0
-        return kind is ClientGone
+        return kind is ClientDisconnected
 
     def header(self, name: bytes) -> str:
         return self._headers.get(name, b"").decode("latin-1")
@@ -127,7 +127,7 @@ class Exchange:
             message = await self._receive()
             self.awaits_client, self._quiet_s = False, 0
             if message["type"] == "http.disconnect":
-                raise ClientGone
+                raise ClientDisconnected
             part, more = message.get("body", b""), message.get("more_body", False)
             if (size := size + len(part)) > self._held_bytes:
                 self._hold(size)
@@ -155,7 +155,7 @@ class Exchange:
         try:
             await self._send({"type": "http.response.body", "body": content, "more_body": more})
         except OSError:
-            raise ClientGone from None
+            raise ClientDisconnected from None
         self.awaits_client = False
 
     async def fail(self, error: ApiError) -> None:
@@ -209,21 +209,21 @@ class Exchange:
             self._task.cancel()
 
 
-class Newcomers:
+class DisconnectWatcher:
     """Watching a client takes a task and a timer, which a request that is over in a moment does without."""
 
     def __init__(self) -> None:
-        self._newest: set[Exchange] = set()
-        self._older: set[Exchange] = set()
+        self._newest: set[ClientConnection] = set()
+        self._older: set[ClientConnection] = set()
         self._ticking = False
 
-    def add(self, exchange: Exchange) -> None:
+    def add(self, exchange: ClientConnection) -> None:
         self._newest.add(exchange)
         if not self._ticking:
             self._ticking = True
             asyncio.get_running_loop().call_later(UNWATCHED_S, self._tick)
 
-    def discard(self, exchange: Exchange) -> None:
+    def discard(self, exchange: ClientConnection) -> None:
         self._newest.discard(exchange)
         self._older.discard(exchange)
 

@@ -1,7 +1,7 @@
 """The ways in which an attempt fails, whose fault each is, and what the client is told."""
 
 from serving.api.errors import ApiError
-from serving.router.http_client import Broken
+from serving.router.http_client import ConnectionBroken
 from serving.router.request import Request
 
 # Few enough that a request which crashes replicas cannot take a whole fleet.
@@ -23,11 +23,11 @@ class ReplicaFailed(Exception):
         return self.refusal is not None and self.refusal.status in statuses
 
 
-class Moved(Broken):
+class AttemptMoved(ConnectionBroken):
     """The router took the request away."""
 
 
-class Overdue(Moved):
+class AttemptTimedOut(AttemptMoved):
     """Its replica was silent on this request, whatever it did for others."""
 
 

@@ -7,24 +7,24 @@ from dataclasses import dataclass
 
 from serving.api import sse
 from serving.api.errors import ApiError
-from serving.router.admission.controller import Ledger
+from serving.router.admission.controller import AdmissionController
 from serving.router.admission.tickets import Claim, OverLimit, paused
 from serving.router.attempt import Attempt, Upstreams
 from serving.router.auth import Caller, Route
-from serving.router.client_connection import ClientGone, Exchange
+from serving.router.client_connection import ClientConnection, ClientDisconnected
 from serving.router.failures import (
     ATTEMPTS,
-    Moved,
-    Overdue,
+    AttemptMoved,
+    AttemptTimedOut,
     ReplicaFailed,
     cut_short,
     given_up,
     is_busy,
     lacks_endpoint,
 )
-from serving.router.health.in_flight import Witness
-from serving.router.http_client import Broken, Unreachable
-from serving.router.metrics.meter import NO_REPLICA, Meter, Service, count, count_time
+from serving.router.health.in_flight import InFlightMonitor
+from serving.router.http_client import ConnectionBroken, Unreachable
+from serving.router.metrics.meter import NO_REPLICA, Meter, RequestSample, count, count_time
 from serving.router.request import Request
 from serving.router.stream import Stream
 from serving.router.stream_resume import Diverged
@@ -48,19 +48,21 @@ UNLIMITED_SHARE = 0.1
 class Router:
     """What one process's requests share."""
 
-    ledger: Ledger
+    ledger: AdmissionController
     meter: Meter
-    witness: Witness
+    witness: InFlightMonitor
     upstreams: Upstreams
 
 
-class Journey:
+class RequestHandler:
     __slots__ = (
         *("_attempt", "_claim", "_exchange", "_failed", "_first_token_at", "_queue_s", "_request", "_route"),
         *("_router", "_second", "_stream"),
     )
 
-    def __init__(self, router: Router, exchange: Exchange, caller: Caller, route: Route, request: Request):
+    def __init__(
+        self, router: Router, exchange: ClientConnection, caller: Caller, route: Route, request: Request
+    ):
         self._router, self._exchange, self._route, self._request = router, exchange, route, request
         likely = router.witness.habits[route.fleet_id].likely_tokens(request)
         set_aside = 0
@@ -90,7 +92,7 @@ class Journey:
         except ApiError as refusal:
             error = _label(refusal)
             raise
-        except (asyncio.CancelledError, ClientGone):
+        except (asyncio.CancelledError, ClientDisconnected):
             error = "hung_up"
             raise
         finally:
@@ -130,7 +132,7 @@ class Journey:
             try:
                 key = attempt.target.key or rotation.upstream_keys.get(attempt.target.url, "")
                 return await attempt.run(key, witness.first_token)
-            except (Unreachable, Broken, ReplicaFailed) as error:
+            except (Unreachable, ConnectionBroken, ReplicaFailed) as error:
                 failure: Exception = error.with_traceback(None)
             except Diverged:
                 raise cut_short(
@@ -160,7 +162,7 @@ class Journey:
         if self._queue_s is None or not any(earlier.reached for earlier, _ in self._failed):
             self._queue_s = attempt.started_at - claim.arrived_at
         for earlier, failure in self._failed:
-            if isinstance(failure, Moved):
+            if isinstance(failure, AttemptMoved):
                 attempt.grace_s = GRACE_AFTER_A_MOVE * (earlier.metered_at - earlier.heard_at)
         self._exchange.routing_headers = (
             (b"x-fleetops-replica", target.replica_id.encode()),
@@ -269,17 +271,19 @@ class Journey:
             first_at, started_at = attempt.first_token_at, attempt.started_at
             first_ms = round((first_at - started_at) * 1000) if first_at else None
             service_ms = round(_took_s(attempt) * 1000)
-            service = Service(lot, self._second, read, written, first_ms, service_ms, attempt.ticket.company)
+            service = RequestSample(
+                lot, self._second, read, written, first_ms, service_ms, attempt.ticket.company
+            )
             router.meter.sample(fleet_id, service)
 
 
 def _is_to_blame(earlier: Attempt, failure: Exception, answered: Attempt) -> bool:
     if earlier.target == answered.target or is_busy(failure):
         return False
-    if isinstance(failure, Overdue):
+    if isinstance(failure, AttemptTimedOut):
         # If the next replica took as long, the request was merely a long one.
         return earlier.first_token_at is not None or _took_s(answered) < _took_s(earlier) / 2
-    return not isinstance(failure, Moved)
+    return not isinstance(failure, AttemptMoved)
 
 
 def _took_s(attempt: Attempt) -> float:

@@ -24,7 +24,7 @@ MAX_ANSWER_BYTES = 256 * 2**20
 OWN_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS)
 
 
-class Broken(Exception):
+class ConnectionBroken(Exception):
     """The exchange with the replica ended before its answer did."""
 
 
@@ -55,12 +55,12 @@ def _tls() -> ssl.SSLContext:
     return ssl.create_default_context()
 
 
-class Connection(asyncio.Protocol):
+class ReplicaConnection(asyncio.Protocol):
     """Carries one request at a time. The `on_` methods are the parser's."""
 
     _transport: asyncio.Transport
 
-    def __init__(self, keep: Callable[["Connection"], None]) -> None:
+    def __init__(self, keep: Callable[["ReplicaConnection"], None]) -> None:
         self.status = 0
         self.content_type = b""
         self.reused = False
@@ -117,9 +117,9 @@ class Connection(asyncio.Protocol):
             part = inflater.decompress(inflater.unconsumed_tail, BUFFER_BYTES)
             part = part or inflater.decompress(self._taken(), BUFFER_BYTES)
         except zlib.error:
-            raise Broken("its answer cannot be decompressed") from None
+            raise ConnectionBroken("its answer cannot be decompressed") from None
         if inflater.unused_data:
-            raise Broken("its answer cannot be decompressed")
+            raise ConnectionBroken("its answer cannot be decompressed")
         return part
 
     async def read_all(self) -> bytes:
@@ -129,7 +129,7 @@ class Connection(asyncio.Protocol):
         while part := await self.read():
             parts.append(part)
             if (size := size + len(part)) > MAX_ANSWER_BYTES:
-                raise Broken(f"its answer is over {MAX_ANSWER_BYTES // 2**20} MiB")
+                raise ConnectionBroken(f"its answer is over {MAX_ANSWER_BYTES // 2**20} MiB")
         return b"".join(parts)
 
     def release(self) -> None:
@@ -145,7 +145,7 @@ class Connection(asyncio.Protocol):
 
     def abort(self, failure: Exception | None = None) -> None:
         """Hanging up is how a replica is told to stop."""
-        self._failure = self._failure or failure or Broken("it was hung up on")
+        self._failure = self._failure or failure or ConnectionBroken("it was hung up on")
         self._transport.abort()
         self._wake()
 
@@ -170,10 +170,10 @@ class Connection(asyncio.Protocol):
             else:
                 self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
-            self.abort(Broken("its answer is not HTTP"))
+            self.abort(ConnectionBroken("its answer is not HTTP"))
         self._framing_bytes = 0 if len(self._parts) > parts else self._framing_bytes + len(data)
         if self._framing_bytes > MAX_HEAD_BYTES:
-            self.abort(Broken(f"its headers are over {MAX_HEAD_BYTES // 2**10} KiB"))
+            self.abort(ConnectionBroken(f"its headers are over {MAX_HEAD_BYTES // 2**10} KiB"))
         if self._released:
             self._parts.clear()
         elif self._waiter:
@@ -186,13 +186,13 @@ class Connection(asyncio.Protocol):
     def connection_lost(self, error: Exception | None) -> None:
         # With no length and no chunks, closing is how a body ends.
         self._complete |= bool(self.status) and not (self._has_length or error or self._failure)
-        self._failure = self._failure or Broken("it closed the connection")
+        self._failure = self._failure or ConnectionBroken("it closed the connection")
         self._parser = None
         self._wake()
 
     def on_message_begin(self) -> None:
         if self.status:
-            raise Broken("it answered twice")
+            raise ConnectionBroken("it answered twice")
         # An interim answer's headers say nothing of the real one.
         self.content_type, self._has_length, self._inflater = b"", False, None
 
@@ -249,25 +249,25 @@ class Connection(asyncio.Protocol):
             self.abort()
 
 
-class Pool:
+class ConnectionPool:
     """Idle connections, by their replica's URL."""
 
     def __init__(self) -> None:
-        self._idle: defaultdict[str, list[Connection]] = defaultdict(list)
+        self._idle: defaultdict[str, list[ReplicaConnection]] = defaultdict(list)
 
-    def take(self, url: str) -> Connection | None:
+    def take(self, url: str) -> ReplicaConnection | None:
         idle = self._idle.get(url)
         while idle:
             if (connection := idle.pop()).is_open:
                 return connection
         return None
 
-    async def connect(self, url: str) -> Connection:
+    async def connect(self, url: str) -> ReplicaConnection:
         address = address_of(url)
         try:
             async with asyncio.timeout(CONNECT_S):
                 _, connection = await asyncio.get_running_loop().create_connection(
-                    lambda: Connection(lambda rested: self._idle[url].append(rested)),
+                    lambda: ReplicaConnection(lambda rested: self._idle[url].append(rested)),
                     address.host,
                     address.port,
                     ssl=_tls() if address.secure else None,

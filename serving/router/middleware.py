@@ -10,12 +10,20 @@ from serving.api.errors import ApiError
 from serving.api.request_body import PROMPT_FIELDS, model_named_in
 from serving.api.responses import model_card, model_list
 from serving.protocol.redis_clients import connect_async
-from serving.router.admission.controller import Ledger
+from serving.router.admission.controller import AdmissionController
 from serving.router.attempt import Upstreams
-from serving.router.auth import Callers, Directory
-from serving.router.client_connection import BodyBudget, ClientGone, Exchange, Newcomers, Receive, Scope, Send
-from serving.router.handler import Journey, Router
-from serving.router.health.in_flight import Witness
+from serving.router.auth import Authenticator, Directory
+from serving.router.client_connection import (
+    BodyBudget,
+    ClientConnection,
+    ClientDisconnected,
+    DisconnectWatcher,
+    Receive,
+    Scope,
+    Send,
+)
+from serving.router.handler import RequestHandler, Router
+from serving.router.health.in_flight import InFlightMonitor
 from serving.router.http_client import IDLE_S
 from serving.router.metrics.meter import NO_KEY, Meter
 from serving.router.request import Request
@@ -30,10 +38,10 @@ READING_S = 1
 
 
 @asynccontextmanager
-async def running_router(redis_url: str, callers: Callers) -> AsyncIterator[Router]:
+async def running_router(redis_url: str, callers: Authenticator) -> AsyncIterator[Router]:
     async with connect_async(redis_url) as redis:
-        ledger, meter = Ledger(redis_url), Meter(redis)
-        router = Router(ledger, meter, Witness(ledger, meter), Upstreams())
+        ledger, meter = AdmissionController(redis_url), Meter(redis)
+        router = Router(ledger, meter, InFlightMonitor(ledger, meter), Upstreams())
         stopping = asyncio.Event()
         last_words = [
             asyncio.create_task(each) for each in (ledger.run(), _leave_readings(meter, callers, stopping))
@@ -63,7 +71,7 @@ async def _make_rounds(router: Router) -> None:
         router.upstreams.pool.close_idle(time.monotonic() - IDLE_S)
 
 
-async def _leave_readings(meter: Meter, callers: Callers, stopping: asyncio.Event) -> None:
+async def _leave_readings(meter: Meter, callers: Authenticator, stopping: asyncio.Event) -> None:
     last = False
     while not last:
         with suppress(TimeoutError):
@@ -83,19 +91,19 @@ class RouterMiddleware:
     ):
         self._app = app
         self._redis_url = redis_url
-        self._callers = Callers(directory)
+        self._callers = Authenticator(directory)
         self._budget = budget or BodyBudget()
-        self._newcomers = Newcomers()
+        self._newcomers = DisconnectWatcher()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http" and scope["path"].startswith("/v1/"):
-            with Exchange(scope, receive, send, self._budget, self._newcomers) as exchange:
+            with ClientConnection(scope, receive, send, self._budget, self._newcomers) as exchange:
                 try:
                     await self._answer(exchange)
                 except ApiError as error:
                     logger.info("Refused.", extra=about(exchange.request_id, status=error.status))
                     await exchange.fail(error)
-                except ClientGone:
+                except ClientDisconnected:
                     raise
                 except Exception:
                     logger.exception("A request failed.", extra=about(exchange.request_id))
@@ -105,7 +113,7 @@ class RouterMiddleware:
         else:
             await self._app(scope, receive, send)
 
-    async def _answer(self, exchange: Exchange) -> None:
+    async def _answer(self, exchange: ClientConnection) -> None:
         if exchange.method == "POST":
             await (await self._admit(exchange)).run()
             return
@@ -125,7 +133,7 @@ class RouterMiddleware:
         else:
             raise _no_endpoint(exchange)
 
-    async def _admit(self, exchange: Exchange) -> Journey:
+    async def _admit(self, exchange: ClientConnection) -> RequestHandler:
         """Counts a request that ends here. A Journey counts its own."""
         authorization, key_id, fleet_id = exchange.header(b"authorization"), NO_KEY, None
         try:
@@ -141,7 +149,7 @@ class RouterMiddleware:
                     fleet_id = named.fleet_id
                 raise
             route = await self._callers.route(caller, authorization, request.model)
-            return Journey(self._router, exchange, caller.on(route), route, request)
+            return RequestHandler(self._router, exchange, caller.on(route), route, request)
         except BaseException as error:
             self._router.meter.count_refusal(fleet_id, key_id, _cause_of(error))
             raise
@@ -154,7 +162,7 @@ class RouterMiddleware:
         await send({"type": "lifespan.shutdown.complete"})
 
 
-def _no_endpoint(exchange: Exchange) -> ApiError:
+def _no_endpoint(exchange: ClientConnection) -> ApiError:
     message = f"There is no endpoint {exchange.method} /v1{exchange.path[:100]}."
     return ApiError(404, message, code="unknown_url")
 
@@ -162,4 +170,4 @@ def _no_endpoint(exchange: Exchange) -> ApiError:
 def _cause_of(error: BaseException) -> str:
     if isinstance(error, ApiError):
         return error.code or "bad_request"
-    return "hung_up" if isinstance(error, asyncio.CancelledError | ClientGone) else "router_failed"
+    return "hung_up" if isinstance(error, asyncio.CancelledError | ClientDisconnected) else "router_failed"

@@ -18,7 +18,7 @@ from serving.api.parsing import (
 )
 from serving.api.sse import DONE
 from serving.router.request import Request
-from serving.router.stream_resume import Diverged, Replay, Transcript
+from serving.router.stream_resume import Diverged, StreamReplay, Transcript
 
 MODEL_FIELD = re.compile(rb'"model"\s*:\s*"(?:[^"\\]|\\.)*"')
 # Every chunk of an answer has the same.
@@ -39,13 +39,13 @@ class Stream:
         self._request = request
         self._first = b""
         self._usage_event = b""
-        self._replay: Replay | None = None
+        self._replay: StreamReplay | None = None
         self._model: str | None = None
         self._model_field = self._renamed = b'"model":%s' % json.dumps(request.model).encode()
 
     def start_again(self) -> None:
         self.done, self.failure, self._model = False, None, None
-        self._replay = Replay(self.transcript) if self._first else None
+        self._replay = StreamReplay(self.transcript) if self._first else None
 
     @property
     def is_whole(self) -> bool:

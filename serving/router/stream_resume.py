@@ -58,7 +58,7 @@ class Transcript:
             self.comparable = False
 
 
-class Replay:
+class StreamReplay:
     """Compares by text, not by chunk: a second run may cut the same words differently."""
 
     def __init__(self, transcript: Transcript) -> None:

@@ -3,7 +3,7 @@ from django.db import connection
 
 from fleetops.access.grants import grant
 from fleetops.access.users import add_user
-from fleetops.fleets.configuration import Choices
+from fleetops.fleets.configuration import FleetSettings
 from fleetops.fleets.lifecycle import add_fleet
 from fleetops.fleets.proposals import Proposal
 from fleetops.record import triggers
@@ -24,7 +24,9 @@ def admin(db, home, settings):
 def make_fleet(admin):
     def make(name, **choices):
         urls = [f"http://127.0.0.1:{port}/internal/v1" for port in (1, 2, 3)]
-        return add_fleet(admin, name, Proposal(2, "To begin with."), urls=urls, choices=Choices(**choices))
+        return add_fleet(
+            admin, name, Proposal(2, "To begin with."), urls=urls, choices=FleetSettings(**choices)
+        )
 
     return make
 
@@ -78,7 +80,7 @@ def make_user(admin):
 def make_observed(admin):
     def make(name="seen", replicas=2, **choices):
         return add_fleet(
-            admin, name, Proposal(replicas, "As it runs."), observed=True, choices=Choices(**choices)
+            admin, name, Proposal(replicas, "As it runs."), observed=True, choices=FleetSettings(**choices)
         )
 
     return make

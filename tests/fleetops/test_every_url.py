@@ -16,8 +16,8 @@ from fleetops.access.keys import ID_LENGTH, create_key
 from fleetops.access.models import Scope, User
 from fleetops.access.url_rules import RULE
 from fleetops.fleets.models import Node
-from fleetops.sizing.advice.options import Question
-from fleetops.sizing.advice.runs import consult
+from fleetops.sizing.advice.options import AdviceOptions
+from fleetops.sizing.advice.runs import create_run
 from fleetops.sizing.traffic.store import store
 from tests.support.records import add_traffic
 from tests.support.traffic import midnight, rates, swell
@@ -98,7 +98,7 @@ def names(admin, fleet, redis):
     Node.objects.create(name="local")
     Group.objects.create(name="crew")
     store(fleet, rates(swell(1, 2, 24), 60, midnight(2), service_time=2))
-    consult(fleet, Question())
+    create_run(fleet, AdviceOptions())
     return {"key": key, "advice": fleet.consultations.get().id, "now": f"{timezone.now():%FT%TZ}"}
 
 

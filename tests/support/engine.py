@@ -13,7 +13,7 @@ from serving.engine.checkpoint import Checkpoint
 from serving.engine.generate.generation import Generation
 from serving.engine.generate.generator import Generator
 from serving.engine.generate.text import TextStream
-from serving.protocol.messages import Launch, StartOrder
+from serving.protocol.messages import LaunchConfig, StartCommand
 from serving.weights import ModelError, ModelSource, folder_of, obtain
 from tests.support.openai_client import openai_client
 
@@ -28,8 +28,10 @@ def running_engine(folder, **options):
         listener.listen()
         url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
         source = ModelSource(str(folder))
-        order = StartOrder(replica_id="a", fleet_name="tiny", model=source, slots=2, key="its own", **options)
-        launch = Launch(order=order, socket_fd=listener.fileno())
+        order = StartCommand(
+            replica_id="a", fleet_name="tiny", model=source, slots=2, key="its own", **options
+        )
+        launch = LaunchConfig(order=order, socket_fd=listener.fileno())
         command = [sys.executable, "-m", "serving.engine"]
         process = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[listener.fileno()])
     try:

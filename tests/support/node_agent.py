@@ -4,13 +4,13 @@ import asyncio
 import threading
 from contextlib import suppress
 
-from fleetops.supervisor.programs import keeper_settings
+from fleetops.supervisor.programs import agent_settings
 from serving.node import state_file
-from serving.node.agent import keep
-from serving.node.settings import Patience
-from serving.node.tasks import tell_keeper
+from serving.node.agent import run_agent
+from serving.node.settings import HealthCheckTimes
+from serving.node.tasks import send_to_agent
 from serving.protocol import node_reports
-from serving.protocol.messages import Instruction
+from serving.protocol.messages import NodeCommand
 from serving.protocol.redis_clients import connect
 from tests.support.stand_in import COMMAND
 from tests.support.waiting import wait_for
@@ -18,19 +18,19 @@ from tests.support.waiting import wait_for
 
 class RunningKeeper:
     def __init__(self, home, redis_url, name="local", **settings):
-        self.settings = keeper_settings(home, name, **{"allow_commands": True} | settings)
+        self.settings = agent_settings(home, name, **{"allow_commands": True} | settings)
         self.socket = str(self.settings.socket)
         self._redis_url, self._redis = redis_url, connect(redis_url)
         self._thread = None
 
     def start(self, command=COMMAND, **patience):
-        patience = Patience(**{"probe_interval_s": 0.05, "back_off_s": 0.05, "stop_s": 1} | patience)
+        patience = HealthCheckTimes(**{"probe_interval_s": 0.05, "back_off_s": 0.05, "stop_s": 1} | patience)
         settings = self.settings.model_copy(update={"engine_command": command, "patience": patience})
 
         async def run():
             self._loop, self._task = asyncio.get_running_loop(), asyncio.current_task()
             with suppress(asyncio.CancelledError):
-                await keep(settings, self._redis_url)
+                await run_agent(settings, self._redis_url)
 
         self._thread = threading.Thread(target=asyncio.run, args=[run()])
         self._thread.start()
@@ -39,7 +39,7 @@ class RunningKeeper:
 
     def tell(self, start=None, stop=None, **instruction):
         orders = {"start": [start] if start else [], "stop": [stop] if stop else []}
-        tell_keeper(self.socket, Instruction(**orders, **instruction))
+        send_to_agent(self.socket, NodeCommand(**orders, **instruction))
 
     def report(self):
         return node_reports.read(self._redis, self.settings.node)

@@ -15,7 +15,7 @@ from fleetops.record.figures import MAX_CHARTS, MAX_POINTS, MAX_SERIES, Chart, F
 from fleetops.record.models import Kind
 from fleetops.record.verify import verify
 from fleetops.thread.export.writer import export
-from serving.router.metrics.meter import Tally, Use
+from serving.router.metrics.meter import KeyUsage, RequestCounts
 
 
 def verify_stored(folder):
@@ -56,7 +56,7 @@ def add_traffic(fleet, key_ids=(), replica_ids=(), *, minutes=60, every_s=5, unt
     until, count, samples = until or timezone.now(), minutes * 60 // every_s, []
     for number in range(count):
         requests = 2 + round(every_s * 4 * math.sin(math.pi * number / count))
-        own = Tally(
+        own = RequestCounts(
             busy_slot_s=requests / 2,
             ready_slot_s=4 * every_s,
             queue_times={"1": requests - 1, "300": 1},
@@ -66,10 +66,10 @@ def add_traffic(fleet, key_ids=(), replica_ids=(), *, minutes=60, every_s=5, unt
             prompt_tokens=100 * requests,
             completion_tokens=20 * requests,
         )
-        total, ended_at = Tally(), until - timedelta(seconds=(count - number) * every_s - 1)
+        total, ended_at = RequestCounts(), until - timedelta(seconds=(count - number) * every_s - 1)
         for _ in replica_ids or [None]:
             total.absorb(own)
-        use = Use(requests, 0, own.prompt_tokens, own.completion_tokens, own.busy_slot_s, requests)
+        use = KeyUsage(requests, 0, own.prompt_tokens, own.completion_tokens, own.busy_slot_s, requests)
         samples.append(
             Sample(
                 fleet=fleet,

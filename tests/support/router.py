@@ -9,7 +9,7 @@ import uvicorn
 
 from serving.router.auth import Caller, KeyLimits, Route, key_digest
 from serving.router.metrics import outbox
-from serving.router.metrics.meter import Reading
+from serving.router.metrics.meter import MeterReading
 from serving.router.middleware import RouterMiddleware
 from tests.support.http import CLIENT, HELLO, send_only
 from tests.support.openai_client import openai_client
@@ -32,7 +32,7 @@ CALLERS[key_digest("scopeless")] = Caller("scopeless", False, {})
 
 
 def readings_in(redis):
-    return [msgspec.json.decode(each, type=Reading) for each in outbox.waiting(redis)]
+    return [msgspec.json.decode(each, type=MeterReading) for each in outbox.waiting(redis)]
 
 
 async def directory():

@@ -5,7 +5,7 @@ import random
 from collections import Counter, deque
 from dataclasses import dataclass, field
 
-from serving.policy.scaling import Memory, Readings, scale
+from serving.policy.scaling import ScalerState, ScalingMetrics, scale
 
 
 @dataclass
@@ -24,7 +24,7 @@ class Run:
 
 def simulate(promise, rates, service, *, seed=0, count=None):
     """`rates` has each second's mean arrivals. `service` takes a Random and the share of slots in use."""
-    chance, memory, run = random.Random(seed), Memory(), Run()
+    chance, memory, run = random.Random(seed), ScalerState(), Run()
     count = ready = promise.floor if count is None else count
     queue, running, starting, traffic = deque(), [], deque(), Counter()
     for second, rate in enumerate(rates):
@@ -54,7 +54,7 @@ def simulate(promise, rates, service, *, seed=0, count=None):
                 traffic["service_s"] += (took := heapq.heappop(running)[1])
                 traffic["service_squares"] += took**2
         waited_s = now - queue[0] if queue else 0
-        readings = Readings(ready, len(starting), len(running), len(queue), waited_s, **heard)
+        readings = ScalingMetrics(ready, len(starting), len(running), len(queue), waited_s, **heard)
         count = scale(promise, count, readings, memory).count
         starting.extend([now + promise.cold_start_s] * (count - ready - len(starting)))
         while starting and ready + len(starting) > count:

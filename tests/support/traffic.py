@@ -6,10 +6,10 @@ from datetime import UTC, datetime, timedelta
 import msgspec
 import numpy as np
 
-from fleetops.fleets.metrics.arrivals import BLOCK_S, Block
+from fleetops.fleets.metrics.arrivals import BLOCK_S, ArrivalBlock
 from fleetops.fleets.models import Sample
 from fleetops.sizing.traffic.trace import Gauge, Trace
-from serving.router.metrics.meter import Service
+from serving.router.metrics.meter import RequestSample
 
 DAY = timedelta(days=1)
 
@@ -46,9 +46,11 @@ def measure(fleet, since, a_second, *, ready=2, service_s=2, step_s=60):
         admitted = min(arrived, int(ready * fleet.slots * step_s / service_s))
         first = int(begins.timestamp())
         for second, count in enumerate(np.diff(np.linspace(0, arrived, step_s + 1).round()), first):
-            blocks.setdefault(second // BLOCK_S, Block()).arrivals[second % BLOCK_S] = int(count)
+            blocks.setdefault(second // BLOCK_S, ArrivalBlock()).arrivals[second % BLOCK_S] = int(count)
         if admitted:
-            blocks[first // BLOCK_S].services.append(Service(0.5, first, 100, 50, 10, service_s * 1000, 1))
+            blocks[first // BLOCK_S].services.append(
+                RequestSample(0.5, first, 100, 50, 10, service_s * 1000, 1)
+            )
         counted = {"admitted": admitted, "refused": arrived - admitted, "late": arrived - admitted}
         samples.append(
             Sample(

@@ -15,7 +15,7 @@ from fleetops.access.models import Restraint, Scope, User
 from fleetops.access.permissions import author_of, reach
 from fleetops.access.users import set_password
 from fleetops.accounts.forms import KeyForm, SignerForm
-from fleetops.accounts.multi_form import Desk, Done
+from fleetops.accounts.multi_form import FormResult, MultiForm
 from fleetops.errors import Refusal
 from fleetops.fleets.models import Fleet
 from fleetops.record import signers
@@ -33,22 +33,22 @@ class Login(LoginView):
 
 @form_view
 def account(request: HttpRequest) -> HttpResponse:
-    desk, user = Desk(request), author_of(request.user)
+    desk, user = MultiForm(request), author_of(request.user)
 
-    def change_password(form: PasswordChangeForm) -> Done:
+    def change_password(form: PasswordChangeForm) -> FormResult:
         set_password(user, user, form.cleaned_data["new_password1"])
         update_session_auth_hash(request, user)
-        return Done("Your password is changed, and your other logins have ended.")
+        return FormResult("Your password is changed, and your other logins have ended.")
 
     desk.form("password", partial(_password_form, user), change_password)
     offer_keys(desk, user)
     return desk.respond("accounts/account.html", lambda: holdings_of(user))
 
 
-def offer_keys(desk: Desk, owner: User) -> None:
+def offer_keys(desk: MultiForm, owner: User) -> None:
     actor = author_of(desk.request.user)
 
-    def create(form: KeyForm) -> Done:
+    def create(form: KeyForm) -> FormResult:
         given = form.cleaned_data
         terms = {"label": given["label"], "expires_at": given["expires"]}
         key = desk.secret(
@@ -56,23 +56,23 @@ def offer_keys(desk: Desk, owner: User) -> None:
             lambda key: live_key(key_digest(key)) is not None,
             "If the key is lost, revoke it and create another.",
         )
-        return Done("Copy the new key now: it cannot be looked up later.", key)
+        return FormResult("Copy the new key now: it cannot be looked up later.", key)
 
-    def revoke(key_id: str) -> Done:
+    def revoke(key_id: str) -> FormResult:
         if not owner.keys.filter(id=key_id).exists():
             raise Refusal(f"{owner} has no such key.")
-        return Done(f"Revoked {revoke_key(actor, key_id)}.")
+        return FormResult(f"Revoked {revoke_key(actor, key_id)}.")
 
-    def add_signer(form: SignerForm) -> Done:
+    def add_signer(form: SignerForm) -> FormResult:
         pasted = form.cleaned_data["key"]
         if "PRIVATE KEY" in pasted or pasted.startswith("PuTTY"):
             # It must not come back in the page.
             form.data = {}
         entry = signers.add_signer(actor, owner, signers.public_key_in(pasted.replace("\r\n", "\n")))
-        return Done(f"Entry {entry.seq} adds the key.")
+        return FormResult(f"Entry {entry.seq} adds the key.")
 
-    def retire(fingerprint: str) -> Done:
-        return Done(f"Entry {signers.retire_signer(actor, fingerprint).seq} retires the key.")
+    def retire(fingerprint: str) -> FormResult:
+        return FormResult(f"Entry {signers.retire_signer(actor, fingerprint).seq} retires the key.")
 
     desk.form("key", partial(KeyForm, owner), create)
     desk.button("revoke", revoke)

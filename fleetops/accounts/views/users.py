@@ -14,7 +14,7 @@ from fleetops.access import users as people
 from fleetops.access.models import Event, User
 from fleetops.access.permissions import author_of
 from fleetops.accounts import forms
-from fleetops.accounts.multi_form import Desk, Done
+from fleetops.accounts.multi_form import FormResult, MultiForm
 from fleetops.accounts.views.account import holdings_of, offer_keys
 from fleetops.errors import Refusal
 from fleetops.fleets.models import Fleet
@@ -26,9 +26,9 @@ EVENTS_A_PAGE = 100
 
 @form_view
 def users(request: HttpRequest) -> HttpResponse:
-    desk, actor = Desk(request), author_of(request.user)
+    desk, actor = MultiForm(request), author_of(request.user)
 
-    def add_user(form: forms.UserForm) -> Done:
+    def add_user(form: forms.UserForm) -> FormResult:
         given, name = form.cleaned_data, form.cleaned_data["name"]
 
         def add() -> str:
@@ -37,11 +37,11 @@ def users(request: HttpRequest) -> HttpResponse:
             return password
 
         password = desk.secret(add, partial(_is_password_of, name), "If their password is lost, reset it.")
-        return Done(f"Added {name}. Copy their password now: it cannot be looked up later.", password)
+        return FormResult(f"Added {name}. Copy their password now: it cannot be looked up later.", password)
 
-    def add_group(form: forms.NameForm) -> Done:
+    def add_group(form: forms.NameForm) -> FormResult:
         added = groups.add_group(actor, form.cleaned_data["name"])
-        return Done(f"Added the group {added}.", then=reverse("group", args=[added.name]))
+        return FormResult(f"Added the group {added}.", then=reverse("group", args=[added.name]))
 
     def context() -> dict[str, Any]:
         names = Fleet.objects.names()
@@ -63,14 +63,14 @@ def users(request: HttpRequest) -> HttpResponse:
 
 @form_view
 def user(request: HttpRequest, name: str) -> HttpResponse:
-    desk, actor = Desk(request), author_of(request.user)
+    desk, actor = MultiForm(request), author_of(request.user)
     owner = get_object_or_404(User, username=name, removed=False)
 
-    def change(form: forms.ProfileForm) -> Done:
+    def change(form: forms.ProfileForm) -> FormResult:
         said = people.change_user(actor, owner, **form.cleaned_data)
-        return Done(said, then=reverse("account") if owner == actor and not owner.is_superuser else "")
+        return FormResult(said, then=reverse("account") if owner == actor and not owner.is_superuser else "")
 
-    def reset(_: str) -> Done:
+    def reset(_: str) -> FormResult:
         if owner == actor:
             # It would end this login, and a second click would then never see the password.
             raise Refusal("Change your own password on your account page.")
@@ -79,19 +79,19 @@ def user(request: HttpRequest, name: str) -> HttpResponse:
             partial(_is_password_of, name),
             "If their password is lost, reset it again below.",
         )
-        return Done(f"Copy the new password of {owner} now: it cannot be looked up later.", password)
+        return FormResult(f"Copy the new password of {owner} now: it cannot be looked up later.", password)
 
-    def disable(_: str) -> Done:
+    def disable(_: str) -> FormResult:
         people.disable_user(actor, owner)
-        return Done(f"Disabled {owner}. Their logins have ended, and their keys are revoked.")
+        return FormResult(f"Disabled {owner}. Their logins have ended, and their keys are revoked.")
 
-    def enable(_: str) -> Done:
+    def enable(_: str) -> FormResult:
         people.enable_user(actor, owner)
-        return Done(f"{owner} can log in, and make new keys.")
+        return FormResult(f"{owner} can log in, and make new keys.")
 
-    def remove(_: str) -> Done:
+    def remove(_: str) -> FormResult:
         remove_with_keys(actor, owner)
-        return Done(f"Removed {owner}. Their entries stay.", then=reverse("users"))
+        return FormResult(f"Removed {owner}. Their entries stay.", then=reverse("users"))
 
     def context() -> dict[str, Any]:
         owner.refresh_from_db()
@@ -111,19 +111,19 @@ def user(request: HttpRequest, name: str) -> HttpResponse:
 
 @form_view
 def group(request: HttpRequest, name: str) -> HttpResponse:
-    desk, actor, found = Desk(request), author_of(request.user), get_object_or_404(Group, name=name)
+    desk, actor, found = MultiForm(request), author_of(request.user), get_object_or_404(Group, name=name)
 
-    def join(form: forms.MemberForm) -> Done:
+    def join(form: forms.MemberForm) -> FormResult:
         groups.set_membership(actor, found, member := form.cleaned_data["user"], member=True)
-        return Done(f"{member} is now in the group.")
+        return FormResult(f"{member} is now in the group.")
 
-    def leave(member: str) -> Done:
+    def leave(member: str) -> FormResult:
         groups.set_membership(actor, found, people.any_user_named(member), member=False)
-        return Done(f"{member} is no longer in the group.")
+        return FormResult(f"{member} is no longer in the group.")
 
-    def remove(_: str) -> Done:
+    def remove(_: str) -> FormResult:
         groups.remove_group(actor, found)
-        return Done(f"Removed the group {name}, and its grants.", then=reverse("users"))
+        return FormResult(f"Removed the group {name}, and its grants.", then=reverse("users"))
 
     def context() -> dict[str, Any]:
         names = Fleet.objects.names()
@@ -162,19 +162,19 @@ def _is_password_of(name: str, password: str) -> bool:
     return User.objects.get(username=name).check_password(password)
 
 
-def _offer_grants(desk: Desk, holder: grants.Holder) -> None:
+def _offer_grants(desk: MultiForm, holder: grants.Holder) -> None:
     actor = desk.request.user
 
-    def give(form: forms.GrantForm) -> Done:
+    def give(form: forms.GrantForm) -> FormResult:
         given = form.cleaned_data
         more = grants.grant(actor, holder, given["scope"], given["fleet"], given["expires"])
-        return Done(f"{holder} holds '{given['scope']}'{audit.until(given['expires'])}.{more}")
+        return FormResult(f"{holder} holds '{given['scope']}'{audit.until(given['expires'])}.{more}")
 
-    def withdraw(number: str) -> Done:
+    def withdraw(number: str) -> FormResult:
         if not (going := next((each for each in grants.grants_of(holder) if str(each.id) == number), None)):
             raise Refusal("That grant is gone already.")
         grants.withdraw(actor, going)
-        return Done(f"Revoked that grant of '{going.scope}'.")
+        return FormResult(f"Revoked that grant of '{going.scope}'.")
 
     desk.form("grant", forms.GrantForm, give)
     desk.button("withdraw", withdraw)

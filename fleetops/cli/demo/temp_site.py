@@ -22,7 +22,7 @@ START_S, STOP_S, POLL_S = 120, 20, 0.5
 
 
 @dataclass
-class Throwaway:
+class TempSite:
     folder: Path
     process: subprocess.Popen[bytes]
     url: str = ""
@@ -57,7 +57,7 @@ class Throwaway:
 
 
 @contextmanager
-def throwaway_site(bind: str = "127.0.0.1:0") -> Iterator[Throwaway]:
+def temp_site(bind: str = "127.0.0.1:0") -> Iterator[TempSite]:
     with tempfile.TemporaryDirectory(prefix="fleetops-demo-") as name:
         folder = Path(name)
         with (folder / "up.txt").open("wb") as output:
@@ -71,7 +71,7 @@ def throwaway_site(bind: str = "127.0.0.1:0") -> Iterator[Throwaway]:
                 start_new_session=True,
             )
         try:
-            site = Throwaway(folder, process)
+            site = TempSite(folder, process)
             site.wait_for(lambda: "fleetops is up" in site.said, "The site", START_S)
             site.url = re.findall(r"Thread +(\S+)/", site.said)[0]
             yield site

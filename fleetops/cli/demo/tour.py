@@ -13,7 +13,7 @@ from typing import Any
 import httpx2
 import numpy as np
 
-from fleetops.cli.demo.temp_site import Throwaway
+from fleetops.cli.demo.temp_site import TempSite
 from fleetops.sizing.outcomes.findings import SETTLING_SHARE
 from fleetops.sizing.traffic.history import SETTLED_AFTER
 from fleetops.thread.summaries import expectation
@@ -43,7 +43,7 @@ def busiest(shapes: list[dict[str, Any]]) -> dict[str, Any] | None:
 
 
 class Tour:
-    def __init__(self, site: Throwaway, day_s: int, write: Callable[[str], None]) -> None:
+    def __init__(self, site: TempSite, day_s: int, write: Callable[[str], None]) -> None:
         self._site, self._day_s, self._write = site, day_s, write
 
     def run(self) -> None:

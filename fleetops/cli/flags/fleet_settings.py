@@ -5,11 +5,11 @@ from dataclasses import fields
 from typing import Any
 
 from fleetops.cli.flags import common
-from fleetops.fleets.backends.source import Source
+from fleetops.fleets.backends.source import FleetSource
 from fleetops.fleets.models import DEFAULT_RULES, DEFAULT_SLOTS, ENCODING_SLOTS, Roll
-from fleetops.fleets.settings import Choices
+from fleetops.fleets.settings import FleetSettings
 from fleetops.record.figures import Level
-from serving.protocol.routing_table import Policy
+from serving.protocol.routing_table import RoutingPolicy
 
 
 def add_source(parser: ArgumentParser, *, new: bool) -> None:
@@ -42,8 +42,8 @@ def add_source(parser: ArgumentParser, *, new: bool) -> None:
     )
 
 
-def source_in(options: dict[str, Any]) -> Source:
-    return Source(**{field.name: options[field.name] for field in fields(Source)})
+def source_in(options: dict[str, Any]) -> FleetSource:
+    return FleetSource(**{field.name: options[field.name] for field in fields(FleetSource)})
 
 
 def add_choices(parser: ArgumentParser) -> None:
@@ -75,7 +75,9 @@ def add_choices(parser: ArgumentParser) -> None:
         "--time-zone", metavar="Europe/Berlin", help="where its cycles begin at midnight (at first: UTC)"
     )
     routing = parser.add_argument_group("routing, with the values that a fleet starts with")
-    routing.add_argument("--policy", choices=list(map(str, Policy)), help=f"at first {DEFAULT_RULES.policy}")
+    routing.add_argument(
+        "--policy", choices=list(map(str, RoutingPolicy)), help=f"at first {DEFAULT_RULES.policy}"
+    )
     routing.add_argument(
         "--queue-limit",
         type=int,
@@ -135,5 +137,5 @@ def add_choices(parser: ArgumentParser) -> None:
     described.add_argument("--device", metavar="NAME")
 
 
-def choices_in(options: dict[str, Any]) -> Choices:
-    return Choices(**{field.name: options[field.name] for field in fields(Choices)})
+def choices_in(options: dict[str, Any]) -> FleetSettings:
+    return FleetSettings(**{field.name: options[field.name] for field in fields(FleetSettings)})

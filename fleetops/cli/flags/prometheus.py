@@ -9,13 +9,13 @@ from fleetops.errors import Refusal
 from fleetops.fleets.models import Fleet
 from fleetops.sizing.models import Prometheus
 from fleetops.sizing.prometheus import connection
-from fleetops.sizing.prometheus.connection import CYCLES_BACKFILLED, Wishes
+from fleetops.sizing.prometheus.connection import CYCLES_BACKFILLED, PrometheusSettings
 from fleetops.sizing.prometheus.preflight import try_out
 from fleetops.sizing.prometheus.queries import KINDS
 
 
 @dataclass(frozen=True)
-class Connection:
+class PrometheusFlags:
     """What the flags ask for. It has been tried, and is not yet saved."""
 
     source: Prometheus | None
@@ -65,14 +65,14 @@ def add_prometheus(parser: ArgumentParser, *, new: bool) -> None:
         group.add_argument("--no-prometheus", action="store_true", help="stop polling; what was read stays")
 
 
-def connection_in(options: dict[str, Any], fleet: Fleet) -> Connection | None:
+def connection_in(options: dict[str, Any], fleet: Fleet) -> PrometheusFlags | None:
     """`fleet` is as it is about to be. None if no flag speaks of Prometheus."""
-    wishes = Wishes(**{field.name: options[field.name] for field in fields(Wishes)})
-    wished, before = wishes != Wishes(queries=[]), connection.source_of(fleet)
+    wishes = PrometheusSettings(**{field.name: options[field.name] for field in fields(PrometheusSettings)})
+    wished, before = wishes != PrometheusSettings(queries=[]), connection.source_of(fleet)
     if options["no_prometheus"]:
         if wished or not before:
             raise Refusal("--no-prometheus goes with no other flag for it, and a fleet that is polled.")
-        return Connection(None, [f"{fleet} is no longer polled. What was read stays."])
+        return PrometheusFlags(None, [f"{fleet} is no longer polled. What was read stays."])
     if not wished:
         return None
     source = connection.planned(fleet, wishes)
@@ -84,4 +84,4 @@ def connection_in(options: dict[str, Any], fleet: Fleet) -> Connection | None:
     sentences.append(f"While `up` runs, it is read from {source.polled_until:%d %b %H:%M} UTC onward.")
     if before and not wishes.backfill:
         sentences.append("--backfill 7d reads earlier days again.")
-    return Connection(source, sentences, found.replicas)
+    return PrometheusFlags(source, sentences, found.replicas)

@@ -13,14 +13,14 @@ from fleetops.fleets.timeline import Period
 
 
 @dataclass(frozen=True)
-class Decided:
+class DecidedSeries:
     # The lowest floor and the highest ceiling.
     size: list[Line]
     target: list[Line]
     begun: list[Period]
 
 
-def decided_in(fleet: Fleet, window: Window) -> Decided:
+def decided_in(fleet: Fleet, window: Window) -> DecidedSeries:
     periods = [each for each in fleet.timeline(window.begins).periods if each.begins <= window.ends]
     changes, starts = [each.begins.timestamp() for each in periods], window.edges[:-1]
     moments = np.unique(
@@ -30,7 +30,7 @@ def decided_in(fleet: Fleet, window: Window) -> Decided:
     said = np.array([(np.nan,) * 3, *terms])[np.searchsorted(changes, moments, "right")]
     firsts = np.searchsorted(moments, starts)
     lowest, highest = np.fmin.reduceat(said, firsts), np.fmax.reduceat(said, firsts)
-    return Decided(
+    return DecidedSeries(
         [_line("floor", lowest[:, 0].tolist()), _line("ceiling", highest[:, 1].tolist())],
         [_line("target", highest[:, 2].tolist())],
         [each for each in periods if each.begins >= window.begins],

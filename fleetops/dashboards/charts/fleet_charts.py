@@ -27,7 +27,7 @@ REPLICA_EVENTS_READ = 2000
 
 
 @dataclass(frozen=True)
-class Happening:
+class ChartEvent:
     at: datetime
     kind: str
     subject: str
@@ -35,7 +35,7 @@ class Happening:
     why: str
 
 
-class Board:
+class FleetCharts:
     def __init__(self, fleet: Fleet, window: Window) -> None:
         self._fleet, self._window, self._decided = fleet, window, decided_in(fleet, window)
         self._steps = Steps(
@@ -71,27 +71,27 @@ class Board:
                     marks[kind][step] = count
         return {kind: dict(own) for kind, own in marks.items()}
 
-    def happenings(self) -> list[Happening]:
+    def happenings(self) -> list[ChartEvent]:
         """The latest."""
         events = {kind: rows.order_by("-at")[:EVENTS_SHOWN] for kind, rows in self._events().items()}
         found = [*map(_of_decision, self._decided.begun[-EVENTS_SHOWN:])]
         for at, before, after, why in events[SCALING].values_list("at", "before", "after", "reason"):
-            found.append(Happening(at, SCALING, f"{before} to {after}", "", why))
+            found.append(ChartEvent(at, SCALING, f"{before} to {after}", "", why))
         for at, replica_id, why in events[EJECTION].values_list("at", "replica", "reason"):
-            found.append(Happening(at, EJECTION, replica_id, self._page_of(replica_id), why))
+            found.append(ChartEvent(at, EJECTION, replica_id, self._page_of(replica_id), why))
         found += self._of_replicas()
         return sorted(found, key=lambda each: each.at, reverse=True)[:EVENTS_SHOWN]
 
-    def _of_replicas(self) -> Iterator[Happening]:
+    def _of_replicas(self) -> Iterator[ChartEvent]:
         """Many of a kind that came within a minute, for one reason, take one line."""
         latest = self._replica_events().order_by("-at")[:REPLICA_EVENTS_READ]
         for (kind, why, _), group in groupby(latest, lambda e: (e.kind, e.reason, e.at.timestamp() // 60)):
             alike = list(group)
             if len(alike) > REPLICAS_NAMED:
-                yield Happening(alike[-1].at, kind, f"{len(alike):,} replicas", "", why)
+                yield ChartEvent(alike[-1].at, kind, f"{len(alike):,} replicas", "", why)
             else:
                 yield from (
-                    Happening(e.at, kind, e.replica_id, self._page_of(e.replica_id), why) for e in alike
+                    ChartEvent(e.at, kind, e.replica_id, self._page_of(e.replica_id), why) for e in alike
                 )
 
     def _page_of(self, replica_id: str) -> str:
@@ -108,10 +108,10 @@ class Board:
         }
 
 
-def _of_decision(period: Period) -> Happening:
+def _of_decision(period: Period) -> ChartEvent:
     decision, seq = period.decision, period.decision.entry_id
     floor, ceiling = decision.floor, decision.ceiling
     size = f"Fixed at {floor}" if floor == ceiling else f"From {floor} to {ceiling}"
     until = f", until {decision.ends_at:%-d %b %H:%M} UTC" if decision.ends_at else ""
     back = " It is back in force, after a temporary decision." if period.resumes else ""
-    return Happening(period.begins, DECISION, f"entry {seq}", f"/entries/{seq}/", f"{size}{until}.{back}")
+    return ChartEvent(period.begins, DECISION, f"entry {seq}", f"/entries/{seq}/", f"{size}{until}.{back}")

@@ -19,7 +19,7 @@ GAP = "\N{EN DASH}"
 
 
 @dataclass(frozen=True)
-class Key:
+class LegendItem:
     """Of one line: its figure for the whole window, and for dashboard.js, that of each step."""
 
     name: str
@@ -33,7 +33,7 @@ class Drawn:
     panel: Panel
     plot: Plot
     lines: list[tuple[str, str]]
-    keys: list[Key]
+    keys: list[LegendItem]
 
 
 @lru_cache(4096)
@@ -69,7 +69,7 @@ def draw(panel: Panel) -> Drawn:
         overall = line.values[-1] if line in panel.bounds else line.overall
         kind = "" if line in panel.bounds or panel.unit == "s" else "mean "
         steps = "|".join([GAP if value is None else word(value) for value in line.values])
-        keys.append(Key(line.name, style, GAP if overall is None else kind + word(overall), steps))
+        keys.append(LegendItem(line.name, style, GAP if overall is None else kind + word(overall), steps))
     # The bounds first, so that they lie under the figures.
     return Drawn(panel, laid, list(zip(styles, laid.paths, strict=True))[::-1], keys)
 
@@ -97,9 +97,9 @@ def mark_paths(marks: Mapping[str, Mapping[int, int]], steps: int) -> list[tuple
     return paths
 
 
-def mark_keys(marks: Mapping[str, Mapping[int, int]], steps: int) -> Sequence[Key]:
+def mark_keys(marks: Mapping[str, Mapping[int, int]], steps: int) -> Sequence[LegendItem]:
     return [
-        Key(
+        LegendItem(
             f"{kind}s",
             kind,
             str(sum(counts.values())),

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 
 import numpy as np
 
-from fleetops.dashboards.charts.decisions import Decided
+from fleetops.dashboards.charts.decisions import DecidedSeries
 from fleetops.dashboards.charts.panels import Line, Panel
 from fleetops.dashboards.charts.window import Window
 from fleetops.fleets.models import DAY_S, Fleet
@@ -17,7 +17,7 @@ from fleetops.sizing.traffic.trace import Floats, Gauge
 ARRIVALS = "arrivals"
 
 
-def observed_panels(fleet: Fleet, window: Window, decided: Decided) -> list[Panel]:
+def observed_panels(fleet: Fleet, window: Window, decided: DecidedSeries) -> list[Panel]:
     sums = _sums(fleet, window)
 
     def line(name: str, series: str, scale: float = 1, *, of_all_requests: bool = False) -> Line:

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 from django.db.models import Func, JSONField
 
-from fleetops.dashboards.charts.decisions import Decided
+from fleetops.dashboards.charts.decisions import DecidedSeries
 from fleetops.dashboards.charts.panels import Line, Panel
 from fleetops.dashboards.charts.window import Window
 from fleetops.dashboards.failure_causes import causes_among, in_words
@@ -50,7 +50,7 @@ class Steps:
         return Panel(name, title, unit, rates, counts=[self.line(*each) for each in exact.items()])
 
 
-def fleet_panels(steps: Steps, decided: Decided) -> list[Panel]:
+def fleet_panels(steps: Steps, decided: DecidedSeries) -> list[Panel]:
     service_s = _share(steps.total.busy_slot_s, steps.total.admitted) or 0
 
     def demand_slot_s(each: Slice) -> float:

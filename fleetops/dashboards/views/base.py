@@ -10,7 +10,7 @@ from django.views.decorators.http import require_safe
 from django.views.decorators.vary import vary_on_headers
 
 from fleetops.access.models import Scope
-from fleetops.access.permissions import Reach, reach
+from fleetops.access.permissions import FleetScope, reach
 from fleetops.dashboards.charts.panels import Panel
 from fleetops.dashboards.charts.window import RANGES, BadWindow
 from fleetops.fleets.models import Fleet
@@ -43,7 +43,7 @@ def show(request: HttpRequest, page: str, context: dict[str, Any]) -> HttpRespon
     return render(request, live if is_refresh(request) else f"dashboards/{page}.html", context)
 
 
-def watched(request: HttpRequest) -> Reach:
+def watched(request: HttpRequest) -> FleetScope:
     return reach(request.user, Scope.METRICS)
 
 

@@ -3,29 +3,29 @@ from typing import Any
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
 
-from fleetops.dashboards.alerts import concerns_in
+from fleetops.dashboards.alerts import alerts_in
 from fleetops.dashboards.ceiling import at_the_ceiling
 from fleetops.dashboards.charts import layout
-from fleetops.dashboards.charts.fleet_charts import Board
+from fleetops.dashboards.charts.fleet_charts import FleetCharts
 from fleetops.dashboards.charts.panels import download_panel
 from fleetops.dashboards.charts.window import Window
-from fleetops.dashboards.snapshot import Condition, Scene
+from fleetops.dashboards.snapshot import FleetSnapshot, SiteSnapshot
 from fleetops.dashboards.top_keys import heaviest_keys
 from fleetops.dashboards.views import base
 from fleetops.dashboards.views.base import dashboard_view
-from fleetops.fleets.backends.replica_spec import recipe_of
+from fleetops.fleets.backends.replica_spec import replica_spec_of
 from fleetops.fleets.models import DAY_S, Alert, Fleet
 from fleetops.fleets.url_rules import live_fleet
 from fleetops.sizing.observed import observation_of
-from serving.protocol.messages import State
+from serving.protocol.messages import ReplicaState
 
 REPLICAS_SHOWN, FAILURES_SHOWN = 30, 3
 
 
 @dashboard_view
 def overview(request: HttpRequest) -> HttpResponse:
-    scene = Scene(base.watched_fleets(request))
-    concerns = concerns_in(scene, with_nodes=base.watched(request).everywhere)
+    scene = SiteSnapshot(base.watched_fleets(request))
+    concerns = alerts_in(scene, with_nodes=base.watched(request).everywhere)
     rank = {each.fleet: place for place, each in reversed(list(enumerate(concerns)))}
     ordered = sorted(scene.conditions, key=lambda own: rank.get(own.fleet.name, len(concerns)))
     rows = [(own, observation_of(own.fleet)) for own in ordered]
@@ -35,12 +35,12 @@ def overview(request: HttpRequest) -> HttpResponse:
 @dashboard_view
 def fleet(request: HttpRequest, name: str) -> HttpResponse:
     found, window = live_fleet(request, name), Window.asked(request.GET)
-    scene = Scene([found])
+    scene = SiteSnapshot([found])
     [own] = scene.conditions
     context = base.about(request, found) | {
         "scene": scene,
         "own": own,
-        "concerns": concerns_in(scene, with_nodes=False),
+        "concerns": alerts_in(scene, with_nodes=False),
         "ceiling": at_the_ceiling(scene, own) if Alert.CEILING in found.alerts else None,
         "heaviest": heaviest_keys(found)
         if own.queued or own.latest.late or Alert.CEILING in found.alerts
@@ -61,20 +61,20 @@ def charts(request: HttpRequest, name: str) -> HttpResponse:
 
 @dashboard_view
 def chart_csv(request: HttpRequest, name: str, chart: str) -> HttpResponse:
-    board = Board(live_fleet(request, name), window := Window.asked(request.GET))
+    board = FleetCharts(live_fleet(request, name), window := Window.asked(request.GET))
     return download_panel(name, base.panel_named(board.panels, chart), window)
 
 
 def _charts(found: Fleet, window: Window) -> dict[str, Any]:
-    board = Board(found, window)
+    board = FleetCharts(found, window)
     # Imported traffic has no rollups, so a long range of it is slow to read.
     refresh_s = None if found.observed and window.span_s > DAY_S else window.refresh_s
     context = {"total": board.total, "happenings": board.happenings(), "refresh_s": refresh_s}
     return context | layout.context_of(window, board.panels, board.marks())
 
 
-def _replicas(scene: Scene, own: Condition, *, everyone: bool) -> dict[str, Any]:
-    troubled_first = sorted(own.replicas, key=lambda each: each.state == State.READY)
+def _replicas(scene: SiteSnapshot, own: FleetSnapshot, *, everyone: bool) -> dict[str, Any]:
+    troubled_first = sorted(own.replicas, key=lambda each: each.state == ReplicaState.READY)
     rows = []
     shown = troubled_first if everyone else troubled_first[:REPLICAS_SHOWN]
     for each in (*shown, *own.failures[:FAILURES_SHOWN]):
@@ -88,7 +88,7 @@ def _replicas(scene: Scene, own: Condition, *, everyone: bool) -> dict[str, Any]
                 report and report.loads.get(each.id),
             )
         )
-    digest = recipe_of(own.fleet).digest if own.replicas else ""
+    digest = replica_spec_of(own.fleet).digest if own.replicas else ""
     return {
         "replicas": rows,
         "more_replicas": len(own.replicas) - len(shown),

@@ -8,7 +8,7 @@ from django.shortcuts import get_object_or_404, redirect
 from django.utils import timezone
 
 from fleetops.access.models import Scope
-from fleetops.dashboards.charts.fleet_charts import Board
+from fleetops.dashboards.charts.fleet_charts import FleetCharts
 from fleetops.dashboards.charts.panels import Panel
 from fleetops.dashboards.charts.publishing import distilled
 from fleetops.dashboards.charts.routed import replica_panels
@@ -39,7 +39,7 @@ def watchers_who_write(request: HttpRequest, name: str, **path: object) -> None:
 @form_view
 @explains_bad_windows
 def of_the_fleet(request: HttpRequest, name: str, chart: str) -> HttpResponse:
-    return _lesson(request, name, chart, lambda fleet, window: Board(fleet, window).panels)
+    return _lesson(request, name, chart, lambda fleet, window: FleetCharts(fleet, window).panels)
 
 
 @form_view

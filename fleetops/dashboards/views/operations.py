@@ -34,7 +34,7 @@ NODE_EFFECTS = {
 KEEPS_SIZE = " The fleet keeps the size that was decided."
 
 
-class Period(forms.CharField):
+class ThrottlePeriod(forms.CharField):
     def __init__(self, initial: str) -> None:
         super().__init__(label="For", initial=initial, help_text="Such as 90s, 30m or 12h.")
 
@@ -54,7 +54,9 @@ def replica(request: HttpRequest, name: str, replica_id: str, action: str) -> Ht
         operations.operate(request.user, found, action, given.get("period"))
         return f"The {action} of {found} is asked for. The control loop carries it out."
 
-    fields: dict[str, forms.Field] = {"period": Period("15m")} if action == operations.Action.EJECT else {}
+    fields: dict[str, forms.Field] = (
+        {"period": ThrottlePeriod("15m")} if action == operations.Action.EJECT else {}
+    )
     back = f"/dashboard/{name}/replicas/{found}/" * (fleet.id in watched(request))
     return _confirm(request, action, f"the replica {found} of {name}", effect + KEEPS_SIZE, fields, act, back)
 
@@ -71,7 +73,7 @@ def key(request: HttpRequest, name: str, key_id: str, action: str) -> HttpRespon
         restraint = throttles.restrain(request.user, key_id, fleet.id, given["period"], given.get("rate"))
         return f"{found} is {restraint}."
 
-    fields: dict[str, forms.Field] = {} if action == "resume" else {"period": Period("30m")}
+    fields: dict[str, forms.Field] = {} if action == "resume" else {"period": ThrottlePeriod("30m")}
     if action == "throttle":
         hint = _recent_rate(fleet, key_id) if fleet.id in watched(request) else ""
         fields = {

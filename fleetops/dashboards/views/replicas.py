@@ -29,7 +29,7 @@ EJECTIONS_SHOWN = 10
 @dashboard_view
 def replica(request: HttpRequest, name: str, replica_id: str) -> HttpResponse:
     found = get_object_or_404((fleet := live_fleet(request, name)).replicas, id=replica_id)
-    window, wish = _window(request, found), operations.wishes_for([found]).get(found.id)
+    window, wish = _window(request, found), operations.pending_operations([found]).get(found.id)
     actions = [action.value for action in operations.Action if not operations.obstacle(found, action)]
     context = base.about(request, fleet) | {
         "replica": found,

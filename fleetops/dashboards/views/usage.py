@@ -11,14 +11,14 @@ from fleetops.dashboards.views import base
 from fleetops.dashboards.views.base import dashboard_view
 from fleetops.fleets.models import Fleet
 from fleetops.fleets.url_rules import fleet_known_to
-from serving.router.metrics.meter import Use
+from serving.router.metrics.meter import KeyUsage
 
 ROWS_SHOWN = 100
 
 
 @dashboard_view
 def usage(request: HttpRequest, name: str = "") -> HttpResponse:
-    (window, rows), total = _usage(request, name), Use()
+    (window, rows), total = _usage(request, name), KeyUsage()
     for row in rows:
         total.absorb(row.use)
     context = {

@@ -3,8 +3,8 @@
 from django.conf import settings
 
 from fleetops.fleets.models import Fleet
-from serving.policy.placement import Need
-from serving.protocol.messages import Order, Recipe, Task
+from serving.policy.placement import ResourceRequest
+from serving.protocol.messages import ReplicaSpec, SealedSpec, Task
 from serving.weights import ModelSource
 
 # Beside its weights and cache: a process's own, and on a GPU also CUDA's and a step's.
@@ -13,12 +13,12 @@ CPU_OVERHEAD_BYTES, GPU_OVERHEAD_BYTES = 2**28, 3 * 2**29
 CACHE_ROOM = 1.25
 
 
-def recipe_of(fleet: Fleet) -> Recipe:
+def replica_spec_of(fleet: Fleet) -> ReplicaSpec:
     if fleet.urls:
         # Only the routers count a listed server's slots, so changing them replaces nothing.
-        return Recipe(task=Task(fleet.task), upstream_model=fleet.upstream_model)
+        return ReplicaSpec(task=Task(fleet.task), upstream_model=fleet.upstream_model)
     source = ModelSource(fleet.model, fleet.revision, fleet.trust_remote_code, fleet.model_stamp)
-    return Recipe(
+    return ReplicaSpec(
         task=Task(fleet.task),
         slots=0 if fleet.command else fleet.slots,
         model=None if fleet.command else source,
@@ -30,13 +30,13 @@ def recipe_of(fleet: Fleet) -> Recipe:
     )
 
 
-def sealed(recipe: Recipe) -> Order:
+def sealed(recipe: ReplicaSpec) -> SealedSpec:
     seal = recipe.seal_with(settings.SECRET_KEY.encode()) if recipe.runs_code else ""
-    return Order(**dict(recipe), seal=seal)
+    return SealedSpec(**dict(recipe), seal=seal)
 
 
-def need_of(fleet: Fleet) -> Need:
-    recipe = recipe_of(fleet)
+def resource_request_of(fleet: Fleet) -> ResourceRequest:
+    recipe = replica_spec_of(fleet)
     least, wanted = fleet.memory_bytes, recipe.memory_bytes
     if recipe.model and not wanted and recipe.gpus:
         least = fleet.weight_bytes + GPU_OVERHEAD_BYTES + round(fleet.kv_cache_bytes * CACHE_ROOM)
@@ -45,4 +45,4 @@ def need_of(fleet: Fleet) -> Need:
         least = fleet.weight_bytes + CPU_OVERHEAD_BYTES + fleet.kv_cache_bytes
         # Forks share their standby's weights.
         wanted = least - fleet.weight_bytes * fleet.standby
-    return Need(recipe.gpus, least, wanted, recipe.runs_code, recipe.setup)
+    return ResourceRequest(recipe.gpus, least, wanted, recipe.runs_code, recipe.setup)

@@ -35,7 +35,7 @@ NO_SOURCE: dict[str, Any] = {
 
 
 @dataclass(frozen=True)
-class Source:
+class FleetSource:
     """What is left out stays as it is."""
 
     model: str | None = None

@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 
 from fleetops.errors import Refusal
-from fleetops.fleets.backends.replica_spec import recipe_of
+from fleetops.fleets.backends.replica_spec import replica_spec_of
 from fleetops.fleets.models import Fleet, Replica
-from serving.protocol.messages import State
+from serving.protocol.messages import ReplicaState
 
 MAX_KEY_LENGTH = 8192
 
@@ -50,10 +50,10 @@ def share_keys(fleet: Fleet, working: Fleet) -> None:
 
 def keys_in_use(fleet: Fleet, live: Sequence[Replica]) -> dict[str, str]:
     """By replica. One that the fleet no longer lists keeps its last key until it has stopped."""
-    listed = [each for each in live if each.is_listed and each.state != State.STOPPED]
+    listed = [each for each in live if each.is_listed and each.state != ReplicaState.STOPPED]
     keys = {each.id: fleet.replica_keys.get(each.id) for each in listed}
     for kind in (fleet.as_before(), fleet) if listed and not fleet.removed_at else ():
-        digest = recipe_of(kind).digest
+        digest = replica_spec_of(kind).digest
         own = (each for each in listed if each.digest == digest and each.url in kind.urls)
         keys |= {each.id: kind.upstream_keys.get(each.url) for each in own}
     return {replica_id: key for replica_id, key in keys.items() if key}

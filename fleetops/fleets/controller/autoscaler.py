@@ -12,15 +12,15 @@ from django.db.models import OuterRef, Subquery
 from django.utils import timezone
 from redis import Redis
 
-from fleetops.fleets.backends.replica_spec import recipe_of
+from fleetops.fleets.backends.replica_spec import replica_spec_of
 from fleetops.fleets.controller import ceiling_alert, scaling_messages
 from fleetops.fleets.metrics import arrivals
 from fleetops.fleets.models import Decision, Fleet, Replica, Scaling
 from fleetops.fleets.timeline import Timeline
 from serving.policy import scaling
-from serving.policy.scaling import Cause, Memory, Promise, Readings
+from serving.policy.scaling import ScalerState, ScalingCause, ScalingConfig, ScalingMetrics
 from serving.protocol import routing_table
-from serving.protocol.messages import Recipe, State
+from serving.protocol.messages import ReplicaSpec, ReplicaState
 from serving.protocol.redis_clients import shared_time
 from serving.router.metrics import per_second
 
@@ -74,7 +74,7 @@ def _cold_starts(fleet_id: str, setup: str, *_signs_of_a_new_one: object) -> lis
 
 
 @dataclass(frozen=True)
-class Sized:
+class DesiredSize:
     count: int
     ceiling: int
     # Why a replica that is over that goes.
@@ -103,17 +103,17 @@ class Autoscaler:
             redis.hdel(MEMORIES, *gone)
             redis.hdel(TIMED_MODELS, *gone)
 
-    def size(self, fleet: Fleet, counted: Sequence[Replica]) -> Sized:
+    def size(self, fleet: Fleet, counted: Sequence[Replica]) -> DesiredSize:
         history = self._histories.get(fleet.id) or histories_of([fleet.id])[fleet.id]
         decision, last = history.decision, history.last_change
         if fleet.removed_at:
-            return Sized(0, 0, "The fleet was removed.", decision)
+            return DesiredSize(0, 0, "The fleet was removed.", decision)
         # Until an update has worked, the replicas that are added are of the earlier kind.
-        recipe = recipe_of(fleet.as_before())
+        recipe = replica_spec_of(fleet.as_before())
         readings, memory = self._readings(fleet, counted), self._recall(fleet, recipe, counted)
         starts = history.cold_starts(recipe.setup, readings.ready) or [ASSUMED_START_S]
         starts = [LISTED_START_S] if fleet.urls else starts
-        promise = Promise(
+        promise = ScalingConfig(
             decision.floor, decision.ceiling, decision.queue_target_s, fleet.slots, median(starts)
         )
         coming = _coming(history, max(starts))
@@ -122,7 +122,7 @@ class Autoscaler:
         before = last.after if last else 0
         verdict = scaling.scale(promise, before, readings, memory)
         self._redis.hset(MEMORIES, fleet.id, msgspec.json.encode(memory))
-        if verdict.cause != Cause.NONE:
+        if verdict.cause != ScalingCause.NONE:
             last = fleet.scalings.create(
                 before=before,
                 after=verdict.count,
@@ -137,13 +137,15 @@ class Autoscaler:
                 },
             )
         ceiling_alert.update(self._redis, fleet, promise, readings, verdict)
-        return Sized(verdict.count, promise.ceiling, last.reason if last else "", decision, verdict.needed)
+        return DesiredSize(
+            verdict.count, promise.ceiling, last.reason if last else "", decision, verdict.needed
+        )
 
-    def _readings(self, fleet: Fleet, counted: Sequence[Replica]) -> Readings:
+    def _readings(self, fleet: Fleet, counted: Sequence[Replica]) -> ScalingMetrics:
         queued = routing_table.queued(self._redis, fleet.id)
-        return Readings(
-            ready=sum(replica.state == State.READY for replica in counted),
-            starting=sum(replica.state == State.STARTING for replica in counted),
+        return ScalingMetrics(
+            ready=sum(replica.state == ReplicaState.READY for replica in counted),
+            starting=sum(replica.state == ReplicaState.STARTING for replica in counted),
             in_flight=sum(routing_table.in_flight(self._redis, [replica.id for replica in counted]).values()),
             queued=queued,
             waited_s=per_second.longest_wait_s(self._redis, fleet.id) if queued else 0,
@@ -151,14 +153,14 @@ class Autoscaler:
             **msgspec.structs.asdict(self._pulses[fleet.id]),
         )
 
-    def _recall(self, fleet: Fleet, recipe: Recipe, counted: Sequence[Replica]) -> Memory:
+    def _recall(self, fleet: Fleet, recipe: ReplicaSpec, counted: Sequence[Replica]) -> ScalerState:
         model = _model_of(recipe.setup, recipe.upstream_model)
         try:
-            memory = msgspec.json.decode(self._memories[fleet.id], type=Memory)
+            memory = msgspec.json.decode(self._memories[fleet.id], type=ScalerState)
         except (KeyError, msgspec.DecodeError):
             memory = _from_samples(fleet, model)
         timed = self._timed_models.get(fleet.id)
-        serving = (each for each in counted if each.state == State.READY)
+        serving = (each for each in counted if each.state == ReplicaState.READY)
         # During a rollout the old model's answers still come in, so they are dropped when it ends.
         if timed != model and all(
             _model_of(e.setup, e.recipe.get("upstream_model")) == model for e in serving
@@ -173,7 +175,7 @@ def _model_of(setup: str, upstream_model: str | None) -> str:
     return f"{setup} {upstream_model or ''}"
 
 
-def _from_samples(fleet: Fleet, model: str) -> Memory:
+def _from_samples(fleet: Fleet, model: str) -> ScalerState:
     """The latest service times in the database, of requests that came after any other model had left."""
     now = timezone.now()
     since = now - timedelta(days=1)
@@ -185,7 +187,11 @@ def _from_samples(fleet: Fleet, model: str) -> Memory:
     for _, block in arrivals.blocks(fleet, since, now):
         later = [each.service_ms / 1000 for each in block.services if each.arrived_at > since.timestamp()]
         times = later or times
-    return Memory(fmean(times), fmean(each * each for each in times), len(times)) if times else Memory()
+    return (
+        ScalerState(fmean(times), fmean(each * each for each in times), len(times))
+        if times
+        else ScalerState()
+    )
 
 
 def _coming(history: History, slowest_s: float) -> Decision | None:

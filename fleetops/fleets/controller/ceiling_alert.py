@@ -6,7 +6,7 @@ from redis import Redis
 
 from fleetops.fleets.controller import scaling_messages
 from fleetops.fleets.models import Alert, Fleet
-from serving.policy.scaling import Promise, Readings, Verdict
+from serving.policy.scaling import ScalingConfig, ScalingMetrics, ScalingResult
 
 logger = logging.getLogger(__name__)
 
@@ -14,7 +14,9 @@ logger = logging.getLogger(__name__)
 RECENTLY_LATE, RECENTLY_LATE_S = "fleetops:recently-late:", 10
 
 
-def update(redis: Redis, fleet: Fleet, promise: Promise, readings: Readings, verdict: Verdict) -> None:
+def update(
+    redis: Redis, fleet: Fleet, promise: ScalingConfig, readings: ScalingMetrics, verdict: ScalingResult
+) -> None:
     """Raises, keeps or ends it. Called at each step of the control loop."""
     if readings.late or readings.waited_s > promise.queue_target_s:
         redis.set(RECENTLY_LATE + fleet.id, 1, ex=RECENTLY_LATE_S)

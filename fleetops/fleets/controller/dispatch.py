@@ -8,31 +8,31 @@ from datetime import timedelta
 from django.utils import timezone
 from redis import Redis
 
-from fleetops.fleets.backends.replica_spec import recipe_of, sealed
+from fleetops.fleets.backends.replica_spec import replica_spec_of, sealed
 from fleetops.fleets.controller.nodes import Seen
-from fleetops.fleets.controller.replica_set import Resizer
+from fleetops.fleets.controller.replica_set import ReplicaSetController
 from fleetops.fleets.models import Fleet, Replica
 from serving.node import tasks
-from serving.policy.placement import NoRoom
+from serving.policy.placement import Unschedulable
 from serving.protocol import replica_flags, routing_table
-from serving.protocol.messages import Instruction, Order, Recipe, StartOrder, State
+from serving.protocol.messages import NodeCommand, ReplicaSpec, ReplicaState, SealedSpec, StartCommand
 from serving.protocol.redis_clients import shared_time
-from serving.protocol.replica_flags import MARK_S, Mark
+from serving.protocol.replica_flags import MARK_S, ReplicaFlag
 
 DRAIN_DEADLINE = timedelta(minutes=5)
 # For a node, so that the message stays small. The rest follow at the next step.
 STARTS_A_STEP = 64
 
 
-class Orders:
+class Dispatcher:
     """For one step of the control loop."""
 
     def __init__(self, redis: Redis, nodes: Mapping[str, Seen]) -> None:
         self._redis = redis
         self._reports = {name: seen.report for name, seen in nodes.items() if seen.report}
         self._counts_are_whole = routing_table.counts_are_whole(redis)
-        self._instructions = {node: Instruction() for node in self._reports}
-        self._standbys: defaultdict[str, dict[str, Order]] = defaultdict(dict)
+        self._instructions = {node: NodeCommand() for node in self._reports}
+        self._standbys: defaultdict[str, dict[str, SealedSpec]] = defaultdict(dict)
 
     def stop_strays(self, live: Sequence[Replica], routed: Collection[str]) -> None:
         """A node lets go of a server that has moved only if its fleet is `routed`, with the new owner."""
@@ -42,29 +42,33 @@ class Orders:
                 if replica := known.get(replica_id):
                     is_stray = replica.node != node and replica.fleet_id in routed
                 else:
-                    is_stray = told.state not in (State.DRAINING, State.STOPPED)
+                    is_stray = told.state not in (ReplicaState.DRAINING, ReplicaState.STOPPED)
                 if is_stray:
                     self._instructions[node].stop.append(replica_id)
 
     def start_and_stop(self, fleet: Fleet, live: Sequence[Replica]) -> None:
         """Call it once the rotation is published: only then is a replica that is idle so for good."""
-        in_flight = routing_table.in_flight(self._redis, [r.id for r in live if r.state == State.DRAINING])
+        in_flight = routing_table.in_flight(
+            self._redis, [r.id for r in live if r.state == ReplicaState.DRAINING]
+        )
         for replica in live:
-            if replica.state == State.DRAINING:
+            if replica.state == ReplicaState.DRAINING:
                 self._stop_once_drained(replica, in_flight[replica.id])
-            elif (replica.state == State.STARTING or replica.is_listed) and replica.node in self._reports:
+            elif (
+                replica.state == ReplicaState.STARTING or replica.is_listed
+            ) and replica.node in self._reports:
                 starts = self._instructions[replica.node].start
                 if replica.id not in self._reports[replica.node].replicas and len(starts) < STARTS_A_STEP:
                     starts.append(self._start_order(fleet, replica))
 
     def want_standbys(
-        self, fleet: Fleet, live: Sequence[Replica], resizer: Resizer, *, may_grow: bool
+        self, fleet: Fleet, live: Sequence[Replica], resizer: ReplicaSetController, *, may_grow: bool
     ) -> None:
         """Where the fleet has replicas, and where its next would go."""
         for kind in [fleet, fleet.as_before()] if fleet.previous else [fleet]:
-            if fleet.standby and (recipe := recipe_of(kind)).model:
+            if fleet.standby and (recipe := replica_spec_of(kind)).model:
                 nodes = {each.node for each in resizer.counted(live) if each.setup == recipe.setup}
-                with suppress(NoRoom):
+                with suppress(Unschedulable):
                     nodes |= {resizer.next_place(kind).node} if may_grow else set()
                 for node in nodes:
                     self._standbys[node][recipe.setup] = sealed(recipe)
@@ -74,7 +78,7 @@ class Orders:
         for node, instruction in self._instructions.items():
             if sorted(wanted := self._standbys[node]) != self._reports[node].standbys_ordered:
                 instruction.standbys = list(wanted.values())
-            if instruction != Instruction():
+            if instruction != NodeCommand():
                 instruction.sent_at = shared_time(self._redis)
                 tasks.send(node, instruction)
 
@@ -88,12 +92,12 @@ class Orders:
         if replica.is_listed:
             # It has no process to stop, so its node has no part in this.
             if not idle:
-                replica_flags.put(self._redis, Mark.EVACUATED, replica.id, MARK_S)
-            replica.move_to(State.STOPPED, replica.reason)
+                replica_flags.put(self._redis, ReplicaFlag.EVACUATED, replica.id, MARK_S)
+            replica.move_to(ReplicaState.STOPPED, replica.reason)
 
-    def _start_order(self, fleet: Fleet, replica: Replica) -> StartOrder:
-        recipe = Recipe.model_validate(replica.recipe)
-        return StartOrder(
+    def _start_order(self, fleet: Fleet, replica: Replica) -> StartCommand:
+        recipe = ReplicaSpec.model_validate(replica.recipe)
+        return StartCommand(
             **dict(sealed(recipe)) | {"slots": replica.slots},
             replica_id=replica.id,
             fleet_name=fleet.name,

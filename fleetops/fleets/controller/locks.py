@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 POLL_S = 0.05
 
 
-def take_turn(name: str, work: Callable[[], object], *, wait_s: float, silence_s: int) -> None:
+def try_lock(name: str, work: Callable[[], object], *, wait_s: float, silence_s: int) -> None:
     """The work is periodic, so it is dropped if the turn does not come, or if a service is away."""
     give_up_at = time.monotonic() + wait_s
     try:

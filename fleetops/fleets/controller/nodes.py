@@ -16,9 +16,9 @@ from fleetops.access.models import Event, Scope
 from fleetops.access.permissions import Actor, require_everywhere
 from fleetops.errors import Refusal
 from fleetops.fleets.models import LOCAL_NODE, Node, Replica
-from serving.policy.placement import Room
+from serving.policy.placement import NodeCapacity
 from serving.protocol import node_reports
-from serving.protocol.messages import NodeReport, State
+from serving.protocol.messages import NodeReport, ReplicaState
 from serving.protocol.redis_clients import shared_time
 
 PROBE_S = 1
@@ -96,9 +96,11 @@ def watcher(seen: Mapping[str, Seen]) -> str | None:
     return min(willing, key=lambda name: (name != LOCAL_NODE, seen[name].node.drained, name), default=None)
 
 
-def rooms_of(seen: dict[str, Seen], live: Sequence[Replica]) -> dict[str, Room]:
+def rooms_of(seen: dict[str, Seen], live: Sequence[Replica]) -> dict[str, NodeCapacity]:
     rooms = {
-        name: Room(name, each.report or NodeReport(at=0), "" if each.state == "ready" else f"is {each.state}")
+        name: NodeCapacity(
+            name, each.report or NodeReport(at=0), "" if each.state == "ready" else f"is {each.state}"
+        )
         for name, each in seen.items()
     }
     for replica in live:
@@ -125,7 +127,9 @@ def _move_listed_servers(seen: Mapping[str, Seen], live: Sequence[Replica]) -> N
 
 
 def _find_the_lost(silent: Sequence[Node], live: Sequence[Replica]) -> None:
-    serving = [each for each in live if each.ready_at and each.state in (State.READY, State.DRAINING)]
+    serving = [
+        each for each in live if each.ready_at and each.state in (ReplicaState.READY, ReplicaState.DRAINING)
+    ]
     serving = [each for each in serving if not each.is_listed]
     urls = [[each.url for each in serving if each.node == node.name][:REPLICAS_PROBED] for node in silent]
     with ThreadPoolExecutor(64) as pool:

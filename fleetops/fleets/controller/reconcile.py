@@ -9,16 +9,16 @@ from fleetops.fleets import operations, removal
 from fleetops.fleets.backends.upstream_keys import store_keys_in_use
 from fleetops.fleets.configuration import note_what_runs
 from fleetops.fleets.controller import dispatch, heartbeat, nodes
-from fleetops.fleets.controller.autoscaler import Autoscaler, Sized
+from fleetops.fleets.controller.autoscaler import Autoscaler, DesiredSize
 from fleetops.fleets.controller.errors import Failures
-from fleetops.fleets.controller.replica_set import Resizer
-from fleetops.fleets.controller.replica_sync import observe
-from fleetops.fleets.controller.rollout import judge_update
-from fleetops.fleets.controller.routing import rotation_of
+from fleetops.fleets.controller.replica_set import ReplicaSetController
+from fleetops.fleets.controller.replica_sync import sync_replicas
+from fleetops.fleets.controller.rollout import check_rollout
+from fleetops.fleets.controller.routing import routing_table_of
 from fleetops.fleets.entries.cold_starts import publish_cold_starts
 from fleetops.fleets.models import LOCAL_NODE, Alert, Fleet, Replica
 from serving.protocol import routing_table, wakeups
-from serving.protocol.messages import State
+from serving.protocol.messages import ReplicaState
 
 
 def reconcile(redis: Redis) -> None:
@@ -29,7 +29,7 @@ def reconcile(redis: Redis) -> None:
 def record_shutdown() -> None:
     """Other nodes' replicas go on running, for the next `up` to adopt."""
     for replica in Replica.objects.live().filter(node=LOCAL_NODE):
-        replica.move_to(State.STOPPED, "The site was shut down.")
+        replica.move_to(ReplicaState.STOPPED, "The site was shut down.")
     for fleet in Fleet.objects.exclude(replica_keys={}):
         store_keys_in_use(fleet, list(fleet.replicas.live()))
     removal.clean_up_all()
@@ -49,7 +49,7 @@ class Step:
             Fleet.objects.live().filter(observed=False) | Fleet.objects.filter(id__in=self._live)
         )
         self._seen = nodes.survey(redis, self._replicas)
-        self._orders = dispatch.Orders(redis, self._seen)
+        self._orders = dispatch.Dispatcher(redis, self._seen)
         # The fleets whose rotation this step has published.
         self._routed: set[str] = set()
 
@@ -61,7 +61,7 @@ class Step:
         routing_table.forget_all_but(redis, fleet_ids)
         autoscaler = Autoscaler(redis, fleet_ids)
         live = [replica for own in self._live.values() for replica in own]
-        resizer = Resizer(redis, self._seen, nodes.rooms_of(self._seen, live), wishes)
+        resizer = ReplicaSetController(redis, self._seen, nodes.rooms_of(self._seen, live), wishes)
         needed = {}
         for fleet in self._fleets:
             if sized := self._resize(fleet, autoscaler, resizer):
@@ -75,29 +75,31 @@ class Step:
             self._keep_records(fleet, has_new_starts=fleet.id in with_new_starts)
         self._failures.update_alerts(self._fleets)
 
-    def _carry_out_operations(self) -> operations.Wishes:
-        operated = operations.wishes_for(self._replicas)
+    def _carry_out_operations(self) -> operations.PendingOperations:
+        operated = operations.pending_operations(self._replicas)
         fleets = [
             fleet for fleet in self._fleets if any(each.id in operated for each in self._live[fleet.id])
         ]
         with self._failures.isolating("drain, restart or eject a replica", *fleets):
             return operations.carry_out(self._redis, self._replicas)
-        return operations.Wishes()
+        return operations.PendingOperations()
 
-    def _observe(self, fleet: Fleet, wishes: operations.Wishes) -> None:
+    def _observe(self, fleet: Fleet, wishes: operations.PendingOperations) -> None:
         own = self._live[fleet.id]
         if fleet not in self._failures:
             with self._failures.isolating("update its replicas' states", fleet):
-                observe(self._redis, own, self._seen, wishes.held)
-        own[:] = [replica for replica in own if replica.state != State.STOPPED]
+                sync_replicas(self._redis, own, self._seen, wishes.held)
+        own[:] = [replica for replica in own if replica.state != ReplicaState.STOPPED]
 
-    def _resize(self, fleet: Fleet, autoscaler: Autoscaler, resizer: Resizer) -> Sized | None:
+    def _resize(
+        self, fleet: Fleet, autoscaler: Autoscaler, resizer: ReplicaSetController
+    ) -> DesiredSize | None:
         """None if the fleet is left as it is, because its states or its size are not known."""
         own = self._live[fleet.id]
         if fleet in self._failures:
             return None
         with self._failures.isolating("check its update", fleet):
-            judge_update(fleet, own)
+            check_rollout(fleet, own)
         if fleet in self._failures:
             # It may have been changed and not saved.
             fleet.refresh_from_db()
@@ -108,7 +110,9 @@ class Step:
             return sized
         return None
 
-    def _route_and_order(self, fleet: Fleet, sized: Sized | None, resizer: Resizer) -> None:
+    def _route_and_order(
+        self, fleet: Fleet, sized: DesiredSize | None, resizer: ReplicaSetController
+    ) -> None:
         own = self._live[fleet.id]
         with self._failures.isolating("update its routing", fleet):
             if sized is None:
@@ -118,7 +122,7 @@ class Step:
                 (sized.decision, sized.count) if sized else (fleet.decision_in_force(), len(own))
             )
             store_keys_in_use(fleet, own)
-            routing_table.publish(self._redis, fleet.id, rotation_of(fleet, own, decision, count))
+            routing_table.publish(self._redis, fleet.id, routing_table_of(fleet, own, decision, count))
             self._routed.add(fleet.id)
         if fleet.id in self._routed:
             with self._failures.isolating("start or stop its replicas", fleet):
@@ -135,7 +139,7 @@ class Step:
         if has_new_starts:
             with self._failures.isolating("publish its cold starts", fleet):
                 publish_cold_starts(fleet, own)
-        if fleet.removed_at and all(replica.state == State.STOPPED for replica in own):
+        if fleet.removed_at and all(replica.state == ReplicaState.STOPPED for replica in own):
             with self._failures.isolating("delete its secrets", fleet):
                 removal.clean_up(fleet)
 

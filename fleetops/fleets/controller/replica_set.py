@@ -10,16 +10,16 @@ from django.db.models import Max, QuerySet
 from django.utils import timezone
 from redis import Redis
 
-from fleetops.fleets.backends.replica_spec import need_of, recipe_of
-from fleetops.fleets.controller.autoscaler import Sized
+from fleetops.fleets.backends.replica_spec import replica_spec_of, resource_request_of
+from fleetops.fleets.controller.autoscaler import DesiredSize
 from fleetops.fleets.controller.nodes import Seen, watcher
 from fleetops.fleets.controller.rollout import FAILURES_NEEDED
 from fleetops.fleets.models import Alert, Fleet, Replica, Roll
-from fleetops.fleets.operations import Wishes
+from fleetops.fleets.operations import PendingOperations
 from serving.policy import placement
-from serving.policy.placement import NoRoom, Room
+from serving.policy.placement import NodeCapacity, Unschedulable
 from serving.protocol import routing_table
-from serving.protocol.messages import State
+from serving.protocol.messages import ReplicaState
 
 MAX_STARTING = 64
 MAX_BACK_OFF_S = 60
@@ -29,14 +29,18 @@ SURGE_SHARE = 0.25
 # A node that is stopping waits this long for its replicas' replacements.
 LEAVING_PATIENCE_S = 60
 # Those that serve nobody go first.
-REMOVAL_ORDER = [State.STARTING, State.EJECTED, State.READY]
+REMOVAL_ORDER = [ReplicaState.STARTING, ReplicaState.EJECTED, ReplicaState.READY]
 
 
-class Resizer:
+class ReplicaSetController:
     """For one step of the control loop."""
 
     def __init__(
-        self, redis: Redis, nodes: Mapping[str, Seen], rooms: Mapping[str, Room], wishes: Wishes
+        self,
+        redis: Redis,
+        nodes: Mapping[str, Seen],
+        rooms: Mapping[str, NodeCapacity],
+        wishes: PendingOperations,
     ) -> None:
         self._redis, self._nodes, self._rooms = redis, nodes, rooms
         self._restarted, self._held = wishes.restarted, wishes.held
@@ -45,17 +49,18 @@ class Resizer:
         return [
             each
             for each in live
-            if each.state != State.DRAINING and (each.is_listed or not self._nodes[each.node].node.lost)
+            if each.state != ReplicaState.DRAINING
+            and (each.is_listed or not self._nodes[each.node].node.lost)
         ]
 
-    def resize(self, fleet: Fleet, live: list[Replica], sized: Sized) -> None:
+    def resize(self, fleet: Fleet, live: list[Replica], sized: DesiredSize) -> None:
         """Adds the new replicas to `live`."""
         if fleet.previous and sized.ceiling:
             lack = self._try_update(fleet, live, sized)
         else:
             lack = self._keep(fleet, list(live), live, sized.count, sized.reason)
         updating = fleet.previous or any(
-            each.digest != recipe_of(fleet).digest for each in self.counted(live)
+            each.digest != replica_spec_of(fleet).digest for each in self.counted(live)
         )
         if lack and updating:
             is_waiting = fleet.roll == Roll.OLD_FIRST and _is_any_draining(live)
@@ -65,8 +70,10 @@ class Resizer:
         is_short = _count_ready(live) < sized.count
         fleet.alert(Alert.CANNOT_START, _why_none_start(fleet) if is_short and not fleet.urls else "")
 
-    def next_place(self, fleet: Fleet) -> placement.Place:
-        return placement.place(fleet.id, need_of(fleet), list(self._rooms.values()), self._shunned[fleet.id])
+    def next_place(self, fleet: Fleet) -> placement.Placement:
+        return placement.place(
+            fleet.id, resource_request_of(fleet), list(self._rooms.values()), self._shunned[fleet.id]
+        )
 
     @cached_property
     def _shunned(self) -> defaultdict[str, set[str]]:
@@ -77,9 +84,13 @@ class Resizer:
             shunned[fleet_id].add(node)
         return shunned
 
-    def _try_update(self, fleet: Fleet, live: list[Replica], sized: Sized) -> str:
+    def _try_update(self, fleet: Fleet, live: list[Replica], sized: DesiredSize) -> str:
         """The old kind carries the load until one of the new has answered."""
-        digest, wanted, is_old_first = recipe_of(fleet).digest, sized.count, fleet.roll == Roll.OLD_FIRST
+        digest, wanted, is_old_first = (
+            replica_spec_of(fleet).digest,
+            sized.count,
+            fleet.roll == Roll.OLD_FIRST,
+        )
         old = [each for each in live if each.digest != digest]
         is_begun = self.counted([each for each in live if each.digest == digest])
         lack = "" if is_begun else self._add(fleet, live, 1)
@@ -99,7 +110,7 @@ class Resizer:
     ) -> str:
         """Brings `own` toward `wanted` of the fleet's kind, new before old. Returns why some do not fit."""
         counted = self._most_dispensable_first(self.counted(own))
-        digest = recipe_of(fleet).digest
+        digest = replica_spec_of(fleet).digest
         reasons = {each: why for each in counted if (why := self._why_replaced(fleet, digest, each))}
         current = [each for each in counted if each not in reasons]
         outgoing = self._drain_the_unneeded(reasons, _count_ready(counted) - wanted)
@@ -107,12 +118,12 @@ class Resizer:
         missing = wanted - len(current) - max(0, len(outgoing) - surge)
         if fleet.urls and wanted:
             # A spare server costs nothing to use, so none waits for one that is ailing.
-            missing += sum(each.state != State.READY and bool(each.reason) for each in current)
+            missing += sum(each.state != ReplicaState.READY and bool(each.reason) for each in current)
         for replica in current[: max(0, -missing)]:
-            replica.move_to(State.DRAINING, why_fewer)
+            replica.move_to(ReplicaState.DRAINING, why_fewer)
         if missing <= 0:
             return ""
-        starting = sum(each.state == State.STARTING for each in current)
+        starting = sum(each.state == ReplicaState.STARTING for each in current)
         lack = self._add(fleet, live, min(missing, _allowed_starting(fleet, digest) - starting))
         if lack:
             self._drain_before_replacing(fleet, outgoing, live)
@@ -123,9 +134,9 @@ class Resizer:
         outgoing = {}
         for replica, reason in replaced.items():
             overdue = (self._nodes[replica.node].leaving_s or 0) > LEAVING_PATIENCE_S
-            if replica.state != State.READY or surplus > 0 or overdue:
-                surplus -= replica.state == State.READY
-                replica.move_to(State.DRAINING, reason)
+            if replica.state != ReplicaState.READY or surplus > 0 or overdue:
+                surplus -= replica.state == ReplicaState.READY
+                replica.move_to(ReplicaState.DRAINING, reason)
             else:
                 outgoing[replica] = reason
         return outgoing
@@ -134,15 +145,15 @@ class Resizer:
         self, fleet: Fleet, outgoing: Mapping[Replica, str], live: Sequence[Replica]
     ) -> None:
         """With no room for successors, those on a stopping node go anyway. Others make way one at a time."""
-        digest, is_old_first = recipe_of(fleet).digest, fleet.roll == Roll.OLD_FIRST
+        digest, is_old_first = replica_spec_of(fleet).digest, fleet.roll == Roll.OLD_FIRST
         settled = all(
-            each.state == State.READY or each.id in self._held or self._nodes[each.node].node.lost
+            each.state == ReplicaState.READY or each.id in self._held or self._nodes[each.node].node.lost
             for each in live
         )
         for replica, reason in outgoing.items():
             may_go_first = replica.id in self._restarted if replica.digest == digest else is_old_first
             if self._nodes[replica.node].leaving_s is not None:
-                replica.move_to(State.DRAINING, reason)
+                replica.move_to(ReplicaState.DRAINING, reason)
                 settled = False
             elif settled and may_go_first:
                 settled = not self._make_way(fleet, replica)
@@ -157,14 +168,16 @@ class Resizer:
     def _make_way(self, fleet: Fleet, replica: Replica) -> bool:
         """Drains it, but only if one of the fleet's kind would fit in its place."""
         try:
-            self._rooms[replica.node].without(replica.place).fit(need_of(fleet))
-        except NoRoom:
+            self._rooms[replica.node].without(replica.place).fit(resource_request_of(fleet))
+        except Unschedulable:
             return False
-        replica.move_to(State.DRAINING, self._why_replaced(fleet, recipe_of(fleet).digest, replica))
+        replica.move_to(
+            ReplicaState.DRAINING, self._why_replaced(fleet, replica_spec_of(fleet).digest, replica)
+        )
         return True
 
     def _add(self, fleet: Fleet, live: list[Replica], count: int) -> str:
-        recipe = recipe_of(fleet)
+        recipe = replica_spec_of(fleet)
         kind = {"recipe": recipe.model_dump(mode="json"), "digest": recipe.digest, "setup": recipe.setup}
         if fleet.urls:
             spare = _spare_urls(fleet, [each for each in live if each.digest == recipe.digest])
@@ -175,7 +188,7 @@ class Resizer:
         for _ in range(count):
             try:
                 place = self.next_place(fleet)
-            except NoRoom as lack:
+            except Unschedulable as lack:
                 # With no report at all, the site has only just started, or its outage is told elsewhere.
                 return str(lack) if any(seen.report for seen in self._nodes.values()) else ""
             self._rooms[place.node].hold(fleet.id, place)
@@ -189,7 +202,7 @@ class Resizer:
         def rank(each: Replica) -> tuple[float, ...]:
             company = self._rooms[each.node].replicas[each.fleet_id]
             return (
-                REMOVAL_ORDER.index(State(each.state)),
+                REMOVAL_ORDER.index(ReplicaState(each.state)),
                 in_flight[each.id],
                 -company,
                 -each.ordered_at.timestamp(),
@@ -200,11 +213,11 @@ class Resizer:
 
 
 def _count_ready(replicas: Sequence[Replica]) -> int:
-    return sum(each.state == State.READY for each in replicas)
+    return sum(each.state == ReplicaState.READY for each in replicas)
 
 
 def _is_any_draining(replicas: Sequence[Replica]) -> bool:
-    return any(each.state == State.DRAINING for each in replicas)
+    return any(each.state == ReplicaState.DRAINING for each in replicas)
 
 
 def _spare_urls(fleet: Fleet, live: list[Replica]) -> list[str]:
@@ -223,7 +236,7 @@ def _failures_in_a_row(fleet: Fleet, digest: str) -> QuerySet[Replica]:
 
 
 def _why_none_start(fleet: Fleet) -> str:
-    failures = _failures_in_a_row(fleet, recipe_of(fleet.as_before()).digest).order_by("-stopped_at")
+    failures = _failures_in_a_row(fleet, replica_spec_of(fleet.as_before()).digest).order_by("-stopped_at")
     latest = list(failures[:FAILURES_NEEDED])
     return f"Its replicas cannot start. {latest[0].reason}" if len(latest) == FAILURES_NEEDED else ""
 

@@ -5,11 +5,11 @@ from datetime import timedelta
 
 from django.utils import timezone
 
-from fleetops.fleets.backends.replica_spec import recipe_of
+from fleetops.fleets.backends.replica_spec import replica_spec_of
 from fleetops.fleets.configuration import UNDOING, log_configuration, published
 from fleetops.fleets.models import Alert, Fleet, Replica
 from fleetops.record import log
-from serving.protocol.messages import State
+from serving.protocol.messages import ReplicaState
 
 # One may be bad luck.
 FAILURES_NEEDED = 2
@@ -17,13 +17,13 @@ UNDONE = "The update was undone, since its replicas could not start. The fleet r
 UNDONE_SAID_FOR = timedelta(hours=12)
 
 
-def judge_update(fleet: Fleet, live: Sequence[Replica]) -> None:
+def check_rollout(fleet: Fleet, live: Sequence[Replica]) -> None:
     if timezone.now() - fleet.updated_at > UNDONE_SAID_FOR:
         fleet.alert(Alert.UPDATE_UNDONE, "")
     if not fleet.previous:
         return
-    digest, judged = recipe_of(fleet).digest, fleet.configuration_id
-    works = any(each.digest == digest and each.state == State.READY for each in live)
+    digest, judged = replica_spec_of(fleet).digest, fleet.configuration_id
+    works = any(each.digest == digest and each.state == ReplicaState.READY for each in live)
     tried = fleet.replicas.filter(digest=digest, failed=True, ordered_at__gte=fleet.updated_at)
     failures = list(tried.order_by("stopped_at"))
     if not works and len(failures) < FAILURES_NEEDED:

@@ -5,20 +5,29 @@ import math
 from django.utils import timezone
 
 from fleetops.fleets.models import Decision
-from serving.policy.scaling import IDLE_S, Cause, Promise, Readings, Verdict, spare_time_s
+from serving.policy.scaling import (
+    IDLE_S,
+    ScalingCause,
+    ScalingConfig,
+    ScalingMetrics,
+    ScalingResult,
+    spare_time_s,
+)
 
 
-def change(verdict: Verdict, promise: Promise, readings: Readings, decision: Decision) -> str:
-    if verdict.cause == Cause.BOUNDS:
+def change(
+    verdict: ScalingResult, promise: ScalingConfig, readings: ScalingMetrics, decision: Decision
+) -> str:
+    if verdict.cause == ScalingCause.BOUNDS:
         return _decided(decision)
-    if verdict.cause == Cause.WAKE:
+    if verdict.cause == ScalingCause.WAKE:
         return "A request came while the fleet had no replica."
-    if verdict.cause == Cause.IDLE:
+    if verdict.cause == ScalingCause.IDLE:
         return f"No request has come for {IDLE_S // 60} minutes, so it goes to its floor."
     said = f"{_demand(verdict, promise)}."
-    if verdict.cause == Cause.SPARE:
+    if verdict.cause == ScalingCause.SPARE:
         return f"{said} For over {spare_time_s(promise):.0f} s, {verdict.count} would have been enough."
-    if verdict.cause == Cause.QUEUE:
+    if verdict.cause == ScalingCause.QUEUE:
         said = (
             f"The queue holds {readings.queued}, and the oldest has waited {readings.waited_s:.1f} s, "
             f"over the target of {promise.queue_target_s:g} s. {said}"
@@ -30,7 +39,7 @@ def change(verdict: Verdict, promise: Promise, readings: Readings, decision: Dec
     return said
 
 
-def at_the_ceiling(verdict: Verdict, promise: Promise) -> str:
+def at_the_ceiling(verdict: ScalingResult, promise: ScalingConfig) -> str:
     bound = "fixed size" if promise.floor == promise.ceiling else "ceiling"
     needs = f" Its traffic needs about {verdict.needed} replicas." * (verdict.needed > promise.ceiling)
     return (
@@ -39,7 +48,7 @@ def at_the_ceiling(verdict: Verdict, promise: Promise) -> str:
     )
 
 
-def _demand(verdict: Verdict, promise: Promise) -> str:
+def _demand(verdict: ScalingResult, promise: ScalingConfig) -> str:
     slots = math.ceil(verdict.demand_slots - 0.05)
     filled = f"about {slots} slots" if slots > 1 else "a slot at most"
     return f"Traffic fills {filled}, and a replica has {promise.slots}"

@@ -7,13 +7,13 @@ from typing import Any
 
 from django.utils import timezone
 
-from fleetops.fleets.backends.replica_spec import recipe_of
+from fleetops.fleets.backends.replica_spec import replica_spec_of
 from fleetops.fleets.models import Fleet, Replica
 from fleetops.fleets.setups import configurations_of, setups_of
 from fleetops.record import log
 from fleetops.record.figures import MAX_POINTS, Chart, Figure, Series, Source, at_level
 from fleetops.record.models import Kind
-from serving.protocol.messages import PHASES, StartKind, State
+from serving.protocol.messages import PHASES, ReplicaState, StartKind
 
 # A shift: the median of at least so many of the latest starts is off by this factor, and by this much.
 SHIFT_STARTS, SHIFT_FACTOR, SHIFT_S = 5, 1.5, 0.25
@@ -27,11 +27,11 @@ KINDS = {StartKind.FRESH: "Each was a new process.", StartKind.FORKED: "Each was
 def publish_cold_starts(fleet: Fleet, live: Sequence[Replica]) -> None:
     """Starts that were ordered together are published together."""
     news = fleet.replicas.filter(unpublished=True)
-    if fleet.previous or any(replica.state == State.STARTING for replica in live):
+    if fleet.previous or any(replica.state == ReplicaState.STARTING for replica in live):
         return
     with log.appending():
         fleet.refresh_from_db()
-        setup, known = recipe_of(fleet).setup, fleet.published_starts
+        setup, known = replica_spec_of(fleet).setup, fleet.published_starts
         # A fleet's page shows the starts of each setup that the record has, also of one that it returns to.
         setups = setups_of({each.seq: each.content for each in configurations_of(fleet)})
         since_entry = setups[fleet.configuration_id]

@@ -11,14 +11,14 @@ from fleetops.fleets.models import Fleet
 from fleetops.record import log
 from fleetops.record.models import Body, Kind
 from fleetops.record.text import checked_text
-from fleetops.record.visibility import Reader, Shown
+from fleetops.record.visibility import Reader, VisibleEntry
 
 MAX_RELEASED = 1000
 # Of a decision, beside its size. None is anyone's words.
 TERMS = ("queue_target_s", "from", "until", "cancels", "removes")
 
 
-def obstacle_to_redacting(entry: Shown) -> str | None:
+def obstacle_to_redacting(entry: VisibleEntry) -> str | None:
     if entry.redacted_by:
         return f"Entry {entry.seq} is already redacted, by entry {entry.redacted_by}."
     if entry.kind == Kind.KEY:

@@ -8,20 +8,20 @@ from datetime import UTC, datetime, timedelta
 import msgspec
 
 from fleetops.fleets.models import Fleet, Traffic
-from serving.router.metrics.meter import SERVICES_SAMPLED, FleetReading, Reading, Service
+from serving.router.metrics.meter import SERVICES_SAMPLED, FleetReading, MeterReading, RequestSample
 
 BLOCK_S = 600
 
 
-class Block(msgspec.Struct):
+class ArrivalBlock(msgspec.Struct):
     # None for a second in which no router was counting.
     arrivals: list[int | None] = msgspec.field(default_factory=lambda: [None] * BLOCK_S)
-    services: list[Service] = []
+    services: list[RequestSample] = []
 
 
-def store(fleet: Fleet, readings: Iterable[Reading]) -> None:
+def store(fleet: Fleet, readings: Iterable[MeterReading]) -> None:
     arrivals: defaultdict[int, int] = defaultdict(int)
-    services: defaultdict[int, list[Service]] = defaultdict(list)
+    services: defaultdict[int, list[RequestSample]] = defaultdict(list)
     for reading in readings:
         counted = reading.fleets.get(fleet.id) or FleetReading()
         # A router that was frozen did not count meanwhile.
@@ -37,7 +37,7 @@ def store(fleet: Fleet, readings: Iterable[Reading]) -> None:
         row = fleet.traffic.filter(started_at=started_at).first() or Traffic(
             fleet=fleet, started_at=started_at
         )
-        block = _unpack(row.packed) if row.packed else Block()
+        block = _unpack(row.packed) if row.packed else ArrivalBlock()
         for place in range(BLOCK_S):
             if (count_now := arrivals.get(number * BLOCK_S + place)) is not None:
                 block.arrivals[place] = (block.arrivals[place] or 0) + count_now
@@ -48,12 +48,12 @@ def store(fleet: Fleet, readings: Iterable[Reading]) -> None:
         row.save()
 
 
-def blocks(fleet: Fleet, since: datetime, until: datetime) -> Iterator[tuple[datetime, Block]]:
+def blocks(fleet: Fleet, since: datetime, until: datetime) -> Iterator[tuple[datetime, ArrivalBlock]]:
     """Each stored block that overlaps the time, with its start."""
     rows = fleet.traffic.filter(started_at__gt=since - timedelta(seconds=BLOCK_S), started_at__lt=until)
     for row in rows.order_by("started_at").iterator():
         yield row.started_at, _unpack(row.packed)
 
 
-def _unpack(packed: bytes | memoryview) -> Block:
-    return msgspec.msgpack.decode(zlib.decompress(packed), type=Block)
+def _unpack(packed: bytes | memoryview) -> ArrivalBlock:
+    return msgspec.msgpack.decode(zlib.decompress(packed), type=ArrivalBlock)

@@ -13,7 +13,7 @@ from django.db.models import QuerySet
 
 from fleetops.fleets.models import Ejection, ReplicaEvent, Rollup, Sample, Scaling
 from serving.policy.scaling import BUDGET
-from serving.router.metrics.meter import Tally, Use
+from serving.router.metrics.meter import KeyUsage, RequestCounts
 
 STEPS_S = (60, 600, 3600, 86400)
 # As a step: the samples themselves, when reading; the one row that holds all time, when stored.
@@ -22,7 +22,7 @@ SAMPLES = ALL_TIME = 0
 ROLLED_AT_ONCE = 2000
 
 
-class Slice(Tally):
+class Slice(RequestCounts):
     """Some time of one fleet."""
 
     sampled_s: float = 0
@@ -50,7 +50,7 @@ class Slice(Tally):
         return not (self.heard_s or self.queue_times or self.errors)
 
 
-Uses = dict[str, Use]
+Uses = dict[str, KeyUsage]
 Place = tuple[str, int, int]
 Addition = tuple[str, datetime, Slice, Uses]
 SAMPLE_COLUMNS = (
@@ -60,7 +60,7 @@ SAMPLE_COLUMNS = (
     "heard",
     "unplaced",
     "ready_replica_s",
-    *Tally.__struct_fields__,
+    *RequestCounts.__struct_fields__,
 )
 
 _encode = msgspec.msgpack.encode
@@ -144,7 +144,7 @@ def all_time(fleet_ids: Collection[str]) -> defaultdict[str, Slice]:
 
 def absorb_uses(totals: Uses, more: Uses) -> None:
     for key_id, use in more.items():
-        (totals.get(key_id) or totals.setdefault(key_id, Use())).absorb(use)
+        (totals.get(key_id) or totals.setdefault(key_id, KeyUsage())).absorb(use)
 
 
 def place_among(edges: Sequence[float], at: float) -> int:

@@ -18,7 +18,14 @@ from fleetops.fleets.metrics import arrivals, unrouted
 from fleetops.fleets.metrics.rollups import Uses, absorb_uses, hear_late, roll_up
 from fleetops.fleets.models import Fleet, ReadingOffset, Replica, Sample
 from serving.router.metrics import outbox
-from serving.router.metrics.meter import NO_REPLICA, Reading, Sums, Tally, Use, percentile_ms
+from serving.router.metrics.meter import (
+    NO_REPLICA,
+    KeyUsage,
+    MeterReading,
+    RequestCounts,
+    Sums,
+    percentile_ms,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +37,7 @@ Counted = TypeVar("Counted", bound=Sums)
 
 
 @dataclass(frozen=True)
-class Summary:
+class RecentSummary:
     """A figure is None where nothing was measured, which is not zero."""
 
     window_s: int
@@ -62,13 +69,13 @@ def take_samples(redis: Redis) -> None:
     outbox.acknowledge(redis, waiting, offsets)
 
 
-def summarize(fleet: Fleet, window: timedelta) -> Summary:
+def summarize(fleet: Fleet, window: timedelta) -> RecentSummary:
     samples = fleet.samples.filter(ended_at__gt=timezone.now() - window, heard=True)
-    rows = list(samples.values(*Tally.__struct_fields__))
-    total = Tally()
+    rows = list(samples.values(*RequestCounts.__struct_fields__))
+    total = RequestCounts()
     for row in rows:
-        total.absorb(Tally(**row))
-    return Summary(
+        total.absorb(RequestCounts(**row))
+    return RecentSummary(
         window_s=int(window.total_seconds()),
         requests=total.total if rows else None,
         # A draining replica's work is busy time with no ready time to match.
@@ -83,16 +90,18 @@ def summarize(fleet: Fleet, window: timedelta) -> Summary:
     )
 
 
-def _decoded(waiting: Sequence[str]) -> Iterator[Reading]:
+def _decoded(waiting: Sequence[str]) -> Iterator[MeterReading]:
     for each in waiting:
         try:
-            yield msgspec.json.decode(each, type=Reading)
+            yield msgspec.json.decode(each, type=MeterReading)
         except ValueError as fault:
             # Left in Redis, it would hold up every later sample.
             logger.error("Dropped a router's reading that cannot be decoded: %s", fault)
 
 
-def _skip_the_stored(readings: Sequence[Reading], now: datetime) -> tuple[list[Reading], dict[str, int]]:
+def _skip_the_stored(
+    readings: Sequence[MeterReading], now: datetime
+) -> tuple[list[MeterReading], dict[str, int]]:
     """Returns the readings that are new, and the number of each router's last, which it saves."""
     known = ReadingOffset.objects.filter(router_id__in={each.router_id for each in readings})
     offsets, new = dict(known.select_for_update().values_list("router_id", "number")), []
@@ -109,7 +118,7 @@ def _skip_the_stored(readings: Sequence[Reading], now: datetime) -> tuple[list[R
     return new, offsets
 
 
-def _store_unrouted(readings: Sequence[Reading], now: datetime) -> None:
+def _store_unrouted(readings: Sequence[MeterReading], now: datetime) -> None:
     by_time = defaultdict[datetime, Uses](dict)
     for reading in readings:
         if reading.unrouted:
@@ -119,10 +128,10 @@ def _store_unrouted(readings: Sequence[Reading], now: datetime) -> None:
         unrouted.add(at, uses)
 
 
-def _spans(last: datetime, now: datetime, readings: Sequence[Reading]) -> dict[Span, list[Reading]]:
+def _spans(last: datetime, now: datetime, readings: Sequence[MeterReading]) -> dict[Span, list[MeterReading]]:
     """The time since the last sample, with its readings. Those that have waited go back to their own time."""
     is_timely = now - last <= LONGEST_SAMPLE
-    spans: dict[Span, list[Reading]] = {(min(last, now) if is_timely else now, now): []}
+    spans: dict[Span, list[MeterReading]] = {(min(last, now) if is_timely else now, now): []}
     for reading in readings:
         at = min(now, datetime.fromtimestamp(reading.until, UTC))
         if is_timely and at > last - LONGEST_SAMPLE:
@@ -134,7 +143,7 @@ def _spans(last: datetime, now: datetime, readings: Sequence[Reading]) -> dict[S
     return spans
 
 
-def _store_samples(fleet: Fleet, readings: Sequence[Reading], now: datetime) -> None:
+def _store_samples(fleet: Fleet, readings: Sequence[MeterReading], now: datetime) -> None:
     # Any later one is from before the clock was stepped back.
     earlier = fleet.samples.filter(ended_at__lte=now).order_by("ended_at")
     last = earlier.values_list("ended_at", flat=True).last() or min(fleet.created_at, now)
@@ -156,9 +165,13 @@ def _store_samples(fleet: Fleet, readings: Sequence[Reading], now: datetime) -> 
 
 
 def _sample(
-    fleet: Fleet, began: datetime, ended: datetime, readings: Sequence[Reading], replicas: Sequence[Replica]
+    fleet: Fleet,
+    began: datetime,
+    ended: datetime,
+    readings: Sequence[MeterReading],
+    replicas: Sequence[Replica],
 ) -> Sample:
-    tallies, uses = defaultdict[str, Tally](Tally), defaultdict[str, Use](Use)
+    tallies, uses = defaultdict[str, RequestCounts](RequestCounts), defaultdict[str, KeyUsage](KeyUsage)
     unplaced, ready_replica_s = 0, 0.0
     for counted in filter(None, (reading.fleets.get(fleet.id) for reading in readings)):
         unplaced += sum(counted.arrivals.values()) - counted.placed
@@ -172,7 +185,7 @@ def _sample(
         if spell_s > 0:
             tallies[replica.id].ready_slot_s = replica.slots * spell_s
             ready_replica_s += spell_s
-    total = Tally()
+    total = RequestCounts()
     for tally in tallies.values():
         total.absorb(_rounded(tally))
     tallies.pop(NO_REPLICA, None)

@@ -10,7 +10,7 @@ from django.db.models import Max, OuterRef, Q, Subquery
 from django.utils import timezone
 
 from fleetops.fleets.models.fleet import DEFAULT_RULES, Fleet
-from fleetops.fleets.timeline import FOREVER, Status, Timeline
+from fleetops.fleets.timeline import FOREVER, DecisionStatus, Timeline
 from fleetops.record.models import Entry
 
 # SQLite refuses a query with 1,000 alternatives.
@@ -36,7 +36,7 @@ class DecisionQuerySet(models.QuerySet["Decision"]):
             by_fleet[decision.fleet_id].append(decision)
         return {fleet_id: Timeline(by_fleet[fleet_id], since, now) for fleet_id in fleet_ids}
 
-    def statuses(self) -> dict["Decision", Status]:
+    def statuses(self) -> dict["Decision", DecisionStatus]:
         """Of each of these decisions, however old, in two queries, and one more for each further batch."""
         now, every = timezone.now(), Decision.objects.filter(cancelled_by=None)
         lasting = every.filter(fleet=OuterRef("fleet"), ends_at=None, begins_at__gt=OuterRef("begins_at"))

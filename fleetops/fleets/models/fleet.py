@@ -13,14 +13,14 @@ from django.db import models
 from django.utils import timezone
 
 from fleetops.access.models import User
-from fleetops.access.permissions import Reach
+from fleetops.access.permissions import FleetScope
 from fleetops.fleets.timeline import Timeline
 from fleetops.record import log
 from fleetops.record.figures import Level
 from fleetops.record.models import Entry, Kind
 from fleetops.record.visibility import Reader
 from serving.protocol.messages import START_TIMEOUT_S, Task
-from serving.protocol.routing_table import Policy, Rules
+from serving.protocol.routing_table import RoutingConfig, RoutingPolicy
 
 if TYPE_CHECKING:
     from fleetops.fleets.models.decision import Decision
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 DEFAULT_SLOTS = 8
 # The built-in engine batches short work, which needs many requests in hand.
 ENCODING_SLOTS = 64
-DEFAULT_RULES = Rules()
+DEFAULT_RULES = RoutingConfig()
 DAY_S = 86400
 NAME_PATTERN = "[A-Za-z0-9][A-Za-z0-9._:-]{0,63}"
 # What an update that fails is put back to.
@@ -64,7 +64,7 @@ class FleetQuerySet(models.QuerySet["Fleet"]):
     def live(self) -> "FleetQuerySet":
         return self.filter(removed_at=None).order_by("name")
 
-    def within(self, held: Reach) -> "FleetQuerySet":
+    def within(self, held: FleetScope) -> "FleetQuerySet":
         return self if held.everywhere else self.filter(id__in=held.fleet_ids)
 
     def names(self) -> dict[str, str]:
@@ -122,7 +122,7 @@ class Fleet(models.Model):
     contact = models.TextField(blank=True)
     level = models.CharField(max_length=16, choices=Level, default=Level.LESSONS)
     own_key_required = models.BooleanField(default=False)
-    policy = models.CharField(max_length=32, default=Policy.LEAST_LOAD.value)
+    policy = models.CharField(max_length=32, default=RoutingPolicy.LEAST_LOAD.value)
     queue_limit = models.PositiveIntegerField(default=DEFAULT_RULES.queue_limit)
     max_wait_s = models.FloatField(default=DEFAULT_RULES.max_wait_s)
     stall_s = models.FloatField(default=DEFAULT_RULES.stall_s)

@@ -6,8 +6,8 @@ from django.db import models, transaction
 from django.utils import timezone
 
 from fleetops.fleets.models.fleet import DEFAULT_SLOTS, Fleet
-from serving.policy.placement import Place
-from serving.protocol.messages import State
+from serving.policy.placement import Placement
+from serving.protocol.messages import ReplicaState
 
 # The node that `up` runs.
 LOCAL_NODE = "local"
@@ -74,7 +74,9 @@ class Replica(models.Model):
     fleet = models.ForeignKey(Fleet, models.PROTECT, related_name="replicas")
     node = models.CharField(max_length=255, default=LOCAL_NODE)
     state = models.CharField(
-        max_length=16, choices=[(state.value, state.value) for state in State], default=State.STARTING.value
+        max_length=16,
+        choices=[(state.value, state.value) for state in ReplicaState],
+        default=ReplicaState.STARTING.value,
     )
     reason = models.TextField(blank=True)
     slots = models.PositiveIntegerField(default=DEFAULT_SLOTS)
@@ -125,16 +127,16 @@ class Replica(models.Model):
         return bool(self.url) and not self.key
 
     @property
-    def place(self) -> Place:
-        return Place(self.node, self.gpu_ids, self.granted_bytes)
+    def place(self) -> Placement:
+        return Placement(self.node, self.gpu_ids, self.granted_bytes)
 
-    def move_to(self, state: State, reason: str = "") -> None:
+    def move_to(self, state: ReplicaState, reason: str = "") -> None:
         now = timezone.now()
-        if state == State.READY and self.state != State.READY:
+        if state == ReplicaState.READY and self.state != ReplicaState.READY:
             self.ready_at, self.left_at = now, None
-        elif state != State.READY and self.state == State.READY:
+        elif state != ReplicaState.READY and self.state == ReplicaState.READY:
             self.left_at = now
-        if state == State.STOPPED:
+        if state == ReplicaState.STOPPED:
             self.stopped_at = now
         event = self._event_of_moving_to(state)
         self.state, self.reason = state.value, reason
@@ -143,15 +145,15 @@ class Replica(models.Model):
             if event:
                 self.events.create(fleet_id=self.fleet_id, at=now, kind=event, reason=reason)
 
-    def _event_of_moving_to(self, state: State) -> str | None:
-        if state == self.state or state not in (State.DRAINING, State.STOPPED):
+    def _event_of_moving_to(self, state: ReplicaState) -> str | None:
+        if state == self.state or state not in (ReplicaState.DRAINING, ReplicaState.STOPPED):
             return None
-        if state == State.DRAINING:
+        if state == ReplicaState.DRAINING:
             return ReplicaEvent.Kind.DRAIN
         if self.failed:
             return ReplicaEvent.Kind.FAILURE
         # Every drain ends in a stop.
-        return None if self.state == State.DRAINING else ReplicaEvent.Kind.STOP
+        return None if self.state == ReplicaState.DRAINING else ReplicaEvent.Kind.STOP
 
 
 class ReplicaEvent(models.Model):

@@ -5,13 +5,13 @@ from collections.abc import Callable
 
 from fleetops.errors import Refusal
 from fleetops.fleets.proposals import MAX_REPLICAS
-from fleetops.sizing.advice.inputs import NEARLY_WHOLE, Basis
-from fleetops.sizing.advice.options import Question
+from fleetops.sizing.advice.inputs import NEARLY_WHOLE, AdviceInputs
+from fleetops.sizing.advice.options import AdviceOptions
 from fleetops.sizing.advice.replica_loss import lose_one
-from fleetops.sizing.advice.results import Advice, Option, Plan, Window, curves_of
+from fleetops.sizing.advice.results import Advice, AdviceWindow, Option, Plan, curves_of
 from fleetops.sizing.advice.search import Search
 from fleetops.sizing.simulation.fleet_model import Size
-from fleetops.sizing.simulation.result import Column, Course
+from fleetops.sizing.simulation.result import Column, SimulationResult
 from fleetops.sizing.simulation.simulator import Simulator
 from fleetops.sizing.simulation.windows import WINDOW_BINS
 from fleetops.sizing.simulation.workload import Workload
@@ -25,7 +25,9 @@ USUAL_RUNS = 7
 MOST_OVERLOAD = 5
 
 
-def advise(basis: Basis, question: Question, progress: Callable[[float], None] = lambda _: None) -> Advice:
+def advise(
+    basis: AdviceInputs, question: AdviceOptions, progress: Callable[[float], None] = lambda _: None
+) -> Advice:
     workload = Workload(basis.trace, basis.system.pace, scale=question.scale, seed=question.seed)
     simulator = Simulator(basis.system, workload, every_request=question.every_request)
     search = Search(simulator)
@@ -84,7 +86,7 @@ def choose(options: list[Option], cycles: float, limit: int) -> Plan:
     return Plan.PRESENT if is_as_good or present.size == best.size else best.plan
 
 
-def mean_replicas(course: Course, *, observed: bool) -> float:
+def mean_replicas(course: SimulationResult, *, observed: bool) -> float:
     return round(course.each(Column.READY_S if observed else Column.REPLICA_S, Column.SECONDS), 2)
 
 
@@ -101,7 +103,7 @@ def _hybrid_floor(search: Search, fixed: int, ceiling: int) -> int:
     return int(full.fewest) if would_win and 1 <= full.fewest < floor else floor
 
 
-def _option(plan: Plan, size: Size, search: Search, basis: Basis, price: float) -> Option:
+def _option(plan: Plan, size: Size, search: Search, basis: AdviceInputs, price: float) -> Option:
     course = search.course(size)
     return Option(
         plan=plan,
@@ -118,9 +120,9 @@ def _option(plan: Plan, size: Size, search: Search, basis: Basis, price: float) 
     )
 
 
-def _window(basis: Basis, workload: Workload, course: Course) -> Window:
+def _window(basis: AdviceInputs, workload: Workload, course: SimulationResult) -> AdviceWindow:
     trace, known = basis.trace, basis.known
-    return Window(
+    return AdviceWindow(
         since=stamp(round(trace.start)) if trace.dated else None,
         until=stamp(round(trace.start + trace.span_s)) if trace.dated else None,
         seconds=trace.span_s,

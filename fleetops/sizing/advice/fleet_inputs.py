@@ -10,25 +10,25 @@ import numpy as np
 from django.utils import timezone
 
 from fleetops.errors import Refusal
-from fleetops.fleets.backends.replica_spec import recipe_of
+from fleetops.fleets.backends.replica_spec import replica_spec_of
 from fleetops.fleets.controller.autoscaler import LISTED_START_S, STARTS_LEARNED
 from fleetops.fleets.models import Fleet
 from fleetops.record.models import Body, Entry, Kind, Relation
-from fleetops.sizing.advice.inputs import FEW_TIMED, Basis, Known, basis_of
-from fleetops.sizing.advice.options import Question
+from fleetops.sizing.advice.inputs import FEW_TIMED, AdviceInputs, FleetFacts, inputs_of
+from fleetops.sizing.advice.options import AdviceOptions
 from fleetops.sizing.models import Profile
 from fleetops.sizing.performance.config_changes import last_refit
-from fleetops.sizing.performance.profiles import pace_in
+from fleetops.sizing.performance.profiles import replica_model_in
 from fleetops.sizing.simulation.fleet_model import Size
 from fleetops.sizing.traffic import store
 from fleetops.sizing.traffic.history import known_until, trace_of
 from fleetops.sizing.traffic.trace import Gauge, Trace
-from serving.protocol.routing_table import Policy
+from serving.protocol.routing_table import RoutingPolicy
 
 SHAPES_CITED = 7
 
 
-def basis_for(fleet: Fleet, question: Question, now: datetime) -> Basis:
+def inputs_for(fleet: Fleet, question: AdviceOptions, now: datetime) -> AdviceInputs:
     trace, assumed = _latest_traffic(fleet, question.cycles, now), []
     if refit := last_refit(fleet, now):
         trace = _without_cold_starts_before(trace, refit.time)
@@ -38,12 +38,12 @@ def basis_for(fleet: Fleet, question: Question, now: datetime) -> Basis:
             trace = replace(trace, requests=replace(trace.requests, service_s=service_s))
         elif (trace.requests.service_s[earlier] > 0).any():
             assumed.append("Requests take as long as they did before the configuration changed.")
-    if not fleet.observed and fleet.policy != Policy.LEAST_LOAD:
+    if not fleet.observed and fleet.policy != RoutingPolicy.LEAST_LOAD:
         assumed.append(f"Requests go to the least loaded replica, though the fleet routes by {fleet.policy}.")
     if fleet.observed:
         assumed.append("Requests wait in one queue, and autoscaling follows fleetops' own rule.")
     decision = fleet.decision_in_force()
-    known = Known(
+    known = FleetFacts(
         name=fleet.name,
         cycle_s=fleet.cycle_s,
         time_zone=fleet.time_zone,
@@ -51,7 +51,7 @@ def basis_for(fleet: Fleet, question: Question, now: datetime) -> Basis:
         slots=fleet.slots,
         queue_target_s=decision.queue_target_s,
         cold_starts_s=_cold_starts(fleet),
-        profile=pace_in(profile.pace) if (profile := _profile_of(fleet)) else None,
+        profile=replica_model_in(profile.pace) if (profile := _profile_of(fleet)) else None,
         queue_limit=None if fleet.observed else fleet.queue_limit,
         max_wait_s=None if fleet.observed else fleet.max_wait_s,
         most_replicas=len(fleet.urls) or None,
@@ -59,7 +59,7 @@ def basis_for(fleet: Fleet, question: Question, now: datetime) -> Basis:
         evidence=_evidence(fleet, trace, refit),
         assumptions=assumed,
     )
-    return basis_of(trace, question, known)
+    return inputs_of(trace, question, known)
 
 
 def _latest_traffic(fleet: Fleet, cycles: int, now: datetime) -> Trace:
@@ -102,7 +102,7 @@ def _cold_starts(fleet: Fleet) -> list[float]:
         return []
     if fleet.urls:
         return [LISTED_START_S]
-    alike = fleet.replicas.started().filter(setup=recipe_of(fleet).setup)
+    alike = fleet.replicas.started().filter(setup=replica_spec_of(fleet).setup)
     # Replicas that are added come as the latest did: from a standby, or fresh.
     latest = alike.first()
     rows = alike.filter(start_kind=latest.start_kind if latest else "")

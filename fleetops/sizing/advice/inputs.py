@@ -8,22 +8,22 @@ import numpy as np
 
 from fleetops.errors import Refusal
 from fleetops.fleets.models import DAY_S, DEFAULT_RULES
-from fleetops.sizing.advice.options import Question
-from fleetops.sizing.performance.fitting import fit_pace, timings_in
-from fleetops.sizing.performance.replica_model import Pace
-from fleetops.sizing.simulation.fleet_model import Size, System
+from fleetops.sizing.advice.options import AdviceOptions
+from fleetops.sizing.performance.fitting import fit_replica_model, timings_in
+from fleetops.sizing.performance.replica_model import ReplicaModel
+from fleetops.sizing.simulation.fleet_model import FleetModel, Size
 from fleetops.sizing.traffic.trace import Gauge, Trace
 
 ASSUMED_SLOTS, ASSUMED_COLD_START_S = 16, 70
 # A mid-sized chat model on one GPU: when full, 8,000 prompt tokens a second and 30 ms an output token.
-ASSUMED_PACE = Pace(0, 1 / 12_000, 0.02, 1000, 200, ((1, 1), (ASSUMED_SLOTS, 1.5)))
+ASSUMED_PACE = ReplicaModel(0, 1 / 12_000, 0.02, 1000, 200, ((1, 1), (ASSUMED_SLOTS, 1.5)))
 # This much of a cycle counts as all of it.
 NEARLY_WHOLE = 0.95
 FEW_TIMED = 30
 
 
 @dataclass(frozen=True)
-class Known:
+class FleetFacts:
     """What a fleet adds to its traffic. A file has none of it."""
 
     name: str = ""
@@ -33,7 +33,7 @@ class Known:
     slots: int | None = None
     queue_target_s: float | None = None
     cold_starts_s: Sequence[float] = ()
-    profile: Pace | None = None
+    profile: ReplicaModel | None = None
     queue_limit: int | None = None
     max_wait_s: float | None = None
     most_replicas: int | None = None
@@ -44,16 +44,16 @@ class Known:
 
 
 @dataclass(frozen=True)
-class Basis:
+class AdviceInputs:
     trace: Trace
-    system: System
-    known: Known = field(default_factory=Known)
+    system: FleetModel
+    known: FleetFacts = field(default_factory=FleetFacts)
     assumptions: tuple[str, ...] = ()
     # Where the rest of the model came from. These tell of the volume.
     sources: tuple[str, ...] = ()
 
 
-def basis_of(trace: Trace, question: Question, known: Known) -> Basis:
+def inputs_of(trace: Trace, question: AdviceOptions, known: FleetFacts) -> AdviceInputs:
     trace = last_cycles(trace, known.cycle_s, question.cycles)
     assumed, sources = list(known.assumptions), list[str]()
     slots = question.slots or known.slots or (question.profile and question.profile.slots)
@@ -71,12 +71,14 @@ def basis_of(trace: Trace, question: Question, known: Known) -> Basis:
     starts_s = _cold_starts(trace, question, known, assumed, sources)
     # Where no router of ours refuses requests, callers still give up in the end.
     max_wait_s = known.max_wait_s or max(DEFAULT_RULES.max_wait_s, 2 * target_s, 2 * max(starts_s))
-    system = System(replace(pace, assumptions=()), slots, starts_s, target_s, known.queue_limit, max_wait_s)
+    system = FleetModel(
+        replace(pace, assumptions=()), slots, starts_s, target_s, known.queue_limit, max_wait_s
+    )
     if trace.step_s > 1 and not trace.complete:
         assumed.append(
             f"Within each step of {spoken(trace.step_s)}, requests come at random and at an even rate."
         )
-    return Basis(trace, system, known, (*assumed, *pace.assumptions), tuple(sources))
+    return AdviceInputs(trace, system, known, (*assumed, *pace.assumptions), tuple(sources))
 
 
 def last_cycles(trace: Trace, cycle_s: float, cycles: int) -> Trace:
@@ -100,13 +102,18 @@ def spoken(seconds: float) -> str:
 
 
 def _pace_for(
-    trace: Trace, question: Question, known: Known, slots: int, assumed: list[str], sources: list[str]
-) -> Pace:
+    trace: Trace,
+    question: AdviceOptions,
+    known: FleetFacts,
+    slots: int,
+    assumed: list[str],
+    sources: list[str],
+) -> ReplicaModel:
     timings = None if question.profile or question.service_time_s else timings_in(trace)
     if timings and (timings.weights.sum() >= FEW_TIMED or not known.profile):
         if timings.weights.sum() < FEW_TIMED:
             assumed.append("Requests take as long as the very few that were timed.")
-        pace = fit_pace(timings, slots, known.profile)
+        pace = fit_replica_model(timings, slots, known.profile)
         sources.append(f"Service times are fitted to the traffic's own: {_times(pace, slots)}.")
         return pace
     given = question.profile or (None if question.service_time_s else known.profile)
@@ -120,7 +127,7 @@ def _pace_for(
         assumed.append("A request takes as long however full its replica is (--profile).")
         factor = question.service_time_s / pace.usual_s
         times_s = (0, pace.prompt_token_s * factor, pace.output_token_s * factor)
-        return Pace(*times_s, pace.prompt_tokens, pace.output_tokens)
+        return ReplicaModel(*times_s, pace.prompt_tokens, pace.output_tokens)
     if unknown:
         assumed.append(f"A request has {' and '.join(unknown)} on average: the traffic does not say.")
     if given:
@@ -133,7 +140,7 @@ def _pace_for(
     return pace
 
 
-def _times(pace: Pace, slots: int) -> str:
+def _times(pace: ReplicaModel, slots: int) -> str:
     full_s = pace.usual_s * float(pace.slowdown_at(np.array([float(slots)]))[0])
     return f"a mean request takes {spoken(pace.usual_s)} alone, and {spoken(full_s)} on a full replica"
 
@@ -149,7 +156,7 @@ def _mean_tokens(trace: Trace, column: str, gauge: Gauge) -> float | None:
 
 
 def _cold_starts(
-    trace: Trace, question: Question, known: Known, assumed: list[str], sources: list[str]
+    trace: Trace, question: AdviceOptions, known: FleetFacts, assumed: list[str], sources: list[str]
 ) -> tuple[float, ...]:
     if question.cold_start_s:
         return (question.cold_start_s,)

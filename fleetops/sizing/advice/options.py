@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from fleetops.errors import Refusal
 from fleetops.fleets.proposals import MAX_REPLICAS, QUEUE_TARGETS_S
-from fleetops.sizing.performance.replica_model import Pace
+from fleetops.sizing.performance.replica_model import ReplicaModel
 from serving.protocol.messages import MAX_SLOTS
 
 CYCLES, MOST_CYCLES = 7, 35
@@ -22,7 +22,7 @@ RANGES = {
 
 
 @dataclass(frozen=True)
-class Question:
+class AdviceOptions:
     scale: float = 1
     max_replicas: int | None = None
     # Of a replica-hour, in any currency.
@@ -32,7 +32,7 @@ class Question:
     cold_start_s: float | None = None
     slots: int | None = None
     service_time_s: float | None = None
-    profile: Pace | None = None
+    profile: ReplicaModel | None = None
     seed: int = 0
     # None leaves it to the size of the traffic.
     every_request: bool | None = None

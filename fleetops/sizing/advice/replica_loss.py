@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fleetops.sizing.simulation.fleet_model import Size
-from fleetops.sizing.simulation.result import Column, Course
+from fleetops.sizing.simulation.result import Column, SimulationResult
 from fleetops.sizing.simulation.simulator import Simulator
 
 # A small fleet's few requests say little, so it is tried at several moments around the peak.
@@ -22,12 +22,12 @@ class Loss:
     longest_wait_s: float
 
 
-def lose_one(simulator: Simulator, size: Size, course: Course, peak_s: float) -> Loss:
+def lose_one(simulator: Simulator, size: Size, course: SimulationResult, peak_s: float) -> Loss:
     system, workload = simulator.system, simulator.workload
     since_s, until_s = next(each for each in workload.stretches if each[1] > peak_s)
     cold_start_s = math.ceil(system.cold_start_s)
     span_s = max(10, 2 * cold_start_s)
-    trial = Course.empty(max(1, workload.seconds), workload.seconds)
+    trial = SimulationResult.empty(max(1, workload.seconds), workload.seconds)
     for attempt in range(MOST_TRIES):
         # Alternately after and before.
         at_s = peak_s + (attempt + 1) // 2 * (-1) ** attempt * max(1, span_s // 4)

@@ -9,8 +9,8 @@ from zoneinfo import ZoneInfo
 import numpy as np
 
 from fleetops.sizing.advice.replica_loss import Loss
-from fleetops.sizing.simulation.fleet_model import Size, System
-from fleetops.sizing.simulation.result import Column, Course
+from fleetops.sizing.simulation.fleet_model import FleetModel, Size
+from fleetops.sizing.simulation.result import Column, SimulationResult
 from fleetops.sizing.simulation.simulator import Simulator
 from fleetops.sizing.traffic.trace import Floats, Trace
 
@@ -25,7 +25,7 @@ class Plan(StrEnum):
 
 
 @dataclass(frozen=True)
-class Window:
+class AdviceWindow:
     # RFC 3339; None where the traffic has no dates.
     since: str | None
     until: str | None
@@ -76,11 +76,11 @@ class Curves:
 @dataclass(frozen=True)
 class Advice:
     fleet: str
-    window: Window
+    window: AdviceWindow
     scale: float
     price: float
     max_replicas: int | None
-    system: System
+    system: FleetModel
     options: list[Option]
     recommended: Plan
     # The least fixed size that keeps the target, whatever the limit. None if no fleet may be so large.
@@ -102,15 +102,15 @@ class Advice:
         return next(each for each in self.options if each.plan == self.recommended)
 
 
-def curves_of(simulator: Simulator, courses: Mapping[Plan, Course], time_zone: str) -> Curves:
+def curves_of(simulator: Simulator, courses: Mapping[Plan, SimulationResult], time_zone: str) -> Curves:
     workload, any_course = simulator.workload, courses[Plan.FIXED]
     firsts = np.arange(0, len(any_course.sums), -(-len(any_course.sums) // POINTS))
     edges_s = np.append(firsts * any_course.bin_s, workload.seconds)
 
-    def summed(course: Course, column: Column) -> Floats:
+    def summed(course: SimulationResult, column: Column) -> Floats:
         return np.add.reduceat(course[column], firsts)
 
-    def late_percent(course: Course) -> list[float | None]:
+    def late_percent(course: SimulationResult) -> list[float | None]:
         late = summed(course, Column.LATE)
         return points(100 * late, np.maximum(np.maximum(late, summed(course, Column.ARRIVED)), seconds > 0))
 

@@ -14,8 +14,8 @@ from django.utils import timezone
 from fleetops.errors import Refusal
 from fleetops.fleets.models import Decision, Fleet
 from fleetops.sizing.advice.advisor import advise
-from fleetops.sizing.advice.fleet_inputs import basis_for
-from fleetops.sizing.advice.options import Question
+from fleetops.sizing.advice.fleet_inputs import inputs_for
+from fleetops.sizing.advice.options import AdviceOptions
 from fleetops.sizing.advice.results import Advice
 from fleetops.sizing.models import Consultation
 
@@ -24,7 +24,9 @@ SILENT_FOR = timedelta(minutes=5)
 KEPT_FOR = timedelta(days=100)
 
 
-def consult(fleet: Fleet, question: Question, progress: Callable[[float], None] = lambda _: None) -> Advice:
+def create_run(
+    fleet: Fleet, question: AdviceOptions, progress: Callable[[float], None] = lambda _: None
+) -> Advice:
     advice = _advise(fleet, question, progress)
     fleet.consultations.create(question=asdict(question), advice=asdict(advice), progress=1)
     return advice
@@ -40,7 +42,7 @@ def answer(consultation: Consultation) -> None:
             told_at = time.monotonic()
             row.update(progress=share, heard_at=timezone.now())
 
-    question = msgspec.convert(consultation.question, Question)
+    question = msgspec.convert(consultation.question, AdviceOptions)
     try:
         progress(0.01)
         advice = _advise(consultation.fleet, question, progress)
@@ -53,8 +55,8 @@ def answer(consultation: Consultation) -> None:
         row.update(advice=asdict(advice), progress=1)
 
 
-def _advise(fleet: Fleet, question: Question, progress: Callable[[float], None]) -> Advice:
-    advice = advise(basis_for(fleet, question, timezone.now()), question, progress)
+def _advise(fleet: Fleet, question: AdviceOptions, progress: Callable[[float], None]) -> Advice:
+    advice = advise(inputs_for(fleet, question, timezone.now()), question, progress)
     # Random, since it is published: a row's number counts other fleets' advice, and a restore reuses it.
     return replace(advice, id=secrets.token_hex(8))
 

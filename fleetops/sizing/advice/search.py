@@ -9,7 +9,7 @@ import numpy as np
 from fleetops.fleets.proposals import MAX_REPLICAS
 from fleetops.sizing.simulation import queueing
 from fleetops.sizing.simulation.fleet_model import Size
-from fleetops.sizing.simulation.result import Column, Course
+from fleetops.sizing.simulation.result import Column, SimulationResult
 from fleetops.sizing.simulation.simulator import Simulator
 from serving.policy.scaling import BUDGET
 
@@ -23,7 +23,7 @@ MOST_PERIODS = 2000
 class Search:
     def __init__(self, simulator: Simulator) -> None:
         self.simulator = simulator
-        self._courses: dict[Size, Course] = {}
+        self._courses: dict[Size, SimulationResult] = {}
         seconds, system = simulator.workload.seconds, simulator.system
         # Long enough for a queue to settle in.
         period_s = max(seconds / MOST_PERIODS, min(seconds / 20, 60), system.pace.usual_s, 1)
@@ -43,7 +43,7 @@ class Search:
     def peak_s(self) -> float:
         return float(self.edges_s[self.demand_slots.argmax()])
 
-    def course(self, size: Size) -> Course:
+    def course(self, size: Size) -> SimulationResult:
         unbounded = self._courses.get(Size(0, size.ceiling))
         if unbounded and not size.fixed and size.floor <= unbounded.fewest:
             # The floor would never have been touched.
@@ -82,7 +82,7 @@ class Search:
         shares = queueing.late_shares(simulator.system, counts, self._rates, self._works_s, spread)
         return bool(shares @ requests <= BUDGET * requests.sum())
 
-    def _floor_that_would_mend(self, full: Course) -> int:
+    def _floor_that_would_mend(self, full: SimulationResult) -> int:
         """Requests are late where the fleet was short of replicas, unless the floor had covered them."""
         times_s = np.arange(len(full.sums)) * full.bin_s
         periods = np.clip(np.searchsorted(self.edges_s, times_s, "right") - 1, 0, len(self.needed) - 1)

@@ -29,7 +29,7 @@ Ints = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
-class Shape:
+class DatePattern:
     digits: dict[str, tuple[int, int]]
     month: int | None = None
     # "a" or "p".
@@ -41,13 +41,13 @@ class Shape:
 
 
 @lru_cache(4096)
-def shape_of(text: str) -> Shape | None:
+def shape_of(text: str) -> DatePattern | None:
     text = text.translate(ZEROS).lower()
     found = COMPACT.fullmatch(text) or CLOCK.search(text)
     groups = found.groupdict() if found else {}
     digits = {name: found.span(name) for name, got in groups.items() if found and got and got[0] == "0"}
     if "year" in digits:
-        return Shape(digits, zone_h=0 if groups["utc"] else None)
+        return DatePattern(digits, zone_h=0 if groups["utc"] else None)
     rest = text.replace(found[0], " " * len(found[0]), 1) if found else text
     rest = re.sub(r"\(.*\)|\[[a-z_/]+\]", lambda aside: " " * len(aside[0]), rest)
     month = zone_h = None
@@ -69,14 +69,14 @@ def shape_of(text: str) -> Shape | None:
         digits |= dict(zip(order, spans, strict=True))
     # Nobody puts the month first in a date with dots.
     in_doubt = len(spans) == 3 and order[0] == "day" and rest[spans[0][1]] != "."
-    return Shape(digits, month, groups.get("half"), groups.get("sign"), zone_h, in_doubt)
+    return DatePattern(digits, month, groups.get("half"), groups.get("sign"), zone_h, in_doubt)
 
 
 def is_date(cell: str) -> bool:
     return len(cell) < 80 and shape_of(cell.strip()) is not None
 
 
-def by_shape(rows: Rows, name: str) -> Iterator[tuple[NDArray[np.intp], Shape, dict[str, Ints]]]:
+def by_shape(rows: Rows, name: str) -> Iterator[tuple[NDArray[np.intp], DatePattern, dict[str, Ints]]]:
     """Which rows have each shape, and the numbers in its fields."""
     cells = rows.column(name)
     plain: Sequence[str] = list(map(str.strip, cells))

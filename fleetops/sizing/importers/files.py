@@ -22,7 +22,7 @@ from fleetops.sizing.importers.request_log import Log
 from fleetops.sizing.importers.rows import Rows, listed, short
 from fleetops.sizing.importers.series import Levels, Points
 from fleetops.sizing.importers.source import blocks_of
-from fleetops.sizing.importers.span import Span, in_words
+from fleetops.sizing.importers.span import TimeSpan, in_words
 from fleetops.sizing.importers.timestamps import Clock, column_named, time_columns
 from fleetops.sizing.importers.values import Values
 from fleetops.sizing.traffic.trace import Floats, Trace
@@ -40,7 +40,7 @@ def read_traffic(paths: Sequence[Path], hints: Hints = Hints()) -> Trace:  # noq
             distinct.append(path)
     if not distinct:
         raise Refusal("Name at least one file of traffic.")
-    reading = Reading(hints, alone=len(distinct) == 1)
+    reading = ReadResult(hints, alone=len(distinct) == 1)
     notes = [reading.add(path) for path in distinct]
     if len(notes) > MOST_FILES_NOTED:
         notes[MOST_FILES_NOTED - 1 :] = [
@@ -72,10 +72,10 @@ def rows_of(path: Path) -> Iterator[Rows]:
     return (json_rows if is_json(head) else delimited_rows)(path.name, chain([head], blocks))
 
 
-class Reading:
+class ReadResult:
     def __init__(self, hints: Hints, *, alone: bool) -> None:
         self.hints, self.alone = hints, alone
-        self.span = Span()
+        self.span = TimeSpan()
         self.log = Log(hints.queue_target_s)
         self.series: list[Levels] = []
         # From when to when each file of series has traffic.

@@ -6,7 +6,7 @@ from enum import StrEnum
 from fleetops.sizing.traffic.trace import Gauge
 
 
-class Traffic(StrEnum):
+class TrafficKind(StrEnum):
     # One to a row.
     REQUESTS = "requests"
     COUNT = "count"
@@ -15,8 +15,8 @@ class Traffic(StrEnum):
     COUNTER = "counter"
 
 
-Kind = Traffic | Gauge
-KINDS: dict[str, Kind] = {kind.value: kind for kind in (*Traffic, *Gauge)}
+Kind = TrafficKind | Gauge
+KINDS: dict[str, Kind] = {kind.value: kind for kind in (*TrafficKind, *Gauge)}
 UNITS_S = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "h": 3600.0, "d": 86400.0}
 
 

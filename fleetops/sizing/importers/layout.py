@@ -7,7 +7,7 @@ import numpy as np
 
 from fleetops.errors import Refusal
 from fleetops.sizing.importers import names
-from fleetops.sizing.importers.hints import Hints, Kind, Traffic
+from fleetops.sizing.importers.hints import Hints, Kind, TrafficKind
 from fleetops.sizing.importers.numbers import filled, is_numeric, unit_in
 from fleetops.sizing.importers.rows import Rows
 from fleetops.sizing.importers.timestamps import column_named
@@ -57,7 +57,7 @@ def recognised(rows: Rows, numeric: list[str]) -> dict[str, Kind]:
     by_unit = {
         name: found.pop(name)
         for name, kind in list(found.items())
-        if not gauge_of(kind) and not isinstance(names.kind_of(names.without_unit(name)), Traffic)
+        if not gauge_of(kind) and not isinstance(names.kind_of(names.without_unit(name)), TrafficKind)
     }
     parts = parts_of_traffic(by_unit) if all(map(gauge_of, found.values())) else {}
     order = list(names.COLUMNS)
@@ -112,7 +112,7 @@ def layout_of(rows: Rows, time_columns: list[str], times: Floats, hints: Hints, 
     in_doubt = is_log and bool(TOKENS & set(kinds.values())) and is_by_interval(rows, labels, times)
     for kind in (kind for wanted, kind in hints.means if wanted is None):
         traffic = [name for name in kinds if not gauge_of(kinds[name])]
-        if kind is Traffic.REQUESTS:
+        if kind is TrafficKind.REQUESTS:
             if not (alone or is_log or not kinds):
                 continue
             kinds, is_log = {name: kinds[name] for name in kinds if name not in traffic}, True
@@ -124,9 +124,9 @@ def layout_of(rows: Rows, time_columns: list[str], times: Floats, hints: Hints, 
             continue
         given.append((None, kind))
         break
-    if Traffic.REQUESTS in kinds.values():
+    if TrafficKind.REQUESTS in kinds.values():
         kinds, is_log = {name: kind for name, kind in kinds.items() if gauge_of(kind)}, True
-    elif in_doubt and is_log and (None, Traffic.REQUESTS) not in given:
+    elif in_doubt and is_log and (None, TrafficKind.REQUESTS) not in given:
         is_log = False
         if not given and set(kinds.values()) <= TOKENS | WAITS:
             raise Refusal(
@@ -155,7 +155,7 @@ def looks_like_log(rows: Rows, numeric: list[str], kinds: dict[str, Kind], times
     summaries = any(
         names.is_from_prometheus(name) or re.search(names.MEAN, names.key(name)) for name in numeric
     )
-    if found & set(Traffic) or summaries:
+    if found & set(TrafficKind) or summaries:
         return False
     if found & TOKENS or not any(filled(rows.column(name), 1) for name in numeric):
         return not numeric or bool(found & TOKENS) or not is_regular(times)

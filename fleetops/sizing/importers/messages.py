@@ -6,7 +6,7 @@ from contextlib import suppress
 import numpy as np
 
 from fleetops.errors import Refusal
-from fleetops.sizing.importers.hints import Hints, Kind, Traffic
+from fleetops.sizing.importers.hints import Hints, Kind, TrafficKind
 from fleetops.sizing.importers.layout import Layout
 from fleetops.sizing.importers.numbers import Numbers, filled, unit_in
 from fleetops.sizing.importers.rows import Rows, listed, short
@@ -16,10 +16,10 @@ from fleetops.sizing.traffic.trace import Floats, Gauge
 
 MOST_DESCRIBED = 5
 MEANINGS: dict[Kind, str] = {
-    Traffic.COUNT: "requests per interval",
-    Traffic.RATE: "requests a second",
-    Traffic.PER_MINUTE: "requests a minute",
-    Traffic.COUNTER: "a running total of requests",
+    TrafficKind.COUNT: "requests per interval",
+    TrafficKind.RATE: "requests a second",
+    TrafficKind.PER_MINUTE: "requests a minute",
+    TrafficKind.COUNTER: "a running total of requests",
     Gauge.READY: "ready replicas",
     Gauge.RUNNING: "running requests",
     Gauge.QUEUED: "queued requests",
@@ -38,7 +38,7 @@ def log_note(requests: int, kinds: dict[str, Kind]) -> str:
 def series_note(kinds: dict[str, Kind], series: list[Levels], numeric: list[str]) -> str:
     said = [
         f"{meaning(kind)} from {listed(sorted(name for name in kinds if kinds[name] is kind), 2)}"
-        for kind in (*Traffic, *Gauge)
+        for kind in (*TrafficKind, *Gauge)
         if kind in kinds.values()
     ]
     step_s = max(each.step_s for each in [each for each in series if not each.gauge] or series)

@@ -3,7 +3,7 @@
 import re
 from functools import lru_cache
 
-from fleetops.sizing.importers.hints import UNITS_S, Kind, Traffic
+from fleetops.sizing.importers.hints import UNITS_S, Kind, TrafficKind
 from fleetops.sizing.traffic.trace import Gauge
 
 # The patterns here take more than linear time, and any cell near a file's top may be tried as a name.
@@ -38,12 +38,12 @@ TIMES = [
 ]
 MEAN = "(?:avg|mean|average)"
 COLUMNS: dict[Kind, str] = {
-    Traffic.COUNT: f"(?:n[or]?|num(?:model|ber)?|total|sum|count)?(?:of)?{REQUESTS}(?:count|sum)?"
+    TrafficKind.COUNT: f"(?:n[or]?|num(?:model|ber)?|total|sum|count)?(?:of)?{REQUESTS}(?:count|sum)?"
     "|(?:doc)?count(?:ofrecords)?",
-    Traffic.RATE: f"(?:rate|{REQUESTS})?[rq]ps|{REQUESTS}(?:rate)?(?:per)?(?:s|sec|second)"
+    TrafficKind.RATE: f"(?:rate|{REQUESTS})?[rq]ps|{REQUESTS}(?:rate)?(?:per)?(?:s|sec|second)"
     f"|(?:request|req|arrival)rate|ratereqs",
-    Traffic.PER_MINUTE: f"(?:rate|{REQUESTS})?[rq]pm|{REQUESTS}(?:rate)?(?:per)?(?:m|min|minute)",
-    Traffic.COUNTER: f"{REQUESTS}(?:total|counter|cumulative)|cumulative(?:{REQUESTS}|count)|counter",
+    TrafficKind.PER_MINUTE: f"(?:rate|{REQUESTS})?[rq]pm|{REQUESTS}(?:rate)?(?:per)?(?:m|min|minute)",
+    TrafficKind.COUNTER: f"{REQUESTS}(?:total|counter|cumulative)|cumulative(?:{REQUESTS}|count)|counter",
     Gauge.READY: "(?:num)?(?:ready(?:replicas|pods)?|(?:replicas|pods)(?:ready|available)?|replicacount)",
     Gauge.RUNNING: "(?:num)?(?:requests)?(?:running|inflight|concurrency)(?:requests)?",
     Gauge.QUEUED: "(?:num)?(?:requests)?(?:queued|waiting|queue(?:length|depth|size))(?:requests)?",
@@ -60,7 +60,7 @@ COLUMNS: dict[Kind, str] = {
     Gauge.COLD_START: f"coldstart(?:time|duration)?{UNIT}?",
 }
 METRICS: dict[Kind, str] = {
-    Traffic.COUNTER: r"\S*(?:requests?(?:_success)?_total|request\w*_count)",
+    TrafficKind.COUNTER: r"\S*(?:requests?(?:_success)?_total|request\w*_count)",
     Gauge.READY: r"\S*(?:replicas_(?:ready|available)|ready_replicas)",
     Gauge.RUNNING: r"\S*(?:requests_running|running_reqs)",
     Gauge.QUEUED: r"\S*(?:requests_waiting|queue_reqs)",
@@ -104,7 +104,7 @@ def without_unit(name: str) -> str:
     return re.sub(r" ?[(\[][^(\[]*[)\]]$", "", name) if rate_named(name) else name
 
 
-def rate_named(name: str) -> Traffic | None:
+def rate_named(name: str) -> TrafficKind | None:
     """As in "llama (req/s)"."""
     unit = re.search(r"[(\[]([^(\[]*)[)\]]$", name)
     return unit and rate_in(unit[1])
@@ -135,9 +135,9 @@ def window_s(name: str) -> float | None:
     return found and sum(int(n) * UNITS_S[unit] for n, unit in re.findall(r"(\d+)(.)", found[1]))
 
 
-def rate_in(unit: str) -> Traffic | None:
+def rate_in(unit: str) -> TrafficKind | None:
     found = re.fullmatch(r"(?:req(?:uest)?s?/|[rq]p)(?:(s|sec)|m|min)", unit.casefold())
-    return found and (Traffic.RATE if found[1] else Traffic.PER_MINUTE)
+    return found and (TrafficKind.RATE if found[1] else TrafficKind.PER_MINUTE)
 
 
 @lru_cache(4096)
@@ -168,8 +168,8 @@ def kind_of_query(query: str) -> Kind | None:
     kind = next((kind for kind, pattern in METRICS.items() if re.fullmatch(pattern, found[2])), None)
     if not found[1]:
         return None if found[3] else kind
-    if kind is not Traffic.COUNTER:
+    if kind is not TrafficKind.COUNTER:
         return None
     if found[1] == "increase":
-        return None if found[3] else Traffic.COUNT
-    return Traffic.PER_MINUTE if found[3] else Traffic.RATE
+        return None if found[3] else TrafficKind.COUNT
+    return TrafficKind.PER_MINUTE if found[3] else TrafficKind.RATE

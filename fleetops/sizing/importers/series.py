@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from fleetops.errors import Refusal
 from fleetops.sizing.importers import names
-from fleetops.sizing.importers.hints import Kind, Traffic
+from fleetops.sizing.importers.hints import Kind, TrafficKind
 from fleetops.sizing.importers.layout import TOKENS, Layout, gauge_of, is_regular
 from fleetops.sizing.importers.rows import Rows, short
 from fleetops.sizing.importers.timestamps import Clock
@@ -86,7 +86,7 @@ class Points:
             time_ends = (
                 names.is_end(self.clock.columns[0])
                 or any(map(names.is_from_prometheus, self.kinds))
-                or Traffic.COUNTER in self.kinds.values()
+                or TrafficKind.COUNTER in self.kinds.values()
             )
         steps_s = self.steps_s(series)
         for name, times, values in series:
@@ -96,7 +96,7 @@ class Points:
                 raise Refusal(
                     f"{self.file} has only one time, so its interval is unknown. Give a longer stretch."
                 )
-            if kind is Traffic.COUNT and not is_on_steps(times, step_s):
+            if kind is TrafficKind.COUNT and not is_on_steps(times, step_s):
                 raise Refusal(
                     f"{self.file} has counts in {short(name)!r} at uneven times, so their interval is "
                     "unknown. Count at even intervals, or give --means requests if each row is a request."
@@ -128,7 +128,7 @@ class Points:
 
     def share_out_tokens(self) -> None:
         """Beside a count, tokens may be one request's mean or the interval's sum."""
-        counted = [name for name in self.kinds if self.kinds[name] is Traffic.COUNT]
+        counted = [name for name in self.kinds if self.kinds[name] is TrafficKind.COUNT]
         for name, kind in self.kinds.items():
             if kind not in TOKENS or len(counted) != 1 or self.was_told(kind):
                 continue
@@ -178,16 +178,16 @@ class Points:
         kind = self.kinds[name]
         if (
             self.was_told(kind)
-            or kind not in (Traffic.COUNT, Traffic.COUNTER)
+            or kind not in (TrafficKind.COUNT, TrafficKind.COUNTER)
             or "total" not in names.key(name)
             or not series
         ):
             return kind
         steps = np.concatenate([np.diff(values) for values in series])
         falls, rises = np.count_nonzero(steps < 0), np.count_nonzero(steps > 0)
-        if kind is Traffic.COUNT and not names.is_from_prometheus(name):
-            return Traffic.COUNTER if rises >= 5 and falls <= rises / 10 else kind
-        return Traffic.COUNT if falls >= 3 and falls > rises / 2 else kind
+        if kind is TrafficKind.COUNT and not names.is_from_prometheus(name):
+            return TrafficKind.COUNTER if rises >= 5 and falls <= rises / 10 else kind
+        return TrafficKind.COUNT if falls >= 3 and falls > rises / 2 else kind
 
 
 def are_sums(tokens: Floats, counts: Floats) -> bool:
@@ -224,15 +224,15 @@ def as_levels(
         # An event is a moment, which falls in the step that it ends or begins.
         at = times - 1e-3 * time_ends
         return Levels(kind, step_s if is_regular(times) else 0, at, at, values)
-    if kind is Traffic.COUNTER:
+    if kind is TrafficKind.COUNTER:
         # A counter that falls has begun again from zero.
         rises = np.where(np.diff(values) < 0, values[1:], np.diff(values))
         return Levels(None, step_s, times[:-1][joined], times[1:][joined], (rises / steps)[joined])
     lengths_s = np.insert(np.where(joined, steps, step_s), 0 if time_ends else len(steps), step_s or 1)
     begins = times - lengths_s * time_ends
     per_s = (
-        {Traffic.COUNT: window_s or lengths_s, Traffic.PER_MINUTE: 60}.get(kind, 1)
-        if isinstance(kind, Traffic)
+        {TrafficKind.COUNT: window_s or lengths_s, TrafficKind.PER_MINUTE: 60}.get(kind, 1)
+        if isinstance(kind, TrafficKind)
         else 1
     )
     return Levels(gauge_of(kind), step_s, begins, begins + lengths_s, values / per_s)

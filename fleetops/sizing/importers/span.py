@@ -12,7 +12,7 @@ MOST_DAYS = 400
 MOST_STEPS = 1_500_000
 
 
-class Span:
+class TimeSpan:
     def __init__(self) -> None:
         self.first, self.last = (np.inf, ""), (-np.inf, "")
         self.dated: dict[bool, str] = {}

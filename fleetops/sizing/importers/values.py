@@ -3,7 +3,7 @@
 import numpy as np
 
 from fleetops.sizing.importers import names
-from fleetops.sizing.importers.hints import UNITS_S, Hints, Kind, Traffic
+from fleetops.sizing.importers.hints import UNITS_S, Hints, Kind, TrafficKind
 from fleetops.sizing.importers.layout import TOKENS, WAITS
 from fleetops.sizing.importers.numbers import Numbers, unit_in
 from fleetops.sizing.importers.rows import Rows, listed
@@ -28,7 +28,7 @@ class Values:
             unit_s = stated_unit_s(rows, name) or self.unit_s or self.likely_unit_s(rows, kinds)
         elif kind is Gauge.COLD_START:
             unit_s = stated_unit_s(rows, name) or 1
-        whole = kind in TOKENS or kind in (Traffic.COUNT, Traffic.COUNTER)
+        whole = kind in TOKENS or kind in (TrafficKind.COUNT, TrafficKind.COUNTER)
         values = self.numbers.read(rows, name, unit_s=unit_s, whole=whole)
         wrong = (values < 0) | (values > (1 if kind is Gauge.LATE_SHARE else LARGEST))
         # Many logs write -1 for what they do not know.

@@ -9,7 +9,7 @@ from typing import Any
 
 import aiohttp
 
-from fleetops.sizing.loadgen.prompts import Prompts
+from fleetops.sizing.loadgen.prompts import PromptGenerator
 from serving.api import parsing, sse
 from serving.api.errors import ApiError
 from serving.api.request_body import CHAT_PATH, GENERATING_PATHS, PROMPT_FIELDS
@@ -20,7 +20,7 @@ MAX_REASON_LENGTH = 300
 
 
 @dataclass(frozen=True)
-class Server:
+class TargetServer:
     # Ending in /v1.
     url: str
     key: str = field(default="", repr=False)
@@ -29,7 +29,7 @@ class Server:
     task: Task | None = None
 
 
-class Fate(StrEnum):
+class RequestOutcome(StrEnum):
     ANSWERED = "answered"
     # With 429 or 503.
     REFUSED = "refused"
@@ -51,7 +51,7 @@ class Result:
     due_s: float = 0
     # How long after that it was sent.
     lateness_s: float = 0
-    fate: Fate = Fate.UNFINISHED
+    fate: RequestOutcome = RequestOutcome.UNFINISHED
     status: int = 0
     reason: str = ""
     queue_s: float = math.nan
@@ -63,7 +63,7 @@ class Result:
 
 
 @dataclass(frozen=True)
-class Manner:
+class RequestStyle:
     """A way to ask."""
 
     task: Task
@@ -76,9 +76,9 @@ class Manner:
 @dataclass
 class Client:
     session: aiohttp.ClientSession
-    server: Server
-    manner: Manner
-    prompts: Prompts = field(default_factory=Prompts)
+    server: TargetServer
+    manner: RequestStyle
+    prompts: PromptGenerator = field(default_factory=PromptGenerator)
 
     @property
     def generates(self) -> bool:
@@ -104,12 +104,12 @@ class Client:
                     await _read_stream(response, result, sent_at)
                 else:
                     _read_whole(await response.read(), result)
-            result.fate, result.reason = Fate.ANSWERED, ""
+            result.fate, result.reason = RequestOutcome.ANSWERED, ""
             result.latency_s = time.monotonic() - sent_at
         except (ApiError, parsing.NotAnAnswer, aiohttp.ClientError, OSError) as error:
             if isinstance(error, ApiError):
                 result.status = error.status
-            result.fate = Fate.REFUSED if result.status in BUSY else Fate.FAILED
+            result.fate = RequestOutcome.REFUSED if result.status in BUSY else RequestOutcome.FAILED
             reason = " ".join(explain(error).split())
             # Some servers repeat the key that they reject.
             result.reason = (reason.replace(key, "KEY") if (key := self.server.key) else reason)[

@@ -8,7 +8,7 @@ from statistics import fmean
 
 import numpy as np
 
-from fleetops.sizing.loadgen.client import Client, Fate, Result
+from fleetops.sizing.loadgen.client import Client, RequestOutcome, Result
 
 # Requests count if they begin within a window, or are among these first few.
 LEAST_REQUESTS = 2
@@ -19,7 +19,7 @@ class Unanswered(Exception):
 
 
 @dataclass(frozen=True)
-class Level:
+class ConcurrencyLevel:
     """Means over the requests that counted."""
 
     concurrency: int
@@ -50,12 +50,12 @@ class Level:
 
 
 async def answered(client: Client, result: Result) -> Result:
-    if (await client.ask(result)).fate != Fate.ANSWERED:
+    if (await client.ask(result)).fate != RequestOutcome.ANSWERED:
         raise Unanswered(result.reason)
     return result
 
 
-async def hold(client: Client, concurrency: int, size: Result, window_s: float) -> Level:
+async def hold(client: Client, concurrency: int, size: Result, window_s: float) -> ConcurrencyLevel:
     """Counts only requests that had full company from start to end."""
     sent: list[Result] = []
     counting: list[Result] = []
@@ -88,7 +88,7 @@ async def hold(client: Client, concurrency: int, size: Result, window_s: float) 
         await asyncio.gather(*workers, return_exceptions=True)
     first_token_s = fmean(each.first_token_s for each in counting)
     streamed = not math.isnan(first_token_s)
-    return Level(
+    return ConcurrencyLevel(
         concurrency=concurrency,
         requests=len(counting),
         prompt_tokens=fmean(each.prompt_tokens for each in counting),

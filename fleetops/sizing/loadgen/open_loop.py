@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from fleetops.sizing.loadgen.client import Client, Fate, Result, Server
+from fleetops.sizing.loadgen.client import Client, RequestOutcome, Result, TargetServer
 from fleetops.sizing.loadgen.preflight import connected, make_room
 
 # When it is due, in seconds from the start; its prompt tokens; its output tokens.
@@ -26,7 +26,7 @@ class Replay:
     # In the order in which they were due.
     results: list[Result] = field(default_factory=list)
     # Of those that have ended.
-    fates: Counter[Fate] = field(default_factory=Counter)
+    fates: Counter[RequestOutcome] = field(default_factory=Counter)
     # Unix time at which `due_s` is 0.
     began_at: float = 0
     elapsed_s: float = 0
@@ -34,7 +34,7 @@ class Replay:
 
 
 def replay(
-    server: Server,
+    server: TargetServer,
     arrivals: Iterable[Arrival],
     *,
     max_open: int = MAX_OPEN,
@@ -62,7 +62,7 @@ def replay(
     return run
 
 
-async def _send_all(server: Server, arrivals: Iterable[Arrival], max_open: int, run: Replay) -> None:
+async def _send_all(server: TargetServer, arrivals: Iterable[Arrival], max_open: int, run: Replay) -> None:
     async with connected(server) as client, asyncio.TaskGroup() as group:
         run.began_at, began = time.time(), time.monotonic()
         for due_s, prompt_tokens, output_tokens in arrivals:
@@ -73,7 +73,7 @@ async def _send_all(server: Server, arrivals: Iterable[Arrival], max_open: int, 
             if len(run.results) - run.fates.total() < max_open:
                 group.create_task(_send(client, result, began, run))
             else:
-                result.fate = Fate.UNSENT
+                result.fate = RequestOutcome.UNSENT
                 run.fates[result.fate] += 1
             run.results.append(result)
 
@@ -83,7 +83,7 @@ async def _send(client: Client, result: Result, began: float, run: Replay) -> No
     wanted = result.prompt_tokens, result.output_tokens
     for _ in range(MAX_SHORTENINGS):
         result.prompt_tokens, result.output_tokens = size = client.prompts.fitted(*wanted)
-        result.fate, result.shortened = Fate.UNFINISHED, size != wanted
+        result.fate, result.shortened = RequestOutcome.UNFINISHED, size != wanted
         await client.ask(result)
         if result.status not in (400, 413, 422) or not client.prompts.learn(result.reason, sum(size)):
             break
@@ -99,7 +99,7 @@ class Spread:
 
 
 @dataclass(frozen=True)
-class Summary:
+class ReplaySummary:
     sent: int
     answered: int
     refused: int
@@ -121,20 +121,20 @@ class Summary:
     reasons: dict[str, int]
 
 
-def summarize(run: Replay, queue_target_s: float) -> Summary:
+def summarize(run: Replay, queue_target_s: float) -> ReplaySummary:
     fates = Counter(each.fate for each in run.results)
-    sent = [each for each in run.results if each.fate != Fate.UNSENT]
-    answered = [each for each in sent if each.fate == Fate.ANSWERED]
-    unanswered = [each for each in sent if each.fate in (Fate.REFUSED, Fate.FAILED)]
+    sent = [each for each in run.results if each.fate != RequestOutcome.UNSENT]
+    answered = [each for each in sent if each.fate == RequestOutcome.ANSWERED]
+    unanswered = [each for each in sent if each.fate in (RequestOutcome.REFUSED, RequestOutcome.FAILED)]
     queue_s, ended = _spread(each.queue_s for each in answered), len(answered) + len(unanswered)
     within = sum(each.queue_s <= queue_target_s for each in answered)
-    return Summary(
+    return ReplaySummary(
         sent=len(sent),
         answered=len(answered),
-        refused=fates[Fate.REFUSED],
-        failed=fates[Fate.FAILED],
-        unfinished=fates[Fate.UNFINISHED],
-        unsent=fates[Fate.UNSENT],
+        refused=fates[RequestOutcome.REFUSED],
+        failed=fates[RequestOutcome.FAILED],
+        unfinished=fates[RequestOutcome.UNFINISHED],
+        unsent=fates[RequestOutcome.UNSENT],
         shortened=sum(each.shortened for each in sent),
         stopped=run.stopped,
         elapsed_s=run.elapsed_s,

@@ -10,8 +10,8 @@ from urllib.parse import urlsplit
 import aiohttp
 
 from fleetops.errors import Refusal
-from fleetops.sizing.loadgen.client import Client, Fate, Manner, Result, Server, explain
-from fleetops.sizing.loadgen.prompts import Prompts
+from fleetops.sizing.loadgen.client import Client, RequestOutcome, RequestStyle, Result, TargetServer, explain
+from fleetops.sizing.loadgen.prompts import PromptGenerator
 from serving.api.request_body import CHAT_PATH, CLASSIFY_PATH, COMPLETION_PATH, EMBEDDING_PATH
 from serving.protocol.messages import Task
 
@@ -32,7 +32,7 @@ class KeyRefused(Refusal):
     pass
 
 
-class Unreachable(Refusal):
+class ServerUnreachable(Refusal):
     pass
 
 
@@ -70,7 +70,7 @@ def make_room(connections: int) -> None:
 
 
 @asynccontextmanager
-async def connected(server: Server) -> AsyncIterator[Client]:
+async def connected(server: TargetServer) -> AsyncIterator[Client]:
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_S),
         headers={"Authorization": f"Bearer {server.key}"} if server.key else {},
@@ -91,7 +91,7 @@ async def _only_model(session: aiohttp.ClientSession, url: str) -> str:
             with suppress(ValueError, LookupError, TypeError):
                 names = [str(card["id"]) for card in (await response.json(content_type=None))["data"]]
     except (aiohttp.ClientError, OSError) as error:
-        raise Unreachable(f"No answer from {url}. {explain(error)}") from None
+        raise ServerUnreachable(f"No answer from {url}. {explain(error)}") from None
     if not names:
         raise Refusal(f"{url}/models lists no model. Check the address, or give --upstream-model.")
     if len(names) > 1:
@@ -101,22 +101,22 @@ async def _only_model(session: aiohttp.ClientSession, url: str) -> str:
     return names[0]
 
 
-def _manners() -> Iterator[list[Manner]]:
+def _manners() -> Iterator[list[RequestStyle]]:
     # A base model has no chat template.
     for path in (CHAT_PATH, COMPLETION_PATH):
-        yield [Manner(Task.GENERATE, path, options) for options in OPTIONS]
-    yield [Manner(Task.EMBED, EMBEDDING_PATH)]
+        yield [RequestStyle(Task.GENERATE, path, options) for options in OPTIONS]
+    yield [RequestStyle(Task.EMBED, EMBEDDING_PATH)]
     for beside in (False, True):
-        yield [Manner(Task.CLASSIFY, CLASSIFY_PATH, beside=beside)]
+        yield [RequestStyle(Task.CLASSIFY, CLASSIFY_PATH, beside=beside)]
 
 
-async def _find_manner(session: aiohttp.ClientSession, server: Server) -> Client:
+async def _find_manner(session: aiohttp.ClientSession, server: TargetServer) -> Client:
     failures = []
     for of_one_path in _manners():
         for manner in (each for each in of_one_path if server.task in (None, each.task)):
             client = Client(session, server, manner)
             result = await client.ask(Result(FEW_WORDS, int(client.generates)))
-            if result.fate == Fate.ANSWERED:
+            if result.fate == RequestOutcome.ANSWERED:
                 return client
             if result.status in (401, 403):
                 raise KeyRefused(f"{server.url} wants a key, or another one ({result.reason.rstrip('.')}).")
@@ -128,17 +128,17 @@ async def _find_manner(session: aiohttp.ClientSession, server: Server) -> Client
     raise _no_answer(server, next((each for each in failures if each.status != 404), failures[0]))
 
 
-def _no_answer(server: Server, result: Result) -> Refusal:
+def _no_answer(server: TargetServer, result: Result) -> Refusal:
     if not result.status:
-        return Unreachable(f"No answer from {server.url}. {result.reason}")
+        return ServerUnreachable(f"No answer from {server.url}. {result.reason}")
     return Refusal(f"{server.url} fails a small request for {server.model!r}. {result.reason}")
 
 
-async def _weigh_words(client: Client) -> Prompts:
+async def _weigh_words(client: Client) -> PromptGenerator:
     # Unstreamed, since some servers count tokens only then.
     whole = replace(client, manner=replace(client.manner, options={}))
     few, more = [await whole.ask(Result(words, int(client.generates))) for words in (FEW_WORDS, MORE_WORDS)]
     if not (few.counted and more.counted and more.prompt_tokens > few.prompt_tokens):
-        return Prompts()
+        return PromptGenerator()
     tokens_a_word = (more.prompt_tokens - few.prompt_tokens) / (MORE_WORDS - FEW_WORDS)
-    return Prompts(tokens_a_word, max(0, few.prompt_tokens - tokens_a_word * FEW_WORDS))
+    return PromptGenerator(tokens_a_word, max(0, few.prompt_tokens - tokens_a_word * FEW_WORDS))

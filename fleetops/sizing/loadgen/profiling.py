@@ -8,10 +8,15 @@ from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
 from fleetops.errors import Refusal
-from fleetops.sizing.loadgen.client import Client, Result, Server
-from fleetops.sizing.loadgen.closed_loop import Level, Unanswered, answered, hold
+from fleetops.sizing.loadgen.client import Client, Result, TargetServer
+from fleetops.sizing.loadgen.closed_loop import ConcurrencyLevel, Unanswered, answered, hold
 from fleetops.sizing.loadgen.preflight import connected, make_room
-from fleetops.sizing.performance.replica_model import WORTHWHILE_GAIN, Pace, rising_curve, worthwhile_slots
+from fleetops.sizing.performance.replica_model import (
+    WORTHWHILE_GAIN,
+    ReplicaModel,
+    rising_curve,
+    worthwhile_slots,
+)
 from serving.protocol.messages import Task
 
 SHORT_PROMPT_TOKENS = 16
@@ -25,7 +30,7 @@ NO_TIME = "There was no time for {} at once; --for allows longer."
 
 
 @dataclass(frozen=True)
-class Plan:
+class ProfilePlan:
     prompt_tokens: int = 128
     output_tokens: int = 64
     max_concurrency: int = 256
@@ -39,15 +44,15 @@ class Measurement:
     model: str
     task: Task
     # It has no slowdown yet.
-    alone: Pace
-    levels: list[Level] = field(default_factory=list)
+    alone: ReplicaModel
+    levels: list[ConcurrencyLevel] = field(default_factory=list)
     # What the server runs at once, where more were seen to wait inside it.
     room: int | None = None
     # Why it went no higher, if that was not for throughput having stopped growing.
     cut_short: str = ""
     notes: list[str] = field(default_factory=list)
 
-    def slowdown(self, level: Level) -> float:
+    def slowdown(self, level: ConcurrencyLevel) -> float:
         return level.latency_s / self.alone.alone_s(level.prompt_tokens, level.output_tokens)
 
     @property
@@ -74,7 +79,7 @@ class Measurement:
         )
 
     @property
-    def pace(self) -> Pace:
+    def pace(self) -> ReplicaModel:
         curve = rising_curve((each.concurrency, self.slowdown(each)) for each in self.levels)
         notes = list(self.notes)
         if len(curve) == 1:
@@ -87,12 +92,16 @@ class Measurement:
         return replace(self.alone, slowdown=curve, slots=self.slots, assumptions=tuple(notes))
 
 
-def profile(server: Server, plan: Plan, tell: Callable[[Level], None] = lambda _: None) -> Measurement:
+def profile(
+    server: TargetServer, plan: ProfilePlan, tell: Callable[[ConcurrencyLevel], None] = lambda _: None
+) -> Measurement:
     make_room(plan.max_concurrency)
     return asyncio.run(_profile(server, plan, tell))
 
 
-async def _profile(server: Server, plan: Plan, tell: Callable[[Level], None]) -> Measurement:
+async def _profile(
+    server: TargetServer, plan: ProfilePlan, tell: Callable[[ConcurrencyLevel], None]
+) -> Measurement:
     found, ends_at = None, time.monotonic() + plan.limit_s
     concurrency: int | None = 1
     try:
@@ -129,7 +138,7 @@ async def _profile(server: Server, plan: Plan, tell: Callable[[Level], None]) ->
     return found
 
 
-def _next_concurrency(found: Measurement, plan: Plan) -> int | None:
+def _next_concurrency(found: Measurement, plan: ProfilePlan) -> int | None:
     highest, room = found.levels[-1].concurrency, _apparent_room(found.levels)
     if room and all(each.concurrency != room for each in found.levels):
         return room
@@ -147,7 +156,7 @@ def _still_gaining(found: Measurement) -> bool:
     return last >= before * WORTHWHILE_GAIN
 
 
-def _apparent_room(levels: list[Level]) -> int | None:
+def _apparent_room(levels: list[ConcurrencyLevel]) -> int | None:
     highest = levels[-1]
     return highest.writing if highest.writing and highest.writing <= 0.75 * highest.concurrency else None
 
@@ -176,9 +185,9 @@ async def _alone(client: Client, size: Result, window_s: float) -> Measurement:
     sizes = (typical.prompt_tokens, typical.output_tokens)
     times_s = (max(0, base_s - token_s), prompt_token_s, token_s)
     # Whatever noise did to the parts, they add up to the request that was measured.
-    correction = typical.latency_s / Pace(*times_s, *sizes).usual_s
+    correction = typical.latency_s / ReplicaModel(*times_s, *sizes).usual_s
     fixed_s, prompt_token_s, token_s = (each * correction for each in times_s)
-    alone = Pace(fixed_s, prompt_token_s, token_s, *sizes)
+    alone = ReplicaModel(fixed_s, prompt_token_s, token_s, *sizes)
     found = Measurement(client.server.model, client.manner.task, alone, [typical])
     if not typical.counted:
         found.notes.append("The server did not count tokens, so the profile's counts are estimates.")

@@ -22,7 +22,7 @@ STATED_LIMIT = re.compile(r"(?:context|cache holds|model reads|batch size:)[^\d.
 
 
 @dataclass
-class Prompts:
+class PromptGenerator:
     tokens_a_word: float = 1
     # What a chat template adds.
     added_tokens: float = 0

@@ -9,7 +9,7 @@ import numpy as np
 
 from fleetops.errors import Refusal
 from fleetops.sizing.loadgen.open_loop import Arrival
-from fleetops.sizing.loadgen.profiling import Plan
+from fleetops.sizing.loadgen.profiling import ProfilePlan
 from fleetops.sizing.loadgen.prompts import MAX_TOKENS
 from fleetops.sizing.traffic.arrivals import arrival_times
 from fleetops.sizing.traffic.trace import Floats, Gauge, Trace
@@ -95,8 +95,8 @@ class Schedule:
 
         return zip(
             (times - self.skip_s) / self.speed,
-            lengths(Gauge.PROMPT_TOKENS, self.prompt, Plan.prompt_tokens),
-            lengths(Gauge.OUTPUT_TOKENS, self.output, Plan.output_tokens),
+            lengths(Gauge.PROMPT_TOKENS, self.prompt, ProfilePlan.prompt_tokens),
+            lengths(Gauge.OUTPUT_TOKENS, self.output, ProfilePlan.output_tokens),
             strict=True,
         )
 

@@ -15,16 +15,16 @@ from fleetops.access.keys import create_key, revoke_key
 from fleetops.access.models import Scope, User
 from fleetops.access.permissions import require
 from fleetops.errors import Refusal
-from fleetops.fleets.backends.replica_spec import recipe_of
+from fleetops.fleets.backends.replica_spec import replica_spec_of
 from fleetops.fleets.metrics import arrivals
 from fleetops.fleets.models import Fleet, Replica
 from fleetops.invocation import command_line
-from fleetops.sizing.loadgen.client import Server
-from fleetops.sizing.loadgen.preflight import Unreachable
+from fleetops.sizing.loadgen.client import TargetServer
+from fleetops.sizing.loadgen.preflight import ServerUnreachable
 from fleetops.sizing.models import Profile
-from fleetops.sizing.performance.replica_model import Pace
+from fleetops.sizing.performance.replica_model import ReplicaModel
 from serving.protocol import routing_table
-from serving.protocol.messages import State, Task
+from serving.protocol.messages import ReplicaState, Task
 from serving.protocol.redis_clients import connect
 
 TYPICAL_OF = timedelta(days=7)
@@ -38,8 +38,10 @@ def idlest_replica(fleet: Fleet) -> Replica:
             f"{fleet} is observed, and has no replica here. Give one's address: profile URL --fleet {fleet}"
         )
     # One from before an update would not measure the configuration that the profile is kept for.
-    digest = recipe_of(fleet).digest
-    ready = [each for each in fleet.replicas.live() if each.state == State.READY and each.digest == digest]
+    digest = replica_spec_of(fleet).digest
+    ready = [
+        each for each in fleet.replicas.live() if each.state == ReplicaState.READY and each.digest == digest
+    ]
     if not ready:
         raise Refusal(f"{fleet} has no ready replica of its present configuration. `status` shows why.")
     return min(ready, key=in_flight)
@@ -56,13 +58,13 @@ def has_served(replica: Replica, since: datetime) -> bool:
     return any(each.get(replica.id, {}).get("busy_slot_s") for each in tallies)
 
 
-def server_of(replica: Replica) -> Server:
+def server_of(replica: Replica) -> TargetServer:
     key = (
         replica.key
         or replica.fleet.replica_keys.get(replica.id)
         or replica.fleet.upstream_keys.get(replica.url, "")
     )
-    return Server(replica.url, key, replica.served_model, Task(replica.fleet.task))
+    return TargetServer(replica.url, key, replica.served_model, Task(replica.fleet.task))
 
 
 def typical_request(fleet: Fleet) -> tuple[int, int] | None:
@@ -83,7 +85,7 @@ def typical_request(fleet: Fleet) -> tuple[int, int] | None:
     )
 
 
-def store(fleet: Fleet, pace: Pace) -> None:
+def store(fleet: Fleet, pace: ReplicaModel) -> None:
     kept = {"configuration_id": fleet.configuration_id, "pace": asdict(pace), "measured_at": timezone.now()}
     Profile.objects.update_or_create(fleet=fleet, defaults=kept)
 
@@ -95,14 +97,14 @@ def check_routed(actor: User, fleet: Fleet) -> None:
 
 
 @contextmanager
-def through_router(actor: User, fleet: Fleet) -> Iterator[Server]:
+def through_router(actor: User, fleet: Fleet) -> Iterator[TargetServer]:
     """With a key that lasts as long as the block."""
     # The public address may lead through a proxy, or not be reachable from this host.
     site = os.environ.get("FLEETOPS_BOUND_URL") or settings.PUBLIC_URL
     key = create_key(actor, actor, [Scope.INFER], fleet.id)
     try:
-        yield Server(f"{site}/v1", key, fleet.name, Task(fleet.task))
-    except Unreachable:
+        yield TargetServer(f"{site}/v1", key, fleet.name, Task(fleet.task))
+    except ServerUnreachable:
         raise Refusal(f"The site is not running at {site}. Run: {command_line('up')}") from None
     finally:
         revoke_key(actor, key)

@@ -8,12 +8,12 @@ import numpy as np
 from fleetops.fleets.entries.notes import Verdict
 from fleetops.fleets.models import Decision, Fleet
 from fleetops.sizing.advice.advisor import mean_replicas, within_percent
-from fleetops.sizing.advice.fleet_inputs import basis_for
-from fleetops.sizing.advice.options import Question
+from fleetops.sizing.advice.fleet_inputs import inputs_for
+from fleetops.sizing.advice.options import AdviceOptions
 from fleetops.sizing.advice.runs import advice_in
-from fleetops.sizing.outcomes.verdict import Cause, Figures, cause_of_miss, judge
+from fleetops.sizing.outcomes.verdict import MissCause, OutcomeFigures, cause_of_miss, judge
 from fleetops.sizing.simulation.fleet_model import Size
-from fleetops.sizing.simulation.result import Column, Course
+from fleetops.sizing.simulation.result import Column, SimulationResult
 from fleetops.sizing.simulation.simulator import Simulator
 from fleetops.sizing.simulation.workload import Workload
 from fleetops.sizing.traffic.activity import Activity
@@ -24,8 +24,8 @@ USUAL_WORK = 115
 
 
 @dataclass(frozen=True)
-class Hindsight:
-    replayed: Figures = field(default_factory=Figures)
+class Backtest:
+    replayed: OutcomeFigures = field(default_factory=OutcomeFigures)
     # In each part of the activity.
     replicas: Floats | None = None
     # The work that came, against that which the decision was made on.
@@ -35,20 +35,20 @@ class Hindsight:
     # Without advice: whether the traffic has grown, and the size was enough for the traffic before.
     outgrown: bool = False
 
-    def cause(self, predicted: Figures, actual: Figures) -> Cause | None:
+    def cause(self, predicted: OutcomeFigures, actual: OutcomeFigures) -> MissCause | None:
         """A model is blamed only for a prediction that it made."""
         if self.advised_at:
             return cause_of_miss(predicted, self.replayed, actual)
-        return Cause.TRAFFIC if self.outgrown else None
+        return MissCause.TRAFFIC if self.outgrown else None
 
 
-def hindsight(fleet: Fleet, decision: Decision, predicted: Figures, activity: Activity) -> Hindsight:
+def backtest(fleet: Fleet, decision: Decision, predicted: OutcomeFigures, activity: Activity) -> Backtest:
     size, before = Size(decision.floor, decision.ceiling), None
     consultation = fleet.consultations.filter(advice__id=decision.advice).first() if decision.advice else None
     if consultation and (advice := advice_in(consultation)):
         system, work_before = advice.system, advice.mean_work
     else:
-        basis = basis_for(fleet, Question(), decision.entry.time)
+        basis = inputs_for(fleet, AdviceOptions(), decision.entry.time)
         before = Workload(basis.trace, basis.system.pace)
         system, work_before = basis.system, before.mean_work
     system = replace(system, queue_target_s=decision.queue_target_s)
@@ -63,7 +63,7 @@ def hindsight(fleet: Fleet, decision: Decision, predicted: Figures, activity: Ac
     if before is not None and work_percent > USUAL_WORK:
         earlier = _figures(fleet, Simulator(system, before).run(size))
         outgrown = judge(predicted, earlier).verdict == Verdict.RIGHT
-    return Hindsight(
+    return Backtest(
         _figures(fleet, course),
         replica_s / np.where(seconds > 0, seconds, np.nan),
         work_percent,
@@ -72,5 +72,5 @@ def hindsight(fleet: Fleet, decision: Decision, predicted: Figures, activity: Ac
     )
 
 
-def _figures(fleet: Fleet, course: Course) -> Figures:
-    return Figures(mean_replicas(course, observed=fleet.observed), within_percent(course.within))
+def _figures(fleet: Fleet, course: SimulationResult) -> OutcomeFigures:
+    return OutcomeFigures(mean_replicas(course, observed=fleet.observed), within_percent(course.within))

@@ -17,8 +17,15 @@ from fleetops.sizing.advice.advisor import within_percent
 from fleetops.sizing.advice.inputs import spoken
 from fleetops.sizing.advice.results import points
 from fleetops.sizing.cycles import POINTS, SHORTEST_POINT_S, Cycle, one_cycle_from, stated
-from fleetops.sizing.outcomes.backtest import Hindsight, hindsight
-from fleetops.sizing.outcomes.verdict import TARGET_PERCENT, Cause, Figures, Judgement, did_better, judge
+from fleetops.sizing.outcomes.backtest import Backtest, backtest
+from fleetops.sizing.outcomes.verdict import (
+    TARGET_PERCENT,
+    Judgement,
+    MissCause,
+    OutcomeFigures,
+    did_better,
+    judge,
+)
 from fleetops.sizing.performance.config_changes import CAPACITY_FIELDS, last_refit
 from fleetops.sizing.shapes.figures import COVERAGE, ROUGH, clock_times
 from fleetops.sizing.traffic.activity import Activity, Sum, activity_of
@@ -33,11 +40,13 @@ FLEETING = 0.1
 # Of its floor and ceiling.
 SIZE_TOLERANCE = 0.1
 CAUSES = {
-    Cause.TRAFFIC: "The traffic changed, which accounts for the miss.",
-    Cause.MODEL: "The model was wrong: even given the traffic that came, it does not say what happened.",
-    Cause.BOTH: "The traffic changed, and the model was wrong too: given that traffic, it still misses.",
-    Cause.CONFIGURATION: "The configuration changed meanwhile, so the replicas were not those predicted for.",
-    Cause.SIZE: "The fleet did not run at the size that was decided.",
+    MissCause.TRAFFIC: "The traffic changed, which accounts for the miss.",
+    MissCause.MODEL: "The model was wrong: even given the traffic that came, it does not say what happened.",
+    MissCause.BOTH: "The traffic changed, and the model was wrong too: given that traffic, it still misses.",
+    MissCause.CONFIGURATION: (
+        "The configuration changed meanwhile, so the replicas were not those predicted for."
+    ),
+    MissCause.SIZE: "The fleet did not run at the size that was decided.",
 }
 UNTRIED = "The fleet ran on more replicas than were decided, so the decided size was not tried."
 INTERRUPTED = "The figures leave out the time in which other decisions interrupted it."
@@ -84,7 +93,7 @@ def finding_for(fleet: Fleet, decision: Decision, period: Cycle) -> Finding | No
         when = "while it was in force" if share < 1 else "in the time after it"
         return Finding(Judgement(), f"{why} {when}.", {"window": stated(window)})
     predicted, actual = (
-        Figures(prediction.get("replicas"), prediction.get("within_percent")),
+        OutcomeFigures(prediction.get("replicas"), prediction.get("within_percent")),
         _actual(activity),
     )
     ready = activity.ready.mean if activity.knows(activity.ready, ENOUGH) else None
@@ -97,14 +106,14 @@ def finding_for(fleet: Fleet, decision: Decision, period: Cycle) -> Finding | No
             judgement, text = Judgement(), f"{short}, and another decision for the rest."
     if activity.coverage < ENOUGH:
         judgement, text = Judgement(), f"Only {activity.coverage:.0%} of the time after it was measured."
-    seen, cause = Hindsight(), None
+    seen, cause = Backtest(), None
     with suppress(Refusal):
-        seen = hindsight(fleet, decision, predicted, whole)
+        seen = backtest(fleet, decision, predicted, whole)
     if judgement.verdict == Verdict.WRONG:
         cause = _plainer_cause(fleet, decision, window, ready, seen) or seen.cause(predicted, actual)
-    if activity.rough and cause == Cause.BOTH:
+    if activity.rough and cause == MissCause.BOTH:
         # Means show that the target was missed, and not by how much.
-        cause = Cause.TRAFFIC
+        cause = MissCause.TRAFFIC
     said = [text, CAUSES[cause] if cause else "", ROUGH if activity.rough else ""]
     if len(spans) > 1:
         said.append(INTERRUPTED)
@@ -115,7 +124,7 @@ def finding_for(fleet: Fleet, decision: Decision, period: Cycle) -> Finding | No
 
 
 def conclusion(
-    decision: Decision, predicted: Figures, actual: Figures, ready: float | None
+    decision: Decision, predicted: OutcomeFigures, actual: OutcomeFigures, ready: float | None
 ) -> tuple[Judgement, str]:
     """The verdict on these figures, and a sentence on the target and one on the prediction."""
     judgement = judge(predicted, actual)
@@ -124,7 +133,7 @@ def conclusion(
     return judgement, f"{_of_the_target(decision, predicted, actual)} {_of_the_prediction(predicted, actual)}"
 
 
-def _of_the_target(decision: Decision, predicted: Figures, actual: Figures) -> str:
+def _of_the_target(decision: Decision, predicted: OutcomeFigures, actual: OutcomeFigures) -> str:
     if actual.within_percent is None:
         return "The traffic is known, but not the queue times that would show whether the target was kept."
     waits = f"{actual.within_percent:g}% of requests waited under {spoken(decision.queue_target_s)}"
@@ -134,7 +143,7 @@ def _of_the_target(decision: Decision, predicted: Figures, actual: Figures) -> s
     return f"The target was missed{foreseen}: {waits}, where {TARGET_PERCENT:g}% should."
 
 
-def _of_the_prediction(predicted: Figures, actual: Figures) -> str:
+def _of_the_prediction(predicted: OutcomeFigures, actual: OutcomeFigures) -> str:
     if not predicted:
         return "It predicted no figures."
     judgement, compared = judge(predicted, actual), []
@@ -177,34 +186,39 @@ def _at_own_size(fleet: Fleet, decision: Decision, span: Cycle, period: Cycle) -
     return Cycle(begins, ends)
 
 
-def _actual(activity: Activity) -> Figures:
+def _actual(activity: Activity) -> OutcomeFigures:
     # Other series need not cover the time that the traffic does. Routers count a wait as its request ends.
     waits = activity.falling_behind if activity.source == "measured" else activity.late
     replicas = activity.replicas.mean if activity.knows(activity.replicas, ENOUGH) else None
     within = activity.within if activity.knows(waits, ENOUGH) else None
-    return Figures(replicas and round(replicas, 2), within and within_percent(within))
+    return OutcomeFigures(replicas and round(replicas, 2), within and within_percent(within))
 
 
-def _missed_beyond_recovery(predicted: Figures, actual: Figures, share: float) -> bool:
+def _missed_beyond_recovery(predicted: OutcomeFigures, actual: OutcomeFigures, share: float) -> bool:
     """Bad decisions are replaced soonest, and must not escape their verdict that way."""
     if actual.within_percent is None:
         return False
-    at_best = Figures(None, 100 - share * (100 - actual.within_percent))
+    at_best = OutcomeFigures(None, 100 - share * (100 - actual.within_percent))
     return not at_best.keeps_target and judge(predicted, at_best).verdict == Verdict.WRONG
 
 
 def _plainer_cause(
-    fleet: Fleet, decision: Decision, span: Cycle, ready: float | None, seen: Hindsight
-) -> Cause | None:
+    fleet: Fleet, decision: Decision, span: Cycle, ready: float | None, seen: Backtest
+) -> MissCause | None:
     refit = last_refit(fleet, span.ends, CAPACITY_FIELDS)
     if refit and (refit.seq > decision.entry_id or (seen.advised_at and refit.time > seen.advised_at)):
-        return Cause.CONFIGURATION
+        return MissCause.CONFIGURATION
     low, high = (1 - SIZE_TOLERANCE) * decision.floor, (1 + SIZE_TOLERANCE) * decision.ceiling
-    return Cause.SIZE if ready is not None and not low <= ready <= high else None
+    return MissCause.SIZE if ready is not None and not low <= ready <= high else None
 
 
 def _evidence(
-    fleet: Fleet, activity: Activity, coverage: float, predicted: Figures, seen: Hindsight, actual: Figures
+    fleet: Fleet,
+    activity: Activity,
+    coverage: float,
+    predicted: OutcomeFigures,
+    seen: Backtest,
+    actual: OutcomeFigures,
 ) -> dict[str, Any]:
     columns = {"predicted": predicted, "replayed": seen.replayed, "actual": actual}
     figures = [Figure(COVERAGE, min(100, round(100 * coverage, 1)), "%", activity.source)]

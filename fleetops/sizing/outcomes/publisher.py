@@ -17,7 +17,7 @@ from fleetops.sizing.advice import runs
 from fleetops.sizing.cycles import Cycle
 from fleetops.sizing.models import Check
 from fleetops.sizing.outcomes.findings import CAUSES, Finding, conclusion, finding_for, period_of
-from fleetops.sizing.outcomes.verdict import Cause, Figures
+from fleetops.sizing.outcomes.verdict import MissCause, OutcomeFigures
 from fleetops.sizing.traffic import changes
 from fleetops.sizing.traffic.history import known_until
 
@@ -95,7 +95,9 @@ def _differs(new: dict[str, Any], old: dict[str, Any]) -> bool:
         return True
     if "target_kept" in old and any(new[name] != old[name] for name in ("target_kept", "prediction_held")):
         return True
-    now, before = (vars(Figures(**each.get("comparison", {}).get("actual", {}))) for each in (new, old))
+    now, before = (
+        vars(OutcomeFigures(**each.get("comparison", {}).get("actual", {}))) for each in (new, old)
+    )
     return any(
         abs(now[name] - value) >= LEAST_CHANGE if None not in (now[name], value) else now[name] != value
         for name, value in before.items()
@@ -107,7 +109,7 @@ def _reviewed(decision: Decision, outcome: Entry, now: datetime) -> Finding | No
     body = outcome.content
     if body.get("verdict") not in (Verdict.RIGHT, Verdict.WRONG) or not decision.entry.content:
         return None
-    predicted, actual = (Figures(**body["comparison"][name]) for name in ("predicted", "actual"))
+    predicted, actual = (OutcomeFigures(**body["comparison"][name]) for name in ("predicted", "actual"))
     # A routed fleet's mean counts starting replicas too.
     ready = actual.replicas if body["source"] == "imported" else None
     judgement, text = conclusion(decision, predicted, actual, ready)
@@ -115,7 +117,7 @@ def _reviewed(decision: Decision, outcome: Entry, now: datetime) -> Finding | No
         body["cause"] if judgement.verdict == Verdict.WRONG else None,
         _was_advised(decision, now),
     )
-    if cause in (Cause.MODEL, Cause.BOTH) and not advised:
+    if cause in (MissCause.MODEL, MissCause.BOTH) and not advised:
         cause = None
     if (judgement.verdict, cause) == (body["verdict"], body["cause"]):
         return None

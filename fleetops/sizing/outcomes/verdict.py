@@ -13,7 +13,7 @@ REPLICA_SHARE, LEAST_REPLICAS, POINTS = 0.1, 0.1, 2
 LATE_SHARE = 0.25
 
 
-class Cause(StrEnum):
+class MissCause(StrEnum):
     TRAFFIC = "traffic"
     MODEL = "model"
     BOTH = "traffic and model"
@@ -23,7 +23,7 @@ class Cause(StrEnum):
 
 
 @dataclass(frozen=True)
-class Figures:
+class OutcomeFigures:
     replicas: float | None = None
     within_percent: float | None = None
 
@@ -43,7 +43,7 @@ class Judgement:
     prediction_held: bool | None = None
 
 
-def judge(predicted: Figures, actual: Figures) -> Judgement:
+def judge(predicted: OutcomeFigures, actual: OutcomeFigures) -> Judgement:
     """A missed target is wrong unless that was predicted. Doing better than predicted is never wrong."""
     kept, shortfalls = actual.keeps_target, _shortfalls(predicted, actual)
     stated = sum(value is not None for value in vars(predicted).values())
@@ -58,11 +58,13 @@ def judge(predicted: Figures, actual: Figures) -> Judgement:
     return Judgement(Verdict.RIGHT, kept, held)
 
 
-def did_better(predicted: Figures, actual: Figures) -> bool:
+def did_better(predicted: OutcomeFigures, actual: OutcomeFigures) -> bool:
     return any(each < -1 for each in _shortfalls(predicted, actual).values())
 
 
-def cause_of_miss(predicted: Figures, replayed: Figures, actual: Figures) -> Cause | None:
+def cause_of_miss(
+    predicted: OutcomeFigures, replayed: OutcomeFigures, actual: OutcomeFigures
+) -> MissCause | None:
     """For a model's prediction. `replayed` is what the same model says of the traffic that came.
 
     The step from the prediction to the replay is due to the traffic, and from there on to the model.
@@ -75,11 +77,11 @@ def cause_of_miss(predicted: Figures, replayed: Figures, actual: Figures) -> Cau
     if by_traffic is None or by_model is None:
         return None
     if min(by_traffic, by_model) > 1:
-        return Cause.BOTH
-    return Cause.TRAFFIC if by_traffic > by_model else Cause.MODEL
+        return MissCause.BOTH
+    return MissCause.TRAFFIC if by_traffic > by_model else MissCause.MODEL
 
 
-def _shortfalls(expected: Figures, got: Figures) -> dict[str, float]:
+def _shortfalls(expected: OutcomeFigures, got: OutcomeFigures) -> dict[str, float]:
     """By how many tolerances each figure is worse than expected: over 1 is a miss, under -1 is better."""
     found = {}
     if expected.replicas is not None and got.replicas is not None:

@@ -5,7 +5,7 @@ from itertools import combinations
 
 import numpy as np
 
-from fleetops.sizing.performance.replica_model import Pace
+from fleetops.sizing.performance.replica_model import ReplicaModel
 from fleetops.sizing.traffic.trace import Floats, Gauge, Trace, filled, moving_mean
 
 MOST_FITTED = 50_000
@@ -47,11 +47,11 @@ def timings_in(trace: Trace) -> Timings | None:
     return Timings(*(each[::every] for each in (*columns, np.ones(len(requests)))))
 
 
-def fit_pace(timings: Timings, slots: int, profile: Pace | None = None) -> Pace:
+def fit_replica_model(timings: Timings, slots: int, profile: ReplicaModel | None = None) -> ReplicaModel:
     """A profile lends its slowdown, which it measured at every size of batch."""
     tokens = filled(timings.prompt_tokens, 0), filled(timings.output_tokens, 0)
     means = [float(np.average(each, weights=timings.weights)) for each in tokens]
-    pace, assumed = Pace(1, 0, 0, means[0], means[1]), ""
+    pace, assumed = ReplicaModel(1, 0, 0, means[0], means[1]), ""
     company, load = filled(timings.company, 1), filled(timings.load, 1)
     if np.isnan(timings.company).all():
         assumed = "Requests take as long as they did, however full a replica is: the traffic does not say."
@@ -115,7 +115,9 @@ def _company_by_step(trace: Trace) -> Floats:
     return np.asarray(np.maximum(1, (running + 1) / ready))
 
 
-def _with_token_times(pace: Pace, tokens: tuple[Floats, Floats], stretched: Floats, timings: Timings) -> Pace:
+def _with_token_times(
+    pace: ReplicaModel, tokens: tuple[Floats, Floats], stretched: Floats, timings: Timings
+) -> ReplicaModel:
     """Least squares with no negative time. Of equal fits, the one that grows with the tokens."""
     terms = np.column_stack([tokens[1], tokens[0], np.ones(len(timings))]) * stretched[:, None]
     # A longer request's time varies more.

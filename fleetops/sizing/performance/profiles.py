@@ -12,7 +12,7 @@ import msgspec
 
 from fleetops.errors import Refusal
 from fleetops.sizing.performance import vllm_bench
-from fleetops.sizing.performance.replica_model import Pace
+from fleetops.sizing.performance.replica_model import ReplicaModel
 from serving.protocol.messages import MAX_SLOTS
 
 KIND, FORMAT = "fleetops-profile", 1
@@ -22,11 +22,11 @@ REMEDY = "Give what `fleetops profile --output` or `vllm bench serve --save-resu
 NOT_SPACE = re.compile(r"\S")
 
 
-def document_of(pace: Pace) -> dict[str, Any]:
+def document_of(pace: ReplicaModel) -> dict[str, Any]:
     return {"kind": KIND, "format": FORMAT, "pace": asdict(pace)}
 
 
-def read_profile(paths: Sequence[Path]) -> Pace:
+def read_profile(paths: Sequence[Path]) -> ReplicaModel:
     found = [(path, where, document) for path in paths for where, document in _documents(path)]
     runs = []
     for path, where, document in found:
@@ -35,19 +35,19 @@ def read_profile(paths: Sequence[Path]) -> Pace:
                 raise Refusal(f"{where} is a whole profile, and does not combine with others. Give it alone.")
             if str(document.get("format")) != str(FORMAT):
                 raise Refusal(f"{where} is not in format {FORMAT}, the one that this version reads.")
-            return pace_in(document.get("pace"), where)
+            return replica_model_in(document.get("pace"), where)
         if not vllm_bench.is_result(document):
             raise Refusal(f"{where} is JSON, but neither a profile nor a benchmark's result. {REMEDY}")
         runs.append(vllm_bench.run_in(document, path.name, where))
     if not runs:
         raise Refusal(f"No profile was given. {REMEDY}")
-    return pace_in(asdict(vllm_bench.pace_of(runs)), "The benchmark")
+    return replica_model_in(asdict(vllm_bench.replica_model_of(runs)), "The benchmark")
 
 
-def pace_in(fields: Any, where: str = "The profile") -> Pace:
+def replica_model_in(fields: Any, where: str = "The profile") -> ReplicaModel:
     """The inverse of `asdict`, also by way of JSON."""
     try:
-        pace = msgspec.convert(fields, Pace, strict=False)
+        pace = msgspec.convert(fields, ReplicaModel, strict=False)
         "".join(pace.assumptions).encode()
     except (msgspec.ValidationError, UnicodeError) as error:
         raise Refusal(f"{where} has a faulty 'pace': {error}.") from None

@@ -20,7 +20,7 @@ WORTHWHILE_GAIN = 1.25
 
 
 @dataclass(frozen=True)
-class Pace:
+class ReplicaModel:
     # With the replica to itself, a request takes the first, and the others for each of its tokens.
     fixed_s: float
     prompt_token_s: float

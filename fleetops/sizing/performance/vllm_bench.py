@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from fleetops.errors import Refusal
-from fleetops.sizing.performance.replica_model import Pace, rising_curve, worthwhile_slots
+from fleetops.sizing.performance.replica_model import ReplicaModel, rising_curve, worthwhile_slots
 from serving.protocol.messages import MAX_SLOTS
 
 REPLICAS_IN_NAME = re.compile(r"(?<![a-z0-9.])([1-9]\d{0,2})[-_ ]?replicas?", re.IGNORECASE)
@@ -95,7 +95,7 @@ def run_in(result: dict[str, Any], file_name: str, where: str) -> Run:
     )
 
 
-def pace_of(runs: Sequence[Run]) -> Pace:
+def replica_model_of(runs: Sequence[Run]) -> ReplicaModel:
     if len(models := sorted({run.model for run in runs})) > 1:
         raise Refusal(f"The results are of different models: {', '.join(models)}. Give those of one.")
     quietest, busiest = (pick(runs, key=lambda run: run.company) for pick in (min, max))
@@ -125,7 +125,7 @@ def pace_of(runs: Sequence[Run]) -> Pace:
             f"With {company:g} at once, a request takes {factor:.2f} times as long. "
             "With more, the slowdown is taken to go on in a straight line."
         )
-    pace = Pace(0, prompt_token_s, token_s, quietest.prompt_tokens, quietest.output_tokens, curve)
+    pace = ReplicaModel(0, prompt_token_s, token_s, quietest.prompt_tokens, quietest.output_tokens, curve)
     most = min(MAX_SLOTS, MOST_EXTRAPOLATION * max(2, busiest.company))
     doublings = np.array([2.0**power for power in range(int(math.log2(most)) + 1)])
     slots = worthwhile_slots(zip(doublings.tolist(), pace.slowdown_at(doublings).tolist(), strict=True))

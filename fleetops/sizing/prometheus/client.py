@@ -30,7 +30,7 @@ UNTRUSTED = "Prometheus's certificate is not trusted. Name its authority in SSL_
 CREDENTIAL_FLAGS = "--prometheus-token-file, --prometheus-basic-file or --prometheus-header-file"
 
 
-class Fault(Refusal):
+class PrometheusError(Refusal):
     """Only `summary` may be kept or logged: the details can tell the address, a label or a query."""
 
     def __init__(self, summary: str, details: str = "") -> None:
@@ -60,7 +60,7 @@ class _Answer(msgspec.Struct):
     error: str = ""
 
 
-class Server:
+class PrometheusClient:
     def __init__(self, client: httpx2.Client, url: str, headers: Mapping[str, str]) -> None:
         self._client, self._url, self._headers = client, url, headers
         self._give_up_at = time.monotonic() + PATIENCE_S
@@ -81,10 +81,12 @@ class Server:
                 self._check(response)
                 content = self._read(response)
         except httpx2.TimeoutException:
-            raise Fault("Prometheus does not answer in time.", f"Check {self._url}.") from None
+            raise PrometheusError("Prometheus does not answer in time.", f"Check {self._url}.") from None
         except (httpx2.HTTPError, httpx2.InvalidURL, UnicodeError) as error:
             summary = UNTRUSTED if "CERTIFICATE" in str(error) else "Prometheus cannot be reached."
-            raise Fault(summary, f"Check --prometheus {self._url}: {self._quoted(str(error))}.") from None
+            raise PrometheusError(
+                summary, f"Check --prometheus {self._url}: {self._quoted(str(error))}."
+            ) from None
         try:
             answer = msgspec.json.decode(content, type=_Answer)
             if answer.data and response.is_success:
@@ -93,8 +95,8 @@ class Server:
             answer = _Answer()
         if answer.error:
             summary = f"Prometheus refused a query ({response.status_code})."
-            raise Fault(summary, f"For `{form['query']}` it says: {self._quoted(answer.error)}")
-        raise Fault(
+            raise PrometheusError(summary, f"For `{form['query']}` it says: {self._quoted(answer.error)}")
+        raise PrometheusError(
             f"The server answered {response.status_code}, and not as Prometheus does.",
             f"Check --prometheus {self._url}: it is the part before /api/v1/query.",
         )
@@ -102,10 +104,10 @@ class Server:
     def _check(self, response: httpx2.Response) -> None:
         if (status := response.status_code) in (401, 403):
             cause = "refused the credentials" if self._headers else "wants credentials"
-            raise Fault(f"Prometheus {cause} ({status}). Give them with {CREDENTIAL_FLAGS}.")
+            raise PrometheusError(f"Prometheus {cause} ({status}). Give them with {CREDENTIAL_FLAGS}.")
         if response.has_redirect_location:
             target = self._quoted(response.headers["Location"].split("?")[0].split("/api/v1/")[0])
-            raise Fault(
+            raise PrometheusError(
                 f"Prometheus answered with a redirect ({status}), which is not followed.",
                 f"If {target} is Prometheus, give that to --prometheus; if a login, use {CREDENTIAL_FLAGS}.",
             )
@@ -115,7 +117,7 @@ class Server:
         for chunk in response.iter_bytes():
             content += chunk
             if len(content) > MAX_ANSWER_BYTES or time.monotonic() > self._give_up_at:
-                raise Fault(
+                raise PrometheusError(
                     f"Prometheus's answer is over {MAX_ANSWER_BYTES // 2**20} MiB, or too slow. "
                     "Narrow --selector or --query."
                 )
@@ -129,14 +131,14 @@ class Server:
 
 
 @contextmanager
-def visit(url: str, headers: Mapping[str, str]) -> Iterator[Server]:
+def visit(url: str, headers: Mapping[str, str]) -> Iterator[PrometheusClient]:
     try:
         # No redirect is followed, so the credentials go nowhere else.
         client = httpx2.Client(headers=dict(headers), timeout=TIMEOUT, follow_redirects=False)
     except OSError:
-        raise Fault("The certificates that SSL_CERT_FILE names cannot be read.") from None
+        raise PrometheusError("The certificates that SSL_CERT_FILE names cannot be read.") from None
     with client:
-        yield Server(client, url, headers)
+        yield PrometheusClient(client, url, headers)
 
 
 def matcher(label: str, value: str, operator: str = "=") -> str:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fleetops.sizing.prometheus.client import Samples, Server, matcher
+from fleetops.sizing.prometheus.client import PrometheusClient, Samples, matcher
 from fleetops.sizing.prometheus.scrapes import MARGIN_S, SCRAPES_UNTIL_GONE, Grid
 from fleetops.sizing.traffic.trace import Floats
 
@@ -16,7 +16,7 @@ PROCESS_STARTED, UP = ("process_start_time_seconds", PROCESS), ("up", PROCESS)
 POD_CREATED, RESTARTS = ("kube_pod_created", POD), ("kube_pod_container_status_restarts_total", POD)
 
 
-def cold_starts(server: Server, grid: Grid, replicas: Sequence[Sequence[Samples]]) -> Floats:
+def cold_starts(server: PrometheusClient, grid: Grid, replicas: Sequence[Sequence[Samples]]) -> Floats:
     running = [series[0] for series in replicas]
     spells = [(each, first) for each in running for first, _ in grid.spells(each)]
     comings = [(each, first) for each, first in spells if grid.edges[0] <= first < grid.edges[-1]]

@@ -25,7 +25,7 @@ OWN_HEADERS = {"content-length", "content-type", "transfer-encoding"}
 
 
 @dataclass(frozen=True)
-class Wishes:
+class PrometheusSettings:
     """What is left out stays as it is."""
 
     url: str | None = None
@@ -43,7 +43,7 @@ def source_of(fleet: Fleet) -> Prometheus | None:
     return Prometheus.objects.filter(fleet_id=fleet.id).first()
 
 
-def planned(fleet: Fleet, wishes: Wishes) -> Prometheus:
+def planned(fleet: Fleet, wishes: PrometheusSettings) -> Prometheus:
     """Checks what it can without the server, and saves nothing. The fleet need not be saved either."""
     if not fleet.observed:
         raise Refusal(
@@ -126,7 +126,7 @@ def _checked_query(given: str) -> tuple[str, str]:
     return kind, query.strip()
 
 
-def _headers_in(wishes: Wishes) -> dict[str, str]:
+def _headers_in(wishes: PrometheusSettings) -> dict[str, str]:
     """No message repeats what it was given."""
     headers = {}
     if wishes.header_lines is not None:

@@ -9,7 +9,7 @@ import numpy as np
 from fleetops.sizing.decided import decided_at
 from fleetops.sizing.models import Prometheus
 from fleetops.sizing.prometheus import queries, vllm
-from fleetops.sizing.prometheus.client import MAX_POINTS, Server
+from fleetops.sizing.prometheus.client import MAX_POINTS, PrometheusClient
 from fleetops.sizing.prometheus.scrapes import MARGIN_S, SCRAPES_UNTIL_GONE, Grid, interval_of
 from fleetops.sizing.traffic.hours import COUNTS
 from fleetops.sizing.traffic.stored_starts import Origin, stored_starts
@@ -23,7 +23,7 @@ PERIODS_READ_AGAIN = 5
 
 
 @dataclass(frozen=True)
-class Piece:
+class PolledInterval:
     trace: Trace
     caught_up: bool
     # At its end, the selector matched several models.
@@ -40,7 +40,7 @@ def reads_vllm(source: Prometheus) -> bool:
     return bool(source.selector) or queries.REQUESTS not in source.queries
 
 
-def next_piece(server: Server, source: Prometheus, now: float) -> Piece | None:
+def next_interval(server: PrometheusClient, source: Prometheus, now: float) -> PolledInterval | None:
     """None while there is no whole step to read."""
     since, finest_s = source.polled_until.timestamp(), min(15, source.fleet.cycle_s / 240)
     span_s, running = float(min(LONGEST_PIECE_S, MAX_POINTS * _step_for(finest_s))), []
@@ -65,7 +65,7 @@ def next_piece(server: Server, source: Prometheus, now: float) -> Piece | None:
         return None
     series, mixed = dict[str, Floats](), False
     if running:
-        reading = vllm.Reading(server, source.selector, Grid(edges, scrape_s), running)
+        reading = vllm.VllmMetrics(server, source.selector, Grid(edges, scrape_s), running)
         series, mixed = reading.series(decided_at(source.fleet, edges[:-1]).target_s), reading.mixed[-1]
     for kind, query in source.queries.items():
         if kind == Gauge.COLD_START:
@@ -77,7 +77,7 @@ def next_piece(server: Server, source: Prometheus, now: float) -> Piece | None:
     trace = Trace(
         float(edges[0]), step_s, counts, gauges={Gauge(name): each for name, each in series.items()}
     )
-    return Piece(trace, caught_up=since + span_s >= horizon, mixed=bool(mixed))
+    return PolledInterval(trace, caught_up=since + span_s >= horizon, mixed=bool(mixed))
 
 
 def _last_start_s(source: Prometheus, before: float) -> float:

@@ -14,8 +14,8 @@ from fleetops.fleets.models import Alert, Fleet
 from fleetops.record import log
 from fleetops.sizing.models import Prometheus
 from fleetops.sizing.observed import check_size
-from fleetops.sizing.prometheus.client import PATIENCE_S, Fault, visit
-from fleetops.sizing.prometheus.intervals import PERIODS_READ_AGAIN, Piece, next_piece, period_s
+from fleetops.sizing.prometheus.client import PATIENCE_S, PrometheusError, visit
+from fleetops.sizing.prometheus.intervals import PERIODS_READ_AGAIN, PolledInterval, next_interval, period_s
 from fleetops.sizing.traffic import store
 from fleetops.sizing.traffic.stored_starts import READ, Origin, stored_starts
 from fleetops.sizing.traffic.trace import Gauge, Trace
@@ -81,8 +81,8 @@ def _poll(source: Prometheus) -> None:
     unchanged = Prometheus.objects.filter(pk=source.pk, due_at=source.due_at, fleet__observed=True)
     try:
         with visit(source.url, source.headers) as server:
-            piece = next_piece(server, source, timezone.now().timestamp())
-    except Fault as fault:
+            piece = next_interval(server, source, timezone.now().timestamp())
+    except PrometheusError as fault:
         if unchanged.update(due_at=_next_turn(source)):
             source.fleet.alert(Alert.CANNOT_POLL, f"{fault.summary} {CATCHES_UP}")
         return
@@ -115,7 +115,7 @@ def _next_turn(source: Prometheus) -> datetime:
     return timezone.now() + timedelta(seconds=period_s(source))
 
 
-def _complaint(source: Prometheus, piece: Piece) -> str:
+def _complaint(source: Prometheus, piece: PolledInterval) -> str:
     if piece.mixed:
         return MIXED
     known = store.extent(source.fleet)

@@ -9,7 +9,7 @@ from django.utils import timezone
 from fleetops.errors import Refusal
 from fleetops.sizing.models import Prometheus
 from fleetops.sizing.prometheus import queries, vllm
-from fleetops.sizing.prometheus.client import Samples, Server, matcher, visit
+from fleetops.sizing.prometheus.client import PrometheusClient, Samples, matcher, visit
 from fleetops.sizing.prometheus.intervals import reads_vllm
 from fleetops.sizing.prometheus.scrapes import MARGIN_S
 from fleetops.sizing.traffic.trace import Gauge
@@ -35,7 +35,7 @@ def try_out(source: Prometheus) -> Found:
     return Found(found.sentences + said, found.replicas)
 
 
-def _try_query(server: Server, kind: str, query: str, now: int) -> str:
+def _try_query(server: PrometheusClient, kind: str, query: str, now: int) -> str:
     # The last minutes first, and further back for a fleet that is asleep.
     for step_s, steps in ((15, 20), (MARGIN_S, LOOKBACK_S // MARGIN_S)):
         values = queries.values_of(server, kind, query, now - step_s * np.arange(steps, -1.0, -1))
@@ -48,7 +48,7 @@ def _try_query(server: Server, kind: str, query: str, now: int) -> str:
     raise Refusal(f"The --query for {kind} gives no figure in the last 7 days. Check its names and labels.")
 
 
-def _try_vllm(server: Server, source: Prometheus, now: int) -> Found:
+def _try_vllm(server: PrometheusClient, source: Prometheus, now: int) -> Found:
     if not (running := _latest(server, source.selector, now)):
         if source.selector and (others := _latest(server, "", now)):
             labels = (label for label in ("namespace", "job", vllm.MODEL) if label in others[0].labels)
@@ -73,7 +73,7 @@ def _try_vllm(server: Server, source: Prometheus, now: int) -> Found:
     return Found(said, count)
 
 
-def _latest(server: Server, selector: str, now: int) -> list[Samples]:
+def _latest(server: PrometheusClient, selector: str, now: int) -> list[Samples]:
     selected = vllm.selection(vllm.RUNNING, selector)
     tries = (selected, *(f"last_over_time({selected}[{span_s}s])" for span_s in (3600, 86400, LOOKBACK_S)))
     return next(filter(None, (server.at(query, now) for query in tries)), [])

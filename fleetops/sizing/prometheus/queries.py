@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from fleetops.sizing.prometheus.client import Fault, Server
+from fleetops.sizing.prometheus.client import PrometheusClient, PrometheusError
 from fleetops.sizing.traffic.trace import Floats, Gauge
 
 # Requests a second.
@@ -14,12 +14,14 @@ ADDITIVE = {REQUESTS, Gauge.READY, Gauge.RUNNING, Gauge.QUEUED}
 STORED_PRECISION_S = 0.01
 
 
-def values_of(server: Server, kind: str, query: str, edges: Floats) -> Floats:
+def values_of(server: PrometheusClient, kind: str, query: str, edges: Floats) -> Floats:
     """Each step takes the value at its end, since a rate looks back."""
     return _at_edges(server, kind, query, edges)[1:]
 
 
-def starts_of(server: Server, query: str, edges: Floats, last_stored_s: Callable[[], float]) -> Floats:
+def starts_of(
+    server: PrometheusClient, query: str, edges: Floats, last_stored_s: Callable[[], float]
+) -> Floats:
     """A gauge goes on showing the last start, also after a gap, so only a change is a new one."""
     values = _at_edges(server, Gauge.COLD_START, query, edges)
     known = np.flatnonzero(values > 0)
@@ -31,7 +33,7 @@ def starts_of(server: Server, query: str, edges: Floats, last_stored_s: Callable
     return np.where(values > 0, values, np.nan)[1:]
 
 
-def _at_edges(server: Server, kind: str, query: str, edges: Floats) -> Floats:
+def _at_edges(server: PrometheusClient, kind: str, query: str, edges: Floats) -> Floats:
     step_s = edges[1] - edges[0]
     found = server.stepped(query, edges[0], edges[-1], step_s)
     totals, terms = np.zeros(len(edges)), np.zeros(len(edges))
@@ -40,8 +42,10 @@ def _at_edges(server: Server, kind: str, query: str, edges: Floats) -> Floats:
         totals[places] += each.values
         terms[places] += 1
     if kind not in ADDITIVE and terms.max() > 1:
-        raise Fault(f"The query for {kind} gives several series, which cannot be added. Make it give one.")
+        raise PrometheusError(
+            f"The query for {kind} gives several series, which cannot be added. Make it give one."
+        )
     values = np.where((terms > 0) & (totals >= 0), totals, np.nan)
     if kind == Gauge.LATE_SHARE and (values > 1.001).any():
-        raise Fault(f"The query for {kind} gives more than 1. It is a share, and not a percentage.")
+        raise PrometheusError(f"The query for {kind} gives more than 1. It is a share, and not a percentage.")
     return values

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from fleetops.sizing.prometheus.client import Samples, Server, matcher
+from fleetops.sizing.prometheus.client import PrometheusClient, Samples, matcher
 from fleetops.sizing.prometheus.cold_starts import cold_starts
 from fleetops.sizing.prometheus.scrapes import MARGIN_S, Grid
 from fleetops.sizing.traffic.hours import COUNTS
@@ -49,10 +49,12 @@ def replicas_in(found: Iterable[Samples]) -> list[list[Samples]]:
     return list(groups.values())
 
 
-class Reading:
+class VllmMetrics:
     """Of one piece of time."""
 
-    def __init__(self, server: Server, selector: str, grid: Grid, running: Sequence[Samples]) -> None:
+    def __init__(
+        self, server: PrometheusClient, selector: str, grid: Grid, running: Sequence[Samples]
+    ) -> None:
         self._server, self._selector, self._grid, self._running = server, selector, grid, running
         self._window = (grid.edges[0] - MARGIN_S, grid.edges[-1] + MARGIN_S)
         self._replicas = replicas_in(running)

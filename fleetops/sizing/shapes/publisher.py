@@ -42,12 +42,12 @@ class _Outdated(Exception):
 
 
 def publish_shapes(fleet: Fleet, now: datetime) -> None:
-    publisher = _Publisher(fleet, now)
+    publisher = _ShapePublisher(fleet, now)
     with suppress(_Outdated):
         try_each((publisher.publish_corrections, publisher.publish_new), lambda publish: publish())
 
 
-class _Publisher:
+class _ShapePublisher:
     def __init__(self, fleet: Fleet, now: datetime) -> None:
         fleet.refresh_from_db()
         self._fleet, self._now = fleet, now

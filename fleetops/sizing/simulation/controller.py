@@ -9,16 +9,16 @@ from operator import add
 from typing import Protocol
 
 from fleetops.sizing.simulation.discrete import Counts
-from fleetops.sizing.simulation.fleet_model import Size, Start, System
-from fleetops.sizing.simulation.result import Column, Course
-from serving.policy.scaling import Memory, Readings, scale
+from fleetops.sizing.simulation.fleet_model import FleetModel, InitialState, Size
+from fleetops.sizing.simulation.result import Column, SimulationResult
+from serving.policy.scaling import ScalerState, ScalingMetrics, scale
 
 # From the count and the readings to the new count.
-Rule = Callable[[int, Readings], int]
+Rule = Callable[[int, ScalingMetrics], int]
 UNHEARD = (0.0,) * 8
 
 
-class Engine(Protocol):
+class QueueModel(Protocol):
     @property
     def now(self) -> float: ...
     @property
@@ -38,15 +38,15 @@ class Engine(Protocol):
     def advance(self, until: float, *, watchful: bool) -> Counts: ...
 
 
-class Control:
+class SimulatedController:
     """It steps every `stride_s`, and every second while requests wait. The real one steps every second."""
 
     def __init__(
         self,
-        engine: Engine,
-        system: System,
+        engine: QueueModel,
+        system: FleetModel,
         size: Size,
-        start: Start,
+        start: InitialState,
         *,
         stride_s: int = 1,
         rule: Rule | None = None,
@@ -54,17 +54,17 @@ class Control:
         self.engine, self._system, self._size, self._stride_s = engine, system, size, stride_s
         self._ready, self._starting = start.ready, list(start.starting)
         self._fewest = self._ready + len(self._starting)
-        self._memory: Memory = copy.copy(start.memory)
+        self._memory: ScalerState = copy.copy(start.memory)
         self._promise, self._rule = system.promise(size), rule
         self._unheard: tuple[float, ...] = UNHEARD
         self._chance = random.Random(round(start.at_s))
 
-    def state(self) -> Start:
+    def state(self) -> InitialState:
         engine = self.engine
         waiting = (engine.in_flight, engine.queued, engine.waited_s)
-        return Start(engine.now, self._ready, tuple(self._starting), *waiting, copy.copy(self._memory))
+        return InitialState(engine.now, self._ready, tuple(self._starting), *waiting, copy.copy(self._memory))
 
-    def run(self, until_s: float, course: Course) -> None:
+    def run(self, until_s: float, course: SimulationResult) -> None:
         """Adds to the course."""
         while (now := self.engine.now) < until_s:
             place = int(now // course.bin_s)
@@ -72,7 +72,7 @@ class Control:
         course.fewest = min(course.fewest, self._fewest)
         course.longest_wait_s = max(course.longest_wait_s, self.engine.longest_wait_s, self.engine.waited_s)
 
-    def finish(self, course: Course) -> None:
+    def finish(self, course: SimulationResult) -> None:
         course.sums[int((self.engine.now - 1) // course.bin_s), Column.LATE] += self.engine.overdue()
 
     def _run_within_bin(self, until_s: float) -> list[float]:
@@ -104,7 +104,7 @@ class Control:
         elif self._unheard[0]:
             traffic, self._unheard = tuple(map(add, traffic, self._unheard)), UNHEARD
         present = round(engine.in_flight), math.ceil(engine.queued), engine.waited_s
-        readings = Readings(self._ready, len(self._starting), *present, *traffic)
+        readings = ScalingMetrics(self._ready, len(self._starting), *present, *traffic)
         if self._rule:
             return self._rule(count, readings)
         return scale(self._promise, count, readings, self._memory).count

@@ -8,7 +8,7 @@ import math
 from collections import deque
 from heapq import heapify, heappop, heappush, heapreplace
 
-from fleetops.sizing.simulation.fleet_model import Start, System
+from fleetops.sizing.simulation.fleet_model import FleetModel, InitialState
 from fleetops.sizing.simulation.workload import Workload
 
 NEVER = math.inf
@@ -16,8 +16,8 @@ NEVER = math.inf
 Counts = tuple[float, float, float, float, float, float, float, float, float]
 
 
-class Pool:
-    def __init__(self, system: System, workload: Workload, start: Start, until_s: float) -> None:
+class DiscreteModel:
+    def __init__(self, system: FleetModel, workload: Workload, start: InitialState, until_s: float) -> None:
         self._system = system
         self.now, self.in_flight, self.draining, self.longest_wait_s = start.at_s, 0, 0, 0.0
         # By replica: the reading at which each request ends, with when it began; and when the first ends.
@@ -160,7 +160,7 @@ class Pool:
         self._lowest = min(self._lowest, load)
         self.in_flight += load
 
-    def _begin(self, workload: Workload, start: Start) -> None:
+    def _begin(self, workload: Workload, start: InitialState) -> None:
         wanted = round(start.in_flight + start.queued)
         running = min(wanted, start.ready * self._system.slots)
         works_s, shares_left = workload.in_progress(self.now, running)

@@ -7,8 +7,8 @@ from statistics import median
 
 import numpy as np
 
-from fleetops.sizing.performance.replica_model import Pace
-from serving.policy.scaling import Memory, Promise
+from fleetops.sizing.performance.replica_model import ReplicaModel
+from serving.policy.scaling import ScalerState, ScalingConfig
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,8 @@ class Size:
 
 
 @dataclass(frozen=True)
-class System:
-    pace: Pace
+class FleetModel:
+    pace: ReplicaModel
     slots: int
     # Each launch takes one of these, at random.
     cold_starts_s: tuple[float, ...]
@@ -48,12 +48,12 @@ class System:
         """By the requests on a replica: how many times as long each takes as it would alone."""
         return [1.0, *self.pace.slowdown_at(np.arange(1.0, self.slots + 1)).tolist()]
 
-    def promise(self, size: Size) -> Promise:
-        return Promise(size.floor, size.ceiling, self.queue_target_s, self.slots, self.cold_start_s)
+    def promise(self, size: Size) -> ScalingConfig:
+        return ScalingConfig(size.floor, size.ceiling, self.queue_target_s, self.slots, self.cold_start_s)
 
 
 @dataclass(frozen=True)
-class Start:
+class InitialState:
     at_s: float
     ready: int
     # When each replica that is starting will be ready.
@@ -61,4 +61,4 @@ class Start:
     in_flight: float = 0
     queued: float = 0
     waited_s: float = 0
-    memory: Memory = field(default_factory=Memory)
+    memory: ScalerState = field(default_factory=ScalerState)

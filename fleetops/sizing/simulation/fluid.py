@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fleetops.sizing.simulation.discrete import Counts
-from fleetops.sizing.simulation.fleet_model import Start, System
+from fleetops.sizing.simulation.fleet_model import FleetModel, InitialState
 from fleetops.sizing.simulation.queueing import chance_of_waiting, elasticity
 from fleetops.sizing.simulation.workload import Workload
 
@@ -18,7 +18,7 @@ LITTLE = 1e-3
 
 
 @dataclass(frozen=True)
-class Stream:
+class FluidWorkload:
     """A workload by the second, in forms that are quick to index. Runs share it."""
 
     arrived: memoryview
@@ -29,7 +29,7 @@ class Stream:
     spread: float
 
     @classmethod
-    def of(cls, workload: Workload) -> "Stream":
+    def of(cls, workload: Workload) -> "FluidWorkload":
         rates = np.diff(workload.due)
         rises = np.flatnonzero(np.diff(rates) > SUDDEN * np.sqrt(rates[:-1] / 6 + LITTLE)) + 1
         usual_s = workload.usual_s(np.arange(workload.seconds + 1.0))
@@ -37,8 +37,8 @@ class Stream:
         return cls(*series, [*rises.tolist(), math.inf], workload.spread)
 
 
-class Flow:
-    def __init__(self, system: System, stream: Stream, start: Start) -> None:
+class FluidModel:
+    def __init__(self, system: FleetModel, stream: FluidWorkload, start: InitialState) -> None:
         self._system, self._stream, self._elastic = system, stream, elasticity(system)
         self._chance = random.Random(round(start.at_s))
         self._ready, self._waiting, self._rose_at = start.ready, 0.0, -math.inf

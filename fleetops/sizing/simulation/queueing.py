@@ -4,13 +4,13 @@ import math
 
 import numpy as np
 
-from fleetops.sizing.simulation.fleet_model import System
+from fleetops.sizing.simulation.fleet_model import FleetModel
 from fleetops.sizing.traffic.trace import Floats
 
 ROOT_TWO, ROOT_TWO_PI = math.sqrt(2), math.sqrt(2 * math.pi)
 
 
-def elasticity(system: System) -> float:
+def elasticity(system: FleetModel) -> float:
     """How much of a rise in a nearly full replica's batch becomes throughput: 1 if nothing slows."""
     fewer = system.slots - max(1, system.slots // 8)
     if fewer < 1:
@@ -34,7 +34,9 @@ def chance_of_waiting(slots: float, demand: float, elastic: float) -> float:
     return min(chance, demand / slots)
 
 
-def late_shares(system: System, replicas: Floats, rates: Floats, works_s: Floats, spread: float) -> Floats:
+def late_shares(
+    system: FleetModel, replicas: Floats, rates: Floats, works_s: Floats, spread: float
+) -> Floats:
     """Of arrivals at these steady rates, each with that mean work."""
     slots, service_s = replicas * system.slots, works_s * system.stretches[-1]
     demand, elastic = rates * service_s, elasticity(system)
@@ -43,7 +45,9 @@ def late_shares(system: System, replicas: Floats, rates: Floats, works_s: Floats
     return np.asarray(waiting * np.exp(-room * system.queue_target_s / (service_s * max(0.5, spread / 2))))
 
 
-def replicas_for(system: System, rates: Floats, works_s: Floats, spread: float, late_share: float) -> Floats:
+def replicas_for(
+    system: FleetModel, rates: Floats, works_s: Floats, spread: float, late_share: float
+) -> Floats:
     """The fewest at each rate."""
     replicas = np.floor(rates * works_s * system.stretches[-1] / system.slots) + 1
     short = np.arange(len(rates))

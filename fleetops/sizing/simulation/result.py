@@ -20,7 +20,7 @@ class Column(IntEnum):
 
 
 @dataclass
-class Course:
+class SimulationResult:
     bin_s: int
     # A row for each bin, and a Column for each sum.
     sums: Floats
@@ -32,7 +32,7 @@ class Course:
     simulated: float = 0
 
     @classmethod
-    def empty(cls, bin_s: int, span_s: float) -> "Course":
+    def empty(cls, bin_s: int, span_s: float) -> "SimulationResult":
         return cls(bin_s, np.zeros((int(-(-span_s // bin_s)), len(Column))))
 
     def __getitem__(self, column: Column) -> Floats:

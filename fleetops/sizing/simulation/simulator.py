@@ -7,15 +7,15 @@ from functools import cached_property
 import numpy as np
 
 from fleetops.sizing.simulation import queueing
-from fleetops.sizing.simulation.controller import Control, Rule
-from fleetops.sizing.simulation.discrete import Pool
-from fleetops.sizing.simulation.fleet_model import Size, Start, System
-from fleetops.sizing.simulation.fluid import Flow, Stream
-from fleetops.sizing.simulation.result import Column, Course
+from fleetops.sizing.simulation.controller import Rule, SimulatedController
+from fleetops.sizing.simulation.discrete import DiscreteModel
+from fleetops.sizing.simulation.fleet_model import FleetModel, InitialState, Size
+from fleetops.sizing.simulation.fluid import FluidModel, FluidWorkload
+from fleetops.sizing.simulation.result import Column, SimulationResult
 from fleetops.sizing.simulation.windows import WINDOW_BINS, choose_windows, correct, window_s
 from fleetops.sizing.simulation.workload import Workload
 from fleetops.sizing.traffic.trace import Floats
-from serving.policy.scaling import LATE_SHARE, STEADY_S, Memory
+from serving.policy.scaling import LATE_SHARE, STEADY_S, ScalerState
 
 EVERY_REQUEST_UP_TO = 1_250_000
 # The rule is asked about so many times in a run, besides every second in which requests wait.
@@ -24,7 +24,7 @@ BINS = 1440
 
 
 class Simulator:
-    def __init__(self, system: System, workload: Workload, *, every_request: bool | None = None) -> None:
+    def __init__(self, system: FleetModel, workload: Workload, *, every_request: bool | None = None) -> None:
         self.system, self.workload = system, workload
         self.every_request = workload.total <= EVERY_REQUEST_UP_TO if every_request is None else every_request
         known_s = sum(until - since for since, until in workload.stretches)
@@ -34,9 +34,9 @@ class Simulator:
         # Called with the share of a run that is done. It may raise, to end the run.
         self.on_progress: Callable[[float], None] = lambda _: None
 
-    def run(self, size: Size, *, ready: int | None = None, rule: Rule | None = None) -> Course:
+    def run(self, size: Size, *, ready: int | None = None, rule: Rule | None = None) -> SimulationResult:
         """It begins with the replicas that the first traffic needs, unless told how many are ready."""
-        course, states = Course.empty(self.bin_s, self.workload.seconds), []
+        course, states = SimulationResult.empty(self.bin_s, self.workload.seconds), []
         # A window can begin only where the state was kept.
         piece_s = self.bin_s * (32 if self.every_request else 1)
         for place, (since_s, until_s) in enumerate(self.workload.stretches):
@@ -52,23 +52,25 @@ class Simulator:
             self._correct_by_windows(size, course, states)
         return course
 
-    def run_from(self, size: Size, start: Start, until_s: float, course: Course) -> Control:
+    def run_from(
+        self, size: Size, start: InitialState, until_s: float, course: SimulationResult
+    ) -> SimulatedController:
         """Every request, whatever the workload's size."""
-        pool = Pool(self.system, self.workload, start, until_s)
-        control = Control(pool, self.system, size, start, stride_s=self.stride_s)
+        pool = DiscreteModel(self.system, self.workload, start, until_s)
+        control = SimulatedController(pool, self.system, size, start, stride_s=self.stride_s)
         control.run(until_s, course)
         return control
 
-    def steady_start(self, size: Size, at_s: float, ready: int | None = None) -> Start:
+    def steady_start(self, size: Size, at_s: float, ready: int | None = None) -> InitialState:
         """With no request in hand, and the rule used to the traffic of that moment."""
         rates, works_s = self.traffic_in(np.array([at_s, min(self.workload.seconds, at_s + STEADY_S)]))
         if ready is None:
             ready = int(self.needed(rates, works_s)[0])
         rate, service_s = float(rates[0]), float(works_s[0]) * self.system.stretches[-1]
-        memory = Memory(service_s, service_s**2 * self.workload.spread, answers=float(rate > 0))
+        memory = ScalerState(service_s, service_s**2 * self.workload.spread, answers=float(rate > 0))
         memory.arrivals = memory.quick_arrivals = memory.admissions = rate
         memory.averaged_s = STEADY_S
-        return Start(at_s, min(max(ready, size.floor), size.ceiling), memory=memory)
+        return InitialState(at_s, min(max(ready, size.floor), size.ceiling), memory=memory)
 
     def traffic_in(self, edges_s: Floats) -> tuple[Floats, Floats]:
         """Between each two times: the requests a second, and their mean work."""
@@ -82,22 +84,24 @@ class Simulator:
         return queueing.replicas_for(self.system, rates, works_s, self.workload.spread, LATE_SHARE)
 
     @cached_property
-    def _stream(self) -> Stream:
-        return Stream.of(self.workload)
+    def _stream(self) -> FluidWorkload:
+        return FluidWorkload.of(self.workload)
 
-    def _control(self, size: Size, start: Start, until_s: float, rule: Rule | None) -> Control:
+    def _control(
+        self, size: Size, start: InitialState, until_s: float, rule: Rule | None
+    ) -> SimulatedController:
         if not self.every_request:
-            flow = Flow(self.system, self._stream, start)
+            flow = FluidModel(self.system, self._stream, start)
             stride_s = max(self.stride_s, min(self.bin_s, 15)) if size.fixed else self.stride_s
-            return Control(flow, self.system, size, start, stride_s=stride_s)
-        pool = Pool(self.system, self.workload, start, until_s)
+            return SimulatedController(flow, self.system, size, start, stride_s=stride_s)
+        pool = DiscreteModel(self.system, self.workload, start, until_s)
         stride_s = self.bin_s if size.fixed else self.stride_s
-        return Control(pool, self.system, size, start, stride_s=stride_s, rule=rule)
+        return SimulatedController(pool, self.system, size, start, stride_s=stride_s, rule=rule)
 
-    def _correct_by_windows(self, size: Size, course: Course, states: list[Start]) -> None:
+    def _correct_by_windows(self, size: Size, course: SimulationResult, states: list[InitialState]) -> None:
         chosen = choose_windows(course, self.workload.seed)
         times_s, found = np.array([each.at_s for each in states]), []
-        scratch = Course.empty(self.bin_s, self.workload.seconds)
+        scratch = SimulationResult.empty(self.bin_s, self.workload.seconds)
         for done, first in enumerate(chosen.firsts.tolist()):
             since_s, until_s = first * self.bin_s, (first + WINDOW_BINS) * self.bin_s
             for begins_s, ends_s in self.workload.stretches:

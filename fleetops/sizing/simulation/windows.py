@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from fleetops.sizing.simulation.fleet_model import System
-from fleetops.sizing.simulation.result import Column, Course
+from fleetops.sizing.simulation.fleet_model import FleetModel
+from fleetops.sizing.simulation.result import Column, SimulationResult
 from fleetops.sizing.simulation.workload import Workload
 from fleetops.sizing.traffic.trace import Floats
 
@@ -31,7 +31,7 @@ class Chosen:
     chances: Floats
 
 
-def window_s(system: System, workload: Workload) -> float:
+def window_s(system: FleetModel, workload: Workload) -> float:
     # As a request meets it, which is the rate of the busy times.
     rates = np.diff(workload.due)
     rate = float(np.average(rates, weights=rates + 1e-12))
@@ -40,7 +40,7 @@ def window_s(system: System, workload: Workload) -> float:
     return float(max(affordable_s, SHORTEST_SERVICES * service_s, workload.seconds / MOST_WINDOWS))
 
 
-def choose_windows(flow: Course, seed: int) -> Chosen:
+def choose_windows(flow: SimulationResult, seed: int) -> Chosen:
     """Systematically through time, so that every part of the cycle has its share."""
     sums = _by_window(flow)
     weights, requests = _suspected(sums), sums[:, Column.ARRIVED]
@@ -55,7 +55,7 @@ def choose_windows(flow: Course, seed: int) -> Chosen:
     return Chosen(picked * WINDOW_BINS, chances[picked])
 
 
-def correct(flow: Course, chosen: Chosen, found: Floats) -> None:
+def correct(flow: SimulationResult, chosen: Chosen, found: Floats) -> None:
     """`found` has a row of sums for each chosen window."""
     if not len(found):
         return
@@ -79,5 +79,5 @@ def _suspected(sums: Floats) -> Floats:
     return sums[:, Column.LATE] + DOUBT * sums[:, Column.ARRIVED]
 
 
-def _by_window(course: Course) -> Floats:
+def _by_window(course: SimulationResult) -> Floats:
     return np.add.reduceat(course.sums, np.arange(0, len(course.sums), WINDOW_BINS))

@@ -8,7 +8,7 @@ from itertools import chain
 
 import numpy as np
 
-from fleetops.sizing.performance.replica_model import Pace
+from fleetops.sizing.performance.replica_model import ReplicaModel
 from fleetops.sizing.traffic.arrivals import NEIGHBOURS, TREND_S, arrival_times, trend
 from fleetops.sizing.traffic.trace import Floats, Gauge, Trace, filled, moving_mean
 
@@ -29,7 +29,7 @@ Stream = Iterator[tuple[float, float]]
 
 
 class Workload:
-    def __init__(self, trace: Trace, pace: Pace, *, scale: float = 1, seed: int = 0) -> None:
+    def __init__(self, trace: Trace, pace: ReplicaModel, *, scale: float = 1, seed: int = 0) -> None:
         self.trace, self.scale, self.seed = _bridged(trace), scale, seed
         self._works_s, by_tokens = _works_of(trace, pace)
         self._usual_s = _usual_works(trace, pace, self._works_s)
@@ -156,7 +156,7 @@ def _bridged(trace: Trace) -> Trace:
     return replace(trace, counts=counts)
 
 
-def _works_of(trace: Trace, pace: Pace) -> tuple[Floats, bool]:
+def _works_of(trace: Trace, pace: ReplicaModel) -> tuple[Floats, bool]:
     """For each of its requests, or none if they say nothing of their lengths; and whether tokens set them."""
     requests = trace.requests
     tokens = (
@@ -176,7 +176,7 @@ def _works_of(trace: Trace, pace: Pace) -> tuple[Floats, bool]:
     return by_tokens, True
 
 
-def _mean_works(trace: Trace, pace: Pace) -> Floats:
+def _mean_works(trace: Trace, pace: ReplicaModel) -> Floats:
     """Of each step, where its requests are a sample and its mean tokens are known."""
     prompt, output = (trace.gauges.get(each) for each in (Gauge.PROMPT_TOKENS, Gauge.OUTPUT_TOKENS))
     if trace.complete or prompt is None or output is None:
@@ -192,7 +192,7 @@ def _drift_of(trace: Trace, ratios: Floats) -> Floats:
     return np.asarray(1 + np.nan_to_num(moving_mean(excess, reach) / (requests + FEW / (2 * reach + 1))))
 
 
-def _usual_works(trace: Trace, pace: Pace, works_s: Floats) -> Floats:
+def _usual_works(trace: Trace, pace: ReplicaModel, works_s: Floats) -> Floats:
     steps = len(trace.counts)
     if len(works_s):
         middles = (np.arange(steps) + 0.5) * trace.step_s

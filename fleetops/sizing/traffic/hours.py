@@ -46,7 +46,7 @@ class _Packed(msgspec.Struct):
 
 
 @dataclass(frozen=True)
-class Series:
+class HourSeries:
     values: Floats
     steps_s: NDArray[np.uint32]
 
@@ -57,7 +57,7 @@ class Series:
 
 @dataclass
 class Seconds:
-    series: dict[str, Series] = field(default_factory=dict)
+    series: dict[str, HourSeries] = field(default_factory=dict)
     requests: dict[str, Floats] = field(default_factory=dict)
 
     @classmethod
@@ -79,7 +79,7 @@ class Seconds:
         for name, above in new.series.items():
             if below := self.series.get(name):
                 replaced[name] = int(np.count_nonzero(above.known & below.known))
-                above = Series(
+                above = HourSeries(
                     np.where(above.known, above.values, below.values),
                     np.where(above.known, above.steps_s, below.steps_s),
                 )
@@ -99,7 +99,9 @@ class Seconds:
     def erase(self, since_s: int, until_s: int) -> None:
         stays = (np.arange(HOUR_S) < since_s) | (np.arange(HOUR_S) >= until_s)
         self.series = {
-            name: Series(np.where(stays, each.values, np.nan), np.where(stays, each.steps_s, np.uint32(0)))
+            name: HourSeries(
+                np.where(stays, each.values, np.nan), np.where(stays, each.steps_s, np.uint32(0))
+            )
             for name, each in self.series.items()
             if each.known[stays].any()
         }
@@ -138,7 +140,7 @@ def sample_of(requests: dict[str, Floats]) -> dict[str, Floats]:
     return {name: column[kept] for name, column in requests.items()}
 
 
-def _runs_of(series: Series) -> _Runs:
+def _runs_of(series: HourSeries) -> _Runs:
     # By their bits, so that one NaN equals the next.
     differs = (np.diff(series.values.view(np.int64)) != 0) | (np.diff(series.steps_s) != 0)
     firsts = np.flatnonzero(np.concatenate([[True], differs]))
@@ -149,10 +151,10 @@ def _runs_of(series: Series) -> _Runs:
     )
 
 
-def _series_of(runs: _Runs) -> Series:
+def _series_of(runs: _Runs) -> HourSeries:
     lengths = np.frombuffer(runs.lengths_s, "<u2")
     values, steps_s = np.frombuffer(runs.values, "<f8"), np.frombuffer(runs.steps_s, "<u4")
-    return Series(values.repeat(lengths), steps_s.repeat(lengths))
+    return HourSeries(values.repeat(lengths), steps_s.repeat(lengths))
 
 
 def hours_of(trace: Trace) -> Iterator[tuple[int, Seconds]]:
@@ -161,7 +163,7 @@ def hours_of(trace: Trace) -> Iterator[tuple[int, Seconds]]:
             yield hour, Seconds(series, _sample_in(trace, hour) if COUNTS in series else {})
 
 
-def _series_in(trace: Trace, since_s: float) -> dict[str, Series]:
+def _series_in(trace: Trace, since_s: float) -> dict[str, HourSeries]:
     """Cuts the hour into pieces, each within one second and one step, and sums them by second."""
     first = max(0, math.floor(since_s / trace.step_s))
     last = min(len(trace.counts), math.ceil((since_s + HOUR_S) / trace.step_s))
@@ -187,7 +189,7 @@ def _series_in(trace: Trace, since_s: float) -> dict[str, Series]:
         else:
             by_second = _means(Gauge(name), pieces, seconds, HOUR_S, lengths_s, counts)
         if known.any():
-            series[name] = Series(by_second, (known * max(1, round(trace.step_s))).astype(np.uint32))
+            series[name] = HourSeries(by_second, (known * max(1, round(trace.step_s))).astype(np.uint32))
     return series
 
 

@@ -17,7 +17,16 @@ from fleetops.fleets.models import Fleet
 from fleetops.sizing.models import Change, Hour, Import
 from fleetops.sizing.traffic import changes, layers
 from fleetops.sizing.traffic.changes import Edit, Span
-from fleetops.sizing.traffic.hours import COUNTS, DECIMALS, HOUR, HOUR_S, Seconds, Series, hours_of, mean_of
+from fleetops.sizing.traffic.hours import (
+    COUNTS,
+    DECIMALS,
+    HOUR,
+    HOUR_S,
+    HourSeries,
+    Seconds,
+    hours_of,
+    mean_of,
+)
 from fleetops.sizing.traffic.trace import Floats, Gauge, Requests, Trace
 
 # How much finer than its source a step may be made, so that no step is half a gap.
@@ -183,12 +192,12 @@ def _summed(known_s: dict[str, int], merged: dict[datetime, _Merged]) -> Stored:
 
 def _unpacked(
     hours: dict[int, bytes], span_s: int
-) -> Iterator[tuple[NDArray[np.intp], dict[str, Series], Floats]]:
+) -> Iterator[tuple[NDArray[np.intp], dict[str, HourSeries], Floats]]:
     """An hour at a time, since months of seconds take gigabytes: its seconds, its series, and its sample."""
     for offset, packed in hours.items():
         seconds, within = Seconds.unpack(packed), slice(max(0, -offset), min(HOUR_S, span_s - offset))
         series = {
-            name: Series(each.values[within], each.steps_s[within])
+            name: HourSeries(each.values[within], each.steps_s[within])
             for name, each in seconds.series.items()
             if each.steps_s[within].any()
         }

@@ -26,7 +26,7 @@ class Origin(StrEnum):
 
 
 @dataclass(frozen=True)
-class Start:
+class StoredStart:
     """Starts that ended in one step of their source are stored as one, with their mean."""
 
     at: datetime
@@ -38,7 +38,7 @@ class Start:
 
 def stored_starts(
     fleet: Fleet, since: datetime | None = None, until: datetime | None = None
-) -> Iterator[Start]:
+) -> Iterator[StoredStart]:
     """The latest first."""
     hours = fleet.hours.order_by("-started_at").values_list("started_at", "packed")
     if since:
@@ -62,7 +62,7 @@ def changes_starts(fleet: Fleet, edit: Edit) -> bool:
     return False
 
 
-def _in_hour(fleet: Fleet, hour: datetime, packed: bytes) -> Iterator[Start]:
+def _in_hour(fleet: Fleet, hour: datetime, packed: bytes) -> Iterator[StoredStart]:
     if not (starts := _by_second(packed)):
         return
     sources = dict[int, Import | None]()
@@ -71,11 +71,11 @@ def _in_hour(fleet: Fleet, hour: datetime, packed: bytes) -> Iterator[Start]:
     for second, seconds in reversed(starts.items()):
         at = hour + timedelta(seconds=second)
         if (source := sources.get(second)) is None:
-            yield Start(at, seconds, Origin.POLLED, at)
+            yield StoredStart(at, seconds, Origin.POLLED, at)
         elif source.imported_at:
-            yield Start(at, seconds, Origin.IMPORTED, source.imported_at)
+            yield StoredStart(at, seconds, Origin.IMPORTED, source.imported_at)
         else:
-            yield Start(at, seconds, Origin.UNKNOWN, at)
+            yield StoredStart(at, seconds, Origin.UNKNOWN, at)
 
 
 def _by_second(packed: bytes) -> dict[int, float]:

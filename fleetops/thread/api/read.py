@@ -9,13 +9,13 @@ from fleetops.access.permissions import Actor
 from fleetops.errors import Refusal
 from fleetops.record import log
 from fleetops.record.format import FORMAT
-from fleetops.record.visibility import Reader, Shown
+from fleetops.record.visibility import Reader, VisibleEntry
 from fleetops.thread import summaries
 from fleetops.thread.pages.annotations import Annotated, annotate
-from fleetops.thread.pages.current_decision import Standing, standings
+from fleetops.thread.pages.current_decision import CurrentDecision, current_decisions
 from fleetops.thread.pages.links import Links
 from fleetops.thread.pages.listing import Filters, Query, page_of
-from fleetops.thread.pages.references import neighbours_of
+from fleetops.thread.pages.references import references_of
 
 Document = dict[str, Any]
 
@@ -43,7 +43,7 @@ def entries(request: HttpRequest, actor: Actor) -> Document:
         asked = urlencode(replace(query, all=False).parameters)
         return f"{settings.PUBLIC_URL}{request.path}?{asked}".removesuffix("?")
 
-    shown = [item for item in page.items if isinstance(item, Shown)]
+    shown = [item for item in page.items if isinstance(item, VisibleEntry)]
     return {
         "entries": list(map(described, annotate(reader, shown).values())),
         "next": page.older and address(page.older),
@@ -55,7 +55,7 @@ def entry(request: HttpRequest, actor: Actor, seq: str) -> Document:
     reader = Reader.of(actor)
     if (shown := reader.entry(int(seq))) is None:
         raise Http404(f"There is no entry {seq}.")
-    found = neighbours_of(reader, shown)
+    found = references_of(reader, shown)
     return described(found.entry) | {
         name: {relation: [each.seq for each in group.entries] for relation, group in groups.items()}
         for name, groups in (("links", found.outgoing), ("backlinks", found.incoming))
@@ -63,11 +63,11 @@ def entry(request: HttpRequest, actor: Actor, seq: str) -> Document:
 
 
 def fleets(request: HttpRequest, actor: Actor) -> Document:
-    return {"fleets": [_standing(each) for each in standings(Reader.of(actor))]}
+    return {"fleets": [_standing(each) for each in current_decisions(Reader.of(actor))]}
 
 
 def fleet(request: HttpRequest, actor: Actor, name: str) -> Document:
-    if not (found := standings(Reader.of(actor), name)):
+    if not (found := current_decisions(Reader.of(actor), name)):
         raise no_such_fleet(name)
     return _standing(found[0])
 
@@ -100,7 +100,7 @@ def described(shown: Annotated) -> Document:
     }
 
 
-def _standing(standing: Standing) -> Document:
+def _standing(standing: CurrentDecision) -> Document:
     opinions = standing.decision.opinions
     outcome = standing.outcome or (opinions[-1] if opinions else None)
     return {

@@ -23,11 +23,11 @@ StatedTime = Annotated[str, Field(pattern=r"^[0-9T:-]{19}Z$"), AfterValidator(da
 OF_A_CANCELLATION = {"cancels", "why", "cites", "replacing", "fingerprint"}
 
 
-class Strict(BaseModel):
+class StrictBody(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid")
 
 
-class Proposed(Strict):
+class Proposed(StrictBody):
     fixed: int | None = None
     floor: int | None = None
     ceiling: int | None = None
@@ -75,12 +75,12 @@ class ToSign(Proposed):
     fingerprint: str = Field(pattern=r"^SHA256:[A-Za-z0-9+/]{43}$")
 
 
-class Signed(Strict):
+class Signed(StrictBody):
     body: str
     signature: str
 
 
-class Prediction(Strict):
+class Prediction(StrictBody):
     text: str
     replicas: float | None = None
     within_percent: float | None = None
@@ -114,7 +114,7 @@ class SignedDecision(SignedBody):
     replaces: str | None
 
 
-class Lesson(Strict):
+class Lesson(StrictBody):
     kind: Literal["lesson"]
     fleet: str
     title: str
@@ -122,7 +122,7 @@ class Lesson(Strict):
     cites: list[int] = []
 
 
-class Response(Strict):
+class Response(StrictBody):
     kind: Literal["reply", "correction", "outcome"]
     entry: int
     text: str

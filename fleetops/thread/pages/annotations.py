@@ -10,31 +10,31 @@ from dataclasses import dataclass, field, replace
 from django.db.models import Max
 
 from fleetops.fleets.models import Decision, Fleet
-from fleetops.fleets.timeline import State, Status
+from fleetops.fleets.timeline import DecisionState, DecisionStatus
 from fleetops.record.format import SITE
 from fleetops.record.models import Body, Kind, Relation
-from fleetops.record.visibility import Reader, Shown
+from fleetops.record.visibility import Reader, VisibleEntry
 
 OPINIONS_SHOWN = 5
 
 
 @dataclass(frozen=True)
-class Annotated(Shown):
+class Annotated(VisibleEntry):
     corrected_by: int | None = None
     superseded_by: int | None = None
     # The rest is of decisions. A state is None where the reader may not know it.
-    status: Status | None = None
+    status: DecisionStatus | None = None
     # The site's measured outcome. Nothing that a person writes takes its place.
     outcome: "Annotated | None" = None
     # Each person's latest outcome, oldest first.
     opinions: list["Annotated"] = field(default_factory=list)
 
 
-def annotated(reader: Reader, entry: Shown) -> Annotated:
+def annotated(reader: Reader, entry: VisibleEntry) -> Annotated:
     return annotate(reader, [entry])[entry.seq]
 
 
-def annotate(reader: Reader, entries: Iterable[Shown]) -> dict[int, Annotated]:
+def annotate(reader: Reader, entries: Iterable[VisibleEntry]) -> dict[int, Annotated]:
     """By number, in a few queries however many there are."""
     shown = {each.seq: each for each in entries}
     decisions = [seq for seq, each in shown.items() if each.kind == Kind.DECISION and each.fleet_name]
@@ -78,7 +78,7 @@ def _latest_checks(reader: Reader, decisions: list[int]) -> dict[int, dict[str, 
     return found
 
 
-def _statuses(reader: Reader, seqs: list[int]) -> dict[int, Status]:
+def _statuses(reader: Reader, seqs: list[int]) -> dict[int, DecisionStatus]:
     """None is given for a fleet that has gone private: its later decisions may be withheld."""
     known = Decision.objects.filter(entry__in=seqs, fleet__in=Fleet.objects.known_to(reader))
     statuses = known.select_related("fleet").statuses()
@@ -92,10 +92,10 @@ def _statuses(reader: Reader, seqs: list[int]) -> dict[int, Status]:
     hiding = set(secretive.values_list("fleet", flat=True))
     shown = {}
     for decision, status in statuses.items():
-        if decision.fleet.removed_at and status.state in (State.IN_FORCE, State.SCHEDULED):
-            status = Status(State.ENDED, decision.fleet.removed_at)
+        if decision.fleet.removed_at and status.state in (DecisionState.IN_FORCE, DecisionState.SCHEDULED):
+            status = DecisionStatus(DecisionState.ENDED, decision.fleet.removed_at)
         if status.by in withheld:
-            status = Status(status.state)
+            status = DecisionStatus(status.state)
         if decision.fleet_id in hiding and status.at not in (decision.begins_at, decision.ends_at):
             status = replace(status, at=None)
         shown[decision.entry_id] = status

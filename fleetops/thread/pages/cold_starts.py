@@ -8,8 +8,8 @@ from datetime import datetime
 
 from fleetops.fleets.setups import setups_of
 from fleetops.record.models import Kind, Relation
-from fleetops.record.visibility import Reader, Shown
-from fleetops.thread.pages.current_decision import Standing
+from fleetops.record.visibility import Reader, VisibleEntry
+from fleetops.thread.pages.current_decision import CurrentDecision
 
 ENTRIES_READ, SETUPS_SHOWN = 100, 4
 KINDS = {
@@ -23,7 +23,7 @@ KINDS = {
 
 @dataclass(frozen=True)
 class Starts:
-    entry: Shown
+    entry: VisibleEntry
     corrected_by: int | None
 
     @property
@@ -40,7 +40,7 @@ class Starts:
 @dataclass(frozen=True)
 class Setup:
     # The latest entry that describes this replica. Its body is empty if the reader may not read it.
-    configuration: Shown
+    configuration: VisibleEntry
     in_force: bool
     starts: list[Starts] = field(default_factory=list)
     # Of the configuration.
@@ -51,7 +51,7 @@ class Setup:
         return any(each.entry.body.get("predates_fleet") for each in self.starts)
 
 
-def cold_starts_of(reader: Reader, fleet_name: str, standing: Standing | None) -> list[Setup]:
+def cold_starts_of(reader: Reader, fleet_name: str, standing: CurrentDecision | None) -> list[Setup]:
     """The configuration in force comes first, also if it has none; then earlier ones that have some."""
     named = reader.readable().filter(fleet_name=fleet_name)
     fleet_id = standing.fleet_id if standing else named.values_list("fleet_id", flat=True).first()
@@ -78,6 +78,6 @@ def cold_starts_of(reader: Reader, fleet_name: str, standing: Standing | None) -
     return [replace(each, corrected_by=corrections.get(each.configuration.seq)) for each in shown]
 
 
-def _ended(entry: Shown) -> datetime:
+def _ended(entry: VisibleEntry) -> datetime:
     """The site publishes the starts that it measures as they end, and with no window."""
     return datetime.fromisoformat(entry.body["window"]["until"]) if "window" in entry.body else entry.time

@@ -4,12 +4,12 @@ from typing import Any
 
 from fleetops.fleets.models import Fleet
 from fleetops.record import log
-from fleetops.record.visibility import Reader, Shown
+from fleetops.record.visibility import Reader, VisibleEntry
 from fleetops.thread.pages.annotations import annotate
 from fleetops.thread.pages.cold_starts import cold_starts_of
-from fleetops.thread.pages.current_decision import standings
+from fleetops.thread.pages.current_decision import current_decisions
 from fleetops.thread.pages.listing import PAGE_LENGTH, Fold, Page, Query, matching
-from fleetops.thread.pages.references import neighbours_of
+from fleetops.thread.pages.references import references_of
 from fleetops.thread.pages.shapes import review_of
 from fleetops.thread.pages.stale_decisions import stale_by_fleet
 from fleetops.thread.pages.track_record import track_record_of
@@ -19,10 +19,10 @@ MAX_CARDS = 8
 
 
 def list_context(reader: Reader, query: Query, page: Page) -> dict[str, Any]:
-    entries = annotate(reader, (item for item in page.items if isinstance(item, Shown)))
+    entries = annotate(reader, (item for item in page.items if isinstance(item, VisibleEntry)))
     rows = [item if isinstance(item, Fold) else entries[item.seq] for item in page.items]
     front = not (query.before or query.filtered or query.all)
-    in_force = standings(reader, query.fleet) if front else []
+    in_force = current_decisions(reader, query.fleet) if front else []
     stale = stale_by_fleet(reader, in_force)
     return {
         "query": query,
@@ -54,8 +54,8 @@ def fleet_names(reader: Reader) -> list[str]:
     return sorted(names | {name for name in others if fleet_is_known(Reader(), name)})
 
 
-def entry_context(reader: Reader, entry: Shown) -> dict[str, Any]:
-    return dict(vars(neighbours_of(reader, entry)))
+def entry_context(reader: Reader, entry: VisibleEntry) -> dict[str, Any]:
+    return dict(vars(references_of(reader, entry)))
 
 
 def verify_context(reader: Reader) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from fleetops.thread.pages.annotations import Annotated, annotate
 
 
 @dataclass(frozen=True)
-class Change:
+class UpcomingSize:
     """A size that is to come. What a withheld decision has set is None."""
 
     decision: Annotated
@@ -24,7 +24,7 @@ class Change:
 
 
 @dataclass(frozen=True)
-class Standing:
+class CurrentDecision:
     fleet_id: str
     name: str
     level: str
@@ -34,7 +34,7 @@ class Standing:
     ends: datetime | None
     decision: Annotated
     configuration: Annotated
-    to_come: list[Change]
+    to_come: list[UpcomingSize]
 
     @property
     def outcome(self) -> Annotated | None:
@@ -45,7 +45,7 @@ class Standing:
         return [each.decision for each in self.to_come if not each.resumes]
 
 
-def standings(reader: Reader, name: str = "") -> list[Standing]:
+def current_decisions(reader: Reader, name: str = "") -> list[CurrentDecision]:
     known = Fleet.objects.live().known_to(reader)
     fleets = list((known.filter(name=name) if name else known).only("name", "level", "configuration"))
     timelines = Decision.objects.timelines([fleet.id for fleet in fleets])
@@ -59,11 +59,11 @@ def last_turn() -> datetime | None:
     return Decision.objects.exclude(fleet__level=Level.PRIVATE).last_change()
 
 
-def _standing(fleet: Fleet, timeline: Timeline, entries: Mapping[int, Annotated]) -> Standing:
+def _standing(fleet: Fleet, timeline: Timeline, entries: Mapping[int, Annotated]) -> CurrentDecision:
     decision = timeline.in_force
     # A redacted entry keeps its fleet's name, and its size stays on the record.
     readable = bool(entries[decision.entry_id].fleet_name)
-    return Standing(
+    return CurrentDecision(
         fleet_id=fleet.id,
         name=fleet.name,
         level=fleet.level,
@@ -75,12 +75,12 @@ def _standing(fleet: Fleet, timeline: Timeline, entries: Mapping[int, Annotated]
     )
 
 
-def _changes(timeline: Timeline, entries: Mapping[int, Annotated]) -> Iterator[Change]:
+def _changes(timeline: Timeline, entries: Mapping[int, Annotated]) -> Iterator[UpcomingSize]:
     before = timeline.in_force
     for period in timeline.to_come:
         decision, entry = period.decision, entries[period.decision.entry_id]
         timed_by = entries[before.entry_id] if period.resumes else entry
-        yield Change(
+        yield UpcomingSize(
             entry,
             size=decision.size if entry.fleet_name else None,
             begins=period.begins if timed_by.fleet_name else None,

@@ -9,7 +9,7 @@ from django.db.models import Q, QuerySet
 
 from fleetops.record.format import SITE
 from fleetops.record.models import Body, Kind, Link
-from fleetops.record.visibility import Reader, Shown
+from fleetops.record.visibility import Reader, VisibleEntry
 from fleetops.thread import search
 from fleetops.thread.summaries import kind_name
 
@@ -58,7 +58,7 @@ class Fold:
 
 @dataclass(frozen=True)
 class Page:
-    items: list[Shown | Fold]
+    items: list[VisibleEntry | Fold]
     older: Query | None
 
 
@@ -103,7 +103,7 @@ def page_of(reader: Reader, query: Query) -> Page:
         matches = matches.exclude(entry=seq)
     found += matches[: PAGE_LENGTH + 1]
     rows, more = found[:PAGE_LENGTH], len(found) > PAGE_LENGTH
-    items: list[Shown | Fold] = []
+    items: list[VisibleEntry | Fold] = []
     above = query.before
     for row in rows:
         if folded:
@@ -115,11 +115,11 @@ def page_of(reader: Reader, query: Query) -> Page:
     return Page(items, replace(query, before=above) if more else None)
 
 
-def _run(reader: Reader, query: Query, below: int) -> list[Shown | Fold]:
+def _run(reader: Reader, query: Query, below: int) -> list[VisibleEntry | Fold]:
     if query.before == below + 1:
         return []
     rows = list(matching(reader, query).filter(entry__gt=below)[: SHOWN_OF_A_RUN + 1])
-    items: list[Shown | Fold] = [reader.show(row) for row in rows[:SHOWN_OF_A_RUN]]
+    items: list[VisibleEntry | Fold] = [reader.show(row) for row in rows[:SHOWN_OF_A_RUN]]
     if len(rows) > SHOWN_OF_A_RUN:
         items.append(Fold(replace(query, before=rows[-1].entry_id + 1, all=True)))
     return items

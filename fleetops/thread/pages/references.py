@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fleetops.record.indexing import references
 from fleetops.record.models import Relation
 from fleetops.record.text import MAX_CITES
-from fleetops.record.visibility import Reader, Shown
+from fleetops.record.visibility import Reader, VisibleEntry
 from fleetops.thread.pages.annotations import Annotated, annotate
 
 # A configuration may be cited by thousands of decisions.
@@ -35,18 +35,18 @@ class Group:
 
 
 @dataclass(frozen=True)
-class Neighbours:
+class References:
     entry: Annotated
     outgoing: dict[str, Group]
     incoming: dict[str, Group]
 
 
-def neighbours_of(reader: Reader, entry: Shown) -> Neighbours:
+def references_of(reader: Reader, entry: VisibleEntry) -> References:
     links = reader.links().filter(source=entry.seq).order_by("target").values_list("relation", "target")
     return _load(reader, entry, links, _incoming(reader, entry.seq))
 
 
-def neighbours_of_draft(reader: Reader, draft: Shown) -> Neighbours:
+def references_of_draft(reader: Reader, draft: VisibleEntry) -> References:
     return _load(reader, draft, references(draft.body), [])
 
 
@@ -60,7 +60,7 @@ def _incoming(reader: Reader, seq: int) -> Links:
     return [link for relation in Relation for link in links.filter(relation=relation)[: MAX_INCOMING + 1]]
 
 
-def _load(reader: Reader, entry: Shown, outgoing: Links, incoming: Links) -> Neighbours:
+def _load(reader: Reader, entry: VisibleEntry, outgoing: Links, incoming: Links) -> References:
     """All in one pass, since an export does this for every entry."""
     targets, sources = _by_relation(outgoing), _by_relation(incoming)
     seqs = [seq for group in targets.values() for seq in group[:MAX_OUTGOING]]
@@ -75,7 +75,7 @@ def _load(reader: Reader, entry: Shown, outgoing: Links, incoming: Links) -> Nei
             for relation, own in found.items()
         }
 
-    return Neighbours(entries[entry.seq], groups(targets, MAX_OUTGOING, 0), groups(sources, MAX_INCOMING, 1))
+    return References(entries[entry.seq], groups(targets, MAX_OUTGOING, 0), groups(sources, MAX_INCOMING, 1))
 
 
 def _by_relation(links: Links) -> dict[str, list[int]]:

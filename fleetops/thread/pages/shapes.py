@@ -12,12 +12,12 @@ from typing import Any
 from django.db.models import Exists, OuterRef
 
 from fleetops.record.figures import OWN_PEAK, TYPICAL_PEAK
-from fleetops.record.visibility import Reader, Shown
+from fleetops.record.visibility import Reader, VisibleEntry
 from fleetops.sizing.models import Shape
 from fleetops.thread import summaries
 from fleetops.thread.charts import Label
 from fleetops.thread.pages.annotations import Annotated, annotate
-from fleetops.thread.pages.current_decision import Standing
+from fleetops.thread.pages.current_decision import CurrentDecision
 
 ROWS, SHADES, STEEPEST = 35, 6, 3
 # With fewer earlier cycles than this there is no band, and up to ten it is their whole range.
@@ -26,13 +26,13 @@ Values = Sequence[float | None]
 
 
 @dataclass(frozen=True)
-class Cycle:
-    entry: Shown
+class PublishedShape:
+    entry: VisibleEntry
     chart: dict[str, Any]
     demand: Values
 
     @classmethod
-    def of(cls, entry: Shown) -> "Cycle | None":
+    def of(cls, entry: VisibleEntry) -> "PublishedShape | None":
         charts = entry.body.get("charts") if "window" in entry.body else None
         if charts and charts[0]["series"][0]["name"] == "Demand":
             return cls(entry, charts[0], charts[0]["series"][0]["values"])
@@ -66,11 +66,11 @@ class Cycle:
     def baseline(self) -> dict[str, Any] | None:
         return self.entry.body.get("baseline")
 
-    def is_like(self, other: "Cycle") -> bool:
+    def is_like(self, other: "PublishedShape") -> bool:
         """No demand is none in any unit."""
         return self.kind == other.kind or (not self.peak and self.kind[1:] == other.kind[1:])
 
-    def in_unit_of(self, other: "Cycle") -> "Cycle":
+    def in_unit_of(self, other: "PublishedShape") -> "PublishedShape":
         """Each shape in percent has its own 100%. Their indexes say how those compare."""
         ratio = self.baseline["index"] / other.baseline["index"] if self.baseline and other.baseline else 1
         demand = [each and float(f"{each * ratio:.3g}") for each in self.demand]
@@ -108,7 +108,7 @@ class HeatMap:
 
 def shapes_of(
     reader: Reader, fleet_id: str, most: int, *, earliest: bool = False, **times: datetime
-) -> list[Shown]:
+) -> list[VisibleEntry]:
     """The latest entry for each of a fleet's latest cycles. `times` filters by `began_at` and `ended_at`.
 
     A cycle whose latest entry the reader cannot read has none, since the earlier ones are known to be wrong.
@@ -119,16 +119,16 @@ def shapes_of(
     return [reader.show(each.entry.body) for each in rows[:most]]
 
 
-def alike(entries: Sequence[Shown]) -> list[Cycle]:
+def alike(entries: Sequence[VisibleEntry]) -> list[PublishedShape]:
     """Oldest first: those that can be compared with the latest, in its unit."""
-    cycles = sorted(filter(None, map(Cycle.of, entries)), key=lambda each: each.began)
+    cycles = sorted(filter(None, map(PublishedShape.of, entries)), key=lambda each: each.began)
     current = [each for each in cycles if each.kind[1:] == cycles[-1].kind[1:]]
     if (latest := next((each for each in reversed(current) if each.peak), None)) is None:
         return current
     return [each.in_unit_of(latest) for each in current if each.is_like(latest)]
 
 
-def latest_chart(cycles: Sequence[Cycle]) -> dict[str, Any]:
+def latest_chart(cycles: Sequence[PublishedShape]) -> dict[str, Any]:
     *earlier, latest = cycles
     chart = latest.chart | {"title": f"Demand, {summaries.cycle_name(latest.entry.body)}"}
     if len(earlier) < FEWEST_FOR_BAND:
@@ -141,7 +141,7 @@ def latest_chart(cycles: Sequence[Cycle]) -> dict[str, Any]:
     return chart | {"band": band, "band_name": f"Usual, in the {len(earlier)} cycles before"}
 
 
-def heat_map(cycles: Sequence[Cycle]) -> HeatMap:
+def heat_map(cycles: Sequence[PublishedShape]) -> HeatMap:
     """A row for each cycle, the latest at the bottom. One with no shape is a row of gaps."""
     latest, length = cycles[-1], median(len(each.demand) for each in cycles)
     times = min(reversed(cycles), key=lambda each: abs(len(each.demand) - length)).chart["x"]
@@ -199,14 +199,14 @@ def _usual(values: list[float]) -> tuple[float | None, float | None]:
     return float(f"{deciles[0]:.3g}"), float(f"{deciles[-1]:.3g}")
 
 
-def _short_name(cycle: Cycle) -> str:
+def _short_name(cycle: PublishedShape) -> str:
     words = summaries.cycle_name(cycle.entry.body).removeprefix("from ").split()
     return words[-1] if cycle.kind[1] % 86400 else " ".join(words[:-1])
 
 
 @dataclass(frozen=True)
 class Review:
-    cycles: list[Cycle]
+    cycles: list[PublishedShape]
     latest: dict[str, Any] | None
     heat: HeatMap | None
     # Of the cycles' entries, oldest first.
@@ -221,7 +221,7 @@ class Review:
         return scaled[-1]["cycles"] if scaled else None
 
 
-def review_of(reader: Reader, standing: Standing) -> Review:
+def review_of(reader: Reader, standing: CurrentDecision) -> Review:
     cycles = alike(shapes_of(reader, standing.fleet_id, ROWS))
     entries = annotate(reader, (each.entry for each in cycles))
     return Review(

@@ -11,8 +11,8 @@ from fleetops.record.models import Body, Kind
 from fleetops.record.visibility import Reader
 from fleetops.sizing.performance.config_changes import is_refit
 from fleetops.sizing.simulation.result import PROMISED
-from fleetops.thread.pages.current_decision import Standing
-from fleetops.thread.pages.shapes import Cycle, alike, shapes_of
+from fleetops.thread.pages.current_decision import CurrentDecision
+from fleetops.thread.pages.shapes import PublishedShape, alike, shapes_of
 
 CONFIGURATIONS_READ = 20
 # Traffic has changed if the latest cycles all lie this far outside those before the decision.
@@ -33,7 +33,7 @@ class Reason:
 _known: dict[tuple[str, bool], tuple[tuple[object, ...], list[Reason]]] = {}
 
 
-def stale_by_fleet(reader: Reader, standings: Sequence[Standing]) -> dict[str, list[Reason]]:
+def stale_by_fleet(reader: Reader, standings: Sequence[CurrentDecision]) -> dict[str, list[Reason]]:
     """For a page of many fleets: each is read again only when it has a new entry, or another decision."""
     newest = Body.objects.order_by("-entry_id").values_list("entry__digest", flat=True)
     fleets = Fleet.objects.filter(id__in=[each.fleet_id for each in standings])
@@ -51,7 +51,7 @@ def stale_by_fleet(reader: Reader, standings: Sequence[Standing]) -> dict[str, l
     return found
 
 
-def stale_reasons(reader: Reader, standing: Standing) -> list[Reason]:
+def stale_reasons(reader: Reader, standing: CurrentDecision) -> list[Reason]:
     if not (decision := standing.decision).body:
         return []
     changes = reader.readable().filter(
@@ -93,5 +93,5 @@ def _changes_in_traffic(reader: Reader, fleet_id: str, decided_at: datetime) -> 
         yield Reason(f"only {shares[-1]:g}% of the latest cycle's requests were within the target", seq)
 
 
-def _well_covered(cycles: list[Cycle]) -> list[Cycle]:
+def _well_covered(cycles: list[PublishedShape]) -> list[PublishedShape]:
     return [each for each in cycles if (each.figure("Time covered") or 0) >= LEAST_COVERAGE]

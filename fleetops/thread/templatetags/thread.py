@@ -7,7 +7,7 @@ from django.utils.safestring import SafeString
 from django.utils.text import capfirst
 
 from fleetops.thread import charts, markup, summaries
-from fleetops.thread.pages.current_decision import Change
+from fleetops.thread.pages.current_decision import UpcomingSize
 from fleetops.thread.pages.links import Links
 from serving.system.units import describe_bytes
 
@@ -48,7 +48,7 @@ def verdict(stated: str) -> str:
 
 
 @register.filter
-def change(coming: Change) -> str:
+def change(coming: UpcomingSize) -> str:
     size = summaries.replicas(coming.size) if coming.size else "a withheld size"
     times = {"from": coming.begins, "until": coming.ends}
     said = f"back to {size}" if coming.resumes else size

@@ -15,7 +15,7 @@ from fleetops.celery import app
 from fleetops.errors import Refusal
 from fleetops.fleets.models import Fleet
 from fleetops.sizing.advice import messages
-from fleetops.sizing.advice.options import CYCLES, RANGES, Question
+from fleetops.sizing.advice.options import CYCLES, RANGES, AdviceOptions
 from fleetops.sizing.advice.results import Advice, Option
 from fleetops.sizing.advice.runs import advice_in, fault_in
 from fleetops.sizing.models import Consultation
@@ -32,7 +32,7 @@ def _bounded(kind: type[forms.IntegerField], name: str, label: str, otherwise: s
     return kind(label=label, min_value=least, max_value=most, required=False, widget=widget)  # type: ignore[arg-type]
 
 
-class QuestionForm(forms.Form):
+class AdviceForm(forms.Form):
     prefix = "advice"
     scale = _bounded(forms.FloatField, "scale", "Traffic, times", "1")
     max_replicas = _bounded(forms.IntegerField, "max_replicas", "Most replicas", "any")
@@ -40,10 +40,10 @@ class QuestionForm(forms.Form):
     cycles = _bounded(forms.IntegerField, "cycles", "Cycles", str(CYCLES))
 
 
-class Panel:
+class AdvicePanel:
     def __init__(self, request: HttpRequest, fleet: Fleet, consultation: Consultation | None = None) -> None:
         self._request, self._fleet = request, fleet
-        self._question = QuestionForm(request.POST or None)
+        self._question = AdviceForm(request.POST or None)
         number = re.fullmatch("[0-9]{1,15}", request.POST.get("consultation", ""))
         self._consultation = fleet.consultations.filter(id=number[0]).first() if number else consultation
 
@@ -72,7 +72,9 @@ class Panel:
     def _ask(self, queue_target: str) -> None:
         given = {name: value for name, value in self._question.cleaned_data.items() if value is not None}
         try:
-            question = Question(**given, queue_target_s=forms.FloatField(required=False).clean(queue_target))
+            question = AdviceOptions(
+                **given, queue_target_s=forms.FloatField(required=False).clean(queue_target)
+            )
         except (Refusal, forms.ValidationError):
             self._question.add_error(None, "The queue-time target below goes from 0.001 to 3600 seconds.")
             return

@@ -15,7 +15,7 @@ from fleetops.record.format import sha256
 from fleetops.record.models import Entry
 from fleetops.record.visibility import Reader, shown_draft
 from fleetops.thread.forms import Writing
-from fleetops.thread.pages.references import neighbours_of_draft
+from fleetops.thread.pages.references import references_of_draft
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ def _preview(request: HttpRequest, form: Writing, draft: Callable[[str], log.Dra
     drafted = draft(salt := log.new_salt())
     form.carry(salt=salt, until=form.cleaned_data["until"].isoformat(), previewed=_seal(form, drafted))
     entry = shown_draft(drafted)
-    return {"entry": entry, "outgoing": neighbours_of_draft(Reader.of(request.user), entry).outgoing}
+    return {"entry": entry, "outgoing": references_of_draft(Reader.of(request.user), entry).outgoing}
 
 
 def _publish_as_previewed(

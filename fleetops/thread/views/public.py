@@ -11,7 +11,7 @@ from fleetops.access.models import Scope
 from fleetops.access.permissions import ADMINISTER, reach
 from fleetops.fleets.entries import notes
 from fleetops.fleets.entries.redaction import obstacle_to_redacting, withheld
-from fleetops.fleets.timeline import State
+from fleetops.fleets.timeline import DecisionState
 from fleetops.record.files import VERIFY_SCRIPT, read_file
 from fleetops.record.models import Kind
 from fleetops.record.visibility import Reader
@@ -73,7 +73,7 @@ def entry(request: HttpRequest, seq: str) -> HttpResponse:
         kinds = [Kind.REPLY, Kind.CORRECTION, *[Kind.OUTCOME] * (row.kind == Kind.DECISION)]
         context["may"] = {kind.value: notes.may_respond(request.user, kind, row) for kind in kinds}
         status = context["entry"].status
-        begins_later = status and status.state == State.SCHEDULED and not status.by
+        begins_later = status and status.state == DecisionState.SCHEDULED and not status.by
         context["may"]["cancel"] = begins_later and row.fleet_id in reach(request.user, Scope.DECIDE)
         redactable = not obstacle_to_redacting(context["entry"])
         context["may"]["redact"] = redactable and reach(request.user, ADMINISTER)

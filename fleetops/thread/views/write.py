@@ -26,7 +26,7 @@ from fleetops.sizing.advice.runs import advice_in
 from fleetops.thread import advice_report as reporting
 from fleetops.thread import forms
 from fleetops.thread.pages.annotations import annotated
-from fleetops.thread.pages.current_decision import standings
+from fleetops.thread.pages.current_decision import current_decisions
 from fleetops.thread.views import advice_panel
 from fleetops.thread.views.preview import preview_or_publish
 
@@ -56,8 +56,8 @@ def decide(request: HttpRequest, name: str) -> HttpResponse:
         "fleet": fleet,
         "publish": "Publish" + " and resize" * (not fleet.observed),
     }
-    context |= {"standing": standings(Reader.of(actor), name), "deciding": [fleet.id]}
-    panel = advice_panel.Panel(request, fleet)
+    context |= {"standing": current_decisions(Reader.of(actor), name), "deciding": [fleet.id]}
+    panel = advice_panel.AdvicePanel(request, fleet)
     if typed := panel.act():
         # Not sent yet, so nothing in it is an error.
         form = forms.DecisionForm(initial=typed)
@@ -84,7 +84,7 @@ def cancel(request: HttpRequest, name: str, seq: str) -> HttpResponse:
         "heading": "Cancel a scheduled decision",
         "fleet": fleet,
         "target": annotated(reader, reader.show(decision.entry.body)),
-        "standing": standings(reader, name),
+        "standing": current_decisions(reader, name),
         "publish": "Publish and cancel it",
     }
     return _preview_or_log(
@@ -120,7 +120,7 @@ def _preview_or_log(
 def advice(request: HttpRequest, name: str, number: str) -> HttpResponse:
     """The part of the decision form that htmx refreshes."""
     fleet = fleet_known_to(request, name)
-    panel = advice_panel.Panel(request, fleet, get_object_or_404(fleet.consultations, id=number))
+    panel = advice_panel.AdvicePanel(request, fleet, get_object_or_404(fleet.consultations, id=number))
     return render(request, "thread/advice.html", panel.context | {"fleet": fleet})
 
 

@@ -12,19 +12,19 @@ from redis import RedisError
 
 from serving.node.health import probes
 from serving.node.health.outliers import slowdown
-from serving.node.health.passive import Dossier
-from serving.node.health.subscriber import Hearing
-from serving.node.settings import Patience
+from serving.node.health.passive import ReplicaHealth
+from serving.node.health.subscriber import HealthSubscriber
+from serving.node.settings import HealthCheckTimes
 from serving.protocol import replica_flags
-from serving.protocol.messages import StartOrder
-from serving.protocol.replica_flags import MARK_S, Claim, Mark
+from serving.protocol.messages import StartCommand
+from serving.protocol.replica_flags import MARK_S, FlagOwnership, ReplicaFlag
 
 T = TypeVar("T")
 
 LOOKS_A_PROBE_INTERVAL = 5
 
 
-class Ailment(Enum):
+class FailureKind(Enum):
     DEAD = auto()
     HUNG = auto()
     FAILING = auto()
@@ -32,14 +32,16 @@ class Ailment(Enum):
 
 
 @dataclass(frozen=True)
-class Finding:
-    ailment: Ailment
+class HealthFailure:
+    ailment: FailureKind
     reason: str
 
     @property
-    def mark(self) -> Mark:
+    def mark(self) -> ReplicaFlag:
         """What a slow or failing replica has begun, it may yet finish."""
-        return Mark.EVACUATED if self.ailment in (Ailment.DEAD, Ailment.HUNG) else Mark.OUT
+        return (
+            ReplicaFlag.EVACUATED if self.ailment in (FailureKind.DEAD, FailureKind.HUNG) else ReplicaFlag.OUT
+        )
 
 
 async def first_of(*coroutines: Coroutine[Any, Any, T]) -> T:
@@ -53,9 +55,14 @@ async def first_of(*coroutines: Coroutine[Any, Any, T]) -> T:
             await asyncio.wait(running, timeout=1)
 
 
-class Examination:
+class HealthChecker:
     def __init__(
-        self, order: StartOrder, claim: Claim, prober: probes.Prober, hearing: Hearing, patience: Patience
+        self,
+        order: StartCommand,
+        claim: FlagOwnership,
+        prober: probes.Prober,
+        hearing: HealthSubscriber,
+        patience: HealthCheckTimes,
     ) -> None:
         self._order = order
         self._claim = claim
@@ -65,9 +72,9 @@ class Examination:
         self._look_s = self._interval_s / LOOKS_A_PROBE_INTERVAL
         self._idle_s = patience.idle_s
         self._began_at = self._probed_at = time.monotonic()
-        self._dossier = Dossier(self._began_at)
+        self._dossier = ReplicaHealth(self._began_at)
 
-    async def run(self) -> Finding:
+    async def run(self) -> HealthFailure:
         self._hearing.dossiers[self._order.replica_id] = self._dossier
         try:
             return await first_of(
@@ -80,7 +87,7 @@ class Examination:
     def _stall_s(self) -> float:
         return self._hearing.rotation(self._order.fleet_id).rules.stall_s
 
-    async def _until_lifeless(self) -> Finding:
+    async def _until_lifeless(self) -> HealthFailure:
         misses = 0
         while True:
             await asyncio.sleep(self._interval_s)
@@ -96,9 +103,11 @@ class Examination:
                 )
                 misses = 0 if excused else misses + 1
                 if misses == 2:
-                    return Finding(Ailment.DEAD if failure.silent else Ailment.FAILING, str(failure))
+                    return HealthFailure(
+                        FailureKind.DEAD if failure.silent else FailureKind.FAILING, str(failure)
+                    )
 
-    async def _until_it_fails_a_probe(self) -> Finding:
+    async def _until_it_fails_a_probe(self) -> HealthFailure:
         while True:
             await asyncio.sleep(self._look_s)
             dossier, now = self._dossier, time.monotonic()
@@ -112,10 +121,10 @@ class Examination:
                         return finding
                 finally:
                     with suppress(RedisError):
-                        await replica_flags.lift(self._hearing.redis, self._claim, Mark.PROBED)
+                        await replica_flags.lift(self._hearing.redis, self._claim, ReplicaFlag.PROBED)
                 await asyncio.sleep(self._interval_s)
 
-    async def _probe(self, *, even_if_full: bool) -> Finding | None:
+    async def _probe(self, *, even_if_full: bool) -> HealthFailure | None:
         held = await self._take_slot()
         if held is None or (held >= self._slots and not even_if_full):
             return None
@@ -129,7 +138,7 @@ class Examination:
             at_work = self._dossier.progress_at > asked_at - self._stall_s or self._dossier.in_hand(now)
             if failure.busy and at_work:
                 return None
-            return Finding(Ailment.DEAD if failure.silent else Ailment.FAILING, str(failure))
+            return HealthFailure(FailureKind.DEAD if failure.silent else FailureKind.FAILING, str(failure))
         finally:
             self._probed_at = time.monotonic()
 
@@ -144,15 +153,15 @@ class Examination:
     async def _take_slot(self) -> int | None:
         """The requests that it has beside the probe; None while that cannot be known."""
         try:
-            return await replica_flags.put_own(self._hearing.redis, self._claim, Mark.PROBED, MARK_S)
+            return await replica_flags.put_own(self._hearing.redis, self._claim, ReplicaFlag.PROBED, MARK_S)
         except RedisError:
             return None
 
-    async def _ask(self) -> Finding | None:
+    async def _ask(self) -> HealthFailure | None:
         await self._prober.real_answer()
         return None
 
-    async def _until_hung(self, *, full: bool) -> Finding | None:
+    async def _until_hung(self, *, full: bool) -> HealthFailure | None:
         """Beside a probe. None once the replica shows progress, since the probe then has nothing to add."""
         asked_at = time.monotonic()
         while True:
@@ -164,35 +173,37 @@ class Examination:
                 if self._dossier.progress_at > now - self._stall_s / 2:
                     return None
 
-    def _hung(self, subject: str) -> Finding:
+    def _hung(self, subject: str) -> HealthFailure:
         now = time.monotonic()
         count = self._dossier.in_hand(now)
         work = f"{count} request{'' if count == 1 else 's'}"
-        return Finding(
-            Ailment.HUNG,
+        return HealthFailure(
+            FailureKind.HUNG,
             f"{subject} made no progress for {self._dossier.silence_s(now):.0f} s, with {work} in hand.",
         )
 
-    async def _until_outdone(self) -> Finding:
+    async def _until_outdone(self) -> HealthFailure:
         order, judged_at = self._order, self._began_at
         while True:
             await asyncio.sleep(self._look_s)
             finding = None
             if failing := self._dossier.failing():
                 reason = "It failed {} of its last {} requests, which other replicas then answered: {}."
-                finding = Finding(Ailment.FAILING, reason.format(*failing, self._dossier.last_failure))
+                finding = HealthFailure(
+                    FailureKind.FAILING, reason.format(*failing, self._dossier.last_failure)
+                )
             elif self._dossier.progress_at > judged_at:
                 judged_at = time.monotonic()
                 own, peers = self._hearing.paces(order.fleet_id, order.replica_id)
                 this_spell = [each for each in own if each.ended_at - each.pace.seconds > self._began_at]
                 if factor := slowdown(this_spell, peers):
-                    finding = Finding(
-                        Ailment.SLOW, f"It was {factor:.1f} times slower than its peers on like work."
+                    finding = HealthFailure(
+                        FailureKind.SLOW, f"It was {factor:.1f} times slower than its peers on like work."
                     )
             if finding:
                 with suppress(RedisError):
                     marked = replica_flags.put_own(
-                        self._hearing.redis, self._claim, Mark.OUT, MARK_S, unless_last=True
+                        self._hearing.redis, self._claim, ReplicaFlag.OUT, MARK_S, unless_last=True
                     )
                     if await marked is not None:
                         return finding

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from serving.protocol.health_reports import Pace
+from serving.protocol.health_reports import LatencySample
 
 MUCH_SLOWER = 2.5
 # Less than this is the noise of a busy host.
@@ -22,7 +22,7 @@ READ_COSTS = (0.005, 0.5)
 
 class Timed(NamedTuple):
     ended_at: float
-    pace: Pace
+    pace: LatencySample
 
 
 def slowdown(own: Sequence[Timed], peers: Sequence[Timed]) -> float | None:
@@ -40,7 +40,7 @@ def slowdown(own: Sequence[Timed], peers: Sequence[Timed]) -> float | None:
     return statistics.median(slow) if len(slow) >= SLOW_ANSWERS_NEEDED else None
 
 
-def _fair_seconds(pace: Pace, others: Sequence[Pace]) -> float | None:
+def _fair_seconds(pace: LatencySample, others: Sequence[LatencySample]) -> float | None:
     """What a peer would have taken. Every difference in the work is read in this replica's favour."""
     alike = (other for other in others if 1 / LIKE_WORK <= _growth(pace, other) <= LIKE_WORK)
     nearest = heapq.nsmallest(NEIGHBOURS, alike, key=lambda other: _distance(pace, other))
@@ -48,7 +48,7 @@ def _fair_seconds(pace: Pace, others: Sequence[Pace]) -> float | None:
     return statistics.median_high(scaled) if scaled else None
 
 
-def _growth(pace: Pace, other: Pace) -> float:
+def _growth(pace: LatencySample, other: LatencySample) -> float:
     """On whichever device makes it larger."""
     return max(
         (1 + pace.written_tokens + pace.prompt_tokens * cost)
@@ -57,13 +57,13 @@ def _growth(pace: Pace, other: Pace) -> float:
     )
 
 
-def _allowance(pace: Pace, other: Pace) -> float:
+def _allowance(pace: LatencySample, other: LatencySample) -> float:
     # Less work saves less than its share of the time, and company costs at most its share.
     growth = _growth(pace, other)
     return max(growth, math.sqrt(growth)) * max(1, pace.company / other.company)
 
 
-def _distance(pace: Pace, other: Pace) -> float:
+def _distance(pace: LatencySample, other: LatencySample) -> float:
     ratios = (
         (pace.written_tokens + 1) / (other.written_tokens + 1),
         (pace.prompt_tokens + 1) / (other.prompt_tokens + 1),

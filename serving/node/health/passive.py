@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from serving.protocol.health_reports import Evidence
+from serving.protocol.health_reports import HealthSignal
 
 # A router speaks several times a second for as long as it has requests on the replica.
 CURRENT_S = 1.5
@@ -12,17 +12,17 @@ FAILURES_NEEDED, FAILING_SHARE = 3, 0.25
 STUCK_STALLS = 2
 
 
-class Dossier:
+class ReplicaHealth:
     def __init__(self, now: float) -> None:
         self.progress_at = now
         # A failure that no probe has looked into yet, and the latest of all.
         self.doubted = False
         self.last_failure = ""
         self._opened_at = self._busy_since = now
-        self._waiting: dict[str, tuple[float, Evidence]] = {}
+        self._waiting: dict[str, tuple[float, HealthSignal]] = {}
         self._outcomes: deque[tuple[int, int]] = deque(maxlen=OUTCOMES_JUDGED)
 
-    def hear(self, router: str, evidence: Evidence, now: float) -> None:
+    def hear(self, router: str, evidence: HealthSignal, now: float) -> None:
         if not self.in_hand(now):
             self._busy_since = now
         self._waiting[router] = (now, evidence)

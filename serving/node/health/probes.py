@@ -8,7 +8,7 @@ from typing import Any
 import aiohttp
 
 from serving.api.request_body import CHAT_PATH, CLASSIFY_PATH, COMPLETION_PATH, EMBEDDING_PATH
-from serving.node.state_file import Kept
+from serving.node.state_file import SavedReplica
 from serving.protocol.messages import Task
 
 ANSWER_TIMEOUT = aiohttp.ClientTimeout(total=60, sock_connect=5)
@@ -53,7 +53,7 @@ class Served:
 
 
 class Prober:
-    def __init__(self, session: aiohttp.ClientSession, kept: Kept, key: Callable[[], str]) -> None:
+    def __init__(self, session: aiohttp.ClientSession, kept: SavedReplica, key: Callable[[], str]) -> None:
         self._session = session
         self._kept = kept
         self._key = key

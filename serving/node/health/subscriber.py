@@ -10,29 +10,29 @@ from redis import RedisError
 from redis.asyncio import Redis
 
 from serving.node.health.outliers import Timed
-from serving.node.health.passive import Dossier
+from serving.node.health.passive import ReplicaHealth
 from serving.protocol import routing_table
-from serving.protocol.health_reports import EVIDENCE, Testimony
-from serving.protocol.routing_table import Rotation
+from serving.protocol.health_reports import EVIDENCE, HealthReport
+from serving.protocol.routing_table import RoutingTable
 
 PACES_KEPT = 32
 PEERS_COMPARED = 8
 RECONNECT_S = 0.2
-TESTIMONY = msgspec.json.Decoder(Testimony)
+TESTIMONY = msgspec.json.Decoder(HealthReport)
 
 
-class Hearing:
+class HealthSubscriber:
     def __init__(self, redis: Redis) -> None:
         self.redis = redis
         # Without it, a silence of the routers says nothing.
         self.connected = False
-        self.dossiers: dict[str, Dossier] = {}
-        self._rotations: dict[str, Rotation] = {}
+        self.dossiers: dict[str, ReplicaHealth] = {}
+        self._rotations: dict[str, RoutingTable] = {}
         # By fleet, then by replica: also those on other nodes.
         self._paces: dict[str, dict[str, deque[Timed]]] = {}
 
-    def rotation(self, fleet_id: str) -> Rotation:
-        return self._rotations.get(fleet_id) or Rotation()
+    def rotation(self, fleet_id: str) -> RoutingTable:
+        return self._rotations.get(fleet_id) or RoutingTable()
 
     async def learn_rotations(self, fleet_ids: Iterable[str]) -> None:
         """What Redis has lost stays as it was last known."""
@@ -69,7 +69,7 @@ class Hearing:
                 self.connected = False
                 await asyncio.sleep(RECONNECT_S)
 
-    def _hear(self, testimony: Testimony) -> None:
+    def _hear(self, testimony: HealthReport) -> None:
         now = time.monotonic()
         for replica_id, evidence in testimony.replicas.items():
             if dossier := self.dossiers.get(replica_id):

@@ -10,9 +10,9 @@ from contextlib import ExitStack, suppress
 
 from serving.node import devices, logs
 from serving.node.runtimes.standbys import Standby
-from serving.node.settings import PYTHON, KeeperSettings, replica_environment
-from serving.node.state_file import Kept
-from serving.protocol.messages import Launch, StartKind
+from serving.node.settings import PYTHON, AgentSettings, replica_environment
+from serving.node.state_file import SavedReplica
+from serving.protocol.messages import LaunchConfig, StartKind
 from serving.system.processes import KnownProcess, describe_exit, end, marked, session_of
 
 LINES_REPORTED = 20
@@ -26,7 +26,7 @@ class CannotLaunch(Exception):
 
 
 class ReplicaProcess:
-    def __init__(self, kept: Kept, settings: KeeperSettings) -> None:
+    def __init__(self, kept: SavedReplica, settings: AgentSettings) -> None:
         self._kept = kept
         self._settings = settings
         self._log = settings.log_folder / f"{kept.order.replica_id}.log"
@@ -72,7 +72,9 @@ class ReplicaProcess:
             kept.report.url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/v1"
             if error := record():
                 raise CannotLaunch(f"Its node cannot write to its disk: {error.strerror}.")
-            launch = Launch(order=order, socket_fd=listener.fileno(), replicas=replicas, environment=chosen)
+            launch = LaunchConfig(
+                order=order, socket_fd=listener.fileno(), replicas=replicas, environment=chosen
+            )
             to_process.write(launch.model_dump_json().encode())
         return True
 

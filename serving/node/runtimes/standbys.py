@@ -13,8 +13,8 @@ from pathlib import Path
 import psutil
 
 from serving.node import devices
-from serving.node.settings import KeeperSettings, replica_environment
-from serving.protocol.messages import Order, Recipe, StandbyReport
+from serving.node.settings import AgentSettings, replica_environment
+from serving.protocol.messages import ReplicaSpec, SealedSpec, StandbyReport
 from serving.system.files import last_line
 from serving.system.processes import KnownProcess, describe_exit, end
 
@@ -32,7 +32,7 @@ class Standby:
     """None outlives its keeper. The replicas that it forked go on."""
 
     def __init__(
-        self, command: Sequence[str], recipe: Recipe, log: Path, environment: dict[str, str]
+        self, command: Sequence[str], recipe: ReplicaSpec, log: Path, environment: dict[str, str]
     ) -> None:
         self.loaded_at: float | None = None
         self.failed_at: float | None = None
@@ -46,7 +46,7 @@ class Standby:
         self._socket.setblocking(False)
         with theirs, log.open("ab") as output:
             self._child = subprocess.Popen(
-                [*command, "--standby", recipe.model_dump_json(include=set(Recipe.model_fields))],
+                [*command, "--standby", recipe.model_dump_json(include=set(ReplicaSpec.model_fields))],
                 stdin=theirs.fileno(),
                 stdout=output,
                 stderr=output,
@@ -125,13 +125,13 @@ class Standby:
 class Standbys:
     """Those that the control loop wants kept ready, and those that a start is waiting for."""
 
-    def __init__(self, settings: KeeperSettings, tasks: asyncio.TaskGroup) -> None:
-        self.ordered: dict[str, Order] = {}
+    def __init__(self, settings: AgentSettings, tasks: asyncio.TaskGroup) -> None:
+        self.ordered: dict[str, SealedSpec] = {}
         self._settings = settings
         self._tasks = tasks
         self._running: dict[str, Standby] = {}
 
-    def for_recipe(self, recipe: Recipe) -> Standby | None:
+    def for_recipe(self, recipe: ReplicaSpec) -> Standby | None:
         if not FORK_IS_SAFE:
             return None
         name = recipe.setup
@@ -147,7 +147,7 @@ class Standbys:
             self._tasks.create_task(standby.listen())
         return standby
 
-    def keep_only(self, in_use: Iterable[Recipe]) -> None:
+    def keep_only(self, in_use: Iterable[ReplicaSpec]) -> None:
         for name in self._running.keys() - self.ordered.keys() - {each.setup for each in in_use}:
             self._tasks.create_task(asyncio.to_thread(self._running.pop(name).dismiss))
         for order in self.ordered.values():

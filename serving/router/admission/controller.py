@@ -8,11 +8,11 @@ import time
 from redis import RedisError
 
 from serving.api.errors import ApiError
-from serving.protocol.replica_flags import Mark
-from serving.protocol.routing_table import Rotation, Target, decode, published_forms
-from serving.router.admission.fallback import admit_alone
-from serving.router.admission.local_state import Books
-from serving.router.admission.redis_client import Call, Link, Registration, Reply, open_link
+from serving.protocol.replica_flags import ReplicaFlag
+from serving.protocol.routing_table import RoutingTable, Target, decode, published_forms
+from serving.router.admission.fallback import admit_locally
+from serving.router.admission.local_state import LocalState
+from serving.router.admission.redis_client import AdmissionClient, Call, Registration, Reply, open_client
 from serving.router.admission.tickets import Claim, Ticket
 
 logger = logging.getLogger(__name__)
@@ -22,19 +22,19 @@ RECONNECT_S = 0.2
 LINGER_S = 0.001
 UNREACHABLE_S = 2
 HELD_UP_S = 1
-UNKNOWN = Rotation()
+UNKNOWN = RoutingTable()
 
 
-class Ledger:
+class AdmissionController:
     """One task makes the calls, one at a time, each with all that has happened since the last."""
 
     def __init__(self, redis_url: str) -> None:
         self._redis_url = redis_url
-        self._books = Books()
+        self._books = LocalState()
         # As Redis last told them.
         self.evacuated: set[str] = set()
         self._out: set[str] = set()
-        self._rotations: dict[str, Rotation] = {}
+        self._rotations: dict[str, RoutingTable] = {}
         self._targets: dict[str, Target] = {}
         self._version = -1
         self._routers = 1
@@ -48,7 +48,7 @@ class Ledger:
         self._lingering = False
         self._heartbeat_at, self._held_up_at = time.monotonic(), -math.inf
 
-    def rotation(self, fleet_id: str) -> Rotation:
+    def rotation(self, fleet_id: str) -> RoutingTable:
         return self._rotations.get(fleet_id, UNKNOWN)
 
     def join(self, claim: Claim) -> Ticket:
@@ -100,7 +100,7 @@ class Ledger:
         warned = False
         while not self._closing:
             try:
-                async with open_link(self._redis_url, self._due.set) as link:
+                async with open_client(self._redis_url, self._due.set) as link:
                     await self._register(link)
                     warned = False
                     while await self._call_when_due(link):
@@ -135,21 +135,21 @@ class Ledger:
         elif self._books.has_news:
             self._due.set()
 
-    async def _register(self, link: Link) -> None:
+    async def _register(self, link: AdmissionClient) -> None:
         rotations = {name: published_forms(each) for name, each in self._rotations.items()}
         registration = Registration(self._name, self._routers if self._name else 0, rotations)
         self._name, self._alone, self._next_call = link.name, False, Call()
         self._books.start_over()
         await self._call(link, Call(heartbeat=True, registration=registration))
 
-    async def _call_when_due(self, link: Link) -> bool:
+    async def _call_when_due(self, link: AdmissionClient) -> bool:
         await self._due.wait()
         self._due.clear()
         call, self._next_call = self._next_call, Call()
         call.version, call.leaving = self._version, self._closing
         return await self._call(link, call) and not call.leaving
 
-    async def _call(self, link: Link, call: Call) -> bool:
+    async def _call(self, link: AdmissionClient, call: Call) -> bool:
         """False if Redis no longer knows this router."""
         books = self._books
         books.tell(call)
@@ -176,8 +176,10 @@ class Ledger:
             self._wake()
         if reply.marks is not None and reply.routers is not None:
             marks = [mark.split() for mark in reply.marks]
-            self.evacuated = {replica_id for mark, replica_id in marks if mark in (Mark.EVACUATED, Mark.HELD)}
-            self._out = self.evacuated | {replica_id for mark, replica_id in marks if mark == Mark.OUT}
+            self.evacuated = {
+                replica_id for mark, replica_id in marks if mark in (ReplicaFlag.EVACUATED, ReplicaFlag.HELD)
+            }
+            self._out = self.evacuated | {replica_id for mark, replica_id in marks if mark == ReplicaFlag.OUT}
             self._routers = max(1, reply.routers)
 
     def _target(self, replica_id: str) -> Target:
@@ -190,5 +192,5 @@ class Ledger:
         self.evacuated = set()
         for fleet_id in {ticket.claim.fleet_id for ticket in books.waiting.values()}:
             tickets = (ticket for ticket in books.tickets.values() if ticket.claim.fleet_id == fleet_id)
-            admit_alone(tickets, self.rotation(fleet_id), out, self._routers)
+            admit_locally(tickets, self.rotation(fleet_id), out, self._routers)
         books.note_grants_made_alone()

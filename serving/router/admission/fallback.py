@@ -4,11 +4,13 @@ import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Iterable
 
-from serving.protocol.routing_table import Rotation, Target
+from serving.protocol.routing_table import RoutingTable, Target
 from serving.router.admission.tickets import Ticket, refusal
 
 
-def admit_alone(tickets: Iterable[Ticket], rotation: Rotation, out: Collection[str], routers: int) -> None:
+def admit_locally(
+    tickets: Iterable[Ticket], rotation: RoutingTable, out: Collection[str], routers: int
+) -> None:
     """Grants or refuses one fleet's tickets, by least connections and with the queue's own fairness."""
     held: Counter[str] = Counter()
     running: Counter[str] = Counter()

@@ -10,7 +10,7 @@ from serving.router.admission.redis_client import Call, Joining, Reply
 from serving.router.admission.tickets import LIMIT_WORDS, QUEUE_REFUSALS, Claim, Ticket, refusal
 
 
-class Books:
+class LocalState:
     """Counts are worked out only for a new call, when none is under way, so no answer can cross them."""
 
     def __init__(self) -> None:

@@ -76,7 +76,7 @@ class Reply(Struct):
 REPLY = msgspec.msgpack.Decoder(Reply)
 
 
-class Link:
+class AdmissionClient:
     """A call is never repeated. After any failure the router takes a new name, and registers afresh."""
 
     def __init__(
@@ -108,7 +108,7 @@ class Link:
 
 
 @asynccontextmanager
-async def open_link(url: str, wake: Callable[[], None]) -> AsyncIterator[Link]:
+async def open_client(url: str, wake: Callable[[], None]) -> AsyncIterator[AdmissionClient]:
     """On bare connections, since the client's retries could apply a call twice."""
     name = secrets.token_hex(8)
     pool = ConnectionPool.from_url(url, protocol=2)
@@ -127,7 +127,7 @@ async def open_link(url: str, wake: Callable[[], None]) -> AsyncIterator[Link]:
             await _ask(news, "SUBSCRIBE", f"{WAKE}:{name}", WAKE)
             sha = await _ask(calls, "SCRIPT", "LOAD", SCRIPT)
             listener = asyncio.create_task(listen())
-            yield Link(name, calls, sha.decode(), listener, deadline)
+            yield AdmissionClient(name, calls, sha.decode(), listener, deadline)
     finally:
         if listener and not listener.cancel():
             listener.exception()

@@ -7,12 +7,12 @@ from collections import defaultdict
 
 import msgspec
 
-from serving.protocol.health_reports import Evidence, Pace, Testimony
-from serving.router.admission.controller import Ledger
+from serving.protocol.health_reports import HealthReport, HealthSignal, LatencySample
+from serving.router.admission.controller import AdmissionController
 from serving.router.attempt import Attempt
-from serving.router.failures import Moved, Overdue
+from serving.router.failures import AttemptMoved, AttemptTimedOut
 from serving.router.health import timeouts
-from serving.router.health.latency import Habits
+from serving.router.health.latency import LatencyEstimator
 from serving.router.metrics.meter import Meter
 
 PACES_A_ROUND = 4
@@ -20,14 +20,14 @@ PACES_A_ROUND = 4
 LONGEST_ROUND_S = 2
 
 
-class Witness:
-    def __init__(self, ledger: Ledger, meter: Meter) -> None:
-        self.habits: defaultdict[str, Habits] = defaultdict(Habits)
+class InFlightMonitor:
+    def __init__(self, ledger: AdmissionController, meter: Meter) -> None:
+        self.habits: defaultdict[str, LatencyEstimator] = defaultdict(LatencyEstimator)
         self._name = secrets.token_hex(8)
         self._ledger = ledger
         self._meter = meter
         self._attempts: set[Attempt] = set()
-        self._evidence: dict[str, Evidence] = {}
+        self._evidence: dict[str, HealthSignal] = {}
         self._round_at = time.monotonic()
 
     def begin(self, attempt: Attempt) -> None:
@@ -60,9 +60,9 @@ class Witness:
             seconds = attempt.metered_at - attempt.started_at
             self.habits[evidence.fleet_id].learn(attempt.request, written, seconds)
             if len(evidence.paces) < PACES_A_ROUND:
-                evidence.paces.append(Pace(seconds, read, written, attempt.ticket.company))
+                evidence.paces.append(LatencySample(seconds, read, written, attempt.ticket.company))
             elif (place := int(random.random() * evidence.answered)) < PACES_A_ROUND:
-                evidence.paces[place] = Pace(seconds, read, written, attempt.ticket.company)
+                evidence.paces[place] = LatencySample(seconds, read, written, attempt.ticket.company)
 
     def doubt(self, attempt: Attempt, cause: str) -> None:
         self._about(attempt).doubt = cause
@@ -78,13 +78,13 @@ class Witness:
         for attempt in self._attempts:
             self._meter_busy(attempt, now)
             if attempt.target.replica_id in self._ledger.evacuated:
-                attempt.move(Moved("it was taken out of rotation"))
+                attempt.move(AttemptMoved("it was taken out of rotation"))
             elif attempt.exchange.awaits_client or paused:
                 attempt.heard_at, attempt.stalled = now, True
             else:
                 self._examine(attempt, now)
         evidence, self._evidence = self._evidence, {}
-        return msgspec.json.encode(Testimony(self._name, evidence)).decode() if evidence else ""
+        return msgspec.json.encode(HealthReport(self._name, evidence)).decode() if evidence else ""
 
     def _examine(self, attempt: Attempt, now: float) -> None:
         evidence = self._about(attempt)
@@ -95,12 +95,12 @@ class Witness:
             attempt.heard_at, attempt.heard_events, evidence.progressed = now, attempt.events, True
         timeouts.explain(evidence, attempt, habits)
         if (silent_s := now - attempt.heard_at) > timeouts.longest_s(attempt, habits, rules):
-            attempt.move(Overdue(f"it sent nothing for {silent_s:.0f} s"))
+            attempt.move(AttemptTimedOut(f"it sent nothing for {silent_s:.0f} s"))
 
-    def _about(self, attempt: Attempt) -> Evidence:
+    def _about(self, attempt: Attempt) -> HealthSignal:
         replica_id = attempt.target.replica_id
         if (evidence := self._evidence.get(replica_id)) is None:
-            evidence = self._evidence[replica_id] = Evidence(attempt.ticket.claim.fleet_id)
+            evidence = self._evidence[replica_id] = HealthSignal(attempt.ticket.claim.fleet_id)
         return evidence
 
     def _meter_busy(self, attempt: Attempt, now: float) -> None:
@@ -110,7 +110,7 @@ class Witness:
         attempt.metered_at = now
 
 
-def _load_left(attempt: Attempt, habits: Habits, now: float) -> int:
+def _load_left(attempt: Attempt, habits: LatencyEstimator, now: float) -> int:
     """The tokens still to be read and written. An answer that has run past its estimate has as long again."""
     request = attempt.request
     likely = habits.likely_tokens(request)

@@ -16,7 +16,7 @@ LONG_ANSWER_TOKENS = 500
 PROMPT_TOKENS_A_STEP = 4096
 
 
-class Ratio:
+class DecayingRatio:
     """Of two sums, in which the past fades."""
 
     __slots__ = ("_above", "_below", "value")
@@ -31,15 +31,15 @@ class Ratio:
         self.value = self._above / self._below
 
 
-class Habits:
+class LatencyEstimator:
     """A whole answer's time is put down to its reading and to its writing alike, so neither is underrated."""
 
     def __init__(self) -> None:
-        self._read_s = Ratio(ASSUMED_READ_S)
-        self._write_s = Ratio(ASSUMED_WRITE_S)
-        self._unlimited_tokens = Ratio(ASSUMED_TOKENS)
+        self._read_s = DecayingRatio(ASSUMED_READ_S)
+        self._write_s = DecayingRatio(ASSUMED_WRITE_S)
+        self._unlimited_tokens = DecayingRatio(ASSUMED_TOKENS)
         # Many clients set a limit that their answers never come near.
-        self._share_of_limit = Ratio(1)
+        self._share_of_limit = DecayingRatio(1)
         self._longest_tokens = ASSUMED_TOKENS
         self._longest_prompt = 0
 

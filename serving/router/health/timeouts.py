@@ -1,9 +1,9 @@
 """How long a healthy replica may be silent over an attempt."""
 
-from serving.protocol.health_reports import Evidence
-from serving.protocol.routing_table import Rules
+from serving.protocol.health_reports import HealthSignal
+from serving.protocol.routing_table import RoutingConfig
 from serving.router.attempt import Attempt
-from serving.router.health.latency import Habits
+from serving.router.health.latency import LatencyEstimator
 
 # How much longer than usual a healthy replica may take.
 MARGIN = 2
@@ -17,7 +17,7 @@ def is_mid_answer(attempt: Attempt) -> bool:
     return attempt.first_token_at is not None and not attempt.request.has_tools
 
 
-def explain(evidence: Evidence, attempt: Attempt, habits: Habits) -> None:
+def explain(evidence: HealthSignal, attempt: Attempt, habits: LatencyEstimator) -> None:
     """Adds to the evidence the silence of the whole replica that this attempt would account for."""
     request = attempt.request
     if is_mid_answer(attempt):
@@ -37,7 +37,7 @@ def explain(evidence: Evidence, attempt: Attempt, habits: Habits) -> None:
     evidence.at_most_s = max(evidence.at_most_s, WIDE_MARGIN * long_s, MARGIN * allowed_s)
 
 
-def longest_s(attempt: Attempt, habits: Habits, rules: Rules) -> float:
+def longest_s(attempt: Attempt, habits: LatencyEstimator, rules: RoutingConfig) -> float:
     """For this attempt alone, whatever its replica does for others."""
     request = attempt.request
     if is_mid_answer(attempt):

@@ -42,7 +42,7 @@ class Sums(Struct, omit_defaults=True):
         return self
 
 
-class Use(Sums):
+class KeyUsage(Sums):
     """One key's, of one fleet."""
 
     requests: int = 0
@@ -68,7 +68,7 @@ class Use(Sums):
         return {cause: count for cause, count in counts.items() if count}
 
 
-class Tally(Sums):
+class RequestCounts(Sums):
     busy_slot_s: float = 0
     ready_slot_s: float = 0
     # Requests by the upper bound of their time, in milliseconds. Each time runs from the request's arrival.
@@ -111,7 +111,7 @@ class Tally(Sums):
         return sum(count for cause, count in self.errors.items() if cause not in CLIENTS_OWN)
 
 
-class Service(Struct, array_like=True, gc=False):
+class RequestSample(Struct, array_like=True, gc=False):
     """One answered request. Keeping those with the lowest lots is a fair sample, however they are merged."""
 
     lot: float
@@ -125,23 +125,23 @@ class Service(Struct, array_like=True, gc=False):
 
 
 class FleetReading(Struct):
-    replicas: dict[str, Tally] = {}
+    replicas: dict[str, RequestCounts] = {}
     # By Unix second.
     arrivals: dict[int, int] = {}
     # Got their first slot. A Tally counts them only as they end.
     placed: int = 0
-    services: list[Service] = []
-    keys: dict[str, Use] = {}
+    services: list[RequestSample] = []
+    keys: dict[str, KeyUsage] = {}
 
 
-class Reading(Struct):
+class MeterReading(Struct):
     since: float
     until: float
     fleets: dict[str, FleetReading] = {}
     # For anything, a list of models too.
     keys_used: set[str] = set()
     # By key, the requests that were refused before a fleet was known for them.
-    unrouted: dict[str, Use] = {}
+    unrouted: dict[str, KeyUsage] = {}
     # Together they identify it: see outbox.py.
     router_id: str = msgspec.field(default_factory=lambda: secrets.token_hex(8))
     number: int = 1
@@ -163,21 +163,21 @@ class Meter:
         self._fleets: defaultdict[str, FleetReading] = defaultdict(FleetReading)
         self.pulses: defaultdict[str, per_second.Pulse] = defaultdict(per_second.Pulse)
         self._highest_lots: dict[str, float] = {}
-        self._unrouted: defaultdict[str, Use] = defaultdict(Use)
+        self._unrouted: defaultdict[str, KeyUsage] = defaultdict(KeyUsage)
         # By fleet and key.
         self.key_arrivals: defaultdict[tuple[str, str], int] = defaultdict(int)
         self._outbox = Outbox(redis)
 
-    def tally(self, fleet_id: str, replica_id: str) -> Tally:
+    def tally(self, fleet_id: str, replica_id: str) -> RequestCounts:
         replicas = self._fleets[fleet_id].replicas
         if (tally := replicas.get(replica_id)) is None:
-            tally = replicas[replica_id] = Tally()
+            tally = replicas[replica_id] = RequestCounts()
         return tally
 
-    def use(self, fleet_id: str, key_id: str) -> Use:
+    def use(self, fleet_id: str, key_id: str) -> KeyUsage:
         keys = self._fleets[fleet_id].keys
         if (use := keys.get(key_id)) is None:
-            use = keys[key_id] = Use()
+            use = keys[key_id] = KeyUsage()
         return use
 
     def count_arrivals(self, fleet_id: str, second: int, amount: int) -> None:
@@ -200,7 +200,7 @@ class Meter:
         lot = random.random()
         return lot if lot < self._highest_lots.get(fleet_id, 1) else None
 
-    def sample(self, fleet_id: str, service: Service) -> None:
+    def sample(self, fleet_id: str, service: RequestSample) -> None:
         services = self._fleets[fleet_id].services
         services.append(service)
         if len(services) >= 2 * SERVICES_SAMPLED:
@@ -210,9 +210,15 @@ class Meter:
 
     async def flush(self, keys_used: Iterable[str] = ()) -> None:
         outbox, identity = self._outbox, (self._outbox.router_id, self._outbox.next_number)
-        reading = Reading(self._since, time.time(), self._fleets, set(keys_used), self._unrouted, *identity)
+        reading = MeterReading(
+            self._since, time.time(), self._fleets, set(keys_used), self._unrouted, *identity
+        )
         self._since, self._fleets, self._highest_lots = reading.until, defaultdict(FleetReading), {}
-        arrivals, self.key_arrivals, self._unrouted = self.key_arrivals, defaultdict(int), defaultdict(Use)
+        arrivals, self.key_arrivals, self._unrouted = (
+            self.key_arrivals,
+            defaultdict(int),
+            defaultdict(KeyUsage),
+        )
         outbox.add(msgspec.json.encode(reading))
         pulses, self.pulses = self.pulses, defaultdict(per_second.Pulse)
         for fleet_id, counted in reading.fleets.items():

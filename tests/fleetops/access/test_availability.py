@@ -27,6 +27,6 @@ def test_readers_beyond_a_workers_places_are_turned_away_and_health_checks_are_n
             meanwhile.extend(crowd(rf.get(path)).status_code for path in ("/second", "/healthz"))
         return HttpResponse()
 
-    crowd = availability.CrowdMiddleware(view)
+    crowd = availability.ConcurrencyLimitMiddleware(view)
     assert [crowd(rf.get(path)).status_code for path in ("/first", "/third")] == [200, 200]
     assert meanwhile == [503, 200]

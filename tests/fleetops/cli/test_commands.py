@@ -10,9 +10,9 @@ from fleetops.access.models import User
 from fleetops.access.permissions import Denied
 from fleetops.cli.flags.common import duration
 from fleetops.errors import Refusal
-from fleetops.fleets.controller.routing import rotation_of
+from fleetops.fleets.controller.routing import routing_table_of
 from fleetops.fleets.models import Fleet
-from serving.protocol.routing_table import Policy, Rules
+from serving.protocol.routing_table import RoutingConfig, RoutingPolicy
 from serving.router.auth import key_digest
 from tests.support.commands import run
 
@@ -123,8 +123,8 @@ def test_routing_rules_are_logged_and_upstream_keys_are_not(admin, tmp_path):
     run("fleet set far --policy round-robin --max-wait 1.5s --no-upstream-key")
     fleet = Fleet.objects.get()
     assert (fleet.upstream_keys, fleet.configuration.content["changed"]) == ({}, ["policy", "max_wait_s"])
-    rules = rotation_of(fleet, [], fleet.decision_in_force(), 1).rules
-    assert rules == Rules(policy=Policy.ROUND_ROBIN, max_wait_s=1.5)
+    rules = routing_table_of(fleet, [], fleet.decision_in_force(), 1).rules
+    assert rules == RoutingConfig(policy=RoutingPolicy.ROUND_ROBIN, max_wait_s=1.5)
 
 
 @pytest.mark.parametrize(

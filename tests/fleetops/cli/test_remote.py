@@ -10,7 +10,7 @@ import pytest
 from fleetops.access.keys import create_key
 from fleetops.access.models import Scope
 from fleetops.fleets import decisions
-from fleetops.fleets.configuration import Choices, configure
+from fleetops.fleets.configuration import FleetSettings, configure
 from fleetops.fleets.proposals import Proposal
 from fleetops.record import log
 from tests.support.site import FLEETOPS
@@ -88,7 +88,7 @@ def test_a_key_that_only_an_agent_holds(maria, register_key, laptop, home):
 
 def test_a_private_fleet_needs_an_api_key_as_well(admin, maria, fleet, register_key, laptop):
     key = register_key(maria)
-    configure(admin, fleet, Choices(level="private"))
+    configure(admin, fleet, FleetSettings(level="private"))
     assert "no fleet 'chat'" in laptop("--key", key.path).stderr
     assert (
         laptop("--key", key.path, FLEETOPS_API_KEY=create_key(maria, maria, [Scope.DECIDE])).returncode == 0

@@ -8,7 +8,7 @@ from fleetops.fleets.controller import heartbeat, nodes
 from serving.protocol import node_reports, routing_table
 from serving.protocol.messages import NodeReport
 from serving.protocol.redis_clients import shared_time
-from serving.protocol.routing_table import Rotation, Rules, Target
+from serving.protocol.routing_table import RoutingConfig, RoutingTable, Target
 from serving.router.auth import Caller, KeyLimits, Route, key_digest
 from tests.support.router import Router
 
@@ -47,7 +47,7 @@ def router(redis_server, fleet, keys):
 def rotate(redis, fleet):
     def publish(*replicas, down=False, **rules):
         targets = [Target(f"r{n}", each.url, "paced", 1) for n, each in enumerate(replicas)]
-        routing_table.publish(redis, fleet.id, Rotation(targets, Rules(**rules), down=down))
+        routing_table.publish(redis, fleet.id, RoutingTable(targets, RoutingConfig(**rules), down=down))
 
     return publish
 

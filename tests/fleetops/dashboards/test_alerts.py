@@ -6,9 +6,9 @@ import pytest
 from django.utils import timezone
 
 from fleetops.dashboards import remediation
-from fleetops.dashboards.alerts import concerns_in
-from fleetops.dashboards.snapshot import Scene
-from fleetops.fleets.backends.replica_spec import recipe_of
+from fleetops.dashboards.alerts import alerts_in
+from fleetops.dashboards.snapshot import SiteSnapshot
+from fleetops.fleets.backends.replica_spec import replica_spec_of
 from fleetops.fleets.controller import heartbeat
 from fleetops.fleets.decisions import decide
 from fleetops.fleets.lifecycle import add_fleet
@@ -23,7 +23,7 @@ from tests.support.waiting import wait_for
 
 def said(fleet):
     """Of the fleet, and not of the site."""
-    found = [each for each in concerns_in(Scene([fleet]), with_nodes=False) if each.fleet]
+    found = [each for each in alerts_in(SiteSnapshot([fleet]), with_nodes=False) if each.fleet]
     return " ".join(f"{'Urgent' if each.urgent else 'Warning'}: {each.what} {each.doing}" for each in found)
 
 
@@ -40,7 +40,7 @@ def crashing(admin, alive):
     fleet = add_fleet(admin, "chat", Proposal(1, "Why"), command="serve {port}")
     for _ in range(6):
         failed = {"state": "stopped", "failed": True, "stopped_at": timezone.now()}
-        fleet.replicas.create(key="k", digest=recipe_of(fleet).digest, **failed)
+        fleet.replicas.create(key="k", digest=replica_spec_of(fleet).digest, **failed)
     fleet.alert(Alert.CANNOT_START, "Its replicas cannot start.")
     return fleet
 
@@ -86,7 +86,7 @@ def test_a_server_that_runs_elsewhere_is_not_said_to_be_starting(fleet, alive):
     ],
 )
 def test_a_queue_is_described_by_what_it_has_done(healthy, queued, earlier, words):
-    [own] = (scene := Scene([healthy])).conditions
+    [own] = (scene := SiteSnapshot([healthy])).conditions
     own.queued, own.earlier_queue = queued, earlier
     assert (
         remediation.of_the_fleet(scene, own)

@@ -6,7 +6,7 @@ import pytest
 from django.utils import timezone
 
 from fleetops.access.models import Scope
-from fleetops.fleets.configuration import Choices
+from fleetops.fleets.configuration import FleetSettings
 from fleetops.fleets.lifecycle import add_fleet
 from fleetops.fleets.models import Alert, Node
 from fleetops.fleets.proposals import Proposal
@@ -24,7 +24,7 @@ def fields_in(page):
 @pytest.fixture
 def full(admin, make_key):
     first = Proposal(1, "Why", ceiling=2, queue_target_s=0.5)
-    fleet = add_fleet(admin, "chat", first, command="serve {port}", choices=Choices(memory_bytes=GIB))
+    fleet = add_fleet(admin, "chat", first, command="serve {port}", choices=FleetSettings(memory_bytes=GIB))
     replicas = [fleet.replicas.create(state="ready", key="k", granted_bytes=GIB) for _ in range(2)]
     add_traffic(fleet, [make_key("the scraper")], [each.id for each in replicas], minutes=2)
     fleet.alert(Alert.CEILING, "It is at its ceiling of 2.")

@@ -9,7 +9,7 @@ from fleetops.fleets.controller.reconcile import record_shutdown
 from fleetops.fleets.metrics.rollups import roll_up
 from fleetops.fleets.operations import operate
 from fleetops.fleets.status import status_of
-from serving.protocol.messages import State
+from serving.protocol.messages import ReplicaState
 from tests.support.dashboards import words_of
 
 
@@ -17,8 +17,8 @@ from tests.support.dashboards import words_of
 def test_kills_drains_restarts_and_stops_are_listed_and_marked(watching, admin, fleet, span):
     killed, drained, restarted = (fleet.replicas.create(state="ready", key="k") for _ in range(3))
     killed.failed = True
-    killed.move_to(State.STOPPED, "Signal 9.")
-    for state in (State.DRAINING, State.DRAINING, State.STOPPED):
+    killed.move_to(ReplicaState.STOPPED, "Signal 9.")
+    for state in (ReplicaState.DRAINING, ReplicaState.DRAINING, ReplicaState.STOPPED):
         drained.move_to(state, "admin drained it.")
     operate(admin, restarted, "restart")
     record_shutdown()
@@ -37,7 +37,7 @@ def test_kills_drains_restarts_and_stops_are_listed_and_marked(watching, admin, 
 def test_many_drains_at_once_do_not_push_their_cause_off_the_list(watching, fleet):
     fleet.scalings.create(before=30, after=0, reason="It is idle.", readings={})
     for _ in range(30):
-        fleet.replicas.create(state="ready").move_to(State.DRAINING, "Fewer.")
+        fleet.replicas.create(state="ready").move_to(ReplicaState.DRAINING, "Fewer.")
     fleet.replica_events.update(at=fleet.replica_events.latest("at").at)
     words = words_of(watching.get("/dashboard/chat/charts/"))
     assert ("drain 30 replicas Fewer." in words, "It is idle." in words) == (True, True)

@@ -10,7 +10,7 @@ from fleetops.fleets.lifecycle import add_fleet
 from fleetops.fleets.models import Alert, Node
 from fleetops.fleets.proposals import Proposal
 from fleetops.sizing.traffic.store import store
-from serving.protocol.messages import Gpu, Load, State
+from serving.protocol.messages import Gpu, ReplicaState, ResourceUsage
 from serving.protocol.routing_table import COUNTS
 from tests.support.browsing import assert_reads_well
 from tests.support.records import add_traffic
@@ -67,7 +67,7 @@ def fill(admin, fleet, observed, make_key, alive):
     store(observed, rates(swell(1, 9, 48), 3600, midnight(3)))
     Node.objects.create(name="far", lost=True)
     gpu = Gpu(id="g", name="NVIDIA H100 80GB HBM3", selector="0", memory_bytes=2**36, free_bytes=2**30)
-    alive({fleet.id: 9}, gpus=[gpu], loads={each.id: Load(memory_bytes=2**31) for each in replicas})
+    alive({fleet.id: 9}, gpus=[gpu], loads={each.id: ResourceUsage(memory_bytes=2**31) for each in replicas})
     grant(admin, Group.objects.create(name="crew"), "metrics")
 
 
@@ -121,7 +121,7 @@ def test_a_refresh_keeps_the_readers_scroll_focus_and_selection(open_page, fleet
     ]"""
     before, legend = page.evaluate(kept), page.locator("#chart-tokens figcaption").inner_text()
     # The ejected one moves up, and a concern appears above everything.
-    second.move_to(State.EJECTED, "It hung.")
+    second.move_to(ReplicaState.EJECTED, "It hung.")
     add_traffic(fleet, replica_ids=[first.id, second.id], minutes=5)
     page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
     expect(page.locator("#replicas tbody th")).to_have_text([second.id, first.id])

@@ -11,7 +11,7 @@ from fleetops.access.models import Restraint, Scope
 from fleetops.dashboards import snapshot
 from fleetops.fleets.models import Alert, Fleet, Intervention, Node
 from serving.protocol import routing_table
-from serving.protocol.messages import Gpu, Load
+from serving.protocol.messages import Gpu, ResourceUsage
 from tests.support.crawling import crawl
 from tests.support.dashboards import words_of
 from tests.support.records import add_traffic
@@ -103,7 +103,7 @@ def test_a_replicas_and_a_nodes_page_have_their_figures(watching, fleet, alive):
         "log": "<last words>",
     }
     replica = fleet.replicas.create(state="ready", key="its secret", gpu_ids=["g"], **started)
-    alive(gpus=[GPU], cpu_percent=41, loads={replica.id: Load(cpu_percent=180, memory_bytes=2**31)})
+    alive(gpus=[GPU], cpu_percent=41, loads={replica.id: ResourceUsage(cpu_percent=180, memory_bytes=2**31)})
     own, node = (
         words_of(watching.get(path)) for path in (f"/dashboard/chat/replicas/{replica}/", "/nodes/local/")
     )

@@ -12,7 +12,7 @@ from fleetops.fleets.metrics.rollups import roll_up
 from fleetops.fleets.metrics.samples import summarize, take_samples
 from fleetops.fleets.models import Sample
 from serving.protocol import routing_table
-from serving.router.metrics.meter import Use
+from serving.router.metrics.meter import KeyUsage
 from tests.support.dashboards import scraped, table, words_of
 from tests.support.http import CLIENT
 from tests.support.records import add_traffic
@@ -128,7 +128,9 @@ def test_a_removed_fleet_keeps_its_usage_also_when_its_name_is_taken(
 def test_requests_with_no_fleet_outlast_the_samples_and_need_metrics_on_every_fleet(
     client, admin, fleet, make_user, make_key
 ):
-    unrouted.add(timezone.now() - timedelta(days=100), {make_key("a secret"): Use(7, errors={"hung_up": 7})})
+    unrouted.add(
+        timezone.now() - timedelta(days=100), {make_key("a secret"): KeyUsage(7, errors={"hung_up": 7})}
+    )
     retention.expire()
     for user, is_shown in ((admin, True), (make_user("maria", Scope.METRICS, fleet), False)):
         client.force_login(user)

@@ -2,7 +2,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from fleetops.fleets.configuration import Choices
+from fleetops.fleets.configuration import FleetSettings
 from fleetops.fleets.controller.reconcile import reconcile
 from fleetops.fleets.lifecycle import add_fleet
 from fleetops.fleets.proposals import Proposal
@@ -19,7 +19,7 @@ def keepers(monkeypatch):
     """By node. Their orders come straight from the control loop; the tests of a whole site have Celery."""
     running = {}
     monkeypatch.setattr(routing_table, "SETTLE_S", 0.2)
-    monkeypatch.setattr(tasks, "send", lambda node, told: tasks.tell_keeper(running[node].socket, told))
+    monkeypatch.setattr(tasks, "send", lambda node, told: tasks.send_to_agent(running[node].socket, told))
     return running
 
 
@@ -45,7 +45,7 @@ def add_node(keepers, redis_server, tmp_path):
 def launched(admin, tmp_path):
     def add(replicas, folder_name="paced", ceiling=None, **choices):
         first, model = Proposal(replicas, "Why", ceiling=ceiling), str(empty_model(tmp_path / folder_name))
-        return add_fleet(admin, "chat", first, model=model, choices=Choices(standby=False, **choices))
+        return add_fleet(admin, "chat", first, model=model, choices=FleetSettings(standby=False, **choices))
 
     return add
 

@@ -11,7 +11,7 @@ from django.utils import timezone
 from fleetops.access.keys import create_key
 from fleetops.access.models import Scope
 from fleetops.errors import Refusal
-from fleetops.fleets.configuration import Choices, configure
+from fleetops.fleets.configuration import FleetSettings, configure
 from fleetops.fleets.models import Decision
 from fleetops.record import log
 from fleetops.record.models import Entry
@@ -78,7 +78,7 @@ def test_the_api_cancels_when_it_is_sent_no_size(launching, admin, client):
 def test_a_fleet_that_requires_own_keys_requires_them_to_cancel(
     served, launching, admin, register_key, client
 ):
-    configure(admin, launching, Choices(own_key_required=True))
+    configure(admin, launching, FleetSettings(own_key_required=True))
     key = register_key(admin)
     with pytest.raises(Refusal, match="own key"):
         run("decide chat --cancel 5 --why Postponed")
@@ -152,9 +152,9 @@ def test_all_that_is_to_come_is_listed_by_number_even_if_it_is_redacted(fleet, c
 
 
 def test_what_a_private_time_scheduled_gives_away_no_size_or_time(admin, fleet, client):
-    configure(admin, fleet, Choices(level="private"))
+    configure(admin, fleet, FleetSettings(level="private"))
     run("decide chat --fixed 3 --from 100d --until 1d --why Secret")
-    configure(admin, fleet, Choices(level="lessons"))
+    configure(admin, fleet, FleetSettings(level="lessons"))
     assert client.get("/api/fleets/chat/").json()["to_come"] == [
         {"entry": 5, "size": None, "from": None, "until": None},
         {"entry": 3, "size": {"floor": 2, "ceiling": 2}, "from": None, "until": None},
@@ -164,7 +164,7 @@ def test_what_a_private_time_scheduled_gives_away_no_size_or_time(admin, fleet, 
 
 
 def test_a_fleet_that_has_gone_private_publishes_no_state(admin, launching, client):
-    configure(admin, launching, Choices(level="private"))
+    configure(admin, launching, FleetSettings(level="private"))
     assert {each["status"] for each in client.get("/api/entries/").json()["entries"]} == {None}
 
 
@@ -221,9 +221,9 @@ def test_a_thousand_scheduled_decisions_have_their_states(fleet):
 
 
 def test_a_strangers_draft_does_not_tell_whose_a_withheld_decision_is(admin, fleet, client, register_key):
-    configure(admin, fleet, Choices(level="private"))
+    configure(admin, fleet, FleetSettings(level="private"))
     run("decide chat --fixed 3 --why Secret")
-    configure(admin, fleet, Choices(level="lessons"))
+    configure(admin, fleet, FleetSettings(level="lessons"))
     run("decide chat --fixed 1 --why Public")
     sent = {"why": "Why", "fingerprint": register_key(admin).fingerprint()}
     withheld, unknown = (

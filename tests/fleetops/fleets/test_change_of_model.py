@@ -7,20 +7,20 @@ import msgspec
 import pytest
 from django.utils import timezone
 
-from fleetops.fleets.backends.replica_spec import recipe_of
-from fleetops.fleets.backends.source import Source
-from fleetops.fleets.configuration import Choices, configure
+from fleetops.fleets.backends.replica_spec import replica_spec_of
+from fleetops.fleets.backends.source import FleetSource
+from fleetops.fleets.configuration import FleetSettings, configure
 from fleetops.fleets.controller.autoscaler import ASSUMED_START_S, MEMORIES, Autoscaler
 from fleetops.fleets.lifecycle import add_fleet
-from fleetops.fleets.metrics.arrivals import Block
+from fleetops.fleets.metrics.arrivals import ArrivalBlock
 from fleetops.fleets.models import Fleet
 from fleetops.fleets.proposals import Proposal
-from fleetops.sizing.advice.fleet_inputs import basis_for
-from fleetops.sizing.advice.options import Question
+from fleetops.sizing.advice.fleet_inputs import inputs_for
+from fleetops.sizing.advice.options import AdviceOptions
 from fleetops.sizing.traffic.store import store
-from serving.policy.scaling import Memory
-from serving.protocol.messages import State
-from serving.router.metrics.meter import Service
+from serving.policy.scaling import ScalerState
+from serving.protocol.messages import ReplicaState
+from serving.router.metrics.meter import RequestSample
 from tests.support.traffic import midnight, rates
 
 
@@ -30,15 +30,15 @@ def fleet(admin):
 
 
 def start(fleet, seconds):
-    recipe = recipe_of(fleet)
+    recipe = replica_spec_of(fleet)
     kind = {"recipe": recipe.model_dump(mode="json"), "digest": recipe.digest, "setup": recipe.setup}
     replica = fleet.replicas.create(key="k", cold_start_s=seconds, **kind)
-    replica.move_to(State.READY)
+    replica.move_to(ReplicaState.READY)
     return replica
 
 
 def change_model(admin, fleet):
-    configure(admin, fleet, Choices(), source=Source(command="large {port}"))
+    configure(admin, fleet, FleetSettings(), source=FleetSource(command="large {port}"))
 
 
 def end_trial(fleet):
@@ -66,29 +66,30 @@ def test_cold_starts_are_those_of_the_model_that_would_be_started(admin, fleet, 
 
 def test_service_times_are_forgotten_when_the_old_model_has_left_and_not_for_new_slots(admin, fleet, redis):
     old = start(fleet, 2)
-    redis.hset(MEMORIES, fleet.id, msgspec.json.encode(Memory(7, 49, 100, usual_arrivals=5)))
+    redis.hset(MEMORIES, fleet.id, msgspec.json.encode(ScalerState(7, 49, 100, usual_arrivals=5)))
     assert readings(redis, fleet)["mean_service_s"] == 7
-    configure(admin, fleet, Choices(slots=3))
+    configure(admin, fleet, FleetSettings(slots=3))
     assert readings(redis, fleet)["mean_service_s"] == 7
     change_model(admin, fleet)
     start(fleet, 300)
     end_trial(fleet)
     assert readings(redis, fleet)["mean_service_s"] == 7
-    old.move_to(State.DRAINING)
+    old.move_to(ReplicaState.DRAINING)
     assert readings(redis, fleet)["mean_service_s"] == 0
-    assert msgspec.json.decode(redis.hget(MEMORIES, fleet.id), type=Memory).usual_arrivals == 5
+    assert msgspec.json.decode(redis.hget(MEMORIES, fleet.id), type=ScalerState).usual_arrivals == 5
 
 
 def test_after_redis_is_lost_only_the_new_models_requests_are_recalled(admin, fleet, redis):
     old, now = start(fleet, 2), timezone.now()
     change_model(admin, fleet)
     end_trial(fleet)
-    old.move_to(State.STOPPED)
+    old.move_to(ReplicaState.STOPPED)
     fleet.replicas.update(left_at=now - timedelta(seconds=60))
     services = [
-        Service(0, int(now.timestamp()) - ago_s, 1, 1, 1, ms, 1) for ago_s, ms in ((90, 1000), (30, 9000))
+        RequestSample(0, int(now.timestamp()) - ago_s, 1, 1, 1, ms, 1)
+        for ago_s, ms in ((90, 1000), (30, 9000))
     ]
-    packed = zlib.compress(msgspec.msgpack.encode(Block(services=services)))
+    packed = zlib.compress(msgspec.msgpack.encode(ArrivalBlock(services=services)))
     fleet.traffic.create(started_at=now - timedelta(seconds=120), packed=packed)
     assert readings(redis, fleet)["mean_service_s"] == 9
 
@@ -100,10 +101,10 @@ def test_advice_assumes_a_cold_start_rather_than_use_the_old_models(admin, fleet
     else:
         start(fleet, 3)
     store(fleet, rates([1] * 6, start=midnight(1), cold_start=3))
-    assert set(basis_for(fleet, Question(), timezone.now()).system.cold_starts_s) == {3}
+    assert set(inputs_for(fleet, AdviceOptions(), timezone.now()).system.cold_starts_s) == {3}
     if observed:
-        configure(admin, fleet, Choices(model_name="large"))
+        configure(admin, fleet, FleetSettings(model_name="large"))
     else:
         change_model(admin, fleet)
-    basis = basis_for(fleet, Question(), timezone.now())
+    basis = inputs_for(fleet, AdviceOptions(), timezone.now())
     assert "A cold start takes 70 s (--cold-start)." in basis.assumptions

@@ -6,7 +6,7 @@ from django.db import connection
 from fleetops.access.models import Scope
 from fleetops.access.permissions import Denied
 from fleetops.errors import Refusal
-from fleetops.fleets.configuration import Choices, configure
+from fleetops.fleets.configuration import FleetSettings, configure
 from fleetops.fleets.decisions import Overtaken, decide
 from fleetops.fleets.lifecycle import remove_fleet
 from fleetops.fleets.models import Decision, Fleet
@@ -90,7 +90,7 @@ def test_a_decision_that_is_overtaken_while_it_is_being_signed_is_refused(admin,
 
 
 def test_a_fleet_can_require_its_authors_own_keys(admin, fleet, register_key):
-    configure(admin, fleet, Choices(own_key_required=True))
+    configure(admin, fleet, FleetSettings(own_key_required=True))
     for unsigned in (
         lambda: decide(admin, fleet, Proposal(1, "Why")),
         lambda: remove_fleet(admin, fleet, "Why"),

@@ -1,8 +1,8 @@
 import pytest
 
 from fleetops.errors import Refusal
-from fleetops.fleets.backends.source import Source
-from fleetops.fleets.configuration import Choices, configure
+from fleetops.fleets.backends.source import FleetSource
+from fleetops.fleets.configuration import FleetSettings, configure
 from fleetops.fleets.decisions import decide
 from fleetops.fleets.lifecycle import add_fleet, remove_fleet
 from fleetops.fleets.proposals import Proposal
@@ -26,7 +26,7 @@ def test_addresses_and_paths_stay_out_of_the_record(admin, fleet, tiny_model):
     [
         ("chat", {"urls": [URL]}, "already a fleet"),
         ("a/b", {"urls": [URL]}, "cannot name a fleet"),
-        ("new", {"urls": [URL], "choices": Choices(slots=0)}, "slots"),
+        ("new", {"urls": [URL], "choices": FleetSettings(slots=0)}, "slots"),
         ("new", {"urls": ["127.0.0.1:1/v1"]}, "not a server's base URL"),
         ("new", {"urls": ["http://127.0.0.1:1"]}, "not a server's base URL"),
         ("new", {"urls": ["http://127.0.0.1:port/v1"]}, "not a server's base URL"),
@@ -46,9 +46,9 @@ def test_each_change_is_a_configuration_that_later_decisions_cite(admin, fleet):
     entry = configure(
         admin,
         fleet,
-        Choices(slots=32, device="H100", gpus=2, contact="ops@example.org"),
+        FleetSettings(slots=32, device="H100", gpus=2, contact="ops@example.org"),
         "Bigger",
-        Source(revision="v2"),
+        FleetSource(revision="v2"),
     )
     assert (
         entry.content.items() >= {"slots": 32, "device": "H100", "gpus": 2, "replaces": first.digest}.items()
@@ -56,11 +56,11 @@ def test_each_change_is_a_configuration_that_later_decisions_cite(admin, fleet):
     assert entry.content["changed"] == ["revision", "device", "gpus", "slots", "contact"]
     assert decide(admin, fleet, ONE).entry.content["cites"] == [entry.seq]
     with pytest.raises(Refusal, match="changes nothing"):
-        configure(admin, fleet, Choices(slots=32))
+        configure(admin, fleet, FleetSettings(slots=32))
 
 
 def test_a_first_decision_can_be_signed(admin, register_key):
-    key, strict = register_key(admin), Choices(own_key_required=True)
+    key, strict = register_key(admin), FleetSettings(own_key_required=True)
     with pytest.raises(Refusal, match="--key"):
         add_fleet(admin, "new", ONE, urls=[URL], choices=strict)
     fleet = add_fleet(admin, "new", ONE, urls=[URL], choices=strict, sign=key.sign)

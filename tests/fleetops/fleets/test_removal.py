@@ -9,7 +9,7 @@ from fleetops.access.keys import create_key
 from fleetops.access.models import ApiKey, Event, Grant, Scope
 from fleetops.errors import Refusal
 from fleetops.fleets import removal
-from fleetops.fleets.configuration import Choices, configure
+from fleetops.fleets.configuration import FleetSettings, configure
 from fleetops.fleets.controller.reconcile import record_shutdown
 from fleetops.fleets.decisions import decide
 from fleetops.fleets.lifecycle import add_fleet, remove_fleet
@@ -51,11 +51,11 @@ def test_the_command_and_the_audit_log_say_whose_access_ended(admin, make_fleet,
 
 def test_a_removal_that_is_logged_as_a_decision_cleans_up_too(admin, fleet, make_user):
     make_user("maria", Scope.INFER, fleet)
-    configure(admin, fleet, Choices(), upstream_keys=["secret"])
+    configure(admin, fleet, FleetSettings(), upstream_keys=["secret"])
     decide(admin, fleet, Proposal(0, "Done.", removes=True))
     assert (Grant.objects.count(), Fleet.objects.get().upstream_keys) == (0, {})
     with pytest.raises(Refusal, match="removed"):
-        configure(admin, fleet, Choices(), upstream_keys=["secret"])
+        configure(admin, fleet, FleetSettings(), upstream_keys=["secret"])
 
 
 def test_a_commands_arguments_are_deleted_once_its_replicas_have_stopped(admin):

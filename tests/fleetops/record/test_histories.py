@@ -7,7 +7,7 @@ from contextlib import suppress
 import pytest
 
 from fleetops.errors import Refusal
-from fleetops.fleets.configuration import Choices, configure
+from fleetops.fleets.configuration import FleetSettings, configure
 from fleetops.fleets.decisions import decide
 from fleetops.fleets.entries.notes import Note, respond, write_lesson
 from fleetops.fleets.entries.redaction import draft_redaction, draft_release
@@ -47,7 +47,7 @@ def steps(admin, fleets, register_key, chance):
         lambda: write_lesson(admin, fleet(), note()),
         lambda: respond(admin, chance.choice([Kind.REPLY, Kind.CORRECTION, Kind.OUTCOME]), entry(), note()),
         lambda: publish_shape(fleet()),
-        lambda: configure(admin, fleet(), Choices(level=chance.choice(Level.values)), "Why"),
+        lambda: configure(admin, fleet(), FleetSettings(level=chance.choice(Level.values)), "Why"),
         lambda: log.append(draft_redaction(admin, entry(), "Why")),
         lambda: log.append(draft_redaction(admin, fleet().decision_in_force().entry_id, "Why")),
         lambda: log.append(draft_release(admin, fleet(), [], "Why")),

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from django.utils import timezone
 
-from fleetops.fleets.configuration import Choices, configure
+from fleetops.fleets.configuration import FleetSettings, configure
 from fleetops.record import log
 from fleetops.record.models import Entry, Kind
 from fleetops.sizing import cold_starts, tasks
@@ -81,7 +81,10 @@ def test_traffic_without_starts_publishes_none(load, shown):
 
 def test_each_start_is_of_the_configuration_that_was_on_record(admin, seen, load, shown, monkeypatch):
     now = timezone.now().replace(second=0, microsecond=0)
-    for minutes, choices in ((10, Choices(model_name="Large")), (12, Choices(contact="Someone else"))):
+    for minutes, choices in (
+        (10, FleetSettings(model_name="Large")),
+        (12, FleetSettings(contact="Someone else")),
+    ):
         monkeypatch.setattr(timezone, "now", lambda minutes=minutes: now + minutes * MINUTE)
         configure(admin, seen, choices)
     monkeypatch.setattr(timezone, "now", lambda: now + 20 * MINUTE)
@@ -126,10 +129,10 @@ def test_withdrawing_the_only_import_leaves_none_known(admin, client, seen, load
 def test_starts_that_were_withheld_stay_withheld_when_the_fleet_is_no_longer_private(
     admin, seen, load, monkeypatch
 ):
-    configure(admin, seen, Choices(level="private"))
+    configure(admin, seen, FleetSettings(level="private"))
     load([60], midnight(5))
     _, hidden = load([70], midnight(4))
-    configure(admin, seen, Choices(level="lessons"))
+    configure(admin, seen, FleetSettings(level="lessons"))
     wait_a_minute(monkeypatch)
     *_, public = load([200], midnight(3))
     assert (public.body.public, figures(public)) == (True, [200, 200, 200, 1])

@@ -10,7 +10,7 @@ from django.utils import timezone
 from fleetops.access.keys import create_key
 from fleetops.access.models import Scope
 from fleetops.errors import Refusal
-from fleetops.fleets.configuration import Choices, configure
+from fleetops.fleets.configuration import FleetSettings, configure
 from fleetops.fleets.decisions import decide
 from fleetops.fleets.models import Decision, Fleet
 from fleetops.fleets.proposals import Proposal
@@ -115,7 +115,7 @@ def test_catching_up_applies_what_came_later(
         admin, fleet, Proposal(3, "Later.", begins=soon + hour, cancels=[cancelled.entry_id]), sign=key.sign
     )
     redacted = decide(make_user("maria", Scope.DECIDE), fleet, Proposal(1, "A customer's name."))
-    configure(admin, fleet, Choices(slots=5, queue_limit=7))
+    configure(admin, fleet, FleetSettings(slots=5, queue_limit=7))
     released, lost = (decide(admin, private, Proposal(size, "In private.")) for size in (1, 3))
     run(f"release private --entry {released.entry_id} --why 'It is old.'")
     for seq in (regretted.seq, redacted.entry_id):

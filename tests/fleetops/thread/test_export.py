@@ -6,7 +6,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 
 from fleetops.errors import Refusal
-from fleetops.fleets.configuration import Choices, configure
+from fleetops.fleets.configuration import FleetSettings, configure
 from fleetops.fleets.decisions import decide
 from fleetops.fleets.entries.notes import Note, respond, write_lesson
 from fleetops.fleets.entries.redaction import draft_redaction, draft_release
@@ -72,7 +72,7 @@ def test_an_export_kept_up_to_date_equals_a_fresh_one(admin, make_fleet, tmp_pat
         lambda fleet: respond(admin, chance.choice([Kind.REPLY, Kind.CORRECTION]), earlier(), Note("Text")),
         lambda fleet: [publish_shape(fleet) for _ in range(3)],
         lambda fleet: configure(
-            admin, fleet, Choices(level="lessons" if fleet.level == "private" else "private")
+            admin, fleet, FleetSettings(level="lessons" if fleet.level == "private" else "private")
         ),
     ] * 4 + [
         lambda fleet: log.append(draft_redaction(admin, fleets[0].decision_in_force().entry_id, "Why")),

@@ -6,15 +6,15 @@ import pytest
 from django.utils import timezone
 
 from fleetops.access.users import add_user
-from fleetops.fleets.configuration import Choices
+from fleetops.fleets.configuration import FleetSettings
 from fleetops.fleets.decisions import decide
 from fleetops.fleets.entries.notes import Note, respond, write_lesson
 from fleetops.fleets.lifecycle import add_fleet
 from fleetops.fleets.proposals import Proposal
 from fleetops.record import log
 from fleetops.record.models import Kind
-from fleetops.sizing.advice.options import Question
-from fleetops.sizing.advice.runs import consult
+from fleetops.sizing.advice.options import AdviceOptions
+from fleetops.sizing.advice.runs import create_run
 from fleetops.sizing.cold_starts import publish_stored_starts
 from fleetops.sizing.outcomes.publisher import publish_outcomes
 from fleetops.sizing.shapes.publisher import publish_shapes
@@ -54,7 +54,7 @@ OVERFLOWING = """() => {
 def crowded(served, admin):
     """A fleet with an entry of most kinds, and the number of its decision in force."""
     author, now = add_user(AUTHOR, "a long password", admin=True), timezone.now()
-    choices = Choices(
+    choices = FleetSettings(
         model_name=LABEL,
         contact=LABEL,
         device=LABEL,
@@ -63,7 +63,7 @@ def crowded(served, admin):
         slots=1,
     )
     fleet = add_fleet(author, NAME, Proposal(1000, NAME), observed=True, choices=choices)
-    add_fleet(author, "V" * 64, Proposal(1000, "Why"), observed=True, choices=Choices(level="private"))
+    add_fleet(author, "V" * 64, Proposal(1000, "Why"), observed=True, choices=FleetSettings(level="private"))
     decide(author, fleet, Proposal(999, NAME, ceiling=1000))
     expecting = {"expected_replicas": 1000, "expected_within_percent": 99.99}
     seq = decide(author, fleet, Proposal(100, NAME, [2], [NAME], NAME, ceiling=1000, **expecting)).entry_id
@@ -76,7 +76,7 @@ def crowded(served, admin):
         respond(author, kind, seq, Note(NAME, verdict="right"))
     write_lesson(author, fleet, Note(NAME, title=NAME))
     decide(author, fleet, Proposal(1000, NAME, begins=now + 24 * HOUR, ends=now + 48 * HOUR))
-    consult(fleet, Question())
+    create_run(fleet, AdviceOptions())
     return fleet, seq
 
 

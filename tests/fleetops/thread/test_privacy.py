@@ -8,8 +8,8 @@ from django.test import Client
 
 from fleetops.access.keys import create_key
 from fleetops.access.models import Scope
-from fleetops.fleets.backends.replica_spec import recipe_of
-from fleetops.fleets.configuration import Choices, configure
+from fleetops.fleets.backends.replica_spec import replica_spec_of
+from fleetops.fleets.configuration import FleetSettings, configure
 from fleetops.fleets.decisions import decide
 from fleetops.fleets.entries.cold_starts import publish_cold_starts
 from fleetops.fleets.entries.notes import Note, respond, write_lesson
@@ -44,7 +44,7 @@ def markers(admin, make_user, make_fleet, register_key, settings, tmp_path):
         state="ready",
         cold_start_s=2,
         start_kind="fresh",
-        setup=recipe_of(public).setup,
+        setup=replica_spec_of(public).setup,
         unpublished=True,
         log="MARKER-log",
     )
@@ -68,7 +68,7 @@ def markers(admin, make_user, make_fleet, register_key, settings, tmp_path):
     log.append(draft_redaction(admin, secret.entry_id + 1, "Why"))
     decide(admin, public, Proposal(1, "Public", [secret.entry_id]))
 
-    configure(admin, turned := make_fleet("turned"), Choices(level="private", contact="MARKER"))
+    configure(admin, turned := make_fleet("turned"), FleetSettings(level="private", contact="MARKER"))
     respond(admin, Kind.CORRECTION, turned.decision_in_force().entry_id, Note("MARKER"))
     decide(admin, turned, Proposal(3, "MARKER"))
     home = settings.HOME

@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 from django.utils import timezone
 
-from fleetops.fleets.configuration import Choices, configure
+from fleetops.fleets.configuration import FleetSettings, configure
 from fleetops.fleets.decisions import decide
 from fleetops.fleets.proposals import Proposal
 from fleetops.record.visibility import Reader
 from fleetops.sizing.outcomes.publisher import publish_outcomes
 from fleetops.sizing.shapes.publisher import publish_shapes
 from fleetops.sizing.traffic.store import store
-from fleetops.thread.pages.current_decision import standings
+from fleetops.thread.pages.current_decision import current_decisions
 from fleetops.thread.pages.shapes import review_of
 from tests.support.commands import run
 from tests.support.traffic import DAY, midnight, rates, swell
@@ -29,7 +29,7 @@ def live(fleet, days_ago, factor=1, late_share=0):
 
 def review(fleet):
     reader = Reader.of(None)
-    return review_of(reader, standings(reader, fleet.name)[0])
+    return review_of(reader, current_decisions(reader, fleet.name)[0])
 
 
 def test_the_latest_cycle_stands_against_the_band_of_those_before(client, make_observed):
@@ -83,9 +83,9 @@ def test_a_decision_goes_stale_when_traffic_has_changed_for_more_than_a_cycle(
 
 def test_a_change_of_capacity_makes_it_stale_until_the_next_decision(admin, client, make_observed):
     fleet = make_observed()
-    configure(admin, fleet, Choices(contact="the night shift"))
+    configure(admin, fleet, FleetSettings(contact="the night shift"))
     assert STALE not in client.get("/fleets/seen/").text
-    configure(admin, fleet, Choices(slots=32))
+    configure(admin, fleet, FleetSettings(slots=32))
     for path in ("/", "/fleets/seen/"):
         assert STALE + "the configuration has changed" in client.get(path).text
     decide(admin, fleet, Proposal(1, "Each takes more now."))
@@ -105,9 +105,9 @@ def test_the_track_record_shows_predictions_beside_what_happened(admin, client, 
 def test_a_private_time_leaves_no_mark_on_the_public_review(admin, client, make_observed):
     fleet = make_observed()
     live(fleet, 4)
-    configure(admin, fleet, Choices(level="private"))
+    configure(admin, fleet, FleetSettings(level="private"))
     live(fleet, 3, 7)
-    configure(admin, fleet, Choices(level="lessons"))
+    configure(admin, fleet, FleetSettings(level="lessons"))
     assert fleet.shapes.count() == 2
     assert [each.peak for each in review(fleet).cycles] == [2]
     assert "cycle by cycle" not in client.get("/fleets/seen/").text
@@ -123,7 +123,7 @@ def test_a_table_of_many_fleets_shows_a_stale_decision_and_reads_no_fleet_twice(
 ):
     fleets = [make_observed(f"fleet{number}") for number in range(20)]
     assert STALE not in client.get("/").text
-    configure(admin, fleets[3], Choices(slots=32))
+    configure(admin, fleets[3], FleetSettings(slots=32))
     with django_assert_max_num_queries(30):
         assert client.get("/").text.count(STALE) == 1
 

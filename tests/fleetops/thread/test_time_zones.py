@@ -6,8 +6,8 @@ from datetime import timedelta
 from django.utils import timezone
 
 from fleetops.fleets.entries.notes import Note, write_lesson
-from fleetops.sizing.advice.options import Question
-from fleetops.sizing.advice.runs import consult
+from fleetops.sizing.advice.options import AdviceOptions
+from fleetops.sizing.advice.runs import create_run
 from fleetops.sizing.shapes.publisher import publish_shapes
 from fleetops.sizing.traffic.store import store
 from tests.support.commands import run
@@ -26,7 +26,7 @@ def test_on_a_fleets_page_its_shapes_its_advice_and_its_report(client, admin, ma
     publish_shapes(fleet, timezone.now())
     assert zones(client.get("/fleets/seen/").text) == ["Asia/Tokyo"] * 2, "the latest cycle, and the heat map"
     assert set(zones(client.get("/entries/4/").text)) == {"Asia/Tokyo"}
-    consult(fleet, Question())
+    create_run(fleet, AdviceOptions())
     client.force_login(admin)
     advice = f"/fleets/seen/advice/{fleet.consultations.get().id}/"
     assert set(zones(client.get(f"{advice}report/").text)) == {"Asia/Tokyo"}

@@ -5,7 +5,7 @@ from contextlib import suppress
 import httpx2
 import psutil
 
-from serving.protocol.messages import StartOrder
+from serving.protocol.messages import StartCommand
 from serving.system.processes import KnownProcess
 from serving.weights import ModelSource
 from tests.support.stand_in import COMMAND, tell
@@ -15,7 +15,7 @@ LAUNCHED = {"model": ModelSource("/models/paced")}
 
 
 def start(keeper, replica_id="a", **source):
-    order = StartOrder(replica_id=replica_id, fleet_name="chat", slots=2, **source or LAUNCHED)
+    order = StartCommand(replica_id=replica_id, fleet_name="chat", slots=2, **source or LAUNCHED)
     keeper.tell(start=order)
 
 

@@ -11,7 +11,7 @@ import pytest
 from serving.node import agent as keeping
 from serving.node import state_file
 from serving.protocol import log_tails
-from serving.protocol.messages import StartOrder
+from serving.protocol.messages import StartCommand
 from serving.system import files
 from serving.system.processes import KnownProcess
 from tests.support.http import CLIENT, HELLO, send_only
@@ -25,7 +25,9 @@ KEY = {"Authorization": "Bearer its-key"}
 
 def order(command=None, **more):
     words = shlex.split(command or paced_command())
-    return StartOrder(**{"replica_id": "a", "fleet_name": "chat", "key": "its-key", "command": words} | more)
+    return StartCommand(
+        **{"replica_id": "a", "fleet_name": "chat", "key": "its-key", "command": words} | more
+    )
 
 
 def python(code):

@@ -10,7 +10,7 @@ import pytest
 from fleetops.home import Home
 from serving.node import agent as keeping
 from serving.node import state_file
-from serving.protocol.messages import StartOrder
+from serving.protocol.messages import StartCommand
 from serving.system.processes import KnownProcess
 from serving.weights import ModelSource
 from tests.support.stand_in import paced_command
@@ -19,7 +19,7 @@ from tests.support.waiting import wait_for
 
 def launch(keeper, **more):
     keeper.tell(
-        start=StartOrder(replica_id="a", fleet_name="chat", model=ModelSource("/models/paced"), **more)
+        start=StartCommand(replica_id="a", fleet_name="chat", model=ModelSource("/models/paced"), **more)
     )
     return KnownProcess.of(keeper.reaches("ready").pid)
 
@@ -41,7 +41,7 @@ def test_a_replica_that_the_file_does_not_show_is_stopped_and_reported(keeper, c
 
 def launch_without_its_environment(keeper):
     command = ["env", "-i", *shlex.split(paced_command())]
-    keeper.tell(start=StartOrder(replica_id="a", fleet_name="chat", command=command, key="secret"))
+    keeper.tell(start=StartCommand(replica_id="a", fleet_name="chat", command=command, key="secret"))
     return KnownProcess.of(keeper.reaches("ready").pid)
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from serving.protocol import routing_table
-from serving.protocol.routing_table import Rotation, Rules, Target
+from serving.protocol.routing_table import RoutingConfig, RoutingTable, Target
 from tests.support.router import FLEET, Router
 from tests.support.waiting import wait_for
 
@@ -36,7 +36,9 @@ def rotate(redis):
     def publish(*replicas, slots=4, takes_seeds=False, down=False, key="", **rules):
         targets = [Target(f"r{n}", each.url, "paced", slots) for n, each in enumerate(replicas) if each]
         keys = {target.url: key for target in targets if key}
-        routing_table.publish(redis, FLEET, Rotation(targets, Rules(**rules), keys, takes_seeds, down))
+        routing_table.publish(
+            redis, FLEET, RoutingTable(targets, RoutingConfig(**rules), keys, takes_seeds, down)
+        )
         return replicas
 
     return publish

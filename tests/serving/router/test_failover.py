@@ -5,7 +5,7 @@ import openai
 import pytest
 
 from serving.protocol import replica_flags
-from serving.protocol.replica_flags import Mark
+from serving.protocol.replica_flags import ReplicaFlag
 from tests.support.http import text_of
 from tests.support.waiting import wait_for
 
@@ -106,7 +106,7 @@ def cut(router, rotate, stand_in, redis):
         cut.replicas = rotate(first, stand_in(**second), takes_seeds=True)
         cut.first_body = first.seen["body"]
         if fault == "evacuated":
-            replica_flags.put(redis, Mark.EVACUATED, "r0", 60)
+            replica_flags.put(redis, ReplicaFlag.EVACUATED, "r0", 60)
         elif fault == "killed":
             first.kill()
         else:

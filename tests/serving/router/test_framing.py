@@ -12,7 +12,7 @@ import pytest
 
 from benchmarks.fuzzing.streams import Wire
 from serving.router import client_connection
-from serving.router.http_client import BUFFER_BYTES, Connection
+from serving.router.http_client import BUFFER_BYTES, ReplicaConnection
 from tests.support.http import HELLO, text_of
 from tests.support.waiting import wait_for
 
@@ -128,7 +128,7 @@ def test_an_odd_answer_that_clients_can_read_is_passed_on(router, rotate, stand_
 
 def test_a_compressed_answer_is_unpacked_a_little_at_a_time():
     async def sizes_read():
-        connection = Connection(lambda rested: None)
+        connection = ReplicaConnection(lambda rested: None)
         connection.connection_made(Wire())
         connection.data_received(
             OK + b"Content-Encoding: gzip\r\n" + chunked(gzip.compress(bytes(2**22)), 9999)

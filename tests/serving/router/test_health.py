@@ -7,8 +7,8 @@ import aiohttp
 import pytest
 
 from serving.node.health import probes
-from serving.node.tasks import tell_keeper
-from serving.protocol.messages import Instruction, StartOrder
+from serving.node.tasks import send_to_agent
+from serving.protocol.messages import NodeCommand, StartCommand
 from serving.protocol.replica_flags import MARKS
 from tests.support.http import text_of
 from tests.support.router import FLEET
@@ -24,10 +24,10 @@ def watch(keeper, rotate):
         rotate(*replicas, slots=slots, **{"stall_s": 1} | rules)
         keeper.start(**{"back_off_s": 600} | (patience or {}))
         for n, replica in enumerate(replicas):
-            order = StartOrder(
+            order = StartCommand(
                 replica_id=f"r{n}", fleet_id=FLEET, fleet_name="chat", slots=slots, url=replica.url
             )
-            tell_keeper(keeper.socket, Instruction(start=[order]))
+            send_to_agent(keeper.socket, NodeCommand(start=[order]))
         wait_for(lambda: [report.state for report in keeper.reports().values()] == ["ready"] * len(replicas))
         return replicas
 

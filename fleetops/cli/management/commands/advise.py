@@ -20,10 +20,10 @@ from fleetops.fleets.proposals import MAX_REPLICAS
 from fleetops.invocation import command_line
 from fleetops.sizing.advice import messages
 from fleetops.sizing.advice.advisor import advise
-from fleetops.sizing.advice.inputs import Known, basis_of
-from fleetops.sizing.advice.options import CYCLES, Question
+from fleetops.sizing.advice.inputs import FleetFacts, inputs_of
+from fleetops.sizing.advice.options import CYCLES, AdviceOptions
 from fleetops.sizing.advice.results import Advice
-from fleetops.sizing.advice.runs import consult
+from fleetops.sizing.advice.runs import create_run
 from fleetops.sizing.importers import read_traffic
 from fleetops.sizing.performance.profiles import read_profile
 from fleetops.sizing.prometheus.polling import await_backfill
@@ -82,8 +82,10 @@ class Command(base.SiteCommand):
         question = _question_in(options)
         target_s = question.queue_target_s or DEFAULT_RULES.queue_target_s
         hints = traffic_files.hints_in(options, queue_target_s=target_s)
-        known = Known(options["fleet"] or "", options["cycle"] or DAY_S, hints.time_zone, options["present"])
-        basis = basis_of(read_traffic(paths, hints), question, known)
+        known = FleetFacts(
+            options["fleet"] or "", options["cycle"] or DAY_S, hints.time_zone, options["present"]
+        )
+        basis = inputs_of(read_traffic(paths, hints), question, known)
         with _progress_bar() as progress:
             advice = advise(basis, question, progress)
         self._tell(advice, options, on_site=False)
@@ -95,7 +97,7 @@ class Command(base.SiteCommand):
             raise Refusal(f"--{given[0].replace('_', '-')} is for files, and {fleet} is a fleet.")
         await_backfill(fleet, self.stderr.write)
         with _progress_bar() as progress:
-            advice = consult(fleet, _question_in(options), progress)
+            advice = create_run(fleet, _question_in(options), progress)
         self._tell(advice, options, on_site=True)
 
     def _tell(self, advice: Advice, options: dict[str, Any], *, on_site: bool) -> None:
@@ -149,8 +151,8 @@ def _is_fleet(subject: str) -> bool:
     return True
 
 
-def _question_in(options: dict[str, Any]) -> Question:
-    return Question(
+def _question_in(options: dict[str, Any]) -> AdviceOptions:
+    return AdviceOptions(
         **{name: options[name] for name in ("scale", "max_replicas", "price", "cycles", "slots", "seed")},
         **{f"{name}_s": options[name] for name in ("queue_target", "cold_start", "service_time")},
         every_request=SIMULATE.get(options["simulate"]),

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from fleetops.cli import base
-from fleetops.cli.demo.temp_site import throwaway_site
+from fleetops.cli.demo.temp_site import temp_site
 from fleetops.cli.demo.tour import Tour
 from fleetops.cli.flags import common
 from fleetops.errors import Refusal
@@ -39,7 +39,7 @@ class Command(base.Command):
             signal.signal(each, signal.default_int_handler)
         minutes = round((2.2 * day_s + 60) / 60)
         self._write(f"This takes about {minutes} minutes. It touches no other site, and Ctrl-C ends it.")
-        with throwaway_site(options["bind"]) as site:
+        with temp_site(options["bind"]) as site:
             Tour(site, day_s, self._write).run()
             if sys.stdin.isatty() and not options["exit"]:
                 password = re.findall(r"Password +(\S+)", site.said)[0]

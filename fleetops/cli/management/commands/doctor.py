@@ -3,8 +3,8 @@ from dataclasses import asdict
 from typing import Any
 
 from fleetops.cli import base
-from fleetops.doctor.checks import examine
-from fleetops.doctor.findings import Status
+from fleetops.doctor.checks import run_checks
+from fleetops.doctor.findings import Severity
 from fleetops.errors import Refusal
 
 
@@ -16,9 +16,9 @@ class Command(base.Command):
         base.add_json(parser)
 
     def handle(self, *args: Any, **options: Any) -> None:
-        styles = {Status.FAULT: self.style.ERROR, Status.WARNING: self.style.WARNING}
+        styles = {Severity.FAULT: self.style.ERROR, Severity.WARNING: self.style.WARNING}
         findings = []
-        for check, finding in examine():
+        for check, finding in run_checks():
             findings.append({"check": check, **asdict(finding)})
             if not options["json"]:
                 status = styles.get(finding.status, str)(f"{finding.status:8}")
@@ -26,7 +26,7 @@ class Command(base.Command):
                 if finding.remedy:
                     self.stdout.write(" " * 20 + finding.remedy)
                 self.stdout.flush()
-        faults = sum(each["status"] == Status.FAULT for each in findings)
+        faults = sum(each["status"] == Severity.FAULT for each in findings)
         if options["json"]:
             self.write_json({"ok": not faults, "findings": findings})
         if faults:

@@ -12,7 +12,7 @@ from fleetops.fleets.configuration import configure
 from fleetops.fleets.entries.redaction import withheld
 from fleetops.fleets.lifecycle import add_fleet, fleet_named, remove_fleet
 from fleetops.fleets.models import Fleet
-from fleetops.fleets.settings import Choices
+from fleetops.fleets.settings import FleetSettings
 from fleetops.invocation import command_line
 from fleetops.record.figures import Level
 from fleetops.sizing.prometheus.polling import forget_unused
@@ -118,7 +118,7 @@ class Command(base.SiteCommand):
         if (
             connection is None
             or keys is not None
-            or choices != Choices()
+            or choices != FleetSettings()
             or any(each not in (None, []) for each in vars(source).values())
         ):
             if entry := configure(actor, fleet, choices, options["why"], source, keys):

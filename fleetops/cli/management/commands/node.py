@@ -11,7 +11,7 @@ from fleetops.cli import base, tables
 from fleetops.errors import Refusal
 from fleetops.fleets.controller.nodes import set_drained
 from fleetops.fleets.node_status import node_statuses
-from fleetops.supervisor.node import Node, Options
+from fleetops.supervisor.node import NodeOptions, NodeSupervisor
 from fleetops.supervisor.signals import deliver_signals
 
 
@@ -44,8 +44,8 @@ class Command(base.SiteCommand):
             deliver_signals()
             super().handle(*args, **options)
         else:
-            Node(
-                settings.HOME, Options(options["name"], options["advertise"], options["allow_commands"])
+            NodeSupervisor(
+                settings.HOME, NodeOptions(options["name"], options["advertise"], options["allow_commands"])
             ).run()
 
     def run(self, actor: User, options: dict[str, Any]) -> None:

@@ -20,10 +20,10 @@ from fleetops.fleets.lifecycle import fleet_named
 from fleetops.fleets.models import Fleet, Replica
 from fleetops.invocation import command_line
 from fleetops.sizing.loadgen import site_fleet
-from fleetops.sizing.loadgen.client import Server
-from fleetops.sizing.loadgen.closed_loop import Level
+from fleetops.sizing.loadgen.client import TargetServer
+from fleetops.sizing.loadgen.closed_loop import ConcurrencyLevel
 from fleetops.sizing.loadgen.preflight import KeyRefused, checked_key, checked_url
-from fleetops.sizing.loadgen.profiling import Measurement, Plan, profile
+from fleetops.sizing.loadgen.profiling import Measurement, ProfilePlan, profile
 from fleetops.sizing.performance import profiles
 from serving.protocol.messages import MAX_SLOTS, Task
 
@@ -45,13 +45,13 @@ class Command(base.SiteCommand):
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.add_argument("target", metavar="FLEET_OR_URL", help="a fleet, or one OpenAI-compatible server")
-        for part, default in (("prompt", Plan.prompt_tokens), ("output", Plan.output_tokens)):
+        for part, default in (("prompt", ProfilePlan.prompt_tokens), ("output", ProfilePlan.output_tokens)):
             meaning = f"in each request (default: the fleet's mean, or else {default})"
             parser.add_argument(f"--{part}-tokens", type=loadgen.tokens, metavar="N", help=meaning)
         parser.add_argument(
             "--max-concurrency",
             type=loadgen.count_up_to(MAX_SLOTS),
-            default=Plan.max_concurrency,
+            default=ProfilePlan.max_concurrency,
             metavar="N",
             help="the most requests at once (default: %(default)s)",
         )
@@ -59,7 +59,7 @@ class Command(base.SiteCommand):
             "--for",
             dest="limit_s",
             type=common.seconds,
-            default=Plan.limit_s,
+            default=ProfilePlan.limit_s,
             metavar="2m",
             help="the longest that it takes; longer is also steadier",
         )
@@ -157,7 +157,7 @@ class Command(base.SiteCommand):
 def _measure_url(options: dict[str, Any], fleet: Fleet | None) -> Measurement:
     key = checked_key(options["upstream_key_file"] or os.environ.get(KEY_VARIABLE, ""))
     task = options["task"] and Task(options["task"])
-    server = Server(checked_url(options["target"]), key, options["upstream_model"] or "", task)
+    server = TargetServer(checked_url(options["target"]), key, options["upstream_model"] or "", task)
     try:
         return _measure(server, _plan(options, fleet), server.url)
     except KeyRefused as refusal:
@@ -180,14 +180,19 @@ def _measure_replica(options: dict[str, Any], replica: Replica) -> Measurement:
     return found
 
 
-def _plan(options: dict[str, Any], fleet: Fleet | None) -> Plan:
-    prompt, output = (fleet and site_fleet.typical_request(fleet)) or (Plan.prompt_tokens, Plan.output_tokens)
+def _plan(options: dict[str, Any], fleet: Fleet | None) -> ProfilePlan:
+    prompt, output = (fleet and site_fleet.typical_request(fleet)) or (
+        ProfilePlan.prompt_tokens,
+        ProfilePlan.output_tokens,
+    )
     sizes = (options["prompt_tokens"] or prompt, options["output_tokens"] or output)
-    return Plan(*sizes, options["max_concurrency"], options["limit_s"])
+    return ProfilePlan(*sizes, options["max_concurrency"], options["limit_s"])
 
 
-def _measure(server: Server, plan: Plan, name: str, look: Callable[[], None] = lambda: None) -> Measurement:
-    def tell(level: Level) -> None:
+def _measure(
+    server: TargetServer, plan: ProfilePlan, name: str, look: Callable[[], None] = lambda: None
+) -> Measurement:
+    def tell(level: ConcurrencyLevel) -> None:
         print(f"  {level.concurrency} at once: {rounded(level.requests_per_s)} requests/s", file=sys.stderr)
         look()
 

@@ -21,10 +21,10 @@ from fleetops.fleets.lifecycle import fleet_named
 from fleetops.fleets.models import DEFAULT_RULES
 from fleetops.sizing.importers import read_traffic
 from fleetops.sizing.loadgen import site_fleet
-from fleetops.sizing.loadgen.client import Fate, Server
-from fleetops.sizing.loadgen.open_loop import MAX_OPEN, Replay, Summary, replay, summarize
+from fleetops.sizing.loadgen.client import RequestOutcome, TargetServer
+from fleetops.sizing.loadgen.open_loop import MAX_OPEN, Replay, ReplaySummary, replay, summarize
 from fleetops.sizing.loadgen.preflight import checked_key, checked_url
-from fleetops.sizing.loadgen.profiling import Plan
+from fleetops.sizing.loadgen.profiling import ProfilePlan
 from fleetops.sizing.loadgen.schedule import Length, Schedule
 from fleetops.sizing.traffic.trace import Gauge
 from fleetops.supervisor.signals import Interrupts
@@ -92,7 +92,7 @@ class Command(base.SiteCommand):
         key = checked_key(os.environ.get(API_KEY_VARIABLE, ""))
         if not key or options["actor"]:
             raise Refusal(f"With --site, set {API_KEY_VARIABLE} to a key with 'infer', and leave out --as.")
-        server = Server(checked_url(options["site"]), key, options["fleet"])
+        server = TargetServer(checked_url(options["site"]), key, options["fleet"])
         schedule, target_s = _schedule(options), options["queue_target"] or _published_target_s(server)
         (interrupts := Interrupts()).catch()
         self._report(_send(server, schedule, interrupts, options), target_s, options)
@@ -118,7 +118,7 @@ class Command(base.SiteCommand):
             self.stdout.flush()
             raise KeyboardInterrupt
 
-    def _describe(self, summary: Summary) -> None:
+    def _describe(self, summary: ReplaySummary) -> None:
         write = self.stdout.write
         unfinished = f", {summary.unfinished:,} still open when it was stopped" if summary.stopped else ""
         write(
@@ -164,7 +164,7 @@ def _schedule(options: dict[str, Any]) -> Schedule:
     )
 
 
-def _published_target_s(server: Server) -> float:
+def _published_target_s(server: TargetServer) -> float:
     url = f"{server.url.removesuffix('/v1')}/api/fleets/{quote(server.model, safe=':')}/"
     with suppress(httpx2.HTTPError, httpx2.InvalidURL, ValueError, LookupError, TypeError):
         answer = httpx2.get(url, headers={"Authorization": f"Bearer {server.key}"}, timeout=30)
@@ -176,8 +176,8 @@ def _published_target_s(server: Server) -> float:
 def _announce(schedule: Schedule, options: dict[str, Any]) -> None:
     lines = list(schedule.trace.notes)
     for part, gauge, default in (
-        ("prompt", Gauge.PROMPT_TOKENS, Plan.prompt_tokens),
-        ("output", Gauge.OUTPUT_TOKENS, Plan.output_tokens),
+        ("prompt", Gauge.PROMPT_TOKENS, ProfilePlan.prompt_tokens),
+        ("output", Gauge.OUTPUT_TOKENS, ProfilePlan.output_tokens),
     ):
         if not (schedule.knows(gauge) or options[f"{part}_tokens"] or options[f"max_{part}_tokens"]):
             lines.append(
@@ -191,12 +191,14 @@ def _announce(schedule: Schedule, options: dict[str, Any]) -> None:
     print(*lines, sep="\n", file=sys.stderr)
 
 
-def _send(server: Server, schedule: Schedule, interrupts: Interrupts, options: dict[str, Any]) -> Replay:
+def _send(
+    server: TargetServer, schedule: Schedule, interrupts: Interrupts, options: dict[str, Any]
+) -> Replay:
     def show(run: Replay) -> None:
         fates, due = run.fates, len(run.results)
         bar.set_description_str(
-            f"{due - fates[Fate.UNSENT]:,} sent, {due - fates.total():,} open, "
-            f"{fates[Fate.REFUSED]:,} refused, {fates[Fate.FAILED]:,} failed",
+            f"{due - fates[RequestOutcome.UNSENT]:,} sent, {due - fates.total():,} open, "
+            f"{fates[RequestOutcome.REFUSED]:,} refused, {fates[RequestOutcome.FAILED]:,} failed",
             refresh=False,
         )
         bar.update(min(run.elapsed_s, schedule.duration_s) - bar.n)

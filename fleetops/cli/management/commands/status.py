@@ -11,7 +11,7 @@ from fleetops.fleets.node_status import nodes_for
 from fleetops.fleets.status import NO_REDIS, FleetStatus, outage, status_of
 from fleetops.invocation import command_line
 from fleetops.sizing.importers.span import in_words
-from fleetops.sizing.observed import Figures, Observation, observation_of
+from fleetops.sizing.observed import Observation, ObservedFigures, observation_of
 
 SCALINGS_SHOWN = 3
 
@@ -103,7 +103,7 @@ def _entry(fleet: FleetStatus) -> str:
     return f"entry {fleet.decision}" + (f", until {fleet.until:%d %b %H:%M} UTC" if fleet.until else "")
 
 
-def _figures(latest: Figures) -> str:
+def _figures(latest: ObservedFigures) -> str:
     figures = (
         (latest.requests_a_minute, "{:,.1f} requests a minute"),
         (latest.ready, "{:g} ready"),

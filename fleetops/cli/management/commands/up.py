@@ -5,7 +5,7 @@ from fleetops.cli import base
 from fleetops.cli.flags import web
 from fleetops.storage import temp_files
 from fleetops.supervisor.first_run import DEMO_MODEL
-from fleetops.supervisor.up import Options, Site
+from fleetops.supervisor.up import SiteSupervisor, UpOptions
 
 
 class Command(base.Command):
@@ -23,4 +23,4 @@ class Command(base.Command):
     def handle(self, *args: Any, **options: Any) -> None:
         temp_files.clear()
         demo_model = None if options["no_demo"] else options["model"] or DEMO_MODEL
-        Site(Options(options["bind"], web.workers(options), demo_model)).run()
+        SiteSupervisor(UpOptions(options["bind"], web.workers(options), demo_model)).run()

@@ -7,7 +7,7 @@ import transformers
 from torch import Tensor
 
 from serving.engine.generate.models.batch import Batch
-from serving.engine.generate.models.store import Shape
+from serving.engine.generate.models.store import CacheShape
 
 IMPLEMENTATION = "fleetops"
 PLAIN_LAYERS = {"full_attention", "sliding_attention"}
@@ -44,7 +44,7 @@ class General:
         )
         if len(shapes) != 1 or (slides and not any(windows)):
             raise Unsuited
-        self.shape = Shape(len(seen), *seen[0][0])
+        self.shape = CacheShape(len(seen), *seen[0][0])
 
     def __call__(self, batch: Batch) -> Tensor:
         layers = iter(range(self.shape.layers))

@@ -12,7 +12,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from serving.engine import linear
 from serving.engine.checkpoint import Checkpoint
 from serving.engine.generate.models.batch import Batch
-from serving.engine.generate.models.store import Shape
+from serving.engine.generate.models.store import CacheShape
 from serving.engine.linear import Linear
 from serving.weights import ModelError
 
@@ -31,7 +31,7 @@ def is_tuned(config: Any) -> bool:
 
 
 @dataclass(frozen=True, slots=True)
-class Layer:
+class DecoderLayer:
     attention_norm: Tensor
     query_key_value: Linear
     # Qwen3 alone has it: a row for each head of queries and of keys.
@@ -53,7 +53,7 @@ class Llama:
                 "Give weights and a config of the same model."
             )
         size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        self.shape = Shape(
+        self.shape = CacheShape(
             config.num_hidden_layers, config.num_attention_heads, config.num_key_value_heads, size
         )
         self.packs = checkpoint.device.type == "cpu" and checkpoint.is_half and linear.cpu_packs()
@@ -107,7 +107,7 @@ class Llama:
     def _norm_weight(self, weight: Tensor) -> Tensor:
         return self._placed(weight) * (len(weight) ** 0.5 if self._norms_by_length else 1)
 
-    def _load_layer(self, index: int) -> Layer:
+    def _load_layer(self, index: int) -> DecoderLayer:
         checkpoint, config, shape = self._checkpoint, self._config, self.shape
         prefix, hidden, inner = f"model.layers.{index}.", config.hidden_size, config.intermediate_size
         size, queries, keys = shape.head_size, shape.heads * shape.head_size, shape.kv_heads * shape.head_size
@@ -132,7 +132,7 @@ class Llama:
         slides = config.model_type == "mistral" or (
             config.model_type != "llama" and config.layer_types[index] == "sliding_attention"
         )
-        return Layer(
+        return DecoderLayer(
             attention_norm=self._norm_weight(read("input_layernorm.weight", hidden)),
             query_key_value=fused("self_attn", hidden, q=queries, k=keys, v=keys),
             head_norm=head_norm,

@@ -12,7 +12,7 @@ MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if hasattr(mmap, "MAP_POPU
 
 
 @dataclass(frozen=True)
-class Shape:
+class CacheShape:
     layers: int
     heads: int
     kv_heads: int
@@ -26,7 +26,7 @@ class Shape:
 class Store:
     """On a CPU, a block takes up memory only while it is in use."""
 
-    def __init__(self, shape: Shape, blocks: int, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, shape: CacheShape, blocks: int, device: torch.device, dtype: torch.dtype) -> None:
         self.shape, self.device, self.dtype = shape, device, dtype
         self.block_size = BLOCK_TOKENS * shape.numbers_a_token
         self._mapping = None

@@ -7,8 +7,8 @@ from django.apps import apps
 from django.db import connection
 from django.db.migrations.loader import MigrationLoader
 
-from fleetops.fleets.backends.source import Source
-from fleetops.fleets.configuration import Choices, configure
+from fleetops.fleets.backends.source import FleetSource
+from fleetops.fleets.configuration import FleetSettings, configure
 from fleetops.fleets.controller.reconcile import reconcile
 from fleetops.fleets.lifecycle import add_fleet, remove_fleet
 from fleetops.fleets.models import Fleet, Replica
@@ -50,7 +50,7 @@ def stored(redis):
 def test_a_replaced_server_keeps_its_key_until_it_has_drained(serving, admin, stand_in, until, redis):
     (fleet, old), new = serving, stand_in(key="new-secret", status=503)
     redis.hset(routing_table.COUNTS, f"held {fleet.replicas.get().id}", 1)
-    configure(admin, fleet, Choices(), source=Source(urls=[new.url]), upstream_keys=["new-secret"])
+    configure(admin, fleet, FleetSettings(), source=FleetSource(urls=[new.url]), upstream_keys=["new-secret"])
     until(lambda: states(fleet) == ["ready", "starting"])
     assert sent(redis, fleet) == {old.url: "old-secret"}
     new.tell(status=200)
@@ -63,9 +63,9 @@ def test_a_replaced_server_keeps_its_key_until_it_has_drained(serving, admin, st
 
 def test_listing_a_server_again_while_it_serves_restores_its_key(serving, admin, until):
     fleet, old = serving
-    configure(admin, fleet, Choices(), source=Source(urls=[A]), upstream_keys=["new-secret"])
+    configure(admin, fleet, FleetSettings(), source=FleetSource(urls=[A]), upstream_keys=["new-secret"])
     until(lambda: states(fleet) == ["ready", "starting"])
-    configure(admin, fleet, Choices(), source=Source(urls=[old.url]))
+    configure(admin, fleet, FleetSettings(), source=FleetSource(urls=[old.url]))
     assert fleet.upstream_keys == {old.url: "old-secret"}
 
 
@@ -73,8 +73,8 @@ def test_listing_a_server_again_while_it_serves_restores_its_key(serving, admin,
 def test_an_update_that_is_undone_restores_the_key(serving, admin, stand_in, until, redis, server):
     fleet, old = serving
     url = old.url if server == "the same" else stand_in(key="another").url
-    source = Source(urls=[url], upstream_model="other")
-    configure(admin, fleet, Choices(), source=source, upstream_keys=["wrong-secret"])
+    source = FleetSource(urls=[url], upstream_model="other")
+    configure(admin, fleet, FleetSettings(), source=source, upstream_keys=["wrong-secret"])
 
     def is_undone():
         assert sent(redis, fleet) == {old.url: "old-secret"}
@@ -87,8 +87,8 @@ def test_an_update_that_is_undone_restores_the_key(serving, admin, stand_in, unt
 
 def test_a_key_that_is_changed_during_an_update_outlasts_its_undoing(serving, admin, redis):
     fleet, old = serving
-    configure(admin, fleet, Choices(), source=Source(upstream_model="other"))
-    assert configure(admin, fleet, Choices(), upstream_keys=["rotated"]) is None
+    configure(admin, fleet, FleetSettings(), source=FleetSource(upstream_model="other"))
+    assert configure(admin, fleet, FleetSettings(), upstream_keys=["rotated"]) is None
     reconcile(redis)
     assert fleet.as_before().upstream_keys == sent(redis, fleet) == {old.url: "rotated"}
 

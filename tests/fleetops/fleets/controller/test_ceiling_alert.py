@@ -1,15 +1,15 @@
 from fleetops.fleets.controller import ceiling_alert
 from fleetops.fleets.models import Alert
-from serving.policy.scaling import Memory, Promise, Readings, scale
+from serving.policy.scaling import ScalerState, ScalingConfig, ScalingMetrics, scale
 
-PROMISE = Promise(floor=2, ceiling=2, queue_target_s=1, slots=4, cold_start_s=1)
+PROMISE = ScalingConfig(floor=2, ceiling=2, queue_target_s=1, slots=4, cold_start_s=1)
 SERVED = {"ready": 2, "starting": 0, "seconds": 1, "answered": 8, "service_s": 8, "service_squares": 8}
-FLOOD = Readings(in_flight=8, queued=500, waited_s=9, arrived=200, admitted=8, late=192, **SERVED)
-CALM = Readings(in_flight=1, queued=0, arrived=1, admitted=1, **SERVED)
+FLOOD = ScalingMetrics(in_flight=8, queued=500, waited_s=9, arrived=200, admitted=8, late=192, **SERVED)
+CALM = ScalingMetrics(in_flight=1, queued=0, arrived=1, admitted=1, **SERVED)
 
 
 def test_it_ends_soon_after_the_last_late_request_though_the_average_is_still_high(fleet, redis):
-    memory, key = Memory(), ceiling_alert.RECENTLY_LATE + fleet.id
+    memory, key = ScalerState(), ceiling_alert.RECENTLY_LATE + fleet.id
 
     def is_raised_after(readings):
         verdict = scale(PROMISE, 2, readings, memory)

@@ -6,9 +6,9 @@ from django.db import OperationalError
 from fleetops.fleets.controller import heartbeat
 from fleetops.fleets.controller import reconcile as reconciling
 from fleetops.fleets.controller.autoscaler import MEMORIES, Autoscaler
-from fleetops.fleets.controller.dispatch import Orders
+from fleetops.fleets.controller.dispatch import Dispatcher
 from fleetops.fleets.controller.reconcile import reconcile
-from fleetops.fleets.controller.replica_set import Resizer
+from fleetops.fleets.controller.replica_set import ReplicaSetController
 from fleetops.fleets.decisions import decide
 from fleetops.fleets.lifecycle import add_fleet
 from fleetops.fleets.models import Alert, Fleet, Replica
@@ -16,7 +16,7 @@ from fleetops.fleets.proposals import Proposal
 from fleetops.sizing import tasks
 from fleetops.sizing.outcomes import publisher
 from fleetops.sizing.shapes import publisher as shape_publisher
-from serving.protocol.messages import State
+from serving.protocol.messages import ReplicaState
 from tests.support.fleets import alerts, in_rotation, states
 
 
@@ -47,9 +47,9 @@ def test_whichever_phase_fails_its_fleet_serves_on_and_the_others_are_resized(
     replica = failing.replicas.get()
     phases = [
         *((reconciling, name) for name in ("observe", "judge_update", "rotation_of", "note_what_runs")),
-        *((Orders, name) for name in ("start_and_stop", "want_standbys")),
+        *((Dispatcher, name) for name in ("start_and_stop", "want_standbys")),
         (Autoscaler, "size"),
-        (Resizer, "resize"),
+        (ReplicaSetController, "resize"),
         (reconciling, "publish_cold_starts"),
     ]
     for turn, phase in enumerate(phases, 1):
@@ -75,10 +75,10 @@ def test_a_drain_that_was_not_saved_is_not_carried_out(pair, redis, keeper, monk
 
     def resize(self, fleet, live, sized):
         for each in live:
-            each.state = State.DRAINING
+            each.state = ReplicaState.DRAINING
         raise ValueError
 
-    monkeypatch.setattr(Resizer, "resize", resize)
+    monkeypatch.setattr(ReplicaSetController, "resize", resize)
     reconcile(redis)
     assert len(in_rotation(redis, failing)) == 1
     assert [report.state for report in keeper.next_reports().values()] == ["ready"]

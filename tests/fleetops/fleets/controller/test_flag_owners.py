@@ -10,7 +10,7 @@ from fleetops.fleets.lifecycle import add_fleet
 from fleetops.fleets.models import Replica
 from fleetops.fleets.proposals import Proposal
 from serving.protocol import replica_flags
-from serving.protocol.replica_flags import MARKS, Mark
+from serving.protocol.replica_flags import MARKS, ReplicaFlag
 from serving.protocol.routing_table import COUNTS
 from tests.support.fleets import in_rotation, states
 from tests.support.waiting import wait_for
@@ -50,7 +50,7 @@ def test_a_former_owner_that_gets_no_orders_can_neither_set_renew_nor_clear_a_ma
     monkeypatch.setattr("serving.node.tasks.send", lambda node, told: None)
     Replica.objects.update(node="far")
     reconcile(redis)
-    replica_flags.put(redis, Mark.OUT, replica.id, 600)
+    replica_flags.put(redis, ReplicaFlag.OUT, replica.id, 600)
     before = redis.zrange(MARKS, 0, -1, withscores=True)
     for status, state in ((500, "ejected"), (200, "ready")):
         server.tell(models_status=status)

@@ -6,7 +6,7 @@ from django.db import OperationalError, connection
 from fleetops.beat import Beat, app
 from fleetops.fleets import tasks
 from fleetops.fleets.controller import heartbeat
-from fleetops.fleets.controller.locks import take_turn
+from fleetops.fleets.controller.locks import try_lock
 from fleetops.schedule import LEASE, PERIODS_S, RECONCILE
 
 
@@ -14,7 +14,7 @@ def test_nobody_else_works_during_a_turn_and_a_failed_one_is_given_up(committing
     done = []
 
     def try_elsewhere():
-        take_turn("control", lambda: done.append("other"), wait_s=0, silence_s=60)
+        try_lock("control", lambda: done.append("other"), wait_s=0, silence_s=60)
         connection.close()
 
     def work():
@@ -23,7 +23,7 @@ def test_nobody_else_works_during_a_turn_and_a_failed_one_is_given_up(committing
         done.append("own")
         raise OperationalError("The database has gone.")
 
-    take_turn("control", work, wait_s=0, silence_s=60)
+    try_lock("control", work, wait_s=0, silence_s=60)
     try_elsewhere()
     assert done == ["own", "other"]
 

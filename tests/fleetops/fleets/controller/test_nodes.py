@@ -8,7 +8,7 @@ from django.db.models import F
 
 from fleetops.access.models import Scope
 from fleetops.access.permissions import Denied
-from fleetops.fleets.configuration import Choices
+from fleetops.fleets.configuration import FleetSettings
 from fleetops.fleets.controller.nodes import UNWATCHED_FOR, set_drained
 from fleetops.fleets.controller.reconcile import reconcile, record_shutdown
 from fleetops.fleets.lifecycle import add_fleet
@@ -101,7 +101,9 @@ def test_commands_go_only_to_nodes_that_allow_them_and_take_free_gpus(admin, add
     pretend_gpus(monkeypatch, 3)
     add_node("wary", allow_commands=False)
     until(lambda: Node.objects.count() == 2)
-    fleet = add_fleet(admin, "chat", Proposal(2, "Why"), command=paced_command(), choices=Choices(gpus=2))
+    fleet = add_fleet(
+        admin, "chat", Proposal(2, "Why"), command=paced_command(), choices=FleetSettings(gpus=2)
+    )
     until(lambda: spread(fleet) == {"local ready": 1})
     assert "local has 1 of its 3 GPUs free; wary was started without --allow-commands" in alerts(fleet)
 

@@ -7,7 +7,7 @@ import pytest
 from django.db.models import F
 from django.utils import timezone
 
-from fleetops.fleets.configuration import Choices, configure
+from fleetops.fleets.configuration import FleetSettings, configure
 from fleetops.fleets.controller import dispatch
 from fleetops.fleets.controller.dispatch import DRAIN_DEADLINE
 from fleetops.fleets.controller.reconcile import reconcile
@@ -20,7 +20,7 @@ from fleetops.fleets.status import status_of
 from fleetops.record.models import Entry, Kind
 from serving.node import tasks
 from serving.protocol import routing_table
-from serving.protocol.messages import State, Task
+from serving.protocol.messages import ReplicaState, Task
 from serving.system.processes import KnownProcess
 from tests.support.fleets import alerts, in_rotation, published, states
 from tests.support.waiting import wait_for
@@ -72,7 +72,7 @@ def test_new_settings_replace_the_replicas_without_dropping_below_the_decision(
 ):
     fleet = launched(2)
     until(lambda: states(fleet) == ["ready"] * 2)
-    configure(admin, fleet, Choices(**{setting: value}))
+    configure(admin, fleet, FleetSettings(**{setting: value}))
 
     def replaced():
         assert len(in_rotation(redis, fleet)) in (2, 3)
@@ -227,7 +227,7 @@ def test_a_server_is_probed_with_its_own_key_and_task(admin, stand_in, until, re
     with monkeypatch.context() as patch:
         patch.setattr(timezone, "now", lambda: later)
         until(lambda: published(redis, fleet).down)
-    configure(admin, fleet, Choices(), upstream_keys=["theirs\r\n"])
+    configure(admin, fleet, FleetSettings(), upstream_keys=["theirs\r\n"])
     until(lambda: states(fleet) == ["ready"])
     assert not any("theirs" in str(entry.content) for entry in Entry.objects.all())
 
@@ -249,7 +249,7 @@ def test_a_replica_that_is_killed_as_it_drains_has_failed(launched, keeper, unti
     fleet = launched(1)
     until(lambda: states(fleet) == ["ready"])
     replica = fleet.replicas.get()
-    replica.move_to(State.DRAINING, "Its node is drained.")
+    replica.move_to(ReplicaState.DRAINING, "Its node is drained.")
     KnownProcess.of(replica.pid).send(signal.SIGKILL)
     keeper.reaches("stopped", replica.id)
     until(lambda: fleet.replicas.filter(id=replica.id, state="stopped", failed=True).exists())

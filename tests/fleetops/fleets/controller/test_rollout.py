@@ -1,9 +1,9 @@
 import pytest
 
 from fleetops.errors import Refusal
-from fleetops.fleets.backends.replica_spec import recipe_of
-from fleetops.fleets.backends.source import Source
-from fleetops.fleets.configuration import Choices, configure
+from fleetops.fleets.backends.replica_spec import replica_spec_of
+from fleetops.fleets.backends.source import FleetSource
+from fleetops.fleets.configuration import FleetSettings, configure
 from fleetops.fleets.controller.reconcile import reconcile
 from fleetops.fleets.decisions import decide
 from fleetops.fleets.lifecycle import add_fleet
@@ -26,7 +26,7 @@ def rolls(until, redis):
             fleet.refresh_from_db()
             assert len(in_rotation(redis, fleet)) >= least
             running = list(fleet.replicas.live().values_list("state", "digest"))
-            return not fleet.previous and running == [("ready", recipe_of(fleet).digest)] * count
+            return not fleet.previous and running == [("ready", replica_spec_of(fleet).digest)] * count
 
         until(is_done)
 
@@ -36,8 +36,8 @@ def rolls(until, redis):
 def test_a_fleet_rolls_from_one_engine_to_the_next(launched, rolls, admin, stand_in, tmp_path):
     rolls(fleet := launched(2), 2, least=0)
     servers, other = [stand_in().url, stand_in().url], str(empty_model(tmp_path / "other"))
-    for source in (Source(command=paced_command()), Source(urls=servers), Source(model=other)):
-        configure(admin, fleet, Choices(), source=source)
+    for source in (FleetSource(command=paced_command()), FleetSource(urls=servers), FleetSource(model=other)):
+        configure(admin, fleet, FleetSettings(), source=source)
         rolls(fleet, 2, least=2)
     assert fleet.replicas.count() == 8
     assert not any("paced_replica" in str(entry.content) for entry in Entry.objects.all())
@@ -46,12 +46,12 @@ def test_a_fleet_rolls_from_one_engine_to_the_next(launched, rolls, admin, stand
 def test_new_files_in_the_same_folder_are_an_update(launched, rolls, admin):
     rolls(fleet := launched(1), 1, least=0)
     with pytest.raises(Refusal, match="changes nothing"):
-        configure(admin, fleet, Choices(), source=Source(model=fleet.model))
+        configure(admin, fleet, FleetSettings(), source=FleetSource(model=fleet.model))
     with open(f"{fleet.model}/config.json", "a") as config:  # noqa: PTH123
         config.write("\n")
-    assert configure(admin, fleet, Choices(), source=Source(model=fleet.model)).content["changed"] == [
-        "model"
-    ]
+    assert configure(admin, fleet, FleetSettings(), source=FleetSource(model=fleet.model)).content[
+        "changed"
+    ] == ["model"]
     rolls(fleet, 1, least=1)
     assert fleet.replicas.count() == 2
 
@@ -61,7 +61,9 @@ def test_an_update_that_cannot_start_is_undone_and_the_old_kind_carries_the_load
 ):
     rolls(fleet := launched(1), 1, least=0)
     old, model = fleet.replicas.get(), fleet.model
-    configure(admin, fleet, Choices(slots=3), source=Source(model=str(empty_model(tmp_path / "broken"))))
+    configure(
+        admin, fleet, FleetSettings(slots=3), source=FleetSource(model=str(empty_model(tmp_path / "broken")))
+    )
     decide(admin, fleet, Proposal(2, "More, meanwhile"))
     rolls(fleet, 2, least=1)
     assert (fleet.model, fleet.slots, fleet.replicas.live().first()) == (model, 8, old)
@@ -75,7 +77,7 @@ def test_an_update_of_a_sleeping_fleet_is_tried_at_once(launched, rolls, admin, 
     decide(admin, fleet, Proposal(0, "Off"))
     until(lambda: states(fleet) == [])
     decide(admin, fleet, Proposal(0, "Asleep", ceiling=2))
-    configure(admin, fleet, Choices(), source=Source(model=str(empty_model(tmp_path / "broken"))))
+    configure(admin, fleet, FleetSettings(), source=FleetSource(model=str(empty_model(tmp_path / "broken"))))
     until(lambda: "undone" in alerts(fleet))
 
 
@@ -84,14 +86,19 @@ def test_with_no_spare_device_an_update_waits_until_old_may_go_before_new(
     admin, rolls, until, monkeypatch, works
 ):
     pretend_gpus(monkeypatch, 3)
-    fleet = add_fleet(admin, "chat", Proposal(3, "Why"), command=paced_command(), choices=Choices(gpus=1))
+    fleet = add_fleet(
+        admin, "chat", Proposal(3, "Why"), command=paced_command(), choices=FleetSettings(gpus=1)
+    )
     rolls(fleet, 3, least=0)
     configure(
-        admin, fleet, Choices(), source=Source(command=paced_command(token_s=0) if works else "false {port}")
+        admin,
+        fleet,
+        FleetSettings(),
+        source=FleetSource(command=paced_command(token_s=0) if works else "false {port}"),
     )
     until(lambda: "--roll old-first" in alerts(fleet))
     assert (states(fleet), fleet.replicas.count()) == (["ready"] * 3, 3)
-    configure(admin, fleet, Choices(roll="old-first"))
+    configure(admin, fleet, FleetSettings(roll="old-first"))
     rolls(fleet, 3, least=2)
     assert ("undone" in alerts(fleet), fleet.replicas.count()) == (not works, 6)
 
@@ -99,11 +106,11 @@ def test_with_no_spare_device_an_update_waits_until_old_may_go_before_new(
 @pytest.mark.parametrize(("gpus", "taken"), [(2, 1), (1, 2)], ids=["a spare device", "it could never fit"])
 def test_old_does_not_go_first_where_that_gains_nothing(admin, rolls, until, redis, monkeypatch, gpus, taken):
     pretend_gpus(monkeypatch, gpus)
-    choices = Choices(gpus=1, roll="old-first")
+    choices = FleetSettings(gpus=1, roll="old-first")
     fleet = add_fleet(admin, "chat", Proposal(1, "Why"), command=paced_command(), choices=choices)
     rolls(fleet, 1, least=0)
     old = in_rotation(redis, fleet)
-    configure(admin, fleet, Choices(gpus=taken), source=Source(command=paced_command(start_s=600)))
+    configure(admin, fleet, FleetSettings(gpus=taken), source=FleetSource(command=paced_command(start_s=600)))
     until(lambda: "No node has room" in alerts(fleet) or states(fleet) == ["ready", "starting"])
     for _ in range(3):
         reconcile(redis)
@@ -117,8 +124,8 @@ def test_a_listed_server_is_swapped_for_another_but_the_list_must_cover_the_deci
     fleet = add_fleet(admin, "chat", Proposal(2, "Why"), urls=[first, second])
     until(lambda: states(fleet) == ["ready"] * 2)
     with pytest.raises(Refusal, match="Decide on fewer first"):
-        configure(admin, fleet, Choices(), source=Source(urls=[third]))
-    configure(admin, fleet, Choices(), source=Source(urls=[first, third]))
+        configure(admin, fleet, FleetSettings(), source=FleetSource(urls=[third]))
+    configure(admin, fleet, FleetSettings(), source=FleetSource(urls=[first, third]))
 
     def swapped():
         assert len(in_rotation(redis, fleet)) == 2

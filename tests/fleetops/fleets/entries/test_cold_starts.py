@@ -3,7 +3,7 @@ from datetime import timedelta
 import pytest
 from django.utils import timezone
 
-from fleetops.fleets.backends.replica_spec import recipe_of
+from fleetops.fleets.backends.replica_spec import replica_spec_of
 from fleetops.fleets.entries.cold_starts import QUIET_FOR, publish_cold_starts
 from fleetops.record.models import Entry, Kind
 
@@ -23,7 +23,9 @@ def start(fleet, monkeypatch):
                 "phases": {"placement": 0.1, "imports": None},
             }
             facts = facts if seconds else {"failed": True}
-            fleet.replicas.create(setup=recipe_of(fleet).setup, unpublished=True, ordered_at=now[0], **facts)
+            fleet.replicas.create(
+                setup=replica_spec_of(fleet).setup, unpublished=True, ordered_at=now[0], **facts
+            )
         now[0] += timedelta(seconds=1)
         publish_cold_starts(fleet, [])
         return [entry.content for entry in Entry.objects.filter(body__kind=Kind.COLD_START).order_by("seq")]

@@ -5,7 +5,7 @@ import pytest
 from fleetops.access.models import Scope
 from fleetops.access.permissions import Denied
 from fleetops.errors import Refusal
-from fleetops.fleets.configuration import Choices, configure
+from fleetops.fleets.configuration import FleetSettings, configure
 from fleetops.fleets.entries.notes import Note, respond, write_lesson
 from fleetops.record.models import Kind
 from tests.support.records import add_samples
@@ -47,5 +47,5 @@ def test_an_outcome_checks_a_decision(admin, fleet):
 
 
 def test_a_reply_to_a_withheld_entry_is_withheld_though_the_fleet_is_public_now(admin, make_fleet):
-    configure(admin, make_fleet("chat", level="private"), Choices(level="lessons"))
+    configure(admin, make_fleet("chat", level="private"), FleetSettings(level="lessons"))
     assert [respond(admin, Kind.REPLY, seq, Note("Text")).body.public for seq in (3, 4)] == [False, True]

@@ -7,7 +7,13 @@ from django.utils import timezone
 from fleetops.fleets.metrics import arrivals, retention, rollups
 from fleetops.fleets.metrics.samples import summarize, take_samples
 from fleetops.fleets.models import Fleet
-from serving.router.metrics.meter import SERVICES_SAMPLED, FleetReading, Reading, Service, Tally
+from serving.router.metrics.meter import (
+    SERVICES_SAMPLED,
+    FleetReading,
+    MeterReading,
+    RequestCounts,
+    RequestSample,
+)
 from serving.router.metrics.outbox import READINGS
 
 HOUR = timedelta(hours=1)
@@ -21,7 +27,9 @@ def ago(monkeypatch):
 
 
 def leave(redis, fleet, since, until, **counted):
-    redis.rpush(READINGS, msgspec.json.encode(Reading(since, until, {fleet.id: FleetReading(**counted)})))
+    redis.rpush(
+        READINGS, msgspec.json.encode(MeterReading(since, until, {fleet.id: FleetReading(**counted)}))
+    )
 
 
 def empty_sample(fleet, at):
@@ -35,10 +43,10 @@ def test_utilization_is_busy_over_ready_slot_seconds(fleet, redis, ago):
     first = fleet.replicas.order_by("ordered_at", "ready_at", "-left_at").filter(left_at=None).first().id
     fleet.replicas.create()
     for tallies in (
-        {first: Tally(busy_slot_s=30, queue_times={"5": 4}, latencies={"9": 4}, completion_tokens=8)},
+        {first: RequestCounts(busy_slot_s=30, queue_times={"5": 4}, latencies={"9": 4}, completion_tokens=8)},
         {
-            first: Tally(busy_slot_s=10, queue_times={"5": 5}, latencies={"9": 5}),
-            "": Tally(queue_times={"700": 1}, errors={"hung_up": 1}),
+            first: RequestCounts(busy_slot_s=10, queue_times={"5": 5}, latencies={"9": 5}),
+            "": RequestCounts(queue_times={"700": 1}, errors={"hung_up": 1}),
         },
     ):
         leave(redis, fleet, ago(2).timestamp(), ago(1).timestamp(), replicas=tallies)
@@ -83,7 +91,7 @@ def test_readings_that_have_waited_go_back_to_their_own_time(fleet, redis, ago):
     empty_sample(fleet, ago(600))
     for age_s, requests in ((500, 3), (200, 4)):
         at = ago(age_s).timestamp()
-        leave(redis, fleet, at - 1, at, replicas={"": Tally(queue_times={"5": requests})})
+        leave(redis, fleet, at - 1, at, replicas={"": RequestCounts(queue_times={"5": requests})})
     take_samples(redis)
     steps = rollups.timeline(fleet.id, [ago(s).timestamp() for s in (550, 450, 250, 150, 0)], rollups.SAMPLES)
     assert [None if each.is_gap else each.requests for each in steps] == [3, None, 4, None]
@@ -97,7 +105,13 @@ def test_a_late_reading_turns_a_silent_sample_into_measured_time(fleet, redis, a
     empty_sample(fleet, ago(0))
     rollups.roll_up()
     for _ in range(2):
-        leave(redis, fleet, ago(101).timestamp(), ago(100).timestamp(), replicas={"": Tally(busy_slot_s=10)})
+        leave(
+            redis,
+            fleet,
+            ago(101).timestamp(),
+            ago(100).timestamp(),
+            replicas={"": RequestCounts(busy_slot_s=10)},
+        )
         take_samples(redis)
     [sampled] = rollups.timeline(fleet.id, [ago(200).timestamp(), ago(0).timestamp()], rollups.SAMPLES)
     for each in (sampled, rollups.all_time([fleet.id])[fleet.id]):
@@ -115,7 +129,7 @@ def test_traffic_keeps_each_seconds_arrivals_its_gaps_and_a_bounded_sample(fleet
     start = (int(timezone.now().timestamp()) // arrivals.BLOCK_S - 1) * arrivals.BLOCK_S
     Fleet.objects.update(created_at=timezone.now() - HOUR)
     for lots in (range(0, 1000, 2), range(1, 1000, 2)):
-        services = [Service(lot / 1000, start, 1000, lot, 20, 5000, 3) for lot in lots]
+        services = [RequestSample(lot / 1000, start, 1000, lot, 20, 5000, 3) for lot in lots]
         leave(redis, fleet, start - 1, start + 2, arrivals={start - 1: 1, start: 300}, services=services)
         take_samples(redis)
     [(_, before), (started_at, block)] = arrivals.blocks(fleet, timezone.now() - HOUR, timezone.now())

@@ -6,8 +6,8 @@ import pytest
 from fleetops.errors import Refusal
 from fleetops.sizing.advice import messages
 from fleetops.sizing.advice.advisor import advise
-from fleetops.sizing.advice.inputs import Known, basis_of
-from fleetops.sizing.advice.options import Question
+from fleetops.sizing.advice.inputs import FleetFacts, inputs_of
+from fleetops.sizing.advice.options import AdviceOptions
 from fleetops.sizing.advice.results import Plan
 from fleetops.sizing.advice.search import least
 from fleetops.sizing.simulation.fleet_model import Size
@@ -20,8 +20,8 @@ PEAKY, FLAT = rates(swell(1, 14, 120), 60), rates([8] * 120, 60)
 
 
 def advice_on(trace, present=None, **asked):
-    question = Question(**{"cold_start_s": 10} | asked)
-    return advise(basis_of(trace, question, Known("chat", CYCLE_S, present=present)), question)
+    question = AdviceOptions(**{"cold_start_s": 10} | asked)
+    return advise(inputs_of(trace, question, FleetFacts("chat", CYCLE_S, present=present)), question)
 
 
 @pytest.fixture(scope="module")
@@ -72,8 +72,10 @@ def test_a_saving_that_misses_the_target_is_not_called_nothing():
 
 
 def test_traffic_that_never_stops_is_not_told_to_scale_to_zero():
-    question = Question(slots=4)
-    advice = advise(basis_of(rates([0.15] * 84 + list(swell(0.15, 1.8, 60))), question, Known()), question)
+    question = AdviceOptions(slots=4)
+    advice = advise(
+        inputs_of(rates([0.15] * 84 + list(swell(0.15, 1.8, 60))), question, FleetFacts()), question
+    )
     assert (advice.recommended, advice.choice.floor) == (Plan.HYBRID, 1)
     assert advice.choice.replica_hours == advice.option(Plan.FULL).replica_hours
 
@@ -96,7 +98,7 @@ def test_each_assumption_is_named_until_it_is_given():
 
 def test_a_mean_request_is_that_of_the_requests_and_not_of_the_hours():
     trace = rates([9, 1], output_tokens=np.array([100.0, 1100.0]))
-    basis = basis_of(trace, Question(), Known(slots=8))
+    basis = inputs_of(trace, AdviceOptions(), FleetFacts(slots=8))
     assert basis.system.pace.output_tokens == pytest.approx(200)
     assert basis.sources == ("A replica serves 8 at once, as the fleet is configured (--slots).",)
 

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from fleetops.errors import Refusal
 from fleetops.sizing.importers import request_log
-from fleetops.sizing.importers.hints import Traffic
+from fleetops.sizing.importers.hints import TrafficKind
 from fleetops.sizing.traffic.trace import Gauge
 from tests.support.traffic_files import START, assert_same, log_at
 
@@ -134,7 +134,7 @@ def test_a_log_with_a_count_in_each_row_is_not_taken_for_a_series(read):
     text = "time,requests\n1.2,1\n1.9,1\n9.9,1\n10.1,1\n13,1\n"
     with pytest.raises(Refusal, match=r"uneven times.*--means requests"):
         read(text)
-    assert read(text, means=((None, Traffic.REQUESTS),)).total == 5
+    assert read(text, means=((None, TrafficKind.REQUESTS),)).total == 5
 
 
 def test_rows_can_be_chosen_by_a_label(read):

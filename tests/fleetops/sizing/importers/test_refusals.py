@@ -9,7 +9,7 @@ from benchmarks.fuzzing.caps import memory_capped, time_capped
 from fleetops.cli.flags.traffic_files import add_hints, hints_in
 from fleetops.errors import Refusal
 from fleetops.sizing.importers import Hints, read_traffic, source
-from fleetops.sizing.importers.hints import Traffic
+from fleetops.sizing.importers.hints import TrafficKind
 from fleetops.sizing.traffic.trace import Gauge
 from tests.support.traffic_files import log_at, table
 
@@ -127,5 +127,8 @@ def test_flags_become_hints():
     assert hints(
         "--means rate --means up{a=b}=READY --month-first --decimal comma --time-marks start --time-zone UTC"
     ) == Hints(
-        means=((None, Traffic.RATE), ("up{a=b}", Gauge.READY)), day_first=False, decimal=",", time_ends=False
+        means=((None, TrafficKind.RATE), ("up{a=b}", Gauge.READY)),
+        day_first=False,
+        decimal=",",
+        time_ends=False,
     )

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from benchmarks.fuzzing.caps import time_capped
 from fleetops.errors import Refusal
-from fleetops.sizing.importers.hints import Traffic
+from fleetops.sizing.importers.hints import TrafficKind
 from fleetops.sizing.traffic.trace import Gauge
 from tests.support.traffic_files import START, assert_same, log_at, table
 
@@ -114,13 +114,13 @@ def test_a_series_that_is_not_traffic_is_described_and_can_be_named(read):
     )
     with pytest.raises(Refusal, match=r"2 series .*mode=idle}' \(0.5 to 0.75\).*--means.*--series"):
         read(text)
-    assert_array_equal(read(text, means=((None, Traffic.RATE),), series=("mode=user",)).counts, [60, 120])
+    assert_array_equal(read(text, means=((None, TrafficKind.RATE),), series=("mode=user",)).counts, [60, 120])
 
 
 def test_unlike_columns_are_not_added_up(read):
     text = table("timestamp, utilization.gpu [%], memory.used [MiB]", [" 5 %", " 9 %"], [" 1 MiB", " 7 MiB"])
     with pytest.raises(Refusal, match=r"'utilization.gpu \[%\]' \(5 to 9\).*COLUMN=KIND"):
-        read(text, means=((None, Traffic.RATE),))
+        read(text, means=((None, TrafficKind.RATE),))
     assert list(read(text, means=(("memory.used", Gauge.READY),)).gauges[Gauge.READY]) == [1, 7]
 
 
@@ -193,9 +193,9 @@ def test_tokens_at_even_intervals_are_not_taken_for_single_requests(read):
     text = table("time,n,prompt_tokens", [10, 40, 30], [1000, 4400, 2700])
     with pytest.raises(Refusal, match=r"line 2: .*evenly spaced.*--means requests.*COLUMN=count"):
         read(text)
-    assert read(text, means=((None, Traffic.REQUESTS),)).total == 3
-    assert read(text, means=((None, Traffic.COUNT),)).total == 80
-    assert read(text, means=(("n", Traffic.COUNT),)).total == 80
+    assert read(text, means=((None, TrafficKind.REQUESTS),)).total == 3
+    assert read(text, means=((None, TrafficKind.COUNT),)).total == 80
+    assert read(text, means=(("n", TrafficKind.COUNT),)).total == 80
     assert read(table("time,ready,prompt_tokens", [1, 2, 3], [9, 9, 9])).known_s == 0
 
 
@@ -203,7 +203,7 @@ def test_series_that_lie_one_below_another_are_named(read):
     text = table("time,metric,value", ["requests"] * 2, [1, 2]) + table("", ["latency"] * 2, [9, 9])
     with pytest.raises(Refusal, match=r"'latency', 'requests' add up, unless --series metric=VALUE"):
         read(text)
-    assert read(text, means=((None, Traffic.COUNT),), series=("metric=requests",)).total == 3
+    assert read(text, means=((None, TrafficKind.COUNT),), series=("metric=requests",)).total == 3
 
 
 @pytest.mark.parametrize("name", ["No. of requests", "# of requests", "Sum of Requests", "Count of calls"])

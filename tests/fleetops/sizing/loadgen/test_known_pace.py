@@ -7,9 +7,9 @@ from contextlib import nullcontext
 import pytest
 
 from fleetops.sizing.loadgen import profiling
-from fleetops.sizing.loadgen.client import Fate, Manner, Server
-from fleetops.sizing.loadgen.profiling import Plan, profile
-from serving.paced import Batch
+from fleetops.sizing.loadgen.client import RequestOutcome, RequestStyle, TargetServer
+from fleetops.sizing.loadgen.profiling import ProfilePlan, profile
+from serving.paced import SharedBatch
 from serving.protocol.messages import Task
 
 FIXED_S, PROMPT_TOKEN_S, OUTPUT_TOKEN_S = 0.02, 0.0005, 0.01
@@ -18,10 +18,10 @@ FIXED_S, PROMPT_TOKEN_S, OUTPUT_TOKEN_S = 0.02, 0.0005, 0.01
 class Replica:
     """In a client's place."""
 
-    server, manner, generates = Server("", model="paced"), Manner(Task.GENERATE, ""), True
+    server, manner, generates = TargetServer("", model="paced"), RequestStyle(Task.GENERATE, ""), True
 
     def __init__(self, slowdown, room):
-        self.batch, self.hindrance = Batch(slowdown, room), 1
+        self.batch, self.hindrance = SharedBatch(slowdown, room), 1
 
     async def ask(self, result):
         sent_at = time.monotonic()
@@ -32,7 +32,11 @@ class Replica:
             await self.batch.until(
                 began + self.hindrance * (reading_s + OUTPUT_TOKEN_S * result.output_tokens)
             )
-        result.fate, result.latency_s, result.counted = Fate.ANSWERED, time.monotonic() - sent_at, True
+        result.fate, result.latency_s, result.counted = (
+            RequestOutcome.ANSWERED,
+            time.monotonic() - sent_at,
+            True,
+        )
         return result
 
 
@@ -56,7 +60,7 @@ def make_replica(monkeypatch):
 
 
 def test_it_recovers_the_pace_and_stops_on_the_plateau(make_replica):
-    pace = profile(make_replica(0.1).server, Plan()).pace
+    pace = profile(make_replica(0.1).server, ProfilePlan()).pace
     times_s = (pace.fixed_s, pace.prompt_token_s, pace.output_token_s)
     assert times_s == pytest.approx((FIXED_S, PROMPT_TOKEN_S, OUTPUT_TOKEN_S), rel=0.01)
     assert dict(pace.slowdown) == pytest.approx({2**n: 1 + 0.1 * (2**n - 1) for n in range(7)}, rel=0.01)
@@ -64,12 +68,12 @@ def test_it_recovers_the_pace_and_stops_on_the_plateau(make_replica):
 
 
 def test_it_finds_how_many_a_server_runs_at_once(make_replica):
-    found = profile(make_replica(0.02, room=6).server, Plan())
+    found = profile(make_replica(0.02, room=6).server, ProfilePlan())
     assert (found.slots, found.why_slots) == (6, "The server runs 6 at once, and any more wait inside it.")
 
 
 def test_it_says_when_time_ran_out_before_the_plateau(make_replica):
-    found = profile(make_replica(0).server, Plan(limit_s=10))
+    found = profile(make_replica(0).server, ProfilePlan(limit_s=10))
     assert time.monotonic() <= 10.01
     assert "more may be better. There was no time" in found.why_slots
 
@@ -77,6 +81,6 @@ def test_it_says_when_time_ran_out_before_the_plateau(make_replica):
 def test_a_slow_start_is_reported_and_does_not_set_the_pace(make_replica):
     replica = make_replica(0.1)
     replica.hindrance = 3
-    pace = profile(replica.server, Plan(), lambda _: setattr(replica, "hindrance", 1)).pace
+    pace = profile(replica.server, ProfilePlan(), lambda _: setattr(replica, "hindrance", 1)).pace
     assert pace.output_token_s == pytest.approx(OUTPUT_TOKEN_S, rel=0.01)
     assert "swung by a factor of 3.0" in pace.assumptions[0]

@@ -2,12 +2,12 @@ import pytest
 
 from fleetops.errors import Refusal
 from fleetops.sizing.loadgen import profiling
-from fleetops.sizing.loadgen.client import Server
-from fleetops.sizing.loadgen.profiling import Plan, profile
+from fleetops.sizing.loadgen.client import TargetServer
+from fleetops.sizing.loadgen.profiling import ProfilePlan, profile
 from serving.protocol.messages import Task
 from tests.support.paced import running_paced
 
-SMALL = Plan(prompt_tokens=20, output_tokens=4, max_concurrency=2)
+SMALL = ProfilePlan(prompt_tokens=20, output_tokens=4, max_concurrency=2)
 
 
 @pytest.fixture(autouse=True)
@@ -18,7 +18,7 @@ def short_windows(monkeypatch):
 
 def test_a_real_servers_tokens_are_counted_and_timed():
     with running_paced("--prompt-token-s 0.0001 --output-token-s 0.01") as url:
-        found = profile(Server(url), SMALL)
+        found = profile(TargetServer(url), SMALL)
     alone = found.levels[0]
     assert (found.pace.prompt_tokens, found.pace.output_tokens) == (20, 4)
     assert alone.latency_s >= alone.first_token_s >= 0.012
@@ -26,7 +26,9 @@ def test_a_real_servers_tokens_are_counted_and_timed():
 
 def test_it_never_passes_the_most_concurrency_and_begins_each_prompt_differently(stand_in):
     server, prompts = stand_in(token_s=0.005), []
-    found = profile(Server(server.url), SMALL, lambda _: prompts.append(server.seen["body"]["messages"]))
+    found = profile(
+        TargetServer(server.url), SMALL, lambda _: prompts.append(server.seen["body"]["messages"])
+    )
     assert [each.concurrency for each in found.levels] == [1, 2]
     assert server.seen["peak"] <= 2
     assert prompts[0] != prompts[1]
@@ -42,13 +44,13 @@ def test_it_never_passes_the_most_concurrency_and_begins_each_prompt_differently
     ],
 )
 def test_it_finds_how_a_server_wants_to_be_asked(stand_in, behaviour, task):
-    found = profile(Server(stand_in(**behaviour).url), SMALL)
+    found = profile(TargetServer(stand_in(**behaviour).url), SMALL)
     assert (found.model, found.task) == ("paced", task)
 
 
 def test_a_server_that_fails_under_load_keeps_what_was_measured(stand_in):
     server = stand_in()
-    found = profile(Server(server.url), SMALL, lambda _: server.tell(status=503, error="Too busy."))
+    found = profile(TargetServer(server.url), SMALL, lambda _: server.tell(status=503, error="Too busy."))
     assert found.slots == 1
     assert "With 2 at once, a request went unanswered. 503" in found.why_slots
     assert any("only requests alone" in each for each in found.pace.assumptions)
@@ -65,9 +67,9 @@ def test_a_server_that_fails_under_load_keeps_what_was_measured(stand_in):
 )
 def test_a_server_that_cannot_be_measured_is_refused_with_the_cause(stand_in, behaviour, cause):
     with pytest.raises(Refusal, match=cause):
-        profile(Server(stand_in(**behaviour).url), SMALL)
+        profile(TargetServer(stand_in(**behaviour).url), SMALL)
 
 
 def test_a_server_that_hangs_is_given_up_at_the_limit(stand_in):
     with pytest.raises(Refusal, match="too few requests"):
-        profile(Server(stand_in(hang_at=0).url), Plan(limit_s=0.2))
+        profile(TargetServer(stand_in(hang_at=0).url), ProfilePlan(limit_s=0.2))

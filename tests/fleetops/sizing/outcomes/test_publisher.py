@@ -5,18 +5,18 @@ import pytest
 from django.utils import timezone
 
 from fleetops.errors import Refusal
-from fleetops.fleets.configuration import Choices, configure
+from fleetops.fleets.configuration import FleetSettings, configure
 from fleetops.fleets.decisions import decide
 from fleetops.fleets.entries import redaction
 from fleetops.fleets.proposals import Proposal
 from fleetops.record import log
 from fleetops.sizing.advice import messages
-from fleetops.sizing.advice.options import Question
-from fleetops.sizing.advice.runs import consult, forget_old
+from fleetops.sizing.advice.options import AdviceOptions
+from fleetops.sizing.advice.runs import create_run, forget_old
 from fleetops.sizing.models import Check
 from fleetops.sizing.outcomes.findings import finding_for, period_of
 from fleetops.sizing.outcomes.publisher import publish_outcomes
-from fleetops.sizing.outcomes.verdict import Figures, cause_of_miss, judge
+from fleetops.sizing.outcomes.verdict import OutcomeFigures, cause_of_miss, judge
 from fleetops.sizing.traffic.imports import import_traffic
 from fleetops.sizing.traffic.store import store
 from tests.support.commands import run
@@ -35,7 +35,7 @@ def advised(admin, make_observed, began):
     """A fleet whose decision follows advice on an hour of traffic that two replicas serve."""
     fleet = make_observed(replicas=5, cycle_s=3600)
     store(fleet, rates([5] * 60, 60, began - HOUR, ready=5, service_time=2, late_share=0))
-    advice = consult(fleet, Question(service_time_s=2))
+    advice = create_run(fleet, AdviceOptions(service_time_s=2))
     assert str(advice.choice.size) == "fixed at 2"
     decide(admin, fleet, messages.proposal(advice, advice.choice))
     return fleet
@@ -105,7 +105,7 @@ def test_longer_answers_are_a_change_of_traffic(advised, began):
 
 
 def test_another_model_is_not_the_simulators_fault(admin, advised, began):
-    configure(admin, advised, Choices(model_name="a larger one"))
+    configure(admin, advised, FleetSettings(model_name="a larger one"))
     assert then(advised, began, ready=2, late_share=0.5)["cause"] == "configuration"
 
 
@@ -146,7 +146,7 @@ def test_advice_cannot_be_named_for_figures_that_it_did_not_predict(admin, advis
 
 
 def test_advice_is_kept_for_as_long_as_a_decision_names_it(advised, began):
-    consult(advised, Question(service_time_s=2))
+    create_run(advised, AdviceOptions(service_time_s=2))
     forget_old(began + timedelta(days=200))
     assert advised.consultations.get().advice["id"] == advised.latest_decision().advice
 
@@ -172,7 +172,7 @@ def test_advice_is_kept_for_as_long_as_a_decision_names_it(advised, began):
     ],
 )
 def test_the_target_and_the_prediction_are_judged_apart(predicted, actual, answers):
-    assert tuple(vars(judge(Figures(*predicted), Figures(*actual))).values()) == answers
+    assert tuple(vars(judge(OutcomeFigures(*predicted), OutcomeFigures(*actual))).values()) == answers
 
 
 def test_running_at_the_predicted_size_with_most_requests_late_is_wrong(make_observed, began, client):
@@ -244,9 +244,9 @@ def test_a_temporary_decision_is_checked_when_it_ends(admin, advised, began):
 
 def test_a_withheld_or_redacted_decision_is_not_given_away(admin, advised, began):
     proposal = Proposal(2, "Secret.", expected_replicas=2)
-    configure(admin, advised, Choices(level="private"))
+    configure(admin, advised, FleetSettings(level="private"))
     withheld = decide(admin, advised, proposal)
-    configure(admin, advised, Choices(level="lessons"))
+    configure(admin, advised, FleetSettings(level="lessons"))
     assert then(advised, began, ready=2, late_share=0)
     assert not Check.objects.get(decision=withheld).entry.body.public
     redacted = decide(admin, advised, replace(proposal, why="Wrongly said."))
@@ -255,13 +255,15 @@ def test_a_withheld_or_redacted_decision_is_not_given_away(admin, advised, began
 
 
 def test_small_misses_that_add_up_are_blamed_on_the_larger():
-    assert cause_of_miss(Figures(10), Figures(10.8), Figures(11.2)) == "traffic"
-    assert cause_of_miss(Figures(10), Figures(10.3), Figures(11.2)) == "model"
-    assert cause_of_miss(Figures(10), Figures(), Figures(12)) is None
+    assert cause_of_miss(OutcomeFigures(10), OutcomeFigures(10.8), OutcomeFigures(11.2)) == "traffic"
+    assert cause_of_miss(OutcomeFigures(10), OutcomeFigures(10.3), OutcomeFigures(11.2)) == "model"
+    assert cause_of_miss(OutcomeFigures(10), OutcomeFigures(), OutcomeFigures(12)) is None
 
 
 def test_a_model_that_foresees_the_miss_on_the_traffic_that_came_is_not_blamed():
-    assert cause_of_miss(Figures(2, 99.05), Figures(2, 98.9), Figures(2, 98)) == "traffic"
+    assert (
+        cause_of_miss(OutcomeFigures(2, 99.05), OutcomeFigures(2, 98.9), OutcomeFigures(2, 98)) == "traffic"
+    )
 
 
 def test_running_at_the_decided_size_does_not_show_that_the_target_was_kept(advised, began):

@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 
-from fleetops.sizing.performance.fitting import fit_pace, timings_in
-from fleetops.sizing.performance.replica_model import Pace
+from fleetops.sizing.performance.fitting import fit_replica_model, timings_in
+from fleetops.sizing.performance.replica_model import ReplicaModel
 from fleetops.sizing.traffic.trace import Requests, Trace
 from tests.support.traffic import rates, swell
 
-TRUE = Pace(0, 1 / 5000, 0.02, 0, 0, ((1, 1), (2, 1.1)))
+TRUE = ReplicaModel(0, 1 / 5000, 0.02, 0, 0, ((1, 1), (2, 1.1)))
 
 
 def timed(load, count=4000):
@@ -20,7 +20,7 @@ def timed(load, count=4000):
 
 
 def test_token_times_and_slowdown_are_recovered_from_noisy_company():
-    pace = fit_pace(timings_in(timed(swell(1.5, 12))), 16)
+    pace = fit_replica_model(timings_in(timed(swell(1.5, 12))), 16)
     assert pace.prompt_token_s == pytest.approx(TRUE.prompt_token_s, rel=0.1)
     assert pace.output_token_s == pytest.approx(TRUE.output_token_s, rel=0.1)
     assert pace.slowdown_at(np.array([16])) == pytest.approx(2.5, rel=0.08)
@@ -28,12 +28,12 @@ def test_token_times_and_slowdown_are_recovered_from_noisy_company():
 
 
 def test_a_fleet_that_was_never_full_says_that_its_slowdown_is_assumed():
-    assert "straight line" in fit_pace(timings_in(timed(swell(1, 3))), 64).assumptions[0]
-    assert "Each further request" in fit_pace(timings_in(timed([1, 1])), 64).assumptions[0]
+    assert "straight line" in fit_replica_model(timings_in(timed(swell(1, 3))), 64).assumptions[0]
+    assert "Each further request" in fit_replica_model(timings_in(timed([1, 1])), 64).assumptions[0]
 
 
 def test_a_profile_lends_its_slowdown():
-    pace = fit_pace(timings_in(timed([4, 4])), 16, TRUE)
+    pace = fit_replica_model(timings_in(timed([4, 4])), 16, TRUE)
     assert pace.slowdown == TRUE.slowdown
     assert pace.output_token_s == pytest.approx(TRUE.output_token_s, rel=0.05)
 
@@ -42,10 +42,10 @@ def test_means_by_step_are_enough():
     company = swell(2, 12)
     service_s = 3 * TRUE.slowdown_at(company)
     trace = rates((4 * company - 1) / service_s, ready=4, running=4 * company - 1, service_time=service_s)
-    pace = fit_pace(timings_in(trace), 16)
+    pace = fit_replica_model(timings_in(trace), 16)
     assert (pace.usual_s, pace.slowdown[1][1]) == pytest.approx((3, 1.1), rel=0.01)
 
 
 def test_running_requests_alone_give_the_time_by_littles_law():
-    assert fit_pace(timings_in(rates([5] * 9, running=15)), 16).usual_s == pytest.approx(3)
+    assert fit_replica_model(timings_in(rates([5] * 9, running=15)), 16).usual_s == pytest.approx(3)
     assert timings_in(rates([5] * 9)) is None

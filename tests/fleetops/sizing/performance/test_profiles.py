@@ -4,10 +4,10 @@ from dataclasses import asdict
 import pytest
 
 from fleetops.errors import Refusal
-from fleetops.sizing.performance.profiles import document_of, pace_in, read_profile
-from fleetops.sizing.performance.replica_model import Pace
+from fleetops.sizing.performance.profiles import document_of, read_profile, replica_model_in
+from fleetops.sizing.performance.replica_model import ReplicaModel
 
-PACE = Pace(0.01, 0.0001, 0.02, 500, 100, ((1, 1), (4, 1.3)), 4, ("It is taken to be so.",))
+PACE = ReplicaModel(0.01, 0.0001, 0.02, 500, 100, ((1, 1), (4, 1.3)), 4, ("It is taken to be so.",))
 
 
 def benchmark(at_once, slowdown=1.0, **more):
@@ -45,7 +45,7 @@ def test_a_sweep_of_benchmarks_gives_the_pace_and_its_slowdown(read):
     assert (pace.prompt_token_s, pace.output_token_s) == pytest.approx((0.0001, 0.02))
     assert pace.slowdown == ((1, 1), (8, 1.7))
     assert not any("No run" in each or "how many replicas" in each for each in pace.assumptions)
-    assert pace_in(json.loads(json.dumps(asdict(pace)))) == pace
+    assert replica_model_in(json.loads(json.dumps(asdict(pace)))) == pace
 
 
 def test_one_busy_benchmark_names_what_had_to_be_assumed(read):
@@ -69,9 +69,9 @@ def test_one_busy_benchmark_names_what_had_to_be_assumed(read):
         ([benchmark(1), benchmark(2, model_id="another")], "different models"),
         ([document_of(PACE), benchmark(1)], "Give it alone"),
         ([document_of(PACE) | {"format": 2}], "not in format 1"),
-        ([document_of(Pace(-1, 0, 1, 1, 1))], "negative"),
-        ([document_of(Pace(0, 0, 0, 1, 1))], "takes no time"),
-        ([document_of(Pace(1, 0, 0, 1, 1, ((1, 1), (2, 0.5))))], "'slowdown'"),
+        ([document_of(ReplicaModel(-1, 0, 1, 1, 1))], "negative"),
+        ([document_of(ReplicaModel(0, 0, 0, 1, 1))], "takes no time"),
+        ([document_of(ReplicaModel(1, 0, 0, 1, 1, ((1, 1), (2, 0.5))))], "'slowdown'"),
     ],
 )
 def test_a_faulty_file_is_refused_with_its_cause(read, documents, cause):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from django.utils import timezone
 
-from fleetops.fleets.configuration import Choices, configure
+from fleetops.fleets.configuration import FleetSettings, configure
 from fleetops.sizing.models import Prometheus
 from fleetops.sizing.shapes import planner
 from fleetops.sizing.shapes.publisher import publish_shapes
@@ -91,7 +91,7 @@ def test_a_cycle_that_fails_holds_up_no_later_one_and_is_tried_again(fleet, monk
 def test_a_change_of_time_zone_publishes_no_time_twice(admin, fleet):
     measure(fleet, midnight(4), [1] * 1440 * 2)
     published(fleet, midnight(3) + DAY / 2)
-    configure(admin, fleet, Choices(time_zone="Asia/Tokyo"))
+    configure(admin, fleet, FleetSettings(time_zone="Asia/Tokyo"))
     first, *later = published(fleet)
     assert later
     assert all(each["window"]["from"] >= first["window"]["until"] for each in later)
@@ -151,7 +151,7 @@ def test_a_backfill_is_waited_for(make_observed):
 
 def test_a_change_of_slots_does_not_change_the_replicas_that_ran_before_it(admin, fleet):
     measure(fleet, midnight(2), [4] * 1440)
-    configure(admin, fleet, Choices(slots=16))
+    configure(admin, fleet, FleetSettings(slots=16))
     (body,) = published(fleet)
     assert set(series(body, "Demand and replicas", "Ready")) == {2}
     assert [figures(body)[name] for name in ("Peak of demand", "Mean utilization", "Idle")] == [1, 50, 24]

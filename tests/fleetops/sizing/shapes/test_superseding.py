@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from django.utils import timezone
 
-from fleetops.fleets.configuration import Choices, configure
+from fleetops.fleets.configuration import FleetSettings, configure
 from fleetops.fleets.entries.redaction import draft_redaction
 from fleetops.fleets.metrics import retention
 from fleetops.record import log
@@ -17,7 +17,7 @@ from fleetops.sizing.traffic.imports import import_traffic
 from fleetops.sizing.traffic.store import store
 from fleetops.sizing.traffic.withdrawals import withdraw
 from fleetops.storage import apply_entries
-from fleetops.thread.pages.current_decision import standings
+from fleetops.thread.pages.current_decision import current_decisions
 from fleetops.thread.pages.shapes import review_of
 from fleetops.thread.pages.stale_decisions import stale_reasons
 from fleetops.thread.summaries import headline
@@ -33,7 +33,7 @@ def seen(make_observed):
 
 
 def review(fleet):
-    return review_of(Reader(), standings(Reader(), fleet.name)[0])
+    return review_of(Reader(), current_decisions(Reader(), fleet.name)[0])
 
 
 def drawn(fleet):
@@ -83,7 +83,7 @@ def test_nothing_is_published_if_the_figures_come_out_the_same(admin, seen):
 def test_a_later_change_of_slots_or_zone_does_not_enter_a_correction(admin, seen):
     put_days(admin, seen, 3, [1], service_time=2)
     (first,) = new_shapes(seen)
-    configure(admin, seen, Choices(slots=32, time_zone="Asia/Tokyo"))
+    configure(admin, seen, FleetSettings(slots=32, time_zone="Asia/Tokyo"))
     put_days(admin, seen, 3, NO_COUNTS, ready=3)
     (second,) = new_shapes(seen)
     assert figure(second) == figure(first)
@@ -136,7 +136,7 @@ def test_withdrawn_shapes_do_not_block_cycles_of_another_length(admin, seen):
     new_shapes(seen)
     withdraw(admin, seen, mistake, "Wrong.")
     new_shapes(seen)
-    configure(admin, seen, Choices(cycle_s=43200))
+    configure(admin, seen, FleetSettings(cycle_s=43200))
     put_days(admin, seen, 3, [1])
     assert [each.content["cycle_s"] for each in new_shapes(seen)] == [43200, 43200]
 
@@ -180,7 +180,7 @@ def test_growth_supersedes_nothing_and_still_shows(admin, seen):
     later = new_shapes(seen, after=11 * DAY)
     assert [figure(each) for each in later] == [300, 300, 300] + [100] * 6
     assert drawn(seen) == [33.3] * 7 + [100] * 9
-    (reason,) = stale_reasons(Reader(), standings(Reader(), "seen")[0])
+    (reason,) = stale_reasons(Reader(), current_decisions(Reader(), "seen")[0])
     assert reason.text == "peak demand is 200% above any in the cycles before it"
 
 
@@ -198,7 +198,7 @@ def test_a_cycle_whose_volume_is_published_is_in_no_baseline(admin, make_observe
     fleet = make_observed(level="full")
     put_days(admin, fleet, 9, [1, 1, 1])
     full = new_shapes(fleet)[-1]
-    configure(admin, fleet, Choices(level="lessons"))
+    configure(admin, fleet, FleetSettings(level="lessons"))
     for ready in (2, 3):
         put_days(admin, fleet, 9, NO_COUNTS * 3, ready=ready)
         assert ["baseline" in each.content for each in new_shapes(fleet)] == [False] * 3
@@ -216,7 +216,7 @@ def test_a_correction_has_the_stricter_of_the_two_levels(admin, make_observed, t
     fleet = make_observed(level=then)
     mistake = put_days(admin, fleet, 3, [1])
     new_shapes(fleet)
-    configure(admin, fleet, Choices(level=now))
+    configure(admin, fleet, FleetSettings(level=now))
     put_days(admin, fleet, 3, NO_COUNTS, ready=2)
     (correction,) = new_shapes(fleet)
     withdraw(admin, fleet, mistake, "Wrong.")
@@ -275,7 +275,7 @@ def test_a_backfill_leaves_the_recent_cycles_on_the_page_and_in_the_stale_check(
     source.save()
     assert len(new_shapes(fleet)) == 35
     assert drawn(fleet)[-3:] == [1, 2, 2]
-    standing = standings(Reader(), "seen")[0]
+    standing = current_decisions(Reader(), "seen")[0]
     with django_assert_max_num_queries(4):
         (reason,) = stale_reasons(Reader(), standing)
     assert reason.text == "peak demand is 100% above any in the cycles before it"

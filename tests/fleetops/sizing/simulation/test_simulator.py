@@ -4,8 +4,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from fleetops.sizing.performance.replica_model import Pace
-from fleetops.sizing.simulation.fleet_model import Size, System
+from fleetops.sizing.performance.replica_model import ReplicaModel
+from fleetops.sizing.simulation.fleet_model import FleetModel, Size
 from fleetops.sizing.simulation.result import Column
 from fleetops.sizing.simulation.simulator import Simulator
 from fleetops.sizing.simulation.workload import Workload
@@ -13,8 +13,8 @@ from fleetops.sizing.traffic.trace import Gauge, Requests, Trace
 from tests.support.traffic import rates, swell
 
 # A request takes a second for each output token.
-BY_TOKEN = Pace(0, 0, 1, 0, 1)
-CHAT = Pace(0, 0, 0.02, 0, 200, ((1, 1), (16, 1.5)))
+BY_TOKEN = ReplicaModel(0, 0, 1, 0, 1)
+CHAT = ReplicaModel(0, 0, 0.02, 0, 200, ((1, 1), (16, 1.5)))
 
 
 def log(times_s, works_s, span_s):
@@ -25,7 +25,7 @@ def log(times_s, works_s, span_s):
 
 
 def run(trace, size, pace=BY_TOKEN, slots=1, cold_start_s=5, target_s=1, every_request=None, **limits):
-    system = System(pace, slots, (cold_start_s,), target_s, **limits)
+    system = FleetModel(pace, slots, (cold_start_s,), target_s, **limits)
     return Simulator(system, Workload(trace, pace), every_request=every_request).run(size)
 
 
@@ -100,7 +100,7 @@ def test_a_gap_is_left_out_and_is_no_lull():
 
 
 def test_the_same_seed_gives_the_same_run():
-    trace, system = rates(swell(1, 9, 12), 120), System(CHAT, 16, (20, 40), 1)
+    trace, system = rates(swell(1, 9, 12), 120), FleetModel(CHAT, 16, (20, 40), 1)
     one, again, other = (
         Simulator(system, Workload(trace, CHAT, seed=seed)).run(Size(1, 9)) for seed in (0, 0, 1)
     )

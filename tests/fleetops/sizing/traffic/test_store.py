@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from fleetops.sizing.advice.fleet_inputs import basis_for
-from fleetops.sizing.advice.options import Question
+from fleetops.sizing.advice.fleet_inputs import inputs_for
+from fleetops.sizing.advice.options import AdviceOptions
 from fleetops.sizing.traffic import store as store_module
 from fleetops.sizing.traffic.hours import REQUESTS_KEPT
 from fleetops.sizing.traffic.store import extent, load, store
@@ -130,4 +130,4 @@ def test_a_long_time_is_loaded_in_the_memory_of_its_steps(fleet):
 def test_advice_on_more_cycles_than_there_are_takes_no_memory_for_the_rest(make_fleet):
     fleet = make_fleet("chat", cycle_s=7 * 86400)
     measure(fleet, midnight(1), [1] * 60)
-    assert peak_megabytes(lambda: basis_for(fleet, Question(cycles=35), midnight(0))) < 100
+    assert peak_megabytes(lambda: inputs_for(fleet, AdviceOptions(cycles=35), midnight(0))) < 100

@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
-from fleetops.fleets.backends.replica_spec import recipe_of
-from fleetops.fleets.backends.source import Source
-from fleetops.fleets.configuration import Choices, configure
+from fleetops.fleets.backends.replica_spec import replica_spec_of
+from fleetops.fleets.backends.source import FleetSource
+from fleetops.fleets.configuration import FleetSettings, configure
 from fleetops.fleets.entries.cold_starts import publish_cold_starts
 from fleetops.fleets.entries.notes import Note, respond
 from fleetops.fleets.entries.redaction import draft_redaction
@@ -29,7 +29,9 @@ def section(html):
 
 @pytest.fixture
 def launched(admin):
-    return add_fleet(admin, "chat", Proposal(1, "Why"), command=COMMAND, choices=Choices(model_name="Small"))
+    return add_fleet(
+        admin, "chat", Proposal(1, "Why"), command=COMMAND, choices=FleetSettings(model_name="Small")
+    )
 
 
 @pytest.fixture
@@ -40,7 +42,7 @@ def shown(client):
 def start(fleet, *times_s, kind="fresh"):
     for seconds in times_s:
         facts = {"cold_start_s": seconds, "start_kind": kind} if seconds else {"failed": True}
-        fleet.replicas.create(setup=recipe_of(fleet).setup, unpublished=True, **facts)
+        fleet.replicas.create(setup=replica_spec_of(fleet).setup, unpublished=True, **facts)
     publish_cold_starts(fleet, [])
     return log.head().seq
 
@@ -60,9 +62,11 @@ def test_each_kind_is_shown_however_many_entries_follow_and_in_the_export(launch
 
 def test_another_models_starts_are_not_passed_off_as_this_ones(admin, launched, shown):
     start(launched, 7)
-    configure(admin, launched, Choices(contact="Someone else"))
+    configure(admin, launched, FleetSettings(contact="Someone else"))
     assert "No cold start" not in shown()
-    configure(admin, launched, Choices(model_name="Large"), source=Source(command=f"{COMMAND} --large"))
+    configure(
+        admin, launched, FleetSettings(model_name="Large"), source=FleetSource(command=f"{COMMAND} --large")
+    )
     now, before = shown().split("Small")
     assert "Large: the configuration in force, entry 6. No cold start is known" in now
     assert before.startswith(": an earlier configuration, entry 5.")
@@ -74,7 +78,7 @@ def test_another_models_starts_are_not_passed_off_as_this_ones(admin, launched, 
 def test_a_setup_that_the_fleet_returns_to_is_published_again(admin, launched, shown):
     start(launched, 7)
     for command in (f"{COMMAND} --large", COMMAND):
-        configure(admin, launched, Choices(), source=Source(command=command))
+        configure(admin, launched, FleetSettings(), source=FleetSource(command=command))
     start(launched, 9)
     assert " 8 s from 7 to 9 s 2 " in shown().split("an earlier")[0]
 
@@ -105,8 +109,8 @@ def test_corrections_redactions_and_removal_show(admin, launched, shown):
 
 def test_withheld_starts_and_configurations_are_not_shown(admin, client, launched, shown):
     start(launched, 7)
-    choices = Choices(level="private", model_name="Secret")
-    configure(admin, launched, choices, source=Source(command=f"{COMMAND} --large"))
+    choices = FleetSettings(level="private", model_name="Secret")
+    configure(admin, launched, choices, source=FleetSource(command=f"{COMMAND} --large"))
     start(launched, 90)
     assert shown().startswith("Cold starts Small: the configuration, entry 2.")
     assert ("Secret" in shown(), "90" in shown()) == (False, False)

@@ -8,8 +8,8 @@ from fleetops.access.models import Scope
 from fleetops.celery import app
 from fleetops.record import log
 from fleetops.sizing import tasks
-from fleetops.sizing.advice.options import Question
-from fleetops.sizing.advice.runs import SILENT_FOR, consult
+from fleetops.sizing.advice.options import AdviceOptions
+from fleetops.sizing.advice.runs import SILENT_FOR, create_run
 from fleetops.sizing.models import Consultation
 from fleetops.sizing.traffic.store import store
 from tests.support.forms import as_previewed
@@ -37,7 +37,7 @@ def field(page, name):
 
 
 def test_another_plan_replaces_what_advice_wrote_and_keeps_what_the_author_did(staff, seen):
-    advice, head = consult(seen, Question()), log.head()
+    advice, head = create_run(seen, AdviceOptions()), log.head()
     typed = {"consultation": seen.consultations.get().id, "why": "My own words.", "rejected": "Buying GPUs"}
     first = staff.post(FORM, typed | {"use": "hybrid"})
     assert field(first, "ceiling") == str(advice.option("hybrid").ceiling)
@@ -53,7 +53,7 @@ def test_another_plan_replaces_what_advice_wrote_and_keeps_what_the_author_did(s
 
 @pytest.mark.parametrize("edited", [{}, {"fixed": 9}, {"expect_within": 50}, {"queue_target": 3}])
 def test_a_decision_names_its_advice_unless_its_author_changed_the_figures(staff, seen, edited):
-    advice = consult(seen, Question())
+    advice = create_run(seen, AdviceOptions())
     page = staff.post(FORM, {"consultation": seen.consultations.get().id, "use": "fixed"})
     names = ("fixed", "queue_target", "why", "expect_replicas", "expect_within", "advice_id")
     staff.post(FORM, as_previewed(staff, FORM, {name: field(page, name) for name in names} | edited))
@@ -61,7 +61,7 @@ def test_a_decision_names_its_advice_unless_its_author_changed_the_figures(staff
 
 
 def test_advice_is_for_those_who_decide_and_its_report_for_those_with_metrics(client, seen, fleet, make_user):
-    consult(seen, Question())
+    create_run(seen, AdviceOptions())
     number = seen.consultations.get().id
     paths = [f"/fleets/seen/advice/{number}/", f"/fleets/seen/advice/{number}/report/"]
     assert [client.get(path).status_code for path in paths] == [302, 302]
@@ -74,7 +74,7 @@ def test_advice_is_for_those_who_decide_and_its_report_for_those_with_metrics(cl
 
 
 def test_those_who_only_decide_are_told_no_volume(staff, seen):
-    requests = consult(seen, Question()).window.requests
+    requests = create_run(seen, AdviceOptions()).window.requests
     page = staff.get(f"/fleets/seen/advice/{seen.consultations.get().id}/").text
     assert "Best fixed" in page
     assert f"{requests:,}" not in page

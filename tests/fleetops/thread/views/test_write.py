@@ -8,7 +8,7 @@ from django.db import OperationalError
 from django.utils import timezone
 
 from fleetops.access.models import Grant, Scope
-from fleetops.fleets.configuration import Choices, configure
+from fleetops.fleets.configuration import FleetSettings, configure
 from fleetops.fleets.decisions import decide
 from fleetops.fleets.lifecycle import remove_fleet
 from fleetops.fleets.proposals import Proposal
@@ -75,10 +75,10 @@ def test_in_every_form_a_double_click_makes_one_entry(client, admin, make_fleet,
 
 
 def test_only_what_was_previewed_is_published(staff, admin, fleet):
-    configure(admin, fleet, Choices(level="private"))
+    configure(admin, fleet, FleetSettings(level="private"))
     reply = as_previewed(staff, "/entries/3/reply/", {"text": "Between us"})
     edited = staff.post(FORM, as_previewed(staff, FORM, FILLED) | {"fixed": 0})
-    configure(admin, fleet, Choices(level="lessons"))
+    configure(admin, fleet, FleetSettings(level="lessons"))
     for response in (
         edited,
         staff.post(FORM, FILLED | {"publish": ""}),
@@ -131,7 +131,7 @@ def test_an_author_who_was_overtaken_is_told_and_may_send_again(staff, admin, fl
 def test_where_own_keys_are_required_the_form_ends_in_a_command_that_works(
     served, client, admin, fleet, register_key
 ):
-    configure(admin, fleet, Choices(own_key_required=True))
+    configure(admin, fleet, FleetSettings(own_key_required=True))
     key, why = register_key(admin), "-It's $(quiet)\r\nnow"
     client.force_login(admin)
     preview = client.post(FORM, FILLED | {"why": why}).text

@@ -7,7 +7,7 @@ import torch
 from serving.engine.checkpoint import SPARE_BYTES
 from serving.engine.generate import budget
 from serving.engine.generate.blocks import BLOCK_TOKENS
-from serving.engine.generate.models.store import Shape, Store
+from serving.engine.generate.models.store import CacheShape, Store
 from serving.system.host import Host
 from serving.weights import ModelError
 from tests.support.engine import CPU, NEEDS_GPU, generation, generator_for, run
@@ -47,7 +47,7 @@ def test_a_stated_budget_that_cannot_work_is_refused(tiny_model, size, remedy):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other kernels take pages back only when they need them")
 def test_a_block_takes_the_hosts_memory_only_while_it_is_in_use():
-    store, process = Store(Shape(32, 8, 8, 128), 100_000, CPU, torch.float32), psutil.Process()
+    store, process = Store(CacheShape(32, 8, 8, 128), 100_000, CPU, torch.float32), psutil.Process()
     idle, block_bytes = process.memory_info().rss, store.block_size * 4
     for number in range(10):
         store.take(number)

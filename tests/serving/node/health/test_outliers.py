@@ -3,7 +3,7 @@ import random
 import pytest
 
 from serving.node.health.outliers import Timed, slowdown
-from serving.protocol.health_reports import Pace
+from serving.protocol.health_reports import LatencySample
 
 # Seconds to read a token and to write one, and how much each other request slows a step.
 DEVICES = {"GPU": (1 / 8000, 0.03, 0.02), "CPU": (0.01, 0.05, 0.15), "time-sliced": (0.001, 0.02, 1)}
@@ -16,7 +16,7 @@ def answers(chance, device, count, *, times=1, company=(1, 8), scale=1, since=0)
         prompt, written = (round(scale * chance.lognormvariate(mean, 0.9)) + 1 for mean in (6.5, 5))
         others = chance.randint(*company)
         seconds = (0.02 + prompt * read_s + written * write_s) * (1 + crowding * (others - 1))
-        pace = Pace(times * seconds * chance.uniform(0.8, 1.25), prompt, written, others)
+        pace = LatencySample(times * seconds * chance.uniform(0.8, 1.25), prompt, written, others)
         timed.append(Timed(since + number * 0.1, pace))
     return timed
 

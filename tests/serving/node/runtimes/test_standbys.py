@@ -8,7 +8,7 @@ import pytest
 from serving.node.runtimes import standbys
 from serving.node.runtimes.standbys import FORK_IS_SAFE
 from serving.node.settings import PYTHON
-from serving.protocol.messages import PHASES, Order, StartOrder
+from serving.protocol.messages import PHASES, SealedSpec, StartCommand
 from serving.system.processes import KnownProcess
 from serving.weights import ModelSource
 from tests.support.http import CLIENT
@@ -20,7 +20,7 @@ ENGINE = (*PYTHON, "serving.engine")
 
 
 def order(model, name):
-    return StartOrder(replica_id=name, fleet_name="tiny", slots=2, key=name, model=model, standby=True)
+    return StartCommand(replica_id=name, fleet_name="tiny", slots=2, key=name, model=model, standby=True)
 
 
 def ask(report, key, **more):
@@ -30,7 +30,7 @@ def ask(report, key, **more):
 
 def test_replicas_are_forked_from_one_standby_and_outlive_it(keeper, tiny_model, monkeypatch):
     model = ModelSource(str(tiny_model))
-    keeper.start(ENGINE).tell(standbys=[Order(model=model)], start=order(model, "a"))
+    keeper.start(ENGINE).tell(standbys=[SealedSpec(model=model)], start=order(model, "a"))
     first = keeper.reaches("ready")
     for name in "bc":
         keeper.tell(start=order(model, name))
@@ -70,6 +70,6 @@ def test_replicas_are_forked_from_one_standby_and_outlive_it(keeper, tiny_model,
 
 def test_a_standby_that_fails_says_why_and_replicas_start_fresh(keeper):
     model = ModelSource("/models/paced")
-    keeper.start(COMMAND).tell(standbys=[Order(model=model)], start=order(model, "a"))
+    keeper.start(COMMAND).tell(standbys=[SealedSpec(model=model)], start=order(model, "a"))
     assert keeper.reaches("ready").cold_start.kind == "fresh"
     wait_for(lambda: any("--standby" in each.fault for each in keeper.report().standbys.values()))

@@ -7,9 +7,9 @@ from collections import Counter
 import pytest
 
 from serving.protocol import routing_table
-from serving.protocol.routing_table import Rotation, Rules, Target
+from serving.protocol.routing_table import RoutingConfig, RoutingTable, Target
 from serving.router.admission import redis_client
-from serving.router.admission.controller import Ledger
+from serving.router.admission.controller import AdmissionController
 from serving.router.admission.tickets import Claim
 from serving.router.auth import Caller
 from tests.support.router import FLEET, LIMITS
@@ -33,7 +33,7 @@ class History:
             await self.start_router()
 
     async def start_router(self):
-        ledger = Ledger(self.url)
+        ledger = AdmissionController(self.url)
         self.routers[ledger] = asyncio.create_task(ledger.run())
         await self.catch_up()
 
@@ -54,11 +54,11 @@ class History:
 
     def publish(self):
         targets = [Target(name, "", "", SLOTS[name]) for name in self.rotating]
-        rules = Rules(
-            self.chance.choice(list(routing_table.Policy)), queue_limit=self.chance.choice([0, 3, 50])
+        rules = RoutingConfig(
+            self.chance.choice(list(routing_table.RoutingPolicy)), queue_limit=self.chance.choice([0, 3, 50])
         )
-        routing_table.publish(self.redis, FLEET, Rotation(targets, rules))
-        routing_table.publish(self.redis, ROOMY, Rotation([Target("any", "", "", 100)]))
+        routing_table.publish(self.redis, FLEET, RoutingTable(targets, rules))
+        routing_table.publish(self.redis, ROOMY, RoutingTable([Target("any", "", "", 100)]))
 
     async def rotate(self):
         self.rotating = self.chance.sample(list(SLOTS), self.chance.randint(0, len(SLOTS)))

@@ -9,7 +9,7 @@ import pytest
 from redis import Redis
 
 from serving.router.auth import Caller, key_digest
-from serving.router.metrics.meter import Use
+from serving.router.metrics.meter import KeyUsage
 from tests.support.http import HELLO
 from tests.support.router import FLEET, ROUTES, readings_in
 from tests.support.waiting import wait_for
@@ -158,7 +158,7 @@ def test_a_throttle_and_a_pause_hold_on_their_fleet_and_count_apart(start_router
     assert (paused.status_code, "paused" in paused.text) == (429, True)
     assert 0 < int(paused.headers["Retry-After"]) <= 600
     assert routers[0].post("paused", model="off").status_code != 429
-    uses = {key: Use() for key in restraints}
+    uses = {key: KeyUsage() for key in restraints}
     for router in routers:
         router.stop()
     for reading in readings_in(redis):

@@ -1,8 +1,8 @@
 import pytest
 
 from serving.protocol import replica_flags
-from serving.protocol.replica_flags import Mark
-from serving.protocol.routing_table import COUNTS, Policy
+from serving.protocol.replica_flags import ReplicaFlag
+from serving.protocol.routing_table import COUNTS, RoutingPolicy
 from tests.support.waiting import wait_for
 
 STORY = "Once upon a time. " * 200
@@ -27,7 +27,11 @@ def one_heavy_and_two_light(router, rotate, stand_in, held):
 
 @pytest.mark.parametrize(
     ("policy", "expected"),
-    [(Policy.LEAST_LOAD, {"r1"}), (Policy.LEAST_CONNECTIONS, {"r0"}), (Policy.ROUND_ROBIN, {"r0", "r1"})],
+    [
+        (RoutingPolicy.LEAST_LOAD, {"r1"}),
+        (RoutingPolicy.LEAST_CONNECTIONS, {"r0"}),
+        (RoutingPolicy.ROUND_ROBIN, {"r0", "r1"}),
+    ],
 )
 def test_each_policy_weighs_its_own_measure(router, rotate, one_heavy_and_two_light, held, policy, expected):
     rotate(*one_heavy_and_two_light, policy=policy)
@@ -47,7 +51,7 @@ def test_load_falls_as_a_prompt_is_read_and_its_answer_written(router, rotate, s
     connection.close()
 
 
-@pytest.mark.parametrize("policy", Policy)
+@pytest.mark.parametrize("policy", RoutingPolicy)
 def test_idle_replicas_take_turns(router, rotate, stand_in, policy):
     rotate(stand_in(), stand_in(), policy=policy)
     assert {router.served_by() for _ in range(4)} == {"r0", "r1"}
@@ -72,10 +76,10 @@ def test_a_conversation_stays_with_its_cache_until_that_would_cost_balance(route
 
 def test_a_returning_replica_gets_its_slots_one_by_one(router, rotate, stand_in, redis, held, queued):
     rotate(stand_in(hang_at=0), stand_in(hang_at=0))
-    replica_flags.put(redis, Mark.RETURNING, "r0", 3600)
+    replica_flags.put(redis, ReplicaFlag.RETURNING, "r0", 3600)
     connections = [router.send_only() for _ in range(8)]
     wait_for(lambda: (held(2), queued()) == ([1, 4], 3))
-    replica_flags.put(redis, Mark.RETURNING, "r0", replica_flags.SLOW_START_S / 4)
+    replica_flags.put(redis, ReplicaFlag.RETURNING, "r0", replica_flags.SLOW_START_S / 4)
     wait_for(lambda: held(2) == [4, 4])
     for connection in connections:
         connection.close()

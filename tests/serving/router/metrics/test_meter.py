@@ -3,7 +3,7 @@ import time
 from collections import Counter
 
 from serving.protocol.redis_clients import connect_async
-from serving.router.metrics.meter import SERVICES_SAMPLED, Meter, Service, Tally, percentile_ms
+from serving.router.metrics.meter import SERVICES_SAMPLED, Meter, RequestCounts, RequestSample, percentile_ms
 from tests.support.router import FLEET, readings_in
 
 
@@ -17,7 +17,7 @@ def test_every_request_is_counted_once_with_its_tokens_and_times(start_router, r
         router.stop()
     elapsed_s, every = time.time() - started, readings_in(redis)
     readings = [reading.fleets[FLEET] for reading in every if FLEET in reading.fleets]
-    tallies = {name: Tally() for name in ("", "r0", "r1")}
+    tallies = {name: RequestCounts() for name in ("", "r0", "r1")}
     for reading in readings:
         for name, tally in reading.replicas.items():
             tallies[name].absorb(tally)
@@ -53,7 +53,7 @@ def test_refusals_flatter_no_percentile_and_large_answers_are_sampled(router, ro
     router.stop()
     readings = [reading.fleets[FLEET] for reading in readings_in(redis) if reading.fleets]
     refused = [reading.replicas[""] for reading in readings if "" in reading.replicas]
-    assert refused == [Tally(refused=1, late=1, errors={"queue_full": 1})]
+    assert refused == [RequestCounts(refused=1, late=1, errors={"queue_full": 1})]
     assert sum(len(reading.services) for reading in readings) == 1
 
 
@@ -63,7 +63,7 @@ def test_the_sample_is_bounded_and_fair(redis_server):
             meter = Meter(redis)
             for number in range(50_000):
                 if (lot := meter.draw_lot(FLEET)) is not None:
-                    meter.sample(FLEET, Service(lot, number, 1, 1, None, 1, 1))
+                    meter.sample(FLEET, RequestSample(lot, number, 1, 1, None, 1, 1))
             await meter.flush()
 
     asyncio.run(sample())
