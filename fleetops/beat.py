@@ -10,7 +10,8 @@ from celery.beat import Scheduler
 from django.conf import settings
 from redis import RedisError
 
-from fleetops.schedule import LEASE, PERIODS_S, ROUTING
+from fleetops.schedule import PERIODS_S, ROUTING
+from serving.protocol import redis_keys
 from serving.protocol.celery_config import celery_settings
 from serving.protocol.redis_clients import connect
 
@@ -36,7 +37,7 @@ class Beat(Scheduler):
         now = time.monotonic()
         due = [name for name in self.app.conf.beat_schedule if now >= self._due_at.get(name, now)]
         with suppress(RedisError):
-            if due and connect(settings.REDIS_URL).eval(HOLD, 1, LEASE, self._name, LEASE_S):
+            if due and connect(settings.REDIS_URL).eval(HOLD, 1, redis_keys.BEAT_LEASE, self._name, LEASE_S):
                 for name in due:
                     period_s = self.app.conf.beat_schedule[name]["schedule"]
                     self._due_at[name] = max(now, self._due_at.get(name, now)) + period_s

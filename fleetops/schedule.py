@@ -15,5 +15,3 @@ ROUTING = {
         "fleetops.sizing.tasks.*": {"queue": SIZING_QUEUE},
     },
 }
-# In Redis. Only the beat that holds it sends tasks.
-LEASE = "fleetops:beat"

@@ -13,7 +13,7 @@ from benchmarks.drills.stage import Stage
 from benchmarks.report import Row
 from benchmarks.router.loopback import url_of
 from benchmarks.router.upstreams.wire import MODEL
-from serving.protocol import routing_table
+from serving.protocol import redis_keys, routing_table
 from serving.protocol.redis_clients import connect
 
 # Requests a second, of about a second each: two thirds of the smaller size's slots.
@@ -84,7 +84,7 @@ class Drills:
             # A fleet's turn is a place in its rotation.
             return [
                 name
-                for name, count in redis.hscan_iter(routing_table.COUNTS)
+                for name, count in redis.hscan_iter(redis_keys.COUNTS)
                 if name[:4] != "turn" and float(count)
             ]
 

@@ -17,7 +17,7 @@ from redis import Redis
 
 from benchmarks.processes import Server
 from benchmarks.report import Row, Table, at_most
-from serving.protocol import node_reports
+from serving.protocol import redis_keys
 from serving.protocol.messages import ColdStart, NodeReport, ReplicaReport, ReplicaState, StartKind
 from serving.protocol.redis_clients import connect, shared_time
 
@@ -86,7 +86,7 @@ def _time_steps(redis: Redis, replicas: int) -> float:
         for node in nodes:
             own = {replica.id: ready for replica in live if replica.node == node}
             report = NodeReport(at=shared_time(redis), cores=8, allows_commands=True, replicas=own)
-            redis.hset(node_reports.NODES, node, report.model_dump_json(exclude_defaults=True))
+            redis.hset(redis_keys.NODE_REPORTS, node, report.model_dump_json(exclude_defaults=True))
         began = time.perf_counter()
         reconcile(redis)
         if sum(replica.state == ReplicaState.READY for replica in live) == replicas:

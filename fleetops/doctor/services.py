@@ -11,7 +11,7 @@ from redis import RedisError, ResponseError
 from fleetops.doctor.findings import Findings, fault, ok, warning
 from fleetops.fleets.controller import heartbeat
 from fleetops.invocation import command_line
-from serving.protocol import node_reports
+from serving.protocol import node_reports, redis_keys
 from serving.protocol.redis_clients import cause_of, connect, shared_time
 from serving.protocol.routing_table import live_routers
 
@@ -34,7 +34,7 @@ def redis() -> Findings:
         yield fault(f"Redis cannot be used ({cause_of(error)}).", remedy)
         return
     try:
-        client.eval("return redis.call('PUBLISH', 'fleetops:doctor', '')", 0)
+        client.eval(redis_keys.with_names("return redis.call('PUBLISH', DOCTOR, '')"), 0)
     except ResponseError as error:
         yield fault(f"Redis refuses a script that publishes ({error}).", "Allow its user +@all ~* &*.")
     try:

@@ -2,8 +2,6 @@
 
 from msgspec import Struct
 
-EVIDENCE = "fleetops:evidence"
-
 
 class LatencySample(Struct, array_like=True, gc=False):
     """One answer, as a measure of its replica's speed."""

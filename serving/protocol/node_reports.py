@@ -7,24 +7,24 @@ from pydantic import ValidationError
 from redis import Redis
 from redis.asyncio import Redis as AsyncRedis
 
+from serving.protocol import redis_keys
 from serving.protocol.messages import NodeReport
 from serving.protocol.redis_clients import shared_time
 
 logger = logging.getLogger(__name__)
 
-NODES = "fleetops:nodes"
 # A keeper reports every second.
 SILENT_S = 3
 
 
 async def publish(redis: AsyncRedis, node: str, report: NodeReport) -> None:
-    await redis.hset(NODES, node, report.model_dump_json(exclude_defaults=True))
+    await redis.hset(redis_keys.NODE_REPORTS, node, report.model_dump_json(exclude_defaults=True))
 
 
 def read_all(redis: Redis) -> dict[str, NodeReport]:
     """However old."""
     found = {}
-    for node, published in cast(dict[str, str], redis.hgetall(NODES)).items():
+    for node, published in cast(dict[str, str], redis.hgetall(redis_keys.NODE_REPORTS)).items():
         try:
             found[node] = NodeReport.model_validate_json(published)
         except ValidationError:
@@ -34,10 +34,10 @@ def read_all(redis: Redis) -> dict[str, NodeReport]:
 
 def read(redis: Redis, node: str, within_s: float = SILENT_S) -> NodeReport | None:
     """None while the node is silent, which says nothing about its replicas."""
-    published = cast(str | None, redis.hget(NODES, node))
+    published = cast(str | None, redis.hget(redis_keys.NODE_REPORTS, node))
     report = NodeReport.model_validate_json(published) if published else None
     return report if report and abs(shared_time(redis) - report.at) < within_s else None
 
 
 def forget(redis: Redis, node: str) -> None:
-    redis.hdel(NODES, node)
+    redis.hdel(redis_keys.NODE_REPORTS, node)

@@ -11,10 +11,9 @@ from typing import Any, NamedTuple
 from redis import Redis
 from redis.asyncio import Redis as AsyncRedis
 
+from serving.protocol import redis_keys
 from serving.protocol.redis_clients import shared_time
-from serving.protocol.routing_table import COUNTS, ROTATIONS, WAKE
 
-MARKS = "fleetops:marks"
 # So that no mark outlives its keeper for long.
 MARK_S = 10
 SLOW_START_S = 10
@@ -95,7 +94,7 @@ end
 
 def put(redis: Redis, mark: ReplicaFlag, replica_id: str, seconds: float) -> None:
     """For the control loop, which assigns the owners and so needs no claim."""
-    redis.zadd(MARKS, {f"{mark} {replica_id}": shared_time(redis) + seconds})
+    redis.zadd(redis_keys.REPLICA_FLAGS, {f"{mark} {replica_id}": shared_time(redis) + seconds})
 
 
 async def put_own(
@@ -111,14 +110,19 @@ async def put_own(
 
 def hold_only(redis: Redis, replica_ids: Collection[str]) -> None:
     held = {f"{ReplicaFlag.HELD} {replica_id}" for replica_id in replica_ids}
-    if lifted := {mark for mark, _ in redis.zscan_iter(MARKS, f"{ReplicaFlag.HELD} *", 1000)} - held:
-        redis.zrem(MARKS, *lifted)
+    if (
+        lifted := {
+            mark for mark, _ in redis.zscan_iter(redis_keys.REPLICA_FLAGS, f"{ReplicaFlag.HELD} *", 1000)
+        }
+        - held
+    ):
+        redis.zrem(redis_keys.REPLICA_FLAGS, *lifted)
     for replica_id in replica_ids:
         put(redis, ReplicaFlag.HELD, replica_id, MARK_S)
 
 
 async def lift(redis: AsyncRedis, claim: FlagOwnership, mark: ReplicaFlag) -> None:
-    await _run(redis, LIFT, *claim, mark, WAKE)
+    await _run(redis, LIFT, *claim, mark, redis_keys.ROUTER_WAKEUP)
 
 
 async def keep_out(redis: AsyncRedis, marks: Mapping[FlagOwnership, ReplicaFlag | None]) -> None:
@@ -127,4 +131,11 @@ async def keep_out(redis: AsyncRedis, marks: Mapping[FlagOwnership, ReplicaFlag 
 
 
 def _run(redis: AsyncRedis, script: str, *arguments: str | float) -> Any:
-    return redis.eval(PRELUDE + script, 3, MARKS, ROTATIONS, COUNTS, *arguments)
+    return redis.eval(
+        PRELUDE + script,
+        3,
+        redis_keys.REPLICA_FLAGS,
+        redis_keys.ROUTING_TABLES,
+        redis_keys.COUNTS,
+        *arguments,
+    )

@@ -9,15 +9,8 @@ from msgspec import Struct
 from redis import Redis
 from redis.client import Pipeline
 
+from serving.protocol import redis_keys
 from serving.protocol.redis_clients import shared_time
-
-# The scripts in lua/ know these names too.
-ROTATIONS = "fleetops:rotations"
-OUTLINES = "fleetops:outlines"
-COUNTS = "fleetops:counts"
-STATE = "fleetops:state"
-ROUTERS = "fleetops:routers"
-WAKE = "fleetops:wake"
 
 # Long enough for every router to find that Redis is back, and register what it holds.
 SETTLE_S = 2
@@ -64,24 +57,24 @@ class RoutingTable(Struct, frozen=True):
 def publish(redis: Redis, fleet_id: str, rotation: RoutingTable) -> None:
     """Once this returns, no replica outside the rotation gets a new request."""
     encoded, outline = published_forms(rotation)
-    if redis.hget(ROTATIONS, fleet_id) != encoded:
+    if redis.hget(redis_keys.ROUTING_TABLES, fleet_id) != encoded:
         with redis.pipeline() as pipeline:
-            pipeline.hset(ROTATIONS, fleet_id, encoded)
-            pipeline.hset(OUTLINES, fleet_id, outline)
+            pipeline.hset(redis_keys.ROUTING_TABLES, fleet_id, encoded)
+            pipeline.hset(redis_keys.ROUTING_SUMMARIES, fleet_id, outline)
             _announce(pipeline)
 
 
 def forget_all_but(redis: Redis, fleet_ids: Iterable[str]) -> None:
-    if gone := set(cast(list[str], redis.hkeys(ROTATIONS))) - set(fleet_ids):
+    if gone := set(cast(list[str], redis.hkeys(redis_keys.ROUTING_TABLES))) - set(fleet_ids):
         with redis.pipeline() as pipeline:
-            pipeline.hdel(ROTATIONS, *gone)
-            pipeline.hdel(OUTLINES, *gone)
+            pipeline.hdel(redis_keys.ROUTING_TABLES, *gone)
+            pipeline.hdel(redis_keys.ROUTING_SUMMARIES, *gone)
             _announce(pipeline)
 
 
 def _announce(pipeline: Pipeline) -> None:
-    pipeline.hincrby(STATE, "version")
-    pipeline.publish(WAKE, "")
+    pipeline.hincrby(redis_keys.ADMISSION_STATE, "version")
+    pipeline.publish(redis_keys.ROUTER_WAKEUP, "")
     pipeline.execute()
 
 
@@ -110,18 +103,18 @@ def queues(redis: Redis, fleet_ids: Iterable[str]) -> dict[str, int]:
 
 
 def _counts(redis: Redis, kind: str, ids: list[str]) -> dict[str, int]:
-    counts = redis.hmget(COUNTS, [f"{kind} {each}" for each in ids]) if ids else []
+    counts = redis.hmget(redis_keys.COUNTS, [f"{kind} {each}" for each in ids]) if ids else []
     return {each: int(count or 0) for each, count in zip(ids, counts, strict=True)}
 
 
 def live_routers(redis: Redis) -> int:
-    return int(redis.zcount(ROUTERS, shared_time(redis), "+inf"))
+    return int(redis.zcount(redis_keys.ROUTERS, shared_time(redis), "+inf"))
 
 
 def counts_are_whole(redis: Redis) -> bool:
     """False just after an outage of Redis, when a replica that looks idle may be at work."""
     now = shared_time(redis)
-    redis.hsetnx(STATE, "back_at", now)
-    back_at, called_at = redis.hmget(STATE, ["back_at", "called_at"])
-    routers_are_late = called_at and now - float(called_at) > SETTLE_S and redis.exists(ROUTERS)
+    redis.hsetnx(redis_keys.ADMISSION_STATE, "back_at", now)
+    back_at, called_at = redis.hmget(redis_keys.ADMISSION_STATE, ["back_at", "called_at"])
+    routers_are_late = called_at and now - float(called_at) > SETTLE_S and redis.exists(redis_keys.ROUTERS)
     return now - float(back_at or now) > SETTLE_S and not routers_are_late

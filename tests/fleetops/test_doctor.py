@@ -12,7 +12,7 @@ from fleetops.errors import Refusal
 from fleetops.fleets.models import Alert
 from fleetops.record import site_key
 from fleetops.record.models import Body
-from serving.protocol import node_reports
+from serving.protocol import redis_keys
 from serving.protocol.messages import NodeReport
 from serving.protocol.redis_clients import shared_time
 
@@ -34,7 +34,7 @@ def doctor(admin, home, redis):
 
 def report(redis, name, age_s=0, **fields):
     stated = {"at": shared_time(redis) - age_s, "version": version("fleetops")} | fields
-    redis.hset(node_reports.NODES, name, NodeReport(**stated).model_dump_json())
+    redis.hset(redis_keys.NODE_REPORTS, name, NodeReport(**stated).model_dump_json())
 
 
 def test_without_redis_it_goes_on_with_what_needs_none(doctor, redis_server):

@@ -20,7 +20,7 @@ from fleetops.cli.main import USAGE
 from fleetops.fleets.models import Fleet
 from fleetops.record import log
 from serving.api.request_body import PROMPT_FIELDS
-from serving.protocol import node_reports
+from serving.protocol import redis_keys
 from serving.protocol.messages import NodeReport
 from serving.protocol.redis_clients import shared_time
 from tests.support.commands import run
@@ -74,7 +74,7 @@ def test_routes():
 @pytest.mark.parametrize("release", RELEASES[-1:], ids=lambda each: each.name)
 def test_json_fields_and_metrics(restored, redis, client, tmp_path):
     Fleet.objects.get(name="chat").replicas.create(state="ready")
-    redis.hset(node_reports.NODES, "local", NodeReport(at=shared_time(redis) + 2).model_dump_json())
+    redis.hset(redis_keys.NODE_REPORTS, "local", NodeReport(at=shared_time(redis) + 2).model_dump_json())
     write_days(day := tmp_path / "day.csv", 60, 1, seed=0)
     writers = [f"export {tmp_path}/copy", f"verify {tmp_path}/copy", f"backup {tmp_path}/file"]
     writers += [f"import seen {day} --start 2026-02-01T00:00:00Z", f"advise {day}"]

@@ -1,6 +1,6 @@
 """What the control loop has made of a fleet."""
 
-from serving.protocol import routing_table
+from serving.protocol import redis_keys, routing_table
 
 
 def states(fleet):
@@ -8,7 +8,7 @@ def states(fleet):
 
 
 def published(redis, fleet):
-    return routing_table.decode(redis.hget(routing_table.ROTATIONS, fleet.id))
+    return routing_table.decode(redis.hget(redis_keys.ROUTING_TABLES, fleet.id))
 
 
 def in_rotation(redis, fleet):

@@ -19,14 +19,11 @@ from fleetops.fleets.models import Decision, Fleet, Replica, Scaling
 from fleetops.fleets.timeline import Timeline
 from serving.policy import scaling
 from serving.policy.scaling import ScalerState, ScalingCause, ScalingConfig, ScalingMetrics
-from serving.protocol import routing_table
+from serving.protocol import redis_keys, routing_table
 from serving.protocol.messages import ReplicaSpec, ReplicaState
 from serving.protocol.redis_clients import shared_time
 from serving.router.metrics import per_second
 
-MEMORIES, READ_UNTIL = "fleetops:scaling", "fleetops:scaled-until"
-# By fleet, the model whose service times its memory holds.
-TIMED_MODELS = "fleetops:scaling-models"
 # Until one has been measured.
 ASSUMED_START_S = 120
 LISTED_START_S = 1
@@ -91,17 +88,20 @@ class Autoscaler:
         self._redis = redis
         now = int(shared_time(redis))
         until, self._seconds, self._pulses = per_second.read(
-            redis, int(redis.get(READ_UNTIL) or now - 2), now
+            redis, int(redis.get(redis_keys.SCALER_READ_UNTIL) or now - 2), now
         )
-        redis.set(READ_UNTIL, min(until, now))
+        redis.set(redis_keys.SCALER_READ_UNTIL, min(until, now))
         self._histories: dict[str, History] = {}
         # If one fleet's cannot be read, `size` reads each alone, and so fails only for that one.
         with suppress(Exception):
             self._histories = histories_of(fleet_ids)
-        self._memories, self._timed_models = redis.hgetall(MEMORIES), redis.hgetall(TIMED_MODELS)
+        self._memories, self._timed_models = (
+            redis.hgetall(redis_keys.SCALER_STATES),
+            redis.hgetall(redis_keys.SCALER_MODELS),
+        )
         if gone := self._memories.keys() - set(fleet_ids):
-            redis.hdel(MEMORIES, *gone)
-            redis.hdel(TIMED_MODELS, *gone)
+            redis.hdel(redis_keys.SCALER_STATES, *gone)
+            redis.hdel(redis_keys.SCALER_MODELS, *gone)
 
     def size(self, fleet: Fleet, counted: Sequence[Replica]) -> DesiredSize:
         history = self._histories.get(fleet.id) or histories_of([fleet.id])[fleet.id]
@@ -121,7 +121,7 @@ class Autoscaler:
             promise = replace(promise, floor=coming.floor, ceiling=max(coming.floor, decision.ceiling))
         before = last.after if last else 0
         verdict = scaling.scale(promise, before, readings, memory)
-        self._redis.hset(MEMORIES, fleet.id, msgspec.json.encode(memory))
+        self._redis.hset(redis_keys.SCALER_STATES, fleet.id, msgspec.json.encode(memory))
         if verdict.cause != ScalingCause.NONE:
             last = fleet.scalings.create(
                 before=before,
@@ -167,7 +167,7 @@ class Autoscaler:
         ):
             if timed:
                 memory.service_s = memory.service_square = memory.answers = memory.full_service_s = 0
-            self._redis.hset(TIMED_MODELS, fleet.id, model)
+            self._redis.hset(redis_keys.SCALER_MODELS, fleet.id, model)
         return memory
 
 

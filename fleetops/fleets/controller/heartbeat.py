@@ -6,24 +6,25 @@ from collections.abc import Mapping
 from django.utils.crypto import salted_hmac
 from redis import Redis
 
-HEARTBEAT, SECRET = "fleetops:control", "fleetops:secret-digest"
+from serving.protocol import redis_keys
+
 # It steps every second.
 SILENT_S = 15
 
 
 def leave(redis: Redis, needed: Mapping[str, int]) -> None:
-    redis.set(HEARTBEAT, json.dumps(needed), ex=SILENT_S)
-    redis.set(SECRET, _digest_of_the_secret())
+    redis.set(redis_keys.CONTROLLER_HEARTBEAT, json.dumps(needed), ex=SILENT_S)
+    redis.set(redis_keys.SECRET_DIGEST, _digest_of_the_secret())
 
 
 def read(redis: Redis) -> dict[str, int] | None:
     """None while it is silent."""
-    return dict(json.loads(left)) if (left := redis.get(HEARTBEAT)) else None
+    return dict(json.loads(left)) if (left := redis.get(redis_keys.CONTROLLER_HEARTBEAT)) else None
 
 
 def shares_the_secret(redis: Redis) -> bool:
-    return redis.get(SECRET) in (None, _digest_of_the_secret())
+    return redis.get(redis_keys.SECRET_DIGEST) in (None, _digest_of_the_secret())
 
 
 def _digest_of_the_secret() -> str:
-    return salted_hmac(SECRET, "", algorithm="sha256").hexdigest()[:16]
+    return salted_hmac(redis_keys.SECRET_DIGEST, "", algorithm="sha256").hexdigest()[:16]

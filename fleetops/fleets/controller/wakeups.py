@@ -10,7 +10,7 @@ from django.db import transaction
 from kombu.exceptions import OperationalError
 from redis import RedisError
 
-from serving.protocol import wakeups
+from serving.protocol import redis_keys, wakeups
 from serving.protocol.redis_clients import connect
 
 RECONNECT_S = 0.5
@@ -28,7 +28,7 @@ def nudge_on_commit() -> None:
 def listen(step: Callable[[], object]) -> NoReturn:
     while True:
         with suppress(RedisError, OperationalError, OSError), connect(settings.REDIS_URL).pubsub() as channel:
-            channel.subscribe(wakeups.NUDGED)
+            channel.subscribe(redis_keys.CONTROLLER_WAKEUP)
             while True:
                 if channel.get_message(ignore_subscribe_messages=True, timeout=60):
                     step()

@@ -11,8 +11,8 @@ from redis.asyncio import Redis
 
 from serving.node.health.outliers import Timed
 from serving.node.health.passive import ReplicaHealth
-from serving.protocol import routing_table
-from serving.protocol.health_reports import EVIDENCE, HealthReport
+from serving.protocol import redis_keys, routing_table
+from serving.protocol.health_reports import HealthReport
 from serving.protocol.routing_table import RoutingTable
 
 PACES_KEPT = 32
@@ -37,7 +37,7 @@ class HealthSubscriber:
     async def learn_rotations(self, fleet_ids: Iterable[str]) -> None:
         """What Redis has lost stays as it was last known."""
         ids = list(set(fleet_ids))
-        published = await self.redis.hmget(routing_table.ROTATIONS, ids) if ids else []
+        published = await self.redis.hmget(redis_keys.ROUTING_TABLES, ids) if ids else []
         for fleet_id, encoded in zip(ids, published, strict=True):
             if encoded:
                 self._rotations[fleet_id] = known = routing_table.decode(str(encoded))
@@ -60,7 +60,7 @@ class HealthSubscriber:
         while True:
             try:
                 async with self.redis.pubsub() as channel:
-                    await channel.subscribe(EVIDENCE)
+                    await channel.subscribe(redis_keys.HEALTH_REPORTS)
                     async for message in channel.listen():
                         self.connected = True
                         if message["type"] == "message":

@@ -13,13 +13,15 @@ from redis import ConnectionError as RedisConnectionError
 from redis.asyncio import ConnectionPool
 from redis.asyncio.connection import AbstractConnection
 
+from serving.protocol import redis_keys
 from serving.protocol.redis_clients import TIMEOUT_S
-from serving.protocol.routing_table import WAKE
 from serving.router.auth import KeyLimits
 
-SCRIPT = "\n".join(
-    files(__package__).joinpath("lua", f"{name}.lua").read_text()
-    for name in ("counts", "limits", "policies", "queue", "call")
+SCRIPT = redis_keys.with_names(
+    "\n".join(
+        files(__package__).joinpath("lua", f"{name}.lua").read_text()
+        for name in ("counts", "limits", "policies", "queue", "call")
+    )
 )
 
 
@@ -124,7 +126,7 @@ async def open_client(url: str, wake: Callable[[], None]) -> AsyncIterator[Admis
     listener = None
     try:
         async with asyncio.timeout(TIMEOUT_S) as deadline:
-            await _ask(news, "SUBSCRIBE", f"{WAKE}:{name}", WAKE)
+            await _ask(news, "SUBSCRIBE", f"{redis_keys.ROUTER_WAKEUP}:{name}", redis_keys.ROUTER_WAKEUP)
             sha = await _ask(calls, "SCRIPT", "LOAD", SCRIPT)
             listener = asyncio.create_task(listen())
             yield AdmissionClient(name, calls, sha.decode(), listener, deadline)

@@ -8,11 +8,9 @@ from typing import NamedTuple, cast
 from redis import Redis
 from redis.asyncio import Redis as AsyncRedis
 
+from serving.protocol import redis_keys
 from serving.protocol.redis_clients import shared_time
-from serving.protocol.routing_table import COUNTS
 
-# Each is a hash for one Unix second.
-ARRIVALS, QUEUE_LENGTHS = "fleetops:key-arrivals:", "fleetops:queue-lengths:"
 WINDOW_S = 10
 # A queue is compared with its length at least this long ago.
 SHORTEST_TREND_S = 2
@@ -28,14 +26,13 @@ for i = 1, #ARGV, 4 do
 end
 for i = 1, 2 do redis.call('EXPIRE', KEYS[i] .. second, {2 * WINDOW_S}) end
 """
-# queue.lua has these keys.
-QUEUED_BY_LANE = """
+QUEUED_BY_LANE = redis_keys.with_names("""
 local found = {}
-for _, lane in ipairs(redis.call('ZRANGE', 'fleetops:turns:' .. ARGV[1], 0, -1)) do
-  found[#found + 1] = {lane, redis.call('ZCARD', 'fleetops:lane:' .. lane)}
+for _, lane in ipairs(redis.call('ZRANGE', LANE_TURNS .. ARGV[1], 0, -1)) do
+  found[#found + 1] = {lane, redis.call('ZCARD', LANE .. lane)}
 end
 return found
-"""
+""")
 
 
 @dataclass
@@ -56,19 +53,21 @@ async def leave(redis: AsyncRedis, counts: Sequence[tuple[str, str, int, int]]) 
     """Each is a fleet, a key, its arrivals, and those that its limits refused. It is never sent again."""
     if counts:
         values = (value for each in counts for value in each)
-        await redis.eval(LEAVE, 3, ARRIVALS, QUEUE_LENGTHS, COUNTS, *values)
+        await redis.eval(
+            LEAVE, 3, redis_keys.KEY_ARRIVALS, redis_keys.QUEUE_LENGTHS, redis_keys.COUNTS, *values
+        )
 
 
 def of_keys(redis: Redis, fleet_id: str) -> dict[str, KeyActivity]:
     found = defaultdict[str, KeyActivity](KeyActivity)
-    for _, counts in _last_seconds(redis, ARRIVALS):
+    for _, counts in _last_seconds(redis, redis_keys.KEY_ARRIVALS):
         for label, count in counts.items():
             its_fleet, key_id, name = label.split(" ")
             if its_fleet == fleet_id:
                 setattr(found[key_id], name, getattr(found[key_id], name) + int(count))
     for lane, count in redis.eval(QUEUED_BY_LANE, 0, fleet_id):
         found[lane.split(" ")[1]].queued += count
-    for label, count in redis.hscan_iter(COUNTS, f"running {fleet_id} *", 1000):
+    for label, count in redis.hscan_iter(redis_keys.COUNTS, f"running {fleet_id} *", 1000):
         found[label.split(" ")[2]].in_flight = int(count)
     return {key_id: each for key_id, each in found.items() if each != KeyActivity()}
 
@@ -77,7 +76,7 @@ def earlier_queues(redis: Redis) -> dict[str, EarlierQueue]:
     """By fleet, the oldest length that is known within WINDOW_S."""
     return {
         fleet_id: EarlierQueue(int(length), age_s)
-        for age_s, lengths in _last_seconds(redis, QUEUE_LENGTHS)
+        for age_s, lengths in _last_seconds(redis, redis_keys.QUEUE_LENGTHS)
         for fleet_id, length in lengths.items()
         if age_s >= SHORTEST_TREND_S
     }

@@ -12,9 +12,8 @@ from typing import cast
 from redis import Redis
 from redis.asyncio import Redis as AsyncRedis
 
-READINGS = "fleetops:readings"
-# For each router, the number of its last reading that Redis has `received`, and of the last one `stored`.
-PROGRESS = "fleetops:readings-of:"
+from serving.protocol import redis_keys
+
 PROGRESS_KEPT_S = 3600
 # An hour's worth in a router; more in Redis, which holds every router's.
 KEPT_IN_A_ROUTER, KEPT_IN_REDIS = 3600, 20_000
@@ -52,7 +51,7 @@ class Outbox:
 
     async def send(self) -> None:
         """Sends what Redis lacks, which after a restart of Redis is everything that is not yet stored."""
-        keys = (READINGS, PROGRESS + self.router_id)
+        keys = (redis_keys.METER_READINGS, redis_keys.METER_PROGRESS + self.router_id)
         while unsent := [each for each in self._unstored if each[0] > self._received][:SENT_AT_ONCE]:
             numbers, readings = zip(*unsent, strict=True)
             reply = await self._redis.eval(SEND, len(keys), *keys, self._received, numbers[-1], *readings)
@@ -63,7 +62,7 @@ class Outbox:
 
 def waiting(redis: Redis) -> list[str]:
     """Oldest first. They stay in Redis until they are acknowledged."""
-    return cast(list[str], redis.lrange(READINGS, 0, -1))
+    return cast(list[str], redis.lrange(redis_keys.METER_READINGS, 0, -1))
 
 
 def acknowledge(redis: Redis, readings: Iterable[str], stored: Mapping[str, int]) -> None:
@@ -71,8 +70,8 @@ def acknowledge(redis: Redis, readings: Iterable[str], stored: Mapping[str, int]
     with redis.pipeline(transaction=False) as pipeline:
         # By value, since the list may have been trimmed or lost meanwhile.
         for reading in readings:
-            pipeline.lrem(READINGS, 1, reading)
+            pipeline.lrem(redis_keys.METER_READINGS, 1, reading)
         for router_id, number in stored.items():
-            pipeline.hset(PROGRESS + router_id, "stored", number)
-            pipeline.expire(PROGRESS + router_id, PROGRESS_KEPT_S)
+            pipeline.hset(redis_keys.METER_PROGRESS + router_id, "stored", number)
+            pipeline.expire(redis_keys.METER_PROGRESS + router_id, PROGRESS_KEPT_S)
         pipeline.execute()

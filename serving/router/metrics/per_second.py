@@ -8,7 +8,8 @@ from msgspec import Struct, structs
 from redis import Redis
 from redis.asyncio import Redis as AsyncRedis
 
-PULSE = "fleetops:pulse:"
+from serving.protocol import redis_keys
+
 KEPT_S = 30
 # A busy router's pulse is a little late. After a longer gap, nobody was counting.
 LONGEST_GAP_S = 3
@@ -18,17 +19,16 @@ local key = KEYS[1] .. redis.call('TIME')[1]
 for i = 1, #ARGV, 2 do redis.call('HINCRBYFLOAT', key, ARGV[i], ARGV[i + 1]) end
 redis.call('EXPIRE', key, {2 * KEPT_S})
 """
-# queue.lua has these keys.
-LONGEST_WAIT = """
+LONGEST_WAIT = redis_keys.with_names("""
 local time = redis.call('TIME')
 local now = time[1] + time[2] / 1e6
 local oldest = now
-for _, lane in ipairs(redis.call('ZRANGE', 'fleetops:turns:' .. ARGV[1], 0, 255)) do
-  local first = redis.call('ZRANGE', 'fleetops:lane:' .. lane, 0, 0, 'WITHSCORES')
+for _, lane in ipairs(redis.call('ZRANGE', LANE_TURNS .. ARGV[1], 0, 255)) do
+  local first = redis.call('ZRANGE', LANE .. lane, 0, 0, 'WITHSCORES')
   oldest = math.min(oldest, tonumber(first[2]) or now)
 end
 return tostring(now - oldest)
-"""
+""")
 
 
 class Pulse(Struct):
@@ -49,7 +49,7 @@ async def leave(redis: AsyncRedis, pulses: Mapping[str, Pulse]) -> None:
     for fleet_id, pulse in pulses.items():
         for name, amount in structs.asdict(pulse).items():
             amounts += [f"{fleet_id} {name}", amount] if amount else []
-    await redis.eval(ADD, 1, PULSE, *amounts)
+    await redis.eval(ADD, 1, redis_keys.COUNTS_BY_SECOND, *amounts)
 
 
 def read(redis: Redis, after: int, before: int) -> tuple[int, int, defaultdict[str, Pulse]]:
@@ -57,7 +57,7 @@ def read(redis: Redis, after: int, before: int) -> tuple[int, int, defaultdict[s
     seconds = range(max(after + 1, before - KEPT_S), before)
     with redis.pipeline(transaction=False) as pipeline:
         for second in seconds:
-            pipeline.hgetall(f"{PULSE}{second}")
+            pipeline.hgetall(f"{redis_keys.COUNTS_BY_SECOND}{second}")
         stored = cast(list[dict[str, str]], pipeline.execute())
     counted_s, sums = 0, defaultdict[str, Pulse](Pulse)
     for second, amounts in zip(seconds, stored, strict=True):

@@ -5,7 +5,7 @@ import pytest
 from fleetops.access.keys import ID_LENGTH, create_key
 from fleetops.access.models import Scope
 from fleetops.fleets.controller import heartbeat, nodes
-from serving.protocol import node_reports, routing_table
+from serving.protocol import node_reports, redis_keys, routing_table
 from serving.protocol.messages import NodeReport
 from serving.protocol.redis_clients import shared_time
 from serving.protocol.routing_table import RoutingConfig, RoutingTable, Target
@@ -60,9 +60,9 @@ def alive(redis, db, monkeypatch):
 
     def report(needed=None, node="local", **figures):
         heartbeat.leave(redis, needed or {})
-        redis.persist(heartbeat.HEARTBEAT)
+        redis.persist(redis_keys.CONTROLLER_HEARTBEAT)
         at = shared_time(redis)
-        redis.hset(node_reports.NODES, node, NodeReport(at=at, **figures).model_dump_json())
+        redis.hset(redis_keys.NODE_REPORTS, node, NodeReport(at=at, **figures).model_dump_json())
         assert nodes.look(redis)[node].report
 
     return report

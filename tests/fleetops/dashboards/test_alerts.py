@@ -9,13 +9,12 @@ from fleetops.dashboards import remediation
 from fleetops.dashboards.alerts import alerts_in
 from fleetops.dashboards.snapshot import SiteSnapshot
 from fleetops.fleets.backends.replica_spec import replica_spec_of
-from fleetops.fleets.controller import heartbeat
 from fleetops.fleets.decisions import decide
 from fleetops.fleets.lifecycle import add_fleet
 from fleetops.fleets.metrics.rollups import roll_up
 from fleetops.fleets.models import Alert, Node, Sample
 from fleetops.fleets.proposals import Proposal
-from serving.protocol import routing_table
+from serving.protocol import redis_keys, routing_table
 from serving.router.metrics.key_activity import EarlierQueue
 from tests.support.dashboards import scraped, words_of
 from tests.support.waiting import wait_for
@@ -60,7 +59,7 @@ def test_another_attempt_is_promised_only_while_one_is_due(crashing, redis):
         (lambda: Node.objects.create(name="local", drained=True), "because no node takes replicas."),
         (lambda: crashing.replicas.create(key="k", node="far"), "from a node that does not report."),
         (lambda: crashing.alert(Alert.STEP_FAILED, "It failed."), "While its control step fails"),
-        (lambda: redis.delete(heartbeat.HEARTBEAT), "until the control loop runs again."),
+        (lambda: redis.delete(redis_keys.CONTROLLER_HEARTBEAT), "until the control loop runs again."),
     ):
         change()
         assert (cause in said(crashing), "attempt" in said(crashing)) == (True, False)

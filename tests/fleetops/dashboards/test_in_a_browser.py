@@ -10,8 +10,8 @@ from fleetops.fleets.lifecycle import add_fleet
 from fleetops.fleets.models import Alert, Node
 from fleetops.fleets.proposals import Proposal
 from fleetops.sizing.traffic.store import store
+from serving.protocol import redis_keys
 from serving.protocol.messages import Gpu, ReplicaState, ResourceUsage
-from serving.protocol.routing_table import COUNTS
 from tests.support.browsing import assert_reads_well
 from tests.support.records import add_traffic
 from tests.support.traffic import midnight, rates, swell
@@ -98,7 +98,7 @@ def test_long_names_and_four_digit_sizes_fit_a_phone(open_page, admin, make_key,
     fleet.alert(Alert.CEILING, "It is at its ceiling.")
     alive({fleet.id: 2048}, node=node)
     Node.objects.create(name=node)
-    redis.hset(COUNTS, mapping={f"running {fleet.id} {key}": 8192, f"held {replica}": 8192})
+    redis.hset(redis_keys.COUNTS, mapping={f"running {fleet.id} {key}": 8192, f"held {replica}": 8192})
     (page := open_page()).set_viewport_size({"width": 320, "height": 600})
     root = f"/dashboard/{name}/"
     own = ("", "usage/", f"replicas/{replica}/", f"replicas/{replica}/drain/", f"keys/{key}/pause/")

@@ -10,7 +10,7 @@ from fleetops.access.grants import grant
 from fleetops.access.models import Restraint, Scope
 from fleetops.dashboards import snapshot
 from fleetops.fleets.models import Alert, Fleet, Intervention, Node
-from serving.protocol import routing_table
+from serving.protocol import redis_keys
 from serving.protocol.messages import Gpu, ResourceUsage
 from tests.support.crawling import crawl
 from tests.support.dashboards import words_of
@@ -28,7 +28,7 @@ def test_the_overview_puts_what_is_wrong_first_with_its_replica_and_the_response
         each.replicas.create(state="ready")
     assert "Nothing needs attention." in words_of(watching.get("/dashboard/"))
     hung = troubled.replicas.create(state="ejected", reason="It said <no>.")
-    redis.hset(routing_table.COUNTS, mapping={f"held {hung.id}": 2, f"queued {troubled.id}": 7})
+    redis.hset(redis_keys.COUNTS, mapping={f"held {hung.id}": 2, f"queued {troubled.id}": 7})
     words = words_of(watching.get("/dashboard/"))
     assert f"troubled replica {hung} It is out of rotation. It said &lt;no&gt;. Its requests go to" in words
     assert re.search("troubled 1 of 2 fixed at 2 .* 2 / 7 chat 2 of 2", words)

@@ -10,7 +10,7 @@ from django.utils import timezone
 from fleetops.fleets.backends.replica_spec import replica_spec_of
 from fleetops.fleets.backends.source import FleetSource
 from fleetops.fleets.configuration import FleetSettings, configure
-from fleetops.fleets.controller.autoscaler import ASSUMED_START_S, MEMORIES, Autoscaler
+from fleetops.fleets.controller.autoscaler import ASSUMED_START_S, Autoscaler
 from fleetops.fleets.lifecycle import add_fleet
 from fleetops.fleets.metrics.arrivals import ArrivalBlock
 from fleetops.fleets.models import Fleet
@@ -19,6 +19,7 @@ from fleetops.sizing.advice.fleet_inputs import inputs_for
 from fleetops.sizing.advice.options import AdviceOptions
 from fleetops.sizing.traffic.store import store
 from serving.policy.scaling import ScalerState
+from serving.protocol import redis_keys
 from serving.protocol.messages import ReplicaState
 from serving.router.metrics.meter import RequestSample
 from tests.support.traffic import midnight, rates
@@ -66,7 +67,9 @@ def test_cold_starts_are_those_of_the_model_that_would_be_started(admin, fleet, 
 
 def test_service_times_are_forgotten_when_the_old_model_has_left_and_not_for_new_slots(admin, fleet, redis):
     old = start(fleet, 2)
-    redis.hset(MEMORIES, fleet.id, msgspec.json.encode(ScalerState(7, 49, 100, usual_arrivals=5)))
+    redis.hset(
+        redis_keys.SCALER_STATES, fleet.id, msgspec.json.encode(ScalerState(7, 49, 100, usual_arrivals=5))
+    )
     assert readings(redis, fleet)["mean_service_s"] == 7
     configure(admin, fleet, FleetSettings(slots=3))
     assert readings(redis, fleet)["mean_service_s"] == 7
@@ -76,7 +79,10 @@ def test_service_times_are_forgotten_when_the_old_model_has_left_and_not_for_new
     assert readings(redis, fleet)["mean_service_s"] == 7
     old.move_to(ReplicaState.DRAINING)
     assert readings(redis, fleet)["mean_service_s"] == 0
-    assert msgspec.json.decode(redis.hget(MEMORIES, fleet.id), type=ScalerState).usual_arrivals == 5
+    assert (
+        msgspec.json.decode(redis.hget(redis_keys.SCALER_STATES, fleet.id), type=ScalerState).usual_arrivals
+        == 5
+    )
 
 
 def test_after_redis_is_lost_only_the_new_models_requests_are_recalled(admin, fleet, redis):

@@ -9,7 +9,7 @@ from fleetops.fleets.controller.reconcile import reconcile
 from fleetops.fleets.key_directory import KeyDirectory
 from fleetops.fleets.lifecycle import fleet_named
 from fleetops.fleets.metrics.samples import take_samples
-from serving.protocol import routing_table
+from serving.protocol import redis_keys
 from tests.support.commands import run
 from tests.support.http import CLIENT
 from tests.support.router import Router
@@ -26,7 +26,7 @@ def test_a_decision_resizes_nothing_and_no_zero_is_measured(observed, redis):
     reconcile(redis)
     take_samples(redis)
     assert [each.count() for each in (observed.replicas, observed.scalings, observed.samples)] == [0, 0, 0]
-    assert not redis.hexists(routing_table.ROTATIONS, observed.id)
+    assert not redis.hexists(redis_keys.ROUTING_TABLES, observed.id)
     [status] = json.loads(run("status --json"))["fleets"]
     assert [status[name] for name in ("ready", "queued", "replicas", "alerts")] == [None, None, [], {}]
 

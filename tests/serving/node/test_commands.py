@@ -10,7 +10,7 @@ import pytest
 
 from serving.node import agent as keeping
 from serving.node import state_file
-from serving.protocol import log_tails
+from serving.protocol import log_tails, redis_keys
 from serving.protocol.messages import StartCommand
 from serving.system import files
 from serving.system.processes import KnownProcess
@@ -158,6 +158,6 @@ def test_its_load_is_reported_and_its_log_is_sent_on_request_without_its_key(kee
     wait_for(
         lambda: (load := keeper.report().loads.get("a")) and load.cpu_percent and load.memory_bytes > 10**8
     )
-    assert redis.keys(f"{log_tails.TAIL}*") == []
+    assert redis.keys(f"{redis_keys.LOG_TAIL}*") == []
     lines = wait_for(lambda: log_tails.ask(redis, "local", "a", wait=True)).splitlines()
     assert (len(lines), lines[-2][-5:], lines[-1]) == (log_tails.LINES, "[secr", "98  [secret]")

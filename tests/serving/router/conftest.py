@@ -1,6 +1,6 @@
 import pytest
 
-from serving.protocol import routing_table
+from serving.protocol import redis_keys, routing_table
 from serving.protocol.routing_table import RoutingConfig, RoutingTable, Target
 from tests.support.router import FLEET, Router
 from tests.support.waiting import wait_for
@@ -11,9 +11,9 @@ def start_router(redis_server, caplog):
     routers = []
 
     def start(**options):
-        known = set(redis_server.client.zrange(routing_table.ROUTERS, 0, -1))
+        known = set(redis_server.client.zrange(redis_keys.ROUTERS, 0, -1))
         routers.append(Router(redis_server.url, **options))
-        wait_for(lambda: set(redis_server.client.zrange(routing_table.ROUTERS, 0, -1)) - known)
+        wait_for(lambda: set(redis_server.client.zrange(redis_keys.ROUTERS, 0, -1)) - known)
         return routers[-1]
 
     yield start
@@ -57,7 +57,7 @@ def queued(redis):
 @pytest.fixture
 def all_given_back(redis):
     def leftovers():
-        counts = [name for name in redis.hkeys(routing_table.COUNTS) if not name.startswith("turn ")]
+        counts = [name for name in redis.hkeys(redis_keys.COUNTS) if not name.startswith("turn ")]
         kinds = ("share", "tickets", "inbox", "lane", "turns", "lengths")
         return counts + [key for kind in kinds for key in redis.keys(f"fleetops:{kind}:*")]
 

@@ -8,8 +8,8 @@ import pytest
 
 from serving.node.health import probes
 from serving.node.tasks import send_to_agent
+from serving.protocol import redis_keys
 from serving.protocol.messages import NodeCommand, StartCommand
-from serving.protocol.replica_flags import MARKS
 from tests.support.http import text_of
 from tests.support.router import FLEET
 from tests.support.waiting import wait_for
@@ -163,6 +163,6 @@ def test_a_replica_returns_through_a_probe_and_a_slow_start_and_ever_later(
     wait_for(lambda: router.served_by(**LONG) and len(keeper.reports()["r0"].ejections) == 3)
     first, second, third = (each.at for each in keeper.reports()["r0"].ejections)
     assert (second - first > 0.8, third - second > 1.6) == (True, True)
-    assert redis.zscore(MARKS, "returning r0")
+    assert redis.zscore(redis_keys.REPLICA_FLAGS, "returning r0")
     sick.tell(status=200)
     wait_for(lambda: router.served_by(**LONG) == "r0")

@@ -1,7 +1,6 @@
 -- Applies one router's changes, hands out the slots that are free, and returns a link.Reply.
-local STATE, ROTATIONS, EVIDENCE = 'fleetops:state', 'fleetops:rotations', 'fleetops:evidence'
 local SILENCE_S, HEARTBEAT_S, LEASE_S, UNREACHABLE_S = 1.5, 1, 5, 2
-local state = redis.call('HMGET', STATE, 'called_at', 'back_at', 'version', 'expected', 'returned')
+local state = redis.call('HMGET', ADMISSION_STATE, 'called_at', 'back_at', 'version', 'expected', 'returned')
 local back_at, version = tonumber(state[2]) or now, tonumber(state[3]) or 0
 local expected, returned = tonumber(state[4]) or 0, tonumber(state[5]) or 0
 
@@ -9,7 +8,7 @@ local expected, returned = tonumber(state[4]) or 0, tonumber(state[5]) or 0
 local silence_s = now - (tonumber(state[1]) or 0)
 if silence_s < -SILENCE_S then
   -- Its clock was stepped back, and nothing may last longer for that.
-  for _, key in ipairs({ROUTERS, MARKS}) do
+  for _, key in ipairs({ROUTERS, REPLICA_FLAGS}) do
     local ends = redis.call('ZRANGE', key, 0, -1, 'WITHSCORES')
     for i = 1, #ends, 2 do redis.call('ZADD', key, ends[i + 1] + silence_s, ends[i]) end
   end
@@ -19,19 +18,19 @@ if math.abs(silence_s) > SILENCE_S then
   for _, router in ipairs(redis.call('ZRANGEBYSCORE', ROUTERS, '-inf', now + HEARTBEAT_S)) do
     redis.call('ZADD', ROUTERS, now + HEARTBEAT_S, router)
   end
-  redis.call('HSET', STATE, 'back_at', now, 'expected', 0, 'returned', 0)
+  redis.call('HSET', ADMISSION_STATE, 'back_at', now, 'expected', 0, 'returned', 0)
 end
-if call.heartbeat or back_at == now then redis.call('HSET', STATE, 'called_at', now) end
+if call.heartbeat or back_at == now then redis.call('HSET', ADMISSION_STATE, 'called_at', now) end
 
 if call.registration then
   forget(call.registration.replaces)
   expected, returned = math.max(expected, call.registration.routers), returned + 1
   -- What it last knew will do until the control loop is back too.
   for id, forms in pairs(call.registration.rotations) do
-    if redis.call('HSETNX', ROTATIONS, id, forms[1]) == 1 then redis.call('HSET', OUTLINES, id, forms[2]) end
+    if redis.call('HSETNX', ROUTING_TABLES, id, forms[1]) == 1 then redis.call('HSET', ROUTING_SUMMARIES, id, forms[2]) end
   end
-  version = redis.call('HINCRBY', STATE, 'version', 1)
-  redis.call('HSET', STATE, 'expected', expected, 'returned', returned)
+  version = redis.call('HINCRBY', ADMISSION_STATE, 'version', 1)
+  redis.call('HSET', ADMISSION_STATE, 'expected', expected, 'returned', returned)
 elseif not redis.call('ZRANK', ROUTERS, call.router) then
   return cmsgpack.pack({forgotten = true})
 end
@@ -39,18 +38,18 @@ end
 for name, amount in pairs(call.changes or NONE) do add(call.router, name, amount) end
 for key, tokens in pairs(call.spent or NONE) do spend(key, 0, tokens) end
 for _, number in ipairs(call.leave or NONE) do dequeue(call.router, number) end
-for _, id in ipairs(call.unreachable or NONE) do redis.call('ZADD', MARKS, now + UNREACHABLE_S, 'unreachable ' .. id) end
+for _, id in ipairs(call.unreachable or NONE) do redis.call('ZADD', REPLICA_FLAGS, now + UNREACHABLE_S, 'unreachable ' .. id) end
 if call.heartbeat then
   redis.call('ZADD', ROUTERS, now + LEASE_S, call.router)
   for _, router in ipairs(redis.call('ZRANGEBYSCORE', ROUTERS, '-inf', now)) do forget(router) end
-  redis.call('ZREMRANGEBYSCORE', MARKS, '-inf', now)
+  redis.call('ZREMRANGEBYSCORE', REPLICA_FLAGS, '-inf', now)
 end
-if call.evidence then redis.call('PUBLISH', EVIDENCE, call.evidence) end
+if call.evidence then redis.call('PUBLISH', HEALTH_REPORTS, call.evidence) end
 read_marks()
 
-local delivered = redis.call('LRANGE', INBOX .. call.router, '0', '-1')
+local delivered = redis.call('LRANGE', ROUTER_INBOX .. call.router, '0', '-1')
 if delivered[1] then
-  redis.call('DEL', INBOX .. call.router)
+  redis.call('DEL', ROUTER_INBOX .. call.router)
   for i, packed in ipairs(delivered) do answers[i] = cmsgpack.unpack(packed) end
 end
 
@@ -65,7 +64,7 @@ if granting then
 end
 for _, ticket in ipairs(call.join or NONE) do join(ticket, granting) end
 save_counts(COUNTS, added)
-for router, share in pairs(shares) do save_counts(SHARE .. router, share) end
+for router, share in pairs(shares) do save_counts(ROUTER_COUNTS .. router, share) end
 save_minutes()
 
 local reply = {answers = answers}
@@ -73,5 +72,5 @@ if call.heartbeat then
   reply.routers, reply.marks = redis.call('ZCARD', ROUTERS), {}
   for mark in pairs(marks) do table.insert(reply.marks, mark) end
 end
-if version ~= call.version then reply.version, reply.rotations = version, redis.call('HGETALL', ROTATIONS) end
+if version ~= call.version then reply.version, reply.rotations = version, redis.call('HGETALL', ROUTING_TABLES) end
 return cmsgpack.pack(reply)

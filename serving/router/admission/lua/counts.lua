@@ -5,7 +5,7 @@
 local call = cmsgpack.unpack(ARGV[1])
 local time = redis.call('TIME')
 local now = time[1] + time[2] / 1e6
-local COUNTS, SHARE, NONE = 'fleetops:counts', 'fleetops:share:', {}
+local NONE = {}
 -- The totals as this call found them, what it has added, and each router's part of that.
 local found, added, shares = {}, {}, {}
 
@@ -28,11 +28,11 @@ local function add(router, name, amount)
 end
 
 local function drop_share(router)
-  local stored = redis.call('HGETALL', SHARE .. router)
+  local stored = redis.call('HGETALL', ROUTER_COUNTS .. router)
   for i = 1, #stored, 2 do add(nil, stored[i], -stored[i + 1]) end
   for name, amount in pairs(shares[router] or {}) do add(nil, name, -amount) end
   shares[router] = nil
-  redis.call('DEL', SHARE .. router)
+  redis.call('DEL', ROUTER_COUNTS .. router)
 end
 
 -- Once, at the end: a slot that is freed and taken again in one call costs no write.

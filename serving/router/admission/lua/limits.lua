@@ -1,28 +1,27 @@
 -- A key's limits. Its minute is a sliding window: a list of what it spent in each tenth of a second. The totals
 -- and the latest tenth are kept apart, so that most calls touch nothing else.
-local MINUTE, TENTHS = 'fleetops:minute:', 'fleetops:tenths:'
 -- Of a tenth: when it last spent, its requests, its tokens. Of a minute: that, then its totals and oldest tenth.
 local TENTH_FORMAT, MINUTE_FORMAT = '<ddd', '<dddddd'
 local minutes = {}
 
 local function minute(key)
   if minutes[key] then return minutes[key] end
-  local stored = redis.call('GET', MINUTE .. key)
+  local stored = redis.call('GET', RATE_MINUTE .. key)
   local m = {at = 0, new_requests = 0, new_tokens = 0, requests = 0, tokens = 0, oldest_at = 0}
   minutes[key] = m
   -- One that is dated ahead is from before the clock was stepped back.
   if not stored or struct.unpack(MINUTE_FORMAT, stored) > now + 1 then
-    redis.call('DEL', TENTHS .. key)
+    redis.call('DEL', RATE_TENTHS .. key)
     return m
   end
   m.at, m.new_requests, m.new_tokens, m.requests, m.tokens, m.oldest_at = struct.unpack(MINUTE_FORMAT, stored)
   if m.new_requests + m.new_tokens > 0 and math.floor(m.at * 10) ~= math.floor(now * 10) then
-    redis.call('RPUSH', TENTHS .. key, struct.pack(TENTH_FORMAT, m.at, m.new_requests, m.new_tokens))
-    redis.call('EXPIRE', TENTHS .. key, 120)
+    redis.call('RPUSH', RATE_TENTHS .. key, struct.pack(TENTH_FORMAT, m.at, m.new_requests, m.new_tokens))
+    redis.call('EXPIRE', RATE_TENTHS .. key, 120)
     m.new_requests, m.new_tokens = 0, 0
   end
   while m.oldest_at <= now - 60 do
-    local oldest = redis.call('LINDEX', TENTHS .. key, 0)
+    local oldest = redis.call('LINDEX', RATE_TENTHS .. key, 0)
     if not oldest then
       m.requests, m.tokens, m.oldest_at = m.new_requests, m.new_tokens, now - 1
       break
@@ -30,7 +29,7 @@ local function minute(key)
     local at, requests, tokens = struct.unpack(TENTH_FORMAT, oldest)
     m.oldest_at = at
     if at <= now - 60 then
-      redis.call('LPOP', TENTHS .. key)
+      redis.call('LPOP', RATE_TENTHS .. key)
       m.requests, m.tokens = m.requests - requests, m.tokens - tokens
     end
   end
@@ -45,7 +44,7 @@ end
 
 -- Seconds until this much has left the window.
 local function wait_for(key, requests, tokens)
-  for _, tenth in ipairs(redis.call('LRANGE', TENTHS .. key, 0, -1)) do
+  for _, tenth in ipairs(redis.call('LRANGE', RATE_TENTHS .. key, 0, -1)) do
     local at, its_requests, its_tokens = struct.unpack(TENTH_FORMAT, tenth)
     requests, tokens = requests - its_requests, tokens - its_tokens
     if requests <= 0 and tokens <= 0 then return math.ceil(at + 60 - now) end
@@ -70,6 +69,6 @@ end
 local function save_minutes()
   for key, m in pairs(minutes) do
     local packed = struct.pack(MINUTE_FORMAT, m.at, m.new_requests, m.new_tokens, m.requests, m.tokens, m.oldest_at)
-    redis.call('SET', MINUTE .. key, packed, 'EX', '61')
+    redis.call('SET', RATE_MINUTE .. key, packed, 'EX', '61')
   end
 end

@@ -1,5 +1,4 @@
 -- Which replica gets a request.
-local OUTLINES, MARKS, PREFIXES = 'fleetops:outlines', 'fleetops:marks', 'fleetops:prefixes:'
 -- A fleet remembers this many prompt beginnings, a new one taking an old one's place.
 local PREFIX_PLACES, PREFIX_LIFETIME_S = 65536, 600
 -- As in marks.py, and in rotation.py for a fleet that the control loop has yet to publish.
@@ -7,7 +6,7 @@ local SLOW_START_S, UNKNOWN_QUEUE_LIMIT = 10, 1000
 local marks, fleets = {}, {}
 
 local function read_marks()
-  local stored = redis.call('ZRANGE', MARKS, '0', '-1', 'WITHSCORES')
+  local stored = redis.call('ZRANGE', REPLICA_FLAGS, '0', '-1', 'WITHSCORES')
   for i = 1, #stored, 2 do
     if tonumber(stored[i + 1]) > now then marks[stored[i]] = tonumber(stored[i + 1]) end
   end
@@ -15,7 +14,7 @@ end
 
 local function fleet_of(id)
   if fleets[id] then return fleets[id] end
-  local policy, queue_limit, listed = (redis.call('HGET', OUTLINES, id) or ''):match('(%S+) (%d+)(.*)')
+  local policy, queue_limit, listed = (redis.call('HGET', ROUTING_SUMMARIES, id) or ''):match('(%S+) (%d+)(.*)')
   local fleet = {id = id, policy = policy, queue_limit = tonumber(queue_limit) or UNKNOWN_QUEUE_LIMIT, replicas = {}}
   local names, marked = {'queued ' .. id, 'turn ' .. id}, next(marks)
   for name, slots in (listed or ''):gmatch('(%S+) (%d+)') do
@@ -68,7 +67,7 @@ end
 
 -- The replica that last read this prompt's beginning, if it is no busier and the tokens saved pay for its load.
 local function cached_or(best, fleet, ticket)
-  local chosen, key = best, PREFIXES .. fleet.id
+  local chosen, key = best, PROMPT_PREFIXES .. fleet.id
   for _, prefix in ipairs(ticket.prefixes) do
     local checksum, id = (redis.call('HGET', key, prefix[1] % PREFIX_PLACES) or ''):match('(%S+) (%S+)')
     if tonumber(checksum) == prefix[1] then

@@ -1,15 +1,13 @@
 -- A fleet's one queue. It has a lane for each key, and retries have lanes of their own, so that a request
 -- that waits for another replica holds up nobody.
-local LANE, TURNS, LENGTHS = 'fleetops:lane:', 'fleetops:turns:', 'fleetops:lengths:'
-local ROUTERS, TICKETS, INBOX, WAKE = 'fleetops:routers', 'fleetops:tickets:', 'fleetops:inbox:', 'fleetops:wake:'
-local NUDGED, LANES_COMPARED = 'fleetops:nudged', 64
+local LANES_COMPARED = 64
 local answers, listening = {}, {[call.router] = true}
 
 local function answer(ticket, verdict, figure)
   if ticket.router == call.router then
     answers[#answers + 1] = {ticket.number, verdict, figure}
   else
-    redis.call('RPUSH', INBOX .. ticket.router, cmsgpack.pack({ticket.number, verdict, figure}))
+    redis.call('RPUSH', ROUTER_INBOX .. ticket.router, cmsgpack.pack({ticket.number, verdict, figure}))
   end
 end
 
@@ -17,41 +15,41 @@ local function lane_of(ticket) return ticket.fleet .. ' ' .. ticket.key .. ' ' .
 
 local function enqueue(ticket)
   local lane, arrived_at = lane_of(ticket), now - ticket.waited_s
-  redis.call('HSET', TICKETS .. ticket.router, ticket.number, cmsgpack.pack(ticket))
+  redis.call('HSET', ROUTER_TICKETS .. ticket.router, ticket.number, cmsgpack.pack(ticket))
   redis.call('ZADD', LANE .. lane, arrived_at, string.format('%s %d', ticket.router, ticket.number))
-  redis.call('ZADD', TURNS .. ticket.fleet, 'NX', arrived_at, lane)
+  redis.call('ZADD', LANE_TURNS .. ticket.fleet, 'NX', arrived_at, lane)
   -- A retry is never displaced.
-  if ticket.tried == '' then redis.call('ZINCRBY', LENGTHS .. ticket.fleet, 1, lane) end
+  if ticket.tried == '' then redis.call('ZINCRBY', LANE_LENGTHS .. ticket.fleet, 1, lane) end
   add(nil, 'queued ' .. ticket.fleet, 1)
 end
 
 local function dequeue(router, number)
-  local stored = redis.call('HGET', TICKETS .. router, number)
+  local stored = redis.call('HGET', ROUTER_TICKETS .. router, number)
   if not stored then return end
   local ticket = cmsgpack.unpack(stored)
   local lane = lane_of(ticket)
-  redis.call('HDEL', TICKETS .. router, number)
+  redis.call('HDEL', ROUTER_TICKETS .. router, number)
   redis.call('ZREM', LANE .. lane, string.format('%s %d', router, number))
-  if ticket.tried == '' then redis.call('ZINCRBY', LENGTHS .. ticket.fleet, -1, lane) end
+  if ticket.tried == '' then redis.call('ZINCRBY', LANE_LENGTHS .. ticket.fleet, -1, lane) end
   if redis.call('EXISTS', LANE .. lane) == 0 then
-    redis.call('ZREM', LENGTHS .. ticket.fleet, lane)
-    redis.call('ZREM', TURNS .. ticket.fleet, lane)
+    redis.call('ZREM', LANE_LENGTHS .. ticket.fleet, lane)
+    redis.call('ZREM', LANE_TURNS .. ticket.fleet, lane)
   end
   add(nil, 'queued ' .. ticket.fleet, -1)
   return ticket
 end
 
 local function forget(router)
-  for _, number in ipairs(redis.call('HKEYS', TICKETS .. router)) do dequeue(router, number) end
+  for _, number in ipairs(redis.call('HKEYS', ROUTER_TICKETS .. router)) do dequeue(router, number) end
   drop_share(router)
-  redis.call('DEL', INBOX .. router)
+  redis.call('DEL', ROUTER_INBOX .. router)
   redis.call('ZREM', ROUTERS, router)
 end
 
 -- Takes the ticket at one end of a lane, and wakes its router. One that has stopped listening is dead.
 local function take(lane, place)
   local router, number = redis.call('ZRANGE', LANE .. lane, place, place)[1]:match('(%S+) (%S+)')
-  listening[router] = listening[router] or redis.call('PUBLISH', WAKE .. router, '') > 0
+  listening[router] = listening[router] or redis.call('PUBLISH', ROUTER_WAKEUP .. ':' .. router, '') > 0
   if listening[router] then return dequeue(router, number) end
   forget(router)
 end
@@ -69,7 +67,7 @@ end
 -- The key that holds the fewest slots goes next; among equals, the one that has waited longest for a turn.
 local function next_lane(fleet)
   local best, fewest
-  for _, lane in ipairs(redis.call('ZRANGE', TURNS .. fleet.id, 0, LANES_COMPARED - 1)) do
+  for _, lane in ipairs(redis.call('ZRANGE', LANE_TURNS .. fleet.id, 0, LANES_COMPARED - 1)) do
     local owner, tried = lane:match('(%S+ %S+) (.*)')
     local running = count('running ' .. owner)
     if (not best or running < fewest) and (tried == '' or best_replica(fleet, tried)) then
@@ -87,15 +85,15 @@ local function serve(id)
     local ticket = take(lane, 0)
     if ticket then
       grant(fleet, ticket)
-      redis.call('ZADD', TURNS .. id, 'XX', now, lane)
+      redis.call('ZADD', LANE_TURNS .. id, 'XX', now, lane)
     end
   end
 end
 
 -- In a full queue, the last of the longest lane gives way to a key that has fewer waiting.
 local function make_room(ticket)
-  local longest = redis.call('ZRANGE', LENGTHS .. ticket.fleet, -1, -1, 'WITHSCORES')
-  local own = tonumber(redis.call('ZSCORE', LENGTHS .. ticket.fleet, lane_of(ticket))) or 0
+  local longest = redis.call('ZRANGE', LANE_LENGTHS .. ticket.fleet, -1, -1, 'WITHSCORES')
+  local own = tonumber(redis.call('ZSCORE', LANE_LENGTHS .. ticket.fleet, lane_of(ticket))) or 0
   if not longest[1] or tonumber(longest[2]) <= own + 1 then return false end
   local displaced = take(longest[1], -1)
   if displaced then answer(displaced, 'displaced', 0) end
@@ -115,8 +113,8 @@ local function join(ticket, granting)
     if full and not make_room(ticket) then return answer(ticket, 'full', 0) end
     enqueue(ticket)
     -- As in nudges.py. The fleet may be asleep.
-    if #fleet.replicas == 0 and count('queued ' .. fleet.id) == 1 and redis.call('SET', NUDGED, 1, 'NX', 'EX', 1) then
-      redis.call('PUBLISH', NUDGED, '')
+    if #fleet.replicas == 0 and count('queued ' .. fleet.id) == 1 and redis.call('SET', CONTROLLER_WAKEUP, 1, 'NX', 'EX', 1) then
+      redis.call('PUBLISH', CONTROLLER_WAKEUP, '')
     end
   end
   if ticket.limits then

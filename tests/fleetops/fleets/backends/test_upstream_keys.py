@@ -14,7 +14,7 @@ from fleetops.fleets.lifecycle import add_fleet, remove_fleet
 from fleetops.fleets.models import Fleet, Replica
 from fleetops.fleets.proposals import Proposal
 from fleetops.record.models import Entry
-from serving.protocol import routing_table
+from serving.protocol import redis_keys
 from tests.support.commands import run
 from tests.support.fleets import alerts, published, states
 
@@ -43,13 +43,13 @@ def sent(redis, fleet):
 
 def stored(redis):
     return json.dumps([*Fleet.objects.values(), *Replica.objects.values()], default=str) + str(
-        redis.hgetall(routing_table.ROTATIONS)
+        redis.hgetall(redis_keys.ROUTING_TABLES)
     )
 
 
 def test_a_replaced_server_keeps_its_key_until_it_has_drained(serving, admin, stand_in, until, redis):
     (fleet, old), new = serving, stand_in(key="new-secret", status=503)
-    redis.hset(routing_table.COUNTS, f"held {fleet.replicas.get().id}", 1)
+    redis.hset(redis_keys.COUNTS, f"held {fleet.replicas.get().id}", 1)
     configure(admin, fleet, FleetSettings(), source=FleetSource(urls=[new.url]), upstream_keys=["new-secret"])
     until(lambda: states(fleet) == ["ready", "starting"])
     assert sent(redis, fleet) == {old.url: "old-secret"}
@@ -57,7 +57,7 @@ def test_a_replaced_server_keeps_its_key_until_it_has_drained(serving, admin, st
     until(lambda: states(fleet) == ["draining", "ready"])
     assert sent(redis, fleet) == {new.url: "new-secret"}
     assert published(redis, fleet).upstream_keys[old.url] == "old-secret"
-    redis.delete(routing_table.COUNTS)
+    redis.delete(redis_keys.COUNTS)
     until(lambda: "old-secret" not in stored(redis))
 
 
@@ -95,11 +95,11 @@ def test_a_key_that_is_changed_during_an_update_outlasts_its_undoing(serving, ad
 
 def test_a_removed_fleets_key_is_deleted_once_its_server_has_drained(serving, admin, until, redis):
     fleet, old = serving
-    redis.hset(routing_table.COUNTS, f"held {fleet.replicas.get().id}", 1)
+    redis.hset(redis_keys.COUNTS, f"held {fleet.replicas.get().id}", 1)
     remove_fleet(admin, fleet, "Done.")
     reconcile(redis)
     assert published(redis, fleet).upstream_keys == {old.url: "old-secret"}
-    redis.delete(routing_table.COUNTS)
+    redis.delete(redis_keys.COUNTS)
     until(lambda: "old-secret" not in stored(redis))
 
 

@@ -1,6 +1,7 @@
 from fleetops.fleets.controller import ceiling_alert
 from fleetops.fleets.models import Alert
 from serving.policy.scaling import ScalerState, ScalingConfig, ScalingMetrics, scale
+from serving.protocol import redis_keys
 
 PROMISE = ScalingConfig(floor=2, ceiling=2, queue_target_s=1, slots=4, cold_start_s=1)
 SERVED = {"ready": 2, "starting": 0, "seconds": 1, "answered": 8, "service_s": 8, "service_squares": 8}
@@ -9,7 +10,7 @@ CALM = ScalingMetrics(in_flight=1, queued=0, arrived=1, admitted=1, **SERVED)
 
 
 def test_it_ends_soon_after_the_last_late_request_though_the_average_is_still_high(fleet, redis):
-    memory, key = ScalerState(), ceiling_alert.RECENTLY_LATE + fleet.id
+    memory, key = ScalerState(), redis_keys.RECENTLY_LATE + fleet.id
 
     def is_raised_after(readings):
         verdict = scale(PROMISE, 2, readings, memory)

@@ -5,7 +5,7 @@ from django.db import OperationalError
 
 from fleetops.fleets.controller import heartbeat
 from fleetops.fleets.controller import reconcile as reconciling
-from fleetops.fleets.controller.autoscaler import MEMORIES, Autoscaler
+from fleetops.fleets.controller.autoscaler import Autoscaler
 from fleetops.fleets.controller.dispatch import Dispatcher
 from fleetops.fleets.controller.reconcile import reconcile
 from fleetops.fleets.controller.replica_set import ReplicaSetController
@@ -16,6 +16,7 @@ from fleetops.fleets.proposals import Proposal
 from fleetops.sizing import tasks
 from fleetops.sizing.outcomes import publisher
 from fleetops.sizing.shapes import publisher as shape_publisher
+from serving.protocol import redis_keys
 from serving.protocol.messages import ReplicaState
 from tests.support.fleets import alerts, in_rotation, states
 
@@ -54,7 +55,7 @@ def test_whichever_phase_fails_its_fleet_serves_on_and_the_others_are_resized(
     ]
     for turn, phase in enumerate(phases, 1):
         caplog.clear()
-        redis.delete(heartbeat.HEARTBEAT)
+        redis.delete(redis_keys.CONTROLLER_HEARTBEAT)
         Replica.objects.filter(id=replica.id).update(unpublished=True)
         with pytest.MonkeyPatch.context() as patch:
             fail_for(patch, failing, *phase)
@@ -87,7 +88,7 @@ def test_a_drain_that_was_not_saved_is_not_carried_out(pair, redis, keeper, monk
 def test_a_fleet_whose_decisions_are_lost_serves_on_and_stops_no_other(pair, admin, until, redis):
     failing, later = pair
     failing.decisions.all().delete()
-    redis.hset(MEMORIES, later.id, "damaged")
+    redis.hset(redis_keys.SCALER_STATES, later.id, "damaged")
     decide(admin, later, Proposal(1, "More"))
     until(lambda: states(later) == ["ready"])
     assert "failed to resize it" in alerts(failing)

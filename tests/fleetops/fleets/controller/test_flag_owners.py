@@ -9,9 +9,8 @@ from fleetops.fleets.decisions import decide
 from fleetops.fleets.lifecycle import add_fleet
 from fleetops.fleets.models import Replica
 from fleetops.fleets.proposals import Proposal
-from serving.protocol import replica_flags
-from serving.protocol.replica_flags import MARKS, ReplicaFlag
-from serving.protocol.routing_table import COUNTS
+from serving.protocol import redis_keys, replica_flags
+from serving.protocol.replica_flags import ReplicaFlag
 from tests.support.fleets import in_rotation, states
 from tests.support.waiting import wait_for
 
@@ -34,7 +33,10 @@ def test_a_server_is_never_marked_as_it_moves_to_another_node_and_back(probed, k
     fleet, _, replica, far = probed
 
     def is_probed_only_by(new, old):
-        assert (in_rotation(redis, fleet), redis.zrange(MARKS, 0, -1)) == ({replica.id}, [])
+        assert (in_rotation(redis, fleet), redis.zrange(redis_keys.REPLICA_FLAGS, 0, -1)) == (
+            {replica.id},
+            [],
+        )
         return (state_at(new, replica), state_at(old, replica)) == ("ready", None)
 
     for name, new, old in (("far", far, keeper), ("local", keeper, far)):
@@ -51,12 +53,12 @@ def test_a_former_owner_that_gets_no_orders_can_neither_set_renew_nor_clear_a_ma
     Replica.objects.update(node="far")
     reconcile(redis)
     replica_flags.put(redis, ReplicaFlag.OUT, replica.id, 600)
-    before = redis.zrange(MARKS, 0, -1, withscores=True)
+    before = redis.zrange(redis_keys.REPLICA_FLAGS, 0, -1, withscores=True)
     for status, state in ((500, "ejected"), (200, "ready")):
         server.tell(models_status=status)
         keeper.reaches(state, replica.id)
         keeper.next_reports()
-        assert redis.zrange(MARKS, 0, -1, withscores=True) == before
+        assert redis.zrange(redis_keys.REPLICA_FLAGS, 0, -1, withscores=True) == before
 
 
 def test_the_new_owner_marks_a_server_that_fails(probed, until, redis):
@@ -64,19 +66,19 @@ def test_the_new_owner_marks_a_server_that_fails(probed, until, redis):
     Replica.objects.update(node="far")
     until(lambda: state_at(far, replica) == "ready")
     server.tell(models_status=500)
-    wait_for(lambda: redis.zscore(MARKS, f"out {replica.id}"))
+    wait_for(lambda: redis.zscore(redis_keys.REPLICA_FLAGS, f"out {replica.id}"))
 
 
 def test_a_draining_server_that_changes_node_keeps_its_requests_until_the_deadline(
     probed, admin, keeper, until, redis
 ):
     fleet, _, replica, _ = probed
-    redis.hset(COUNTS, f"held {replica.id}", 1)
+    redis.hset(redis_keys.COUNTS, f"held {replica.id}", 1)
     decide(admin, fleet, Proposal(0, "Off"))
     reconcile(redis)
     Replica.objects.update(node="far")
     until(lambda: state_at(keeper, replica) != "ready")
-    assert (states(fleet), redis.zrange(MARKS, 0, -1)) == (["draining"], [])
+    assert (states(fleet), redis.zrange(redis_keys.REPLICA_FLAGS, 0, -1)) == (["draining"], [])
     Replica.objects.update(left_at=F("left_at") - DRAIN_DEADLINE)
     reconcile(redis)
-    assert (states(fleet), redis.zrange(MARKS, 0, -1)) == ([], [f"evacuated {replica.id}"])
+    assert (states(fleet), redis.zrange(redis_keys.REPLICA_FLAGS, 0, -1)) == ([], [f"evacuated {replica.id}"])

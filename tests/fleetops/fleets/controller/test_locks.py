@@ -7,7 +7,8 @@ from fleetops.beat import Beat, app
 from fleetops.fleets import tasks
 from fleetops.fleets.controller import heartbeat
 from fleetops.fleets.controller.locks import try_lock
-from fleetops.schedule import LEASE, PERIODS_S, RECONCILE
+from fleetops.schedule import PERIODS_S, RECONCILE
+from serving.protocol import redis_keys
 
 
 def test_nobody_else_works_during_a_turn_and_a_failed_one_is_given_up(committing):
@@ -45,6 +46,6 @@ def test_one_beat_sends_until_its_lease_ends_or_the_clock_is_stepped_back(redis,
     first.tick()
     second.tick()
     assert set(sent) == {first}
-    redis.expire(LEASE, 3600)
+    redis.expire(redis_keys.BEAT_LEASE, 3600)
     second.tick()
     assert sent[-1] is second

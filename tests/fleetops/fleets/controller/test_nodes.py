@@ -14,8 +14,7 @@ from fleetops.fleets.controller.reconcile import reconcile, record_shutdown
 from fleetops.fleets.lifecycle import add_fleet
 from fleetops.fleets.models import Node
 from fleetops.fleets.proposals import Proposal
-from serving.protocol.replica_flags import MARKS
-from serving.protocol.routing_table import COUNTS
+from serving.protocol import redis_keys
 from serving.system.processes import KnownProcess
 from tests.support.fleets import alerts, in_rotation, states
 from tests.support.nvml import pretend_gpus
@@ -65,7 +64,7 @@ def test_a_lost_nodes_replicas_are_replaced_and_when_it_returns_the_surplus_drai
     far.stop()
     process.send(signal.SIGSTOP)
     until(lambda: spread(fleet) == {"far ejected": 1, "local ready": 2})
-    assert redis.zscore(MARKS, f"evacuated {fleet.replicas.get(node='far').id}")
+    assert redis.zscore(redis_keys.REPLICA_FLAGS, f"evacuated {fleet.replicas.get(node='far').id}")
     process.send(signal.SIGCONT)
     far.start()
     until(lambda: spread(fleet) == {"far ready": 1, "local ready": 1})
@@ -78,13 +77,13 @@ def test_a_silent_node_whose_replicas_answer_serves_on_until_they_are_replaced(p
     for _ in range(3):
         reconcile(redis)
     assert spread(fleet) == {"far ready": 1, "local ready": 1}
-    redis.hset(COUNTS, f"held {fleet.replicas.get(node='far').id}", 1)
+    redis.hset(redis_keys.COUNTS, f"held {fleet.replicas.get(node='far').id}", 1)
     Node.objects.update(silent_since=F("silent_since") - UNWATCHED_FOR)
     until(lambda: spread(fleet) == {"far draining": 1, "local ready": 2})
     for _ in range(3):
         reconcile(redis)
     assert spread(fleet)["far draining"] == 1
-    redis.delete(COUNTS)
+    redis.delete(redis_keys.COUNTS)
     until(lambda: spread(fleet) == {"local ready": 2})
     far.start()
     until(lambda: not process.is_running())

@@ -19,7 +19,7 @@ from fleetops.fleets.proposals import Proposal
 from fleetops.fleets.status import status_of
 from fleetops.record.models import Entry, Kind
 from serving.node import tasks
-from serving.protocol import routing_table
+from serving.protocol import redis_keys
 from serving.protocol.messages import ReplicaState, Task
 from serving.system.processes import KnownProcess
 from tests.support.fleets import alerts, in_rotation, published, states
@@ -97,7 +97,7 @@ def test_starting_replicas_are_removed_first_then_the_idlest(launched, redis, un
     fleet = launched(2)
     until(lambda: states(fleet) == ["ready"] * 2)
     busy, idle = fleet.replicas.live()
-    redis.hset(routing_table.COUNTS, f"held {busy.id}", 1)
+    redis.hset(redis_keys.COUNTS, f"held {busy.id}", 1)
     for replicas, expected in ((3, {busy.id, idle.id}), (2, {busy.id, idle.id}), (1, {busy.id})):
         decide(admin, fleet, Proposal(replicas, "Why"))
         reconcile(redis)
@@ -111,13 +111,13 @@ def test_a_draining_replica_runs_until(launched, redis, until, admin, keeper, en
     until(lambda: states(fleet) == ["ready"])
     replica = fleet.replicas.get()
     process = KnownProcess.of(replica.pid)
-    redis.hset(routing_table.COUNTS, f"held {replica.id}", 1)
+    redis.hset(redis_keys.COUNTS, f"held {replica.id}", 1)
     remove_fleet(admin, fleet, "Done")
     reconcile(redis)
     assert keeper.next_reports()[replica.id].state == "ready"
     assert (states(fleet), in_rotation(redis, fleet)) == (["draining"], set())
     if ending == "its work ends":
-        redis.delete(routing_table.COUNTS)
+        redis.delete(redis_keys.COUNTS)
     else:
         Replica.objects.update(left_at=F("left_at") - DRAIN_DEADLINE)
     until(lambda: states(fleet) == [])
@@ -196,7 +196,7 @@ def test_a_draining_replica_is_not_taken_for_idle_just_after_an_outage(launched,
     fleet = launched(1)
     until(lambda: states(fleet) == ["ready"])
     decide(admin, fleet, Proposal(0, "Off"))
-    redis.hset(routing_table.STATE, "back_at", redis.time()[0] + 3600)
+    redis.hset(redis_keys.ADMISSION_STATE, "back_at", redis.time()[0] + 3600)
     reconcile(redis)
     assert [report.state for report in keeper.next_reports().values()] == ["ready"]
 

@@ -14,6 +14,7 @@ from redis import RedisError
 from fleetops.fleets.lifecycle import remove_fleet
 from fleetops.fleets.metrics import rollups, unrouted
 from fleetops.fleets.metrics.samples import take_samples
+from serving.protocol import redis_keys
 from serving.protocol.redis_clients import connect_async
 from serving.router.metrics import outbox
 from serving.router.metrics.meter import NO_KEY, Meter
@@ -141,7 +142,7 @@ def test_any_history_of_faults_counts_each_request_once(routers, redis, fleet, s
 
 
 def test_a_reading_that_cannot_be_decoded_holds_up_no_other(routers, redis, fleet):
-    redis.rpush(outbox.READINGS, "{")
+    redis.rpush(redis_keys.METER_READINGS, "{")
     routers[0].refuse_one()
     take_samples(redis)
     assert (stored(fleet), outbox.waiting(redis)) == (1, [])

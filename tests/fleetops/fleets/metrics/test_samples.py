@@ -7,6 +7,7 @@ from django.utils import timezone
 from fleetops.fleets.metrics import arrivals, retention, rollups
 from fleetops.fleets.metrics.samples import summarize, take_samples
 from fleetops.fleets.models import Fleet
+from serving.protocol import redis_keys
 from serving.router.metrics.meter import (
     SERVICES_SAMPLED,
     FleetReading,
@@ -14,7 +15,6 @@ from serving.router.metrics.meter import (
     RequestCounts,
     RequestSample,
 )
-from serving.router.metrics.outbox import READINGS
 
 HOUR = timedelta(hours=1)
 
@@ -28,7 +28,8 @@ def ago(monkeypatch):
 
 def leave(redis, fleet, since, until, **counted):
     redis.rpush(
-        READINGS, msgspec.json.encode(MeterReading(since, until, {fleet.id: FleetReading(**counted)}))
+        redis_keys.METER_READINGS,
+        msgspec.json.encode(MeterReading(since, until, {fleet.id: FleetReading(**counted)})),
     )
 
 

@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from serving.protocol import routing_table
+from serving.protocol import redis_keys, routing_table
 from serving.protocol.routing_table import RoutingConfig, RoutingTable, Target
 from serving.router.admission import redis_client
 from serving.router.admission.controller import AdmissionController
@@ -99,7 +99,7 @@ class History:
         for claim in [claim for claim, ledger in self.claims.items() if ledger is doomed]:
             self.close(claim)
         # In place of waiting for its lease to end.
-        self.redis.zadd(routing_table.ROUTERS, {doomed._name: 0}, xx=True)
+        self.redis.zadd(redis_keys.ROUTERS, {doomed._name: 0}, xx=True)
         await self.start_router()
 
     async def flush(self):

@@ -6,9 +6,8 @@ import sys
 
 import pytest
 
-from serving.protocol import routing_table
+from serving.protocol import redis_keys, routing_table
 from serving.protocol.redis_clients import TIMEOUT_S, shared_time
-from serving.protocol.replica_flags import MARKS
 from tests.support.http import HELLO, send_only
 from tests.support.waiting import wait_for
 
@@ -18,10 +17,8 @@ def two_routers(start_router, rotate, stand_in, redis):
     """Each knows of the other, and of one replica with three slots."""
     [replica] = rotate(stand_in(), slots=3)
     routers = [start_router(), start_router()]
-    renewed = dict(redis.zrange(routing_table.ROUTERS, 0, -1, withscores=True))
-    wait_for(
-        lambda: all(redis.zscore(routing_table.ROUTERS, name) > at + 0.5 for name, at in renewed.items())
-    )
+    renewed = dict(redis.zrange(redis_keys.ROUTERS, 0, -1, withscores=True))
+    wait_for(lambda: all(redis.zscore(redis_keys.ROUTERS, name) > at + 0.5 for name, at in renewed.items()))
     replica.tell(hang_at=0)
     return routers, replica
 
@@ -79,7 +76,9 @@ def test_a_router_that_was_held_up_does_not_take_it_for_an_outage(
             wait_for(lambda: (held(), queued()) == ([1], 1))
             process.send_signal(signal.SIGSTOP)
             wait_for(
-                lambda: redis.time()[0] > float(redis.hget(routing_table.STATE, "called_at")) + TIMEOUT_S
+                lambda: (
+                    redis.time()[0] > float(redis.hget(redis_keys.ADMISSION_STATE, "called_at")) + TIMEOUT_S
+                )
             )
             process.send_signal(signal.SIGCONT)
             replica.tell(hang_at=None)
@@ -101,8 +100,8 @@ def test_a_router_that_redis_has_forgotten_registers_again(router, rotate, stand
 def test_a_lease_and_a_mark_lapse_though_the_clock_was_stepped_back(router, redis):
     before_the_step = shared_time(redis) + 3600
     with redis.pipeline() as together:
-        together.zadd(routing_table.ROUTERS, {"dead": before_the_step + 1})
-        together.zadd(MARKS, {"unreachable r0": before_the_step + 1})
-        together.hset(routing_table.STATE, "called_at", before_the_step)
+        together.zadd(redis_keys.ROUTERS, {"dead": before_the_step + 1})
+        together.zadd(redis_keys.REPLICA_FLAGS, {"unreachable r0": before_the_step + 1})
+        together.hset(redis_keys.ADMISSION_STATE, "called_at", before_the_step)
         together.execute()
-    wait_for(lambda: (redis.zcard(routing_table.ROUTERS), redis.zcard(MARKS)) == (1, 0))
+    wait_for(lambda: (redis.zcard(redis_keys.ROUTERS), redis.zcard(redis_keys.REPLICA_FLAGS)) == (1, 0))

@@ -1,8 +1,8 @@
 import pytest
 
-from serving.protocol import replica_flags
+from serving.protocol import redis_keys, replica_flags
 from serving.protocol.replica_flags import ReplicaFlag
-from serving.protocol.routing_table import COUNTS, RoutingPolicy
+from serving.protocol.routing_table import RoutingPolicy
 from tests.support.waiting import wait_for
 
 STORY = "Once upon a time. " * 200
@@ -47,7 +47,9 @@ def test_load_falls_as_a_prompt_is_read_and_its_answer_written(router, rotate, s
     connection = router.send_only(stream=True, max_tokens=10, messages=saying(STORY))
     for hang_at, least, most in ((0, 900, 930), (1, 9, 9), (8, 2, 2)):
         replica.tell(hang_at=hang_at)
-        wait_for(lambda least=least, most=most: least <= int(redis.hget(COUNTS, "load r0") or 0) <= most)
+        wait_for(
+            lambda least=least, most=most: least <= int(redis.hget(redis_keys.COUNTS, "load r0") or 0) <= most
+        )
     connection.close()
 
 

@@ -1,0 +1,55 @@
+"""The name of every Redis key and channel that fleetops uses, besides Celery's.
+
+A name that ends in a colon is a prefix. Hosts are upgraded one at a time, so the values must not change.
+"""
+
+# Written by the controller.
+ROUTING_TABLES = "fleetops:rotations"  # by fleet
+ROUTING_SUMMARIES = "fleetops:outlines"  # the part of each routing table that the admission script reads
+CONTROLLER_HEARTBEAT = "fleetops:control"
+SECRET_DIGEST = "fleetops:secret-digest"
+SCALER_STATES = "fleetops:scaling"  # by fleet
+SCALER_MODELS = "fleetops:scaling-models"  # by fleet, the model whose service times its scaler state holds
+SCALER_READ_UNTIL = "fleetops:scaled-until"  # the last second of counters that the autoscaler has read
+RECENTLY_LATE = "fleetops:recently-late:"  # + fleet
+BEAT_LEASE = "fleetops:beat"  # only the Celery beat that holds it sends tasks
+# A channel that asks for a control step at once, and a key that says that one is already due.
+CONTROLLER_WAKEUP = "fleetops:nudged"
+
+# Written by the node agents.
+NODE_REPORTS = "fleetops:nodes"  # by node
+REPLICA_FLAGS = "fleetops:marks"  # "FLAG REPLICA", scored by when it expires
+LOG_TAILS_WANTED = "fleetops:tails-wanted:"  # + node
+LOG_TAIL = "fleetops:tail:"  # + "LOG NODE"
+
+# Written by the routers' admission script.
+ADMISSION_STATE = "fleetops:state"
+ROUTERS = "fleetops:routers"  # scored by when each one's lease ends
+COUNTS = "fleetops:counts"  # requests in flight and queued, over all routers
+ROUTER_COUNTS = "fleetops:share:"  # + router: its part of COUNTS
+ROUTER_TICKETS = "fleetops:tickets:"  # + router
+ROUTER_INBOX = "fleetops:inbox:"  # + router: slots that another router's call granted to it
+ROUTER_WAKEUP = "fleetops:wake"  # a channel for all routers, and with ":ROUTER" for one
+LANE = "fleetops:lane:"  # + lane: one API key's part of a fleet's queue
+LANE_TURNS = "fleetops:turns:"  # + fleet: its lanes, in the order of their turns
+LANE_LENGTHS = "fleetops:lengths:"  # + fleet
+RATE_MINUTE = "fleetops:minute:"  # + API key: what it used in the last minute
+RATE_TENTHS = "fleetops:tenths:"  # + API key: the same, by tenth of a second
+PROMPT_PREFIXES = "fleetops:prefixes:"  # + fleet: which replica last saw each start of a prompt
+HEALTH_REPORTS = "fleetops:evidence"  # a channel, to the node agents
+
+# Written by the routers' meters.
+METER_READINGS = "fleetops:readings"  # waiting to be stored in the database
+METER_PROGRESS = "fleetops:readings-of:"  # + router: its last reading `received`, and its last one `stored`
+COUNTS_BY_SECOND = "fleetops:pulse:"  # + Unix second
+KEY_ARRIVALS = "fleetops:key-arrivals:"  # + Unix second
+QUEUE_LENGTHS = "fleetops:queue-lengths:"  # + Unix second
+
+# A channel that nobody reads. `doctor` publishes on it to check its permissions.
+DOCTOR = "fleetops:doctor"
+
+
+def with_names(script: str) -> str:
+    """Prepends to a Lua script the names from this module that it uses."""
+    used = {name: key for name, key in globals().items() if name.isupper() and name in script}
+    return "".join(f"local {name} = '{key}'\n" for name, key in used.items()) + script
