@@ -18,8 +18,8 @@ from fleetops.errors import Refusal
 from fleetops.record import files, log, site_key
 from fleetops.record import format as fmt
 from fleetops.record.models import Entry
-from fleetops.schedule import LEASE
 from fleetops.storage import backup, schema, temp_files
+from serving.protocol import redis_keys
 from serving.protocol.redis_clients import connect
 from serving.protocol.routing_table import live_routers
 from serving.system.files import replacing
@@ -134,7 +134,7 @@ def _write_record(folder: Path) -> Path:
 def _check_stopped() -> None:
     give_up_at = time.monotonic() + LINGERING_S
     with suppress(RedisError, ValueError):
-        while (redis := connect(settings.REDIS_URL)).exists(LEASE) or live_routers(redis):
+        while (redis := connect(settings.REDIS_URL)).exists(redis_keys.BEAT_LEASE) or live_routers(redis):
             if time.monotonic() > give_up_at:
                 raise Refusal(
                     "A site is running on this Redis. Stop `web` and `control` on every host first."

@@ -23,7 +23,6 @@ CAUSES = {
     "configuration": "the configuration changed",
     "size": "it ran at another size",
 }
-SPANS = ((86400, "day"), (3600, "hour"), (60, "minute"))
 ENGINES = {
     "built-in": "The built-in engine",
     "command": "Launched servers",
@@ -89,12 +88,6 @@ def author(body: Body) -> str:
     if named["type"] == "agent":
         return f"{named['name']} (an agent; {named['responsible']} answers for it)"
     return f"{named['name']} (a person)"
-
-
-def span(seconds: float) -> str:
-    """In the largest unit that it fills exactly."""
-    size, unit = next((each for each in SPANS if seconds % each[0] == 0), (1, "second"))
-    return f"{seconds / size:g} {unit}{'' if seconds == size else 's'}"
 
 
 def count(size: Mapping[str, int]) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 from django.conf import settings
 from django.utils import timezone
 
+from fleetops import durations
 from fleetops.cli.flags import common
 from fleetops.errors import Refusal
 from fleetops.fleets.decisions import Effect
@@ -150,7 +151,7 @@ def describe_stated(seq: int, body: dict[str, Any], site: str) -> str:
     size = body["size"]
     said = f"fixes {name} at {summaries.replicas(size)}"
     if size["floor"] < size["ceiling"]:
-        target = summaries.span(body["queue_target_s"])
+        target = durations.describe(body["queue_target_s"], exact=True)
         said = f"autoscales {name} from {summaries.replicas(size)}, for a queue time under {target}"
     displaced = []
     for each in body["displaces"]:

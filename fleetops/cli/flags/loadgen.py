@@ -30,12 +30,3 @@ def rounded(value: float) -> str:
     # The logarithm is of the rounded value, so that 9.999 is 10.0.
     decimals = 2 - math.floor(math.log10(float(f"{value:.3g}"))) if value > 0 else 0
     return f"{value:,.{max(0, min(4, decimals))}f}"
-
-
-def time_of(seconds: float | None) -> str:
-    if seconds is None:
-        return "-"
-    for limit_s, unit_s, unit in ((1, 0.001, "ms"), (180, 1, "s"), (7200, 60, "min")):
-        if seconds < limit_s:
-            return f"{rounded(seconds / unit_s)} {unit}"
-    return f"{rounded(seconds / 3600)} h"

@@ -3,11 +3,11 @@
 from dataclasses import replace
 from typing import Any
 
+from fleetops import durations
 from fleetops.dashboards.charts.panels import Line, Panel
 from fleetops.dashboards.charts.window import Window
 from fleetops.errors import Refusal
 from fleetops.record.figures import MAX_SERIES, SHAREABLE_UNITS, Chart, Figure, Level, Series, at_level
-from fleetops.thread.summaries import span
 from fleetops.times import stamp
 
 
@@ -24,7 +24,7 @@ def distilled(panel: Panel, window: Window, level: str) -> dict[str, Any]:
         kind = "" if panel.unit == "s" else " mean"
         for what, value in (
             (f"overall{kind}", line.overall),
-            (f"highest{kind} over {span(window.step_s)}", highest),
+            (f"highest{kind} over {durations.describe(window.step_s, exact=True)}", highest),
         ):
             if value is not None:
                 figures.append(Figure(f"{name}: {what}", _rounded(value), panel.unit, panel.source))

@@ -7,6 +7,7 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect
 from django.utils import timezone
 
+from fleetops import durations
 from fleetops.access.models import Scope
 from fleetops.dashboards.charts.fleet_charts import FleetCharts
 from fleetops.dashboards.charts.panels import Panel
@@ -22,7 +23,6 @@ from fleetops.fleets.url_rules import fleet_known_to, on_the_fleet
 from fleetops.record import log
 from fleetops.record.figures import MAX_POINTS
 from fleetops.thread.forms import LessonForm
-from fleetops.thread.summaries import span
 from fleetops.thread.views.preview import preview_or_publish
 from fleetops.thread.views.write import form_view, may_write_lesson
 from fleetops.times import stamp
@@ -83,7 +83,10 @@ def _lesson(
     panel = panel_named(panels(fleet, window), chart)
     start = {
         "title": f"{panel.title} of {fleet}",
-        "text": f"{panel.title} over {span(window.span_s)}, until {window.ends:%-d %B %Y, %H:%M} UTC.",
+        "text": (
+            f"{panel.title} over {durations.describe(window.span_s, exact=True)}, until "
+            f"{window.ends:%-d %B %Y, %H:%M} UTC."
+        ),
     }
     form = LessonForm(request.POST if request.method == "POST" else start)
     del form.fields["measured"]

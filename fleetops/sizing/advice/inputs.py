@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from fleetops import durations
 from fleetops.errors import Refusal
 from fleetops.fleets.models import DAY_S, DEFAULT_RULES
 from fleetops.sizing.advice.options import AdviceOptions
@@ -76,7 +77,8 @@ def inputs_of(trace: Trace, question: AdviceOptions, known: FleetFacts) -> Advic
     )
     if trace.step_s > 1 and not trace.complete:
         assumed.append(
-            f"Within each step of {spoken(trace.step_s)}, requests come at random and at an even rate."
+            f"Within each step of {durations.describe(trace.step_s)}, requests come at random and "
+            "at an even rate."
         )
     return AdviceInputs(trace, system, known, (*assumed, *pace.assumptions), tuple(sources))
 
@@ -92,13 +94,6 @@ def last_cycles(trace: Trace, cycle_s: float, cycles: int) -> Trace:
     if not (window := trace.between(since_s, until_s)).total:
         raise Refusal(f"No request came in the last {whole} of its cycles. --cycles takes in more.")
     return window
-
-
-def spoken(seconds: float) -> str:
-    for size, unit in ((DAY_S, "days" if seconds > DAY_S else "day"), (3600, "h"), (60, "min")):
-        if seconds >= 2 * size or seconds == size:
-            return f"{seconds / size:.3g} {unit}"
-    return f"{seconds:.3g} s" if seconds >= 1 or not seconds else f"{seconds * 1000:.3g} ms"
 
 
 def _pace_for(
@@ -135,14 +130,18 @@ def _pace_for(
     else:
         assumed.append(
             f"Alone, a replica reads {1 / pace.prompt_token_s:,.0f} prompt tokens a second, and writes a "
-            f"token in {spoken(pace.output_token_s)}: {_times(pace, slots)} (--profile or --service-time)."
+            f"token in {durations.describe(pace.output_token_s)}: {_times(pace, slots)} "
+            "(--profile or --service-time)."
         )
     return pace
 
 
 def _times(pace: ReplicaModel, slots: int) -> str:
     full_s = pace.usual_s * float(pace.slowdown_at(np.array([float(slots)]))[0])
-    return f"a mean request takes {spoken(pace.usual_s)} alone, and {spoken(full_s)} on a full replica"
+    return (
+        f"a mean request takes {durations.describe(pace.usual_s)} alone, and "
+        f"{durations.describe(full_s)} on a full replica"
+    )
 
 
 def _mean_tokens(trace: Trace, column: str, gauge: Gauge) -> float | None:
@@ -162,7 +161,7 @@ def _cold_starts(
         return (question.cold_start_s,)
     seen = trace.gauges.get(Gauge.COLD_START, np.empty(0))
     if starts_s := tuple(known.cold_starts_s) or tuple(seen[seen > 0][-50:].tolist()):
-        median = spoken(float(np.median(starts_s)))
+        median = durations.describe(float(np.median(starts_s)))
         drawn = f"Cold starts are drawn from the {len(starts_s)} measured, whose median is {median}."
         sources.append(drawn if len(starts_s) > 1 else f"A further replica is ready after {median}.")
         return starts_s

@@ -3,8 +3,9 @@
 from datetime import datetime
 from zoneinfo import ZoneInfo
 
+from fleetops import durations
 from fleetops.fleets.proposals import MAX_REPLICAS, Proposal
-from fleetops.sizing.advice.inputs import NEARLY_WHOLE, spoken
+from fleetops.sizing.advice.inputs import NEARLY_WHOLE
 from fleetops.sizing.advice.results import Advice, Option, Plan
 
 NAMES = {
@@ -28,9 +29,12 @@ def window(advice: Advice) -> str:
         dates = "at the end of traffic that has no dates"
     whole = round(seen.seconds / seen.cycle_s)
     if seen.seconds < NEARLY_WHOLE * seen.cycle_s:
-        span, dates = spoken(seen.seconds), dates if seen.since else "of traffic that has no dates"
+        span, dates = (
+            durations.describe(seen.seconds),
+            dates if seen.since else "of traffic that has no dates",
+        )
     else:
-        span = f"{whole} cycle{'s' * (whole != 1)} of {spoken(seen.cycle_s)}"
+        span = f"{whole} cycle{'s' * (whole != 1)} of {durations.describe(seen.cycle_s)}"
     gaps = f", of which {seen.coverage_percent:g}% is known" * (seen.coverage_percent < 99.5)
     return f"{span} {dates}{gaps}" + f", at {advice.scale:g} times the traffic" * (advice.scale != 1)
 
@@ -41,16 +45,18 @@ def method(advice: Advice) -> str:
         return f"Each of its {seen.requests:,} requests was simulated."
     return (
         f"Its {seen.requests:,} requests are too many to simulate one by one, so the whole ran as a flow, "
-        f"corrected by {seen.windows} seeded windows of {spoken(seen.window_s)} in which every request ran."
+        f"corrected by {seen.windows} seeded windows of {durations.describe(seen.window_s)} in "
+        "which every request ran."
     )
 
 
 def caution(advice: Advice) -> str:
     if advice.window.cycles >= NEARLY_WHOLE:
         return ""
-    known = spoken(advice.window.seconds * advice.window.coverage_percent / 100)
+    known = durations.describe(advice.window.seconds * advice.window.coverage_percent / 100)
     return (
-        f"This is less than a cycle: {known} of {spoken(advice.window.cycle_s)}. It may hold neither the "
+        f"This is less than a cycle: {known} of {durations.describe(advice.window.cycle_s)}. It "
+        "may hold neither the "
         "peak nor the trough, so it cannot say whether autoscaling would pay."
     )
 
@@ -63,7 +69,7 @@ def sentence(advice: Advice) -> str:
 
 
 def proposal(advice: Advice, option: Option) -> Proposal:
-    target = spoken(advice.system.queue_target_s)
+    target = durations.describe(advice.system.queue_target_s)
     why = _verdict(advice) if option.plan == advice.recommended else _worth(advice, option)
     why += f". Simulated on {window(advice)}."
     why += " That is less than a cycle." * bool(caution(advice))
@@ -87,13 +93,13 @@ def decide_line(advice: Advice) -> list[str]:
 
 
 def headings(advice: Advice) -> list[str]:
-    within = f"Within {spoken(advice.system.queue_target_s)}"
+    within = f"Within {durations.describe(advice.system.queue_target_s)}"
     return ["Plan", "Replicas", "Replica-hours", "Cost", within, "Launches", "Losing one at the peak"]
 
 
 def cells(option: Option) -> list[str]:
     loss, hours = option.losing_one, option.replica_hours
-    waits = f", waits up to {spoken(loss.longest_wait_s)}" * (loss.within_percent < 100)
+    waits = f", waits up to {durations.describe(loss.longest_wait_s)}" * (loss.within_percent < 100)
     return [
         NAMES[option.plan],
         str(option.floor if option.size.fixed else option.size),
@@ -112,7 +118,10 @@ def percent(value: float) -> str:
 def _verdict(advice: Advice) -> str:
     choice, fixed, present = advice.choice, advice.option(Plan.FIXED), advice.option(Plan.PRESENT)
     assert fixed
-    waits = f"{percent(choice.within_percent)} of requests wait under {spoken(advice.system.queue_target_s)}"
+    waits = (
+        f"{percent(choice.within_percent)} of requests wait under "
+        f"{durations.describe(advice.system.queue_target_s)}"
+    )
     if not choice.keeps_target:
         takes = f"it takes {advice.needed}" if advice.needed else f"it takes over {MAX_REPLICAS:,}"
         return f"No size up to {choice.ceiling} keeps the target, as {takes}: {choice.size}, only {waits}"
@@ -148,7 +157,7 @@ def _replicas(count: float) -> str:
 
 def _worth(advice: Advice, option: Option) -> str:
     advised = f"where the advice was {advice.choice.size}"
-    return f"{_brief(option, spoken(advice.system.queue_target_s)).removesuffix('.')}, {advised}"
+    return f"{_brief(option, durations.describe(advice.system.queue_target_s)).removesuffix('.')}, {advised}"
 
 
 def _brief(option: Option, target: str) -> str:

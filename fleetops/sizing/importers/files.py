@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from fleetops import durations
 from fleetops.errors import Refusal
 from fleetops.sizing.importers.delimited import delimited_rows
 from fleetops.sizing.importers.hints import Hints
@@ -22,7 +23,7 @@ from fleetops.sizing.importers.request_log import Log
 from fleetops.sizing.importers.rows import Rows, listed, short
 from fleetops.sizing.importers.series import Levels, Points
 from fleetops.sizing.importers.source import blocks_of
-from fleetops.sizing.importers.span import TimeSpan, in_words
+from fleetops.sizing.importers.span import TimeSpan
 from fleetops.sizing.importers.timestamps import Clock, column_named, time_columns
 from fleetops.sizing.importers.values import Values
 from fleetops.sizing.traffic.trace import Floats, Trace
@@ -49,11 +50,14 @@ def read_traffic(paths: Sequence[Path], hints: Hints = Hints()) -> Trace:  # noq
     if len(distinct) < len(paths):
         notes.append("A file that was given twice counts once.")
     if (overlap_s := reading.overlap_s()) >= 1:
-        notes.append(f"The files overlap by {in_words(overlap_s)}, and their traffic there was added up.")
+        notes.append(
+            f"The files overlap by {durations.describe(overlap_s)}, and their traffic there was added up."
+        )
     trace = reading.trace()
     if 0 < trace.known_s < trace.span_s and not trace.notes:
         notes.append(
-            f"Gaps, in which the traffic is unknown, come to {in_words(trace.span_s - trace.known_s)}."
+            "Gaps, in which the traffic is unknown, come to "
+            f"{durations.describe(trace.span_s - trace.known_s)}."
         )
     return replace(trace, start=trace.start if trace.dated else 0.0, notes=(*notes, *trace.notes))
 

@@ -5,13 +5,13 @@ from contextlib import suppress
 
 import numpy as np
 
+from fleetops import durations
 from fleetops.errors import Refusal
 from fleetops.sizing.importers.hints import Hints, Kind, TrafficKind
 from fleetops.sizing.importers.layout import Layout
 from fleetops.sizing.importers.numbers import Numbers, filled, unit_in
 from fleetops.sizing.importers.rows import Rows, listed, short
 from fleetops.sizing.importers.series import Levels
-from fleetops.sizing.importers.span import in_words
 from fleetops.sizing.traffic.trace import Floats, Gauge
 
 MOST_DESCRIBED = 5
@@ -42,7 +42,7 @@ def series_note(kinds: dict[str, Kind], series: list[Levels], numeric: list[str]
         if kind in kinds.values()
     ]
     step_s = max(each.step_s for each in [each for each in series if not each.gauge] or series)
-    every = f", every {in_words(step_s)}" if step_s else ""
+    every = f", every {durations.describe(step_s)}" if step_s else ""
     combined = f" Its {len(series)} series were combined; --series chooses among them." * (
         len(series) > len(said)
     )
@@ -77,7 +77,7 @@ def not_understood(timed: Iterable[tuple[Rows, Floats]], layout: Layout, hints: 
         values_seen = listed(sorted(labels[label]), MOST_DESCRIBED)
         choose += f" Its rows for {values_seen} add up, unless --series {short(label)}=VALUE chooses."
     return Refusal(
-        f"{file} has {count:,} rows over {in_words(last - first)}, and {len(columns)} series that "
+        f"{file} has {count:,} rows over {durations.describe(last - first)}, and {len(columns)} series that "
         f"cannot be taken for traffic by name: {found}{more}. Say what it holds with --means: rate "
         "(requests a second), per-minute, count (per interval), counter, requests (one to a row), or a gauge "
         f"such as ready or queue-time.{choose}"

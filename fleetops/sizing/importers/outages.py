@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from fleetops.sizing.importers.span import in_words, moment
+from fleetops import durations
+from fleetops.sizing.importers.span import moment
 from fleetops.sizing.traffic.trace import Trace
 
 # A silence in which so many requests were due is no chance.
@@ -37,7 +38,7 @@ def with_outages(trace: Trace, files: Sequence[tuple[float, float]]) -> Trace:
         return trace
     for begin, end in outages:
         counts[begin:end] = np.nan
-    length = in_words(sum(end - begin for begin, end in outages) * step_s)
+    length = durations.describe(sum(end - begin for begin, end in outages) * step_s)
     since = moment(trace.start * trace.dated + outages[0][0] * step_s, trace.dated)
     note = f"Silence of {length}, first from {since}, was taken as missing data."
     return replace(trace, notes=(*trace.notes, note))

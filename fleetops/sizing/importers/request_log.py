@@ -3,8 +3,9 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from fleetops import durations
 from fleetops.sizing.importers.outages import with_outages
-from fleetops.sizing.importers.span import coarse_enough_s, in_words
+from fleetops.sizing.importers.span import coarse_enough_s
 from fleetops.sizing.traffic.trace import Floats, Gauge, Requests, Trace
 
 MOST_KEPT = 3_000_000
@@ -89,7 +90,7 @@ class Log:
                 (each for each in RESOLUTIONS_S if not self.divisor_s % each and not each % step_s), step_s
             )
         if step_s > self.step_s:
-            notes.append(f"The log's times are only to the nearest {in_words(step_s)}.")
+            notes.append(f"The log's times are only to the nearest {durations.describe(step_s)}.")
         if self.total > MOST_KEPT:
             notes.append(f"Every request is counted, and their sizes come from a sample of {SAMPLE:,}.")
         every = slice(None, None, round(step_s / self.step_s))

@@ -4,6 +4,7 @@ from datetime import UTC, datetime
 
 import numpy as np
 
+from fleetops import durations
 from fleetops.errors import Refusal
 from fleetops.sizing.importers.rows import Rows
 from fleetops.sizing.traffic.trace import Floats
@@ -42,12 +43,5 @@ def coarse_enough_s(span_s: float, step_s: float = 1) -> float:
     return next(step for step in (step_s, 10, 60) if step >= step_s and span_s / step <= MOST_STEPS)
 
 
-def in_words(length_s: float) -> str:
-    for unit, unit_s in (("days", 86400), ("hours", 3600), ("minutes", 60)):
-        if length_s >= 2 * unit_s:
-            return f"{round(length_s / unit_s, 1):g} {unit}"
-    return f"{round(length_s, 1):g} s"
-
-
 def moment(at: float, dated: bool) -> str:
-    return f"{datetime.fromtimestamp(at, UTC):%Y-%m-%d %H:%M} UTC" if dated else in_words(at)
+    return f"{datetime.fromtimestamp(at, UTC):%Y-%m-%d %H:%M} UTC" if dated else durations.describe(at)

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fleetops import durations
 from fleetops.errors import Refusal
 from fleetops.fleets.entries.notes import Verdict
 from fleetops.fleets.models import Decision, Fleet
 from fleetops.record.figures import Chart, Figure, Series, at_level
 from fleetops.sizing.advice.advisor import within_percent
-from fleetops.sizing.advice.inputs import spoken
 from fleetops.sizing.advice.results import points
 from fleetops.sizing.cycles import POINTS, SHORTEST_POINT_S, Cycle, one_cycle_from, stated
 from fleetops.sizing.outcomes.backtest import Backtest, backtest
@@ -136,7 +136,9 @@ def conclusion(
 def _of_the_target(decision: Decision, predicted: OutcomeFigures, actual: OutcomeFigures) -> str:
     if actual.within_percent is None:
         return "The traffic is known, but not the queue times that would show whether the target was kept."
-    waits = f"{actual.within_percent:g}% of requests waited under {spoken(decision.queue_target_s)}"
+    waits = (
+        f"{actual.within_percent:g}% of requests waited under {durations.describe(decision.queue_target_s)}"
+    )
     if actual.keeps_target:
         return f"The target was kept: {waits}."
     foreseen = ", as was predicted" if predicted.keeps_target is False else ""

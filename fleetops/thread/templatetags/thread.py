@@ -6,6 +6,7 @@ from django import template
 from django.utils.safestring import SafeString
 from django.utils.text import capfirst
 
+from fleetops import durations
 from fleetops.thread import charts, markup, summaries
 from fleetops.thread.pages.current_decision import UpcomingSize
 from fleetops.thread.pages.links import Links
@@ -21,7 +22,6 @@ for name in (
     "replicas",
     "replica",
     "quantity",
-    "span",
     "period",
     "expectation",
     "cycle_name",
@@ -73,3 +73,8 @@ def markdown(context: template.Context, text: str) -> SafeString:
 @register.inclusion_tag("thread/chart.html")
 def chart(stated: Mapping[str, Any]) -> dict[str, Any]:
     return {"chart": stated, "drawing": charts.draw(stated)}
+
+
+@register.filter
+def span(seconds: float) -> str:
+    return durations.describe(seconds, exact=True)

@@ -2,6 +2,7 @@ from argparse import ArgumentParser
 from pathlib import Path
 from typing import Any
 
+from fleetops import durations
 from fleetops.access.models import Scope, User
 from fleetops.access.permissions import require
 from fleetops.cli import base
@@ -10,7 +11,6 @@ from fleetops.fleets.lifecycle import fleet_named
 from fleetops.fleets.models import Fleet
 from fleetops.invocation import command_line
 from fleetops.sizing.importers import read_traffic
-from fleetops.sizing.importers.span import in_words
 from fleetops.sizing.models import Change
 from fleetops.sizing.traffic.hours import COUNTS
 from fleetops.sizing.traffic.imports import Imported, import_traffic
@@ -109,7 +109,7 @@ def _report(fleet: Fleet, imported: Imported) -> dict[str, Any]:
 def _sentences(report: dict[str, Any]) -> list[str]:
     what = ", ".join(report["also"]).replace("-", " ")
     if report["known_s"]:
-        what = f"{report['requests']:,} requests over {in_words(report['known_s'])}" + (
+        what = f"{report['requests']:,} requests over {durations.describe(report['known_s'])}" + (
             what and f" (with {what})"
         )
     period = f"from {report['from']} until {report['until']}"
@@ -119,7 +119,7 @@ def _sentences(report: dict[str, Any]) -> list[str]:
     said = [f"{stored} for {report['fleet']}: {what}, {period}."]
     if report["replaced_s"]:
         said.append(
-            f"For {in_words(report['replaced_s'])} of that, it {replaces} the "
+            f"For {durations.describe(report['replaced_s'])} of that, it {replaces} the "
             f"{report['replaced_requests']:,} requests that were stored. "
             "To add files up, give them to one `import`."
         )

@@ -10,11 +10,12 @@ from typing import Any
 
 from django.utils import timezone
 
+from fleetops import durations
 from fleetops.access.models import Scope, User
 from fleetops.access.permissions import require
 from fleetops.cli import base
 from fleetops.cli.flags import common, loadgen
-from fleetops.cli.flags.loadgen import rounded, time_of
+from fleetops.cli.flags.loadgen import rounded
 from fleetops.errors import Refusal
 from fleetops.fleets.lifecycle import fleet_named
 from fleetops.fleets.models import Fleet, Replica
@@ -124,7 +125,10 @@ class Command(base.SiteCommand):
             (
                 each.concurrency,
                 *map(rounded, (each.requests_per_s, each.tokens_per_s)),
-                *map(time_of, (each.first_token_s, each.token_s, each.latency_s)),
+                *(
+                    "-" if time is None else durations.describe(time)
+                    for time in (each.first_token_s, each.token_s, each.latency_s)
+                ),
                 f"{found.slowdown(each):.2f}",
             )
             for each in found.levels
@@ -132,10 +136,13 @@ class Command(base.SiteCommand):
         self.write_table([HEADINGS, *rows])
         pace = found.pace
         size = f"{pace.prompt_tokens:,.0f} prompt tokens"
-        times = f"{time_of(pace.fixed_s)}, plus {time_of(pace.prompt_token_s)} a prompt token"
+        times = (
+            f"{durations.describe(pace.fixed_s)}, plus {durations.describe(pace.prompt_token_s)} a "
+            "prompt token"
+        )
         if found.task == Task.GENERATE:
             size += f" and {pace.output_tokens:,.0f} output tokens"
-            times += f" and {time_of(pace.output_token_s)} an output token"
+            times += f" and {durations.describe(pace.output_token_s)} an output token"
         lines = ["", f"That is {found.model}, with {size}.", f"Alone, a request takes {times}."]
         lines += pace.assumptions
         if fleet:
@@ -196,5 +203,5 @@ def _measure(
         print(f"  {level.concurrency} at once: {rounded(level.requests_per_s)} requests/s", file=sys.stderr)
         look()
 
-    print(f"Measuring {name}, for up to {time_of(plan.limit_s)}.", file=sys.stderr)
+    print(f"Measuring {name}, for up to {durations.describe(plan.limit_s)}.", file=sys.stderr)
     return profile(server, plan, tell)

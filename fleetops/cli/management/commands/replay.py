@@ -11,10 +11,11 @@ from urllib.parse import quote
 import httpx2
 from tqdm import tqdm
 
+from fleetops import durations
 from fleetops.access.models import User
 from fleetops.cli import base
 from fleetops.cli.flags import common, loadgen, traffic_files
-from fleetops.cli.flags.loadgen import rounded, time_of
+from fleetops.cli.flags.loadgen import rounded
 from fleetops.cli.remote import API_KEY_VARIABLE
 from fleetops.errors import Refusal
 from fleetops.fleets.lifecycle import fleet_named
@@ -122,7 +123,8 @@ class Command(base.SiteCommand):
         write = self.stdout.write
         unfinished = f", {summary.unfinished:,} still open when it was stopped" if summary.stopped else ""
         write(
-            f"Sent {summary.sent:,} in {time_of(summary.elapsed_s)}: {summary.answered:,} answered, "
+            f"Sent {summary.sent:,} in {durations.describe(summary.elapsed_s)}: "
+            f"{summary.answered:,} answered, "
             f"{summary.refused:,} refused, {summary.failed:,} failed{unfinished}."
         )
         for reason, count in summary.reasons.items():
@@ -136,7 +138,9 @@ class Command(base.SiteCommand):
             "latency": summary.latency_s,
             "sent late by": summary.lateness_s,
         }
-        if rows := [(name, *map(time_of, astuple(each))) for name, each in spreads.items() if each]:
+        if rows := [
+            (name, *map(durations.describe, astuple(each))) for name, each in spreads.items() if each
+        ]:
             write()
             self.write_table([(" ", "MEAN", "MEDIAN", "P99", "MOST"), *rows])
         if summary.unsent:
@@ -185,7 +189,8 @@ def _announce(schedule: Schedule, options: dict[str, Any]) -> None:
             )
     lines.append(
         f"Sending about {schedule.expected:,.0f} requests to {options['fleet']} in "
-        f"{time_of(schedule.duration_s)}: {rounded(schedule.expected / schedule.duration_s)} a second, "
+        f"{durations.describe(schedule.duration_s)}: "
+        f"{rounded(schedule.expected / schedule.duration_s)} a second, "
         f"and {rounded(schedule.peak_per_s)} at the peak. Ctrl-C stops it, and reports."
     )
     print(*lines, sep="\n", file=sys.stderr)

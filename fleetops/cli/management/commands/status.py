@@ -3,6 +3,7 @@ from dataclasses import asdict
 from textwrap import indent
 from typing import Any
 
+from fleetops import durations
 from fleetops.access.models import Scope, User
 from fleetops.access.permissions import require
 from fleetops.cli import base, tables
@@ -10,7 +11,6 @@ from fleetops.fleets.models import Fleet
 from fleetops.fleets.node_status import nodes_for
 from fleetops.fleets.status import NO_REDIS, FleetStatus, outage, status_of
 from fleetops.invocation import command_line
-from fleetops.sizing.importers.span import in_words
 from fleetops.sizing.observed import Observation, ObservedFigures, observation_of
 
 SCALINGS_SHOWN = 3
@@ -113,4 +113,4 @@ def _figures(latest: ObservedFigures) -> str:
         (latest.late_percent, "{:.1f}% over the target"),
     )
     known = ", ".join(wording.format(value) for value, wording in figures if value is not None)
-    return f"At {latest.at:%d %b %Y %H:%M} UTC, {in_words(latest.age_s)} ago: {known}."
+    return f"At {latest.at:%d %b %Y %H:%M} UTC, {durations.describe(latest.age_s)} ago: {known}."
