@@ -29,8 +29,17 @@ class StartKind(StrEnum):
     FORKED = "forked"
 
 
+class RuntimeKind(StrEnum):
+    """How a node runs a replica."""
+
+    ENGINE = "engine"
+    COMMAND = "command"
+    # A server that runs elsewhere. The node only checks its health.
+    EXTERNAL = "external"
+
+
 class ReplicaSpec(BaseModel):
-    """What a replica is: the built-in engine on a `model`, a `command`, or with neither, a listed server."""
+    """What a replica runs, and with which resources."""
 
     task: Task = Task.GENERATE
     slots: int = 0
@@ -43,8 +52,15 @@ class ReplicaSpec(BaseModel):
     memory_bytes: int | None = None
 
     @property
+    def runtime(self) -> RuntimeKind:
+        """Derived here alone, because state files and the digests of running replicas have no such field."""
+        if self.command:
+            return RuntimeKind.COMMAND
+        return RuntimeKind.ENGINE if self.model else RuntimeKind.EXTERNAL
+
+    @property
     def is_launched(self) -> bool:
-        return bool(self.model or self.command)
+        return self.runtime != RuntimeKind.EXTERNAL
 
     @property
     def runs_code(self) -> bool:
