@@ -7,7 +7,12 @@ DURATION = re.compile(r"([0-9]{1,13}(?:\.[0-9]+)?) ?(ms|s|m|h|d|y)")
 UNITS_S = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "y": 365 * 86400}
 LONGEST_DAYS = 36500
 # Seconds, symbol and name, largest first.
-WRITTEN_UNITS = ((86400, "days", "day"), (3600, "h", "hour"), (60, "min", "minute"), (1, "s", "second"))
+WRITTEN_UNITS = (
+    (86400.0, "days", "day"),
+    (3600.0, "h", "hour"),
+    (60.0, "min", "minute"),
+    (1.0, "s", "second"),
+)
 
 
 def parse(text: str) -> timedelta:
