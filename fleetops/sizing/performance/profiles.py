@@ -64,28 +64,33 @@ def replica_model_in(fields: Any, where: str = "The profile") -> ReplicaModel:
     return pace
 
 
+class _ConcatenatedJson(json.JSONDecoder):
+    """Decodes JSON values that follow one another, as `vllm bench serve --append-result` writes them."""
+
+    def decode(self, text: str, *_: Any) -> list[Any]:  # type: ignore[override]
+        documents, end = [], 0
+        while start := NOT_SPACE.search(text, end):
+            value, end = self.raw_decode(text, start.start())
+            documents += value if isinstance(value, list) else [value]
+        return documents
+
+
 def _documents(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each with its place. A file holds one, a list of them, or one after another."""
-    text, end, documents = _text_of(path), 0, []
-    while start := NOT_SPACE.search(text, end):
-        try:
-            value, end = json.JSONDecoder().raw_decode(text, start.start())
-        except (ValueError, RecursionError) as error:
-            raise Refusal(f"{path} is not JSON ({error}). {REMEDY}") from None
-        documents += value if isinstance(value, list) else [value]
+    """Yields each JSON object in the file, with its name for error messages."""
+    try:
+        with path.expanduser().open("rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+        if len(content) > MAX_FILE_BYTES:
+            raise Refusal(f"{path} is over {MAX_FILE_BYTES // 2**20} MiB. Save it without --save-detailed.")
+        documents = json.loads(content, cls=_ConcatenatedJson)
+    except OSError as error:
+        raise Refusal(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeError:
+        raise Refusal(f"{path} is not UTF-8 text. Save it as UTF-8. {REMEDY}") from None
+    except (ValueError, RecursionError) as error:
+        raise Refusal(f"{path} is not JSON ({error}). {REMEDY}") from None
     if not documents:
         raise Refusal(f"{path} is empty. {REMEDY}")
     for number, document in enumerate(documents, 1):
         where = str(path) if len(documents) == 1 else f"{path}, result {number},"
         yield where, document if isinstance(document, dict) else {}
-
-
-def _text_of(path: Path) -> str:
-    try:
-        with path.expanduser().open("rb") as file:
-            content = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise Refusal(f"Cannot read {path}: {error.strerror}.") from None
-    if len(content) > MAX_FILE_BYTES:
-        raise Refusal(f"{path} is over {MAX_FILE_BYTES // 2**20} MiB. Save it without --save-detailed.")
-    return content.decode(json.detect_encoding(content), errors="replace")

@@ -82,3 +82,8 @@ def test_a_faulty_file_is_refused_with_its_cause(read, documents, cause):
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(Refusal, match=r"Cannot read .*absent\.json: No such file"):
         read_profile([tmp_path / "absent.json"])
+
+
+def test_a_file_in_a_legacy_encoding_is_refused_with_the_remedy(read):
+    with pytest.raises(Refusal, match="is not UTF-8 text"):
+        read(json.dumps(benchmark(1, model_id="modèle"), ensure_ascii=False), encoding="cp1252")
