@@ -87,7 +87,7 @@ class Autoscaler:
     def __init__(self, redis: Redis, fleet_ids: Collection[str]) -> None:
         self._redis = redis
         now = int(shared_time(redis))
-        until, self._seconds, self._pulses = per_second.read(
+        until, self._seconds, self._traffic = per_second.read(
             redis, int(redis.get(redis_keys.SCALER_READ_UNTIL) or now - 2), now
         )
         redis.set(redis_keys.SCALER_READ_UNTIL, min(until, now))
@@ -150,7 +150,7 @@ class Autoscaler:
             queued=queued,
             waited_s=per_second.longest_wait_s(self._redis, fleet.id) if queued else 0,
             seconds=self._seconds,
-            **msgspec.structs.asdict(self._pulses[fleet.id]),
+            **self._traffic.get(fleet.id, {}),
         )
 
     def _recall(self, fleet: Fleet, recipe: ReplicaSpec, counted: Sequence[Replica]) -> ScalerState:

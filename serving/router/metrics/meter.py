@@ -1,4 +1,8 @@
-"""The traffic: counted in each router, left in Redis every second, and taken from there to be stored."""
+"""Counts a router's requests, and sends the counts to Redis every second.
+
+Everything about a fleet goes into one `FleetReading`. The outbox carries that to the database, and
+`FleetReading.scaling_figures` derives from it what the autoscaler reads.
+"""
 
 import random
 import secrets
@@ -13,22 +17,20 @@ import msgspec
 from msgspec import Struct
 from redis.asyncio import Redis as AsyncRedis
 
-from serving.router.metrics import key_activity, per_second
+from serving.router.metrics import per_second
 from serving.router.metrics.outbox import Outbox
 
 BUCKET_BOUNDS_MS = [step * 10**power for power in range(7) for step in (1, 2, 3, 5, 7)]
 BUCKETS = [str(bound) for bound in (*BUCKET_BOUNDS_MS, BUCKET_BOUNDS_MS[-1])]
-# The tally of requests that reached no replica.
-NO_REPLICA = ""
-# The use of requests that had no valid key.
-NO_KEY = ""
-# The causes of errors that are no fault of the fleet.
+# Stands for the replica of a request that reached none, and the key of one that had no valid key.
+NO_REPLICA = NO_KEY = ""
+# Errors that are the client's doing, and so not failures of the fleet.
 CLIENTS_OWN = ("bad_request", "hung_up", "key_limit")
 SERVICES_SAMPLED = 200
 
 
 class Sums(Struct, omit_defaults=True):
-    """Numbers, and counts by label, all of which add up."""
+    """A record whose fields are all numbers, or counts by label, so that two records can be added."""
 
     def absorb(self, other: Self) -> Self:
         for name in self.__struct_fields__:
@@ -43,58 +45,60 @@ class Sums(Struct, omit_defaults=True):
 
 
 class KeyUsage(Sums):
-    """One key's, of one fleet."""
+    """One API key's use of one fleet."""
 
     requests: int = 0
-    # Refused by its own limits, a throttle or a pause, and so not among its requests.
+    # Refused by the key's own limits, a throttle or a pause. Not included in `requests`.
     limited: int = 0
     prompt_tokens: int = 0
     completion_tokens: int = 0
     slot_s: float = 0
     answered: int = 0
-    # Those of its requests that ended without a whole answer, by why.
+    # Requests that ended without a complete answer, by cause.
     errors: dict[str, int] = {}
 
     @property
     def total(self) -> int:
-        """Every request that has ended, however."""
+        """Every request that has ended, whatever the result."""
         return self.requests + self.limited
 
     @property
     def unanswered(self) -> dict[str, int]:
-        """By why. The causes of the oldest counts were not stored by key."""
+        """By cause. Version 0.1.0 stored no causes by key, so its requests count as "unknown"."""
         unknown = self.requests - self.answered - sum(self.errors.values())
         counts = self.errors | {"key_limit": self.limited, "unknown": unknown}
         return {cause: count for cause, count in counts.items() if count}
 
 
 class RequestCounts(Sums):
+    """The work of a replica or a fleet. A request counts when it ends, and slot time as it passes."""
+
     busy_slot_s: float = 0
     ready_slot_s: float = 0
-    # Requests by the upper bound of their time, in milliseconds. Each time runs from the request's arrival.
+    # Histograms: requests by their bucket's upper bound, in milliseconds. Times run from the arrival.
     queue_times: dict[str, int] = {}
     first_tokens: dict[str, int] = {}
     latencies: dict[str, int] = {}
-    # The sums of those, which buckets give only roughly.
+    # The exact sums of those times.
     queue_s: float = 0
     first_token_s: float = 0
     latency_s: float = 0
-    # Turned away by the fleet, and so in no histogram.
+    # Refused by the fleet without being queued, and so in no histogram.
     refused: int = 0
-    # Had a slot.
+    # Got a slot.
     admitted: int = 0
-    # Waited longer than the target that was in force, or were turned away.
+    # Waited longer than the queue target then in force, or were refused.
     late: int = 0
-    # Requests that ended without a whole answer, by why.
+    # Requests that ended without a complete answer, by cause.
     errors: dict[str, int] = {}
-    # Attempts that the replica failed, whether or not another then answered.
+    # Attempts that the replica failed, whether or not a retry succeeded.
     faults: int = 0
     prompt_tokens: int = 0
     completion_tokens: int = 0
 
     @property
     def requests(self) -> int:
-        """Those that the fleet had to serve: not those refused as malformed, or by their key's limits."""
+        """Requests that the fleet had to serve, which excludes malformed and rate-limited ones."""
         return sum(self.queue_times.values()) + self.refused
 
     @property
@@ -103,7 +107,7 @@ class RequestCounts(Sums):
 
     @property
     def total(self) -> int:
-        """Every request that has ended, however."""
+        """Every request that has ended, whatever the result."""
         return self.answered + sum(self.errors.values())
 
     @property
@@ -112,37 +116,63 @@ class RequestCounts(Sums):
 
 
 class RequestSample(Struct, array_like=True, gc=False):
-    """One answered request. Keeping those with the lowest lots is a fair sample, however they are merged."""
+    """One answered request, in a random sample. It is stored as an array, so keep the fields' order."""
 
+    # Random, from 0 to 1. Keeping the lowest gives a uniform sample, however samples are merged.
     lot: float
     arrived_at: int
     prompt_tokens: int
     completion_tokens: int
-    # From its having a slot. None where the answer was not streamed.
+    # From when it got a slot. None if the answer was not streamed.
     first_token_ms: int | None
     service_ms: int
+    # Requests in flight on the replica when it got its slot, itself included.
     company: int
 
 
-class FleetReading(Struct):
+class FleetReading(Struct, omit_defaults=True):
+    """What one router counted of one fleet, between two flushes."""
+
     replicas: dict[str, RequestCounts] = {}
     # By Unix second.
     arrivals: dict[int, int] = {}
-    # Got their first slot. A Tally counts them only as they end.
+    # Requests that got their first slot.
     placed: int = 0
     services: list[RequestSample] = []
     keys: dict[str, KeyUsage] = {}
+    # Only the autoscaler reads the rest: it cannot wait, as `replicas` does, for a request to end.
+    arrived: int = 0
+    admitted: int = 0
+    late: int = 0
+    answered: int = 0
+    # The times for which those attempts had their slots: the sum, and the sum of squares.
+    service_s: float = 0
+    service_squares: float = 0
+
+    def scaling_figures(self) -> dict[str, float]:
+        """The traffic fields of `ScalingMetrics`, which explains each."""
+        return {
+            "arrived": sum(self.arrivals.values()) + self.arrived,
+            "admitted": self.admitted,
+            "late": self.late,
+            "answered": self.answered,
+            "service_s": self.service_s,
+            "service_squares": self.service_squares,
+            "busy_slot_s": sum(counts.busy_slot_s for counts in self.replicas.values()),
+        }
 
 
 class MeterReading(Struct):
+    """Everything that one router counted between two Unix times."""
+
     since: float
     until: float
     fleets: dict[str, FleetReading] = {}
-    # For anything, a list of models too.
+    # Includes keys that only listed the models.
     keys_used: set[str] = set()
-    # By key, the requests that were refused before a fleet was known for them.
+    # Requests that were refused before their fleet was known, by key.
     unrouted: dict[str, KeyUsage] = {}
-    # Together they identify it: see outbox.py.
+    # Together these identify the reading (see outbox.py). A reading that version 0.1.0 left has neither.
     router_id: str = msgspec.field(default_factory=lambda: secrets.token_hex(8))
     number: int = 1
 
@@ -159,33 +189,36 @@ def count_time(histogram: dict[str, int], seconds: float) -> None:
 class Meter:
     def __init__(self, redis: AsyncRedis) -> None:
         self._redis = redis
-        self._since = time.time()
-        self._fleets: defaultdict[str, FleetReading] = defaultdict(FleetReading)
-        self.pulses: defaultdict[str, per_second.Pulse] = defaultdict(per_second.Pulse)
-        self._highest_lots: dict[str, float] = {}
-        self._unrouted: defaultdict[str, KeyUsage] = defaultdict(KeyUsage)
-        # By fleet and key.
-        self.key_arrivals: defaultdict[tuple[str, str], int] = defaultdict(int)
         self._outbox = Outbox(redis)
+        self._reset(time.time())
+
+    def _reset(self, now: float) -> None:
+        self._since = now
+        self.pulses = defaultdict[str, FleetReading](FleetReading)
+        self._unrouted = defaultdict[str, KeyUsage](KeyUsage)
+        # By fleet and key.
+        self.key_arrivals = defaultdict[tuple[str, str], int](int)
+        # By fleet: only a request whose priority is lower can still enter the sample.
+        self._cutoffs: dict[str, float] = {}
 
     def tally(self, fleet_id: str, replica_id: str) -> RequestCounts:
-        replicas = self._fleets[fleet_id].replicas
+        replicas = self.pulses[fleet_id].replicas
         if (tally := replicas.get(replica_id)) is None:
             tally = replicas[replica_id] = RequestCounts()
         return tally
 
     def use(self, fleet_id: str, key_id: str) -> KeyUsage:
-        keys = self._fleets[fleet_id].keys
+        keys = self.pulses[fleet_id].keys
         if (use := keys.get(key_id)) is None:
             use = keys[key_id] = KeyUsage()
         return use
 
     def count_arrivals(self, fleet_id: str, second: int, amount: int) -> None:
-        arrivals = self._fleets[fleet_id].arrivals
+        arrivals = self.pulses[fleet_id].arrivals
         arrivals[second] = arrivals.get(second, 0) + amount
 
     def count_refusal(self, fleet_id: str | None, key_id: str, cause: str) -> None:
-        """Of a request that never asked for a slot, and so is no part of any fleet's demand."""
+        """Counts a request that was refused before it asked for a slot, and so is not demand."""
         use = self.use(fleet_id, key_id) if fleet_id else self._unrouted[key_id]
         use.requests += 1
         count(use.errors, cause)
@@ -193,51 +226,40 @@ class Meter:
             count(self.tally(fleet_id, NO_REPLICA).errors, cause)
 
     def count_placed(self, fleet_id: str) -> None:
-        self._fleets[fleet_id].placed += 1
+        self.pulses[fleet_id].placed += 1
 
     def draw_lot(self, fleet_id: str) -> float | None:
-        """None if the request is not to be sampled."""
+        """Draws a request's sample priority. None means that the request is not sampled."""
         lot = random.random()
-        return lot if lot < self._highest_lots.get(fleet_id, 1) else None
+        return lot if lot < self._cutoffs.get(fleet_id, 1) else None
 
     def sample(self, fleet_id: str, service: RequestSample) -> None:
-        services = self._fleets[fleet_id].services
+        services = self.pulses[fleet_id].services
         services.append(service)
         if len(services) >= 2 * SERVICES_SAMPLED:
             services.sort(key=lambda each: each.lot)
             del services[SERVICES_SAMPLED:]
-            self._highest_lots[fleet_id] = services[-1].lot
+            self._cutoffs[fleet_id] = services[-1].lot
 
     async def flush(self, keys_used: Iterable[str] = ()) -> None:
-        outbox, identity = self._outbox, (self._outbox.router_id, self._outbox.next_number)
+        """Sends the counts since the last flush. If Redis is unreachable, the outbox keeps the reading."""
+        outbox, fleets, now = self._outbox, self.pulses, time.time()
         reading = MeterReading(
-            self._since, time.time(), self._fleets, set(keys_used), self._unrouted, *identity
-        )
-        self._since, self._fleets, self._highest_lots = reading.until, defaultdict(FleetReading), {}
-        arrivals, self.key_arrivals, self._unrouted = (
-            self.key_arrivals,
-            defaultdict(int),
-            defaultdict(KeyUsage),
+            self._since, now, fleets, set(keys_used), self._unrouted, outbox.router_id, outbox.next_number
         )
         outbox.add(msgspec.json.encode(reading))
-        pulses, self.pulses = self.pulses, defaultdict(per_second.Pulse)
-        for fleet_id, counted in reading.fleets.items():
-            pulses[fleet_id].arrived += sum(counted.arrivals.values())
-            pulses[fleet_id].busy_slot_s = sum(tally.busy_slot_s for tally in counted.replicas.values())
-        await per_second.leave(self._redis, pulses)
+        by_key = {" ".join(owner): {"arrived": count} for owner, count in self.key_arrivals.items()}
+        for fleet_id, fleet in fleets.items():
+            for key_id, usage in fleet.keys.items():
+                by_key.setdefault(f"{fleet_id} {key_id}", {})["limited"] = usage.limited
+        self._reset(now)
+        by_fleet = {fleet_id: fleet.scaling_figures() for fleet_id, fleet in fleets.items()}
+        await per_second.add(self._redis, by_fleet, by_key)
         await outbox.send()
-        limited = {
-            (fleet_id, key_id): use.limited
-            for fleet_id, counted in reading.fleets.items()
-            for key_id, use in counted.keys.items()
-        }
-        await key_activity.leave(
-            self._redis, [(*owner, arrivals[owner], limited.get(owner, 0)) for owner in {*arrivals, *limited}]
-        )
 
 
 def percentile_ms(histogram: Mapping[str, int], percent: int) -> int | None:
-    """The bound of the bucket that holds the percentile; None where there were no requests."""
+    """The upper bound of the bucket that contains the percentile, or None if there were no requests."""
     return percentiles_ms(histogram, [percent])[0]
 
 
