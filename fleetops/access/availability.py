@@ -28,7 +28,7 @@ class ConcurrencyLimitMiddleware:
         if request.path.startswith(("/health", settings.STATIC_URL)):
             return self.get_response(request)
         if not self._places.acquire(timeout=LONGEST_WAIT_S):
-            return _failure(request, 503, "The site has too many readers just now. Try again.")
+            return _failure(request, 503, "The site is handling too many page requests. Try again shortly.")
         try:
             return self.get_response(request)
         finally:
@@ -41,9 +41,11 @@ class ConcurrencyLimitMiddleware:
 def server_error(request: HttpRequest) -> HttpResponse:
     if isinstance(sys.exception(), OperationalError | InterfaceError):
         return _failure(
-            request, 503, "The site cannot use its database just now. Inference goes on. Try again."
+            request, 503, "The site's database is unavailable. Inference is not affected. Try again shortly."
         )
-    return _failure(request, 500, "The fault is the site's, and its operators will find it in the web log.")
+    return _failure(
+        request, 500, ("The site had an internal error. Its operators can find the details in the web log.")
+    )
 
 
 def _failure(request: HttpRequest, status: int, message: str) -> HttpResponse:

@@ -35,11 +35,11 @@ def grant(
     )
     if _outlasts(held, expires_at):
         raise Refusal(
-            f"{holder} already holds '{scope}' there{audit.until(held.expires_at) or ' with no expiry'}. "
+            f"{holder} already has '{scope}' there{audit.until(held.expires_at) or ' with no expiry'}. "
             "Nothing was changed. To shorten that grant, revoke it first."
         )
     extended = "" if is_new or held.expired or held.expires_at == expires_at else audit.until(held.expires_at)
-    extension = f" That extends a grant that held{extended}." if extended else ""
+    extension = f" That extends a grant that was valid{extended}." if extended else ""
     held.expires_at = expires_at
     held.save(update_fields=["expires_at"])
     _note(actor, f"Granted {scope} to {_called(holder)}{audit.until(expires_at)}", fleet_id, extension)
@@ -54,7 +54,7 @@ def revoke(actor: Actor, holder: Holder, scope: str, fleet_id: str = "") -> None
         _require_only_own(holder, scope, fleet_id)
     grants = grants_of(holder).filter(scope=scope)
     if fleet_id and grants.filter(fleet_id="").exists():
-        raise Refusal(f"{holder} holds '{scope}' on every fleet. Revoke that, then grant it fleet by fleet.")
+        raise Refusal(f"{holder} has '{scope}' on every fleet. Revoke that, then grant it fleet by fleet.")
     if not (going := grants.filter(fleet_id=fleet_id) if fleet_id else grants):
         raise Refusal(f"{holder} has no such grant of '{scope}'. See `user list` and `group list`.")
     for each in going:
@@ -102,13 +102,13 @@ def _held_afterwards(holder: Holder, given: Grant) -> str:
 
 def _require_only_own(user: User, scope: str, fleet_id: str) -> None:
     if user.is_superuser:
-        raise Refusal(f"{user} is an admin, and so holds every scope without a grant.")
+        raise Refusal(f"{user} is an admin, and so has every scope without a grant.")
     for each in user.all_grants():
         overlaps = not fleet_id or each.fleet_id in ("", fleet_id)
         if each.group and each.scope == scope and overlaps and not each.expired:
             raise Refusal(
-                f"{user} holds '{scope}' through the group {each.group}. "
-                f"Take them out of it first, or revoke it from @{each.group}."
+                f"{user} has '{scope}' through the group {each.group}. "
+                f"Remove them from the group first, or revoke it from @{each.group}."
             )
 
 

@@ -16,10 +16,12 @@ def add_group(actor: Actor, name: str) -> Group:
     require(actor, ADMINISTER)
     name = name.removeprefix("@")
     if not re.fullmatch(NAME_PATTERN, name) or len(name) > MAX_NAME_LENGTH:
-        raise Refusal(f"Cannot add the group {name[:100]!r}. {NAME_HINT} At most {MAX_NAME_LENGTH}.")
+        raise Refusal(
+            f"Cannot add the group {name[:100]!r}. {NAME_HINT} The limit is {MAX_NAME_LENGTH} characters."
+        )
     group, is_new = Group.objects.get_or_create(name=name)
     if not is_new:
-        raise Refusal(f"There is a group {name} already.")
+        raise Refusal(f"The group {name} already exists.")
     audit.note(actor, Event.Topic.GRANT, f"Added the group {group}.")
     return group
 

@@ -41,9 +41,9 @@ def create_key(
 ) -> str:
     require_self_or_admin(actor, owner)
     if not owner.is_active:
-        raise Refusal(f"{owner} is disabled, and so can have no key.")
+        raise Refusal(f"Cannot create a key: {owner} is disabled. Enable the user first.")
     if len(label := label.strip()) > MAX_LABEL_LENGTH or not label.isprintable():
-        raise Refusal(f"A key's label is one line of up to {MAX_LABEL_LENGTH} characters.")
+        raise Refusal(f"A key's label must be one line of up to {MAX_LABEL_LENGTH} characters.")
     limits, restraints = _checked(limits or {}), list[tuple[str, int, datetime]]()
     if not reach(actor, ADMINISTER):
         if owner.keys.filter(revoked_at=None).count() >= MAX_OWN_KEYS:
@@ -78,7 +78,7 @@ def limit_key(actor: Actor, key_or_id: str, limits: Limits) -> ApiKey:
     if key.revoked_at:
         raise Refusal(f"The key {key} is revoked.")
     if not limits:
-        raise Refusal("That changes nothing. `key set --help` lists the limits.")
+        raise Refusal("No limit was given, so nothing was changed. See `key set --help`.")
     ApiKey.objects.filter(id=key.id).update(**_checked(limits))
     key.refresh_from_db()
     audit.note(
@@ -131,7 +131,7 @@ def _checked(limits: Limits) -> Limits:
     for name, limit in limits.items():
         if limit is not None and not 1 <= limit <= MAX_LIMIT:
             raise Refusal(
-                f"--{name.replace('_', '-')} goes from 1 to {MAX_LIMIT:,}, or is `none`; not {limit}."
+                f"--{name.replace('_', '-')} must be from 1 to {MAX_LIMIT:,} or `none`, not {limit}."
             )
     return limits
 

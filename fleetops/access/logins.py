@@ -39,7 +39,7 @@ class Throttle(AxesDatabaseHandler):
         if not was_locked_out:
             # What is not a user's name may be their password.
             known = User.objects.filter(username=name_tried(request, credentials)).first()
-            text = f"A login failed, as {known or 'a name that nobody has'}."
+            text = f"A login failed, as {known or 'an unknown user'}."
             audit.note(None, Event.Topic.LOGIN, text + " That began a lockout." * request.axes_locked_out)
 
 

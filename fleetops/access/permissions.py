@@ -56,7 +56,7 @@ def require(actor: Actor, scope: str, fleet_id: str | None = None) -> FleetScope
     if scope == ADMINISTER:
         raise Denied(f"Only an admin may do this, and {actor} is not one.")
     where = " on this fleet" if fleet_id else ""
-    raise Denied(f"{actor} does not hold the scope '{scope}'{where}. An admin can grant it.")
+    raise Denied(f"{actor} does not have the scope '{scope}'{where}. An admin can grant it.")
 
 
 def require_everywhere(actor: Actor, scope: str) -> None:
@@ -72,7 +72,7 @@ def require_self_or_admin(actor: Actor, user: User) -> None:
 def author_of(actor: Actor) -> User:
     """A key writes in its owner's name."""
     if isinstance(actor, AnonymousUser):
-        raise Unidentified("Every entry names its author. Log in, or send a key.")
+        raise Unidentified("Authentication is required. Log in, or send an API key.")
     return actor.user if isinstance(actor, ApiKey) else actor
 
 

@@ -27,9 +27,12 @@ def restrain(
     """With no rate, it is paused."""
     key = _operated(actor, key_or_id, fleet_id)
     if period > LONGEST:
-        raise Refusal(f"A throttle or a pause lasts up to {LONGEST.days} days. For good, revoke the key.")
+        raise Refusal(
+            f"A throttle or pause can last up to {LONGEST.days} days. To block the key permanently, "
+            "revoke it."
+        )
     if requests_per_minute is not None and not 1 <= requests_per_minute <= MAX_LIMIT:
-        raise Refusal(f"A throttle allows from 1 to {MAX_LIMIT:,} requests a minute.")
+        raise Refusal(f"A throttle must allow from 1 to {MAX_LIMIT:,} requests a minute.")
     terms = {"requests_per_minute": requests_per_minute or 0, "until": timezone.now() + period}
     restraint, _ = key.restraints.update_or_create(fleet_id=fleet_id, defaults=terms)
     audit.note(actor, Event.Topic.OPERATION, f"The key {key} of {key.user} is {restraint}.", fleet_id)

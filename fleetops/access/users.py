@@ -28,7 +28,7 @@ def add_user(
 ) -> User:
     """With no password, the user cannot log in until given one. `responsible` makes the user an agent."""
     if responsible and responsible.responsible:
-        raise Refusal(f"{responsible} is an agent too. Name the person who answers for {name}.")
+        raise Refusal(f"{responsible} is an agent too. Name the person who is responsible for {name}.")
     if User.objects.filter(username=name, removed=True).exists():
         raise Refusal(f"{name} was removed, and the record may still name them. Choose another name.")
     user = User(username=name, is_superuser=admin, responsible=responsible, email=email.strip())
@@ -109,7 +109,7 @@ def remove_user(actor: Actor, user: User) -> None:
     """The row stays, so that nobody else can take a name that the record holds."""
     require(actor, ADMINISTER)
     if agent := user.agents.filter(removed=False).first():
-        raise Refusal(f"{user} answers for the agent {agent}. Remove the agent first.")
+        raise Refusal(f"{user} is responsible for the agent {agent}. Remove the agent first.")
     _shut_out(user)
     user.removed, user.email = True, ""
     user.set_unusable_password()
@@ -145,7 +145,7 @@ def _check(user: User) -> None:
     user.full_clean()
     # A sign-on proxy may name people by it.
     if user.email and (other := User.objects.filter(email__iexact=user.email).exclude(id=user.id).first()):
-        raise ValidationError(f"{other} has that email address.")
+        raise ValidationError(f"{other} already has that email address.")
 
 
 def _shut_out(user: User) -> None:

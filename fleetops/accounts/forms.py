@@ -16,7 +16,7 @@ MEANINGS = {
     Scope.REPLY: "write replies and lessons",
     Scope.DECIDE: "log decisions",
     Scope.METRICS: "see dashboards",
-    Scope.OPERATE: "act on replicas and keys",
+    Scope.OPERATE: "operate replicas and throttle keys",
 }
 SCOPES = [(scope.value, f"{scope.value}: {meaning}") for scope, meaning in MEANINGS.items()]
 
@@ -27,7 +27,7 @@ class Expiry(forms.CharField):
             label="Expires in",
             initial=initial,
             required=False,
-            help_text="Such as 12h or 90d. Empty for never.",
+            help_text="A duration, such as 12h or 90d. Leave empty for no expiry.",
         )
 
     def clean(self, value: Any) -> datetime | None:
@@ -52,7 +52,9 @@ class KeyForm(forms.Form):
         self.offers_scopes = bool(scopes)
         self.fields = {
             "label": forms.CharField(
-                max_length=MAX_LABEL_LENGTH, required=False, help_text="What it is for. Operators see it."
+                max_length=MAX_LABEL_LENGTH,
+                required=False,
+                help_text=("What the key is for. Operators can see this."),
             ),
             "scopes": forms.MultipleChoiceField(choices=scopes, widget=forms.CheckboxSelectMultiple),
             "fleet": forms.ChoiceField(choices=[EVERY_FLEET, *fleets], required=False),
@@ -65,7 +67,10 @@ class SignerForm(forms.Form):
         label="Public key",
         widget=forms.Textarea({"rows": 3}),
         max_length=20_000,
-        help_text="The line in ~/.ssh/id_ed25519.pub. Adding it is a public entry, with the owner's name.",
+        help_text=(
+            "Paste the contents of a file such as ~/.ssh/id_ed25519.pub. This adds a public entry "
+            "that names the key's owner."
+        ),
     )
 
 
@@ -86,8 +91,13 @@ class NameForm(forms.Form):
 
 
 class ProfileForm(forms.Form):
-    email = forms.EmailField(required=False, help_text="Optional: as a single-sign-on proxy names them.")
-    admin = forms.BooleanField(required=False, help_text="Holds every scope, and manages users and fleets.")
+    email = forms.EmailField(
+        required=False,
+        help_text=("Optional. Needed if your single sign-on proxy identifies users by email address."),
+    )
+    admin = forms.BooleanField(
+        required=False, help_text=("An admin has every scope, and manages users and fleets.")
+    )
 
 
 class UserForm(NameForm, ProfileForm):

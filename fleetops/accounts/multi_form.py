@@ -67,7 +67,7 @@ class MultiForm:
             if (sent := make(data=self.request.POST, prefix=name)).is_valid():
                 self._try(lambda: act(sent))
             else:
-                self._refusal = "Nothing was changed. The form below says why."
+                self._refusal = "Nothing was changed. Correct the errors in the form below."
             self._forms[name] = blank if self._done else sent
 
     def button(self, name: str, act: Callable[[str], FormResult]) -> None:

@@ -163,7 +163,7 @@ class Chain:
         if envelope.log != self.log:
             raise RuleViolation("it belongs to another record")
         if envelope.seq != seq:
-            raise RuleViolation(f"its place is taken by entry {envelope.seq}")
+            raise RuleViolation(f"its file contains entry {envelope.seq}")
         if envelope.prev != self.digest:
             raise RuleViolation("it does not follow the entry before it")
         redacts = envelope.redacts

@@ -91,7 +91,8 @@ def open_record() -> None:
 def _begin() -> None:
     if (path := settings.HOME.signing_key).exists():
         raise Refusal(
-            f"{path} is the key of a site, and the database has no record. Correct DATABASE_URL, or "
+            f"{path} is an existing site's signing key, but the database has no record. Correct "
+            "DATABASE_URL, or "
             "restore a backup. To begin a new site, choose another FLEETOPS_HOME, or move that file away."
         )
     # It gets its name once it has signed, so that a first run that is cut off can be run again.
@@ -134,17 +135,19 @@ def signer_of(draft: Draft) -> Signer:
     try:
         key = sshsig.signer_of(draft.content, draft.signature, AUTHOR_NAMESPACE)
     except sshsig.Malformed as fault:
-        raise Refusal(f"The signature is refused: {fault}. Sign the body exactly as drafted.") from None
+        raise Refusal(f"The signature is invalid: {fault}. Sign the body exactly as drafted.") from None
     signer = good_signer(key.fingerprint)
     if signer.principal != (author := draft.body["author"].get("name")):
-        raise Refusal(f"The key {signer} is {signer.principal}'s, so it cannot sign for {author}.")
+        raise Refusal(f"The key {signer} belongs to {signer.principal}, so it cannot sign for {author}.")
     return signer
 
 
 def good_signer(fingerprint: str) -> Signer:
     signer = Signer.objects.exclude(principal=SITE).filter(fingerprint=fingerprint).first()
     if signer is None:
-        raise Refusal(f"The key {fingerprint} is no author's. Register it first, with `signer add`.")
+        raise Refusal(
+            f"The key {fingerprint} is not registered to any author. Register it with `signer add`."
+        )
     if signer.retired_id:
         raise Refusal(f"The key {signer} was retired by entry {signer.retired_id}. Sign with a current one.")
     return signer

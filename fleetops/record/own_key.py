@@ -35,6 +35,6 @@ class OwnKey:
             cause = (done.stderr.strip().splitlines() or ["it gave no reason"])[-1].rstrip(".")
             raise Refusal(
                 f"ssh-keygen cannot use {self.path} ({cause}). Give a private key, "
-                "or the .pub file of one that your agent holds."
+                "or the .pub file of a key in your ssh-agent."
             )
         return done.stdout

@@ -26,13 +26,13 @@ def public_key_in(text: str) -> PublicKey:
     """The key's comment is dropped: it usually names a person's computer."""
     if "PRIVATE KEY" in text or text.startswith("PuTTY-User-Key-File"):
         raise Refusal(
-            "That is a private key, which stays with its owner. Give the public one, ending in .pub."
+            "That is a private key, which must not be shared. Give the public key, whose file ends in .pub."
         )
     found = set(KEY_IN_A_LINE.findall(text))
     found |= {"".join(key.split()) for key, end in KEY_IN_A_BLOCK.findall(text) if end}
     if len(found) != 1:
         raise Refusal(
-            f"That holds {len(found) or 'no'} OpenSSH public keys. Give one, as in ~/.ssh/id_ed25519.pub."
+            f"That contains {len(found) or 'no'} OpenSSH public keys. Give one, as in ~/.ssh/id_ed25519.pub."
         )
     try:
         key = PublicKey.from_base64(found.pop())
@@ -62,7 +62,7 @@ def retire_signer(actor: User, fingerprint: str) -> Entry:
         if signer.principal != actor.username:
             require(actor, ADMINISTER)
         if signer.principal == SITE:
-            raise Refusal("The site cannot do without a key. Replace it, with `signer rotate-site`.")
+            raise Refusal("The site's key cannot be retired without a replacement. Run `signer rotate-site`.")
         return _log_keys(actor, retires=signer)
 
 
@@ -85,7 +85,9 @@ def rotate_site_key(actor: User, back_up: Callable[[], object] = bool) -> Entry:
         old = Signer.objects.get(fingerprint=public_key_of(site_key.current()).fingerprint)
         waiting = settings.HOME.next_signing_key
         if not waiting.exists() or public_key_of(site_key.load(waiting)).fingerprint != new.fingerprint:
-            raise Refusal("Another rotation ran beside this one, which changed nothing. See `signer list`.")
+            raise Refusal(
+                "Another key rotation ran at the same time, so this one changed nothing. See `signer list`."
+            )
         entry = _log_keys(actor, adds=log.key_reference(SITE, new), retires=old)
     with log.appending():
         site_key.current()

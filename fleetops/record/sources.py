@@ -77,5 +77,7 @@ def _download(client: httpx2.Client, folder: str, name: str, limit: int = MAX_FI
     if response.status_code in ABSENT:
         return None
     if response.status_code != 200:
-        raise Refusal(f"{url} answered {response.status_code}, which says nothing of the record. Try again.")
+        raise Refusal(
+            f"{url} answered {response.status_code}, so the record could not be checked. Try again."
+        )
     return bytes(content)

@@ -60,7 +60,7 @@ def verify(location: str, since: str | None = None, *, require_pages: bool = Fal
         except RuleViolation as fault:
             raise Invalid(
                 f"The pages are bad: {fault}. The signed files under log/ are sound. "
-                "The site's operator can mend the pages with `export --repair`"
+                "The site's operator can repair the pages with `export --repair`"
             ) from None
     if require_pages and checked.pages is None:
         raise Invalid(f"Not checked: {checked.omissions[0].removesuffix('.')}")

@@ -12,19 +12,19 @@ from fleetops.fleets.proposals import ADVICE_PATTERN, MAX_REPLICAS, Proposal
 from fleetops.record.format import sha256
 
 MARKDOWN = "Markdown, without HTML or images."
-SPANS_S = [(0, "Nothing"), (3600, "The last hour"), (86400, "The last day"), (7 * 86400, "The last week")]
+SPANS_S = [(0, "None"), (3600, "The last hour"), (86400, "The last day"), (7 * 86400, "The last week")]
 
 
 class EntryNumbers(forms.CharField):
     def clean(self, value: Any) -> list[int]:
         numbers = re.sub(r"[,;#]", " ", super().clean(value)).split()
         if not all(re.fullmatch("[0-9]{1,15}", number) for number in numbers):
-            raise forms.ValidationError("Give entry numbers, such as 4, 7.")
+            raise forms.ValidationError("Enter entry numbers, such as 4, 7.")
         return [*map(int, numbers)]
 
 
 def _evidence() -> EntryNumbers:
-    hint = "Optional: the numbers of entries that this rests on, such as 4, 7."
+    hint = "Optional. The numbers of entries that support this one, such as 4, 7."
     return EntryNumbers(label="Evidence", required=False, help_text=hint)
 
 
@@ -59,24 +59,38 @@ class DecisionForm(Writing):
         min_value=0,
         max_value=MAX_REPLICAS,
         required=False,
-        help_text="Optional: autoscale up to this many. The number above is then the floor.",
+        help_text="Optional. Autoscale up to this many replicas. The number above is then the floor.",
     )
     queue_target = forms.FloatField(
-        label="Queue-time target", required=False, help_text="In seconds: 99% of requests should wait less."
-    )
-    begins = _time("From", "Optional, in UTC: have this size ready by then.")
-    ends = _time("Until", "Optional, in UTC: go back then to the size before.")
-    why = _text("Why", f"What you saw. Write for whoever inherits the fleet. {MARKDOWN}")
-    rejected = _text("Options that lost", "Optional: one a line, each with why it lost.", 3, required=False)
-    expect_replicas = forms.FloatField(
-        label="Expected replicas",
+        label="Queue-time target",
         required=False,
-        help_text="Optional: their mean over the next cycle. The site then checks it.",
+        help_text=("In seconds. 99% of requests should wait in the queue for less than this."),
+    )
+    begins = _time("From", "Optional, in UTC. Schedules the decision: the replicas are ready by this time.")
+    ends = _time("Until", "Optional, in UTC. At this time the fleet returns to its previous size.")
+    why = _text("Why", f"What you observed, and why this size. Write for the fleet's next owner. {MARKDOWN}")
+    rejected = _text(
+        "Rejected options",
+        ("Optional. One per line, each with the reason for rejecting it."),
+        3,
+        required=False,
+    )
+    expect_replicas = forms.FloatField(
+        label="Predicted mean replicas",
+        required=False,
+        help_text="Optional. The average over the next cycle. The site checks this afterwards.",
     )
     expect_within = forms.FloatField(
-        label="Expected within the target", required=False, help_text="Optional: the percentage of requests."
+        label="Predicted requests within the target (%)",
+        required=False,
+        help_text=("Optional. The percentage of requests that will meet the queue-time target."),
     )
-    predict = _text("Prediction", "Optional: what else should be true if this is right.", 2, required=False)
+    predict = _text(
+        "Other predictions",
+        ("Optional. What else should be true if this decision is right."),
+        2,
+        required=False,
+    )
     cite = _evidence()
     replacing = forms.IntegerField(widget=forms.HiddenInput, required=False)
     # The lines that advice filled in, which other advice may replace.
@@ -104,7 +118,7 @@ class DecisionForm(Writing):
 
 
 class CancellationForm(Writing):
-    why = _text("Why", f"Why it is called off. {MARKDOWN}", 4)
+    why = _text("Why", f"The reason for cancelling it. {MARKDOWN}", 4)
     cite = _evidence()
 
 
@@ -128,11 +142,13 @@ class NoteForm(Writing):
 
 class MeasuredNoteForm(NoteForm):
     measured = forms.TypedChoiceField(
-        label="Measurements",
+        label="Attach measurements",
         choices=SPANS_S,
         coerce=int,
         required=False,
-        help_text="Attaches what the fleet's level publishes of them. Needs the scope 'metrics'.",
+        help_text=(
+            "Only figures that the fleet's publishing level allows are attached. Needs the scope 'metrics'."
+        ),
     )
 
 
@@ -145,11 +161,15 @@ class OutcomeForm(MeasuredNoteForm):
 
 
 class RedactionForm(Writing):
-    why = _text("Why", "This is public, whatever the fleet's level. Do not repeat what you are removing.", 4)
+    why = _text(
+        "Why",
+        ("This reason is public, even for a private fleet. Do not repeat the text that you are removing."),
+        4,
+    )
 
 
 class ReleaseForm(Writing):
     entries = EntryNumbers(
-        required=False, help_text="Their numbers, such as 4, 7. Empty for all that are withheld."
+        required=False, help_text="Entry numbers, such as 4, 7. Leave empty to release all withheld entries."
     )
-    why = _text("Why", "This is public.", 4)
+    why = _text("Why", "This reason is public.", 4)

@@ -26,23 +26,23 @@ CAUSES = {
 ENGINES = {
     "built-in": "The built-in engine",
     "command": "Launched servers",
-    "external": "Outside servers",
+    "external": "External servers",
     "observed": "Observed servers",
 }
 SETTINGS = {
-    "own_key_required": "signing rule",
+    "own_key_required": "signing requirement",
     "gpus": "GPUs",
     "kv_cache_bytes": "KV cache",
     "queue_limit": "queue limit",
-    "max_wait_s": "longest wait",
-    "stall_s": "stall limit",
+    "max_wait_s": "maximum queue wait",
+    "stall_s": "stall timeout",
     "timeout_s": "timeout",
     "cycle_s": "cycle",
     "time_zone": "time zone",
     "start_timeout_s": "start timeout",
     "memory_bytes": "memory",
     "trust_remote_code": "trust in the model's code",
-    "roll": "order of updating",
+    "roll": "rollout order",
 }
 
 
@@ -69,7 +69,7 @@ def summary(entry: VisibleEntry) -> str:
     if entry.redacted_by:
         return f"Entry {entry.redacted_by} deleted its text, and says why."
     if not body:
-        return "It was written for a fleet while that was private, and has not been released."
+        return "It was written while its fleet was private, and has not been released."
     if entry.kind == Kind.KEY:
         return str((body["adds"] or body["retires"])["fingerprint"])
     if entry.kind == Kind.CONFIGURATION and not body["text"]:
@@ -86,7 +86,7 @@ def author(body: Body) -> str:
     if named["type"] == SITE:
         return "the site"
     if named["type"] == "agent":
-        return f"{named['name']} (an agent; {named['responsible']} answers for it)"
+        return f"{named['name']} (an agent; {named['responsible']} is responsible for it)"
     return f"{named['name']} (a person)"
 
 
@@ -113,7 +113,7 @@ def status(known: DecisionStatus) -> str:
     if known.state in (DecisionState.CANCELLED, DecisionState.SUPERSEDED):
         return f"{said} by entry {known.by}" if known.by else said
     if known.by:
-        return f"Scheduled to return after entry {known.by}"
+        return f"Scheduled to resume after entry {known.by}"
     if not known.at:
         return said
     word = {DecisionState.SCHEDULED: "for", DecisionState.IN_FORCE: "since", DecisionState.ENDED: "on"}[
@@ -140,7 +140,7 @@ def replica(configuration: Body) -> str:
     gpus, slots = configuration["gpus"], configuration["slots"]
     device = configuration["device"] or ("GPU" if gpus else "")
     on = f" on {gpus} \N{MULTIPLICATION SIGN} {device}" if gpus else f" on {device}" if device else ""
-    return f"{engine}{on}, with {slots} slot{'' if slots == 1 else 's'} a replica"
+    return f"{engine}{on}, with {slots} slot{'' if slots == 1 else 's'} per replica"
 
 
 def _decision(body: Body, fleet: str) -> str:
@@ -165,12 +165,12 @@ def _bounds(size: Mapping[str, int]) -> str:
 
 def _configuration(body: Body, fleet: str) -> str:
     if UNDOING in body["changed"]:
-        return f"An update of {fleet} is undone"
+        return f"A rollout on {fleet} is rolled back"
     if body["changed"] and not ("model" in body["changed"] and body["model"]):
         return f"{fleet} changes its {', '.join(SETTINGS.get(field, field) for field in body['changed'])}"
     if body["engine"] == "observed" and not body["model"]:
         return f"{fleet} runs elsewhere, and is observed"
-    return f"{fleet} serves {body['model'] or 'a model that it has yet to name'}"
+    return f"{fleet} serves {body['model'] or 'an unnamed model'}"
 
 
 def _cold_start(body: Body, fleet: str) -> str:

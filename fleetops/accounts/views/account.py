@@ -38,7 +38,7 @@ def account(request: HttpRequest) -> HttpResponse:
     def change_password(form: PasswordChangeForm) -> FormResult:
         set_password(user, user, form.cleaned_data["new_password1"])
         update_session_auth_hash(request, user)
-        return FormResult("Your password is changed, and your other logins have ended.")
+        return FormResult("Your password has been changed, and your other sessions are logged out.")
 
     desk.form("password", partial(_password_form, user), change_password)
     offer_keys(desk, user)
@@ -102,7 +102,6 @@ def holdings_of(owner: User) -> dict[str, Any]:
 def _password_form(user: User, **options: Any) -> PasswordChangeForm:
     form = PasswordChangeForm(user, **options)
     del form.fields["old_password"].widget.attrs["autofocus"]
-    form.fields[
-        "new_password1"
-    ].help_text = "At least 8 characters. Not a common password, only digits, or like your name."
+    hint = "At least 8 characters. It cannot be a common password, all digits, or similar to your name."
+    form.fields["new_password1"].help_text = hint
     return form

@@ -83,11 +83,11 @@ def user(request: HttpRequest, name: str) -> HttpResponse:
 
     def disable(_: str) -> FormResult:
         people.disable_user(actor, owner)
-        return FormResult(f"Disabled {owner}. Their logins have ended, and their keys are revoked.")
+        return FormResult(f"Disabled {owner}. They are logged out, and their keys are revoked.")
 
     def enable(_: str) -> FormResult:
         people.enable_user(actor, owner)
-        return FormResult(f"{owner} can log in, and make new keys.")
+        return FormResult(f"Enabled {owner}. They can log in and create new keys.")
 
     def remove(_: str) -> FormResult:
         remove_with_keys(actor, owner)
@@ -168,11 +168,13 @@ def _offer_grants(desk: MultiForm, holder: grants.Holder) -> None:
     def give(form: forms.GrantForm) -> FormResult:
         given = form.cleaned_data
         more = grants.grant(actor, holder, given["scope"], given["fleet"], given["expires"])
-        return FormResult(f"{holder} holds '{given['scope']}'{audit.until(given['expires'])}.{more}")
+        return FormResult(
+            f"{holder} now has the scope '{given['scope']}'{audit.until(given['expires'])}.{more}"
+        )
 
     def withdraw(number: str) -> FormResult:
         if not (going := next((each for each in grants.grants_of(holder) if str(each.id) == number), None)):
-            raise Refusal("That grant is gone already.")
+            raise Refusal("That grant has already been revoked.")
         grants.withdraw(actor, going)
         return FormResult(f"Revoked that grant of '{going.scope}'.")
 

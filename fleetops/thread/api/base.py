@@ -32,7 +32,7 @@ def endpoint(get: Handler | None = None, post: Handler | None = None, *, post_st
     def dispatch(request: HttpRequest, **path: str) -> HttpResponse:
         if view := views.get(request.method or ""):
             return view(request, **path)
-        response = _error(405, f"This address takes {', '.join(views)}.")
+        response = _error(405, f"Method not allowed. This endpoint accepts {', '.join(views)}.")
         response["Allow"] = ", ".join(views)
         return response
 

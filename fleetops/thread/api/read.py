@@ -73,7 +73,7 @@ def fleet(request: HttpRequest, actor: Actor, name: str) -> Document:
 
 
 def unknown(request: HttpRequest, actor: Actor) -> Document:
-    raise Http404("There is nothing at this address. /api/ lists what there is.")
+    raise Http404("There is no such endpoint. /api/ lists the endpoints.")
 
 
 def no_such_fleet(name: str) -> Http404:

@@ -143,7 +143,7 @@ def draft(request: HttpRequest, actor: Actor, name: str) -> Document:
     author = _user(log.good_signer(asked.fingerprint).principal)
     told_of = {*fleet.timeline().possible, fleet.latest_decision()}
     if not all(Reader.of(actor).show(each.entry.body).fleet_name for each in told_of):
-        raise Denied("A decision that is in force or to come is withheld, so drafting needs an API key.")
+        raise Denied("Drafting needs an API key, because a current or upcoming decision is withheld.")
     # How many servers it lists is not public. Logging checks the size against them.
     fleet.urls = []
     drafted = decisions.draft_decision(author, fleet, asked.request(), asked.replacing)

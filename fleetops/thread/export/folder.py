@@ -60,7 +60,8 @@ class Folder:
             ours = (self.path / "log" / HEAD).exists()
         if not ours and (taken := [name for name in OWN_NAMES if (self.path / name).exists()]):
             raise Refusal(
-                f"{self.path} holds {taken[0]}, and is no export of this record. Choose an empty folder."
+                f"{self.path} contains {taken[0]} and is not an export of this record. Choose an "
+                "empty folder."
             )
         if self.read(STATE) != (state := json.dumps({"log": log.log_id()}).encode()):
             self.replace(STATE, state)
@@ -76,7 +77,8 @@ class Folder:
         digest = head.read_text(errors="replace").split()[-1:] if head.exists() else []
         if digest and not (digest[0].isalnum() and Entry.objects.filter(digest=digest[0]).exists()):
             raise Refusal(
-                f"{self.path} holds entries that this record does not. Keep it, and choose an empty folder."
+                f"{self.path} contains entries that are not in this record. Keep it, and choose "
+                "an empty folder."
             )
 
 
@@ -91,8 +93,8 @@ def sole_use_of(path: Path) -> Iterator[Folder]:
         finally:
             os.close(descriptor)
     except BlockingIOError:
-        raise Refusal(f"Another export is writing to {path}. Wait for it to end.") from None
+        raise Refusal(f"Another export is writing to {path}. Wait for it to finish.") from None
     except OSError as error:
         raise Refusal(
-            f"Cannot write {error.filename or path}: {error.strerror}. Mend that, and export again."
+            f"Cannot write {error.filename or path}: {error.strerror}. Fix that, and export again."
         ) from None

@@ -20,7 +20,7 @@ LABELS: dict[str, tuple[str, str]] = {
     Relation.CORRECTS: ("Corrects", "Corrected by"),
     Relation.SUPERSEDES: ("Supersedes", "Superseded by"),
     Relation.CANCELS: ("Cancels", "Cancelled by"),
-    Relation.CHECKS: ("Checks", "Checked by"),
+    Relation.CHECKS: ("Outcome of", "Outcomes"),
     Relation.REPLIES_TO: ("Replies to", "Replies"),
     Relation.REDACTS: ("Redacts", "Redacted by"),
     Relation.RELEASES: ("Releases", "Released by"),

@@ -138,7 +138,7 @@ def latest_chart(cycles: Sequence[PublishedShape]) -> dict[str, Any]:
         *(_usual([each for each in column if each is not None]) for column in columns), strict=True
     )
     band = [{"name": "Usual low", "values": lows}, {"name": "Usual high", "values": highs}]
-    return chart | {"band": band, "band_name": f"Usual, in the {len(earlier)} cycles before"}
+    return chart | {"band": band, "band_name": f"Usual range in the previous {len(earlier)} cycles"}
 
 
 def heat_map(cycles: Sequence[PublishedShape]) -> HeatMap:

@@ -61,7 +61,7 @@ def stale_reasons(reader: Reader, standing: CurrentDecision) -> list[Reason]:
     stale = [Reason("the configuration has changed since", seq) for seq in refits[:1]]
     stale += _changes_in_traffic(reader, standing.fleet_id, decision.time)
     if not stale and standing.outcome and "traffic" in (standing.outcome.body.get("cause") or ""):
-        stale.append(Reason("the traffic is not what it was made for", standing.outcome.seq))
+        stale.append(Reason("the traffic differs from what it was sized for", standing.outcome.seq))
     return stale
 
 

@@ -34,10 +34,10 @@ def _bounded(kind: type[forms.IntegerField], name: str, label: str, otherwise: s
 
 class AdviceForm(forms.Form):
     prefix = "advice"
-    scale = _bounded(forms.FloatField, "scale", "Traffic, times", "1")
-    max_replicas = _bounded(forms.IntegerField, "max_replicas", "Most replicas", "any")
-    price = _bounded(forms.FloatField, "price", "Price an hour", "2")
-    cycles = _bounded(forms.IntegerField, "cycles", "Cycles", str(CYCLES))
+    scale = _bounded(forms.FloatField, "scale", "Traffic multiplier", "1")
+    max_replicas = _bounded(forms.IntegerField, "max_replicas", "Maximum replicas", "no limit")
+    price = _bounded(forms.FloatField, "price", "Price per replica-hour", "2")
+    cycles = _bounded(forms.IntegerField, "cycles", "Cycles to replay", str(CYCLES))
 
 
 class AdvicePanel:
@@ -76,14 +76,15 @@ class AdvicePanel:
                 **given, queue_target_s=forms.FloatField(required=False).clean(queue_target)
             )
         except (Refusal, forms.ValidationError):
-            self._question.add_error(None, "The queue-time target below goes from 0.001 to 3600 seconds.")
+            self._question.add_error(None, "The queue-time target below must be from 0.001 to 3600 seconds.")
             return
         self._consultation = self._fleet.consultations.create(question=asdict(question))
         try:
             app.send_task(TASK, [self._consultation.id], ignore_result=True, retry=False)
         except (OperationalError, RedisError):
             self._consultation.fault = (
-                "Redis is away, so no worker can be asked. `fleetops advise` needs none."
+                "Cannot start the simulation: Redis is unreachable. "
+                f"Run `fleetops advise {self._fleet.name}` in a terminal."
             )
             self._consultation.save()
 

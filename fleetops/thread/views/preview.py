@@ -41,7 +41,7 @@ def preview_or_publish(
         refused(refusal)
     except (DatabaseError, OSError):
         logger.exception("An entry could not be stored")
-        form.add_error(None, "The site could not store this just now. Nothing was published; send it again.")
+        form.add_error(None, "The site could not save this entry, so nothing was published. Try again.")
     return render(request, "thread/write.html", context | {"form": form}, status=400 if form.errors else 200)
 
 

@@ -152,7 +152,7 @@ def release(request: HttpRequest, name: str) -> HttpResponse:
     context = {
         "heading": "Release withheld entries",
         "fleet": fleet,
-        "warning": "Anyone will then read them as you do now. A release cannot be taken back.",
+        "warning": "Released entries become readable by anyone. A release cannot be undone.",
     }
     return preview_or_publish(
         request,
@@ -192,8 +192,11 @@ def redact(request: HttpRequest, seq: str) -> HttpResponse:
     context = {
         "heading": "Redact an entry",
         "target": annotated(reader, reader.show(get_object_or_404(reader.listed(), entry=int(seq)))),
-        "publish": "Delete the body for good",
-        "warning": "Its body is deleted for good, here and in later exports. Others' copies stay.",
+        "publish": "Delete the body permanently",
+        "warning": (
+            "The entry's body is permanently deleted from this site and from later exports. Copies "
+            "that others have made are not affected."
+        ),
     }
     return preview_or_publish(
         request,

@@ -31,7 +31,7 @@ def test_a_grant_is_renewed_and_an_extension_is_named():
     run("grant maria decide --expires 1h")
     Grant.objects.update(expires_at=timezone.now() - timedelta(days=1))
     assert "extends" not in run("grant maria decide --expires 1h")
-    assert "extends a grant that held until" in run("grant maria decide --expires 2h")
+    assert "extends a grant that was valid until" in run("grant maria decide --expires 2h")
     assert "extends" in run("grant maria decide")
     assert ("extends" in Event.objects.latest("id").text, Grant.objects.get().expires_at) == (True, None)
     assert run("grant maria decide") == "maria holds 'decide' on every fleet.\n"

@@ -50,7 +50,7 @@ def test_logins_are_noted_without_what_was_typed(client, admin):
         Event.objects.filter(topic="login").order_by("id").values_list("actor", "address", "text")
     ) == [
         ("", "127.0.0.2", "A login failed, as admin."),
-        ("", "127.0.0.2", "A login failed, as a name that nobody has."),
+        ("", "127.0.0.2", "A login failed, as an unknown user."),
         ("admin", "127.0.0.1", "Logged in."),
         ("admin", "127.0.0.1", "Logged out."),
     ]
@@ -74,4 +74,4 @@ def test_a_trusted_header_logs_in_whom_it_names_for_as_long_as_it_does(settings,
     assert page(None).request["PATH_INFO"] == "/login/"
     disable_user(admin, maria)
     for name in ("maria", "newcomer"):
-        assert "who has no account here" in page(name).text
+        assert "has no account here" in page(name).text

@@ -34,8 +34,8 @@ def test_only_a_good_key_of_the_author_signs(admin, fleet, make_user, register_k
     signers.retire_signer(admin, retired.fingerprint())
     for key, cause in [
         (retired, "retired by entry 6"),
-        (others, "is maria's"),
-        (make_key(tmp_path), "no author's"),
+        (others, "belongs to maria"),
+        (make_key(tmp_path), "not registered"),
     ]:
         with pytest.raises(Refusal, match=cause):
             decide(admin, fleet, ONE, sign=key.sign)

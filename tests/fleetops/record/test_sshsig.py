@@ -63,14 +63,14 @@ def test_a_key_that_cannot_be_used_is_refused_with_the_cause(tmp_path_factory):
 
     for text, cause in [
         (saved(ending=""), "private key"),
-        (saved() + saved(), "holds 2"),
+        (saved() + saved(), "contains 2"),
         (saved()[:60], "damaged"),
-        ("", "holds no"),
+        ("", "contains no"),
     ]:
         with pytest.raises(Refusal, match=cause):
             public_key_in(text)
 
 
 def test_a_long_file_of_base64_is_refused_in_good_time():
-    with time_capped(2), pytest.raises(Refusal, match="holds no"):
+    with time_capped(2), pytest.raises(Refusal, match="contains no"):
         public_key_in("AAAA\n" * 50_000)

@@ -125,7 +125,7 @@ def test_an_export_destroys_nothing(fleet, tmp_path):
     (folder := tmp_path / "www").mkdir()
     (folder / "CNAME").write_text("mine")
     (folder / "index.html").write_text("mine")
-    with pytest.raises(Refusal, match=r"holds index\.html"):
+    with pytest.raises(Refusal, match=r"contains index\.html"):
         export(folder)
     (folder / "index.html").unlink()
     export(folder)
@@ -135,5 +135,5 @@ def test_an_export_destroys_nothing(fleet, tmp_path):
     with pytest.raises(Refusal, match="Cannot write"):
         export(folder / "CNAME")
     (folder / "log/HEAD").write_text(f"9 {'0' * 64}\n")
-    with pytest.raises(Refusal, match="entries that this record does not"):
+    with pytest.raises(Refusal, match="entries that are not in this record"):
         export(folder)

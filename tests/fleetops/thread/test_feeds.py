@@ -22,7 +22,7 @@ def test_a_feed_carries_the_head_and_routine_entries_push_nothing_out(client, ad
     assert texts(own, "{*}entry/{*}title")[-3:] == [
         "chat goes from 2 to 1 replica",
         "chat starts at 2 replicas (superseded)",
-        "chat serves a model that it has yet to name",
+        "chat serves an unnamed model",
     ]
     assert "a &lt; b &amp; ]]&gt;" in texts(own, "{*}entry/{*}summary")[-3]
     assert "other starts at 2 replicas" in texts(site, "{*}entry/{*}title")

@@ -153,7 +153,7 @@ def test_a_holder_reads_their_private_fleet_and_can_see_it_as_a_stranger(
     ):
         assert (HIDDEN in response.text, "others" in response.text) == (True, False)
         assert "no-store" in response["Cache-Control"]
-    assert "withheld from strangers" in client.get("/entries/3/").text
+    assert "withheld from the public" in client.get("/entries/3/").text
     for path in ("/?as=stranger", "/entries/3/?as=stranger", "/log/?as=stranger"):
         assert HIDDEN not in (text := client.get(path).text)
         assert all(

@@ -16,7 +16,7 @@ from fleetops.thread.pages.shapes import review_of
 from tests.support.commands import run
 from tests.support.traffic import DAY, midnight, rates, swell
 
-STALE = "This decision has gone stale: "
+STALE = "This decision may be out of date: "
 
 
 def live(fleet, days_ago, factor=1, late_share=0):
@@ -40,7 +40,7 @@ def test_the_latest_cycle_stands_against_the_band_of_those_before(client, make_o
     found = review(fleet)
     peaks = [max(each["values"]) for each in (*found.latest["band"], found.latest["series"][0])]
     assert peaks == pytest.approx([2, 3, 6], rel=0.01)
-    assert "Usual, in the 2 cycles before" in client.get("/fleets/seen/").text
+    assert "Usual range in the previous 2 cycles" in client.get("/fleets/seen/").text
 
 
 def test_in_the_heat_map_a_missing_day_or_hour_is_a_gap_and_not_the_palest_shade(make_observed):

@@ -74,7 +74,7 @@ def test_a_group_is_added_granted_joined_left_and_removed(client, make_user):
         ("/users/", {"user": "", "user-name": "admin"}, "already exists"),
         ("/users/admin/", {"disable": ""}, "only admin"),
         ("/users/admin/", {"profile": ""}, "only admin"),
-        ("/users/admin/", {"withdraw": "x"}, "gone already"),
+        ("/users/admin/", {"withdraw": "x"}, "already been revoked"),
         ("/users/admin/", {"grant": "", "grant-scope": "administer"}, "valid choice"),
         (
             "/users/admin/",

@@ -103,7 +103,7 @@ def test_corrections_redactions_and_removal_show(admin, launched, shown):
     assert (f"Corrected in entry {correction.seq} 7 s" in shown(), "Forked" in shown()) == (True, False)
     log.append(draft_redaction(admin, 2, "Why"))
     assert shown().startswith(
-        "Cold starts The model is not known: the configuration, entry 2, which is redacted."
+        "Cold starts The model is unknown: the configuration, entry 2, which is redacted."
     )
 
 

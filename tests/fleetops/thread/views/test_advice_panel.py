@@ -81,7 +81,8 @@ def test_those_who_only_decide_are_told_no_volume(staff, seen):
 
 
 @pytest.mark.parametrize(
-    ("typed", "said"), [({"advice-scale": "0"}, "0.0001"), ({"queue_target": "-1"}, "target below goes from")]
+    ("typed", "said"),
+    [({"advice-scale": "0"}, "0.0001"), ({"queue_target": "-1"}, "target below must be from")],
 )
 def test_a_bad_question_starts_no_run(staff, typed, said):
     page = staff.post(FORM, typed | {"advise": "", "why": "Still here."})
@@ -116,4 +117,4 @@ def test_a_run_that_is_queued_behind_another_keeps_waiting(staff, seen, fleet):
 def test_with_redis_away_the_form_says_so(staff, redis_server):
     app.close()
     redis_server.stop()
-    assert "Redis is away" in staff.post(FORM, {"advise": ""}).text
+    assert "Redis is unreachable" in staff.post(FORM, {"advise": ""}).text

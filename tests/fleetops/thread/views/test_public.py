@@ -92,7 +92,7 @@ def test_every_reference_links_both_ways(client, admin, fleet):
         (4, "Cites", 2, "Cited by"),
         (4, "Logged after", 3, "Followed by"),
         (5, "Corrects", 3, "Corrected by"),
-        (6, "Checks", 3, "Checked by"),
+        (6, "Outcome of", 3, "Outcomes"),
         (7, "Redacts", 3, "Redacted by"),
     ]:
         assert linked(client.get(f"/entries/{source}/"), there) == [target]
