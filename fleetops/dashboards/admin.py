@@ -25,7 +25,7 @@ COLUMNS: dict[type[Model], tuple[str, ...]] = {
         "revoked_at",
         *ApiKey.LIMITS,
     ),
-    Fleet: ("name", "id", "model", "revision", "urls", "slots", "level", "removed_at"),
+    Fleet: ("name", "id", "backend_summary", "slots", "level", "removed_at"),
     Ejection: ("replica", "fleet", "at", "reason"),
     Decision: (
         "entry",

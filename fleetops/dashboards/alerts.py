@@ -52,7 +52,7 @@ def _of_the_site(scene: SiteSnapshot) -> Iterator[DashboardAlert]:
     elif not scene.has_control_loop:
         doing = "Ready replicas still get requests, but none is started or replaced."
         yield DashboardAlert(True, "The control loop is silent.", f"{doing} {UNSURE}")
-    elif not scene.nodes and any(not each.fleet.observed for each in scene.conditions):
+    elif not scene.nodes and any(each.fleet.backend.routed_here for each in scene.conditions):
         yield DashboardAlert(
             True, "No node has joined.", "No replica starts until `fleetops node` runs on a host."
         )
@@ -90,7 +90,7 @@ def _of_the_nodes(scene: SiteSnapshot) -> Iterator[DashboardAlert]:
 
 def _of_a_fleet(scene: SiteSnapshot, own: FleetSnapshot) -> Iterator[DashboardAlert]:
     name, alerts, response = own.fleet.name, own.fleet.alerts, remediation.of_the_fleet(scene, own)
-    is_empty = not own.fleet.observed and own.wanted > 0 and not own.ready
+    is_empty = own.fleet.backend.routed_here and own.wanted > 0 and not own.ready
     if is_empty and Alert.CANNOT_START not in alerts:
         # A listed server that does not answer is starting too, with that as its reason.
         is_starting = any(not each.reason for each in own.in_state(ReplicaState.STARTING))
@@ -113,7 +113,9 @@ def _of_a_fleet(scene: SiteSnapshot, own: FleetSnapshot) -> Iterator[DashboardAl
         doing = "None has failed since. " * is_over + response
         yield DashboardAlert(count >= CRASH_LOOP_FAILURES and not is_over, what, doing, name, latest.id)
     ailing = [each for each in own.replicas if each.state == ReplicaState.EJECTED]
-    ailing += [each for each in own.in_state(ReplicaState.STARTING) if each.reason and own.fleet.urls]
+    ailing += [
+        each for each in own.in_state(ReplicaState.STARTING) if each.reason and own.fleet.backend.server_urls
+    ]
     named, unnamed = ailing[:REPLICAS_NAMED], len(ailing) - REPLICAS_NAMED
     for each in named:
         more = (

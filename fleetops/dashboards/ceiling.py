@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from datetime import timedelta
 
 from fleetops.dashboards.snapshot import FleetSnapshot, SiteSnapshot
-from fleetops.fleets.backends.replica_spec import resource_request_of
 from fleetops.fleets.controller import nodes
 from fleetops.fleets.models import Replica
 from fleetops.fleets.proposals import MAX_REPLICAS
@@ -42,9 +41,9 @@ def at_the_ceiling(scene: SiteSnapshot, own: FleetSnapshot) -> Ceiling:
 
 
 def _fitting(scene: SiteSnapshot, own: FleetSnapshot) -> int | None:
-    if own.fleet.urls:
-        return len(own.fleet.urls)
-    need = resource_request_of(own.fleet)
+    if own.fleet.backend.server_urls:
+        return len(own.fleet.backend.server_urls)
+    need = own.fleet.resource_request
     if not scene.has_redis or not (need.gpus or need.wanted_bytes):
         return None
     live = Replica.objects.live().filter(node__in=scene.nodes).brief()

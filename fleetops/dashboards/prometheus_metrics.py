@@ -66,7 +66,7 @@ class Exposition(Collector):
     def __init__(self, held: FleetScope) -> None:
         self._held = held
         self._scene = SiteSnapshot(list(Fleet.objects.live().within(held)))
-        self._routed = [each for each in self._scene.conditions if not each.fleet.observed]
+        self._routed = [each for each in self._scene.conditions if each.fleet.backend.metered_here]
         # By name, with those of removed fleets: their requests stay in the site's totals.
         names, self._totals = Fleet.objects.within(held).names(), defaultdict[str, Slice](Slice)
         for fleet_id, total in rollups.all_time(names).items():

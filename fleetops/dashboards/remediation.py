@@ -4,7 +4,6 @@ import math
 from datetime import timedelta
 
 from fleetops.dashboards.snapshot import FleetSnapshot, SiteSnapshot
-from fleetops.fleets.backends.replica_spec import replica_spec_of
 from fleetops.fleets.controller.replica_set import retry_at
 from fleetops.fleets.models import Alert, Replica
 from serving.protocol.messages import ReplicaState
@@ -31,21 +30,21 @@ def to_an_alert(scene: SiteSnapshot, own: FleetSnapshot, kind: str) -> str:
         return f"It cannot grow by itself. {_of_its_queue(own)}".strip()
     if kind in WHATEVER_THE_STATE:
         return WHATEVER_THE_STATE[Alert(kind)]
-    return "" if own.fleet.observed else of_the_fleet(scene, own)
+    return of_the_fleet(scene, own) if own.fleet.backend.routed_here else ""
 
 
 def to_an_ejection(scene: SiteSnapshot, replica: Replica) -> str:
     if not scene.has_control_loop:
         return NO_CONTROL_LOOP
     seen = scene.nodes.get(replica.node)
-    if seen and seen.node.lost and replica.key:
+    if seen and seen.node.lost and replica.is_launched:
         return "It is replaced once another node has room."
     if (wish := scene.wishes.get(replica.id)) and wish.until:
         return "It returns when that time is over, if it is healthy."
     if not (seen and seen.report):
         return "Nothing checks its health, because its node does not report."
     said = "It returns when it passes a health check."
-    return f"{said} After a minute of failing them, it is replaced." if replica.key else said
+    return f"{said} After a minute of failing them, it is replaced." if replica.is_launched else said
 
 
 def _of_its_replicas(scene: SiteSnapshot, own: FleetSnapshot) -> str:
@@ -67,7 +66,7 @@ def _of_its_replicas(scene: SiteSnapshot, own: FleetSnapshot) -> str:
 
 
 def _of_those_starting(scene: SiteSnapshot, own: FleetSnapshot, starting: list[Replica]) -> str:
-    if own.fleet.urls:
+    if own.fleet.backend.server_urls:
         # No time is given: a server that keeps failing gets a new replica every minute.
         said = f"It waits for {len(starting)} of its servers to pass a health check."
         return f"{said} This site cannot start a server that runs elsewhere."
@@ -80,7 +79,7 @@ def _of_those_starting(scene: SiteSnapshot, own: FleetSnapshot, starting: list[R
 
 
 def _why_none_starts(scene: SiteSnapshot, own: FleetSnapshot) -> str:
-    if own.fleet.urls:
+    if own.fleet.backend.server_urls:
         return "This site cannot start a server that runs elsewhere."
     if not any(seen.state == "ready" for seen in scene.nodes.values()):
         return "None is starting, because no node takes replicas."
@@ -90,7 +89,7 @@ def _why_none_starts(scene: SiteSnapshot, own: FleetSnapshot) -> str:
     held = [each for each in own.in_state(ReplicaState.EJECTED) if not _is_lost(scene, each.node)]
     if own.ready + len(held) >= own.wanted:
         return "None is starting: it waits for those that are out of rotation."
-    due_at = retry_at(own.fleet, replica_spec_of(own.fleet.as_before()).digest) if own.failures else None
+    due_at = retry_at(own.fleet, own.fleet.as_before().replica_spec.digest) if own.failures else None
     if due_at and due_at > scene.at:
         wait_s = math.ceil((due_at - scene.at).total_seconds())
         return f"None is starting. The next attempt is due in {wait_s} s."

@@ -115,7 +115,7 @@ class SiteSnapshot:
 
     @property
     def samples_are_stale(self) -> bool:
-        routed = [each.fleet.created_at for each in self.conditions if not each.fleet.observed]
+        routed = [each.fleet.created_at for each in self.conditions if each.fleet.backend.metered_here]
         return (
             bool(routed) and self.at - max(min(routed), self.sampled_at or min(routed)) > SAMPLES_STALE_AFTER
         )
@@ -123,7 +123,7 @@ class SiteSnapshot:
     def _ask_redis(self) -> None:
         redis = connect(settings.REDIS_URL)
         needed, self.nodes = heartbeat.read(redis), nodes.look(redis)
-        routed = [each for each in self.conditions if not each.fleet.observed]
+        routed = [each for each in self.conditions if each.fleet.backend.metered_here]
         self.in_flight = routing_table.in_flight(
             redis, [replica.id for each in routed for replica in each.replicas]
         )

@@ -30,11 +30,11 @@ def nodes() -> Findings:
             yield fault(f"{name} is {each.state}.", "Start `node` on it, or mend its way to Redis.")
     if states := [f"{name} is {each.state}" for name, each in seen.items() if each.report]:
         yield ok(", ".join(states) + ".")
-    elif Fleet.objects.live().filter(observed=False).exists():
+    elif Fleet.objects.live().routed().exists():
         yield fault("No node reports, so no replica can start.", "Run `fleetops node` on a host.")
     else:
         yield ok("There is no node, and no fleet needs one.")
-    ready = Replica.objects.live().filter(state=ReplicaState.READY).exclude(key="")
+    ready = Replica.objects.live().filter(state=ReplicaState.READY).launched()
     urls = dict(ready.values_list("node", "url"))
     with ThreadPoolExecutor(32) as pool:
         for (name, url), answered in zip(urls.items(), pool.map(answers, urls.values()), strict=True):

@@ -1,4 +1,4 @@
-"""Logging a decision or a cancellation, which are the only ways that a fleet's size changes."""
+"""Drafts and logs decisions and cancellations, which are the only ways to change a fleet's size."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -34,7 +34,7 @@ class Effect(StrEnum):
 
 
 class Overtaken(Refusal):
-    pass
+    """The fleet changed between drafting a decision and logging it."""
 
 
 def decide(
@@ -56,22 +56,28 @@ def submit(
     replacing: int | None = None,
     sign: Sign | None = None,
 ) -> Entry:
-    """`replacing` is the latest decision that the author saw; by default, the latest as this is called."""
-    # Before drafting, whose refusals tell of the fleet, and before anyone is asked for a passphrase.
+    """Drafts, signs and logs. `replacing` is the latest decision that the author has seen, if it matters."""
+    # Checked first, because the errors of drafting reveal facts about the fleet.
     require(actor, Scope.DECIDE, fleet.id)
     fleet.refresh_from_db()
     return log_decision(actor, fleet, signed(draft_decision(actor, fleet, request, replacing), sign))
 
 
 def signed(draft: log.Draft, sign: Sign | None) -> log.Draft:
-    """Call it outside `appending`: it may wait for a passphrase."""
+    """Signs a draft. Call it outside `log.appending`, since it may wait for a passphrase."""
     return replace(draft, signature=sign(draft.content)) if sign else draft
 
 
 def draft_decision(
-    actor: Actor, fleet: Fleet, request: Proposal | Cancellation, replacing: int | None = None, salt: str = ""
+    actor: Actor,
+    fleet: Fleet,
+    request: Proposal | Cancellation,
+    replacing: int | None = None,
+    salt: str = "",
+    *,
+    check_max_replicas: bool = True,
 ) -> log.Draft:
-    """Makes every check but those of scope and signature, so a preview refuses what logging would."""
+    """Drafts the body, with every check but those of scope and signature, so a preview finds any error."""
     stated, timeline = request.stated(), fleet.timeline()
     if fleet.removed_at:
         raise Refusal(f"The fleet {fleet} has been removed. Add it again to decide on it.")
@@ -83,6 +89,9 @@ def draft_decision(
     if isinstance(request, Cancellation):
         details: dict[str, Any] = stated | {"cites": checked_cites(request.cites)}
     else:
+        most, ceiling = fleet.backend.max_replicas, request.size["ceiling"]
+        if check_max_replicas and most and most < ceiling:
+            raise Refusal(f"The fleet's URLs allow a size of at most {most}, not {ceiling}.")
         _check_proposal(fleet, timeline, request, stated)
         details = stated | _consequences(fleet, timeline, stated)
         cited = checked_cites(set(request.cites) - {fleet.configuration_id})
@@ -90,14 +99,14 @@ def draft_decision(
         details["cites"] = sorted({fleet.configuration_id, *cited})
     draft = fleet.draft(request.kind, details, author=author_of(actor), text=details.pop("text"), salt=salt)
     if isinstance(request, Cancellation):
-        # What is said of a withheld entry would give it away.
+        # A public cancellation would reveal the withheld decision that it names.
         targets = fleet.decisions.filter(entry__in=request.cancels)
         return replace(draft, withheld=draft.withheld or targets.filter(entry__body__public=False).exists())
     return draft
 
 
 def log_decision(actor: Actor, fleet: Fleet, draft: log.Draft) -> Entry:
-    """Logs a draft only if drafting it now would give the same bytes, so it may come from anywhere."""
+    """Logs a draft if drafting it again gives the same bytes. So the draft need not be trusted."""
     require(actor, Scope.DECIDE, fleet.id)
     with log.appending():
         if repeated := draft.logged():
@@ -152,15 +161,13 @@ def _decision(fleet: Fleet, seq: int, body: Stated, now: datetime) -> Decision:
 
 
 def _cancelled(timeline: Timeline, body: Stated) -> set[int]:
-    """Those that it names, any that is scheduled for the same time, and with a removal all scheduled ones."""
+    """The decisions that a body cancels: those it names, one for the same time, and on a removal all."""
     begins, _ = times_in(body)
     implied = [each for each in timeline.scheduled if each.begins_at == begins or body.get("removes")]
     return {*body.get("cancels", ()), *(each.entry_id for each in implied)}
 
 
 def _check_proposal(fleet: Fleet, timeline: Timeline, proposal: Proposal, stated: Stated) -> None:
-    if 0 < len(fleet.urls) < (ceiling := proposal.size["ceiling"]):
-        raise Refusal(f"The fleet's URLs allow a size of at most {len(fleet.urls)}, not {ceiling}.")
     begins, ends = times_in(stated)
     if ends and ends <= timeline.now:
         raise Refusal(f"The decision would end at {stated['until']}, which has passed. Times are in UTC.")
@@ -207,7 +214,7 @@ def _cannot_cancel(fleet: Fleet, seq: int) -> Refusal:
     said = f"Entry {seq} is not a decision on {fleet} that has yet to begin"
     decisions = fleet.decisions.filter(entry=seq)
     if fleet.level != Level.PRIVATE:
-        # A stranger may ask for a draft, and must learn nothing of a withheld entry.
+        # An anonymous reader may ask for a draft, and must learn nothing of a withheld entry.
         decisions = decisions.filter(entry__body__public=True).exclude(cancelled_by__body__public=False)
     if (decision := decisions.first()) is None:
         return Refusal(f"{said}. The fleet's page lists those that are to come.")
@@ -222,7 +229,8 @@ def _overtaken(actor: Actor, latest: Decision) -> Overtaken:
     if shown and shown.body:
         did = "scheduled a size of" if shown.body.get("from") else "set this fleet to"
         change = f"{shown.body['author']['name']} {did} {latest.floor}"
-        change += f" to {latest.ceiling}" * (latest.ceiling > latest.floor)
+        if latest.ceiling > latest.floor:
+            change += f" to {latest.ceiling}"
     return Overtaken(
         f"The decision that you meant to replace has changed: {change} in entry {latest.entry_id}. "
         "Read that, and send yours again if it still holds."

@@ -1,4 +1,4 @@
-"""Tells the router, which knows no Django, what each key may do."""
+"""Tells the router, which cannot import Django, what each API key may do."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -14,19 +14,20 @@ from django.utils import timezone
 
 from fleetops.access.models import ApiKey, Grant, Restraint, Scope, User
 from fleetops.access.permissions import FleetScope, reach
+from fleetops.fleets.backends.registry import BACKENDS
 from fleetops.fleets.models import Decision, Fleet
 from fleetops.record.models import Body, Kind
 from serving.router.auth import Caller, KeyLimits, Route
 
 
 class KeyDirectory:
-    """Asked several times a second, so it compares bare rows, and does more only when they change."""
+    """Is called several times a second, so it compares raw rows, and rebuilds only when they change."""
 
     def __init__(self) -> None:
         self._rows: list[list[Any]] | None = None
         self._callers: dict[str, Caller] = {}
         self._keys = ApiKey.objects.filter(revoked_at=None, user__is_active=True).order_by("id")
-        self._fleets = Fleet.objects.live().values_list("id", "name", "created_at", "observed")
+        self._fleets = Fleet.objects.live().values_list("id", "name", "created_at", "backend_spec__kind")
         self._grants = Grant.objects.filter(scope=Scope.INFER).order_by("id")
         self._members = User.groups.through.objects.order_by("id").values_list("user", "group")
         watched: list[QuerySet[Any, Any]] = [
@@ -56,7 +57,7 @@ class KeyDirectory:
                     cursor.execute(*query)
                     rows.append(cursor.fetchall())
             if rows != self._rows or (self._next_expiry and now >= self._next_expiry):
-                self._work_out(now)
+                self._rebuild(now)
                 self._rows = rows
             return self._callers
         except (DatabaseError, InterfaceError):
@@ -64,36 +65,40 @@ class KeyDirectory:
             connection.close()
             raise
 
-    def _work_out(self, now: datetime) -> None:
+    def _rebuild(self, now: datetime) -> None:
         keys = list(self._keys.select_related("user").exclude(expires_at__lte=now))
-        grants, restraints = list(self._grants.all()), list(Restraint.objects.filter(until__gt=now))
-        grants_by_user, restraints_by_key = self._by_user(grants), defaultdict(list)
-        for restraint in restraints:
-            restraints_by_key[restraint.key_id].append(restraint)
+        grants, throttles = list(self._grants.all()), list(Restraint.objects.filter(until__gt=now))
+        grants_by_user, throttles_by_key = self._by_user(grants), defaultdict(list)
+        for throttle in throttles:
+            throttles_by_key[throttle.key_id].append(throttle)
         fleets = list(self._fleets.all())
         timelines = Decision.objects.timelines([row[0] for row in fleets])
         off = {fleet_id for fleet_id, timeline in timelines.items() if not timeline.in_force.ceiling}
         every_route = [
             Route(
-                fleet_id, name, int(created_at.timestamp()), switched_off=fleet_id in off, observed=observed
+                fleet_id,
+                name,
+                int(created_at.timestamp()),
+                switched_off=fleet_id in off,
+                observed=not BACKENDS[kind].routed_here,
             )
-            for fleet_id, name, created_at, observed in fleets
+            for fleet_id, name, created_at, kind in fleets
         ]
 
         @cache
-        def routes(held: FleetScope) -> dict[str, Route]:
-            return {route.name: route for route in every_route if route.fleet_id in held}
+        def routes(scope: FleetScope) -> dict[str, Route]:
+            return {route.name: route for route in every_route if route.fleet_id in scope}
 
         def caller(key: ApiKey) -> Caller:
             key.user.fetched_grants = grants_by_user[key.user_id]
-            held = reach(key, Scope.INFER)
-            own = _restrained(routes(held), restraints_by_key[key.id])
+            scope = reach(key, Scope.INFER)
+            own = _throttled(routes(scope), throttles_by_key[key.id])
             limits = KeyLimits(key.max_concurrent, key.requests_per_minute, key.tokens_per_minute)
-            return Caller(key.id, bool(held), own, None if limits == KeyLimits() else limits)
+            return Caller(key.id, bool(scope), own, None if limits == KeyLimits() else limits)
 
         self._callers = {key.digest: caller(key) for key in keys}
         ends = [each.expires_at for each in keys] + [each.expires_at for each in grants]
-        ends += [each.until for each in restraints]
+        ends += [each.until for each in throttles]
         ends += [period.ends for timeline in timelines.values() for period in timeline.periods[:-1]]
         self._next_expiry = min((end for end in ends if end and end > now), default=None)
 
@@ -107,8 +112,8 @@ class KeyDirectory:
         return by_user
 
 
-def _restrained(routes: dict[str, Route], restraints: Sequence[Restraint]) -> dict[str, Route]:
-    for each in restraints:
+def _throttled(routes: dict[str, Route], throttles: Sequence[Restraint]) -> dict[str, Route]:
+    for each in throttles:
         rate = each.requests_per_minute
         terms: dict[str, Any] = {"throttle": rate} if rate else {"paused_until": each.until.timestamp()}
         routes = {

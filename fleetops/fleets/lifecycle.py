@@ -1,4 +1,4 @@
-"""Adding, finding and removing fleets."""
+"""Adds, finds and removes fleets."""
 
 import re
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from fleetops.fleets.backends.source import FleetSource
 from fleetops.fleets.backends.upstream_keys import keys_by_url
 from fleetops.fleets.configuration import log_configuration
 from fleetops.fleets.decisions import Sign, decide, draft_decision, log_decision, signed
-from fleetops.fleets.models import ENCODING_SLOTS, NAME_PATTERN, Decision, Fleet
+from fleetops.fleets.models import NAME_PATTERN, Decision, Fleet
 from fleetops.fleets.proposals import Proposal
 from fleetops.fleets.settings import FleetSettings
 from fleetops.record import log
@@ -35,21 +35,21 @@ def add_fleet(
     sign: Sign | None = None,
     **source_fields: Any,
 ) -> Fleet:
-    """Everything else is checked before the model is downloaded, and nothing is stored until after."""
+    """Adds a fleet with its first decision. All is checked before a download, and stored only after it."""
     require(author, ADMINISTER)
     _check_name(name)
     if first.begins or first.ends:
-        raise Refusal("A fleet's first decision is what it returns to, so it takes no --from or --until.")
+        raise Refusal(
+            "A fleet's first decision takes no --from or --until, since the fleet needs a size at all times."
+        )
     fleet, source = Fleet(name=name, task=task.value, contact=author.username), FleetSource(**source_fields)
     source.apply_to(fleet)
-    if task != Task.GENERATE and fleet.model:
-        fleet.slots = ENCODING_SLOTS
     fleet.upstream_keys = keys_by_url(fleet, upstream_keys)
     (choices or FleetSettings()).apply_to(fleet)
     if fleet.own_key_required and not sign:
         raise Refusal("The fleet's first decision must be signed too. Add --key FILE.")
     _first_draft(author, fleet, first)
-    vars(fleet).update(source.fetch(fleet))
+    fleet.backend = source.prepare(fleet) or fleet.backend
     draft = signed(_first_draft(author, fleet, first), sign) if sign else None
     with log.appending():
         _check_name(name)
@@ -60,7 +60,7 @@ def add_fleet(
 
 
 def remove_fleet(author: User, fleet: Fleet, why: str, sign: Sign | None = None) -> Decision:
-    """A last decision, of no replicas. The fleet's entries and usage stay, and its name is free again."""
+    """Logs a last decision, of no replicas. Its entries and usage stay, and its name is free again."""
     require(author, ADMINISTER)
     return decide(author, fleet, Proposal(0, why, removes=True), sign=sign)
 

@@ -1,4 +1,4 @@
-"""What an operator may do to one replica. The control loop does it, and keeps the size that was decided."""
+"""Lets an operator drain, restart or eject a replica. The controller does it, and keeps the decided size."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -34,38 +34,40 @@ EFFECTS = {
 
 @dataclass
 class PendingOperations:
-    """Each by replica, with why."""
+    """The reason for each operation that is under way, by replica."""
 
-    held: dict[str, str] = field(default_factory=dict)
-    restarted: dict[str, str] = field(default_factory=dict)
+    ejections: dict[str, str] = field(default_factory=dict)
+    restarts: dict[str, str] = field(default_factory=dict)
 
 
 def replica_named(actor: Actor, replica_id: str) -> Replica:
-    """Another fleet's is as unknown as none."""
-    held = require(actor, Scope.OPERATE)
+    """Finds a replica. One that the actor may not operate is reported like one that does not exist."""
+    scope = require(actor, Scope.OPERATE)
     replica = Replica.objects.filter(id=replica_id).first() if replica_id.isalnum() else None
-    if replica is None or replica.fleet_id not in held:
+    if replica is None or replica.fleet_id not in scope:
         raise Refusal(f"There is no replica {replica_id[:100]!r} that {actor} may operate. See `status`.")
     return replica
 
 
 def effect(replica: Replica, action: str) -> str:
+    """Tells an operator what an action will do."""
     if action != Action.DRAIN:
         return EFFECTS[action]
     spared = "It gets no new request. A spare server takes its place; with none, it returns once it is idle."
-    warning = " No other is ready, so new requests wait until one is." * _is_the_last(replica)
-    return (EFFECTS[action] if replica.key else spared) + warning
+    warning = " No other is ready, so new requests wait until one is." if _is_the_last(replica) else ""
+    return (EFFECTS[action] if replica.is_launched else spared) + warning
 
 
 def obstacle(replica: Replica, action: Action) -> str:
+    """Why an action cannot be taken, or "" if it can."""
     if replica.state in (ReplicaState.DRAINING, ReplicaState.STOPPED):
         return f"The replica is {replica.state} already."
-    if action == Action.RESTART and not replica.key:
+    if action == Action.RESTART and not replica.is_launched:
         return "It is a server that runs elsewhere, so restart it there. Eject it meanwhile."
     if action == Action.EJECT:
         if replica.state == ReplicaState.STARTING:
             return "It is still starting, and so not in rotation."
-        if _standing().filter(replica=replica).exclude(action=Action.EJECT).exists():
+        if _in_progress().filter(replica=replica).exclude(action=Action.EJECT).exists():
             return "It is being replaced. To be rid of it sooner, drain it."
         if _is_the_last(replica):
             return "It is the fleet's only ready replica, so its requests would have nowhere to go."
@@ -73,7 +75,7 @@ def obstacle(replica: Replica, action: Action) -> str:
 
 
 def _is_the_last(replica: Replica) -> bool:
-    leaving = _standing().exclude(action=Action.RESTART).values("replica")
+    leaving = _in_progress().exclude(action=Action.RESTART).values("replica")
     others = replica.fleet.replicas.live().filter(state=ReplicaState.READY).exclude(id=replica.id)
     return replica.state == ReplicaState.READY and not others.exclude(id__in=leaving).exists()
 
@@ -109,31 +111,31 @@ def _intervene(actor: Actor, replica: Replica, action: Action, period: timedelta
 
 
 def _let_return(replica: Replica) -> str:
-    if not _standing().filter(replica=replica, action=Action.EJECT).delete()[0]:
+    if not _in_progress().filter(replica=replica, action=Action.EJECT).delete()[0]:
         raise Refusal("No operator has ejected it. One that its node ejected returns when it answers again.")
     return f"Let the replica {replica} return."
 
 
 def pending_operations(replicas: Sequence[Replica]) -> dict[str, Intervention]:
     ids = {replica.id for replica in replicas}
-    return {each.replica_id: each for each in _standing() if each.replica_id in ids}
+    return {each.replica_id: each for each in _in_progress() if each.replica_id in ids}
 
 
 def carry_out(redis: Redis, live: Sequence[Replica]) -> PendingOperations:
-    """For one step of the control loop. Drains at once, and returns what the rest of the step must heed."""
-    wishes, standing = PendingOperations(), pending_operations(live)
+    """Begins the requested drains, and returns the operations that the rest of the step needs."""
+    pending, in_progress = PendingOperations(), pending_operations(live)
     for replica in live:
-        if (wish := standing.get(replica.id)) is None or replica.state == ReplicaState.DRAINING:
+        if (operation := in_progress.get(replica.id)) is None or replica.state == ReplicaState.DRAINING:
             continue
-        if wish.action == Action.EJECT:
-            wishes.held[replica.id] = wish.reason
-        elif wish.action == Action.RESTART and replica.state == ReplicaState.READY:
-            wishes.restarted[replica.id] = wish.reason
+        if operation.action == Action.EJECT:
+            pending.ejections[replica.id] = operation.reason
+        elif operation.action == Action.RESTART and replica.state == ReplicaState.READY:
+            pending.restarts[replica.id] = operation.reason
         else:
-            replica.move_to(ReplicaState.DRAINING, wish.reason)
-    replica_flags.hold_only(redis, wishes.held)
-    return wishes
+            replica.move_to(ReplicaState.DRAINING, operation.reason)
+    replica_flags.hold_only(redis, pending.ejections)
+    return pending
 
 
-def _standing() -> QuerySet[Intervention]:
+def _in_progress() -> QuerySet[Intervention]:
     return Intervention.objects.filter(replica__stopped_at=None).exclude(until__lte=timezone.now())

@@ -1,4 +1,4 @@
-"""What ends when a fleet is removed: its grants, the API keys limited to it, and its stored secrets."""
+"""Cleans up after a removed fleet: its grants, the API keys limited to it, and its stored secrets."""
 
 from django.db.models import QuerySet
 from django.utils import timezone
@@ -9,6 +9,7 @@ from fleetops.access.permissions import Actor
 from fleetops.fleets.backends.upstream_keys import keys_in_use
 from fleetops.fleets.models import Fleet
 from fleetops.record import log
+from serving.protocol.messages import RuntimeKind
 
 
 def grants_on(fleet: Fleet) -> QuerySet[Grant]:
@@ -24,16 +25,15 @@ def holder_of(grant: Grant) -> str:
 
 
 def clean_up(fleet: Fleet, actor: Actor | None = None) -> None:
-    """Safe to repeat. A replica that is draining keeps what it needs until a call after it has stopped."""
+    """Can be repeated. The secrets that a draining replica needs are deleted by a call after it stops."""
     with log.appending():
         fleet.refresh_from_db()
         _end_access(fleet, actor)
         draining = list(fleet.replicas.live())
-        fleet.upstream_keys, fleet.previous, fleet.replica_keys = {}, None, keys_in_use(fleet, draining)
+        fleet.upstream_keys, fleet.rollback_to, fleet.replica_keys = {}, None, keys_in_use(fleet, draining)
         if not draining:
-            # A command's arguments can hold a token.
-            fleet.command = fleet.command[:1]
-            fleet.replicas.filter(recipe__command__0__isnull=False).update(recipe={})
+            fleet.backend = fleet.backend.without_secrets()
+            fleet.replicas.filter(runtime=RuntimeKind.COMMAND).update(spec={})
         fleet.save()
 
 

@@ -9,7 +9,6 @@ from django.conf import settings
 from django.utils import timezone
 from redis import RedisError
 
-from fleetops.fleets.backends.replica_spec import replica_spec_of
 from fleetops.fleets.controller import heartbeat
 from fleetops.fleets.metrics.samples import RecentSummary, summarize
 from fleetops.fleets.models import LOCAL_NODE, Fleet, Replica, ReplicaEvent
@@ -160,7 +159,7 @@ def _fleet_status(fleet: Fleet, nodes: dict[str, NodeReport] | None) -> FleetSta
     replicas = list(fleet.replicas.live())
     decision = (timeline := fleet.timeline()).in_force
     queued, in_flight = None, {}
-    if nodes is not None and not fleet.observed:
+    if nodes is not None and fleet.backend.routed_here:
         with suppress(RedisError):
             redis = connect(settings.REDIS_URL)
             in_flight = routing_table.in_flight(redis, [replica.id for replica in replicas])
@@ -169,10 +168,10 @@ def _fleet_status(fleet: Fleet, nodes: dict[str, NodeReport] | None) -> FleetSta
     ejected = fleet.ejections.filter(at__gt=timezone.now() - EJECTIONS_SHOWN_FOR)
     events = fleet.replica_events.filter(at__gt=timezone.now() - FAILURES_SHOWN_FOR)
     events = events.exclude(kind=ReplicaEvent.Kind.FAILURE).order_by("-at")
-    scalings, recipe = list(fleet.scalings.order_by("-id")[:SCALINGS_SHOWN]), replica_spec_of(fleet)
+    scalings, recipe = list(fleet.scalings.order_by("-id")[:SCALINGS_SHOWN]), fleet.replica_spec
     return FleetStatus(
         name=fleet.name,
-        observed=fleet.observed,
+        observed=not fleet.backend.routed_here,
         floor=decision.floor,
         ceiling=decision.ceiling,
         wanted=scalings[0].after if scalings else decision.floor,
@@ -197,7 +196,9 @@ def _fleet_status(fleet: Fleet, nodes: dict[str, NodeReport] | None) -> FleetSta
         ],
         slots=fleet.slots,
         policy=fleet.policy,
-        ready=None if fleet.observed else sum(replica.state == ReplicaState.READY for replica in replicas),
+        ready=sum(replica.state == ReplicaState.READY for replica in replicas)
+        if fleet.backend.routed_here
+        else None,
         queued=queued,
         in_flight=None if queued is None else sum(in_flight.values()),
         replicas=[_replica_status(replica, in_flight.get(replica.id)) for replica in replicas],
@@ -232,5 +233,5 @@ def _replica_status(replica: Replica, in_flight: int | None) -> ReplicaStatus:
         phases={phase: replica.phases[phase] for phase in PHASES if phase in replica.phases},
         node=replica.node,
         gpus=replica.gpu_ids,
-        revision=(replica.recipe.get("model") or {}).get("revision", ""),
+        revision=(replica.spec.get("model") or {}).get("revision", ""),
     )

@@ -1,3 +1,5 @@
+"""The controller's Celery tasks. They share one lock, so they never overlap."""
+
 import time
 from collections.abc import Callable
 
@@ -5,7 +7,7 @@ from celery import shared_task
 from celery.signals import worker_shutdown
 from django.conf import settings
 
-from fleetops.fleets.controller import reconcile as reconciling
+from fleetops.fleets.controller import reconcile as controller
 from fleetops.fleets.controller.locks import try_lock
 from fleetops.fleets.metrics import retention
 from fleetops.fleets.metrics.samples import take_samples
@@ -15,7 +17,7 @@ from serving.protocol.redis_clients import connect
 
 @shared_task
 def reconcile() -> None:
-    _in_turn(lambda: reconciling.reconcile(connect(settings.REDIS_URL)))
+    _locked(lambda: controller.reconcile(connect(settings.REDIS_URL)))
 
 
 @shared_task
@@ -25,8 +27,8 @@ def sample() -> None:
 
 @worker_shutdown.connect
 def sample_before_stopping(**_: object) -> None:
-    """Redis may be stopped next, and would take the routers' last readings with it."""
-    _in_turn(lambda: take_samples(connect(settings.REDIS_URL)))
+    """Stores the routers' last readings, which would be lost if Redis is stopped next."""
+    _locked(lambda: take_samples(connect(settings.REDIS_URL)))
 
 
 @shared_task
@@ -34,13 +36,13 @@ def expire() -> None:
     _between_steps(retention.expire)
 
 
-def _between_steps(chore: Callable[[], None]) -> None:
-    """Steps expire while they wait, so one slow chore after another would leave room for none."""
+def _between_steps(work: Callable[[], None]) -> None:
+    """Runs a step after slow work. Waiting steps expire, so slow tasks in a row would starve them."""
     began = time.monotonic()
-    _in_turn(chore)
+    _locked(work)
     if time.monotonic() - began > PERIODS_S[RECONCILE]:
         reconcile()
 
 
-def _in_turn(work: Callable[[], None]) -> None:
+def _locked(work: Callable[[], None]) -> None:
     try_lock("control", work, wait_s=3, silence_s=15)

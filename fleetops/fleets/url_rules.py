@@ -1,4 +1,4 @@
-"""Rules for the URLs that name a fleet."""
+"""Access rules for the URLs that name a fleet."""
 
 from django.http import Http404, HttpRequest
 
@@ -11,9 +11,9 @@ FOUND = "fleetops.fleet"
 
 
 def fleet_known_to(request: HttpRequest, name: str) -> Fleet:
-    """Asks for a login first, so that a stranger cannot tell a private fleet from none."""
+    """Finds a fleet. Requires a login first, so that nobody can probe for the names of private fleets."""
     if FOUND not in request.META:
-        # A removed one too: what was being written about it must not be lost to a 404.
+        # Also a removed one, so that text that was being written about it is not lost to a 404.
         request.META[FOUND] = Fleet.objects.known_to(Reader.of(author_of(request.user))).last_named(name)
     fleet: Fleet | None = request.META[FOUND]
     if fleet is None:

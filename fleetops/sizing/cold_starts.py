@@ -10,7 +10,7 @@ from typing import Any
 
 from django.db.models import Q, QuerySet
 
-from fleetops.fleets.entries.cold_starts import LATEST_STARTS, QUIET_FOR, charts_of, has_shifted, times_of
+from fleetops.fleets.entries.cold_starts import LATEST_STARTS, MIN_INTERVAL, charts_of, has_shifted, times_of
 from fleetops.fleets.models import Alert, Fleet
 from fleetops.fleets.setups import configurations_of, setups_of
 from fleetops.record import log
@@ -124,7 +124,7 @@ class _ColdStartPublisher:
         last = max(reversed(entries), key=lambda each: _window(each)[1])
         before_s = last.content["figures"][0]["value"]
         later = [each for each in starts if each.at >= _window(last)[1]][-LATEST_STARTS:]
-        if later and has_shifted(before_s, _seconds(later)) and self._now - last.time >= QUIET_FOR:
+        if later and has_shifted(before_s, _seconds(later)) and self._now - last.time >= MIN_INTERVAL:
             self._append(later, f"The median was {before_s:g} s when it was last published.")
 
     def _publish_imported(self, starts: Sequence[StoredStart], entries: Sequence[Entry]) -> None:

@@ -45,14 +45,14 @@ class Observation:
 
 
 def observation_of(fleet: Fleet) -> Observation | None:
-    if not fleet.observed:
+    if fleet.backend.metered_here:
         return None
     shown = Prometheus.objects.filter(fleet=fleet).values_list("url", "selector", "queries", "polled_until")
     return Observation(_latest(fleet), *(shown.first() or ()))
 
 
 def check_size(fleet: Fleet) -> None:
-    if fleet.observed:
+    if not fleet.backend.metered_here:
         fleet.alert(Alert.SIZE_DIFFERS, _difference(fleet))
 
 

@@ -4,10 +4,12 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from msgspec import structs
+
 from fleetops.fleets import decisions
 from fleetops.fleets.configuration import published
 from fleetops.fleets.models import DEFAULT_RULES, Decision, Fleet
-from fleetops.fleets.settings import RANGES
+from fleetops.fleets.settings import restore_settings
 from fleetops.record.figures import Level
 from fleetops.record.format import SITE
 from fleetops.record.models import Body, Entry, Kind
@@ -15,10 +17,6 @@ from fleetops.sizing.models import Check
 from fleetops.sizing.shapes.rows import note_caught_up
 
 Stated = Mapping[str, Any]
-# Published as they are stored, and true whatever the fleet runs.
-SETTINGS = ("contact", "level", "own_key_required", "policy", "time_zone", "roll", "slots", *RANGES)
-# These describe what it runs, so they are taken only while that is what the backup has.
-OF_ITS_SOURCE = ("device", "gpus", "kv_cache_bytes", "memory_bytes", "standby")
 SOURCE_CHANGES = {"model", "revision", "engine", "command", "servers", "trust_remote_code"}
 
 
@@ -67,20 +65,16 @@ def _fleet_of(entry: Entry, body: Stated) -> Fleet:
     # A withheld entry must have removed it.
     Fleet.objects.live().filter(name=named["name"]).update(removed_at=entry.time)
     level = Level.PRIVATE if json.loads(bytes(entry.envelope))["withheld"] else Level.LESSONS
-    return Fleet.objects.create(
-        **named, observed=True, level=level, configuration=entry, created_at=entry.time
-    )
+    return Fleet.objects.create(**named, level=level, configuration=entry, created_at=entry.time)
 
 
 def _configure(fleet: Fleet, entry: Entry, body: Stated) -> None:
-    taken = list(SETTINGS)
-    if fleet.observed:
-        taken += ["task", "revision", "device", "gpus"]
-    if not fleet.model and not fleet.upstream_model and body["model"]:
+    if not fleet.backend.routed_here:
+        # Nothing runs here, so the entry is all that is known of its replicas.
+        fleet.backend = structs.replace(fleet.backend, revision=body["revision"] or fleet.backend.revision)
+        fleet.assign({name: body[name] for name in ("task", "device", "gpus") if body[name] is not None})
+    if body["model"] and fleet.backend.model_label(fleet) == fleet.model_name:
         fleet.model_name = body["model"]
     fleet.configuration = entry
-    if not runs_another_source(fleet):
-        taken += OF_ITS_SOURCE
-        vars(fleet).update({name: 0 for name in ("kv_cache_bytes", "memory_bytes") if not body.get(name)})
-    vars(fleet).update({name: body[name] for name in taken if body.get(name) is not None})
+    restore_settings(fleet, body, same_backend=not runs_another_source(fleet))
     fleet.save()

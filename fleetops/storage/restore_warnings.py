@@ -41,7 +41,7 @@ class RestoreWarnings:
         for fleet in self._sizeless:
             yield f"No decision of {fleet} could be recovered, so it counts as removed. Add it again."
         for fleet in self._sourceless:
-            state = "is only observed" if fleet.observed else "runs what it ran at the backup"
+            state = "runs what it ran at the backup" if fleet.backend.routed_here else "is only observed"
             yield f"{fleet} {state}. Give it its --model, --command or --url with `fleet set`."
         authors = set(self._later.values_list("author", flat=True)) - {"", SITE}
         if gone := authors - set(User.objects.values_list("username", flat=True)):

@@ -13,7 +13,7 @@ from fleetops.fleets.lifecycle import add_fleet
 from fleetops.fleets.models import Fleet
 from fleetops.fleets.proposals import Proposal
 from fleetops.invocation import command_line
-from serving.weights import ModelSource, folder_of, has_chat_template
+from serving.weights import folder_of, has_chat_template
 
 ADMIN = "admin"
 DEMO = "demo"
@@ -73,7 +73,7 @@ def _first_steps(url: str, key: str) -> list[str]:
         ]
     asked: dict[str, object]
     path, asked = "chat/completions", {"messages": [{"role": "user", "content": "Say hello."}]}
-    if demo.model and not has_chat_template(folder_of(ModelSource(demo.model, demo.revision))):
+    if (model := demo.replica_spec.model) and not has_chat_template(folder_of(model)):
         path, asked = "completions", {"prompt": "Once upon a time"}
     body = {"model": DEMO, **asked, "max_tokens": 40, "temperature": 0}
     return [

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from redis import RedisError
 
 from fleetops.fleets.controller.dispatch import DRAIN_DEADLINE
-from fleetops.fleets.controller.replica_set import LEAVING_PATIENCE_S
+from fleetops.fleets.controller.replica_set import LEAVING_TIMEOUT_S
 from fleetops.home import Home
 from fleetops.supervisor import node_checks, preflight, programs
 from fleetops.supervisor.children import STOP_S, TICK_S, Children
@@ -95,7 +95,7 @@ class NodeSupervisor:
     def _hand_over(self, children: Children) -> None:
         say("Moving its replicas to other nodes. Ctrl-C again stops at once.")
         heard_at = time.monotonic()
-        give_up_at = heard_at + LEAVING_PATIENCE_S + DRAIN_DEADLINE.total_seconds()
+        give_up_at = heard_at + LEAVING_TIMEOUT_S + DRAIN_DEADLINE.total_seconds()
         while (
             time.monotonic() < min(give_up_at, heard_at + SITE_SILENCE_S) and not self._interrupts.hurried()
         ):

@@ -12,6 +12,7 @@ from django.utils import timezone
 from redis import RedisError
 
 from fleetops.errors import Refusal
+from fleetops.fleets.backends.built_in import BuiltIn
 from fleetops.fleets.controller.dispatch import DRAIN_DEADLINE
 from fleetops.fleets.controller.reconcile import record_shutdown
 from fleetops.fleets.models import LOCAL_NODE, Alert, Fleet, Replica
@@ -202,7 +203,7 @@ def _fleets_have_settled() -> bool:
 
 
 def _short_fleets() -> Iterator[tuple[Fleet, int, int]]:
-    for fleet in Fleet.objects.live().exclude(model=""):
+    for fleet in Fleet.objects.live().filter(backend_spec__kind=BuiltIn.kind()):
         ready = fleet.replicas.live().filter(state=ReplicaState.READY).count()
         if ready < (size := fleet.decision_in_force().floor):
             yield fleet, ready, size

@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 from typing import Any
 from zoneinfo import ZoneInfo
 
-from fleetops.fleets.configuration import UNDOING
+from fleetops.fleets.configuration import ROLLBACK
 from fleetops.fleets.timeline import DecisionState, DecisionStatus
 from fleetops.record.format import SITE
 from fleetops.record.models import Kind
@@ -164,7 +164,7 @@ def _bounds(size: Mapping[str, int]) -> str:
 
 
 def _configuration(body: Body, fleet: str) -> str:
-    if UNDOING in body["changed"]:
+    if ROLLBACK in body["changed"]:
         return f"A rollout on {fleet} is rolled back"
     if body["changed"] and not ("model" in body["changed"] and body["model"]):
         return f"{fleet} changes its {', '.join(SETTINGS.get(field, field) for field in body['changed'])}"

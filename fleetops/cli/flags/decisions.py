@@ -131,7 +131,7 @@ def describe(fleet: Fleet, entry: Entry) -> str:
     if entry.body.kind == Kind.CANCELLATION:
         in_force = timeline.in_force
         lines.append(f"Entry {in_force.entry_id} stays in force, with {summaries.replicas(in_force.size)}.")
-    elif fleet.observed and not fleet.removed_at:
+    elif not fleet.backend.routed_here and not fleet.removed_at:
         lines.append("The fleet is only observed, so this resizes nothing. Apply the size where it runs.")
     lines += [
         f"Entry {other.entry_id} is still to come, at {other.begins_at:%d %b %H:%M} UTC. "

@@ -39,12 +39,12 @@ class FleetCharts:
     def __init__(self, fleet: Fleet, window: Window) -> None:
         self._fleet, self._window, self._decided = fleet, window, decided_in(fleet, window)
         self._steps = Steps(
-            [] if fleet.observed else rollups.timeline(fleet.id, window.edges, window.source_s)
+            rollups.timeline(fleet.id, window.edges, window.source_s) if fleet.backend.metered_here else []
         )
         self.panels: list[Panel] = (
-            observed_panels(fleet, window, self._decided)
-            if fleet.observed
-            else fleet_panels(self._steps, self._decided)
+            fleet_panels(self._steps, self._decided)
+            if fleet.backend.metered_here
+            else observed_panels(fleet, window, self._decided)
         )
 
     @property

@@ -13,7 +13,6 @@ from fleetops.dashboards.snapshot import FleetSnapshot, SiteSnapshot
 from fleetops.dashboards.top_keys import heaviest_keys
 from fleetops.dashboards.views import base
 from fleetops.dashboards.views.base import dashboard_view
-from fleetops.fleets.backends.replica_spec import replica_spec_of
 from fleetops.fleets.models import DAY_S, Alert, Fleet
 from fleetops.fleets.url_rules import live_fleet
 from fleetops.sizing.observed import observation_of
@@ -68,7 +67,7 @@ def chart_csv(request: HttpRequest, name: str, chart: str) -> HttpResponse:
 def _charts(found: Fleet, window: Window) -> dict[str, Any]:
     board = FleetCharts(found, window)
     # Imported traffic has no rollups, so a long range of it is slow to read.
-    refresh_s = None if found.observed and window.span_s > DAY_S else window.refresh_s
+    refresh_s = window.refresh_s if found.backend.metered_here or window.span_s <= DAY_S else None
     context = {"total": board.total, "happenings": board.happenings(), "refresh_s": refresh_s}
     return context | layout.context_of(window, board.panels, board.marks())
 
@@ -88,7 +87,7 @@ def _replicas(scene: SiteSnapshot, own: FleetSnapshot, *, everyone: bool) -> dic
                 report and report.loads.get(each.id),
             )
         )
-    digest = replica_spec_of(own.fleet).digest if own.replicas else ""
+    digest = own.fleet.replica_spec.digest if own.replicas else ""
     return {
         "replicas": rows,
         "more_replicas": len(own.replicas) - len(shown),

@@ -12,7 +12,6 @@ from django.db.models import OuterRef, Subquery
 from django.utils import timezone
 from redis import Redis
 
-from fleetops.fleets.backends.replica_spec import replica_spec_of
 from fleetops.fleets.controller import ceiling_alert, scaling_messages
 from fleetops.fleets.metrics import arrivals
 from fleetops.fleets.models import Decision, Fleet, Replica, Scaling
@@ -109,10 +108,10 @@ class Autoscaler:
         if fleet.removed_at:
             return DesiredSize(0, 0, "The fleet was removed.", decision)
         # Until an update has worked, the replicas that are added are of the earlier kind.
-        recipe = replica_spec_of(fleet.as_before())
+        recipe = fleet.as_before().replica_spec
         readings, memory = self._readings(fleet, counted), self._recall(fleet, recipe, counted)
         starts = history.cold_starts(recipe.setup, readings.ready) or [ASSUMED_START_S]
-        starts = [LISTED_START_S] if fleet.urls else starts
+        starts = [LISTED_START_S] if fleet.backend.server_urls else starts
         promise = ScalingConfig(
             decision.floor, decision.ceiling, decision.queue_target_s, fleet.slots, median(starts)
         )
@@ -162,9 +161,7 @@ class Autoscaler:
         timed = self._timed_models.get(fleet.id)
         serving = (each for each in counted if each.state == ReplicaState.READY)
         # During a rollout the old model's answers still come in, so they are dropped when it ends.
-        if timed != model and all(
-            _model_of(e.setup, e.recipe.get("upstream_model")) == model for e in serving
-        ):
+        if timed != model and all(_model_of(e.setup, e.spec.get("upstream_model")) == model for e in serving):
             if timed:
                 memory.service_s = memory.service_square = memory.answers = memory.full_service_s = 0
             self._redis.hset(redis_keys.SCALER_MODELS, fleet.id, model)
@@ -179,7 +176,7 @@ def _from_samples(fleet: Fleet, model: str) -> ScalerState:
     """The latest service times in the database, of requests that came after any other model had left."""
     now = timezone.now()
     since = now - timedelta(days=1)
-    left = fleet.replicas.filter(left_at__gt=since).values_list("setup", "recipe", "left_at")
+    left = fleet.replicas.filter(left_at__gt=since).values_list("setup", "spec", "left_at")
     for setup, recipe, left_at in left:
         if left_at and _model_of(setup, recipe.get("upstream_model")) != model:
             since = max(since, left_at)

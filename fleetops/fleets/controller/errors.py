@@ -11,12 +11,12 @@ from fleetops.fleets.models import Alert, Fleet
 
 logger = logging.getLogger(__name__)
 
-# No fleet's fault, and each further fleet would wait for the same timeout.
+# These end the pass: no fleet is at fault, and each further one would wait for the same timeout.
 OUTAGES = (OperationalError, InterfaceError, redis.ConnectionError, redis.TimeoutError)
 
 
 class Failures:
-    """Of one pass over the fleets."""
+    """The errors of one pass over the fleets."""
 
     def __init__(self, alert: Alert) -> None:
         self._alert = alert
@@ -27,7 +27,7 @@ class Failures:
 
     @contextmanager
     def isolating(self, task: str, *fleets: Fleet) -> Iterator[None]:
-        """`task` completes the sentence "The site failed to ..."."""
+        """Catches an error, and notes it for the fleets. `task` completes "The site failed to ..."."""
         try:
             yield
         except OUTAGES:
@@ -39,7 +39,7 @@ class Failures:
                 self._errors.setdefault(fleet.id, {})[task] = error
 
     def update_alerts(self, fleets: Iterable[Fleet]) -> None:
-        """Ends the alert of each fleet that had no error. An error that repeats is logged once."""
+        """Raises or clears each fleet's alert. An error that repeats is logged once."""
         for fleet in fleets:
             errors = self._errors.get(fleet.id, {})
             # An error's message can hold a secret, so only the log gets it.

@@ -1,4 +1,4 @@
-"""The control loop's sign of life, which carries the replicas that each fleet's traffic needs."""
+"""The controller's heartbeat in Redis. It also says how many replicas each fleet's traffic needs."""
 
 import json
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ from redis import Redis
 
 from serving.protocol import redis_keys
 
-# It steps every second.
+# The controller steps every second.
 SILENT_S = 15
 
 
@@ -18,7 +18,7 @@ def leave(redis: Redis, needed: Mapping[str, int]) -> None:
 
 
 def read(redis: Redis) -> dict[str, int] | None:
-    """None while it is silent."""
+    """The replicas needed, by fleet. None while the controller is not running."""
     return dict(json.loads(left)) if (left := redis.get(redis_keys.CONTROLLER_HEARTBEAT)) else None
 
 

@@ -1,4 +1,4 @@
-"""However many control processes run, they take turns, by a lock that dies with its holder."""
+"""Lets only one controller process work at a time, by a lock that is released if its owner dies."""
 
 import fcntl
 import logging
@@ -17,7 +17,7 @@ POLL_S = 0.05
 
 
 def try_lock(name: str, work: Callable[[], object], *, wait_s: float, silence_s: int) -> None:
-    """The work is periodic, so it is dropped if the turn does not come, or if a service is away."""
+    """Runs periodic work under a lock. It is skipped if the lock stays taken, or a service is unreachable."""
     give_up_at = time.monotonic() + wait_s
     try:
         with _file_lock(name) if connection.vendor == "sqlite" else _advisory_lock(name, silence_s) as take:
@@ -27,12 +27,12 @@ def try_lock(name: str, work: Callable[[], object], *, wait_s: float, silence_s:
                 time.sleep(POLL_S)
             work()
     except (OperationalError, InterfaceError, RedisError, OSError) as error:
-        logger.warning("A turn of %s was cut short: %s", name, " ".join(str(error).split()))
+        logger.warning("The periodic %s work was interrupted: %s", name, " ".join(str(error).split()))
 
 
 @contextmanager
 def _advisory_lock(name: str, silence_s: int) -> Iterator[Callable[[], bool]]:
-    """A holder that is frozen or cut off loses its session, and so the lock and the means to write."""
+    """A PostgreSQL lock. An owner that is frozen or cut off loses its session, so it cannot write either."""
 
     def take() -> bool:
         with connection.cursor() as cursor:

@@ -1,12 +1,12 @@
-"""The nodes as the control loop sees them: which report, which are lost, and which take replicas."""
+"""Tracks the nodes: which report, which are silent or lost, and which can take replicas."""
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import timedelta
-from http.client import HTTPConnection, HTTPException
 from urllib.parse import urlsplit
 
+import httpx2
 from django.db import transaction
 from django.utils import timezone
 from redis import Redis
@@ -23,19 +23,22 @@ from serving.protocol.redis_clients import shared_time
 
 PROBE_S = 1
 REPLICAS_PROBED = 2
-# A node whose replicas answer is only cut off from Redis. Nobody watches them, so in time they are replaced.
+# A silent node whose replicas answer is only cut off from Redis. They get no health checks, so after this
+# long they are replaced.
 UNWATCHED_FOR = timedelta(minutes=1)
-# For one that has no ready replica to probe.
+# A silent node with no ready replica to probe is lost after this long.
 SILENCE_MEANS_LOSS = timedelta(seconds=10)
 FORGOTTEN_AFTER = timedelta(days=1)
 
 
 @dataclass(frozen=True)
 class Seen:
+    """A node with its report."""
+
     node: Node
-    # However old.
+    # Its latest report, however old.
     last_report: NodeReport | None
-    # None while it is silent.
+    # The same, but None while the node is silent.
     report: NodeReport | None
 
     @property
@@ -60,7 +63,7 @@ class Seen:
 
 
 def look(redis: Redis) -> dict[str, Seen]:
-    """Changes nothing."""
+    """Reads every node and its report, and changes nothing."""
     reported, now = node_reports.read_all(redis), shared_time(redis)
     nodes = {name: Node(name) for name in reported} | Node.objects.in_bulk()
     current = {name: each for name, each in reported.items() if abs(now - each.at) < node_reports.SILENT_S}
@@ -68,6 +71,7 @@ def look(redis: Redis) -> dict[str, Seen]:
 
 
 def survey(redis: Redis, live: Sequence[Replica]) -> dict[str, Seen]:
+    """Reads the nodes, and stores which are silent or lost."""
     seen, now = look(redis), timezone.now()
     for name in {replica.node for replica in live} - seen.keys():
         seen[name] = Seen(Node(name), None, None)
@@ -82,16 +86,16 @@ def survey(redis: Redis, live: Sequence[Replica]) -> dict[str, Seen]:
             if node.silent_since is None:
                 _update(node, silent_since=now)
             silent.append(each)
-    _move_listed_servers(seen, live)
+    _reassign_external_servers(seen, live)
     for each in silent:
         if not any(replica.node == each.node.name for replica in live):
-            _forget_in_time(redis, each)
-    _find_the_lost([each.node for each in silent if not each.node.lost], live)
+            _forget_if_gone(redis, each)
+    _detect_lost_nodes([each.node for each in silent if not each.node.lost], live)
     return seen
 
 
 def watcher(seen: Mapping[str, Seen]) -> str | None:
-    """The node that is to probe a server that runs elsewhere."""
+    """Chooses the node that checks an external server's health."""
     willing = [name for name, each in seen.items() if each.report and each.leaving_s is None]
     return min(willing, key=lambda name: (name != LOCAL_NODE, seen[name].node.drained, name), default=None)
 
@@ -104,7 +108,7 @@ def rooms_of(seen: dict[str, Seen], live: Sequence[Replica]) -> dict[str, NodeCa
         for name, each in seen.items()
     }
     for replica in live:
-        if replica.key:
+        if replica.is_launched:
             rooms[replica.node].hold(replica.fleet_id, replica.place, loaded=replica.ready_at is not None)
     return rooms
 
@@ -117,8 +121,8 @@ def set_drained(actor: Actor, name: str, *, drained: bool) -> None:
     audit.note(actor, Event.Topic.OPERATION, f"{'Drained' if drained else 'Resumed'} the node {name}.")
 
 
-def _move_listed_servers(seen: Mapping[str, Seen], live: Sequence[Replica]) -> None:
-    for replica in (each for each in live if each.is_listed):
+def _reassign_external_servers(seen: Mapping[str, Seen], live: Sequence[Replica]) -> None:
+    for replica in (each for each in live if not each.is_launched):
         own = seen[replica.node]
         is_gone = own.node.silent_since and timezone.now() - own.node.silent_since > SILENCE_MEANS_LOSS
         if (is_gone or own.leaving_s is not None) and (name := watcher(seen)):
@@ -126,11 +130,11 @@ def _move_listed_servers(seen: Mapping[str, Seen], live: Sequence[Replica]) -> N
             replica.save()
 
 
-def _find_the_lost(silent: Sequence[Node], live: Sequence[Replica]) -> None:
+def _detect_lost_nodes(silent: Sequence[Node], live: Sequence[Replica]) -> None:
     serving = [
         each for each in live if each.ready_at and each.state in (ReplicaState.READY, ReplicaState.DRAINING)
     ]
-    serving = [each for each in serving if not each.is_listed]
+    serving = [each for each in serving if each.is_launched]
     urls = [[each.url for each in serving if each.node == node.name][:REPLICAS_PROBED] for node in silent]
     with ThreadPoolExecutor(64) as pool:
         replies = [pool.map(answers, own) for own in urls]
@@ -143,19 +147,17 @@ def _find_the_lost(silent: Sequence[Node], live: Sequence[Replica]) -> None:
 
 
 def answers(url: str) -> bool:
-    connection = HTTPConnection(urlsplit(url).netloc, timeout=PROBE_S)
+    """Whether a replica answers at all. It is sent no key, and its refusal counts as an answer."""
     try:
-        # With no key: a refusal is an answer too.
-        connection.request("GET", "/v1/models")
-        return bool(connection.getresponse())
-    except (OSError, HTTPException):
+        # Loading certificates is slow, and launched replicas speak plain HTTP.
+        httpx2.get(f"http://{urlsplit(url).netloc}/v1/models", timeout=PROBE_S, trust_env=False, verify=False)
+    except httpx2.HTTPError:
         return False
-    finally:
-        connection.close()
+    return True
 
 
-def _forget_in_time(redis: Redis, seen: Seen) -> None:
-    """At once if it took its report away as it stopped. One that is drained is remembered for its return."""
+def _forget_if_gone(redis: Redis, seen: Seen) -> None:
+    """Forgets a node that stopped cleanly, or has been silent for a day. A drained one is kept."""
     node = seen.node
     assert node.silent_since
     if not node.drained and (
@@ -166,7 +168,8 @@ def _forget_in_time(redis: Redis, seen: Seen) -> None:
 
 
 def _update(node: Node, **fields: object) -> None:
-    """Only these, since an operator may be draining it."""
+    """Saves only these fields, since an operator may be draining the node."""
     if any(getattr(node, name) != value for name, value in fields.items()):
-        vars(node).update(fields)
+        for name, value in fields.items():
+            setattr(node, name, value)
         Node.objects.filter(name=node.name).update(**fields)

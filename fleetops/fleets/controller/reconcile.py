@@ -1,4 +1,7 @@
-"""Moves what runs toward what was decided, a step at a time. Any step may be repeated or lost."""
+"""One step of the controller, which moves the running replicas toward the decisions in force.
+
+Any step may be repeated or lost.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -7,7 +10,7 @@ from redis import Redis
 
 from fleetops.fleets import operations, removal
 from fleetops.fleets.backends.upstream_keys import store_keys_in_use
-from fleetops.fleets.configuration import note_what_runs
+from fleetops.fleets.configuration import log_what_replicas_report
 from fleetops.fleets.controller import dispatch, heartbeat, nodes
 from fleetops.fleets.controller.autoscaler import Autoscaler, DesiredSize
 from fleetops.fleets.controller.errors import Failures
@@ -18,7 +21,7 @@ from fleetops.fleets.controller.routing import routing_table_of
 from fleetops.fleets.entries.cold_starts import publish_cold_starts
 from fleetops.fleets.models import LOCAL_NODE, Alert, Fleet, Replica
 from serving.protocol import routing_table, wakeups
-from serving.protocol.messages import ReplicaState
+from serving.protocol.messages import ReplicaState, RuntimeKind
 
 
 def reconcile(redis: Redis) -> None:
@@ -27,7 +30,7 @@ def reconcile(redis: Redis) -> None:
 
 
 def record_shutdown() -> None:
-    """Other nodes' replicas go on running, for the next `up` to adopt."""
+    """Marks the local replicas as stopped. Those on other nodes keep running, for the next `up` to adopt."""
     for replica in Replica.objects.live().filter(node=LOCAL_NODE):
         replica.move_to(ReplicaState.STOPPED, "The site was shut down.")
     for fleet in Fleet.objects.exclude(replica_keys={}):
@@ -36,7 +39,7 @@ def record_shutdown() -> None:
 
 
 class Step:
-    """An error in a phase ends only that phase, for that fleet. The fleet's replicas serve on."""
+    """Runs each phase for each fleet. An error ends only that phase for that fleet, which keeps serving."""
 
     def __init__(self, redis: Redis) -> None:
         self._redis = redis
@@ -45,34 +48,32 @@ class Step:
         self._live: defaultdict[str, list[Replica]] = defaultdict(list)
         for replica in self._replicas:
             self._live[replica.fleet_id].append(replica)
-        self._fleets = list(
-            Fleet.objects.live().filter(observed=False) | Fleet.objects.filter(id__in=self._live)
-        )
-        self._seen = nodes.survey(redis, self._replicas)
-        self._orders = dispatch.Dispatcher(redis, self._seen)
-        # The fleets whose rotation this step has published.
+        self._fleets = list(Fleet.objects.live().routed() | Fleet.objects.filter(id__in=self._live))
+        self._nodes = nodes.survey(redis, self._replicas)
+        self._dispatcher = dispatch.Dispatcher(redis, self._nodes)
+        # The fleets whose routing table this step has published.
         self._routed: set[str] = set()
 
     def run(self) -> None:
         redis, fleet_ids = self._redis, [fleet.id for fleet in self._fleets]
-        wishes = self._carry_out_operations()
+        pending = self._carry_out_operations()
         for fleet in self._fleets:
-            self._observe(fleet, wishes)
+            self._sync_replicas(fleet, pending)
         routing_table.forget_all_but(redis, fleet_ids)
         autoscaler = Autoscaler(redis, fleet_ids)
-        live = [replica for own in self._live.values() for replica in own]
-        resizer = ReplicaSetController(redis, self._seen, nodes.rooms_of(self._seen, live), wishes)
+        live = [replica for replicas in self._live.values() for replica in replicas]
+        replica_sets = ReplicaSetController(redis, self._nodes, nodes.rooms_of(self._nodes, live), pending)
         needed = {}
         for fleet in self._fleets:
-            if sized := self._resize(fleet, autoscaler, resizer):
-                needed[fleet.id] = sized.needed
-            self._route_and_order(fleet, sized, resizer)
-        self._orders.stop_strays(self._replicas, self._routed)
-        self._orders.send()
+            if desired := self._resize(fleet, autoscaler, replica_sets):
+                needed[fleet.id] = desired.needed
+            self._route_and_dispatch(fleet, desired, replica_sets)
+        self._dispatcher.stop_orphans(self._replicas, self._routed)
+        self._dispatcher.send()
         heartbeat.leave(redis, needed)
         with_new_starts = set(Replica.objects.filter(unpublished=True).values_list("fleet", flat=True))
         for fleet in self._fleets:
-            self._keep_records(fleet, has_new_starts=fleet.id in with_new_starts)
+            self._update_record(fleet, has_new_starts=fleet.id in with_new_starts)
         self._failures.update_alerts(self._fleets)
 
     def _carry_out_operations(self) -> operations.PendingOperations:
@@ -84,69 +85,72 @@ class Step:
             return operations.carry_out(self._redis, self._replicas)
         return operations.PendingOperations()
 
-    def _observe(self, fleet: Fleet, wishes: operations.PendingOperations) -> None:
-        own = self._live[fleet.id]
+    def _sync_replicas(self, fleet: Fleet, pending: operations.PendingOperations) -> None:
+        live = self._live[fleet.id]
         if fleet not in self._failures:
             with self._failures.isolating("update its replicas' states", fleet):
-                sync_replicas(self._redis, own, self._seen, wishes.held)
-        own[:] = [replica for replica in own if replica.state != ReplicaState.STOPPED]
+                sync_replicas(self._redis, live, self._nodes, pending.ejections)
+        live[:] = [replica for replica in live if replica.state != ReplicaState.STOPPED]
 
     def _resize(
-        self, fleet: Fleet, autoscaler: Autoscaler, resizer: ReplicaSetController
+        self, fleet: Fleet, autoscaler: Autoscaler, replica_sets: ReplicaSetController
     ) -> DesiredSize | None:
-        """None if the fleet is left as it is, because its states or its size are not known."""
-        own = self._live[fleet.id]
+        """Returns None if an error left the replicas' states or the desired size unknown."""
+        live = self._live[fleet.id]
         if fleet in self._failures:
             return None
-        with self._failures.isolating("check its update", fleet):
-            check_rollout(fleet, own)
+        with self._failures.isolating("check its rollout", fleet):
+            check_rollout(fleet, live)
         if fleet in self._failures:
             # It may have been changed and not saved.
             fleet.refresh_from_db()
         with self._failures.isolating("resize it", fleet):
-            _follow_slots(fleet, own)
-            sized = autoscaler.size(fleet, resizer.counted(own))
-            resizer.resize(fleet, own, sized)
-            return sized
+            _update_slots(fleet, live)
+            desired = autoscaler.size(fleet, replica_sets.counted(live))
+            replica_sets.resize(fleet, live, desired)
+            return desired
         return None
 
-    def _route_and_order(
-        self, fleet: Fleet, sized: DesiredSize | None, resizer: ReplicaSetController
+    def _route_and_dispatch(
+        self, fleet: Fleet, desired: DesiredSize | None, replica_sets: ReplicaSetController
     ) -> None:
-        own = self._live[fleet.id]
+        live = self._live[fleet.id]
         with self._failures.isolating("update its routing", fleet):
-            if sized is None:
+            if desired:
+                decision, count = desired.decision, desired.count
+            else:
                 # Nothing may act on a change that was not saved.
-                own[:] = fleet.replicas.live()
-            decision, count = (
-                (sized.decision, sized.count) if sized else (fleet.decision_in_force(), len(own))
-            )
-            store_keys_in_use(fleet, own)
-            routing_table.publish(self._redis, fleet.id, routing_table_of(fleet, own, decision, count))
+                live[:] = fleet.replicas.live()
+                decision, count = fleet.decision_in_force(), len(live)
+            store_keys_in_use(fleet, live)
+            routing_table.publish(self._redis, fleet.id, routing_table_of(fleet, live, decision, count))
             self._routed.add(fleet.id)
         if fleet.id in self._routed:
             with self._failures.isolating("start or stop its replicas", fleet):
-                self._orders.start_and_stop(fleet, own)
-                store_keys_in_use(fleet, own)
+                self._dispatcher.start_and_stop(fleet, live)
+                store_keys_in_use(fleet, live)
         with self._failures.isolating("keep its standbys", fleet):
-            may_grow = sized is not None and sized.count < sized.ceiling
-            self._orders.want_standbys(fleet, own, resizer, may_grow=may_grow)
+            may_grow = desired is not None and desired.count < desired.ceiling
+            self._dispatcher.want_standbys(fleet, live, replica_sets, may_grow=may_grow)
 
-    def _keep_records(self, fleet: Fleet, *, has_new_starts: bool) -> None:
-        own = self._live[fleet.id]
+    def _update_record(self, fleet: Fleet, *, has_new_starts: bool) -> None:
+        live = self._live[fleet.id]
         with self._failures.isolating("publish what it runs", fleet):
-            note_what_runs(fleet, own)
+            log_what_replicas_report(fleet, live)
         if has_new_starts:
             with self._failures.isolating("publish its cold starts", fleet):
-                publish_cold_starts(fleet, own)
-        if fleet.removed_at and all(replica.state == ReplicaState.STOPPED for replica in own):
+                publish_cold_starts(fleet, live)
+        if fleet.removed_at and all(replica.state == ReplicaState.STOPPED for replica in live):
             with self._failures.isolating("delete its secrets", fleet):
                 removal.clean_up(fleet)
 
 
-def _follow_slots(fleet: Fleet, live: Sequence[Replica]) -> None:
-    """Only the routers count an outside engine's slots, so it needs no restart."""
+def _update_slots(fleet: Fleet, live: Sequence[Replica]) -> None:
+    """Only the built-in engine is told its slots, so for other replicas they change without a restart."""
     for replica in live:
-        if not (fleet.model or replica.recipe.get("model")) and replica.slots != fleet.slots:
+        if replica.slots != fleet.slots and RuntimeKind.ENGINE not in (
+            fleet.backend.runtime,
+            replica.runtime,
+        ):
             replica.slots = fleet.slots
             replica.save()

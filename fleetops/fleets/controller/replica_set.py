@@ -1,4 +1,4 @@
-"""Which replicas to add, where, and which to drain."""
+"""Adds and drains a fleet's replicas until it has the desired number, all with its current spec."""
 
 import secrets
 from collections import defaultdict
@@ -10,7 +10,6 @@ from django.db.models import Max, QuerySet
 from django.utils import timezone
 from redis import Redis
 
-from fleetops.fleets.backends.replica_spec import replica_spec_of, resource_request_of
 from fleetops.fleets.controller.autoscaler import DesiredSize
 from fleetops.fleets.controller.nodes import Seen, watcher
 from fleetops.fleets.controller.rollout import FAILURES_NEEDED
@@ -23,117 +22,115 @@ from serving.protocol.messages import ReplicaState
 
 MAX_STARTING = 64
 MAX_BACK_OFF_S = 60
-SHUNNED_FOR = timedelta(minutes=10)
-# Of the fleet, how many are replaced at a time.
+# How long a node is avoided after one of the fleet's starts failed on it.
+NODE_AVOIDED_FOR = timedelta(minutes=10)
+# The share of a fleet that is replaced at a time.
 SURGE_SHARE = 0.25
-# A node that is stopping waits this long for its replicas' replacements.
-LEAVING_PATIENCE_S = 60
-# Those that serve nobody go first.
+# How long a node that is stopping waits for its replicas' replacements.
+LEAVING_TIMEOUT_S = 60
+# Replicas that serve no requests are drained first.
 REMOVAL_ORDER = [ReplicaState.STARTING, ReplicaState.EJECTED, ReplicaState.READY]
 
 
 class ReplicaSetController:
-    """For one step of the control loop."""
+    """Lasts for one step of the controller. Its `shortage` strings say why a replica fits on no node."""
 
     def __init__(
         self,
         redis: Redis,
         nodes: Mapping[str, Seen],
-        rooms: Mapping[str, NodeCapacity],
-        wishes: PendingOperations,
+        capacities: Mapping[str, NodeCapacity],
+        operations: PendingOperations,
     ) -> None:
-        self._redis, self._nodes, self._rooms = redis, nodes, rooms
-        self._restarted, self._held = wishes.restarted, wishes.held
+        self._redis, self._nodes, self._capacities, self._operations = redis, nodes, capacities, operations
 
     def counted(self, live: Sequence[Replica]) -> list[Replica]:
+        """The replicas that count toward the fleet's size: not those that drain, or are on a lost node."""
         return [
             each
             for each in live
             if each.state != ReplicaState.DRAINING
-            and (each.is_listed or not self._nodes[each.node].node.lost)
+            and not (each.is_launched and self._nodes[each.node].node.lost)
         ]
 
-    def resize(self, fleet: Fleet, live: list[Replica], sized: DesiredSize) -> None:
-        """Adds the new replicas to `live`."""
-        if fleet.previous and sized.ceiling:
-            lack = self._try_update(fleet, live, sized)
+    def resize(self, fleet: Fleet, live: list[Replica], desired: DesiredSize) -> None:
+        """Drains and creates replicas, appends the new ones to `live`, and updates the fleet's alerts."""
+        if fleet.rollback_to and desired.ceiling:
+            shortage = self._try_canary(fleet, live, desired)
         else:
-            lack = self._keep(fleet, list(live), live, sized.count, sized.reason)
-        updating = fleet.previous or any(
-            each.digest != replica_spec_of(fleet).digest for each in self.counted(live)
-        )
-        if lack and updating:
-            is_waiting = fleet.roll == Roll.OLD_FIRST and _is_any_draining(live)
-            hint = " The update waits. `fleet set --roll old-first` has an old replica make way."
-            lack = "" if is_waiting else lack + hint * (fleet.roll == Roll.NEW_FIRST)
-        fleet.alert(Alert.NO_ROOM, lack)
-        is_short = _count_ready(live) < sized.count
-        fleet.alert(Alert.CANNOT_START, _why_none_start(fleet) if is_short and not fleet.urls else "")
+            shortage = self._scale_to(fleet, list(live), live, desired.count, desired.reason)
+        if shortage and (
+            fleet.rollback_to or any(each.digest != fleet.replica_spec.digest for each in self.counted(live))
+        ):
+            if fleet.roll == Roll.NEW_FIRST:
+                shortage += (
+                    " The rollout waits. `fleet set --roll old-first` lets it stop an old replica first."
+                )
+            elif _is_any_draining(live):
+                shortage = ""
+        fleet.alert(Alert.NO_ROOM, shortage)
+        is_short = _count_ready(live) < desired.count and fleet.backend.launched_here
+        fleet.alert(Alert.CANNOT_START, _why_none_start(fleet) if is_short else "")
 
-    def next_place(self, fleet: Fleet) -> placement.Placement:
-        return placement.place(
-            fleet.id, resource_request_of(fleet), list(self._rooms.values()), self._shunned[fleet.id]
-        )
+    def next_placement(self, fleet: Fleet) -> placement.Placement:
+        capacities = list(self._capacities.values())
+        return placement.place(fleet.id, fleet.resource_request, capacities, self._avoided_nodes[fleet.id])
 
     @cached_property
-    def _shunned(self) -> defaultdict[str, set[str]]:
-        """By fleet, the nodes on which it has lately failed to start."""
-        since, shunned = timezone.now() - SHUNNED_FOR, defaultdict(set)
+    def _avoided_nodes(self) -> defaultdict[str, set[str]]:
+        """By fleet, the nodes on which one of its starts has failed recently."""
+        since, avoided = timezone.now() - NODE_AVOIDED_FOR, defaultdict(set)
         failed = Replica.objects.filter(failed=True, ready_at=None, stopped_at__gt=since)
         for fleet_id, node in failed.values_list("fleet", "node"):
-            shunned[fleet_id].add(node)
-        return shunned
+            avoided[fleet_id].add(node)
+        return avoided
 
-    def _try_update(self, fleet: Fleet, live: list[Replica], sized: DesiredSize) -> str:
-        """The old kind carries the load until one of the new has answered."""
-        digest, wanted, is_old_first = (
-            replica_spec_of(fleet).digest,
-            sized.count,
-            fleet.roll == Roll.OLD_FIRST,
-        )
+    def _try_canary(self, fleet: Fleet, live: list[Replica], desired: DesiredSize) -> str:
+        """Starts one replica with the new spec. The old spec carries the load until that has answered."""
+        digest, wanted, is_old_first = fleet.replica_spec.digest, desired.count, fleet.roll == Roll.OLD_FIRST
         old = [each for each in live if each.digest != digest]
-        is_begun = self.counted([each for each in live if each.digest == digest])
-        lack = "" if is_begun else self._add(fleet, live, 1)
-        if lack and is_old_first:
+        has_canary = self.counted([each for each in live if each.digest == digest])
+        shortage = "" if has_canary else self._add(fleet, live, 1)
+        if shortage and is_old_first:
             if not _is_any_draining(old):
-                for replica in self._most_dispensable_first(self.counted(old)):
-                    if self._make_way(fleet, replica):
+                for replica in self._in_drain_order(self.counted(old)):
+                    if self._drain_to_make_room(fleet, replica):
                         break
-            # Its place is for the new one.
+            # The room that it frees is for the canary, not for another old replica.
             if _is_any_draining(old):
                 wanted = min(wanted, len(self.counted(old)))
-        old_lack = self._keep(fleet.as_before(), old, live, wanted, sized.reason)
-        return lack or ("" if is_old_first else old_lack)
+        old_shortage = self._scale_to(fleet.as_before(), old, live, wanted, desired.reason)
+        return shortage or ("" if is_old_first else old_shortage)
 
-    def _keep(
-        self, fleet: Fleet, own: list[Replica], live: list[Replica], wanted: int, why_fewer: str
+    def _scale_to(
+        self, fleet: Fleet, replicas: list[Replica], live: list[Replica], wanted: int, why_fewer: str
     ) -> str:
-        """Brings `own` toward `wanted` of the fleet's kind, new before old. Returns why some do not fit."""
-        counted = self._most_dispensable_first(self.counted(own))
-        digest = replica_spec_of(fleet).digest
+        """Moves `replicas` toward `wanted` with the fleet's spec, starting new ones before draining old."""
+        counted = self._in_drain_order(self.counted(replicas))
+        digest, urls = fleet.replica_spec.digest, fleet.backend.server_urls
         reasons = {each: why for each in counted if (why := self._why_replaced(fleet, digest, each))}
         current = [each for each in counted if each not in reasons]
-        outgoing = self._drain_the_unneeded(reasons, _count_ready(counted) - wanted)
+        outgoing = self._drain_surplus(reasons, _count_ready(counted) - wanted)
         surge = max(1, int(wanted * SURGE_SHARE))
         missing = wanted - len(current) - max(0, len(outgoing) - surge)
-        if fleet.urls and wanted:
-            # A spare server costs nothing to use, so none waits for one that is ailing.
+        if urls and wanted:
+            # A spare server costs nothing to use, so it stands in for an unhealthy one at once.
             missing += sum(each.state != ReplicaState.READY and bool(each.reason) for each in current)
         for replica in current[: max(0, -missing)]:
             replica.move_to(ReplicaState.DRAINING, why_fewer)
         if missing <= 0:
             return ""
         starting = sum(each.state == ReplicaState.STARTING for each in current)
-        lack = self._add(fleet, live, min(missing, _allowed_starting(fleet, digest) - starting))
-        if lack:
+        allowed = len(urls) or _allowed_starting(fleet, digest)
+        if shortage := self._add(fleet, live, min(missing, allowed - starting)):
             self._drain_before_replacing(fleet, outgoing, live)
-        return lack
+        return shortage
 
-    def _drain_the_unneeded(self, replaced: Mapping[Replica, str], surplus: int) -> dict[Replica, str]:
-        """Returns those that serve on until their successors are ready, each with why it goes."""
+    def _drain_surplus(self, replaced: Mapping[Replica, str], surplus: int) -> dict[Replica, str]:
+        """Drains the replaced replicas that can go now. Returns those that serve until they are replaced."""
         outgoing = {}
         for replica, reason in replaced.items():
-            overdue = (self._nodes[replica.node].leaving_s or 0) > LEAVING_PATIENCE_S
+            overdue = (self._nodes[replica.node].leaving_s or 0) > LEAVING_TIMEOUT_S
             if replica.state != ReplicaState.READY or surplus > 0 or overdue:
                 surplus -= replica.state == ReplicaState.READY
                 replica.move_to(ReplicaState.DRAINING, reason)
@@ -144,71 +141,68 @@ class ReplicaSetController:
     def _drain_before_replacing(
         self, fleet: Fleet, outgoing: Mapping[Replica, str], live: Sequence[Replica]
     ) -> None:
-        """With no room for successors, those on a stopping node go anyway. Others make way one at a time."""
-        digest, is_old_first = replica_spec_of(fleet).digest, fleet.roll == Roll.OLD_FIRST
+        """For when no replacement fits: drains all on a stopping node, and the others one at a time."""
+        digest, is_old_first = fleet.replica_spec.digest, fleet.roll == Roll.OLD_FIRST
         settled = all(
-            each.state == ReplicaState.READY or each.id in self._held or self._nodes[each.node].node.lost
+            each.state == ReplicaState.READY
+            or each.id in self._operations.ejections
+            or self._nodes[each.node].node.lost
             for each in live
         )
         for replica, reason in outgoing.items():
-            may_go_first = replica.id in self._restarted if replica.digest == digest else is_old_first
+            may_go_first = (
+                replica.id in self._operations.restarts if replica.digest == digest else is_old_first
+            )
             if self._nodes[replica.node].leaving_s is not None:
                 replica.move_to(ReplicaState.DRAINING, reason)
                 settled = False
             elif settled and may_go_first:
-                settled = not self._make_way(fleet, replica)
+                settled = not self._drain_to_make_room(fleet, replica)
 
     def _why_replaced(self, fleet: Fleet, digest: str, replica: Replica) -> str:
-        if replica.digest != digest or (fleet.urls and replica.url not in fleet.urls):
+        """The reason for which a replica must be replaced, or "" if it can stay."""
+        urls = fleet.backend.server_urls
+        if replica.digest != digest or (urls and replica.url not in urls):
             return f"Entry {fleet.configuration_id} changed what the fleet runs."
-        if not fleet.urls and (seen := self._nodes[replica.node]).sheds_replicas:
-            return f"Its node {replica.node} is {seen.state}."
-        return self._restarted.get(replica.id, "")
+        if replica.is_launched and (node := self._nodes[replica.node]).sheds_replicas:
+            return f"Its node {replica.node} is {node.state}."
+        return self._operations.restarts.get(replica.id, "")
 
-    def _make_way(self, fleet: Fleet, replica: Replica) -> bool:
-        """Drains it, but only if one of the fleet's kind would fit in its place."""
+    def _drain_to_make_room(self, fleet: Fleet, replica: Replica) -> bool:
+        """Drains a replica, but only if one with the fleet's spec would then fit in its place."""
         try:
-            self._rooms[replica.node].without(replica.place).fit(resource_request_of(fleet))
+            self._capacities[replica.node].without(replica.place).fit(fleet.resource_request)
         except Unschedulable:
             return False
-        replica.move_to(
-            ReplicaState.DRAINING, self._why_replaced(fleet, replica_spec_of(fleet).digest, replica)
-        )
+        replica.move_to(ReplicaState.DRAINING, self._why_replaced(fleet, fleet.replica_spec.digest, replica))
         return True
 
     def _add(self, fleet: Fleet, live: list[Replica], count: int) -> str:
-        recipe = replica_spec_of(fleet)
-        kind = {"recipe": recipe.model_dump(mode="json"), "digest": recipe.digest, "setup": recipe.setup}
-        if fleet.urls:
-            spare = _spare_urls(fleet, [each for each in live if each.digest == recipe.digest])
+        if not fleet.backend.launched_here:
             if node := watcher(self._nodes):
-                for url in spare[: max(0, count)]:
-                    live.append(fleet.replicas.create(url=url, node=node, slots=fleet.slots, **kind))
+                spare = _spare_urls(fleet, live)[: max(0, count)]
+                live += [fleet.add_replica(url=url, node=node) for url in spare]
             return ""
         for _ in range(count):
             try:
-                place = self.next_place(fleet)
-            except Unschedulable as lack:
-                # With no report at all, the site has only just started, or its outage is told elsewhere.
-                return str(lack) if any(seen.report for seen in self._nodes.values()) else ""
-            self._rooms[place.node].hold(fleet.id, place)
+                place = self.next_placement(fleet)
+            except Unschedulable as shortage:
+                # If no node reports, the site has only just started, or another alert says so.
+                return str(shortage) if any(node.report for node in self._nodes.values()) else ""
+            self._capacities[place.node].hold(fleet.id, place)
             placed = {"node": place.node, "gpu_ids": place.gpu_ids, "granted_bytes": place.granted_bytes}
-            live.append(fleet.replicas.create(slots=fleet.slots, key=secrets.token_hex(24), **placed, **kind))
+            live.append(fleet.add_replica(key=secrets.token_hex(24), **placed))
         return ""
 
-    def _most_dispensable_first(self, replicas: list[Replica]) -> list[Replica]:
+    def _in_drain_order(self, replicas: list[Replica]) -> list[Replica]:
         in_flight = routing_table.in_flight(self._redis, [replica.id for replica in replicas])
 
         def rank(each: Replica) -> tuple[float, ...]:
-            company = self._rooms[each.node].replicas[each.fleet_id]
-            return (
-                REMOVAL_ORDER.index(ReplicaState(each.state)),
-                in_flight[each.id],
-                -company,
-                -each.ordered_at.timestamp(),
-            )
+            on_its_node = self._capacities[each.node].replicas[each.fleet_id]
+            # Among equals the youngest goes first: if it is starting, it is furthest from being ready.
+            age = -each.ordered_at.timestamp()
+            return REMOVAL_ORDER.index(ReplicaState(each.state)), in_flight[each.id], -on_its_node, age
 
-        # Among equals the youngest, which if it is starting has the furthest to go.
         return sorted(replicas, key=rank)
 
 
@@ -221,12 +215,12 @@ def _is_any_draining(replicas: Sequence[Replica]) -> bool:
 
 
 def _spare_urls(fleet: Fleet, live: list[Replica]) -> list[str]:
-    """The server that failed most recently comes last."""
-    taken = {replica.url for replica in live}
+    """The fleet's servers that are not in use. The one that failed most recently comes last."""
+    digest = fleet.replica_spec.digest
+    taken = {replica.url for replica in live if replica.digest == digest}
     failed_at = dict(fleet.replicas.filter(failed=True).values_list("url").annotate(Max("stopped_at")))
-    return sorted(
-        (url for url in fleet.urls if url not in taken), key=lambda url: failed_at.get(url, fleet.created_at)
-    )
+    spare = (url for url in fleet.backend.server_urls if url not in taken)
+    return sorted(spare, key=lambda url: failed_at.get(url, fleet.created_at))
 
 
 def _failures_in_a_row(fleet: Fleet, digest: str) -> QuerySet[Replica]:
@@ -236,22 +230,20 @@ def _failures_in_a_row(fleet: Fleet, digest: str) -> QuerySet[Replica]:
 
 
 def _why_none_start(fleet: Fleet) -> str:
-    failures = _failures_in_a_row(fleet, replica_spec_of(fleet.as_before()).digest).order_by("-stopped_at")
+    failures = _failures_in_a_row(fleet, fleet.as_before().replica_spec.digest).order_by("-stopped_at")
     latest = list(failures[:FAILURES_NEEDED])
     return f"Its replicas cannot start. {latest[0].reason}" if len(latest) == FAILURES_NEEDED else ""
 
 
 def _allowed_starting(fleet: Fleet, digest: str) -> int:
-    """After failed starts, one at a time and ever more slowly, until one succeeds."""
-    if fleet.urls:
-        return len(fleet.urls)
+    """How many replicas may start at once. After a failed start, one, with exponential back-off."""
     if (due_at := retry_at(fleet, digest)) is None:
         return MAX_STARTING
     return 1 if timezone.now() >= due_at else 0
 
 
 def retry_at(fleet: Fleet, digest: str) -> datetime | None:
-    """When the back-off after its failed starts ends. None if none has failed since the last success."""
+    """When the back-off after failed starts ends. None if no start has failed since the last success."""
     failures = _failures_in_a_row(fleet, digest)
     last_failure: datetime | None = failures.aggregate(at=Max("stopped_at"))["at"]
     if last_failure is None:

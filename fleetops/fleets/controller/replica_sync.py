@@ -1,4 +1,4 @@
-"""Bringing the stored replicas up to date with what their nodes say."""
+"""Updates the stored replicas from their nodes' reports."""
 
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime, timedelta
@@ -13,54 +13,54 @@ from serving.protocol import replica_flags, routing_table
 from serving.protocol.messages import ReplicaReport, ReplicaState
 from serving.protocol.replica_flags import MARK_S, ReplicaFlag
 
-# Until then, a lost node's replicas serve again if it returns.
+# For this long, a lost node's replicas serve again if it returns.
 GIVEN_UP_AFTER = timedelta(hours=1)
 
 
 def sync_replicas(
-    redis: Redis, live: Sequence[Replica], nodes: Mapping[str, Seen], held: Mapping[str, str]
+    redis: Redis, live: Sequence[Replica], nodes: Mapping[str, Seen], operator_ejections: Mapping[str, str]
 ) -> None:
-    """`held` has the replicas that an operator keeps out of rotation, each with why."""
-    told = {}
+    """`operator_ejections` has the reason for each replica that an operator keeps out of rotation."""
+    ejections = {}
     for replica in live:
-        seen = nodes[replica.node]
-        if seen.report is None:
-            if not replica.is_listed:
-                _miss(redis, replica, seen)
-            _hold(replica, held.get(replica.id))
+        node_state = nodes[replica.node]
+        if node_state.report is None:
+            if replica.is_launched:
+                _sync_without_report(redis, replica, node_state)
+            _eject_for_operator(replica, operator_ejections.get(replica.id))
             continue
-        report = seen.report.replicas.get(replica.id)
+        report = node_state.report.replicas.get(replica.id)
         if (
             report
             and report.state == ReplicaState.READY
-            and replica.id in held
+            and replica.id in operator_ejections
             and replica.state != ReplicaState.DRAINING
         ):
-            _hold(replica, held[replica.id])
+            _eject_for_operator(replica, operator_ejections[replica.id])
         else:
-            _follow(replica, report)
+            _sync_with_report(replica, report)
         for ejection in report.ejections if report else ():
-            told[replica, datetime.fromtimestamp(ejection.at, UTC)] = ejection.reason
-    _keep_ejections({key: reason for key, reason in told.items() if key[1] > timezone.now() - KEPT_FOR})
+            ejections[replica, datetime.fromtimestamp(ejection.at, UTC)] = ejection.reason
+    _store_ejections({key: reason for key, reason in ejections.items() if key[1] > timezone.now() - KEPT_FOR})
 
 
-def _hold(replica: Replica, reason: str | None) -> None:
+def _eject_for_operator(replica: Replica, reason: str | None) -> None:
     if reason and replica.state == ReplicaState.READY:
         replica.ejections.create(fleet_id=replica.fleet_id, at=timezone.now(), reason=reason)
         replica.move_to(ReplicaState.EJECTED, reason)
 
 
-def _follow(replica: Replica, report: ReplicaReport | None) -> None:
+def _sync_with_report(replica: Replica, report: ReplicaReport | None) -> None:
     # A node gives a reason only for a stop that was not ordered.
     has_failed = report and report.state == ReplicaState.STOPPED and report.reason
-    if replica.state == ReplicaState.DRAINING and (replica.is_listed or not has_failed):
-        if not replica.is_listed and (report is None or report.state == ReplicaState.STOPPED):
+    if replica.state == ReplicaState.DRAINING and not (replica.is_launched and has_failed):
+        if replica.is_launched and (report is None or report.state == ReplicaState.STOPPED):
             replica.move_to(ReplicaState.STOPPED, replica.reason)
         return
-    if replica.is_listed and (
+    if not replica.is_launched and (
         report is None or (report.state == ReplicaState.STARTING and not report.reason)
     ):
-        # A node that has just taken it over has yet to say anything of it.
+        # Another node has just taken over its health checks, and has no result yet.
         return
     if report is None:
         if replica.state == ReplicaState.STARTING:
@@ -79,15 +79,15 @@ def _follow(replica: Replica, report: ReplicaReport | None) -> None:
     if (start := report.cold_start) and replica.cold_start_s is None:
         replica.cold_start_s, replica.start_kind, replica.phases = start.seconds, start.kind, start.phases
         replica.unpublished = True
-    replica.unpublished |= replica.failed and bool(replica.key) and replica.cold_start_s is None
+    replica.unpublished |= replica.failed and replica.is_launched and replica.cold_start_s is None
     replica.move_to(state, report.reason)
 
 
-def _miss(redis: Redis, replica: Replica, seen: Seen) -> None:
-    """Silence alone says nothing about a replica."""
-    node, reason = seen.node, f"Its node {seen.node.name} is lost."
+def _sync_without_report(redis: Redis, replica: Replica, node_state: Seen) -> None:
+    """Handles a replica on a silent node. Silence alone does not show that the replica is dead."""
+    node, reason = node_state.node, f"Its node {node_state.node.name} is lost."
     if replica.state == ReplicaState.DRAINING and not node.lost:
-        if seen.is_unwatched and not routing_table.in_flight(redis, [replica.id])[replica.id]:
+        if node_state.is_unwatched and not routing_table.in_flight(redis, [replica.id])[replica.id]:
             replica.move_to(ReplicaState.STOPPED, replica.reason)
     elif node.lost and replica.reason != reason:
         replica_flags.put(redis, ReplicaFlag.EVACUATED, replica.id, MARK_S)
@@ -100,13 +100,13 @@ def _miss(redis: Redis, replica: Replica, seen: Seen) -> None:
         replica.move_to(ReplicaState.STOPPED, reason)
 
 
-def _keep_ejections(told: Mapping[tuple[Replica, datetime], str]) -> None:
-    if not told:
+def _store_ejections(ejections: Mapping[tuple[Replica, datetime], str]) -> None:
+    if not ejections:
         return
     recent = Ejection.objects.filter(
-        replica__in={each for each, _ in told}, at__gte=min(at for _, at in told)
+        replica__in={each for each, _ in ejections}, at__gte=min(at for _, at in ejections)
     )
     known = set(recent.values_list("replica", "at"))
-    for (replica, at), reason in told.items():
+    for (replica, at), reason in ejections.items():
         if (replica.id, at) not in known:
             replica.ejections.create(fleet_id=replica.fleet_id, at=at, reason=reason)

@@ -1,16 +1,15 @@
-"""What the routers are told of a fleet."""
+"""Builds a fleet's routing table, which is all that the routers know of it."""
 
 from collections.abc import Sequence
 from datetime import timedelta
 
 from django.utils import timezone
 
-from fleetops.fleets.backends.replica_spec import replica_spec_of
 from fleetops.fleets.models import Decision, Fleet, Replica
-from serving.protocol.messages import ReplicaState
+from serving.protocol.messages import ReplicaState, RuntimeKind
 from serving.protocol.routing_table import RoutingConfig, RoutingPolicy, RoutingTable, Target
 
-# For so long, requests wait for a listed server to come back. Then they are refused at once.
+# For this long, requests wait for an external server to come back. After that they are refused at once.
 OUTAGE_WAITED_OUT = timedelta(seconds=30)
 
 
@@ -22,19 +21,19 @@ def routing_table_of(fleet: Fleet, live: Sequence[Replica], decision: Decision, 
         targets=[Target(r.id, r.url, r.served_model, r.slots, r.key or keys.get(r.id, "")) for r in ready],
         rules=RoutingConfig(RoutingPolicy(fleet.policy), *limits, decision.queue_target_s),
         upstream_keys={each.url: keys[each.id] for each in live if each.id in keys},
-        probed_by={each.id: each.node for each in live if each.is_listed},
-        takes_seeds=bool(fleet.model) and all(each.recipe.get("model") for each in ready),
-        # A fleet that is asleep keeps its first request waiting.
+        probed_by={each.id: each.node for each in live if not each.is_launched},
+        takes_seeds={fleet.backend.runtime, *(each.runtime for each in ready)} == {RuntimeKind.ENGINE},
+        # A fleet that has scaled to zero is not down: its first request waits for a replica.
         down=not ready and wanted > 0 and _is_down(fleet, live, decision),
     )
 
 
 def _is_down(fleet: Fleet, live: Sequence[Replica], decision: Decision) -> bool:
-    if fleet.urls:
+    if not fleet.backend.launched_here:
         if any(replica.state == ReplicaState.STARTING and not replica.reason for replica in live):
             return False
         recently = timezone.now() - OUTAGE_WAITED_OUT
         return decision.begins_at < recently and not fleet.replicas.filter(left_at__gt=recently).exists()
     # A launched replica is worth waiting for, unless the last one could not start and none is being tried.
-    latest = fleet.replicas.filter(digest=replica_spec_of(fleet).digest).order_by("ordered_at").last()
+    latest = fleet.replicas.filter(digest=fleet.replica_spec.digest).order_by("ordered_at").last()
     return not live and latest is not None and latest.failed and latest.ready_at is None

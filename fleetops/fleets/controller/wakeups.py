@@ -1,4 +1,4 @@
-"""Turning a nudge into a step of the control loop."""
+"""Wakes the controller, so that a change takes effect before its next periodic step."""
 
 import time
 from collections.abc import Callable
@@ -18,7 +18,7 @@ RECONNECT_S = 0.5
 
 def nudge_on_commit() -> None:
     def nudge() -> None:
-        # The next beat will do.
+        # The next periodic step picks the change up anyway.
         with suppress(RedisError):
             wakeups.nudge(connect(settings.REDIS_URL))
 

@@ -1,4 +1,4 @@
-"""Publishing how long a fleet's replicas take to start: when that is first known, and when it shifts."""
+"""Publishes how long a fleet's replicas take to start, when that is first known and when it shifts."""
 
 from collections.abc import Sequence
 from datetime import datetime, timedelta
@@ -7,7 +7,6 @@ from typing import Any
 
 from django.utils import timezone
 
-from fleetops.fleets.backends.replica_spec import replica_spec_of
 from fleetops.fleets.models import Fleet, Replica
 from fleetops.fleets.setups import configurations_of, setups_of
 from fleetops.record import log
@@ -15,37 +14,37 @@ from fleetops.record.figures import MAX_POINTS, Chart, Figure, Series, Source, a
 from fleetops.record.models import Kind
 from serving.protocol.messages import PHASES, ReplicaState, StartKind
 
-# A shift: the median of at least so many of the latest starts is off by this factor, and by this much.
+# A shift is when the median of at least this many recent starts is off by this factor and these seconds.
 SHIFT_STARTS, SHIFT_FACTOR, SHIFT_S = 5, 1.5, 0.25
 LATEST_STARTS = 9
-# So are this many failures, if they are a third of the starts.
+# This many failures are published too, if they are a third of the starts.
 SHIFT_FAILURES = 3
-QUIET_FOR = timedelta(minutes=10)
+MIN_INTERVAL = timedelta(minutes=10)
 KINDS = {StartKind.FRESH: "Each was a new process.", StartKind.FORKED: "Each was forked from a standby."}
 
 
 def publish_cold_starts(fleet: Fleet, live: Sequence[Replica]) -> None:
-    """Starts that were ordered together are published together."""
-    news = fleet.replicas.filter(unpublished=True)
-    if fleet.previous or any(replica.state == ReplicaState.STARTING for replica in live):
+    """Waits until no replica is starting, so that starts that began together are published together."""
+    unpublished = fleet.replicas.filter(unpublished=True)
+    if fleet.rollback_to or any(replica.state == ReplicaState.STARTING for replica in live):
         return
     with log.appending():
         fleet.refresh_from_db()
-        setup, known = replica_spec_of(fleet).setup, fleet.published_starts
-        # A fleet's page shows the starts of each setup that the record has, also of one that it returns to.
+        setup, known = fleet.replica_spec.setup, fleet.published_starts
+        # A fleet that returns to an earlier setup publishes its starts afresh, since its page groups them so.
         setups = setups_of({each.seq: each.content for each in configurations_of(fleet)})
         since_entry = setups[fleet.configuration_id]
         if known.get("setup") != setup or known.get("since_entry", since_entry) != since_entry:
             known = {"setup": setup}
         known["since_entry"] = since_entry
         for kind in StartKind:
-            if summary := _publish_if_news(fleet, setup, kind, known):
+            if summary := _publish_if_changed(fleet, setup, kind, known):
                 known[kind] = summary
         Fleet.objects.filter(id=fleet.id).update(published_starts=known)
-        news.update(unpublished=False)
+        unpublished.update(unpublished=False)
 
 
-def _publish_if_news(
+def _publish_if_changed(
     fleet: Fleet, setup: str, kind: StartKind, known: dict[str, Any]
 ) -> dict[str, Any] | None:
     since = datetime.fromisoformat(known[kind]["at"]) if kind in known else fleet.created_at
@@ -57,7 +56,7 @@ def _publish_if_news(
     if kind in known:
         starts = starts[-LATEST_STARTS:]
         failures = failures.filter(ordered_at__gte=starts[0].ordered_at) if len(starts) > 1 else failures
-    # A failure has no kind, and is counted once.
+    # A failed start is neither fresh nor forked, so only the first entry after it counts it.
     counted_until = max((each["at"] for name, each in known.items() if name in KINDS), default=None)
     failed = (failures.filter(ordered_at__gte=counted_until) if counted_until else failures).count()
     seconds = [round(each.cold_start_s or 0, 2) for each in starts]
@@ -65,7 +64,7 @@ def _publish_if_news(
     if kind in known:
         before = known[kind]["median_s"]
         failing = failed >= max(SHIFT_FAILURES, len(seconds) / 2)
-        if not (has_shifted(before, seconds) or failing) or timezone.now() - since < QUIET_FOR:
+        if not (has_shifted(before, seconds) or failing) or timezone.now() - since < MIN_INTERVAL:
             return None
         text += f" The median was {before:g} s when it was last published."
     figures = [

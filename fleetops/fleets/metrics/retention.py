@@ -32,7 +32,7 @@ def samples_begin(fleet: Fleet) -> float:
 
 def expire() -> None:
     now = timezone.now()
-    for fleet in Fleet.objects.filter(observed=False):
+    for fleet in Fleet.objects.metered():
         # A short cycle, or a slip in setting it, deletes nothing early.
         expired = now - max(KEPT_FOR, CYCLES_KEPT * timedelta(seconds=fleet.cycle_s))
         _expire_measurements(fleet, now, expired)

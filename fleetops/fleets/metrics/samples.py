@@ -60,7 +60,7 @@ def take_samples(redis: Redis) -> None:
         readings, offsets = _skip_the_stored(list(_decoded(waiting)), now)
         # Requests still end after their fleet is removed.
         named = {fleet_id for reading in readings for fleet_id in reading.fleets}
-        for fleet in Fleet.objects.filter(Q(removed_at=None, observed=False) | Q(id__in=named)):
+        for fleet in Fleet.objects.filter(removed_at=None).metered() | Fleet.objects.filter(id__in=named):
             _store_samples(fleet, readings, now)
             arrivals.store(fleet, readings)
         _store_unrouted(readings, now)

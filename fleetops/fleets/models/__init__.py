@@ -1,16 +1,5 @@
 from fleetops.fleets.models.decision import Decision
-from fleetops.fleets.models.fleet import (
-    DAY_S,
-    DEFAULT_RULES,
-    DEFAULT_SLOTS,
-    ENCODING_SLOTS,
-    NAME_PATTERN,
-    UPDATED_FIELDS,
-    Alert,
-    Fleet,
-    Roll,
-    new_fleet_id,
-)
+from fleetops.fleets.models.fleet import NAME_PATTERN, ROLLED_BACK, Alert, Fleet, new_fleet_id
 from fleetops.fleets.models.metrics import ReadingOffset, Rollup, Sample, Traffic, UnroutedRollup
 from fleetops.fleets.models.replicas import (
     LOCAL_NODE,
@@ -22,15 +11,16 @@ from fleetops.fleets.models.replicas import (
     Scaling,
     new_replica_id,
 )
+from fleetops.fleets.models.settings import DAY_S, DEFAULT_RULES, DEFAULT_SLOTS, SETTINGS, Roll
 
 __all__ = [
     "DAY_S",
     "DEFAULT_RULES",
     "DEFAULT_SLOTS",
-    "ENCODING_SLOTS",
     "LOCAL_NODE",
     "NAME_PATTERN",
-    "UPDATED_FIELDS",
+    "ROLLED_BACK",
+    "SETTINGS",
     "Alert",
     "Decision",
     "Ejection",

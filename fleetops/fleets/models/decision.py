@@ -9,7 +9,8 @@ from django.db import models
 from django.db.models import Max, OuterRef, Q, Subquery
 from django.utils import timezone
 
-from fleetops.fleets.models.fleet import DEFAULT_RULES, Fleet
+from fleetops.fleets.models.fleet import Fleet
+from fleetops.fleets.models.settings import DEFAULT_RULES
 from fleetops.fleets.timeline import FOREVER, DecisionStatus, Timeline
 from fleetops.record.models import Entry
 

@@ -1,48 +1,43 @@
-"""A fleet and its configuration."""
+"""A fleet: its backend, its settings and its alerts."""
 
 import copy
 import re
 import secrets
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import datetime
 from enum import StrEnum
 from typing import TYPE_CHECKING, Any
 
+import msgspec
 from django.conf import settings
 from django.db import models
 from django.utils import timezone
 
 from fleetops.access.models import User
 from fleetops.access.permissions import FleetScope
+from fleetops.fleets.backends.base import Backend
+from fleetops.fleets.backends.observed import Observed
+from fleetops.fleets.backends.registry import BACKENDS
+from fleetops.fleets.models.settings import SETTINGS, SettingFields
 from fleetops.fleets.timeline import Timeline
 from fleetops.record import log
 from fleetops.record.figures import Level
 from fleetops.record.models import Entry, Kind
 from fleetops.record.visibility import Reader
-from serving.protocol.messages import START_TIMEOUT_S, Task
-from serving.protocol.routing_table import RoutingConfig, RoutingPolicy
+from serving.policy.placement import ResourceRequest
+from serving.protocol.messages import ReplicaSpec, RuntimeKind, Task
 
 if TYPE_CHECKING:
     from fleetops.fleets.models.decision import Decision
+    from fleetops.fleets.models.replicas import Replica
 
-DEFAULT_SLOTS = 8
-# The built-in engine batches short work, which needs many requests in hand.
-ENCODING_SLOTS = 64
-DEFAULT_RULES = RoutingConfig()
-DAY_S = 86400
 NAME_PATTERN = "[A-Za-z0-9][A-Za-z0-9._:-]{0,63}"
-# What an update that fails is put back to.
-UPDATED_FIELDS = (
-    *("model", "revision", "model_stamp", "trust_remote_code", "weight_bytes", "slot_bytes"),
-    *("command", "urls", "upstream_keys", "upstream_model", "model_name"),
-    *("slots", "kv_cache_bytes", "memory_bytes", "gpus", "device"),
+# The fields that a rollback puts back.
+ROLLED_BACK = (
+    "backend_spec",
+    "upstream_keys",
+    *(name for name, each in SETTINGS.items() if each.rolled_back),
 )
-
-
-class Roll(StrEnum):
-    NEW_FIRST = "new-first"
-    # Only where no new replica fits beside the old.
-    OLD_FIRST = "old-first"
 
 
 class Alert(StrEnum):
@@ -60,9 +55,23 @@ def new_fleet_id() -> str:
     return secrets.token_hex(16)
 
 
+def no_backend_spec() -> dict[str, Any]:
+    """Until a fleet is given a backend, the site neither launches it nor routes to it."""
+    return {"kind": Observed.kind()}
+
+
 class FleetQuerySet(models.QuerySet["Fleet"]):
     def live(self) -> "FleetQuerySet":
         return self.filter(removed_at=None).order_by("name")
+
+    def routed(self) -> "FleetQuerySet":
+        return self._whose_backend(lambda backend: backend.routed_here)
+
+    def metered(self) -> "FleetQuerySet":
+        return self._whose_backend(lambda backend: backend.metered_here)
+
+    def _whose_backend(self, test: Callable[[type[Backend]], bool]) -> "FleetQuerySet":
+        return self.filter(backend_spec__kind__in=[kind for kind, each in BACKENDS.items() if test(each)])
 
     def within(self, held: FleetScope) -> "FleetQuerySet":
         return self if held.everywhere else self.filter(id__in=held.fleet_ids)
@@ -71,9 +80,9 @@ class FleetQuerySet(models.QuerySet["Fleet"]):
         return dict(self.values_list("id", "name"))
 
     def last_named(self, name: str) -> "Fleet | None":
-        """The live one, or else the one removed last."""
-        bearers = self.filter(name=name) if re.fullmatch(NAME_PATTERN, name) else self.none()
-        return bearers.order_by(models.F("removed_at").desc(nulls_first=True)).first()
+        """The live fleet of that name, or else the one that was removed last."""
+        named = self.filter(name=name) if re.fullmatch(NAME_PATTERN, name) else self.none()
+        return named.order_by(models.F("removed_at").desc(nulls_first=True)).first()
 
     def known_to(self, reader: Reader) -> "FleetQuerySet":
         """Even the name of a private fleet is for those who hold a grant on it."""
@@ -82,54 +91,22 @@ class FleetQuerySet(models.QuerySet["Fleet"]):
         return self.filter(~models.Q(level=Level.PRIVATE) | models.Q(id__in=reader.held.fleet_ids))
 
 
-class Fleet(models.Model):
-    """Has no size: that is whatever the decision in force says."""
+class Fleet(SettingFields):
+    """A fleet has no size of its own: that is whatever the decision in force says."""
 
     id = models.CharField(primary_key=True, max_length=32, default=new_fleet_id)
     name = models.CharField(max_length=64)
-    slots = models.PositiveIntegerField(default=DEFAULT_SLOTS)
-    # A fleet has a model for the built-in engine, a command, or the URLs of servers that run elsewhere.
-    model = models.TextField(blank=True)
-    revision = models.TextField(blank=True)
-    model_stamp = models.TextField(blank=True, help_text="Of a folder's files.")
-    weight_bytes = models.PositiveBigIntegerField(default=0)
-    slot_bytes = models.PositiveBigIntegerField(
-        default=0, help_text="The KV cache that is planned for a slot."
-    )
-    command = models.JSONField(default=list, blank=True, help_text="Its words. Never published.")
-    memory_bytes = models.PositiveBigIntegerField(default=0, help_text="For each replica; 0 if not stated.")
-    standby = models.BooleanField(default=True)
-    start_timeout_s = models.FloatField(default=START_TIMEOUT_S)
-    roll = models.CharField(max_length=16, default=Roll.NEW_FIRST.value)
-    previous = models.JSONField(
-        null=True, blank=True, help_text="Its fields before an update that is on trial."
-    )
-    updated_at = models.DateTimeField(default=timezone.now, help_text="When that trial began.")
+    task = models.CharField(max_length=16, default=Task.GENERATE.value)
+    # Read and written through `backend`. It can hold secrets.
+    backend_spec = models.JSONField(default=no_backend_spec)
+    # The keys that external servers demand, by URL, and by replica for those in use. Never shown.
+    upstream_keys = models.JSONField(default=dict, blank=True)
+    replica_keys = models.JSONField(default=dict, blank=True)
+    # The earlier values of ROLLED_BACK, until a rollout's first new replica has answered.
+    rollback_to = models.JSONField(null=True, blank=True)
+    rollout_began_at = models.DateTimeField(default=timezone.now)
     alerts = models.JSONField(default=dict, blank=True)
     published_starts = models.JSONField(default=dict, blank=True)
-    trust_remote_code = models.BooleanField(default=False)
-    kv_cache_bytes = models.PositiveBigIntegerField(default=0, help_text="0 leaves it to the engine.")
-    urls = models.JSONField(default=list, blank=True)
-    upstream_model = models.TextField(blank=True)
-    upstream_keys = models.JSONField(default=dict, blank=True, help_text="By URL. Never shown or published.")
-    replica_keys = models.JSONField(
-        default=dict, blank=True, help_text="By replica, the upstream key of each server in use."
-    )
-    task = models.CharField(max_length=16, default=Task.GENERATE.value)
-    model_name = models.TextField(blank=True, help_text="What servers that run elsewhere are said to serve.")
-    device = models.TextField(blank=True)
-    gpus = models.PositiveIntegerField(null=True, blank=True, help_text="For each replica; empty if unknown.")
-    contact = models.TextField(blank=True)
-    level = models.CharField(max_length=16, choices=Level, default=Level.LESSONS)
-    own_key_required = models.BooleanField(default=False)
-    policy = models.CharField(max_length=32, default=RoutingPolicy.LEAST_LOAD.value)
-    queue_limit = models.PositiveIntegerField(default=DEFAULT_RULES.queue_limit)
-    max_wait_s = models.FloatField(default=DEFAULT_RULES.max_wait_s)
-    stall_s = models.FloatField(default=DEFAULT_RULES.stall_s)
-    timeout_s = models.FloatField(default=DEFAULT_RULES.timeout_s)
-    cycle_s = models.FloatField(default=DAY_S)
-    time_zone = models.CharField(max_length=64, default="UTC", help_text="In which its cycles begin.")
-    observed = models.BooleanField(default=False, help_text="Something else runs it, and routes to it.")
     configuration = models.ForeignKey(Entry, models.PROTECT, related_name="+")
     created_at = models.DateTimeField(default=timezone.now)
     removed_at = models.DateTimeField(null=True, blank=True)
@@ -145,6 +122,34 @@ class Fleet(models.Model):
 
     def __str__(self) -> str:
         return self.name
+
+    @property
+    def backend(self) -> Backend:
+        return msgspec.convert(self.backend_spec, BACKENDS[self.backend_spec["kind"]])
+
+    @backend.setter
+    def backend(self, backend: Backend) -> None:
+        self.backend_spec = msgspec.json.decode(msgspec.json.encode(backend))
+
+    @property
+    def backend_summary(self) -> str:
+        """For admins. It leaves out a command, whose arguments can hold a token."""
+        backend = self.backend
+        return " ".join(
+            [f"{backend.kind()}:", backend.model_label(self), backend.revision, *backend.server_urls]
+        )
+
+    @property
+    def replica_spec(self) -> ReplicaSpec:
+        return self.backend.replica_spec(self)
+
+    @property
+    def resource_request(self) -> ResourceRequest:
+        return self.backend.resource_request(self)
+
+    @property
+    def uses_standby(self) -> bool:
+        return self.standby and self.backend.runtime == RuntimeKind.ENGINE
 
     @property
     def reference(self) -> dict[str, str]:
@@ -174,16 +179,34 @@ class Fleet(models.Model):
         return self.timeline().in_force
 
     def latest_decision(self) -> "Decision":
-        """The one that the next replaces on the record, though its time may be over or yet to come."""
+        """The decision that was logged last, which need not be the one in force."""
         return self.decisions.latest("entry_id")
 
+    def assign(self, values: Mapping[str, Any]) -> None:
+        """Sets fields by name, and raises an error for a name that is no field."""
+        for name, value in values.items():
+            setattr(self, self._meta.get_field(name).name, value)
+
+    def add_replica(self, **fields: Any) -> "Replica":
+        """Creates a replica with the fleet's current spec."""
+        spec = self.replica_spec
+        return self.replicas.create(
+            runtime=spec.runtime.value,
+            spec=spec.model_dump(mode="json"),
+            digest=spec.digest,
+            setup=spec.setup,
+            slots=self.slots,
+            **fields,
+        )
+
     def as_before(self) -> "Fleet":
+        """A copy with the configuration that is known to work: the earlier one, early in a rollout."""
         before = copy.copy(self)
-        vars(before).update(self.previous or {}, previous=None)
+        before.assign({**(self.rollback_to or {}), "rollback_to": None})
         return before
 
     def alert(self, kind: Alert, text: str) -> None:
-        """An empty text ends it."""
+        """Raises an alert, or with an empty text clears it."""
         if self.alerts.get(kind, "") != text:
             with log.appending():
                 self.refresh_from_db(fields=["alerts"])

@@ -1,13 +1,14 @@
-"""What runs, and what has happened to it."""
+"""Nodes, replicas, and the events in their lives."""
 
 import secrets
 
 from django.db import models, transaction
 from django.utils import timezone
 
-from fleetops.fleets.models.fleet import DEFAULT_SLOTS, Fleet
+from fleetops.fleets.models.fleet import Fleet
+from fleetops.fleets.models.settings import DEFAULT_SLOTS
 from serving.policy.placement import Placement
-from serving.protocol.messages import ReplicaState
+from serving.protocol.messages import ReplicaState, RuntimeKind
 
 # The node that `up` runs.
 LOCAL_NODE = "local"
@@ -39,12 +40,12 @@ class Scaling(models.Model):
 
 
 class Node(models.Model):
-    """What must outlast Redis. The rest is in its report."""
+    """The facts about a node that must survive a restart of Redis. The rest are in its `NodeReport`."""
 
     name = models.CharField(primary_key=True, max_length=255)
     drained = models.BooleanField(default=False)
     silent_since = models.DateTimeField(null=True, blank=True)
-    # Its replicas missed one probe, and then a second.
+    # While it is silent, its replicas have missed one probe (`doubted`), or two in a row (`lost`).
     doubted = models.BooleanField(default=False)
     lost = models.BooleanField(default=False)
 
@@ -57,16 +58,16 @@ class ReplicaQuerySet(models.QuerySet["Replica"]):
         return self.filter(stopped_at=None).order_by("ordered_at", "id")
 
     def launched(self) -> "ReplicaQuerySet":
-        """By a node, unlike a listed server."""
-        return self.exclude(key="")
+        """Those that a node starts and stops, unlike external servers."""
+        return self.exclude(runtime=RuntimeKind.EXTERNAL)
 
     def started(self) -> "ReplicaQuerySet":
-        """Those whose cold start was measured, the latest first."""
+        """Those whose cold start was measured, latest first."""
         return self.exclude(cold_start_s=None).order_by("-ordered_at")
 
     def brief(self) -> "ReplicaQuerySet":
         """Without the large fields, for pages that read every replica."""
-        return self.defer("recipe", "phases", "log")
+        return self.defer("spec", "phases", "log")
 
 
 class Replica(models.Model):
@@ -80,15 +81,13 @@ class Replica(models.Model):
     )
     reason = models.TextField(blank=True)
     slots = models.PositiveIntegerField(default=DEFAULT_SLOTS)
-    recipe = models.JSONField(
-        default=dict, help_text="Its model and revision, or its command, and their settings."
-    )
-    # The recipe's.
+    runtime = models.CharField(max_length=16, default=RuntimeKind.ENGINE.value)
+    # Its `ReplicaSpec`, and that spec's two digests.
+    spec = models.JSONField(default=dict)
     digest = models.CharField(max_length=16, blank=True)
     setup = models.CharField(max_length=16, blank=True)
-    key = models.TextField(
-        blank=True, help_text="What it demands of the routers. Only a launched one has it."
-    )
+    # The key that a launched replica demands of the routers.
+    key = models.TextField(blank=True)
     gpu_ids = models.JSONField(default=list, blank=True)
     granted_bytes = models.PositiveBigIntegerField(null=True, blank=True)
     url = models.TextField(blank=True)
@@ -99,13 +98,13 @@ class Replica(models.Model):
     cold_start_s = models.FloatField(null=True, blank=True)
     start_kind = models.CharField(max_length=16, blank=True)
     phases = models.JSONField(default=dict, blank=True)
-    # Its start has ended, and has yet to be weighed for the thread.
+    # Its start has ended, and has not yet been considered for a cold-start entry.
     unpublished = models.BooleanField(default=False)
     log = models.TextField(blank=True, help_text="The last lines, if it failed to start.")
     # True if it stopped without having been told to.
     failed = models.BooleanField(default=False)
     ordered_at = models.DateTimeField(default=timezone.now)
-    # Its latest spell in rotation.
+    # When it last entered the rotation, and when it then left it.
     ready_at = models.DateTimeField(null=True, blank=True)
     left_at = models.DateTimeField(null=True, blank=True)
     stopped_at = models.DateTimeField(null=True, blank=True, db_index=True)
@@ -122,9 +121,9 @@ class Replica(models.Model):
         return self.id
 
     @property
-    def is_listed(self) -> bool:
-        """Its server runs elsewhere, and its node only probes it."""
-        return bool(self.url) and not self.key
+    def is_launched(self) -> bool:
+        """False for an external server, whose node only checks its health."""
+        return self.runtime != RuntimeKind.EXTERNAL
 
     @property
     def place(self) -> Placement:
@@ -157,14 +156,14 @@ class Replica(models.Model):
 
 
 class ReplicaEvent(models.Model):
-    """A replica's going out of service for good, or an operator's asking for its restart."""
+    """A replica left service for good, or an operator asked for its restart."""
 
     class Kind(models.TextChoices):
         # It was killed, crashed or could not start.
         FAILURE = "failure"
         DRAIN = "drain"
         RESTART = "restart"
-        # With no drain: its site was shut down, or its node was lost.
+        # A stop without a drain: the site was shut down, or the node was lost.
         STOP = "stop"
 
     fleet = models.ForeignKey(Fleet, models.PROTECT, related_name="replica_events", db_index=False)
@@ -200,7 +199,7 @@ class Ejection(models.Model):
 
 
 class Intervention(models.Model):
-    """What an operator wants done with a replica. Apart from it, since the control loop saves that whole."""
+    """An operator's request for a replica. Kept apart, since the controller saves whole replicas."""
 
     class Action(models.TextChoices):
         DRAIN = "drain"

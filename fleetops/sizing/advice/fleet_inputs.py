@@ -10,7 +10,6 @@ import numpy as np
 from django.utils import timezone
 
 from fleetops.errors import Refusal
-from fleetops.fleets.backends.replica_spec import replica_spec_of
 from fleetops.fleets.controller.autoscaler import LISTED_START_S, STARTS_LEARNED
 from fleetops.fleets.models import Fleet
 from fleetops.record.models import Body, Entry, Kind, Relation
@@ -38,9 +37,9 @@ def inputs_for(fleet: Fleet, question: AdviceOptions, now: datetime) -> AdviceIn
             trace = replace(trace, requests=replace(trace.requests, service_s=service_s))
         elif (trace.requests.service_s[earlier] > 0).any():
             assumed.append("Requests take as long as they did before the configuration changed.")
-    if not fleet.observed and fleet.policy != RoutingPolicy.LEAST_LOAD:
+    if fleet.backend.routed_here and fleet.policy != RoutingPolicy.LEAST_LOAD:
         assumed.append(f"Requests go to the least loaded replica, though the fleet routes by {fleet.policy}.")
-    if fleet.observed:
+    if not fleet.backend.routed_here:
         assumed.append("Requests wait in one queue, and autoscaling follows fleetops' own rule.")
     decision = fleet.decision_in_force()
     known = FleetFacts(
@@ -52,10 +51,10 @@ def inputs_for(fleet: Fleet, question: AdviceOptions, now: datetime) -> AdviceIn
         queue_target_s=decision.queue_target_s,
         cold_starts_s=_cold_starts(fleet),
         profile=replica_model_in(profile.pace) if (profile := _profile_of(fleet)) else None,
-        queue_limit=None if fleet.observed else fleet.queue_limit,
-        max_wait_s=None if fleet.observed else fleet.max_wait_s,
-        most_replicas=len(fleet.urls) or None,
-        observed=fleet.observed,
+        queue_limit=fleet.queue_limit if fleet.backend.routed_here else None,
+        max_wait_s=fleet.max_wait_s if fleet.backend.routed_here else None,
+        most_replicas=fleet.backend.max_replicas,
+        observed=not fleet.backend.routed_here,
         evidence=_evidence(fleet, trace, refit),
         assumptions=assumed,
     )
@@ -66,7 +65,7 @@ def _latest_traffic(fleet: Fleet, cycles: int, now: datetime) -> Trace:
     """Up to now, unless what was imported of an earlier time tells more."""
     cycle, imported = timedelta(seconds=fleet.cycle_s), store.extent(fleet)
     ends = [min(now, each).replace(microsecond=0) for each in (imported or ())[1:]]
-    if not fleet.observed:
+    if fleet.backend.routed_here:
         ends.insert(0, (known_until(fleet, now) or now).replace(microsecond=0))
         if latest := fleet.traffic.order_by("started_at").last():
             ends.insert(1, min(ends[0], latest.started_at + timedelta(minutes=10)))
@@ -79,7 +78,11 @@ def _latest_traffic(fleet: Fleet, cycles: int, now: datetime) -> Trace:
         if until > earliest
     ]
     if not (traces := [each for each in traces if each.total]):
-        remedy = "Import some" if fleet.observed else "Send it requests, `replay` a trace, or `import` one"
+        remedy = (
+            ("Send it requests, `replay` a trace, or `import` one")
+            if fleet.backend.routed_here
+            else "Import some"
+        )
         raise Refusal(f"{fleet} has had no traffic in its last {cycles} cycles. {remedy}, and ask again.")
     return max(traces, key=lambda each: min(each.known_s, fleet.cycle_s))
 
@@ -98,11 +101,11 @@ def _profile_of(fleet: Fleet) -> Profile | None:
 
 
 def _cold_starts(fleet: Fleet) -> list[float]:
-    if fleet.observed:
+    if not fleet.backend.routed_here:
         return []
-    if fleet.urls:
+    if fleet.backend.server_urls:
         return [LISTED_START_S]
-    alike = fleet.replicas.started().filter(setup=replica_spec_of(fleet).setup)
+    alike = fleet.replicas.started().filter(setup=fleet.replica_spec.setup)
     # Replicas that are added come as the latest did: from a standby, or fresh.
     latest = alike.first()
     rows = alike.filter(start_kind=latest.start_kind if latest else "")
@@ -123,5 +126,5 @@ def _cold_start_entries(fleet: Fleet, refit: Entry | None) -> Iterator[int]:
     standing = rows.exclude(backlinks__relation=Relation.SUPERSEDES).select_related("entry")
     for row in standing.order_by("-entry_id")[:STARTS_LEARNED]:
         # Only imported and polled starts have a window.
-        if (body := row.entry.content).get("figures") and ("window" in body) == fleet.observed:
+        if (body := row.entry.content).get("figures") and ("window" in body) != fleet.backend.routed_here:
             yield row.entry_id

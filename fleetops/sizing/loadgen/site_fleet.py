@@ -15,7 +15,6 @@ from fleetops.access.keys import create_key, revoke_key
 from fleetops.access.models import Scope, User
 from fleetops.access.permissions import require
 from fleetops.errors import Refusal
-from fleetops.fleets.backends.replica_spec import replica_spec_of
 from fleetops.fleets.metrics import arrivals
 from fleetops.fleets.models import Fleet, Replica
 from fleetops.invocation import command_line
@@ -33,12 +32,12 @@ LEAST_TYPICAL_REQUESTS = 20
 
 
 def idlest_replica(fleet: Fleet) -> Replica:
-    if fleet.observed:
+    if not fleet.backend.routed_here:
         raise Refusal(
             f"{fleet} is observed, and has no replica here. Give one's address: profile URL --fleet {fleet}"
         )
     # One from before an update would not measure the configuration that the profile is kept for.
-    digest = replica_spec_of(fleet).digest
+    digest = fleet.replica_spec.digest
     ready = [
         each for each in fleet.replicas.live() if each.state == ReplicaState.READY and each.digest == digest
     ]
@@ -92,7 +91,7 @@ def store(fleet: Fleet, pace: ReplicaModel) -> None:
 
 def check_routed(actor: User, fleet: Fleet) -> None:
     require(actor, Scope.INFER, fleet.id)
-    if fleet.observed:
+    if not fleet.backend.routed_here:
         raise Refusal(f"{fleet} is observed, so this site routes nothing to it. `import` gives it traffic.")
 
 

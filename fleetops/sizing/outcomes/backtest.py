@@ -57,7 +57,7 @@ def backtest(fleet: Fleet, decision: Decision, predicted: OutcomeFigures, activi
     edges_s = np.arange(len(course.sums) + 1) * course.bin_s
     replica_s, seconds = (
         np.diff(np.interp(activity.edges_s, edges_s, np.concatenate([[0], np.cumsum(course[column])])))
-        for column in (Column.READY_S if fleet.observed else Column.REPLICA_S, Column.SECONDS)
+        for column in (Column.REPLICA_S if fleet.backend.routed_here else Column.READY_S, Column.SECONDS)
     )
     work_percent, outgrown = round(100 * workload.mean_work / work_before), False
     if before is not None and work_percent > USUAL_WORK:
@@ -73,4 +73,6 @@ def backtest(fleet: Fleet, decision: Decision, predicted: OutcomeFigures, activi
 
 
 def _figures(fleet: Fleet, course: SimulationResult) -> OutcomeFigures:
-    return OutcomeFigures(mean_replicas(course, observed=fleet.observed), within_percent(course.within))
+    return OutcomeFigures(
+        mean_replicas(course, observed=not fleet.backend.routed_here), within_percent(course.within)
+    )

@@ -45,7 +45,7 @@ def source_of(fleet: Fleet) -> Prometheus | None:
 
 def planned(fleet: Fleet, wishes: PrometheusSettings) -> Prometheus:
     """Checks what it can without the server, and saves nothing. The fleet need not be saved either."""
-    if not fleet.observed:
+    if fleet.backend.metered_here:
         raise Refusal(
             "Prometheus is polled only for an --observed fleet. One that runs here is measured here."
         )

@@ -72,13 +72,17 @@ def await_backfill(fleet: Fleet, say: Callable[[str], object]) -> None:
 
 def forget_unused() -> None:
     """With their credentials."""
-    for unused in Prometheus.objects.filter(Q(fleet__observed=False) | Q(fleet__removed_at__isnull=False)):
+    for unused in Prometheus.objects.filter(
+        Q(fleet__in=Fleet.objects.metered()) | Q(fleet__removed_at__isnull=False)
+    ):
         unused.delete()
 
 
 def _poll(source: Prometheus) -> None:
     # `fleet set` moves due_at, so what was read with the settings before it is dropped.
-    unchanged = Prometheus.objects.filter(pk=source.pk, due_at=source.due_at, fleet__observed=True)
+    unchanged = Prometheus.objects.filter(pk=source.pk, due_at=source.due_at).exclude(
+        fleet__in=Fleet.objects.metered()
+    )
     try:
         with visit(source.url, source.headers) as server:
             piece = next_interval(server, source, timezone.now().timestamp())

@@ -20,7 +20,7 @@ from fleetops.sizing.shapes.rows import in_retired_unit, note_published
 from fleetops.sizing.traffic import changes
 
 # A cycle's traffic must have stayed the same for this long, so that a run of imports makes one entry.
-QUIET_FOR = timedelta(seconds=15)
+MIN_INTERVAL = timedelta(seconds=15)
 # After so many corrections of one cycle, each waits four times as long as the last, up to a day.
 PROMPT_CORRECTIONS, FIRST_WAIT, LONGEST_WAIT = 3, timedelta(minutes=10), timedelta(days=1)
 REASONS = {
@@ -77,7 +77,7 @@ class _ShapePublisher:
                     self._withdraw(shapes)
 
     def _is_due(self, shape: Shape) -> bool:
-        if shape.changed_at and self._now < shape.changed_at + QUIET_FOR:
+        if shape.changed_at and self._now < shape.changed_at + MIN_INTERVAL:
             return False
         if shape.withdrawn:
             return self._planner.has_all_of(shape)

@@ -73,7 +73,7 @@ def _coarser(trace: Trace) -> Trace:
 
 def known_until(fleet: Fleet, now: datetime) -> datetime | None:
     """The time up to which no more of its traffic is on the way. None if there is none yet."""
-    if not fleet.observed:
+    if fleet.backend.metered_here:
         return now - SETTLED_AFTER
     if polled := Prometheus.objects.filter(fleet=fleet).first():
         return polled.polled_until

@@ -145,8 +145,9 @@ def draft(request: HttpRequest, actor: Actor, name: str) -> Document:
     if not all(Reader.of(actor).show(each.entry.body).fleet_name for each in told_of):
         raise Denied("Drafting needs an API key, because a current or upcoming decision is withheld.")
     # How many servers it lists is not public. Logging checks the size against them.
-    fleet.urls = []
-    drafted = decisions.draft_decision(author, fleet, asked.request(), asked.replacing)
+    drafted = decisions.draft_decision(
+        author, fleet, asked.request(), asked.replacing, check_max_replicas=False
+    )
     return {"body": drafted.content.decode()}
 
 

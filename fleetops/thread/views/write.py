@@ -54,7 +54,7 @@ def decide(request: HttpRequest, name: str) -> HttpResponse:
     context = {
         "heading": "Log a decision",
         "fleet": fleet,
-        "publish": "Publish" + " and resize" * (not fleet.observed),
+        "publish": "Publish" + " and resize" * (fleet.backend.routed_here),
     }
     context |= {"standing": current_decisions(Reader.of(actor), name), "deciding": [fleet.id]}
     panel = advice_panel.AdvicePanel(request, fleet)

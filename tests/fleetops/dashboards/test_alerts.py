@@ -8,7 +8,6 @@ from django.utils import timezone
 from fleetops.dashboards import remediation
 from fleetops.dashboards.alerts import alerts_in
 from fleetops.dashboards.snapshot import SiteSnapshot
-from fleetops.fleets.backends.replica_spec import replica_spec_of
 from fleetops.fleets.decisions import decide
 from fleetops.fleets.lifecycle import add_fleet
 from fleetops.fleets.metrics.rollups import roll_up
@@ -39,7 +38,7 @@ def crashing(admin, alive):
     fleet = add_fleet(admin, "chat", Proposal(1, "Why"), command="serve {port}")
     for _ in range(6):
         failed = {"state": "stopped", "failed": True, "stopped_at": timezone.now()}
-        fleet.replicas.create(key="k", digest=replica_spec_of(fleet).digest, **failed)
+        fleet.replicas.create(key="k", digest=fleet.replica_spec.digest, **failed)
     fleet.alert(Alert.CANNOT_START, "Its replicas cannot start.")
     return fleet
 
@@ -67,7 +66,7 @@ def test_another_attempt_is_promised_only_while_one_is_due(crashing, redis):
 
 def test_a_server_that_runs_elsewhere_is_not_said_to_be_starting(fleet, alive):
     alive()
-    fleet.replicas.create(url=fleet.urls[0], reason="Connection refused.")
+    fleet.add_replica(url=fleet.backend.server_urls[0], reason="Connection refused.")
     assert said(fleet).startswith(
         "Urgent: No replica is ready. It waits for 1 of its servers to pass a health check. This"
     )

@@ -7,7 +7,6 @@ import msgspec
 import pytest
 from django.utils import timezone
 
-from fleetops.fleets.backends.replica_spec import replica_spec_of
 from fleetops.fleets.backends.source import FleetSource
 from fleetops.fleets.configuration import FleetSettings, configure
 from fleetops.fleets.controller.autoscaler import ASSUMED_START_S, Autoscaler
@@ -31,9 +30,7 @@ def fleet(admin):
 
 
 def start(fleet, seconds):
-    recipe = replica_spec_of(fleet)
-    kind = {"recipe": recipe.model_dump(mode="json"), "digest": recipe.digest, "setup": recipe.setup}
-    replica = fleet.replicas.create(key="k", cold_start_s=seconds, **kind)
+    replica = fleet.add_replica(key="k", cold_start_s=seconds)
     replica.move_to(ReplicaState.READY)
     return replica
 
@@ -43,7 +40,7 @@ def change_model(admin, fleet):
 
 
 def end_trial(fleet):
-    Fleet.objects.update(previous=None)
+    Fleet.objects.update(rollback_to=None)
     fleet.refresh_from_db()
 
 

@@ -60,8 +60,8 @@ def test_a_removal_that_is_logged_as_a_decision_cleans_up_too(admin, fleet, make
 
 def test_a_commands_arguments_are_deleted_once_its_replicas_have_stopped(admin):
     fleet = add_fleet(admin, "chat", Proposal(1, "Why"), command="env TOKEN=secret serve {port}")
-    Fleet.objects.update(previous={"command": fleet.command})
-    fleet.replicas.create(key="k", recipe={"command": fleet.command})
+    Fleet.objects.update(rollback_to={"backend_spec": fleet.backend_spec})
+    fleet.add_replica(key="k")
     remove_fleet(admin, fleet, "Done.")
     record_shutdown()
     assert "secret" not in str([*Fleet.objects.values(), *Replica.objects.values()])
@@ -70,7 +70,7 @@ def test_a_commands_arguments_are_deleted_once_its_replicas_have_stopped(admin):
 def test_a_fleet_that_was_removed_without_cleaning_up_is_cleaned_up_once(admin, fleet, make_fleet, make_user):
     make_user("maria", Scope.INFER, fleet)
     make_user("noor", Scope.INFER, other := make_fleet("other"))
-    Fleet.objects.update(upstream_keys={fleet.urls[0]: "secret"})
+    Fleet.objects.update(upstream_keys={fleet.backend.server_urls[0]: "secret"})
     Fleet.objects.filter(id=fleet.id).update(removed_at=timezone.now())
     removal.clean_up_all()
     removal.clean_up_all()

@@ -7,7 +7,6 @@ import pytest
 from django.utils import timezone
 
 from fleetops.errors import Refusal
-from fleetops.fleets.backends.replica_spec import replica_spec_of
 from fleetops.fleets.controller.autoscaler import Autoscaler
 from fleetops.thread.export.writer import export
 from tests.support.commands import run
@@ -75,7 +74,7 @@ def test_a_scheduled_decision_is_replaced_by_another_for_the_same_time(fleet, at
 
 def test_replicas_are_ordered_a_cold_start_ahead_and_go_when_the_time_is_over(launched, at, redis):
     fleet = launched(1)
-    fleet.replicas.create(setup=replica_spec_of(fleet).setup, cold_start_s=300, state="stopped")
+    fleet.replicas.create(setup=fleet.replica_spec.setup, cold_start_s=300, state="stopped")
     run("decide chat --fixed 3 --from 1h --until 30m --why Launch")
     counts = [
         at(minutes) or Autoscaler(redis, [fleet.id]).size(fleet, []).count for minutes in (40, 54, 61, 91)

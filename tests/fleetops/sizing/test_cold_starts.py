@@ -188,5 +188,5 @@ def test_polled_starts_are_published_once_they_have_settled_and_then_when_they_s
     _, shifted = poll(300, 300, *quiet)
     assert (figures(shifted)[0], "was 95 s" in shifted.content["text"]) == (300, True)
     assert "Polled from Prometheus" in shown()
-    monkeypatch.setattr(cold_starts, "_Publisher", None)
+    monkeypatch.setattr(cold_starts, "_ColdStartPublisher", None)
     assert len(poll(*quiet)) == 2, "a poll with no start compares nothing"

@@ -8,7 +8,6 @@ from django.test import Client
 
 from fleetops.access.keys import create_key
 from fleetops.access.models import Scope
-from fleetops.fleets.backends.replica_spec import replica_spec_of
 from fleetops.fleets.configuration import FleetSettings, configure
 from fleetops.fleets.decisions import decide
 from fleetops.fleets.entries.cold_starts import publish_cold_starts
@@ -44,7 +43,7 @@ def markers(admin, make_user, make_fleet, register_key, settings, tmp_path):
         state="ready",
         cold_start_s=2,
         start_kind="fresh",
-        setup=replica_spec_of(public).setup,
+        setup=public.replica_spec.setup,
         unpublished=True,
         log="MARKER-log",
     )

@@ -1,6 +1,6 @@
-import shlex
+"""`fleet`: adds, changes, lists and removes fleets."""
+
 from argparse import ArgumentParser, RawDescriptionHelpFormatter
-from dataclasses import asdict
 from typing import Any
 
 from fleetops.access.models import Scope, User
@@ -12,7 +12,6 @@ from fleetops.fleets.configuration import configure
 from fleetops.fleets.entries.redaction import withheld
 from fleetops.fleets.lifecycle import add_fleet, fleet_named, remove_fleet
 from fleetops.fleets.models import Fleet
-from fleetops.fleets.settings import FleetSettings
 from fleetops.invocation import command_line
 from fleetops.record.figures import Level
 from fleetops.sizing.prometheus.polling import forget_unused
@@ -42,17 +41,17 @@ class Command(base.SiteCommand):
         actions = parser.add_subparsers(dest="action", required=True)
         add = base.add_action(actions, "add", "add a fleet, with its first decision")
         add.add_argument("name", metavar="NAME", help="what clients send as `model`")
-        fleet_settings.add_source(add, new=True)
+        fleet_settings.add_backend(add, new=True)
         add.add_argument(
             "--task", choices=list(map(str, Task)), default=Task.GENERATE, help="what the model does"
         )
-        fleet_settings.add_choices(add)
+        fleet_settings.add_settings(add)
         prometheus.add_prometheus(add, new=True)
         decisions.add_decision(add, required=False)
         change = base.add_action(actions, "set", "change a fleet, and log its new configuration")
         change.add_argument("name", metavar="NAME")
-        fleet_settings.add_source(change, new=False)
-        fleet_settings.add_choices(change)
+        fleet_settings.add_backend(change, new=False)
+        fleet_settings.add_settings(change)
         prometheus.add_prometheus(change, new=False)
         change.add_argument("--why", metavar="TEXT", default="", help="the reason, published")
         base.add_json(base.add_action(actions, "list", "list the fleets"))
@@ -77,31 +76,31 @@ class Command(base.SiteCommand):
             else options["why"]
         )
         require(actor, ADMINISTER)
-        choices, source = fleet_settings.choices_in(options), fleet_settings.source_in(options)
-        planned = Fleet(name=options["name"], observed=bool(source.observed))
-        if planned.observed:
-            choices.apply_to(planned)
+        settings, source = fleet_settings.settings_in(options), fleet_settings.backend_in(options)
+        planned = Fleet(name=options["name"], task=options["task"])
+        source.apply_to(planned)
+        settings.apply_to(planned)
         connection = prometheus.connection_in(options, planned)
-        running = connection.replicas if connection else len(options["urls"])
+        running = connection.replicas if connection else planned.backend.max_replicas
         fleet = add_fleet(
             actor,
             options["name"],
             decisions.proposal_in(options | {"why": why}, running or 1),
             upstream_keys=options["upstream_keys"] or (),
             task=Task(options["task"]),
-            choices=choices,
+            choices=settings,
             sign=common.sign_in(options),
-            **asdict(source),
+            **source.given,
         )
         self.stdout.write(decisions.describe(fleet, fleet.decision_in_force().entry))
-        if fleet.observed and choices.slots is None:
+        if not fleet.backend.routed_here and "slots" not in settings.given:
             self.stdout.write(
-                f"A replica is taken to serve {fleet.slots} requests at once. Advice rests on that, so say: "
-                + command_line("fleet", "set", fleet.name, "--slots", "N")
+                f"A replica is taken to serve {fleet.slots} requests at once. Advice depends on "
+                "that number, so set it: " + command_line("fleet", "set", fleet.name, "--slots", "N")
             )
         if connection:
             self.stdout.write(connection.save(fleet))
-        elif fleet.observed:
+        elif not fleet.backend.routed_here:
             self.stdout.write(f"To give it traffic: {command_line('import', fleet.name, 'FILE')}")
         else:
             self.stdout.write(f"To see its replicas start: {command_line('status', '--as', actor.username)}")
@@ -109,41 +108,40 @@ class Command(base.SiteCommand):
     def _set(self, actor: User, options: dict[str, Any]) -> None:
         require(actor, ADMINISTER)
         fleet = fleet_named(options["name"])
-        was_observed, earlier_urls = fleet.observed, fleet.urls
-        choices, source = fleet_settings.choices_in(options), fleet_settings.source_in(options)
+        earlier = fleet.backend
+        settings, source = fleet_settings.settings_in(options), fleet_settings.backend_in(options)
         keys, planned = options["upstream_keys"], fleet_named(options["name"])
         source.apply_to(planned)
-        choices.apply_to(planned)
+        settings.apply_to(planned)
         connection = prometheus.connection_in(options, planned)
-        if (
-            connection is None
-            or keys is not None
-            or choices != FleetSettings()
-            or any(each not in (None, []) for each in vars(source).values())
-        ):
-            if entry := configure(actor, fleet, choices, options["why"], source, keys):
+        if connection is None or keys is not None or settings.given or source.given:
+            if entry := configure(actor, fleet, settings, options["why"], source, keys):
                 self.write_entry(entry)
-            if entry and fleet.previous and fleet.updated_at > planned.updated_at:
-                self.stdout.write("Its replicas are replaced. If the new ones cannot start, this is undone.")
+            if entry and fleet.rollback_to and fleet.rollout_began_at > planned.rollout_began_at:
+                self.stdout.write(
+                    "Its replicas are being replaced. If the new ones cannot start, this is rolled back."
+                )
         if connection:
             self.stdout.write(connection.save(fleet))
-        if was_observed and not fleet.observed:
+        if fleet.backend.routed_here and not earlier.routed_here:
             forget_unused()
             seq = fleet.decision_in_force().entry_id
             self.stdout.write(f"It now runs here, at the size that entry {seq} decided. Its history stays.")
-        self._write_keys(fleet, earlier_urls, keys)
+        self._write_keys(fleet, earlier.server_urls, keys)
         if options["level"] == Level.PRIVATE:
             self.stdout.write("Entries that were public stay public.")
         elif options["level"] and withheld(fleet.id).exists():
             self.stdout.write("Entries that were withheld stay so, until you `release` them.")
 
-    def _write_keys(self, fleet: Fleet, earlier_urls: list[str], given: list[str] | None) -> None:
+    def _write_keys(self, fleet: Fleet, earlier_urls: tuple[str, ...], given: list[str] | None) -> None:
         if given is not None:
             self.stdout.write(f"The servers of {fleet} are now sent {'the new' if given else 'no'} key.")
-            if set(earlier_urls) - set(fleet.urls):
+            if set(earlier_urls) - set(fleet.backend.server_urls):
                 self.stdout.write("Those that are no longer listed keep their key until they have drained.")
             return
-        for url in (url for url in fleet.urls if url not in earlier_urls and fleet.upstream_keys):
+        for url in (
+            url for url in fleet.backend.server_urls if url not in earlier_urls and fleet.upstream_keys
+        ):
             self.stdout.write(
                 f"{url} is sent a key that the fleet already had. --upstream-key-file gives it another."
                 if url in fleet.upstream_keys
@@ -152,13 +150,12 @@ class Command(base.SiteCommand):
 
     def _list(self, actor: User, options: dict[str, Any]) -> None:
         # URLs and folders are not public.
-        held = require(actor, Scope.METRICS)
+        scope = require(actor, Scope.METRICS)
         fleets = [
             {"name": fleet.name, **fleet.decision_in_force().size, "slots": fleet.slots}
-            | {"level": fleet.level, "model": fleet.model or fleet.upstream_model, "urls": fleet.urls}
-            | {"task": fleet.task, "policy": fleet.policy, "command": shlex.join(fleet.command)}
-            | {"observed": fleet.observed}
-            for fleet in Fleet.objects.live().within(held)
+            | {"level": fleet.level, "model": "", "urls": [], "task": fleet.task, "policy": fleet.policy}
+            | {"command": "", "observed": False, **fleet.backend.listing()}
+            for fleet in Fleet.objects.live().within(scope)
         ]
         self.write_list("fleets", fleets, as_json=options["json"])
 

@@ -26,7 +26,7 @@ from fleetops.sizing.loadgen.closed_loop import ConcurrencyLevel
 from fleetops.sizing.loadgen.preflight import KeyRefused, checked_key, checked_url
 from fleetops.sizing.loadgen.profiling import Measurement, ProfilePlan, profile
 from fleetops.sizing.performance import profiles
-from serving.protocol.messages import MAX_SLOTS, Task
+from serving.protocol.messages import MAX_SLOTS, RuntimeKind, Task
 
 KEY_VARIABLE = "FLEETOPS_UPSTREAM_KEY"
 # A fleet's name has no slash. It may have a colon, as in llama3:8b, but hardly a port after that.
@@ -173,7 +173,7 @@ def _measure_url(options: dict[str, Any], fleet: Fleet | None) -> Measurement:
 
 def _measure_replica(options: dict[str, Any], replica: Replica) -> Measurement:
     plan, began_at = _plan(options, replica.fleet), timezone.now()
-    if replica.fleet.model and replica.slots <= plan.max_concurrency:
+    if replica.runtime == RuntimeKind.ENGINE and replica.slots <= plan.max_concurrency:
         remedy = "The built-in engine runs no more than its slots: raise them, and profile it again."
         plan = replace(plan, max_concurrency=replica.slots, remedy=remedy)
     if (seen := [site_fleet.in_flight(replica)])[0]:

@@ -127,9 +127,9 @@ def test_the_same_servers_can_be_named_to_give_each_its_key(admin, tmp_path):
 
 def test_an_upgrade_keeps_the_keys_that_are_still_needed_and_no_other(admin):
     fleet = add_fleet(admin, "chat", Proposal(1, "Why"), urls=[A])
-    replica = fleet.replicas.create(url=B)
+    replica = fleet.replicas.create(url=B, runtime="external")
     keys = {A: "listed", B: "in use", C: "stale"}
-    Fleet.objects.update(upstream_keys=keys, previous={"urls": [B]})
+    Fleet.objects.update(upstream_keys=keys, rollback_to={"backend_spec": {"kind": "external", "urls": [B]}})
     loader = MigrationLoader(connection)
     [name] = (name for app, name in loader.disk_migrations if name.endswith("_replica_keys"))
     loader.get_migration("fleets", name).operations[-1].code(apps, None)

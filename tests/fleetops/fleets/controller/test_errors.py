@@ -4,7 +4,7 @@ import pytest
 from django.db import OperationalError
 
 from fleetops.fleets.controller import heartbeat
-from fleetops.fleets.controller import reconcile as reconciling
+from fleetops.fleets.controller import reconcile as controller
 from fleetops.fleets.controller.autoscaler import Autoscaler
 from fleetops.fleets.controller.dispatch import Dispatcher
 from fleetops.fleets.controller.reconcile import reconcile
@@ -47,11 +47,14 @@ def test_whichever_phase_fails_its_fleet_serves_on_and_the_others_are_resized(
     failing, later = pair
     replica = failing.replicas.get()
     phases = [
-        *((reconciling, name) for name in ("observe", "judge_update", "rotation_of", "note_what_runs")),
+        *(
+            (controller, name)
+            for name in ("sync_replicas", "check_rollout", "routing_table_of", "log_what_replicas_report")
+        ),
         *((Dispatcher, name) for name in ("start_and_stop", "want_standbys")),
         (Autoscaler, "size"),
         (ReplicaSetController, "resize"),
-        (reconciling, "publish_cold_starts"),
+        (controller, "publish_cold_starts"),
     ]
     for turn, phase in enumerate(phases, 1):
         caplog.clear()
@@ -96,10 +99,10 @@ def test_a_fleet_whose_decisions_are_lost_serves_on_and_stops_no_other(pair, adm
 
 
 def test_an_outage_is_no_fleets_alert(fleet, redis, monkeypatch):
-    def judge_update(fleet, live):
+    def check_rollout(fleet, live):
         raise OperationalError
 
-    monkeypatch.setattr(reconciling, "judge_update", judge_update)
+    monkeypatch.setattr(controller, "check_rollout", check_rollout)
     with pytest.raises(OperationalError):
         reconcile(redis)
     assert alerts(fleet) == ""

@@ -76,9 +76,7 @@ def test_new_settings_replace_the_replicas_without_dropping_below_the_decision(
 
     def replaced():
         assert len(in_rotation(redis, fleet)) in (2, 3)
-        return [(each.state, each.recipe[setting]) for each in fleet.replicas.live()] == [
-            ("ready", value)
-        ] * 2
+        return [(each.state, each.spec[setting]) for each in fleet.replicas.live()] == [("ready", value)] * 2
 
     until(replaced)
     assert fleet.replicas.count() == 4

@@ -1,7 +1,6 @@
 import pytest
 
 from fleetops.errors import Refusal
-from fleetops.fleets.backends.replica_spec import replica_spec_of
 from fleetops.fleets.backends.source import FleetSource
 from fleetops.fleets.configuration import FleetSettings, configure
 from fleetops.fleets.controller.reconcile import reconcile
@@ -26,7 +25,7 @@ def rolls(until, redis):
             fleet.refresh_from_db()
             assert len(in_rotation(redis, fleet)) >= least
             running = list(fleet.replicas.live().values_list("state", "digest"))
-            return not fleet.previous and running == [("ready", replica_spec_of(fleet).digest)] * count
+            return not fleet.rollback_to and running == [("ready", fleet.replica_spec.digest)] * count
 
         until(is_done)
 
@@ -46,10 +45,10 @@ def test_a_fleet_rolls_from_one_engine_to_the_next(launched, rolls, admin, stand
 def test_new_files_in_the_same_folder_are_an_update(launched, rolls, admin):
     rolls(fleet := launched(1), 1, least=0)
     with pytest.raises(Refusal, match="changes nothing"):
-        configure(admin, fleet, FleetSettings(), source=FleetSource(model=fleet.model))
-    with open(f"{fleet.model}/config.json", "a") as config:  # noqa: PTH123
+        configure(admin, fleet, FleetSettings(), source=FleetSource(model=fleet.backend.model))
+    with open(f"{fleet.backend.model}/config.json", "a") as config:  # noqa: PTH123
         config.write("\n")
-    assert configure(admin, fleet, FleetSettings(), source=FleetSource(model=fleet.model)).content[
+    assert configure(admin, fleet, FleetSettings(), source=FleetSource(model=fleet.backend.model)).content[
         "changed"
     ] == ["model"]
     rolls(fleet, 1, least=1)
@@ -60,13 +59,13 @@ def test_an_update_that_cannot_start_is_undone_and_the_old_kind_carries_the_load
     launched, rolls, admin, tmp_path, client
 ):
     rolls(fleet := launched(1), 1, least=0)
-    old, model = fleet.replicas.get(), fleet.model
+    old, model = fleet.replicas.get(), fleet.backend.model
     configure(
         admin, fleet, FleetSettings(slots=3), source=FleetSource(model=str(empty_model(tmp_path / "broken")))
     )
     decide(admin, fleet, Proposal(2, "More, meanwhile"))
     rolls(fleet, 2, least=1)
-    assert (fleet.model, fleet.slots, fleet.replicas.live().first()) == (model, 8, old)
+    assert (fleet.backend.model, fleet.slots, fleet.replicas.live().first()) == (model, 8, old)
     assert "An update of chat is undone" in client.get("/").text
     assert "The weights are broken." in alerts(fleet)
     assert [each.log for each in status_of([fleet])[0].failures] == ["The weights are broken."] * 2

@@ -3,8 +3,7 @@ from datetime import timedelta
 import pytest
 from django.utils import timezone
 
-from fleetops.fleets.backends.replica_spec import replica_spec_of
-from fleetops.fleets.entries.cold_starts import QUIET_FOR, publish_cold_starts
+from fleetops.fleets.entries.cold_starts import MIN_INTERVAL, publish_cold_starts
 from fleetops.record.models import Entry, Kind
 
 
@@ -15,7 +14,7 @@ def start(fleet, monkeypatch):
     monkeypatch.setattr(timezone, "now", lambda: now[0])
 
     def add(*times, kind="fresh"):
-        now[0] += QUIET_FOR + timedelta(seconds=1)
+        now[0] += MIN_INTERVAL + timedelta(seconds=1)
         for seconds in times:
             facts = {
                 "cold_start_s": seconds,
@@ -24,7 +23,7 @@ def start(fleet, monkeypatch):
             }
             facts = facts if seconds else {"failed": True}
             fleet.replicas.create(
-                setup=replica_spec_of(fleet).setup, unpublished=True, ordered_at=now[0], **facts
+                setup=fleet.replica_spec.setup, unpublished=True, ordered_at=now[0], **facts
             )
         now[0] += timedelta(seconds=1)
         publish_cold_starts(fleet, [])

@@ -20,7 +20,7 @@ def test_a_fault_that_nobody_foresaw_is_an_alert_and_holds_up_no_other_fleet(mak
         if source.fleet == fleets[0]:
             raise ValueError("a label")
 
-    monkeypatch.setattr(polling, "next_piece", next_piece)
+    monkeypatch.setattr(polling, "next_interval", next_piece)
     poll_all()
     assert asked == fleets
     assert "could not be read" in alerts(fleets[0])

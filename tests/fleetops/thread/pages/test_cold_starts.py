@@ -5,7 +5,6 @@ import sys
 
 import pytest
 
-from fleetops.fleets.backends.replica_spec import replica_spec_of
 from fleetops.fleets.backends.source import FleetSource
 from fleetops.fleets.configuration import FleetSettings, configure
 from fleetops.fleets.entries.cold_starts import publish_cold_starts
@@ -42,7 +41,7 @@ def shown(client):
 def start(fleet, *times_s, kind="fresh"):
     for seconds in times_s:
         facts = {"cold_start_s": seconds, "start_kind": kind} if seconds else {"failed": True}
-        fleet.replicas.create(setup=replica_spec_of(fleet).setup, unpublished=True, **facts)
+        fleet.replicas.create(setup=fleet.replica_spec.setup, unpublished=True, **facts)
     publish_cold_starts(fleet, [])
     return log.head().seq
 

@@ -1,0 +1,135 @@
+"""`--model`: the nodes run the built-in engine, on a model from the hub or from a folder."""
+
+from argparse import BooleanOptionalAction
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Self
+
+from django.conf import settings
+from msgspec import structs
+from redis import RedisError
+
+from fleetops.errors import Refusal
+from fleetops.fleets.backends.base import CPU, REVISION, Backend, Flag
+from serving import footprint
+from serving.node import devices
+from serving.policy.placement import ResourceRequest
+from serving.protocol import node_reports
+from serving.protocol.messages import ReplicaSpec, RuntimeKind, Task
+from serving.protocol.redis_clients import connect
+from serving.weights import ModelSource, folder_of, obtain
+
+if TYPE_CHECKING:
+    from fleetops.fleets.models import Fleet
+
+# Memory beside the weights and the KV cache: the process's own, and on a GPU also CUDA's and one step's.
+CPU_OVERHEAD_BYTES, GPU_OVERHEAD_BYTES = 2**28, 3 * 2**29
+# The engine fills only four fifths of its free memory with KV cache.
+CACHE_HEADROOM = 1.25
+# Embedding and classifying are short work, which batches well only with many requests at once.
+ENCODING_SLOTS = 64
+
+
+class BuiltIn(Backend, frozen=True, kw_only=True, tag="built-in"):
+    launched_here = routed_here = metered_here = True
+    runtime = RuntimeKind.ENGINE
+    flags = {
+        "model": Flag("--model", "a hub id or a folder, which the built-in engine serves", "ID_OR_DIR"),
+        "revision": REVISION,
+        "trust_remote_code": Flag(
+            "--trust-remote-code",
+            "let a --model run its own Python code on the nodes",
+            action=BooleanOptionalAction,
+        ),
+    }
+    setup_fields = ("task", "gpus", "model", "revision", "trust_remote_code")
+
+    model: str
+    trust_remote_code: bool = False
+    # A folder has no revision, so this changes with its files.
+    stamp: str = ""
+    weight_bytes: int = 0
+    # The KV cache that is planned for one slot.
+    slot_bytes: int = 0
+
+    @classmethod
+    def select(cls, value: str, fleet: "Fleet") -> Self:
+        earlier, fleet.model_name = fleet.backend, ""
+        if isinstance(earlier, cls):
+            return cls(model=value, trust_remote_code=earlier.trust_remote_code and value == earlier.model)
+        fleet.device, fleet.gpus = _expected_device()
+        if fleet.task != Task.GENERATE and fleet.configuration_id is None:
+            fleet.slots = ENCODING_SLOTS
+        return cls(model=value)
+
+    def prepared(self, task: Task) -> Self:
+        """Downloads the model, and pins its revision."""
+        trusted = self.trust_remote_code
+        source = obtain(self.model.strip(), task, trust_remote_code=trusted, revision=self.revision)
+        folder = folder_of(source)
+        return structs.replace(
+            self,
+            model=source.location,
+            revision=source.revision,
+            stamp=source.stamp,
+            weight_bytes=footprint.weight_bytes(folder),
+            slot_bytes=footprint.slot_bytes(folder) if task == Task.GENERATE else 0,
+        )
+
+    def accept_settings(self, fleet: "Fleet", given: Mapping[str, Any]) -> None:
+        gpus = given.get("gpus", fleet.gpus)
+        if given.get("gpus", 0) > 1:
+            raise Refusal("The built-in engine uses one GPU a replica. For more, launch vLLM with --command.")
+        if given.get("kv_cache_bytes") and fleet.task != Task.GENERATE:
+            raise Refusal("--kv-cache is only for a fleet that generates text. This one has no KV cache.")
+        if gpus != fleet.gpus:
+            fleet.device = "" if gpus else CPU
+
+    def replica_spec(self, fleet: "Fleet") -> ReplicaSpec:
+        return ReplicaSpec(
+            task=Task(fleet.task),
+            slots=fleet.slots,
+            model=ModelSource(self.model, self.revision, self.trust_remote_code, self.stamp),
+            kv_cache_bytes=fleet.kv_cache_bytes or None,
+            gpus=fleet.gpus or 0,
+            memory_bytes=fleet.memory_bytes or None,
+        )
+
+    def resource_request(self, fleet: "Fleet") -> ResourceRequest:
+        """Estimates the memory from the model, unless `--memory` states it."""
+        request = super().resource_request(fleet)
+        if fleet.memory_bytes:
+            return request
+        if fleet.gpus:
+            least = self.weight_bytes + GPU_OVERHEAD_BYTES + round(fleet.kv_cache_bytes * CACHE_HEADROOM)
+            cache = 0 if fleet.kv_cache_bytes else round(fleet.slots * self.slot_bytes * CACHE_HEADROOM)
+            return replace(request, least_bytes=least, wanted_bytes=least + cache)
+        least = self.weight_bytes + CPU_OVERHEAD_BYTES + fleet.kv_cache_bytes
+        # Forked replicas share their standby's weights.
+        shared = self.weight_bytes if fleet.standby else 0
+        return replace(request, least_bytes=least, wanted_bytes=least - shared)
+
+    def model_label(self, fleet: "Fleet") -> str:
+        return self.model
+
+    def learn_from_replicas(self, fleet: "Fleet", models: set[str], devices: set[str]) -> dict[str, Any]:
+        if not devices or fleet.device in devices:
+            return {}
+        # If its torch was built without CUDA, the GPU is better left to other fleets.
+        return {"device": min(devices)} | ({"gpus": 0} if devices == {CPU} else {})
+
+    def private_parts(self) -> dict[str, Any]:
+        return {"model": (self.model, self.stamp)}
+
+    def listing(self) -> dict[str, Any]:
+        return {"model": self.model}
+
+
+def _expected_device() -> tuple[str, int]:
+    """The device's name and the GPUs for each replica: one GPU if any node has one, and otherwise the CPU."""
+    gpus = devices.find_gpus()
+    with suppress(RedisError):
+        reports = node_reports.read_all(connect(settings.REDIS_URL))
+        gpus += [gpu for report in reports.values() for gpu in report.gpus]
+    return (gpus[0].name, 1) if gpus else (CPU, 0)

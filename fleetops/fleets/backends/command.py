@@ -1,0 +1,85 @@
+"""`--command`: the nodes launch any OpenAI-compatible server, such as vLLM, from a command line."""
+
+import re
+import shlex
+from typing import TYPE_CHECKING, Any, Self
+
+from msgspec import structs
+
+from fleetops.errors import Refusal
+from fleetops.fleets.backends.base import REVISION, UPSTREAM_MODEL, Backend, Flag
+from serving.protocol.messages import ReplicaSpec, RuntimeKind, Task
+
+if TYPE_CHECKING:
+    from fleetops.fleets.models import Fleet
+
+MAX_COMMAND_LENGTH = 32_000
+SHELL_WORDS = {"|", "||", "&", "&&", ";", "<", ">", ">>", "2>", "2>&1"}
+
+
+class LaunchedCommand(Backend, frozen=True, kw_only=True, tag="command"):
+    launched_here = routed_here = metered_here = True
+    runtime = RuntimeKind.COMMAND
+    flags = {
+        "command": Flag("--command", "the command line of a server, which the nodes launch", "'CMD {port}'"),
+        "revision": REVISION,
+        "upstream_model": UPSTREAM_MODEL,
+    }
+    setup_fields = ("task", "gpus", "command")
+
+    command: tuple[str, ...]
+    upstream_model: str = ""
+
+    @classmethod
+    def select(cls, value: str, fleet: "Fleet") -> Self:
+        earlier = fleet.backend
+        fleet.model_name, fleet.kv_cache_bytes, fleet.gpus = "", 0, fleet.gpus or 0
+        upstream_model = earlier.upstream_model if isinstance(earlier, cls) else ""
+        return cls(command=tuple(_checked_command(value)), upstream_model=upstream_model)
+
+    def replica_spec(self, fleet: "Fleet") -> ReplicaSpec:
+        return ReplicaSpec(
+            task=Task(fleet.task),
+            command=list(self.command),
+            upstream_model=self.upstream_model,
+            gpus=fleet.gpus or 0,
+            memory_bytes=fleet.memory_bytes or None,
+        )
+
+    def model_label(self, fleet: "Fleet") -> str:
+        return fleet.model_name or self.upstream_model
+
+    def learn_from_replicas(self, fleet: "Fleet", models: set[str], devices: set[str]) -> dict[str, Any]:
+        device = {"device": min(devices)} if devices and not fleet.device else {}
+        return super().learn_from_replicas(fleet, models, devices) | device
+
+    def private_parts(self) -> dict[str, Any]:
+        return {"model": self.upstream_model, "command": self.command}
+
+    def without_secrets(self) -> Self:
+        """Keeps only the program's name, since an argument can hold a token."""
+        return structs.replace(self, command=self.command[:1])
+
+    def listing(self) -> dict[str, Any]:
+        return {"model": self.upstream_model, "command": shlex.join(self.command)}
+
+
+def _checked_command(line: str) -> list[str]:
+    try:
+        # A command that is pasted from a manual has continued lines.
+        words = shlex.split(re.sub(r"\\\r?\n", " ", line))
+    except ValueError as error:
+        raise Refusal(f"--command cannot be split into words: {str(error).lower()}.") from None
+    if len(line) > MAX_COMMAND_LENGTH or not all(re.sub(r"\s", "", word).isprintable() for word in words):
+        raise Refusal(f"--command takes up to {MAX_COMMAND_LENGTH:,} characters of text.")
+    if not any("{port}" in word for word in words):
+        raise Refusal(
+            "--command needs {port} where the server is told its port, as in 'vllm serve M --port {port}'."
+        )
+    if re.match(r"\w+=", words[0]):
+        raise Refusal(
+            f"--command runs without a shell. To set {words[0].split('=')[0]}, begin it with `env`."
+        )
+    if used := SHELL_WORDS.intersection(words):
+        raise Refusal(f"--command runs without a shell, so {min(used)} would do nothing. Put it in a script.")
+    return words

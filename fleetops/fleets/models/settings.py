@@ -1,0 +1,192 @@
+"""The settings that an admin chooses for a fleet. Each is declared once, here, as a model field.
+
+Its flag, its checks, its place in configuration entries, in rollbacks and in restores all follow from that.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any, NamedTuple, TypeVar
+
+from django.db import models
+
+from fleetops.fleets.backends.base import Backend
+from fleetops.fleets.backends.built_in import ENCODING_SLOTS
+from fleetops.record.figures import Level
+from serving.protocol.messages import MAX_SLOTS, START_TIMEOUT_S, RuntimeKind
+from serving.protocol.routing_table import RoutingConfig, RoutingPolicy
+
+DEFAULT_SLOTS = 8
+DEFAULT_RULES = RoutingConfig()
+DAY_S = 86400
+MAX_GPUS = 1024
+AnyField = TypeVar("AnyField", bound="models.Field[Any, Any]")
+
+
+class Roll(StrEnum):
+    NEW_FIRST = "new-first"
+    # Takes effect only where no new replica fits beside the old ones.
+    OLD_FIRST = "old-first"
+
+
+class AppliesTo(NamedTuple):
+    # Completes "This flag is only for ...", and heads the flags in `--help`.
+    fleets: str
+    includes: Callable[[Backend], bool]
+
+
+ALL = AppliesTo("any fleet", lambda backend: True)
+ROUTED = AppliesTo("a fleet that this site routes to", lambda backend: backend.routed_here)
+LAUNCHED = AppliesTo("a fleet whose replicas this site launches", lambda backend: backend.launched_here)
+ENGINE = AppliesTo("the built-in engine", lambda backend: backend.runtime == RuntimeKind.ENGINE)
+OTHER_SERVERS = AppliesTo("servers other than the built-in engine", lambda each: not ENGINE.includes(each))
+
+
+@dataclass(frozen=True)
+class Setting:
+    """A name that ends in `_s` is a duration, and one that ends in `_bytes` is a size, where 0 is unset."""
+
+    flag: str
+    help: str
+    metavar: str | None = None
+    choices: Sequence[str] | None = None
+    limits: tuple[float, float] | None = None
+    applies_to: AppliesTo = ALL
+    # Whether a rollout that fails puts back its earlier value.
+    rolled_back: bool = False
+    # Whether it is true only of the current backend spec, so that a restore with another one leaves it out.
+    describes_backend: bool = False
+    published: bool = True
+
+    def __call__(self, field: AnyField) -> AnyField:
+        field.setting = self  # type: ignore[attr-defined]
+        return field
+
+
+class SettingFields(models.Model):
+    model_name = Setting(
+        "--model-name",
+        "the model's published name (default: the name that the servers report)",
+        "NAME",
+        applies_to=OTHER_SERVERS,
+        rolled_back=True,
+        published=False,
+    )(models.TextField(blank=True))
+    device = Setting(
+        "--device",
+        "the published name of the GPU or CPU",
+        "NAME",
+        applies_to=OTHER_SERVERS,
+        rolled_back=True,
+        describes_backend=True,
+    )(models.TextField(blank=True))
+    gpus = Setting(
+        "--gpus",
+        "GPUs for each replica; with --url or --observed, only published",
+        limits=(0, MAX_GPUS),
+        rolled_back=True,
+        describes_backend=True,
+    )(models.PositiveIntegerField(null=True, blank=True))
+    slots = Setting(
+        "--slots",
+        f"requests that one replica serves at once (at first {DEFAULT_SLOTS}, "
+        f"or {ENCODING_SLOTS} for a --model that embeds or classifies)",
+        limits=(1, MAX_SLOTS),
+        rolled_back=True,
+    )(models.PositiveIntegerField(default=DEFAULT_SLOTS))
+    kv_cache_bytes = Setting(
+        "--kv-cache",
+        "the size of each replica's KV cache, like 4GiB (at first auto)",
+        applies_to=ENGINE,
+        rolled_back=True,
+        describes_backend=True,
+    )(models.PositiveBigIntegerField(default=0))
+    memory_bytes = Setting(
+        "--memory",
+        "the memory that a replica needs on each of its GPUs, which it then shares, or else on its host",
+        applies_to=LAUNCHED,
+        rolled_back=True,
+        describes_backend=True,
+    )(models.PositiveBigIntegerField(default=0))
+    standby = Setting(
+        "--standby",
+        "fork replicas from a process that has the model loaded (at first: yes)",
+        applies_to=ENGINE,
+        describes_backend=True,
+    )(models.BooleanField(default=True))
+    roll = Setting(
+        "--roll",
+        "old-first lets a rollout stop an old replica when no new one fits beside it",
+        choices=[each.value for each in Roll],
+        applies_to=ROUTED,
+    )(models.CharField(max_length=16, default=Roll.NEW_FIRST.value))
+    contact = Setting(
+        "--contact",
+        "whom readers should ask; published (at first: whoever added the fleet)",
+        "TEXT",
+    )(models.TextField(blank=True))
+    level = Setting(
+        "--level",
+        "how much the record publishes about the fleet (at first: lessons)",
+        choices=Level.values,
+    )(models.CharField(max_length=16, choices=Level, default=Level.LESSONS))
+    own_key_required = Setting(
+        "--require-own-key",
+        "accept only decisions that their authors have signed with their own keys",
+    )(models.BooleanField(default=False))
+    policy = Setting(
+        "--policy",
+        f"how a replica is chosen for a request (at first {DEFAULT_RULES.policy})",
+        choices=[each.value for each in RoutingPolicy],
+        applies_to=ROUTED,
+    )(models.CharField(max_length=32, default=DEFAULT_RULES.policy.value))
+    time_zone = Setting(
+        "--time-zone",
+        "the zone at whose midnight the fleet's cycles begin (at first UTC)",
+        "Europe/Berlin",
+    )(models.CharField(max_length=64, default="UTC"))
+    queue_limit = Setting(
+        "--queue-limit",
+        f"how many requests may wait for a slot (at first {DEFAULT_RULES.queue_limit})",
+        limits=(0, 100_000),
+        applies_to=ROUTED,
+    )(models.PositiveIntegerField(default=DEFAULT_RULES.queue_limit))
+    max_wait_s = Setting(
+        "--max-wait",
+        f"how long a request may wait for a slot (at first {DEFAULT_RULES.max_wait_s}s)",
+        limits=(0.1, 3600),
+        applies_to=ROUTED,
+    )(models.FloatField(default=DEFAULT_RULES.max_wait_s))
+    stall_s = Setting(
+        "--stall",
+        "how long a replica may make no progress, beyond the time that its work explains "
+        f"(at first {DEFAULT_RULES.stall_s}s)",
+        limits=(1, 3600),
+        applies_to=ROUTED,
+    )(models.FloatField(default=DEFAULT_RULES.stall_s))
+    timeout_s = Setting(
+        "--timeout",
+        f"the longest that a replica may send nothing for a request (at first {DEFAULT_RULES.timeout_s}s)",
+        limits=(1, DAY_S),
+        applies_to=ROUTED,
+    )(models.FloatField(default=DEFAULT_RULES.timeout_s))
+    cycle_s = Setting(
+        "--cycle",
+        "the period with which the fleet's traffic repeats (at first 1d)",
+        limits=(60, 31 * DAY_S),
+    )(models.FloatField(default=DAY_S))
+    start_timeout_s = Setting(
+        "--start-timeout",
+        "how long a replica may take to start, downloads included (at first 2h)",
+        limits=(1, 7 * DAY_S),
+        applies_to=LAUNCHED,
+    )(models.FloatField(default=START_TIMEOUT_S))
+
+    class Meta:
+        abstract = True
+
+
+SETTINGS: dict[str, Setting] = {
+    field.name: field.setting  # type: ignore[attr-defined]
+    for field in SettingFields._meta.fields
+}
