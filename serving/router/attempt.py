@@ -31,7 +31,7 @@ from serving.router.http_client import (
     Unreachable,
     address_of,
 )
-from serving.router.request import BYTES_A_TOKEN, MAX_COUNT, Request
+from serving.router.request import BYTES_PER_TOKEN, MAX_COUNT, Request
 from serving.router.stream import Stream
 
 # A write that takes longer was waiting for the client.
@@ -51,26 +51,20 @@ class Upstreams:
 
 
 class Attempt:
-    __slots__ = (
-        *("_connection", "_upstreams", "events", "exchange", "first_token_at", "heard_at", "heard_events"),
-        *("metered_at", "grace_s", "reached", "request", "stalled", "started_at", "stream", "target"),
-        *("ticket", "usage", "written_bytes"),
-    )
-
     def __init__(
         self,
         upstreams: Upstreams,
-        exchange: ClientConnection,
+        client: ClientConnection,
         request: Request,
         stream: Stream | None,
         ticket: Ticket,
         target: Target,
     ) -> None:
-        self.exchange, self.request, self.stream = exchange, request, stream
+        self.client, self.request, self.stream = client, request, stream
         self.ticket, self.target = ticket, target
-        self.started_at = self.heard_at = self.metered_at = time.monotonic()
+        self.started_at = self.progress_at = self.metered_at = time.monotonic()
         self.first_token_at: float | None = None
-        self.events = self.heard_events = self.written_bytes = 0
+        self.events = self.events_seen = self.written_bytes = 0
         # A request that was moved for silence may simply be slower than any that the fleet has seen.
         self.grace_s = 0.0
         self.reached = False
@@ -85,7 +79,7 @@ class Attempt:
         """Read and written: as the replica reports them, or else estimated."""
         usage = self.stream.usage if self.stream else self.usage
         size = self.stream.transcript.size if self.stream else self.written_bytes
-        estimate = -(-size // BYTES_A_TOKEN)
+        estimate = -(-size // BYTES_PER_TOKEN)
         if not usage or usage.prompt_tokens is None:
             return self.request.prompt_tokens, estimate
         read, written = _plausible(usage.prompt_tokens), _plausible(usage.completion_tokens or 0)
@@ -159,7 +153,7 @@ class Attempt:
             f"POST {base}{self.request.path} HTTP/1.1\r\nhost: {address.host_header}\r\n{authorization}"
             "user-agent: fleetops\r\naccept-encoding: identity\r\ncontent-type: application/json\r\n"
             f"content-length: {len(opening) + len(rest)}\r\nx-request-id: "
-        ).encode() + b"%s\r\n\r\n%s" % (self.exchange.request_id, opening)
+        ).encode() + b"%s\r\n\r\n%s" % (self.client.request_id, opening)
         connection = pool.take(url) or await pool.connect(url)
         while True:
             self._connection, self.reached = connection, True
@@ -169,14 +163,14 @@ class Attempt:
                 return connection
             except ConnectionBroken as failure:
                 # A server may close an idle connection just as it is used.
-                if isinstance(failure, AttemptMoved) or connection.heard or not connection.reused:
+                if isinstance(failure, AttemptMoved) or connection.has_responded or not connection.reused:
                     raise
             connection = await pool.connect(url)
 
     async def _relay_stream(
         self, connection: ReplicaConnection, stream: Stream, on_first_token: "FirstToken"
     ) -> None:
-        exchange, reader, size = self.exchange, sse.EventReader(), stream.transcript.size
+        client, reader, size = self.client, sse.EventReader(), stream.transcript.size
         part = await connection.read()
         if b"json" in connection.content_type and part.lstrip().startswith(b"{"):
             part = sse.frame(as_one_chunk(part + await connection.read_all()), sse.DONE)
@@ -189,10 +183,10 @@ class Attempt:
                 self.first_token_at = time.monotonic()
                 on_first_token(self)
             if passed:
-                if not exchange.streaming:
-                    await exchange.start_stream()
+                if not client.streaming:
+                    await client.start_stream()
                 writing_at = time.monotonic()
-                await exchange.write(sse.frame(*passed))
+                await client.write(sse.frame(*passed))
                 self.stalled |= time.monotonic() - writing_at > SLOW_WRITE_S
             if isinstance(stream.failure, ApiError):
                 raise failure_or_refusal(stream.failure)

@@ -13,7 +13,7 @@ from serving.api.errors import ApiError
 logger = logging.getLogger(__name__)
 
 REFRESH_S = 0.25
-LONGEST_REFRESH_S = 1.5
+REFRESH_WAIT_S = 1.5
 NO_SUCH_KEY = "The API key is unknown, revoked or expired."
 
 
@@ -75,7 +75,7 @@ class Authenticator:
         used, self._used = self._used, set()
         return used
 
-    async def keep_fresh(self) -> None:
+    async def refresh_forever(self) -> None:
         warned = False
         while True:
             refreshed, self._next_refresh = self._next_refresh, asyncio.Event()
@@ -117,7 +117,7 @@ class Authenticator:
     async def _await_refresh(self) -> None:
         """Before any refusal: the key, the grant or the fleet may be a moment old."""
         try:
-            async with asyncio.timeout(LONGEST_REFRESH_S):
+            async with asyncio.timeout(REFRESH_WAIT_S):
                 await self._next_refresh.wait()
         except TimeoutError:
             pass

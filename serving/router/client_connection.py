@@ -15,7 +15,7 @@ Scope = dict[str, Any]
 Receive = Callable[[], Awaitable[Mapping[str, Any]]]
 Send = Callable[[Mapping[str, Any]], Awaitable[None]]
 
-UNWATCHED_S = 0.015
+WATCH_DELAY_S = 0.015
 CHECK_S = 1
 STALLED_CLIENT_S = 60
 # Well inside the minute after which most proxies drop a silent connection.
@@ -40,15 +40,15 @@ class BodyBudget:
 
     def take(self, key_id: str, size: int) -> None:
         reserved = self._limit * RESERVED_SHARE
-        holds_little = self._by_key[key_id] + size <= min(MAX_BODY_BYTES, reserved)
-        if self._total + size > self._limit - (0 if holds_little else reserved):
+        uses_little = self._by_key[key_id] + size <= min(MAX_BODY_BYTES, reserved)
+        if self._total + size > self._limit - (0 if uses_little else reserved):
             raise ApiError(
                 429, "The site holds all the request bodies that it can. Try again.", code="queue_full"
             )
         self._total += size
         self._by_key[key_id] += size
 
-    def give_back(self, key_id: str, size: int) -> None:
+    def release(self, key_id: str, size: int) -> None:
         self._total -= size
         self._by_key[key_id] -= size
 
@@ -60,24 +60,8 @@ class ClientDisconnected(Exception):
 class ClientConnection:
     """As a context, it ends the work within it when the client hangs up or stalls."""
 
-    __slots__ = (
-        *("_body_read", "_budget", "_gone", "_headers", "_held_bytes", "_key_id", "_listener", "_pinger"),
-        *(
-            "_quiet_s",
-            "_receive",
-            "_send",
-            "_task",
-            "_timer",
-            "_newcomers",
-            "awaits_client",
-            "method",
-            "path",
-        ),
-        *("request_id", "routing_headers", "streaming"),
-    )
-
     def __init__(
-        self, scope: Scope, receive: Receive, send: Send, budget: BodyBudget, newcomers: "DisconnectWatcher"
+        self, scope: Scope, receive: Receive, send: Send, budget: BodyBudget, watcher: "DisconnectWatcher"
     ) -> None:
         self.method: str = scope["method"]
         self.path: str = scope["path"][len("/v1") :]
@@ -89,28 +73,28 @@ class ClientConnection:
         self._receive = receive
         self._send = send
         self._budget = budget
-        self._newcomers = newcomers
+        self._watcher = watcher
         self._timer: asyncio.TimerHandle | None = None
         self._key_id = ""
-        self._held_bytes = 0
-        self._body_read = self._gone = False
+        self._reserved_bytes = 0
+        self._body_read = self._disconnected = False
         self._quiet_s = 0
         self._listener: asyncio.Task[None] | None = None
-        self._pinger: asyncio.Future[None] | None = None
+        self._keep_alive: asyncio.Future[None] | None = None
 
     def __enter__(self) -> "ClientConnection":
         self._task = asyncio.current_task()
-        self._newcomers.add(self)
+        self._watcher.add(self)
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> bool:
-        self._newcomers.discard(self)
-        for helper in (self._timer, self._listener, self._pinger):
+        self._watcher.discard(self)
+        for helper in (self._timer, self._listener, self._keep_alive):
             if helper:
                 helper.cancel()
-        if self._held_bytes:
-            self._budget.give_back(self._key_id, self._held_bytes)
-        if self._gone and self._task and kind is asyncio.CancelledError:
+        if self._reserved_bytes:
+            self._budget.release(self._key_id, self._reserved_bytes)
+        if self._disconnected and self._task and kind is asyncio.CancelledError:
             return self._task.uncancel() == 0
         return kind is ClientDisconnected
 
@@ -119,7 +103,7 @@ class ClientConnection:
 
     async def read_body(self, key_id: str) -> bytes:
         self._key_id = key_id
-        self._hold(int(self._headers.get(b"content-length", 0)))
+        self._reserve(int(self._headers.get(b"content-length", 0)))
         parts: list[bytes] = []
         size, gauge, more = 0, None, True
         while more:
@@ -129,8 +113,8 @@ class ClientConnection:
             if message["type"] == "http.disconnect":
                 raise ClientDisconnected
             part, more = message.get("body", b""), message.get("more_body", False)
-            if (size := size + len(part)) > self._held_bytes:
-                self._hold(size)
+            if (size := size + len(part)) > self._reserved_bytes:
+                self._reserve(size)
             if more or gauge or needs_gauging(part):
                 gauge = gauge or NestingGauge()
                 gauge.feed(part)
@@ -176,11 +160,11 @@ class ClientConnection:
         every_header = [(b"x-request-id", self.request_id), *self.routing_headers, *headers]
         return self._send({"type": "http.response.start", "status": status, "headers": every_header})
 
-    def _hold(self, size: int) -> None:
+    def _reserve(self, size: int) -> None:
         if size > MAX_BODY_BYTES:
             raise ApiError(413, f"The body is over the limit of {MAX_BODY_BYTES // 2**20} MiB.")
-        self._budget.take(self._key_id, size - self._held_bytes)
-        self._held_bytes = size
+        self._budget.take(self._key_id, size - self._reserved_bytes)
+        self._reserved_bytes = size
 
     def watch(self) -> None:
         self._timer = asyncio.get_running_loop().call_later(CHECK_S, self.watch)
@@ -188,24 +172,28 @@ class ClientConnection:
         self._quiet_s += CHECK_S
         if self.awaits_client:
             if self._quiet_s > STALLED_CLIENT_S:
-                self._abandon()
-        elif self.streaming and self._quiet_s > KEEP_ALIVE_S and (not self._pinger or self._pinger.done()):
+                self._cancel_request()
+        elif (
+            self.streaming
+            and self._quiet_s > KEEP_ALIVE_S
+            and (not self._keep_alive or self._keep_alive.done())
+        ):
             self._quiet_s = 0
             ping = {"type": "http.response.body", "body": sse.KEEP_ALIVE, "more_body": True}
-            self._pinger = asyncio.ensure_future(self._send(ping))
+            self._keep_alive = asyncio.ensure_future(self._send(ping))
 
     def _listen(self) -> None:
         if self._timer and self._body_read and self._listener is None:
-            self._listener = asyncio.create_task(self._await_hang_up())
+            self._listener = asyncio.create_task(self._await_disconnect())
 
-    async def _await_hang_up(self) -> None:
+    async def _await_disconnect(self) -> None:
         while (await self._receive())["type"] != "http.disconnect":
             pass
-        self._abandon()
+        self._cancel_request()
 
-    def _abandon(self) -> None:
-        if self._task and not self._gone:
-            self._gone = True
+    def _cancel_request(self) -> None:
+        if self._task and not self._disconnected:
+            self._disconnected = True
             self._task.cancel()
 
 
@@ -217,20 +205,20 @@ class DisconnectWatcher:
         self._older: set[ClientConnection] = set()
         self._ticking = False
 
-    def add(self, exchange: ClientConnection) -> None:
-        self._newest.add(exchange)
+    def add(self, client: ClientConnection) -> None:
+        self._newest.add(client)
         if not self._ticking:
             self._ticking = True
-            asyncio.get_running_loop().call_later(UNWATCHED_S, self._tick)
+            asyncio.get_running_loop().call_later(WATCH_DELAY_S, self._tick)
 
-    def discard(self, exchange: ClientConnection) -> None:
-        self._newest.discard(exchange)
-        self._older.discard(exchange)
+    def discard(self, client: ClientConnection) -> None:
+        self._newest.discard(client)
+        self._older.discard(client)
 
     def _tick(self) -> None:
-        for exchange in self._older:
-            exchange.watch()
+        for client in self._older:
+            client.watch()
         self._older, self._newest = self._newest, set()
         self._ticking = bool(self._older)
         if self._ticking:
-            asyncio.get_running_loop().call_later(UNWATCHED_S, self._tick)
+            asyncio.get_running_loop().call_later(WATCH_DELAY_S, self._tick)

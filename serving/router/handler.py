@@ -35,7 +35,7 @@ logger = logging.getLogger(__name__)
 # Before going back to a replica that has just failed it.
 PAUSE_S = 0.25
 # A client's next request can overtake the news that its last one has ended.
-OVERTAKING_S = 0.04
+CONCURRENCY_RETRY_S = 0.04
 # Times the silence that it was moved for.
 GRACE_AFTER_A_MOVE = 4
 # Refusals that say nothing of how long a request waits.
@@ -48,31 +48,26 @@ UNLIMITED_SHARE = 0.1
 class Router:
     """What one process's requests share."""
 
-    ledger: AdmissionController
+    admission: AdmissionController
     meter: Meter
-    witness: InFlightMonitor
+    monitor: InFlightMonitor
     upstreams: Upstreams
 
 
 class RequestHandler:
-    __slots__ = (
-        *("_attempt", "_claim", "_exchange", "_failed", "_first_token_at", "_queue_s", "_request", "_route"),
-        *("_router", "_second", "_stream"),
-    )
-
     def __init__(
-        self, router: Router, exchange: ClientConnection, caller: Caller, route: Route, request: Request
+        self, router: Router, client: ClientConnection, caller: Caller, route: Route, request: Request
     ):
-        self._router, self._exchange, self._route, self._request = router, exchange, route, request
-        likely = router.witness.habits[route.fleet_id].likely_tokens(request)
-        set_aside = 0
+        self._router, self._client, self._route, self._request = router, client, route, request
+        expected = router.monitor.estimates[route.fleet_id].expected_tokens(request)
+        reserved_tokens = 0
         if caller.limits and caller.limits.tokens:
-            unlimited = min(likely, int(caller.limits.tokens * UNLIMITED_SHARE))
-            set_aside = request.prompt_tokens + (
+            unlimited = min(expected, int(caller.limits.tokens * UNLIMITED_SHARE))
+            reserved_tokens = request.prompt_tokens + (
                 unlimited if request.max_tokens is None else request.max_tokens
             )
         self._claim = Claim(
-            route.fleet_id, caller, request.prompt_tokens + likely, set_aside, request.prefixes
+            route.fleet_id, caller, request.prompt_tokens + expected, reserved_tokens, request.prefixes
         )
         self._stream = Stream(request) if request.stream else None
         self._second = int(time.time())
@@ -96,15 +91,15 @@ class RequestHandler:
             error = "hung_up"
             raise
         finally:
-            router.ledger.close(self._claim)
+            router.admission.close(self._claim)
             self._meter(error)
             if logger.isEnabledFor(logging.INFO):
                 self._log(error)
         # The slot is free by now, however slowly the client reads.
         if self._stream:
-            await self._exchange.write(sse.frame(*self._stream.last_events()), more=False)
+            await self._client.write(sse.frame(*self._stream.last_events()), more=False)
         else:
-            await self._exchange.reply(200, content)
+            await self._client.reply(200, content)
 
     async def _answer(self) -> bytes:
         if self._route.paused_until and time.time() < self._route.paused_until:
@@ -112,26 +107,23 @@ class RequestHandler:
         if self._route.switched_off:
             message = f"The decision in force gives {self._route.name} no replicas."
             raise ApiError(503, message, code="no_replicas")
-        ledger, witness, stream = self._router.ledger, self._router.witness, self._stream
+        admission, monitor, stream = self._router.admission, self._router.monitor, self._stream
         while True:
             is_first = self._attempt is None
             attempt = self._attempt = await self._take_slot()
             if is_first:
                 self._router.meter.count_placed(self._route.fleet_id)
-            rotation = ledger.rotation(self._route.fleet_id)
-            if stream and rotation.takes_seeds:
+            table = admission.routing_table(self._route.fleet_id)
+            if stream and table.takes_seeds:
                 self._request.add_seed()
             pulse = self._router.meter.pulses[self._route.fleet_id]
             pulse.admitted += 1
-            if (
-                not self._failed
-                and attempt.started_at - self._claim.arrived_at > rotation.rules.queue_target_s
-            ):
+            if not self._failed and attempt.started_at - self._claim.arrived_at > table.rules.queue_target_s:
                 pulse.late += 1
-            witness.begin(attempt)
+            monitor.begin(attempt)
             try:
-                key = attempt.target.key or rotation.upstream_keys.get(attempt.target.url, "")
-                return await attempt.run(key, witness.first_token)
+                key = attempt.target.key or table.upstream_keys.get(attempt.target.url, "")
+                return await attempt.run(key, monitor.first_token)
             except (Unreachable, ConnectionBroken, ReplicaFailed) as error:
                 failure: Exception = error.with_traceback(None)
             except Diverged:
@@ -141,7 +133,7 @@ class RequestHandler:
             except OSError as error:
                 raise ApiError(503, f"The site cannot open a connection: {error.strerror}.") from None
             finally:
-                witness.end(attempt)
+                monitor.end(attempt)
                 self._first_token_at = self._first_token_at or attempt.first_token_at
             self._note_failure(attempt, failure)
             if stream and stream.is_whole:
@@ -149,22 +141,22 @@ class RequestHandler:
             await self._prepare_retry(attempt, failure)
 
     async def _take_slot(self) -> Attempt:
-        ledger, claim = self._router.ledger, self._claim
+        admission, claim = self._router.admission, self._claim
         try:
-            target = await (ticket := ledger.join(claim)).answered
+            target = await (ticket := admission.enqueue(claim)).result
         except OverLimit as refusal:
             if refusal.limit != "concurrent":
                 raise
-            ledger.release(claim)
-            await asyncio.sleep(OVERTAKING_S)
-            target = await (ticket := ledger.join(claim)).answered
-        attempt = Attempt(self._router.upstreams, self._exchange, self._request, self._stream, ticket, target)
+            admission.release(claim)
+            await asyncio.sleep(CONCURRENCY_RETRY_S)
+            target = await (ticket := admission.enqueue(claim)).result
+        attempt = Attempt(self._router.upstreams, self._client, self._request, self._stream, ticket, target)
         if self._queue_s is None or not any(earlier.reached for earlier, _ in self._failed):
             self._queue_s = attempt.started_at - claim.arrived_at
         for earlier, failure in self._failed:
             if isinstance(failure, AttemptMoved):
-                attempt.grace_s = GRACE_AFTER_A_MOVE * (earlier.metered_at - earlier.heard_at)
-        self._exchange.routing_headers = (
+                attempt.grace_s = GRACE_AFTER_A_MOVE * (earlier.metered_at - earlier.progress_at)
+        self._client.routing_headers = (
             (b"x-fleetops-replica", target.replica_id.encode()),
             (b"x-fleetops-queue-ms", b"%d" % round(self._queue_s * 1000)),
         )
@@ -172,18 +164,18 @@ class RequestHandler:
 
     def _note_failure(self, attempt: Attempt, failure: Exception) -> None:
         router, replica_id = self._router, attempt.target.replica_id
-        logger.warning("Replica %s: %s", replica_id, failure, extra=about(self._exchange.request_id))
+        logger.warning("Replica %s: %s", replica_id, failure, extra=about(self._client.request_id))
         router.meter.tally(self._route.fleet_id, replica_id).faults += 1
-        router.witness.doubt(attempt, str(failure))
+        router.monitor.note_failure(attempt, str(failure))
         if isinstance(failure, Unreachable):
-            router.ledger.pass_over(replica_id)
-        router.ledger.release(self._claim)
+            router.admission.mark_unreachable(replica_id)
+        router.admission.release(self._claim)
         self._failed.append((attempt, failure))
 
     async def _prepare_retry(self, attempt: Attempt, failure: Exception) -> None:
         claim, stream = self._claim, self._stream
         claim.tried = sorted({*claim.tried, attempt.target.replica_id})
-        targets = self._router.ledger.rotation(claim.fleet_id).targets
+        targets = self._router.admission.routing_table(claim.fleet_id).targets
         tried_all = all(target.replica_id in claim.tried for target in targets)
         # A replica that never had the request has cost it nothing but time.
         if attempt.reached:
@@ -191,7 +183,7 @@ class RequestHandler:
             attempts = sum(earlier.reached for earlier, _ in self._failed)
             if attempts >= ATTEMPTS or (tried_all and lacks_endpoint(failure)):
                 last = cut_short("No attempt to go on succeeded.")
-                raise last if self._exchange.streaming else given_up(failure, self._request)
+                raise last if self._client.streaming else given_up(failure, self._request)
         if stream:
             if not stream.transcript.comparable:
                 raise cut_short("What had been sent cannot be compared with another answer.")
@@ -201,7 +193,7 @@ class RequestHandler:
 
     def _log(self, error: str | None) -> None:
         facts = about(
-            self._exchange.request_id,
+            self._client.request_id,
             fleet=self._route.name,
             key=self._claim.caller.key_id,
             replica=self._attempt and self._attempt.target.replica_id,
@@ -228,7 +220,7 @@ class RequestHandler:
             count(use.errors, error)
         else:
             use.answered += 1
-        target_s = self._router.ledger.rotation(claim.fleet_id).rules.queue_target_s
+        target_s = self._router.admission.routing_table(claim.fleet_id).rules.queue_target_s
         if attempt is None:
             if error == "hung_up" and elapsed_s <= target_s:
                 # It was never owed a slot, so no replica is started for it.
@@ -263,16 +255,16 @@ class RequestHandler:
 
     def _note_answer(self, attempt: Attempt, read: int, written: int) -> None:
         router, fleet_id = self._router, self._route.fleet_id
-        router.witness.answered(attempt, read, written)
+        router.monitor.answered(attempt, read, written)
         for earlier, failure in self._failed:
             if _is_to_blame(earlier, failure, attempt):
-                router.witness.blame(earlier)
+                router.monitor.blame(earlier)
         if not attempt.stalled and (lot := router.meter.draw_lot(fleet_id)) is not None:
             first_at, started_at = attempt.first_token_at, attempt.started_at
             first_ms = round((first_at - started_at) * 1000) if first_at else None
             service_ms = round(_took_s(attempt) * 1000)
             service = RequestSample(
-                lot, self._second, read, written, first_ms, service_ms, attempt.ticket.company
+                lot, self._second, read, written, first_ms, service_ms, attempt.ticket.concurrency
             )
             router.meter.sample(fleet_id, service)
 

@@ -14,14 +14,14 @@ from urllib.parse import quote, urlsplit
 
 import httptools
 
-CONNECT_S = 3
+CONNECT_TIMEOUT_S = 3
 # Less than the 5 s after which uvicorn and llama.cpp close an idle connection.
 IDLE_S = 3
 # Past this much that the client has not taken, the replica is made to wait.
 BUFFER_BYTES = 2**16
 MAX_HEAD_BYTES = 64 * 2**10
 MAX_ANSWER_BYTES = 256 * 2**20
-OWN_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS)
+LOCAL_ERRNOS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS)
 
 
 class ConnectionBroken(Exception):
@@ -60,13 +60,13 @@ class ReplicaConnection(asyncio.Protocol):
 
     _transport: asyncio.Transport
 
-    def __init__(self, keep: Callable[["ReplicaConnection"], None]) -> None:
+    def __init__(self, on_idle: Callable[["ReplicaConnection"], None]) -> None:
         self.status = 0
         self.content_type = b""
         self.reused = False
-        self.heard = False
+        self.has_responded = False
         self.idle_since = 0.0
-        self._keep = keep
+        self._on_idle = on_idle
         self._parts: list[bytes] = []
         self.on_body = self._parts.append
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
@@ -83,7 +83,7 @@ class ReplicaConnection(asyncio.Protocol):
 
     def send(self, head: bytes, body: memoryview) -> None:
         self.status = self._framing_bytes = 0
-        self.heard = self._complete = self._released = False
+        self.has_responded = self._complete = self._released = False
         if len(body) < BUFFER_BYTES:
             self._transport.write(head + body)
         else:
@@ -91,7 +91,7 @@ class ReplicaConnection(asyncio.Protocol):
 
     async def read_status(self) -> int:
         while not self.status:
-            await self._news()
+            await self._next_data()
         return self.status
 
     async def read(self) -> bytes:
@@ -103,7 +103,7 @@ class ReplicaConnection(asyncio.Protocol):
                 return self._taken()
             if self._complete:
                 return b""
-            await self._news()
+            await self._next_data()
 
     def _taken(self) -> bytes:
         content = b"".join(self._parts)
@@ -139,7 +139,7 @@ class ReplicaConnection(asyncio.Protocol):
         self._released = True
         self.idle_since = time.monotonic()
         if self._complete:
-            self._rest()
+            self._return_to_pool()
         else:
             self._loop.call_later(IDLE_S, self._close_if_unfinished, self.idle_since)
 
@@ -160,7 +160,7 @@ class ReplicaConnection(asyncio.Protocol):
         if self._complete or self._parser is None:
             self.abort()
             return
-        self.heard = True
+        self.has_responded = True
         parts, room = len(self._parts), MAX_HEAD_BYTES - self._framing_bytes
         try:
             if not self.status and len(data) > room:
@@ -218,9 +218,9 @@ class ReplicaConnection(asyncio.Protocol):
             if not self._parser.should_keep_alive():
                 self._transport.close()
             elif self._released:
-                self._rest()
+                self._return_to_pool()
 
-    def _news(self) -> asyncio.Future[None]:
+    def _next_data(self) -> asyncio.Future[None]:
         if self._failure:
             raise self._failure
         self._waiter = self._loop.create_future()
@@ -236,11 +236,11 @@ class ReplicaConnection(asyncio.Protocol):
             self._transport.resume_reading()
         self._unread_bytes = 0
 
-    def _rest(self) -> None:
+    def _return_to_pool(self) -> None:
         # A server may refuse a request before it has read all of it.
         if self.is_open and not self._transport.get_write_buffer_size():
             self.reused = True
-            self._keep(self)
+            self._on_idle(self)
         else:
             self.abort()
 
@@ -265,15 +265,15 @@ class ConnectionPool:
     async def connect(self, url: str) -> ReplicaConnection:
         address = address_of(url)
         try:
-            async with asyncio.timeout(CONNECT_S):
+            async with asyncio.timeout(CONNECT_TIMEOUT_S):
                 _, connection = await asyncio.get_running_loop().create_connection(
-                    lambda: ReplicaConnection(lambda rested: self._idle[url].append(rested)),
+                    lambda: ReplicaConnection(lambda idle: self._idle[url].append(idle)),
                     address.host,
                     address.port,
                     ssl=_tls() if address.secure else None,
                 )
         except OSError as error:
-            if error.errno in OWN_SHORTAGES:
+            if error.errno in LOCAL_ERRNOS:
                 raise
             raise Unreachable(error.strerror or "no connection in time") from None
         return connection

@@ -11,7 +11,7 @@ from msgspec import Raw
 from serving.api.errors import ApiError
 from serving.api.request_body import ABSENT, COMPLETION_PATH, GENERATING_PATHS, PROMPT_FIELDS, split_body
 
-BYTES_A_TOKEN = 4
+BYTES_PER_TOKEN = 4
 # An image or a sound costs the model far less than its bytes suggest.
 ATTACHMENT_MARKS = (b";base64,", b'"data":')
 ATTACHMENT_TOKENS = 1000
@@ -28,11 +28,6 @@ LIST_OF_PROMPTS = re.compile(rb'\[\s*["\[]')
 
 
 class Request:
-    __slots__ = (
-        *("_options", "_rest", "choices", "has_tools", "max_tokens", "model", "path", "prefixes"),
-        *("prompt_tokens", "seeded", "stream", "wants_running_usage", "wants_usage"),
-    )
-
     def __init__(self, path: str, content: bytes) -> None:
         fields = split_body(path, content)
         self.path = path
@@ -57,21 +52,24 @@ class Request:
             fields.pop("seed", None)
         tools = fields.get("tools", ABSENT)
         self.has_tools = len(tools) > len(ABSENT)
-        self.prompt_tokens = _estimate_tokens(prompt) + len(tools) // BYTES_A_TOKEN
+        self.prompt_tokens = _estimate_tokens(prompt) + len(tools) // BYTES_PER_TOKEN
         self.prefixes = _prefixes(prompt) if generates and len(prompt) > PREFIX_BYTES[0] else ()
-        self._rest = msgspec.json.encode(fields)
+        self._return_to_pool = msgspec.json.encode(fields)
 
     def add_seed(self) -> None:
         """So that another replica can draw the same answer."""
         if not self.seeded:
-            self.seeded, self._rest = True, b'{"seed":%d,%s' % (random.getrandbits(31), self._rest[1:])
+            self.seeded, self._return_to_pool = (
+                True,
+                b'{"seed":%d,%s' % (random.getrandbits(31), self._return_to_pool[1:]),
+            )
 
     def body_for(self, model: str, *, ask_for_usage: bool) -> tuple[bytes, memoryview]:
         """In two parts, so that a large body is not copied for each attempt."""
         opening = b'{"model":%s,' % msgspec.json.encode(model)
         if self.stream and (options := self._options | ({"include_usage": True} if ask_for_usage else {})):
             opening += b'"stream_options":%s,' % msgspec.json.encode(options)
-        return opening, memoryview(self._rest)[1:]
+        return opening, memoryview(self._return_to_pool)[1:]
 
 
 def _stream_options(raw: Raw) -> dict[str, Any]:
@@ -108,19 +106,19 @@ def _count(raw: Raw | None) -> int | None:
 
 def _estimate_tokens(prompt: bytes) -> int:
     size = len(prompt)
-    allowed = ATTACHMENT_TOKENS * BYTES_A_TOKEN
+    allowed = ATTACHMENT_TOKENS * BYTES_PER_TOKEN
     if size > allowed:
-        for mark in ATTACHMENT_MARKS:
+        for flag in ATTACHMENT_MARKS:
             end = 0
-            while (start := prompt.find(mark, end)) >= 0 and (
-                end := prompt.find(b'"', start + len(mark) + 2)
+            while (start := prompt.find(flag, end)) >= 0 and (
+                end := prompt.find(b'"', start + len(flag) + 2)
             ) >= 0:
-                if prompt.find(b" ", start + len(mark) + 2, end) < 0:
+                if prompt.find(b" ", start + len(flag) + 2, end) < 0:
                     size -= max(0, end - start - allowed)
-    return max(1, size // BYTES_A_TOKEN)
+    return max(1, size // BYTES_PER_TOKEN)
 
 
 def _prefixes(prompt: bytes) -> tuple[tuple[int, int], ...]:
     """A checksum of each of the prompt's beginnings, with its tokens, the longest first."""
     sizes = (size for size in reversed(PREFIX_BYTES) if size < len(prompt))
-    return tuple((zlib.crc32(memoryview(prompt)[:size]), size // BYTES_A_TOKEN) for size in sizes)
+    return tuple((zlib.crc32(memoryview(prompt)[:size]), size // BYTES_PER_TOKEN) for size in sizes)

@@ -26,11 +26,6 @@ IDENTITY = ("id", "created")
 
 
 class Stream:
-    __slots__ = (
-        *("_first", "_model", "_model_field", "_renamed", "_replay", "_request", "_usage_event"),
-        *("done", "failure", "transcript", "usage"),
-    )
-
     def __init__(self, request: Request) -> None:
         self.transcript = Transcript()
         self.usage: Usage | None = None

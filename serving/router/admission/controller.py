@@ -19,9 +19,9 @@ logger = logging.getLogger(__name__)
 
 RECONNECT_S = 0.2
 # A slot that nobody here waits for is given back with the next call, or after this long.
-LINGER_S = 0.001
+BATCH_DELAY_S = 0.001
 UNREACHABLE_S = 2
-HELD_UP_S = 1
+STALLED_LOOP_S = 1
 UNKNOWN = RoutingTable()
 
 
@@ -30,11 +30,11 @@ class AdmissionController:
 
     def __init__(self, redis_url: str) -> None:
         self._redis_url = redis_url
-        self._books = LocalState()
+        self._state = LocalState()
         # As Redis last told them.
         self.evacuated: set[str] = set()
         self._out: set[str] = set()
-        self._rotations: dict[str, RoutingTable] = {}
+        self._tables: dict[str, RoutingTable] = {}
         self._targets: dict[str, Target] = {}
         self._version = -1
         self._routers = 1
@@ -42,53 +42,53 @@ class AdmissionController:
         self._unreachable_until: dict[str, float] = {}
         self._next_call = Call()
         self._name = ""
-        self._alone = False
+        self._redis_is_down = False
         self._closing = False
         self._due = asyncio.Event()
-        self._lingering = False
-        self._heartbeat_at, self._held_up_at = time.monotonic(), -math.inf
+        self._delaying = False
+        self._heartbeat_at, self._stalled_at = time.monotonic(), -math.inf
 
-    def rotation(self, fleet_id: str) -> RoutingTable:
-        return self._rotations.get(fleet_id, UNKNOWN)
+    def routing_table(self, fleet_id: str) -> RoutingTable:
+        return self._tables.get(fleet_id, UNKNOWN)
 
-    def join(self, claim: Claim) -> Ticket:
+    def enqueue(self, claim: Claim) -> Ticket:
         """The ticket is answered with a replica that has a slot for it, or with a refusal."""
         self._wake()
-        return self._books.join(claim)
+        return self._state.enqueue(claim)
 
     def release(self, claim: Claim) -> None:
         """Gives up the claim's place or slot."""
-        self._books.release(claim)
+        self._state.release(claim)
         self._wake()
 
     def close(self, claim: Claim) -> None:
-        self._books.close(claim)
-        self._wake(soon=not self._books.waiting)
+        self._state.close(claim)
+        self._wake(soon=not self._state.waiting)
 
-    def reweigh(self, ticket: Ticket, load: int) -> None:
-        self._books.reweigh(ticket, load)
+    def update_load(self, ticket: Ticket, load: int) -> None:
+        self._state.update_load(ticket, load)
         self._wake(soon=True)
 
-    def pass_over(self, replica_id: str) -> None:
+    def mark_unreachable(self, replica_id: str) -> None:
         """For a moment, and on every router: a dead replica always looks least busy."""
-        if not self._alone:
+        if not self._redis_is_down:
             self._next_call.unreachable.append(replica_id)
         self._unreachable_until[replica_id] = time.monotonic() + UNREACHABLE_S
 
-    def heartbeat(self, evidence: str) -> None:
+    def heartbeat(self, health_report: str) -> None:
         now, call = time.monotonic(), self._next_call
-        if now - self._heartbeat_at > HELD_UP_S:
-            self._held_up_at = now
+        if now - self._heartbeat_at > STALLED_LOOP_S:
+            self._stalled_at = now
         self._heartbeat_at = now
-        for ticket in self._books.waiting.values():
-            rotation = self.rotation(ticket.claim.fleet_id)
-            if rotation.down:
+        for ticket in self._state.waiting.values():
+            table = self.routing_table(ticket.claim.fleet_id)
+            if table.down:
                 ticket.refuse(ApiError(503, "None of the fleet's replicas works.", code="no_healthy_replica"))
-            elif now - ticket.claim.waiting_since > (wait_s := rotation.rules.max_wait_s):
+            elif now - ticket.claim.waiting_since > (wait_s := table.rules.max_wait_s):
                 message = f"For {wait_s:g} s the fleet's replicas were all busy, or none was ready."
                 ticket.refuse(ApiError(503, message, code="queue_timeout"))
         self._unreachable_until = {name: end for name, end in self._unreachable_until.items() if end > now}
-        call.evidence, call.heartbeat = evidence or call.evidence, True
+        call.health_report, call.heartbeat = health_report or call.health_report, True
         self._wake()
 
     def stop(self) -> None:
@@ -100,97 +100,97 @@ class AdmissionController:
         warned = False
         while not self._closing:
             try:
-                async with open_client(self._redis_url, self._due.set) as link:
-                    await self._register(link)
+                async with open_client(self._redis_url, self._due.set) as redis:
+                    await self._register(redis)
                     warned = False
-                    while await self._call_when_due(link):
+                    while await self._call_when_due(redis):
                         pass
             except Exception as error:
-                if isinstance(error, TimeoutError) and self._has_just_been_held_up():
+                if isinstance(error, TimeoutError) and self._loop_just_stalled():
                     continue
                 if not warned:
                     unforeseen = not isinstance(error, RedisError | OSError)
                     cause = str(error) or "it does not answer"
                     logger.warning("Serving on without Redis: %s", cause, exc_info=unforeseen)
-                warned = self._alone = True
+                warned = self._redis_is_down = True
                 self._wake()
                 await asyncio.sleep(RECONNECT_S)
 
-    def _has_just_been_held_up(self) -> bool:
+    def _loop_just_stalled(self) -> bool:
         """Then it was this process that did not answer in time, and not Redis."""
         now = time.monotonic()
-        return now - self._heartbeat_at > HELD_UP_S or now - self._held_up_at < HELD_UP_S
+        return now - self._heartbeat_at > STALLED_LOOP_S or now - self._stalled_at < STALLED_LOOP_S
 
     def _wake(self, *, soon: bool = False) -> None:
-        if not soon and not self._alone:
+        if not soon and not self._redis_is_down:
             self._due.set()
-        elif not self._lingering:
-            self._lingering = True
-            asyncio.get_running_loop().call_later(LINGER_S, self._stop_lingering)
+        elif not self._delaying:
+            self._delaying = True
+            asyncio.get_running_loop().call_later(BATCH_DELAY_S, self._end_delay)
 
-    def _stop_lingering(self) -> None:
-        self._lingering = False
-        if self._alone:
-            self._admit_alone()
-        elif self._books.has_news:
+    def _end_delay(self) -> None:
+        self._delaying = False
+        if self._redis_is_down:
+            self._admit_locally()
+        elif self._state.has_changes:
             self._due.set()
 
-    async def _register(self, link: AdmissionClient) -> None:
-        rotations = {name: published_forms(each) for name, each in self._rotations.items()}
-        registration = Registration(self._name, self._routers if self._name else 0, rotations)
-        self._name, self._alone, self._next_call = link.name, False, Call()
-        self._books.start_over()
-        await self._call(link, Call(heartbeat=True, registration=registration))
+    async def _register(self, redis: AdmissionClient) -> None:
+        tables = {name: published_forms(each) for name, each in self._tables.items()}
+        registration = Registration(self._name, self._routers if self._name else 0, tables)
+        self._name, self._redis_is_down, self._next_call = redis.name, False, Call()
+        self._state.start_over()
+        await self._call(redis, Call(heartbeat=True, registration=registration))
 
-    async def _call_when_due(self, link: AdmissionClient) -> bool:
+    async def _call_when_due(self, redis: AdmissionClient) -> bool:
         await self._due.wait()
         self._due.clear()
         call, self._next_call = self._next_call, Call()
         call.version, call.leaving = self._version, self._closing
-        return await self._call(link, call) and not call.leaving
+        return await self._call(redis, call) and not call.leaving
 
-    async def _call(self, link: AdmissionClient, call: Call) -> bool:
+    async def _call(self, redis: AdmissionClient, call: Call) -> bool:
         """False if Redis no longer knows this router."""
-        books = self._books
-        books.tell(call)
+        state = self._state
+        state.fill_call(call)
         if call.heartbeat:
-            call.fleets.update(ticket.claim.fleet_id for ticket in books.waiting.values())
-        reply = await link.call(call)
+            call.fleets.update(ticket.claim.fleet_id for ticket in state.waiting.values())
+        reply = await redis.call(call)
         if reply.forgotten:
             return False
-        self._learn(reply)
-        books.hear(call, reply, self._target)
-        if books.has_news:
+        self._update_routing(reply)
+        state.apply_reply(call, reply, self._target)
+        if state.has_changes:
             self._wake(soon=True)
         return True
 
-    def _learn(self, reply: Reply) -> None:
-        if reply.rotations is not None:
+    def _update_routing(self, reply: Reply) -> None:
+        if reply.tables is not None:
             self._version = reply.version
-            self._rotations = dict(zip(reply.rotations[::2], map(decode, reply.rotations[1::2]), strict=True))
+            self._tables = dict(zip(reply.tables[::2], map(decode, reply.tables[1::2]), strict=True))
             self._targets = {
-                each.replica_id: each for fleet in self._rotations.values() for each in fleet.targets
+                each.replica_id: each for fleet in self._tables.values() for each in fleet.targets
             }
             # A replica may have come, for whoever waits.
             self._next_call.heartbeat = True
             self._wake()
-        if reply.marks is not None and reply.routers is not None:
-            marks = [mark.split() for mark in reply.marks]
+        if reply.flags is not None and reply.routers is not None:
+            flags = [flag.split() for flag in reply.flags]
             self.evacuated = {
-                replica_id for mark, replica_id in marks if mark in (ReplicaFlag.EVACUATED, ReplicaFlag.HELD)
+                replica_id for flag, replica_id in flags if flag in (ReplicaFlag.EVACUATED, ReplicaFlag.HELD)
             }
-            self._out = self.evacuated | {replica_id for mark, replica_id in marks if mark == ReplicaFlag.OUT}
+            self._out = self.evacuated | {replica_id for flag, replica_id in flags if flag == ReplicaFlag.OUT}
             self._routers = max(1, reply.routers)
 
     def _target(self, replica_id: str) -> Target:
         # It may have left the rotation since the grant. The attempt then finds no server, and is made again.
         return self._targets.get(replica_id) or Target(replica_id, "", "", 0)
 
-    def _admit_alone(self) -> None:
-        books, out = self._books, self._out | set(self._unreachable_until)
-        books.forget_what_was_told()
+    def _admit_locally(self) -> None:
+        state, out = self._state, self._out | set(self._unreachable_until)
+        state.forget_unsent()
         self.evacuated = set()
-        for fleet_id in {ticket.claim.fleet_id for ticket in books.waiting.values()}:
-            tickets = (ticket for ticket in books.tickets.values() if ticket.claim.fleet_id == fleet_id)
-            admit_locally(tickets, self.rotation(fleet_id), out, self._routers)
-        books.note_grants_made_alone()
+        for fleet_id in {ticket.claim.fleet_id for ticket in state.waiting.values()}:
+            tickets = (ticket for ticket in state.tickets.values() if ticket.claim.fleet_id == fleet_id)
+            admit_locally(tickets, self.routing_table(fleet_id), out, self._routers)
+        state.note_local_grants()

@@ -25,7 +25,7 @@ SCRIPT = redis_keys.with_names(
 )
 
 
-class Joining(Struct, omit_defaults=True, gc=False):
+class QueueEntry(Struct, omit_defaults=True, gc=False):
     number: int
     fleet: str
     key: str
@@ -44,7 +44,7 @@ class Registration(Struct):
     replaces: str
     routers: int
     # Each in both of its published forms.
-    rotations: dict[str, tuple[str, str]]
+    tables: dict[str, tuple[str, str]]
 
 
 class Call(Struct, omit_defaults=True):
@@ -53,12 +53,12 @@ class Call(Struct, omit_defaults=True):
     changes: dict[str, int] = {}
     # Tokens, by key.
     spent: dict[str, int] = {}
-    join: list[Joining] = []
+    join: list[QueueEntry] = []
     leave: list[int] = []
     unreachable: list[str] = []
     # Those whose queues may be able to move.
     fleets: set[str] = set()
-    evidence: str = ""
+    health_report: str = ""
     heartbeat: bool = False
     leaving: bool = False
     registration: Registration | None = None
@@ -69,10 +69,10 @@ class Reply(Struct):
     answers: list[tuple[int, str, int]] = []
     forgotten: bool = False
     routers: int | None = None
-    marks: list[str] | None = None
+    flags: list[str] | None = None
     version: int = 0
     # Each fleet's id, then its rotation.
-    rotations: list[str] | None = None
+    tables: list[str] | None = None
 
 
 REPLY = msgspec.msgpack.Decoder(Reply)
@@ -116,24 +116,26 @@ async def open_client(url: str, wake: Callable[[], None]) -> AsyncIterator[Admis
     pool = ConnectionPool.from_url(url, protocol=2)
     # Whatever the URL says.
     pool.connection_kwargs.update(protocol=2, socket_timeout=None)
-    calls, news = pool.make_connection(), pool.make_connection()
+    calls, subscription = pool.make_connection(), pool.make_connection()
 
     async def listen() -> None:
         while True:
-            await news.read_response()
+            await subscription.read_response()
             wake()
 
     listener = None
     try:
         async with asyncio.timeout(TIMEOUT_S) as deadline:
-            await _ask(news, "SUBSCRIBE", f"{redis_keys.ROUTER_WAKEUP}:{name}", redis_keys.ROUTER_WAKEUP)
+            await _ask(
+                subscription, "SUBSCRIBE", f"{redis_keys.ROUTER_WAKEUP}:{name}", redis_keys.ROUTER_WAKEUP
+            )
             sha = await _ask(calls, "SCRIPT", "LOAD", SCRIPT)
             listener = asyncio.create_task(listen())
             yield AdmissionClient(name, calls, sha.decode(), listener, deadline)
     finally:
         if listener and not listener.cancel():
             listener.exception()
-        for connection in (calls, news):
+        for connection in (calls, subscription):
             await connection.disconnect(nowait=True)
 
 

@@ -10,24 +10,19 @@ from serving.router.auth import Caller
 
 
 class Claim:
-    __slots__ = (
-        *("admitted", "arrived_at", "caller", "charged", "fleet_id", "load", "prefixes"),
-        *("set_aside", "ticket", "tokens", "tried", "waiting_since"),
-    )
-
     def __init__(
         self,
         fleet_id: str,
         caller: Caller,
         load: int,
-        set_aside: int = 0,
+        reserved_tokens: int = 0,
         prefixes: tuple[tuple[int, int], ...] = (),
     ) -> None:
         self.fleet_id = fleet_id
         self.caller = caller
         self.load = load
         # Counted against the key's tokens a minute until `tokens`, what it really used, is known.
-        self.set_aside = set_aside
+        self.reserved_tokens = reserved_tokens
         self.tokens = 0
         self.prefixes = prefixes
         self.arrived_at = self.waiting_since = time.monotonic()
@@ -42,27 +37,25 @@ class Claim:
 class Ticket:
     """A place in the queue, and then a hold on a slot."""
 
-    __slots__ = ("answered", "claim", "company", "given_up", "load", "number", "queued", "target")
-
     def __init__(self, number: int, claim: Claim) -> None:
         self.number = number
         self.claim = claim
         self.load = claim.load
-        self.answered: asyncio.Future[Target] = asyncio.get_running_loop().create_future()
+        self.result: asyncio.Future[Target] = asyncio.get_running_loop().create_future()
         self.target: Target | None = None
         # The requests on its replica when it was granted, itself included.
-        self.company = 1
+        self.concurrency = 1
         self.queued = False
-        self.given_up = False
+        self.released = False
 
-    def grant(self, target: Target, company: int) -> None:
-        self.target, self.company = target, company
-        if not self.answered.done():
-            self.answered.set_result(target)
+    def grant(self, target: Target, concurrency: int) -> None:
+        self.target, self.concurrency = target, concurrency
+        if not self.result.done():
+            self.result.set_result(target)
 
     def refuse(self, error: ApiError) -> None:
-        if not self.answered.done():
-            self.answered.set_exception(error)
+        if not self.result.done():
+            self.result.set_exception(error)
 
 
 class OverLimit(ApiError):
@@ -73,7 +66,7 @@ class OverLimit(ApiError):
         self.limit = limit
 
 
-LIMIT_WORDS = {
+LIMIT_UNITS = {
     "concurrent": "requests at a time",
     "requests": "requests a minute",
     "tokens": "tokens a minute",
@@ -92,16 +85,16 @@ def paused(until: float) -> OverLimit:
     return error
 
 
-def refusal(claim: Claim, verdict: str, retry_after_s: int = 0) -> ApiError:
-    if verdict in QUEUE_REFUSALS:
+def refusal(claim: Claim, answer: str, retry_after_s: int = 0) -> ApiError:
+    if answer in QUEUE_REFUSALS:
         return ApiError(429, "The fleet's queue is full. Try again.", code="queue_full")
-    limit = getattr(claim.caller.limits, verdict)
-    message = f"This key is limited to {limit:,} {LIMIT_WORDS[verdict]}."
-    never_fits = verdict == "tokens" and claim.set_aside > limit
-    if verdict == "tokens":
-        message += f" This request counts as {claim.set_aside:,}, with the most that it may write."
+    limit = getattr(claim.caller.limits, answer)
+    message = f"This key is limited to {limit:,} {LIMIT_UNITS[answer]}."
+    never_fits = answer == "tokens" and claim.reserved_tokens > limit
+    if answer == "tokens":
+        message += f" This request counts as {claim.reserved_tokens:,}, with the most that it may write."
     if never_fits:
         message += " Waiting will not help: lower 'max_tokens', or shorten the prompt."
-    error = OverLimit(message, verdict, retry_after_s)
+    error = OverLimit(message, answer, retry_after_s)
     error.final = never_fits
     return error

@@ -15,29 +15,29 @@ from serving.router.health import timeouts
 from serving.router.health.latency import LatencyEstimator
 from serving.router.metrics.meter import Meter
 
-PACES_A_ROUND = 4
+SAMPLES_PER_REPORT = 4
 # After a longer pause the silence was this process's own.
-LONGEST_ROUND_S = 2
+STALLED_LOOP_S = 2
 
 
 class InFlightMonitor:
-    def __init__(self, ledger: AdmissionController, meter: Meter) -> None:
-        self.habits: defaultdict[str, LatencyEstimator] = defaultdict(LatencyEstimator)
+    def __init__(self, admission: AdmissionController, meter: Meter) -> None:
+        self.estimates: defaultdict[str, LatencyEstimator] = defaultdict(LatencyEstimator)
         self._name = secrets.token_hex(8)
-        self._ledger = ledger
+        self._admission = admission
         self._meter = meter
         self._attempts: set[Attempt] = set()
-        self._evidence: dict[str, HealthSignal] = {}
-        self._round_at = time.monotonic()
+        self._signals: dict[str, HealthSignal] = {}
+        self._checked_at = time.monotonic()
 
     def begin(self, attempt: Attempt) -> None:
         self._attempts.add(attempt)
-        self.habits[attempt.ticket.claim.fleet_id].learn_prompt(attempt.request)
+        self.estimates[attempt.ticket.claim.fleet_id].add_prompt(attempt.request)
 
     def first_token(self, attempt: Attempt) -> None:
-        habits, now = self.habits[attempt.ticket.claim.fleet_id], time.monotonic()
-        habits.learn_reading(attempt.request, now - attempt.started_at)
-        self._ledger.reweigh(attempt.ticket, _load_left(attempt, habits, now))
+        estimates, now = self.estimates[attempt.ticket.claim.fleet_id], time.monotonic()
+        estimates.add_prefill(attempt.request, now - attempt.started_at)
+        self._admission.update_load(attempt.ticket, _load_left(attempt, estimates, now))
 
     def end(self, attempt: Attempt) -> None:
         self._attempts.discard(attempt)
@@ -48,60 +48,63 @@ class InFlightMonitor:
         pulse.service_s += took_s
         pulse.service_squares += took_s * took_s
         # Even with nothing to say, it tells the keeper that the request is no longer in hand.
-        self._about(attempt).progressed |= (
-            bool(attempt.first_token_at) and attempt.events > attempt.heard_events
+        self._signal_for(attempt).progressed |= (
+            bool(attempt.first_token_at) and attempt.events > attempt.events_seen
         )
 
     def answered(self, attempt: Attempt, read: int, written: int) -> None:
-        evidence = self._about(attempt)
-        evidence.progressed = True
-        evidence.answered += 1
+        signal = self._signal_for(attempt)
+        signal.progressed = True
+        signal.answered += 1
         if not attempt.stalled:
             seconds = attempt.metered_at - attempt.started_at
-            self.habits[evidence.fleet_id].learn(attempt.request, written, seconds)
-            if len(evidence.paces) < PACES_A_ROUND:
-                evidence.paces.append(LatencySample(seconds, read, written, attempt.ticket.company))
-            elif (place := int(random.random() * evidence.answered)) < PACES_A_ROUND:
-                evidence.paces[place] = LatencySample(seconds, read, written, attempt.ticket.company)
+            self.estimates[signal.fleet_id].add_answer(attempt.request, written, seconds)
+            if len(signal.paces) < SAMPLES_PER_REPORT:
+                signal.paces.append(LatencySample(seconds, read, written, attempt.ticket.concurrency))
+            elif (index := int(random.random() * signal.answered)) < SAMPLES_PER_REPORT:
+                signal.paces[index] = LatencySample(seconds, read, written, attempt.ticket.concurrency)
 
-    def doubt(self, attempt: Attempt, cause: str) -> None:
-        self._about(attempt).doubt = cause
+    def note_failure(self, attempt: Attempt, cause: str) -> None:
+        self._signal_for(attempt).doubt = cause
 
     def blame(self, attempt: Attempt) -> None:
         """Another replica has answered the request, so the fault was not the client's."""
-        self._about(attempt).blamed_s.append(time.monotonic() - attempt.metered_at)
+        self._signal_for(attempt).blamed_s.append(time.monotonic() - attempt.metered_at)
 
-    def make_round(self) -> str:
+    def check_all(self) -> str:
         """Returns the evidence since the last round, if there is any."""
         now = time.monotonic()
-        paused, self._round_at = now - self._round_at > LONGEST_ROUND_S, now
+        paused, self._checked_at = now - self._checked_at > STALLED_LOOP_S, now
         for attempt in self._attempts:
             self._meter_busy(attempt, now)
-            if attempt.target.replica_id in self._ledger.evacuated:
+            if attempt.target.replica_id in self._admission.evacuated:
                 attempt.move(AttemptMoved("it was taken out of rotation"))
-            elif attempt.exchange.awaits_client or paused:
-                attempt.heard_at, attempt.stalled = now, True
+            elif attempt.client.awaits_client or paused:
+                attempt.progress_at, attempt.stalled = now, True
             else:
-                self._examine(attempt, now)
-        evidence, self._evidence = self._evidence, {}
-        return msgspec.json.encode(HealthReport(self._name, evidence)).decode() if evidence else ""
+                self._check(attempt, now)
+        signal, self._signals = self._signals, {}
+        return msgspec.json.encode(HealthReport(self._name, signal)).decode() if signal else ""
 
-    def _examine(self, attempt: Attempt, now: float) -> None:
-        evidence = self._about(attempt)
-        habits, rules = self.habits[evidence.fleet_id], self._ledger.rotation(evidence.fleet_id).rules
-        self._ledger.reweigh(attempt.ticket, _load_left(attempt, habits, now))
-        evidence.in_hand += 1
-        if attempt.first_token_at and attempt.events > attempt.heard_events:
-            attempt.heard_at, attempt.heard_events, evidence.progressed = now, attempt.events, True
-        timeouts.explain(evidence, attempt, habits)
-        if (silent_s := now - attempt.heard_at) > timeouts.longest_s(attempt, habits, rules):
+    def _check(self, attempt: Attempt, now: float) -> None:
+        signal = self._signal_for(attempt)
+        estimates, rules = (
+            self.estimates[signal.fleet_id],
+            self._admission.routing_table(signal.fleet_id).rules,
+        )
+        self._admission.update_load(attempt.ticket, _load_left(attempt, estimates, now))
+        signal.in_hand += 1
+        if attempt.first_token_at and attempt.events > attempt.events_seen:
+            attempt.progress_at, attempt.events_seen, signal.progressed = now, attempt.events, True
+        timeouts.add_allowances(signal, attempt, estimates)
+        if (silent_s := now - attempt.progress_at) > timeouts.timeout_for(attempt, estimates, rules):
             attempt.move(AttemptTimedOut(f"it sent nothing for {silent_s:.0f} s"))
 
-    def _about(self, attempt: Attempt) -> HealthSignal:
+    def _signal_for(self, attempt: Attempt) -> HealthSignal:
         replica_id = attempt.target.replica_id
-        if (evidence := self._evidence.get(replica_id)) is None:
-            evidence = self._evidence[replica_id] = HealthSignal(attempt.ticket.claim.fleet_id)
-        return evidence
+        if (signal := self._signals.get(replica_id)) is None:
+            signal = self._signals[replica_id] = HealthSignal(attempt.ticket.claim.fleet_id)
+        return signal
 
     def _meter_busy(self, attempt: Attempt, now: float) -> None:
         claim, busy_s = attempt.ticket.claim, now - attempt.metered_at
@@ -110,15 +113,15 @@ class InFlightMonitor:
         attempt.metered_at = now
 
 
-def _load_left(attempt: Attempt, habits: LatencyEstimator, now: float) -> int:
+def _load_left(attempt: Attempt, estimates: LatencyEstimator, now: float) -> int:
     """The tokens still to be read and written. An answer that has run past its estimate has as long again."""
     request = attempt.request
-    likely = habits.likely_tokens(request)
+    expected = estimates.expected_tokens(request)
     if not request.stream:
-        share_left = 1 - (now - attempt.started_at) / max(1e-6, habits.answer_s(request, likely))
-        return max(1, round((request.prompt_tokens + likely) * max(0.1, share_left)))
+        share_left = 1 - (now - attempt.started_at) / max(1e-6, estimates.answer_s(request, expected))
+        return max(1, round((request.prompt_tokens + expected) * max(0.1, share_left)))
     if attempt.first_token_at is None:
-        return request.prompt_tokens + likely
+        return request.prompt_tokens + expected
     _, written = attempt.tokens
-    left = likely - written if written < likely else likely // 2
+    left = expected - written if written < expected else expected // 2
     return max(1, min(left, (request.max_tokens or written + left) - written))

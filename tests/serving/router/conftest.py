@@ -45,7 +45,7 @@ def rotate(redis):
 
 
 @pytest.fixture
-def held(redis):
+def in_flight(redis):
     return lambda count=1: list(routing_table.in_flight(redis, [f"r{n}" for n in range(count)]).values())
 
 
@@ -55,7 +55,7 @@ def queued(redis):
 
 
 @pytest.fixture
-def all_given_back(redis):
+def all_released(redis):
     def leftovers():
         counts = [name for name in redis.hkeys(redis_keys.COUNTS) if not name.startswith("turn ")]
         kinds = ("share", "tickets", "inbox", "lane", "turns", "lengths")

@@ -23,11 +23,11 @@ def test_a_replicas_own_fault_is_retried_on_another(router, rotate, stand_in, st
     assert {router.served_by(stream=bool(n % 2)) for n in range(6)} == {"r1"}
 
 
-def test_a_retry_that_waits_for_another_replica_holds_nobody_up(router, rotate, stand_in, held, queued):
+def test_a_retry_that_waits_for_another_replica_holds_nobody_up(router, rotate, stand_in, in_flight, queued):
     full, picky = stand_in(hang_at=0), stand_in(status=500, spares_bytes=500)
     rotate(full, slots=1)
     holder = router.send_only()
-    wait_for(lambda: held() == [1])
+    wait_for(lambda: in_flight() == [1])
     rotate(full, picky, slots=1)
     retried = router.send_only(user="u" * 500)
     wait_for(lambda: picky.seen["requests"] == 1 and queued() == 1)
@@ -36,15 +36,17 @@ def test_a_retry_that_waits_for_another_replica_holds_nobody_up(router, rotate, 
     assert [each.getresponse().status for each in (holder, retried)] == [200, 200]
 
 
-def test_a_retry_is_not_displaced_from_a_full_queue(router, rotate, stand_in, held, queued):
+def test_a_retry_is_not_displaced_from_a_full_queue(router, rotate, stand_in, in_flight, queued):
     full, failing = stand_in(hang_at=0), stand_in(status=500)
     rotate(full, slots=1)
     connections = [router.send_only()]
-    wait_for(lambda: held() == [1])
+    wait_for(lambda: in_flight() == [1])
     rotate(full, failing, slots=1, queue_limit=2)
     for count in (1, 2):
         connections.append(router.send_only())
-        wait_for(lambda count=count: (failing.seen["requests"], queued(), held(2)) == (count, count, [1, 0]))
+        wait_for(
+            lambda count=count: (failing.seen["requests"], queued(), in_flight(2)) == (count, count, [1, 0])
+        )
     rotate(full, slots=1, queue_limit=2)
     assert router.post("other").status_code == 429
     full.tell(hang_at=None)
@@ -57,12 +59,12 @@ def test_a_stream_whose_replica_dies_before_its_first_token_moves(router, rotate
     dying.process.wait(30)
 
 
-def test_a_request_that_kills_replicas_gets_three_attempts(router, rotate, stand_in, all_given_back):
+def test_a_request_that_kills_replicas_gets_three_attempts(router, rotate, stand_in, all_released):
     replicas = rotate(*(stand_in(die_at=0) for _ in range(4)))
     assert router.post().status_code == 502
     [survivor] = [replica for replica in replicas if not has_died(replica)]
     assert survivor.seen["requests"] == 0
-    all_given_back()
+    all_released()
 
 
 def has_died(replica):
@@ -88,10 +90,10 @@ def test_replicas_that_are_all_too_busy_give_503(router, rotate, stand_in):
     assert (response.status_code, response.headers["Retry-After"]) == (503, "5")
 
 
-def test_a_request_that_times_out_moves_and_gives_its_slot_back(router, rotate, stand_in, all_given_back):
+def test_a_request_that_times_out_moves_and_gives_its_slot_back(router, rotate, stand_in, all_released):
     stuck, _ = rotate(stand_in(hang_at=0), stand_in(), timeout_s=1)
     assert {router.served_by() for _ in range(2)} == {"r1"}
-    all_given_back()
+    all_released()
     wait_for(lambda: stuck.seen["running"] == 0)
 
 
@@ -118,14 +120,14 @@ def cut(router, rotate, stand_in, redis):
 
 
 @pytest.mark.parametrize(("fault", "tokens_a_chunk"), [("killed", 1), ("ended early", 3), ("evacuated", 10)])
-def test_a_cut_stream_goes_on_exactly(cut, all_given_back, fault, tokens_a_chunk):
+def test_a_cut_stream_goes_on_exactly(cut, all_released, fault, tokens_a_chunk):
     *chunks, last = cut(fault, tokens_a_chunk=tokens_a_chunk)
     assert text_of(chunks) == "0 1 2 3 4 5 6 7 8 9 "
     assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * (len(chunks) - 1) + ["length"]
     assert {(chunk.id, chunk.model) for chunk in (*chunks, last)} == {(chunks[0].id, "chat")}
     assert (last.choices, last.usage.completion_tokens) == ([], 10)
     assert cut.replicas[1].seen["body"]["seed"] == cut.first_body["seed"]
-    all_given_back()
+    all_released()
 
 
 @pytest.mark.parametrize("second", [{"separator": ","}, {"end_early_at": 2}])

@@ -26,7 +26,7 @@ if call.registration then
   forget(call.registration.replaces)
   expected, returned = math.max(expected, call.registration.routers), returned + 1
   -- What it last knew will do until the control loop is back too.
-  for id, forms in pairs(call.registration.rotations) do
+  for id, forms in pairs(call.registration.tables) do
     if redis.call('HSETNX', ROUTING_TABLES, id, forms[1]) == 1 then redis.call('HSET', ROUTING_SUMMARIES, id, forms[2]) end
   end
   version = redis.call('HINCRBY', ADMISSION_STATE, 'version', 1)
@@ -44,8 +44,8 @@ if call.heartbeat then
   for _, router in ipairs(redis.call('ZRANGEBYSCORE', ROUTERS, '-inf', now)) do forget(router) end
   redis.call('ZREMRANGEBYSCORE', REPLICA_FLAGS, '-inf', now)
 end
-if call.evidence then redis.call('PUBLISH', HEALTH_REPORTS, call.evidence) end
-read_marks()
+if call.health_report then redis.call('PUBLISH', HEALTH_REPORTS, call.health_report) end
+read_flags()
 
 local delivered = redis.call('LRANGE', ROUTER_INBOX .. call.router, '0', '-1')
 if delivered[1] then
@@ -69,8 +69,8 @@ save_minutes()
 
 local reply = {answers = answers}
 if call.heartbeat then
-  reply.routers, reply.marks = redis.call('ZCARD', ROUTERS), {}
-  for mark in pairs(marks) do table.insert(reply.marks, mark) end
+  reply.routers, reply.flags = redis.call('ZCARD', ROUTERS), {}
+  for flag in pairs(flags) do table.insert(reply.flags, flag) end
 end
-if version ~= call.version then reply.version, reply.rotations = version, redis.call('HGETALL', ROUTING_TABLES) end
+if version ~= call.version then reply.version, reply.tables = version, redis.call('HGETALL', ROUTING_TABLES) end
 return cmsgpack.pack(reply)

@@ -54,7 +54,7 @@ local function wait_for(key, requests, tokens)
 end
 
 -- The limit that the ticket would break, and when to try again.
-local function broken_limit(ticket)
+local function exceeded_limit(ticket)
   local limits, key = ticket.limits, ticket.key
   fetch({'open ' .. key, 'set-aside ' .. key})
   if limits.concurrent and count('open ' .. key) >= limits.concurrent then return 'concurrent', 1 end

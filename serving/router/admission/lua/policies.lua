@@ -1,14 +1,14 @@
 -- Which replica gets a request.
 -- A fleet remembers this many prompt beginnings, a new one taking an old one's place.
 local PREFIX_PLACES, PREFIX_LIFETIME_S = 65536, 600
--- As in marks.py, and in rotation.py for a fleet that the control loop has yet to publish.
+-- As in flags.py, and in rotation.py for a fleet that the control loop has yet to publish.
 local SLOW_START_S, UNKNOWN_QUEUE_LIMIT = 10, 1000
-local marks, fleets = {}, {}
+local flags, fleets = {}, {}
 
-local function read_marks()
+local function read_flags()
   local stored = redis.call('ZRANGE', REPLICA_FLAGS, '0', '-1', 'WITHSCORES')
   for i = 1, #stored, 2 do
-    if tonumber(stored[i + 1]) > now then marks[stored[i]] = tonumber(stored[i + 1]) end
+    if tonumber(stored[i + 1]) > now then flags[stored[i]] = tonumber(stored[i + 1]) end
   end
 end
 
@@ -16,17 +16,17 @@ local function fleet_of(id)
   if fleets[id] then return fleets[id] end
   local policy, queue_limit, listed = (redis.call('HGET', ROUTING_SUMMARIES, id) or ''):match('(%S+) (%d+)(.*)')
   local fleet = {id = id, policy = policy, queue_limit = tonumber(queue_limit) or UNKNOWN_QUEUE_LIMIT, replicas = {}}
-  local names, marked = {'queued ' .. id, 'turn ' .. id}, next(marks)
+  local names, flagged = {'queued ' .. id, 'turn ' .. id}, next(flags)
   for name, slots in (listed or ''):gmatch('(%S+) (%d+)') do
-    if not (marked and (marks['out ' .. name] or marks['evacuated ' .. name] or marks['unreachable ' .. name])) then
-      local replica = {id = name, slots = slots + 0, open = slots + 0, held = 'held ' .. name, load = 'load ' .. name}
+    if not (flagged and (flags['out ' .. name] or flags['evacuated ' .. name] or flags['unreachable ' .. name])) then
+      local replica = {id = name, slots = slots + 0, open = slots + 0, in_flight = 'held ' .. name, load = 'load ' .. name}
       fleet.replicas[#fleet.replicas + 1] = replica
-      names[#names + 1], names[#names + 2] = replica.held, replica.load
+      names[#names + 1], names[#names + 2] = replica.in_flight, replica.load
     end
   end
-  for _, replica in ipairs(marked and fleet.replicas or NONE) do
-    if marks['probed ' .. replica.id] then replica.open = replica.open - 1 end
-    local returning_until = marks['returning ' .. replica.id]
+  for _, replica in ipairs(flagged and fleet.replicas or NONE) do
+    if flags['probed ' .. replica.id] then replica.open = replica.open - 1 end
+    local returning_until = flags['returning ' .. replica.id]
     if returning_until and #fleet.replicas > 1 then
       local share = 1 - (returning_until - now) / SLOW_START_S
       replica.open = math.min(replica.open, math.max(1, math.ceil(replica.slots * share)))
@@ -38,7 +38,7 @@ local function fleet_of(id)
 end
 
 -- A request that has failed on every replica may go to any of them again.
-local function shunned(fleet, tried)
+local function to_avoid(fleet, tried)
   if tried == '' then return NONE end
   local ids = {}
   for id in tried:gmatch('%S+') do ids[id] = true end
@@ -50,15 +50,15 @@ end
 
 -- Ties go round, so that an idle fleet uses all of its replicas.
 local function best_replica(fleet, tried)
-  local avoid, replicas, turn = shunned(fleet, tried), fleet.replicas, count('turn ' .. fleet.id)
+  local avoid, replicas, turn = to_avoid(fleet, tried), fleet.replicas, count('turn ' .. fleet.id)
   local best, least, place
   for offset = 0, #replicas - 1 do
     local at = (turn + offset) % #replicas + 1
     local replica = replicas[at]
-    local held = count(replica.held)
-    if held < replica.open and not avoid[replica.id] then
+    local in_flight = count(replica.in_flight)
+    if in_flight < replica.open and not avoid[replica.id] then
       if fleet.policy == 'round-robin' then return replica, at - turn end
-      local cost = (fleet.policy == 'least-load' and count(replica.load) or held) / replica.slots
+      local cost = (fleet.policy == 'least-load' and count(replica.load) or in_flight) / replica.slots
       if not best or cost < least then best, least, place = replica, cost, at end
     end
   end
@@ -66,15 +66,15 @@ local function best_replica(fleet, tried)
 end
 
 -- The replica that last read this prompt's beginning, if it is no busier and the tokens saved pay for its load.
-local function cached_or(best, fleet, ticket)
+local function prefer_cached(best, fleet, ticket)
   local chosen, key = best, PROMPT_PREFIXES .. fleet.id
   for _, prefix in ipairs(ticket.prefixes) do
     local checksum, id = (redis.call('HGET', key, prefix[1] % PREFIX_PLACES) or ''):match('(%S+) (%S+)')
     if tonumber(checksum) == prefix[1] then
       for _, replica in ipairs(fleet.replicas) do
         if replica.id == id then
-          local held, load = count(replica.held), count(replica.load) - prefix[2]
-          if held < replica.open and held <= count(best.held) and load <= count(best.load) then chosen = replica end
+          local in_flight, load = count(replica.in_flight), count(replica.load) - prefix[2]
+          if in_flight < replica.open and in_flight <= count(best.in_flight) and load <= count(best.load) then chosen = replica end
         end
       end
       break
@@ -92,5 +92,5 @@ local function choose(fleet, ticket)
   if not best then return end
   add(nil, 'turn ' .. fleet.id, step)
   local hinted = ticket.prefixes and fleet.policy == 'least-load'
-  return hinted and cached_or(best, fleet, ticket) or best
+  return hinted and prefer_cached(best, fleet, ticket) or best
 end

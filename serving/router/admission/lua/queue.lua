@@ -3,11 +3,11 @@
 local LANES_COMPARED = 64
 local answers, listening = {}, {[call.router] = true}
 
-local function answer(ticket, verdict, figure)
+local function answer(ticket, outcome, amount)
   if ticket.router == call.router then
-    answers[#answers + 1] = {ticket.number, verdict, figure}
+    answers[#answers + 1] = {ticket.number, outcome, amount}
   else
-    redis.call('RPUSH', ROUTER_INBOX .. ticket.router, cmsgpack.pack({ticket.number, verdict, figure}))
+    redis.call('RPUSH', ROUTER_INBOX .. ticket.router, cmsgpack.pack({ticket.number, outcome, amount}))
   end
 end
 
@@ -57,10 +57,10 @@ end
 local function grant(fleet, ticket)
   local replica = choose(fleet, ticket)
   if not replica then return false end
-  add(ticket.router, replica.held, 1)
+  add(ticket.router, replica.in_flight, 1)
   add(ticket.router, replica.load, ticket.load)
   add(ticket.router, 'running ' .. fleet.id .. ' ' .. ticket.key, 1)
-  answer(ticket, replica.id, count(replica.held))
+  answer(ticket, replica.id, count(replica.in_flight))
   return true
 end
 
@@ -103,7 +103,7 @@ end
 local function join(ticket, granting)
   ticket.router, ticket.tried = call.router, ticket.tried or ''
   if ticket.limits then
-    local limit, retry_after_s = broken_limit(ticket)
+    local limit, retry_after_s = exceeded_limit(ticket)
     if limit then return answer(ticket, limit, retry_after_s) end
   end
   -- Whoever still waits after `serve` cannot use a slot that is free.

@@ -11,13 +11,13 @@ from tests.support.http import HELLO, send_only
 from tests.support.waiting import wait_for
 
 
-def test_slots_hold_across_routers(start_router, rotate, stand_in, all_given_back):
+def test_slots_hold_across_routers(start_router, rotate, stand_in, all_released):
     [replica] = rotate(stand_in(token_s=0.01), slots=2)
     routers = [start_router() for _ in range(4)]
     with ThreadPoolExecutor(40) as pool:
         statuses = list(pool.map(lambda n: routers[n % 4].post().status_code, range(40)))
     assert (statuses, replica.seen["peak"]) == ([200] * 40, 2)
-    all_given_back()
+    all_released()
 
 
 def queue_up(routers, queued, keys):
@@ -73,13 +73,13 @@ def test_a_full_queue_refuses_the_flood_and_makes_room_for_another_key(router, r
     assert [each.getresponse().status for each in (other, *flood[:-1])] == [200] * 3
 
 
-def test_an_expired_wait_gives_503(router, rotate, all_given_back):
+def test_an_expired_wait_gives_503(router, rotate, all_released):
     rotate(max_wait_s=0.1)
     wait_for(lambda: router.post(model="other").status_code == 404)
     refused = router.post()
     assert (refused.status_code, refused.json()["error"]["code"]) == (503, "queue_timeout")
     assert refused.headers["Retry-After"] == "5"
-    all_given_back()
+    all_released()
 
 
 def test_nobody_waits_for_a_fleet_that_is_down(router, rotate):
@@ -87,27 +87,27 @@ def test_nobody_waits_for_a_fleet_that_is_down(router, rotate):
     assert router.post().json()["error"]["code"] == "no_healthy_replica"
 
 
-def test_aborted_streams_give_their_slots_back_and_stop_generating(router, rotate, stand_in, all_given_back):
+def test_aborted_streams_give_their_slots_back_and_stop_generating(router, rotate, stand_in, all_released):
     silent, begun = rotate(stand_in(hang_at=0), stand_in(hang_at=1), slots=10)
     connections = [router.send_only(stream=n % 5 != 0) for n in range(20)]
     wait_for(lambda: silent.seen["running"] == begun.seen["running"] == 10)
     for connection in connections:
         connection.close()
-    all_given_back()
+    all_released()
     wait_for(lambda: silent.seen["running"] == begun.seen["running"] == 0)
 
 
-def test_callers_who_leave_the_queue_never_run(router, rotate, stand_in, queued, all_given_back):
+def test_callers_who_leave_the_queue_never_run(router, rotate, stand_in, queued, all_released):
     connections = [router.send_only() for _ in range(50)]
     wait_for(lambda: queued() == 50)
     for connection in connections:
         connection.close()
-    all_given_back()
+    all_released()
     [replica] = rotate(stand_in())
     assert (router.post().status_code, replica.seen["requests"]) == (200, 1)
 
 
-def test_no_count_is_left_after_clients_come_and_go_at_random(start_router, rotate, stand_in, all_given_back):
+def test_no_count_is_left_after_clients_come_and_go_at_random(start_router, rotate, stand_in, all_released):
     rotate(
         stand_in(token_s=0.002), stand_in(token_s=0.002, status=500, spares_bytes=150), slots=2, queue_limit=4
     )
@@ -129,11 +129,11 @@ def test_no_count_is_left_after_clients_come_and_go_at_random(start_router, rota
 
     with ThreadPoolExecutor(12) as pool:
         list(pool.map(client, range(12)))
-    all_given_back()
+    all_released()
 
 
 def test_the_slots_of_a_killed_router_come_back(
-    router, rotate, stand_in, redis_server, held, queued, all_given_back
+    router, rotate, stand_in, redis_server, in_flight, queued, all_released
 ):
     [replica] = rotate(stand_in(hang_at=0), slots=1)
     command = [sys.executable, "-m", "tests.support.router", redis_server.url]
@@ -143,24 +143,24 @@ def test_the_slots_of_a_killed_router_come_back(
             connections = [
                 send_only(url, {"model": "chat", "messages": HELLO}, "two-at-a-time") for _ in range(2)
             ]
-            wait_for(lambda: (held(), queued()) == ([1], 1))
+            wait_for(lambda: (in_flight(), queued()) == ([1], 1))
         finally:
             doomed.kill()
     replica.tell(hang_at=None)
     assert [router.post(key).status_code for key in ("good", "two-at-a-time")] == [200, 200]
-    all_given_back()
+    all_released()
     for connection in connections:
         connection.close()
 
 
 def test_a_client_that_stops_reading_loses_its_slot(
-    router, rotate, stand_in, monkeypatch, held, all_given_back
+    router, rotate, stand_in, monkeypatch, in_flight, all_released
 ):
     monkeypatch.setattr(client_connection, "STALLED_CLIENT_S", 1)
     [replica] = rotate(stand_in(separator="." * 100_000))
     connection = router.send_only(stream=True, max_tokens=100_000)
-    wait_for(lambda: held() == [1])
-    all_given_back()
+    wait_for(lambda: in_flight() == [1])
+    all_released()
     wait_for(lambda: replica.seen["running"] == 0)
     connection.close()
 

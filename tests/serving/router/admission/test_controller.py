@@ -33,24 +33,24 @@ class History:
             await self.start_router()
 
     async def start_router(self):
-        ledger = AdmissionController(self.url)
-        self.routers[ledger] = asyncio.create_task(ledger.run())
+        admission = AdmissionController(self.url)
+        self.routers[admission] = asyncio.create_task(admission.run())
         await self.catch_up()
 
     async def catch_up(self):
         # The second round tells each how many the others are.
-        for ledger in 2 * list(self.routers):
-            ledger.heartbeat("")
-            answered = ledger.join(claim := Claim(ROOMY, CALLERS[0], 1)).answered
-            while not answered.done():
-                await asyncio.wait([answered], timeout=0.01)
+        for admission in 2 * list(self.routers):
+            admission.heartbeat("")
+            result = admission.enqueue(claim := Claim(ROOMY, CALLERS[0], 1)).result
+            while not result.done():
+                await asyncio.wait([result], timeout=0.01)
                 self.beat()
-            ledger.close(claim)
+            admission.close(claim)
         self.allowed |= {ticket: set(self.rotating) for ticket in self.allowed if not ticket.target}
 
     def beat(self):
-        for ledger in self.routers:
-            ledger.heartbeat("")
+        for admission in self.routers:
+            admission.heartbeat("")
 
     def publish(self):
         targets = [Target(name, "", "", SLOTS[name]) for name in self.rotating]
@@ -71,7 +71,7 @@ class History:
             FLEET, self.chance.choice(callers), self.chance.randint(1, 50), self.chance.randint(0, 9)
         )
         self.claims[claim] = self.chance.choice(list(self.routers))
-        self.allowed[self.claims[claim].join(claim)] = set(self.rotating)
+        self.allowed[self.claims[claim].enqueue(claim)] = set(self.rotating)
 
     async def leave(self):
         if self.claims:
@@ -79,24 +79,24 @@ class History:
 
     def close(self, claim):
         # As when a client hangs up.
-        claim.ticket.answered.cancel()
+        claim.ticket.result.cancel()
         self.claims.pop(claim).close(claim)
 
     async def retry(self):
-        if claim := self.chance.choice(self.holding() or [None]):
+        if claim := self.chance.choice(self.with_slots() or [None]):
             claim.tried.append(claim.ticket.target.replica_id)
             self.claims[claim].release(claim)
-            self.allowed[self.claims[claim].join(claim)] = set(self.rotating)
+            self.allowed[self.claims[claim].enqueue(claim)] = set(self.rotating)
 
-    async def reweigh(self):
-        for claim in self.holding():
-            self.claims[claim].reweigh(claim.ticket, self.chance.randint(1, 50))
+    async def update_load(self):
+        for claim in self.with_slots():
+            self.claims[claim].update_load(claim.ticket, self.chance.randint(1, 50))
 
     async def kill_router(self):
         doomed = self.chance.choice(list(self.routers))
         (task := self.routers.pop(doomed)).cancel()
         await asyncio.wait([task])
-        for claim in [claim for claim, ledger in self.claims.items() if ledger is doomed]:
+        for claim in [claim for claim, admission in self.claims.items() if admission is doomed]:
             self.close(claim)
         # In place of waiting for its lease to end.
         self.redis.zadd(redis_keys.ROUTERS, {doomed._name: 0}, xx=True)
@@ -110,22 +110,22 @@ class History:
             await self.arrive([caller for caller in CALLERS if not caller.limits])
         await self.catch_up()
 
-    def holding(self):
+    def with_slots(self):
         return [claim for claim in self.claims if claim.ticket.target]
 
     def check(self):
-        held = [claim.ticket for claim in self.holding()]
-        assert Counter(ticket.target.replica_id for ticket in held) <= Counter(SLOTS)
-        assert sum(ticket.claim.caller.key_id == "two-at-a-time" for ticket in held) <= 2
-        for ticket in held:
+        in_flight = [claim.ticket for claim in self.with_slots()]
+        assert Counter(ticket.target.replica_id for ticket in in_flight) <= Counter(SLOTS)
+        assert sum(ticket.claim.caller.key_id == "two-at-a-time" for ticket in in_flight) <= 2
+        for ticket in in_flight:
             assert ticket.target.replica_id in self.allowed[ticket]
-        self.granted.update(held)
+        self.granted.update(in_flight)
         for claim in list(self.claims):
-            if claim.ticket.answered.done() and claim.ticket.answered.exception():
+            if claim.ticket.result.done() and claim.ticket.result.exception():
                 self.close(claim)
 
     async def go_on(self, steps):
-        weights = {self.arrive: 30, self.leave: 15, self.retry: 8, self.reweigh: 4, self.rotate: 4}
+        weights = {self.arrive: 30, self.leave: 15, self.retry: 8, self.update_load: 4, self.rotate: 4}
         weights |= {self.catch_up: 4, self.kill_router: 1, self.flush: 1}
         for step in self.chance.choices(list(weights), list(weights.values()), k=steps):
             await step()
@@ -140,7 +140,7 @@ class History:
         while self.claims:
             await self.catch_up()
             for claim in list(self.claims):
-                if claim.ticket.answered.done():
+                if claim.ticket.result.done():
                     self.close(claim)
         await self.catch_up()
 
@@ -148,7 +148,7 @@ class History:
 @pytest.mark.timeout(60)
 @pytest.mark.parametrize("seed", range(4))
 def test_slots_and_the_rotation_hold_and_all_is_given_back_whatever_happens(
-    redis_server, all_given_back, monkeypatch, caplog, seed
+    redis_server, all_released, monkeypatch, caplog, seed
 ):
     # A router that took a busy host for an outage would rightly stop being exact.
     monkeypatch.setattr(redis_client, "TIMEOUT_S", 60)
@@ -159,7 +159,7 @@ def test_slots_and_the_rotation_hold_and_all_is_given_back_whatever_happens(
         await history.go_on(600)
         await history.serve_the_rest()
         # While the routers still run, since one that leaves takes its share of every count with it.
-        await asyncio.to_thread(all_given_back)
+        await asyncio.to_thread(all_released)
         assert len(history.granted) > 20
 
     asyncio.run(live())

@@ -47,12 +47,12 @@ def test_requests_a_minute_are_exact_across_routers(start_router, rotate, stand_
 
 
 def test_concurrency_counts_the_queued_too_across_routers(
-    start_router, rotate, stand_in, held, queued, all_given_back
+    start_router, rotate, stand_in, in_flight, queued, all_released
 ):
     [replica] = rotate(stand_in(hang_at=0), slots=1)
     routers = [start_router() for _ in range(3)]
     connections = [router.send_only("two-at-a-time") for router in routers[:2]]
-    wait_for(lambda: (held(), queued()) == ([1], 1))
+    wait_for(lambda: (in_flight(), queued()) == ([1], 1))
     with pytest.raises(openai.RateLimitError, match="2 requests at a time") as refusal:
         routers[2].client.with_options(api_key="two-at-a-time").chat.completions.create(
             model="chat", messages=HELLO
@@ -60,21 +60,21 @@ def test_concurrency_counts_the_queued_too_across_routers(
     assert (refusal.value.code, refusal.value.response.headers["Retry-After"]) == ("rate_limit_exceeded", "1")
     replica.tell(hang_at=None)
     assert [connection.getresponse().status for connection in connections] == [200, 200]
-    all_given_back()
+    all_released()
 
 
 def test_tokens_are_set_aside_and_then_charged_as_the_replica_counts_them(
-    start_router, rotate, stand_in, held
+    start_router, rotate, stand_in, in_flight
 ):
     [replica] = rotate(stand_in(hang_at=0))
     first, second = start_router(), start_router()
     running = first.send_only("hundred-tokens", max_tokens=50, stream=True)
-    wait_for(lambda: held() == [1])
+    wait_for(lambda: in_flight() == [1])
     refused = second.post("hundred-tokens", max_tokens=50)
     assert (refused.status_code, "100 tokens a minute" in refused.text) == (429, True)
     replica.tell(hang_at=None)
     running.getresponse().read()
-    wait_for(lambda: held() == [0])
+    wait_for(lambda: in_flight() == [0])
     # The replica counted 7 + 50, and the router takes this prompt for 9.
     assert [second.post("hundred-tokens", max_tokens=n).status_code for n in (35, 34)] == [429, 200]
 

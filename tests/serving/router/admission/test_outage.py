@@ -25,19 +25,19 @@ def two_routers(start_router, rotate, stand_in, redis):
 
 @pytest.mark.parametrize("outage", ["killed", "frozen"])
 def test_each_router_admits_its_share_and_registers_it_before_admitting_more(
-    two_routers, redis_server, held, queued, all_given_back, outage
+    two_routers, redis_server, in_flight, queued, all_released, outage
 ):
     routers, replica = two_routers
     redis_server.stop() if outage == "killed" else redis_server.send(signal.SIGSTOP)
     connections = [router.send_only() for router in routers for _ in range(4)]
     wait_for(lambda: replica.seen["running"] == 4)
     redis_server.start() if outage == "killed" else redis_server.send(signal.SIGCONT)
-    wait_for(lambda: (held(), queued()) == ([4], 4))
+    wait_for(lambda: (in_flight(), queued()) == ([4], 4))
     assert replica.seen["requests"] == 4
     replica.tell(hang_at=None)
     assert [connection.getresponse().status for connection in connections] == [200] * 8
     assert replica.seen["peak"] == 4
-    all_given_back()
+    all_released()
 
 
 def test_a_replica_that_dies_meanwhile_is_passed_over(router, rotate, stand_in, redis_server):
@@ -49,23 +49,23 @@ def test_a_replica_that_dies_meanwhile_is_passed_over(router, rotate, stand_in, 
 
 
 def test_holds_waiters_and_the_rotation_return_to_a_redis_that_restarted_empty(
-    router, rotate, stand_in, redis_server, held, queued, all_given_back
+    router, rotate, stand_in, redis_server, in_flight, queued, all_released
 ):
     [replica] = rotate(stand_in(hang_at=0), slots=1)
     connections = [router.send_only("two-at-a-time"), router.send_only("two-at-a-time")]
-    wait_for(lambda: (held(), queued()) == ([1], 1))
+    wait_for(lambda: (in_flight(), queued()) == ([1], 1))
     redis_server.stop()
     redis_server.start()
     assert not routing_table.counts_are_whole(redis_server.client)
     wait_for(lambda: routing_table.counts_are_whole(redis_server.client))
-    assert (held(), queued(), router.post("two-at-a-time").status_code) == ([1], 1, 429)
+    assert (in_flight(), queued(), router.post("two-at-a-time").status_code) == ([1], 1, 429)
     replica.tell(hang_at=None)
     assert [connection.getresponse().status for connection in connections] == [200, 200]
-    all_given_back()
+    all_released()
 
 
 def test_a_router_that_was_held_up_does_not_take_it_for_an_outage(
-    rotate, stand_in, redis_server, held, queued, redis
+    rotate, stand_in, redis_server, in_flight, queued, redis
 ):
     [replica] = rotate(stand_in(hang_at=0), slots=1)
     command = [sys.executable, "-m", "tests.support.router", redis_server.url]
@@ -73,7 +73,7 @@ def test_a_router_that_was_held_up_does_not_take_it_for_an_outage(
         try:
             url = process.stdout.readline().strip() + "/v1/chat/completions"
             connections = [send_only(url, {"model": "chat", "messages": HELLO}, "good") for _ in range(2)]
-            wait_for(lambda: (held(), queued()) == ([1], 1))
+            wait_for(lambda: (in_flight(), queued()) == ([1], 1))
             process.send_signal(signal.SIGSTOP)
             wait_for(
                 lambda: (
@@ -88,12 +88,12 @@ def test_a_router_that_was_held_up_does_not_take_it_for_an_outage(
         assert "without Redis" not in process.stderr.read()
 
 
-def test_a_router_that_redis_has_forgotten_registers_again(router, rotate, stand_in, redis, held):
+def test_a_router_that_redis_has_forgotten_registers_again(router, rotate, stand_in, redis, in_flight):
     rotate(stand_in(hang_at=0))
     connection = router.send_only()
-    wait_for(lambda: held() == [1])
+    wait_for(lambda: in_flight() == [1])
     redis.flushall()
-    wait_for(lambda: held() == [1])
+    wait_for(lambda: in_flight() == [1])
     connection.close()
 
 

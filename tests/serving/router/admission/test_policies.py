@@ -13,13 +13,13 @@ def saying(text):
 
 
 @pytest.fixture
-def one_heavy_and_two_light(router, rotate, stand_in, held):
+def one_heavy_and_two_light(router, rotate, stand_in, in_flight):
     """r0 has one long request, and r1 two short ones."""
     replicas, connections = [stand_in(hang_at=1), stand_in(hang_at=1)], []
     for ready, max_tokens in (([replicas[0]], 5000), ([None, replicas[1]], 5), ([None, replicas[1]], 5)):
         rotate(*ready)
         connections.append(router.send_only(stream=True, max_tokens=max_tokens))
-        wait_for(lambda: sum(held(2)) == len(connections))
+        wait_for(lambda: sum(in_flight(2)) == len(connections))
     yield replicas
     for connection in connections:
         connection.close()
@@ -33,12 +33,14 @@ def one_heavy_and_two_light(router, rotate, stand_in, held):
         (RoutingPolicy.ROUND_ROBIN, {"r0", "r1"}),
     ],
 )
-def test_each_policy_weighs_its_own_measure(router, rotate, one_heavy_and_two_light, held, policy, expected):
+def test_each_policy_weighs_its_own_measure(
+    router, rotate, one_heavy_and_two_light, in_flight, policy, expected
+):
     rotate(*one_heavy_and_two_light, policy=policy)
     chosen = set()
     for _ in range(4):
         chosen.add(router.served_by(max_tokens=1))
-        wait_for(lambda: held(2) == [1, 2])
+        wait_for(lambda: in_flight(2) == [1, 2])
     assert chosen == expected
 
 
@@ -59,29 +61,31 @@ def test_idle_replicas_take_turns(router, rotate, stand_in, policy):
     assert {router.served_by() for _ in range(4)} == {"r0", "r1"}
 
 
-def test_a_conversation_stays_with_its_cache_until_that_would_cost_balance(router, rotate, stand_in, held):
+def test_a_conversation_stays_with_its_cache_until_that_would_cost_balance(
+    router, rotate, stand_in, in_flight
+):
     replicas = rotate(stand_in(hang_at=4), stand_in(hang_at=4), stand_in(hang_at=4))
 
     def turn(count):
         chosen = router.served_by(messages=saying(STORY + "And then? " * count))
-        wait_for(lambda: held(3) in ([0, 0, 0], busy))
+        wait_for(lambda: in_flight(3) in ([0, 0, 0], busy))
         return chosen
 
     busy = None
     [home] = {turn(count) for count in range(5)}
     connection = router.send_only(messages=saying(STORY), max_tokens=5)
     busy = [int(f"r{n}" == home) for n in range(len(replicas))]
-    wait_for(lambda: held(3) == busy)
+    wait_for(lambda: in_flight(3) == busy)
     assert turn(5) != home
     connection.close()
 
 
-def test_a_returning_replica_gets_its_slots_one_by_one(router, rotate, stand_in, redis, held, queued):
+def test_a_returning_replica_gets_its_slots_one_by_one(router, rotate, stand_in, redis, in_flight, queued):
     rotate(stand_in(hang_at=0), stand_in(hang_at=0))
     replica_flags.put(redis, ReplicaFlag.RETURNING, "r0", 3600)
     connections = [router.send_only() for _ in range(8)]
-    wait_for(lambda: (held(2), queued()) == ([1, 4], 3))
+    wait_for(lambda: (in_flight(2), queued()) == ([1, 4], 3))
     replica_flags.put(redis, ReplicaFlag.RETURNING, "r0", replica_flags.SLOW_START_S / 4)
-    wait_for(lambda: held(2) == [4, 4])
+    wait_for(lambda: in_flight(2) == [4, 4])
     for connection in connections:
         connection.close()
