@@ -1,4 +1,4 @@
-"""A stand-in replica, which has no model and takes a model's time. A word is a token."""
+"""A stand-in replica, which has no model but answers as slowly as one. It counts a word as a token."""
 
 import argparse
 import asyncio
@@ -7,38 +7,36 @@ import math
 import socket
 import sys
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from itertools import count
 from typing import Any
 
 from aiohttp import web
 
 from serving.api import sse
+from serving.api.endpoints import CHAT, CLASSIFY, COMPLETIONS, EMBEDDINGS, Endpoint
 from serving.api.errors import ApiError
-from serving.api.request_body import (
-    CHAT_PATH,
-    EMBEDDING_PATH,
-    GENERATING_PATHS,
-    MAX_BODY_BYTES,
-    PROMPT_FIELDS,
-    parse_body,
-)
-from serving.api.responses import Answer, item_list, model_card, model_list, usage
+from serving.api.request_body import MAX_BODY_BYTES, parse_body
+from serving.api.responses import Answer, Json, item_list, model_card, model_list, usage
 
 MODEL = "paced"
-# The work in each chunk after the first. Few chunks cost little CPU, here and in the router.
+# Seconds of work in each chunk after the first. Few chunks cost little CPU, here and in the router.
 CHUNK_S = 0.25
 DEFAULT_OUTPUT_TOKENS = 16
 
+# Takes the request, its parsed body, and the tokens in its prompt.
+Handler = Callable[[web.Request, Json, int], Awaitable[web.StreamResponse]]
+
 
 class SharedBatch:
-    """Processor sharing. Every request advances alike, so one clock of work done serves them all."""
+    """Simulates a batch by processor sharing. All requests advance alike, so they share one work clock."""
 
     def __init__(self, slowdown: float, slots: int) -> None:
         self._slowdown = slowdown
         self._slots = asyncio.Semaphore(slots)
-        self._company = 0
+        self._concurrency = 0
         self._work_s, self._read_at = 0.0, time.monotonic()
         self._waiting: list[tuple[float, int, asyncio.Future[None]]] = []
         self._serials = count()
@@ -46,7 +44,7 @@ class SharedBatch:
 
     @asynccontextmanager
     async def joined(self) -> AsyncIterator[float]:
-        """Gives the clock's reading."""
+        """Keeps a request in the batch, and yields the work clock's time at which it joined."""
         async with self._slots:
             self._advance(joining=1)
             try:
@@ -60,21 +58,21 @@ class SharedBatch:
         self._advance()
         await reached
 
-    def _stretch(self) -> float:
-        return 1 + self._slowdown * max(0, self._company - 1)
+    def _slowdown_factor(self) -> float:
+        return 1 + self._slowdown * max(0, self._concurrency - 1)
 
     def _advance(self, joining: int = 0) -> None:
         now = time.monotonic()
-        self._work_s += (now - self._read_at) / self._stretch()
+        self._work_s += (now - self._read_at) / self._slowdown_factor()
         self._read_at = now
-        self._company += joining
+        self._concurrency += joining
         while self._waiting and self._waiting[0][0] <= self._work_s:
             if not (reached := heapq.heappop(self._waiting)[2]).cancelled():
                 reached.set_result(None)
         if self._timer:
             self._timer.cancel()
         if self._waiting:
-            delay_s = (self._waiting[0][0] - self._work_s) * self._stretch()
+            delay_s = (self._waiting[0][0] - self._work_s) * self._slowdown_factor()
             self._timer = asyncio.get_running_loop().call_later(delay_s, self._advance)
 
 
@@ -83,45 +81,59 @@ class PacedReplica:
         self._options = options
         self._batch = SharedBatch(options.slowdown, options.slots)
 
-    async def models(self, _: web.Request) -> web.Response:
+    def routes(self) -> list[web.RouteDef]:
+        handlers: dict[Endpoint, Handler] = {
+            CHAT: partial(self._generate, chat=True),
+            COMPLETIONS: partial(self._generate, chat=False),
+            EMBEDDINGS: partial(self._encode, item={"embedding": [1.0]}),
+            CLASSIFY: partial(self._encode, item={"label": MODEL, "probs": [1.0]}),
+        }
+        posts = (web.post("/v1" + each.path, partial(_answer, each, handlers[each])) for each in handlers)
+        return [web.get("/v1/models", self._models), *posts]
+
+    async def _models(self, _: web.Request) -> web.Response:
         return web.json_response(model_list([model_card(MODEL, 0) | {"device": "stand-in"}]))
 
-    async def answer(self, http: web.Request) -> web.StreamResponse:
-        path = http.path.removeprefix("/v1")
-        try:
-            body = parse_body(path, await http.read())
-            prompt_tokens = max(1, _tokens_in(body[PROMPT_FIELDS[path]]))
-            output_tokens = _tokens_wanted(body) if path in GENERATING_PATHS else 0
-            if prompt_tokens + output_tokens > (most := self._options.context_tokens):
-                message = f"The context holds {most} tokens, and this needs {prompt_tokens + output_tokens}."
-                raise ApiError(400, message, code="context_length_exceeded")
-        except ApiError as error:
-            return web.json_response(error.body(), status=error.status)
-        answer, used = Answer(MODEL, chat=path == CHAT_PATH), usage(prompt_tokens, output_tokens)
-        if output_tokens and body.get("stream"):
-            response = web.StreamResponse(headers={"Content-Type": sse.CONTENT_TYPE})
-            asked = body.get("stream_options")
-            wants_usage = isinstance(asked, dict) and asked.get("include_usage")
-            with suppress(ConnectionError):
-                await response.prepare(http)
-                await self._stream(response, answer, prompt_tokens, output_tokens)
-                last = sse.frame_json(answer.chunk([], used)) if wants_usage else b""
-                await response.write_eof(last + sse.frame(sse.DONE))
-            return response
-        async with self._batch.joined() as began:
-            await self._batch.until(began + self._work_s(prompt_tokens, output_tokens))
-        if output_tokens:
+    async def _encode(self, http: web.Request, body: Json, prompt_tokens: int, item: Json) -> web.Response:
+        self._check_context(prompt_tokens)
+        await self._work(prompt_tokens, 0)
+        return web.json_response(item_list(MODEL, [item], prompt_tokens))
+
+    async def _generate(
+        self, http: web.Request, body: Json, prompt_tokens: int, chat: bool
+    ) -> web.StreamResponse:
+        output_tokens = _tokens_wanted(body)
+        self._check_context(prompt_tokens + output_tokens)
+        answer, used = Answer(MODEL, chat=chat), usage(prompt_tokens, output_tokens)
+        if not body.get("stream"):
+            await self._work(prompt_tokens, output_tokens)
             choice = answer.choice(0, " la" * output_tokens, "length", None, whole=True)
             return web.json_response(answer.whole([choice], used))
-        item = {"embedding": [1.0]} if path == EMBEDDING_PATH else {"label": MODEL, "probs": [1.0]}
-        return web.json_response(item_list(MODEL, [item], prompt_tokens))
+        response = web.StreamResponse(headers={"Content-Type": sse.CONTENT_TYPE})
+        options = body.get("stream_options")
+        wants_usage = isinstance(options, dict) and options.get("include_usage")
+        with suppress(ConnectionError):
+            await response.prepare(http)
+            await self._stream(response, answer, prompt_tokens, output_tokens)
+            last = sse.frame_json(answer.chunk([], used)) if wants_usage else b""
+            await response.write_eof(last + sse.frame(sse.DONE))
+        return response
+
+    def _check_context(self, tokens: int) -> None:
+        if tokens > self._options.context_tokens:
+            message = f"The context holds {self._options.context_tokens} tokens, and this needs {tokens}."
+            raise ApiError(400, message, code="context_length_exceeded")
+
+    async def _work(self, prompt_tokens: int, output_tokens: int) -> None:
+        async with self._batch.joined() as began:
+            await self._batch.until(began + self._work_s(prompt_tokens, output_tokens))
 
     async def _stream(
         self, response: web.StreamResponse, answer: Answer, prompt_tokens: int, output_tokens: int
     ) -> None:
-        a_chunk, sent = math.ceil(CHUNK_S / max(self._options.output_token_s, 1e-4)), 0
+        chunk_tokens, sent = math.ceil(CHUNK_S / max(self._options.output_token_s, 1e-4)), 0
         async with self._batch.joined() as began:
-            for written in (*range(1, output_tokens, a_chunk), output_tokens):
+            for written in (*range(1, output_tokens, chunk_tokens), output_tokens):
                 await self._batch.until(began + self._work_s(prompt_tokens, written))
                 ending = "length" if written == output_tokens else None
                 choice = answer.choice(0, " la" * (written - sent), ending, None, whole=False)
@@ -129,8 +141,16 @@ class PacedReplica:
                 sent = written
 
     def _work_s(self, prompt_tokens: int, output_tokens: int) -> float:
-        pace = self._options
-        return float(pace.prompt_token_s * prompt_tokens + pace.output_token_s * output_tokens)
+        options = self._options
+        return float(options.prompt_token_s * prompt_tokens + options.output_token_s * output_tokens)
+
+
+async def _answer(endpoint: Endpoint, handler: Handler, http: web.Request) -> web.StreamResponse:
+    try:
+        body = parse_body(endpoint.prompt, await http.read())
+        return await handler(http, body, max(1, _tokens_in(body[endpoint.prompt.name])))
+    except ApiError as error:
+        return web.json_response(endpoint.error_body(error), status=error.status)
 
 
 def _tokens_in(prompt: Any) -> int:
@@ -141,7 +161,7 @@ def _tokens_in(prompt: Any) -> int:
     return len(str(prompt).split())
 
 
-def _tokens_wanted(body: dict[str, Any]) -> int:
+def _tokens_wanted(body: Json) -> int:
     limits = (body.get("max_completion_tokens"), body.get("max_tokens"), DEFAULT_OUTPUT_TOKENS)
     wanted = next(each for each in limits if each is not None)
     if type(wanted) is not int or wanted < 1:
@@ -174,11 +194,10 @@ def main() -> None:
     ):
         parser.add_argument(flag, type=kind, default=default, metavar="N", help=f"{meaning} ({default})")
     options = parser.parse_args()
-    # The imports are part of the start, and their CPU time stands for them.
+    # --start includes the imports, whose duration is taken to be the CPU time so far.
     time.sleep(max(0, options.start - time.process_time()))
-    replica, application = PacedReplica(options), web.Application(client_max_size=2 * MAX_BODY_BYTES)
-    application.router.add_get("/v1/models", replica.models)
-    application.add_routes(web.post("/v1" + path, replica.answer) for path in PROMPT_FIELDS)
+    application = web.Application(client_max_size=2 * MAX_BODY_BYTES)
+    application.add_routes(PacedReplica(options).routes())
     try:
         listener = socket.create_server(("127.0.0.1", options.port))
     except (OSError, OverflowError) as error:

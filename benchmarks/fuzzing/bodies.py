@@ -1,28 +1,27 @@
-"""What a client sends, as the router and then the engine read it."""
+"""Fuzzes a request's body, as the router and then the engine parse it."""
 
 import json
 from contextlib import suppress
 from typing import Any
 
 from benchmarks.fuzzing.target import Target, in_parts
-from serving.api import parameters, request_body
+from serving.api import endpoints, parameters, request_body
 from serving.api.errors import ApiError
-from serving.router.request import Request
 
-READERS: dict[str, type[parameters.StrictParameters]] = {
-    request_body.CHAT_PATH: parameters.ChatRequest,
-    request_body.COMPLETION_PATH: parameters.CompletionRequest,
-    request_body.EMBEDDING_PATH: parameters.EmbeddingRequest,
-    request_body.CLASSIFY_PATH: parameters.EncodingRequest,
+PARAMETERS: dict[endpoints.Endpoint, type[parameters.StrictParameters]] = {
+    endpoints.CHAT: parameters.ChatRequest,
+    endpoints.COMPLETIONS: parameters.CompletionRequest,
+    endpoints.EMBEDDINGS: parameters.EmbeddingRequest,
+    endpoints.CLASSIFY: parameters.EncodingRequest,
 }
 REWRITTEN = ("model", "stream_options", "seed")
 
 
-def passes_the_gauge(parts: list[bytes]) -> bool:
-    gauge = request_body.NestingGauge()
+def passes_the_checker(parts: list[bytes]) -> bool:
+    checker = request_body.StructureChecker()
     with suppress(ApiError):
         for part in parts:
-            gauge.feed(part)
+            checker.feed(part)
         return True
     return False
 
@@ -34,12 +33,12 @@ def passed_on(content: bytes) -> dict[str, Any]:
 
 
 def check_body(data: bytes) -> None:
-    passes = passes_the_gauge([data])
-    assert passes_the_gauge(in_parts(data)) == passes
-    assert passes or request_body.needs_gauging(data)
-    for path, reader in READERS.items() if passes else ():
+    passes = passes_the_checker([data])
+    assert passes_the_checker(in_parts(data)) == passes
+    assert passes or request_body.needs_structure_check(data)
+    for endpoint, reader in PARAMETERS.items() if passes else ():
         try:
-            request = Request(path, data)
+            request = endpoint.read_request(endpoint.prompt, data)
         except ApiError:
             continue
         assert min(request.choices, request.prompt_tokens) >= 1
@@ -47,14 +46,14 @@ def check_body(data: bytes) -> None:
         forwarded = b"".join(request.body_for("upstream", ask_for_usage=True))
         assert passed_on(forwarded) == passed_on(data)
         with suppress(ApiError):
-            reader.parse(request_body.parse_body(path, forwarded))
+            reader.parse(request_body.parse_body(endpoint.prompt, forwarded))
 
 
 SEEDS = [
     rb'{"model":"m","messages":[{"role":"user","content":[{"text":"a\\\"\u00e9"}]}],"n":2,"max_tokens":9,'
     b'"stream":true,"stream_options":{"include_usage":true},"logprobs":true,"top_logprobs":2,"tools":[]}',
     b'{"model":"m","prompt":["a",[1,2]],"stop":"b","logit_bias":{"5":1.5},"seed":null,"n_predict":3}',
-    b'\xef\xbb\xbf{"model":"m","input":[["a","b"],[1]],"truncate":true,"dimensions":2}',
+    b'{"model":"m","input":[["a","b"],[1]],"truncate":true,"dimensions":2}',
     b'{"model":"m","prompt":"a;base64,%s","temperature":0.5}' % (b"A" * 4100),
 ]
 TARGETS = {"body": Target(check_body, SEEDS)}

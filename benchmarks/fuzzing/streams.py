@@ -1,7 +1,6 @@
-"""What a replica sends: HTTP, events, chunks and whole answers."""
+"""Fuzzes what a replica sends: HTTP, events, chunks and unstreamed answers."""
 
 import asyncio
-import gzip
 import json
 from contextlib import suppress
 from typing import Any, cast
@@ -10,13 +9,15 @@ import uvloop
 
 from benchmarks.fuzzing.target import Target, in_parts
 from serving.api import parsing
-from serving.api.request_body import CHAT_PATH
+from serving.api.dialects.base import CannotResume
+from serving.api.dialects.completions import ChunkStream, GenerationRequest
+from serving.api.endpoints import CHAT, ENDPOINTS
+from serving.api.errors import ApiError
 from serving.api.sse import DONE, EventReader, frame
 from serving.router.http_client import ConnectionBroken, ReplicaConnection
-from serving.router.request import Request
-from serving.router.stream import Stream
 
 ASKED = b'{"model":"chat","messages":[1],"stream":true,"stream_options":{"include_usage":%s}}'
+FOR_ANY_ENDPOINT = b'{"model":"chat","messages":[1],"prompt":"a","input":"a","n":2}'
 CALL = b'{"index":0,"id":"c","function":{"name":"f","arguments":"{}"}}'
 USAGE = b'"usage":{"prompt_tokens":3,"completion_tokens":2}'
 RUNS = [
@@ -37,7 +38,7 @@ OK = b"HTTP/1.1 200 OK\r\nContent-Type: application/json\r\n"
 def check_events(data: bytes) -> None:
     def events_in(parts: list[bytes]) -> list[bytes]:
         reader = EventReader()
-        return [event for part in parts for event in reader.feed(part)] + reader.finish()
+        return [event for part in parts for event in reader.feed(part)]
 
     events = events_in([data])
     assert events_in(in_parts(data)) == events
@@ -47,32 +48,28 @@ def check_events(data: bytes) -> None:
 def check_stream(data: bytes) -> None:
     """A line is an event. An empty line ends the first replica's run; with none, the second repeats it."""
     first, _, second = (run.splitlines() for run in data.partition(b"\n\n"))
-    stream = Stream(Request(CHAT_PATH, ASKED % (b"true" if len(data) % 2 else b"false")))
+    stream = ChunkStream(GenerationRequest(CHAT.prompt, ASKED % (b"true" if len(data) % 2 else b"false")))
     sent = stream.take(first)
-    failed, said = stream.failure, stream.transcript.size
-    stream.start_again()
-    sent += stream.take(second or first)
-    if not (second or failed) and stream.transcript.comparable:
-        assert stream.transcript.size == said, "the client was told something twice"
-    for event in sent:
+    failed, size = stream.failure, stream.text_size
+    with suppress(CannotResume):
+        stream.restart()
+        sent += stream.take(second or first)
+    if not (second or failed):
+        assert stream.text_size == size, "the client was sent some text twice"
+    for event in EventReader().feed(sent):
         parsing.read_chunk(event)
 
 
 def check_answer(data: bytes) -> None:
-    # The relay takes either for an answer that is not in OpenAI's format.
-    with suppress(parsing.NotAnAnswer, RecursionError):
-        json.dumps(parsing.read_error(data).body())
-        fields = parsing.read_fields(data)
-        parsing.error_in(fields, data)
-        parsing.usage_in(fields)
-        parsing.text_size(fields)
-        assert parsing.read_object(parsing.with_model(fields, "chat"))["model"] == "chat"
-        parsing.read_chunk(parsing.as_one_chunk(data))
+    json.dumps(parsing.read_error(data).body())
+    for endpoint in ENDPOINTS.values():
+        request = endpoint.read_request(endpoint.prompt, FOR_ANY_ENDPOINT)
+        with suppress(parsing.NotAnAnswer, ApiError):
+            content = endpoint.read_answer(request, data).content
+            assert parsing.read_fields(content).get("model", "chat") == "chat"
 
 
-class Wire:
-    """Stands for the socket's transport."""
-
+class FakeTransport:
     closed = False
 
     def abort(self) -> None:
@@ -89,18 +86,18 @@ class Wire:
     resume_reading = pause_reading
 
 
-async def response_in(parts: list[bytes]) -> tuple[int, bytes, bytes] | None:
-    connection, wire = ReplicaConnection(lambda rested: None), Wire()
-    connection.connection_made(cast(Any, wire))
+async def response_in(parts: list[bytes]) -> tuple[int, bytes] | None:
+    connection, transport = ReplicaConnection(lambda idle: None), FakeTransport()
+    connection.connection_made(cast(Any, transport))
 
-    async def read() -> tuple[int, bytes, bytes] | None:
+    async def read() -> tuple[int, bytes] | None:
         with suppress(ConnectionBroken):
-            return await connection.read_status(), connection.content_type, await connection.read_all()
+            return await connection.read_status(), await connection.read_all()
         return None
 
     reading = asyncio.create_task(read())
     for part in parts:
-        if not wire.closed:
+        if not transport.closed:
             connection.data_received(part)
             await asyncio.sleep(0)
     connection.connection_lost(None)
@@ -132,7 +129,6 @@ TARGETS = {
             OK
             + b"Transfer-Encoding: chunked\r\n\r\n1\r\n{\r\n1;a=b\r\n}\r\n0\r\nContent-Encoding: br\r\n\r\n",
             b"HTTP/1.1 103 Early Hints\r\nLink: a\r\n\r\n" + OK + b"Connection: close\r\n\r\n{}",
-            OK + b"Content-Encoding: gzip\r\n\r\n" + gzip.compress(WHOLE, mtime=0),
             2 * (OK + b"Content-Length: 2\r\n\r\n{}"),
         ],
     ),

@@ -1,10 +1,12 @@
+"""The error that a client of the API receives."""
+
 from typing import Any
 
 ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
 class ApiError(Exception):
-    """A refusal, in the shape that OpenAI's clients parse."""
+    """An error with its HTTP status. `body` gives it in OpenAI's format."""
 
     def __init__(
         self,
@@ -21,7 +23,7 @@ class ApiError(Exception):
         self.code = code
         self.param = param
         self.retry_after_s = retry_after_s
-        # Sending the same request again would not help.
+        # Whether sending the same request again would not help.
         self.final = final
 
     def body(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The parameters that the built-in engine honours. It refuses any other, by name."""
+"""The request parameters that the built-in engine supports. It refuses any other, and names it."""
 
 import json
 from functools import cached_property
@@ -22,7 +22,7 @@ MAX_MESSAGES = 10_000
 MAX_ALTERNATIVES = 20
 # Labels for the caller's own bookkeeping, which change no answer.
 LABELS = {"user", "metadata", "safety_identifier", "prompt_cache_key"}
-# Clients often send these at a value that asks for nothing.
+# Unsupported parameters are accepted at these values, which have no effect. Clients often send them.
 NEUTRAL_VALUES: dict[str, list[Any]] = {
     "annotations": [[]],
     "best_of": [1],
@@ -40,7 +40,7 @@ NEUTRAL_VALUES: dict[str, list[Any]] = {
 }
 
 
-def _each_prompt(given: Any) -> Any:
+def _as_prompt_list(given: Any) -> Any:
     one = isinstance(given, str) or (isinstance(given, list) and given and isinstance(given[0], int))
     return [given] if one else given
 
@@ -50,8 +50,10 @@ StopString = Annotated[str, Field(min_length=1, max_length=1000)]
 TokenName = Annotated[str, Field(pattern=r"^(0|[1-9][0-9]{0,8})$")]
 Tokens = Annotated[list[int], Field(fail_fast=True)]
 Pair = Annotated[list[Text], Field(min_length=2, max_length=2)]
-# Texts, or lists of the model's own tokens.
-Prompts = Annotated[list[Text | Tokens], Field(min_length=1, fail_fast=True), BeforeValidator(_each_prompt)]
+# Texts, or lists of token ids.
+Prompts = Annotated[
+    list[Text | Tokens], Field(min_length=1, fail_fast=True), BeforeValidator(_as_prompt_list)
+]
 
 
 class StrictParameters(BaseModel):
@@ -59,10 +61,10 @@ class StrictParameters(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _asking(cls, given: Any) -> Any:
+    def _drop_neutral(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        return {name: value for name, value in given.items() if _asks(name, value)}
+        return {name: value for name, value in given.items() if _has_effect(name, value)}
 
     @classmethod
     def parse(cls, body: dict[str, Any]) -> Self:
@@ -73,9 +75,9 @@ class StrictParameters(BaseModel):
         parts = [str(part)[:100] for part in error["loc"] if part not in ("constrained-str", "bool", "[key]")]
         param = ".".join(parts)
         if error["type"] != "extra_forbidden":
-            fault = error["msg"].removeprefix("Value error, ").replace(" after validation", "")
-            fault = "a key must be a token's number" if "pattern" in fault else fault
-            raise ApiError(400, f"Invalid '{param}': {fault}.", param=param)
+            problem = error["msg"].removeprefix("Value error, ").replace(" after validation", "")
+            problem = "a key must be a token id" if "pattern" in problem else problem
+            raise ApiError(400, f"Invalid '{param}': {problem}.", param=param)
         neutral = NEUTRAL_VALUES.get(parts[-1])
         other = f" other than {json.dumps(neutral[0])}" if neutral else ""
         message = f"This fleet's engine does not support '{param}'{other}."
@@ -108,12 +110,12 @@ class GenerationRequest(StrictParameters):
 
     @field_validator("stop", mode="before")
     @classmethod
-    def _listed(cls, stop: Any) -> Any:
+    def _as_list(cls, stop: Any) -> Any:
         return [stop] if isinstance(stop, str) else stop
 
     @property
     def alternatives(self) -> int | None:
-        """How many likely tokens to report beside each; None if no logprobs are wanted."""
+        """How many of the likeliest tokens to report with each token. None if no logprobs are wanted."""
         return None
 
     @cached_property
@@ -129,7 +131,7 @@ class Message(StrictParameters):
 
     @field_validator("content", mode="before")
     @classmethod
-    def _joined(cls, content: Any) -> Any:
+    def _join_parts(cls, content: Any) -> Any:
         if not isinstance(content, list):
             return content
         if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
@@ -146,7 +148,7 @@ class ChatRequest(GenerationRequest):
 
     @field_validator("top_logprobs")
     @classmethod
-    def _with_logprobs(cls, count: int, info: Any) -> int:
+    def _require_logprobs(cls, count: int, info: Any) -> int:
         if count and not info.data.get("logprobs"):
             raise ValueError("it needs 'logprobs': true")
         return count
@@ -163,7 +165,7 @@ class CompletionRequest(GenerationRequest):
 
     @field_validator("logprobs", mode="before")
     @classmethod
-    def _or_none(cls, count: Any) -> Any:
+    def _false_as_none(cls, count: Any) -> Any:
         return None if count is False else count
 
     @property
@@ -173,7 +175,7 @@ class CompletionRequest(GenerationRequest):
 
 class EncodingRequest(StrictParameters):
     model: str
-    input: Annotated[list[Text | Tokens | Pair], BeforeValidator(_each_prompt)] = Field(
+    input: Annotated[list[Text | Tokens | Pair], BeforeValidator(_as_prompt_list)] = Field(
         min_length=1, max_length=MAX_INPUTS, fail_fast=True
     )
     # Cut a text that is too long, rather than refuse it.
@@ -186,7 +188,7 @@ class EmbeddingRequest(EncodingRequest):
     dimensions: int | None = None
 
 
-def _asks(name: str, value: Any) -> bool:
-    # By type too, since 0 == False.
+def _has_effect(name: str, value: Any) -> bool:
+    # Types are compared too, since 0 == False.
     neutral = any(type(value) is type(each) and value == each for each in NEUTRAL_VALUES.get(name, ()))
     return not (value is None or name in LABELS or neutral)

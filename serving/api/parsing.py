@@ -1,24 +1,21 @@
-"""Reading what a replica answers: only the parts that the router acts on."""
+"""Parses a replica's answers in OpenAI's format: chunks, usage and errors."""
 
 import json
-import re
 from typing import Any
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import Struct
+from pydantic_core import from_json
 
 from serving.api.errors import ApiError
-from serving.api.request_body import ABSENT, FIELDS
 
 MAX_MESSAGE_LENGTH = 2000
-# How vLLM and SGLang end an answer that they gave up on.
+# The finish reasons with which vLLM and SGLang end an answer that they gave up on.
 BROKEN_OFF = ("abort", "error")
-BROKEN_OFF_FIELD = re.compile(rb'"finish_reason"\s*:\s*"(?:%s)"' % "|".join(BROKEN_OFF).encode())
-NOT_WRITTEN = ("finish_reason", "id", "logprobs", "role", "type")
 
 
 class NotAnAnswer(Exception):
-    pass
+    """An answer is not in its endpoint's format."""
 
 
 class Usage(Struct, gc=False):
@@ -41,83 +38,53 @@ class Chunk(Struct, gc=False):
     error: Any = None
 
 
-CHUNK = msgspec.json.Decoder(Chunk)
-USAGE: msgspec.json.Decoder[Usage | None] = msgspec.json.Decoder(Usage | None)
-
-
-def read_object(content: bytes) -> dict[str, Any]:
-    """As leniently as clients do: Python's servers write -Infinity, and others cut a character in two."""
+def read_fields(content: bytes) -> dict[str, Any]:
+    """Parses a JSON object. Unlike msgspec, pydantic's parser accepts the -Infinity in vLLM's logprobs."""
     try:
-        payload = json.loads(content.decode(errors="replace"))
-    except (ValueError, RecursionError):
+        fields = from_json(content)
+    except ValueError:
         raise NotAnAnswer from None
-    if not isinstance(payload, dict):
+    if not isinstance(fields, dict):
         raise NotAnAnswer
-    return payload
+    return fields
 
 
 def read_chunk(data: bytes) -> Chunk:
     try:
-        return CHUNK.decode(data)
-    except (ValueError, RecursionError):
-        try:
-            return msgspec.convert(read_object(data), Chunk, strict=False)
-        except ValueError:
-            raise NotAnAnswer from None
+        return msgspec.convert(from_json(data), Chunk, strict=False)
+    except ValueError:
+        raise NotAnAnswer from None
 
 
-def read_fields(content: bytes) -> dict[str, Raw]:
+def usage_in(fields: dict[str, Any]) -> Usage | None:
     try:
-        return FIELDS.decode(content)
-    except (ValueError, RecursionError):
-        return {
-            name.encode(errors="replace").decode(): Raw(json.dumps(value).encode())
-            for name, value in read_object(content).items()
-        }
-
-
-def with_model(fields: dict[str, Raw], model: str) -> bytes:
-    return msgspec.json.encode(fields | {"model": model})
-
-
-def usage_in(fields: dict[str, Raw]) -> Usage | None:
-    try:
-        return USAGE.decode(fields.get("usage", ABSENT))
+        return msgspec.convert(fields.get("usage"), Usage)
     except ValueError:
         return None
 
 
 def broken_off() -> ApiError:
-    return ApiError(500, "The replica broke off its answer.")
+    return ApiError(500, "The replica aborted its answer.")
 
 
-def error_in(fields: dict[str, Raw], content: bytes) -> ApiError | None:
-    """Of a whole answer that came with status 200."""
-    if fields.get("error", ABSENT) != ABSENT or fields.get("object") == Raw(b'"error"'):
+def error_in(fields: dict[str, Any], content: bytes) -> ApiError | None:
+    """Finds an error in an unstreamed answer that came with status 200."""
+    if fields.get("error") is not None or fields.get("object") == "error":
         return read_error(content)
-    return broken_off() if BROKEN_OFF_FIELD.search(fields.get("choices", ABSENT)) else None
-
-
-def text_size(fields: dict[str, Raw]) -> int:
-    """The characters in a whole answer's choices."""
-
-    def size(value: Any) -> int:
-        if isinstance(value, dict):
-            return sum(size(inner) for name, inner in value.items() if name not in NOT_WRITTEN)
-        return (
-            sum(map(size, value)) if isinstance(value, list) else len(value) if isinstance(value, str) else 0
-        )
-
-    return size(json.loads(bytes(fields.get("choices", ABSENT)).decode(errors="replace"), parse_int=float))
+    if isinstance(choices := fields.get("choices"), list):
+        for choice in choices:
+            if isinstance(choice, dict) and choice.get("finish_reason") in BROKEN_OFF:
+                return broken_off()
+    return None
 
 
 def read_error(content: bytes, status: int | None = None) -> ApiError:
-    """Servers give errors many shapes. With no status, as in a stream, the error's own code tells."""
+    """Parses any server's error. With no HTTP status, as in a stream, the error's code or type gives one."""
     try:
-        payload = read_object(content)
+        fields = read_fields(content)
     except NotAnAnswer:
-        payload = {}
-    error = payload.get("error") or payload.get("detail") or payload
+        fields = {}
+    error = fields.get("error") or fields.get("detail") or fields
     if not isinstance(error, dict):
         error = {"message": error if isinstance(error, str) else json.dumps(error)}
     if status is None:
@@ -127,17 +94,3 @@ def read_error(content: bytes, status: int | None = None) -> ApiError:
     message = str(error.get("message") or f"The replica answered with status {status}.")
     code, param = (error[name] if isinstance(error.get(name), str) else None for name in ("code", "param"))
     return ApiError(status, message[:MAX_MESSAGE_LENGTH], code=code, param=param)
-
-
-def as_one_chunk(content: bytes) -> bytes:
-    """For a server that answers whole, though it was asked to stream."""
-    payload = read_object(content)
-    try:
-        for choice in payload.get("choices") or []:
-            if "message" in choice:
-                payload["object"], choice["delta"] = "chat.completion.chunk", choice.pop("message")
-                for index, call in enumerate(choice["delta"].get("tool_calls") or []):
-                    call["index"] = index
-    except (TypeError, AttributeError):
-        raise NotAnAnswer from None
-    return json.dumps(payload).encode()

@@ -1,12 +1,11 @@
-"""What every request must be, whichever engine answers it."""
+"""Checks and splits a request's JSON body, for the router and the built-in replicas alike."""
 
 import json
 import re
 from array import array
-from codecs import BOM_UTF8
 from itertools import accumulate, compress
 from operator import not_
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import Raw
@@ -33,15 +32,31 @@ MAX_FIELDS = 1000
 ABSENT = Raw(b"null")
 FIELDS = msgspec.json.Decoder(dict[str, Raw])
 STRING = re.compile(rb'"')
-FILLED_LIST = re.compile(rb"\[\s*[^\s\]]")
-STRING_OR_FILLED_LIST = re.compile(STRING.pattern + b"|" + FILLED_LIST.pattern)
-HALF_A_CHARACTER = re.compile(rb"\\u[dD][89abAB]..(?!\\u)")
+# Turns brackets into changes of depth, as signed bytes.
 STEPS = bytes.maketrans(b"[{]}:", b"\x01\x01\xff\xff\x00")
 ALL_BUT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}:'))
 
 
-class NestingGauge:
-    """Follows a body's shape as it arrives, so that an absurd one is refused before the rest is read."""
+class JsonShape(NamedTuple):
+    """A kind of JSON value, which its first bytes identify."""
+
+    start: re.Pattern[bytes]
+    description: str
+
+
+MESSAGE_LIST = JsonShape(re.compile(rb"\[\s*[^\s\]]"), "a list of at least one message")
+TEXT_OR_LIST = JsonShape(re.compile(rb'"|\[\s*[^\s\]]'), "a string, or a list that is not empty")
+
+
+class PromptField(NamedTuple):
+    """The field of a body that holds the model's input."""
+
+    name: str
+    shape: JsonShape
+
+
+class StructureChecker:
+    """Counts a body's depth and fields as it arrives, to refuse an excess before the rest is read."""
 
     def __init__(self) -> None:
         self._depth = 0
@@ -65,52 +80,37 @@ class NestingGauge:
             raise ApiError(400, f"The body has more than {MAX_FIELDS:,} fields.")
 
 
-def needs_gauging(whole: bytes) -> bool:
-    """Nearly every body has too few brackets and colons to be refused, and counting those is quicker."""
+def needs_structure_check(whole: bytes) -> bool:
+    """False for nearly every body: it has too few brackets and colons to exceed either limit."""
     return len(whole) > MAX_DEPTH and (
         whole.count(b"[") + whole.count(b"{") > MAX_DEPTH
         or (len(whole) > MAX_FIELDS and whole.count(b":") > MAX_FIELDS)
     )
 
 
-def split_body(path: str, content: bytes) -> dict[str, Raw]:
-    """The body's fields, each still the client's own bytes."""
+def split_body(prompt: PromptField, content: bytes) -> dict[str, Raw]:
+    """Splits a body into its fields, whose values stay unparsed, and checks its model and its prompt."""
     try:
-        if not content.isascii():
-            content = content.removeprefix(BOM_UTF8)
-            content.decode()
-        fields = FIELDS.decode(content)
-    except UnicodeDecodeError as error:
-        raise ApiError(400, f"The body is not UTF-8, at byte {error.start}.") from None
-    except RecursionError:
-        raise ApiError(400, "The body is nested too deeply.") from None
-    except msgspec.ValidationError:
-        raise ApiError(400, "The body must be a JSON object.") from None
-    except msgspec.DecodeError as error:
-        cause = "a string holds half of a surrogate pair" if HALF_A_CHARACTER.search(content) else error
-        raise ApiError(400, f"The body is not valid JSON: {cause}.") from None
+        fields = FIELDS.decode(content.decode())
+    except (ValueError, RecursionError) as error:
+        raise ApiError(400, f"The body must be a JSON object, in UTF-8: {error}.") from None
     if not STRING.match(fields.get("model", ABSENT)):
         raise ApiError(400, "'model' must be the name of a fleet; /v1/models lists them.", param="model")
-    name = PROMPT_FIELDS[path]
-    if path == CHAT_PATH:
-        if not FILLED_LIST.match(fields.get(name, ABSENT)):
-            raise ApiError(400, "'messages' must be a list of at least one message.", param=name)
-    elif not STRING_OR_FILLED_LIST.match(fields.get(name, ABSENT)):
-        raise ApiError(400, f"'{name}' must be a string, or a list that is not empty.", param=name)
+    if not prompt.shape.start.match(fields.get(prompt.name, ABSENT)):
+        raise ApiError(400, f"'{prompt.name}' must be {prompt.shape.description}.", param=prompt.name)
     return fields
 
 
 def model_named_in(content: bytes) -> str:
-    """Of a body that may be malformed. Empty if it names none that can be read."""
+    """Returns the model of a body that may be malformed, or "" if it cannot be read."""
     try:
-        model = FIELDS.decode(content.removeprefix(BOM_UTF8)).get("model", ABSENT)
-        return msgspec.json.decode(model, type=str)
+        return msgspec.json.decode(FIELDS.decode(content).get("model", ABSENT), type=str)
     except (ValueError, RecursionError):
         return ""
 
 
-def parse_body(path: str, content: bytes) -> dict[str, Any]:
+def parse_body(prompt: PromptField, content: bytes) -> dict[str, Any]:
     try:
-        return {name: json.loads(bytes(value)) for name, value in split_body(path, content).items()}
+        return {name: json.loads(bytes(value)) for name, value in split_body(prompt, content).items()}
     except ValueError:
-        raise ApiError(400, "The body holds a number that is too long.") from None
+        raise ApiError(400, "The body has a number with too many digits.") from None

@@ -1,3 +1,5 @@
+"""Builds answers in OpenAI's format, for the built-in replicas and the router's list of models."""
+
 import time
 import uuid
 from collections import Counter
@@ -25,7 +27,7 @@ def usage(prompt_tokens: int, completion_tokens: int, cached_tokens: int = 0) ->
 
 
 def item_list(model: str, items: list[Json], prompt_tokens: int) -> Json:
-    """Embeddings or classifications."""
+    """Builds an answer of embeddings or classifications."""
     return {
         "id": f"list-{uuid.uuid4().hex}",
         "object": "list",
@@ -37,7 +39,7 @@ def item_list(model: str, items: list[Json], prompt_tokens: int) -> Json:
 
 
 class Logprob(NamedTuple):
-    # A token can be part of a character.
+    # Bytes, since a token can be part of a character.
     token: bytes
     logprob: float
     likeliest: Sequence["Logprob"] = ()
@@ -54,7 +56,7 @@ class Logprob(NamedTuple):
 
 
 class Answer:
-    """One request's answer, whole or as chunks that share an id."""
+    """Builds one completion, whole or as chunks that share an id."""
 
     def __init__(self, model: str, *, chat: bool) -> None:
         self._chat = chat
@@ -66,25 +68,25 @@ class Answer:
             "model": model,
         }
 
-    def owes_role(self, index: int) -> bool:
+    def needs_role(self, index: int) -> bool:
         return self._chat and index not in self._begun
 
     def choice(
         self, index: int, text: str, finish_reason: str | None, logprobs: list[Logprob] | None, *, whole: bool
     ) -> Json:
-        said: Json = {"text": text}
+        content: Json = {"text": text}
         if self._chat:
             role = {} if index in self._begun else {"role": "assistant"}
-            said = {"message" if whole else "delta": {**role, "content": text}}
+            content = {"message" if whole else "delta": {**role, "content": text}}
             self._begun.add(index)
         reported = None if logprobs is None else self._logprobs(index, logprobs)
-        return {"index": index, **said, "logprobs": reported, "finish_reason": finish_reason}
+        return {"index": index, **content, "logprobs": reported, "finish_reason": finish_reason}
 
-    def whole(self, choices: list[Json], used: Json) -> Json:
-        return self._wrap("chat.completion", choices) | {"usage": used}
+    def whole(self, choices: list[Json], usage: Json) -> Json:
+        return self._wrap("chat.completion", choices) | {"usage": usage}
 
-    def chunk(self, choices: list[Json], used: Json | None = None) -> Json:
-        return self._wrap("chat.completion.chunk", choices) | ({"usage": used} if used else {})
+    def chunk(self, choices: list[Json], usage: Json | None = None) -> Json:
+        return self._wrap("chat.completion.chunk", choices) | ({"usage": usage} if usage else {})
 
     def _wrap(self, chat_object: str, choices: list[Json]) -> Json:
         return {
@@ -102,7 +104,7 @@ class Answer:
             return {"content": content, "refusal": None}
         offsets = []
         for each in tokens:
-            # Every byte but a continuation begins a character.
+            # In UTF-8, every byte but a continuation byte begins a character.
             continues = bool(each.token) and each.token[0] & 0xC0 == 0x80
             offsets.append(max(0, self._characters[index] - continues))
             self._characters[index] += sum(byte & 0xC0 != 0x80 for byte in each.token)

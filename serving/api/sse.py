@@ -1,17 +1,17 @@
-"""Server-sent events, as streamed completions use them."""
+"""Reads and writes server-sent events, as the HTML standard defines them. Only their data is used."""
 
 import json
 from codecs import BOM_UTF8
 from typing import Any
 
-DONE = b"[DONE]"
 CONTENT_TYPE = "text/event-stream"
 KEEP_ALIVE = b": keep-alive\n\n"
+# The data of the terminal event of OpenAI's completions.
+DONE = b"[DONE]"
 
 
 def frame(*events: bytes) -> bytes:
-    """Each event is one line."""
-    return b"data: " + b"\n\ndata: ".join(events) + b"\n\n"
+    return b"".join([b"data: %s\n\n" % data.replace(b"\n", b"\ndata: ") for data in events])
 
 
 def frame_json(payload: dict[str, Any]) -> bytes:
@@ -19,68 +19,48 @@ def frame_json(payload: dict[str, Any]) -> bytes:
 
 
 class EventReader:
-    """Gives the data of each whole event, on one line, however the bytes were framed and split."""
-
-    __slots__ = ("_after_return", "_data", "_more", "_unfinished")
+    """Splits a stream's bytes into events, however they were cut. It skips an event that has no data."""
 
     def __init__(self) -> None:
-        self._unfinished = bytearray()
-        # An event's first line, and its others.
-        self._data, self._more = b"", bytearray()
-        self._after_return = False
+        self._partial_line = bytearray()
+        # The current event's data. The first line is kept apart, since there is seldom another.
+        self._first_line, self._later_lines = b"", bytearray()
+        self._at_start = True
+        self._after_cr = False
 
     @property
-    def held_bytes(self) -> int:
-        return len(self._unfinished) + len(self._data) + len(self._more)
+    def buffered_bytes(self) -> int:
+        return len(self._partial_line) + len(self._first_line) + len(self._later_lines)
 
     def feed(self, part: bytes) -> list[bytes]:
-        if self._after_return or b"\r" in part:
-            part = part.removeprefix(b"\n") if self._after_return else part
-            self._after_return = part.endswith(b"\r")
+        """Returns the data of each event that these bytes complete."""
+        if self._after_cr or b"\r" in part:
+            part = part.removeprefix(b"\n") if self._after_cr else part
+            self._after_cr = part.endswith(b"\r")
             part = part.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-        lines = part.split(b"\n")
-        rest = lines.pop()
-        if lines and self._unfinished:
-            lines[0] = bytes(self._unfinished) + lines[0]
-            self._unfinished.clear()
-        self._unfinished += rest
+        *lines, rest = part.split(b"\n")
+        if lines and self._partial_line:
+            lines[0] = bytes(self._partial_line) + lines[0]
+            self._partial_line.clear()
+        if lines and self._at_start:
+            lines[0], self._at_start = lines[0].removeprefix(BOM_UTF8), False
+        self._partial_line += rest
         events = []
-        data, more = self._data, self._more
+        first, later = self._first_line, self._later_lines
         for line in lines:
-            if not line:
-                if data:
-                    events.append(data + more if more else data)
-                    data = b""
-                    more.clear()
-            elif not data and line.startswith(b"data: "):
-                data = line[6:]
-            elif following := _data_in(line):
-                # Some servers leave out the empty line between events.
-                if not more and _is_whole(data):
-                    events.append(data)
-                    data = b""
-                if data:
-                    more += b" " + following
+            if not line and first:
+                events.append(first + later if later else first)
+                first = b""
+                later.clear()
+            elif line.startswith(b"data:") or line == b"data":
+                value = line[5:].removeprefix(b" ")
+                if first:
+                    later += b"\n" + value
                 else:
-                    data = following
-        self._data = data
+                    first = value
+        self._first_line = first
         return events
 
     def finish(self) -> list[bytes]:
-        """The last event, if the stream ended without its empty line but not in the middle of it."""
-        return [data for data in self.feed(b"\n\n") if _is_whole(data)]
-
-
-def _data_in(line: bytes) -> bytes:
-    name, _, value = line.removeprefix(BOM_UTF8).partition(b":")
-    # Older builds of llama.cpp report a failure in a field of their own.
-    if name == b"error":
-        return b'{"error":%s}' % value.strip()
-    return value.strip() if name == b"data" else b""
-
-
-def _is_whole(data: bytes) -> bool:
-    try:
-        return data == DONE or (data.rstrip().endswith(b"}") and isinstance(json.loads(data), dict))
-    except (ValueError, RecursionError):
-        return False
+        """The standard discards an event that the end of the stream cuts off."""
+        return []

@@ -1,14 +1,18 @@
-"""The engine's OpenAI-compatible HTTP."""
+"""The built-in engine's OpenAI-compatible HTTP server."""
 
 import hmac
 import time
+from collections.abc import Mapping
+from functools import partial
 from typing import Any, Protocol
 
 import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from serving.api.endpoints import Endpoint
 from serving.api.errors import ApiError
+from serving.api.parameters import StrictParameters
 from serving.api.request_body import MAX_BODY_BYTES, parse_body
 from serving.api.responses import Json, model_card, model_list
 from serving.engine.loop import StepLoop
@@ -16,14 +20,15 @@ from serving.system.logs import request_id
 
 
 class Endpoints(Protocol):
-    paths: tuple[str, ...]
+    """The endpoints of one task."""
+
+    # Each endpoint, with the type into which its body is parsed for `answer`.
+    served: Mapping[Endpoint, type[StrictParameters]]
 
     @property
     def steps(self) -> StepLoop[Any]: ...
 
-    async def answer(
-        self, http: web.Request, path: str, body: dict[str, Any]
-    ) -> web.StreamResponse | Json: ...
+    async def answer(self, http: web.Request, request: Any) -> web.StreamResponse | Json: ...
 
 
 class Server:
@@ -34,14 +39,16 @@ class Server:
 
     def application(self) -> web.Application:
         # The router adds a few fields to a body.
-        app = web.Application(client_max_size=2 * MAX_BODY_BYTES, middlewares=[self._demand_key])
+        app = web.Application(client_max_size=2 * MAX_BODY_BYTES, middlewares=[self._require_key])
         app.router.add_get("/v1/models", self._models)
         app.router.add_put("/v1/neighbours/{replicas:[1-9][0-9]*}", self._share_node)
-        app.router.add_post("/{path:.*}", self._answer)
+        for endpoint in self._endpoints.served:
+            app.router.add_post("/v1" + endpoint.path, partial(self._answer, endpoint))
+        app.router.add_post("/{path:.*}", self._not_served)
         return app
 
     @web.middleware
-    async def _demand_key(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+    async def _require_key(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         given = request.headers.get("Authorization", "").encode(errors="replace")
         if hmac.compare_digest(given, self._authorization):
             return await handler(request)
@@ -54,16 +61,18 @@ class Server:
         self._endpoints.steps.share_node(int(http.match_info["replicas"]))
         return web.Response(text=self._endpoints.steps.describe())
 
-    async def _answer(self, http: web.Request) -> web.StreamResponse:
+    async def _answer(self, endpoint: Endpoint, http: web.Request) -> web.StreamResponse:
         request_id.set(http.headers.get("X-Request-Id", ""))
-        path, paths = http.path.removeprefix("/v1"), self._endpoints.paths
         try:
-            if path not in paths:
-                raise ApiError(404, f"This fleet serves {' and '.join('/v1' + each for each in paths)}.")
-            answer = await self._endpoints.answer(http, path, parse_body(path, await http.read()))
+            request = self._endpoints.served[endpoint].parse(parse_body(endpoint.prompt, await http.read()))
+            answer = await self._endpoints.answer(http, request)
         except ApiError as error:
-            return _json(error.body(), error.status)
+            return _json(endpoint.error_body(error), error.status)
         return _json(answer) if isinstance(answer, dict) else answer
+
+    async def _not_served(self, http: web.Request) -> web.Response:
+        paths = " and ".join("/v1" + endpoint.path for endpoint in self._endpoints.served)
+        return _json(ApiError(404, f"This fleet serves {paths}.").body(), 404)
 
 
 def _json(payload: Json, status: int = 200) -> web.Response:

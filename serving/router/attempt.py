@@ -1,53 +1,41 @@
-"""One attempt at a request, on one replica."""
+"""One attempt at a request: sends it to one replica, and relays or reads the answer."""
 
 import time
 from collections.abc import Callable
 
-import msgspec
-from msgspec import Raw
-
 from serving.api import sse
+from serving.api.dialects.base import BYTES_PER_TOKEN, MAX_COUNT, Request, Stream, WholeAnswer
+from serving.api.endpoints import Endpoint
 from serving.api.errors import ApiError
-from serving.api.parsing import (
-    NotAnAnswer,
-    Usage,
-    as_one_chunk,
-    error_in,
-    read_error,
-    read_fields,
-    text_size,
-    usage_in,
-    with_model,
-)
-from serving.api.request_body import CLASSIFY_PATH, MAX_BODY_BYTES
+from serving.api.parsing import NotAnAnswer, read_error
+from serving.api.request_body import MAX_BODY_BYTES
 from serving.protocol.routing_table import Target
 from serving.router.admission.tickets import Ticket
 from serving.router.client_connection import ClientConnection
-from serving.router.failures import AttemptMoved, ReplicaFailed, failure_or_refusal
+from serving.router.failures import AttemptMoved, ReplicaFailed, classify_error
 from serving.router.http_client import (
     ConnectionBroken,
     ConnectionPool,
     ReplicaConnection,
     Unreachable,
-    address_of,
+    post_head,
 )
-from serving.router.request import BYTES_PER_TOKEN, MAX_COUNT, Request
-from serving.router.stream import Stream
 
-# A write that takes longer was waiting for the client.
+# A write that takes longer than this was waiting for the client.
 SLOW_WRITE_S = 0.02
-# llama-server reports the usage of one choice. Text this much longer than the report gives that away.
+# llama-server reports the usage of only one choice. Text this many times as long as the report shows that.
 UNDERCOUNT = 1.5
 
 
 class Upstreams:
-    """A router's connections, and what it has found that each server does differently."""
+    """A router's connections to replicas, and what it has learnt about how their servers differ."""
 
     def __init__(self) -> None:
         self.pool = ConnectionPool()
-        self.refuse_stream_options: set[str] = set()
-        # vLLM serves /classify beside /v1, and SGLang within it.
-        self.classify_at_root: dict[str, bool] = {}
+        # The URLs of the servers that refuse to be asked for a stream's usage.
+        self.refuse_usage_option: set[str] = set()
+        # By URL and endpoint path, whether the server serves the endpoint without /v1.
+        self.at_root: dict[tuple[str, str], bool] = {}
 
 
 class Attempt:
@@ -55,105 +43,95 @@ class Attempt:
         self,
         upstreams: Upstreams,
         client: ClientConnection,
+        endpoint: Endpoint,
         request: Request,
         stream: Stream | None,
         ticket: Ticket,
         target: Target,
     ) -> None:
-        self.client, self.request, self.stream = client, request, stream
-        self.ticket, self.target = ticket, target
+        self.client, self.request, self.ticket, self.target = client, request, ticket, target
+        # The in-flight monitor updates `progress_at`, `metered_at` and `events_seen`.
         self.started_at = self.progress_at = self.metered_at = time.monotonic()
+        self.events = self.events_seen = 0
         self.first_token_at: float | None = None
-        self.events = self.events_seen = self.written_bytes = 0
-        # A request that was moved for silence may simply be slower than any that the fleet has seen.
+        # The shortest timeout. A request that was moved may only be slower than any before it.
         self.grace_s = 0.0
+        # Whether the replica was sent the request.
         self.reached = False
-        # Its client held it up, so its time says nothing of the replica.
+        # Whether the client or the router delayed it, so that its time says nothing about the replica.
         self.stalled = False
-        self.usage: Usage | None = None
-        self._upstreams = upstreams
+        self._upstreams, self._endpoint, self._stream = upstreams, endpoint, stream
+        self._answer: Stream | WholeAnswer | None = stream
         self._connection: ReplicaConnection | None = None
 
     @property
+    def duration_s(self) -> float:
+        return self.metered_at - self.started_at
+
+    @property
     def tokens(self) -> tuple[int, int]:
-        """Read and written: as the replica reports them, or else estimated."""
-        usage = self.stream.usage if self.stream else self.usage
-        size = self.stream.transcript.size if self.stream else self.written_bytes
+        """Prompt and completion tokens, as the replica reported them or else estimated."""
+        usage, size = (self._answer.usage, self._answer.text_size) if self._answer else (None, 0)
         estimate = -(-size // BYTES_PER_TOKEN)
         if not usage or usage.prompt_tokens is None:
             return self.request.prompt_tokens, estimate
-        read, written = _plausible(usage.prompt_tokens), _plausible(usage.completion_tokens or 0)
-        if self.request.choices > 1 and estimate > UNDERCOUNT * written:
-            return max(read, self.request.prompt_tokens), estimate
-        return read, written
+        prompt, completion = _plausible(usage.prompt_tokens), _plausible(usage.completion_tokens or 0)
+        if self.request.choices > 1 and estimate > UNDERCOUNT * completion:
+            return max(prompt, self.request.prompt_tokens), estimate
+        return prompt, completion
 
-    def move(self, why: AttemptMoved) -> None:
+    def abort(self, reason: AttemptMoved) -> None:
         if self._connection:
-            self._connection.abort(why)
+            self._connection.abort(reason)
 
-    async def run(self, key: str, on_first_token: "FirstToken") -> bytes:
-        """Passes a stream on, all but its last events; returns an answer that is not streamed."""
+    async def run(self, key: str, on_first_token: Callable[["Attempt"], None]) -> bytes:
+        """Relays a stream up to its last events and returns nothing, or returns an unstreamed answer."""
         try:
-            connection = await self._accepted(key)
-            if self.stream:
-                content = b""
-                await self._relay_stream(connection, self.stream, on_first_token)
+            connection, content = await self._send_until_accepted(key), b""
+            if self._stream:
+                await self._relay(connection, self._stream, on_first_token)
             else:
-                content = self._renamed(await connection.read_all())
-            self._connection = None
-            connection.release()
+                self._answer = self._endpoint.read_answer(self.request, await connection.read_all())
+                content = self._answer.content
+            self._release(connection)
             return content
-        except (NotAnAnswer, RecursionError):
-            raise ReplicaFailed("its answer is not in OpenAI's format") from None
+        except ApiError as error:
+            raise classify_error(error) from None
+        except NotAnAnswer:
+            raise ReplicaFailed("its answer is not in the endpoint's format") from None
         finally:
             if self._connection:
                 self._connection.abort()
                 self._connection = None
 
-    async def _accepted(self, key: str) -> ReplicaConnection:
-        upstreams, request, url = self._upstreams, self.request, self.target.url
-        ask_for_usage = url not in upstreams.refuse_stream_options
-        at_root = request.path == CLASSIFY_PATH and upstreams.classify_at_root.get(url, False)
-        connection = await self._send(key, ask_for_usage, at_root)
-        if connection.status == 200:
+    async def _send_until_accepted(self, key: str) -> ReplicaConnection:
+        """Sends the request. If the server refuses its form, tries the other, and remembers what works."""
+        upstreams, endpoint, url = self._upstreams, self._endpoint, self.target.url
+        ask_for_usage = url not in upstreams.refuse_usage_option
+        at_root = endpoint.may_be_at_root and upstreams.at_root.get((url, endpoint.path), False)
+        if (connection := await self._send(key, ask_for_usage, at_root)).status == 200:
             return connection
-        error = await self._read_refusal(connection)
-        if (
-            request.stream
-            and ask_for_usage
-            and error.status < 500
-            and "stream_options" in f"{error} {error.param}"
-        ):
+        error = await self._read_error(connection)
+        if ask_for_usage and self.request.rejects_usage_option(error):
             if (connection := await self._send(key, False, at_root)).status == 200:
-                upstreams.refuse_stream_options.add(url)
+                upstreams.refuse_usage_option.add(url)
                 return connection
-            error = await self._read_refusal(connection)
-        elif request.path == CLASSIFY_PATH and error.status == 404:
-            if (connection := await self._send(key, False, not at_root)).status == 200:
-                upstreams.classify_at_root[url] = not at_root
+        elif endpoint.may_be_at_root and error.status == 404:
+            if (connection := await self._send(key, ask_for_usage, not at_root)).status == 200:
+                upstreams.at_root[url, endpoint.path] = not at_root
                 return connection
-            error = await self._read_refusal(connection)
-        raise failure_or_refusal(error)
-
-    async def _read_refusal(self, connection: ReplicaConnection) -> ApiError:
-        error = read_error(await connection.read_all(), connection.status)
-        self._connection = None
-        connection.release()
-        return error
+        else:
+            raise error
+        raise await self._read_error(connection)
 
     async def _send(self, key: str, ask_for_usage: bool, at_root: bool) -> ReplicaConnection:
         url, pool = self.target.url, self._upstreams.pool
         if not url:
             raise Unreachable("it has left the rotation")
-        address = address_of(url)
         opening, rest = self.request.body_for(self.target.model, ask_for_usage=ask_for_usage)
-        base = address.path.removesuffix("/v1") if at_root else address.path
-        authorization = f"authorization: Bearer {key}\r\n" if key else ""
-        head = (
-            f"POST {base}{self.request.path} HTTP/1.1\r\nhost: {address.host_header}\r\n{authorization}"
-            "user-agent: fleetops\r\naccept-encoding: identity\r\ncontent-type: application/json\r\n"
-            f"content-length: {len(opening) + len(rest)}\r\nx-request-id: "
-        ).encode() + b"%s\r\n\r\n%s" % (self.client.request_id, opening)
+        head = post_head(url.removesuffix("/v1") if at_root else url, self._endpoint.path, key)
+        length, request_id = len(opening) + len(rest), self.client.request_id
+        head += b"content-length: %d\r\nx-request-id: %s\r\n\r\n%s" % (length, request_id, opening)
         connection = pool.take(url) or await pool.connect(url)
         while True:
             self._connection, self.reached = connection, True
@@ -162,57 +140,46 @@ class Attempt:
                 await connection.read_status()
                 return connection
             except ConnectionBroken as failure:
-                # A server may close an idle connection just as it is used.
+                # A server may close an idle connection just as it is reused. Only that is tried again here.
                 if isinstance(failure, AttemptMoved) or connection.has_responded or not connection.reused:
                     raise
             connection = await pool.connect(url)
 
-    async def _relay_stream(
-        self, connection: ReplicaConnection, stream: Stream, on_first_token: "FirstToken"
+    async def _relay(
+        self, connection: ReplicaConnection, stream: Stream, on_first_token: Callable[["Attempt"], None]
     ) -> None:
-        client, reader, size = self.client, sse.EventReader(), stream.transcript.size
-        part = await connection.read()
-        if b"json" in connection.content_type and part.lstrip().startswith(b"{"):
-            part = sse.frame(as_one_chunk(part + await connection.read_all()), sse.DONE)
-        while True:
-            arrived = reader.feed(part) if part else reader.finish()
-            self.events += len(arrived)
-            passed = stream.take(arrived)
-            # A first event may hold only the role, which a server can send with its engine stuck.
-            if self.first_token_at is None and (self.events > 1 or stream.transcript.size > size):
+        client, reader, size_before = self.client, sse.EventReader(), stream.text_size
+        while part := await connection.read():
+            events = reader.feed(part)
+            self.events += len(events)
+            framed = stream.take(events)
+            # A first event may have no text, and a server can send that while its engine is stuck.
+            if self.first_token_at is None and (self.events > 1 or stream.text_size > size_before):
                 self.first_token_at = time.monotonic()
                 on_first_token(self)
-            if passed:
-                if not client.streaming:
-                    await client.start_stream()
+            if framed:
+                if not client.stream:
+                    await client.start_stream(stream)
                 writing_at = time.monotonic()
-                await client.write(sse.frame(*passed))
+                await client.write(framed)
                 self.stalled |= time.monotonic() - writing_at > SLOW_WRITE_S
-            if isinstance(stream.failure, ApiError):
-                raise failure_or_refusal(stream.failure)
             if stream.failure:
                 raise stream.failure
-            if stream.done or (not part and stream.every_choice_ended):
+            if stream.done:
                 return
-            if not part:
-                raise ReplicaFailed("its stream ended early")
-            if reader.held_bytes > MAX_BODY_BYTES:
+            if reader.buffered_bytes > MAX_BODY_BYTES:
                 raise ReplicaFailed(f"an event of its stream is over {MAX_BODY_BYTES // 2**20} MiB")
-            part = await connection.read()
+        if not stream.is_finished:
+            raise ReplicaFailed("its stream ended early")
 
-    def _renamed(self, content: bytes) -> bytes:
-        fields = read_fields(content)
-        if error := error_in(fields, content):
-            raise failure_or_refusal(error)
-        self.usage = usage_in(fields)
-        if self.usage is None or self.request.choices > 1:
-            self.written_bytes = text_size(fields)
-        if fields.get("model", name := Raw(msgspec.json.encode(self.request.model))) == name:
-            return content
-        return with_model(fields, self.request.model)
+    async def _read_error(self, connection: ReplicaConnection) -> ApiError:
+        error = read_error(await connection.read_all(), connection.status)
+        self._release(connection)
+        return error
 
-
-FirstToken = Callable[[Attempt], None]
+    def _release(self, connection: ReplicaConnection) -> None:
+        self._connection = None
+        connection.release()
 
 
 def _plausible(tokens: int) -> int:

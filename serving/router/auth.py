@@ -47,7 +47,7 @@ class Caller:
     routes: Mapping[str, Route]
     limits: KeyLimits | None = None
 
-    def on(self, route: Route) -> "Caller":
+    def throttled_for(self, route: Route) -> "Caller":
         if route.throttle is None:
             return self
         return replace(self, limits=structs.replace(self.limits or KeyLimits(), throttle=route.throttle))

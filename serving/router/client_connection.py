@@ -8,8 +8,9 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from serving.api import sse
+from serving.api.dialects.base import Stream
 from serving.api.errors import ApiError
-from serving.api.request_body import MAX_BODY_BYTES, NestingGauge, needs_gauging
+from serving.api.request_body import MAX_BODY_BYTES, StructureChecker, needs_structure_check
 
 Scope = dict[str, Any]
 Receive = Callable[[], Awaitable[Mapping[str, Any]]]
@@ -67,7 +68,9 @@ class ClientConnection:
         self.path: str = scope["path"][len("/v1") :]
         self.request_id = b"%032x" % random.getrandbits(128)
         self.routing_headers: tuple[tuple[bytes, bytes], ...] = ()
-        self.streaming = False
+        # Set once the response has begun as a stream.
+        self.stream: Stream | None = None
+        # Whether the router is waiting for the client to send or to read.
         self.awaits_client = False
         self._headers: dict[bytes, bytes] = dict(scope["headers"])
         self._receive = receive
@@ -105,7 +108,7 @@ class ClientConnection:
         self._key_id = key_id
         self._reserve(int(self._headers.get(b"content-length", 0)))
         parts: list[bytes] = []
-        size, gauge, more = 0, None, True
+        size, checker, more = 0, None, True
         while more:
             self.awaits_client = True
             message = await self._receive()
@@ -115,9 +118,9 @@ class ClientConnection:
             part, more = message.get("body", b""), message.get("more_body", False)
             if (size := size + len(part)) > self._reserved_bytes:
                 self._reserve(size)
-            if more or gauge or needs_gauging(part):
-                gauge = gauge or NestingGauge()
-                gauge.feed(part)
+            if more or checker or needs_structure_check(part):
+                checker = checker or StructureChecker()
+                checker.feed(part)
             parts.append(part)
         self._body_read = True
         self._listen()
@@ -130,9 +133,9 @@ class ClientConnection:
     async def reply_json(self, payload: dict[str, Any]) -> None:
         await self.reply(200, json.dumps(payload).encode())
 
-    async def start_stream(self) -> None:
+    async def start_stream(self, stream: Stream) -> None:
         await self._start(200, *STREAM_HEADERS)
-        self.streaming = True
+        self.stream = stream
 
     async def write(self, content: bytes, *, more: bool = True) -> None:
         self.awaits_client, self._quiet_s = True, 0
@@ -142,9 +145,9 @@ class ClientConnection:
             raise ClientDisconnected from None
         self.awaits_client = False
 
-    async def fail(self, error: ApiError) -> None:
-        if self.streaming:
-            await self.write(sse.frame_json(error.body()), more=False)
+    async def fail(self, error: ApiError, body_of: Callable[[ApiError], dict[str, Any]]) -> None:
+        if self.stream:
+            await self.write(self.stream.error_event(error), more=False)
             return
         headers = []
         if error.status in (429, 503):
@@ -154,7 +157,7 @@ class ClientConnection:
             headers.append((b"x-should-retry", b"false"))
         if error.status == 401:
             headers.append((b"www-authenticate", b"Bearer"))
-        await self.reply(error.status, json.dumps(error.body()).encode(), *headers)
+        await self.reply(error.status, json.dumps(body_of(error)).encode(), *headers)
 
     def _start(self, status: int, *headers: tuple[bytes, bytes]) -> Awaitable[None]:
         every_header = [(b"x-request-id", self.request_id), *self.routing_headers, *headers]
@@ -174,9 +177,7 @@ class ClientConnection:
             if self._quiet_s > STALLED_CLIENT_S:
                 self._cancel_request()
         elif (
-            self.streaming
-            and self._quiet_s > KEEP_ALIVE_S
-            and (not self._keep_alive or self._keep_alive.done())
+            self.stream and self._quiet_s > KEEP_ALIVE_S and (not self._keep_alive or self._keep_alive.done())
         ):
             self._quiet_s = 0
             ping = {"type": "http.response.body", "body": sse.KEEP_ALIVE, "more_body": True}

@@ -1,67 +1,60 @@
-"""The ways in which an attempt fails, whose fault each is, and what the client is told."""
+"""The ways in which an attempt fails, whose fault each is, and the error that the client gets."""
 
 from serving.api.errors import ApiError
 from serving.router.http_client import ConnectionBroken
-from serving.router.request import Request
 
-# Few enough that a request which crashes replicas cannot take a whole fleet.
-ATTEMPTS = 3
+# Few enough that a request which crashes replicas cannot take down a whole fleet.
+MAX_ATTEMPTS = 3
 BUSY = (429, 503)
 NO_SUCH_ENDPOINT = (404, 405, 501)
-# The client's key was good and its body came whole, so these are no fault of the client's.
-REPLICAS_OWN = (401, 403, 407, 408)
+# The router has checked the client's key and read all of its body, so these are not the client's fault.
+REPLICA_FAULTS = (401, 403, 407, 408)
 
 
 class ReplicaFailed(Exception):
-    """Its text is for logs and the dashboard. Only the client hears `refusal`, which may quote the prompt."""
+    """Its text is for logs and the dashboard. Only the client sees `error`, which may quote the prompt."""
 
-    def __init__(self, cause: str, refusal: ApiError | None = None) -> None:
+    def __init__(self, cause: str, error: ApiError | None = None) -> None:
         super().__init__(cause)
-        self.refusal = refusal
-
-    def has_status(self, statuses: tuple[int, ...]) -> bool:
-        return self.refusal is not None and self.refusal.status in statuses
+        self.error = error
 
 
 class AttemptMoved(ConnectionBroken):
-    """The router took the request away."""
+    """The router aborted the attempt, to retry the request on another replica."""
 
 
 class AttemptTimedOut(AttemptMoved):
-    """Its replica was silent on this request, whatever it did for others."""
+    """The replica sent nothing for too long on this attempt, even if it was serving others."""
 
 
-def failure_or_refusal(error: ApiError) -> Exception:
-    """What a replica's error is: a failure to retry, or the client's own."""
+def classify_error(error: ApiError) -> Exception:
+    """Turns a replica's error into a failure to retry, unless the request itself is at fault."""
     status = error.status
-    if status < 400 or status in REPLICAS_OWN:
+    if status < 400 or status in REPLICA_FAULTS:
         return ReplicaFailed(f"it answered with status {status}")
     if status >= 500 or status in (*BUSY, *NO_SUCH_ENDPOINT):
         return ReplicaFailed(f"it answered with status {status}", error)
     return error
 
 
-def lacks_endpoint(failure: Exception) -> bool:
-    return isinstance(failure, ReplicaFailed) and failure.has_status(NO_SUCH_ENDPOINT)
+def replica_status(failure: Exception) -> int | None:
+    return failure.error.status if isinstance(failure, ReplicaFailed) and failure.error else None
 
 
-def is_busy(failure: Exception) -> bool:
-    return isinstance(failure, ReplicaFailed) and failure.has_status(BUSY)
+def not_resumed(reason: object) -> ApiError:
+    """Returns the error for a client that has received a part of its stream."""
+    message = f"The replica failed in mid-answer. The stream could not be resumed, because {reason}."
+    return ApiError(502, message, code="replica_failed")
 
 
-def cut_short(why: str) -> ApiError:
-    return ApiError(502, f"The replica failed in mid-answer. {why}", code="replica_failed")
-
-
-def given_up(failure: Exception, request: Request) -> ApiError:
-    """For a client that has been sent nothing."""
-    said = f" It said: {failure.refusal}" if isinstance(failure, ReplicaFailed) and failure.refusal else ""
-    if lacks_endpoint(failure):
-        message = f"No replica of {request.model} serves /v1{request.path}.{said}"
-        return ApiError(404, message, code="unsupported_endpoint")
-    if is_busy(failure):
-        return ApiError(503, f"Each replica that was tried was too busy.{said}", code="replicas_busy")
-    message = f"The request failed on a replica {ATTEMPTS} times. The last time, {failure}.{said}"
-    # Some servers answer a malformed request with a 500.
-    final = isinstance(failure, ReplicaFailed) and failure.has_status((500,))
-    return ApiError(502, message, code="replica_failed", final=final)
+def out_of_attempts(failure: Exception, model: str, path: str) -> ApiError:
+    """Returns the error for a client that has received nothing."""
+    status = replica_status(failure)
+    quote = f" It said: {failure.error}" if isinstance(failure, ReplicaFailed) and status else ""
+    if status in NO_SUCH_ENDPOINT:
+        return ApiError(404, f"No replica of {model} serves /v1{path}.{quote}", code="unsupported_endpoint")
+    if status in BUSY:
+        return ApiError(503, f"Each replica that was tried was too busy.{quote}", code="replicas_busy")
+    message = f"The request failed on a replica {MAX_ATTEMPTS} times. The last time, {failure}.{quote}"
+    # Some servers answer a malformed request with a 500, so sending it again would not help.
+    return ApiError(502, message, code="replica_failed", final=status == 500)

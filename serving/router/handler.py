@@ -1,11 +1,12 @@
-"""A request's way from the queue to an answer, over as many replicas as it takes."""
+"""Retries and failover: takes one request through the queue and its attempts, and meters the result."""
 
 import asyncio
 import logging
 import time
 from dataclasses import dataclass
 
-from serving.api import sse
+from serving.api.dialects.base import CannotResume, Request
+from serving.api.endpoints import Endpoint
 from serving.api.errors import ApiError
 from serving.router.admission.controller import AdmissionController
 from serving.router.admission.tickets import Claim, OverLimit, paused
@@ -13,40 +14,38 @@ from serving.router.attempt import Attempt, Upstreams
 from serving.router.auth import Caller, Route
 from serving.router.client_connection import ClientConnection, ClientDisconnected
 from serving.router.failures import (
-    ATTEMPTS,
+    BUSY,
+    MAX_ATTEMPTS,
+    NO_SUCH_ENDPOINT,
     AttemptMoved,
     AttemptTimedOut,
     ReplicaFailed,
-    cut_short,
-    given_up,
-    is_busy,
-    lacks_endpoint,
+    not_resumed,
+    out_of_attempts,
+    replica_status,
 )
 from serving.router.health.in_flight import InFlightMonitor
 from serving.router.http_client import ConnectionBroken, Unreachable
 from serving.router.metrics.meter import NO_REPLICA, Meter, RequestSample, count, count_time
-from serving.router.request import Request
-from serving.router.stream import Stream
-from serving.router.stream_resume import Diverged
 from serving.system.logs import about
 
 logger = logging.getLogger(__name__)
 
-# Before going back to a replica that has just failed it.
-PAUSE_S = 0.25
-# A client's next request can overtake the news that its last one has ended.
+# The wait before a request returns to a replica on which it has failed.
+RETRY_DELAY_S = 0.25
+# A client's next request can reach Redis before the end of its last, so a refusal is checked once more.
 CONCURRENCY_RETRY_S = 0.04
-# Times the silence that it was moved for.
-GRACE_AFTER_A_MOVE = 4
-# Refusals that say nothing of how long a request waits.
+# After a move, the next attempt may be silent this many times as long as the last one was.
+GRACE_FACTOR = 4
+# These errors say nothing about queue time.
 NEVER_QUEUED = ("queue_full", "no_replicas", "no_healthy_replica")
-# With no limit of its own, an answer sets aside at most this share of its key's tokens.
+# A request with no `max_tokens` reserves at most this share of its key's tokens a minute.
 UNLIMITED_SHARE = 0.1
 
 
 @dataclass(frozen=True)
 class Router:
-    """What one process's requests share."""
+    """The parts that all requests in one web worker share."""
 
     admission: AdmissionController
     meter: Meter
@@ -56,20 +55,27 @@ class Router:
 
 class RequestHandler:
     def __init__(
-        self, router: Router, client: ClientConnection, caller: Caller, route: Route, request: Request
+        self,
+        router: Router,
+        client: ClientConnection,
+        caller: Caller,
+        route: Route,
+        endpoint: Endpoint,
+        request: Request,
     ):
         self._router, self._client, self._route, self._request = router, client, route, request
         expected = router.monitor.estimates[route.fleet_id].expected_tokens(request)
         reserved_tokens = 0
         if caller.limits and caller.limits.tokens:
-            unlimited = min(expected, int(caller.limits.tokens * UNLIMITED_SHARE))
+            usual = min(expected, int(caller.limits.tokens * UNLIMITED_SHARE))
             reserved_tokens = request.prompt_tokens + (
-                unlimited if request.max_tokens is None else request.max_tokens
+                usual if request.max_tokens is None else request.max_tokens
             )
         self._claim = Claim(
             route.fleet_id, caller, request.prompt_tokens + expected, reserved_tokens, request.prefixes
         )
-        self._stream = Stream(request) if request.stream else None
+        self._endpoint = endpoint
+        self._stream = endpoint.open_stream(request) if request.stream and endpoint.open_stream else None
         self._second = int(time.time())
         self._attempt: Attempt | None = None
         self._failed: list[tuple[Attempt, Exception]] = []
@@ -82,10 +88,13 @@ class RequestHandler:
         router.meter.key_arrivals[self._route.fleet_id, self._claim.caller.key_id] += 1
         error: str | None = "router_failed"
         try:
-            content = await self._answer()
+            content = await self._attempt_with_retries()
             error = None
+        except CannotResume as reason:
+            error = "replica_failed"
+            raise not_resumed(reason) from None
         except ApiError as refusal:
-            error = _label(refusal)
+            error = _error_label(refusal)
             raise
         except (asyncio.CancelledError, ClientDisconnected):
             error = "hung_up"
@@ -97,11 +106,13 @@ class RequestHandler:
                 self._log(error)
         # The slot is free by now, however slowly the client reads.
         if self._stream:
-            await self._client.write(sse.frame(*self._stream.last_events()), more=False)
+            if not self._client.stream:
+                await self._client.start_stream(self._stream)
+            await self._client.write(self._stream.ending(), more=False)
         else:
             await self._client.reply(200, content)
 
-    async def _answer(self) -> bytes:
+    async def _attempt_with_retries(self) -> bytes:
         if self._route.paused_until and time.time() < self._route.paused_until:
             raise paused(self._route.paused_until)
         if self._route.switched_off:
@@ -126,17 +137,13 @@ class RequestHandler:
                 return await attempt.run(key, monitor.first_token)
             except (Unreachable, ConnectionBroken, ReplicaFailed) as error:
                 failure: Exception = error.with_traceback(None)
-            except Diverged:
-                raise cut_short(
-                    "Another did not repeat what had been sent. A seed, or temperature 0, makes it likely to."
-                ) from None
             except OSError as error:
                 raise ApiError(503, f"The site cannot open a connection: {error.strerror}.") from None
             finally:
                 monitor.end(attempt)
                 self._first_token_at = self._first_token_at or attempt.first_token_at
             self._note_failure(attempt, failure)
-            if stream and stream.is_whole:
+            if stream and stream.lacks_nothing:
                 return b""
             await self._prepare_retry(attempt, failure)
 
@@ -150,12 +157,14 @@ class RequestHandler:
             admission.release(claim)
             await asyncio.sleep(CONCURRENCY_RETRY_S)
             target = await (ticket := admission.enqueue(claim)).result
-        attempt = Attempt(self._router.upstreams, self._client, self._request, self._stream, ticket, target)
+        attempt = Attempt(
+            self._router.upstreams, self._client, self._endpoint, self._request, self._stream, ticket, target
+        )
         if self._queue_s is None or not any(earlier.reached for earlier, _ in self._failed):
             self._queue_s = attempt.started_at - claim.arrived_at
         for earlier, failure in self._failed:
             if isinstance(failure, AttemptMoved):
-                attempt.grace_s = GRACE_AFTER_A_MOVE * (earlier.metered_at - earlier.progress_at)
+                attempt.grace_s = GRACE_FACTOR * (earlier.metered_at - earlier.progress_at)
         self._client.routing_headers = (
             (b"x-fleetops-replica", target.replica_id.encode()),
             (b"x-fleetops-queue-ms", b"%d" % round(self._queue_s * 1000)),
@@ -173,26 +182,26 @@ class RequestHandler:
         self._failed.append((attempt, failure))
 
     async def _prepare_retry(self, attempt: Attempt, failure: Exception) -> None:
-        claim, stream = self._claim, self._stream
+        """Raises the client's error if there is to be no retry."""
+        claim = self._claim
         claim.tried = sorted({*claim.tried, attempt.target.replica_id})
         targets = self._router.admission.routing_table(claim.fleet_id).targets
         tried_all = all(target.replica_id in claim.tried for target in targets)
-        # A replica that never had the request has cost it nothing but time.
+        # An attempt that never reached its replica does not count.
         if attempt.reached:
             claim.waiting_since = time.monotonic()
             attempts = sum(earlier.reached for earlier, _ in self._failed)
-            if attempts >= ATTEMPTS or (tried_all and lacks_endpoint(failure)):
-                last = cut_short("No attempt to go on succeeded.")
-                raise last if self._client.streaming else given_up(failure, self._request)
-        if stream:
-            if not stream.transcript.comparable:
-                raise cut_short("What had been sent cannot be compared with another answer.")
-            stream.start_again()
+            if attempts >= MAX_ATTEMPTS or (tried_all and replica_status(failure) in NO_SUCH_ENDPOINT):
+                if self._client.stream:
+                    raise CannotResume("every retry failed too. Send the request again")
+                raise out_of_attempts(failure, self._request.model, self._endpoint.path)
+        if self._stream:
+            self._stream.restart()
         if tried_all:
-            await asyncio.sleep(PAUSE_S)
+            await asyncio.sleep(RETRY_DELAY_S)
 
     def _log(self, error: str | None) -> None:
-        facts = about(
+        fields = about(
             self._client.request_id,
             fleet=self._route.name,
             key=self._claim.caller.key_id,
@@ -202,7 +211,7 @@ class RequestHandler:
             ms=round(1000 * (time.monotonic() - self._claim.arrived_at)),
             tokens=self._claim.tokens,
         )
-        logger.info("POST /v1%s", self._request.path, extra=facts)
+        logger.info("POST /v1%s", self._endpoint.path, extra=fields)
 
     def _meter(self, error: str | None) -> None:
         meter, claim, attempt = self._router.meter, self._claim, self._attempt
@@ -223,7 +232,7 @@ class RequestHandler:
         target_s = self._router.admission.routing_table(claim.fleet_id).rules.queue_target_s
         if attempt is None:
             if error == "hung_up" and elapsed_s <= target_s:
-                # It was never owed a slot, so no replica is started for it.
+                # It left within the queue target, so the autoscaler must not count it as demand.
                 meter.pulses[claim.fleet_id].arrived -= 1
             else:
                 meter.pulses[claim.fleet_id].late += 1
@@ -242,48 +251,51 @@ class RequestHandler:
             tally.first_token_s += first_token_s
         if attempt is None or not (error in (None, "hung_up") or self._first_token_at):
             return
-        read, written = attempt.tokens
-        claim.tokens = read + written
-        tally.prompt_tokens += read
-        tally.completion_tokens += written
-        use.prompt_tokens += read
-        use.completion_tokens += written
+        prompt_tokens, output_tokens = attempt.tokens
+        claim.tokens = prompt_tokens + output_tokens
+        tally.prompt_tokens += prompt_tokens
+        tally.completion_tokens += output_tokens
+        use.prompt_tokens += prompt_tokens
+        use.completion_tokens += output_tokens
         if error is None:
             count_time(tally.latencies, elapsed_s)
             tally.latency_s += elapsed_s
-            self._note_answer(attempt, read, written)
+            self._note_answer(attempt, prompt_tokens, output_tokens)
 
-    def _note_answer(self, attempt: Attempt, read: int, written: int) -> None:
+    def _note_answer(self, attempt: Attempt, prompt_tokens: int, output_tokens: int) -> None:
         router, fleet_id = self._router, self._route.fleet_id
-        router.monitor.answered(attempt, read, written)
+        router.monitor.answered(attempt, prompt_tokens, output_tokens)
         for earlier, failure in self._failed:
             if _is_to_blame(earlier, failure, attempt):
                 router.monitor.blame(earlier)
-        if not attempt.stalled and (lot := router.meter.draw_lot(fleet_id)) is not None:
+        if not attempt.stalled and (priority := router.meter.draw_lot(fleet_id)) is not None:
             first_at, started_at = attempt.first_token_at, attempt.started_at
             first_ms = round((first_at - started_at) * 1000) if first_at else None
-            service_ms = round(_took_s(attempt) * 1000)
-            service = RequestSample(
-                lot, self._second, read, written, first_ms, service_ms, attempt.ticket.concurrency
+            service_ms = round(attempt.duration_s * 1000)
+            sample = RequestSample(
+                priority,
+                self._second,
+                prompt_tokens,
+                output_tokens,
+                first_ms,
+                service_ms,
+                attempt.ticket.concurrency,
             )
-            router.meter.sample(fleet_id, service)
+            router.meter.sample(fleet_id, sample)
 
 
 def _is_to_blame(earlier: Attempt, failure: Exception, answered: Attempt) -> bool:
-    if earlier.target == answered.target or is_busy(failure):
+    """Whether an earlier failure counts against its replica, given the attempt that succeeded."""
+    if earlier.target == answered.target or replica_status(failure) in BUSY:
         return False
     if isinstance(failure, AttemptTimedOut):
         # If the next replica took as long, the request was merely a long one.
-        return earlier.first_token_at is not None or _took_s(answered) < _took_s(earlier) / 2
+        return earlier.first_token_at is not None or answered.duration_s < earlier.duration_s / 2
     return not isinstance(failure, AttemptMoved)
 
 
-def _took_s(attempt: Attempt) -> float:
-    return attempt.metered_at - attempt.started_at
-
-
-def _label(refusal: ApiError) -> str:
-    """One of a few words: a replica's own codes are not the router's to store."""
+def _error_label(refusal: ApiError) -> str:
+    """Returns the cause that the meter stores. It is one of a fixed few, and never a replica's own code."""
     if isinstance(refusal, OverLimit):
         return "key_limit"
     if refusal.status < 500 and refusal.status != 429:

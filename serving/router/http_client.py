@@ -4,10 +4,8 @@ import asyncio
 import errno
 import ssl
 import time
-import zlib
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import cast
 from urllib.parse import quote, urlsplit
@@ -32,22 +30,16 @@ class Unreachable(Exception):
     """The replica has not had the request."""
 
 
-@dataclass(frozen=True)
-class Address:
-    host: str
-    port: int
-    secure: bool
-    path: str
-    host_header: str
-
-
 @lru_cache(maxsize=4096)
-def address_of(url: str) -> Address:
+def post_head(url: str, path: str, key: str) -> bytes:
+    """Returns the request line and the headers that are the same in every such request."""
     parts = urlsplit(url)
-    secure = parts.scheme == "https"
-    port = parts.port or (443 if secure else 80)
-    host_header = parts.netloc if parts.netloc.isascii() else parts.netloc.encode("idna").decode()
-    return Address(parts.hostname or "", port, secure, quote(parts.path, safe="/%:@=,+"), host_header)
+    host = parts.netloc if parts.netloc.isascii() else parts.netloc.encode("idna").decode()
+    authorization = f"authorization: Bearer {key}\r\n" if key else ""
+    return (
+        f"POST {quote(parts.path, safe='/%:@=,+')}{path} HTTP/1.1\r\nhost: {host}\r\n{authorization}"
+        "user-agent: fleetops\r\naccept-encoding: identity\r\ncontent-type: application/json\r\n"
+    ).encode()
 
 
 @cache
@@ -62,7 +54,6 @@ class ReplicaConnection(asyncio.Protocol):
 
     def __init__(self, on_idle: Callable[["ReplicaConnection"], None]) -> None:
         self.status = 0
-        self.content_type = b""
         self.reused = False
         self.has_responded = False
         self.idle_since = 0.0
@@ -79,7 +70,6 @@ class ReplicaConnection(asyncio.Protocol):
         self._complete = False
         self._released = False
         self._failure: Exception | None = None
-        self._inflater: zlib._Decompress | None = None
 
     def send(self, head: bytes, body: memoryview) -> None:
         self.status = self._framing_bytes = 0
@@ -95,35 +85,16 @@ class ReplicaConnection(asyncio.Protocol):
         return self.status
 
     async def read(self) -> bytes:
-        """All of the body that has come; empty at its end."""
-        while True:
-            if self._inflater and (part := self._inflated(self._inflater)):
-                return part
-            if self._parts:
-                return self._taken()
-            if self._complete:
-                return b""
+        """Returns as much of the body as has arrived, and b"" at its end."""
+        while not (self._parts or self._complete):
             await self._next_data()
-
-    def _taken(self) -> bytes:
         content = b"".join(self._parts)
         self._parts.clear()
         self._resume()
         return content
 
-    def _inflated(self, inflater: "zlib._Decompress") -> bytes:
-        """A little at a time, since one read can unpack to a thousand times its size."""
-        try:
-            part = inflater.decompress(inflater.unconsumed_tail, BUFFER_BYTES)
-            part = part or inflater.decompress(self._taken(), BUFFER_BYTES)
-        except zlib.error:
-            raise ConnectionBroken("its answer cannot be decompressed") from None
-        if inflater.unused_data:
-            raise ConnectionBroken("its answer cannot be decompressed")
-        return part
-
     async def read_all(self) -> bytes:
-        if self._complete and not self._inflater:
+        if self._complete:
             return b"".join(self._parts)
         parts, size = [], 0
         while part := await self.read():
@@ -194,19 +165,11 @@ class ReplicaConnection(asyncio.Protocol):
         if self.status:
             raise ConnectionBroken("it answered twice")
         # An interim answer's headers say nothing of the real one.
-        self.content_type, self._has_length, self._inflater = b"", False, None
+        self._has_length = False
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        # A trailer comes too late to say how the body is read.
-        if self.status:
-            return
-        name = name.lower()
-        if name == b"content-type":
-            self.content_type = value.lower()
-        elif name in (b"content-length", b"transfer-encoding"):
+        if name.lower() in (b"content-length", b"transfer-encoding"):
             self._has_length = True
-        elif name == b"content-encoding" and value.lower() in (b"gzip", b"deflate"):
-            self._inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
 
     def on_headers_complete(self) -> None:
         if self._parser and (status := self._parser.get_status_code()) >= 200:
@@ -263,14 +226,15 @@ class ConnectionPool:
         return None
 
     async def connect(self, url: str) -> ReplicaConnection:
-        address = address_of(url)
+        parts = urlsplit(url)
+        secure = parts.scheme == "https"
         try:
             async with asyncio.timeout(CONNECT_TIMEOUT_S):
                 _, connection = await asyncio.get_running_loop().create_connection(
                     lambda: ReplicaConnection(lambda idle: self._idle[url].append(idle)),
-                    address.host,
-                    address.port,
-                    ssl=_tls() if address.secure else None,
+                    parts.hostname or "",
+                    parts.port or (443 if secure else 80),
+                    ssl=_tls() if secure else None,
                 )
         except OSError as error:
             if error.errno in LOCAL_ERRNOS:

@@ -1,3 +1,5 @@
+"""The router's entry point: ASGI middleware that serves /v1/, and its background tasks."""
+
 import asyncio
 import logging
 import time
@@ -6,8 +8,9 @@ from contextlib import asynccontextmanager, suppress
 
 from redis import RedisError
 
+from serving.api.endpoints import ENDPOINTS, Endpoint
 from serving.api.errors import ApiError
-from serving.api.request_body import PROMPT_FIELDS, model_named_in
+from serving.api.request_body import model_named_in
 from serving.api.responses import model_card, model_list
 from serving.protocol.redis_clients import connect_async
 from serving.router.admission.controller import AdmissionController
@@ -26,7 +29,6 @@ from serving.router.handler import RequestHandler, Router
 from serving.router.health.in_flight import InFlightMonitor
 from serving.router.http_client import IDLE_S
 from serving.router.metrics.meter import NO_KEY, Meter
-from serving.router.request import Request
 from serving.system.logs import about
 
 logger = logging.getLogger(__name__)
@@ -43,34 +45,34 @@ async def running_router(redis_url: str, authenticator: Authenticator) -> AsyncI
         admission, meter = AdmissionController(redis_url), Meter(redis)
         router = Router(admission, meter, InFlightMonitor(admission, meter), Upstreams())
         stopping = asyncio.Event()
-        last_words = [
+        must_finish = [
             asyncio.create_task(each)
             for each in (admission.run(), _flush_meter(meter, authenticator, stopping))
         ]
-        chores = [
+        cancellable = [
             asyncio.create_task(each) for each in (_monitor_requests(router), authenticator.refresh_forever())
         ]
         try:
             yield router
         finally:
-            for chore in chores:
-                chore.cancel()
+            for task in cancellable:
+                task.cancel()
             admission.stop()
             stopping.set()
             router.upstreams.pool.close_idle(time.monotonic())
-            await asyncio.gather(*last_words)
+            await asyncio.gather(*must_finish)
 
 
 async def _monitor_requests(router: Router) -> None:
     while True:
         await asyncio.sleep(MONITOR_INTERVAL_S)
-        signal = ""
+        health_report = ""
         try:
-            signal = router.monitor.check_all()
+            health_report = router.monitor.check_all()
         except Exception:
             # The heartbeat must go on.
-            logger.exception("A round of the requests in flight failed")
-        router.admission.heartbeat(signal)
+            logger.exception("Checking the requests in flight failed")
+        router.admission.heartbeat(health_report)
         router.upstreams.pool.close_idle(time.monotonic() - IDLE_S)
 
 
@@ -101,63 +103,66 @@ class RouterMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http" and scope["path"].startswith("/v1/"):
             with ClientConnection(scope, receive, send, self._budget, self._watcher) as client:
+                endpoint = ENDPOINTS.get(client.path)
+                error_body = endpoint.error_body if endpoint else ApiError.body
                 try:
-                    await self._answer(client)
+                    if client.method == "POST":
+                        await (await self._accept(client, endpoint)).run()
+                    else:
+                        await self._describe_models(client)
                 except ApiError as error:
                     logger.info("Refused.", extra=about(client.request_id, status=error.status))
-                    await client.fail(error)
+                    await client.fail(error, error_body)
                 except ClientDisconnected:
                     raise
                 except Exception:
                     logger.exception("A request failed.", extra=about(client.request_id))
-                    await client.fail(ApiError(500, "The router failed. Its log names this request's id."))
+                    message = "The router had an internal error. Search its log for this X-Request-Id."
+                    await client.fail(ApiError(500, message), error_body)
         elif scope["type"] == "lifespan":
-            await self._live(receive, send)
+            await self._lifespan(receive, send)
         else:
             await self._app(scope, receive, send)
 
-    async def _answer(self, client: ClientConnection) -> None:
-        if client.method == "POST":
-            await (await self._admit(client)).run()
-            return
+    async def _describe_models(self, client: ClientConnection) -> None:
         authorization = client.header(b"authorization")
         caller = await self._authenticator.identify(authorization)
-        method, path = client.method, client.path
-        if method == "GET" and path == "/models":
+        collection, slash, name = client.path[1:].partition("/")
+        if (client.method, collection) != ("GET", "models"):
+            raise _no_endpoint(client)
+        if not slash:
             cards = [
                 model_card(route.name, route.created)
                 for route in caller.routes.values()
                 if not route.observed
             ]
             await client.reply_json(model_list(cards))
-        elif method == "GET" and path.startswith("/models/"):
-            route = await self._authenticator.route(caller, authorization, path.removeprefix("/models/"))
-            await client.reply_json(model_card(route.name, route.created))
         else:
-            raise _no_endpoint(client)
+            route = await self._authenticator.route(caller, authorization, name)
+            await client.reply_json(model_card(route.name, route.created))
 
-    async def _admit(self, client: ClientConnection) -> RequestHandler:
-        """Counts a request that ends here. A Journey counts its own."""
+    async def _accept(self, client: ClientConnection, endpoint: Endpoint | None) -> RequestHandler:
+        """Authenticates and parses a request. It meters one that it refuses; the handler meters the rest."""
         authorization, key_id, fleet_id = client.header(b"authorization"), NO_KEY, None
         try:
             caller = await self._authenticator.identify(authorization)
             key_id = caller.key_id
-            if client.path not in PROMPT_FIELDS:
+            if endpoint is None:
                 raise _no_endpoint(client)
             content = await client.read_body(key_id)
             try:
-                request = Request(client.path, content)
+                request = endpoint.read_request(endpoint.prompt, content)
             except ApiError:
                 if (named := caller.routes.get(model_named_in(content))) and not named.observed:
                     fleet_id = named.fleet_id
                 raise
             route = await self._authenticator.route(caller, authorization, request.model)
-            return RequestHandler(self._router, client, caller.on(route), route, request)
+            return RequestHandler(self._router, client, caller.throttled_for(route), route, endpoint, request)
         except BaseException as error:
             self._router.meter.count_refusal(fleet_id, key_id, _cause_of(error))
             raise
 
-    async def _live(self, receive: Receive, send: Send) -> None:
+    async def _lifespan(self, receive: Receive, send: Send) -> None:
         await receive()
         async with running_router(self._redis_url, self._authenticator) as self._router:
             await send({"type": "lifespan.startup.complete"})

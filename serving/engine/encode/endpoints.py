@@ -1,15 +1,16 @@
-"""Embeddings and classify."""
+"""The built-in engine's endpoints for embeddings and classification."""
 
 import asyncio
 from base64 import b64encode
+from collections.abc import Mapping
 from typing import Any
 
 from aiohttp import web
 from numpy.typing import NDArray
 
+from serving.api.endpoints import CLASSIFY, EMBEDDINGS, Endpoint
 from serving.api.errors import ApiError
-from serving.api.parameters import EmbeddingRequest, EncodingRequest
-from serving.api.request_body import CLASSIFY_PATH, EMBEDDING_PATH
+from serving.api.parameters import EmbeddingRequest, EncodingRequest, StrictParameters
 from serving.api.responses import Json, item_list
 from serving.engine.checkpoint import Checkpoint
 from serving.engine.encode.batching import Job
@@ -17,13 +18,15 @@ from serving.engine.encode.encoder import Encoder
 from serving.engine.encode.inputs import Inputs
 from serving.protocol.messages import Task
 
-# Less than this is tokenized sooner than a thread is woken.
+# A smaller body is tokenized on the event loop, which is quicker than waking a thread.
 QUICK_BYTES = 4096
 
 
 class EncodingEndpoints:
     def __init__(self, checkpoint: Checkpoint, task: Task) -> None:
-        self.paths: tuple[str, ...] = (EMBEDDING_PATH if task == Task.EMBED else CLASSIFY_PATH,)
+        self.served: Mapping[Endpoint, type[StrictParameters]] = (
+            {EMBEDDINGS: EmbeddingRequest} if task == Task.EMBED else {CLASSIFY: EncodingRequest}
+        )
         self.steps = Encoder(checkpoint, task)
         self.name = ""
         self._inputs = Inputs(checkpoint, self.steps)
@@ -33,8 +36,7 @@ class EncodingEndpoints:
             [] if task == Task.EMBED else [checkpoint.config.id2label[at] for at in range(self._width)]
         )
 
-    async def answer(self, http: web.Request, path: str, body: dict[str, Any]) -> Json:
-        request = EmbeddingRequest.parse(body) if path == EMBEDDING_PATH else EncodingRequest.parse(body)
+    async def answer(self, http: web.Request, request: EncodingRequest) -> Json:
         if getattr(request, "dimensions", None) not in (None, self._width):
             message = f"This model's embeddings have {self._width} 'dimensions', and cannot have others."
             raise ApiError(400, message, param="dimensions", code="unsupported_parameter")
@@ -60,7 +62,7 @@ class EncodingEndpoints:
 
     def _item(self, request: EncodingRequest, result: NDArray[Any]) -> Json:
         if not isinstance(request, EmbeddingRequest):
-            # vLLM's fields, and the labels that `probs` is in the order of.
+            # vLLM's fields, plus `labels`, which gives the order of `probs`.
             label, labels = self._labels[result.argmax()], self._labels
             return {"label": label, "probs": result.tolist(), "num_classes": len(labels), "labels": labels}
         as_text = request.encoding_format == "base64"

@@ -1,50 +1,51 @@
-"""Chat and completions."""
+"""The built-in engine's endpoints for chat and text completions."""
 
 import asyncio
 from collections import defaultdict
+from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
 
 from aiohttp import web
 
 from serving.api import sse
+from serving.api.endpoints import CHAT, COMPLETIONS, Endpoint
 from serving.api.errors import ApiError
-from serving.api.parameters import ChatRequest, CompletionRequest, GenerationRequest
-from serving.api.request_body import CHAT_PATH, GENERATING_PATHS
+from serving.api.parameters import ChatRequest, CompletionRequest, GenerationRequest, StrictParameters
 from serving.api.responses import Answer, Json, Logprob
 from serving.engine.generate.choices import Choices
 from serving.engine.generate.generation import Piece, Token
 from serving.engine.generate.generator import Generator
 from serving.engine.generate.prompts import Prompts
 
-# In an answer that is not streamed, and so is held whole.
+# The limit for an unstreamed answer, all of which is kept in memory.
 MAX_LOGPROBS = 500_000
 
 
 class GeneratingEndpoints:
-    paths: tuple[str, ...] = GENERATING_PATHS
+    served: Mapping[Endpoint, type[StrictParameters]] = {CHAT: ChatRequest, COMPLETIONS: CompletionRequest}
 
     def __init__(self, name: str, generator: Generator, prompts: Prompts) -> None:
         self.steps = generator
         self._name = name
         self._prompts = prompts
 
-    async def answer(self, http: web.Request, path: str, body: dict[str, Any]) -> web.StreamResponse | Json:
-        request = ChatRequest.parse(body) if path == CHAT_PATH else CompletionRequest.parse(body)
+    async def answer(
+        self, http: web.Request, request: ChatRequest | CompletionRequest
+    ) -> web.StreamResponse | Json:
         encoded = await asyncio.to_thread(self._prompts.encode, request, self.steps.cache_tokens)
         if request.alternatives is not None and not request.stream:
             _check_logprobs(request.n * (request.alternatives + 1) * sum(most for _, most in encoded))
-        answer = Answer(self._name, chat=path == CHAT_PATH)
+        answer = Answer(self._name, chat=isinstance(request, ChatRequest))
         with Choices(self.steps, self._prompts, request, encoded) as choices:
             if request.stream:
                 return await self._stream(http, request, answer, choices)
-            said = defaultdict(list)
+            by_choice = defaultdict(list)
             async for pieces in choices.pieces():
                 for piece in pieces:
-                    said[piece.choice].append(piece)
+                    by_choice[piece.choice].append(piece)
 
         def whole() -> Json:
-            joined = (_joined(said[choice]) for choice in sorted(said))
+            joined = (_joined(by_choice[choice]) for choice in sorted(by_choice))
             return answer.whole([self._choice(request, answer, piece) for piece in joined], choices.used())
 
         return whole() if request.alternatives is None else await asyncio.to_thread(whole)
@@ -57,15 +58,17 @@ class GeneratingEndpoints:
         with suppress(ConnectionError):
             try:
                 async for pieces in choices.pieces():
-                    # Not before, so that a request which fails at once gets its status.
+                    # The headers wait for the first piece, so that an early failure gets its status.
                     await response.prepare(http)
-                    used = (
+                    usage = (
                         choices.used() if options.include_usage and options.continuous_usage_stats else None
                     )
                     # The openai package would count a logprob twice if it came with the role.
-                    opening = dict.fromkeys(each.choice for each in pieces if answer.owes_role(each.choice))
-                    said = [Piece(choice, "", None, []) for choice in opening] + pieces
-                    chunks = (answer.chunk([self._choice(request, answer, piece)], used) for piece in said)
+                    opening = dict.fromkeys(each.choice for each in pieces if answer.needs_role(each.choice))
+                    to_send = [Piece(choice, "", None, []) for choice in opening] + pieces
+                    chunks = (
+                        answer.chunk([self._choice(request, answer, piece)], usage) for piece in to_send
+                    )
                     await response.write(b"".join(map(sse.frame_json, chunks)))
                 last = sse.frame_json(answer.chunk([], choices.used())) if options.include_usage else b""
             except ApiError as error:

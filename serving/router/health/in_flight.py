@@ -43,7 +43,7 @@ class InFlightMonitor:
         self._attempts.discard(attempt)
         self._meter_busy(attempt, time.monotonic())
         pulse = self._meter.pulses[attempt.ticket.claim.fleet_id]
-        took_s = attempt.metered_at - attempt.started_at
+        took_s = attempt.duration_s
         pulse.answered += 1
         pulse.service_s += took_s
         pulse.service_squares += took_s * took_s
@@ -52,17 +52,21 @@ class InFlightMonitor:
             bool(attempt.first_token_at) and attempt.events > attempt.events_seen
         )
 
-    def answered(self, attempt: Attempt, read: int, written: int) -> None:
+    def answered(self, attempt: Attempt, prompt_tokens: int, output_tokens: int) -> None:
         signal = self._signal_for(attempt)
         signal.progressed = True
         signal.answered += 1
         if not attempt.stalled:
-            seconds = attempt.metered_at - attempt.started_at
-            self.estimates[signal.fleet_id].add_answer(attempt.request, written, seconds)
+            seconds = attempt.duration_s
+            self.estimates[signal.fleet_id].add_answer(attempt.request, output_tokens, seconds)
             if len(signal.paces) < SAMPLES_PER_REPORT:
-                signal.paces.append(LatencySample(seconds, read, written, attempt.ticket.concurrency))
+                signal.paces.append(
+                    LatencySample(seconds, prompt_tokens, output_tokens, attempt.ticket.concurrency)
+                )
             elif (index := int(random.random() * signal.answered)) < SAMPLES_PER_REPORT:
-                signal.paces[index] = LatencySample(seconds, read, written, attempt.ticket.concurrency)
+                signal.paces[index] = LatencySample(
+                    seconds, prompt_tokens, output_tokens, attempt.ticket.concurrency
+                )
 
     def note_failure(self, attempt: Attempt, cause: str) -> None:
         self._signal_for(attempt).doubt = cause
@@ -78,7 +82,7 @@ class InFlightMonitor:
         for attempt in self._attempts:
             self._meter_busy(attempt, now)
             if attempt.target.replica_id in self._admission.evacuated:
-                attempt.move(AttemptMoved("it was taken out of rotation"))
+                attempt.abort(AttemptMoved("it was taken out of rotation"))
             elif attempt.client.awaits_client or paused:
                 attempt.progress_at, attempt.stalled = now, True
             else:
@@ -98,7 +102,7 @@ class InFlightMonitor:
             attempt.progress_at, attempt.events_seen, signal.progressed = now, attempt.events, True
         timeouts.add_allowances(signal, attempt, estimates)
         if (silent_s := now - attempt.progress_at) > timeouts.timeout_for(attempt, estimates, rules):
-            attempt.move(AttemptTimedOut(f"it sent nothing for {silent_s:.0f} s"))
+            attempt.abort(AttemptTimedOut(f"it sent nothing for {silent_s:.0f} s"))
 
     def _signal_for(self, attempt: Attempt) -> HealthSignal:
         replica_id = attempt.target.replica_id
@@ -122,6 +126,6 @@ def _load_left(attempt: Attempt, estimates: LatencyEstimator, now: float) -> int
         return max(1, round((request.prompt_tokens + expected) * max(0.1, share_left)))
     if attempt.first_token_at is None:
         return request.prompt_tokens + expected
-    _, written = attempt.tokens
-    left = expected - written if written < expected else expected // 2
-    return max(1, min(left, (request.max_tokens or written + left) - written))
+    _, output_tokens = attempt.tokens
+    left = expected - output_tokens if output_tokens < expected else expected // 2
+    return max(1, min(left, (request.max_tokens or output_tokens + left) - output_tokens))

@@ -1,6 +1,6 @@
 """What a router has learnt of a fleet's answers: how long they run, and how fast they come."""
 
-from serving.router.request import Request
+from serving.api.dialects.base import Request
 
 # The weight of the past, at each new answer.
 DECAY = 0.98

@@ -14,7 +14,7 @@ STALLS_PER_TIMEOUT = 3
 
 def is_mid_stream(attempt: Attempt) -> bool:
     """Tokens are due all the time. Some servers hold a tool call back until it is whole."""
-    return attempt.first_token_at is not None and not attempt.request.has_tools
+    return attempt.first_token_at is not None and not attempt.request.may_pause
 
 
 def add_allowances(signal: HealthSignal, attempt: Attempt, estimates: LatencyEstimator) -> None:
@@ -26,10 +26,10 @@ def add_allowances(signal: HealthSignal, attempt: Attempt, estimates: LatencyEst
         return
     if attempt.first_token_at is None and request.stream:
         signal.reading_s = max(signal.reading_s, MARGIN * estimates.prefill_s(request), attempt.grace_s)
-    if request.stream and not request.has_tools:
+    if request.stream and not request.may_pause:
         return
     # Its prompt is read at its start, and after that holds up no stream.
-    if attempt.metered_at - attempt.started_at < MARGIN * estimates.prefill_s(request):
+    if attempt.duration_s < MARGIN * estimates.prefill_s(request):
         signal.reading_s = max(signal.reading_s, MARGIN * estimates.prefill_s(request))
     long_s = estimates.answer_s(request, estimates.long_tokens(request))
     allowed_s = estimates.answer_s(request, request.max_tokens or 0)

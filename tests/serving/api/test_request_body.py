@@ -3,15 +3,16 @@ import random
 
 import pytest
 
+from serving.api.endpoints import COMPLETIONS
 from serving.api.errors import ApiError
-from serving.api.request_body import MAX_DEPTH, NestingGauge, split_body
+from serving.api.request_body import MAX_DEPTH, StructureChecker, split_body
 
 
 def is_refused(content, chance):
-    gauge, at = NestingGauge(), 0
+    checker, at = StructureChecker(), 0
     try:
         while at < len(content):
-            gauge.feed(content[at : (at := at + chance.randint(1, 9))])
+            checker.feed(content[at : (at := at + chance.randint(1, 9))])
     except ApiError:
         return True
     return False
@@ -30,8 +31,13 @@ def test_depth_is_exact_whatever_strings_hold_and_however_the_body_is_split(dept
 
 @pytest.mark.parametrize(
     ("prompt", "cause"),
-    [(b'"\\ud83d"', "surrogate"), (b'"\xe9"', "UTF-8"), (b"[]", "not empty"), (b"1", "string")],
+    [
+        (b'"\\ud83d"', "JSON object"),
+        (b'"\xe9"', "can't decode byte 0xe9"),
+        (b"[]", "not empty"),
+        (b"1", "string"),
+    ],
 )
 def test_a_bad_prompt_is_refused_with_its_cause(prompt, cause):
     with pytest.raises(ApiError, match=cause):
-        split_body("/completions", b'{"model": "m", "prompt": %s}' % prompt)
+        split_body(COMPLETIONS.prompt, b'{"model": "m", "prompt": %s}' % prompt)

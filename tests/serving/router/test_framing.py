@@ -1,8 +1,7 @@
 """However a replica frames its answer, and whatever proxy stands in front, the client gets the same one."""
 
-import asyncio
-import gzip
 import json
+import math
 import shutil
 import socket
 import subprocess
@@ -10,9 +9,8 @@ import subprocess
 import openai
 import pytest
 
-from benchmarks.fuzzing.streams import Wire
+from serving.api.sse import DONE, EventReader, frame
 from serving.router import client_connection
-from serving.router.http_client import BUFFER_BYTES, ReplicaConnection
 from tests.support.http import HELLO, text_of
 from tests.support.waiting import wait_for
 
@@ -46,12 +44,10 @@ RESPONSES = {
     + b"\r\n"
     + PLAIN,
     "with a trailer": HEAD + chunked(PLAIN, 99)[:-2] + b"Content-Encoding: gzip\r\n\r\n",
-    "compressed": HEAD + b"Content-Encoding: gzip\r\n" + chunked(gzip.compress(PLAIN), 9),
     "with no type": OK + b"\r\n" + PLAIN,
     "as JSON by name": OK + b"Content-Type: application/json\r\n\r\n" + PLAIN,
     "with CRLF and comments": HEAD + b"\r\n" + PLAIN.replace(b"\n\n", b"\r\n\r\n: ping\r\n\r\n"),
-    "with no [DONE] or last empty line": HEAD + b"\r\n" + PLAIN.removesuffix(b"\n\ndata: [DONE]\n\n"),
-    "whole": OK + b"Content-Type: application/json\r\n\r\n" + WHOLE,
+    "with no [DONE]": HEAD + b"\r\n" + PLAIN.removesuffix(b"data: [DONE]\n\n"),
 }
 
 
@@ -89,7 +85,8 @@ def test_a_stream_that_breaks_off_is_never_passed_on_as_whole(router, rotate, st
 
 
 def test_a_refusal_inside_a_stream_becomes_its_status(router, rotate, stand_in):
-    [replica] = rotate(stand_in(raw=raw(HEAD + b'\r\nerror: {"code": 400, "message": "Too long."}\n\n', 999)))
+    error = frame(b'{"error": {"code": 400, "message": "Too long."}}')
+    [replica] = rotate(stand_in(raw=raw(HEAD + b"\r\n" + error, 999)))
     with pytest.raises(openai.BadRequestError, match="Too long"):
         router.stream()
     assert replica.seen["requests"] == 1
@@ -101,6 +98,8 @@ def test_a_refusal_inside_a_stream_becomes_its_status(router, rotate, stand_in):
         b"SSH-2.0\r\n",
         OK + b"\r\n" + WHOLE.replace(b"stop", b"abort"),
         OK + b"\r\n<html>",
+        OK + b'\r\n{"model": "m", "\\ud83d": 1}',
+        pytest.param(OK + b'\r\n{"choices": [%s]}' % (b"9" * 5000), id="a very long number"),
         OK + b"Content-Length: 99\r\n\r\n{}",
         pytest.param(
             OK + b'\r\n{"choices": %s}' % (b'{"a":' * 600 + b"1" + b"}" * 600), id="nested absurdly"
@@ -112,33 +111,19 @@ def test_what_is_no_answer_is_a_502(router, rotate, stand_in, response):
     assert router.post().status_code == 502
 
 
-@pytest.mark.parametrize(
-    "response",
-    [
-        OK + b'\r\n{"model": "m", "\\ud83d": 1}',
-        OK + b'\r\n{"choices": [%s]}' % (b"9" * 5000),
-        2 * (OK + b"Content-Length: 2\r\n\r\n{}"),
-    ],
-    ids=["half a character in a name", "a very long number", "sent twice"],
-)
-def test_an_odd_answer_that_clients_can_read_is_passed_on(router, rotate, stand_in, response):
-    rotate(stand_in(raw=raw(response, 10_000)))
-    assert router.post().status_code == 200
+def test_an_answer_that_is_sent_twice_is_passed_on_once(router, rotate, stand_in):
+    rotate(stand_in(raw=raw(2 * (OK + b"Content-Length: 2\r\n\r\n{}"), 10_000)))
+    assert router.post().json() == {}
 
 
-def test_a_compressed_answer_is_unpacked_a_little_at_a_time():
-    async def sizes_read():
-        connection = ReplicaConnection(lambda rested: None)
-        connection.connection_made(Wire())
-        connection.data_received(
-            OK + b"Content-Encoding: gzip\r\n" + chunked(gzip.compress(bytes(2**22)), 9999)
-        )
-        sizes = []
-        while part := await connection.read():
-            sizes.append(len(part))
-        return sizes
-
-    assert asyncio.run(sizes_read()) == [BUFFER_BYTES] * (2**22 // BUFFER_BYTES)
+def test_the_negative_infinity_in_vllms_logprobs_is_passed_on(router, rotate, stand_in):
+    choice = {"text": "a", "logprobs": {"token_logprobs": [-math.inf]}, "finish_reason": "stop"}
+    answer = json.dumps({"model": "m", "choices": [choice], "usage": {"prompt_tokens": 1}}).encode()
+    [replica] = rotate(stand_in(raw=raw(OK + b"\r\n" + answer, 999)))
+    whole = router.post().json()
+    replica.tell(raw=raw(HEAD + b"\r\n" + frame(answer, DONE), 999))
+    chunk = json.loads(EventReader().feed(router.post(stream=True).content)[0])
+    assert [(each["model"], each["choices"]) for each in (whole, chunk)] == [("chat", [choice])] * 2
 
 
 @pytest.mark.skipif(not shutil.which("nginx"), reason="nginx is not installed")

@@ -64,6 +64,7 @@ def test_a_malformed_body_is_a_400(router):
         b"{",
         b"[]",
         b"\xff\xfe\xfd",
+        b'\xef\xbb\xbf{"model": "chat", "messages": [1]}',
         b"[" * 100_000,
         b'{"model": 1}',
         b'{"model": "chat"}',
@@ -115,7 +116,7 @@ def test_a_body_of_no_stated_length_is_cut_off_at_the_limit(router, rotate, stan
 def test_fields_reach_the_replica_byte_for_byte(router, rotate, stand_in):
     [replica] = rotate(stand_in())
     odd = '"response_format":{"b": 1.10, "a": [12345678901234567890123, 1e400, "é\\u00e9"]}'
-    body = f'\ufeff{{"messages": [1], {odd}, "model": "chat"}}'.encode()
+    body = f'{{"messages": [1], {odd}, "model": "chat"}}'.encode()
     assert (
         CLIENT.post(router.url + "/v1/chat/completions", content=body, headers=AUTHORIZED).status_code == 200
     )

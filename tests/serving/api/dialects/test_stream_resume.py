@@ -3,14 +3,15 @@ import random
 
 import pytest
 
-from serving.router.request import Request
-from serving.router.stream import Stream
-from serving.router.stream_resume import Diverged
+from serving.api.dialects.base import CannotResume
+from serving.api.dialects.stream_resume import Diverged
+from serving.api.endpoints import CHAT
+from serving.api.sse import EventReader
 
 
 def new_stream(**body):
     body = {"model": "chat", "messages": [1], "stream": True} | body
-    return Stream(Request("/chat/completions", json.dumps(body).encode()))
+    return CHAT.open_stream(CHAT.read_request(CHAT.prompt, json.dumps(body).encode()))
 
 
 def chunk(delta, finish_reason=None, index=0, **more):
@@ -26,7 +27,7 @@ def pieces(text, chance):
 def run_of(chance, call_id):
     """Two choices, interleaved and cut at random: one reasons and speaks, and the other calls a tool."""
     opening = {"index": 0, "id": call_id, "type": "function", "function": {"name": "look", "arguments": ""}}
-    lanes = [
+    choices = [
         [chunk({"role": "assistant", "content": ""})]
         + [chunk({"reasoning_content": piece}) for piece in pieces("Hmm, naïve 🙂", chance)]
         + [chunk({"content": piece}) for piece in pieces('日本 "model":"theirs"', chance)]
@@ -39,12 +40,12 @@ def run_of(chance, call_id):
         + [chunk({}, "tool_calls", index=1)],
     ]
     events = []
-    while lanes := [lane for lane in lanes if lane]:
-        events.append(chance.choice(lanes).pop(0))
+    while choices := [chunks for chunks in choices if chunks]:
+        events.append(chance.choice(choices).pop(0))
     return events
 
 
-def as_a_client_joins(events):
+def as_a_client_joins(received):
     joined = {}
 
     def add(place, value):
@@ -56,7 +57,7 @@ def as_a_client_joins(events):
         elif value:
             joined[place] = joined.get(place, "") + value
 
-    for event in events:
+    for event in EventReader().feed(received):
         assert json.loads(event)["model"] == "chat"
         add("", json.loads(event)["choices"])
     return joined
@@ -68,11 +69,11 @@ def test_a_stream_cut_anywhere_twice_joins_up_as_if_it_never_was(seed):
     expected = as_a_client_joins(new_stream().take(run_of(chance, "call")))
     assert expected["/0/delta/content"] == '日本 "model":"theirs"'
     for _ in range(100):
-        stream, sent = new_stream(n=2), []
+        stream, sent = new_stream(n=2), b""
         for call_id in ("first", "second"):
             events = run_of(chance, call_id)
             sent += stream.take(events[: chance.randrange(len(events))])
-            stream.start_again()
+            stream.restart()
         sent += stream.take([*run_of(chance, "third"), b"[DONE]"])
         joined = as_a_client_joins(sent)
         assert joined["/1/delta/tool_calls/0/id"] in ("first", "second", "third")
@@ -92,19 +93,20 @@ def test_a_stream_cut_anywhere_twice_joins_up_as_if_it_never_was(seed):
 def test_a_second_run_that_differs_adds_nothing(second):
     stream = new_stream()
     stream.take([chunk({"content": "One, two"})])
-    stream.start_again()
-    assert (stream.take(second), type(stream.failure), stream.done) == ([], Diverged, False)
+    stream.restart()
+    assert (stream.take(second), type(stream.failure), stream.done) == (b"", Diverged, False)
 
 
-def test_a_stream_is_whole_only_once_every_choice_has_ended():
+def test_a_stream_is_complete_only_once_every_choice_has_ended():
     stream = new_stream(n=2)
     stream.take([chunk({"content": "a"}, "stop")])
-    assert not stream.is_whole
+    assert not stream.lacks_nothing
     stream.take([chunk({"content": "b"}, "stop", index=1)])
-    assert stream.is_whole
+    assert stream.lacks_nothing
 
 
 def test_what_is_not_text_cannot_be_compared():
     stream = new_stream()
     stream.take([chunk({"audio": {"samples": [1, 2]}})])
-    assert not stream.transcript.comparable
+    with pytest.raises(CannotResume, match="not text"):
+        stream.restart()

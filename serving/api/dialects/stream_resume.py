@@ -1,22 +1,26 @@
-"""What a stream's client has been sent, and how a second run of its request is joined to that."""
+"""Resumes a stream of chunks: records what the client has, and removes that from a retry's output."""
 
 from collections import defaultdict
 from typing import Any
 
+from serving.api.dialects.base import CannotResume
 from serving.api.parsing import Choice
 
-# A choice's index, then the way to one text in its deltas: (0, "tool_calls", 1, "function", "arguments").
+# A choice's index, then the keys of one text in its deltas: (0, "tool_calls", 1, "function", "arguments").
 TextPath = tuple[Any, ...]
 
-# Said once and not added to. A tool call's id differs from run to run, and the first one stands.
+# Fields that are sent once, not in pieces. A tool call's id differs between runs, and the first is kept.
 LABELS = ("role", "id", "type")
 
 
-class Diverged(Exception):
-    """The second run does not repeat what the client has."""
+class Diverged(CannotResume):
+    def __init__(self) -> None:
+        super().__init__("the next replica generated different text. Set `seed` or `temperature: 0`")
 
 
 class Transcript:
+    """The text, labels and finished choices that a client has received."""
+
     def __init__(self) -> None:
         self.texts: defaultdict[TextPath, bytearray] = defaultdict(bytearray)
         self.labels: set[TextPath] = set()
@@ -29,8 +33,8 @@ class Transcript:
         if delta is None:
             self._add((choice.index, "text"), choice.text)
         elif len(delta) == 1 and type(text := delta.get("content")) is str:
-            # Nearly every chunk.
-            self.texts[choice.index, "content"] += text.encode("utf-8", "surrogatepass")
+            # A fast path for nearly every chunk.
+            self.texts[choice.index, "content"] += text.encode()
             self.size += len(text)
         else:
             self._add((choice.index,), delta)
@@ -43,7 +47,7 @@ class Transcript:
         if path[-1] in LABELS:
             self.labels.add(path)
         elif isinstance(value, str):
-            self.texts[path] += value.encode("utf-8", "surrogatepass")
+            self.texts[path] += value.encode()
             self.size += len(value)
         elif isinstance(value, dict):
             for name, inner in value.items():
@@ -57,7 +61,7 @@ class Transcript:
 
 
 class StreamReplay:
-    """Compares by text, not by chunk: a second run may cut the same words differently."""
+    """Compares a retry with a transcript. It compares text, since a retry may cut its chunks differently."""
 
     def __init__(self, transcript: Transcript) -> None:
         self._unrepeated = {path: bytearray(text) for path, text in transcript.texts.items() if text}
@@ -70,13 +74,13 @@ class StreamReplay:
         return not self._unrepeated
 
     def new_part(self, choice: dict[str, Any]) -> dict[str, Any] | None:
-        """The choice without what the client has; None if that leaves nothing."""
+        """Returns the choice without what the client has, or None if that leaves nothing."""
         index, field = choice.get("index", 0), "text" if choice.get("delta") is None else "delta"
         self._repeated = False
         new = self._trim((index,) if field == "delta" else (index, field), choice.get(field))
         if not new and not choice.get("finish_reason"):
             behind = self._repeated or index in self._finished or self._is_behind(index)
-            # A token can have a probability and no text.
+            # A token can have a logprob and no text.
             return None if behind or not choice.get("logprobs") else choice | {field: _empty(field)}
         if self._is_behind(index) or (new and index in self._finished):
             raise Diverged
@@ -84,7 +88,7 @@ class StreamReplay:
             return None
         if self._repeated and choice.get("logprobs"):
             if new:
-                # Nothing says which of the chunk's tokens the client has.
+                # There is no telling which of the chunk's logprobs the client has.
                 raise Diverged
             choice = choice | {"logprobs": None}
         return choice | {field: new or _empty(field)}
@@ -108,15 +112,15 @@ class StreamReplay:
     def _trim_text(self, path: TextPath, text: str) -> str:
         if (unrepeated := self._unrepeated.get(path)) is None:
             return text
-        said = text.encode("utf-8", "surrogatepass")
-        shared = min(len(said), len(unrepeated))
-        if unrepeated[:shared] != said[:shared]:
+        encoded = text.encode()
+        shared = min(len(encoded), len(unrepeated))
+        if unrepeated[:shared] != encoded[:shared]:
             raise Diverged
         self._repeated = True
         del unrepeated[:shared]
         if not unrepeated:
             del self._unrepeated[path]
-        return said[shared:].decode("utf-8", "surrogatepass")
+        return encoded[shared:].decode()
 
 
 def _is_indexed(value: Any) -> bool:

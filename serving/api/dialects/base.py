@@ -1,0 +1,121 @@
+"""What the router needs from any endpoint's request, unstreamed answer and stream."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import msgspec
+from msgspec import Raw
+
+from serving.api import sse
+from serving.api.errors import ApiError
+from serving.api.parsing import Usage
+from serving.api.request_body import PromptField, split_body
+
+BYTES_PER_TOKEN = 4
+# The largest count of tokens or choices that is believed.
+MAX_COUNT = 2**31
+# An image or a sound costs the model far less than its bytes suggest.
+ATTACHMENT_MARKERS = (b";base64,", b'"data":')
+ATTACHMENT_TOKENS = 1000
+
+
+class Request:
+    """A JSON request that generates no tokens. A subclass overrides `read_fields` to learn more from it.
+
+    A replica gets the fields as the client's own bytes, apart from `model`.
+    """
+
+    stream = False
+    choices = 1
+    # The most tokens that all its choices together may generate. None if the client sets no limit.
+    max_tokens: int | None = 0
+    # Whether a healthy stream may go silent after its first token.
+    may_pause = False
+    # A checksum and a token count for each prefix of the prompt that a replica may cache, longest first.
+    prefixes: tuple[tuple[int, int], ...] = ()
+
+    def __init__(self, prompt_field: PromptField, content: bytes) -> None:
+        fields = split_body(prompt_field, content)
+        self.model: str = msgspec.json.decode(fields.pop("model"))
+        prompt = bytes(fields[prompt_field.name])
+        self.prompt_tokens = _estimate_tokens(prompt)
+        self.read_fields(fields, prompt)
+        self._other_fields = msgspec.json.encode(fields)
+
+    def read_fields(self, fields: dict[str, Raw], prompt: bytes) -> None:
+        """Sets attributes from the body's fields. It may change `fields`, which replicas are then sent."""
+
+    def add_seed(self) -> None:
+        """Called on a stream whose replicas honour seeds, so that a retry can generate the same text."""
+
+    def rejects_usage_option(self, error: ApiError) -> bool:
+        """Whether a replica's error is about what `ask_for_usage` added to the body."""
+        return False
+
+    def body_for(self, model: str, *, ask_for_usage: bool) -> tuple[bytes, memoryview]:
+        """Returns the body for a replica in two parts, so that no attempt copies a large prompt."""
+        return b'{"model":%s,' % msgspec.json.encode(model), memoryview(self._other_fields)[1:]
+
+
+class WholeAnswer(NamedTuple):
+    content: bytes
+    usage: Usage | None
+    # Characters generated. Tokens are estimated from this where `usage` is missing or too low.
+    text_size: int = 0
+
+
+class CannotResume(Exception):
+    """A stream cannot continue on another replica. The text says why, after "because"."""
+
+
+class Stream(ABC):
+    """One streamed answer as its client receives it, over all attempts. An event is its SSE data."""
+
+    # As the replica reported it.
+    usage: Usage | None = None
+    # Characters generated so far, as in `WholeAnswer`.
+    text_size = 0
+    # The current attempt has sent its terminal event.
+    done = False
+    # What ended the current attempt early: an `ApiError`, `NotAnAnswer` or `CannotResume`.
+    failure: Exception | None = None
+
+    @abstractmethod
+    def take(self, events: list[bytes]) -> bytes:
+        """Reads a replica's events up to one that sets `done` or `failure`, and frames those to pass on."""
+
+    @abstractmethod
+    def ending(self) -> bytes:
+        """Frames the last events of a successful answer. They are sent once its slot is free."""
+
+    def error_event(self, error: ApiError) -> bytes:
+        """Frames the last event of an answer that failed after its client had received a part."""
+        return sse.frame_json(error.body())
+
+    @abstractmethod
+    def restart(self) -> None:
+        """Prepares for a retry, which generates from the start. Raises `CannotResume` if that is useless."""
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether all the output has come, so that the replica may close without its terminal event."""
+        return self.done
+
+    @property
+    def lacks_nothing(self) -> bool:
+        """Whether the client's answer is complete, so that a failure now needs no retry."""
+        return self.is_finished
+
+
+def _estimate_tokens(prompt: bytes) -> int:
+    size, attachment_bytes = len(prompt), ATTACHMENT_TOKENS * BYTES_PER_TOKEN
+    if size > attachment_bytes:
+        for marker in ATTACHMENT_MARKERS:
+            end = 0
+            while (start := prompt.find(marker, end)) >= 0:
+                data_at = start + len(marker) + 2
+                if (end := prompt.find(b'"', data_at)) < 0:
+                    break
+                if prompt.find(b" ", data_at, end) < 0:
+                    size -= max(0, end - start - attachment_bytes)
+    return max(1, size // BYTES_PER_TOKEN)

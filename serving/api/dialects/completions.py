@@ -1,0 +1,226 @@
+"""OpenAI's chat and text completions: their requests, unstreamed answers and streams of chunks."""
+
+import json
+import random
+import re
+import zlib
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+from pydantic_core import to_json
+
+from serving.api import sse
+from serving.api.dialects.base import BYTES_PER_TOKEN, MAX_COUNT, CannotResume, Request, Stream, WholeAnswer
+from serving.api.dialects.stream_resume import Diverged, StreamReplay, Transcript
+from serving.api.errors import ApiError
+from serving.api.parsing import (
+    BROKEN_OFF,
+    Chunk,
+    NotAnAnswer,
+    broken_off,
+    error_in,
+    read_chunk,
+    read_error,
+    read_fields,
+    usage_in,
+)
+from serving.api.request_body import ABSENT
+
+# A replica's prefix cache saves little on less than the first of these.
+PREFIX_BYTES = (512, 2048, 8192, 32768, 131072)
+# These limit what is parsed, since parsing takes many times the text's size in memory.
+MAX_OPTIONS_BYTES = 4096
+MAX_PROMPTS_COUNTED = 100_000
+
+TRUE, FALSE = Raw(b"true"), Raw(b"false")
+OPTIONS: msgspec.json.Decoder[dict[str, Any] | None] = msgspec.json.Decoder(dict[str, Any] | None)
+LIST_OF_PROMPTS = re.compile(rb'\[\s*["\[]')
+# A quote inside a string is escaped, so no generated text can match this.
+MODEL_FIELD = re.compile(rb'"model"\s*:\s*"(?:[^"\\]|\\.)*"')
+SAME_IN_EVERY_CHUNK = ("id", "created")
+NOT_GENERATED = ("finish_reason", "id", "logprobs", "role", "type")
+
+
+class GenerationRequest(Request):
+    def read_fields(self, fields: dict[str, Raw], prompt: bytes) -> None:
+        if (stream := fields.get("stream", ABSENT)) not in (ABSENT, TRUE, FALSE):
+            raise ApiError(400, "'stream' must be true or false.", param="stream")
+        self.stream = stream == TRUE
+        self._options = _stream_options(fields.pop("stream_options", ABSENT)) if self.stream else {}
+        self.wants_usage = self._options.get("include_usage") is True
+        self.wants_running_usage = self.wants_usage and self._options.get("continuous_usage_stats") is True
+        self.choices = (_count(fields.get("n")) or 1) * self._count_prompts(prompt)
+        limit = _max_tokens(fields)
+        self.max_tokens = limit and min(limit * self.choices, MAX_COUNT)
+        self._seeded = fields.get("seed", ABSENT) != ABSENT
+        if not self._seeded:
+            fields.pop("seed", None)
+        tools = fields.get("tools", ABSENT)
+        # Some servers buffer a tool call until it is complete.
+        self.may_pause = len(tools) > len(ABSENT)
+        self.prompt_tokens += len(tools) // BYTES_PER_TOKEN
+        if len(prompt) > PREFIX_BYTES[0]:
+            sizes = (size for size in reversed(PREFIX_BYTES) if size < len(prompt))
+            self.prefixes = tuple((zlib.crc32(memoryview(prompt)[:n]), n // BYTES_PER_TOKEN) for n in sizes)
+
+    def add_seed(self) -> None:
+        if not self._seeded:
+            self._seeded = True
+            self._other_fields = b'{"seed":%d,%s' % (random.getrandbits(31), self._other_fields[1:])
+
+    def rejects_usage_option(self, error: ApiError) -> bool:
+        return self.stream and error.status < 500 and "stream_options" in f"{error} {error.param}"
+
+    def body_for(self, model: str, *, ask_for_usage: bool) -> tuple[bytes, memoryview]:
+        opening, rest = super().body_for(model, ask_for_usage=ask_for_usage)
+        if self.stream and (options := self._options | ({"include_usage": True} if ask_for_usage else {})):
+            opening += b'"stream_options":%s,' % msgspec.json.encode(options)
+        return opening, rest
+
+    def _count_prompts(self, prompt: bytes) -> int:
+        return 1
+
+
+class MultiPromptRequest(GenerationRequest):
+    """Its prompt may be a list of prompts, each of which gets `n` choices."""
+
+    def _count_prompts(self, prompt: bytes) -> int:
+        if not LIST_OF_PROMPTS.match(prompt):
+            return 1
+        at_most = prompt.count(b'"') // 2 + prompt.count(b"[")
+        return at_most if at_most > MAX_PROMPTS_COUNTED else len(msgspec.json.decode(prompt, type=list[Raw]))
+
+
+def read_answer(request: Request, content: bytes) -> WholeAnswer:
+    fields = read_fields(content)
+    if error := error_in(fields, content):
+        raise error
+    if fields.get("model", request.model) != request.model:
+        content = to_json(fields | {"model": request.model})
+    usage = usage_in(fields)
+    needs_estimate = usage is None or request.choices > 1
+    return WholeAnswer(content, usage, _text_size(fields.get("choices")) if needs_estimate else 0)
+
+
+class ChunkStream(Stream):
+    """Renames the model in each chunk, moves usage to a last chunk, and resumes by comparing text."""
+
+    def __init__(self, request: GenerationRequest) -> None:
+        self._request = request
+        self._transcript = Transcript()
+        self._replay: StreamReplay | None = None
+        self._first_chunk = self._usage_chunk = b""
+        self._replica_model: str | None = None
+        self._replica_field = self._fleet_field = b'"model":%s' % json.dumps(request.model).encode()
+
+    def take(self, events: list[bytes]) -> bytes:
+        passed = []
+        record = self._transcript.add
+        try:
+            for data in events:
+                if data.startswith(sse.DONE):
+                    self._end()
+                    break
+                chunk = read_chunk(data)
+                if chunk.error or chunk.object == "error":
+                    raise read_error(data)
+                for choice in chunk.choices or ():
+                    if choice.finish_reason in BROKEN_OFF:
+                        raise broken_off()
+                if chunk.usage or self._replay:
+                    if not (data := self._rewrite(data, chunk)):
+                        continue
+                    chunk = read_chunk(data)
+                for choice in chunk.choices or ():
+                    record(choice)
+                if chunk.model != self._replica_model and (found := MODEL_FIELD.search(data)):
+                    self._replica_model, self._replica_field = chunk.model, found[0]
+                passed.append(data.replace(self._replica_field, self._fleet_field, 1))
+                if not self._first_chunk and chunk.choices:
+                    self._first_chunk = data
+        except (ApiError, CannotResume, NotAnAnswer) as failure:
+            self.failure = failure
+        self.text_size = self._transcript.size
+        return sse.frame(*passed)
+
+    def ending(self) -> bytes:
+        return sse.frame(self._usage_chunk, sse.DONE) if self._usage_chunk else sse.frame(sse.DONE)
+
+    def restart(self) -> None:
+        if not self._transcript.comparable:
+            raise CannotResume(
+                "the part that was sent is not text that can be compared. Send the request again"
+            )
+        self.done, self.failure, self._replica_model = False, None, None
+        self._replay = StreamReplay(self._transcript) if self._first_chunk else None
+
+    @property
+    def is_finished(self) -> bool:
+        return len(self._transcript.finished) >= self._request.choices
+
+    @property
+    def lacks_nothing(self) -> bool:
+        return self.is_finished and (bool(self._usage_chunk) or not self._request.wants_usage)
+
+    def _end(self) -> None:
+        if not self._first_chunk:
+            raise NotAnAnswer
+        if self._replay and not self._replay.caught_up:
+            raise Diverged
+        self.done = True
+
+    def _rewrite(self, data: bytes, chunk: Chunk) -> bytes:
+        """Removes a chunk's usage, and in a replay what the client has. Empty if that leaves nothing."""
+        request = self._request
+        if chunk.usage:
+            self.usage = chunk.usage
+            if not chunk.choices and not request.wants_usage:
+                return b""
+        fields: dict[str, Any] = read_fields(data) | {"model": request.model}
+        if self._replay:
+            first = read_fields(self._first_chunk)
+            fields |= {name: first[name] for name in SAME_IN_EVERY_CHUNK if name in first}
+            fields["choices"] = list(filter(None, map(self._replay.new_part, fields.get("choices") or [])))
+        if chunk.usage and request.wants_usage:
+            self._usage_chunk = to_json(fields | {"choices": []})
+        if not fields.get("choices"):
+            return b""
+        if not request.wants_usage:
+            fields.pop("usage", None)
+        elif not request.wants_running_usage:
+            fields["usage"] = None
+        return to_json(fields)
+
+
+def _stream_options(raw: Raw) -> dict[str, Any]:
+    if len(raw) > MAX_OPTIONS_BYTES:
+        raise ApiError(400, f"'stream_options' is over {MAX_OPTIONS_BYTES:,} bytes.", param="stream_options")
+    try:
+        return OPTIONS.decode(raw) or {}
+    except ValueError:
+        raise ApiError(400, "'stream_options' must be an object.", param="stream_options") from None
+
+
+def _max_tokens(fields: dict[str, Raw]) -> int | None:
+    limit = _count(fields.get("max_completion_tokens")) or _count(fields.get("max_tokens"))
+    if fields.get("n_predict", ABSENT) == ABSENT:
+        return limit
+    # llama-server prefers its own `n_predict`, where -1 means no limit.
+    preferred = _count(fields["n_predict"])
+    return preferred and max(preferred, limit or 0)
+
+
+def _count(raw: Raw | None) -> int | None:
+    """Returns None for anything but a plain count, and leaves it to the replica to refuse."""
+    if raw is None or len(raw) > 18 or not (digits := bytes(raw)).isdigit():
+        return None
+    return min(int(digits), MAX_COUNT)
+
+
+def _text_size(value: Any) -> int:
+    if isinstance(value, dict):
+        return sum(_text_size(inner) for name, inner in value.items() if name not in NOT_GENERATED)
+    if isinstance(value, list):
+        return sum(map(_text_size, value))
+    return len(value) if isinstance(value, str) else 0

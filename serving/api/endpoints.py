@@ -1,0 +1,51 @@
+"""The table of the endpoints that are routed to replicas.
+
+The router looks a request's path up here, and asks the entry for all that differs between endpoints.
+Keys, limits, the queue, retries and metering are the same for every entry.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from serving.api.dialects import completions, embeddings
+from serving.api.dialects.base import Request, Stream, WholeAnswer
+from serving.api.errors import ApiError
+from serving.api.request_body import MESSAGE_LIST, TEXT_OR_LIST, PromptField
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    # Under /v1, on the site and on its replicas.
+    path: str
+    prompt: PromptField
+    # Parses a body: the model, size estimates, whether it streams, and what a replica is sent.
+    read_request: Callable[[PromptField, bytes], Request]
+    # Given that request and a replica's unstreamed answer, returns what the client gets and the usage.
+    read_answer: Callable[[Any, bytes], WholeAnswer]
+    # Given that request, returns the object that relays, counts and resumes its stream.
+    open_stream: Callable[[Any], Stream] | None = None
+    error_body: Callable[[ApiError], dict[str, Any]] = ApiError.body
+    # If a replica answers 404, the router tries the path without /v1.
+    may_be_at_root: bool = False
+
+
+CHAT = Endpoint(
+    "/chat/completions",
+    PromptField("messages", MESSAGE_LIST),
+    completions.GenerationRequest,
+    completions.read_answer,
+    completions.ChunkStream,
+)
+COMPLETIONS = Endpoint(
+    "/completions",
+    PromptField("prompt", TEXT_OR_LIST),
+    completions.MultiPromptRequest,
+    completions.read_answer,
+    completions.ChunkStream,
+)
+EMBEDDINGS = Endpoint("/embeddings", PromptField("input", TEXT_OR_LIST), Request, embeddings.read_answer)
+# vLLM serves /classify, and SGLang /v1/classify.
+CLASSIFY = Endpoint("/classify", EMBEDDINGS.prompt, Request, embeddings.read_answer, may_be_at_root=True)
+
+ENDPOINTS = {endpoint.path: endpoint for endpoint in (CHAT, COMPLETIONS, EMBEDDINGS, CLASSIFY)}
