@@ -1,4 +1,4 @@
-"""What routers see of each replica. They broadcast it, and the replica's keeper judges."""
+"""The health reports that routers publish about replicas, and that node agents use to eject them."""
 
 from msgspec import Struct
 
@@ -13,25 +13,25 @@ class LatencySample(Struct, array_like=True, gc=False):
 
 
 class HealthSignal(Struct, omit_defaults=True):
-    """One router's, of one replica, since it last spoke."""
+    """What one router has seen of one replica since its last report."""
 
     fleet_id: str
     progressed: bool = False
     answered: int = 0
-    # Its latest failure, in words that hold nothing of a request.
+    # Its latest failure, in words that quote no request.
     doubt: str = ""
-    # How long ago it failed each request that another replica then answered.
+    # How many seconds ago it failed each request that another replica then answered.
     blamed_s: list[float] = []
     paces: list[LatencySample] = []
 
-    # The rest is about requests that wait for it now. Those that wait for their clients are left out.
+    # The rest is about the requests in flight, except those that are waiting for their clients.
     in_hand: int = 0
-    # A stream has begun, so tokens are due all the time.
+    # A stream has begun, so tokens should be arriving continuously.
     mid_answer: bool = False
-    # How long it may fairly take over its longest prompt, and over its longest silent answer.
+    # The seconds allowed for its longest prefill, and for its longest unstreamed response.
     reading_s: float = 0
     answering_s: float = 0
-    # That answer, with all the benefit of the doubt.
+    # Upper bound, in seconds, on the longest unstreamed response.
     at_most_s: float = 0
 
 

@@ -1,4 +1,4 @@
-"""Redis clients that fail quickly: every caller has its own way to try again."""
+"""Redis clients that fail quickly, since every caller has its own way to retry."""
 
 from functools import cache
 
@@ -22,13 +22,13 @@ def connect_async(url: str) -> redis.asyncio.Redis:
 
 
 def shared_time(client: redis.Redis) -> float:
-    """The one clock that all hosts can read."""
+    """Returns Redis's time, which is the one clock that all hosts share."""
     seconds, microseconds = client.time()
     return float(seconds + microseconds / 1e6)
 
 
 def cause_of(error: Exception) -> str:
-    """A complaint about the URL would quote it, and so perhaps its password."""
+    """Says why a connection failed. An error about the URL is not quoted, since it may show the password."""
     if isinstance(error, redis.RedisError):
         return str(error).rstrip(".")
     return "its URL is malformed; percent-encode any punctuation in the password"

@@ -1,6 +1,6 @@
-"""Short-lived notes on replicas, which the ledger heeds at its next grant. Each lapses unless renewed.
+"""Flags on replicas in Redis, which the admission script obeys at once. Each expires unless renewed.
 
-A replica's health marks belong to the one node that watches it. Redis ignores any other node's changes.
+A replica's health flags belong to the one node that checks it. Redis ignores any other node's changes.
 """
 
 import json
@@ -14,28 +14,28 @@ from redis.asyncio import Redis as AsyncRedis
 from serving.protocol import redis_keys
 from serving.protocol.redis_clients import shared_time
 
-# So that no mark outlives its keeper for long.
+# Short, so that no flag outlives its node agent for long.
 MARK_S = 10
 SLOW_START_S = 10
 
 
 class ReplicaFlag(StrEnum):
-    # No new requests.
+    # It gets no new requests.
     OUT = "out"
-    # That, and its requests move to other replicas.
+    # It gets no new requests, and those in flight move to other replicas.
     EVACUATED = "evacuated"
-    # The same, on an operator's word. The control loop puts and lifts it, and takes it out of rotation.
+    # An operator has ejected it: its requests move. The controller sets this, and takes it out of rotation.
     HELD = "held"
-    # A router could not connect, and the keeper has yet to look.
+    # A router could not connect, and the node agent has not yet checked it.
     UNREACHABLE = "unreachable"
     # A probe has one of its slots.
     PROBED = "probed"
-    # Its slots open one by one.
+    # Slow start: its slots open one by one.
     RETURNING = "returning"
 
 
 class FlagOwnership(NamedTuple):
-    """A node's claim to a replica's marks, which each change checks against the fleet's rotation."""
+    """The node that is changing a replica's flags. Redis checks it against the fleet's routing table."""
 
     node: str
     fleet_id: str
@@ -44,47 +44,47 @@ class FlagOwnership(NamedTuple):
 
 PRELUDE = """
 local time = redis.call('TIME')
-local now, rotations = time[1] + time[2] / 1e6, {}
-local function rotation_of(fleet)
-  rotations[fleet] = rotations[fleet] or cjson.decode(redis.call('HGET', KEYS[2], fleet) or '{"targets": []}')
-  return rotations[fleet]
+local now, tables = time[1] + time[2] / 1e6, {}
+local function table_of(fleet)
+  tables[fleet] = tables[fleet] or cjson.decode(redis.call('HGET', KEYS[2], fleet) or '{"targets": []}')
+  return tables[fleet]
 end
 local function owns(node, fleet, replica)
-  return ((rotation_of(fleet).probed_by or {})[replica] or node) == node
+  return ((table_of(fleet).probed_by or {})[replica] or node) == node
 end
 """
 PUT = """
-local node, fleet, replica, mark, seconds, unless_last = unpack(ARGV)
+local node, fleet, replica, flag, seconds, unless_last = unpack(ARGV)
 if not owns(node, fleet, replica) then return false end
-local function marked(name, id)
+local function flagged(name, id)
   return (tonumber(redis.call('ZSCORE', KEYS[1], name .. ' ' .. id)) or 0) > now
 end
 local others = 0
-for _, target in ipairs(rotation_of(fleet).targets) do
+for _, target in ipairs(table_of(fleet).targets) do
   local id = target.replica_id
-  if id ~= replica and not (marked('out', id) or marked('evacuated', id) or marked('unreachable', id)) then
+  if id ~= replica and not (flagged('out', id) or flagged('evacuated', id) or flagged('unreachable', id)) then
     others = others + 1
   end
 end
 if unless_last == '1' and others == 0 then return false end
-redis.call('ZADD', KEYS[1], now + seconds, mark .. ' ' .. replica)
+redis.call('ZADD', KEYS[1], now + seconds, flag .. ' ' .. replica)
 return tonumber(redis.call('HGET', KEYS[3], 'held ' .. replica)) or 0
 """
 LIFT = """
-local node, fleet, replica, mark, channel = unpack(ARGV)
-if owns(node, fleet, replica) and redis.call('ZREM', KEYS[1], mark .. ' ' .. replica) == 1 then
+local node, fleet, replica, flag, channel = unpack(ARGV)
+if owns(node, fleet, replica) and redis.call('ZREM', KEYS[1], flag .. ' ' .. replica) == 1 then
   redis.call('PUBLISH', channel, '')
 end
 """
 KEEP_OUT = """
-for _, claimed in ipairs(cjson.decode(ARGV[1])) do
-  local node, fleet, replica, wanted = unpack(claimed)
+for _, entry in ipairs(cjson.decode(ARGV[1])) do
+  local node, fleet, replica, wanted = unpack(entry)
   if owns(node, fleet, replica) then
-    for _, mark in ipairs({'out', 'evacuated'}) do
-      if mark == wanted then
-        redis.call('ZADD', KEYS[1], now + ARGV[2], mark .. ' ' .. replica)
+    for _, flag in ipairs({'out', 'evacuated'}) do
+      if flag == wanted then
+        redis.call('ZADD', KEYS[1], now + ARGV[2], flag .. ' ' .. replica)
       else
-        redis.call('ZREM', KEYS[1], mark .. ' ' .. replica)
+        redis.call('ZREM', KEYS[1], flag .. ' ' .. replica)
       end
     end
   end
@@ -92,50 +92,40 @@ end
 """
 
 
-def put(redis: Redis, mark: ReplicaFlag, replica_id: str, seconds: float) -> None:
-    """For the control loop, which assigns the owners and so needs no claim."""
-    redis.zadd(redis_keys.REPLICA_FLAGS, {f"{mark} {replica_id}": shared_time(redis) + seconds})
+def put(redis: Redis, flag: ReplicaFlag, replica_id: str, seconds: float) -> None:
+    """Sets a flag for the controller, which assigns the owners and so is not checked."""
+    redis.zadd(redis_keys.REPLICA_FLAGS, {f"{flag} {replica_id}": shared_time(redis) + seconds})
 
 
 async def put_own(
-    redis: AsyncRedis, claim: FlagOwnership, mark: ReplicaFlag, seconds: float, *, unless_last: bool = False
+    redis: AsyncRedis, owner: FlagOwnership, flag: ReplicaFlag, seconds: float, *, unless_last: bool = False
 ) -> int | None:
-    """Returns the replica's requests in flight.
+    """Sets a flag for a node, and returns the replica's requests in flight.
 
-    Returns None and marks nothing if another node owns it, or with `unless_last` if it is its fleet's last.
+    Does nothing and returns None if another node owns it, or with `unless_last` if it is its fleet's last.
     """
-    held: int | None = await _run(redis, PUT, *claim, mark, seconds, int(unless_last))
-    return held
+    in_flight: int | None = await _run(redis, PUT, *owner, flag, seconds, int(unless_last))
+    return in_flight
 
 
 def hold_only(redis: Redis, replica_ids: Collection[str]) -> None:
-    held = {f"{ReplicaFlag.HELD} {replica_id}" for replica_id in replica_ids}
-    if (
-        lifted := {
-            mark for mark, _ in redis.zscan_iter(redis_keys.REPLICA_FLAGS, f"{ReplicaFlag.HELD} *", 1000)
-        }
-        - held
-    ):
-        redis.zrem(redis_keys.REPLICA_FLAGS, *lifted)
+    """Flags these replicas as ejected by an operator, and clears that flag from all others."""
+    flagged = {name for name, _ in redis.zscan_iter(redis_keys.REPLICA_FLAGS, f"{ReplicaFlag.HELD} *", 1000)}
+    if stale := flagged - {f"{ReplicaFlag.HELD} {replica_id}" for replica_id in replica_ids}:
+        redis.zrem(redis_keys.REPLICA_FLAGS, *stale)
     for replica_id in replica_ids:
         put(redis, ReplicaFlag.HELD, replica_id, MARK_S)
 
 
-async def lift(redis: AsyncRedis, claim: FlagOwnership, mark: ReplicaFlag) -> None:
-    await _run(redis, LIFT, *claim, mark, redis_keys.ROUTER_WAKEUP)
+async def lift(redis: AsyncRedis, owner: FlagOwnership, flag: ReplicaFlag) -> None:
+    await _run(redis, LIFT, *owner, flag, redis_keys.ROUTER_WAKEUP)
 
 
-async def keep_out(redis: AsyncRedis, marks: Mapping[FlagOwnership, ReplicaFlag | None]) -> None:
-    """Renews the mark of each replica that has one, and lets the others back in."""
-    await _run(redis, KEEP_OUT, json.dumps([[*claim, mark or ""] for claim, mark in marks.items()]), MARK_S)
+async def keep_out(redis: AsyncRedis, flags: Mapping[FlagOwnership, ReplicaFlag | None]) -> None:
+    """Renews each replica's OUT or EVACUATED flag, or clears both where it maps to None."""
+    await _run(redis, KEEP_OUT, json.dumps([[*owner, flag or ""] for owner, flag in flags.items()]), MARK_S)
 
 
 def _run(redis: AsyncRedis, script: str, *arguments: str | float) -> Any:
-    return redis.eval(
-        PRELUDE + script,
-        3,
-        redis_keys.REPLICA_FLAGS,
-        redis_keys.ROUTING_TABLES,
-        redis_keys.COUNTS,
-        *arguments,
-    )
+    keys = (redis_keys.REPLICA_FLAGS, redis_keys.ROUTING_TABLES, redis_keys.COUNTS)
+    return redis.eval(PRELUDE + script, len(keys), *keys, *arguments)

@@ -1,4 +1,4 @@
-"""Each fleet's rules and the replicas that may be given requests: the control loop's side of the ledger."""
+"""Each fleet's routing table, which the controller publishes in Redis, and the routers' counts there."""
 
 from collections.abc import Iterable
 from enum import StrEnum
@@ -12,7 +12,7 @@ from redis.client import Pipeline
 from serving.protocol import redis_keys
 from serving.protocol.redis_clients import shared_time
 
-# Long enough for every router to find that Redis is back, and register what it holds.
+# Long enough for every router to find that Redis is back, and register its slots.
 SETTLE_S = 2
 
 
@@ -27,7 +27,7 @@ class Target(Struct, frozen=True):
     url: str
     model: str
     slots: int
-    # A launched replica's own, or a listed server's upstream key.
+    # A launched replica's own key, or an external server's upstream key.
     key: str = ""
 
 
@@ -36,12 +36,13 @@ class RoutingConfig(Struct, frozen=True):
     queue_limit: int = 1000
     max_wait_s: float = 120
     stall_s: float = 10
-    # The openai package's own patience.
+    # The openai package's default timeout.
     timeout_s: float = 600
     queue_target_s: float = 1
 
 
 class RoutingTable(Struct, frozen=True):
+    # The replicas in rotation.
     targets: list[Target] = []
     rules: RoutingConfig = RoutingConfig()
     # By URL, for probing the servers that are not among the targets.
@@ -50,17 +51,17 @@ class RoutingTable(Struct, frozen=True):
     takes_seeds: bool = False
     # No replica works, and none is about to.
     down: bool = False
-    # By replica, the node that owns a listed server's marks. A launched replica never changes node.
+    # By replica, the node that owns an external server's flags. A launched replica never changes node.
     probed_by: dict[str, str] = {}
 
 
-def publish(redis: Redis, fleet_id: str, rotation: RoutingTable) -> None:
-    """Once this returns, no replica outside the rotation gets a new request."""
-    encoded, outline = published_forms(rotation)
+def publish(redis: Redis, fleet_id: str, table: RoutingTable) -> None:
+    """Once this returns, no replica outside the table gets a new request."""
+    encoded, summary = encode(table)
     if redis.hget(redis_keys.ROUTING_TABLES, fleet_id) != encoded:
         with redis.pipeline() as pipeline:
             pipeline.hset(redis_keys.ROUTING_TABLES, fleet_id, encoded)
-            pipeline.hset(redis_keys.ROUTING_SUMMARIES, fleet_id, outline)
+            pipeline.hset(redis_keys.ROUTING_SUMMARIES, fleet_id, summary)
             _announce(pipeline)
 
 
@@ -78,12 +79,10 @@ def _announce(pipeline: Pipeline) -> None:
     pipeline.execute()
 
 
-def published_forms(rotation: RoutingTable) -> tuple[str, str]:
-    """The whole, and an outline of what the ledger's script reads at every call."""
-    replicas = "".join(f" {target.replica_id} {target.slots}" for target in rotation.targets)
-    return msgspec.json.encode(
-        rotation
-    ).decode(), f"{rotation.rules.policy} {rotation.rules.queue_limit}{replicas}"
+def encode(table: RoutingTable) -> tuple[str, str]:
+    """Returns the table as JSON, and a summary of it that the admission script reads at every call."""
+    replicas = "".join(f" {target.replica_id} {target.slots}" for target in table.targets)
+    return msgspec.json.encode(table).decode(), f"{table.rules.policy} {table.rules.queue_limit}{replicas}"
 
 
 def decode(published: str) -> RoutingTable:
@@ -112,7 +111,7 @@ def live_routers(redis: Redis) -> int:
 
 
 def counts_are_whole(redis: Redis) -> bool:
-    """False just after an outage of Redis, when a replica that looks idle may be at work."""
+    """Returns False just after an outage of Redis, when a replica that looks idle may be busy."""
     now = shared_time(redis)
     redis.hsetnx(redis_keys.ADMISSION_STATE, "back_at", now)
     back_at, called_at = redis.hmget(redis_keys.ADMISSION_STATE, ["back_at", "called_at"])

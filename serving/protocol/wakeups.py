@@ -1,4 +1,4 @@
-"""A call for the control loop's next step now, and not at its next beat."""
+"""Asks the controller for its next step now, and not at its next scheduled time."""
 
 from typing import Any
 
@@ -7,13 +7,13 @@ from redis.asyncio import Redis as AsyncRedis
 
 from serving.protocol import redis_keys
 
-NUDGE = "if redis.call('SET', KEYS[1], 1, 'NX', 'EX', 1) then redis.call('PUBLISH', KEYS[1], '') end"
+WAKE_ONCE = "if redis.call('SET', KEYS[1], 1, 'NX', 'EX', 1) then redis.call('PUBLISH', KEYS[1], '') end"
 
 
 def nudge(redis: Redis | AsyncRedis) -> Any:
-    return redis.eval(NUDGE, 1, redis_keys.CONTROLLER_WAKEUP)
+    return redis.eval(WAKE_ONCE, 1, redis_keys.CONTROLLER_WAKEUP)
 
 
 def heed(redis: Redis) -> None:
-    """At the start of a step: whatever changes from now on needs another."""
+    """Called at the start of a step, so that any later change can ask for another."""
     redis.delete(redis_keys.CONTROLLER_WAKEUP)

@@ -1,1 +1,1 @@
-"""The routing middleware, and the slot ledger that it keeps in Redis."""
+"""The router: authenticates each request under /v1, queues it for a slot, and relays it to a replica."""

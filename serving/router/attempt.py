@@ -69,6 +69,10 @@ class Attempt:
         return self.metered_at - self.started_at
 
     @property
+    def has_progressed(self) -> bool:
+        return self.first_token_at is not None and self.events > self.events_seen
+
+    @property
     def tokens(self) -> tuple[int, int]:
         """Prompt and completion tokens, as the replica reported them or else estimated."""
         usage, size = (self._answer.usage, self._answer.text_size) if self._answer else (None, 0)

@@ -1,9 +1,10 @@
-"""Who is calling, and which fleets they may use. A request only ever reads memory."""
+"""Authenticates API keys and finds the fleets that they may use, from a cache that a task refreshes."""
 
 import asyncio
 import hashlib
 import logging
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from msgspec import Struct, structs
@@ -19,24 +20,27 @@ NO_SUCH_KEY = "The API key is unknown, revoked or expired."
 
 @dataclass(frozen=True)
 class Route:
+    """A fleet, as one key sees it."""
+
     fleet_id: str
     name: str
     created: int
+    # The decision in force gives it no replicas.
     switched_off: bool
     # Something else runs it, and routes to it.
     observed: bool = False
-    # What an operator has done to the key on this fleet: requests a minute, or a Unix time.
+    # An operator's limits on this key and fleet: requests a minute, and a Unix time.
     throttle: int | None = None
     paused_until: float | None = None
 
 
 class KeyLimits(Struct, frozen=True, omit_defaults=True):
-    """Requests and tokens are for a minute."""
+    """`requests` and `tokens` are limits for each minute."""
 
     concurrent: int | None = None
     requests: int | None = None
     tokens: int | None = None
-    # Requests a minute, to the one fleet that is being asked.
+    # Requests a minute, to the requested fleet alone.
     throttle: int | None = None
 
 
@@ -53,7 +57,7 @@ class Caller:
         return replace(self, limits=structs.replace(self.limits or KeyLimits(), throttle=route.throttle))
 
 
-# Every live key, by its digest.
+# Loads every valid key, by its digest.
 Directory = Callable[[], Awaitable[Mapping[str, Caller]]]
 
 
@@ -66,8 +70,8 @@ class Authenticator:
     def __init__(self, directory: Directory) -> None:
         self._directory = directory
         self._known: Mapping[str, Caller] | None = None
-        # By header, since the last refresh: it spares a hash for each request.
-        self._recognized: dict[str, Caller] = {}
+        # Callers by Authorization header, until the next refresh. This saves hashing every request's key.
+        self._by_header: dict[str, Caller] = {}
         self._next_refresh = asyncio.Event()
         self._used: set[str] = set()
 
@@ -83,21 +87,21 @@ class Authenticator:
                 self._known, warned = await self._directory(), False
             except Exception as error:
                 if not warned:
-                    logger.warning("Serving on with the keys last known: %r", error)
+                    logger.warning("Cannot reload the API keys, so the last known ones are used: %r", error)
                 warned = True
-            self._recognized = {}
+            self._by_header = {}
             refreshed.set()
             await asyncio.sleep(REFRESH_S)
 
     async def identify(self, authorization: str) -> Caller:
-        if caller := self._recognized.get(authorization):
+        if caller := self._by_header.get(authorization):
             return caller
         digest = _digest_in(authorization)
         caller = self._known.get(digest) if self._known else None
         if not (caller and caller.may_infer):
             await self._await_refresh()
             caller = self._caller(digest)
-        self._recognized[authorization] = caller
+        self._by_header[authorization] = caller
         self._used.add(caller.key_id)
         return caller
 
@@ -115,16 +119,13 @@ class Authenticator:
         return route
 
     async def _await_refresh(self) -> None:
-        """Before any refusal: the key, the grant or the fleet may be a moment old."""
-        try:
-            async with asyncio.timeout(REFRESH_WAIT_S):
-                await self._next_refresh.wait()
-        except TimeoutError:
-            pass
+        """Called before any refusal, since the key, grant or fleet may be newer than the cache."""
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._next_refresh.wait(), REFRESH_WAIT_S)
 
     def _caller(self, digest: str) -> Caller:
         if self._known is None:
-            raise ApiError(503, "The site cannot read its keys. Try again.", code="keys_unavailable")
+            raise ApiError(503, "The site cannot load its API keys. Try again.", code="keys_unavailable")
         if (caller := self._known.get(digest)) is None:
             raise ApiError(401, NO_SUCH_KEY, code="invalid_api_key")
         if not caller.may_infer:

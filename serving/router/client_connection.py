@@ -1,4 +1,4 @@
-"""One client's request and the reply to it, over ASGI."""
+"""The client's side of a request, over ASGI: reads the body, writes the reply, and detects a disconnect."""
 
 import asyncio
 import json
@@ -29,11 +29,13 @@ STREAM_HEADERS = [
     (b"x-accel-buffering", b"no"),
 ]
 BODY_BUDGET_BYTES = 512 * 2**20
-# Kept for keys that hold little, so that one key's flood leaves room for the others.
+# This share is only for keys with few bytes buffered, so that one key's flood leaves room for others.
 RESERVED_SHARE = 1 / 8
 
 
 class BodyBudget:
+    """Limits the memory that one web worker spends on request bodies."""
+
     def __init__(self, limit_bytes: int = BODY_BUDGET_BYTES) -> None:
         self._limit = limit_bytes
         self._total = 0
@@ -44,7 +46,7 @@ class BodyBudget:
         uses_little = self._by_key[key_id] + size <= min(MAX_BODY_BYTES, reserved)
         if self._total + size > self._limit - (0 if uses_little else reserved):
             raise ApiError(
-                429, "The site holds all the request bodies that it can. Try again.", code="queue_full"
+                429, "The site has no memory for more request bodies. Try again.", code="queue_full"
             )
         self._total += size
         self._by_key[key_id] += size
@@ -59,7 +61,7 @@ class ClientDisconnected(Exception):
 
 
 class ClientConnection:
-    """As a context, it ends the work within it when the client hangs up or stalls."""
+    """As a context manager, it cancels the code within it when the client disconnects or stalls."""
 
     def __init__(
         self, scope: Scope, receive: Receive, send: Send, budget: BodyBudget, watcher: "DisconnectWatcher"
@@ -130,9 +132,6 @@ class ClientConnection:
         await self._start(status, JSON_TYPE, (b"content-length", b"%d" % len(content)), *headers)
         await self.write(content, more=False)
 
-    async def reply_json(self, payload: dict[str, Any]) -> None:
-        await self.reply(200, json.dumps(payload).encode())
-
     async def start_stream(self, stream: Stream) -> None:
         await self._start(200, *STREAM_HEADERS)
         self.stream = stream
@@ -153,7 +152,7 @@ class ClientConnection:
         if error.status in (429, 503):
             headers.append((b"retry-after", b"%d" % error.retry_after_s))
         if error.final:
-            # OpenAI's clients heed this.
+            # OpenAI's clients obey this.
             headers.append((b"x-should-retry", b"false"))
         if error.status == 401:
             headers.append((b"www-authenticate", b"Bearer"))
@@ -170,6 +169,7 @@ class ClientConnection:
         self._reserved_bytes = size
 
     def watch(self) -> None:
+        """Runs every second: drops a stalled client, and keeps a silent stream alive."""
         self._timer = asyncio.get_running_loop().call_later(CHECK_S, self.watch)
         self._listen()
         self._quiet_s += CHECK_S
@@ -199,26 +199,26 @@ class ClientConnection:
 
 
 class DisconnectWatcher:
-    """Watching a client takes a task and a timer, which a request that is over in a moment does without."""
+    """Starts to watch each connection after a short delay, which saves a quick request a task and a timer."""
 
     def __init__(self) -> None:
         self._newest: set[ClientConnection] = set()
         self._older: set[ClientConnection] = set()
         self._ticking = False
 
-    def add(self, client: ClientConnection) -> None:
-        self._newest.add(client)
+    def add(self, connection: ClientConnection) -> None:
+        self._newest.add(connection)
         if not self._ticking:
             self._ticking = True
             asyncio.get_running_loop().call_later(WATCH_DELAY_S, self._tick)
 
-    def discard(self, client: ClientConnection) -> None:
-        self._newest.discard(client)
-        self._older.discard(client)
+    def discard(self, connection: ClientConnection) -> None:
+        self._newest.discard(connection)
+        self._older.discard(connection)
 
     def _tick(self) -> None:
-        for client in self._older:
-            client.watch()
+        for connection in self._older:
+            connection.watch()
         self._older, self._newest = self._newest, set()
         self._ticking = bool(self._older)
         if self._ticking:

@@ -65,15 +65,11 @@ class RequestHandler:
     ):
         self._router, self._client, self._route, self._request = router, client, route, request
         expected = router.monitor.estimates[route.fleet_id].expected_tokens(request)
-        reserved_tokens = 0
+        load, reserved = request.prompt_tokens + expected, 0
         if caller.limits and caller.limits.tokens:
             usual = min(expected, int(caller.limits.tokens * UNLIMITED_SHARE))
-            reserved_tokens = request.prompt_tokens + (
-                usual if request.max_tokens is None else request.max_tokens
-            )
-        self._claim = Claim(
-            route.fleet_id, caller, request.prompt_tokens + expected, reserved_tokens, request.prefixes
-        )
+            reserved = request.prompt_tokens + (usual if request.max_tokens is None else request.max_tokens)
+        self._claim = Claim(route.fleet_id, caller, load, reserved, request.prefixes)
         self._endpoint = endpoint
         self._stream = endpoint.open_stream(request) if request.stream and endpoint.open_stream else None
         self._second = int(time.time())
@@ -269,17 +265,11 @@ class RequestHandler:
             if _is_to_blame(earlier, failure, attempt):
                 router.monitor.blame(earlier)
         if not attempt.stalled and (priority := router.meter.draw_lot(fleet_id)) is not None:
-            first_at, started_at = attempt.first_token_at, attempt.started_at
-            first_ms = round((first_at - started_at) * 1000) if first_at else None
+            first_at, concurrency = attempt.first_token_at, attempt.ticket.concurrency
+            first_ms = round((first_at - attempt.started_at) * 1000) if first_at else None
             service_ms = round(attempt.duration_s * 1000)
             sample = RequestSample(
-                priority,
-                self._second,
-                prompt_tokens,
-                output_tokens,
-                first_ms,
-                service_ms,
-                attempt.ticket.concurrency,
+                priority, self._second, prompt_tokens, output_tokens, first_ms, service_ms, concurrency
             )
             router.meter.sample(fleet_id, sample)
 

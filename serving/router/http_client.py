@@ -1,4 +1,7 @@
-"""HTTP/1.1 to replicas, on httptools. A general client costs more for each request than the whole router."""
+"""A small HTTP/1.1 client for replicas, on httptools.
+
+aiohttp takes several times the CPU for each request: run `python -m benchmarks.router.http_clients`.
+"""
 
 import asyncio
 import errno
@@ -15,19 +18,20 @@ import httptools
 CONNECT_TIMEOUT_S = 3
 # Less than the 5 s after which uvicorn and llama.cpp close an idle connection.
 IDLE_S = 3
-# Past this much that the client has not taken, the replica is made to wait.
+# With more than this unread, reading pauses, so that a slow client slows its replica.
 BUFFER_BYTES = 2**16
 MAX_HEAD_BYTES = 64 * 2**10
 MAX_ANSWER_BYTES = 256 * 2**20
+# These mean that this host is short of a resource, and not that the replica is unreachable.
 LOCAL_ERRNOS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS)
 
 
 class ConnectionBroken(Exception):
-    """The exchange with the replica ended before its answer did."""
+    """The connection to a replica ended before its answer did."""
 
 
 class Unreachable(Exception):
-    """The replica has not had the request."""
+    """No connection was made, so the replica has not received the request."""
 
 
 @lru_cache(maxsize=4096)
@@ -48,7 +52,7 @@ def _tls() -> ssl.SSLContext:
 
 
 class ReplicaConnection(asyncio.Protocol):
-    """Carries one request at a time. The `on_` methods are the parser's."""
+    """Carries one request at a time. httptools calls the `on_` methods."""
 
     _transport: asyncio.Transport
 
@@ -64,7 +68,7 @@ class ReplicaConnection(asyncio.Protocol):
         self._loop = asyncio.get_running_loop()
         self._waiter: asyncio.Future[None] | None = None
         self._unread_bytes = 0
-        # Since the last of a body. The parser keeps a header until its end, however far off that is.
+        # Bytes since the last body byte. They need a limit, since the parser buffers a header of any size.
         self._framing_bytes = 0
         self._has_length = False
         self._complete = False
@@ -104,7 +108,7 @@ class ReplicaConnection(asyncio.Protocol):
         return b"".join(parts)
 
     def release(self) -> None:
-        """The answer is over. The end of its HTTP message may still be on the way."""
+        """Returns the connection to the pool, as soon as the rest of its HTTP message has arrived."""
         self._parts.clear()
         self._resume()
         self._released = True
@@ -115,8 +119,8 @@ class ReplicaConnection(asyncio.Protocol):
             self._loop.call_later(IDLE_S, self._close_if_unfinished, self.idle_since)
 
     def abort(self, failure: Exception | None = None) -> None:
-        """Hanging up is how a replica is told to stop."""
-        self._failure = self._failure or failure or ConnectionBroken("it was hung up on")
+        """Closes the connection, which also tells the replica to stop generating."""
+        self._failure = self._failure or failure or ConnectionBroken("the router closed the connection")
         self._transport.abort()
         self._wake()
 
@@ -164,7 +168,7 @@ class ReplicaConnection(asyncio.Protocol):
     def on_message_begin(self) -> None:
         if self.status:
             raise ConnectionBroken("it answered twice")
-        # An interim answer's headers say nothing of the real one.
+        # Forget the headers of an interim (1xx) response.
         self._has_length = False
 
     def on_header(self, name: bytes, value: bytes) -> None:
@@ -239,12 +243,12 @@ class ConnectionPool:
         except OSError as error:
             if error.errno in LOCAL_ERRNOS:
                 raise
-            raise Unreachable(error.strerror or "no connection in time") from None
+            raise Unreachable(error.strerror or "the connection timed out") from None
         return connection
 
-    def close_idle(self, since: float) -> None:
+    def close_idle(self, before: float) -> None:
         for url, idle in list(self._idle.items()):
-            while idle and idle[0].idle_since <= since:
+            while idle and idle[0].idle_since <= before:
                 idle.pop(0).abort()
             if not idle:
                 del self._idle[url]

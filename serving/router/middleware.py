@@ -1,6 +1,7 @@
 """The router's entry point: ASGI middleware that serves /v1/, and its background tasks."""
 
 import asyncio
+import json
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -45,12 +46,10 @@ async def running_router(redis_url: str, authenticator: Authenticator) -> AsyncI
         admission, meter = AdmissionController(redis_url), Meter(redis)
         router = Router(admission, meter, InFlightMonitor(admission, meter), Upstreams())
         stopping = asyncio.Event()
-        must_finish = [
-            asyncio.create_task(each)
-            for each in (admission.run(), _flush_meter(meter, authenticator, stopping))
-        ]
+        must_finish = asyncio.gather(admission.run(), _flush_meter(meter, authenticator, stopping))
         cancellable = [
-            asyncio.create_task(each) for each in (_monitor_requests(router), authenticator.refresh_forever())
+            asyncio.create_task(_monitor_requests(router)),
+            asyncio.create_task(authenticator.refresh_forever()),
         ]
         try:
             yield router
@@ -60,7 +59,7 @@ async def running_router(redis_url: str, authenticator: Authenticator) -> AsyncI
             admission.stop()
             stopping.set()
             router.upstreams.pool.close_idle(time.monotonic())
-            await asyncio.gather(*must_finish)
+            await must_finish
 
 
 async def _monitor_requests(router: Router) -> None:
@@ -130,16 +129,13 @@ class RouterMiddleware:
         collection, slash, name = client.path[1:].partition("/")
         if (client.method, collection) != ("GET", "models"):
             raise _no_endpoint(client)
-        if not slash:
-            cards = [
-                model_card(route.name, route.created)
-                for route in caller.routes.values()
-                if not route.observed
-            ]
-            await client.reply_json(model_list(cards))
-        else:
+        if slash:
             route = await self._authenticator.route(caller, authorization, name)
-            await client.reply_json(model_card(route.name, route.created))
+            payload = model_card(route.name, route.created)
+        else:
+            routed = (route for route in caller.routes.values() if not route.observed)
+            payload = model_list([model_card(route.name, route.created) for route in routed])
+        await client.reply(200, json.dumps(payload).encode())
 
     async def _accept(self, client: ClientConnection, endpoint: Endpoint | None) -> RequestHandler:
         """Authenticates and parses a request. It meters one that it refuses; the handler meters the rest."""

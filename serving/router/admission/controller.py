@@ -1,4 +1,4 @@
-"""One router's places in the queues and holds on slots, which Redis counts across all routers."""
+"""Queues one router's requests and gets them slots, which a script in Redis counts across all routers."""
 
 import asyncio
 import logging
@@ -9,7 +9,7 @@ from redis import RedisError
 
 from serving.api.errors import ApiError
 from serving.protocol.replica_flags import ReplicaFlag
-from serving.protocol.routing_table import RoutingTable, Target, decode, published_forms
+from serving.protocol.routing_table import RoutingTable, Target, decode, encode
 from serving.router.admission.fallback import admit_locally
 from serving.router.admission.local_state import LocalState
 from serving.router.admission.redis_client import AdmissionClient, Call, Registration, Reply, open_client
@@ -18,20 +18,21 @@ from serving.router.admission.tickets import Claim, Ticket
 logger = logging.getLogger(__name__)
 
 RECONNECT_S = 0.2
-# A slot that nobody here waits for is given back with the next call, or after this long.
+# A change that no request here is waiting for goes with the next call, or after this long.
 BATCH_DELAY_S = 0.001
 UNREACHABLE_S = 2
+# A longer gap between heartbeats means that this process's event loop was stalled.
 STALLED_LOOP_S = 1
-UNKNOWN = RoutingTable()
+EMPTY_TABLE = RoutingTable()
 
 
 class AdmissionController:
-    """One task makes the calls, one at a time, each with all that has happened since the last."""
+    """`run` calls the script, one call at a time. Each call carries all the changes since the last."""
 
     def __init__(self, redis_url: str) -> None:
         self._redis_url = redis_url
         self._state = LocalState()
-        # As Redis last told them.
+        # Replica flags and routing tables, as Redis last reported them.
         self.evacuated: set[str] = set()
         self._out: set[str] = set()
         self._tables: dict[str, RoutingTable] = {}
@@ -49,15 +50,15 @@ class AdmissionController:
         self._heartbeat_at, self._stalled_at = time.monotonic(), -math.inf
 
     def routing_table(self, fleet_id: str) -> RoutingTable:
-        return self._tables.get(fleet_id, UNKNOWN)
+        return self._tables.get(fleet_id, EMPTY_TABLE)
 
     def enqueue(self, claim: Claim) -> Ticket:
-        """The ticket is answered with a replica that has a slot for it, or with a refusal."""
+        """Returns a ticket, whose `result` will be a replica with a slot for it, or an error."""
         self._wake()
         return self._state.enqueue(claim)
 
     def release(self, claim: Claim) -> None:
-        """Gives up the claim's place or slot."""
+        """Frees the claim's place in the queue, or its slot. It still counts against its key's limits."""
         self._state.release(claim)
         self._wake()
 
@@ -70,12 +71,13 @@ class AdmissionController:
         self._wake(soon=True)
 
     def mark_unreachable(self, replica_id: str) -> None:
-        """For a moment, and on every router: a dead replica always looks least busy."""
+        """Makes every router avoid a replica for a moment, since a dead one always looks the least busy."""
         if not self._redis_is_down:
             self._next_call.unreachable.append(replica_id)
         self._unreachable_until[replica_id] = time.monotonic() + UNREACHABLE_S
 
     def heartbeat(self, health_report: str) -> None:
+        """Times out waiting tickets, renews this router's lease, and publishes a health report."""
         now, call = time.monotonic(), self._next_call
         if now - self._heartbeat_at > STALLED_LOOP_S:
             self._stalled_at = now
@@ -83,9 +85,11 @@ class AdmissionController:
         for ticket in self._state.waiting.values():
             table = self.routing_table(ticket.claim.fleet_id)
             if table.down:
-                ticket.refuse(ApiError(503, "None of the fleet's replicas works.", code="no_healthy_replica"))
+                ticket.refuse(ApiError(503, "The fleet has no healthy replica.", code="no_healthy_replica"))
             elif now - ticket.claim.waiting_since > (wait_s := table.rules.max_wait_s):
-                message = f"For {wait_s:g} s the fleet's replicas were all busy, or none was ready."
+                message = (
+                    f"Timed out after {wait_s:g} s in the queue: every replica was busy, or none was ready."
+                )
                 ticket.refuse(ApiError(503, message, code="queue_timeout"))
         self._unreachable_until = {name: end for name, end in self._unreachable_until.items() if end > now}
         call.health_report, call.heartbeat = health_report or call.health_report, True
@@ -109,15 +113,15 @@ class AdmissionController:
                 if isinstance(error, TimeoutError) and self._loop_just_stalled():
                     continue
                 if not warned:
-                    unforeseen = not isinstance(error, RedisError | OSError)
+                    unexpected = not isinstance(error, RedisError | OSError)
                     cause = str(error) or "it does not answer"
-                    logger.warning("Serving on without Redis: %s", cause, exc_info=unforeseen)
+                    logger.warning("Serving without Redis: %s", cause, exc_info=unexpected)
                 warned = self._redis_is_down = True
                 self._wake()
                 await asyncio.sleep(RECONNECT_S)
 
     def _loop_just_stalled(self) -> bool:
-        """Then it was this process that did not answer in time, and not Redis."""
+        """If so, a timeout was this process's fault, and not an outage of Redis."""
         now = time.monotonic()
         return now - self._heartbeat_at > STALLED_LOOP_S or now - self._stalled_at < STALLED_LOOP_S
 
@@ -136,10 +140,10 @@ class AdmissionController:
             self._due.set()
 
     async def _register(self, redis: AdmissionClient) -> None:
-        tables = {name: published_forms(each) for name, each in self._tables.items()}
+        tables = {name: encode(each) for name, each in self._tables.items()}
         registration = Registration(self._name, self._routers if self._name else 0, tables)
         self._name, self._redis_is_down, self._next_call = redis.name, False, Call()
-        self._state.start_over()
+        self._state.resend_all()
         await self._call(redis, Call(heartbeat=True, registration=registration))
 
     async def _call_when_due(self, redis: AdmissionClient) -> bool:
@@ -150,7 +154,7 @@ class AdmissionController:
         return await self._call(redis, call) and not call.leaving
 
     async def _call(self, redis: AdmissionClient, call: Call) -> bool:
-        """False if Redis no longer knows this router."""
+        """Returns False if Redis no longer knows this router."""
         state = self._state
         state.fill_call(call)
         if call.heartbeat:
@@ -171,7 +175,7 @@ class AdmissionController:
             self._targets = {
                 each.replica_id: each for fleet in self._tables.values() for each in fleet.targets
             }
-            # A replica may have come, for whoever waits.
+            # A new replica may have slots for the waiting tickets.
             self._next_call.heartbeat = True
             self._wake()
         if reply.flags is not None and reply.routers is not None:
@@ -183,7 +187,7 @@ class AdmissionController:
             self._routers = max(1, reply.routers)
 
     def _target(self, replica_id: str) -> Target:
-        # It may have left the rotation since the grant. The attempt then finds no server, and is made again.
+        # It may have left the rotation since the grant. The attempt then has no URL, and is retried.
         return self._targets.get(replica_id) or Target(replica_id, "", "", 0)
 
     def _admit_locally(self) -> None:

@@ -9,7 +9,7 @@ from serving.router.admission.tickets import Ticket, refusal
 
 
 def admit_locally(tickets: Iterable[Ticket], table: RoutingTable, out: Collection[str], routers: int) -> None:
-    """Grants or refuses one fleet's tickets, by least connections and with the queue's own fairness."""
+    """Grants or refuses one fleet's tickets, by least connections and with the script's fairness."""
     in_flight: Counter[str] = Counter()
     running: Counter[str] = Counter()
     lanes: defaultdict[tuple[str, ...], deque[Ticket]] = defaultdict(deque)
@@ -29,8 +29,8 @@ def admit_locally(tickets: Iterable[Ticket], table: RoutingTable, out: Collectio
         ]
         return min(free, key=lambda target: in_flight[target.replica_id], default=None)
 
-    while movable := [(lane, found) for lane in lanes if lanes[lane] and (found := best_target(lane[1:]))]:
-        lane, target = min(movable, key=lambda each: running[each[0][0]])
+    while grantable := [(lane, found) for lane in lanes if lanes[lane] and (found := best_target(lane[1:]))]:
+        lane, target = min(grantable, key=lambda each: running[each[0][0]])
         in_flight[target.replica_id] += 1
         running[lane[0]] += 1
         lanes[lane].popleft().grant(target, in_flight[target.replica_id])

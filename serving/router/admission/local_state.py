@@ -1,4 +1,4 @@
-"""What one router holds and waits for, and how much of that Redis has been told. No I/O."""
+"""One router's slots and waiting tickets, and the changes that it has yet to send to Redis. No I/O."""
 
 import itertools
 import time
@@ -11,14 +11,14 @@ from serving.router.admission.tickets import LIMIT_UNITS, QUEUE_REFUSALS, Claim,
 
 
 class LocalState:
-    """Counts are worked out only for a new call, when none is under way, so no answer can cross them."""
+    """Changes of counts are computed only between calls, so that they never race with a reply."""
 
     def __init__(self) -> None:
         self.tickets: dict[int, Ticket] = {}
         self.waiting: dict[int, Ticket] = {}
         self._numbers = itertools.count()
         self._claims: set[Claim] = set()
-        # What the next call will tell.
+        # The changes for the next call.
         self._to_enqueue: list[Ticket] = []
         self._released: list[Ticket] = []
         self._closed: list[Claim] = []
@@ -52,11 +52,11 @@ class LocalState:
             ticket.load = load
 
     def fill_call(self, call: Call) -> None:
-        """Puts all that has happened since the last call into this one."""
+        """Moves all the changes since the last call into this one."""
         for ticket in self._released:
             call.fleets.add(ticket.claim.fleet_id)
             if ticket.queued:
-                # Its grant may be on the way, so it is known until the reply.
+                # It may have just been granted a slot, so it stays in `tickets` until the reply.
                 ticket.queued = False
                 call.leave.append(ticket.number)
             elif self.tickets.pop(ticket.number, None):
@@ -96,13 +96,13 @@ class LocalState:
                 del self.tickets[number]
 
     def forget_unsent(self) -> None:
-        """For when Redis knows nothing of this router."""
+        """Drops the pending changes, which mean nothing to a Redis that does not know this router."""
         self.tickets = {number: ticket for number, ticket in self.tickets.items() if not ticket.released}
         self._to_enqueue, self._released, self._closed = [], [], []
         self._changes.clear()
 
-    def start_over(self) -> None:
-        """Makes the next call say all that this router holds and waits for."""
+    def resend_all(self) -> None:
+        """Makes the next call register all of this router's slots and waiting tickets."""
         self.forget_unsent()
         for ticket in self.tickets.values():
             ticket.queued = False

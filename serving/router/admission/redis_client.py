@@ -1,4 +1,4 @@
-"""A router's connection to the ledger's script in Redis, and what they say to each other."""
+"""A router's connection to the admission script in Redis, and the messages that they exchange."""
 
 import asyncio
 import secrets
@@ -26,6 +26,8 @@ SCRIPT = redis_keys.with_names(
 
 
 class QueueEntry(Struct, omit_defaults=True, gc=False):
+    """A ticket as Redis stores it. Other routers' scripts read it, so its field names must not change."""
+
     number: int
     fleet: str
     key: str
@@ -41,9 +43,10 @@ class QueueEntry(Struct, omit_defaults=True, gc=False):
 
 
 class Registration(Struct):
+    # The router's previous name, and how many routers it last knew of.
     replaces: str
     routers: int
-    # Each in both of its published forms.
+    # The routing tables that it last knew, as `routing_table.encode` gives them.
     tables: dict[str, tuple[str, str]]
 
 
@@ -51,12 +54,12 @@ class Call(Struct, omit_defaults=True):
     router: str = ""
     version: int | None = None
     changes: dict[str, int] = {}
-    # Tokens, by key.
+    # Tokens used, by key.
     spent: dict[str, int] = {}
     join: list[QueueEntry] = []
     leave: list[int] = []
     unreachable: list[str] = []
-    # Those whose queues may be able to move.
+    # The fleets whose queues may be able to advance.
     fleets: set[str] = set()
     health_report: str = ""
     heartbeat: bool = False
@@ -65,13 +68,13 @@ class Call(Struct, omit_defaults=True):
 
 
 class Reply(Struct):
-    # A ticket's number, with a replica and its requests in flight, or a refusal and its Retry-After.
+    # A ticket's number, then a replica and its requests in flight, or a refusal and its Retry-After.
     answers: list[tuple[int, str, int]] = []
     forgotten: bool = False
     routers: int | None = None
     flags: list[str] | None = None
     version: int = 0
-    # Each fleet's id, then its rotation.
+    # Each fleet's id, then its routing table.
     tables: list[str] | None = None
 
 
@@ -93,7 +96,7 @@ class AdmissionClient:
         self._connection = connection
         self._command = b"*4\r\n$7\r\nEVALSHA\r\n$40\r\n%s\r\n$1\r\n0\r\n" % sha.encode()
         self._listener = listener
-        # Heartbeats push it back, which spares every other call a timer.
+        # Each heartbeat extends it, so that other calls need no timer.
         self._deadline = deadline
 
     async def call(self, call: Call) -> Reply:
@@ -111,10 +114,10 @@ class AdmissionClient:
 
 @asynccontextmanager
 async def open_client(url: str, wake: Callable[[], None]) -> AsyncIterator[AdmissionClient]:
-    """On bare connections, since the client's retries could apply a call twice."""
+    """Connects without redis-py's client class, whose retries could apply a call twice."""
     name = secrets.token_hex(8)
     pool = ConnectionPool.from_url(url, protocol=2)
-    # Whatever the URL says.
+    # These override the URL's options.
     pool.connection_kwargs.update(protocol=2, socket_timeout=None)
     calls, subscription = pool.make_connection(), pool.make_connection()
 
@@ -126,10 +129,10 @@ async def open_client(url: str, wake: Callable[[], None]) -> AsyncIterator[Admis
     listener = None
     try:
         async with asyncio.timeout(TIMEOUT_S) as deadline:
-            await _ask(
+            await _execute(
                 subscription, "SUBSCRIBE", f"{redis_keys.ROUTER_WAKEUP}:{name}", redis_keys.ROUTER_WAKEUP
             )
-            sha = await _ask(calls, "SCRIPT", "LOAD", SCRIPT)
+            sha = await _execute(calls, "SCRIPT", "LOAD", SCRIPT)
             listener = asyncio.create_task(listen())
             yield AdmissionClient(name, calls, sha.decode(), listener, deadline)
     finally:
@@ -139,6 +142,6 @@ async def open_client(url: str, wake: Callable[[], None]) -> AsyncIterator[Admis
             await connection.disconnect(nowait=True)
 
 
-async def _ask(connection: AbstractConnection, *command: str) -> Any:
+async def _execute(connection: AbstractConnection, *command: str) -> Any:
     await connection.send_command(*command)
     return await connection.read_response()

@@ -1,4 +1,4 @@
-"""A request's standing with the ledger: one claim, and a ticket for each attempt."""
+"""A request's state in admission control: one claim, and a ticket for each attempt."""
 
 import asyncio
 import math
@@ -10,6 +10,8 @@ from serving.router.auth import Caller
 
 
 class Claim:
+    """What a request counts for against its key and its fleet, from its arrival to its end."""
+
     def __init__(
         self,
         fleet_id: str,
@@ -20,6 +22,7 @@ class Claim:
     ) -> None:
         self.fleet_id = fleet_id
         self.caller = caller
+        # The tokens that it is expected to read and generate.
         self.load = load
         # Counted against the key's tokens a minute until `tokens`, what it really used, is known.
         self.reserved_tokens = reserved_tokens
@@ -35,7 +38,7 @@ class Claim:
 
 
 class Ticket:
-    """A place in the queue, and then a hold on a slot."""
+    """A place in the queue, and then a slot."""
 
     def __init__(self, number: int, claim: Claim) -> None:
         self.number = number
@@ -59,7 +62,7 @@ class Ticket:
 
 
 class OverLimit(ApiError):
-    """The key is refused, and not for want of replicas."""
+    """A key is over one of its limits, or paused. More replicas would not help."""
 
     def __init__(self, message: str, limit: str, retry_after_s: int) -> None:
         super().__init__(429, message, code="rate_limit_exceeded", retry_after_s=max(1, retry_after_s))
@@ -70,9 +73,9 @@ LIMIT_UNITS = {
     "concurrent": "requests at a time",
     "requests": "requests a minute",
     "tokens": "tokens a minute",
-    "throttle": "requests a minute to this model, by an operator and for a time",
+    "throttle": "requests a minute to this model, by an operator's temporary throttle",
 }
-# A ticket that is displaced had been admitted.
+# A displaced ticket had been admitted, and then lost its place in a full queue to another key.
 QUEUE_REFUSALS = ("full", "displaced")
 
 
@@ -92,7 +95,9 @@ def refusal(claim: Claim, answer: str, retry_after_s: int = 0) -> ApiError:
     message = f"This key is limited to {limit:,} {LIMIT_UNITS[answer]}."
     never_fits = answer == "tokens" and claim.reserved_tokens > limit
     if answer == "tokens":
-        message += f" This request counts as {claim.reserved_tokens:,}, with the most that it may write."
+        message += (
+            f" This request counts as {claim.reserved_tokens:,}, including the most that it may generate."
+        )
     if never_fits:
         message += " Waiting will not help: lower 'max_tokens', or shorten the prompt."
     error = OverLimit(message, answer, retry_after_s)

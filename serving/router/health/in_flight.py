@@ -1,4 +1,4 @@
-"""Watches a router's attempts: keeps their load current, ends the overdue, and gathers evidence."""
+"""Monitors a router's attempts: updates their load, aborts those that time out, and reports on health."""
 
 import random
 import secrets
@@ -16,7 +16,7 @@ from serving.router.health.latency import LatencyEstimator
 from serving.router.metrics.meter import Meter
 
 SAMPLES_PER_REPORT = 4
-# After a longer pause the silence was this process's own.
+# After a longer gap between checks, this process was stalled, and no replica is to blame for a silence.
 STALLED_LOOP_S = 2
 
 
@@ -47,36 +47,33 @@ class InFlightMonitor:
         pulse.answered += 1
         pulse.service_s += took_s
         pulse.service_squares += took_s * took_s
-        # Even with nothing to say, it tells the keeper that the request is no longer in hand.
-        self._signal_for(attempt).progressed |= (
-            bool(attempt.first_token_at) and attempt.events > attempt.events_seen
-        )
+        # Even an empty signal tells the node agent that the request is no longer in flight.
+        self._signal_for(attempt).progressed |= attempt.has_progressed
 
     def answered(self, attempt: Attempt, prompt_tokens: int, output_tokens: int) -> None:
         signal = self._signal_for(attempt)
         signal.progressed = True
         signal.answered += 1
         if not attempt.stalled:
-            seconds = attempt.duration_s
-            self.estimates[signal.fleet_id].add_answer(attempt.request, output_tokens, seconds)
+            self.estimates[signal.fleet_id].add_answer(attempt.request, output_tokens, attempt.duration_s)
+            sample = LatencySample(
+                attempt.duration_s, prompt_tokens, output_tokens, attempt.ticket.concurrency
+            )
+            # Reservoir sampling.
             if len(signal.paces) < SAMPLES_PER_REPORT:
-                signal.paces.append(
-                    LatencySample(seconds, prompt_tokens, output_tokens, attempt.ticket.concurrency)
-                )
+                signal.paces.append(sample)
             elif (index := int(random.random() * signal.answered)) < SAMPLES_PER_REPORT:
-                signal.paces[index] = LatencySample(
-                    seconds, prompt_tokens, output_tokens, attempt.ticket.concurrency
-                )
+                signal.paces[index] = sample
 
     def note_failure(self, attempt: Attempt, cause: str) -> None:
         self._signal_for(attempt).doubt = cause
 
     def blame(self, attempt: Attempt) -> None:
-        """Another replica has answered the request, so the fault was not the client's."""
+        """Reports a failed attempt whose request another replica then answered, so the request was sound."""
         self._signal_for(attempt).blamed_s.append(time.monotonic() - attempt.metered_at)
 
     def check_all(self) -> str:
-        """Returns the evidence since the last round, if there is any."""
+        """Checks every attempt, and returns the health report since the last check, or "" if it is empty."""
         now = time.monotonic()
         paused, self._checked_at = now - self._checked_at > STALLED_LOOP_S, now
         for attempt in self._attempts:
@@ -87,21 +84,19 @@ class InFlightMonitor:
                 attempt.progress_at, attempt.stalled = now, True
             else:
                 self._check(attempt, now)
-        signal, self._signals = self._signals, {}
-        return msgspec.json.encode(HealthReport(self._name, signal)).decode() if signal else ""
+        signals, self._signals = self._signals, {}
+        return msgspec.json.encode(HealthReport(self._name, signals)).decode() if signals else ""
 
     def _check(self, attempt: Attempt, now: float) -> None:
         signal = self._signal_for(attempt)
-        estimates, rules = (
-            self.estimates[signal.fleet_id],
-            self._admission.routing_table(signal.fleet_id).rules,
-        )
+        estimates = self.estimates[signal.fleet_id]
+        config = self._admission.routing_table(signal.fleet_id).rules
         self._admission.update_load(attempt.ticket, _load_left(attempt, estimates, now))
         signal.in_hand += 1
-        if attempt.first_token_at and attempt.events > attempt.events_seen:
+        if attempt.has_progressed:
             attempt.progress_at, attempt.events_seen, signal.progressed = now, attempt.events, True
         timeouts.add_allowances(signal, attempt, estimates)
-        if (silent_s := now - attempt.progress_at) > timeouts.timeout_for(attempt, estimates, rules):
+        if (silent_s := now - attempt.progress_at) > timeouts.timeout_for(attempt, estimates, config):
             attempt.abort(AttemptTimedOut(f"it sent nothing for {silent_s:.0f} s"))
 
     def _signal_for(self, attempt: Attempt) -> HealthSignal:
@@ -118,7 +113,7 @@ class InFlightMonitor:
 
 
 def _load_left(attempt: Attempt, estimates: LatencyEstimator, now: float) -> int:
-    """The tokens still to be read and written. An answer that has run past its estimate has as long again."""
+    """Estimates the tokens left to process. An answer past its expected length gets half as many more."""
     request = attempt.request
     expected = estimates.expected_tokens(request)
     if not request.stream:

@@ -1,23 +1,23 @@
-"""What a router has learnt of a fleet's answers: how long they run, and how fast they come."""
+"""Moving averages of a fleet's answer lengths, and of its time for each prompt token and output token."""
 
 from serving.api.dialects.base import Request
 
-# The weight of the past, at each new answer.
+# Each new answer multiplies the weight of the earlier ones by this.
 DECAY = 0.98
-# For a fleet that has yet to answer: a large model on a CPU.
+# Until a fleet has answered, assume a large model on a CPU. The times are for one token.
 ASSUMED_DECODE_S = 0.2
 ASSUMED_PREFILL_S = 0.01
 ASSUMED_TOKENS = 100
-# No device reads a token more slowly than this share of writing one.
+# On any device, a prompt token takes at most this share of an output token's time.
 MAX_PREFILL_COST = 0.25
-# However short its answers have been, one that sets no limit may run to this many tokens.
+# However short a fleet's answers have been, one with no `max_tokens` may reach this length.
 LONG_ANSWER_TOKENS = 500
-# Engines read a long prompt in parts, and their streams move in between.
+# Engines prefill a long prompt in chunks, and other streams advance in between.
 PREFILL_CHUNK_TOKENS = 4096
 
 
 class DecayingRatio:
-    """Of two sums, in which the past fades."""
+    """The ratio of two exponentially decaying sums."""
 
     def __init__(self, assumed: float) -> None:
         self.value = assumed
@@ -30,7 +30,7 @@ class DecayingRatio:
 
 
 class LatencyEstimator:
-    """A whole answer's time is put down to its reading and to its writing alike, so neither is underrated."""
+    """An unstreamed answer's time counts as both prefill and decode, so that neither is underestimated."""
 
     def __init__(self) -> None:
         self._prefill_s = DecayingRatio(ASSUMED_PREFILL_S)
@@ -47,19 +47,19 @@ class LatencyEstimator:
     def add_prefill(self, request: Request, seconds: float) -> None:
         self._prefill_s.add(seconds, request.prompt_tokens)
 
-    def add_answer(self, request: Request, written_tokens: int, seconds: float) -> None:
-        if written_tokens:
-            self._decode_s.add(seconds, written_tokens)
+    def add_answer(self, request: Request, output_tokens: int, seconds: float) -> None:
+        if output_tokens:
+            self._decode_s.add(seconds, output_tokens)
         if not request.stream:
             max_prefill_s = request.prompt_tokens * MAX_PREFILL_COST * self._decode_s.value
             self._prefill_s.add(
-                min(seconds, max_prefill_s) if written_tokens else seconds, request.prompt_tokens
+                min(seconds, max_prefill_s) if output_tokens else seconds, request.prompt_tokens
             )
-        self._longest_tokens = max(self._longest_tokens, written_tokens, LONG_ANSWER_TOKENS)
+        self._longest_tokens = max(self._longest_tokens, output_tokens, LONG_ANSWER_TOKENS)
         if request.max_tokens:
-            self._share_of_limit.add(min(1, written_tokens / request.max_tokens), 1)
+            self._share_of_limit.add(min(1, output_tokens / request.max_tokens), 1)
         elif request.max_tokens is None:
-            self._unlimited_tokens.add(written_tokens, 1)
+            self._unlimited_tokens.add(output_tokens, 1)
 
     def expected_tokens(self, request: Request) -> int:
         if request.max_tokens is None:
@@ -67,12 +67,9 @@ class LatencyEstimator:
         return round(request.max_tokens * self._share_of_limit.value)
 
     def long_tokens(self, request: Request) -> int:
-        """As long as any answer so far, if the request allows it."""
-        return (
-            self._longest_tokens
-            if request.max_tokens is None
-            else min(request.max_tokens, self._longest_tokens)
-        )
+        """Returns the length of the longest answer so far, or `max_tokens` if that is less."""
+        limit = request.max_tokens
+        return self._longest_tokens if limit is None else min(limit, self._longest_tokens)
 
     def prefill_s(self, request: Request) -> float:
         return request.prompt_tokens * self._prefill_s.value
@@ -82,5 +79,5 @@ class LatencyEstimator:
 
     @property
     def interruption_s(self) -> float:
-        """How long a stream may stand still while its replica reads another request's prompt."""
+        """How long a stream may pause while its replica prefills another request's prompt."""
         return min(self._longest_prompt, PREFILL_CHUNK_TOKENS) * self._prefill_s.value

@@ -1,4 +1,4 @@
-"""How long a healthy replica may be silent over an attempt."""
+"""Computes how long a healthy replica may send nothing: on one attempt, and on all of them together."""
 
 from serving.protocol.health_reports import HealthSignal
 from serving.protocol.routing_table import RoutingConfig
@@ -7,18 +7,18 @@ from serving.router.health.latency import LatencyEstimator
 
 # How much longer than usual a healthy replica may take.
 MARGIN = 2
-# Where silence alone must decide: a probe would only wait for a slot, or the replica serves others.
+# The margin where no probe can confirm a hang: it would wait for a slot, or the replica serves others.
 WIDE_MARGIN = 4
 STALLS_PER_TIMEOUT = 3
 
 
 def is_mid_stream(attempt: Attempt) -> bool:
-    """Tokens are due all the time. Some servers hold a tool call back until it is whole."""
+    """Whether the attempt should be receiving tokens continuously."""
     return attempt.first_token_at is not None and not attempt.request.may_pause
 
 
 def add_allowances(signal: HealthSignal, attempt: Attempt, estimates: LatencyEstimator) -> None:
-    """Adds to the evidence the silence of the whole replica that this attempt would account for."""
+    """Raises the signal's allowances to cover the time for which this attempt may silence its replica."""
     request = attempt.request
     if is_mid_stream(attempt):
         signal.mid_answer = True
@@ -28,7 +28,7 @@ def add_allowances(signal: HealthSignal, attempt: Attempt, estimates: LatencyEst
         signal.reading_s = max(signal.reading_s, MARGIN * estimates.prefill_s(request), attempt.grace_s)
     if request.stream and not request.may_pause:
         return
-    # Its prompt is read at its start, and after that holds up no stream.
+    # Its prefill comes first, and after that it delays no stream.
     if attempt.duration_s < MARGIN * estimates.prefill_s(request):
         signal.reading_s = max(signal.reading_s, MARGIN * estimates.prefill_s(request))
     long_s = estimates.answer_s(request, estimates.long_tokens(request))
@@ -37,13 +37,13 @@ def add_allowances(signal: HealthSignal, attempt: Attempt, estimates: LatencyEst
     signal.at_most_s = max(signal.at_most_s, WIDE_MARGIN * long_s, MARGIN * allowed_s)
 
 
-def timeout_for(attempt: Attempt, estimates: LatencyEstimator, rules: RoutingConfig) -> float:
-    """For this attempt alone, whatever its replica does for others."""
+def timeout_for(attempt: Attempt, estimates: LatencyEstimator, config: RoutingConfig) -> float:
+    """Returns the seconds of silence after which the attempt times out, even if its replica serves others."""
     request = attempt.request
     if is_mid_stream(attempt):
         allowance_s = MARGIN * estimates.interruption_s
     elif request.max_tokens is None:
-        return rules.timeout_s
+        return config.timeout_s
     else:
         allowance_s = WIDE_MARGIN * estimates.answer_s(request, request.max_tokens)
-    return min(rules.timeout_s, max(attempt.grace_s, STALLS_PER_TIMEOUT * rules.stall_s + allowance_s))
+    return min(config.timeout_s, max(attempt.grace_s, STALLS_PER_TIMEOUT * config.stall_s + allowance_s))

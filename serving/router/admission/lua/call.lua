@@ -1,13 +1,13 @@
--- Applies one router's changes, hands out the slots that are free, and returns a link.Reply.
+-- Applies one router's changes, hands out the slots that are free, and returns a redis_client.Reply.
 local SILENCE_S, HEARTBEAT_S, LEASE_S, UNREACHABLE_S = 1.5, 1, 5, 2
 local state = redis.call('HMGET', ADMISSION_STATE, 'called_at', 'back_at', 'version', 'expected', 'returned')
 local back_at, version = tonumber(state[2]) or now, tonumber(state[3]) or 0
 local expected, returned = tonumber(state[4]) or 0, tonumber(state[5]) or 0
 
--- Routers call several times a second, so a silence was Redis's own, and nobody has died of it.
+-- Routers call several times a second, so a long gap was an outage of Redis, and must not expire their leases.
 local silence_s = now - (tonumber(state[1]) or 0)
 if silence_s < -SILENCE_S then
-  -- Its clock was stepped back, and nothing may last longer for that.
+  -- The clock was stepped back. Move each expiry back with it.
   for _, key in ipairs({ROUTERS, REPLICA_FLAGS}) do
     local ends = redis.call('ZRANGE', key, 0, -1, 'WITHSCORES')
     for i = 1, #ends, 2 do redis.call('ZADD', key, ends[i + 1] + silence_s, ends[i]) end
@@ -25,7 +25,7 @@ if call.heartbeat or back_at == now then redis.call('HSET', ADMISSION_STATE, 'ca
 if call.registration then
   forget(call.registration.replaces)
   expected, returned = math.max(expected, call.registration.routers), returned + 1
-  -- What it last knew will do until the control loop is back too.
+  -- Use the router's copies of the routing tables until the controller publishes them again.
   for id, forms in pairs(call.registration.tables) do
     if redis.call('HSETNX', ROUTING_TABLES, id, forms[1]) == 1 then redis.call('HSET', ROUTING_SUMMARIES, id, forms[2]) end
   end
@@ -53,7 +53,7 @@ if delivered[1] then
   for i, packed in ipairs(delivered) do answers[i] = cmsgpack.unpack(packed) end
 end
 
--- After an outage, slots that look free may be held by a router that has yet to say so.
+-- After an outage, slots that look free may be in use by a router that has not yet registered.
 local granting = returned >= expected or now > back_at + HEARTBEAT_S
 if call.leaving then
   forget(call.router)

@@ -1,7 +1,7 @@
--- The ledger's script is these files, joined in the order that link.py gives. ARGV[1] is a link.Call.
+-- The admission script is these files, joined by redis_client.py. ARGV[1] is a redis_client.Call.
 --
 -- Every count is kept twice: as the site's total, and as each router's share of it. So when a router
--- dies, taking its share away frees all that it held.
+-- dies, subtracting its share frees all of its slots.
 local call = cmsgpack.unpack(ARGV[1])
 local time = redis.call('TIME')
 local now = time[1] + time[2] / 1e6
@@ -35,7 +35,7 @@ local function drop_share(router)
   redis.call('DEL', ROUTER_COUNTS .. router)
 end
 
--- Once, at the end: a slot that is freed and taken again in one call costs no write.
+-- Called once, at the end, so a slot that is freed and taken again in one call costs no write.
 local function save_counts(hash, amounts)
   for name, amount in pairs(amounts) do
     if amount ~= 0 and redis.call('HINCRBY', hash, name, amount) == 0 then redis.call('HDEL', hash, name) end

@@ -1,6 +1,7 @@
 -- A key's limits. Its minute is a sliding window: a list of what it spent in each tenth of a second. The totals
 -- and the latest tenth are kept apart, so that most calls touch nothing else.
--- Of a tenth: when it last spent, its requests, its tokens. Of a minute: that, then its totals and oldest tenth.
+-- A tenth is packed as its last time, requests and tokens. A minute is its latest tenth, its totals, and the
+-- time of its oldest tenth.
 local TENTH_FORMAT, MINUTE_FORMAT = '<ddd', '<dddddd'
 local minutes = {}
 
@@ -9,7 +10,7 @@ local function minute(key)
   local stored = redis.call('GET', RATE_MINUTE .. key)
   local m = {at = 0, new_requests = 0, new_tokens = 0, requests = 0, tokens = 0, oldest_at = 0}
   minutes[key] = m
-  -- One that is dated ahead is from before the clock was stepped back.
+  -- A minute that is dated in the future is from before the clock was stepped back.
   if not stored or struct.unpack(MINUTE_FORMAT, stored) > now + 1 then
     redis.call('DEL', RATE_TENTHS .. key)
     return m
@@ -42,18 +43,18 @@ local function spend(key, requests, tokens)
   m.requests, m.tokens = m.requests + requests, m.tokens + tokens
 end
 
--- Seconds until this much has left the window.
+-- Returns the seconds until this many requests and tokens have left the window.
 local function wait_for(key, requests, tokens)
   for _, tenth in ipairs(redis.call('LRANGE', RATE_TENTHS .. key, 0, -1)) do
     local at, its_requests, its_tokens = struct.unpack(TENTH_FORMAT, tenth)
     requests, tokens = requests - its_requests, tokens - its_tokens
     if requests <= 0 and tokens <= 0 then return math.ceil(at + 60 - now) end
   end
-  -- The rest is either the latest tenth's, or set aside for answers that may turn out shorter.
+  -- The rest is either the latest tenth's, or reserved for answers that may turn out shorter.
   return tokens <= minute(key).new_tokens and 60 or 5
 end
 
--- The limit that the ticket would break, and when to try again.
+-- Returns the limit that the ticket would exceed, if any, and the seconds after which to retry.
 local function exceeded_limit(ticket)
   local limits, key = ticket.limits, ticket.key
   fetch({'open ' .. key, 'set-aside ' .. key})

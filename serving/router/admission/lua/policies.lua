@@ -1,7 +1,7 @@
--- Which replica gets a request.
--- A fleet remembers this many prompt beginnings, a new one taking an old one's place.
-local PREFIX_PLACES, PREFIX_LIFETIME_S = 65536, 600
--- As in flags.py, and in rotation.py for a fleet that the control loop has yet to publish.
+-- The load-balancing policies, which choose a request's replica.
+-- A fleet's prompt prefixes are in a hash table of this size, where a collision replaces the old one.
+local PREFIX_BUCKETS, PREFIX_LIFETIME_S = 65536, 600
+-- As in replica_flags.py, and as in routing_table.py for a fleet that has no table yet.
 local SLOW_START_S, UNKNOWN_QUEUE_LIMIT = 10, 1000
 local flags, fleets = {}, {}
 
@@ -48,7 +48,7 @@ local function to_avoid(fleet, tried)
   return NONE
 end
 
--- Ties go round, so that an idle fleet uses all of its replicas.
+-- Ties are broken round-robin, so that an idle fleet uses all of its replicas.
 local function best_replica(fleet, tried)
   local avoid, replicas, turn = to_avoid(fleet, tried), fleet.replicas, count('turn ' .. fleet.id)
   local best, least, place
@@ -65,11 +65,11 @@ local function best_replica(fleet, tried)
   return best, best and place - turn
 end
 
--- The replica that last read this prompt's beginning, if it is no busier and the tokens saved pay for its load.
+-- Prefers the replica that last saw the prompt's prefix, if it is no busier once cached tokens are subtracted.
 local function prefer_cached(best, fleet, ticket)
   local chosen, key = best, PROMPT_PREFIXES .. fleet.id
   for _, prefix in ipairs(ticket.prefixes) do
-    local checksum, id = (redis.call('HGET', key, prefix[1] % PREFIX_PLACES) or ''):match('(%S+) (%S+)')
+    local checksum, id = (redis.call('HGET', key, prefix[1] % PREFIX_BUCKETS) or ''):match('(%S+) (%S+)')
     if tonumber(checksum) == prefix[1] then
       for _, replica in ipairs(fleet.replicas) do
         if replica.id == id then
@@ -81,7 +81,7 @@ local function prefer_cached(best, fleet, ticket)
     end
   end
   for _, prefix in ipairs(ticket.prefixes) do
-    redis.call('HSET', key, prefix[1] % PREFIX_PLACES, string.format('%d %s', prefix[1], chosen.id))
+    redis.call('HSET', key, prefix[1] % PREFIX_BUCKETS, string.format('%d %s', prefix[1], chosen.id))
   end
   redis.call('EXPIRE', key, PREFIX_LIFETIME_S)
   return chosen

@@ -1,5 +1,5 @@
 -- A fleet's one queue. It has a lane for each key, and retries have lanes of their own, so that a request
--- that waits for another replica holds up nobody.
+-- that waits for another replica blocks no others.
 local LANES_COMPARED = 64
 local answers, listening = {}, {[call.router] = true}
 
@@ -46,7 +46,7 @@ local function forget(router)
   redis.call('ZREM', ROUTERS, router)
 end
 
--- Takes the ticket at one end of a lane, and wakes its router. One that has stopped listening is dead.
+-- Takes the ticket at one end of a lane, and wakes its router. A router that is not subscribed is dead.
 local function take(lane, place)
   local router, number = redis.call('ZRANGE', LANE .. lane, place, place)[1]:match('(%S+) (%S+)')
   listening[router] = listening[router] or redis.call('PUBLISH', ROUTER_WAKEUP .. ':' .. router, '') > 0
@@ -64,7 +64,7 @@ local function grant(fleet, ticket)
   return true
 end
 
--- The key that holds the fewest slots goes next; among equals, the one that has waited longest for a turn.
+-- The key with the fewest slots goes next; among equals, the one that has waited longest for a turn.
 local function next_lane(fleet)
   local best, fewest
   for _, lane in ipairs(redis.call('ZRANGE', LANE_TURNS .. fleet.id, 0, LANES_COMPARED - 1)) do
@@ -106,13 +106,13 @@ local function join(ticket, granting)
     local limit, retry_after_s = exceeded_limit(ticket)
     if limit then return answer(ticket, limit, retry_after_s) end
   end
-  -- Whoever still waits after `serve` cannot use a slot that is free.
+  -- `serve` has run, so no waiting ticket can use a free slot, and this one jumps no queue.
   local fleet = fleet_of(ticket.fleet)
   if not (granting and grant(fleet, ticket)) then
     local full = ticket.new and count('queued ' .. fleet.id) >= fleet.queue_limit
     if full and not make_room(ticket) then return answer(ticket, 'full', 0) end
     enqueue(ticket)
-    -- As in nudges.py. The fleet may be asleep.
+    -- Wake the controller, as wakeups.py does, since the fleet may have scaled to zero.
     if #fleet.replicas == 0 and count('queued ' .. fleet.id) == 1 and redis.call('SET', CONTROLLER_WAKEUP, 1, 'NX', 'EX', 1) then
       redis.call('PUBLISH', CONTROLLER_WAKEUP, '')
     end
