@@ -1,4 +1,4 @@
-"""A whole site, with two web workers, while things happen to it."""
+"""A whole site, with two web workers, keeps serving while Redis and replicas fail."""
 
 import json
 

@@ -1,1 +1,1 @@
-"""The router beside vllm-router, HAProxy and LiteLLM. Run it as `python -m benchmarks.router`, on Linux."""
+"""Compares the router with vllm-router, HAProxy and LiteLLM: `python -m benchmarks.router`, on Linux."""

@@ -1,3 +1,5 @@
+"""Runs the chosen workloads, and prints a table for each."""
+
 import json
 import resource
 import signal
@@ -30,7 +32,7 @@ def measure(work: str, options: Options) -> Table:
 
 
 def find_programs(options: Options) -> dict[str, str]:
-    """Returns their versions. One that is missing ends the run now, and not half an hour in."""
+    """Returns the versions of the programs needed. A missing one ends the run before anything is measured."""
     programs.COMMANDS.update({"vllm-router": options.vllm_router, "litellm": options.litellm})
     needed = {lineup.CONTESTANTS[name][0] for work in options.works for name in contestants_of(work, options)}
     if overhead.WORKS.keys() & options.works:
@@ -45,7 +47,7 @@ def main() -> None:
 
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(OPEN_FILES, most_files), most_files))
-    # Every way of being stopped unwinds as Ctrl-C does, which ends the processes that were started.
+    # SIGTERM unwinds the stack as Ctrl-C does, which stops the processes that were started.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
 

@@ -1,4 +1,4 @@
-"""Waiting for a moment on the monotonic clock."""
+"""Sleeps until a time on the monotonic clock."""
 
 import asyncio
 import time

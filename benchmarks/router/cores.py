@@ -1,4 +1,4 @@
-"""Which core a server runs on, and how busy the cores are."""
+"""Pins a server to a core, and measures how busy the cores are."""
 
 import os
 from contextlib import suppress
@@ -11,7 +11,9 @@ from benchmarks.processes import Server
 def two_cores() -> tuple[int, int]:
     allowed = sorted(os.sched_getaffinity(0))
     if len(allowed) < 2:
-        raise SystemExit("This work needs two cores: one for the router, and one for wrk and the upstream.")
+        raise SystemExit(
+            "This workload needs two cores: one for the router, and one for wrk and the upstream."
+        )
     return allowed[0], allowed[1]
 
 

@@ -1,4 +1,4 @@
-"""Ports on 127.0.0.1, and plain calls to them."""
+"""Finds free ports on 127.0.0.1, and sends simple requests to them."""
 
 import json
 import socket

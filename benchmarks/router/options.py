@@ -1,4 +1,4 @@
-"""The command line."""
+"""Parses the benchmark's command line."""
 
 from argparse import ArgumentParser
 from dataclasses import dataclass, field
@@ -27,7 +27,9 @@ class Options:
 
 
 def parse() -> Options:
-    parser = ArgumentParser(prog="python -m benchmarks.router", description="The router beside its peers.")
+    parser = ArgumentParser(
+        prog="python -m benchmarks.router", description="Compare the router with its peers."
+    )
     add = parser.add_argument
     add("works", nargs="*", metavar="WORK", help=f"{', '.join(WORKS)}; all by default")
     add("--only", nargs="+", metavar="NAME", choices=CONTESTANTS, help="contestants, from: %(choices)s")
@@ -46,8 +48,8 @@ def parse() -> Options:
 
     add = parser.add_argument_group("faults and memory").add_argument
     add("--requests", type=int, metavar="N", help=f"sent during the faults; default: {Options.requests}")
-    add("--streams", type=int, metavar="N", help=f"held open; default: {Options.streams}")
-    add("--tokens", type=int, metavar="N", help=f"that each stream has had; default: {Options.tokens}")
+    add("--streams", type=int, metavar="N", help=f"kept open; default: {Options.streams}")
+    add("--tokens", type=int, metavar="N", help=f"that each stream receives; default: {Options.tokens}")
 
     options = parser.parse_args(namespace=Options())
     options.works = options.works or list(WORKS)

@@ -1,4 +1,4 @@
-"""Finding the peers and wrk, which are installed for the benchmark alone."""
+"""Finds the peers and wrk, which only this benchmark needs."""
 
 import os
 import re

@@ -32,7 +32,7 @@ def test_requests_share_the_replica(client):
         list(
             pool.map(lambda _: client.completions.create(model="paced", prompt="a", max_tokens=10), range(4))
         )
-    # With a slowdown of 1, company gains nothing.
+    # With a slowdown of 1, concurrency gains no throughput.
     assert time.monotonic() - began >= 4 * 10 * 0.01
 
 

@@ -1,3 +1,5 @@
+"""Plain HTTP requests for tests."""
+
 import http.client
 import json
 from urllib.parse import urlsplit

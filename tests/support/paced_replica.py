@@ -1,7 +1,7 @@
 """A replica with no model: it says "0 1 2 ...", a token at a time, and misbehaves when told to.
 
-With --port it is a server that runs elsewhere, and prints its port. Without, it starts as the engine does.
-With --fork it forks such a server for each line of its input, which spares each the imports.
+With --port it is an external server, and prints its port. Without, it starts as the engine does.
+With --fork it forks such a server for each line of its input, so that none has to repeat the imports.
 """
 
 import argparse
@@ -125,7 +125,7 @@ async def serve(request):
     try:
         if behaviour["raw"]:
             return await send_raw(request)
-        return await (generate(request, body) if "completions" in request.path else judge(request, body))
+        return await (generate(request, body) if "completions" in request.path else encode(request, body))
     finally:
         seen["running"] -= 1
         await wake_all()
@@ -140,7 +140,7 @@ async def send_raw(request):
     return web.Response()
 
 
-async def judge(request, body):
+async def encode(request, body):
     texts = [body["input"]] if isinstance(body["input"], str) else body["input"]
     field = "embedding" if request.path.endswith("embeddings") else "probs"
     data = [{"index": index, field: [len(text), 0.5]} for index, text in enumerate(texts)]

@@ -1,1 +1,1 @@
-"""What sends the requests, and checks the answers."""
+"""The clients that send the requests and check the answers."""

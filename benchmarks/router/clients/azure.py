@@ -1,4 +1,4 @@
-"""Requests from Azure's LLM inference trace."""
+"""Reads requests from Azure's LLM inference trace."""
 
 import csv
 from datetime import datetime
@@ -8,7 +8,7 @@ from benchmarks.router.clients.calls import Request
 
 
 def read(path: Path, share: float, compression: float) -> list[Request]:
-    """The first `share` of the trace's time, arriving `compression` times as fast."""
+    """Returns the first `share` of the trace's time, arriving `compression` times as fast."""
     with path.open(newline="") as file:
         rows = list(csv.DictReader(file))
     moments = [datetime.fromisoformat(row["TIMESTAMP"]) for row in rows]

@@ -1,4 +1,4 @@
-"""One request, and what came of it."""
+"""Sends one request, and records its result."""
 
 import asyncio
 import json
@@ -39,7 +39,7 @@ class Request:
 
 @dataclass
 class Call:
-    """Its times run from when the request was due, and are infinite for what never came."""
+    """A request's result. Times run from when it was due, and are infinite for what never arrived."""
 
     request: Request
     due_at: float
@@ -53,7 +53,7 @@ class Call:
     hung: bool = False
 
     def is_wrong(self) -> bool:
-        """Without an error it must be the whole answer, ended once. With one, it must be how that starts."""
+        """The text must be the whole answer, with one finish reason, or after an error a prefix of it."""
         expected = answer_to(self.request.prompt, self.request.output_tokens)
         if self.error:
             return not expected.startswith(self.text)

@@ -1,4 +1,4 @@
-"""An open loop: each request goes out when it is due, whatever became of the earlier ones."""
+"""Replays requests in an open loop: each is sent when it is due, even if earlier ones are unanswered."""
 
 import asyncio
 import gc
@@ -29,7 +29,7 @@ async def replay(
         if not task.cancelled() and (crash := task.exception()):
             crashes.append(crash)
 
-    # A collection here would be charged to the router.
+    # A garbage collection here would count as the router's latency.
     gc.disable()
     async with connect(router) as session:
         started_at = time.monotonic()

@@ -1,4 +1,4 @@
-"""A closed loop of identical requests, sent by wrk."""
+"""Runs wrk, which sends identical requests in a closed loop."""
 
 import json
 import subprocess

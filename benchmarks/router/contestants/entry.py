@@ -1,4 +1,4 @@
-"""What every contestant is given, and what it is once it runs."""
+"""The setup that every contestant is given, and a handle on one that is running."""
 
 from dataclasses import dataclass
 

@@ -29,7 +29,7 @@ def as_stream(events: list[bytes]) -> bytes:
 
 @lru_cache(maxsize=64)
 def response_to(body: bytes) -> bytes:
-    # What has no body asks for the models, or is a health check.
+    # A request with no body is for the list of models, or is a health check.
     if not body:
         return as_json(json.dumps(MODELS).encode())
     request = json.loads(body)

@@ -1,4 +1,4 @@
-"""A replica that takes a model's time, and little CPU. Its arguments are its port, and its pace as JSON."""
+"""A replica that answers as slowly as a model, on little CPU. Its arguments are a port and a JSON `Pace`."""
 
 import gc
 import json
@@ -13,7 +13,7 @@ from aiohttp import web
 
 from benchmarks.router.loopback import CHAT, COMPLETIONS, HOST
 from benchmarks.router.upstreams.pacing import Pace, Pacer
-from benchmarks.router.upstreams.text import CHARACTERS_A_TOKEN, answer_to, tokens_in
+from benchmarks.router.upstreams.text import CHARACTERS_PER_TOKEN, answer_to, tokens_in
 from benchmarks.router.upstreams.wire import MODELS, Answer, wants_usage
 
 
@@ -58,7 +58,7 @@ class Handlers:
         await response.prepare(request)
         async with self._pacer.slots:
             async for tokens in self._pacer.chunks(answer.prompt_tokens, answer.output_tokens):
-                piece = text[tokens.start * CHARACTERS_A_TOKEN : tokens.stop * CHARACTERS_A_TOKEN]
+                piece = text[tokens.start * CHARACTERS_PER_TOKEN : tokens.stop * CHARACTERS_PER_TOKEN]
                 await response.write(answer.chunk(piece, is_first=tokens.start == 0))
         await response.write_eof(b"".join(answer.ending(wants_usage(body))))
         return response
@@ -75,7 +75,7 @@ def serve(port: int, pace: Pace) -> None:
             web.post("/condition", handlers.condition),
         ]
     )
-    # Walking what was imported would pause it for as long as the times that are being measured.
+    # Garbage-collecting the imported modules would pause it for as long as the times being measured.
     gc.freeze()
     web.run_app(
         application,

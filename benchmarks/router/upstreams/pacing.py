@@ -1,4 +1,4 @@
-"""When a paced replica's tokens are due."""
+"""Computes when a paced replica's tokens are due."""
 
 import asyncio
 import time
@@ -16,7 +16,7 @@ class Pace:
     output_token_s: float = 0.030
 
     def work_s(self, prompt_tokens: int, output_tokens: int) -> float:
-        """How long a request holds a slot. Reading the prompt gives the first token."""
+        """Returns how long a request uses a slot. Prefill produces the first token."""
         return prompt_tokens * self.prompt_token_s + (output_tokens - 1) * self.output_token_s
 
     def scaled(self, times: float) -> "Pace":
@@ -32,7 +32,7 @@ class Pacer:
         self._reader_free_at = 0.0
 
     async def chunks(self, prompt_tokens: int, output_tokens: int) -> AsyncIterator[range]:
-        """Yields each chunk's tokens when they are due. Moments add up, so a timer's lateness does not."""
+        """Yields each chunk's tokens when they are due. Due times are absolute, so delays do not add up."""
         # Prompts are read one at a time.
         reading_s = prompt_tokens * self._pace.prompt_token_s * self.slowdown
         due = self._reader_free_at = max(time.monotonic(), self._reader_free_at) + reading_s
@@ -40,7 +40,7 @@ class Pacer:
         while tokens:
             await sleep_until(due)
             if self.hung:
-                # For good, even once the replica recovers: a router must not pass by waiting.
+                # It hangs even after the replica recovers, so that a router cannot succeed by waiting.
                 await asyncio.Event().wait()
             yield tokens
             tokens = range(tokens.stop, min(tokens.stop + self._pace.tokens_a_chunk, output_tokens))

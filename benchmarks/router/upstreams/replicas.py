@@ -1,4 +1,4 @@
-"""Starting paced replicas, and changing their condition."""
+"""Starts paced replicas, and makes them slow or hung."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -38,7 +38,7 @@ class Replica:
 
 
 def pace_for(requests: Sequence[Request], load: float, tokens_a_chunk: int) -> Pace:
-    """The pace at which these requests' work is this share of all the slots' time."""
+    """Returns the speed at which these requests keep the share `load` of all the slots busy."""
     real = Pace(SLOTS, tokens_a_chunk)
     work_s = sum(real.work_s(request.prompt_tokens, request.output_tokens) for request in requests)
     return real.scaled(load * REPLICAS * SLOTS * requests[-1].arrival_s / work_s)

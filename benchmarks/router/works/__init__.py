@@ -1,1 +1,1 @@
-"""The measurements. Each makes one table."""
+"""The workloads. Each one's measurements make a table."""

@@ -1,4 +1,4 @@
-"""How well a router spreads real traffic: `trace`, and `slow`, in which one replica loses its speed."""
+"""Measures how well a router balances real traffic: `trace`, and `slow`, in which one replica slows down."""
 
 import asyncio
 import math
@@ -24,10 +24,10 @@ class Conditions:
 
 
 WORKS = {"trace": Conditions(load=0.6, slowdown=1), "slow": Conditions(load=0.5, slowdown=5)}
-TOKENS_A_CHUNK = 32
+TOKENS_PER_CHUNK = 32
 # A contestant with ten requests open for every slot is given up on.
-MOST_OPEN = 10 * REPLICAS * SLOTS
-PATIENCE_S = 120
+MAX_OPEN = 10 * REPLICAS * SLOTS
+TIMEOUT_S = 120
 FIRST_TOKEN_P99 = "first token p99, ms"
 LATENCY_P99 = "latency p99, ms"
 
@@ -37,7 +37,7 @@ def measure(work: str, names: list[str], options: Options) -> Table:
     conditions = WORKS[work]
     requests = azure.read(options.trace, options.share, options.compression)
     duration_s = requests[-1].arrival_s
-    pace = pace_for(requests, conditions.load, TOKENS_A_CHUNK)
+    pace = pace_for(requests, conditions.load, TOKENS_PER_CHUNK)
 
     rows: dict[str, Row] = {}
     notes = []
@@ -78,7 +78,7 @@ async def _replay(router: Router, requests: list[Request], victim: Replica, slow
         await asyncio.sleep(requests[-1].arrival_s / 3)
         await asyncio.to_thread(victim.set_condition, slowdown)
 
-    calls, _ = await asyncio.gather(replay(router, requests, PATIENCE_S, MOST_OPEN), slow_down())
+    calls, _ = await asyncio.gather(replay(router, requests, TIMEOUT_S, MAX_OPEN), slow_down())
     return calls
 
 

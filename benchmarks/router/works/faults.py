@@ -1,4 +1,4 @@
-"""Whether every request gets its own answer while replicas are killed, hung and drained."""
+"""Checks that every request gets its correct answer while replicas are killed, hung and drained."""
 
 import asyncio
 import random
@@ -14,16 +14,16 @@ from benchmarks.router.options import Options
 from benchmarks.router.upstreams.replicas import REPLICAS, SLOTS, pace_for, paced_replicas
 from benchmarks.router.works.injection import FAULT_S, Injector
 
-REQUESTS_A_SECOND = 50
+REQUESTS_PER_SECOND = 50
 LOAD = 0.5
-TOKENS_A_CHUNK = 16
+TOKENS_PER_CHUNK = 16
 STALL = "2s"
-PATIENCE_S = 30
+TIMEOUT_S = 30
 
 
 def measure(options: Options) -> Table:
     requests = _requests(options.requests)
-    with paced_replicas(pace_for(requests, LOAD, TOKENS_A_CHUNK)) as replicas:
+    with paced_replicas(pace_for(requests, LOAD, TOKENS_PER_CHUNK)) as replicas:
         setup = Setup([replica.port for replica in replicas], SLOTS, workers=2)
         with site(setup, "--stall", STALL) as (router, commands):
             injector = Injector(replicas, commands)
@@ -33,9 +33,9 @@ def measure(options: Options) -> Table:
     streamed = [call for call in calls if call.request.stream]
     unstreamed = [call for call in calls if not call.request.stream]
     return Table(
-        f"{len(calls):,} requests at {REQUESTS_A_SECOND} a second, through two web workers to {REPLICAS} "
+        f"{len(calls):,} requests at {REQUESTS_PER_SECOND} a second, through two web workers to {REPLICAS} "
         f"replicas of {SLOTS} slots at {LOAD:.0%} load, with --stall {STALL}. Faults of {FAULT_S} s: "
-        f"{injected or 'none'}. A request hangs if it has not ended after {PATIENCE_S} s.",
+        f"{injected or 'none'}. A request hangs if it has not ended after {TIMEOUT_S} s.",
         [_row("streamed", streamed), _row("not streamed", unstreamed)],
         [
             at_most("requests that hung", sum(call.hung for call in calls), 0),
@@ -51,7 +51,7 @@ def _requests(count: int) -> list[Request]:
     requests = []
     arrival_s = 0.0
     for serial in range(count):
-        arrival_s += chance.expovariate(REQUESTS_A_SECOND)
+        arrival_s += chance.expovariate(REQUESTS_PER_SECOND)
         # A few outlast the stall limit. Unstreamed, they are silent for that long on a healthy replica.
         output_tokens = chance.randint(1500, 2500) if chance.random() < 0.01 else chance.randint(1, 400)
         stream, is_chat = chance.random() < 0.7, chance.random() < 0.8
@@ -61,7 +61,7 @@ def _requests(count: int) -> list[Request]:
 
 async def _replay(router: Router, requests: list[Request], injector: Injector) -> list[Call]:
     calls, _ = await asyncio.gather(
-        replay(router, requests, PATIENCE_S, most_open=len(requests)),
+        replay(router, requests, TIMEOUT_S, most_open=len(requests)),
         injector.run_for(requests[-1].arrival_s),
     )
     return calls

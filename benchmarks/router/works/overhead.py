@@ -1,4 +1,4 @@
-"""What a router costs when the upstream costs nothing: `instant`, `single` and `streaming`."""
+"""Measures a router's overhead over an instant upstream: `instant`, `single` and `streaming`."""
 
 import time
 from contextlib import ExitStack
@@ -24,13 +24,13 @@ VLLM_ROUTER = "vllm-router-round-robin"
 # More than the connections, so that nothing queues.
 SLOTS = 256
 # LiteLLM takes seconds over one answer at 64 connections, so a short round would count too few of them.
-LITELLM_ROUND_TIMES = 4
+LITELLM_ROUND_FACTOR = 4
 
 
 @dataclass(frozen=True)
 class Round:
     counts: wrk.Counts
-    # Of chunks when streaming, and otherwise of requests.
+    # Chunks a second when streaming, and otherwise requests a second.
     rate: float
     router_core_busy: float
     load_core_busy: float
@@ -48,28 +48,28 @@ def measure(work: str, names: list[str], options: Options) -> Table:
             progress(f"{work}: starting {name}")
             routers[name] = stack.enter_context(lineup.running(name, Setup([port], SLOTS, 1, router_core)))
             # To warm it up.
-            _take_turn(name, routers[name], load, 1)
+            _run_round(name, routers[name], load, 1)
         rounds: dict[str, list[Round]] = {name: [] for name in routers}
         for number in range(1, options.rounds + 1):
             progress(f"{work}: round {number} of {options.rounds}")
             for name, router in routers.items():
-                times = LITELLM_ROUND_TIMES if name == "litellm" and load.connections > 1 else 1
-                rounds[name].append(_take_turn(name, router, load, options.round_s * times))
+                times = LITELLM_ROUND_FACTOR if name == "litellm" and load.connections > 1 else 1
+                rounds[name].append(_run_round(name, router, load, options.round_s * times))
     answers = f"{load.tokens} chunks" if load.stream else f"{load.tokens} tokens, unstreamed"
     return Table(
         f"Connections: {load.connections}. Answers of {answers}. The router has one core, and wrk and the "
         f"upstream share another. Medians of {options.rounds} interleaved rounds of {options.round_s} s.",
-        [_row(name, its_rounds, load) for name, its_rounds in rounds.items()],
+        [_row(name, results, load) for name, results in rounds.items()],
         _targets(work, rounds),
         rounds=[
             {"contestant": name, "rate": each.rate, **asdict(each.counts)}
-            for name, its_rounds in rounds.items()
-            for each in its_rounds
+            for name, results in rounds.items()
+            for each in results
         ],
     )
 
 
-def _take_turn(name: str, router: Router, load: wrk.Load, seconds: int) -> Round:
+def _run_round(name: str, router: Router, load: wrk.Load, seconds: int) -> Round:
     router_core, load_core = cores.two_cores()
     if name != DIRECT:
         cores.move(router.server, router_core)

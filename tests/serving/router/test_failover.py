@@ -23,17 +23,19 @@ def test_a_replicas_own_fault_is_retried_on_another(router, rotate, stand_in, st
     assert {router.served_by(stream=bool(n % 2)) for n in range(6)} == {"r1"}
 
 
-def test_a_retry_that_waits_for_another_replica_holds_nobody_up(router, rotate, stand_in, in_flight, queued):
+def test_a_retry_that_waits_for_another_replica_blocks_no_other_request(
+    router, rotate, stand_in, in_flight, queued
+):
     full, picky = stand_in(hang_at=0), stand_in(status=500, spares_bytes=500)
     rotate(full, slots=1)
-    holder = router.send_only()
+    running = router.send_only()
     wait_for(lambda: in_flight() == [1])
     rotate(full, picky, slots=1)
     retried = router.send_only(user="u" * 500)
     wait_for(lambda: picky.seen["requests"] == 1 and queued() == 1)
     assert router.served_by() == "r1"
     full.tell(hang_at=None)
-    assert [each.getresponse().status for each in (holder, retried)] == [200, 200]
+    assert [each.getresponse().status for each in (running, retried)] == [200, 200]
 
 
 def test_a_retry_is_not_displaced_from_a_full_queue(router, rotate, stand_in, in_flight, queued):
@@ -75,7 +77,7 @@ def has_died(replica):
     return False
 
 
-def test_only_the_client_hears_what_a_failing_replica_said(router, rotate, stand_in, caplog, redis):
+def test_only_the_client_sees_what_a_failing_replica_said(router, rotate, stand_in, caplog, redis):
     rotate(stand_in(status=500, error=json.dumps({"error": {"message": "Cannot read: my secret"}})))
     response = router.post(messages=[{"role": "user", "content": "my secret"}])
     assert (response.status_code, "Cannot read: my secret" in response.text) == (502, True)
@@ -120,7 +122,7 @@ def cut(router, rotate, stand_in, redis):
 
 
 @pytest.mark.parametrize(("fault", "tokens_a_chunk"), [("killed", 1), ("ended early", 3), ("evacuated", 10)])
-def test_a_cut_stream_goes_on_exactly(cut, all_released, fault, tokens_a_chunk):
+def test_a_cut_stream_is_resumed_exactly(cut, all_released, fault, tokens_a_chunk):
     *chunks, last = cut(fault, tokens_a_chunk=tokens_a_chunk)
     assert text_of(chunks) == "0 1 2 3 4 5 6 7 8 9 "
     assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * (len(chunks) - 1) + ["length"]
@@ -131,7 +133,7 @@ def test_a_cut_stream_goes_on_exactly(cut, all_released, fault, tokens_a_chunk):
 
 
 @pytest.mark.parametrize("second", [{"separator": ","}, {"end_early_at": 2}])
-def test_a_cut_stream_that_cannot_go_on_ends_in_an_error_and_never_looks_whole(cut, second):
+def test_a_cut_stream_that_cannot_be_resumed_ends_in_an_error_and_never_looks_whole(cut, second):
     received = []
     with pytest.raises(openai.APIError, match="mid-answer"):
         received.extend(cut("killed", **second))

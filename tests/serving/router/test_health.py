@@ -1,4 +1,4 @@
-"""Routers, a real keeper and paced replicas. With no control loop, only the keeper's marks move traffic."""
+"""Routers, a real node agent and paced replicas. With no controller, only the agent's flags move traffic."""
 
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +14,7 @@ from tests.support.http import text_of
 from tests.support.router import FLEET
 from tests.support.waiting import wait_for
 
-# Longer than a probe.
+# Makes a request's body longer than a probe's.
 LONG = {"user": "u" * 500}
 
 
@@ -58,13 +58,13 @@ def until_ejected(router, reasons, **body):
     ],
 )
 def test_a_failing_replica_is_ejected_and_no_request_fails(router, watch, stand_in, reasons, fault, reason):
-    sick, _ = watch(stand_in(), stand_in())
-    sick.tell(**fault)
+    faulty, _ = watch(stand_in(), stand_in())
+    faulty.tell(**fault)
     [(name, [given])] = until_ejected(router, reasons, **LONG).items()
     assert (name, reason in given) == ("r0", True), given
     if "die_at" not in fault:
-        requests = sick.seen["requests"]
-        assert ({router.served_by() for _ in range(6)}, sick.seen["requests"]) == ({"r1"}, requests)
+        requests = faulty.seen["requests"]
+        assert ({router.served_by() for _ in range(6)}, faulty.seen["requests"]) == ({"r1"}, requests)
 
 
 @pytest.mark.parametrize(
@@ -90,9 +90,9 @@ def test_a_hung_replica_is_ejected_and_its_requests_move(
     assert (name, "no progress" in reason) == ("r0", True), reason
 
 
-def test_an_idle_replica_that_cannot_answer_is_found_by_a_real_probe(watch, stand_in, reasons):
-    sick, _ = watch(stand_in(), stand_in(), patience={"idle_s": 0.1})
-    sick.tell(status=500)
+def test_an_idle_replica_that_cannot_answer_is_found_by_an_inference_probe(watch, stand_in, reasons):
+    faulty, _ = watch(stand_in(), stand_in(), patience={"idle_s": 0.1})
+    faulty.tell(status=500)
     assert list(wait_for(reasons)) == ["r0"]
 
 
@@ -139,7 +139,7 @@ def test_long_prompts_do_not_make_long_answers_look_overdue(router, watch, stand
 def test_a_client_that_stalls_counts_against_no_replica(router, watch, stand_in, reasons):
     [replica] = watch(stand_in(separator="." * 100_000), patience={"idle_s": 3})
     connection = router.send_only(stream=True, max_tokens=100_000)
-    # The keeper's next probe is of a replica that it takes for idle.
+    # The node agent probes it again, since it counts as idle.
     wait_for(lambda: replica.seen["requests"] == 3)
     assert (reasons(), replica.seen["running"] > 0) == ({}, True)
     connection.close()
@@ -155,14 +155,14 @@ def test_the_slower_of_two_is_ejected_and_returns_when_the_other_dies(router, wa
     assert (len(reasons()["r0"]), slow.seen["running"]) == (1, 0)
 
 
-def test_a_replica_returns_through_a_probe_and_a_slow_start_and_ever_later(
+def test_a_replica_returns_through_a_probe_and_a_slow_start_after_a_growing_wait(
     router, watch, stand_in, keeper, redis
 ):
-    sick, _ = watch(stand_in(), stand_in(), patience={"back_off_s": 0.4})
-    sick.tell(status=500, spares_bytes=500)
+    faulty, _ = watch(stand_in(), stand_in(), patience={"back_off_s": 0.4})
+    faulty.tell(status=500, spares_bytes=500)
     wait_for(lambda: router.served_by(**LONG) and len(keeper.reports()["r0"].ejections) == 3)
     first, second, third = (each.at for each in keeper.reports()["r0"].ejections)
     assert (second - first > 0.8, third - second > 1.6) == (True, True)
     assert redis.zscore(redis_keys.REPLICA_FLAGS, "returning r0")
-    sick.tell(status=200)
+    faulty.tell(status=200)
     wait_for(lambda: router.served_by(**LONG) == "r0")

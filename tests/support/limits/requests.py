@@ -1,4 +1,4 @@
-"""What is sent over HTTP: to the site's pages, the router and the engine, and by a replica."""
+"""Trials of the limits on HTTP: requests to pages, the router and the engine, and a replica's answers."""
 
 import json
 from itertools import chain, repeat

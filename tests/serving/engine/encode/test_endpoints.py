@@ -37,7 +37,7 @@ def embed(site, given, **options):
     ]
 
 
-def test_a_text_has_one_embedding_alone_or_in_company_as_floats_or_base64(site):
+def test_a_text_has_one_embedding_alone_or_in_a_batch_as_floats_or_base64(site):
     texts = ["x" * length for length in range(1, 40, 3)]
     with ThreadPoolExecutor(8) as pool:
         apart = list(pool.map(lambda text: embed(site, text, encoding_format="float")[0], texts))

@@ -11,7 +11,7 @@ from tests.support.http import HELLO, send_only
 from tests.support.waiting import wait_for
 
 
-def test_slots_hold_across_routers(start_router, rotate, stand_in, all_released):
+def test_slot_limits_apply_across_routers(start_router, rotate, stand_in, all_released):
     [replica] = rotate(stand_in(token_s=0.01), slots=2)
     routers = [start_router() for _ in range(4)]
     with ThreadPoolExecutor(40) as pool:
@@ -51,7 +51,7 @@ def test_keys_take_turns_however_many_one_has_queued(start_router, rotate, stand
     assert order_served(replica, connections) == [0, 4, 1, 5, 2, 3]
 
 
-def test_a_free_slot_goes_to_the_key_that_holds_fewest(router, rotate, stand_in, queued):
+def test_a_free_slot_goes_to_the_key_with_the_fewest_in_flight(router, rotate, stand_in, queued):
     replica = stand_in(hang_at=0)
     rotate(replica, slots=2)
     running = [router.send_only(), router.send_only()]

@@ -1,4 +1,4 @@
-"""Several routers' ledgers on one Redis, through random histories."""
+"""Runs several routers' admission controllers on one Redis, through random histories."""
 
 import asyncio
 import random
@@ -54,10 +54,10 @@ class History:
 
     def publish(self):
         targets = [Target(name, "", "", SLOTS[name]) for name in self.rotating]
-        rules = RoutingConfig(
+        config = RoutingConfig(
             self.chance.choice(list(routing_table.RoutingPolicy)), queue_limit=self.chance.choice([0, 3, 50])
         )
-        routing_table.publish(self.redis, FLEET, RoutingTable(targets, rules))
+        routing_table.publish(self.redis, FLEET, RoutingTable(targets, config))
         routing_table.publish(self.redis, ROOMY, RoutingTable([Target("any", "", "", 100)]))
 
     async def rotate(self):
@@ -105,7 +105,7 @@ class History:
     async def flush(self):
         await self.catch_up()
         self.redis.flushall()
-        # Keys' limits lapse until every router has said what it holds. Slots must not.
+        # Keys' limits lapse until every router has registered its requests. Slots must not.
         for _ in range(5):
             await self.arrive([caller for caller in CALLERS if not caller.limits])
         await self.catch_up()
@@ -114,12 +114,12 @@ class History:
         return [claim for claim in self.claims if claim.ticket.target]
 
     def check(self):
-        in_flight = [claim.ticket for claim in self.with_slots()]
-        assert Counter(ticket.target.replica_id for ticket in in_flight) <= Counter(SLOTS)
-        assert sum(ticket.claim.caller.key_id == "two-at-a-time" for ticket in in_flight) <= 2
-        for ticket in in_flight:
+        granted = [claim.ticket for claim in self.with_slots()]
+        assert Counter(ticket.target.replica_id for ticket in granted) <= Counter(SLOTS)
+        assert sum(ticket.claim.caller.key_id == "two-at-a-time" for ticket in granted) <= 2
+        for ticket in granted:
             assert ticket.target.replica_id in self.allowed[ticket]
-        self.granted.update(in_flight)
+        self.granted.update(granted)
         for claim in list(self.claims):
             if claim.ticket.result.done() and claim.ticket.result.exception():
                 self.close(claim)
@@ -147,7 +147,7 @@ class History:
 
 @pytest.mark.timeout(60)
 @pytest.mark.parametrize("seed", range(4))
-def test_slots_and_the_rotation_hold_and_all_is_given_back_whatever_happens(
+def test_slot_limits_and_the_routing_table_are_obeyed_and_all_is_released_whatever_happens(
     redis_server, all_released, monkeypatch, caplog, seed
 ):
     # A router that took a busy host for an outage would rightly stop being exact.

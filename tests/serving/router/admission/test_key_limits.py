@@ -63,7 +63,7 @@ def test_concurrency_counts_the_queued_too_across_routers(
     all_released()
 
 
-def test_tokens_are_set_aside_and_then_charged_as_the_replica_counts_them(
+def test_tokens_are_reserved_and_then_charged_as_the_replica_counts_them(
     start_router, rotate, stand_in, in_flight
 ):
     [replica] = rotate(stand_in(hang_at=0))
@@ -79,7 +79,7 @@ def test_tokens_are_set_aside_and_then_charged_as_the_replica_counts_them(
     assert [second.post("hundred-tokens", max_tokens=n).status_code for n in (35, 34)] == [429, 200]
 
 
-def test_every_choice_of_every_prompt_is_set_aside(router, rotate, stand_in):
+def test_every_choice_of_every_prompt_is_reserved(router, rotate, stand_in):
     rotate(stand_in())
     assert router.post("hundred-tokens", max_tokens=20, n=5).status_code == 429
     assert (
@@ -126,7 +126,7 @@ def test_keys_come_and_go_and_no_request_asks_for_them(start_router, rotate, sta
     async def directory():
         asked.append(True)
         if keys is None:
-            raise OSError("The database is away.")
+            raise OSError("The database is unreachable.")
         return dict(keys)
 
     router = start_router(directory=directory)
@@ -141,14 +141,14 @@ def test_keys_come_and_go_and_no_request_asks_for_them(start_router, rotate, sta
     wait_for(lambda: router.post("new").status_code == 401)
 
 
-def test_a_throttle_and_a_pause_hold_on_their_fleet_and_count_apart(start_router, rotate, stand_in, redis):
+def test_a_throttle_and_a_pause_apply_to_their_fleet_and_count_apart(start_router, rotate, stand_in, redis):
     rotate(stand_in())
-    restraints = {"throttled": {"throttle": 3}, "paused": {"paused_until": time.time() + 600}}
+    throttles = {"throttled": {"throttle": 3}, "paused": {"paused_until": time.time() + 600}}
 
     async def directory():
         return {
             key_digest(key): Caller(key, True, ROUTES | {"chat": replace(ROUTES["chat"], **terms)})
-            for key, terms in restraints.items()
+            for key, terms in throttles.items()
         }
 
     routers = [start_router(directory=directory) for _ in range(2)]
@@ -158,7 +158,7 @@ def test_a_throttle_and_a_pause_hold_on_their_fleet_and_count_apart(start_router
     assert (paused.status_code, "paused" in paused.text) == (429, True)
     assert 0 < int(paused.headers["Retry-After"]) <= 600
     assert routers[0].post("paused", model="off").status_code != 429
-    uses = {key: KeyUsage() for key in restraints}
+    uses = {key: KeyUsage() for key in throttles}
     for router in routers:
         router.stop()
     for reading in readings_in(redis):

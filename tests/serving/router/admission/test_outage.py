@@ -40,7 +40,7 @@ def test_each_router_admits_its_share_and_registers_it_before_admitting_more(
     all_released()
 
 
-def test_a_replica_that_dies_meanwhile_is_passed_over(router, rotate, stand_in, redis_server):
+def test_a_replica_that_dies_meanwhile_is_skipped(router, rotate, stand_in, redis_server):
     dead, _ = rotate(stand_in(), stand_in())
     router.served_by()
     redis_server.stop()
@@ -48,7 +48,7 @@ def test_a_replica_that_dies_meanwhile_is_passed_over(router, rotate, stand_in, 
     assert {router.served_by(key="five-a-minute") for _ in range(8)} == {"r1"}
 
 
-def test_holds_waiters_and_the_rotation_return_to_a_redis_that_restarted_empty(
+def test_slots_waiting_requests_and_routing_tables_return_to_a_redis_that_restarted_empty(
     router, rotate, stand_in, redis_server, in_flight, queued, all_released
 ):
     [replica] = rotate(stand_in(hang_at=0), slots=1)
@@ -64,7 +64,7 @@ def test_holds_waiters_and_the_rotation_return_to_a_redis_that_restarted_empty(
     all_released()
 
 
-def test_a_router_that_was_held_up_does_not_take_it_for_an_outage(
+def test_a_router_that_was_stalled_does_not_take_it_for_an_outage(
     rotate, stand_in, redis_server, in_flight, queued, redis
 ):
     [replica] = rotate(stand_in(hang_at=0), slots=1)
@@ -97,7 +97,7 @@ def test_a_router_that_redis_has_forgotten_registers_again(router, rotate, stand
     connection.close()
 
 
-def test_a_lease_and_a_mark_lapse_though_the_clock_was_stepped_back(router, redis):
+def test_a_lease_and_a_flag_expire_though_the_clock_was_stepped_back(router, redis):
     before_the_step = shared_time(redis) + 3600
     with redis.pipeline() as together:
         together.zadd(redis_keys.ROUTERS, {"dead": before_the_step + 1})

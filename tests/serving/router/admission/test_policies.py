@@ -72,11 +72,11 @@ def test_a_conversation_stays_with_its_cache_until_that_would_cost_balance(
         return chosen
 
     busy = None
-    [home] = {turn(count) for count in range(5)}
+    [cached] = {turn(count) for count in range(5)}
     connection = router.send_only(messages=saying(STORY), max_tokens=5)
-    busy = [int(f"r{n}" == home) for n in range(len(replicas))]
+    busy = [int(f"r{n}" == cached) for n in range(len(replicas))]
     wait_for(lambda: in_flight(3) == busy)
-    assert turn(5) != home
+    assert turn(5) != cached
     connection.close()
 
 
