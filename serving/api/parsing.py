@@ -38,6 +38,9 @@ class Chunk(Struct, gc=False):
     error: Any = None
 
 
+CHUNK = msgspec.json.Decoder(Chunk, strict=False)
+
+
 def read_fields(content: bytes) -> dict[str, Any]:
     """Parses a JSON object. Unlike msgspec, pydantic's parser accepts the -Infinity in vLLM's logprobs."""
     try:
@@ -49,10 +52,11 @@ def read_fields(content: bytes) -> dict[str, Any]:
     return fields
 
 
-def read_chunk(data: bytes) -> Chunk:
+def read_chunk(data: bytes, has_logprobs: bool = False) -> Chunk:
+    """Parses a stream's chunk. Only one with logprobs needs `read_fields`, which is three times as slow."""
     try:
-        return msgspec.convert(from_json(data), Chunk, strict=False)
-    except ValueError:
+        return msgspec.convert(read_fields(data), Chunk, strict=False) if has_logprobs else CHUNK.decode(data)
+    except (ValueError, RecursionError):
         raise NotAnAnswer from None
 
 

@@ -11,7 +11,8 @@ DONE = b"[DONE]"
 
 
 def frame(*events: bytes) -> bytes:
-    return b"".join([b"data: %s\n\n" % data.replace(b"\n", b"\ndata: ") for data in events])
+    joined = b"\n\ndata: ".join([data.replace(b"\n", b"\ndata: ") for data in events])
+    return b"data: %s\n\n" % joined if events else b""
 
 
 def frame_json(payload: dict[str, Any]) -> bytes:

@@ -50,6 +50,7 @@ class GenerationRequest(Request):
         self._options = _stream_options(fields.pop("stream_options", ABSENT)) if self.stream else {}
         self.wants_usage = self._options.get("include_usage") is True
         self.wants_running_usage = self.wants_usage and self._options.get("continuous_usage_stats") is True
+        self.wants_logprobs = "logprobs" in fields or "prompt_logprobs" in fields
         self.choices = (_count(fields.get("n")) or 1) * self._count_prompts(prompt)
         limit = _max_tokens(fields)
         self.max_tokens = limit and min(limit * self.choices, MAX_COUNT)
@@ -116,13 +117,13 @@ class ChunkStream(Stream):
 
     def take(self, events: list[bytes]) -> bytes:
         passed = []
-        record = self._transcript.add
+        record, has_logprobs = self._transcript.add, self._request.wants_logprobs
         try:
             for data in events:
                 if data.startswith(sse.DONE):
                     self._end()
                     break
-                chunk = read_chunk(data)
+                chunk = read_chunk(data, has_logprobs)
                 if chunk.error or chunk.object == "error":
                     raise read_error(data)
                 for choice in chunk.choices or ():
@@ -131,7 +132,7 @@ class ChunkStream(Stream):
                 if chunk.usage or self._replay:
                     if not (data := self._rewrite(data, chunk)):
                         continue
-                    chunk = read_chunk(data)
+                    chunk = read_chunk(data, has_logprobs)
                 for choice in chunk.choices or ():
                     record(choice)
                 if chunk.model != self._replica_model and (found := MODEL_FIELD.search(data)):
@@ -141,6 +142,9 @@ class ChunkStream(Stream):
                     self._first_chunk = data
         except (ApiError, CannotResume, NotAnAnswer) as failure:
             self.failure = failure
+        except RecursionError:
+            # The transcript may now have a part of this chunk, which the client does not.
+            self.failure, self._transcript.comparable = NotAnAnswer(), False
         self.text_size = self._transcript.size
         return sse.frame(*passed)
 

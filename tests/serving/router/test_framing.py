@@ -120,9 +120,9 @@ def test_the_negative_infinity_in_vllms_logprobs_is_passed_on(router, rotate, st
     choice = {"text": "a", "logprobs": {"token_logprobs": [-math.inf]}, "finish_reason": "stop"}
     answer = json.dumps({"model": "m", "choices": [choice], "usage": {"prompt_tokens": 1}}).encode()
     [replica] = rotate(stand_in(raw=raw(OK + b"\r\n" + answer, 999)))
-    whole = router.post().json()
+    whole = router.post(logprobs=True).json()
     replica.tell(raw=raw(HEAD + b"\r\n" + frame(answer, DONE), 999))
-    chunk = json.loads(EventReader().feed(router.post(stream=True).content)[0])
+    chunk = json.loads(EventReader().feed(router.post(stream=True, logprobs=True).content)[0])
     assert [(each["model"], each["choices"]) for each in (whole, chunk)] == [("chat", [choice])] * 2
 
 
