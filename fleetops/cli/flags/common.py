@@ -3,8 +3,7 @@
 import re
 import sys
 from argparse import ArgumentParser, ArgumentTypeError
-from codecs import BOM_UTF16_BE, BOM_UTF16_LE
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any
@@ -20,8 +19,8 @@ from fleetops.record.text import MAX_TEXT_BYTES
 
 SIZE = re.compile(r"([0-9]{1,6}(?:\.[0-9]+)?) ?([MG]i?B)", re.IGNORECASE)
 UNITS_BYTES = {"mb": 10**6, "mib": 2**20, "gb": 10**9, "gib": 2**30}
-# The longest text, in its largest encoding.
-MAX_FILE_BYTES = 4 * MAX_TEXT_BYTES + 2
+# Leaves room for CRLF line endings and surrounding whitespace, which an entry's text does not keep.
+MAX_FILE_BYTES = 4 * MAX_TEXT_BYTES
 
 
 def duration(text: str) -> timedelta:
@@ -46,17 +45,19 @@ def size_or_auto(text: str) -> int:
 
 
 def text_file(name: str) -> str:
+    """Reads a UTF-8 file, or standard input for `-`."""
     try:
         with nullcontext(sys.stdin.buffer) if name == "-" else Path(name).expanduser().open("rb") as file:
             content = file.read(MAX_FILE_BYTES + 1)
-        if len(content) > MAX_FILE_BYTES:
-            raise ArgumentTypeError(f"{name} is far over the limit of {MAX_TEXT_BYTES // 1024} KiB")
-        # Windows saves UTF-16, and UTF-8 too, with a byte-order mark.
-        return content.decode("utf-16" if content.startswith((BOM_UTF16_LE, BOM_UTF16_BE)) else "utf-8-sig")
     except OSError as error:
         raise ArgumentTypeError(f"cannot read {name}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise ArgumentTypeError(f"{name} is not UTF-8 text; save it as that") from None
+    if len(content) > MAX_FILE_BYTES:
+        raise ArgumentTypeError(f"{name} is far over the limit of {MAX_TEXT_BYTES // 1024} KiB")
+    with suppress(UnicodeDecodeError):
+        # UTF-16 without a byte-order mark can be valid UTF-8, with a NUL after each letter.
+        if b"\0" not in content:
+            return content.decode("utf-8-sig")
+    raise ArgumentTypeError(f"{name} is not UTF-8 text. Save it again, and choose the encoding UTF-8.")
 
 
 def add_text(parser: ArgumentParser, name: str, meaning: str, *, required: bool) -> None:

@@ -50,19 +50,26 @@ def test_a_bad_key_file_adds_no_user(admin, tmp_path):
     assert User.objects.count() == 1
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_text_is_read_however_its_file_was_saved(fleet, tmp_path, encoding):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_utf_8_is_read_with_or_without_a_byte_order_mark(fleet, tmp_path, encoding):
     (file := tmp_path / "lesson.md").write_bytes("Größe\r\n\r\n- 大\r\n".encode(encoding))
     run(f"lesson chat --title Title --text-file {file}")
     assert log.head().content["text"] == "Größe\n\n- 大"
 
 
 @pytest.mark.parametrize(
-    ("content", "cause"), [(b"Gr\xf6\xdfe", "not UTF-8"), (b"x" * 10**6, "64 KiB")], ids=len
+    ("text", "encoding"),
+    [("Größe", "cp1252"), ("Größe", "utf-16"), ("Size", "utf-16-le"), ("Size", "utf-16-be")],
 )
-def test_a_file_that_is_no_text_is_refused(fleet, tmp_path, content, cause):
-    (file := tmp_path / "why").write_bytes(content)
-    with pytest.raises(CommandError, match=cause):
+def test_another_encoding_is_refused_with_the_remedy(fleet, tmp_path, text, encoding):
+    (file := tmp_path / "why").write_text(text, encoding=encoding)
+    with pytest.raises(CommandError, match=r"not UTF-8 text\. Save it again, and choose the encoding UTF-8"):
+        run(f"decide chat --fixed 1 --why-file {file}")
+
+
+def test_a_huge_text_file_is_refused(fleet, tmp_path):
+    (file := tmp_path / "why").write_bytes(b"x" * 10**6)
+    with pytest.raises(CommandError, match="64 KiB"):
         run(f"decide chat --fixed 1 --why-file {file}")
 
 
