@@ -1,4 +1,3 @@
-import json
 import shutil
 
 import pytest
@@ -15,6 +14,6 @@ def export(release, tmp_path):
 
 @pytest.fixture
 def restored(release, export, committing, home, settings):  # noqa: F811
-    """The release's site, in the tests' own database."""
+    """Restores the release's site into the test database."""
     settings.HOME = home
-    return json.loads(run(f"restore {release}/site.fleetops --catch-up {export} --json"))
+    run(f"restore {release}/site.fleetops --catch-up {export}")

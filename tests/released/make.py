@@ -1,4 +1,4 @@
-"""Makes this version's folder, from a real site with every kind of entry and some of everything else."""
+"""Makes this version's folder by running a real site, with every kind of entry and of other stored data."""
 
 import json
 import os

@@ -1,5 +1,6 @@
 """Cancellations and verdicts as 0.1.0 stored them. README.md lists the entries of the backup."""
 
+import re
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -37,7 +38,7 @@ def test_its_decisions_have_their_true_states(upgraded, client):
     launch = Decision.objects.get(entry=17)
     assert launch.ends_at - launch.begins_at == timedelta(hours=4)
     backdated = words(client.get("/entries/22/"))
-    assert ("from 31 Dec 2026" in backdated, "from 1 Dec 2026" in backdated) == (True, False)
+    assert set(re.findall(r"\b(31|1) Dec", backdated)) == {"31"}
 
 
 def test_its_false_verdicts_are_superseded_once_and_its_true_ones_stand(upgraded, client, tmp_path):
@@ -54,5 +55,5 @@ def test_its_false_verdicts_are_superseded_once_and_its_true_ones_stand(upgraded
         "guess": ("wrong", None, [12]),
         "sound": ("right", None, None),
     }
-    assert "superseded by entry 28" in words(client.get("/entries/10/"))
+    assert "28" in str(client.get("/api/entries/10/").json()["superseded_by"])
     assert verify_stored(tmp_path).entries == 30

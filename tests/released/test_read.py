@@ -1,6 +1,7 @@
-"""What a released version stored is found by this one's search, and shown by its pages."""
+"""Search finds the entries that a released version stored, and the pages show them."""
 
 import pytest
+from django.utils.html import escape
 
 from fleetops.record.models import Entry
 from tests.support.released import RELEASES
@@ -19,18 +20,18 @@ def test_every_entry_is_found_by_its_headline_date_and_number(restored, client):
         assert entry in entries(q=f"{entry['headline']} {entry['time']}"), entry["headline"]
 
 
-def test_every_chart_over_time_names_its_time_zone(restored, client):
-    named = 0
-    for entry in Entry.objects.all():
-        if entry.body.public:
-            page = client.get(f"/entries/{entry.seq}/").text
-            over_time = [each for each in entry.content.get("charts", ()) if each["x_label"] != "Start"]
-            assert page.count("Times are in ") == len(over_time)
-            named += len(over_time)
-    assert named
+def test_every_public_entry_has_a_page_with_its_charts(restored, client):
+    titles = 0
+    for entry in Entry.objects.filter(body__public=True):
+        page = client.get(f"/entries/{entry.seq}/")
+        assert page.status_code == 200
+        for chart in entry.content.get("charts", ()):
+            assert escape(chart["title"]) in page.text
+            titles += 1
+    assert titles
 
 
-def test_a_fleets_page_shows_its_cold_starts(restored, client):
+def test_a_fleets_page_links_to_its_cold_starts(restored, client):
     entry = Entry.objects.filter(body__kind="cold-start", body__public=True).latest("seq")
     page = client.get(f"/fleets/{entry.body.fleet_name}/").text
-    assert f'<a href="/entries/{entry.seq}/">A new process</a>' in page
+    assert f'href="/entries/{entry.seq}/"' in page

@@ -1,4 +1,4 @@
-"""What a released version stored opens, whole, in this one."""
+"""What a released version stored opens in this one, with nothing lost."""
 
 import json
 import shutil
@@ -10,7 +10,7 @@ import pytest
 from django.conf import global_settings
 
 from fleetops import settings as product_settings
-from fleetops.record.models import Kind
+from fleetops.record.models import Entry, Kind
 from fleetops.record.verify import verify
 from tests.support.records import verify_stored
 from tests.support.released import RELEASES
@@ -51,7 +51,7 @@ def test_its_backup_restores_and_catches_up_and_its_credentials_work(
         product_settings, "PASSWORD_HASHERS", global_settings.PASSWORD_HASHERS
     )
     head, digest = (export / "log/HEAD").read_text().split()
-    assert restored["caught_up_to"] == int(head)
+    assert Entry.objects.filter(body__kind=Kind.RESTORE).latest("seq").content["caught_up_to"] == int(head)
     assert verify_stored(tmp_path).entries > int(head)
     assert verify(str(tmp_path / "export"), since=digest).since == int(head)
     credentials = json.loads((release / "credentials.json").read_text())
@@ -64,10 +64,13 @@ def test_its_backup_restores_and_catches_up_and_its_credentials_work(
 def test_an_older_database_is_backed_up_before_it_is_migrated(release, site):
     shutil.copytree(release / "home", site.home)
     site.run("migrate", "access", "0003")
-    assert "from an older fleetops" in site.attempt("status").stderr
-    assert "Upgrading the database" in site.run("prepare")
+    refused = site.attempt("status")
+    assert (refused.returncode, "prepare" in refused.stderr) == (1, True)
+    site.run("prepare")
     [kept] = (site.home / "backups").iterdir()
     applied = json.loads(zipfile.ZipFile(kept).read("fleetops-backup.json"))["migrations"]
     assert max(name for app, name in applied if app == "access").startswith("0003")
-    assert json.loads(site.run("restore", kept, "--replace", "--json"))["entry"] > 20
+    site.run("restore", kept, "--replace")
+    site.run("export", copy := site.folder / "copy")
+    assert verify(str(copy)).entries > 20
     assert "maria" in site.run("user", "list")

@@ -1,10 +1,14 @@
+"""Runs and inspects `fleetops` commands in the test's own process."""
+
 import io
 import os
 import shlex
 from urllib.parse import urlsplit
 
-from django.core.management import call_command
+from django.core.management import call_command, get_commands, load_command_class
 from django.db import connection
+
+from fleetops.cli.base import actions_of
 
 
 def run(line):
@@ -12,8 +16,19 @@ def run(line):
     return output.getvalue()
 
 
+def command_names():
+    return sorted(name for name, app in get_commands().items() if app == "fleetops.cli")
+
+
+def parsers():
+    """Yields the name and the parser of each command and subcommand."""
+    for name in command_names():
+        yield name, (parser := load_command_class("fleetops.cli", name).create_parser("fleetops", name))
+        yield from ((f"{name} {action}", own) for action, own in actions_of(parser).items())
+
+
 def database_url():
-    """Of the tests' database, for another process."""
+    """The URL of the test database, for another process to use."""
     name = connection.settings_dict["NAME"]
     if connection.vendor == "sqlite":
         return f"sqlite:///{name}"

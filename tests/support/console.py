@@ -1,4 +1,4 @@
-"""Runs one `fleetops` command after another in one process, since the imports take longer than most."""
+"""Runs one `fleetops` command after another in one process, to pay for the imports only once."""
 
 import io
 import json
@@ -12,7 +12,7 @@ from contextlib import redirect_stderr, redirect_stdout
 class Console:
     def __init__(self, environment, folder):
         self.environment = dict(environment)
-        # Given late, so that this is not taken for one of the site's processes.
+        # Passed as an argument: tests find a site's processes by FLEETOPS_HOME in their initial environment.
         home = (rest := dict(environment)).pop("FLEETOPS_HOME")
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         self._process = subprocess.Popen(
