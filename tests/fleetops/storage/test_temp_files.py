@@ -19,7 +19,7 @@ KILLED_AT = """
 import os, pkgutil, signal, sys
 import django
 from fleetops.cli.main import main
-from serving import files
+from serving.system import files
 os.environ["DJANGO_SETTINGS_MODULE"] = "fleetops.settings"
 django.setup()
 owner, name = sys.argv.pop(1).split(":")
