@@ -21,7 +21,7 @@ TRIALS = commands.TRIALS | requests.PAGES | requests.BODIES | requests.ANSWERS |
 
 
 def try_limit(what, send, stored=lambda: None):
-    """`send` gives the refusal, or nothing if there is none."""
+    """`send` returns the error message, or an empty string if the input was accepted."""
     trial = TRIALS[what]
     for limit, past in table.bounds(dict(table.rows())[what], trial.step):
         given, before = trial.make(past), stored()

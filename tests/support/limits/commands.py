@@ -1,4 +1,4 @@
-"""Command lines. Many name a file, fleet or address that cannot be, so that at the limit they do no work."""
+"""A command line for each limit. Many name a missing file, fleet or address, so that they do no real work."""
 
 import json
 import socket
@@ -93,7 +93,7 @@ def endless_prometheus(size):
 
 
 def polled(flags):
-    """From a port that nothing listens on."""
+    """A command that adds a fleet whose Prometheus is on a port that nothing listens on."""
     with socket.create_server(("127.0.0.1", 0)) as spare:
         return f"fleet add seen --observed --prometheus http://127.0.0.1:{spare.getsockname()[1]} {flags}"
 
@@ -113,19 +113,19 @@ FLEETS = {
     "`--contact`, `--device` or `--model-name`": line("fleet set chat --contact {x}", "the limit is 200"),
     "`--revision`": line("fleet set chat --revision {x}", "the limit is 200"),
     "an upstream key": Trial(lambda n: f"fleet set chat --upstream-key-file {saved('x' * n)}", "up to 8,192"),
-    "an ejection": Trial(lambda n: f"replica eject {a_replica()} --for {n}s", "up to a day"),
+    "`replica eject --for`": Trial(lambda n: f"replica eject {a_replica()} --for {n}s", "up to a day"),
 }
 ENTRIES = {
     "replicas in a fleet": line("decide chat --fixed {n} --why Why", "from 0 to 1000 replicas"),
     "`--queue-target`": line(DECIDE + " --queue-target {s}", "from 1 ms to an hour"),
-    "how far ahead `--from` or `--until` lies": line(DECIDE + " --until {s}", "within a year", step=60),
-    "decisions that one cancels": Trial(lambda n: DECIDE + " --cancel 3" * n, "up to 50 others"),
-    "options that lost": Trial(lambda n: DECIDE + " --rejected No" * n, "at most 10 options"),
-    "one option that lost": line(DECIDE + " --rejected {x}", "the limit is 1000"),
-    "a prediction": line(DECIDE + " --predict {x}", "the limit is 1000"),
+    "how far in the future `--from` or `--until` may be": line(DECIDE + " --until {s}", "within a year", step=60),
+    "decisions that one entry cancels": Trial(lambda n: DECIDE + " --cancel 3" * n, "up to 50 others"),
+    "a decision's `--rejected` alternatives": Trial(lambda n: DECIDE + " --rejected No" * n, "at most 10 options"),
+    "one `--rejected` alternative": line(DECIDE + " --rejected {x}", "the limit is 1000"),
+    "the text of `--predict`": line(DECIDE + " --predict {x}", "the limit is 1000"),
     "`--expect-replicas`": line(DECIDE + " --expect-replicas {n}", "from 0 to 2000"),
     "an entry's text": Trial(lambda n: f"reply 3 --text-file {saved('x' * n)}", "limit of 64 KiB"),
-    "entries that one cites": Trial(lambda n: "reply 3 --text So" + " --cite 1" * n, "at most 50"),
+    "entries that one entry cites": Trial(lambda n: "reply 3 --text So" + " --cite 1" * n, "at most 50"),
     "a lesson's title": line("lesson chat --title {x} --text So", "the limit is 120"),
     "`--measured`": line("lesson chat --title So --text So --measured {s}", "from 5m to 35d"),
     "entries that one release names": Trial(
@@ -138,14 +138,14 @@ ACCESS = {
     "an author's RSA key": Trial(lambda n: f"signer add admin {rsa_key(n)}", "needs 2048 bits"),
     "an API key's label": line("key create admin --scope infer --label {x}", "up to 100 characters"),
     "API keys that a user makes for themselves": Trial(one_more_key, "has 100 keys"),
-    "an API key's requests or tokens": line(
+    "an API key's limit on requests or tokens": line(
         "key create admin --scope infer --tokens-per-minute {n}", "from 1 to 1,000,000,000,000"
     ),
-    "a throttle or a pause": Trial(lambda n: f"key pause {a_key()} --fleet chat --for {n}s", "up to 30 days"),
+    "the length of a key's throttle or pause": Trial(lambda n: f"key pause {a_key()} --fleet chat --for {n}s", "up to 30 days"),
 }
 FILES = {
-    "a traffic file, once unpacked": traffic(lambda n: saved(size=n), "limit of 2 GiB"),
-    "the time that the files span": traffic(
+    "a traffic file, after decompression": traffic(lambda n: saved(size=n), "limit of 2 GiB"),
+    "the time that traffic files span": traffic(
         lambda n: table(["ready"], ["0,1", f"{n},1"]), "of 400 days", costly=True
     ),
     "a line of CSV": traffic(lambda n: saved("t\n", "x" * n, "\n"), "over 16 MiB", costly=True),
@@ -155,8 +155,8 @@ FILES = {
     "columns, keys or series in a file": traffic(
         lambda n: table(pods(n - 1), ["0" + ",1" * (n - 1)]), "limit of 5,000", costly=True
     ),
-    "the name of one": traffic(lambda n: table(["x" * n], ["0,1", "1,1"]), "limit of 2,000"),
-    "cells, empty ones too, in one JSON value or one MiB of rows": traffic(
+    "the name of a column, key or series": traffic(lambda n: table(["x" * n], ["0,1", "1,1"]), "limit of 2,000"),
+    "cells, including empty ones, in one JSON value or one MiB of rows": traffic(
         lambda n: saved(json.dumps({"data": [dict.fromkeys(pods(1000), 1), *[{}] * (n // 1000 - 1)]})),
         "limit of 20,000,000",
         costly=True,
@@ -169,7 +169,7 @@ FILES = {
         step=100,
         memory_mib=384,
     ),
-    "a profile's file": Trial(
+    "the file for `--profile`": Trial(
         lambda n: f"advise none.csv nor.csv --profile {saved(size=n)}",
         "over 256 MiB",
         costly=True,
@@ -186,7 +186,7 @@ SIZING = {
     "`advise --cold-start`": line("advise none.csv nor.csv --cold-start {s}", "from 0.001 to 7,200 s"),
     "`advise --service-time`": line("advise none.csv nor.csv --service-time {s}", "from 0.001 to 3,600 s"),
     "a replay's requests": Trial(lambda n: replay_of(n, over_s=3600), "up to 2,000,000", costly=True),
-    "a replay's peak": Trial(lambda n: replay_of(60 * n, over_s=60), "up to 2,000.", costly=True),
+    "a replay's peak request rate": Trial(lambda n: replay_of(60 * n, over_s=60), "up to 2,000.", costly=True),
     "`replay --speed` or `--scale`": line("replay none none.csv --speed {n}", "from 0.000001 to 1000000"),
     "`replay --max-open`": line("replay none none.csv --max-open {n}", "to 20,000"),
     "`--prompt-tokens` or `--output-tokens`": line("profile none --prompt-tokens {n}", "to 1,000,000"),

@@ -1,4 +1,4 @@
-"""The table of limits in docs/reference.md, and what it takes to try one."""
+"""Reads the table of limits in docs/reference.md, and defines how to test a row."""
 
 import re
 from collections.abc import Callable
@@ -15,12 +15,12 @@ SECONDS |= {"day": 86400, "days": 86400}
 class Trial:
     # Makes the input from a size, in bytes, seconds or the row's own unit.
     make: Callable
-    # The words in which the refusal names the limit.
+    # The part of the error message that names the limit.
     says: str
-    # Then it is not tried at the limit, which would take long, and `says` must hold the table's figure.
+    # Too slow to try at the limit itself. Instead, `says` must contain the table's figure.
     costly: bool = False
     memory_mib: int = 128
-    # The least by which the limit can be passed.
+    # The smallest amount by which the limit can be exceeded.
     step: int = 1
 
 
