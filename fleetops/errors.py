@@ -1,3 +1,5 @@
+"""The exception for errors that a user can fix, and a loop that survives errors."""
+
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
@@ -5,16 +7,16 @@ Item = TypeVar("Item")
 
 
 class Refusal(Exception):
-    """Something that the user can put right. Its text is one line, with the cause and the remedy."""
+    """An error that the user can fix. Its message is one line that gives the cause and the remedy."""
 
 
 def try_each(items: Iterable[Item], work: Callable[[Item], object]) -> None:
-    """One that fails holds up none after it. The first fault is raised once all have been tried."""
-    faults = []
+    """Calls `work` on every item, even if some fail, and then raises the first error."""
+    errors = []
     for item in items:
         try:
             work(item)
-        except Exception as fault:
-            faults.append(fault)
-    if faults:
-        raise faults[0]
+        except Exception as error:
+            errors.append(error)
+    if errors:
+        raise errors[0]

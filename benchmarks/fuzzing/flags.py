@@ -1,4 +1,4 @@
-"""Durations, sizes and times, as they are typed."""
+"""Fuzzes the parsers of durations, sizes and times on the command line."""
 
 import os
 from argparse import ArgumentTypeError
@@ -9,8 +9,8 @@ from fleetops.cli.flags import common, decisions, imports
 from fleetops.dashboards.charts.window import Window
 from fleetops.errors import Refusal
 
-UNSAID = dict.fromkeys(("floor", "ceiling", "expect_replicas", "expect_within"))
-DECISION = UNSAID | {
+UNSET = dict.fromkeys(("floor", "ceiling", "expect_replicas", "expect_within"))
+DECISION = UNSET | {
     "fixed": 1,
     "why": "Why",
     "cite": [],
@@ -33,7 +33,7 @@ def check_flag(data: bytes) -> None:
         assert imports.moment(text).timestamp() > 0
     first, _, second = text.partition(",")
     with suppress(ArgumentTypeError, Refusal):
-        times = {"begins": decisions.moment(first), "ends": decisions.moment(second)}
+        times = {"begins": decisions.time_or_duration(first), "ends": decisions.time_or_duration(second)}
         decisions.proposal_in(DECISION | times).stated()
     with suppress(Refusal):
         assert 2 <= len(Window.asked({"range": second, "until": first}).edges) < 200

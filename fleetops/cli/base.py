@@ -1,8 +1,9 @@
-"""What the commands share."""
+"""The base classes of all commands, and the checks that a site exists."""
 
 import json
 from argparse import ArgumentParser, RawDescriptionHelpFormatter, _SubParsersAction
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
@@ -31,7 +32,7 @@ class HelpFormatter(DjangoHelpFormatter, RawDescriptionHelpFormatter):
 
 
 class Command(BaseCommand):
-    # A line for each action, if it has any.
+    # Shown by --help. A command with subcommands has a line for each.
     example: str
     requires_system_checks: list[str] = []
     suppressed_base_arguments = {
@@ -41,18 +42,18 @@ class Command(BaseCommand):
 
     def create_parser(self, prog_name: str, subcommand: str, **options: Any) -> CommandParser:
         lines = [f"fleetops {line.strip()}" for line in self.example.strip().splitlines()]
-        # An abbreviation that works today would break when a later flag shares its letters.
+        # An abbreviated flag that works today would break when a new flag begins with the same letters.
         parser = super().create_parser(prog_name, subcommand, allow_abbrev=False, **options)
-        for action, own in {"": parser, **actions_of(parser)}.items():
+        for action, subparser in {"": parser, **actions_of(parser)}.items():
             shown = [line for line in lines if not action or line.split()[2] == action]
-            own.epilog, own.formatter_class = "\n  ".join(["example:", *shown]), HelpFormatter
+            subparser.epilog, subparser.formatter_class = "\n  ".join(["example:", *shown]), HelpFormatter
         return parser
 
     def write_json(self, document: dict[str, Any]) -> None:
         self.stdout.write(json.dumps(document, indent=2, cls=DjangoJSONEncoder))
 
     def write_table(self, rows: Sequence[Sequence[object]]) -> None:
-        cells = [["-" if cell in (None, "") else str(cell) for cell in row] for row in rows]
+        cells = [[_cell_text(cell) for cell in row] for row in rows]
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
         for row in cells:
             self.stdout.write("  ".join(map(str.ljust, row, widths)).rstrip())
@@ -61,17 +62,13 @@ class Command(BaseCommand):
         if as_json:
             self.write_json({name: items})
         elif items:
-            rows = [
-                [", ".join(map(str, v)) if isinstance(v, list) else v for v in item.values()]
-                for item in items
-            ]
-            self.write_table([[heading.upper() for heading in items[0]], *rows])
+            self.write_table([[name.upper() for name in items[0]], *([*item.values()] for item in items)])
         else:
             self.stdout.write(f"There are no {name}.")
 
 
 class SiteCommand(Command):
-    """A command that a user runs on a site that `up` has made."""
+    """A command that needs an existing site, and acts as one of its users."""
 
     def handle(self, *args: Any, **options: Any) -> None:
         require_site()
@@ -85,7 +82,7 @@ class SiteCommand(Command):
 
     def write_entry(self, entry: Entry) -> None:
         shown = Reader(FleetScope(everywhere=True)).show(entry.body)
-        state = "" if shown.public else " It is withheld from strangers."
+        state = "" if shown.public else " It is withheld from anonymous readers."
         self.stdout.write(
             f"Entry {entry.seq}: {headline(shown)}.{state} {Links(settings.PUBLIC_URL).entry(entry.seq)}"
         )
@@ -96,24 +93,24 @@ def require_site() -> None:
     schema.require_current()
     if not (User._meta.db_table in connection.introspection.table_names() and User.objects.exists()):
         raise _no_site()
-    if not _has_secret_key():
-        raise Refusal(
-            f"The site's keys are not in {settings.HOME.path}. "
-            "Copy secret_key and signing_key there from the host that has them, with mode 0600."
-        )
+    with suppress(ImproperlyConfigured):
+        if settings.SECRET_KEY:
+            return
+    raise Refusal(
+        f"The site's keys are not in {settings.HOME.path}. "
+        "Copy secret_key and signing_key there from the host that has them, with mode 0600."
+    )
 
 
 def require_database() -> None:
-    """SQLite would make an empty one."""
+    """Refuses if the SQLite file is missing, because connecting would create an empty one."""
     if schema.is_missing():
         raise _no_site()
 
 
-def _has_secret_key() -> bool:
-    try:
-        return bool(settings.SECRET_KEY)
-    except ImproperlyConfigured:
-        return False
+def _cell_text(value: object) -> str:
+    text = ", ".join(map(str, value)) if isinstance(value, list) else str(value)
+    return text if text and value is not None else "-"
 
 
 def _no_site() -> Refusal:
@@ -126,7 +123,7 @@ def stated_time(time: datetime | None) -> str | None:
 
 
 def add_actor(parser: ArgumentParser) -> ArgumentParser:
-    parser.add_argument("--as", dest="actor", metavar="USER", help="who acts (default: the only admin)")
+    parser.add_argument("--as", dest="actor", metavar="USER", help="act as USER (default: the only admin)")
     return parser
 
 

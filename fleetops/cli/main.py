@@ -1,3 +1,5 @@
+"""The `fleetops` entry point. It runs a Django command, and prints an expected error as one line."""
+
 import errno
 import json
 import os
@@ -11,32 +13,32 @@ USAGE = """\
 usage: fleetops COMMAND [options]
 
   up              run a whole site on this host
-  demo            show the whole loop, in ten minutes and a throwaway home
-  prepare         make or upgrade the database of a site that runs on several hosts
-  web, control    run its web server, or its control loop, on this host
+  demo            show measuring, advice, a decision and its check, on a temporary site
+  prepare         create or migrate the database of a site that runs on several hosts
+  web, control    run only the site's web server, or only its controller, on this host
   node            join this host to a site; list or drain nodes
-  doctor          check the site and this host, and say how to mend each fault
-  backup          write everything that must last to one file
-  restore         make a site from a backup, and catch up from an export
+  doctor          check the site and this host, and say how to fix each fault
+  backup          write the database and the site's keys to one file
+  restore         restore a backup, and add later entries from an export
   status          show the fleets and their replicas
   replica         drain, restart or eject one replica
   fleet           add, set, list or remove fleets
   advise          say how many replicas a fleet, or a file of traffic, needs
   decide          log a decision, which resizes a fleet
-  outcome         say how a decision turned out
+  outcome         give your own verdict on a decision
   import          add traffic from files to a fleet's history
   imports         list a fleet's imports, or withdraw one
   profile         measure what one replica can do
   replay          send a trace's requests to a fleet
   lesson          publish what you learned about a fleet
-  reply, correct  answer or correct an entry
+  reply, correct  reply to an entry, or correct it
   release         publish withheld entries
   redact          delete an entry's body
   export          write the record as a static site
-  verify          check a record, in a folder or at an address
+  verify          check a record's signatures, in a folder or at a URL
   signer          add, retire or rotate the keys that sign entries
   user, group     add, list, disable or remove users; put them in groups
-  grant, revoke   give or take away a scope
+  grant, revoke   give or take away a permission (a scope)
   key             create, list, throttle, pause or revoke API keys
   audit           show the latest logins, grants, keys and operations
   changepassword  set a user's password
@@ -53,11 +55,7 @@ def main() -> None:
     arguments = sys.argv[1:]
     if arguments and arguments[0] in SUPERVISORS:
         defer_signals()
-    _run(arguments)
-
-
-def _run(arguments: list[str]) -> None:
-    # Imported only here, because a signal that comes meanwhile must already be deferred.
+    # These imports are slow, so they come after signals have been deferred.
     from importlib.metadata import version
 
     from django.core.management import execute_from_command_line
@@ -76,8 +74,11 @@ def _run(arguments: list[str]) -> None:
         return
     startup.collect_seldom()
     os.environ["DJANGO_SETTINGS_MODULE"] = "fleetops.settings"
-    # A site's Redis and address may change from run to run. Forgetting its database would begin another site.
-    _use_last_settings(["DATABASE_URL"] if arguments[0] == "up" else None)
+    # `up` may get a new Redis or URL on each run, but without its database it would start a new site.
+    with suppress(OSError, ValueError):
+        for name, value in json.loads(Home.from_environment().last_settings.read_text()).items():
+            if arguments[0] != "up" or name == "DATABASE_URL":
+                os.environ.setdefault(name, value)
     try:
         execute_from_command_line(["fleetops", *arguments])
     except (Refusal, ModelError) as refusal:
@@ -87,7 +88,7 @@ def _run(arguments: list[str]) -> None:
 
         sys.exit(f"fleetops: {unusable(error)}")
     except BrokenPipeError:
-        # Its reader, such as head, has had enough. Python would complain again as it flushes.
+        # The reader, such as `head`, has exited. sys.exit would raise again when it flushes the output.
         os._exit(141)
     except OSError as error:
         if error.errno not in DISK_REMEDIES:
@@ -101,12 +102,3 @@ def _run(arguments: list[str]) -> None:
         print(file=sys.stderr, flush=True)
         # Not sys.exit, which would wait for a download's threads to finish.
         os._exit(130)
-
-
-def _use_last_settings(only: list[str] | None) -> None:
-    from fleetops.home import Home
-
-    with suppress(OSError, ValueError):
-        for name, value in json.loads(Home.from_environment().last_settings.read_text()).items():
-            if only is None or name in only:
-                os.environ.setdefault(name, value)

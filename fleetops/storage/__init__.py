@@ -1,1 +1,1 @@
-"""What a site stores, as a whole: the database's version, backups and restores."""
+"""The database as a whole: its schema version, its errors, backups and restores."""

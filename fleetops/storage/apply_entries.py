@@ -1,4 +1,4 @@
-"""What an entry did to the fleets when it was written, done again from its published body."""
+"""Replays published entries onto the fleets' tables, for a restore that catches up from a copy."""
 
 import json
 from collections.abc import Mapping
@@ -16,11 +16,11 @@ from fleetops.record.models import Body, Entry, Kind
 from fleetops.sizing.models import Check
 from fleetops.sizing.shapes.rows import note_caught_up
 
-Stated = Mapping[str, Any]
+EntryBody = Mapping[str, Any]
 SOURCE_CHANGES = {"model", "revision", "engine", "command", "servers", "trust_remote_code"}
 
 
-def of(entry: Entry, body: Stated) -> None:
+def of(entry: Entry, body: EntryBody) -> None:
     if body["kind"] == Kind.CONFIGURATION:
         _configure(_fleet_of(entry, body), entry, body)
     elif body["kind"] in (Kind.DECISION, Kind.CANCELLATION):
@@ -35,8 +35,8 @@ def of(entry: Entry, body: Stated) -> None:
         _fleet_of(entry, body)
 
 
-def of_a_redacted_decision(entry: Entry, redaction: Stated) -> None:
-    """Or of a redacted cancellation, which has terms and no size."""
+def apply_redacted_decision(entry: Entry, redaction: EntryBody) -> None:
+    """Applies a decision, or a cancellation, from the size and terms that its redaction restates."""
     decisions.apply(_fleet_of(entry, redaction), entry, {"size": redaction["size"], **redaction["terms"]})
 
 
@@ -44,31 +44,31 @@ def changes_source(configuration: Body) -> bool:
     return bool(SOURCE_CHANGES.intersection(configuration.entry.content.get("changed", ())))
 
 
-def settle_fleets_without_a_size() -> list[Fleet]:
-    """Those whose every decision is withheld. Their pages stay, as a removed fleet's do."""
-    for fleet in (sizeless := list(Fleet.objects.filter(decisions=None))):
-        nothing = {"size": {"floor": 0, "ceiling": 0}, "queue_target_s": DEFAULT_RULES.queue_target_s}
-        decisions.apply(fleet, fleet.configuration, nothing | {"removes": True})
-    return sizeless
+def remove_fleets_without_decisions() -> list[Fleet]:
+    """Marks as removed, and returns, the fleets whose decisions were all withheld. Their pages stay."""
+    for fleet in (fleets := list(Fleet.objects.filter(decisions=None))):
+        removal = {"size": {"floor": 0, "ceiling": 0}, "queue_target_s": DEFAULT_RULES.queue_target_s}
+        decisions.apply(fleet, fleet.configuration, removal | {"removes": True})
+    return fleets
 
 
 def runs_another_source(fleet: Fleet) -> bool:
-    own, stated = published(fleet), fleet.configuration.content
-    return any(own[name] != stated.get(name) for name in ("engine", "model", "revision"))
+    own, logged = published(fleet), fleet.configuration.content
+    return any(own[name] != logged.get(name) for name in ("engine", "model", "revision"))
 
 
-def _fleet_of(entry: Entry, body: Stated) -> Fleet:
-    """One that is new to the backup is only observed, since the record does not say what to launch."""
+def _fleet_of(entry: Entry, body: EntryBody) -> Fleet:
+    """Finds or creates the entry's fleet. A new one is observed: the record does not say what to launch."""
     named = body["fleet"]
     if fleet := Fleet.objects.filter(id=named["id"]).first():
         return fleet
-    # A withheld entry must have removed it.
+    # If an older fleet still has this name, a withheld entry must have removed it.
     Fleet.objects.live().filter(name=named["name"]).update(removed_at=entry.time)
     level = Level.PRIVATE if json.loads(bytes(entry.envelope))["withheld"] else Level.LESSONS
     return Fleet.objects.create(**named, level=level, configuration=entry, created_at=entry.time)
 
 
-def _configure(fleet: Fleet, entry: Entry, body: Stated) -> None:
+def _configure(fleet: Fleet, entry: Entry, body: EntryBody) -> None:
     if not fleet.backend.routed_here:
         # Nothing runs here, so the entry is all that is known of its replicas.
         fleet.backend = structs.replace(fleet.backend, revision=body["revision"] or fleet.backend.revision)

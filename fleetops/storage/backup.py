@@ -1,7 +1,7 @@
-"""Writing a backup, from one moment of a database that is in use, and of whatever version."""
+"""Writes a backup from a snapshot of the database, which may be in use and at any schema version."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 
@@ -18,19 +18,15 @@ from fleetops.storage import archive, tables, temp_files
 from fleetops.storage.schema import Schema, describe_database, models_at
 from serving.system.files import replacing
 
-ENDING = ".fleetops"
-
 
 def holds_a_site(schema: Schema) -> bool:
-    """Not so after a first run that failed."""
-    if not schema.has_record:
-        return False
-    return bool(models_at(schema.applied).get_model("record.Entry")._base_manager.exists())
+    """Whether the record has an entry. A first run that failed leaves tables but no entry."""
+    return schema.has_record and models_at(schema.applied).get_model("record.Entry")._base_manager.exists()
 
 
 def path_in_home(name: str) -> Path:
     settings.HOME.backups.mkdir(mode=0o700, exist_ok=True)
-    return Path(settings.HOME.backups, name + ENDING)
+    return Path(settings.HOME.backups, f"{name}.fleetops")
 
 
 def write_in_home(name: str) -> Path:
@@ -38,46 +34,39 @@ def write_in_home(name: str) -> Path:
     return path
 
 
-def write(path: Path, more_keys: Mapping[str, bytes] | None = None) -> archive.BackupManifest:
+def write(path: Path, extra_keys: Mapping[str, bytes] | None = None) -> archive.BackupManifest:
     temp_files.clear(path.resolve().parent)
-    # The keys are read on both sides of the moment, since a rotation may run beside this.
-    keys = site_key.in_home() | dict(more_keys or {})
-    with _one_moment():
+    # The keys are read before and during the snapshot, because a key rotation may be running.
+    keys = site_key.in_home() | dict(extra_keys or {})
+    with _snapshot():
         if not holds_a_site(schema := Schema.of_database()):
             raise Refusal(f"There is no site in {describe_database()} to back up.")
         apps, keys = models_at(schema.applied), keys | site_key.in_home()
         manifest = _manifest(apps, schema)
-        good = apps.get_model("record.Signer")._base_manager.get(principal=SITE, retired=None).fingerprint
-        if good not in keys:
-            raise site_key.not_the_key(good)
-        if path.exists():
-            _check_outdated(path, apps)
+        signer = apps.get_model("record.Signer")._base_manager.get(principal=SITE, retired=None)
+        if signer.fingerprint not in keys:
+            raise site_key.not_the_key(signer.fingerprint)
+        entries = apps.get_model("record.Entry")._base_manager
+        if path.exists() and not entries.filter(digest=archive.head_of(path)).exists():
+            raise Refusal(f"{path} exists and is not an earlier backup of this site. Choose another name.")
         try:
-            with replacing(path.resolve()) as file, archive.writing(file, manifest) as parts:
-                lasting = tables.lasting(apps)
-                for name in counting("Backing up", lasting, len(lasting), "tables"):
-                    parts.add(f"{archive.TABLES}{name}.jsonl", tables.dump(lasting[name]))
-                # Last, so that a draft that is left behind is unlikely to hold them.
-                parts.add(archive.SECRET_KEY, [_secret_key()])
-                for number, pem in enumerate(keys.values(), 1):
-                    parts.add(f"{archive.SIGNING_KEYS}{number}", [pem])
+            with replacing(path.resolve()) as file:
+                archive.write(file, manifest, _parts(apps, keys))
         except OSError as error:
             raise Refusal(f"Cannot write the backup {path}: {error.strerror}. Nothing was changed.") from None
     return manifest
 
 
-def _check_outdated(path: Path, apps: Apps) -> None:
-    if not apps.get_model("record.Entry")._base_manager.filter(digest=archive.head_of(path)).exists():
-        raise Refusal(
-            f"{path} exists, and is no backup of this site as it is now. Keep it, and give another name."
-        )
-
-
-def _secret_key() -> bytes:
-    """A site that has lost it has lost only its logins."""
-    with suppress(FileNotFoundError):
-        return bytes(settings.HOME.secret_key.read_bytes())
-    return b""
+def _parts(apps: Apps, keys: Mapping[str, bytes]) -> Iterator[tuple[str, Iterable[bytes]]]:
+    models = tables.backed_up(apps)
+    for name in counting("Backing up", models, len(models), "tables"):
+        yield f"{archive.TABLES}{name}.jsonl", tables.dump(models[name])
+    # The keys go last, so that a partial file left by a killed backup is unlikely to contain them.
+    # The secret key may be missing: a site that has lost it has lost only its login sessions.
+    secret_key = settings.HOME.secret_key
+    yield archive.SECRET_KEY, [secret_key.read_bytes()] if secret_key.exists() else []
+    for number, pem in enumerate(keys.values(), 1):
+        yield f"{archive.SIGNING_KEYS}{number}", [pem]
 
 
 def _manifest(apps: Apps, schema: Schema) -> archive.BackupManifest:
@@ -94,12 +83,12 @@ def _manifest(apps: Apps, schema: Schema) -> archive.BackupManifest:
 
 
 @contextmanager
-def _one_moment() -> Iterator[None]:
-    """A snapshot, which holds up no writer."""
+def _snapshot() -> Iterator[None]:
+    """A consistent read-only view of the database, which blocks no writer."""
     if connection.in_atomic_block:
         yield
     elif connection.vendor == "sqlite":
-        # Not atomic(), which here takes the writers' lock.
+        # Not atomic(), which is configured to take SQLite's write lock.
         connection.cursor().execute("BEGIN DEFERRED")
         try:
             yield

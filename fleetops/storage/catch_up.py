@@ -1,4 +1,4 @@
-"""Taking the entries that came after a backup from an export or a mirror."""
+"""Copies the entries that came after a backup from an export or a mirror, and applies them."""
 
 import json
 from datetime import datetime
@@ -15,39 +15,39 @@ from fleetops.storage import apply_entries
 
 
 def catch_up_from(location: str) -> None:
-    since = log.head()
+    head = log.head()
     with sources.opened(location) as source:
         fetch = source.log
-        later = range(since.seq + 1, _checked_head(fetch, location, since) + 1)
-        restated = _restatements(fetch, later)
+        later = range(head.seq + 1, _verified_length(fetch, location, head) + 1)
+        redactions = _redactions_by_target(fetch, later)
         for seq in counting("Catching up", later, len(later)):
-            _take(fetch, seq, restated.get(seq, {}))
+            _append(fetch, seq, redactions.get(seq, {}))
 
 
-def _checked_head(fetch: Fetch, location: str, since: Entry) -> int:
+def _verified_length(fetch: Fetch, location: str, head: Entry) -> int:
     try:
         copy = verify_files(fetch, remote=sources.is_url(location))
-    except Invalid as fault:
-        raise Refusal(f"{location} does not verify. {fault} Nothing was changed.") from None
+    except Invalid as error:
+        raise Refusal(f"{location} does not verify. {error} Nothing was changed.") from None
     if copy.log != log.log_id():
         raise Refusal(f"{location} is a copy of another site's record. Nothing was changed.")
-    shared = Entry.objects.get(seq=min(since.seq, copy.entries))
+    shared = Entry.objects.get(seq=min(head.seq, copy.entries))
     if fmt.sha256(_file(fetch, shared.seq, fmt.ENVELOPE)) != shared.digest:
         raise Refusal(f"{location} and the backup differ in entry {shared.seq}. Nothing was changed.")
     return copy.entries
 
 
-def _restatements(fetch: Fetch, seqs: range) -> dict[int, dict[str, Any]]:
-    """A redacted entry is known only by what its redaction restates, or that one's, if it is redacted too."""
-    restated: dict[int, dict[str, Any]] = {}
+def _redactions_by_target(fetch: Fetch, seqs: range) -> dict[int, dict[str, Any]]:
+    """For each redacted entry, the body of its redaction, or of a later one if that is redacted too."""
+    redactions: dict[int, dict[str, Any]] = {}
     for seq in reversed(seqs):
         if redacts := json.loads(_file(fetch, seq, fmt.ENVELOPE))["redacts"]:
             body = fetch(fmt.file_name(seq, fmt.BODY))
-            restated[redacts] = json.loads(body) if body else restated.get(seq, {})
-    return restated
+            redactions[redacts] = json.loads(body) if body else redactions.get(seq, {})
+    return redactions
 
 
-def _take(fetch: Fetch, seq: int, redaction: dict[str, Any]) -> None:
+def _append(fetch: Fetch, seq: int, redaction: dict[str, Any]) -> None:
     signed = _file(fetch, seq, fmt.ENVELOPE)
     envelope = json.loads(signed)
     entry = Entry.objects.create(
@@ -61,7 +61,7 @@ def _take(fetch: Fetch, seq: int, redaction: dict[str, Any]) -> None:
     if (content := fetch(fmt.file_name(seq, fmt.BODY))) is None:
         indexing.store_without_body(entry, redaction.get("fleet"))
         if envelope["kind"] in (Kind.DECISION, Kind.CANCELLATION) and redaction.get("terms"):
-            apply_entries.of_a_redacted_decision(entry, redaction)
+            apply_entries.apply_redacted_decision(entry, redaction)
         return
     signature = _file(fetch, seq, fmt.AUTHOR_SIGNATURE) if envelope["author_sig"] else b""
     signer = sshsig.signer_of(content, signature, fmt.AUTHOR_NAMESPACE).fingerprint if signature else ""
@@ -71,5 +71,5 @@ def _take(fetch: Fetch, seq: int, redaction: dict[str, Any]) -> None:
 
 def _file(fetch: Fetch, seq: int, ending: str) -> bytes:
     if (content := fetch(name := fmt.file_name(seq, ending))) is None:
-        raise Refusal(f"The copy has just lost {name}. Nothing was changed. Try again.")
+        raise Refusal(f"{name} vanished from the copy as it was read. Nothing was changed. Try again.")
     return content

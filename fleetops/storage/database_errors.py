@@ -1,4 +1,4 @@
-"""Turns a database error into its cause and its remedy."""
+"""Explains a database error to the user: its cause and its remedy."""
 
 import os
 import re
@@ -11,18 +11,18 @@ from fleetops.errors import Refusal
 from fleetops.invocation import command_line
 from fleetops.storage.schema import describe_database
 
-# SQLite reports a full disk as an I/O error when it cannot grow a side file, which takes less than this.
+# SQLite reports a full disk as an I/O error if it cannot grow a side file. Less room than this is full.
 FULL_BYTES = 2**20
 RESTORE = "Restore a backup, and catch up from an export: fleetops restore FILE --replace --catch-up DIR"
-DAMAGED = f"It is damaged, or is no database. {RESTORE}"
+DAMAGED = f"The file is damaged, or is not a database. {RESTORE}"
 BUSY = "Another process held a lock for too long. Try again, or end that process."
 SERVER_FULL = "The PostgreSQL server's disk is full. Free some space there, or enlarge it."
 STARTING = "The server is starting, stopping or recovering. Try again when it is up."
-NO_CONNECTIONS = "The server has no connection to spare. Close some, or raise max_connections."
+NO_CONNECTIONS = "The server has no free connection. Close some, or raise max_connections."
 # By SQLSTATE, or by its class: https://www.postgresql.org/docs/current/errcodes-appendix.html
 BY_SQLSTATE = {
-    "25006": "The server is read-only. Give DATABASE_URL the primary, or make this one writable.",
-    "25P03": "The server ended a transaction in which this process had paused for too long. Try again.",
+    "25006": "The server is read-only. Point DATABASE_URL at the primary, or make this one writable.",
+    "25P03": "The server ended a transaction that this process left idle for too long. Try again.",
     "40": "The transaction conflicted with another. Try again.",
     "42501": "The role in DATABASE_URL lacks a privilege. Make it the owner of the database and its tables.",
     "53100": SERVER_FULL,
@@ -32,7 +32,7 @@ BY_SQLSTATE = {
     "57014": "The server cancelled the query. Try again, or raise its statement_timeout.",
     "57": STARTING,
     "58": "The PostgreSQL server cannot read or write its files. Check its disk and its log.",
-    "XX001": f"It is damaged. {RESTORE}",
+    "XX001": f"The database is damaged. {RESTORE}",
     "XX002": "An index is damaged. Run REINDEX DATABASE in psql.",
 }
 # libpq gives no SQLSTATE when a connection fails.
@@ -63,19 +63,19 @@ def unusable(error: Error) -> Refusal:
 
 
 def cause_of(error: Error) -> str:
-    text = " ".join(str(_first(error)).split())
+    text = " ".join(str(_original(error)).split())
     return text.partition(" Is the server")[0].partition(" LINE 1")[0].partition(" HINT:")[0]
 
 
 def remedy_for(error: Error) -> str:
-    error = _first(error)
-    if known := _of_sqlite(error) if connection.vendor == "sqlite" else _of_postgresql(error):
+    error = _original(error)
+    if known := _sqlite_remedy(error) if connection.vendor == "sqlite" else _postgresql_remedy(error):
         return known
     return f"The cause is not known. If it happens again, run: {command_line('doctor')}"
 
 
-def _first(error: Error) -> Error:
-    """The rollback after a failure often fails too, and its error hides the first."""
+def _original(error: Error) -> Error:
+    """Finds the first error in a chain: the rollback after a failure often fails too, and hides it."""
     earlier = error.__context__
     while earlier:
         error = earlier if isinstance(earlier, OperationalError) else error
@@ -83,18 +83,18 @@ def _first(error: Error) -> Error:
     return error
 
 
-def _of_sqlite(error: Error) -> str | None:
+def _sqlite_remedy(error: Error) -> str | None:
     file = Path(connection.settings_dict["NAME"])
     # Such as SQLITE_IOERR_SHMSIZE. An error that the driver itself raises has none.
     code = getattr(error.__cause__, "sqlite_errorname", "").removeprefix("SQLITE_").partition("_")[0]
     if code == "FULL":
-        return _full(file.parent)
+        return _disk_full(file.parent)
     if code in ("IOERR", "CANTOPEN", "READONLY", "PERM"):
-        return _of_the_file(file) or f"Check that the disk of {file.parent} works, and has room."
+        return _file_remedy(file) or f"Check that the disk of {file.parent} works, and has room."
     return {"BUSY": BUSY, "LOCKED": BUSY, "CORRUPT": DAMAGED, "NOTADB": DAMAGED}.get(code)
 
 
-def _of_the_file(file: Path) -> str | None:
+def _file_remedy(file: Path) -> str | None:
     folder = file.parent
     try:
         disk = os.statvfs(folder)
@@ -107,17 +107,17 @@ def _of_the_file(file: Path) -> str | None:
         if not os.access(path, os.R_OK | os.W_OK):
             return f"This user may not write {path}. Run as its owner."
     if file.is_dir():
-        return "That is a folder. Give DATABASE_URL a file."
+        return "That is a folder. Point DATABASE_URL at a file."
     if disk.f_files and disk.f_favail < len(parts):
         return f"The disk of {folder} has no room for more files. Delete some."
-    return _full(folder) if shutil.disk_usage(folder).free < FULL_BYTES else None
+    return _disk_full(folder) if shutil.disk_usage(folder).free < FULL_BYTES else None
 
 
-def _full(folder: Path) -> str:
+def _disk_full(folder: Path) -> str:
     return f"The disk of {folder} is full. Free some space, or enlarge it."
 
 
-def _of_postgresql(error: Error) -> str | None:
+def _postgresql_remedy(error: Error) -> str | None:
     if state := getattr(error.__cause__, "sqlstate", None):
         return BY_SQLSTATE.get(state) or BY_SQLSTATE.get(state[:2])
     return next((remedy for pattern, remedy in BY_MESSAGE.items() if re.search(pattern, str(error))), None)

@@ -1,4 +1,4 @@
-"""Whether the database is this program's, an older one's or a newer one's."""
+"""Compares the database's migrations with this version's, and migrates it to a given set."""
 
 import os
 from collections.abc import Iterable
@@ -15,15 +15,15 @@ from fleetops.errors import Refusal
 from fleetops.invocation import command_line
 
 Migration = tuple[str, str]
-# The apps whose tables must last. The others hold logins, lockouts and Django's own lists.
-LASTING_APPS = ("auth", "access", "record", "fleets", "sizing")
+# A library's migrations may be newer than the installed library's, which does no harm.
+LIBRARY_APPS = ("admin", "auth", "axes", "contenttypes", "sessions")
 
 
 class TooNew(Refusal):
     def __init__(self, what: str, unknown: Iterable[Migration]) -> None:
         super().__init__(
             f"{what} is from a newer fleetops: it has the migration {'.'.join(min(unknown))}, which this one "
-            "does not know. Nothing was changed. Upgrade fleetops, or restore a backup from before."
+            "does not know. Nothing was changed. Upgrade fleetops, or restore an older backup."
         )
 
 
@@ -36,7 +36,7 @@ class Schema:
     def of_database(cls) -> "Schema":
         applied, known = set(MigrationRecorder(connection).applied_migrations()), known_migrations()
         if unknown := _of_fleetops(applied) - known:
-            raise TooNew("The database", unknown) if applied & _of_fleetops(known) else _anothers()
+            raise TooNew("The database", unknown) if applied & _of_fleetops(known) else _foreign_database()
         return cls(applied & known, known - applied)
 
     @property
@@ -49,19 +49,17 @@ def known_migrations() -> set[Migration]:
 
 
 def own_tables() -> set[str]:
-    return {
-        "django_migrations",
-        *(each._meta.db_table for each in apps.get_models(include_auto_created=True)),
-    }
+    models = apps.get_models(include_auto_created=True)
+    return {"django_migrations", *(model._meta.db_table for model in models)}
 
 
-def check_none_of_anothers(tables: set[str]) -> None:
-    """Of a database that holds no site. A restore replaces the whole of a file, and only its own tables."""
+def require_no_foreign_tables(tables: set[str]) -> None:
+    """Protects another program's data. A restore replaces a whole SQLite file, or fleetops' own tables."""
     if tables - own_tables() and (connection.vendor == "sqlite" or tables & own_tables()):
-        raise _anothers()
+        raise _foreign_database()
 
 
-def check_known(what: str, migrations: Iterable[Migration]) -> None:
+def require_known(what: str, migrations: Iterable[Migration]) -> None:
     if unknown := _of_fleetops(migrations) - known_migrations():
         raise TooNew(what, unknown)
 
@@ -70,7 +68,7 @@ def require_current() -> None:
     schema = Schema.of_database()
     if schema.applied and schema.pending:
         raise Refusal(
-            "The database is from an older fleetops. `up` backs it up and migrates it, and so does: "
+            "The database is from an older fleetops. To back it up and migrate it, start `up` or run: "
             + command_line("prepare")
         )
 
@@ -80,16 +78,17 @@ def models_at(migrations: Iterable[Migration]) -> Apps:
 
 
 def migrate_to(migrations: Iterable[Migration]) -> None:
-    """Forwards only. It works in a transaction, where PostgreSQL alters no table with checks pending."""
+    """Applies the given migrations, forwards only."""
 
-    def check(action: str, *_: object) -> None:
+    def on_progress(action: str, *_: object) -> None:
+        # In a transaction, PostgreSQL refuses to alter a table that has constraint checks pending.
         if action == "apply_success" and connection.in_atomic_block:
             connection.check_constraints()
 
-    executor = MigrationExecutor(connection, check)
+    executor = MigrationExecutor(connection, on_progress)
     wanted = set(migrations) & set(executor.loader.graph.nodes) - set(executor.loader.applied_migrations)
-    whole = executor.migration_plan(executor.loader.graph.leaf_nodes())
-    plan = [step for step in whole if (step[0].app_label, step[0].name) in wanted]
+    full_plan = executor.migration_plan(executor.loader.graph.leaf_nodes())
+    plan = [step for step in full_plan if (step[0].app_label, step[0].name) in wanted]
     executor.migrate(sorted(wanted), plan)
 
 
@@ -98,19 +97,16 @@ def is_missing() -> bool:
 
 
 def describe_database() -> str:
-    stated = connection.settings_dict
+    config = connection.settings_dict
     if connection.vendor == "sqlite":
-        return str(stated["NAME"])
-    return f"the PostgreSQL database {stated['NAME']} on {stated['HOST'] or 'this host'}"
+        return str(config["NAME"])
+    return f"the PostgreSQL database {config['NAME']} on {config['HOST'] or 'this host'}"
 
 
-def _anothers() -> Refusal:
-    return Refusal(
-        f"Another program has tables in {describe_database()}. Give DATABASE_URL an empty database."
-    )
+def _foreign_database() -> Refusal:
+    return Refusal(f"Another program has tables in {describe_database()}. Use an empty database.")
 
 
 def _of_fleetops(migrations: Iterable[Migration]) -> set[Migration]:
-    """A library's own may be ahead, and does no harm. An app that is unknown here is a later fleetops's."""
-    libraries = ("admin", "auth", "axes", "contenttypes", "sessions")
-    return {each for each in migrations if each[0] not in libraries}
+    """An unknown app is taken to be from a later fleetops."""
+    return {each for each in migrations if each[0] not in LIBRARY_APPS}

@@ -1,4 +1,4 @@
-"""An empty database to fill, which takes the site's place only if all goes well."""
+"""Gives a restore an empty database to fill, which replaces the site's only if the restore succeeds."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -13,17 +13,17 @@ SIDE_FILES = ("-wal", "-shm", "-journal")
 
 
 def empty_database() -> AbstractContextManager[None]:
-    return _another_file() if connection.vendor == "sqlite" else _one_transaction()
+    return _temporary_file() if connection.vendor == "sqlite" else _dropped_in_a_transaction()
 
 
 def draft_files() -> list[Path]:
-    """Of a SQLite database: the draft, and then its side files."""
+    """The temporary SQLite database that a restore fills, followed by its side files."""
     site = Path(connection.settings_dict["NAME"]).resolve()
     return [site.with_name(f".{site.name}.restoring{ending}") for ending in ("", *SIDE_FILES)]
 
 
 @contextmanager
-def _another_file() -> Iterator[None]:
+def _temporary_file() -> Iterator[None]:
     name = connection.settings_dict["NAME"]
     site, draft = Path(name).resolve(), draft_files()[0]
     connection.close()
@@ -49,7 +49,7 @@ def _remove(database: Path, *endings: str) -> None:
 
 
 @contextmanager
-def _one_transaction() -> Iterator[None]:
+def _dropped_in_a_transaction() -> Iterator[None]:
     present = set(connection.introspection.table_names())
     with transaction.atomic():
         for table in present & own_tables():

@@ -1,4 +1,4 @@
-"""A table as lines of JSON, alike on every database: its columns' names, and then a list for each row."""
+"""Dumps and loads a table as JSON lines, the same on every database: column names, then a list per row."""
 
 import base64
 import json
@@ -13,25 +13,25 @@ from django.core.management.color import no_style
 from django.db import connection, models
 from django.db.models.functions import Cast
 
-from fleetops.storage.schema import LASTING_APPS
-
 Model = type[models.Model]
 BATCH = 500
+# The other apps have only sessions, login lockouts and Django's own lists.
+BACKED_UP_APPS = ("auth", "access", "record", "fleets", "sizing")
 
 
-def lasting(apps: Apps) -> dict[str, Model]:
-    """By table. Django's permissions give nothing here, and their ids differ from database to database."""
+def backed_up(apps: Apps) -> dict[str, Model]:
+    """The models to back up, by table. Django's permissions are unused, and their ids vary by database."""
     return {
         model._meta.db_table: model
         for model in apps.get_models(include_auto_created=True)
-        if model._meta.app_label in LASTING_APPS and "permission" not in str(model._meta.model_name)
+        if model._meta.app_label in BACKED_UP_APPS and "permission" not in str(model._meta.model_name)
     }
 
 
 def dump(model: Model) -> Iterator[bytes]:
     fields = model._meta.concrete_fields
     yield msgspec.json.encode([field.column for field in fields]) + b"\n"
-    # JSON goes as text, which spares parsing it, and keeps its null apart from SQL's.
+    # JSON is dumped as text, which avoids parsing it and keeps JSON's null apart from SQL's NULL.
     columns = [
         Cast(each.attname, models.TextField()) if isinstance(each, models.JSONField) else each.attname
         for each in fields
@@ -42,17 +42,17 @@ def dump(model: Model) -> Iterator[bytes]:
 
 
 def load(model: Model, lines: Iterable[bytes]) -> None:
-    """Not through the model, which would set its automatic times anew."""
+    """Inserts the rows with plain SQL, because the model would overwrite its `auto_now` times."""
     rows, quote = map(json.loads, lines), connection.ops.quote_name
     by_column = {field.column: field for field in model._meta.concrete_fields}
     columns = next(rows)
-    readers = [_reader(by_column[name]) for name in columns]
-    places = ", ".join(["%s"] * len(columns))
-    insert = f"INSERT INTO {quote(model._meta.db_table)} ({', '.join(map(quote, columns))}) VALUES ({places})"
+    converters = [_converter(by_column[name]) for name in columns]
+    names, placeholders = ", ".join(map(quote, columns)), ", ".join(["%s"] * len(columns))
+    insert = f"INSERT INTO {quote(model._meta.db_table)} ({names}) VALUES ({placeholders})"
     with connection.cursor() as cursor:
         while batch := list(islice(rows, BATCH)):
             stored = [
-                [None if value is None else read(value) for read, value in zip(readers, row, strict=True)]
+                [None if cell is None else to_db(cell) for to_db, cell in zip(converters, row, strict=True)]
                 for row in batch
             ]
             cursor.executemany(insert, stored)
@@ -60,7 +60,7 @@ def load(model: Model, lines: Iterable[bytes]) -> None:
             cursor.execute(statement)
 
 
-def _reader(field: "models.Field[Any, Any]") -> Callable[[Any], Any]:
+def _converter(field: "models.Field[Any, Any]") -> Callable[[Any], Any]:
     if isinstance(field, models.BinaryField):
         return base64.b64decode
     if isinstance(field, models.DateTimeField):
@@ -68,7 +68,7 @@ def _reader(field: "models.Field[Any, Any]") -> Callable[[Any], Any]:
     if connection.vendor == "postgresql" and isinstance(field, models.JSONField):
         return _without_nul_in_json
     if connection.vendor == "postgresql" and isinstance(field, models.TextField):
-        # SQLite holds a NUL, as from a replica's log, and PostgreSQL does not. Signed bytes are not text.
+        # PostgreSQL rejects a NUL, which a replica's log may contain. Signed data is in binary fields.
         return lambda text: text.replace("\0", "")
     return lambda value: value
 

@@ -1,4 +1,4 @@
-"""Finds and deletes the temporary files of a killed backup, restore or rotation. They hold secrets."""
+"""Finds and deletes the temporary files, with secrets, that a killed backup, restore or rotation left."""
 
 import fcntl
 import os
@@ -15,32 +15,32 @@ from django.db import connection
 from fleetops.storage import archive, staging
 from serving.system.files import DRAFT_NAME
 
-# The copy of the record that a restore replaces.
+# Begins the name of the folder in which a restore keeps the record that it replaces.
 REPLACED_PREFIX = ".replaced-"
-# Version 0.1.0 named a draft `.NAME.` and eight random characters, as a user might name a file too.
+# Version 0.1.0 named a temporary file `.NAME.` plus eight random characters. A user's file may match too.
 OLD_DRAFT_NAME = re.compile(r"\.(.+)\.(?!fleetops\Z)[a-z0-9_]{8}")
 ZIP_HEADER_BYTES = 30
 
 
-def clear(*more_folders: Path) -> None:
-    """In the home, and in other folders that backups are written to."""
-    for path in find(*more_folders):
+def clear(*extra_folders: Path) -> None:
+    """Deletes abandoned temporary files in the home and in the given folders."""
+    for path in find(*extra_folders):
         with suppress(OSError):
             shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
-def find(*more_folders: Path) -> list[Path]:
+def find(*extra_folders: Path) -> list[Path]:
     home = settings.HOME
-    folders = {home.path, home.run, home.backups, *more_folders}
+    folders = {home.path, home.run, home.backups, *extra_folders}
     found = [path for folder in folders for path in _hidden_in(folder) if _is_abandoned_draft(path)]
-    of_a_restore = [path for path in _hidden_in(home.path) if path.name.startswith(REPLACED_PREFIX)]
+    from_restore = [path for path in _hidden_in(home.path) if path.name.startswith(REPLACED_PREFIX)]
     if connection.vendor == "sqlite":
-        of_a_restore += filter(os.path.exists, staging.draft_files())
-    return sorted(found if of_a_restore and _is_locked(_restore_lock()) else found + of_a_restore)
+        from_restore += filter(os.path.exists, staging.draft_files())
+    return sorted(found if from_restore and _is_locked(_restore_lock()) else found + from_restore)
 
 
 def possible_in(folder: Path) -> list[Path]:
-    """Whole backups under an old draft's name. Only their owner knows whether they are wanted."""
+    """Complete backups that are named like 0.1.0's temporary files. They may be wanted, so they stay."""
     return [
         path for path in _hidden_in(folder) if OLD_DRAFT_NAME.fullmatch(path.name) and archive.head_of(path)
     ]
@@ -52,7 +52,7 @@ def describe_possible(path: Path) -> str:
 
 @contextmanager
 def restoring() -> Iterator[None]:
-    """Clears up after an earlier restore, and keeps `clear` away from this one's files."""
+    """Cleans up after an earlier restore, and takes a lock that protects this one's files from `clear`."""
     clear()
     with _restore_lock().open("a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -64,7 +64,7 @@ def _restore_lock() -> Path:
 
 
 def _hidden_in(folder: Path) -> list[Path]:
-    """This user's own. A folder for backups may be shared."""
+    """The hidden files that this user owns. A folder for backups may be shared with others."""
     found = []
     for path in folder.glob(".*") if os.access(folder, os.R_OK | os.X_OK) else ():
         with suppress(OSError):
@@ -83,15 +83,15 @@ def _is_abandoned_draft(path: Path) -> bool:
     home = settings.HOME
     if path.with_name(old[1]) in (home.secret_key, home.next_signing_key, home.last_settings):
         return True
-    return _is_part_of_a_backup(path)
+    return _is_partial_backup(path)
 
 
-def _is_part_of_a_backup(path: Path) -> bool:
-    """Version 0.1.0 wrote the secret key first. No program can restore from an archive that lacks its end."""
+def _is_partial_backup(path: Path) -> bool:
+    """Whether it is an unfinished, and so useless, backup by 0.1.0, which wrote the secret key first."""
     with suppress(OSError), path.open("rb") as file:
         start = file.read(ZIP_HEADER_BYTES + len(archive.SECRET_KEY))
-        is_begun = start.startswith(b"PK") and start[ZIP_HEADER_BYTES:] == archive.SECRET_KEY.encode()
-        return is_begun and not zipfile.is_zipfile(file)
+        starts_as_backup = start.startswith(b"PK") and start[ZIP_HEADER_BYTES:] == archive.SECRET_KEY.encode()
+        return starts_as_backup and not zipfile.is_zipfile(file)
     return False
 
 

@@ -55,5 +55,5 @@ def test_its_false_verdicts_are_superseded_once_and_its_true_ones_stand(upgraded
         "guess": ("wrong", None, [12]),
         "sound": ("right", None, None),
     }
-    assert "28" in str(client.get("/api/entries/10/").json()["superseded_by"])
+    assert client.get("/api/entries/10/").json()["superseded_by"] == 28
     assert verify_stored(tmp_path).entries == 30

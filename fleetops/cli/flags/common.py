@@ -1,4 +1,4 @@
-"""Flags that several commands take, and their values."""
+"""Flags that several commands share, and the parsers of their values."""
 
 import re
 import sys
@@ -26,8 +26,8 @@ MAX_FILE_BYTES = 4 * MAX_TEXT_BYTES
 def duration(text: str) -> timedelta:
     try:
         return durations.parse(text)
-    except ValueError as fault:
-        raise ArgumentTypeError(str(fault)) from None
+    except ValueError as error:
+        raise ArgumentTypeError(str(error)) from None
 
 
 def seconds(text: str) -> float:
@@ -35,7 +35,7 @@ def seconds(text: str) -> float:
 
 
 def size_or_auto(text: str) -> int:
-    """Bytes, or 0 for auto."""
+    """Parses a size such as 16GiB into bytes. `auto` gives 0."""
     if text == "auto":
         return 0
     match = SIZE.fullmatch(text.strip())
@@ -60,37 +60,25 @@ def text_file(name: str) -> str:
     raise ArgumentTypeError(f"{name} is not UTF-8 text. Save it again, and choose the encoding UTF-8.")
 
 
-def add_text(parser: ArgumentParser, name: str, meaning: str, *, required: bool) -> None:
-    given = parser.add_mutually_exclusive_group(required=required)
-    given.add_argument(f"--{name}", metavar="TEXT", help=meaning)
-    given.add_argument(
-        f"--{name}-file",
-        dest=name,
-        type=text_file,
-        metavar="FILE",
-        help="the same, from a file; - for standard input",
-    )
+def add_text(parser: ArgumentParser, name: str, help: str, *, required: bool) -> None:
+    group = parser.add_mutually_exclusive_group(required=required)
+    group.add_argument(f"--{name}", metavar="TEXT", help=help)
+    from_file = f"read --{name} from a UTF-8 file; - is standard input"
+    group.add_argument(f"--{name}-file", dest=name, type=text_file, metavar="FILE", help=from_file)
+
+
+def add_repeatable(parser: ArgumentParser, flag: str, metavar: str, help: str, type: type = str) -> None:
+    help = f"{help}; repeatable"
+    parser.add_argument(flag, type=type, metavar=metavar, action="append", default=[], help=help)
 
 
 def add_cites(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--cite",
-        type=int,
-        metavar="N",
-        action="append",
-        default=[],
-        help="an entry that it rests on; repeatable",
-    )
+    add_repeatable(parser, "--cite", "N", "cite entry N as evidence", int)
 
 
 def add_own_key(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--key",
-        dest="own_key",
-        type=lambda name: OwnKey(Path(name)),
-        metavar="FILE",
-        help="sign with your own OpenSSH key; give the .pub file if an agent holds it",
-    )
+    help = "sign with your own OpenSSH key; give the .pub file if the key is in ssh-agent"
+    parser.add_argument("--key", dest="own_key", type=lambda at: OwnKey(Path(at)), metavar="FILE", help=help)
 
 
 def sign_in(options: dict[str, Any]) -> Sign | None:
@@ -105,7 +93,7 @@ def add_grant(parser: ArgumentParser) -> None:
 
 
 def add_expiry(parser: ArgumentParser) -> None:
-    parser.add_argument("--expires", type=duration, metavar="7d", help="default: never")
+    parser.add_argument("--expires", type=duration, metavar="7d", help="its lifetime (default: unlimited)")
 
 
 def expiry_in(options: dict[str, Any]) -> datetime | None:
@@ -113,7 +101,7 @@ def expiry_in(options: dict[str, Any]) -> datetime | None:
 
 
 def add_fleet_limit(parser: ArgumentParser) -> None:
-    parser.add_argument("--fleet", metavar="F", help="one fleet (default: every fleet)")
+    parser.add_argument("--fleet", metavar="F", help="limit it to this fleet (default: every fleet)")
 
 
 def limiting_fleet_id(options: dict[str, Any]) -> str:

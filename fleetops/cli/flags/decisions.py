@@ -1,4 +1,4 @@
-"""The flags of a decision, which `decide` and `fleet add` share."""
+"""The flags of a decision, which `decide` and `fleet add` share, and the text that confirms one."""
 
 from argparse import ArgumentParser, ArgumentTypeError
 from contextlib import suppress
@@ -18,8 +18,8 @@ from fleetops.record.models import Entry, Kind
 from fleetops.thread import summaries
 from fleetops.thread.pages.links import Links
 
-# The options that mean something only with a size.
-OF_A_SIZE = {
+# The flags that a cancellation may not have, by their names in `options`.
+NEED_A_SIZE = {
     "ceiling": "--ceiling",
     "queue_target": "--queue-target",
     "begins": "--from",
@@ -32,7 +32,7 @@ OF_A_SIZE = {
 }
 
 
-def moment(text: str) -> datetime | timedelta:
+def time_or_duration(text: str) -> datetime | timedelta:
     with suppress(ArgumentTypeError):
         return common.duration(text.removeprefix("+"))
     try:
@@ -49,43 +49,21 @@ def percentage(text: str) -> float:
 
 
 def add_decision(parser: ArgumentParser, *, required: bool) -> None:
-    size = parser.add_mutually_exclusive_group()
-    size.add_argument("--fixed", type=int, metavar="N", help="the number of replicas")
-    size.add_argument("--floor", type=int, metavar="N", help="or the fewest, to autoscale; 0 lets it sleep")
-    parser.add_argument("--ceiling", type=int, metavar="M", help="the most, with --floor")
-    parser.add_argument(
-        "--queue-target",
-        type=common.seconds,
-        metavar="1s",
-        help="99%% of requests should wait less than this",
-    )
-    for flag, name, meaning in (
-        (
-            "--from",
-            "begins",
-            "have this size ready by then: a time, in UTC unless it says, or like 30m from now",
-        ),
-        ("--until", "ends", "go back then to the size before: a time, or like 2h from its beginning"),
-    ):
-        parser.add_argument(flag, dest=name, type=moment, metavar="TIME", help=meaning)
-    common.add_text(parser, "why", "the reason, in Markdown, which is published", required=required)
-    parser.add_argument(
-        "--rejected",
-        metavar="TEXT",
-        action="append",
-        default=[],
-        help="an option that lost, and why; repeatable",
-    )
-    parser.add_argument("--predict", metavar="TEXT", default="", help="what should be true if this is right")
-    parser.add_argument(
-        "--expect-replicas", type=float, metavar="N", help="predict the mean of replicas over the next cycle"
-    )
-    parser.add_argument(
-        "--expect-within", type=percentage, metavar="99.5", help="and the percentage within the queue target"
-    )
-    parser.add_argument(
-        "--advice", metavar="ID", default="", help="the advice that predicted those two; `advise` prints it"
-    )
+    size, add = parser.add_mutually_exclusive_group(), parser.add_argument
+    size.add_argument("--fixed", type=int, metavar="N", help="run exactly N replicas")
+    size.add_argument("--floor", type=int, metavar="N", help="autoscale, with at least N replicas; may be 0")
+    add("--ceiling", type=int, metavar="M", help="autoscale, with at most M replicas; needs --floor")
+    add("--queue-target", type=common.seconds, metavar="1s", help="99%% of requests should queue for less")
+    begins = "have this size ready by then: a time (UTC by default), or a duration from now, like 30m"
+    add("--from", dest="begins", type=time_or_duration, metavar="TIME", help=begins)
+    ends = "return to the previous size then: a time, or a duration from the start, like 2h"
+    add("--until", dest="ends", type=time_or_duration, metavar="TIME", help=ends)
+    common.add_text(parser, "why", "the reason, in Markdown; it is published", required=required)
+    common.add_repeatable(parser, "--rejected", "TEXT", "an alternative that you rejected, and why")
+    add("--predict", metavar="TEXT", default="", help="what should be true if the decision is right")
+    add("--expect-replicas", type=float, metavar="N", help="predict the next cycle's mean replica count")
+    add("--expect-within", type=percentage, metavar="99.5", help="predict the %% of requests within target")
+    add("--advice", metavar="ID", default="", help="the advice that made both predictions, from `advise`")
     common.add_cites(parser)
     common.add_own_key(parser)
 
@@ -95,22 +73,22 @@ def request_in(options: dict[str, Any]) -> Proposal | Cancellation:
         return proposal_in(options)
     if not options["cancel"]:
         raise Refusal("Give a size, with --fixed or with --floor and --ceiling, or give --cancel N.")
-    if given := [flag for name, flag in OF_A_SIZE.items() if options[name] not in (None, "", [])]:
+    if given := [flag for name, flag in NEED_A_SIZE.items() if options[name] not in (None, "", [])]:
         raise Refusal(f"{given[0]} needs a size. To cancel, give only --cancel and --why.")
     return Cancellation(options["cancel"], options["why"], options["cite"])
 
 
-def proposal_in(options: dict[str, Any], by_default: int = 0) -> Proposal:
+def proposal_in(options: dict[str, Any], default_size: int = 0) -> Proposal:
     floor, ceiling, begins, ends = (options[name] for name in ("floor", "ceiling", "begins", "ends"))
     if (floor is None) != (ceiling is None):
         raise Refusal("--floor and --ceiling go together, in place of --fixed.")
     now, target_s = timezone.now(), options["queue_target"]
     begins = now + begins if isinstance(begins, timedelta) else begins
     if isinstance(ends, timedelta):
-        # A later beginning is refused anyway, and adding to it could overflow.
+        # A later start is refused anyway, and adding to it could overflow.
         ends = min(begins or now, now + FURTHEST_AHEAD) + ends
     return Proposal(
-        next(each for each in (floor, options["fixed"], by_default) if each is not None),
+        next(each for each in (floor, options["fixed"], default_size) if each is not None),
         options["why"],
         options["cite"],
         options["rejected"],
@@ -127,34 +105,34 @@ def proposal_in(options: dict[str, Any], by_default: int = 0) -> Proposal:
 
 
 def describe(fleet: Fleet, entry: Entry) -> str:
-    lines, timeline = [describe_stated(entry.seq, entry.content, settings.PUBLIC_URL)], fleet.timeline()
+    lines, timeline = [describe_body(entry.seq, entry.content, settings.PUBLIC_URL)], fleet.timeline()
     if entry.body.kind == Kind.CANCELLATION:
         in_force = timeline.in_force
         lines.append(f"Entry {in_force.entry_id} stays in force, with {summaries.replicas(in_force.size)}.")
     elif not fleet.backend.routed_here and not fleet.removed_at:
         lines.append("The fleet is only observed, so this resizes nothing. Apply the size where it runs.")
     lines += [
-        f"Entry {other.entry_id} is still to come, at {other.begins_at:%d %b %H:%M} UTC. "
-        f"To call it off: decide {fleet} --cancel {other.entry_id} --why TEXT"
+        f"Entry {other.entry_id} is scheduled for {other.begins_at:%d %b %H:%M} UTC. "
+        f"To cancel it: decide {fleet} --cancel {other.entry_id} --why TEXT"
         for other in timeline.scheduled
         if other.entry_id != entry.seq
     ]
     if not entry.body.public:
-        lines.append("It is withheld from strangers.")
+        lines.append("It is withheld from anonymous readers.")
     return "\n".join(lines)
 
 
-def describe_stated(seq: int, body: dict[str, Any], site: str) -> str:
+def describe_body(seq: int, body: dict[str, Any], site: str) -> str:
     name, link = body["fleet"]["name"], Links(site).entry(seq)
     if body["kind"] == Kind.CANCELLATION:
         return f"Entry {seq} cancels {summaries.decisions(body['cancels'])} on {name}: {link}"
     size = body["size"]
-    said = f"fixes {name} at {summaries.replicas(size)}"
+    action = f"fixes {name} at {summaries.replicas(size)}"
     if size["floor"] < size["ceiling"]:
         target = durations.describe(body["queue_target_s"], exact=True)
-        said = f"autoscales {name} from {summaries.replicas(size)}, for a queue time under {target}"
+        action = f"autoscales {name} from {summaries.replicas(size)}, for a queue time under {target}"
     displaced = []
     for each in body["displaces"]:
         later = body["from"] and each["effect"] != Effect.CANCELS
         displaced.append(f"{'When it begins, it' if later else 'It'} {each['effect']} entry {each['entry']}.")
-    return "\n".join([f"Entry {seq} {said}{summaries.period(body)}: {link}", *displaced])
+    return "\n".join([f"Entry {seq} {action}{summaries.period(body)}: {link}", *displaced])

@@ -1,4 +1,4 @@
-"""What the commands that write a lesson, a reply, a correction or an outcome share."""
+"""The flags and the base class of `lesson`, `reply`, `correct` and `outcome`."""
 
 from argparse import ArgumentParser
 from typing import Any
@@ -11,29 +11,22 @@ from fleetops.record.models import Kind
 
 
 def add_note(parser: ArgumentParser, *, measured: bool) -> None:
-    common.add_text(parser, "text", "what it says, in Markdown", required=True)
+    common.add_text(parser, "text", "the entry's text, in Markdown", required=True)
     common.add_cites(parser)
     if measured:
-        parser.add_argument(
-            "--measured",
-            type=common.duration,
-            metavar="24h",
-            help="attach the fleet's utilization over this long",
-        )
+        help = "attach the fleet's measured utilization for this much of the past"
+        parser.add_argument("--measured", type=common.duration, metavar="24h", help=help)
     base.add_actor(parser)
 
 
 def note_in(options: dict[str, Any]) -> notes.Note:
-    return notes.Note(
-        options["text"],
-        options["cite"],
-        options.get("title", ""),
-        options.get("verdict", ""),
-        options.get("measured"),
-    )
+    title, verdict = options.get("title", ""), options.get("verdict", "")
+    return notes.Note(options["text"], options["cite"], title, verdict, options.get("measured"))
 
 
 class ResponseCommand(base.SiteCommand):
+    """A command that writes an entry about another entry."""
+
     kind: Kind
 
     def add_arguments(self, parser: ArgumentParser) -> None:

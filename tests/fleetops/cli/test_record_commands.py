@@ -76,7 +76,7 @@ def test_a_huge_text_file_is_refused(fleet, tmp_path):
 def test_releasing_all_takes_as_many_entries_as_it_needs(make_fleet, monkeypatch):
     monkeypatch.setattr(redaction, "MAX_RELEASED", 2)
     make_fleet("chat", level="private")
-    assert "withheld from strangers" in run("outcome 3 --verdict wrong --text Text")
+    assert "withheld from anonymous readers" in run("outcome 3 --verdict wrong --text Text")
     run("release chat --all --why Launched")
     assert [entry.content["releases"] for entry in Entry.objects.filter(seq__gt=4).order_by("seq")] == [
         [2, 3],

@@ -19,13 +19,13 @@ def rows_in(file, table):
     return zipfile.ZipFile(file).read(f"tables/{table}.jsonl").splitlines()[1:]
 
 
-def test_it_is_private_and_says_what_it_holds(source, fleet, file):
-    assert "it holds the site's signing key" in run(f"backup {file}")
+def test_a_backup_is_private_and_the_command_says_why(source, fleet, file):
+    assert "it contains the site's signing key" in run(f"backup {file}")
     assert stat.S_IMODE(file.stat().st_mode) == 0o600
     assert json.loads(run(f"backup {file} --json"))["head"] == log.head().digest
 
 
-def test_it_is_of_one_moment_and_holds_up_no_writer(source, admin, fleet, file, monkeypatch):
+def test_a_backup_is_a_snapshot_and_blocks_no_writer(source, admin, fleet, file, monkeypatch):
     def write():
         decide(admin, fleet, Proposal(1, "Meanwhile."))
         connection.close()
@@ -41,7 +41,7 @@ def test_it_is_of_one_moment_and_holds_up_no_writer(source, admin, fleet, file, 
     assert log.head().seq > 20
 
 
-def test_one_that_fails_leaves_the_last_and_nothing_else(source, file, monkeypatch):
+def test_a_failed_backup_leaves_the_previous_one_and_no_other_file(source, file, monkeypatch):
     backup.write(file)
     before = file.read_bytes(), set(file.parent.iterdir())
 
@@ -54,13 +54,13 @@ def test_one_that_fails_leaves_the_last_and_nothing_else(source, file, monkeypat
     assert (file.read_bytes(), set(file.parent.iterdir())) == before
 
 
-def test_it_overwrites_nothing_but_a_backup_of_this_site(source, home):
+def test_a_backup_overwrites_nothing_but_a_backup_of_this_site(source, home):
     for path in (home.signing_key, home.path):
-        with pytest.raises(Refusal, match="is no backup of this site"):
+        with pytest.raises(Refusal, match="is not an earlier backup of this site"):
             backup.write(path)
 
 
-def test_it_is_refused_without_the_key_that_would_make_it_useful(source, home, file):
+def test_a_backup_is_refused_without_the_current_signing_key(source, home, file):
     site_key.create(home.signing_key)
     with pytest.raises(Refusal, match="is not the key that signs this record"):
         backup.write(file)
@@ -77,13 +77,13 @@ def test_every_cut_and_every_changed_byte_is_refused_or_harmless(source, file, t
     whole, damaged = file.read_bytes(), tmp_path / "damaged"
 
     def parts(path):
-        with archive.opened(path) as found:
+        with archive.open_verified(path) as found:
             return found.manifest, [found.archive.read(name) for name in found.manifest.sha256]
 
     expected, refused = parts(file), 0
     for at in range(0, len(whole), len(whole) // 60):
         damaged.write_bytes(whole[:at])
-        with pytest.raises(Refusal, match=r"cut short|not a fleetops backup"):
+        with pytest.raises(Refusal, match="cut short"):
             parts(damaged)
         damaged.write_bytes(whole[:at] + bytes([whole[at] ^ 0x55]) + whole[at + 1 :])
         try:
@@ -105,9 +105,9 @@ def test_a_newer_programs_backup_is_refused(source, file, later):
 
 @pytest.mark.parametrize("command", ["status", "prepare", "web", "control", "backup FILE"])
 def test_a_newer_programs_database_is_refused(source, command, file):
-    (ledger := MigrationRecorder(connection)).record_applied("fleets", "9999_later")
+    (recorder := MigrationRecorder(connection)).record_applied("fleets", "9999_later")
     try:
         with pytest.raises(Refusal, match=r"from a newer fleetops: it has the migration fleets\.9999_later"):
             run(command.replace("FILE", str(file)))
     finally:
-        ledger.record_unapplied("fleets", "9999_later")
+        recorder.record_unapplied("fleets", "9999_later")

@@ -85,7 +85,7 @@ def test_another_sites_backup_is_refused_even_when_asked(source, site, file, hom
     site.skip_migrations().run("prepare")
     site.run("backup", file)
     key = home.signing_key.read_bytes()
-    with pytest.raises(Refusal, match="of another site"):
+    with pytest.raises(Refusal, match="of a different site"):
         run(f"restore {file} --replace")
     assert (home.signing_key.read_bytes(), log.head().seq) == (key, 1)
 
@@ -96,7 +96,7 @@ def test_a_damaged_database_is_replaced_and_kept(source, site, file):
     site.home.mkdir()
     (site.home / "fleetops.sqlite3").write_bytes(b"rubble" * 1000)
     assert "Add --replace" in site.attempt("restore", file).stderr
-    assert "Any entry after 1, of" in site.run("restore", file, "--replace")
+    assert "Any entry after 1 (" in site.run("restore", file, "--replace")
     site.run("export", copy := file.with_name("copy"))
     with pytest.raises(Refusal, match="Entry 2 says that it was restored"):
         verify(str(copy), since=f"2 {'0' * 64}")

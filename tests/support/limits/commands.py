@@ -118,9 +118,13 @@ FLEETS = {
 ENTRIES = {
     "replicas in a fleet": line("decide chat --fixed {n} --why Why", "from 0 to 1000 replicas"),
     "`--queue-target`": line(DECIDE + " --queue-target {s}", "from 1 ms to an hour"),
-    "how far in the future `--from` or `--until` may be": line(DECIDE + " --until {s}", "within a year", step=60),
+    "how far in the future `--from` or `--until` may be": line(
+        DECIDE + " --until {s}", "within a year", step=60
+    ),
     "decisions that one entry cancels": Trial(lambda n: DECIDE + " --cancel 3" * n, "up to 50 others"),
-    "a decision's `--rejected` alternatives": Trial(lambda n: DECIDE + " --rejected No" * n, "at most 10 options"),
+    "a decision's `--rejected` alternatives": Trial(
+        lambda n: DECIDE + " --rejected No" * n, "at most 10 options"
+    ),
     "one `--rejected` alternative": line(DECIDE + " --rejected {x}", "the limit is 1000"),
     "the text of `--predict`": line(DECIDE + " --predict {x}", "the limit is 1000"),
     "`--expect-replicas`": line(DECIDE + " --expect-replicas {n}", "from 0 to 2000"),
@@ -141,7 +145,9 @@ ACCESS = {
     "an API key's limit on requests or tokens": line(
         "key create admin --scope infer --tokens-per-minute {n}", "from 1 to 1,000,000,000,000"
     ),
-    "the length of a key's throttle or pause": Trial(lambda n: f"key pause {a_key()} --fleet chat --for {n}s", "up to 30 days"),
+    "the length of a key's throttle or pause": Trial(
+        lambda n: f"key pause {a_key()} --fleet chat --for {n}s", "up to 30 days"
+    ),
 }
 FILES = {
     "a traffic file, after decompression": traffic(lambda n: saved(size=n), "limit of 2 GiB"),
@@ -155,7 +161,9 @@ FILES = {
     "columns, keys or series in a file": traffic(
         lambda n: table(pods(n - 1), ["0" + ",1" * (n - 1)]), "limit of 5,000", costly=True
     ),
-    "the name of a column, key or series": traffic(lambda n: table(["x" * n], ["0,1", "1,1"]), "limit of 2,000"),
+    "the name of a column, key or series": traffic(
+        lambda n: table(["x" * n], ["0,1", "1,1"]), "limit of 2,000"
+    ),
     "cells, including empty ones, in one JSON value or one MiB of rows": traffic(
         lambda n: saved(json.dumps({"data": [dict.fromkeys(pods(1000), 1), *[{}] * (n // 1000 - 1)]})),
         "limit of 20,000,000",
@@ -186,7 +194,9 @@ SIZING = {
     "`advise --cold-start`": line("advise none.csv nor.csv --cold-start {s}", "from 0.001 to 7,200 s"),
     "`advise --service-time`": line("advise none.csv nor.csv --service-time {s}", "from 0.001 to 3,600 s"),
     "a replay's requests": Trial(lambda n: replay_of(n, over_s=3600), "up to 2,000,000", costly=True),
-    "a replay's peak request rate": Trial(lambda n: replay_of(60 * n, over_s=60), "up to 2,000.", costly=True),
+    "a replay's peak request rate": Trial(
+        lambda n: replay_of(60 * n, over_s=60), "up to 2,000.", costly=True
+    ),
     "`replay --speed` or `--scale`": line("replay none none.csv --speed {n}", "from 0.000001 to 1000000"),
     "`replay --max-open`": line("replay none none.csv --max-open {n}", "to 20,000"),
     "`--prompt-tokens` or `--output-tokens`": line("profile none --prompt-tokens {n}", "to 1,000,000"),

@@ -1,3 +1,5 @@
+"""`fleetops audit` shows the audit log."""
+
 from argparse import ArgumentParser
 from typing import Any
 
@@ -7,24 +9,22 @@ from fleetops.cli import base
 from fleetops.errors import Refusal
 from fleetops.fleets.models import Fleet
 
-MOST_SHOWN = 1_000_000
+MAX_EVENTS = 1_000_000
 
 
 class Command(base.SiteCommand):
-    help = "Show the audit log, newest first. Only admins read it."
+    help = "Show the audit log, newest first. It is for admins only."
     example = "audit --topic grant maria"
 
     def add_arguments(self, parser: ArgumentParser) -> None:
-        parser.add_argument(
-            "words", nargs="*", metavar="WORD", help="a user, a fleet, an address, or part of the text"
-        )
+        parser.add_argument("words", nargs="*", metavar="WORD", help="a user, fleet, IP address or any text")
         parser.add_argument("--topic", choices=Event.Topic.values, default="")
-        parser.add_argument("--last", type=int, default=50, metavar="N", help="default: 50")
+        parser.add_argument("--last", type=int, default=50, metavar="N", help="how many (default: 50)")
         base.add_json(base.add_actor(parser))
 
     def run(self, actor: User, options: dict[str, Any]) -> None:
-        if not 1 <= options["last"] <= MOST_SHOWN:
-            raise Refusal(f"--last goes from 1 to {MOST_SHOWN:,}.")
+        if not 1 <= options["last"] <= MAX_EVENTS:
+            raise Refusal(f"--last must be from 1 to {MAX_EVENTS:,}.")
         fleet_names = Fleet.objects.names()
         found = events(actor, fleet_names, options["topic"], " ".join(options["words"]))
         listed = [

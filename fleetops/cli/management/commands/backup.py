@@ -1,3 +1,5 @@
+"""`fleetops backup` writes the database and the keys to a file."""
+
 from argparse import ArgumentParser
 from pathlib import Path
 from typing import Any
@@ -9,11 +11,11 @@ from fleetops.storage import backup, temp_files
 
 
 class Command(base.Command):
-    help = "Write everything that must last to one file, also while the site runs. It holds the signing key."
+    help = "Write the database and the site's signing key to one file. The site may be running."
     example = "backup /mnt/backups/site.fleetops"
 
     def add_arguments(self, parser: ArgumentParser) -> None:
-        parser.add_argument("file", metavar="FILE", help="an earlier backup of this site is replaced")
+        parser.add_argument("file", metavar="FILE", help="a new file, or an earlier backup to replace")
         base.add_json(parser)
 
     def handle(self, *args: Any, **options: Any) -> None:
@@ -23,10 +25,10 @@ class Command(base.Command):
         for path in temp_files.possible_in(file.resolve().parent):
             self.stderr.write(f"{temp_files.describe_possible(path)} Delete it, or rename it.")
         if options["json"]:
-            stated = {"entries": written.entries, "head": written.head, "log": written.log}
-            self.write_json({"file": str(file), "bytes": size, **stated, "holds_signing_key": True})
+            record = {"entries": written.entries, "head": written.head, "log": written.log}
+            self.write_json({"file": str(file), "bytes": size, **record, "holds_signing_key": True})
         else:
             self.stdout.write(
                 f"Wrote {file}: {filesizeformat(size)}, with the record up to entry {written.entries}.\n"
-                "Keep it secret: it holds the site's signing key, upstream keys and withheld entries."
+                "Keep it secret: it contains the site's signing key, upstream keys and withheld entries."
             )

@@ -1,3 +1,5 @@
+"""`fleetops changepassword` sets a user's password."""
+
 from getpass import getpass
 from typing import Any
 
@@ -11,14 +13,14 @@ TRIES = 3
 
 
 class Command(base.Command, changepassword.Command):
-    help = "Set a user's password, also a lost one, and lift a lockout."
+    help = "Set a user's password without asking for the old one, and end any login lockout."
     example = "changepassword maria"
 
     def handle(self, *args: Any, **options: Any) -> str:
-        """Not Django's, which saves every field and so would undo a change made while it was asking."""
+        # Django's version saves every field, which would undo a change made while it waits for input.
         base.require_site()
         if not options["username"]:
-            raise Refusal("Say whose password to set: changepassword NAME")
+            raise Refusal("Name the user: changepassword NAME")
         user = any_user_named(options["username"])
         for _ in range(TRIES):
             try:

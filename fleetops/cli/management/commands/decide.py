@@ -1,3 +1,5 @@
+"""`fleetops decide` logs a decision or a cancellation, on this site or a remote one."""
+
 from argparse import ArgumentParser
 from typing import Any
 
@@ -10,30 +12,15 @@ from fleetops.fleets.lifecycle import fleet_named
 
 class Command(base.SiteCommand):
     help = "Log a decision on the public record, which resizes the fleet; or cancel a scheduled one."
-    example = (
-        "decide demo --fixed 3 --why 'Requests queued for 2 s at the noon peak.' --key ~/.ssh/id_ed25519"
-    )
+    example = "decide demo --fixed 3 --why 'Requests queued for 2 s at noon.' --key ~/.ssh/id_ed25519"
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.add_argument("fleet", metavar="FLEET")
         decisions.add_decision(parser, required=True)
-        parser.add_argument(
-            "--cancel",
-            type=int,
-            metavar="N",
-            action="append",
-            default=[],
-            help="call off this decision, which has yet to begin; needs no size; repeatable",
-        )
-        parser.add_argument(
-            "--replacing",
-            type=int,
-            metavar="N",
-            help="refuse unless this entry is still the fleet's latest decision",
-        )
-        parser.add_argument(
-            "--site", metavar="URL", help=f"a site on another host; needs --key or {remote.API_KEY_VARIABLE}"
-        )
+        common.add_repeatable(parser, "--cancel", "N", "cancel scheduled decision N; needs no size", int)
+        parser.add_argument("--replacing", type=int, metavar="N", help="fail unless N is the latest decision")
+        help = f"log it on a remote site; needs --key or {remote.API_KEY_VARIABLE}"
+        parser.add_argument("--site", metavar="URL", help=help)
         base.add_actor(parser)
 
     def handle(self, *args: Any, **options: Any) -> None:
@@ -44,7 +31,7 @@ class Command(base.SiteCommand):
         seq, body = remote.decide(
             site, options["fleet"], request, options["replacing"], key, options["actor"]
         )
-        self.stdout.write(decisions.describe_stated(seq, body, site.rstrip("/")))
+        self.stdout.write(decisions.describe_body(seq, body, site.rstrip("/")))
 
     def run(self, actor: User, options: dict[str, Any]) -> None:
         fleet, request = fleet_named(options["fleet"]), decisions.request_in(options)

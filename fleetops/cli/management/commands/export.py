@@ -1,3 +1,5 @@
+"""`fleetops export` writes the public record as a static site."""
+
 from argparse import ArgumentParser
 from dataclasses import asdict
 from pathlib import Path
@@ -9,26 +11,24 @@ from fleetops.thread.export.writer import export
 
 
 class Command(base.Command):
-    help = "Write what a stranger may read as a static site, or bring an earlier export up to date."
+    help = "Write the public record as a static site, or bring an earlier export up to date."
     example = "export /var/www/record"
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.add_argument("folder", metavar="DIR")
-        parser.add_argument(
-            "--repair", action="store_true", help="check every file, and not only what is new"
-        )
+        parser.add_argument("--repair", action="store_true", help="check and rewrite old files too")
         base.add_json(parser)
 
     def handle(self, *args: Any, **options: Any) -> None:
         base.require_site()
         if not options["folder"]:
-            raise Refusal("The folder's name is empty. Write . for this one.")
+            raise Refusal("The folder's name is empty. Use . for the current folder.")
         folder = Path(options["folder"]).expanduser().absolute()
-        done = export(folder, everything=options["repair"])
+        result = export(folder, everything=options["repair"])
         if options["json"]:
-            self.write_json(asdict(done))
+            self.write_json(asdict(result))
         else:
             self.stdout.write(
-                f"Exported the record up to entry {done.entries}. Files written: {done.written}; "
-                f"removed: {done.removed}. Open {folder / 'index.html'}"
+                f"Exported the record up to entry {result.entries}. Files written: {result.written}; "
+                f"removed: {result.removed}. Open {folder / 'index.html'}"
             )

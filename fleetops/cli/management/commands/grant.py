@@ -1,3 +1,5 @@
+"""`fleetops grant` gives a user or a group a scope."""
+
 from argparse import ArgumentParser
 from typing import Any
 
@@ -8,7 +10,7 @@ from fleetops.cli.flags import common
 
 
 class Command(base.SiteCommand):
-    help = "Give a user or a group a scope, on one fleet or all."
+    help = "Give a user or a group a scope (a permission), on one fleet or on all."
     example = "grant maria decide --fleet demo --expires 7d"
 
     def add_arguments(self, parser: ArgumentParser) -> None:
@@ -18,8 +20,7 @@ class Command(base.SiteCommand):
 
     def run(self, actor: User, options: dict[str, Any]) -> None:
         user, expires_at = holder_named(options["user"]), common.expiry_in(options)
-        more = grant(actor, user, options["scope"], common.limiting_fleet_id(options), expires_at)
+        note = grant(actor, user, options["scope"], common.limiting_fleet_id(options), expires_at)
         until = f" until {expires_at:%Y-%m-%d %H:%M:%S} UTC" if expires_at else ""
-        self.stdout.write(
-            f"{user} holds '{options['scope']}' on {options['fleet'] or 'every fleet'}{until}.{more}"
-        )
+        where = options["fleet"] or "every fleet"
+        self.stdout.write(f"{user} has '{options['scope']}' on {where}{until}.{note}")

@@ -1,3 +1,5 @@
+"""`fleetops group` manages groups of users."""
+
 from argparse import ArgumentParser
 from typing import Any
 
@@ -13,7 +15,7 @@ from fleetops.fleets.models import Fleet
 
 
 class Command(base.SiteCommand):
-    help = "Add, list or remove groups. Their members hold what `grant @GROUP` gives."
+    help = "Add, list or remove groups. Every member gets the scopes that `grant @GROUP` gives."
     example = """
         group add on-call
         group join on-call maria
@@ -26,7 +28,7 @@ class Command(base.SiteCommand):
         actions = parser.add_subparsers(dest="action", required=True)
         for action, summary in (("add", "add a group"), ("remove", "remove a group, and its grants")):
             base.add_action(actions, action, summary).add_argument("group", metavar="GROUP")
-        for action, summary in (("join", "put a user in a group"), ("leave", "take a user out of it")):
+        for action, summary in (("join", "put a user in a group"), ("leave", "take a user out of a group")):
             change = base.add_action(actions, action, summary)
             change.add_argument("group", metavar="GROUP")
             change.add_argument("user", metavar="USER")

@@ -1,3 +1,5 @@
+"""`fleetops key` manages API keys."""
+
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError
 from typing import Any
 
@@ -27,21 +29,21 @@ class Command(base.SiteCommand):
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         actions = parser.add_subparsers(dest="action", required=True)
-        create = base.add_action(actions, "create", "print a new key; it is not shown again")
+        create = base.add_action(actions, "create", "create a key and print it, only this once")
         create.add_argument("user", metavar="USER")
         create.add_argument(
             "--scope", action="append", required=True, choices=Scope.values, help="repeatable"
         )
         common.add_fleet_limit(create)
         common.add_expiry(create)
-        create.add_argument("--label", default="", help="what it is for")
+        create.add_argument("--label", default="", help="a note on what the key is for")
         _add_limits(create)
         _add_limits(_add_key_action(actions, "set", "change a key's limits"))
         base.add_json(base.add_action(actions, "list", "list the keys that are not revoked"))
         _add_key_action(actions, "revoke", "revoke a key")
-        throttle = _add_key_action(actions, "throttle", "slow a key down on one fleet, for a time")
+        throttle = _add_key_action(actions, "throttle", "temporarily rate-limit a key on one fleet")
         throttle.add_argument("--requests-per-minute", type=int, required=True, metavar="N")
-        pause = _add_key_action(actions, "pause", "refuse a key on one fleet, for a time")
+        pause = _add_key_action(actions, "pause", "temporarily block a key on one fleet")
         for each in (throttle, pause):
             each.add_argument("--for", type=common.duration, required=True, metavar="30m")
         for each in (throttle, pause, _add_key_action(actions, "resume", "end a throttle or a pause")):
@@ -52,25 +54,15 @@ class Command(base.SiteCommand):
 
     def _create(self, actor: User, options: dict[str, Any]) -> None:
         owner, fleet_id = user_named(options["user"]), common.limiting_fleet_id(options)
-        self.stdout.write(
-            create_key(
-                actor,
-                owner,
-                options["scope"],
-                fleet_id,
-                _limits_in(options),
-                label=options["label"],
-                expires_at=common.expiry_in(options),
-            )
-        )
-        for scope in options["scope"]:
-            held = reach(owner, scope)
-            if not (fleet_id in held if fleet_id else held):
+        scopes, limits, expiry = options["scope"], _limits_in(options), common.expiry_in(options)
+        key = create_key(actor, owner, scopes, fleet_id, limits, label=options["label"], expires_at=expiry)
+        self.stdout.write(key)
+        for scope in scopes:
+            granted = reach(owner, scope)
+            if not (fleet_id in granted if fleet_id else granted):
                 where = ["--fleet", options["fleet"]] if fleet_id else []
                 remedy = command_line("grant", owner.username, scope, *where)
-                self.stderr.write(
-                    f"The key is refused until {owner} holds '{scope}'. An admin can run: {remedy}"
-                )
+                self.stderr.write(f"The key is refused until {owner} has '{scope}'. To grant it: {remedy}")
 
     def _set(self, actor: User, options: dict[str, Any]) -> None:
         key = limit_key(actor, options["key"], _limits_in(options))
@@ -102,14 +94,14 @@ class Command(base.SiteCommand):
 
     def _throttle(self, actor: User, options: dict[str, Any]) -> None:
         fleet, rate = fleet_named(options["fleet"]), options.get("requests_per_minute")
-        restraint = restrain(actor, options["key"], fleet.id, options["for"], rate)
-        self.stdout.write(f"On {fleet}, {restraint.key} is {restraint}.")
+        throttle = restrain(actor, options["key"], fleet.id, options["for"], rate)
+        self.stdout.write(f"On {fleet}, {throttle.key} is {throttle}.")
 
     _pause = _throttle
 
     def _resume(self, actor: User, options: dict[str, Any]) -> None:
         key = lift(actor, options["key"], fleet_named(options["fleet"]).id)
-        self.stdout.write(f"On {options['fleet']}, {key} has only its own limits.")
+        self.stdout.write(f"On {options['fleet']}, {key} is no longer throttled or paused.")
 
 
 def _add_key_action(actions: Any, name: str, summary: str) -> ArgumentParser:

@@ -1,3 +1,5 @@
+"""`fleetops lesson` publishes a lesson about a fleet."""
+
 from argparse import ArgumentParser
 from typing import Any
 

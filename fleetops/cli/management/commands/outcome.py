@@ -1,3 +1,5 @@
+"""`fleetops outcome` logs a person's verdict on a decision."""
+
 from argparse import ArgumentParser
 
 from fleetops.cli.flags.notes import ResponseCommand
@@ -6,7 +8,7 @@ from fleetops.record.models import Kind
 
 
 class Command(ResponseCommand):
-    help = "Give your own verdict on a decision. It stands beside the one that the site measures."
+    help = "Give your own verdict on a decision. Pages show it beside the site's measured verdict."
     example = "outcome 5 --verdict right --measured 24h --text 'Nothing queued at the peak.'"
     kind = Kind.OUTCOME
 

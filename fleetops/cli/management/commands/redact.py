@@ -1,3 +1,5 @@
+"""`fleetops redact` deletes an entry's body."""
+
 from argparse import ArgumentParser
 from typing import Any
 
@@ -8,12 +10,12 @@ from fleetops.record import log
 
 
 class Command(base.SiteCommand):
-    help = "Delete an entry's body for good. Its envelope stays, and a decision's size stays in force."
+    help = "Permanently delete an entry's body. Its signed envelope stays, and so does a decision's size."
     example = "redact 5 --why 'It named a customer.'"
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.add_argument("entry", type=int, metavar="N", help="the entry's number")
-        parser.add_argument("--why", metavar="TEXT", required=True, help="the reason, public at every level")
+        parser.add_argument("--why", metavar="TEXT", required=True, help="the reason; it is always public")
         base.add_actor(parser)
 
     def run(self, actor: User, options: dict[str, Any]) -> None:

@@ -1,3 +1,5 @@
+"""`fleetops reply` logs a reply to an entry."""
+
 from fleetops.cli.flags.notes import ResponseCommand
 from fleetops.record.models import Kind
 

@@ -1,3 +1,5 @@
+"""`fleetops revoke` takes a scope from a user or a group."""
+
 from argparse import ArgumentParser
 from typing import Any
 
@@ -8,7 +10,7 @@ from fleetops.cli.flags import common
 
 
 class Command(base.SiteCommand):
-    help = "Take a scope away from a user or a group, and so from their keys."
+    help = "Take a scope (a permission) away from a user or a group. Their API keys lose it too."
     example = "revoke maria decide --fleet demo"
 
     def add_arguments(self, parser: ArgumentParser) -> None:
@@ -18,6 +20,4 @@ class Command(base.SiteCommand):
     def run(self, actor: User, options: dict[str, Any]) -> None:
         user = holder_named(options["user"])
         revoke(actor, user, options["scope"], common.limiting_fleet_id(options))
-        self.stdout.write(
-            f"{user} no longer holds '{options['scope']}' on {options['fleet'] or 'any fleet'}."
-        )
+        self.stdout.write(f"{user} no longer has '{options['scope']}' on {options['fleet'] or 'any fleet'}.")

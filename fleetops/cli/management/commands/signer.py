@@ -1,3 +1,5 @@
+"""`fleetops signer` manages the keys that sign entries."""
+
 from argparse import ArgumentParser
 from pathlib import Path
 from typing import Any
@@ -26,8 +28,10 @@ class Command(base.SiteCommand):
         actions = parser.add_subparsers(dest="action", required=True)
         add = base.add_action(actions, "add", "register an author's public key: Ed25519, ECDSA or RSA")
         add.add_argument("user", metavar="USER")
-        add.add_argument("key", metavar="FILE", type=common.text_file, help="- for standard input")
-        base.add_json(base.add_action(actions, "list", "list the keys, retired ones too"))
+        add.add_argument(
+            "key", metavar="FILE", type=common.text_file, help="a .pub file; - is standard input"
+        )
+        base.add_json(base.add_action(actions, "list", "list the keys, including retired ones"))
         retire = base.add_action(actions, "retire", "stop trusting a key; what it has signed still verifies")
         retire.add_argument("fingerprint", metavar="FINGERPRINT", help="from `signer list`")
         rotate = base.add_action(actions, "rotate-site", "replace the site's own key, after a backup")
@@ -43,11 +47,9 @@ class Command(base.SiteCommand):
             file = options["backup"] or backup.path_in_home(f"new-key-{log.head().seq + 1}")
             self.write_entry(signers.rotate_site_key(actor, lambda: backup.write(file)))
             self.stdout.write(
-                f"The backup {file} holds the new key. Move it off this host: older ones lack it.\n"
+                f"The backup {file} has the new key, which older backups lack. Move it off this host.\n"
                 f"Copy {settings.HOME.signing_key} to the site's other web and control hosts, if it has any."
             )
         else:
-            listed = Signer.objects.order_by("added_id").values(
-                "principal", "fingerprint", "added", "retired"
-            )
-            self.write_list("signers", [dict(each) for each in listed], as_json=options["json"])
+            rows = Signer.objects.order_by("added_id").values("principal", "fingerprint", "added", "retired")
+            self.write_list("signers", [dict(row) for row in rows], as_json=options["json"])

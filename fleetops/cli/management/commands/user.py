@@ -1,21 +1,15 @@
+"""`fleetops user` manages users."""
+
 import sys
 from argparse import ArgumentParser, BooleanOptionalAction
 from typing import Any
 
 from django.db import transaction
 
+from fleetops.access import users
 from fleetops.access.grants import described
 from fleetops.access.models import User
 from fleetops.access.permissions import ADMINISTER, require
-from fleetops.access.users import (
-    add_user,
-    any_user_named,
-    change_user,
-    disable_user,
-    enable_user,
-    random_password,
-    user_named,
-)
 from fleetops.cli import base
 from fleetops.cli.flags import common
 from fleetops.fleets.models import Fleet
@@ -23,7 +17,7 @@ from fleetops.record import signers
 
 
 class Command(base.SiteCommand):
-    help = "Add, list, change, disable or remove users. A new user holds no scope until given a grant."
+    help = "Add, list, change, disable or remove users. A new user has no permissions until you `grant` some."
     example = """
         user add maria --ssh-key maria.pub
         user set maria --email maria@example.org
@@ -37,26 +31,20 @@ class Command(base.SiteCommand):
         actions = parser.add_subparsers(dest="action", required=True)
         add = base.add_action(actions, "add", "add a user, and print a random password")
         add.add_argument("name", metavar="NAME")
-        add.add_argument(
-            "--admin", action="store_true", help="holds every scope, and manages users and fleets"
-        )
-        add.add_argument(
-            "--password-stdin", action="store_true", help="read the password from standard input"
-        )
-        add.add_argument(
-            "--ssh-key", type=common.text_file, metavar="FILE", help="their public key, to sign with"
-        )
-        add.add_argument("--agent-of", metavar="PERSON", help="a program, and the person who answers for it")
-        add.add_argument("--email", default="", help="as a single-sign-on proxy names them")
+        add.add_argument("--admin", action="store_true", help="has every scope; manages users and fleets")
+        add.add_argument("--password-stdin", action="store_true", help="read the password from stdin instead")
+        add.add_argument("--ssh-key", type=common.text_file, metavar="FILE", help="their public signing key")
+        add.add_argument("--agent-of", metavar="PERSON", help="the user is a program that PERSON answers for")
+        add.add_argument("--email", default="", help="the address that a single sign-on proxy sends")
         change = base.add_action(actions, "set", "change a user")
         change.add_argument("name", metavar="NAME")
         change.add_argument("--admin", action=BooleanOptionalAction)
-        change.add_argument("--email", help="as a single-sign-on proxy names them")
+        change.add_argument("--email", help="the address that a single sign-on proxy sends")
         base.add_json(base.add_action(actions, "list", "list the users and their grants"))
         for action, summary in (
-            ("disable", "end a user's logins and revoke their keys, at once"),
+            ("disable", "log a user out and revoke their API keys, at once"),
             ("enable", "let a disabled user log in again, with the grants that they had"),
-            ("remove", "disable a user for good, and retire their signing keys; their entries stay"),
+            ("remove", "disable a user permanently, and retire their signing keys; their entries stay"),
         ):
             base.add_action(actions, action, summary).add_argument("name", metavar="NAME")
 
@@ -65,42 +53,37 @@ class Command(base.SiteCommand):
         getattr(self, f"_{options['action']}")(actor, options)
 
     def _add(self, actor: User, options: dict[str, Any]) -> None:
-        chosen = options["password_stdin"]
-        # Editors on Windows begin a file with a byte-order mark, and end its lines with CRLF.
-        password = sys.stdin.readline().removeprefix("\ufeff").rstrip("\r\n") if chosen else random_password()
-        responsible = None if options["agent_of"] is None else user_named(options["agent_of"])
+        name, admin, email = options["name"], options["admin"], options["email"]
+        password = users.random_password()
+        if chosen := options["password_stdin"]:
+            # Editors on Windows begin a file with a byte-order mark, and end its lines with CRLF.
+            password = sys.stdin.readline().removeprefix("\ufeff").rstrip("\r\n")
+        responsible = None if options["agent_of"] is None else users.user_named(options["agent_of"])
         with transaction.atomic():
-            user = add_user(
-                options["name"],
-                password,
-                admin=options["admin"],
-                responsible=responsible,
-                email=options["email"],
-                by=actor,
-            )
+            user = users.add_user(name, password, admin=admin, responsible=responsible, email=email, by=actor)
             if options["ssh_key"] is not None:
                 self.write_entry(signers.add_signer(actor, user, signers.public_key_in(options["ssh_key"])))
         self.stdout.write(f"Added {user}." + ("" if chosen else f" Password, shown once: {password}"))
 
     def _set(self, actor: User, options: dict[str, Any]) -> None:
-        user = any_user_named(options["name"])
-        self.stdout.write(change_user(actor, user, admin=options["admin"], email=options["email"]))
+        user = users.any_user_named(options["name"])
+        self.stdout.write(users.change_user(actor, user, admin=options["admin"], email=options["email"]))
 
     def _disable(self, actor: User, options: dict[str, Any]) -> None:
-        disable_user(actor, user := any_user_named(options["name"]))
-        self.stdout.write(f"Disabled {user}. Their logins have ended, and their keys are revoked.")
+        users.disable_user(actor, user := users.any_user_named(options["name"]))
+        self.stdout.write(f"Disabled {user}. They are logged out, and their API keys are revoked.")
 
     def _enable(self, actor: User, options: dict[str, Any]) -> None:
-        enable_user(actor, user := any_user_named(options["name"]))
-        self.stdout.write(f"{user} can log in, and make new keys.")
+        users.enable_user(actor, user := users.any_user_named(options["name"]))
+        self.stdout.write(f"{user} can log in again, and create new API keys.")
 
     def _remove(self, actor: User, options: dict[str, Any]) -> None:
-        signers.remove_with_keys(actor, user := any_user_named(options["name"]))
+        signers.remove_with_keys(actor, user := users.any_user_named(options["name"]))
         self.stdout.write(f"Removed {user}. Their entries stay, and nobody else can take the name.")
 
     def _list(self, actor: User, options: dict[str, Any]) -> None:
         fleet_names = Fleet.objects.names()
-        users = [
+        rows = [
             {
                 "name": user.username,
                 "admin": user.is_superuser,
@@ -114,4 +97,4 @@ class Command(base.SiteCommand):
             .prefetch_related("grants", "groups")
             .order_by("username")
         ]
-        self.write_list("users", users, as_json=options["json"])
+        self.write_list("users", rows, as_json=options["json"])

@@ -1,3 +1,5 @@
+"""`fleetops verify` checks a record's signatures and hashes."""
+
 from argparse import ArgumentParser
 from dataclasses import asdict
 from typing import Any
@@ -8,15 +10,13 @@ from fleetops.record.verify import Invalid, verify
 
 
 class Command(base.Command):
-    help = "Check every signature and hash of a record, and an export's pages. It needs no site."
+    help = "Check every signature and hash of a record, and an export's pages. It needs no local site."
     example = 'verify https://fleet.example.org --since "$(cat kept/HEAD)"'
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.add_argument("location", metavar="DIR_OR_URL", help="a site, an export or a mirror")
-        parser.add_argument("--since", metavar="HASH", help="a head that you kept, which must still be there")
-        parser.add_argument(
-            "--require-pages", action="store_true", help="fail if the pages cannot be checked"
-        )
+        parser.add_argument("--since", metavar="HASH", help="a saved head that the record must still contain")
+        parser.add_argument("--require-pages", action="store_true", help="fail if pages cannot be checked")
         base.add_json(parser)
 
     def handle(self, *args: Any, **options: Any) -> None:
@@ -39,9 +39,7 @@ class Command(base.Command):
                 f"All {found.pages} pages and other files in {manifest.FILE} are as the site signed them."
             )
         if found.since:
-            self.stdout.write(
-                f"The head that you kept is entry {found.since}, and nothing before it has changed."
-            )
+            self.stdout.write(f"Your saved head is entry {found.since}, and nothing before it has changed.")
         for omission in found.not_checked:
             self.stdout.write(f"Not checked: {omission}")
         self.stdout.write(f"Keep this head: {found.entries} {found.head}")
