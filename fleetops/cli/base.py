@@ -82,7 +82,7 @@ class SiteCommand(Command):
 
     def write_entry(self, entry: Entry) -> None:
         shown = Reader(FleetScope(everywhere=True)).show(entry.body)
-        state = "" if shown.public else " It is withheld from anonymous readers."
+        state = "" if shown.public else " It is withheld from the public."
         self.stdout.write(
             f"Entry {entry.seq}: {headline(shown)}.{state} {Links(settings.PUBLIC_URL).entry(entry.seq)}"
         )

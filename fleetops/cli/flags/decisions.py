@@ -112,13 +112,13 @@ def describe(fleet: Fleet, entry: Entry) -> str:
     elif not fleet.backend.routed_here and not fleet.removed_at:
         lines.append("The fleet is only observed, so this resizes nothing. Apply the size where it runs.")
     lines += [
-        f"Entry {other.entry_id} is scheduled for {other.begins_at:%d %b %H:%M} UTC. "
+        f"Entry {other.entry_id} is still to come, at {other.begins_at:%d %b %H:%M} UTC. "
         f"To cancel it: decide {fleet} --cancel {other.entry_id} --why TEXT"
         for other in timeline.scheduled
         if other.entry_id != entry.seq
     ]
     if not entry.body.public:
-        lines.append("It is withheld from anonymous readers.")
+        lines.append("It is withheld from the public.")
     return "\n".join(lines)
 
 

@@ -13,12 +13,12 @@ from tests.support.commands import run
 from tests.support.ssh import make_key
 
 
-def test_an_agent_is_named_with_the_person_who_answers_for_it(client, fleet):
+def test_an_agent_is_named_with_the_person_who_is_responsible_for_it(client, fleet):
     run("user add sizer --agent-of admin")
     run("grant sizer decide")
     run("decide chat --fixed 1 --why Quiet --as sizer")
     assert log.head().content["author"] == {"name": "sizer", "type": "agent", "responsible": "admin"}
-    assert "sizer (an agent; admin answers for it)" in client.get("/entries/4/").text
+    assert "sizer (an agent; admin is responsible for it)" in client.get("/entries/4/").text
     with pytest.raises(Refusal, match="agent too"):
         run("user add second --agent-of sizer")
 
@@ -76,7 +76,7 @@ def test_a_huge_text_file_is_refused(fleet, tmp_path):
 def test_releasing_all_takes_as_many_entries_as_it_needs(make_fleet, monkeypatch):
     monkeypatch.setattr(redaction, "MAX_RELEASED", 2)
     make_fleet("chat", level="private")
-    assert "withheld from anonymous readers" in run("outcome 3 --verdict wrong --text Text")
+    assert "withheld from the public" in run("outcome 3 --verdict wrong --text Text")
     run("release chat --all --why Launched")
     assert [entry.content["releases"] for entry in Entry.objects.filter(seq__gt=4).order_by("seq")] == [
         [2, 3],

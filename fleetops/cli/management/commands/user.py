@@ -34,7 +34,7 @@ class Command(base.SiteCommand):
         add.add_argument("--admin", action="store_true", help="has every scope; manages users and fleets")
         add.add_argument("--password-stdin", action="store_true", help="read the password from stdin instead")
         add.add_argument("--ssh-key", type=common.text_file, metavar="FILE", help="their public signing key")
-        add.add_argument("--agent-of", metavar="PERSON", help="the user is a program that PERSON answers for")
+        add.add_argument("--agent-of", metavar="PERSON", help="it is a program, and PERSON is responsible")
         add.add_argument("--email", default="", help="the address that a single sign-on proxy sends")
         change = base.add_action(actions, "set", "change a user")
         change.add_argument("name", metavar="NAME")
