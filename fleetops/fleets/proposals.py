@@ -1,4 +1,4 @@
-"""What an author asks for: a size, or the cancellation of scheduled ones. Checking these needs no site."""
+"""What an author asks for: a size, or a cancellation. These can be checked without a database."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -26,12 +26,14 @@ ADVICE_PATTERN = "[0-9a-f]{16}"
 
 @dataclass(frozen=True)
 class Proposal:
+    """A decision that has not been logged yet."""
+
     kind: ClassVar[Kind] = Kind.DECISION
-    # The floor, where there is a ceiling.
+    # A fixed size, or with a ceiling, the floor.
     replicas: int
     why: str
     cites: Sequence[int] = ()
-    # The options that lost, each with why.
+    # The options that were rejected, each with its reason.
     rejected: Sequence[str] = ()
     prediction: str = ""
     removes: bool = False
@@ -39,9 +41,9 @@ class Proposal:
     queue_target_s: float = DEFAULT_RULES.queue_target_s
     begins: datetime | None = None
     ends: datetime | None = None
-    # Decisions that have yet to begin, and now never will.
+    # The entry numbers of scheduled decisions that it cancels.
     cancels: Sequence[int] = ()
-    # Over its first cycle: the mean of replicas, and the requests that wait less than the target.
+    # Predicted for its first cycle: the mean replicas, and the share of requests within the target.
     expected_replicas: float | None = None
     expected_within_percent: float | None = None
     # The id of the advice that those two figures come from.
@@ -52,7 +54,7 @@ class Proposal:
         return {"floor": self.replicas, "ceiling": self.replicas if self.ceiling is None else self.ceiling}
 
     def stated(self) -> dict[str, Any]:
-        """The fields of a body that are the author's own words. It needs no site."""
+        """Checks the proposal, and returns the fields of the entry's body that come from its author."""
         floor, ceiling = self.size.values()
         for count in (floor, ceiling):
             if not 0 <= count <= MAX_REPLICAS:
@@ -62,13 +64,13 @@ class Proposal:
         if not QUEUE_TARGETS_S[0] <= self.queue_target_s <= QUEUE_TARGETS_S[1]:
             raise Refusal(f"The queue-time target goes from 1 ms to an hour, not {self.queue_target_s:g} s.")
         if any(time and abs(time - timezone.now()) > FURTHEST_AHEAD for time in (self.begins, self.ends)):
-            raise Refusal("A decision's times lie within a year from now.")
+            raise Refusal("A decision must begin and end within a year from now.")
         if self.begins and self.ends and self.ends < self.begins + timedelta(seconds=1):
             raise Refusal("The decision would end before it begins.")
         if len(self.rejected) > MAX_REJECTED:
-            raise Refusal(f"A decision lists at most {MAX_REJECTED} options that lost.")
+            raise Refusal(f"A decision lists at most {MAX_REJECTED} rejected options.")
         if self.removes and (ceiling or self.begins or self.ends):
-            raise Refusal("A fleet that is removed has no replicas, from then on.")
+            raise Refusal("A decision that removes a fleet must have a size of 0, and no --from or --until.")
         return {
             "text": checked_text(self.why, "The reason"),
             "size": self.size,
@@ -76,9 +78,7 @@ class Proposal:
             "from": _stated_time(self.begins),
             "until": _stated_time(self.ends),
             "cancels": _checked_cancels(self.cancels),
-            "rejected": [
-                checked_line(each, "An option that lost", MAX_LINE_LENGTH) for each in self.rejected
-            ],
+            "rejected": [checked_line(each, "A rejected option", MAX_LINE_LENGTH) for each in self.rejected],
             "prediction": self._predicted(),
             "removes": self.removes,
         }
@@ -101,7 +101,7 @@ class Proposal:
         return {"text": text, **figures} if text or figures else None
 
     def flags(self) -> list[str]:
-        """What `decide` takes to propose the same."""
+        """The flags with which `fleetops decide` makes the same proposal."""
         stated, (floor, ceiling) = self.stated(), self.size.values()
         flags = [f"--fixed={floor}"] if floor == ceiling else [f"--floor={floor}", f"--ceiling={ceiling}"]
         flags += [f"--queue-target={stated['queue_target_s']:.7g}s"]
@@ -114,7 +114,7 @@ class Proposal:
         flags += [f"--cite={seq}" for seq in self.cites]
         flags += ["--why=" + self.why.replace("\r\n", "\n")]
         flags += [f"--rejected={option}" for option in self.rejected]
-        return flags + [f"--predict={self.prediction}"] * bool(self.prediction)
+        return [*flags, f"--predict={self.prediction}"] if self.prediction else flags
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Which of a fleet's decisions is in force at any time. Nothing else works that out.
+"""Works out which of a fleet's decisions is in force at any time. No other module does.
 
 A decision is active from its beginning to its end, unless it was cancelled. Of the active decisions, the
 one that began last is in force, and of two that began together, the later entry.
@@ -43,14 +43,14 @@ class Period:
 @dataclass(frozen=True)
 class DecisionStatus:
     state: DecisionState
-    # When it comes, or last came, into force; for one that is over, when it left. None if it never was.
+    # When it comes, or last came, into force. For one that is over, when it ended, if it was ever in force.
     at: datetime | None = None
     # The entry that cancelled or superseded it, or whose end brings it back.
     by: int | None = None
 
 
 class Timeline:
-    """Valid from `since` on. `DecisionQuerySet.timelines` loads the decisions that it needs."""
+    """A fleet's decisions over time, from `since` on. `DecisionQuerySet.timelines` loads one."""
 
     def __init__(self, decisions: Iterable["Decision"], since: datetime, now: datetime) -> None:
         uncancelled = (each for each in decisions if not each.cancelled_by_id)
@@ -60,7 +60,7 @@ class Timeline:
         self.periods = [each for each in _periods(self.decisions) if each.ends > since]
 
     def at(self, time: datetime) -> "Decision | None":
-        """None before the fleet's first decision."""
+        """The decision in force at a time. None before the fleet's first decision."""
         place = bisect_right(self.periods, time, key=lambda each: each.begins)
         return self.periods[place - 1].decision if place else None
 
@@ -76,7 +76,7 @@ class Timeline:
 
     @property
     def temporary_until(self) -> datetime | None:
-        """When a temporary decision in force gives way, which a scheduled one may bring forward."""
+        """If the decision in force is temporary, when it ends. A scheduled one may end it early."""
         return self.present.ends if self.in_force.ends_at else None
 
     @property

@@ -1,4 +1,4 @@
-"""What people write besides decisions: lessons, replies, corrections and outcomes."""
+"""Drafts and logs what people write besides decisions: lessons, replies, corrections and outcomes."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -38,10 +38,10 @@ class Note:
     cites: Sequence[int] = ()
     title: str = ""
     verdict: str = ""
-    # Attaches the fleet's own measurements over this long, up to `until` or now.
+    # Attaches the fleet's measurements from this length of time, up to `until` or now.
     measured: timedelta | None = None
     until: datetime | None = None
-    # Or these, which have been through `at_level`.
+    # Or attaches the figures that this returns, which `at_level` must already have filtered.
     distil: Callable[[Fleet], dict[str, Any]] | None = None
 
 
@@ -58,7 +58,7 @@ def require_response(actor: Actor, kind: Kind, target: Body) -> None:
 
 
 def _scope_to_respond(actor: Actor, kind: Kind, target: Body) -> Scope:
-    """Those who decide may do all of it. Others may reply, and correct themselves."""
+    """With `decide`, one may respond in any way. With `reply`, one may reply, and correct oneself."""
     corrects_own = kind == Kind.CORRECTION and target.author == author_of(actor).username
     decides = target.fleet_id in reach(actor, Scope.DECIDE)
     return Scope.REPLY if not decides and (kind == Kind.REPLY or corrects_own) else Scope.DECIDE
@@ -84,7 +84,7 @@ def draft_response(actor: Actor, kind: Kind, seq: int, note: Note, salt: str = "
             raise Refusal(f"An outcome's verdict is one of {', '.join(Verdict.values)}.")
         details["verdict"] = note.verdict
     draft = _draft(actor, kind, Fleet.objects.filter(id=target.fleet_id).first(), note, details, salt)
-    # What is said of a withheld entry would give it away.
+    # A public response would reveal what the withheld entry says.
     return replace(draft, withheld=draft.withheld or not target.public)
 
 

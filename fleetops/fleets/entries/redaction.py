@@ -1,4 +1,4 @@
-"""Changing what is public: a redaction deletes a body, and a release publishes withheld ones."""
+"""Changes what is public: a redaction deletes an entry's body, and a release publishes withheld ones."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,7 @@ from fleetops.record.text import checked_text
 from fleetops.record.visibility import Reader, VisibleEntry
 
 MAX_RELEASED = 1000
-# Of a decision, beside its size. None is anyone's words.
+# The fields of a decision that its redaction keeps, besides the size. None of them is free text.
 TERMS = ("queue_target_s", "from", "until", "cancels", "removes")
 
 
@@ -25,21 +25,21 @@ def obstacle_to_redacting(entry: VisibleEntry) -> str | None:
         return "A key entry cannot be redacted, since signatures are checked against it. Retire the key."
     if Fleet.objects.live().filter(configuration=entry.seq).exists():
         return (
-            f"Entry {entry.seq} is the configuration in force, and the next would say the same again. "
-            "Change it first, with `fleet set`."
+            f"Entry {entry.seq} is the configuration in force, so the next one would repeat its text. "
+            "Change the fleet first, with `fleet set`."
         )
     return None
 
 
 def draft_redaction(actor: Actor, seq: int, why: str, salt: str = "") -> log.Draft:
-    """The reason is public at every level."""
+    """Drafts a redaction, whose reason is public whatever the fleet's level."""
     require(actor, ADMINISTER)
     target = Reader.of(actor).entry(seq)
     if target is None:
         raise Refusal(f"There is no entry {seq}. The thread shows each entry's number.")
     if obstacle := obstacle_to_redacting(target):
         raise Refusal(obstacle)
-    # A size and a release stay in effect, so the record goes on stating them. A withheld entry tells nothing.
+    # A size and a release stay in effect, so the redaction repeats them, unless the entry was withheld.
     kept = target.body if target.public else {}
     terms = kept.get("terms") or {name: kept[name] for name in TERMS if name in kept} or None
     content = log.compose(

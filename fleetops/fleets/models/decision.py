@@ -19,10 +19,10 @@ BATCH = 250
 
 
 class DecisionQuerySet(models.QuerySet["Decision"]):
-    """The queries leave out only decisions that cannot matter, so a long history costs nothing."""
+    """These queries load only the decisions that can matter, so a long history does not slow them."""
 
     def timelines(self, fleet_ids: Collection[str], since: datetime | None = None) -> dict[str, Timeline]:
-        """By fleet, from `since` or from now, in one query."""
+        """Each fleet's timeline from `since`, or from now, in one query."""
         now, every = timezone.now(), self.filter(cancelled_by=None)
         since = min(since or now, now)
         lasting = every.filter(fleet=OuterRef("id"), ends_at=None, begins_at__lte=since)
@@ -38,13 +38,13 @@ class DecisionQuerySet(models.QuerySet["Decision"]):
         return {fleet_id: Timeline(by_fleet[fleet_id], since, now) for fleet_id in fleet_ids}
 
     def statuses(self) -> dict["Decision", DecisionStatus]:
-        """Of each of these decisions, however old, in two queries, and one more for each further batch."""
+        """Each decision's status, however old it is, in two queries and one more for each further batch."""
         now, every = timezone.now(), Decision.objects.filter(cancelled_by=None)
         lasting = every.filter(fleet=OuterRef("fleet"), ends_at=None, begins_at__gt=OuterRef("begins_at"))
         # A status depends on the decisions that begin before its end, up to the first that has no end.
         horizon = Subquery(lasting.order_by("begins_at").values("begins_at")[:1])
         spans = (
-            (each, each.begins_at, min(vars(each)["horizon"] or FOREVER, each.ends_at or FOREVER))
+            (each, each.begins_at, min(each.horizon or FOREVER, each.ends_at or FOREVER))
             for each in self.annotate(horizon=horizon)
         )
         statuses = {}
@@ -67,7 +67,7 @@ class DecisionQuerySet(models.QuerySet["Decision"]):
 
 
 class Decision(models.Model):
-    """The size that an entry decided, kept apart so that it stays in force whatever happens to the body."""
+    """The size that an entry decided. It is copied here, so that it survives the entry's redaction."""
 
     entry = models.OneToOneField(Entry, models.PROTECT, primary_key=True)
     fleet = models.ForeignKey(Fleet, models.PROTECT, related_name="decisions", db_index=False)

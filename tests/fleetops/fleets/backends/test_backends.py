@@ -80,3 +80,27 @@ print(json.dumps({
         {"kind": "external", "revision": "", "urls": ["http://a/v1"], "upstream_model": "m"},
     ]
     assert (found["slots"], found["replicas"]) == (5, [["command", True], ["external", True]])
+
+
+def test_an_upgrade_keeps_the_upstream_keys_that_are_still_needed_and_no_other(site):
+    shutil.copytree(RELEASES[0] / "home", site.home)
+    a, b, c = (f"http://{host}/v1" for host in "abc")
+    stored = [json.dumps(each) for each in ([a], {a: "listed", b: "in use", c: "stale"}, {"urls": [b]})]
+    with closing(sqlite3.connect(site.home / "fleetops.sqlite3")) as database, database:
+        changes = "command = '[]', urls = ?, upstream_keys = ?, previous = ?"
+        database.execute(f"UPDATE fleets_fleet SET {changes} WHERE name = 'chat'", stored)
+        database.execute(
+            "UPDATE fleets_replica SET key = '', url = ?, stopped_at = NULL WHERE rowid = 1", [b]
+        )
+    site.run("prepare")
+    script = """
+import json
+from fleetops.fleets.models import Fleet
+chat = Fleet.objects.get(name="chat")
+print(json.dumps([chat.upstream_keys, list(chat.replica_keys.values()), chat.as_before().upstream_keys]))
+"""
+    assert json.loads(site.run("shell", "-v", "0", "-c", script)) == [
+        {a: "listed"},
+        ["in use"],
+        {b: "in use"},
+    ]

@@ -3,9 +3,6 @@
 import json
 
 import pytest
-from django.apps import apps
-from django.db import connection
-from django.db.migrations.loader import MigrationLoader
 
 from fleetops.fleets.backends.source import FleetSource
 from fleetops.fleets.configuration import FleetSettings, configure
@@ -78,7 +75,7 @@ def test_an_update_that_is_undone_restores_the_key(serving, admin, stand_in, unt
 
     def is_undone():
         assert sent(redis, fleet) == {old.url: "old-secret"}
-        return "undone" in alerts(fleet)
+        return "rolled back" in alerts(fleet)
 
     until(is_undone)
     assert fleet.upstream_keys == {old.url: "old-secret"}
@@ -123,16 +120,3 @@ def test_the_same_servers_can_be_named_to_give_each_its_key(admin, tmp_path):
     (tmp_path / "key").write_text("secret\n")
     run(f"fleet set chat --url {A} --upstream-key-file {tmp_path}/key")
     assert (Fleet.objects.get().upstream_keys, Entry.objects.count()) == ({A: "secret"}, entries)
-
-
-def test_an_upgrade_keeps_the_keys_that_are_still_needed_and_no_other(admin):
-    fleet = add_fleet(admin, "chat", Proposal(1, "Why"), urls=[A])
-    replica = fleet.replicas.create(url=B, runtime="external")
-    keys = {A: "listed", B: "in use", C: "stale"}
-    Fleet.objects.update(upstream_keys=keys, rollback_to={"backend_spec": {"kind": "external", "urls": [B]}})
-    loader = MigrationLoader(connection)
-    [name] = (name for app, name in loader.disk_migrations if name.endswith("_replica_keys"))
-    loader.get_migration("fleets", name).operations[-1].code(apps, None)
-    fleet.refresh_from_db()
-    assert (fleet.upstream_keys, fleet.replica_keys) == ({A: "listed"}, {replica.id: "in use"})
-    assert fleet.as_before().upstream_keys == {B: "in use"}

@@ -66,7 +66,7 @@ def test_an_update_that_cannot_start_is_undone_and_the_old_kind_carries_the_load
     decide(admin, fleet, Proposal(2, "More, meanwhile"))
     rolls(fleet, 2, least=1)
     assert (fleet.backend.model, fleet.slots, fleet.replicas.live().first()) == (model, 8, old)
-    assert "An update of chat is undone" in client.get("/").text
+    assert "A rollout on chat is rolled back" in client.get("/").text
     assert "The weights are broken." in alerts(fleet)
     assert [each.log for each in status_of([fleet])[0].failures] == ["The weights are broken."] * 2
 
@@ -77,7 +77,7 @@ def test_an_update_of_a_sleeping_fleet_is_tried_at_once(launched, rolls, admin, 
     until(lambda: states(fleet) == [])
     decide(admin, fleet, Proposal(0, "Asleep", ceiling=2))
     configure(admin, fleet, FleetSettings(), source=FleetSource(model=str(empty_model(tmp_path / "broken"))))
-    until(lambda: "undone" in alerts(fleet))
+    until(lambda: "rolled back" in alerts(fleet))
 
 
 @pytest.mark.parametrize("works", [True, False])
@@ -99,7 +99,7 @@ def test_with_no_spare_device_an_update_waits_until_old_may_go_before_new(
     assert (states(fleet), fleet.replicas.count()) == (["ready"] * 3, 3)
     configure(admin, fleet, FleetSettings(roll="old-first"))
     rolls(fleet, 3, least=2)
-    assert ("undone" in alerts(fleet), fleet.replicas.count()) == (not works, 6)
+    assert ("rolled back" in alerts(fleet), fleet.replicas.count()) == (not works, 6)
 
 
 @pytest.mark.parametrize(("gpus", "taken"), [(2, 1), (1, 2)], ids=["a spare device", "it could never fit"])
