@@ -1,3 +1,5 @@
+"""The ASGI application: the router, in front of Django."""
+
 import os
 
 from serving.system import startup
@@ -10,7 +12,7 @@ with startup.loading():
 
     django_application = get_asgi_application()
 
-    # The views too, so that the workers share them, and no stream waits while a first page imports them.
+    # Imports the views now, so that the workers share them and no stream waits while a page imports them.
     import fleetops.urls  # noqa: F401
     from fleetops.fleets.key_directory import KeyDirectory
     from serving.router.middleware import RouterMiddleware

@@ -1,4 +1,4 @@
-"""Celery's beat, of which any number may run: only the one that holds a lease in Redis sends tasks."""
+"""Celery beat, which sends the periodic tasks. Any number may run: only the one with a Redis lease sends."""
 
 import secrets
 import time
@@ -16,8 +16,8 @@ from serving.protocol.celery_config import celery_settings
 from serving.protocol.redis_clients import connect
 
 LEASE_S, TICK_S = 3, 0.25
-# One that has longer to run than it was given is from before the clock was stepped back.
-HOLD = """
+# A lease with more time left than was ever granted dates from before the clock was stepped back.
+LEASE = """
 local holder = redis.call('GET', KEYS[1]) or ARGV[1]
 if holder == ARGV[1] or redis.call('TTL', KEYS[1]) > tonumber(ARGV[2]) then
   return redis.call('SET', KEYS[1], ARGV[1], 'EX', ARGV[2])
@@ -26,7 +26,7 @@ end
 
 
 class Beat(Scheduler):
-    """By the monotonic clock. Celery's own would fall silent for as long as the clock was stepped back."""
+    """Uses the monotonic clock. Celery's own scheduler pauses for as long as the clock was stepped back."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
@@ -37,7 +37,7 @@ class Beat(Scheduler):
         now = time.monotonic()
         due = [name for name in self.app.conf.beat_schedule if now >= self._due_at.get(name, now)]
         with suppress(RedisError):
-            if due and connect(settings.REDIS_URL).eval(HOLD, 1, redis_keys.BEAT_LEASE, self._name, LEASE_S):
+            if due and connect(settings.REDIS_URL).eval(LEASE, 1, redis_keys.BEAT_LEASE, self._name, LEASE_S):
                 for name in due:
                     period_s = self.app.conf.beat_schedule[name]["schedule"]
                     self._due_at[name] = max(now, self._due_at.get(name, now)) + period_s

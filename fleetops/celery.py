@@ -1,3 +1,5 @@
+"""The site's Celery application."""
+
 import os
 import threading
 from functools import partial
@@ -18,7 +20,7 @@ app.conf.update(celery_settings(settings.REDIS_URL), **ROUTING)
 
 
 @worker_ready.connect
-def listen_for_nudges(**_: Any) -> None:
+def listen_for_wakeups(**_: Any) -> None:
     if CONTROL_QUEUE not in app.amqp.queues.consume_from:
         return
     step = partial(app.send_task, RECONCILE, expires=2, ignore_result=True)

@@ -1,9 +1,8 @@
-"""Where a site keeps its files."""
+"""The paths of a site's files, under FLEETOPS_HOME."""
 
 import hashlib
 import os
 import stat
-from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
 
@@ -11,75 +10,35 @@ import platformdirs
 
 from fleetops.errors import Refusal
 
-# A Unix socket's path holds 103 bytes on macOS and 107 on Linux; the rest is for the socket's name.
+# A Unix socket's path is limited to 103 bytes on macOS and 107 on Linux. The rest is for the socket's name.
 MAX_SOCKET_FOLDER_BYTES = 90
 
 
-@dataclass(frozen=True)
 class Home:
-    path: Path
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.database = path / "fleetops.sqlite3"
+        self.secret_key = path / "secret_key"
+        self.signing_key = path / "signing_key"
+        self.next_signing_key = path / "signing_key.next"
+        self.backups = path / "backups"
+        self.logs = path / "logs"
+        self.replica_logs = self.logs / "replicas"
+        self.run = self.sockets = path / "run"
+        self.replica_state_file = self.run / "replicas.json"
+        self.last_settings = self.run / "settings.json"
+        # The process id of the latest web server to have started a worker.
+        self.web_pid_file = self.run / "serving"
+        if len(run := os.fsencode(self.run)) > MAX_SOCKET_FOLDER_BYTES:
+            # Not $TMPDIR, which can differ between shells that must agree on this path.
+            self.sockets = Path("/tmp") / f"fleetops-{os.getuid()}-{hashlib.sha256(run).hexdigest()[:12]}"
+        self.redis_socket = self.sockets / "redis.sock"
+        self.private_redis_url = f"unix://{quote(os.fsencode(self.redis_socket))}"
 
     @classmethod
     def from_environment(cls) -> "Home":
         chosen = os.environ.get("FLEETOPS_HOME") or platformdirs.user_data_dir("fleetops")
         return cls(Path(chosen).expanduser().resolve())
-
-    @property
-    def database(self) -> Path:
-        return self.path / "fleetops.sqlite3"
-
-    @property
-    def secret_key(self) -> Path:
-        return self.path / "secret_key"
-
-    @property
-    def signing_key(self) -> Path:
-        return self.path / "signing_key"
-
-    @property
-    def next_signing_key(self) -> Path:
-        return self.path / "signing_key.next"
-
-    @property
-    def logs(self) -> Path:
-        return self.path / "logs"
-
-    @property
-    def replica_logs(self) -> Path:
-        return self.logs / "replicas"
-
-    @property
-    def run(self) -> Path:
-        return self.path / "run"
-
-    @property
-    def backups(self) -> Path:
-        return self.path / "backups"
-
-    @property
-    def serving(self) -> Path:
-        """Holds the process id of the latest web server that has a worker."""
-        return self.run / "serving"
-
-    @property
-    def last_settings(self) -> Path:
-        return self.run / "settings.json"
-
-    @property
-    def sockets(self) -> Path:
-        path = os.fsencode(self.run)
-        if len(path) <= MAX_SOCKET_FOLDER_BYTES:
-            return self.run
-        # Not $TMPDIR, which differs between shells that must agree on this path.
-        return Path("/tmp") / f"fleetops-{os.getuid()}-{hashlib.sha256(path).hexdigest()[:12]}"
-
-    @property
-    def redis_socket(self) -> Path:
-        return self.sockets / "redis.sock"
-
-    @property
-    def private_redis_url(self) -> str:
-        return f"unix://{quote(str(self.redis_socket))}"
 
     def create(self) -> None:
         try:

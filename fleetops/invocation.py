@@ -1,3 +1,5 @@
+"""Writes `fleetops` command lines for messages."""
+
 import os
 import shlex
 import sys
@@ -7,7 +9,7 @@ from fleetops.home import Home
 
 
 def command_line(*arguments: str) -> str:
-    """A command for this site that works when pasted into any shell, with nothing activated."""
+    """A command for this site that works when pasted into any shell, with no virtual environment active."""
     script = Path(sys.executable).with_name("fleetops")
     program = [str(script)] if script.exists() else [sys.executable, "-m", "fleetops"]
     line = shlex.join([*program, *arguments])

@@ -1,9 +1,9 @@
-"""Which tasks run how often, and in which queue."""
+"""The periodic Celery tasks, their periods, and the queue of each task."""
 
 CONTROL_QUEUE = "control"
-# Its tasks can take a minute, which the control loop must not wait for.
+# Its tasks can take a minute, which the controller must not wait for.
 SIZING_QUEUE = "sizing"
-# Anyone who may decide can queue minutes of simulation, which polls, shapes and outcomes must not wait for.
+# Advice can take minutes of simulation, which polls, shapes and outcomes must not wait for.
 ADVICE_QUEUE = "advice"
 RECONCILE = "fleetops.fleets.tasks.reconcile"
 PERIODS_S = {RECONCILE: 1, "fleetops.fleets.tasks.sample": 5, "fleetops.fleets.tasks.expire": 60}

@@ -1,4 +1,4 @@
-"""Everything that a user may set comes from the environment; docs/reference.md lists it."""
+"""Django's settings. All that a user may set comes from the environment, as docs/reference.md lists."""
 
 import os
 import re
@@ -90,7 +90,7 @@ MIDDLEWARE = [
     "fleetops.access.middleware.UrlRuleMiddleware",
     "axes.middleware.AxesMiddleware",
 ]
-# Far above any entry, so that a form can hand back a text that is too long.
+# Far above the size of any entry, so that a form can redisplay a text that is too long.
 DATA_UPLOAD_MAX_MEMORY_SIZE = 10 * 2**20
 ROOT_URLCONF = "fleetops.urls"
 
@@ -99,7 +99,7 @@ try:
     if os.environ.get("DATABASE_URL"):
         _database = dict(dj_database_url.config())
 except ValueError:
-    raise Refusal("DATABASE_URL is not a database's URL. Correct it, or unset it to use SQLite.") from None
+    raise Refusal("DATABASE_URL is not a database URL. Correct it, or unset it to use SQLite.") from None
 if _database["ENGINE"].endswith("sqlite3"):
     # Several processes write. IMMEDIATE makes them queue for the lock instead of failing on it.
     _database["OPTIONS"] = {
@@ -111,7 +111,7 @@ if _database["ENGINE"].endswith("sqlite3"):
 elif _database["ENGINE"].endswith("postgresql"):
     if not find_spec("psycopg"):
         raise Refusal("PostgreSQL needs a driver. Install it: pip install 'psycopg[binary]'")
-    # Without these, a database that is cut off holds its callers for a quarter of an hour or more.
+    # Without these, a query to an unreachable database blocks for a quarter of an hour or more.
     _limits = {
         "connect_timeout": 5,
         "tcp_user_timeout": 15_000,
@@ -133,14 +133,14 @@ AUTH_PASSWORD_VALIDATORS = [
     {"NAME": "fleetops.access.passwords.ObviousPasswordValidator"},
 ]
 AUTHENTICATION_BACKENDS = ["axes.backends.AxesStandaloneBackend", "django.contrib.auth.backends.ModelBackend"]
-# By name and address together, so that a stranger cannot lock an operator out.
+# By name and address together, so that an attacker cannot lock an operator out.
 AXES_LOCKOUT_PARAMETERS = [["username", "ip_address"]]
 AXES_FAILURE_LIMIT, AXES_COOLOFF_TIME = 5, timedelta(minutes=15)
 AXES_RESET_ON_SUCCESS, AXES_RESET_COOL_OFF_ON_FAILURE_DURING_LOCKOUT = True, False
 AXES_HANDLER = "fleetops.access.logins.Throttle"
 AXES_USERNAME_CALLABLE = "fleetops.access.logins.name_tried"
 AXES_LOCKOUT_CALLABLE = "fleetops.access.logins.locked_out"
-# The audit log has the logins.
+# The audit log records logins already.
 AXES_DISABLE_ACCESS_LOG, AXES_ENABLE_ADMIN, AXES_VERBOSE = True, False, False
 LOGIN_URL = "login"
 LOGOUT_REDIRECT_URL = "thread"

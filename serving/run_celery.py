@@ -1,4 +1,4 @@
-"""python -m serving.run_celery: Celery's own command, with a quicker start."""
+"""Runs Celery's own command, with a quicker start: `python -m serving.run_celery`."""
 
 import os
 
@@ -6,7 +6,7 @@ from serving.system import logs, startup
 
 if __name__ == "__main__":
     startup.collect_seldom()
-    # Celery warns before it sets up its log.
+    # Celery prints warnings before it has set up logging.
     logs.configure()
     # Django's checks would import every view.
     os.environ["CELERY_SKIP_CHECKS"] = "1"

@@ -41,27 +41,29 @@ class Tier(Site):
 
 
 @pytest.fixture(scope="module")
-def estate(tmp_path_factory):
+def deployment(tmp_path_factory):
     if reason := why_not() or ("" if shutil.which("nginx") else "nginx is not installed"):
         pytest.skip(reason)
-    folder = tmp_path_factory.mktemp("estate")
+    folder = tmp_path_factory.mktemp("deployment")
     with ExitStack() as stack:
         network = stack.enter_context(Network())
         database = stack.enter_context(PostgreSQL(network.address, durable=False))
         nginx = Nginx(folder / "nginx", network.address)
-        of_nodes = {"REDIS_URL": stack.enter_context(Redis(network.address)).url}
-        of_nodes |= {"FLEETOPS_LOG_FORMAT": "json", "FLEETOPS_LOG_LEVEL": "info"}
-        of_site = of_nodes | {"DATABASE_URL": database.url, "FLEETOPS_PUBLIC_URL": nginx.url}
-        of_site["FORWARDED_ALLOW_IPS"] = network.address
+        node_settings = {"REDIS_URL": stack.enter_context(Redis(network.address)).url}
+        node_settings |= {"FLEETOPS_LOG_FORMAT": "json", "FLEETOPS_LOG_LEVEL": "info"}
+        site_settings = node_settings | {"DATABASE_URL": database.url, "FLEETOPS_PUBLIC_URL": nginx.url}
+        site_settings["FORWARDED_ALLOW_IPS"] = network.address
         webs, controls, nodes, upstreams = [], [], [], {}
         for number in (1, 2):
             host, machine = network.add_host(), network.add_host()
             upstreams[f"10.0.0.1{number}"] = host.address
             web = ("web", "--bind", f"{host.address}:8000", "--workers", "1")
             node = ("node", "--name", f"node{number}", "--allow-commands")
-            webs.append(Tier(folder / f"web{number}", of_site, *host.prefix, FLEETOPS, *web))
-            controls.append(Tier(folder / f"control{number}", of_site, *host.prefix, FLEETOPS, "control"))
-            nodes.append(Tier(folder / f"node{number}", of_nodes, *machine.prefix, FLEETOPS, *node))
+            webs.append(Tier(folder / f"web{number}", site_settings, *host.prefix, FLEETOPS, *web))
+            controls.append(
+                Tier(folder / f"control{number}", site_settings, *host.prefix, FLEETOPS, "control")
+            )
+            nodes.append(Tier(folder / f"node{number}", node_settings, *machine.prefix, FLEETOPS, *node))
         site = controls[0]
         password, key = re.search(r"Password +(\S+)\n +API key +(\S+)", site.run("prepare")).groups()
         assert "Copy secret_key and signing_key" in webs[0].attempt("web").stderr
@@ -85,48 +87,57 @@ def estate(tmp_path_factory):
         yield SimpleNamespace(**locals())
 
 
-def ask(estate, model="chat"):
-    return estate.client().chat.completions.create(model=model, messages=PROMPT, max_tokens=3, stream=True)
+def ask(deployment, model="chat"):
+    return deployment.client().chat.completions.create(
+        model=model, messages=PROMPT, max_tokens=3, stream=True
+    )
 
 
-def test_the_hosts_are_one_site(estate):
-    assert {each["node"] for each in estate.site.settled(2, "chat")} == {"node1", "node2"}
-    assert CLIENT.get(f"http://{estate.network.address}:{estate.nginx.plain_port}/").status_code == 308
-    browser = estate.nginx.client()
-    form = {"username": "admin", "password": estate.password}
+def test_the_hosts_are_one_site(deployment):
+    assert {each["node"] for each in deployment.site.settled(2, "chat")} == {"node1", "node2"}
+    assert (
+        CLIENT.get(f"http://{deployment.network.address}:{deployment.nginx.plain_port}/").status_code == 308
+    )
+    browser = deployment.nginx.client()
+    form = {"username": "admin", "password": deployment.password}
     form["csrfmiddlewaretoken"] = browser.get("/login/").cookies["csrftoken"]
-    assert browser.post("/login/", data=form, headers={"Origin": estate.nginx.url}).status_code == 302
+    assert browser.post("/login/", data=form, headers={"Origin": deployment.nginx.url}).status_code == 302
     assert {browser.get("/dashboard/chat/").status_code for _ in range(4)} == {200}
-    assert all("/dashboard/chat/" in web.output for web in estate.webs)
-    assert json.loads(estate.site.run("doctor", "--json"))["ok"]
-    assert "record" not in estate.nodes[0].run("doctor")
+    assert all("/dashboard/chat/" in web.output for web in deployment.webs)
+    assert json.loads(deployment.site.run("doctor", "--json"))["ok"]
+    assert "record" not in deployment.nodes[0].run("doctor")
 
 
-def test_logs_are_json_with_the_requests_id_and_no_prompt_or_secret(estate):
-    stream = ask(estate)
+def test_logs_are_json_with_the_requests_id_and_no_prompt_or_secret(deployment):
+    stream = ask(deployment)
     assert text_of(stream) == "0 1 2 "
     request_id = stream.response.headers["X-Request-Id"]
-    wait_for(lambda: request_id in (estate.nginx.folder / "fleetops.log").read_text())
-    texts = [tier.output for tier in (*estate.webs, *estate.controls, *estate.nodes)]
-    texts += [log.read_text() for node in estate.nodes for log in node.home.glob("node/logs/*.log")]
+    wait_for(lambda: request_id in (deployment.nginx.folder / "fleetops.log").read_text())
+    texts = [tier.output for tier in (*deployment.webs, *deployment.controls, *deployment.nodes)]
+    texts += [log.read_text() for node in deployment.nodes for log in node.home.glob("node/logs/*.log")]
     lines = [json.loads(line) for text in texts for line in text.splitlines()]
     assert [each["fleet"] for each in lines if each.get("request_id") == request_id] == ["chat"]
-    for secret in (PROMPT[0]["content"], estate.key, estate.password, estate.database.url.split(":")[2][:32]):
+    for secret in (
+        PROMPT[0]["content"],
+        deployment.key,
+        deployment.password,
+        deployment.database.url.split(":")[2][:32],
+    ):
         assert secret not in "".join(texts)
 
 
-def test_a_deploy_cuts_no_stream_and_fails_no_request(estate):
-    slow = StandIn(host=estate.network.address)
-    estate.stack.callback(slow.kill)
-    estate.site.run("fleet", "add", "slow", "--stall=10m", f"--url={slow.url}")
-    estate.site.settled(1, "slow")
-    reloaded, restarted = estate.webs
+def test_a_deploy_cuts_no_stream_and_fails_no_request(deployment):
+    slow = StandIn(host=deployment.network.address)
+    deployment.stack.callback(slow.kill)
+    deployment.site.run("fleet", "add", "slow", "--stall=10m", f"--url={slow.url}")
+    deployment.site.settled(1, "slow")
+    reloaded, restarted = deployment.webs
     slow.tell(hang_at=1)
-    streams = [ask(estate, "slow") for _ in range(4)]
-    with under_load(estate, "chat", clients=2, max_tokens=3) as answers:
+    streams = [ask(deployment, "slow") for _ in range(4)]
+    with under_load(deployment, "chat", clients=2, max_tokens=3) as answers:
         reloaded.process.send_signal(signal.SIGUSR2)
         restarted.process.terminate()
-        reloaded.wait_for_output("The new web server serves.")
+        reloaded.wait_for_output("The new web server is serving.")
         restarted.wait_for_output("Draining.")
         so_far = len(answers)
         wait_for(lambda: len(answers) > so_far + 40)
@@ -141,28 +152,28 @@ def test_a_deploy_cuts_no_stream_and_fails_no_request(estate):
     wait_for(lambda: len(reloaded.processes()) == 3)
 
 
-def test_two_control_processes_start_no_replica_twice_and_either_will_do(estate):
-    site = estate.site
+def test_two_control_processes_start_no_replica_twice_and_either_is_enough(deployment):
+    site = deployment.site
     site.run("decide", "chat", "--fixed", "4", "--why", "More.")
     site.settled(4, "chat")
-    assert len([log for node in estate.nodes for log in node.home.glob("node/logs/replicas/*.log")]) == 4
-    for process in estate.controls[0].processes():
+    assert len([log for node in deployment.nodes for log in node.home.glob("node/logs/replicas/*.log")]) == 4
+    for process in deployment.controls[0].processes():
         process.kill()
     site.run("decide", "chat", "--fixed", "2", "--why", "Fewer.")
     site.settled(2, "chat")
 
 
-def test_inference_goes_on_while_the_database_is_away_and_pages_say_so(estate):
-    estate.database.crash()
+def test_inference_goes_on_while_the_database_is_unreachable_and_pages_say_so(deployment):
+    deployment.database.crash()
     try:
-        assert text_of(ask(estate)) == "0 1 2 "
-        page, answer = (estate.nginx.client().get(path) for path in ("/", "/api/entries/"))
+        assert text_of(ask(deployment)) == "0 1 2 "
+        page, answer = (deployment.nginx.client().get(path) for path in ("/", "/api/entries/"))
         assert (page.status_code, answer.status_code) == (503, 503)
         assert answer.json()["error"]["message"] in page.text
-        assert "The database cannot be used" in estate.site.attempt("status").stderr
+        assert "The database cannot be used" in deployment.site.attempt("status").stderr
     finally:
-        estate.database.start()
-    assert estate.nginx.client().get("/").status_code == 200
+        deployment.database.start()
+    assert deployment.nginx.client().get("/").status_code == 200
 
 
 @pytest.mark.skipif(not shutil.which("nginx"), reason="nginx is not installed")

@@ -1,4 +1,4 @@
-"""A site and its nodes, joined through a Redis that speaks TLS and asks for a password."""
+"""A site and its nodes, joined through a Redis that requires TLS and a password."""
 
 import json
 import subprocess
@@ -107,6 +107,6 @@ def test_a_node_that_is_cut_off_is_replaced_and_when_it_returns_leaves_no_orphan
         machines["far"].cut_off()
         wait_for(lambda: spread(site) == {"near ready": 2, "far ejected": 1}, 60)
         machines["far"].heal()
-        kept = site.settled(2, "chat")
+        remaining = site.settled(2, "chat")
     running = [each.pid for node in nodes for each in node.processes() if "--behaviour" in each.cmdline()]
-    assert (len(set(answers)), set(running)) == (1, {each["pid"] for each in kept})
+    assert (len(set(answers)), set(running)) == (1, {each["pid"] for each in remaining})

@@ -1,4 +1,4 @@
-"""The address that the site listens on."""
+"""Parses --bind, and opens the socket on which the site listens."""
 
 import errno
 import ipaddress
@@ -18,7 +18,7 @@ def parse(bind: str) -> tuple[str, int]:
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """`up` holds the socket, so that connections wait, and are not refused, while gunicorn restarts."""
+    """The supervisor keeps the socket open, so that connections wait while gunicorn restarts."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         return socket.create_server((host, port), family=family, backlog=2048)

@@ -1,8 +1,7 @@
-"""The admin, the demo fleet, and the welcome that shows their secrets once."""
+"""A site's first run: creates the admin and the demo fleet, and shows the password and API key once."""
 
 import json
 import shlex
-from collections.abc import Callable
 
 from django.db import transaction
 
@@ -13,6 +12,7 @@ from fleetops.fleets.lifecycle import add_fleet
 from fleetops.fleets.models import Fleet
 from fleetops.fleets.proposals import Proposal
 from fleetops.invocation import command_line
+from fleetops.supervisor.signals import say
 from serving.weights import folder_of, has_chat_template
 
 ADMIN = "admin"
@@ -23,12 +23,10 @@ DEMO_DECISION = Proposal(
 )
 
 
-def is_first_run() -> bool:
-    return not User.objects.exists()
-
-
-def set_up_first_run(demo_model: str | None, say: Callable[[str], None]) -> None:
-    """All or nothing, so that a first run that fails is simply run again."""
+def set_up_if_new(demo_model: str | None) -> None:
+    """Uses one transaction, so that a first run that fails can simply be run again."""
+    if User.objects.exists():
+        return
     if demo_model:
         say(f"Getting {demo_model}")
     # The download is inside the transaction; nothing else uses the database yet.
@@ -39,7 +37,7 @@ def set_up_first_run(demo_model: str | None, say: Callable[[str], None]) -> None
 
 
 def welcome(url: str) -> str | None:
-    """The secrets are made only now, so that a run that ends before showing them loses none."""
+    """Creates the admin's password and key only now, so that a run that ends earlier cannot lose them."""
     admin = User.objects.filter(username=ADMIN, is_active=True).first()
     if admin is None or admin.has_usable_password():
         return None
@@ -71,11 +69,11 @@ def _first_steps(url: str, key: str) -> list[str]:
             "List the fleets, as a client sees them:",
             f"  curl {shlex.quote(url + '/v1/models')} {authorized}",
         ]
-    asked: dict[str, object]
-    path, asked = "chat/completions", {"messages": [{"role": "user", "content": "Say hello."}]}
+    fields: dict[str, object]
+    path, fields = "chat/completions", {"messages": [{"role": "user", "content": "Say hello."}]}
     if (model := demo.replica_spec.model) and not has_chat_template(folder_of(model)):
-        path, asked = "completions", {"prompt": "Once upon a time"}
-    body = {"model": DEMO, **asked, "max_tokens": 40, "temperature": 0}
+        path, fields = "completions", {"prompt": "Once upon a time"}
+    body = {"model": DEMO, **fields, "max_tokens": 40, "temperature": 0}
     return [
         "A first request:",
         f"  curl {shlex.quote(url + '/v1/' + path)} {authorized} "

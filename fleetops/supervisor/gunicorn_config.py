@@ -1,4 +1,4 @@
-"""Naming this module also keeps gunicorn from running a gunicorn.conf.py that it finds."""
+"""Gunicorn's logger and hooks. Passing this module also stops it from running a stray gunicorn.conf.py."""
 
 import sys
 from contextlib import suppress
@@ -23,7 +23,7 @@ logger_class = FormattedLogger
 
 
 def on_starting(server: Any) -> None:
-    """On a reload this is a newer program than its supervisor."""
+    """Checks the database's schema, because after a reload this code is newer than its supervisor's."""
     from fleetops.storage.schema import require_current
 
     try:
@@ -38,4 +38,4 @@ def on_starting(server: Any) -> None:
 
 def post_worker_init(worker: Any) -> None:
     with suppress(OSError):
-        settings.HOME.serving.write_text(str(worker.ppid))
+        settings.HOME.web_pid_file.write_text(str(worker.ppid))

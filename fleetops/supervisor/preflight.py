@@ -1,9 +1,10 @@
-"""What is checked and made before anything is started."""
+"""What a supervisor does before it starts any process: locks the home, checks Redis, and migrates."""
 
 import fcntl
 import json
 import os
 import secrets
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from urllib.parse import urlsplit
@@ -34,7 +35,7 @@ SECOND_HOME = "Stop it, or set FLEETOPS_HOME to another folder for a second one.
 
 @contextmanager
 def sole_use_of(home: Home, command: str = "up", remedy: str = SECOND_HOME) -> Iterator[None]:
-    """The kernel frees the lock when its holder dies, however it dies."""
+    """Takes the command's lock on the home. The kernel releases it however the process ends."""
     with (home.run / f"{command}.lock").open("a+") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -49,9 +50,7 @@ def sole_use_of(home: Home, command: str = "up", remedy: str = SECOND_HOME) -> I
         yield
 
 
-def check_outside_redis(
-    url: str, remedy: str = "Start it, correct REDIS_URL, or unset it to use a private Redis."
-) -> None:
+def check_redis(url: str, remedy: str = "Start it, or correct REDIS_URL.") -> None:
     try:
         connect(url).ping()
     except (RedisError, ValueError, TypeError) as error:
@@ -60,34 +59,33 @@ def check_outside_redis(
 
 def prepare_site(home: Home, demo_model: str | None) -> None:
     prepare_storage(home)
-    if first_run.is_first_run():
-        first_run.set_up_first_run(demo_model, say)
+    first_run.set_up_if_new(demo_model)
     share_settings(home)
 
 
 def prepare_storage(home: Home) -> None:
     if connection.settings_dict["NAME"] == home.database:
-        # SQLite gives its side files the same mode.
+        # SQLite gives its -wal and -shm files the same mode.
         home.database.touch(mode=0o600)
     found = schema.Schema.of_database()
     if found.pending:
         if backup.holds_a_site(found):
-            # Named so that a migration that fails at every start does not fill the disk with copies.
-            kept = backup.write_in_home(f"before-migration-{len(found.applied) + 1}")
-            say(f"Upgrading the database. Its backup, which holds the signing key, is {kept}")
+            # Named by version, so that a migration that fails at every start does not fill the disk.
+            file = backup.write_in_home(f"before-migration-{len(found.applied) + 1}")
+            say(f"Upgrading the database. Its backup, which holds the signing key, is {file}")
         call_command("migrate", verbosity=0, interactive=False, skip_checks=True)
     else:
-        # A migration installs them too.
+        # `migrate` does this itself.
         triggers.install(connection.alias)
     open_record()
     removal.clean_up_all()
     if not home.secret_key.exists():
         write_private(home.secret_key, secrets.token_urlsafe(50).encode())
-    # After an upgrade. Until it is done, the dashboards would miss what is new.
+    # An upgrade can leave a backlog, and the dashboards would miss new samples until it was cleared.
     batches = Sample.objects.filter(rolled_up=False).count() // ROLLED_AT_ONCE
     for _ in counting("Rolling up old samples", range(batches), batches, "batches"):
         roll_up()
-    # After an upgrade, this reads every entry, which no reader's search should wait for.
+    # After an upgrade this reads every entry, so it is not left to the first search.
     search.update_index()
 
 
@@ -98,13 +96,15 @@ def last_port(home: Home) -> int | None:
 
 
 def share_settings(home: Home) -> None:
-    """So that a command in another shell, given only the home, finds the same site."""
+    """Saves the site's URLs in the home, so that a command in another shell needs only FLEETOPS_HOME."""
     chosen = {name: os.environ[name] for name in SHARED_SETTINGS if os.environ.get(name)}
     with suppress(OSError):
         write_private(home.last_settings, json.dumps(chosen).encode())
 
 
-def note_redis(home: Home) -> None:
-    """For `doctor` on a host that is only a node."""
-    if not home.secret_key.exists():
-        share_settings(home)
+def node_identity(home: Home) -> str:
+    """Identifies this home on this host. The host's name tells apart hosts that share a disk image."""
+    file = home.path / "identity"
+    if not file.exists():
+        write_private(file, secrets.token_hex(8).encode())
+    return f"{file.read_text().strip()}@{socket.gethostname()}"

@@ -1,16 +1,16 @@
-"""The programs that make up a site."""
+"""The command line of each process that a supervisor starts."""
 
 import shutil
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 from fleetops.errors import Refusal
 from fleetops.fleets.controller.dispatch import DRAIN_DEADLINE
 from fleetops.home import Home
 from fleetops.schedule import ADVICE_QUEUE, CONTROL_QUEUE, SIZING_QUEUE
+from serving.node import logs
 from serving.node.settings import PYTHON, AgentSettings
-from serving.node.tasks import KEEPER_SOCKET_VARIABLE, queue_of
+from serving.node.tasks import AGENT_SOCKET_VARIABLE, queue_of
 
 CELERY = (*PYTHON, "serving.run_celery", "--quiet", "--app")
 SITE_APP = "fleetops.celery"
@@ -23,12 +23,8 @@ class Program:
     command: tuple[str, ...]
     environment: dict[str, str] = field(default_factory=dict)
     shared_fds: tuple[int, ...] = ()
-    # The others print there only what their logs say too.
+    # For other programs, standard output only repeats what they log.
     logs_to_stdout: bool = False
-
-
-def replica_state_file(home: Home) -> Path:
-    return home.run / "replicas.json"
 
 
 def private_redis(home: Home) -> Program:
@@ -58,31 +54,27 @@ def web(listener_fd: int, workers: int) -> Program:
 
 
 def agent_settings(home: Home, node: str, **more: Any) -> AgentSettings:
-    files = {
-        "socket": home.sockets / "keeper.sock",
-        "roster": replica_state_file(home),
-        "log_folder": home.replica_logs,
-    }
-    return AgentSettings(node=node, **files, **more)
+    files = {"state_file": home.replica_state_file, "log_folder": home.replica_logs}
+    return AgentSettings(node=node, socket=home.sockets / "agent.sock", **files, **more)
 
 
 def control() -> list[Program]:
-    return [_worker(SITE_APP, CONTROL_QUEUE), *_schedulers()]
+    return [_worker(SITE_APP, CONTROL_QUEUE), *_beat_and_sizing()]
 
 
 def control_and_node(settings: AgentSettings, redis_url: str) -> list[Program]:
-    """With one worker for both, which saves a process."""
-    return [*node(settings, redis_url, SITE_APP, CONTROL_QUEUE), *_schedulers()]
+    """One Celery worker serves both queues, which saves a process."""
+    return [*node(settings, redis_url, SITE_APP, CONTROL_QUEUE), *_beat_and_sizing()]
 
 
 def node(
     settings: AgentSettings, redis_url: str, app: str = "serving.node.worker", *queues: str
 ) -> list[Program]:
-    keeper = (*PYTHON, "serving.node", settings.model_dump_json(exclude_defaults=True))
+    agent = (*PYTHON, "serving.node", settings.model_dump_json(by_alias=True, exclude_defaults=True))
     worker = _worker(app, *queues, queue_of(settings.node))
     return [
-        Program("keeper", keeper, {"REDIS_URL": redis_url}),
-        replace(worker, environment={KEEPER_SOCKET_VARIABLE: str(settings.socket)}),
+        Program(logs.AGENT, agent, {"REDIS_URL": redis_url}),
+        replace(worker, environment={AGENT_SOCKET_VARIABLE: str(settings.socket)}),
     ]
 
 
@@ -90,8 +82,8 @@ def _worker(app: str, *queues: str) -> Program:
     return Program("worker", (*CELERY, app, *WORKER, "--queues", ",".join(queues)))
 
 
-def _schedulers() -> list[Program]:
-    # A simulation must not take the CPU from replicas and routers.
+def _beat_and_sizing() -> list[Program]:
+    # At low priority, so that a simulation does not take the CPU from replicas and routers.
     niced = [
         Program(queue, ("nice", *_worker(SITE_APP, queue).command)) for queue in (SIZING_QUEUE, ADVICE_QUEUE)
     ]

@@ -1,4 +1,4 @@
-"""How a command that runs until it is stopped hears from its terminal or service manager, and answers."""
+"""How a supervisor handles signals, prints its messages, and tells systemd that it is ready."""
 
 import logging
 import os
@@ -12,15 +12,15 @@ from serving.system import logs
 
 logger = logging.getLogger("fleetops.supervisor")
 
-# Taken from the environment, so that gunicorn does not answer in the supervisor's place.
-SYSTEMD = os.environ.pop("NOTIFY_SOCKET", "")
+# Removed from the environment, so that gunicorn does not notify systemd in the supervisor's place.
+NOTIFY_SOCKET = os.environ.pop("NOTIFY_SOCKET", "")
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR2)
-ABORT_AGAIN_S = 2
+RAISE_AGAIN_S = 2
 
 
 def defer_signals() -> None:
-    """Until `Interrupts.catch`. Ending sooner would leave running what a killed supervisor left."""
+    """Blocks signals until `Interrupts.catch`, so that a killed supervisor's children are still stopped."""
     signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
 
 
@@ -38,40 +38,42 @@ def say(text: str) -> None:
 
 
 def announce(text: str) -> None:
-    """Also tells systemd, so that `systemctl restart` returns only once the service works."""
+    """Prints the text and notifies systemd, so that `systemctl restart` returns once the service works."""
     say(text)
-    if SYSTEMD:
+    if NOTIFY_SOCKET:
         with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
-            manager.sendto(b"READY=1", "\0" + SYSTEMD[1:] if SYSTEMD[0] == "@" else SYSTEMD)
+            manager.sendto(b"READY=1", "\0" + NOTIFY_SOCKET[1:] if NOTIFY_SOCKET[0] == "@" else NOTIFY_SOCKET)
 
 
 class Interrupts:
+    """Counts requests to stop. The first asks for a graceful stop, and a second Ctrl-C forces it."""
+
     def __init__(self) -> None:
         self.count = 0
-        self._reload = self._aborts = False
+        self._reload = self._raises = False
 
     def catch(self) -> None:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            # nohup asks for a hang-up to be ignored.
+            # Under nohup, SIGHUP stays ignored.
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, self._count)
         signal.signal(signal.SIGUSR2, lambda *_: setattr(self, "_reload", True))
         deliver_signals()
 
     @contextmanager
-    def aborting(self) -> Iterator[None]:
-        """For long work that cannot watch the count: a signal raises KeyboardInterrupt in it."""
-        signal.signal(signal.SIGALRM, lambda *_: self._abort())
-        self._aborts = True
+    def raising(self) -> Iterator[None]:
+        """Makes a signal raise KeyboardInterrupt, during long work that cannot check the count."""
+        signal.signal(signal.SIGALRM, lambda *_: self._raise())
+        self._raises = True
         try:
             if self.count:
                 raise KeyboardInterrupt
             yield
         finally:
-            self._aborts = False
+            self._raises = False
             signal.alarm(0)
 
-    def hurried(self) -> bool:
+    def forced(self) -> bool:
         return self.count > 1
 
     def take_reload(self) -> bool:
@@ -79,12 +81,12 @@ class Interrupts:
         return asked
 
     def _count(self, number: int, frame: FrameType | None) -> None:
-        # Only Ctrl-C hurries: a closing terminal or a service manager may send its signal twice.
+        # Only Ctrl-C can force: a closing terminal or a service manager may send its signal twice.
         self.count = self.count + 1 if number == signal.SIGINT else max(1, self.count)
-        self._abort()
+        self._raise()
 
-    def _abort(self) -> None:
-        if self._aborts:
+    def _raise(self) -> None:
+        if self._raises:
             # Repeated, because a download waits for its threads as it unwinds.
-            signal.alarm(ABORT_AGAIN_S)
+            signal.alarm(RAISE_AGAIN_S)
             raise KeyboardInterrupt

@@ -1,10 +1,9 @@
-"""The life of `up`: prepare, start, keep running, drain."""
+"""`fleetops up`: prepares a site, runs all of its processes on this host, and drains them when stopped."""
 
 import os
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 
 from django.conf import settings
 from django.db import DatabaseError, InterfaceError, connection
@@ -18,80 +17,73 @@ from fleetops.fleets.controller.reconcile import record_shutdown
 from fleetops.fleets.models import LOCAL_NODE, Alert, Fleet, Replica
 from fleetops.home import Home
 from fleetops.storage import schema
-from fleetops.supervisor import address, first_run, node_checks, preflight, programs
-from fleetops.supervisor.children import STOP_S, TICK_S, Children
+from fleetops.supervisor import address, first_run, preflight, programs
+from fleetops.supervisor.children import STOP_S, Children
 from fleetops.supervisor.signals import Interrupts, announce, say
-from fleetops.supervisor.tiers import LEFTOVER_DRAIN_S
-from fleetops.supervisor.web import WebServer
+from fleetops.supervisor.web import LEFTOVER_DRAIN_S, WebServer
 from serving.node import state_file
 from serving.protocol import node_reports
 from serving.protocol.messages import ReplicaState
 from serving.protocol.redis_clients import connect
 
 REDIS_START_S = 10
-NEWS_S = 1
-
-
-@dataclass(frozen=True)
-class UpOptions:
-    bind: str
-    workers: int
-    demo_model: str | None
+PRINT_INTERVAL_S = 1
 
 
 class SiteSupervisor:
-    def __init__(self, options: UpOptions) -> None:
-        self._options = options
+    def __init__(self, bind: str, workers: int, demo_model: str | None) -> None:
+        self._host, self._port = address.parse(bind)
+        self._workers, self._demo_model = workers, demo_model
         self._home: Home = settings.HOME
         self._interrupts = Interrupts()
-        self._hurried = self._interrupts.hurried
         self._is_only_up = self._has_started = False
-        self._alerts_told: set[tuple[str, str]] = set()
-        self._failures_told_until = timezone.now()
+        self._printed_alerts: set[tuple[str, str]] = set()
+        self._failures_printed_until = timezone.now()
 
     def run(self) -> None:
-        host, port = address.parse(self._options.bind)
         self._home.create()
         with preflight.sole_use_of(self._home):
             children = Children(self._home)
             self._interrupts.catch()
             try:
-                self._take_over_and_serve(children, host, port)
+                self._take_over_and_serve(children)
             except KeyboardInterrupt:
                 self._shut_down(children)
-                # Not a return, which would wait for a download's threads to finish.
+                # A return would wait for a download's threads to finish.
                 os._exit(0)
             except BaseException:
                 if self._has_started or self._interrupts.count:
                     self._shut_down(children)
-                elif children.running() or state_file.read(programs.replica_state_file(self._home)):
-                    say("What the last `up` left is still running. The next `up` takes it over.")
+                elif children.running() or state_file.read(self._home.replica_state_file):
+                    say("The last `up`'s processes are still running. The next `up` takes them over.")
                 raise
             self._shut_down(children)
 
-    def _take_over_and_serve(self, children: Children, host: str, port: int) -> None:
+    def _take_over_and_serve(self, children: Children) -> None:
         home = self._home
         redis = None if os.environ.get("REDIS_URL") else programs.private_redis(home)
         if redis is None:
-            preflight.check_outside_redis(settings.REDIS_URL)
+            preflight.check_redis(
+                settings.REDIS_URL, "Start it, correct REDIS_URL, or unset it to use a private Redis."
+            )
         if children.running():
-            if port != preflight.last_port(home):
-                # What is still serving must not be stopped for an address that cannot be had.
-                address.listen(host, port).close()
+            if self._port != preflight.last_port(home):
+                # Test the new address first, so that a site that is serving is not stopped in vain.
+                address.listen(self._host, self._port).close()
             say(
                 "The last `up` was killed. Replacing its processes, and keeping its replicas. "
                 f"Its requests get {LEFTOVER_DRAIN_S} s to finish."
             )
             self._stop_services(children, LEFTOVER_DRAIN_S)
         if redis is None:
-            node_checks.check_only_up(node_checks.identity_of(home), settings.REDIS_URL)
+            _refuse_a_second_up(preflight.node_identity(home))
         self._is_only_up = True
         if self._interrupts.count:
             return
-        with address.listen(host, port) as listener:
-            web = WebServer(listener, self._options.workers)
-            with self._interrupts.aborting():
-                preflight.prepare_site(home, self._options.demo_model)
+        with address.listen(self._host, self._port) as listener:
+            web = WebServer(listener, self._workers)
+            with self._interrupts.raising():
+                preflight.prepare_site(home, self._demo_model)
             self._has_started = True
             self._start(children, redis, web)
             self._supervise(children, web)
@@ -101,101 +93,103 @@ class SiteSupervisor:
         say(f"Starting. The site's files are in {home.path}")
         if redis:
             children.start(redis)
-            # Celery waits seconds before it tries a broker again.
-            give_up_at = time.monotonic() + REDIS_START_S
-            while time.monotonic() < give_up_at and not _redis_answers():
+            # If Celery found no broker, it would wait seconds before trying again.
+            deadline = time.monotonic() + REDIS_START_S
+            while time.monotonic() < deadline and not _redis_answers():
                 time.sleep(0.02)
-        own = {"seal_file": home.secret_key, "identity": node_checks.identity_of(home)}
-        keeper = programs.agent_settings(home, LOCAL_NODE, **own)
-        for program in programs.control_and_node(keeper, settings.REDIS_URL):
+        identity = preflight.node_identity(home)
+        agent = programs.agent_settings(home, LOCAL_NODE, seal_file=home.secret_key, identity=identity)
+        for program in (*programs.control_and_node(agent, settings.REDIS_URL), web.program):
             children.start(program)
-        web.start(children)
 
     def _supervise(self, children: Children, web: WebServer) -> None:
-        announced, told_at = False, 0.0
+        announced, printed_at = False, 0.0
         while not self._interrupts.count:
-            children.tend()
             web.reload_if_asked(children, self._interrupts)
             try:
-                # Asked first, so that a failure which settles a fleet is told before the announcement.
+                # Checked first, so that a failure that settles a fleet is printed before the announcement.
                 settled = not announced and _fleets_have_settled()
-                if not announced or time.monotonic() - told_at > NEWS_S:
-                    self._tell_failures()
-                    self._tell_alerts()
-                    told_at = time.monotonic()
-                if settled and _keeper_reports() and web.answers("/readyz"):
+                if not announced or time.monotonic() - printed_at > PRINT_INTERVAL_S:
+                    self._print_new_problems()
+                    printed_at = time.monotonic()
+                if settled and _agent_reports() and web.answers("/readyz"):
                     self._announce(web.url)
                     announced = True
             except (DatabaseError, InterfaceError):
                 connection.close()
-            time.sleep(TICK_S)
+            children.tick()
 
     def _announce(self, url: str) -> None:
         welcome = first_run.welcome(url)
         say(f"\n  Thread     {url}/\n  Dashboard  {url}/dashboard/\n  API        {url}/v1\n")
         if welcome:
-            # Not to a log.
+            # Not `say`, which may write to a log: this has secrets.
             print(welcome, flush=True)
         short = [f"{fleet} has {ready} of {size} replicas ready" for fleet, ready, size in _short_fleets()]
         but = f", but {' and '.join(short)}, for the reason above" if short else ""
         announce(f"fleetops is up{but}. Ctrl-C drains and stops it.")
 
-    def _tell_failures(self) -> None:
-        failed = Replica.objects.filter(failed=True, stopped_at__gt=self._failures_told_until)
+    def _print_new_problems(self) -> None:
+        failed = Replica.objects.filter(failed=True, stopped_at__gt=self._failures_printed_until)
         for replica in failed.select_related("fleet").order_by("stopped_at"):
             say(f"Replica {replica} of {replica.fleet} failed. {replica.reason}")
-            self._failures_told_until = replica.stopped_at or self._failures_told_until
-
-    def _tell_alerts(self) -> None:
+            self._failures_printed_until = replica.stopped_at or self._failures_printed_until
         fleets = Fleet.objects.live().values_list("name", "alerts")
         current = {(name, kind): text for name, alerts in fleets for kind, text in alerts.items()}
-        for name, kind in current.keys() - self._alerts_told:
+        for name, kind in current.keys() - self._printed_alerts:
             say(f"ATTENTION, {name}: {current[name, kind]}")
-        self._alerts_told = set(current)
+        self._printed_alerts = set(current)
 
     def _shut_down(self, children: Children) -> None:
         say("Draining. Ctrl-C again stops at once.")
+        home = self._home
         self._stop_services(children, DRAIN_DEADLINE.total_seconds())
-        state_file.stop_all(
-            programs.replica_state_file(self._home), self._home.replica_logs, STOP_S, self._hurried
-        )
+        state_file.stop_all(home.replica_state_file, home.replica_logs, STOP_S, self._interrupts.forced)
         if self._is_only_up:
-            self._note_shutdown()
+            _save_shutdown()
         say("Stopped.")
 
-    def _note_shutdown(self) -> None:
-        # If this fails, the next start finds that the replicas have gone.
-        with suppress(DatabaseError, InterfaceError, Refusal):
-            if not schema.is_missing():
-                schema.require_current()
-                record_shutdown()
-        if os.environ.get("REDIS_URL"):
-            with suppress(RedisError):
-                node_reports.forget(connect(settings.REDIS_URL), LOCAL_NODE)
-
     def _stop_services(self, children: Children, drain_s: float) -> None:
-        # The web server goes first and alone: its requests need the others until they end.
-        children.stop(["web"], drain_s, self._hurried)
-        children.stop(["beat", "sizing", "advice", "worker", "keeper"], STOP_S, self._hurried)
-        children.stop(["redis"], STOP_S, self._hurried)
+        # The web server stops first, because its requests need the other services until they end.
+        children.stop(["web"], drain_s, self._interrupts.forced)
+        children.stop_all(STOP_S, self._interrupts.forced, but="redis")
+        children.stop_all(STOP_S, self._interrupts.forced)
+
+
+def _refuse_a_second_up(identity: str) -> None:
+    other = node_reports.read(connect(settings.REDIS_URL), LOCAL_NODE)
+    if other and other.identity not in ("", identity):
+        raise Refusal(
+            f"An `up` on {other.identity.partition('@')[2]} uses this Redis already. "
+            "On more hosts, run `web`, `control` and `node`; for another site, use another database number."
+        )
+
+
+def _save_shutdown() -> None:
+    # If this fails, the next start finds that the replicas have gone.
+    with suppress(DatabaseError, InterfaceError, Refusal):
+        if not schema.is_missing():
+            schema.require_current()
+            record_shutdown()
+    if os.environ.get("REDIS_URL"):
+        with suppress(RedisError):
+            node_reports.forget(connect(settings.REDIS_URL), LOCAL_NODE)
 
 
 def _redis_answers() -> bool:
-    try:
+    with suppress(RedisError):
         return bool(connect(settings.REDIS_URL).ping())
-    except RedisError:
-        return False
+    return False
 
 
-def _keeper_reports() -> bool:
-    try:
+def _agent_reports() -> bool:
+    with suppress(RedisError):
         return node_reports.read(connect(settings.REDIS_URL), LOCAL_NODE) is not None
-    except RedisError:
-        return False
+    return False
 
 
 def _fleets_have_settled() -> bool:
-    """True once each built-in fleet has its replicas, or has shown that it cannot."""
+    """Whether each fleet on the built-in engine has its replicas, or has failed to get them."""
     stuck = {Alert.NO_ROOM, Alert.STEP_FAILED}
     trying = (fleet for fleet, _, _ in _short_fleets() if stuck.isdisjoint(fleet.alerts))
     latest = (fleet.replicas.order_by("ordered_at").last() for fleet in trying)
@@ -203,6 +197,7 @@ def _fleets_have_settled() -> bool:
 
 
 def _short_fleets() -> Iterator[tuple[Fleet, int, int]]:
+    """Each fleet on the built-in engine that is below its floor, with its ready replicas and that floor."""
     for fleet in Fleet.objects.live().filter(backend_spec__kind=BuiltIn.kind()):
         ready = fleet.replicas.live().filter(state=ReplicaState.READY).count()
         if ready < (size := fleet.decision_in_force().floor):

@@ -1,3 +1,5 @@
+"""Gunicorn's worker class: uvicorn's, with a graceful exit and a heartbeat that ignores the wall clock."""
+
 import asyncio
 import gc
 import logging
@@ -13,36 +15,36 @@ OPEN_FILES = 65536
 
 
 class WebWorker(UvicornWorker):
-    """Drains and exits when gunicorn's master is gone. Uvicorn's worker would hold the port for ever."""
+    """Drains and exits when gunicorn's master is gone. Uvicorn's worker would keep the port for ever."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
         self.config.callback_notify = None
-        # As it stops, it first tells callers not to use their connections again.
+        # Before it stops, it tells clients for a second not to reuse their connections.
         self.config.timeout_lame_duck = 1
         self.config.server_header = False
         # Gunicorn keeps no access log here, and uvicorn would still prepare a line for each request.
         logging.getLogger("uvicorn.access").handlers.clear()
-        _allow_many_connections()
-        # What is loaded by now stays for good. A full collection would stop every stream to go through it.
+        _raise_open_file_limit()
+        # Otherwise each full collection would pause every stream while it scans the imported objects.
         gc.freeze()
 
     async def _serve(self) -> None:
-        beating = asyncio.create_task(self._beat())
+        heartbeats = asyncio.create_task(self._send_heartbeats())
         try:
             await super()._serve()
         finally:
-            beating.cancel()
+            heartbeats.cancel()
 
-    async def _beat(self) -> None:
-        """Uvicorn's goes by the wall clock. With that stepped back, gunicorn would kill every worker."""
+    async def _send_heartbeats(self) -> None:
+        """Uvicorn's own uses the wall clock. If that were stepped back, gunicorn would kill every worker."""
         while os.getppid() == self.ppid:
             self.notify()  # type: ignore[no-untyped-call]
             await asyncio.sleep(1)
         signal.raise_signal(signal.SIGTERM)
 
 
-def _allow_many_connections() -> None:
+def _raise_open_file_limit() -> None:
     """A stream takes two sockets, and the usual soft limit is 1,024 files, or 256 on macOS."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else hard

@@ -1,1 +1,1 @@
-"""What a host runs to start, watch and stop its replicas."""
+"""The node agent, which starts, health-checks and stops the replicas of one host."""

@@ -1,4 +1,4 @@
-"""python -m serving.node SETTINGS_AS_JSON, with REDIS_URL set: runs the keeper."""
+"""Runs the node agent: `python -m serving.node SETTINGS_AS_JSON`, with REDIS_URL set."""
 
 import asyncio
 import os
@@ -7,14 +7,9 @@ import sys
 from serving.node.agent import run_agent
 from serving.node.settings import AgentSettings
 from serving.system import logs
-from serving.system.allocator import keep_large_blocks_apart
-
-
-def main() -> None:
-    keep_large_blocks_apart()
-    logs.configure()
-    asyncio.run(run_agent(AgentSettings.model_validate_json(sys.argv[1]), os.environ["REDIS_URL"]))
-
+from serving.system.allocator import limit_fragmentation
 
 if __name__ == "__main__":
-    main()
+    limit_fragmentation()
+    logs.configure()
+    asyncio.run(run_agent(AgentSettings.model_validate_json(sys.argv[1]), os.environ["REDIS_URL"]))

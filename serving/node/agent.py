@@ -1,19 +1,24 @@
-"""The one process on a node that starts and signals replicas. Celery's workers come and go; it stays."""
+"""The node agent: the one process on a node that starts and stops replicas, and reports on them.
+
+It takes node commands on a Unix socket. It is not a Celery worker, so restarting a worker affects no replica.
+"""
 
 import asyncio
 import logging
-import os
 import time
 from contextlib import suppress
 from importlib.metadata import version
 
 import aiohttp
+import psutil
 from redis import RedisError
 
 from serving.node import devices, logs, state_file
+from serving.node.context import NodeContext
 from serving.node.health.subscriber import HealthSubscriber
-from serving.node.replica_manager import NodeContext, ReplicaManager
+from serving.node.replica_manager import ReplicaManager
 from serving.node.resource_usage import UsageSampler
+from serving.node.runtimes.registry import RUNTIMES
 from serving.node.runtimes.standbys import Standbys
 from serving.node.settings import AgentSettings
 from serving.node.state_file import SavedReplica
@@ -21,25 +26,23 @@ from serving.protocol import log_tails, node_reports, replica_flags
 from serving.protocol.messages import NodeCommand, NodeReport, ReplicaReport, ReplicaState, StartCommand
 from serving.protocol.redis_clients import connect_async
 from serving.protocol.wakeups import nudge
-from serving.system import host
+from serving.system.host import Host
 
 logger = logging.getLogger(__name__)
 
-HEARTBEAT_S = 1
-SURVEY_S, WEIGH_S, TIDY_S = 1, 4, 10
-# The control loop repeats an order until the node reports it done, so an old one is worthless.
-ORDER_LIFETIME_S = 30
-# A stopped replica is remembered until a late copy of its start order can no longer arrive.
+HEARTBEAT_S, HARDWARE_INTERVAL_S, USAGE_INTERVAL_S, LOG_CLEANUP_INTERVAL_S = 1, 1, 4, 10
+# The controller repeats a command until the node reports it done, so an old copy can be dropped.
+COMMAND_LIFETIME_S = 30
+# A stopped replica is remembered until a late copy of its start command can no longer arrive.
 REMEMBER_STOPPED_S = 120
-# Room for a step's start orders, each with the longest command.
-MAX_INSTRUCTION_BYTES = 2**24
+# Room for all the start commands of one control step, each with the longest command line.
+MAX_COMMAND_BYTES = 2**24
 
 
 async def run_agent(settings: AgentSettings, redis_url: str) -> None:
-    """Run until cancelled. The replicas then go on running, for the next keeper to adopt."""
-    connector = aiohttp.TCPConnector(limit=0, force_close=True)
+    """Runs until cancelled. The replicas then keep running, for the next agent to adopt."""
     async with (
-        aiohttp.ClientSession(connector=connector) as session,
+        aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, force_close=True)) as session,
         connect_async(redis_url) as redis,
         asyncio.TaskGroup() as tasks,
     ):
@@ -51,205 +54,191 @@ class NodeAgent:
         self,
         settings: AgentSettings,
         session: aiohttp.ClientSession,
-        hearing: HealthSubscriber,
+        subscriber: HealthSubscriber,
         tasks: asyncio.TaskGroup,
     ):
         self._settings = settings
-        self._hearing = hearing
+        self._subscriber = subscriber
         self._tasks = tasks
-        self._watches: dict[str, ReplicaManager] = {}
-        self._watch_tasks: dict[str, asyncio.Task[None]] = {}
-        # When each was ordered to stop, of those whose start order has yet to come.
-        self._unborn: dict[str, float] = {}
+        self._managers: dict[str, ReplicaManager] = {}
+        self._manager_tasks: dict[str, asyncio.Task[None]] = {}
+        # By replica, the time of a stop command that came before any start command.
+        self._early_stops: dict[str, float] = {}
         self._changed = asyncio.Event()
-        self._logged: dict[str, ReplicaState] = {}
+        self._logged_states: dict[str, ReplicaState] = {}
         self._standbys = Standbys(settings, tasks)
-        # Redis's clock, less this host's.
+        # Redis's clock minus this host's.
         self._skew_s = 0.0
-        self._machine = host.Host()
+        self._host = Host()
         self._report = NodeReport(
             at=0,
             identity=settings.identity,
             version=version("fleetops"),
             address=settings.address,
-            cores=self._machine.cores(),
+            cores=self._host.cores(),
             allows_commands=settings.allow_commands or settings.seal_file is not None,
         )
-        self._host = NodeContext(
-            settings=settings,
-            session=session,
-            hearing=hearing,
-            standbys=self._standbys,
-            # A few at a time, so that each sees the memory that those before it took.
-            loading=asyncio.Semaphore(min(8, max(2, os.cpu_count() or 1))),
-            engines=lambda: sum(kept.order.model is not None for kept in self._live()),
-            survey=self._survey,
-            record=self._record,
+        self._context = NodeContext(
+            settings, session, subscriber, self._standbys, self._live, self._refresh_hardware, self._save
         )
 
     async def run(self) -> None:
-        adopted = state_file.load(self._settings.roster, self._settings.log_folder)
+        adopted = state_file.load(self._settings.state_file, self._settings.log_folder)
         with suppress(RedisError):
-            await self._hearing.learn_rotations(kept.order.fleet_id for kept in adopted)
-        for kept in adopted:
-            self._watch(kept)
-        self._record()
-        await asyncio.to_thread(self._survey)
-        for chore in (
-            self._hearing.listen(),
-            self._keep_surveying(),
-            self._keep_weighing(),
-            self._keep_logs_tidy(),
-        ):
-            self._tasks.create_task(chore)
+            await self._subscriber.refresh_routing_tables(replica.spec.fleet_id for replica in adopted)
+        for replica in adopted:
+            self._manage(replica)
+        self._save()
+        await asyncio.to_thread(self._refresh_hardware)
+        for loop in (self._subscriber.listen, self._hardware_loop, self._usage_loop, self._log_cleanup_loop):
+            self._tasks.create_task(loop())
         try:
             async with await asyncio.start_unix_server(
-                self._obey, self._settings.socket, limit=MAX_INSTRUCTION_BYTES
+                self._handle_command, self._settings.socket, limit=MAX_COMMAND_BYTES
             ):
-                await self._keep_speaking()
+                await self._heartbeat_loop()
         finally:
-            self._standbys.dismiss_all()
+            self._standbys.kill_all()
 
-    async def _keep_speaking(self) -> None:
+    async def _heartbeat_loop(self) -> None:
         while True:
-            is_news = self._changed.is_set() or not self._report.at
+            has_changed = self._changed.is_set() or not self._report.at
             self._changed.clear()
-            self._standbys.keep_only(
-                kept.order
-                for kept in self._live()
-                if kept.order.standby and kept.report.state == ReplicaState.STARTING
-            )
+            starting = (each.spec for each in self._live() if each.report.state == ReplicaState.STARTING)
+            self._standbys.reconcile(spec for spec in starting if spec.standby)
             try:
-                await self._speak(is_news)
+                await self._heartbeat(wake_controller=has_changed)
             except RedisError as error:
                 logger.warning("Cannot report to Redis: %s", error)
             with suppress(TimeoutError):
                 async with asyncio.timeout(HEARTBEAT_S):
                     await self._changed.wait()
 
-    async def _speak(self, is_news: bool) -> None:
-        redis, report = self._hearing.redis, self._report
-        await replica_flags.keep_out(redis, {watch.claim: watch.mark for watch in self._watches.values()})
+    async def _heartbeat(self, *, wake_controller: bool) -> None:
+        redis, report, managers = self._subscriber.redis, self._report, self._managers.values()
+        await replica_flags.keep_out(redis, {each.ejector.ownership: each.ejector.flag for each in managers})
         seconds, microseconds = await redis.time()
         report.at = seconds + microseconds / 1e6
         self._skew_s = report.at - time.time()
         report.clock_ahead_s = -round(self._skew_s, 1)
-        report.replicas = {replica_id: watch.kept.report for replica_id, watch in self._watches.items()}
-        report.standbys_ordered = sorted(self._standbys.ordered)
+        report.replicas = {replica_id: each.replica.report for replica_id, each in self._managers.items()}
+        report.standbys_ordered = sorted(self._standbys.wanted)
         await node_reports.publish(redis, self._settings.node, report)
-        if is_news:
+        if wake_controller:
             await nudge(redis)
-        await self._hearing.learn_rotations(kept.order.fleet_id for kept in self._live())
-        keys = [watch.kept.order.key for watch in self._watches.values()]
-        await log_tails.answer(redis, self._settings.node, self._settings.log_folder, keys)
+        await self._subscriber.refresh_routing_tables(replica.spec.fleet_id for replica in self._live())
+        keys, folder = [each.replica.spec.key for each in managers], self._settings.log_folder
+        await log_tails.answer(redis, self._settings.node, lambda name: logs.named_tail(folder, name, keys))
 
-    async def _keep_surveying(self) -> None:
+    async def _hardware_loop(self) -> None:
+        # Separate from the heartbeat, because a faulty GPU can make its driver hang.
         while True:
-            await asyncio.sleep(SURVEY_S)
-            # Apart from the heartbeat, since a sick GPU can keep its driver from answering.
-            await asyncio.to_thread(self._survey)
+            await asyncio.sleep(HARDWARE_INTERVAL_S)
+            await asyncio.to_thread(self._refresh_hardware)
 
-    def _survey(self) -> None:
+    def _refresh_hardware(self) -> None:
         report = self._report
-        report.memory_bytes, report.free_bytes = self._machine.memory()
+        report.memory_bytes, report.free_bytes = self._host.memory()
         report.gpus, report.standbys = devices.find_gpus(), self._standbys.reports()
 
-    async def _keep_weighing(self) -> None:
-        loads = UsageSampler()
+    async def _usage_loop(self) -> None:
+        sampler = UsageSampler()
+        # It measures since this thread's previous call.
+        psutil.cpu_percent()
         while True:
-            leaders = {kept.order.replica_id: kept.process.pid for kept in self._live() if kept.process}
-            self._report.cpu_percent, self._report.loads = await asyncio.to_thread(loads.weigh, leaders)
-            await asyncio.sleep(WEIGH_S)
+            leaders = {each.spec.replica_id: each.process.pid for each in self._live() if each.process}
+            self._report.loads = await asyncio.to_thread(sampler.sample, leaders)
+            await asyncio.sleep(USAGE_INTERVAL_S)
+            self._report.cpu_percent = psutil.cpu_percent()
 
-    async def _keep_logs_tidy(self) -> None:
+    async def _log_cleanup_loop(self) -> None:
         while True:
-            running = {*self._watches, *self._report.standbys}
-            await asyncio.to_thread(logs.tidy, self._settings.log_folder, running)
-            await asyncio.sleep(TIDY_S)
+            running = {*self._managers, *self._report.standbys}
+            await asyncio.to_thread(logs.clean_up, self._settings.log_folder, running)
+            await asyncio.sleep(LOG_CLEANUP_INTERVAL_S)
 
-    async def _obey(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def _handle_command(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         try:
-            told = NodeCommand.model_validate_json(await reader.readline())
+            command = NodeCommand.model_validate_json(await reader.readline())
             now = time.time() + self._skew_s
-            if told.sent_at is not None and now - told.sent_at > ORDER_LIFETIME_S:
+            if command.sent_at is not None and now - command.sent_at > COMMAND_LIFETIME_S:
                 return
-            if told.start:
-                await self._start(told.start)
-            for replica_id in told.stop:
+            await self._start(command.start)
+            for replica_id in command.stop:
                 self._stop(replica_id)
-            if told.standbys is not None:
-                self._standbys.ordered = {order.setup: order for order in told.standbys}
+            if command.standbys is not None:
+                self._standbys.wanted = {spec.setup: spec for spec in command.standbys}
                 self._changed.set()
-            if told.leave and not self._report.leaving_since:
+            if command.leave and not self._report.leaving_since:
                 self._report.leaving_since = now
-                # `node` reads the roster to learn when the last replica has stopped.
-                self._record()
+                # `fleetops node` reads the state file to learn when the last replica has stopped.
+                self._save()
         finally:
             writer.close()
 
-    async def _start(self, orders: list[StartCommand]) -> None:
-        # A listed server's first probe may need the fleet's upstream key.
+    async def _start(self, specs: list[StartCommand]) -> None:
+        # The first probe of a server that the node does not start may need its key, from the routing table.
+        unmanaged = [spec for spec in specs if not RUNTIMES[spec.runtime].managed]
         with suppress(RedisError):
-            await self._hearing.learn_rotations(order.fleet_id for order in orders if order.url)
-        watched = len(self._watches)
-        for order in orders:
-            # A listed server can come back from another node, and a late order only costs it a probe.
-            is_cancelled = order.is_launched and order.replica_id in self._unborn
-            if order.replica_id not in self._watches and not is_cancelled:
-                ordered_at = time.time() if order.ordered_at is None else order.ordered_at - self._skew_s
-                self._watch(
-                    SavedReplica(order=order, report=ReplicaReport(url=order.url), ordered_at=ordered_at)
+            await self._subscriber.refresh_routing_tables(spec.fleet_id for spec in unmanaged)
+        count_before = len(self._managers)
+        for spec in specs:
+            # Such a server can also come back from another node, and a late command only costs it a probe.
+            is_cancelled = spec.replica_id in self._early_stops and RUNTIMES[spec.runtime].managed
+            if spec.replica_id not in self._managers and not is_cancelled:
+                ordered_at = time.time() if spec.ordered_at is None else spec.ordered_at - self._skew_s
+                self._manage(
+                    SavedReplica(spec=spec, report=ReplicaReport(url=spec.url), ordered_at=ordered_at)
                 )
-        if len(self._watches) > watched:
-            self._record()
+        if len(self._managers) > count_before:
+            self._save()
 
     def _stop(self, replica_id: str) -> None:
-        if watch := self._watches.get(replica_id):
-            if watch.kept.order.url:
-                # The server runs on, perhaps probed by another node, so there is nothing to stop or to mark.
-                self._forget(replica_id).cancel()
-            else:
-                watch.order_stop()
-            return
-        now = time.monotonic()
-        recent = {name: at for name, at in self._unborn.items() if now - at < REMEMBER_STOPPED_S}
-        self._unborn = recent | {replica_id: now}
+        if (manager := self._managers.get(replica_id)) is None:
+            now = time.monotonic()
+            recent = {name: at for name, at in self._early_stops.items() if now - at < REMEMBER_STOPPED_S}
+            self._early_stops = recent | {replica_id: now}
+        elif manager.runtime.managed:
+            manager.stop_requested.set()
+        else:
+            # The server keeps running, perhaps probed by another node, so there is nothing to stop or flag.
+            self._forget(replica_id).cancel()
 
-    def _watch(self, kept: SavedReplica) -> None:
-        watch = self._watches[kept.order.replica_id] = ReplicaManager(kept, self._host)
+    def _manage(self, replica: SavedReplica) -> None:
+        replica_id = replica.spec.replica_id
+        manager = self._managers[replica_id] = ReplicaManager(replica, self._context)
 
         async def run_and_forget() -> None:
-            await watch.run()
+            await manager.run()
             await asyncio.sleep(REMEMBER_STOPPED_S)
-            self._forget(kept.order.replica_id)
+            self._forget(replica_id)
 
-        self._watch_tasks[kept.order.replica_id] = self._tasks.create_task(run_and_forget())
+        self._manager_tasks[replica_id] = self._tasks.create_task(run_and_forget())
 
     def _forget(self, replica_id: str) -> asyncio.Task[None]:
-        """Also from the roster, which holds its key and its command. Returns the task that watched it."""
-        del self._watches[replica_id]
-        self._record()
-        return self._watch_tasks.pop(replica_id)
+        """Drops a replica, so that its key and command leave the state file. Returns its manager's task."""
+        del self._managers[replica_id]
+        self._save()
+        return self._manager_tasks.pop(replica_id)
 
     def _live(self) -> list[SavedReplica]:
-        return [
-            watch.kept for watch in self._watches.values() if watch.kept.report.state != ReplicaState.STOPPED
-        ]
+        replicas = (manager.replica for manager in self._managers.values())
+        return [replica for replica in replicas if replica.report.state != ReplicaState.STOPPED]
 
-    def _record(self) -> OSError | None:
-        """A full disk must not end the watch over the replicas that run."""
+    def _save(self) -> OSError | None:
         self._changed.set()
-        self._log_changes()
+        self._log_state_changes()
         try:
-            state_file.save(self._settings.roster, [watch.kept for watch in self._watches.values()])
+            state_file.save(self._settings.state_file, [each.replica for each in self._managers.values()])
         except OSError as error:
-            logger.error("Cannot write the roster: %s", error)
+            # Not raised: a full disk must not end the health checks of the replicas that are running.
+            logger.error("Cannot write the state file: %s", error)
             return error
         return None
 
-    def _log_changes(self) -> None:
-        states = {name: watch.kept.report.state for name, watch in self._watches.items()}
-        for name, state in states.items() - self._logged.items():
-            kept = self._watches[name].kept
-            logger.info("%s of %s is %s. %s", name, kept.order.fleet_name, state.value, kept.report.reason)
-        self._logged = states
+    def _log_state_changes(self) -> None:
+        states = {name: manager.replica.report.state for name, manager in self._managers.items()}
+        for name, state in states.items() - self._logged_states.items():
+            each = self._managers[name].replica
+            logger.info("%s of %s is %s. %s", name, each.spec.fleet_name, state.value, each.report.reason)
+        self._logged_states = states

@@ -1,4 +1,4 @@
-"""The GPUs that this node may use, from NVIDIA's management library."""
+"""Finds the GPUs that this node may use, with NVIDIA's management library (NVML)."""
 
 import os
 from collections.abc import Iterable
@@ -22,7 +22,7 @@ def _has_driver() -> bool:
 
 
 def find_gpus() -> list[Gpu]:
-    """One that does not answer is left out."""
+    """The GPUs within CUDA_VISIBLE_DEVICES. A GPU that does not respond is left out."""
     if not _has_driver():
         return []
     gpus = []
@@ -40,20 +40,19 @@ def find_gpus() -> list[Gpu]:
         if name.startswith("MIG-"):
             with suppress(pynvml.NVMLError):
                 named = [_describe(pynvml.nvmlDeviceGetHandleByUUID(name), name)]
-        # As in CUDA, the list ends at its first mistake.
+        # As in CUDA, the list ends at its first invalid entry.
         if len(named) != 1 or named[0] in visible:
             break
         visible += named
     return visible
 
 
-def selecting(gpus: Iterable[Gpu]) -> dict[str, str]:
-    """The environment of a process that is to see only these. NVML numbers them in the order of the bus."""
+def environment_for(gpus: Iterable[Gpu]) -> dict[str, str]:
+    """The variables with which a process sees only these GPUs. NVML numbers them in PCI bus order."""
     return {VISIBLE: ",".join(gpu.selector for gpu in gpus), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 
 
-def users_of(gpu_ids: Iterable[str]) -> set[int]:
-    """The processes that hold memory on them."""
+def pids_using(gpu_ids: Iterable[str]) -> set[int]:
     pids: set[int] = set()
     for gpu_id in gpu_ids if _has_driver() else ():
         with suppress(pynvml.NVMLError):

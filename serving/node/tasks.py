@@ -1,4 +1,4 @@
-"""A node's Celery task. It is short and safe to repeat: the keeper does the slow part."""
+"""The Celery task that carries a node command to a node's agent. It is quick, and safe to repeat."""
 
 import logging
 import os
@@ -11,30 +11,30 @@ from serving.protocol.messages import NodeCommand
 
 logger = logging.getLogger(__name__)
 
-KEEPER_SOCKET_VARIABLE = "FLEETOPS_KEEPER_SOCKET"
+AGENT_SOCKET_VARIABLE = "FLEETOPS_KEEPER_SOCKET"
 
 
 def queue_of(node: str) -> str:
     return f"node.{node}"
 
 
-def send(node: str, instruction: NodeCommand) -> None:
-    # The keeper drops a late one. Celery's own expiry would go by each host's clock.
-    instruct.apply_async((instruction.model_dump(mode="json", exclude_defaults=True),), queue=queue_of(node))
+def send(node: str, command: NodeCommand) -> None:
+    # The agent drops a late command. Celery's own expiry would depend on each host's clock.
+    forward.apply_async((command.model_dump(mode="json", exclude_defaults=True),), queue=queue_of(node))
 
 
-@shared_task
-def instruct(instruction: dict[str, Any]) -> None:
-    send_to_agent(os.environ[KEEPER_SOCKET_VARIABLE], NodeCommand.model_validate(instruction))
+@shared_task(name="serving.node.tasks.instruct")
+def forward(command: dict[str, Any]) -> None:
+    send_to_agent(os.environ[AGENT_SOCKET_VARIABLE], NodeCommand.model_validate(command))
 
 
-def send_to_agent(path: str, instruction: NodeCommand) -> None:
+def send_to_agent(path: str, command: NodeCommand) -> None:
     try:
         with socket.socket(socket.AF_UNIX) as connection:
             connection.settimeout(2)
             connection.connect(path)
-            connection.sendall(instruction.model_dump_json().encode() + b"\n")
-            # The keeper hangs up once it has taken the instruction.
+            connection.sendall(command.model_dump_json().encode() + b"\n")
+            # The agent closes the connection once it has handled the command.
             connection.recv(1)
     except OSError as error:
-        logger.warning("The keeper does not answer (%s). The order will come again.", error)
+        logger.warning("The node agent does not answer (%s). The command will be sent again.", error)

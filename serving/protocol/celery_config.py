@@ -1,4 +1,4 @@
-"""Celery's settings, for the site and for a node alike."""
+"""Celery's settings, shared by the site and its nodes."""
 
 import socket
 import ssl
@@ -10,7 +10,7 @@ from celery.signals import setup_logging
 from serving.protocol.redis_clients import TIMEOUT_S
 from serving.system import logs
 
-# A worker only listens, so without these it would never learn that a cut network had ended its connection.
+# An idle worker only listens, so without keepalives it would not notice that its connection had been cut.
 KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3}
 TLS_FILES = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
 
@@ -18,7 +18,7 @@ setup_logging.connect(logs.configure)
 
 
 def celery_settings(redis_url: str) -> dict[str, Any]:
-    """Celery spells a Unix socket, its database number and TLS differently from redis-py."""
+    """Translates REDIS_URL: Celery writes a Unix socket, a database number and TLS differently."""
     parts = urlsplit(redis_url)
     query, tls = dict(parse_qsl(parts.query)), {}
     options: dict[str, Any] = {"socket_connect_timeout": TIMEOUT_S}

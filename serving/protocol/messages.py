@@ -1,4 +1,7 @@
-"""What the control loop asks of a node, and what the node reports back."""
+"""The commands that the controller sends to a node agent, and the reports that the agent sends back.
+
+Hosts are upgraded one at a time, and state files store these messages, so field names must not change.
+"""
 
 import hashlib
 import hmac
@@ -11,7 +14,7 @@ from serving.weights import ModelSource
 from serving.weights import Task as Task
 
 MAX_SLOTS = 4096
-# 140 GB at 20 MB a second.
+# Enough to download 140 GB at 20 MB a second.
 START_TIMEOUT_S = 7200
 PHASES = ("placement", "process", "imports", "download", "weights", "warm-up")
 
@@ -48,7 +51,7 @@ class ReplicaSpec(BaseModel):
     upstream_model: str = ""
     kv_cache_bytes: int | None = None
     gpus: int = 0
-    # As the fleet states it.
+    # The fleet's --memory.
     memory_bytes: int | None = None
 
     @property
@@ -68,11 +71,12 @@ class ReplicaSpec(BaseModel):
 
     @property
     def digest(self) -> str:
+        """A running replica whose digest differs from its fleet's is replaced."""
         return self._digest(*ReplicaSpec.model_fields)
 
     @property
     def setup(self) -> str:
-        """Replicas that differ only in their slots or memory share a standby, and start alike."""
+        """A digest without slots and memory. Replicas with one setup share a standby and a start time."""
         return self._digest("task", "model", "command", "gpus")
 
     def seal_with(self, secret: bytes) -> str:
@@ -82,15 +86,15 @@ class ReplicaSpec(BaseModel):
         return hashlib.sha256(self._json(*fields)).hexdigest()[:16]
 
     def _json(self, *fields: str) -> bytes:
-        # Without defaults, so that a field that a later version adds replaces no replica.
+        # Defaults are left out, so that adding a field in a later version changes no digest.
         stated = self.model_dump(mode="json", include=set(fields), exclude_defaults=True)
         return json.dumps(stated, sort_keys=True).encode()
 
 
 class SealedSpec(ReplicaSpec):
-    """By itself, an order to keep a standby."""
+    """A spec as it is sent to a node. In `NodeCommand.standbys`, it asks for a standby."""
 
-    # Shows the site's own node that the site asked for this code, and not someone else who can reach Redis.
+    # An HMAC that proves to the site's own node that the site sent this code, not another user of Redis.
     seal: str = ""
 
 
@@ -98,21 +102,21 @@ class StartCommand(SealedSpec):
     replica_id: str
     fleet_name: str
     fleet_id: str = ""
-    # Of a listed server.
+    # An external server's URL.
     url: str = ""
-    # What a launched replica demands of its callers.
+    # The API key that a launched replica requires of its callers.
     key: str = ""
     gpu_ids: list[str] = []
-    # On each of those; None for all of it.
+    # The memory that it may use on each of those GPUs, or None for all of it.
     granted_bytes: int | None = None
     standby: bool = False
     timeout_s: float = START_TIMEOUT_S
-    # By Redis's clock, which is the one that all hosts share.
+    # By Redis's clock, which all hosts share.
     ordered_at: float | None = None
 
 
 class NodeCommand(BaseModel):
-    """What a task tells the keeper, as a line of JSON."""
+    """What a Celery task passes to the node agent, as one line of JSON."""
 
     start: list[StartCommand] = []
     stop: list[str] = []
@@ -126,9 +130,9 @@ class LaunchConfig(BaseModel):
 
     order: StartCommand
     socket_fd: int
-    # The built-in engine's on the node, this one included.
+    # The number of built-in engines on the node, including this one.
     replicas: int = 1
-    # What a fork must add to its standby's.
+    # Variables that a forked replica must add to its standby's environment.
     environment: dict[str, str] = {}
 
 
@@ -140,7 +144,7 @@ class EjectionReport(BaseModel):
 class ColdStart(BaseModel):
     seconds: float
     kind: StartKind
-    # None for a phase that the engine hides.
+    # Seconds, or None for a phase that the engine does not report.
     phases: dict[str, float | None]
 
 
@@ -151,54 +155,54 @@ class ReplicaReport(BaseModel):
     pid: int | None = None
     model: str = ""
     device: str = ""
-    # The built-in engine's own account of how it runs the model.
+    # The built-in engine's description of how it runs the model.
     engine: str = ""
     first_answer_at: float | None = None
     cold_start: ColdStart | None = None
-    # The end of its log, if it failed to start. Later lines could hold a prompt.
+    # The end of its log, only if it failed to start: once it has served, the log could contain a prompt.
     log: str = ""
-    # The latest few: one may be over before the control loop has looked.
+    # The latest few, because an ejection can end before the controller has seen it.
     ejections: list[EjectionReport] = []
 
 
 class Gpu(BaseModel):
     id: str
     name: str
-    # What CUDA_VISIBLE_DEVICES calls it.
+    # Its name in CUDA_VISIBLE_DEVICES.
     selector: str
     memory_bytes: int
     free_bytes: int
-    # None where the driver does not say.
+    # None where the driver does not report it.
     busy_percent: int | None = None
     temperature_c: int | None = None
     power_w: int | None = None
 
 
 class ResourceUsage(BaseModel):
-    """Of a replica's process, and all that it has started."""
+    """What a replica's process and all of its children use."""
 
-    # 100 for each core. None until it has been looked at twice.
+    # 100 for each core. None until the second sample.
     cpu_percent: float | None = None
-    # Resident, with what it shares with a standby.
+    # Resident memory, including what it shares with a standby.
     memory_bytes: int = 0
 
 
 class StandbyReport(BaseModel):
     pid: int | None = None
     ready: bool = False
-    # Why replicas start fresh instead.
+    # Why it failed. Replicas start fresh meanwhile.
     fault: str = ""
     memory_bytes: int = 0
-    # The part that it shares with no replica.
+    # The memory that it shares with no replica.
     private_bytes: int = 0
 
 
 class NodeReport(BaseModel):
     at: float
-    # Tells a node that has restarted from another that has taken its name.
+    # Distinguishes a node that has restarted from another node that has taken its name.
     identity: str = ""
     version: str = ""
-    # Of Redis's.
+    # How far its clock is ahead of Redis's.
     clock_ahead_s: float = 0
     address: str = ""
     cores: int = 0
@@ -207,7 +211,7 @@ class NodeReport(BaseModel):
     cpu_percent: float | None = None
     gpus: list[Gpu] = []
     allows_commands: bool = False
-    # When it was told to stop.
+    # When `fleetops node` was told to stop.
     leaving_since: float | None = None
     replicas: dict[str, ReplicaReport] = {}
     loads: dict[str, ResourceUsage] = {}

@@ -1,4 +1,4 @@
-"""Each node's latest report, in Redis. It is also the node's heartbeat."""
+"""Stores each node's latest report in Redis. The report is also the node's heartbeat."""
 
 import logging
 from typing import cast
@@ -13,7 +13,7 @@ from serving.protocol.redis_clients import shared_time
 
 logger = logging.getLogger(__name__)
 
-# A keeper reports every second.
+# An agent reports every second.
 SILENT_S = 3
 
 
@@ -22,7 +22,7 @@ async def publish(redis: AsyncRedis, node: str, report: NodeReport) -> None:
 
 
 def read_all(redis: Redis) -> dict[str, NodeReport]:
-    """However old."""
+    """Returns the latest report of every node, however old it is."""
     found = {}
     for node, published in cast(dict[str, str], redis.hgetall(redis_keys.NODE_REPORTS)).items():
         try:
@@ -33,7 +33,7 @@ def read_all(redis: Redis) -> dict[str, NodeReport]:
 
 
 def read(redis: Redis, node: str, within_s: float = SILENT_S) -> NodeReport | None:
-    """None while the node is silent, which says nothing about its replicas."""
+    """Returns None if the node has not reported recently. Its replicas may still be serving."""
     published = cast(str | None, redis.hget(redis_keys.NODE_REPORTS, node))
     report = NodeReport.model_validate_json(published) if published else None
     return report if report and abs(shared_time(redis) - report.at) < within_s else None

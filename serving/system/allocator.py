@@ -1,4 +1,4 @@
-"""Settings of glibc's malloc. Other systems have neither function, and are left alone."""
+"""Tunes glibc's malloc. With another C library, these functions do nothing."""
 
 import ctypes
 from contextlib import suppress
@@ -8,11 +8,11 @@ KEPT_BYTES = 2**25
 LARGE_BYTES = 2**20
 
 
-def keep_large_blocks_apart() -> None:
-    """For a process that lives for months.
+def limit_fragmentation() -> None:
+    """Keeps large blocks out of the heap, for a process that runs for months.
 
-    Once a large block is freed, glibc puts the next of that size in the heap. Python rebuilds its table
-    of interned strings now and then, and each time would leave a hole of 2 MiB there.
+    By default, once a large block is freed, glibc puts the next one of that size in the heap. Python rebuilds
+    its table of interned strings now and then, and each time would leave a hole of 2 MiB there.
     """
     with suppress(AttributeError):
         libc = ctypes.CDLL(None)
@@ -21,10 +21,10 @@ def keep_large_blocks_apart() -> None:
 
 
 def settle_allocator() -> None:
-    """Once a model is loaded: gives back what loading used, and from then on keeps what steps use."""
+    """Releases the memory that loading a model used, and from then on keeps what inference frees."""
     with suppress(AttributeError):
         libc = ctypes.CDLL(None)
         libc.malloc_trim(0)
-        # Or each layer's tensors would be given back, and the next layer would fault them in again.
+        # Otherwise each layer's tensors would be released, and the next layer would fault them in again.
         libc.mallopt(M_MMAP_THRESHOLD, KEPT_BYTES)
         libc.mallopt(M_TRIM_THRESHOLD, 2 * KEPT_BYTES)

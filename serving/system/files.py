@@ -1,3 +1,5 @@
+"""Writes files atomically, and reads and rotates logs."""
+
 import fcntl
 import os
 import re
@@ -20,10 +22,10 @@ def write_private(path: Path, content: bytes) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Replace a file whole or not at all, readable by its owner alone.
+    """Replaces a file atomically, with one that only its owner can read.
 
-    The draft gets a name only when it is whole, so a killed process leaves nothing. Where the system cannot
-    do that, the draft is named from the start, and its lock shows that its writer is alive.
+    The draft gets a name only when it is complete, so a killed process leaves nothing. Where the system
+    cannot do that, the draft is named from the start, and its lock shows that its writer is alive.
     """
     draft, unnamed = path.with_name(f".fleetops-draft-{token_hex(8)}"), _unnamed_file(path.parent)
     descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600) if unnamed is None else unnamed
@@ -45,7 +47,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 def _unnamed_file(folder: Path) -> int | None:
-    """None on macOS, and on a file system without O_TMPFILE, such as NFS."""
+    """Returns None on macOS, and on a file system without O_TMPFILE, such as NFS."""
     if hasattr(os, "O_TMPFILE") and OWN_DESCRIPTORS.is_dir():
         with suppress(OSError):
             return os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o600)
@@ -53,7 +55,7 @@ def _unnamed_file(folder: Path) -> int | None:
 
 
 def sync_folder(folder: Path) -> None:
-    """So that a new name outlasts a power cut. Some file systems cannot."""
+    """Makes a new file's name survive a power cut, on the file systems that support it."""
     with suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)
         try:
@@ -63,14 +65,14 @@ def sync_folder(folder: Path) -> None:
 
 
 def last_lines(log: Path, count: int, secrets: Iterable[str] = ()) -> list[str]:
-    """The end of a log, which is where a process that failed says why."""
+    """The last lines of a log, without colours, control characters or the given secrets."""
     try:
         with log.open("rb") as file:
             is_cut = file.seek(max(0, log.stat().st_size - 8192)) > 0
             text = COLOUR.sub("", file.read().decode(errors="replace"))
     except OSError:
         return []
-    # Before any line is shortened. The word that the cut fell in may be the end of one.
+    # Redacted before any line is shortened. The first word is dropped, since it may be the end of a secret.
     for secret in secrets:
         text = (re.sub(r"\A\S*", "", text) if is_cut else text).replace(secret, "[secret]")
     lines = ("".join(filter(str.isprintable, line.expandtabs())).rstrip() for line in text.splitlines())
@@ -82,7 +84,7 @@ def last_line(log: Path) -> str:
 
 
 def rotate(log: Path) -> None:
-    """Copies and empties it, since its writer keeps it open. Lines written in that moment are lost."""
+    """Copies and truncates a large log, since its writer keeps it open. Lines written meanwhile are lost."""
     with suppress(OSError):
         if log.stat().st_size > MAX_LOG_BYTES:
             with log.open("rb") as file, log.with_suffix(".log.1").open("wb") as older:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-# A cgroup's limit, its use, and the line of memory.stat for what the kernel can take back: v2, then v1.
+# A cgroup's limit, its use, and the lines of memory.stat that count reclaimable cache: v2, then v1.
 MEMORY_FILES = (
     ("memory.max", "memory.current", ("active_file", "inactive_file")),
     ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")),
@@ -19,7 +19,7 @@ class Host:
         self._groups = list(_cgroups(root))
 
     def cores(self) -> int:
-        # A second thread on a core adds nothing to a matrix product.
+        # Physical cores, because a second thread on a core does not speed up matrix multiplication.
         counts = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
         if hasattr(os, "sched_getaffinity"):
             counts.append(len(os.sched_getaffinity(0)))
@@ -32,7 +32,7 @@ class Host:
         return min(counts)
 
     def memory(self) -> tuple[int, int]:
-        """Bytes in all, and bytes free."""
+        """Returns the total and the free memory, in bytes."""
         host = psutil.virtual_memory()
         total, free = host.total, host.available
         for group in self._groups:
@@ -47,7 +47,7 @@ class Host:
 
 
 def _cgroups(root: Path) -> Iterator[Path]:
-    """This process's groups, and those above them, whose limits bind it too."""
+    """This process's cgroups and their ancestors, whose limits apply to it too."""
     with suppress(OSError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():
             _, controllers, path = line.split(":", 2)

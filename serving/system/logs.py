@@ -1,4 +1,4 @@
-"""How every process writes its log: as text or JSON, with the request's id, and without secrets."""
+"""Configures logging for every process: text or JSON, with the request's id, and with secrets redacted."""
 
 import json
 import logging
@@ -20,8 +20,8 @@ SECRET = re.compile(
     | (?<=[Bb]earer\ )[^\s'"]{16,}""",
     re.VERBOSE,
 )
-# These log what went wrong while a request's body was in hand, and an exception's text may quote it.
-NEAR_PROMPTS = ("serving.router", "aiohttp")
+# These loggers handle request bodies, so the text of their exceptions could quote a prompt.
+LOGGERS_WITH_PROMPTS = ("serving.router", "aiohttp")
 
 request_id: ContextVar[str] = ContextVar("request_id", default="")
 
@@ -31,7 +31,7 @@ def chosen(variable: str) -> str:
 
 
 def about(request: bytes, **fields: object) -> dict[str, Any]:
-    """A log call's `extra`."""
+    """The `extra` argument of a log call about a request."""
     return {"fields": {"request_id": request.decode(), **fields}}
 
 
@@ -40,34 +40,34 @@ class Formatter(logging.Formatter):
         time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
         fields = {"request_id": request_id.get()} if request_id.get() else {}
         fields |= getattr(record, "fields", {})
-        message, fault = SECRET.sub("[secret]", record.getMessage()), SECRET.sub("[secret]", _fault(record))
+        message, trace = (SECRET.sub("[secret]", text) for text in (record.getMessage(), _traceback(record)))
         if chosen(FORMAT_VARIABLE) == "json":
             line = {"time": time, "level": record.levelname.lower(), "logger": record.name}
-            line |= {"message": message, **fields} | ({"exception": fault} if fault else {})
+            line |= {"message": message, **fields} | ({"exception": trace} if trace else {})
             return json.dumps(line, default=str)
         details = "".join(f" {name}={value}" for name, value in fields.items())
-        return f"{time} {record.levelname} {record.name}: {message}{details}\n{fault}".rstrip()
+        return f"{time} {record.levelname} {record.name}: {message}{details}\n{trace}".rstrip()
 
 
-def _fault(record: logging.LogRecord) -> str:
+def _traceback(record: logging.LogRecord) -> str:
     if not record.exc_info or (error := record.exc_info[1]) is None:
         return ""
-    if record.name.startswith(NEAR_PROMPTS):
+    if record.name.startswith(LOGGERS_WITH_PROMPTS):
         return "".join(traceback.format_tb(error.__traceback__)) + type(error).__name__
     return "".join(traceback.format_exception(error))
 
 
 def configure(*_: object, **__: object) -> None:
-    """It takes, and ignores, what Django and Celery pass to their hooks."""
+    """Sets up logging. It ignores the arguments that Django and Celery pass to their hooks."""
     handler = logging.StreamHandler()
     handler.setFormatter(Formatter())
     logging.basicConfig(handlers=[handler])
     logging.captureWarnings(True)
     for package in ("serving", "fleetops"):
         logging.getLogger(package).setLevel("INFO" if chosen(LEVEL_VARIABLE) == "info" else "WARNING")
-    for lifelong in ("serving.node", "serving.engine", "fleetops.supervisor"):
-        logging.getLogger(lifelong).setLevel(logging.INFO)
-    # The hub's client warns of each retry, and axes of each failure; commands and the audit log say enough.
+    for always_info in ("serving.node", "serving.engine", "fleetops.supervisor"):
+        logging.getLogger(always_info).setLevel(logging.INFO)
+    # These warn of each retry and each failed login, which the commands and the audit log report already.
     logging.getLogger("huggingface_hub").propagate = False
     logging.getLogger("axes").setLevel(logging.ERROR)
     # A full disk must not turn every line into a traceback.

@@ -1,4 +1,4 @@
-"""Processes remembered by id and start time, so that a reused id is never signalled."""
+"""Finds and stops processes. Each is known by id and start time, so a reused id is never signalled."""
 
 import ctypes
 import os
@@ -14,10 +14,10 @@ import psutil
 POLL_S = 0.05
 KILL_WAIT_S = 10
 PR_SET_PDEATHSIG = 1
-# A replica's children inherit it, also those that leave its session and outlive it.
-MARK_VARIABLE = "FLEETOPS_REPLICA"
-# The state file of the keeper that started a replica or a standby.
-ROSTER_VARIABLE = "FLEETOPS_ROSTER"
+# A replica's random tag. Its children inherit it, including those that leave its session and outlive it.
+TAG_VARIABLE = "FLEETOPS_REPLICA"
+# The state file of the node agent that started a replica or a standby.
+STATE_FILE_VARIABLE = "FLEETOPS_ROSTER"
 
 
 @dataclass(frozen=True)
@@ -27,10 +27,10 @@ class KnownProcess:
 
     @classmethod
     def of(cls, pid: int) -> "KnownProcess":
-        return cls(pid, _birth(pid) or "already gone")
+        return cls(pid, _start_time(pid) or "already gone")
 
     def is_running(self) -> bool:
-        return self.pid > 1 and _birth(self.pid) == self.birth
+        return self.pid > 1 and _start_time(self.pid) == self.birth
 
     def send(self, number: signal.Signals) -> None:
         if self.is_running():
@@ -50,44 +50,39 @@ class KnownProcess:
 
 
 def session_of(leader_pid: int) -> list[KnownProcess]:
-    """A process that was started in a session of its own, and what it forked.
-
-    Only for a leader that is running or has just been reaped: later its id may be another's.
-    """
-    members = []
-    for pid in psutil.pids() if leader_pid > 1 else ():
-        with suppress(OSError):
-            if pid > 1 and os.getsid(pid) == leader_pid:
-                members.append(KnownProcess.of(pid))
-    return members
+    """A session's processes. Its leader must be running or just reaped, or the id may have been reused."""
+    return _matching(lambda pid: os.getsid(pid) == leader_pid) if leader_pid > 1 else []
 
 
-def marked(mark: str) -> list[KnownProcess]:
-    """Those whose environment has this random word, which only their own starter gives out."""
+def tagged(tag: str) -> list[KnownProcess]:
+    return _matching(lambda pid: psutil.Process(pid).environ().get(TAG_VARIABLE) == tag) if tag else []
+
+
+def _matching(matches: Callable[[int], bool]) -> list[KnownProcess]:
     found = []
-    for pid in psutil.pids() if mark else ():
+    for pid in psutil.pids():
         with suppress(psutil.Error, OSError):
-            if pid > 1 and psutil.Process(pid).environ().get(MARK_VARIABLE) == mark:
+            if pid > 1 and matches(pid):
                 found.append(KnownProcess.of(pid))
     return found
 
 
-def attached_to(folder: Path, descriptor: int, mode: str) -> dict[str, list[KnownProcess]]:
-    """By the file's name, this user's other processes that have a file of the folder as that descriptor."""
+def with_open_file(folder: Path, descriptor: int, mode: str) -> dict[str, list[KnownProcess]]:
+    """This user's other processes that have a file of the folder open as `descriptor`, by file name."""
     found: dict[str, list[KnownProcess]] = {}
     folder = folder.resolve()
     for pid in set(psutil.pids()) - {0, 1, os.getpid()}:
         with suppress(psutil.Error, OSError):
             known, process = KnownProcess.of(pid), psutil.Process(pid)
             for file in process.open_files() if process.uids().real == os.getuid() else ():
-                # Only Linux tells the mode.
-                is_alike = (file.fd, getattr(file, "mode", mode)) == (descriptor, mode)
-                if is_alike and Path(file.path).parent == folder:
+                # Only Linux reports the mode.
+                matches = (file.fd, getattr(file, "mode", mode)) == (descriptor, mode)
+                if matches and Path(file.path).parent == folder:
                     found.setdefault(Path(file.path).name, []).append(known)
     return found
 
 
-def is_another_sites(state_file: Path, own: Path) -> bool:
+def is_in_another_home(state_file: Path, own: Path) -> bool:
     """Whether `state_file` exists, in another folder than this site's own."""
     with suppress(OSError):
         return state_file.exists() and not state_file.parent.samefile(own.parent)
@@ -95,14 +90,14 @@ def is_another_sites(state_file: Path, own: Path) -> bool:
 
 
 def end(
-    processes: Sequence[KnownProcess], grace_s: float, hurried: Callable[[], bool] = bool
+    processes: Sequence[KnownProcess], grace_s: float, forced: Callable[[], bool] = bool
 ) -> set[KnownProcess]:
-    """Ask processes and their sessions to stop, and kill what is left after the grace or when hurried."""
+    """Sends SIGTERM to processes and their sessions, then SIGKILL after `grace_s` or once `forced()`."""
     family = set(processes)
     kill_at = time.monotonic() + grace_s
     ask_at = 0.0
     while (now := time.monotonic()) < kill_at + KILL_WAIT_S:
-        overdue = now >= kill_at or hurried()
+        overdue = now >= kill_at or forced()
         # Repeated, because a process that has only just forked can miss a signal.
         if overdue or now >= ask_at:
             for leader in filter(KnownProcess.is_running, processes):
@@ -117,7 +112,7 @@ def end(
 
 
 def die_with_parent() -> None:
-    """On Linux. What this process forks does not inherit it."""
+    """Has Linux kill this process when its parent dies. Its forks do not inherit that."""
     if psutil.LINUX:
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
 
@@ -126,7 +121,8 @@ def describe_exit(code: int) -> str:
     return f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
 
 
-def _birth(pid: int) -> str | None:
+def _start_time(pid: int) -> str | None:
+    """The start time of a process, or None if it is not running."""
     try:
         process = psutil.Process(pid)
         if process.status() == psutil.STATUS_ZOMBIE:

@@ -1,23 +1,23 @@
-"""Starting and ending a process without the garbage collector's walks through what it imports."""
+"""Speeds up a process's start and exit, by keeping the garbage collector from scanning its imports."""
 
 import atexit
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-# Imports make about this many objects, and next to no garbage.
+# Imports create about this many objects, and almost no garbage.
 YOUNG_OBJECTS = 50_000
 
 
 def collect_seldom() -> None:
-    """For a process that no caller waits on from one millisecond to the next."""
+    """Makes collections rarer and longer, for a process in which a short pause does no harm."""
     gc.set_threshold(YOUNG_OBJECTS)
     atexit.register(gc.freeze)
 
 
 @contextmanager
 def loading() -> Iterator[None]:
-    """What is made meanwhile stays for good."""
+    """Pauses the collector, and then exempts all existing objects from later collections."""
     gc.disable()
     try:
         yield

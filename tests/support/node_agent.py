@@ -1,4 +1,4 @@
-"""A real keeper, in a thread, whose engine is the paced replica."""
+"""A real node agent, in a thread, whose engine is the paced replica."""
 
 import asyncio
 import threading
@@ -23,9 +23,9 @@ class RunningKeeper:
         self._redis_url, self._redis = redis_url, connect(redis_url)
         self._thread = None
 
-    def start(self, command=COMMAND, **patience):
-        patience = HealthCheckTimes(**{"probe_interval_s": 0.05, "back_off_s": 0.05, "stop_s": 1} | patience)
-        settings = self.settings.model_copy(update={"engine_command": command, "patience": patience})
+    def start(self, command=COMMAND, **times):
+        times = HealthCheckTimes(**{"probe_interval_s": 0.05, "back_off_s": 0.05, "stop_s": 1} | times)
+        settings = self.settings.model_copy(update={"engine_command": command, "times": times})
 
         async def run():
             self._loop, self._task = asyncio.get_running_loop(), asyncio.current_task()
@@ -37,9 +37,9 @@ class RunningKeeper:
         wait_for(self.report)
         return self
 
-    def tell(self, start=None, stop=None, **instruction):
-        orders = {"start": [start] if start else [], "stop": [stop] if stop else []}
-        send_to_agent(self.socket, NodeCommand(**orders, **instruction))
+    def tell(self, start=None, stop=None, **more):
+        lists = {"start": [start] if start else [], "stop": [stop] if stop else []}
+        send_to_agent(self.socket, NodeCommand(**lists, **more))
 
     def report(self):
         return node_reports.read(self._redis, self.settings.node)
@@ -49,7 +49,7 @@ class RunningKeeper:
         return report.replicas if report else {}
 
     def next_reports(self):
-        """Made after whatever has been sent so far has arrived."""
+        """The replicas in a report that was made after all earlier commands had arrived."""
         node_reports.forget(self._redis, self.settings.node)
         return wait_for(self.report).replicas
 
@@ -70,4 +70,4 @@ class RunningKeeper:
 
     def close(self):
         self.stop()
-        state_file.stop_all(self.settings.roster, self.settings.log_folder, grace_s=0)
+        state_file.stop_all(self.settings.state_file, self.settings.log_folder, grace_s=0)

@@ -1,4 +1,4 @@
-"""NVIDIA's management library, answering for GPUs that are not there."""
+"""A fake of NVIDIA's management library (NVML)."""
 
 from types import SimpleNamespace
 
@@ -14,7 +14,7 @@ def _not_supported(gpu):
 
 
 def pretend_gpus(monkeypatch, count):
-    """A test may change their `free` and `users`."""
+    """Returns the fake GPUs. A test may change their `free` and `users`."""
     gpus = [
         SimpleNamespace(id=f"GPU-{at}{at}aa", total=80 * GIB, free=80 * GIB, users=[]) for at in range(count)
     ]

@@ -44,7 +44,7 @@ class Site:
             )
 
     def skip_migrations(self):
-        """The site is as new as before, but its tables are there."""
+        """Copies in an empty, migrated database. The next run is still the site's first."""
         self.home.mkdir(mode=0o700, exist_ok=True)
         if not (database := self.home / "fleetops.sqlite3").exists():
             shutil.copyfile(empty_database(), database)
@@ -62,7 +62,7 @@ class Site:
         return self
 
     def join(self, *flags, prefix=()):
-        """As a node of the site at its REDIS_URL."""
+        """Starts `fleetops node`, which joins the site at REDIS_URL."""
         self.launch(*prefix, self.program, "node", *flags)
         self.wait_for_output("has joined")
         return self
@@ -86,7 +86,7 @@ class Site:
         )
 
     def run(self, *arguments, stdin=""):
-        """While the site runs, its commands share a process. `attempt` gives each its own."""
+        """Runs a command that must succeed. While the site runs, these share one process, for speed."""
         if stdin or not self.process or self.process.poll() is not None:
             done = self.attempt(*arguments, stdin=stdin)
         else:
@@ -129,16 +129,16 @@ class Site:
         return psutil.Process(json.loads((self.home / "run/processes.json").read_text())[name]["pid"])
 
     def processes(self):
-        """All that this site started, orphans too. They are known by the home, which is this test's own."""
+        """Every process that this site started, including orphans, found by its FLEETOPS_HOME."""
         found = []
         for process in psutil.process_iter():
             with suppress(psutil.Error):
                 # Redis overwrites its environment with its title.
-                if process.environ().get("FLEETOPS_HOME") == str(self.home) or self._holds_a_log(process):
+                if process.environ().get("FLEETOPS_HOME") == str(self.home) or self._is_its_redis(process):
                     found.append(process)
         return found
 
-    def _holds_a_log(self, process):
+    def _is_its_redis(self, process):
         is_redis = process.name().endswith("-server")
         return is_redis and str(self.home / "logs/redis.log") in [file.path for file in process.open_files()]
 

@@ -1,209 +1,170 @@
-"""Watching a ready replica until it must leave the rotation."""
+"""The health checks of a ready replica. They find it dead, hung, failing or slow; `ejection` then acts."""
 
 import asyncio
 import time
 from collections.abc import Coroutine
 from contextlib import suppress
-from dataclasses import dataclass
-from enum import Enum, auto
 from typing import Any, TypeVar
 
 from redis import RedisError
 
-from serving.node.health import probes
+from serving.node.health.ejection import FailureKind, HealthFailure
 from serving.node.health.outliers import slowdown
 from serving.node.health.passive import ReplicaHealth
-from serving.node.health.subscriber import HealthSubscriber
-from serving.node.settings import HealthCheckTimes
+from serving.node.health.probes import ProbeFailed, Prober
+from serving.node.runtimes.base import Runtime
 from serving.protocol import replica_flags
-from serving.protocol.messages import StartCommand
 from serving.protocol.replica_flags import MARK_S, FlagOwnership, ReplicaFlag
 
 T = TypeVar("T")
 
-LOOKS_A_PROBE_INTERVAL = 5
-
-
-class FailureKind(Enum):
-    DEAD = auto()
-    HUNG = auto()
-    FAILING = auto()
-    SLOW = auto()
-
-
-@dataclass(frozen=True)
-class HealthFailure:
-    ailment: FailureKind
-    reason: str
-
-    @property
-    def mark(self) -> ReplicaFlag:
-        """What a slow or failing replica has begun, it may yet finish."""
-        return (
-            ReplicaFlag.EVACUATED if self.ailment in (FailureKind.DEAD, FailureKind.HUNG) else ReplicaFlag.OUT
-        )
+CHECKS_PER_PROBE_INTERVAL = 5
 
 
 async def first_of(*coroutines: Coroutine[Any, Any, T]) -> T:
+    """Returns the result of the coroutine that finishes first, and cancels the others."""
     tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         return next(task for task in tasks if task in done).result()
     finally:
-        # Until they have ended: on Python 3.11 a Redis call can swallow a cancellation.
+        # Repeated, because on Python 3.11 a Redis call can swallow a cancellation.
         while running := [task for task in tasks if task.cancel()]:
             await asyncio.wait(running, timeout=1)
 
 
 class HealthChecker:
-    def __init__(
-        self,
-        order: StartCommand,
-        claim: FlagOwnership,
-        prober: probes.Prober,
-        hearing: HealthSubscriber,
-        patience: HealthCheckTimes,
-    ) -> None:
-        self._order = order
-        self._claim = claim
+    """Checks a replica from the time that it becomes ready until its first failure."""
+
+    def __init__(self, runtime: Runtime, prober: Prober, ownership: FlagOwnership) -> None:
+        self._runtime = runtime
         self._prober = prober
-        self._hearing = hearing
-        self._interval_s = patience.probe_interval_s
-        self._look_s = self._interval_s / LOOKS_A_PROBE_INTERVAL
-        self._idle_s = patience.idle_s
+        self._ownership = ownership
+        self._spec = runtime.replica.spec
+        self._subscriber = runtime.node.subscriber
+        self._times = runtime.node.settings.times
+        self._tick_s = self._times.probe_interval_s / CHECKS_PER_PROBE_INTERVAL
         self._began_at = self._probed_at = time.monotonic()
-        self._dossier = ReplicaHealth(self._began_at)
+        self._health = ReplicaHealth(self._began_at)
 
     async def run(self) -> HealthFailure:
-        self._hearing.dossiers[self._order.replica_id] = self._dossier
+        self._subscriber.health[self._spec.replica_id] = self._health
         try:
-            return await first_of(
-                self._until_lifeless(), self._until_it_fails_a_probe(), self._until_outdone()
-            )
+            return await first_of(self._check_liveness(), self._check_progress(), self._check_against_peers())
         finally:
-            del self._hearing.dossiers[self._order.replica_id]
+            del self._subscriber.health[self._spec.replica_id]
 
     @property
     def _stall_s(self) -> float:
-        return self._hearing.rotation(self._order.fleet_id).rules.stall_s
-
-    async def _until_lifeless(self) -> HealthFailure:
-        misses = 0
-        while True:
-            await asyncio.sleep(self._interval_s)
-            asked_at = time.monotonic()
-            try:
-                await self._prober.sign_of_life()
-                misses = 0
-            except probes.ProbeFailed as failure:
-                # A replica that is at work may have no time for a probe. Its silence is judged by its work.
-                may_be_busy = self._dossier.in_hand(time.monotonic()) or not self._hearing.connected
-                excused = self._dossier.progress_at > asked_at - self._interval_s or (
-                    failure.busy and may_be_busy
-                )
-                misses = 0 if excused else misses + 1
-                if misses == 2:
-                    return HealthFailure(
-                        FailureKind.DEAD if failure.silent else FailureKind.FAILING, str(failure)
-                    )
-
-    async def _until_it_fails_a_probe(self) -> HealthFailure:
-        while True:
-            await asyncio.sleep(self._look_s)
-            dossier, now = self._dossier, time.monotonic()
-            if dossier.streams_are_stuck(now, self._stall_s):
-                return self._hung("Its streams")
-            unproven_s = now - max(dossier.progress_at, self._probed_at)
-            overdue = min(dossier.overdue_s(now), unproven_s) > self._stall_s / 2
-            if overdue or dossier.doubted or (unproven_s > self._idle_s and not dossier.in_hand(now)):
-                try:
-                    if finding := await self._probe(even_if_full=overdue):
-                        return finding
-                finally:
-                    with suppress(RedisError):
-                        await replica_flags.lift(self._hearing.redis, self._claim, ReplicaFlag.PROBED)
-                await asyncio.sleep(self._interval_s)
-
-    async def _probe(self, *, even_if_full: bool) -> HealthFailure | None:
-        held = await self._take_slot()
-        if held is None or (held >= self._slots and not even_if_full):
-            return None
-        self._dossier.doubted, asked_at = False, time.monotonic()
-        try:
-            # The built-in engine keeps room for a probe.
-            full = held >= self._slots and self._order.model is None
-            return await first_of(self._ask(), self._until_hung(full=full))
-        except probes.ProbeFailed as failure:
-            now = time.monotonic()
-            at_work = self._dossier.progress_at > asked_at - self._stall_s or self._dossier.in_hand(now)
-            if failure.busy and at_work:
-                return None
-            return HealthFailure(FailureKind.DEAD if failure.silent else FailureKind.FAILING, str(failure))
-        finally:
-            self._probed_at = time.monotonic()
+        return self._subscriber.routing_table(self._spec.fleet_id).rules.stall_s
 
     @property
     def _slots(self) -> int:
-        """A listed server's slots can change while it runs."""
-        targets = self._hearing.rotation(self._order.fleet_id).targets
-        return next(
-            (each.slots for each in targets if each.replica_id == self._order.replica_id), self._order.slots
-        )
+        """Read from the routing table, because an external server's slots can change while it runs."""
+        targets = self._subscriber.routing_table(self._spec.fleet_id).targets
+        own = (target.slots for target in targets if target.replica_id == self._spec.replica_id)
+        return next(own, self._spec.slots)
 
-    async def _take_slot(self) -> int | None:
-        """The requests that it has beside the probe; None while that cannot be known."""
-        try:
-            return await replica_flags.put_own(self._hearing.redis, self._claim, ReplicaFlag.PROBED, MARK_S)
-        except RedisError:
+    async def _check_liveness(self) -> HealthFailure:
+        """Fails when the replica misses two liveness probes in a row."""
+        misses, interval_s = 0, self._times.probe_interval_s
+        while True:
+            await asyncio.sleep(interval_s)
+            asked_at = time.monotonic()
+            try:
+                await self._prober.check_liveness()
+                misses = 0
+            except ProbeFailed as error:
+                # A busy replica may have no time for a probe. `_check_progress` judges it instead.
+                may_have_work = self._health.in_flight(time.monotonic()) or not self._subscriber.connected
+                progressed = self._health.progress_at > asked_at - interval_s
+                misses = 0 if progressed or (error.maybe_busy and may_have_work) else misses + 1
+                if misses == 2:
+                    return _failure_of(error)
+
+    async def _check_progress(self) -> HealthFailure:
+        """Sends an inference probe after a stall, a failed request or a long idle time."""
+        while True:
+            await asyncio.sleep(self._tick_s)
+            health, now = self._health, time.monotonic()
+            if health.streams_are_stuck(now, self._stall_s):
+                return self._hung("Its streams")
+            unverified_s = now - max(health.progress_at, self._probed_at)
+            is_stalled = min(health.overdue_s(now), unverified_s) > self._stall_s / 2
+            is_idle = unverified_s > self._times.idle_s and not health.in_flight(now)
+            if is_stalled or is_idle or health.needs_probe:
+                try:
+                    if failure := await self._probe(even_if_full=is_stalled):
+                        return failure
+                finally:
+                    with suppress(RedisError):
+                        await replica_flags.lift(self._subscriber.redis, self._ownership, ReplicaFlag.PROBED)
+                await asyncio.sleep(self._times.probe_interval_s)
+
+    async def _probe(self, *, even_if_full: bool) -> HealthFailure | None:
+        # The flag reserves one of the replica's slots for the probe.
+        if (in_flight := await self._put_flag(ReplicaFlag.PROBED)) is None:
             return None
+        is_full = in_flight >= self._slots
+        if is_full and not even_if_full:
+            return None
+        self._health.needs_probe, asked_at = False, time.monotonic()
+        try:
+            must_queue = is_full and not self._runtime.reserves_probe_slot
+            return await first_of(self._prober.check_inference(), self._watch_for_hang(full=must_queue))
+        except ProbeFailed as error:
+            progressed = self._health.progress_at > asked_at - self._stall_s
+            is_busy = error.maybe_busy and (progressed or self._health.in_flight(time.monotonic()))
+            return None if is_busy else _failure_of(error)
+        finally:
+            self._probed_at = time.monotonic()
 
-    async def _ask(self) -> HealthFailure | None:
-        await self._prober.real_answer()
-        return None
-
-    async def _until_hung(self, *, full: bool) -> HealthFailure | None:
-        """Beside a probe. None once the replica shows progress, since the probe then has nothing to add."""
+    async def _watch_for_hang(self, *, full: bool) -> HealthFailure | None:
+        """Runs during a probe. Returns None once the replica makes progress, which makes the probe moot."""
         asked_at = time.monotonic()
         while True:
-            await asyncio.sleep(self._look_s)
+            await asyncio.sleep(self._tick_s)
             now = time.monotonic()
             if now - asked_at > self._stall_s / 2:
-                if self._dossier.overdue_s(now, full=full) > self._stall_s:
+                if self._health.overdue_s(now, full=full) > self._stall_s:
                     return self._hung("It")
-                if self._dossier.progress_at > now - self._stall_s / 2:
+                if self._health.progress_at > now - self._stall_s / 2:
                     return None
 
     def _hung(self, subject: str) -> HealthFailure:
         now = time.monotonic()
-        count = self._dossier.in_hand(now)
-        work = f"{count} request{'' if count == 1 else 's'}"
-        return HealthFailure(
-            FailureKind.HUNG,
-            f"{subject} made no progress for {self._dossier.silence_s(now):.0f} s, with {work} in hand.",
-        )
+        count, stalled_s = self._health.in_flight(now), self._health.stalled_s(now)
+        requests = "1 request" if count == 1 else f"{count} requests"
+        reason = f"{subject} made no progress for {stalled_s:.0f} s, with {requests} in flight."
+        return HealthFailure(FailureKind.HUNG, reason)
 
-    async def _until_outdone(self) -> HealthFailure:
-        order, judged_at = self._order, self._began_at
+    async def _check_against_peers(self) -> HealthFailure:
+        """Fails when other replicas answer what this one fails, or are much faster. Spares a fleet's last."""
+        compared_at = self._began_at
         while True:
-            await asyncio.sleep(self._look_s)
-            finding = None
-            if failing := self._dossier.failing():
+            await asyncio.sleep(self._tick_s)
+            failure = None
+            if counts := self._health.excess_failures():
                 reason = "It failed {} of its last {} requests, which other replicas then answered: {}."
-                finding = HealthFailure(
-                    FailureKind.FAILING, reason.format(*failing, self._dossier.last_failure)
-                )
-            elif self._dossier.progress_at > judged_at:
-                judged_at = time.monotonic()
-                own, peers = self._hearing.paces(order.fleet_id, order.replica_id)
-                this_spell = [each for each in own if each.ended_at - each.pace.seconds > self._began_at]
-                if factor := slowdown(this_spell, peers):
-                    finding = HealthFailure(
-                        FailureKind.SLOW, f"It was {factor:.1f} times slower than its peers on like work."
-                    )
-            if finding:
-                with suppress(RedisError):
-                    marked = replica_flags.put_own(
-                        self._hearing.redis, self._claim, ReplicaFlag.OUT, MARK_S, unless_last=True
-                    )
-                    if await marked is not None:
-                        return finding
+                failure = HealthFailure(FailureKind.FAILING, reason.format(*counts, self._health.last_error))
+            elif self._health.progress_at > compared_at:
+                compared_at = time.monotonic()
+                own, peers = self._subscriber.latencies(self._spec.fleet_id, self._spec.replica_id)
+                since_ready = [each for each in own if each.ended_at - each.sample.seconds > self._began_at]
+                if factor := slowdown(since_ready, peers):
+                    reason = f"It was {factor:.1f} times slower than its peers on similar requests."
+                    failure = HealthFailure(FailureKind.SLOW, reason)
+            if failure and await self._put_flag(ReplicaFlag.OUT, unless_last=True) is not None:
+                return failure
+
+    async def _put_flag(self, flag: ReplicaFlag, *, unless_last: bool = False) -> int | None:
+        """Returns the replica's requests in flight, or None if the flag was not set."""
+        redis = self._subscriber.redis
+        try:
+            return await replica_flags.put_own(redis, self._ownership, flag, MARK_S, unless_last=unless_last)
+        except RedisError:
+            return None
+
+
+def _failure_of(error: ProbeFailed) -> HealthFailure:
+    return HealthFailure(FailureKind.DEAD if error.no_response else FailureKind.FAILING, str(error))

@@ -1,4 +1,4 @@
-"""Whether a replica is much slower than its peers on like work. No I/O, and no clock."""
+"""Decides whether a replica is much slower than its peers on similar requests. It does no I/O."""
 
 import heapq
 import math
@@ -8,65 +8,63 @@ from typing import NamedTuple
 
 from serving.protocol.health_reports import LatencySample
 
-MUCH_SLOWER = 2.5
-# Less than this is the noise of a busy host.
-NOTICEABLE_S = 0.05
-ANSWERS_JUDGED, SLOW_ANSWERS_NEEDED = 6, 5
-ANSWERS_CONSIDERED = 12
+# A response is slow if it takes SLOW_FACTOR times as long as expected, and at least NOISE_S longer.
+SLOW_FACTOR, NOISE_S = 2.5, 0.05
+# Of the last CONSIDERED responses, the latest COMPARED that have similar ones on a peer are compared.
+CONSIDERED, COMPARED, SLOW_NEEDED = 12, 6, 5
 NEIGHBOURS = 3
-# An answer with no peer's within this factor of its size is not judged.
-LIKE_WORK = 4
-# Of reading a token, beside writing one: on a large GPU, and on a CPU.
-READ_COSTS = (0.005, 0.5)
+# Two requests are similar if their sizes are within this factor.
+SIMILAR_FACTOR = 4
+# The cost of a prompt token relative to an output token: on a large GPU, and on a CPU.
+PROMPT_TOKEN_COSTS = (0.005, 0.5)
 
 
-class Timed(NamedTuple):
+class TimedSample(NamedTuple):
     ended_at: float
-    pace: LatencySample
+    sample: LatencySample
 
 
-def slowdown(own: Sequence[Timed], peers: Sequence[Timed]) -> float | None:
-    """How many times slower its latest answers were, if nearly all were much slower. Oldest first."""
-    latest = own[-ANSWERS_CONSIDERED:]
+def slowdown(own: Sequence[TimedSample], peers: Sequence[TimedSample]) -> float | None:
+    """How many times slower the latest responses were, if nearly all were slow. `own` is oldest first."""
     compared = []
-    for ended_at, pace in reversed(latest):
-        # Only what peers did meanwhile or since: when a whole fleet slows, nobody is to blame.
-        meanwhile = [each.pace for each in peers if each.ended_at >= ended_at - pace.seconds]
-        if fair_s := _fair_seconds(pace, meanwhile):
-            compared.append((pace.seconds, fair_s))
-        if len(compared) == ANSWERS_JUDGED:
+    for ended_at, sample in reversed(own[-CONSIDERED:]):
+        # Peers' earlier responses are ignored, so that no replica is blamed when the whole fleet slows.
+        concurrent = [each.sample for each in peers if each.ended_at >= ended_at - sample.seconds]
+        if expected_s := _expected_seconds(sample, concurrent):
+            compared.append((sample.seconds, expected_s))
+        if len(compared) == COMPARED:
             break
-    slow = [took / fair for took, fair in compared if took > max(MUCH_SLOWER * fair, fair + NOTICEABLE_S)]
-    return statistics.median(slow) if len(slow) >= SLOW_ANSWERS_NEEDED else None
+    slow = [took / due for took, due in compared if took > max(SLOW_FACTOR * due, due + NOISE_S)]
+    return statistics.median(slow) if len(slow) >= SLOW_NEEDED else None
 
 
-def _fair_seconds(pace: LatencySample, others: Sequence[LatencySample]) -> float | None:
-    """What a peer would have taken. Every difference in the work is read in this replica's favour."""
-    alike = (other for other in others if 1 / LIKE_WORK <= _growth(pace, other) <= LIKE_WORK)
-    nearest = heapq.nsmallest(NEIGHBOURS, alike, key=lambda other: _distance(pace, other))
-    scaled = [other.seconds * _allowance(pace, other) for other in nearest]
+def _expected_seconds(sample: LatencySample, others: Sequence[LatencySample]) -> float | None:
+    """What a peer would have taken. Every difference between the requests counts in this replica's favour."""
+    similar = (each for each in others if 1 / SIMILAR_FACTOR <= _size_ratio(sample, each) <= SIMILAR_FACTOR)
+    nearest = heapq.nsmallest(NEIGHBOURS, similar, key=lambda other: _distance(sample, other))
+    scaled = [other.seconds * _allowance(sample, other) for other in nearest]
     return statistics.median_high(scaled) if scaled else None
 
 
-def _growth(pace: LatencySample, other: LatencySample) -> float:
-    """On whichever device makes it larger."""
+def _size_ratio(sample: LatencySample, other: LatencySample) -> float:
+    """The ratio of the two requests' work, on whichever kind of device makes it larger."""
     return max(
-        (1 + pace.written_tokens + pace.prompt_tokens * cost)
+        (1 + sample.written_tokens + sample.prompt_tokens * cost)
         / (1 + other.written_tokens + other.prompt_tokens * cost)
-        for cost in READ_COSTS
+        for cost in PROMPT_TOKEN_COSTS
     )
 
 
-def _allowance(pace: LatencySample, other: LatencySample) -> float:
-    # Less work saves less than its share of the time, and company costs at most its share.
-    growth = _growth(pace, other)
-    return max(growth, math.sqrt(growth)) * max(1, pace.company / other.company)
+def _allowance(sample: LatencySample, other: LatencySample) -> float:
+    # Time falls less than in proportion to size, and rises at most in proportion to concurrency.
+    ratio = _size_ratio(sample, other)
+    return max(ratio, math.sqrt(ratio)) * max(1, sample.company / other.company)
 
 
-def _distance(pace: LatencySample, other: LatencySample) -> float:
+def _distance(sample: LatencySample, other: LatencySample) -> float:
     ratios = (
-        (pace.written_tokens + 1) / (other.written_tokens + 1),
-        (pace.prompt_tokens + 1) / (other.prompt_tokens + 1),
-        pace.company / other.company,
+        (sample.written_tokens + 1) / (other.written_tokens + 1),
+        (sample.prompt_tokens + 1) / (other.prompt_tokens + 1),
+        sample.company / other.company,
     )
     return sum(abs(math.log(ratio)) for ratio in ratios)

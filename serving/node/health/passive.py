@@ -1,70 +1,72 @@
-"""What the routers have said of a replica since it was last ready, and what follows. No I/O, and no clock."""
+"""Passive health: sums up the routers' health signals for a replica since it became ready. It does no I/O."""
 
 from collections import deque
 
 from serving.protocol.health_reports import HealthSignal
 
-# A router speaks several times a second for as long as it has requests on the replica.
-CURRENT_S = 1.5
-OUTCOMES_JUDGED = 20
-FAILURES_NEEDED, FAILING_SHARE = 3, 0.25
-# Streams that stand still for this many stalls are stuck, though the replica answers a probe.
+# A router sends several signals a second for as long as it has requests on the replica.
+SIGNAL_LIFETIME_S = 1.5
+RECENT_REQUESTS, MIN_FAILURES, MIN_FAILING_SHARE = 20, 3, 0.25
+# Streams with no progress for this many times `--stall` are stuck, even if the replica answers probes.
 STUCK_STALLS = 2
 
 
 class ReplicaHealth:
     def __init__(self, now: float) -> None:
         self.progress_at = now
-        # A failure that no probe has looked into yet, and the latest of all.
-        self.doubted = False
-        self.last_failure = ""
-        self._opened_at = self._busy_since = now
-        self._waiting: dict[str, tuple[float, HealthSignal]] = {}
-        self._outcomes: deque[tuple[int, int]] = deque(maxlen=OUTCOMES_JUDGED)
+        # A request has failed since the last inference probe.
+        self.needs_probe = False
+        self.last_error = ""
+        self._ready_at = self._busy_since = now
+        # By router: its latest signal, and when that arrived.
+        self._signals: dict[str, tuple[float, HealthSignal]] = {}
+        # For each recent signal: the requests that failed, and all that ended.
+        self._results: deque[tuple[int, int]] = deque(maxlen=RECENT_REQUESTS)
 
-    def hear(self, router: str, evidence: HealthSignal, now: float) -> None:
-        if not self.in_hand(now):
+    def add(self, router: str, signal: HealthSignal, now: float) -> None:
+        if not self.in_flight(now):
             self._busy_since = now
-        self._waiting[router] = (now, evidence)
-        if evidence.progressed:
+        self._signals[router] = (now, signal)
+        if signal.progressed:
             self.progress_at = now
-        if evidence.doubt:
-            self.doubted, self.last_failure = True, evidence.doubt
-        failed = sum(now - ago_s >= self._opened_at for ago_s in evidence.blamed_s)
-        if failed or evidence.answered:
-            self._outcomes.append((failed, evidence.answered + failed))
+        if signal.doubt:
+            self.needs_probe, self.last_error = True, signal.doubt
+        failed = sum(now - ago_s >= self._ready_at for ago_s in signal.blamed_s)
+        if failed or signal.answered:
+            self._results.append((failed, signal.answered + failed))
 
-    def in_hand(self, now: float) -> int:
-        self._waiting = {router: said for router, said in self._waiting.items() if now - said[0] < CURRENT_S}
-        return sum(evidence.in_hand for _, evidence in self._waiting.values())
+    def in_flight(self, now: float) -> int:
+        return sum(signal.in_hand for signal in self._current(now))
 
-    def failing(self) -> tuple[int, int] | None:
-        """How many of its latest requests another replica had to answer, and of how many, if too many."""
+    def excess_failures(self) -> tuple[int, int] | None:
+        """If other replicas had to answer too many of its recent requests: how many, and out of how many."""
         failed = total = 0
-        for more_failed, more in reversed(self._outcomes):
+        for more_failed, more in reversed(self._results):
             failed, total = failed + more_failed, total + more
-            if failed >= max(FAILURES_NEEDED, total * FAILING_SHARE):
+            if failed >= max(MIN_FAILURES, total * MIN_FAILING_SHARE):
                 return failed, total
-            if total >= OUTCOMES_JUDGED:
+            if total >= RECENT_REQUESTS:
                 break
         return None
 
-    def silence_s(self, now: float) -> float:
-        """How long it has had work in hand and shown nothing for it."""
-        return now - max(self.progress_at, self._busy_since) if self.in_hand(now) else 0
+    def stalled_s(self, now: float) -> float:
+        """How long it has had requests in flight and made no progress."""
+        return now - max(self.progress_at, self._busy_since) if self.in_flight(now) else 0
 
     def overdue_s(self, now: float, *, full: bool = False) -> float:
-        """The part of its silence that its work does not explain. If it is full, a probe tells nothing."""
-        silence_s = self.silence_s(now)
-        said = [evidence for _, evidence in self._waiting.values()]
-        explained_s = max((each.reading_s for each in said), default=0)
-        if not self._mid_answer():
-            answering_s = (max(each.answering_s, each.at_most_s * full) for each in said)
-            explained_s = max([explained_s, *answering_s])
-        return silence_s - explained_s
+        """The stalled time beyond what its requests may need. `full` allows the most: a probe would queue."""
+        signals = self._current(now)
+        allowed_s = [signal.reading_s for signal in signals]
+        if not any(signal.mid_answer for signal in signals):
+            allowed_s += [max(signal.answering_s, signal.at_most_s if full else 0) for signal in signals]
+        return self.stalled_s(now) - max(allowed_s, default=0)
 
     def streams_are_stuck(self, now: float, stall_s: float) -> bool:
-        return self.overdue_s(now) > STUCK_STALLS * stall_s and self._mid_answer()
+        is_streaming = any(signal.mid_answer for signal in self._current(now))
+        return is_streaming and self.overdue_s(now) > STUCK_STALLS * stall_s
 
-    def _mid_answer(self) -> bool:
-        return any(evidence.mid_answer for _, evidence in self._waiting.values())
+    def _current(self, now: float) -> list[HealthSignal]:
+        self._signals = {
+            name: last for name, last in self._signals.items() if now - last[0] < SIGNAL_LIFETIME_S
+        }
+        return [signal for _, signal in self._signals.values()]

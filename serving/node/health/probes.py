@@ -1,8 +1,7 @@
-"""Asking a replica whether it works."""
+"""Active probes: HTTP requests that test whether a replica is alive, and whether its model works."""
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
 from typing import Any
 
 import aiohttp
@@ -11,15 +10,15 @@ from serving.api.request_body import CHAT_PATH, CLASSIFY_PATH, COMPLETION_PATH, 
 from serving.node.state_file import SavedReplica
 from serving.protocol.messages import Task
 
-ANSWER_TIMEOUT = aiohttp.ClientTimeout(total=60, sock_connect=5)
+INFERENCE_TIMEOUT = aiohttp.ClientTimeout(total=60, sock_connect=5)
 ALIVE_TIMEOUT = aiohttp.ClientTimeout(total=5)
 
-# An engine can give a first token, which comes of reading the prompt, and then hang.
+# More than one, because an engine can produce the first token from the prompt alone, and then hang.
 PROBE_TOKENS = 8
 TEXT = {"input": "Hello"}
-# Each way to ask, and the field that an answer has. A base model has no chat template, and vLLM serves
-# /classify beside /v1.
-QUESTIONS: dict[Task, list[tuple[str, dict[str, Any], str]]] = {
+# The requests to try in turn: a path, a body, and the field that the response must fill. A base model has no
+# chat template, and vLLM serves /classify outside /v1.
+REQUESTS: dict[Task, list[tuple[str, dict[str, Any], str]]] = {
     Task.GENERATE: [
         ("/v1" + CHAT_PATH, {"messages": [{"role": "user", "content": "Count from 1 to 20."}]}, "choices"),
         ("/v1" + COMPLETION_PATH, {"prompt": "1, 2, 3,"}, "choices"),
@@ -27,116 +26,98 @@ QUESTIONS: dict[Task, list[tuple[str, dict[str, Any], str]]] = {
     Task.EMBED: [("/v1" + EMBEDDING_PATH, TEXT, "data")],
     Task.CLASSIFY: [("/v1" + CLASSIFY_PATH, TEXT, "data"), (CLASSIFY_PATH, TEXT, "data")],
 }
-WRONG_QUESTION = (400, 404, 405, 422, 501)
+UNSUPPORTED = (400, 404, 405, 422, 501)
 HINTS = {
-    **dict.fromkeys((401, 403), " It wants a key of its own, or another: see --upstream-key-file."),
+    **dict.fromkeys((401, 403), " Its API key is missing or wrong: see --upstream-key-file."),
     **dict.fromkeys((404, 405), " Check the fleet's URL, --task and --upstream-model."),
     501: " Check the fleet's --task, and that the server was started for it (llama-server: --embeddings).",
 }
 
 
 class ProbeFailed(Exception):
-    def __init__(self, reason: str, *, silent: bool = False, busy: bool = False) -> None:
+    def __init__(self, reason: str, *, no_response: bool = False, maybe_busy: bool = False) -> None:
         super().__init__(reason)
-        # It gave no answer at all.
-        self.silent = silent
-        # A healthy replica that is full could have done the same.
-        self.busy = busy
-
-
-@dataclass(frozen=True)
-class Served:
-    model: str
-    device: str
-    # When each phase of its start ended, which only the built-in engine tells.
-    ends: dict[str, float] = field(default_factory=dict)
+        self.no_response = no_response
+        # A healthy replica that is full could have failed in the same way.
+        self.maybe_busy = maybe_busy
 
 
 class Prober:
-    def __init__(self, session: aiohttp.ClientSession, kept: SavedReplica, key: Callable[[], str]) -> None:
+    def __init__(self, session: aiohttp.ClientSession, replica: SavedReplica, key: Callable[[], str]) -> None:
         self._session = session
-        self._kept = kept
+        self._spec, self._report = replica.spec, replica.report
         self._key = key
 
-    async def find_model(self) -> Served:
-        order = self._kept.order
-        if order.upstream_model:
-            return Served(order.upstream_model, device="")
-        async with self._call("GET", "/v1/models") as reply:
+    async def find_model(self) -> tuple[str, dict[str, Any]]:
+        """Returns the name to request, and its card in /v1/models. With --upstream-model there is no card."""
+        if self._spec.upstream_model:
+            return self._spec.upstream_model, {}
+        url = f"{self._report.url}/models"
+        async with self.request("GET", "/v1/models") as reply:
             if reply.status == 404:
-                raise ProbeFailed(
-                    f"It has no {self._kept.report.url}/models. Check the URL, or give --upstream-model."
-                )
+                raise ProbeFailed(f"It has no {url}. Check the URL, or give --upstream-model.")
             if reply.status != 200:
-                raise _refused(f"{self._kept.report.url}/models", reply.status)
+                raise _bad_status(url, reply.status)
             cards = {str(card["id"]): card for card in (await reply.json(content_type=None))["data"]}
-            model = next(iter(cards)) if len(cards) == 1 else order.fleet_name
-            if model not in cards:
-                raise ProbeFailed(
-                    f"It serves {len(cards)} models. Add the fleet with --upstream-model, to name one."
-                )
-            card = cards[model]
-            return Served(model, str(card.get("device", "")), card.get("ends", {}) if order.model else {})
+        model = next(iter(cards)) if len(cards) == 1 else self._spec.fleet_name
+        if model not in cards:
+            raise ProbeFailed(f"It serves {len(cards)} models. Name one with the fleet's --upstream-model.")
+        return model, cards[model]
 
-    async def tell_of_neighbours(self, engines: int) -> str:
-        async with self._call("PUT", f"/v1/neighbours/{engines}") as reply:
-            return await reply.text()
-
-    async def real_answer(self, model: str = "", tokens: int = PROBE_TOKENS) -> None:
-        """Have the model do its work once. A health page can pass while it cannot."""
-        model = model or self._kept.report.model
-        limit = {"max_tokens": tokens} if self._kept.order.task == Task.GENERATE else {}
+    async def check_inference(self, model: str = "", tokens: int = PROBE_TOKENS) -> None:
+        """Has the model answer a request. A server's health page can pass while its model does not work."""
+        model = model or self._report.model
+        limit = {"max_tokens": tokens} if self._spec.task == Task.GENERATE else {}
         statuses = []
-        for path, question, expected in QUESTIONS[self._kept.order.task]:
-            async with self._call("POST", path, {"model": model, **question, **limit}) as reply:
+        for path, body, field in REQUESTS[self._spec.task]:
+            async with self.request("POST", path, {"model": model, **body, **limit}) as reply:
                 if reply.status == 200:
-                    if not (await reply.json(content_type=None))[expected]:
+                    if not (await reply.json(content_type=None))[field]:
                         raise ProbeFailed("Its answer is empty.")
                     return
                 statuses.append(reply.status)
-            if reply.status not in (*WRONG_QUESTION, 500):
+            if reply.status not in (*UNSUPPORTED, 500):
                 break
-        raise _refused(
-            f"a request for {model!r}", next((s for s in statuses if s not in WRONG_QUESTION), statuses[0])
-        )
+        status = next((status for status in statuses if status not in UNSUPPORTED), statuses[0])
+        raise _bad_status(f"a request for {model!r}", status)
 
-    async def sign_of_life(self) -> None:
-        """Costs the model nothing, and takes no slot."""
-        async with self._call("GET", "/v1/models") as reply:
+    async def check_liveness(self) -> None:
+        """Asks for the list of models, which needs neither the model nor a slot."""
+        async with self.request("GET", "/v1/models") as reply:
             if reply.status >= 500:
-                raise _refused("a probe", reply.status)
+                raise _bad_status("a probe", reply.status)
 
     @asynccontextmanager
-    async def _call(
+    async def request(
         self, method: str, path: str, body: dict[str, Any] | None = None
     ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """Any failure, also while the caller reads the response, is raised as ProbeFailed."""
         key = self._key()
         try:
             async with self._session.request(
                 method,
-                self._kept.report.url.removesuffix("/v1") + path,
+                self._report.url.removesuffix("/v1") + path,
                 json=body,
                 headers={"Authorization": f"Bearer {key}"} if key else {},
-                timeout=ANSWER_TIMEOUT if body else ALIVE_TIMEOUT,
+                timeout=INFERENCE_TIMEOUT if body else ALIVE_TIMEOUT,
                 allow_redirects=False,
             ) as reply:
                 yield reply
         except TimeoutError:
-            untried_tls = self._kept.report.url.startswith("https:") and not self._kept.report.first_answer_at
-            hint = " If it does not speak TLS, its URL begins with http://." if untried_tls else ""
-            raise ProbeFailed(f"It does not answer in time.{hint}", silent=True, busy=True) from None
+            reason = "It does not answer in time."
+            if self._report.url.startswith("https:") and not self._report.first_answer_at:
+                reason += " If it does not use TLS, begin its URL with http://."
+            raise ProbeFailed(reason, no_response=True, maybe_busy=True) from None
         except aiohttp.ClientConnectorError as error:
-            raise ProbeFailed(
-                f"It cannot be reached: {error.strerror or error.os_error}.", silent=True
-            ) from None
+            reason = f"It cannot be reached: {error.strerror or error.os_error}."
+            raise ProbeFailed(reason, no_response=True) from None
         except aiohttp.ClientError as error:
-            # Its text can hold the request's headers, and so the key.
-            raise ProbeFailed(f"It breaks off its answer ({type(error).__name__}).") from None
+            # The error's text can contain the request's headers, and so the key.
+            raise ProbeFailed(f"Its response was cut short ({type(error).__name__}).") from None
         except (ValueError, LookupError, TypeError, AttributeError):
             raise ProbeFailed("Its answer is not in OpenAI's format.") from None
 
 
-def _refused(what: str, status: int) -> ProbeFailed:
-    return ProbeFailed(
-        f"It answers {what} with status {status}.{HINTS.get(status, '')}", busy=status in (429, 503)
-    )
+def _bad_status(request: str, status: int) -> ProbeFailed:
+    reason = f"It answers {request} with status {status}.{HINTS.get(status, '')}"
+    return ProbeFailed(reason, maybe_busy=status in (429, 503))

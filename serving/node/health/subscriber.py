@@ -1,4 +1,4 @@
-"""What a keeper learns through Redis: its fleets' rules, and the routers' evidence."""
+"""Reads from Redis what the health checks need: the routing tables, and the routers' health reports."""
 
 import asyncio
 import time
@@ -9,52 +9,49 @@ import msgspec
 from redis import RedisError
 from redis.asyncio import Redis
 
-from serving.node.health.outliers import Timed
+from serving.node.health.outliers import TimedSample
 from serving.node.health.passive import ReplicaHealth
 from serving.protocol import redis_keys, routing_table
 from serving.protocol.health_reports import HealthReport
 from serving.protocol.routing_table import RoutingTable
 
-PACES_KEPT = 32
+SAMPLES_KEPT = 32
 PEERS_COMPARED = 8
 RECONNECT_S = 0.2
-TESTIMONY = msgspec.json.Decoder(HealthReport)
 
 
 class HealthSubscriber:
     def __init__(self, redis: Redis) -> None:
         self.redis = redis
-        # Without it, a silence of the routers says nothing.
+        # While this is False, a lack of health reports does not mean that a replica is idle.
         self.connected = False
-        self.dossiers: dict[str, ReplicaHealth] = {}
-        self._rotations: dict[str, RoutingTable] = {}
-        # By fleet, then by replica: also those on other nodes.
-        self._paces: dict[str, dict[str, deque[Timed]]] = {}
+        self.health: dict[str, ReplicaHealth] = {}
+        self._tables: dict[str, RoutingTable] = {}
+        # By fleet and then by replica, including replicas on other nodes.
+        self._samples: dict[str, dict[str, deque[TimedSample]]] = {}
 
-    def rotation(self, fleet_id: str) -> RoutingTable:
-        return self._rotations.get(fleet_id) or RoutingTable()
+    def routing_table(self, fleet_id: str) -> RoutingTable:
+        return self._tables.get(fleet_id) or RoutingTable()
 
-    async def learn_rotations(self, fleet_ids: Iterable[str]) -> None:
-        """What Redis has lost stays as it was last known."""
+    async def refresh_routing_tables(self, fleet_ids: Iterable[str]) -> None:
+        """If Redis has lost a fleet's table, the last known one is kept."""
         ids = list(set(fleet_ids))
         published = await self.redis.hmget(redis_keys.ROUTING_TABLES, ids) if ids else []
         for fleet_id, encoded in zip(ids, published, strict=True):
             if encoded:
-                self._rotations[fleet_id] = known = routing_table.decode(str(encoded))
-                earlier = self._paces.get(fleet_id, {})
-                self._paces[fleet_id] = {
-                    target.replica_id: earlier.get(target.replica_id) or deque(maxlen=PACES_KEPT)
-                    for target in known.targets
+                self._tables[fleet_id] = table = routing_table.decode(str(encoded))
+                earlier = self._samples.get(fleet_id, {})
+                self._samples[fleet_id] = {
+                    target.replica_id: earlier.get(target.replica_id) or deque(maxlen=SAMPLES_KEPT)
+                    for target in table.targets
                 }
 
-    def paces(self, fleet_id: str, replica_id: str) -> tuple[list[Timed], list[Timed]]:
-        """The replica's own, and those of the peers that answered last."""
-        by_replica = self._paces.get(fleet_id, {})
-        others = [paces for name, paces in by_replica.items() if paces and name != replica_id]
-        others.sort(key=lambda paces: paces[-1].ended_at)
-        return list(by_replica.get(replica_id, ())), [
-            each for paces in others[-PEERS_COMPARED:] for each in paces
-        ]
+    def latencies(self, fleet_id: str, replica_id: str) -> tuple[list[TimedSample], list[TimedSample]]:
+        """Returns the replica's own samples, and those of the peers that answered most recently."""
+        by_replica = self._samples.get(fleet_id, {})
+        peers = [samples for name, samples in by_replica.items() if samples and name != replica_id]
+        latest = sorted(peers, key=lambda samples: samples[-1].ended_at)[-PEERS_COMPARED:]
+        return list(by_replica.get(replica_id, ())), [each for samples in latest for each in samples]
 
     async def listen(self) -> None:
         while True:
@@ -64,15 +61,15 @@ class HealthSubscriber:
                     async for message in channel.listen():
                         self.connected = True
                         if message["type"] == "message":
-                            self._hear(TESTIMONY.decode(message["data"]))
+                            self._on_report(msgspec.json.decode(message["data"], type=HealthReport))
             except (RedisError, OSError, msgspec.DecodeError):
                 self.connected = False
                 await asyncio.sleep(RECONNECT_S)
 
-    def _hear(self, testimony: HealthReport) -> None:
+    def _on_report(self, report: HealthReport) -> None:
         now = time.monotonic()
-        for replica_id, evidence in testimony.replicas.items():
-            if dossier := self.dossiers.get(replica_id):
-                dossier.hear(testimony.router, evidence, now)
-            if (paces := self._paces.get(evidence.fleet_id, {}).get(replica_id)) is not None:
-                paces.extend(Timed(now, pace) for pace in evidence.paces)
+        for replica_id, signal in report.replicas.items():
+            if health := self.health.get(replica_id):
+                health.add(report.router, signal, now)
+            if (samples := self._samples.get(signal.fleet_id, {}).get(replica_id)) is not None:
+                samples.extend(TimedSample(now, sample) for sample in signal.paces)

@@ -1,1 +1,1 @@
-"""The ways in which a replica runs on a node."""
+"""The ways in which a node runs a replica. `base` has the interface, and `registry` lists them."""

@@ -1,147 +1,148 @@
-"""The process of a replica that this node launches: fresh, forked from a standby, or a fleet's command."""
+"""The base of the runtimes whose replica is a process on the node: launch, exit, stop and GPUs."""
 
 import asyncio
 import os
 import socket
 import subprocess
 import time
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 
 from serving.node import devices, logs
+from serving.node.runtimes.base import Runtime, StartFailed
 from serving.node.runtimes.standbys import Standby
-from serving.node.settings import PYTHON, AgentSettings, replica_environment
-from serving.node.state_file import SavedReplica
 from serving.protocol.messages import LaunchConfig, StartKind
-from serving.system.processes import KnownProcess, describe_exit, end, marked, session_of
+from serving.system.processes import KnownProcess, describe_exit, end, session_of, tagged
 
 LINES_REPORTED = 20
 POLL_S = 0.1
-# What a device may still hold, beyond what it did before the replica.
+# A GPU's memory counts as freed once it is within this of what was free before the replica started.
 GPU_SLACK_BYTES = 2**29
 
 
-class CannotLaunch(Exception):
-    pass
+class ProcessRuntime(Runtime):
+    # An adopted process has neither, so its exit code is unknown.
+    _child: subprocess.Popen[bytes] | None = None
+    _standby: Standby | None = None
+    # What was left in the process's session when it exited.
+    _orphans: Sequence[KnownProcess] = ()
 
+    @property
+    def _log(self) -> Path:
+        return self.node.settings.log_folder / f"{self.replica.spec.replica_id}.log"
 
-class ReplicaProcess:
-    def __init__(self, kept: SavedReplica, settings: AgentSettings) -> None:
-        self._kept = kept
-        self._settings = settings
-        self._log = settings.log_folder / f"{kept.order.replica_id}.log"
-        self._child: subprocess.Popen[bytes] | None = None
-        self._standby: Standby | None = None
-        self._left_behind: list[KnownProcess] = []
+    async def wait_for_exit(self) -> str:
+        seen_running = False
+        # Polled, because an adopted process is not the agent's child.
+        while (process := self.replica.process) is None or process.is_running():
+            seen_running = True
+            await asyncio.sleep(POLL_S)
+        if seen_running:
+            self._orphans = session_of(process.pid)
+        code = await self._exit_code()
+        ending = "ended" if code is None else describe_exit(code)
+        return f"Its process {ending}. {self._exit_detail(code)}".strip()
 
-    async def launch(
-        self, standby: Standby | None, replicas: int, record: Callable[[], OSError | None]
-    ) -> bool:
-        """False if the standby could not fork it, and nothing was started."""
-        kept, order = self._kept, self._kept.order
-        chosen = await asyncio.to_thread(self._take_gpus)
-        kept.launched_at = kept.launched_at or time.time()
-        kept.kind = StartKind.FORKED if standby and standby.loaded_at else StartKind.FRESH
-        # The process waits for its Launch, so that one that was never recorded never runs.
+    async def stop(self) -> None:
+        replica, times = self.replica, self.node.settings.times
+        if replica.process is None:
+            return
+        family = [replica.process, *self._orphans, *await asyncio.to_thread(tagged, replica.tag)]
+        ended = await asyncio.to_thread(end, family, times.stop_s)
+        await self._exit_code()
+        deadline = time.monotonic() + times.gpu_memory_s
+        while time.monotonic() < deadline and await asyncio.to_thread(self._uses_gpu_memory, ended):  # noqa: ASYNC110
+            await asyncio.sleep(POLL_S)
+
+    def log_tail(self) -> str:
+        return logs.tail(self._log, LINES_REPORTED, [self.replica.spec.key])
+
+    async def _launch(self, source: Standby | Sequence[str], engine_count: int = 1) -> None:
+        """Forks the standby or runs the command, unless the replica has a process. A fork may fail."""
+        replica, settings = self.replica, self.node.settings
+        if replica.process is not None:
+            return
+        gpu_environment = await asyncio.to_thread(self._claim_gpus)
+        replica.launched_at = replica.launched_at or time.time()
+        replica.kind = (
+            StartKind.FORKED if isinstance(source, Standby) and source.loaded_at else StartKind.FRESH
+        )
+        # The process waits for its LaunchConfig on this pipe, so it never runs unless it was saved.
         read_end, write_end = os.pipe()
-        with ExitStack() as opened:
-            opened.callback(os.close, read_end)
-            to_process = opened.enter_context(os.fdopen(write_end, "wb"))
-            log = opened.enter_context(self._log.open("ab"))
-            # Bound here, so that the port is known and cannot be taken. It listens once it has loaded.
-            listener = opened.enter_context(_bound(self._settings.address))
-            if standby:
-                if (pid := await standby.fork([read_end, log.fileno(), listener.fileno()])) is None:
-                    return False
-                self._standby = standby
+        with (
+            os.fdopen(read_end, "rb") as stdin,
+            os.fdopen(write_end, "wb") as to_process,
+            self._log.open("ab") as log,
+            # Bound here, so that the port is known and cannot be taken. The process listens once loaded.
+            _bind(settings.address) as listener,
+        ):
+            if isinstance(source, Standby):
+                if (pid := await source.fork([stdin.fileno(), log.fileno(), listener.fileno()])) is None:
+                    return
+                self._standby = source
             else:
                 self._child = subprocess.Popen(  # noqa: ASYNC220
-                    (*PYTHON, "serving.node.runtimes.auth_proxy")
-                    if order.command
-                    else self._settings.engine_command,
-                    stdin=read_end,
+                    source,
+                    stdin=stdin,
                     stdout=log,
                     stderr=log,
-                    env=replica_environment(self._settings, kept.mark) | chosen,
+                    env=settings.replica_environment(replica.tag) | gpu_environment,
                     pass_fds=[listener.fileno()],
                     start_new_session=True,
                 )
                 pid = self._child.pid
-            host = self._settings.address
-            kept.process, kept.report.pid = KnownProcess.of(pid), pid
-            kept.report.url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/v1"
-            if error := record():
-                raise CannotLaunch(f"Its node cannot write to its disk: {error.strerror}.")
+            host = f"[{settings.address}]" if ":" in settings.address else settings.address
+            replica.process, replica.report.pid = KnownProcess.of(pid), pid
+            replica.report.url = f"http://{host}:{listener.getsockname()[1]}/v1"
+            if error := self.node.save():
+                raise StartFailed(f"Its node cannot write to its disk: {error.strerror}.")
             launch = LaunchConfig(
-                order=order, socket_fd=listener.fileno(), replicas=replicas, environment=chosen
+                order=replica.spec,
+                socket_fd=listener.fileno(),
+                replicas=engine_count,
+                environment=gpu_environment,
             )
-            to_process.write(launch.model_dump_json().encode())
-        return True
-
-    async def exited(self) -> str:
-        """Wait for the process to end by itself, and say why it did."""
-        seen_running = False
-        # Polled, because an adopted process is not this one's child.
-        while (process := self._kept.process) is None or process.is_running():
-            seen_running = True
-            await asyncio.sleep(POLL_S)
-        if seen_running:
-            self._left_behind = session_of(process.pid)
-        code = await self._exit_code()
-        last_words = "" if code is not None and code < 0 else "".join(self.last_lines().splitlines()[-1:])
-        # What a command says while it serves could hold a prompt.
-        if self._kept.order.command and self._kept.report.first_answer_at:
-            last_words = f"Its log is {self._log}."
-        return f"Its process {'ended' if code is None else describe_exit(code)}. {last_words}".strip()
-
-    async def stop(self) -> None:
-        kept, patience = self._kept, self._settings.patience
-        if kept.process is None:
-            return
-        family = [kept.process, *self._left_behind, *await asyncio.to_thread(marked, kept.mark)]
-        ended = await asyncio.to_thread(end, family, patience.stop_s)
-        await self._exit_code()
-        give_up_at = time.monotonic() + patience.gpu_memory_s
-        while time.monotonic() < give_up_at and await asyncio.to_thread(self._holds_a_gpu, ended):  # noqa: ASYNC110
-            await asyncio.sleep(POLL_S)
-
-    def last_lines(self) -> str:
-        return logs.tail(self._log, LINES_REPORTED, [self._kept.order.key])
+            to_process.write(launch.model_dump_json(by_alias=True).encode())
 
     async def _exit_code(self) -> int | None:
         if self._child:
-            # One that is stuck in a driver outlasts even SIGKILL.
+            # A process that is stuck in a driver survives even SIGKILL.
             with suppress(subprocess.TimeoutExpired):
                 return await asyncio.to_thread(self._child.wait, 1)
-        pid = self._kept.report.pid
+        pid = self.replica.report.pid
         return await self._standby.exit_code(pid) if self._standby and pid else None
 
-    def _take_gpus(self) -> dict[str, str]:
-        """The environment in which it sees its own, and no others."""
-        kept, gpus = self._kept, {gpu.id: gpu for gpu in devices.find_gpus()}
-        if gone := set(kept.order.gpu_ids) - gpus.keys():
-            raise CannotLaunch(f"Its node no longer has {min(gone)}.")
-        own = [gpus[gpu_id] for gpu_id in kept.order.gpu_ids]
-        kept.report.device = own[0].name if own else "CPU"
-        if kept.order.granted_bytes is None:
-            kept.gpus_free_before = {gpu.id: gpu.free_bytes for gpu in own}
-        return devices.selecting(own) if gpus else {}
+    def _exit_detail(self, code: int | None) -> str:
+        """The last line of the log, unless a signal killed the process."""
+        return "" if code is not None and code < 0 else self.log_tail().rpartition("\n")[2]
 
-    def _holds_a_gpu(self, ended: set[KnownProcess]) -> bool:
-        if devices.users_of(self._kept.order.gpu_ids) & {process.pid for process in ended}:
+    def _claim_gpus(self) -> dict[str, str]:
+        """Returns the environment variables with which the process sees only its own GPUs."""
+        replica, gpus = self.replica, {gpu.id: gpu for gpu in devices.find_gpus()}
+        if missing := set(replica.spec.gpu_ids) - gpus.keys():
+            raise StartFailed(f"Its node no longer has {min(missing)}.")
+        own = [gpus[gpu_id] for gpu_id in replica.spec.gpu_ids]
+        replica.report.device = own[0].name if own else "CPU"
+        if replica.spec.granted_bytes is None:
+            replica.gpus_free_before = {gpu.id: gpu.free_bytes for gpu in own}
+        return devices.environment_for(own) if gpus else {}
+
+    def _uses_gpu_memory(self, ended: set[KnownProcess]) -> bool:
+        if devices.pids_using(self.replica.spec.gpu_ids) & {process.pid for process in ended}:
             return True
-        # In a container, the driver knows a process by another id.
-        before = self._kept.gpus_free_before
+        # In a container the driver knows a process by another id, so free memory is checked too.
+        before = self.replica.gpus_free_before
         return bool(before) and any(
             gpu.free_bytes < before.get(gpu.id, 0) - GPU_SLACK_BYTES for gpu in devices.find_gpus()
         )
 
 
-def _bound(address: str) -> socket.socket:
+def _bind(address: str) -> socket.socket:
     listener = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
     try:
         listener.bind((address, 0))
     except OSError:
-        # The routers know this host by an address that is translated on the way.
+        # Behind NAT, the advertised address is not one of the host's own.
         listener.bind(("", 0))
     return listener

@@ -20,14 +20,14 @@ def test_a_replacement_that_cannot_start_leaves_the_old_process(home):
         children.stop(["web"], 1, bool)
 
 
-@pytest.mark.parametrize("record", ["damaged", "missing"])
-def test_children_are_found_without_their_record_and_another_tiers_are_left_alone(home, record):
+@pytest.mark.parametrize("state", ["damaged", "missing"])
+def test_children_are_found_without_the_process_file_and_another_tiers_are_left_alone(home, state):
     first, other = Children(home, "web"), Children(home)
     for each in (first, other):
         each.start(Program("web", ("sleep", "600")))
     try:
         file = home.run / "web.json"
-        file.write_text("{") if record == "damaged" else file.unlink()
+        file.write_text("{") if state == "damaged" else file.unlink()
         second = Children(home, "web")
         assert second.running() == ["web"]
         second.stop(["web"], 1, bool)
@@ -53,15 +53,15 @@ def test_a_copy_of_the_home_leaves_the_originals_children_alone(home, tmp_path, 
         original.stop(["web"], 1, bool)
 
 
-@pytest.mark.skipif(not psutil.LINUX, reason="Only Linux tells how a file was opened.")
+@pytest.mark.skipif(not psutil.LINUX, reason="Only Linux reports how a file was opened.")
 def test_a_process_that_reads_a_childs_files_is_left_alone(home):
     Children(home)
     (file := home.run / "processes.stdin/web").touch()
     with file.open() as stdin, (home.logs / "web.log").open("a") as log:
-        stranger = subprocess.Popen(["sleep", "600"], stdin=stdin, stderr=log, start_new_session=True)
+        reader = subprocess.Popen(["sleep", "600"], stdin=stdin, stderr=log, start_new_session=True)
     try:
         Children(home).stop(["web"], 1, bool)
-        assert stranger.poll() is None
+        assert reader.poll() is None
     finally:
-        stranger.kill()
-        stranger.wait()
+        reader.kill()
+        reader.wait()

@@ -1,4 +1,4 @@
-"""What stops `up` is said in one line, with the cause and the remedy."""
+"""When `up` cannot start, it prints one line with the cause and the remedy."""
 
 import http.server
 import socket

@@ -82,7 +82,7 @@ def test_a_smaller_decision_lets_streams_finish(running, stand_in):
 
 def test_each_child_that_dies_is_restarted_and_decisions_still_apply(running, stand_in):
     add_paced_fleet(running, stand_in(), stand_in())
-    for turn, name in enumerate(["web", "worker", "beat", "keeper", "redis"]):
+    for turn, name in enumerate(["web", "worker", "beat", "node-agent", "redis"]):
         child = running.child(name)
         family = [child, *child.children()]
         child.kill()
@@ -158,7 +158,7 @@ def test_after_kill_9_the_next_up_adopts_the_replicas_and_duplicates_nothing(sit
 
 
 def test_up_says_so_when_no_replica_can_start(site, tiny_model, tmp_path):
-    """Nor does anything else need torch."""
+    """It also shows that only replicas import torch."""
     (broken := tmp_path / "broken").mkdir()
     (broken / "torch.py").write_text("raise ImportError('torch is half installed')")
     site.environment["PYTHONPATH"] = os.pathsep.join([str(broken), *sys.path])

@@ -1,3 +1,5 @@
+"""The node agent, with the paced replica as its engine."""
+
 import json
 import signal
 from contextlib import suppress
@@ -15,8 +17,8 @@ LAUNCHED = {"model": ModelSource("/models/paced")}
 
 
 def start(keeper, replica_id="a", **source):
-    order = StartCommand(replica_id=replica_id, fleet_name="chat", slots=2, **source or LAUNCHED)
-    keeper.tell(start=order)
+    spec = StartCommand(replica_id=replica_id, fleet_name="chat", slots=2, **source or LAUNCHED)
+    keeper.tell(start=spec)
 
 
 def engines():
@@ -44,7 +46,7 @@ def test_a_server_with_several_models_needs_one_named(keeper, stand_in):
     assert keeper.reaches("ready", "b").model == "two"
 
 
-def test_an_order_delivered_again_starts_nothing_even_after_the_stop(keeper):
+def test_a_start_command_delivered_again_starts_nothing_even_after_the_stop(keeper):
     start(keeper.start())
     start(keeper)
     pid = keeper.reaches("ready").pid
@@ -65,7 +67,7 @@ def test_a_replica_that_dies_is_reported_with_the_cause(keeper):
     assert "The weights are broken." in keeper.reaches("stopped", "b").reason
 
 
-def test_a_sick_replica_is_ejected_and_returns_through_a_real_answer(keeper, stand_in):
+def test_a_failing_replica_is_ejected_and_returns_once_it_answers(keeper, stand_in):
     server = stand_in()
     start(keeper.start(), url=server.url, upstream_model="paced")
     keeper.reaches("ready")
@@ -77,14 +79,14 @@ def test_a_sick_replica_is_ejected_and_returns_through_a_real_answer(keeper, sta
     assert keeper.reaches("ready").reason == ""
 
 
-def test_a_replica_that_stays_sick_is_stopped(keeper):
+def test_a_replica_that_keeps_failing_is_stopped(keeper):
     start(keeper.start(silence_s=0.2))
     tell(keeper.reaches("ready").url, models_status=500)
     assert "status 500" in keeper.reaches("stopped").reason
     assert engines() == []
 
 
-def test_a_new_keeper_adopts_replicas_that_are_ready_or_loading(keeper):
+def test_a_new_agent_adopts_replicas_that_are_ready_or_loading(keeper):
     start(keeper.start(command=(*COMMAND, "--behaviour", json.dumps({"hang_at": 0}))))
     start(keeper, "b")
     first, second = (keeper.reaches("starting", name, reason="Loading") for name in "ab")

@@ -1,4 +1,4 @@
-"""No replica outlives its entry in the keeper's state file."""
+"""No replica outlives its entry in the node agent's state file."""
 
 import shlex
 import shutil
@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 from fleetops.home import Home
-from serving.node import agent as keeping
 from serving.node import state_file
 from serving.protocol.messages import StartCommand
 from serving.system.processes import KnownProcess
@@ -28,14 +27,14 @@ def launch(keeper, **more):
 def test_a_replica_that_the_file_does_not_show_is_stopped_and_reported(keeper, caplog, content):
     process = launch(keeper.start())
     keeper.stop()
-    file, log = keeper.settings.roster, keeper.settings.log_folder / "b.log"
+    file, log = keeper.settings.state_file, keeper.settings.log_folder / "b.log"
     file.write_bytes(content) if content else file.unlink()
     with (
         log.open("ab") as output,
-        subprocess.Popen(["cat"], stdin=subprocess.PIPE, stderr=output, start_new_session=True) as stranger,
+        subprocess.Popen(["cat"], stdin=subprocess.PIPE, stderr=output, start_new_session=True) as other,
     ):
-        assert keeper.start().reaches("stopped").reason == state_file.UNRECORDED
-        assert (process.is_running(), stranger.poll(), list(keeper.reports())) == (False, None, ["a"])
+        assert keeper.start().reaches("stopped").reason == state_file.NOT_IN_STATE_FILE
+        assert (process.is_running(), other.poll(), list(keeper.reports())) == (False, None, ["a"])
     assert ("cannot be read" in caplog.text) == bool(content)
 
 
@@ -48,7 +47,7 @@ def launch_without_its_environment(keeper):
 def test_a_command_that_has_lost_its_environment_is_found_too(keeper):
     process = launch_without_its_environment(keeper.start())
     keeper.stop()
-    keeper.settings.roster.unlink()
+    keeper.settings.state_file.unlink()
     assert keeper.start().reaches("stopped").pid == process.pid
     assert not process.is_running()
 
@@ -59,17 +58,19 @@ def test_a_command_that_has_lost_its_environment_is_found_too(keeper):
 def test_a_copy_of_the_home_leaves_the_originals_replicas_alone(keeper, home, tmp_path, start, shares_logs):
     process, copy = start(keeper.start()), Home(tmp_path / "copy")
     copy.create()
-    file = Path(shutil.copy(keeper.settings.roster, copy.run))
+    file = Path(shutil.copy(keeper.settings.state_file, copy.run))
     logs = home.replica_logs if shares_logs else copy.replica_logs
     assert state_file.load(file, logs) == []
     state_file.stop_all(file, logs, grace_s=0)
     assert process.is_running()
-    assert [kept.process for kept in state_file.load(keeper.settings.roster, home.replica_logs)] == [process]
+    assert [each.process for each in state_file.load(keeper.settings.state_file, home.replica_logs)] == [
+        process
+    ]
 
 
 def test_a_stopped_replicas_key_leaves_the_file(keeper, monkeypatch):
-    monkeypatch.setattr(keeping, "REMEMBER_STOPPED_S", 0)
+    monkeypatch.setattr("serving.node.agent.REMEMBER_STOPPED_S", 0)
     launch(keeper.start(), key="secret")
-    assert "secret" in keeper.settings.roster.read_text()
+    assert "secret" in keeper.settings.state_file.read_text()
     keeper.tell(stop="a")
-    wait_for(lambda: state_file.read(keeper.settings.roster) == [])
+    wait_for(lambda: state_file.read(keeper.settings.state_file) == [])

@@ -6,9 +6,9 @@ import pytest
 
 REBUILD_A_TABLE = """
 import psutil
-from serving.allocator import keep_large_blocks_apart
+from serving.system.allocator import limit_fragmentation
 
-keep_large_blocks_apart()
+limit_fragmentation()
 before, small = psutil.Process().memory_info().rss, []
 for _ in range(3):
     table = b"x" * 2**23

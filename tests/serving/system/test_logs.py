@@ -11,11 +11,11 @@ def line(message, name="fleetops", error=None, **extra):
     try:
         if error:
             raise error
-        fault = None
+        exc_info = None
     except Exception:
-        fault = sys.exc_info()
+        exc_info = sys.exc_info()
     return Formatter().format(
-        logging.makeLogRecord({"name": name, "msg": message, "exc_info": fault, **extra})
+        logging.makeLogRecord({"name": name, "msg": message, "exc_info": exc_info, **extra})
     )
 
 
@@ -37,10 +37,10 @@ def test_a_secret_is_blanked_in_a_message_and_in_an_exception(text, secret):
     assert written.count("[secret]") == 2
 
 
-def test_an_exception_near_a_prompt_keeps_its_place_and_kind_but_not_its_text():
+def test_an_exception_near_a_prompt_keeps_its_traceback_and_type_but_not_its_text():
     prompt = "my diagnosis"
     written = line("Failed.", "serving.router.middleware", KeyError(prompt))
-    assert "test_log_lines.py" in written
+    assert "test_logs.py" in written
     assert written.endswith("KeyError")
     assert prompt not in written
 

@@ -1,4 +1,4 @@
-"""Servers in the tests' own process, where its cap on memory holds."""
+"""Servers that run in the test's own process, so that its memory limit applies to them."""
 
 import asyncio
 import socket
@@ -11,7 +11,7 @@ from aiohttp import web
 
 @contextmanager
 def scripted_replica():
-    """It answers every request with the pieces that its `answer` gives."""
+    """A server that answers every request with the chunks of bytes that its `answer()` returns."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
@@ -32,7 +32,7 @@ def scripted_replica():
 
 @contextmanager
 def engine_serving(endpoints):
-    """Gives its URL. Its key is "key"."""
+    """Serves the built-in engine's endpoints, and yields the URL. The API key is "key"."""
     from serving.engine.server import Server
 
     loop, listener = asyncio.new_event_loop(), socket.create_server(("127.0.0.1", 0))

@@ -1,3 +1,5 @@
+"""`fleetops control`."""
+
 from typing import Any
 
 from fleetops.cli import base
@@ -5,7 +7,7 @@ from fleetops.supervisor.tiers import run_control
 
 
 class Command(base.Command):
-    help = "Run only the control loop and the sizing, until Ctrl-C. Several may run, and they take turns."
+    help = "Run only the controller and the sizing tasks, until Ctrl-C. Several may run; they take turns."
     example = "control"
 
     def handle(self, *args: Any, **options: Any) -> None:

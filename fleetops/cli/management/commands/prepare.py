@@ -1,3 +1,5 @@
+"""`fleetops prepare`."""
+
 from typing import Any
 
 from django.conf import settings
@@ -9,9 +11,7 @@ from fleetops.supervisor import first_run, preflight
 
 
 class Command(base.Command):
-    help = (
-        "Make a new site's database, keys and admin, or back up and migrate an older one. `up` does this too."
-    )
+    help = "Create a site's database, keys and admin, or back up and migrate a site. `up` does this too."
     example = "prepare"
 
     def handle(self, *args: Any, **options: Any) -> None:

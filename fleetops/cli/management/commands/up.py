@@ -1,3 +1,5 @@
+"""`fleetops up`."""
+
 from argparse import ArgumentParser
 from typing import Any
 
@@ -5,7 +7,7 @@ from fleetops.cli import base
 from fleetops.cli.flags import web
 from fleetops.storage import temp_files
 from fleetops.supervisor.first_run import DEMO_MODEL
-from fleetops.supervisor.up import SiteSupervisor, UpOptions
+from fleetops.supervisor.up import SiteSupervisor
 
 
 class Command(base.Command):
@@ -23,4 +25,4 @@ class Command(base.Command):
     def handle(self, *args: Any, **options: Any) -> None:
         temp_files.clear()
         demo_model = None if options["no_demo"] else options["model"] or DEMO_MODEL
-        SiteSupervisor(UpOptions(options["bind"], web.workers(options), demo_model)).run()
+        SiteSupervisor(options["bind"], web.workers(options), demo_model).run()

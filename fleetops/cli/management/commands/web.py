@@ -1,3 +1,5 @@
+"""`fleetops web`."""
+
 from argparse import ArgumentParser
 from typing import Any
 
@@ -7,7 +9,7 @@ from fleetops.supervisor.tiers import run_web
 
 
 class Command(base.Command):
-    help = "Run only the router and the pages, until Ctrl-C. SIGUSR2 loads new code, and cuts no stream."
+    help = "Run only the router and the pages, until Ctrl-C. SIGUSR2 reloads the code; open streams finish."
     example = "web --bind 10.0.0.11:8000 --workers 4"
 
     def add_arguments(self, parser: ArgumentParser) -> None:

@@ -1,4 +1,4 @@
-"""The built-in engine itself, forked."""
+"""The real built-in engine, forked from a standby."""
 
 import signal
 
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.skipif(not FORK_IS_SAFE, reason="replicas start fresh o
 ENGINE = (*PYTHON, "serving.engine")
 
 
-def order(model, name):
+def spec(model, name):
     return StartCommand(replica_id=name, fleet_name="tiny", slots=2, key=name, model=model, standby=True)
 
 
@@ -30,10 +30,10 @@ def ask(report, key, **more):
 
 def test_replicas_are_forked_from_one_standby_and_outlive_it(keeper, tiny_model, monkeypatch):
     model = ModelSource(str(tiny_model))
-    keeper.start(ENGINE).tell(standbys=[SealedSpec(model=model)], start=order(model, "a"))
+    keeper.start(ENGINE).tell(standbys=[SealedSpec(model=model)], start=spec(model, "a"))
     first = keeper.reaches("ready")
     for name in "bc":
-        keeper.tell(start=order(model, name))
+        keeper.tell(start=spec(model, name))
     second, third = keeper.reaches("ready", "b"), keeper.reaches("ready", "c")
 
     # The first waited for the standby to load, and its figures say so.
@@ -58,7 +58,7 @@ def test_replicas_are_forked_from_one_standby_and_outlive_it(keeper, tiny_model,
 
     KnownProcess.of(first.pid).send(signal.SIGKILL)
     keeper.reaches("stopped", reason="killed by signal 9")
-    monkeypatch.setattr(standbys, "REPLACE_S", 0)
+    monkeypatch.setattr(standbys, "RETRY_AFTER_KILL_S", 0)
     KnownProcess.of(standby.pid).send(signal.SIGKILL)
     [next_pid] = wait_for(
         lambda: {each.pid for each in keeper.report().standbys.values()} - {None, standby.pid}
@@ -70,6 +70,6 @@ def test_replicas_are_forked_from_one_standby_and_outlive_it(keeper, tiny_model,
 
 def test_a_standby_that_fails_says_why_and_replicas_start_fresh(keeper):
     model = ModelSource("/models/paced")
-    keeper.start(COMMAND).tell(standbys=[SealedSpec(model=model)], start=order(model, "a"))
+    keeper.start(COMMAND).tell(standbys=[SealedSpec(model=model)], start=spec(model, "a"))
     assert keeper.reaches("ready").cold_start.kind == "fresh"
     wait_for(lambda: any("--standby" in each.fault for each in keeper.report().standbys.values()))
