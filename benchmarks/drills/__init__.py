@@ -1,1 +1,1 @@
-"""Faults, and a long run, on a real site under load."""
+"""Fault injection, and a soak test, on a real site under load."""

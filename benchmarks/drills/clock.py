@@ -1,4 +1,4 @@
-"""A wall clock that can be stepped for chosen processes. The machine's own is never set."""
+"""A wall clock that can be stepped for chosen processes. The machine's clock is never changed."""
 
 import struct
 import subprocess

@@ -1,4 +1,4 @@
-"""Callers, a writer and a reader, who go on whatever happens to the site."""
+"""The drills' load: API requests, page reads and entry writes, which continue through any fault."""
 
 import asyncio
 import json
@@ -19,14 +19,14 @@ from benchmarks.router.clients.calls import Call, Request, connect, make
 from benchmarks.router.contestants.entry import Router
 from benchmarks.router.upstreams.wire import MODEL
 
-PATIENCE_S = 60
-MOST_OPEN = 2000
+TIMEOUT_S = 60
+MAX_IN_FLIGHT = 2000
 PAGES_A_SECOND, ENTRIES_A_SECOND = 2, 1
 
 
 @dataclass
-class Seen:
-    """Requests, pages and writes, each by how it ended."""
+class Results:
+    """Counts requests, pages and writes by how they ended."""
 
     requests: Counter[str] = field(default_factory=Counter)
     pages: Counter[str] = field(default_factory=Counter)
@@ -39,49 +39,51 @@ class Seen:
 class Load:
     def __init__(self, router: Router, rate: float, entries_a_second: float) -> None:
         self._router, self._rates = router, (rate, PAGES_A_SECOND, entries_a_second)
-        self._chance = random.Random(0)
-        self.seen, self.enough = Seen(), threading.Event()
+        self._rng = random.Random(0)
+        self.results, self.stop = Results(), threading.Event()
 
     async def run(self) -> None:
         async with connect(self._router) as self._session:
             await asyncio.gather(*map(self._repeat, (self._call, self._read, self._write), self._rates))
 
     async def _repeat(self, act: Callable[[], Awaitable[None]], rate: float) -> None:
-        places, due = asyncio.Semaphore(MOST_OPEN), time.monotonic()
+        limit, due = asyncio.Semaphore(MAX_IN_FLIGHT), time.monotonic()
 
         async def act_once() -> None:
             await act()
-            places.release()
+            limit.release()
 
-        async with asyncio.TaskGroup() as open_acts:
-            while not self.enough.is_set():
-                await places.acquire()
-                open_acts.create_task(act_once())
-                due += min(5, self._chance.expovariate(rate))
+        async with asyncio.TaskGroup() as tasks:
+            while not self.stop.is_set():
+                await limit.acquire()
+                tasks.create_task(act_once())
+                due += min(5, self._rng.expovariate(rate))
                 await asyncio.sleep(due - time.monotonic())
 
     async def _call(self) -> None:
-        chance = self._chance
-        lengths = (PROMPT_TOKENS, chance.randint(*OUTPUT_TOKENS))
-        call = Call(Request(chance.getrandbits(40), 0, *lengths, chance.random() < 0.8), time.monotonic())
-        await make(self._session, call, PATIENCE_S)
-        self.seen.requests["hung" if call.hung else "wrong" if call.is_wrong() else call.error or "ok"] += 1
-        self.seen.slowest_s = max(self.seen.slowest_s, call.elapsed_s())
+        rng = self._rng
+        lengths = (PROMPT_TOKENS, rng.randint(*OUTPUT_TOKENS))
+        call = Call(Request(rng.getrandbits(40), 0, *lengths, rng.random() < 0.8), time.monotonic())
+        await make(self._session, call, TIMEOUT_S)
+        self.results.requests[
+            "hung" if call.hung else "wrong" if call.is_wrong() else call.error or "ok"
+        ] += 1
+        self.results.slowest_s = max(self.results.slowest_s, call.elapsed_s())
 
     async def _read(self) -> None:
-        self.seen.pages[(await self._send("GET", "/", None))[0]] += 1
+        self.results.pages[(await self._send("GET", "/", None))[0]] += 1
 
     async def _write(self) -> None:
         lesson = {"kind": "lesson", "fleet": MODEL, "title": "A drill", "text": secrets.token_hex(8)}
         ending, answer = await self._send("POST", "/api/entries/", lesson)
-        self.seen.writes[ending] += 1
+        self.results.writes[ending] += 1
         if ending == "ok":
-            self.seen.acknowledged[json.loads(answer)["seq"]] = lesson["text"]
+            self.results.acknowledged[json.loads(answer)["seq"]] = lesson["text"]
 
     async def _send(self, method: str, path: str, body: object) -> tuple[str, bytes]:
         try:
             async with (
-                asyncio.timeout(PATIENCE_S),
+                asyncio.timeout(TIMEOUT_S),
                 self._session.request(method, path, json=body) as response,
             ):
                 return "ok" if response.ok else f"status {response.status}", await response.read()
@@ -92,12 +94,12 @@ class Load:
 
 
 @contextmanager
-def under_load(router: Router, rate: float, entries_a_second: float = ENTRIES_A_SECOND) -> Iterator[Seen]:
+def under_load(router: Router, rate: float, entries_a_second: float = ENTRIES_A_SECOND) -> Iterator[Results]:
     load = Load(router, rate, entries_a_second)
     with ThreadPoolExecutor(1) as pool:
         running = pool.submit(asyncio.run, load.run())
         try:
-            yield load.seen
+            yield load.results
         finally:
-            load.enough.set()
+            load.stop.set()
         running.result()

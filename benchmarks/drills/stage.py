@@ -1,4 +1,4 @@
-"""A site under `up`, with an outside Redis, on a small disk and a clock of its own."""
+"""The drills' site: `up` with an external Redis, on a small disk, and with its own clock."""
 
 import json
 import os
@@ -61,12 +61,12 @@ class Stage:
         return done.stdout
 
     def fleet(self) -> Mapping[str, Any]:
-        """Empty while the site cannot say."""
+        """The fleet's status, or an empty mapping while `status` fails."""
         done = self.attempt("status", "--json")
         return {} if done.returncode else dict(json.loads(done.stdout)["fleets"][0])
 
     def processes(self) -> list[psutil.Process]:
-        """Known by the home, which is this run's own."""
+        """The site's processes, found by their FLEETOPS_HOME."""
         found = []
         for process in psutil.process_iter():
             with suppress(psutil.Error):
@@ -79,11 +79,13 @@ class Stage:
         for process in self.processes():
             with suppress(psutil.Error):
                 line = " ".join(process.cmdline())
-                found[process] = next((role for role, sign in SIGNS.items() if re.search(sign, line)), line)
+                found[process] = next(
+                    (role for role, pattern in ROLE_PATTERNS.items() if re.search(pattern, line)), line
+                )
         return found
 
     def one(self, role: str) -> psutil.Process:
-        """The youngest, which of the web server's processes is a worker."""
+        """The newest process in a role. For the web server, that is a worker."""
         return max(
             (each for each, own in self.roles().items() if own == role), key=psutil.Process.create_time
         )
@@ -94,15 +96,15 @@ class Stage:
                 process.kill()
 
 
-SIGNS = {
+ROLE_PATTERNS = {
     "replica": re.escape(paced.MODULE),
-    "gate": r"serving\.node\.gate",
+    "auth proxy": r"serving\.node\.runtimes\.auth_proxy",
     "web": "gunicorn",
     "beat": " beat$",
     "sizing": "--queues sizing",
     "advice": "--queues advice",
     "worker": "--queues control",
-    "keeper": r"serving\.node ",
+    "node agent": r"serving\.node ",
     "up": "fleetops up",
 }
 

@@ -1,1 +1,1 @@
-"""Cold starts, autoscaling, a lost node, and the cost of the control loop."""
+"""Benchmarks of cold starts, autoscaling, a lost node, and the controller's cost."""

@@ -1,3 +1,5 @@
+"""Runs the named fleet benchmarks, and prints their tables."""
+
 import signal
 from argparse import ArgumentParser
 
@@ -15,7 +17,7 @@ def main() -> None:
     parser = ArgumentParser(prog="python -m benchmarks.fleet")
     parser.add_argument("works", nargs="+", choices=list(WORKS))
     works = parser.parse_args().works
-    # Every way of being stopped unwinds as Ctrl-C does, which ends the processes that were started.
+    # SIGTERM unwinds as Ctrl-C does, which stops the processes that were started.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     for work in works:
         print(f"\n## {work}\n\n{WORKS[work]().markdown()}", flush=True)

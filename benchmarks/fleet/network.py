@@ -1,4 +1,4 @@
-"""Hosts on one machine: network namespaces on a bridge that leads nowhere else."""
+"""Simulates several hosts on one machine, as network namespaces on an isolated bridge."""
 
 import os
 import secrets
@@ -10,7 +10,7 @@ from typing import Self
 
 
 def why_not() -> str:
-    """Empty where namespaces can be made."""
+    """Why network namespaces cannot be made here, or an empty string if they can."""
     if not shutil.which("ip") or os.geteuid():
         return "Network namespaces need Linux, root and iproute2."
     try:
@@ -23,18 +23,18 @@ def why_not() -> str:
 
 @dataclass(frozen=True)
 class Host:
-    # Of the namespace, and of its cable's end at the bridge.
+    # The name of the namespace, and of its veth interface on the bridge.
     name: str
     address: str
     bridge: str
 
     @property
     def prefix(self) -> tuple[str, ...]:
-        """Of a command that is to run there."""
+        """The prefix that runs a command on this host."""
         return ("ip", "netns", "exec", self.name)
 
     def cut_off(self) -> None:
-        """Its packets vanish, and no connection is told."""
+        """Drops the host's packets, without closing any connection."""
         _ip(f"link set {self.name} nomaster")
 
     def heal(self) -> None:
@@ -51,14 +51,14 @@ class Network:
         self._subnet = f"198.18.{secrets.randbelow(256)}"
         self._hosts = 0
         self._made = ExitStack()
-        # This host's own.
+        # The real host's address on the bridge.
         self.address = f"{self._subnet}.1"
 
     def __enter__(self) -> Self:
         with ExitStack() as made:
             _ip(f"link add {self._bridge} type bridge")
             made.callback(_ip, f"link delete {self._bridge}")
-            # Otherwise it would take a host's, and change it when that host is cut off.
+            # Otherwise the bridge would take a host's MAC address, and change it when that host is cut off.
             _ip(f"link set {self._bridge} address 02:00:{secrets.token_bytes(4).hex(':')} up")
             _ip(f"address add {self.address}/24 dev {self._bridge}")
             self._made = made.pop_all()

@@ -65,22 +65,24 @@ def _start_node(stack: ExitStack, host: Host, joined: dict[str, str]) -> None:
     node.wait_until(lambda: "has joined" in node.output)
 
 
-async def _run(site: Site, victim: Host) -> tuple[list[Call], float | None, float | None]:
+async def _run(site: Site, cut_host: Host) -> tuple[list[Call], float | None, float | None]:
     began = time.monotonic()
     load = asyncio.create_task(replay(site.router, traffic([(END_AT, LOAD)]), patience_s=120, most_open=2000))
 
-    async def seconds_until(holds: Callable[[Counter[tuple[bool, str]]], bool], by: float) -> float | None:
+    async def seconds_until(
+        condition: Callable[[Counter[tuple[bool, str]]], bool], by: float
+    ) -> float | None:
         since = time.monotonic()
         while time.monotonic() < began + by:
             replicas = (await asyncio.to_thread(site.fleet))["replicas"]
-            if holds(Counter((each["node"] == victim.name, each["state"]) for each in replicas)):
+            if condition(Counter((each["node"] == cut_host.name, each["state"]) for each in replicas)):
                 return time.monotonic() - since
         return None
 
     await asyncio.sleep(CUT_AT)
-    victim.cut_off()
+    cut_host.cut_off()
     restored_s = await seconds_until(lambda states: states[False, "ready"] == SIZE, HEALED_AT)
     await asyncio.sleep(began + HEALED_AT - time.monotonic())
-    victim.heal()
+    cut_host.heal()
     drained_s = await seconds_until(lambda states: states.total() == SIZE, END_AT)
     return await load, restored_s, drained_s

@@ -44,10 +44,10 @@ def empty_site(variables: Mapping[str, str] | None = None) -> Iterator[Site]:
 
 
 def traffic(stages: Sequence[tuple[float, float]]) -> list[Request]:
-    """Random arrivals. A stage is its seconds, and the replicas whose slots it would keep full."""
-    chance, requests, end = random.Random(0), list[Request](), 0.0
+    """Poisson arrivals. A stage is a duration in seconds, and a load in fully busy replicas."""
+    rng, requests, end = random.Random(0), list[Request](), 0.0
     for seconds, replicas in stages:
         now, end = end, end + seconds
-        while (now := now + chance.expovariate(replicas * PACE.slots / SERVICE_S)) < end:
-            requests.append(Request(len(requests), now, PROMPT_TOKENS, chance.randint(*OUTPUT_TOKENS)))
+        while (now := now + rng.expovariate(replicas * PACE.slots / SERVICE_S)) < end:
+            requests.append(Request(len(requests), now, PROMPT_TOKENS, rng.randint(*OUTPUT_TOKENS)))
     return requests

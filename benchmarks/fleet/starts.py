@@ -42,7 +42,7 @@ def measure() -> Table:
 
 
 def _round(site: Site, kind: str) -> dict[str, float]:
-    figures = {"standby MiB": _put_to_sleep(site, kind)}
+    figures = {"standby MiB": _scale_to_zero(site, kind)}
     site.run("decide", MODEL, "--fixed", "1", "--why", "Start.")
     # Asking for the status would take a core from the start.
     asyncio.run(_ask(site, 1))
@@ -52,12 +52,12 @@ def _round(site: Site, kind: str) -> dict[str, float]:
     figures |= {ORDERED: replica["cold_start_s"], IDLE: process.memory_full_info().uss / MIB}
     asyncio.run(_ask(site, 8, output_tokens=32))
     figures[USED] = process.memory_full_info().uss / MIB
-    _put_to_sleep(site, kind)
+    _scale_to_zero(site, kind)
     return figures | {WOKEN: asyncio.run(_ask(site, 1))} | dict(replica["phases"])
 
 
-def _put_to_sleep(site: Site, kind: str) -> float:
-    """Returns the standby's memory."""
+def _scale_to_zero(site: Site, kind: str) -> float:
+    """Scales the fleet to zero, and returns the standby's memory in MiB."""
     site.run("decide", MODEL, "--fixed", "0", "--why", "Stop.")
     site.await_ready(0)
     site.run("decide", MODEL, "--floor", "0", "--ceiling", "1", "--why", "Sleep.")
@@ -68,7 +68,7 @@ def _put_to_sleep(site: Site, kind: str) -> float:
 
 
 async def _ask(site: Site, count: int, output_tokens: int = 1) -> float:
-    """Returns how long the slowest took."""
+    """Sends `count` requests at once, and returns the longest latency."""
     async with connect(site.router) as session:
         calls = [Call(Request(serial, 0, 8, output_tokens), time.monotonic()) for serial in range(count)]
         await asyncio.gather(*(make(session, call, 120) for call in calls))

@@ -1,4 +1,4 @@
-"""A load that steps up, holds and falls, on a fleet that autoscales."""
+"""A load that steps up, stays high and falls, on a fleet that autoscales."""
 
 import asyncio
 import time
@@ -25,9 +25,11 @@ def measure() -> Table:
         calls, counts = asyncio.run(_run(site))
         scalings = site.fleet()["scalings"]
     changes = [next(same) for _, same in groupby(counts, key=lambda sample: sample[1])]
-    held = [call for call in calls if STEP_AT <= call.request.arrival_s < FALL_AT]
+    during_peak = [call for call in calls if STEP_AT <= call.request.arrival_s < FALL_AT]
     # The time to the first token is never less than the queue time.
-    late = [call.request.arrival_s + call.first_token_s for call in held if call.first_token_s > TARGET_S]
+    late = [
+        call.request.arrival_s + call.first_token_s for call in during_peak if call.first_token_s > TARGET_S
+    ]
     targets = [
         at_most(
             "seconds from the step until the last late request was served",
@@ -36,7 +38,7 @@ def measure() -> Table:
         ),
         at_most("the most replicas", max(count for _, count in counts), 7),
         at_most(
-            "changes in the second half of the hold", sum(SETTLED_AT < at < FALL_AT for at, _ in changes), 0
+            "changes in the second half of the peak", sum(SETTLED_AT < at < FALL_AT for at, _ in changes), 0
         ),
         at_most("replicas at the end", counts[-1][1], FLOOR),
         at_most(f"failed or wrong, of {len(calls):,}", sum(bool(c.error or c.is_wrong()) for c in calls), 0),
