@@ -107,14 +107,14 @@ class NodeAgent:
             starting = (each.spec for each in self._live() if each.report.state == ReplicaState.STARTING)
             self._standbys.reconcile(spec for spec in starting if spec.standby)
             try:
-                await self._heartbeat(wake_controller=has_changed)
+                await self._heartbeat(has_changed)
             except RedisError as error:
                 logger.warning("Cannot report to Redis: %s", error)
             with suppress(TimeoutError):
                 async with asyncio.timeout(HEARTBEAT_S):
                     await self._changed.wait()
 
-    async def _heartbeat(self, *, wake_controller: bool) -> None:
+    async def _heartbeat(self, has_changed: bool) -> None:
         redis, report, managers = self._subscriber.redis, self._report, self._managers.values()
         await replica_flags.keep_out(redis, {each.ejector.ownership: each.ejector.flag for each in managers})
         seconds, microseconds = await redis.time()
@@ -124,7 +124,7 @@ class NodeAgent:
         report.replicas = {replica_id: each.replica.report for replica_id, each in self._managers.items()}
         report.standbys_ordered = sorted(self._standbys.wanted)
         await node_reports.publish(redis, self._settings.node, report)
-        if wake_controller:
+        if has_changed:
             await nudge(redis)
         await self._subscriber.refresh_routing_tables(replica.spec.fleet_id for replica in self._live())
         keys, folder = [each.replica.spec.key for each in managers], self._settings.log_folder
