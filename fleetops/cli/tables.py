@@ -1,38 +1,29 @@
-"""Rows for a terminal."""
+"""The tables that `status` and `node list` print in a terminal."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from fleetops.fleets.node_status import NodeStatus
-from fleetops.fleets.status import ReplicaStatus
+from fleetops.fleets.models import Replica
+from fleetops.fleets.status import Json
 from serving.system.units import describe_bytes
 
 Rows = list[Sequence[object]]
 
 
-def of_replicas(replicas: Sequence[ReplicaStatus]) -> Rows:
-    rows = [("  " + r.id, r.state, r.node, r.pid, r.in_flight, r.url, r.reason or r.engine) for r in replicas]
-    return [("  REPLICA", "STATE", "NODE", "PID", "IN FLIGHT", "URL", "NOTE"), *rows]
+def replica_rows(replicas: Sequence[Replica], in_flight: Mapping[str, int]) -> Rows:
+    rows: Rows = [("  REPLICA", "STATE", "NODE", "PID", "IN FLIGHT", "URL", "NOTE")]
+    for each in replicas:
+        note = each.reason or each.engine
+        rows.append((f"  {each.id}", each.state, each.node, each.pid, in_flight.get(each.id), each.url, note))
+    return rows
 
 
-def of_nodes(nodes: Sequence[NodeStatus]) -> Rows:
+def node_rows(nodes: Sequence[Json]) -> Rows:
     rows: Rows = [("NODE", "STATE", "ADDRESS", "REPLICAS", "CORES", "MEMORY", "COMMANDS", "GPUS")]
     for node in nodes:
-        memory = (
-            node.memory_bytes
-            and f"{describe_bytes(node.free_bytes)} free of {describe_bytes(node.memory_bytes)}"
-        )
-        gpus = ", ".join(f"{gpu['name']} ({describe_bytes(gpu['free_bytes'])} free)" for gpu in node.gpus)
-        commands = "allowed" if node.allows_commands else None
-        rows.append(
-            (
-                node.name,
-                node.state,
-                node.address,
-                node.replicas,
-                node.cores or None,
-                memory or None,
-                commands,
-                gpus,
-            )
-        )
+        free, total = node["free_bytes"], node["memory_bytes"]
+        memory = f"{describe_bytes(free)} free of {describe_bytes(total)}" if total else None
+        commands = "allowed" if node["allows_commands"] else None
+        gpus = ", ".join(f"{gpu['name']} ({describe_bytes(gpu['free_bytes'])} free)" for gpu in node["gpus"])
+        identity = (node["name"], node["state"], node["address"])
+        rows.append((*identity, node["replicas"], node["cores"] or None, memory, commands, gpus))
     return rows

@@ -6,18 +6,16 @@ from datetime import timedelta
 
 from fleetops.dashboards import remediation
 from fleetops.dashboards.failure_causes import listed
-from fleetops.dashboards.snapshot import FAILURES_RECENT_FOR, LATEST_S, FleetSnapshot, SiteSnapshot
 from fleetops.fleets.models import LOCAL_NODE, Alert
-from fleetops.fleets.status import OUTAGE_S
+from fleetops.fleets.snapshot import FAILURES_RECENT_FOR, LATEST_S, FleetSnapshot, SiteSnapshot
 from serving.protocol.messages import ReplicaState
 from serving.router.metrics.meter import CLIENTS_OWN
 
 CRASH_LOOP_FAILURES = 3
 RECOVERED_AFTER = timedelta(minutes=2)
 REPLICAS_NAMED = 3
-FAILED_PERCENT_ALLOWED = 1
+FAILED_SHARE_ALLOWED = 0.01
 NONE_READY = "No replica is ready. "
-UNSURE = "The states here may be out of date."
 # Every other kind of alert is urgent.
 WARNINGS = (Alert.NO_ROOM, Alert.UPDATE_UNDONE, Alert.CANNOT_POLL, Alert.SIZE_DIFFERS, Alert.CANNOT_PUBLISH)
 
@@ -35,32 +33,18 @@ class DashboardAlert:
 
 
 def alerts_in(scene: SiteSnapshot, *, with_nodes: bool) -> list[DashboardAlert]:
-    found = [*_of_the_site(scene), *(_of_the_nodes(scene) if with_nodes else ())]
-    found += [each for condition in scene.conditions for each in _of_a_fleet(scene, condition)]
+    found = [*site_alerts(scene), *(_of_the_nodes(scene) if with_nodes else ())]
+    found += [each for condition in scene.fleets for each in _of_a_fleet(scene, condition)]
     return sorted(found, key=lambda each: not each.urgent)
 
 
-def outages() -> list[DashboardAlert]:
-    """Those that leave a state out of date, and an operation undone."""
-    return list(_of_the_site(SiteSnapshot([])))
-
-
-def _of_the_site(scene: SiteSnapshot) -> Iterator[DashboardAlert]:
-    if not scene.has_redis:
-        doing = "The routers serve on with the replicas that they last knew."
-        yield DashboardAlert(True, "Redis does not answer.", f"{doing} {UNSURE}")
-    elif not scene.has_control_loop:
-        doing = "Ready replicas still get requests, but none is started or replaced."
-        yield DashboardAlert(True, "The control loop is silent.", f"{doing} {UNSURE}")
-    elif not scene.nodes and any(each.fleet.backend.routed_here for each in scene.conditions):
+def site_alerts(scene: SiteSnapshot) -> Iterator[DashboardAlert]:
+    if scene.outage:
+        yield DashboardAlert(True, scene.outage, remediation.to_an_outage(scene))
+    elif scene.routed and not scene.nodes:
         yield DashboardAlert(
             True, "No node has joined.", "No replica starts until `fleetops node` runs on a host."
         )
-    elif (own := scene.nodes.get(LOCAL_NODE)) and own.state == "silent":
-        reported_at = own.last_report.at if own.last_report else 0
-        if scene.at.timestamp() - reported_at > OUTAGE_S:
-            doing = "Its replicas still get requests, but nothing checks their health."
-            yield DashboardAlert(True, "The node's keeper is silent.", doing)
     if scene.samples_are_stale:
         since = f" since {scene.sampled_at:%-d %b %H:%M:%S} UTC" if scene.sampled_at else " yet"
         yield DashboardAlert(
@@ -132,12 +116,12 @@ def _of_a_fleet(scene: SiteSnapshot, own: FleetSnapshot) -> Iterator[DashboardAl
 
 
 def _of_its_failed_requests(own: FleetSnapshot, response: str) -> Iterator[DashboardAlert]:
-    if own.failed_percent <= FAILED_PERCENT_ALLOWED:
+    if own.recent.failed_share <= FAILED_SHARE_ALLOWED:
         return
     recent = own.recent
     causes = listed({cause: count for cause, count in recent.errors.items() if cause not in CLIENTS_OWN})
     what = f"{recent.failed:,} of the last five minutes' {recent.total:,} requests failed: {causes}."
-    if worst := max(recent.blamed, key=recent.blamed.__getitem__, default=""):
+    if worst := max(recent.faults_by_replica, key=recent.faults_by_replica.__getitem__, default=""):
         what += " This replica failed the most attempts."
     # With no fresh sample, nothing shows that it is over.
     is_over = not (own.latest.failed or own.latest.is_gap)
@@ -146,13 +130,13 @@ def _of_its_failed_requests(own: FleetSnapshot, response: str) -> Iterator[Dashb
 
 
 def _of_its_late_requests(own: FleetSnapshot, response: str, *, is_empty: bool) -> Iterator[DashboardAlert]:
-    target_s, said = own.history.decision.queue_target_s, []
+    target_s, said = own.decision.queue_target_s, []
     # With no replica ready, that is the news.
-    if is_late_now := own.queue_is_late and not is_empty:
+    if is_late_now := own.longest_wait_s > target_s and not is_empty:
         said.append(
-            f"A request has been queued for {own.waited_s:,.1f} s, over the target of {target_s:g} s."
+            f"A request has been queued for {own.longest_wait_s:,.1f} s, over the target of {target_s:g} s."
         )
-    if own.misses_target:
+    if own.recent.misses_target:
         said.append(
             f"{own.recent.late:,} of the last five minutes' {own.recent.total:,} requests waited longer than "
             f"{target_s:g} s, or got no slot."

@@ -4,10 +4,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 
-from fleetops.dashboards.snapshot import FleetSnapshot, SiteSnapshot
 from fleetops.fleets.controller import nodes
 from fleetops.fleets.models import Replica
 from fleetops.fleets.proposals import MAX_REPLICAS
+from fleetops.fleets.snapshot import FleetSnapshot, SiteSnapshot
 from serving.policy.placement import Unschedulable
 
 RAISED_FOR = timedelta(hours=2)
@@ -23,7 +23,7 @@ class Ceiling:
 
 
 def at_the_ceiling(scene: SiteSnapshot, own: FleetSnapshot) -> Ceiling:
-    decision, fitting = own.history.decision, _fitting(scene, own)
+    decision, fitting = own.decision, _fitting(scene, own)
     raised = min(max(own.needed or 0, decision.ceiling + 1), MAX_REPLICAS if fitting is None else fitting)
     needs = f" Its traffic needs about {own.needed} replicas." if (own.needed or 0) > decision.ceiling else ""
     # All of this is public, so it names no key and no volume.

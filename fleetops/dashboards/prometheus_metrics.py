@@ -13,21 +13,21 @@ from prometheus_client.registry import Collector
 
 from fleetops.access.permissions import FleetScope
 from fleetops.dashboards.failure_causes import UNROUTED_CAUSES, causes_among
-from fleetops.dashboards.snapshot import FleetSnapshot, SiteSnapshot
 from fleetops.fleets.metrics import rollups, unrouted
-from fleetops.fleets.metrics.rollups import Slice
+from fleetops.fleets.metrics.rollups import Totals
 from fleetops.fleets.models import Alert, Fleet
+from fleetops.fleets.snapshot import FleetSnapshot, SiteSnapshot
 from serving.protocol.messages import ReplicaState
 from serving.router.metrics.meter import BUCKET_BOUNDS_MS, CLIENTS_OWN, KeyUsage
 
 LIVE_STATES = [state for state in ReplicaState if state != ReplicaState.STOPPED]
 NODE_STATES = ("ready", "drained", "stopping", "silent", "lost")
 DECIDED: dict[str, tuple[str, Callable[[FleetSnapshot], float | None]]] = {
-    "floor_replicas": ("The floor of the decision in force.", lambda own: own.history.decision.floor),
-    "ceiling_replicas": ("The ceiling of the decision in force.", lambda own: own.history.decision.ceiling),
+    "floor_replicas": ("The floor of the decision in force.", lambda own: own.decision.floor),
+    "ceiling_replicas": ("The ceiling of the decision in force.", lambda own: own.decision.ceiling),
     "queue_target_seconds": (
         "What 99% of queue times should stay under.",
-        lambda own: own.history.decision.queue_target_s,
+        lambda own: own.decision.queue_target_s,
     ),
 }
 GAUGES: dict[str, tuple[str, Callable[[FleetSnapshot], float | None]]] = {
@@ -40,7 +40,7 @@ GAUGES: dict[str, tuple[str, Callable[[FleetSnapshot], float | None]]] = {
     "queued_requests": ("Requests that wait for a slot.", lambda own: own.queued),
     "in_flight_requests": ("Requests that hold a slot.", lambda own: own.in_flight),
 }
-# Each with its field of a Slice.
+# Each with its field of a Totals.
 COUNTERS = {
     "late_requests": ("Requests that waited longer than the target, or were turned away.", "late"),
     "failed_attempts": ("Attempts that a replica failed, even if another then answered.", "faults"),
@@ -66,13 +66,13 @@ class Exposition(Collector):
     def __init__(self, held: FleetScope) -> None:
         self._held = held
         self._scene = SiteSnapshot(list(Fleet.objects.live().within(held)))
-        self._routed = [each for each in self._scene.conditions if each.fleet.backend.metered_here]
+        self._routed = self._scene.routed
         # By name, with those of removed fleets: their requests stay in the site's totals.
-        names, self._totals = Fleet.objects.within(held).names(), defaultdict[str, Slice](Slice)
+        names, self._totals = Fleet.objects.within(held).names(), defaultdict[str, Totals](Totals)
         for fleet_id, total in rollups.all_time(names).items():
             self._totals[names[fleet_id]].absorb(total)
         for each in self._routed:
-            self._totals.setdefault(each.fleet.name, Slice())
+            self._totals.setdefault(each.fleet.name, Totals())
         self._unrouted = unrouted.all_time() if held.everywhere else None
 
     def collect(self) -> Iterator[Metric]:
@@ -89,7 +89,7 @@ class Exposition(Collector):
             (
                 "control_loop_up",
                 "Whether the control loop has lately stepped, and sampled.",
-                scene.has_control_loop and not scene.samples_are_stale,
+                scene.has_controller and not scene.samples_are_stale,
             ),
         ):
             yield GaugeMetricFamily(f"fleetops_{name}", meaning, value=is_up)
@@ -104,14 +104,14 @@ class Exposition(Collector):
         info = _gauge("fleet_info", "Always 1. Alerts take their link from it.", "fleet", "dashboard")
         alerts = _gauge("alert", "1 while the fleet has this alert.", "fleet", "kind")
         replicas = _gauge("replicas", "Replicas, by state.", "fleet", "state")
-        for own in self._scene.conditions:
+        for own in self._scene.fleets:
             info.add_metric([own.fleet.name, own.fleet.dashboard_url], 1)
             for kind in dict.fromkeys([*map(str, Alert), *own.fleet.alerts]):
                 alerts.add_metric([own.fleet.name, kind], kind in own.fleet.alerts)
         for own, state in product(self._routed, LIVE_STATES):
             replicas.add_metric([own.fleet.name, state.value], len(own.in_state(state)))
         yield from (info, alerts, replicas)
-        for gauges, conditions in ((DECIDED, self._scene.conditions), (GAUGES, self._routed)):
+        for gauges, conditions in ((DECIDED, self._scene.fleets), (GAUGES, self._routed)):
             for name, (meaning, figure) in gauges.items():
                 gauge = _gauge(name, meaning, "fleet")
                 for own in conditions:
@@ -165,7 +165,7 @@ def _gauge(name: str, meaning: str, *labels: str) -> GaugeMetricFamily:
     return GaugeMetricFamily(f"fleetops_{name}", meaning, labels=labels)
 
 
-def _outcomes(total: Slice) -> dict[str, int]:
+def _outcomes(total: Totals) -> dict[str, int]:
     unanswered = {cause: total.errors.get(cause, 0) for cause in CLIENTS_OWN} | {"failed": total.failed}
     return {"answered": total.answered} | unanswered
 

@@ -3,12 +3,13 @@
 import math
 from datetime import timedelta
 
-from fleetops.dashboards.snapshot import FleetSnapshot, SiteSnapshot
 from fleetops.fleets.controller.replica_set import retry_at
-from fleetops.fleets.models import Alert, Replica
+from fleetops.fleets.models import LOCAL_NODE, Alert, Replica
+from fleetops.fleets.snapshot import FleetSnapshot, SiteSnapshot
 from serving.protocol.messages import ReplicaState
 
 CHANGE_IS_NEWS_FOR = timedelta(minutes=5)
+OUT_OF_DATE = "The states shown here may be out of date."
 NO_CONTROL_LOOP = "No replica is started or replaced until the control loop runs again."
 WHATEVER_THE_STATE = {
     Alert.UPDATE_UNDONE: "The update is not tried again by itself.",
@@ -16,6 +17,16 @@ WHATEVER_THE_STATE = {
     Alert.SIZE_DIFFERS: "This site only observes it, and resizes nothing.",
     Alert.CANNOT_PUBLISH: "This does not affect its requests or its replicas.",
 }
+
+
+def to_an_outage(scene: SiteSnapshot) -> str:
+    if not scene.has_redis:
+        return f"The routers keep serving with the replicas that they last knew. {OUT_OF_DATE}"
+    if not scene.has_controller:
+        return f"Ready replicas still get requests, but no replica is started or replaced. {OUT_OF_DATE}"
+    if _is_lost(scene, LOCAL_NODE):
+        return "Its replicas are replaced once another node has room."
+    return "Its replicas still get requests, but nothing checks their health."
 
 
 def of_the_fleet(scene: SiteSnapshot, own: FleetSnapshot) -> str:
@@ -34,12 +45,12 @@ def to_an_alert(scene: SiteSnapshot, own: FleetSnapshot, kind: str) -> str:
 
 
 def to_an_ejection(scene: SiteSnapshot, replica: Replica) -> str:
-    if not scene.has_control_loop:
+    if not scene.has_controller:
         return NO_CONTROL_LOOP
     seen = scene.nodes.get(replica.node)
     if seen and seen.node.lost and replica.is_launched:
         return "It is replaced once another node has room."
-    if (wish := scene.wishes.get(replica.id)) and wish.until:
+    if (wish := scene.pending_operations.get(replica.id)) and wish.until:
         return "It returns when that time is over, if it is healthy."
     if not (seen and seen.report):
         return "Nothing checks its health, because its node does not report."
@@ -48,11 +59,11 @@ def to_an_ejection(scene: SiteSnapshot, replica: Replica) -> str:
 
 
 def _of_its_replicas(scene: SiteSnapshot, own: FleetSnapshot) -> str:
-    if not scene.has_control_loop:
+    if not scene.has_controller:
         return NO_CONTROL_LOOP
     if Alert.STEP_FAILED in own.fleet.alerts:
         return "While its control step fails, its replicas may not be started, replaced or stopped."
-    if not own.history.decision.ceiling and not own.wanted:
+    if not own.decision.ceiling and not own.wanted:
         return "The decision in force gives it no replicas."
     if starting := own.in_state(ReplicaState.STARTING):
         return _of_those_starting(scene, own, starting)
@@ -60,7 +71,7 @@ def _of_its_replicas(scene: SiteSnapshot, own: FleetSnapshot) -> str:
         return f"It has {own.ready} ready of the {own.wanted} that it wants. {_why_none_starts(scene, own)}"
     if not own.wanted:
         return "It is scaled to zero, and starts a replica when a request comes."
-    if own.ready == own.wanted == own.history.decision.ceiling:
+    if own.ready == own.wanted == own.decision.ceiling:
         return f"It has {own.ready} ready, which is all that its decision allows."
     return f"It has {own.ready} ready, and wants {'no more' if own.ready == own.wanted else own.wanted}."
 

@@ -43,7 +43,7 @@ urlpatterns = [
     route("usage/", on_any_fleet(Scope.METRICS), usage.usage, "usage"),
     route(r"usage/keys\.csv", on_any_fleet(Scope.METRICS), usage.keys_csv),
     route("nodes/", on_every_fleet(Scope.METRICS), nodes.nodes, "nodes"),
-    route(f"{NODE}/", on_every_fleet(Scope.METRICS), nodes.nodes, "node"),
+    route(f"{NODE}/", on_every_fleet(Scope.METRICS), nodes.node, "node"),
     route(f"{NODE}/(?P<action>drain|resume)/", on_every_fleet(Scope.OPERATE), operations.node),
     route("metrics", checked_by_its_view, metrics.metrics),
     path("admin/", admin.site.urls, {RULE: admins}),

@@ -11,7 +11,7 @@ from fleetops.dashboards.charts.panels import Cell, Line, Panel
 from fleetops.dashboards.charts.window import Window
 from fleetops.dashboards.failure_causes import causes_among, in_words
 from fleetops.fleets.metrics import rollups, unrouted
-from fleetops.fleets.metrics.rollups import Uses
+from fleetops.fleets.metrics.rollups import UsageByKey
 from fleetops.fleets.models import DAY_S, Fleet
 from fleetops.times import stamp
 from serving.router.metrics.meter import KeyUsage
@@ -43,9 +43,9 @@ def usage_of(
     fleets: Sequence[Fleet], since: float, until: float, *, with_unrouted: bool = False
 ) -> list[Row]:
     """Most busy time first. A key that is throttled or paused is listed even if it has not called."""
-    by_id, totals = {fleet.id: fleet for fleet in fleets}, defaultdict[str, Uses](dict)
-    for fleet_id, _, uses in rollups.uses(by_id.keys(), since, until, DAY_S):
-        rollups.absorb_uses(totals[fleet_id], uses)
+    by_id, totals = {fleet.id: fleet for fleet in fleets}, defaultdict[str, UsageByKey](dict)
+    for fleet_id, _, uses in rollups.usage_slices(by_id.keys(), since, until, DAY_S):
+        rollups.add_usage(totals[fleet_id], uses)
     if with_unrouted:
         totals[""] = unrouted.between(since, until)
     live = [fleet.id for fleet in fleets if not fleet.removed_at]
@@ -91,14 +91,12 @@ def table_of(rows: Sequence[Row]) -> list[Sequence[Cell]]:
 
 def usage_panels(fleet: Fleet, window: Window, rows: Sequence[Row]) -> list[Panel]:
     """Of the keys with the most busy time. Their downloads count the other keys too."""
-    steps: list[Uses] = [{} for _ in window.edges[1:]]
-    for _, at, uses in rollups.uses([fleet.id], window.edges[0], window.edges[-1], window.source_s):
-        rollups.absorb_uses(steps[rollups.place_among(window.edges, at)], uses)
-    seconds = [
-        None if each.is_gap else each.counted_s
-        for each in rollups.timeline(fleet.id, window.edges, window.source_s)
-    ]
-    measured_s = sum(filter(None, seconds))
+    steps: list[UsageByKey] = [{} for _ in window.edges[1:]]
+    for _, at, uses in rollups.usage_slices([fleet.id], window.edges[0], window.edges[-1], window.source_s):
+        rollups.add_usage(steps[rollups.step_index(window.edges, at)], uses)
+    totals = rollups.totals_by_step(fleet.id, window.edges, window.source_s)
+    seconds = [each.measured_s for each in totals]
+    whole = rollups.sum_of(totals)
     charted = {f"{key.label or key.user} {key.id}": key.id for row in rows[:KEYS_CHARTED] if (key := row.key)}
 
     def panel(name: str, title: str, unit: str, per_s: int, amount: Callable[[KeyUsage], int]) -> Panel:
@@ -107,9 +105,8 @@ def usage_panels(fleet: Fleet, window: Window, rows: Sequence[Row]) -> list[Pane
             return Line(label, [None if s is None else n for n, s in zip(sums, seconds, strict=True)])
 
         def rate(line: Line) -> Line:
-            values = [per_s * (n or 0) / s if s else None for n, s in zip(line.values, seconds, strict=True)]
-            overall = per_s * sum(filter(None, line.values)) / measured_s if measured_s else None
-            return Line(line.name, values, overall)
+            values = [each.rate(n or 0, per_s) for n, each in zip(line.values, totals, strict=True)]
+            return Line(line.name, values, whole.rate(sum(filter(None, line.values)), per_s))
 
         counts = [counted(label, {key_id}) for label, key_id in charted.items()]
         others = counted("other keys", {each for uses in steps for each in uses} - {*charted.values()})

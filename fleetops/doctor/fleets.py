@@ -1,14 +1,13 @@
 """The nodes and the fleets, as this host finds them."""
 
 from concurrent.futures import ThreadPoolExecutor
-
-from django.conf import settings
+from itertools import chain
 
 from fleetops.doctor.findings import Findings, fault, ok, warning
-from fleetops.fleets.controller.nodes import answers, look
-from fleetops.fleets.models import Alert, Fleet, Replica
+from fleetops.fleets.controller.nodes import answers
+from fleetops.fleets.models import Alert, Fleet
+from fleetops.fleets.snapshot import Outage, SiteSnapshot
 from serving.protocol.messages import ReplicaState
-from serving.protocol.redis_clients import connect
 
 ALLOW = "Start that node again with --allow-commands, or add one that has it."
 REMEDIES = {
@@ -24,18 +23,22 @@ REMEDIES = {
 
 
 def nodes() -> Findings:
-    seen = look(connect(settings.REDIS_URL))
-    for name, each in seen.items():
-        if each.report is None:
-            yield fault(f"{name} is {each.state}.", "Start `node` on it, or mend its way to Redis.")
-    if states := [f"{name} is {each.state}" for name, each in seen.items() if each.report]:
+    site = SiteSnapshot()
+    if not site.has_redis:
+        yield fault(Outage.REDIS, "Check Redis, and run this again.")
+        return
+    for name, node in site.nodes.items():
+        if node.report is None:
+            yield fault(f"{name} is {node.state}.", "Run `fleetops node` on it, or fix its route to Redis.")
+    if states := [f"{name} is {node.state}" for name, node in site.nodes.items() if node.report]:
         yield ok(", ".join(states) + ".")
     elif Fleet.objects.live().routed().exists():
         yield fault("No node reports, so no replica can start.", "Run `fleetops node` on a host.")
     else:
         yield ok("There is no node, and no fleet needs one.")
-    ready = Replica.objects.live().filter(state=ReplicaState.READY).launched()
-    urls = dict(ready.values_list("node", "url"))
+    launched = chain.from_iterable(site.replicas_by_node.values())
+    # One replica of each node is probed.
+    urls = {each.node: each.url for each in launched if each.state == ReplicaState.READY}
     with ThreadPoolExecutor(32) as pool:
         for (name, url), answered in zip(urls.items(), pool.map(answers, urls.values()), strict=True):
             if not answered:

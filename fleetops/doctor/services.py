@@ -10,6 +10,7 @@ from redis import RedisError, ResponseError
 
 from fleetops.doctor.findings import Findings, fault, ok, warning
 from fleetops.fleets.controller import heartbeat
+from fleetops.fleets.snapshot import Outage
 from fleetops.invocation import command_line
 from serving.protocol import node_reports, redis_keys
 from serving.protocol.redis_clients import cause_of, connect, shared_time
@@ -64,9 +65,7 @@ def redis() -> Findings:
 def processes() -> Findings:
     client = connect(settings.REDIS_URL)
     if heartbeat.read(client) is None:
-        yield fault(
-            "The control loop is silent.", "Start `up` or `control`. If it runs, read its worker's log."
-        )
+        yield fault(Outage.CONTROLLER, "Start `up` or `control`. If it is running, read its worker's log.")
     elif settings.HOME.secret_key.exists() and not heartbeat.shares_the_secret(client):
         remedy = "Copy one host's to the others, and restart them."
         yield fault("This host's secret_key is not the control loop's, so logins do not carry over.", remedy)

@@ -1,237 +1,157 @@
-"""The fleets as they are now, for `status`."""
+"""Builds what `status` and `node list` report from a snapshot. Their JSON fields are documented."""
 
-from collections.abc import Iterable
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Sequence
 from datetime import datetime, timedelta
+from typing import Any
 
-from django.conf import settings
-from django.utils import timezone
-from redis import RedisError
+from fleetops.fleets.metrics import rollups
+from fleetops.fleets.models import Decision, Fleet, Replica, ReplicaEvent
+from fleetops.fleets.snapshot import FleetSnapshot, SiteSnapshot
+from fleetops.fleets.timeline import FOREVER
+from serving.protocol.messages import PHASES, NodeReport
+from serving.router.metrics.meter import percentile_ms
 
-from fleetops.fleets.controller import heartbeat
-from fleetops.fleets.metrics.samples import RecentSummary, summarize
-from fleetops.fleets.models import LOCAL_NODE, Fleet, Replica, ReplicaEvent
-from fleetops.fleets.timeline import FOREVER, Period
-from serving.protocol import node_reports, routing_table
-from serving.protocol.messages import PHASES, NodeReport, ReplicaState
-from serving.protocol.redis_clients import connect, shared_time
-from serving.system.units import describe_bytes
+WINDOWS_S = (60, 900)
+FAILURES_SHOWN, EVENTS_SHOWN = 3, 10
+EVENTS_SHOWN_FOR, EJECTIONS_SHOWN_FOR = timedelta(hours=1), timedelta(days=1)
 
-WINDOWS = (timedelta(minutes=1), timedelta(minutes=15))
-FAILURES_SHOWN = 3
-SCALINGS_SHOWN = 10
-NO_REDIS = "Redis does not answer."
-# The keeper is restarted well within this.
-OUTAGE_S = 10
-EJECTIONS_SHOWN = EVENTS_SHOWN = 10
-EJECTIONS_SHOWN_FOR = timedelta(days=1)
-FAILURES_SHOWN_FOR = timedelta(hours=1)
+Json = dict[str, Any]
 
 
-@dataclass(frozen=True)
-class ReplicaStatus:
-    id: str
-    state: str
-    reason: str
-    pid: int | None
-    url: str
-    device: str
-    engine: str
-    slots: int
-    in_flight: int | None
-    cold_start_s: float | None
-    start_kind: str
-    # None for a phase that the engine hides.
-    phases: dict[str, float | None]
-    node: str
-    gpus: list[str]
-    revision: str
-
-
-@dataclass(frozen=True)
-class ScalingStatus:
-    time: datetime
-    before: int
-    after: int
-    reason: str
-    readings: dict[str, float]
-
-
-@dataclass(frozen=True)
-class Scheduled:
-    decision: int
-    floor: int
-    ceiling: int
-    begins: datetime
-    until: datetime | None
-
-
-@dataclass(frozen=True)
-class StandbyStatus:
-    node: str
-    pid: int | None
-    ready: bool
-    fault: str
-    memory_bytes: int
-    private_bytes: int
-
-    @property
-    def summary(self) -> str:
-        if self.fault:
-            return f"replicas start fresh. {self.fault}"
-        memory, private = describe_bytes(self.memory_bytes), describe_bytes(self.private_bytes)
-        return f"{'ready' if self.ready else 'loading'}, in {memory}, of which {private} is its alone."
-
-
-@dataclass(frozen=True)
-class Failure:
-    replica: str
-    time: datetime | None
-    reason: str
-    log: str = ""
-
-
-@dataclass(frozen=True)
-class EventStatus:
-    replica: str
-    time: datetime
-    kind: str
-    reason: str
-
-
-@dataclass(frozen=True)
 class FleetStatus:
-    name: str
-    # Then nothing here counts its replicas or its requests.
-    observed: bool
-    floor: int
-    ceiling: int
-    wanted: int
-    queue_target_s: float
-    decision: int
-    until: datetime | None
-    scheduled: list[Scheduled]
-    # Those, and the returns after temporary decisions, each for as long as it will be in force.
-    to_come: list[Scheduled]
-    alerts: dict[str, str]
-    dashboard: str
-    updating: bool
-    slots: int
-    policy: str
-    ready: int | None
-    queued: int | None
-    in_flight: int | None
-    replicas: list[ReplicaStatus]
-    recent: list[RecentSummary]
-    failures: list[Failure]
-    ejections: list[Failure]
-    # Drains, restarts and stops.
-    events: list[EventStatus]
-    scalings: list[ScalingStatus]
-    standbys: list[StandbyStatus]
+    """One fleet's snapshot, with its latest events, newest first."""
 
-
-def outage() -> str | None:
-    """Why the states that are stored may be out of date; None when all is well."""
-    try:
-        if heartbeat.read(redis := connect(settings.REDIS_URL)) is None:
-            return "The control loop is silent."
-        own = node_reports.read_all(redis).get(LOCAL_NODE)
-        is_silent = own and shared_time(redis) - own.at > OUTAGE_S
-    except RedisError:
-        return NO_REDIS
-    return "The node's keeper is silent." if is_silent else None
-
-
-def status_of(fleets: Iterable[Fleet]) -> list[FleetStatus]:
-    nodes = None
-    # A silent Redis is waited for once, and not once a fleet.
-    with suppress(RedisError):
-        now = shared_time(redis := connect(settings.REDIS_URL))
-        nodes = {
-            name: each for name, each in node_reports.read_all(redis).items() if now - each.at < OUTAGE_S
+    def __init__(self, site: SiteSnapshot, state: FleetSnapshot) -> None:
+        self.site, self.state, fleet = site, state, state.fleet
+        failed = fleet.replicas.filter(failed=True, stopped_at__gt=site.at - EVENTS_SHOWN_FOR)
+        ejections = fleet.ejections.filter(at__gt=site.at - EJECTIONS_SHOWN_FOR)
+        events = fleet.replica_events.filter(at__gt=site.at - EVENTS_SHOWN_FOR)
+        self.failures = failed.order_by("-stopped_at")[:FAILURES_SHOWN]
+        self.ejections = ejections.order_by("-at")[:EVENTS_SHOWN]
+        # Drains, restarts and stops.
+        self.events = events.exclude(kind=ReplicaEvent.Kind.FAILURE).order_by("-at")[:EVENTS_SHOWN]
+        self.scalings = fleet.scalings.order_by("-id")[:EVENTS_SHOWN]
+        spec = fleet.replica_spec
+        self.updating = any(replica.digest != spec.digest for replica in state.replicas)
+        self.standbys = {
+            name: standby
+            for name, node in site.nodes.items()
+            if fleet.standby and node.report and (standby := node.report.standbys.get(spec.setup))
         }
-    return [_fleet_status(fleet, nodes) for fleet in fleets]
+
+    def as_json(self) -> Json:
+        state, fleet, timeline = self.state, self.state.fleet, self.state.history.timeline
+        return {
+            "name": fleet.name,
+            "observed": not fleet.backend.routed_here,
+            "floor": state.decision.floor,
+            "ceiling": state.decision.ceiling,
+            "wanted": state.wanted,
+            "queue_target_s": state.decision.queue_target_s,
+            "decision": state.decision.entry_id,
+            "until": timeline.temporary_until,
+            "scheduled": [_size(each, each.begins_at, each.ends_at) for each in timeline.scheduled],
+            "to_come": [
+                _size(each.decision, each.begins, each.ends if each.ends < FOREVER else None)
+                for each in timeline.to_come
+            ],
+            "alerts": fleet.alerts,
+            "dashboard": fleet.dashboard_url,
+            "updating": self.updating,
+            "slots": fleet.slots,
+            "policy": fleet.policy,
+            "ready": state.ready if fleet.backend.routed_here else None,
+            "queued": state.queued,
+            "in_flight": state.in_flight,
+            "replicas": [_replica(each, self.site.in_flight.get(each.id)) for each in state.replicas],
+            "recent": [recent_traffic(fleet, window_s) for window_s in WINDOWS_S],
+            "failures": [
+                {"replica": each.id, "time": each.stopped_at, "reason": each.reason, "log": each.log}
+                for each in self.failures
+            ],
+            "ejections": [
+                {"replica": each.replica_id, "time": each.at, "reason": each.reason, "log": ""}
+                for each in self.ejections
+            ],
+            "events": [
+                {"replica": each.replica_id, "time": each.at, "kind": each.kind, "reason": each.reason}
+                for each in self.events
+            ],
+            "scalings": [
+                {
+                    "time": each.at,
+                    "before": each.before,
+                    "after": each.after,
+                    "reason": each.reason,
+                    "readings": each.readings,
+                }
+                for each in self.scalings
+            ],
+            "standbys": [{"node": node, **dict(standby)} for node, standby in self.standbys.items()],
+        }
 
 
-def _fleet_status(fleet: Fleet, nodes: dict[str, NodeReport] | None) -> FleetStatus:
-    replicas = list(fleet.replicas.live())
-    decision = (timeline := fleet.timeline()).in_force
-    queued, in_flight = None, {}
-    if nodes is not None and fleet.backend.routed_here:
-        with suppress(RedisError):
-            redis = connect(settings.REDIS_URL)
-            in_flight = routing_table.in_flight(redis, [replica.id for replica in replicas])
-            queued = routing_table.queued(redis, fleet.id)
-    failed = fleet.replicas.filter(failed=True, stopped_at__gt=timezone.now() - FAILURES_SHOWN_FOR)
-    ejected = fleet.ejections.filter(at__gt=timezone.now() - EJECTIONS_SHOWN_FOR)
-    events = fleet.replica_events.filter(at__gt=timezone.now() - FAILURES_SHOWN_FOR)
-    events = events.exclude(kind=ReplicaEvent.Kind.FAILURE).order_by("-at")
-    scalings, recipe = list(fleet.scalings.order_by("-id")[:SCALINGS_SHOWN]), fleet.replica_spec
-    return FleetStatus(
-        name=fleet.name,
-        observed=not fleet.backend.routed_here,
-        floor=decision.floor,
-        ceiling=decision.ceiling,
-        wanted=scalings[0].after if scalings else decision.floor,
-        queue_target_s=decision.queue_target_s,
-        decision=decision.entry_id,
-        until=timeline.temporary_until,
-        scheduled=[
-            Scheduled(each.entry_id, each.floor, each.ceiling, each.begins_at, each.ends_at)
-            for each in timeline.scheduled
-        ],
-        to_come=list(map(_to_come, timeline.to_come)),
-        alerts=fleet.alerts,
-        dashboard=fleet.dashboard_url,
-        updating=any(replica.digest != recipe.digest for replica in replicas),
-        scalings=[
-            ScalingStatus(each.at, each.before, each.after, each.reason, each.readings) for each in scalings
-        ],
-        standbys=[
-            StandbyStatus(node, **dict(standby))
-            for node, report in sorted((nodes or {}).items())
-            if fleet.standby and (standby := report.standbys.get(recipe.setup))
-        ],
-        slots=fleet.slots,
-        policy=fleet.policy,
-        ready=sum(replica.state == ReplicaState.READY for replica in replicas)
-        if fleet.backend.routed_here
-        else None,
-        queued=queued,
-        in_flight=None if queued is None else sum(in_flight.values()),
-        replicas=[_replica_status(replica, in_flight.get(replica.id)) for replica in replicas],
-        recent=[summarize(fleet, window) for window in WINDOWS],
-        failures=[
-            Failure(r.id, r.stopped_at, r.reason, r.log)
-            for r in failed.order_by("-stopped_at")[:FAILURES_SHOWN]
-        ],
-        ejections=[Failure(e.replica_id, e.at, e.reason) for e in ejected.order_by("-at")[:EJECTIONS_SHOWN]],
-        events=[EventStatus(e.replica_id, e.at, e.kind, e.reason) for e in events[:EVENTS_SHOWN]],
-    )
+def status_of(fleets: Sequence[Fleet]) -> list[FleetStatus]:
+    site = SiteSnapshot(fleets, detailed=True)
+    return [FleetStatus(site, each) for each in site.fleets]
 
 
-def _to_come(period: Period) -> Scheduled:
-    decision, until = period.decision, period.ends if period.ends < FOREVER else None
-    return Scheduled(decision.entry_id, decision.floor, decision.ceiling, period.begins, until)
+def recent_traffic(fleet: Fleet, window_s: int) -> Json:
+    """Summarizes a fleet's latest samples. A figure that was not measured is None, not zero."""
+    totals = rollups.recent([fleet.id], window_s)[fleet.id]
+    return {
+        "window_s": window_s,
+        "requests": None if totals.is_gap else totals.total,
+        "utilization": totals.utilization,
+        "queue_p50_ms": percentile_ms(totals.queue_times, 50),
+        "queue_p99_ms": percentile_ms(totals.queue_times, 99),
+        "first_token_p99_ms": percentile_ms(totals.first_tokens, 99),
+        "latency_p99_ms": percentile_ms(totals.latencies, 99),
+        "errors": totals.errors,
+        "prompt_tokens": None if totals.is_gap else totals.prompt_tokens,
+        "completion_tokens": None if totals.is_gap else totals.completion_tokens,
+    }
 
 
-def _replica_status(replica: Replica, in_flight: int | None) -> ReplicaStatus:
-    return ReplicaStatus(
-        id=replica.id,
-        state=replica.state,
-        reason=replica.reason,
-        pid=replica.pid,
-        url=replica.url,
-        device=replica.device,
-        engine=replica.engine,
-        slots=replica.slots,
-        in_flight=in_flight,
-        cold_start_s=replica.cold_start_s and round(replica.cold_start_s, 2),
-        start_kind=replica.start_kind,
-        phases={phase: replica.phases[phase] for phase in PHASES if phase in replica.phases},
-        node=replica.node,
-        gpus=replica.gpu_ids,
-        revision=(replica.spec.get("model") or {}).get("revision", ""),
-    )
+def node_statuses(site: SiteSnapshot) -> list[Json]:
+    """Describes each node by its last report, however old."""
+    return [
+        {
+            "name": name,
+            "state": node.state,
+            "address": (report := node.last_report or NodeReport(at=0)).address,
+            "replicas": len(site.replicas_by_node[name]),
+            "cores": report.cores,
+            "memory_bytes": report.memory_bytes,
+            "free_bytes": report.free_bytes,
+            "gpus": [gpu.model_dump() for gpu in report.gpus],
+            "allows_commands": report.allows_commands,
+        }
+        for name, node in site.nodes.items()
+    ]
+
+
+def _replica(replica: Replica, in_flight: int | None) -> Json:
+    return {
+        "id": replica.id,
+        "state": replica.state,
+        "reason": replica.reason,
+        "pid": replica.pid,
+        "url": replica.url,
+        "device": replica.device,
+        "engine": replica.engine,
+        "slots": replica.slots,
+        "in_flight": in_flight,
+        "cold_start_s": replica.cold_start_s and round(replica.cold_start_s, 2),
+        "start_kind": replica.start_kind,
+        # A phase that the engine does not report is None.
+        "phases": {phase: replica.phases[phase] for phase in PHASES if phase in replica.phases},
+        "node": replica.node,
+        "gpus": replica.gpu_ids,
+        "revision": (replica.spec.get("model") or {}).get("revision", ""),
+    }
+
+
+def _size(decision: Decision, begins: datetime, until: datetime | None) -> Json:
+    bounds = {"floor": decision.floor, "ceiling": decision.ceiling}
+    return {"decision": decision.entry_id, **bounds, "begins": begins, "until": until}

@@ -75,7 +75,7 @@ def test_nodes_that_are_silent_skewed_older_or_out_of_reach(doctor, redis, fleet
     assert "cannot reach early's replica" in said
     assert "runs fleetops 0.0.1" in doctor("nodes", "warning")
     assert "The node early is 90.0 s ahead of Redis" in doctor("clocks")
-    assert "The control loop is silent" in doctor("processes")
+    assert "The controller is not responding" in doctor("processes")
 
 
 def test_a_device_that_is_not_there(doctor, monkeypatch):

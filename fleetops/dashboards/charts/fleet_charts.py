@@ -15,7 +15,7 @@ from fleetops.dashboards.charts.panels import Panel
 from fleetops.dashboards.charts.routed import Steps, fleet_panels
 from fleetops.dashboards.charts.window import Window
 from fleetops.fleets.metrics import rollups
-from fleetops.fleets.metrics.rollups import Slice
+from fleetops.fleets.metrics.rollups import Totals
 from fleetops.fleets.models import Fleet, ReplicaEvent
 from fleetops.fleets.timeline import Period
 
@@ -39,7 +39,9 @@ class FleetCharts:
     def __init__(self, fleet: Fleet, window: Window) -> None:
         self._fleet, self._window, self._decided = fleet, window, decided_in(fleet, window)
         self._steps = Steps(
-            rollups.timeline(fleet.id, window.edges, window.source_s) if fleet.backend.metered_here else []
+            rollups.totals_by_step(fleet.id, window.edges, window.source_s)
+            if fleet.backend.metered_here
+            else []
         )
         self.panels: list[Panel] = (
             fleet_panels(self._steps, self._decided)
@@ -48,7 +50,7 @@ class FleetCharts:
         )
 
     @property
-    def total(self) -> Slice | None:
+    def total(self) -> Totals | None:
         return None if self._steps.total.is_gap else self._steps.total
 
     def marks(self) -> dict[str, dict[int, int]]:
@@ -62,7 +64,7 @@ class FleetCharts:
             times |= {kind: [at for its_kind, at in events if its_kind == kind] for kind in MARKED}
         for kind, own in times.items():
             for at in own:
-                marks[kind][rollups.place_among(window.edges, at.timestamp())] += 1
+                marks[kind][rollups.step_index(window.edges, at.timestamp())] += 1
         # Rollups count them for longer than their reasons are kept.
         for step, each in enumerate(self._steps.slices):
             counts = {SCALING: each.scalings, EJECTION: each.ejections, **each.replica_events}

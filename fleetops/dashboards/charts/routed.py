@@ -12,29 +12,27 @@ from fleetops.dashboards.charts.panels import Line, Panel
 from fleetops.dashboards.charts.window import Window
 from fleetops.dashboards.failure_causes import causes_among, in_words
 from fleetops.fleets.metrics import rollups
-from fleetops.fleets.metrics.rollups import Slice
+from fleetops.fleets.metrics.rollups import Totals
 from fleetops.fleets.models import Replica
 from serving.router.metrics.meter import percentiles_ms
 
 PERCENTS = (50, 95, 99)
 
-Amount = Callable[[Slice], float]
+Amount = Callable[[Totals], float]
 
 
 class Steps:
-    def __init__(self, slices: Sequence[Slice]) -> None:
-        self.slices, self.total = slices, Slice()
-        for each in slices:
-            self.total.absorb(each)
+    def __init__(self, slices: Sequence[Totals]) -> None:
+        self.slices, self.total = slices, rollups.sum_of(slices)
         self._known = [None if each.is_gap else each for each in (*slices, self.total)]
 
-    def line(self, name: str, figure: Callable[[Slice], float | None]) -> Line:
+    def line(self, name: str, figure: Callable[[Totals], float | None]) -> Line:
         *values, overall = (None if each is None else figure(each) for each in self._known)
         return Line(name, values, overall)
 
     def rate(self, name: str, amount: Amount, per_s: int = 1) -> Line:
         """Over the time in which someone was counting."""
-        return self.line(name, lambda each: _share(per_s * amount(each), each.counted_s))
+        return self.line(name, lambda each: each.rate(amount(each), per_s))
 
     def times(self, key: str, title: str, histogram: str, bounds: Sequence[Line] = ()) -> Panel:
         found = [percentiles_ms(getattr(each, histogram), PERCENTS) for each in (*self.slices, self.total)]
@@ -45,26 +43,19 @@ class Steps:
         return Panel(key, title, "s", lines, bounds)
 
     def counts(self, name: str, title: str, unit: str, per_s: int, amounts: dict[str, Amount]) -> Panel:
-        exact = amounts | {"seconds measured": lambda each: each.counted_s}
+        exact = {**amounts, "seconds measured": lambda each: each.measured_s or 0}
         rates = [self.rate(line, amount, per_s) for line, amount in amounts.items()]
         return Panel(name, title, unit, rates, counts=[self.line(*each) for each in exact.items()])
 
 
 def fleet_panels(steps: Steps, decided: DecidedSeries) -> list[Panel]:
-    service_s = _share(steps.total.busy_slot_s, steps.total.admitted) or 0
+    service_s = steps.total.busy_slot_s / steps.total.admitted if steps.total.admitted else 0
 
-    def demand_slot_s(each: Slice) -> float:
+    def demand_slot_s(each: Totals) -> float:
         """The work that was done, and that which arrived and found no slot."""
         return max(0, each.busy_slot_s + each.unplaced * service_s)
 
-    def utilization(each: Slice) -> float | None:
-        # A draining replica's work is busy time with no ready time to match.
-        return _share(100 * min(each.busy_slot_s, each.heard_slot_s), each.heard_slot_s)
-
-    # The control loop knows the replicas even while no router is heard.
-    *ready, mean_ready = (
-        _share(each.ready_replica_s, each.sampled_s) for each in (*steps.slices, steps.total)
-    )
+    *ready, mean_ready = (each.mean_ready_replicas for each in (*steps.slices, steps.total))
     slots = [steps.rate("demand", demand_slot_s), steps.rate("ready", lambda each: each.heard_slot_s)]
     tokens: dict[str, Amount] = {
         "prompt": lambda each: each.prompt_tokens,
@@ -75,7 +66,12 @@ def fleet_panels(steps: Steps, decided: DecidedSeries) -> list[Panel]:
         steps.times("queue-time", "Queue time", "queue_times", decided.target),
         Panel("replicas", "Replicas", "replicas", [Line("ready", ready, mean_ready)], decided.size),
         Panel("demand", "Demand", "slots", slots),
-        Panel("utilization", "Utilization", "% of capacity", [steps.line("busy", utilization)]),
+        Panel(
+            "utilization",
+            "Utilization",
+            "% of capacity",
+            [steps.line("busy", lambda each: each.utilization_percent)],
+        ),
         steps.times("first-token", "First token", "first_tokens"),
         steps.times("latency", "Latency", "latencies"),
         steps.counts("tokens", "Tokens", "tokens a second", 1, tokens),
@@ -99,16 +95,16 @@ def _requests_panel(steps: Steps) -> Panel:
 
 
 def replica_panels(replica: Replica, window: Window) -> list[Panel]:
-    slices = [Slice() for _ in window.edges[1:]]
+    slices = [Totals() for _ in window.edges[1:]]
     samples = rollups.samples_in([replica.fleet_id], window.edges[0], window.edges[-1])
     for began, ended, heard, own in samples.values_list(
         "started_at", "ended_at", "heard", _Member("by_replica", replica.id)
     ):
         if own:
-            sampled = msgspec.convert(own, Slice)
+            sampled = msgspec.convert(own, Totals)
             sampled.heard_s = heard * (ended - began).total_seconds()
             sampled.heard_slot_s = sampled.ready_slot_s
-            slices[rollups.place_among(window.edges, ended.timestamp())].absorb(sampled)
+            slices[rollups.step_index(window.edges, ended.timestamp())].absorb(sampled)
     steps = Steps(slices)
     slots = [
         steps.rate("busy", lambda each: each.busy_slot_s),
@@ -139,7 +135,3 @@ class _Member(Func):
         if connection.vendor == "sqlite":
             return f"json_extract({column}, %s)", (*values, f'$."{self._name}"')
         return f"({column} -> %s::text)", (*values, self._name)
-
-
-def _share(amount: float, whole: float) -> float | None:
-    return amount / whole if whole else None

@@ -9,11 +9,11 @@ from fleetops.dashboards.charts import layout
 from fleetops.dashboards.charts.fleet_charts import FleetCharts
 from fleetops.dashboards.charts.panels import download_panel
 from fleetops.dashboards.charts.window import Window
-from fleetops.dashboards.snapshot import FleetSnapshot, SiteSnapshot
 from fleetops.dashboards.top_keys import heaviest_keys
 from fleetops.dashboards.views import base
 from fleetops.dashboards.views.base import dashboard_view
 from fleetops.fleets.models import DAY_S, Alert, Fleet
+from fleetops.fleets.snapshot import FleetSnapshot, SiteSnapshot
 from fleetops.fleets.url_rules import live_fleet
 from fleetops.sizing.observed import observation_of
 from serving.protocol.messages import ReplicaState
@@ -26,7 +26,7 @@ def overview(request: HttpRequest) -> HttpResponse:
     scene = SiteSnapshot(base.watched_fleets(request))
     concerns = alerts_in(scene, with_nodes=base.watched(request).everywhere)
     rank = {each.fleet: place for place, each in reversed(list(enumerate(concerns)))}
-    ordered = sorted(scene.conditions, key=lambda own: rank.get(own.fleet.name, len(concerns)))
+    ordered = sorted(scene.fleets, key=lambda own: rank.get(own.fleet.name, len(concerns)))
     rows = [(own, observation_of(own.fleet)) for own in ordered]
     return base.show(request, "overview", {"scene": scene, "concerns": concerns, "rows": rows})
 
@@ -35,7 +35,7 @@ def overview(request: HttpRequest) -> HttpResponse:
 def fleet(request: HttpRequest, name: str) -> HttpResponse:
     found, window = live_fleet(request, name), Window.asked(request.GET)
     scene = SiteSnapshot([found])
-    [own] = scene.conditions
+    [own] = scene.fleets
     context = base.about(request, found) | {
         "scene": scene,
         "own": own,
@@ -78,7 +78,7 @@ def _replicas(scene: SiteSnapshot, own: FleetSnapshot, *, everyone: bool) -> dic
     shown = troubled_first if everyone else troubled_first[:REPLICAS_SHOWN]
     for each in (*shown, *own.failures[:FAILURES_SHOWN]):
         report = (seen := scene.nodes.get(each.node)) and seen.report
-        wish = scene.wishes.get(each.id)
+        wish = scene.pending_operations.get(each.id)
         rows.append(
             (
                 each,

@@ -2,7 +2,7 @@ from django.db import DatabaseError
 from django.http import HttpRequest, HttpResponse
 from django.views.decorators.cache import never_cache
 
-from fleetops.fleets.status import outage
+from fleetops.fleets.snapshot import SiteSnapshot
 from fleetops.record.log import head
 
 
@@ -15,7 +15,7 @@ def healthz(request: HttpRequest) -> HttpResponse:
 def readyz(request: HttpRequest) -> HttpResponse:
     try:
         head()
-        fault = outage()
+        fault: str | None = SiteSnapshot().outage
     except DatabaseError:
         fault = "The database does not answer."
     return HttpResponse(f"{fault or 'ok'}\n", "text/plain", status=503 if fault else 200)

@@ -1,4 +1,5 @@
-from collections import defaultdict
+"""The list of nodes, and each node's page."""
+
 from contextlib import suppress
 from typing import Any
 
@@ -8,44 +9,40 @@ from redis import RedisError
 
 from fleetops.access.models import Scope
 from fleetops.access.permissions import reach
-from fleetops.dashboards.alerts import outages
+from fleetops.dashboards.alerts import site_alerts
 from fleetops.dashboards.views import base
 from fleetops.dashboards.views.base import dashboard_view
-from fleetops.fleets.controller.nodes import look
-from fleetops.fleets.models import Fleet, Replica
+from fleetops.fleets.models import Fleet
+from fleetops.fleets.snapshot import SiteSnapshot
 from serving.protocol import log_tails
 from serving.protocol.redis_clients import connect
 
 
 @dashboard_view
-def nodes(request: HttpRequest, node: str = "") -> HttpResponse:
-    redis, page = connect(settings.REDIS_URL), "node" if node else "nodes"
-    try:
-        seen = look(redis)
-    except RedisError:
-        return base.show(
-            request, page, {"name": node, "fault": "Redis does not answer, so nothing is known of the nodes."}
-        )
-    launched = defaultdict(list)
-    for replica in Replica.objects.live().launched().brief():
-        launched[replica.node].append(replica)
-    if not node:
-        rows = [(name, each, len(launched[name])) for name, each in seen.items()]
-        return base.show(request, page, {"nodes": rows, "concerns": outages()})
-    if node not in seen:
+def nodes(request: HttpRequest) -> HttpResponse:
+    site = SiteSnapshot()
+    rows = [(name, each, len(site.replicas_by_node[name])) for name, each in site.nodes.items()]
+    return base.show(request, "nodes", {"nodes": rows, "concerns": list(site_alerts(site))})
+
+
+@dashboard_view
+def node(request: HttpRequest, node: str) -> HttpResponse:
+    site = SiteSnapshot()
+    context: dict[str, Any] = {"name": node, "concerns": list(site_alerts(site))}
+    if not site.has_redis:
+        return base.show(request, "node", context)
+    if node not in site.nodes:
         raise Http404
-    report, names = seen[node].report, Fleet.objects.names()
-    context: dict[str, Any] = {
-        "name": node,
-        "seen": seen[node],
-        "concerns": outages(),
+    report, names = site.report_of(node), Fleet.objects.names()
+    context |= {
+        "seen": site.nodes[node],
         "replicas": [
-            (each, names[each.fleet_id], report and report.loads.get(each.id)) for each in launched[node]
+            (each, names[each.fleet_id], report and report.loads.get(each.id))
+            for each in site.replicas_by_node[node]
         ],
         "may_operate": reach(request.user, Scope.OPERATE).everywhere,
     }
     with suppress(RedisError):
-        context["tail"] = log_tails.ask(
-            redis, node, log_tails.KEEPER, wait=bool(report) and not base.is_refresh(request)
-        )
-    return base.show(request, page, context)
+        wait = bool(report) and not base.is_refresh(request)
+        context["tail"] = log_tails.ask(connect(settings.REDIS_URL), node, log_tails.KEEPER, wait=wait)
+    return base.show(request, "node", context)

@@ -11,13 +11,14 @@ from django.shortcuts import get_object_or_404, redirect, render
 
 from fleetops import durations
 from fleetops.access import throttles
-from fleetops.dashboards.alerts import outages
+from fleetops.dashboards.alerts import site_alerts
 from fleetops.dashboards.top_keys import heaviest_keys
 from fleetops.dashboards.views.base import watched
 from fleetops.errors import Refusal
 from fleetops.fleets import operations
 from fleetops.fleets.controller.nodes import set_drained
 from fleetops.fleets.models import Fleet, Node
+from fleetops.fleets.snapshot import SiteSnapshot
 from fleetops.fleets.url_rules import live_fleet
 from fleetops.thread.views.write import form_view
 from serving.router.metrics.key_activity import WINDOW_S
@@ -128,6 +129,6 @@ def _confirm(
         "effect": effect,
         "form": form,
         "back": back,
-        "concerns": outages(),
+        "concerns": list(site_alerts(SiteSnapshot())),
     }
     return render(request, "dashboards/operate.html", context, status=400 if form.errors else 200)

@@ -6,7 +6,7 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404
 from redis import RedisError
 
-from fleetops.dashboards.alerts import outages
+from fleetops.dashboards.alerts import site_alerts
 from fleetops.dashboards.charts import layout
 from fleetops.dashboards.charts.panels import download_panel
 from fleetops.dashboards.charts.routed import replica_panels
@@ -15,9 +15,10 @@ from fleetops.dashboards.views import base
 from fleetops.dashboards.views.base import dashboard_view
 from fleetops.fleets import operations
 from fleetops.fleets.models import Replica, ReplicaEvent
+from fleetops.fleets.snapshot import SiteSnapshot
 from fleetops.fleets.url_rules import live_fleet
 from fleetops.times import stamp
-from serving.protocol import log_tails, node_reports, routing_table
+from serving.protocol import log_tails, routing_table
 from serving.protocol.messages import PHASES
 from serving.protocol.redis_clients import connect
 
@@ -31,11 +32,12 @@ def replica(request: HttpRequest, name: str, replica_id: str) -> HttpResponse:
     found = get_object_or_404((fleet := live_fleet(request, name)).replicas, id=replica_id)
     window, wish = _window(request, found), operations.pending_operations([found]).get(found.id)
     actions = [action.value for action in operations.Action if not operations.obstacle(found, action)]
+    site = SiteSnapshot()
     context = base.about(request, fleet) | {
         "replica": found,
         "wish": wish,
         "drained_at": found.events.filter(kind=ReplicaEvent.Kind.DRAIN).values_list("at", flat=True).last(),
-        "concerns": outages(),
+        "concerns": list(site_alerts(site)),
         "actions": actions + [operations.RETURN] * bool(wish and wish.until),
         "phases": [(phase, found.phases[phase]) for phase in PHASES if phase in found.phases],
         "ejections": found.ejections.order_by("-at")[:EJECTIONS_SHOWN],
@@ -43,9 +45,9 @@ def replica(request: HttpRequest, name: str, replica_id: str) -> HttpResponse:
         **layout.context_of(window, replica_panels(found, window), {}),
     }
     try:
-        context |= _from_its_node(request, found)
+        context |= _from_its_node(request, site, found)
     except RedisError:
-        context["fault"] = "Redis does not answer, so its load and its log are not known."
+        context["fault"] = "Redis is unreachable, so its load and its log are not known."
     return base.show(request, "replica", context)
 
 
@@ -63,12 +65,12 @@ def _window(request: HttpRequest, found: Replica) -> Window:
     return Window.asked(its_end | request.GET.dict(), "15m", longest=LONGEST_RANGE)
 
 
-def _from_its_node(request: HttpRequest, found: Replica) -> dict[str, Any]:
+def _from_its_node(request: HttpRequest, site: SiteSnapshot, found: Replica) -> dict[str, Any]:
     redis = connect(settings.REDIS_URL)
     known: dict[str, Any] = {"in_flight": routing_table.in_flight(redis, [found.id])[found.id]}
     if not found.key:
         return known
-    if (report := node_reports.read(redis, found.node)) is None:
+    if (report := site.report_of(found.node)) is None:
         return known | {"fault": f"Its node {found.node} is silent, so its load and its log are not known."}
     return known | {
         "load": report.loads.get(found.id),

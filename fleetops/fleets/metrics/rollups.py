@@ -1,153 +1,194 @@
-"""Samples summed over minutes, hours and days. Histograms are merged, so percentiles stay right."""
+"""Sums samples over minutes, hours and days. Histograms are merged, so percentiles stay correct.
+
+Times are Unix times. A reader's `coarsest_s` is the longest step of rollup that it accepts.
+"""
 
 import math
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from datetime import UTC, datetime
+from functools import reduce
 from typing import Any, cast
 
 import msgspec
 from django.db import transaction
 from django.db.models import QuerySet
+from django.utils import timezone
 
 from fleetops.fleets.models import Ejection, ReplicaEvent, Rollup, Sample, Scaling
 from serving.policy.scaling import BUDGET
-from serving.router.metrics.meter import KeyUsage, RequestCounts
+from serving.router.metrics.meter import KeyUsage, RequestCounts, percentile_ms
 
-STEPS_S = (60, 600, 3600, 86400)
-# As a step: the samples themselves, when reading; the one row that holds all time, when stored.
+MINUTE_S = 60
+STEPS_S = (MINUTE_S, 600, 3600, 86400)
+# A step of 0 means the raw samples to a reader. In storage it marks the one row that sums all time.
 SAMPLES = ALL_TIME = 0
-# Of a backlog, so that the control loop is not kept waiting.
+# A backlog is rolled up in batches, so that the control loop is not kept waiting.
 ROLLED_AT_ONCE = 2000
 
 
-class Slice(RequestCounts):
-    """Some time of one fleet."""
+class Totals(RequestCounts):
+    """One fleet's counters, summed over some time, and the figures derived from them.
+
+    Rollups store it by field name.
+    """
 
     sampled_s: float = 0
-    # The part in which a router was counting, and the ready slot-seconds of that part.
+    # The part of `sampled_s` in which a router was counting, and the ready slot-seconds of that part.
     heard_s: float = 0
     heard_slot_s: float = 0
-    # The part in which more requests were late than the target allows.
+    # The part in which the queue-time target was missed.
     behind_s: float = 0
+    # Arrivals, less the requests that got a slot.
     unplaced: int = 0
     ready_replica_s: float = 0
     scalings: int = 0
     ejections: int = 0
     # By ReplicaEvent.Kind.
     replica_events: dict[str, int] = {}
-    # Faults by replica. Only minutes have them.
-    blamed: dict[str, int] = {}
-
-    @property
-    def counted_s(self) -> float:
-        """What its counts are a rate over."""
-        return self.heard_s or self.sampled_s
+    # Only the rollups of a minute keep this.
+    faults_by_replica: dict[str, int] = msgspec.field(default_factory=dict, name="blamed")
 
     @property
     def is_gap(self) -> bool:
+        """Whether nothing was measured, which differs from measuring no traffic."""
         return not (self.heard_s or self.queue_times or self.errors)
 
+    @property
+    def measured_s(self) -> float | None:
+        return None if self.is_gap else self.heard_s or self.sampled_s
 
-Uses = dict[str, KeyUsage]
-Place = tuple[str, int, int]
-Addition = tuple[str, datetime, Slice, Uses]
-SAMPLE_COLUMNS = (
-    "fleet_id",
-    "started_at",
-    "ended_at",
-    "heard",
-    "unplaced",
-    "ready_replica_s",
-    *RequestCounts.__struct_fields__,
-)
+    def rate(self, amount: float, per_s: int = 1) -> float | None:
+        """Returns `amount` for each `per_s` seconds of measured time."""
+        return per_s * amount / seconds if (seconds := self.measured_s) else None
+
+    @property
+    def utilization(self) -> float | None:
+        # Capped, because a draining replica adds busy time and no ready time.
+        return min(1, self.busy_slot_s / self.heard_slot_s) if self.heard_slot_s else None
+
+    @property
+    def utilization_percent(self) -> float | None:
+        return None if self.utilization is None else 100 * self.utilization
+
+    @property
+    def mean_ready_replicas(self) -> float | None:
+        # The controller knows the replicas even while no router is counting.
+        return self.ready_replica_s / self.sampled_s if self.sampled_s else None
+
+    @property
+    def queue_p99_s(self) -> float | None:
+        return (bound_ms := percentile_ms(self.queue_times, 99)) and bound_ms / 1000
+
+    @property
+    def failed_share(self) -> float:
+        return self.failed / max(1, self.requests)
+
+    @property
+    def misses_target(self) -> bool:
+        return self.late > BUDGET * self.requests
+
+
+UsageByKey = dict[str, KeyUsage]
+# A fleet's id, a step and a start.
+RollupKey = tuple[str, int, int]
+# A fleet's id, a time, and what to add to the rollups that contain that time.
+Addition = tuple[str, datetime, Totals, UsageByKey]
+_COUNTER_COLUMNS = ("unplaced", "ready_replica_s", *RequestCounts.__struct_fields__)
+_SAMPLE_COLUMNS = ("fleet_id", "started_at", "ended_at", "heard", *_COUNTER_COLUMNS)
 
 _encode = msgspec.msgpack.encode
-_decode_slice, _decode_uses = msgspec.msgpack.Decoder(Slice).decode, msgspec.msgpack.Decoder(Uses).decode
+_decode_totals = msgspec.msgpack.Decoder(Totals).decode
+decode_usage = msgspec.msgpack.Decoder(UsageByKey).decode
 
 
 @transaction.atomic
 def roll_up() -> None:
-    """Adds each new sample, scaling, ejection and replica's event to its rollups, once."""
+    """Adds each new sample, scaling, ejection and replica event to its rollups, exactly once."""
     additions: list[Addition] = []
-    for row in _take(Sample.objects.all(), *SAMPLE_COLUMNS, "by_key", "by_replica"):
-        by_key, by_replica = msgspec.convert(row.pop("by_key"), Uses), row.pop("by_replica")
-        fleet_id, ended_at, sampled = _slice_of(row)
-        sampled.blamed = {name: each["faults"] for name, each in by_replica.items() if "faults" in each}
-        additions.append((fleet_id, ended_at, sampled, by_key))
-    for events, one in (
-        (Scaling.objects.all(), Slice(scalings=1)),
-        (Ejection.objects.all(), Slice(ejections=1)),
-    ):
-        additions += [(row["fleet_id"], row["at"], one, {}) for row in _take(events, "fleet_id", "at")]
-    for row in _take(ReplicaEvent.objects.all(), "fleet_id", "at", "kind"):
-        additions.append((row["fleet_id"], row["at"], Slice(replica_events={row["kind"]: 1}), {}))
+    for row in _take_new(Sample, *_SAMPLE_COLUMNS, "by_key", "by_replica"):
+        totals, by_replica = _totals_of(row), row["by_replica"]
+        totals.faults_by_replica = {id_: own["faults"] for id_, own in by_replica.items() if "faults" in own}
+        usage = msgspec.convert(row["by_key"], UsageByKey)
+        additions.append((row["fleet_id"], row["ended_at"], totals, usage))
+    for model, one in ((Scaling, Totals(scalings=1)), (Ejection, Totals(ejections=1))):
+        additions += [(row["fleet_id"], row["at"], one, {}) for row in _take_new(model, "fleet_id", "at")]
+    for row in _take_new(ReplicaEvent, "fleet_id", "at", "kind"):
+        additions.append((row["fleet_id"], row["at"], Totals(replica_events={row["kind"]: 1}), {}))
     _add(additions)
 
 
-def hear_late(samples: QuerySet[Sample]) -> None:
-    """They were taken for silence, but a router was counting, and could not say so then."""
-    unheard = samples.filter(heard=False)
-    rows = unheard.filter(rolled_up=True).values_list("fleet", "started_at", "ended_at", "ready_slot_s")
+def mark_as_measured(samples: QuerySet[Sample]) -> None:
+    """Turns samples that were stored as gaps into measured time, when a router's reading arrives late."""
+    gaps = samples.filter(heard=False)
+    rows = gaps.filter(rolled_up=True).values_list("fleet", "started_at", "ended_at", "ready_slot_s")
     _add(
-        (fleet_id, ended, Slice(heard_s=(ended - began).total_seconds(), heard_slot_s=slot_s), {})
+        (fleet_id, ended, Totals(heard_s=(ended - began).total_seconds(), heard_slot_s=slot_s), {})
         for fleet_id, began, ended, slot_s in rows
     )
-    unheard.update(heard=True)
+    gaps.update(heard=True)
 
 
 def slices(
     fleet_ids: Collection[str], since: float, until: float, coarsest_s: float
-) -> Iterator[tuple[str, float, Slice]]:
-    """Each with its fleet and its time. Finer ones fill in where the coarsest would reach past either end."""
+) -> Iterator[tuple[str, float, Totals]]:
+    """Yields the fleet, time and totals of the rollups and samples that cover the period exactly."""
     for step_s, begin, end in cover(since, until, coarsest_s):
         if step_s == SAMPLES:
-            for row in samples_in(fleet_ids, begin, end).values(*SAMPLE_COLUMNS):
-                fleet_id, ended_at, sampled = _slice_of(cast(dict[str, Any], row))
-                yield fleet_id, ended_at.timestamp(), sampled
+            for row in samples_in(fleet_ids, begin, end).values(*_SAMPLE_COLUMNS):
+                yield row["fleet_id"], row["ended_at"].timestamp(), _totals_of(cast(dict[str, Any], row))
         else:
-            for fleet_id, start, packed in _rollups_in(fleet_ids, step_s, begin, end).values_list(
-                "fleet", "start", "total"
-            ):
-                yield fleet_id, start, _decode_slice(packed)
+            rows = _rollups_in(fleet_ids, step_s, begin, end).values_list("fleet", "start", "total")
+            yield from ((fleet_id, start, _decode_totals(packed)) for fleet_id, start, packed in rows)
 
 
-def timeline(fleet_id: str, edges: Sequence[float], coarsest_s: float) -> list[Slice]:
-    """One between each two edges."""
-    totals = [Slice() for _ in edges[1:]]
-    for _, at, each in slices([fleet_id], edges[0], edges[-1], coarsest_s):
-        totals[place_among(edges, at)].absorb(each)
-    return totals
-
-
-def uses(
+def usage_slices(
     fleet_ids: Collection[str], since: float, until: float, coarsest_s: float
-) -> Iterator[tuple[str, float, Uses]]:
+) -> Iterator[tuple[str, float, UsageByKey]]:
+    """Like `slices`, for the usage by key."""
     for step_s, begin, end in cover(since, until, coarsest_s):
         if step_s == SAMPLES:
-            for fleet_id, at, by_key in samples_in(fleet_ids, begin, end).values_list(
-                "fleet", "ended_at", "by_key"
-            ):
-                yield fleet_id, at.timestamp(), msgspec.convert(by_key, Uses)
+            samples = samples_in(fleet_ids, begin, end).values_list("fleet", "ended_at", "by_key")
+            for fleet_id, at, by_key in samples:
+                yield fleet_id, at.timestamp(), msgspec.convert(by_key, UsageByKey)
         else:
-            for fleet_id, start, packed in _rollups_in(fleet_ids, step_s, begin, end).values_list(
-                "fleet", "start", "by_key"
-            ):
-                yield fleet_id, start, _decode_uses(packed)
+            rows = _rollups_in(fleet_ids, step_s, begin, end).values_list("fleet", "start", "by_key")
+            yield from ((fleet_id, start, decode_usage(packed)) for fleet_id, start, packed in rows)
 
 
-def all_time(fleet_ids: Collection[str]) -> defaultdict[str, Slice]:
+def totals_by_step(fleet_id: str, edges: Sequence[float], coarsest_s: float) -> list[Totals]:
+    """Returns the totals between each two consecutive edges."""
+    steps = [Totals() for _ in edges[1:]]
+    for _, at, totals in slices([fleet_id], edges[0], edges[-1], coarsest_s):
+        steps[step_index(edges, at)].absorb(totals)
+    return steps
+
+
+def recent(fleet_ids: Collection[str], seconds: float, coarsest_s: float = SAMPLES) -> dict[str, Totals]:
+    """Returns each fleet's totals for the last `seconds`."""
+    now, by_fleet = timezone.now().timestamp(), {fleet_id: Totals() for fleet_id in fleet_ids}
+    for fleet_id, _, totals in slices(fleet_ids, now - seconds, (now // MINUTE_S + 1) * MINUTE_S, coarsest_s):
+        by_fleet[fleet_id].absorb(totals)
+    return by_fleet
+
+
+def all_time(fleet_ids: Collection[str]) -> defaultdict[str, Totals]:
     rows = _rollups_in(fleet_ids, ALL_TIME, 0, 1).values_list("fleet", "total")
-    return defaultdict(Slice, {fleet_id: _decode_slice(packed) for fleet_id, packed in rows})
+    return defaultdict(Totals, {fleet_id: _decode_totals(packed) for fleet_id, packed in rows})
 
 
-def absorb_uses(totals: Uses, more: Uses) -> None:
-    for key_id, use in more.items():
-        (totals.get(key_id) or totals.setdefault(key_id, KeyUsage())).absorb(use)
+def sum_of(parts: Iterable[Totals]) -> Totals:
+    return reduce(Totals.absorb, parts, Totals())
 
 
-def place_among(edges: Sequence[float], at: float) -> int:
+def add_usage(usage: UsageByKey, more: UsageByKey) -> None:
+    for key_id, own in more.items():
+        (usage.get(key_id) or usage.setdefault(key_id, KeyUsage())).absorb(own)
+
+
+def step_index(edges: Sequence[float], at: float) -> int:
+    """Returns the step that contains a time, or the nearest step."""
     return bisect_right(edges, at, 1, len(edges) - 1) - 1
 
 
@@ -156,12 +197,8 @@ def samples_in(fleet_ids: Collection[str], since: float, until: float) -> QueryS
     return Sample.objects.filter(fleet__in=fleet_ids, ended_at__gte=begin, ended_at__lt=end)
 
 
-def _rollups_in(fleet_ids: Collection[str], step_s: int, since: float, until: float) -> QuerySet[Rollup]:
-    return Rollup.objects.filter(fleet__in=fleet_ids, step_s=step_s, start__gte=since, start__lt=until)
-
-
 def cover(since: float, until: float, coarsest_s: float) -> list[tuple[int, float, float]]:
-    """The coarsest steps that fill a time exactly, each with where it begins and ends."""
+    """Splits a period into (step, begin, end): the coarsest step in the middle, finer ones at the ends."""
     if since >= until:
         return []
     if not (step_s := max((each for each in STEPS_S if each <= coarsest_s), default=SAMPLES)):
@@ -172,40 +209,45 @@ def cover(since: float, until: float, coarsest_s: float) -> list[tuple[int, floa
     return [*cover(since, first, step_s - 1), (step_s, first, last), *cover(last, until, step_s - 1)]
 
 
-def _slice_of(row: dict[str, Any]) -> tuple[str, datetime, Slice]:
-    fleet_id, began, ended, heard = (row.pop(name) for name in SAMPLE_COLUMNS[:4])
-    sampled = Slice(**row, sampled_s=(ended - began).total_seconds())
-    if heard:
-        sampled.heard_s, sampled.heard_slot_s = sampled.sampled_s, sampled.ready_slot_s
-        sampled.behind_s = sampled.sampled_s * (sampled.late > BUDGET * sampled.requests)
-    return fleet_id, ended, sampled
+def _rollups_in(fleet_ids: Collection[str], step_s: int, since: float, until: float) -> QuerySet[Rollup]:
+    return Rollup.objects.filter(fleet__in=fleet_ids, step_s=step_s, start__gte=since, start__lt=until)
 
 
-def _take(table: QuerySet[Any], *columns: str) -> list[dict[str, Any]]:
-    new = table.filter(rolled_up=False).order_by("id").select_for_update()
+def _totals_of(sample: dict[str, Any]) -> Totals:
+    seconds = (sample["ended_at"] - sample["started_at"]).total_seconds()
+    totals = Totals(**{name: sample[name] for name in _COUNTER_COLUMNS}, sampled_s=seconds)
+    if sample["heard"]:
+        totals.heard_s, totals.heard_slot_s = seconds, totals.ready_slot_s
+        totals.behind_s = seconds if totals.misses_target else 0
+    return totals
+
+
+def _take_new(model: Any, *columns: str) -> list[dict[str, Any]]:
+    """Returns a batch of the rows that are not yet rolled up, and marks them as rolled up."""
+    new = model.objects.filter(rolled_up=False).order_by("id").select_for_update()
     rows = list(new.values("id", *columns)[:ROLLED_AT_ONCE])
-    table.filter(id__in=[row.pop("id") for row in rows]).update(rolled_up=True)
+    model.objects.filter(id__in=[row["id"] for row in rows]).update(rolled_up=True)
     return rows
 
 
 def _add(additions: Iterable[Addition]) -> None:
-    totals, uses = defaultdict[Place, Slice](Slice), defaultdict[Place, Uses](dict)
+    totals, usage = defaultdict[RollupKey, Totals](Totals), defaultdict[RollupKey, UsageByKey](dict)
     for fleet_id, at, more, by_key in additions:
         totals[fleet_id, ALL_TIME, 0].absorb(more)
         for step_s in STEPS_S:
-            totals[place := (fleet_id, step_s, int(at.timestamp()) // step_s * step_s)].absorb(more)
-            absorb_uses(uses[place], by_key)
-    fleet_ids, rows = {place[0] for place in totals}, []
-    for step_s in (ALL_TIME, *STEPS_S) if totals else ():
+            totals[key := (fleet_id, step_s, int(at.timestamp()) // step_s * step_s)].absorb(more)
+            add_usage(usage[key], by_key)
+    fleet_ids, rows = {key[0] for key in totals}, []
+    for step_s in {key[1] for key in totals}:
         starts = {start for _, step, start in totals if step == step_s}
         for row in Rollup.objects.filter(fleet__in=fleet_ids, step_s=step_s, start__in=starts):
-            if (place := (row.fleet_id, step_s, row.start)) in totals:
-                totals[place].absorb(_decode_slice(row.total))
-                absorb_uses(uses[place], _decode_uses(row.by_key))
+            if (key := (row.fleet_id, step_s, row.start)) in totals:
+                totals[key].absorb(_decode_totals(row.total))
+                add_usage(usage[key], decode_usage(row.by_key))
     for (fleet_id, step_s, start), total in totals.items():
-        if step_s != STEPS_S[0]:
-            total.blamed = {}
-        packed = {"total": _encode(total), "by_key": _encode(uses[fleet_id, step_s, start])}
+        if step_s != MINUTE_S:
+            total.faults_by_replica = {}
+        packed = {"total": _encode(total), "by_key": _encode(usage[fleet_id, step_s, start])}
         rows.append(Rollup(fleet_id=fleet_id, step_s=step_s, start=start, **packed))
     Rollup.objects.bulk_create(
         rows,

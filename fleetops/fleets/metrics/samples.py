@@ -1,9 +1,8 @@
-"""The routers' counts, stored every few seconds, and summed over a recent window."""
+"""Moves the routers' readings from Redis to the database, as a sample of each fleet every few seconds."""
 
 import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import TypeVar
 
@@ -15,16 +14,14 @@ from redis import Redis
 
 from fleetops.access.keys import note_use
 from fleetops.fleets.metrics import arrivals, unrouted
-from fleetops.fleets.metrics.rollups import Uses, absorb_uses, hear_late, roll_up
+from fleetops.fleets.metrics.rollups import UsageByKey, add_usage, mark_as_measured, roll_up
 from fleetops.fleets.models import Fleet, ReadingOffset, Replica, Sample
 from serving.router.metrics import outbox
 from serving.router.metrics.meter import (
     NO_REPLICA,
-    KeyUsage,
     MeterReading,
     RequestCounts,
     Sums,
-    percentile_ms,
 )
 
 logger = logging.getLogger(__name__)
@@ -33,31 +30,15 @@ SAMPLE_S = 5
 LONGEST_SAMPLE = timedelta(seconds=2 * SAMPLE_S)
 
 Span = tuple[datetime, datetime]
-Counted = TypeVar("Counted", bound=Sums)
-
-
-@dataclass(frozen=True)
-class RecentSummary:
-    """A figure is None where nothing was measured, which is not zero."""
-
-    window_s: int
-    requests: int | None
-    utilization: float | None
-    queue_p50_ms: int | None
-    queue_p99_ms: int | None
-    first_token_p99_ms: int | None
-    latency_p99_ms: int | None
-    errors: dict[str, int]
-    prompt_tokens: int | None
-    completion_tokens: int | None
+SumsT = TypeVar("SumsT", bound=Sums)
 
 
 def take_samples(redis: Redis) -> None:
-    """Readings leave Redis only after the commit. If this is cut short, the next call finds them again."""
+    """Stores the waiting readings. They leave Redis only after the commit, so a crash loses none."""
     waiting = outbox.waiting(redis)
     with transaction.atomic():
         now = timezone.now()
-        readings, offsets = _skip_the_stored(list(_decoded(waiting)), now)
+        readings, offsets = _new_readings(list(_decode(waiting)), now)
         # Requests still end after their fleet is removed.
         named = {fleet_id for reading in readings for fleet_id in reading.fleets}
         for fleet in Fleet.objects.filter(removed_at=None).metered() | Fleet.objects.filter(id__in=named):
@@ -69,40 +50,17 @@ def take_samples(redis: Redis) -> None:
     outbox.acknowledge(redis, waiting, offsets)
 
 
-def summarize(fleet: Fleet, window: timedelta) -> RecentSummary:
-    samples = fleet.samples.filter(ended_at__gt=timezone.now() - window, heard=True)
-    rows = list(samples.values(*RequestCounts.__struct_fields__))
-    total = RequestCounts()
-    for row in rows:
-        total.absorb(RequestCounts(**row))
-    return RecentSummary(
-        window_s=int(window.total_seconds()),
-        requests=total.total if rows else None,
-        # A draining replica's work is busy time with no ready time to match.
-        utilization=min(1, total.busy_slot_s / total.ready_slot_s) if total.ready_slot_s else None,
-        queue_p50_ms=percentile_ms(total.queue_times, 50),
-        queue_p99_ms=percentile_ms(total.queue_times, 99),
-        first_token_p99_ms=percentile_ms(total.first_tokens, 99),
-        latency_p99_ms=percentile_ms(total.latencies, 99),
-        errors=total.errors,
-        prompt_tokens=total.prompt_tokens if rows else None,
-        completion_tokens=total.completion_tokens if rows else None,
-    )
-
-
-def _decoded(waiting: Sequence[str]) -> Iterator[MeterReading]:
+def _decode(waiting: Sequence[str]) -> Iterator[MeterReading]:
     for each in waiting:
         try:
             yield msgspec.json.decode(each, type=MeterReading)
-        except ValueError as fault:
-            # Left in Redis, it would hold up every later sample.
-            logger.error("Dropped a router's reading that cannot be decoded: %s", fault)
+        except ValueError as error:
+            # Left in Redis, it would block every later sample.
+            logger.error("Dropped a router's reading that cannot be decoded: %s", error)
 
 
-def _skip_the_stored(
-    readings: Sequence[MeterReading], now: datetime
-) -> tuple[list[MeterReading], dict[str, int]]:
-    """Returns the readings that are new, and the number of each router's last, which it saves."""
+def _new_readings(readings: list[MeterReading], now: datetime) -> tuple[list[MeterReading], dict[str, int]]:
+    """Drops the readings that are already stored. Also saves and returns each router's latest number."""
     known = ReadingOffset.objects.filter(router_id__in={each.router_id for each in readings})
     offsets, new = dict(known.select_for_update().values_list("router_id", "number")), []
     for each in readings:
@@ -119,17 +77,17 @@ def _skip_the_stored(
 
 
 def _store_unrouted(readings: Sequence[MeterReading], now: datetime) -> None:
-    by_time = defaultdict[datetime, Uses](dict)
+    by_time = defaultdict[datetime, UsageByKey](dict)
     for reading in readings:
         if reading.unrouted:
             at = datetime.fromtimestamp(reading.until // SAMPLE_S * SAMPLE_S, UTC)
-            absorb_uses(by_time[min(at, now)], reading.unrouted)
-    for at, uses in by_time.items():
-        unrouted.add(at, uses)
+            add_usage(by_time[min(at, now)], reading.unrouted)
+    for at, usage in by_time.items():
+        unrouted.add(at, usage)
 
 
 def _spans(last: datetime, now: datetime, readings: Sequence[MeterReading]) -> dict[Span, list[MeterReading]]:
-    """The time since the last sample, with its readings. Those that have waited go back to their own time."""
+    """Groups readings by sample: the time since the last one, or for a delayed reading, its own time."""
     is_timely = now - last <= LONGEST_SAMPLE
     spans: dict[Span, list[MeterReading]] = {(min(last, now) if is_timely else now, now): []}
     for reading in readings:
@@ -144,24 +102,21 @@ def _spans(last: datetime, now: datetime, readings: Sequence[MeterReading]) -> d
 
 
 def _store_samples(fleet: Fleet, readings: Sequence[MeterReading], now: datetime) -> None:
-    # Any later one is from before the clock was stepped back.
+    # A sample that ends in the future dates from before the clock was set back.
     earlier = fleet.samples.filter(ended_at__lte=now).order_by("ended_at")
     last = earlier.values_list("ended_at", flat=True).last() or min(fleet.created_at, now)
-    spans = _spans(
-        last,
-        now,
-        [each for each in readings if each.until > fleet.created_at.timestamp() or fleet.id in each.fleets],
-    )
+    created = fleet.created_at.timestamp()
+    spans = _spans(last, now, [each for each in readings if each.until > created or fleet.id in each.fleets])
     replicas = list(fleet.replicas.exclude(Q(stopped_at__lt=min(spans)[0]) | Q(ready_at=None)))
-    made = []
+    samples = []
     for (began, ended), own in sorted(spans.items()):
         nearby = fleet.samples.filter(ended_at__gt=began, ended_at__lt=ended + LONGEST_SAMPLE)
-        # Time that another sample has is not counted twice.
-        is_taken = began < last and (overlapping := nearby.filter(started_at__lt=ended)).exists()
-        if is_taken:
-            hear_late(overlapping)
-        made.append(_sample(fleet, ended if is_taken else began, ended, own, replicas))
-    Sample.objects.bulk_create(made)
+        # Where another sample covers the time, this one adds its counts and has no duration.
+        is_covered = began < last and (overlapping := nearby.filter(started_at__lt=ended)).exists()
+        if is_covered:
+            mark_as_measured(overlapping)
+        samples.append(_sample(fleet, ended if is_covered else began, ended, own, replicas))
+    Sample.objects.bulk_create(samples)
 
 
 def _sample(
@@ -171,24 +126,24 @@ def _sample(
     readings: Sequence[MeterReading],
     replicas: Sequence[Replica],
 ) -> Sample:
-    tallies, uses = defaultdict[str, RequestCounts](RequestCounts), defaultdict[str, KeyUsage](KeyUsage)
+    by_replica = defaultdict[str, RequestCounts](RequestCounts)
+    by_key: UsageByKey = {}
     unplaced, ready_replica_s = 0, 0.0
     for counted in filter(None, (reading.fleets.get(fleet.id) for reading in readings)):
         unplaced += sum(counted.arrivals.values()) - counted.placed
-        for replica_id, tally in counted.replicas.items():
-            tallies[replica_id].absorb(tally)
-        for key_id, use in counted.keys.items():
-            uses[key_id].absorb(use)
+        for replica_id, counts in counted.replicas.items():
+            by_replica[replica_id].absorb(counts)
+        add_usage(by_key, counted.keys)
     for replica in replicas:
         assert replica.ready_at
-        spell_s = (min(replica.left_at or ended, ended) - max(replica.ready_at, began)).total_seconds()
-        if spell_s > 0:
-            tallies[replica.id].ready_slot_s = replica.slots * spell_s
-            ready_replica_s += spell_s
+        ready_s = (min(replica.left_at or ended, ended) - max(replica.ready_at, began)).total_seconds()
+        if ready_s > 0:
+            by_replica[replica.id].ready_slot_s = replica.slots * ready_s
+            ready_replica_s += ready_s
     total = RequestCounts()
-    for tally in tallies.values():
-        total.absorb(_rounded(tally))
-    tallies.pop(NO_REPLICA, None)
+    for counts in by_replica.values():
+        total.absorb(_rounded(counts))
+    by_replica.pop(NO_REPLICA, None)
     return Sample(
         fleet=fleet,
         started_at=began,
@@ -196,13 +151,13 @@ def _sample(
         heard=bool(readings),
         unplaced=unplaced,
         ready_replica_s=ready_replica_s,
-        by_replica=msgspec.to_builtins(dict(tallies)),
-        by_key=msgspec.to_builtins({key_id: _rounded(use) for key_id, use in uses.items()}),
+        by_replica=msgspec.to_builtins(dict(by_replica)),
+        by_key=msgspec.to_builtins({key_id: _rounded(usage) for key_id, usage in by_key.items()}),
         **msgspec.structs.asdict(total),
     )
 
 
-def _rounded(sums: Counted) -> Counted:
+def _rounded(sums: SumsT) -> SumsT:
     for name, value in msgspec.structs.asdict(sums).items():
         if isinstance(value, float):
             setattr(sums, name, round(value, 4))

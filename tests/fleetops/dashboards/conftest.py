@@ -1,5 +1,3 @@
-from functools import partial
-
 import pytest
 
 from fleetops.access.keys import ID_LENGTH, create_key
@@ -56,7 +54,6 @@ def rotate(redis, fleet):
 def alive(redis, db, monkeypatch):
     """As if the control loop and the keeper had just reported, for as long as a test takes."""
     monkeypatch.setattr(node_reports, "SILENT_S", 3600)
-    monkeypatch.setattr(node_reports, "read", partial(node_reports.read, within_s=3600))
 
     def report(needed=None, node="local", **figures):
         heartbeat.leave(redis, needed or {})

@@ -7,12 +7,12 @@ from django.utils import timezone
 
 from fleetops.dashboards import remediation
 from fleetops.dashboards.alerts import alerts_in
-from fleetops.dashboards.snapshot import SiteSnapshot
 from fleetops.fleets.decisions import decide
 from fleetops.fleets.lifecycle import add_fleet
 from fleetops.fleets.metrics.rollups import roll_up
 from fleetops.fleets.models import Alert, Node, Sample
 from fleetops.fleets.proposals import Proposal
+from fleetops.fleets.snapshot import SiteSnapshot
 from serving.protocol import redis_keys, routing_table
 from serving.router.metrics.key_activity import EarlierQueue
 from tests.support.dashboards import scraped, words_of
@@ -84,7 +84,7 @@ def test_a_server_that_runs_elsewhere_is_not_said_to_be_starting(fleet, alive):
     ],
 )
 def test_a_queue_is_described_by_what_it_has_done(healthy, queued, earlier, words):
-    [own] = (scene := SiteSnapshot([healthy])).conditions
+    [own] = (scene := SiteSnapshot([healthy])).fleets
     own.queued, own.earlier_queue = queued, earlier
     assert (
         remediation.of_the_fleet(scene, own)

@@ -1,3 +1,4 @@
+import json
 import re
 from importlib import import_module
 
@@ -8,8 +9,8 @@ from django.utils import timezone
 from fleetops.fleets.controller.reconcile import record_shutdown
 from fleetops.fleets.metrics.rollups import roll_up
 from fleetops.fleets.operations import operate
-from fleetops.fleets.status import status_of
 from serving.protocol.messages import ReplicaState
+from tests.support.commands import run
 from tests.support.dashboards import words_of
 
 
@@ -31,7 +32,8 @@ def test_kills_drains_restarts_and_stops_are_listed_and_marked(watching, admin, 
         ("failure", killed.id, "Signal 9"),
     ]
     assert "failures 1 restarts 1 drains 1" in words
-    assert [each.kind for each in status_of([fleet])[0].events] == ["stop", "restart", "drain"]
+    [status] = json.loads(run("status --json"))["fleets"]
+    assert [each["kind"] for each in status["events"]] == ["stop", "restart", "drain"]
 
 
 def test_many_drains_at_once_do_not_push_their_cause_off_the_list(watching, fleet):

@@ -8,7 +8,7 @@ from django.utils import timezone
 
 from fleetops.access.grants import grant
 from fleetops.access.models import Restraint, Scope
-from fleetops.dashboards import snapshot
+from fleetops.fleets import snapshot
 from fleetops.fleets.models import Alert, Fleet, Intervention, Node
 from serving.protocol import redis_keys
 from serving.protocol.messages import Gpu, ResourceUsage
@@ -71,10 +71,10 @@ def test_a_crash_loop_leads_to_its_replicas_and_is_no_longer_urgent_once_it_is_o
 
 def test_an_operation_that_nothing_can_carry_out_says_so(watching, fleet, redis):
     path = f"/dashboard/chat/replicas/{fleet.replicas.create(state='ready')}/drain/"
-    for shown in ("The control loop is silent.", "No other is ready"):
+    for shown in ("The controller is not responding.", "No other is ready"):
         assert shown in words_of(watching.get(path))
     after = words_of(watching.post(path, follow=True))
-    assert ("The control loop is silent." in after, "Not yet done: admin drained it." in after) == (
+    assert ("The controller is not responding." in after, "Not yet done: admin drained it." in after) == (
         True,
         True,
     )
@@ -84,13 +84,13 @@ def test_stale_figures_and_a_silent_control_loop_say_so(watching, fleet, redis):
     Fleet.objects.update(created_at=timezone.now() - timedelta(hours=1))
     add_traffic(fleet, minutes=1, until=timezone.now() - snapshot.SAMPLES_STALE_AFTER)
     words = words_of(watching.get("/dashboard/"))
-    assert ("The control loop is silent." in words, "The figures are stale" in words) == (True, True)
+    assert ("The controller is not responding." in words, "The figures are stale" in words) == (True, True)
 
 
 def test_without_redis_the_site_is_alive_but_not_ready_and_the_pages_say_why(watching, fleet):
     replica = fleet.replicas.create()
     for path in ("/dashboard/", "/dashboard/chat/", f"/dashboard/chat/replicas/{replica}/", "/nodes/local/"):
-        assert "Redis does not answer" in words_of(watching.get(path))
+        assert "Redis is unreachable" in words_of(watching.get(path))
     statuses = [watching.get(path).status_code for path in ("/", "/healthz", "/health", "/readyz")]
     assert statuses == [200, 200, 200, 503]
 

@@ -9,8 +9,9 @@ from fleetops.access.models import Scope
 from fleetops.fleets.lifecycle import remove_fleet
 from fleetops.fleets.metrics import retention, unrouted
 from fleetops.fleets.metrics.rollups import roll_up
-from fleetops.fleets.metrics.samples import summarize, take_samples
+from fleetops.fleets.metrics.samples import take_samples
 from fleetops.fleets.models import Sample
+from fleetops.fleets.status import recent_traffic
 from serving.protocol import routing_table
 from serving.router.metrics.meter import KeyUsage
 from tests.support.dashboards import scraped, table, words_of
@@ -73,7 +74,7 @@ def test_a_known_mix_of_requests_adds_up_everywhere(watching, fleet, router, rot
         assert listed in words_of(watching.get(path))
     assert "Errors 4 of 13 in 5 min" in words_of(watching.get("/dashboard/chat/"))
     assert f"{len(sent) + 1} requests: 4 answered, 3 bad request," in words_of(watching.get("/usage/"))
-    assert summarize(fleet, timedelta(minutes=15)).requests == 13
+    assert recent_traffic(fleet, 900)["requests"] == 13
     expected = OF_THE_FLEET | {"requests": 13, "errors": 4, "client errors": 5}
     for span in ("5m", "24h", "1y"):
         assert sums(table(watching.get(f"/dashboard/chat/requests.csv?range={span}")), expected) == expected

@@ -1,16 +1,15 @@
 from argparse import ArgumentParser
-from dataclasses import asdict
 from typing import Any
 
 from django.conf import settings
-from redis import RedisError
 
 from fleetops.access.models import Scope, User
 from fleetops.access.permissions import require_everywhere
 from fleetops.cli import base, tables
 from fleetops.errors import Refusal
 from fleetops.fleets.controller.nodes import set_drained
-from fleetops.fleets.node_status import node_statuses
+from fleetops.fleets.snapshot import SiteSnapshot
+from fleetops.fleets.status import node_statuses
 from fleetops.supervisor.node import NodeOptions, NodeSupervisor
 from fleetops.supervisor.signals import deliver_signals
 
@@ -62,11 +61,10 @@ class Command(base.SiteCommand):
 
     def _list(self, actor: User, *, as_json: bool) -> None:
         require_everywhere(actor, Scope.METRICS)
-        try:
-            nodes = node_statuses()
-        except RedisError:
-            raise Refusal("Redis does not answer. Is the site running?") from None
+        if not (site := SiteSnapshot()).has_redis:
+            raise Refusal("Cannot list the nodes: Redis is unreachable. Check that the site is running.")
+        nodes = node_statuses(site)
         if as_json:
-            self.write_json({"nodes": [asdict(node) for node in nodes]})
+            self.write_json({"nodes": nodes})
         else:
-            self.write_table(tables.of_nodes(nodes))
+            self.write_table(tables.node_rows(nodes))

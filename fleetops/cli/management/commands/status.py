@@ -1,3 +1,5 @@
+"""`fleetops status`: shows the fleets, their replicas and the nodes."""
+
 from argparse import ArgumentParser
 from dataclasses import asdict
 from textwrap import indent
@@ -7,11 +9,13 @@ from fleetops import durations
 from fleetops.access.models import Scope, User
 from fleetops.access.permissions import require
 from fleetops.cli import base, tables
-from fleetops.fleets.models import Fleet
-from fleetops.fleets.node_status import nodes_for
-from fleetops.fleets.status import NO_REDIS, FleetStatus, outage, status_of
+from fleetops.fleets.models import Decision, Fleet
+from fleetops.fleets.snapshot import FleetSnapshot, SiteSnapshot
+from fleetops.fleets.status import FleetStatus, node_statuses
 from fleetops.invocation import command_line
 from fleetops.sizing.observed import Observation, ObservedFigures, observation_of
+from serving.protocol.messages import StandbyReport
+from serving.system.units import describe_bytes
 
 SCALINGS_SHOWN = 3
 
@@ -24,86 +28,93 @@ class Command(base.SiteCommand):
         base.add_json(base.add_actor(parser))
 
     def run(self, actor: User, options: dict[str, Any]) -> None:
-        held = require(actor, Scope.METRICS)
-        shown = list(Fleet.objects.live().within(held))
-        fleets = list(zip(status_of(shown), map(observation_of, shown), strict=True))
-        fault = outage()
-        nodes = [] if fault == NO_REDIS else nodes_for(held)
+        granted = require(actor, Scope.METRICS)
+        site = SiteSnapshot(list(Fleet.objects.live().within(granted)), detailed=True)
+        fleets = [(FleetStatus(site, each), observation_of(each.fleet)) for each in site.fleets]
+        # A node's figures reveal the other fleets on it.
+        nodes = node_statuses(site) if granted.everywhere else []
         if options["json"] or not self.stdout.isatty():
-            stated = [asdict(fleet) | {"observation": seen and asdict(seen)} for fleet, seen in fleets]
-            self.write_json({"outage": fault, "fleets": stated, "nodes": list(map(asdict, nodes))})
+            stated = [status.as_json() | {"observation": seen and asdict(seen)} for status, seen in fleets]
+            self.write_json({"outage": site.outage, "fleets": stated, "nodes": nodes})
             return
-        if fault:
-            self.stdout.write(f"{fault} If the site is not running, start it: {command_line('up')}")
+        if site.outage:
+            self.stdout.write(f"{site.outage} If the site is not running, start it: {command_line('up')}")
             self.stdout.write("The states below may be out of date.")
         if not fleets:
             self.stdout.write("There are no fleets.")
-        for fleet, observation in fleets:
-            self.stdout.write(_observed_heading(fleet) if observation else _heading(fleet))
-            self._write_fleet(fleet)
+        for status, observation in fleets:
+            self.stdout.write(_heading(status.state, is_observed=bool(observation)))
+            self._write_fleet(status)
             if observation:
-                self._write_observation(fleet, observation)
+                self._write_observation(status.state.fleet, observation)
         if len(nodes) > 1:
             self.stdout.write("")
-            self.write_table(tables.of_nodes(nodes))
+            self.write_table(tables.node_rows(nodes))
 
-    def _write_fleet(self, fleet: FleetStatus) -> None:
-        for alert in fleet.alerts.values():
-            self.stdout.write(self.style.ERROR(f"  ATTENTION: {alert} {fleet.dashboard}"))
-        for coming in fleet.to_come:
-            size = f"{coming.floor} to {coming.ceiling}" if coming.floor < coming.ceiling else coming.floor
-            self.stdout.write(
-                f"  To come: {size} from {coming.begins:%d %b %H:%M} UTC (entry {coming.decision})"
-            )
-        if fleet.updating:
-            self.stdout.write("  An update is unfinished: some replicas run another configuration.")
-        if fleet.replicas:
-            self.write_table(tables.of_replicas(fleet.replicas))
-        for standby in fleet.standbys:
-            self.stdout.write(f"  Standby on {standby.node}: {standby.summary}")
-        for change in fleet.scalings[:SCALINGS_SHOWN]:
-            time = f"{change.time:%d %b %H:%M:%S} UTC"
-            self.stdout.write(f"  From {change.before} to {change.after} at {time}. {change.reason}")
-        for failure in fleet.failures:
-            self.stdout.write(f"  {failure.replica} failed at {failure.time:%H:%M:%S} UTC. {failure.reason}")
-            if failure.log and failure is fleet.failures[0]:
-                self.stdout.write(indent(failure.log, "    | "))
-        for each in fleet.ejections:
-            time = f"{each.time:%d %b %H:%M:%S} UTC"
-            self.stdout.write(f"  {each.replica} was ejected at {time}. {each.reason}")
-        for event in fleet.events:
-            self.stdout.write(
-                f"  {event.kind.capitalize()} of {event.replica} at {event.time:%H:%M:%S} UTC. {event.reason}"
-            )
+    def _write_fleet(self, status: FleetStatus) -> None:
+        state, write = status.state, self.stdout.write
+        for alert in state.fleet.alerts.values():
+            write(self.style.ERROR(f"  ATTENTION: {alert} {state.fleet.dashboard_url}"))
+        for period in state.history.timeline.to_come:
+            size, entry = _size(period.decision), period.decision.entry_id
+            write(f"  To come: {size} from {period.begins:%d %b %H:%M} UTC (entry {entry})")
+        if status.updating:
+            write("  A rollout is in progress: some replicas run another configuration.")
+        if state.replicas:
+            self.write_table(tables.replica_rows(state.replicas, status.site.in_flight))
+        for node, standby in status.standbys.items():
+            write(f"  Standby on {node}: {_describe_standby(standby)}")
+        for change in status.scalings[:SCALINGS_SHOWN]:
+            time = f"{change.at:%d %b %H:%M:%S} UTC"
+            write(f"  Scaled from {change.before} to {change.after} at {time}. {change.reason}")
+        for index, failed in enumerate(status.failures):
+            write(f"  {failed.id} failed at {failed.stopped_at:%H:%M:%S} UTC. {failed.reason}")
+            if failed.log and index == 0:
+                write(indent(failed.log, "    | "))
+        for each in status.ejections:
+            write(f"  {each.replica_id} was ejected at {each.at:%d %b %H:%M:%S} UTC. {each.reason}")
+        for event in status.events:
+            what = f"{event.kind.capitalize()} of {event.replica_id}"
+            write(f"  {what} at {event.at:%H:%M:%S} UTC. {event.reason}")
 
-    def _write_observation(self, fleet: FleetStatus, seen: Observation) -> None:
-        if seen.latest:
-            self.stdout.write(f"  {_figures(seen.latest)}")
-        elif not seen.prometheus:
+    def _write_observation(self, fleet: Fleet, observation: Observation) -> None:
+        if observation.latest:
+            self.stdout.write(f"  {_describe_figures(observation.latest)}")
+        elif not observation.prometheus:
             self.stdout.write(f"  To give it traffic: {command_line('import', fleet.name, 'FILE')}")
-        if seen.prometheus:
-            selector = f" with {seen.selector}" if seen.selector else ""
-            self.stdout.write(
-                f"  Read from {seen.prometheus}{selector}, up to {seen.polled_until:%d %b %H:%M} UTC."
-            )
+        if observation.prometheus:
+            selector = f" with {observation.selector}" if observation.selector else ""
+            until = f"{observation.polled_until:%d %b %H:%M} UTC"
+            self.stdout.write(f"  Read from {observation.prometheus}{selector}, up to {until}.")
 
 
-def _heading(fleet: FleetStatus) -> str:
-    queue = "" if fleet.queued is None else f", {fleet.in_flight} in flight, {fleet.queued} queued"
-    bounds = f"autoscaled from {fleet.floor} to {fleet.ceiling} by " * (fleet.floor < fleet.ceiling)
-    return f"{fleet.name}: {fleet.ready} of {fleet.wanted} ready{queue} ({bounds}{_entry(fleet)})"
+def _heading(state: FleetSnapshot, *, is_observed: bool) -> str:
+    decision, until = state.decision, state.history.timeline.temporary_until
+    source = f"entry {decision.entry_id}" + (f", until {until:%d %b %H:%M} UTC" if until else "")
+    if is_observed:
+        return f"{state.fleet}: only observed; its size should be {_size(decision)} ({source})"
+    if decision.floor < decision.ceiling:
+        source = f"autoscaled from {_size(decision)} by {source}"
+    queue = "" if state.queued is None else f", {state.in_flight} in flight, {state.queued} queued"
+    return f"{state.fleet}: {state.ready} of {state.wanted} ready{queue} ({source})"
 
 
-def _observed_heading(fleet: FleetStatus) -> str:
-    size = f"{fleet.floor} to {fleet.ceiling}" if fleet.floor < fleet.ceiling else fleet.floor
-    return f"{fleet.name}: only observed; its size should be {size} ({_entry(fleet)})"
+def _size(decision: Decision) -> str:
+    return (
+        f"{decision.floor} to {decision.ceiling}"
+        if decision.floor < decision.ceiling
+        else str(decision.floor)
+    )
 
 
-def _entry(fleet: FleetStatus) -> str:
-    return f"entry {fleet.decision}" + (f", until {fleet.until:%d %b %H:%M} UTC" if fleet.until else "")
+def _describe_standby(standby: StandbyReport) -> str:
+    if standby.fault:
+        return f"failed, so replicas start fresh. {standby.fault}"
+    memory, private = describe_bytes(standby.memory_bytes), describe_bytes(standby.private_bytes)
+    return f"{'ready' if standby.ready else 'loading'}, using {memory}, of which {private} is not shared."
 
 
-def _figures(latest: ObservedFigures) -> str:
+def _describe_figures(latest: ObservedFigures) -> str:
     figures = (
         (latest.requests_a_minute, "{:,.1f} requests a minute"),
         (latest.ready, "{:g} ready"),

@@ -19,7 +19,7 @@ def sample(fleet, at, **counted):
 
 
 def total(fleet, since, until, coarsest_s):
-    return rollups.timeline(fleet.id, [since, until], coarsest_s)[0]
+    return rollups.totals_by_step(fleet.id, [since, until], coarsest_s)[0]
 
 
 def test_any_stretch_sums_the_same_from_samples_and_from_each_rollup(fleet, make_fleet):
@@ -43,7 +43,7 @@ def test_any_stretch_sums_the_same_from_samples_and_from_each_rollup(fleet, make
             assert total(fleet, since, until, step_s).requests == sum(
                 sum(each.queue_times.values()) for each in exact
             )
-            uses = [each for *_, each in rollups.uses([fleet.id], since, until, step_s)]
+            uses = [each for *_, each in rollups.usage_slices([fleet.id], since, until, step_s)]
             assert sum(each["a"].requests for each in uses if "a" in each) == sum(
                 each.by_key["a"]["requests"] for each in exact if "a" in each.by_key
             )

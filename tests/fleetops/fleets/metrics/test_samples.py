@@ -5,8 +5,9 @@ import pytest
 from django.utils import timezone
 
 from fleetops.fleets.metrics import arrivals, retention, rollups
-from fleetops.fleets.metrics.samples import summarize, take_samples
+from fleetops.fleets.metrics.samples import take_samples
 from fleetops.fleets.models import Fleet
+from fleetops.fleets.status import recent_traffic
 from serving.protocol import redis_keys
 from serving.router.metrics.meter import (
     SERVICES_SAMPLED,
@@ -52,10 +53,10 @@ def test_utilization_is_busy_over_ready_slot_seconds(fleet, redis, ago):
     ):
         leave(redis, fleet, ago(2).timestamp(), ago(1).timestamp(), replicas=tallies)
     take_samples(redis)
-    summary = summarize(fleet, HOUR)
-    assert summary.utilization == 40 / ((10 + 4 + 6) * fleet.slots)
-    assert (summary.requests, summary.queue_p50_ms, summary.queue_p99_ms) == (10, 5, 700)
-    assert (summary.errors, summary.completion_tokens) == ({"hung_up": 1}, 8)
+    summary = recent_traffic(fleet, 3600)
+    assert summary["utilization"] == 40 / ((10 + 4 + 6) * fleet.slots)
+    assert (summary["requests"], summary["queue_p50_ms"], summary["queue_p99_ms"]) == (10, 5, 700)
+    assert (summary["errors"], summary["completion_tokens"]) == ({"hung_up": 1}, 8)
     own = {
         "busy_slot_s": 40,
         "ready_slot_s": 10 * fleet.slots,
@@ -67,18 +68,18 @@ def test_utilization_is_busy_over_ready_slot_seconds(fleet, redis, ago):
 
 
 def test_silence_is_a_gap_and_not_a_zero(fleet, redis, ago):
-    assert summarize(fleet, HOUR).requests is None
+    assert recent_traffic(fleet, 3600)["requests"] is None
     empty_sample(fleet, ago(600))
     fleet.replicas.create(ready_at=ago(900))
     take_samples(redis)
-    assert summarize(fleet, HOUR).utilization is None
+    assert recent_traffic(fleet, 3600)["utilization"] is None
 
 
 def test_time_in_which_no_router_counted_is_a_gap_and_an_idle_router_is_a_zero(fleet, redis, ago):
     empty_sample(fleet, ago(5))
     take_samples(redis)
     assert rollups.all_time([fleet.id])[fleet.id].heard_s == 0
-    assert summarize(fleet, timedelta(seconds=1)).requests is None
+    assert recent_traffic(fleet, 1)["requests"] is None
     fleet.samples.all().delete()
     empty_sample(fleet, ago(5))
     leave(redis, fleet, ago(2).timestamp(), ago(1).timestamp())
@@ -94,7 +95,9 @@ def test_readings_that_have_waited_go_back_to_their_own_time(fleet, redis, ago):
         at = ago(age_s).timestamp()
         leave(redis, fleet, at - 1, at, replicas={"": RequestCounts(queue_times={"5": requests})})
     take_samples(redis)
-    steps = rollups.timeline(fleet.id, [ago(s).timestamp() for s in (550, 450, 250, 150, 0)], rollups.SAMPLES)
+    steps = rollups.totals_by_step(
+        fleet.id, [ago(s).timestamp() for s in (550, 450, 250, 150, 0)], rollups.SAMPLES
+    )
     assert [None if each.is_gap else each.requests for each in steps] == [3, None, 4, None]
 
 
@@ -114,7 +117,7 @@ def test_a_late_reading_turns_a_silent_sample_into_measured_time(fleet, redis, a
             replicas={"": RequestCounts(busy_slot_s=10)},
         )
         take_samples(redis)
-    [sampled] = rollups.timeline(fleet.id, [ago(200).timestamp(), ago(0).timestamp()], rollups.SAMPLES)
+    [sampled] = rollups.totals_by_step(fleet.id, [ago(200).timestamp(), ago(0).timestamp()], rollups.SAMPLES)
     for each in (sampled, rollups.all_time([fleet.id])[fleet.id]):
         assert (each.heard_s, each.heard_slot_s, each.busy_slot_s) == (10, 80, 20)
 
