@@ -1,7 +1,7 @@
-// The pages work without this. It refreshes them in place, and reads a chart's step under the pointer.
+// Refreshes the dashboards in place, and shows the figures of the step under the pointer. The pages work without it.
 "use strict";
 
-// Changes only what differs, so that focus, selection and scrolling stay where they are.
+// Updates `old` to match `fresh`. It changes only what differs, so that focus, selection and scrolling stay where they are.
 function morph(old, fresh) {
   if (old.isEqualNode(fresh)) return;
   if (!(old instanceof Element)) {
@@ -15,9 +15,9 @@ function morph(old, fresh) {
 
 function morphChildren(old, fresh) {
   const wanted = new Set([...fresh.children].map((child) => child.id));
-  const named = new Map();
+  const byId = new Map();
   for (const child of [...old.children].filter((each) => each.id)) {
-    if (wanted.has(child.id)) named.set(child.id, child);
+    if (wanted.has(child.id)) byId.set(child.id, child);
     else child.remove();
   }
   let at = old.firstChild;
@@ -27,8 +27,8 @@ function morphChildren(old, fresh) {
     gone.remove();
   };
   for (const next of [...fresh.childNodes]) {
-    const match = next.id ? named.get(next.id) : at?.id ? null : at;
-    named.delete(next.id);
+    const match = next.id ? byId.get(next.id) : at?.id ? null : at;
+    byId.delete(next.id);
     if (match?.nodeName !== next.nodeName) {
       old.insertBefore(next, at);
       continue;
@@ -54,13 +54,13 @@ htmx.defineExtension("morph", {
     morphChildren(target, fragment);
     // Moving a row takes its focus away.
     if (document.activeElement !== focused) focused.focus({ preventScroll: true });
-    // A notice of staleness is revealed by an animation. If even the time is selected, so is everything.
+    // Restart the delay of the stale notices, unless the time is selected: then the selection has frozen the whole page.
     if (!(stamp && isSelected(stamp))) {
       for (const notice of target.querySelectorAll(".stale")) {
         for (const animation of notice.getAnimations()) animation.currentTime = 0;
       }
     }
-    showStep(pointedAt);
+    showStep(pointerPosition);
     return [];
   },
 });
@@ -68,29 +68,29 @@ htmx.defineExtension("morph", {
 document.addEventListener("htmx:beforeRequest", (event) => document.hidden && event.preventDefault());
 
 // How far along the time axis the pointer is, from 0 to 1.
-let pointedAt = null;
+let pointerPosition = null;
 const overall = new WeakMap();
 
-function showStep(share) {
+function showStep(position) {
   const steps = document.querySelector("[data-times]")?.dataset.times.split("|").length;
-  const step = Math.min(steps - 1, Math.floor(share * steps));
+  const step = Math.min(steps - 1, Math.floor(position * steps));
   for (const figure of document.querySelectorAll("[data-steps]")) {
     const text = figure.firstChild;
     if (isSelected(text)) continue;
     if (!overall.has(text)) overall.set(text, text.data);
-    const shown = share === null ? overall.get(text) : figure.dataset.steps.split("|")[step];
+    const shown = position === null ? overall.get(text) : figure.dataset.steps.split("|")[step];
     if (text.data !== shown) text.data = shown;
-    if (share === null) overall.delete(text);
+    if (position === null) overall.delete(text);
   }
   for (const cursor of document.querySelectorAll(".cursor")) {
-    cursor.setAttribute("d", share === null ? "" : `M${(100 * (step + 0.5)) / steps} 0V100`);
+    cursor.setAttribute("d", position === null ? "" : `M${(100 * (step + 0.5)) / steps} 0V100`);
   }
 }
 
 for (const type of ["pointermove", "pointerdown"]) {
   document.addEventListener(type, (event) => {
     const box = event.target.closest?.(".charts figure > svg")?.getBoundingClientRect();
-    const share = box ? Math.max(0, (event.clientX - box.left) / box.width) : null;
-    if (share !== pointedAt) showStep((pointedAt = share));
+    const position = box ? Math.max(0, (event.clientX - box.left) / box.width) : null;
+    if (position !== pointerPosition) showStep((pointerPosition = position));
   });
 }

@@ -1,4 +1,4 @@
-"""What a site with four web workers counts, beside what its clients saw."""
+"""Compares what a site with four web workers counts with what its clients saw."""
 
 import csv
 import io
@@ -15,7 +15,7 @@ from tests.support.waiting import wait_for
 
 REPLAYED, PROMPT_TOKENS = 300, 7
 # `replay` first sends three requests for one token, to learn how the server counts.
-GREETING = [1, 1, 1]
+WARM_UP_LENGTHS = [1, 1, 1]
 
 
 def logged_in(site):
@@ -35,15 +35,15 @@ def test_after_a_replay_the_counts_are_exact_and_the_percentiles_within_a_bucket
     site.start("--no-demo", "--workers", "4")
     site.run("fleet", "add", "chat", "--command", paced_command(token_s=0.02), "--fixed", "2", "--slots", "6")
     site.settled(2, "chat")
-    chance = random.Random(1)
-    lengths = [chance.choice([10, 10, 10, 20, 60]) for _ in range(REPLAYED)]
+    rng = random.Random(1)
+    lengths = [rng.choice([10, 10, 10, 20, 60]) for _ in range(REPLAYED)]
     rows = (f"{1.7e9 + number // 50 * 1.5},20,{length}\n" for number, length in enumerate(lengths))
     (site.folder / "log.csv").write_text("time,prompt_tokens,output_tokens\n" + "".join(rows))
     seen = json.loads(site.run("replay", "chat", "log.csv", "--json"))
     assert seen["answered"] == REPLAYED
 
     client = logged_in(site)
-    lengths += GREETING
+    lengths += WARM_UP_LENGTHS
     wait_for(lambda: f"<b>{len(lengths)}</b> requests" in client.get("/dashboard/chat/charts/").text)
     totals = [len(lengths), len(lengths) * PROMPT_TOKENS, sum(lengths)]
     for span in ("5m", "1h", "1y"):

@@ -1,4 +1,4 @@
-"""The dashboards, with a year of data for 20 fleets. It needs Linux, wrk and 4 GiB of disk."""
+"""Measures the dashboards, with a year of data for 20 fleets. It needs Linux, wrk and 4 GiB of disk."""
 
 import argparse
 import os
@@ -23,8 +23,8 @@ def measure(commands: Commands, rounds: int) -> None:
     # These need Django set up.
     from django.test import Client
 
-    from benchmarks.dashboards import works
-    from benchmarks.dashboards.readers import Reader
+    from benchmarks.dashboards import measurements
+    from benchmarks.dashboards.viewer import Viewer
     from fleetops.access.models import User
 
     (site_core, load_core), port = cores.two_cores(), free_port()
@@ -32,17 +32,17 @@ def measure(commands: Commands, rounds: int) -> None:
     upstream = [*PYTHON, "benchmarks.router.upstreams.instant", str(port)]
     up = [*PYTHON, "fleetops", "up", "--no-demo", "--bind", f"{HOST}:0", "--workers", "1"]
     with Server(upstream, FROM_THIS_CHECKOUT, load_core):
-        show(works.growth(f"{url_of(port)}/v1"))
+        show(measurements.growth(f"{url_of(port)}/v1"))
         with Server(up, commands.variables, site_core) as server:
             server.wait_until(lambda: "fleetops is up" in server.output)
             key = commands.run("key", "create", "admin", "--scope", "infer", *KEY_LIMITS)
             router = Router(server, int(re.findall(r"API +http://\S+:(\d+)", server.output)[0]), key)
             router.wait_until_it_answers()
             (client := Client()).force_login(User.objects.get())
-            reader = Reader(router.port, client.cookies["sessionid"].value)
-            show(works.drawing(reader))
-            show(works.throughput(reader, router, load_core, rounds))
-            show(works.queries())
+            viewer = Viewer(router.port, client.cookies["sessionid"].value)
+            show(measurements.page_times(viewer))
+            show(measurements.throughput(viewer, router, load_core, rounds))
+            show(measurements.queries())
 
 
 def main() -> None:

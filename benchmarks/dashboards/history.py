@@ -1,4 +1,4 @@
-"""A year of a fleet's life in minutes, through the real rollups and expiry, on a clock of its own."""
+"""Generates a year of a fleet's history in minutes, with the real rollups and expiry and a fake clock."""
 
 import math
 import random
@@ -36,25 +36,25 @@ def clock_at(at: float) -> Iterator[None]:
         yield
 
 
-class Life:
+class HistoryGenerator:
     def __init__(self, fleet: Fleet, key_ids: list[str]) -> None:
         self._fleet, self._key_ids = fleet, key_ids
         self._now = int(fleet.created_at.timestamp())
-        self._block = self._a_block()
+        self._block = self._arrival_block()
 
-    def live_until(self, end: int) -> None:
-        """Samples that will have expired by the end are as long as the rollups that outlive them."""
+    def generate_until(self, end: int) -> None:
+        """To save time, samples that will have expired by `end` are as long as the finest rollup left."""
         while self._now < end:
             until = min(end, self._now + DAY_S)
             kept = [step_s for step_s, kept_s in retention.KEPT_S.items() if end - until <= kept_s + DAY_S]
             with transaction.atomic(), clock_at(until):
-                self._a_day(until, min(kept, default=3600) or SAMPLE_S)
+                self._generate_day(until, min(kept, default=3600) or SAMPLE_S)
                 while Sample.objects.filter(rolled_up=False).exists():
                     rollups.roll_up()
                 retention.expire()
             self._now = until
 
-    def _a_day(self, until: int, step_s: int) -> None:
+    def _generate_day(self, until: int, step_s: int) -> None:
         fleet, times = self._fleet, range(self._now, until, DAY_S // SCALINGS_A_DAY)
         Sample.objects.bulk_create(self._sample(at, step_s) for at in range(self._now, until, step_s))
         starts = range(self._now + arrivals.BLOCK_S, until + 1, arrivals.BLOCK_S)
@@ -76,7 +76,7 @@ class Life:
 
     def _sample(self, began: int, step_s: int) -> Sample:
         rate = round(PEAK_A_SECOND * (0.6 + 0.4 * math.sin(2 * math.pi * began / DAY_S)))
-        own, total = _tally(rate, step_s), RequestCounts()
+        own, total = _replica_counts(rate, step_s), RequestCounts()
         for _ in range(REPLICAS):
             total.absorb(own)
         use = KeyUsage(
@@ -92,13 +92,13 @@ class Life:
             **msgspec.structs.asdict(total),
         )
 
-    def _a_block(self) -> bytes:
-        chance, start = random.Random(0), math.ceil(self._now / arrivals.BLOCK_S) * arrivals.BLOCK_S
+    def _arrival_block(self) -> bytes:
+        rng, start = random.Random(0), math.ceil(self._now / arrivals.BLOCK_S) * arrivals.BLOCK_S
         counted = FleetReading(
-            arrivals={start + second: chance.randrange(PEAK_A_SECOND) for second in range(arrivals.BLOCK_S)},
+            arrivals={start + second: rng.randrange(PEAK_A_SECOND) for second in range(arrivals.BLOCK_S)},
             services=[
                 RequestSample(
-                    chance.random(), start, *(chance.randrange(1, most) for most in (2000, 400, 900, 9000, 8))
+                    rng.random(), start, *(rng.randrange(1, most) for most in (2000, 400, 900, 9000, 8))
                 )
                 for _ in range(SERVICES_SAMPLED)
             ],
@@ -112,7 +112,7 @@ class Life:
 
 
 def copy_history(source: Fleet, target: Fleet) -> None:
-    """All but its stopped replicas, and the reasons for their ejections."""
+    """Copies everything but the stopped replicas and their ejections."""
     for model in (Sample, Rollup, Traffic, Scaling):
         own = ", ".join(f'"{each.column}"' for each in model._meta.fields if each.name not in ("id", "fleet"))
         table = model._meta.db_table
@@ -124,14 +124,14 @@ def copy_history(source: Fleet, target: Fleet) -> None:
 
 
 @cache
-def _tally(rate: int, step_s: int) -> RequestCounts:
-    """Of one replica. The more requests, the more buckets they fill, so a day's histogram is the widest."""
-    chance, requests = random.Random(rate), rate * step_s // REPLICAS
+def _replica_counts(rate: int, step_s: int) -> RequestCounts:
+    """More requests fill more buckets, so a day's histogram is the widest."""
+    rng, requests = random.Random(rate), rate * step_s // REPLICAS
     times: dict[str, Any] = {"queue_times": {}, "first_tokens": {}, "latencies": {}}
     for _ in range(requests):
         seconds = 0.0
         for histogram, median_s, spread in zip(times.values(), (0.003, 0.2, 2), (2, 0.8, 1), strict=True):
-            count_time(histogram, seconds := seconds + median_s * chance.lognormvariate(0, spread))
+            count_time(histogram, seconds := seconds + median_s * rng.lognormvariate(0, spread))
     tokens: dict[str, Any] = {"prompt_tokens": 500 * requests, "completion_tokens": 100 * requests}
     return RequestCounts(
         busy_slot_s=1.5 * requests, ready_slot_s=8 * step_s, admitted=requests, **tokens, **times

@@ -18,7 +18,7 @@ tests:
         exp_alerts:
           - exp_labels: {fleet: chat, dashboard: /chat/, severity: critical}
             exp_annotations:
-              summary: chat misses its queue-time target, and may not grow.
+              summary: chat misses its queue-time target at its ceiling.
               dashboard: /chat/#ceiling
       - {eval_time: 6m, alertname: FleetopsTargetMissedAtCeiling}
 
@@ -80,11 +80,11 @@ tests:
         exp_alerts:
           - exp_labels: {fleet: chat, dashboard: /chat/, severity: critical}
             exp_annotations:
-              summary: The control loop fails on chat, so its replicas may not be started or replaced.
+              summary: The controller fails on chat, so its replicas may not be started or replaced.
               dashboard: /chat/
       - {eval_time: 4m, alertname: FleetopsControlStepFailing}
 
-  - name: a silent control loop pages, and so does a site that stops answering
+  - name: an unresponsive controller pages, and so does a site that stops answering
     interval: 1m
     input_series:
       - {series: 'fleetops_site_info{dashboard="/"}', values: 1x5 stale}
@@ -96,7 +96,7 @@ tests:
         exp_alerts:
           - exp_labels: {dashboard: /, severity: critical}
             exp_annotations:
-              summary: The control loop is silent, so no replica is started or replaced.
+              summary: The controller is not responding, so no replica is started or replaced.
               dashboard: /
       - {eval_time: 5m, alertname: FleetopsNotScraped}
       - eval_time: 8m

@@ -1,9 +1,9 @@
 # Each alert links to its dashboard, through the label of an `_info` series.
-# Every web host gives the same figures, so `max by` leaves one alert however many are scraped.
+# Every web host reports the same figures, so `max by` gives one alert however many hosts are scraped.
 groups:
   - name: fleetops
     rules:
-      # The site ends its alert after 10 s with no late request. The range bridges the lulls between bursts.
+      # The site clears its alert after 10 s with no late request. The 45 s range bridges the gaps between bursts.
       - alert: FleetopsTargetMissedAtCeiling
         expr: |
           max by (fleet, dashboard) (
@@ -14,7 +14,7 @@ groups:
         labels:
           severity: critical
         annotations:
-          summary: "{{ $labels.fleet }} misses its queue-time target, and may not grow."
+          summary: "{{ $labels.fleet }} misses its queue-time target at its ceiling."
           dashboard: "{{ $labels.dashboard }}#ceiling"
 
       # If a fleet wakes from zero more slowly than this, lengthen `for`.
@@ -54,7 +54,7 @@ groups:
         labels:
           severity: critical
         annotations:
-          summary: "The control loop fails on {{ $labels.fleet }}, so its replicas may not be started or replaced."
+          summary: "The controller fails on {{ $labels.fleet }}, so its replicas may not be started or replaced."
           dashboard: "{{ $labels.dashboard }}"
 
       - alert: FleetopsNodeLost
@@ -80,10 +80,10 @@ groups:
         labels:
           severity: critical
         annotations:
-          summary: "The control loop is silent, so no replica is started or replaced."
+          summary: "The controller is not responding, so no replica is started or replaced."
           dashboard: "{{ $labels.dashboard }}"
 
-      # Without figures, none of the rules above can fire.
+      # Without a scrape, none of the rules above can fire.
       - alert: FleetopsNotScraped
         expr: absent(fleetops_site_info)
         for: 2m

@@ -1,5 +1,5 @@
 # Make the key with: fleetops key create USER --scope metrics > fleetops.key
-# It sees the fleets on which USER holds `metrics`, and the nodes only if that is all of them.
+# The key sees the fleets on which USER has `metrics`. It sees the nodes only if USER has that on every fleet.
 rule_files:
   - alerts.yml
 

@@ -1,1 +1,1 @@
-"""Raw metrics, behind grants."""
+"""The dashboards and /metrics: raw metrics, for users who have the `metrics` scope."""

@@ -1,4 +1,4 @@
-"""The Django admin, as a window on the tables. It changes nothing, so no change can bypass the record."""
+"""The Django admin. It is read-only, so that no change can bypass the record."""
 
 from typing import Any
 
@@ -65,7 +65,7 @@ class ReadOnlyAdminSite(admin.AdminSite):
         return redirect("admin:index")
 
 
-class ReadOnly(admin.ModelAdmin):  # type: ignore[type-arg]
+class ReadOnlyAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
     def has_add_permission(self, request: HttpRequest) -> bool:
         return False
 
@@ -78,4 +78,4 @@ class ReadOnly(admin.ModelAdmin):  # type: ignore[type-arg]
 
 site = ReadOnlyAdminSite()
 for model, columns in COLUMNS.items():
-    site.register(model, ReadOnly, list_display=columns, fields=columns)
+    site.register(model, ReadOnlyAdmin, list_display=columns, fields=columns)

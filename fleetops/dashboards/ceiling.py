@@ -1,4 +1,4 @@
-"""What an operator needs when a fleet misses its target and may not grow."""
+"""Works out what an operator can do when a fleet misses its target at its ceiling."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,43 +14,43 @@ RAISED_FOR = timedelta(hours=2)
 
 
 @dataclass(frozen=True)
-class Ceiling:
+class CeilingOptions:
     needed: int | None
-    # In all. None if nothing says what a replica takes, or what the nodes have.
-    fitting: int | None
-    # The fields of the decision form. Empty if no more would fit.
+    # How many replicas would fit in all. None if a replica's needs, or the nodes' resources, are unknown.
+    capacity: int | None
+    # The decision form's fields for raising the ceiling. Empty if no more replicas would fit.
     proposal: dict[str, object]
 
 
-def at_the_ceiling(scene: SiteSnapshot, own: FleetSnapshot) -> Ceiling:
-    decision, fitting = own.decision, _fitting(scene, own)
-    raised = min(max(own.needed or 0, decision.ceiling + 1), MAX_REPLICAS if fitting is None else fitting)
-    needs = f" Its traffic needs about {own.needed} replicas." if (own.needed or 0) > decision.ceiling else ""
-    # All of this is public, so it names no key and no volume.
+def ceiling_options(site: SiteSnapshot, state: FleetSnapshot) -> CeilingOptions:
+    decision, needed, capacity = state.decision, state.needed or 0, _capacity(site, state)
+    raised = min(max(needed, decision.ceiling + 1), MAX_REPLICAS if capacity is None else capacity)
+    needs = f" The traffic needs about {needed} replicas." if needed > decision.ceiling else ""
+    # The decision is public, so it names no key and no volume.
     proposal = {
         "fixed": decision.floor,
         "ceiling": raised,
         "queue_target": f"{decision.queue_target_s:g}",
-        "ends": f"{scene.at + RAISED_FOR:%Y-%m-%dT%H:%M}",
-        "why": f"At {decision.ceiling}, requests wait longer than the target of "
+        "ends": f"{site.at + RAISED_FOR:%Y-%m-%dT%H:%M}",
+        "why": f"At the ceiling of {decision.ceiling}, requests wait longer than the target of "
         f"{decision.queue_target_s:g} s.{needs} "
-        "This allows more for a while, and leaves time to find out whether the traffic will stay.",
-        "replacing": own.fleet.latest_decision().entry_id,
+        "This raises the ceiling temporarily, to leave time to see whether the traffic lasts.",
+        "replacing": state.fleet.latest_decision().entry_id,
     }
-    return Ceiling(own.needed, fitting, proposal if raised > decision.ceiling else {})
+    return CeilingOptions(state.needed, capacity, proposal if raised > decision.ceiling else {})
 
 
-def _fitting(scene: SiteSnapshot, own: FleetSnapshot) -> int | None:
-    if own.fleet.backend.server_urls:
-        return len(own.fleet.backend.server_urls)
-    need = own.fleet.resource_request
-    if not scene.has_redis or not (need.gpus or need.wanted_bytes):
+def _capacity(site: SiteSnapshot, state: FleetSnapshot) -> int | None:
+    if state.fleet.backend.server_urls:
+        return len(state.fleet.backend.server_urls)
+    need = state.fleet.resource_request
+    if not site.has_redis or not (need.gpus or need.wanted_bytes):
         return None
-    live = Replica.objects.live().filter(node__in=scene.nodes).brief()
-    count = sum(each.node in scene.nodes and scene.nodes[each.node].state == "ready" for each in own.replicas)
-    for room in nodes.rooms_of(scene.nodes, list(live)).values():
+    live = Replica.objects.live().filter(node__in=site.nodes).brief()
+    count = sum(each.node in site.nodes and site.nodes[each.node].state == "ready" for each in state.replicas)
+    for room in nodes.rooms_of(site.nodes, list(live)).values():
         with suppress(Unschedulable):
             while count < MAX_REPLICAS:
-                room.hold(own.fleet.id, room.fit(need))
+                room.hold(state.fleet.id, room.fit(need))
                 count += 1
     return count

@@ -1,6 +1,6 @@
-"""/metrics. Every figure comes from the database or Redis, so every web worker gives the same.
+"""Builds /metrics. Every figure comes from the database or Redis, so all web workers agree.
 
-Labels are fleets, nodes and words from fixed lists: never a replica or a key.
+Labels are fleets, nodes and words from fixed lists, never a replica or a key.
 """
 
 from collections import defaultdict
@@ -22,113 +22,96 @@ from serving.router.metrics.meter import BUCKET_BOUNDS_MS, CLIENTS_OWN, KeyUsage
 
 LIVE_STATES = [state for state in ReplicaState if state != ReplicaState.STOPPED]
 NODE_STATES = ("ready", "drained", "stopping", "silent", "lost")
-DECIDED: dict[str, tuple[str, Callable[[FleetSnapshot], float | None]]] = {
-    "floor_replicas": ("The floor of the decision in force.", lambda own: own.decision.floor),
-    "ceiling_replicas": ("The ceiling of the decision in force.", lambda own: own.decision.ceiling),
-    "queue_target_seconds": (
-        "What 99% of queue times should stay under.",
-        lambda own: own.decision.queue_target_s,
-    ),
+Gauges = dict[str, tuple[str, Callable[[FleetSnapshot], float | None]]]
+DECISION_GAUGES: Gauges = {
+    "floor_replicas": ("The floor of the decision in force.", lambda each: each.decision.floor),
+    "ceiling_replicas": ("The ceiling of the decision in force.", lambda each: each.decision.ceiling),
+    "queue_target_seconds": ("The target for the p99 queue time.", lambda each: each.decision.queue_target_s),
 }
-GAUGES: dict[str, tuple[str, Callable[[FleetSnapshot], float | None]]] = {
-    "wanted_replicas": ("The replicas that the fleet should have now.", lambda own: own.wanted),
-    "needed_replicas": ("The replicas that its traffic needs, whatever the ceiling.", lambda own: own.needed),
-    "recently_failed_replicas": (
-        "Replicas that stopped unasked in the last ten minutes.",
-        lambda own: len(own.failures),
-    ),
-    "queued_requests": ("Requests that wait for a slot.", lambda own: own.queued),
-    "in_flight_requests": ("Requests that hold a slot.", lambda own: own.in_flight),
+ROUTING_GAUGES: Gauges = {
+    "wanted_replicas": ("Replicas that the fleet should have now.", lambda each: each.wanted),
+    "needed_replicas": ("Replicas that the traffic needs, whatever the ceiling.", lambda each: each.needed),
+    "recently_failed_replicas": ("Replica failures in the last 10 minutes.", lambda each: len(each.failures)),
+    "queued_requests": ("Requests that are waiting for a slot.", lambda each: each.queued),
+    "in_flight_requests": ("Requests that occupy a slot.", lambda each: each.in_flight),
 }
-# Each with its field of a Totals.
+# Each has its help text and its field of Totals. A histogram also has the field of its sum.
 COUNTERS = {
-    "late_requests": ("Requests that waited longer than the target, or were turned away.", "late"),
+    "late_requests": ("Requests that waited longer than the target, or that the fleet refused.", "late"),
     "failed_attempts": ("Attempts that a replica failed, even if another then answered.", "faults"),
-    "prompt_tokens": ("Tokens read.", "prompt_tokens"),
-    "completion_tokens": ("Tokens written.", "completion_tokens"),
-    "busy_slot_seconds": ("Time that requests held slots.", "busy_slot_s"),
-    "ready_slot_seconds": ("Time that slots were in rotation.", "ready_slot_s"),
-    "scalings": ("Changes in the replicas wanted.", "scalings"),
-    "ejections": ("Times that a replica was taken out of rotation.", "ejections"),
+    "prompt_tokens": ("Prompt tokens processed.", "prompt_tokens"),
+    "completion_tokens": ("Completion tokens generated.", "completion_tokens"),
+    "busy_slot_seconds": ("Time for which requests occupied slots.", "busy_slot_s"),
+    "ready_slot_seconds": ("Time for which slots were in rotation.", "ready_slot_s"),
+    "scalings": ("Changes in the number of replicas wanted.", "scalings"),
+    "ejections": ("Times that a replica was ejected from rotation.", "ejections"),
 }
 HISTOGRAMS = {
-    "queue_time_seconds": ("From a request's arrival until it has a slot.", "queue_times", "queue_s"),
-    "first_token_seconds": (
-        "From a streamed request's arrival until its first token.",
-        "first_tokens",
-        "first_token_s",
-    ),
-    "latency_seconds": ("From a request's arrival until its whole answer.", "latencies", "latency_s"),
+    "queue_time_seconds": ("Time from a request's arrival until it has a slot.", "queue_times", "queue_s"),
+    "first_token_seconds": ("Time to first token of streamed requests.", "first_tokens", "first_token_s"),
+    "latency_seconds": ("Time from a request's arrival until its answer ends.", "latencies", "latency_s"),
 }
+INFO_HELP = "Always 1. Alerting rules take their link from its dashboard label."
 
 
-class Exposition(Collector):
-    def __init__(self, held: FleetScope) -> None:
-        self._held = held
-        self._scene = SiteSnapshot(list(Fleet.objects.live().within(held)))
-        self._routed = self._scene.routed
-        # By name, with those of removed fleets: their requests stay in the site's totals.
-        names, self._totals = Fleet.objects.within(held).names(), defaultdict[str, Totals](Totals)
+class SiteCollector(Collector):
+    def __init__(self, granted: FleetScope) -> None:
+        self._granted = granted
+        self._snapshot = SiteSnapshot(list(Fleet.objects.live().within(granted)))
+        self._metered = [each.fleet.name for each in self._snapshot.fleets if each.fleet.backend.metered_here]
+        # Totals are summed by name and include removed fleets, so that no counter ever goes down.
+        names, self._totals = Fleet.objects.within(granted).names(), defaultdict[str, Totals](Totals)
         for fleet_id, total in rollups.all_time(names).items():
             self._totals[names[fleet_id]].absorb(total)
-        for each in self._routed:
-            self._totals.setdefault(each.fleet.name, Totals())
-        self._unrouted = unrouted.all_time() if held.everywhere else None
+        for name in self._metered:
+            self._totals.setdefault(name, Totals())
+        self._unrouted = unrouted.all_time() if granted.everywhere else None
 
     def collect(self) -> Iterator[Metric]:
         for part in (self._site, self._fleets, self._requests, self._traffic):
             yield from part()
 
     def _site(self) -> Iterator[Metric]:
-        scene = self._scene
-        info = _gauge("site_info", "Always 1. Alerts take their link from it.", "dashboard")
+        site = self._snapshot
+        info = _gauge("site_info", INFO_HELP, "dashboard")
         info.add_metric([f"{settings.PUBLIC_URL}/dashboard/"], 1)
         yield info
-        for name, meaning, is_up in (
-            ("redis_up", "Whether Redis answers.", scene.has_redis),
-            (
-                "control_loop_up",
-                "Whether the control loop has lately stepped, and sampled.",
-                scene.has_controller and not scene.samples_are_stale,
-            ),
-        ):
-            yield GaugeMetricFamily(f"fleetops_{name}", meaning, value=is_up)
-        # A node tells of every fleet.
-        if self._held.everywhere:
+        yield GaugeMetricFamily("fleetops_redis_up", "Whether Redis is reachable.", site.has_redis)
+        is_up = site.has_controller and not site.samples_are_stale
+        yield GaugeMetricFamily("fleetops_control_loop_up", "Whether the controller runs and samples.", is_up)
+        # A node's figures reveal the other fleets on it.
+        if self._granted.everywhere:
             nodes = _gauge("node_state", "1 for the state that a node is in.", "node", "state")
-            for (name, seen), state in product(scene.nodes.items(), NODE_STATES):
-                nodes.add_metric([name, state], seen.state == state)
+            for (name, node), state in product(site.nodes.items(), NODE_STATES):
+                nodes.add_metric([name, state], node.state == state)
             yield nodes
 
     def _fleets(self) -> Iterator[Metric]:
-        info = _gauge("fleet_info", "Always 1. Alerts take their link from it.", "fleet", "dashboard")
+        info = _gauge("fleet_info", INFO_HELP, "fleet", "dashboard")
         alerts = _gauge("alert", "1 while the fleet has this alert.", "fleet", "kind")
         replicas = _gauge("replicas", "Replicas, by state.", "fleet", "state")
-        for own in self._scene.fleets:
-            info.add_metric([own.fleet.name, own.fleet.dashboard_url], 1)
-            for kind in dict.fromkeys([*map(str, Alert), *own.fleet.alerts]):
-                alerts.add_metric([own.fleet.name, kind], kind in own.fleet.alerts)
-        for own, state in product(self._routed, LIVE_STATES):
-            replicas.add_metric([own.fleet.name, state.value], len(own.in_state(state)))
+        for each in self._snapshot.fleets:
+            info.add_metric([each.fleet.name, each.fleet.dashboard_url], 1)
+            for kind in dict.fromkeys([*map(str, Alert), *each.fleet.alerts]):
+                alerts.add_metric([each.fleet.name, kind], kind in each.fleet.alerts)
+        for each, state in product(self._snapshot.routed, LIVE_STATES):
+            replicas.add_metric([each.fleet.name, state.value], len(each.in_state(state)))
         yield from (info, alerts, replicas)
-        for gauges, conditions in ((DECIDED, self._scene.fleets), (GAUGES, self._routed)):
-            for name, (meaning, figure) in gauges.items():
-                gauge = _gauge(name, meaning, "fleet")
-                for own in conditions:
-                    # Silence is a gap, and not a zero.
-                    if (value := figure(own)) is not None:
-                        gauge.add_metric([own.fleet.name], value)
+        for gauges, fleets in (
+            (DECISION_GAUGES, self._snapshot.fleets),
+            (ROUTING_GAUGES, self._snapshot.routed),
+        ):
+            for name, (help_text, figure) in gauges.items():
+                gauge = _gauge(name, help_text, "fleet")
+                for each in fleets:
+                    # An unknown figure is left out, not reported as zero.
+                    if (value := figure(each)) is not None:
+                        gauge.add_metric([each.fleet.name], value)
                 yield gauge
 
     def _requests(self) -> Iterator[Metric]:
-        requests = CounterMetricFamily(
-            "fleetops_requests", "Requests that have ended, by how.", labels=["fleet", "outcome"]
-        )
-        unanswered = CounterMetricFamily(
-            "fleetops_unanswered_requests",
-            "Requests with no whole answer, by why.",
-            labels=["fleet", "cause"],
-        )
+        requests = _counter("requests", "Requests that have ended, by outcome.", "fleet", "outcome")
+        unanswered = _counter("unanswered_requests", "Requests with no complete answer.", "fleet", "cause")
         for fleet, total in self._totals.items():
             for outcome, count in _outcomes(total).items():
                 requests.add_metric([fleet, outcome], count)
@@ -136,11 +119,8 @@ class Exposition(Collector):
                 unanswered.add_metric([fleet, cause], total.errors.get(cause, 0))
         yield from (requests, unanswered)
         if self._unrouted is not None:
-            meaning = "Requests that were refused before a fleet was known for them, by why."
-            refused, every = (
-                CounterMetricFamily("fleetops_unrouted_requests", meaning, labels=["cause"]),
-                KeyUsage(),
-            )
+            refused = _counter("unrouted_requests", "Requests refused before their fleet was known.", "cause")
+            every = KeyUsage()
             for use in self._unrouted.values():
                 every.absorb(use)
             for cause in causes_among([every.errors], UNROUTED_CAUSES):
@@ -148,21 +128,25 @@ class Exposition(Collector):
             yield refused
 
     def _traffic(self) -> Iterator[Metric]:
-        for name, (meaning, field) in COUNTERS.items():
-            counter = CounterMetricFamily(f"fleetops_{name}", meaning, labels=["fleet"])
+        for name, (help_text, field) in COUNTERS.items():
+            counter = _counter(name, help_text, "fleet")
             for fleet, total in self._totals.items():
                 counter.add_metric([fleet], getattr(total, field))
             yield counter
-        for name, (meaning, field, sum_field) in HISTOGRAMS.items():
-            histogram = HistogramMetricFamily(f"fleetops_{name}", meaning, labels=["fleet"])
-            for fleet in (each.fleet.name for each in self._routed):
+        for name, (help_text, field, sum_field) in HISTOGRAMS.items():
+            histogram = HistogramMetricFamily(f"fleetops_{name}", help_text, labels=["fleet"])
+            for fleet in self._metered:
                 total = self._totals[fleet]
                 histogram.add_metric([fleet], _buckets(getattr(total, field)), getattr(total, sum_field))
             yield histogram
 
 
-def _gauge(name: str, meaning: str, *labels: str) -> GaugeMetricFamily:
-    return GaugeMetricFamily(f"fleetops_{name}", meaning, labels=labels)
+def _gauge(name: str, help_text: str, *labels: str) -> GaugeMetricFamily:
+    return GaugeMetricFamily(f"fleetops_{name}", help_text, labels=labels)
+
+
+def _counter(name: str, help_text: str, *labels: str) -> CounterMetricFamily:
+    return CounterMetricFamily(f"fleetops_{name}", help_text, labels=labels)
 
 
 def _outcomes(total: Totals) -> dict[str, int]:
@@ -171,8 +155,7 @@ def _outcomes(total: Totals) -> dict[str, int]:
 
 
 def _buckets(histogram: dict[str, int]) -> list[tuple[str, int]]:
-    """The meter's last bucket has no upper bound."""
+    """Returns cumulative counts by bound, in seconds. The meter's last bucket has no upper bound."""
     bounds = [*(str(each / 1000) for each in BUCKET_BOUNDS_MS[:-1]), "+Inf"]
-    return list(
-        zip(bounds, accumulate(histogram.get(str(each), 0) for each in BUCKET_BOUNDS_MS), strict=True)
-    )
+    counts = accumulate(histogram.get(str(each), 0) for each in BUCKET_BOUNDS_MS)
+    return list(zip(bounds, counts, strict=True))

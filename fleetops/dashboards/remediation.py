@@ -1,4 +1,4 @@
-"""What a fleet is doing about a concern. Each sentence is said only in the state that makes it true."""
+"""Says what the site is doing about an alert. Each sentence appears only in the state that makes it true."""
 
 import math
 from datetime import timedelta
@@ -8,115 +8,116 @@ from fleetops.fleets.models import LOCAL_NODE, Alert, Replica
 from fleetops.fleets.snapshot import FleetSnapshot, SiteSnapshot
 from serving.protocol.messages import ReplicaState
 
-CHANGE_IS_NEWS_FOR = timedelta(minutes=5)
+SCALING_SHOWN_FOR = timedelta(minutes=5)
 OUT_OF_DATE = "The states shown here may be out of date."
-NO_CONTROL_LOOP = "No replica is started or replaced until the control loop runs again."
-WHATEVER_THE_STATE = {
-    Alert.UPDATE_UNDONE: "The update is not tried again by itself.",
-    Alert.CANNOT_POLL: "Its figures have a gap until it is answered.",
-    Alert.SIZE_DIFFERS: "This site only observes it, and resizes nothing.",
-    Alert.CANNOT_PUBLISH: "This does not affect its requests or its replicas.",
+NO_CONTROLLER = "No replica is started or replaced until the controller runs again."
+EXTERNAL_SERVER = "This site cannot start an external server."
+NODE_LOST = "Any replica that it ran is replaced once another node has room."
+NODE_SILENT = "Its replicas keep serving while they answer. After a minute they move to any node with room."
+FIXED_RESPONSES: dict[str, str] = {
+    Alert.UPDATE_UNDONE: "The rollout is not retried automatically.",
+    Alert.CANNOT_POLL: "The fleet's figures have a gap until Prometheus answers.",
+    Alert.SIZE_DIFFERS: "This site only observes the fleet, and does not resize it.",
+    Alert.CANNOT_PUBLISH: "The fleet's requests and replicas are not affected.",
 }
 
 
-def to_an_outage(scene: SiteSnapshot) -> str:
-    if not scene.has_redis:
+def for_outage(site: SiteSnapshot) -> str:
+    if not site.has_redis:
         return f"The routers keep serving with the replicas that they last knew. {OUT_OF_DATE}"
-    if not scene.has_controller:
+    if not site.has_controller:
         return f"Ready replicas still get requests, but no replica is started or replaced. {OUT_OF_DATE}"
-    if _is_lost(scene, LOCAL_NODE):
-        return "Its replicas are replaced once another node has room."
+    if _is_lost(site, LOCAL_NODE):
+        return NODE_LOST
     return "Its replicas still get requests, but nothing checks their health."
 
 
-def of_the_fleet(scene: SiteSnapshot, own: FleetSnapshot) -> str:
-    said = [_of_its_replicas(scene, own), _of_its_queue(own)]
-    if (change := own.history.last_change) and change.before and scene.at - change.at < CHANGE_IS_NEWS_FOR:
-        said.append(f"It went from {change.before} to {change.after} wanted at {change.at:%H:%M:%S} UTC.")
-    return " ".join(filter(None, said))
+def for_fleet(site: SiteSnapshot, state: FleetSnapshot) -> str:
+    sentences = [_describe_replicas(site, state), _describe_queue(state)]
+    if (change := state.history.last_change) and change.before and site.at - change.at < SCALING_SHOWN_FOR:
+        sentences.append(f"It scaled from {change.before} to {change.after} at {change.at:%H:%M:%S} UTC.")
+    return " ".join(filter(None, sentences))
 
 
-def to_an_alert(scene: SiteSnapshot, own: FleetSnapshot, kind: str) -> str:
+def for_alert(site: SiteSnapshot, state: FleetSnapshot, kind: str) -> str:
     if kind == Alert.CEILING:
-        return f"It cannot grow by itself. {_of_its_queue(own)}".strip()
-    if kind in WHATEVER_THE_STATE:
-        return WHATEVER_THE_STATE[Alert(kind)]
-    return of_the_fleet(scene, own) if own.fleet.backend.routed_here else ""
+        return f"The fleet will not grow by itself. {_describe_queue(state)}".strip()
+    return FIXED_RESPONSES.get(kind) or (for_fleet(site, state) if state.fleet.backend.routed_here else "")
 
 
-def to_an_ejection(scene: SiteSnapshot, replica: Replica) -> str:
-    if not scene.has_controller:
-        return NO_CONTROL_LOOP
-    seen = scene.nodes.get(replica.node)
-    if seen and seen.node.lost and replica.is_launched:
+def for_ejection(site: SiteSnapshot, replica: Replica) -> str:
+    if not site.has_controller:
+        return NO_CONTROLLER
+    if replica.is_launched and _is_lost(site, replica.node):
         return "It is replaced once another node has room."
-    if (wish := scene.pending_operations.get(replica.id)) and wish.until:
-        return "It returns when that time is over, if it is healthy."
-    if not (seen and seen.report):
-        return "Nothing checks its health, because its node does not report."
-    said = "It returns when it passes a health check."
-    return f"{said} After a minute of failing them, it is replaced." if replica.is_launched else said
+    if (operation := site.pending_operations.get(replica.id)) and operation.until:
+        return "It returns when the ejection ends, if it is healthy."
+    if not site.report_of(replica.node):
+        return "Nothing checks its health, because its node is not reporting."
+    if replica.is_launched:
+        return "It returns when it passes a health check, or is replaced after failing them for a minute."
+    return "It returns when it passes a health check."
 
 
-def _of_its_replicas(scene: SiteSnapshot, own: FleetSnapshot) -> str:
-    if not scene.has_controller:
-        return NO_CONTROL_LOOP
-    if Alert.STEP_FAILED in own.fleet.alerts:
-        return "While its control step fails, its replicas may not be started, replaced or stopped."
-    if not own.decision.ceiling and not own.wanted:
-        return "The decision in force gives it no replicas."
-    if starting := own.in_state(ReplicaState.STARTING):
-        return _of_those_starting(scene, own, starting)
-    if own.ready < own.wanted:
-        return f"It has {own.ready} ready of the {own.wanted} that it wants. {_why_none_starts(scene, own)}"
-    if not own.wanted:
-        return "It is scaled to zero, and starts a replica when a request comes."
-    if own.ready == own.wanted == own.decision.ceiling:
-        return f"It has {own.ready} ready, which is all that its decision allows."
-    return f"It has {own.ready} ready, and wants {'no more' if own.ready == own.wanted else own.wanted}."
+def _describe_replicas(site: SiteSnapshot, state: FleetSnapshot) -> str:
+    ready, wanted = state.ready, state.wanted
+    if not site.has_controller:
+        return NO_CONTROLLER
+    if Alert.STEP_FAILED in state.fleet.alerts:
+        return "While the controller fails on this fleet, replicas may not be started, replaced or stopped."
+    if not state.decision.ceiling and not wanted:
+        return "The decision in force gives the fleet no replicas."
+    if starting := state.in_state(ReplicaState.STARTING):
+        return _describe_starting(site, state, starting)
+    if ready < wanted:
+        return f"The fleet has {ready} of {wanted} replicas ready. {_why_none_is_starting(site, state)}"
+    if not wanted:
+        return "The fleet is scaled to zero, and starts a replica when a request arrives."
+    if ready == wanted == state.decision.ceiling:
+        return f"The fleet has {ready} ready, which is all that its decision allows."
+    return f"The fleet has {ready} ready, and wants {'no more' if ready == wanted else wanted}."
 
 
-def _of_those_starting(scene: SiteSnapshot, own: FleetSnapshot, starting: list[Replica]) -> str:
-    if own.fleet.backend.server_urls:
-        # No time is given: a server that keeps failing gets a new replica every minute.
-        said = f"It waits for {len(starting)} of its servers to pass a health check."
-        return f"{said} This site cannot start a server that runs elsewhere."
-    waited_s = (scene.at - starting[0].ordered_at).total_seconds()
-    if not any((seen := scene.nodes.get(each.node)) and seen.report for each in starting):
+def _describe_starting(site: SiteSnapshot, state: FleetSnapshot, starting: list[Replica]) -> str:
+    count, waited_s = len(starting), (site.at - starting[0].ordered_at).total_seconds()
+    if state.fleet.backend.server_urls:
+        # No time is given, because a server that keeps failing gets a new replica every minute.
+        return f"The fleet is waiting for {count} of its servers to pass a health check. {EXTERNAL_SERVER}"
+    if not any(site.report_of(each.node) for each in starting):
         return (
-            f"It ordered {len(starting)}, the first {waited_s:.0f} s ago, from a node that does not report."
+            f"The fleet requested {count}, the first {waited_s:.0f} s ago, from a node that is not reporting."
         )
-    return f"{len(starting)} starting, the first for {waited_s:.0f} s."
+    return f"The fleet is starting {count}, and requested the first {waited_s:.0f} s ago."
 
 
-def _why_none_starts(scene: SiteSnapshot, own: FleetSnapshot) -> str:
-    if own.fleet.backend.server_urls:
-        return "This site cannot start a server that runs elsewhere."
-    if not any(seen.state == "ready" for seen in scene.nodes.values()):
-        return "None is starting, because no node takes replicas."
-    if Alert.NO_ROOM in own.fleet.alerts:
+def _why_none_is_starting(site: SiteSnapshot, state: FleetSnapshot) -> str:
+    if state.fleet.backend.server_urls:
+        return EXTERNAL_SERVER
+    if not any(node.state == "ready" for node in site.nodes.values()):
+        return "None is starting, because no node accepts replicas."
+    if Alert.NO_ROOM in state.fleet.alerts:
         return "None is starting, because no node has room."
-    # An ejected replica keeps its place in the count, unless its node is lost.
-    held = [each for each in own.in_state(ReplicaState.EJECTED) if not _is_lost(scene, each.node)]
-    if own.ready + len(held) >= own.wanted:
-        return "None is starting: it waits for those that are out of rotation."
-    due_at = retry_at(own.fleet, own.fleet.as_before().replica_spec.digest) if own.failures else None
-    if due_at and due_at > scene.at:
-        wait_s = math.ceil((due_at - scene.at).total_seconds())
+    # An ejected replica still counts towards the size, unless its node is lost.
+    ejected = sum(not _is_lost(site, each.node) for each in state.in_state(ReplicaState.EJECTED))
+    if state.ready + ejected >= state.wanted:
+        return "None is starting, because the ejected replicas may return."
+    due_at = retry_at(state.fleet, state.fleet.as_before().replica_spec.digest) if state.failures else None
+    if due_at and due_at > site.at:
+        wait_s = math.ceil((due_at - site.at).total_seconds())
         return f"None is starting. The next attempt is due in {wait_s} s."
     return "None is starting."
 
 
-def _is_lost(scene: SiteSnapshot, node: str) -> bool:
-    return node in scene.nodes and scene.nodes[node].node.lost
+def _is_lost(site: SiteSnapshot, node: str) -> bool:
+    return node in site.nodes and site.nodes[node].node.lost
 
 
-def _of_its_queue(own: FleetSnapshot) -> str:
-    if not own.queued:
-        return "" if own.queued is None else "Its queue is empty."
-    if own.queued >= own.fleet.queue_limit:
-        return f"Its queue is full, at {own.queued:,}."
-    if (earlier := own.earlier_queue) is None or earlier.length == own.queued:
-        return f"Its queue holds {own.queued:,}."
-    went = "grown" if own.queued > earlier.length else "shrunk"
-    return f"Its queue has {went} from {earlier.length:,} to {own.queued:,} in {earlier.age_s} s."
+def _describe_queue(state: FleetSnapshot) -> str:
+    if not state.queued:
+        return "" if state.queued is None else "The queue is empty."
+    if state.queued >= state.fleet.queue_limit:
+        return f"The queue is full, at {state.queued:,}."
+    if (earlier := state.earlier_queue) is None or earlier.length == state.queued:
+        return f"The queue's length is {state.queued:,}."
+    trend = "grown" if state.queued > earlier.length else "shrunk"
+    return f"The queue has {trend} from {earlier.length:,} to {state.queued:,} in {earlier.age_s} s."

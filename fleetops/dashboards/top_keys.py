@@ -1,4 +1,4 @@
-"""The keys that load a fleet most at this moment."""
+"""Ranks the API keys by the load that they put on a fleet right now."""
 
 from dataclasses import dataclass
 
@@ -16,33 +16,33 @@ KEYS_SHOWN = 5
 
 
 @dataclass(frozen=True)
-class HeavyKey:
+class TopKey:
     key: ApiKey
-    now: KeyActivity
-    restraint: Restraint | None
+    activity: KeyActivity
+    throttle: Restraint | None
 
     @property
     def arrivals_a_minute(self) -> float:
-        return 60 * self.now.arrived / WINDOW_S
+        return 60 * self.activity.arrived / WINDOW_S
 
     @property
     def limited_a_minute(self) -> float:
-        return 60 * self.now.limited / WINDOW_S
+        return 60 * self.activity.limited / WINDOW_S
 
 
-def heaviest_keys(fleet: Fleet, most: int | None = KEYS_SHOWN) -> list[HeavyKey]:
-    """By requests queued, then by arrivals that their limits let through. Empty while Redis is away."""
+def top_keys(fleet: Fleet, limit: int | None = KEYS_SHOWN) -> list[TopKey]:
+    """Ranks by requests queued, then by arrivals within the key's limits. Empty if Redis is unreachable."""
     try:
-        found = key_activity.of_keys(connect(settings.REDIS_URL), fleet.id)
+        activity = key_activity.of_keys(connect(settings.REDIS_URL), fleet.id)
     except RedisError:
         return []
 
     def rank(key_id: str) -> tuple[int, int, int, str]:
-        own = found[key_id]
+        own = activity[key_id]
         return -own.queued, own.limited - own.arrived, -own.in_flight, key_id
 
-    ranked = sorted(found, key=rank)[:most]
+    ranked = sorted(activity, key=rank)[:limit]
     keys = ApiKey.objects.select_related("user").in_bulk(ranked)
     in_force = Restraint.objects.filter(fleet_id=fleet.id, key__in=ranked, until__gt=timezone.now())
-    restraints = {each.key_id: each for each in in_force}
-    return [HeavyKey(keys[each], found[each], restraints.get(each)) for each in ranked if each in keys]
+    throttles = {each.key_id: each for each in in_force}
+    return [TopKey(keys[each], activity[each], throttles.get(each)) for each in ranked if each in keys]

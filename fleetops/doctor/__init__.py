@@ -1,1 +1,1 @@
-"""`fleetops doctor`: what is wrong with a site or its host, and the remedy. It changes nothing."""
+"""`fleetops doctor`: finds faults in a site or its host, and gives remedies. It changes nothing."""

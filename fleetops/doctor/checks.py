@@ -1,4 +1,4 @@
-"""The checks in order, and what each needs."""
+"""Runs the checks in order, and skips those that depend on a service that has a fault."""
 
 from collections.abc import Callable, Iterator
 
@@ -11,11 +11,12 @@ from fleetops.doctor.findings import CheckResult, Findings, Severity, fault
 from fleetops.storage.database_errors import cause_of, remedy_for
 
 REDIS, DATABASE = "redis", "database"
+# Each check's name, its function, and the services that it needs.
 CHECKS: list[tuple[str, Callable[[], Findings], set[str]]] = [
     (REDIS, services.redis, set()),
     (DATABASE, storage.database, set()),
     ("keys", storage.keys, {DATABASE}),
-    ("keys", storage.modes, set()),
+    ("keys", storage.file_modes, set()),
     ("keys", storage.temporary_files, set()),
     ("disk", host.disk, set()),
     ("clocks", services.clocks, {REDIS}),
@@ -36,21 +37,21 @@ def run_checks() -> Iterator[tuple[str, CheckResult]]:
     for name, check, needs in CHECKS:
         if is_only_a_node and DATABASE in {name, *needs}:
             continue
-        if lacking := needs & unusable:
+        if missing := needs & unusable:
             if name not in skipped:
-                yield name, CheckResult(Severity.SKIPPED, f"Mend {' and '.join(sorted(lacking))} first.")
+                yield name, CheckResult(Severity.SKIPPED, f"Fix {' and '.join(sorted(missing))} first.")
             skipped.add(name)
             continue
-        for finding in _guarded(check):
+        for finding in _run_catching_errors(check):
             if finding.status == Severity.FAULT:
                 unusable.add(name)
             yield name, finding
 
 
-def _guarded(check: Callable[[], Findings]) -> Findings:
+def _run_catching_errors(check: Callable[[], Findings]) -> Findings:
     try:
         yield from check()
     except (DatabaseError, InterfaceError) as error:
         yield fault(f"The check failed: {cause_of(error)}", remedy_for(error))
     except (RedisError, OSError) as error:
-        yield fault(f"The check failed: {' '.join(str(error).split())}", "Mend that, and run this again.")
+        yield fault(f"The check failed: {' '.join(str(error).split())}", "Fix that, and run this again.")

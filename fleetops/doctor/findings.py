@@ -1,3 +1,5 @@
+"""The result of one of `doctor`'s checks."""
+
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import StrEnum

@@ -1,4 +1,4 @@
-"""The nodes and the fleets, as this host finds them."""
+"""Checks the nodes, whether this host can reach their replicas, and the fleets' alerts."""
 
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
@@ -9,14 +9,14 @@ from fleetops.fleets.models import Alert, Fleet
 from fleetops.fleets.snapshot import Outage, SiteSnapshot
 from serving.protocol.messages import ReplicaState
 
-ALLOW = "Start that node again with --allow-commands, or add one that has it."
+ALLOW_COMMANDS = "Restart that node with --allow-commands, or add one that has it."
 REMEDIES = {
-    Alert.CEILING: "Raise its ceiling with `decide`, or throttle its heaviest key.",
+    Alert.CEILING: "Raise the ceiling with `decide`, or throttle the fleet's top key.",
     Alert.NO_ROOM: "Add a node, free a device, or decide on fewer replicas.",
-    Alert.CANNOT_START: "`status` shows the end of the replica's log. Mend the fleet with `fleet set`.",
-    Alert.UPDATE_UNDONE: "Mend the cause, and repeat the `fleet set`.",
-    Alert.CANNOT_POLL: "Check its Prometheus, and its settings with `fleet set`.",
-    Alert.SIZE_DIFFERS: "Resize it where it runs, or log the size that it has with `decide`.",
+    Alert.CANNOT_START: "`status` shows the end of the replica's log. Fix the fleet with `fleet set`.",
+    Alert.UPDATE_UNDONE: "Fix the cause, and repeat the `fleet set`.",
+    Alert.CANNOT_POLL: "Check the fleet's Prometheus, or correct its settings with `fleet set`.",
+    Alert.SIZE_DIFFERS: "Resize the fleet where it runs, or log its actual size with `decide`.",
     Alert.STEP_FAILED: "The traceback is in logs/worker.log, or in the output of `control`.",
     Alert.CANNOT_PUBLISH: "The traceback is in logs/sizing.log, or in the output of `control`.",
 }
@@ -33,7 +33,7 @@ def nodes() -> Findings:
     if states := [f"{name} is {node.state}" for name, node in site.nodes.items() if node.report]:
         yield ok(", ".join(states) + ".")
     elif Fleet.objects.live().routed().exists():
-        yield fault("No node reports, so no replica can start.", "Run `fleetops node` on a host.")
+        yield fault("No node is reporting, so no replica can start.", "Run `fleetops node` on a host.")
     else:
         yield ok("There is no node, and no fleet needs one.")
     launched = chain.from_iterable(site.replicas_by_node.values())
@@ -50,8 +50,8 @@ def alerts() -> Findings:
     fleets = list(Fleet.objects.live())
     for fleet in fleets:
         for kind, text in fleet.alerts.items():
-            is_grave = kind in (Alert.NO_ROOM, Alert.CANNOT_START, Alert.STEP_FAILED)
-            remedy = ALLOW if "--allow-commands" in text else REMEDIES[Alert(kind)]
-            yield (fault if is_grave else warning)(f"{fleet}: {text}", remedy)
+            is_fault = kind in (Alert.NO_ROOM, Alert.CANNOT_START, Alert.STEP_FAILED)
+            remedy = ALLOW_COMMANDS if "--allow-commands" in text else REMEDIES[Alert(kind)]
+            yield (fault if is_fault else warning)(f"{fleet}: {text}", remedy)
     if not any(fleet.alerts for fleet in fleets):
         yield ok("No fleet has an alert.")

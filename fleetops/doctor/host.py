@@ -1,4 +1,4 @@
-"""This host's disk and devices."""
+"""Checks this host's disk and GPUs."""
 
 import os
 import shutil
@@ -25,11 +25,11 @@ def disk() -> Findings:
     for folder in present:
         free, stats = shutil.disk_usage(folder).free, os.statvfs(folder)
         text = f"{folder} has {describe_bytes(free)} free."
-        remedy = f"Free some space, as in {settings.HOME.backups} or the model cache, or enlarge the disk."
+        remedy = f"Enlarge the disk, or free some space in {settings.HOME.backups} or the model cache."
         if not os.access(folder, os.W_OK):
             yield fault(f"{folder} cannot be written.", "Run as its owner, or mount it read-write.")
         elif stats.f_files and not stats.f_favail:
-            yield fault(f"The disk of {folder} has no room for more files.", "Delete some small ones.")
+            yield fault(f"The disk of {folder} has run out of inodes.", "Delete some small files.")
         elif free < FULL_BYTES:
             yield fault(text, remedy)
         else:
@@ -37,24 +37,18 @@ def disk() -> Findings:
 
 
 def gpus() -> Findings:
-    found, listed = devices.find_gpus(), os.environ.get(devices.VISIBLE)
+    found, visible = devices.find_gpus(), os.environ.get(devices.VISIBLE)
     if found:
-        yield ok(
-            "This host has "
-            + ", ".join(f"{gpu.name} ({describe_bytes(gpu.memory_bytes)})" for gpu in found)
-            + "."
-        )
+        described = ", ".join(f"{gpu.name} ({describe_bytes(gpu.memory_bytes)})" for gpu in found)
+        yield ok(f"This host has {described}.")
         if version("torch").endswith("+cpu"):
-            yield warning(
-                "torch was built without CUDA.", "For the built-in engine, install a CUDA build of it."
-            )
-    elif listed not in (None, "", "-1"):
+            yield warning("torch was built without CUDA.", "Install a CUDA build for the built-in engine.")
+    elif visible not in (None, "", "-1"):
         yield fault(
-            f"{devices.VISIBLE} is {listed!r}, and names no GPU here.", "Correct it, by `nvidia-smi -L`."
+            f"{devices.VISIBLE} is {visible!r}, and names no GPU here.",
+            "Correct it; `nvidia-smi -L` lists the GPUs.",
         )
-    elif listed is None and any(Path("/dev").glob("nvidia[0-9]*")):
-        yield fault(
-            "This host has a GPU, whose driver does not answer.", "Run `nvidia-smi`, and mend what it says."
-        )
+    elif visible is None and any(Path("/dev").glob("nvidia[0-9]*")):
+        yield fault("This host's GPU driver does not respond.", "Run `nvidia-smi`, and fix what it reports.")
     else:
         yield ok("This host has no GPU, so its replicas run on the CPU.")

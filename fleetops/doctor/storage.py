@@ -1,4 +1,4 @@
-"""The database, the keys and the record."""
+"""Checks the database, the site's keys, leftover files and the record."""
 
 import shlex
 import stat
@@ -27,7 +27,7 @@ def database() -> Findings:
         if schema.is_missing() or not backup.holds_a_site(found := schema.Schema.of_database()):
             yield fault(
                 f"There is no site in {where}.",
-                "Check FLEETOPS_HOME and DATABASE_URL. If it is lost, restore a backup.",
+                "Check FLEETOPS_HOME and DATABASE_URL. If the database is lost, restore a backup.",
             )
             return
         yield from _sqlite() if connection.vendor == "sqlite" else _postgresql()
@@ -41,22 +41,22 @@ def database() -> Findings:
         if found.pending:
             yield fault(f"Migrations to apply: {len(found.pending)}.", f"Run: {command_line('prepare')}")
         else:
-            yield ok(f"It is {where}, and has every migration.")
+            yield ok(f"The site is in {where}, with every migration applied.")
 
 
 def _sqlite() -> Findings:
-    if (verdict := connection.cursor().execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
-        yield fault(f"It is damaged: {' '.join(verdict.split())}", RESTORE)
+    if (result := connection.cursor().execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+        yield fault(f"The database is damaged: {' '.join(result.split())}", RESTORE)
 
 
 def _postgresql() -> Findings:
     with connection.cursor() as cursor:
         cursor.execute(CONNECTIONS)
-        used, most, is_standby = cursor.fetchone()
+        used, limit, is_standby = cursor.fetchone()
     if is_standby:
-        yield fault("It is a read-only standby.", "Give DATABASE_URL the primary.")
-    if used > NEARLY_FULL * most:
-        yield warning(f"{used} of its {most} connections are in use.", "Raise max_connections.")
+        yield fault("The database is a read-only standby.", "Point DATABASE_URL at the primary.")
+    if used > NEARLY_FULL * limit:
+        yield warning(f"{used} of PostgreSQL's {limit} connections are in use.", "Raise max_connections.")
 
 
 def keys() -> Findings:
@@ -73,7 +73,7 @@ def keys() -> Findings:
         yield fault(f"{home.signing_key} is not the key that signs the record, {good}.", site_key.REMEDY)
 
 
-def modes() -> Findings:
+def file_modes() -> Findings:
     home = settings.HOME
     private = [home.secret_key, home.signing_key, home.next_signing_key, home.last_settings]
     private += home.backups.glob("*")
@@ -82,7 +82,8 @@ def modes() -> Findings:
     for path in filter(Path.exists, private):
         if (mode := stat.S_IMODE(path.stat().st_mode)) & 0o077:
             yield fault(
-                f"{path} has mode {mode:04o}, and holds secrets.", f"Run: chmod 600 {shlex.quote(str(path))}"
+                f"{path} has mode {mode:04o}, but contains secrets.",
+                f"Run: chmod 600 {shlex.quote(str(path))}",
             )
 
 
@@ -104,7 +105,7 @@ def record() -> Findings:
 
 def clock() -> Findings:
     if (behind_s := (log.head().time - timezone.now()).total_seconds()) > MAX_SKEW_S:
-        yield warning(f"The last entry is dated {behind_s:,.0f} s from now.", SET_CLOCK)
+        yield warning(f"The last entry is dated {behind_s:,.0f} s in the future.", SET_CLOCK)
     if connection.vendor == "postgresql":
         with connection.cursor() as cursor:
             cursor.execute("SELECT clock_timestamp()")

@@ -88,7 +88,7 @@ class SiteSnapshot:
     def __init__(self, fleets: Sequence[Fleet] = (), *, detailed: bool = False) -> None:
         self.at = timezone.now()
         self.fleets = self._read_fleets(fleets, detailed) if fleets else []
-        self.routed = [each for each in self.fleets if each.fleet.backend.metered_here]
+        self.routed = [each for each in self.fleets if each.fleet.backend.routed_here]
         self.nodes: dict[str, nodes.Seen] = {}
         # By replica.
         self.in_flight: dict[str, int] = {}
@@ -120,7 +120,8 @@ class SiteSnapshot:
 
     @property
     def samples_are_stale(self) -> bool:
-        oldest = min((each.fleet.created_at for each in self.routed), default=None)
+        metered = (each.fleet for each in self.fleets if each.fleet.backend.metered_here)
+        oldest = min((fleet.created_at for fleet in metered), default=None)
         return oldest is not None and self.at - max(oldest, self.sampled_at or oldest) > SAMPLES_STALE_AFTER
 
     def _read_fleets(self, fleets: Sequence[Fleet], detailed: bool) -> list[FleetSnapshot]:

@@ -21,7 +21,7 @@ from serving.protocol.redis_clients import shared_time
 def doctor(admin, home, redis):
     home.secret_key.touch(mode=0o600)
 
-    def examine(check, status="fault"):
+    def findings_of(check, status="fault"):
         with suppress(Refusal):
             call_command("doctor", "--json", stdout=(output := io.StringIO()))
         findings = json.loads(output.getvalue())["findings"]
@@ -29,7 +29,7 @@ def doctor(admin, home, redis):
         own = [each for each in findings if (each["check"], each["status"]) == (check, status)]
         return " ".join(f"{each['text']} {each['remedy']}" for each in own)
 
-    return examine
+    return findings_of
 
 
 def report(redis, name, age_s=0, **fields):
@@ -40,11 +40,11 @@ def report(redis, name, age_s=0, **fields):
 def test_without_redis_it_goes_on_with_what_needs_none(doctor, redis_server):
     redis_server.stop()
     assert "Redis cannot be used" in doctor("redis")
-    assert "Mend redis first" in doctor("nodes", "skipped")
+    assert "Fix redis first" in doctor("nodes", "skipped")
     assert "The only entry verifies" in doctor("record", "ok")
 
 
-def test_a_redis_that_would_forget(doctor, redis):
+def test_a_redis_that_may_evict_keys(doctor, redis):
     redis.config_set("maxmemory", "1gb", "maxmemory-policy", "allkeys-lru")
     assert "noeviction" in doctor("redis", "warning")
 
@@ -52,13 +52,13 @@ def test_a_redis_that_would_forget(doctor, redis):
 def test_keys_that_are_wrong_or_exposed(doctor, home):
     home.secret_key.chmod(0o644)
     site_key.create(home.signing_key)
-    assert f"chmod 600 {home.secret_key}" in (said := doctor("keys"))
-    assert "is not the key that signs the record" in said
+    assert f"chmod 600 {home.secret_key}" in (text := doctor("keys"))
+    assert "is not the key that signs the record" in text
 
 
 def test_a_full_disk(doctor, monkeypatch):
     monkeypatch.setattr(host, "FULL_BYTES", 2**60)
-    assert "Free some space" in doctor("disk")
+    assert "free some space" in doctor("disk")
 
 
 def test_a_changed_entry(doctor, fleet):
@@ -67,12 +67,12 @@ def test_a_changed_entry(doctor, fleet):
 
 
 def test_nodes_that_are_silent_skewed_older_or_out_of_reach(doctor, redis, fleet):
-    assert "No node reports" in doctor("nodes")
+    assert "No node is reporting" in doctor("nodes")
     report(redis, "quiet", age_s=60)
     report(redis, "early", age_s=-60, clock_ahead_s=90, version="0.0.1")
     fleet.replicas.create(node="early", state="ready", key="k", url=f"http://127.0.0.1:{free_port()}/v1")
-    assert "quiet is silent" in (said := doctor("nodes"))
-    assert "cannot reach early's replica" in said
+    assert "quiet is silent" in (text := doctor("nodes"))
+    assert "cannot reach early's replica" in text
     assert "runs fleetops 0.0.1" in doctor("nodes", "warning")
     assert "The node early is 90.0 s ahead of Redis" in doctor("clocks")
     assert "The controller is not responding" in doctor("processes")

@@ -1,4 +1,4 @@
-"""Reading the dashboards as their users do."""
+"""Reads the dashboards' pages, CSV downloads and /metrics."""
 
 import csv
 import io
@@ -7,17 +7,18 @@ from django.utils.html import strip_tags
 from prometheus_client.parser import text_string_to_metric_families
 
 
-def words_of(response):
+def page_text(response):
     assert response.status_code == 200
     return " ".join(strip_tags(response.text.replace("><", "> <")).split())
 
 
-def table(response):
+def csv_rows(response):
     assert response["Content-Disposition"].startswith("attachment")
     return list(csv.DictReader(io.StringIO(response.text, newline="")))
 
 
-def scraped(client):
+def scrape_metrics(client):
+    """Returns each sample's value, by its name and its label values in the order of the labels' names."""
     families = text_string_to_metric_families(client.get("/metrics").text)
     return {
         (

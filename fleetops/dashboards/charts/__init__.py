@@ -1,1 +1,1 @@
-"""From a stretch of time to charts of it, their downloads and their lessons."""
+"""Builds, draws, downloads and publishes the charts of a time window."""

@@ -1,4 +1,4 @@
-"""The charts of a fleet that something else runs. What is imported has means, and no histograms."""
+"""Builds the charts of an observed fleet. Its imported traffic has means, and no histograms."""
 
 from collections import defaultdict
 from dataclasses import replace
@@ -20,9 +20,9 @@ ARRIVALS = "arrivals"
 def observed_panels(fleet: Fleet, window: Window, decided: DecidedSeries) -> list[Panel]:
     sums = _sums(fleet, window)
 
-    def line(name: str, series: str, scale: float = 1, *, of_all_requests: bool = False) -> Line:
+    def line(name: str, series: str, scale: float = 1, *, per_second: bool = False) -> Line:
         amounts, weights = sums[series]
-        if of_all_requests:
+        if per_second:
             weights = sums[ARRIVALS][1] * (weights > 0)
         pairs = zip([*amounts, amounts.sum()], [*weights, weights.sum()], strict=True)
         *values, overall = (
@@ -31,29 +31,25 @@ def observed_panels(fleet: Fleet, window: Window, decided: DecidedSeries) -> lis
         return Line(name, values, overall)
 
     tokens = {"prompt": Gauge.PROMPT_TOKENS, "completion": Gauge.OUTPUT_TOKENS}
+    token_rates = [line(name, gauge, per_second=True) for name, gauge in tokens.items()]
     panels = [
         Panel("requests", "Requests", "requests a minute", [line("requests", ARRIVALS, 60)]),
         Panel("queue-time", "Queue time", "s", [line("mean", Gauge.QUEUE_TIME)], decided.target),
         Panel("replicas", "Replicas", "replicas", [line("ready", Gauge.READY)], decided.size),
         Panel("demand", "Demand", "slots", [line("in flight", Gauge.RUNNING), line("queued", Gauge.QUEUED)]),
         Panel("latency", "Latency", "s", [line("mean", Gauge.LATENCY)]),
-        Panel(
-            "tokens",
-            "Tokens",
-            "tokens a second",
-            [line(*each, of_all_requests=True) for each in tokens.items()],
-        ),
+        Panel("tokens", "Tokens", "tokens a second", token_rates),
     ]
     return [replace(each, source="imported") for each in panels]
 
 
 def _sums(fleet: Fleet, window: Window) -> defaultdict[str, Floats]:
-    """By series and step: an amount, and the seconds or the requests that it is an amount of."""
+    """Returns two rows for each series: each step's weighted sum, and its weight in seconds or requests."""
     edges = np.array(window.edges)
     sums = defaultdict[str, Floats](lambda: np.zeros((2, len(edges) - 1)))
-    if (known := store.extent(fleet)) is None:
+    if (extent := store.extent(fleet)) is None:
         return sums
-    first, last = int(max(edges[0], known[0].timestamp())), int(min(edges[-1], known[1].timestamp()))
+    first, last = int(max(edges[0], extent[0].timestamp())), int(min(edges[-1], extent[1].timestamp()))
     # A day at a time, since a year of seconds would not fit in memory.
     for since in range(first, last, DAY_S):
         trace = store.load(

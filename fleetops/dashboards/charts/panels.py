@@ -1,4 +1,4 @@
-"""What a chart holds, whether it is then drawn, downloaded or published."""
+"""The data of a chart, which is then drawn, downloaded as CSV, or published."""
 
 import csv
 import re
@@ -14,7 +14,7 @@ from fleetops.thread.charts import Column
 from fleetops.times import stamp
 
 Cell = str | float | None
-# Where a cell could begin: a spreadsheet may split on any of these, whatever the quotes say.
+# Matches wherever a formula could begin. A spreadsheet may split cells on any of these, despite quotes.
 FORMULA = re.compile(r"""((?:^|[,;\t\r\n])[\s"]*)(?=[=+\-@\uff1d\uff0b\uff0d\uff20])""")
 
 
@@ -22,7 +22,7 @@ FORMULA = re.compile(r"""((?:^|[,;\t\r\n])[\s"]*)(?=[=+\-@\uff1d\uff0b\uff0d\uff
 class Line:
     name: str
     values: Column
-    # Of the whole window at once: never a mean of the steps' percentiles.
+    # Computed over the whole window. It is never a mean of the steps' percentiles.
     overall: float | None = None
 
 
@@ -34,13 +34,13 @@ class Panel:
     lines: Sequence[Line]
     # The target, or the floor and the ceiling.
     bounds: Sequence[Line] = ()
-    # The exact counts behind its rates, for the download.
+    # The exact counts behind the rates, which only the CSV has.
     counts: Sequence[Line] = ()
     source: Source = "measured"
 
     @property
     def unit_after_title(self) -> str:
-        """Empty where the figures or the title say it."""
+        """The unit as it follows the title, less whatever the title or the figures already say."""
         if self.unit.startswith(self.title.lower()):
             return self.unit.removeprefix(self.title.lower())
         return "" if self.unit == "s" else f", {self.unit}"
@@ -50,23 +50,20 @@ class Panel:
         return all(value is None for line in self.lines for value in line.values)
 
 
-def download(name: str, rows: Iterable[Sequence[Cell]]) -> HttpResponse:
+def csv_response(name: str, rows: Iterable[Sequence[Cell]]) -> HttpResponse:
     response = HttpResponse(content_type="text/csv; charset=utf-8")
     response["Content-Disposition"] = content_disposition_header(True, f"{name.replace(':', '-')}.csv") or ""
     csv.writer(response).writerows(map(_cell, row) for row in rows)
     return response
 
 
-def download_panel(owner: str, panel: Panel, window: Window) -> HttpResponse:
-    """A gap is an empty cell."""
+def panel_csv(prefix: str, panel: Panel, window: Window) -> HttpResponse:
+    """Returns a chart as a CSV download, in which a gap is an empty cell."""
     lines = [*panel.lines, *panel.bounds]
-    headings = [
-        "from",
-        *(f"{each.name} ({panel.unit})" for each in lines),
-        *(each.name for each in panel.counts),
-    ]
+    headings = ["from", *(f"{each.name} ({panel.unit})" for each in lines)]
+    headings += [each.name for each in panel.counts]
     columns = [map(stamp, window.edges[:-1]), *(each.values for each in (*lines, *panel.counts))]
-    return download(f"{owner}-{panel.key}-{window.range}", [headings, *zip(*columns, strict=True)])
+    return csv_response(f"{prefix}-{panel.key}-{window.range}", [headings, *zip(*columns, strict=True)])
 
 
 def _cell(value: Cell) -> Cell:

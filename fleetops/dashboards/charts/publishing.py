@@ -1,4 +1,4 @@
-"""A chart, as an entry may publish it."""
+"""Turns a chart into the figures that a lesson may publish."""
 
 from dataclasses import replace
 from typing import Any
@@ -11,8 +11,8 @@ from fleetops.record.figures import MAX_SERIES, SHAREABLE_UNITS, Chart, Figure, 
 from fleetops.times import stamp
 
 
-def distilled(panel: Panel, window: Window, level: str) -> dict[str, Any]:
-    """The `figures`, `charts` and `window` of a body."""
+def publishable(panel: Panel, window: Window, level: str) -> dict[str, Any]:
+    """Returns the `figures`, `charts` and `window` of an entry's body, as the fleet's level allows."""
     if panel.is_empty:
         raise Refusal("Nothing was measured for this chart in that time. Go back, and choose another range.")
     if level != Level.FULL and panel.unit not in SHAREABLE_UNITS:
@@ -35,15 +35,14 @@ def distilled(panel: Panel, window: Window, level: str) -> dict[str, Any]:
     series = [
         Series(each.name, [value and _rounded(value) for value in each.values]) for each in lines[:MAX_SERIES]
     ]
-    chart = Chart(
-        panel.title, panel.unit, panel.source, "Time, UTC", [*map(window.label, window.edges[:-1])], series
-    )
+    times = [*map(window.label, window.edges[:-1])]
+    chart = Chart(panel.title, panel.unit, panel.source, "Time, UTC", times, series)
     period = {"from": stamp(window.edges[0]), "until": stamp(window.edges[-1])}
     return {"window": period, **at_level(level, figures, [chart])}
 
 
 def _relative(panel: Panel) -> Panel:
-    """In whole percents, which give away less of the counts behind them."""
+    """Rescales a panel to whole percents of its peak. Rounding helps to hide the counts behind them."""
     peak = max(value or 0 for line in panel.lines for value in line.values) or 1
 
     def scaled(value: float | None) -> float | None:

@@ -1,4 +1,4 @@
-"""The stretch of time that a URL asks for, in steps that the rollups can fill."""
+"""Parses the time window that a URL asks for, and divides it into steps that the rollups can fill."""
 
 import math
 import re
@@ -18,7 +18,7 @@ from fleetops.times import stamp
 HOUR_S = 3600
 RANGES = ("5m", "15m", "1h", "6h", "24h", "7d", "30d", "90d", "1y")
 SHORTEST_S, LONGEST_S = 300, 366 * DAY_S
-MOST_STEPS = 100
+MAX_STEPS = 100
 STEPS_S = (
     *(10, 20, 60, 120, 300, 600, 1200, 1800),
     *(hours * HOUR_S for hours in (1, 2, 3, 6, 12)),
@@ -28,14 +28,14 @@ EARLIEST_YEAR = 2000
 
 
 class BadWindow(Refusal):
-    pass
+    """The URL's `range` or `until` is invalid."""
 
 
 @dataclass(frozen=True)
 class Window:
     range: str
     span_s: float
-    # None follows the clock.
+    # None means now, and the page then refreshes.
     until: datetime | None
     step_s: int
     # The coarsest rollup that fills a step exactly.
@@ -45,25 +45,20 @@ class Window:
 
     @classmethod
     def asked(
-        cls,
-        query: Mapping[str, object],
-        default: str = "1h",
-        *,
-        longest: str = "1y",
-        most_steps: int = MOST_STEPS,
+        cls, query: Mapping[str, object], default: str = "1h", longest: str = "1y", max_steps: int = MAX_STEPS
     ) -> "Window":
-        text, until = str(query.get("range") or default).strip(), _time(str(query.get("until") or ""))
+        text, until = str(query.get("range") or default).strip(), _parse_until(str(query.get("until") or ""))
         try:
             span_s = durations.parse(text).total_seconds()
         except ValueError:
             span_s = 0
         longest_s = LONGEST_S if longest == "1y" else durations.parse(longest).total_seconds()
         if not SHORTEST_S <= span_s <= longest_s:
-            raise BadWindow(f"The range here goes from 5m to {longest}, like 15m or 1h; not {text[:50]!r}.")
+            raise BadWindow(f"`range` must be from 5m to {longest}, like 15m or 1h, not {text[:50]!r}.")
         end = (until or timezone.now()).timestamp()
         finest_s = retention.finest_kept_s(end - span_s)
-        step_s = next(each for each in STEPS_S if each >= max(finest_s, span_s / most_steps))
-        # Where only rollups are left, it ends with a whole one.
+        step_s = next(each for each in STEPS_S if each >= max(finest_s, span_s / max_steps))
+        # Where the samples have expired, the window must end at a rollup's edge.
         grain_s = retention.finest_kept_s(end) or 1
         last = math.ceil(end / grain_s) * grain_s if until else (end // step_s + 1) * step_s
         edges = [*range(int((end - span_s) // step_s * step_s), int(last), step_s), last]
@@ -84,40 +79,37 @@ class Window:
 
     @property
     def query(self) -> str:
-        return urlencode(
-            {"range": self.range} | ({"until": stamp(self.until.timestamp())} if self.until else {})
-        )
+        return self._query_ending_at(self.until.timestamp() if self.until else math.inf)
 
     @property
     def earlier(self) -> str:
-        return self._ending((self.until or timezone.now()).timestamp() - self.span_s / 2)
+        return self._query_ending_at((self.until or timezone.now()).timestamp() - self.span_s / 2)
 
     @property
     def later(self) -> str:
-        return self._ending((self.until or timezone.now()).timestamp() + self.span_s / 2)
+        return self._query_ending_at((self.until or timezone.now()).timestamp() + self.span_s / 2)
 
     def label(self, at: float) -> str:
         pattern = "%H:%M:%S" if self.step_s < 60 else "%H:%M" if self.span_s <= DAY_S else "%-d %b %H:%M"
         return f"{datetime.fromtimestamp(at, UTC):{'%-d %b %Y' if self.step_s >= DAY_S else pattern}}"
 
-    def _ending(self, at: float) -> str:
-        return urlencode(
-            {"range": self.range} | ({"until": stamp(at)} if at < timezone.now().timestamp() else {})
-        )
+    def _query_ending_at(self, at: float) -> str:
+        until = {"until": stamp(at)} if at < timezone.now().timestamp() else {}
+        return urlencode({"range": self.range} | until)
 
 
-def _time(text: str) -> datetime | None:
-    """None for now, and for any time to come."""
+def _parse_until(text: str) -> datetime | None:
+    """Parses `until`. Returns None if it is empty or in the future."""
     if not text.strip():
         return None
     try:
-        # In a URL that was typed, the plus of an offset reads as a space.
+        # In a URL that was typed by hand, the plus of an offset arrives as a space.
         time = datetime.fromisoformat(re.sub(r"(:\d\d) (\d\d:?\d\d)$", r"\1+\2", text.strip()))
         time = time.astimezone(UTC) if time.tzinfo else time.replace(tzinfo=UTC)
     except (ValueError, OverflowError):
         time = None
     if time is None or time.year < EARLIEST_YEAR:
         raise BadWindow(
-            f"`until` is a time since {EARLIEST_YEAR}, like 2026-03-01T14:30Z; not {text[:50]!r}."
+            f"`until` must be a time since {EARLIEST_YEAR}, like 2026-03-01T14:30Z, not {text[:50]!r}."
         )
     return time.replace(microsecond=0) if time < timezone.now() else None

@@ -1,24 +1,20 @@
-from collections.abc import Mapping
+"""Template filters for figures. They show a dash where nothing was measured, which is not zero."""
 
 from django import template
 
+from fleetops import durations
 from fleetops.dashboards import failure_causes
-from fleetops.dashboards.charts import layout
+from fleetops.dashboards.charts.layout import GAP
 
 register = template.Library()
+register.filter("by_cause", failure_causes.describe)
 
 
 @register.filter
-def seconds(value: float | str | None) -> str:
-    return layout.seconds(value) if isinstance(value, int | float) else layout.GAP
+def duration(seconds: float | str | None) -> str:
+    return durations.describe(seconds) if isinstance(seconds, int | float) else GAP
 
 
 @register.filter
-def known(value: float | str | None, unit: str = "") -> str:
-    """A dash where nothing was measured, which is not zero."""
-    return f"{value:,.0f}{unit}" if isinstance(value, int | float) else layout.GAP
-
-
-@register.filter
-def by_cause(counts: Mapping[str, int]) -> str:
-    return failure_causes.listed(counts)
+def figure(value: float | str | None, unit: str = "") -> str:
+    return f"{value:,.0f}{unit}" if isinstance(value, int | float) else GAP

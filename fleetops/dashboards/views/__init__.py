@@ -1,1 +1,1 @@
-"""The pages. Each URL's rule, in urls.py, has been applied before its view runs."""
+"""The dashboards' views. Each URL's access rule, in urls.py, is applied before its view runs."""

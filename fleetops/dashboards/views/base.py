@@ -18,14 +18,16 @@ from fleetops.thread.views.caching import View
 
 
 def explains_bad_windows(view: View) -> View:
+    """Answers an invalid `range` or `until` with status 400 and an explanation."""
+
     @wraps(view)
-    def answer(request: HttpRequest, **path: str) -> HttpResponse:
+    def wrapper(request: HttpRequest, **path: str) -> HttpResponse:
         try:
             return view(request, **path)
-        except BadWindow as fault:
-            return render(request, "400.html", {"fault": fault}, status=400)
+        except BadWindow as error:
+            return render(request, "400.html", {"fault": error}, status=400)
 
-    return answer
+    return wrapper
 
 
 def dashboard_view(view: View) -> View:
@@ -36,27 +38,23 @@ def is_refresh(request: HttpRequest) -> bool:
     return bool(getattr(request, "htmx", False))
 
 
-def show(request: HttpRequest, page: str, context: dict[str, Any]) -> HttpResponse:
-    """A refresh gets only the page's live part."""
+def render_page(request: HttpRequest, page: str, context: dict[str, Any]) -> HttpResponse:
+    """Renders a whole page, or for a refresh only its live part."""
     live = f"dashboards/live/{page}.html"
-    context = {"ranges": RANGES, "live": live, "sees_nodes": watched(request).everywhere, **context}
+    context = {"ranges": RANGES, "live": live, "sees_nodes": metrics_scope(request).everywhere, **context}
     return render(request, live if is_refresh(request) else f"dashboards/{page}.html", context)
 
 
-def watched(request: HttpRequest) -> FleetScope:
+def metrics_scope(request: HttpRequest) -> FleetScope:
     return reach(request.user, Scope.METRICS)
 
 
-def watched_fleets(request: HttpRequest) -> list[Fleet]:
-    return list(Fleet.objects.live().within(watched(request)))
-
-
-def about(request: HttpRequest, fleet: Fleet) -> dict[str, Any]:
+def fleet_context(request: HttpRequest, fleet: Fleet) -> dict[str, Any]:
     may = {scope.value: not fleet.removed_at and fleet.id in reach(request.user, scope) for scope in Scope}
     return {"fleet": fleet, "root": f"/dashboard/{fleet.name}/", "may": may}
 
 
-def panel_named(panels: Sequence[Panel], key: str) -> Panel:
+def panel_or_404(panels: Sequence[Panel], key: str) -> Panel:
     if (panel := next((each for each in panels if each.key == key), None)) is None:
         raise Http404
     return panel

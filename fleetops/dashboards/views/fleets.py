@@ -1,15 +1,17 @@
+"""The overview, and each fleet's dashboard."""
+
 from typing import Any
 
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
 
-from fleetops.dashboards.alerts import alerts_in
-from fleetops.dashboards.ceiling import at_the_ceiling
-from fleetops.dashboards.charts import layout
+from fleetops.dashboards.alerts import all_alerts
+from fleetops.dashboards.ceiling import ceiling_options
 from fleetops.dashboards.charts.fleet_charts import FleetCharts
-from fleetops.dashboards.charts.panels import download_panel
+from fleetops.dashboards.charts.layout import chart_context
+from fleetops.dashboards.charts.panels import panel_csv
 from fleetops.dashboards.charts.window import Window
-from fleetops.dashboards.top_keys import heaviest_keys
+from fleetops.dashboards.top_keys import top_keys
 from fleetops.dashboards.views import base
 from fleetops.dashboards.views.base import dashboard_view
 from fleetops.fleets.models import DAY_S, Alert, Fleet
@@ -23,73 +25,68 @@ REPLICAS_SHOWN, FAILURES_SHOWN = 30, 3
 
 @dashboard_view
 def overview(request: HttpRequest) -> HttpResponse:
-    scene = SiteSnapshot(base.watched_fleets(request))
-    concerns = alerts_in(scene, with_nodes=base.watched(request).everywhere)
-    rank = {each.fleet: place for place, each in reversed(list(enumerate(concerns)))}
-    ordered = sorted(scene.fleets, key=lambda own: rank.get(own.fleet.name, len(concerns)))
-    rows = [(own, observation_of(own.fleet)) for own in ordered]
-    return base.show(request, "overview", {"scene": scene, "concerns": concerns, "rows": rows})
+    granted = base.metrics_scope(request)
+    site = SiteSnapshot(list(Fleet.objects.live().within(granted)))
+    alerts = all_alerts(site, with_nodes=granted.everywhere)
+    # Fleets are listed in the order of their first alerts.
+    rank = {each.fleet: index for index, each in reversed(list(enumerate(alerts)))}
+    ordered = sorted(site.fleets, key=lambda state: rank.get(state.fleet.name, len(alerts)))
+    rows = [(state, observation_of(state.fleet)) for state in ordered]
+    return base.render_page(request, "overview", {"alerts": alerts, "rows": rows})
 
 
 @dashboard_view
-def fleet(request: HttpRequest, name: str) -> HttpResponse:
-    found, window = live_fleet(request, name), Window.asked(request.GET)
-    scene = SiteSnapshot([found])
-    [own] = scene.fleets
-    context = base.about(request, found) | {
-        "scene": scene,
-        "own": own,
-        "concerns": alerts_in(scene, with_nodes=False),
-        "ceiling": at_the_ceiling(scene, own) if Alert.CEILING in found.alerts else None,
-        "heaviest": heaviest_keys(found)
-        if own.queued or own.latest.late or Alert.CEILING in found.alerts
-        else [],
-        "observation": observation_of(found),
-        **_replicas(scene, own, everyone=request.GET.get("replicas") == "all"),
+def fleet_page(request: HttpRequest, name: str) -> HttpResponse:
+    fleet, window = live_fleet(request, name), Window.asked(request.GET)
+    site, at_ceiling = SiteSnapshot([fleet]), Alert.CEILING in fleet.alerts
+    [state] = site.fleets
+    context = base.fleet_context(request, fleet) | {
+        "site": site,
+        "state": state,
+        "alerts": all_alerts(site),
+        "ceiling": ceiling_options(site, state) if at_ceiling else None,
+        "top_keys": top_keys(fleet) if state.queued or state.latest.late or at_ceiling else [],
+        "observation": observation_of(fleet),
+        **_replica_table(site, state, show_all=request.GET.get("replicas") == "all"),
     }
-    return base.show(request, "fleet", context | ({} if base.is_refresh(request) else _charts(found, window)))
+    if not base.is_refresh(request):
+        context |= _history(fleet, window)
+    return base.render_page(request, "fleet", context)
 
 
 @dashboard_view
 def charts(request: HttpRequest, name: str) -> HttpResponse:
-    """The part of a fleet's page that is refreshed less often."""
-    found = live_fleet(request, name)
-    context = base.about(request, found) | _charts(found, Window.asked(request.GET))
+    """Renders the charts and events of a fleet's page, which are refreshed less often than the rest."""
+    fleet = live_fleet(request, name)
+    context = base.fleet_context(request, fleet) | _history(fleet, Window.asked(request.GET))
     return render(request, "dashboards/live/history.html", context)
 
 
 @dashboard_view
 def chart_csv(request: HttpRequest, name: str, chart: str) -> HttpResponse:
-    board = FleetCharts(live_fleet(request, name), window := Window.asked(request.GET))
-    return download_panel(name, base.panel_named(board.panels, chart), window)
+    panels = FleetCharts(live_fleet(request, name), window := Window.asked(request.GET)).panels
+    return panel_csv(name, base.panel_or_404(panels, chart), window)
 
 
-def _charts(found: Fleet, window: Window) -> dict[str, Any]:
-    board = FleetCharts(found, window)
-    # Imported traffic has no rollups, so a long range of it is slow to read.
-    refresh_s = window.refresh_s if found.backend.metered_here or window.span_s <= DAY_S else None
-    context = {"total": board.total, "happenings": board.happenings(), "refresh_s": refresh_s}
-    return context | layout.context_of(window, board.panels, board.marks())
+def _history(fleet: Fleet, window: Window) -> dict[str, Any]:
+    history = FleetCharts(fleet, window)
+    # Imported traffic has no rollups, so a long range of it is too slow to refresh.
+    refresh_s = window.refresh_s if fleet.backend.metered_here or window.span_s <= DAY_S else None
+    context = {"total": history.total, "events": history.latest_events(), "refresh_s": refresh_s}
+    return context | chart_context(window, history.panels, history.markers())
 
 
-def _replicas(scene: SiteSnapshot, own: FleetSnapshot, *, everyone: bool) -> dict[str, Any]:
-    troubled_first = sorted(own.replicas, key=lambda each: each.state == ReplicaState.READY)
-    rows = []
-    shown = troubled_first if everyone else troubled_first[:REPLICAS_SHOWN]
-    for each in (*shown, *own.failures[:FAILURES_SHOWN]):
-        report = (seen := scene.nodes.get(each.node)) and seen.report
-        wish = scene.pending_operations.get(each.id)
-        rows.append(
-            (
-                each,
-                each.reason or (wish and wish.reason),
-                scene.in_flight.get(each.id),
-                report and report.loads.get(each.id),
-            )
-        )
-    digest = own.fleet.replica_spec.digest if own.replicas else ""
+def _replica_table(site: SiteSnapshot, state: FleetSnapshot, *, show_all: bool) -> dict[str, Any]:
+    ready_last = sorted(state.replicas, key=lambda each: each.state == ReplicaState.READY)
+    shown, rows = ready_last if show_all else ready_last[:REPLICAS_SHOWN], []
+    for each in (*shown, *state.failures[:FAILURES_SHOWN]):
+        report, operation = site.report_of(each.node), site.pending_operations.get(each.id)
+        reason = each.reason or (operation and operation.reason)
+        rows.append((each, reason, site.in_flight.get(each.id), report and report.loads.get(each.id)))
     return {
         "replicas": rows,
-        "more_replicas": len(own.replicas) - len(shown),
-        "updating": any(each.digest not in ("", digest) for each in own.replicas),
+        "more_replicas": len(state.replicas) - len(shown),
+        "updating": bool(
+            shown and {each.digest for each in state.replicas} - {"", state.fleet.replica_spec.digest}
+        ),
     }

@@ -1,4 +1,4 @@
-"""From a chart to a public entry."""
+"""Drafts a public lesson from one of the dashboards' charts."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,11 +11,11 @@ from fleetops import durations
 from fleetops.access.models import Scope
 from fleetops.dashboards.charts.fleet_charts import FleetCharts
 from fleetops.dashboards.charts.panels import Panel
-from fleetops.dashboards.charts.publishing import distilled
+from fleetops.dashboards.charts.publishing import publishable
 from fleetops.dashboards.charts.routed import replica_panels
 from fleetops.dashboards.charts.window import RANGES, Window
-from fleetops.dashboards.usage import usage_of, usage_panels
-from fleetops.dashboards.views.base import explains_bad_windows, panel_named
+from fleetops.dashboards.usage import usage_panels, usage_rows
+from fleetops.dashboards.views.base import explains_bad_windows, panel_or_404
 from fleetops.dashboards.views.replicas import LONGEST_RANGE
 from fleetops.fleets.entries import notes
 from fleetops.fleets.models import Fleet
@@ -27,24 +27,24 @@ from fleetops.thread.views.preview import preview_or_publish
 from fleetops.thread.views.write import form_view, may_write_lesson
 from fleetops.times import stamp
 
-# By then the last sample is stored, so the figures stay as they were previewed.
+# The window ends this long ago, so its last sample is stored and the figures stay as they were previewed.
 SETTLED_S = 1
 
 
-def watchers_who_write(request: HttpRequest, name: str, **path: object) -> None:
+def may_read_and_write(request: HttpRequest, name: str, **path: object) -> None:
     on_the_fleet(Scope.METRICS)(request, name)
     may_write_lesson(request, name)
 
 
 @form_view
 @explains_bad_windows
-def of_the_fleet(request: HttpRequest, name: str, chart: str) -> HttpResponse:
+def fleet_lesson(request: HttpRequest, name: str, chart: str) -> HttpResponse:
     return _lesson(request, name, chart, lambda fleet, window: FleetCharts(fleet, window).panels)
 
 
 @form_view
 @explains_bad_windows
-def of_a_replica(request: HttpRequest, name: str, replica_id: str, chart: str) -> HttpResponse:
+def replica_lesson(request: HttpRequest, name: str, replica_id: str, chart: str) -> HttpResponse:
     def panels(fleet: Fleet, window: Window) -> list[Panel]:
         own = replica_panels(get_object_or_404(fleet.replicas, id=replica_id), window)
         return [replace(each, title=f"{each.title} of one replica") for each in own]
@@ -54,14 +54,14 @@ def of_a_replica(request: HttpRequest, name: str, replica_id: str, chart: str) -
 
 @form_view
 @explains_bad_windows
-def of_its_keys(request: HttpRequest, name: str, chart: str) -> HttpResponse:
-    def unnamed(panel: Panel) -> Panel:
+def usage_lesson(request: HttpRequest, name: str, chart: str) -> HttpResponse:
+    def anonymized(panel: Panel) -> Panel:
         lines = [replace(line, name=f"key {rank}") for rank, line in enumerate(panel.lines, 1)]
         return replace(panel, title=f"{panel.title} of the busiest keys", lines=lines)
 
     def panels(fleet: Fleet, window: Window) -> list[Panel]:
-        rows = usage_of([fleet], window.edges[0], window.edges[-1])
-        return [*map(unnamed, usage_panels(fleet, window, rows))]
+        rows = usage_rows([fleet], window.edges[0], window.edges[-1])
+        return [*map(anonymized, usage_panels(fleet, window, rows))]
 
     return _lesson(request, name, chart, panels)
 
@@ -74,28 +74,21 @@ def _lesson(
     longest: str = RANGES[-1],
 ) -> HttpResponse:
     # A window's steps may straddle both of its ends.
-    window = Window.asked(request.GET, longest=longest, most_steps=MAX_POINTS - 2)
+    window = Window.asked(request.GET, longest=longest, max_steps=MAX_POINTS - 2)
     fleet = fleet_known_to(request, name)
     if window.until is None and request.method != "POST":
-        return redirect(
-            f"{request.path}?{window.query}&until={stamp(timezone.now().timestamp() - SETTLED_S)}"
-        )
-    panel = panel_named(panels(fleet, window), chart)
-    start = {
-        "title": f"{panel.title} of {fleet}",
-        "text": (
-            f"{panel.title} over {durations.describe(window.span_s, exact=True)}, until "
-            f"{window.ends:%-d %B %Y, %H:%M} UTC."
-        ),
-    }
-    form = LessonForm(request.POST if request.method == "POST" else start)
+        until = stamp(timezone.now().timestamp() - SETTLED_S)
+        return redirect(f"{request.path}?{window.query}&until={until}")
+    panel = panel_or_404(panels(fleet, window), chart)
+    period = f"{durations.describe(window.span_s, exact=True)}, until {window.ends:%-d %B %Y, %H:%M} UTC"
+    initial = {"title": f"{panel.title} of {fleet}", "text": f"{panel.title} over {period}."}
+    form = LessonForm(request.POST if request.method == "POST" else initial)
     del form.fields["measured"]
 
     def draft(salt: str) -> log.Draft:
-        note = replace(form.note(), distil=lambda current: distilled(panel, window, current.level))
+        note = replace(form.note(), distil=lambda current: publishable(panel, window, current.level))
         return notes.draft_lesson(request.user, fleet, note, salt)
 
-    hint = "These figures are all that is published of the chart. Say below what you learned from it."
-    return preview_or_publish(
-        request, form, {"heading": "Write a lesson", "fleet": fleet, "warning": hint}, draft
-    )
+    hint = "Only the figures shown here are published. Say below what you learned from the chart."
+    context = {"heading": "Write a lesson", "fleet": fleet, "warning": hint}
+    return preview_or_publish(request, form, context, draft)

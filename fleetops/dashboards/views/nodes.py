@@ -9,7 +9,7 @@ from redis import RedisError
 
 from fleetops.access.models import Scope
 from fleetops.access.permissions import reach
-from fleetops.dashboards.alerts import site_alerts
+from fleetops.dashboards.alerts import all_alerts
 from fleetops.dashboards.views import base
 from fleetops.dashboards.views.base import dashboard_view
 from fleetops.fleets.models import Fleet
@@ -19,23 +19,23 @@ from serving.protocol.redis_clients import connect
 
 
 @dashboard_view
-def nodes(request: HttpRequest) -> HttpResponse:
+def node_list(request: HttpRequest) -> HttpResponse:
     site = SiteSnapshot()
     rows = [(name, each, len(site.replicas_by_node[name])) for name, each in site.nodes.items()]
-    return base.show(request, "nodes", {"nodes": rows, "concerns": list(site_alerts(site))})
+    return base.render_page(request, "nodes", {"nodes": rows, "alerts": all_alerts(site)})
 
 
 @dashboard_view
-def node(request: HttpRequest, node: str) -> HttpResponse:
+def node_page(request: HttpRequest, node: str) -> HttpResponse:
     site = SiteSnapshot()
-    context: dict[str, Any] = {"name": node, "concerns": list(site_alerts(site))}
+    context: dict[str, Any] = {"name": node, "alerts": all_alerts(site)}
     if not site.has_redis:
-        return base.show(request, "node", context)
+        return base.render_page(request, "node", context)
     if node not in site.nodes:
         raise Http404
     report, names = site.report_of(node), Fleet.objects.names()
     context |= {
-        "seen": site.nodes[node],
+        "node": site.nodes[node],
         "replicas": [
             (each, names[each.fleet_id], report and report.loads.get(each.id))
             for each in site.replicas_by_node[node]
@@ -45,4 +45,4 @@ def node(request: HttpRequest, node: str) -> HttpResponse:
     with suppress(RedisError):
         wait = bool(report) and not base.is_refresh(request)
         context["tail"] = log_tails.ask(connect(settings.REDIS_URL), node, log_tails.KEEPER, wait=wait)
-    return base.show(request, "node", context)
+    return base.render_page(request, "node", context)

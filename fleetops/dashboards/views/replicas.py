@@ -1,3 +1,6 @@
+"""Each replica's page."""
+
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -6,9 +9,9 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404
 from redis import RedisError
 
-from fleetops.dashboards.alerts import site_alerts
-from fleetops.dashboards.charts import layout
-from fleetops.dashboards.charts.panels import download_panel
+from fleetops.dashboards.alerts import all_alerts
+from fleetops.dashboards.charts.layout import chart_context
+from fleetops.dashboards.charts.panels import panel_csv
 from fleetops.dashboards.charts.routed import replica_panels
 from fleetops.dashboards.charts.window import RANGES, Window
 from fleetops.dashboards.views import base
@@ -28,54 +31,55 @@ EJECTIONS_SHOWN = 10
 
 
 @dashboard_view
-def replica(request: HttpRequest, name: str, replica_id: str) -> HttpResponse:
-    found = get_object_or_404((fleet := live_fleet(request, name)).replicas, id=replica_id)
-    window, wish = _window(request, found), operations.pending_operations([found]).get(found.id)
-    actions = [action.value for action in operations.Action if not operations.obstacle(found, action)]
-    site = SiteSnapshot()
-    context = base.about(request, fleet) | {
-        "replica": found,
-        "wish": wish,
-        "drained_at": found.events.filter(kind=ReplicaEvent.Kind.DRAIN).values_list("at", flat=True).last(),
-        "concerns": list(site_alerts(site)),
-        "actions": actions + [operations.RETURN] * bool(wish and wish.until),
-        "phases": [(phase, found.phases[phase]) for phase in PHASES if phase in found.phases],
-        "ejections": found.ejections.order_by("-at")[:EJECTIONS_SHOWN],
+def replica_page(request: HttpRequest, name: str, replica_id: str) -> HttpResponse:
+    replica = get_object_or_404((fleet := live_fleet(request, name)).replicas, id=replica_id)
+    window, site = _window(request, replica), SiteSnapshot()
+    operation = operations.pending_operations([replica]).get(replica.id)
+    actions = [action.value for action in operations.Action if not operations.obstacle(replica, action)]
+    if operation and operation.until:
+        actions.append(operations.RETURN)
+    context = base.fleet_context(request, fleet) | {
+        "replica": replica,
+        "operation": operation,
+        "drained_at": replica.events.filter(kind=ReplicaEvent.Kind.DRAIN).values_list("at", flat=True).last(),
+        "alerts": all_alerts(site),
+        "actions": actions,
+        "phases": [(phase, replica.phases[phase]) for phase in PHASES if phase in replica.phases],
+        "ejections": replica.ejections.order_by("-at")[:EJECTIONS_SHOWN],
         "ranges": RANGES[: RANGES.index(LONGEST_RANGE) + 1],
-        **layout.context_of(window, replica_panels(found, window), {}),
+        **chart_context(window, replica_panels(replica, window), {}),
     }
-    try:
-        context |= _from_its_node(request, site, found)
-    except RedisError:
-        context["fault"] = "Redis is unreachable, so its load and its log are not known."
-    return base.show(request, "replica", context)
+    live = {"fault": "Redis is unreachable, so the replica's load and log are unknown."}
+    with suppress(RedisError):
+        live = _live_figures(request, site, replica) if site.has_redis else live
+    return base.render_page(request, "replica", context | live)
 
 
 @dashboard_view
 def chart_csv(request: HttpRequest, name: str, replica_id: str, chart: str) -> HttpResponse:
-    found = get_object_or_404(live_fleet(request, name).replicas, id=replica_id)
-    window = _window(request, found)
-    return download_panel(f"{name}-{found}", base.panel_named(replica_panels(found, window), chart), window)
+    replica = get_object_or_404(live_fleet(request, name).replicas, id=replica_id)
+    window = _window(request, replica)
+    return panel_csv(f"{name}-{replica}", base.panel_or_404(replica_panels(replica, window), chart), window)
 
 
-def _window(request: HttpRequest, found: Replica) -> Window:
-    its_end = (
-        {"until": stamp((found.stopped_at + timedelta(seconds=30)).timestamp())} if found.stopped_at else {}
-    )
-    return Window.asked(its_end | request.GET.dict(), "15m", longest=LONGEST_RANGE)
+def _window(request: HttpRequest, replica: Replica) -> Window:
+    """A stopped replica's charts end just after it stopped, unless the URL gives another time."""
+    until = stamp((replica.stopped_at + timedelta(seconds=30)).timestamp()) if replica.stopped_at else ""
+    return Window.asked({"until": until} | request.GET.dict(), "15m", longest=LONGEST_RANGE)
 
 
-def _from_its_node(request: HttpRequest, site: SiteSnapshot, found: Replica) -> dict[str, Any]:
+def _live_figures(request: HttpRequest, site: SiteSnapshot, replica: Replica) -> dict[str, Any]:
     redis = connect(settings.REDIS_URL)
-    known: dict[str, Any] = {"in_flight": routing_table.in_flight(redis, [found.id])[found.id]}
-    if not found.key:
-        return known
-    if (report := site.report_of(found.node)) is None:
-        return known | {"fault": f"Its node {found.node} is silent, so its load and its log are not known."}
-    return known | {
-        "load": report.loads.get(found.id),
-        "gpus": [] if found.stopped_at else [gpu for gpu in report.gpus if gpu.id in found.gpu_ids],
-        # The figures of a GPU that it shares tell of other fleets.
-        "sees_gpus": found.granted_bytes is None or base.watched(request).everywhere,
-        "tail": log_tails.ask(redis, found.node, found.id, wait=not base.is_refresh(request)),
+    figures: dict[str, Any] = {"in_flight": routing_table.in_flight(redis, [replica.id])[replica.id]}
+    if not replica.is_launched:
+        return figures
+    if (report := site.report_of(replica.node)) is None:
+        fault = f"The node {replica.node} is not reporting, so the replica's load and log are unknown."
+        return figures | {"fault": fault}
+    return figures | {
+        "load": report.loads.get(replica.id),
+        "gpus": [] if replica.stopped_at else [gpu for gpu in report.gpus if gpu.id in replica.gpu_ids],
+        # The figures of a shared GPU reveal other fleets' load.
+        "sees_gpus": replica.granted_bytes is None or base.metrics_scope(request).everywhere,
+        "tail": log_tails.ask(redis, replica.node, replica.id, wait=not base.is_refresh(request)),
     }

@@ -1,12 +1,14 @@
+"""The usage pages, of the site and of one fleet."""
+
 from django.http import HttpRequest, HttpResponse
 
 from fleetops.access.models import Scope
 from fleetops.access.permissions import reach
 from fleetops.dashboards.charts import layout
-from fleetops.dashboards.charts.panels import download, download_panel
+from fleetops.dashboards.charts.panels import csv_response, panel_csv
 from fleetops.dashboards.charts.window import Window
-from fleetops.dashboards.top_keys import heaviest_keys
-from fleetops.dashboards.usage import Row, table_of, usage_of, usage_panels
+from fleetops.dashboards.top_keys import top_keys
+from fleetops.dashboards.usage import UsageRow, usage_panels, usage_rows, usage_table
 from fleetops.dashboards.views import base
 from fleetops.dashboards.views.base import dashboard_view
 from fleetops.fleets.models import Fleet
@@ -17,47 +19,48 @@ ROWS_SHOWN = 100
 
 
 @dashboard_view
-def usage(request: HttpRequest, name: str = "") -> HttpResponse:
-    (window, rows), total = _usage(request, name), KeyUsage()
+def usage_page(request: HttpRequest, name: str = "") -> HttpResponse:
+    (window, rows), total = _window_and_rows(request, name), KeyUsage()
     for row in rows:
-        total.absorb(row.use)
+        total.absorb(row.usage)
     context = {
         "window": window,
         "rows": rows[:ROWS_SHOWN],
         "more": max(0, len(rows) - ROWS_SHOWN),
         "total": total,
-        "operated": reach(request.user, Scope.OPERATE),
+        "operate_scope": reach(request.user, Scope.OPERATE),
     }
     if name:
         fleet = fleet_known_to(request, name)
-        context["heaviest"] = [] if window.until else heaviest_keys(fleet)
-        context |= base.about(request, fleet) | layout.context_of(
-            window, usage_panels(fleet, window, rows) if rows else [], {}
-        )
+        context["top_keys"] = [] if window.until else top_keys(fleet)
+        panels = usage_panels(fleet, window, rows) if rows else []
+        context |= base.fleet_context(request, fleet) | layout.chart_context(window, panels, {})
     else:
-        # A name leads to the last fleet that bore it.
+        # A URL leads to the latest fleet of that name, so an earlier one gets no link.
         removed = {row.fleet for row in rows if row.fleet and row.fleet.removed_at}
         context["unlinked"] = [each for each in removed if Fleet.objects.last_named(each.name) != each]
-    return base.show(request, "usage", context)
+    return base.render_page(request, "usage", context)
 
 
 @dashboard_view
 def keys_csv(request: HttpRequest, name: str = "") -> HttpResponse:
-    window, rows = _usage(request, name)
-    return download(f"{name or 'fleets'}-usage-{window.range}", table_of(rows))
+    window, rows = _window_and_rows(request, name)
+    return csv_response(f"{name or 'fleets'}-usage-{window.range}", usage_table(rows))
 
 
 @dashboard_view
 def chart_csv(request: HttpRequest, name: str, chart: str) -> HttpResponse:
-    window, rows = _usage(request, name)
+    window, rows = _window_and_rows(request, name)
     panels = usage_panels(fleet_known_to(request, name), window, rows)
-    return download_panel(f"{name}-usage", base.panel_named(panels, chart), window)
+    return panel_csv(f"{name}-usage", base.panel_or_404(panels, chart), window)
 
 
-def _usage(request: HttpRequest, name: str) -> tuple[Window, list[Row]]:
+def _window_and_rows(request: HttpRequest, name: str) -> tuple[Window, list[UsageRow]]:
     window = Window.asked(request.GET, "24h")
-    since, until, held = window.edges[0], window.edges[-1], base.watched(request)
+    since, until, granted = window.edges[0], window.edges[-1], base.metrics_scope(request)
     if name:
-        return window, usage_of([fleet_known_to(request, name)], since, until)
-    # Removed fleets too. A request with no fleet may have been meant for any of them.
-    return window, usage_of(list(Fleet.objects.within(held)), since, until, with_unrouted=held.everywhere)
+        return window, usage_rows([fleet_known_to(request, name)], since, until)
+    # Removed fleets count too. An unrouted request may have been for any fleet, so it needs every grant.
+    return window, usage_rows(
+        list(Fleet.objects.within(granted)), since, until, with_unrouted=granted.everywhere
+    )

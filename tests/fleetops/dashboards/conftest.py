@@ -12,7 +12,8 @@ from tests.support.router import Router
 
 
 @pytest.fixture
-def watching(client, admin):
+def dashboard(client, admin):
+    """A client that is logged in as an admin."""
     client.force_login(admin)
     return client
 
@@ -24,7 +25,7 @@ def make_key(admin):
 
 @pytest.fixture
 def keys(make_key):
-    """Their ids, by label. The router below takes a label for the key."""
+    """Key ids by label. The `router` fixture accepts a label in place of the key."""
     return {label: make_key(label) for label in ("good", "other", "limited")}
 
 
@@ -42,7 +43,7 @@ def router(redis_server, fleet, keys):
 
 
 @pytest.fixture
-def rotate(redis, fleet):
+def set_routing_table(redis, fleet):
     def publish(*replicas, down=False, **rules):
         targets = [Target(f"r{n}", each.url, "paced", 1) for n, each in enumerate(replicas)]
         routing_table.publish(redis, fleet.id, RoutingTable(targets, RoutingConfig(**rules), down=down))
@@ -51,8 +52,8 @@ def rotate(redis, fleet):
 
 
 @pytest.fixture
-def alive(redis, db, monkeypatch):
-    """As if the control loop and the keeper had just reported, for as long as a test takes."""
+def send_heartbeats(redis, db, monkeypatch):
+    """Returns a function that sends the controller's and a node's heartbeats, which then never expire."""
     monkeypatch.setattr(node_reports, "SILENT_S", 3600)
 
     def report(needed=None, node="local", **figures):

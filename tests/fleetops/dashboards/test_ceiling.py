@@ -22,7 +22,7 @@ def fields_in(page):
 
 
 @pytest.fixture
-def full(admin, make_key):
+def at_ceiling(admin, make_key):
     first = Proposal(1, "Why", ceiling=2, queue_target_s=0.5)
     fleet = add_fleet(admin, "chat", first, command="serve {port}", choices=FleetSettings(memory_bytes=GIB))
     replicas = [fleet.replicas.create(state="ready", key="k", granted_bytes=GIB) for _ in range(2)]
@@ -33,26 +33,28 @@ def full(admin, make_key):
 
 @pytest.mark.parametrize(("free_gib", "raised"), [(2, 4), (20, 6)])
 def test_it_shows_what_is_needed_and_would_fit_and_its_decision_is_ready_to_sign(
-    watching, full, alive, free_gib, raised
+    dashboard, at_ceiling, send_heartbeats, free_gib, raised
 ):
-    alive({full.id: 6}, memory_bytes=(2 + free_gib) * GIB, allows_commands=True)
+    send_heartbeats({at_ceiling.id: 6}, memory_bytes=(2 + free_gib) * GIB, allows_commands=True)
     Node.objects.create(name="far", lost=True)
-    full.replicas.create(state="ejected", key="k", node="far")
-    assert 'href="/dashboard/chat/#ceiling"' in watching.get("/dashboard/").text
-    panel = watching.get("/dashboard/chat/").text.split('id="ceiling"')[1].split("</section>")[0]
+    at_ceiling.replicas.create(state="ejected", key="k", node="far")
+    assert 'href="/dashboard/chat/#ceiling"' in dashboard.get("/dashboard/").text
+    panel = dashboard.get("/dashboard/chat/").text.split('id="ceiling"')[1].split("</section>")[0]
     assert re.findall(r"<dd>(\d+)", panel) == ["2", "6", str(2 + free_gib)]
-    preview = watching.post("/fleets/chat/decide/", fields_in(panel) | {"preview": ""}).text
-    assert full.decisions.count() == 1
-    watching.post("/fleets/chat/decide/", fields_in(preview) | {"publish": ""})
-    decision = full.decision_in_force()
+    preview = dashboard.post("/fleets/chat/decide/", fields_in(panel) | {"preview": ""}).text
+    assert at_ceiling.decisions.count() == 1
+    dashboard.post("/fleets/chat/decide/", fields_in(preview) | {"publish": ""})
+    decision = at_ceiling.decision_in_force()
     assert (decision.floor, decision.ceiling, decision.queue_target_s) == (1, raised, 0.5)
     assert timedelta(hours=1.9) < decision.ends_at - timezone.now() <= timedelta(hours=2)
     assert "scraper" not in str(decision.entry.content)
 
 
-def test_with_no_room_or_no_right_to_decide_it_offers_no_decision(client, full, alive, make_user):
-    client.force_login(make_user("maria", Scope.METRICS, full))
-    for free_gib, said in ((0, "No more would fit."), (9, "Someone who holds")):
-        alive({full.id: 6}, memory_bytes=(2 + free_gib) * GIB, allows_commands=True)
+def test_with_no_room_or_no_right_to_decide_it_offers_no_decision(
+    client, at_ceiling, send_heartbeats, make_user
+):
+    client.force_login(make_user("maria", Scope.METRICS, at_ceiling))
+    for free_gib, expected in ((0, "No more replicas would fit."), (9, "A user with the")):
+        send_heartbeats({at_ceiling.id: 6}, memory_bytes=(2 + free_gib) * GIB, allows_commands=True)
         page = client.get("/dashboard/chat/").text
-        assert (said in page, 'id="proposal"' in page, "Throttle" in page) == (True, False, False)
+        assert (expected in page, 'id="proposal"' in page, "Throttle" in page) == (True, False, False)

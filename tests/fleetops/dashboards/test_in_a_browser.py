@@ -22,7 +22,7 @@ ALWAYS = """
     /dashboard/ /dashboard/chat/ /dashboard/seen/?range=7d /dashboard/chat/usage/
     /dashboard/chat/replicas/ab12/ /nodes/ /nodes/local/ /account/
 """
-WITH_PLENTY = """
+WITH_DATA = """
     /usage/ /dashboard/chat/lesson/latency/ /dashboard/chat/replicas/ab12/eject/
     /users/ /users/admin/ /groups/crew/ /audit/
 """
@@ -34,26 +34,26 @@ OVERFLOWING = """() => [...document.querySelectorAll("html, main :is(h1, p, th, 
 
 
 @pytest.fixture
-def open_page(served, watching, fleet, browser, alive):
-    alive()
-    complaints = []
+def open_page(served, dashboard, fleet, browser, send_heartbeats):
+    send_heartbeats()
+    errors = []
 
     def open_(width=1200, **options):
         context = browser.new_context(base_url=served, viewport={"width": width, "height": 600}, **options)
         context.add_cookies(
-            [{"name": "sessionid", "value": watching.cookies["sessionid"].value, "url": served}]
+            [{"name": "sessionid", "value": dashboard.cookies["sessionid"].value, "url": served}]
         )
         page = context.new_page()
-        page.on("pageerror", lambda error: complaints.append(error))
-        page.on("console", lambda said: "Security Policy" in said.text and complaints.append(said.text))
-        page.on("request", lambda asked: asked.url.startswith(served) or complaints.append(asked.url))
+        page.on("pageerror", lambda error: errors.append(error))
+        page.on("console", lambda said: "Security Policy" in said.text and errors.append(said.text))
+        page.on("request", lambda asked: asked.url.startswith(served) or errors.append(asked.url))
         return page
 
     yield open_
-    assert complaints == []
+    assert errors == []
 
 
-def fill(admin, fleet, observed, make_key, alive):
+def fill(admin, fleet, observed, make_key, send_heartbeats):
     states = ["ready"] * 4 + ["ejected", "starting"]
     replicas = [*fleet.replicas.all(), *(fleet.replicas.create(state=each, key="k") for each in states)]
     started = {"cold_start_s": 9, "start_kind": "fresh", "phases": {"weights": 7}, "log": "unbroken" * 40}
@@ -67,20 +67,22 @@ def fill(admin, fleet, observed, make_key, alive):
     store(observed, rates(swell(1, 9, 48), 3600, midnight(3)))
     Node.objects.create(name="far", lost=True)
     gpu = Gpu(id="g", name="NVIDIA H100 80GB HBM3", selector="0", memory_bytes=2**36, free_bytes=2**30)
-    alive({fleet.id: 9}, gpus=[gpu], loads={each.id: ResourceUsage(memory_bytes=2**31) for each in replicas})
+    send_heartbeats(
+        {fleet.id: 9}, gpus=[gpu], loads={each.id: ResourceUsage(memory_bytes=2**31) for each in replicas}
+    )
     grant(admin, Group.objects.create(name="crew"), "metrics")
 
 
-@pytest.mark.parametrize("plenty", [False, True])
+@pytest.mark.parametrize("with_data", [False, True])
 def test_pages_pass_axe_and_fit_a_phone_and_a_desktop(
-    open_page, admin, fleet, make_observed, make_key, alive, plenty
+    open_page, admin, fleet, make_observed, make_key, send_heartbeats, with_data
 ):
     observed = make_observed()
     fleet.replicas.create(id="ab12")
-    if plenty:
-        fill(admin, fleet, observed, make_key, alive)
+    if with_data:
+        fill(admin, fleet, observed, make_key, send_heartbeats)
     page = open_page()
-    for path in (ALWAYS + WITH_PLENTY * plenty).split():
+    for path in (ALWAYS + WITH_DATA if with_data else ALWAYS).split():
         assert page.goto(path).status == 200, path
         page.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
         for width, scheme in ((320, "dark"), (1200, "light")):
@@ -89,14 +91,14 @@ def test_pages_pass_axe_and_fit_a_phone_and_a_desktop(
             assert_reads_well(page)
 
 
-def test_long_names_and_four_digit_sizes_fit_a_phone(open_page, admin, make_key, alive, redis):
+def test_long_names_and_four_digit_sizes_fit_a_phone(open_page, admin, make_key, send_heartbeats, redis):
     name, node, key = "W" * 64, "n" * 64, make_key("W" * 80)
     fleet = add_fleet(admin, name, Proposal(999, "Why", ceiling=1000), command="serve {port}")
     replica = fleet.replicas.create(state="ejected", key="k", node=node)
     add_traffic(fleet, [key], [replica.id], minutes=1)
     fleet.scalings.create(before=999, after=1000, reason="Traffic fills it.", readings={})
     fleet.alert(Alert.CEILING, "It is at its ceiling.")
-    alive({fleet.id: 2048}, node=node)
+    send_heartbeats({fleet.id: 2048}, node=node)
     Node.objects.create(name=node)
     redis.hset(redis_keys.COUNTS, mapping={f"running {fleet.id} {key}": 8192, f"held {replica}": 8192})
     (page := open_page()).set_viewport_size({"width": 320, "height": 600})
@@ -120,7 +122,7 @@ def test_a_refresh_keeps_the_readers_scroll_focus_and_selection(open_page, fleet
         String(getSelection()),
     ]"""
     before, legend = page.evaluate(kept), page.locator("#chart-tokens figcaption").inner_text()
-    # The ejected one moves up, and a concern appears above everything.
+    # The ejected one moves up, and an alert appears above everything.
     second.move_to(ReplicaState.EJECTED, "It hung.")
     add_traffic(fleet, replica_ids=[first.id, second.id], minutes=5)
     page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")

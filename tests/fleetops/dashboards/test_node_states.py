@@ -18,7 +18,7 @@ from fleetops.fleets.snapshot import Outage
 from serving.protocol import redis_keys
 from serving.protocol.messages import NodeReport, StandbyReport
 from tests.support.commands import run
-from tests.support.dashboards import scraped, words_of
+from tests.support.dashboards import page_text, scrape_metrics
 
 NOW = 1.8e9
 
@@ -47,7 +47,7 @@ def assert_outage_everywhere(client, outage):
     ready = client.get("/readyz")
     assert (ready.status_code, ready.text.strip()) == ((503, outage) if outage else (200, "ok"))
     for path in ("/dashboard/", "/nodes/"):
-        assert (Outage.NODE_AGENT in words_of(client.get(path))) == bool(outage)
+        assert (Outage.NODE_AGENT in page_text(client.get(path))) == bool(outage)
 
 
 @pytest.mark.parametrize(
@@ -62,25 +62,27 @@ def assert_outage_everywhere(client, outage):
     ],
 )
 def test_every_reader_agrees_at_each_age_of_the_last_report(
-    watching, report, node, age_s, lost, state, outage
+    dashboard, report, node, age_s, lost, state, outage
 ):
     Node.objects.create(name=node, lost=lost)
     report(node, age_s)
     status = json.loads(run("status --json"))
-    [exported] = [name[2] for name, value in scraped(watching).items() if name[0] == "node_state" and value]
+    [exported] = [
+        name[2] for name, value in scrape_metrics(dashboard).items() if name[0] == "node_state" and value
+    ]
     states = {
         "status": status["nodes"][0]["state"],
         "node list": json.loads(run("node list --json"))["nodes"][0]["state"],
         "doctor": re.search(rf"\b{node} is (\w+)", doctors_findings())[1],
-        "page": re.search(r'class="state (\w+)', watching.get("/nodes/").text)[1],
+        "page": re.search(r'class="state (\w+)', dashboard.get("/nodes/").text)[1],
         "metrics": exported,
     }
     assert states == dict.fromkeys(states, state)
     assert bool(status["fleets"][0]["standbys"]) == (state == "ready")
-    assert_outage_everywhere(watching, outage)
+    assert_outage_everywhere(dashboard, outage)
 
 
 @pytest.mark.parametrize(("lost", "outage"), [(False, Outage.NODE_AGENT), (True, None)])
-def test_a_local_node_with_no_report_is_an_outage_until_it_is_lost(watching, report, lost, outage):
+def test_a_local_node_with_no_report_is_an_outage_until_it_is_lost(dashboard, report, lost, outage):
     Node.objects.create(name="local", lost=lost, silent_since=timezone.now() - timedelta(minutes=1))
-    assert_outage_everywhere(watching, outage)
+    assert_outage_everywhere(dashboard, outage)

@@ -9,7 +9,7 @@ from django.utils import timezone
 from fleetops.access.keys import create_key
 from fleetops.access.models import Scope
 from fleetops.fleets.models import Alert, Node
-from tests.support.dashboards import scraped
+from tests.support.dashboards import scrape_metrics
 from tests.support.prometheus import PrometheusServer
 from tests.support.records import add_traffic
 from tests.support.waiting import wait_for
@@ -19,15 +19,15 @@ needs_prometheus = pytest.mark.skipif(not shutil.which("promtool"), reason="Prom
 
 
 @pytest.fixture
-def requests(fleet, make_key, alive):
-    alive({fleet.id: 5})
+def requests(fleet, make_key, send_heartbeats):
+    send_heartbeats({fleet.id: 5})
     replicas = [fleet.replicas.create(state=state).id for state in ("ready", "ejected")]
     return sum(each.admitted for each in add_traffic(fleet, [make_key()], replicas, minutes=1))
 
 
-def test_it_has_the_fleets_state_and_its_exact_totals(watching, fleet, requests):
+def test_it_has_the_fleets_state_and_its_exact_totals(dashboard, fleet, requests):
     fleet.replicas.create(state="stopped", failed=True, stopped_at=timezone.now())
-    figures = scraped(watching)
+    figures = scrape_metrics(dashboard)
     expected = {
         ("control_loop_up",): 1,
         ("node_state", "local", "ready"): 1,
@@ -42,29 +42,29 @@ def test_it_has_the_fleets_state_and_its_exact_totals(watching, fleet, requests)
     assert {name: figures[name] for name in expected} == expected
 
 
-def test_more_replicas_and_keys_add_no_series(watching, fleet, requests, make_key):
-    before = scraped(watching).keys()
+def test_more_replicas_and_keys_add_no_series(dashboard, fleet, requests, make_key):
+    before = scrape_metrics(dashboard).keys()
     add_traffic(fleet, [make_key(), make_key()], [fleet.replicas.create().id for _ in range(5)], minutes=1)
-    assert scraped(watching).keys() == before
+    assert scrape_metrics(dashboard).keys() == before
 
 
-def test_a_holder_for_one_fleet_sees_no_other_and_no_node(client, fleet, make_fleet, make_user, requests):
+def test_a_user_with_one_fleet_sees_no_other_and_no_node(client, fleet, make_fleet, make_user, requests):
     make_fleet("other")
     client.force_login(make_user("maria", Scope.METRICS, fleet))
-    assert not {"other", "local"} & {label for name in scraped(client) for label in name}
+    assert not {"other", "local"} & {label for name in scrape_metrics(client) for label in name}
 
 
-def test_without_redis_it_says_so_and_leaves_out_what_is_not_known(watching, fleet):
-    figures = scraped(watching)
+def test_without_redis_it_says_so_and_leaves_out_what_is_not_known(dashboard, fleet):
+    figures = scrape_metrics(dashboard)
     assert (figures["redis_up",], figures["control_loop_up",], figures["floor_replicas", "chat"]) == (0, 0, 2)
     assert ("queued_requests", "chat") not in figures
 
 
 @needs_prometheus
 @pytest.mark.any_database
-def test_promtool_accepts_it_and_the_rules_which_use_only_its_names(watching, requests, make_observed):
+def test_promtool_accepts_it_and_the_rules_which_use_only_its_names(dashboard, requests, make_observed):
     make_observed()
-    text = watching.get("/metrics").text
+    text = dashboard.get("/metrics").text
     for words in (["check", "metrics"], ["test", "rules", "alerts.test.yml"]):
         done = subprocess.run(["promtool", *words], input=text, cwd=DEPLOY, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr

@@ -1,20 +1,20 @@
 import re
 from contextlib import ExitStack, closing
 
-from fleetops.dashboards.top_keys import heaviest_keys
+from fleetops.dashboards.top_keys import top_keys
 from serving.protocol import routing_table
 from serving.router.metrics import key_activity
-from tests.support.dashboards import words_of
+from tests.support.dashboards import page_text
 from tests.support.records import add_traffic
 from tests.support.waiting import wait_for
 
 
 def test_a_flood_comes_first_before_any_of_its_requests_has_ended(
-    watching, fleet, router, rotate, redis, keys, alive
+    dashboard, fleet, router, set_routing_table, redis, keys, send_heartbeats
 ):
-    alive()
+    send_heartbeats()
     add_traffic(fleet, [keys["good"]], minutes=5)
-    rotate()
+    set_routing_table()
     with ExitStack() as waiting:
 
         def send(*labels):
@@ -27,21 +27,21 @@ def test_a_flood_comes_first_before_any_of_its_requests_has_ended(
         wait_for(lambda: key_activity.earlier_queues(redis))
         send(*["other"] * 20)
         for path in ("/dashboard/chat/", "/dashboard/chat/usage/"):
-            panel = watching.get(path).text.split('id="heaviest"')[1].split("</section>")[0]
-            found = re.findall(r'id="heavy-(\w+)".*?"Queued">(\d+)', panel, re.DOTALL)
+            panel = dashboard.get(path).text.split('id="top-keys"')[1].split("</section>")[0]
+            found = re.findall(r'id="top-(\w+)".*?"Queued">(\d+)', panel, re.DOTALL)
             assert found == [(keys["other"], "24"), (keys["good"], "1")]
-        assert re.search(r"Its queue has grown from \d to 25 in", words_of(watching.get("/dashboard/")))
+        assert re.search(r"The queue has grown from \d to 25 in", page_text(dashboard.get("/dashboard/")))
 
 
 def test_with_no_queue_arrivals_decide_less_those_that_a_keys_limits_refuse(
-    fleet, router, rotate, stand_in, keys
+    fleet, router, set_routing_table, stand_in, keys
 ):
-    rotate(stand_in())
+    set_routing_table(stand_in())
     for label in ["limited"] * 6 + ["good"] * 2 + ["other"] * 3:
         router.post(label, max_tokens=1)
     router.stop()
 
     def ranked():
-        return [(each.key.label, each.now.arrived, each.now.limited) for each in heaviest_keys(fleet)]
+        return [(each.key.label, each.activity.arrived, each.activity.limited) for each in top_keys(fleet)]
 
     wait_for(lambda: ranked() == [("other", 3, 0), ("good", 2, 0), ("limited", 6, 5)])

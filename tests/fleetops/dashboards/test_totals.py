@@ -1,4 +1,4 @@
-"""Every page, download and counter against what the clients of a real router saw."""
+"""Compares every page, download and counter with what the clients of a real router saw."""
 
 from collections import Counter
 from datetime import timedelta
@@ -14,12 +14,12 @@ from fleetops.fleets.models import Sample
 from fleetops.fleets.status import recent_traffic
 from serving.protocol import routing_table
 from serving.router.metrics.meter import KeyUsage
-from tests.support.dashboards import scraped, table, words_of
+from tests.support.dashboards import csv_rows, page_text, scrape_metrics
 from tests.support.http import CLIENT
 from tests.support.records import add_traffic
 from tests.support.waiting import wait_for
 
-OF_THE_FLEET = {
+FLEET_OUTCOMES = {
     "answered": 4,
     "key limit": 2,
     "bad request": 2,
@@ -29,15 +29,17 @@ OF_THE_FLEET = {
     "replica failed": 1,
     "hung up": 1,
 }
-OF_NO_FLEET = {"invalid_api_key": 1, "model_not_found": 1, "unknown_url": 1, "bad_request": 1}
+UNROUTED_OUTCOMES = {"invalid_api_key": 1, "model_not_found": 1, "unknown_url": 1, "bad_request": 1}
 
 
 def sums(rows, names):
     return {name: sum(int(row[name] or 0) for row in rows) for name in names}
 
 
-def test_a_known_mix_of_requests_adds_up_everywhere(watching, fleet, router, rotate, stand_in, redis, keys):
-    rotate(stand_in())
+def test_a_known_mix_of_requests_adds_up_everywhere(
+    dashboard, fleet, router, set_routing_table, stand_in, redis, keys
+):
+    set_routing_table(stand_in())
     sent = [router.post(key, max_tokens=2) for key in ["good"] * 3 + ["limited"] * 3]
     sent += [router.post(messages=[]), router.post(stream="yes")]
     sent += [router.post("unknown"), router.post(model="none"), router.post(path="/none")]
@@ -45,11 +47,11 @@ def test_a_known_mix_of_requests_adds_up_everywhere(watching, fleet, router, rot
         CLIENT.post(f"{router.url}/v1/completions", content="{", headers={"Authorization": "Bearer good"})
     ]
     for rules in ({"queue_limit": 0}, {"max_wait_s": 0.1}, {"down": True}):
-        rotate(**rules)
+        set_routing_table(**rules)
         sent.append(router.post())
-    rotate(stand_in(status=500))
+    set_routing_table(stand_in(status=500))
     sent.append(router.post())
-    rotate()
+    set_routing_table()
     leaving = router.send_only()
     wait_for(lambda: routing_table.queued(redis, fleet.id))
     leaving.close()
@@ -71,14 +73,16 @@ def test_a_known_mix_of_requests_adds_up_everywhere(watching, fleet, router, rot
         "1 queue full, 1 queue timeout, 1 replica failed."
     )
     for path in ("/dashboard/chat/", "/dashboard/chat/usage/"):
-        assert listed in words_of(watching.get(path))
-    assert "Errors 4 of 13 in 5 min" in words_of(watching.get("/dashboard/chat/"))
-    assert f"{len(sent) + 1} requests: 4 answered, 3 bad request," in words_of(watching.get("/usage/"))
+        assert listed in page_text(dashboard.get(path))
+    assert "Errors 4 of 13 in the last 5 min" in page_text(dashboard.get("/dashboard/chat/"))
+    assert f"{len(sent) + 1} requests: 4 answered, 3 bad request," in page_text(dashboard.get("/usage/"))
     assert recent_traffic(fleet, 900)["requests"] == 13
-    expected = OF_THE_FLEET | {"requests": 13, "errors": 4, "client errors": 5}
+    expected = FLEET_OUTCOMES | {"requests": 13, "errors": 4, "client errors": 5}
     for span in ("5m", "24h", "1y"):
-        assert sums(table(watching.get(f"/dashboard/chat/requests.csv?range={span}")), expected) == expected
-        rows = table(watching.get(f"/usage/keys.csv?range={span}"))
+        assert (
+            sums(csv_rows(dashboard.get(f"/dashboard/chat/requests.csv?range={span}")), expected) == expected
+        )
+        rows = csv_rows(dashboard.get(f"/usage/keys.csv?range={span}"))
         assert {(row["fleet"], row["label"]): int(row["requests"]) for row in rows} == {
             ("chat", "good"): 10,
             ("chat", "limited"): 3,
@@ -89,41 +93,41 @@ def test_a_known_mix_of_requests_adds_up_everywhere(watching, fleet, router, rot
             outcomes = ["refused by its limits", *[*row][[*row].index("answered") :]]
             assert sum(int(row[name]) for name in outcomes) == int(row["requests"])
     by_key = {f"good {keys['good']}": 10, f"limited {keys['limited']}": 3, "other keys": 0}
-    assert sums(table(watching.get("/dashboard/chat/usage/requests.csv")), by_key) == by_key
+    assert sums(csv_rows(dashboard.get("/dashboard/chat/usage/requests.csv")), by_key) == by_key
 
-    figures = scraped(watching)
+    figures = scrape_metrics(dashboard)
     assert sum(count for name, count in figures.items() if name[0] == "requests_total") == 13
-    for cause, count in OF_THE_FLEET.items():
+    for cause, count in FLEET_OUTCOMES.items():
         if cause != "answered":
             assert figures["unanswered_requests_total", cause.replace(" ", "_"), "chat"] == count
     refused = {name[1]: count for name, count in figures.items() if name[0] == "unrouted_requests_total"}
-    assert +Counter(refused) == OF_NO_FLEET
+    assert +Counter(refused) == UNROUTED_OUTCOMES
 
 
-def test_the_download_of_a_chart_of_keys_counts_those_that_are_not_drawn(watching, fleet, make_key):
+def test_the_download_of_a_chart_of_keys_counts_those_that_are_not_drawn(dashboard, fleet, make_key):
     each = sum(sample.admitted for sample in add_traffic(fleet, [make_key() for _ in range(5)], minutes=1))
-    rows = table(watching.get("/dashboard/chat/usage/requests.csv"))
+    rows = csv_rows(dashboard.get("/dashboard/chat/usage/requests.csv"))
     assert sums(rows, ["other keys"]) == {"other keys": 2 * each}
 
 
 def test_a_removed_fleet_keeps_its_usage_also_when_its_name_is_taken(
-    watching, admin, fleet, make_fleet, make_key
+    dashboard, admin, fleet, make_fleet, make_key
 ):
     key = make_key()
     sent = sum(each.admitted for each in add_traffic(fleet, [key], minutes=1))
     remove_fleet(admin, fleet, "Done.")
     for path in ("/usage/", "/dashboard/chat/usage/"):
-        words = words_of(watching.get(path))
+        words = page_text(dashboard.get(path))
         assert (f"{sent} requests" in words, "removed" in words, "Throttle" in words) == (True, True, False)
-    assert scraped(watching)["requests_total", "chat", "answered"] == sent
+    assert scrape_metrics(dashboard)["requests_total", "chat", "answered"] == sent
     add_traffic(make_fleet("chat"), [key], minutes=1)
-    rows = table(watching.get("/usage/keys.csv"))
+    rows = csv_rows(dashboard.get("/usage/keys.csv"))
     assert {(int(row["requests"]), bool(row["fleet removed at"])) for row in rows} == {
         (sent, True),
         (sent, False),
     }
-    assert watching.get("/usage/").text.count('href="/dashboard/chat/usage/') == 1
-    assert scraped(watching)["requests_total", "chat", "answered"] == 2 * sent
+    assert dashboard.get("/usage/").text.count('href="/dashboard/chat/usage/') == 1
+    assert scrape_metrics(dashboard)["requests_total", "chat", "answered"] == 2 * sent
 
 
 def test_requests_with_no_fleet_outlast_the_samples_and_need_metrics_on_every_fleet(
@@ -136,13 +140,13 @@ def test_requests_with_no_fleet_outlast_the_samples_and_need_metrics_on_every_fl
     for user, is_shown in ((admin, True), (make_user("maria", Scope.METRICS, fleet), False)):
         client.force_login(user)
         assert ("a secret" in client.get("/usage/?range=1y").text) == is_shown
-        assert scraped(client).get(("unrouted_requests_total", "hung_up")) == (7 if is_shown else None)
+        assert scrape_metrics(client).get(("unrouted_requests_total", "hung_up")) == (7 if is_shown else None)
 
 
-def test_counts_with_no_outcomes_by_key_are_not_called_answered_or_failed(watching, fleet, make_key):
+def test_counts_with_no_outcomes_by_key_are_not_called_answered_or_failed(dashboard, fleet, make_key):
     at, counted = timezone.now(), {make_key(): {"requests": 5, "limited": 2}}
     Sample.objects.create(
         fleet=fleet, started_at=at, ended_at=at, busy_slot_s=0, ready_slot_s=0, queue_times={}, by_key=counted
     )
     roll_up()
-    assert "7 requests: 5 outcome not stored, 2 key limit." in words_of(watching.get("/usage/"))
+    assert "7 requests: 5 outcome not stored, 2 key limit." in page_text(dashboard.get("/usage/"))

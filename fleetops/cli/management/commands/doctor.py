@@ -1,6 +1,10 @@
+"""`fleetops doctor`: prints the results of the checks in fleetops/doctor."""
+
 from argparse import ArgumentParser
 from dataclasses import asdict
 from typing import Any
+
+from django.template.defaultfilters import pluralize
 
 from fleetops.cli import base
 from fleetops.doctor.checks import run_checks
@@ -9,7 +13,7 @@ from fleetops.errors import Refusal
 
 
 class Command(base.Command):
-    help = "Check the site and this host, and give a remedy for each fault. It exits with 1 if there is one."
+    help = "Check the site and this host, and give a remedy for each fault. Exit with 1 if any is found."
     example = "doctor --json"
 
     def add_arguments(self, parser: ArgumentParser) -> None:
@@ -30,4 +34,4 @@ class Command(base.Command):
         if options["json"]:
             self.write_json({"ok": not faults, "findings": findings})
         if faults:
-            raise Refusal(f"Found {faults} fault{'s' * (faults > 1)}.")
+            raise Refusal(f"Found {faults} fault{pluralize(faults)}.")

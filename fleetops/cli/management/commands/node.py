@@ -1,3 +1,5 @@
+"""`fleetops node`: runs a node on this host, or lists and drains the site's nodes."""
+
 from argparse import ArgumentParser
 from typing import Any
 
@@ -30,9 +32,11 @@ class Command(base.SiteCommand):
             help="where the site reaches this host (default: the address from which it reaches Redis)",
         )
         parser.add_argument(
-            "--allow-commands", action="store_true", help="run fleets' commands, and models' own code"
+            "--allow-commands",
+            action="store_true",
+            help="let fleets run their --command or --trust-remote-code here",
         )
-        parser.add_argument("--name", help="default: the host's name, and four characters")
+        parser.add_argument("--name", help="the node's name (default: the hostname plus 4 characters)")
         actions = parser.add_subparsers(dest="action")
         base.add_json(base.add_action(actions, "list", "list the nodes"))
         for action, summary in (("drain", "move a node's replicas to others"), ("resume", "undo a drain")):
@@ -43,9 +47,8 @@ class Command(base.SiteCommand):
             deliver_signals()
             super().handle(*args, **options)
         else:
-            NodeSupervisor(
-                settings.HOME, NodeOptions(options["name"], options["advertise"], options["allow_commands"])
-            ).run()
+            chosen = NodeOptions(options["name"], options["advertise"], options["allow_commands"])
+            NodeSupervisor(settings.HOME, chosen).run()
 
     def run(self, actor: User, options: dict[str, Any]) -> None:
         if options["action"] == "list":
@@ -54,9 +57,9 @@ class Command(base.SiteCommand):
         name, drained = options["node"], options["action"] == "drain"
         set_drained(actor, name, drained=drained)
         self.stdout.write(
-            f"Each replica on {name} stops once another has taken its place. See `node list`."
+            f"Each replica on {name} stops once it has been replaced. See `node list`."
             if drained
-            else f"{name} takes replicas again."
+            else f"{name} accepts replicas again."
         )
 
     def _list(self, actor: User, *, as_json: bool) -> None:

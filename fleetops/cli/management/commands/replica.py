@@ -1,3 +1,5 @@
+"""`fleetops replica`: drains, restarts, ejects or returns one replica."""
+
 from argparse import ArgumentParser
 from typing import Any
 
@@ -20,9 +22,11 @@ class Command(base.SiteCommand):
         actions = parser.add_subparsers(dest="action", required=True)
         for action, effect in operations.EFFECTS.items():
             each = base.add_action(actions, action, effect)
-            each.add_argument("replica", metavar="ID", help="from `status`")
+            each.add_argument("replica", metavar="ID", help="as `status` shows it")
             if action == operations.Action.EJECT:
-                each.add_argument("--for", type=common.duration, metavar="15m", help="default: 15m")
+                each.add_argument(
+                    "--for", type=common.duration, metavar="15m", help="how long (default: 15m)"
+                )
 
     def run(self, actor: User, options: dict[str, Any]) -> None:
         replica, action = operations.replica_named(actor, options["replica"]), options["action"]

@@ -1,4 +1,4 @@
-"""From a real meter, through a real Redis, to the database, with a fault at each step."""
+"""Sends counts from a real meter through a real Redis to the database, with a fault at each step."""
 
 import asyncio
 import random
@@ -31,7 +31,7 @@ class CountingRouter:
         self._meter = Meter(self.redis)
 
     def refuse_one(self):
-        """For its fleet, and for none."""
+        """Counts one refusal for the fleet, and one unrouted refusal."""
         for fleet_id in (self._fleet.id, None):
             self._meter.count_refusal(fleet_id, "key", "bad_request")
         self.flush()
@@ -50,7 +50,7 @@ def routers(redis_server, fleet):
 
 
 def stored(fleet):
-    """By the samples, the rollups and the requests with no fleet, which must agree."""
+    """Returns the stored count, on which the samples, the rollups and the unrouted rollups must agree."""
     [count] = {
         sum(errors.get("bad_request", 0) for errors in fleet.samples.values_list("errors", flat=True)),
         rollups.all_time([fleet.id])[fleet.id].total,
@@ -60,7 +60,7 @@ def stored(fleet):
 
 
 def sample_with_a_fault(redis, number, fault):
-    """At that statement. Returns whether there were so many."""
+    """Raises `fault` at the SQL statement with that number. Returns whether that statement was reached."""
     statements = []
 
     def execute(run, sql, *rest):
@@ -124,24 +124,24 @@ def test_a_router_sends_again_only_what_an_emptied_redis_had_not_passed_on(route
 
 @pytest.mark.parametrize("seed", range(3))
 def test_any_history_of_faults_counts_each_request_once(routers, redis, fleet, seed):
-    chance, sent = random.Random(seed), 0
+    rng, sent = random.Random(seed), 0
     steps = [
         lambda: take_samples(redis),
-        lambda: sample_with_a_fault(redis, chance.randint(1, 15), Killed),
+        lambda: sample_with_a_fault(redis, rng.randint(1, 15), Killed),
         lambda: sample_and_die_after_the_commit(redis),
         redis.flushall,
     ]
     for _ in range(30):
-        chance.choice([CountingRouter.refuse_one, lose_the_reply])(chance.choice(routers))
+        rng.choice([CountingRouter.refuse_one, lose_the_reply])(rng.choice(routers))
         sent += 1
-        chance.choice(steps)()
+        rng.choice(steps)()
     for router in routers:
         router.flush()
     take_samples(redis)
     assert stored(fleet) == sent
 
 
-def test_a_reading_that_cannot_be_decoded_holds_up_no_other(routers, redis, fleet):
+def test_a_reading_that_cannot_be_decoded_blocks_no_other(routers, redis, fleet):
     redis.rpush(redis_keys.METER_READINGS, "{")
     routers[0].refuse_one()
     take_samples(redis)

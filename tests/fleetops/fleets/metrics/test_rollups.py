@@ -22,22 +22,22 @@ def total(fleet, since, until, coarsest_s):
     return rollups.totals_by_step(fleet.id, [since, until], coarsest_s)[0]
 
 
-def test_any_stretch_sums_the_same_from_samples_and_from_each_rollup(fleet, make_fleet):
-    chance, other, start = random.Random(1), make_fleet("other"), MIDNIGHT.timestamp()
+def test_any_period_sums_the_same_from_samples_and_from_each_rollup(fleet, make_fleet):
+    rng, other, start = random.Random(1), make_fleet("other"), MIDNIGHT.timestamp()
     for _ in range(3):
         Sample.objects.bulk_create(
             sample(
-                chance.choice([fleet, other]),
-                MIDNIGHT + timedelta(seconds=chance.randrange(3 * DAY_S // 30) * 30),
-                queue_times={chance.choice(["1", "20", "700"]): chance.randrange(1, 99)},
-                by_key={chance.choice("ab"): {"requests": chance.randrange(1, 99)}},
+                rng.choice([fleet, other]),
+                MIDNIGHT + timedelta(seconds=rng.randrange(3 * DAY_S // 30) * 30),
+                queue_times={rng.choice(["1", "20", "700"]): rng.randrange(1, 99)},
+                by_key={rng.choice("ab"): {"requests": rng.randrange(1, 99)}},
             )
             for _ in range(300)
         )
         rollups.roll_up()
         rollups.roll_up()
     for _ in range(20):
-        since, until = sorted(start + chance.randrange(3 * DAY_S // 30) * 30 for _ in range(2))
+        since, until = sorted(start + rng.randrange(3 * DAY_S // 30) * 30 for _ in range(2))
         exact = [*rollups.samples_in([fleet.id], since, until)]
         for step_s in (rollups.SAMPLES, *rollups.STEPS_S):
             assert total(fleet, since, until, step_s).requests == sum(

@@ -27,7 +27,7 @@ def ago(monkeypatch):
     return lambda seconds: now - timedelta(seconds=seconds)
 
 
-def leave(redis, fleet, since, until, **counted):
+def push_reading(redis, fleet, since, until, **counted):
     redis.rpush(
         redis_keys.METER_READINGS,
         msgspec.json.encode(MeterReading(since, until, {fleet.id: FleetReading(**counted)})),
@@ -44,14 +44,14 @@ def test_utilization_is_busy_over_ready_slot_seconds(fleet, redis, ago):
         fleet.replicas.create(ready_at=ago(ready_s), left_at=left_s and ago(left_s))
     first = fleet.replicas.order_by("ordered_at", "ready_at", "-left_at").filter(left_at=None).first().id
     fleet.replicas.create()
-    for tallies in (
+    for counts in (
         {first: RequestCounts(busy_slot_s=30, queue_times={"5": 4}, latencies={"9": 4}, completion_tokens=8)},
         {
             first: RequestCounts(busy_slot_s=10, queue_times={"5": 5}, latencies={"9": 5}),
             "": RequestCounts(queue_times={"700": 1}, errors={"hung_up": 1}),
         },
     ):
-        leave(redis, fleet, ago(2).timestamp(), ago(1).timestamp(), replicas=tallies)
+        push_reading(redis, fleet, ago(2).timestamp(), ago(1).timestamp(), replicas=counts)
     take_samples(redis)
     summary = recent_traffic(fleet, 3600)
     assert summary["utilization"] == 40 / ((10 + 4 + 6) * fleet.slots)
@@ -67,7 +67,7 @@ def test_utilization_is_busy_over_ready_slot_seconds(fleet, redis, ago):
     assert fleet.samples.latest("ended_at").by_replica[first] == own
 
 
-def test_silence_is_a_gap_and_not_a_zero(fleet, redis, ago):
+def test_a_missing_sample_is_a_gap_and_not_a_zero(fleet, redis, ago):
     assert recent_traffic(fleet, 3600)["requests"] is None
     empty_sample(fleet, ago(600))
     fleet.replicas.create(ready_at=ago(900))
@@ -82,18 +82,18 @@ def test_time_in_which_no_router_counted_is_a_gap_and_an_idle_router_is_a_zero(f
     assert recent_traffic(fleet, 1)["requests"] is None
     fleet.samples.all().delete()
     empty_sample(fleet, ago(5))
-    leave(redis, fleet, ago(2).timestamp(), ago(1).timestamp())
+    push_reading(redis, fleet, ago(2).timestamp(), ago(1).timestamp())
     take_samples(redis)
     total = rollups.all_time([fleet.id])[fleet.id]
     assert (total.heard_s, total.requests, total.is_gap) == (5, 0, False)
 
 
-def test_readings_that_have_waited_go_back_to_their_own_time(fleet, redis, ago):
+def test_delayed_readings_are_stored_at_their_own_time(fleet, redis, ago):
     Fleet.objects.update(created_at=ago(3600))
     empty_sample(fleet, ago(600))
     for age_s, requests in ((500, 3), (200, 4)):
         at = ago(age_s).timestamp()
-        leave(redis, fleet, at - 1, at, replicas={"": RequestCounts(queue_times={"5": requests})})
+        push_reading(redis, fleet, at - 1, at, replicas={"": RequestCounts(queue_times={"5": requests})})
     take_samples(redis)
     steps = rollups.totals_by_step(
         fleet.id, [ago(s).timestamp() for s in (550, 450, 250, 150, 0)], rollups.SAMPLES
@@ -101,7 +101,7 @@ def test_readings_that_have_waited_go_back_to_their_own_time(fleet, redis, ago):
     assert [None if each.is_gap else each.requests for each in steps] == [3, None, 4, None]
 
 
-def test_a_late_reading_turns_a_silent_sample_into_measured_time(fleet, redis, ago):
+def test_a_late_reading_turns_a_gap_into_measured_time(fleet, redis, ago):
     Fleet.objects.update(created_at=ago(3600))
     fleet.samples.create(
         started_at=ago(105), ended_at=ago(95), heard=False, busy_slot_s=0, ready_slot_s=80, queue_times={}
@@ -109,7 +109,7 @@ def test_a_late_reading_turns_a_silent_sample_into_measured_time(fleet, redis, a
     empty_sample(fleet, ago(0))
     rollups.roll_up()
     for _ in range(2):
-        leave(
+        push_reading(
             redis,
             fleet,
             ago(101).timestamp(),
@@ -124,7 +124,7 @@ def test_a_late_reading_turns_a_silent_sample_into_measured_time(fleet, redis, a
 
 def test_only_arrivals_that_got_no_slot_are_unplaced(fleet, redis):
     now = timezone.now().timestamp()
-    leave(redis, fleet, now - 1, now, arrivals={int(now): 7}, placed=5)
+    push_reading(redis, fleet, now - 1, now, arrivals={int(now): 7}, placed=5)
     take_samples(redis)
     assert rollups.all_time([fleet.id])[fleet.id].unplaced == 2
 
@@ -134,7 +134,9 @@ def test_traffic_keeps_each_seconds_arrivals_its_gaps_and_a_bounded_sample(fleet
     Fleet.objects.update(created_at=timezone.now() - HOUR)
     for lots in (range(0, 1000, 2), range(1, 1000, 2)):
         services = [RequestSample(lot / 1000, start, 1000, lot, 20, 5000, 3) for lot in lots]
-        leave(redis, fleet, start - 1, start + 2, arrivals={start - 1: 1, start: 300}, services=services)
+        push_reading(
+            redis, fleet, start - 1, start + 2, arrivals={start - 1: 1, start: 300}, services=services
+        )
         take_samples(redis)
     [(_, before), (started_at, block)] = arrivals.blocks(fleet, timezone.now() - HOUR, timezone.now())
     assert (started_at.timestamp(), before.arrivals[-2:], block.arrivals[:4]) == (

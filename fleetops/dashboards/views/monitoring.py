@@ -1,4 +1,8 @@
+"""The endpoints for load balancers and Prometheus."""
+
+from django.db import DatabaseError
 from django.http import HttpRequest, HttpResponse
+from django.views.decorators.cache import never_cache
 from django.views.decorators.gzip import gzip_page
 from django.views.decorators.http import require_safe
 from prometheus_client.exposition import choose_encoder
@@ -6,7 +10,24 @@ from prometheus_client.exposition import choose_encoder
 from fleetops.access.keys import key_sent
 from fleetops.access.models import Scope
 from fleetops.access.permissions import Denied, Unidentified, require
-from fleetops.dashboards.prometheus_metrics import Exposition
+from fleetops.dashboards.prometheus_metrics import SiteCollector
+from fleetops.fleets.snapshot import SiteSnapshot
+from fleetops.record.log import head
+
+
+@never_cache
+def healthz(request: HttpRequest) -> HttpResponse:
+    return HttpResponse("ok\n", "text/plain")
+
+
+@never_cache
+def readyz(request: HttpRequest) -> HttpResponse:
+    try:
+        head()
+        outage: str | None = SiteSnapshot().outage
+    except DatabaseError:
+        outage = "The database is unreachable."
+    return HttpResponse(f"{outage or 'ok'}\n", "text/plain", status=503 if outage else 200)
 
 
 @require_safe
@@ -15,10 +36,10 @@ def metrics(request: HttpRequest) -> HttpResponse:
     try:
         if not ((key := key_sent(request)) or request.user.is_authenticated):
             raise Unidentified("Send a key with the scope 'metrics', as 'Authorization: Bearer KEY'.")
-        held = require(key or request.user, Scope.METRICS)
+        granted = require(key or request.user, Scope.METRICS)
     except Unidentified as refusal:
         return HttpResponse(f"{refusal}\n", "text/plain", 401, headers={"WWW-Authenticate": "Bearer"})
     except Denied as refusal:
         return HttpResponse(f"{refusal}\n", "text/plain", 403)
     encode, content_type = choose_encoder(request.headers.get("Accept", ""))
-    return HttpResponse(encode(Exposition(held)), content_type)
+    return HttpResponse(encode(SiteCollector(granted)), content_type)

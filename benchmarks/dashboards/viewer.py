@@ -1,4 +1,4 @@
-"""Open dashboards, without the browsers: the requests that a page's own htmx attributes ask for."""
+"""Simulates open dashboards with no browser, by sending the requests in a page's htmx attributes."""
 
 import html
 import re
@@ -14,7 +14,7 @@ from benchmarks.router.loopback import HOST
 
 
 @dataclass(frozen=True)
-class Reader:
+class Viewer:
     port: int
     session: str
 
@@ -37,17 +37,17 @@ class Reader:
 
     @contextmanager
     def refreshing(self, refreshes: Sequence[tuple[str, int]]) -> Iterator[None]:
-        """Each on its own schedule, however slow the answers, and evenly out of step with the others."""
+        """Sends each refresh on its own schedule, however slow the answers. Their starts are staggered."""
         closed, started = threading.Event(), time.monotonic()
 
-        def keep_asking(place: int, path: str, every_s: int) -> None:
+        def refresh_repeatedly(place: int, path: str, every_s: int) -> None:
             due = started + every_s * place / len(refreshes)
             while not closed.wait(max(0, due - time.monotonic())):
                 self.get(path, refresh=True)
                 due += every_s
 
         with ThreadPoolExecutor(max(1, len(refreshes))) as pool:
-            asking = [pool.submit(keep_asking, place, *each) for place, each in enumerate(refreshes)]
+            asking = [pool.submit(refresh_repeatedly, place, *each) for place, each in enumerate(refreshes)]
             try:
                 yield
             finally:
