@@ -11,7 +11,7 @@ from django.utils import timezone
 from fleetops.access.models import Event
 from fleetops.access.permissions import ADMINISTER, Actor, author_of, require
 
-KEPT_FOR = timedelta(days=365)
+RETENTION = timedelta(days=365)
 
 # Of the request in hand. A command has none.
 address: ContextVar[str] = ContextVar("address", default="")
@@ -43,5 +43,5 @@ def events(
 
 def expire() -> None:
     now = timezone.now()
-    Event.objects.filter(at__lt=now - KEPT_FOR).delete()
+    Event.objects.filter(at__lt=now - RETENTION).delete()
     Session.objects.filter(expire_date__lt=now).delete()

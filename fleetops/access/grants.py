@@ -13,25 +13,25 @@ from fleetops.access.permissions import ADMINISTER, Actor, require
 from fleetops.access.users import any_user_named
 from fleetops.errors import Refusal
 
-Holder = User | Group
+Grantee = User | Group
 
 
-def holder_named(name: str) -> Holder:
+def holder_named(name: str) -> Grantee:
     return group_named(name) if name.startswith("@") else any_user_named(name)
 
 
-def grants_of(holder: Holder) -> QuerySet[Grant]:
-    return Grant.objects.filter(**_naming(holder)).order_by("scope", "fleet_id")
+def grants_of(holder: Grantee) -> QuerySet[Grant]:
+    return Grant.objects.filter(**_grantee_filter(holder)).order_by("scope", "fleet_id")
 
 
 @transaction.atomic
 def grant(
-    actor: Actor, holder: Holder, scope: str, fleet_id: str = "", expires_at: datetime | None = None
+    actor: Actor, holder: Grantee, scope: str, fleet_id: str = "", expires_at: datetime | None = None
 ) -> str:
     """Never shortens a grant. Returns what else the admin should know, as sentences to append."""
     require(actor, ADMINISTER)
     held, is_new = Grant.objects.select_for_update().get_or_create(
-        **_naming(holder), scope=scope, fleet_id=fleet_id, defaults={"expires_at": expires_at}
+        **_grantee_filter(holder), scope=scope, fleet_id=fleet_id, defaults={"expires_at": expires_at}
     )
     if _outlasts(held, expires_at):
         raise Refusal(
@@ -42,30 +42,30 @@ def grant(
     extension = f" That extends a grant that was valid{extended}." if extended else ""
     held.expires_at = expires_at
     held.save(update_fields=["expires_at"])
-    _note(actor, f"Granted {scope} to {_called(holder)}{audit.until(expires_at)}", fleet_id, extension)
-    return extension + _held_afterwards(holder, held)
+    _audit(actor, f"Granted {scope} to {_display_name(holder)}{audit.until(expires_at)}", fleet_id, extension)
+    return extension + _access_after_expiry(holder, held)
 
 
 @transaction.atomic
-def revoke(actor: Actor, holder: Holder, scope: str, fleet_id: str = "") -> None:
+def revoke(actor: Actor, holder: Grantee, scope: str, fleet_id: str = "") -> None:
     """Afterwards the scope is not held there, or with no fleet, anywhere. Otherwise nothing changes."""
     require(actor, ADMINISTER)
     if isinstance(holder, User):
-        _require_only_own(holder, scope, fleet_id)
+        _require_direct_grant(holder, scope, fleet_id)
     grants = grants_of(holder).filter(scope=scope)
     if fleet_id and grants.filter(fleet_id="").exists():
         raise Refusal(f"{holder} has '{scope}' on every fleet. Revoke that, then grant it fleet by fleet.")
     if not (going := grants.filter(fleet_id=fleet_id) if fleet_id else grants):
         raise Refusal(f"{holder} has no such grant of '{scope}'. See `user list` and `group list`.")
     for each in going:
-        withdraw(actor, each)
+        delete_grant(actor, each)
 
 
 @transaction.atomic
-def withdraw(actor: Actor, going: Grant) -> None:
+def delete_grant(actor: Actor, going: Grant) -> None:
     """That one grant, whatever others give."""
     require(actor, ADMINISTER)
-    _note(actor, f"Revoked {going.scope} from {_called(going.user or going.group)}", going.fleet_id)
+    _audit(actor, f"Revoked {going.scope} from {_display_name(going.user or going.group)}", going.fleet_id)
     going.delete()
 
 
@@ -83,7 +83,7 @@ def _outlasts(held: Grant, time: datetime | None) -> bool:
     return time is not None and (held.expires_at is None or held.expires_at > time)
 
 
-def _held_afterwards(holder: Holder, given: Grant) -> str:
+def _access_after_expiry(holder: Grantee, given: Grant) -> str:
     """Says so if the grant's expiry will not end the holder's access."""
     if given.expires_at and isinstance(holder, User) and holder.is_superuser:
         return " They keep it after that, as an admin."
@@ -100,7 +100,7 @@ def _held_afterwards(holder: Holder, given: Grant) -> str:
     return ""
 
 
-def _require_only_own(user: User, scope: str, fleet_id: str) -> None:
+def _require_direct_grant(user: User, scope: str, fleet_id: str) -> None:
     if user.is_superuser:
         raise Refusal(f"{user} is an admin, and so has every scope without a grant.")
     for each in user.all_grants():
@@ -112,13 +112,13 @@ def _require_only_own(user: User, scope: str, fleet_id: str) -> None:
             )
 
 
-def _naming(holder: Holder) -> dict[str, Any]:
+def _grantee_filter(holder: Grantee) -> dict[str, Any]:
     return {"user" if isinstance(holder, User) else "group": holder}
 
 
-def _called(holder: Holder | None) -> str:
+def _display_name(holder: Grantee | None) -> str:
     return f"the group {holder}" if isinstance(holder, Group) else str(holder)
 
 
-def _note(actor: Actor, text: str, fleet_id: str, more: str = "") -> None:
+def _audit(actor: Actor, text: str, fleet_id: str, more: str = "") -> None:
     audit.note(actor, Event.Topic.GRANT, text + ("." if fleet_id else ", on every fleet.") + more, fleet_id)

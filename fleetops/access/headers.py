@@ -13,18 +13,16 @@ from django.http import HttpRequest, HttpResponse
 from fleetops.access import audit
 from serving.system.logs import request_id
 
-POLICY_HEADER = "Content-Security-Policy"
-_FRAME = "default-src 'none'; base-uri 'none'; frame-ancestors 'none'"
-POLICY = (
-    f"{_FRAME}; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; form-action 'self'"
-)
+CSP_HEADER = "Content-Security-Policy"
+_BASE_CSP = "default-src 'none'; base-uri 'none'; frame-ancestors 'none'"
+CSP = f"{_BASE_CSP}; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; form-action 'self'"
 logger = logging.getLogger(__name__)
 
 
-def policy_for_lone_page(style: str) -> str:
+def standalone_page_csp(style: str) -> str:
     """For one that carries its own style sheet, and loads nothing."""
     digest = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
-    return f"{_FRAME}; style-src 'sha256-{digest}'; img-src data:; form-action 'none'"
+    return f"{_BASE_CSP}; style-src 'sha256-{digest}'; img-src data:; form-action 'none'"
 
 
 class HeadersMiddleware:
@@ -40,7 +38,7 @@ class HeadersMiddleware:
             response = self.get_response(request)
         finally:
             audit.address.reset(before)
-        response.setdefault(POLICY_HEADER, POLICY)
+        response.setdefault(CSP_HEADER, CSP)
         return response
 
 

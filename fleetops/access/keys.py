@@ -22,7 +22,7 @@ MAX_LIMIT = 10**12
 MAX_LABEL_LENGTH = 100
 MAX_OWN_KEYS = 100
 # So that a busy key costs few writes.
-USE_NOTED_EVERY = timedelta(minutes=1)
+LAST_USED_RESOLUTION = timedelta(minutes=1)
 
 # By their names in ApiKey.LIMITS. None lifts one.
 Limits = Mapping[str, int | None]
@@ -44,12 +44,12 @@ def create_key(
         raise Refusal(f"Cannot create a key: {owner} is disabled. Enable the user first.")
     if len(label := label.strip()) > MAX_LABEL_LENGTH or not label.isprintable():
         raise Refusal(f"A key's label must be one line of up to {MAX_LABEL_LENGTH} characters.")
-    limits, restraints = _checked(limits or {}), list[tuple[str, int, datetime]]()
+    limits, restraints = _validate_limits(limits or {}), list[tuple[str, int, datetime]]()
     if not reach(actor, ADMINISTER):
         if owner.keys.filter(revoked_at=None).count() >= MAX_OWN_KEYS:
             raise Refusal(f"{owner} has {MAX_OWN_KEYS} keys. Revoke one first, or ask an admin.")
         # Or a new key would be a way around what an admin or an operator has set.
-        limits = _no_looser(owner, limits)
+        limits = _inherit_limits(owner, limits)
         in_force = Restraint.objects.filter(key__user=owner, until__gt=timezone.now())
         restraints = [*in_force.values_list("fleet_id").annotate(Min("requests_per_minute"), Max("until"))]
     key = f"fo_{secrets.token_hex(5)}_{secrets.token_hex(32)}"
@@ -65,7 +65,7 @@ def create_key(
     )
     for restrained_on, rate, until in restraints:
         made.restraints.create(fleet_id=restrained_on, requests_per_minute=rate, until=until)
-    terms = f"{', '.join(made.scopes)}{audit.until(expires_at)}{_described(limits)}"
+    terms = f"{', '.join(made.scopes)}{audit.until(expires_at)}{_describe_limits(limits)}"
     audit.note(actor, Event.Topic.KEY, f"Created the key {made} of {owner}: {terms}.", fleet_id)
     return key
 
@@ -79,10 +79,13 @@ def limit_key(actor: Actor, key_or_id: str, limits: Limits) -> ApiKey:
         raise Refusal(f"The key {key} is revoked.")
     if not limits:
         raise Refusal("No limit was given, so nothing was changed. See `key set --help`.")
-    ApiKey.objects.filter(id=key.id).update(**_checked(limits))
+    ApiKey.objects.filter(id=key.id).update(**_validate_limits(limits))
     key.refresh_from_db()
     audit.note(
-        actor, Event.Topic.KEY, f"Changed the key {key} of {key.user}{_described(limits)}.", key.fleet_id
+        actor,
+        Event.Topic.KEY,
+        f"Changed the key {key} of {key.user}{_describe_limits(limits)}.",
+        key.fleet_id,
     )
     return key
 
@@ -105,29 +108,29 @@ def live_key(digest: str) -> ApiKey | None:
 
 def note_use(key_ids: Collection[str]) -> None:
     now = timezone.now()
-    unnoted = Q(last_used_at=None) | Q(last_used_at__lt=now - USE_NOTED_EVERY)
+    unnoted = Q(last_used_at=None) | Q(last_used_at__lt=now - LAST_USED_RESOLUTION)
     # Read first, since on SQLite even an update of nothing waits for other writers.
     if (keys := ApiKey.objects.filter(unnoted, id__in=key_ids)).exists():
         keys.update(last_used_at=now)
 
 
-def id_in(key_or_id: str) -> str:
+def key_id_of(key_or_id: str) -> str:
     """The part that may be shown."""
     return key_or_id.strip()[:ID_LENGTH]
 
 
 def find_key(key_or_id: str) -> ApiKey | None:
-    key_id = id_in(key_or_id)
+    key_id = key_id_of(key_or_id)
     return ApiKey.objects.filter(id=key_id).first() if key_id.isprintable() else None
 
 
 def _key_named(key_or_id: str) -> ApiKey:
     if (key := find_key(key_or_id)) is None:
-        raise Refusal(f"There is no key {id_in(key_or_id)!r}. See `key list`.")
+        raise Refusal(f"There is no key {key_id_of(key_or_id)!r}. See `key list`.")
     return key
 
 
-def _checked(limits: Limits) -> Limits:
+def _validate_limits(limits: Limits) -> Limits:
     for name, limit in limits.items():
         if limit is not None and not 1 <= limit <= MAX_LIMIT:
             raise Refusal(
@@ -136,7 +139,7 @@ def _checked(limits: Limits) -> Limits:
     return limits
 
 
-def _no_looser(owner: User, asked: Limits) -> Limits:
+def _inherit_limits(owner: User, asked: Limits) -> Limits:
     """Than the owner's keys in use, or their latest."""
     keys = [*owner.keys.filter(revoked_at=None), *owner.keys.order_by("-created_at")[:1]]
     known = {
@@ -146,7 +149,7 @@ def _no_looser(owner: User, asked: Limits) -> Limits:
     return {name: min(limits) for name, limits in known.items() if limits}
 
 
-def _described(limits: Limits) -> str:
+def _describe_limits(limits: Limits) -> str:
     return "".join(f"; {name.replace('_', ' ')} {limit or 'unlimited'}" for name, limit in limits.items())
 
 

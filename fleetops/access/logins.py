@@ -14,10 +14,10 @@ from django.utils import timezone
 
 from fleetops.access import audit
 from fleetops.access.models import MAX_NAME_LENGTH, Event, User
-from fleetops.access.sso import BY_PROXY
+from fleetops.access.sso import SSO_NAME
 
 # An address may fail this many times as often as one name may from it.
-NAMES_AN_ADDRESS = 10
+ADDRESS_LIMIT_FACTOR = 10
 
 
 class Throttle(AxesDatabaseHandler):
@@ -26,7 +26,7 @@ class Throttle(AxesDatabaseHandler):
             ip_address=request.axes_ip_address, attempt_time__gte=timezone.now() - settings.AXES_COOLOFF_TIME
         )
         of_address: int = recent.aggregate(all=Sum("failures_since_start", default=0))["all"]
-        return max(super().get_failures(request, credentials), of_address // NAMES_AN_ADDRESS)
+        return max(super().get_failures(request, credentials), of_address // ADDRESS_LIMIT_FACTOR)
 
     def user_login_failed(
         self, sender: object, credentials: dict[str, Any], request: Any = None, **more: Any
@@ -55,13 +55,13 @@ def locked_out(request: HttpRequest, *_: object) -> HttpResponse:
 
 
 @receiver(signals.user_logged_in)
-def _note_login(request: HttpRequest, user: User, **_: object) -> None:
+def _audit_login(request: HttpRequest, user: User, **_: object) -> None:
     audit.note(
-        user, Event.Topic.LOGIN, "Logged in" + " through the sign-on proxy" * (BY_PROXY in request.META) + "."
+        user, Event.Topic.LOGIN, "Logged in" + " through the sign-on proxy" * (SSO_NAME in request.META) + "."
     )
 
 
 @receiver(signals.user_logged_out)
-def _note_logout(user: User | None, **_: object) -> None:
+def _audit_logout(user: User | None, **_: object) -> None:
     if user:
         audit.note(user, Event.Topic.LOGIN, "Logged out.")

@@ -14,9 +14,9 @@ from fleetops.access.url_rules import RULE, anyone
 
 logger = logging.getLogger(__name__)
 
-PROSE_FIELDS = ("title", "why", "text", "rejected", "predict")
-SAFE = ("GET", "HEAD")
-IS_GATED = "fleetops.is_gated"
+TEXT_FIELDS = ("title", "why", "text", "rejected", "predict")
+SAFE_METHODS = ("GET", "HEAD")
+NEVER_CACHE = "fleetops.is_gated"
 
 
 class UrlRuleMiddleware(MiddlewareMixin):
@@ -26,11 +26,15 @@ class UrlRuleMiddleware(MiddlewareMixin):
         self, request: HttpRequest, view: object, args: object, path: dict[str, Any]
     ) -> HttpResponse | None:
         rule = path.pop(RULE, None)
-        request.META[IS_GATED] = rule is not anyone or request.method not in SAFE
+        request.META[NEVER_CACHE] = rule is not anyone or request.method not in SAFE_METHODS
         if rule is None:
             logger.error("%s declares no rule, so it is refused.", view)
             return render(request, "403.html", status=403)
-        if request.method in SAFE and isinstance(request.user, User) and not request.user.is_superuser:
+        if (
+            request.method in SAFE_METHODS
+            and isinstance(request.user, User)
+            and not request.user.is_superuser
+        ):
             request.user.fetched_grants = request.user.all_grants()
         try:
             rule(request, **path)
@@ -46,12 +50,14 @@ class UrlRuleMiddleware(MiddlewareMixin):
             refresh = HttpResponseClientRefresh()
             refresh.status_code = 403
             return refresh
-        if not request.user.is_authenticated and not written(request):
+        if not request.user.is_authenticated and not submitted_text(request):
             return redirect_to_login(request.get_full_path())
-        return render(request, "403.html", {"exception": exception, "written": written(request)}, status=403)
+        return render(
+            request, "403.html", {"exception": exception, "written": submitted_text(request)}, status=403
+        )
 
     def process_response(self, request: HttpRequest, response: HttpResponse) -> HttpResponse:
-        if request.META.get(IS_GATED, True):
+        if request.META.get(NEVER_CACHE, True):
             add_never_cache_headers(response)
         return response
 
@@ -62,9 +68,9 @@ def navigation(request: HttpRequest) -> dict[str, Any]:
 
 
 def expired_form(request: HttpRequest, reason: str = "") -> HttpResponse:
-    return render(request, "403_csrf.html", {"written": written(request)}, status=403)
+    return render(request, "403_csrf.html", {"written": submitted_text(request)}, status=403)
 
 
-def written(request: HttpRequest) -> str:
+def submitted_text(request: HttpRequest) -> str:
     """What a refused form held, to hand back to its author."""
-    return "\n\n".join(text for name in PROSE_FIELDS if (text := request.POST.get(name)))
+    return "\n\n".join(text for name in TEXT_FIELDS if (text := request.POST.get(name)))

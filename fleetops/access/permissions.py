@@ -37,7 +37,7 @@ class FleetScope:
 
 def reach(actor: Actor, scope: str) -> FleetScope:
     if isinstance(actor, ApiKey):
-        return _reach_of_key(actor, scope)
+        return _permitted_fleets_of_key(actor, scope)
     if not isinstance(actor, User) or not actor.is_active:
         return FleetScope()
     if actor.is_superuser:
@@ -76,7 +76,7 @@ def author_of(actor: Actor) -> User:
     return actor.user if isinstance(actor, ApiKey) else actor
 
 
-def _reach_of_key(key: ApiKey, scope: str) -> FleetScope:
+def _permitted_fleets_of_key(key: ApiKey, scope: str) -> FleetScope:
     """Never more than its owner has at this moment."""
     if key.revoked_at or key.expired or scope not in key.scopes:
         return FleetScope()

@@ -17,7 +17,7 @@ from django.utils.deprecation import MiddlewareMixin
 from fleetops.access.models import User
 
 # In the session, and in the request: the name that the proxy gave.
-BY_PROXY = "signed_on_as"
+SSO_NAME = "signed_on_as"
 
 
 class SignOnMiddleware(MiddlewareMixin):
@@ -29,14 +29,14 @@ class SignOnMiddleware(MiddlewareMixin):
     def process_request(self, request: HttpRequest) -> None:
         user = None
         if name := request.headers.get(settings.SSO_HEADER, "").strip():
-            request.META[BY_PROXY] = name
+            request.META[SSO_NAME] = name
             # Lower-casing turns some other letters into ASCII ones.
             if name.isascii() and name.isprintable():
                 user = User.objects.filter(
                     Q(username=name.lower()) | Q(email__iexact=name), is_active=True
                 ).first()
-        if user != request.user and BY_PROXY in request.session:
+        if user != request.user and SSO_NAME in request.session:
             auth.logout(request)
         if user and user != request.user:
             auth.login(request, user, "django.contrib.auth.backends.ModelBackend")
-            request.session[BY_PROXY] = name
+            request.session[SSO_NAME] = name

@@ -6,12 +6,12 @@ from django.db import transaction
 from django.utils import timezone
 
 from fleetops.access import audit
-from fleetops.access.keys import MAX_LIMIT, find_key, id_in
+from fleetops.access.keys import MAX_LIMIT, find_key, key_id_of
 from fleetops.access.models import ApiKey, Event, Restraint, Scope
 from fleetops.access.permissions import Actor, reach, require
 from fleetops.errors import Refusal
 
-LONGEST = timedelta(days=30)
+MAX_PERIOD = timedelta(days=30)
 
 
 def key_on(fleet_id: str, key_or_id: str) -> ApiKey | None:
@@ -25,10 +25,10 @@ def restrain(
     actor: Actor, key_or_id: str, fleet_id: str, period: timedelta, requests_per_minute: int | None = None
 ) -> Restraint:
     """With no rate, it is paused."""
-    key = _operated(actor, key_or_id, fleet_id)
-    if period > LONGEST:
+    key = _key_to_operate(actor, key_or_id, fleet_id)
+    if period > MAX_PERIOD:
         raise Refusal(
-            f"A throttle or pause can last up to {LONGEST.days} days. To block the key permanently, "
+            f"A throttle or pause can last up to {MAX_PERIOD.days} days. To block the key permanently, "
             "revoke it."
         )
     if requests_per_minute is not None and not 1 <= requests_per_minute <= MAX_LIMIT:
@@ -41,7 +41,7 @@ def restrain(
 
 @transaction.atomic
 def lift(actor: Actor, key_or_id: str, fleet_id: str) -> ApiKey:
-    key = _operated(actor, key_or_id, fleet_id)
+    key = _key_to_operate(actor, key_or_id, fleet_id)
     if not key.restraints.filter(fleet_id=fleet_id, until__gt=timezone.now()).delete()[0]:
         raise Refusal(f"The key {key} is neither throttled nor paused on this fleet.")
     # Or they would pass to each new key of its owner's.
@@ -50,8 +50,8 @@ def lift(actor: Actor, key_or_id: str, fleet_id: str) -> ApiKey:
     return key
 
 
-def _operated(actor: Actor, key_or_id: str, fleet_id: str) -> ApiKey:
+def _key_to_operate(actor: Actor, key_or_id: str, fleet_id: str) -> ApiKey:
     require(actor, Scope.OPERATE, fleet_id)
     if (key := key_on(fleet_id, key_or_id)) is None:
-        raise Refusal(f"There is no key {id_in(key_or_id)!r} that may call this fleet.")
+        raise Refusal(f"There is no key {key_id_of(key_or_id)!r} that may call this fleet.")
     return key

@@ -34,7 +34,7 @@ def add_user(
     user = User(username=name, is_superuser=admin, responsible=responsible, email=email.strip())
     user.set_password(password)
     try:
-        _check(user)
+        _validate(user)
         if password is not None:
             validate_password(password, user)
     except ValidationError as error:
@@ -60,7 +60,7 @@ def change_user(actor: Actor, user: User, *, admin: bool | None = None, email: s
     if not changes:
         raise Refusal("That changes nothing.")
     try:
-        _check(user)
+        _validate(user)
     except ValidationError as error:
         raise Refusal(" ".join(error.messages)) from None
     user.save(update_fields=["is_superuser", "email"])
@@ -90,7 +90,7 @@ def set_password(actor: Actor | None, user: User, password: str) -> None:
 @transaction.atomic
 def disable_user(actor: Actor, user: User) -> None:
     require(actor, ADMINISTER)
-    _shut_out(user)
+    _deactivate(user)
     audit.note(actor, Event.Topic.USER, f"Disabled {user}, and revoked their keys.")
 
 
@@ -110,7 +110,7 @@ def remove_user(actor: Actor, user: User) -> None:
     require(actor, ADMINISTER)
     if agent := user.agents.filter(removed=False).first():
         raise Refusal(f"{user} is responsible for the agent {agent}. Remove the agent first.")
-    _shut_out(user)
+    _deactivate(user)
     user.removed, user.email = True, ""
     user.set_unusable_password()
     user.save()
@@ -141,14 +141,14 @@ def only_admin() -> User:
     return admins[0]
 
 
-def _check(user: User) -> None:
+def _validate(user: User) -> None:
     user.full_clean()
     # A sign-on proxy may name people by it.
     if user.email and (other := User.objects.filter(email__iexact=user.email).exclude(id=user.id).first()):
         raise ValidationError(f"{other} already has that email address.")
 
 
-def _shut_out(user: User) -> None:
+def _deactivate(user: User) -> None:
     _require_another_admin(user)
     user.is_active, user.times_disabled = False, user.times_disabled + 1
     user.save(update_fields=["is_active", "times_disabled"])

@@ -11,17 +11,17 @@ from fleetops.access.permissions import reach
 from fleetops.fleets.models import Fleet
 
 EVERY_FLEET = ("", "Every fleet")
-MEANINGS = {
+SCOPE_DESCRIPTIONS = {
     Scope.INFER: "call the model",
     Scope.REPLY: "write replies and lessons",
     Scope.DECIDE: "log decisions",
     Scope.METRICS: "see dashboards",
     Scope.OPERATE: "operate replicas and throttle keys",
 }
-SCOPES = [(scope.value, f"{scope.value}: {meaning}") for scope, meaning in MEANINGS.items()]
+SCOPE_CHOICES = [(scope.value, f"{scope.value}: {meaning}") for scope, meaning in SCOPE_DESCRIPTIONS.items()]
 
 
-class Expiry(forms.CharField):
+class ExpiryField(forms.CharField):
     def __init__(self, initial: str = "") -> None:
         super().__init__(
             label="Expires in",
@@ -48,7 +48,7 @@ class KeyForm(forms.Form):
             for each in Fleet.objects.live()
             if any(each.id in one for one in held.values())
         ]
-        scopes = [each for each in SCOPES if held[each[0]]]
+        scopes = [each for each in SCOPE_CHOICES if held[each[0]]]
         self.offers_scopes = bool(scopes)
         self.fields = {
             "label": forms.CharField(
@@ -58,7 +58,7 @@ class KeyForm(forms.Form):
             ),
             "scopes": forms.MultipleChoiceField(choices=scopes, widget=forms.CheckboxSelectMultiple),
             "fleet": forms.ChoiceField(choices=[EVERY_FLEET, *fleets], required=False),
-            "expires": Expiry("90d"),
+            "expires": ExpiryField("90d"),
         }
 
 
@@ -78,11 +78,11 @@ class GrantForm(forms.Form):
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         self.fields = {
-            "scope": forms.ChoiceField(choices=SCOPES),
+            "scope": forms.ChoiceField(choices=SCOPE_CHOICES),
             "fleet": forms.ChoiceField(
                 choices=[EVERY_FLEET, *Fleet.objects.live().names().items()], required=False
             ),
-            "expires": Expiry(),
+            "expires": ExpiryField(),
         }
 
 
@@ -110,7 +110,7 @@ class MemberForm(forms.Form):
     )
 
 
-class AuditFilters(forms.Form):
+class AuditFilterForm(forms.Form):
     topic = forms.CharField(required=False, max_length=16)
     q = forms.CharField(required=False, max_length=200)
     before = forms.IntegerField(required=False, min_value=1, max_value=2**53)

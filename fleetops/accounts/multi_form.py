@@ -20,12 +20,12 @@ from fleetops.accounts.models import Submission
 from fleetops.errors import Refusal
 
 Form = TypeVar("Form", bound=BaseForm)
-SHOWN_AGAIN_FOR = timedelta(minutes=2)
+REPLAY_WINDOW = timedelta(minutes=2)
 # Longer than a login, whose end also ends its forms.
-KEPT_FOR = timedelta(days=30)
+RETENTION = timedelta(days=30)
 
 
-def once(request: HttpRequest, make: Callable[[], str]) -> str | None:
+def make_secret_once(request: HttpRequest, make: Callable[[], str]) -> str | None:
     """The secret that `make` returns, or returned to the same request just now. None if that was long ago."""
     # Django masks this token with fresh random bytes on each page, and the site stores it nowhere.
     if not request.POST.get("csrfmiddlewaretoken"):
@@ -39,9 +39,9 @@ def once(request: HttpRequest, make: Callable[[], str]) -> str | None:
         if is_new:
             submission.answer = cipher.encrypt(make().encode()).decode()
             submission.save()
-    Submission.objects.filter(at__lt=now - KEPT_FOR).delete()
-    Submission.objects.filter(at__lt=now - SHOWN_AGAIN_FOR).exclude(answer="").update(answer="")
-    if submission.at < now - SHOWN_AGAIN_FOR or not submission.answer:
+    Submission.objects.filter(at__lt=now - RETENTION).delete()
+    Submission.objects.filter(at__lt=now - REPLAY_WINDOW).exclude(answer="").update(answer="")
+    if submission.at < now - REPLAY_WINDOW or not submission.answer:
         return None
     return cipher.decrypt(submission.answer).decode()
 
@@ -77,7 +77,7 @@ class MultiForm:
 
     def secret(self, make: Callable[[], str], works: Callable[[str], bool], remedy: str) -> str:
         """What `make` returns. It is called once, however often the same form is sent."""
-        if (secret := once(self.request, make)) is None or not works(secret):
+        if (secret := make_secret_once(self.request, make)) is None or not works(secret):
             raise Refusal(f"This form was sent before, so nothing was changed this time. {remedy}")
         return secret
 

@@ -35,11 +35,11 @@ class Envelope(StrictContent):
     redacts: int | None
 
 
-class Named(StrictContent):
+class Author(StrictContent):
     name: str
 
 
-class Key(StrictContent):
+class KeyReference(StrictContent):
     principal: str = Field(pattern=r"^[a-z0-9][a-z0-9._-]*$")
     public_key: str
     fingerprint: str
@@ -48,20 +48,20 @@ class Key(StrictContent):
 class Content(StrictContent):
     kind: str
     log: str
-    author: Named
+    author: Author
 
 
 class KeyContent(StrictContent):
-    adds: Key | None = None
-    retires: Key | None = None
+    adds: KeyReference | None = None
+    retires: KeyReference | None = None
 
 
-class Identified(StrictContent):
+class FleetReference(StrictContent):
     id: str
 
 
 class DecisionContent(StrictContent):
-    fleet: Identified
+    fleet: FleetReference
     replaces: str | None
 
 
@@ -70,7 +70,7 @@ class ReleaseContent(StrictContent):
 
 
 @dataclass
-class Trusted:
+class TrustedKey:
     principal: str
     key: sshsig.PublicKey
     retired_by: int | None = None
@@ -88,7 +88,7 @@ class Chain:
         self.seq = 0
         self.digest: str | None = None
         self.log = ""
-        self.keys: dict[str, Trusted] = {}
+        self.keys: dict[str, TrustedKey] = {}
         # Entries without a body, which only a later redaction can excuse.
         self.unexcused: set[int] = set()
         self.signed_by_authors = self.unread = 0
@@ -203,13 +203,13 @@ class Chain:
 
     def _change_keys(self, seq: int, content: KeyContent) -> None:
         self._key_entries.add(seq)
-        if content.retires and (retired := self.keys.get(_key(content.retires).fingerprint)):
+        if content.retires and (retired := self.keys.get(_load_key(content.retires).fingerprint)):
             retired.retired_by = retired.retired_by or seq
         if content.adds:
-            key = _key(content.adds)
+            key = _load_key(content.adds)
             if key.fingerprint in self.keys:
                 raise RuleViolation(f"it adds {key.fingerprint} a second time")
-            self.keys[key.fingerprint] = Trusted(content.adds.principal, key)
+            self.keys[key.fingerprint] = TrustedKey(content.adds.principal, key)
 
     def _check_succession(self, seq: int, digest: str, decision: DecisionContent) -> None:
         """Stops a site from logging a signed decision again, later."""
@@ -236,7 +236,7 @@ def _signer(message: bytes, signature: bytes, whose: str) -> sshsig.PublicKey:
         raise RuleViolation(f"the {whose}'s signature is bad: {fault}") from None
 
 
-def _key(stated: Key) -> sshsig.PublicKey:
+def _load_key(stated: KeyReference) -> sshsig.PublicKey:
     try:
         key = sshsig.PublicKey.from_line(stated.public_key)
     except sshsig.Malformed as fault:

@@ -34,7 +34,7 @@ def store(entry: Entry, content: bytes, author_signature: bytes, signer: str) ->
     if body.get("releases"):
         Body.objects.filter(entry__in=body["releases"]).update(public=True)
     if envelope["redacts"]:
-        _erase(envelope["redacts"], entry)
+        _erase_body(envelope["redacts"], entry)
 
 
 def store_without_body(entry: Entry, fleet: Mapping[str, str] | None) -> None:
@@ -49,7 +49,7 @@ def store_without_body(entry: Entry, fleet: Mapping[str, str] | None) -> None:
         fleet_name=fleet["name"] if fleet else "",
     )
     if envelope["redacts"]:
-        _erase(envelope["redacts"], entry)
+        _erase_body(envelope["redacts"], entry)
 
 
 def references(body: Mapping[str, Any]) -> Iterator[tuple[Relation, int]]:
@@ -68,7 +68,7 @@ def _change_signers(entry: Entry, body: Mapping[str, Any]) -> None:
         Signer.objects.create(added=entry, **body["adds"])
 
 
-def _erase(seq: int, redaction: Entry) -> None:
+def _erase_body(seq: int, redaction: Entry) -> None:
     row = Body.objects.filter(entry=seq)
     row.update(content=b"", author_signature=b"", signer="", author="", words="", redacted_by=redaction)
     # An outcome that stayed folded would reveal its verdict.

@@ -20,7 +20,7 @@ from fleetops.record.format import AUTHOR_NAMESPACE, ENTRY_NAMESPACE, FORMAT, SI
 from fleetops.record.models import Entry, Kind, Signer
 from fleetops.times import rfc3339
 
-LONGEST_HOLD_S = 30
+LOCK_IDLE_TIMEOUT_S = 30
 
 
 @dataclass(frozen=True)
@@ -83,12 +83,12 @@ def key_reference(principal: str, key: sshsig.PublicKey) -> dict[str, str]:
 def open_record() -> None:
     """Start the record with the site's key, or check that the key in the home is the record's."""
     if not Entry.objects.exists():
-        _begin()
+        _write_first_entry()
     with appending():
         site_key.current()
 
 
-def _begin() -> None:
+def _write_first_entry() -> None:
     if (path := settings.HOME.signing_key).exists():
         raise Refusal(
             f"{path} is an existing site's signing key, but the database has no record. Correct "
@@ -110,7 +110,7 @@ def appending() -> Iterator[None]:
         if connection.vendor == "postgresql" and len(connection.atomic_blocks) == 1:
             # A host that freezes while it has the lock must not stop the others for ever.
             connection.cursor().execute(
-                f"SET LOCAL idle_in_transaction_session_timeout = '{LONGEST_HOLD_S}s'"
+                f"SET LOCAL idle_in_transaction_session_timeout = '{LOCK_IDLE_TIMEOUT_S}s'"
             )
         # SQLite's transactions already exclude each other; elsewhere entry 1 serves as the lock.
         Entry.objects.select_for_update(no_key=True).values("seq").get(seq=1)

@@ -49,12 +49,12 @@ class Manifest:
         return cls(int(header[2]), header[3], header[4], hashes if header[1] == "complete" else None)
 
 
-def files_beside_the_record(export: Path, within: str = "") -> Iterator[str]:
+def non_record_files(export: Path, within: str = "") -> Iterator[str]:
     """A folder that is not the export's own, such as .git, counts as one file."""
     with os.scandir(export / within) as found:
         for each in found:
             name = within + each.name
             if each.is_dir(follow_symlinks=False) and (within or name in FOLDERS):
-                yield from files_beside_the_record(export, f"{name}/")
+                yield from non_record_files(export, f"{name}/")
             elif not NOT_PAGES.fullmatch(name):
                 yield name

@@ -18,7 +18,7 @@ from serving.system.files import write_private
 
 REMEDY = "Copy it from the host that has it, or restore a backup."
 
-_lent: ContextVar[Ed25519PrivateKey | None] = ContextVar("lent", default=None)
+_override: ContextVar[Ed25519PrivateKey | None] = ContextVar("lent", default=None)
 
 
 class Missing(Refusal):
@@ -43,7 +43,7 @@ def load(path: Path) -> Ed25519PrivateKey:
 
 def current() -> Ed25519PrivateKey:
     """The key that is good at the head. Call it while appending, so that no rotation runs beside it."""
-    if key := _lent.get():
+    if key := _override.get():
         return key
     path, successor, good = settings.HOME.signing_key, settings.HOME.next_signing_key, good_fingerprint()
     # A rotation logs its entry before it moves the file, and may have been cut off in between.
@@ -79,11 +79,11 @@ def by_fingerprint(pems: Iterable[bytes]) -> dict[str, bytes]:
 @contextmanager
 def lent(pem: bytes) -> Iterator[None]:
     """For a restore, which signs before it has changed the home."""
-    before = _lent.set(_parse(pem))
+    before = _override.set(_parse(pem))
     try:
         yield
     finally:
-        _lent.reset(before)
+        _override.reset(before)
 
 
 def _parse(pem: bytes) -> Ed25519PrivateKey | None:

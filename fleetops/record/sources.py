@@ -20,7 +20,7 @@ MAX_FILE_BYTES = 4 * 2**20
 # The largest is the manifest, at about 100 bytes an entry.
 MAX_PAGE_BYTES = 256 * 2**20
 # A bucket that may not be listed says 403 of a file that it lacks.
-ABSENT = (403, 404, 410)
+NOT_FOUND_STATUSES = (403, 404, 410)
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ def _download(client: httpx2.Client, folder: str, name: str, limit: int = MAX_FI
                     break
     except (httpx2.HTTPError, httpx2.InvalidURL, UnicodeError) as error:
         raise Refusal(f"Cannot fetch {url} ({error}). Check the address, and try again.") from None
-    if response.status_code in ABSENT:
+    if response.status_code in NOT_FOUND_STATUSES:
         return None
     if response.status_code != 200:
         raise Refusal(

@@ -114,13 +114,13 @@ def signer_of(message: bytes, file: bytes, namespace: str) -> PublicKey:
         raise Malformed("it is damaged")
     key = PublicKey.from_base64(base64.b64encode(key_blob).decode())
     try:
-        _check(key, _signed_data(message, namespace, hash_name), *_unpack(signature, 2))
+        _verify(key, _signed_data(message, namespace, hash_name), *_unpack(signature, 2))
     except InvalidSignature:
         raise Malformed("it does not match the bytes") from None
     return key
 
 
-def _check(key: PublicKey, data: bytes, algorithm: bytes, signature: bytes) -> None:
+def _verify(key: PublicKey, data: bytes, algorithm: bytes, signature: bytes) -> None:
     loaded = key.loaded
     if isinstance(loaded, ed25519.Ed25519PublicKey) and algorithm == ED25519:
         loaded.verify(signature, data)

@@ -7,7 +7,7 @@ from django.db import connections
 from fleetops.record.models import Entry
 
 TABLE = Entry._meta.db_table
-REFUSAL = "The record is append-only."
+MESSAGE = "The record is append-only."
 SQLITE_EVENTS = {
     "update": f"UPDATE ON {TABLE}",
     "delete": f"DELETE ON {TABLE}",
@@ -18,12 +18,12 @@ SQLITE_EVENTS = {
 STATEMENTS = {
     "sqlite": [
         f"CREATE TRIGGER IF NOT EXISTS {TABLE}_no_{name} BEFORE {event} "
-        f"BEGIN SELECT RAISE(ABORT, '{REFUSAL}'); END"
+        f"BEGIN SELECT RAISE(ABORT, '{MESSAGE}'); END"
         for name, event in SQLITE_EVENTS.items()
     ],
     "postgresql": [
         f"""CREATE OR REPLACE FUNCTION {TABLE}_refuse() RETURNS trigger LANGUAGE plpgsql
-        AS $$ BEGIN RAISE integrity_constraint_violation USING MESSAGE = '{REFUSAL}'; END $$""",
+        AS $$ BEGIN RAISE integrity_constraint_violation USING MESSAGE = '{MESSAGE}'; END $$""",
         f"""CREATE OR REPLACE TRIGGER {TABLE}_append_only BEFORE UPDATE OR DELETE OR TRUNCATE ON {TABLE}
         FOR EACH STATEMENT EXECUTE FUNCTION {TABLE}_refuse()""",
     ],

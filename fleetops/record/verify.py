@@ -15,7 +15,7 @@ from fleetops.record.sources import Fetch
 from fleetops.record.verify_pages import PageCheck
 
 HEAD_LINE = re.compile(rb"([1-9][0-9]{0,14}) ([0-9a-f]{64})\n?")
-KEPT_HEAD = re.compile(r"(?:([0-9]{1,15})[ :]+)?([0-9a-f]{64})")
+SAVED_HEAD = re.compile(r"(?:([0-9]{1,15})[ :]+)?([0-9a-f]{64})")
 READ_AHEAD = 24
 
 
@@ -48,7 +48,7 @@ class Verified:
 
 
 def verify(location: str, since: str | None = None, *, require_pages: bool = False) -> Verified:
-    kept = KEPT_HEAD.fullmatch(since.strip().lower()) if since is not None else None
+    kept = SAVED_HEAD.fullmatch(since.strip().lower()) if since is not None else None
     if since is not None and not kept:
         raise Refusal(f"--since takes the hash from an earlier HEAD, or its whole line, not {since[:90]!r}.")
     kept_seq, kept_digest = (int(kept[1] or 0), kept[2]) if kept else (0, None)
@@ -80,7 +80,7 @@ def verify_files(
     fetch: Fetch, kept_seq: int = 0, kept_digest: str | None = None, *, remote: bool = False
 ) -> Verified:
     head, digest = _head(fetch)
-    with _reading_ahead(fetch, head) if remote else nullcontext(fetch) as ahead:
+    with _prefetching(fetch, head) if remote else nullcontext(fetch) as ahead:
         # Looking for stray signatures on a server would cost it a 404 for almost every entry.
         chain, found = Chain(ahead, seek_strays=not remote), None
         while chain.seq < head:
@@ -90,7 +90,9 @@ def verify_files(
                     found = seq
                 elif seq == kept_seq:
                     raise Invalid(
-                        "it is not the entry that you kept, so the record was rewritten" + _excuse(chain), seq
+                        "it is not the entry that you kept, so the record was rewritten"
+                        + _restore_hint(chain),
+                        seq,
                     )
             if chain.digest != digest:
                 raise Invalid("it is not the entry that HEAD names", head)
@@ -100,18 +102,19 @@ def verify_files(
                 head, digest = _head(fetch)
     beyond = fetch(fmt.file_name(chain.seq + 1, fmt.ENVELOPE)) is not None
     if chain.unexcused:
-        raise _dropped_body(chain)
+        raise _missing_body_error(chain)
     if not signers_match:
         raise Invalid(f"{fmt.SIGNERS} is missing, or does not list the keys that the record added")
     if kept_seq > chain.seq:
         raise Invalid(
-            f"it is missing, though you kept entry {kept_seq}: the record was cut short" + _excuse(chain),
+            f"it is missing, though you kept entry {kept_seq}: the record was cut short"
+            + _restore_hint(chain),
             chain.seq + 1,
         )
     if kept_digest and not found:
         raise Invalid(
             f"No entry has the hash {kept_digest}: the record was cut short or rewritten since"
-            + _excuse(chain)
+            + _restore_hint(chain)
         )
     site_keys = [
         name for name, each in chain.keys.items() if each.principal == fmt.SITE and not each.retired_by
@@ -140,18 +143,18 @@ def _check_next(chain: Chain, head: int, head_digest: str) -> None:
         chain.check_next()
     except RuleViolation as fault:
         if chain.lacks_a_body_for_certain(head, head_digest):
-            raise _dropped_body(chain) from None
+            raise _missing_body_error(chain) from None
         also = f"; entry {min(chain.unexcused)} lacks its body too" if chain.unexcused else ""
         raise Invalid(f"{fault}{also}", chain.seq + 1) from None
 
 
-def _excuse(chain: Chain) -> str:
+def _restore_hint(chain: Chain) -> str:
     return (
         f". Entry {chain.last_restore} says that it was restored from a backup" if chain.last_restore else ""
     )
 
 
-def _dropped_body(chain: Chain) -> Invalid:
+def _missing_body_error(chain: Chain) -> Invalid:
     return Invalid("its body is missing, and is neither withheld nor redacted", min(chain.unexcused))
 
 
@@ -161,7 +164,7 @@ def _signers_match(chain: Chain, handed: bytes | None) -> bool:
 
 
 @contextmanager
-def _reading_ahead(fetch: Fetch, head: int) -> Iterator[Fetch]:
+def _prefetching(fetch: Fetch, head: int) -> Iterator[Fetch]:
     """Over a network, the wait for each file is most of the time."""
     coming: dict[str, Future[bytes | None]] = {}
     names = (

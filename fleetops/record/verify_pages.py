@@ -25,7 +25,7 @@ NO_LISTING = f"any file that {manifest.FILE} does not list. A web server does no
 
 
 @dataclass(frozen=True)
-class Checked:
+class PageCheckResult:
     # None if none was checked.
     pages: int | None
     # Each follows the words "Not checked:".
@@ -36,28 +36,28 @@ class PageCheck:
     """Reads the pages at once, and judges them when the slower check of the entries has named the keys."""
 
     def __init__(self, source: RecordSource) -> None:
-        self._source, self._first_seen = source, _versions(source)
+        self._source, self._first_seen = source, _change_markers(source)
         _, self._content, self._signature = self._first_seen
         self._manifest = Manifest.decode(self._content)
         hashes = (self._manifest and self._manifest.hashes) or {}
         self._mismatch = next(_mismatches(source, hashes), None)
         self._unlisted = _unlisted(source, hashes) if hashes else []
 
-    def judge(self, seq: int, head: str, site_keys: Collection[str]) -> Checked:
+    def judge(self, seq: int, head: str, site_keys: Collection[str]) -> PageCheckResult:
         try:
             return self._judge(seq, head, site_keys)
         except RuleViolation:
-            if _versions(self._source) != self._first_seen:
-                return Checked(None, [UPDATING])
+            if _change_markers(self._source) != self._first_seen:
+                return PageCheckResult(None, [UPDATING])
             raise
 
-    def _judge(self, seq: int, head: str, site_keys: Collection[str]) -> Checked:
+    def _judge(self, seq: int, head: str, site_keys: Collection[str]) -> PageCheckResult:
         # Not merely absent: some servers answer any address with a page.
         if not self._content.startswith(manifest.MAGIC):
             own_page = self._source.page("log/index.html") or b""
             if self._signature.startswith(sshsig.BEGIN.encode()) or manifest.FILE.encode() in own_page:
                 raise RuleViolation(f"{manifest.FILE} is missing, and this export had one")
-            return Checked(None, [NO_MANIFEST])
+            return PageCheckResult(None, [NO_MANIFEST])
         if signer_of(self._content, self._signature) not in site_keys:
             raise RuleViolation(f"{manifest.FILE} is not signed by the site's current key")
         if (stated := self._manifest) is None:
@@ -65,12 +65,12 @@ class PageCheck:
         if (stated.seq, stated.head) != (seq, head):
             raise RuleViolation(f"{manifest.FILE} was signed for another head, at entry {stated.seq}")
         if stated.hashes is None:
-            return Checked(None, [UPDATING])
+            return PageCheckResult(None, [UPDATING])
         if self._mismatch:
             raise RuleViolation(f"{self._mismatch} is missing, or is not the file that the site signed")
         if added := next(filter(manifest.PAGE_NAME.fullmatch, self._unlisted), None):
             raise RuleViolation(f"{json.dumps(added)} is named like a page, and the site did not sign it")
-        return Checked(len(stated.hashes), [*self._omissions()])
+        return PageCheckResult(len(stated.hashes), [*self._omissions()])
 
     def _omissions(self) -> Iterator[str]:
         if self._source.folder is None:
@@ -88,7 +88,7 @@ def signer_of(content: bytes, signature: bytes) -> str | None:
         return None
 
 
-def _versions(source: RecordSource) -> tuple[bytes, bytes, bytes]:
+def _change_markers(source: RecordSource) -> tuple[bytes, bytes, bytes]:
     """An export changes one of these before it changes a page."""
     content = source.page(manifest.FILE) or b""
     signature = source.page(manifest.SIGNATURE) or b""
@@ -108,7 +108,7 @@ def _mismatches(source: RecordSource, hashes: Mapping[str, str]) -> Iterator[str
 
 def _unlisted(source: RecordSource, hashes: Mapping[str, str]) -> list[str]:
     try:
-        present = manifest.files_beside_the_record(source.folder) if source.folder else ()
+        present = manifest.non_record_files(source.folder) if source.folder else ()
         return sorted(name for name in present if name not in hashes)
     except OSError as error:
         raise Refusal(f"Cannot read {error.filename}: {error.strerror}.") from None

@@ -44,7 +44,7 @@ class VisibleEntry:
         return [file_name(self.seq, ending) for ending in endings]
 
 
-def shown_draft(draft: Draft) -> VisibleEntry:
+def visible_draft(draft: Draft) -> VisibleEntry:
     """For its author, before it has a number."""
     fleet_name = (draft.body["fleet"] or {}).get("name", "")
     return VisibleEntry(0, draft.body["kind"], timezone.now(), "", not draft.withheld, draft.body, fleet_name)

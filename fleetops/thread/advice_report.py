@@ -13,9 +13,9 @@ from fleetops.thread.charts import UNDATED_AXIS
 
 
 def report(advice: Advice, title: str) -> str:
-    context = summary(advice) | {
+    context = plans_context(advice) | {
         "title": title,
-        "style": style(),
+        "style": stylesheet(),
         "method": messages.method(advice),
         "charts": _charts(advice),
         "command": shlex.join(["fleetops", *messages.decide_line(advice)]),
@@ -23,11 +23,11 @@ def report(advice: Advice, title: str) -> str:
     return render_to_string("thread/report.html", context)
 
 
-def style() -> str:
+def stylesheet() -> str:
     return (settings.ASSETS / "static" / "style.css").read_text("utf-8")
 
 
-def summary(advice: Advice) -> dict[str, Any]:
+def plans_context(advice: Advice) -> dict[str, Any]:
     """For thread/options.html. It tells nothing of the volume."""
     return {
         "advice": advice,

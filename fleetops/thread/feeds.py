@@ -15,12 +15,12 @@ from fleetops.record.models import Entry
 from fleetops.record.text import NOT_TEXT
 from fleetops.record.visibility import Reader
 from fleetops.thread import summaries
-from fleetops.thread.pages.annotations import Annotated, annotate
+from fleetops.thread.pages.annotations import AnnotatedEntry, annotate
 from fleetops.thread.pages.current_decision import current_decisions
 from fleetops.thread.pages.links import Links
 from fleetops.thread.pages.listing import Query, matching
 
-WRITTEN, ROUTINE = 30, 10
+MAX_WRITTEN, MAX_ROUTINE = 30, 10
 NAMESPACE = "urn:fleetops:record:1"
 UNFILTERED = Query()
 
@@ -43,9 +43,9 @@ def feed(links: Links, fleet_name: str = "", filters: Query = UNFILTERED) -> byt
     reader, query, head = Reader(), replace(filters, fleet=fleet_name), log.head()
     readable = matching(reader, query) & reader.readable()
     if query.filtered or query.all:
-        rows = list(readable[: WRITTEN + ROUTINE])
+        rows = list(readable[: MAX_WRITTEN + MAX_ROUTINE])
     else:
-        rows = [*readable.filter(routine=False)[:WRITTEN], *readable.filter(routine=True)[:ROUTINE]]
+        rows = [*readable.filter(routine=False)[:MAX_WRITTEN], *readable.filter(routine=True)[:MAX_ROUTINE]]
     asked = replace(query, fleet="").parameters
     title = f"The operating record of {fleet_name}" if fleet_name else "The operating record"
     guid = f"{NAMESPACE}:{quote(log.log_id(), safe=':')}:{fleet_name}"
@@ -92,19 +92,19 @@ def feed(links: Links, fleet_name: str = "", filters: Query = UNFILTERED) -> byt
     return atom.writeString("utf-8").encode()
 
 
-def _changed_by(entry: Annotated) -> list[int]:
+def _changed_by(entry: AnnotatedEntry) -> list[int]:
     later = [entry.redacted_by, entry.corrected_by, entry.superseded_by, entry.status and entry.status.by]
     return [seq for seq in later if seq]
 
 
-def _labels(entry: Annotated) -> list[str]:
+def _labels(entry: AnnotatedEntry) -> list[str]:
     """For readers who see only titles."""
     labels = {"corrected": entry.corrected_by, "superseded": entry.superseded_by}
     state = [entry.status.state] if entry.status and entry.status.state != DecisionState.IN_FORCE else []
     return [*state, *(label for label, seq in labels.items() if seq)]
 
 
-def _notices(entry: Annotated) -> Iterator[str]:
+def _notices(entry: AnnotatedEntry) -> Iterator[str]:
     if entry.status:
         yield summaries.status(entry.status)
     if entry.corrected_by:

@@ -11,11 +11,16 @@ from fleetops.fleets.models import DEFAULT_RULES
 from fleetops.fleets.proposals import ADVICE_PATTERN, MAX_REPLICAS, Proposal
 from fleetops.record.format import sha256
 
-MARKDOWN = "Markdown, without HTML or images."
-SPANS_S = [(0, "None"), (3600, "The last hour"), (86400, "The last day"), (7 * 86400, "The last week")]
+MARKDOWN_HINT = "Markdown, without HTML or images."
+MEASURED_CHOICES = [
+    (0, "None"),
+    (3600, "The last hour"),
+    (86400, "The last day"),
+    (7 * 86400, "The last week"),
+]
 
 
-class EntryNumbers(forms.CharField):
+class EntryNumbersField(forms.CharField):
     def clean(self, value: Any) -> list[int]:
         numbers = re.sub(r"[,;#]", " ", super().clean(value)).split()
         if not all(re.fullmatch("[0-9]{1,15}", number) for number in numbers):
@@ -23,9 +28,9 @@ class EntryNumbers(forms.CharField):
         return [*map(int, numbers)]
 
 
-def _evidence() -> EntryNumbers:
+def _evidence() -> EntryNumbersField:
     hint = "Optional. The numbers of entries that support this one, such as 4, 7."
-    return EntryNumbers(label="Evidence", required=False, help_text=hint)
+    return EntryNumbersField(label="Evidence", required=False, help_text=hint)
 
 
 def _text(label: str, hint: str, rows: int = 8, *, required: bool = True) -> forms.CharField:
@@ -39,7 +44,7 @@ def _time(label: str, hint: str) -> forms.DateTimeField:
     return forms.DateTimeField(label=label, widget=widget, help_text=hint, required=False)
 
 
-class Writing(forms.Form):
+class EntryForm(forms.Form):
     """The hidden fields are set by a preview, so that publishing drafts the very bytes that it showed."""
 
     salt = forms.RegexField(r"\A[0-9a-f]{32}\Z", widget=forms.HiddenInput, required=False)
@@ -53,7 +58,7 @@ class Writing(forms.Form):
         self.data = {**{name: self.data[name] for name in self.data}, **hidden}
 
 
-class DecisionForm(Writing):
+class DecisionForm(EntryForm):
     fixed = forms.IntegerField(label="Replicas", min_value=0, max_value=MAX_REPLICAS)
     ceiling = forms.IntegerField(
         min_value=0,
@@ -68,7 +73,9 @@ class DecisionForm(Writing):
     )
     begins = _time("From", "Optional, in UTC. Schedules the decision: the replicas are ready by this time.")
     ends = _time("Until", "Optional, in UTC. At this time the fleet returns to its previous size.")
-    why = _text("Why", f"What you observed, and why this size. Write for the fleet's next owner. {MARKDOWN}")
+    why = _text(
+        "Why", f"What you observed, and why this size. Write for the fleet's next owner. {MARKDOWN_HINT}"
+    )
     rejected = _text(
         "Rejected options",
         ("Optional. One per line, each with the reason for rejecting it."),
@@ -117,14 +124,14 @@ class DecisionForm(Writing):
         )
 
 
-class CancellationForm(Writing):
-    why = _text("Why", f"The reason for cancelling it. {MARKDOWN}", 4)
+class CancellationForm(EntryForm):
+    why = _text("Why", f"The reason for cancelling it. {MARKDOWN_HINT}", 4)
     cite = _evidence()
 
 
-class NoteForm(Writing):
+class NoteForm(EntryForm):
     field_order = ["title", "verdict", "text", "measured", "cite"]
-    text = _text("Text", MARKDOWN, 10)
+    text = _text("Text", MARKDOWN_HINT, 10)
     cite = _evidence()
 
     def note(self) -> notes.Note:
@@ -143,7 +150,7 @@ class NoteForm(Writing):
 class MeasuredNoteForm(NoteForm):
     measured = forms.TypedChoiceField(
         label="Attach measurements",
-        choices=SPANS_S,
+        choices=MEASURED_CHOICES,
         coerce=int,
         required=False,
         help_text=(
@@ -160,7 +167,7 @@ class OutcomeForm(MeasuredNoteForm):
     verdict = forms.ChoiceField(choices=[("", "Choose"), *notes.Verdict.choices])
 
 
-class RedactionForm(Writing):
+class RedactionForm(EntryForm):
     why = _text(
         "Why",
         ("This reason is public, even for a private fleet. Do not repeat the text that you are removing."),
@@ -168,8 +175,8 @@ class RedactionForm(Writing):
     )
 
 
-class ReleaseForm(Writing):
-    entries = EntryNumbers(
+class ReleaseForm(EntryForm):
+    entries = EntryNumbersField(
         required=False, help_text="Entry numbers, such as 4, 7. Leave empty to release all withheld entries."
     )
     why = _text("Why", "This reason is public.", 4)

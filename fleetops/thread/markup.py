@@ -9,8 +9,8 @@ from django.utils.safestring import SafeString, mark_safe
 from markdown_it import MarkdownIt
 from markdown_it.token import Token
 
-OUTSIDE = re.compile(r"https?://|mailto:", re.IGNORECASE)
-ENTRY = re.compile(r"/entries/([1-9][0-9]{0,14})/?")
+EXTERNAL_LINK = re.compile(r"https?://|mailto:", re.IGNORECASE)
+ENTRY_LINK = re.compile(r"/entries/([1-9][0-9]{0,14})/?")
 EXCERPT_BYTES = 420
 MAX_CELLS = 10_000
 TABLE_RULE = re.compile(r"[\s>|:-]+")
@@ -18,7 +18,7 @@ TABLE_RULE = re.compile(r"[\s>|:-]+")
 
 class Parser(MarkdownIt):
     def validateLink(self, url: str) -> bool:
-        return bool(OUTSIDE.match(url) or ENTRY.fullmatch(url))
+        return bool(EXTERNAL_LINK.match(url) or ENTRY_LINK.fullmatch(url))
 
 
 # An image would be a request to a third party; without the rule, it reads as a link.
@@ -45,7 +45,7 @@ def to_html(text: str, entry_link: Callable[[int], str]) -> SafeString:
             token.attrSet("class", str(style).removeprefix("text-align:"))
         for child in token.children or []:
             if child.type == "link_open":
-                _aim(child, entry_link)
+                _rewrite_link(child, entry_link)
     html: str = PLAIN.renderer.render(tokens, PLAIN.options, {})
     # What scrolls must be reachable by keyboard. Only the renderer can have written this tag.
     return mark_safe(html.replace("<pre>", '<pre tabindex="0">'))
@@ -86,8 +86,8 @@ def _plain(children: list[Token]) -> str:
     return "".join(" " if child.type.endswith("break") else child.content for child in children)
 
 
-def _aim(link: Token, entry_link: Callable[[int], str]) -> None:
-    if entry := ENTRY.fullmatch(str(link.attrGet("href"))):
+def _rewrite_link(link: Token, entry_link: Callable[[int], str]) -> None:
+    if entry := ENTRY_LINK.fullmatch(str(link.attrGet("href"))):
         link.attrSet("href", entry_link(int(entry[1])))
     else:
         link.attrSet("rel", "nofollow ugc noreferrer")

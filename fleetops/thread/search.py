@@ -27,7 +27,7 @@ BATCH = 200
 # Python counts it as white space, so no word of a query holds it.
 SEPARATOR = "\x1f"
 # Stands for a part of the text that has been read. Neither an entry nor a query may hold it.
-TAKEN = "\x00"
+CONSUMED = "\x00"
 PUNCTUATION = ".,;:!?()[]'\N{MIDDLE DOT}\N{LEFT SINGLE QUOTATION MARK}\N{RIGHT SINGLE QUOTATION MARK}"
 QUOTES = re.compile('["\N{LEFT DOUBLE QUOTATION MARK}\N{RIGHT DOUBLE QUOTATION MARK}]')
 MONTHS = (
@@ -64,31 +64,31 @@ ENTRY = re.compile(r"(?<!\w)(?:entry #?|#)(\d+)\b(?![.,]\d)", re.ASCII)
 
 
 def to_index(text: str) -> str:
-    text = rest = _folded(text)
+    text = rest = _normalize(text)
     tokens = []
     for pattern in DATES:
         for found in pattern.finditer(rest):
             tokens += [_date(found), found["year"]]
         # So that the 24th is no match for 24.
-        rest = pattern.sub(TAKEN, rest)
+        rest = pattern.sub(CONSUMED, rest)
     tokens += map(_time, TIME.finditer(rest))
-    rest = TIME.sub(TAKEN, rest)
+    rest = TIME.sub(CONSUMED, rest)
     for pattern, spell in PHRASES:
         tokens += map(spell, pattern.finditer(rest))
     tokens += [number.replace(",", "") for number in NUMBER.findall(rest)]
     return SEPARATOR.join([text, *dict.fromkeys(tokens), ""])
 
 
-def of_query(typed: str) -> Iterator[str]:
-    rest = _folded(typed)
+def query_terms(typed: str) -> Iterator[str]:
+    rest = _normalize(typed)
     for pattern, spell in (*((each, _date) for each in DATES), (TIME, _time), *PHRASES):
         for token in map(spell, pattern.finditer(rest)):
             # It stays open on the side where a year, a day or the seconds may be missing.
             start = "" if token.startswith("-") else SEPARATOR
             end = "" if token.endswith("-") or pattern is TIME else SEPARATOR
             yield start + token + end
-        rest = pattern.sub(TAKEN, rest)
-    for word in QUOTES.sub(" ", rest.replace(TAKEN, " ")).split():
+        rest = pattern.sub(CONSUMED, rest)
+    for word in QUOTES.sub(" ", rest.replace(CONSUMED, " ")).split():
         bare = word.strip(PUNCTUATION)
         if NUMBER.fullmatch(bare):
             yield SEPARATOR + bare.replace(",", "") + SEPARATOR
@@ -96,7 +96,7 @@ def of_query(typed: str) -> Iterator[str]:
             yield bare or word
 
 
-def _folded(text: str) -> str:
+def _normalize(text: str) -> str:
     # Folded here, because the databases disagree about the case of anything but ASCII.
     return re.sub(r"[^\S\n]+", " ", unicodedata.normalize("NFKC", text).casefold())
 
@@ -128,7 +128,7 @@ def condition(reader: Reader, typed: str) -> Q:
     """On `Body`. An entry that the reader may not read is found only by its number, which is public."""
     update_index()
     found = reader.readable_filter() & Q(redacted_by=None)
-    for term in of_query(STATE_LABELS.sub("", typed)):
+    for term in query_terms(STATE_LABELS.sub("", typed)):
         found &= Q(words__contains=term)
     seq = entry_named(typed)
     return found | Q(entry=seq) if seq else found

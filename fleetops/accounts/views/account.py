@@ -41,11 +41,11 @@ def account(request: HttpRequest) -> HttpResponse:
         return FormResult("Your password has been changed, and your other sessions are logged out.")
 
     desk.form("password", partial(_password_form, user), change_password)
-    offer_keys(desk, user)
-    return desk.respond("accounts/account.html", lambda: holdings_of(user))
+    add_key_forms(desk, user)
+    return desk.respond("accounts/account.html", lambda: account_context(user))
 
 
-def offer_keys(desk: MultiForm, owner: User) -> None:
+def add_key_forms(desk: MultiForm, owner: User) -> None:
     actor = author_of(desk.request.user)
 
     def create(form: KeyForm) -> FormResult:
@@ -80,7 +80,7 @@ def offer_keys(desk: MultiForm, owner: User) -> None:
     desk.button("retire", retire)
 
 
-def holdings_of(owner: User) -> dict[str, Any]:
+def account_context(owner: User) -> dict[str, Any]:
     names, now = Fleet.objects.names(), timezone.now()
     grants = sorted(owner.all_grants(), key=lambda each: (each.scope, names.get(each.fleet_id, "")))
     restraints = list(Restraint.objects.filter(key__user=owner, until__gt=now))

@@ -15,13 +15,13 @@ from fleetops.access.models import Event, User
 from fleetops.access.permissions import author_of
 from fleetops.accounts import forms
 from fleetops.accounts.multi_form import FormResult, MultiForm
-from fleetops.accounts.views.account import holdings_of, offer_keys
+from fleetops.accounts.views.account import account_context, add_key_forms
 from fleetops.errors import Refusal
 from fleetops.fleets.models import Fleet
 from fleetops.record.signers import remove_with_keys
 from fleetops.thread.views.write import form_view
 
-EVENTS_A_PAGE = 100
+EVENTS_PER_PAGE = 100
 
 
 @form_view
@@ -95,7 +95,7 @@ def user(request: HttpRequest, name: str) -> HttpResponse:
 
     def context() -> dict[str, Any]:
         owner.refresh_from_db()
-        return holdings_of(owner) | {"may_revoke": True}
+        return account_context(owner) | {"may_revoke": True}
 
     desk.form(
         "profile",
@@ -104,8 +104,8 @@ def user(request: HttpRequest, name: str) -> HttpResponse:
     )
     for act in (reset, disable, enable, remove):
         desk.button(act.__name__, act)
-    _offer_grants(desk, owner)
-    offer_keys(desk, owner)
+    _add_grant_forms(desk, owner)
+    add_key_forms(desk, owner)
     return desk.respond("accounts/user.html", context)
 
 
@@ -137,23 +137,23 @@ def group(request: HttpRequest, name: str) -> HttpResponse:
     desk.form("member", forms.MemberForm, join)
     desk.button("leave", leave)
     desk.button("remove", remove)
-    _offer_grants(desk, found)
+    _add_grant_forms(desk, found)
     return desk.respond("accounts/group.html", context)
 
 
 @require_safe
 def audit_log(request: HttpRequest) -> HttpResponse:
-    if not (filters := forms.AuditFilters(request.GET)).is_valid():
+    if not (filters := forms.AuditFilterForm(request.GET)).is_valid():
         name, errors = next(iter(filters.errors.items()))
         return render(request, "400.html", {"fault": f"{name}: {errors[0]}"}, status=400)
     asked, names = filters.cleaned_data, Fleet.objects.names()
     found = audit.events(request.user, names, asked["topic"], asked["q"])
-    page = list((found.filter(id__lt=asked["before"]) if asked["before"] else found)[: EVENTS_A_PAGE + 1])
+    page = list((found.filter(id__lt=asked["before"]) if asked["before"] else found)[: EVENTS_PER_PAGE + 1])
     context = {
         "asked": asked,
         "topics": Event.Topic.values,
-        "events": [(each, names.get(each.fleet_id)) for each in page[:EVENTS_A_PAGE]],
-        "older": page[-2].id if len(page) > EVENTS_A_PAGE else None,
+        "events": [(each, names.get(each.fleet_id)) for each in page[:EVENTS_PER_PAGE]],
+        "older": page[-2].id if len(page) > EVENTS_PER_PAGE else None,
     }
     return render(request, "accounts/audit.html", context)
 
@@ -162,7 +162,7 @@ def _is_password_of(name: str, password: str) -> bool:
     return User.objects.get(username=name).check_password(password)
 
 
-def _offer_grants(desk: MultiForm, holder: grants.Holder) -> None:
+def _add_grant_forms(desk: MultiForm, holder: grants.Grantee) -> None:
     actor = desk.request.user
 
     def give(form: forms.GrantForm) -> FormResult:
@@ -175,7 +175,7 @@ def _offer_grants(desk: MultiForm, holder: grants.Holder) -> None:
     def withdraw(number: str) -> FormResult:
         if not (going := next((each for each in grants.grants_of(holder) if str(each.id) == number), None)):
             raise Refusal("That grant has already been revoked.")
-        grants.withdraw(actor, going)
+        grants.delete_grant(actor, going)
         return FormResult(f"Revoked that grant of '{going.scope}'.")
 
     desk.form("grant", forms.GrantForm, give)

@@ -11,10 +11,10 @@ from fleetops.record import log
 from fleetops.record.format import FORMAT
 from fleetops.record.visibility import Reader, VisibleEntry
 from fleetops.thread import summaries
-from fleetops.thread.pages.annotations import Annotated, annotate
+from fleetops.thread.pages.annotations import AnnotatedEntry, annotate
 from fleetops.thread.pages.current_decision import CurrentDecision, current_decisions
 from fleetops.thread.pages.links import Links
-from fleetops.thread.pages.listing import Filters, Query, page_of
+from fleetops.thread.pages.listing import FilterForm, Query, page_of
 from fleetops.thread.pages.references import references_of
 
 Document = dict[str, Any]
@@ -33,7 +33,7 @@ def index(request: HttpRequest, actor: Actor) -> Document:
 
 
 def entries(request: HttpRequest, actor: Actor) -> Document:
-    if not (filters := Filters(request.GET)).is_valid():
+    if not (filters := FilterForm(request.GET)).is_valid():
         raise Refusal(filters.fault())
     query = filters.query()
     reader = Reader.of(actor)
@@ -45,7 +45,7 @@ def entries(request: HttpRequest, actor: Actor) -> Document:
 
     shown = [item for item in page.items if isinstance(item, VisibleEntry)]
     return {
-        "entries": list(map(described, annotate(reader, shown).values())),
+        "entries": list(map(serialize_entry, annotate(reader, shown).values())),
         "next": page.older and address(page.older),
         "newest": address(query.newest),
     }
@@ -56,20 +56,20 @@ def entry(request: HttpRequest, actor: Actor, seq: str) -> Document:
     if (shown := reader.entry(int(seq))) is None:
         raise Http404(f"There is no entry {seq}.")
     found = references_of(reader, shown)
-    return described(found.entry) | {
+    return serialize_entry(found.entry) | {
         name: {relation: [each.seq for each in group.entries] for relation, group in groups.items()}
         for name, groups in (("links", found.outgoing), ("backlinks", found.incoming))
     }
 
 
 def fleets(request: HttpRequest, actor: Actor) -> Document:
-    return {"fleets": [_standing(each) for each in current_decisions(Reader.of(actor))]}
+    return {"fleets": [_serialize_fleet(each) for each in current_decisions(Reader.of(actor))]}
 
 
 def fleet(request: HttpRequest, actor: Actor, name: str) -> Document:
     if not (found := current_decisions(Reader.of(actor), name)):
         raise no_such_fleet(name)
-    return _standing(found[0])
+    return _serialize_fleet(found[0])
 
 
 def unknown(request: HttpRequest, actor: Actor) -> Document:
@@ -80,7 +80,7 @@ def no_such_fleet(name: str) -> Http404:
     return Http404(f"There is no fleet {name!r}, or it is private and needs an API key.")
 
 
-def described(shown: Annotated) -> Document:
+def serialize_entry(shown: AnnotatedEntry) -> Document:
     links = Links(settings.PUBLIC_URL)
     return {
         "seq": shown.seq,
@@ -100,7 +100,7 @@ def described(shown: Annotated) -> Document:
     }
 
 
-def _standing(standing: CurrentDecision) -> Document:
+def _serialize_fleet(standing: CurrentDecision) -> Document:
     opinions = standing.decision.opinions
     outcome = standing.outcome or (opinions[-1] if opinions else None)
     return {
@@ -108,11 +108,11 @@ def _standing(standing: CurrentDecision) -> Document:
         "id": standing.fleet_id,
         "level": standing.level,
         "size": standing.size,
-        "decision": described(standing.decision),
-        "scheduled": list(map(described, standing.scheduled)),
-        "configuration": described(standing.configuration),
-        "outcome": outcome and described(outcome),
-        "opinions": list(map(described, opinions)),
+        "decision": serialize_entry(standing.decision),
+        "scheduled": list(map(serialize_entry, standing.scheduled)),
+        "configuration": serialize_entry(standing.configuration),
+        "outcome": outcome and serialize_entry(outcome),
+        "opinions": list(map(serialize_entry, opinions)),
         "to_come": [
             {"entry": each.decision.seq, "size": each.size, "from": each.begins, "until": each.ends}
             for each in standing.to_come

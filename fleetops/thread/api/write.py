@@ -16,18 +16,18 @@ from fleetops.fleets.proposals import Cancellation, Proposal
 from fleetops.record import log
 from fleetops.record.models import Entry, Kind
 from fleetops.record.visibility import Reader
-from fleetops.thread.api.read import Document, described, no_such_fleet
-from fleetops.thread.pages.annotations import annotated
+from fleetops.thread.api.read import Document, no_such_fleet, serialize_entry
+from fleetops.thread.pages.annotations import annotate_one
 
-StatedTime = Annotated[str, Field(pattern=r"^[0-9T:-]{19}Z$"), AfterValidator(datetime.fromisoformat)]
-OF_A_CANCELLATION = {"cancels", "why", "cites", "replacing", "fingerprint"}
+Timestamp = Annotated[str, Field(pattern=r"^[0-9T:-]{19}Z$"), AfterValidator(datetime.fromisoformat)]
+CANCELLATION_FIELDS = {"cancels", "why", "cites", "replacing", "fingerprint"}
 
 
 class StrictBody(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid")
 
 
-class Proposed(StrictBody):
+class DecisionRequest(StrictBody):
     fixed: int | None = None
     floor: int | None = None
     ceiling: int | None = None
@@ -47,7 +47,7 @@ class Proposed(StrictBody):
     def request(self) -> Proposal | Cancellation:
         if self.cancels and (self.fixed, self.floor, self.ceiling) == (None, None, None):
             if others := sorted(
-                self.model_dump(by_alias=True, exclude_unset=True).keys() - OF_A_CANCELLATION
+                self.model_dump(by_alias=True, exclude_unset=True).keys() - CANCELLATION_FIELDS
             ):
                 raise Refusal(f"'{others[0]}' needs a size. To cancel, send only 'cancels' and 'why'.")
             return Cancellation(self.cancels, self.why, self.cites)
@@ -71,11 +71,11 @@ class Proposed(StrictBody):
         )
 
 
-class ToSign(Proposed):
+class DraftRequest(DecisionRequest):
     fingerprint: str = Field(pattern=r"^SHA256:[A-Za-z0-9+/]{43}$")
 
 
-class Signed(StrictBody):
+class SignedRequest(StrictBody):
     body: str
     signature: str
 
@@ -106,15 +106,15 @@ class SignedDecision(SignedBody):
     kind: Literal["decision"]
     size: dict[Literal["floor", "ceiling"], int] = Field(min_length=2)
     queue_target_s: float
-    begins: StatedTime | None = Field(alias="from")
-    until: StatedTime | None
+    begins: Timestamp | None = Field(alias="from")
+    until: Timestamp | None
     rejected: list[str]
     prediction: Prediction | None
     removes: bool
     replaces: str | None
 
 
-class Lesson(StrictBody):
+class LessonRequest(StrictBody):
     kind: Literal["lesson"]
     fleet: str
     title: str
@@ -122,7 +122,7 @@ class Lesson(StrictBody):
     cites: list[int] = []
 
 
-class Response(StrictBody):
+class ResponseRequest(StrictBody):
     kind: Literal["reply", "correction", "outcome"]
     entry: int
     text: str
@@ -130,16 +130,18 @@ class Response(StrictBody):
     cites: list[int] = []
 
 
-NOTE: TypeAdapter[Lesson | Response] = TypeAdapter(Annotated[Lesson | Response, Field(discriminator="kind")])
+NOTE_REQUEST: TypeAdapter[LessonRequest | ResponseRequest] = TypeAdapter(
+    Annotated[LessonRequest | ResponseRequest, Field(discriminator="kind")]
+)
 SIGNED_BODY: TypeAdapter[SignedBody] = TypeAdapter(
     Annotated[SignedDecision | SignedCancellation, Field(discriminator="kind")]
 )
-OBJECT = TypeAdapter(dict[str, Any])
+JSON_OBJECT = TypeAdapter(dict[str, Any])
 
 
 def draft(request: HttpRequest, actor: Actor, name: str) -> Document:
     """The bytes for an author to sign. Whoever may read the fleet could write them, so they need no scope."""
-    asked, fleet = ToSign.model_validate_json(request.body), _fleet(actor, name)
+    asked, fleet = DraftRequest.model_validate_json(request.body), _fleet(actor, name)
     author = _user(log.good_signer(asked.fingerprint).principal)
     told_of = {*fleet.timeline().possible, fleet.latest_decision()}
     if not all(Reader.of(actor).show(each.entry.body).fleet_name for each in told_of):
@@ -152,12 +154,12 @@ def draft(request: HttpRequest, actor: Actor, name: str) -> Document:
 
 
 def decide(request: HttpRequest, actor: Actor, name: str) -> Document:
-    if "signature" not in OBJECT.validate_json(request.body):
+    if "signature" not in JSON_OBJECT.validate_json(request.body):
         author_of(actor)
-        asked = Proposed.model_validate_json(request.body)
+        asked = DecisionRequest.model_validate_json(request.body)
         entry = decisions.submit(actor, _fleet(actor, name), asked.request(), replacing=asked.replacing)
-        return _logged(actor, entry)
-    signed = Signed.model_validate_json(request.body)
+        return _serialize(actor, entry)
+    signed = SignedRequest.model_validate_json(request.body)
     SIGNED_BODY.validate_json(signed.body)
     sent = log.Draft(signed.body.encode(), signature=signed.signature.replace("\r\n", "\n").encode())
     author = _user(log.signer_of(sent).principal)
@@ -165,20 +167,20 @@ def decide(request: HttpRequest, actor: Actor, name: str) -> Document:
     # Signatures are public, so one must not stand in for its author on any other fleet.
     if sent.body.get("fleet") != fleet.reference:
         raise no_such_fleet(name)
-    return _logged(author, decisions.log_decision(author, fleet, sent))
+    return _serialize(author, decisions.log_decision(author, fleet, sent))
 
 
 def note(request: HttpRequest, actor: Actor) -> Document:
     author_of(actor)
-    asked = NOTE.validate_json(request.body)
-    if isinstance(asked, Lesson):
+    asked = NOTE_REQUEST.validate_json(request.body)
+    if isinstance(asked, LessonRequest):
         entry = notes.write_lesson(
             actor, _fleet(actor, asked.fleet), notes.Note(asked.text, asked.cites, asked.title)
         )
     else:
         written = notes.Note(asked.text, asked.cites, verdict=asked.verdict)
         entry = notes.respond(actor, Kind(asked.kind), asked.entry, written)
-    return _logged(actor, entry)
+    return _serialize(actor, entry)
 
 
 def _fleet(actor: Actor, name: str) -> Fleet:
@@ -193,6 +195,6 @@ def _user(name: str) -> User:
     return user
 
 
-def _logged(actor: Actor, entry: Entry) -> Document:
+def _serialize(actor: Actor, entry: Entry) -> Document:
     reader = Reader.of(actor)
-    return described(annotated(reader, reader.show(entry.body)))
+    return serialize_entry(annotate_one(reader, reader.show(entry.body)))

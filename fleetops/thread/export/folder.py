@@ -12,7 +12,7 @@ from fleetops.record import log, manifest
 from fleetops.record.format import HEAD
 from fleetops.record.models import Entry
 
-STATE = ".export.json"
+STATE_FILE = ".export.json"
 OWN_NAMES = (
     "index.html",
     "log",
@@ -54,7 +54,7 @@ class Folder:
         """Marks the folder as this record's. Refuses one in which exporting would destroy something."""
         self._check_head()
         try:
-            ours = json.loads(self.read(STATE) or b"")["log"] == log.log_id()
+            ours = json.loads(self.read(STATE_FILE) or b"")["log"] == log.log_id()
         except (ValueError, TypeError, KeyError):
             # A copy that lost its hidden files is still known by its HEAD.
             ours = (self.path / "log" / HEAD).exists()
@@ -63,8 +63,8 @@ class Folder:
                 f"{self.path} contains {taken[0]} and is not an export of this record. Choose an "
                 "empty folder."
             )
-        if self.read(STATE) != (state := json.dumps({"log": log.log_id()}).encode()):
-            self.replace(STATE, state)
+        if self.read(STATE_FILE) != (state := json.dumps({"log": log.log_id()}).encode()):
+            self.replace(STATE_FILE, state)
 
     def replace(self, name: str, content: bytes) -> None:
         """Whole or not at all: a web server may be reading it."""
@@ -83,7 +83,7 @@ class Folder:
 
 
 @contextmanager
-def sole_use_of(path: Path) -> Iterator[Folder]:
+def lock_folder(path: Path) -> Iterator[Folder]:
     try:
         path.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(path, os.O_RDONLY)

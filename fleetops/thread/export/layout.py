@@ -8,7 +8,7 @@ from fleetops.record.format import sha256
 from fleetops.record.models import Body
 from fleetops.record.visibility import Reader
 from fleetops.thread.pages.links import Links
-from fleetops.thread.pages.listing import Query, matching, written
+from fleetops.thread.pages.listing import Query, matching, non_routine
 
 ARCHIVE_PAGE_LENGTH = 40
 
@@ -31,7 +31,7 @@ class Archive:
         return Query(fleet=self.fleet, all=self.all)
 
     def rows(self) -> QuerySet[Body]:
-        return (matching if self.all else written)(Reader(), self.query).reverse()
+        return (matching if self.all else non_routine)(Reader(), self.query).reverse()
 
     def file(self, number: int) -> str:
         folder = fleet_folder(self.fleet) if self.fleet else "archive"

@@ -28,7 +28,7 @@ class SignedPages:
 
     def remove_obsolete(self) -> None:
         """Such as the last page of a list that a redaction has shortened."""
-        for name in list(manifest.files_beside_the_record(self.folder.path)):
+        for name in list(manifest.non_record_files(self.folder.path)):
             if name not in self.hashes and manifest.PAGE_NAME.fullmatch(name):
                 self.mark_as_updating()
                 self.folder.put(name, None)
@@ -50,7 +50,7 @@ class SignedPages:
                 self.folder.replace(name, each)
 
 
-def already_drawn(folder: Folder, key: Ed25519PrivateKey) -> tuple[int, dict[str, str]]:
+def previous_export(folder: Folder, key: Ed25519PrivateKey) -> tuple[int, dict[str, str]]:
     """The entry that the last export reached, and its pages' hashes. With 0, every page must be drawn."""
     content, signature = (folder.read(name) or b"" for name in (manifest.FILE, manifest.SIGNATURE))
     # Not a retired key, which may have been stolen.

@@ -20,36 +20,36 @@ from fleetops.record.format import HEAD, SIGNERS
 from fleetops.record.models import Body, Entry, Kind, Link, Relation
 from fleetops.record.visibility import Reader
 from fleetops.thread import feeds
-from fleetops.thread.export.folder import sole_use_of
+from fleetops.thread.export.folder import lock_folder
 from fleetops.thread.export.layout import ARCHIVE_PAGE_LENGTH, Archive, RelativeLinks, fleet_folder
-from fleetops.thread.export.signing import SignedPages, already_drawn
+from fleetops.thread.export.signing import SignedPages, previous_export
 from fleetops.thread.pages import contexts
 from fleetops.thread.pages.listing import Page, Query, page_of
 
-STRANGER = Reader()
+ANONYMOUS = Reader()
 STATIC_FILES = ("style.css", "icon.svg")
 BATCH = 200
 
 
 @dataclass(frozen=True)
-class Exported:
+class ExportResult:
     entries: int
     head: str
     written: int
     removed: int
 
 
-def export(path: Path, *, everything: bool = False) -> Exported:
-    with sole_use_of(path) as folder:
+def export(path: Path, *, everything: bool = False) -> ExportResult:
+    with lock_folder(path) as folder:
         head, key = _head_and_key()
         folder.claim()
-        since, hashes = (0, {}) if everything else already_drawn(folder, key)
+        since, hashes = (0, {}) if everything else previous_export(folder, key)
         # Again if entries arrived meanwhile, so that no page links past the head or shows redacted text.
         while True:
             _write(signed := SignedPages(folder, head, key, hashes), since)
             if log.head() == head:
                 signed.finish()
-                return Exported(head.seq, head.digest, folder.written, folder.removed)
+                return ExportResult(head.seq, head.digest, folder.written, folder.removed)
             since, (head, key) = head.seq, _head_and_key()
 
 
@@ -68,17 +68,17 @@ def _write(signed: SignedPages, since: int) -> None:
         since = 0
         signed.hashes.clear()
     touched = _touched_since(since) if since else set()
-    rows = STRANGER.listed().filter(entry__lte=head.seq).reverse()
+    rows = ANONYMOUS.listed().filter(entry__lte=head.seq).reverse()
     _write_log(signed, rows, since)
     for seq in touched:
         _write_entry(signed, rows.get(entry=seq))
     for row in counting("Drawing", _in_batches(rows, since), head.seq - since):
         _write_entry(signed, row)
-    for name in ["", *contexts.fleet_names(STRANGER)]:
+    for name in ["", *contexts.fleet_names(ANONYMOUS)]:
         for archive in (Archive(name, all=True), Archive(name, all=False)):
             _write_archive(signed, archive, since, touched)
         _write_front(signed, name)
-    _write_page(signed, "log/index.html", "thread/log.html", contexts.verify_context(STRANGER))
+    _write_page(signed, "log/index.html", "thread/verify.html", contexts.verify_context(ANONYMOUS))
     signed.put("llms.txt", feeds.llms_txt(RelativeLinks(".")))
     signed.put("verify.sh", files.VERIFY_SCRIPT.read_bytes())
     (signed.folder.path / "verify.sh").chmod(0o755)
@@ -92,7 +92,7 @@ def _write_log(signed: SignedPages, rows: QuerySet[Body], since: int) -> None:
     """Adds, moves HEAD, and only then deletes, so that the folder verifies while it is being updated."""
     folder, head = signed.folder, signed.head
     for row in counting("Copying", _in_batches(rows, since), head.seq - since):
-        for name, content in files.entry_files(STRANGER, row).items():
+        for name, content in files.entry_files(ANONYMOUS, row).items():
             if content or not row.redacted_by_id:
                 folder.put(f"log/{name}", content)
     folder.put(f"log/{SIGNERS}", files.signers_file(head))
@@ -100,7 +100,7 @@ def _write_log(signed: SignedPages, rows: QuerySet[Body], since: int) -> None:
         folder.put(f"log/{HEAD}", files.head_file(head))
         signed.mark_as_updating()
     for row in _in_batches(rows.filter(redacted_by__gt=since, redacted_by__lte=head.seq), 0):
-        for name, content in files.entry_files(STRANGER, row).items():
+        for name, content in files.entry_files(ANONYMOUS, row).items():
             folder.put(f"log/{name}", content)
 
 
@@ -137,7 +137,7 @@ def _in_batches(rows: QuerySet[Body], after: int) -> Iterator[Body]:
 
 
 def _write_entry(signed: SignedPages, row: Body) -> None:
-    context = contexts.entry_context(STRANGER, STRANGER.show(row))
+    context = contexts.entry_context(ANONYMOUS, ANONYMOUS.show(row))
     _write_page(signed, f"entries/{row.entry_id}/index.html", "thread/entry.html", context)
 
 
@@ -151,9 +151,9 @@ def _write_archive(signed: SignedPages, archive: Archive, since: int, touched: s
         held = list(seqs.filter(entry__gt=after)[:ARCHIVE_PAGE_LENGTH])
         after = held[-1]
         if number >= first_new or touched.intersection(held):
-            entries = STRANGER.entries(held)
+            entries = ANONYMOUS.entries(held)
             page = Page([entries[seq] for seq in reversed(held)], None)
-            context = contexts.list_context(STRANGER, replace(archive.query, before=after + 1), page)
+            context = contexts.list_context(ANONYMOUS, replace(archive.query, before=after + 1), page)
             context["older_file"] = archive.file(number - 1) if number > 1 else None
             context["newer_file"] = archive.file(number + 1) if number < last else None
             _write_page(signed, archive.file(number), "thread/list.html", context)
@@ -161,7 +161,7 @@ def _write_archive(signed: SignedPages, archive: Archive, since: int, touched: s
 
 def _write_front(signed: SignedPages, fleet_name: str) -> None:
     query, prefix = Query(fleet=fleet_name), f"{fleet_folder(fleet_name)}/" if fleet_name else ""
-    context = contexts.list_context(STRANGER, query, page_of(STRANGER, query))
+    context = contexts.list_context(ANONYMOUS, query, page_of(ANONYMOUS, query))
     _write_page(signed, f"{prefix}index.html", "thread/list.html", context)
     signed.put(f"{prefix}feed.atom", feeds.feed(RelativeLinks.for_file(f"{prefix}feed.atom"), fleet_name))
 

@@ -15,30 +15,30 @@ from fleetops.record.format import SITE
 from fleetops.record.models import Body, Kind, Relation
 from fleetops.record.visibility import Reader, VisibleEntry
 
-OPINIONS_SHOWN = 5
+MAX_OPINIONS = 5
 
 
 @dataclass(frozen=True)
-class Annotated(VisibleEntry):
+class AnnotatedEntry(VisibleEntry):
     corrected_by: int | None = None
     superseded_by: int | None = None
     # The rest is of decisions. A state is None where the reader may not know it.
     status: DecisionStatus | None = None
     # The site's measured outcome. Nothing that a person writes takes its place.
-    outcome: "Annotated | None" = None
+    outcome: "AnnotatedEntry | None" = None
     # Each person's latest outcome, oldest first.
-    opinions: list["Annotated"] = field(default_factory=list)
+    opinions: list["AnnotatedEntry"] = field(default_factory=list)
 
 
-def annotated(reader: Reader, entry: VisibleEntry) -> Annotated:
+def annotate_one(reader: Reader, entry: VisibleEntry) -> AnnotatedEntry:
     return annotate(reader, [entry])[entry.seq]
 
 
-def annotate(reader: Reader, entries: Iterable[VisibleEntry]) -> dict[int, Annotated]:
+def annotate(reader: Reader, entries: Iterable[VisibleEntry]) -> dict[int, AnnotatedEntry]:
     """By number, in a few queries however many there are."""
     shown = {each.seq: each for each in entries}
     decisions = [seq for seq, each in shown.items() if each.kind == Kind.DECISION and each.fleet_name]
-    checks = _latest_checks(reader, decisions) if decisions else {}
+    checks = _latest_outcomes(reader, decisions) if decisions else {}
     outcomes = (
         reader.entries(seq for by_author in checks.values() for seq in by_author.values()) if checks else {}
     )
@@ -48,7 +48,7 @@ def annotate(reader: Reader, entries: Iterable[VisibleEntry]) -> dict[int, Annot
     )
     latest = {(relation, target): source for relation, target, source in later.annotate(Max("source"))}
     found = {
-        seq: Annotated(
+        seq: AnnotatedEntry(
             **vars(each),
             corrected_by=latest.get((Relation.CORRECTS, seq)),
             superseded_by=latest.get((Relation.SUPERSEDES, seq)),
@@ -64,12 +64,12 @@ def annotate(reader: Reader, entries: Iterable[VisibleEntry]) -> dict[int, Annot
             found[seq],
             status=statuses.get(seq),
             outcome=outcome if outcome and not outcome.superseded_by else None,
-            opinions=sorted(by_author.values(), key=lambda each: each.seq)[-OPINIONS_SHOWN:],
+            opinions=sorted(by_author.values(), key=lambda each: each.seq)[-MAX_OPINIONS:],
         )
     return {seq: found[seq] for seq in shown}
 
 
-def _latest_checks(reader: Reader, decisions: list[int]) -> dict[int, dict[str, int]]:
+def _latest_outcomes(reader: Reader, decisions: list[int]) -> dict[int, dict[str, int]]:
     """For each decision, each author's latest outcome."""
     links = reader.links().filter(target__in=decisions, relation=Relation.CHECKS)
     found: dict[int, dict[str, int]] = defaultdict(dict)

@@ -11,8 +11,8 @@ from fleetops.record.models import Kind, Relation
 from fleetops.record.visibility import Reader, VisibleEntry
 from fleetops.thread.pages.current_decision import CurrentDecision
 
-ENTRIES_READ, SETUPS_SHOWN = 100, 4
-KINDS = {
+MAX_ENTRIES, MAX_SETUPS = 100, 4
+START_KINDS = {
     "fresh": "A new process",
     "forked": "Forked from a standby",
     "imported": "Imported from files",
@@ -22,13 +22,13 @@ KINDS = {
 
 
 @dataclass(frozen=True)
-class Starts:
+class ColdStartEntry:
     entry: VisibleEntry
     corrected_by: int | None
 
     @property
     def kind(self) -> str:
-        return KINDS[self.entry.body["start"]]
+        return START_KINDS[self.entry.body["start"]]
 
     @property
     def figures(self) -> dict[str, float]:
@@ -42,7 +42,7 @@ class Setup:
     # The latest entry that describes this replica. Its body is empty if the reader may not read it.
     configuration: VisibleEntry
     in_force: bool
-    starts: list[Starts] = field(default_factory=list)
+    starts: list[ColdStartEntry] = field(default_factory=list)
     # Of the configuration.
     corrected_by: int | None = None
 
@@ -58,7 +58,7 @@ def cold_starts_of(reader: Reader, fleet_name: str, standing: CurrentDecision | 
     own, in_force = reader.readable().filter(fleet_id=fleet_id), standing and standing.configuration
     superseded = reader.links().filter(relation=Relation.SUPERSEDES, source__kind=Kind.COLD_START)
     rows = own.filter(kind=Kind.COLD_START, redacted_by=None).exclude(entry__in=superseded.values("target"))
-    entries = [each for each in map(reader.show, rows[:ENTRIES_READ]) if each.body.get("figures")]
+    entries = [each for each in map(reader.show, rows[:MAX_ENTRIES]) if each.body.get("figures")]
     configurations = {row.entry_id: reader.show(row) for row in own.filter(kind=Kind.CONFIGURATION)}
     configurations |= reader.entries({each.body["cites"][0] for each in entries} - set(configurations))
     if in_force:
@@ -73,8 +73,8 @@ def cold_starts_of(reader: Reader, fleet_name: str, standing: CurrentDecision | 
         setup = setups[entry.body["cites"][0]]
         starts = found.setdefault(setup, Setup(described[setup], in_force=False)).starts
         if all(each.entry.body["start"] != entry.body["start"] for each in starts):
-            starts.append(Starts(entry, corrections.get(entry.seq)))
-    shown = list(found.values())[:SETUPS_SHOWN]
+            starts.append(ColdStartEntry(entry, corrections.get(entry.seq)))
+    shown = list(found.values())[:MAX_SETUPS]
     return [replace(each, corrected_by=corrections.get(each.configuration.seq)) for each in shown]
 
 

@@ -8,14 +8,14 @@ from fleetops.fleets.models import Decision, Fleet
 from fleetops.fleets.timeline import Period, Timeline
 from fleetops.record.figures import Level
 from fleetops.record.visibility import Reader
-from fleetops.thread.pages.annotations import Annotated, annotate
+from fleetops.thread.pages.annotations import AnnotatedEntry, annotate
 
 
 @dataclass(frozen=True)
 class UpcomingSize:
     """A size that is to come. What a withheld decision has set is None."""
 
-    decision: Annotated
+    decision: AnnotatedEntry
     size: dict[str, int] | None
     begins: datetime | None
     ends: datetime | None
@@ -32,16 +32,16 @@ class CurrentDecision:
     size: dict[str, int] | None
     # When a temporary decision gives way, if the reader may know.
     ends: datetime | None
-    decision: Annotated
-    configuration: Annotated
+    decision: AnnotatedEntry
+    configuration: AnnotatedEntry
     to_come: list[UpcomingSize]
 
     @property
-    def outcome(self) -> Annotated | None:
+    def outcome(self) -> AnnotatedEntry | None:
         return self.decision.outcome
 
     @property
-    def scheduled(self) -> list[Annotated]:
+    def scheduled(self) -> list[AnnotatedEntry]:
         return [each.decision for each in self.to_come if not each.resumes]
 
 
@@ -51,15 +51,17 @@ def current_decisions(reader: Reader, name: str = "") -> list[CurrentDecision]:
     timelines = Decision.objects.timelines([fleet.id for fleet in fleets])
     seqs = [each.entry_id for timeline in timelines.values() for each in timeline.decisions]
     entries = annotate(reader, reader.entries([*seqs, *(each.configuration_id for each in fleets)]).values())
-    return [_standing(fleet, timelines[fleet.id], entries) for fleet in fleets]
+    return [_current_decision(fleet, timelines[fleet.id], entries) for fleet in fleets]
 
 
-def last_turn() -> datetime | None:
+def last_scheduled_change() -> datetime | None:
     """When a stranger last saw a decision begin or end with no new entry."""
     return Decision.objects.exclude(fleet__level=Level.PRIVATE).last_change()
 
 
-def _standing(fleet: Fleet, timeline: Timeline, entries: Mapping[int, Annotated]) -> CurrentDecision:
+def _current_decision(
+    fleet: Fleet, timeline: Timeline, entries: Mapping[int, AnnotatedEntry]
+) -> CurrentDecision:
     decision = timeline.in_force
     # A redacted entry keeps its fleet's name, and its size stays on the record.
     readable = bool(entries[decision.entry_id].fleet_name)
@@ -71,11 +73,11 @@ def _standing(fleet: Fleet, timeline: Timeline, entries: Mapping[int, Annotated]
         ends=_end_of(timeline.present, timeline, entries),
         decision=entries[decision.entry_id],
         configuration=entries[fleet.configuration_id],
-        to_come=list(_changes(timeline, entries)),
+        to_come=list(_upcoming_sizes(timeline, entries)),
     )
 
 
-def _changes(timeline: Timeline, entries: Mapping[int, Annotated]) -> Iterator[UpcomingSize]:
+def _upcoming_sizes(timeline: Timeline, entries: Mapping[int, AnnotatedEntry]) -> Iterator[UpcomingSize]:
     before = timeline.in_force
     for period in timeline.to_come:
         decision, entry = period.decision, entries[period.decision.entry_id]
@@ -90,7 +92,7 @@ def _changes(timeline: Timeline, entries: Mapping[int, Annotated]) -> Iterator[U
         before = decision
 
 
-def _end_of(period: Period, timeline: Timeline, entries: Mapping[int, Annotated]) -> datetime | None:
+def _end_of(period: Period, timeline: Timeline, entries: Mapping[int, AnnotatedEntry]) -> datetime | None:
     """Only a temporary decision has one. A scheduled decision may bring it forward."""
     if not (decision := period.decision).ends_at:
         return None

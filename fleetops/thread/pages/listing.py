@@ -15,11 +15,11 @@ from fleetops.thread.summaries import kind_name
 
 PAGE_LENGTH = 20
 # Of a run of routine entries between two written ones, the newest are shown and the rest folded.
-SHOWN_OF_A_RUN = 2
+SHOWN_PER_RUN = 2
 MAX_SEQ = 10**15
 # Longer than any headline.
 MAX_SEARCH_LENGTH = 300
-KINDS = [(kind, kind_name(kind)) for kind in Kind.values]
+KIND_CHOICES = [(kind, kind_name(kind)) for kind in Kind.values]
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def matching(reader: Reader, query: Query) -> QuerySet[Body]:
     if query.kind:
         rows = rows.filter(kind=query.kind)
     if query.author:
-        rows = rows.filter(_by(query.author))
+        rows = rows.filter(_author_filter(query.author))
     if query.q:
         rows = rows.filter(search.condition(reader, query.q))
     if query.since:
@@ -82,21 +82,21 @@ def matching(reader: Reader, query: Query) -> QuerySet[Body]:
     return rows.filter(entry__lt=query.before) if query.before else rows
 
 
-def _by(author: str) -> Q:
+def _author_filter(author: str) -> Q:
     """By the beginning of a name, or of a byline such as "maria (a person)" or "the site"."""
     typed = author.lower().partition(" (")[0]
     named = Q(author__startswith=typed) & ~Q(author="")
     return named | Q(author=SITE) if f"the {SITE}".startswith(typed) else named
 
 
-def written(reader: Reader, query: Query) -> QuerySet[Body]:
+def non_routine(reader: Reader, query: Query) -> QuerySet[Body]:
     """Those that are never folded away."""
     return matching(reader, query).filter(routine=False) & reader.readable()
 
 
 def page_of(reader: Reader, query: Query) -> Page:
     folded = not (query.all or query.filtered)
-    matches, found = (written if folded else matching)(reader, query), []
+    matches, found = (non_routine if folded else matching)(reader, query), []
     if seq := search.entry_named(query.q):
         # It comes first, or the entries that only mention its number would bury it.
         found = [] if query.before else list(matches.filter(entry=seq))
@@ -107,25 +107,25 @@ def page_of(reader: Reader, query: Query) -> Page:
     above = query.before
     for row in rows:
         if folded:
-            items += _run(reader, replace(query, before=above), row.entry_id)
+            items += _routine_run(reader, replace(query, before=above), row.entry_id)
         items.append(reader.show(row))
         above = row.entry_id
     if folded and not more:
-        items += _run(reader, replace(query, before=above), 0)
+        items += _routine_run(reader, replace(query, before=above), 0)
     return Page(items, replace(query, before=above) if more else None)
 
 
-def _run(reader: Reader, query: Query, below: int) -> list[VisibleEntry | Fold]:
+def _routine_run(reader: Reader, query: Query, below: int) -> list[VisibleEntry | Fold]:
     if query.before == below + 1:
         return []
-    rows = list(matching(reader, query).filter(entry__gt=below)[: SHOWN_OF_A_RUN + 1])
-    items: list[VisibleEntry | Fold] = [reader.show(row) for row in rows[:SHOWN_OF_A_RUN]]
-    if len(rows) > SHOWN_OF_A_RUN:
+    rows = list(matching(reader, query).filter(entry__gt=below)[: SHOWN_PER_RUN + 1])
+    items: list[VisibleEntry | Fold] = [reader.show(row) for row in rows[:SHOWN_PER_RUN]]
+    if len(rows) > SHOWN_PER_RUN:
         items.append(Fold(replace(query, before=rows[-1].entry_id + 1, all=True)))
     return items
 
 
-def _day() -> forms.DateField:
+def _date_field() -> forms.DateField:
     return forms.DateField(
         required=False,
         input_formats=["%Y-%m-%d", "%d %b %Y", "%d %B %Y"],
@@ -133,15 +133,15 @@ def _day() -> forms.DateField:
     )
 
 
-class Filters(forms.Form):
+class FilterForm(forms.Form):
     """A list's query string, for pages, feeds and JSON."""
 
     q = forms.CharField(required=False, max_length=MAX_SEARCH_LENGTH)
     fleet = forms.CharField(required=False, max_length=64)
     kind = forms.CharField(required=False, max_length=32)
     author = forms.CharField(required=False, max_length=64)
-    since = _day()
-    until = _day()
+    since = _date_field()
+    until = _date_field()
     about = forms.IntegerField(required=False, min_value=1, max_value=MAX_SEQ)
     before = forms.IntegerField(required=False, min_value=1, max_value=MAX_SEQ)
     all = forms.BooleanField(required=False)

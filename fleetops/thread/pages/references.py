@@ -7,12 +7,12 @@ from fleetops.record.indexing import references
 from fleetops.record.models import Relation
 from fleetops.record.text import MAX_CITES
 from fleetops.record.visibility import Reader, VisibleEntry
-from fleetops.thread.pages.annotations import Annotated, annotate
+from fleetops.thread.pages.annotations import AnnotatedEntry, annotate
 
 # A configuration may be cited by thousands of decisions.
 MAX_INCOMING = 10
 MAX_OUTGOING = MAX_CITES + 1
-Links = Iterable[tuple[str, int]]
+Edges = Iterable[tuple[str, int]]
 LABELS: dict[str, tuple[str, str]] = {
     Relation.CITES: ("Cites", "Cited by"),
     # The order of logging. A decision that is logged later need not take the earlier one's place.
@@ -28,17 +28,17 @@ LABELS: dict[str, tuple[str, str]] = {
 
 
 @dataclass(frozen=True)
-class Group:
+class ReferenceGroup:
     label: str
-    entries: list[Annotated]
+    entries: list[AnnotatedEntry]
     more: bool
 
 
 @dataclass(frozen=True)
 class References:
-    entry: Annotated
-    outgoing: dict[str, Group]
-    incoming: dict[str, Group]
+    entry: AnnotatedEntry
+    outgoing: dict[str, ReferenceGroup]
+    incoming: dict[str, ReferenceGroup]
 
 
 def references_of(reader: Reader, entry: VisibleEntry) -> References:
@@ -50,7 +50,7 @@ def references_of_draft(reader: Reader, draft: VisibleEntry) -> References:
     return _load(reader, draft, references(draft.body), [])
 
 
-def _incoming(reader: Reader, seq: int) -> Links:
+def _incoming(reader: Reader, seq: int) -> Edges:
     """Of each relation the latest."""
     links = (
         reader.links().filter(target=seq).values_list("relation", "source").order_by("-relation", "-source")
@@ -60,16 +60,16 @@ def _incoming(reader: Reader, seq: int) -> Links:
     return [link for relation in Relation for link in links.filter(relation=relation)[: MAX_INCOMING + 1]]
 
 
-def _load(reader: Reader, entry: VisibleEntry, outgoing: Links, incoming: Links) -> References:
+def _load(reader: Reader, entry: VisibleEntry, outgoing: Edges, incoming: Edges) -> References:
     """All in one pass, since an export does this for every entry."""
     targets, sources = _by_relation(outgoing), _by_relation(incoming)
     seqs = [seq for group in targets.values() for seq in group[:MAX_OUTGOING]]
     seqs += [seq for group in sources.values() for seq in group[:MAX_INCOMING]]
     entries = annotate(reader, [entry, *(reader.entries(seqs).values() if seqs else ())])
 
-    def groups(found: dict[str, list[int]], limit: int, label: int) -> dict[str, Group]:
+    def groups(found: dict[str, list[int]], limit: int, label: int) -> dict[str, ReferenceGroup]:
         return {
-            relation: Group(
+            relation: ReferenceGroup(
                 LABELS[relation][label], [entries[seq] for seq in sorted(own[:limit])], len(own) > limit
             )
             for relation, own in found.items()
@@ -78,7 +78,7 @@ def _load(reader: Reader, entry: VisibleEntry, outgoing: Links, incoming: Links)
     return References(entries[entry.seq], groups(targets, MAX_OUTGOING, 0), groups(sources, MAX_INCOMING, 1))
 
 
-def _by_relation(links: Links) -> dict[str, list[int]]:
+def _by_relation(links: Edges) -> dict[str, list[int]]:
     seqs: dict[str, list[int]] = {str(relation): [] for relation in LABELS}
     for relation, seq in links:
         seqs[relation].append(seq)

@@ -16,12 +16,12 @@ from fleetops.record.visibility import Reader, VisibleEntry
 from fleetops.sizing.models import Shape
 from fleetops.thread import summaries
 from fleetops.thread.charts import Label
-from fleetops.thread.pages.annotations import Annotated, annotate
+from fleetops.thread.pages.annotations import AnnotatedEntry, annotate
 from fleetops.thread.pages.current_decision import CurrentDecision
 
-ROWS, SHADES, STEEPEST = 35, 6, 3
+MAX_ROWS, SHADES, MAX_SHADE_EXPONENT = 35, 6, 3
 # With fewer earlier cycles than this there is no band, and up to ten it is their whole range.
-FEWEST_FOR_BAND = 2
+MIN_CYCLES_FOR_BAND = 2
 Values = Sequence[float | None]
 
 
@@ -119,7 +119,7 @@ def shapes_of(
     return [reader.show(each.entry.body) for each in rows[:most]]
 
 
-def alike(entries: Sequence[VisibleEntry]) -> list[PublishedShape]:
+def comparable_shapes(entries: Sequence[VisibleEntry]) -> list[PublishedShape]:
     """Oldest first: those that can be compared with the latest, in its unit."""
     cycles = sorted(filter(None, map(PublishedShape.of, entries)), key=lambda each: each.began)
     current = [each for each in cycles if each.kind[1:] == cycles[-1].kind[1:]]
@@ -131,11 +131,11 @@ def alike(entries: Sequence[VisibleEntry]) -> list[PublishedShape]:
 def latest_chart(cycles: Sequence[PublishedShape]) -> dict[str, Any]:
     *earlier, latest = cycles
     chart = latest.chart | {"title": f"Demand, {summaries.cycle_name(latest.entry.body)}"}
-    if len(earlier) < FEWEST_FOR_BAND:
+    if len(earlier) < MIN_CYCLES_FOR_BAND:
         return chart
     columns = zip(*(each.along(chart["x"]) for each in earlier), strict=True)
     lows, highs = zip(
-        *(_usual([each for each in column if each is not None]) for column in columns), strict=True
+        *(_usual_range([each for each in column if each is not None]) for column in columns), strict=True
     )
     band = [{"name": "Usual low", "values": lows}, {"name": "Usual high", "values": highs}]
     return chart | {"band": band, "band_name": f"Usual range in the previous {len(earlier)} cycles"}
@@ -146,7 +146,7 @@ def heat_map(cycles: Sequence[PublishedShape]) -> HeatMap:
     latest, length = cycles[-1], median(len(each.demand) for each in cycles)
     times = min(reversed(cycles), key=lambda each: abs(len(each.demand) - length)).chart["x"]
     back = {round((latest.began - each.began).total_seconds() / latest.kind[1]): each for each in cycles}
-    rows = [back.get(each) for each in range(min(ROWS - 1, max(back)), -1, -1)]
+    rows = [back.get(each) for each in range(min(MAX_ROWS - 1, max(back)), -1, -1)]
     bounds = _shade_bounds([value for each in rows if each for value in each.known])
     cells: dict[int | None, str] = dict.fromkeys([None, *range(SHADES)], "")
     for y, cycle in enumerate(rows):
@@ -188,11 +188,13 @@ def heat_map(cycles: Sequence[PublishedShape]) -> HeatMap:
 def _shade_bounds(values: list[float]) -> list[float]:
     """Closer together at the low end where a few spikes would leave all the rest one shade."""
     most = max(values) or 1
-    power = min(max(1, -math.log2(median([each for each in values if each] or [most]) / most)), STEEPEST)
+    power = min(
+        max(1, -math.log2(median([each for each in values if each] or [most]) / most)), MAX_SHADE_EXPONENT
+    )
     return [most * ((shade + 1) / SHADES) ** power for shade in range(SHADES)]
 
 
-def _usual(values: list[float]) -> tuple[float | None, float | None]:
+def _usual_range(values: list[float]) -> tuple[float | None, float | None]:
     if len(values) < 10:
         return min(values, default=None), max(values, default=None)
     deciles = quantiles(values, n=10, method="inclusive")
@@ -205,12 +207,12 @@ def _short_name(cycle: PublishedShape) -> str:
 
 
 @dataclass(frozen=True)
-class Review:
+class ShapeHistory:
     cycles: list[PublishedShape]
     latest: dict[str, Any] | None
     heat: HeatMap | None
     # Of the cycles' entries, oldest first.
-    entries: list[Annotated]
+    entries: list[AnnotatedEntry]
 
     @property
     def typical_of(self) -> int | None:
@@ -221,10 +223,10 @@ class Review:
         return scaled[-1]["cycles"] if scaled else None
 
 
-def review_of(reader: Reader, standing: CurrentDecision) -> Review:
-    cycles = alike(shapes_of(reader, standing.fleet_id, ROWS))
+def review_of(reader: Reader, standing: CurrentDecision) -> ShapeHistory:
+    cycles = comparable_shapes(shapes_of(reader, standing.fleet_id, MAX_ROWS))
     entries = annotate(reader, (each.entry for each in cycles))
-    return Review(
+    return ShapeHistory(
         cycles,
         latest_chart(cycles) if cycles else None,
         heat_map(cycles) if len(cycles) > 1 else None,

@@ -12,28 +12,28 @@ from fleetops.record.visibility import Reader
 from fleetops.sizing.performance.config_changes import is_refit
 from fleetops.sizing.simulation.result import PROMISED
 from fleetops.thread.pages.current_decision import CurrentDecision
-from fleetops.thread.pages.shapes import PublishedShape, alike, shapes_of
+from fleetops.thread.pages.shapes import PublishedShape, comparable_shapes, shapes_of
 
-CONFIGURATIONS_READ = 20
+MAX_CONFIGURATIONS = 20
 # Traffic has changed if the latest cycles all lie this far outside those before the decision.
-CHANGED, CYCLES_BEFORE, CYCLES_AFTER = 1.25, 7, 2
+CHANGE_FACTOR, CYCLES_BEFORE, CYCLES_AFTER = 1.25, 7, 2
 # Those two are sought among so many, since a cycle with too little covered does not count.
-CYCLES_READ, LEAST_COVERAGE = 7, 80
+CYCLES_READ, MIN_COVERAGE = 7, 80
 # Less than this many replicas' worth is no reason to decide again.
-LEAST_CHANGE = 0.25
+MIN_CHANGE = 0.25
 
 
 @dataclass(frozen=True)
-class Reason:
+class StaleReason:
     text: str
     seq: int
 
 
 # By fleet, and by whether the reader may read its withheld entries: the reasons, and what they rest on.
-_known: dict[tuple[str, bool], tuple[tuple[object, ...], list[Reason]]] = {}
+_cache: dict[tuple[str, bool], tuple[tuple[object, ...], list[StaleReason]]] = {}
 
 
-def stale_by_fleet(reader: Reader, standings: Sequence[CurrentDecision]) -> dict[str, list[Reason]]:
+def stale_by_fleet(reader: Reader, standings: Sequence[CurrentDecision]) -> dict[str, list[StaleReason]]:
     """For a page of many fleets: each is read again only when it has a new entry, or another decision."""
     newest = Body.objects.order_by("-entry_id").values_list("entry__digest", flat=True)
     fleets = Fleet.objects.filter(id__in=[each.fleet_id for each in standings])
@@ -45,53 +45,53 @@ def stale_by_fleet(reader: Reader, standings: Sequence[CurrentDecision]) -> dict
             (each.fleet_id, each.fleet_id in reader.held),
             (latest[each.fleet_id], redaction, each.decision.seq),
         )
-        if (known := _known.get(key)) is None or known[0] != basis:
-            known = _known[key] = basis, stale_reasons(reader, each)
+        if (known := _cache.get(key)) is None or known[0] != basis:
+            known = _cache[key] = basis, stale_reasons(reader, each)
         found[each.fleet_id] = known[1]
     return found
 
 
-def stale_reasons(reader: Reader, standing: CurrentDecision) -> list[Reason]:
+def stale_reasons(reader: Reader, standing: CurrentDecision) -> list[StaleReason]:
     if not (decision := standing.decision).body:
         return []
     changes = reader.readable().filter(
         fleet_id=standing.fleet_id, redacted_by=None, kind=Kind.CONFIGURATION, entry__gt=decision.seq
     )
-    refits = [each.seq for each in map(reader.show, changes[:CONFIGURATIONS_READ]) if is_refit(each.body)]
-    stale = [Reason("the configuration has changed since", seq) for seq in refits[:1]]
+    refits = [each.seq for each in map(reader.show, changes[:MAX_CONFIGURATIONS]) if is_refit(each.body)]
+    stale = [StaleReason("the configuration has changed since", seq) for seq in refits[:1]]
     stale += _changes_in_traffic(reader, standing.fleet_id, decision.time)
     if not stale and standing.outcome and "traffic" in (standing.outcome.body.get("cause") or ""):
-        stale.append(Reason("the traffic differs from what it was sized for", standing.outcome.seq))
+        stale.append(StaleReason("the traffic differs from what it was sized for", standing.outcome.seq))
     return stale
 
 
-def _changes_in_traffic(reader: Reader, fleet_id: str, decided_at: datetime) -> Iterator[Reason]:
+def _changes_in_traffic(reader: Reader, fleet_id: str, decided_at: datetime) -> Iterator[StaleReason]:
     if not (since := shapes_of(reader, fleet_id, CYCLES_READ, began_at__gte=decided_at)):
         return
     cycles = _well_covered(
-        alike([*since, *shapes_of(reader, fleet_id, CYCLES_BEFORE, ended_at__lte=decided_at)])
+        comparable_shapes([*since, *shapes_of(reader, fleet_id, CYCLES_BEFORE, ended_at__lte=decided_at)])
     )
     before, which = [each for each in cycles if each.began < decided_at], "any in the cycles before it"
     if not before:
         first = shapes_of(reader, fleet_id, CYCLES_READ, earliest=True, ended_at__gt=decided_at)
-        cycles = _well_covered(alike([*{each.seq: each for each in (*since, *first)}.values()]))
+        cycles = _well_covered(comparable_shapes([*{each.seq: each for each in (*since, *first)}.values()]))
         before, which = cycles[:1], "that of its first cycle"
     if not (latest := [each for each in cycles if each.began >= decided_at][-CYCLES_AFTER:]):
         return
-    seq, least = latest[-1].entry.seq, LEAST_CHANGE if latest[-1].chart["unit"] == "replicas" else 0
+    seq, least = latest[-1].entry.seq, MIN_CHANGE if latest[-1].chart["unit"] == "replicas" else 0
     for name in ("peak", "mean"):
         then, now = ([getattr(each, name) for each in group] for group in (before, latest))
-        if min(now) > max(max(then) * CHANGED, max(then) + least):
+        if min(now) > max(max(then) * CHANGE_FACTOR, max(then) + least):
             growth = f"{now[-1] / max(then) - 1:.0%} above" if max(then) else "above"
-            yield Reason(f"{name} demand is {growth} {which}", seq)
+            yield StaleReason(f"{name} demand is {growth} {which}", seq)
             return
-        if max(now) < min(min(then) / CHANGED, min(then) - least):
-            yield Reason(f"{name} demand is {1 - now[-1] / min(then):.0%} below {which}", seq)
+        if max(now) < min(min(then) / CHANGE_FACTOR, min(then) - least):
+            yield StaleReason(f"{name} demand is {1 - now[-1] / min(then):.0%} below {which}", seq)
             return
     shares = [each.figure("Requests within the target") for each in latest]
     if all(each is not None and each < 100 * PROMISED for each in shares):
-        yield Reason(f"only {shares[-1]:g}% of the latest cycle's requests were within the target", seq)
+        yield StaleReason(f"only {shares[-1]:g}% of the latest cycle's requests were within the target", seq)
 
 
 def _well_covered(cycles: list[PublishedShape]) -> list[PublishedShape]:
-    return [each for each in cycles if (each.figure("Time covered") or 0) >= LEAST_COVERAGE]
+    return [each for each in cycles if (each.figure("Time covered") or 0) >= MIN_COVERAGE]

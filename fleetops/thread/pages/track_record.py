@@ -4,15 +4,15 @@ from dataclasses import dataclass
 
 from fleetops.record.models import Relation
 from fleetops.record.visibility import Reader
-from fleetops.thread.pages.annotations import Annotated, annotate
+from fleetops.thread.pages.annotations import AnnotatedEntry, annotate
 
-DECISIONS_SHOWN = 8
+MAX_DECISIONS = 8
 
 
 @dataclass(frozen=True)
 class TrackRecord:
     # Newest first.
-    decisions: list[Annotated]
+    decisions: list[AnnotatedEntry]
 
     @property
     def verdicts(self) -> list[str]:
@@ -29,6 +29,6 @@ class TrackRecord:
 
 def track_record_of(reader: Reader, fleet_id: str) -> TrackRecord:
     checks = reader.links().filter(relation=Relation.CHECKS, source__fleet_id=fleet_id)
-    seqs = list(checks.values_list("target", flat=True).distinct().order_by("-target")[:DECISIONS_SHOWN])
+    seqs = list(checks.values_list("target", flat=True).distinct().order_by("-target")[:MAX_DECISIONS])
     decisions = annotate(reader, reader.entries(seqs).values())
     return TrackRecord([each for seq in seqs if (each := decisions[seq]).outcome or each.opinions])

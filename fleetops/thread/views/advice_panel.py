@@ -19,12 +19,14 @@ from fleetops.sizing.advice.options import CYCLES, RANGES, AdviceOptions
 from fleetops.sizing.advice.results import Advice, Option
 from fleetops.sizing.advice.runs import advice_in, fault_in
 from fleetops.sizing.models import Consultation
-from fleetops.thread.advice_report import summary
+from fleetops.thread.advice_report import plans_context
 
 TASK = "fleetops.sizing.tasks.advise"
 
 
-def _bounded(kind: type[forms.IntegerField], name: str, label: str, otherwise: str) -> forms.IntegerField:
+def _option_field(
+    kind: type[forms.IntegerField], name: str, label: str, otherwise: str
+) -> forms.IntegerField:
     least, most = RANGES[name]
     widget = forms.NumberInput(
         {"placeholder": otherwise} | ({"step": "any"} if kind is forms.FloatField else {})
@@ -34,10 +36,10 @@ def _bounded(kind: type[forms.IntegerField], name: str, label: str, otherwise: s
 
 class AdviceForm(forms.Form):
     prefix = "advice"
-    scale = _bounded(forms.FloatField, "scale", "Traffic multiplier", "1")
-    max_replicas = _bounded(forms.IntegerField, "max_replicas", "Maximum replicas", "no limit")
-    price = _bounded(forms.FloatField, "price", "Price per replica-hour", "2")
-    cycles = _bounded(forms.IntegerField, "cycles", "Cycles to replay", str(CYCLES))
+    scale = _option_field(forms.FloatField, "scale", "Traffic multiplier", "1")
+    max_replicas = _option_field(forms.IntegerField, "max_replicas", "Maximum replicas", "no limit")
+    price = _option_field(forms.FloatField, "price", "Price per replica-hour", "2")
+    cycles = _option_field(forms.IntegerField, "cycles", "Cycles to replay", str(CYCLES))
 
 
 class AdvicePanel:
@@ -55,7 +57,7 @@ class AdvicePanel:
         advice = advice_in(self._consultation)
         may_see_report = self._fleet.id in reach(self._request.user, Scope.METRICS)
         told = {"fault": fault_in(self._consultation), "may_see_report": may_see_report}
-        return context | told | (summary(advice) if advice else {})
+        return context | told | (plans_context(advice) if advice else {})
 
     def act(self) -> dict[str, Any] | None:
         """What the decision's fields now hold, if one of the panel's buttons was pressed."""
@@ -67,7 +69,11 @@ class AdvicePanel:
         advice = self._consultation and advice_in(self._consultation)
         chosen = [each for each in advice.options if each.plan == typed.get("use")] if advice else []
         # A preview that was shown before no longer stands.
-        return typed | {"previewed": ""} | (_filled_in(typed, advice, chosen[0]) if advice and chosen else {})
+        return (
+            typed
+            | {"previewed": ""}
+            | (_decision_fields(typed, advice, chosen[0]) if advice and chosen else {})
+        )
 
     def _ask(self, queue_target: str) -> None:
         given = {name: value for name, value in self._question.cleaned_data.items() if value is not None}
@@ -89,7 +95,7 @@ class AdvicePanel:
             self._consultation.save()
 
 
-def _filled_in(typed: dict[str, Any], advice: Advice, option: Option) -> dict[str, Any]:
+def _decision_fields(typed: dict[str, Any], advice: Advice, option: Option) -> dict[str, Any]:
     """Replaces what advice wrote before, and keeps what the author wrote."""
     proposal = messages.proposal(advice, option)
     written = set(typed.get("advised", "").splitlines())

@@ -14,7 +14,7 @@ from django.utils.cache import add_never_cache_headers, patch_vary_headers
 from django.views.decorators.http import condition, require_safe
 
 from fleetops.record import log
-from fleetops.thread.pages.current_decision import last_turn
+from fleetops.thread.pages.current_decision import last_scheduled_change
 
 View = Callable[..., HttpResponse]
 
@@ -46,12 +46,12 @@ def public_view(view: View) -> View:
             add_never_cache_headers(response)
         else:
             head = log.head()
-            changed_at = max(head.time, last_turn() or head.time)
+            changed_at = max(head.time, last_scheduled_change() or head.time)
             tag = hashlib.sha256(
                 f"{head.digest}{changed_at}{edition()}{settings.PUBLIC_URL}".encode()
             ).hexdigest()[:32]
             conditional = condition(
-                lambda *_, **__: tag, lambda *_, **__: _settled(max(changed_at, _installed_at()))
+                lambda *_, **__: tag, lambda *_, **__: _last_modified(max(changed_at, _installed_at()))
             )
             response = conditional(view)(request, *args, **kwargs)
             # A cache must ask each time, or it would go on showing what has been redacted.
@@ -62,6 +62,6 @@ def public_view(view: View) -> View:
     return answer
 
 
-def _settled(time: datetime) -> datetime | None:
+def _last_modified(time: datetime) -> datetime | None:
     """Last-Modified counts whole seconds, so it is given only once no other entry can share this one."""
     return time if timezone.now() - time > timedelta(seconds=2) else None

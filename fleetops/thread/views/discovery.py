@@ -11,7 +11,7 @@ from fleetops.record.visibility import Reader
 from fleetops.thread import feeds
 from fleetops.thread.pages import contexts
 from fleetops.thread.pages.links import Links
-from fleetops.thread.pages.listing import Filters
+from fleetops.thread.pages.listing import FilterForm
 from fleetops.thread.views.caching import public_view
 from fleetops.thread.views.public import TEXT
 
@@ -21,7 +21,7 @@ SITEMAP_ENTRIES = 10_000
 
 @public_view
 def feed(request: HttpRequest, name: str = "") -> HttpResponse:
-    if not (filters := Filters(request.GET)).is_valid():
+    if not (filters := FilterForm(request.GET)).is_valid():
         return HttpResponse(filters.fault(), TEXT, status=400)
     query = filters.query()
     name = name or query.fleet

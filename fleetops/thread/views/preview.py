@@ -13,8 +13,8 @@ from fleetops.errors import Refusal
 from fleetops.record import log
 from fleetops.record.format import sha256
 from fleetops.record.models import Entry
-from fleetops.record.visibility import Reader, shown_draft
-from fleetops.thread.forms import Writing
+from fleetops.record.visibility import Reader, visible_draft
+from fleetops.thread.forms import EntryForm
 from fleetops.thread.pages.references import references_of_draft
 
 logger = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 def preview_or_publish(
     request: HttpRequest,
-    form: Writing,
+    form: EntryForm,
     context: dict[str, Any],
     draft: Callable[[str], log.Draft],
     publish: Callable[[log.Draft], Entry] = log.append,
@@ -45,30 +45,34 @@ def preview_or_publish(
     return render(request, "thread/write.html", context | {"form": form}, status=400 if form.errors else 200)
 
 
-def _preview(request: HttpRequest, form: Writing, draft: Callable[[str], log.Draft]) -> dict[str, Any]:
+def _preview(request: HttpRequest, form: EntryForm, draft: Callable[[str], log.Draft]) -> dict[str, Any]:
     form.cleaned_data["until"] = timezone.now()
     drafted = draft(salt := log.new_salt())
-    form.carry(salt=salt, until=form.cleaned_data["until"].isoformat(), previewed=_seal(form, drafted))
-    entry = shown_draft(drafted)
+    form.carry(
+        salt=salt, until=form.cleaned_data["until"].isoformat(), previewed=_preview_token(form, drafted)
+    )
+    entry = visible_draft(drafted)
     return {"entry": entry, "outgoing": references_of_draft(Reader.of(request.user), entry).outgoing}
 
 
 def _publish_as_previewed(
-    form: Writing, draft: Callable[[str], log.Draft], publish: Callable[[log.Draft], Entry]
+    form: EntryForm, draft: Callable[[str], log.Draft], publish: Callable[[log.Draft], Entry]
 ) -> Entry | None:
     """None if the entry would differ from its preview: it was edited since, or the fleet has changed."""
     try:
         with log.drafting(lambda: draft(form.cleaned_data["salt"])) as final:
             return (
-                publish(final) if _seal(form, final) == form.cleaned_data["previewed"] else _first_click(form)
+                publish(final)
+                if _preview_token(form, final) == form.cleaned_data["previewed"]
+                else _already_published(form)
             )
     except Refusal:
-        if entry := _first_click(form):
+        if entry := _already_published(form):
             return entry
         raise
 
 
-def _first_click(form: Writing) -> Entry | None:
+def _already_published(form: EntryForm) -> Entry | None:
     """The first half of a double click may have changed what the second would draft."""
     body_digest, _, rest = form.cleaned_data["previewed"].partition(" ")
     return (
@@ -76,5 +80,5 @@ def _first_click(form: Writing) -> Entry | None:
     )
 
 
-def _seal(form: Writing, draft: log.Draft) -> str:
+def _preview_token(form: EntryForm, draft: log.Draft) -> str:
     return f"{sha256(draft.content)} {draft.withheld} {form.typed_digest()}"

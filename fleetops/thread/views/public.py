@@ -17,13 +17,13 @@ from fleetops.record.models import Kind
 from fleetops.record.visibility import Reader
 from fleetops.thread.pages import contexts
 from fleetops.thread.pages.links import Links
-from fleetops.thread.pages.listing import KINDS, Filters, page_of
+from fleetops.thread.pages.listing import KIND_CHOICES, FilterForm, page_of
 from fleetops.thread.views.caching import public_view
 
 TEXT = "text/plain; charset=utf-8"
 
 
-class Visit:
+class Viewer:
     """`?as=stranger` shows someone who is logged in what everyone else sees."""
 
     def __init__(self, request: HttpRequest) -> None:
@@ -42,7 +42,7 @@ class Visit:
 
 @public_view
 def thread(request: HttpRequest, name: str = "") -> HttpResponse:
-    visit, filters = Visit(request), Filters(request.GET)
+    visit, filters = Viewer(request), FilterForm(request.GET)
     if not filters.is_valid():
         return visit.render("400.html", {"fault": filters.fault()}, 400)
     reader, query = visit.reader, filters.query()
@@ -50,7 +50,7 @@ def thread(request: HttpRequest, name: str = "") -> HttpResponse:
     if query.fleet and not contexts.fleet_is_known(reader, query.fleet):
         return visit.missing()
     context = contexts.list_context(reader, query, page_of(reader, query))
-    context |= {"fleet_names": contexts.fleet_names(reader), "kinds": KINDS}
+    context |= {"fleet_names": contexts.fleet_names(reader), "kinds": KIND_CHOICES}
     if visit.may_write:
         context |= {
             "deciding": reach(request.user, Scope.DECIDE),
@@ -64,7 +64,7 @@ def thread(request: HttpRequest, name: str = "") -> HttpResponse:
 
 @public_view
 def entry(request: HttpRequest, seq: str) -> HttpResponse:
-    visit = Visit(request)
+    visit = Viewer(request)
     row = visit.reader.listed().filter(entry=int(seq)).first()
     if row is None:
         return visit.missing()
@@ -82,15 +82,15 @@ def entry(request: HttpRequest, seq: str) -> HttpResponse:
 
 @public_view
 def verify(request: HttpRequest) -> HttpResponse:
-    visit = Visit(request)
+    visit = Viewer(request)
     return visit.render(
-        "thread/log.html", contexts.verify_context(visit.reader) | {"site": settings.PUBLIC_URL}
+        "thread/verify.html", contexts.verify_context(visit.reader) | {"site": settings.PUBLIC_URL}
     )
 
 
 @public_view
 def file(request: HttpRequest, name: str) -> HttpResponse:
-    if (content := read_file(Visit(request).reader, name)) is None:
+    if (content := read_file(Viewer(request).reader, name)) is None:
         raise Http404
     return HttpResponse(content, "application/json" if name.endswith(".json") else TEXT)
 

@@ -11,7 +11,7 @@ from django.http import Http404, HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, render
 from django.views.decorators.http import require_http_methods
 
-from fleetops.access.headers import POLICY_HEADER, policy_for_lone_page
+from fleetops.access.headers import CSP_HEADER, standalone_page_csp
 from fleetops.access.permissions import author_of
 from fleetops.errors import Refusal
 from fleetops.fleets import decisions
@@ -25,13 +25,13 @@ from fleetops.record.visibility import Reader
 from fleetops.sizing.advice.runs import advice_in
 from fleetops.thread import advice_report as reporting
 from fleetops.thread import forms
-from fleetops.thread.pages.annotations import annotated
+from fleetops.thread.pages.annotations import annotate_one
 from fleetops.thread.pages.current_decision import current_decisions
 from fleetops.thread.views import advice_panel
 from fleetops.thread.views.preview import preview_or_publish
 
 form_view = require_http_methods(["GET", "HEAD", "POST"])
-Form = TypeVar("Form", bound=forms.Writing)
+Form = TypeVar("Form", bound=forms.EntryForm)
 RESPONSES: dict[Kind, tuple[type[forms.NoteForm], str]] = {
     Kind.REPLY: (forms.NoteForm, "Reply"),
     Kind.CORRECTION: (forms.NoteForm, "Write a correction"),
@@ -83,7 +83,7 @@ def cancel(request: HttpRequest, name: str, seq: str) -> HttpResponse:
     context = {
         "heading": "Cancel a scheduled decision",
         "fleet": fleet,
-        "target": annotated(reader, reader.show(decision.entry.body)),
+        "target": annotate_one(reader, reader.show(decision.entry.body)),
         "standing": current_decisions(reader, name),
         "publish": "Publish and cancel it",
     }
@@ -99,7 +99,7 @@ def cancel(request: HttpRequest, name: str, seq: str) -> HttpResponse:
 def _preview_or_log(
     request: HttpRequest,
     fleet: Fleet,
-    form: forms.Writing,
+    form: forms.EntryForm,
     context: dict[str, Any],
     asked: Callable[[], Proposal | Cancellation],
     refused: Callable[[Refusal], None] = lambda refusal: None,
@@ -121,7 +121,7 @@ def advice(request: HttpRequest, name: str, number: str) -> HttpResponse:
     """The part of the decision form that htmx refreshes."""
     fleet = fleet_known_to(request, name)
     panel = advice_panel.AdvicePanel(request, fleet, get_object_or_404(fleet.consultations, id=number))
-    return render(request, "thread/advice.html", panel.context | {"fleet": fleet})
+    return render(request, "thread/advice_result.html", panel.context | {"fleet": fleet})
 
 
 @form_view
@@ -129,7 +129,7 @@ def report(request: HttpRequest, name: str, number: str) -> HttpResponse:
     fleet = fleet_known_to(request, name)
     if not (given := advice_in(get_object_or_404(fleet.consultations, id=number))):
         raise Http404
-    policy = {POLICY_HEADER: policy_for_lone_page(reporting.style())}
+    policy = {CSP_HEADER: standalone_page_csp(reporting.stylesheet())}
     return HttpResponse(reporting.report(given, fleet.name), headers=policy)
 
 
@@ -176,7 +176,7 @@ def respond(request: HttpRequest, seq: str, kind: Kind) -> HttpResponse:
     form_class, heading = RESPONSES[kind]
     form, context = (
         _form(request, form_class),
-        {"heading": heading, "target": annotated(reader, reader.show(target))},
+        {"heading": heading, "target": annotate_one(reader, reader.show(target))},
     )
     return preview_or_publish(
         request,
@@ -191,7 +191,7 @@ def redact(request: HttpRequest, seq: str) -> HttpResponse:
     reader, form = Reader.of(request.user), _form(request, forms.RedactionForm)
     context = {
         "heading": "Redact an entry",
-        "target": annotated(reader, reader.show(get_object_or_404(reader.listed(), entry=int(seq)))),
+        "target": annotate_one(reader, reader.show(get_object_or_404(reader.listed(), entry=int(seq)))),
         "publish": "Delete the body permanently",
         "warning": (
             "The entry's body is permanently deleted from this site and from later exports. Copies "

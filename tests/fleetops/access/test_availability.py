@@ -18,8 +18,8 @@ def test_a_form_gets_its_text_back_while_the_database_is_away(client, admin, fle
 
 
 def test_readers_beyond_a_workers_places_are_turned_away_and_health_checks_are_not(db, rf, monkeypatch):
-    monkeypatch.setattr(availability, "PAGES_AT_ONCE", 1)
-    monkeypatch.setattr(availability, "LONGEST_WAIT_S", 0)
+    monkeypatch.setattr(availability, "MAX_CONCURRENT_PAGES", 1)
+    monkeypatch.setattr(availability, "MAX_WAIT_S", 0)
     meanwhile = []
 
     def view(request):

@@ -17,7 +17,7 @@ from fleetops.record.models import Kind
 from fleetops.record.signers import rotate_site_key
 from fleetops.record.verify import verify
 from fleetops.thread.export import layout, writer
-from fleetops.thread.export.folder import Folder, sole_use_of
+from fleetops.thread.export.folder import Folder, lock_folder
 from fleetops.thread.export.writer import export
 from fleetops.thread.pages import listing
 from tests.support.crawling import Addresses, links_in
@@ -130,7 +130,7 @@ def test_an_export_destroys_nothing(fleet, tmp_path):
     (folder / "index.html").unlink()
     export(folder)
     assert (folder / "CNAME").read_text() == "mine"
-    with sole_use_of(folder), pytest.raises(Refusal, match="Another export"):
+    with lock_folder(folder), pytest.raises(Refusal, match="Another export"):
         export(folder)
     with pytest.raises(Refusal, match="Cannot write"):
         export(folder / "CNAME")

@@ -24,13 +24,13 @@ def publish_outcome(fleet, verdict):
 def test_they_fold_in_lists_feeds_and_exports_and_a_persons_do_not(client, admin, fleet, tmp_path):
     judged = publish_outcome(fleet, "wrong")
     opinion = respond(admin, Kind.OUTCOME, 3, Note("Text", verdict="unclear")).seq
-    unclear = [publish_outcome(fleet, "unclear") for _ in range(feeds.ROUTINE + 2)][::-1]
+    unclear = [publish_outcome(fleet, "unclear") for _ in range(feeds.MAX_ROUTINE + 2)][::-1]
     written = [opinion, judged, 3, 2, 1]
     front = client.get("/")
     assert listed(front) == [*unclear[:2], *written]
     assert front.text.count("entry outcome minor") == 2
     assert listed(client.get("/?kind=outcome")) == [*unclear, opinion, judged]
-    assert in_feed(client.get("/feed.atom")) == [*unclear[: feeds.ROUTINE], *written]
+    assert in_feed(client.get("/feed.atom")) == [*unclear[: feeds.MAX_ROUTINE], *written]
     export(tmp_path / "copy")
     for name, seqs in (("index.html", listed(front)), ("archive/written-1.html", written)):
         assert re.findall(r'id="entry-(\d+)"', (tmp_path / "copy" / name).read_text()) == [*map(str, seqs)]

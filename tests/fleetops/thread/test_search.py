@@ -68,7 +68,7 @@ def test_any_text_matches_itself():
     for _ in range(3000):
         text = "".join(chance.choice(pieces) + chance.choice(["", " ", " ", " "]) for _ in range(6))
         index = search.to_index(text)
-        assert [term for term in search.of_query(text) if term not in index] == [], text
+        assert [term for term in search.query_terms(text) if term not in index] == [], text
 
 
 def test_a_size_is_not_lost_among_other_numbers(find, admin, make_observed, at):
