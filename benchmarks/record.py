@@ -1,4 +1,4 @@
-"""How pages, export and verify scale with the record: each size against the smallest, in one run."""
+"""Measures how pages, export and verify scale with the record's size, against the smallest size."""
 
 import argparse
 import os
@@ -105,7 +105,7 @@ def time_commands(homes: dict[int, Path]) -> None:
 
 
 def run(home: Path, *arguments: str) -> tuple[float, float]:
-    # Reported by the command's own process: a child's ru_maxrss starts at its parent's size.
+    # The command reports its own peak memory, because a child's ru_maxrss starts at its parent's size.
     program = "from fleetops.cli.main import main; main(); print(open('/proc/self/status').read())"
     started = time.perf_counter()
     status = subprocess.check_output(

@@ -1,4 +1,4 @@
-"""Signatures, public keys and the record's entries."""
+"""Fuzz targets for SSH signatures, public keys and the record's verifier."""
 
 from base64 import b64encode
 from contextlib import suppress
@@ -29,8 +29,8 @@ SIGNED = sshsig.sign(SITE_KEY, b"body", fmt.ENTRY_NAMESPACE)
 BLOB = sshsig.blob_in(SIGNED)
 
 
-def as_if_by(key: sshsig.PublicKey) -> bytes:
-    """Well formed for that type of key, and false."""
+def forged_signature(key: sshsig.PublicKey) -> bytes:
+    """A signature that is well formed for this type of key, but invalid."""
     algorithm, numbers = (
         (b"rsa-sha2-512", b"\1" * 256) if key.rsa_bits else (key.type, sshsig._pack(b"\1", b"\2"))
     )
@@ -39,7 +39,7 @@ def as_if_by(key: sshsig.PublicKey) -> bytes:
 
 
 def check_signature(data: bytes) -> None:
-    """As a file, and as the bytes inside one, where a change gets past the base64."""
+    """Tries the data as a signature file, and as the decoded bytes inside one, which gets past base64."""
     for armored in (data, sshsig.armored(data)):
         with suppress(sshsig.Malformed):
             sshsig.signer_of(b"body", armored, fmt.ENTRY_NAMESPACE)
@@ -54,7 +54,7 @@ def check_key(data: bytes) -> None:
 
 
 def check_chain(data: bytes) -> None:
-    """Envelopes and bodies by turns, which the site's key signs whatever they hold."""
+    """Reads the data as alternating envelopes and bodies, signs them with the site's key, and verifies them."""
     files: dict[str, bytes | None] = {}
     previous, documents = b"null", data.split(b"\f")[:16]
     for seq, (envelope, body) in enumerate(zip(documents[::2], documents[1::2], strict=False), 1):
@@ -63,12 +63,12 @@ def check_chain(data: bytes) -> None:
         files[fmt.file_name(seq, fmt.ENVELOPE)], files[fmt.file_name(seq, fmt.BODY)] = envelope, body or None
         files[fmt.file_name(seq, fmt.SIGNATURE)] = sshsig.sign(SITE_KEY, envelope, fmt.ENTRY_NAMESPACE)
         previous = b'"%s"' % fmt.sha256(envelope).encode()
-    chain = Chain(files.get, seek_strays=True)
+    chain = Chain(files.get, check_stray_signatures=True)
     with suppress(RuleViolation):
         while True:
             chain.check_next()
     assert not chain.seq or chain.keys[PUBLIC.fingerprint].principal == fmt.SITE
-    chain.lacks_a_body_for_certain(len(documents) // 2, "")
+    chain.confirms_missing_body(len(documents) // 2, "")
 
 
 def record(*entries: tuple[str, dict[str, object]]) -> bytes:
@@ -84,7 +84,7 @@ def record(*entries: tuple[str, dict[str, object]]) -> bytes:
 
 DECISION: dict[str, object] = {"fleet": {"id": "f"}, "replaces": None}
 TARGETS = {
-    "signature": Target(check_signature, [SIGNED, BLOB, *map(as_if_by, KEYS[1:])]),
+    "signature": Target(check_signature, [SIGNED, BLOB, *map(forged_signature, KEYS[1:])]),
     "key": Target(
         check_key,
         [

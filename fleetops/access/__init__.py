@@ -1,1 +1,1 @@
-"""Identities, keys and scoped grants."""
+"""Authentication and permissions: users, groups, grants, API keys and the audit log."""

@@ -1,3 +1,5 @@
+"""The Django app's configuration."""
+
 from importlib import import_module
 
 from django.apps import AppConfig
@@ -7,5 +9,5 @@ class AccessConfig(AppConfig):
     name = "fleetops.access"
 
     def ready(self) -> None:
-        # For its receivers.
+        # Importing it connects its signal receivers.
         import_module("fleetops.access.logins")

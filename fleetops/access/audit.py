@@ -1,4 +1,4 @@
-"""Who logged in, and who changed a user, a grant, a key or what runs. Decisions are on the record instead."""
+"""The audit log: logins, changes to users, grants and keys, and operations. Decisions are on the record."""
 
 from collections.abc import Mapping
 from contextvars import ContextVar
@@ -13,12 +13,12 @@ from fleetops.access.permissions import ADMINISTER, Actor, author_of, require
 
 RETENTION = timedelta(days=365)
 
-# Of the request in hand. A command has none.
+# The client's IP address in the current request. Empty in a command.
 address: ContextVar[str] = ContextVar("address", default="")
 
 
 def note(actor: Actor | None, topic: Event.Topic, text: str, fleet_id: str = "") -> None:
-    """Call it in the transaction that makes the change."""
+    """Adds an event to the audit log. Call it in the transaction that makes the change."""
     name = author_of(actor).username if actor else ""
     Event.objects.create(topic=topic, actor=name, address=address.get()[:64], fleet_id=fleet_id, text=text)
 
@@ -27,11 +27,9 @@ def until(time: datetime | None) -> str:
     return f" until {time:%Y-%m-%d %H:%M} UTC" if time else ""
 
 
-def events(
-    reader: Actor, fleet_names: Mapping[str, str], topic: str = "", words: str = ""
-) -> QuerySet[Event]:
-    """Each word must match. `fleet_names` is by id, and has removed fleets too."""
-    require(reader, ADMINISTER)
+def events(actor: Actor, fleet_names: Mapping[str, str], topic: str = "", words: str = "") -> QuerySet[Event]:
+    """Finds the events that match every word. `fleet_names` maps ids to names, also of removed fleets."""
+    require(actor, ADMINISTER)
     found = Event.objects.filter(Q(topic=topic) if topic else Q()).order_by("-id")
     for word in words.split():
         fleet_ids = [fleet_id for fleet_id, name in fleet_names.items() if name.lower() == word.lower()]
@@ -42,6 +40,7 @@ def events(
 
 
 def expire() -> None:
+    """Deletes old audit events and expired sessions."""
     now = timezone.now()
     Event.objects.filter(at__lt=now - RETENTION).delete()
     Session.objects.filter(expire_date__lt=now).delete()

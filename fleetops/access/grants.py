@@ -1,3 +1,5 @@
+"""Granting scopes to users and groups, and revoking them."""
+
 from collections.abc import Iterable, Mapping
 from datetime import datetime
 from typing import Any
@@ -20,53 +22,57 @@ def holder_named(name: str) -> Grantee:
     return group_named(name) if name.startswith("@") else any_user_named(name)
 
 
-def grants_of(holder: Grantee) -> QuerySet[Grant]:
-    return Grant.objects.filter(**_grantee_filter(holder)).order_by("scope", "fleet_id")
+def grants_of(grantee: Grantee) -> QuerySet[Grant]:
+    return Grant.objects.filter(**_grantee_filter(grantee)).order_by("scope", "fleet_id")
 
 
 @transaction.atomic
 def grant(
-    actor: Actor, holder: Grantee, scope: str, fleet_id: str = "", expires_at: datetime | None = None
+    actor: Actor, grantee: Grantee, scope: str, fleet_id: str = "", expires_at: datetime | None = None
 ) -> str:
-    """Never shortens a grant. Returns what else the admin should know, as sentences to append."""
+    """Creates or extends a grant, and never shortens one. Returns notes to append to the confirmation."""
     require(actor, ADMINISTER)
-    held, is_new = Grant.objects.select_for_update().get_or_create(
-        **_grantee_filter(holder), scope=scope, fleet_id=fleet_id, defaults={"expires_at": expires_at}
+    existing, is_new = Grant.objects.select_for_update().get_or_create(
+        **_grantee_filter(grantee), scope=scope, fleet_id=fleet_id, defaults={"expires_at": expires_at}
     )
-    if _outlasts(held, expires_at):
+    if _outlasts(existing, expires_at):
+        expiry = audit.until(existing.expires_at) or " with no expiry"
         raise Refusal(
-            f"{holder} already has '{scope}' there{audit.until(held.expires_at) or ' with no expiry'}. "
+            f"{grantee} already has '{scope}' there{expiry}. "
             "Nothing was changed. To shorten that grant, revoke it first."
         )
-    extended = "" if is_new or held.expired or held.expires_at == expires_at else audit.until(held.expires_at)
-    extension = f" That extends a grant that was valid{extended}." if extended else ""
-    held.expires_at = expires_at
-    held.save(update_fields=["expires_at"])
-    _audit(actor, f"Granted {scope} to {_display_name(holder)}{audit.until(expires_at)}", fleet_id, extension)
-    return extension + _access_after_expiry(holder, held)
+    extension = ""
+    if not is_new and not existing.expired and existing.expires_at != expires_at:
+        extension = f" That extends a grant that was valid{audit.until(existing.expires_at)}."
+    existing.expires_at = expires_at
+    existing.save(update_fields=["expires_at"])
+    text = f"Granted {scope} to {_display_name(grantee)}{audit.until(expires_at)}"
+    _audit(actor, text, fleet_id, extension)
+    return extension + _access_after_expiry(grantee, existing)
 
 
 @transaction.atomic
-def revoke(actor: Actor, holder: Grantee, scope: str, fleet_id: str = "") -> None:
-    """Afterwards the scope is not held there, or with no fleet, anywhere. Otherwise nothing changes."""
+def revoke(actor: Actor, grantee: Grantee, scope: str, fleet_id: str = "") -> None:
+    """Revokes a scope on one fleet, or on all. Refuses if another grant would still give the scope there."""
     require(actor, ADMINISTER)
-    if isinstance(holder, User):
-        _require_direct_grant(holder, scope, fleet_id)
-    grants = grants_of(holder).filter(scope=scope)
+    if isinstance(grantee, User):
+        _require_direct_grant(grantee, scope, fleet_id)
+    grants = grants_of(grantee).filter(scope=scope)
     if fleet_id and grants.filter(fleet_id="").exists():
-        raise Refusal(f"{holder} has '{scope}' on every fleet. Revoke that, then grant it fleet by fleet.")
-    if not (going := grants.filter(fleet_id=fleet_id) if fleet_id else grants):
-        raise Refusal(f"{holder} has no such grant of '{scope}'. See `user list` and `group list`.")
-    for each in going:
+        raise Refusal(f"{grantee} has '{scope}' on every fleet. Revoke that, then grant it fleet by fleet.")
+    if not (revoked := grants.filter(fleet_id=fleet_id) if fleet_id else grants):
+        raise Refusal(f"{grantee} has no such grant of '{scope}'. See `user list` and `group list`.")
+    for each in revoked:
         delete_grant(actor, each)
 
 
 @transaction.atomic
-def delete_grant(actor: Actor, going: Grant) -> None:
-    """That one grant, whatever others give."""
+def delete_grant(actor: Actor, revoked: Grant) -> None:
+    """Deletes one grant, even if other grants give the same scope."""
     require(actor, ADMINISTER)
-    _audit(actor, f"Revoked {going.scope} from {_display_name(going.user or going.group)}", going.fleet_id)
-    going.delete()
+    grantee = _display_name(revoked.user or revoked.group)
+    _audit(actor, f"Revoked {revoked.scope} from {grantee}", revoked.fleet_id)
+    revoked.delete()
 
 
 def described(grants: Iterable[Grant], fleet_names: Mapping[str, str]) -> list[str]:
@@ -79,24 +85,20 @@ def described(grants: Iterable[Grant], fleet_names: Mapping[str, str]) -> list[s
     ]
 
 
-def _outlasts(held: Grant, time: datetime | None) -> bool:
-    return time is not None and (held.expires_at is None or held.expires_at > time)
+def _outlasts(each: Grant, time: datetime | None) -> bool:
+    return time is not None and (each.expires_at is None or each.expires_at > time)
 
 
-def _access_after_expiry(holder: Grantee, given: Grant) -> str:
-    """Says so if the grant's expiry will not end the holder's access."""
-    if given.expires_at and isinstance(holder, User) and holder.is_superuser:
+def _access_after_expiry(grantee: Grantee, granted: Grant) -> str:
+    """Returns a warning if the grantee will still have the scope after this grant expires."""
+    if granted.expires_at and isinstance(grantee, User) and grantee.is_superuser:
         return " They keep it after that, as an admin."
-    for each in holder.all_grants() if isinstance(holder, User) else grants_of(holder):
-        if (
-            each.scope == given.scope
-            and each.fleet_id in ("", given.fleet_id)
-            and _outlasts(each, given.expires_at)
-        ):
-            source = (
-                f"the group {each.group}" if each.group_id != given.group_id else "a grant on every fleet"
-            )
-            return f" They keep it after that, through {source}."
+    for each in grantee.all_grants() if isinstance(grantee, User) else grants_of(grantee):
+        covers = each.scope == granted.scope and each.fleet_id in ("", granted.fleet_id)
+        if covers and _outlasts(each, granted.expires_at):
+            if each.group_id != granted.group_id:
+                return f" They keep it after that, through the group {each.group}."
+            return " They keep it after that, through a grant on every fleet."
     return ""
 
 
@@ -112,12 +114,12 @@ def _require_direct_grant(user: User, scope: str, fleet_id: str) -> None:
             )
 
 
-def _grantee_filter(holder: Grantee) -> dict[str, Any]:
-    return {"user" if isinstance(holder, User) else "group": holder}
+def _grantee_filter(grantee: Grantee) -> dict[str, Any]:
+    return {"user" if isinstance(grantee, User) else "group": grantee}
 
 
-def _display_name(holder: Grantee | None) -> str:
-    return f"the group {holder}" if isinstance(holder, Group) else str(holder)
+def _display_name(grantee: Grantee | None) -> str:
+    return f"the group {grantee}" if isinstance(grantee, Group) else str(grantee)
 
 
 def _audit(actor: Actor, text: str, fleet_id: str, more: str = "") -> None:

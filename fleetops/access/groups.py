@@ -1,4 +1,4 @@
-"""Django's groups, whose members hold what is granted to them."""
+"""Managing groups. A scope that is granted to a group applies to all its members."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""What every request and response gets, before Django's own middleware and after it."""
+"""Middleware for the Content-Security-Policy, the client's address, request ids and the access log."""
 
 import base64
 import hashlib
@@ -15,12 +15,13 @@ from serving.system.logs import request_id
 
 CSP_HEADER = "Content-Security-Policy"
 _BASE_CSP = "default-src 'none'; base-uri 'none'; frame-ancestors 'none'"
-CSP = f"{_BASE_CSP}; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; form-action 'self'"
+_OWN_FILES = "script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; form-action 'self'"
+CSP = f"{_BASE_CSP}; {_OWN_FILES}"
 logger = logging.getLogger(__name__)
 
 
 def standalone_page_csp(style: str) -> str:
-    """For one that carries its own style sheet, and loads nothing."""
+    """The policy for a page that has its style sheet inline, and loads nothing."""
     digest = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
     return f"{_BASE_CSP}; style-src 'sha256-{digest}'; img-src data:; form-action 'none'"
 
@@ -31,13 +32,13 @@ class HeadersMiddleware:
 
     def __call__(self, request: HttpRequest) -> HttpResponse:
         if settings.SECURE_SSL_REDIRECT:
-            # Only a proxy that says "http" causes a redirect. One that says nothing would loop for ever.
+            # Redirect only if the proxy says "http". A proxy that omits the header would cause a loop.
             request.META.setdefault("HTTP_X_FORWARDED_PROTO", "https")
-        before = audit.address.set(request.META.get("REMOTE_ADDR") or "unknown")
+        token = audit.address.set(request.META.get("REMOTE_ADDR") or "unknown")
         try:
             response = self.get_response(request)
         finally:
-            audit.address.reset(before)
+            audit.address.reset(token)
         response.setdefault(CSP_HEADER, CSP)
         return response
 
@@ -47,7 +48,7 @@ class TracingMiddleware:
         self.get_response = get_response
 
     def __call__(self, request: HttpRequest) -> HttpResponse:
-        # Left set: Django logs a failed response after this returns, and each request has its own context.
+        # Never reset: Django logs a failed response after this returns. Each request has its own context.
         request_id.set(secrets.token_hex(16))
         began = time.monotonic()
         response = self.get_response(request)

@@ -1,4 +1,4 @@
-"""API keys. Only a key's first characters and its hash are stored."""
+"""Creating, limiting, revoking and looking up API keys. Only a key's id and hash are stored."""
 
 import re
 import secrets
@@ -21,10 +21,10 @@ ID_LENGTH = len("fo_") + 10
 MAX_LIMIT = 10**12
 MAX_LABEL_LENGTH = 100
 MAX_OWN_KEYS = 100
-# So that a busy key costs few writes.
+# Updating `last_used_at` this rarely keeps a busy key from causing many writes.
 LAST_USED_RESOLUTION = timedelta(minutes=1)
 
-# By their names in ApiKey.LIMITS. None lifts one.
+# Keyed by the names in ApiKey.LIMITS. None removes a limit.
 Limits = Mapping[str, int | None]
 
 
@@ -44,16 +44,17 @@ def create_key(
         raise Refusal(f"Cannot create a key: {owner} is disabled. Enable the user first.")
     if len(label := label.strip()) > MAX_LABEL_LENGTH or not label.isprintable():
         raise Refusal(f"A key's label must be one line of up to {MAX_LABEL_LENGTH} characters.")
-    limits, restraints = _validate_limits(limits or {}), list[tuple[str, int, datetime]]()
+    limits = _validate_limits(limits or {})
+    throttles: list[tuple[str, int, datetime]] = []
     if not reach(actor, ADMINISTER):
         if owner.keys.filter(revoked_at=None).count() >= MAX_OWN_KEYS:
             raise Refusal(f"{owner} has {MAX_OWN_KEYS} keys. Revoke one first, or ask an admin.")
-        # Or a new key would be a way around what an admin or an operator has set.
+        # A new key inherits limits and throttles, or users could escape them by creating one.
         limits = _inherit_limits(owner, limits)
         in_force = Restraint.objects.filter(key__user=owner, until__gt=timezone.now())
-        restraints = [*in_force.values_list("fleet_id").annotate(Min("requests_per_minute"), Max("until"))]
+        throttles = [*in_force.values_list("fleet_id").annotate(Min("requests_per_minute"), Max("until"))]
     key = f"fo_{secrets.token_hex(5)}_{secrets.token_hex(32)}"
-    made = ApiKey.objects.create(
+    created = ApiKey.objects.create(
         id=key[:ID_LENGTH],
         digest=key_digest(key),
         user=owner,
@@ -63,16 +64,16 @@ def create_key(
         expires_at=expires_at,
         **limits,
     )
-    for restrained_on, rate, until in restraints:
-        made.restraints.create(fleet_id=restrained_on, requests_per_minute=rate, until=until)
-    terms = f"{', '.join(made.scopes)}{audit.until(expires_at)}{_describe_limits(limits)}"
-    audit.note(actor, Event.Topic.KEY, f"Created the key {made} of {owner}: {terms}.", fleet_id)
+    for throttled_fleet_id, rate, until in throttles:
+        created.restraints.create(fleet_id=throttled_fleet_id, requests_per_minute=rate, until=until)
+    terms = f"{', '.join(created.scopes)}{audit.until(expires_at)}{_describe_limits(limits)}"
+    audit.note(actor, Event.Topic.KEY, f"Created the key {created} of {owner}: {terms}.", fleet_id)
     return key
 
 
 @transaction.atomic
 def limit_key(actor: Actor, key_or_id: str, limits: Limits) -> ApiKey:
-    """Not for its owner, who could otherwise lift what an admin has set."""
+    """Changes a key's limits. Only admins may, or its owner could remove the limits that an admin set."""
     require(actor, ADMINISTER)
     key = _key_named(key_or_id)
     if key.revoked_at:
@@ -108,14 +109,14 @@ def live_key(digest: str) -> ApiKey | None:
 
 def note_use(key_ids: Collection[str]) -> None:
     now = timezone.now()
-    unnoted = Q(last_used_at=None) | Q(last_used_at__lt=now - LAST_USED_RESOLUTION)
-    # Read first, since on SQLite even an update of nothing waits for other writers.
-    if (keys := ApiKey.objects.filter(unnoted, id__in=key_ids)).exists():
+    outdated = Q(last_used_at=None) | Q(last_used_at__lt=now - LAST_USED_RESOLUTION)
+    # Check first, because on SQLite even an update of no rows waits for other writers.
+    if (keys := ApiKey.objects.filter(outdated, id__in=key_ids)).exists():
         keys.update(last_used_at=now)
 
 
 def key_id_of(key_or_id: str) -> str:
-    """The part that may be shown."""
+    """A key's id: its first characters, which are safe to show."""
     return key_or_id.strip()[:ID_LENGTH]
 
 
@@ -139,14 +140,11 @@ def _validate_limits(limits: Limits) -> Limits:
     return limits
 
 
-def _inherit_limits(owner: User, asked: Limits) -> Limits:
-    """Than the owner's keys in use, or their latest."""
+def _inherit_limits(owner: User, requested: Limits) -> Limits:
+    """The tightest of the requested limits and those of the owner's unrevoked keys and latest key."""
     keys = [*owner.keys.filter(revoked_at=None), *owner.keys.order_by("-created_at")[:1]]
-    known = {
-        name: [*filter(None, [asked.get(name), *(getattr(key, name) for key in keys)])]
-        for name in ApiKey.LIMITS
-    }
-    return {name: min(limits) for name, limits in known.items() if limits}
+    found = {name: [requested.get(name), *(getattr(key, name) for key in keys)] for name in ApiKey.LIMITS}
+    return {name: min(filter(None, limits)) for name, limits in found.items() if any(limits)}
 
 
 def _describe_limits(limits: Limits) -> str:
@@ -154,10 +152,9 @@ def _describe_limits(limits: Limits) -> str:
 
 
 def key_sent(request: HttpRequest) -> ApiKey | None:
-    """One that is sent and is no good is refused, and never read as none."""
-    if not (
-        bearer := re.fullmatch(r"bearer\s+(.*)", request.headers.get("Authorization", ""), re.IGNORECASE)
-    ):
+    """The request's bearer key, if any. An invalid key is an error, and is never treated as anonymous."""
+    bearer = re.fullmatch(r"bearer\s+(.*)", request.headers.get("Authorization", ""), re.IGNORECASE)
+    if not bearer:
         return None
     if (key := live_key(key_digest(bearer[1].strip()))) is None:
         raise Unidentified(NO_SUCH_KEY)

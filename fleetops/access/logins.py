@@ -1,4 +1,4 @@
-"""Throttling logins, with django-axes, and noting them in the audit log."""
+"""Locks out repeated failed logins, with django-axes, and writes logins to the audit log."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ from fleetops.access import audit
 from fleetops.access.models import MAX_NAME_LENGTH, Event, User
 from fleetops.access.sso import SSO_NAME
 
-# An address may fail this many times as often as one name may from it.
+# An IP address is locked out after this many times the failures that lock out one name.
 ADDRESS_LIMIT_FACTOR = 10
 
 
@@ -25,22 +25,24 @@ class Throttle(AxesDatabaseHandler):
         recent = AccessAttempt.objects.filter(
             ip_address=request.axes_ip_address, attempt_time__gte=timezone.now() - settings.AXES_COOLOFF_TIME
         )
-        of_address: int = recent.aggregate(all=Sum("failures_since_start", default=0))["all"]
-        return max(super().get_failures(request, credentials), of_address // ADDRESS_LIMIT_FACTOR)
+        address_failures: int = recent.aggregate(all=Sum("failures_since_start", default=0))["all"]
+        return max(super().get_failures(request, credentials), address_failures // ADDRESS_LIMIT_FACTOR)
 
     def user_login_failed(
-        self, sender: object, credentials: dict[str, Any], request: Any = None, **more: Any
+        self, sender: object, credentials: dict[str, Any], request: Any = None, **kwargs: Any
     ) -> None:
         if request is None:
             return
         was_locked_out = request.axes_locked_out
-        super().user_login_failed(sender, credentials, request, **more)
-        # A flood of those must not fill the log.
+        super().user_login_failed(sender, credentials, request, **kwargs)
+        # Attempts during a lockout are not logged, so that they cannot flood the audit log.
         if not was_locked_out:
-            # What is not a user's name may be their password.
-            known = User.objects.filter(username=name_tried(request, credentials)).first()
-            text = f"A login failed, as {known or 'an unknown user'}."
-            audit.note(None, Event.Topic.LOGIN, text + " That began a lockout." * request.axes_locked_out)
+            # An unknown name is not logged, because it may be a mistyped password.
+            user = User.objects.filter(username=name_tried(request, credentials)).first()
+            text = f"A login failed, as {user or 'an unknown user'}."
+            if request.axes_locked_out:
+                text += " That began a lockout."
+            audit.note(None, Event.Topic.LOGIN, text)
 
 
 def name_tried(request: HttpRequest, credentials: dict[str, Any] | None) -> str:
@@ -56,9 +58,8 @@ def locked_out(request: HttpRequest, *_: object) -> HttpResponse:
 
 @receiver(signals.user_logged_in)
 def _audit_login(request: HttpRequest, user: User, **_: object) -> None:
-    audit.note(
-        user, Event.Topic.LOGIN, "Logged in" + " through the sign-on proxy" * (SSO_NAME in request.META) + "."
-    )
+    text = "Logged in through the sign-on proxy." if SSO_NAME in request.META else "Logged in."
+    audit.note(user, Event.Topic.LOGIN, text)
 
 
 @receiver(signals.user_logged_out)

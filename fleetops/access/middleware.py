@@ -1,3 +1,5 @@
+"""Enforces each URL's access rule, and renders the pages for refused requests."""
+
 import logging
 from typing import Any
 
@@ -16,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 TEXT_FIELDS = ("title", "why", "text", "rejected", "predict")
 SAFE_METHODS = ("GET", "HEAD")
-NEVER_CACHE = "fleetops.is_gated"
+NEVER_CACHE = "fleetops.never_cache"
 
 
 class UrlRuleMiddleware(MiddlewareMixin):
@@ -46,15 +48,14 @@ class UrlRuleMiddleware(MiddlewareMixin):
         if not isinstance(exception, Denied):
             return None
         if getattr(request, "htmx", False):
-            # The whole page reloads, so that figures already on it go too.
+            # Reload the whole page, so that the figures already on it disappear too.
             refresh = HttpResponseClientRefresh()
             refresh.status_code = 403
             return refresh
         if not request.user.is_authenticated and not submitted_text(request):
             return redirect_to_login(request.get_full_path())
-        return render(
-            request, "403.html", {"exception": exception, "written": submitted_text(request)}, status=403
-        )
+        context = {"exception": exception, "submitted_text": submitted_text(request)}
+        return render(request, "403.html", context, status=403)
 
     def process_response(self, request: HttpRequest, response: HttpResponse) -> HttpResponse:
         if request.META.get(NEVER_CACHE, True):
@@ -63,14 +64,14 @@ class UrlRuleMiddleware(MiddlewareMixin):
 
 
 def navigation(request: HttpRequest) -> dict[str, Any]:
-    """For templates, which call it only if they need it."""
-    return {"watches": lambda: reach(request.user, Scope.METRICS)}
+    """A context processor. Its value is a function, so only templates that use it query the grants."""
+    return {"may_see_dashboard": lambda: reach(request.user, Scope.METRICS)}
 
 
 def expired_form(request: HttpRequest, reason: str = "") -> HttpResponse:
-    return render(request, "403_csrf.html", {"written": submitted_text(request)}, status=403)
+    return render(request, "403_csrf.html", {"submitted_text": submitted_text(request)}, status=403)
 
 
 def submitted_text(request: HttpRequest) -> str:
-    """What a refused form held, to hand back to its author."""
+    """The text in a refused form, which the error page gives back to its author."""
     return "\n\n".join(text for name in TEXT_FIELDS if (text := request.POST.get(name)))

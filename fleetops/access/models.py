@@ -1,13 +1,16 @@
+"""Users, grants, API keys, key throttles and audit events."""
+
 from datetime import datetime
 
 from django.contrib.auth.models import AbstractUser, Group
 from django.core.validators import RegexValidator
 from django.db import models
+from django.template.defaultfilters import pluralize
 from django.utils import timezone
 
 FLEET_ID_LENGTH = 32
 MAX_NAME_LENGTH = 64
-# Of a user or a group. A user's is also a principal in allowed_signers, where other characters form patterns.
+# For users and groups. A user's name is a principal in allowed_signers, where other characters form patterns.
 NAME_PATTERN = "[a-z0-9][a-z0-9._-]*"
 NAME_HINT = "Use lower-case letters, digits, '.', '_' and '-', starting with a letter or digit."
 
@@ -43,22 +46,22 @@ class User(AbstractUser):
     removed = models.BooleanField(default=False, help_text="For good, unlike one who is only disabled.")
     times_disabled = models.PositiveIntegerField(default=0)
 
-    # Set by a caller that is about to ask many times, or of many users.
+    # A cache for `all_grants`, set by callers that make many permission checks.
     fetched_grants: "list[Grant] | None" = None
 
     def get_session_auth_hash(self) -> str:
-        """A login from before the user was disabled stays ended when they are enabled."""
+        """Changes whenever the user is disabled, so that enabling them does not revive old sessions."""
         return super().get_session_auth_hash() + (f" {self.times_disabled}" if self.times_disabled else "")
 
     def all_grants(self) -> "list[Grant]":
-        """Their own and their groups', expired ones too."""
+        """The user's direct and group grants, including expired ones."""
         if self.fetched_grants is not None:
             return self.fetched_grants
         return list(Grant.objects.filter(models.Q(user=self) | models.Q(group__in=self.groups.all())))
 
     @property
     def identity(self) -> dict[str, str]:
-        """How an entry names its author."""
+        """The `author` field of the entries that this user writes."""
         if self.responsible:
             return {"name": self.username, "type": "agent", "responsible": self.responsible.username}
         return {"name": self.username, "type": "person"}
@@ -97,7 +100,7 @@ class ApiKey(models.Model):
     revoked_at = models.DateTimeField(null=True, blank=True)
     expires_at = models.DateTimeField(null=True, blank=True)
     last_used_at = models.DateTimeField(null=True, blank=True)
-    # Each is empty for no limit.
+    # Null means no limit.
     max_concurrent = models.PositiveBigIntegerField(null=True, blank=True)
     requests_per_minute = models.PositiveBigIntegerField(null=True, blank=True)
     tokens_per_minute = models.PositiveBigIntegerField(null=True, blank=True)
@@ -134,12 +137,12 @@ class Restraint(models.Model):
 
     def __str__(self) -> str:
         rate = self.requests_per_minute
-        how = f"throttled to {rate:,} request{'s' * (rate > 1)} a minute" if rate else "paused"
+        how = f"throttled to {rate:,} request{pluralize(rate)} a minute" if rate else "paused"
         return f"{how} until {self.until:%d %b %H:%M} UTC"
 
 
 class Event(models.Model):
-    """A line of the audit log."""
+    """One event in the audit log."""
 
     class Topic(models.TextChoices):
         LOGIN = "login"

@@ -1,4 +1,4 @@
-"""What Django's password validators leave out."""
+"""A password validator for the weak passwords that Django's validators accept."""
 
 import re
 

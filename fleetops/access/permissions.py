@@ -1,4 +1,4 @@
-"""The one permission check. Pages, commands and the router all ask `reach`."""
+"""The permission check that pages, commands and the router all use."""
 
 from dataclasses import dataclass
 
@@ -9,21 +9,21 @@ from fleetops.errors import Refusal
 
 Actor = User | ApiKey | AnonymousUser
 
-# Managing users and fleets. It cannot be granted or put on a key, so only admins hold it.
+# The permission to manage users and fleets. It cannot be granted or put on a key, so only admins have it.
 ADMINISTER = "administer"
 
 
 class Denied(Refusal):
-    pass
+    """The actor lacks a permission."""
 
 
 class Unidentified(Denied):
-    pass
+    """The request has no login and no valid API key."""
 
 
 @dataclass(frozen=True)
 class FleetScope:
-    """The fleets on which a scope is held. False if there are none."""
+    """The fleets on which an actor has a scope. Falsy if there are none."""
 
     everywhere: bool = False
     fleet_ids: frozenset[str] = frozenset()
@@ -49,10 +49,10 @@ def reach(actor: Actor, scope: str) -> FleetScope:
 
 
 def require(actor: Actor, scope: str, fleet_id: str | None = None) -> FleetScope:
-    """Refuse unless the scope is held on the fleet or, given no fleet, on at least one."""
-    held = reach(actor, scope)
-    if held and (fleet_id is None or fleet_id in held):
-        return held
+    """Raises Denied unless the actor has the scope on the fleet or, given no fleet, on at least one."""
+    permitted = reach(actor, scope)
+    if permitted and (fleet_id is None or fleet_id in permitted):
+        return permitted
     if scope == ADMINISTER:
         raise Denied(f"Only an admin may do this, and {actor} is not one.")
     where = " on this fleet" if fleet_id else ""
@@ -70,17 +70,17 @@ def require_self_or_admin(actor: Actor, user: User) -> None:
 
 
 def author_of(actor: Actor) -> User:
-    """A key writes in its owner's name."""
+    """The user in whose name the actor writes: for an API key, its owner."""
     if isinstance(actor, AnonymousUser):
         raise Unidentified("Authentication is required. Log in, or send an API key.")
     return actor.user if isinstance(actor, ApiKey) else actor
 
 
 def _permitted_fleets_of_key(key: ApiKey, scope: str) -> FleetScope:
-    """Never more than its owner has at this moment."""
+    """A key never has more permissions than its owner has now."""
     if key.revoked_at or key.expired or scope not in key.scopes:
         return FleetScope()
-    owners = reach(key.user, scope)
+    of_owner = reach(key.user, scope)
     if not key.fleet_id:
-        return owners
-    return FleetScope(fleet_ids=frozenset([key.fleet_id] if key.fleet_id in owners else []))
+        return of_owner
+    return FleetScope(fleet_ids=frozenset([key.fleet_id] if key.fleet_id in of_owner else []))

@@ -1,6 +1,6 @@
-"""Believing a single-sign-on proxy about who a reader is.
+"""Single sign-on: logs in the user whom a trusted proxy names in a header.
 
-Django's RemoteUserMiddleware does not fit: it knows people by name alone, and django-axes would count
+Django's RemoteUserMiddleware does not fit: it finds users by name only, and django-axes would count
 each request of someone without an account as a failed login.
 """
 
@@ -16,7 +16,7 @@ from django.utils.deprecation import MiddlewareMixin
 
 from fleetops.access.models import User
 
-# In the session, and in the request: the name that the proxy gave.
+# The key, in the session and in request.META, of the name that the proxy sent.
 SSO_NAME = "signed_on_as"
 
 
@@ -30,11 +30,10 @@ class SignOnMiddleware(MiddlewareMixin):
         user = None
         if name := request.headers.get(settings.SSO_HEADER, "").strip():
             request.META[SSO_NAME] = name
-            # Lower-casing turns some other letters into ASCII ones.
+            # Only ASCII is accepted, because lower-casing turns some other letters into ASCII ones.
             if name.isascii() and name.isprintable():
-                user = User.objects.filter(
-                    Q(username=name.lower()) | Q(email__iexact=name), is_active=True
-                ).first()
+                named = Q(username=name.lower()) | Q(email__iexact=name)
+                user = User.objects.filter(named, is_active=True).first()
         if user != request.user and SSO_NAME in request.session:
             auth.logout(request)
         if user and user != request.user:

@@ -5,7 +5,7 @@ from servestatic.middleware import ServeStaticMiddleware
 
 
 class StaticFilesMiddleware(ServeStaticMiddleware):
-    """With autorefresh, ServeStatic would search the disk for every path, a page's too."""
+    """Skips ServeStatic for unknown paths. With autorefresh, it would search the disk on every request."""
 
     async def __call__(self, request: HttpRequest) -> HttpResponseBase:
         if request.path_info in self.files:

@@ -1,4 +1,4 @@
-"""Throttling or pausing a key. It holds on one fleet, since an operator's grant may reach no further."""
+"""Throttling or pausing an API key. A throttle covers one fleet, since an operator's grant may too."""
 
 from datetime import timedelta
 
@@ -15,7 +15,7 @@ MAX_PERIOD = timedelta(days=30)
 
 
 def key_on(fleet_id: str, key_or_id: str) -> ApiKey | None:
-    """Another fleet's key is as unknown as none."""
+    """Finds a key that may call the fleet. Another fleet's key is treated as unknown."""
     key = find_key(key_or_id)
     return key if key and fleet_id in reach(key, Scope.INFER) else None
 
@@ -24,7 +24,7 @@ def key_on(fleet_id: str, key_or_id: str) -> ApiKey | None:
 def restrain(
     actor: Actor, key_or_id: str, fleet_id: str, period: timedelta, requests_per_minute: int | None = None
 ) -> Restraint:
-    """With no rate, it is paused."""
+    """Throttles a key for a period or, given no rate, pauses it."""
     key = _key_to_operate(actor, key_or_id, fleet_id)
     if period > MAX_PERIOD:
         raise Refusal(
@@ -33,10 +33,10 @@ def restrain(
         )
     if requests_per_minute is not None and not 1 <= requests_per_minute <= MAX_LIMIT:
         raise Refusal(f"A throttle must allow from 1 to {MAX_LIMIT:,} requests a minute.")
-    terms = {"requests_per_minute": requests_per_minute or 0, "until": timezone.now() + period}
-    restraint, _ = key.restraints.update_or_create(fleet_id=fleet_id, defaults=terms)
-    audit.note(actor, Event.Topic.OPERATION, f"The key {key} of {key.user} is {restraint}.", fleet_id)
-    return restraint
+    fields = {"requests_per_minute": requests_per_minute or 0, "until": timezone.now() + period}
+    throttle, _ = key.restraints.update_or_create(fleet_id=fleet_id, defaults=fields)
+    audit.note(actor, Event.Topic.OPERATION, f"The key {key} of {key.user} is {throttle}.", fleet_id)
+    return throttle
 
 
 @transaction.atomic
@@ -44,7 +44,7 @@ def lift(actor: Actor, key_or_id: str, fleet_id: str) -> ApiKey:
     key = _key_to_operate(actor, key_or_id, fleet_id)
     if not key.restraints.filter(fleet_id=fleet_id, until__gt=timezone.now()).delete()[0]:
         raise Refusal(f"The key {key} is neither throttled nor paused on this fleet.")
-    # Or they would pass to each new key of its owner's.
+    # The owner's new keys would otherwise inherit the throttles of their revoked keys.
     Restraint.objects.filter(fleet_id=fleet_id, key__user=key.user, key__revoked_at__isnull=False).delete()
     audit.note(actor, Event.Topic.OPERATION, f"Resumed the key {key} of {key.user}.", fleet_id)
     return key

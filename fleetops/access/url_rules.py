@@ -1,6 +1,6 @@
-"""Who may open a URL. Each declares a rule, and one that declares none is refused to everybody.
+"""Access rules for URLs. Every URL declares one; a URL without a rule is refused to everybody.
 
-A rule is given the request and the parts of its path, and raises Denied or Http404.
+A rule is called with the request and the URL's arguments, and raises Denied or Http404.
 """
 
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from django.urls import URLPattern, re_path
 from fleetops.access.permissions import ADMINISTER, author_of, require, require_everywhere
 
 Rule = Callable[..., object]
-# Among a URL's arguments, from which the gate takes it.
+# The URL argument that carries the rule. UrlRuleMiddleware removes it before the view runs.
 RULE = "rule"
 
 
@@ -29,11 +29,11 @@ def route(
 
 
 def anyone(request: HttpRequest, **path: object) -> None:
-    """The view shows a reader only what the record lets them read. What it writes checks its author."""
+    """A public URL. Its view shows only what the reader may read, and checks the author of any write."""
 
 
 def checked_by_its_view(request: HttpRequest, **path: object) -> None:
-    """For programs. They are known by a key or by a signature, and are refused in their own format."""
+    """An API URL. Its view checks a key or a signature, and reports errors in the API's format."""
 
 
 def logged_in(request: HttpRequest, **path: object) -> None:

@@ -1,3 +1,5 @@
+"""Adding, changing, disabling, removing and looking up users."""
+
 import secrets
 
 from axes.utils import reset
@@ -26,7 +28,7 @@ def add_user(
     email: str = "",
     by: User | None = None,
 ) -> User:
-    """With no password, the user cannot log in until given one. `responsible` makes the user an agent."""
+    """Adds a user, who cannot log in until they have a password. `responsible` makes the user an agent."""
     if responsible and responsible.responsible:
         raise Refusal(f"{responsible} is an agent too. Name the person who is responsible for {name}.")
     if User.objects.filter(username=name, removed=True).exists():
@@ -47,7 +49,7 @@ def add_user(
 
 @transaction.atomic
 def change_user(actor: Actor, user: User, *, admin: bool | None = None, email: str | None = None) -> str:
-    """Returns what changed, in words."""
+    """Changes a user's admin status or email address, and returns a description of the change."""
     require(actor, ADMINISTER)
     changes = []
     if admin is not None and admin != user.is_superuser:
@@ -58,14 +60,14 @@ def change_user(actor: Actor, user: User, *, admin: bool | None = None, email: s
         user.email = email.strip()
         changes.append(f"The email address of {user} is now {user.email or 'empty'}.")
     if not changes:
-        raise Refusal("That changes nothing.")
+        raise Refusal("That changes nothing: the user already has these settings.")
     try:
         _validate(user)
     except ValidationError as error:
         raise Refusal(" ".join(error.messages)) from None
     user.save(update_fields=["is_superuser", "email"])
-    audit.note(actor, Event.Topic.USER, said := " ".join(changes))
-    return said
+    audit.note(actor, Event.Topic.USER, description := " ".join(changes))
+    return description
 
 
 def reset_password(actor: Actor, user: User) -> str:
@@ -76,7 +78,7 @@ def reset_password(actor: Actor, user: User) -> str:
 
 @transaction.atomic
 def set_password(actor: Actor | None, user: User, password: str) -> None:
-    """Every change of a password goes through here. Failed logins with the old one stop counting."""
+    """Validates and sets a password, and clears the user's failed logins. All password changes use this."""
     try:
         validate_password(password, user)
     except ValidationError as error:
@@ -106,7 +108,7 @@ def enable_user(actor: Actor, user: User) -> None:
 
 @transaction.atomic
 def remove_user(actor: Actor, user: User) -> None:
-    """The row stays, so that nobody else can take a name that the record holds."""
+    """Removes a user. The row stays, so that nobody else can take a name that appears on the record."""
     require(actor, ADMINISTER)
     if agent := user.agents.filter(removed=False).first():
         raise Refusal(f"{user} is responsible for the agent {agent}. Remove the agent first.")
@@ -120,7 +122,7 @@ def remove_user(actor: Actor, user: User) -> None:
 
 
 def any_user_named(name: str) -> User:
-    """A disabled one too."""
+    """Finds a user by name, even if they are disabled."""
     if not (name.isprintable() and (user := User.objects.filter(username=name, removed=False).first())):
         raise Refusal(f"There is no user {name!r}. See `user list`, or add them with `user add`.")
     return user
@@ -135,15 +137,14 @@ def user_named(name: str) -> User:
 def only_admin() -> User:
     admins = list(User.objects.filter(is_superuser=True, is_active=True)[:2])
     if len(admins) != 1:
-        raise Refusal(
-            f"This site has {'several admins' if admins else 'no admin'}. Say who acts, with --as USER."
-        )
+        problem = "several admins" if admins else "no admin"
+        raise Refusal(f"This site has {problem}. Say who acts, with --as USER.")
     return admins[0]
 
 
 def _validate(user: User) -> None:
     user.full_clean()
-    # A sign-on proxy may name people by it.
+    # Email addresses must be unique, because a single sign-on proxy may identify users by them.
     if user.email and (other := User.objects.filter(email__iexact=user.email).exclude(id=user.id).first()):
         raise ValidationError(f"{other} already has that email address.")
 

@@ -1,1 +1,1 @@
-"""The pages on which admins manage users and grants, and people their own password and keys."""
+"""The pages where admins manage users and grants, and users manage their own password and keys."""

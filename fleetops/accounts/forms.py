@@ -1,3 +1,5 @@
+"""The forms of the account and user-management pages."""
+
 from datetime import datetime
 from typing import Any
 
@@ -23,32 +25,25 @@ SCOPE_CHOICES = [(scope.value, f"{scope.value}: {meaning}") for scope, meaning i
 
 class ExpiryField(forms.CharField):
     def __init__(self, initial: str = "") -> None:
-        super().__init__(
-            label="Expires in",
-            initial=initial,
-            required=False,
-            help_text="A duration, such as 12h or 90d. Leave empty for no expiry.",
-        )
+        hint = "A duration, such as 12h or 90d. Leave empty for no expiry."
+        super().__init__(label="Expires in", initial=initial, required=False, help_text=hint)
 
     def clean(self, value: Any) -> datetime | None:
         try:
             return timezone.now() + durations.parse(text) if (text := super().clean(value)) else None
-        except ValueError as fault:
-            raise forms.ValidationError(f"{fault}.") from None
+        except ValueError as error:
+            raise forms.ValidationError(f"{error}.") from None
 
 
 class KeyForm(forms.Form):
-    """It offers only what the owner holds, and so names no other fleet."""
+    """Offers only the scopes and fleets that the owner has, so it reveals no other fleet's name."""
 
     def __init__(self, owner: User, **options: Any) -> None:
         super().__init__(**options)
-        held = {scope.value: reach(owner, scope) for scope in Scope}
-        fleets = [
-            (each.id, each.name)
-            for each in Fleet.objects.live()
-            if any(each.id in one for one in held.values())
-        ]
-        scopes = [each for each in SCOPE_CHOICES if held[each[0]]]
+        permitted = {scope.value: reach(owner, scope) for scope in Scope}
+        live = Fleet.objects.live().names().items()
+        fleets = [(pk, name) for pk, name in live if any(pk in each for each in permitted.values())]
+        scopes = [each for each in SCOPE_CHOICES if permitted[each[0]]]
         self.offers_scopes = bool(scopes)
         self.fields = {
             "label": forms.CharField(
@@ -75,15 +70,11 @@ class SignerForm(forms.Form):
 
 
 class GrantForm(forms.Form):
-    def __init__(self, **options: Any) -> None:
-        super().__init__(**options)
-        self.fields = {
-            "scope": forms.ChoiceField(choices=SCOPE_CHOICES),
-            "fleet": forms.ChoiceField(
-                choices=[EVERY_FLEET, *Fleet.objects.live().names().items()], required=False
-            ),
-            "expires": ExpiryField(),
-        }
+    scope = forms.ChoiceField(choices=SCOPE_CHOICES)
+    fleet = forms.ChoiceField(
+        choices=lambda: [EVERY_FLEET, *Fleet.objects.live().names().items()], required=False
+    )
+    expires = ExpiryField()
 
 
 class NameForm(forms.Form):

@@ -1,4 +1,4 @@
-"""A page with several forms and buttons. The name of the button that was pressed says which is meant."""
+"""Handles a page with several forms and buttons. The pressed button's name selects the action."""
 
 import json
 from base64 import urlsafe_b64encode
@@ -21,17 +21,17 @@ from fleetops.errors import Refusal
 
 Form = TypeVar("Form", bound=BaseForm)
 REPLAY_WINDOW = timedelta(minutes=2)
-# Longer than a login, whose end also ends its forms.
+# Longer than a session, after which the session's forms cannot be submitted anyway.
 RETENTION = timedelta(days=30)
 
 
 def make_secret_once(request: HttpRequest, make: Callable[[], str]) -> str | None:
-    """The secret that `make` returns, or returned to the same request just now. None if that was long ago."""
-    # Django masks this token with fresh random bytes on each page, and the site stores it nowhere.
+    """Calls `make` once per form submission. A repeat gets the same secret, or None after REPLAY_WINDOW."""
+    # The token identifies the page: Django masks it with new random bytes each time, and never stores it.
     if not request.POST.get("csrfmiddlewaretoken"):
         return make()
-    sent = json.dumps([request.user.pk, request.path, sorted(request.POST.lists())])
-    digest = salted_hmac(__name__, sent, algorithm="sha512").digest()
+    submitted = json.dumps([request.user.pk, request.path, sorted(request.POST.lists())])
+    digest = salted_hmac(__name__, submitted, algorithm="sha512").digest()
     name, cipher, now = digest[:32].hex(), Fernet(urlsafe_b64encode(digest[32:])), timezone.now()
     with transaction.atomic():
         # A second request waits here until the first has committed.
@@ -48,48 +48,48 @@ def make_secret_once(request: HttpRequest, make: Callable[[], str]) -> str | Non
 
 @dataclass(frozen=True)
 class FormResult:
-    said: str
-    # Shown in the answer itself, so that it is never in a cookie or a session.
+    message: str
+    # Rendered in the response itself, so that it is never stored in a cookie or a session.
     secret: str = ""
-    then: str = ""
+    redirect_to: str = ""
 
 
 class MultiForm:
     def __init__(self, request: HttpRequest) -> None:
         self.request = request
         self._forms: dict[str, BaseForm] = {}
-        self._done: FormResult | None = None
-        self._refusal = ""
+        self._result: FormResult | None = None
+        self._error = ""
 
-    def form(self, name: str, make: Callable[..., Form], act: Callable[[Form], FormResult]) -> None:
+    def form(self, name: str, make: Callable[..., Form], action: Callable[[Form], FormResult]) -> None:
         blank = self._forms[name] = make(prefix=name)
         if name in self.request.POST:
-            if (sent := make(data=self.request.POST, prefix=name)).is_valid():
-                self._try(lambda: act(sent))
+            if (submitted := make(data=self.request.POST, prefix=name)).is_valid():
+                self._run(lambda: action(submitted))
             else:
-                self._refusal = "Nothing was changed. Correct the errors in the form below."
-            self._forms[name] = blank if self._done else sent
+                self._error = "Nothing was changed. Correct the errors in the form below."
+            self._forms[name] = blank if self._result else submitted
 
-    def button(self, name: str, act: Callable[[str], FormResult]) -> None:
-        """`act` is given the button's value."""
+    def button(self, name: str, action: Callable[[str], FormResult]) -> None:
+        """Runs `action` with the button's value, if that button was pressed."""
         if name in self.request.POST:
-            self._try(lambda: act(self.request.POST[name].replace("\0", "")))
+            self._run(lambda: action(self.request.POST[name].replace("\0", "")))
 
-    def secret(self, make: Callable[[], str], works: Callable[[str], bool], remedy: str) -> str:
-        """What `make` returns. It is called once, however often the same form is sent."""
-        if (secret := make_secret_once(self.request, make)) is None or not works(secret):
+    def secret(self, make: Callable[[], str], is_valid_secret: Callable[[str], bool], remedy: str) -> str:
+        """Returns the secret that `make` creates. Resubmitting the form does not create another."""
+        if (secret := make_secret_once(self.request, make)) is None or not is_valid_secret(secret):
             raise Refusal(f"This form was sent before, so nothing was changed this time. {remedy}")
         return secret
 
     def respond(self, template: str, context: Callable[[], dict[str, Any]]) -> HttpResponse:
-        if self._done and not self._done.secret:
-            messages.success(self.request, self._done.said)
-            return redirect(self._done.then or self.request.path)
-        shown = {"forms": self._forms, "done": self._done, "refusal": self._refusal}
-        return render(self.request, template, context() | shown, status=400 if self._refusal else 200)
+        if self._result and not self._result.secret:
+            messages.success(self.request, self._result.message)
+            return redirect(self._result.redirect_to or self.request.path)
+        shown = {"forms": self._forms, "result": self._result, "error": self._error}
+        return render(self.request, template, context() | shown, status=400 if self._error else 200)
 
-    def _try(self, act: Callable[[], FormResult]) -> None:
+    def _run(self, action: Callable[[], FormResult]) -> None:
         try:
-            self._done = act()
+            self._result = action()
         except Refusal as refusal:
-            self._refusal = str(refusal)
+            self._error = str(refusal)

@@ -1,3 +1,5 @@
+"""The URLs for logging in and for managing accounts."""
+
 from django.contrib.auth.views import LogoutView
 from django.views.generic import RedirectView
 
@@ -9,7 +11,7 @@ urlpatterns = [
     route("login/", anyone, account.Login.as_view(), "login"),
     route("logout/", anyone, LogoutView.as_view(), "logout"),
     route("account/", logged_in, account.account, "account"),
-    # In place of the Django admin's own form, which would skip the audit log.
+    # Replaces the Django admin's own form, which would skip the audit log.
     route("admin/password_change/", admins, RedirectView.as_view(pattern_name="account")),
     route("users/", admins, users.users, "users"),
     route(f"users/(?P<name>{NAME_PATTERN})/", admins, users.user, "user"),

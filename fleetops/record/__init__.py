@@ -1,1 +1,1 @@
-"""The append-only log and its signatures."""
+"""The record: an append-only log of signed entries, who may read them, and their verification."""

@@ -9,20 +9,10 @@ from django.db import models
 Source = Literal["measured", "imported", "simulated"]
 
 TYPICAL_PEAK, OWN_PEAK = "% of the typical peak", "% of its own peak"
-# Units that tell nothing of volume or cost. A figure in any other is published only at `full`.
-SHAREABLE_UNITS = {
-    "%",
-    "% of capacity",
-    "% of peak",
-    TYPICAL_PEAK,
-    OWN_PEAK,
-    "s",
-    "ms",
-    "replicas",
-    "replica-hours",
-    "starts",
-}
-# Together these keep a page under its size.
+# Units that reveal neither volume nor cost. Figures in other units are published only at the level `full`.
+RELATIVE_UNITS = {"%", "% of capacity", "% of peak", TYPICAL_PEAK, OWN_PEAK}
+SHAREABLE_UNITS = RELATIVE_UNITS | {"s", "ms", "replicas", "replica-hours", "starts"}
+# These limits bound the size of a page.
 MAX_CHARTS, MAX_SERIES, MAX_POINTS = 3, 3, 60
 
 
@@ -43,7 +33,7 @@ class Figure:
 @dataclass(frozen=True)
 class Series:
     name: str
-    # None is a gap: nothing is known there.
+    # None is a gap in the data.
     values: Sequence[float | None]
 
 
@@ -65,7 +55,7 @@ class Chart:
 
 
 def at_level(level: str, figures: Sequence[Figure], charts: Sequence[Chart] = ()) -> dict[str, Any]:
-    """The fields for a body. What the level does not publish is never written, so it cannot leak later."""
+    """A body's figures and charts. What the level does not publish is omitted, so it cannot leak later."""
     if len(charts) > MAX_CHARTS:
         raise ValueError(f"An entry has up to {MAX_CHARTS} charts.")
     return {

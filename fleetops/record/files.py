@@ -1,21 +1,12 @@
-"""The record as the files that a stranger verifies."""
+"""Presents the stored record as the files under /log/, which verifiers read."""
 
 import re
 from functools import lru_cache
 from pathlib import Path
 
 from fleetops.access.permissions import FleetScope
+from fleetops.record import format as fmt
 from fleetops.record import log
-from fleetops.record.format import (
-    AUTHOR_SIGNATURE,
-    BODY,
-    ENVELOPE,
-    HEAD,
-    SIGNATURE,
-    SIGNERS,
-    file_name,
-    signer_line,
-)
 from fleetops.record.models import Body, Entry, Signer
 from fleetops.record.sources import Fetch
 from fleetops.record.visibility import Reader
@@ -26,9 +17,9 @@ BATCH = 100
 
 
 def read_file(reader: Reader, name: str) -> bytes | None:
-    if name == HEAD:
+    if name == fmt.HEAD:
         return head_file(log.head())
-    if name == SIGNERS:
+    if name == fmt.SIGNERS:
         return signers_file(log.head())
     match = ENTRY_FILE.fullmatch(name)
     row = reader.listed().filter(entry=int(match[1])).first() if match else None
@@ -36,7 +27,7 @@ def read_file(reader: Reader, name: str) -> bytes | None:
 
 
 def stored_files() -> Fetch:
-    """Every file, withheld bodies too, for a verifier that goes through them in order."""
+    """Gives every file, including withheld bodies. It caches batches, for a verifier that reads in order."""
     reader = Reader(FleetScope(everywhere=True))
 
     @lru_cache(maxsize=4)
@@ -47,7 +38,7 @@ def stored_files() -> Fetch:
     def fetch(name: str) -> bytes | None:
         if match := ENTRY_FILE.fullmatch(name):
             return batch(int(match[1]) // BATCH).get(name)
-        # The verifier asks again when the record has grown.
+        # The verifier rereads HEAD when the record may have grown, so the cache may be stale.
         batch.cache_clear()
         return read_file(reader, name)
 
@@ -55,15 +46,15 @@ def stored_files() -> Fetch:
 
 
 def entry_files(reader: Reader, row: Body) -> dict[str, bytes | None]:
-    """None for a file that this reader does not get, or that does not exist."""
+    """An entry's files by name. None means that a file does not exist, or that the reader may not read it."""
     readable = reader.may_read(row)
     stored = {
-        ENVELOPE: row.entry.envelope,
-        SIGNATURE: row.entry.signature,
-        BODY: row.content if readable else b"",
-        AUTHOR_SIGNATURE: row.author_signature if readable else b"",
+        fmt.ENVELOPE: row.entry.envelope,
+        fmt.SIGNATURE: row.entry.signature,
+        fmt.BODY: row.content if readable else b"",
+        fmt.AUTHOR_SIGNATURE: row.author_signature if readable else b"",
     }
-    return {file_name(row.entry_id, ending): bytes(content) or None for ending, content in stored.items()}
+    return {fmt.file_name(row.entry_id, suffix): bytes(data) or None for suffix, data in stored.items()}
 
 
 def head_file(head: Entry) -> bytes:
@@ -71,13 +62,12 @@ def head_file(head: Entry) -> bytes:
 
 
 def signers_file(head: Entry) -> bytes:
-    """Retired keys stay, so that old entries verify. OpenSSH cannot judge a key by seq; a comment says it."""
+    """The allowed_signers file. Retired keys stay in it, so that old entries verify."""
     lines = []
     for signer in Signer.objects.filter(added__lte=head.seq).order_by("added_id"):
         retired = signer.retired_id and signer.retired_id <= head.seq
         until = f" to entry {signer.retired_id}" if retired else ""
-        lines += [
-            f"# Good from entry {signer.added_id}{until}",
-            signer_line(signer.principal, signer.public_key),
-        ]
+        # OpenSSH cannot limit a key to a range of entries, so only a comment gives the range.
+        lines.append(f"# Good from entry {signer.added_id}{until}")
+        lines.append(fmt.signer_line(signer.principal, signer.public_key))
     return "".join(f"{line}\n" for line in lines).encode()

@@ -1,4 +1,4 @@
-"""What the record's writer and its verifier agree on. docs/record.md states the format."""
+"""The file names and encodings that the record's writer and verifier share. See docs/record.md."""
 
 import hashlib
 import json
@@ -18,8 +18,8 @@ BODY = ".body.json"
 AUTHOR_SIGNATURE = ".body.json.sig"
 
 
-def file_name(seq: int, ending: str) -> str:
-    return f"{seq:06d}{ending}"
+def file_name(seq: int, suffix: str) -> str:
+    return f"{seq:06d}{suffix}"
 
 
 def sha256(content: bytes) -> str:

@@ -1,4 +1,4 @@
-"""Appending to the record."""
+"""Composes, signs and appends entries."""
 
 import json
 import secrets
@@ -25,7 +25,7 @@ LOCK_IDLE_TIMEOUT_S = 30
 
 @dataclass(frozen=True)
 class Draft:
-    """A body as it will be stored, to the byte, so that it can be previewed and signed first."""
+    """The exact bytes of a body, so that it can be previewed and signed before it is appended."""
 
     content: bytes
     withheld: bool = False
@@ -37,6 +37,7 @@ class Draft:
         return parsed
 
     def logged(self) -> Entry | None:
+        """The entry with this body, if it has already been appended."""
         return Entry.objects.filter(body_digest=sha256(self.content)).first()
 
 
@@ -62,18 +63,15 @@ def compose(
     salt: str = "",
     log: str = "",
 ) -> bytes:
-    """With no author, the site is the author. `fleet` holds the fleet's id and name."""
-    return encode(
-        {
-            "kind": kind.value,
-            "log": log or log_id(),
-            "author": author.identity if author else {"name": SITE, "type": SITE},
-            "fleet": fleet,
-            "text": text,
-            **details,
-            "salt": salt or new_salt(),
-        }
-    )
+    """Encodes a body. With no `author`, the site is the author. `fleet` has the fleet's id and name."""
+    body = {
+        "kind": kind.value,
+        "log": log or log_id(),
+        "author": author.identity if author else {"name": SITE, "type": SITE},
+        "fleet": fleet,
+        "text": text,
+    }
+    return encode({**body, **details, "salt": salt or new_salt()})
 
 
 def key_reference(principal: str, key: sshsig.PublicKey) -> dict[str, str]:
@@ -81,7 +79,7 @@ def key_reference(principal: str, key: sshsig.PublicKey) -> dict[str, str]:
 
 
 def open_record() -> None:
-    """Start the record with the site's key, or check that the key in the home is the record's."""
+    """Starts a new record with the site's key, or checks that the key in the home signs the existing one."""
     if not Entry.objects.exists():
         _write_first_entry()
     with appending():
@@ -95,7 +93,7 @@ def _write_first_entry() -> None:
             "DATABASE_URL, or "
             "restore a backup. To begin a new site, choose another FLEETOPS_HOME, or move that file away."
         )
-    # It gets its name once it has signed, so that a first run that is cut off can be run again.
+    # The key gets its final file name only after it has signed, so an interrupted first run can be repeated.
     key = site_key.create(settings.HOME.next_signing_key)
     public = sshsig.public_key_of(key)
     details = {"adds": key_reference(SITE, public), "retires": None}
@@ -105,13 +103,12 @@ def _write_first_entry() -> None:
 
 @contextmanager
 def appending() -> Iterator[None]:
-    """A transaction in which nobody else appends, so that an entry and the change it records go together."""
+    """A transaction that locks the record, so that an entry and the change it records commit together."""
     with transaction.atomic():
         if connection.vendor == "postgresql" and len(connection.atomic_blocks) == 1:
-            # A host that freezes while it has the lock must not stop the others for ever.
-            connection.cursor().execute(
-                f"SET LOCAL idle_in_transaction_session_timeout = '{LOCK_IDLE_TIMEOUT_S}s'"
-            )
+            # A host that freezes while it has the lock must not block the others for ever.
+            timeout = f"{LOCK_IDLE_TIMEOUT_S}s"
+            connection.cursor().execute(f"SET LOCAL idle_in_transaction_session_timeout = '{timeout}'")
         # SQLite's transactions already exclude each other; elsewhere entry 1 serves as the lock.
         Entry.objects.select_for_update(no_key=True).values("seq").get(seq=1)
         yield
@@ -119,7 +116,8 @@ def appending() -> Iterator[None]:
 
 @contextmanager
 def drafting(make: Callable[[], Draft]) -> Iterator[Draft]:
-    """`appending`, with a draft that is up to date. A slow one holds up no writer, unless one came first."""
+    """Locks the record, and yields an up-to-date draft."""
+    # Draft before locking, so that a slow draft blocks no writer. Draft again if an entry arrives meanwhile.
     seen, draft = head(), make()
     with appending():
         yield draft if head() == seen else make()
@@ -131,11 +129,11 @@ def append(draft: Draft) -> Entry:
 
 
 def signer_of(draft: Draft) -> Signer:
-    """The key that signed a draft, if it is its author's, and good."""
+    """Returns the key that signed a draft. Refuses a bad signature, a retired key or another author's key."""
     try:
         key = sshsig.signer_of(draft.content, draft.signature, AUTHOR_NAMESPACE)
-    except sshsig.Malformed as fault:
-        raise Refusal(f"The signature is invalid: {fault}. Sign the body exactly as drafted.") from None
+    except sshsig.Malformed as error:
+        raise Refusal(f"The signature is invalid: {error}. Sign the body exactly as drafted.") from None
     signer = good_signer(key.fingerprint)
     if signer.principal != (author := draft.body["author"].get("name")):
         raise Refusal(f"The key {signer} belongs to {signer.principal}, so it cannot sign for {author}.")

@@ -1,4 +1,4 @@
-"""An export's manifest: the hash of each page, signed by the site. docs/record.md states the format."""
+"""An export's manifest: the hash of each page, signed by the site. See docs/record.md."""
 
 import os
 import re
@@ -11,10 +11,10 @@ SIGNATURE = f"{FILE}.sig"
 NAMESPACE = "fleetops-export"
 MAGIC = b"# fleetops-export "
 HEADER = re.compile(r"# fleetops-export 1 (complete|updating) ([1-9][0-9]{0,14}) ([0-9a-f]{64}) (\w+)")
-# No part begins with a dot, so no name leads out of the export.
+# No path component may begin with a dot, so no name can point outside the export.
 LINE = re.compile(r"([0-9a-f]{64})  ((?:[A-Za-z0-9][A-Za-z0-9._~-]*/)*[A-Za-z0-9][A-Za-z0-9._~-]*)")
 
-# verify.sh has these three too.
+# verify.sh repeats these three. Keep them in step.
 FOLDERS = ("log", "entries", "fleets", "archive", "static")
 NOT_PAGES = re.compile(
     r"log/(HEAD|allowed_signers|[0-9]{6,}(\.body)?\.json(\.sig)?)|pages\.sha256(\.sig)?|\.export\.(json|draft)"
@@ -29,9 +29,9 @@ PAGE_NAME = re.compile(
 class Manifest:
     seq: int
     head: str
-    # Of the program that drew the pages.
+    # Identifies the version of the code that rendered the pages.
     edition: str
-    # By name. None while an export is changing the pages.
+    # By file name. None while an export is updating the pages.
     hashes: dict[str, str] | None
 
     def encode(self) -> bytes:
@@ -41,7 +41,7 @@ class Manifest:
 
     @classmethod
     def decode(cls, content: bytes) -> "Manifest | None":
-        """None if it is malformed, or in a later format."""
+        """Returns None if the manifest is malformed, or in a newer format."""
         first, *lines = content.decode("latin-1").removesuffix("\n").split("\n")
         hashes = {found[2]: found[1] for line in lines if (found := LINE.fullmatch(line))}
         if not (header := HEADER.fullmatch(first)) or len(hashes) != len(lines):
@@ -50,7 +50,7 @@ class Manifest:
 
 
 def non_record_files(export: Path, within: str = "") -> Iterator[str]:
-    """A folder that is not the export's own, such as .git, counts as one file."""
+    """Yields an export's files, except the record's own. A foreign folder, such as .git, counts as one."""
     with os.scandir(export / within) as found:
         for each in found:
             name = within + each.name

@@ -1,4 +1,4 @@
-"""The signed bytes are the record. Every other column repeats a part of them, for look-ups."""
+"""The record's tables. The signed bytes are authoritative; other columns copy parts of them for queries."""
 
 import json
 from collections.abc import Mapping
@@ -26,19 +26,19 @@ class Kind(models.TextChoices):
     RESTORE = "restore"
 
 
-# What the site writes by the clock, and so could write in any number.
+# The site writes these periodically, so there can be any number of them.
 ROUTINE_KINDS = (Kind.SHAPE, Kind.COLD_START)
 
 
 def is_routine(kind: str, body: Mapping[str, Any]) -> bool:
-    """Whether lists fold it away. With an empty body only the kind counts, so folding reveals no verdict."""
+    """Whether lists collapse an entry. With an empty body only the kind counts, which reveals no verdict."""
     if kind == Kind.OUTCOME and body:
         return bool(body["author"]["type"] == SITE and body["verdict"] == "unclear")
     return kind in ROUTINE_KINDS
 
 
 class Relation(models.TextChoices):
-    """Each is named for the field that states it."""
+    """How one entry refers to another. Each value is the name of a field in the body."""
 
     REPLACES = "replaces"
     CITES = "cites"
@@ -52,7 +52,7 @@ class Relation(models.TextChoices):
 
 
 class Entry(models.Model):
-    """An envelope. The database refuses to change or delete one: see guards.py."""
+    """An entry's signed envelope. The database refuses to change or delete one: see triggers.py."""
 
     seq = models.PositiveBigIntegerField(primary_key=True)
     time = models.DateTimeField()
@@ -78,13 +78,13 @@ class Entry(models.Model):
 
     @cached_property
     def content(self) -> dict[str, Any]:
-        """The body, public or not; empty once redacted. What is shown to anyone goes through a Reader."""
+        """The parsed body, even if withheld; empty if redacted. To show an entry, use a Reader instead."""
         parsed: dict[str, Any] = json.loads(bytes(self.body.content) or b"{}")
         return parsed
 
 
 class Body(models.Model):
-    """What may change about an entry: a release makes it public, and a redaction empties it."""
+    """The mutable part of an entry: a release makes it public, and a redaction empties it."""
 
     entry = models.OneToOneField(Entry, models.PROTECT, primary_key=True)
     content = models.BinaryField()
@@ -100,7 +100,7 @@ class Body(models.Model):
     words = models.TextField(blank=True, help_text="What a search looks through.")
 
     class Meta:
-        # Every list is a walk backwards along one of these, so its cost does not grow with the record.
+        # Every list scans one of these backwards, so its cost does not grow with the record.
         indexes = [
             models.Index(fields=["entry"], condition=models.Q(routine=False), name="body_written"),
             models.Index(fields=["entry"], condition=models.Q(routine=True), name="body_routine"),
@@ -133,7 +133,7 @@ class Link(models.Model):
 
 
 class Signer(models.Model):
-    """A key that a key entry added. It is added once, ever, so a retired key cannot come back."""
+    """A public key that a key entry added. A key can be added only once, so a retired key stays retired."""
 
     fingerprint = models.CharField(primary_key=True, max_length=64)
     principal = models.CharField(max_length=64, db_index=True)

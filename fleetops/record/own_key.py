@@ -1,4 +1,4 @@
-"""Signing with an author's own key. ssh-keygen does it, so passphrases and agents work as they do for ssh."""
+"""Signs with an author's own SSH key. It runs ssh-keygen, so passphrases and ssh-agent work as usual."""
 
 import subprocess
 import tempfile
@@ -11,7 +11,7 @@ from fleetops.record.format import AUTHOR_NAMESPACE
 
 @dataclass(frozen=True)
 class OwnKey:
-    """A private key's file, or the public key's where an agent holds the private one."""
+    """The path of a private key, or of a public key whose private key is in ssh-agent."""
 
     path: Path
 
@@ -19,7 +19,7 @@ class OwnKey:
         return self._ssh_keygen("-l").split()[1]
 
     def sign(self, content: bytes) -> bytes:
-        # Through a file: ssh-keygen asks for a passphrase differently when its standard input is a pipe.
+        # Sign a file: ssh-keygen asks for a passphrase differently when its standard input is a pipe.
         with tempfile.TemporaryDirectory() as folder:
             (body := Path(folder, "body")).write_bytes(content)
             self._ssh_keygen("-q", "-Y", "sign", "-n", AUTHOR_NAMESPACE, file=[str(body)])

@@ -1,4 +1,4 @@
-"""Adding, retiring and rotating keys, each through a key entry."""
+"""Adds, retires and rotates signing keys. Each change is a key entry."""
 
 import re
 from collections.abc import Callable
@@ -18,12 +18,12 @@ from fleetops.record.sshsig import Malformed, PublicKey, public_key_of
 MIN_RSA_BITS = 2048
 # The base64 of a key begins with the length of its type's name, which is four bytes and small.
 KEY_IN_A_LINE = re.compile(r"^[^#\n]*?(?<!\S)(?:ssh|ecdsa|sk)-\S+\s+(AAAA\S+)", re.MULTILINE)
-# RFC 4716, in which PuTTY saves a public key. Demanding the end would start the search afresh on each line.
+# RFC 4716, which PuTTY uses. The end marker is optional here, or a failed match would restart on every line.
 KEY_IN_A_BLOCK = re.compile(r"^(AAAA[\sA-Za-z0-9+/=]*)(---- END SSH2 PUBLIC KEY)?", re.MULTILINE)
 
 
 def public_key_in(text: str) -> PublicKey:
-    """The key's comment is dropped: it usually names a person's computer."""
+    """Parses the one public key in a text. Its comment is dropped, since that usually names a computer."""
     if "PRIVATE KEY" in text or text.startswith("PuTTY-User-Key-File"):
         raise Refusal(
             "That is a private key, which must not be shared. Give the public key, whose file ends in .pub."
@@ -38,8 +38,8 @@ def public_key_in(text: str) -> PublicKey:
         key = PublicKey.from_base64(found.pop())
         if key.rsa_bits and key.rsa_bits < MIN_RSA_BITS:
             raise Malformed(f"an RSA key needs {MIN_RSA_BITS} bits, and this has {key.rsa_bits}")
-    except Malformed as fault:
-        raise Refusal(f"The public key cannot be used: {fault}. `ssh-keygen -t ed25519` makes one.") from None
+    except Malformed as error:
+        raise Refusal(f"The public key cannot be used: {error}. `ssh-keygen -t ed25519` makes one.") from None
     return key
 
 
@@ -74,23 +74,23 @@ def remove_with_keys(actor: User, user: User) -> None:
 
 
 def rotate_site_key(actor: User, back_up: Callable[[], object] = bool) -> Entry:
-    """One entry, signed by the old key, adds the new one and retires the old."""
+    """Replaces the site's key. One entry, signed by the old key, adds the new key and retires the old."""
     require(actor, ADMINISTER)
     with log.appending():
         site_key.current()
-        # On disk, and in a backup, before the record names it, so that no crash leaves the site without it.
+        # Save and back up the new key before the record names it, so that a crash cannot lose it.
         new = public_key_of(site_key.create(settings.HOME.next_signing_key))
     back_up()
     with log.appending():
         old = Signer.objects.get(fingerprint=public_key_of(site_key.current()).fingerprint)
-        waiting = settings.HOME.next_signing_key
-        if not waiting.exists() or public_key_of(site_key.load(waiting)).fingerprint != new.fingerprint:
+        next_path = settings.HOME.next_signing_key
+        if not next_path.exists() or public_key_of(site_key.load(next_path)).fingerprint != new.fingerprint:
             raise Refusal(
                 "Another key rotation ran at the same time, so this one changed nothing. See `signer list`."
             )
         entry = _log_keys(actor, adds=log.key_reference(SITE, new), retires=old)
     with log.appending():
-        site_key.current()
+        site_key.current()  # Moves the new key's file into place.
     return entry
 
 

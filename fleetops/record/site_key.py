@@ -1,4 +1,4 @@
-"""The site's private key, in its home."""
+"""The site's private signing key, which is a file in its home."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -18,11 +18,11 @@ from serving.system.files import write_private
 
 REMEDY = "Copy it from the host that has it, or restore a backup."
 
-_override: ContextVar[Ed25519PrivateKey | None] = ContextVar("lent", default=None)
+_override: ContextVar[Ed25519PrivateKey | None] = ContextVar("site_key_override", default=None)
 
 
 class Missing(Refusal):
-    pass
+    """The site's key is missing, unreadable or not the record's."""
 
 
 def create(path: Path) -> Ed25519PrivateKey:
@@ -42,16 +42,16 @@ def load(path: Path) -> Ed25519PrivateKey:
 
 
 def current() -> Ed25519PrivateKey:
-    """The key that is good at the head. Call it while appending, so that no rotation runs beside it."""
+    """The key that signs the next entry. Call it inside `log.appending`, which excludes a rotation."""
     if key := _override.get():
         return key
-    path, successor, good = settings.HOME.signing_key, settings.HOME.next_signing_key, good_fingerprint()
-    # A rotation logs its entry before it moves the file, and may have been cut off in between.
-    if successor.exists() and public_key_of(load(successor)).fingerprint == good:
+    path, successor, expected = settings.HOME.signing_key, settings.HOME.next_signing_key, good_fingerprint()
+    # A rotation logs its entry before it moves the file, and may have been interrupted in between.
+    if successor.exists() and public_key_of(load(successor)).fingerprint == expected:
         successor.replace(path)
     key = load(path)
-    if public_key_of(key).fingerprint != good:
-        raise not_the_key(good)
+    if public_key_of(key).fingerprint != expected:
+        raise not_the_key(expected)
     return key
 
 
@@ -59,12 +59,12 @@ def good_fingerprint() -> str:
     return Signer.objects.get(principal=SITE, retired=None).fingerprint
 
 
-def not_the_key(good: str) -> Missing:
-    return Missing(f"{settings.HOME.signing_key} is not the key that signs this record, {good}. {REMEDY}")
+def not_the_key(expected: str) -> Missing:
+    return Missing(f"{settings.HOME.signing_key} is not the key that signs this record, {expected}. {REMEDY}")
 
 
 def in_home() -> dict[str, bytes]:
-    """Its key, and any that a rotation has made ready."""
+    """The PEMs of the site's key and of any key that a rotation has prepared, by fingerprint."""
     pems = []
     for path in (settings.HOME.next_signing_key, settings.HOME.signing_key):
         with suppress(OSError):
@@ -78,12 +78,12 @@ def by_fingerprint(pems: Iterable[bytes]) -> dict[str, bytes]:
 
 @contextmanager
 def lent(pem: bytes) -> Iterator[None]:
-    """For a restore, which signs before it has changed the home."""
-    before = _override.set(_parse(pem))
+    """Makes `current` return this key. A restore uses it to sign before it has changed the home."""
+    token = _override.set(_parse(pem))
     try:
         yield
     finally:
-        _override.reset(before)
+        _override.reset(token)
 
 
 def _parse(pem: bytes) -> Ed25519PrivateKey | None:

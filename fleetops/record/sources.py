@@ -1,4 +1,4 @@
-"""Where a verifier gets a record's files: a folder, or a web server."""
+"""Reads a record's files for the verifier, from a folder or a web server."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -12,23 +12,23 @@ import httpx2
 from fleetops.errors import Refusal
 from fleetops.record.format import ENVELOPE, HEAD, file_name
 
-# A file's bytes by its name; None where there is no such file.
+# Returns a file's bytes, or None if there is no such file.
 Fetch = Callable[[str], bytes | None]
 
 # Far above the largest body. Reading stops there, and the file then fails its hash or its signature.
 MAX_FILE_BYTES = 4 * 2**20
-# The largest is the manifest, at about 100 bytes an entry.
+# The largest such file is the manifest, at about 100 bytes per entry.
 MAX_PAGE_BYTES = 256 * 2**20
-# A bucket that may not be listed says 403 of a file that it lacks.
+# A storage bucket that forbids listing answers 403 for a missing file.
 NOT_FOUND_STATUSES = (403, 404, 410)
 
 
 @dataclass(frozen=True)
 class RecordSource:
     log: Fetch
-    # By the path from the top of the site or export.
+    # Takes a path from the root of the site or export.
     page: Fetch
-    # That top. None on a web server.
+    # The export's root. None for a web server.
     folder: Path | None
 
 
@@ -38,15 +38,15 @@ def is_url(location: str) -> bool:
 
 @contextmanager
 def opened(location: str) -> Iterator[RecordSource]:
-    """Takes a site or an export, or the log/ inside one."""
+    """Opens a site or an export, given its root or its log/ folder."""
     with httpx2.Client(follow_redirects=True, timeout=30) if is_url(location) else nullcontext() as client:
         fetch = partial(_download, client) if client else _read
         base = location.removeprefix("file://").removesuffix("index.html").rstrip("/")
         for folder in (f"{base}/log", base):
             if fetch(folder, HEAD) is not None or fetch(folder, file_name(1, ENVELOPE)) is not None:
-                top = (folder if client else str(Path(folder).absolute())).removesuffix("/log") or "/"
-                page = partial(fetch, top, limit=MAX_PAGE_BYTES)
-                yield RecordSource(partial(fetch, folder), page, None if client else Path(top))
+                root = (folder if client else str(Path(folder).absolute())).removesuffix("/log") or "/"
+                page = partial(fetch, root, limit=MAX_PAGE_BYTES)
+                yield RecordSource(partial(fetch, folder), page, None if client else Path(root))
                 return
     raise Refusal(
         f"There is no record at {location}. Give a site's address, or a folder that `export` wrote."
@@ -56,7 +56,7 @@ def opened(location: str) -> Iterator[RecordSource]:
 def _read(folder: str, name: str, limit: int = MAX_FILE_BYTES) -> bytes | None:
     try:
         with Path(folder, name).open("rb") as file:
-            # read() first allocates as much as it is asked for.
+            # read(n) allocates n bytes up front, so ask for no more than the file has.
             return file.read(min(limit, os.fstat(file.fileno()).st_size))
     except (FileNotFoundError, NotADirectoryError):
         return None

@@ -31,7 +31,7 @@ RSA_BITS = range(1024, 16384 + 1)
 
 
 class Malformed(ValueError):
-    """Its text is a clause, for the caller to put in a sentence."""
+    """A key or signature is invalid. The message is a clause, for the caller to put in a sentence."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class PublicKey:
 
     @classmethod
     def from_line(cls, line: str) -> "PublicKey":
-        """From `TYPE BASE64`, as the record holds a key."""
+        """Parses `TYPE BASE64`, the form in which the record stores a key."""
         key = cls.from_base64(line.partition(" ")[2])
         if key.line != line:
             raise Malformed("the key is not named by its own type")
@@ -106,7 +106,7 @@ def blob_in(file: bytes) -> bytes:
 
 
 def signer_of(message: bytes, file: bytes, namespace: str) -> PublicKey:
-    """The key that made this signature of this message. Whether to trust it is for the caller to say."""
+    """Verifies a signature, and returns the key that made it. The caller decides whether to trust it."""
     key_blob, signed_in, reserved, hash_name, signature = _unpack(blob_in(file)[len(MAGIC + VERSION) :], 5)
     if signed_in != namespace.encode():
         raise Malformed(f"it was not made in the namespace {namespace}")
@@ -138,9 +138,8 @@ def _verify(key: PublicKey, data: bytes, algorithm: bytes, signature: bytes) -> 
 
 
 def _signed_data(message: bytes, namespace: str, hash_name: bytes) -> bytes:
-    return MAGIC + _pack(
-        namespace.encode(), b"", hash_name, hashlib.new(hash_name.decode(), message).digest()
-    )
+    digest = hashlib.new(hash_name.decode(), message).digest()
+    return MAGIC + _pack(namespace.encode(), b"", hash_name, digest)
 
 
 def _decode(text: bytes) -> bytes:
@@ -148,7 +147,7 @@ def _decode(text: bytes) -> bytes:
         blob = base64.b64decode(text)
     except ValueError:
         blob = b""
-    # Decoding forgives stray characters and spare bits; a changed byte must not pass.
+    # b64decode ignores stray characters and spare bits, but a changed byte must not pass.
     if not blob or base64.b64encode(blob) != text:
         raise Malformed("its base64 is damaged")
     return blob

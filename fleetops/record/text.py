@@ -1,4 +1,4 @@
-"""What people may write into the record."""
+"""Validates the text and citations that people write into the record."""
 
 import re
 from collections.abc import Collection
@@ -9,13 +9,13 @@ from fleetops.record.models import Entry
 
 MAX_TEXT_BYTES = 64 * 1024
 MAX_CITES = 50
-# Control characters, what Python makes of bytes that are not UTF-8, and two that no XML feed may hold.
+# Control characters, surrogates (from bytes that are not UTF-8), and two characters that XML forbids.
 NOT_TEXT = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f\ud800-\udfff\ufffe\uffff]")
 SECRET = re.compile(f"{KEY_PATTERN}|-----BEGIN [A-Z ]{{0,20}}PRIVATE KEY-----")
 
 
 def checked_text(text: str, what: str) -> str:
-    """`what` begins a sentence about it, as "The reason" does."""
+    """Normalizes and validates a text. `what` is the subject of any error message, such as "The reason"."""
     # A browser sends a textarea's lines with CRLF.
     text = text.replace("\r\n", "\n").replace("\r", "\n").strip()
     if not text:

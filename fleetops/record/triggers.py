@@ -1,4 +1,4 @@
-"""Triggers with which the database itself refuses to change or delete an envelope."""
+"""Database triggers that refuse to change or delete an envelope."""
 
 from typing import Any
 
@@ -31,7 +31,7 @@ STATEMENTS = {
 
 
 def install(using: str, **signal: Any) -> None:
-    """After every migration, not in one: SQLite alters a table by making it anew, without its triggers."""
+    """Runs after every `migrate`, because SQLite alters a table by recreating it without its triggers."""
     connection = connections[using]
     if TABLE in connection.introspection.table_names():
         with connection.cursor() as cursor:

@@ -1,4 +1,4 @@
-"""Checks a whole record from its files. It needs no site."""
+"""Verifies a whole record from its files. It needs no database."""
 
 import re
 from collections.abc import Iterator
@@ -20,8 +20,8 @@ READ_AHEAD = 24
 
 
 class Invalid(Refusal):
-    def __init__(self, fault: str, seq: int | None = None) -> None:
-        super().__init__(f"Entry {seq} is bad: {fault}." if seq else f"{fault}.")
+    def __init__(self, problem: str, seq: int | None = None) -> None:
+        super().__init__(f"Entry {seq} is bad: {problem}." if seq else f"{problem}.")
         self.seq = seq
 
 
@@ -32,11 +32,11 @@ class Verified:
     head: str
     signed_by_authors: int
     without_body: int
-    # The entry that the kept head names, if one was given.
+    # The entry that `--since` names, if it was given.
     since: int | None
-    # Whether later entries are there too. They were not checked.
+    # Whether there are entries after HEAD. They were not checked.
     beyond_head: bool
-    # The fingerprints of the site's keys that are good at the head.
+    # The fingerprints of the site's keys that are valid at the head.
     site_keys: list[str]
     # How many pages match the export's signed manifest. None if none was checked.
     pages: int | None = None
@@ -48,18 +48,18 @@ class Verified:
 
 
 def verify(location: str, since: str | None = None, *, require_pages: bool = False) -> Verified:
-    kept = SAVED_HEAD.fullmatch(since.strip().lower()) if since is not None else None
-    if since is not None and not kept:
+    saved = SAVED_HEAD.fullmatch(since.strip().lower()) if since is not None else None
+    if since is not None and not saved:
         raise Refusal(f"--since takes the hash from an earlier HEAD, or its whole line, not {since[:90]!r}.")
-    kept_seq, kept_digest = (int(kept[1] or 0), kept[2]) if kept else (0, None)
+    saved_seq, saved_digest = (int(saved[1] or 0), saved[2]) if saved else (0, None)
     with sources.opened(location) as source:
         pages = PageCheck(source)
-        found = verify_files(source.log, kept_seq, kept_digest, remote=sources.is_url(location))
+        found = verify_files(source.log, saved_seq, saved_digest, remote=sources.is_url(location))
         try:
-            checked = pages.judge(found.entries, found.head, found.site_keys)
-        except RuleViolation as fault:
+            checked = pages.finish(found.entries, found.head, found.site_keys)
+        except RuleViolation as problem:
             raise Invalid(
-                f"The pages are bad: {fault}. The signed files under log/ are sound. "
+                f"The pages are bad: {problem}. The signed files under log/ are sound. "
                 "The site's operator can repair the pages with `export --repair`"
             ) from None
     if require_pages and checked.pages is None:
@@ -77,58 +77,40 @@ def _omissions(found: Verified) -> Iterator[str]:
 
 
 def verify_files(
-    fetch: Fetch, kept_seq: int = 0, kept_digest: str | None = None, *, remote: bool = False
+    fetch: Fetch, saved_seq: int = 0, saved_digest: str | None = None, *, remote: bool = False
 ) -> Verified:
     head, digest = _head(fetch)
-    with _prefetching(fetch, head) if remote else nullcontext(fetch) as ahead:
-        # Looking for stray signatures on a server would cost it a 404 for almost every entry.
-        chain, found = Chain(ahead, seek_strays=not remote), None
+    with _prefetching(fetch, head) if remote else nullcontext(fetch) as prefetched:
+        # On a server, looking for stray signatures would cost a 404 for almost every entry.
+        chain, found = Chain(prefetched, check_stray_signatures=not remote), None
         while chain.seq < head:
             for seq in counting("Verifying", range(chain.seq + 1, head + 1), head - chain.seq):
                 _check_next(chain, head, digest)
-                if chain.digest == kept_digest:
+                if chain.digest == saved_digest:
                     found = seq
-                elif seq == kept_seq:
-                    raise Invalid(
-                        "it is not the entry that you kept, so the record was rewritten"
-                        + _restore_hint(chain),
-                        seq,
-                    )
+                elif seq == saved_seq:
+                    problem = "it is not the entry that you kept, so the record was rewritten"
+                    raise Invalid(problem + _restore_hint(chain), seq)
             if chain.digest != digest:
                 raise Invalid("it is not the entry that HEAD names", head)
             signers_match = _signers_match(chain, fetch(fmt.SIGNERS))
-            if chain.unexcused or not signers_match:
+            if chain.missing_bodies or not signers_match:
                 # A live site may have redacted an entry, or added a key, since HEAD was read.
                 head, digest = _head(fetch)
     beyond = fetch(fmt.file_name(chain.seq + 1, fmt.ENVELOPE)) is not None
-    if chain.unexcused:
+    if chain.missing_bodies:
         raise _missing_body_error(chain)
     if not signers_match:
         raise Invalid(f"{fmt.SIGNERS} is missing, or does not list the keys that the record added")
-    if kept_seq > chain.seq:
-        raise Invalid(
-            f"it is missing, though you kept entry {kept_seq}: the record was cut short"
-            + _restore_hint(chain),
-            chain.seq + 1,
-        )
-    if kept_digest and not found:
-        raise Invalid(
-            f"No entry has the hash {kept_digest}: the record was cut short or rewritten since"
-            + _restore_hint(chain)
-        )
-    site_keys = [
-        name for name, each in chain.keys.items() if each.principal == fmt.SITE and not each.retired_by
-    ]
-    return Verified(
-        chain.log,
-        chain.seq,
-        str(chain.digest),
-        chain.signed_by_authors,
-        chain.unread,
-        found,
-        beyond,
-        site_keys,
-    )
+    if saved_seq > chain.seq:
+        problem = f"it is missing, though you kept entry {saved_seq}: the record was cut short"
+        raise Invalid(problem + _restore_hint(chain), chain.seq + 1)
+    if saved_digest and not found:
+        problem = f"No entry has the hash {saved_digest}: the record was cut short or rewritten since"
+        raise Invalid(problem + _restore_hint(chain))
+    site_keys = [name for name, key in chain.keys.items() if key.principal == fmt.SITE and not key.retired_by]
+    counts = chain.signed_by_authors, chain.without_body
+    return Verified(chain.log, chain.seq, str(chain.digest), *counts, found, beyond, site_keys)
 
 
 def _head(fetch: Fetch) -> tuple[int, str]:
@@ -141,45 +123,44 @@ def _head(fetch: Fetch) -> tuple[int, str]:
 def _check_next(chain: Chain, head: int, head_digest: str) -> None:
     try:
         chain.check_next()
-    except RuleViolation as fault:
-        if chain.lacks_a_body_for_certain(head, head_digest):
+    except RuleViolation as problem:
+        if chain.confirms_missing_body(head, head_digest):
             raise _missing_body_error(chain) from None
-        also = f"; entry {min(chain.unexcused)} lacks its body too" if chain.unexcused else ""
-        raise Invalid(f"{fault}{also}", chain.seq + 1) from None
+        also = f"; entry {min(chain.missing_bodies)} lacks its body too" if chain.missing_bodies else ""
+        raise Invalid(f"{problem}{also}", chain.seq + 1) from None
 
 
 def _restore_hint(chain: Chain) -> str:
-    return (
-        f". Entry {chain.last_restore} says that it was restored from a backup" if chain.last_restore else ""
-    )
+    seq = chain.last_restore
+    return f". Entry {seq} says that it was restored from a backup" if seq else ""
 
 
 def _missing_body_error(chain: Chain) -> Invalid:
-    return Invalid("its body is missing, and is neither withheld nor redacted", min(chain.unexcused))
+    return Invalid("its body is missing, and is neither withheld nor redacted", min(chain.missing_bodies))
 
 
-def _signers_match(chain: Chain, handed: bytes | None) -> bool:
-    listed = [line for line in (handed or b"").split(b"\n") if line and not line.startswith(b"#")]
+def _signers_match(chain: Chain, content: bytes | None) -> bool:
+    listed = [line for line in (content or b"").split(b"\n") if line and not line.startswith(b"#")]
     return listed == [fmt.signer_line(each.principal, each.key.line).encode() for each in chain.keys.values()]
 
 
 @contextmanager
 def _prefetching(fetch: Fetch, head: int) -> Iterator[Fetch]:
-    """Over a network, the wait for each file is most of the time."""
-    coming: dict[str, Future[bytes | None]] = {}
+    """Fetches the next files in parallel, since network latency takes most of the time."""
+    pending: dict[str, Future[bytes | None]] = {}
     names = (
-        fmt.file_name(seq, ending)
+        fmt.file_name(seq, suffix)
         for seq in range(1, head + 1)
-        for ending in (fmt.ENVELOPE, fmt.SIGNATURE, fmt.BODY)
+        for suffix in (fmt.ENVELOPE, fmt.SIGNATURE, fmt.BODY)
     )
     pool = ThreadPoolExecutor(8)
 
-    def ahead(name: str) -> bytes | None:
-        while len(coming) < READ_AHEAD and (following := next(names, None)):
-            coming[following] = pool.submit(fetch, following)
-        return coming.pop(name).result() if name in coming else fetch(name)
+    def prefetched(name: str) -> bytes | None:
+        while len(pending) < READ_AHEAD and (following := next(names, None)):
+            pending[following] = pool.submit(fetch, following)
+        return pending.pop(name).result() if name in pending else fetch(name)
 
     try:
-        yield ahead
+        yield prefetched
     finally:
         pool.shutdown(cancel_futures=True)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import islice
+from itertools import compress, islice
 
 from fleetops.errors import Refusal
 from fleetops.progress import counting
@@ -33,26 +33,26 @@ class PageCheckResult:
 
 
 class PageCheck:
-    """Reads the pages at once, and judges them when the slower check of the entries has named the keys."""
+    """Hashes the pages first, and checks the manifest once the slower check of entries has found the keys."""
 
     def __init__(self, source: RecordSource) -> None:
-        self._source, self._first_seen = source, _change_markers(source)
-        _, self._content, self._signature = self._first_seen
+        self._source, self._initial = source, _change_markers(source)
+        _, self._content, self._signature = self._initial
         self._manifest = Manifest.decode(self._content)
         hashes = (self._manifest and self._manifest.hashes) or {}
         self._mismatch = next(_mismatches(source, hashes), None)
         self._unlisted = _unlisted(source, hashes) if hashes else []
 
-    def judge(self, seq: int, head: str, site_keys: Collection[str]) -> PageCheckResult:
+    def finish(self, seq: int, head: str, site_keys: Collection[str]) -> PageCheckResult:
         try:
-            return self._judge(seq, head, site_keys)
+            return self._check(seq, head, site_keys)
         except RuleViolation:
-            if _change_markers(self._source) != self._first_seen:
+            if _change_markers(self._source) != self._initial:
                 return PageCheckResult(None, [UPDATING])
             raise
 
-    def _judge(self, seq: int, head: str, site_keys: Collection[str]) -> PageCheckResult:
-        # Not merely absent: some servers answer any address with a page.
+    def _check(self, seq: int, head: str, site_keys: Collection[str]) -> PageCheckResult:
+        # Check the content, because some servers answer every URL with a page.
         if not self._content.startswith(manifest.MAGIC):
             own_page = self._source.page("log/index.html") or b""
             if self._signature.startswith(sshsig.BEGIN.encode()) or manifest.FILE.encode() in own_page:
@@ -60,17 +60,17 @@ class PageCheck:
             return PageCheckResult(None, [NO_MANIFEST])
         if signer_of(self._content, self._signature) not in site_keys:
             raise RuleViolation(f"{manifest.FILE} is not signed by the site's current key")
-        if (stated := self._manifest) is None:
+        if (parsed := self._manifest) is None:
             raise RuleViolation(f"{manifest.FILE} is in a format that needs a newer verifier")
-        if (stated.seq, stated.head) != (seq, head):
-            raise RuleViolation(f"{manifest.FILE} was signed for another head, at entry {stated.seq}")
-        if stated.hashes is None:
+        if (parsed.seq, parsed.head) != (seq, head):
+            raise RuleViolation(f"{manifest.FILE} was signed for another head, at entry {parsed.seq}")
+        if parsed.hashes is None:
             return PageCheckResult(None, [UPDATING])
         if self._mismatch:
             raise RuleViolation(f"{self._mismatch} is missing, or is not the file that the site signed")
         if added := next(filter(manifest.PAGE_NAME.fullmatch, self._unlisted), None):
             raise RuleViolation(f"{json.dumps(added)} is named like a page, and the site did not sign it")
-        return PageCheckResult(len(stated.hashes), [*self._omissions()])
+        return PageCheckResult(len(parsed.hashes), [*self._omissions()])
 
     def _omissions(self) -> Iterator[str]:
         if self._source.folder is None:
@@ -89,7 +89,7 @@ def signer_of(content: bytes, signature: bytes) -> str | None:
 
 
 def _change_markers(source: RecordSource) -> tuple[bytes, bytes, bytes]:
-    """An export changes one of these before it changes a page."""
+    """HEAD, the manifest and its signature. An export changes one of them before it changes any page."""
     content = source.page(manifest.FILE) or b""
     signature = source.page(manifest.SIGNATURE) or b""
     return source.log(fmt.HEAD) or b"", content, signature
@@ -101,9 +101,9 @@ def _mismatches(source: RecordSource, hashes: Mapping[str, str]) -> Iterator[str
 
     names = iter(counting("Checking", hashes, len(hashes), "pages"))
     with ThreadPoolExecutor(8) as pool:
-        each = map if source.folder else pool.map
+        map_names = map if source.folder else pool.map
         while batch := list(islice(names, BATCH)):
-            yield from (name for name, is_bad in zip(batch, each(differs, batch), strict=True) if is_bad)
+            yield from compress(batch, map_names(differs, batch))
 
 
 def _unlisted(source: RecordSource, hashes: Mapping[str, str]) -> list[str]:

@@ -1,4 +1,4 @@
-"""The one definition of who may read what. Pages, feeds, search, JSON, files and exports all start here."""
+"""Decides who may read which entries. Pages, feeds, search, JSON, files and exports all use `Reader`."""
 
 import json
 from collections.abc import Iterable
@@ -15,20 +15,20 @@ from fleetops.record.format import AUTHOR_SIGNATURE, BODY, ENVELOPE, SIGNATURE, 
 from fleetops.record.log import Draft
 from fleetops.record.models import Body, Link, is_routine
 
-# A client's `infer` is left out: calling a model is no reason to read how it is run.
+# `infer` is left out: permission to call a model is not permission to read how it is run.
 READING_SCOPES = (Scope.REPLY, Scope.DECIDE, Scope.METRICS, Scope.OPERATE)
 
 
 @dataclass(frozen=True)
 class VisibleEntry:
-    """An entry as one reader may know it. Nothing else is handed to a template."""
+    """The parts of an entry that one reader may see. Templates get entries only in this form."""
 
     seq: int
     kind: str
     time: datetime
     digest: str
     public: bool
-    # Empty where it is withheld from this reader, or redacted.
+    # Empty if it is redacted, or withheld from this reader.
     body: dict[str, Any]
     fleet_name: str = ""
     signer: str = ""
@@ -40,37 +40,38 @@ class VisibleEntry:
 
     @property
     def files(self) -> list[str]:
-        endings = [ENVELOPE, SIGNATURE, *[BODY] * bool(self.body), *[AUTHOR_SIGNATURE] * bool(self.signer)]
-        return [file_name(self.seq, ending) for ending in endings]
+        present = {ENVELOPE: True, SIGNATURE: True, BODY: self.body, AUTHOR_SIGNATURE: self.signer}
+        return [file_name(self.seq, suffix) for suffix, exists in present.items() if exists]
 
 
 def visible_draft(draft: Draft) -> VisibleEntry:
-    """For its author, before it has a number."""
+    """A draft as its author previews it, before it has a number."""
     fleet_name = (draft.body["fleet"] or {}).get("name", "")
     return VisibleEntry(0, draft.body["kind"], timezone.now(), "", not draft.withheld, draft.body, fleet_name)
 
 
 @dataclass(frozen=True)
 class Reader:
-    """`Reader()` is a stranger."""
+    """Queries the record as one reader. `Reader()` is an anonymous reader."""
 
+    # The fleets whose withheld entries this reader may read.
     held: FleetScope = field(default_factory=FleetScope)
 
     @classmethod
     def of(cls, actor: Actor) -> "Reader":
-        reaches = [reach(actor, scope) for scope in READING_SCOPES]
-        fleet_ids = frozenset().union(*(each.fleet_ids for each in reaches))
-        return cls(FleetScope(any(each.everywhere for each in reaches), fleet_ids))
+        scopes = [reach(actor, scope) for scope in READING_SCOPES]
+        fleet_ids = frozenset().union(*(each.fleet_ids for each in scopes))
+        return cls(FleetScope(any(each.everywhere for each in scopes), fleet_ids))
 
     def listed(self) -> QuerySet[Body]:
-        """Every entry, newest first: numbers, times and kinds are public. Filter it by those alone."""
+        """Every entry, newest first. Filter it only by number, time and kind, which are always public."""
         return Body.objects.select_related("entry").defer("words").order_by("-entry_id")
 
     def readable(self) -> QuerySet[Body]:
         return self.listed().filter(self.readable_filter())
 
     def links(self) -> QuerySet[Link]:
-        """A link is part of the body that makes it."""
+        """The links whose source the reader may read, since a link is part of its source's body."""
         return Link.objects.filter(self.readable_filter("source__"))
 
     def may_read(self, body: Body) -> bool:

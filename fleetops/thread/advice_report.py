@@ -1,4 +1,4 @@
-"""Advice as one HTML file that needs nothing else."""
+"""Renders sizing advice as a self-contained HTML file."""
 
 import re
 import shlex
@@ -28,7 +28,7 @@ def stylesheet() -> str:
 
 
 def plans_context(advice: Advice) -> dict[str, Any]:
-    """For thread/options.html. It tells nothing of the volume."""
+    """The context of thread/plans.html. It reveals no traffic volume."""
     return {
         "advice": advice,
         "sentence": messages.sentence(advice),
@@ -40,7 +40,7 @@ def plans_context(advice: Advice) -> dict[str, Any]:
 
 
 def _row(advice: Advice, option: Option) -> tuple[Option, str, list[tuple[str, list[str]]]]:
-    """Each cell has its heading, for a phone, and the phrases between which a line may break."""
+    """A row of the table. Each cell has its heading, which phones show, and phrases that must not wrap."""
     name, *cells = messages.cells(option)
     phrases = [re.split("(?<=,) ", each) for each in cells]
     return option, name, list(zip(messages.headings(advice)[1:], phrases, strict=True))
@@ -52,8 +52,8 @@ def _charts(advice: Advice) -> list[dict[str, Any]]:
     def chart(title: str, unit: str, series: dict[str, Any], source: str = "simulated") -> dict[str, Any]:
         axis = f"Time, {advice.window.time_zone}" if advice.window.since else UNDATED_AXIS
         lines = [{"name": name, "values": values} for name, values in series.items()]
-        stated = {"title": title, "unit": unit, "source": source, "style": "line"}
-        return stated | {"x_label": axis, "x": curves.times, "series": lines}
+        labels = {"title": title, "unit": unit, "source": source, "x_label": axis}
+        return labels | {"style": "line", "x": curves.times, "series": lines}
 
     charts = [chart("Traffic", "requests a second", {"Requests": curves.requests_a_second}, "as replayed")]
     fixed = {messages.NAMES[Plan.FIXED]: curves.replicas[Plan.FIXED]}

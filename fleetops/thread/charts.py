@@ -1,4 +1,4 @@
-"""Lays out a chart from an entry's body. Positions are percentages, so labels keep their size on a phone."""
+"""Lays out SVG charts. Positions are percentages, so that labels keep their size on a phone."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -33,7 +33,8 @@ class Plot:
 
 
 @dataclass(frozen=True)
-class Drawing(Plot):
+class Drawing:
+    plot: Plot
     x_labels: list[Label]
     rows: list[tuple[str, list[str]]]
 
@@ -73,7 +74,7 @@ def draw(chart: Mapping[str, Any]) -> Drawing:
     marked = range(len(x)) if len(x) <= 4 else (0, len(x) // 2, len(x) - 1)
     anchors = {0: "start", len(x) - 1: "end"} if len(x) > 4 else {}
     return Drawing(
-        **vars(plot(columns, band, bars=chart["style"] == "bars")),
+        plot=plot(columns, band, bars=chart["style"] == "bars"),
         x_labels=[Label(f"{_middle(at, len(x)):.1f}", x[at], anchors.get(at, "middle")) for at in marked],
         rows=[
             (label, ["no data" if value is None else number(value) for value in values])
@@ -83,7 +84,7 @@ def draw(chart: Mapping[str, Any]) -> Drawing:
 
 
 def time_axis(x_label: str) -> str:
-    """A sentence for the caption. Every entry ever signed names a time axis's zone as "Time, ZONE"."""
+    """A caption's sentence on the time zone. Signed entries label a time axis as "Time, ZONE"."""
     if x_label == UNDATED_AXIS:
         return "Times count from the start of the traffic, which has no dates."
     axis, _, zone = x_label.partition(", ")
@@ -102,7 +103,7 @@ def _middle(index: int, count: int) -> float:
 
 
 def _line(heights: Sequence[float | None]) -> str:
-    """The line breaks at a gap. A stroke of no length, with its round cap, shows a lone point."""
+    """An SVG path that breaks at gaps. A zero-length stroke with a round cap shows an isolated point."""
     strokes = []
     for index, y in enumerate(heights):
         if y is not None:

@@ -1,4 +1,4 @@
-"""Atom feeds and llms.txt. They hold what a stranger may read, whoever asks."""
+"""Atom feeds and llms.txt. They contain only what is public, whoever asks."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -26,7 +26,7 @@ UNFILTERED = Query()
 
 
 class Feed(Atom1Feed):
-    """It carries the head, so that every subscriber is a witness."""
+    """An Atom feed that includes the record's head, so that any subscriber can later detect a rewrite."""
 
     def root_attributes(self) -> dict[Any, Any]:
         return {**super().root_attributes(), "xmlns:fleetops": NAMESPACE}
@@ -46,15 +46,15 @@ def feed(links: Links, fleet_name: str = "", filters: Query = UNFILTERED) -> byt
         rows = list(readable[: MAX_WRITTEN + MAX_ROUTINE])
     else:
         rows = [*readable.filter(routine=False)[:MAX_WRITTEN], *readable.filter(routine=True)[:MAX_ROUTINE]]
-    asked = replace(query, fleet="").parameters
+    parameters = replace(query, fleet="").parameters
     title = f"The operating record of {fleet_name}" if fleet_name else "The operating record"
     guid = f"{NAMESPACE}:{quote(log.log_id(), safe=':')}:{fleet_name}"
     link = links.fleet(fleet_name) if fleet_name else links.thread()
-    if asked:
-        title += f" ({', '.join(f'{name}: {value}' for name, value in asked.items())})"
-        guid, link = f"{guid}:{quote(urlencode(asked), safe='=')}", links.listing(query)
+    if parameters:
+        title += f" ({', '.join(f'{name}: {value}' for name, value in parameters.items())})"
+        guid, link = f"{guid}:{quote(urlencode(parameters), safe='=')}", links.listing(query)
     atom = Feed(
-        # A filter may hold characters that XML may not.
+        # A filter may contain characters that XML forbids.
         title=NOT_TEXT.sub(" ", title),
         link=link,
         description="",
@@ -84,7 +84,7 @@ def feed(links: Links, fleet_name: str = "", filters: Query = UNFILTERED) -> byt
             ),
             author_name=summaries.author(entry.body) if entry.body else "the site",
             pubdate=entry.time,
-            # So that feed readers replace the text that they have.
+            # A later date makes feed readers replace their copy.
             updateddate=max([entry.time, *changes]),
             unique_id=f"{NAMESPACE}:{entry.digest}",
             categories=[entry.kind],
@@ -98,7 +98,7 @@ def _changed_by(entry: AnnotatedEntry) -> list[int]:
 
 
 def _labels(entry: AnnotatedEntry) -> list[str]:
-    """For readers who see only titles."""
+    """The states to append to an entry's title, for readers who see only titles."""
     labels = {"corrected": entry.corrected_by, "superseded": entry.superseded_by}
     state = [entry.status.state] if entry.status and entry.status.state != DecisionState.IN_FORCE else []
     return [*state, *(label for label, seq in labels.items() if seq)]
@@ -114,5 +114,5 @@ def _notices(entry: AnnotatedEntry) -> Iterator[str]:
 
 
 def llms_txt(links: Links) -> bytes:
-    context = {"links": links, "in_force": current_decisions(Reader()), "head": log.head()}
+    context = {"links": links, "current_decisions": current_decisions(Reader()), "head": log.head()}
     return render_to_string("thread/llms.txt", context).encode()

@@ -1,4 +1,4 @@
-"""The fields of the forms that add to the record."""
+"""The forms that add entries to the record."""
 
 import re
 from datetime import timedelta
@@ -45,16 +45,16 @@ def _time(label: str, hint: str) -> forms.DateTimeField:
 
 
 class EntryForm(forms.Form):
-    """The hidden fields are set by a preview, so that publishing drafts the very bytes that it showed."""
+    """The base of these forms. A preview sets the hidden fields, so that publishing drafts the same bytes."""
 
     salt = forms.RegexField(r"\A[0-9a-f]{32}\Z", widget=forms.HiddenInput, required=False)
     until = forms.DateTimeField(widget=forms.HiddenInput, required=False)
     previewed = forms.CharField(widget=forms.HiddenInput, required=False)
 
-    def typed_digest(self) -> str:
+    def visible_digest(self) -> str:
         return sha256(ascii([self.cleaned_data[field.name] for field in self.visible_fields()]).encode())
 
-    def carry(self, **hidden: object) -> None:
+    def set_hidden(self, **hidden: object) -> None:
         self.data = {**{name: self.data[name] for name in self.data}, **hidden}
 
 
@@ -100,27 +100,27 @@ class DecisionForm(EntryForm):
     )
     cite = _evidence()
     replacing = forms.IntegerField(widget=forms.HiddenInput, required=False)
-    # The lines that advice filled in, which other advice may replace.
+    # The lines that advice filled in. Choosing another plan replaces them.
     advised = forms.CharField(widget=forms.HiddenInput, required=False)
     advice_id = forms.RegexField(rf"\A{ADVICE_PATTERN}\Z", widget=forms.HiddenInput, required=False)
 
     def proposal(self) -> Proposal:
-        given = self.cleaned_data
-        rejected = [line for line in given["rejected"].splitlines() if line.strip()]
-        target_s = DEFAULT_RULES.queue_target_s if given["queue_target"] is None else given["queue_target"]
+        data = self.cleaned_data
+        rejected = [line for line in data["rejected"].splitlines() if line.strip()]
+        target_s = DEFAULT_RULES.queue_target_s if data["queue_target"] is None else data["queue_target"]
         return Proposal(
-            given["fixed"],
-            given["why"],
-            given["cite"],
+            data["fixed"],
+            data["why"],
+            data["cite"],
             rejected,
-            given["predict"],
-            ceiling=given["ceiling"],
+            data["predict"],
+            ceiling=data["ceiling"],
             queue_target_s=target_s,
-            begins=given["begins"],
-            ends=given["ends"],
-            expected_replicas=given["expect_replicas"],
-            expected_within_percent=given["expect_within"],
-            advice=given["advice_id"],
+            begins=data["begins"],
+            ends=data["ends"],
+            expected_replicas=data["expect_replicas"],
+            expected_within_percent=data["expect_within"],
+            advice=data["advice_id"],
         )
 
 
@@ -135,16 +135,10 @@ class NoteForm(EntryForm):
     cite = _evidence()
 
     def note(self) -> notes.Note:
-        given = self.cleaned_data
-        measured = timedelta(seconds=given["measured"]) if given.get("measured") else None
-        return notes.Note(
-            given["text"],
-            given["cite"],
-            given.get("title", ""),
-            given.get("verdict", ""),
-            measured,
-            given["until"],
-        )
+        data = self.cleaned_data
+        measured = timedelta(seconds=data["measured"]) if data.get("measured") else None
+        title, verdict = data.get("title", ""), data.get("verdict", "")
+        return notes.Note(data["text"], data["cite"], title, verdict, measured, data["until"])
 
 
 class MeasuredNoteForm(NoteForm):

@@ -1,4 +1,4 @@
-"""The safe subset of Markdown: no HTML, no images, and links only to the web, to mail and to entries."""
+"""Renders a safe subset of Markdown: no HTML or images, and links only to the web, mail and entries."""
 
 import re
 from collections.abc import Callable
@@ -21,8 +21,8 @@ class Parser(MarkdownIt):
         return bool(EXTERNAL_LINK.match(url) or ENTRY_LINK.fullmatch(url))
 
 
-# An image would be a request to a third party; without the rule, it reads as a link.
-# A reference lets a short text repeat a long address without end.
+# Images would make requests to third parties; with their rule off, they render as links.
+# Reference links would let a short text repeat a long URL many times.
 PLAIN, WITH_TABLES = (
     Parser("commonmark", {"html": False, "breaks": True}).enable(rules).disable(["image", "reference"])
     for rules in (["strikethrough"], ["strikethrough", "table"])
@@ -32,7 +32,7 @@ PLAIN, WITH_TABLES = (
 def to_html(text: str, entry_link: Callable[[int], str]) -> SafeString:
     tokens = _parse(text, MAX_CELLS)
     if any(token.level >= PLAIN.options["maxNesting"] - 1 for token in tokens):
-        # The parser drops what lies deeper.
+        # The parser drops anything nested deeper, so show the source instead.
         return format_html('<pre tabindex="0">{}</pre>', text)
     for token in tokens:
         if token.type in ("heading_open", "heading_close"):
@@ -47,22 +47,23 @@ def to_html(text: str, entry_link: Callable[[int], str]) -> SafeString:
             if child.type == "link_open":
                 _rewrite_link(child, entry_link)
     html: str = PLAIN.renderer.render(tokens, PLAIN.options, {})
-    # What scrolls must be reachable by keyboard. Only the renderer can have written this tag.
+    # Scrolling areas must be reachable by keyboard. Only the renderer can have written this tag.
     return mark_safe(html.replace("<pre>", '<pre tabindex="0">'))
 
 
 def excerpt(text: str, max_bytes: int = EXCERPT_BYTES) -> str:
-    """The beginning, without its markup."""
+    """The beginning of a text, without its markup."""
     read = text[: 3 * max_bytes]
     parts = [
         token.content if token.children is None else _plain(token.children)
         for token in _parse(read, max_bytes)
     ]
-    return clip(" ".join(" ".join(parts).split()) + " …" * (read != text), max_bytes)
+    plain = " ".join(" ".join(parts).split())
+    return clip(plain if read == text else f"{plain} …", max_bytes)
 
 
 def clip(text: str, max_bytes: int) -> str:
-    """Measured as it will be sent, so that no text can make a page large."""
+    """Truncates a text to a size in escaped bytes, so that no text can make a page large."""
     kept = text[:max_bytes]
     while (size := len(escape(kept).encode())) > max_bytes:
         kept = kept[: len(kept) * max_bytes // size]
@@ -73,7 +74,7 @@ def clip(text: str, max_bytes: int) -> str:
 
 
 def _parse(text: str, max_cells: int) -> list[Token]:
-    """Short rows are padded to the header's width, so a few lines can ask for any number of cells."""
+    """Parses tables only up to `max_cells`. Short rows are padded, so a few lines could make many cells."""
     cells = columns = 0
     for line in text.split("\n"):
         ruled = len(re.findall("-+", line)) if TABLE_RULE.fullmatch(line) else 0

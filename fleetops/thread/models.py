@@ -1,8 +1,10 @@
+"""The state of the search index."""
+
 from django.db import models
 
 
 class SearchIndex(models.Model):
-    """One row: how far `Body.words` is filled in, and by which version. Backups leave it out."""
+    """A single row: how far `Body.words` is filled in, and by which edition. Backups leave it out."""
 
     edition = models.CharField(max_length=64)
     last_seq = models.PositiveBigIntegerField()

@@ -1,9 +1,10 @@
-"""Searching the record.
+"""Full-text search of the record.
 
-`Body.words` holds each entry's searchable text. That includes its headline, whose wording may change with any
-version, so the index notes which version made it, and is brought up to date before each search.
+`Body.words` has each entry's searchable text. That includes its headline, whose wording may change with any
+version, so the index records the edition that built it, and is brought up to date before each search.
 """
 
+import calendar
 import re
 import unicodedata
 from collections.abc import Callable, Iterator
@@ -24,22 +25,17 @@ ENTRY_NUMBER = re.compile(r"(?:entry\s*)?#?\s*([0-9]{1,15})", re.IGNORECASE)
 # A feed ends a title with the entry's state, which changes with time and so is not indexed.
 STATE_LABELS = re.compile(rf"(?<=\S)(?: \((?:{'|'.join(DecisionState)}|corrected)\))+$")
 BATCH = 200
-# Python counts it as white space, so no word of a query holds it.
+# Separates the index's tokens. Python treats it as white space, so no query word contains it.
 SEPARATOR = "\x1f"
-# Stands for a part of the text that has been read. Neither an entry nor a query may hold it.
+# Replaces text that a pattern has already matched. Neither an entry nor a query can contain it.
 CONSUMED = "\x00"
 PUNCTUATION = ".,;:!?()[]'\N{MIDDLE DOT}\N{LEFT SINGLE QUOTATION MARK}\N{RIGHT SINGLE QUOTATION MARK}"
 QUOTES = re.compile('["\N{LEFT DOUBLE QUOTATION MARK}\N{RIGHT DOUBLE QUOTATION MARK}]')
-MONTHS = (
-    *("january", "february", "march", "april", "may", "june"),
-    *("july", "august", "september", "october", "november", "december"),
-)
-MONTH_NUMBERS = {
-    spelling: f"{number:02}" for number, name in enumerate(MONTHS, 1) for spelling in (name, name[:3])
-}
+MONTHS = [name.lower() for name in calendar.month_name[1:]]
+MONTH_NUMBERS = {word: f"{number:02}" for number, name in enumerate(MONTHS, 1) for word in (name, name[:3])}
 YEAR, DAY = r"(?P<year>(?:19|2\d)\d\d)(?!\d)", r"(?P<day>3[01]|[12]\d|0?[1-9])(?![\d:])"
 MONTH = rf"(?P<month>{'|'.join(MONTH_NUMBERS)})\b"
-# Each is tried on what those before it have left.
+# Each pattern is tried on the text that the earlier ones left.
 DATES = [
     re.compile(rf"(?<![\w.:-]){pattern}", re.ASCII)
     for pattern in (
@@ -69,21 +65,21 @@ def to_index(text: str) -> str:
     for pattern in DATES:
         for found in pattern.finditer(rest):
             tokens += [_date(found), found["year"]]
-        # So that the 24th is no match for 24.
+        # Remove the date, so that a search for 24 does not match the 24th.
         rest = pattern.sub(CONSUMED, rest)
     tokens += map(_time, TIME.finditer(rest))
     rest = TIME.sub(CONSUMED, rest)
-    for pattern, spell in PHRASES:
-        tokens += map(spell, pattern.finditer(rest))
+    for pattern, to_token in PHRASES:
+        tokens += map(to_token, pattern.finditer(rest))
     tokens += [number.replace(",", "") for number in NUMBER.findall(rest)]
     return SEPARATOR.join([text, *dict.fromkeys(tokens), ""])
 
 
-def query_terms(typed: str) -> Iterator[str]:
-    rest = _normalize(typed)
-    for pattern, spell in (*((each, _date) for each in DATES), (TIME, _time), *PHRASES):
-        for token in map(spell, pattern.finditer(rest)):
-            # It stays open on the side where a year, a day or the seconds may be missing.
+def query_terms(query: str) -> Iterator[str]:
+    rest = _normalize(query)
+    for pattern, to_token in (*((each, _date) for each in DATES), (TIME, _time), *PHRASES):
+        for token in map(to_token, pattern.finditer(rest)):
+            # Leave a separator off where the year, the day or the seconds may be missing, to match any.
             start = "" if token.startswith("-") else SEPARATOR
             end = "" if token.endswith("-") or pattern is TIME else SEPARATOR
             yield start + token + end
@@ -92,17 +88,17 @@ def query_terms(typed: str) -> Iterator[str]:
         bare = word.strip(PUNCTUATION)
         if NUMBER.fullmatch(bare):
             yield SEPARATOR + bare.replace(",", "") + SEPARATOR
-        elif bare or word == typed:
+        elif bare or word == query:
             yield bare or word
 
 
 def _normalize(text: str) -> str:
-    # Folded here, because the databases disagree about the case of anything but ASCII.
+    # Fold case here, because SQLite and PostgreSQL disagree on anything but ASCII.
     return re.sub(r"[^\S\n]+", " ", unicodedata.normalize("NFKC", text).casefold())
 
 
 def _date(found: re.Match[str]) -> str:
-    """As 2026-03-24, 2026-03- or -03-24."""
+    """Normalizes a date to 2026-03-24, 2026-03- or -03-24."""
     parts = found.groupdict()
     day = parts["day"].zfill(2) if "day" in parts else ""
     return f"{parts.get('year', '')}-{MONTH_NUMBERS.get(parts['month'], parts['month'])}-{day}"
@@ -112,36 +108,32 @@ def _time(found: re.Match[str]) -> str:
     return f"{found[1].zfill(2)}:{found[2]}{found[3] or ''}"
 
 
-def _size(found: re.Match[str]) -> str:
-    return f"{found[1].replace(',', '')} replica"
-
-
-# What is made of several words, and how each is spelled in the index.
+# Phrases of several words, each with the function that turns it into a token.
 PHRASES: list[tuple[re.Pattern[str], Callable[[re.Match[str]], str]]] = [
     (ENTRY, lambda found: f"#{found[1]}"),
-    (SIZE, _size),
+    (SIZE, lambda found: f"{found[1].replace(',', '')} replica"),
     *((each, _date) for each in PARTIAL_DATES),
 ]
 
 
-def condition(reader: Reader, typed: str) -> Q:
-    """On `Body`. An entry that the reader may not read is found only by its number, which is public."""
+def condition(reader: Reader, query: str) -> Q:
+    """A filter on `Body`. An entry that the reader may not read matches only by its public number."""
     update_index()
     found = reader.readable_filter() & Q(redacted_by=None)
-    for term in query_terms(STATE_LABELS.sub("", typed)):
+    for term in query_terms(STATE_LABELS.sub("", query)):
         found &= Q(words__contains=term)
-    seq = entry_named(typed)
+    seq = entry_named(query)
     return found | Q(entry=seq) if seq else found
 
 
-def entry_named(typed: str) -> int | None:
-    """12, if all that was typed is "12", "#12" or "entry 12"."""
-    named = ENTRY_NUMBER.fullmatch(typed)
+def entry_named(query: str) -> int | None:
+    """Returns 12 if the whole query is "12", "#12" or "entry 12"."""
+    named = ENTRY_NUMBER.fullmatch(query)
     return int(named[1]) if named else None
 
 
 def update_index() -> None:
-    """Indexes the new entries, or all of them after an upgrade. If it is cut off, the next call goes on."""
+    """Indexes the new entries, or all after an upgrade. If it is interrupted, the next call resumes."""
     last_seq = SearchIndex.objects.filter(edition=edition()).values_list("last_seq", flat=True).first() or 0
     everything = Reader(FleetScope(everywhere=True))
     rows = Body.objects.exclude(content=b"").select_related("entry").order_by("entry_id")

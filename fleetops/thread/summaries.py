@@ -1,9 +1,11 @@
-"""An entry in a line or two of plain text, for pages, feeds and JSON alike."""
+"""Plain-text headlines and summaries of entries, for pages, feeds and JSON."""
 
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import Any
 from zoneinfo import ZoneInfo
+
+from django.template.defaultfilters import pluralize
 
 from fleetops.fleets.configuration import ROLLBACK
 from fleetops.fleets.timeline import DecisionState, DecisionStatus
@@ -57,7 +59,7 @@ def headline(entry: VisibleEntry) -> str:
 
 
 def as_applied(entry: VisibleEntry) -> Body:
-    """Its body. A decision that names a start before its own entry began with that entry."""
+    """An entry's body, with any `from` in the past moved to the entry's time, when it took effect."""
     begins = entry.body.get("from")
     if begins and datetime.fromisoformat(begins) < entry.time - timedelta(seconds=2):
         return entry.body | {"from": rfc3339(entry.time)}
@@ -98,28 +100,27 @@ def replicas(size: Mapping[str, int]) -> str:
     return f"{count(size)} replica{'' if count(size) == '1' else 's'}"
 
 
-def moment(stated: str | datetime) -> str:
-    time = datetime.fromisoformat(stated) if isinstance(stated, str) else stated
-    return f"{time.day} {time:%b %Y, %H:%M}{f':{time:%S}' * bool(time.second)} UTC"
+def moment(value: str | datetime) -> str:
+    time = datetime.fromisoformat(value) if isinstance(value, str) else value
+    clock = f"{time:%H:%M:%S}" if time.second else f"{time:%H:%M}"
+    return f"{time.day} {time:%b %Y}, {clock} UTC"
 
 
 def period(decision: Body) -> str:
-    """Empty for a decision that holds from its entry until another."""
+    """A decision's " from … until …". Empty for one that applies at once and has no end."""
     return "".join(f" {word} {moment(decision[word])}" for word in ("from", "until") if decision.get(word))
 
 
 def status(known: DecisionStatus) -> str:
-    said = known.state.capitalize()
+    text = known.state.capitalize()
     if known.state in (DecisionState.CANCELLED, DecisionState.SUPERSEDED):
-        return f"{said} by entry {known.by}" if known.by else said
+        return f"{text} by entry {known.by}" if known.by else text
     if known.by:
         return f"Scheduled to resume after entry {known.by}"
     if not known.at:
-        return said
-    word = {DecisionState.SCHEDULED: "for", DecisionState.IN_FORCE: "since", DecisionState.ENDED: "on"}[
-        known.state
-    ]
-    return f"{said} {word} {moment(known.at)}"
+        return text
+    words = {DecisionState.SCHEDULED: "for", DecisionState.IN_FORCE: "since", DecisionState.ENDED: "on"}
+    return f"{text} {words[known.state]} {moment(known.at)}"
 
 
 def decisions(seqs: Sequence[int]) -> str:
@@ -140,7 +141,7 @@ def replica(configuration: Body) -> str:
     gpus, slots = configuration["gpus"], configuration["slots"]
     device = configuration["device"] or ("GPU" if gpus else "")
     on = f" on {gpus} \N{MULTIPLICATION SIGN} {device}" if gpus else f" on {device}" if device else ""
-    return f"{engine}{on}, with {slots} slot{'' if slots == 1 else 's'} per replica"
+    return f"{engine}{on}, with {slots} slot{pluralize(slots)} per replica"
 
 
 def _decision(body: Body, fleet: str) -> str:
@@ -178,12 +179,11 @@ def _cold_start(body: Body, fleet: str) -> str:
         entries = "entry" if len(body["supersedes"]) == 1 else "entries"
         return f"Cold starts of {fleet} in {entries} {', '.join(map(str, body['supersedes']))} are withdrawn"
     median = body["figures"][0]
-    whence = " from a standby" * (body.get("start") == "forked")
-    source = {"polled": "polled", "unknown": "imported or polled"}.get(
-        body.get("start", ""), median["source"]
-    )
+    origin = " from a standby" if body.get("start") == "forked" else ""
+    sources = {"polled": "polled", "unknown": "imported or polled"}
+    source = sources.get(body.get("start", ""), median["source"])
     revised = " (revised)" if body.get("supersedes") else ""
-    return f"A replica of {fleet} starts{whence} in {median['value']:.1f} s, as {source}{revised}"
+    return f"A replica of {fleet} starts{origin} in {median['value']:.1f} s, as {source}{revised}"
 
 
 def _shape(body: Body, fleet: str) -> str:
@@ -204,7 +204,7 @@ def _shape(body: Body, fleet: str) -> str:
 
 
 def cycle_name(shape: Body) -> str:
-    """By its beginning, in the fleet's time zone."""
+    """Names a shape's cycle by its start, in the fleet's time zone."""
     time = datetime.fromisoformat(shape["window"]["from"]).astimezone(ZoneInfo(shape["time_zone"]))
     day = f"{time.day} {time:%b %Y}"
     if shape["cycle_s"] % 86400:
@@ -213,11 +213,10 @@ def cycle_name(shape: Body) -> str:
 
 
 def _outcome(body: Body, fleet: str) -> str:
-    if body["author"]["type"] == SITE:
-        return f"Decision {body['checks']} on {fleet} {finding(body)}"
-    return (
-        f"{body['author']['name']} says that decision {body['checks']} on {fleet} {VERDICTS[body['verdict']]}"
-    )
+    author, decision = body["author"], f"{body['checks']} on {fleet}"
+    if author["type"] == SITE:
+        return f"Decision {decision} {finding(body)}"
+    return f"{author['name']} says that decision {decision} {VERDICTS[body['verdict']]}"
 
 
 def finding(outcome: Body) -> str:
@@ -235,9 +234,9 @@ def reason(outcome: Body) -> str:
 
 
 def expectation(figures: Mapping[str, Any] | None) -> str:
-    """Of a prediction, or of what is compared with one."""
+    """Describes predicted or actual figures, such as "3 replicas, 99% within target"."""
     replicas, within = ((figures or {}).get(name) for name in ("replicas", "within_percent"))
-    parts = [f"{number(replicas)} replica{'s' * (replicas != 1)}"] if replicas is not None else []
+    parts = [f"{number(replicas)} replica{pluralize(replicas)}"] if replicas is not None else []
     return ", ".join([*parts, f"{within:g}% within target"] if within is not None else parts)
 
 
@@ -245,9 +244,9 @@ def _key(body: Body, fleet: str) -> str:
     adds, retires = body["adds"], body["retires"]
     if adds and adds["principal"] == SITE:
         return "The site changes its key" if retires else "The record opens with the site's key"
-    return (
-        f"A key is added for {adds['principal']}" if adds else f"A key of {retires['principal']} is retired"
-    )
+    if adds:
+        return f"A key is added for {adds['principal']}"
+    return f"A key of {retires['principal']} is retired"
 
 
 def _release(body: Body, fleet: str) -> str:

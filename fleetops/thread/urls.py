@@ -1,10 +1,12 @@
+"""The URLs of the thread's pages, feeds, forms and JSON API."""
+
 from fleetops.access.models import Scope
 from fleetops.access.url_rules import admins, anyone, checked_by_its_view, route
 from fleetops.fleets.models import NAME_PATTERN
 from fleetops.fleets.url_rules import on_the_fleet
 from fleetops.record.models import Kind
 from fleetops.thread.api import read as api
-from fleetops.thread.api import write as api_writing
+from fleetops.thread.api import write as api_write
 from fleetops.thread.api.base import endpoint
 from fleetops.thread.views import discovery, public, write
 
@@ -37,11 +39,11 @@ urlpatterns = [
     route(f"{ENTRY}/outcome/", responders, write.respond, "outcome", kind=Kind.OUTCOME),
     route(f"{ENTRY}/redact/", admins, write.redact, "redact"),
     route("api/", anyone, endpoint(api.index)),
-    route("api/entries/", anyone, endpoint(api.entries, api_writing.note)),
+    route("api/entries/", anyone, endpoint(api.entries, api_write.note)),
     route(f"api/{ENTRY}/", anyone, endpoint(api.entry)),
     route("api/fleets/", anyone, endpoint(api.fleets)),
     route(f"api/{FLEET}/", anyone, endpoint(api.fleet)),
-    route(f"api/{FLEET}/drafts/", checked_by_its_view, endpoint(post=api_writing.draft, post_status=200)),
-    route(f"api/{FLEET}/decisions/", checked_by_its_view, endpoint(post=api_writing.decide)),
+    route(f"api/{FLEET}/drafts/", checked_by_its_view, endpoint(post=api_write.draft, post_status=200)),
+    route(f"api/{FLEET}/decisions/", checked_by_its_view, endpoint(post=api_write.decide)),
     route("api/.+/", anyone, endpoint(api.unknown, api.unknown)),
 ]

@@ -1,1 +1,1 @@
-"""The pages for a person's own account, and the admins' pages for users and groups."""
+"""The views for a user's own account, and the admins' views for users and groups."""

@@ -1,4 +1,4 @@
-"""A person's own password and keys. An admin reaches the same keys from the user's page."""
+"""Logging in, and a user's own password and keys. The admins' page for a user shares the key forms."""
 
 from functools import partial
 from typing import Any
@@ -33,26 +33,26 @@ class Login(LoginView):
 
 @form_view
 def account(request: HttpRequest) -> HttpResponse:
-    desk, user = MultiForm(request), author_of(request.user)
+    page, user = MultiForm(request), author_of(request.user)
 
     def change_password(form: PasswordChangeForm) -> FormResult:
         set_password(user, user, form.cleaned_data["new_password1"])
         update_session_auth_hash(request, user)
         return FormResult("Your password has been changed, and your other sessions are logged out.")
 
-    desk.form("password", partial(_password_form, user), change_password)
-    add_key_forms(desk, user)
-    return desk.respond("accounts/account.html", lambda: account_context(user))
+    page.form("password", partial(_password_form, user), change_password)
+    add_key_forms(page, user)
+    return page.respond("accounts/account.html", lambda: account_context(user))
 
 
-def add_key_forms(desk: MultiForm, owner: User) -> None:
-    actor = author_of(desk.request.user)
+def add_key_forms(page: MultiForm, owner: User) -> None:
+    actor = author_of(page.request.user)
 
     def create(form: KeyForm) -> FormResult:
-        given = form.cleaned_data
-        terms = {"label": given["label"], "expires_at": given["expires"]}
-        key = desk.secret(
-            partial(create_key, actor, owner, given["scopes"], given["fleet"], **terms),
+        data = form.cleaned_data
+        terms = {"label": data["label"], "expires_at": data["expires"]}
+        key = page.secret(
+            partial(create_key, actor, owner, data["scopes"], data["fleet"], **terms),
             lambda key: live_key(key_digest(key)) is not None,
             "If the key is lost, revoke it and create another.",
         )
@@ -66,7 +66,7 @@ def add_key_forms(desk: MultiForm, owner: User) -> None:
     def add_signer(form: SignerForm) -> FormResult:
         pasted = form.cleaned_data["key"]
         if "PRIVATE KEY" in pasted or pasted.startswith("PuTTY"):
-            # It must not come back in the page.
+            # Do not echo a private key back in the page.
             form.data = {}
         entry = signers.add_signer(actor, owner, signers.public_key_in(pasted.replace("\r\n", "\n")))
         return FormResult(f"Entry {entry.seq} adds the key.")
@@ -74,27 +74,24 @@ def add_key_forms(desk: MultiForm, owner: User) -> None:
     def retire(fingerprint: str) -> FormResult:
         return FormResult(f"Entry {signers.retire_signer(actor, fingerprint).seq} retires the key.")
 
-    desk.form("key", partial(KeyForm, owner), create)
-    desk.button("revoke", revoke)
-    desk.form("signer", SignerForm, add_signer)
-    desk.button("retire", retire)
+    page.form("key", partial(KeyForm, owner), create)
+    page.button("revoke", revoke)
+    page.form("signer", SignerForm, add_signer)
+    page.button("retire", retire)
 
 
 def account_context(owner: User) -> dict[str, Any]:
     names, now = Fleet.objects.names(), timezone.now()
     grants = sorted(owner.all_grants(), key=lambda each: (each.scope, names.get(each.fleet_id, "")))
-    restraints = list(Restraint.objects.filter(key__user=owner, until__gt=now))
+    throttles = list(Restraint.objects.filter(key__user=owner, until__gt=now))
+    keys = []
+    for key in owner.keys.filter(revoked_at=None).order_by("-created_at"):
+        own = [f"{each} on {names[each.fleet_id]}" for each in throttles if each.key_id == key.id]
+        keys.append((key, names.get(key.fleet_id), own))
     return {
         "owner": owner,
         "grants": [(each, names.get(each.fleet_id)) for each in grants],
-        "keys": [
-            (
-                key,
-                names.get(key.fleet_id),
-                [f"{each} on {names[each.fleet_id]}" for each in restraints if each.key_id == key.id],
-            )
-            for key in owner.keys.filter(revoked_at=None).order_by("-created_at")
-        ],
+        "keys": keys,
         "signers": Signer.objects.filter(principal=owner.username, retired=None).order_by("added_id"),
     }
 

@@ -10,7 +10,7 @@ from django.urls import reverse
 from django.views.decorators.http import require_safe
 
 from fleetops.access import audit, grants, groups
-from fleetops.access import users as people
+from fleetops.access import users as user_admin
 from fleetops.access.models import Event, User
 from fleetops.access.permissions import author_of
 from fleetops.accounts import forms
@@ -26,104 +26,99 @@ EVENTS_PER_PAGE = 100
 
 @form_view
 def users(request: HttpRequest) -> HttpResponse:
-    desk, actor = MultiForm(request), author_of(request.user)
+    page, actor = MultiForm(request), author_of(request.user)
 
     def add_user(form: forms.UserForm) -> FormResult:
-        given, name = form.cleaned_data, form.cleaned_data["name"]
+        data, name = form.cleaned_data, form.cleaned_data["name"]
 
         def add() -> str:
-            password = people.random_password()
-            people.add_user(name, password, admin=given["admin"], email=given["email"], by=actor)
+            password = user_admin.random_password()
+            user_admin.add_user(name, password, admin=data["admin"], email=data["email"], by=actor)
             return password
 
-        password = desk.secret(add, partial(_is_password_of, name), "If their password is lost, reset it.")
+        password = page.secret(add, partial(_is_password_of, name), "If their password is lost, reset it.")
         return FormResult(f"Added {name}. Copy their password now: it cannot be looked up later.", password)
 
     def add_group(form: forms.NameForm) -> FormResult:
         added = groups.add_group(actor, form.cleaned_data["name"])
-        return FormResult(f"Added the group {added}.", then=reverse("group", args=[added.name]))
+        return FormResult(f"Added the group {added}.", redirect_to=reverse("group", args=[added.name]))
 
     def context() -> dict[str, Any]:
         names = Fleet.objects.names()
-        everyone = (
-            User.objects.filter(removed=False).prefetch_related("grants", "groups").order_by("username")
-        )
+        everyone = User.objects.filter(removed=False).order_by("username")
+        everyone = everyone.prefetch_related("grants", "groups")
+        all_groups = Group.objects.order_by("name")
         return {
             "users": [(each, grants.described(each.grants.all(), names)) for each in everyone],
-            "groups": [
-                (each, grants.described(grants.grants_of(each), names))
-                for each in Group.objects.order_by("name")
-            ],
+            "groups": [(each, grants.described(grants.grants_of(each), names)) for each in all_groups],
         }
 
-    desk.form("user", forms.UserForm, add_user)
-    desk.form("group", forms.NameForm, add_group)
-    return desk.respond("accounts/users.html", context)
+    page.form("user", forms.UserForm, add_user)
+    page.form("group", forms.NameForm, add_group)
+    return page.respond("accounts/users.html", context)
 
 
 @form_view
 def user(request: HttpRequest, name: str) -> HttpResponse:
-    desk, actor = MultiForm(request), author_of(request.user)
+    page, actor = MultiForm(request), author_of(request.user)
     owner = get_object_or_404(User, username=name, removed=False)
 
     def change(form: forms.ProfileForm) -> FormResult:
-        said = people.change_user(actor, owner, **form.cleaned_data)
-        return FormResult(said, then=reverse("account") if owner == actor and not owner.is_superuser else "")
+        message = user_admin.change_user(actor, owner, **form.cleaned_data)
+        demoted_self = owner == actor and not owner.is_superuser
+        return FormResult(message, redirect_to=reverse("account") if demoted_self else "")
 
     def reset(_: str) -> FormResult:
         if owner == actor:
-            # It would end this login, and a second click would then never see the password.
+            # A reset would end this session, so a double click would never show the new password.
             raise Refusal("Change your own password on your account page.")
-        password = desk.secret(
-            partial(people.reset_password, actor, owner),
+        password = page.secret(
+            partial(user_admin.reset_password, actor, owner),
             partial(_is_password_of, name),
             "If their password is lost, reset it again below.",
         )
         return FormResult(f"Copy the new password of {owner} now: it cannot be looked up later.", password)
 
     def disable(_: str) -> FormResult:
-        people.disable_user(actor, owner)
+        user_admin.disable_user(actor, owner)
         return FormResult(f"Disabled {owner}. They are logged out, and their keys are revoked.")
 
     def enable(_: str) -> FormResult:
-        people.enable_user(actor, owner)
+        user_admin.enable_user(actor, owner)
         return FormResult(f"Enabled {owner}. They can log in and create new keys.")
 
     def remove(_: str) -> FormResult:
         remove_with_keys(actor, owner)
-        return FormResult(f"Removed {owner}. Their entries stay.", then=reverse("users"))
+        return FormResult(f"Removed {owner}. Their entries stay.", redirect_to=reverse("users"))
 
     def context() -> dict[str, Any]:
         owner.refresh_from_db()
         return account_context(owner) | {"may_revoke": True}
 
-    desk.form(
-        "profile",
-        partial(forms.ProfileForm, initial={"email": owner.email, "admin": owner.is_superuser}),
-        change,
-    )
-    for act in (reset, disable, enable, remove):
-        desk.button(act.__name__, act)
-    _add_grant_forms(desk, owner)
-    add_key_forms(desk, owner)
-    return desk.respond("accounts/user.html", context)
+    initial = {"email": owner.email, "admin": owner.is_superuser}
+    page.form("profile", partial(forms.ProfileForm, initial=initial), change)
+    for action in (reset, disable, enable, remove):
+        page.button(action.__name__, action)
+    _add_grant_forms(page, owner)
+    add_key_forms(page, owner)
+    return page.respond("accounts/user.html", context)
 
 
 @form_view
 def group(request: HttpRequest, name: str) -> HttpResponse:
-    desk, actor, found = MultiForm(request), author_of(request.user), get_object_or_404(Group, name=name)
+    page, actor, found = MultiForm(request), author_of(request.user), get_object_or_404(Group, name=name)
 
     def join(form: forms.MemberForm) -> FormResult:
         groups.set_membership(actor, found, member := form.cleaned_data["user"], member=True)
         return FormResult(f"{member} is now in the group.")
 
     def leave(member: str) -> FormResult:
-        groups.set_membership(actor, found, people.any_user_named(member), member=False)
+        groups.set_membership(actor, found, user_admin.any_user_named(member), member=False)
         return FormResult(f"{member} is no longer in the group.")
 
     def remove(_: str) -> FormResult:
         groups.remove_group(actor, found)
-        return FormResult(f"Removed the group {name}, and its grants.", then=reverse("users"))
+        return FormResult(f"Removed the group {name}, and its grants.", redirect_to=reverse("users"))
 
     def context() -> dict[str, Any]:
         names = Fleet.objects.names()
@@ -134,11 +129,11 @@ def group(request: HttpRequest, name: str) -> HttpResponse:
             "may_revoke": True,
         }
 
-    desk.form("member", forms.MemberForm, join)
-    desk.button("leave", leave)
-    desk.button("remove", remove)
-    _add_grant_forms(desk, found)
-    return desk.respond("accounts/group.html", context)
+    page.form("member", forms.MemberForm, join)
+    page.button("leave", leave)
+    page.button("remove", remove)
+    _add_grant_forms(page, found)
+    return page.respond("accounts/group.html", context)
 
 
 @require_safe
@@ -146,14 +141,14 @@ def audit_log(request: HttpRequest) -> HttpResponse:
     if not (filters := forms.AuditFilterForm(request.GET)).is_valid():
         name, errors = next(iter(filters.errors.items()))
         return render(request, "400.html", {"fault": f"{name}: {errors[0]}"}, status=400)
-    asked, names = filters.cleaned_data, Fleet.objects.names()
-    found = audit.events(request.user, names, asked["topic"], asked["q"])
-    page = list((found.filter(id__lt=asked["before"]) if asked["before"] else found)[: EVENTS_PER_PAGE + 1])
+    query, names = filters.cleaned_data, Fleet.objects.names()
+    found = audit.events(request.user, names, query["topic"], query["q"])
+    rows = list((found.filter(id__lt=query["before"]) if query["before"] else found)[: EVENTS_PER_PAGE + 1])
     context = {
-        "asked": asked,
+        "query": query,
         "topics": Event.Topic.values,
-        "events": [(each, names.get(each.fleet_id)) for each in page[:EVENTS_PER_PAGE]],
-        "older": page[-2].id if len(page) > EVENTS_PER_PAGE else None,
+        "events": [(each, names.get(each.fleet_id)) for each in rows[:EVENTS_PER_PAGE]],
+        "older": rows[-2].id if len(rows) > EVENTS_PER_PAGE else None,
     }
     return render(request, "accounts/audit.html", context)
 
@@ -162,21 +157,19 @@ def _is_password_of(name: str, password: str) -> bool:
     return User.objects.get(username=name).check_password(password)
 
 
-def _add_grant_forms(desk: MultiForm, holder: grants.Grantee) -> None:
-    actor = desk.request.user
+def _add_grant_forms(page: MultiForm, grantee: grants.Grantee) -> None:
+    actor = page.request.user
 
     def give(form: forms.GrantForm) -> FormResult:
-        given = form.cleaned_data
-        more = grants.grant(actor, holder, given["scope"], given["fleet"], given["expires"])
-        return FormResult(
-            f"{holder} now has the scope '{given['scope']}'{audit.until(given['expires'])}.{more}"
-        )
+        data = form.cleaned_data
+        notes = grants.grant(actor, grantee, data["scope"], data["fleet"], data["expires"])
+        return FormResult(f"{grantee} now has '{data['scope']}'{audit.until(data['expires'])}.{notes}")
 
-    def withdraw(number: str) -> FormResult:
-        if not (going := next((each for each in grants.grants_of(holder) if str(each.id) == number), None)):
+    def revoke(number: str) -> FormResult:
+        if not (grant := next((each for each in grants.grants_of(grantee) if str(each.id) == number), None)):
             raise Refusal("That grant has already been revoked.")
-        grants.delete_grant(actor, going)
-        return FormResult(f"Revoked that grant of '{going.scope}'.")
+        grants.delete_grant(actor, grant)
+        return FormResult(f"Revoked that grant of '{grant.scope}'.")
 
-    desk.form("grant", forms.GrantForm, give)
-    desk.button("withdraw", withdraw)
+    page.form("grant", forms.GrantForm, give)
+    page.button("withdraw", revoke)

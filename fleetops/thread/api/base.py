@@ -1,4 +1,4 @@
-"""What the JSON endpoints share: who is asking, and the shape of an error."""
+"""Authentication, method dispatch and error responses for the JSON endpoints."""
 
 from collections.abc import Callable
 from functools import wraps
@@ -17,7 +17,7 @@ from fleetops.errors import Refusal
 from fleetops.fleets.decisions import Overtaken
 from fleetops.thread.views.caching import View, public_view
 
-# Takes the request, who sent it, and the parts of the path.
+# Called with the request, its actor and the URL's arguments.
 Handler = Callable[..., dict[str, Any]]
 STATUSES: dict[type[Refusal], int] = {Unidentified: 401, Denied: 403, Overtaken: 409}
 
@@ -27,7 +27,7 @@ def endpoint(get: Handler | None = None, post: Handler | None = None, *, post_st
     if get:
         views["GET"] = views["HEAD"] = public_view(_view(get, 200))
 
-    # A login counts only for reading, so there is no cookie for a forged POST to use.
+    # A session cookie authorizes only reads, so a forged POST gains nothing.
     @csrf_exempt
     def dispatch(request: HttpRequest, **path: str) -> HttpResponse:
         if view := views.get(request.method or ""):

@@ -1,3 +1,5 @@
+"""The JSON endpoints that read entries and fleets."""
+
 from dataclasses import asdict, replace
 from typing import Any
 from urllib.parse import urlencode
@@ -34,20 +36,20 @@ def index(request: HttpRequest, actor: Actor) -> Document:
 
 def entries(request: HttpRequest, actor: Actor) -> Document:
     if not (filters := FilterForm(request.GET)).is_valid():
-        raise Refusal(filters.fault())
+        raise Refusal(filters.error_message())
     query = filters.query()
     reader = Reader.of(actor)
     page = page_of(reader, replace(query, all=True))
 
-    def address(query: Query) -> str:
-        asked = urlencode(replace(query, all=False).parameters)
-        return f"{settings.PUBLIC_URL}{request.path}?{asked}".removesuffix("?")
+    def url_of(query: Query) -> str:
+        parameters = urlencode(replace(query, all=False).parameters)
+        return f"{settings.PUBLIC_URL}{request.path}?{parameters}".removesuffix("?")
 
     shown = [item for item in page.items if isinstance(item, VisibleEntry)]
     return {
         "entries": list(map(serialize_entry, annotate(reader, shown).values())),
-        "next": page.older and address(page.older),
-        "newest": address(query.newest),
+        "next": page.older and url_of(page.older),
+        "newest": url_of(query.newest),
     }
 
 
@@ -100,21 +102,21 @@ def serialize_entry(shown: AnnotatedEntry) -> Document:
     }
 
 
-def _serialize_fleet(standing: CurrentDecision) -> Document:
-    opinions = standing.decision.opinions
-    outcome = standing.outcome or (opinions[-1] if opinions else None)
+def _serialize_fleet(current: CurrentDecision) -> Document:
+    opinions = current.decision.opinions
+    outcome = current.outcome or (opinions[-1] if opinions else None)
     return {
-        "name": standing.name,
-        "id": standing.fleet_id,
-        "level": standing.level,
-        "size": standing.size,
-        "decision": serialize_entry(standing.decision),
-        "scheduled": list(map(serialize_entry, standing.scheduled)),
-        "configuration": serialize_entry(standing.configuration),
+        "name": current.name,
+        "id": current.fleet_id,
+        "level": current.level,
+        "size": current.size,
+        "decision": serialize_entry(current.decision),
+        "scheduled": list(map(serialize_entry, current.scheduled)),
+        "configuration": serialize_entry(current.configuration),
         "outcome": outcome and serialize_entry(outcome),
         "opinions": list(map(serialize_entry, opinions)),
         "to_come": [
             {"entry": each.decision.seq, "size": each.size, "from": each.begins, "until": each.ends}
-            for each in standing.to_come
+            for each in current.upcoming
         ],
     }

@@ -1,4 +1,4 @@
-"""Adding to the record from elsewhere. An API key vouches for the sender, or their own signature does."""
+"""The JSON endpoints that add entries. An API key or the author's own signature authenticates each."""
 
 from datetime import datetime
 from typing import Annotated, Any, Literal
@@ -44,11 +44,10 @@ class DecisionRequest(StrictBody):
     advice: str = ""
     replacing: int | None = None
 
-    def request(self) -> Proposal | Cancellation:
+    def to_proposal(self) -> Proposal | Cancellation:
         if self.cancels and (self.fixed, self.floor, self.ceiling) == (None, None, None):
-            if others := sorted(
-                self.model_dump(by_alias=True, exclude_unset=True).keys() - CANCELLATION_FIELDS
-            ):
+            sent = self.model_dump(by_alias=True, exclude_unset=True)
+            if others := sorted(sent.keys() - CANCELLATION_FIELDS):
                 raise Refusal(f"'{others[0]}' needs a size. To cancel, send only 'cancels' and 'why'.")
             return Cancellation(self.cancels, self.why, self.cites)
         floor = self.floor if self.fixed is None else self.fixed
@@ -88,7 +87,7 @@ class Prediction(StrictBody):
 
 
 class SignedBody(BaseModel):
-    """Enough of a body's shape to draft it again, which checks the rest."""
+    """The fields that are needed to draft a signed body again. Comparing the two drafts checks the rest."""
 
     model_config = ConfigDict(strict=True)
     author: dict[Literal["name", "type", "responsible"], str]
@@ -140,31 +139,30 @@ JSON_OBJECT = TypeAdapter(dict[str, Any])
 
 
 def draft(request: HttpRequest, actor: Actor, name: str) -> Document:
-    """The bytes for an author to sign. Whoever may read the fleet could write them, so they need no scope."""
-    asked, fleet = DraftRequest.model_validate_json(request.body), _fleet(actor, name)
-    author = _user(log.good_signer(asked.fingerprint).principal)
-    told_of = {*fleet.timeline().possible, fleet.latest_decision()}
-    if not all(Reader.of(actor).show(each.entry.body).fleet_name for each in told_of):
+    """Returns the body for an author to sign. It needs no scope: any reader of the fleet could write it."""
+    payload, fleet = DraftRequest.model_validate_json(request.body), _fleet(actor, name)
+    author = _user(log.good_signer(payload.fingerprint).principal)
+    mentioned = {*fleet.timeline().possible, fleet.latest_decision()}
+    if not all(Reader.of(actor).show(each.entry.body).fleet_name for each in mentioned):
         raise Denied("Drafting needs an API key, because a current or upcoming decision is withheld.")
-    # How many servers it lists is not public. Logging checks the size against them.
-    drafted = decisions.draft_decision(
-        author, fleet, asked.request(), asked.replacing, check_max_replicas=False
-    )
+    # The number of external servers is not public, so the size is checked against it only when logging.
+    proposal = payload.to_proposal()
+    drafted = decisions.draft_decision(author, fleet, proposal, payload.replacing, check_max_replicas=False)
     return {"body": drafted.content.decode()}
 
 
 def decide(request: HttpRequest, actor: Actor, name: str) -> Document:
     if "signature" not in JSON_OBJECT.validate_json(request.body):
         author_of(actor)
-        asked = DecisionRequest.model_validate_json(request.body)
-        entry = decisions.submit(actor, _fleet(actor, name), asked.request(), replacing=asked.replacing)
-        return _serialize(actor, entry)
+        payload = DecisionRequest.model_validate_json(request.body)
+        fleet, proposal = _fleet(actor, name), payload.to_proposal()
+        return _serialize(actor, decisions.submit(actor, fleet, proposal, replacing=payload.replacing))
     signed = SignedRequest.model_validate_json(request.body)
     SIGNED_BODY.validate_json(signed.body)
     sent = log.Draft(signed.body.encode(), signature=signed.signature.replace("\r\n", "\n").encode())
     author = _user(log.signer_of(sent).principal)
     fleet = _fleet(author, name)
-    # Signatures are public, so one must not stand in for its author on any other fleet.
+    # Signatures are public, so one must not authenticate its author on any other fleet.
     if sent.body.get("fleet") != fleet.reference:
         raise no_such_fleet(name)
     return _serialize(author, decisions.log_decision(author, fleet, sent))
@@ -172,14 +170,13 @@ def decide(request: HttpRequest, actor: Actor, name: str) -> Document:
 
 def note(request: HttpRequest, actor: Actor) -> Document:
     author_of(actor)
-    asked = NOTE_REQUEST.validate_json(request.body)
-    if isinstance(asked, LessonRequest):
-        entry = notes.write_lesson(
-            actor, _fleet(actor, asked.fleet), notes.Note(asked.text, asked.cites, asked.title)
-        )
+    payload = NOTE_REQUEST.validate_json(request.body)
+    if isinstance(payload, LessonRequest):
+        content = notes.Note(payload.text, payload.cites, payload.title)
+        entry = notes.write_lesson(actor, _fleet(actor, payload.fleet), content)
     else:
-        written = notes.Note(asked.text, asked.cites, verdict=asked.verdict)
-        entry = notes.respond(actor, Kind(asked.kind), asked.entry, written)
+        content = notes.Note(payload.text, payload.cites, verdict=payload.verdict)
+        entry = notes.respond(actor, Kind(payload.kind), payload.entry, content)
     return _serialize(actor, entry)
 
 

@@ -1,1 +1,1 @@
-"""A static copy of the public record, which needs no program to serve it."""
+"""Exports the public record as a static site."""

@@ -1,4 +1,4 @@
-"""The folder that an export is written into."""
+"""Writes an export's files: it locks the folder, replaces files atomically and signs their manifest."""
 
 import fcntl
 import json
@@ -13,19 +13,8 @@ from fleetops.record.format import HEAD
 from fleetops.record.models import Entry
 
 STATE_FILE = ".export.json"
-OWN_NAMES = (
-    "index.html",
-    "log",
-    "entries",
-    "fleets",
-    "archive",
-    "static",
-    "feed.atom",
-    "llms.txt",
-    "verify.sh",
-    manifest.FILE,
-    manifest.SIGNATURE,
-)
+TOP_FILES = ("feed.atom", "llms.txt", "verify.sh", manifest.FILE, manifest.SIGNATURE)
+OWN_NAMES = ("index.html", *manifest.FOLDERS, *TOP_FILES)
 
 
 class Folder:
@@ -40,7 +29,7 @@ class Folder:
             return None
 
     def put(self, name: str, content: bytes | None) -> None:
-        """None removes the file. One that is right already is left alone, so that rsync and git skip it."""
+        """Writes a file, or removes it given None. It leaves an unchanged one alone, for rsync and git."""
         if self.read(name) == content:
             return
         if content is None:
@@ -51,12 +40,12 @@ class Folder:
         self.written += 1
 
     def claim(self) -> None:
-        """Marks the folder as this record's. Refuses one in which exporting would destroy something."""
+        """Marks the folder as this record's export. Refuses if exporting would overwrite something else."""
         self._check_head()
         try:
             ours = json.loads(self.read(STATE_FILE) or b"")["log"] == log.log_id()
         except (ValueError, TypeError, KeyError):
-            # A copy that lost its hidden files is still known by its HEAD.
+            # A copy that lost its hidden files is still recognized by its HEAD.
             ours = (self.path / "log" / HEAD).exists()
         if not ours and (taken := [name for name in OWN_NAMES if (self.path / name).exists()]):
             raise Refusal(
@@ -67,7 +56,7 @@ class Folder:
             self.replace(STATE_FILE, state)
 
     def replace(self, name: str, content: bytes) -> None:
-        """Whole or not at all: a web server may be reading it."""
+        """Writes a file atomically, since a web server may be reading it."""
         (file := self.path / name).parent.mkdir(parents=True, exist_ok=True)
         (draft := self.path / ".export.draft").write_bytes(content)
         draft.replace(file)

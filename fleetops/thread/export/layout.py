@@ -1,4 +1,4 @@
-"""Where each page lies in an export. Links name index.html, since file:// does not add it."""
+"""The paths of an export's pages. Links name index.html, because file:// URLs do not add it."""
 
 from dataclasses import dataclass
 
@@ -14,14 +14,14 @@ ARCHIVE_PAGE_LENGTH = 40
 
 
 def fleet_folder(name: str) -> str:
-    """Not every file system tells capitals apart, or takes a colon or a last dot."""
+    """A folder name that is safe on file systems that ignore case, or forbid a colon or a final dot."""
     plain = name.lower().replace(":", "-").rstrip(".")
     return f"fleets/{name}" if plain == name else f"fleets/{plain}~{sha256(name.encode())[:8]}"
 
 
 @dataclass(frozen=True)
 class Archive:
-    """A list in pages that are counted from the oldest entry, so that a full page stays as it is."""
+    """A paged list of entries. Pages are numbered from the oldest entry, so a full page never shifts."""
 
     fleet: str
     all: bool
@@ -61,5 +61,5 @@ class RelativeLinks(Links):
     def static(self, name: str) -> str:
         return self.path(f"static/{name}")
 
-    def _page(self, path: str, **asked: object) -> str:
+    def _page(self, path: str, **parameters: object) -> str:
         return self.path(f"{path}index.html")

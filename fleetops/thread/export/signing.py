@@ -14,7 +14,10 @@ from fleetops.thread.views.caching import edition
 
 
 class SignedPages:
-    """The folder may have been edited, so a hash comes only from a page just drawn or a signed manifest."""
+    """Writes pages, and tracks their hashes for the manifest.
+
+    The folder may have been edited, so a hash comes only from a page just rendered or from a signed manifest.
+    """
 
     def __init__(self, folder: Folder, head: Entry, key: Ed25519PrivateKey, hashes: dict[str, str]) -> None:
         self.folder, self.head, self.hashes = folder, head, hashes
@@ -27,14 +30,14 @@ class SignedPages:
             self.folder.put(name, content)
 
     def remove_obsolete(self) -> None:
-        """Such as the last page of a list that a redaction has shortened."""
+        """Removes pages that are no longer needed, such as the last of a list that a redaction shortened."""
         for name in list(manifest.non_record_files(self.folder.path)):
             if name not in self.hashes and manifest.PAGE_NAME.fullmatch(name):
                 self.mark_as_updating()
                 self.folder.put(name, None)
 
     def mark_as_updating(self) -> None:
-        """So that a verifier can tell an unfinished export from an edited one."""
+        """Signs an "updating" manifest, so that verifiers do not mistake this export for an edited one."""
         if not self._is_updating:
             self._sign(None)
         self._is_updating = True
@@ -51,9 +54,9 @@ class SignedPages:
 
 
 def previous_export(folder: Folder, key: Ed25519PrivateKey) -> tuple[int, dict[str, str]]:
-    """The entry that the last export reached, and its pages' hashes. With 0, every page must be drawn."""
+    """The last export's head and page hashes, or (0, {}) if every page must be rendered again."""
     content, signature = (folder.read(name) or b"" for name in (manifest.FILE, manifest.SIGNATURE))
-    # Not a retired key, which may have been stolen.
+    # Trust only the current key, because a retired one may have been stolen.
     is_ours = signer_of(content, signature) == sshsig.public_key_of(key).fingerprint
     if is_ours and (last := Manifest.decode(content)) and last.hashes and last.edition == edition():
         with suppress(Entry.DoesNotExist):

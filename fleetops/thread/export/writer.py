@@ -1,5 +1,6 @@
-"""Writes what a stranger may read, redrawing only the pages that new entries touch."""
+"""Writes the export: what an anonymous reader may read. It renders only the pages that new entries affect."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from datetime import timedelta
@@ -44,11 +45,11 @@ def export(path: Path, *, everything: bool = False) -> ExportResult:
         head, key = _head_and_key()
         folder.claim()
         since, hashes = (0, {}) if everything else previous_export(folder, key)
-        # Again if entries arrived meanwhile, so that no page links past the head or shows redacted text.
+        # Repeat if entries arrived meanwhile, so that no page links past the head or shows redacted text.
         while True:
-            _write(signed := SignedPages(folder, head, key, hashes), since)
+            _write(pages := SignedPages(folder, head, key, hashes), since)
             if log.head() == head:
-                signed.finish()
+                pages.finish()
                 return ExportResult(head.seq, head.digest, folder.written, folder.removed)
             since, (head, key) = head.seq, _head_and_key()
 
@@ -58,39 +59,39 @@ def _head_and_key() -> tuple[Entry, Ed25519PrivateKey]:
         return log.head(), site_key.current()
 
 
-def _write(signed: SignedPages, since: int) -> None:
-    head, new = signed.head, Body.objects.filter(entry__gt=since)
-    # These change what any number of other pages may show.
+def _write(pages: SignedPages, since: int) -> None:
+    head, new = pages.head, Body.objects.filter(entry__gt=since)
+    # These entries can change what any other page may show, so render everything.
     if new.filter(kind__in=[Kind.REDACTION, Kind.RELEASE, Kind.RESTORE]).exists() or any(
         "level" in each.entry.content.get("changed", ())
         for each in new.filter(kind=Kind.CONFIGURATION).select_related("entry")
     ):
         since = 0
-        signed.hashes.clear()
+        pages.hashes.clear()
     touched = _touched_since(since) if since else set()
     rows = ANONYMOUS.listed().filter(entry__lte=head.seq).reverse()
-    _write_log(signed, rows, since)
+    _write_log(pages, rows, since)
     for seq in touched:
-        _write_entry(signed, rows.get(entry=seq))
-    for row in counting("Drawing", _in_batches(rows, since), head.seq - since):
-        _write_entry(signed, row)
+        _write_entry(pages, rows.get(entry=seq))
+    for row in counting("Rendering", _in_batches(rows, since), head.seq - since):
+        _write_entry(pages, row)
     for name in ["", *contexts.fleet_names(ANONYMOUS)]:
         for archive in (Archive(name, all=True), Archive(name, all=False)):
-            _write_archive(signed, archive, since, touched)
-        _write_front(signed, name)
-    _write_page(signed, "log/index.html", "thread/verify.html", contexts.verify_context(ANONYMOUS))
-    signed.put("llms.txt", feeds.llms_txt(RelativeLinks(".")))
-    signed.put("verify.sh", files.VERIFY_SCRIPT.read_bytes())
-    (signed.folder.path / "verify.sh").chmod(0o755)
+            _write_archive(pages, archive, since, touched)
+        _write_front(pages, name)
+    _write_page(pages, "log/index.html", "thread/verify.html", contexts.verify_context(ANONYMOUS))
+    pages.put("llms.txt", feeds.llms_txt(RelativeLinks(".")))
+    pages.put("verify.sh", files.VERIFY_SCRIPT.read_bytes())
+    (pages.folder.path / "verify.sh").chmod(0o755)
     for name in STATIC_FILES:
-        signed.put(f"static/{name}", (settings.ASSETS / "static" / name).read_bytes())
+        pages.put(f"static/{name}", (settings.ASSETS / "static" / name).read_bytes())
     if not since:
-        signed.remove_obsolete()
+        pages.remove_obsolete()
 
 
-def _write_log(signed: SignedPages, rows: QuerySet[Body], since: int) -> None:
-    """Adds, moves HEAD, and only then deletes, so that the folder verifies while it is being updated."""
-    folder, head = signed.folder, signed.head
+def _write_log(pages: SignedPages, rows: QuerySet[Body], since: int) -> None:
+    """Adds files, then moves HEAD, then deletes files, so that the folder verifies during an update."""
+    folder, head = pages.folder, pages.head
     for row in counting("Copying", _in_batches(rows, since), head.seq - since):
         for name, content in files.entry_files(ANONYMOUS, row).items():
             if content or not row.redacted_by_id:
@@ -98,73 +99,71 @@ def _write_log(signed: SignedPages, rows: QuerySet[Body], since: int) -> None:
     folder.put(f"log/{SIGNERS}", files.signers_file(head))
     if folder.read(f"log/{HEAD}") != files.head_file(head):
         folder.put(f"log/{HEAD}", files.head_file(head))
-        signed.mark_as_updating()
+        pages.mark_as_updating()
     for row in _in_batches(rows.filter(redacted_by__gt=since, redacted_by__lte=head.seq), 0):
         for name, content in files.entry_files(ANONYMOUS, row).items():
             folder.put(f"log/{name}", content)
 
 
 def _touched_since(since: int) -> set[int]:
-    """Older entries whose pages may have changed: by a backlink, or by what became of one that they quote."""
+    """The older entries whose pages may have changed, by a backlink or a change to an entry they quote."""
     new = Link.objects.filter(source__gt=since)
     amended = new.filter(relation__in=[Relation.CORRECTS, Relation.SUPERSEDES])
     changed = {*amended.values_list("target", flat=True), *_decisions_changed_since(since)}
-    quoting = Link.objects.filter(Q(source__in=changed) | Q(target__in=changed)).values_list(
-        "source", "target"
-    )
-    touched = {*new.values_list("target", flat=True), *changed, *chain.from_iterable(quoting)}
+    quoting = Link.objects.filter(Q(source__in=changed) | Q(target__in=changed))
+    quoted = chain.from_iterable(quoting.values_list("source", "target"))
+    touched = {*new.values_list("target", flat=True), *changed, *quoted}
     return {seq for seq in touched if seq <= since}
 
 
 def _decisions_changed_since(since: int) -> set[int]:
-    """Those whose state may have changed, by a new entry or by the clock."""
+    """The decisions whose state may have changed, through a new entry or the passing of time."""
     time, now = Entry.objects.get(seq=since).time, timezone.now()
     new = Body.objects.filter(entry__gt=since, kind__in=[Kind.DECISION, Kind.CANCELLATION])
-    turns = Decision.objects.filter(
-        Q(begins_at__range=(time, now)) | Q(ends_at__range=(time, now)), timed=True
-    )
-    fleet_ids = {*new.values_list("fleet_id", flat=True), *turns.values_list("fleet", flat=True)}
+    in_period = Q(begins_at__range=(time, now)) | Q(ends_at__range=(time, now))
+    timed_changes = Decision.objects.filter(in_period, timed=True)
+    fleet_ids = {*new.values_list("fleet_id", flat=True), *timed_changes.values_list("fleet", flat=True)}
     timelines = Decision.objects.timelines(fleet_ids, time - timedelta(seconds=1)).values()
     cancelled = Decision.objects.filter(cancelled_by__gt=since).values_list("entry_id", flat=True)
     return {*cancelled, *(each.entry_id for timeline in timelines for each in timeline.decisions)}
 
 
 def _in_batches(rows: QuerySet[Body], after: int) -> Iterator[Body]:
-    """Not one long query, which would keep SQLite from trimming its write-ahead log."""
+    """Iterates in batches. One long query would keep SQLite from trimming its write-ahead log."""
     while batch := list(rows.filter(entry__gt=after)[:BATCH]):
         yield from batch
         after = batch[-1].entry_id
 
 
-def _write_entry(signed: SignedPages, row: Body) -> None:
+def _write_entry(pages: SignedPages, row: Body) -> None:
     context = contexts.entry_context(ANONYMOUS, ANONYMOUS.show(row))
-    _write_page(signed, f"entries/{row.entry_id}/index.html", "thread/entry.html", context)
+    _write_page(pages, f"entries/{row.entry_id}/index.html", "thread/entry.html", context)
 
 
-def _write_archive(signed: SignedPages, archive: Archive, since: int, touched: set[int]) -> None:
+def _write_archive(pages: SignedPages, archive: Archive, since: int, touched: set[int]) -> None:
     seqs, total = archive.rows().values_list("entry_id", flat=True), archive.rows().count()
-    last = -(-total // ARCHIVE_PAGE_LENGTH)
-    # The page that was last gains entries, or a link to a newer one.
-    first_new = max(1, -(-seqs.filter(entry__lte=since).count() // ARCHIVE_PAGE_LENGTH))
+    last = math.ceil(total / ARCHIVE_PAGE_LENGTH)
+    # The previous last page gains entries, or a link to a newer page.
+    first_new = max(1, math.ceil(seqs.filter(entry__lte=since).count() / ARCHIVE_PAGE_LENGTH))
     after = 0
     for number in counting("Listing", range(1, last + 1), last, "pages"):
-        held = list(seqs.filter(entry__gt=after)[:ARCHIVE_PAGE_LENGTH])
-        after = held[-1]
-        if number >= first_new or touched.intersection(held):
-            entries = ANONYMOUS.entries(held)
-            page = Page([entries[seq] for seq in reversed(held)], None)
+        page_seqs = list(seqs.filter(entry__gt=after)[:ARCHIVE_PAGE_LENGTH])
+        after = page_seqs[-1]
+        if number >= first_new or touched.intersection(page_seqs):
+            entries = ANONYMOUS.entries(page_seqs)
+            page = Page([entries[seq] for seq in reversed(page_seqs)], None)
             context = contexts.list_context(ANONYMOUS, replace(archive.query, before=after + 1), page)
             context["older_file"] = archive.file(number - 1) if number > 1 else None
             context["newer_file"] = archive.file(number + 1) if number < last else None
-            _write_page(signed, archive.file(number), "thread/list.html", context)
+            _write_page(pages, archive.file(number), "thread/list.html", context)
 
 
-def _write_front(signed: SignedPages, fleet_name: str) -> None:
+def _write_front(pages: SignedPages, fleet_name: str) -> None:
     query, prefix = Query(fleet=fleet_name), f"{fleet_folder(fleet_name)}/" if fleet_name else ""
     context = contexts.list_context(ANONYMOUS, query, page_of(ANONYMOUS, query))
-    _write_page(signed, f"{prefix}index.html", "thread/list.html", context)
-    signed.put(f"{prefix}feed.atom", feeds.feed(RelativeLinks.for_file(f"{prefix}feed.atom"), fleet_name))
+    _write_page(pages, f"{prefix}index.html", "thread/list.html", context)
+    pages.put(f"{prefix}feed.atom", feeds.feed(RelativeLinks.for_file(f"{prefix}feed.atom"), fleet_name))
 
 
-def _write_page(signed: SignedPages, name: str, template: str, context: dict[str, Any]) -> None:
-    signed.put(name, render_to_string(template, context | {"links": RelativeLinks.for_file(name)}).encode())
+def _write_page(pages: SignedPages, name: str, template: str, context: dict[str, Any]) -> None:
+    pages.put(name, render_to_string(template, context | {"links": RelativeLinks.for_file(name)}).encode())

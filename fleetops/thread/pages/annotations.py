@@ -1,6 +1,6 @@
-"""What has become of entries since they were written: corrections, a decision's state, and its outcome.
+"""Adds to entries what happened after they were written: corrections, and a decision's state and outcomes.
 
-Whatever quotes an entry takes it from here, so that no page shows an entry without these.
+Every page that quotes an entry gets it from here, so that none shows it without these.
 """
 
 from collections import defaultdict
@@ -22,9 +22,9 @@ MAX_OPINIONS = 5
 class AnnotatedEntry(VisibleEntry):
     corrected_by: int | None = None
     superseded_by: int | None = None
-    # The rest is of decisions. A state is None where the reader may not know it.
+    # The remaining fields are for decisions. The status is None if the reader may not know it.
     status: DecisionStatus | None = None
-    # The site's measured outcome. Nothing that a person writes takes its place.
+    # The site's measured outcome. A person's outcome never replaces it.
     outcome: "AnnotatedEntry | None" = None
     # Each person's latest outcome, oldest first.
     opinions: list["AnnotatedEntry"] = field(default_factory=list)
@@ -35,17 +35,14 @@ def annotate_one(reader: Reader, entry: VisibleEntry) -> AnnotatedEntry:
 
 
 def annotate(reader: Reader, entries: Iterable[VisibleEntry]) -> dict[int, AnnotatedEntry]:
-    """By number, in a few queries however many there are."""
+    """Annotates entries in a fixed number of queries, and returns them by number."""
     shown = {each.seq: each for each in entries}
     decisions = [seq for seq, each in shown.items() if each.kind == Kind.DECISION and each.fleet_name]
     checks = _latest_outcomes(reader, decisions) if decisions else {}
-    outcomes = (
-        reader.entries(seq for by_author in checks.values() for seq in by_author.values()) if checks else {}
-    )
-    links = reader.links().filter(target__in=[*shown, *outcomes])
-    later = links.filter(relation__in=[Relation.CORRECTS, Relation.SUPERSEDES]).values_list(
-        "relation", "target"
-    )
+    outcome_seqs = [seq for by_author in checks.values() for seq in by_author.values()]
+    outcomes = reader.entries(outcome_seqs) if outcome_seqs else {}
+    links = reader.links().filter(relation__in=[Relation.CORRECTS, Relation.SUPERSEDES])
+    later = links.filter(target__in=[*shown, *outcomes]).values_list("relation", "target")
     latest = {(relation, target): source for relation, target, source in later.annotate(Max("source"))}
     found = {
         seq: AnnotatedEntry(
@@ -58,7 +55,7 @@ def annotate(reader: Reader, entries: Iterable[VisibleEntry]) -> dict[int, Annot
     statuses = _statuses(reader, decisions) if decisions else {}
     for seq in decisions:
         by_author = {author: found[source] for author, source in checks.get(seq, {}).items()}
-        # It is superseded here only if its successor has been redacted.
+        # The site's latest readable outcome is superseded only if its successor was redacted.
         outcome = by_author.pop(SITE, None)
         found[seq] = replace(
             found[seq],
@@ -79,24 +76,23 @@ def _latest_outcomes(reader: Reader, decisions: list[int]) -> dict[int, dict[str
 
 
 def _statuses(reader: Reader, seqs: list[int]) -> dict[int, DecisionStatus]:
-    """None is given for a fleet that has gone private: its later decisions may be withheld."""
+    """The decisions' states. A fleet that has gone private gets none: its later decisions may be withheld."""
     known = Decision.objects.filter(entry__in=seqs, fleet__in=Fleet.objects.known_to(reader))
     statuses = known.select_related("fleet").statuses()
     others = Body.objects.filter(entry__in=[each.by for each in statuses.values() if each.by], public=False)
-    withheld = {
-        seq for seq, fleet_id in others.values_list("entry", "fleet_id") if fleet_id not in reader.held
-    }
-    # A withheld decision may have set the time at which another began again, or left.
+    withheld = {seq for seq, fleet in others.values_list("entry", "fleet_id") if fleet not in reader.held}
+    # A status's time may come from a withheld decision, which resumed or ended this one.
     fleet_ids = {each.fleet_id for each in statuses if each.fleet_id not in reader.held}
-    secretive = Decision.objects.filter(fleet__in=fleet_ids, timed=True, entry__body__public=False)
-    hiding = set(secretive.values_list("fleet", flat=True))
+    withheld_timed = Decision.objects.filter(fleet__in=fleet_ids, timed=True, entry__body__public=False)
+    hidden_time_fleet_ids = set(withheld_timed.values_list("fleet", flat=True))
     shown = {}
     for decision, status in statuses.items():
         if decision.fleet.removed_at and status.state in (DecisionState.IN_FORCE, DecisionState.SCHEDULED):
             status = DecisionStatus(DecisionState.ENDED, decision.fleet.removed_at)
         if status.by in withheld:
             status = DecisionStatus(status.state)
-        if decision.fleet_id in hiding and status.at not in (decision.begins_at, decision.ends_at):
+        is_own_time = status.at in (decision.begins_at, decision.ends_at)
+        if decision.fleet_id in hidden_time_fleet_ids and not is_own_time:
             status = replace(status, at=None)
         shown[decision.entry_id] = status
     return shown

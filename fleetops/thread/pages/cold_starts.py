@@ -1,6 +1,6 @@
 """The cold starts on a fleet's page: the latest of each kind, by configuration.
 
-All of it comes from entries that the reader may read, so it changes only with the head, and exports too.
+They come only from entries that the reader may read, so they change only with the head and can be exported.
 """
 
 from dataclasses import dataclass, field, replace
@@ -32,7 +32,7 @@ class ColdStartEntry:
 
     @property
     def figures(self) -> dict[str, float]:
-        """By names that a template can use."""
+        """The entry's figures, under names that a template can use, such as `completed_at_least`."""
         named = ((each["name"], each["value"]) for each in self.entry.body["figures"])
         return {name.lower().replace(",", "").replace(" ", "_"): value for name, value in named}
 
@@ -43,7 +43,7 @@ class Setup:
     configuration: VisibleEntry
     in_force: bool
     starts: list[ColdStartEntry] = field(default_factory=list)
-    # Of the configuration.
+    # The entry that corrects the configuration.
     corrected_by: int | None = None
 
     @property
@@ -51,11 +51,11 @@ class Setup:
         return any(each.entry.body.get("predates_fleet") for each in self.starts)
 
 
-def cold_starts_of(reader: Reader, fleet_name: str, standing: CurrentDecision | None) -> list[Setup]:
-    """The configuration in force comes first, also if it has none; then earlier ones that have some."""
+def cold_starts_of(reader: Reader, fleet_name: str, current: CurrentDecision | None) -> list[Setup]:
+    """The setup in force, even if it has no cold starts, and then earlier setups that have some."""
     named = reader.readable().filter(fleet_name=fleet_name)
-    fleet_id = standing.fleet_id if standing else named.values_list("fleet_id", flat=True).first()
-    own, in_force = reader.readable().filter(fleet_id=fleet_id), standing and standing.configuration
+    fleet_id = current.fleet_id if current else named.values_list("fleet_id", flat=True).first()
+    own, in_force = reader.readable().filter(fleet_id=fleet_id), current and current.configuration
     superseded = reader.links().filter(relation=Relation.SUPERSEDES, source__kind=Kind.COLD_START)
     rows = own.filter(kind=Kind.COLD_START, redacted_by=None).exclude(entry__in=superseded.values("target"))
     entries = [each for each in map(reader.show, rows[:MAX_ENTRIES]) if each.body.get("figures")]
@@ -79,5 +79,5 @@ def cold_starts_of(reader: Reader, fleet_name: str, standing: CurrentDecision | 
 
 
 def _ended(entry: VisibleEntry) -> datetime:
-    """The site publishes the starts that it measures as they end, and with no window."""
+    """When an entry's starts ended. Measured starts have no window, and are published as they end."""
     return datetime.fromisoformat(entry.body["window"]["until"]) if "window" in entry.body else entry.time

@@ -1,4 +1,4 @@
-"""What each public page holds. The site and the export render the same ones."""
+"""The template contexts of the public pages, which the site and the export share."""
 
 from typing import Any
 
@@ -22,40 +22,42 @@ def list_context(reader: Reader, query: Query, page: Page) -> dict[str, Any]:
     entries = annotate(reader, (item for item in page.items if isinstance(item, VisibleEntry)))
     rows = [item if isinstance(item, Fold) else entries[item.seq] for item in page.items]
     front = not (query.before or query.filtered or query.all)
-    in_force = current_decisions(reader, query.fleet) if front else []
-    stale = stale_by_fleet(reader, in_force)
-    return {
+    current = current_decisions(reader, query.fleet) if front else []
+    stale = stale_by_fleet(reader, current)
+    context = {
         "query": query,
         "rows": rows,
         "older": page.older,
         "front": front,
-        # A feed holds only what is public.
+        # A feed has only public entries.
         "has_feed": not query.fleet or fleet_is_known(Reader(), query.fleet),
-        "in_force": in_force,
-        "cards": [(each, stale[each.fleet_id]) for each in in_force],
-        "review": review_of(reader, in_force[0]) if in_force and query.fleet else None,
-        "cold_starts": front
-        and query.fleet
-        and cold_starts_of(reader, query.fleet, next(iter(in_force), None)),
-        "track_record": track_record_of(reader, in_force[0].fleet_id) if in_force and query.fleet else None,
-        "many": len(in_force) > MAX_CARDS,
+        "current_decisions": current,
+        "cards": [(each, stale[each.fleet_id]) for each in current],
+        "as_table": len(current) > MAX_CARDS,
     }
+    if front and query.fleet:
+        context["cold_starts"] = cold_starts_of(reader, query.fleet, current[0] if current else None)
+    if current and query.fleet:
+        context["shapes"] = review_of(reader, current[0])
+        context["track_record"] = track_record_of(reader, current[0].fleet_id)
+    return context
 
 
 def fleet_is_known(reader: Reader, name: str) -> bool:
-    """A name can be used again after a removal; its page has the entries of every fleet that bore it."""
+    """Whether a name has a page. A reused name's page has the entries of every fleet that had it."""
     return matching(reader, Query(fleet=name)).exists()
 
 
 def fleet_names(reader: Reader) -> list[str]:
-    """Those with a page: one that has gone private keeps the entries that were public."""
+    """The names of the fleets that have a page. A fleet that went private keeps its public entries."""
     names = set(Fleet.objects.known_to(reader).values_list("name", flat=True))
     others = set(Fleet.objects.values_list("name", flat=True)) - names
     return sorted(names | {name for name in others if fleet_is_known(Reader(), name)})
 
 
 def entry_context(reader: Reader, entry: VisibleEntry) -> dict[str, Any]:
-    return dict(vars(references_of(reader, entry)))
+    found = references_of(reader, entry)
+    return {"entry": found.entry, "outgoing": found.outgoing, "incoming": found.incoming}
 
 
 def verify_context(reader: Reader) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The decision in force for each fleet, and those to come, as one reader may know them."""
+"""Each fleet's decision in force and its upcoming sizes, as far as one reader may know them."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -13,13 +13,13 @@ from fleetops.thread.pages.annotations import AnnotatedEntry, annotate
 
 @dataclass(frozen=True)
 class UpcomingSize:
-    """A size that is to come. What a withheld decision has set is None."""
+    """A scheduled change of size. A field is None if a withheld decision sets it."""
 
     decision: AnnotatedEntry
     size: dict[str, int] | None
     begins: datetime | None
     ends: datetime | None
-    # It has been in force before, and returns when a temporary decision ends.
+    # Whether the decision was in force before, and resumes when a temporary one ends.
     resumes: bool
 
 
@@ -30,11 +30,11 @@ class CurrentDecision:
     level: str
     # None where the decision is withheld from this reader.
     size: dict[str, int] | None
-    # When a temporary decision gives way, if the reader may know.
+    # When a temporary decision ends, if the reader may know.
     ends: datetime | None
     decision: AnnotatedEntry
     configuration: AnnotatedEntry
-    to_come: list[UpcomingSize]
+    upcoming: list[UpcomingSize]
 
     @property
     def outcome(self) -> AnnotatedEntry | None:
@@ -42,7 +42,7 @@ class CurrentDecision:
 
     @property
     def scheduled(self) -> list[AnnotatedEntry]:
-        return [each.decision for each in self.to_come if not each.resumes]
+        return [each.decision for each in self.upcoming if not each.resumes]
 
 
 def current_decisions(reader: Reader, name: str = "") -> list[CurrentDecision]:
@@ -55,7 +55,7 @@ def current_decisions(reader: Reader, name: str = "") -> list[CurrentDecision]:
 
 
 def last_scheduled_change() -> datetime | None:
-    """When a stranger last saw a decision begin or end with no new entry."""
+    """When a public fleet's decision last began or ended by the clock, with no new entry."""
     return Decision.objects.exclude(fleet__level=Level.PRIVATE).last_change()
 
 
@@ -73,7 +73,7 @@ def _current_decision(
         ends=_end_of(timeline.present, timeline, entries),
         decision=entries[decision.entry_id],
         configuration=entries[fleet.configuration_id],
-        to_come=list(_upcoming_sizes(timeline, entries)),
+        upcoming=list(_upcoming_sizes(timeline, entries)),
     )
 
 
@@ -93,7 +93,7 @@ def _upcoming_sizes(timeline: Timeline, entries: Mapping[int, AnnotatedEntry]) -
 
 
 def _end_of(period: Period, timeline: Timeline, entries: Mapping[int, AnnotatedEntry]) -> datetime | None:
-    """Only a temporary decision has one. A scheduled decision may bring it forward."""
+    """When a temporary decision's period ends, which a scheduled decision may bring forward."""
     if not (decision := period.decision).ends_at:
         return None
     set_by = timeline.at(period.ends) if period.ends < decision.ends_at else None

@@ -1,4 +1,4 @@
-"""Where a page's links lead on the running site. An export has its own, relative ones."""
+"""Builds the URLs that pages link to on the running site. An export uses `RelativeLinks` instead."""
 
 from dataclasses import dataclass
 from urllib.parse import urlencode
@@ -10,7 +10,7 @@ from fleetops.thread.pages.listing import Query
 
 @dataclass(frozen=True)
 class Links:
-    # Empty for pages; the site's address for what is read elsewhere.
+    # Empty for pages. Feeds and JSON use the site's public URL.
     root: str = ""
     as_stranger: bool = False
     live = True
@@ -28,8 +28,8 @@ class Links:
         return self._page("log/")
 
     def listing(self, query: Query) -> str:
-        asked = query.parameters
-        return self._page(f"fleets/{asked.pop('fleet')}/" if query.fleet else "", **asked)
+        parameters = query.parameters
+        return self._page(f"fleets/{parameters.pop('fleet')}/" if query.fleet else "", **parameters)
 
     def about(self, seq: int) -> str:
         return self.listing(Query(about=seq))
@@ -41,9 +41,9 @@ class Links:
         return self.path(f"fleets/{fleet_name}/feed.atom" if fleet_name else "feed.atom")
 
     def feed_of(self, query: Query) -> str:
-        asked = query.parameters
-        asked.pop("fleet", None)
-        return self.feed(query.fleet) + (f"?{urlencode(asked)}" if asked else "")
+        parameters = query.parameters
+        parameters.pop("fleet", None)
+        return self.feed(query.fleet) + (f"?{urlencode(parameters)}" if parameters else "")
 
     def static(self, name: str) -> str:
         return static(name)
@@ -51,7 +51,7 @@ class Links:
     def path(self, path: str) -> str:
         return f"{self.root}/{path}"
 
-    def _page(self, path: str, **asked: object) -> str:
+    def _page(self, path: str, **parameters: object) -> str:
         if self.as_stranger:
-            asked["as"] = "stranger"
-        return self.path(path) + (f"?{urlencode(asked)}" if asked else "")
+            parameters["as"] = "stranger"
+        return self.path(path) + (f"?{urlencode(parameters)}" if parameters else "")

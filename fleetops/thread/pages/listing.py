@@ -1,4 +1,4 @@
-"""Which entries a list holds. Lists are paged by entry number, so a page does not shift as entries arrive."""
+"""Filters and pages lists of entries. Paging is by entry number, so pages do not shift as entries arrive."""
 
 from dataclasses import asdict, dataclass, replace
 from datetime import UTC, date, datetime, time
@@ -14,7 +14,7 @@ from fleetops.thread import search
 from fleetops.thread.summaries import kind_name
 
 PAGE_LENGTH = 20
-# Of a run of routine entries between two written ones, the newest are shown and the rest folded.
+# In a run of routine entries, this many of the newest are shown, and the rest are collapsed into a link.
 SHOWN_PER_RUN = 2
 MAX_SEQ = 10**15
 # Longer than any headline.
@@ -42,17 +42,19 @@ class Query:
 
     @property
     def newest(self) -> "Query":
-        """Its first page."""
+        """The same query's first page."""
         return replace(self, before=None)
 
     @property
     def parameters(self) -> dict[str, object]:
-        """For a query string."""
+        """The filters that are set, for a query string."""
         return {name: 1 if value is True else value for name, value in asdict(self).items() if value}
 
 
 @dataclass(frozen=True)
 class Fold:
+    """A link that stands for collapsed entries."""
+
     query: Query
 
 
@@ -63,7 +65,7 @@ class Page:
 
 
 def matching(reader: Reader, query: Query) -> QuerySet[Body]:
-    # That an entry matches tells something of its body, unless only its number, time or kind matches.
+    # A match reveals something of the body, unless the filter is only on the number, time or kind.
     rows = reader.readable() if query.fleet or query.author or query.about else reader.listed()
     if query.fleet:
         rows = rows.filter(fleet_name=query.fleet)
@@ -83,14 +85,14 @@ def matching(reader: Reader, query: Query) -> QuerySet[Body]:
 
 
 def _author_filter(author: str) -> Q:
-    """By the beginning of a name, or of a byline such as "maria (a person)" or "the site"."""
+    """Matches the beginning of a name, or of a byline such as "maria (a person)" or "the site"."""
     typed = author.lower().partition(" (")[0]
     named = Q(author__startswith=typed) & ~Q(author="")
     return named | Q(author=SITE) if f"the {SITE}".startswith(typed) else named
 
 
 def non_routine(reader: Reader, query: Query) -> QuerySet[Body]:
-    """Those that are never folded away."""
+    """The matching entries that are never collapsed."""
     return matching(reader, query).filter(routine=False) & reader.readable()
 
 
@@ -98,7 +100,7 @@ def page_of(reader: Reader, query: Query) -> Page:
     folded = not (query.all or query.filtered)
     matches, found = (non_routine if folded else matching)(reader, query), []
     if seq := search.entry_named(query.q):
-        # It comes first, or the entries that only mention its number would bury it.
+        # Put it first, or entries that only mention its number would bury it.
         found = [] if query.before else list(matches.filter(entry=seq))
         matches = matches.exclude(entry=seq)
     found += matches[: PAGE_LENGTH + 1]
@@ -134,7 +136,7 @@ def _date_field() -> forms.DateField:
 
 
 class FilterForm(forms.Form):
-    """A list's query string, for pages, feeds and JSON."""
+    """Parses a list's query string, for pages, feeds and JSON."""
 
     q = forms.CharField(required=False, max_length=MAX_SEARCH_LENGTH)
     fleet = forms.CharField(required=False, max_length=64)
@@ -155,5 +157,5 @@ class FilterForm(forms.Form):
     def query(self) -> Query:
         return Query(**self.cleaned_data)
 
-    def fault(self) -> str:
+    def error_message(self) -> str:
         return " ".join(f"'{name}': {errors[0]}" for name, errors in self.errors.items())

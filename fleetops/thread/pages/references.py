@@ -1,4 +1,4 @@
-"""The entries that one refers to, and those that refer to it."""
+"""The entries that an entry refers to, and those that refer to it."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ MAX_OUTGOING = MAX_CITES + 1
 Edges = Iterable[tuple[str, int]]
 LABELS: dict[str, tuple[str, str]] = {
     Relation.CITES: ("Cites", "Cited by"),
-    # The order of logging. A decision that is logged later need not take the earlier one's place.
+    # `replaces` gives the order of logging. A later decision need not supersede the earlier one.
     Relation.REPLACES: ("Logged after", "Followed by"),
     Relation.CORRECTS: ("Corrects", "Corrected by"),
     Relation.SUPERSEDES: ("Supersedes", "Superseded by"),
@@ -51,31 +51,29 @@ def references_of_draft(reader: Reader, draft: VisibleEntry) -> References:
 
 
 def _incoming(reader: Reader, seq: int) -> Edges:
-    """Of each relation the latest."""
-    links = (
-        reader.links().filter(target=seq).values_list("relation", "source").order_by("-relation", "-source")
-    )
+    """The latest links to an entry, for each relation."""
+    newest_first = reader.links().filter(target=seq).order_by("-relation", "-source")
+    links = newest_first.values_list("relation", "source")
     if len(found := list(links[: MAX_INCOMING + 1])) <= MAX_INCOMING:
         return found
     return [link for relation in Relation for link in links.filter(relation=relation)[: MAX_INCOMING + 1]]
 
 
 def _load(reader: Reader, entry: VisibleEntry, outgoing: Edges, incoming: Edges) -> References:
-    """All in one pass, since an export does this for every entry."""
+    """Loads and annotates all the entries at once, since an export does this for every entry."""
     targets, sources = _by_relation(outgoing), _by_relation(incoming)
-    seqs = [seq for group in targets.values() for seq in group[:MAX_OUTGOING]]
-    seqs += [seq for group in sources.values() for seq in group[:MAX_INCOMING]]
+    seqs = [seq for own in targets.values() for seq in own[:MAX_OUTGOING]]
+    seqs += [seq for own in sources.values() for seq in own[:MAX_INCOMING]]
     entries = annotate(reader, [entry, *(reader.entries(seqs).values() if seqs else ())])
 
-    def groups(found: dict[str, list[int]], limit: int, label: int) -> dict[str, ReferenceGroup]:
-        return {
-            relation: ReferenceGroup(
-                LABELS[relation][label], [entries[seq] for seq in sorted(own[:limit])], len(own) > limit
-            )
-            for relation, own in found.items()
-        }
+    def group(label: str, seqs: list[int], limit: int) -> ReferenceGroup:
+        return ReferenceGroup(label, [entries[seq] for seq in sorted(seqs[:limit])], len(seqs) > limit)
 
-    return References(entries[entry.seq], groups(targets, MAX_OUTGOING, 0), groups(sources, MAX_INCOMING, 1))
+    return References(
+        entries[entry.seq],
+        {relation: group(LABELS[relation][0], own, MAX_OUTGOING) for relation, own in targets.items()},
+        {relation: group(LABELS[relation][1], own, MAX_INCOMING) for relation, own in sources.items()},
+    )
 
 
 def _by_relation(links: Edges) -> dict[str, list[int]]:

@@ -1,4 +1,4 @@
-"""A fleet's published shapes side by side: the latest against the usual band, and weeks as a heat map."""
+"""Charts of a fleet's published shapes: the latest cycle against the usual range, and a heat map."""
 
 import math
 from bisect import bisect_left
@@ -20,7 +20,7 @@ from fleetops.thread.pages.annotations import AnnotatedEntry, annotate
 from fleetops.thread.pages.current_decision import CurrentDecision
 
 MAX_ROWS, SHADES, MAX_SHADE_EXPONENT = 35, 6, 3
-# With fewer earlier cycles than this there is no band, and up to ten it is their whole range.
+# The band needs this many earlier cycles. Below ten, it spans their whole range.
 MIN_CYCLES_FOR_BAND = 2
 Values = Sequence[float | None]
 
@@ -55,8 +55,8 @@ class PublishedShape:
         return fmean(self.known)
 
     @property
-    def kind(self) -> tuple[str, float, str]:
-        """Cycles of one kind can be compared."""
+    def comparison_key(self) -> tuple[str, float, str]:
+        """The scale, cycle length and time zone. Shapes with the same key can be compared."""
         scale = self.baseline["scale"] if self.baseline else self.chart["unit"]
         if scale == OWN_PEAK:
             scale = str(self.entry.seq)
@@ -66,14 +66,15 @@ class PublishedShape:
     def baseline(self) -> dict[str, Any] | None:
         return self.entry.body.get("baseline")
 
-    def is_like(self, other: "PublishedShape") -> bool:
-        """No demand is none in any unit."""
-        return self.kind == other.kind or (not self.peak and self.kind[1:] == other.kind[1:])
+    def is_comparable(self, other: "PublishedShape") -> bool:
+        """A shape with no demand is comparable on any scale."""
+        own, others = self.comparison_key, other.comparison_key
+        return own == others or (not self.peak and own[1:] == others[1:])
 
     def in_unit_of(self, other: "PublishedShape") -> "PublishedShape":
-        """Each shape in percent has its own 100%. Their indexes say how those compare."""
+        """Rescales to another shape's unit. Each has its own 100%; their baseline indexes give the ratio."""
         ratio = self.baseline["index"] / other.baseline["index"] if self.baseline and other.baseline else 1
-        demand = [each and float(f"{each * ratio:.3g}") for each in self.demand]
+        demand = [each and _rounded(each * ratio) for each in self.demand]
         unit = other.chart["unit"]
         if unit == OWN_PEAK:
             unit = f"% of the peak of {summaries.cycle_name(other.entry.body).removeprefix('from ')}"
@@ -85,8 +86,8 @@ class PublishedShape:
     def figure(self, name: str) -> float | None:
         return next((each["value"] for each in self.entry.body["figures"] if each["name"] == name), None)
 
-    def along(self, times: Sequence[str]) -> Values:
-        """A day of 23 or 25 hours is matched by the clock."""
+    def aligned_to(self, times: Sequence[str]) -> Values:
+        """The demand at the given times. A day of 23 or 25 hours is matched by clock time."""
         if len(times) == len(self.demand):
             return self.demand
         by_time = dict(zip(self.chart["x"], self.demand, strict=True))
@@ -99,7 +100,7 @@ class HeatMap:
     x_label: str
     rows: int
     columns: int
-    # For each shade: its opacity, the most that it stands for, and its cells as a path.
+    # For each shade: its opacity, its upper bound, and its cells as a path.
     shades: list[tuple[str, str, str]]
     gaps: str
     x_labels: list[Label]
@@ -107,25 +108,25 @@ class HeatMap:
 
 
 def shapes_of(
-    reader: Reader, fleet_id: str, most: int, *, earliest: bool = False, **times: datetime
+    reader: Reader, fleet_id: str, limit: int, *, earliest: bool = False, **times: datetime
 ) -> list[VisibleEntry]:
     """The latest entry for each of a fleet's latest cycles. `times` filters by `began_at` and `ended_at`.
 
-    A cycle whose latest entry the reader cannot read has none, since the earlier ones are known to be wrong.
+    If the reader cannot read a cycle's latest entry, the cycle is left out: its earlier entries are wrong.
     """
     readable = reader.readable().filter(entry=OuterRef("entry"), redacted_by=None)
     rows = Shape.objects.filter(Exists(readable), fleet=fleet_id, withdrawn=False, **times)
     rows = rows.select_related("entry__body").order_by("began_at" if earliest else "-began_at")
-    return [reader.show(each.entry.body) for each in rows[:most]]
+    return [reader.show(each.entry.body) for each in rows[:limit]]
 
 
 def comparable_shapes(entries: Sequence[VisibleEntry]) -> list[PublishedShape]:
-    """Oldest first: those that can be compared with the latest, in its unit."""
+    """The shapes that can be compared with the latest, in its unit, oldest first."""
     cycles = sorted(filter(None, map(PublishedShape.of, entries)), key=lambda each: each.began)
-    current = [each for each in cycles if each.kind[1:] == cycles[-1].kind[1:]]
+    current = [each for each in cycles if each.comparison_key[1:] == cycles[-1].comparison_key[1:]]
     if (latest := next((each for each in reversed(current) if each.peak), None)) is None:
         return current
-    return [each.in_unit_of(latest) for each in current if each.is_like(latest)]
+    return [each.in_unit_of(latest) for each in current if each.is_comparable(latest)]
 
 
 def latest_chart(cycles: Sequence[PublishedShape]) -> dict[str, Any]:
@@ -133,24 +134,23 @@ def latest_chart(cycles: Sequence[PublishedShape]) -> dict[str, Any]:
     chart = latest.chart | {"title": f"Demand, {summaries.cycle_name(latest.entry.body)}"}
     if len(earlier) < MIN_CYCLES_FOR_BAND:
         return chart
-    columns = zip(*(each.along(chart["x"]) for each in earlier), strict=True)
-    lows, highs = zip(
-        *(_usual_range([each for each in column if each is not None]) for column in columns), strict=True
-    )
+    columns = zip(*(each.aligned_to(chart["x"]) for each in earlier), strict=True)
+    lows, highs = zip(*map(_usual_range, columns), strict=True)
     band = [{"name": "Usual low", "values": lows}, {"name": "Usual high", "values": highs}]
     return chart | {"band": band, "band_name": f"Usual range in the previous {len(earlier)} cycles"}
 
 
 def heat_map(cycles: Sequence[PublishedShape]) -> HeatMap:
-    """A row for each cycle, the latest at the bottom. One with no shape is a row of gaps."""
+    """Lays out a row for each cycle, the latest at the bottom. A cycle with no shape is a row of gaps."""
     latest, length = cycles[-1], median(len(each.demand) for each in cycles)
     times = min(reversed(cycles), key=lambda each: abs(len(each.demand) - length)).chart["x"]
-    back = {round((latest.began - each.began).total_seconds() / latest.kind[1]): each for each in cycles}
-    rows = [back.get(each) for each in range(min(MAX_ROWS - 1, max(back)), -1, -1)]
+    cycle_s = latest.entry.body["cycle_s"]
+    by_age = {round((latest.began - each.began).total_seconds() / cycle_s): each for each in cycles}
+    rows = [by_age.get(age) for age in range(min(MAX_ROWS - 1, max(by_age)), -1, -1)]
     bounds = _shade_bounds([value for each in rows if each for value in each.known])
     cells: dict[int | None, str] = dict.fromkeys([None, *range(SHADES)], "")
     for y, cycle in enumerate(rows):
-        values = cycle.along(times) if cycle else [None] * len(times)
+        values = cycle.aligned_to(times) if cycle else [None] * len(times)
         shades = [None if each is None else bisect_left(bounds, each) for each in values]
         x = 0
         for shade, run in groupby(shades):
@@ -163,14 +163,7 @@ def heat_map(cycles: Sequence[PublishedShape]) -> HeatMap:
         x_label=latest.chart["x_label"],
         rows=len(rows),
         columns=len(times),
-        shades=[
-            (
-                f"{0.07 + 0.93 * (shade / (SHADES - 1)) ** 1.3:.2f}",
-                summaries.number(float(f"{bounds[shade]:.3g}")),
-                cells[shade],
-            )
-            for shade in range(SHADES)
-        ],
+        shades=[(_opacity(n), summaries.number(_rounded(bounds[n])), cells[n]) for n in range(SHADES)],
         gaps=cells[None],
         x_labels=[
             Label("0", times[0], "start"),
@@ -185,25 +178,33 @@ def heat_map(cycles: Sequence[PublishedShape]) -> HeatMap:
     )
 
 
+def _opacity(shade: int) -> str:
+    return f"{0.07 + 0.93 * (shade / (SHADES - 1)) ** 1.3:.2f}"
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.3g}")
+
+
 def _shade_bounds(values: list[float]) -> list[float]:
-    """Closer together at the low end where a few spikes would leave all the rest one shade."""
-    most = max(values) or 1
-    power = min(
-        max(1, -math.log2(median([each for each in values if each] or [most]) / most)), MAX_SHADE_EXPONENT
-    )
-    return [most * ((shade + 1) / SHADES) ** power for shade in range(SHADES)]
+    """Each shade's upper bound. They crowd at the low end if spikes would leave the rest one shade."""
+    peak = max(values) or 1
+    typical = median([each for each in values if each] or [peak])
+    power = min(max(1, -math.log2(typical / peak)), MAX_SHADE_EXPONENT)
+    return [peak * ((shade + 1) / SHADES) ** power for shade in range(SHADES)]
 
 
-def _usual_range(values: list[float]) -> tuple[float | None, float | None]:
+def _usual_range(column: Values) -> tuple[float | None, float | None]:
+    values = [each for each in column if each is not None]
     if len(values) < 10:
         return min(values, default=None), max(values, default=None)
     deciles = quantiles(values, n=10, method="inclusive")
-    return float(f"{deciles[0]:.3g}"), float(f"{deciles[-1]:.3g}")
+    return _rounded(deciles[0]), _rounded(deciles[-1])
 
 
 def _short_name(cycle: PublishedShape) -> str:
     words = summaries.cycle_name(cycle.entry.body).removeprefix("from ").split()
-    return words[-1] if cycle.kind[1] % 86400 else " ".join(words[:-1])
+    return words[-1] if cycle.entry.body["cycle_s"] % 86400 else " ".join(words[:-1])
 
 
 @dataclass(frozen=True)
@@ -211,24 +212,18 @@ class ShapeHistory:
     cycles: list[PublishedShape]
     latest: dict[str, Any] | None
     heat: HeatMap | None
-    # Of the cycles' entries, oldest first.
+    # The cycles' entries, oldest first.
     entries: list[AnnotatedEntry]
 
     @property
     def typical_of(self) -> int | None:
-        """How many cycles set the 100% of the charts, if those are in percent of the typical peak."""
-        scaled = [
-            each.baseline for each in self.cycles if each.baseline and each.chart["unit"] == TYPICAL_PEAK
-        ]
-        return scaled[-1]["cycles"] if scaled else None
+        """How many cycles the typical peak is taken from, if the charts are in percent of it."""
+        baselines = [each.baseline for each in self.cycles if each.chart["unit"] == TYPICAL_PEAK]
+        return next((each["cycles"] for each in reversed(baselines) if each), None)
 
 
-def review_of(reader: Reader, standing: CurrentDecision) -> ShapeHistory:
-    cycles = comparable_shapes(shapes_of(reader, standing.fleet_id, MAX_ROWS))
-    entries = annotate(reader, (each.entry for each in cycles))
-    return ShapeHistory(
-        cycles,
-        latest_chart(cycles) if cycles else None,
-        heat_map(cycles) if len(cycles) > 1 else None,
-        list(entries.values()),
-    )
+def review_of(reader: Reader, current: CurrentDecision) -> ShapeHistory:
+    cycles = comparable_shapes(shapes_of(reader, current.fleet_id, MAX_ROWS))
+    entries = list(annotate(reader, (each.entry for each in cycles)).values())
+    latest = latest_chart(cycles) if cycles else None
+    return ShapeHistory(cycles, latest, heat_map(cycles) if len(cycles) > 1 else None, entries)

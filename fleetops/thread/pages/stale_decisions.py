@@ -1,4 +1,4 @@
-"""Whether the decision in force has gone stale. It takes at most four bounded queries for a fleet."""
+"""Finds reasons why a decision in force may be out of date, in at most four bounded queries per fleet."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -15,11 +15,11 @@ from fleetops.thread.pages.current_decision import CurrentDecision
 from fleetops.thread.pages.shapes import PublishedShape, comparable_shapes, shapes_of
 
 MAX_CONFIGURATIONS = 20
-# Traffic has changed if the latest cycles all lie this far outside those before the decision.
+# Traffic has changed if the latest cycles all lie this factor outside those before the decision.
 CHANGE_FACTOR, CYCLES_BEFORE, CYCLES_AFTER = 1.25, 7, 2
-# Those two are sought among so many, since a cycle with too little covered does not count.
+# The latest cycles are picked from this many, skipping any with less than this percentage of time covered.
 CYCLES_READ, MIN_COVERAGE = 7, 80
-# Less than this many replicas' worth is no reason to decide again.
+# A change of less than this many replicas is no reason to decide again.
 MIN_CHANGE = 0.25
 
 
@@ -29,48 +29,45 @@ class StaleReason:
     seq: int
 
 
-# By fleet, and by whether the reader may read its withheld entries: the reasons, and what they rest on.
+# Maps a fleet, and whether the reader may read its withheld entries, to a version and its reasons.
 _cache: dict[tuple[str, bool], tuple[tuple[object, ...], list[StaleReason]]] = {}
 
 
-def stale_by_fleet(reader: Reader, standings: Sequence[CurrentDecision]) -> dict[str, list[StaleReason]]:
-    """For a page of many fleets: each is read again only when it has a new entry, or another decision."""
+def stale_by_fleet(reader: Reader, decisions: Sequence[CurrentDecision]) -> dict[str, list[StaleReason]]:
+    """Each fleet's reasons, cached until the fleet has a new entry or another decision comes into force."""
     newest = Body.objects.order_by("-entry_id").values_list("entry__digest", flat=True)
-    fleets = Fleet.objects.filter(id__in=[each.fleet_id for each in standings])
+    fleets = Fleet.objects.filter(id__in=[each.fleet_id for each in decisions])
     latest = dict(fleets.values_list("id", Subquery(newest.filter(fleet_name=OuterRef("name"))[:1])))
     # The redaction of a withheld entry names no fleet.
-    redaction, found = newest.filter(kind=Kind.REDACTION).first() if standings else None, {}
-    for each in standings:
-        key, basis = (
-            (each.fleet_id, each.fleet_id in reader.held),
-            (latest[each.fleet_id], redaction, each.decision.seq),
-        )
-        if (known := _cache.get(key)) is None or known[0] != basis:
-            known = _cache[key] = basis, stale_reasons(reader, each)
-        found[each.fleet_id] = known[1]
+    redaction, found = newest.filter(kind=Kind.REDACTION).first() if decisions else None, {}
+    for each in decisions:
+        key = each.fleet_id, each.fleet_id in reader.held
+        version = latest[each.fleet_id], redaction, each.decision.seq
+        if (cached := _cache.get(key)) is None or cached[0] != version:
+            cached = _cache[key] = version, stale_reasons(reader, each)
+        found[each.fleet_id] = cached[1]
     return found
 
 
-def stale_reasons(reader: Reader, standing: CurrentDecision) -> list[StaleReason]:
-    if not (decision := standing.decision).body:
+def stale_reasons(reader: Reader, current: CurrentDecision) -> list[StaleReason]:
+    if not (decision := current.decision).body:
         return []
     changes = reader.readable().filter(
-        fleet_id=standing.fleet_id, redacted_by=None, kind=Kind.CONFIGURATION, entry__gt=decision.seq
+        fleet_id=current.fleet_id, redacted_by=None, kind=Kind.CONFIGURATION, entry__gt=decision.seq
     )
     refits = [each.seq for each in map(reader.show, changes[:MAX_CONFIGURATIONS]) if is_refit(each.body)]
     stale = [StaleReason("the configuration has changed since", seq) for seq in refits[:1]]
-    stale += _changes_in_traffic(reader, standing.fleet_id, decision.time)
-    if not stale and standing.outcome and "traffic" in (standing.outcome.body.get("cause") or ""):
-        stale.append(StaleReason("the traffic differs from what it was sized for", standing.outcome.seq))
+    stale += _changes_in_traffic(reader, current.fleet_id, decision.time)
+    if not stale and current.outcome and "traffic" in (current.outcome.body.get("cause") or ""):
+        stale.append(StaleReason("the traffic differs from what it was sized for", current.outcome.seq))
     return stale
 
 
 def _changes_in_traffic(reader: Reader, fleet_id: str, decided_at: datetime) -> Iterator[StaleReason]:
     if not (since := shapes_of(reader, fleet_id, CYCLES_READ, began_at__gte=decided_at)):
         return
-    cycles = _well_covered(
-        comparable_shapes([*since, *shapes_of(reader, fleet_id, CYCLES_BEFORE, ended_at__lte=decided_at)])
-    )
+    earlier = shapes_of(reader, fleet_id, CYCLES_BEFORE, ended_at__lte=decided_at)
+    cycles = _well_covered(comparable_shapes([*since, *earlier]))
     before, which = [each for each in cycles if each.began < decided_at], "any in the cycles before it"
     if not before:
         first = shapes_of(reader, fleet_id, CYCLES_READ, earliest=True, ended_at__gt=decided_at)
@@ -78,14 +75,14 @@ def _changes_in_traffic(reader: Reader, fleet_id: str, decided_at: datetime) -> 
         before, which = cycles[:1], "that of its first cycle"
     if not (latest := [each for each in cycles if each.began >= decided_at][-CYCLES_AFTER:]):
         return
-    seq, least = latest[-1].entry.seq, MIN_CHANGE if latest[-1].chart["unit"] == "replicas" else 0
+    seq, min_change = latest[-1].entry.seq, MIN_CHANGE if latest[-1].chart["unit"] == "replicas" else 0
     for name in ("peak", "mean"):
         then, now = ([getattr(each, name) for each in group] for group in (before, latest))
-        if min(now) > max(max(then) * CHANGE_FACTOR, max(then) + least):
+        if min(now) > max(max(then) * CHANGE_FACTOR, max(then) + min_change):
             growth = f"{now[-1] / max(then) - 1:.0%} above" if max(then) else "above"
             yield StaleReason(f"{name} demand is {growth} {which}", seq)
             return
-        if max(now) < min(min(then) / CHANGE_FACTOR, min(then) - least):
+        if max(now) < min(min(then) / CHANGE_FACTOR, min(then) - min_change):
             yield StaleReason(f"{name} demand is {1 - now[-1] / min(then):.0%} below {which}", seq)
             return
     shares = [each.figure("Requests within the target") for each in latest]

@@ -1,4 +1,4 @@
-"""A fleet's latest decisions that have an outcome. Only measured verdicts are counted."""
+"""A fleet's latest decisions that have an outcome. Only the site's measured verdicts are counted."""
 
 from dataclasses import dataclass
 

@@ -1,3 +1,5 @@
+"""The template tags and filters of the thread's pages."""
+
 from collections.abc import Mapping
 from datetime import datetime
 from typing import Any
@@ -13,50 +15,36 @@ from fleetops.thread.pages.links import Links
 from serving.system.units import describe_bytes
 
 register = template.Library()
-for name in (
-    "headline",
-    "summary",
-    "kind_name",
-    "author",
-    "count",
-    "replicas",
-    "replica",
-    "quantity",
-    "period",
-    "expectation",
-    "cycle_name",
-    "as_applied",
-    "status",
-    "finding",
-    "reason",
+for function in (
+    *(summaries.headline, summaries.summary, summaries.kind_name, summaries.author, summaries.status),
+    *(summaries.count, summaries.replicas, summaries.replica, summaries.number, summaries.quantity),
+    *(summaries.period, summaries.as_applied, summaries.cycle_name),
+    *(summaries.expectation, summaries.finding, summaries.reason),
+    *(charts.time_axis, markup.clip, describe_bytes),
 ):
-    register.filter(name, getattr(summaries, name))
-register.filter("time_axis", charts.time_axis)
-register.filter("number", summaries.number)
-register.filter("clip", markup.clip)
-register.filter("describe_bytes", describe_bytes)
+    register.filter(function.__name__, function)
 
 
 @register.filter
-def moment(stated: str) -> datetime:
-    return datetime.fromisoformat(stated)
+def parse_time(value: str) -> datetime:
+    return datetime.fromisoformat(value)
 
 
 @register.filter
-def verdict(stated: str) -> str:
-    return summaries.VERDICTS[stated]
+def verdict(value: str) -> str:
+    return summaries.VERDICTS[value]
 
 
 @register.filter
-def change(coming: UpcomingSize) -> str:
-    size = summaries.replicas(coming.size) if coming.size else "a withheld size"
-    times = {"from": coming.begins, "until": coming.ends}
-    said = f"back to {size}" if coming.resumes else size
-    return capfirst(said + summaries.period(times))
+def upcoming_size(upcoming: UpcomingSize) -> str:
+    size = summaries.replicas(upcoming.size) if upcoming.size else "a withheld size"
+    times = {"from": upcoming.begins, "until": upcoming.ends}
+    text = f"back to {size}" if upcoming.resumes else size
+    return capfirst(text + summaries.period(times))
 
 
 def _links(context: template.Context) -> Links:
-    # Error pages, and the login page, are rendered without any.
+    # Error pages and the login page have no `links` in their context.
     return context.get("links") or Links()
 
 
@@ -71,8 +59,8 @@ def markdown(context: template.Context, text: str) -> SafeString:
 
 
 @register.inclusion_tag("thread/chart.html")
-def chart(stated: Mapping[str, Any]) -> dict[str, Any]:
-    return {"chart": stated, "drawing": charts.draw(stated)}
+def chart(value: Mapping[str, Any]) -> dict[str, Any]:
+    return {"chart": value, "drawing": charts.draw(value)}
 
 
 @register.filter

@@ -1,4 +1,4 @@
-"""Advice within the decision form. Its buttons post the whole form, so nothing that was typed is lost."""
+"""The advice panel in the decision form. Its buttons post the whole form, so nothing typed is lost."""
 
 import re
 from dataclasses import asdict
@@ -25,13 +25,12 @@ TASK = "fleetops.sizing.tasks.advise"
 
 
 def _option_field(
-    kind: type[forms.IntegerField], name: str, label: str, otherwise: str
+    kind: type[forms.IntegerField], name: str, label: str, placeholder: str
 ) -> forms.IntegerField:
-    least, most = RANGES[name]
-    widget = forms.NumberInput(
-        {"placeholder": otherwise} | ({"step": "any"} if kind is forms.FloatField else {})
-    )
-    return kind(label=label, min_value=least, max_value=most, required=False, widget=widget)  # type: ignore[arg-type]
+    minimum, maximum = RANGES[name]
+    step = {"step": "any"} if kind is forms.FloatField else {}
+    widget = forms.NumberInput({"placeholder": placeholder, **step})
+    return kind(label=label, min_value=minimum, max_value=maximum, required=False, widget=widget)  # type: ignore[arg-type]
 
 
 class AdviceForm(forms.Form):
@@ -43,67 +42,63 @@ class AdviceForm(forms.Form):
 
 
 class AdvicePanel:
-    def __init__(self, request: HttpRequest, fleet: Fleet, consultation: Consultation | None = None) -> None:
+    def __init__(self, request: HttpRequest, fleet: Fleet, run: Consultation | None = None) -> None:
         self._request, self._fleet = request, fleet
-        self._question = AdviceForm(request.POST or None)
+        self._form = AdviceForm(request.POST or None)
         number = re.fullmatch("[0-9]{1,15}", request.POST.get("consultation", ""))
-        self._consultation = fleet.consultations.filter(id=number[0]).first() if number else consultation
+        self._run = fleet.consultations.filter(id=number[0]).first() if number else run
 
     @property
     def context(self) -> dict[str, Any]:
-        context = {"question": self._question, "consultation": self._consultation}
-        if not self._consultation:
+        context: dict[str, Any] = {"advice_form": self._form, "run": self._run}
+        if not self._run:
             return context
-        advice = advice_in(self._consultation)
+        advice = advice_in(self._run)
         may_see_report = self._fleet.id in reach(self._request.user, Scope.METRICS)
-        told = {"fault": fault_in(self._consultation), "may_see_report": may_see_report}
-        return context | told | (plans_context(advice) if advice else {})
+        context |= {"error": fault_in(self._run), "may_see_report": may_see_report}
+        return context | plans_context(advice) if advice else context
 
-    def act(self) -> dict[str, Any] | None:
-        """What the decision's fields now hold, if one of the panel's buttons was pressed."""
-        typed = self._request.POST.dict()
-        if not typed.keys() & {"advise", "use", "refresh"}:
+    def handle_post(self) -> dict[str, Any] | None:
+        """If one of the panel's buttons was pressed, handles it and returns the decision form's new values."""
+        posted = self._request.POST.dict()
+        if not posted.keys() & {"advise", "use", "refresh"}:
             return None
-        if "advise" in typed and self._question.is_valid():
-            self._ask(typed.get("queue_target", ""))
-        advice = self._consultation and advice_in(self._consultation)
-        chosen = [each for each in advice.options if each.plan == typed.get("use")] if advice else []
-        # A preview that was shown before no longer stands.
-        return (
-            typed
-            | {"previewed": ""}
-            | (_decision_fields(typed, advice, chosen[0]) if advice and chosen else {})
-        )
+        if "advise" in posted and self._form.is_valid():
+            self._start_run(posted.get("queue_target", ""))
+        advice = self._run and advice_in(self._run)
+        chosen = [each for each in advice.options if each.plan == posted.get("use")] if advice else []
+        filled = _decision_fields(posted, advice, chosen[0]) if advice and chosen else {}
+        # Any earlier preview is no longer valid.
+        return posted | {"previewed": ""} | filled
 
-    def _ask(self, queue_target: str) -> None:
-        given = {name: value for name, value in self._question.cleaned_data.items() if value is not None}
+    def _start_run(self, queue_target: str) -> None:
+        values = {name: value for name, value in self._form.cleaned_data.items() if value is not None}
         try:
-            question = AdviceOptions(
-                **given, queue_target_s=forms.FloatField(required=False).clean(queue_target)
-            )
+            target_s = forms.FloatField(required=False).clean(queue_target)
+            options = AdviceOptions(**values, queue_target_s=target_s)
         except (Refusal, forms.ValidationError):
-            self._question.add_error(None, "The queue-time target below must be from 0.001 to 3600 seconds.")
+            self._form.add_error(None, "The queue-time target below must be from 0.001 to 3600 seconds.")
             return
-        self._consultation = self._fleet.consultations.create(question=asdict(question))
+        self._run = self._fleet.consultations.create(question=asdict(options))
         try:
-            app.send_task(TASK, [self._consultation.id], ignore_result=True, retry=False)
+            app.send_task(TASK, [self._run.id], ignore_result=True, retry=False)
         except (OperationalError, RedisError):
-            self._consultation.fault = (
+            self._run.fault = (
                 "Cannot start the simulation: Redis is unreachable. "
                 f"Run `fleetops advise {self._fleet.name}` in a terminal."
             )
-            self._consultation.save()
+            self._run.save()
 
 
-def _decision_fields(typed: dict[str, Any], advice: Advice, option: Option) -> dict[str, Any]:
-    """Replaces what advice wrote before, and keeps what the author wrote."""
+def _decision_fields(posted: dict[str, Any], advice: Advice, option: Option) -> dict[str, Any]:
+    """Fills in the decision from a plan. It replaces the lines of earlier advice, and keeps the author's."""
     proposal = messages.proposal(advice, option)
-    written = set(typed.get("advised", "").splitlines())
+    advised_lines = set(posted.get("advised", "").splitlines())
 
     def own_lines(field: str) -> list[str]:
-        return [line for line in typed.get(field, "").splitlines() if line not in written]
+        return [line for line in posted.get(field, "").splitlines() if line not in advised_lines]
 
-    cited = [*typed.get("cite", "").replace(",", " ").split(), *map(str, proposal.cites)]
+    cited = [*posted.get("cite", "").replace(",", " ").split(), *map(str, proposal.cites)]
     return {
         "fixed": option.floor,
         "ceiling": None if option.size.fixed else option.ceiling,

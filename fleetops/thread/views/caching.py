@@ -1,6 +1,5 @@
-"""Conditional GETs. What a stranger sees changes only with the head, a decision's times, or this program."""
+"""Conditional GETs. A public page changes only with the head, a decision's schedule, or the code."""
 
-import hashlib
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 from functools import cache, wraps
@@ -14,6 +13,7 @@ from django.utils.cache import add_never_cache_headers, patch_vary_headers
 from django.views.decorators.http import condition, require_safe
 
 from fleetops.record import log
+from fleetops.record.format import sha256
 from fleetops.thread.pages.current_decision import last_scheduled_change
 
 View = Callable[..., HttpResponse]
@@ -28,8 +28,8 @@ def _program_files() -> list[Path]:
 
 @cache
 def edition() -> str:
-    """Changes with anything that draws a page."""
-    return hashlib.sha256(b"".join(file.read_bytes() for file in _program_files())).hexdigest()[:12]
+    """A hash of the code and templates that render pages. It versions ETags, exports and the search index."""
+    return sha256(b"".join(file.read_bytes() for file in _program_files()))[:12]
 
 
 @cache
@@ -38,30 +38,29 @@ def _installed_at() -> datetime:
 
 
 def public_view(view: View) -> View:
+    """Gives anonymous readers an ETag and Last-Modified. Responses to anyone else are never cached."""
+
     @require_safe
     @wraps(view)
-    def answer(request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
+    def wrapper(request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
         if request.user.is_authenticated or "Authorization" in request.headers:
             response = view(request, *args, **kwargs)
             add_never_cache_headers(response)
         else:
             head = log.head()
             changed_at = max(head.time, last_scheduled_change() or head.time)
-            tag = hashlib.sha256(
-                f"{head.digest}{changed_at}{edition()}{settings.PUBLIC_URL}".encode()
-            ).hexdigest()[:32]
-            conditional = condition(
-                lambda *_, **__: tag, lambda *_, **__: _last_modified(max(changed_at, _installed_at()))
-            )
+            tag = sha256(f"{head.digest}{changed_at}{edition()}{settings.PUBLIC_URL}".encode())[:32]
+            modified = _last_modified(max(changed_at, _installed_at()))
+            conditional = condition(lambda *_, **__: tag, lambda *_, **__: modified)
             response = conditional(view)(request, *args, **kwargs)
-            # A cache must ask each time, or it would go on showing what has been redacted.
+            # Caches must revalidate each time, or they would keep showing redacted text.
             response["Cache-Control"] = "no-cache"
         patch_vary_headers(response, ["Cookie", "Authorization"])
         return response
 
-    return answer
+    return wrapper
 
 
 def _last_modified(time: datetime) -> datetime | None:
-    """Last-Modified counts whole seconds, so it is given only once no other entry can share this one."""
+    """Last-Modified has whole seconds, so it is sent only once no new entry can share this second."""
     return time if timezone.now() - time > timedelta(seconds=2) else None

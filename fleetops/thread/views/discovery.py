@@ -1,4 +1,4 @@
-"""What programs look for at well-known addresses."""
+"""Views for programs: feeds, llms.txt, robots.txt and the sitemap."""
 
 import math
 
@@ -22,7 +22,7 @@ SITEMAP_ENTRIES = 10_000
 @public_view
 def feed(request: HttpRequest, name: str = "") -> HttpResponse:
     if not (filters := FilterForm(request.GET)).is_valid():
-        return HttpResponse(filters.fault(), TEXT, status=400)
+        return HttpResponse(filters.error_message(), TEXT, status=400)
     query = filters.query()
     name = name or query.fleet
     if name and not contexts.fleet_is_known(Reader(), name):
@@ -37,7 +37,7 @@ def llms_txt(request: HttpRequest) -> HttpResponse:
 
 @public_view
 def robots_txt(request: HttpRequest) -> HttpResponse:
-    # Filters combine without end, and the sitemap leads to every entry.
+    # Filters make endless URLs, and the sitemap already lists every entry.
     return HttpResponse(f"User-agent: *\nDisallow: /*?\nSitemap: {settings.PUBLIC_URL}/sitemap.xml\n", TEXT)
 
 
@@ -50,11 +50,9 @@ def sitemap(request: HttpRequest, part: str = "") -> HttpResponse:
     if index := parts > 1 and not part:
         urls = [links.path(f"sitemap-{each}.xml") for each in range(1, parts + 1)]
     else:
-        urls = (
-            [links.thread(), links.verify(), *map(links.fleet, contexts.fleet_names(reader))]
-            if number == 1
-            else []
-        )
+        urls = []
+        if number == 1:
+            urls = [links.thread(), links.verify(), *map(links.fleet, contexts.fleet_names(reader))]
         last = number * SITEMAP_ENTRIES
         seqs = reader.readable().filter(entry__gt=last - SITEMAP_ENTRIES, entry__lte=last)
         urls += map(links.entry, seqs.values_list("entry_id", flat=True))

@@ -1,4 +1,4 @@
-"""How every form works: write, preview, publish. An error keeps the text."""
+"""The write, preview and publish flow that all entry forms share. An error keeps the author's text."""
 
 import logging
 from collections.abc import Callable
@@ -28,7 +28,10 @@ def preview_or_publish(
     publish: Callable[[log.Draft], Entry] = log.append,
     refused: Callable[[Refusal], None] = lambda refusal: None,
 ) -> HttpResponse:
-    """`draft` takes a salt. The same salt and fields give the same body, which the record takes only once."""
+    """Shows a form, previews its entry or publishes it.
+
+    `draft` takes a salt. The same salt and fields give the same body, which the record accepts only once.
+    """
     try:
         if form.is_valid():
             if "publish" in request.POST:
@@ -48,9 +51,8 @@ def preview_or_publish(
 def _preview(request: HttpRequest, form: EntryForm, draft: Callable[[str], log.Draft]) -> dict[str, Any]:
     form.cleaned_data["until"] = timezone.now()
     drafted = draft(salt := log.new_salt())
-    form.carry(
-        salt=salt, until=form.cleaned_data["until"].isoformat(), previewed=_preview_token(form, drafted)
-    )
+    token = _preview_token(form, drafted)
+    form.set_hidden(salt=salt, until=form.cleaned_data["until"].isoformat(), previewed=token)
     entry = visible_draft(drafted)
     return {"entry": entry, "outgoing": references_of_draft(Reader.of(request.user), entry).outgoing}
 
@@ -58,14 +60,12 @@ def _preview(request: HttpRequest, form: EntryForm, draft: Callable[[str], log.D
 def _publish_as_previewed(
     form: EntryForm, draft: Callable[[str], log.Draft], publish: Callable[[log.Draft], Entry]
 ) -> Entry | None:
-    """None if the entry would differ from its preview: it was edited since, or the fleet has changed."""
+    """Publishes the entry. Returns None if it differs from its preview, after an edit or a fleet change."""
     try:
         with log.drafting(lambda: draft(form.cleaned_data["salt"])) as final:
-            return (
-                publish(final)
-                if _preview_token(form, final) == form.cleaned_data["previewed"]
-                else _already_published(form)
-            )
+            if _preview_token(form, final) == form.cleaned_data["previewed"]:
+                return publish(final)
+            return _already_published(form)
     except Refusal:
         if entry := _already_published(form):
             return entry
@@ -73,12 +73,11 @@ def _publish_as_previewed(
 
 
 def _already_published(form: EntryForm) -> Entry | None:
-    """The first half of a double click may have changed what the second would draft."""
+    """The entry that the first half of a double click published, which can change the second's draft."""
     body_digest, _, rest = form.cleaned_data["previewed"].partition(" ")
-    return (
-        Entry.objects.filter(body_digest=body_digest).first() if rest.endswith(form.typed_digest()) else None
-    )
+    is_unedited = rest.endswith(form.visible_digest())
+    return Entry.objects.filter(body_digest=body_digest).first() if is_unedited else None
 
 
 def _preview_token(form: EntryForm, draft: log.Draft) -> str:
-    return f"{sha256(draft.content)} {draft.withheld} {form.typed_digest()}"
+    return f"{sha256(draft.content)} {draft.withheld} {form.visible_digest()}"

@@ -1,4 +1,4 @@
-"""The public pages and files."""
+"""The public views: pages, the files under /log/, feeds, llms.txt, robots.txt and the sitemap."""
 
 from dataclasses import replace
 from typing import Any
@@ -24,7 +24,7 @@ TEXT = "text/plain; charset=utf-8"
 
 
 class Viewer:
-    """`?as=stranger` shows someone who is logged in what everyone else sees."""
+    """Who is viewing a page. With `?as=stranger`, a logged-in user sees what an anonymous reader sees."""
 
     def __init__(self, request: HttpRequest) -> None:
         self.request = request
@@ -36,56 +36,52 @@ class Viewer:
         links = Links(as_stranger=self.as_stranger)
         return render(self.request, template, context | {"links": links}, status=status)
 
-    def missing(self) -> HttpResponse:
+    def not_found(self) -> HttpResponse:
         return self.render("404.html", {}, 404)
 
 
 @public_view
 def thread(request: HttpRequest, name: str = "") -> HttpResponse:
-    visit, filters = Viewer(request), FilterForm(request.GET)
+    viewer, filters = Viewer(request), FilterForm(request.GET)
     if not filters.is_valid():
-        return visit.render("400.html", {"fault": filters.fault()}, 400)
-    reader, query = visit.reader, filters.query()
+        return viewer.render("400.html", {"fault": filters.error_message()}, 400)
+    reader, query = viewer.reader, filters.query()
     query = replace(query, fleet=name or query.fleet)
     if query.fleet and not contexts.fleet_is_known(reader, query.fleet):
-        return visit.missing()
+        return viewer.not_found()
     context = contexts.list_context(reader, query, page_of(reader, query))
     context |= {"fleet_names": contexts.fleet_names(reader), "kinds": KIND_CHOICES}
-    if visit.may_write:
-        context |= {
-            "deciding": reach(request.user, Scope.DECIDE),
-            "replying": reach(request.user, Scope.REPLY),
-        }
-        context["has_withheld"] = query.fleet and any(
-            withheld(each.fleet_id).exists() for each in context["in_force"]
-        )
-    return visit.render("thread/list.html", context)
+    if viewer.may_write:
+        context["deciding"] = reach(request.user, Scope.DECIDE)
+        context["replying"] = reach(request.user, Scope.REPLY)
+        current = context["current_decisions"]
+        context["has_withheld"] = query.fleet and any(withheld(each.fleet_id).exists() for each in current)
+    return viewer.render("thread/list.html", context)
 
 
 @public_view
 def entry(request: HttpRequest, seq: str) -> HttpResponse:
-    visit = Viewer(request)
-    row = visit.reader.listed().filter(entry=int(seq)).first()
+    viewer = Viewer(request)
+    row = viewer.reader.listed().filter(entry=int(seq)).first()
     if row is None:
-        return visit.missing()
-    context = contexts.entry_context(visit.reader, visit.reader.show(row))
-    if visit.may_write and visit.reader.may_read(row):
-        kinds = [Kind.REPLY, Kind.CORRECTION, *[Kind.OUTCOME] * (row.kind == Kind.DECISION)]
+        return viewer.not_found()
+    context = contexts.entry_context(viewer.reader, viewer.reader.show(row))
+    if viewer.may_write and viewer.reader.may_read(row):
+        kinds = [Kind.REPLY, Kind.CORRECTION, *([Kind.OUTCOME] if row.kind == Kind.DECISION else [])]
         context["may"] = {kind.value: notes.may_respond(request.user, kind, row) for kind in kinds}
         status = context["entry"].status
         begins_later = status and status.state == DecisionState.SCHEDULED and not status.by
         context["may"]["cancel"] = begins_later and row.fleet_id in reach(request.user, Scope.DECIDE)
         redactable = not obstacle_to_redacting(context["entry"])
         context["may"]["redact"] = redactable and reach(request.user, ADMINISTER)
-    return visit.render("thread/entry.html", context)
+    return viewer.render("thread/entry.html", context)
 
 
 @public_view
 def verify(request: HttpRequest) -> HttpResponse:
-    visit = Viewer(request)
-    return visit.render(
-        "thread/verify.html", contexts.verify_context(visit.reader) | {"site": settings.PUBLIC_URL}
-    )
+    viewer = Viewer(request)
+    context = contexts.verify_context(viewer.reader) | {"site": settings.PUBLIC_URL}
+    return viewer.render("thread/verify.html", context)
 
 
 @public_view

@@ -1,4 +1,4 @@
-"""The pages on which people add to the record."""
+"""The views of the forms that add entries to the record."""
 
 import shlex
 from collections.abc import Callable
@@ -23,8 +23,7 @@ from fleetops.record import log
 from fleetops.record.models import Kind
 from fleetops.record.visibility import Reader
 from fleetops.sizing.advice.runs import advice_in
-from fleetops.thread import advice_report as reporting
-from fleetops.thread import forms
+from fleetops.thread import advice_report, forms
 from fleetops.thread.pages.annotations import annotate_one
 from fleetops.thread.pages.current_decision import current_decisions
 from fleetops.thread.views import advice_panel
@@ -54,24 +53,25 @@ def decide(request: HttpRequest, name: str) -> HttpResponse:
     context = {
         "heading": "Log a decision",
         "fleet": fleet,
-        "publish": "Publish" + " and resize" * (fleet.backend.routed_here),
+        "publish": "Publish and resize" if fleet.backend.routed_here else "Publish",
+        "current_decisions": current_decisions(Reader.of(actor), name),
+        "deciding": [fleet.id],
     }
-    context |= {"standing": current_decisions(Reader.of(actor), name), "deciding": [fleet.id]}
     panel = advice_panel.AdvicePanel(request, fleet)
-    if typed := panel.act():
-        # Not sent yet, so nothing in it is an error.
+    if typed := panel.handle_post():
+        # The decision has not been submitted yet, so show no errors.
         form = forms.DecisionForm(initial=typed)
     context |= panel.context
 
     def proposal() -> Proposal:
         typed = form.proposal()
-        # Once its author has changed the size or a figure, the prediction is theirs.
+        # If the author changed the size or a figure, the prediction no longer cites the advice.
         return typed if decisions.is_advised(fleet, typed) else replace(typed, advice="")
 
     def refused(refusal: Refusal) -> None:
         if isinstance(refusal, decisions.Overtaken):
-            # The author has now been told, so sending again replaces the newer decision.
-            form.carry(replacing=fleet.latest_decision().entry_id)
+            # The author has now seen the newer decision, so submitting again replaces it.
+            form.set_hidden(replacing=fleet.latest_decision().entry_id)
 
     return _preview_or_log(request, fleet, form, context, proposal, refused)
 
@@ -84,16 +84,14 @@ def cancel(request: HttpRequest, name: str, seq: str) -> HttpResponse:
         "heading": "Cancel a scheduled decision",
         "fleet": fleet,
         "target": annotate_one(reader, reader.show(decision.entry.body)),
-        "standing": current_decisions(reader, name),
+        "current_decisions": current_decisions(reader, name),
         "publish": "Publish and cancel it",
     }
-    return _preview_or_log(
-        request,
-        fleet,
-        form,
-        context,
-        lambda: Cancellation([decision.entry_id], form.cleaned_data["why"], form.cleaned_data["cite"]),
-    )
+
+    def cancellation() -> Cancellation:
+        return Cancellation([decision.entry_id], form.cleaned_data["why"], form.cleaned_data["cite"])
+
+    return _preview_or_log(request, fleet, form, context, cancellation)
 
 
 def _preview_or_log(
@@ -101,24 +99,23 @@ def _preview_or_log(
     fleet: Fleet,
     form: forms.EntryForm,
     context: dict[str, Any],
-    asked: Callable[[], Proposal | Cancellation],
+    make_request: Callable[[], Proposal | Cancellation],
     refused: Callable[[Refusal], None] = lambda refusal: None,
 ) -> HttpResponse:
     def draft(salt: str) -> log.Draft:
         replacing = form.cleaned_data.get("replacing")
-        drafted = decisions.draft_decision(request.user, fleet, asked(), replacing, salt)
+        drafted = decisions.draft_decision(request.user, fleet, make_request(), replacing, salt)
         if fleet.own_key_required:
-            context["signing_command"] = _signing_command(fleet, asked(), replacing)
+            context["signing_command"] = _signing_command(fleet, make_request(), replacing)
         return drafted
 
-    return preview_or_publish(
-        request, form, context, draft, partial(decisions.log_decision, request.user, fleet), refused
-    )
+    publish = partial(decisions.log_decision, request.user, fleet)
+    return preview_or_publish(request, form, context, draft, publish, refused)
 
 
 @form_view
 def advice(request: HttpRequest, name: str, number: str) -> HttpResponse:
-    """The part of the decision form that htmx refreshes."""
+    """Renders the advice panel's result, which htmx polls."""
     fleet = fleet_known_to(request, name)
     panel = advice_panel.AdvicePanel(request, fleet, get_object_or_404(fleet.consultations, id=number))
     return render(request, "thread/advice_result.html", panel.context | {"fleet": fleet})
@@ -127,10 +124,10 @@ def advice(request: HttpRequest, name: str, number: str) -> HttpResponse:
 @form_view
 def report(request: HttpRequest, name: str, number: str) -> HttpResponse:
     fleet = fleet_known_to(request, name)
-    if not (given := advice_in(get_object_or_404(fleet.consultations, id=number))):
+    if not (result := advice_in(get_object_or_404(fleet.consultations, id=number))):
         raise Http404
-    policy = {CSP_HEADER: standalone_page_csp(reporting.stylesheet())}
-    return HttpResponse(reporting.report(given, fleet.name), headers=policy)
+    policy = {CSP_HEADER: standalone_page_csp(advice_report.stylesheet())}
+    return HttpResponse(advice_report.report(result, fleet.name), headers=policy)
 
 
 def may_write_lesson(request: HttpRequest, name: str) -> None:
@@ -154,14 +151,12 @@ def release(request: HttpRequest, name: str) -> HttpResponse:
         "fleet": fleet,
         "warning": "Released entries become readable by anyone. A release cannot be undone.",
     }
-    return preview_or_publish(
-        request,
-        form,
-        context,
-        lambda salt: redaction.draft_release(
-            request.user, fleet, form.cleaned_data["entries"], form.cleaned_data["why"], salt
-        ),
-    )
+
+    def draft(salt: str) -> log.Draft:
+        data = form.cleaned_data
+        return redaction.draft_release(request.user, fleet, data["entries"], data["why"], salt)
+
+    return preview_or_publish(request, form, context, draft)
 
 
 def may_respond(request: HttpRequest, seq: str, kind: Kind) -> None:
@@ -174,16 +169,13 @@ def respond(request: HttpRequest, seq: str, kind: Kind) -> HttpResponse:
     reader = Reader.of(request.user)
     target = get_object_or_404(reader.readable(), entry=int(seq))
     form_class, heading = RESPONSES[kind]
-    form, context = (
-        _form(request, form_class),
-        {"heading": heading, "target": annotate_one(reader, reader.show(target))},
-    )
-    return preview_or_publish(
-        request,
-        form,
-        context,
-        lambda salt: notes.draft_response(request.user, kind, int(seq), form.note(), salt),
-    )
+    form = _form(request, form_class)
+    context = {"heading": heading, "target": annotate_one(reader, reader.show(target))}
+
+    def draft(salt: str) -> log.Draft:
+        return notes.draft_response(request.user, kind, int(seq), form.note(), salt)
+
+    return preview_or_publish(request, form, context, draft)
 
 
 @form_view
@@ -198,20 +190,18 @@ def redact(request: HttpRequest, seq: str) -> HttpResponse:
             "that others have made are not affected."
         ),
     }
-    return preview_or_publish(
-        request,
-        form,
-        context,
-        lambda salt: redaction.draft_redaction(request.user, int(seq), form.cleaned_data["why"], salt),
-    )
+
+    def draft(salt: str) -> log.Draft:
+        return redaction.draft_redaction(request.user, int(seq), form.cleaned_data["why"], salt)
+
+    return preview_or_publish(request, form, context, draft)
 
 
 def _form(request: HttpRequest, form_class: type[Form], **initial: Any) -> Form:
     return form_class(request.POST) if request.method == "POST" else form_class(initial=initial)
 
 
-def _signing_command(fleet: Fleet, asked: Proposal | Cancellation, replacing: int | None) -> str:
-    flags = asked.flags() + ([f"--replacing={replacing}"] if replacing else [])
-    return shlex.join(["fleetops", "decide", fleet.name, "--site", settings.PUBLIC_URL, *flags]) + (
-        " --key ~/.ssh/id_ed25519"
-    )
+def _signing_command(fleet: Fleet, proposal: Proposal | Cancellation, replacing: int | None) -> str:
+    flags = proposal.flags() + ([f"--replacing={replacing}"] if replacing else [])
+    command = shlex.join(["fleetops", "decide", fleet.name, "--site", settings.PUBLIC_URL, *flags])
+    return f"{command} --key ~/.ssh/id_ed25519"

@@ -1,3 +1,5 @@
+"""Disables Django's `createsuperuser`, which skips the audit log and can skip the password rules."""
+
 from typing import Any
 
 from django.contrib.auth.management.commands import createsuperuser
@@ -6,8 +8,6 @@ from fleetops.errors import Refusal
 
 
 class Command(createsuperuser.Command):
-    """Takes the place of Django's, which skips the audit log and can skip the password rules."""
-
     help = "Not available. Run `fleetops user add NAME --admin`."
     requires_system_checks: list[str] = []
     requires_migrations_checks = False
