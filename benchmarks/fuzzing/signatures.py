@@ -54,7 +54,7 @@ def check_key(data: bytes) -> None:
 
 
 def check_chain(data: bytes) -> None:
-    """Reads the data as alternating envelopes and bodies, signs them with the site's key, and verifies them."""
+    """Reads the data as alternating envelopes and bodies, signs them as the site, and verifies them."""
     files: dict[str, bytes | None] = {}
     previous, documents = b"null", data.split(b"\f")[:16]
     for seq, (envelope, body) in enumerate(zip(documents[::2], documents[1::2], strict=False), 1):

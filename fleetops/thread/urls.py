@@ -8,7 +8,7 @@ from fleetops.record.models import Kind
 from fleetops.thread.api import read as api
 from fleetops.thread.api import write as api_write
 from fleetops.thread.api.base import endpoint
-from fleetops.thread.views import discovery, public, write
+from fleetops.thread.views import public, write
 
 ENTRY = r"entries/(?P<seq>[1-9][0-9]{0,14})"
 FLEET = f"fleets/(?P<name>{NAME_PATTERN})"
@@ -22,12 +22,12 @@ urlpatterns = [
     route("log/", anyone, public.verify),
     route(r"log/(?P<name>[\w.]+)", anyone, public.file),
     route(r"verify\.sh", anyone, public.verify_script),
-    route(r"feed\.atom", anyone, discovery.feed),
-    route(rf"{FLEET}/feed\.atom", anyone, discovery.feed),
-    route(r"llms\.txt", anyone, discovery.llms_txt),
-    route(r"robots\.txt", anyone, discovery.robots_txt),
-    route(r"sitemap\.xml", anyone, discovery.sitemap),
-    route(r"sitemap-(?P<part>[1-9][0-9]{0,9})\.xml", anyone, discovery.sitemap),
+    route(r"feed\.atom", anyone, public.feed),
+    route(rf"{FLEET}/feed\.atom", anyone, public.feed),
+    route(r"llms\.txt", anyone, public.llms_txt),
+    route(r"robots\.txt", anyone, public.robots_txt),
+    route(r"sitemap\.xml", anyone, public.sitemap),
+    route(r"sitemap-(?P<part>[1-9][0-9]{0,9})\.xml", anyone, public.sitemap),
     route(f"{FLEET}/decide/", deciders, write.decide, "decide"),
     route(f"{FLEET}/cancel/(?P<seq>[1-9][0-9]{{0,14}})/", deciders, write.cancel, "cancel"),
     route(f"{ADVICE}/", deciders, write.advice, "advice"),

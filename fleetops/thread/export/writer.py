@@ -21,9 +21,8 @@ from fleetops.record.format import HEAD, SIGNERS
 from fleetops.record.models import Body, Entry, Kind, Link, Relation
 from fleetops.record.visibility import Reader
 from fleetops.thread import feeds
-from fleetops.thread.export.folder import lock_folder
+from fleetops.thread.export.folder import SignedPages, lock_folder, previous_export
 from fleetops.thread.export.layout import ARCHIVE_PAGE_LENGTH, Archive, RelativeLinks, fleet_folder
-from fleetops.thread.export.signing import SignedPages, previous_export
 from fleetops.thread.pages import contexts
 from fleetops.thread.pages.listing import Page, Query, page_of
 

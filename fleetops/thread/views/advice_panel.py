@@ -59,7 +59,7 @@ class AdvicePanel:
         return context | plans_context(advice) if advice else context
 
     def handle_post(self) -> dict[str, Any] | None:
-        """If one of the panel's buttons was pressed, handles it and returns the decision form's new values."""
+        """Handles a press of one of the panel's buttons, and returns the decision form's new values."""
         posted = self._request.POST.dict()
         if not posted.keys() & {"advise", "use", "refresh"}:
             return None

@@ -3,7 +3,7 @@ from xml.etree import ElementTree
 from fleetops.fleets.decisions import decide
 from fleetops.fleets.proposals import Proposal
 from fleetops.record import log
-from fleetops.thread.views import discovery
+from fleetops.thread.views import public
 from tests.support.records import publish_shape
 
 
@@ -40,7 +40,7 @@ def test_the_sitemap_leads_to_every_entry_also_in_parts(client, fleet, settings,
     assert {f"{settings.PUBLIC_URL}/{path}" for path in ("fleets/chat/", "entries/1/", "entries/3/")} < set(
         whole
     )
-    monkeypatch.setattr(discovery, "SITEMAP_ENTRIES", 2)
+    monkeypatch.setattr(public, "SITEMAP_ENTRIES", 2)
     parts = [
         client.get(url.removeprefix(settings.PUBLIC_URL))
         for url in texts(client.get("/sitemap.xml"), ".//{*}loc")
