@@ -103,7 +103,7 @@ def names(admin, fleet, redis):
 
 
 @pytest.fixture
-def holding(admin, make_user):
+def user_with(admin, make_user):
     def make(scopes, fleet=None, expires_at=None):
         user = make_user(f"user{User.objects.count()}")
         for scope in scopes:
@@ -164,26 +164,26 @@ def test_public_urls_need_no_login_and_name_no_replica_or_key(names):
 
 
 @pytest.mark.parametrize(("needed", "where"), GATED)
-def test_only_a_rightful_holder_gets_in(names, fleet, make_fleet, holding, needed, where):
+def test_only_a_user_with_the_scope_gets_in(names, fleet, make_fleet, user_with, needed, where):
     paths, scopes = listed(GATED[needed, where], **names), needed.split()
     there = None if where == "every fleet" else fleet
-    (staff := holding([])).is_staff = True
+    (staff := user_with([])).is_staff = True
     staff.save()
-    outsiders = {"staff with no grant": staff, "expired": holding(scopes, there, timezone.now())}
+    outsiders = {"staff with no grant": staff, "expired": user_with(scopes, there, timezone.now())}
     for lacking in scopes:
         # Whoever may decide may also reply.
         others = set(Scope) - {lacking} - ({Scope.DECIDE} if lacking == Scope.REPLY else set())
-        outsiders[f"all but {lacking}"] = holding(others)
+        outsiders[f"all but {lacking}"] = user_with(others)
     if where != "any fleet":
-        outsiders["another fleet"] = holding(Scope, make_fleet("other"))
+        outsiders["another fleet"] = user_with(Scope, make_fleet("other"))
     if where == "every fleet":
-        outsiders["one fleet"] = holding(Scope, fleet)
+        outsiders["one fleet"] = user_with(Scope, fleet)
     assert_kept_out(paths, {who: logged_in(user) for who, user in outsiders.items()})
-    assert_let_in(paths, logged_in(holding(scopes, there, timezone.now() + timedelta(hours=1))))
+    assert_let_in(paths, logged_in(user_with(scopes, there, timezone.now() + timedelta(hours=1))))
 
 
-def test_only_admins_get_into_their_pages_and_the_django_admin(names, admin, holding):
-    (staff := holding(Scope)).is_staff = True
+def test_only_admins_get_into_their_pages_and_the_django_admin(names, admin, user_with):
+    (staff := user_with(Scope)).is_staff = True
     staff.save()
     tables = [*admin_paths()]
     assert len(tables) > 50
@@ -191,9 +191,9 @@ def test_only_admins_get_into_their_pages_and_the_django_admin(names, admin, hol
     assert_let_in([*listed(ADMINS), "/admin/", "/admin/access/user/"], logged_in(admin))
 
 
-def test_an_account_needs_only_a_login(holding):
+def test_an_account_needs_only_a_login(user_with):
     assert_kept_out([OWN], {})
-    assert_let_in([OWN], logged_in(holding([])))
+    assert_let_in([OWN], logged_in(user_with([])))
 
 
 def test_a_key_opens_no_page(names, admin):
@@ -203,7 +203,7 @@ def test_a_key_opens_no_page(names, admin):
 
 
 @pytest.mark.parametrize("url", FOR_KEYS)
-def test_only_a_rightful_key_gets_in(admin, fleet, make_fleet, holding, url):
+def test_only_a_key_with_the_scope_gets_in(admin, fleet, make_fleet, user_with, url):
     (scope, document), now = FOR_KEYS[url], timezone.now()
 
     def gets(owner, scopes=Scope.values, **terms):
@@ -213,17 +213,17 @@ def test_only_a_rightful_key_gets_in(admin, fleet, make_fleet, holding, url):
         assert "no-store" in response["Cache-Control"]
         return response.status_code if response.status_code >= 400 else "chat" in response.text
 
-    holder, other = holding([scope], fleet), make_fleet("other")
-    assert gets(None) == gets(holder, expires_at=now) == 401
-    assert gets(holding([])) == gets(holding([scope], fleet, now)) == gets(holder, [Scope.INFER]) == 403
+    grantee, other = user_with([scope], fleet), make_fleet("other")
+    assert gets(None) == gets(grantee, expires_at=now) == 401
+    assert gets(user_with([])) == gets(user_with([scope], fleet, now)) == gets(grantee, [Scope.INFER]) == 403
     # /metrics answers, with the other fleet alone.
-    assert gets(holding(Scope, other)) == gets(admin, fleet_id=other.id) == (403 if document else False)
-    assert gets(holder) is True
+    assert gets(user_with(Scope, other)) == gets(admin, fleet_id=other.id) == (403 if document else False)
+    assert gets(grantee) is True
 
 
-def test_a_private_fleet_looks_like_none_to_those_who_hold_nothing_on_it(admin, fleet, make_fleet, holding):
+def test_a_private_fleet_looks_like_none_to_those_with_no_grant_on_it(admin, fleet, make_fleet, user_with):
     make_fleet("hidden", level="private").replicas.create(id="ab12")
-    client = logged_in(outsider := holding(Scope, fleet))
+    client = logged_in(outsider := user_with(Scope, fleet))
     keyed = Client(headers={"Authorization": f"Bearer {create_key(admin, outsider, Scope.values)}"})
     named = [each for each in listed(" ".join([PUBLIC, *GATED.values(), DRAFTS])) if "/chat/" in each]
     for each in named:
@@ -231,5 +231,5 @@ def test_a_private_fleet_looks_like_none_to_those_who_hold_nothing_on_it(admin, 
             hidden, absent = (visitor.get(each.replace("chat", name)) for name in ("hidden", "absent"))
             assert hidden.status_code == absent.status_code >= 300, each
             assert len(hidden.content) == len(absent.content), each
-    # Nor is its replica reached through a fleet that they do hold.
+    # Nor is its replica reached through a fleet on which they have a grant.
     assert {client.get(f"{REPLICA}/{page}").status_code for page in ("", "drain/", "latency.csv")} == {404}

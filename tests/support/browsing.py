@@ -1,6 +1,8 @@
+"""Accessibility checks of a page in Chromium."""
+
 from axe_playwright_python.base import AXE_SCRIPT
 
-# Its whole report takes long to leave the browser.
+# Return only the violations, because the whole report is slow to transfer from the browser.
 VIOLATIONS = """async () => {
     const report = await axe.run({resultTypes: ["violations"]})
     return report.violations.map(each => [each.id, each.nodes[0].html])

@@ -1,3 +1,5 @@
+"""Follows a site's links with Django's test client."""
+
 import re
 from html.parser import HTMLParser
 from urllib.parse import urldefrag, urljoin
@@ -18,7 +20,7 @@ def links_in(html, base):
 
 
 def crawl(client, paths, leaving_out="^$"):
-    """Every response that following links from these paths leads to."""
+    """Follows links from these paths, and returns every response by path."""
     waiting, responses = list(paths), {}
     while waiting:
         if (path := waiting.pop()) in responses or not path.startswith("/") or path.startswith("/static/"):

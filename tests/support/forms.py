@@ -9,7 +9,7 @@ def words(response):
 
 
 def as_previewed(client, path, filled):
-    """What the preview's Publish button sends."""
+    """Previews a form, and returns the fields that its Publish button would send."""
     preview = client.post(path, filled)
     assert "Preview, not yet published" in preview.text
     return (

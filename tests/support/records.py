@@ -1,4 +1,4 @@
-"""Records to read and to damage."""
+"""Builds entries, samples and forged exports for tests."""
 
 import json
 import math
@@ -37,7 +37,7 @@ def publish_shape(fleet, *, largest=False):
 
 
 def add_samples(fleet, requests=5):
-    """Half busy for ten minutes, after a silence."""
+    """Adds ten minutes of samples at 50% utilization, ending a minute ago."""
     now = timezone.now()
     for minute in range(1, 11):
         ended_at = now - timedelta(minutes=minute)
@@ -52,7 +52,7 @@ def add_samples(fleet, requests=5):
 
 
 def add_traffic(fleet, key_ids=(), replica_ids=(), *, minutes=60, every_s=5, until=None):
-    """A swell and its ebb, ending now. Returns the samples."""
+    """Adds samples of traffic that rises and falls, ending now, and returns them."""
     until, count, samples = until or timezone.now(), minutes * 60 // every_s, []
     for number in range(count):
         requests = 2 + round(every_s * 4 * math.sin(math.pi * number / count))

@@ -1,3 +1,5 @@
+"""Makes SSH keys with ssh-keygen."""
+
 import subprocess
 
 from fleetops.record.own_key import OwnKey

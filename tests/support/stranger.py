@@ -8,19 +8,8 @@ import subprocess
 def ssh_accepts(folder, signers, message, signature, namespace="fleetops-entry"):
     (folder / "signers").write_bytes(signers)
     (folder / "signature").write_bytes(signature)
-    command = [
-        "ssh-keygen",
-        "-Y",
-        "verify",
-        "-f",
-        "signers",
-        "-I",
-        "site",
-        "-n",
-        namespace,
-        "-s",
-        "signature",
-    ]
+    options = ["-f", "signers", "-I", "site", "-n", namespace, "-s", "signature"]
+    command = ["ssh-keygen", "-Y", "verify", *options]
     return subprocess.run(command, input=message, cwd=folder, capture_output=True).returncode == 0
 
 

@@ -4,7 +4,7 @@ from django.http import HttpResponse
 from fleetops.access import availability
 
 
-def test_a_form_gets_its_text_back_while_the_database_is_away(client, admin, fleet, monkeypatch):
+def test_a_form_gets_its_text_back_while_the_database_is_unreachable(client, admin, fleet, monkeypatch):
     def fail(*_, **__):
         raise OperationalError("The database has gone.")
 
@@ -17,16 +17,16 @@ def test_a_form_gets_its_text_back_while_the_database_is_away(client, admin, fle
     assert "An hour&#x27;s &lt;thought&gt;" in response.text
 
 
-def test_readers_beyond_a_workers_places_are_turned_away_and_health_checks_are_not(db, rf, monkeypatch):
+def test_pages_over_the_concurrency_limit_get_a_503_and_health_checks_do_not(db, rf, monkeypatch):
     monkeypatch.setattr(availability, "MAX_CONCURRENT_PAGES", 1)
     monkeypatch.setattr(availability, "MAX_WAIT_S", 0)
     meanwhile = []
 
     def view(request):
         if request.path == "/first":
-            meanwhile.extend(crowd(rf.get(path)).status_code for path in ("/second", "/healthz"))
+            meanwhile.extend(middleware(rf.get(path)).status_code for path in ("/second", "/healthz"))
         return HttpResponse()
 
-    crowd = availability.ConcurrencyLimitMiddleware(view)
-    assert [crowd(rf.get(path)).status_code for path in ("/first", "/third")] == [200, 200]
+    middleware = availability.ConcurrencyLimitMiddleware(view)
+    assert [middleware(rf.get(path)).status_code for path in ("/first", "/third")] == [200, 200]
     assert meanwhile == [503, 200]

@@ -9,21 +9,21 @@ from tests.support.commands import run
 
 
 @pytest.fixture(autouse=True)
-def holders(client, admin, fleet, make_user):
+def grantees(client, admin, fleet, make_user):
     make_user("maria")
     run("group add crew")
     client.force_login(admin)
 
 
-@pytest.mark.parametrize(("holder", "page"), [("maria", "/users/maria/"), ("@crew", "/groups/crew/")])
-@pytest.mark.parametrize(("first", "said"), [("", "with no expiry"), ("--expires 90d", "there until")])
-def test_a_shorter_grant_replaces_no_longer_one(client, holder, page, first, said):
-    run(f"grant {holder} decide {first}")
+@pytest.mark.parametrize(("grantee", "page"), [("maria", "/users/maria/"), ("@crew", "/groups/crew/")])
+@pytest.mark.parametrize(("first", "message"), [("", "with no expiry"), ("--expires 90d", "there until")])
+def test_a_shorter_grant_replaces_no_longer_one(client, grantee, page, first, message):
+    run(f"grant {grantee} decide {first}")
     before = Grant.objects.get().expires_at, Event.objects.count()
-    with pytest.raises(Refusal, match=said):
-        run(f"grant {holder} decide --expires 1h")
+    with pytest.raises(Refusal, match=message):
+        run(f"grant {grantee} decide --expires 1h")
     refused = client.post(page, {"grant": "", "grant-scope": "decide", "grant-expires": "1h"})
-    assert (refused.status_code, said in refused.text) == (400, True)
+    assert (refused.status_code, message in refused.text) == (400, True)
     assert (Grant.objects.get().expires_at, Event.objects.count()) == before
 
 

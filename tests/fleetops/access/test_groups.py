@@ -22,14 +22,14 @@ def maria(admin, crew, make_user):
     return user
 
 
-def test_a_member_holds_a_groups_grant_and_no_more(maria, fleet, make_user):
+def test_a_member_has_a_groups_grant_and_no_more(maria, fleet, make_user):
     assert reach(maria, Scope.OPERATE).fleet_ids == {fleet.id}
     assert not reach(maria, Scope.METRICS)
     assert not reach(make_user("other"), Scope.OPERATE)
 
 
 @pytest.mark.parametrize("ending", ["leaving", "revoking", "expiry", "removal"])
-def test_each_way_to_end_it_does(admin, crew, maria, fleet, ending):
+def test_each_way_to_end_a_group_grant_works(admin, crew, maria, fleet, ending):
     {
         "leaving": lambda: set_membership(admin, crew, maria, member=False),
         "revoking": lambda: revoke(admin, crew, Scope.OPERATE),

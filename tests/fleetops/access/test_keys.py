@@ -14,19 +14,19 @@ from serving.router.auth import key_digest
 HOUR = timedelta(hours=1)
 
 
-def bearing(key):
+def bearer(key):
     return {"Authorization": f"Bearer {key}"}
 
 
-def test_a_key_notes_its_last_use_and_ends_at_its_expiry(client, admin, monkeypatch):
+def test_a_key_records_its_last_use_and_ends_at_its_expiry(client, admin, monkeypatch):
     key = create_key(admin, admin, [Scope.METRICS], expires_at=(end := timezone.now() + HOUR))
     assert ApiKey.objects.get().last_used_at is None
     for now, status, used in ((end - HOUR, 200, end - HOUR), (end - HOUR / 2, 200, end - HOUR / 2)):
         monkeypatch.setattr(timezone, "now", lambda now=now: now)
-        assert client.get("/api/", headers=bearing(key)).status_code == status
+        assert client.get("/api/", headers=bearer(key)).status_code == status
         assert ApiKey.objects.get().last_used_at == used
     monkeypatch.setattr(timezone, "now", lambda: end)
-    assert client.get("/api/", headers=bearing(key)).status_code == 401
+    assert client.get("/api/", headers=bearer(key)).status_code == 401
 
 
 def test_disabling_ends_logins_and_keys_and_enabling_brings_neither_back(client, admin, make_user):
@@ -36,7 +36,7 @@ def test_disabling_ends_logins_and_keys_and_enabling_brings_neither_back(client,
         cookie = client.cookies["sessionid"].value
         change(admin, maria)
         assert client.get("/dashboard/").url.startswith("/login/")
-        assert client.get("/metrics", headers=bearing(key)).status_code == 401
+        assert client.get("/metrics", headers=bearer(key)).status_code == 401
         client.cookies["sessionid"] = cookie
     assert client.post("/login/", {"username": "maria", "password": "a long password"}).status_code == 302
     assert client.get("/dashboard/").status_code == 200
@@ -65,7 +65,7 @@ def test_a_new_key_is_no_way_around_limits_or_a_pause(admin, fleet, make_user):
     assert not Restraint.objects.filter(requests_per_minute=0).exists()
 
 
-def test_an_operator_restrains_only_the_keys_of_their_own_fleet(admin, fleet, make_fleet, make_user):
+def test_an_operator_throttles_only_the_keys_of_their_own_fleet(admin, fleet, make_fleet, make_user):
     other, operator = make_fleet("other"), make_user("operator", Scope.OPERATE, fleet)
     ours, theirs = (create_key(admin, admin, [Scope.INFER], each.id) for each in (fleet, other))
     with pytest.raises(Denied):
@@ -78,6 +78,6 @@ def test_an_operator_restrains_only_the_keys_of_their_own_fleet(admin, fleet, ma
 
 
 @pytest.mark.parametrize(("period", "rate"), [(timedelta(days=31), None), (HOUR, 0), (HOUR, 10**12 + 1)])
-def test_a_restraint_has_limits(admin, fleet, period, rate):
+def test_a_throttle_has_limits(admin, fleet, period, rate):
     with pytest.raises(Refusal, match="A throttle"):
         restrain(admin, create_key(admin, admin, [Scope.INFER]), fleet.id, period, rate)

@@ -41,7 +41,7 @@ def test_a_strange_name_only_fails(admin, name):
     assert log_in("wrong", name) == 200
 
 
-def test_logins_are_noted_without_what_was_typed(client, admin):
+def test_logins_are_audited_without_what_was_typed(client, admin):
     log_in("wrong")
     log_in("wrong", name=RIGHT)
     client.post("/login/", {"username": "admin", "password": RIGHT})

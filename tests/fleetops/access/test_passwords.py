@@ -14,7 +14,7 @@ WEAK = ["password", "Password1", "73915284620", "maria.rossi1", "Fleetops2026!",
 
 
 @pytest.mark.parametrize("weak", WEAK)
-def test_a_weak_one_is_refused_everywhere(client, make_user, monkeypatch, weak):
+def test_a_weak_password_is_refused_everywhere(client, make_user, monkeypatch, weak):
     monkeypatch.setattr("sys.stdin", io.StringIO(weak))
     with pytest.raises(Refusal, match="password"):
         run("user add maria.rossi --password-stdin")

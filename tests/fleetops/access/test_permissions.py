@@ -13,7 +13,7 @@ from fleetops.errors import Refusal
 from serving.router.auth import key_digest
 
 
-def test_an_admin_holds_everything_and_a_stranger_nothing(admin):
+def test_an_admin_has_every_scope_and_an_anonymous_reader_none(admin):
     for scope in (*Scope, ADMINISTER):
         assert "any fleet" in reach(admin, scope)
         assert not reach(AnonymousUser(), scope)

@@ -103,7 +103,7 @@ def test_writers_killed_at_any_moment_lose_no_entry_and_leave_none_half_made(
     for _ in range(3):
         writers = [
             subprocess.Popen(
-                [sys.executable, "-m", "tests.support.doomed_writer", str(chance.randrange(60, 400))],
+                [sys.executable, "-m", "tests.support.crashing_writer", str(chance.randrange(60, 400))],
                 env=environment,
                 stdout=subprocess.PIPE,
                 text=True,

@@ -29,7 +29,7 @@ def test_after_both_kinds_of_key_rotate_old_entries_still_verify(admin, fleet, h
         assert ssh_accepts(tmp_path, *(read_file(Reader(), name) for name in names))
 
 
-def test_only_a_good_key_of_the_author_signs(admin, fleet, make_user, register_key, tmp_path):
+def test_only_an_active_key_of_the_author_signs(admin, fleet, make_user, register_key, tmp_path):
     retired, others = register_key(admin), register_key(make_user("maria"))
     signers.retire_signer(admin, retired.fingerprint())
     for key, cause in [

@@ -45,7 +45,7 @@ def record(admin, fleet, make_fleet, register_key, home, tmp_path):
         head=head,
         key=site_key.load(home.signing_key),
         old_key=old_key,
-        strangers_key=site_key.create(tmp_path / "other"),
+        foreign_key=site_key.create(tmp_path / "other"),
         author_key=author_key,
         next_decision=draft_decision(admin, fleet, Proposal(1, "Forged")).content,
     )
@@ -70,9 +70,9 @@ def by_script(folder, since=None, hasher="sha256sum"):
     return done.stdout or done.stderr
 
 
-def both_say(pattern, folder, since=None):
-    for said in (by_command(folder, since), by_script(folder, since)):
-        assert re.match(pattern, said), said
+def assert_both_report(pattern, folder, since=None):
+    for message in (by_command(folder, since), by_script(folder, since)):
+        assert re.match(pattern, message), message
 
 
 def change_a_byte(file):
@@ -136,7 +136,7 @@ DAMAGE = {
     ),
     "a planted withheld body": (WITHHELD, lambda r: r.log.file(WITHHELD, BODY).write_text("{}")),
     "a redaction beyond the head": (REDACTED, lambda r: r.log.cut_to(11)),
-    "a foreign key": (LAST + 1, lambda r: r.log.append(r.strangers_key)),
+    "a foreign key": (LAST + 1, lambda r: r.log.append(r.foreign_key)),
     "a foreign log": (LAST + 1, lambda r: r.log.append(r.key, log="SHA256:other")),
     "another past": (LAST + 1, lambda r: r.log.append(r.key, prev="0" * 64)),
     "a retired site key": (LAST + 1, lambda r: r.log.append(r.old_key)),
@@ -144,23 +144,23 @@ DAMAGE = {
         LAST + 1,
         lambda r: r.log.append(r.key, r.next_decision, r.author_key.sign(r.next_decision)),
     ),
-    "a key that adds itself": (LAST + 1, lambda r: add_key(r, r.strangers_key, signed_by=r.strangers_key)),
+    "a key that adds itself": (LAST + 1, lambda r: add_key(r, r.foreign_key, signed_by=r.foreign_key)),
     "a retired key added again": (LAST + 1, lambda r: add_key(r, r.old_key)),
-    "a withheld key entry": (LAST + 1, lambda r: add_key(r, r.strangers_key, withheld=True)),
+    "a withheld key entry": (LAST + 1, lambda r: add_key(r, r.foreign_key, withheld=True)),
     "a redacted key entry": (LAST + 1, lambda r: r.log.append(r.key, redacts=ROTATION)),
 }
 
 
 def test_a_sound_record_passes_with_either_hasher_and_an_unknown_kind(record):
     record.log.append(record.key)
-    both_say(f"All {LAST + 1} entries verify", record.folder, since=f"{LAST} {record.head}")
+    assert_both_report(f"All {LAST + 1} entries verify", record.folder, since=f"{LAST} {record.head}")
     if shutil.which("shasum"):
         assert by_script(record.folder, hasher="shasum").startswith("All ")
 
 
 def test_a_new_sites_record_passes(admin, tmp_path):
     export(folder := tmp_path / "export")
-    both_say("The only entry verifies", folder)
+    assert_both_report("The only entry verifies", folder)
 
 
 def test_both_name_the_first_bad_entry(record, subtests, tmp_path):
@@ -170,41 +170,41 @@ def test_both_name_the_first_bad_entry(record, subtests, tmp_path):
         shutil.copytree(sound, record.folder / "log")
         with subtests.test(damage):
             do(record)
-            both_say(f"Entry {seq} is bad", record.folder)
+            assert_both_report(f"Entry {seq} is bad", record.folder)
 
 
 def test_where_a_lost_entry_may_have_been_the_redaction_both_name_both(record):
     record.log.file(3, BODY).unlink()
     record.log.file(9, ENVELOPE).unlink()
-    both_say("Entry 9 is bad.*entry 3 lacks its body too", record.folder)
+    assert_both_report("Entry 9 is bad.*entry 3 lacks its body too", record.folder)
 
 
 def test_both_catch_swapped_signers_and_never_trust_them(record):
     with (record.folder / "log/allowed_signers").open("a") as handed:
-        print(signer_line("site", public_key_of(record.strangers_key).line), file=handed)
-    both_say("allowed_signers", record.folder)
-    record.log.append(record.strangers_key)
-    both_say(f"Entry {LAST + 1} is bad", record.folder)
+        print(signer_line("site", public_key_of(record.foreign_key).line), file=handed)
+    assert_both_report("allowed_signers", record.folder)
+    record.log.append(record.foreign_key)
+    assert_both_report(f"Entry {LAST + 1} is bad", record.folder)
 
 
 def test_only_an_earlier_head_shows_a_truncation_or_a_rewrite(record):
     record.log.cut_to(LAST - 1)
-    both_say(f"All {LAST - 1} entries", record.folder)
+    assert_both_report(f"All {LAST - 1} entries", record.folder)
     assert verify(str(record.folder)).beyond_head
     assert "beyond HEAD" in by_script(record.folder)
-    both_say("No entry has the hash", record.folder, since=record.head + " ")
+    assert_both_report("No entry has the hash", record.folder, since=record.head + " ")
     assert "cut short" in by_command(record.folder, f"{LAST} {record.head}")
     record.log.append(record.key)
-    both_say("No entry has the hash", record.folder, since=record.head)
+    assert_both_report("No entry has the hash", record.folder, since=record.head)
     assert by_command(record.folder, f"{LAST} {record.head}\n").startswith(f"Entry {LAST} is bad")
 
 
 def test_a_release_still_binds_once_it_is_redacted(record, admin):
     log.append(draft_redaction(admin, 11, "Why"))
     export(record.folder)
-    both_say("All ", record.folder)
+    assert_both_report("All ", record.folder)
     record.log.file(RELEASED, BODY).unlink()
-    both_say(f"Entry {RELEASED} is bad", record.folder)
+    assert_both_report(f"Entry {RELEASED} is bad", record.folder)
 
 
 def test_the_command_catches_a_decision_that_the_site_logs_again(record):

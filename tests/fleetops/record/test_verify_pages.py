@@ -38,14 +38,14 @@ def add_entry(admin, folder):
     return lambda: write_lesson(admin, Fleet.objects.get(), Note("Text", title="Title"))
 
 
-def both_say(passes, words, folder, *flags):
+def assert_both_report(passes, words, folder, *flags):
     try:
         command = True, run(f"verify '{folder}' {' '.join(flags)}")
     except Invalid as invalid:
         command = False, str(invalid)
     done = subprocess.run(["bash", files.VERIFY_SCRIPT, folder, *flags], capture_output=True, text=True)
-    for passed, said in (command, (done.returncode == 0, done.stdout + done.stderr)):
-        assert (passed, words in said, "entries verify" in said) == (passes, True, passes), said
+    for passed, message in (command, (done.returncode == 0, done.stdout + done.stderr)):
+        assert (passed, words in message, "entries verify" in message) == (passes, True, passes), message
 
 
 def edit(folder, name=PAGE):
@@ -77,13 +77,13 @@ def delete(folder, *names):
 def test_a_sound_export_has_every_file_checked(folder):
     count = sum(path.is_file() for path in folder.rglob("*")) - len([*folder.glob("log/0*")]) - 5
     for given in (folder, folder / "log"):
-        both_say(True, f"All {count} pages", given, "--require-pages")
+        assert_both_report(True, f"All {count} pages", given, "--require-pages")
     assert verify(str(folder), since=log.head().digest).not_checked == []
-    both_say(True, "Not checked: whether this is the record that you saw", folder)
+    assert_both_report(True, "Not checked: whether this is the record that you saw", folder)
 
 
 def test_both_name_what_was_done(folder, home, tmp_path, subtests):
-    key, strangers = site_key.load(home.signing_key), site_key.create(tmp_path / "other")
+    key, foreign = site_key.load(home.signing_key), site_key.create(tmp_path / "other")
     damage = [
         ("index.html is missing, or is not the file", lambda f: edit(f, "index.html")),
         ("feed.atom is missing, or", lambda f: edit(f, "feed.atom")),
@@ -92,17 +92,17 @@ def test_both_name_what_was_done(folder, home, tmp_path, subtests):
         ('"entries/4/index.html" is named like a page', lambda f: add(f, "entries/4/index.html")),
         ('"fleets/x/index.html" is named like a page', lambda f: add(f, "fleets/x/index.html")),
         ("not signed by the site's current key", edit_with_the_manifest),
-        ("not signed by the site's current key", lambda f: edit_with_the_manifest(f, strangers)),
+        ("not signed by the site's current key", lambda f: edit_with_the_manifest(f, foreign)),
         ("not signed by the site's current key", lambda f: edit_with_the_manifest(f, key, ENTRY_NAMESPACE)),
         ("not signed by the site's current key", lambda f: delete(f, manifest.SIGNATURE)),
         ("this export had one", lambda f: delete(f, manifest.FILE, "log/index.html")),
         ("this export had one", lambda f: delete(f, manifest.FILE, manifest.SIGNATURE)),
         ("this export had one", lambda f: add(f, manifest.FILE)),
     ]
-    for number, (said, do) in enumerate(damage):
-        with subtests.test(f"{number}: {said}"):
+    for number, (message, do) in enumerate(damage):
+        with subtests.test(f"{number}: {message}"):
             do(copy := shutil.copytree(folder, tmp_path / str(number)))
-            both_say(False, said, copy)
+            assert_both_report(False, message, copy)
             export(copy, everything=True)
             assert verify(str(copy)).pages == verify(str(folder)).pages
 
@@ -110,8 +110,8 @@ def test_both_name_what_was_done(folder, home, tmp_path, subtests):
 def test_with_every_trace_of_the_manifest_gone_the_result_is_not_clean(folder):
     edit(folder)
     delete(folder, manifest.FILE, manifest.SIGNATURE, "log/index.html")
-    both_say(True, NO_PAGES, folder)
-    both_say(False, NO_PAGES, folder, "--require-pages")
+    assert_both_report(True, NO_PAGES, folder)
+    assert_both_report(False, NO_PAGES, folder, "--require-pages")
     assert json.loads(run(f"verify '{folder}' --json"))["pages"] is None
 
 
@@ -122,7 +122,7 @@ def test_older_pages_with_their_manifest_do_not_pass_for_a_later_head(folder, ad
     shutil.copytree(
         folder / "log", older / "log", ignore=shutil.ignore_patterns("*.html"), dirs_exist_ok=True
     )
-    both_say(False, "signed for another head, at entry 3", older)
+    assert_both_report(False, "signed for another head, at entry 3", older)
     export(older)
     assert (older / manifest.FILE).read_bytes() == (folder / manifest.FILE).read_bytes()
 
@@ -131,9 +131,9 @@ def test_a_retired_key_signs_no_page(folder, admin, home):
     retired = site_key.load(home.signing_key)
     rotate_site_key(admin)
     export(folder)
-    both_say(True, "pages and other files", folder)
+    assert_both_report(True, "pages and other files", folder)
     edit_with_the_manifest(folder, retired)
-    both_say(False, "not signed by the site's current key", folder)
+    assert_both_report(False, "not signed by the site's current key", folder)
     export(folder)
     assert "240 replicas" not in (folder / PAGE).read_text()
 
@@ -161,10 +161,10 @@ def test_other_files_and_absent_bodies_are_named_and_other_files_are_kept(folder
         add(folder, name)
     log.append(draft_redaction(admin, 3, "Why"))
     export(folder)
-    both_say(
+    assert_both_report(
         True, r'did not sign (4), such as ".git", "CNAME", "entries/3/index.htm", "log/a\nb.html".', folder
     )
-    both_say(True, "Not checked: the bodies of withheld or redacted entries (1)", folder)
+    assert_both_report(True, "Not checked: the bodies of withheld or redacted entries (1)", folder)
 
 
 def test_an_export_that_was_cut_off_says_so_until_the_next(folder, add_entry, monkeypatch):
@@ -173,11 +173,11 @@ def test_an_export_that_was_cut_off_says_so_until_the_next(folder, add_entry, mo
         patch.setattr(writer, "_write_front", lambda *arguments: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             export(folder)
-    both_say(True, "being updated, or was cut off", folder)
-    both_say(False, NO_PAGES, folder, "--require-pages")
+    assert_both_report(True, "being updated, or was cut off", folder)
+    assert_both_report(False, NO_PAGES, folder, "--require-pages")
     edit(folder)
     export(folder)
-    both_say(True, "pages and other files", folder)
+    assert_both_report(True, "pages and other files", folder)
     assert "240 replicas" not in (folder / PAGE).read_text()
 
 
@@ -215,6 +215,6 @@ def test_a_running_sites_pages_are_said_to_be_unchecked(served, admin):
 
 def test_the_first_releases_export_and_script_go_on_working(folder, tmp_path):
     shutil.unpack_archive(RELEASES[0] / "export.tar.gz", old := tmp_path / "old", filter="data")
-    both_say(True, NO_PAGES, old)
+    assert_both_report(True, NO_PAGES, old)
     done = subprocess.run(["bash", old / "verify.sh", folder], capture_output=True, text=True, check=True)
     assert done.stdout.startswith("All 3 entries verify")

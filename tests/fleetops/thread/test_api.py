@@ -47,11 +47,11 @@ def test_the_record_reads_as_json(client, admin, fleet, settings):
     entry = client.get("/api/entries/4/").json()
     assert (entry["links"], entry["backlinks"]) == ({"cites": [2], "replaces": [3]}, {"replaces": [5]})
     assert entry["body"] == client.get("/log/000004.body.json").json()
-    [standing] = client.get("/api/fleets/").json()["fleets"]
-    assert standing == client.get("/api/fleets/chat/").json()
+    [current] = client.get("/api/fleets/").json()["fleets"]
+    assert current == client.get("/api/fleets/chat/").json()
     assert (
-        standing["size"]["floor"],
-        standing["decision"]["seq"],
+        current["size"]["floor"],
+        current["decision"]["seq"],
         client.get("/api/").json()["head"]["seq"],
     ) == (1, 23, 23)
 
@@ -141,9 +141,7 @@ def test_a_signed_body_is_logged_only_as_the_site_would_draft_it(fleet, own_key,
     assert log.head().seq == 4
 
 
-def test_a_published_signature_tells_a_stranger_nothing_of_other_fleets(
-    admin, fleet, make_fleet, register_key
-):
+def test_a_published_signature_reveals_nothing_of_other_fleets(admin, fleet, make_fleet, register_key):
     key = register_key(admin)
     post(DECISIONS, sent := signed(drafted(key), key))
     make_fleet("hidden", level="private")

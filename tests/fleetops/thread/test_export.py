@@ -89,7 +89,7 @@ def test_an_export_kept_up_to_date_equals_a_fresh_one(admin, make_fleet, tmp_pat
     assert verify(str(tmp_path / "kept")).entries == log.head().seq
 
 
-def test_only_what_a_new_entry_touches_is_drawn_again(admin, fleet, tmp_path, monkeypatch):
+def test_only_what_a_new_entry_touches_is_rendered_again(admin, fleet, tmp_path, monkeypatch):
     for _ in range(20):
         publish_shape(fleet)
     export(tmp_path / "copy")

@@ -11,7 +11,7 @@ def html(text):
     return to_html(text, lambda seq: f"../{seq}/index.html")
 
 
-def test_the_subset():
+def test_supported_markdown_renders():
     rendered = html(
         "#### Title\n\n*a* `b` ~~c~~ [d](/entries/4/) <https://example.org>\n\n|e|\n|-|\n|f|\n\n    g"
     )

@@ -1,4 +1,4 @@
-"""Plants a marker in everything internal, then reads all that a stranger can."""
+"""Plants a marker in everything internal, then reads everything that an anonymous reader can."""
 
 import re
 from datetime import timedelta
@@ -102,7 +102,7 @@ def leaks(texts, markers):
     ]
 
 
-def test_no_marker_reaches_a_stranger(markers, client, tmp_path):
+def test_no_marker_reaches_an_anonymous_reader(markers, client, tmp_path):
     read = {
         path: response.text + str(response.headers)
         for path, response in crawl(client, starting_points()).items()
@@ -117,7 +117,7 @@ def test_no_marker_reaches_a_stranger(markers, client, tmp_path):
     assert leaks(read, markers) == []
 
 
-def test_a_stranger_learns_nothing_by_guessing(markers, client, make_user):
+def test_an_anonymous_reader_learns_nothing_by_guessing(markers, client, make_user):
     outsider = Client()
     outsider.force_login(make_user("outsider", Scope.INFER))
     for path in (
@@ -139,12 +139,12 @@ def test_a_stranger_learns_nothing_by_guessing(markers, client, make_user):
 
 
 @pytest.mark.parametrize("scope", [Scope.REPLY, Scope.METRICS])
-def test_a_holder_reads_their_private_fleet_and_can_see_it_as_a_stranger(
+def test_a_grantee_reads_their_private_fleet_and_can_view_it_anonymously(
     client, make_fleet, make_user, scope
 ):
     own, _ = make_fleet(HIDDEN, level="private"), make_fleet("others", level="private")
-    client.force_login(holder := make_user("holder", scope, own))
-    bearer = {"Authorization": f"Bearer {create_key(holder, holder, [scope])}"}
+    client.force_login(grantee := make_user("grantee", scope, own))
+    bearer = {"Authorization": f"Bearer {create_key(grantee, grantee, [scope])}"}
     for response in (
         client.get("/"),
         client.get("/log/000003.body.json"),

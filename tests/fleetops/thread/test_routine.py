@@ -21,7 +21,7 @@ def publish_outcome(fleet, verdict):
     return log.append(fleet.draft(Kind.OUTCOME, details, text="Text")).seq
 
 
-def test_they_fold_in_lists_feeds_and_exports_and_a_persons_do_not(client, admin, fleet, tmp_path):
+def test_the_sites_unclear_outcomes_fold_everywhere_and_a_persons_do_not(client, admin, fleet, tmp_path):
     judged = publish_outcome(fleet, "wrong")
     opinion = respond(admin, Kind.OUTCOME, 3, Note("Text", verdict="unclear")).seq
     unclear = [publish_outcome(fleet, "unclear") for _ in range(feeds.MAX_ROUTINE + 2)][::-1]
@@ -53,7 +53,7 @@ def test_folding_reveals_no_withheld_or_redacted_verdict(client, admin, fleet, m
     assert client.get("/?kind=outcome").text.count("entry outcome minor") == 4
 
 
-def test_the_migration_marks_those_that_exist(admin, fleet):
+def test_the_migration_marks_existing_unclear_outcomes(admin, fleet):
     redacted, unclear, _ = (publish_outcome(fleet, verdict) for verdict in ("unclear", "unclear", "right"))
     respond(admin, Kind.OUTCOME, 3, Note("Text", verdict="unclear"))
     log.append(draft_redaction(admin, redacted, "Why"))

@@ -39,7 +39,7 @@ def test_a_key_is_shown_once_works_and_is_revoked(client, maria):
     assert scraper.get("/metrics").status_code == 401
 
 
-def test_the_form_offers_and_takes_only_what_one_holds(client, maria, make_fleet):
+def test_the_form_offers_and_takes_only_the_owners_scopes_and_fleets(client, maria, make_fleet):
     other = make_fleet("other-fleet")
     assert "other-fleet" not in client.get("/account/").text
     for asked in ({"key-scopes": "decide"}, {"key-fleet": other.id}, {"key-expires": "soon"}):

@@ -68,7 +68,7 @@ def test_a_group_is_added_granted_joined_left_and_removed(client, make_user):
 
 
 @pytest.mark.parametrize(
-    ("path", "sent", "said"),
+    ("path", "sent", "message"),
     [
         ("/users/", {"user": "", "user-name": "Maria R"}, "lower-case letters"),
         ("/users/", {"user": "", "user-name": "admin"}, "already exists"),
@@ -83,10 +83,10 @@ def test_a_group_is_added_granted_joined_left_and_removed(client, make_user):
         ),
     ],
 )
-def test_a_refusal_says_why_and_changes_nothing(client, path, sent, said):
+def test_a_refusal_says_why_and_changes_nothing(client, path, sent, message):
     before = Event.objects.count()
     page = client.post(path, sent)
-    assert (page.status_code, said in page.text, Event.objects.count()) == (400, True, before)
+    assert (page.status_code, message in page.text, Event.objects.count()) == (400, True, before)
 
 
 def test_the_audit_log_is_filtered_paged_and_kept_for_a_year(client, admin):

@@ -62,8 +62,8 @@ def test_a_table_of_many_fleets_shows_the_same(judged, make_observed, client):
     for number in range(MAX_CARDS):
         make_observed(f"other{number}")
     page = above_the_entries(client, "/")
-    for said in ("Corrected in entry 6 wrong", "admin says that it turned out right", "by entry 7"):
-        assert said in page
+    for message in ("Corrected in entry 6 wrong", "admin says that it turned out right", "by entry 7"):
+        assert message in page
 
 
 @pytest.mark.parametrize(

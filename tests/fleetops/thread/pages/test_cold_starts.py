@@ -82,7 +82,7 @@ def test_a_setup_that_the_fleet_returns_to_is_published_again(admin, launched, s
     assert " 8 s from 7 to 9 s 2 " in shown().split("an earlier")[0]
 
 
-def test_an_update_that_is_undone_leaves_the_setup_as_it_was():
+def test_a_rollback_leaves_the_setup_as_it_was():
     first = {"engine": "built-in", "model": "small", "changed": []}
     tried, undone = first | {"model": "large", "changed": ["model"]}, first | {"changed": ["model", "undone"]}
     assert setups_of({2: first, 5: tried, 6: undone, 7: {}}) == {2: 2, 5: 5, 6: 2, 7: 7}

@@ -27,7 +27,7 @@ def live(fleet, days_ago, factor=1, late_share=0):
     publish_shapes(fleet, midnight(days_ago) + DAY * 1.1)
 
 
-def review(fleet):
+def shape_history(fleet):
     reader = Reader.of(None)
     return review_of(reader, current_decisions(reader, fleet.name)[0])
 
@@ -37,7 +37,7 @@ def test_the_latest_cycle_stands_against_the_band_of_those_before(client, make_o
     for days_ago, factor in ((6, 1), (5, 1.5), (2, 3)):
         assert "Usual" not in client.get("/fleets/seen/").text
         live(fleet, days_ago, factor)
-    found = review(fleet)
+    found = shape_history(fleet)
     peaks = [max(each["values"]) for each in (*found.latest["band"], found.latest["series"][0])]
     assert peaks == pytest.approx([2, 3, 6], rel=0.01)
     assert "Usual range in the previous 2 cycles" in client.get("/fleets/seen/").text
@@ -49,7 +49,7 @@ def test_in_the_heat_map_a_missing_day_or_hour_is_a_gap_and_not_the_palest_shade
     holed = np.where(np.arange(144) // 6 == 3, np.nan, swell(1, 8))
     store(fleet, rates(holed, start=midnight(2), ready=4, service_time=2))
     publish_shapes(fleet, midnight(0))
-    heat = review(fleet).heat
+    heat = shape_history(fleet).heat
     assert (heat.rows, heat.columns, heat.gaps) == (3, 48, "M0 1.5h48M6 2.5h2")
 
 
@@ -57,7 +57,7 @@ def test_one_spike_does_not_leave_the_other_days_one_shade(make_observed):
     fleet = make_observed()
     for days_ago, factor in ((4, 1), (3, 1), (2, 10)):
         live(fleet, days_ago, factor)
-    assert sum(" 0h" in cells for _, _, cells in review(fleet).heat.shades) > 1
+    assert sum(" 0h" in cells for _, _, cells in shape_history(fleet).heat.shades) > 1
 
 
 @pytest.mark.parametrize(
@@ -102,14 +102,14 @@ def test_the_track_record_shows_predictions_beside_what_happened(admin, client, 
     assert page.index("99.5%", page.index("Track record")) < page.index("99.25%", page.index("Track record"))
 
 
-def test_a_private_time_leaves_no_mark_on_the_public_review(admin, client, make_observed):
+def test_a_private_time_leaves_no_mark_on_the_public_charts(admin, client, make_observed):
     fleet = make_observed()
     live(fleet, 4)
     configure(admin, fleet, FleetSettings(level="private"))
     live(fleet, 3, 7)
     configure(admin, fleet, FleetSettings(level="lessons"))
     assert fleet.shapes.count() == 2
-    assert [each.peak for each in review(fleet).cycles] == [2]
+    assert [each.peak for each in shape_history(fleet).cycles] == [2]
     assert "cycle by cycle" not in client.get("/fleets/seen/").text
 
 

@@ -81,12 +81,12 @@ def test_those_who_only_decide_are_told_no_volume(staff, seen):
 
 
 @pytest.mark.parametrize(
-    ("typed", "said"),
+    ("typed", "message"),
     [({"advice-scale": "0"}, "0.0001"), ({"queue_target": "-1"}, "target below must be from")],
 )
-def test_a_bad_question_starts_no_run(staff, typed, said):
+def test_a_bad_option_starts_no_run(staff, typed, message):
     page = staff.post(FORM, typed | {"advise": "", "why": "Still here."})
-    assert said in page.text
+    assert message in page.text
     assert (field(page, "why"), Consultation.objects.count()) == ("Still here.", 0)
 
 
@@ -114,7 +114,7 @@ def test_a_run_that_is_queued_behind_another_keeps_waiting(staff, seen, fleet):
     assert "No worker is running it" in staff.get(path).text
 
 
-def test_with_redis_away_the_form_says_so(staff, redis_server):
+def test_with_redis_unreachable_the_form_says_so(staff, redis_server):
     app.close()
     redis_server.stop()
     assert "Redis is unreachable" in staff.post(FORM, {"advise": ""}).text

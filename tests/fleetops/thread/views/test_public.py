@@ -16,16 +16,13 @@ from fleetops.record.models import Kind
 from fleetops.record.text import MAX_CITES
 from fleetops.thread.pages.listing import PAGE_LENGTH
 from tests.support.crawling import crawl
+from tests.support.forms import words
 from tests.support.records import publish_shape
 from tests.support.stranger import verified_bodies
 
 
 def listed(response):
     return [int(seq) for seq in re.findall(r'id="entry-(\d+)"', response.text)]
-
-
-def words(response):
-    return " ".join(re.sub("<[^>]+>", " ", response.text).split())
 
 
 def linked(response, label):
@@ -58,28 +55,29 @@ def test_the_front_page_says_how_big_who_why_and_how_it_turned_out(client, admin
     decide(admin, fleet, Proposal(3, "Requests **queued**."))
     respond(admin, Kind.OUTCOME, 4, Note("Still did.", verdict="wrong"))
     in_force = words(client.get("/")).split("Entries, newest first")[0]
-    for said in (
+    for message in (
         "3 replicas chat",
         "with 8 slots",
         "Requests queued.",
         "by admin (a person)",
         "admin says that it turned out wrong",
     ):
-        assert said in in_force
+        assert message in in_force
 
 
-def test_a_decision_shows_all_that_it_rests_on(client, admin, fleet):
+def test_a_decision_shows_its_reasons_and_evidence(client, admin, fleet):
     shape = publish_shape(fleet)
     decide(admin, fleet, Proposal(1, "Fewer & better", [shape.seq], ["Two: idle"], "No queue"))
     page = words(client.get("/entries/5/"))
-    for said in (
+    for message in (
         "In force",
         "Before 2 replicas After 1 replica",
-        "Fewer &amp; better",
+        "Fewer & better",
         "Two: idle",
         "No queue",
     ):
-        assert said in page
+        assert message in page
+    assert "Fewer &amp; better" in client.get("/entries/5/").text
     assert "chat · Superseded" in words(client.get("/entries/3/"))
 
 
@@ -118,7 +116,7 @@ def test_a_page_of_older_entries_does_not_shift(client, admin, fleet):
 
 
 @pytest.mark.any_database
-def test_routine_and_withheld_entries_bury_nothing_and_stay_in_reach(client, admin, fleet, make_fleet):
+def test_routine_and_withheld_entries_bury_nothing_and_stay_reachable(client, admin, fleet, make_fleet):
     private = make_fleet("private", level="private")
     for _ in range(30):
         publish_shape(fleet)

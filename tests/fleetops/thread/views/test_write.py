@@ -98,9 +98,9 @@ def test_an_error_is_named_and_the_text_is_kept(staff, fleet, change, cause):
 
 
 @pytest.mark.parametrize(
-    "mishap", ["logged out", "grant revoked", "token expired", "fleet removed", "database"]
+    "failure", ["logged out", "grant revoked", "token expired", "fleet removed", "database"]
 )
-def test_the_text_outlives_any_mishap(staff, admin, fleet, monkeypatch, mishap):
+def test_the_text_survives_any_failure(staff, admin, fleet, monkeypatch, failure):
     def unavailable(*arguments):
         raise OperationalError("database is locked")
 
@@ -112,7 +112,7 @@ def test_the_text_outlives_any_mishap(staff, admin, fleet, monkeypatch, mishap):
         "token expired": lambda: staff.cookies.pop("csrftoken"),
         "fleet removed": lambda: remove_fleet(admin, fleet, "Done"),
         "database": lambda: monkeypatch.setattr(log, "append", unavailable),
-    }[mishap]()
+    }[failure]()
     response = staff.post(FORM, sent)
     assert response.status_code in (400, 403)
     assert re.search(r"<textarea[^>]*>\s*" + re.escape(FILLED["why"]), response.text)

@@ -1,4 +1,4 @@
-"""Decides and rotates the site's key, and is killed just after its Nth SQL statement."""
+"""A process that logs decisions and rotates the site's key, and kills itself after its Nth SQL statement."""
 
 import os
 import signal
@@ -21,14 +21,14 @@ def main():
 
     statements = count()
 
-    def dying(execute, *arguments):
+    def crash_after_nth(execute, *arguments):
         result = execute(*arguments)
         if next(statements) == int(sys.argv[1]):
             os.kill(os.getpid(), signal.SIGKILL)
         return result
 
     admin, fleet = only_admin(), Fleet.objects.get()
-    with connection.execute_wrapper(dying):
+    with connection.execute_wrapper(crash_after_nth):
         for turn in count():
             with suppress(Overtaken):
                 print(decide(admin, fleet, Proposal(turn % 3, "Again")).entry.digest, flush=True)
