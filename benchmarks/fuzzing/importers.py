@@ -45,13 +45,13 @@ def check_traffic(data: bytes) -> None:
 def check_profile(data: bytes) -> None:
     try:
         with saved(data) as paths:
-            pace = read_profile(paths)
+            model = read_profile(paths)
     except Refusal:
         return
-    " ".join(pace.assumptions).encode()
-    assert np.isfinite(pace.usual_s * pace.slowdown_at(np.array([1.0, 4096.0]))).all()
-    with saved(json.dumps(document_of(pace), allow_nan=False).encode()) as paths:
-        assert asdict(read_profile(paths)) == asdict(pace)
+    " ".join(model.assumptions).encode()
+    assert np.isfinite(model.typical_s * model.slowdown_at(np.array([1.0, 4096.0]))).all()
+    with saved(json.dumps(document_of(model), allow_nan=False).encode()) as paths:
+        assert asdict(read_profile(paths)) == asdict(model)
 
 
 def check_scrapes(data: bytes) -> None:

@@ -27,8 +27,8 @@ class Run:
         return {each["plan"]: each["replica_hours"] for each in self.advice["options"]}
 
     def row(self, name: str) -> Row:
-        said = "{floor}-{ceiling}: {replica_hours:,.1f} h, {within_percent}%"
-        plans = {each["plan"]: said.format_map(each) for each in self.advice["options"]}
+        template = "{floor}-{ceiling}: {replica_hours:,.1f} h, {within_percent}%"
+        plans = {each["plan"]: template.format_map(each) for each in self.advice["options"]}
         window = self.advice["window"]
         cost: Row = {
             "requests": window["requests"],

@@ -89,11 +89,13 @@ def _measure(traces: Path, setting: Setting) -> Table:
         replay(server, Schedule(_part(log, 0, FITTING_S, peak_rate, setting)))
         for turn in range(setting.rounds):
             time.sleep(SETTLED_AFTER.total_seconds())
-            system = msgspec.convert(json.loads(site.run("advise", FLEET, "--json"))["system"], FleetModel)
-            progress(str(system))
+            fleet_model = msgspec.convert(
+                json.loads(site.run("advise", FLEET, "--json"))["system"], FleetModel
+            )
+            progress(str(fleet_model))
             for third, (size, done) in enumerate(trials.items(), 1):
                 part = _part(log, (third + turn / setting.rounds) / 3, TRIAL_S, peak_rate, setting)
-                done.append(_trial(site, server, system, size, part))
+                done.append(_trial(site, server, fleet_model, size, part))
     rows = [_row(size, done) for size, done in trials.items()]
     targets = [
         at_most(what, max(abs(float(row[what] or 0)) for row in rows), bound)
@@ -102,7 +104,7 @@ def _measure(traces: Path, setting: Setting) -> Table:
     method = (
         f"Fitted to {FITTING_S} s, and tried for {setting.rounds} x {TRIAL_S} s at each size, on traffic "
         f"that swells to {peak_rate:.1f} requests a second. {SLOTS} slots; "
-        f"cold starts of {system.cold_start_s:.1f} s. Pairs are predicted / measured."
+        f"cold starts of {fleet_model.cold_start_s:.1f} s. Pairs are predicted / measured."
     )
     return Table(method, rows, targets)
 
@@ -112,8 +114,8 @@ def _capacity(site: TempSite, log: Trace, setting: Setting) -> float:
     means = (log.requests.prompt_tokens.mean(), log.requests.output_tokens.mean())
     prompt, output = (str(round(mean / by)) for mean, by in zip(means, setting.shrink, strict=True))
     printed = site.run("profile", FLEET, "--prompt-tokens", prompt, "--output-tokens", output, "--json")
-    pace = replica_model_in(json.loads(printed)["pace"])
-    return SLOTS / (pace.usual_s * float(pace.slowdown_at(np.array([float(SLOTS)]))[0]))
+    model = replica_model_in(json.loads(printed)["pace"])
+    return SLOTS / (model.typical_s * float(model.slowdown_at(np.array([float(SLOTS)]))[0]))
 
 
 def _part(log: Trace, place: float, span_s: float, peak_rate: float, setting: Setting) -> Trace:
@@ -132,18 +134,18 @@ def _part(log: Trace, place: float, span_s: float, peak_rate: float, setting: Se
     return as_log(requests, span_s)
 
 
-def _trial(site: TempSite, server: TargetServer, system: FleetModel, size: Size, trace: Trace) -> Trial:
+def _trial(site: TempSite, server: TargetServer, fleet_model: FleetModel, size: Size, trace: Trace) -> Trial:
     progress(f"trying {size}")
-    course = Simulator(system, Workload(trace, system.pace)).run(size, ready=size.floor)
+    result = Simulator(fleet_model, Workload(trace, fleet_model.pace)).run(size, ready=size.floor)
     _fix_at(site, size.floor)
     site.run("decide", FLEET, "--floor", str(size.floor), "--ceiling", str(size.ceiling), "--why", "A trial.")
     run = replay(server, Schedule(trace))
-    seen = summarize(run, TARGET_S)
-    if seen.within_target is None or seen.latency_s is None:
-        raise RuntimeError(f"No request was answered: {seen.reasons}")
+    measured = summarize(run, TARGET_S)
+    if measured.within_target is None or measured.latency_s is None:
+        raise RuntimeError(f"No request was answered: {measured.reasons}")
     hours = _replica_hours(site, run.began_at, run.began_at + trace.span_s)
-    predicted = Figures(course.replica_hours, course.within, course.latency_s)
-    trial = Trial(seen.sent, predicted, Figures(hours, seen.within_target, seen.latency_s.mean))
+    predicted = Figures(result.replica_hours, result.within, result.latency_s)
+    trial = Trial(measured.sent, predicted, Figures(hours, measured.within_target, measured.latency_s.mean))
     progress(str(trial))
     return trial
 
@@ -155,16 +157,19 @@ def _row(size: Size, trials: Sequence[Trial]) -> Row:
         _, within, latency_s = np.average(figures, axis=0, weights=sent).tolist()
         return Figures(sum(each.hours for each in figures), within, latency_s)
 
-    said, seen = pooled([each.predicted for each in trials]), pooled([each.measured for each in trials])
+    predicted, measured = (
+        pooled([each.predicted for each in trials]),
+        pooled([each.measured for each in trials]),
+    )
     return {
         "size": str(size),
         "requests": sum(sent),
-        "replica-hours": f"{said.hours:.3f} / {seen.hours:.3f}",
-        "within, %": f"{100 * said.within:.1f} / {100 * seen.within:.1f}",
-        "mean latency, s": f"{said.latency_s:.3f} / {seen.latency_s:.3f}",
-        "replica-hours, % off": 100 * (said.hours / seen.hours - 1),
-        "within, points off": 100 * (said.within - seen.within),
-        "latency, % off": 100 * (said.latency_s / seen.latency_s - 1),
+        "replica-hours": f"{predicted.hours:.3f} / {measured.hours:.3f}",
+        "within, %": f"{100 * predicted.within:.1f} / {100 * measured.within:.1f}",
+        "mean latency, s": f"{predicted.latency_s:.3f} / {measured.latency_s:.3f}",
+        "replica-hours, % off": 100 * (predicted.hours / measured.hours - 1),
+        "within, points off": 100 * (predicted.within - measured.within),
+        "latency, % off": 100 * (predicted.latency_s / measured.latency_s - 1),
     }
 
 

@@ -26,7 +26,7 @@ from fleetops.sizing.traffic.arrivals import NEIGHBOURS
 from fleetops.sizing.traffic.trace import Requests
 
 DAY_S, GLIDE_S = 86_400, 10
-PACE = ReplicaModel(
+MODEL = ReplicaModel(
     fixed_s=0, prompt_token_s=1 / 8000, output_token_s=0.03, prompt_tokens=1155, output_tokens=211
 )
 SLOTS, QUEUE_TARGET_S, MEAN_RATE = 16, 1, 16
@@ -74,13 +74,13 @@ def workload_of(folder: Path, days: Days, *, rate: float = MEAN_RATE, seed: int 
         trace = replace(trace, step_s=GLIDE_S, counts=between / parts)
     counts = np.random.default_rng(seed).poisson(trace.counts * rate * trace.span_s / trace.total)
     sample = _token_sample(folder, trace.span_s)
-    return Workload(replace(trace, counts=counts.astype(float), requests=sample), PACE, seed=seed)
+    return Workload(replace(trace, counts=counts.astype(float), requests=sample), MODEL, seed=seed)
 
 
 def _token_sample(folder: Path, span_s: float) -> Requests:
     """Evenly spaced by length, and no more than a workload draws from at once: the mix never drifts."""
     log = read_traffic([folder / TOKENS], Hints()).requests
-    by_length = np.argsort(PACE.alone_s(log.prompt_tokens, log.output_tokens), kind="stable")
+    by_length = np.argsort(MODEL.alone_s(log.prompt_tokens, log.output_tokens), kind="stable")
     chosen = by_length[((np.arange(NEIGHBOURS) + 0.5) * len(log) / NEIGHBOURS).astype(np.intp)]
     sample = log.pick(np.random.default_rng(0).permutation(chosen))
     return replace(sample, arrived_s=np.linspace(0, span_s, NEIGHBOURS, endpoint=False))
@@ -91,7 +91,7 @@ class Outcome(NamedTuple):
     within: float
 
     @property
-    def keeps_promise(self) -> bool:
+    def keeps_target(self) -> bool:
         return self.within >= PROMISED
 
 
@@ -117,20 +117,20 @@ class Trial:
         key = f"{self._name}, {peer}, {target}, {delay_s}"
         if key not in self._known:
             rule = PEERS[peer](target / 10, delay_s)
-            self._known[key] = self._run(lambda count, readings: max(SIZE.floor, rule(count, readings)))
+            self._known[key] = self._run(lambda count, metrics: max(SIZE.floor, rule(count, metrics)))
             if self._cache:
                 with self._cache.open("a") as file:
                     print(json.dumps([key, self._known[key]]), file=file)
         return Tuned(self._known[key], peer, target, delay_s)
 
     def _run(self, rule: Rule | None) -> Outcome:
-        course = self._simulator.run(SIZE, rule=rule)
-        return Outcome(course.replica_hours, course.within)
+        result = self._simulator.run(SIZE, rule=rule)
+        return Outcome(result.replica_hours, result.within)
 
 
-def simulator_of(workload: Workload, cold_start_s: float, pace: ReplicaModel = PACE) -> Simulator:
+def simulator_of(workload: Workload, cold_start_s: float, model: ReplicaModel = MODEL) -> Simulator:
     simulator = Simulator(
-        FleetModel(pace, SLOTS, (cold_start_s,), QUEUE_TARGET_S), workload, every_request=True
+        FleetModel(model, SLOTS, (cold_start_s,), QUEUE_TARGET_S), workload, every_request=True
     )
     # The peers count their calls as seconds.
     simulator.stride_s = 1
@@ -157,7 +157,7 @@ def _bisect(run_at: Callable[[int], Tuned], target: int, best: Tuned | None) -> 
         target = min(max(target, keeps + 1), misses - 1)
         run = run_at(target)
         hours, within = run.outcome
-        if run.outcome.keeps_promise:
+        if run.outcome.keeps_target:
             keeps, best = target, min(best or run, run)
         else:
             misses = target

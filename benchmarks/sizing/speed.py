@@ -17,7 +17,7 @@ from fleetops.sizing.simulation.simulator import Simulator
 from fleetops.sizing.simulation.workload import Workload
 
 REQUESTS, HOURS, ROUNDS, SLOTS = 1_382_400, 3, 3, 16
-PACES = {
+MODELS = {
     "no slowdown": ReplicaModel(0, 1 / 8000, 0.03, 1155, 211),
     "1.5 times when full": ReplicaModel(0, 1 / 12_000, 0.02, 1155, 211, ((1, 1), (SLOTS, 1.5))),
 }
@@ -27,10 +27,10 @@ Process = Generator[simpy.Event, Any, None]
 class Model:
     """A process for each request, and a Resource for the slots."""
 
-    def __init__(self, system: FleetModel, replicas: int) -> None:
+    def __init__(self, fleet_model: FleetModel, replicas: int) -> None:
         self.clock, self.latencies_s = simpy.Environment(), list[float]()
-        self._slots = simpy.Resource(self.clock, replicas * system.slots)
-        self._stretches = system.stretches
+        self._slots = simpy.Resource(self.clock, replicas * fleet_model.slots)
+        self._slowdowns = fleet_model.slowdowns
         self._batches: list[list[simpy.Process]] = [[] for _ in range(replicas)]
 
     def arrivals(self, workload: Workload) -> Process:
@@ -43,7 +43,7 @@ class Model:
         arrived = self.clock.now
         with self._slots.request() as slot:
             yield slot
-            if self._stretches[-1] == 1:
+            if self._slowdowns[-1] == 1:
                 yield self.clock.timeout(work_s)
             else:
                 yield from self._share_a_replica(work_s)
@@ -56,12 +56,12 @@ class Model:
             other.interrupt()
         batch.append(own)
         while work_s > 0:
-            began, stretch = self.clock.now, self._stretches[len(batch)]
+            began, slowdown = self.clock.now, self._slowdowns[len(batch)]
             try:
-                yield self.clock.timeout(work_s * stretch)
+                yield self.clock.timeout(work_s * slowdown)
                 break
             except simpy.Interrupt:
-                work_s -= (self.clock.now - began) / stretch
+                work_s -= (self.clock.now - began) / slowdown
         batch.remove(own)
         for other in batch:
             other.interrupt()
@@ -71,25 +71,25 @@ def measure_speed(traces: Path) -> Table:
     trace = synthesized(traces, "Azure day", REQUESTS).between(0, HOURS * 3600)
     rows: list[Row] = []
     targets = []
-    for name, pace in PACES.items():
-        system, ours_s, theirs_s = FleetModel(pace, SLOTS, (70,), 1), [], []
-        workload = Workload(trace, pace)
-        replicas = math.ceil(1.15 * workload.mean_work * system.stretches[-1] / SLOTS)
+    for name, model in MODELS.items():
+        fleet_model, ours_s, theirs_s = FleetModel(model, SLOTS, (70,), 1), [], []
+        workload = Workload(trace, model)
+        replicas = math.ceil(1.15 * workload.mean_work * fleet_model.slowdowns[-1] / SLOTS)
         for _ in range(ROUNDS):
             began = time.process_time()
-            course = Simulator(system, workload).run(Size(replicas, replicas))
+            result = Simulator(fleet_model, workload).run(Size(replicas, replicas))
             ours_s.append(time.process_time() - began)
-            began, model = time.process_time(), Model(system, replicas)
-            model.clock.process(model.arrivals(workload))
-            model.clock.run(workload.seconds)
+            began, simpy_model = time.process_time(), Model(fleet_model, replicas)
+            simpy_model.clock.process(simpy_model.arrivals(workload))
+            simpy_model.clock.run(workload.seconds)
             theirs_s.append(time.process_time() - began)
         rows.append(
             {
                 "replicas": f"{replicas}, {name}",
                 "requests/s": round(trace.total / median(ours_s)),
                 "SimPy's": round(trace.total / median(theirs_s)),
-                "mean latency, s": f"{course.latency_s:.3f}",
-                "in SimPy": f"{fmean(model.latencies_s):.3f}",
+                "mean latency, s": f"{result.latency_s:.3f}",
+                "in SimPy": f"{fmean(simpy_model.latencies_s):.3f}",
             }
         )
         targets.append(at_least(f"times SimPy's speed, {name}", median(theirs_s) / median(ours_s), 5))

@@ -28,7 +28,7 @@ class TempSite:
     url: str = ""
 
     @property
-    def said(self) -> str:
+    def output(self) -> str:
         return (self.folder / "up.txt").read_text(errors="replace")
 
     def run(self, *arguments: str) -> str:
@@ -45,13 +45,13 @@ class TempSite:
             raise Refusal(f"`{arguments[0]}` failed on the throwaway site. {done.stderr.strip()}")
         return done.stdout
 
-    def wait_for(self, find: Callable[[], Found | None], what: str, patience_s: float) -> Found:
-        give_up_at = time.monotonic() + patience_s
+    def wait_for(self, find: Callable[[], Found | None], what: str, timeout_s: float) -> Found:
+        deadline = time.monotonic() + timeout_s
         while not (found := find()):
             if self.process.poll() is not None:
-                raise Refusal(f"The throwaway site stopped. {self.said.strip().splitlines()[-1]}")
-            if time.monotonic() > give_up_at:
-                raise Refusal(f"{what} did not come within {patience_s:.0f} s. The site said:\n{self.said}")
+                raise Refusal(f"The throwaway site stopped. {self.output.strip().splitlines()[-1]}")
+            if time.monotonic() > deadline:
+                raise Refusal(f"{what} did not come within {timeout_s:.0f} s. The site said:\n{self.output}")
             time.sleep(POLL_S)
         return found
 
@@ -72,8 +72,8 @@ def temp_site(bind: str = "127.0.0.1:0") -> Iterator[TempSite]:
             )
         try:
             site = TempSite(folder, process)
-            site.wait_for(lambda: "fleetops is up" in site.said, "The site", START_S)
-            site.url = re.findall(r"Thread +(\S+)/", site.said)[0]
+            site.wait_for(lambda: "fleetops is up" in site.output, "The site", START_S)
+            site.url = re.findall(r"Thread +(\S+)/", site.output)[0]
             yield site
         finally:
             _stop(process)

@@ -26,7 +26,7 @@ FIRST_REASON = (
     "with no model. Nothing is measured yet, so this size is a generous guess."
 )
 PEAK = "Peak of demand"
-PATIENCE_S = 180
+TIMEOUT_S = 180
 WIDTH = 100
 # Through the day, from 0 to 1: requests a second.
 SHAPE = {0: 1, 0.12: 1, 0.3: 13, 0.42: 13, 0.52: 1, 1: 1}
@@ -54,36 +54,36 @@ class Tour:
 
     def _start_fixed(self) -> None:
         self._say("1. Start fixed. The replicas are stand-ins: they have no model, and take a model's time.")
-        self._type(
+        self._run_command(
             *("fleet", "add", FLEET, "--command", REPLICA, "--slots", str(SLOTS), "--fixed", str(GUESS)),
             *("--cycle", f"{self._day_s}s", "--model-name", "a stand-in, under synthetic traffic"),
             *("--why", FIRST_REASON.format(day_s=self._day_s)),
             lines=1,
         )
-        self._site.wait_for(lambda: self._entries("cold-start"), "The replicas' start", PATIENCE_S)
+        self._site.wait_for(lambda: self._entries("cold-start"), "The replicas' start", TIMEOUT_S)
 
     def _measure(self) -> None:
         self._say(f"2. Measure a cycle. This day of traffic is synthetic, and lasts {self._day_s} s.")
         write_days(self._site.folder / "synthetic-day.csv", self._day_s, 1, seed=1)
-        self._type("replay", FLEET, "synthetic-day.csv")
+        self._run_command("replay", FLEET, "synthetic-day.csv")
         time.sleep(SETTLED_AFTER.total_seconds())
-        shape = self._site.wait_for(lambda: busiest(self._entries("shape")), "A shape", PATIENCE_S)
+        shape = self._site.wait_for(lambda: busiest(self._entries("shape")), "A shape", TIMEOUT_S)
         self._say(f"The site has published a shape. {shape['headline']}: {shape['url']}")
 
     def _decide(self) -> int:
         self._say("3. Ask for advice. It replays that day at each size, with the measured cold starts.")
-        *advice, line = self._type("advise", FLEET, "--cycles", "1", lines=0).splitlines()
+        *advice, line = self._run_command("advise", FLEET, "--cycles", "1", lines=0).splitlines()
         self._write("\n".join(advice))
         self._say("4. Decide, with the line that the advice ends in. It carries a prediction, and is signed.")
         words = shlex.split(line)
         labelled = "--why=On synthetic traffic. "
         words = [re.sub("^--why=", labelled, each) for each in words[words.index("decide") :]]
-        return int(re.findall(r"Entry (\d+)", self._type(*words))[0])
+        return int(re.findall(r"Entry (\d+)", self._run_command(*words))[0])
 
     def _check(self, decision: int) -> None:
         self._say("5. Live through another synthetic day, of requests that the advice never saw.")
         write_days(self._site.folder / "next-synthetic-day.csv", self._day_s, 2, seed=2)
-        self._type(
+        self._run_command(
             "replay", FLEET, "next-synthetic-day.csv", "--for", f"{self._day_s * (1 + SETTLING_SHARE):g}s"
         )
         outcome = self._site.wait_for(
@@ -91,20 +91,20 @@ class Tour:
                 (each for each in self._entries("outcome") if each["body"]["checks"] == decision), None
             ),
             "The outcome",
-            PATIENCE_S,
+            TIMEOUT_S,
         )
         self._say(f"6. The site has checked the prediction. {outcome['headline']}.")
         for name, figures in outcome["body"].get("comparison", {}).items():
             self._write(f"   {name.capitalize():10} {expectation(figures)}")
         self._say(f"{outcome['body']['text']} {outcome['url']}")
-        self._type("verify", self._site.url)
+        self._run_command("verify", self._site.url)
 
     def _entries(self, kind: str) -> list[dict[str, Any]]:
         query = {"fleet": FLEET, "kind": kind}
         answer = httpx2.get(f"{self._site.url}/api/entries/", params=query, trust_env=False, timeout=60)
         return list(json.loads(answer.content)["entries"])
 
-    def _type(self, *words: str, lines: int | None = None) -> str:
+    def _run_command(self, *words: str, lines: int | None = None) -> str:
         self._write(f"\n$ {shlex.join(['fleetops', *words])}")
         printed = self._site.run(*words)
         if shown := printed.splitlines()[:lines]:
@@ -116,10 +116,10 @@ class Tour:
 
 
 def write_days(path: Path, day_s: float, days: int, seed: int) -> None:
-    chance, seconds = np.random.default_rng(seed), np.arange(round(day_s * days))
-    counts = chance.poisson(np.interp(seconds % day_s / day_s, list(SHAPE), list(SHAPE.values())))
-    times_s = np.sort(np.repeat(seconds, counts) + chance.random(counts.sum())).round(3)
-    lengths = (chance.integers(*each, len(times_s)) for each in (PROMPT_TOKENS, OUTPUT_TOKENS))
+    rng, seconds = np.random.default_rng(seed), np.arange(round(day_s * days))
+    counts = rng.poisson(np.interp(seconds % day_s / day_s, list(SHAPE), list(SHAPE.values())))
+    times_s = np.sort(np.repeat(seconds, counts) + rng.random(counts.sum())).round(3)
+    lengths = (rng.integers(*each, len(times_s)) for each in (PROMPT_TOKENS, OUTPUT_TOKENS))
     with path.open("w", newline="") as file:
         writer = csv.writer(file)
         writer.writerow(["time_s", "prompt_tokens", "output_tokens"])

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from fleetops.sizing.loadgen.prompts import MAX_TOKENS
 
 
-def count_up_to(most: int, least: int = 1) -> Callable[[str], int]:
+def count_up_to(high: int, low: int = 1) -> Callable[[str], int]:
     def count(text: str) -> int:
-        if not least <= int(text) <= most:
-            raise ArgumentTypeError(f"{text!r} is not a whole number from {least} to {most:,}")
+        if not low <= int(text) <= high:
+            raise ArgumentTypeError(f"{text!r} is not a whole number from {low} to {high:,}")
         return int(text)
 
     return count

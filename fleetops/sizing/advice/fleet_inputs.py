@@ -13,7 +13,7 @@ from fleetops.errors import Refusal
 from fleetops.fleets.controller.autoscaler import LISTED_START_S, STARTS_LEARNED
 from fleetops.fleets.models import Fleet
 from fleetops.record.models import Body, Entry, Kind, Relation
-from fleetops.sizing.advice.inputs import FEW_TIMED, AdviceInputs, FleetFacts, inputs_of
+from fleetops.sizing.advice.inputs import MIN_TIMED, AdviceInputs, FleetFacts, inputs_of
 from fleetops.sizing.advice.options import AdviceOptions
 from fleetops.sizing.models import Profile
 from fleetops.sizing.performance.config_changes import last_refit
@@ -27,12 +27,12 @@ from serving.protocol.routing_table import RoutingPolicy
 SHAPES_CITED = 7
 
 
-def inputs_for(fleet: Fleet, question: AdviceOptions, now: datetime) -> AdviceInputs:
-    trace, assumed = _latest_traffic(fleet, question.cycles, now), []
-    if refit := last_refit(fleet, now):
-        trace = _without_cold_starts_before(trace, refit.time)
-        earlier = trace.requests.arrived_s < refit.time.timestamp() - trace.start
-        if np.count_nonzero(~earlier) >= FEW_TIMED or _profile_of(fleet):
+def inputs_for(fleet: Fleet, options: AdviceOptions, now: datetime) -> AdviceInputs:
+    trace, assumed = _latest_traffic(fleet, options.cycles, now), []
+    if change := last_refit(fleet, now):
+        trace = _without_cold_starts_before(trace, change.time)
+        earlier = trace.requests.arrived_s < change.time.timestamp() - trace.start
+        if np.count_nonzero(~earlier) >= MIN_TIMED or _profile_of(fleet):
             service_s = np.where(earlier, np.nan, trace.requests.service_s)
             trace = replace(trace, requests=replace(trace.requests, service_s=service_s))
         elif (trace.requests.service_s[earlier] > 0).any():
@@ -42,7 +42,7 @@ def inputs_for(fleet: Fleet, question: AdviceOptions, now: datetime) -> AdviceIn
     if not fleet.backend.routed_here:
         assumed.append("Requests wait in one queue, and autoscaling follows fleetops' own rule.")
     decision = fleet.decision_in_force()
-    known = FleetFacts(
+    facts = FleetFacts(
         name=fleet.name,
         cycle_s=fleet.cycle_s,
         time_zone=fleet.time_zone,
@@ -53,12 +53,12 @@ def inputs_for(fleet: Fleet, question: AdviceOptions, now: datetime) -> AdviceIn
         profile=replica_model_in(profile.pace) if (profile := _profile_of(fleet)) else None,
         queue_limit=fleet.queue_limit if fleet.backend.routed_here else None,
         max_wait_s=fleet.max_wait_s if fleet.backend.routed_here else None,
-        most_replicas=fleet.backend.max_replicas,
+        max_replicas=fleet.backend.max_replicas,
         observed=not fleet.backend.routed_here,
-        evidence=_evidence(fleet, trace, refit),
+        evidence=_evidence(fleet, trace, change),
         assumptions=assumed,
     )
-    return inputs_of(trace, question, known)
+    return inputs_of(trace, options, facts)
 
 
 def _latest_traffic(fleet: Fleet, cycles: int, now: datetime) -> Trace:
@@ -96,8 +96,8 @@ def _without_cold_starts_before(trace: Trace, time: datetime) -> Trace:
 
 def _profile_of(fleet: Fleet) -> Profile | None:
     profile = Profile.objects.filter(fleet=fleet).first()
-    refit = profile and last_refit(fleet, timezone.now())
-    return None if profile and refit and refit.seq > profile.configuration_id else profile
+    change = profile and last_refit(fleet, timezone.now())
+    return None if profile and change and change.seq > profile.configuration_id else profile
 
 
 def _cold_starts(fleet: Fleet) -> list[float]:
@@ -105,26 +105,26 @@ def _cold_starts(fleet: Fleet) -> list[float]:
         return []
     if fleet.backend.server_urls:
         return [LISTED_START_S]
-    alike = fleet.replicas.started().filter(setup=fleet.replica_spec.setup)
+    same_setup = fleet.replicas.started().filter(setup=fleet.replica_spec.setup)
     # Replicas that are added come as the latest did: from a standby, or fresh.
-    latest = alike.first()
-    rows = alike.filter(start_kind=latest.start_kind if latest else "")
+    latest = same_setup.first()
+    rows = same_setup.filter(start_kind=latest.start_kind if latest else "")
     return [each or 0 for each in rows.values_list("cold_start_s", flat=True)[:STARTS_LEARNED]]
 
 
-def _evidence(fleet: Fleet, trace: Trace, refit: Entry | None) -> list[int]:
+def _evidence(fleet: Fleet, trace: Trace, change: Entry | None) -> list[int]:
     since = datetime.fromtimestamp(trace.start, UTC)
     shapes = fleet.shapes.filter(ended_at__gt=since, began_at__lt=since + timedelta(seconds=trace.span_s))
     latest = shapes.filter(withdrawn=False).order_by("-began_at")[:SHAPES_CITED]
     cited = list(latest.values_list("entry_id", flat=True))
-    return sorted([*cited, *islice(_cold_start_entries(fleet, refit), 1)])
+    return sorted([*cited, *islice(_cold_start_entries(fleet, change), 1)])
 
 
-def _cold_start_entries(fleet: Fleet, refit: Entry | None) -> Iterator[int]:
+def _cold_start_entries(fleet: Fleet, change: Entry | None) -> Iterator[int]:
     """Those on the starts that advice draws from, newest first."""
-    rows = Body.objects.filter(fleet_id=fleet.id, kind=Kind.COLD_START, entry__gt=refit.seq if refit else 0)
-    standing = rows.exclude(backlinks__relation=Relation.SUPERSEDES).select_related("entry")
-    for row in standing.order_by("-entry_id")[:STARTS_LEARNED]:
+    rows = Body.objects.filter(fleet_id=fleet.id, kind=Kind.COLD_START, entry__gt=change.seq if change else 0)
+    current = rows.exclude(backlinks__relation=Relation.SUPERSEDES).select_related("entry")
+    for row in current.order_by("-entry_id")[:STARTS_LEARNED]:
         # Only imported and polled starts have a window.
         if (body := row.entry.content).get("figures") and ("window" in body) != fleet.backend.routed_here:
             yield row.entry_id

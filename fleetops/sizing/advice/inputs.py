@@ -17,10 +17,10 @@ from fleetops.sizing.traffic.trace import Gauge, Trace
 
 ASSUMED_SLOTS, ASSUMED_COLD_START_S = 16, 70
 # A mid-sized chat model on one GPU: when full, 8,000 prompt tokens a second and 30 ms an output token.
-ASSUMED_PACE = ReplicaModel(0, 1 / 12_000, 0.02, 1000, 200, ((1, 1), (ASSUMED_SLOTS, 1.5)))
+ASSUMED_MODEL = ReplicaModel(0, 1 / 12_000, 0.02, 1000, 200, ((1, 1), (ASSUMED_SLOTS, 1.5)))
 # This much of a cycle counts as all of it.
-NEARLY_WHOLE = 0.95
-FEW_TIMED = 30
+WHOLE_CYCLE = 0.95
+MIN_TIMED = 30
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class FleetFacts:
     profile: ReplicaModel | None = None
     queue_limit: int | None = None
     max_wait_s: float | None = None
-    most_replicas: int | None = None
+    max_replicas: int | None = None
     # Of an observed fleet only the ready replicas are seen, so a prediction counts only those.
     observed: bool = False
     evidence: Sequence[int] = ()
@@ -48,39 +48,39 @@ class FleetFacts:
 class AdviceInputs:
     trace: Trace
     system: FleetModel
-    known: FleetFacts = field(default_factory=FleetFacts)
+    facts: FleetFacts = field(default_factory=FleetFacts)
     assumptions: tuple[str, ...] = ()
     # Where the rest of the model came from. These tell of the volume.
     sources: tuple[str, ...] = ()
 
 
-def inputs_of(trace: Trace, question: AdviceOptions, known: FleetFacts) -> AdviceInputs:
-    trace = last_cycles(trace, known.cycle_s, question.cycles)
-    assumed, sources = list(known.assumptions), list[str]()
-    slots = question.slots or known.slots or (question.profile and question.profile.slots)
+def inputs_of(trace: Trace, options: AdviceOptions, facts: FleetFacts) -> AdviceInputs:
+    trace = last_cycles(trace, facts.cycle_s, options.cycles)
+    assumed, sources = list(facts.assumptions), list[str]()
+    slots = options.slots or facts.slots or (options.profile and options.profile.slots)
     if not slots:
         slots = ASSUMED_SLOTS
         assumed.append(f"A replica serves {slots} requests at once (--slots).")
-    elif not question.slots:
-        whose = "fleet is configured" if known.slots else "profile recommends"
+    elif not options.slots:
+        whose = "fleet is configured" if facts.slots else "profile recommends"
         sources.append(f"A replica serves {slots} at once, as the {whose} (--slots).")
-    pace = _pace_for(trace, question, known, slots, assumed, sources)
-    target_s = question.queue_target_s or known.queue_target_s
+    model = _replica_model(trace, options, facts, slots, assumed, sources)
+    target_s = options.queue_target_s or facts.queue_target_s
     if not target_s:
         target_s = DEFAULT_RULES.queue_target_s
         assumed.append(f"99% of requests should wait under {target_s:g} s (--queue-target).")
-    starts_s = _cold_starts(trace, question, known, assumed, sources)
+    starts_s = _cold_starts(trace, options, facts, assumed, sources)
     # Where no router of ours refuses requests, callers still give up in the end.
-    max_wait_s = known.max_wait_s or max(DEFAULT_RULES.max_wait_s, 2 * target_s, 2 * max(starts_s))
-    system = FleetModel(
-        replace(pace, assumptions=()), slots, starts_s, target_s, known.queue_limit, max_wait_s
+    max_wait_s = facts.max_wait_s or max(DEFAULT_RULES.max_wait_s, 2 * target_s, 2 * max(starts_s))
+    fleet_model = FleetModel(
+        replace(model, assumptions=()), slots, starts_s, target_s, facts.queue_limit, max_wait_s
     )
     if trace.step_s > 1 and not trace.complete:
         assumed.append(
             f"Within each step of {durations.describe(trace.step_s)}, requests come at random and "
             "at an even rate."
         )
-    return AdviceInputs(trace, system, known, (*assumed, *pace.assumptions), tuple(sources))
+    return AdviceInputs(trace, fleet_model, facts, (*assumed, *model.assumptions), tuple(sources))
 
 
 def last_cycles(trace: Trace, cycle_s: float, cycles: int) -> Trace:
@@ -89,57 +89,57 @@ def last_cycles(trace: Trace, cycle_s: float, cycles: int) -> Trace:
         raise Refusal(" ".join([*trace.notes, "There is no request in the traffic, so nothing to size for."]))
     first, last = np.flatnonzero(~np.isnan(trace.counts))[[0, -1]].tolist()
     since_s, until_s = first * trace.step_s, (last + 1) * trace.step_s
-    if whole := min(cycles, math.floor((until_s - since_s) / cycle_s + 1 - NEARLY_WHOLE)):
+    if whole := min(cycles, math.floor((until_s - since_s) / cycle_s + 1 - WHOLE_CYCLE)):
         since_s = max(since_s, until_s - max(whole * cycle_s, trace.step_s))
     if not (window := trace.between(since_s, until_s)).total:
         raise Refusal(f"No request came in the last {whole} of its cycles. --cycles takes in more.")
     return window
 
 
-def _pace_for(
+def _replica_model(
     trace: Trace,
-    question: AdviceOptions,
-    known: FleetFacts,
+    options: AdviceOptions,
+    facts: FleetFacts,
     slots: int,
     assumed: list[str],
     sources: list[str],
 ) -> ReplicaModel:
-    timings = None if question.profile or question.service_time_s else timings_in(trace)
-    if timings and (timings.weights.sum() >= FEW_TIMED or not known.profile):
-        if timings.weights.sum() < FEW_TIMED:
+    timings = None if options.profile or options.service_time_s else timings_in(trace)
+    if timings and (timings.weights.sum() >= MIN_TIMED or not facts.profile):
+        if timings.weights.sum() < MIN_TIMED:
             assumed.append("Requests take as long as the very few that were timed.")
-        pace = fit_replica_model(timings, slots, known.profile)
-        sources.append(f"Service times are fitted to the traffic's own: {_times(pace, slots)}.")
-        return pace
-    given = question.profile or (None if question.service_time_s else known.profile)
-    pace, unknown = given or ASSUMED_PACE, []
+        model = fit_replica_model(timings, slots, facts.profile)
+        sources.append(f"Service times are fitted to the traffic's own: {_describe_times(model, slots)}.")
+        return model
+    given = options.profile or (None if options.service_time_s else facts.profile)
+    model, unknown = given or ASSUMED_MODEL, []
     for name, gauge in (("prompt", Gauge.PROMPT_TOKENS), ("output", Gauge.OUTPUT_TOKENS)):
         if (mean := _mean_tokens(trace, f"{name}_tokens", gauge)) is None:
-            unknown.append(f"{getattr(pace, f'{name}_tokens'):,.0f} {name} tokens")
+            unknown.append(f"{getattr(model, f'{name}_tokens'):,.0f} {name} tokens")
         else:
-            pace = replace(pace, **{f"{name}_tokens": mean})  # type: ignore[arg-type]
-    if question.service_time_s:
+            model = replace(model, **{f"{name}_tokens": mean})  # type: ignore[arg-type]
+    if options.service_time_s:
         assumed.append("A request takes as long however full its replica is (--profile).")
-        factor = question.service_time_s / pace.usual_s
-        times_s = (0, pace.prompt_token_s * factor, pace.output_token_s * factor)
-        return ReplicaModel(*times_s, pace.prompt_tokens, pace.output_tokens)
+        factor = options.service_time_s / model.typical_s
+        times_s = (0, model.prompt_token_s * factor, model.output_token_s * factor)
+        return ReplicaModel(*times_s, model.prompt_tokens, model.output_tokens)
     if unknown:
         assumed.append(f"A request has {' and '.join(unknown)} on average: the traffic does not say.")
     if given:
-        sources.append(f"Service times are from the profile: {_times(pace, slots)}.")
+        sources.append(f"Service times are from the profile: {_describe_times(model, slots)}.")
     else:
         assumed.append(
-            f"Alone, a replica reads {1 / pace.prompt_token_s:,.0f} prompt tokens a second, and writes a "
-            f"token in {durations.describe(pace.output_token_s)}: {_times(pace, slots)} "
+            f"Alone, a replica reads {1 / model.prompt_token_s:,.0f} prompt tokens a second, and writes a "
+            f"token in {durations.describe(model.output_token_s)}: {_describe_times(model, slots)} "
             "(--profile or --service-time)."
         )
-    return pace
+    return model
 
 
-def _times(pace: ReplicaModel, slots: int) -> str:
-    full_s = pace.usual_s * float(pace.slowdown_at(np.array([float(slots)]))[0])
+def _describe_times(model: ReplicaModel, slots: int) -> str:
+    full_s = model.typical_s * float(model.slowdown_at(np.array([float(slots)]))[0])
     return (
-        f"a mean request takes {durations.describe(pace.usual_s)} alone, and "
+        f"a mean request takes {durations.describe(model.typical_s)} alone, and "
         f"{durations.describe(full_s)} on a full replica"
     )
 
@@ -155,12 +155,12 @@ def _mean_tokens(trace: Trace, column: str, gauge: Gauge) -> float | None:
 
 
 def _cold_starts(
-    trace: Trace, question: AdviceOptions, known: FleetFacts, assumed: list[str], sources: list[str]
+    trace: Trace, options: AdviceOptions, facts: FleetFacts, assumed: list[str], sources: list[str]
 ) -> tuple[float, ...]:
-    if question.cold_start_s:
-        return (question.cold_start_s,)
+    if options.cold_start_s:
+        return (options.cold_start_s,)
     seen = trace.gauges.get(Gauge.COLD_START, np.empty(0))
-    if starts_s := tuple(known.cold_starts_s) or tuple(seen[seen > 0][-50:].tolist()):
+    if starts_s := tuple(facts.cold_starts_s) or tuple(seen[seen > 0][-50:].tolist()):
         median = durations.describe(float(np.median(starts_s)))
         drawn = f"Cold starts are drawn from the {len(starts_s)} measured, whose median is {median}."
         sources.append(drawn if len(starts_s) > 1 else f"A further replica is ready after {median}.")

@@ -5,7 +5,7 @@ from zoneinfo import ZoneInfo
 
 from fleetops import durations
 from fleetops.fleets.proposals import MAX_REPLICAS, Proposal
-from fleetops.sizing.advice.inputs import NEARLY_WHOLE
+from fleetops.sizing.advice.inputs import WHOLE_CYCLE
 from fleetops.sizing.advice.results import Advice, Option, Plan
 
 NAMES = {
@@ -17,41 +17,41 @@ NAMES = {
 
 
 def window(advice: Advice) -> str:
-    seen = advice.window
-    if seen.since and seen.until:
+    window_ = advice.window
+    if window_.since and window_.until:
         since, until = (
-            datetime.fromisoformat(each).astimezone(ZoneInfo(seen.time_zone))
-            for each in (seen.since, seen.until)
+            datetime.fromisoformat(each).astimezone(ZoneInfo(window_.time_zone))
+            for each in (window_.since, window_.until)
         )
-        pattern = "%b %Y %H:%M" + ":%S" * (seen.seconds < 1800)
-        dates = f"from {since.day} {since:{pattern}} to {until.day} {until:{pattern}} {seen.time_zone}"
+        pattern = "%b %Y %H:%M" + ":%S" * (window_.seconds < 1800)
+        dates = f"from {since.day} {since:{pattern}} to {until.day} {until:{pattern}} {window_.time_zone}"
     else:
         dates = "at the end of traffic that has no dates"
-    whole = round(seen.seconds / seen.cycle_s)
-    if seen.seconds < NEARLY_WHOLE * seen.cycle_s:
+    whole = round(window_.seconds / window_.cycle_s)
+    if window_.seconds < WHOLE_CYCLE * window_.cycle_s:
         span, dates = (
-            durations.describe(seen.seconds),
-            dates if seen.since else "of traffic that has no dates",
+            durations.describe(window_.seconds),
+            dates if window_.since else "of traffic that has no dates",
         )
     else:
-        span = f"{whole} cycle{'s' * (whole != 1)} of {durations.describe(seen.cycle_s)}"
-    gaps = f", of which {seen.coverage_percent:g}% is known" * (seen.coverage_percent < 99.5)
+        span = f"{whole} cycle{'s' * (whole != 1)} of {durations.describe(window_.cycle_s)}"
+    gaps = f", of which {window_.coverage_percent:g}% is known" * (window_.coverage_percent < 99.5)
     return f"{span} {dates}{gaps}" + f", at {advice.scale:g} times the traffic" * (advice.scale != 1)
 
 
 def method(advice: Advice) -> str:
-    seen = advice.window
-    if not seen.windows:
-        return f"Each of its {seen.requests:,} requests was simulated."
+    window_ = advice.window
+    if not window_.windows:
+        return f"Each of its {window_.requests:,} requests was simulated."
     return (
-        f"Its {seen.requests:,} requests are too many to simulate one by one, so the whole ran as a flow, "
-        f"corrected by {seen.windows} seeded windows of {durations.describe(seen.window_s)} in "
+        f"Its {window_.requests:,} requests are too many to simulate one by one, so the whole ran as a flow, "
+        f"corrected by {window_.windows} seeded windows of {durations.describe(window_.window_s)} in "
         "which every request ran."
     )
 
 
 def caution(advice: Advice) -> str:
-    if advice.window.cycles >= NEARLY_WHOLE:
+    if advice.window.cycles >= WHOLE_CYCLE:
         return ""
     known = durations.describe(advice.window.seconds * advice.window.coverage_percent / 100)
     return (
@@ -62,15 +62,15 @@ def caution(advice: Advice) -> str:
 
 
 def sentence(advice: Advice) -> str:
-    said = _verdict(advice)
+    text = _recommendation(advice)
     hedges = ["less than a cycle of traffic"] * bool(caution(advice))
     hedges += ["the assumptions named"] * any("--price" not in each for each in advice.assumptions)
-    return f"{said}, going by {' and '.join(hedges)}." if hedges else f"{said}."
+    return f"{text}, going by {' and '.join(hedges)}." if hedges else f"{text}."
 
 
 def proposal(advice: Advice, option: Option) -> Proposal:
     target = durations.describe(advice.system.queue_target_s)
-    why = _verdict(advice) if option.plan == advice.recommended else _worth(advice, option)
+    why = _recommendation(advice) if option.plan == advice.recommended else _against_advice(advice, option)
     why += f". Simulated on {window(advice)}."
     why += " That is less than a cycle." * bool(caution(advice))
     why += " Some of the model was assumed." * any("--price" not in each for each in advice.assumptions)
@@ -79,7 +79,7 @@ def proposal(advice: Advice, option: Option) -> Proposal:
         option.floor,
         why,
         cites=advice.evidence,
-        rejected=[_brief(each, target) for each in others.values()],
+        rejected=[_describe_option(each, target) for each in others.values()],
         ceiling=option.ceiling,
         queue_target_s=advice.system.queue_target_s,
         expected_replicas=option.mean_replicas,
@@ -115,7 +115,7 @@ def percent(value: float) -> str:
     return f"{value:g}%"
 
 
-def _verdict(advice: Advice) -> str:
+def _recommendation(advice: Advice) -> str:
     choice, fixed, present = advice.choice, advice.option(Plan.FIXED), advice.option(Plan.PRESENT)
     assert fixed
     waits = (
@@ -136,31 +136,31 @@ def _verdict(advice: Advice) -> str:
     size = f" at {_replicas(choice.floor)}"
     if present and present.size != choice.size:
         size = f",{size}" + f" in place of {present.floor}" * present.size.fixed
-    said = f"{verb}{size}: {waits}"
+    text = f"{verb}{size}: {waits}"
     if caution(advice):
-        return said
+        return text
     savings = [
         (each.keeps_target, saving)
         for each in advice.options
         if not each.size.fixed and (saving := 1 - each.replica_hours / choice.replica_hours) >= 0.005
     ]
     if not savings:
-        return f"{said}, and autoscaling would save nothing"
+        return f"{text}, and autoscaling would save nothing"
     keeps_target, saving = max(savings)
     how = f"{saving:.0%}" if keeps_target else "by missing the target"
-    return f"{said}, and autoscaling would save only {how}"
+    return f"{text}, and autoscaling would save only {how}"
 
 
 def _replicas(count: float) -> str:
     return f"{count:g} replica{'s' * (count != 1)}"
 
 
-def _worth(advice: Advice, option: Option) -> str:
+def _against_advice(advice: Advice, option: Option) -> str:
     advised = f"where the advice was {advice.choice.size}"
-    return f"{_brief(option, durations.describe(advice.system.queue_target_s)).removesuffix('.')}, {advised}"
+    return f"{_describe_option(option, durations.describe(advice.system.queue_target_s)).removesuffix('.')}, {advised}"
 
 
-def _brief(option: Option, target: str) -> str:
+def _describe_option(option: Option, target: str) -> str:
     size = str(option.size).capitalize() if option.size.fixed else f"Autoscaling from {option.size}"
     mean = f"{_replicas(option.mean_replicas)} on average, " * (not option.size.fixed)
     return f"{size}: {mean}{percent(option.within_percent)} within {target}."

@@ -7,12 +7,12 @@ from fleetops.fleets.proposals import MAX_REPLICAS, QUEUE_TARGETS_S
 from fleetops.sizing.performance.replica_model import ReplicaModel
 from serving.protocol.messages import MAX_SLOTS
 
-CYCLES, MOST_CYCLES = 7, 35
+CYCLES, MAX_CYCLES = 7, 35
 RANGES = {
     "scale": (0.0001, 10_000),
     "max_replicas": (1, MAX_REPLICAS),
     "price": (0, 1_000_000),
-    "cycles": (1, MOST_CYCLES),
+    "cycles": (1, MAX_CYCLES),
     "slots": (1, MAX_SLOTS),
     "seed": (0, 2**32 - 1),
     "queue_target_s": QUEUE_TARGETS_S,
@@ -38,9 +38,9 @@ class AdviceOptions:
     every_request: bool | None = None
 
     def __post_init__(self) -> None:
-        for name, (least, most) in RANGES.items():
-            if (value := getattr(self, name)) is not None and not least <= value <= most:
+        for name, (low, high) in RANGES.items():
+            if (value := getattr(self, name)) is not None and not low <= value <= high:
                 flag, unit = name.removesuffix("_s").replace("_", "-"), " s" * name.endswith("_s")
-                raise Refusal(f"--{flag} goes from {least:,} to {most:,}{unit}, not {value:,.12g}.")
+                raise Refusal(f"--{flag} goes from {low:,} to {high:,}{unit}, not {value:,.12g}.")
         if self.profile and self.service_time_s:
             raise Refusal("--profile and --service-time both say how long a request takes. Give one.")

@@ -10,8 +10,8 @@ from fleetops.sizing.simulation.result import Column, SimulationResult
 from fleetops.sizing.simulation.simulator import Simulator
 
 # A small fleet's few requests say little, so it is tried at several moments around the peak.
-ENOUGH_REQUESTS, MOST_TRIES = 5000, 9
-MOST_REQUESTS = 300_000
+ENOUGH_REQUESTS, MAX_TRIALS = 5000, 9
+MAX_REQUESTS = 300_000
 
 
 @dataclass(frozen=True)
@@ -22,26 +22,26 @@ class Loss:
     longest_wait_s: float
 
 
-def lose_one(simulator: Simulator, size: Size, course: SimulationResult, peak_s: float) -> Loss:
-    system, workload = simulator.system, simulator.workload
-    since_s, until_s = next(each for each in workload.stretches if each[1] > peak_s)
-    cold_start_s = math.ceil(system.cold_start_s)
+def simulate_loss(simulator: Simulator, size: Size, result: SimulationResult, peak_s: float) -> Loss:
+    fleet_model, workload = simulator.fleet, simulator.workload
+    since_s, until_s = next(each for each in workload.segments if each[1] > peak_s)
+    cold_start_s = math.ceil(fleet_model.cold_start_s)
     span_s = max(10, 2 * cold_start_s)
     trial = SimulationResult.empty(max(1, workload.seconds), workload.seconds)
-    for attempt in range(MOST_TRIES):
+    for attempt in range(MAX_TRIALS):
         # Alternately after and before.
         at_s = peak_s + (attempt + 1) // 2 * (-1) ** attempt * max(1, span_s // 4)
         at_s = float(max(since_s, min(at_s, until_s - span_s)))
-        sums = course.sums[min(len(course.sums) - 1, int((at_s + cold_start_s) // course.bin_s))]
+        sums = result.sums[min(len(result.sums) - 1, int((at_s + cold_start_s) // result.bin_s))]
         seconds = sums[Column.SECONDS] or 1
         start = simulator.steady_start(size, at_s, max(1, round(sums[Column.READY_S] / seconds)))
         start = replace(
             start,
             ready=max(0, start.ready - 1),
             starting=(at_s + cold_start_s,) * bool(start.ready),
-            in_flight=min(sums[Column.BUSY_SLOT_S] / seconds, start.ready * system.slots),
+            in_flight=min(sums[Column.BUSY_SLOT_S] / seconds, start.ready * fleet_model.slots),
         )
-        affordable_s = np.searchsorted(workload.due, workload.due[int(at_s)] + MOST_REQUESTS)
+        affordable_s = np.searchsorted(workload.expected, workload.expected[int(at_s)] + MAX_REQUESTS)
         simulator.run_from(size, start, min(until_s, at_s + span_s, float(affordable_s)), trial).finish(trial)
         if trial.total(Column.ARRIVED) >= ENOUGH_REQUESTS:
             break

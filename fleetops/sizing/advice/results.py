@@ -102,26 +102,26 @@ class Advice:
         return next(each for each in self.options if each.plan == self.recommended)
 
 
-def curves_of(simulator: Simulator, courses: Mapping[Plan, SimulationResult], time_zone: str) -> Curves:
-    workload, any_course = simulator.workload, courses[Plan.FIXED]
-    firsts = np.arange(0, len(any_course.sums), -(-len(any_course.sums) // POINTS))
-    edges_s = np.append(firsts * any_course.bin_s, workload.seconds)
+def curves_of(simulator: Simulator, results: Mapping[Plan, SimulationResult], time_zone: str) -> Curves:
+    workload, fixed = simulator.workload, results[Plan.FIXED]
+    first_bins = np.arange(0, len(fixed.sums), -(-len(fixed.sums) // POINTS))
+    edges_s = np.append(first_bins * fixed.bin_s, workload.seconds)
 
-    def summed(course: SimulationResult, column: Column) -> Floats:
-        return np.add.reduceat(course[column], firsts)
+    def summed(result: SimulationResult, column: Column) -> Floats:
+        return np.add.reduceat(result[column], first_bins)
 
-    def late_percent(course: SimulationResult) -> list[float | None]:
-        late = summed(course, Column.LATE)
-        return points(100 * late, np.maximum(np.maximum(late, summed(course, Column.ARRIVED)), seconds > 0))
+    def late_percent(result: SimulationResult) -> list[float | None]:
+        late = summed(result, Column.LATE)
+        return points(100 * late, np.maximum(np.maximum(late, summed(result, Column.ARRIVED)), seconds > 0))
 
-    seconds, system = summed(any_course, Column.SECONDS), simulator.system
-    full_slot_s = np.diff(workload.work_due_s[edges_s]) * system.stretches[-1]
+    seconds, fleet_model = summed(fixed, Column.SECONDS), simulator.fleet
+    full_slot_s = np.diff(workload.expected_work_s[edges_s]) * fleet_model.slowdowns[-1]
     return Curves(
         times=[_label(workload.trace, at_s, time_zone) for at_s in edges_s[:-1].tolist()],
-        requests_a_second=points(np.diff(workload.due[edges_s]), seconds),
-        demand=points(full_slot_s / system.slots, seconds),
-        replicas={plan: points(summed(each, Column.REPLICA_S), seconds) for plan, each in courses.items()},
-        late_percent={plan: late_percent(each) for plan, each in courses.items()},
+        requests_a_second=points(np.diff(workload.expected[edges_s]), seconds),
+        demand=points(full_slot_s / fleet_model.slots, seconds),
+        replicas={plan: points(summed(each, Column.REPLICA_S), seconds) for plan, each in results.items()},
+        late_percent={plan: late_percent(each) for plan, each in results.items()},
     )
 
 

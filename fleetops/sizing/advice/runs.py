@@ -25,27 +25,27 @@ KEPT_FOR = timedelta(days=100)
 
 
 def create_run(
-    fleet: Fleet, question: AdviceOptions, progress: Callable[[float], None] = lambda _: None
+    fleet: Fleet, options: AdviceOptions, progress: Callable[[float], None] = lambda _: None
 ) -> Advice:
-    advice = _advise(fleet, question, progress)
-    fleet.consultations.create(question=asdict(question), advice=asdict(advice), progress=1)
+    advice = _advise(fleet, options, progress)
+    fleet.consultations.create(question=asdict(options), advice=asdict(advice), progress=1)
     return advice
 
 
 def answer(consultation: Consultation) -> None:
     """Keeps its progress in the database, for the form to show."""
-    row, told_at = Consultation.objects.filter(id=consultation.id), 0.0
+    row, saved_at = Consultation.objects.filter(id=consultation.id), 0.0
 
     def progress(share: float) -> None:
-        nonlocal told_at
-        if time.monotonic() > told_at + 0.5:
-            told_at = time.monotonic()
+        nonlocal saved_at
+        if time.monotonic() > saved_at + 0.5:
+            saved_at = time.monotonic()
             row.update(progress=share, heard_at=timezone.now())
 
-    question = msgspec.convert(consultation.question, AdviceOptions)
+    options = msgspec.convert(consultation.question, AdviceOptions)
     try:
         progress(0.01)
-        advice = _advise(consultation.fleet, question, progress)
+        advice = _advise(consultation.fleet, options, progress)
     except Refusal as refusal:
         row.update(fault=str(refusal))
     except Exception:
@@ -55,8 +55,8 @@ def answer(consultation: Consultation) -> None:
         row.update(advice=asdict(advice), progress=1)
 
 
-def _advise(fleet: Fleet, question: AdviceOptions, progress: Callable[[float], None]) -> Advice:
-    advice = advise(inputs_for(fleet, question, timezone.now()), question, progress)
+def _advise(fleet: Fleet, options: AdviceOptions, progress: Callable[[float], None]) -> Advice:
+    advice = advise(inputs_for(fleet, options, timezone.now()), options, progress)
     # Random, since it is published: a row's number counts other fleets' advice, and a restore reuses it.
     return replace(advice, id=secrets.token_hex(8))
 

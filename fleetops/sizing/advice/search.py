@@ -17,19 +17,19 @@ from serving.policy.scaling import BUDGET
 HEADROOM = 0.2
 # Floors closer than this share of the fixed size are not told apart.
 FLOOR_TOLERANCE = 0.04
-MOST_PERIODS = 2000
+MAX_PERIODS = 2000
 
 
 class Search:
     def __init__(self, simulator: Simulator) -> None:
         self.simulator = simulator
-        self._courses: dict[Size, SimulationResult] = {}
-        seconds, system = simulator.workload.seconds, simulator.system
+        self._results: dict[Size, SimulationResult] = {}
+        seconds, fleet_model = simulator.workload.seconds, simulator.fleet
         # Long enough for a queue to settle in.
-        period_s = max(seconds / MOST_PERIODS, min(seconds / 20, 60), system.pace.usual_s, 1)
+        period_s = max(seconds / MAX_PERIODS, min(seconds / 20, 60), fleet_model.pace.typical_s, 1)
         self.edges_s = np.unique(np.linspace(0, seconds, math.ceil(seconds / period_s) + 1).round())
         self._rates, self._works_s = simulator.traffic_in(self.edges_s)
-        self.demand_slots = self._rates * self._works_s * system.stretches[-1]
+        self.demand_slots = self._rates * self._works_s * fleet_model.slowdowns[-1]
 
     @cached_property
     def needed(self) -> np.ndarray:
@@ -37,25 +37,29 @@ class Search:
 
     @property
     def runs(self) -> int:
-        return len(self._courses)
+        return len(self._results)
 
     @property
     def peak_s(self) -> float:
         return float(self.edges_s[self.demand_slots.argmax()])
 
-    def course(self, size: Size) -> SimulationResult:
-        unbounded = self._courses.get(Size(0, size.ceiling))
-        if unbounded and not size.fixed and size.floor <= unbounded.fewest:
+    def simulate(self, size: Size) -> SimulationResult:
+        from_zero = self._results.get(Size(0, size.ceiling))
+        if from_zero and not size.fixed and size.floor <= from_zero.min_replicas:
             # The floor would never have been touched.
-            return unbounded
-        if size not in self._courses:
-            self._courses[size] = self.simulator.run(size)
-        return self._courses[size]
+            return from_zero
+        if size not in self._results:
+            self._results[size] = self.simulator.run(size)
+        return self._results[size]
 
     def best_fixed(self) -> int:
         """One more than a fleet may have, if no size does."""
-        guess = least(self._keeps_in_theory, 1, MAX_REPLICAS, int(min(MAX_REPLICAS, self.needed.max())))
-        return least(lambda count: self.course(Size(count, count)).keeps_promise, 1, MAX_REPLICAS + 1, guess)
+        guess = lowest_passing(
+            self._keeps_target_in_theory, 1, MAX_REPLICAS, int(min(MAX_REPLICAS, self.needed.max()))
+        )
+        return lowest_passing(
+            lambda count: self.simulate(Size(count, count)).keeps_target, 1, MAX_REPLICAS + 1, guess
+        )
 
     def ceiling_over(self, fixed: int) -> int:
         return math.ceil(max(fixed, self.needed.max()) * (1 + HEADROOM))
@@ -64,39 +68,39 @@ class Search:
         """From the baseline up. A floor of the fixed size keeps the promise if that size does."""
         highest = max(1, min(fixed, ceiling - 1))
         middles_s = (self.edges_s[:-1] + self.edges_s[1:]) / 2
-        stretches = np.ravel(self.simulator.workload.stretches)
-        known = np.searchsorted(stretches, middles_s) % 2 == 1
+        edges_s = np.ravel(self.simulator.workload.segments)
+        known = np.searchsorted(edges_s, middles_s) % 2 == 1
         baseline = int(np.clip(np.percentile(self.needed[known], 1) if known.any() else 1, 1, highest))
-        guess = max(baseline, min(highest, self._floor_that_would_mend(self.course(Size(0, ceiling)))))
-        return least(
-            lambda floor: self.course(Size(floor, ceiling)).keeps_promise,
+        guess = max(baseline, min(highest, self._floor_estimate(self.simulate(Size(0, ceiling)))))
+        return lowest_passing(
+            lambda floor: self.simulate(Size(floor, ceiling)).keeps_target,
             baseline,
             highest,
             guess,
             math.ceil(FLOOR_TOLERANCE * fixed),
         )
 
-    def _keeps_in_theory(self, count: int) -> bool:
+    def _keeps_target_in_theory(self, count: int) -> bool:
         simulator, requests = self.simulator, self._rates * np.diff(self.edges_s)
-        counts, spread = np.full(len(requests), float(count)), simulator.workload.spread
-        shares = queueing.late_shares(simulator.system, counts, self._rates, self._works_s, spread)
+        counts, second_moment = np.full(len(requests), float(count)), simulator.workload.second_moment
+        shares = queueing.late_shares(simulator.fleet, counts, self._rates, self._works_s, second_moment)
         return bool(shares @ requests <= BUDGET * requests.sum())
 
-    def _floor_that_would_mend(self, full: SimulationResult) -> int:
+    def _floor_estimate(self, full: SimulationResult) -> int:
         """Requests are late where the fleet was short of replicas, unless the floor had covered them."""
         times_s = np.arange(len(full.sums)) * full.bin_s
         periods = np.clip(np.searchsorted(self.edges_s, times_s, "right") - 1, 0, len(self.needed) - 1)
         needed, allowed = self.needed[periods], BUDGET * full.total(Column.ARRIVED)
-        return least(
+        return lowest_passing(
             lambda floor: bool(full[Column.LATE][needed > floor].sum() <= allowed), 1, MAX_REPLICAS, 1
         )
 
 
-def least(holds: Callable[[int], bool], low: int, high: int, guess: int, tolerance: int = 1) -> int:
+def lowest_passing(passes: Callable[[int], bool], low: int, high: int, guess: int, tolerance: int = 1) -> int:
     """The least from `low` for which it holds, trying few and near the guess. `high` is taken to hold."""
     fails, works, step, trial = low - 1, high, tolerance, min(max(guess, low), high - 1)
     while works - fails > (tolerance if works < high else 1):
-        if holds(trial):
+        if passes(trial):
             works, trial = trial, trial - step
         else:
             fails, trial = trial, trial + step

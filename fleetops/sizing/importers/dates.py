@@ -37,11 +37,11 @@ class DatePattern:
     sign: str | None = None
     zone_h: int | None = None
     # Whether "day" and "month" could be the other way round.
-    in_doubt: bool = False
+    ambiguous: bool = False
 
 
 @lru_cache(4096)
-def shape_of(text: str) -> DatePattern | None:
+def pattern_of(text: str) -> DatePattern | None:
     text = text.translate(ZEROS).lower()
     found = COMPACT.fullmatch(text) or CLOCK.search(text)
     groups = found.groupdict() if found else {}
@@ -68,15 +68,15 @@ def shape_of(text: str) -> DatePattern | None:
             return None
         digits |= dict(zip(order, spans, strict=True))
     # Nobody puts the month first in a date with dots.
-    in_doubt = len(spans) == 3 and order[0] == "day" and rest[spans[0][1]] != "."
-    return DatePattern(digits, month, groups.get("half"), groups.get("sign"), zone_h, in_doubt)
+    ambiguous = len(spans) == 3 and order[0] == "day" and rest[spans[0][1]] != "."
+    return DatePattern(digits, month, groups.get("half"), groups.get("sign"), zone_h, ambiguous)
 
 
 def is_date(cell: str) -> bool:
-    return len(cell) < 80 and shape_of(cell.strip()) is not None
+    return len(cell) < 80 and pattern_of(cell.strip()) is not None
 
 
-def by_shape(rows: Rows, name: str) -> Iterator[tuple[NDArray[np.intp], DatePattern, dict[str, Ints]]]:
+def by_pattern(rows: Rows, name: str) -> Iterator[tuple[NDArray[np.intp], DatePattern, dict[str, Ints]]]:
     """Which rows have each shape, and the numbers in its fields."""
     cells = rows.column(name)
     plain: Sequence[str] = list(map(str.strip, cells))
@@ -84,28 +84,28 @@ def by_shape(rows: Rows, name: str) -> Iterator[tuple[NDArray[np.intp], DatePatt
     if not text.isascii() or text.count("\n") >= len(cells):
         plain = [" ".join(unicodedata.normalize("NFKC", cell).split()) for cell in cells]
         text = "\n".join(plain)
-    shapes = text.translate(ZEROS).split("\n")
-    numbered = {shape: number for number, shape in enumerate(dict.fromkeys(shapes))}
-    numbers = np.fromiter(map(numbered.__getitem__, shapes), np.intp, len(shapes))
+    patterns = text.translate(ZEROS).split("\n")
+    numbered = {pattern: number for number, pattern in enumerate(dict.fromkeys(patterns))}
+    numbers = np.fromiter(map(numbered.__getitem__, patterns), np.intp, len(patterns))
     letters = np.frombuffer(f"{text}\n".encode("ascii", "replace"), np.uint8)
     begins = np.concatenate([[0], np.flatnonzero(letters == ord("\n")) + 1])
     for spelling, number in numbered.items():
         which = np.flatnonzero(numbers == number)
-        if len(spelling) >= 80 or not (shape := shape_of(spelling)):
+        if len(spelling) >= 80 or not (pattern := pattern_of(spelling)):
             raise rows.refusal(name, cells[which[0]], "is not a time. Write it like 2024-05-14 09:30:00.")
         fields = {}
-        for field, (start, end) in shape.digits.items():
+        for field, (start, end) in pattern.digits.items():
             places = np.arange(start, min(end, start + 9))
             digits = letters[begins[which, None] + places].astype(np.int64) - ord("0")
             fields[field] = (
                 digits @ 10 ** np.arange(8 if field == "fraction" else len(places) - 1, -1, -1)[: len(places)]
             )
-        yield which, shape, fields
+        yield which, pattern, fields
 
 
 def proven_day_first(rows: Rows, name: str) -> bool | None:
-    for _, shape, fields in by_shape(rows, name):
-        if shape.in_doubt and max(fields["day"].max(), fields["month"].max()) > 12:
+    for _, pattern, fields in by_pattern(rows, name):
+        if pattern.ambiguous and max(fields["day"].max(), fields["month"].max()) > 12:
             return bool(fields["day"].max() > 12)
     return None
 
@@ -115,18 +115,18 @@ def read_dates(
 ) -> tuple[Floats, Floats]:
     """Seconds from 1970 as the clock showed them, and the clock's offset from UTC where it is written."""
     shown, offsets = np.empty(len(rows)), np.full(len(rows), np.nan)
-    for which, shape, fields in by_shape(rows, name):
+    for which, pattern, fields in by_pattern(rows, name):
         zero = np.zeros(len(which), np.int64)
         year, month, day = fields.get("year", zero + 1970), fields.get("month"), fields.get("day", zero + 1)
-        month = zero + (shape.month or 1) if month is None else month
+        month = zero + (pattern.month or 1) if month is None else month
         day_first = True
-        if shape.in_doubt and (differ := day != month).any():
+        if pattern.ambiguous and (differ := day != month).any():
             day_first = is_day_first(rows, name, rows.column(name)[which[differ.argmax()]])
         day, month = (day, month) if day_first else (month, day)
         hour, minute, second = (fields.get(part, zero) for part in ("hour", "minute", "second"))
-        if shape.half:
-            hour = hour % 12 + 12 * (shape.half == "p")
-        start, end = shape.digits.get("year", (0, 4))
+        if pattern.half:
+            hour = hour % 12 + 12 * (pattern.half == "p")
+        start, end = pattern.digits.get("year", (0, 4))
         year = year + 2000 * (end - start == 2)
         months = (year - 1970) * 12 + month - 1
         first, following = (m.astype("M8[M]").astype("M8[D]").astype(np.int64) for m in (months, months + 1))
@@ -134,14 +134,14 @@ def read_dates(
             (month < 1) | (month > 12) | (day < 1) | (day > following - first) | (minute > 59) | (second > 60)
         )
         if (wrong := wrong | (hour > 24) | (year > 2200) | (year < 1900)).any():
-            order = f" with the {'day' if day_first else 'month'} first" if shape.in_doubt else ""
+            order = f" with the {'day' if day_first else 'month'} first" if pattern.ambiguous else ""
             cell = rows.column(name)[which[wrong.argmax()]]
             raise rows.refusal(name, cell, f"is not a real time{order}. Correct it, or remove the row.")
         whole = (first + day - 1) * 86400 + hour * 3600 + minute * 60 + second
         shown[which] = whole + fields.get("fraction", zero) / 1e9
-        if shape.sign:
+        if pattern.sign:
             offset = fields["zone_h"] * 3600 + fields.get("zone_m", zero) * 60
-            offsets[which] = offset if shape.sign == "+" else -offset
-        elif shape.zone_h is not None:
-            offsets[which] = shape.zone_h * 3600
+            offsets[which] = offset if pattern.sign == "+" else -offset
+        elif pattern.zone_h is not None:
+            offsets[which] = pattern.zone_h * 3600
     return shown, offsets

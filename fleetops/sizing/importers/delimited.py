@@ -20,7 +20,7 @@ SEPARATORS = ",;\t|"
 HEAD_LINES = 60
 LONGEST_LINE = 16 * BLOCK
 # A comment, or the last line of a database client.
-ASIDE = re.compile(r"#|\d+ rows?\b")
+COMMENT = re.compile(r"#|\d+ rows?\b")
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ def require_no_rows(file: str, head: list[str]) -> None:
     written = [
         (number, line.strip())
         for number, line in enumerate(head, 1)
-        if re.search(r"\w", line) and not ASIDE.match(line.lstrip("("))
+        if re.search(r"\w", line) and not COMMENT.match(line.lstrip("("))
     ]
     if written and all(names.time_rank(cell) is None for cell in re.split(f"[{SEPARATORS}]", written[-1][1])):
         number, line = written[0]
@@ -112,7 +112,7 @@ def as_rows(file: str, header: Header, batch: list[list[str]], lines: range | li
     width = len(header.names)
     if set(map(len, batch)) != {width}:
         for row, line in zip(batch, lines, strict=True):
-            if row and ASIDE.match(row[0]):
+            if row and COMMENT.match(row[0]):
                 row.clear()
             if "".join(row[width:]).strip():
                 raise Refusal(
@@ -143,7 +143,7 @@ def header_in(head: list[str], separator: str) -> Header:
     width = max(widths, key=lambda each: (widths[each], each))
     least = min(sum(map(bool, table[at])) for at in data if len(table[at]) == width)
 
-    def merit(at: int) -> tuple[int, int, int]:
+    def score(at: int) -> tuple[int, int, int]:
         row = table[at]
         timed = any(names.time_rank(cell) is not None for cell in row)
         return timed, sum(map(bool, row)), sum(names.kind_of(cell) is not None for cell in row)
@@ -154,12 +154,12 @@ def header_in(head: list[str], separator: str) -> Header:
         for at, row in enumerate(table[: data[-1]])
         if len(row) >= least
         and any(row)
-        and (at not in data or (merit(at)[0] and not any(map(is_date, row))))
+        and (at not in data or (score(at)[0] and not any(map(is_date, row))))
     ]
     if not candidates:
         first = next(at for at in data if len(table[at]) == width)
         return Header(separator, [f"column {n + 1}" for n in range(width)], first, (0, width))
-    at = max(candidates, key=merit)
+    at = max(candidates, key=score)
     skip = next(line for line in data if line > at)
     found = [re.sub(r"^[#\s]+", "", cell) for cell in table[at]]
     below = next((row for row in table[at + 1 : skip] if any(row)), [])
@@ -171,10 +171,10 @@ def header_in(head: list[str], separator: str) -> Header:
     found = [
         name if firsts.setdefault(name, n) == n else f"{name} {{{n + 1}}}" for n, name in enumerate(found)
     ]
-    return Header(separator, found, skip, (merit(at)[0], min(width, len(found))))
+    return Header(separator, found, skip, (score(at)[0], min(width, len(found))))
 
 
 def with_unit(name: str, unit: str) -> str:
     unit = unit.strip("()[]")
-    telling = unit.casefold() in names.UNIT_WORDS or names.rate_in(unit) or unit.casefold() == "utc"
-    return f"{name} ({unit})" if telling and not names.unit_s(name) else name
+    is_unit = unit.casefold() in names.UNIT_WORDS or names.rate_in(unit) or unit.casefold() == "utc"
+    return f"{name} ({unit})" if is_unit and not names.unit_s(name) else name

@@ -24,11 +24,11 @@ from fleetops.sizing.importers.rows import Rows, listed, short
 from fleetops.sizing.importers.series import Levels, Points
 from fleetops.sizing.importers.source import blocks_of
 from fleetops.sizing.importers.span import TimeSpan
-from fleetops.sizing.importers.timestamps import Clock, column_named, time_columns
+from fleetops.sizing.importers.timestamps import TimeParser, column_named, time_columns
 from fleetops.sizing.importers.values import Values
 from fleetops.sizing.traffic.trace import Floats, Trace
 
-MOST_FILES_NOTED = 4
+MAX_FILES_NOTED = 4
 CONTROL = re.compile(r"[\0-\x08\x0e-\x19\x1c-\x1f]")
 Timed = Iterable[tuple[Rows, Floats]]
 
@@ -41,19 +41,17 @@ def read_traffic(paths: Sequence[Path], hints: Hints = Hints()) -> Trace:  # noq
             distinct.append(path)
     if not distinct:
         raise Refusal("Name at least one file of traffic.")
-    reading = ReadResult(hints, alone=len(distinct) == 1)
-    notes = [reading.add(path) for path in distinct]
-    if len(notes) > MOST_FILES_NOTED:
-        notes[MOST_FILES_NOTED - 1 :] = [
-            f"{len(notes) - MOST_FILES_NOTED + 1} more files were added to these."
-        ]
+    reader = TrafficReader(hints, alone=len(distinct) == 1)
+    notes = [reader.add(path) for path in distinct]
+    if len(notes) > MAX_FILES_NOTED:
+        notes[MAX_FILES_NOTED - 1 :] = [f"{len(notes) - MAX_FILES_NOTED + 1} more files were added to these."]
     if len(distinct) < len(paths):
         notes.append("A file that was given twice counts once.")
-    if (overlap_s := reading.overlap_s()) >= 1:
+    if (overlap_s := reader.overlap_s()) >= 1:
         notes.append(
             f"The files overlap by {durations.describe(overlap_s)}, and their traffic there was added up."
         )
-    trace = reading.trace()
+    trace = reader.trace()
     if 0 < trace.known_s < trace.span_s and not trace.notes:
         notes.append(
             "Gaps, in which the traffic is unknown, come to "
@@ -76,14 +74,14 @@ def rows_of(path: Path) -> Iterator[Rows]:
     return (json_rows if is_json(head) else delimited_rows)(path.name, chain([head], blocks))
 
 
-class ReadResult:
+class TrafficReader:
     def __init__(self, hints: Hints, *, alone: bool) -> None:
         self.hints, self.alone = hints, alone
         self.span = TimeSpan()
         self.log = Log(hints.queue_target_s)
         self.series: list[Levels] = []
         # From when to when each file of series has traffic.
-        self.stretches: list[tuple[float, float]] = []
+        self.ranges: list[tuple[float, float]] = []
         self.unused: list[Means] = list(hints.means)
         self.columns: list[str] = []
 
@@ -94,7 +92,7 @@ class ReadResult:
             if self.alone:
                 raise Refusal(f"{path.name} has no rows with times or numbers. Give CSV or JSON with some.")
             return f"{path.name} has no rows."
-        clock = Clock(head, time_columns(head, self.hints), self.hints, lambda: rows_of(path))
+        time_parser = TimeParser(head, time_columns(head, self.hints), self.hints, lambda: rows_of(path))
         # A selector that names a column chooses rows; any other chooses columns.
         by_row = {
             selector: (column, selector.partition("=")[2].strip("\"'").casefold())
@@ -102,7 +100,7 @@ class ReadResult:
             if "=" in selector and (column := column_named(head, selector.partition("=")[0]))
         }
         hints = replace(self.hints, series=tuple(each for each in self.hints.series if each not in by_row))
-        timed = self.timed(chain([head], batches), clock, list(by_row.values()))
+        timed = self.timed(chain([head], batches), time_parser, list(by_row.values()))
         if not (first := next(timed, None)):
             wanted = (
                 f"with {' and '.join(by_row)}. Check --series"
@@ -110,40 +108,40 @@ class ReadResult:
                 else "with a time. Check --time-column"
             )
             raise Refusal(f"{path.name} has no rows {wanted}.")
-        layout = layout_of(first[0], clock.columns, first[1], hints, alone=self.alone)
+        layout = layout_of(first[0], time_parser.columns, first[1], hints, alone=self.alone)
         if hints.series and not layout.numeric:
             raise Refusal(f"No series in {path.name} matches --series. It has {listed(head.names, 12)}.")
         self.unused = [means for means in self.unused if means not in layout.given]
         self.columns += [name for name in head.names if name not in self.columns]
         values = Values(hints)
         if layout.is_log:
-            note = self.add_log(chain([first], timed), layout, clock, values)
+            note = self.add_log(chain([first], timed), layout, time_parser, values)
         elif layout.kinds:
-            note = self.add_series(chain([first], timed), layout, clock, values)
+            note = self.add_series(chain([first], timed), layout, time_parser, values)
         else:
             raise not_understood(chain([first], timed), layout, hints)
-        return " ".join([f"{path.name}: {note}", *clock.remarks(), *values.remarks])
+        return " ".join([f"{path.name}: {note}", *time_parser.notes(), *values.notes])
 
     def timed(
-        self, batches: Iterable[Rows], clock: Clock, wanted: list[tuple[str, str]]
+        self, batches: Iterable[Rows], time_parser: TimeParser, wanted: list[tuple[str, str]]
     ) -> Iterator[tuple[Rows, Floats]]:
         for rows in batches:
             for column, value in wanted:
                 rows = rows.only([cell.strip().casefold() == value for cell in rows.column(column)])
-            if rows and (rows := clock.timed(rows)):
-                times = clock.read(rows)
-                self.span.add(rows, clock.columns[0], times, clock.dated)
+            if rows and (rows := time_parser.timed(rows)):
+                times = time_parser.read(rows)
+                self.span.add(rows, time_parser.columns[0], times, time_parser.dated)
                 yield rows, times
 
-    def add_log(self, timed: Timed, layout: Layout, clock: Clock, values: Values) -> str:
-        before, logged = self.log.total, LoggedRequests(layout, clock, values, self.hints)
+    def add_log(self, timed: Timed, layout: Layout, time_parser: TimeParser, values: Values) -> str:
+        before, logged = self.log.total, LoggedRequests(layout, time_parser, values, self.hints)
         self.log.begin_file()
         for rows, times in timed:
             self.log.add(*logged.read(rows, times))
         return log_note(self.log.total - before, logged.kinds)
 
-    def add_series(self, timed: Timed, layout: Layout, clock: Clock, values: Values) -> str:
-        points = Points(layout, clock)
+    def add_series(self, timed: Timed, layout: Layout, time_parser: TimeParser, values: Values) -> str:
+        points = Points(layout, time_parser)
         for rows, times in timed:
             points.add(rows, times, {name: values.read(rows, layout.kinds, name) for name in layout.kinds})
         series = [each for each in points.levels(self.hints.time_ends) if len(each.levels)]
@@ -152,13 +150,13 @@ class ReadResult:
         self.series += series
         if traffic := [each for each in series if not each.gauge]:
             begins, ends = [each.begins[0] for each in traffic], [each.ends[-1] for each in traffic]
-            self.stretches.append((min(begins), max(ends)))
-        return " ".join([series_note(points.kinds, series, layout.numeric), *points.remarks])
+            self.ranges.append((min(begins), max(ends)))
+        return " ".join([series_note(points.kinds, series, layout.numeric), *points.notes])
 
     def overlap_s(self) -> float:
         """How long the files of traffic run side by side. Two exports of one series would count twice."""
         overlap_s, reached = 0.0, -np.inf
-        for first, last in sorted([*self.stretches, *self.log.files]):
+        for first, last in sorted([*self.ranges, *self.log.files]):
             overlap_s += max(0, min(last, reached) - first)
             reached = max(reached, last)
         return overlap_s

@@ -14,7 +14,7 @@ from fleetops.sizing.importers.timestamps import column_named
 from fleetops.sizing.traffic.trace import Floats, Gauge
 
 TOKENS = {Gauge.PROMPT_TOKENS, Gauge.OUTPUT_TOKENS}
-WAITS = {Gauge.QUEUE_TIME, Gauge.SERVICE_TIME, Gauge.LATENCY}
+DURATIONS = {Gauge.QUEUE_TIME, Gauge.SERVICE_TIME, Gauge.LATENCY}
 # These add up over servers; the other gauges are averaged.
 TOTALS = {Gauge.READY, Gauge.RUNNING, Gauge.QUEUED}
 Means = tuple[str | None, Kind]
@@ -71,7 +71,7 @@ def recognised(rows: Rows, numeric: list[str]) -> dict[str, Kind]:
 
 def parts_of_traffic(rates: dict[str, Kind]) -> dict[str, Kind]:
     """Of columns known only by their unit, like one for each model: their total, or those that add up."""
-    parts = [name for name in rates if not any(map(names.BESIDE_TRAFFIC.fullmatch, names.words(name)))]
+    parts = [name for name in rates if not any(map(names.NOT_TRAFFIC.fullmatch, names.words(name)))]
     totals = [name for name in parts if names.TOTAL.fullmatch(names.without_unit(name))]
     return {name: rates[name] for name in totals or parts}
 
@@ -104,12 +104,12 @@ def layout_of(rows: Rows, time_columns: list[str], times: Floats, hints: Hints, 
         if name not in labels
         and (names.time_rank(name) is None or names.kind_of(name))
         and not re.fullmatch(r"(?:\w* )?id|unnamed 0", " ".join(names.words(name)))
-        and (is_numeric(cells := rows.column(name)) or (not filled(cells, 1) and is_awaited(name)))
+        and (is_numeric(cells := rows.column(name)) or (not filled(cells, 1) and may_fill_later(name)))
         and all(is_chosen(name, selector) for selector in hints.series)
     ]
     kinds, given = with_named(rows, numeric, hints)
     is_log = looks_like_log(rows, numeric, kinds, times)
-    in_doubt = is_log and bool(TOKENS & set(kinds.values())) and is_by_interval(rows, labels, times)
+    ambiguous = is_log and bool(TOKENS & set(kinds.values())) and is_by_interval(rows, labels, times)
     for kind in (kind for wanted, kind in hints.means if wanted is None):
         traffic = [name for name in kinds if not gauge_of(kinds[name])]
         if kind is TrafficKind.REQUESTS:
@@ -118,7 +118,7 @@ def layout_of(rows: Rows, time_columns: list[str], times: Floats, hints: Hints, 
             kinds, is_log = {name: kinds[name] for name in kinds if name not in traffic}, True
         elif traffic and not gauge_of(kind):
             kinds |= dict.fromkeys(traffic, kind)
-        elif columns := left_in_doubt(rows, numeric, kinds, is_log, alone):
+        elif columns := ambiguous_columns(rows, numeric, kinds, is_log, alone):
             kinds, is_log = kinds | dict.fromkeys(columns, kind), False
         else:
             continue
@@ -126,9 +126,9 @@ def layout_of(rows: Rows, time_columns: list[str], times: Floats, hints: Hints, 
         break
     if TrafficKind.REQUESTS in kinds.values():
         kinds, is_log = {name: kind for name, kind in kinds.items() if gauge_of(kind)}, True
-    elif in_doubt and is_log and (None, TrafficKind.REQUESTS) not in given:
+    elif ambiguous and is_log and (None, TrafficKind.REQUESTS) not in given:
         is_log = False
-        if not given and set(kinds.values()) <= TOKENS | WAITS:
+        if not given and set(kinds.values()) <= TOKENS | DURATIONS:
             raise Refusal(
                 f"{rows.where(0)}: the rows are evenly spaced, so each may be one request or a whole "
                 "interval. Give --means requests, or name the column of counts with --means COLUMN=count."
@@ -145,7 +145,7 @@ def is_by_interval(rows: Rows, labels: list[str], times: Floats) -> bool:
     return len(set(zip(times, *map(rows.column, labels), strict=True))) == len(rows)
 
 
-def is_awaited(name: str) -> bool:
+def may_fill_later(name: str) -> bool:
     """Whether a column that begins empty may yet have numbers."""
     return not name.startswith("column ")
 
@@ -159,13 +159,13 @@ def looks_like_log(rows: Rows, numeric: list[str], kinds: dict[str, Kind], times
         return False
     if found & TOKENS or not any(filled(rows.column(name), 1) for name in numeric):
         return not numeric or bool(found & TOKENS) or not is_regular(times)
-    of_requests = any(names.OF_A_REQUEST.fullmatch(names.key(name)) for name in rows.names)
-    if found & WAITS:
+    of_requests = any(names.REQUEST_FIELDS.fullmatch(names.key(name)) for name in rows.names)
+    if found & DURATIONS:
         return of_requests or not (found & TOTALS or is_regular(times, least_s=5))
     return of_requests and not found and not is_regular(times, least_s=5)
 
 
-def left_in_doubt(
+def ambiguous_columns(
     rows: Rows, numeric: list[str], kinds: dict[str, Kind], is_log: bool, alone: bool
 ) -> list[str]:
     """The columns that a --means without a name is about."""

@@ -9,7 +9,7 @@ from fleetops.sizing.importers.hints import Hints
 from fleetops.sizing.importers.layout import Layout, gauge_of
 from fleetops.sizing.importers.numbers import is_numeric
 from fleetops.sizing.importers.rows import Rows
-from fleetops.sizing.importers.timestamps import Clock, holds_dates
+from fleetops.sizing.importers.timestamps import TimeParser, holds_dates
 from fleetops.sizing.importers.values import Values
 from fleetops.sizing.traffic.trace import Floats, Gauge
 
@@ -17,9 +17,9 @@ from fleetops.sizing.traffic.trace import Floats, Gauge
 class LoggedRequests:
     """Of one file."""
 
-    def __init__(self, layout: Layout, clock: Clock, values: Values, hints: Hints) -> None:
-        self.kinds, self.clock, self.values, self.hints = dict(layout.kinds), clock, values, hints
-        self.ends: Clock | None = None
+    def __init__(self, layout: Layout, time_parser: TimeParser, values: Values, hints: Hints) -> None:
+        self.kinds, self.time_parser, self.values, self.hints = dict(layout.kinds), time_parser, values, hints
+        self.ends: TimeParser | None = None
 
     def read(self, rows: Rows, times: Floats) -> tuple[Floats, dict[Gauge, Floats]]:
         if rows.separator is None:
@@ -29,10 +29,10 @@ class LoggedRequests:
             for name, kind in self.kinds.items()
             if (gauge := gauge_of(kind))
         }
-        if names.is_end(self.clock.columns[0]):
+        if names.is_end(self.time_parser.columns[0]):
             return (times - np.nan_to_num(gauges.get(Gauge.LATENCY, 0))).round(6), gauges
         if Gauge.LATENCY not in gauges:
-            self.ends = self.ends or self.end_clock(rows)
+            self.ends = self.ends or self.end_time_parser(rows)
             if self.ends:
                 gauges[Gauge.LATENCY] = latencies_s(rows, times, self.ends)
         return times, gauges
@@ -44,16 +44,16 @@ class LoggedRequests:
             if isinstance(kind, Gauge) and kind not in self.kinds.values() and is_numeric(rows.column(name)):
                 self.kinds.setdefault(name, kind)
 
-    def end_clock(self, rows: Rows) -> Clock | None:
+    def end_time_parser(self, rows: Rows) -> TimeParser | None:
         for name in filter(names.is_end, rows.names):
             if holds_dates(rows, name) or is_numeric(rows.column(name)):
-                hints = replace(self.hints, day_first=self.clock.day_first)
-                ends = Clock(rows, [name], hints, self.clock.again)
-                return ends if ends.dated == self.clock.dated else None
+                hints = replace(self.hints, day_first=self.time_parser.day_first)
+                ends = TimeParser(rows, [name], hints, self.time_parser.reread)
+                return ends if ends.dated == self.time_parser.dated else None
         return None
 
 
-def latencies_s(rows: Rows, times: Floats, ends: Clock) -> Floats:
+def latencies_s(rows: Rows, times: Floats, ends: TimeParser) -> Floats:
     ended = [any(map(str.isdigit, cell)) for cell in rows.column(ends.columns[0])]
     found = np.full(len(rows), np.nan)
     if any(ended):

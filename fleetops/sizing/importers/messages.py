@@ -14,7 +14,7 @@ from fleetops.sizing.importers.rows import Rows, listed, short
 from fleetops.sizing.importers.series import Levels
 from fleetops.sizing.traffic.trace import Floats, Gauge
 
-MOST_DESCRIBED = 5
+MAX_DESCRIBED = 5
 MEANINGS: dict[Kind, str] = {
     TrafficKind.COUNT: "requests per interval",
     TrafficKind.RATE: "requests a second",
@@ -36,7 +36,7 @@ def log_note(requests: int, kinds: dict[str, Kind]) -> str:
 
 
 def series_note(kinds: dict[str, Kind], series: list[Levels], numeric: list[str]) -> str:
-    said = [
+    sentences = [
         f"{meaning(kind)} from {listed(sorted(name for name in kinds if kinds[name] is kind), 2)}"
         for kind in (*TrafficKind, *Gauge)
         if kind in kinds.values()
@@ -44,11 +44,11 @@ def series_note(kinds: dict[str, Kind], series: list[Levels], numeric: list[str]
     step_s = max(each.step_s for each in [each for each in series if not each.gauge] or series)
     every = f", every {durations.describe(step_s)}" if step_s else ""
     combined = f" Its {len(series)} series were combined; --series chooses among them." * (
-        len(series) > len(said)
+        len(series) > len(sentences)
     )
     unused = [name for name in numeric if name not in kinds]
     left = f" Not used: {listed(unused, 3)}." if unused else ""
-    return f"{'; '.join(said)}{every}.{combined}{left}"
+    return f"{'; '.join(sentences)}{every}.{combined}{left}"
 
 
 def not_understood(timed: Iterable[tuple[Rows, Floats]], layout: Layout, hints: Hints) -> Refusal:
@@ -56,12 +56,12 @@ def not_understood(timed: Iterable[tuple[Rows, Floats]], layout: Layout, hints: 
     labels: dict[str, set[str]] = {name: set() for name in layout.labels}
     numbers, count, file = Numbers(hints.decimal), 0, ""
     first, last = np.inf, -np.inf
-    ranges = dict.fromkeys(columns[:MOST_DESCRIBED], (np.nan, np.nan))
+    ranges = dict.fromkeys(columns[:MAX_DESCRIBED], (np.nan, np.nan))
     for rows, times in timed:
         file, count = rows.file, count + len(rows)
         first, last = min(first, times.min()), max(last, times.max())
         for name, seen in labels.items():
-            if len(seen) <= MOST_DESCRIBED:
+            if len(seen) <= MAX_DESCRIBED:
                 seen.update(filled(rows.column(name), len(rows)))
         for name, (low, high) in ranges.items():
             with suppress(Refusal):
@@ -74,7 +74,7 @@ def not_understood(timed: Iterable[tuple[Rows, Floats]], layout: Layout, hints: 
     more = f" and {len(columns) - len(ranges)} more" * (len(columns) > len(ranges))
     choose = " With several series, write --means COLUMN=KIND, or choose with --series." * (len(columns) > 1)
     if label := next((name for name, seen in labels.items() if len(seen) > 1), None):
-        values_seen = listed(sorted(labels[label]), MOST_DESCRIBED)
+        values_seen = listed(sorted(labels[label]), MAX_DESCRIBED)
         choose += f" Its rows for {values_seen} add up, unless --series {short(label)}=VALUE chooses."
     return Refusal(
         f"{file} has {count:,} rows over {durations.describe(last - first)}, and {len(columns)} series that "

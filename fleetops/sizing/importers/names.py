@@ -82,8 +82,8 @@ TOTAL = re.compile(
     r"(?:.* totals?|\W*(?:(?:sub)?totals?|all|overall|sum|summe|gesamt(?:ergebnis)?))\W*", re.I
 )
 # In requests a second, and not a part of the traffic.
-BESIDE_TRAFFIC = re.compile(r"errors?|fail\w*|retr(?:y|ies)|timeouts?|peak|max|limit|capacity")
-OF_A_REQUEST = re.compile(
+NOT_TRAFFIC = re.compile(r"errors?|fail\w*|retr(?:y|ies)|timeouts?|peak|max|limit|capacity")
+REQUEST_FIELDS = re.compile(
     "(?:request|req|trace|user|session)?id|request|path|url|uri|method|user|status(?:code)?"
 )
 

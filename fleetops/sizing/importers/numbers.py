@@ -69,7 +69,7 @@ def proven_mark(text: str) -> str | None:
     return next((mark for mark, proof in PROOFS.items() if proof.search(text)), None)
 
 
-def tamed(values: Floats) -> Floats:
+def clamped(values: Floats) -> Floats:
     """An absurd number stays absurd, for its column to refuse, but no sum or product of them overflows."""
     return np.where(np.isfinite(values), values.clip(-1e30, 1e30), np.nan)
 
@@ -92,9 +92,9 @@ class Numbers:
                 plain = plain if all(plain) else [cell or "nan" for cell in plain]
                 values = np.fromiter(map(float, plain), float, len(plain))
                 if len(values) == len(cells):
-                    return tamed(values) * (unit_s or 1)
+                    return clamped(values) * (unit_s or 1)
         known = {cell: number(rows, name, cell, mark, unit_s) for cell in dict.fromkeys(cells)}
-        return tamed(np.array([known[cell] for cell in cells], float))
+        return clamped(np.array([known[cell] for cell in cells], float))
 
     def mark(self, rows: Rows, name: str, text: str, whole: bool) -> str:
         if known := self.decimal or self.marks.get(name):

@@ -8,7 +8,7 @@ from fleetops.sizing.importers.outages import with_outages
 from fleetops.sizing.importers.span import coarse_enough_s
 from fleetops.sizing.traffic.trace import Floats, Gauge, Requests, Trace
 
-MOST_KEPT = 3_000_000
+MAX_KEPT = 3_000_000
 SAMPLE = 200_000
 # Rows are tallied this many at a time, because the tallies are copied whenever they grow.
 BATCH = 500_000
@@ -77,8 +77,8 @@ class Log:
                     np.add.at(self.sums[gauge], at[known], np.round(values[known] * MILLION))
                     np.add.at(self.known[gauge], at[known], 1.0)
         self.waiting = []
-        if self.total > MOST_KEPT:
-            self.kept = [fair_sample(np.concatenate(self.kept))]
+        if self.total > MAX_KEPT:
+            self.kept = [stable_sample(np.concatenate(self.kept))]
 
     def trace(self, dated: bool) -> Trace:
         self.tally()
@@ -91,7 +91,7 @@ class Log:
             )
         if step_s > self.step_s:
             notes.append(f"The log's times are only to the nearest {durations.describe(step_s)}.")
-        if self.total > MOST_KEPT:
+        if self.total > MAX_KEPT:
             notes.append(f"Every request is counted, and their sizes come from a sample of {SAMPLE:,}.")
         every = slice(None, None, round(step_s / self.step_s))
         gauges = {}
@@ -104,7 +104,7 @@ class Log:
         requests = Requests(
             (times - self.start).round(6), prompts, outputs, service_s, np.full(len(order), np.nan)
         )
-        complete = self.total <= MOST_KEPT and step_s == self.step_s
+        complete = self.total <= MAX_KEPT and step_s == self.step_s
         counts = self.counts[every].copy()
         trace = Trace(
             float(self.start), float(step_s), counts, dated, requests, complete, gauges, tuple(notes)
@@ -125,7 +125,7 @@ def summed(at: NDArray[np.intp], values: Floats, steps: int) -> Floats:
     return np.bincount(at, values, steps).astype(float, copy=False)
 
 
-def fair_sample(rows: Floats) -> Floats:
+def stable_sample(rows: Floats) -> Floats:
     """Those with the lowest hashes, so that a sample of samples is the sample of the whole."""
     if len(rows) <= SAMPLE:
         return rows

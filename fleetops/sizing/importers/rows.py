@@ -9,8 +9,8 @@ from typing import Self
 from fleetops.errors import Refusal
 from fleetops.sizing.importers.names import LONGEST
 
-MOST_COLUMNS = 5000
-MOST_CELLS = 20_000_000
+MAX_COLUMNS = 5000
+MAX_CELLS = 20_000_000
 
 
 @dataclass(frozen=True)
@@ -42,17 +42,17 @@ class Rows:
 
 def check_size(file: str, names: Collection[str], rows: int) -> None:
     """A cell that is left out costs a file nothing, and its reader as much as any other."""
-    if len(names) > MOST_COLUMNS:
+    if len(names) > MAX_COLUMNS:
         raise Refusal(
-            f"{file} has over the limit of {MOST_COLUMNS:,} columns, keys or series. "
+            f"{file} has over the limit of {MAX_COLUMNS:,} columns, keys or series. "
             "Export fewer, or their sum."
         )
     if len(longest := max(names, key=len, default="")) > LONGEST:
         raise Refusal(f"{file} has a name over the limit of {LONGEST:,} characters: {short(longest)!r}.")
-    if len(names) * rows > MOST_CELLS:
+    if len(names) * rows > MAX_CELLS:
         raise Refusal(
             f"{file} has {len(names):,} columns, keys or series, and {rows:,} rows that mostly lack them. "
-            f"That is over the limit of {MOST_CELLS:,} cells. Export fewer, or their sum."
+            f"That is over the limit of {MAX_CELLS:,} cells. Export fewer, or their sum."
         )
 
 

@@ -12,15 +12,15 @@ from fleetops.sizing.importers import names
 from fleetops.sizing.importers.hints import Kind, TrafficKind
 from fleetops.sizing.importers.layout import TOKENS, Layout, gauge_of, is_regular
 from fleetops.sizing.importers.rows import Rows, short
-from fleetops.sizing.importers.timestamps import Clock
+from fleetops.sizing.importers.timestamps import TimeParser
 from fleetops.sizing.traffic.trace import Floats, Gauge
 
-MOST_VALUES = 5_000_000
+MAX_VALUES = 5_000_000
 # A point further than this many steps from the next has a gap after it.
 GAP_STEPS = 1.5
 # So many evenly spaced values show that a column has a step of its own.
 OWN_STEP_POINTS = 10
-MOST_MEAN_TOKENS = 200_000
+MAX_MEAN_TOKENS = 200_000
 # The columns of a series' points.
 LABEL, LINE, TIME, VALUE = range(4)
 
@@ -42,15 +42,15 @@ class Levels:
 class Points:
     """One file's series. They are held whole, because a counter means nothing until it is in order."""
 
-    def __init__(self, layout: Layout, clock: Clock) -> None:
-        self.layout, self.clock = layout, clock
+    def __init__(self, layout: Layout, time_parser: TimeParser) -> None:
+        self.layout, self.time_parser = layout, time_parser
         self.kinds = dict(layout.kinds)
         self.labels: dict[tuple[str, ...], int] = {}
         # By column, the points that have a value.
         self.columns: dict[str, list[Floats]] = {name: [] for name in layout.kinds}
         self.rows_step_s = 0.0
-        self.remarks: list[str] = []
-        self.held = 0
+        self.notes: list[str] = []
+        self.buffered = 0
         self.file = self.place = ""
 
     def add(self, rows: Rows, times: Floats, columns: dict[str, Floats]) -> None:
@@ -67,16 +67,16 @@ class Points:
         places = np.column_stack([labels or np.zeros(len(rows)), rows.lines, times])
         for name, values in columns.items():
             self.columns[name].append(np.column_stack([places, values])[~np.isnan(values)])
-            self.held += len(self.columns[name][-1])
-        if self.held > MOST_VALUES:
+            self.buffered += len(self.columns[name][-1])
+        if self.buffered > MAX_VALUES:
             raise Refusal(
-                f"{rows.file} has over the limit of {MOST_VALUES:,} values in its series. "
+                f"{rows.file} has over the limit of {MAX_VALUES:,} values in its series. "
                 "Export it with a longer step, or choose with --series."
             )
 
     def levels(self, time_ends: bool | None) -> Iterator[Levels]:
         self.leave_out_totals()
-        self.share_out_tokens()
+        self.convert_token_sums()
         series = [
             (name, *self.in_order(name, points)) for name in self.kinds for points in self.by_label(name)
         ]
@@ -84,7 +84,7 @@ class Points:
             self.kinds[name] = self.checked_kind(name, [values for each, _, values in series if each == name])
         if time_ends is None:
             time_ends = (
-                names.is_end(self.clock.columns[0])
+                names.is_end(self.time_parser.columns[0])
                 or any(map(names.is_from_prometheus, self.kinds))
                 or TrafficKind.COUNTER in self.kinds.values()
             )
@@ -124,13 +124,13 @@ class Points:
                 for parts in self.columns.values():
                     parts[:] = [points[~np.isin(points[:, LABEL], list(totals.values()))] for points in parts]
                 label = short(min(totals)[at])
-                self.remarks.append(f"Rows with {label!r} in {short(column)!r} were left out, as totals.")
+                self.notes.append(f"Rows with {label!r} in {short(column)!r} were left out, as totals.")
 
-    def share_out_tokens(self) -> None:
+    def convert_token_sums(self) -> None:
         """Beside a count, tokens may be one request's mean or the interval's sum."""
         counted = [name for name in self.kinds if self.kinds[name] is TrafficKind.COUNT]
         for name, kind in self.kinds.items():
-            if kind not in TOKENS or len(counted) != 1 or self.was_told(kind):
+            if kind not in TOKENS or len(counted) != 1 or self.is_overridden(kind):
                 continue
             counts, tokens = (np.concatenate(self.columns[each]) for each in (counted[0], name))
             counts = counts[counts[:, VALUE] > 0]
@@ -139,11 +139,11 @@ class Points:
             if not re.search(names.MEAN, names.key(name)) and are_sums(tokens[:, VALUE], counts):
                 tokens[:, VALUE] /= counts
                 self.columns[name] = [tokens]
-                self.remarks.append(
+                self.notes.append(
                     f"{short(name)!r} was taken as a sum; --means COLUMN={kind} says that it is a mean."
                 )
 
-    def was_told(self, kind: Kind) -> bool:
+    def is_overridden(self, kind: Kind) -> bool:
         return any(each is kind for _, each in self.layout.given)
 
     def by_label(self, name: str) -> list[Floats]:
@@ -156,28 +156,28 @@ class Points:
     def in_order(self, name: str, points: Floats) -> tuple[Floats, Floats]:
         _, lines, times, values = points.T
         order = np.argsort(times, kind="stable")
-        if self.clock.zone_assumed:
+        if self.time_parser.zone_assumed:
             for row in order[1:][np.diff(times[order]) == 0]:
-                times[row] = self.clock.local.twin(times[row])
+                times[row] = self.time_parser.local.other_fold(times[row])
             order = np.argsort(times, kind="stable")
         times, values = times[order], values[order]
         if self.kinds[name] is Gauge.COLD_START:
             return times, values
-        again: NDArray[np.bool_] = np.diff(times, prepend=-np.inf) == 0
-        if (differs := again & (np.diff(values, prepend=0) != 0)).any():
+        repeated: NDArray[np.bool_] = np.diff(times, prepend=-np.inf) == 0
+        if (differs := repeated & (np.diff(values, prepend=0) != 0)).any():
             first, second = lines[order[differs.argmax() - 1 :][:2]]
             raise Refusal(
                 f"{self.file}, {self.place} {second:.0f} has the time of {self.place} {first:.0f} and "
                 f"another value of {short(name)!r}. Remove one; or give --time-zone if the clocks went back, "
                 "or --means requests if each row is a request."
             )
-        return times[~again], values[~again]
+        return times[~repeated], values[~repeated]
 
     def checked_kind(self, name: str, series: list[Floats]) -> Kind:
         """A "total" may be of one interval or of all so far, and only its values tell."""
         kind = self.kinds[name]
         if (
-            self.was_told(kind)
+            self.is_overridden(kind)
             or kind not in (TrafficKind.COUNT, TrafficKind.COUNTER)
             or "total" not in names.key(name)
             or not series
@@ -195,7 +195,7 @@ def are_sums(tokens: Floats, counts: Floats) -> bool:
     if not len(tokens) or np.median(means := tokens / counts) < 1:
         return False
     steadier = means.std() / means.mean() < 0.8 * tokens.std() / tokens.mean()
-    return bool(steadier or np.median(tokens) > MOST_MEAN_TOKENS)
+    return bool(steadier or np.median(tokens) > MAX_MEAN_TOKENS)
 
 
 def usual_step_s(times: Floats) -> float:

@@ -11,7 +11,7 @@ from pathlib import Path
 from fleetops.errors import Refusal
 from fleetops.progress import counting
 
-MOST_BYTES = 2 * 2**30
+MAX_BYTES = 2 * 2**30
 BLOCK = 2**20
 NOT_TEXT = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1", b"\x28\xb5\x2f\xfd", b"BZh9", b"\xfd7zXZ", b"%PDF")
 
@@ -32,7 +32,7 @@ def blocks_of(path: Path) -> Iterator[str]:
         with path.open("rb") as raw:
             packed = raw.peek(2).startswith(b"\x1f\x8b")
             size = unpacked_size(path) if packed else path.stat().st_size
-            if size > MOST_BYTES:
+            if size > MAX_BYTES:
                 raise Refusal(
                     f"{path.name} holds over the limit of 2 GiB. Split it, or count its requests per minute."
                 )
@@ -54,6 +54,6 @@ def unpacked_size(path: Path) -> int:
     """Or enough of it to refuse. Unpacking is far quicker than parsing, and the file's own figure wraps."""
     size = 0
     with gzip.open(path) as file:
-        while size <= MOST_BYTES and (block := file.read(BLOCK)):
+        while size <= MAX_BYTES and (block := file.read(BLOCK)):
             size += len(block)
     return size

@@ -9,8 +9,8 @@ from fleetops.errors import Refusal
 from fleetops.sizing.importers.rows import Rows
 from fleetops.sizing.traffic.trace import Floats
 
-MOST_DAYS = 400
-MOST_STEPS = 1_500_000
+MAX_DAYS = 400
+MAX_STEPS = 1_500_000
 
 
 class TimeSpan:
@@ -33,14 +33,14 @@ class TimeSpan:
         self.first, self.last = min(self.first, low), max(self.last, high)
         if len(times) > self.bulk[0]:
             self.bulk = len(times), float(np.quantile(times, 0.5, method="higher"))
-        if self.last[0] - self.first[0] > MOST_DAYS * 86400:
+        if self.last[0] - self.first[0] > MAX_DAYS * 86400:
             _, where = max(self.first, self.last, key=lambda end: abs(end[0] - self.bulk[1]))
             remedy = "Remove the row, or give a shorter stretch" + ("." if dated else ", or --time-unit.")
-            raise Refusal(f"{where} stretches the traffic over the limit of {MOST_DAYS} days. {remedy}")
+            raise Refusal(f"{where} stretches the traffic over the limit of {MAX_DAYS} days. {remedy}")
 
 
 def coarse_enough_s(span_s: float, step_s: float = 1) -> float:
-    return next(step for step in (step_s, 10, 60) if step >= step_s and span_s / step <= MOST_STEPS)
+    return next(step for step in (step_s, 10, 60) if step >= step_s and span_s / step <= MAX_STEPS)
 
 
 def moment(at: float, dated: bool) -> str:

@@ -82,8 +82,8 @@ def time_columns(rows: Rows, hints: Hints) -> list[str]:
 
 
 def has_clock_and_date(rows: Rows, name: str) -> bool:
-    shapes = map(dates.shape_of, filled(rows.column(name), 20))
-    return any(shape and {"year", "hour"} <= shape.digits.keys() for shape in shapes)
+    patterns = map(dates.pattern_of, filled(rows.column(name), 20))
+    return any(pattern and {"year", "hour"} <= pattern.digits.keys() for pattern in patterns)
 
 
 def is_part(rows: Rows, larger: str, smaller: str) -> bool:
@@ -94,20 +94,20 @@ def is_part(rows: Rows, larger: str, smaller: str) -> bool:
     return holds_dates(rows, smaller) or max(numbers, default=0) <= most
 
 
-class Clock:
+class TimeParser:
     """Decides from a file's first rows how its times are written. `again` reads the file afresh."""
 
     def __init__(
-        self, rows: Rows, columns: list[str], hints: Hints, again: Callable[[], Iterable[Rows]]
+        self, rows: Rows, columns: list[str], hints: Hints, reread: Callable[[], Iterable[Rows]]
     ) -> None:
-        self.columns, self.again, self.day_first = columns, again, hints.day_first
+        self.columns, self.reread, self.day_first = columns, reread, hints.day_first
         self.numbers = Numbers(hints.decimal)
         self.stated_zone = zone_in(" ".join(columns))
         self.local = LocalTime(self.stated_zone or zone_named(hints.time_zone))
         self.dated = self.serial = self.zone_assumed = False
         self.timeless: list[str] = []
         self.timeless_count = 0
-        self.remark = ""
+        self.note = ""
         # Of the columns that hold numbers.
         self.units_s = {
             name: names.unit_s(name) or 1
@@ -118,10 +118,10 @@ class Clock:
         if columns[0] in self.units_s and len(rows):
             self.units_s[columns[0]] = self.unit_s(rows, columns[0], hints)
         else:
-            shapes = map(dates.shape_of, filled(rows.column(columns[0]), 20))
-            self.dated = any(shape and "year" in shape.digits for shape in shapes)
+            patterns = map(dates.pattern_of, filled(rows.column(columns[0]), 20))
+            self.dated = any(pattern and "year" in pattern.digits for pattern in patterns)
             if not self.dated:
-                self.remark = "Its times have no dates, and were taken as those of one day."
+                self.note = "Its times have no dates, and were taken as those of one day."
 
     def unit_s(self, rows: Rows, name: str, hints: Hints) -> float:
         given = UNITS_S[hints.time_unit] if hints.time_unit else None
@@ -140,7 +140,7 @@ class Clock:
         days = SERIAL_DAYS[0] < np.nanmin(values) and np.nanmax(values) < min(SERIAL_DAYS[1], usual + 400)
         if days and (given == 86400 or not (given or (named and named <= 1))):
             self.dated = self.serial = True
-            self.remark = "Its times were taken as a spreadsheet's dates; --time-unit says otherwise."
+            self.note = "Its times were taken as a spreadsheet's dates; --time-unit says otherwise."
             return 86400
         if known := given or named:
             return known
@@ -148,7 +148,7 @@ class Clock:
         unit_s = (
             1e-3 if {"timestamp", "inputlength", "outputlength"} <= set(map(names.key, rows.names)) else 1
         )
-        self.remark = f"Its times were taken as {UNIT_NAMES[unit_s]}; --time-unit says otherwise."
+        self.note = f"Its times were taken as {UNIT_NAMES[unit_s]}; --time-unit says otherwise."
         return unit_s
 
     def timed(self, rows: Rows, *, counted: bool = True) -> Rows:
@@ -211,7 +211,7 @@ class Clock:
 
     def is_day_first(self, rows: Rows, name: str, cell: str) -> bool:
         if self.day_first is None:
-            timed = filter(len, (self.timed(more, counted=False) for more in self.again()))
+            timed = filter(len, (self.timed(more, counted=False) for more in self.reread()))
             proofs = (dates.proven_day_first(more, name) for more in timed)
             self.day_first = next((proof for proof in proofs if proof is not None), None)
         if self.day_first is None:
@@ -220,10 +220,12 @@ class Clock:
             )
         return self.day_first
 
-    def remarks(self) -> list[str]:
-        said = [self.remark] if self.remark else []
+    def notes(self) -> list[str]:
+        sentences = [self.note] if self.note else []
         if self.zone_assumed and not self.stated_zone:
-            said.append(f"Its times name no zone, and were taken as {self.local.zone}.")
+            sentences.append(f"Its times name no zone, and were taken as {self.local.zone}.")
         if self.timeless:
-            said.append(f"Rows with no time were left out: {self.timeless_count:,}, from {self.timeless[0]}.")
-        return said
+            sentences.append(
+                f"Rows with no time were left out: {self.timeless_count:,}, from {self.timeless[0]}."
+            )
+        return sentences

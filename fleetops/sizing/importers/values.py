@@ -4,7 +4,7 @@ import numpy as np
 
 from fleetops.sizing.importers import names
 from fleetops.sizing.importers.hints import UNITS_S, Hints, Kind, TrafficKind
-from fleetops.sizing.importers.layout import TOKENS, WAITS
+from fleetops.sizing.importers.layout import DURATIONS, TOKENS
 from fleetops.sizing.importers.numbers import Numbers, unit_in
 from fleetops.sizing.importers.rows import Rows, listed
 from fleetops.sizing.traffic.trace import Floats, Gauge
@@ -20,11 +20,11 @@ class Values:
     def __init__(self, hints: Hints) -> None:
         self.numbers = Numbers(hints.decimal)
         self.unit_s = UNITS_S[hints.duration_unit] if hints.duration_unit else None
-        self.remarks: list[str] = []
+        self.notes: list[str] = []
 
     def read(self, rows: Rows, kinds: dict[str, Kind], name: str) -> Floats:
         kind, unit_s = kinds[name], None
-        if kind in WAITS:
+        if kind in DURATIONS:
             unit_s = stated_unit_s(rows, name) or self.unit_s or self.likely_unit_s(rows, kinds)
         elif kind is Gauge.COLD_START:
             unit_s = stated_unit_s(rows, name) or 1
@@ -43,7 +43,7 @@ class Values:
         return values
 
     def likely_unit_s(self, rows: Rows, kinds: dict[str, Kind]) -> float:
-        bare = [name for name in kinds if kinds[name] in WAITS and not stated_unit_s(rows, name)]
+        bare = [name for name in kinds if kinds[name] in DURATIONS and not stated_unit_s(rows, name)]
         columns = {name: self.numbers.read(rows, name) for name in bare}
         medians = [(np.median(each[each > 0]), name) for name, each in columns.items() if (each > 0).any()]
         if not medians:
@@ -53,7 +53,7 @@ class Values:
             cell = rows.column(name)[int(np.nanargmin(abs(columns[name] - usual)))]
             raise rows.refusal(name, cell, "has no unit. Give --duration-unit, such as s or ms.")
         self.unit_s, unit = (1, "seconds") if usual < SURELY_S else (1e-3, "milliseconds")
-        self.remarks.append(f"{listed(bare)} was taken as {unit}; --duration-unit says otherwise.")
+        self.notes.append(f"{listed(bare)} was taken as {unit}; --duration-unit says otherwise.")
         return self.unit_s
 
 

@@ -82,7 +82,7 @@ class LocalTime:
     def offset_s(self, shown: float, fold: int) -> float:
         return shown - datetime.fromtimestamp(shown, UTC).replace(tzinfo=self.zone, fold=fold).timestamp()
 
-    def twin(self, at: float) -> float:
+    def other_fold(self, at: float) -> float:
         """The other moment at which the clocks showed the same; itself, if there is none."""
         local = datetime.fromtimestamp(at, self.zone)
         return local.replace(fold=1 - local.fold).timestamp()

@@ -51,7 +51,7 @@ class Result:
     due_s: float = 0
     # How long after that it was sent.
     lateness_s: float = 0
-    fate: RequestOutcome = RequestOutcome.UNFINISHED
+    outcome: RequestOutcome = RequestOutcome.UNFINISHED
     status: int = 0
     reason: str = ""
     queue_s: float = math.nan
@@ -70,28 +70,28 @@ class RequestStyle:
     path: str
     options: dict[str, Any] = field(default_factory=dict)
     # vLLM serves /classify beside /v1.
-    beside: bool = False
+    at_root: bool = False
 
 
 @dataclass
 class Client:
     session: aiohttp.ClientSession
     server: TargetServer
-    manner: RequestStyle
+    style: RequestStyle
     prompts: PromptGenerator = field(default_factory=PromptGenerator)
 
     @property
     def generates(self) -> bool:
-        return self.manner.task == Task.GENERATE
+        return self.style.task == Task.GENERATE
 
-    async def ask(self, result: Result) -> Result:
+    async def send(self, result: Result) -> Result:
         """Sends a request of the result's size, and fills in the rest. Only cancelling it raises."""
-        manner, text = self.manner, self.prompts.text(result.prompt_tokens)
-        prompt = [{"role": "user", "content": text}] if manner.path == CHAT_PATH else text
-        body = {"model": self.server.model, PROMPT_FIELDS[manner.path]: prompt, **manner.options}
-        if manner.path in GENERATING_PATHS:
+        style, text = self.style, self.prompts.text(result.prompt_tokens)
+        prompt = [{"role": "user", "content": text}] if style.path == CHAT_PATH else text
+        body = {"model": self.server.model, PROMPT_FIELDS[style.path]: prompt, **style.options}
+        if style.path in GENERATING_PATHS:
             body["max_tokens"] = result.output_tokens
-        url = (self.server.url.removesuffix("/v1") if manner.beside else self.server.url) + manner.path
+        url = (self.server.url.removesuffix("/v1") if style.at_root else self.server.url) + style.path
         sent_at = time.monotonic()
         try:
             async with self.session.post(url, json=body, allow_redirects=False) as response:
@@ -103,13 +103,13 @@ class Client:
                 if response.content_type == sse.CONTENT_TYPE:
                     await _read_stream(response, result, sent_at)
                 else:
-                    _read_whole(await response.read(), result)
-            result.fate, result.reason = RequestOutcome.ANSWERED, ""
+                    _read_body(await response.read(), result)
+            result.outcome, result.reason = RequestOutcome.ANSWERED, ""
             result.latency_s = time.monotonic() - sent_at
         except (ApiError, parsing.NotAnAnswer, aiohttp.ClientError, OSError) as error:
             if isinstance(error, ApiError):
                 result.status = error.status
-            result.fate = RequestOutcome.REFUSED if result.status in BUSY else RequestOutcome.FAILED
+            result.outcome = RequestOutcome.REFUSED if result.status in BUSY else RequestOutcome.FAILED
             reason = " ".join(explain(error).split())
             # Some servers repeat the key that they reject.
             result.reason = (reason.replace(key, "KEY") if (key := self.server.key) else reason)[
@@ -132,42 +132,42 @@ def explain(error: Exception) -> str:
 
 
 async def _read_stream(response: aiohttp.ClientResponse, result: Result, sent_at: float) -> None:
-    reader, pieces, ending, used = sse.EventReader(), 0, None, None
+    reader, pieces, finish_reason, usage = sse.EventReader(), 0, None, None
     while True:
         part = await response.content.readany()
         for data in reader.feed(part) if part else reader.finish():
             if data == sse.DONE:
-                ending = ending or "stop"
+                finish_reason = finish_reason or "stop"
                 continue
             chunk = parsing.read_chunk(data)
             if chunk.error or chunk.object == "error":
                 raise parsing.read_error(data)
-            used = chunk.usage or used
+            usage = chunk.usage or usage
             for choice in chunk.choices or ():
-                ending = choice.finish_reason or ending
+                finish_reason = choice.finish_reason or finish_reason
                 written = any(value for name, value in (choice.delta or {}).items() if name != "role")
                 pieces += bool(choice.text or written)
-                if math.isnan(result.first_token_s) and (pieces or ending):
+                if math.isnan(result.first_token_s) and (pieces or finish_reason):
                     result.first_token_s = time.monotonic() - sent_at
         if not part:
             break
-    if ending is None or ending in parsing.BROKEN_OFF:
+    if finish_reason is None or finish_reason in parsing.BROKEN_OFF:
         raise parsing.broken_off()
-    if ending != "length":
+    if finish_reason != "length":
         result.output_tokens = max(1, min(pieces, result.output_tokens))
-    _count(used, result)
+    _apply_usage(usage, result)
 
 
-def _read_whole(content: bytes, result: Result) -> None:
+def _read_body(content: bytes, result: Result) -> None:
     fields = parsing.read_fields(content)
     if error := parsing.error_in(fields, content):
         raise error
     if "choices" not in fields and "data" not in fields:
         raise parsing.NotAnAnswer
-    _count(parsing.usage_in(fields), result)
+    _apply_usage(parsing.usage_in(fields), result)
 
 
-def _count(used: parsing.Usage | None, result: Result) -> None:
-    if used and used.prompt_tokens:
-        result.prompt_tokens, result.counted = used.prompt_tokens, True
-        result.output_tokens = used.completion_tokens or result.output_tokens
+def _apply_usage(usage: parsing.Usage | None, result: Result) -> None:
+    if usage and usage.prompt_tokens:
+        result.prompt_tokens, result.counted = usage.prompt_tokens, True
+        result.output_tokens = usage.completion_tokens or result.output_tokens

@@ -11,10 +11,10 @@ import numpy as np
 from fleetops.sizing.loadgen.client import Client, RequestOutcome, Result
 
 # Requests count if they begin within a window, or are among these first few.
-LEAST_REQUESTS = 2
+MIN_REQUESTS = 2
 
 
-class Unanswered(Exception):
+class RequestFailed(Exception):
     pass
 
 
@@ -49,58 +49,58 @@ class ConcurrencyLevel:
         return (self.latency_s - self.first_token_s) / (self.output_tokens - 1)
 
 
-async def answered(client: Client, result: Result) -> Result:
-    if (await client.ask(result)).fate != RequestOutcome.ANSWERED:
-        raise Unanswered(result.reason)
+async def send_or_raise(client: Client, result: Result) -> Result:
+    if (await client.send(result)).outcome != RequestOutcome.ANSWERED:
+        raise RequestFailed(result.reason)
     return result
 
 
-async def hold(client: Client, concurrency: int, size: Result, window_s: float) -> ConcurrencyLevel:
+async def measure_level(client: Client, concurrency: int, size: Result, window_s: float) -> ConcurrencyLevel:
     """Counts only requests that had full company from start to end."""
     sent: list[Result] = []
-    counting: list[Result] = []
+    measured: list[Result] = []
     warming, opened_at, unfinished = concurrency, math.inf, 0
 
     def is_open() -> bool:
-        return time.monotonic() < opened_at + window_s or len(counting) < LEAST_REQUESTS
+        return time.monotonic() < opened_at + window_s or len(measured) < MIN_REQUESTS
 
-    async def keep_asking(place: int) -> None:
+    async def keep_sending(index: int) -> None:
         nonlocal warming, opened_at, unfinished
         # First answers of every length spread the requests out, as traffic's are.
-        share = place / (concurrency + 1)
-        await answered(client, replace(size, output_tokens=math.ceil(size.output_tokens * share)))
+        share = index / (concurrency + 1)
+        await send_or_raise(client, replace(size, output_tokens=math.ceil(size.output_tokens * share)))
         if not (warming := warming - 1):
             opened_at = time.monotonic()
         while is_open() or unfinished:
             sent.append(result := replace(size, due_s=time.monotonic()))
             if counts := not warming and is_open():
-                counting.append(result)
+                measured.append(result)
             unfinished += counts
-            await answered(client, result)
+            await send_or_raise(client, result)
             unfinished -= counts
 
-    workers = [asyncio.create_task(keep_asking(place)) for place in range(1, concurrency + 1)]
+    workers = [asyncio.create_task(keep_sending(index)) for index in range(1, concurrency + 1)]
     try:
         await next(asyncio.as_completed(workers))
     finally:
         for worker in workers:
             worker.cancel()
         await asyncio.gather(*workers, return_exceptions=True)
-    first_token_s = fmean(each.first_token_s for each in counting)
+    first_token_s = fmean(each.first_token_s for each in measured)
     streamed = not math.isnan(first_token_s)
     return ConcurrencyLevel(
         concurrency=concurrency,
-        requests=len(counting),
-        prompt_tokens=fmean(each.prompt_tokens for each in counting),
-        output_tokens=fmean(each.output_tokens for each in counting),
-        latency_s=fmean(each.latency_s for each in counting),
+        requests=len(measured),
+        prompt_tokens=fmean(each.prompt_tokens for each in measured),
+        output_tokens=fmean(each.output_tokens for each in measured),
+        latency_s=fmean(each.latency_s for each in measured),
         first_token_s=first_token_s if streamed else None,
-        writing=_writing(sent, counting[0].due_s) if streamed else None,
-        counted=all(each.counted for each in counting),
+        writing=_decoding(sent, measured[0].due_s) if streamed else None,
+        counted=all(each.counted for each in measured),
     )
 
 
-def _writing(sent: list[Result], since: float) -> int:
+def _decoding(sent: list[Result], since: float) -> int:
     """Not the very most, since one stream's end can be read after the next one's start."""
     now = time.monotonic()
     spans = np.array([(each.due_s + each.first_token_s, each.due_s + each.latency_s) for each in sent])

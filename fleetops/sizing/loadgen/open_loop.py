@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from fleetops.sizing.loadgen.client import Client, RequestOutcome, Result, TargetServer
-from fleetops.sizing.loadgen.preflight import connected, make_room
+from fleetops.sizing.loadgen.preflight import connect, raise_file_limit
 
 # When it is due, in seconds from the start; its prompt tokens; its output tokens.
 Arrival = tuple[float, float, float]
@@ -26,7 +26,7 @@ class Replay:
     # In the order in which they were due.
     results: list[Result] = field(default_factory=list)
     # Of those that have ended.
-    fates: Counter[RequestOutcome] = field(default_factory=Counter)
+    outcomes: Counter[RequestOutcome] = field(default_factory=Counter)
     # Unix time at which `due_s` is 0.
     began_at: float = 0
     elapsed_s: float = 0
@@ -39,10 +39,10 @@ def replay(
     *,
     max_open: int = MAX_OPEN,
     stop: Callable[[], object] = lambda: False,
-    tell: Callable[[Replay], None] = lambda _: None,
+    on_tick: Callable[[Replay], None] = lambda _: None,
 ) -> Replay:
     """Arrivals are in order, as a Schedule gives them. `stop` and `tell` are called ten times a second."""
-    make_room(max_open)
+    raise_file_limit(max_open)
     # Drawing a schedule takes time, which must pass before the clock starts.
     run, arrivals = Replay(), iter(arrivals)
 
@@ -54,7 +54,7 @@ def replay(
             await asyncio.wait([sending], timeout=TICK_S)
             if run.began_at:
                 run.elapsed_s = time.time() - run.began_at
-                tell(run)
+                on_tick(run)
         if not sending.cancelled():
             sending.result()
 
@@ -63,18 +63,18 @@ def replay(
 
 
 async def _send_all(server: TargetServer, arrivals: Iterable[Arrival], max_open: int, run: Replay) -> None:
-    async with connected(server) as client, asyncio.TaskGroup() as group:
+    async with connect(server) as client, asyncio.TaskGroup() as group:
         run.began_at, began = time.time(), time.monotonic()
         for due_s, prompt_tokens, output_tokens in arrivals:
             # Also when it is late, so that those before it get to run.
             await asyncio.sleep(max(0, began + due_s - time.monotonic()))
             output_tokens = max(1, round(output_tokens)) if client.generates else 0
             result = Result(max(1, round(prompt_tokens)), output_tokens, float(due_s))
-            if len(run.results) - run.fates.total() < max_open:
+            if len(run.results) - run.outcomes.total() < max_open:
                 group.create_task(_send(client, result, began, run))
             else:
-                result.fate = RequestOutcome.UNSENT
-                run.fates[result.fate] += 1
+                result.outcome = RequestOutcome.UNSENT
+                run.outcomes[result.outcome] += 1
             run.results.append(result)
 
 
@@ -82,16 +82,16 @@ async def _send(client: Client, result: Result, began: float, run: Replay) -> No
     result.lateness_s = max(0, time.monotonic() - began - result.due_s)
     wanted = result.prompt_tokens, result.output_tokens
     for _ in range(MAX_SHORTENINGS):
-        result.prompt_tokens, result.output_tokens = size = client.prompts.fitted(*wanted)
-        result.fate, result.shortened = RequestOutcome.UNFINISHED, size != wanted
-        await client.ask(result)
-        if result.status not in (400, 413, 422) or not client.prompts.learn(result.reason, sum(size)):
+        result.prompt_tokens, result.output_tokens = size = client.prompts.fit_to_context(*wanted)
+        result.outcome, result.shortened = RequestOutcome.UNFINISHED, size != wanted
+        await client.send(result)
+        if result.status not in (400, 413, 422) or not client.prompts.learn_limit(result.reason, sum(size)):
             break
-    run.fates[result.fate] += 1
+    run.outcomes[result.outcome] += 1
 
 
 @dataclass(frozen=True)
-class Spread:
+class Distribution:
     mean: float
     median: float
     p99: float
@@ -113,28 +113,28 @@ class ReplaySummary:
     # From 0 to 1, of those that ended: answered, after no longer a queue time than the target.
     within_target: float | None
     # These three are of the answered requests.
-    queue_s: Spread | None
-    first_token_s: Spread | None
-    latency_s: Spread | None
-    lateness_s: Spread | None
+    queue_s: Distribution | None
+    first_token_s: Distribution | None
+    latency_s: Distribution | None
+    lateness_s: Distribution | None
     # The commonest, with how many requests each ended.
     reasons: dict[str, int]
 
 
 def summarize(run: Replay, queue_target_s: float) -> ReplaySummary:
-    fates = Counter(each.fate for each in run.results)
-    sent = [each for each in run.results if each.fate != RequestOutcome.UNSENT]
-    answered = [each for each in sent if each.fate == RequestOutcome.ANSWERED]
-    unanswered = [each for each in sent if each.fate in (RequestOutcome.REFUSED, RequestOutcome.FAILED)]
-    queue_s, ended = _spread(each.queue_s for each in answered), len(answered) + len(unanswered)
+    outcomes = Counter(each.outcome for each in run.results)
+    sent = [each for each in run.results if each.outcome != RequestOutcome.UNSENT]
+    answered = [each for each in sent if each.outcome == RequestOutcome.ANSWERED]
+    unanswered = [each for each in sent if each.outcome in (RequestOutcome.REFUSED, RequestOutcome.FAILED)]
+    queue_s, ended = _distribution(each.queue_s for each in answered), len(answered) + len(unanswered)
     within = sum(each.queue_s <= queue_target_s for each in answered)
     return ReplaySummary(
         sent=len(sent),
         answered=len(answered),
-        refused=fates[RequestOutcome.REFUSED],
-        failed=fates[RequestOutcome.FAILED],
-        unfinished=fates[RequestOutcome.UNFINISHED],
-        unsent=fates[RequestOutcome.UNSENT],
+        refused=outcomes[RequestOutcome.REFUSED],
+        failed=outcomes[RequestOutcome.FAILED],
+        unfinished=outcomes[RequestOutcome.UNFINISHED],
+        unsent=outcomes[RequestOutcome.UNSENT],
         shortened=sum(each.shortened for each in sent),
         stopped=run.stopped,
         elapsed_s=run.elapsed_s,
@@ -142,14 +142,18 @@ def summarize(run: Replay, queue_target_s: float) -> ReplaySummary:
         # Only a router reports queue times.
         within_target=within / ended if ended and (queue_s or not answered) else None,
         queue_s=queue_s,
-        first_token_s=_spread(each.first_token_s for each in answered),
-        latency_s=_spread(each.latency_s for each in answered),
-        lateness_s=_spread(each.lateness_s for each in sent),
+        first_token_s=_distribution(each.first_token_s for each in answered),
+        latency_s=_distribution(each.latency_s for each in answered),
+        lateness_s=_distribution(each.lateness_s for each in sent),
         reasons=dict(Counter(each.reason for each in unanswered).most_common(REASONS_SHOWN)),
     )
 
 
-def _spread(times_s: Iterable[float]) -> Spread | None:
+def _distribution(times_s: Iterable[float]) -> Distribution | None:
     known = np.fromiter(times_s, float)
     known = known[~np.isnan(known)]
-    return Spread(float(known.mean()), *np.quantile(known, [0.5, 0.99, 1]).tolist()) if len(known) else None
+    return (
+        Distribution(float(known.mean()), *np.quantile(known, [0.5, 0.99, 1]).tolist())
+        if len(known)
+        else None
+    )

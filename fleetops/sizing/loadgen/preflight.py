@@ -40,12 +40,12 @@ def checked_url(text: str) -> str:
     """With or without its /v1."""
     try:
         parts = urlsplit(text)
-        sound = (
+        valid = (
             parts.scheme in ("http", "https") and (parts.hostname or "").encode("idna") and parts.port != 0
         )
     except ValueError:
-        sound = False
-    if not sound or parts.username is not None or parts.query or parts.fragment:
+        valid = False
+    if not valid or parts.username is not None or parts.query or parts.fragment:
         raise Refusal("Write the address like http://HOST:8000/v1, with no password or query in it.")
     return text.rstrip("/") + ("" if parts.path.strip("/") else "/v1")
 
@@ -57,11 +57,11 @@ def checked_key(text: str) -> str:
     return text.strip()
 
 
-def make_room(connections: int) -> None:
-    now, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if now != resource.RLIM_INFINITY and now < connections + SPARE_FILES:
+def raise_file_limit(connections: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft != resource.RLIM_INFINITY and soft < connections + SPARE_FILES:
         try:
-            resource.setrlimit(resource.RLIMIT_NOFILE, (connections + SPARE_FILES, most))
+            resource.setrlimit(resource.RLIMIT_NOFILE, (connections + SPARE_FILES, hard))
         except (ValueError, OSError):
             raise Refusal(
                 f"This host lets a process open too few files for {connections:,} requests at once. "
@@ -70,15 +70,15 @@ def make_room(connections: int) -> None:
 
 
 @asynccontextmanager
-async def connected(server: TargetServer) -> AsyncIterator[Client]:
+async def connect(server: TargetServer) -> AsyncIterator[Client]:
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_S),
         headers={"Authorization": f"Bearer {server.key}"} if server.key else {},
         timeout=TIMEOUT,
     ) as session:
         server = replace(server, model=server.model or await _only_model(session, server.url))
-        client = await _find_manner(session, server)
-        client.prompts = await _weigh_words(client)
+        client = await _find_style(session, server)
+        client.prompts = await _calibrate_prompts(client)
         yield client
 
 
@@ -101,22 +101,22 @@ async def _only_model(session: aiohttp.ClientSession, url: str) -> str:
     return names[0]
 
 
-def _manners() -> Iterator[list[RequestStyle]]:
+def _styles() -> Iterator[list[RequestStyle]]:
     # A base model has no chat template.
     for path in (CHAT_PATH, COMPLETION_PATH):
         yield [RequestStyle(Task.GENERATE, path, options) for options in OPTIONS]
     yield [RequestStyle(Task.EMBED, EMBEDDING_PATH)]
-    for beside in (False, True):
-        yield [RequestStyle(Task.CLASSIFY, CLASSIFY_PATH, beside=beside)]
+    for at_root in (False, True):
+        yield [RequestStyle(Task.CLASSIFY, CLASSIFY_PATH, at_root=at_root)]
 
 
-async def _find_manner(session: aiohttp.ClientSession, server: TargetServer) -> Client:
+async def _find_style(session: aiohttp.ClientSession, server: TargetServer) -> Client:
     failures = []
-    for of_one_path in _manners():
-        for manner in (each for each in of_one_path if server.task in (None, each.task)):
-            client = Client(session, server, manner)
-            result = await client.ask(Result(FEW_WORDS, int(client.generates)))
-            if result.fate == RequestOutcome.ANSWERED:
+    for styles in _styles():
+        for style in (each for each in styles if server.task in (None, each.task)):
+            client = Client(session, server, style)
+            result = await client.send(Result(FEW_WORDS, int(client.generates)))
+            if result.outcome == RequestOutcome.ANSWERED:
                 return client
             if result.status in (401, 403):
                 raise KeyRefused(f"{server.url} wants a key, or another one ({result.reason.rstrip('.')}).")
@@ -134,11 +134,13 @@ def _no_answer(server: TargetServer, result: Result) -> Refusal:
     return Refusal(f"{server.url} fails a small request for {server.model!r}. {result.reason}")
 
 
-async def _weigh_words(client: Client) -> PromptGenerator:
+async def _calibrate_prompts(client: Client) -> PromptGenerator:
     # Unstreamed, since some servers count tokens only then.
-    whole = replace(client, manner=replace(client.manner, options={}))
-    few, more = [await whole.ask(Result(words, int(client.generates))) for words in (FEW_WORDS, MORE_WORDS)]
+    unstreamed = replace(client, style=replace(client.style, options={}))
+    few, more = [
+        await unstreamed.send(Result(words, int(client.generates))) for words in (FEW_WORDS, MORE_WORDS)
+    ]
     if not (few.counted and more.counted and more.prompt_tokens > few.prompt_tokens):
         return PromptGenerator()
-    tokens_a_word = (more.prompt_tokens - few.prompt_tokens) / (MORE_WORDS - FEW_WORDS)
-    return PromptGenerator(tokens_a_word, max(0, few.prompt_tokens - tokens_a_word * FEW_WORDS))
+    tokens_per_word = (more.prompt_tokens - few.prompt_tokens) / (MORE_WORDS - FEW_WORDS)
+    return PromptGenerator(tokens_per_word, max(0, few.prompt_tokens - tokens_per_word * FEW_WORDS))

@@ -23,7 +23,7 @@ STATED_LIMIT = re.compile(r"(?:context|cache holds|model reads|batch size:)[^\d.
 
 @dataclass
 class PromptGenerator:
-    tokens_a_word: float = 1
+    tokens_per_word: float = 1
     # What a chat template adds.
     added_tokens: float = 0
     # Learned from refusals.
@@ -31,21 +31,21 @@ class PromptGenerator:
 
     def text(self, tokens: int) -> str:
         """No two begin alike, also from run to run, so that a prefix cache has nothing to offer."""
-        count = max(1, round((tokens - self.added_tokens) / self.tokens_a_word))
+        count = max(1, round((tokens - self.added_tokens) / self.tokens_per_word))
         opening = random.choices(WORDS, k=DISTINCT_WORDS)
         words = (opening + WORDS * (count // len(WORDS) + 1))[:count]
         if count >= DISTINCT_WORDS + len(ENDING):
             words[-len(ENDING) :] = ENDING
         return " ".join(words)
 
-    def fitted(self, prompt_tokens: int, output_tokens: int) -> tuple[int, int]:
+    def fit_to_context(self, prompt_tokens: int, output_tokens: int) -> tuple[int, int]:
         """Cuts the prompt first, down to half of the context."""
         # The prompt's length is only an estimate.
-        room = max(2, int(self.context_tokens * 0.97))
-        prompt_tokens = min(prompt_tokens, max(room - output_tokens, room // 2))
-        return prompt_tokens, min(output_tokens, room - prompt_tokens)
+        limit = max(2, int(self.context_tokens * 0.97))
+        prompt_tokens = min(prompt_tokens, max(limit - output_tokens, limit // 2))
+        return prompt_tokens, min(output_tokens, limit - prompt_tokens)
 
-    def learn(self, refusal: str, tokens: int) -> bool:
+    def learn_limit(self, refusal: str, tokens: int) -> bool:
         """Whether a request of so many tokens was refused for its length, and will now be cut shorter."""
         if not TOO_LONG.search(refusal) or tokens < 16:
             return False

@@ -25,7 +25,7 @@ class Length:
     """What the user says of prompts, or of answers."""
 
     exactly: int | None = None
-    most: int | None = None
+    cap: int | None = None
 
 
 @dataclass(frozen=True)
@@ -53,13 +53,13 @@ class Schedule:
 
     @cached_property
     def expected(self) -> float:
-        return float(np.diff(self._due_by(np.array([self.skip_s, self.until_s])))[0])
+        return float(np.diff(self._expected_by(np.array([self.skip_s, self.until_s])))[0])
 
     @cached_property
     def peak_per_s(self) -> float:
         """In the busiest ten seconds or so."""
         edges = np.linspace(self.skip_s, self.until_s, min(10**6, max(1, int(self.duration_s / 10))) + 1)
-        return float(np.diff(self._due_by(edges)).max() / (edges[1] - edges[0]) * self.speed)
+        return float(np.diff(self._expected_by(edges)).max() / (edges[1] - edges[0]) * self.speed)
 
     def __post_init__(self) -> None:
         if self.duration_s <= 0:
@@ -77,21 +77,21 @@ class Schedule:
                 "Send a part with --for, or lower --scale."
             )
 
-    def knows(self, gauge: Gauge) -> bool:
-        return self._usual(gauge) is not None
+    def has(self, gauge: Gauge) -> bool:
+        return self._mean_tokens(gauge) is not None
 
     def __iter__(self) -> Iterator[Arrival]:
         times, rows = arrival_times(self.trace, self.skip_s, self.until_s, scale=self.scale, seed=self.seed)
         steps = self.trace.steps_at(times)
 
-        def lengths(gauge: Gauge, told: Length, default: int) -> Floats:
+        def lengths(gauge: Gauge, length: Length, default: int) -> Floats:
             """Each request's own; or else the mean of its step, or of the trace."""
             tokens = np.full(len(times), np.nan)
             tokens[rows >= 0] = self._of_requests(gauge)[rows[rows >= 0]]
             if gauge in self.trace.gauges:
                 tokens = np.where(np.isnan(tokens), self.trace.gauges[gauge][steps], tokens)
-            tokens = np.nan_to_num(tokens, nan=self._usual(gauge) or default)
-            return np.asarray(tokens.clip(told.exactly or 1, told.exactly or told.most or MAX_TOKENS))
+            tokens = np.nan_to_num(tokens, nan=self._mean_tokens(gauge) or default)
+            return np.asarray(tokens.clip(length.exactly or 1, length.exactly or length.cap or MAX_TOKENS))
 
         return zip(
             (times - self.skip_s) / self.speed,
@@ -100,7 +100,7 @@ class Schedule:
             strict=True,
         )
 
-    def _due_by(self, times_s: Floats) -> Floats:
+    def _expected_by(self, times_s: Floats) -> Floats:
         trace = self.trace
         if trace.complete:
             return np.asarray(np.searchsorted(trace.requests.arrived_s, times_s) * self.scale, np.float64)
@@ -111,7 +111,7 @@ class Schedule:
         requests = self.trace.requests
         return requests.prompt_tokens if gauge == Gauge.PROMPT_TOKENS else requests.output_tokens
 
-    def _usual(self, gauge: Gauge) -> float | None:
+    def _mean_tokens(self, gauge: Gauge) -> float | None:
         for values in (self._of_requests(gauge), self.trace.gauges.get(gauge, np.empty(0))):
             if not np.isnan(values).all():
                 return float(np.nanmean(values))

@@ -26,9 +26,9 @@ from serving.protocol import routing_table
 from serving.protocol.messages import ReplicaState, Task
 from serving.protocol.redis_clients import connect
 
-TYPICAL_OF = timedelta(days=7)
+TYPICAL_PERIOD = timedelta(days=7)
 # Fewer say little, and may be only a user's first tries.
-LEAST_TYPICAL_REQUESTS = 20
+MIN_TYPICAL_REQUESTS = 20
 
 
 def idlest_replica(fleet: Fleet) -> Replica:
@@ -53,8 +53,8 @@ def in_flight(replica: Replica) -> int:
 
 
 def has_served(replica: Replica, since: datetime) -> bool:
-    tallies = replica.fleet.samples.filter(started_at__gte=since).values_list("by_replica", flat=True)
-    return any(each.get(replica.id, {}).get("busy_slot_s") for each in tallies)
+    counts = replica.fleet.samples.filter(started_at__gte=since).values_list("by_replica", flat=True)
+    return any(each.get(replica.id, {}).get("busy_slot_s") for each in counts)
 
 
 def server_of(replica: Replica) -> TargetServer:
@@ -69,24 +69,28 @@ def server_of(replica: Replica) -> TargetServer:
 def typical_request(fleet: Fleet) -> tuple[int, int] | None:
     """Mean prompt and output tokens. Every block has a sample of the same size, so each is weighed."""
     now = timezone.now()
-    weighed = [
+    samples = [
         (each, max(1, sum(filter(None, block.arrivals)) / len(block.services)))
-        for _, block in arrivals.blocks(fleet, now - TYPICAL_OF, now)
+        for _, block in arrivals.blocks(fleet, now - TYPICAL_PERIOD, now)
         for each in block.services
         if each.prompt_tokens
     ]
-    if len(weighed) < LEAST_TYPICAL_REQUESTS:
+    if len(samples) < MIN_TYPICAL_REQUESTS:
         return None
-    weights = [weight for _, weight in weighed]
+    weights = [weight for _, weight in samples]
     return (
-        round(fmean([each.prompt_tokens for each, _ in weighed], weights)),
-        max(1, round(fmean([each.completion_tokens for each, _ in weighed], weights))),
+        round(fmean([each.prompt_tokens for each, _ in samples], weights)),
+        max(1, round(fmean([each.completion_tokens for each, _ in samples], weights))),
     )
 
 
-def store(fleet: Fleet, pace: ReplicaModel) -> None:
-    kept = {"configuration_id": fleet.configuration_id, "pace": asdict(pace), "measured_at": timezone.now()}
-    Profile.objects.update_or_create(fleet=fleet, defaults=kept)
+def store(fleet: Fleet, model: ReplicaModel) -> None:
+    fields = {
+        "configuration_id": fleet.configuration_id,
+        "pace": asdict(model),
+        "measured_at": timezone.now(),
+    }
+    Profile.objects.update_or_create(fleet=fleet, defaults=fields)
 
 
 def check_routed(actor: User, fleet: Fleet) -> None:

@@ -22,8 +22,8 @@ REMEDY = "Give what `fleetops profile --output` or `vllm bench serve --save-resu
 NOT_SPACE = re.compile(r"\S")
 
 
-def document_of(pace: ReplicaModel) -> dict[str, Any]:
-    return {"kind": KIND, "format": FORMAT, "pace": asdict(pace)}
+def document_of(model: ReplicaModel) -> dict[str, Any]:
+    return {"kind": KIND, "format": FORMAT, "pace": asdict(model)}
 
 
 def read_profile(paths: Sequence[Path]) -> ReplicaModel:
@@ -38,7 +38,7 @@ def read_profile(paths: Sequence[Path]) -> ReplicaModel:
             return replica_model_in(document.get("pace"), where)
         if not vllm_bench.is_result(document):
             raise Refusal(f"{where} is JSON, but neither a profile nor a benchmark's result. {REMEDY}")
-        runs.append(vllm_bench.run_in(document, path.name, where))
+        runs.append(vllm_bench.parse_run(document, path.name, where))
     if not runs:
         raise Refusal(f"No profile was given. {REMEDY}")
     return replica_model_in(asdict(vllm_bench.replica_model_of(runs)), "The benchmark")
@@ -47,27 +47,29 @@ def read_profile(paths: Sequence[Path]) -> ReplicaModel:
 def replica_model_in(fields: Any, where: str = "The profile") -> ReplicaModel:
     """The inverse of `asdict`, also by way of JSON."""
     try:
-        pace = msgspec.convert(fields, ReplicaModel, strict=False)
-        "".join(pace.assumptions).encode()
+        model = msgspec.convert(fields, ReplicaModel, strict=False)
+        "".join(model.assumptions).encode()
     except (msgspec.ValidationError, UnicodeError) as error:
         raise Refusal(f"{where} has a faulty 'pace': {error}.") from None
-    times_s = (pace.fixed_s, pace.prompt_token_s, pace.output_token_s)
-    figures = (*times_s, pace.prompt_tokens, pace.output_tokens, *(x for xy in pace.slowdown for x in xy))
+    times_s = (model.fixed_s, model.prompt_token_s, model.output_token_s)
+    figures = (*times_s, model.prompt_tokens, model.output_tokens, *(x for xy in model.slowdown for x in xy))
     if not all(0 <= each < 1e9 for each in figures):
         raise Refusal(f"{where} has a figure that is negative, far too large, or not a number.")
-    if not pace.usual_s:
+    if not model.typical_s:
         raise Refusal(f"{where} says that a request takes no time.")
-    if pace.slowdown[:1] != ((1, 1),) or any(b[0] <= a[0] or b[1] < a[1] for a, b in pairwise(pace.slowdown)):
+    if model.slowdown[:1] != ((1, 1),) or any(
+        b[0] <= a[0] or b[1] < a[1] for a, b in pairwise(model.slowdown)
+    ):
         raise Refusal(f"{where} has a 'slowdown' that does not begin with [1, 1] and rise.")
-    if pace.slots is not None and not 1 <= pace.slots <= MAX_SLOTS:
-        raise Refusal(f"{where} has {pace.slots} 'slots'. They go from 1 to {MAX_SLOTS:,}.")
-    return pace
+    if model.slots is not None and not 1 <= model.slots <= MAX_SLOTS:
+        raise Refusal(f"{where} has {model.slots} 'slots'. They go from 1 to {MAX_SLOTS:,}.")
+    return model
 
 
 class _ConcatenatedJson(json.JSONDecoder):
     """Decodes JSON values that follow one another, as `vllm bench serve --append-result` writes them."""
 
-    def decode(self, text: str, *_: Any) -> list[Any]:  # type: ignore[override]
+    def decode(self, text: str, *_: Any) -> list[Any]:
         documents, end = [], 0
         while start := NOT_SPACE.search(text, end):
             value, end = self.raw_decode(text, start.start())

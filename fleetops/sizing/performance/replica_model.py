@@ -36,33 +36,35 @@ class ReplicaModel:
     assumptions: tuple[str, ...] = ()
 
     @property
-    def usual_s(self) -> float:
+    def typical_s(self) -> float:
         return self.alone_s(self.prompt_tokens, self.output_tokens)
 
     def alone_s(self, prompt_tokens: Tokens, output_tokens: Tokens) -> Tokens:
         return self.fixed_s + self.prompt_token_s * prompt_tokens + self.output_token_s * output_tokens
 
-    def slowdown_at(self, company: Floats) -> Floats:
+    def slowdown_at(self, concurrency: Floats) -> Floats:
         """Past the last point, the line through the last two goes on."""
-        known, factors = np.array(self.slowdown, dtype=float).T
-        slope = (factors[-1] - factors[-2]) / (known[-1] - known[-2]) if len(known) > 1 else 0
-        return np.asarray(np.interp(company, known, factors) + slope * np.maximum(0, company - known[-1]))
+        levels, factors = np.array(self.slowdown, dtype=float).T
+        slope = (factors[-1] - factors[-2]) / (levels[-1] - levels[-2]) if len(levels) > 1 else 0
+        return np.asarray(
+            np.interp(concurrency, levels, factors) + slope * np.maximum(0, concurrency - levels[-1])
+        )
 
 
 def rising_curve(measured: Iterable[tuple[float, float]]) -> Curve:
     """Of (requests on the replica, slowdown). Company never speeds a request up, so a dip is noise."""
-    by_company = defaultdict(list)
-    for company, slowdown in measured:
-        if round(company, 1) > 1:
-            by_company[round(company, 1)].append(slowdown)
-    known = sorted(by_company)
-    factors = accumulate((round(fmean(by_company[each]), 3) for each in known), max, initial=1.0)
-    return tuple(zip([1, *known], factors, strict=True))
+    by_concurrency = defaultdict(list)
+    for concurrency, slowdown in measured:
+        if round(concurrency, 1) > 1:
+            by_concurrency[round(concurrency, 1)].append(slowdown)
+    levels = sorted(by_concurrency)
+    factors = accumulate((round(fmean(by_concurrency[each]), 3) for each in levels), max, initial=1.0)
+    return tuple(zip([1, *levels], factors, strict=True))
 
 
 def worthwhile_slots(curve: Iterable[tuple[float, float]]) -> int:
     slots = throughput = 1.0
-    for company, slowdown in curve:
-        if company / slowdown >= throughput * WORTHWHILE_GAIN ** math.log2(company / slots):
-            slots, throughput = company, company / slowdown
+    for concurrency, slowdown in curve:
+        if concurrency / slowdown >= throughput * WORTHWHILE_GAIN ** math.log2(concurrency / slots):
+            slots, throughput = concurrency, concurrency / slowdown
     return round(slots)

@@ -17,21 +17,21 @@ Counts = tuple[float, float, float, float, float, float, float, float, float]
 
 
 class DiscreteModel:
-    def __init__(self, system: FleetModel, workload: Workload, start: InitialState, until_s: float) -> None:
-        self._system = system
+    def __init__(self, fleet: FleetModel, workload: Workload, start: InitialState, until_s: float) -> None:
+        self._fleet = fleet
         self.now, self.in_flight, self.draining, self.longest_wait_s = start.at_s, 0, 0, 0.0
         # By replica: the reading at which each request ends, with when it began; and when the first ends.
         self._batches: list[list[tuple[float, float]]] = []
-        self._due: list[float] = []
-        self._serving: list[bool] = []
-        self._dues = [(NEVER, -1)]
+        self._next_end: list[float] = []
+        self._in_rotation: list[bool] = []
+        self._end_heap = [(NEVER, -1)]
         # The replicas in rotation, by their requests. None has fewer than the lowest.
-        self._by_load: list[set[int]] = [set() for _ in range(system.slots + 1)]
+        self._by_load: list[set[int]] = [set() for _ in range(fleet.slots + 1)]
         self._lowest = 0
         self._queue: deque[tuple[float, float]] = deque()
-        self._admitted_on_joining: list[float] = []
+        self._pending_waits: list[float] = []
         self._stream = workload.stream(start.at_s, until_s)
-        self._begin(workload, start)
+        self._load_initial_state(workload, start)
         self._next = next(self._stream)
 
     @property
@@ -42,40 +42,40 @@ class DiscreteModel:
     def waited_s(self) -> float:
         return self.now - self._queue[0][0] if self._queue else 0
 
-    def is_restless(self) -> bool:
+    def needs_fine_steps(self) -> bool:
         return bool(self._queue or self.draining)
 
-    def join(self) -> None:
-        taken = [self._queue.popleft() for _ in range(min(self._system.slots, len(self._queue)))]
-        self._admitted_on_joining += [self.now - arrived for arrived, _ in taken]
+    def add_replica(self) -> None:
+        taken = [self._queue.popleft() for _ in range(min(self._fleet.slots, len(self._queue)))]
+        self._pending_waits += [self.now - arrived for arrived, _ in taken]
         self._add([(work, self.now) for _, work in taken])
 
     def drain_idlest(self) -> None:
         idlest = next(each for each in self._by_load if each).pop()
-        self._serving[idlest] = False
+        self._in_rotation[idlest] = False
         self.draining += bool(self._batches[idlest])
 
-    def advance(self, until: float, *, watchful: bool) -> Counts:
+    def advance(self, until: float, *, stop_on_queueing: bool) -> Counts:
         """If watchful, it stops at the end of a second in which a request had to wait."""
         # One long function of locals: calls and attributes would double the time of every simulation.
-        batches, due, dues, serving, by_load = (
-            self._batches, self._due, self._dues, self._serving, self._by_load
+        batches, next_end, end_heap, in_rotation, by_load = (
+            self._batches, self._next_end, self._end_heap, self._in_rotation, self._by_load
         )  # fmt: skip
         queue, stream, lowest, in_flight = self._queue, self._stream, self._lowest, self.in_flight
-        slots, stretches, target_s = self._system.slots, self._system.stretches, self._system.queue_target_s
-        queue_limit, max_wait_s = self._system.limits
-        waits, self._admitted_on_joining = self._admitted_on_joining, []
-        arrived = at_once = answered = refused = 0
+        slots, slowdowns, target_s = self._fleet.slots, self._fleet.slowdowns, self._fleet.queue_target_s
+        queue_limit, max_wait_s = self._fleet.limits
+        waits, self._pending_waits = self._pending_waits, []
+        arrived = immediate = answered = refused = 0
         service_s = squares = 0.0
         # Each admission takes its time from this, and each end adds its own.
         busy_s = -in_flight * self.now
         at, work = self._next
         while True:
             horizon = at if at < until else until
-            while dues[0][0] <= horizon:
-                now, replica = dues[0]
-                if now != due[replica]:
-                    heappop(dues)
+            while end_heap[0][0] <= horizon:
+                now, replica = end_heap[0]
+                if now != next_end[replica]:
+                    heappop(end_heap)
                     continue
                 batch = batches[replica]
                 clock, began = batch[0]
@@ -86,7 +86,7 @@ class DiscreteModel:
                 while queue and now - queue[0][0] > max_wait_s:
                     queue.popleft()
                     refused += 1
-                if queue and serving[replica]:
+                if queue and in_rotation[replica]:
                     since, waiting_work = queue.popleft()
                     waits.append(now - since)
                     heapreplace(batch, (clock + waiting_work, now))
@@ -96,7 +96,7 @@ class DiscreteModel:
                     busy_s += now
                     in_flight -= 1
                     load = len(batch)
-                    if serving[replica]:
+                    if in_rotation[replica]:
                         by_load[load + 1].remove(replica)
                         by_load[load].add(replica)
                         if load < lowest:
@@ -104,11 +104,11 @@ class DiscreteModel:
                     elif not load:
                         self.draining -= 1
                 if load:
-                    due[replica] = then = now + (batch[0][0] - clock) * stretches[load]
-                    heapreplace(dues, (then, replica))
+                    next_end[replica] = then = now + (batch[0][0] - clock) * slowdowns[load]
+                    heapreplace(end_heap, (then, replica))
                 else:
-                    due[replica] = NEVER
-                    heappop(dues)
+                    next_end[replica] = NEVER
+                    heappop(end_heap)
             if at >= until:
                 break
             arrived += 1
@@ -118,20 +118,20 @@ class DiscreteModel:
                 replica = by_load[lowest].pop()
                 by_load[lowest + 1].add(replica)
                 batch = batches[replica]
-                clock = batch[0][0] - (due[replica] - at) / stretches[lowest] if lowest else 0.0
+                clock = batch[0][0] - (next_end[replica] - at) / slowdowns[lowest] if lowest else 0.0
                 heappush(batch, (clock + work, at))
-                then = at + (batch[0][0] - clock) * stretches[lowest + 1]
-                if not -1e-7 < then - due[replica] < 1e-7:
-                    due[replica] = then
-                    heappush(dues, (then, replica))
-                at_once += 1
+                then = at + (batch[0][0] - clock) * slowdowns[lowest + 1]
+                if not -1e-7 < then - next_end[replica] < 1e-7:
+                    next_end[replica] = then
+                    heappush(end_heap, (then, replica))
+                immediate += 1
                 in_flight += 1
                 busy_s -= at
             elif len(queue) >= queue_limit:
                 refused += 1
             else:
                 queue.append((at, work))
-                if watchful and until > at + 1:
+                if stop_on_queueing and until > at + 1:
                     until = math.floor(at) + 1
             at, work = next(stream)
         while queue and until - queue[0][0] > max_wait_s:
@@ -142,35 +142,45 @@ class DiscreteModel:
         if waits and (longest := max(waits)) > 0:
             self.longest_wait_s = max(self.longest_wait_s, longest)
             late += sum(wait > target_s for wait in waits) if longest > target_s else 0
-        return arrived, at_once + len(waits), late, answered, service_s, squares, busy_s, sum(waits), refused
+        return (
+            arrived,
+            immediate + len(waits),
+            late,
+            answered,
+            service_s,
+            squares,
+            busy_s,
+            sum(waits),
+            refused,
+        )
 
     def overdue(self) -> int:
         """Still waiting, and already late."""
-        return sum(self.now - arrived > self._system.queue_target_s for arrived, _ in self._queue)
+        return sum(self.now - arrived > self._fleet.queue_target_s for arrived, _ in self._queue)
 
     def _add(self, batch: list[tuple[float, float]]) -> None:
         heapify(batch)
         replica, load = len(self._batches), len(batch)
         self._batches.append(batch)
-        self._serving.append(True)
-        self._due.append(self.now + batch[0][0] * self._system.stretches[load] if batch else NEVER)
+        self._in_rotation.append(True)
+        self._next_end.append(self.now + batch[0][0] * self._fleet.slowdowns[load] if batch else NEVER)
         if batch:
-            heappush(self._dues, (self._due[replica], replica))
+            heappush(self._end_heap, (self._next_end[replica], replica))
         self._by_load[load].add(replica)
         self._lowest = min(self._lowest, load)
         self.in_flight += load
 
-    def _begin(self, workload: Workload, start: InitialState) -> None:
+    def _load_initial_state(self, workload: Workload, start: InitialState) -> None:
         wanted = round(start.in_flight + start.queued)
-        running = min(wanted, start.ready * self._system.slots)
+        running = min(wanted, start.ready * self._fleet.slots)
         works_s, shares_left = workload.in_progress(self.now, running)
-        stretch = self._system.stretches[math.ceil(running / max(1, start.ready))]
-        left, began = works_s * shares_left, self.now - works_s * (1 - shares_left) * stretch
-        met = list(zip(left.tolist(), began.tolist(), strict=True))
-        for place in range(start.ready):
-            self._add(met[place :: start.ready])
-        waiting = workload.like_those(self.now, wanted - running).tolist()
+        slowdown = self._fleet.slowdowns[math.ceil(running / max(1, start.ready))]
+        left, began = works_s * shares_left, self.now - works_s * (1 - shares_left) * slowdown
+        requests = list(zip(left.tolist(), began.tolist(), strict=True))
+        for index in range(start.ready):
+            self._add(requests[index :: start.ready])
+        waiting = workload.sample_works(self.now, wanted - running).tolist()
         self._queue += [
-            (self.now - start.waited_s * (1 - place / len(waiting)), work)
-            for place, work in enumerate(waiting)
+            (self.now - start.waited_s * (1 - index / len(waiting)), work)
+            for index, work in enumerate(waiting)
         ]

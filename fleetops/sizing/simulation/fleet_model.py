@@ -44,11 +44,11 @@ class FleetModel:
         return (math.inf if self.queue_limit is None else self.queue_limit, self.max_wait_s or math.inf)
 
     @cached_property
-    def stretches(self) -> list[float]:
+    def slowdowns(self) -> list[float]:
         """By the requests on a replica: how many times as long each takes as it would alone."""
         return [1.0, *self.pace.slowdown_at(np.arange(1.0, self.slots + 1)).tolist()]
 
-    def promise(self, size: Size) -> ScalingConfig:
+    def scaling_config(self, size: Size) -> ScalingConfig:
         return ScalingConfig(size.floor, size.ceiling, self.queue_target_s, self.slots, self.cold_start_s)
 
 
@@ -61,4 +61,4 @@ class InitialState:
     in_flight: float = 0
     queued: float = 0
     waited_s: float = 0
-    memory: ScalerState = field(default_factory=ScalerState)
+    scaler_state: ScalerState = field(default_factory=ScalerState)

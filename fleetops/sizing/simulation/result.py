@@ -26,7 +26,7 @@ class SimulationResult:
     sums: Floats
     longest_wait_s: float = 0
     # The lowest count that it had.
-    fewest: float = np.inf
+    min_replicas: float = np.inf
     # Where only some windows were simulated request by request: how many, and their requests.
     windows: int = 0
     simulated: float = 0
@@ -41,15 +41,15 @@ class SimulationResult:
     def total(self, column: Column) -> float:
         return float(self[column].sum())
 
-    def each(self, column: Column, per: Column) -> float:
+    def ratio(self, column: Column, per: Column) -> float:
         return self.total(column) / (self.total(per) or 1)
 
     @property
     def within(self) -> float:
-        return max(0, 1 - self.each(Column.LATE, Column.ARRIVED))
+        return max(0, 1 - self.ratio(Column.LATE, Column.ARRIVED))
 
     @property
-    def keeps_promise(self) -> bool:
+    def keeps_target(self) -> bool:
         return self.within >= PROMISED
 
     @property
@@ -59,4 +59,4 @@ class SimulationResult:
 
     @property
     def latency_s(self) -> float:
-        return self.each(Column.QUEUE_S, Column.ADMITTED) + self.each(Column.SERVICE_S, Column.ANSWERED)
+        return self.ratio(Column.QUEUE_S, Column.ADMITTED) + self.ratio(Column.SERVICE_S, Column.ANSWERED)

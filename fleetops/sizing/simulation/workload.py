@@ -13,41 +13,41 @@ from fleetops.sizing.traffic.arrivals import NEIGHBOURS, TREND_S, arrival_times,
 from fleetops.sizing.traffic.trace import Floats, Gauge, Trace, filled, moving_mean
 
 # A gap up to this long is bridged with the traffic around it. A longer one is left out.
-BRIDGED_S = 120
+MAX_BRIDGED_S = 120
 # Of a request's time, where nothing says how it varies. 1 is exponential, and chat traces have about 0.8.
-ASSUMED_VARIATION = 0.8
+ASSUMED_CV = 0.8
 # Token counts stand for the measured times if they follow them this closely.
-CLOSE = 0.7
+MIN_CORRELATION = 0.7
 # The mean of so many requests is half chance.
-FEW = 20
-SHORTEST_S = 1e-5
-AT_ONCE = 50_000
+PRIOR_REQUESTS = 20
+MIN_WORK_S = 1e-5
+CHUNK_REQUESTS = 50_000
 # Requests whose arrivals are kept between runs.
-MOST_KEPT = 2_000_000
+MAX_CACHED = 2_000_000
 
 Stream = Iterator[tuple[float, float]]
 
 
 class Workload:
-    def __init__(self, trace: Trace, pace: ReplicaModel, *, scale: float = 1, seed: int = 0) -> None:
-        self.trace, self.scale, self.seed = _bridged(trace), scale, seed
-        self._works_s, by_tokens = _works_of(trace, pace)
-        self._usual_s = _usual_works(trace, pace, self._works_s)
-        self._kept: dict[tuple[float, float], tuple[Floats, Floats]] = {}
-        relative = self._works_s / self._usual_s[self.trace.steps_at(trace.requests.arrived_s)]
+    def __init__(self, trace: Trace, model: ReplicaModel, *, scale: float = 1, seed: int = 0) -> None:
+        self.trace, self.scale, self.seed = _bridge_short_gaps(trace), scale, seed
+        self._works_s, by_tokens = _works_of(trace, model)
+        self._typical_s = _typical_works(trace, model, self._works_s)
+        self._cache: dict[tuple[float, float], tuple[Floats, Floats]] = {}
+        relative = self._works_s / self._typical_s[self.trace.steps_at(trace.requests.arrived_s)]
         # The mean of a work's square, over the square of its mean.
-        self.spread = float(np.mean(relative**2)) if len(relative) else 1 + ASSUMED_VARIATION**2
+        self.second_moment = float(np.mean(relative**2)) if len(relative) else 1 + ASSUMED_CV**2
         # A sample misses the minutes in which requests run long, which the steps' mean tokens show.
-        self._means_s = _mean_works(trace, pace) if by_tokens else np.full(len(trace.counts), np.nan)
-        self._drift = _drift_of(trace, self._means_s / self._usual_s)
-        self._usual_s = self._usual_s * self._drift
+        self._means_s = _step_mean_works(trace, model) if by_tokens else np.full(len(trace.counts), np.nan)
+        self._drift = _drift_of(trace, self._means_s / self._typical_s)
+        self._typical_s = self._typical_s * self._drift
 
     @property
     def total(self) -> float:
         return self.trace.total * self.scale
 
     @cached_property
-    def stretches(self) -> list[tuple[float, float]]:
+    def segments(self) -> list[tuple[float, float]]:
         """The times between its gaps."""
         known = np.concatenate([[0], ~np.isnan(self.trace.counts), [0]])
         edges = np.flatnonzero(np.diff(known)) * self.trace.step_s
@@ -59,72 +59,77 @@ class Workload:
         return math.ceil(self.trace.span_s)
 
     @cached_property
-    def due(self) -> Floats:
+    def expected(self) -> Floats:
         """The requests expected by each whole second, without the chance in them."""
         return self._by_second(trend(self.trace, 0, len(self.trace.counts)) * self.scale)
 
     @cached_property
-    def work_due_s(self) -> Floats:
-        return self._by_second(trend(self.trace, 0, len(self.trace.counts)) * self.scale * self._usual_s)
+    def expected_work_s(self) -> Floats:
+        return self._by_second(trend(self.trace, 0, len(self.trace.counts)) * self.scale * self._typical_s)
 
     @property
     def mean_work(self) -> float:
         """The slots that it would keep busy, were each request alone."""
-        return float(self.work_due_s[-1] / self.trace.known_s)
+        return float(self.expected_work_s[-1] / self.trace.known_s)
 
     @cached_property
     def arrived(self) -> Floats:
         """The requests that have come by each whole second, chance and all."""
-        chance, expected = np.random.default_rng(self.seed), np.diff(self.due)
+        rng, expected = np.random.default_rng(self.seed), np.diff(self.expected)
         if self.trace.complete:
-            own = np.bincount(self.trace.requests.arrived_s.astype(np.intp), minlength=self.seconds)
+            original = np.bincount(self.trace.requests.arrived_s.astype(np.intp), minlength=self.seconds)
         elif self.trace.step_s <= 1:
-            own = np.diff(self._by_second(np.nan_to_num(self.trace.counts)).round()).astype(np.intp)
+            original = np.diff(self._by_second(np.nan_to_num(self.trace.counts)).round()).astype(np.intp)
         else:
-            own = chance.poisson(expected / self.scale)
-        counts = chance.binomial(own[: self.seconds], min(1, self.scale))
-        counts += chance.poisson(expected * max(0, 1 - 1 / self.scale))
+            original = rng.poisson(expected / self.scale)
+        counts = rng.binomial(original[: self.seconds], min(1, self.scale))
+        counts += rng.poisson(expected * max(0, 1 - 1 / self.scale))
         return np.concatenate([[0.0], np.cumsum(counts)])
 
-    def usual_s(self, times_s: Floats) -> Floats:
+    def typical_work_s(self, times_s: Floats) -> Floats:
         """The mean work of a request around each time."""
-        return np.asarray(self._usual_s[self.trace.steps_at(times_s)])
+        return np.asarray(self._typical_s[self.trace.steps_at(times_s)])
 
     def stream(self, since_s: float, until_s: float) -> Stream:
         """Arrivals with their works, the same in every run. Its last never comes."""
-        ends = np.searchsorted(self.due, np.arange(self.due[int(since_s)], self.due[int(until_s)], AT_ONCE))
+        ends = np.searchsorted(
+            self.expected, np.arange(self.expected[int(since_s)], self.expected[int(until_s)], CHUNK_REQUESTS)
+        )
         # Cut only between steps, so that each keeps its own count.
         cuts = np.unique(ends[1:] // self.trace.step_s * self.trace.step_s)
         edges = [since_s, *cuts[(cuts > since_s) & (cuts < until_s)].tolist(), until_s]
-        pieces = map(self._piece, edges[:-1], edges[1:])
-        pairs = (zip(times.tolist(), works.tolist(), strict=True) for times, works in pieces)
+        chunks = map(self._chunk, edges[:-1], edges[1:])
+        pairs = (zip(times.tolist(), works.tolist(), strict=True) for times, works in chunks)
         return chain(chain.from_iterable(pairs), [(math.inf, 0.0)])
 
     def in_progress(self, at_s: float, count: int) -> tuple[Floats, Floats]:
         """The works of requests that are met in mid-course, which are the long ones, and the shares left."""
-        chance = np.random.default_rng([self.seed, round(at_s), 1])
-        works_s = self.like_those(at_s, 4 * count + 1)
-        return chance.choice(works_s, count, p=works_s / works_s.sum()), chance.random(count)
+        rng = np.random.default_rng([self.seed, round(at_s), 1])
+        works_s = self.sample_works(at_s, 4 * count + 1)
+        return rng.choice(works_s, count, p=works_s / works_s.sum()), rng.random(count)
 
-    def like_those(self, at_s: float, count: int) -> Floats:
-        chance = np.random.default_rng([self.seed, round(at_s), 2])
+    def sample_works(self, at_s: float, count: int) -> Floats:
+        rng = np.random.default_rng([self.seed, round(at_s), 2])
         if not len(self._works_s):
-            return self._made_up(np.full(count, at_s), chance)
+            return self._synthetic_works(np.full(count, at_s), rng)
         place = np.searchsorted(self.trace.requests.arrived_s, at_s)
-        like = chance.choice(self._works_s[max(0, place - NEIGHBOURS) : place + NEIGHBOURS], count)
-        return np.asarray(like * self._drift[self.trace.steps_at(np.array(at_s))])
+        nearby = rng.choice(self._works_s[max(0, place - NEIGHBOURS) : place + NEIGHBOURS], count)
+        return np.asarray(nearby * self._drift[self.trace.steps_at(np.array(at_s))])
 
-    def _piece(self, since_s: float, until_s: float) -> tuple[Floats, Floats]:
-        if piece := self._kept.get((since_s, until_s)):
-            return piece
+    def _chunk(self, since_s: float, until_s: float) -> tuple[Floats, Floats]:
+        if chunk := self._cache.get((since_s, until_s)):
+            return chunk
         times_s, rows = arrival_times(self.trace, since_s, until_s, scale=self.scale, seed=self.seed)
-        chance = np.random.default_rng([self.seed, round(since_s), 3])
-        piece = times_s, self._drawn(times_s, rows) if len(self._works_s) else self._made_up(times_s, chance)
-        if self.total <= MOST_KEPT:
-            self._kept[since_s, until_s] = piece
-        return piece
+        rng = np.random.default_rng([self.seed, round(since_s), 3])
+        chunk = (
+            times_s,
+            self._sampled_works(times_s, rows) if len(self._works_s) else self._synthetic_works(times_s, rng),
+        )
+        if self.total <= MAX_CACHED:
+            self._cache[since_s, until_s] = chunk
+        return chunk
 
-    def _drawn(self, times_s: Floats, rows: np.ndarray) -> Floats:
+    def _sampled_works(self, times_s: Floats, rows: np.ndarray) -> Floats:
         steps, works_s = self.trace.steps_at(times_s), self._works_s[rows]
         drifted = np.asarray(works_s * self._drift[steps])
         if self.scale > 1 or self.trace.complete:
@@ -134,9 +139,11 @@ class Workload:
         exact = works_s * self._means_s[steps] * (counts / np.bincount(step, works_s))[step]
         return np.where(np.isnan(exact), drifted, exact)
 
-    def _made_up(self, times_s: Floats, chance: np.random.Generator) -> Floats:
-        shape = ASSUMED_VARIATION**-2
-        return np.maximum(SHORTEST_S, self.usual_s(times_s) * chance.gamma(shape, 1 / shape, len(times_s)))
+    def _synthetic_works(self, times_s: Floats, rng: np.random.Generator) -> Floats:
+        shape = ASSUMED_CV**-2
+        return np.maximum(
+            MIN_WORK_S, self.typical_work_s(times_s) * rng.gamma(shape, 1 / shape, len(times_s))
+        )
 
     def _by_second(self, by_step: Floats) -> Floats:
         totals = np.concatenate([[0], np.cumsum(by_step)])
@@ -144,60 +151,65 @@ class Workload:
         return np.asarray(np.interp(steps, np.arange(len(totals)), totals))
 
 
-def _bridged(trace: Trace) -> Trace:
+def _bridge_short_gaps(trace: Trace) -> Trace:
     unknown = np.isnan(trace.counts)
     if not unknown.any():
         return trace
     counts, around = trace.counts.copy(), filled(moving_mean(trace.counts, int(30 // trace.step_s)), 0)
-    chance = np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     for first, last in np.flatnonzero(np.diff(np.concatenate([[0], unknown, [0]]))).reshape(-1, 2):
-        if first > 0 and last < len(counts) and (last - first) * trace.step_s <= BRIDGED_S:
-            counts[first:last] = chance.poisson(around[first:last])
+        if first > 0 and last < len(counts) and (last - first) * trace.step_s <= MAX_BRIDGED_S:
+            counts[first:last] = rng.poisson(around[first:last])
     return replace(trace, counts=counts)
 
 
-def _works_of(trace: Trace, pace: ReplicaModel) -> tuple[Floats, bool]:
+def _works_of(trace: Trace, model: ReplicaModel) -> tuple[Floats, bool]:
     """For each of its requests, or none if they say nothing of their lengths; and whether tokens set them."""
     requests = trace.requests
     tokens = (
-        filled(requests.prompt_tokens, pace.prompt_tokens),
-        filled(requests.output_tokens, pace.output_tokens),
+        filled(requests.prompt_tokens, model.prompt_tokens),
+        filled(requests.output_tokens, model.output_tokens),
     )
-    by_tokens = np.maximum(SHORTEST_S, pace.alone_s(*tokens))
+    by_tokens = np.maximum(MIN_WORK_S, model.alone_s(*tokens))
     has_tokens = not (np.isnan(requests.prompt_tokens) & np.isnan(requests.output_tokens)).all()
     if np.isnan(requests.service_s).all():
         return (by_tokens, True) if has_tokens else (np.empty(0), False)
     known = ~np.isnan(requests.service_s)
-    timed = (requests.service_s / pace.slowdown_at(filled(requests.company, 1)))[known] + SHORTEST_S
-    if not (np.ptp(by_tokens[known]) and np.ptp(timed)) or np.corrcoef(by_tokens[known], timed)[0, 1] < CLOSE:
+    timed = (requests.service_s / model.slowdown_at(filled(requests.company, 1)))[known] + MIN_WORK_S
+    if (
+        not (np.ptp(by_tokens[known]) and np.ptp(timed))
+        or np.corrcoef(by_tokens[known], timed)[0, 1] < MIN_CORRELATION
+    ):
         # The times say how requests differ, and the pace how long they take on the whole.
         by_tokens[known] = timed * by_tokens[known].mean() / timed.mean()
         return by_tokens, False
     return by_tokens, True
 
 
-def _mean_works(trace: Trace, pace: ReplicaModel) -> Floats:
+def _step_mean_works(trace: Trace, model: ReplicaModel) -> Floats:
     """Of each step, where its requests are a sample and its mean tokens are known."""
     prompt, output = (trace.gauges.get(each) for each in (Gauge.PROMPT_TOKENS, Gauge.OUTPUT_TOKENS))
     if trace.complete or prompt is None or output is None:
         return np.full(len(trace.counts), np.nan)
-    return np.maximum(SHORTEST_S, pace.alone_s(prompt, output))
+    return np.maximum(MIN_WORK_S, model.alone_s(prompt, output))
 
 
 def _drift_of(trace: Trace, ratios: Floats) -> Floats:
     """Averages the steps' ratios over the requests of a minute. 1 where none is known."""
-    reach = int(TREND_S / 2 // trace.step_s)
+    radius = int(TREND_S / 2 // trace.step_s)
     excess = trace.counts * (ratios - 1)
-    requests = moving_mean(np.where(np.isnan(excess), np.nan, trace.counts), reach)
-    return np.asarray(1 + np.nan_to_num(moving_mean(excess, reach) / (requests + FEW / (2 * reach + 1))))
+    requests = moving_mean(np.where(np.isnan(excess), np.nan, trace.counts), radius)
+    return np.asarray(
+        1 + np.nan_to_num(moving_mean(excess, radius) / (requests + PRIOR_REQUESTS / (2 * radius + 1)))
+    )
 
 
-def _usual_works(trace: Trace, pace: ReplicaModel, works_s: Floats) -> Floats:
+def _typical_works(trace: Trace, model: ReplicaModel, works_s: Floats) -> Floats:
     steps = len(trace.counts)
     if len(works_s):
         middles = (np.arange(steps) + 0.5) * trace.step_s
-        reach = max(NEIGHBOURS, len(works_s) // steps) // 2
-        return np.asarray(np.interp(middles, trace.requests.arrived_s, moving_mean(works_s, reach)))
-    prompt = filled(trace.gauge(Gauge.PROMPT_TOKENS), pace.prompt_tokens)
-    output = filled(trace.gauge(Gauge.OUTPUT_TOKENS), pace.output_tokens)
-    return np.maximum(SHORTEST_S, pace.alone_s(prompt, output))
+        radius = max(NEIGHBOURS, len(works_s) // steps) // 2
+        return np.asarray(np.interp(middles, trace.requests.arrived_s, moving_mean(works_s, radius)))
+    prompt = filled(trace.gauge(Gauge.PROMPT_TOKENS), model.prompt_tokens)
+    output = filled(trace.gauge(Gauge.OUTPUT_TOKENS), model.output_tokens)
+    return np.maximum(MIN_WORK_S, model.alone_s(prompt, output))

@@ -79,16 +79,16 @@ class Command(base.SiteCommand):
         if len(paths) == 1 and _is_fleet(options["subjects"][0]):
             super().handle(*args, **options)
             return
-        question = _question_in(options)
-        target_s = question.queue_target_s or DEFAULT_RULES.queue_target_s
+        advice_options = _advice_options(options)
+        target_s = advice_options.queue_target_s or DEFAULT_RULES.queue_target_s
         hints = traffic_files.hints_in(options, queue_target_s=target_s)
-        known = FleetFacts(
+        facts = FleetFacts(
             options["fleet"] or "", options["cycle"] or DAY_S, hints.time_zone, options["present"]
         )
-        basis = inputs_of(read_traffic(paths, hints), question, known)
+        inputs = inputs_of(read_traffic(paths, hints), advice_options, facts)
         with _progress_bar() as progress:
-            advice = advise(basis, question, progress)
-        self._tell(advice, options, on_site=False)
+            advice = advise(inputs, advice_options, progress)
+        self._report(advice, options, on_site=False)
 
     def run(self, actor: User, options: dict[str, Any]) -> None:
         fleet = fleet_named(options["subjects"][0])
@@ -97,10 +97,10 @@ class Command(base.SiteCommand):
             raise Refusal(f"--{given[0].replace('_', '-')} is for files, and {fleet} is a fleet.")
         await_backfill(fleet, self.stderr.write)
         with _progress_bar() as progress:
-            advice = create_run(fleet, _question_in(options), progress)
-        self._tell(advice, options, on_site=True)
+            advice = create_run(fleet, _advice_options(options), progress)
+        self._report(advice, options, on_site=True)
 
-    def _tell(self, advice: Advice, options: dict[str, Any], *, on_site: bool) -> None:
+    def _report(self, advice: Advice, options: dict[str, Any], *, on_site: bool) -> None:
         words = messages.decide_line(advice) + [f"--as={options['actor']}"] * bool(options["actor"])
         line = command_line(*words) if on_site else shlex.join(["fleetops", *words])
         if options["json"]:
@@ -151,7 +151,7 @@ def _is_fleet(subject: str) -> bool:
     return True
 
 
-def _question_in(options: dict[str, Any]) -> AdviceOptions:
+def _advice_options(options: dict[str, Any]) -> AdviceOptions:
     return AdviceOptions(
         **{name: options[name] for name in ("scale", "max_replicas", "price", "cycles", "slots", "seed")},
         **{f"{name}_s": options[name] for name in ("queue_target", "cold_start", "service_time")},

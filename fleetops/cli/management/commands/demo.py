@@ -42,7 +42,7 @@ class Command(base.Command):
         with temp_site(options["bind"]) as site:
             Tour(site, day_s, self._write).run()
             if sys.stdin.isatty() and not options["exit"]:
-                password = re.findall(r"Password +(\S+)", site.said)[0]
+                password = re.findall(r"Password +(\S+)", site.output)[0]
                 self._write(f"\nTo try the decision form, log in as admin with {password} at {site.url}/")
                 with suppress(EOFError, KeyboardInterrupt):
                     input("Press Enter to stop the site and delete it. ")

@@ -31,9 +31,11 @@ from serving.protocol.messages import MAX_SLOTS, RuntimeKind, Task
 KEY_VARIABLE = "FLEETOPS_UPSTREAM_KEY"
 # A fleet's name has no slash. It may have a colon, as in llama3:8b, but hardly a port after that.
 ADDRESS = re.compile(r"/|^(localhost|[\d.]+):\d+$")
-FOR_A_URL = ("fleet", "upstream_model", "upstream_key_file", "task")
+URL_OPTIONS = ("fleet", "upstream_model", "upstream_key_file", "task")
 HEADINGS = ("AT ONCE", "REQUESTS/S", "TOKENS/S", "FIRST TOKEN", "A TOKEN", "LATENCY", "SLOWDOWN")
-SHARED = "The replica also served traffic while it was profiled, so it may be faster than the profile says."
+SERVED_TRAFFIC = (
+    "The replica also served traffic while it was profiled, so it may be faster than the profile says."
+)
 
 
 class Command(base.SiteCommand):
@@ -84,7 +86,7 @@ class Command(base.SiteCommand):
         if (path := options["output"]) and (path.is_dir() or not os.access(path.parent, os.W_OK)):
             raise Refusal(f"Cannot write {path}. Give --output a file, in a folder that you may write to.")
         if not ADDRESS.search(options["target"]):
-            if stray := next((name for name in FOR_A_URL if options[name] is not None), None):
+            if stray := next((name for name in URL_OPTIONS if options[name] is not None), None):
                 raise Refusal(f"--{stray.replace('_', '-')} goes with a URL, like http://HOST:8000/v1.")
         elif options["fleet"] is None:
             self._report(_measure_url(options, None), None, options)
@@ -95,32 +97,37 @@ class Command(base.SiteCommand):
         fleet = fleet_named(options["target"] if options["fleet"] is None else options["fleet"])
         require(actor, Scope.OPERATE, fleet.id)
         if options["fleet"] is None:
-            found = _measure_replica(options, site_fleet.idlest_replica(fleet))
+            measurement = _measure_replica(options, site_fleet.idlest_replica(fleet))
         else:
-            found = _measure_url(options, fleet)
-        site_fleet.store(fleet, found.pace)
-        self._report(found, fleet, options)
+            measurement = _measure_url(options, fleet)
+        site_fleet.store(fleet, measurement.replica_model)
+        self._report(measurement, fleet, options)
 
-    def _report(self, found: Measurement, fleet: Fleet | None, options: dict[str, Any]) -> None:
+    def _report(self, measurement: Measurement, fleet: Fleet | None, options: dict[str, Any]) -> None:
         levels = [
             asdict(each)
             | {name: getattr(each, name) for name in ("requests_per_s", "tokens_per_s", "token_s")}
-            | {"slowdown": found.slowdown(each)}
-            for each in found.levels
+            | {"slowdown": measurement.slowdown(each)}
+            for each in measurement.levels
         ]
-        measured = {"model": found.model, "task": found.task, "levels": levels, "why_slots": found.why_slots}
-        document = profiles.document_of(found.pace) | measured
+        measured = {
+            "model": measurement.model,
+            "task": measurement.task,
+            "levels": levels,
+            "why_slots": measurement.why_slots,
+        }
+        document = profiles.document_of(measurement.replica_model) | measured
         if options["json"]:
             self.write_json(document)
         else:
-            self._describe(found, fleet)
+            self._describe(measurement, fleet)
         if path := options["output"]:
             try:
                 path.write_text(json.dumps(document, indent=2) + "\n")
             except OSError as error:
                 raise Refusal(f"Cannot write {path}: {error.strerror}.") from None
 
-    def _describe(self, found: Measurement, fleet: Fleet | None) -> None:
+    def _describe(self, measurement: Measurement, fleet: Fleet | None) -> None:
         rows = [
             (
                 each.concurrency,
@@ -129,34 +136,36 @@ class Command(base.SiteCommand):
                     "-" if time is None else durations.describe(time)
                     for time in (each.first_token_s, each.token_s, each.latency_s)
                 ),
-                f"{found.slowdown(each):.2f}",
+                f"{measurement.slowdown(each):.2f}",
             )
-            for each in found.levels
+            for each in measurement.levels
         ]
         self.write_table([HEADINGS, *rows])
-        pace = found.pace
-        size = f"{pace.prompt_tokens:,.0f} prompt tokens"
+        replica_model = measurement.replica_model
+        size = f"{replica_model.prompt_tokens:,.0f} prompt tokens"
         times = (
-            f"{durations.describe(pace.fixed_s)}, plus {durations.describe(pace.prompt_token_s)} a "
+            f"{durations.describe(replica_model.fixed_s)}, plus "
+            f"{durations.describe(replica_model.prompt_token_s)} a "
             "prompt token"
         )
-        if found.task == Task.GENERATE:
-            size += f" and {pace.output_tokens:,.0f} output tokens"
-            times += f" and {durations.describe(pace.output_token_s)} an output token"
-        lines = ["", f"That is {found.model}, with {size}.", f"Alone, a request takes {times}."]
-        lines += pace.assumptions
+        if measurement.task == Task.GENERATE:
+            size += f" and {replica_model.output_tokens:,.0f} output tokens"
+            times += f" and {durations.describe(replica_model.output_token_s)} an output token"
+        lines = ["", f"That is {measurement.model}, with {size}.", f"Alone, a request takes {times}."]
+        lines += replica_model.assumptions
         if fleet:
             lines.append(f"Advice on {fleet} now uses this profile.")
         lines += [
             "",
-            f"Recommended slots: {'at least ' * found.still_growing}{pace.slots}. {found.why_slots}",
+            f"Recommended slots: {'at least ' * measurement.still_growing}{replica_model.slots}. "
+            f"{measurement.why_slots}",
         ]
-        if fleet and fleet.slots == pace.slots:
+        if fleet and fleet.slots == replica_model.slots:
             lines.append(f"{fleet} has that many already.")
-        elif fleet and found.still_growing and fleet.slots > found.slots:
+        elif fleet and measurement.still_growing and fleet.slots > measurement.slots:
             lines.append(f"{fleet} has {fleet.slots}, and this is no reason to lower them.")
         else:
-            words = ("fleet", "set", fleet.name if fleet else "NAME", "--slots", str(pace.slots))
+            words = ("fleet", "set", fleet.name if fleet else "NAME", "--slots", str(replica_model.slots))
             lines.append("  " + (command_line(*words) if fleet else " ".join(["fleetops", *words])))
         self.stdout.write("\n".join(lines))
 
@@ -176,15 +185,15 @@ def _measure_replica(options: dict[str, Any], replica: Replica) -> Measurement:
     if replica.runtime == RuntimeKind.ENGINE and replica.slots <= plan.max_concurrency:
         remedy = "The built-in engine runs no more than its slots: raise them, and profile it again."
         plan = replace(plan, max_concurrency=replica.slots, remedy=remedy)
-    if (seen := [site_fleet.in_flight(replica)])[0]:
+    if (in_flight := [site_fleet.in_flight(replica)])[0]:
         print("The replica is serving traffic. That skews the result, and this slows it.", file=sys.stderr)
     name = f"replica {replica.id} of {replica.fleet}"
-    found = _measure(
-        site_fleet.server_of(replica), plan, name, lambda: seen.append(site_fleet.in_flight(replica))
+    measurement = _measure(
+        site_fleet.server_of(replica), plan, name, lambda: in_flight.append(site_fleet.in_flight(replica))
     )
-    if any(seen) or site_fleet.has_served(replica, began_at):
-        found.notes.append(SHARED)
-    return found
+    if any(in_flight) or site_fleet.has_served(replica, began_at):
+        measurement.notes.append(SERVED_TRAFFIC)
+    return measurement
 
 
 def _plan(options: dict[str, Any], fleet: Fleet | None) -> ProfilePlan:
@@ -197,11 +206,11 @@ def _plan(options: dict[str, Any], fleet: Fleet | None) -> ProfilePlan:
 
 
 def _measure(
-    server: TargetServer, plan: ProfilePlan, name: str, look: Callable[[], None] = lambda: None
+    server: TargetServer, plan: ProfilePlan, name: str, after_level: Callable[[], None] = lambda: None
 ) -> Measurement:
-    def tell(level: ConcurrencyLevel) -> None:
+    def on_level(level: ConcurrencyLevel) -> None:
         print(f"  {level.concurrency} at once: {rounded(level.requests_per_s)} requests/s", file=sys.stderr)
-        look()
+        after_level()
 
     print(f"Measuring {name}, for up to {durations.describe(plan.limit_s)}.", file=sys.stderr)
-    return profile(server, plan, tell)
+    return profile(server, plan, on_level)

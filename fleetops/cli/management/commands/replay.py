@@ -31,7 +31,7 @@ from fleetops.sizing.traffic.trace import Gauge
 from fleetops.supervisor.signals import Interrupts
 
 BAR = "{percentage:3.0f}% |{bar:20}| {desc}"
-MOST_OPEN = 20_000
+MAX_OPEN_LIMIT = 20_000
 # A client that runs later than this bunches its requests.
 LATE_S = 0.25
 
@@ -75,7 +75,7 @@ class Command(base.SiteCommand):
                 )
         add(
             "--max-open",
-            type=loadgen.count_up_to(MOST_OPEN),
+            type=loadgen.count_up_to(MAX_OPEN_LIMIT),
             default=MAX_OPEN,
             metavar="N",
             help="a request that is due while so many are open is not sent (default: %(default)s)",
@@ -132,14 +132,14 @@ class Command(base.SiteCommand):
         if summary.within_target is not None:
             share = math.floor(summary.within_target * 1000) / 10
             write(f"Answered within the queue target of {summary.queue_target_s:g} s: {share:g}%.")
-        spreads = {
+        distributions = {
             "queue time": summary.queue_s,
             "first token": summary.first_token_s,
             "latency": summary.latency_s,
             "sent late by": summary.lateness_s,
         }
         if rows := [
-            (name, *map(durations.describe, astuple(each))) for name, each in spreads.items() if each
+            (name, *map(durations.describe, astuple(each))) for name, each in distributions.items() if each
         ]:
             write()
             self.write_table([(" ", "MEAN", "MEDIAN", "P99", "MOST"), *rows])
@@ -183,7 +183,7 @@ def _announce(schedule: Schedule, options: dict[str, Any]) -> None:
         ("prompt", Gauge.PROMPT_TOKENS, ProfilePlan.prompt_tokens),
         ("output", Gauge.OUTPUT_TOKENS, ProfilePlan.output_tokens),
     ):
-        if not (schedule.knows(gauge) or options[f"{part}_tokens"] or options[f"max_{part}_tokens"]):
+        if not (schedule.has(gauge) or options[f"{part}_tokens"] or options[f"max_{part}_tokens"]):
             lines.append(
                 f"The trace has no {part} tokens, so each request has {default}; see --{part}-tokens."
             )
@@ -200,10 +200,10 @@ def _send(
     server: TargetServer, schedule: Schedule, interrupts: Interrupts, options: dict[str, Any]
 ) -> Replay:
     def show(run: Replay) -> None:
-        fates, due = run.fates, len(run.results)
+        outcomes, due = run.outcomes, len(run.results)
         bar.set_description_str(
-            f"{due - fates[RequestOutcome.UNSENT]:,} sent, {due - fates.total():,} open, "
-            f"{fates[RequestOutcome.REFUSED]:,} refused, {fates[RequestOutcome.FAILED]:,} failed",
+            f"{due - outcomes[RequestOutcome.UNSENT]:,} sent, {due - outcomes.total():,} open, "
+            f"{outcomes[RequestOutcome.REFUSED]:,} refused, {outcomes[RequestOutcome.FAILED]:,} failed",
             refresh=False,
         )
         bar.update(min(run.elapsed_s, schedule.duration_s) - bar.n)
@@ -212,5 +212,5 @@ def _send(
     interval_s = 0.2 if sys.stderr.isatty() else 5
     with tqdm(total=schedule.duration_s, bar_format=BAR, delay=1, mininterval=interval_s, miniters=0) as bar:
         return replay(
-            server, schedule, max_open=options["max_open"], stop=lambda: interrupts.count, tell=show
+            server, schedule, max_open=options["max_open"], stop=lambda: interrupts.count, on_tick=show
         )

@@ -9,7 +9,7 @@ from fleetops.sizing.advice.advisor import advise
 from fleetops.sizing.advice.inputs import FleetFacts, inputs_of
 from fleetops.sizing.advice.options import AdviceOptions
 from fleetops.sizing.advice.results import Plan
-from fleetops.sizing.advice.search import least
+from fleetops.sizing.advice.search import lowest_passing
 from fleetops.sizing.simulation.fleet_model import Size
 from fleetops.sizing.simulation.simulator import Simulator
 from fleetops.sizing.simulation.workload import Workload
@@ -20,8 +20,8 @@ PEAKY, FLAT = rates(swell(1, 14, 120), 60), rates([8] * 120, 60)
 
 
 def advice_on(trace, present=None, **asked):
-    question = AdviceOptions(**{"cold_start_s": 10} | asked)
-    return advise(inputs_of(trace, question, FleetFacts("chat", CYCLE_S, present=present)), question)
+    options = AdviceOptions(**{"cold_start_s": 10} | asked)
+    return advise(inputs_of(trace, options, FleetFacts("chat", CYCLE_S, present=present)), options)
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +44,7 @@ def test_the_best_fixed_size_is_the_least_that_keeps_the_target(peaky):
     fixed = peaky.option(Plan.FIXED)
     fewer = Size(fixed.floor - 1, fixed.floor - 1)
     assert fixed.keeps_target
-    assert not Simulator(peaky.system, Workload(PEAKY, peaky.system.pace)).run(fewer).keeps_promise
+    assert not Simulator(peaky.system, Workload(PEAKY, peaky.system.pace)).run(fewer).keeps_target
 
 
 def test_losing_a_replica_hurts_only_a_fleet_with_none_to_spare():
@@ -72,9 +72,9 @@ def test_a_saving_that_misses_the_target_is_not_called_nothing():
 
 
 def test_traffic_that_never_stops_is_not_told_to_scale_to_zero():
-    question = AdviceOptions(slots=4)
+    options = AdviceOptions(slots=4)
     advice = advise(
-        inputs_of(rates([0.15] * 84 + list(swell(0.15, 1.8, 60))), question, FleetFacts()), question
+        inputs_of(rates([0.15] * 84 + list(swell(0.15, 1.8, 60))), options, FleetFacts()), options
     )
     assert (advice.recommended, advice.choice.floor) == (Plan.HYBRID, 1)
     assert advice.choice.replica_hours == advice.option(Plan.FULL).replica_hours
@@ -98,9 +98,9 @@ def test_each_assumption_is_named_until_it_is_given():
 
 def test_a_mean_request_is_that_of_the_requests_and_not_of_the_hours():
     trace = rates([9, 1], output_tokens=np.array([100.0, 1100.0]))
-    basis = inputs_of(trace, AdviceOptions(), FleetFacts(slots=8))
-    assert basis.system.pace.output_tokens == pytest.approx(200)
-    assert basis.sources == ("A replica serves 8 at once, as the fleet is configured (--slots).",)
+    inputs = inputs_of(trace, AdviceOptions(), FleetFacts(slots=8))
+    assert inputs.system.pace.output_tokens == pytest.approx(200)
+    assert inputs.sources == ("A replica serves 8 at once, as the fleet is configured (--slots).",)
 
 
 def test_what_ifs_scale_the_traffic_and_cap_the_replicas():
@@ -149,12 +149,14 @@ def test_what_cannot_be_advised_on_is_refused(trace, asked, fault):
 
 
 def test_the_search_finds_the_least_from_any_guess():
-    chance = random.Random(0)
+    rng = random.Random(0)
     for _ in range(500):
-        low, high = sorted(chance.choices(range(60), k=2))
-        wanted, tolerance, tried = chance.randint(low, high), chance.choice([1, 1, 4]), []
-        guess = chance.randint(0, 70)
-        found = least(lambda n, w=wanted, t=tried: t.append(n) or n >= w, low, high, guess, tolerance)
+        low, high = sorted(rng.choices(range(60), k=2))
+        wanted, tolerance, tried = rng.randint(low, high), rng.choice([1, 1, 4]), []
+        guess = rng.randint(0, 70)
+        found = lowest_passing(
+            lambda n, w=wanted, t=tried: t.append(n) or n >= w, low, high, guess, tolerance
+        )
         assert wanted <= found < wanted + tolerance
         assert all(low <= each < high for each in tried)
         assert len(tried) == len(set(tried)) <= 12

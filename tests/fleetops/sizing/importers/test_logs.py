@@ -74,7 +74,7 @@ def test_every_format_gives_the_same_log(read, small_blocks, saved):
 @pytest.mark.parametrize("seed", range(5))
 @pytest.mark.parametrize("most_kept", [10_000, 500])
 def test_neither_order_nor_splitting_changes_a_log(read, small_blocks, monkeypatch, seed, most_kept):
-    monkeypatch.setattr(request_log, "MOST_KEPT", most_kept)
+    monkeypatch.setattr(request_log, "MAX_KEPT", most_kept)
     monkeypatch.setattr(request_log, "SAMPLE", 200)
     rows = records(1500, seed)
     whole = read(as_csv(sorted(rows, key=lambda row: row["timestamp"])))

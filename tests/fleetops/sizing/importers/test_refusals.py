@@ -46,8 +46,8 @@ COUNTS = table("time,requests", [1, 2, 3])
     ],
     ids=lambda value: repr(value)[-30:],
 )
-def test_a_refusal_names_the_file_and_the_cause(read, content, said):
-    with pytest.raises(Refusal, match=rf"^1\.csv.*{said}"):
+def test_a_refusal_names_the_file_and_the_cause(read, content, sentences):
+    with pytest.raises(Refusal, match=rf"^1\.csv.*{sentences}"):
         read(content)
 
 
@@ -60,8 +60,8 @@ def test_a_refusal_names_the_file_and_the_cause(read, content, said):
         ({"means": (("pods", Gauge.READY),)}, "no column 'pods'"),
     ],
 )
-def test_a_flag_that_fits_nothing_is_refused(read, hints, said):
-    with pytest.raises(Refusal, match=said):
+def test_a_flag_that_fits_nothing_is_refused(read, hints, sentences):
+    with pytest.raises(Refusal, match=sentences):
         read(COUNTS, **hints)
 
 
@@ -90,7 +90,7 @@ def test_line_numbers_hold_far_into_a_file(read, small_blocks):
 
 
 def test_the_limit_on_size_is_on_what_gzip_unpacks_to(read, monkeypatch):
-    monkeypatch.setattr(source, "MOST_BYTES", 1000)
+    monkeypatch.setattr(source, "MAX_BYTES", 1000)
     with pytest.raises(Refusal, match="2 GiB"):
         read(gzip.compress(log_at([1] * 100).encode()))
 

@@ -18,12 +18,12 @@ FIXED_S, PROMPT_TOKEN_S, OUTPUT_TOKEN_S = 0.02, 0.0005, 0.01
 class Replica:
     """In a client's place."""
 
-    server, manner, generates = TargetServer("", model="paced"), RequestStyle(Task.GENERATE, ""), True
+    server, style, generates = TargetServer("", model="paced"), RequestStyle(Task.GENERATE, ""), True
 
     def __init__(self, slowdown, room):
         self.batch, self.hindrance = SharedBatch(slowdown, room), 1
 
-    async def ask(self, result):
+    async def send(self, result):
         sent_at = time.monotonic()
         reading_s = FIXED_S + PROMPT_TOKEN_S * result.prompt_tokens
         async with self.batch.joined() as began:
@@ -32,7 +32,7 @@ class Replica:
             await self.batch.until(
                 began + self.hindrance * (reading_s + OUTPUT_TOKEN_S * result.output_tokens)
             )
-        result.fate, result.latency_s, result.counted = (
+        result.outcome, result.latency_s, result.counted = (
             RequestOutcome.ANSWERED,
             time.monotonic() - sent_at,
             True,
@@ -50,7 +50,7 @@ def make_replica(monkeypatch):
 
     def make(slowdown, room=4096):
         replica = Replica(slowdown, room)
-        monkeypatch.setattr(profiling, "connected", lambda _: nullcontext(replica))
+        monkeypatch.setattr(profiling, "connect", lambda _: nullcontext(replica))
         return replica
 
     with monkeypatch.context() as patch:
@@ -60,27 +60,34 @@ def make_replica(monkeypatch):
 
 
 def test_it_recovers_the_pace_and_stops_on_the_plateau(make_replica):
-    pace = profile(make_replica(0.1).server, ProfilePlan()).pace
-    times_s = (pace.fixed_s, pace.prompt_token_s, pace.output_token_s)
+    replica_model = profile(make_replica(0.1).server, ProfilePlan()).replica_model
+    times_s = (replica_model.fixed_s, replica_model.prompt_token_s, replica_model.output_token_s)
     assert times_s == pytest.approx((FIXED_S, PROMPT_TOKEN_S, OUTPUT_TOKEN_S), rel=0.01)
-    assert dict(pace.slowdown) == pytest.approx({2**n: 1 + 0.1 * (2**n - 1) for n in range(7)}, rel=0.01)
-    assert (pace.slots, pace.assumptions) == (16, ())
+    assert dict(replica_model.slowdown) == pytest.approx(
+        {2**n: 1 + 0.1 * (2**n - 1) for n in range(7)}, rel=0.01
+    )
+    assert (replica_model.slots, replica_model.assumptions) == (16, ())
 
 
 def test_it_finds_how_many_a_server_runs_at_once(make_replica):
-    found = profile(make_replica(0.02, room=6).server, ProfilePlan())
-    assert (found.slots, found.why_slots) == (6, "The server runs 6 at once, and any more wait inside it.")
+    measurement = profile(make_replica(0.02, room=6).server, ProfilePlan())
+    assert (measurement.slots, measurement.why_slots) == (
+        6,
+        "The server runs 6 at once, and any more wait inside it.",
+    )
 
 
 def test_it_says_when_time_ran_out_before_the_plateau(make_replica):
-    found = profile(make_replica(0).server, ProfilePlan(limit_s=10))
+    measurement = profile(make_replica(0).server, ProfilePlan(limit_s=10))
     assert time.monotonic() <= 10.01
-    assert "more may be better. There was no time" in found.why_slots
+    assert "more may be better. There was no time" in measurement.why_slots
 
 
 def test_a_slow_start_is_reported_and_does_not_set_the_pace(make_replica):
     replica = make_replica(0.1)
     replica.hindrance = 3
-    pace = profile(replica.server, ProfilePlan(), lambda _: setattr(replica, "hindrance", 1)).pace
-    assert pace.output_token_s == pytest.approx(OUTPUT_TOKEN_S, rel=0.01)
-    assert "swung by a factor of 3.0" in pace.assumptions[0]
+    replica_model = profile(
+        replica.server, ProfilePlan(), lambda _: setattr(replica, "hindrance", 1)
+    ).replica_model
+    assert replica_model.output_token_s == pytest.approx(OUTPUT_TOKEN_S, rel=0.01)
+    assert "swung by a factor of 3.0" in replica_model.assumptions[0]

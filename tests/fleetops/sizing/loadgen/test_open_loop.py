@@ -11,7 +11,7 @@ def test_requests_go_on_time_though_none_is_answered_up_to_the_most_open(stand_i
         TargetServer(server.url),
         arrivals,
         max_open=6,
-        tell=lambda run: seen.append(len(run.results)),
+        on_tick=lambda run: seen.append(len(run.results)),
         stop=lambda: 8 in seen and server.seen["running"] == 6,
     )
     summary = summarize(run, 1)

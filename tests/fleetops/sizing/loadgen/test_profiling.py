@@ -18,18 +18,18 @@ def short_windows(monkeypatch):
 
 def test_a_real_servers_tokens_are_counted_and_timed():
     with running_paced("--prompt-token-s 0.0001 --output-token-s 0.01") as url:
-        found = profile(TargetServer(url), SMALL)
-    alone = found.levels[0]
-    assert (found.pace.prompt_tokens, found.pace.output_tokens) == (20, 4)
+        measurement = profile(TargetServer(url), SMALL)
+    alone = measurement.levels[0]
+    assert (measurement.replica_model.prompt_tokens, measurement.replica_model.output_tokens) == (20, 4)
     assert alone.latency_s >= alone.first_token_s >= 0.012
 
 
 def test_it_never_passes_the_most_concurrency_and_begins_each_prompt_differently(stand_in):
     server, prompts = stand_in(token_s=0.005), []
-    found = profile(
+    measurement = profile(
         TargetServer(server.url), SMALL, lambda _: prompts.append(server.seen["body"]["messages"])
     )
-    assert [each.concurrency for each in found.levels] == [1, 2]
+    assert [each.concurrency for each in measurement.levels] == [1, 2]
     assert server.seen["peak"] <= 2
     assert prompts[0] != prompts[1]
 
@@ -44,16 +44,18 @@ def test_it_never_passes_the_most_concurrency_and_begins_each_prompt_differently
     ],
 )
 def test_it_finds_how_a_server_wants_to_be_asked(stand_in, behaviour, task):
-    found = profile(TargetServer(stand_in(**behaviour).url), SMALL)
-    assert (found.model, found.task) == ("paced", task)
+    measurement = profile(TargetServer(stand_in(**behaviour).url), SMALL)
+    assert (measurement.model, measurement.task) == ("paced", task)
 
 
 def test_a_server_that_fails_under_load_keeps_what_was_measured(stand_in):
     server = stand_in()
-    found = profile(TargetServer(server.url), SMALL, lambda _: server.tell(status=503, error="Too busy."))
-    assert found.slots == 1
-    assert "With 2 at once, a request went unanswered. 503" in found.why_slots
-    assert any("only requests alone" in each for each in found.pace.assumptions)
+    measurement = profile(
+        TargetServer(server.url), SMALL, lambda _: server.tell(status=503, error="Too busy.")
+    )
+    assert measurement.slots == 1
+    assert "With 2 at once, a request went unanswered. 503" in measurement.why_slots
+    assert any("only requests alone" in each for each in measurement.replica_model.assumptions)
 
 
 @pytest.mark.parametrize(

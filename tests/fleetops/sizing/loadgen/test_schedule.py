@@ -22,7 +22,7 @@ def test_skip_is_in_the_traces_time_and_the_limit_in_the_replays():
 
 
 def test_sizes_can_be_set_or_capped():
-    schedule = Schedule(LOG, prompt=Length(exactly=50), output=Length(most=100))
+    schedule = Schedule(LOG, prompt=Length(exactly=50), output=Length(cap=100))
     assert [each[1:] for each in schedule] == [(50, 5), (50, 6), (50, 100)]
 
 

@@ -11,20 +11,20 @@ TRUE = ReplicaModel(0, 1 / 5000, 0.02, 0, 0, ((1, 1), (2, 1.1)))
 
 def timed(load, count=4000):
     """A request's company at its start is only a noisy hint of what it has throughout."""
-    chance = np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     usual = np.interp(np.arange(count), np.linspace(0, count, len(load)), load)
-    prompt, output = chance.uniform(100, 8000, count), chance.uniform(10, 300, count)
-    service_s = TRUE.alone_s(prompt, output) * TRUE.slowdown_at(usual) * chance.normal(1, 0.05, count)
-    requests = Requests(np.arange(count) * 1.0, prompt, output, service_s, 1.0 + chance.poisson(usual - 1))
+    prompt, output = rng.uniform(100, 8000, count), rng.uniform(10, 300, count)
+    service_s = TRUE.alone_s(prompt, output) * TRUE.slowdown_at(usual) * rng.normal(1, 0.05, count)
+    requests = Requests(np.arange(count) * 1.0, prompt, output, service_s, 1.0 + rng.poisson(usual - 1))
     return Trace(0, 1, np.ones(count), requests=requests)
 
 
 def test_token_times_and_slowdown_are_recovered_from_noisy_company():
-    pace = fit_replica_model(timings_in(timed(swell(1.5, 12))), 16)
-    assert pace.prompt_token_s == pytest.approx(TRUE.prompt_token_s, rel=0.1)
-    assert pace.output_token_s == pytest.approx(TRUE.output_token_s, rel=0.1)
-    assert pace.slowdown_at(np.array([16])) == pytest.approx(2.5, rel=0.08)
-    assert not pace.assumptions
+    model = fit_replica_model(timings_in(timed(swell(1.5, 12))), 16)
+    assert model.prompt_token_s == pytest.approx(TRUE.prompt_token_s, rel=0.1)
+    assert model.output_token_s == pytest.approx(TRUE.output_token_s, rel=0.1)
+    assert model.slowdown_at(np.array([16])) == pytest.approx(2.5, rel=0.08)
+    assert not model.assumptions
 
 
 def test_a_fleet_that_was_never_full_says_that_its_slowdown_is_assumed():
@@ -33,19 +33,21 @@ def test_a_fleet_that_was_never_full_says_that_its_slowdown_is_assumed():
 
 
 def test_a_profile_lends_its_slowdown():
-    pace = fit_replica_model(timings_in(timed([4, 4])), 16, TRUE)
-    assert pace.slowdown == TRUE.slowdown
-    assert pace.output_token_s == pytest.approx(TRUE.output_token_s, rel=0.05)
+    model = fit_replica_model(timings_in(timed([4, 4])), 16, TRUE)
+    assert model.slowdown == TRUE.slowdown
+    assert model.output_token_s == pytest.approx(TRUE.output_token_s, rel=0.05)
 
 
 def test_means_by_step_are_enough():
-    company = swell(2, 12)
-    service_s = 3 * TRUE.slowdown_at(company)
-    trace = rates((4 * company - 1) / service_s, ready=4, running=4 * company - 1, service_time=service_s)
-    pace = fit_replica_model(timings_in(trace), 16)
-    assert (pace.usual_s, pace.slowdown[1][1]) == pytest.approx((3, 1.1), rel=0.01)
+    concurrency = swell(2, 12)
+    service_s = 3 * TRUE.slowdown_at(concurrency)
+    trace = rates(
+        (4 * concurrency - 1) / service_s, ready=4, running=4 * concurrency - 1, service_time=service_s
+    )
+    model = fit_replica_model(timings_in(trace), 16)
+    assert (model.typical_s, model.slowdown[1][1]) == pytest.approx((3, 1.1), rel=0.01)
 
 
 def test_running_requests_alone_give_the_time_by_littles_law():
-    assert fit_replica_model(timings_in(rates([5] * 9, running=15)), 16).usual_s == pytest.approx(3)
+    assert fit_replica_model(timings_in(rates([5] * 9, running=15)), 16).typical_s == pytest.approx(3)
     assert timings_in(rates([5] * 9)) is None

@@ -7,7 +7,7 @@ from fleetops.errors import Refusal
 from fleetops.sizing.performance.profiles import document_of, read_profile, replica_model_in
 from fleetops.sizing.performance.replica_model import ReplicaModel
 
-PACE = ReplicaModel(0.01, 0.0001, 0.02, 500, 100, ((1, 1), (4, 1.3)), 4, ("It is taken to be so.",))
+MODEL = ReplicaModel(0.01, 0.0001, 0.02, 500, 100, ((1, 1), (4, 1.3)), 4, ("It is taken to be so.",))
 
 
 def benchmark(at_once, slowdown=1.0, **more):
@@ -37,21 +37,21 @@ def read(tmp_path):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_profile_is_read_as_it_was_written(read, encoding):
-    assert read(document_of(PACE), encoding=encoding) == PACE
+    assert read(document_of(MODEL), encoding=encoding) == MODEL
 
 
 def test_a_sweep_of_benchmarks_gives_the_pace_and_its_slowdown(read):
-    pace = read(benchmark(1, replicas="1"), benchmark(8, 1.7, replicas="1"))
-    assert (pace.prompt_token_s, pace.output_token_s) == pytest.approx((0.0001, 0.02))
-    assert pace.slowdown == ((1, 1), (8, 1.7))
-    assert not any("No run" in each or "how many replicas" in each for each in pace.assumptions)
-    assert replica_model_in(json.loads(json.dumps(asdict(pace)))) == pace
+    model = read(benchmark(1, replicas="1"), benchmark(8, 1.7, replicas="1"))
+    assert (model.prompt_token_s, model.output_token_s) == pytest.approx((0.0001, 0.02))
+    assert model.slowdown == ((1, 1), (8, 1.7))
+    assert not any("No run" in each or "how many replicas" in each for each in model.assumptions)
+    assert replica_model_in(json.loads(json.dumps(asdict(model)))) == model
 
 
 def test_one_busy_benchmark_names_what_had_to_be_assumed(read):
-    pace = read(benchmark(12, 1.5), name="h100-2-replicas.json")
-    assert pace.slowdown[-1][0] == 6
-    assumed = " ".join(pace.assumptions)
+    model = read(benchmark(12, 1.5), name="h100-2-replicas.json")
+    assert model.slowdown[-1][0] == 6
+    assumed = " ".join(model.assumptions)
     assert "taken to be 2, from the file's name" in assumed
     assert "No run had a request alone" in assumed
     assert "in a straight line" in assumed
@@ -67,8 +67,8 @@ def test_one_busy_benchmark_names_what_had_to_be_assumed(read):
         ([benchmark(1, mean_tpot_ms=None)], "has no 'mean_tpot_ms'"),
         ([benchmark(1, duration="long")], "'long' for 'duration'"),
         ([benchmark(1), benchmark(2, model_id="another")], "different models"),
-        ([document_of(PACE), benchmark(1)], "Give it alone"),
-        ([document_of(PACE) | {"format": 2}], "not in format 1"),
+        ([document_of(MODEL), benchmark(1)], "Give it alone"),
+        ([document_of(MODEL) | {"format": 2}], "not in format 1"),
         ([document_of(ReplicaModel(-1, 0, 1, 1, 1))], "negative"),
         ([document_of(ReplicaModel(0, 0, 0, 1, 1))], "takes no time"),
         ([document_of(ReplicaModel(1, 0, 0, 1, 1, ((1, 1), (2, 0.5))))], "'slowdown'"),

@@ -24,15 +24,15 @@ def log(times_s, works_s, span_s):
     return Trace(0, 1, counts, dated=False, requests=requests, complete=True)
 
 
-def run(trace, size, pace=BY_TOKEN, slots=1, cold_start_s=5, target_s=1, every_request=None, **limits):
-    system = FleetModel(pace, slots, (cold_start_s,), target_s, **limits)
-    return Simulator(system, Workload(trace, pace), every_request=every_request).run(size)
+def run(trace, size, model=BY_TOKEN, slots=1, cold_start_s=5, target_s=1, every_request=None, **limits):
+    fleet = FleetModel(model, slots, (cold_start_s,), target_s, **limits)
+    return Simulator(fleet, Workload(trace, model), every_request=every_request).run(size)
 
 
 def poisson(rate, span_s, seed):
-    chance = np.random.default_rng(seed)
-    times_s = np.sort(chance.uniform(0, span_s, chance.poisson(rate * span_s)))
-    return log(times_s, chance.exponential(1, len(times_s)), span_s)
+    rng = np.random.default_rng(seed)
+    times_s = np.sort(rng.uniform(0, span_s, rng.poisson(rate * span_s)))
+    return log(times_s, rng.exponential(1, len(times_s)), span_s)
 
 
 def erlang_c(servers, load):
@@ -40,9 +40,9 @@ def erlang_c(servers, load):
     return queued / (queued + sum(load**n / math.factorial(n) for n in range(servers)))
 
 
-def agrees(course, column, expected):
+def agrees(result, column, expected):
     """Within four standard errors, from the means of twenty long batches."""
-    amounts, requests = (np.array_split(course[each], 20) for each in (column, Column.ADMITTED))
+    amounts, requests = (np.array_split(result[each], 20) for each in (column, Column.ADMITTED))
     means = np.array([a.sum() / n.sum() for a, n in zip(amounts, requests, strict=True)])
     error = means.std(ddof=1) / math.sqrt(len(means))
     assert error < 0.06 * expected
@@ -52,25 +52,25 @@ def agrees(course, column, expected):
 @pytest.mark.parametrize(("replicas", "slots", "load"), [(1, 1, 0.7), (3, 2, 4.5), (2, 16, 28)])
 def test_mmc_agrees_with_erlang_c(replicas, slots, load):
     servers, target_s = replicas * slots, 0.1
-    course = run(
+    result = run(
         poisson(load, round(300_000 / load), 1), Size(replicas, replicas), slots=slots, target_s=target_s
     )
     waiting = erlang_c(servers, load)
-    assert agrees(course, Column.LATE, waiting * math.exp(-(servers - load) * target_s))
-    assert agrees(course, Column.QUEUE_S, waiting / (servers - load))
-    assert course.each(Column.BUSY_SLOT_S, Column.SECONDS) == pytest.approx(load, rel=0.01)
+    assert agrees(result, Column.LATE, waiting * math.exp(-(servers - load) * target_s))
+    assert agrees(result, Column.QUEUE_S, waiting / (servers - load))
+    assert result.ratio(Column.BUSY_SLOT_S, Column.SECONDS) == pytest.approx(load, rel=0.01)
 
 
 def test_a_replica_that_gains_nothing_by_batching_is_processor_sharing():
     sharing = replace(BY_TOKEN, slowdown=((1, 1), (2, 2)))
-    course = run(poisson(0.6, 200_000, 2), Size(1, 1), sharing, slots=100)
-    assert agrees(course, Column.SERVICE_S, 1 / (1 - 0.6))
+    result = run(poisson(0.6, 200_000, 2), Size(1, 1), sharing, slots=100)
+    assert agrees(result, Column.SERVICE_S, 1 / (1 - 0.6))
 
 
 def test_company_slows_a_request_only_while_it_is_there():
     # Alone for 1 s; both at half speed until the second ends at 3 s; then the 2 s that are left.
-    course = run(log([0, 1], [4, 1], 10), Size(1, 1), replace(BY_TOKEN, slowdown=((1, 1), (2, 2))), slots=2)
-    assert course.total(Column.SERVICE_S) == pytest.approx(5 + 2)
+    result = run(log([0, 1], [4, 1], 10), Size(1, 1), replace(BY_TOKEN, slowdown=((1, 1), (2, 2))), slots=2)
+    assert result.total(Column.SERVICE_S) == pytest.approx(5 + 2)
 
 
 def test_a_full_queue_and_a_long_wait_refuse_requests_which_are_late():
@@ -85,24 +85,24 @@ def test_those_still_waiting_at_the_end_are_late():
 
 
 def test_a_sleeping_fleet_pays_for_a_cold_start_and_sleeps_again():
-    course = run(log([1000], [1], 3000), Size(0, 3), cold_start_s=30)
-    assert course.total(Column.LAUNCHES) == 1
-    assert 30 <= course.total(Column.QUEUE_S) <= 33
-    assert course.total(Column.REPLICA_S) - course.total(Column.READY_S) == 30
-    assert course.total(Column.REPLICA_S) < 400
+    result = run(log([1000], [1], 3000), Size(0, 3), cold_start_s=30)
+    assert result.total(Column.LAUNCHES) == 1
+    assert 30 <= result.total(Column.QUEUE_S) <= 33
+    assert result.total(Column.REPLICA_S) - result.total(Column.READY_S) == 30
+    assert result.total(Column.REPLICA_S) < 400
 
 
 def test_a_gap_is_left_out_and_is_no_lull():
-    course = run(rates([4, np.nan, np.nan, 4]), Size(0, 9), CHAT, slots=16, cold_start_s=70)
-    assert course.total(Column.SECONDS) == 1200
-    assert course.fewest > 0
-    assert course.longest_wait_s < 10
+    result = run(rates([4, np.nan, np.nan, 4]), Size(0, 9), CHAT, slots=16, cold_start_s=70)
+    assert result.total(Column.SECONDS) == 1200
+    assert result.min_replicas > 0
+    assert result.longest_wait_s < 10
 
 
 def test_the_same_seed_gives_the_same_run():
-    trace, system = rates(swell(1, 9, 12), 120), FleetModel(CHAT, 16, (20, 40), 1)
+    trace, fleet = rates(swell(1, 9, 12), 120), FleetModel(CHAT, 16, (20, 40), 1)
     one, again, other = (
-        Simulator(system, Workload(trace, CHAT, seed=seed)).run(Size(1, 9)) for seed in (0, 0, 1)
+        Simulator(fleet, Workload(trace, CHAT, seed=seed)).run(Size(1, 9)) for seed in (0, 0, 1)
     )
     assert (one.sums == again.sums).all()
     assert (one.sums != other.sums).any()
@@ -110,7 +110,7 @@ def test_the_same_seed_gives_the_same_run():
 
 @pytest.mark.parametrize("size", [Size(20, 20), Size(17, 17), Size(1, 40)], ids=str)
 def test_windows_stand_for_the_whole(size, monkeypatch):
-    monkeypatch.setattr("fleetops.sizing.simulation.windows.BUDGET", 100_000)
+    monkeypatch.setattr("fleetops.sizing.simulation.windows.REQUEST_BUDGET", 100_000)
     trace = rates(swell(10, 50, 240), 60)
     whole, windowed = (
         run(trace, size, CHAT, 16, 70, every_request=each, max_wait_s=120) for each in (True, False)
