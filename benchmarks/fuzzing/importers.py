@@ -1,4 +1,4 @@
-"""Traffic files, profiles, and what Prometheus answers."""
+"""Fuzz targets for traffic files, profile files and Prometheus responses."""
 
 import gzip
 import json
@@ -71,12 +71,12 @@ def matrix(*labels: dict[str, str]) -> bytes:
     return json.dumps({"status": "success", "data": {"resultType": "matrix", "result": result}}).encode()
 
 
-def benchmark(at_once: int) -> bytes:
+def benchmark(concurrency: int) -> bytes:
     counts = {"completed": 100, "total_input_tokens": 100_000, "total_output_tokens": 10_000, "replicas": 1}
     times = {
-        "duration": 230 / at_once,
+        "duration": 230 / concurrency,
         "mean_ttft_ms": 120,
-        "mean_tpot_ms": 20 + at_once,
+        "mean_tpot_ms": 20 + concurrency,
         "median_itl_ms": 20,
     }
     return json.dumps({"model_id": "m"} | counts | times).encode()

@@ -1,1 +1,1 @@
-"""The simulator, the scaling rule and advice."""
+"""Benchmarks of the simulator, the scaling rule and advice."""

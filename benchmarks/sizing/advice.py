@@ -1,4 +1,4 @@
-"""What `advise` costs as a whole process, and how far off advice from windows is."""
+"""Measures the time and memory of `advise`, and the error of advice from sampled windows."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""Predictions against a real site. The model is fitted to one part of Azure's log, and tried on others."""
+"""Checks predictions against a real site: fitted to one part of Azure's log, and tested on others."""
 
 import json
 import shlex
@@ -31,8 +31,8 @@ from fleetops.supervisor.first_run import DEMO_MODEL
 
 FLEET, SLOTS, TARGET_S = "live", 4, 1
 FITTING_S, TRIAL_S = 150, 270
-# Through a run, from 0 to 1: its traffic as a share of the peak's.
-SWELL = {0: 0.2, 0.1: 0.2, 0.3: 1, 0.5: 1, 0.6: 0.2, 1: 0.2}
+# Traffic as a share of the peak, by the share of the run that has passed.
+RAMP = {0: 0.2, 0.1: 0.2, 0.3: 1, 0.5: 1, 0.6: 0.2, 1: 0.2}
 PACED = shlex.join([*PYTHON, "serving.paced", "--start", "5", "--slowdown", "0.15", "--port"]) + " {port}"
 
 
@@ -43,12 +43,12 @@ class Setting:
     shrink: tuple[int, int]
     fixed: Size
     hybrid: Size
-    # At the peak, of what the fixed size can serve.
+    # The peak rate, as a share of what the fixed size can serve.
     load: float
-    # Each is predicted from all the traffic before it. Several average out a host's changing speed.
+    # Each round is predicted from all the traffic before it. More rounds average out a noisy host.
     rounds: int = 1
     # No prompt can be shorter than the model's chat template.
-    least_prompt: int = 1
+    min_prompt: int = 1
 
 
 class Figures(NamedTuple):
@@ -69,7 +69,7 @@ def measure_paced(traces: Path) -> Table:
 
 def measure_engine(traces: Path) -> Table:
     source = ["--model", DEMO_MODEL]
-    return _measure(traces, Setting(source, (32, 12), Size(2, 2), Size(1, 2), 0.7, rounds=3, least_prompt=32))
+    return _measure(traces, Setting(source, (32, 12), Size(2, 2), Size(1, 2), 0.7, rounds=3, min_prompt=32))
 
 
 def _measure(traces: Path, setting: Setting) -> Table:
@@ -103,14 +103,14 @@ def _measure(traces: Path, setting: Setting) -> Table:
     ]
     method = (
         f"Fitted to {FITTING_S} s, and tried for {setting.rounds} x {TRIAL_S} s at each size, on traffic "
-        f"that swells to {peak_rate:.1f} requests a second. {SLOTS} slots; "
+        f"that ramps up to {peak_rate:.1f} requests a second. {SLOTS} slots; "
         f"cold starts of {fleet_model.cold_start_s:.1f} s. Pairs are predicted / measured."
     )
     return Table(method, rows, targets)
 
 
 def _capacity(site: TempSite, log: Trace, setting: Setting) -> float:
-    """Requests a second on one full replica. Its profile is kept, as a user's would be."""
+    """Profiles the fleet, as a user would, and returns the requests a second of one full replica."""
     means = (log.requests.prompt_tokens.mean(), log.requests.output_tokens.mean())
     prompt, output = (str(round(mean / by)) for mean, by in zip(means, setting.shrink, strict=True))
     printed = site.run("profile", FLEET, "--prompt-tokens", prompt, "--output-tokens", output, "--json")
@@ -119,16 +119,16 @@ def _capacity(site: TempSite, log: Trace, setting: Setting) -> float:
 
 
 def _part(log: Trace, place: float, span_s: float, peak_rate: float, setting: Setting) -> Trace:
-    """The log's own arrivals from that share of the way in, in a time that is stretched to the swell."""
+    """Takes the log's arrivals from `place` (0 to 1), and warps their times to follow RAMP."""
     seconds = np.arange(span_s + 1)
-    due = np.cumsum(peak_rate * np.interp(seconds / span_s, list(SWELL), list(SWELL.values())))
+    due = np.cumsum(peak_rate * np.interp(seconds / span_s, list(RAMP), list(RAMP.values())))
     first = int(place * len(log.requests))
     own = log.requests.pick(slice(first, first + int(due[-1])))
     shares = (own.arrived_s - own.arrived_s[0]) / np.ptp(own.arrived_s)
     requests = replace(
         own,
         arrived_s=np.interp(shares * due[-1], due, seconds) * 0.9999,
-        prompt_tokens=np.maximum(setting.least_prompt, np.ceil(own.prompt_tokens / setting.shrink[0])),
+        prompt_tokens=np.maximum(setting.min_prompt, np.ceil(own.prompt_tokens / setting.shrink[0])),
         output_tokens=np.ceil(own.output_tokens / setting.shrink[1]),
     )
     return as_log(requests, span_s)

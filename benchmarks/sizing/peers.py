@@ -1,7 +1,7 @@
 """The scaling rules of Kubernetes' HPA, Knative and Ray Serve, restated for the simulator.
 
-Each is asked every second. `target` is the load wanted on one replica, where load is the requests that
-run or wait, and `delay_s` is how long it puts off a fall.
+Each is called every second. `target` is the desired number of running and queued requests per replica,
+and `delay_s` is the scale-down delay.
 """
 
 import math
@@ -11,7 +11,7 @@ from serving.policy.scaling import ScalingMetrics
 
 
 class RollingMax:
-    """The largest wish of the last so many seconds."""
+    """The highest desired count in the last `window_s` seconds."""
 
     def __init__(self, window_s: int) -> None:
         self._window_s = window_s
@@ -46,7 +46,7 @@ class Knative:
         self._target, self._peak, self._now = target, RollingMax(delay_s), 0
         # The load summed since the start, at each of the last 60 seconds and the one before.
         self._sums = deque([0], maxlen=61)
-        # As Knative's does, it begins in panic, so that it drops nothing before it has a minute's readings.
+        # As Knative's does, it begins in panic, so it never scales down before it has a minute of data.
         self._panic_until, self._panic_desired = 60, 0
 
     def __call__(self, count: int, metrics: ScalingMetrics) -> int:

@@ -38,7 +38,7 @@ PEERS: dict[str, Callable[[float, int], Rule]] = {"Knative": Knative, "HPA": Hpa
 DELAYS_S = (0, 30, 120, 600, 1200, 2400)
 # In tenths of a request on each replica.
 LOWEST_TARGET, HIGHEST_TARGET = 20, 240
-# Further from the promise than this, backlogs make a peer overshoot, so a lower target may cost less.
+# Below this share within the target, backlogs make a peer overshoot, so a lower target may cost less.
 NEAR = 0.98
 
 
@@ -48,7 +48,7 @@ class Days:
     file: str
     first: int
     count: int
-    # The others are only reported.
+    # Traces that are not judged are only reported.
     judged: bool = True
     # The file says nothing of what happens within ten minutes: the rate may jump, or glide to the next.
     glides: bool = False
@@ -138,7 +138,7 @@ def simulator_of(workload: Workload, cold_start_s: float, model: ReplicaModel = 
 
 
 def best_peer(trial: Trial) -> Tuned | None:
-    """The cheapest setting of any peer that keeps the promise."""
+    """Returns the cheapest setting of any peer that keeps the queue-time target."""
     best, first = None, 8 * SLOTS
     for peer in PEERS:
         target = first
@@ -151,7 +151,7 @@ def best_peer(trial: Trial) -> Tuned | None:
 
 
 def _bisect(run_at: Callable[[int], Tuned], target: int, best: Tuned | None) -> tuple[Tuned | None, int]:
-    """Looks for the highest target that keeps the promise, for as long as that could beat the best."""
+    """Finds the highest load target that keeps the queue-time target, while that could beat `best`."""
     keeps, misses, stride = LOWEST_TARGET - 1, HIGHEST_TARGET + 1, 1
     while misses - keeps > 1:
         target = min(max(target, keeps + 1), misses - 1)
@@ -199,7 +199,7 @@ def measure_rules(folder: Path, cache: Path | None = None) -> Table:
 def _compared(ours: Outcome, best: Tuned | None) -> Row:
     row: Row = {"replica-hours": f"{ours.hours:.1f}", "within the target": f"{ours.within:.2%}"}
     if best is None:
-        return row | {"best peer": "none keeps the promise"}
+        return row | {"best peer": "none keeps the target"}
     return row | {
         "best peer": f"{best.peer}, target {best.target / 10}, delay {best.delay_s} s",
         "its replica-hours": f"{best.outcome.hours:.1f}",

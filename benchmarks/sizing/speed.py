@@ -1,4 +1,4 @@
-"""The simulator against plain SimPy models of the same fleets, on the same requests."""
+"""Compares the simulator's speed with plain SimPy models of the same fleets, on the same requests."""
 
 import math
 import time
@@ -24,7 +24,7 @@ MODELS = {
 Process = Generator[simpy.Event, Any, None]
 
 
-class Model:
+class SimPyModel:
     """A process for each request, and a Resource for the slots."""
 
     def __init__(self, fleet_model: FleetModel, replicas: int) -> None:
@@ -79,7 +79,7 @@ def measure_speed(traces: Path) -> Table:
             began = time.process_time()
             result = Simulator(fleet_model, workload).run(Size(replicas, replicas))
             ours_s.append(time.process_time() - began)
-            began, simpy_model = time.process_time(), Model(fleet_model, replicas)
+            began, simpy_model = time.process_time(), SimPyModel(fleet_model, replicas)
             simpy_model.clock.process(simpy_model.arrivals(workload))
             simpy_model.clock.run(workload.seconds)
             theirs_s.append(time.process_time() - began)

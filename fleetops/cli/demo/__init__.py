@@ -1,1 +1,1 @@
-"""The whole loop, shown on a throwaway site."""
+"""The guided tour that `fleetops demo` runs on a temporary site."""

@@ -16,7 +16,7 @@ from fleetops.errors import Refusal
 from serving.node.settings import PYTHON
 
 Found = TypeVar("Found")
-# Any of these could lead to the user's real site.
+# These variables could point at the user's real site, so the temporary one does not inherit them.
 REAL_SITE = re.compile("FLEETOPS_.*|REDIS_URL|DATABASE_URL")
 START_S, STOP_S, POLL_S = 120, 20, 0.5
 
@@ -42,16 +42,16 @@ class TempSite:
             check=False,
         )
         if done.returncode:
-            raise Refusal(f"`{arguments[0]}` failed on the throwaway site. {done.stderr.strip()}")
+            raise Refusal(f"`{arguments[0]}` failed on the temporary site. {done.stderr.strip()}")
         return done.stdout
 
     def wait_for(self, find: Callable[[], Found | None], what: str, timeout_s: float) -> Found:
         deadline = time.monotonic() + timeout_s
         while not (found := find()):
             if self.process.poll() is not None:
-                raise Refusal(f"The throwaway site stopped. {self.output.strip().splitlines()[-1]}")
+                raise Refusal(f"The temporary site stopped. {self.output.strip().splitlines()[-1]}")
             if time.monotonic() > deadline:
-                raise Refusal(f"{what} did not come within {timeout_s:.0f} s. The site said:\n{self.output}")
+                raise Refusal(f"Waited {timeout_s:.0f} s for {what}. The site's output:\n{self.output}")
             time.sleep(POLL_S)
         return found
 
@@ -61,7 +61,7 @@ def temp_site(bind: str = "127.0.0.1:0") -> Iterator[TempSite]:
     with tempfile.TemporaryDirectory(prefix="fleetops-demo-") as name:
         folder = Path(name)
         with (folder / "up.txt").open("wb") as output:
-            # In a session of its own, so that a Ctrl-C at the terminal reaches it once, from here.
+            # A new session keeps the terminal's Ctrl-C from reaching the site: `_stop` signals it instead.
             process = subprocess.Popen(
                 [*PYTHON, "fleetops", "up", "--no-demo", "--workers", "1", "--bind", bind],
                 env=_environment(folder),
@@ -72,7 +72,7 @@ def temp_site(bind: str = "127.0.0.1:0") -> Iterator[TempSite]:
             )
         try:
             site = TempSite(folder, process)
-            site.wait_for(lambda: "fleetops is up" in site.output, "The site", START_S)
+            site.wait_for(lambda: "fleetops is up" in site.output, "the site to start", START_S)
             site.url = re.findall(r"Thread +(\S+)/", site.output)[0]
             yield site
         finally:
@@ -85,7 +85,7 @@ def _environment(folder: Path) -> dict[str, str]:
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:
-    """The first signal drains, and the second stops at once."""
+    """The first SIGTERM drains the site, and the second stops it at once."""
     while process.poll() is None:
         process.send_signal(signal.SIGTERM)
         try:

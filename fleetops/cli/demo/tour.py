@@ -1,7 +1,6 @@
-"""Measure, advise, decide, check: each step is said, and then done with the real command."""
+"""The demo's steps. Each is explained, and then run with the real command."""
 
 import csv
-import json
 import re
 import shlex
 import textwrap
@@ -28,13 +27,13 @@ FIRST_REASON = (
 PEAK = "Peak of demand"
 TIMEOUT_S = 180
 WIDTH = 100
-# Through the day, from 0 to 1: requests a second.
+# Requests a second, by the share of the day that has passed.
 SHAPE = {0: 1, 0.12: 1, 0.3: 13, 0.42: 13, 0.52: 1, 1: 1}
 PROMPT_TOKENS, OUTPUT_TOKENS = (50, 400), (15, 45)
 
 
 def busiest(shapes: list[dict[str, Any]]) -> dict[str, Any] | None:
-    """Cycles go by the clock, so the first may have ended before any request came."""
+    """Returns the shape with the highest peak. The first cycle may have ended before any request came."""
 
     def peak(shape: dict[str, Any]) -> float:
         return float(sum(each["value"] for each in shape["body"]["figures"] if each["name"] == PEAK))
@@ -47,52 +46,51 @@ class Tour:
         self._site, self._day_s, self._write = site, day_s, write
 
     def run(self) -> None:
-        self._say(f"A throwaway site is up. Watch its thread meanwhile: {self._site.url}/fleets/{FLEET}/")
+        self._say(f"A temporary site is up. Follow its thread at {self._site.url}/fleets/{FLEET}/")
         self._start_fixed()
         self._measure()
         self._check(self._decide())
 
     def _start_fixed(self) -> None:
-        self._say("1. Start fixed. The replicas are stand-ins: they have no model, and take a model's time.")
+        self._say("1. Start fixed. The replicas are stand-ins: they run no model, but take as long as one.")
         self._run_command(
             *("fleet", "add", FLEET, "--command", REPLICA, "--slots", str(SLOTS), "--fixed", str(GUESS)),
             *("--cycle", f"{self._day_s}s", "--model-name", "a stand-in, under synthetic traffic"),
             *("--why", FIRST_REASON.format(day_s=self._day_s)),
             lines=1,
         )
-        self._site.wait_for(lambda: self._entries("cold-start"), "The replicas' start", TIMEOUT_S)
+        self._site.wait_for(lambda: self._entries("cold-start"), "the replicas to start", TIMEOUT_S)
 
     def _measure(self) -> None:
         self._say(f"2. Measure a cycle. This day of traffic is synthetic, and lasts {self._day_s} s.")
         write_days(self._site.folder / "synthetic-day.csv", self._day_s, 1, seed=1)
         self._run_command("replay", FLEET, "synthetic-day.csv")
         time.sleep(SETTLED_AFTER.total_seconds())
-        shape = self._site.wait_for(lambda: busiest(self._entries("shape")), "A shape", TIMEOUT_S)
+        shape = self._site.wait_for(lambda: busiest(self._entries("shape")), "a shape", TIMEOUT_S)
         self._say(f"The site has published a shape. {shape['headline']}: {shape['url']}")
 
     def _decide(self) -> int:
         self._say("3. Ask for advice. It replays that day at each size, with the measured cold starts.")
         *advice, line = self._run_command("advise", FLEET, "--cycles", "1", lines=0).splitlines()
         self._write("\n".join(advice))
-        self._say("4. Decide, with the line that the advice ends in. It carries a prediction, and is signed.")
+        self._say(
+            "4. Decide, with the command that the advice ends in. The decision has a signed prediction."
+        )
         words = shlex.split(line)
         labelled = "--why=On synthetic traffic. "
         words = [re.sub("^--why=", labelled, each) for each in words[words.index("decide") :]]
         return int(re.findall(r"Entry (\d+)", self._run_command(*words))[0])
 
     def _check(self, decision: int) -> None:
-        self._say("5. Live through another synthetic day, of requests that the advice never saw.")
+        self._say("5. Serve another synthetic day, with requests that the advice never saw.")
         write_days(self._site.folder / "next-synthetic-day.csv", self._day_s, 2, seed=2)
-        self._run_command(
-            "replay", FLEET, "next-synthetic-day.csv", "--for", f"{self._day_s * (1 + SETTLING_SHARE):g}s"
-        )
-        outcome = self._site.wait_for(
-            lambda: next(
-                (each for each in self._entries("outcome") if each["body"]["checks"] == decision), None
-            ),
-            "The outcome",
-            TIMEOUT_S,
-        )
+        duration_s = self._day_s * (1 + SETTLING_SHARE)
+        self._run_command("replay", FLEET, "next-synthetic-day.csv", "--for", f"{duration_s:g}s")
+
+        def outcomes() -> list[dict[str, Any]]:
+            return [each for each in self._entries("outcome") if each["body"]["checks"] == decision]
+
+        outcome = self._site.wait_for(outcomes, "the outcome", TIMEOUT_S)[0]
         self._say(f"6. The site has checked the prediction. {outcome['headline']}.")
         for name, figures in outcome["body"].get("comparison", {}).items():
             self._write(f"   {name.capitalize():10} {expectation(figures)}")
@@ -102,7 +100,7 @@ class Tour:
     def _entries(self, kind: str) -> list[dict[str, Any]]:
         query = {"fleet": FLEET, "kind": kind}
         answer = httpx2.get(f"{self._site.url}/api/entries/", params=query, trust_env=False, timeout=60)
-        return list(json.loads(answer.content)["entries"])
+        return list(answer.json()["entries"])
 
     def _run_command(self, *words: str, lines: int | None = None) -> str:
         self._write(f"\n$ {shlex.join(['fleetops', *words])}")

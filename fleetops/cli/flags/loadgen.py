@@ -1,4 +1,4 @@
-"""What `profile` and `replay` share."""
+"""Flag types and number formatting that `profile` and `replay` share."""
 
 import math
 from argparse import ArgumentTypeError
@@ -26,7 +26,7 @@ def factor(text: str) -> float:
 
 
 def rounded(value: float) -> str:
-    """To three figures, and never with an exponent."""
-    # The logarithm is of the rounded value, so that 9.999 is 10.0.
+    """Formats a number to three significant figures, with no exponent."""
+    # Round before the logarithm, so that 9.999 becomes 10.0.
     decimals = 2 - math.floor(math.log10(float(f"{value:.3g}"))) if value > 0 else 0
     return f"{value:,.{max(0, min(4, decimals))}f}"

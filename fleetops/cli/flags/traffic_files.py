@@ -15,7 +15,7 @@ HINTS = (
 
 
 def meaning(text: str) -> tuple[str | None, Kind]:
-    # A series' name may have "=" in it, and a kind never does.
+    # A series' name may contain "=", but a kind never does.
     column, _, kind = text.rpartition("=")
     if not (found := KINDS.get(kind.strip().lower().replace("_", "-"))):
         raise ArgumentTypeError(f"{kind!r} is not one of {', '.join(KINDS)}")
@@ -23,32 +23,24 @@ def meaning(text: str) -> tuple[str | None, Kind]:
 
 
 def add_hints(parser: ArgumentParser) -> None:
-    group = parser.add_argument_group("for files that leave it in doubt")
-    group.add_argument(
-        "--means",
-        type=meaning,
-        action="append",
-        metavar="[COLUMN=]KIND",
-        help="what the numbers are: requests (one to a row), count (per interval), rate (a second), "
-        f"{', '.join(list(KINDS)[3:])}; repeatable",
+    group = parser.add_argument_group("for ambiguous files")
+    add = group.add_argument
+    kinds = (
+        "what the numbers are: requests (one to a row), count (per interval), rate (per second), "
+        f"{', '.join(list(KINDS)[3:])}; repeatable"
     )
-    group.add_argument(
-        "--series",
-        action="append",
-        metavar="LABEL=VALUE",
-        help="only the series or rows with this label, or with this text in their name; repeatable",
-    )
-    group.add_argument("--time-column", metavar="COLUMN", help="the column that holds the time")
-    group.add_argument("--time-unit", choices=list(UNITS_S), help="of times that are plain numbers")
-    group.add_argument("--time-zone", metavar="ZONE", help="of times that name none, such as Europe/Berlin")
-    group.add_argument("--time-marks", choices=["start", "end"], help="which end of its interval a time is")
-    group.add_argument("--duration-unit", choices=list(UNITS_S)[:4], help="of latencies and queue times")
+    add("--means", type=meaning, action="append", metavar="[COLUMN=]KIND", help=kinds)
+    only = "read only the series or rows with this label, or with this text in their name; repeatable"
+    add("--series", action="append", metavar="LABEL=VALUE", help=only)
+    add("--time-column", metavar="COLUMN", help="the column that has the time")
+    add("--time-unit", choices=list(UNITS_S), help="the unit of times that are plain numbers")
+    add("--time-zone", metavar="ZONE", help="the zone of times that have none, such as Europe/Berlin")
+    add("--time-marks", choices=["start", "end"], help="whether a time starts or ends its interval")
+    add("--duration-unit", choices=list(UNITS_S)[:4], help="the unit of latencies and queue times")
     order = group.add_mutually_exclusive_group()
     order.add_argument("--day-first", action="store_true", help="01/02/2024 is 1 February")
     order.add_argument("--month-first", action="store_true", help="01/02/2024 is 2 January")
-    group.add_argument(
-        "--decimal", choices=list(DECIMAL_MARKS), metavar="{point,comma}", help="the decimal mark"
-    )
+    add("--decimal", choices=list(DECIMAL_MARKS), metavar="{point,comma}", help="the decimal mark")
 
 
 def hints_in(options: Mapping[str, Any], *, time_zone: str = "UTC", queue_target_s: float = 1) -> Hints:

@@ -1,1 +1,1 @@
-"""From traffic to a recommended size. Nothing here needs a site."""
+"""Recommends a size for some traffic. Only `fleet_inputs` and `runs` need a site."""

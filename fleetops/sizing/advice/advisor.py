@@ -1,4 +1,4 @@
-"""Compares the ways to size a fleet, and chooses one."""
+"""Simulates the present, fixed, hybrid and fully autoscaled plans, and recommends one."""
 
 import math
 from collections.abc import Callable
@@ -18,10 +18,10 @@ from fleetops.sizing.simulation.workload import Workload
 from fleetops.times import stamp
 
 ASSUMED_PRICE = 2
-# Of the replica-hours: what a control loop must save, and what any other change must.
+# The share of replica-hours that autoscaling must save over a fixed size, and that other changes must save.
 MIN_AUTOSCALING_SAVING, MIN_SAVING = 0.15, 0.05
 TYPICAL_RUNS = 7
-# Times the slots of the largest fleet.
+# Traffic that would fill this many times the largest possible fleet is refused as a likely mistake.
 MAX_OVERLOAD = 5
 
 
@@ -31,19 +31,19 @@ def advise(
     workload = Workload(inputs.trace, inputs.system.pace, scale=options.scale, seed=options.seed)
     simulator = Simulator(inputs.system, workload, every_request=options.every_request)
     search = Search(simulator)
-    # How many runs a search takes is not known beforehand, so the later ones count for less.
+    # The number of runs is not known in advance, so progress approaches 1 asymptotically.
     simulator.on_progress = lambda done: progress(-math.expm1(-2 * (search.runs + done) / TYPICAL_RUNS))
     if (peak := search.demand_slots.max() / inputs.system.slots) > MAX_OVERLOAD * MAX_REPLICAS:
         raise Refusal(
-            f"The peak would fill {peak:,.0f} replicas, and a fleet has up to {MAX_REPLICAS:,}. "
-            "Check --scale, --slots and the service time, and what the file's numbers were taken to mean."
+            f"The peak would fill {peak:,.0f} replicas, and a fleet can have at most {MAX_REPLICAS:,}. "
+            "Check --scale, --slots, the service time, and how the file's columns were read (--means)."
         )
     limit = min(filter(None, (options.max_replicas, inputs.facts.max_replicas, MAX_REPLICAS)))
     needed = search.best_fixed()
     fixed, ceiling = min(needed, limit), min(search.ceiling_over(needed), limit)
     sizes = {Plan.PRESENT: inputs.facts.present, Plan.FIXED: Size(fixed, fixed)}
     if ceiling > 1:
-        # Where even the fixed size is too small, no floor is high enough.
+        # If the limit is below the fixed size, no floor keeps the target, so take the highest.
         floor = _hybrid_floor(search, fixed, ceiling) if needed <= limit else ceiling - 1
         sizes[Plan.HYBRID] = Size(floor, ceiling)
     sizes[Plan.FULL] = Size(0, ceiling)
@@ -51,7 +51,7 @@ def advise(
     plans = [_option(plan, size, search, inputs, price) for plan, size in sizes.items() if size]
     results = {each.plan: search.simulate(each.size) for each in plans}
     window = _window(inputs, workload, results[Plan.FIXED])
-    assumed = [f"A replica-hour costs {price} (--price)."] * (options.price is None)
+    assumed = [f"A replica-hour costs {price} (--price)."] if options.price is None else []
     return Advice(
         fleet=inputs.facts.name,
         window=window,
@@ -71,7 +71,7 @@ def advise(
 
 
 def choose(plans: list[Option], cycles: float, limit: int) -> Plan:
-    """The simplest that keeps the target, unless another saves enough to pay for itself."""
+    """Returns the simplest plan that keeps the target, unless another saves enough to be worth it."""
     by_plan = {each.plan: each for each in plans}
     best = fixed = by_plan[Plan.FIXED]
     if cycles >= WHOLE_CYCLE:
@@ -91,7 +91,7 @@ def mean_replicas(result: SimulationResult, *, observed: bool) -> float:
 
 
 def within_percent(share: float) -> float:
-    """Rounded down, so that a miss never reads as 99%."""
+    """Returns a share as a percentage, rounded down so that a miss never reads as 99%."""
     return math.floor(10_000 * share + 1e-6) / 100
 
 
@@ -99,7 +99,7 @@ def _hybrid_floor(search: Search, fixed: int, ceiling: int) -> int:
     floor = search.best_floor(fixed, ceiling)
     full, hybrid = search.simulate(Size(0, ceiling)), search.simulate(Size(floor, ceiling))
     would_win = full.keeps_target and full.replica_hours <= (1 - MIN_SAVING) * hybrid.replica_hours
-    # A fleet that never emptied saves as much with a floor at its lowest count, and risks no cold start.
+    # If full autoscaling never reached 0, a floor at its lowest count saves as much and risks no cold start.
     return int(full.min_replicas) if would_win and 1 <= full.min_replicas < floor else floor
 
 

@@ -1,4 +1,4 @@
-"""What the site knows of a fleet, as a basis for advice."""
+"""Gathers the inputs of advice for a fleet of this site: traffic, profile, cold starts and evidence."""
 
 import math
 from collections.abc import Iterator
@@ -40,7 +40,7 @@ def inputs_for(fleet: Fleet, options: AdviceOptions, now: datetime) -> AdviceInp
     if fleet.backend.routed_here and fleet.policy != RoutingPolicy.LEAST_LOAD:
         assumed.append(f"Requests go to the least loaded replica, though the fleet routes by {fleet.policy}.")
     if not fleet.backend.routed_here:
-        assumed.append("Requests wait in one queue, and autoscaling follows fleetops' own rule.")
+        assumed.append("Requests wait in one queue, and autoscaling follows fleetops' own scaling rule.")
     decision = fleet.decision_in_force()
     facts = FleetFacts(
         name=fleet.name,
@@ -62,14 +62,14 @@ def inputs_for(fleet: Fleet, options: AdviceOptions, now: datetime) -> AdviceInp
 
 
 def _latest_traffic(fleet: Fleet, cycles: int, now: datetime) -> Trace:
-    """Up to now, unless what was imported of an earlier time tells more."""
+    """Returns the last cycles up to now, or up to an earlier end if more of the traffic is known there."""
     cycle, imported = timedelta(seconds=fleet.cycle_s), store.extent(fleet)
     ends = [min(now, each).replace(microsecond=0) for each in (imported or ())[1:]]
     if fleet.backend.routed_here:
         ends.insert(0, (known_until(fleet, now) or now).replace(microsecond=0))
         if latest := fleet.traffic.order_by("started_at").last():
             ends.insert(1, min(ends[0], latest.started_at + timedelta(minutes=10)))
-    # A trace takes memory for each of its seconds, so it reaches no further back than the traffic does.
+    # A trace uses memory for every second, so start it no earlier than the traffic.
     counted = fleet.traffic.order_by("started_at").values_list("started_at", flat=True)[:1]
     earliest = min([*counted, *(imported or ())], default=now)
     traces = [
@@ -95,6 +95,7 @@ def _without_cold_starts_before(trace: Trace, time: datetime) -> Trace:
 
 
 def _profile_of(fleet: Fleet) -> Profile | None:
+    """Returns the fleet's profile, unless its replicas have been reconfigured since."""
     profile = Profile.objects.filter(fleet=fleet).first()
     change = profile and last_refit(fleet, timezone.now())
     return None if profile and change and change.seq > profile.configuration_id else profile
@@ -106,7 +107,7 @@ def _cold_starts(fleet: Fleet) -> list[float]:
     if fleet.backend.server_urls:
         return [LISTED_START_S]
     same_setup = fleet.replicas.started().filter(setup=fleet.replica_spec.setup)
-    # Replicas that are added come as the latest did: from a standby, or fresh.
+    # New replicas will start as the latest did: from a standby, or fresh.
     latest = same_setup.first()
     rows = same_setup.filter(start_kind=latest.start_kind if latest else "")
     return [each or 0 for each in rows.values_list("cold_start_s", flat=True)[:STARTS_LEARNED]]
@@ -121,7 +122,7 @@ def _evidence(fleet: Fleet, trace: Trace, change: Entry | None) -> list[int]:
 
 
 def _cold_start_entries(fleet: Fleet, change: Entry | None) -> Iterator[int]:
-    """Those on the starts that advice draws from, newest first."""
+    """Yields the entries on the cold starts that the advice uses, newest first."""
     rows = Body.objects.filter(fleet_id=fleet.id, kind=Kind.COLD_START, entry__gt=change.seq if change else 0)
     current = rows.exclude(backlinks__relation=Relation.SUPERSEDES).select_related("entry")
     for row in current.order_by("-entry_id")[:STARTS_LEARNED]:

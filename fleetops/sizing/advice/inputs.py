@@ -1,4 +1,4 @@
-"""What advice rests on: a window of traffic, a model of the fleet, and each thing that had to be assumed."""
+"""Builds the inputs of advice. Each figure comes from a flag, or is measured, or is assumed and listed."""
 
 import math
 from collections.abc import Sequence
@@ -18,14 +18,14 @@ from fleetops.sizing.traffic.trace import Gauge, Trace
 ASSUMED_SLOTS, ASSUMED_COLD_START_S = 16, 70
 # A mid-sized chat model on one GPU: when full, 8,000 prompt tokens a second and 30 ms an output token.
 ASSUMED_MODEL = ReplicaModel(0, 1 / 12_000, 0.02, 1000, 200, ((1, 1), (ASSUMED_SLOTS, 1.5)))
-# This much of a cycle counts as all of it.
+# This share of a cycle counts as a whole one.
 WHOLE_CYCLE = 0.95
 MIN_TIMED = 30
 
 
 @dataclass(frozen=True)
 class FleetFacts:
-    """What a fleet adds to its traffic. A file has none of it."""
+    """What a fleet's configuration and history tell. Advice on a file has only what its flags give."""
 
     name: str = ""
     cycle_s: float = DAY_S
@@ -38,7 +38,7 @@ class FleetFacts:
     queue_limit: int | None = None
     max_wait_s: float | None = None
     max_replicas: int | None = None
-    # Of an observed fleet only the ready replicas are seen, so a prediction counts only those.
+    # Only the ready replicas of an observed fleet are visible, so a prediction counts only those.
     observed: bool = False
     evidence: Sequence[int] = ()
     assumptions: Sequence[str] = ()
@@ -50,7 +50,7 @@ class AdviceInputs:
     system: FleetModel
     facts: FleetFacts = field(default_factory=FleetFacts)
     assumptions: tuple[str, ...] = ()
-    # Where the rest of the model came from. These tell of the volume.
+    # Sentences on where the measured figures came from. They reveal volume, so they are never published.
     sources: tuple[str, ...] = ()
 
 
@@ -70,29 +70,26 @@ def inputs_of(trace: Trace, options: AdviceOptions, facts: FleetFacts) -> Advice
         target_s = DEFAULT_RULES.queue_target_s
         assumed.append(f"99% of requests should wait under {target_s:g} s (--queue-target).")
     starts_s = _cold_starts(trace, options, facts, assumed, sources)
-    # Where no router of ours refuses requests, callers still give up in the end.
+    # Where no router refuses requests, clients still time out.
     max_wait_s = facts.max_wait_s or max(DEFAULT_RULES.max_wait_s, 2 * target_s, 2 * max(starts_s))
-    fleet_model = FleetModel(
-        replace(model, assumptions=()), slots, starts_s, target_s, facts.queue_limit, max_wait_s
-    )
+    bare = replace(model, assumptions=())
+    fleet_model = FleetModel(bare, slots, starts_s, target_s, facts.queue_limit, max_wait_s)
     if trace.step_s > 1 and not trace.complete:
-        assumed.append(
-            f"Within each step of {durations.describe(trace.step_s)}, requests come at random and "
-            "at an even rate."
-        )
+        step = durations.describe(trace.step_s)
+        assumed.append(f"Within each step of {step}, requests arrive at random at a constant rate.")
     return AdviceInputs(trace, fleet_model, facts, (*assumed, *model.assumptions), tuple(sources))
 
 
 def last_cycles(trace: Trace, cycle_s: float, cycles: int) -> Trace:
-    """Whole ones if there are any, so that no part of the cycle counts twice."""
+    """Returns the trace's last whole cycles, so that no part counts twice, or all of a shorter trace."""
     if not trace.total:
-        raise Refusal(" ".join([*trace.notes, "There is no request in the traffic, so nothing to size for."]))
+        raise Refusal(" ".join([*trace.notes, "The traffic has no requests, so there is nothing to size."]))
     first, last = np.flatnonzero(~np.isnan(trace.counts))[[0, -1]].tolist()
     since_s, until_s = first * trace.step_s, (last + 1) * trace.step_s
     if whole := min(cycles, math.floor((until_s - since_s) / cycle_s + 1 - WHOLE_CYCLE)):
         since_s = max(since_s, until_s - max(whole * cycle_s, trace.step_s))
     if not (window := trace.between(since_s, until_s)).total:
-        raise Refusal(f"No request came in the last {whole} of its cycles. --cycles takes in more.")
+        raise Refusal(f"The traffic has no requests in its last {whole} cycles. Include more with --cycles.")
     return window
 
 
@@ -129,7 +126,7 @@ def _replica_model(
         sources.append(f"Service times are from the profile: {_describe_times(model, slots)}.")
     else:
         assumed.append(
-            f"Alone, a replica reads {1 / model.prompt_token_s:,.0f} prompt tokens a second, and writes a "
+            f"Alone, a replica prefills {1 / model.prompt_token_s:,.0f} tokens a second, and decodes a "
             f"token in {durations.describe(model.output_token_s)}: {_describe_times(model, slots)} "
             "(--profile or --service-time)."
         )
@@ -138,14 +135,12 @@ def _replica_model(
 
 def _describe_times(model: ReplicaModel, slots: int) -> str:
     full_s = model.typical_s * float(model.slowdown_at(np.array([float(slots)]))[0])
-    return (
-        f"a mean request takes {durations.describe(model.typical_s)} alone, and "
-        f"{durations.describe(full_s)} on a full replica"
-    )
+    alone, full = durations.describe(model.typical_s), durations.describe(full_s)
+    return f"a mean request takes {alone} alone, and {full} on a full replica"
 
 
 def _mean_tokens(trace: Trace, column: str, gauge: Gauge) -> float | None:
-    """Over the requests. A sample holds as many of a quiet hour as of a busy one, so it comes last."""
+    """Returns the mean per request. It prefers the gauge, since a sample over-represents quiet hours."""
     if not trace.complete and gauge in trace.gauges:
         means = trace.gauges[gauge]
         if (known := (trace.counts > 0) & ~np.isnan(means)).any() and means[known].any():

@@ -1,4 +1,4 @@
-"""Advice in words. What goes into a decision tells nothing of volume or cost, since it is published."""
+"""Describes advice in words. Text for a decision is published, so it never states volume or cost."""
 
 from datetime import datetime
 from zoneinfo import ZoneInfo
@@ -17,69 +17,71 @@ NAMES = {
 
 
 def window(advice: Advice) -> str:
-    window_ = advice.window
-    if window_.since and window_.until:
-        since, until = (
-            datetime.fromisoformat(each).astimezone(ZoneInfo(window_.time_zone))
-            for each in (window_.since, window_.until)
-        )
-        pattern = "%b %Y %H:%M" + ":%S" * (window_.seconds < 1800)
-        dates = f"from {since.day} {since:{pattern}} to {until.day} {until:{pattern}} {window_.time_zone}"
+    """Describes the traffic that was simulated, as in "7 cycles of 1 day from ... to ..."."""
+    window = advice.window
+    if window.seconds < WHOLE_CYCLE * window.cycle_s:
+        text, dates = durations.describe(window.seconds), "of traffic that has no dates"
     else:
+        cycles = _plural(round(window.seconds / window.cycle_s), "cycle")
+        text = f"{cycles} of {durations.describe(window.cycle_s)}"
         dates = "at the end of traffic that has no dates"
-    whole = round(window_.seconds / window_.cycle_s)
-    if window_.seconds < WHOLE_CYCLE * window_.cycle_s:
-        span, dates = (
-            durations.describe(window_.seconds),
-            dates if window_.since else "of traffic that has no dates",
-        )
-    else:
-        span = f"{whole} cycle{'s' * (whole != 1)} of {durations.describe(window_.cycle_s)}"
-    gaps = f", of which {window_.coverage_percent:g}% is known" * (window_.coverage_percent < 99.5)
-    return f"{span} {dates}{gaps}" + f", at {advice.scale:g} times the traffic" * (advice.scale != 1)
+    if window.since and window.until:
+        zone = ZoneInfo(window.time_zone)
+        since, until = (datetime.fromisoformat(at).astimezone(zone) for at in (window.since, window.until))
+        pattern = "%b %Y %H:%M:%S" if window.seconds < 1800 else "%b %Y %H:%M"
+        dates = f"from {since.day} {since:{pattern}} to {until.day} {until:{pattern}} {window.time_zone}"
+    text += f" {dates}"
+    if window.coverage_percent < 99.5:
+        text += f", of which {window.coverage_percent:g}% is known"
+    return text if advice.scale == 1 else f"{text}, at {advice.scale:g} times the traffic"
 
 
 def method(advice: Advice) -> str:
-    window_ = advice.window
-    if not window_.windows:
-        return f"Each of its {window_.requests:,} requests was simulated."
+    window = advice.window
+    if not window.windows:
+        return f"Each of its {window.requests:,} requests was simulated."
     return (
-        f"Its {window_.requests:,} requests are too many to simulate one by one, so the whole ran as a flow, "
-        f"corrected by {window_.windows} seeded windows of {durations.describe(window_.window_s)} in "
-        "which every request ran."
+        f"Its {window.requests:,} requests ran through a fluid model, corrected by {window.windows} sampled "
+        f"windows of {durations.describe(window.window_s)} in which every request was simulated."
     )
 
 
 def caution(advice: Advice) -> str:
-    if advice.window.cycles >= WHOLE_CYCLE:
+    window = advice.window
+    if window.cycles >= WHOLE_CYCLE:
         return ""
-    known = durations.describe(advice.window.seconds * advice.window.coverage_percent / 100)
+    known = durations.describe(window.seconds * window.coverage_percent / 100)
     return (
-        f"This is less than a cycle: {known} of {durations.describe(advice.window.cycle_s)}. It "
-        "may hold neither the "
-        "peak nor the trough, so it cannot say whether autoscaling would pay."
+        f"This is less than a cycle: {known} of {durations.describe(window.cycle_s)}. It may miss both the "
+        "peak and the trough, so it cannot show whether autoscaling would pay."
     )
 
 
 def sentence(advice: Advice) -> str:
-    text = _recommendation(advice)
-    hedges = ["less than a cycle of traffic"] * bool(caution(advice))
-    hedges += ["the assumptions named"] * any("--price" not in each for each in advice.assumptions)
-    return f"{text}, going by {' and '.join(hedges)}." if hedges else f"{text}."
+    text, caveats = _recommendation(advice), ["less than a cycle of traffic"] if caution(advice) else []
+    if _model_was_assumed(advice):
+        caveats.append("the assumptions listed")
+    return f"{text}, based on {' and '.join(caveats)}." if caveats else f"{text}."
 
 
 def proposal(advice: Advice, option: Option) -> Proposal:
+    """Returns the decision that adopts `option`, with its reasons, evidence and prediction."""
     target = durations.describe(advice.system.queue_target_s)
-    why = _recommendation(advice) if option.plan == advice.recommended else _against_advice(advice, option)
+    if option.plan == advice.recommended:
+        why = _recommendation(advice)
+    else:
+        why = f"{_describe_option(option, target)}, where the advice was {advice.choice.size}"
     why += f". Simulated on {window(advice)}."
-    why += " That is less than a cycle." * bool(caution(advice))
-    why += " Some of the model was assumed." * any("--price" not in each for each in advice.assumptions)
+    if caution(advice):
+        why += " That is less than a cycle."
+    if _model_was_assumed(advice):
+        why += " Some of the model was assumed."
     others = {each.size: each for each in advice.options if each.size != option.size}
     return Proposal(
         option.floor,
         why,
         cites=advice.evidence,
-        rejected=[_describe_option(each, target) for each in others.values()],
+        rejected=[f"{_describe_option(each, target)}." for each in others.values()],
         ceiling=option.ceiling,
         queue_target_s=advice.system.queue_target_s,
         expected_replicas=option.mean_replicas,
@@ -99,43 +101,45 @@ def headings(advice: Advice) -> list[str]:
 
 def cells(option: Option) -> list[str]:
     loss, hours = option.losing_one, option.replica_hours
-    waits = f", waits up to {durations.describe(loss.longest_wait_s)}" * (loss.within_percent < 100)
+    waits = f", waits up to {durations.describe(loss.longest_wait_s)}" if loss.within_percent < 100 else ""
     return [
         NAMES[option.plan],
         str(option.floor if option.size.fixed else option.size),
         f"{hours:,.0f}" if hours >= 100 else f"{hours:.3g}",
         f"{option.cost:,.{0 if option.cost >= 100 else 2}f}",
-        percent(option.within_percent) + " (missed)" * (not option.keeps_target),
+        f"{option.within_percent:g}%" + ("" if option.keeps_target else " (missed)"),
         f"{option.launches:,}",
-        f"{percent(loss.within_percent)} within{waits}",
+        f"{loss.within_percent:g}% within{waits}",
     ]
 
 
-def percent(value: float) -> str:
-    return f"{value:g}%"
+def _model_was_assumed(advice: Advice) -> bool:
+    return any("--price" not in each for each in advice.assumptions)
 
 
 def _recommendation(advice: Advice) -> str:
     choice, fixed, present = advice.choice, advice.option(Plan.FIXED), advice.option(Plan.PRESENT)
     assert fixed
-    waits = (
-        f"{percent(choice.within_percent)} of requests wait under "
-        f"{durations.describe(advice.system.queue_target_s)}"
-    )
+    target = durations.describe(advice.system.queue_target_s)
+    waits = f"{choice.within_percent:g}% of requests wait under {target}"
     if not choice.keeps_target:
-        takes = f"it takes {advice.needed}" if advice.needed else f"it takes over {MAX_REPLICAS:,}"
-        return f"No size up to {choice.ceiling} keeps the target, as {takes}: {choice.size}, only {waits}"
+        needed = advice.needed or f"over {MAX_REPLICAS:,}"
+        shortfall = f"No size up to {choice.ceiling} keeps the target, as it takes {needed}"
+        return f"{shortfall}: {choice.size}, only {waits}"
     if not choice.size.fixed:
         verb = "Keep autoscaling" if choice.plan == Plan.PRESENT else "Autoscale"
         saving = 1 - choice.replica_hours / fixed.replica_hours
-        saves = f"{saving:.0%} fewer" if saving >= 0.005 else "about the same"
-        against = f"{saves} replica-hours {'than' if saving >= 0.005 else 'as'} a fixed {fixed.floor}"
-        sleeps = " (the first after a quiet spell waits for a cold start)" * (not choice.floor)
-        return f"{verb} between {choice.floor} and {choice.ceiling} replicas: {waits}{sleeps}, on {against}"
+        hours = "about the same replica-hours as"
+        if saving >= 0.005:
+            hours = f"{saving:.0%} fewer replica-hours than"
+        if not choice.floor:
+            waits += " (the first after an idle period waits for a cold start)"
+        size = f"between {choice.floor} and {choice.ceiling} replicas"
+        return f"{verb} {size}: {waits}, on {hours} a fixed {fixed.floor}"
     verb = "Stay fixed" if not present or present.size.fixed else "Go back to fixed"
-    size = f" at {_replicas(choice.floor)}"
+    size = f" at {_plural(choice.floor, 'replica')}"
     if present and present.size != choice.size:
-        size = f",{size}" + f" in place of {present.floor}" * present.size.fixed
+        size = f",{size} in place of {present.floor}" if present.size.fixed else f",{size}"
     text = f"{verb}{size}: {waits}"
     if caution(advice):
         return text
@@ -151,16 +155,12 @@ def _recommendation(advice: Advice) -> str:
     return f"{text}, and autoscaling would save only {how}"
 
 
-def _replicas(count: float) -> str:
-    return f"{count:g} replica{'s' * (count != 1)}"
-
-
-def _against_advice(advice: Advice, option: Option) -> str:
-    advised = f"where the advice was {advice.choice.size}"
-    return f"{_describe_option(option, durations.describe(advice.system.queue_target_s)).removesuffix('.')}, {advised}"
+def _plural(count: float, noun: str) -> str:
+    return f"{count:g} {noun}" if count == 1 else f"{count:g} {noun}s"
 
 
 def _describe_option(option: Option, target: str) -> str:
-    size = str(option.size).capitalize() if option.size.fixed else f"Autoscaling from {option.size}"
-    mean = f"{_replicas(option.mean_replicas)} on average, " * (not option.size.fixed)
-    return f"{size}: {mean}{percent(option.within_percent)} within {target}."
+    within = f"{option.within_percent:g}% within {target}"
+    if option.size.fixed:
+        return f"Fixed at {option.floor}: {within}"
+    return f"Autoscaling from {option.size}: {_plural(option.mean_replicas, 'replica')} on average, {within}"

@@ -1,4 +1,4 @@
-"""What the person who asks for advice may say. Whatever is None is measured, or else assumed."""
+"""The options of an advice run, which stores them as JSON. A None is measured, or else assumed."""
 
 from dataclasses import dataclass
 
@@ -25,7 +25,7 @@ RANGES = {
 class AdviceOptions:
     scale: float = 1
     max_replicas: int | None = None
-    # Of a replica-hour, in any currency.
+    # The price of a replica-hour, in any currency.
     price: float | None = None
     cycles: int = CYCLES
     queue_target_s: float | None = None
@@ -34,13 +34,13 @@ class AdviceOptions:
     service_time_s: float | None = None
     profile: ReplicaModel | None = None
     seed: int = 0
-    # None leaves it to the size of the traffic.
+    # None chooses by the number of requests.
     every_request: bool | None = None
 
     def __post_init__(self) -> None:
         for name, (low, high) in RANGES.items():
             if (value := getattr(self, name)) is not None and not low <= value <= high:
-                flag, unit = name.removesuffix("_s").replace("_", "-"), " s" * name.endswith("_s")
+                flag, unit = name.removesuffix("_s").replace("_", "-"), " s" if name.endswith("_s") else ""
                 raise Refusal(f"--{flag} goes from {low:,} to {high:,}{unit}, not {value:,.12g}.")
         if self.profile and self.service_time_s:
-            raise Refusal("--profile and --service-time both say how long a request takes. Give one.")
+            raise Refusal("--profile and --service-time both set how long a request takes. Give only one.")

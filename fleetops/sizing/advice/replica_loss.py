@@ -1,4 +1,4 @@
-"""What happens when a replica dies at the peak: its requests queue again, and another is started."""
+"""Simulates losing a replica at the peak: its requests queue again, and a replacement starts."""
 
 import math
 from dataclasses import dataclass, replace
@@ -9,14 +9,14 @@ from fleetops.sizing.simulation.fleet_model import Size
 from fleetops.sizing.simulation.result import Column, SimulationResult
 from fleetops.sizing.simulation.simulator import Simulator
 
-# A small fleet's few requests say little, so it is tried at several moments around the peak.
+# A small fleet has too few requests for one trial, so the loss is tried at several times around the peak.
 ENOUGH_REQUESTS, MAX_TRIALS = 5000, 9
 MAX_REQUESTS = 300_000
 
 
 @dataclass(frozen=True)
 class Loss:
-    """Of the requests from the loss until the replacement has been ready for as long again."""
+    """How requests fare in the two cold-start times after the loss."""
 
     within_percent: float
     longest_wait_s: float
@@ -29,7 +29,7 @@ def simulate_loss(simulator: Simulator, size: Size, result: SimulationResult, pe
     span_s = max(10, 2 * cold_start_s)
     trial = SimulationResult.empty(max(1, workload.seconds), workload.seconds)
     for attempt in range(MAX_TRIALS):
-        # Alternately after and before.
+        # Alternate before and after the peak.
         at_s = peak_s + (attempt + 1) // 2 * (-1) ** attempt * max(1, span_s // 4)
         at_s = float(max(since_s, min(at_s, until_s - span_s)))
         sums = result.sums[min(len(result.sums) - 1, int((at_s + cold_start_s) // result.bin_s))]
@@ -38,7 +38,7 @@ def simulate_loss(simulator: Simulator, size: Size, result: SimulationResult, pe
         start = replace(
             start,
             ready=max(0, start.ready - 1),
-            starting=(at_s + cold_start_s,) * bool(start.ready),
+            starting=(at_s + cold_start_s,) if start.ready else (),
             in_flight=min(sums[Column.BUSY_SLOT_S] / seconds, start.ready * fleet_model.slots),
         )
         affordable_s = np.searchsorted(workload.expected, workload.expected[int(at_s)] + MAX_REQUESTS)

@@ -1,4 +1,4 @@
-"""Advice as it is stored, shown, and printed by --json."""
+"""The result of advice. It is stored and printed by --json, so its fields keep their names."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -32,11 +32,11 @@ class AdviceWindow:
     seconds: float
     cycle_s: float
     time_zone: str
-    # The time that is known, in cycles and as a share of the window.
+    # How much of the window has data: in cycles, and as a percentage.
     cycles: float
     coverage_percent: float
     requests: int
-    # Where not every request was simulated: how many windows of each run were, and how long each is.
+    # If only sampled windows were simulated request by request: their number in a run, and their length.
     windows: int
     window_s: int
 
@@ -47,7 +47,7 @@ class Option:
     floor: int
     ceiling: int
     keeps_target: bool
-    # Over the window, from each replica's order to its stop.
+    # Over the whole window, from each replica's start command to its stop.
     replica_hours: float
     cost: float
     within_percent: float
@@ -63,7 +63,7 @@ class Option:
 
 @dataclass(frozen=True)
 class Curves:
-    """Through the window. None is a gap."""
+    """Time series over the window, for charts. None is a gap."""
 
     times: list[str]
     requests_a_second: list[float | None]
@@ -83,15 +83,15 @@ class Advice:
     system: FleetModel
     options: list[Option]
     recommended: Plan
-    # The least fixed size that keeps the target, whatever the limit. None if no fleet may be so large.
+    # The smallest fixed size that keeps the target, ignoring `max_replicas`. None if over MAX_REPLICAS.
     needed: int | None
-    # What later traffic is compared with.
+    # Workload.mean_work, with which an outcome compares the traffic that came later.
     mean_work: float
     sources: list[str]
     assumptions: list[str]
     evidence: list[int]
     curves: Curves
-    # What a decision names it by. Empty for advice on a file, which no site keeps.
+    # The id that a decision cites. It is empty for advice on a file, which is not stored.
     id: str = ""
 
     def option(self, plan: Plan) -> Option | None:
@@ -126,16 +126,16 @@ def curves_of(simulator: Simulator, results: Mapping[Plan, SimulationResult], ti
 
 
 def points(amounts: Floats, per: Floats | float = 1) -> list[float | None]:
-    """Ratios in three digits. Where there is nothing to divide, or to divide by, there is a gap."""
+    """Returns ratios to three significant figures, with None where a ratio is undefined."""
     with np.errstate(invalid="ignore", divide="ignore"):
         return [float(f"{each:.3g}") if np.isfinite(each) else None for each in amounts / per]
 
 
 def _label(trace: Trace, at_s: float, time_zone: str) -> str:
-    seconds = trace.span_s < 3 * 3600
+    show_seconds = trace.span_s < 3 * 3600
     if not trace.dated:
         days, hours, minutes = int(at_s // 86400), int(at_s % 86400 // 3600), int(at_s % 3600 // 60)
-        clock = f"{hours}:{minutes:02}" + f":{int(at_s % 60):02}" * seconds
+        clock = f"{hours}:{minutes:02}:{int(at_s % 60):02}" if show_seconds else f"{hours}:{minutes:02}"
         return f"day {days + 1}, {clock}" if trace.span_s > 86400 else clock
     moment = datetime.fromtimestamp(trace.start + at_s, ZoneInfo(time_zone))
-    return f"{moment:%H:%M:%S}" if seconds else f"{moment.day} {moment:%b %H:%M}"
+    return f"{moment:%H:%M:%S}" if show_seconds else f"{moment.day} {moment:%b %H:%M}"

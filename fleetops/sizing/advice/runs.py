@@ -1,4 +1,4 @@
-"""Runs of advice on a fleet of this site, which are kept for its outcomes."""
+"""Runs advice on a fleet of this site, and stores it so that an outcome can replay the same model."""
 
 import secrets
 import time
@@ -33,7 +33,7 @@ def create_run(
 
 
 def answer(consultation: Consultation) -> None:
-    """Keeps its progress in the database, for the form to show."""
+    """Executes a queued run, and saves its progress in the database for the form to show."""
     row, saved_at = Consultation.objects.filter(id=consultation.id), 0.0
 
     def progress(share: float) -> None:
@@ -57,7 +57,7 @@ def answer(consultation: Consultation) -> None:
 
 def _advise(fleet: Fleet, options: AdviceOptions, progress: Callable[[float], None]) -> Advice:
     advice = advise(inputs_for(fleet, options, timezone.now()), options, progress)
-    # Random, since it is published: a row's number counts other fleets' advice, and a restore reuses it.
+    # The id is published. A row number would reveal how much advice other fleets had, and restores reuse it.
     return replace(advice, id=secrets.token_hex(8))
 
 
@@ -66,10 +66,11 @@ def advice_in(consultation: Consultation) -> Advice | None:
 
 
 def fault_in(consultation: Consultation) -> str:
+    """Returns why the run failed, or "" if it succeeded or is still going."""
     lately = timezone.now() - SILENT_FOR
     if consultation.fault or consultation.advice or consultation.heard_at >= lately:
         return consultation.fault
-    # Runs start in the order asked, so one that has not begun is queued while an earlier one progresses.
+    # Runs start in order, so one that has not started is only queued while an earlier one makes progress.
     ahead = Consultation.objects.filter(id__lt=consultation.id, progress__gt=0, heard_at__gte=lately)
     if not consultation.progress and ahead.exists():
         return ""
@@ -77,6 +78,6 @@ def fault_in(consultation: Consultation) -> str:
 
 
 def forget_old(now: datetime) -> None:
-    """Advice that made a decision's prediction stays, since its outcome may be checked again."""
+    """Deletes old runs, except those that a decision cites, whose outcome may be checked again."""
     old = Consultation.objects.filter(asked_at__lt=now - KEPT_FOR).annotate(named=KT("advice__id"))
     old.exclude(Exists(Decision.objects.filter(fleet=OuterRef("fleet"), advice=OuterRef("named")))).delete()

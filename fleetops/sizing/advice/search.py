@@ -1,4 +1,4 @@
-"""Finds the least fixed size, and the lowest floor, that keep the promise. Each try is a whole simulation."""
+"""Finds the smallest fixed size and the lowest floor that keep the target. Each try is a full simulation."""
 
 import math
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from serving.policy.scaling import BUDGET
 
 # The ceiling leaves this much room over what the peak needed.
 HEADROOM = 0.2
-# Floors closer than this share of the fixed size are not told apart.
+# The search for a floor stops within this share of the fixed size.
 FLOOR_TOLERANCE = 0.04
 MAX_PERIODS = 2000
 
@@ -25,7 +25,7 @@ class Search:
         self.simulator = simulator
         self._results: dict[Size, SimulationResult] = {}
         seconds, fleet_model = simulator.workload.seconds, simulator.fleet
-        # Long enough for a queue to settle in.
+        # The formulas assume a steady state, so a period must be long enough for a queue to settle.
         period_s = max(seconds / MAX_PERIODS, min(seconds / 20, 60), fleet_model.pace.typical_s, 1)
         self.edges_s = np.unique(np.linspace(0, seconds, math.ceil(seconds / period_s) + 1).round())
         self._rates, self._works_s = simulator.traffic_in(self.edges_s)
@@ -33,6 +33,7 @@ class Search:
 
     @cached_property
     def needed(self) -> np.ndarray:
+        """The replicas that each period needs, by the steady-state formulas."""
         return self.simulator.needed(self._rates, self._works_s)
 
     @property
@@ -46,38 +47,36 @@ class Search:
     def simulate(self, size: Size) -> SimulationResult:
         from_zero = self._results.get(Size(0, size.ceiling))
         if from_zero and not size.fixed and size.floor <= from_zero.min_replicas:
-            # The floor would never have been touched.
+            # The floor would never be reached, so the run would be the same.
             return from_zero
         if size not in self._results:
             self._results[size] = self.simulator.run(size)
         return self._results[size]
 
     def best_fixed(self) -> int:
-        """One more than a fleet may have, if no size does."""
-        guess = lowest_passing(
-            self._keeps_target_in_theory, 1, MAX_REPLICAS, int(min(MAX_REPLICAS, self.needed.max()))
-        )
-        return lowest_passing(
-            lambda count: self.simulate(Size(count, count)).keeps_target, 1, MAX_REPLICAS + 1, guess
-        )
+        """Returns the smallest fixed size that keeps the target, or MAX_REPLICAS + 1 if none does."""
+        peak = int(min(MAX_REPLICAS, self.needed.max()))
+        guess = lowest_passing(self._keeps_target_in_theory, 1, MAX_REPLICAS, peak)
+        return lowest_passing(lambda n: self.simulate(Size(n, n)).keeps_target, 1, MAX_REPLICAS + 1, guess)
 
     def ceiling_over(self, fixed: int) -> int:
         return math.ceil(max(fixed, self.needed.max()) * (1 + HEADROOM))
 
     def best_floor(self, fixed: int, ceiling: int) -> int:
-        """From the baseline up. A floor of the fixed size keeps the promise if that size does."""
+        """Returns the lowest floor that keeps the target, between the trough's need and the fixed size."""
         highest = max(1, min(fixed, ceiling - 1))
         middles_s = (self.edges_s[:-1] + self.edges_s[1:]) / 2
         edges_s = np.ravel(self.simulator.workload.segments)
         known = np.searchsorted(edges_s, middles_s) % 2 == 1
         baseline = int(np.clip(np.percentile(self.needed[known], 1) if known.any() else 1, 1, highest))
         guess = max(baseline, min(highest, self._floor_estimate(self.simulate(Size(0, ceiling)))))
+        tolerance = math.ceil(FLOOR_TOLERANCE * fixed)
         return lowest_passing(
             lambda floor: self.simulate(Size(floor, ceiling)).keeps_target,
             baseline,
             highest,
             guess,
-            math.ceil(FLOOR_TOLERANCE * fixed),
+            tolerance,
         )
 
     def _keeps_target_in_theory(self, count: int) -> bool:
@@ -87,7 +86,7 @@ class Search:
         return bool(shares @ requests <= BUDGET * requests.sum())
 
     def _floor_estimate(self, full: SimulationResult) -> int:
-        """Requests are late where the fleet was short of replicas, unless the floor had covered them."""
+        """Guesses a floor, assuming that it prevents late requests in periods that need no more than it."""
         times_s = np.arange(len(full.sums)) * full.bin_s
         periods = np.clip(np.searchsorted(self.edges_s, times_s, "right") - 1, 0, len(self.needed) - 1)
         needed, allowed = self.needed[periods], BUDGET * full.total(Column.ARRIVED)
@@ -97,7 +96,7 @@ class Search:
 
 
 def lowest_passing(passes: Callable[[int], bool], low: int, high: int, guess: int, tolerance: int = 1) -> int:
-    """The least from `low` for which it holds, trying few and near the guess. `high` is taken to hold."""
+    """Returns the lowest value that passes, by galloping search from `guess`. `high` is assumed to pass."""
     fails, works, step, trial = low - 1, high, tolerance, min(max(guess, low), high - 1)
     while works - fails > (tolerance if works < high else 1):
         if passes(trial):

@@ -1,4 +1,4 @@
-"""Users' traffic files, as a Trace."""
+"""Reads users' traffic files into a Trace."""
 
 from fleetops.sizing.importers.files import read_traffic
 from fleetops.sizing.importers.hints import Hints

@@ -1,4 +1,4 @@
-"""Dates as text. Cells are grouped by shape (0000-00-00 00:00), and each shape's digits are read at once."""
+"""Parses dates. Cells are grouped by digit pattern (0000-00-00 00:00), and each group is parsed at once."""
 
 import re
 import unicodedata
@@ -77,7 +77,7 @@ def is_date(cell: str) -> bool:
 
 
 def by_pattern(rows: Rows, name: str) -> Iterator[tuple[NDArray[np.intp], DatePattern, dict[str, Ints]]]:
-    """Which rows have each shape, and the numbers in its fields."""
+    """Yields each digit pattern, with the rows that have it and the numbers in its fields."""
     cells = rows.column(name)
     plain: Sequence[str] = list(map(str.strip, cells))
     text = "\n".join(plain)
@@ -113,7 +113,7 @@ def proven_day_first(rows: Rows, name: str) -> bool | None:
 def read_dates(
     rows: Rows, name: str, is_day_first: Callable[[Rows, str, str], bool]
 ) -> tuple[Floats, Floats]:
-    """Seconds from 1970 as the clock showed them, and the clock's offset from UTC where it is written."""
+    """Returns local time in seconds since 1970, and the offset from UTC where the cell gives one."""
     shown, offsets = np.empty(len(rows)), np.full(len(rows), np.nan)
     for which, pattern, fields in by_pattern(rows, name):
         zero = np.zeros(len(which), np.int64)

@@ -1,4 +1,4 @@
-"""CSV and its relatives: finds the separator and the header, and then streams."""
+"""Reads CSV and similar files: finds the separator and the header, and then streams the rows."""
 
 import csv
 import re
@@ -34,7 +34,7 @@ class Header:
 
 
 class Lines:
-    """Counts what it has handed out, so that rows can be batched by size."""
+    """Splits blocks of text into lines, and counts the blocks so that rows can be batched by size."""
 
     def __init__(self, file: str, blocks: Iterable[str]) -> None:
         self.file, self.blocks, self.blocks_read = file, blocks, 0
@@ -45,7 +45,7 @@ class Lines:
         for block in self.blocks:
             *lines, rest = (rest + block).split("\n")
             if max(map(len, [*lines[:1], rest])) > LONGEST_LINE:
-                raise Refusal(f"{self.file} has a line of over 16 MiB. Is it CSV or JSON?")
+                raise Refusal(f"{self.file} has a line of over 16 MiB. Check that it is CSV or JSON.")
             self.blocks_read += 1
             yield [f"{line.rstrip(' ')}\n" for line in lines]
         self.unfinished = bool(rest)
@@ -56,7 +56,7 @@ def delimited_rows(file: str, blocks: Iterable[str]) -> Iterator[Rows]:
     source = Lines(file, blocks)
     lines = chain.from_iterable(source.in_blocks())
     head = list(islice(lines, HEAD_LINES))
-    # A logged prompt is longer than the default allows.
+    # A logged prompt can exceed the default limit.
     csv.field_size_limit(LONGEST_LINE)
     header = max((header_in(head, separator) for separator in SEPARATORS), key=lambda found: found.fit)
     if not header.names:
@@ -80,7 +80,7 @@ def delimited_rows(file: str, blocks: Iterable[str]) -> Iterator[Rows]:
         if not batch:
             return
         if source.unfinished and len(batch[-1]) == 1 < len(header.names) and re.match(r"\d", batch[-1][0]):
-            # A log that was copied while it was being written. Half a time would read as another time.
+            # The log was copied while it was being written. A truncated time would parse as a wrong one.
             batch[-1].clear()
         numbers: range | list[int] = range(line, header.skip + reader.line_num + 1)
         if len(numbers) != len(batch):
@@ -89,7 +89,7 @@ def delimited_rows(file: str, blocks: Iterable[str]) -> Iterator[Rows]:
 
 
 def require_no_rows(file: str, head: list[str]) -> None:
-    """A file may be empty below its header. One that is something else must not pass as that."""
+    """Accepts a header with no rows, and refuses a file that is not a table at all."""
     written = [
         (number, line.strip())
         for number, line in enumerate(head, 1)
@@ -117,7 +117,7 @@ def as_rows(file: str, header: Header, batch: list[list[str]], lines: range | li
             if "".join(row[width:]).strip():
                 raise Refusal(
                     f"{file}, line {line} has {len(row)} cells, and the header has {width}. "
-                    f"Put quotes round any cell with {header.separator!r} in it."
+                    f"Put quotes around any cell that contains {header.separator!r}."
                 )
             row += [""] * (width - len(row))
     column = cache(lambda name: list(map(itemgetter(header.names.index(name)), batch)))

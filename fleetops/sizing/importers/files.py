@@ -1,4 +1,4 @@
-"""Reads files from first row to last, and says what it made of them."""
+"""Reads traffic files, and notes how each was interpreted."""
 
 import filecmp
 import re
@@ -34,7 +34,7 @@ Timed = Iterable[tuple[Rows, Floats]]
 
 
 def read_traffic(paths: Sequence[Path], hints: Hints = Hints()) -> Trace:  # noqa: B008
-    """Everything in these files, added together."""
+    """Returns the traffic of all the files, added together."""
     distinct: list[Path] = []
     for path in paths:
         if not any(is_same(path, other) for other in distinct):
@@ -44,19 +44,18 @@ def read_traffic(paths: Sequence[Path], hints: Hints = Hints()) -> Trace:  # noq
     reader = TrafficReader(hints, alone=len(distinct) == 1)
     notes = [reader.add(path) for path in distinct]
     if len(notes) > MAX_FILES_NOTED:
-        notes[MAX_FILES_NOTED - 1 :] = [f"{len(notes) - MAX_FILES_NOTED + 1} more files were added to these."]
+        more = len(notes) - MAX_FILES_NOTED + 1
+        notes[-more:] = [f"{more} more files were added to these."]
     if len(distinct) < len(paths):
         notes.append("A file that was given twice counts once.")
     if (overlap_s := reader.overlap_s()) >= 1:
         notes.append(
-            f"The files overlap by {durations.describe(overlap_s)}, and their traffic there was added up."
+            f"The files overlap by {durations.describe(overlap_s)}, where their traffic was added up."
         )
     trace = reader.trace()
     if 0 < trace.known_s < trace.span_s and not trace.notes:
-        notes.append(
-            "Gaps, in which the traffic is unknown, come to "
-            f"{durations.describe(trace.span_s - trace.known_s)}."
-        )
+        gaps = durations.describe(trace.span_s - trace.known_s)
+        notes.append(f"Gaps, in which the traffic is unknown, come to {gaps}.")
     return replace(trace, start=trace.start if trace.dated else 0.0, notes=(*notes, *trace.notes))
 
 
@@ -86,7 +85,7 @@ class TrafficReader:
         self.columns: list[str] = []
 
     def add(self, path: Path) -> str:
-        """Returns how the file was understood."""
+        """Reads one file, and returns a note on how it was interpreted."""
         batches = rows_of(path)
         if not (head := next(batches, None)):
             if self.alone:
@@ -102,12 +101,9 @@ class TrafficReader:
         hints = replace(self.hints, series=tuple(each for each in self.hints.series if each not in by_row))
         timed = self.timed(chain([head], batches), time_parser, list(by_row.values()))
         if not (first := next(timed, None)):
-            wanted = (
-                f"with {' and '.join(by_row)}. Check --series"
-                if by_row
-                else "with a time. Check --time-column"
-            )
-            raise Refusal(f"{path.name} has no rows {wanted}.")
+            if by_row:
+                raise Refusal(f"{path.name} has no rows with {' and '.join(by_row)}. Check --series.")
+            raise Refusal(f"{path.name} has no rows with a time. Check --time-column.")
         layout = layout_of(first[0], time_parser.columns, first[1], hints, alone=self.alone)
         if hints.series and not layout.numeric:
             raise Refusal(f"No series in {path.name} matches --series. It has {listed(head.names, 12)}.")
@@ -154,7 +150,7 @@ class TrafficReader:
         return " ".join([series_note(points.kinds, series, layout.numeric), *points.notes])
 
     def overlap_s(self) -> float:
-        """How long the files of traffic run side by side. Two exports of one series would count twice."""
+        """Returns how long the files overlap in time. Two exports of one series would count twice there."""
         overlap_s, reached = 0.0, -np.inf
         for first, last in sorted([*self.ranges, *self.log.files]):
             overlap_s += max(0, min(last, reached) - first)
@@ -165,11 +161,7 @@ class TrafficReader:
         if not self.log.total and not self.series:
             raise Refusal("None of the files has any rows. Give CSV or JSON with times in it.")
         for column, kind in self.unused:
-            cause = (
-                f"there is no column {short(column)!r}"
-                if column
-                else "it is not plain which column it is about"
-            )
+            cause = f"there is no column {short(column)!r}" if column else "it is unclear which column"
             raise Refusal(
                 f"--means {kind} fits nothing: {cause}. Write --means COLUMN={kind}, with one of "
                 f"{listed(self.columns, 12)}."

@@ -1,4 +1,4 @@
-"""What a user can say about files that do not speak for themselves."""
+"""The user's hints on how to read ambiguous files."""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -25,7 +25,7 @@ class Hints:
     # For times that have none.
     time_zone: str = "UTC"
     queue_target_s: float = 1
-    # A column and what it holds. With no column, it is whichever the file leaves in doubt.
+    # Pairs of a column and its kind. None stands for whichever column is ambiguous.
     means: tuple[tuple[str | None, Kind], ...] = ()
     # Each is LABEL=VALUE, or a part of a series' name. All must match.
     series: tuple[str, ...] = ()
@@ -35,5 +35,5 @@ class Hints:
     duration_unit: str | None = None
     day_first: bool | None = None
     decimal: str | None = None
-    # Whether a series' times end their intervals.
+    # Whether a time in a series marks the end of its interval.
     time_ends: bool | None = None

@@ -1,4 +1,4 @@
-"""JSON: lines or an array of records, which stream, or a Prometheus answer, which is read whole."""
+"""Reads JSON. Lines or an array of records are streamed, and a Prometheus response is read whole."""
 
 import json
 import re
@@ -122,10 +122,10 @@ def paths_in(records: list[Record], depth: int = 3) -> Iterator[tuple[str, ...]]
 
 
 def document_rows(file: str, document: Record, alone: bool) -> Rows | None:
-    """None if it is itself a record."""
+    """Returns the rows that a document wraps, or None if the document is itself one record."""
     if {"request_throughput", "completed"} <= document.keys():
         raise Refusal(
-            f"{file} is a `vllm bench serve` result ({document['completed']} requests), which tells a "
+            f"{file} is a `vllm bench serve` result ({document['completed']} requests), which measures a "
             "replica's speed and is not traffic. Give it to --profile."
         )
     if document.get("status") == "error" and "errorType" in document:
@@ -139,11 +139,8 @@ def document_rows(file: str, document: Record, alone: bool) -> Rows | None:
     if not alone and any(names.time_rank(name) is not None for name in document):
         return None
     for name in ("data", "records", "requests", "rows", "results", "items", "logs", "events"):
-        if (
-            isinstance(inner := document.get(name), list)
-            and inner
-            and all(isinstance(x, dict) for x in inner)
-        ):
+        inner = document.get(name)
+        if isinstance(inner, list) and inner and all(isinstance(each, dict) for each in inner):
             return as_rows(file, inner, range(1, len(inner) + 1), "record")
     return None
 
@@ -154,7 +151,7 @@ class Labelled(msgspec.Struct):
 
 
 def matrix_rows(file: str, result: object, query: str) -> Rows:
-    """As Grafana would lay it out, with a column for each series."""
+    """Turns a Prometheus range result into rows, with a column for each series."""
     try:
         matrix = msgspec.convert(result, list[Labelled], strict=False)
     except (msgspec.ValidationError, UnicodeError) as error:

@@ -1,4 +1,4 @@
-"""What a file's columns mean: a log of requests, or series over time."""
+"""Decides what a file's columns mean, and whether it is a request log or time series."""
 
 import re
 from dataclasses import dataclass
@@ -23,11 +23,11 @@ Means = tuple[str | None, Kind]
 @dataclass(frozen=True)
 class Layout:
     is_log: bool
-    # With none, and no log, the file is not understood.
+    # Empty, in a file that is not a log, if no column was recognized.
     kinds: dict[str, Kind]
     # Every column of numbers that --series leaves.
     numeric: list[str]
-    # The columns that tell apart series that lie one below another.
+    # The columns whose values distinguish series in a long-format table.
     labels: list[str]
     # The --means that applied.
     given: list[Means]
@@ -49,7 +49,7 @@ def is_chosen(name: str, selector: str) -> bool:
 
 
 def recognised(rows: Rows, numeric: list[str]) -> dict[str, Kind]:
-    """One column for each thing, or one family of them that differ only in their labels."""
+    """Picks by name one column of each kind, or several that differ only in their labels."""
     found = {}
     for name in numeric:
         if kind := names.rate_in(unit_in(rows.column(name))) or names.kind_of(name):
@@ -70,7 +70,7 @@ def recognised(rows: Rows, numeric: list[str]) -> dict[str, Kind]:
 
 
 def parts_of_traffic(rates: dict[str, Kind]) -> dict[str, Kind]:
-    """Of columns known only by their unit, like one for each model: their total, or those that add up."""
+    """Of columns known only by their unit, such as one per model, picks the total or else the parts."""
     parts = [name for name in rates if not any(map(names.NOT_TRAFFIC.fullmatch, names.words(name)))]
     totals = [name for name in parts if names.TOTAL.fullmatch(names.without_unit(name))]
     return {name: rates[name] for name in totals or parts}
@@ -81,7 +81,7 @@ def gauge_of(kind: Kind) -> Gauge | None:
 
 
 def with_named(rows: Rows, numeric: list[str], hints: Hints) -> tuple[dict[str, Kind], list[Means]]:
-    """What is recognised, and over it what --means says of named columns."""
+    """Returns the recognized columns, overridden by each --means that names a column."""
     named: dict[str, Kind] = {}
     given: list[Means] = []
     for wanted, kind in hints.means:
@@ -95,7 +95,7 @@ def with_named(rows: Rows, numeric: list[str], hints: Hints) -> tuple[dict[str, 
 
 
 def layout_of(rows: Rows, time_columns: list[str], times: Floats, hints: Hints, *, alone: bool) -> Layout:
-    """From its first rows. `hints.series` is only what chooses among columns."""
+    """Infers the layout from a file's first rows. `hints.series` has only the selectors of columns."""
     others = [name for name in rows.names if name not in time_columns]
     labels = [name for name in others if names.LABELS.fullmatch(names.key(name))]
     numeric = [
@@ -139,7 +139,7 @@ def layout_of(rows: Rows, time_columns: list[str], times: Floats, hints: Hints, 
 
 
 def is_by_interval(rows: Rows, labels: list[str], times: Floats) -> bool:
-    """One row to each label and round minute, hour or day, as in a report of usage."""
+    """Whether there is one row per label and round minute, hour or day, as in a usage report."""
     if (times % 60).any() or not is_regular(times):
         return False
     return len(set(zip(times, *map(rows.column, labels), strict=True))) == len(rows)
@@ -168,7 +168,7 @@ def looks_like_log(rows: Rows, numeric: list[str], kinds: dict[str, Kind], times
 def ambiguous_columns(
     rows: Rows, numeric: list[str], kinds: dict[str, Kind], is_log: bool, alone: bool
 ) -> list[str]:
-    """The columns that a --means without a name is about."""
+    """Returns the columns to which a --means without a column name applies."""
     if (kinds or is_log) and not alone:
         return []
     unknown = [name for name in numeric if name not in kinds]

@@ -1,4 +1,4 @@
-"""What a log's rows say of each request: when it arrived, its size, and how long it took."""
+"""Reads each request's arrival time, size and duration from a log's rows."""
 
 from dataclasses import replace
 
@@ -15,8 +15,6 @@ from fleetops.sizing.traffic.trace import Floats, Gauge
 
 
 class LoggedRequests:
-    """Of one file."""
-
     def __init__(self, layout: Layout, time_parser: TimeParser, values: Values, hints: Hints) -> None:
         self.kinds, self.time_parser, self.values, self.hints = dict(layout.kinds), time_parser, values, hints
         self.ends: TimeParser | None = None
@@ -38,7 +36,7 @@ class LoggedRequests:
         return times, gauges
 
     def notice_new_keys(self, rows: Rows) -> None:
-        """A key of JSON may first turn up far into the file."""
+        """Adds columns that first appear late, as a JSON key can."""
         for name in rows.names:
             kind = names.kind_of(name)
             if isinstance(kind, Gauge) and kind not in self.kinds.values() and is_numeric(rows.column(name)):

@@ -1,4 +1,4 @@
-"""Puts a log and any series on one grid of steps."""
+"""Resamples a log and any series onto one grid of time steps."""
 
 import math
 from dataclasses import replace
@@ -15,7 +15,7 @@ def merged(log: Trace | None, series: list[Levels], dated: bool) -> Trace:
     if log and not series:
         return log
     parts = [*series, *(levels_in(log) if log else [])]
-    # Traffic keeps its own steps, and gauges fit in with them.
+    # The traffic's own steps set the grid, and gauges are resampled to it.
     traffic = [part for part in parts if part.gauge is None]
     leaders = traffic or [part for part in parts if part.gauge is not Gauge.COLD_START] or parts
     first, last = min(part.begins[0] for part in parts), max(part.ends[-1] for part in parts)
@@ -49,7 +49,7 @@ def is_off_by_hours(part: Levels, anchor: float, step_s: float) -> bool:
 
 
 def edge(part: Levels, at_s: float, step_s: float, side: int) -> int:
-    """The steps to the edge at which a part begins (side 0) or ends (side 1)."""
+    """Returns the index of the grid edge at which a part begins (side 0) or ends (side 1)."""
     if part.gauge is Gauge.COLD_START:
         return math.floor(at_s / step_s) + side
     if part.counted:
@@ -68,7 +68,7 @@ def levels_in(log: Trace) -> list[Levels]:
 
 
 def together(parts: list[Levels], edges: Floats, *, add: bool) -> Floats:
-    """Their sum or their mean in each step, over those that know it."""
+    """Returns the sum or the mean in each step, over the parts that have a value there."""
     total, known = np.zeros(len(edges) - 1), np.zeros(len(edges) - 1)
     for part in parts:
         # Only its own steps: a file may have a short series for each of thousands of pods.
@@ -81,7 +81,7 @@ def together(parts: list[Levels], edges: Floats, *, add: bool) -> Floats:
 
 
 def on_grid(part: Levels, edges: Floats) -> Floats:
-    """Its mean level in each step. Traffic is unknown in a step of which it covers less than half."""
+    """Returns a part's mean in each step. Traffic is unknown in a step that it covers less than half of."""
     if part.gauge is Gauge.COLD_START:
         at = np.searchsorted(edges, part.begins, "right") - 1
         amounts, covered = (np.bincount(at, each, len(edges) - 1) for each in (part.levels, None))

@@ -1,4 +1,4 @@
-"""Tells the user how a file was understood, or what was found in one that was not."""
+"""Tells the user how a file was interpreted, or what was found in one that could not be."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -32,7 +32,8 @@ def meaning(kind: Kind) -> str:
 
 def log_note(requests: int, kinds: dict[str, Kind]) -> str:
     known = ", ".join(meaning(gauge) for gauge in Gauge if gauge in kinds.values())
-    return f"a log of {requests:,} request{'s' * (requests != 1)}{known and f', with {known}'}."
+    log = "a log of 1 request" if requests == 1 else f"a log of {requests:,} requests"
+    return f"{log}, with {known}." if known else f"{log}."
 
 
 def series_note(kinds: dict[str, Kind], series: list[Levels], numeric: list[str]) -> str:
@@ -43,12 +44,11 @@ def series_note(kinds: dict[str, Kind], series: list[Levels], numeric: list[str]
     ]
     step_s = max(each.step_s for each in [each for each in series if not each.gauge] or series)
     every = f", every {durations.describe(step_s)}" if step_s else ""
-    combined = f" Its {len(series)} series were combined; --series chooses among them." * (
-        len(series) > len(sentences)
-    )
+    note = f"{'; '.join(sentences)}{every}."
+    if len(series) > len(sentences):
+        note += f" Its {len(series)} series were combined; --series chooses among them."
     unused = [name for name in numeric if name not in kinds]
-    left = f" Not used: {listed(unused, 3)}." if unused else ""
-    return f"{'; '.join(sentences)}{every}.{combined}{left}"
+    return f"{note} Not used: {listed(unused, 3)}." if unused else note
 
 
 def not_understood(timed: Iterable[tuple[Rows, Floats]], layout: Layout, hints: Hints) -> Refusal:
@@ -71,14 +71,16 @@ def not_understood(timed: Iterable[tuple[Rows, Floats]], layout: Layout, hints: 
         repr(short(name)) + ("" if np.isnan(low) else f" ({low:.6g} to {high:.6g})")
         for name, (low, high) in ranges.items()
     )
-    more = f" and {len(columns) - len(ranges)} more" * (len(columns) > len(ranges))
-    choose = " With several series, write --means COLUMN=KIND, or choose with --series." * (len(columns) > 1)
+    more = f" and {len(columns) - len(ranges)} more" if len(columns) > len(ranges) else ""
+    choose = (
+        " With several series, write --means COLUMN=KIND, or choose with --series." if columns[1:] else ""
+    )
     if label := next((name for name, seen in labels.items() if len(seen) > 1), None):
         values_seen = listed(sorted(labels[label]), MAX_DESCRIBED)
         choose += f" Its rows for {values_seen} add up, unless --series {short(label)}=VALUE chooses."
     return Refusal(
         f"{file} has {count:,} rows over {durations.describe(last - first)}, and {len(columns)} series that "
-        f"cannot be taken for traffic by name: {found}{more}. Say what it holds with --means: rate "
+        f"cannot be recognized as traffic by name: {found}{more}. Say what it holds with --means: rate "
         "(requests a second), per-minute, count (per interval), counter, requests (one to a row), or a gauge "
         f"such as ready or queue-time.{choose}"
     )

@@ -1,4 +1,4 @@
-"""What a column's name, or a Prometheus query, says that it holds."""
+"""Infers what a column contains from its name, which may be a Prometheus query."""
 
 import re
 from functools import lru_cache
@@ -81,7 +81,7 @@ LABELS = re.compile(
 TOTAL = re.compile(
     r"(?:.* totals?|\W*(?:(?:sub)?totals?|all|overall|sum|summe|gesamt(?:ergebnis)?))\W*", re.I
 )
-# In requests a second, and not a part of the traffic.
+# Rates in requests a second that are not part of the traffic.
 NOT_TRAFFIC = re.compile(r"errors?|fail\w*|retr(?:y|ies)|timeouts?|peak|max|limit|capacity")
 REQUEST_FIELDS = re.compile(
     "(?:request|req|trace|user|session)?id|request|path|url|uri|method|user|status(?:code)?"
@@ -105,7 +105,7 @@ def without_unit(name: str) -> str:
 
 
 def rate_named(name: str) -> TrafficKind | None:
-    """As in "llama (req/s)"."""
+    """Returns the kind of rate in a name like "llama (req/s)"."""
     unit = re.search(r"[(\[]([^(\[]*)[)\]]$", name)
     return unit and rate_in(unit[1])
 
@@ -130,7 +130,7 @@ def is_from_prometheus(name: str) -> bool:
 
 
 def window_s(name: str) -> float | None:
-    """Of an increase(), which need not be as long as the step."""
+    """Returns the range of an increase() query, which may differ from the step."""
     found = re.search(r"increase\(.*\[((?:\d+[smhd])+)[]:]", name.lower())
     return found and sum(int(n) * UNITS_S[unit] for n, unit in re.findall(r"(\d+)(.)", found[1]))
 

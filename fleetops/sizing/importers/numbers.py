@@ -1,4 +1,4 @@
-"""Numbers as people and spreadsheets write them."""
+"""Parses numbers as people and spreadsheets write them."""
 
 import re
 import unicodedata
@@ -41,7 +41,7 @@ def parts_of(cell: str) -> re.Match[str] | None:
 
 
 def filled(cells: Iterable[str], most: int = 200) -> list[str]:
-    """The first few that have a value."""
+    """Returns the first `most` cells that have a value."""
     found: list[str] = []
     for cell in cells:
         if cell and not MISSING.fullmatch(cell.strip()):
@@ -52,7 +52,7 @@ def filled(cells: Iterable[str], most: int = 200) -> list[str]:
 
 
 def is_numeric(cells: Sequence[str]) -> bool:
-    """By its majority, so that a mistyped cell is reported instead of hiding its column."""
+    """Whether most cells are numbers. One mistyped cell is then reported, and does not hide its column."""
     sample = filled(cells)
     return 2 * sum(bool(parts_of(cell)) for cell in sample) >= len(sample) > 0
 
@@ -70,19 +70,19 @@ def proven_mark(text: str) -> str | None:
 
 
 def clamped(values: Floats) -> Floats:
-    """An absurd number stays absurd, for its column to refuse, but no sum or product of them overflows."""
+    """Clamps huge values, so that sums cannot overflow but validation still refuses them."""
     return np.where(np.isfinite(values), values.clip(-1e30, 1e30), np.nan)
 
 
 class Numbers:
-    """One file's numbers. It remembers each column's decimal mark."""
+    """Parses one file's numbers, and remembers each column's decimal mark."""
 
     def __init__(self, decimal: str | None) -> None:
         self.decimal = decimal
         self.marks: dict[str, str] = {}
 
     def read(self, rows: Rows, name: str, *, unit_s: float | None = None, whole: bool = False) -> Floats:
-        """NaN where there is none. `unit_s` is for durations that name no unit of their own."""
+        """Returns a column's numbers, with NaN for missing ones. `unit_s` applies to bare durations."""
         cells = rows.column(name)
         text = "|".join(cells)
         mark = self.mark(rows, name, text, whole)
@@ -107,7 +107,7 @@ class Numbers:
         return self.marks[name]
 
     def likely_mark(self, rows: Rows, name: str, seen: str, whole: bool) -> str:
-        """For a column in which every mark could as well group thousands."""
+        """Guesses the decimal mark of a column in which every mark could also group thousands."""
         for other in rows.names:
             cells = rows.column(other)
             if is_numeric(cells) and (mark := proven_mark("|".join(filter(parts_of, cells[:1000])))):

@@ -1,4 +1,4 @@
-"""Tells a log's missing stretches from its quiet ones."""
+"""Distinguishes missing data in a log from periods with no traffic."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,22 +9,20 @@ from fleetops import durations
 from fleetops.sizing.importers.span import moment
 from fleetops.sizing.traffic.trace import Trace
 
-# A silence in which so many requests were due is no chance.
+# A silence is an outage if this many requests were expected in it.
 MISSED = 5000
 
 
 def with_outages(trace: Trace, files: Sequence[tuple[float, float]]) -> Trace:
-    """Silence is no traffic, unless it outlasts a long weekend, lasts a day between two files, or cuts
-    into busy traffic on one day alone."""
+    """Marks as gaps the silences that last four days, or a day between files, or cut into busy traffic."""
     counts, step_s = trace.counts, trace.step_s
     busy = np.flatnonzero(counts)
     edge, day = max(1, round(600 / step_s)), round(86400 / step_s)
     outages = []
     for at in np.flatnonzero((np.diff(busy) - 1) * step_s >= 3600):
         begin, end = busy[at] + 1, busy[at + 1]
-        expected = min(counts[max(0, begin - edge) : begin].mean(), counts[end : end + edge].mean()) * (
-            end - begin
-        )
+        rate = min(counts[max(0, begin - edge) : begin].mean(), counts[end : end + edge].mean())
+        expected = rate * (end - begin)
         middle = (begin + end) // 2
         usual = any(
             not counts[max(0, other - edge) : other + edge].any()

@@ -1,4 +1,4 @@
-"""Request logs, tallied as they stream by. Nothing here depends on the order of the rows."""
+"""Aggregates request logs as they stream by. The result does not depend on the order of the rows."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -113,7 +113,7 @@ class Log:
 
 
 def in_order(rows: Floats) -> NDArray[np.intp]:
-    """By time, and then by the other columns. Sorting only the ties by those is several times quicker."""
+    """Sorts by time, and then by the other columns. Sorting only the ties by those is much faster."""
     order = np.argsort(rows[:, 0], kind="stable")
     same = np.diff(rows[order, 0]) == 0
     tied = np.append(same, False) | np.insert(same, 0, False)
@@ -126,7 +126,7 @@ def summed(at: NDArray[np.intp], values: Floats, steps: int) -> Floats:
 
 
 def stable_sample(rows: Floats) -> Floats:
-    """Those with the lowest hashes, so that a sample of samples is the sample of the whole."""
+    """Keeps the rows with the lowest hashes, so that sampling in batches gives the same sample."""
     if len(rows) <= SAMPLE:
         return rows
     hashes = np.zeros(len(rows), np.uint64)

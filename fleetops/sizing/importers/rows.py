@@ -1,4 +1,4 @@
-"""What every format is turned into: named columns of text, a few thousand rows at a time."""
+"""The form that every format is read into: named columns of text, a few thousand rows at a time."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
@@ -41,7 +41,7 @@ class Rows:
 
 
 def check_size(file: str, names: Collection[str], rows: int) -> None:
-    """A cell that is left out costs a file nothing, and its reader as much as any other."""
+    """Refuses too many columns or cells. A missing cell takes no room in the file, but does in memory."""
     if len(names) > MAX_COLUMNS:
         raise Refusal(
             f"{file} has over the limit of {MAX_COLUMNS:,} columns, keys or series. "
@@ -57,7 +57,7 @@ def check_size(file: str, names: Collection[str], rows: int) -> None:
 
 
 def short(text: str) -> str:
-    """Keeps the end, where the labels that tell series apart are."""
+    """Shortens a name, and keeps its end, where the labels that distinguish series are."""
     text = text if len(text) <= 70 else f"{text[:40]}...{text[-27:]}"
     return "".join(letter if letter.isprintable() else " " for letter in text)
 

@@ -1,4 +1,4 @@
-"""Counts, rates, counters and gauges over time, as levels that hold over intervals."""
+"""Turns counts, rates, counters and gauges into values that are constant over intervals."""
 
 import re
 from collections.abc import Iterator
@@ -40,7 +40,7 @@ class Levels:
 
 
 class Points:
-    """One file's series. They are held whole, because a counter means nothing until it is in order."""
+    """One file's series, buffered whole, since a counter can be differenced only after sorting."""
 
     def __init__(self, layout: Layout, time_parser: TimeParser) -> None:
         self.layout, self.time_parser = layout, time_parser
@@ -94,7 +94,7 @@ class Points:
             step_s = steps_s[gauge_of(kind)]
             if not step_s and not gauge_of(kind):
                 raise Refusal(
-                    f"{self.file} has only one time, so its interval is unknown. Give a longer stretch."
+                    f"{self.file} has only one time, so its interval is unknown. Export a longer range."
                 )
             if kind is TrafficKind.COUNT and not is_on_steps(times, step_s):
                 raise Refusal(
@@ -104,7 +104,7 @@ class Points:
             yield as_levels(kind, times, values, step_s, time_ends, names.window_s(name))
 
     def steps_s(self, series: list[tuple[str, Floats, Floats]]) -> dict[Gauge | None, float]:
-        """From the longest series of each kind: a sparse one, such as that of errors, does not show it."""
+        """Takes the step from the longest series of each kind, since a sparse one does not show it."""
         longest = {
             gauge_of(self.kinds[name]): times for name, times, _ in sorted(series, key=lambda x: len(x[1]))
         }
@@ -117,7 +117,7 @@ class Points:
         }
 
     def leave_out_totals(self) -> None:
-        """Rows labelled as the sum of the others would count those twice."""
+        """Drops rows that are labelled as totals, which would count the others twice."""
         for at, column in enumerate(self.layout.labels):
             totals = {cells: n for cells, n in self.labels.items() if names.TOTAL.fullmatch(cells[at])}
             if 0 < len(totals) < len(self.labels):
@@ -127,7 +127,7 @@ class Points:
                 self.notes.append(f"Rows with {label!r} in {short(column)!r} were left out, as totals.")
 
     def convert_token_sums(self) -> None:
-        """Beside a count, tokens may be one request's mean or the interval's sum."""
+        """Divides tokens by the request count, if they look like an interval's sum and not a mean."""
         counted = [name for name in self.kinds if self.kinds[name] is TrafficKind.COUNT]
         for name, kind in self.kinds.items():
             if kind not in TOKENS or len(counted) != 1 or self.is_overridden(kind):
@@ -174,7 +174,7 @@ class Points:
         return times[~repeated], values[~repeated]
 
     def checked_kind(self, name: str, series: list[Floats]) -> Kind:
-        """A "total" may be of one interval or of all so far, and only its values tell."""
+        """Decides from its values whether a "total" column is per interval or cumulative."""
         kind = self.kinds[name]
         if (
             self.is_overridden(kind)
@@ -191,7 +191,7 @@ class Points:
 
 
 def are_sums(tokens: Floats, counts: Floats) -> bool:
-    """A sum rises and falls with the count, or is too large for one request."""
+    """Whether tokens are sums: they vary with the count, or are too large for one request."""
     if not len(tokens) or np.median(means := tokens / counts) < 1:
         return False
     steadier = means.std() / means.mean() < 0.8 * tokens.std() / tokens.mean()

@@ -1,4 +1,4 @@
-"""A file's text, a block at a time."""
+"""Reads a file's text a block at a time, unpacking gzip."""
 
 import codecs
 import gzip
@@ -34,7 +34,7 @@ def blocks_of(path: Path) -> Iterator[str]:
             size = unpacked_size(path) if packed else path.stat().st_size
             if size > MAX_BYTES:
                 raise Refusal(
-                    f"{path.name} holds over the limit of 2 GiB. Split it, or count its requests per minute."
+                    f"{path.name} is over the limit of 2 GiB. Split it, or count its requests per minute."
                 )
             stream = gzip.GzipFile(fileobj=raw) if packed else raw
             head = stream.read(512)
@@ -51,7 +51,7 @@ def blocks_of(path: Path) -> Iterator[str]:
 
 
 def unpacked_size(path: Path) -> int:
-    """Or enough of it to refuse. Unpacking is far quicker than parsing, and the file's own figure wraps."""
+    """Unpacks up to the limit to find the size, since gzip's own size field wraps at 4 GiB."""
     size = 0
     with gzip.open(path) as file:
         while size <= MAX_BYTES and (block := file.read(BLOCK)):

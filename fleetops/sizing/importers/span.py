@@ -1,4 +1,4 @@
-"""The earliest and the latest time in all the files, which catches a stray one before it costs memory."""
+"""Tracks the time range of all the files, to refuse a stray time before it costs memory."""
 
 from datetime import UTC, datetime
 
@@ -35,8 +35,8 @@ class TimeSpan:
             self.bulk = len(times), float(np.quantile(times, 0.5, method="higher"))
         if self.last[0] - self.first[0] > MAX_DAYS * 86400:
             _, where = max(self.first, self.last, key=lambda end: abs(end[0] - self.bulk[1]))
-            remedy = "Remove the row, or give a shorter stretch" + ("." if dated else ", or --time-unit.")
-            raise Refusal(f"{where} stretches the traffic over the limit of {MAX_DAYS} days. {remedy}")
+            remedy = "Remove the row, or export a shorter range" + ("." if dated else ", or set --time-unit.")
+            raise Refusal(f"{where} extends the traffic over the limit of {MAX_DAYS} days. {remedy}")
 
 
 def coarse_enough_s(span_s: float, step_s: float = 1) -> float:

@@ -1,4 +1,4 @@
-"""Which columns hold the time, and what time each row has."""
+"""Finds the time columns, and parses each row's time."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -47,7 +47,7 @@ def holds_dates(rows: Rows, name: str) -> bool:
 
 
 def time_columns(rows: Rows, hints: Hints) -> list[str]:
-    """More than one where they add up: a date and a time, or a day and an hour."""
+    """Returns the time column, or several that add up: a date and a time, or a day and an hour."""
     ranked = sorted(
         (rank, not holds_dates(rows, name), name)
         for name in rows.names
@@ -60,7 +60,7 @@ def time_columns(rows: Rows, hints: Hints) -> list[str]:
     elif not found and rows.names[0] == "column 1":
         found = ["column 1"]
     elif not found:
-        # Named as times and written in no known way: reading them says on which line.
+        # The name suggests times but the format is unknown. Parsing will report the line.
         found = [name for name in rows.names if names.time_rank(name) is not None][:1]
     if not found:
         if rows.names == [""]:
@@ -95,7 +95,7 @@ def is_part(rows: Rows, larger: str, smaller: str) -> bool:
 
 
 class TimeParser:
-    """Decides from a file's first rows how its times are written. `again` reads the file afresh."""
+    """Infers the format of a file's times from its first rows. `reread` reads the file from the start."""
 
     def __init__(
         self, rows: Rows, columns: list[str], hints: Hints, reread: Callable[[], Iterable[Rows]]
@@ -140,19 +140,18 @@ class TimeParser:
         days = SERIAL_DAYS[0] < np.nanmin(values) and np.nanmax(values) < min(SERIAL_DAYS[1], usual + 400)
         if days and (given == 86400 or not (given or (named and named <= 1))):
             self.dated = self.serial = True
-            self.note = "Its times were taken as a spreadsheet's dates; --time-unit says otherwise."
+            self.note = "Its times were taken as a spreadsheet's dates; override with --time-unit."
             return 86400
         if known := given or named:
             return known
         # Mooncake's format, which several load generators have taken up.
-        unit_s = (
-            1e-3 if {"timestamp", "inputlength", "outputlength"} <= set(map(names.key, rows.names)) else 1
-        )
-        self.note = f"Its times were taken as {UNIT_NAMES[unit_s]}; --time-unit says otherwise."
+        is_mooncake = {"timestamp", "inputlength", "outputlength"} <= set(map(names.key, rows.names))
+        unit_s = 1e-3 if is_mooncake else 1
+        self.note = f"Its times were taken as {UNIT_NAMES[unit_s]}; override with --time-unit."
         return unit_s
 
     def timed(self, rows: Rows, *, counted: bool = True) -> Rows:
-        """Without empty rows, totals, comments and repeated headers."""
+        """Drops empty rows, totals, comments and repeated headers."""
         rows, name = self.without_subtotals(rows), self.columns[0]
         cells = rows.column(name)
         if not re.search(r"\n(?! ?\d)", "\n" + "\n".join(cells)):
@@ -176,7 +175,7 @@ class TimeParser:
         return rows.only(kept)
 
     def without_subtotals(self, rows: Rows) -> Rows:
-        """Such as "2024-05-14 Total", or a date with "Total" in place of its hour."""
+        """Drops rows like "2024-05-14 Total", or with "Total" in place of the hour."""
         for name in self.columns:
             text = "\n".join(rows.column(name)).lower()
             if any(word in text for word in ("total", "all", "sum", "gesamt")):

@@ -1,4 +1,4 @@
-"""A column's numbers in the units that a Trace has."""
+"""Converts a column's numbers to the units of a Trace."""
 
 import numpy as np
 
@@ -15,8 +15,6 @@ LARGEST = 1e15
 
 
 class Values:
-    """Of one file."""
-
     def __init__(self, hints: Hints) -> None:
         self.numbers = Numbers(hints.decimal)
         self.unit_s = UNITS_S[hints.duration_unit] if hints.duration_unit else None
@@ -53,7 +51,7 @@ class Values:
             cell = rows.column(name)[int(np.nanargmin(abs(columns[name] - usual)))]
             raise rows.refusal(name, cell, "has no unit. Give --duration-unit, such as s or ms.")
         self.unit_s, unit = (1, "seconds") if usual < SURELY_S else (1e-3, "milliseconds")
-        self.notes.append(f"{listed(bare)} was taken as {unit}; --duration-unit says otherwise.")
+        self.notes.append(f"{listed(bare)} was taken as {unit}; override with --duration-unit.")
         return self.unit_s
 
 

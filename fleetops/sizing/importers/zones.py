@@ -1,4 +1,4 @@
-"""Local times as Unix time, through changes of the clocks."""
+"""Converts local times to Unix time, across daylight-saving changes."""
 
 import re
 from contextlib import suppress
@@ -15,17 +15,8 @@ from fleetops.sizing.traffic.trace import Floats
 QUARTER_S = 900
 ZONES_H = {"z": 0, "utc": 0, "gmt": 0, "wet": 0, "west": 1, "bst": 1, "cet": 1, "cest": 2, "eet": 2}
 ZONES_H |= {"eest": 3, "msk": 3, "sgt": 8, "hkt": 8, "jst": 9, "kst": 9, "aest": 10, "aedt": 11, "nzst": 12}
-ZONES_H |= {
-    "nzdt": 13,
-    "brt": -3,
-    "est": -5,
-    "edt": -4,
-    "cdt": -5,
-    "mst": -7,
-    "mdt": -6,
-    "pst": -8,
-    "pdt": -7,
-}
+ZONES_H |= {"nzdt": 13, "brt": -3, "est": -5, "edt": -4, "cdt": -5, "mst": -7, "mdt": -6}
+ZONES_H |= {"pst": -8, "pdt": -7}
 # Each names several zones, so --time-zone decides.
 SHARED_ZONES = {"cst", "ist"}
 
@@ -38,7 +29,7 @@ def zone_named(name: str) -> tzinfo:
 
 
 def zone_in(heading: str) -> tzinfo | None:
-    """As in minute_utc, Time (UTC+2), Time (PST) and Time [Europe/Berlin]."""
+    """Returns the zone in a heading like minute_utc, Time (UTC+2), Time (PST) or Time [Europe/Berlin]."""
     if found := re.search(r"(?:utc|gmt) ?([-+])([01]?\d)(?::?([0-5]\d))?", heading, re.I):
         offset = timedelta(hours=int(found[2]), minutes=int(found[3] or 0))
         return timezone(offset if found[1] == "+" else -offset)
@@ -52,7 +43,7 @@ def zone_in(heading: str) -> tzinfo | None:
 
 
 class LocalTime:
-    """Takes one file's times, in its order: only that tells apart the two runs of a repeated hour."""
+    """Converts one file's times in file order, which alone distinguishes the runs of a repeated hour."""
 
     def __init__(self, zone: tzinfo) -> None:
         self.zone = zone
@@ -83,6 +74,6 @@ class LocalTime:
         return shown - datetime.fromtimestamp(shown, UTC).replace(tzinfo=self.zone, fold=fold).timestamp()
 
     def other_fold(self, at: float) -> float:
-        """The other moment at which the clocks showed the same; itself, if there is none."""
+        """Returns the other Unix time with the same local time, or `at` if there is none."""
         local = datetime.fromtimestamp(at, self.zone)
         return local.replace(fold=1 - local.fold).timestamp()

@@ -1,1 +1,1 @@
-"""Putting load on a server: to measure one replica, or to replay a trace."""
+"""Generates load on a server, to profile one replica or to replay a trace."""

@@ -1,4 +1,4 @@
-"""One timed request to any OpenAI-compatible server."""
+"""Sends one timed request to an OpenAI-compatible server."""
 
 import math
 import time
@@ -21,35 +21,30 @@ MAX_REASON_LENGTH = 300
 
 @dataclass(frozen=True)
 class TargetServer:
-    # Ending in /v1.
-    url: str
+    url: str  # Ends in /v1.
     key: str = field(default="", repr=False)
-    # Each of these is found out, if it is not given.
+    # Preflight discovers these two if they are not given.
     model: str = ""
     task: Task | None = None
 
 
 class RequestOutcome(StrEnum):
     ANSWERED = "answered"
-    # With 429 or 503.
-    REFUSED = "refused"
+    REFUSED = "refused"  # With 429 or 503.
     FAILED = "failed"
-    # Too many were open already.
-    UNSENT = "unsent"
-    # Still open when the load was stopped.
-    UNFINISHED = "unfinished"
+    UNSENT = "unsent"  # Too many requests were open already.
+    UNFINISHED = "unfinished"  # Still open when the load was stopped.
 
 
 @dataclass(slots=True)
 class Result:
-    """Times are in seconds from its being sent, and NaN where unknown."""
+    """One request. Its times are seconds since it was sent, and NaN where unknown."""
 
-    # As asked for, until the server has counted them.
+    # The requested size, replaced by the server's counts if it reports usage, which sets `counted`.
     prompt_tokens: int
     output_tokens: int
-    # From the start of the load.
+    # When it was scheduled, from the start of the load, and how much later it was sent.
     due_s: float = 0
-    # How long after that it was sent.
     lateness_s: float = 0
     outcome: RequestOutcome = RequestOutcome.UNFINISHED
     status: int = 0
@@ -58,18 +53,17 @@ class Result:
     first_token_s: float = math.nan
     latency_s: float = math.nan
     counted: bool = False
-    # To fit the model's context.
-    shortened: bool = False
+    shortened: bool = False  # To fit the model's context.
 
 
 @dataclass(frozen=True)
 class RequestStyle:
-    """A way to ask."""
+    """An endpoint, and the request options that the server accepts there."""
 
     task: Task
     path: str
     options: dict[str, Any] = field(default_factory=dict)
-    # vLLM serves /classify beside /v1.
+    # vLLM serves /classify at the root, not under /v1.
     at_root: bool = False
 
 
@@ -85,7 +79,7 @@ class Client:
         return self.style.task == Task.GENERATE
 
     async def send(self, result: Result) -> Result:
-        """Sends a request of the result's size, and fills in the rest. Only cancelling it raises."""
+        """Sends a request of the result's size, and fills in the result. Errors are recorded, not raised."""
         style, text = self.style, self.prompts.text(result.prompt_tokens)
         prompt = [{"role": "user", "content": text}] if style.path == CHAT_PATH else text
         body = {"model": self.server.model, PROMPT_FIELDS[style.path]: prompt, **style.options}
@@ -111,10 +105,10 @@ class Client:
                 result.status = error.status
             result.outcome = RequestOutcome.REFUSED if result.status in BUSY else RequestOutcome.FAILED
             reason = " ".join(explain(error).split())
-            # Some servers repeat the key that they reject.
-            result.reason = (reason.replace(key, "KEY") if (key := self.server.key) else reason)[
-                :MAX_REASON_LENGTH
-            ]
+            # Some servers echo the key that they reject.
+            if self.server.key:
+                reason = reason.replace(self.server.key, "KEY")
+            result.reason = reason[:MAX_REASON_LENGTH]
         return result
 
 
@@ -122,13 +116,13 @@ def explain(error: Exception) -> str:
     if isinstance(error, ApiError):
         return f"{error.status}: {error}"
     if isinstance(error, aiohttp.ClientConnectorError):
-        return f"It cannot be reached: {error.strerror or error.os_error}."
+        return f"The server cannot be reached: {error.strerror or error.os_error}."
     if isinstance(error, TimeoutError):
-        return "It does not answer in time."
+        return "The request timed out."
     if isinstance(error, aiohttp.ClientError | OSError):
-        # Its text can hold the request's headers, and so the key.
-        return f"It breaks off its answer ({type(error).__name__})."
-    return "Its answer is not in OpenAI's format."
+        # The error's text can include the request's headers, and so the key.
+        return f"The connection broke during the response ({type(error).__name__})."
+    return "The response is not in OpenAI's format."
 
 
 async def _read_stream(response: aiohttp.ClientResponse, result: Result, sent_at: float) -> None:

@@ -1,4 +1,4 @@
-"""Keeping a number of requests on a server, and what it then does."""
+"""Closed-loop load: keeps a fixed number of requests in flight, and measures their latency."""
 
 import asyncio
 import math
@@ -10,7 +10,7 @@ import numpy as np
 
 from fleetops.sizing.loadgen.client import Client, RequestOutcome, Result
 
-# Requests count if they begin within a window, or are among these first few.
+# The measuring window stays open until at least this many requests have started in it.
 MIN_REQUESTS = 2
 
 
@@ -20,7 +20,7 @@ class RequestFailed(Exception):
 
 @dataclass(frozen=True)
 class ConcurrencyLevel:
-    """Means over the requests that counted."""
+    """The means measured at one concurrency. Profile files have these fields, under these names."""
 
     concurrency: int
     requests: int
@@ -28,18 +28,18 @@ class ConcurrencyLevel:
     output_tokens: float
     latency_s: float
     first_token_s: float | None
-    # How many streams were past their first token at once. The rest may wait inside the server.
+    # How many streams were decoding at once. The rest may have been queued inside the server.
     writing: int | None
     counted: bool
 
     @property
     def requests_per_s(self) -> float:
-        # Little's law, which is exact in a closed loop, and has no error at a window's edges.
+        # Little's law is exact in a closed loop, and has no error at the window's edges.
         return self.concurrency / self.latency_s
 
     @property
     def tokens_per_s(self) -> float:
-        """Those written, or those read if none are."""
+        """Output tokens a second, or prompt tokens for a model that generates none."""
         return self.requests_per_s * (self.output_tokens or self.prompt_tokens)
 
     @property
@@ -56,7 +56,7 @@ async def send_or_raise(client: Client, result: Result) -> Result:
 
 
 async def measure_level(client: Client, concurrency: int, size: Result, window_s: float) -> ConcurrencyLevel:
-    """Counts only requests that had full company from start to end."""
+    """Measures only the requests that ran at the full concurrency from start to end."""
     sent: list[Result] = []
     measured: list[Result] = []
     warming, opened_at, unfinished = concurrency, math.inf, 0
@@ -66,7 +66,7 @@ async def measure_level(client: Client, concurrency: int, size: Result, window_s
 
     async def keep_sending(index: int) -> None:
         nonlocal warming, opened_at, unfinished
-        # First answers of every length spread the requests out, as traffic's are.
+        # Warm-up requests of different lengths stagger the workers, as in real traffic.
         share = index / (concurrency + 1)
         await send_or_raise(client, replace(size, output_tokens=math.ceil(size.output_tokens * share)))
         if not (warming := warming - 1):
@@ -101,7 +101,7 @@ async def measure_level(client: Client, concurrency: int, size: Result, window_s
 
 
 def _decoding(sent: list[Result], since: float) -> int:
-    """Not the very most, since one stream's end can be read after the next one's start."""
+    """The 80th percentile of streams decoding. The maximum overcounts when an end is read late."""
     now = time.monotonic()
     spans = np.array([(each.due_s + each.first_token_s, each.due_s + each.latency_s) for each in sent])
     begins, ends = np.sort(np.nan_to_num(spans, nan=now), axis=0).T

@@ -1,4 +1,4 @@
-"""An open loop: each request goes when it is due, whatever became of those before it."""
+"""Open-loop load: sends each request on schedule, whether or not earlier ones have finished."""
 
 import asyncio
 import time
@@ -11,10 +11,10 @@ import numpy as np
 from fleetops.sizing.loadgen.client import Client, RequestOutcome, Result, TargetServer
 from fleetops.sizing.loadgen.preflight import connect, raise_file_limit
 
-# When it is due, in seconds from the start; its prompt tokens; its output tokens.
+# (Seconds from the start, prompt tokens, output tokens)
 Arrival = tuple[float, float, float]
 
-# Above a fleet's default queue limit, so that it is the fleet that refuses.
+# Above a fleet's default queue limit, so that the fleet refuses requests before this client does.
 MAX_OPEN = 2000
 TICK_S = 0.1
 MAX_SHORTENINGS = 12
@@ -23,10 +23,8 @@ REASONS_SHOWN = 5
 
 @dataclass
 class Replay:
-    # In the order in which they were due.
-    results: list[Result] = field(default_factory=list)
-    # Of those that have ended.
-    outcomes: Counter[RequestOutcome] = field(default_factory=Counter)
+    results: list[Result] = field(default_factory=list)  # In schedule order.
+    outcomes: Counter[RequestOutcome] = field(default_factory=Counter)  # Of those that have ended.
     # Unix time at which `due_s` is 0.
     began_at: float = 0
     elapsed_s: float = 0
@@ -41,9 +39,9 @@ def replay(
     stop: Callable[[], object] = lambda: False,
     on_tick: Callable[[Replay], None] = lambda _: None,
 ) -> Replay:
-    """Arrivals are in order, as a Schedule gives them. `stop` and `tell` are called ten times a second."""
+    """Sends the arrivals, which must be in time order. It calls `stop` and `on_tick` ten times a second."""
     raise_file_limit(max_open)
-    # Drawing a schedule takes time, which must pass before the clock starts.
+    # Generating a schedule is slow, so do it before the clock starts.
     run, arrivals = Replay(), iter(arrivals)
 
     async def supervise() -> None:
@@ -66,7 +64,7 @@ async def _send_all(server: TargetServer, arrivals: Iterable[Arrival], max_open:
     async with connect(server) as client, asyncio.TaskGroup() as group:
         run.began_at, began = time.time(), time.monotonic()
         for due_s, prompt_tokens, output_tokens in arrivals:
-            # Also when it is late, so that those before it get to run.
+            # Yield even when late, so that earlier requests get to run.
             await asyncio.sleep(max(0, began + due_s - time.monotonic()))
             output_tokens = max(1, round(output_tokens)) if client.generates else 0
             result = Result(max(1, round(prompt_tokens)), output_tokens, float(due_s))
@@ -100,6 +98,8 @@ class Distribution:
 
 @dataclass(frozen=True)
 class ReplaySummary:
+    """What `replay --json` prints."""
+
     sent: int
     answered: int
     refused: int
@@ -110,14 +110,14 @@ class ReplaySummary:
     stopped: bool
     elapsed_s: float
     queue_target_s: float
-    # From 0 to 1, of those that ended: answered, after no longer a queue time than the target.
+    # The share of finished requests that were answered after a queue time within the target.
     within_target: float | None
-    # These three are of the answered requests.
+    # These three cover only the answered requests.
     queue_s: Distribution | None
     first_token_s: Distribution | None
     latency_s: Distribution | None
     lateness_s: Distribution | None
-    # The commonest, with how many requests each ended.
+    # The most common errors, with their counts.
     reasons: dict[str, int]
 
 

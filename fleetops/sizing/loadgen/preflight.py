@@ -1,4 +1,4 @@
-"""Finding out, with a few small requests, how a server wants to be asked."""
+"""Checks a target before load is sent, and probes for its model, endpoint and tokens per word."""
 
 import re
 import resource
@@ -18,10 +18,10 @@ from serving.protocol.messages import Task
 # A router may keep a request waiting for an hour.
 TIMEOUT = aiohttp.ClientTimeout(total=2 * 3600, sock_connect=10)
 LIST_TIMEOUT = aiohttp.ClientTimeout(total=30)
-# Sooner than servers close an idle connection, which would fail the request that met it.
+# Shorter than servers' idle timeouts: a request sent as the server closes the connection would fail.
 KEEP_ALIVE_S = 1
 FULL_LENGTH, USAGE = {"ignore_eos": True}, {"stream_options": {"include_usage": True}}
-# The best first. Strict servers refuse what they do not know.
+# Tried in this order, since strict servers reject options that they do not know.
 OPTIONS = [*({"stream": True, **more} for more in (FULL_LENGTH | USAGE, USAGE, FULL_LENGTH, {})), {}]
 WRONG_OPTION, WRONG_PATH = (400, 422), (404, 405, 500, 501, 502)
 FEW_WORDS, MORE_WORDS = 16, 48
@@ -37,12 +37,11 @@ class ServerUnreachable(Refusal):
 
 
 def checked_url(text: str) -> str:
-    """With or without its /v1."""
+    """Validates a server's URL, and adds /v1 if it has no path."""
     try:
         parts = urlsplit(text)
-        valid = (
-            parts.scheme in ("http", "https") and (parts.hostname or "").encode("idna") and parts.port != 0
-        )
+        host = (parts.hostname or "").encode("idna")
+        valid = parts.scheme in ("http", "https") and bool(host) and parts.port != 0
     except ValueError:
         valid = False
     if not valid or parts.username is not None or parts.query or parts.fragment:
@@ -51,9 +50,9 @@ def checked_url(text: str) -> str:
 
 
 def checked_key(text: str) -> str:
-    # It goes into a header. The message must not repeat it.
+    # The key goes into a header. The error must not echo it.
     if not re.fullmatch("[!-~]*", text.strip()):
-        raise Refusal("A key is one word of ASCII characters. Give it alone.")
+        raise Refusal("The key must be printable ASCII with no spaces. Give the key and nothing else.")
     return text.strip()
 
 
@@ -64,8 +63,8 @@ def raise_file_limit(connections: int) -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (connections + SPARE_FILES, hard))
         except (ValueError, OSError):
             raise Refusal(
-                f"This host lets a process open too few files for {connections:,} requests at once. "
-                "Allow fewer, or raise `ulimit -n`."
+                f"The limit on open files is too low for {connections:,} requests at once. "
+                "Lower the concurrency, or raise `ulimit -n`."
             ) from None
 
 
@@ -87,7 +86,7 @@ async def _only_model(session: aiohttp.ClientSession, url: str) -> str:
     try:
         async with session.get(f"{url}/models", allow_redirects=False, timeout=LIST_TIMEOUT) as response:
             if response.status in (401, 403):
-                raise KeyRefused(f"{url} wants a key, or another one.")
+                raise KeyRefused(f"{url} needs a valid API key.")
             with suppress(ValueError, LookupError, TypeError):
                 names = [str(card["id"]) for card in (await response.json(content_type=None))["data"]]
     except (aiohttp.ClientError, OSError) as error:
@@ -119,7 +118,7 @@ async def _find_style(session: aiohttp.ClientSession, server: TargetServer) -> C
             if result.outcome == RequestOutcome.ANSWERED:
                 return client
             if result.status in (401, 403):
-                raise KeyRefused(f"{server.url} wants a key, or another one ({result.reason.rstrip('.')}).")
+                raise KeyRefused(f"{server.url} needs a valid API key ({result.reason.rstrip('.')}).")
             if result.status not in (*WRONG_OPTION, *WRONG_PATH):
                 raise _no_answer(server, result)
             failures.append(result)
@@ -131,11 +130,11 @@ async def _find_style(session: aiohttp.ClientSession, server: TargetServer) -> C
 def _no_answer(server: TargetServer, result: Result) -> Refusal:
     if not result.status:
         return ServerUnreachable(f"No answer from {server.url}. {result.reason}")
-    return Refusal(f"{server.url} fails a small request for {server.model!r}. {result.reason}")
+    return Refusal(f"{server.url} failed a small test request for {server.model!r}. {result.reason}")
 
 
 async def _calibrate_prompts(client: Client) -> PromptGenerator:
-    # Unstreamed, since some servers count tokens only then.
+    """Measures tokens per word, without streaming, since some servers report usage only then."""
     unstreamed = replace(client, style=replace(client.style, options={}))
     few, more = [
         await unstreamed.send(Result(words, int(client.generates))) for words in (FEW_WORDS, MORE_WORDS)

@@ -1,4 +1,4 @@
-"""Measuring one replica: alone, and then at rising concurrency."""
+"""Profiles one replica: first with single requests, and then at doubling concurrency."""
 
 import asyncio
 import time
@@ -20,13 +20,13 @@ from fleetops.sizing.performance.replica_model import (
 from serving.protocol.messages import Task
 
 SHORT_PROMPT_TOKENS = 16
-# Enough more than that to be timed.
+# Enough longer than the short prompt for the difference to be measurable.
 MIN_LONG_PROMPT_TOKENS = 96
 REPEATS = 5
-# Of the whole time, for each level's window.
+# Each concurrency level is measured for this share of the time limit.
 WINDOW_SHARE = 1 / 40
 MAX_SWING = 1.25
-NO_TIME = "There was no time for {} at once; --for allows longer."
+NO_TIME = "There was no time to measure concurrency {}. Allow longer with --for."
 
 
 @dataclass(frozen=True)
@@ -35,20 +35,20 @@ class ProfilePlan:
     output_tokens: int = 64
     max_concurrency: int = 256
     limit_s: float = 120
-    # Said if throughput is still growing at the most concurrency.
-    remedy: str = "--max-concurrency allows more."
+    # Shown if throughput is still growing at `max_concurrency`.
+    remedy: str = "Raise --max-concurrency to measure further."
 
 
 @dataclass
 class Measurement:
     model: str
     task: Task
-    # It has no slowdown yet.
+    # The model of a request alone, with no slowdown curve.
     alone: ReplicaModel
     levels: list[ConcurrencyLevel] = field(default_factory=list)
-    # What the server runs at once, where more were seen to wait inside it.
+    # How many requests the server runs at once, if more were seen to queue inside it.
     batch_limit: int | None = None
-    # Why it went no higher, if that was not for throughput having stopped growing.
+    # Why profiling stopped, unless throughput had stopped growing.
     cut_short: str = ""
     notes: list[str] = field(default_factory=list)
 
@@ -62,20 +62,20 @@ class Measurement:
 
     @property
     def still_growing(self) -> bool:
-        """Then `slots` is only the least that is worth having."""
+        """Whether throughput was still growing at the last level, which makes `slots` a lower bound."""
         return self.slots != self.batch_limit and self.slots == self.levels[-1].concurrency
 
     @property
     def why_slots(self) -> str:
         if self.slots == self.batch_limit:
-            return f"The server runs {self.batch_limit} at once, and any more wait inside it."
+            return f"The server runs {self.batch_limit} requests at once, and queues any more."
         slowdowns = {each.concurrency: self.slowdown(each) for each in self.levels}
         if (more := min((each for each in slowdowns if each > self.slots), default=None)) is None:
-            return f"That is the most that was measured, and more may be better. {self.cut_short}"
+            return f"That is the highest concurrency measured, and more may be better. {self.cut_short}"
         longer = slowdowns[more] / slowdowns[self.slots]
         return (
             f"With {more}, throughput changes by {more / self.slots / longer - 1:+.0%}, and a request takes "
-            f"{longer:.1f} times as long. Twice the slots should add {WORTHWHILE_GAIN - 1:.0%}."
+            f"{longer:.1f} times as long. A doubling of slots should add {WORTHWHILE_GAIN - 1:.0%}."
         )
 
     @property
@@ -83,11 +83,11 @@ class Measurement:
         curve = rising_curve((each.concurrency, self.slowdown(each)) for each in self.levels)
         notes = list(self.notes)
         if len(curve) == 1:
-            notes.append("The profile measured only requests alone, so company is taken not to slow them.")
+            notes.append("The profile measured only requests alone, so no slowdown is assumed.")
         elif self.still_growing:
             notes.append(
                 f"The profile ended at {self.slots} requests at once, while throughput still grew. "
-                "With more, the slowdown is taken to go on in a straight line."
+                "Beyond that, the slowdown is extrapolated in a straight line."
             )
         return replace(self.alone, slowdown=curve, slots=self.slots, assumptions=tuple(notes))
 
@@ -111,7 +111,7 @@ async def _profile(
             measurement = await _measure_alone(client, size, window_s)
             on_level(measurement.levels[0])
             while concurrency := _next_concurrency(measurement, plan):
-                # A level takes a request's time to fill, and another to end.
+                # A level needs one request's time to warm up, and another to finish.
                 if time.monotonic() + window_s + 2 * measurement.levels[-1].latency_s > ends_at:
                     measurement.cut_short = NO_TIME.format(concurrency)
                     break
@@ -130,10 +130,10 @@ async def _profile(
     except RequestFailed as error:
         if measurement is None:
             raise Refusal(
-                f"{server.url} fails a request of the size that --prompt-tokens and --output-tokens set. "
+                f"{server.url} failed a request of the size set by --prompt-tokens and --output-tokens. "
                 f"{error}"
             ) from None
-        measurement.cut_short = f"With {concurrency} at once, a request went unanswered. {error}"
+        measurement.cut_short = f"A request failed at concurrency {concurrency}. {error}"
     measurement.batch_limit = _confirmed_batch_limit(measurement)
     return measurement
 
@@ -142,7 +142,7 @@ def _next_concurrency(measurement: Measurement, plan: ProfilePlan) -> int | None
     highest, batch_limit = measurement.levels[-1].concurrency, _apparent_batch_limit(measurement.levels)
     if batch_limit and all(each.concurrency != batch_limit for each in measurement.levels):
         return batch_limit
-    # One poor step may be noise, or a kernel that suits a single request. Two are a plateau.
+    # One poor doubling may be noise, or a kernel tuned for a single request. Two mean a plateau.
     if (highest >= 4 * measurement.slots and not _still_gaining(measurement)) or _confirmed_batch_limit(
         measurement
     ):
@@ -164,69 +164,62 @@ def _apparent_batch_limit(levels: list[ConcurrencyLevel]) -> int | None:
 
 
 def _confirmed_batch_limit(measurement: Measurement) -> int | None:
-    """Few streams write at once also where reading prompts is most of the work, but then more gain."""
-    batch_limit = _apparent_batch_limit(measurement.levels)
-    throughputs = {
-        each.concurrency: each.concurrency / measurement.slowdown(each) for each in measurement.levels
-    }
-    return (
-        batch_limit
-        if batch_limit and throughputs.get(batch_limit, 0) >= 0.9 * throughputs[max(throughputs)]
-        else None
-    )
+    """Few streams also decode at once if prefill dominates. A real limit has all the throughput as well."""
+    batch_limit, levels = _apparent_batch_limit(measurement.levels), measurement.levels
+    throughputs = {each.concurrency: each.concurrency / measurement.slowdown(each) for each in levels}
+    if batch_limit and throughputs.get(batch_limit, 0) >= 0.9 * throughputs[max(throughputs)]:
+        return batch_limit
+    return None
 
 
 async def _measure_alone(client: Client, size: Result, window_s: float) -> Measurement:
-    """Only whole latencies are compared, since servers differ in when they send a first chunk."""
+    """Finds the token times from total latencies, since servers differ in when they send a first chunk."""
     typical = await measure_level(client, 1, size, window_s)
     min_output = min(1, size.output_tokens)
     short, long = [
         await _fastest(client, Result(tokens, min_output))
         for tokens in (SHORT_PROMPT_TOKENS, max(size.prompt_tokens, MIN_LONG_PROMPT_TOKENS))
     ]
-    prompt_token_s = max(0, long.latency_s - short.latency_s) / max(
-        1, long.prompt_tokens - short.prompt_tokens
-    )
+    extra_tokens = max(1, long.prompt_tokens - short.prompt_tokens)
+    prompt_token_s = max(0, long.latency_s - short.latency_s) / extra_tokens
     base_s = max(0, short.latency_s - prompt_token_s * short.prompt_tokens)
     decode_s = max(0, typical.latency_s - base_s - prompt_token_s * typical.prompt_tokens)
     token_s = decode_s / (typical.output_tokens - 1) if typical.output_tokens >= 2 else 0
     sizes = (typical.prompt_tokens, typical.output_tokens)
     times_s = (max(0, base_s - token_s), prompt_token_s, token_s)
-    # Whatever noise did to the parts, they add up to the request that was measured.
+    # Scale the noisy parts so that they add up to the latency that was measured.
     correction = typical.latency_s / ReplicaModel(*times_s, *sizes).typical_s
     fixed_s, prompt_token_s, token_s = (each * correction for each in times_s)
     alone = ReplicaModel(fixed_s, prompt_token_s, token_s, *sizes)
-    measurement = Measurement(client.server.model, client.style.task, alone, [typical])
+    notes = []
     if not typical.counted:
-        measurement.notes.append("The server did not count tokens, so the profile's counts are estimates.")
+        notes.append("The server did not report usage, so the profile's token counts are estimates.")
     if typical.output_tokens < 0.9 * size.output_tokens:
-        measurement.notes.append(
+        notes.append(
             f"The server ended its answers after {typical.output_tokens:.0f} of {size.output_tokens} tokens, "
-            "so longer ones are taken to go on at the same pace."
+            "so longer ones are assumed to have the same inter-token latency."
         )
     if client.generates and not token_s:
-        measurement.notes.append(
-            "The answers were too short to time, so an output token is taken to cost nothing."
-        )
-    return measurement
+        notes.append("The answers were too short to time, so an output token is assumed to take no time.")
+    return Measurement(client.server.model, client.style.task, alone, [typical], notes=notes)
 
 
 async def _fastest(client: Client, size: Result) -> Result:
-    """Noise only ever adds time."""
+    """Returns the fastest of several tries, since noise only adds time."""
     results = [await send_or_raise(client, replace(size)) for _ in range(REPEATS)]
     return min(results, key=lambda each: each.latency_s)
 
 
 def _check_stability(measurement: Measurement, again: Measurement) -> None:
-    """Every slowdown is relative to a request alone, so that is measured twice, and the quicker is kept."""
+    """Keeps the faster of two single-request baselines, and adds a note if the replica's speed varied."""
     drift = measurement.slowdown(again.levels[0])
     if drift < 1:
         measurement.alone, measurement.levels[0] = again.alone, again.levels[0]
-    # Company never speeds a request up.
+    # More concurrency never speeds a request up, so a dip in the slowdown is noise.
     slowdowns = [measurement.slowdown(each) for each in measurement.levels]
     dip = max(highest / each for highest, each in zip(accumulate(slowdowns, max), slowdowns, strict=True))
     if (swing := max(drift, 1 / drift, dip)) > MAX_SWING:
         measurement.notes.append(
-            f"The replica's speed swung by a factor of {swing:.1f} while it was profiled, so the profile is "
+            f"The replica's speed varied by a factor of {swing:.1f} while it was profiled, so the profile is "
             "rough. Something else may have been using the replica or its host."
         )

@@ -14,15 +14,15 @@ from fleetops.sizing.loadgen.prompts import MAX_TOKENS
 from fleetops.sizing.traffic.arrivals import arrival_times
 from fleetops.sizing.traffic.trace import Floats, Gauge, Trace
 
-# Each one's result is kept.
+# The result of every request is kept in memory.
 MAX_REQUESTS = 2_000_000
-# More than one process can send.
+# One process cannot send faster than this.
 MAX_PER_S = 2000
 
 
 @dataclass(frozen=True)
 class Length:
-    """What the user says of prompts, or of answers."""
+    """The user's override of prompt or output tokens: an exact number, or a cap."""
 
     exactly: int | None = None
     cap: int | None = None
@@ -30,16 +30,14 @@ class Length:
 
 @dataclass(frozen=True)
 class Schedule:
-    """Making one refuses a load that is empty, or too much to send."""
+    """The arrivals of a replay. Creating one raises Refusal if the load is empty or too large."""
 
     trace: Trace
     speed: float = 1
     scale: float = 1
     seed: int = 0
-    # In the trace's own time.
-    skip_s: float = 0
-    # In the replay's.
-    limit_s: float = math.inf
+    skip_s: float = 0  # In trace time.
+    limit_s: float = math.inf  # In wall-clock time.
     prompt: Length = Length()
     output: Length = Length()
 
@@ -57,7 +55,7 @@ class Schedule:
 
     @cached_property
     def peak_per_s(self) -> float:
-        """In the busiest ten seconds or so."""
+        """The request rate in the busiest ten seconds or so."""
         edges = np.linspace(self.skip_s, self.until_s, min(10**6, max(1, int(self.duration_s / 10))) + 1)
         return float(np.diff(self._expected_by(edges)).max() / (edges[1] - edges[0]) * self.speed)
 
@@ -68,12 +66,12 @@ class Schedule:
             raise Refusal("The trace has no request in that time. Choose another with --skip and --for.")
         if self.peak_per_s > MAX_PER_S:
             raise Refusal(
-                f"That is {self.peak_per_s:,.0f} requests a second at the peak, and a replay sends up to "
+                f"That is {self.peak_per_s:,.0f} requests a second at the peak, and a replay sends at most "
                 f"{MAX_PER_S:,}. Lower --scale or --speed."
             )
         if self.expected > MAX_REQUESTS:
             raise Refusal(
-                f"That is {self.expected:,.0f} requests, and a replay sends up to {MAX_REQUESTS:,}. "
+                f"That is {self.expected:,.0f} requests, and a replay sends at most {MAX_REQUESTS:,}. "
                 "Send a part with --for, or lower --scale."
             )
 
@@ -85,7 +83,7 @@ class Schedule:
         steps = self.trace.steps_at(times)
 
         def lengths(gauge: Gauge, length: Length, default: int) -> Floats:
-            """Each request's own; or else the mean of its step, or of the trace."""
+            """Uses each request's own count, or else its step's mean, or else the trace's."""
             tokens = np.full(len(times), np.nan)
             tokens[rows >= 0] = self._of_requests(gauge)[rows[rows >= 0]]
             if gauge in self.trace.gauges:

@@ -1,4 +1,4 @@
-"""What a profile or a replay needs of a fleet on this site."""
+"""Connects `profile` and `replay` to a fleet of this site: its replicas, keys and stored profile."""
 
 import os
 from collections.abc import Iterator
@@ -27,20 +27,18 @@ from serving.protocol.messages import ReplicaState, Task
 from serving.protocol.redis_clients import connect
 
 TYPICAL_PERIOD = timedelta(days=7)
-# Fewer say little, and may be only a user's first tries.
+# Fewer requests may be only a user's first experiments.
 MIN_TYPICAL_REQUESTS = 20
 
 
 def idlest_replica(fleet: Fleet) -> Replica:
     if not fleet.backend.routed_here:
         raise Refusal(
-            f"{fleet} is observed, and has no replica here. Give one's address: profile URL --fleet {fleet}"
+            f"{fleet} is observed, so its replicas' addresses are unknown. Run: profile URL --fleet {fleet}"
         )
-    # One from before an update would not measure the configuration that the profile is kept for.
-    digest = fleet.replica_spec.digest
-    ready = [
-        each for each in fleet.replicas.live() if each.state == ReplicaState.READY and each.digest == digest
-    ]
+    # During a rollout, an old replica would not measure the configuration that the profile is stored for.
+    digest, live = fleet.replica_spec.digest, fleet.replicas.live()
+    ready = [each for each in live if each.state == ReplicaState.READY and each.digest == digest]
     if not ready:
         raise Refusal(f"{fleet} has no ready replica of its present configuration. `status` shows why.")
     return min(ready, key=in_flight)
@@ -67,7 +65,7 @@ def server_of(replica: Replica) -> TargetServer:
 
 
 def typical_request(fleet: Fleet) -> tuple[int, int] | None:
-    """Mean prompt and output tokens. Every block has a sample of the same size, so each is weighed."""
+    """Returns mean prompt and output tokens. Blocks have equal samples, so each is weighted by traffic."""
     now = timezone.now()
     samples = [
         (each, max(1, sum(filter(None, block.arrivals)) / len(block.services)))
@@ -96,12 +94,12 @@ def store(fleet: Fleet, model: ReplicaModel) -> None:
 def check_routed(actor: User, fleet: Fleet) -> None:
     require(actor, Scope.INFER, fleet.id)
     if not fleet.backend.routed_here:
-        raise Refusal(f"{fleet} is observed, so this site routes nothing to it. `import` gives it traffic.")
+        raise Refusal(f"{fleet} is observed, so this site cannot route to it. Use `import` to add traffic.")
 
 
 @contextmanager
 def through_router(actor: User, fleet: Fleet) -> Iterator[TargetServer]:
-    """With a key that lasts as long as the block."""
+    """Yields the fleet's address at the router, with a temporary key that is revoked afterwards."""
     # The public address may lead through a proxy, or not be reachable from this host.
     site = os.environ.get("FLEETOPS_BOUND_URL") or settings.PUBLIC_URL
     key = create_key(actor, actor, [Scope.INFER], fleet.id)

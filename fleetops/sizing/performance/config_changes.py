@@ -1,4 +1,4 @@
-"""Which changes of configuration make a replica another thing than the one that was measured."""
+"""Finds configuration changes that make earlier measurements of a fleet's replicas out of date."""
 
 from collections.abc import Mapping
 from datetime import datetime
@@ -13,13 +13,13 @@ CAPACITY_FIELDS = SPEED_FIELDS | {"slots"}
 
 
 def is_refit(configuration: Mapping[str, Any], fields: frozenset[str] = CAPACITY_FIELDS) -> bool:
-    """The site's own entries only name what was already running, or put it back."""
+    """Whether a user changed one of `fields`. The site's own entries only record or restore what ran."""
     changed = fields.intersection(configuration.get("changed", ()))
     return bool(changed) and configuration["author"]["type"] != SITE
 
 
 def last_refit(fleet: Fleet, before: datetime, fields: frozenset[str] = SPEED_FIELDS) -> Entry | None:
-    """The latest entry in which someone changed what its replicas are."""
+    """Returns the latest configuration entry in which a user changed one of `fields`."""
     bodies = Body.objects.filter(fleet_id=fleet.id, kind=Kind.CONFIGURATION, entry__time__lt=before)
     entries = (each.entry for each in bodies.select_related("entry").order_by("-entry_id").iterator())
     return next((each for each in entries if is_refit(each.content, fields)), None)

@@ -1,4 +1,4 @@
-"""A replica's pace, from the times that real requests took."""
+"""Fits a ReplicaModel to the service times of real requests."""
 
 from dataclasses import dataclass, replace
 from itertools import combinations
@@ -10,22 +10,22 @@ from fleetops.sizing.traffic.trace import Floats, Gauge, Trace, filled, moving_m
 
 MAX_SAMPLES = 50_000
 NEIGHBOURS = 15
-# In standard errors: how surely the company must follow the load for the load to reveal the slowdown.
+# Load serves as the instrument only if its correlation with concurrency is this many standard errors.
 MIN_Z_SCORE = 4
-# For each further request on a replica. At 1, batching gains nothing.
+# The slowdown for each further request on a replica. At 1, batching gains nothing.
 ASSUMED_SLOPE, MAX_SLOPE = 0.035, 1
 ROUNDS = 4
 
 
 @dataclass(frozen=True)
 class Timings:
-    """Of single requests, or the means of steps. Tokens and company are NaN where unknown."""
+    """Samples to fit: single requests, or the means of a trace's steps. Unknown values are NaN."""
 
     service_s: Floats
     prompt_tokens: Floats
     output_tokens: Floats
     concurrency: Floats
-    # Something that sways a request's company, and that its own length does not sway.
+    # An instrumental variable: it affects a request's concurrency, and the request's length cannot affect it.
     load: Floats
     weights: Floats
 
@@ -48,44 +48,39 @@ def timings_in(trace: Trace) -> Timings | None:
 
 
 def fit_replica_model(timings: Timings, slots: int, profile: ReplicaModel | None = None) -> ReplicaModel:
-    """A profile lends its slowdown, which it measured at every size of batch."""
+    """Fits the token times, and also the slowdown unless a profile has measured it."""
     tokens = filled(timings.prompt_tokens, 0), filled(timings.output_tokens, 0)
     means = [float(np.average(each, weights=timings.weights)) for each in tokens]
     model, assumed = ReplicaModel(1, 0, 0, means[0], means[1]), ""
     concurrency, load = filled(timings.concurrency, 1), filled(timings.load, 1)
     if np.isnan(timings.concurrency).all():
-        assumed = "Requests take as long as they did, however full a replica is: the traffic does not say."
+        assumed = "A request takes as long however full its replica is: the traffic has no concurrency data."
     elif profile:
         model = replace(model, slowdown=profile.slowdown, assumptions=profile.assumptions)
     elif not concurrency.std() > 0.1:
-        model = replace(model, slowdown=_linear_slowdown(ASSUMED_SLOPE))
+        model = replace(model, slowdown=((1, 1), (2, 1 + ASSUMED_SLOPE)))
         assumed = (
             f"Each further request on a replica slows all by {ASSUMED_SLOPE:.1%}. `profile` measures it."
         )
     elif (p99 := np.percentile(concurrency, 99)) < 0.6 * slots:
         assumed = (
             f"A replica seldom had more than {p99:.0f} of its {slots} slots in use. Beyond that, its "
-            "slowdown is taken to go on in a straight line. `profile` measures it."
+            "slowdown is extrapolated in a straight line. `profile` measures it."
         )
     fit_slope = not profile and concurrency.std() > 0.1
-    # The company that a request meets at first is only a hint of what it has throughout.
+    # Concurrency at a request's start is a noisy measure of its mean, which would bias the slope towards 0.
     instrument = load if _correlation(load, concurrency) * np.sqrt(len(load)) >= MIN_Z_SCORE else concurrency
     for _ in range(ROUNDS):
-        slowdowns = model.slowdown_at(concurrency)
-        model = _fit_token_times(model, tokens, slowdowns, timings)
+        model = _fit_token_times(model, tokens, model.slowdown_at(concurrency), timings)
         if fit_slope:
-            model = replace(
-                model,
-                slowdown=_linear_slowdown(
-                    _fit_slope(model.alone_s(*tokens), concurrency, instrument, timings)
-                ),
-            )
+            slope = _fit_slope(model.alone_s(*tokens), concurrency, instrument, timings)
+            model = replace(model, slowdown=((1, 1), (2, 1 + slope)))
     model = _fit_token_times(model, tokens, model.slowdown_at(concurrency), timings)
     return replace(model, assumptions=(*model.assumptions, assumed) if assumed else model.assumptions)
 
 
 def service_by_step(trace: Trace) -> Floats:
-    """The mean time for which a request held its slot, from whatever tells it."""
+    """Returns each step's mean service time: from a gauge, timed requests, latency, or Little's law."""
     gauge = trace.gauge
     timed = trace.requests.pick(trace.requests.service_s > 0)
     steps = trace.steps_at(timed.arrived_s)
@@ -95,11 +90,10 @@ def service_by_step(trace: Trace) -> Floats:
     after_waiting = gauge(Gauge.LATENCY) - np.nan_to_num(gauge(Gauge.QUEUE_TIME))
     service_s = np.where(np.isnan(service_s), after_waiting, service_s)
     if np.isnan(service_s).all():
-        # Little's law, over long enough for the requests that began to have ended.
-        radius, both = int(300 // trace.step_s), gauge(Gauge.RUNNING) * 0 + trace.counts * 0
-        running, arrivals = (
-            moving_mean(each + both, radius) for each in (gauge(Gauge.RUNNING), trace.counts)
-        )
+        # Average over minutes, so that the requests that began have ended. Use only steps that have both.
+        running = gauge(Gauge.RUNNING)
+        radius, mask = int(300 // trace.step_s), (running + trace.counts) * 0
+        running, arrivals = (moving_mean(each + mask, radius) for each in (running, trace.counts))
         service_s = running * trace.step_s / np.where(arrivals > 0, arrivals, np.nan)
     return np.where(service_s > 0, service_s, np.nan)
 
@@ -118,14 +112,14 @@ def _concurrency_by_step(trace: Trace) -> Floats:
     running = trace.gauge(Gauge.RUNNING)
     running = np.where(np.isnan(running), service_by_step(trace) * trace.counts / trace.step_s, running)
     ready = np.maximum(1, trace.gauge(Gauge.READY))
-    # A request meets the others, and adds itself to one replica.
+    # An arriving request adds itself to those already running.
     return np.asarray(np.maximum(1, (running + 1) / ready))
 
 
 def _fit_token_times(
     model: ReplicaModel, tokens: tuple[Floats, Floats], slowdowns: Floats, timings: Timings
 ) -> ReplicaModel:
-    """Least squares with no negative time. Of equal fits, the one that grows with the tokens."""
+    """Non-negative least squares. Of fits that are about as good, it prefers per-token to fixed time."""
     terms = np.column_stack([tokens[1], tokens[0], np.ones(len(timings))]) * slowdowns[:, None]
     # A longer request's time varies more.
     scale = np.sqrt(timings.weights / np.maximum(model.alone_s(*tokens) * slowdowns, 1e-6))
@@ -137,9 +131,8 @@ def _fit_token_times(
         if (times[chosen] > 0).all() and (terms @ times > 0).all() and error < 0.995 * best_error:
             best, best_error = times, error
     best *= timings.weights @ timings.service_s / (timings.weights @ (terms @ best))
-    return replace(
-        model, output_token_s=float(best[0]), prompt_token_s=float(best[1]), fixed_s=float(best[2])
-    )
+    output_token_s, prompt_token_s, fixed_s = best.tolist()
+    return replace(model, fixed_s=fixed_s, prompt_token_s=prompt_token_s, output_token_s=output_token_s)
 
 
 def _fit_slope(alone_s: Floats, concurrency: Floats, instrument: Floats, timings: Timings) -> float:
@@ -148,10 +141,6 @@ def _fit_slope(alone_s: Floats, concurrency: Floats, instrument: Floats, timings
     rise = deviation @ slowdowns / (deviation @ concurrency)
     at_one = np.average(slowdowns - rise * (concurrency - 1), weights=weights)
     return float(np.clip(rise / at_one, 0, MAX_SLOPE)) if at_one > 0 else MAX_SLOPE
-
-
-def _linear_slowdown(slope: float) -> tuple[tuple[float, float], ...]:
-    return (1, 1), (2, 1 + slope)
 
 
 def _correlation(one: Floats, other: Floats) -> float:

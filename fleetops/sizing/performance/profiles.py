@@ -1,4 +1,4 @@
-"""Profile files: those that `profile --output` writes, and the results of `vllm bench serve`."""
+"""Reads and validates profile files: those of `profile --output`, and results of `vllm bench serve`."""
 
 import json
 import re
@@ -16,9 +16,9 @@ from fleetops.sizing.performance.replica_model import ReplicaModel
 from serving.protocol.messages import MAX_SLOTS
 
 KIND, FORMAT = "fleetops-profile", 1
-# --save-detailed keeps every answer's text.
+# Large, because vLLM's --save-detailed saves the text of every answer.
 MAX_FILE_BYTES = 256 * 2**20
-REMEDY = "Give what `fleetops profile --output` or `vllm bench serve --save-result` wrote."
+REMEDY = "Give a file from `fleetops profile --output` or `vllm bench serve --save-result`."
 NOT_SPACE = re.compile(r"\S")
 
 
@@ -32,7 +32,7 @@ def read_profile(paths: Sequence[Path]) -> ReplicaModel:
     for path, where, document in found:
         if document.get("kind") == KIND:
             if len(found) > 1:
-                raise Refusal(f"{where} is a whole profile, and does not combine with others. Give it alone.")
+                raise Refusal(f"{where} is a full profile, so it cannot be combined. Give it alone.")
             if str(document.get("format")) != str(FORMAT):
                 raise Refusal(f"{where} is not in format {FORMAT}, the one that this version reads.")
             return replica_model_in(document.get("pace"), where)
@@ -45,12 +45,12 @@ def read_profile(paths: Sequence[Path]) -> ReplicaModel:
 
 
 def replica_model_in(fields: Any, where: str = "The profile") -> ReplicaModel:
-    """The inverse of `asdict`, also by way of JSON."""
+    """Validates a stored ReplicaModel, which is the `pace` of a profile."""
     try:
         model = msgspec.convert(fields, ReplicaModel, strict=False)
         "".join(model.assumptions).encode()
     except (msgspec.ValidationError, UnicodeError) as error:
-        raise Refusal(f"{where} has a faulty 'pace': {error}.") from None
+        raise Refusal(f"{where} has an invalid 'pace': {error}.") from None
     times_s = (model.fixed_s, model.prompt_token_s, model.output_token_s)
     figures = (*times_s, model.prompt_tokens, model.output_tokens, *(x for xy in model.slowdown for x in xy))
     if not all(0 <= each < 1e9 for each in figures):
@@ -62,7 +62,7 @@ def replica_model_in(fields: Any, where: str = "The profile") -> ReplicaModel:
     ):
         raise Refusal(f"{where} has a 'slowdown' that does not begin with [1, 1] and rise.")
     if model.slots is not None and not 1 <= model.slots <= MAX_SLOTS:
-        raise Refusal(f"{where} has {model.slots} 'slots'. They go from 1 to {MAX_SLOTS:,}.")
+        raise Refusal(f"{where} has {model.slots} 'slots', which must be from 1 to {MAX_SLOTS:,}.")
     return model
 
 

@@ -1,4 +1,4 @@
-"""How long one replica takes over a request, alone and in company."""
+"""How long a request takes on one replica, given its tokens and the replica's concurrency."""
 
 import math
 from collections import defaultdict
@@ -15,24 +15,24 @@ from fleetops.sizing.traffic.trace import Floats
 Tokens = TypeVar("Tokens", float, Floats)
 Curve = tuple[tuple[float, float], ...]
 
-# Twice the slots must give this much more throughput. At less, requests take over 1.6 times as long for it.
+# Doubling the slots must multiply throughput by this. At less, latency grows by over 1.6 times.
 WORTHWHILE_GAIN = 1.25
 
 
 @dataclass(frozen=True)
 class ReplicaModel:
-    # With the replica to itself, a request takes the first, and the others for each of its tokens.
+    # The fields are stored under these names, in profile files and with advice.
+    # Alone on the replica, a request takes `fixed_s` plus a time for each prompt and output token.
     fixed_s: float
     prompt_token_s: float
     output_token_s: float
-    # The request that it was measured with, which stands in where traffic has no token counts.
+    # The size of a typical request, used where the traffic has no token counts.
     prompt_tokens: float
     output_tokens: float
-    # Requests on the replica, and how many times as long each then takes. It begins with (1, 1), and rises.
+    # Pairs of (concurrency, service time relative to a request alone), rising from (1, 1).
     slowdown: tuple[tuple[float, float], ...] = ((1, 1),)
-    # Recommended.
-    slots: int | None = None
-    # What was assumed and not measured, in sentences for whoever reads the advice.
+    slots: int | None = None  # The recommended number.
+    # Sentences that tell the reader of the advice what was assumed and not measured.
     assumptions: tuple[str, ...] = ()
 
     @property
@@ -43,7 +43,7 @@ class ReplicaModel:
         return self.fixed_s + self.prompt_token_s * prompt_tokens + self.output_token_s * output_tokens
 
     def slowdown_at(self, concurrency: Floats) -> Floats:
-        """Past the last point, the line through the last two goes on."""
+        """Interpolates `slowdown`, and extrapolates it linearly past its last point."""
         levels, factors = np.array(self.slowdown, dtype=float).T
         slope = (factors[-1] - factors[-2]) / (levels[-1] - levels[-2]) if len(levels) > 1 else 0
         return np.asarray(
@@ -52,7 +52,7 @@ class ReplicaModel:
 
 
 def rising_curve(measured: Iterable[tuple[float, float]]) -> Curve:
-    """Of (requests on the replica, slowdown). Company never speeds a request up, so a dip is noise."""
+    """Turns (concurrency, slowdown) measurements into a curve that never falls, since a dip is noise."""
     by_concurrency = defaultdict(list)
     for concurrency, slowdown in measured:
         if round(concurrency, 1) > 1:
@@ -63,6 +63,7 @@ def rising_curve(measured: Iterable[tuple[float, float]]) -> Curve:
 
 
 def worthwhile_slots(curve: Iterable[tuple[float, float]]) -> int:
+    """Returns the highest concurrency on the curve that gains enough throughput for its latency."""
     slots = throughput = 1.0
     for concurrency, slowdown in curve:
         if concurrency / slowdown >= throughput * WORTHWHILE_GAIN ** math.log2(concurrency / slots):

@@ -1,4 +1,4 @@
-"""A replica's pace, worked out from the results that `vllm bench serve` saves."""
+"""Derives a ReplicaModel from the results that `vllm bench serve` saves."""
 
 import math
 import re
@@ -14,16 +14,16 @@ from fleetops.sizing.performance.replica_model import ReplicaModel, rising_curve
 from serving.protocol.messages import MAX_SLOTS
 
 REPLICAS_IN_NAME = re.compile(r"(?<![a-z0-9.])([1-9]\d{0,2})[-_ ]?replicas?", re.IGNORECASE)
-# Below this many requests at once, a run shows a request alone.
+# A run with a lower mean concurrency counts as one request at a time.
 SINGLE_REQUEST = 1.2
 MIN_ASSUMED_SLOPE = 0.05
-# The slots go no further beyond the busiest run.
+# The recommended slots are at most this multiple of the highest concurrency measured.
 MAX_EXTRAPOLATION = 4
 
 
 @dataclass(frozen=True)
 class BenchmarkRun:
-    """Means, for one replica."""
+    """The means of one benchmark run, for one replica."""
 
     model_id: str
     requests_per_s: float
@@ -31,7 +31,7 @@ class BenchmarkRun:
     output_tokens: float
     ttft_s: float
     tpot_s: float
-    # The median gap between tokens, which leaves out the pauses in which other prompts were read.
+    # Unlike the mean, the median leaves out the pauses in which other prompts were prefilled.
     median_itl_s: float
     latency_s: float
     assumptions: tuple[str, ...]
@@ -58,7 +58,7 @@ def parse_run(result: dict[str, Any], file_name: str, where: str) -> BenchmarkRu
         with suppress(ValueError, TypeError, OverflowError):
             if (value := float(result[name])) == 0 or 1e-9 < value < 1e15:
                 return value
-        raise Refusal(f"{where} has {result[name]!r:.40} for '{name}', where a number from 0 belongs.")
+        raise Refusal(f"{where} has {result[name]!r:.40} for '{name}', which must be a number, 0 or more.")
 
     completed, duration_s = number("completed"), number("duration")
     if not completed or not duration_s:
@@ -77,11 +77,11 @@ def parse_run(result: dict[str, Any], file_name: str, where: str) -> BenchmarkRu
     if result.get("replicas") is None:
         taken = f"{replicas}, from the file's name" if named else "1"
         assumptions.append(
-            f"The benchmark does not say how many replicas answered it, so that is taken to be {taken}. "
-            "Its --metadata replicas=N says so."
+            f"The benchmark does not say how many replicas served it, so that is assumed to be {taken}. "
+            "Record the number with its --metadata replicas=N."
         )
     if completed < 0.95 * number("num_prompts", completed):
-        assumptions.append("Some of the benchmark's requests failed, and are taken to have cost nothing.")
+        assumptions.append("Some of the benchmark's requests failed, and are assumed to have cost nothing.")
     return BenchmarkRun(
         model_id=str(result.get("model_id", "")),
         requests_per_s=completed / duration_s / replicas,
@@ -97,41 +97,40 @@ def parse_run(result: dict[str, Any], file_name: str, where: str) -> BenchmarkRu
 
 def replica_model_of(runs: Sequence[BenchmarkRun]) -> ReplicaModel:
     if len(model_ids := sorted({run.model_id for run in runs})) > 1:
-        raise Refusal(f"The results are of different models: {', '.join(model_ids)}. Give those of one.")
+        raise Refusal(f"The results are for different models: {', '.join(model_ids)}. Give only one model's.")
     lightest, heaviest = (pick(runs, key=lambda run: run.concurrency) for pick in (min, max))
     assumed = list(dict.fromkeys(note for run in runs for note in run.assumptions))
     prefill_s, tpot_s = lightest.ttft_s, lightest.tpot_s
     if lightest.concurrency >= SINGLE_REQUEST:
-        # Any more than the time between requests was spent waiting behind other prompts.
+        # Prefill cannot take longer than the time between requests. The rest of the TTFT was queueing.
         prefill_s, tpot_s = min(prefill_s, 1 / lightest.requests_per_s), lightest.median_itl_s
         assumed.append(
-            "No run had a request alone, so its times come from one with "
-            f"{lightest.concurrency:.1f} at once on "
-            f"a replica: {prefill_s * 1000:.0f} ms for the prompt, and {tpot_s * 1000:.1f} ms a token."
+            f"No run had a request alone, so its times come from a run at concurrency "
+            f"{lightest.concurrency:.1f}: {prefill_s * 1000:.0f} ms of prefill, and "
+            f"{tpot_s * 1000:.1f} ms a token."
         )
-    assumed.append("The time to the first token is taken to grow in proportion to the prompt.")
+    assumed.append("The time to first token is assumed to be proportional to the prompt's length.")
     prompt_token_s = max(prefill_s - tpot_s, prefill_s / 100) / lightest.prompt_tokens
 
     def alone_s(run: BenchmarkRun) -> float:
         return prompt_token_s * run.prompt_tokens + tpot_s * run.output_tokens
 
-    curve = rising_curve(
-        (run.concurrency, run.latency_s / alone_s(run)) for run in runs if run.concurrency >= SINGLE_REQUEST
-    )
+    batched = [run for run in runs if run.concurrency >= SINGLE_REQUEST]
+    curve = rising_curve((run.concurrency, run.latency_s / alone_s(run)) for run in batched)
     if len(curve) == 1 or curve[-1][1] == 1:
         slope = round(max(MIN_ASSUMED_SLOPE, min(1, prefill_s / alone_s(lightest))), 3)
         curve = (*curve, (curve[-1][0] + 1, 1 + slope))
-        assumed.append(f"No run shows a slowdown, so each further request is taken to add {slope:.0%}.")
+        assumed.append(f"No run shows a slowdown, so each further request is assumed to add {slope:.0%}.")
     else:
         concurrency, factor = curve[-1]
         assumed.append(
-            f"With {concurrency:g} at once, a request takes {factor:.2f} times as long. "
-            "With more, the slowdown is taken to go on in a straight line."
+            f"At concurrency {concurrency:g}, a request takes {factor:.2f} times as long as alone. "
+            "Beyond that, the slowdown is extrapolated in a straight line."
         )
     model = ReplicaModel(0, prompt_token_s, tpot_s, lightest.prompt_tokens, lightest.output_tokens, curve)
     max_slots = min(MAX_SLOTS, MAX_EXTRAPOLATION * max(2, heaviest.concurrency))
     doublings = np.array([2.0**power for power in range(int(math.log2(max_slots)) + 1)])
     slots = worthwhile_slots(zip(doublings.tolist(), model.slowdown_at(doublings).tolist(), strict=True))
     if slots > round(heaviest.concurrency * 1.05):
-        assumed.append(f"A replica is taken to have {slots} slots, which is more than any run filled.")
+        assumed.append(f"A replica is assumed to have {slots} slots, which is more than any run filled.")
     return replace(model, slots=slots, assumptions=tuple(assumed))

@@ -1,1 +1,1 @@
-"""A fleet in simulated time, sized by the real rule. It needs no site."""
+"""Simulates a fleet under the real scaling rule. Nothing here needs a site."""

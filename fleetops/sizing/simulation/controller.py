@@ -1,4 +1,4 @@
-"""The control loop in simulated time: readings to the rule, launches, and drains."""
+"""The autoscaler in simulated time: it feeds the scaling rule metrics, and starts and drains replicas."""
 
 import copy
 import math
@@ -6,44 +6,24 @@ import random
 from bisect import insort
 from collections.abc import Callable
 from operator import add
-from typing import Protocol
 
-from fleetops.sizing.simulation.discrete import Counts
+from fleetops.sizing.simulation.discrete import Counts, DiscreteModel
 from fleetops.sizing.simulation.fleet_model import FleetModel, InitialState, Size
+from fleetops.sizing.simulation.fluid import FluidModel
 from fleetops.sizing.simulation.result import Column, SimulationResult
 from serving.policy.scaling import ScalerState, ScalingMetrics, scale
 
-# From the count and the readings to the new count.
+# Maps the replica count and the metrics to a new count. Benchmarks use it to try other autoscalers.
 Rule = Callable[[int, ScalingMetrics], int]
 NO_COUNTS = (0.0,) * 8
 
 
-class QueueModel(Protocol):
-    @property
-    def now(self) -> float: ...
-    @property
-    def in_flight(self) -> float: ...
-    @property
-    def queued(self) -> float: ...
-    @property
-    def waited_s(self) -> float: ...
-    @property
-    def draining(self) -> float: ...
-    @property
-    def longest_wait_s(self) -> float: ...
-    def needs_fine_steps(self) -> bool: ...
-    def overdue(self) -> float: ...
-    def add_replica(self) -> None: ...
-    def drain_idlest(self) -> None: ...
-    def advance(self, until: float, *, stop_on_queueing: bool) -> Counts: ...
-
-
 class SimulatedController:
-    """It steps every `stride_s`, and every second while requests wait. The real one steps every second."""
+    """Steps every `stride_s`, and every second while requests wait. The real one steps every second."""
 
     def __init__(
         self,
-        queue: QueueModel,
+        queue: DiscreteModel | FluidModel,
         fleet: FleetModel,
         size: Size,
         start: InitialState,
@@ -60,14 +40,12 @@ class SimulatedController:
         self._rng = random.Random(round(start.at_s))
 
     def state(self) -> InitialState:
-        queue = self.queue
-        waiting = (queue.in_flight, queue.queued, queue.waited_s)
-        return InitialState(
-            queue.now, self._ready, tuple(self._starting), *waiting, copy.copy(self._scaler_state)
-        )
+        queue, scaler_state = self.queue, copy.copy(self._scaler_state)
+        requests = (queue.in_flight, queue.queued, queue.waited_s)
+        return InitialState(queue.now, self._ready, tuple(self._starting), *requests, scaler_state)
 
     def run(self, until_s: float, result: SimulationResult) -> None:
-        """Adds to the course."""
+        """Simulates up to `until_s`, and adds what happens to `result`."""
         while (now := self.queue.now) < until_s:
             index = int(now // result.bin_s)
             result.sums[index] += self._run_within_bin(min(until_s, (index + 1) * result.bin_s))
@@ -75,6 +53,7 @@ class SimulatedController:
         result.longest_wait_s = max(result.longest_wait_s, self.queue.longest_wait_s, self.queue.waited_s)
 
     def finish(self, result: SimulationResult) -> None:
+        """Counts as late the requests that are still queued and already past the target."""
         result.sums[int((self.queue.now - 1) // result.bin_s), Column.LATE] += self.queue.overdue()
 
     def _run_within_bin(self, until_s: float) -> list[float]:
@@ -112,11 +91,11 @@ class SimulatedController:
         return scale(self._config, count, metrics, self._scaler_state).count
 
     def _resize(self, count: int, desired: int) -> int:
-        """Those that are starting go first, and then the idlest. Gives the launches."""
+        """Returns how many replicas it started. It removes starting replicas first, and then the idlest."""
         self._min_replicas = min(self._min_replicas, desired)
         for _ in range(desired - count):
             cold_start_s = self._rng.choice(self._fleet.cold_starts_s)
-            # The loop finds it ready at its next step.
+            # The controller sees that a replica is ready at its next one-second step.
             insort(self._starting, self.queue.now + max(1, math.ceil(cold_start_s)))
         for _ in range(count - desired):
             if self._starting:

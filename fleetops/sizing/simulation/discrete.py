@@ -1,7 +1,7 @@
-"""Replicas and their one queue, request by request.
+"""A discrete-event model of a fleet's replicas and their shared queue.
 
-The requests on a replica advance alike, so each replica keeps one clock of work done, and a heap of the
-readings at which its requests end. That makes a request cost two events, however its company changes.
+All requests on a replica progress at the same speed. So each replica has one virtual clock of work done, and
+a heap of the clock values at which its requests end. A request costs two events, however concurrency changes.
 """
 
 import math
@@ -12,7 +12,7 @@ from fleetops.sizing.simulation.fleet_model import FleetModel, InitialState
 from fleetops.sizing.simulation.workload import Workload
 
 NEVER = math.inf
-# Arrived, admitted, late, answered, service_s, service_squares, busy_slot_s, queue_s, refused.
+# The first nine Columns of a SimulationResult, for one step.
 Counts = tuple[float, float, float, float, float, float, float, float, float]
 
 
@@ -20,12 +20,12 @@ class DiscreteModel:
     def __init__(self, fleet: FleetModel, workload: Workload, start: InitialState, until_s: float) -> None:
         self._fleet = fleet
         self.now, self.in_flight, self.draining, self.longest_wait_s = start.at_s, 0, 0, 0.0
-        # By replica: the reading at which each request ends, with when it began; and when the first ends.
+        # By replica: a heap of (virtual end time, real start time), and the real time of the next end.
         self._batches: list[list[tuple[float, float]]] = []
         self._next_end: list[float] = []
         self._in_rotation: list[bool] = []
         self._end_heap = [(NEVER, -1)]
-        # The replicas in rotation, by their requests. None has fewer than the lowest.
+        # The replicas in rotation, indexed by requests in flight. None has fewer than `_lowest`.
         self._by_load: list[set[int]] = [set() for _ in range(fleet.slots + 1)]
         self._lowest = 0
         self._queue: deque[tuple[float, float]] = deque()
@@ -56,18 +56,17 @@ class DiscreteModel:
         self.draining += bool(self._batches[idlest])
 
     def advance(self, until: float, *, stop_on_queueing: bool) -> Counts:
-        """If watchful, it stops at the end of a second in which a request had to wait."""
-        # One long function of locals: calls and attributes would double the time of every simulation.
-        batches, next_end, end_heap, in_rotation, by_load = (
-            self._batches, self._next_end, self._end_heap, self._in_rotation, self._by_load
-        )  # fmt: skip
+        """Simulates to `until`, or with `stop_on_queueing` to the end of a second in which one queued."""
+        # One long function of locals: calls and attribute lookups would double the time of every simulation.
+        batches, next_end, end_heap = self._batches, self._next_end, self._end_heap
+        in_rotation, by_load = self._in_rotation, self._by_load
         queue, stream, lowest, in_flight = self._queue, self._stream, self._lowest, self.in_flight
         slots, slowdowns, target_s = self._fleet.slots, self._fleet.slowdowns, self._fleet.queue_target_s
         queue_limit, max_wait_s = self._fleet.limits
         waits, self._pending_waits = self._pending_waits, []
         arrived = immediate = answered = refused = 0
         service_s = squares = 0.0
-        # Each admission takes its time from this, and each end adds its own.
+        # Busy time is the sum of end times less the sum of admission times.
         busy_s = -in_flight * self.now
         at, work = self._next
         while True:
@@ -155,7 +154,7 @@ class DiscreteModel:
         )
 
     def overdue(self) -> int:
-        """Still waiting, and already late."""
+        """Counts the queued requests that have already waited longer than the target."""
         return sum(self.now - arrived > self._fleet.queue_target_s for arrived, _ in self._queue)
 
     def _add(self, batch: list[tuple[float, float]]) -> None:

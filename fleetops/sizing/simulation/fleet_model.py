@@ -1,4 +1,4 @@
-"""What is simulated: the fleet apart from its size, a size, and the state in which a run begins."""
+"""The inputs of a simulation: a model of the fleet, its size, and its initial state."""
 
 import math
 from dataclasses import dataclass, field
@@ -26,12 +26,13 @@ class Size:
 
 @dataclass(frozen=True)
 class FleetModel:
+    # Stored with advice and printed by `advise --json`, so the fields keep their names.
     pace: ReplicaModel
     slots: int
-    # Each launch takes one of these, at random.
+    # Each replica's start takes one of these times, at random.
     cold_starts_s: tuple[float, ...]
     queue_target_s: float
-    # Past either, a request is refused. None is no limit.
+    # A request that exceeds either limit is refused. None means no limit.
     queue_limit: int | None = None
     max_wait_s: float | None = None
 
@@ -45,7 +46,7 @@ class FleetModel:
 
     @cached_property
     def slowdowns(self) -> list[float]:
-        """By the requests on a replica: how many times as long each takes as it would alone."""
+        """The slowdown at each concurrency, from 0 to `slots`."""
         return [1.0, *self.pace.slowdown_at(np.arange(1.0, self.slots + 1)).tolist()]
 
     def scaling_config(self, size: Size) -> ScalingConfig:

@@ -1,4 +1,4 @@
-"""The same replicas and queue with traffic as a fluid, at a cost that does not grow with the requests."""
+"""A fluid approximation of the discrete model, whose cost does not grow with the number of requests."""
 
 import math
 import random
@@ -12,19 +12,19 @@ from fleetops.sizing.simulation.fleet_model import FleetModel, InitialState
 from fleetops.sizing.simulation.queueing import elasticity, wait_probability
 from fleetops.sizing.simulation.workload import Workload
 
-# A rise of this many standard deviations of a few seconds' arrivals is followed second by second, so long.
+# After the rate rises by this many standard deviations, the model steps by the second for this long.
 SPIKE_SIGMAS, SPIKE_S = 2, 10
 EPSILON = 1e-3
 
 
 @dataclass(frozen=True)
 class FluidWorkload:
-    """A workload by the second, in forms that are quick to index. Runs share it."""
+    """A workload as per-second arrays that are fast to index. All runs share one."""
 
     arrived: memoryview
     expected: memoryview
     typical_work_s: memoryview
-    # The last never comes.
+    # The times at which the rate jumps, ending with infinity.
     spikes: list[float]
     second_moment: float
 
@@ -81,17 +81,16 @@ class FluidModel:
         refused = waiting - self.queued
         admitted = max(0, queued + arrived - waiting)
         before_s = self.waited_s
-        self.waited_s = min(before_s + seconds, self.queued / throughput if slots else max_wait_s)
-        self.waited_s *= self.queued > 0
+        backlog_s = self.queued / throughput if slots else max_wait_s
+        self.waited_s = min(before_s + seconds, backlog_s) if self.queued > 0 else 0.0
         self.longest_wait_s = max(self.longest_wait_s, self.waited_s)
         late, mean_wait_s = self._lateness(seconds, before_s, slots, full_s, since)
         self.now = until
-        # The idlest drains for about as long as the longest of its requests takes.
+        # A replica drains for about as long as its longest request takes.
         self.draining *= math.exp(-seconds / (2 * service_s))
         if answered > 1:
-            service_s *= max(
-                0.1, self._rng.gauss(1, math.sqrt(max(0, workload.second_moment - 1) / answered))
-            )
+            deviation = math.sqrt(max(0, workload.second_moment - 1) / answered)
+            service_s *= max(0.1, self._rng.gauss(1, deviation))
         spent_s = answered * service_s
         busy_s = seconds * (running + self.in_flight) / 2 if seconds < service_s else spent_s
         late = refused + admitted * late
@@ -101,7 +100,7 @@ class FluidModel:
     def _serve(
         self, seconds: float, arrived: float, slots: int, service_s: float, full_s: float
     ) -> tuple[float, float]:
-        """How many were answered, and how many are then running or queued."""
+        """Returns how many requests were answered, and how many are left running or queued."""
         present, rate = self.in_flight + self.queued, arrived / seconds
         spare = slots / full_s - rate
         full_for_s = 0.0
@@ -116,12 +115,12 @@ class FluidModel:
     def _lateness(
         self, seconds: float, before_s: float, slots: int, full_s: float, since: int
     ) -> tuple[float, float]:
-        """The share of those admitted who were late, and their mean wait: by the backlog, or by chance."""
+        """Returns the late share and mean wait of admitted requests, from the backlog or random queueing."""
         workload, target_s = self._workload, self._fleet.queue_target_s
         low, high = sorted((before_s, self.waited_s))
         by_backlog = 1 if low > target_s else 0 if high <= target_s else (high - target_s) / (high - low)
         demand = (workload.expected[since + 1] - workload.expected[since]) * full_s
-        # Chance queues take time to build up, and in a long overload the backlog is all there is.
+        # Random queues take time to build up, and in a long overload only the backlog matters.
         spare = max(slots - demand, math.sqrt(slots) / 4, EPSILON)
         settling_s = full_s * max(1, slots / spare**2)
         probability = wait_probability(slots, min(demand, slots - spare), self._elasticity)

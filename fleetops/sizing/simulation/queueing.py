@@ -1,4 +1,4 @@
-"""Steady-state formulas: a first guess at a size, and the chance waits that a flow cannot show."""
+"""Steady-state queueing formulas, for a first guess at a size and for the fluid model's random waits."""
 
 import math
 
@@ -11,7 +11,7 @@ ROOT_TWO, ROOT_TWO_PI = math.sqrt(2), math.sqrt(2 * math.pi)
 
 
 def elasticity(fleet: FleetModel) -> float:
-    """How much of a rise in a nearly full replica's batch becomes throughput: 1 if nothing slows."""
+    """The elasticity of a nearly full replica's throughput to its concurrency: 1 if there is no slowdown."""
     fewer = fleet.slots - max(1, fleet.slots // 8)
     if fewer < 1:
         return 1
@@ -20,7 +20,7 @@ def elasticity(fleet: FleetModel) -> float:
 
 
 def wait_probability(slots: float, demand: float, elastic: float) -> float:
-    """Halfin and Whitt's form of Erlang's C. Replicas that speed up as they empty are full less often."""
+    """Halfin-Whitt approximation of Erlang C. Replicas that speed up as they empty are full less often."""
     if demand <= 0:
         return 0
     if demand >= slots:
@@ -37,7 +37,7 @@ def wait_probability(slots: float, demand: float, elastic: float) -> float:
 def late_shares(
     fleet: FleetModel, replicas: Floats, rates: Floats, works_s: Floats, second_moment: float
 ) -> Floats:
-    """Of arrivals at these steady rates, each with that mean work."""
+    """Returns the share of requests that miss the target, at each steady rate and mean work."""
     slots, service_s = replicas * fleet.slots, works_s * fleet.slowdowns[-1]
     demand, elastic = rates * service_s, elasticity(fleet)
     waiting = np.array([wait_probability(*each, elastic) for each in zip(slots, demand, strict=True)])
@@ -50,7 +50,7 @@ def late_shares(
 def replicas_for(
     fleet: FleetModel, rates: Floats, works_s: Floats, second_moment: float, late_share: float
 ) -> Floats:
-    """The fewest at each rate."""
+    """Returns, for each rate, the fewest replicas at which at most `late_share` of requests are late."""
     replicas = np.floor(rates * works_s * fleet.slowdowns[-1] / fleet.slots) + 1
     short = np.arange(len(rates))
     while len(short):

@@ -8,12 +8,12 @@ import numpy as np
 from fleetops.sizing.traffic.trace import Floats
 from serving.policy.scaling import BUDGET
 
-# The promise: this share of requests waits less than the target.
+# The share of requests that must wait less than the queue-time target.
 PROMISED = 1 - BUDGET
 
 
 class Column(IntEnum):
-    """The first nine are an engine's Counts."""
+    """The sums kept for each bin. A queue model reports the first nine, and the controller the rest."""
 
     ARRIVED, ADMITTED, LATE, ANSWERED, SERVICE_S, SQUARES, BUSY_SLOT_S, QUEUE_S, REFUSED = range(9)
     SECONDS, READY_S, REPLICA_S, LAUNCHES = range(9, 13)
@@ -25,9 +25,8 @@ class SimulationResult:
     # A row for each bin, and a Column for each sum.
     sums: Floats
     longest_wait_s: float = 0
-    # The lowest count that it had.
     min_replicas: float = np.inf
-    # Where only some windows were simulated request by request: how many, and their requests.
+    # If only sampled windows were simulated request by request: their number, and the requests in them.
     windows: int = 0
     simulated: float = 0
 
@@ -46,6 +45,7 @@ class SimulationResult:
 
     @property
     def within(self) -> float:
+        """The share of requests that waited less than the target. A refused request counts as late."""
         return max(0, 1 - self.ratio(Column.LATE, Column.ARRIVED))
 
     @property
@@ -54,7 +54,7 @@ class SimulationResult:
 
     @property
     def replica_hours(self) -> float:
-        """From each replica's order to its stop."""
+        """Counts each replica from its start command to its stop, so cold starts and drains are included."""
         return self.total(Column.REPLICA_S) / 3600
 
     @property

@@ -1,4 +1,4 @@
-"""Runs a workload at a size: every request of it, or a flow corrected by seeded windows of requests."""
+"""Runs a workload at one size: request by request, or as a fluid model corrected by sampled windows."""
 
 import math
 from collections.abc import Callable
@@ -18,7 +18,7 @@ from fleetops.sizing.traffic.trace import Floats
 from serving.policy.scaling import LATE_SHARE, STEADY_S, ScalerState
 
 MAX_DISCRETE_REQUESTS = 1_250_000
-# The rule is asked about so many times in a run, besides every second in which requests wait.
+# A run evaluates the scaling rule about this many times, and also in every second in which requests wait.
 STEPS, MAX_STRIDE_S = 90_000, 10
 BINS = 1440
 
@@ -26,20 +26,20 @@ BINS = 1440
 class Simulator:
     def __init__(self, fleet: FleetModel, workload: Workload, *, every_request: bool | None = None) -> None:
         self.fleet, self.workload = fleet, workload
-        self.every_request = (
-            workload.total <= MAX_DISCRETE_REQUESTS if every_request is None else every_request
-        )
+        if every_request is None:
+            every_request = workload.total <= MAX_DISCRETE_REQUESTS
+        self.every_request = every_request
         known_s = sum(until - since for since, until in workload.segments)
         self.stride_s = min(MAX_STRIDE_S, math.ceil(known_s / STEPS))
         bin_s = workload.seconds / BINS if self.every_request else window_s(fleet, workload) / WINDOW_BINS
         self.bin_s = self.stride_s * math.ceil(bin_s / self.stride_s)
-        # Called with the share of a run that is done. It may raise, to end the run.
+        # Called with the share of a run that is done. It may raise to cancel the run.
         self.on_progress: Callable[[float], None] = lambda _: None
 
     def run(self, size: Size, *, ready: int | None = None, rule: Rule | None = None) -> SimulationResult:
-        """It begins with the replicas that the first traffic needs, unless told how many are ready."""
+        """Starts with `ready` replicas, or by default with as many as the first traffic needs."""
         result, states = SimulationResult.empty(self.bin_s, self.workload.seconds), []
-        # A window can begin only where the state was kept.
+        # A window can start only from a saved state, so the fluid model saves one in every bin.
         chunk_s = self.bin_s * (32 if self.every_request else 1)
         for index, (since_s, until_s) in enumerate(self.workload.segments):
             start = self.steady_start(size, since_s, ready if index == 0 else None)
@@ -57,39 +57,33 @@ class Simulator:
     def run_from(
         self, size: Size, start: InitialState, until_s: float, result: SimulationResult
     ) -> SimulatedController:
-        """Every request, whatever the workload's size."""
+        """Simulates one period request by request, however large the workload is."""
         discrete = DiscreteModel(self.fleet, self.workload, start, until_s)
         controller = SimulatedController(discrete, self.fleet, size, start, stride_s=self.stride_s)
         controller.run(until_s, result)
         return controller
 
     def steady_start(self, size: Size, at_s: float, ready: int | None = None) -> InitialState:
-        """With no request in hand, and the rule used to the traffic of that moment."""
+        """Returns a state with no requests, in which the scaler's averages match the traffic at `at_s`."""
         rates, works_s = self.traffic_in(np.array([at_s, min(self.workload.seconds, at_s + STEADY_S)]))
         if ready is None:
             ready = int(self.needed(rates, works_s)[0])
         rate, service_s = float(rates[0]), float(works_s[0]) * self.fleet.slowdowns[-1]
-        scaler_state = ScalerState(
-            service_s, service_s**2 * self.workload.second_moment, answers=float(rate > 0)
-        )
-        scaler_state.arrivals = scaler_state.quick_arrivals = scaler_state.admissions = rate
-        scaler_state.averaged_s = STEADY_S
-        return InitialState(at_s, min(max(ready, size.floor), size.ceiling), scaler_state=scaler_state)
+        state = ScalerState(service_s, service_s**2 * self.workload.second_moment, answers=float(rate > 0))
+        state.arrivals = state.quick_arrivals = state.admissions = rate
+        state.averaged_s = STEADY_S
+        return InitialState(at_s, min(max(ready, size.floor), size.ceiling), scaler_state=state)
 
     def traffic_in(self, edges_s: Floats) -> tuple[Floats, Floats]:
-        """Between each two times: the requests a second, and their mean work."""
-        seconds = edges_s.astype(np.intp)
-        requests, work_s = (
-            np.diff(self.workload.expected[seconds]),
-            np.diff(self.workload.expected_work_s[seconds]),
-        )
+        """Returns the request rate and the mean work of a request, between each two consecutive times."""
+        workload, seconds = self.workload, edges_s.astype(np.intp)
+        requests, work_s = np.diff(workload.expected[seconds]), np.diff(workload.expected_work_s[seconds])
         some = requests > 1e-6
-        typical_work_s = np.divide(
-            work_s, requests, where=some, out=self.workload.typical_work_s(edges_s[:-1])
-        )
-        return requests * some / np.maximum(1, np.diff(seconds)), typical_work_s
+        mean_work_s = np.divide(work_s, requests, where=some, out=workload.typical_work_s(edges_s[:-1]))
+        return requests * some / np.maximum(1, np.diff(seconds)), mean_work_s
 
     def needed(self, rates: Floats, works_s: Floats) -> Floats:
+        """Returns the replicas that each steady rate needs."""
         return queueing.replicas_for(self.fleet, rates, works_s, self.workload.second_moment, LATE_SHARE)
 
     @cached_property
@@ -115,7 +109,7 @@ class Simulator:
             since_s, until_s = first * self.bin_s, (first + WINDOW_BINS) * self.bin_s
             for begins_s, ends_s in self.workload.segments:
                 if begins_s < until_s and ends_s > since_s:
-                    # The bin before is a warm-up, in which chance queues form.
+                    # Start one bin early, as a warm-up in which random queues form.
                     start = states[np.searchsorted(times_s, max(begins_s, since_s - self.bin_s))]
                     self.run_from(size, start, min(ends_s, until_s), scratch)
             window_sums.append(scratch.sums[first : first + WINDOW_BINS].sum(axis=0))

@@ -1,7 +1,7 @@
-"""Which windows of a large workload are simulated request by request, and what they say of the whole.
+"""Importance sampling: picks the windows of a large workload to simulate request by request.
 
-A flow of the whole comes first. Windows are drawn in proportion to the late requests that it expects in them,
-since a few minutes can hold most of a day's, and each then counts for the inverse of its chance.
+The fluid model runs first. Windows are drawn in proportion to the late requests that it expects in them,
+since a few minutes can have most of a day's. Each window is then weighted by the inverse of its probability.
 """
 
 from dataclasses import dataclass
@@ -15,24 +15,23 @@ from fleetops.sizing.simulation.workload import Workload
 from fleetops.sizing.traffic.trace import Floats
 
 WINDOW_BINS = 4
-# The requests in all of a run's windows, unless the fewest windows hold more.
+# The windows of a run have about this many requests in all, or more if MIN_WINDOWS needs it.
 REQUEST_BUDGET, MIN_WINDOWS, TYPICAL_WINDOWS = 400_000, 12, 40
-# A window lasts at least so many requests' time, and a bin a second.
+# A window lasts at least this many service times.
 MIN_SERVICE_TIMES, MAX_WINDOW_S = 8, 1800
 MAX_WINDOWS = 20_000
-# Where the flow expects nobody to be late, this share may still be.
+# Added to the fluid model's late share, so that a window in which it expects none can still be drawn.
 BASE_LATE_SHARE = 0.004
 
 
 @dataclass(frozen=True)
 class Windows:
-    # Each window's first bin.
     first_bins: NDArray[np.intp]
     probabilities: Floats
 
 
 def window_s(fleet: FleetModel, workload: Workload) -> float:
-    # As a request meets it, which is the rate of the busy times.
+    # Weighted by requests, so that this is the rate of the busy times.
     rates = np.diff(workload.expected)
     rate = float(np.average(rates, weights=rates + 1e-12))
     service_s = workload.expected_work_s[-1] / max(workload.expected[-1], 1e-9) * fleet.slowdowns[-1]
@@ -41,7 +40,7 @@ def window_s(fleet: FleetModel, workload: Workload) -> float:
 
 
 def choose_windows(fluid: SimulationResult, seed: int) -> Windows:
-    """Systematically through time, so that every part of the cycle has its share."""
+    """Samples systematically through time, so that every part of the cycle is represented."""
     sums = _by_window(fluid)
     weights, requests = _likely_late(sums), sums[:, Column.ARRIVED]
     low, high = 0.0, 1 / max(weights[weights > 0].min(initial=np.inf), 1e-9)
@@ -56,7 +55,7 @@ def choose_windows(fluid: SimulationResult, seed: int) -> Windows:
 
 
 def correct(fluid: SimulationResult, windows: Windows, discrete: Floats) -> None:
-    """`found` has a row of sums for each chosen window."""
+    """Scales the fluid result in place to match `discrete`, which has a row of sums for each window."""
     if not len(discrete):
         return
     expected = _by_window(fluid)[windows.first_bins // WINDOW_BINS]

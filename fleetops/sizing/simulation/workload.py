@@ -1,4 +1,4 @@
-"""A trace as work: when each request comes, and how long it would take with a replica to itself."""
+"""Turns a trace into arrival times and work. A request's work is its service time alone on a replica."""
 
 import math
 from collections.abc import Iterator
@@ -12,17 +12,17 @@ from fleetops.sizing.performance.replica_model import ReplicaModel
 from fleetops.sizing.traffic.arrivals import NEIGHBOURS, TREND_S, arrival_times, trend
 from fleetops.sizing.traffic.trace import Floats, Gauge, Trace, filled, moving_mean
 
-# A gap up to this long is bridged with the traffic around it. A longer one is left out.
+# A gap up to this long is filled from the traffic around it. A longer one is left out.
 MAX_BRIDGED_S = 120
-# Of a request's time, where nothing says how it varies. 1 is exponential, and chat traces have about 0.8.
+# The coefficient of variation of work, if the trace has no lengths. Chat traces have about 0.8.
 ASSUMED_CV = 0.8
-# Token counts stand for the measured times if they follow them this closely.
+# Work comes from token counts if they correlate this well with the measured times.
 MIN_CORRELATION = 0.7
-# The mean of so many requests is half chance.
+# A mean of this few requests is mostly noise, so it gets half weight.
 PRIOR_REQUESTS = 20
 MIN_WORK_S = 1e-5
 CHUNK_REQUESTS = 50_000
-# Requests whose arrivals are kept between runs.
+# Arrivals are cached between runs for workloads of up to this many requests.
 MAX_CACHED = 2_000_000
 
 Stream = Iterator[tuple[float, float]]
@@ -35,9 +35,9 @@ class Workload:
         self._typical_s = _typical_works(trace, model, self._works_s)
         self._cache: dict[tuple[float, float], tuple[Floats, Floats]] = {}
         relative = self._works_s / self._typical_s[self.trace.steps_at(trace.requests.arrived_s)]
-        # The mean of a work's square, over the square of its mean.
+        # E[work²] / E[work]², which is 1 plus the squared coefficient of variation.
         self.second_moment = float(np.mean(relative**2)) if len(relative) else 1 + ASSUMED_CV**2
-        # A sample misses the minutes in which requests run long, which the steps' mean tokens show.
+        # A sample of requests can miss the minutes in which they run long. The steps' mean tokens show those.
         self._means_s = _step_mean_works(trace, model) if by_tokens else np.full(len(trace.counts), np.nan)
         self._drift = _drift_of(trace, self._means_s / self._typical_s)
         self._typical_s = self._typical_s * self._drift
@@ -48,7 +48,7 @@ class Workload:
 
     @cached_property
     def segments(self) -> list[tuple[float, float]]:
-        """The times between its gaps."""
+        """The (start, end) of each period between the trace's gaps."""
         known = np.concatenate([[0], ~np.isnan(self.trace.counts), [0]])
         edges = np.flatnonzero(np.diff(known)) * self.trace.step_s
         whole = [(math.floor(since), math.ceil(until)) for since, until in edges.reshape(-1, 2).tolist()]
@@ -60,7 +60,7 @@ class Workload:
 
     @cached_property
     def expected(self) -> Floats:
-        """The requests expected by each whole second, without the chance in them."""
+        """The cumulative requests expected by each whole second, without random variation."""
         return self._by_second(trend(self.trace, 0, len(self.trace.counts)) * self.scale)
 
     @cached_property
@@ -69,12 +69,12 @@ class Workload:
 
     @property
     def mean_work(self) -> float:
-        """The slots that it would keep busy, were each request alone."""
+        """The mean number of slots that the workload would keep busy if there were no slowdown."""
         return float(self.expected_work_s[-1] / self.trace.known_s)
 
     @cached_property
     def arrived(self) -> Floats:
-        """The requests that have come by each whole second, chance and all."""
+        """The cumulative requests that have arrived by each whole second, with random variation."""
         rng, expected = np.random.default_rng(self.seed), np.diff(self.expected)
         if self.trace.complete:
             original = np.bincount(self.trace.requests.arrived_s.astype(np.intp), minlength=self.seconds)
@@ -87,15 +87,14 @@ class Workload:
         return np.concatenate([[0.0], np.cumsum(counts)])
 
     def typical_work_s(self, times_s: Floats) -> Floats:
-        """The mean work of a request around each time."""
+        """Returns the mean work of a request around each time."""
         return np.asarray(self._typical_s[self.trace.steps_at(times_s)])
 
     def stream(self, since_s: float, until_s: float) -> Stream:
-        """Arrivals with their works, the same in every run. Its last never comes."""
-        ends = np.searchsorted(
-            self.expected, np.arange(self.expected[int(since_s)], self.expected[int(until_s)], CHUNK_REQUESTS)
-        )
-        # Cut only between steps, so that each keeps its own count.
+        """Yields (arrival time, work), the same in every run. It ends with an arrival at infinity."""
+        totals = np.arange(self.expected[int(since_s)], self.expected[int(until_s)], CHUNK_REQUESTS)
+        ends = np.searchsorted(self.expected, totals)
+        # Cut only between steps, so that each step keeps its own count.
         cuts = np.unique(ends[1:] // self.trace.step_s * self.trace.step_s)
         edges = [since_s, *cuts[(cuts > since_s) & (cuts < until_s)].tolist(), until_s]
         chunks = map(self._chunk, edges[:-1], edges[1:])
@@ -103,7 +102,7 @@ class Workload:
         return chain(chain.from_iterable(pairs), [(math.inf, 0.0)])
 
     def in_progress(self, at_s: float, count: int) -> tuple[Floats, Floats]:
-        """The works of requests that are met in mid-course, which are the long ones, and the shares left."""
+        """Draws running requests, among which long ones are likelier: their work, and the share left."""
         rng = np.random.default_rng([self.seed, round(at_s), 1])
         works_s = self.sample_works(at_s, 4 * count + 1)
         return rng.choice(works_s, count, p=works_s / works_s.sum()), rng.random(count)
@@ -121,10 +120,10 @@ class Workload:
             return chunk
         times_s, rows = arrival_times(self.trace, since_s, until_s, scale=self.scale, seed=self.seed)
         rng = np.random.default_rng([self.seed, round(since_s), 3])
-        chunk = (
-            times_s,
-            self._sampled_works(times_s, rows) if len(self._works_s) else self._synthetic_works(times_s, rng),
+        works_s = (
+            self._sampled_works(times_s, rows) if len(self._works_s) else self._synthetic_works(times_s, rng)
         )
+        chunk = times_s, works_s
         if self.total <= MAX_CACHED:
             self._cache[since_s, until_s] = chunk
         return chunk
@@ -134,7 +133,7 @@ class Workload:
         drifted = np.asarray(works_s * self._drift[steps])
         if self.scale > 1 or self.trace.complete:
             return drifted
-        # These stand for the step's own requests, and so have its mean.
+        # These replace the step's real requests, so scale them to the step's mean.
         _, step, counts = np.unique(steps, return_inverse=True, return_counts=True)
         exact = works_s * self._means_s[steps] * (counts / np.bincount(step, works_s))[step]
         return np.where(np.isnan(exact), drifted, exact)
@@ -164,13 +163,11 @@ def _bridge_short_gaps(trace: Trace) -> Trace:
 
 
 def _works_of(trace: Trace, model: ReplicaModel) -> tuple[Floats, bool]:
-    """For each of its requests, or none if they say nothing of their lengths; and whether tokens set them."""
+    """Returns each request's work (empty if lengths are unknown), and whether it came from token counts."""
     requests = trace.requests
-    tokens = (
-        filled(requests.prompt_tokens, model.prompt_tokens),
-        filled(requests.output_tokens, model.output_tokens),
-    )
-    by_tokens = np.maximum(MIN_WORK_S, model.alone_s(*tokens))
+    prompt = filled(requests.prompt_tokens, model.prompt_tokens)
+    output = filled(requests.output_tokens, model.output_tokens)
+    by_tokens = np.maximum(MIN_WORK_S, model.alone_s(prompt, output))
     has_tokens = not (np.isnan(requests.prompt_tokens) & np.isnan(requests.output_tokens)).all()
     if np.isnan(requests.service_s).all():
         return (by_tokens, True) if has_tokens else (np.empty(0), False)
@@ -180,14 +177,14 @@ def _works_of(trace: Trace, model: ReplicaModel) -> tuple[Floats, bool]:
         not (np.ptp(by_tokens[known]) and np.ptp(timed))
         or np.corrcoef(by_tokens[known], timed)[0, 1] < MIN_CORRELATION
     ):
-        # The times say how requests differ, and the pace how long they take on the whole.
+        # Keep the differences between the measured times, and take their mean from the model.
         by_tokens[known] = timed * by_tokens[known].mean() / timed.mean()
         return by_tokens, False
     return by_tokens, True
 
 
 def _step_mean_works(trace: Trace, model: ReplicaModel) -> Floats:
-    """Of each step, where its requests are a sample and its mean tokens are known."""
+    """Returns each step's mean work, if the trace has only a sample of requests and has mean tokens."""
     prompt, output = (trace.gauges.get(each) for each in (Gauge.PROMPT_TOKENS, Gauge.OUTPUT_TOKENS))
     if trace.complete or prompt is None or output is None:
         return np.full(len(trace.counts), np.nan)
@@ -195,7 +192,7 @@ def _step_mean_works(trace: Trace, model: ReplicaModel) -> Floats:
 
 
 def _drift_of(trace: Trace, ratios: Floats) -> Floats:
-    """Averages the steps' ratios over the requests of a minute. 1 where none is known."""
+    """Averages the steps' ratios over the requests of a minute. It is 1 where no ratio is known."""
     radius = int(TREND_S / 2 // trace.step_s)
     excess = trace.counts * (ratios - 1)
     requests = moving_mean(np.where(np.isnan(excess), np.nan, trace.counts), radius)

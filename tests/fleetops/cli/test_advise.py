@@ -61,7 +61,7 @@ def test_a_fleets_advice_ends_in_a_line_that_decides_with_evidence_and_a_predict
     assert body["rejected"]
 
 
-def test_a_new_fleet_is_advised_on_old_imports_with_its_profile_until_it_is_refitted(admin, make_fleet):
+def test_a_new_fleet_is_advised_on_old_imports_with_its_profile_until_it_is_reconfigured(admin, make_fleet):
     fleet = make_fleet("chat", cycle_s=3600)
     store(fleet, rates([1] * 6, start=midnight(400)))
     store_profile(fleet, ReplicaModel(0, 0, 0.1, 10, 10))
@@ -79,7 +79,7 @@ def test_advice_on_a_fleet_needs_a_grant(fleet, make_user):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "fault"),
+    ("arguments", "error"),
     [
         ("chat", "has had no traffic"),
         ("chta", "no file and no fleet named chta"),
@@ -91,6 +91,6 @@ def test_advice_on_a_fleet_needs_a_grant(fleet, make_user):
         ("{traffic} --max-replicas 0", "--max-replicas goes from 1"),
     ],
 )
-def test_a_mistake_is_named(fleet, traffic, arguments, fault):
-    with pytest.raises((Refusal, CommandError), match=fault):
+def test_a_mistake_is_named(fleet, traffic, arguments, error):
+    with pytest.raises((Refusal, CommandError), match=error):
         run("advise " + arguments.format(traffic=shlex.quote(str(traffic))))

@@ -1,3 +1,5 @@
+"""`fleetops advise`: recommends a size for a fleet's traffic, or for traffic files."""
+
 import re
 import shlex
 from argparse import ArgumentParser, ArgumentTypeError
@@ -35,37 +37,30 @@ SIMULATE = {"all": True, "windows": False}
 
 
 class Command(base.SiteCommand):
-    help = "Say how many replicas some traffic needs, by replaying it as fixed, hybrid and autoscaled."
+    help = "Recommend how many replicas some traffic needs, by simulating fixed, hybrid and autoscaled sizes."
     example = "advise requests.csv --cold-start 70s --queue-target 1s --report advice.html"
 
     def add_arguments(self, parser: ArgumentParser) -> None:
-        parser.add_argument(
-            "subjects", nargs="+", metavar="FLEET_OR_FILE", help="a fleet, or files of traffic, which add up"
-        )
         add = parser.add_argument
-        add("--scale", type=float, default=1, metavar="X", help="what if there were X times the traffic")
-        add("--max-replicas", type=int, metavar="N", help="what if no more than N could be had")
-        add("--price", type=float, metavar="P", help="of a replica-hour, in any currency")
-        add("--cycles", type=int, default=CYCLES, metavar="N", help=f"use the last N (default: {CYCLES})")
-        add("--report", type=Path, metavar="FILE", help="also write one HTML file, with charts")
-        add("--seed", type=int, default=0, metavar="N", help="of the simulation's chance (default: 0)")
-        add("--simulate", choices=list(SIMULATE), help="every request, or seeded windows (default: by size)")
-        add = parser.add_argument_group("in place of what is measured, or assumed").add_argument
+        add("subjects", nargs="+", metavar="FLEET_OR_FILE", help="a fleet, or traffic files to add together")
+        add("--scale", type=float, default=1, metavar="X", help="multiply the traffic by X")
+        add("--max-replicas", type=int, metavar="N", help="consider no more than N replicas")
+        add("--price", type=float, metavar="P", help="the price of a replica-hour, in any currency")
+        add("--cycles", type=int, default=CYCLES, metavar="N", help=f"how many to use (default: {CYCLES})")
+        add("--report", type=Path, metavar="FILE", help="also write an HTML report, with charts")
+        add("--seed", type=int, default=0, metavar="N", help="the simulation's random seed (default: 0)")
+        add("--simulate", choices=list(SIMULATE), help="all requests, or sampled windows (default: by size)")
+        add = parser.add_argument_group("to override what is measured or assumed").add_argument
         add("--queue-target", type=common.seconds, metavar="1s", help="99%% should wait less than this")
-        add("--cold-start", type=common.seconds, metavar="70s", help="from a replica's order to its use")
-        add("--slots", type=int, metavar="N", help="the requests that a replica serves at once")
-        add("--service-time", type=common.seconds, metavar="6s", help="how long a request holds its slot")
-        add(
-            "--profile",
-            type=Path,
-            action="append",
-            metavar="FILE",
-            help="from `profile --output` or `vllm bench serve`; repeatable",
-        )
+        add("--cold-start", type=common.seconds, metavar="70s", help="how long a replica takes to be ready")
+        add("--slots", type=int, metavar="N", help="how many requests a replica serves at once")
+        add("--service-time", type=common.seconds, metavar="6s", help="how long a request occupies a slot")
+        sources = "a file from `profile --output` or `vllm bench serve`; repeatable"
+        add("--profile", type=Path, action="append", metavar="FILE", help=sources)
         add = parser.add_argument_group("with files").add_argument
-        add("--present", type=size, metavar="N[-M]", help="the size that it has now, to compare with")
-        add("--cycle", type=common.seconds, metavar="1d", help="one full period of the traffic")
-        add("--fleet", metavar="NAME", help="the name to put in the `decide` line")
+        add("--present", type=size, metavar="N[-M]", help="the fleet's present size, to compare with")
+        add("--cycle", type=common.seconds, metavar="1d", help="the length of one full period of the traffic")
+        add("--fleet", metavar="NAME", help="the fleet to name in the `decide` command")
         traffic_files.add_hints(parser)
         base.add_json(parser)
         base.add_actor(parser)
@@ -101,7 +96,9 @@ class Command(base.SiteCommand):
         self._report(advice, options, on_site=True)
 
     def _report(self, advice: Advice, options: dict[str, Any], *, on_site: bool) -> None:
-        words = messages.decide_line(advice) + [f"--as={options['actor']}"] * bool(options["actor"])
+        words = messages.decide_line(advice)
+        if options["actor"]:
+            words.append(f"--as={options['actor']}")
         line = command_line(*words) if on_site else shlex.join(["fleetops", *words])
         if options["json"]:
             self.write_json(asdict(advice) | {"sentence": messages.sentence(advice), "decide": line})
@@ -120,9 +117,8 @@ class Command(base.SiteCommand):
             if items:
                 self.stdout.write("\n".join([f"\n{heading}:", *(f"- {each}" for each in items)]))
         self.stdout.write("")
-        self.write_table(
-            [[each.upper() for each in messages.headings(advice)], *map(messages.cells, advice.options)]
-        )
+        headings = [each.upper() for each in messages.headings(advice)]
+        self.write_table([headings, *map(messages.cells, advice.options)])
         if caution := messages.caution(advice):
             self.stdout.write(f"\n{caution}")
         self.stdout.write(f"\n{messages.sentence(advice)}\n\n{line}")
@@ -139,7 +135,7 @@ def size(text: str) -> Size:
 
 
 def _is_fleet(subject: str) -> bool:
-    """A file of the same name comes first, and a folder does not."""
+    """Whether the argument names a fleet. A file of that name takes precedence, but a folder does not."""
     if Path(subject).expanduser().is_file() or "/" in subject:
         return False
     try:

@@ -1,3 +1,5 @@
+"""`fleetops demo`: measures, advises, decides and checks on a temporary site."""
+
 import re
 import signal
 import sys
@@ -16,25 +18,20 @@ DAY_S, DAYS_S = 180, (60, 3600)
 
 
 class Command(base.Command):
-    help = (
-        "Show the whole loop on a synthetic day, in under ten minutes. It needs no model, and keeps nothing."
-    )
+    help = "Measure, advise, decide and check on a synthetic day, in under ten minutes. It needs no model."
     example = "demo"
 
     def add_arguments(self, parser: ArgumentParser) -> None:
-        parser.add_argument(
-            "--bind", metavar="HOST:PORT", default="127.0.0.1:0", help="default: any free port"
-        )
-        parser.add_argument(
-            "--day", type=common.seconds, default=DAY_S, metavar="3m", help="how long its day lasts"
-        )
-        parser.add_argument("--exit", action="store_true", help="stop at the end, and do not wait for Enter")
+        add = parser.add_argument
+        add("--bind", metavar="HOST:PORT", default="127.0.0.1:0", help="the address (default: any free port)")
+        add("--day", type=common.seconds, default=DAY_S, metavar="3m", help="the synthetic day's length")
+        add("--exit", action="store_true", help="delete the temporary site without waiting for Enter")
 
     def handle(self, *args: Any, **options: Any) -> None:
         if not DAYS_S[0] <= (day_s := round(options["day"])) <= DAYS_S[1]:
             raise Refusal(f"--day goes from {DAYS_S[0]} s to {DAYS_S[1]} s, not {day_s} s.")
         address.parse(options["bind"])
-        # However it is told to stop, it unwinds as Ctrl-C does, which stops the site.
+        # Treat these signals as Ctrl-C, so that the temporary site is always stopped.
         for each in (signal.SIGTERM, signal.SIGHUP):
             signal.signal(each, signal.default_int_handler)
         minutes = round((2.2 * day_s + 60) / 60)

@@ -1,3 +1,5 @@
+"""`fleetops profile`: measures one replica, and recommends its slots."""
+
 import json
 import os
 import re
@@ -29,56 +31,48 @@ from fleetops.sizing.performance import profiles
 from serving.protocol.messages import MAX_SLOTS, RuntimeKind, Task
 
 KEY_VARIABLE = "FLEETOPS_UPSTREAM_KEY"
-# A fleet's name has no slash. It may have a colon, as in llama3:8b, but hardly a port after that.
+# A fleet's name has no slash. It may have a colon, as in llama3:8b, but does not look like host:port.
 ADDRESS = re.compile(r"/|^(localhost|[\d.]+):\d+$")
 URL_OPTIONS = ("fleet", "upstream_model", "upstream_key_file", "task")
-HEADINGS = ("AT ONCE", "REQUESTS/S", "TOKENS/S", "FIRST TOKEN", "A TOKEN", "LATENCY", "SLOWDOWN")
-SERVED_TRAFFIC = (
-    "The replica also served traffic while it was profiled, so it may be faster than the profile says."
-)
+HEADINGS = ("CONCURRENCY", "REQUESTS/S", "TOKENS/S", "TTFT", "ITL", "LATENCY", "SLOWDOWN")
+SERVED_TRAFFIC = "The replica also served traffic while it was profiled, so it may be faster than this."
 
 
 class Command(base.SiteCommand):
-    help = (
-        "Measure what one replica does at rising concurrency, and recommend its slots. A URL needs no site."
-    )
+    help = "Measure one replica at rising concurrency, and recommend its slots. A URL needs no site."
     example = (
         "profile http://127.0.0.1:8080/v1 --prompt-tokens 1000 --output-tokens 200 --output profile.json"
     )
 
     def add_arguments(self, parser: ArgumentParser) -> None:
-        parser.add_argument("target", metavar="FLEET_OR_URL", help="a fleet, or one OpenAI-compatible server")
+        add = parser.add_argument
+        add("target", metavar="FLEET_OR_URL", help="a fleet, or one OpenAI-compatible server")
         for part, default in (("prompt", ProfilePlan.prompt_tokens), ("output", ProfilePlan.output_tokens)):
-            meaning = f"in each request (default: the fleet's mean, or else {default})"
-            parser.add_argument(f"--{part}-tokens", type=loadgen.tokens, metavar="N", help=meaning)
-        parser.add_argument(
+            meaning = f"{part} tokens in each request (default: the fleet's mean, or else {default})"
+            add(f"--{part}-tokens", type=loadgen.tokens, metavar="N", help=meaning)
+        add(
             "--max-concurrency",
             type=loadgen.count_up_to(MAX_SLOTS),
             default=ProfilePlan.max_concurrency,
             metavar="N",
-            help="the most requests at once (default: %(default)s)",
+            help="the highest concurrency to measure (default: %(default)s)",
         )
-        parser.add_argument(
+        limit = "the time limit; a longer one also gives steadier figures"
+        add(
             "--for",
             dest="limit_s",
             type=common.seconds,
             default=ProfilePlan.limit_s,
             metavar="2m",
-            help="the longest that it takes; longer is also steadier",
+            help=limit,
         )
-        parser.add_argument("--output", type=Path, metavar="FILE", help="write it, for `advise --profile`")
-        url = parser.add_argument_group("with a URL")
-        url.add_argument("--fleet", metavar="NAME", help="keep the result as this fleet's profile")
-        url.add_argument("--upstream-model", metavar="NAME", help="if the server has several")
-        url.add_argument(
-            "--upstream-key-file",
-            type=common.text_file,
-            metavar="FILE",
-            help=f"the key that it demands, or - for standard input (default: ${KEY_VARIABLE})",
-        )
-        url.add_argument(
-            "--task", choices=[each.value for each in Task], help="(default: whichever it serves)"
-        )
+        add("--output", type=Path, metavar="FILE", help="save the profile, for `advise --profile`")
+        add = parser.add_argument_group("with a URL").add_argument
+        add("--fleet", metavar="NAME", help="store the result as this fleet's profile")
+        add("--upstream-model", metavar="NAME", help="the model to measure, if the server has several")
+        key = f"a file with the server's API key, or - for standard input (default: ${KEY_VARIABLE})"
+        add("--upstream-key-file", type=common.text_file, metavar="FILE", help=key)
+        add("--task", choices=[each.value for each in Task], help="what to measure (default: what it serves)")
         base.add_json(parser)
         base.add_actor(parser)
 
@@ -110,13 +104,9 @@ class Command(base.SiteCommand):
             | {"slowdown": measurement.slowdown(each)}
             for each in measurement.levels
         ]
-        measured = {
-            "model": measurement.model,
-            "task": measurement.task,
-            "levels": levels,
-            "why_slots": measurement.why_slots,
-        }
-        document = profiles.document_of(measurement.replica_model) | measured
+        document = profiles.document_of(measurement.replica_model)
+        document |= {"model": measurement.model, "task": measurement.task}
+        document |= {"levels": levels, "why_slots": measurement.why_slots}
         if options["json"]:
             self.write_json(document)
         else:
@@ -128,45 +118,33 @@ class Command(base.SiteCommand):
                 raise Refusal(f"Cannot write {path}: {error.strerror}.") from None
 
     def _describe(self, measurement: Measurement, fleet: Fleet | None) -> None:
-        rows = [
-            (
-                each.concurrency,
-                *map(rounded, (each.requests_per_s, each.tokens_per_s)),
-                *(
-                    "-" if time is None else durations.describe(time)
-                    for time in (each.first_token_s, each.token_s, each.latency_s)
-                ),
-                f"{measurement.slowdown(each):.2f}",
-            )
-            for each in measurement.levels
-        ]
+        rows = []
+        for level in measurement.levels:
+            times_s = (level.first_token_s, level.token_s, level.latency_s)
+            cells = [rounded(level.requests_per_s), rounded(level.tokens_per_s)]
+            cells += ["-" if each is None else durations.describe(each) for each in times_s]
+            rows.append((level.concurrency, *cells, f"{measurement.slowdown(level):.2f}"))
         self.write_table([HEADINGS, *rows])
-        replica_model = measurement.replica_model
-        size = f"{replica_model.prompt_tokens:,.0f} prompt tokens"
-        times = (
-            f"{durations.describe(replica_model.fixed_s)}, plus "
-            f"{durations.describe(replica_model.prompt_token_s)} a "
-            "prompt token"
-        )
+        model, describe = measurement.replica_model, durations.describe
+        size = f"{model.prompt_tokens:,.0f} prompt tokens"
+        times = f"{describe(model.fixed_s)}, plus {describe(model.prompt_token_s)} a prompt token"
         if measurement.task == Task.GENERATE:
-            size += f" and {replica_model.output_tokens:,.0f} output tokens"
-            times += f" and {durations.describe(replica_model.output_token_s)} an output token"
-        lines = ["", f"That is {measurement.model}, with {size}.", f"Alone, a request takes {times}."]
-        lines += replica_model.assumptions
+            size += f" and {model.output_tokens:,.0f} output tokens"
+            times += f" and {describe(model.output_token_s)} an output token"
+        lines = ["", f"Measured {measurement.model} with {size}.", f"Alone, a request takes {times}."]
+        lines += model.assumptions
         if fleet:
             lines.append(f"Advice on {fleet} now uses this profile.")
-        lines += [
-            "",
-            f"Recommended slots: {'at least ' * measurement.still_growing}{replica_model.slots}. "
-            f"{measurement.why_slots}",
-        ]
-        if fleet and fleet.slots == replica_model.slots:
+        slots = f"at least {model.slots}" if measurement.still_growing else model.slots
+        lines += ["", f"Recommended slots: {slots}. {measurement.why_slots}"]
+        if not fleet:
+            lines.append(f"  fleetops fleet set NAME --slots {model.slots}")
+        elif fleet.slots == model.slots:
             lines.append(f"{fleet} has that many already.")
-        elif fleet and measurement.still_growing and fleet.slots > measurement.slots:
+        elif measurement.still_growing and fleet.slots > measurement.slots:
             lines.append(f"{fleet} has {fleet.slots}, and this is no reason to lower them.")
         else:
-            words = ("fleet", "set", fleet.name if fleet else "NAME", "--slots", str(replica_model.slots))
-            lines.append("  " + (command_line(*words) if fleet else " ".join(["fleetops", *words])))
+            lines.append("  " + command_line("fleet", "set", fleet.name, "--slots", str(model.slots)))
         self.stdout.write("\n".join(lines))
 
 
@@ -186,7 +164,7 @@ def _measure_replica(options: dict[str, Any], replica: Replica) -> Measurement:
         remedy = "The built-in engine runs no more than its slots: raise them, and profile it again."
         plan = replace(plan, max_concurrency=replica.slots, remedy=remedy)
     if (in_flight := [site_fleet.in_flight(replica)])[0]:
-        print("The replica is serving traffic. That skews the result, and this slows it.", file=sys.stderr)
+        print("The replica is serving traffic, which will skew the profile and be slowed.", file=sys.stderr)
     name = f"replica {replica.id} of {replica.fleet}"
     measurement = _measure(
         site_fleet.server_of(replica), plan, name, lambda: in_flight.append(site_fleet.in_flight(replica))
@@ -197,10 +175,8 @@ def _measure_replica(options: dict[str, Any], replica: Replica) -> Measurement:
 
 
 def _plan(options: dict[str, Any], fleet: Fleet | None) -> ProfilePlan:
-    prompt, output = (fleet and site_fleet.typical_request(fleet)) or (
-        ProfilePlan.prompt_tokens,
-        ProfilePlan.output_tokens,
-    )
+    defaults = (ProfilePlan.prompt_tokens, ProfilePlan.output_tokens)
+    prompt, output = (fleet and site_fleet.typical_request(fleet)) or defaults
     sizes = (options["prompt_tokens"] or prompt, options["output_tokens"] or output)
     return ProfilePlan(*sizes, options["max_concurrency"], options["limit_s"])
 

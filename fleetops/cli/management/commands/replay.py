@@ -1,3 +1,5 @@
+"""`fleetops replay`: sends a trace to a fleet through its router."""
+
 import math
 import os
 import sys
@@ -32,55 +34,31 @@ from fleetops.supervisor.signals import Interrupts
 
 BAR = "{percentage:3.0f}% |{bar:20}| {desc}"
 MAX_OPEN_LIMIT = 20_000
-# A client that runs later than this bunches its requests.
+# A client that falls further behind schedule than this sends in bursts.
 LATE_S = 0.25
 
 
 class Command(base.SiteCommand):
-    help = "Send a trace to a fleet, each request when it is due, and report how the fleet coped."
+    help = "Send a trace's requests to a fleet on schedule, and report queue times and latencies."
     example = "replay demo requests.csv --speed 10 --scale 0.1 --for 10m"
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         add = parser.add_argument
         add("fleet", metavar="FLEET")
         add("files", metavar="FILE", type=Path, nargs="+", help="traffic, in any form that `import` reads")
-        add(
-            "--speed",
-            type=loadgen.factor,
-            default=1,
-            metavar="X",
-            help="run X times as fast, at X times the rate",
-        )
+        speed = "run X times as fast, and so at X times the request rate"
+        add("--speed", type=loadgen.factor, default=1, metavar="X", help=speed)
         add("--scale", type=loadgen.factor, default=1, metavar="X", help="send X times as many requests")
-        add(
-            "--for",
-            type=common.seconds,
-            default=math.inf,
-            metavar="10m",
-            help="stop sending after so long",
-        )
-        add("--skip", type=common.seconds, default=0, metavar="9h", help="begin so far into the trace")
-        add(
-            "--seed",
-            type=loadgen.count_up_to(2**32, 0),
-            default=0,
-            metavar="N",
-            help="for drawn arrival times",
-        )
+        add("--for", type=common.seconds, default=math.inf, metavar="10m", help="stop sending after this")
+        add("--skip", type=common.seconds, default=0, metavar="9h", help="start this far into the trace")
+        add("--seed", type=loadgen.count_up_to(2**32, 0), default=0, metavar="N", help="the random seed")
         for part in ("prompt", "output"):
-            flags = parser.add_mutually_exclusive_group()
-            for flag, meaning in ((f"--{part}-tokens", "in place of"), (f"--max-{part}-tokens", "a cap on")):
-                flags.add_argument(
-                    flag, type=loadgen.tokens, metavar="N", help=f"{meaning} the trace's counts"
-                )
-        add(
-            "--max-open",
-            type=loadgen.count_up_to(MAX_OPEN_LIMIT),
-            default=MAX_OPEN,
-            metavar="N",
-            help="a request that is due while so many are open is not sent (default: %(default)s)",
-        )
-        add("--queue-target", type=common.seconds, metavar="1s", help="(default: the fleet's)")
+            either = parser.add_mutually_exclusive_group().add_argument
+            for flag, verb in ((f"--{part}-tokens", "replace"), (f"--max-{part}-tokens", "cap")):
+                either(flag, type=loadgen.tokens, metavar="N", help=f"{verb} the trace's {part} token counts")
+        limit = "skip a request if this many are already open (default: %(default)s)"
+        add("--max-open", type=loadgen.count_up_to(MAX_OPEN_LIMIT), default=MAX_OPEN, metavar="N", help=limit)
+        add("--queue-target", type=common.seconds, metavar="1s", help="to report on (default: the fleet's)")
         add("--site", metavar="URL", help=f"a site on another host; needs {API_KEY_VARIABLE}")
         traffic_files.add_hints(parser)
         base.add_json(parser)
@@ -103,7 +81,7 @@ class Command(base.SiteCommand):
         site_fleet.check_routed(actor, fleet)
         schedule = _schedule(options)
         target_s = options["queue_target"] or fleet.decision_in_force().queue_target_s
-        # Before the key is made, so that no signal leaves it live.
+        # Catch signals before the key is created, so that it is always revoked.
         (interrupts := Interrupts()).catch()
         with site_fleet.through_router(actor, fleet) as server:
             run = _send(server, schedule, interrupts, options)
@@ -132,27 +110,22 @@ class Command(base.SiteCommand):
         if summary.within_target is not None:
             share = math.floor(summary.within_target * 1000) / 10
             write(f"Answered within the queue target of {summary.queue_target_s:g} s: {share:g}%.")
-        distributions = {
+        times = {
             "queue time": summary.queue_s,
-            "first token": summary.first_token_s,
+            "TTFT": summary.first_token_s,
             "latency": summary.latency_s,
             "sent late by": summary.lateness_s,
         }
-        if rows := [
-            (name, *map(durations.describe, astuple(each))) for name, each in distributions.items() if each
-        ]:
+        rows = [(name, *map(durations.describe, astuple(each))) for name, each in times.items() if each]
+        if rows:
             write()
-            self.write_table([(" ", "MEAN", "MEDIAN", "P99", "MOST"), *rows])
+            self.write_table([(" ", "MEAN", "MEDIAN", "P99", "MAX"), *rows])
         if summary.unsent:
-            write(
-                f"{summary.unsent:,} more were not sent, since --max-open was reached. No figure counts them."
-            )
+            write(f"{summary.unsent:,} more were skipped at --max-open, and are in none of these figures.")
         if summary.shortened:
             write(f"{summary.shortened:,} were shortened to fit the model's context.")
         if summary.lateness_s and summary.lateness_s.p99 > LATE_S:
-            write(
-                "This client fell behind, and so sent in bursts. Lower the rate, or run it on another host."
-            )
+            write("This client fell behind and sent in bursts. Lower the rate, or run it on another host.")
 
 
 def _schedule(options: dict[str, Any]) -> Schedule:
@@ -173,7 +146,7 @@ def _published_target_s(server: TargetServer) -> float:
     with suppress(httpx2.HTTPError, httpx2.InvalidURL, ValueError, LookupError, TypeError):
         answer = httpx2.get(url, headers={"Authorization": f"Bearer {server.key}"}, timeout=30)
         return float(answer.json()["decision"]["body"]["queue_target_s"])
-    print("The site does not show this fleet's queue target. --queue-target gives it.", file=sys.stderr)
+    print("The site does not show this fleet's queue target. Set it with --queue-target.", file=sys.stderr)
     return DEFAULT_RULES.queue_target_s
 
 
@@ -184,9 +157,7 @@ def _announce(schedule: Schedule, options: dict[str, Any]) -> None:
         ("output", Gauge.OUTPUT_TOKENS, ProfilePlan.output_tokens),
     ):
         if not (schedule.has(gauge) or options[f"{part}_tokens"] or options[f"max_{part}_tokens"]):
-            lines.append(
-                f"The trace has no {part} tokens, so each request has {default}; see --{part}-tokens."
-            )
+            lines.append(f"The trace has no {part} tokens, so each request has {default} (--{part}-tokens).")
     lines.append(
         f"Sending about {schedule.expected:,.0f} requests to {options['fleet']} in "
         f"{durations.describe(schedule.duration_s)}: "

@@ -19,8 +19,8 @@ CYCLE_S = 7200
 PEAKY, FLAT = rates(swell(1, 14, 120), 60), rates([8] * 120, 60)
 
 
-def advice_on(trace, present=None, **asked):
-    options = AdviceOptions(**{"cold_start_s": 10} | asked)
+def advice_on(trace, present=None, **given):
+    options = AdviceOptions(**{"cold_start_s": 10} | given)
     return advise(inputs_of(trace, options, FleetFacts("chat", CYCLE_S, present=present)), options)
 
 
@@ -29,7 +29,7 @@ def peaky():
     return advice_on(PEAKY, Size(9, 9), price=3)
 
 
-def test_a_deep_trough_pays_for_a_control_loop(peaky):
+def test_a_deep_trough_makes_autoscaling_worthwhile(peaky):
     assert [each.plan for each in peaky.options] == list(Plan)
     assert peaky.recommended == Plan.HYBRID
     assert peaky.choice.within_percent >= 99
@@ -40,7 +40,7 @@ def test_a_deep_trough_pays_for_a_control_loop(peaky):
     assert (present.replica_hours, present.cost, present.launches) == (18, 54, 0)
 
 
-def test_the_best_fixed_size_is_the_least_that_keeps_the_target(peaky):
+def test_the_best_fixed_size_is_the_smallest_that_keeps_the_target(peaky):
     fixed = peaky.option(Plan.FIXED)
     fewer = Size(fixed.floor - 1, fixed.floor - 1)
     assert fixed.keeps_target
@@ -80,7 +80,7 @@ def test_traffic_that_never_stops_is_not_told_to_scale_to_zero():
     assert advice.choice.replica_hours == advice.option(Plan.FULL).replica_hours
 
 
-def test_less_than_a_cycle_is_said_and_never_argues_for_autoscaling():
+def test_less_than_a_cycle_is_flagged_and_never_recommends_autoscaling():
     advice = advice_on(PEAKY.between(0, 4000))
     assert advice.choice.size.fixed
     assert "less than a cycle" in messages.sentence(advice)
@@ -103,7 +103,7 @@ def test_a_mean_request_is_that_of_the_requests_and_not_of_the_hours():
     assert inputs.sources == ("A replica serves 8 at once, as the fleet is configured (--slots).",)
 
 
-def test_what_ifs_scale_the_traffic_and_cap_the_replicas():
+def test_options_scale_the_traffic_and_cap_the_replicas():
     advice = advice_on(FLAT.between(0, 1200), scale=5, max_replicas=4)
     assert advice.window.requests == 5 * 8 * 1200
     assert max(each.ceiling for each in advice.options) == 4
@@ -123,32 +123,32 @@ def test_the_window_is_the_last_whole_cycles_and_is_named():
 
 def test_large_traffic_says_that_it_ran_on_windows():
     advice = advice_on(rates([1000] * 3), service_time_s=0.5, slots=64)
-    assert "seeded windows" in messages.method(advice)
+    assert "sampled windows" in messages.method(advice)
     assert advice.choice.floor == 8
 
 
-def test_a_decision_from_advice_tells_nothing_of_volume_or_cost(peaky):
-    said = " ".join(messages.proposal(peaky, peaky.choice).flags())
-    assert all(str(secret) not in said for secret in (peaky.window.requests, peaky.choice.cost, "latency"))
-    assert f"--expect-replicas={peaky.choice.mean_replicas:g} " in said
+def test_a_decision_from_advice_reveals_no_volume_or_cost(peaky):
+    flags = " ".join(messages.proposal(peaky, peaky.choice).flags())
+    assert all(str(secret) not in flags for secret in (peaky.window.requests, peaky.choice.cost, "latency"))
+    assert f"--expect-replicas={peaky.choice.mean_replicas:g} " in flags
 
 
 @pytest.mark.parametrize(
-    ("trace", "asked", "fault"),
+    ("trace", "given", "error"),
     [
         (rates([0, np.nan]), {}, "no request"),
-        (rates([1] + [0] * 90), {}, "--cycles takes in more"),
+        (rates([1] + [0] * 90), {}, "Include more with --cycles"),
         (FLAT, {"scale": 0}, "--scale goes from"),
         (FLAT, {"price": float("nan")}, "--price goes from"),
         (FLAT, {"scale": 10_000}, "The peak would fill"),
     ],
 )
-def test_what_cannot_be_advised_on_is_refused(trace, asked, fault):
-    with pytest.raises(Refusal, match=fault):
-        advice_on(trace, **asked)
+def test_what_cannot_be_advised_on_is_refused(trace, given, error):
+    with pytest.raises(Refusal, match=error):
+        advice_on(trace, **given)
 
 
-def test_the_search_finds_the_least_from_any_guess():
+def test_the_search_finds_the_lowest_from_any_guess():
     rng = random.Random(0)
     for _ in range(500):
         low, high = sorted(rng.choices(range(60), k=2))

@@ -72,16 +72,16 @@ def test_every_format_gives_the_same_log(read, small_blocks, saved):
 
 
 @pytest.mark.parametrize("seed", range(5))
-@pytest.mark.parametrize("most_kept", [10_000, 500])
-def test_neither_order_nor_splitting_changes_a_log(read, small_blocks, monkeypatch, seed, most_kept):
-    monkeypatch.setattr(request_log, "MAX_KEPT", most_kept)
+@pytest.mark.parametrize("max_kept", [10_000, 500])
+def test_neither_order_nor_splitting_changes_a_log(read, small_blocks, monkeypatch, seed, max_kept):
+    monkeypatch.setattr(request_log, "MAX_KEPT", max_kept)
     monkeypatch.setattr(request_log, "SAMPLE", 200)
     rows = records(1500, seed)
     whole = read(as_csv(sorted(rows, key=lambda row: row["timestamp"])))
     cut = random.Random(seed).randrange(1, 1500)
     assert_same(read(as_lines(rows[cut:]), as_csv(rows[:cut])), whole)
     assert whole.total == 1500
-    assert (whole.complete, len(whole.requests)) == ((True, 1500) if most_kept > 1500 else (False, 200))
+    assert (whole.complete, len(whole.requests)) == ((True, 1500) if max_kept > 1500 else (False, 200))
     assert whole.requests.arrived_s.mean() == pytest.approx(300, abs=45)
 
 

@@ -46,8 +46,8 @@ COUNTS = table("time,requests", [1, 2, 3])
     ],
     ids=lambda value: repr(value)[-30:],
 )
-def test_a_refusal_names_the_file_and_the_cause(read, content, sentences):
-    with pytest.raises(Refusal, match=rf"^1\.csv.*{sentences}"):
+def test_a_refusal_names_the_file_and_the_cause(read, content, said):
+    with pytest.raises(Refusal, match=rf"^1\.csv.*{said}"):
         read(content)
 
 
@@ -60,8 +60,8 @@ def test_a_refusal_names_the_file_and_the_cause(read, content, sentences):
         ({"means": (("pods", Gauge.READY),)}, "no column 'pods'"),
     ],
 )
-def test_a_flag_that_fits_nothing_is_refused(read, hints, sentences):
-    with pytest.raises(Refusal, match=sentences):
+def test_a_flag_that_fits_nothing_is_refused(read, hints, said):
+    with pytest.raises(Refusal, match=said):
         read(COUNTS, **hints)
 
 

@@ -3,8 +3,8 @@ from fleetops.sizing.loadgen.open_loop import replay, summarize
 from tests.support.paced import running_paced
 
 
-def test_requests_go_on_time_though_none_is_answered_up_to_the_most_open(stand_in):
-    # The greeting asks for one token, and so is answered.
+def test_requests_go_on_time_though_none_is_answered_up_to_max_open(stand_in):
+    # Preflight asks for one token, and so is answered.
     server, seen = stand_in(hang_at=1), []
     arrivals = [(index / 100, 10, 5) for index in range(8)]
     run = replay(
@@ -25,7 +25,7 @@ def test_no_request_goes_early_and_a_server_without_a_router_has_no_queue_time(s
     assert (summary.answered, summary.queue_s, summary.within_target) == (2, None, None)
 
 
-def test_refusals_are_told_from_failures_and_both_miss_the_target(stand_in):
+def test_refusals_are_counted_apart_from_failures_and_both_miss_the_target(stand_in):
     server = stand_in(error="No.", spares_bytes=1000)
     for status, expected in ((429, (2, 0)), (500, (0, 2))):
         server.tell(status=status)

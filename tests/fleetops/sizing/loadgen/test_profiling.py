@@ -24,7 +24,7 @@ def test_a_real_servers_tokens_are_counted_and_timed():
     assert alone.latency_s >= alone.first_token_s >= 0.012
 
 
-def test_it_never_passes_the_most_concurrency_and_begins_each_prompt_differently(stand_in):
+def test_it_never_exceeds_max_concurrency_and_begins_each_prompt_differently(stand_in):
     server, prompts = stand_in(token_s=0.005), []
     measurement = profile(
         TargetServer(server.url), SMALL, lambda _: prompts.append(server.seen["body"]["messages"])
@@ -43,7 +43,7 @@ def test_it_never_passes_the_most_concurrency_and_begins_each_prompt_differently
         ({"paths": ["/classify"]}, Task.CLASSIFY),
     ],
 )
-def test_it_finds_how_a_server_wants_to_be_asked(stand_in, behaviour, task):
+def test_it_finds_the_endpoint_and_options_that_a_server_accepts(stand_in, behaviour, task):
     measurement = profile(TargetServer(stand_in(**behaviour).url), SMALL)
     assert (measurement.model, measurement.task) == ("paced", task)
 
@@ -54,7 +54,7 @@ def test_a_server_that_fails_under_load_keeps_what_was_measured(stand_in):
         TargetServer(server.url), SMALL, lambda _: server.tell(status=503, error="Too busy.")
     )
     assert measurement.slots == 1
-    assert "With 2 at once, a request went unanswered. 503" in measurement.why_slots
+    assert "A request failed at concurrency 2. 503" in measurement.why_slots
     assert any("only requests alone" in each for each in measurement.replica_model.assumptions)
 
 
@@ -62,8 +62,11 @@ def test_a_server_that_fails_under_load_keeps_what_was_measured(stand_in):
     ("behaviour", "cause"),
     [
         ({"models": ["a", "b"]}, "serves 2 models.*--upstream-model"),
-        ({"key": "secret"}, "wants a key"),
-        ({"status": 500, "error": '{"error": "Out of memory."}'}, "fails a small request.*Out of memory"),
+        ({"key": "secret"}, "needs a valid API key"),
+        (
+            {"status": 500, "error": '{"error": "Out of memory."}'},
+            "failed a small test request.*Out of memory",
+        ),
         ({"raw": ["HTTP/1.1 200 OK\r\nContent-Length: 6\r\n\r\n<html>"]}, "not in OpenAI's format"),
     ],
 )

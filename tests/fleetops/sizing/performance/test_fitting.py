@@ -10,7 +10,7 @@ TRUE = ReplicaModel(0, 1 / 5000, 0.02, 0, 0, ((1, 1), (2, 1.1)))
 
 
 def timed(load, count=4000):
-    """A request's company at its start is only a noisy hint of what it has throughout."""
+    """The concurrency at a request's start is only a noisy measure of its mean concurrency."""
     rng = np.random.default_rng(0)
     usual = np.interp(np.arange(count), np.linspace(0, count, len(load)), load)
     prompt, output = rng.uniform(100, 8000, count), rng.uniform(10, 300, count)
@@ -32,7 +32,7 @@ def test_a_fleet_that_was_never_full_says_that_its_slowdown_is_assumed():
     assert "Each further request" in fit_replica_model(timings_in(timed([1, 1])), 64).assumptions[0]
 
 
-def test_a_profile_lends_its_slowdown():
+def test_a_profile_supplies_the_slowdown():
     model = fit_replica_model(timings_in(timed([4, 4])), 16, TRUE)
     assert model.slowdown == TRUE.slowdown
     assert model.output_token_s == pytest.approx(TRUE.output_token_s, rel=0.05)

@@ -10,13 +10,13 @@ from fleetops.sizing.performance.replica_model import ReplicaModel
 MODEL = ReplicaModel(0.01, 0.0001, 0.02, 500, 100, ((1, 1), (4, 1.3)), 4, ("It is taken to be so.",))
 
 
-def benchmark(at_once, slowdown=1.0, **more):
-    """Of a replica that takes 0.1 ms for a prompt token and 20 ms for an output token."""
+def benchmark(concurrency, slowdown=1.0, **more):
+    """A result for a replica that takes 0.1 ms for a prompt token and 20 ms for an output token."""
     return {
         "model_id": "a/model",
         "num_prompts": 100,
         "completed": 100,
-        "duration": 100 * 2.1 * slowdown / at_once,
+        "duration": 100 * 2.1 * slowdown / concurrency,
         "total_input_tokens": 100_000,
         "total_output_tokens": 10_000,
         "mean_ttft_ms": 120 * slowdown,
@@ -40,7 +40,7 @@ def test_a_profile_is_read_as_it_was_written(read, encoding):
     assert read(document_of(MODEL), encoding=encoding) == MODEL
 
 
-def test_a_sweep_of_benchmarks_gives_the_pace_and_its_slowdown(read):
+def test_a_sweep_of_benchmarks_gives_the_token_times_and_the_slowdown(read):
     model = read(benchmark(1, replicas="1"), benchmark(8, 1.7, replicas="1"))
     assert (model.prompt_token_s, model.output_token_s) == pytest.approx((0.0001, 0.02))
     assert model.slowdown == ((1, 1), (8, 1.7))
@@ -52,7 +52,7 @@ def test_one_busy_benchmark_names_what_had_to_be_assumed(read):
     model = read(benchmark(12, 1.5), name="h100-2-replicas.json")
     assert model.slowdown[-1][0] == 6
     assumed = " ".join(model.assumptions)
-    assert "taken to be 2, from the file's name" in assumed
+    assert "assumed to be 2, from the file's name" in assumed
     assert "No run had a request alone" in assumed
     assert "in a straight line" in assumed
 
@@ -74,7 +74,7 @@ def test_one_busy_benchmark_names_what_had_to_be_assumed(read):
         ([document_of(ReplicaModel(1, 0, 0, 1, 1, ((1, 1), (2, 0.5))))], "'slowdown'"),
     ],
 )
-def test_a_faulty_file_is_refused_with_its_cause(read, documents, cause):
+def test_an_invalid_file_is_refused_with_its_cause(read, documents, cause):
     with pytest.raises(Refusal, match=cause):
         read(*documents)
 

@@ -67,7 +67,7 @@ def test_a_replica_that_gains_nothing_by_batching_is_processor_sharing():
     assert agrees(result, Column.SERVICE_S, 1 / (1 - 0.6))
 
 
-def test_company_slows_a_request_only_while_it_is_there():
+def test_a_second_request_slows_the_first_only_while_it_runs():
     # Alone for 1 s; both at half speed until the second ends at 3 s; then the 2 s that are left.
     result = run(log([0, 1], [4, 1], 10), Size(1, 1), replace(BY_TOKEN, slowdown=((1, 1), (2, 2))), slots=2)
     assert result.total(Column.SERVICE_S) == pytest.approx(5 + 2)
@@ -80,11 +80,11 @@ def test_a_full_queue_and_a_long_wait_refuse_requests_which_are_late():
     assert by_limit.within == by_wait.within == 0.25
 
 
-def test_those_still_waiting_at_the_end_are_late():
+def test_requests_still_waiting_at_the_end_are_late():
     assert run(log([0, 1], [100, 1], 10), Size(1, 1)).within == 0.5
 
 
-def test_a_sleeping_fleet_pays_for_a_cold_start_and_sleeps_again():
+def test_a_fleet_at_zero_pays_for_a_cold_start_and_returns_to_zero():
     result = run(log([1000], [1], 3000), Size(0, 3), cold_start_s=30)
     assert result.total(Column.LAUNCHES) == 1
     assert 30 <= result.total(Column.QUEUE_S) <= 33
@@ -92,7 +92,7 @@ def test_a_sleeping_fleet_pays_for_a_cold_start_and_sleeps_again():
     assert result.total(Column.REPLICA_S) < 400
 
 
-def test_a_gap_is_left_out_and_is_no_lull():
+def test_a_gap_is_left_out_and_is_not_zero_traffic():
     result = run(rates([4, np.nan, np.nan, 4]), Size(0, 9), CHAT, slots=16, cold_start_s=70)
     assert result.total(Column.SECONDS) == 1200
     assert result.min_replicas > 0
@@ -109,7 +109,7 @@ def test_the_same_seed_gives_the_same_run():
 
 
 @pytest.mark.parametrize("size", [Size(20, 20), Size(17, 17), Size(1, 40)], ids=str)
-def test_windows_stand_for_the_whole(size, monkeypatch):
+def test_sampled_windows_agree_with_simulating_every_request(size, monkeypatch):
     monkeypatch.setattr("fleetops.sizing.simulation.windows.REQUEST_BUDGET", 100_000)
     trace = rates(swell(10, 50, 240), 60)
     whole, windowed = (

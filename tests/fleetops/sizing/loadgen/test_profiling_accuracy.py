@@ -1,4 +1,4 @@
-"""What a profile makes of the paced replica's batch, on a clock that no busy host can disturb."""
+"""Profiles the stand-in replica's batch, whose speed is known, on a simulated clock."""
 
 import selectors
 import time
@@ -16,27 +16,24 @@ FIXED_S, PROMPT_TOKEN_S, OUTPUT_TOKEN_S = 0.02, 0.0005, 0.01
 
 
 class Replica:
-    """In a client's place."""
+    """Replaces the HTTP client."""
 
     server, style, generates = TargetServer("", model="paced"), RequestStyle(Task.GENERATE, ""), True
 
-    def __init__(self, slowdown, room):
-        self.batch, self.hindrance = SharedBatch(slowdown, room), 1
+    def __init__(self, slowdown, batch_limit):
+        self.batch, self.time_factor = SharedBatch(slowdown, batch_limit), 1
 
     async def send(self, result):
         sent_at = time.monotonic()
-        reading_s = FIXED_S + PROMPT_TOKEN_S * result.prompt_tokens
+        prefill_s = FIXED_S + PROMPT_TOKEN_S * result.prompt_tokens
         async with self.batch.joined() as began:
-            await self.batch.until(began + self.hindrance * (reading_s + OUTPUT_TOKEN_S))
+            await self.batch.until(began + self.time_factor * (prefill_s + OUTPUT_TOKEN_S))
             result.first_token_s = time.monotonic() - sent_at
             await self.batch.until(
-                began + self.hindrance * (reading_s + OUTPUT_TOKEN_S * result.output_tokens)
+                began + self.time_factor * (prefill_s + OUTPUT_TOKEN_S * result.output_tokens)
             )
-        result.outcome, result.latency_s, result.counted = (
-            RequestOutcome.ANSWERED,
-            time.monotonic() - sent_at,
-            True,
-        )
+        result.outcome, result.counted = RequestOutcome.ANSWERED, True
+        result.latency_s = time.monotonic() - sent_at
         return result
 
 
@@ -48,8 +45,8 @@ def make_replica(monkeypatch):
         clock[0] += max(timeout or 0, 1e-9)
         return []
 
-    def make(slowdown, room=4096):
-        replica = Replica(slowdown, room)
+    def make(slowdown, batch_limit=4096):
+        replica = Replica(slowdown, batch_limit)
         monkeypatch.setattr(profiling, "connect", lambda _: nullcontext(replica))
         return replica
 
@@ -59,7 +56,7 @@ def make_replica(monkeypatch):
         yield make
 
 
-def test_it_recovers_the_pace_and_stops_on_the_plateau(make_replica):
+def test_it_recovers_the_model_and_stops_on_the_plateau(make_replica):
     replica_model = profile(make_replica(0.1).server, ProfilePlan()).replica_model
     times_s = (replica_model.fixed_s, replica_model.prompt_token_s, replica_model.output_token_s)
     assert times_s == pytest.approx((FIXED_S, PROMPT_TOKEN_S, OUTPUT_TOKEN_S), rel=0.01)
@@ -70,10 +67,10 @@ def test_it_recovers_the_pace_and_stops_on_the_plateau(make_replica):
 
 
 def test_it_finds_how_many_a_server_runs_at_once(make_replica):
-    measurement = profile(make_replica(0.02, room=6).server, ProfilePlan())
+    measurement = profile(make_replica(0.02, batch_limit=6).server, ProfilePlan())
     assert (measurement.slots, measurement.why_slots) == (
         6,
-        "The server runs 6 at once, and any more wait inside it.",
+        "The server runs 6 requests at once, and queues any more.",
     )
 
 
@@ -83,11 +80,11 @@ def test_it_says_when_time_ran_out_before_the_plateau(make_replica):
     assert "more may be better. There was no time" in measurement.why_slots
 
 
-def test_a_slow_start_is_reported_and_does_not_set_the_pace(make_replica):
+def test_a_slow_start_is_reported_and_does_not_set_the_baseline(make_replica):
     replica = make_replica(0.1)
-    replica.hindrance = 3
+    replica.time_factor = 3
     replica_model = profile(
-        replica.server, ProfilePlan(), lambda _: setattr(replica, "hindrance", 1)
+        replica.server, ProfilePlan(), lambda _: setattr(replica, "time_factor", 1)
     ).replica_model
     assert replica_model.output_token_s == pytest.approx(OUTPUT_TOKEN_S, rel=0.01)
-    assert "swung by a factor of 3.0" in replica_model.assumptions[0]
+    assert "varied by a factor of 3.0" in replica_model.assumptions[0]
