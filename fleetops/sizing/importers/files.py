@@ -16,10 +16,9 @@ from fleetops.sizing.importers.delimited import delimited_rows
 from fleetops.sizing.importers.hints import Hints
 from fleetops.sizing.importers.json_files import is_json, json_rows
 from fleetops.sizing.importers.layout import Layout, Means, layout_of
-from fleetops.sizing.importers.logged import LoggedRequests
 from fleetops.sizing.importers.merging import merged
 from fleetops.sizing.importers.messages import log_note, not_understood, series_note
-from fleetops.sizing.importers.request_log import Log
+from fleetops.sizing.importers.request_log import Log, LoggedRequests
 from fleetops.sizing.importers.rows import Rows, listed, short
 from fleetops.sizing.importers.series import Levels, Points
 from fleetops.sizing.importers.source import blocks_of

@@ -1,11 +1,20 @@
-"""Aggregates request logs as they stream by. The result does not depend on the order of the rows."""
+"""Reads and aggregates request logs as they stream by. The order of the rows makes no difference."""
+
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fleetops import durations
-from fleetops.sizing.importers.outages import with_outages
-from fleetops.sizing.importers.span import coarse_enough_s
+from fleetops.sizing.importers import names
+from fleetops.sizing.importers.hints import Hints
+from fleetops.sizing.importers.layout import Layout, gauge_of
+from fleetops.sizing.importers.numbers import is_numeric
+from fleetops.sizing.importers.rows import Rows
+from fleetops.sizing.importers.span import coarse_enough_s, moment
+from fleetops.sizing.importers.timestamps import TimeParser, holds_dates
+from fleetops.sizing.importers.values import Values
 from fleetops.sizing.traffic.trace import Floats, Gauge, Requests, Trace
 
 MAX_KEPT = 3_000_000
@@ -15,6 +24,8 @@ BATCH = 500_000
 # Sums of whole millionths are exact, in any order.
 MILLION = 1e6
 RESOLUTIONS_S = (86400, 3600, 1800, 900, 600, 300, 60, 30, 15, 10, 5)
+# A silence is an outage if this many requests were expected in it.
+MISSED = 5000
 
 
 class Log:
@@ -136,3 +147,77 @@ def stable_sample(rows: Floats) -> Floats:
         for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
             hashes = (hashes ^ (hashes >> np.uint64(shift))) * np.uint64(factor)
     return rows[np.argpartition(hashes, SAMPLE)[:SAMPLE]]
+
+
+def with_outages(trace: Trace, files: Sequence[tuple[float, float]]) -> Trace:
+    """Marks as gaps the silences that last four days, or a day between files, or cut into busy traffic."""
+    counts, step_s = trace.counts, trace.step_s
+    busy = np.flatnonzero(counts)
+    edge, day = max(1, round(600 / step_s)), round(86400 / step_s)
+    outages = []
+    for at in np.flatnonzero((np.diff(busy) - 1) * step_s >= 3600):
+        begin, end = busy[at] + 1, busy[at + 1]
+        rate = min(counts[max(0, begin - edge) : begin].mean(), counts[end : end + edge].mean())
+        expected = rate * (end - begin)
+        middle = (begin + end) // 2
+        usual = any(
+            not counts[max(0, other - edge) : other + edge].any()
+            for other in (middle + days * day for days in (-7, -1, 1, 7))
+            if 0 <= other < len(counts) and not begin <= other < end
+        )
+        in_a_file = any(first <= trace.start + middle * step_s <= last for first, last in files)
+        if end - begin >= (4 if in_a_file else 1) * day or (expected >= MISSED and not usual):
+            outages.append((begin, end))
+    if not outages:
+        return trace
+    for begin, end in outages:
+        counts[begin:end] = np.nan
+    length = durations.describe(sum(end - begin for begin, end in outages) * step_s)
+    since = moment(trace.start * trace.dated + outages[0][0] * step_s, trace.dated)
+    note = f"Silence of {length}, first from {since}, was taken as missing data."
+    return replace(trace, notes=(*trace.notes, note))
+
+
+class LoggedRequests:
+    def __init__(self, layout: Layout, time_parser: TimeParser, values: Values, hints: Hints) -> None:
+        self.kinds, self.time_parser, self.values, self.hints = dict(layout.kinds), time_parser, values, hints
+        self.ends: TimeParser | None = None
+
+    def read(self, rows: Rows, times: Floats) -> tuple[Floats, dict[Gauge, Floats]]:
+        if rows.separator is None:
+            self.notice_new_keys(rows)
+        gauges = {
+            gauge: self.values.read(rows, self.kinds, name)
+            for name, kind in self.kinds.items()
+            if (gauge := gauge_of(kind))
+        }
+        if names.is_end(self.time_parser.columns[0]):
+            return (times - np.nan_to_num(gauges.get(Gauge.LATENCY, 0))).round(6), gauges
+        if Gauge.LATENCY not in gauges:
+            self.ends = self.ends or self.end_time_parser(rows)
+            if self.ends:
+                gauges[Gauge.LATENCY] = latencies_s(rows, times, self.ends)
+        return times, gauges
+
+    def notice_new_keys(self, rows: Rows) -> None:
+        """Adds columns that first appear late, as a JSON key can."""
+        for name in rows.names:
+            kind = names.kind_of(name)
+            if isinstance(kind, Gauge) and kind not in self.kinds.values() and is_numeric(rows.column(name)):
+                self.kinds.setdefault(name, kind)
+
+    def end_time_parser(self, rows: Rows) -> TimeParser | None:
+        for name in filter(names.is_end, rows.names):
+            if holds_dates(rows, name) or is_numeric(rows.column(name)):
+                hints = replace(self.hints, day_first=self.time_parser.day_first)
+                ends = TimeParser(rows, [name], hints, self.time_parser.reread)
+                return ends if ends.dated == self.time_parser.dated else None
+        return None
+
+
+def latencies_s(rows: Rows, times: Floats, ends: TimeParser) -> Floats:
+    ended = [any(map(str.isdigit, cell)) for cell in rows.column(ends.columns[0])]
+    found = np.full(len(rows), np.nan)
+    if any(ended):
+        found[ended] = ends.read(rows.only(ended))
+    return np.where(found >= times, (found - times).round(6), np.nan)
