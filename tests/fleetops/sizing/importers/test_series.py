@@ -127,7 +127,7 @@ def test_unlike_columns_are_not_added_up(read):
 def test_files_add_up_and_an_overlap_is_noted(read):
     trace = read(table("time,requests", [1, 2, 3]), table("time,rps", [1, 1], after_s=120))
     assert_array_equal(trace.counts, [1, 2, 63, 60])
-    assert "overlap by 60 s" in trace.notes[-1]
+    assert "overlap by 1 min" in trace.notes[-1]
 
 
 def test_a_copy_of_a_file_counts_once(read):
