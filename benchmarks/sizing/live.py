@@ -21,7 +21,7 @@ from fleetops.cli.demo.temp_site import TempSite, temp_site
 from fleetops.sizing.loadgen.client import TargetServer
 from fleetops.sizing.loadgen.open_loop import replay, summarize
 from fleetops.sizing.loadgen.schedule import Schedule
-from fleetops.sizing.performance.profiles import replica_model_in
+from fleetops.sizing.performance.profiles import parse_replica_model
 from fleetops.sizing.simulation.fleet_model import FleetModel, Size
 from fleetops.sizing.simulation.simulator import Simulator
 from fleetops.sizing.simulation.workload import Workload
@@ -114,7 +114,7 @@ def _capacity(site: TempSite, log: Trace, setting: Setting) -> float:
     means = (log.requests.prompt_tokens.mean(), log.requests.output_tokens.mean())
     prompt, output = (str(round(mean / by)) for mean, by in zip(means, setting.shrink, strict=True))
     printed = site.run("profile", FLEET, "--prompt-tokens", prompt, "--output-tokens", output, "--json")
-    model = replica_model_in(json.loads(printed)["pace"])
+    model = parse_replica_model(json.loads(printed)["pace"])
     return SLOTS / (model.typical_s * float(model.slowdown_at(np.array([float(SLOTS)]))[0]))
 
 

@@ -17,7 +17,7 @@ from fleetops.sizing.advice.inputs import MIN_TIMED, AdviceInputs, FleetFacts, i
 from fleetops.sizing.advice.options import AdviceOptions
 from fleetops.sizing.models import Profile
 from fleetops.sizing.performance.config_changes import last_refit
-from fleetops.sizing.performance.profiles import replica_model_in
+from fleetops.sizing.performance.profiles import parse_replica_model
 from fleetops.sizing.simulation.fleet_model import Size
 from fleetops.sizing.traffic import store
 from fleetops.sizing.traffic.history import known_until, trace_of
@@ -50,7 +50,7 @@ def inputs_for(fleet: Fleet, options: AdviceOptions, now: datetime) -> AdviceInp
         slots=fleet.slots,
         queue_target_s=decision.queue_target_s,
         cold_starts_s=_cold_starts(fleet),
-        profile=replica_model_in(profile.pace) if (profile := _profile_of(fleet)) else None,
+        profile=parse_replica_model(profile.pace) if (profile := _profile_of(fleet)) else None,
         queue_limit=fleet.queue_limit if fleet.backend.routed_here else None,
         max_wait_s=fleet.max_wait_s if fleet.backend.routed_here else None,
         max_replicas=fleet.backend.max_replicas,

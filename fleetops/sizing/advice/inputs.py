@@ -10,7 +10,7 @@ from fleetops import durations
 from fleetops.errors import Refusal
 from fleetops.fleets.models import DAY_S, DEFAULT_RULES
 from fleetops.sizing.advice.options import AdviceOptions
-from fleetops.sizing.performance.fitting import fit_replica_model, timings_in
+from fleetops.sizing.performance.fitting import fit_replica_model, timings_of
 from fleetops.sizing.performance.replica_model import ReplicaModel
 from fleetops.sizing.simulation.fleet_model import FleetModel, Size
 from fleetops.sizing.traffic.trace import Gauge, Trace
@@ -101,7 +101,7 @@ def _replica_model(
     assumed: list[str],
     sources: list[str],
 ) -> ReplicaModel:
-    timings = None if options.profile or options.service_time_s else timings_in(trace)
+    timings = None if options.profile or options.service_time_s else timings_of(trace)
     if timings and (timings.weights.sum() >= MIN_TIMED or not facts.profile):
         if timings.weights.sum() < MIN_TIMED:
             assumed.append("Requests take as long as the very few that were timed.")

@@ -33,7 +33,7 @@ class Timings:
         return len(self.service_s)
 
 
-def timings_in(trace: Trace) -> Timings | None:
+def timings_of(trace: Trace) -> Timings | None:
     requests = trace.requests.pick(trace.requests.service_s > 0)
     if not len(requests):
         return _timings_by_step(trace)

@@ -35,16 +35,16 @@ def read_profile(paths: Sequence[Path]) -> ReplicaModel:
                 raise Refusal(f"{where} is a full profile, so it cannot be combined. Give it alone.")
             if str(document.get("format")) != str(FORMAT):
                 raise Refusal(f"{where} is not in format {FORMAT}, the one that this version reads.")
-            return replica_model_in(document.get("pace"), where)
+            return parse_replica_model(document.get("pace"), where)
         if not vllm_bench.is_result(document):
             raise Refusal(f"{where} is JSON, but neither a profile nor a benchmark's result. {REMEDY}")
         runs.append(vllm_bench.parse_run(document, path.name, where))
     if not runs:
         raise Refusal(f"No profile was given. {REMEDY}")
-    return replica_model_in(asdict(vllm_bench.replica_model_of(runs)), "The benchmark")
+    return parse_replica_model(asdict(vllm_bench.replica_model_of(runs)), "The benchmark")
 
 
-def replica_model_in(fields: Any, where: str = "The profile") -> ReplicaModel:
+def parse_replica_model(fields: Any, where: str = "The profile") -> ReplicaModel:
     """Validates a stored ReplicaModel, which is the `pace` of a profile."""
     try:
         model = msgspec.convert(fields, ReplicaModel, strict=False)

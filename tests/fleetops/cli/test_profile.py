@@ -7,7 +7,7 @@ from django.core.management import CommandError
 from fleetops.errors import Refusal
 from fleetops.fleets.lifecycle import fleet_named
 from fleetops.sizing.loadgen import profiling
-from fleetops.sizing.performance.profiles import read_profile, replica_model_in
+from fleetops.sizing.performance.profiles import parse_replica_model, read_profile
 from tests.support.commands import run
 
 SMALL = "--output-tokens 4 --max-concurrency 2"
@@ -22,7 +22,7 @@ def test_a_url_needs_no_site_and_its_file_is_what_advice_reads(stand_in, tmp_pat
     """The test has no database."""
     url, path = stand_in().url.removesuffix("/v1"), tmp_path / "profile.json"
     printed = json.loads(run(f"profile {url} {SMALL} --json --output {path}"))
-    assert read_profile([path]) == replica_model_in(printed["pace"])
+    assert read_profile([path]) == parse_replica_model(printed["pace"])
     assert [each["concurrency"] for each in printed["levels"]] == [1, 2]
 
 

@@ -4,7 +4,7 @@ from dataclasses import asdict
 import pytest
 
 from fleetops.errors import Refusal
-from fleetops.sizing.performance.profiles import document_of, read_profile, replica_model_in
+from fleetops.sizing.performance.profiles import document_of, parse_replica_model, read_profile
 from fleetops.sizing.performance.replica_model import ReplicaModel
 
 MODEL = ReplicaModel(0.01, 0.0001, 0.02, 500, 100, ((1, 1), (4, 1.3)), 4, ("It is taken to be so.",))
@@ -45,7 +45,7 @@ def test_a_sweep_of_benchmarks_gives_the_token_times_and_the_slowdown(read):
     assert (model.prompt_token_s, model.output_token_s) == pytest.approx((0.0001, 0.02))
     assert model.slowdown == ((1, 1), (8, 1.7))
     assert not any("No run" in each or "how many replicas" in each for each in model.assumptions)
-    assert replica_model_in(json.loads(json.dumps(asdict(model)))) == model
+    assert parse_replica_model(json.loads(json.dumps(asdict(model)))) == model
 
 
 def test_one_busy_benchmark_names_what_had_to_be_assumed(read):
