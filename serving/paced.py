@@ -7,7 +7,7 @@ import math
 import socket
 import sys
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from itertools import count
@@ -25,9 +25,9 @@ MODEL = "paced"
 # Seconds of work in each chunk after the first. Few chunks cost little CPU, here and in the router.
 CHUNK_S = 0.25
 DEFAULT_OUTPUT_TOKENS = 16
-
-# Takes the request, its parsed body, and the tokens in its prompt.
-Handler = Callable[[web.Request, Json, int], Awaitable[web.StreamResponse]]
+# The endpoints that it serves, and how it answers each.
+BUILDERS = {CHAT: partial(Answer, MODEL, chat=True), COMPLETIONS: partial(Answer, MODEL, chat=False)}
+ITEMS: dict[Endpoint, Json] = {EMBEDDINGS: {"embedding": [1.0]}, CLASSIFY: {"label": MODEL, "probs": [1.0]}}
 
 
 class SharedBatch:
@@ -81,48 +81,35 @@ class PacedReplica:
         self._options = options
         self._batch = SharedBatch(options.slowdown, options.slots)
 
-    def routes(self) -> list[web.RouteDef]:
-        handlers: dict[Endpoint, Handler] = {
-            CHAT: partial(self._generate, chat=True),
-            COMPLETIONS: partial(self._generate, chat=False),
-            EMBEDDINGS: partial(self._encode, item={"embedding": [1.0]}),
-            CLASSIFY: partial(self._encode, item={"label": MODEL, "probs": [1.0]}),
-        }
-        posts = (web.post("/v1" + each.path, partial(_answer, each, handlers[each])) for each in handlers)
-        return [web.get("/v1/models", self._models), *posts]
-
-    async def _models(self, _: web.Request) -> web.Response:
+    async def models(self, _: web.Request) -> web.Response:
         return web.json_response(model_list([model_card(MODEL, 0) | {"device": "stand-in"}]))
 
-    async def _encode(self, http: web.Request, body: Json, prompt_tokens: int, item: Json) -> web.Response:
-        self._check_context(prompt_tokens)
-        await self._work(prompt_tokens, 0)
-        return web.json_response(item_list(MODEL, [item], prompt_tokens))
-
-    async def _generate(
-        self, http: web.Request, body: Json, prompt_tokens: int, chat: bool
-    ) -> web.StreamResponse:
-        output_tokens = _tokens_wanted(body)
-        self._check_context(prompt_tokens + output_tokens)
-        answer, used = Answer(MODEL, chat=chat), usage(prompt_tokens, output_tokens)
+    async def answer(self, endpoint: Endpoint, http: web.Request) -> web.StreamResponse:
+        try:
+            body = parse_body(endpoint.prompt, await http.read())
+            prompt_tokens = max(1, _tokens_in(body[endpoint.prompt.name]))
+            output_tokens = _tokens_wanted(body) if endpoint in BUILDERS else 0
+            if prompt_tokens + output_tokens > (most := self._options.context_tokens):
+                message = f"The context holds {most} tokens, and this needs {prompt_tokens + output_tokens}."
+                raise ApiError(400, message, code="context_length_exceeded")
+        except ApiError as error:
+            return web.json_response(endpoint.error_body(error), status=error.status)
+        if not output_tokens:
+            await self._work(prompt_tokens, 0)
+            return web.json_response(item_list(MODEL, [ITEMS[endpoint]], prompt_tokens))
+        answer, used = BUILDERS[endpoint](), usage(prompt_tokens, output_tokens)
         if not body.get("stream"):
             await self._work(prompt_tokens, output_tokens)
             choice = answer.choice(0, " la" * output_tokens, "length", None, whole=True)
             return web.json_response(answer.whole([choice], used))
         response = web.StreamResponse(headers={"Content-Type": sse.CONTENT_TYPE})
-        options = body.get("stream_options")
-        wants_usage = isinstance(options, dict) and options.get("include_usage")
+        wants_usage = isinstance(options := body.get("stream_options"), dict) and options.get("include_usage")
         with suppress(ConnectionError):
             await response.prepare(http)
             await self._stream(response, answer, prompt_tokens, output_tokens)
             last = sse.frame_json(answer.chunk([], used)) if wants_usage else b""
             await response.write_eof(last + sse.frame(sse.DONE))
         return response
-
-    def _check_context(self, tokens: int) -> None:
-        if tokens > self._options.context_tokens:
-            message = f"The context holds {self._options.context_tokens} tokens, and this needs {tokens}."
-            raise ApiError(400, message, code="context_length_exceeded")
 
     async def _work(self, prompt_tokens: int, output_tokens: int) -> None:
         async with self._batch.joined() as began:
@@ -143,14 +130,6 @@ class PacedReplica:
     def _work_s(self, prompt_tokens: int, output_tokens: int) -> float:
         options = self._options
         return float(options.prompt_token_s * prompt_tokens + options.output_token_s * output_tokens)
-
-
-async def _answer(endpoint: Endpoint, handler: Handler, http: web.Request) -> web.StreamResponse:
-    try:
-        body = parse_body(endpoint.prompt, await http.read())
-        return await handler(http, body, max(1, _tokens_in(body[endpoint.prompt.name])))
-    except ApiError as error:
-        return web.json_response(endpoint.error_body(error), status=error.status)
 
 
 def _tokens_in(prompt: Any) -> int:
@@ -196,8 +175,10 @@ def main() -> None:
     options = parser.parse_args()
     # --start includes the imports, whose duration is taken to be the CPU time so far.
     time.sleep(max(0, options.start - time.process_time()))
-    application = web.Application(client_max_size=2 * MAX_BODY_BYTES)
-    application.add_routes(PacedReplica(options).routes())
+    replica, application = PacedReplica(options), web.Application(client_max_size=2 * MAX_BODY_BYTES)
+    application.router.add_get("/v1/models", replica.models)
+    for endpoint in (*BUILDERS, *ITEMS):
+        application.router.add_post("/v1" + endpoint.path, partial(replica.answer, endpoint))
     try:
         listener = socket.create_server(("127.0.0.1", options.port))
     except (OSError, OverflowError) as error:

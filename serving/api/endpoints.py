@@ -11,7 +11,7 @@ from typing import Any
 from serving.api.dialects import completions, embeddings
 from serving.api.dialects.base import Request, Stream, WholeAnswer
 from serving.api.errors import ApiError
-from serving.api.request_body import MESSAGE_LIST, TEXT_OR_LIST, PromptField
+from serving.api.request_body import FILLED_LIST, PromptField
 
 
 @dataclass(frozen=True)
@@ -32,20 +32,20 @@ class Endpoint:
 
 CHAT = Endpoint(
     "/chat/completions",
-    PromptField("messages", MESSAGE_LIST),
+    PromptField("messages", FILLED_LIST, "a list of at least one message"),
     completions.GenerationRequest,
     completions.read_answer,
     completions.ChunkStream,
 )
 COMPLETIONS = Endpoint(
     "/completions",
-    PromptField("prompt", TEXT_OR_LIST),
+    PromptField("prompt"),
     completions.MultiPromptRequest,
     completions.read_answer,
     completions.ChunkStream,
 )
-EMBEDDINGS = Endpoint("/embeddings", PromptField("input", TEXT_OR_LIST), Request, embeddings.read_answer)
+EMBEDDINGS = Endpoint("/embeddings", PromptField("input"), Request, embeddings.read_answer)
 # vLLM serves /classify, and SGLang /v1/classify.
-CLASSIFY = Endpoint("/classify", EMBEDDINGS.prompt, Request, embeddings.read_answer, may_be_at_root=True)
+CLASSIFY = Endpoint("/classify", PromptField("input"), Request, embeddings.read_answer, may_be_at_root=True)
 
 ENDPOINTS = {endpoint.path: endpoint for endpoint in (CHAT, COMPLETIONS, EMBEDDINGS, CLASSIFY)}

@@ -32,27 +32,20 @@ MAX_FIELDS = 1000
 ABSENT = Raw(b"null")
 FIELDS = msgspec.json.Decoder(dict[str, Raw])
 STRING = re.compile(rb'"')
+FILLED_LIST = re.compile(rb"\[\s*[^\s\]]")
+STRING_OR_FILLED_LIST = re.compile(STRING.pattern + b"|" + FILLED_LIST.pattern)
 # Turns brackets into changes of depth, as signed bytes.
 STEPS = bytes.maketrans(b"[{]}:", b"\x01\x01\xff\xff\x00")
 ALL_BUT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}:'))
-
-
-class JsonShape(NamedTuple):
-    """A kind of JSON value, which its first bytes identify."""
-
-    start: re.Pattern[bytes]
-    description: str
-
-
-MESSAGE_LIST = JsonShape(re.compile(rb"\[\s*[^\s\]]"), "a list of at least one message")
-TEXT_OR_LIST = JsonShape(re.compile(rb'"|\[\s*[^\s\]]'), "a string, or a list that is not empty")
 
 
 class PromptField(NamedTuple):
     """The field of a body that holds the model's input."""
 
     name: str
-    shape: JsonShape
+    # How a valid value begins, and the same in words.
+    start: re.Pattern[bytes] = STRING_OR_FILLED_LIST
+    description: str = "a string, or a list that is not empty"
 
 
 class StructureChecker:
@@ -96,8 +89,8 @@ def split_body(prompt: PromptField, content: bytes) -> dict[str, Raw]:
         raise ApiError(400, f"The body must be a JSON object, in UTF-8: {error}.") from None
     if not STRING.match(fields.get("model", ABSENT)):
         raise ApiError(400, "'model' must be the name of a fleet; /v1/models lists them.", param="model")
-    if not prompt.shape.start.match(fields.get(prompt.name, ABSENT)):
-        raise ApiError(400, f"'{prompt.name}' must be {prompt.shape.description}.", param=prompt.name)
+    if not prompt.start.match(fields.get(prompt.name, ABSENT)):
+        raise ApiError(400, f"'{prompt.name}' must be {prompt.description}.", param=prompt.name)
     return fields
 
 

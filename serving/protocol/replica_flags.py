@@ -123,7 +123,8 @@ async def lift(redis: AsyncRedis, owner: FlagOwnership, flag: ReplicaFlag) -> No
 
 async def keep_out(redis: AsyncRedis, flags: Mapping[FlagOwnership, ReplicaFlag | None]) -> None:
     """Renews each replica's OUT or EVACUATED flag, or clears both where it maps to None."""
-    await _run(redis, KEEP_OUT, json.dumps([[*owner, flag or ""] for owner, flag in flags.items()]), MARK_S)
+    entries = json.dumps([[*owner, flag or ""] for owner, flag in flags.items()])
+    await _run(redis, KEEP_OUT, entries, MARK_S)
 
 
 def _run(redis: AsyncRedis, script: str, *arguments: str | float) -> Any:

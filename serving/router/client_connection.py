@@ -45,9 +45,7 @@ class BodyBudget:
         reserved = self._limit * RESERVED_SHARE
         uses_little = self._by_key[key_id] + size <= min(MAX_BODY_BYTES, reserved)
         if self._total + size > self._limit - (0 if uses_little else reserved):
-            raise ApiError(
-                429, "The site has no memory for more request bodies. Try again.", code="queue_full"
-            )
+            raise ApiError(429, "The site has no memory for more bodies. Try again.", code="queue_full")
         self._total += size
         self._by_key[key_id] += size
 
@@ -85,7 +83,7 @@ class ClientConnection:
         self._body_read = self._disconnected = False
         self._quiet_s = 0
         self._listener: asyncio.Task[None] | None = None
-        self._keep_alive: asyncio.Future[None] | None = None
+        self._ping: asyncio.Future[None] | None = None
 
     def __enter__(self) -> "ClientConnection":
         self._task = asyncio.current_task()
@@ -94,7 +92,7 @@ class ClientConnection:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> bool:
         self._watcher.discard(self)
-        for helper in (self._timer, self._listener, self._keep_alive):
+        for helper in (self._timer, self._listener, self._ping):
             if helper:
                 helper.cancel()
         if self._reserved_bytes:
@@ -176,12 +174,10 @@ class ClientConnection:
         if self.awaits_client:
             if self._quiet_s > STALLED_CLIENT_S:
                 self._cancel_request()
-        elif (
-            self.stream and self._quiet_s > KEEP_ALIVE_S and (not self._keep_alive or self._keep_alive.done())
-        ):
+        elif self.stream and self._quiet_s > KEEP_ALIVE_S and (not self._ping or self._ping.done()):
             self._quiet_s = 0
             ping = {"type": "http.response.body", "body": sse.KEEP_ALIVE, "more_body": True}
-            self._keep_alive = asyncio.ensure_future(self._send(ping))
+            self._ping = asyncio.ensure_future(self._send(ping))
 
     def _listen(self) -> None:
         if self._timer and self._body_read and self._listener is None:

@@ -8,22 +8,13 @@ from dataclasses import dataclass
 from serving.api.dialects.base import CannotResume, Request
 from serving.api.endpoints import Endpoint
 from serving.api.errors import ApiError
+from serving.router import failures
 from serving.router.admission.controller import AdmissionController
 from serving.router.admission.tickets import Claim, OverLimit, paused
 from serving.router.attempt import Attempt, Upstreams
 from serving.router.auth import Caller, Route
 from serving.router.client_connection import ClientConnection, ClientDisconnected
-from serving.router.failures import (
-    BUSY,
-    MAX_ATTEMPTS,
-    NO_SUCH_ENDPOINT,
-    AttemptMoved,
-    AttemptTimedOut,
-    ReplicaFailed,
-    not_resumed,
-    out_of_attempts,
-    replica_status,
-)
+from serving.router.failures import AttemptMoved, AttemptTimedOut, ReplicaFailed
 from serving.router.health.in_flight import InFlightMonitor
 from serving.router.http_client import ConnectionBroken, Unreachable
 from serving.router.metrics.meter import NO_REPLICA, Meter, RequestSample, count, count_time
@@ -88,7 +79,7 @@ class RequestHandler:
             error = None
         except CannotResume as reason:
             error = "replica_failed"
-            raise not_resumed(reason) from None
+            raise failures.not_resumed(reason) from None
         except ApiError as refusal:
             error = _error_label(refusal)
             raise
@@ -187,10 +178,11 @@ class RequestHandler:
         if attempt.reached:
             claim.waiting_since = time.monotonic()
             attempts = sum(earlier.reached for earlier, _ in self._failed)
-            if attempts >= MAX_ATTEMPTS or (tried_all and replica_status(failure) in NO_SUCH_ENDPOINT):
+            unserved = tried_all and failures.replica_status(failure) in failures.NO_SUCH_ENDPOINT
+            if attempts >= failures.MAX_ATTEMPTS or unserved:
                 if self._client.stream:
                     raise CannotResume("every retry failed too. Send the request again")
-                raise out_of_attempts(failure, self._request.model, self._endpoint.path)
+                raise failures.out_of_attempts(failure, self._request.model, self._endpoint.path)
         if self._stream:
             self._stream.restart()
         if tried_all:
@@ -276,7 +268,7 @@ class RequestHandler:
 
 def _is_to_blame(earlier: Attempt, failure: Exception, answered: Attempt) -> bool:
     """Whether an earlier failure counts against its replica, given the attempt that succeeded."""
-    if earlier.target == answered.target or replica_status(failure) in BUSY:
+    if earlier.target == answered.target or failures.replica_status(failure) in failures.BUSY:
         return False
     if isinstance(failure, AttemptTimedOut):
         # If the next replica took as long, the request was merely a long one.

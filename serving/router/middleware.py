@@ -4,8 +4,8 @@ import asyncio
 import json
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 
 from redis import RedisError
 
@@ -38,28 +38,6 @@ Application = Callable[..., Awaitable[None]]
 
 MONITOR_INTERVAL_S = 0.2
 FLUSH_INTERVAL_S = 1
-
-
-@asynccontextmanager
-async def running_router(redis_url: str, authenticator: Authenticator) -> AsyncIterator[Router]:
-    async with connect_async(redis_url) as redis:
-        admission, meter = AdmissionController(redis_url), Meter(redis)
-        router = Router(admission, meter, InFlightMonitor(admission, meter), Upstreams())
-        stopping = asyncio.Event()
-        must_finish = asyncio.gather(admission.run(), _flush_meter(meter, authenticator, stopping))
-        cancellable = [
-            asyncio.create_task(_monitor_requests(router)),
-            asyncio.create_task(authenticator.refresh_forever()),
-        ]
-        try:
-            yield router
-        finally:
-            for task in cancellable:
-                task.cancel()
-            admission.stop()
-            stopping.set()
-            router.upstreams.pool.close_idle(time.monotonic())
-            await must_finish
 
 
 async def _monitor_requests(router: Router) -> None:
@@ -160,9 +138,22 @@ class RouterMiddleware:
 
     async def _lifespan(self, receive: Receive, send: Send) -> None:
         await receive()
-        async with running_router(self._redis_url, self._authenticator) as self._router:
-            await send({"type": "lifespan.startup.complete"})
-            await receive()
+        async with connect_async(self._redis_url) as redis:
+            admission, meter, stopping = AdmissionController(self._redis_url), Meter(redis), asyncio.Event()
+            router = self._router = Router(admission, meter, InFlightMonitor(admission, meter), Upstreams())
+            must_finish = asyncio.gather(admission.run(), _flush_meter(meter, self._authenticator, stopping))
+            monitoring = asyncio.create_task(_monitor_requests(router))
+            refreshing = asyncio.create_task(self._authenticator.refresh_forever())
+            try:
+                await send({"type": "lifespan.startup.complete"})
+                await receive()
+            finally:
+                monitoring.cancel()
+                refreshing.cancel()
+                admission.stop()
+                stopping.set()
+                router.upstreams.pool.close_idle(time.monotonic())
+                await must_finish
         await send({"type": "lifespan.shutdown.complete"})
 
 

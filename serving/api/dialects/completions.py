@@ -10,21 +10,11 @@ import msgspec
 from msgspec import Raw
 from pydantic_core import to_json
 
-from serving.api import sse
+from serving.api import parsing, sse
 from serving.api.dialects.base import BYTES_PER_TOKEN, MAX_COUNT, CannotResume, Request, Stream, WholeAnswer
 from serving.api.dialects.stream_resume import Diverged, StreamReplay, Transcript
 from serving.api.errors import ApiError
-from serving.api.parsing import (
-    BROKEN_OFF,
-    Chunk,
-    NotAnAnswer,
-    broken_off,
-    error_in,
-    read_chunk,
-    read_error,
-    read_fields,
-    usage_in,
-)
+from serving.api.parsing import Chunk, NotAnAnswer, read_chunk, read_fields
 from serving.api.request_body import ABSENT
 
 # A replica's prefix cache saves little on less than the first of these.
@@ -95,11 +85,11 @@ class MultiPromptRequest(GenerationRequest):
 
 def read_answer(request: Request, content: bytes) -> WholeAnswer:
     fields = read_fields(content)
-    if error := error_in(fields, content):
+    if error := parsing.error_in(fields, content):
         raise error
     if fields.get("model", request.model) != request.model:
         content = to_json(fields | {"model": request.model})
-    usage = usage_in(fields)
+    usage = parsing.usage_in(fields)
     needs_estimate = usage is None or request.choices > 1
     return WholeAnswer(content, usage, _text_size(fields.get("choices")) if needs_estimate else 0)
 
@@ -125,10 +115,10 @@ class ChunkStream(Stream):
                     break
                 chunk = read_chunk(data, has_logprobs)
                 if chunk.error or chunk.object == "error":
-                    raise read_error(data)
+                    raise parsing.read_error(data)
                 for choice in chunk.choices or ():
-                    if choice.finish_reason in BROKEN_OFF:
-                        raise broken_off()
+                    if choice.finish_reason in parsing.BROKEN_OFF:
+                        raise parsing.broken_off()
                 if chunk.usage or self._replay:
                     if not (data := self._rewrite(data, chunk)):
                         continue

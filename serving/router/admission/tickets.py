@@ -3,38 +3,33 @@
 import asyncio
 import math
 import time
+from dataclasses import dataclass, field
 
 from serving.api.errors import ApiError
 from serving.protocol.routing_table import Target
 from serving.router.auth import Caller
 
 
+@dataclass(eq=False)
 class Claim:
     """What a request counts for against its key and its fleet, from its arrival to its end."""
 
-    def __init__(
-        self,
-        fleet_id: str,
-        caller: Caller,
-        load: int,
-        reserved_tokens: int = 0,
-        prefixes: tuple[tuple[int, int], ...] = (),
-    ) -> None:
-        self.fleet_id = fleet_id
-        self.caller = caller
-        # The tokens that it is expected to read and generate.
-        self.load = load
-        # Counted against the key's tokens a minute until `tokens`, what it really used, is known.
-        self.reserved_tokens = reserved_tokens
-        self.tokens = 0
-        self.prefixes = prefixes
-        self.arrived_at = self.waiting_since = time.monotonic()
-        self.tried: list[str] = []
-        self.ticket: Ticket | None = None
-        # It has passed its key's limits and the queue's.
-        self.admitted = False
-        # Redis counts it against its key.
-        self.charged = False
+    fleet_id: str
+    caller: Caller
+    # The tokens that it is expected to read and generate.
+    load: int
+    # Counted against the key's tokens a minute until `tokens`, what it really used, is known.
+    reserved_tokens: int = 0
+    prefixes: tuple[tuple[int, int], ...] = ()
+    tokens: int = 0
+    arrived_at: float = field(default_factory=time.monotonic)
+    waiting_since: float = field(default_factory=time.monotonic)
+    tried: list[str] = field(default_factory=list)
+    ticket: "Ticket | None" = None
+    # It has passed its key's limits and the queue's.
+    admitted: bool = False
+    # Redis counts it against its key.
+    charged: bool = False
 
 
 class Ticket:

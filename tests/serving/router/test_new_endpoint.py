@@ -7,7 +7,7 @@ import pytest
 from serving.api.dialects.base import CannotResume, Request, Stream, WholeAnswer
 from serving.api.endpoints import ENDPOINTS, Endpoint
 from serving.api.parsing import Usage, read_fields
-from serving.api.request_body import TEXT_OR_LIST, PromptField
+from serving.api.request_body import PromptField
 from serving.router.metrics.meter import KeyUsage
 from tests.support.http import send_only
 from tests.support.router import FLEET, readings_in
@@ -49,7 +49,7 @@ class VerseStream(Stream):
 
 POEMS = Endpoint(
     "/poems",
-    PromptField("topic", TEXT_OR_LIST),
+    PromptField("topic"),
     PoemRequest,
     read_poem,
     lambda request: VerseStream(),
