@@ -139,10 +139,11 @@ def test_catching_up_applies_what_came_later(
     assert (done["caught_up_to"], done["unrecovered"]) == (head.seq, [lost.entry_id])
     assert f"Entry {lost.entry_id} is a withheld decision" in "".join(done["warnings"])
     assert "new is only observed" in "".join(done["warnings"])
-    assert list(Fleet.objects.live().values_list("name", "slots", "queue_limit", "observed")) == [
-        ("chat", 5, 7, False),
-        ("new", 8, 1000, True),
-        ("private", 8, 1000, False),
+    live = Fleet.objects.live()
+    assert [(each.name, each.slots, each.queue_limit, each.backend.routed_here) for each in live] == [
+        ("chat", 5, 7, True),
+        ("new", 8, 1000, False),
+        ("private", 8, 1000, True),
     ]
     run("fleet set new --url http://127.0.0.1:1/v1 --url http://127.0.0.1:2/v1")
     run("decide private --fixed 3 --why Again.")
