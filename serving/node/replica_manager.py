@@ -65,7 +65,7 @@ class ReplicaManager:
                 if self.replica.report.state == ReplicaState.EJECTED:
                     await self._wait_until_ready(self._times.silence_s)
                 ready_at = time.monotonic()
-                checker = HealthChecker(self.runtime, self._prober, self.ejector.ownership)
+                checker = HealthChecker(self.runtime, self._prober, self.ejector)
                 failure = await first_of(checker.run(), self._refresh_loop())
                 await self.ejector.eject(failure, ready_for_s=time.monotonic() - ready_at)
         except (ProbeFailed, StartFailed) as error:

@@ -8,13 +8,13 @@ from typing import Any, TypeVar
 
 from redis import RedisError
 
-from serving.node.health.ejection import FailureKind, HealthFailure
+from serving.node.health.ejection import Ejector, FailureKind, HealthFailure
 from serving.node.health.outliers import slowdown
 from serving.node.health.passive import ReplicaHealth
 from serving.node.health.probes import ProbeFailed, Prober
 from serving.node.runtimes.base import Runtime
 from serving.protocol import replica_flags
-from serving.protocol.replica_flags import MARK_S, FlagOwnership, ReplicaFlag
+from serving.protocol.replica_flags import ReplicaFlag
 
 T = TypeVar("T")
 
@@ -36,10 +36,10 @@ async def first_of(*coroutines: Coroutine[Any, Any, T]) -> T:
 class HealthChecker:
     """Checks a replica from the time that it becomes ready until its first failure."""
 
-    def __init__(self, runtime: Runtime, prober: Prober, ownership: FlagOwnership) -> None:
+    def __init__(self, runtime: Runtime, prober: Prober, ejector: Ejector) -> None:
         self._runtime = runtime
         self._prober = prober
-        self._ownership = ownership
+        self._ejector = ejector
         self._spec = runtime.replica.spec
         self._subscriber = runtime.node.subscriber
         self._times = runtime.node.settings.times
@@ -97,13 +97,14 @@ class HealthChecker:
                     if failure := await self._probe(even_if_full=is_stalled):
                         return failure
                 finally:
+                    redis, ownership = self._subscriber.redis, self._ejector.ownership
                     with suppress(RedisError):
-                        await replica_flags.lift(self._subscriber.redis, self._ownership, ReplicaFlag.PROBED)
+                        await replica_flags.lift(redis, ownership, ReplicaFlag.PROBED)
                 await asyncio.sleep(self._times.probe_interval_s)
 
     async def _probe(self, *, even_if_full: bool) -> HealthFailure | None:
         # The flag reserves one of the replica's slots for the probe.
-        if (in_flight := await self._put_flag(ReplicaFlag.PROBED)) is None:
+        if (in_flight := await self._try_flag(ReplicaFlag.PROBED)) is None:
             return None
         is_full = in_flight >= self._slots
         if is_full and not even_if_full:
@@ -154,16 +155,13 @@ class HealthChecker:
                 if factor := slowdown(since_ready, peers):
                     reason = f"It was {factor:.1f} times slower than its peers on similar requests."
                     failure = HealthFailure(FailureKind.SLOW, reason)
-            if failure and await self._put_flag(ReplicaFlag.OUT, unless_last=True) is not None:
+            if failure and await self._try_flag(ReplicaFlag.OUT, unless_last=True) is not None:
                 return failure
 
-    async def _put_flag(self, flag: ReplicaFlag, *, unless_last: bool = False) -> int | None:
-        """Returns the replica's requests in flight, or None if the flag was not set."""
-        redis = self._subscriber.redis
-        try:
-            return await replica_flags.put_own(redis, self._ownership, flag, MARK_S, unless_last=unless_last)
-        except RedisError:
-            return None
+    async def _try_flag(self, flag: ReplicaFlag, *, unless_last: bool = False) -> int | None:
+        with suppress(RedisError):
+            return await self._ejector.put_flag(flag, unless_last=unless_last)
+        return None
 
 
 def _failure_of(error: ProbeFailed) -> HealthFailure:

@@ -56,12 +56,12 @@ class Ejector:
 
     async def eject(self, failure: HealthFailure, ready_for_s: float) -> None:
         """Returns after the back-off, or as soon as the fleet has no other working replica."""
-        report, times, redis = self._replica.report, self._node.settings.times, self._node.subscriber.redis
+        report, times = self._replica.report, self._node.settings.times
         ejection = EjectionReport(at=time.time(), reason=failure.reason)
         report.ejections = [*report.ejections, ejection][-EJECTIONS_REPORTED:]
         # A slow or failing replica may still finish its requests, so they are not moved.
         keeps_requests = failure.kind in (FailureKind.SLOW, FailureKind.FAILING)
-        self._flag = flag = ReplicaFlag.OUT if keeps_requests else ReplicaFlag.EVACUATED
+        self._flag = ReplicaFlag.OUT if keeps_requests else ReplicaFlag.EVACUATED
         self._node.set_state(self._replica, ReplicaState.EJECTED, failure.reason)
         self._ejections_in_a_row = self._ejections_in_a_row + 1 if ready_for_s < MAX_BACK_OFF_S else 1
         factor = BACK_OFF_FACTORS[failure.kind] * 2 ** min(self._ejections_in_a_row - 1, 10)
@@ -69,12 +69,18 @@ class Ejector:
         await asyncio.sleep(MIN_EJECTION_S)
         while time.monotonic() < retry_at:
             with suppress(RedisError):
-                if await replica_flags.put_own(redis, self.ownership, flag, MARK_S, unless_last=True) is None:
+                if await self.put_flag(self._flag, unless_last=True) is None:
                     return
             await asyncio.sleep(times.probe_interval_s)
 
     async def begin_slow_start(self) -> None:
         """Makes the routers open the slots of a replica that has recovered one by one."""
-        redis = self._node.subscriber.redis
         with suppress(RedisError):
-            await replica_flags.put_own(redis, self.ownership, ReplicaFlag.RETURNING, SLOW_START_S)
+            await self.put_flag(ReplicaFlag.RETURNING, SLOW_START_S)
+
+    async def put_flag(
+        self, flag: ReplicaFlag, ttl_s: float = MARK_S, unless_last: bool = False
+    ) -> int | None:
+        """Returns the replica's requests in flight, or None if the flag was not set."""
+        redis = self._node.subscriber.redis
+        return await replica_flags.put_own(redis, self.ownership, flag, ttl_s, unless_last=unless_last)
