@@ -9,7 +9,7 @@ from safetensors import safe_open
 from serving.weights import weight_files
 
 # Of each slot, however long the model's context.
-TOKENS_PLANNED = 8192
+MAX_SLOT_TOKENS = 8192
 
 
 def weight_bytes(folder: Path) -> int:
@@ -25,13 +25,17 @@ def slot_bytes(folder: Path) -> int:
     """The KV cache of one request, in 16 bits; 0 if the config does not tell."""
     config = json.loads((folder / "config.json").read_bytes())
 
-    def stated(*names: str) -> int:
+    def first_of(*names: str) -> int:
         found = ((config.get("text_config") or config).get(name) for name in names)
         return next((each for each in found if isinstance(each, int) and each > 0), 0)
 
-    heads = stated("num_attention_heads", "n_head") or 1
-    size = stated("head_dim") or stated("hidden_size", "n_embd") // heads
-    tokens = min(stated("max_position_embeddings", "n_positions") or TOKENS_PLANNED, TOKENS_PLANNED)
+    heads = first_of("num_attention_heads", "n_head") or 1
+    size = first_of("head_dim") or first_of("hidden_size", "n_embd") // heads
+    tokens = min(first_of("max_position_embeddings", "n_positions") or MAX_SLOT_TOKENS, MAX_SLOT_TOKENS)
     return (
-        4 * stated("num_hidden_layers", "n_layer") * (stated("num_key_value_heads") or heads) * size * tokens
+        4
+        * first_of("num_hidden_layers", "n_layer")
+        * (first_of("num_key_value_heads") or heads)
+        * size
+        * tokens
     )

@@ -9,12 +9,12 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
-CAUSAL_ENDINGS = ("ForCausalLM", "LMHeadModel")
-CLASSIFIER_ENDING = "ForSequenceClassification"
-WANTED_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "model*.safetensors", "*/model.safetensors"]
+CAUSAL_SUFFIXES = ("ForCausalLM", "LMHeadModel")
+CLASSIFIER_SUFFIX = "ForSequenceClassification"
+DOWNLOADED_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "model*.safetensors", "*/model.safetensors"]
 TOKENIZER_FILES = ("token*", "vocab*", "*.model", "tekken.json")
 # Folders hold other formats, but for sentence-transformers' modules, whose names begin with a digit.
-UNWANTED_FILES = ["[!0-9]*/*"]
+IGNORED_FILES = ["[!0-9]*/*"]
 
 
 class Task(StrEnum):
@@ -57,7 +57,7 @@ def obtain(
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     # The config comes first, so that a model of the wrong kind costs no long download.
-    with _explained(id_or_folder), disable_progress_bars():
+    with _hub_errors(id_or_folder), disable_progress_bars():
         snapshot = Path(
             snapshot_download(id_or_folder, revision=revision or None, allow_patterns=["config.json"])
         )
@@ -80,11 +80,11 @@ def folder_of(source: ModelSource) -> Path:
 
     if cached := _cached(source):
         return cached
-    with _explained(source.location), download_progress() as progress:
-        return Path(str(snapshot_download(source.location, tqdm_class=progress, **_wanted(source))))
+    with _hub_errors(source.location), download_progress() as progress:
+        return Path(str(snapshot_download(source.location, tqdm_class=progress, **_download_options(source))))
 
 
-def is_at_hand(source: ModelSource) -> bool:
+def is_downloaded(source: ModelSource) -> bool:
     return not source.revision or _cached(source) is not None
 
 
@@ -92,16 +92,16 @@ def _cached(source: ModelSource) -> Path | None:
     from huggingface_hub import snapshot_download
 
     with suppress(FileNotFoundError):
-        folder = Path(snapshot_download(source.location, local_files_only=True, **_wanted(source)))
+        folder = Path(snapshot_download(source.location, local_files_only=True, **_download_options(source)))
         return folder if weight_files(folder) else None
     return None
 
 
-def _wanted(source: ModelSource) -> dict[str, Any]:
+def _download_options(source: ModelSource) -> dict[str, Any]:
     return {
         "revision": source.revision,
-        "allow_patterns": WANTED_FILES + ["*.py"] * source.trust_remote_code,
-        "ignore_patterns": UNWANTED_FILES,
+        "allow_patterns": DOWNLOADED_FILES + ["*.py"] * source.trust_remote_code,
+        "ignore_patterns": IGNORED_FILES,
     }
 
 
@@ -134,14 +134,14 @@ def _check_config(folder: Path, name: str, task: Task) -> None:
     if not architectures or task == Task.EMBED:
         return
     kind = architectures[0]
-    if task == Task.CLASSIFY and not kind.endswith(CLASSIFIER_ENDING):
+    if task == Task.CLASSIFY and not kind.endswith(CLASSIFIER_SUFFIX):
         raise ModelError(f"{name} is a {kind}, and --task classify needs a sequence classifier.")
     # Many models that also read images have this ending, and generate from text alone too.
     may_be_causal = kind.endswith("ForConditionalGeneration") and "text_config" in config
     if task == Task.GENERATE and not (
-        may_be_causal or any(each.endswith(CAUSAL_ENDINGS) for each in architectures)
+        may_be_causal or any(each.endswith(CAUSAL_SUFFIXES) for each in architectures)
     ):
-        suited = Task.CLASSIFY if kind.endswith(CLASSIFIER_ENDING) else Task.EMBED
+        suited = Task.CLASSIFY if kind.endswith(CLASSIFIER_SUFFIX) else Task.EMBED
         raise ModelError(
             f"{name} is a {kind}, and the built-in engine generates with causal language models. "
             f"Choose one of those, try --task {suited}, or front another server with --url."
@@ -169,7 +169,7 @@ def _check_files(folder: Path, name: str) -> None:
 
 
 @contextmanager
-def _explained(model_id: str) -> Iterator[None]:
+def _hub_errors(model_id: str) -> Iterator[None]:
     from httpx2 import HTTPError
     from huggingface_hub import errors
 

@@ -6,7 +6,7 @@ from benchmarks.engine import embedding, generating, steps
 from benchmarks.engine.options import MODEL, Options
 from serving.weights import folder_of, obtain
 
-WORKS = {
+BENCHMARKS = {
     "steps": steps.on_a_core,
     "clients": generating.clients,
     "turns": generating.turns,
@@ -19,13 +19,13 @@ WORKS = {
 
 def main() -> None:
     parser = ArgumentParser(prog="python -m benchmarks.engine")
-    parser.add_argument("works", nargs="+", choices=list(WORKS))
+    parser.add_argument("benchmarks", nargs="+", choices=list(BENCHMARKS))
     parser.add_argument("--llama-cpp", type=Path, metavar="DIR", help="the folder that peers.sh built in")
     parser.add_argument("--model", default=MODEL, metavar="ID_OR_DIR")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--requests", type=int, default=10_000, help="for the memory work")
     given = parser.parse_args()
-    if {"steps", "clients"} & set(given.works) and not (
+    if {"steps", "clients"} & set(given.benchmarks) and not (
         given.llama_cpp and (given.llama_cpp / "bin").is_dir()
     ):
         parser.error(
@@ -35,8 +35,8 @@ def main() -> None:
     options = Options(folder_of(obtain(given.model)), llama_cpp, given.rounds, given.requests)
     # Every way of being stopped unwinds as Ctrl-C does, which ends the processes that were started.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    for work in given.works:
-        print(f"\n## {work}\n\n{WORKS[work](options).markdown()}", flush=True)
+    for benchmark in given.benchmarks:
+        print(f"\n## {benchmark}\n\n{BENCHMARKS[benchmark](options).markdown()}", flush=True)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from statistics import median
 
 from benchmarks.engine.options import EMBEDDER, Options
 from benchmarks.engine.servers import Endpoint, on_cores, send, site, text_of
-from benchmarks.engine.trials import in_turns, median_ratio, memory_mib, runner
+from benchmarks.engine.trials import alternate, median_ratio, memory_mib, runner
 from benchmarks.report import Row, Table, at_least
 from serving.weights import Task, folder_of, obtain
 
@@ -17,7 +17,7 @@ WORDS = {"8 to 64 words": (8, 64), "16 words": (16, 16)}
 
 
 def measure(options: Options) -> Table:
-    folder, chance = folder_of(obtain(EMBEDDER, Task.EMBED)), random.Random(0)
+    folder, rng = folder_of(obtain(EMBEDDER, Task.EMBED)), random.Random(0)
     rows: list[Row] = []
     targets = []
     with (
@@ -26,15 +26,13 @@ def measure(options: Options) -> Table:
         on_cores(options.cores[1:]),
     ):
         for label, span in WORDS.items():
-            batches = [
-                [text_of(chance.randint(*span), chance) for _ in range(CLIENTS)] for _ in range(BATCHES)
-            ]
+            batches = [[text_of(rng.randint(*span), rng) for _ in range(CLIENTS)] for _ in range(BATCHES)]
             trials = {
                 "fleetops": partial(_rate, endpoint, [text for texts in batches for text in texts]),
                 "sentence-transformers": partial(peer.ask, "embed", batches),
             }
-            in_turns(trials, 1)
-            rates = in_turns(trials, options.rounds)
+            alternate(trials, 1)
+            rates = alternate(trials, options.rounds)
             rows.append({"texts a second": label} | {name: median(each) for name, each in rates.items()})
             targets.append(
                 at_least(f"{label}, over sentence-transformers", median_ratio(*rates.values()), 0.9)

@@ -8,11 +8,11 @@ from statistics import median
 
 from benchmarks.engine.options import WEIGHTS, Options
 from benchmarks.engine.servers import Body, Endpoint, llama_server, on_cores, send, site, text_of
-from benchmarks.engine.trials import in_turns, median_ratio, memory_mib
+from benchmarks.engine.trials import alternate, median_ratio, memory_mib
 from benchmarks.report import Row, Table, at_least, at_most
 
 CLIENTS = 8
-REQUESTS_A_CLIENT = 3
+REQUESTS_PER_CLIENT = 3
 STREAMED = {"stream": True, "stream_options": {"include_usage": True}, "temperature": 0, "ignore_eos": True}
 TURN_TOKENS = 48
 KV_CACHE = "256MiB"
@@ -26,7 +26,7 @@ def clients(options: Options) -> Table:
                 llama_server(options, weights, CLIENTS)
             )
         trials = {name: _mixed_load(each, options.cores[1:]) for name, each in endpoints.items()}
-        rates = in_turns(trials, options.rounds)
+        rates = alternate(trials, options.rounds)
         rows = _rows(endpoints, rates)
     return Table(
         f"{CLIENTS} clients; each server has one core. Medians of {options.rounds} rounds.",
@@ -41,7 +41,7 @@ def replicas(options: Options) -> Table:
     with site(options.model, one) as single, site(options.model, two, replicas=2) as pair:
         endpoints = {"two replicas on two cores": pair, "one on one": single}
         trials = dict(zip(endpoints, (_mixed_load(pair, two), _mixed_load(single, one)), strict=True))
-        rates = in_turns(trials, options.rounds)
+        rates = alternate(trials, options.rounds)
         rows = _rows(endpoints, rates)
     return Table(
         f"{CLIENTS} clients a replica, on the same cores as the site. Medians of {options.rounds} rounds.",
@@ -51,7 +51,7 @@ def replicas(options: Options) -> Table:
 
 
 def turns(options: Options) -> Table:
-    chance, cached, uncached = random.Random(0), [], []
+    rng, cached, uncached = random.Random(0), [], []
     with site(options.model, options.cores[:1]) as endpoint:
 
         def ask(messages: list[Body]) -> tuple[float, str]:
@@ -62,9 +62,7 @@ def turns(options: Options) -> Table:
         for number in range(options.rounds):
             messages = [{"role": "system", "content": f"{number} A. Answer at length."}]
             for _ in range(5):
-                messages.append(
-                    {"role": "user", "content": f"Tell a story of: {text_of(TURN_TOKENS, chance)}"}
-                )
+                messages.append({"role": "user", "content": f"Tell a story of: {text_of(TURN_TOKENS, rng)}"})
                 first_ms, text = ask(messages)
                 messages.append({"role": "assistant", "content": text})
             cached.append(first_ms)
@@ -79,14 +77,14 @@ def turns(options: Options) -> Table:
 
 
 def memory(options: Options) -> Table:
-    chance = random.Random(0)
+    rng = random.Random(0)
     # More than the prefix cache holds.
-    openings = [text_of(32, chance) for _ in range(60)]
+    prefixes = [text_of(32, rng) for _ in range(60)]
 
     def body() -> Body:
-        prompt = f"{chance.choice(openings)} {text_of(chance.randint(1, 6), chance)}"
-        abandoned = {"stream": True, "max_tokens": 500} if chance.random() < 0.1 else {}
-        return {"prompt": prompt, "max_tokens": chance.randint(1, 3), **abandoned}
+        prompt = f"{rng.choice(prefixes)} {text_of(rng.randint(1, 6), rng)}"
+        abandoned = {"stream": True, "max_tokens": 500} if rng.random() < 0.1 else {}
+        return {"prompt": prompt, "max_tokens": rng.randint(1, 3), **abandoned}
 
     with site(options.model, options.cores, "--kv-cache", KV_CACHE, "--slots", "32") as endpoint:
         sizes = []
@@ -107,13 +105,13 @@ def _mixed_load(endpoint: Endpoint, client_cores: list[int]) -> Callable[[], flo
     rounds = itertools.count()
 
     def trial() -> float:
-        chance, copies = random.Random(next(rounds)), len(endpoint.pids)
+        rng, copies = random.Random(next(rounds)), len(endpoint.pids)
         lengths = [
-            (round(16 * 32 ** chance.random()), chance.randint(16, 128))
-            for _ in range(CLIENTS * REQUESTS_A_CLIENT)
+            (round(16 * 32 ** rng.random()), rng.randint(16, 128))
+            for _ in range(CLIENTS * REQUESTS_PER_CLIENT)
         ]
         bodies = [
-            {"prompt": text_of(read, chance), "max_tokens": written, **STREAMED}
+            {"prompt": text_of(read, rng), "max_tokens": written, **STREAMED}
             for read, written in lengths
             for _ in range(copies)
         ]

@@ -44,11 +44,11 @@ class Engine:
 
     def decode(self, batch: int) -> float:
         running = [self._start(DECODE_PROMPT_TOKENS, 10_000) for _ in range(batch)]
-        while not all(each.written for each in running):
+        while not all(each.output_length for each in running):
             self._generator.step()
         took_s = seconds(lambda: [self._generator.step() for _ in range(DECODED_TOKENS)])
         for each in running:
-            each.over = True
+            each.finished = True
         return batch * DECODED_TOKENS / took_s
 
     def prefill(self) -> float:
@@ -134,11 +134,11 @@ class Sentences:
 
 def main() -> None:
     kinds = {kind.__name__: kind for kind in (Engine, Products, Transformers, Sentences)}
-    contestant = kinds[sys.argv[1]](Path(sys.argv[2]))
+    engine = kinds[sys.argv[1]](Path(sys.argv[2]))
     for line in sys.stdin:
         trial, *arguments = json.loads(line)
         with torch.inference_mode():
-            print(getattr(contestant, trial)(*arguments), flush=True)
+            print(getattr(engine, trial)(*arguments), flush=True)
 
 
 if __name__ == "__main__":

@@ -59,8 +59,8 @@ class Reply:
     written: int
 
 
-def text_of(words: int, chance: random.Random) -> str:
-    return " ".join(chance.choices(WORDS, k=words))
+def text_of(words: int, rng: random.Random) -> str:
+    return " ".join(rng.choices(WORDS, k=words))
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from benchmarks.engine.trials import (
     DECODE_PROMPT_TOKENS,
     DECODED_TOKENS,
     PREFILL_TOKENS,
-    in_turns,
+    alternate,
     median_ratio,
     memory_mib,
     runner,
@@ -69,7 +69,7 @@ def on_a_core(options: Options) -> Table:
         rates = {}
         for label, trial in TRIALS.items():
             entered = [name for name in asks if label != "prefill" or KINDS.get(name) != "Products"]
-            rates[label] = in_turns({name: partial(asks[name], *trial) for name in entered}, options.rounds)
+            rates[label] = alternate({name: partial(asks[name], *trial) for name in entered}, options.rounds)
         peaks = {name: memory_mib(each.pid) for name, each in ours.items()}
     peaks |= {name: each.peak_mib for name, each in llamas.items()}
 
@@ -112,8 +112,8 @@ def on_a_gpu(options: Options) -> Table:
             "fleetops": partial(ours.ask, "decode", 32),
             "transformers": partial(theirs.ask, "decode", 32),
         }
-        in_turns(trials, 1)
-        rates = in_turns(trials, options.rounds)
+        alternate(trials, 1)
+        rates = alternate(trials, options.rounds)
     return Table(
         f"Decoding at batch 32 on {torch.cuda.get_device_name()}. Medians of {options.rounds} rounds.",
         [{"engine": name, "tokens a second": median(each)} for name, each in rates.items()],

@@ -19,7 +19,7 @@ PREFILL_TOKENS = 512
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 
-def in_turns(trials: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
+def alternate(trials: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
     rates: dict[str, list[float]] = {name: [] for name in trials}
     for number in range(rounds):
         for name in list(trials)[:: -1 if number % 2 else 1]:

@@ -11,7 +11,7 @@ from serving.weights import ModelError
 
 
 def main() -> None:
-    ends = {"process": time.time()}
+    phase_ends = {"process": time.time()}
     logs.configure()
     # Its threads would not keep to the replica's share of the cores.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
@@ -24,17 +24,17 @@ def main() -> None:
             # While it loads, it is deaf to the keeper's socket.
             die_with_parent()
             with startup.loading():
-                from serving.engine.standby import stand_by
+                from serving.engine.standby import run_standby
 
-            launch, loaded = stand_by(ReplicaSpec.model_validate_json(sys.argv[2]), ends)
+            launch, loaded = run_standby(ReplicaSpec.model_validate_json(sys.argv[2]), phase_ends)
         else:
             launch, loaded = LaunchConfig.model_validate_json(sys.stdin.read()), None
 
         with startup.loading():
             from serving.engine.replica import run
 
-        ends.setdefault("imports", time.time())
-        run(launch, loaded, ends)
+        phase_ends.setdefault("imports", time.time())
+        run(launch, loaded, phase_ends)
     except ModelError as error:
         sys.exit(str(error))
 

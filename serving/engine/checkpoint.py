@@ -14,9 +14,9 @@ from serving.system.units import describe_bytes
 from serving.weights import ModelError, weight_files
 
 # Left free for a step's own work, and for the rest of the host.
-SPARE_BYTES = 2**29
+RESERVED_BYTES = 2**29
 # For a model that states no limit.
-USUAL_CONTEXT = 2048
+DEFAULT_CONTEXT = 2048
 
 
 def choose_device() -> torch.device:
@@ -54,14 +54,14 @@ class Checkpoint:
             # Past this it turns every earlier position differently, so no cache would hold.
             return int(rope["original_max_position_embeddings"])
         stated = (getattr(config, name, None) or 0 for name in ("max_position_embeddings", "max_seq_len"))
-        return next((tokens for tokens in stated if tokens > 0), USUAL_CONTEXT)
+        return next((tokens for tokens in stated if tokens > 0), DEFAULT_CONTEXT)
 
     def __contains__(self, name: str) -> bool:
         return name in self._files
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         if name not in self._files:
-            raise _lacks(name)
+            raise _missing_weight(name)
         # Opened each time, so that the pages that have been read do not pile up.
         with safe_open(self._files[name], "pt") as file:
             tensor: Tensor = file.get_tensor(name).clone()
@@ -84,12 +84,12 @@ class Checkpoint:
             auto_class, dtype=self.dtype, use_safetensors=True, output_loading_info=True
         )
         if missing := [name for name in loading["missing_keys"] if not name.startswith(unused)]:
-            raise _lacks(min(missing))
+            raise _missing_weight(min(missing))
         return model.to(self.device).eval().requires_grad_(False)
 
-    def check_room(self, bytes_a_parameter: int) -> None:
+    def check_memory(self, bytes_per_parameter: int) -> None:
         # The largest matrix is converted whole.
-        needed = self.parameters * bytes_a_parameter + 6 * max(self._sizes, default=0) + SPARE_BYTES
+        needed = self.parameters * bytes_per_parameter + 6 * max(self._sizes, default=0) + RESERVED_BYTES
         free = torch.cuda.mem_get_info(self.device)[0] if self.device.type == "cuda" else Host().memory()[1]
         if needed > free:
             raise ModelError(
@@ -127,7 +127,7 @@ class Checkpoint:
             raise ModelError(f"transformers cannot load the model's {part}: {cause}") from None
 
 
-def _lacks(name: str) -> ModelError:
+def _missing_weight(name: str) -> ModelError:
     return ModelError(
         f"The weights lack {name}. Give a whole model, of the kind that the fleet's --task needs."
     )

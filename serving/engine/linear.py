@@ -11,7 +11,7 @@ Linear = Callable[[Tensor], Tensor]
 
 
 @cache
-def cpu_packs() -> bool:
+def can_pack() -> bool:
     """The kernel is for x86, and lies in a namespace that torch is retiring."""
     try:
         ones = torch.ones(2, 2)

@@ -21,28 +21,28 @@ from serving.weights import folder_of
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedModel:
     device: torch.device
     # Adds what is each replica's own.
     open: Callable[[LaunchConfig], Endpoints]
 
 
-def load(recipe: ReplicaSpec, ends: dict[str, float]) -> Loaded:
-    """Notes in `ends` when each phase ended."""
-    assert recipe.model
+def load(spec: ReplicaSpec, phase_ends: dict[str, float]) -> LoadedModel:
+    """Notes in `phase_ends` when each phase ended."""
+    assert spec.model
     transformers.utils.logging.disable_progress_bar()
     # Loading is mostly one thread's work, and other replicas may be serving.
     torch.set_num_threads(1)
-    folder = folder_of(recipe.model)
-    ends.setdefault("download", time.time())
-    checkpoint = Checkpoint(folder, choose_device(), trust_remote_code=recipe.model.trust_remote_code)
-    opener = _generating(checkpoint) if recipe.task == Task.GENERATE else _encoding(checkpoint, recipe.task)
-    settle()
-    ends["weights"] = time.time()
-    return Loaded(checkpoint.device, opener)
+    folder = folder_of(spec.model)
+    phase_ends.setdefault("download", time.time())
+    checkpoint = Checkpoint(folder, choose_device(), trust_remote_code=spec.model.trust_remote_code)
+    opener = _generating(checkpoint) if spec.task == Task.GENERATE else _encoding(checkpoint, spec.task)
+    settle_memory()
+    phase_ends["weights"] = time.time()
+    return LoadedModel(checkpoint.device, opener)
 
 
-def settle() -> None:
+def settle_memory() -> None:
     # A collection would otherwise walk all of torch and transformers: in mid-step, and copying shared pages.
     gc.freeze()
     settle_allocator()

@@ -15,7 +15,7 @@ from serving.system.host import Host
 logger = logging.getLogger(__name__)
 
 # Memory can come free, or run short, with no request to tell of it.
-IDLE_LOOK_S = 0.5
+IDLE_POLL_S = 0.5
 
 Job = TypeVar("Job")
 Item = TypeVar("Item")
@@ -28,7 +28,7 @@ class StepLoop(ABC, Generic[Job]):
         # On this node, this one included.
         self.replicas = 1
         self._cores = self.host.cores()
-        self._woken = threading.Event()
+        self._wakeup = threading.Event()
         self._closed = False
 
     @abstractmethod
@@ -53,7 +53,7 @@ class StepLoop(ABC, Generic[Job]):
         self.wake()
 
     def wake(self) -> None:
-        self._woken.set()
+        self._wakeup.set()
 
     def close(self) -> None:
         self._closed = True
@@ -61,11 +61,11 @@ class StepLoop(ABC, Generic[Job]):
 
     def run(self) -> None:
         while True:
-            self._woken.clear()
+            self._wakeup.clear()
             if self._closed:
                 return
             if not self.step():
-                self._woken.wait(IDLE_LOOK_S)
+                self._wakeup.wait(IDLE_POLL_S)
 
     def step(self) -> bool:
         if torch.get_num_threads() != self.threads:
@@ -75,11 +75,11 @@ class StepLoop(ABC, Generic[Job]):
             return self._step()
 
 
-def not_a_number() -> ApiError:
+def nan_error() -> ApiError:
     return ApiError(500, "The model's output for this request is not a number.")
 
 
-def run_sparing_the_rest(
+def run_isolating_failures(
     batch: Sequence[Item], run: Callable[[Sequence[Item]], None], fail: Callable[[Item, ApiError], None]
 ) -> None:
     """A batch that fails is halved until only those that fail alone are left."""
@@ -98,5 +98,5 @@ def run_sparing_the_rest(
     if len(batch) == 1:
         fail(batch[0], error)
     else:
-        run_sparing_the_rest(batch[: len(batch) // 2], run, fail)
-        run_sparing_the_rest(batch[len(batch) // 2 :], run, fail)
+        run_isolating_failures(batch[: len(batch) // 2], run, fail)
+        run_isolating_failures(batch[len(batch) // 2 :], run, fail)

@@ -15,34 +15,34 @@ from contextlib import suppress
 import psutil
 import torch
 
-from serving.engine.loading import Loaded, load, settle
+from serving.engine.loading import LoadedModel, load, settle_memory
 from serving.protocol.messages import LaunchConfig, ReplicaSpec
-from serving.weights import ModelError, is_at_hand
+from serving.weights import ModelError, is_downloaded
 
 REAP_S = 0.05
 # A pool's threads outlast its shutdown by a moment.
 THREADS_END_S = 2
 
 
-def stand_by(recipe: ReplicaSpec, ends: dict[str, float]) -> tuple[LaunchConfig, Loaded | None]:
+def run_standby(spec: ReplicaSpec, phase_ends: dict[str, float]) -> tuple[LaunchConfig, LoadedModel | None]:
     """Returns only in a replica."""
-    assert recipe.model
-    ends["imports"] = time.time()
+    assert spec.model
+    phase_ends["imports"] = time.time()
     # A download leaves threads behind, so another process does it.
-    download = [sys.executable, "-P", "-m", "serving.engine.download", recipe.model_dump_json()]
-    if not is_at_hand(recipe.model) and subprocess.call(download):
+    download = [sys.executable, "-P", "-m", "serving.engine.download", spec.model_dump_json()]
+    if not is_downloaded(spec.model) and subprocess.call(download):
         sys.exit(1)
-    ends["download"] = time.time()
-    loaded = None if torch.cuda.is_available() else load(recipe, ends)
-    settle()
+    phase_ends["download"] = time.time()
+    loaded = None if torch.cuda.is_available() else load(spec, phase_ends)
+    settle_memory()
     _check_that_fork_is_safe()
-    with socket.socket(fileno=os.dup(0)) as keeper:
-        given_input, log, listener = _fork_when_asked(keeper)
-    ends["fork"] = time.time()
+    with socket.socket(fileno=os.dup(0)) as agent:
+        stdin, log, listener = _serve_forks(agent)
+    phase_ends["fork"] = time.time()
     os.setsid()
-    for source, target in ((given_input, 0), (log, 1), (log, 2)):
+    for source, target in ((stdin, 0), (log, 1), (log, 2)):
         os.dup2(source, target)
-    os.close(given_input)
+    os.close(stdin)
     os.close(log)
     launch = LaunchConfig.model_validate_json(sys.stdin.read())
     launch.socket_fd = listener
@@ -52,30 +52,30 @@ def stand_by(recipe: ReplicaSpec, ends: dict[str, float]) -> tuple[LaunchConfig,
     return launch, loaded
 
 
-def _fork_when_asked(keeper: socket.socket) -> list[int]:
-    def tell(**news: int) -> None:
-        keeper.send(json.dumps(news).encode())
+def _serve_forks(agent: socket.socket) -> list[int]:
+    def report(**event: int) -> None:
+        agent.send(json.dumps(event).encode())
 
-    tell(loaded=True)
+    report(loaded=True)
     while True:
-        if select.select([keeper], [], [], REAP_S)[0]:
-            asked, descriptors, _, _ = socket.recv_fds(keeper, 16, 3)
-            if not asked:
+        if select.select([agent], [], [], REAP_S)[0]:
+            request, descriptors, _, _ = socket.recv_fds(agent, 16, 3)
+            if not request:
                 sys.exit()
             _check_that_fork_is_safe()
             if (pid := os.fork()) == 0:
                 return list(descriptors)
             for descriptor in descriptors:
                 os.close(descriptor)
-            tell(forked=pid)
+            report(forked=pid)
         with suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                tell(ended=ended[0], code=os.waitstatus_to_exitcode(ended[1]))
+                report(ended=ended[0], code=os.waitstatus_to_exitcode(ended[1]))
 
 
 def _check_that_fork_is_safe() -> None:
-    give_up_at = time.monotonic() + THREADS_END_S
+    deadline = time.monotonic() + THREADS_END_S
     while (threads := psutil.Process().num_threads()) > 1 or torch.cuda.is_initialized():
-        if time.monotonic() > give_up_at:
+        if time.monotonic() > deadline:
             raise ModelError(f"It has {threads} threads, or has begun to use CUDA, so it cannot fork safely.")
         time.sleep(REAP_S)

@@ -16,7 +16,7 @@ EMPTY_SHARE = 0.8
 class ResourceRequest:
     gpus: int = 0
     # On each of those, or with none, on the host.
-    least_bytes: int = 0
+    min_bytes: int = 0
     # What it is given if the device is that large. None for GPUs that it has to itself.
     wanted_bytes: int | None = None
     runs_code: bool = False
@@ -55,37 +55,37 @@ class NodeCapacity:
 
     def without(self, place: Placement) -> "NodeCapacity":
         """As it would be once that replica had stopped."""
-        room = copy.deepcopy(self)
+        node = copy.deepcopy(self)
         for device, amount in self._amounts(place).items():
-            room._granted[device] -= amount
-            if device in room._gpus:
-                room._gpus[device].free_bytes += amount
-        return room
+            node._granted[device] -= amount
+            if device in node._gpus:
+                node._gpus[device].free_bytes += amount
+        return node
 
-    def fit(self, need: ResourceRequest) -> Placement:
+    def fit(self, request: ResourceRequest) -> Placement:
         if self.closed:
             raise Unschedulable(self.closed)
-        if need.runs_code and not self.report.allows_commands:
+        if request.runs_code and not self.report.allows_commands:
             raise Unschedulable("was started without --allow-commands")
-        if not need.gpus:
+        if not request.gpus:
             standbys = self.report.standbys
             left = self.report.memory_bytes - self._granted[""]
             left -= sum(standby.memory_bytes for standby in standbys.values())
             # The rest of what it needs is the weights, which a standby that is there holds already.
-            if ((need.wanted_bytes or 0) if need.setup in standbys else need.least_bytes) > left:
+            if ((request.wanted_bytes or 0) if request.setup in standbys else request.min_bytes) > left:
                 raise Unschedulable(f"has {describe_bytes(max(0, left))} of memory left")
-            return Placement(self.name, [], need.wanted_bytes)
-        if len(self._gpus) < need.gpus:
+            return Placement(self.name, [], request.wanted_bytes)
+        if len(self._gpus) < request.gpus:
             raise Unschedulable(f"has {_gpus(len(self._gpus))}")
-        emptiest = sorted(self._gpus.values(), key=self._left, reverse=True)
-        if len(fitting := [gpu for gpu in emptiest if self._takes(gpu, need)]) < need.gpus:
-            if need.wanted_bytes is None:
+        emptiest = sorted(self._gpus.values(), key=self._free_bytes, reverse=True)
+        if len(fitting := [gpu for gpu in emptiest if self._fits(gpu, request)]) < request.gpus:
+            if request.wanted_bytes is None:
                 raise Unschedulable(f"has {len(fitting)} of its {_gpus(len(emptiest))} free")
             raise Unschedulable(
-                f"has {describe_bytes(max(0, self._left(emptiest[need.gpus - 1])))} left on a GPU"
+                f"has {describe_bytes(max(0, self._free_bytes(emptiest[request.gpus - 1])))} left on a GPU"
             )
-        chosen = fitting[: need.gpus]
-        granted = need.wanted_bytes and min(need.wanted_bytes, *map(self._left, chosen))
+        chosen = fitting[: request.gpus]
+        granted = request.wanted_bytes and min(request.wanted_bytes, *map(self._free_bytes, chosen))
         return Placement(self.name, [gpu.id for gpu in chosen], granted)
 
     def _amounts(self, place: Placement) -> dict[str, int]:
@@ -95,50 +95,50 @@ class NodeCapacity:
             return dict.fromkeys(devices, place.granted_bytes)
         return {each: self._gpus[each].memory_bytes if each in self._gpus else 0 for each in devices}
 
-    def _left(self, gpu: Gpu) -> int:
+    def _free_bytes(self, gpu: Gpu) -> int:
         return min(gpu.memory_bytes - self._granted[gpu.id], gpu.free_bytes - self._loading[gpu.id])
 
-    def _takes(self, gpu: Gpu, need: ResourceRequest) -> bool:
+    def _fits(self, gpu: Gpu, request: ResourceRequest) -> bool:
         empty = gpu.memory_bytes * EMPTY_SHARE
-        if need.wanted_bytes is None:
+        if request.wanted_bytes is None:
             return not self._granted[gpu.id] and gpu.free_bytes >= empty
-        return self._left(gpu) >= max(need.least_bytes, min(need.wanted_bytes, empty))
+        return self._free_bytes(gpu) >= max(request.min_bytes, min(request.wanted_bytes, empty))
 
 
 def place(
-    fleet_id: str, need: ResourceRequest, rooms: Sequence[NodeCapacity], shunned: Collection[str] = ()
+    fleet_id: str, request: ResourceRequest, nodes: Sequence[NodeCapacity], avoided: Collection[str] = ()
 ) -> Placement:
-    """Spreads a fleet over the nodes. The `shunned` ones, where it has just failed to start, come last."""
+    """Spreads a fleet over the nodes. The `avoided` ones, where it has just failed to start, come last."""
 
-    def rank(room: NodeCapacity) -> tuple[object, ...]:
-        has_standby = need.setup in room.report.standbys_ordered
-        crowding = room.replicas.total() / max(1, room.report.cores)
-        return room.name in shunned, room.replicas[fleet_id], not has_standby, crowding, room.name
+    def rank(node: NodeCapacity) -> tuple[object, ...]:
+        has_standby = request.setup in node.report.standbys_ordered
+        load = node.replicas.total() / max(1, node.report.cores)
+        return node.name in avoided, node.replicas[fleet_id], not has_standby, load, node.name
 
-    refusals: dict[str, list[str]] = {}
-    for room in sorted(rooms, key=rank):
+    nodes_by_reason: dict[str, list[str]] = {}
+    for node in sorted(nodes, key=rank):
         try:
-            return room.fit(need)
+            return node.fit(request)
         except Unschedulable as refusal:
-            refusals.setdefault(str(refusal), []).append(room.name)
+            nodes_by_reason.setdefault(str(refusal), []).append(node.name)
     reasons = [
-        f"{min(names)}{f' (like {len(names) - 1} more)' * (len(names) > 1)} {why}"
-        for why, names in sorted(refusals.items())
+        f"{min(names)}{f' (like {len(names) - 1} more)' * (len(names) > 1)} {reason}"
+        for reason, names in sorted(nodes_by_reason.items())
     ]
     raise Unschedulable(
-        f"No node has room for a replica{_describe(need)}: {'; '.join(reasons[:5]) or 'there is none'}."
+        f"No node has room for a replica{_describe(request)}: {'; '.join(reasons[:5]) or 'there is none'}."
     )
 
 
-def _describe(need: ResourceRequest) -> str:
-    memory = describe_bytes(max(need.least_bytes, need.wanted_bytes or 0))
-    if need.gpus:
+def _describe(request: ResourceRequest) -> str:
+    memory = describe_bytes(max(request.min_bytes, request.wanted_bytes or 0))
+    if request.gpus:
         return (
-            f" with {_gpus(need.gpus)}"
-            if need.wanted_bytes is None
-            else f" with {memory} on {_gpus(need.gpus)}"
+            f" with {_gpus(request.gpus)}"
+            if request.wanted_bytes is None
+            else f" with {memory} on {_gpus(request.gpus)}"
         )
-    return f" of {memory}" if need.least_bytes else ""
+    return f" of {memory}" if request.min_bytes else ""
 
 
 def _gpus(count: int) -> str:

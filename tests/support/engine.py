@@ -81,7 +81,7 @@ def run_keeping_logits(generator, generations):
 
     def noting(spans):
         logits = forward(spans)
-        for span, row in zip([span for span in spans if span.yields_token], logits, strict=True):
+        for span, row in zip([span for span in spans if span.needs_logits], logits, strict=True):
             rows[span.generation].append(row.float().cpu().clone())
         return logits
 

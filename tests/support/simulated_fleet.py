@@ -22,24 +22,24 @@ class Run:
         return sum(a != b for a, b in zip(self.counts[since:], self.counts[since + 1 :], strict=False))
 
 
-def simulate(promise, rates, service, *, seed=0, count=None):
+def simulate(config, rates, service, *, seed=0, count=None):
     """`rates` has each second's mean arrivals. `service` takes a Random and the share of slots in use."""
-    chance, memory, run = random.Random(seed), ScalerState(), Run()
-    count = ready = promise.floor if count is None else count
+    rng, state, run = random.Random(seed), ScalerState(), Run()
+    count = ready = config.floor if count is None else count
     queue, running, starting, traffic = deque(), [], deque(), Counter()
     for second, rate in enumerate(rates):
         while starting and starting[0] <= second:
             ready += bool(starting.popleft())
         # A router's counts reach the rule a second late.
-        heard, traffic = traffic, Counter(seconds=1)
-        arrival = second + (chance.expovariate(rate) if rate else 1)
+        reported, traffic = traffic, Counter(seconds=1)
+        arrival = second + (rng.expovariate(rate) if rate else 1)
         now = second
         while True:
-            while queue and len(running) < ready * promise.slots:
-                took = service(chance, (len(running) + 1) / (ready * promise.slots))
+            while queue and len(running) < ready * config.slots:
+                took = service(rng, (len(running) + 1) / (ready * config.slots))
                 heapq.heappush(running, (now + took, took))
                 traffic["admitted"] += 1
-                traffic["late"] += now - queue.popleft() > promise.queue_target_s
+                traffic["late"] += now - queue.popleft() > config.queue_target_s
             then = min(arrival, running[0][0] if running else arrival, second + 1)
             traffic["busy_slot_s"] += (then - now) * len(running)
             now = then
@@ -48,15 +48,15 @@ def simulate(promise, rates, service, *, seed=0, count=None):
             if now == arrival:
                 queue.append(now)
                 traffic["arrived"] += 1
-                arrival += chance.expovariate(rate)
+                arrival += rng.expovariate(rate)
             else:
                 traffic["answered"] += 1
                 traffic["service_s"] += (took := heapq.heappop(running)[1])
                 traffic["service_squares"] += took**2
         waited_s = now - queue[0] if queue else 0
-        readings = ScalingMetrics(ready, len(starting), len(running), len(queue), waited_s, **heard)
-        count = scale(promise, count, readings, memory).count
-        starting.extend([now + promise.cold_start_s] * (count - ready - len(starting)))
+        metrics = ScalingMetrics(ready, len(starting), len(running), len(queue), waited_s, **reported)
+        count = scale(config, count, metrics, state).count
+        starting.extend([now + config.cold_start_s] * (count - ready - len(starting)))
         while starting and ready + len(starting) > count:
             starting.pop()
         ready = min(ready, count)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from serving.api.errors import ApiError
 
 # Of each request, and of all the requests, so that a long backlog costs a step nothing.
-TEXTS_CONSIDERED = 256
+MAX_CANDIDATES = 256
 
 
 class Text(list[int]):
@@ -29,7 +29,7 @@ class Job:
     over: bool = False
 
     def __post_init__(self) -> None:
-        self.unread = dict.fromkeys(sorted(range(len(self.texts)), key=lambda index: len(self.texts[index])))
+        self.pending = dict.fromkeys(sorted(range(len(self.texts)), key=lambda index: len(self.texts[index])))
 
     def end(self, error: ApiError | None = None) -> None:
         if not self.over:
@@ -39,14 +39,14 @@ class Job:
 
 class Item(NamedTuple):
     job: Job
-    place: int
+    position: int
 
     @property
     def tokens(self) -> list[int]:
-        return self.job.texts[self.place]
+        return self.job.texts[self.position]
 
     def accept(self, result: Any) -> None:
-        self.job.results[self.place] = result
+        self.job.results[self.position] = result
         if len(self.job.results) == len(self.job.texts):
             self.job.end()
 
@@ -54,31 +54,31 @@ class Item(NamedTuple):
 class Batcher:
     """Requests take turns to lead a pass, and texts of about the leader's length join it."""
 
-    def __init__(self, most_tokens: int, pass_cost_tokens: int) -> None:
+    def __init__(self, max_tokens: int, pass_cost_tokens: int) -> None:
         self.jobs: deque[Job] = deque()
-        self._most_tokens = most_tokens
+        self._max_tokens = max_tokens
         # What a pass costs before its first token.
         self._pass_cost_tokens = pass_cost_tokens
 
     def next_batch(self) -> list[Item]:
-        self.jobs = deque(job for job in self.jobs if job.unread and not job.over)
+        self.jobs = deque(job for job in self.jobs if job.pending and not job.over)
         if not self.jobs:
             return []
         leader, *others = (
-            Item(job, place)
-            for job in islice(self.jobs, TEXTS_CONSIDERED)
-            for place in islice(job.unread, TEXTS_CONSIDERED)
+            Item(job, position)
+            for job in islice(self.jobs, MAX_CANDIDATES)
+            for position in islice(job.pending, MAX_CANDIDATES)
         )
         self.jobs.rotate(-1)
         batch = [leader]
-        real = width = len(leader.tokens)
+        unpadded = width = len(leader.tokens)
         for item in sorted(others, key=lambda item: abs(len(item.tokens) - len(leader.tokens))):
             wider = max(width, len(item.tokens))
             padded = wider * (len(batch) + 1)
             # More padding than this, and a second pass would be cheaper.
-            if padded <= self._most_tokens and padded - real - len(item.tokens) <= self._pass_cost_tokens:
+            if padded <= self._max_tokens and padded - unpadded - len(item.tokens) <= self._pass_cost_tokens:
                 batch.append(item)
-                real, width = real + len(item.tokens), wider
-        for job, place in batch:
-            del job.unread[place]
+                unpadded, width = unpadded + len(item.tokens), wider
+        for job, position in batch:
+            del job.pending[position]
         return batch

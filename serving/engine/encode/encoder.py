@@ -11,21 +11,21 @@ from serving.engine import linear
 from serving.engine.checkpoint import Checkpoint
 from serving.engine.encode.batching import Batcher, Item, Job, Text
 from serving.engine.encode.pooling import Pooling
-from serving.engine.loop import StepLoop, not_a_number, run_sparing_the_rest
+from serving.engine.loop import StepLoop, nan_error, run_isolating_failures
 from serving.protocol.messages import Task
 
 # The most tokens in a pass, and what a pass costs before its first.
 BATCHING = {"cpu": (1024, 32), "cuda": (16384, 4096)}
 # A text is read in one pass, whose memory no budget counts.
-MOST_TOKENS = 8192
+MAX_TOKENS = 8192
 
 
 class Encoder(StepLoop[Job]):
     def __init__(self, checkpoint: Checkpoint, task: Task) -> None:
         super().__init__()
         config, self._device = checkpoint.config, checkpoint.device
-        self._packs = self._device.type == "cpu" and linear.cpu_packs()
-        checkpoint.check_room(checkpoint.dtype.itemsize + 2 * self._packs)
+        self._packs = self._device.type == "cpu" and linear.can_pack()
+        checkpoint.check_memory(checkpoint.dtype.itemsize + 2 * self._packs)
         self._batcher = Batcher(*BATCHING[self._device.type])
         self._padding: int = getattr(config, "pad_token_id", None) or 0
         self.pooling = None
@@ -37,7 +37,7 @@ class Encoder(StepLoop[Job]):
         else:
             self._model = checkpoint.model(AutoModelForSequenceClassification)
         self._model.config.use_cache = False
-        self.most_tokens = min(MOST_TOKENS, checkpoint.context_tokens - _first_position(self._model))
+        self.max_tokens = min(MAX_TOKENS, checkpoint.context_tokens - _first_position(self._model))
         if self._packs:
             _pack(self._model)
 
@@ -65,32 +65,32 @@ class Encoder(StepLoop[Job]):
         output = self._model(**inputs)
         if self.pooling:
             return self.pooling(output.last_hidden_state, mask).cpu()
-        return _chances(output.logits.float(), self._model.config).cpu()
+        return _probabilities(output.logits.float(), self._model.config).cpu()
 
     def _step(self) -> bool:
         while self.arrivals:
             self._batcher.jobs.append(self.arrivals.popleft())
         if batch := self._batcher.next_batch():
-            run_sparing_the_rest(batch, self._run, lambda item, error: item.job.end(error))
+            run_isolating_failures(batch, self._run, lambda item, error: item.job.end(error))
         return bool(batch)
 
     def _run(self, batch: Sequence[Item]) -> None:
         results = self.forward([item.tokens for item in batch])
-        for item, result, sound in zip(
+        for item, result, finite in zip(
             batch, results.numpy(), results.isfinite().all(1).tolist(), strict=True
         ):
-            if sound:
+            if finite:
                 item.accept(result)
             else:
-                item.job.end(not_a_number())
+                item.job.end(nan_error())
 
 
-def _chances(logits: Tensor, config: Any) -> Tensor:
+def _probabilities(logits: Tensor, config: Any) -> Tensor:
     """As transformers' pipeline reads them."""
     if config.problem_type == "regression":
         return logits
-    apart = config.problem_type == "multi_label_classification" or config.num_labels == 1
-    return logits.sigmoid() if apart else logits.softmax(1)
+    independent = config.problem_type == "multi_label_classification" or config.num_labels == 1
+    return logits.sigmoid() if independent else logits.softmax(1)
 
 
 def _first_position(model: Any) -> int:

@@ -22,39 +22,39 @@ class Inputs:
                 "does not do. Front a server with --url."
             )
         self._has_types = not encoder.pooling and any(self._tokenizer("a", "a").get("token_type_ids", ()))
-        self._lowers: bool = declared.get("do_lower_case", False)
+        self._lowercase: bool = declared.get("do_lower_case", False)
         stated = declared.get("max_seq_length") or self._tokenizer.model_max_length
-        self._most_tokens: int = min(stated, encoder.most_tokens)
+        self._max_tokens: int = min(stated, encoder.max_tokens)
 
     def encode(self, request: EncodingRequest) -> list[list[int]]:
         return [
-            self._fitted(each, f"input.{index}", request.truncate) for index, each in enumerate(request.input)
+            self._tokens(each, f"input.{index}", request.truncate) for index, each in enumerate(request.input)
         ]
 
-    def _fitted(self, given: str | list[str] | list[int], param: str, truncate: bool) -> list[int]:
+    def _tokens(self, given: str | list[str] | list[int], param: str, truncate: bool) -> list[int]:
         if not given:
             raise ApiError(400, f"'{param}' is empty.", param=param)
-        most, most_characters = self._most_tokens, self._most_tokens * MAX_CHARACTERS_PER_TOKEN
+        max_tokens, max_characters = self._max_tokens, self._max_tokens * MAX_CHARACTERS_PER_TOKEN
         texts = [given] if isinstance(given, str) else [each for each in given[:2] if isinstance(each, str)]
         if texts:
-            cut = (self._prompt + text[:most_characters] for text in texts)
+            cut = (self._prompt + text[:max_characters] for text in texts)
             # Always the same options, since a tokenizer that changes them cannot be shared between threads.
             encoded = self._tokenizer(
-                *(text.lower() if self._lowers else text for text in cut),
+                *(text.lower() if self._lowercase else text for text in cut),
                 truncation=True,
-                max_length=most + 1,
+                max_length=max_tokens + 1,
                 return_special_tokens_mask=True,
             )
             tokens, special = Text(encoded["input_ids"]), encoded["special_tokens_mask"]
             tokens.types = encoded.get("token_type_ids", []) if len(texts) == 2 else []
         else:
-            tokens = Text(map(int, given[: most + 1]))
+            tokens = Text(map(int, given[: max_tokens + 1]))
             tokens.types, special = self._types_of(tokens), [0] * len(tokens)
-        if not truncate and (len(tokens) > most or max(map(len, texts), default=0) > most_characters):
-            limit = f"{most} tokens" if len(tokens) > most else f"{most_characters} characters"
+        if not truncate and (len(tokens) > max_tokens or max(map(len, texts), default=0) > max_characters):
+            limit = f"{max_tokens} tokens" if len(tokens) > max_tokens else f"{max_characters} characters"
             message = f"The model reads {limit}, and '{param}' has more. Split it, or send 'truncate': true."
             raise too_long(message, param)
-        if len(tokens) > most:
+        if len(tokens) > max_tokens:
             last = len(tokens) - 1 - special[::-1].index(0)
             del tokens[last], tokens.types[last : last + 1]
         check_tokens(tokens, self._vocabulary, param)

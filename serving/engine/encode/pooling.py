@@ -12,7 +12,7 @@ from torch.nn.functional import linear, normalize
 
 from serving.weights import ModelError
 
-OLDER_NAMES = {
+OLD_NAMES = {
     "pooling_mode_cls_token": "cls",
     "pooling_mode_max_tokens": "max",
     "pooling_mode_mean_tokens": "mean",
@@ -22,12 +22,12 @@ OLDER_NAMES = {
 }
 # Each takes (text, token, size) and (text, token, 1), which is 1 for a text's own tokens and then 0.
 MODES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "cls": lambda states, own: states[:, 0],
-    "max": lambda states, own: states.masked_fill(own == 0, -torch.inf).amax(1),
-    "mean": lambda states, own: _weighted(states, own),
-    "mean_sqrt_len_tokens": lambda states, own: _weighted(states, own) * own.sum(1).sqrt(),
-    "weightedmean": lambda states, own: _weighted(states, own.cumsum(1) * own),
-    "lasttoken": lambda states, own: _weighted(states, own * (own.cumsum(1) == own.sum(1, keepdim=True))),
+    "cls": lambda states, mask: states[:, 0],
+    "max": lambda states, mask: states.masked_fill(mask == 0, -torch.inf).amax(1),
+    "mean": lambda states, mask: _average(states, mask),
+    "mean_sqrt_len_tokens": lambda states, mask: _average(states, mask) * mask.sum(1).sqrt(),
+    "weightedmean": lambda states, mask: _average(states, mask.cumsum(1) * mask),
+    "lasttoken": lambda states, mask: _average(states, mask * (mask.cumsum(1) == mask.sum(1, keepdim=True))),
 }
 
 
@@ -37,33 +37,33 @@ class Pooling:
     def __init__(self, folder: Path, device: torch.device, *, is_causal: bool) -> None:
         self.modes = ["lasttoken" if is_causal else "mean"]
         self.normalizes = False
-        self._after: list[Callable[[Tensor], Tensor]] = []
-        about = read_json(folder / "config_sentence_transformers.json")
-        self.prompt: str = (about.get("prompts") or {}).get(about.get("default_prompt_name"), "")
+        self._modules: list[Callable[[Tensor], Tensor]] = []
+        config = read_json(folder / "config_sentence_transformers.json")
+        self.prompt: str = (config.get("prompts") or {}).get(config.get("default_prompt_name"), "")
         for module in read_json(folder / "modules.json"):
             if not (isinstance(module, dict) and {"type", "path"} <= module.keys()):
                 raise ModelError("Each module in modules.json needs a type and a path. Copy the file again.")
-            kind, own = module["type"].rpartition(".")[2], folder / module["path"]
+            kind, path = module["type"].rpartition(".")[2], folder / module["path"]
             if kind == "Pooling":
-                self._read_modes(own / "config.json")
+                self._read_modes(path / "config.json")
             elif kind == "Dense":
-                self._after.append(_dense(own, device))
+                self._modules.append(_dense(path, device))
             elif kind == "Normalize":
                 self.normalizes = True
-                self._after.append(normalize)
+                self._modules.append(normalize)
             elif kind != "Transformer":
                 raise ModelError(f"The built-in engine has no {kind} module. Front a server with --url.")
 
     def __call__(self, states: Tensor, mask: Tensor) -> Tensor:
         vectors = torch.cat([MODES[mode](states.float(), mask[..., None].float()) for mode in self.modes], 1)
-        for module in self._after:
+        for module in self._modules:
             vectors = module(vectors)
         return vectors
 
     def _read_modes(self, file: Path) -> None:
         if not (config := read_json(file)):
             raise ModelError(f"The model lacks {file.parent.name}/{file.name}, which modules.json names.")
-        modes = config.get("pooling_mode") or [mode for name, mode in OLDER_NAMES.items() if config.get(name)]
+        modes = config.get("pooling_mode") or [mode for name, mode in OLD_NAMES.items() if config.get(name)]
         self.modes = [modes] if isinstance(modes, str) else modes or ["mean"]
         if set(self.modes) - MODES.keys() or (self.prompt and not config.get("include_prompt", True)):
             raise ModelError(f"The built-in engine cannot pool as {file.parent.name} asks. Use --url.")
@@ -78,7 +78,7 @@ def read_json(file: Path) -> Any:
         raise ModelError(f"Cannot read {file.name} ({error}). Save it as UTF-8 JSON.") from None
 
 
-def _weighted(states: Tensor, weights: Tensor) -> Tensor:
+def _average(states: Tensor, weights: Tensor) -> Tensor:
     return (states * weights).sum(1) / weights.sum(1)
 
 

@@ -13,16 +13,16 @@ IDLE_SHARE = 0.25
 Prefix = tuple["Block | None", tuple[int, ...]]
 
 
-class Memory(Protocol):
-    def take(self, number: int) -> None: ...
+class BlockStorage(Protocol):
+    def allocate(self, number: int) -> None: ...
 
-    def give_back(self, number: int) -> None: ...
+    def free(self, number: int) -> None: ...
 
 
 @dataclass(eq=False, slots=True)
 class Block:
     number: int
-    holders: int = 1
+    ref_count: int = 1
     prefix: Prefix | None = None
 
 
@@ -31,71 +31,71 @@ def blocks_for(tokens: int) -> int:
 
 
 class BlockPool:
-    """With no `memory`, the model keeps each request's cache apart: blocks are then only counted."""
+    """With no `storage`, the model keeps each request's cache apart: blocks are then only counted."""
 
-    def __init__(self, limit: int, memory: Memory | None) -> None:
+    def __init__(self, limit: int, storage: BlockStorage | None) -> None:
         # The limit is under the budget while the host is short of memory.
         self.limit = self.budget = limit
-        self.held = 0
-        self._memory = memory
-        self._known: dict[Prefix, Block] = {}
+        self.in_use = 0
+        self._storage = storage
+        self._by_prefix: dict[Prefix, Block] = {}
         # The longest unused comes first.
         self._idle: dict[Block, None] = {}
         self._free_numbers: list[int] = []
 
     @property
-    def room(self) -> int:
-        return self.limit - self.held
+    def available(self) -> int:
+        return self.limit - self.in_use
 
     @property
     def resident(self) -> int:
-        return self.held + len(self._idle)
+        return self.in_use + len(self._idle)
 
     def set_limit(self, limit: int, budget: int) -> None:
         self.limit, self.budget = limit, budget
         self._evict()
 
-    def find(self, tokens: Sequence[int]) -> list[Block]:
+    def find_prefix(self, tokens: Sequence[int]) -> list[Block]:
         """The blocks that hold a beginning of these tokens. The last token is left, for its logits."""
         found: list[Block] = []
         while len(found) < (len(tokens) - 1) // BLOCK_TOKENS:
-            if (block := self._known.get(_prefix(found, len(found), tokens))) is None:
+            if (block := self._by_prefix.get(_prefix(found, len(found), tokens))) is None:
                 break
             found.append(block)
         return found
 
-    def hold(self, blocks: Sequence[Block]) -> None:
+    def retain(self, blocks: Sequence[Block]) -> None:
         for block in blocks:
-            if not block.holders:
+            if not block.ref_count:
                 del self._idle[block]
-                self.held += 1
-            block.holders += 1
+                self.in_use += 1
+            block.ref_count += 1
 
-    def take(self) -> Block:
-        self.held += 1
+    def allocate(self) -> Block:
+        self.in_use += 1
         self._evict()
         number = heapq.heappop(self._free_numbers) if self._free_numbers else self.resident - 1
-        if self._memory:
-            self._memory.take(number)
+        if self._storage:
+            self._storage.allocate(number)
         return Block(number)
 
-    def publish(self, blocks: list[Block], tokens: Sequence[int], start: int, end: int) -> None:
+    def cache_full_blocks(self, blocks: list[Block], tokens: Sequence[int], start: int, end: int) -> None:
         """Offer to other requests the blocks that computing from `start` to `end` has filled."""
-        for index in range(start // BLOCK_TOKENS, end // BLOCK_TOKENS) if self._memory else ():
+        for index in range(start // BLOCK_TOKENS, end // BLOCK_TOKENS) if self._storage else ():
             prefix, own = _prefix(blocks, index, tokens), blocks[index]
-            blocks[index] = self._known.setdefault(prefix, own)
+            blocks[index] = self._by_prefix.setdefault(prefix, own)
             if blocks[index] is own:
                 own.prefix = prefix
             else:
-                self.hold([blocks[index]])
+                self.retain([blocks[index]])
                 self.release([own])
 
     def release(self, blocks: Sequence[Block]) -> None:
         # From the end, so that a block is evicted before those that lead to it.
         for block in reversed(blocks):
-            block.holders -= 1
-            if not block.holders:
-                self.held -= 1
+            block.ref_count -= 1
+            if not block.ref_count:
+                self.in_use -= 1
                 if block.prefix:
                     self._idle[block] = None
                 else:
@@ -103,16 +103,16 @@ class BlockPool:
         self._evict()
 
     def _evict(self) -> None:
-        while len(self._idle) > max(0, min(self.room, self.limit * IDLE_SHARE)):
+        while len(self._idle) > max(0, min(self.available, self.limit * IDLE_SHARE)):
             del self._idle[block := next(iter(self._idle))]
             assert block.prefix
-            del self._known[block.prefix]
+            del self._by_prefix[block.prefix]
             self._free(block)
 
     def _free(self, block: Block) -> None:
         heapq.heappush(self._free_numbers, block.number)
-        if self._memory:
-            self._memory.give_back(block.number)
+        if self._storage:
+            self._storage.free(block.number)
 
 
 def _prefix(blocks: Sequence[Block], index: int, tokens: Sequence[int]) -> Prefix:

@@ -4,7 +4,7 @@ import time
 
 import torch
 
-from serving.engine.checkpoint import SPARE_BYTES
+from serving.engine.checkpoint import RESERVED_BYTES
 from serving.engine.generate.blocks import BLOCK_TOKENS
 from serving.system.host import Host
 from serving.system.units import describe_bytes
@@ -15,58 +15,58 @@ HOST_SHARE = 0.5
 # Of a replica's part of a GPU, less its weights. The rest is for a step's own work.
 GPU_SHARE = 0.8
 # Enough for a probe.
-LEAST_BLOCKS = 4
-LOOK_EVERY_S = 0.1
+MIN_BLOCKS = 4
+POLL_S = 0.1
 
 
-class Budget:
+class CacheBudget:
     def __init__(
         self,
         host: Host,
         device: torch.device,
-        bytes_a_token: int,
+        bytes_per_token: int,
         *,
         useful_blocks: int,
-        stated_bytes: int | None,
+        fixed_bytes: int | None,
         granted_bytes: int | None,
     ) -> None:
-        self.block_bytes = bytes_a_token * BLOCK_TOKENS
+        self.block_bytes = bytes_per_token * BLOCK_TOKENS
         self._host = host
         self._on_gpu = device.type == "cuda"
-        self._is_stated = stated_bytes is not None
-        self._looked_at, self._attainable = 0.0, 0
+        self._is_fixed = fixed_bytes is not None
+        self._polled_at, self._available = 0.0, 0
         if self._on_gpu:
             torch.cuda.empty_cache()
             free, total = torch.cuda.mem_get_info(device)
-            room = free - SPARE_BYTES
+            room = free - RESERVED_BYTES
             # Others that share the device may have yet to load.
             own = (granted_bytes or total) - torch.cuda.memory_allocated(device)
-            share = min(room, own - SPARE_BYTES) * GPU_SHARE
+            share = min(room, own - RESERVED_BYTES) * GPU_SHARE
         else:
             room = host.memory()[0]
             share = room * HOST_SHARE
         self._shared_blocks = int(share // self.block_bytes)
-        if stated_bytes and stated_bytes > room:
+        if fixed_bytes and fixed_bytes > room:
             raise ModelError(f"--kv-cache is over the {describe_bytes(room)} that the device has. Lower it.")
-        self.most_blocks = (
-            stated_bytes // self.block_bytes if stated_bytes else min(useful_blocks, self._shared_blocks)
+        self.max_blocks = (
+            fixed_bytes // self.block_bytes if fixed_bytes else min(useful_blocks, self._shared_blocks)
         )
-        if self.most_blocks < LEAST_BLOCKS:
+        if self.max_blocks < MIN_BLOCKS:
             raise ModelError(
-                f"The KV cache needs at least {-(-LEAST_BLOCKS * self.block_bytes // 2**20)}MiB. "
-                + ("Raise --kv-cache." if stated_bytes else "Decide on fewer replicas, or a smaller model.")
+                f"The KV cache needs at least {-(-MIN_BLOCKS * self.block_bytes // 2**20)}MiB. "
+                + ("Raise --kv-cache." if fixed_bytes else "Decide on fewer replicas, or a smaller model.")
             )
 
     def blocks(self, replicas: int) -> int:
-        if self._on_gpu or self._is_stated:
-            return self.most_blocks
-        return max(LEAST_BLOCKS, min(self.most_blocks, self._shared_blocks // replicas))
+        if self._on_gpu or self._is_fixed:
+            return self.max_blocks
+        return max(MIN_BLOCKS, min(self.max_blocks, self._shared_blocks // replicas))
 
-    def attainable_blocks(self, resident: int) -> int:
+    def available_blocks(self, resident: int) -> int:
         """As many as other processes leave room for."""
         if self._on_gpu:
-            return self.most_blocks
-        if (now := time.monotonic()) - self._looked_at > LOOK_EVERY_S:
-            self._looked_at = now
-            self._attainable = resident + (self._host.memory()[1] - SPARE_BYTES) // self.block_bytes
-        return max(LEAST_BLOCKS, self._attainable)
+            return self.max_blocks
+        if (now := time.monotonic()) - self._polled_at > POLL_S:
+            self._polled_at = now
+            self._available = resident + (self._host.memory()[1] - RESERVED_BYTES) // self.block_bytes
+        return max(MIN_BLOCKS, self._available)

@@ -14,7 +14,7 @@ from serving.engine.generate.prompts import Prompts
 from serving.engine.generate.text import TextStream
 
 # A request has one slot, so it may take only so much of the batch.
-CHOICES_AT_ONCE = 8
+MAX_CONCURRENT_CHOICES = 8
 
 
 class Choices:
@@ -49,14 +49,14 @@ class Choices:
 
     def __exit__(self, *exception: object) -> None:
         for generation in self._generations:
-            generation.over = True
+            generation.finished = True
         self._generator.wake()
 
     def used(self) -> Json:
         firsts = self._generations[:: self._request.n]
         return usage(
             sum(each.prompt_length for each in firsts),
-            sum(each.written for each in self._generations),
+            sum(each.output_length for each in self._generations),
             sum(each.cached_tokens for each in firsts),
         )
 
@@ -64,9 +64,9 @@ class Choices:
         """As many at a time as have come."""
         unstarted, running = iter(self._generations), 0
         # The first reads the prompt alone, and the others then find it in the prefix cache.
-        at_once = 1 if self._request.n > 1 else CHOICES_AT_ONCE
+        limit = 1 if self._request.n > 1 else MAX_CONCURRENT_CHOICES
         while True:
-            for generation in islice(unstarted, at_once - running):
+            for generation in islice(unstarted, limit - running):
                 self._generator.submit(generation)
                 running += 1
             if not running:
@@ -81,7 +81,7 @@ class Choices:
             for error in (each for each in arrived if isinstance(each, ApiError)):
                 raise error
             running -= sum(piece.finish_reason is not None for piece in pieces)
-            at_once = CHOICES_AT_ONCE
+            limit = MAX_CONCURRENT_CHOICES
 
     def _deliver(self, item: Piece | ApiError) -> None:
         self._loop.call_soon_threadsafe(self._inbox.put_nowait, item)

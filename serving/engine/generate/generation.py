@@ -13,7 +13,7 @@ from serving.engine.generate.blocks import Block
 from serving.engine.generate.text import TextStream
 
 # A stream that is silent for long looks hung, so a piece goes out this often even with no text.
-SIGN_OF_LIFE_TOKENS = 16
+KEEPALIVE_TOKENS = 16
 
 
 class Token(NamedTuple):
@@ -41,27 +41,27 @@ class Generation:
     choice: int = 0
     prompt_length: int = field(init=False)
     # Set by the last token, by an error, or from the server's thread when the client leaves.
-    over: bool = False
+    finished: bool = False
 
     # The scheduler's: the tokens that the cache holds, where, and how many of the prompt's it had already.
     computed: int = 0
     blocks: list[Block] = field(default_factory=list)
     cached_tokens: int = 0
     # The sequential path's.
-    own_cache: Any = None
+    private_cache: Any = None
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
         self._unreported: list[Token] = []
 
     @cached_property
-    def random(self) -> Generator:
+    def rng(self) -> Generator:
         """Its own, so that a seed gives the same numbers in any batch."""
         seed = self.request.seed
         return default_rng(None if seed is None else [seed % 2**64, self.choice % self.request.n])
 
     @property
-    def written(self) -> int:
+    def output_length(self) -> int:
         return len(self.tokens) - self.prompt_length
 
     @property
@@ -75,19 +75,19 @@ class Generation:
         if not ends and self.request.alternatives is not None:
             self._unreported.append(token)
         finish_reason = None
-        if ends or self.text.stopped or self.written == self.max_new_tokens:
+        if ends or self.text.stopped or self.output_length == self.max_new_tokens:
             text += self.text.finish()
             finish_reason = "stop" if ends or self.text.stopped else "length"
-            self.over = True
+            self.finished = True
         if text or finish_reason:
             tokens, self._unreported = self._unreported, []
             self.deliver(Piece(self.choice, text, finish_reason, tokens))
-        elif self.written % SIGN_OF_LIFE_TOKENS == 0:
+        elif self.output_length % KEEPALIVE_TOKENS == 0:
             # Logprobs go only with text, by which a replay knows what the client has.
             self.deliver(Piece(self.choice, "", None, []))
 
     def fail(self, error: ApiError) -> None:
-        self.over = True
+        self.finished = True
         self.deliver(error)
 
 
@@ -103,5 +103,5 @@ class Span(NamedTuple):
         return self.end - self.start
 
     @property
-    def yields_token(self) -> bool:
+    def needs_logits(self) -> bool:
         return self.end == len(self.generation.tokens)

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from serving.engine.checkpoint import Checkpoint
 from serving.engine.generate.blocks import BLOCK_TOKENS, BlockPool, blocks_for
-from serving.engine.generate.budget import LEAST_BLOCKS, Budget
+from serving.engine.generate.budget import MIN_BLOCKS, CacheBudget
 from serving.engine.generate.generation import Generation, Span
-from serving.engine.generate.models.paths import Path, choose_path
-from serving.engine.generate.sampling import choose
+from serving.engine.generate.models.paths import ExecutionPath, choose_path
+from serving.engine.generate.sampling import sample
 from serving.engine.generate.scheduler import Scheduler
-from serving.engine.loop import StepLoop, not_a_number, run_sparing_the_rest
+from serving.engine.loop import StepLoop, nan_error, run_isolating_failures
 from serving.system.units import describe_bytes
 
 # Parameters times tokens in one chunk of a prompt: about a fifth of a second, and a twentieth on a GPU.
@@ -24,22 +24,22 @@ class Generator(StepLoop[Generation]):
         slots: int,
         kv_cache_bytes: int | None = None,
         replicas: int = 1,
-        path: Path | None = None,
+        path: ExecutionPath | None = None,
         granted_bytes: int | None = None,
     ) -> None:
         super().__init__()
         self.replicas = replicas
         self.path = path or choose_path(checkpoint)
-        self._budget = Budget(
+        self._budget = CacheBudget(
             self.host,
             checkpoint.device,
-            self.path.bytes_a_token,
-            useful_blocks=slots * blocks_for(checkpoint.context_tokens) + LEAST_BLOCKS,
-            stated_bytes=kv_cache_bytes,
+            self.path.bytes_per_token,
+            useful_blocks=slots * blocks_for(checkpoint.context_tokens) + MIN_BLOCKS,
+            fixed_bytes=kv_cache_bytes,
             granted_bytes=granted_bytes,
         )
-        self.forward, store = self.path.open(self._budget.most_blocks)
-        self.pool = BlockPool(self._budget.most_blocks, store)
+        self.forward, cache = self.path.open(self._budget.max_blocks)
+        self.pool = BlockPool(self._budget.max_blocks, cache)
         kind = checkpoint.device.type
         least, most = CHUNK_TOKENS[kind]
         chunk_tokens = 2 ** (CHUNK_WORK[kind] // checkpoint.parameters).bit_length()
@@ -50,25 +50,25 @@ class Generator(StepLoop[Generation]):
         return self._budget.blocks(self.replicas) * BLOCK_TOKENS
 
     def describe(self) -> str:
-        size = describe_bytes(self.cache_tokens * self.path.bytes_a_token)
+        size = describe_bytes(self.cache_tokens * self.path.bytes_per_token)
         return f"{self.path.name}, a KV cache of {self.cache_tokens:,} tokens ({size})"
 
     def _step(self) -> bool:
         while self.arrivals:
             self._scheduler.waiting.append(self.arrivals.popleft())
         budget = self._budget.blocks(self.replicas)
-        self.pool.set_limit(min(budget, self._budget.attainable_blocks(self.pool.resident)), budget)
+        self.pool.set_limit(min(budget, self._budget.available_blocks(self.pool.resident)), budget)
         if spans := self._scheduler.next_step():
-            run_sparing_the_rest(spans, self._run, lambda span, error: span.generation.fail(error))
+            run_isolating_failures(spans, self._run, lambda span, error: span.generation.fail(error))
         return bool(spans)
 
     def _run(self, spans: Sequence[Span]) -> None:
         logits = self.forward(spans)
-        yielding = [span.generation for span in spans if span.yields_token]
-        tokens = choose(logits, yielding) if yielding else []
+        sampled = [span.generation for span in spans if span.needs_logits]
+        tokens = sample(logits, sampled) if sampled else []
         self._scheduler.finish(spans)
-        for generation, token in zip(yielding, tokens, strict=True):
+        for generation, token in zip(sampled, tokens, strict=True):
             if token is None:
-                generation.fail(not_a_number())
+                generation.fail(nan_error())
             else:
                 generation.accept(token)

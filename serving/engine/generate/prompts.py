@@ -77,12 +77,12 @@ class Prompts:
             check_tokens(list(map(int, request.logit_bias)), self._vocabulary, "logit_bias")
         if isinstance(request, ChatRequest):
             limits = filter(None, (request.max_completion_tokens, request.max_tokens))
-            return [self._fitted(self._render(request), "messages", min(limits, default=None), cache_tokens)]
+            return [self._tokens(self._render(request), "messages", min(limits, default=None), cache_tokens)]
         if len(request.prompt) * request.n > MAX_CHOICES:
             raise ApiError(400, f"'n' times the number of prompts is over {MAX_CHOICES}.", param="n")
-        return [self._fitted(each, "prompt", request.max_tokens, cache_tokens) for each in request.prompt]
+        return [self._tokens(each, "prompt", request.max_tokens, cache_tokens) for each in request.prompt]
 
-    def _fitted(
+    def _tokens(
         self, prompt: str | list[int], param: str, wanted: int | None, cache_tokens: int
     ) -> tuple[list[int], int]:
         most = min(self._context_tokens, cache_tokens)

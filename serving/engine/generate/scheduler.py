@@ -9,9 +9,9 @@ from serving.engine.generate.blocks import BLOCK_TOKENS, BlockPool, blocks_for
 from serving.engine.generate.generation import Generation, Span
 
 # With no stream to hold up, a step reads this many times more of a prompt.
-UNDISTURBED_CHUNKS = 4
+PREFILL_ONLY_CHUNKS = 4
 # A chunk's time and memory grow with all that comes before it, so from here on chunks get smaller.
-FAR_TOKENS = 16384
+LONG_CONTEXT_TOKENS = 16384
 # A request this short, such as the keeper's probe, may pass one that waits for memory.
 SHORT_TOKENS = 128
 
@@ -28,36 +28,38 @@ class Scheduler:
 
     def next_step(self) -> list[Span]:
         """Single tokens come first, the longest sequence leading; then parts of prompts."""
-        for generation in [each for each in self.running if each.over]:
+        for generation in [each for each in self.running if each.finished]:
             self._stop(generation)
-        self._make_room()
+        self._preempt()
         self._admit()
-        writing = [each for each in self.running if _unread(each) == 1]
-        reading = [each for each in self.running if _unread(each) > 1]
-        spans = [Span(each, each.computed, each.computed + 1) for each in writing]
-        budget = self._chunk_tokens * (1 if writing else UNDISTURBED_CHUNKS)
-        furthest = max((each.computed for each in reading), default=0)
-        spans += _share_out(reading, max(2, min(budget, self._chunk_tokens * FAR_TOKENS // (furthest + 1))))
+        decoding = [each for each in self.running if _uncomputed(each) == 1]
+        prefilling = [each for each in self.running if _uncomputed(each) > 1]
+        spans = [Span(each, each.computed, each.computed + 1) for each in decoding]
+        budget = self._chunk_tokens * (1 if decoding else PREFILL_ONLY_CHUNKS)
+        furthest = max((each.computed for each in prefilling), default=0)
+        spans += _split_prefill(
+            prefilling, max(2, min(budget, self._chunk_tokens * LONG_CONTEXT_TOKENS // (furthest + 1)))
+        )
         return sorted(spans, key=lambda span: (span.length > 1, -span.end))
 
     def finish(self, spans: Sequence[Span]) -> None:
         for generation, start, end in spans:
             generation.computed = end
-            self._pool.publish(generation.blocks, generation.tokens, start, end)
+            self._pool.cache_full_blocks(generation.blocks, generation.tokens, start, end)
 
-    def _make_room(self) -> None:
+    def _preempt(self) -> None:
         """The youngest gives way, and later computes again whatever the prefix cache has not kept."""
-        while self.running and sum(map(_blocks_lacking, self.running)) > self._pool.room:
+        while self.running and sum(map(_blocks_missing, self.running)) > self._pool.available:
             self._stop(youngest := self.running[-1])
             self.waiting.appendleft(youngest)
         for generation in self.running:
-            self._fill(generation)
+            self._allocate(generation)
 
     def _admit(self) -> None:
         while self.waiting:
             first = self.waiting[0]
-            if not first.over and not self._start(first):
-                if _blocks_lacking(first) <= self._pool.budget:
+            if not first.finished and not self._start(first):
+                if _blocks_missing(first) <= self._pool.budget:
                     break
                 first.fail(ApiError(503, "The replica has no memory for this request.", code="out_of_memory"))
             self.waiting.popleft()
@@ -68,47 +70,47 @@ class Scheduler:
                 for each in islice(self.waiting, 1, None)
                 if each.prompt_length + each.max_new_tokens <= SHORT_TOKENS
             )
-            self._overtaker = next((each for each in short if not each.over), None)
+            self._overtaker = next((each for each in short if not each.finished), None)
             if self._overtaker and self._start(self._overtaker, spare=False):
                 self.waiting.remove(self._overtaker)
 
     def _start(self, generation: Generation, *, spare: bool = True) -> bool:
-        found = self._pool.find(generation.tokens)
-        needed = _blocks_lacking(generation) - sum(block.holders > 0 for block in found)
+        found = self._pool.find_prefix(generation.tokens)
+        needed = _blocks_missing(generation) - sum(block.ref_count > 0 for block in found)
         # A block for each to grow into, or the newcomer would soon be put out again.
-        if needed + spare * len(self.running) > self._pool.room:
+        if needed + spare * len(self.running) > self._pool.available:
             return False
-        self._pool.hold(found)
+        self._pool.retain(found)
         generation.blocks, generation.computed = found, len(found) * BLOCK_TOKENS
-        if not generation.written:
+        if not generation.output_length:
             generation.cached_tokens = generation.computed
-        self._fill(generation)
+        self._allocate(generation)
         self.running.append(generation)
         return True
 
-    def _fill(self, generation: Generation) -> None:
-        generation.blocks += [self._pool.take() for _ in range(_blocks_lacking(generation))]
+    def _allocate(self, generation: Generation) -> None:
+        generation.blocks += [self._pool.allocate() for _ in range(_blocks_missing(generation))]
 
     def _stop(self, generation: Generation) -> None:
         self.running.remove(generation)
         self._pool.release(generation.blocks)
-        generation.blocks, generation.computed, generation.own_cache = [], 0, None
+        generation.blocks, generation.computed, generation.private_cache = [], 0, None
 
 
-def _share_out(reading: list[Generation], budget: int) -> list[Span]:
+def _split_prefill(prefilling: list[Generation], budget: int) -> list[Span]:
     """The oldest prompt is sure of half. Then the shortest go first, since their answers begin soonest."""
-    counts = dict.fromkeys(reading, 0)
-    turns = [(each, -(-budget // 2)) for each in reading[:1]]
-    for generation, most in turns + [(each, budget) for each in sorted(reading, key=_unread)]:
-        more = min(_unread(generation) - counts[generation], most, budget)
+    counts = dict.fromkeys(prefilling, 0)
+    turns = [(each, -(-budget // 2)) for each in prefilling[:1]]
+    for generation, limit in turns + [(each, budget) for each in sorted(prefilling, key=_uncomputed)]:
+        more = min(_uncomputed(generation) - counts[generation], limit, budget)
         counts[generation] += more
         budget -= more
     return [Span(each, each.computed, each.computed + count) for each, count in counts.items() if count]
 
 
-def _unread(generation: Generation) -> int:
+def _uncomputed(generation: Generation) -> int:
     return len(generation.tokens) - generation.computed
 
 
-def _blocks_lacking(generation: Generation) -> int:
+def _blocks_missing(generation: Generation) -> int:
     return blocks_for(len(generation.tokens)) - len(generation.blocks)

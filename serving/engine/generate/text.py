@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 CONTEXT_TOKENS = 4
 # No character takes this many, and each step decodes them all again.
-MOST_UNDECODED = 64
+MAX_UNDECODED = 64
 
 
 class TextStream:
@@ -20,29 +20,29 @@ class TextStream:
         while self._context and decode(self._context).startswith(INCOMPLETE):
             del self._context[0]
         self._undecoded: list[int] = []
-        self._held = ""
+        self._buffered = ""
 
     def add(self, token: int) -> str:
         """The text that is now certain: no half character, and nothing that may begin a stop string."""
         self._undecoded.append(token)
         text = self._decode_new()
-        if (not text or text.endswith(INCOMPLETE)) and len(self._undecoded) < MOST_UNDECODED:
+        if (not text or text.endswith(INCOMPLETE)) and len(self._undecoded) < MAX_UNDECODED:
             return ""
         self._context, self._undecoded = self._undecoded if text else self._context, []
         return self._release(text)
 
     def finish(self) -> str:
-        return "" if self.stopped else self._release(self._decode_new()) + self._held
+        return "" if self.stopped else self._release(self._decode_new()) + self._buffered
 
     def _decode_new(self) -> str:
         return self._decode(self._context + self._undecoded)[len(self._decode(self._context)) :]
 
     def _release(self, new_text: str) -> str:
-        text = self._held + new_text
+        text = self._buffered + new_text
         if found := [text.index(stop) for stop in self._stop if stop in text]:
-            self.stopped, self._held = True, ""
+            self.stopped, self._buffered = True, ""
             return text[: min(found)]
-        doubtful = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stop))
-        certain = next(doubtful, len(text))
-        self._held = text[certain:]
+        starts = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stop))
+        certain = next(starts, len(text))
+        self._buffered = text[certain:]
         return text[:certain]

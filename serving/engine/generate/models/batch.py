@@ -8,8 +8,8 @@ from torch import Tensor
 
 from serving.engine.generate.blocks import BLOCK_TOKENS, blocks_for
 from serving.engine.generate.generation import Span
-from serving.engine.generate.models.attention import Attention, OpeningAttention, RowAttention
-from serving.engine.generate.models.store import Store
+from serving.engine.generate.models.attention import Attention, FirstChunkAttention, RowAttention
+from serving.engine.generate.models.kv_cache import KvCache
 
 # Sequences are padded to one length until that costs more blocks than a further call would.
 PADDING_BLOCKS = {"cpu": 12, "cuda": 1024}
@@ -18,47 +18,49 @@ GROUP_BLOCKS = 4096
 
 
 class Batch:
-    def __init__(self, store: Store, tokens: Tensor, groups: list[Attention], yielding: Tensor) -> None:
+    def __init__(self, cache: KvCache, tokens: Tensor, groups: list[Attention], sampled: Tensor) -> None:
         self.tokens = tokens
         # The rows whose logits are wanted.
-        self.yielding = yielding
+        self.sampled = sampled
         self.positions = torch.cat([group.positions.flatten() for group in groups])
         blocks = torch.cat(
             [each.table.gather(1, each.positions // BLOCK_TOKENS).flatten() for each in groups]
         )
-        self._places = store.places[self.positions % BLOCK_TOKENS] + blocks[:, None, None] * store.block_size
-        self._store, self._groups = store, groups
+        self._offsets = (
+            cache.offsets[self.positions % BLOCK_TOKENS] + blocks[:, None, None] * cache.block_size
+        )
+        self._cache, self._groups = cache, groups
         self._rows = [group.positions.numel() for group in groups]
 
-    def attend(self, layer: int, query: Tensor, new: Tensor, scale: float, window: int | None) -> Tensor:
-        """`new` holds each token's keys and then its values, as (token, head, size)."""
-        self._store.layers[layer].put_(self._places, new)
+    def attend(self, layer: int, query: Tensor, new_kv: Tensor, scale: float, window: int | None) -> Tensor:
+        """`new_kv` holds each token's keys and then its values, as (token, head, size)."""
+        self._cache.layers[layer].put_(self._offsets, new_kv)
         if len(self._groups) == 1:
-            return self._groups[0](layer, query, new, scale, window)
+            return self._groups[0](layer, query, new_kv, scale, window)
         parts = zip(
-            self._groups, query.split_with_sizes(self._rows), new.split_with_sizes(self._rows), strict=True
+            self._groups, query.split_with_sizes(self._rows), new_kv.split_with_sizes(self._rows), strict=True
         )
-        return torch.cat([group(layer, asking, own, scale, window) for group, asking, own in parts])
+        return torch.cat([group(layer, queries, kv, scale, window) for group, queries, kv in parts])
 
 
-def batch_of(spans: Sequence[Span], store: Store) -> Batch:
+def batch_of(spans: Sequence[Span], cache: KvCache) -> Batch:
     def tensor(numbers: list[int] | list[list[int]]) -> Tensor:
-        return torch.tensor(numbers, dtype=torch.long, device=store.device)
+        return torch.tensor(numbers, dtype=torch.long, device=cache.device)
 
     groups = []
-    for group in _grouped(spans, PADDING_BLOCKS[store.device.type]):
+    for group in _grouped(spans, PADDING_BLOCKS[cache.device.type]):
         first = group[0]
         table = tensor([block_numbers(span, blocks_for(first.end)) for span in group])
         positions = tensor([list(range(span.start, span.end)) for span in group])
         if first.length == 1:
-            kind = RowAttention if store.by_rows else Attention
+            kind = RowAttention if cache.by_rows else Attention
         else:
-            kind = Attention if first.start else OpeningAttention
-        groups.append(kind(store, table, positions))
+            kind = Attention if first.start else FirstChunkAttention
+        groups.append(kind(cache, table, positions))
     tokens = [token for generation, start, end in spans for token in generation.tokens[start:end]]
     ends = accumulate(span.length for span in spans)
-    yielding = [end - 1 for span, end in zip(spans, ends, strict=True) if span.yields_token]
-    return Batch(store, tensor(tokens), groups, tensor(yielding))
+    sampled = [end - 1 for span, end in zip(spans, ends, strict=True) if span.needs_logits]
+    return Batch(cache, tensor(tokens), groups, tensor(sampled))
 
 
 def block_numbers(span: Span, width: int) -> list[int]:
@@ -67,13 +69,13 @@ def block_numbers(span: Span, width: int) -> list[int]:
     return numbers + numbers[:1] * (width - len(numbers))
 
 
-def _grouped(spans: Sequence[Span], most_padding: int) -> Iterator[list[Span]]:
+def _grouped(spans: Sequence[Span], max_padding: int) -> Iterator[list[Span]]:
     group, padding = [spans[0]], 0
     for span in spans[1:]:
         width = blocks_for(group[0].end)
         padding += width - blocks_for(span.end)
         alike = span.length == group[0].length == 1 and span.end <= group[0].end
-        if not alike or padding > most_padding or len(group) * width >= GROUP_BLOCKS:
+        if not alike or padding > max_padding or len(group) * width >= GROUP_BLOCKS:
             yield group
             group, padding = [], 0
         group.append(span)

@@ -7,23 +7,23 @@ import transformers
 from torch import Tensor
 
 from serving.engine.generate.models.batch import Batch
-from serving.engine.generate.models.store import CacheShape
+from serving.engine.generate.models.kv_cache import CacheShape
 
 IMPLEMENTATION = "fleetops"
 PLAIN_LAYERS = {"full_attention", "sliding_attention"}
-OTHER_OPTIONS = ("softcap", "s_aux", "position_bias", "alibi")
+UNSUPPORTED_OPTIONS = ("softcap", "s_aux", "position_bias", "alibi")
 
 
-class Unsuited(Exception):
+class UnsupportedModel(Exception):
     """The model cannot take this path."""
 
 
-class General:
+class GeneralModel:
     def __init__(self, model: Any) -> None:
         config = model.config.get_text_config()
         layer_types = set(getattr(config, "layer_types", None) or ())
         if not model.is_backend_compatible() or layer_types - PLAIN_LAYERS:
-            raise Unsuited
+            raise UnsupportedModel
         self._model = model
         # Not on import: it takes seconds to load, and the tuned path does without.
         transformers.AttentionInterface.register(IMPLEMENTATION, _attention)
@@ -31,19 +31,19 @@ class General:
 
         seen = []
 
-        def note(query: Tensor, new: Tensor, scale: float, window: int | None) -> Tensor:
-            seen.append(((query.shape[1], new.shape[1] // 2, query.shape[2]), window))
+        def record(query: Tensor, new_kv: Tensor, scale: float, window: int | None) -> Tensor:
+            seen.append(((query.shape[1], new_kv.shape[1] // 2, query.shape[2]), window))
             return query
 
         first = torch.zeros(1, 1, dtype=torch.long, device=model.device)
-        model(input_ids=first, use_cache=False, attend=note)
+        model(input_ids=first, use_cache=False, attend=record)
         shapes, windows = map(set, zip(*seen, strict=True))
         # Some models put their window only in a mask, which is not made for this attention.
         slides = (
             "sliding_attention" in layer_types if layer_types else getattr(config, "sliding_window", None)
         )
         if len(shapes) != 1 or (slides and not any(windows)):
-            raise Unsuited
+            raise UnsupportedModel
         self.shape = CacheShape(len(seen), *seen[0][0])
 
     def __call__(self, batch: Batch) -> Tensor:
@@ -51,7 +51,7 @@ class General:
         logits: Tensor = self._model(
             input_ids=batch.tokens[None],
             position_ids=batch.positions[None],
-            logits_to_keep=batch.yielding,
+            logits_to_keep=batch.sampled,
             use_cache=False,
             attend=lambda *parts: batch.attend(next(layers), *parts),
         ).logits
@@ -62,9 +62,9 @@ def _attention(
     layer: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
     """Takes (1, head, token, size) and gives (1, token, head, size), as transformers expects."""
-    if attention_mask is not None or any(options.get(name) is not None for name in OTHER_OPTIONS):
-        raise Unsuited
-    rows, new = query[0].transpose(0, 1), torch.cat([key[0], value[0]]).transpose(0, 1)
+    if attention_mask is not None or any(options.get(name) is not None for name in UNSUPPORTED_OPTIONS):
+        raise UnsupportedModel
+    rows, new_kv = query[0].transpose(0, 1), torch.cat([key[0], value[0]]).transpose(0, 1)
     scale = options.get("scaling") or query.shape[-1] ** -0.5
-    mixed = options["attend"](rows.contiguous(), new.contiguous(), scale, options.get("sliding_window"))
-    return mixed.reshape(1, *rows.shape), None
+    attended = options["attend"](rows.contiguous(), new_kv.contiguous(), scale, options.get("sliding_window"))
+    return attended.reshape(1, *rows.shape), None

@@ -10,18 +10,18 @@ from serving.engine.generate.blocks import blocks_for
 from serving.engine.generate.generation import Span
 from serving.engine.generate.models.attention import Attention
 from serving.engine.generate.models.batch import GROUP_BLOCKS, Batch, batch_of, block_numbers
-from serving.engine.generate.models.store import Store
+from serving.engine.generate.models.kv_cache import KvCache
 
 logger = logging.getLogger(__name__)
 
-LEAST_WIDTH = 8
+MIN_WIDTH = 8
 
 
 class Graphs:
     """One for each power of two of sequences and of blocks, recorded when it is first needed."""
 
-    def __init__(self, model: Callable[[Batch], Tensor], store: Store) -> None:
-        self._model, self._store = model, store
+    def __init__(self, model: Callable[[Batch], Tensor], cache: KvCache) -> None:
+        self._model, self._cache = model, cache
         self._memory = torch.cuda.graph_pool_handle()
         self.recorded: dict[torch.Size, tuple[torch.cuda.CUDAGraph, Tensor, Tensor] | None] = {}
 
@@ -30,11 +30,11 @@ class Graphs:
         if rows is not None and rows.shape not in self.recorded:
             self.recorded[rows.shape] = None
             try:
-                self._record(rows.to(self._store.device))
+                self._record(rows.to(self._cache.device))
             except RuntimeError as error:
                 logger.warning("Steps of shape %s go without a graph: %s", list(rows.shape), error)
         if rows is None or (recorded := self.recorded[rows.shape]) is None:
-            return self._model(batch_of(spans, self._store))
+            return self._model(batch_of(spans, self._cache))
         graph, inputs, logits = recorded
         inputs.copy_(rows)
         graph.replay()
@@ -42,26 +42,26 @@ class Graphs:
 
     def _record(self, inputs: Tensor) -> None:
         # Kernels are chosen, and their workspaces made, in a run before. It writes what the replay will.
-        self._model(batch_of_rows(inputs, self._store))
+        self._model(batch_of_rows(inputs, self._cache))
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, pool=self._memory):
-            logits = self._model(batch_of_rows(inputs, self._store))
+            logits = self._model(batch_of_rows(inputs, self._cache))
         self.recorded[inputs.shape] = graph, inputs, logits
 
 
 def padded_rows(spans: Sequence[Span]) -> Tensor | None:
     """A token, its position and its blocks in each. Spare rows repeat the first, and so write the same."""
     count = _power_of_two(len(spans))
-    width = _power_of_two(max(LEAST_WIDTH, *(blocks_for(span.end) for span in spans)))
-    if count * width > GROUP_BLOCKS or not all(span.length == 1 and span.yields_token for span in spans):
+    width = _power_of_two(max(MIN_WIDTH, *(blocks_for(span.end) for span in spans)))
+    if count * width > GROUP_BLOCKS or not all(span.length == 1 and span.needs_logits for span in spans):
         return None
     rows = [[span.generation.tokens[span.start], span.start, *block_numbers(span, width)] for span in spans]
     return torch.tensor(rows + rows[:1] * (count - len(rows)))
 
 
-def batch_of_rows(rows: Tensor, store: Store) -> Batch:
-    attention = Attention(store, rows[:, 2:], rows[:, 1:2])
-    return Batch(store, rows[:, 0], [attention], torch.arange(len(rows), device=rows.device))
+def batch_of_rows(rows: Tensor, cache: KvCache) -> Batch:
+    attention = Attention(cache, rows[:, 2:], rows[:, 1:2])
+    return Batch(cache, rows[:, 0], [attention], torch.arange(len(rows), device=rows.device))
 
 
 def _power_of_two(least: int) -> int:

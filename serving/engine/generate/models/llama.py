@@ -12,7 +12,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from serving.engine import linear
 from serving.engine.checkpoint import Checkpoint
 from serving.engine.generate.models.batch import Batch
-from serving.engine.generate.models.store import CacheShape
+from serving.engine.generate.models.kv_cache import CacheShape
 from serving.engine.linear import Linear
 from serving.weights import ModelError
 
@@ -38,7 +38,7 @@ class DecoderLayer:
     head_norm: Tensor | None
     window: int | None
     output: Linear
-    feed_norm: Tensor
+    mlp_norm: Tensor
     gate_up: Linear
     down: Linear
 
@@ -56,19 +56,19 @@ class Llama:
         self.shape = CacheShape(
             config.num_hidden_layers, config.num_attention_heads, config.num_key_value_heads, size
         )
-        self.packs = checkpoint.device.type == "cpu" and checkpoint.is_half and linear.cpu_packs()
-        checkpoint.check_room(2 if self.packs else checkpoint.dtype.itemsize)
+        self.packs = checkpoint.device.type == "cpu" and checkpoint.is_half and linear.can_pack()
+        checkpoint.check_memory(2 if self.packs else checkpoint.dtype.itemsize)
         self._epsilon: float = config.rms_norm_eps
         # On a CPU, rms_norm is ten calls in one. The same from a row's length is four.
         self._norms_by_length = checkpoint.dtype == torch.float32
-        self._least_length = torch.tensor((self._epsilon * config.hidden_size) ** 0.5)
-        self._frequencies, self._amplitude = _rope(config, size, checkpoint.device)
+        self._epsilon_length = torch.tensor((self._epsilon * config.hidden_size) ** 0.5)
+        self._frequencies, self._rope_scale = _rope(config, size, checkpoint.device)
 
-        self._halves = [config.intermediate_size] * 2
+        self._gate_up_sizes = [config.intermediate_size] * 2
         table = (config.vocab_size, config.hidden_size)
         self._embeddings = checkpoint.tensor("model.embed_tokens.weight", *table)
         if not self.packs:
-            self._embeddings = self._placed(self._embeddings)
+            self._embeddings = self._to_device(self._embeddings)
         tied = config.tie_word_embeddings and "lm_head.weight" not in checkpoint
         self.head = self._linear(self._embeddings if tied else checkpoint.tensor("lm_head.weight", *table))
         self._last_norm = self._norm_weight(checkpoint.tensor("model.norm.weight", config.hidden_size))
@@ -76,36 +76,36 @@ class Llama:
 
     def __call__(self, batch: Batch) -> Tensor:
         heads, size = self.shape.heads, self.shape.head_size
-        turned_heads, scale, norm = heads + self.shape.kv_heads, size**-0.5, self._norm
+        rotated_heads, scale, norm = heads + self.shape.kv_heads, size**-0.5, self._norm
         rows = len(batch.tokens)
         angles = batch.positions[:, None, None] * self._frequencies
-        turns = torch.polar(torch.full_like(angles, self._amplitude), angles)
+        rotations = torch.polar(torch.full_like(angles, self._rope_scale), angles)
         state = self._embeddings[batch.tokens].to(self._checkpoint.dtype)
         for index, layer in enumerate(self.layers):
             projected = layer.query_key_value(norm(state, layer.attention_norm)).view(rows, -1, size)
-            turned = projected[:, :turned_heads]
+            rotated = projected[:, :rotated_heads]
             if layer.head_norm is not None:
-                torch.mul(torch.rms_norm(turned, (size,), eps=self._epsilon), layer.head_norm, out=turned)
-            _turn(turned, turns)
-            query, new = projected.split_with_sizes((heads, 2 * self.shape.kv_heads), 1)
-            mixed = batch.attend(index, query, new, scale, layer.window)
+                torch.mul(torch.rms_norm(rotated, (size,), eps=self._epsilon), layer.head_norm, out=rotated)
+            _apply_rope(rotated, rotations)
+            query, new_kv = projected.split_with_sizes((heads, 2 * self.shape.kv_heads), 1)
+            attended = batch.attend(index, query, new_kv, scale, layer.window)
             if layer is self.layers[-1]:
                 # The cache has all that later tokens need of the other rows.
-                state, mixed = state[batch.yielding], mixed[batch.yielding]
+                state, attended = state[batch.sampled], attended[batch.sampled]
                 if not len(state):
                     return state
-            state += layer.output(mixed)
-            gate, up = layer.gate_up(norm(state, layer.feed_norm)).split_with_sizes(self._halves, 1)
+            state += layer.output(attended)
+            gate, up = layer.gate_up(norm(state, layer.mlp_norm)).split_with_sizes(self._gate_up_sizes, 1)
             state += layer.down(silu(gate).mul_(up))
         return self.head(norm(state, self._last_norm))
 
     def _norm(self, state: Tensor, weight: Tensor) -> Tensor:
         if not self._norms_by_length:
             return torch.rms_norm(state, weight.shape, weight, self._epsilon)
-        return (state * weight).div_(vector_norm(state, 2, 1, True).hypot_(self._least_length))
+        return (state * weight).div_(vector_norm(state, 2, 1, True).hypot_(self._epsilon_length))
 
     def _norm_weight(self, weight: Tensor) -> Tensor:
-        return self._placed(weight) * (len(weight) ** 0.5 if self._norms_by_length else 1)
+        return self._to_device(weight) * (len(weight) ** 0.5 if self._norms_by_length else 1)
 
     def _load_layer(self, index: int) -> DecoderLayer:
         checkpoint, config, shape = self._checkpoint, self._config, self.shape
@@ -114,7 +114,7 @@ class Llama:
 
         def read(name: str, *dimensions: int) -> Tensor:
             tensor = checkpoint.tensor(prefix + name, *dimensions)
-            return _paired(tensor, size) if name.startswith(("self_attn.q_", "self_attn.k_")) else tensor
+            return _interleave(tensor, size) if name.startswith(("self_attn.q_", "self_attn.k_")) else tensor
 
         def fused(part: str, inputs: int, **outputs: int) -> Linear:
             rows = {f"{part}.{name}_proj": count for name, count in outputs.items()}
@@ -128,7 +128,7 @@ class Llama:
         head_norm = None
         if config.model_type == "qwen3":
             of_query, of_key = (read(f"self_attn.{name}_norm.weight", size) for name in "qk")
-            head_norm = self._placed(torch.stack([of_query] * shape.heads + [of_key] * shape.kv_heads))
+            head_norm = self._to_device(torch.stack([of_query] * shape.heads + [of_key] * shape.kv_heads))
         slides = config.model_type == "mistral" or (
             config.model_type != "llama" and config.layer_types[index] == "sliding_attention"
         )
@@ -138,7 +138,7 @@ class Llama:
             head_norm=head_norm,
             window=config.sliding_window if slides else None,
             output=fused("self_attn", queries, o=hidden),
-            feed_norm=self._norm_weight(read("post_attention_layernorm.weight", hidden)),
+            mlp_norm=self._norm_weight(read("post_attention_layernorm.weight", hidden)),
             gate_up=fused("mlp", hidden, gate=inner, up=inner),
             down=fused("mlp", inner, down=hidden),
         )
@@ -146,26 +146,26 @@ class Llama:
     def _linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         if self.packs and linear.in_fp16_range(weight):
             return linear.packed(weight, bias)
-        return linear.plain(self._placed(weight), None if bias is None else self._placed(bias))
+        return linear.plain(self._to_device(weight), None if bias is None else self._to_device(bias))
 
-    def _placed(self, tensor: Tensor) -> Tensor:
+    def _to_device(self, tensor: Tensor) -> Tensor:
         return tensor.to(self._checkpoint.device, self._checkpoint.dtype)
 
 
 def _rope(config: Any, size: int, device: torch.device) -> tuple[Tensor, float]:
     if (kind := config.rope_parameters["rope_type"]) == "default":
         return (1 / config.rope_parameters["rope_theta"] ** (torch.arange(0, size, 2) / size)).to(device), 1
-    frequencies, amplitude = ROPE_INIT_FUNCTIONS[kind](config)
-    return frequencies.to(device), amplitude
+    frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config)
+    return frequencies.to(device), scale
 
 
-def _paired(rows: Tensor, size: int) -> Tensor:
+def _interleave(rows: Tensor, size: int) -> Tensor:
     """Puts the two numbers that a position turns together side by side, where they make a complex number."""
     return rows.view(-1, 2, size // 2, *rows.shape[1:]).transpose(1, 2).flatten(0, 2)
 
 
-def _turn(heads: Tensor, turns: Tensor) -> None:
+def _apply_rope(heads: Tensor, rotations: Tensor) -> None:
     if heads.dtype == torch.float32:
-        heads.view(torch.complex64).mul_(turns)
+        heads.view(torch.complex64).mul_(rotations)
     else:
-        heads.copy_(heads.float().view(torch.complex64).mul_(turns).view(torch.float32))
+        heads.copy_(heads.float().view(torch.complex64).mul_(rotations).view(torch.float32))

@@ -16,11 +16,11 @@ from serving.engine.checkpoint import Checkpoint
 from serving.engine.generate.blocks import Block
 from serving.engine.generate.generation import Generation, Span
 from serving.engine.generate.models.batch import batch_of
-from serving.engine.generate.models.general import General, Unsuited
+from serving.engine.generate.models.general import GeneralModel, UnsupportedModel
 from serving.engine.generate.models.graphs import Graphs
+from serving.engine.generate.models.kv_cache import KvCache
 from serving.engine.generate.models.llama import Llama, is_tuned
-from serving.engine.generate.models.sequential import Sequential
-from serving.engine.generate.models.store import Store
+from serving.engine.generate.models.sequential import SequentialModel
 from serving.engine.generate.text import TextStream
 from serving.weights import ModelError
 
@@ -34,22 +34,22 @@ Forward = Callable[[Sequence[Span]], Tensor]
 
 
 @dataclass(frozen=True)
-class Path:
+class ExecutionPath:
     name: str
-    bytes_a_token: int
+    bytes_per_token: int
     # Makes a KV cache of so many blocks. A path that keeps each request's apart has no store.
-    open: Callable[[int], tuple[Forward, Store | None]]
+    open: Callable[[int], tuple[Forward, KvCache | None]]
 
 
 @torch.inference_mode()
-def choose_path(checkpoint: Checkpoint) -> Path:
+def choose_path(checkpoint: Checkpoint) -> ExecutionPath:
     if is_tuned(checkpoint.config):
         llama = Llama(checkpoint)
         graphs = checkpoint.device.type == "cuda" and os.environ.get(GRAPHS_VARIABLE) == "1"
         name = f"tuned path, {'packed' if llama.packs else 'plain'} weights{', CUDA graphs' * graphs}"
         return _batched(name, llama, checkpoint, graphs=graphs)
 
-    checkpoint.check_room(checkpoint.dtype.itemsize)
+    checkpoint.check_memory(checkpoint.dtype.itemsize)
     model = checkpoint.model(AutoModelForCausalLM)
     uncached = _sequential("sequential path, with no cache", model, checkpoint, caches=False)
     expected, own_attention = _trial(uncached), model.config._attn_implementation
@@ -58,14 +58,16 @@ def choose_path(checkpoint: Checkpoint) -> Path:
             f"In {checkpoint.dtype}, the model's output is not a number. Use another device or model."
         )
     # A model can depend on positions or on its cache in ways that no config shows, so each path is tried.
-    candidates: tuple[Callable[[], Path], ...] = (
-        lambda: _batched("general path", General(model), checkpoint),
-        lambda: _sequential("sequential path", model, checkpoint, singly="mamba" in model.config.model_type),
-        lambda: _sequential("sequential path", model, checkpoint, singly=True),
+    candidates: tuple[Callable[[], ExecutionPath], ...] = (
+        lambda: _batched("general path", GeneralModel(model), checkpoint),
+        lambda: _sequential(
+            "sequential path", model, checkpoint, stepwise="mamba" in model.config.model_type
+        ),
+        lambda: _sequential("sequential path", model, checkpoint, stepwise=True),
     )
     for candidate in candidates:
         try:
-            with suppress(Unsuited):
+            with suppress(UnsupportedModel):
                 if _agree(_trial(path := candidate()), expected):
                     return path
         except Exception as error:
@@ -75,34 +77,36 @@ def choose_path(checkpoint: Checkpoint) -> Path:
     return uncached
 
 
-def _batched(name: str, model: Llama | General, checkpoint: Checkpoint, *, graphs: bool = False) -> Path:
-    def open_with(blocks: int) -> tuple[Forward, Store]:
-        store = Store(model.shape, blocks, checkpoint.device, checkpoint.dtype)
-        return Graphs(model, store) if graphs else lambda spans: model(batch_of(spans, store)), store
+def _batched(
+    name: str, model: Llama | GeneralModel, checkpoint: Checkpoint, *, graphs: bool = False
+) -> ExecutionPath:
+    def open_with(blocks: int) -> tuple[Forward, KvCache]:
+        cache = KvCache(model.shape, blocks, checkpoint.device, checkpoint.dtype)
+        return Graphs(model, cache) if graphs else lambda spans: model(batch_of(spans, cache)), cache
 
-    return Path(name, model.shape.numbers_a_token * checkpoint.dtype.itemsize, open_with)
+    return ExecutionPath(name, model.shape.elements_per_token * checkpoint.dtype.itemsize, open_with)
 
 
 def _sequential(
-    name: str, model: Any, checkpoint: Checkpoint, *, caches: bool = True, singly: bool = False
-) -> Path:
+    name: str, model: Any, checkpoint: Checkpoint, *, caches: bool = True, stepwise: bool = False
+) -> ExecutionPath:
     config = model.config.get_text_config()
     # As if every layer kept a key and a value of the full width, which few exceed.
     numbers = 2 * getattr(config, "num_hidden_layers", 1) * model.get_input_embeddings().embedding_dim
-    forward = Sequential(model, caches=caches, singly=singly)
-    return Path(name, numbers * checkpoint.dtype.itemsize, lambda _: (forward, None))
+    forward = SequentialModel(model, caches=caches, stepwise=stepwise)
+    return ExecutionPath(name, numbers * checkpoint.dtype.itemsize, lambda _: (forward, None))
 
 
-def _trial(path: Path) -> Tensor:
+def _trial(path: ExecutionPath) -> Tensor:
     """The logits after two prompts, which are read together in three steps."""
-    forward, store = path.open(len(TRIAL_PROMPTS))
+    forward, cache = path.open(len(TRIAL_PROMPTS))
     generations = []
     for number, prompt in enumerate(TRIAL_PROMPTS):
         silent = TextStream(lambda tokens: "", [], [])
         generations.append(Generation(GenerationRequest(model=""), prompt, 1, silent, lambda piece: None))
         generations[-1].blocks = [Block(number)]
-        if store:
-            store.take(number)
+        if cache:
+            cache.allocate(number)
     forward([Span(each, 0, 3) for each in generations])
     forward([Span(each, 3, len(each.tokens) - 1) for each in generations])
     return forward([Span(each, len(each.tokens) - 1, len(each.tokens)) for each in generations])

@@ -8,43 +8,43 @@ import torch
 from torch import Tensor
 
 from serving.engine.generate.generation import Span
-from serving.engine.generate.models.general import Unsuited
+from serving.engine.generate.models.general import UnsupportedModel
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
 
-class Sequential:
-    """Some recurrent layers take many tokens at once only from an empty state; they go on `singly`."""
+class SequentialModel:
+    """Some recurrent layers take many tokens at once only from an empty state; they go on `stepwise`."""
 
-    def __init__(self, model: Any, *, caches: bool, singly: bool) -> None:
-        self._model, self._singly = model, singly
+    def __init__(self, model: Any, *, caches: bool, stepwise: bool) -> None:
+        self._model, self._stepwise = model, stepwise
         accepted = inspect.signature(model.forward).parameters
         self._cache_name = next((name for name in CACHE_NAMES if caches and name in accepted), None)
         self._options = {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}
         if caches and not self._cache_name:
-            raise Unsuited
+            raise UnsupportedModel
 
     def __call__(self, spans: Sequence[Span]) -> Tensor:
         # With no cache, nothing would be left of a part of a prompt.
-        computed = [span for span in spans if span.yields_token or self._cache_name]
-        rows, yields = list(map(self._last_logits, computed)), [span.yields_token for span in computed]
+        computed = [span for span in spans if span.needs_logits or self._cache_name]
+        rows, yields = list(map(self._last_logits, computed)), [span.needs_logits for span in computed]
         return torch.stack(rows)[yields] if rows else torch.empty(0)
 
     def _last_logits(self, span: Span) -> Tensor:
         generation = span.generation
         if not self._cache_name:
             return self._forward(generation.tokens[: span.end], use_cache=False)[0]
-        start, cache = generation.own_cache or (0, None)
+        start, cache = generation.private_cache or (0, None)
         # A step that is run again finds the cache ahead of it, or half written.
-        generation.own_cache = None
+        generation.private_cache = None
         if start != span.start:
             start, cache = 0, None
-        stride = 1 if start and self._singly else span.end - start
+        stride = 1 if start and self._stepwise else span.end - start
         for at in range(start, span.end, stride):
             tokens = generation.tokens[at : at + stride]
             logits, output = self._forward(tokens, use_cache=True, **{self._cache_name: cache})
             cache = output[self._cache_name]
-        generation.own_cache = span.end, cache
+        generation.private_cache = span.end, cache
         return logits
 
     def _forward(self, tokens: list[int], **options: Any) -> tuple[Tensor, Any]:

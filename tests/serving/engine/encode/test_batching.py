@@ -8,7 +8,7 @@ def job(*lengths):
 
 
 def test_every_text_is_read_once_in_passes_of_bounded_size_and_padding():
-    rng, batcher = random.Random(0), Batcher(most_tokens=500, pass_cost_tokens=30)
+    rng, batcher = random.Random(0), Batcher(max_tokens=500, pass_cost_tokens=30)
     jobs = [job(*(rng.randint(1, 120) for _ in range(rng.choice([1, 1, 5, 300])))) for _ in range(30)]
     batcher.jobs.extend(jobs)
     sizes = []
@@ -23,7 +23,7 @@ def test_every_text_is_read_once_in_passes_of_bounded_size_and_padding():
 
 
 def test_one_text_does_not_wait_for_a_large_request_and_an_abandoned_one_is_not_read():
-    batcher, large, single = Batcher(most_tokens=500, pass_cost_tokens=30), job(*[100] * 2000), job(3)
+    batcher, large, single = Batcher(max_tokens=500, pass_cost_tokens=30), job(*[100] * 2000), job(3)
     batcher.jobs.extend([large, single])
     assert [{item.job for item in batcher.next_batch()} for _ in range(2)] == [{large}, {single}]
     large.over = True

@@ -12,8 +12,8 @@ from serving.engine.checkpoint import Checkpoint
 from serving.engine.generate.models import paths
 from serving.engine.generate.models.batch import batch_of
 from serving.engine.generate.models.graphs import batch_of_rows, padded_rows
+from serving.engine.generate.models.kv_cache import KvCache
 from serving.engine.generate.models.llama import Llama
-from serving.engine.generate.models.store import Store
 from tests.support.engine import (
     CPU,
     NEEDS_GPU,
@@ -73,7 +73,7 @@ def logits_and_reference(folder, generator):
 @pytest.mark.parametrize("name", TUNED)
 def test_the_tuned_path_gives_the_logits_of_transformers(tmp_path, name, stored):
     generator = generator_for(make_model(tmp_path, TUNED[name][0], stored=stored, **TUNED[name][1]))
-    packs = stored == torch.bfloat16 and linear.cpu_packs()
+    packs = stored == torch.bfloat16 and linear.can_pack()
     assert generator.path.name == f"tuned path, {'packed' if packs else 'plain'} weights"
     torch.testing.assert_close(*logits_and_reference(tmp_path, generator), atol=TOLERANCE, rtol=0)
 
@@ -102,12 +102,12 @@ def test_the_gpus_arithmetic_and_padded_steps_are_right_when_a_cpu_does_them(tmp
     checkpoint = Checkpoint(make_model(tmp_path, TUNED[name][0], **TUNED[name][1]), CPU)
     checkpoint.dtype = torch.float16
     model, generator = Llama(checkpoint), generator_for(tmp_path)
-    store = generator.pool._memory = Store(model.shape, 100, CPU, torch.float16)
+    cache = generator.pool._storage = KvCache(model.shape, 100, CPU, torch.float16)
 
     def as_a_graph_would(spans):
         rows = padded_rows(spans)
         return (
-            model(batch_of(spans, store)) if rows is None else model(batch_of_rows(rows, store))[: len(spans)]
+            model(batch_of(spans, cache)) if rows is None else model(batch_of_rows(rows, cache))[: len(spans)]
         )
 
     generator.forward = as_a_graph_would
@@ -134,7 +134,7 @@ def test_a_preempted_request_gives_the_answer_that_it_would_have(tiny_model):
         return [generation([first] * 40, 90, temperature=1, seed=first) for first in (1, 2, 3)]
 
     roomy = generator_for(tiny_model)
-    tight = generator_for(tiny_model, kv_cache_bytes=roomy.path.bytes_a_token * 32 * 8)
+    tight = generator_for(tiny_model, kv_cache_bytes=roomy.path.bytes_per_token * 32 * 8)
     assert run(tight, work()) == run(roomy, work())
 
 

@@ -4,10 +4,10 @@ import psutil
 import pytest
 import torch
 
-from serving.engine.checkpoint import SPARE_BYTES
+from serving.engine.checkpoint import RESERVED_BYTES
 from serving.engine.generate import budget
 from serving.engine.generate.blocks import BLOCK_TOKENS
-from serving.engine.generate.models.store import CacheShape, Store
+from serving.engine.generate.models.kv_cache import CacheShape, KvCache
 from serving.system.host import Host
 from serving.weights import ModelError
 from tests.support.engine import CPU, NEEDS_GPU, generation, generator_for, run
@@ -27,16 +27,16 @@ def test_the_budget_is_a_share_of_the_host_and_follows_the_number_of_replicas(ti
 
 def test_requests_wait_while_other_processes_have_taken_the_memory(tiny_model, monkeypatch):
     generator = generator_for(tiny_model)
-    block_bytes, held = generator.path.bytes_a_token * BLOCK_TOKENS, []
+    block_bytes, in_use = generator.path.bytes_per_token * BLOCK_TOKENS, []
 
     def memory(host):
-        held.append(generator.pool.resident)
-        return 2**34, SPARE_BYTES + (6 - generator.pool.resident) * block_bytes
+        in_use.append(generator.pool.resident)
+        return 2**34, RESERVED_BYTES + (6 - generator.pool.resident) * block_bytes
 
     monkeypatch.setattr(Host, "memory", memory)
     monkeypatch.setattr(budget, "LOOK_EVERY_S", 0)
     answers = run(generator, [generation([first] * 100, 40) for first in range(4)])
-    assert (list(map(len, answers)), max(held)) == ([40] * 4, 6)
+    assert (list(map(len, answers)), max(in_use)) == ([40] * 4, 6)
 
 
 @pytest.mark.parametrize(("size", "remedy"), [(1000, "Raise --kv-cache"), (2**60, "Lower it")])
@@ -47,13 +47,13 @@ def test_a_stated_budget_that_cannot_work_is_refused(tiny_model, size, remedy):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other kernels take pages back only when they need them")
 def test_a_block_takes_the_hosts_memory_only_while_it_is_in_use():
-    store, process = Store(CacheShape(32, 8, 8, 128), 100_000, CPU, torch.float32), psutil.Process()
-    idle, block_bytes = process.memory_info().rss, store.block_size * 4
+    cache, process = KvCache(CacheShape(32, 8, 8, 128), 100_000, CPU, torch.float32), psutil.Process()
+    idle, block_bytes = process.memory_info().rss, cache.block_size * 4
     for number in range(10):
-        store.take(number)
+        cache.allocate(number)
     assert process.memory_info().rss - idle > 9 * block_bytes
     for number in range(10):
-        store.give_back(number)
+        cache.free(number)
     assert process.memory_info().rss - idle < block_bytes
 
 
@@ -66,13 +66,13 @@ def test_a_request_that_breaks_a_step_fails_alone(tmp_path, model_type, error, s
 
     def breaking(spans):
         logits = forward(spans)
-        if bad.written == 2 and bad in [span.generation for span in spans]:
+        if bad.output_length == 2 and bad in [span.generation for span in spans]:
             raise error
         return logits
 
     generator.forward = breaking
     first, _, last = run(generator, [generation([1, 2]), bad, generation([3])])
-    assert ([first, last], bad.delivered[-1].status, generator.pool.held) == (expected, status, 0)
+    assert ([first, last], bad.delivered[-1].status, generator.pool.in_use) == (expected, status, 0)
 
 
 @NEEDS_GPU

@@ -10,7 +10,7 @@ from transformers import (
 )
 
 from serving.engine.generate.generation import Token
-from serving.engine.generate.sampling import choose
+from serving.engine.generate.sampling import sample
 from tests.support.engine import generation
 
 DRAWS = 3000
@@ -22,7 +22,7 @@ def logits_of(vocabulary, spread):
 
 def draws(logits, count=DRAWS, **parameters):
     drawing = generation([1], seed=0, **parameters)
-    return [token.id for token in choose(logits.repeat(count, 1), [drawing] * count)]
+    return [token.id for token in sample(logits.repeat(count, 1), [drawing] * count)]
 
 
 @pytest.mark.parametrize(
@@ -41,10 +41,10 @@ def test_tokens_are_drawn_with_the_chances_that_transformers_gives_them(paramete
     scores = logits / 0.8
     for warper in warpers:
         scores = warper(None, scores)
-    chances, counts = scores.softmax(1)[0], Counter(draws(logits, temperature=0.8, **parameters))
+    probs, counts = scores.softmax(1)[0], Counter(draws(logits, temperature=0.8, **parameters))
     shares = torch.tensor([counts[token] / DRAWS for token in range(700)])
-    assert not shares[chances == 0].any()
-    assert (shares - chances).abs().max() < 0.03
+    assert not shares[probs == 0].any()
+    assert (shares - probs).abs().max() < 0.03
 
 
 def test_a_nucleus_of_thousands_of_tokens_is_kept_whole():
@@ -73,7 +73,7 @@ def test_penalties_and_biases_shift_the_logits_as_specified():
         penalized.accept(Token(token))
     expected = RepetitionPenaltyLogitsProcessor(1.5)(torch.tensor([penalized.tokens]), logits)
     expected += torch.tensor([0, 0, -1.25, -0.75, 0, 0, 0, 30])
-    [token] = choose(adjusted := logits.clone(), [penalized])
+    [token] = sample(adjusted := logits.clone(), [penalized])
     torch.testing.assert_close(adjusted, expected)
     assert token == Token(7, pytest.approx(float(logits.log_softmax(1)[0, 7])))
 
@@ -81,4 +81,4 @@ def test_penalties_and_biases_shift_the_logits_as_specified():
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_a_row_that_is_not_a_number_gets_no_token_and_spoils_no_other(temperature):
     logits = torch.tensor([[0, torch.nan], [0, 50]])
-    assert choose(logits, [generation([1], temperature=temperature) for _ in logits]) == [None, Token(1)]
+    assert sample(logits, [generation([1], temperature=temperature) for _ in logits]) == [None, Token(1)]

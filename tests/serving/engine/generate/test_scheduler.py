@@ -5,7 +5,7 @@ import pytest
 from serving.api.errors import ApiError
 from serving.engine.generate.blocks import BLOCK_TOKENS, IDLE_SHARE, BlockPool
 from serving.engine.generate.generation import Piece, Token
-from serving.engine.generate.scheduler import UNDISTURBED_CHUNKS, Scheduler
+from serving.engine.generate.scheduler import PREFILL_ONLY_CHUNKS, Scheduler
 from tests.support.engine import generation
 
 CHUNK = 40
@@ -23,11 +23,11 @@ class Bench:
         self.pool = BlockPool(limit, self)
         self.scheduler = Scheduler(self.pool, CHUNK)
 
-    def take(self, number):
+    def allocate(self, number):
         assert number not in self.cache
         self.cache[number] = {}
 
-    def give_back(self, number):
+    def free(self, number):
         del self.cache[number]
 
     def add(self, *generations):
@@ -45,7 +45,7 @@ class Bench:
                 elif at == start - 1 or place == BLOCK_TOKENS - 1:
                     assert block[place] == each.tokens[: at + 1]
         self.scheduler.finish(spans)
-        for span in [span for span in spans if span.yields_token]:
+        for span in [span for span in spans if span.needs_logits]:
             span.generation.accept(Token(next_token(span.generation.tokens)))
         return {span.generation: span.length for span in spans}
 
@@ -64,27 +64,27 @@ def test_under_any_load_every_answer_is_right_and_the_budget_holds(seed):
         if rng.random() < 0.3:
             prompt = rng.choice(openings)[: rng.randrange(150)] + rng.choices((1, 2), k=rng.randint(1, 40))
             sent += bench.add(generation(prompt, rng.randint(1, 60)))
-        if rng.random() < 0.05 and (live := [each for each in sent if not each.over]):
+        if rng.random() < 0.05 and (live := [each for each in sent if not each.finished]):
             cancelled.add(victim := rng.choice(live))
-            victim.over = True
+            victim.finished = True
         if len(sent) < 2 or rng.random() < 0.05:
             bench.pool.set_limit(rng.randint(8, most), most)
-        over, oldest = [each for each in sent if each.over], bench.scheduler.running[:1]
+        finished, oldest = [each for each in sent if each.finished], bench.scheduler.running[:1]
         stepped = bench.step()
 
         running = bench.scheduler.running
-        assert not any(each.blocks or each in stepped for each in over)
-        assert all(each in stepped or each in over for each in oldest)
-        assert sum(count for count in stepped.values() if count > 1) <= CHUNK * UNDISTURBED_CHUNKS
-        assert bench.pool.held == len({block for each in running for block in each.blocks})
+        assert not any(each.blocks or each in stepped for each in finished)
+        assert all(each in stepped or each in finished for each in oldest)
+        assert sum(count for count in stepped.values() if count > 1) <= CHUNK * PREFILL_ONLY_CHUNKS
+        assert bench.pool.in_use == len({block for each in running for block in each.blocks})
         assert len(bench.cache) == bench.pool.resident <= bench.pool.limit
         assert max(bench.cache, default=0) < most
     bench.drain()
 
-    assert bench.pool.held == 0
+    assert bench.pool.in_use == 0
     assert len(bench.cache) <= bench.pool.limit * IDLE_SHARE
     for each in set(sent) - cancelled:
-        assert each.written == each.max_new_tokens
+        assert each.output_length == each.max_new_tokens
         assert each.new_tokens == [
             next_token(each.tokens[:at]) for at in range(each.prompt_length, len(each.tokens))
         ]
@@ -97,14 +97,14 @@ def test_a_long_prompt_is_read_in_parts_while_others_go_on():
     [long] = bench.add(generation([1] * (CHUNK + 9)))
     assert bench.step() == {short: 1, long: CHUNK}
     assert bench.step() == {short: 1, long: 9}
-    assert (short.written, long.written) == (3, 1)
+    assert (short.output_length, long.output_length) == (3, 1)
 
 
 def test_a_short_prompt_does_not_wait_behind_long_ones():
     bench = Bench()
     *_, short = bench.add(generation([1] * 900), generation([2] * 900), generation([3] * 20))
     bench.step()
-    assert short.written == 1
+    assert short.output_length == 1
 
 
 def test_a_later_turn_reads_only_what_is_new():
@@ -119,11 +119,11 @@ def test_a_later_turn_reads_only_what_is_new():
 def test_when_the_cache_is_full_the_youngest_gives_way_and_then_finishes():
     bench = Bench(limit=6)
     old, young = bench.add(generation([1] * 60, 100), generation([2] * 60, 100))
-    while not old.over:
+    while not old.finished:
         bench.step()
-    assert 0 < young.written < old.written == 100
+    assert 0 < young.output_length < old.output_length == 100
     bench.drain()
-    assert young.written == 100
+    assert young.output_length == 100
 
 
 def test_a_probe_passes_a_request_that_waits_for_memory():
@@ -131,7 +131,7 @@ def test_a_probe_passes_a_request_that_waits_for_memory():
     _, waiting, probe = bench.add(generation([1] * 150, 30), generation([2] * 150), generation([3] * 40))
     for _ in range(12):
         bench.step()
-    assert (probe.over, waiting.written) == (True, 0)
+    assert (probe.finished, waiting.output_length) == (True, 0)
 
 
 def test_a_request_waits_out_a_shortage_but_is_refused_once_it_is_over_the_budget():
@@ -139,11 +139,11 @@ def test_a_request_waits_out_a_shortage_but_is_refused_once_it_is_over_the_budge
     [large] = bench.add(generation([1] * 200))
     bench.step()
     bench.pool.set_limit(4, budget=100)
-    assert (bench.step(), large.over) == ({}, False)
+    assert (bench.step(), large.finished) == ({}, False)
     bench.pool.set_limit(4, budget=4)
     bench.drain()
     assert isinstance(error := large.delivered[-1], ApiError)
-    assert (error.status, bench.pool.held) == (503, 0)
+    assert (error.status, bench.pool.in_use) == (503, 0)
 
 
 def test_an_end_token_stops_a_generation_and_releases_its_held_text():

@@ -19,16 +19,16 @@ class CacheShape:
     head_size: int
 
     @property
-    def numbers_a_token(self) -> int:
+    def elements_per_token(self) -> int:
         return self.layers * 2 * self.kv_heads * self.head_size
 
 
-class Store:
+class KvCache:
     """On a CPU, a block takes up memory only while it is in use."""
 
     def __init__(self, shape: CacheShape, blocks: int, device: torch.device, dtype: torch.dtype) -> None:
         self.shape, self.device, self.dtype = shape, device, dtype
-        self.block_size = BLOCK_TOKENS * shape.numbers_a_token
+        self.block_size = BLOCK_TOKENS * shape.elements_per_token
         self._mapping = None
         if device.type == "cpu":
             size = blocks * self.block_size * dtype.itemsize
@@ -51,15 +51,15 @@ class Store:
 
         # Where each token of block 0 has its numbers: (token, the keys' heads and then the values', size).
         index = torch.arange(self.block_size // shape.layers, device=device)
-        key_places = index.as_strided(keys.shape[2:], keys.stride()[2:])
-        value_places = index.view(2, *values.shape[2:])[1]
-        self.places = torch.cat([key_places, value_places]).transpose(0, 1).contiguous()
+        key_offsets = index.as_strided(keys.shape[2:], keys.stride()[2:])
+        value_offsets = index.view(2, *values.shape[2:])[1]
+        self.offsets = torch.cat([key_offsets, value_offsets]).transpose(0, 1).contiguous()
 
-    def take(self, number: int) -> None:
+    def allocate(self, number: int) -> None:
         # Attention weighs a block's unused part by 0, which would not cancel a NaN that was left there.
         self._blocks[number].zero_()
 
-    def give_back(self, number: int) -> None:
+    def free(self, number: int) -> None:
         size, page = self.block_size * self.dtype.itemsize, mmap.PAGESIZE
         start, end = -(-number * size // page) * page, (number + 1) * size // page * page
         if self._mapping and end > start:
