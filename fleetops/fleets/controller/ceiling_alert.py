@@ -1,10 +1,10 @@
-"""The alert for a fleet that misses its queue-time target and may not grow."""
+"""The alert for a fleet that misses its queue target and is not allowed more replicas."""
 
 import logging
 
 from redis import Redis
 
-from fleetops.fleets.controller import scaling_messages
+from fleetops.fleets.controller.scaling_messages import at_the_ceiling
 from fleetops.fleets.models import Alert, Fleet
 from serving.policy.scaling import ScalingConfig, ScalingMetrics, ScalingResult
 from serving.protocol import redis_keys
@@ -16,18 +16,16 @@ RECENTLY_LATE_S = 10
 
 
 def update(
-    redis: Redis, fleet: Fleet, promise: ScalingConfig, readings: ScalingMetrics, verdict: ScalingResult
+    redis: Redis, fleet: Fleet, config: ScalingConfig, metrics: ScalingMetrics, result: ScalingResult
 ) -> None:
-    """Raises, keeps or ends it. Called at each step of the control loop."""
-    if readings.late or readings.waited_s > promise.queue_target_s:
+    """Raises, keeps or clears the alert. The autoscaler calls it at each step."""
+    if metrics.late or metrics.waited_s > config.queue_target_s:
         redis.set(redis_keys.RECENTLY_LATE + fleet.id, 1, ex=RECENTLY_LATE_S)
-    stuck = verdict.missing_target and 0 < promise.ceiling <= min(verdict.count, readings.ready)
-    # Once it is said, it stays for as long as requests are late; a start's own backlog does not begin it.
-    stuck &= verdict.needed > promise.ceiling or Alert.CEILING in fleet.alerts
-    # The verdict goes by an average, which stays high for minutes after a flood has ended.
+    stuck = result.missing_target and 0 < config.ceiling <= min(result.count, metrics.ready)
+    # The backlog of a cold start does not raise it. Once raised, it stays while requests are late.
+    stuck &= result.needed > config.ceiling or Alert.CEILING in fleet.alerts
+    # `missing_target` is a moving average, which stays high for minutes after an overload has ended.
     stuck = stuck and bool(redis.exists(redis_keys.RECENTLY_LATE + fleet.id))
     if stuck and Alert.CEILING not in fleet.alerts:
-        logger.warning(
-            "%s: %s %s", fleet, scaling_messages.at_the_ceiling(verdict, promise), fleet.dashboard_url
-        )
-    fleet.alert(Alert.CEILING, scaling_messages.at_the_ceiling(verdict, promise) if stuck else "")
+        logger.warning("%s: %s %s", fleet, at_the_ceiling(result, config), fleet.dashboard_url)
+    fleet.alert(Alert.CEILING, at_the_ceiling(result, config) if stuck else "")

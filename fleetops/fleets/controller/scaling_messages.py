@@ -1,57 +1,46 @@
-"""Why a fleet's count changed, in words for someone who has just been woken."""
+"""Explains to an operator why the autoscaler changed a fleet's replica count, or cannot raise it."""
 
 import math
 
 from django.utils import timezone
 
 from fleetops.fleets.models import Decision
-from serving.policy.scaling import (
-    IDLE_S,
-    ScalingCause,
-    ScalingConfig,
-    ScalingMetrics,
-    ScalingResult,
-    spare_time_s,
-)
+from serving.policy import scaling
+from serving.policy.scaling import ScalingCause, ScalingConfig, ScalingMetrics, ScalingResult
 
 
-def change(
-    verdict: ScalingResult, promise: ScalingConfig, readings: ScalingMetrics, decision: Decision
-) -> str:
-    if verdict.cause == ScalingCause.BOUNDS:
+def change(result: ScalingResult, config: ScalingConfig, metrics: ScalingMetrics, decision: Decision) -> str:
+    if result.cause == ScalingCause.BOUNDS:
         return _decided(decision)
-    if verdict.cause == ScalingCause.WAKE:
+    if result.cause == ScalingCause.WAKE:
         return "A request came while the fleet had no replica."
-    if verdict.cause == ScalingCause.IDLE:
-        return f"No request has come for {IDLE_S // 60} minutes, so it goes to its floor."
-    said = f"{_demand(verdict, promise)}."
-    if verdict.cause == ScalingCause.SPARE:
-        return f"{said} For over {spare_time_s(promise):.0f} s, {verdict.count} would have been enough."
-    if verdict.cause == ScalingCause.QUEUE:
-        said = (
-            f"The queue holds {readings.queued}, and the oldest has waited {readings.waited_s:.1f} s, "
-            f"over the target of {promise.queue_target_s:g} s. {said}"
+    if result.cause == ScalingCause.IDLE:
+        return f"No request has come for {scaling.IDLE_S // 60} minutes, so the fleet goes to its floor."
+    slots = math.ceil(result.demand_slots - 0.05)
+    filled = f"about {slots} slots" if slots > 1 else "a slot at most"
+    reason = f"Traffic fills {filled}, and a replica has {config.slots}."
+    if result.cause == ScalingCause.SPARE:
+        delay_s = scaling.scale_down_delay_s(config)
+        return f"{reason} For over {delay_s:.0f} s, a count of {result.count} would have been enough."
+    if result.cause == ScalingCause.QUEUE:
+        reason = (
+            f"The queue holds {metrics.queued}, and the oldest has waited {metrics.waited_s:.1f} s, "
+            f"over the target of {config.queue_target_s:g} s. {reason}"
         )
     else:
-        said += f" Fewer would leave too little room to keep waits under {promise.queue_target_s:g} s."
-    if verdict.needed > promise.ceiling == verdict.count:
-        said += f" It needs {verdict.needed}, but this is its ceiling."
-    return said
+        reason += f" Fewer replicas could not keep queue time under {config.queue_target_s:g} s."
+    if result.needed > config.ceiling == result.count:
+        reason += f" The fleet needs {result.needed} replicas, but this is its ceiling."
+    return reason
 
 
-def at_the_ceiling(verdict: ScalingResult, promise: ScalingConfig) -> str:
-    bound = "fixed size" if promise.floor == promise.ceiling else "ceiling"
-    needs = f" Its traffic needs about {verdict.needed} replicas." * (verdict.needed > promise.ceiling)
+def at_the_ceiling(result: ScalingResult, config: ScalingConfig) -> str:
+    bound = "fixed size" if config.floor == config.ceiling else "ceiling"
+    needs = f" Its traffic needs about {result.needed} replicas." if result.needed > config.ceiling else ""
     return (
-        f"The fleet is at its {bound} of {promise.ceiling}, and requests wait longer than its target of "
-        f"{promise.queue_target_s:g} s.{needs} Only a decision can allow more."
+        f"The fleet is at its {bound} of {config.ceiling}, and requests wait longer than its target of "
+        f"{config.queue_target_s:g} s.{needs} Only a decision can allow more."
     )
-
-
-def _demand(verdict: ScalingResult, promise: ScalingConfig) -> str:
-    slots = math.ceil(verdict.demand_slots - 0.05)
-    filled = f"about {slots} slots" if slots > 1 else "a slot at most"
-    return f"Traffic fills {filled}, and a replica has {promise.slots}"
 
 
 def _decided(decision: Decision) -> str:
