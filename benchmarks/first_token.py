@@ -1,4 +1,4 @@
-"""Time `./scripts/up` to the first token in a fresh clone, first run and second, beside plain transformers.
+"""Times `./scripts/up` to its first token in a fresh clone, cold and warm, against plain transformers.
 
 Needs only the standard library, since making the environment is part of what it times.
 """
@@ -27,11 +27,11 @@ def first_token(api: str, key: str) -> None:
     request = Request(f"{api}/chat/completions", body, {"Authorization": f"Bearer {key}"})
     with build_opener(ProxyHandler({})).open(request, timeout=120) as response:
         if json.load(response)["usage"]["completion_tokens"] != 1:
-            raise SystemExit("The answer held no token.")
+            raise SystemExit("The answer had no token.")
 
 
 def time_up(clone: Path, environment: dict[str, str], key: str = "") -> tuple[float, str]:
-    """Prints each of `up`'s lines with its time, but for the secrets."""
+    """Prints each of `up`'s lines with its time, except those with secrets."""
     started = time.monotonic()
     command = [str(clone / "scripts/up"), "--bind", "127.0.0.1:0"]
     with subprocess.Popen(

@@ -1,4 +1,4 @@
-"""What a model will need of a device, told from its files without loading it."""
+"""Estimates the memory that a model needs, from its files and without loading it."""
 
 import json
 import math
@@ -8,12 +8,12 @@ from safetensors import safe_open
 
 from serving.weights import weight_files
 
-# Of each slot, however long the model's context.
+# A slot is assumed to need at most this many tokens of KV cache, however long the model's context.
 MAX_SLOT_TOKENS = 8192
 
 
 def weight_bytes(folder: Path) -> int:
-    """In 16 bits."""
+    """The size of the weights, in 16 bits."""
     parameters = 0
     for path in weight_files(folder):
         with safe_open(path, "numpy") as file:
@@ -22,7 +22,7 @@ def weight_bytes(folder: Path) -> int:
 
 
 def slot_bytes(folder: Path) -> int:
-    """The KV cache of one request, in 16 bits; 0 if the config does not tell."""
+    """The KV cache of one request, in 16 bits; 0 if the config does not give its shape."""
     config = json.loads((folder / "config.json").read_bytes())
 
     def first_of(*names: str) -> int:
@@ -32,10 +32,5 @@ def slot_bytes(folder: Path) -> int:
     heads = first_of("num_attention_heads", "n_head") or 1
     size = first_of("head_dim") or first_of("hidden_size", "n_embd") // heads
     tokens = min(first_of("max_position_embeddings", "n_positions") or MAX_SLOT_TOKENS, MAX_SLOT_TOKENS)
-    return (
-        4
-        * first_of("num_hidden_layers", "n_layer")
-        * (first_of("num_key_value_heads") or heads)
-        * size
-        * tokens
-    )
+    layers, kv_heads = first_of("num_hidden_layers", "n_layer"), first_of("num_key_value_heads") or heads
+    return 4 * layers * kv_heads * size * tokens

@@ -1,9 +1,9 @@
-"""Finding a model's files, in a folder or on the Hugging Face hub."""
+"""Finds, checks and downloads a model's files, in a folder or on the Hugging Face hub."""
 
 import hashlib
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
@@ -13,8 +13,9 @@ CAUSAL_SUFFIXES = ("ForCausalLM", "LMHeadModel")
 CLASSIFIER_SUFFIX = "ForSequenceClassification"
 DOWNLOADED_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "model*.safetensors", "*/model.safetensors"]
 TOKENIZER_FILES = ("token*", "vocab*", "*.model", "tekken.json")
-# Folders hold other formats, but for sentence-transformers' modules, whose names begin with a digit.
+# Subfolders have other formats. The exception is sentence-transformers' modules, which begin with a digit.
 IGNORED_FILES = ["[!0-9]*/*"]
+PROGRESS_BAR = "  {percentage:3.0f}% |{bar:30}| {n_fmt}B of {total_fmt}B, {rate_fmt}"
 
 
 class Task(StrEnum):
@@ -24,7 +25,7 @@ class Task(StrEnum):
 
 
 class ModelError(Exception):
-    """One line with the cause and the remedy."""
+    """A model cannot be used. The message is one line, with the cause and the remedy."""
 
 
 @dataclass(frozen=True)
@@ -34,20 +35,20 @@ class ModelSource:
     location: str
     revision: str = ""
     trust_remote_code: bool = False
-    # A folder's stand-in for a revision: it changes with the files' sizes and times.
+    # For a folder, in place of a revision: a hash of its files' names, sizes and times.
     stamp: str = ""
 
 
 def obtain(
     id_or_folder: str, task: Task = Task.GENERATE, *, trust_remote_code: bool = False, revision: str = ""
 ) -> ModelSource:
-    """Check that the engine can use a model, download it if need be, and pin it."""
+    """Checks that the engine can use a model, downloads it if need be, and pins its revision."""
     path = Path(id_or_folder).expanduser()
     if id_or_folder and path.is_dir():
         _check_config(path, id_or_folder, task)
         _check_files(path, id_or_folder)
         if revision:
-            raise ModelError("--revision is for a hub id. A folder has none.")
+            raise ModelError("--revision applies only to a hub id. Leave it out for a folder.")
         return ModelSource(str(path.resolve()), "", trust_remote_code, _stamp(path))
     if id_or_folder.startswith(("/", ".", "~")) or path.exists():
         raise ModelError(f"{id_or_folder} is not a folder. Give the folder that holds config.json.")
@@ -58,17 +59,15 @@ def obtain(
 
     # The config comes first, so that a model of the wrong kind costs no long download.
     with _hub_errors(id_or_folder), disable_progress_bars():
-        snapshot = Path(
-            snapshot_download(id_or_folder, revision=revision or None, allow_patterns=["config.json"])
-        )
-    _check_config(snapshot, id_or_folder, task)
-    source = ModelSource(id_or_folder, snapshot.name, trust_remote_code)
+        snapshot = snapshot_download(id_or_folder, revision=revision or None, allow_patterns=["config.json"])
+    _check_config(Path(snapshot), id_or_folder, task)
+    source = ModelSource(id_or_folder, Path(snapshot).name, trust_remote_code)
     _check_files(folder_of(source), id_or_folder)
     return source
 
 
 def folder_of(source: ModelSource) -> Path:
-    """Where the files are. A model that is already in the cache needs no network."""
+    """Returns the model's folder, downloading it first unless it is in the hub's cache."""
     if not source.revision:
         if not Path(source.location).is_dir():
             raise ModelError(f"The model's folder {source.location} is gone. Put it back.")
@@ -76,11 +75,9 @@ def folder_of(source: ModelSource) -> Path:
 
     from huggingface_hub import snapshot_download
 
-    from serving.progress import download_progress
-
     if cached := _cached(source):
         return cached
-    with _hub_errors(source.location), download_progress() as progress:
+    with _hub_errors(source.location), _download_progress() as progress:
         return Path(str(snapshot_download(source.location, tqdm_class=progress, **_download_options(source))))
 
 
@@ -100,7 +97,7 @@ def _cached(source: ModelSource) -> Path | None:
 def _download_options(source: ModelSource) -> dict[str, Any]:
     return {
         "revision": source.revision,
-        "allow_patterns": DOWNLOADED_FILES + ["*.py"] * source.trust_remote_code,
+        "allow_patterns": DOWNLOADED_FILES + (["*.py"] if source.trust_remote_code else []),
         "ignore_patterns": IGNORED_FILES,
     }
 
@@ -136,15 +133,14 @@ def _check_config(folder: Path, name: str, task: Task) -> None:
     kind = architectures[0]
     if task == Task.CLASSIFY and not kind.endswith(CLASSIFIER_SUFFIX):
         raise ModelError(f"{name} is a {kind}, and --task classify needs a sequence classifier.")
-    # Many models that also read images have this ending, and generate from text alone too.
+    # Many vision-language models have this suffix, and generate from text alone too.
     may_be_causal = kind.endswith("ForConditionalGeneration") and "text_config" in config
-    if task == Task.GENERATE and not (
-        may_be_causal or any(each.endswith(CAUSAL_SUFFIXES) for each in architectures)
-    ):
+    is_causal = any(each.endswith(CAUSAL_SUFFIXES) for each in architectures)
+    if task == Task.GENERATE and not (is_causal or may_be_causal):
         suited = Task.CLASSIFY if kind.endswith(CLASSIFIER_SUFFIX) else Task.EMBED
         raise ModelError(
             f"{name} is a {kind}, and the built-in engine generates with causal language models. "
-            f"Choose one of those, try --task {suited}, or front another server with --url."
+            f"Choose one of those, try --task {suited}, or use an external server with --url."
         )
 
 
@@ -163,13 +159,30 @@ def _check_files(folder: Path, name: str) -> None:
             else:
                 safe_open(file, "numpy")
         except (OSError, ValueError, SafetensorError) as error:
-            raise ModelError(
-                f"{file.name} of {name} is damaged ({error}). Copy or download it again."
-            ) from None
+            message = f"{file.name} of {name} is damaged ({error}). Copy or download it again."
+            raise ModelError(message) from None
+
+
+@contextmanager
+def _download_progress() -> Iterator[Any]:
+    """Of the hub's three bars, shows the one that counts bytes written, even when output goes to a log."""
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Progress(tqdm):
+        def __init__(self, *args: Any, **options: Any) -> None:
+            shown = options.get("name") == "huggingface_hub.snapshot_download" and "unit" in options
+            options.update(disable=not shown, mininterval=0.5, bar_format=PROGRESS_BAR)
+            super().__init__(*args, **options)  # type: ignore[no-untyped-call]
+            # The hub leaves its bars open, which would leave the line without its newline.
+            bars.callback(self.close)
+
+    with ExitStack() as bars:
+        yield Progress
 
 
 @contextmanager
 def _hub_errors(model_id: str) -> Iterator[None]:
+    """Turns the hub client's exceptions into ModelErrors."""
     from httpx2 import HTTPError
     from huggingface_hub import errors
 

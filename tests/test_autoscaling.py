@@ -37,13 +37,13 @@ def test_a_sleeping_fleet_wakes_grows_to_its_ceiling_says_so_and_drains_with_no_
     assert (fall["before"], fall["after"], "fixes it at 1" in fall["reason"]) == (3, 1, True)
 
 
-def test_nothing_is_started_for_fifty_callers_who_hang_up(site):
+def test_nothing_is_started_for_fifty_clients_that_disconnect(site):
     add(site, "--command", PACED, "--floor", "1", "--ceiling", "5", "--queue-target", "60s")
     site.settled(1, "chat")
     body = {"model": "chat", "messages": HELLO, "max_tokens": 10_000}
-    callers = [send_only(f"{site.url}/v1/chat/completions", body, site.key) for _ in range(52)]
-    for caller in callers:
-        caller.close()
+    clients = [send_only(f"{site.url}/v1/chat/completions", body, site.key) for _ in range(52)]
+    for client in clients:
+        client.close()
     with under_load(site, "chat", clients=1, max_tokens=10) as answers:
         wait_for(lambda: len(answers) > 25)
     assert [each["after"] for each in site.fleet("chat")["scalings"]] == [1]
@@ -56,7 +56,7 @@ def test_a_temporary_size_ends_by_itself(site):
     site.settled(1, "chat")
 
 
-def test_no_request_fails_through_an_update_that_cannot_start_nor_through_one_that_can(site):
+def test_no_request_fails_through_a_rollout_that_cannot_start_nor_through_one_that_can(site):
     add(site, "--command", PACED, "--fixed", "2")
     old = [replica["id"] for replica in site.settled(2, "chat")]
     with under_load(site, "chat", max_tokens=10) as answers:

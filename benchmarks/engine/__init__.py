@@ -1,1 +1,1 @@
-"""The built-in engine beside transformers, llama.cpp and sentence-transformers."""
+"""Benchmarks of the built-in engine, against transformers, llama.cpp and sentence-transformers."""

@@ -1,3 +1,5 @@
+"""Runs the engine benchmarks that are named, and prints a Markdown table for each."""
+
 import signal
 from argparse import ArgumentParser
 from pathlib import Path
@@ -23,17 +25,14 @@ def main() -> None:
     parser.add_argument("--llama-cpp", type=Path, metavar="DIR", help="the folder that peers.sh built in")
     parser.add_argument("--model", default=MODEL, metavar="ID_OR_DIR")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--requests", type=int, default=10_000, help="for the memory work")
+    parser.add_argument("--requests", type=int, default=10_000, help="for the memory benchmark")
     given = parser.parse_args()
-    if {"steps", "clients"} & set(given.benchmarks) and not (
-        given.llama_cpp and (given.llama_cpp / "bin").is_dir()
-    ):
-        parser.error(
-            "These works need llama.cpp. Run benchmarks/engine/peers.sh DIR, and pass --llama-cpp DIR."
-        )
+    has_llama_cpp = given.llama_cpp and (given.llama_cpp / "bin").is_dir()
+    if {"steps", "clients"} & set(given.benchmarks) and not has_llama_cpp:
+        parser.error("This needs llama.cpp. Run benchmarks/engine/peers.sh DIR, and pass --llama-cpp DIR.")
     llama_cpp = given.llama_cpp and given.llama_cpp.resolve()
     options = Options(folder_of(obtain(given.model)), llama_cpp, given.rounds, given.requests)
-    # Every way of being stopped unwinds as Ctrl-C does, which ends the processes that were started.
+    # SIGTERM unwinds as Ctrl-C does, which stops the processes that were started.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     for benchmark in given.benchmarks:
         print(f"\n## {benchmark}\n\n{BENCHMARKS[benchmark](options).markdown()}", flush=True)

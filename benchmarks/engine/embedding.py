@@ -1,4 +1,4 @@
-"""Single texts over HTTP, beside sentence-transformers given them together."""
+"""Embedding throughput: single texts over HTTP, against sentence-transformers given the same in batches."""
 
 import random
 from functools import partial

@@ -1,4 +1,4 @@
-"""Generating over HTTP, through the router."""
+"""Generation through the router: throughput, scaling to two replicas, the prefix cache, and memory growth."""
 
 import itertools
 import random
@@ -22,9 +22,8 @@ def clients(options: Options) -> Table:
     with ExitStack() as stack:
         endpoints = {"fleetops": stack.enter_context(site(options.model, options.cores[:1]))}
         for weights in WEIGHTS:
-            endpoints[f"llama-server {weights}"] = stack.enter_context(
-                llama_server(options, weights, CLIENTS)
-            )
+            server = llama_server(options, weights, CLIENTS)
+            endpoints[f"llama-server {weights}"] = stack.enter_context(server)
         trials = {name: _mixed_load(each, options.cores[1:]) for name, each in endpoints.items()}
         rates = alternate(trials, options.rounds)
         rows = _rows(endpoints, rates)
@@ -70,7 +69,7 @@ def turns(options: Options) -> Table:
             uncached.append(ask([unseen, *messages[1:-1]])[0])
         peak = memory_mib(endpoint.pids[0])
     return Table(
-        f"The fifth turn's first token, on one core. Medians of {options.rounds} conversations.",
+        f"The fifth turn's time to first token, on one core. Medians of {options.rounds} conversations.",
         [{"cached, ms": median(cached), "uncached, ms": median(uncached), "peak MiB": peak}],
         [at_most("cached over uncached", median_ratio(cached, uncached), 0.333)],
     )
@@ -101,7 +100,7 @@ def memory(options: Options) -> Table:
 
 
 def _mixed_load(endpoint: Endpoint, client_cores: list[int]) -> Callable[[], float]:
-    """Every contestant gets the same lengths in a round, once for each replica, and no prompt twice."""
+    """Every server gets the same lengths in a round, once for each replica, and no prompt twice."""
     rounds = itertools.count()
 
     def trial() -> float:
@@ -110,17 +109,16 @@ def _mixed_load(endpoint: Endpoint, client_cores: list[int]) -> Callable[[], flo
             (round(16 * 32 ** rng.random()), rng.randint(16, 128))
             for _ in range(CLIENTS * REQUESTS_PER_CLIENT)
         ]
-        bodies = [
+        bodies: list[Body] = [
             {"prompt": text_of(read, rng), "max_tokens": written, **STREAMED}
             for read, written in lengths
             for _ in range(copies)
         ]
         with on_cores(client_cores):
             replies, took_s = send(endpoint, "/completions", bodies, CLIENTS * copies)
-        if (written := sum(reply.written for reply in replies)) != copies * sum(
-            count for _, count in lengths
-        ):
-            raise SystemExit(f"{endpoint.url} wrote {written} tokens, which is not what it was asked for.")
+        written, asked = sum(reply.written for reply in replies), sum(body["max_tokens"] for body in bodies)
+        if written != asked:
+            raise SystemExit(f"{endpoint.url} generated {written} tokens, but was asked for {asked}.")
         return written / took_s
 
     return trial

@@ -1,3 +1,5 @@
+"""The engine benchmarks' options and default models."""
+
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,10 +22,5 @@ class Options:
 
     def llama(self, program: str, weights: str) -> list[str]:
         assert self.llama_cpp
-        return [
-            str(self.llama_cpp / "bin" / program),
-            "-m",
-            str(self.llama_cpp / f"{weights}.gguf"),
-            "-t",
-            "1",
-        ]
+        model = self.llama_cpp / f"{weights}.gguf"
+        return [str(self.llama_cpp / "bin" / program), "-m", str(model), "-t", "1"]

@@ -1,4 +1,4 @@
-"""One contestant in a process of its own. Each line of input names a trial; the answer is its rate."""
+"""Runs one engine in its own process. Each line of input names a trial, and the reply is its rate."""
 
 import json
 import random
@@ -24,7 +24,7 @@ DEVICE = choose_device()
 
 
 def prompt_of(length: int) -> list[int]:
-    """New each time, so that no cache helps."""
+    """A random prompt, so that no cache helps."""
     return [random.randrange(100, 250) for _ in range(length)]
 
 
@@ -35,7 +35,7 @@ def seconds(work: Callable[[], Any]) -> float:
 
 
 class Engine:
-    """Whole steps: scheduling, the model, sampling, and tokens to text."""
+    """Whole steps: scheduling, the model, sampling, and detokenizing."""
 
     def __init__(self, folder: Path) -> None:
         checkpoint = Checkpoint(folder, DEVICE)
@@ -58,9 +58,8 @@ class Engine:
 
     def _start(self, length: int, new_tokens: int) -> Generation:
         request, text = GenerationRequest(model="", temperature=0), TextStream(self._decode, [], [])
-        self._generator.submit(
-            made := Generation(request, prompt_of(length), new_tokens, text, lambda _: None)
-        )
+        made = Generation(request, prompt_of(length), new_tokens, text, lambda _: None)
+        self._generator.submit(made)
         return made
 
 
@@ -104,7 +103,7 @@ class Transformers:
         return PREFILL_TOKENS / (after - before)
 
     def _times(self, batch: int, length: int, new_tokens: int) -> list[float]:
-        """When it started, and when it had each token."""
+        """The time at which generation started, and then the time of each token."""
         times: list[float] = []
 
         class Clock:

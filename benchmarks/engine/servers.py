@@ -1,4 +1,4 @@
-"""A site on the built-in engine, or llama-server, and clients for either."""
+"""Starts a site with the built-in engine, or a llama-server, and sends load to either."""
 
 import asyncio
 import json
@@ -24,22 +24,7 @@ from benchmarks.router.loopback import HOST, free_port
 
 FLEET = "model"
 # One token each, in both models.
-WORDS = (
-    "the",
-    "of",
-    "and",
-    "time",
-    "day",
-    "work",
-    "city",
-    "water",
-    "small",
-    "light",
-    "read",
-    "house",
-    "long",
-    "old",
-)
+WORDS = "the of and time day work city water small light read house long old"
 
 Body = dict[str, Any]
 
@@ -48,7 +33,7 @@ Body = dict[str, Any]
 class Endpoint:
     url: str
     key: str
-    # The processes that hold the model.
+    # The processes that run the model.
     pids: list[int]
 
 
@@ -60,12 +45,12 @@ class Reply:
 
 
 def text_of(words: int, rng: random.Random) -> str:
-    return " ".join(rng.choices(WORDS, k=words))
+    return " ".join(rng.choices(WORDS.split(), k=words))
 
 
 @contextmanager
 def on_cores(cores: Iterable[int]) -> Iterator[None]:
-    """This process, and whatever it starts meanwhile."""
+    """Pins this process, and whatever it starts meanwhile, to the cores."""
     before = os.sched_getaffinity(0)
     os.sched_setaffinity(0, cores)
     try:
@@ -76,7 +61,7 @@ def on_cores(cores: Iterable[int]) -> Iterator[None]:
 
 @contextmanager
 def site(model: Path, cores: Sequence[int], *flags: str, replicas: int = 1) -> Iterator[Endpoint]:
-    """All of it is on those cores: the router, Redis and Celery too."""
+    """Runs a whole site on those cores, including the router, Redis and Celery."""
     up = [*PYTHON, "fleetops", "up", "--no-demo", "--bind", f"{HOST}:0", "--workers", "1"]
     with tempfile.TemporaryDirectory(prefix="benchmark-") as home:
         commands = Commands(home)
@@ -87,9 +72,8 @@ def site(model: Path, cores: Sequence[int], *flags: str, replicas: int = 1) -> I
             commands.run("fleet", "add", FLEET, "--model", str(model), "--fixed", str(replicas), *flags)
             key = commands.run("key", "create", "admin", "--scope", "infer")
             server.wait_until(lambda: commands.has_exactly_ready(replicas))
-            pids = [
-                each["pid"] for each in json.loads(commands.run("status", "--json"))["fleets"][0]["replicas"]
-            ]
+            [fleet] = json.loads(commands.run("status", "--json"))["fleets"]
+            pids = [each["pid"] for each in fleet["replicas"]]
             yield Endpoint(re.findall(r"API +(http://\S+:\d+)", server.output)[0], key, pids)
 
 
@@ -124,7 +108,7 @@ def send(endpoint: Endpoint, path: str, bodies: Sequence[Body], clients: int) ->
 
 
 async def _ask(session: aiohttp.ClientSession, path: str, body: Body) -> Reply:
-    """A stream that is not asked for its usage is left at its first token."""
+    """Sends one request. A stream with no `stream_options` is abandoned at its first token."""
     started, first_s, text, written = time.perf_counter(), 0.0, "", 0
     async with session.post(path, json={"model": FLEET, **body}) as response:
         if response.status != 200:

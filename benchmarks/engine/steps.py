@@ -1,4 +1,4 @@
-"""Decoding and prefill, with no HTTP."""
+"""Decode and prefill throughput of the engines themselves, with no HTTP."""
 
 import json
 import os
@@ -6,6 +6,7 @@ import subprocess
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
+from itertools import chain
 from statistics import median
 
 from benchmarks.engine.options import WEIGHTS, Options
@@ -25,7 +26,7 @@ TRIALS: dict[str, tuple[str | int, ...]] = {
     **{f"batch {batch}": ("decode", batch) for batch in (1, 8, 32)},
     "prefill": ("prefill",),
 }
-# Each is the faster at some sizes, and the faster counts.
+# Each setting is the faster one at some sizes. Ratios use whichever is faster.
 FLASH_ATTENTION = ("on", "off")
 
 
@@ -38,12 +39,7 @@ class LlamaCpp:
     def ask(self, trial: str, batch: int = 1) -> float:
         read, written = (DECODE_PROMPT_TOKENS, DECODED_TOKENS) if trial == "decode" else (PREFILL_TOKENS, 1)
         sizes = {"-npp": read, "-ntg": written, "-npl": batch, "-c": 2 * (read + written) * batch}
-        command = [
-            *self._command,
-            "--output-format",
-            "jsonl",
-            *(str(w) for each in sizes.items() for w in each),
-        ]
+        command = [*self._command, "--output-format", "jsonl", *map(str, chain(*sizes.items()))]
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
             assert process.stdout
             result = json.loads(next(line for line in process.stdout.readlines() if line.startswith(b"{")))
@@ -73,13 +69,9 @@ def on_a_core(options: Options) -> Table:
         peaks = {name: memory_mib(each.pid) for name, each in ours.items()}
     peaks |= {name: each.peak_mib for name, each in llamas.items()}
 
-    def over(label: str, peer: str) -> float:
-        ratios = (
-            median_ratio(rates[label]["fleetops"], each)
-            for name, each in rates[label].items()
-            if peer in name
-        )
-        return min(ratios)
+    def speedup(label: str, peer: str) -> float:
+        peers = [each for name, each in rates[label].items() if peer in name]
+        return min(median_ratio(rates[label]["fleetops"], each) for each in peers)
 
     rows: list[Row] = [
         {"tokens a second": name}
@@ -87,26 +79,20 @@ def on_a_core(options: Options) -> Table:
         | {"peak MiB": peak}
         for name, peak in peaks.items()
     ]
-    return Table(
-        f"One core. Medians of {options.rounds} rounds; a ratio is the median of each round's.",
-        rows,
-        [
-            *(
-                at_least(f"{label}, over transformers", over(label, "transformers"), 2.5)
-                for label in list(TRIALS)[:2]
-            ),
-            *(at_least(f"{label}, over llama.cpp f16", over(label, "f16"), 1) for label in TRIALS),
-            at_least("batch 8, over its matrix products", over("batch 8", "products"), 0.65),
-        ],
-        ["Over q8_0: " + ", ".join(f"{label} {over(label, 'q8_0'):.2f}" for label in TRIALS) + "."],
-    )
+    small = ("batch 1", "batch 8")
+    ratios = [at_least(f"{each}, over transformers", speedup(each, "transformers"), 2.5) for each in small]
+    ratios += [at_least(f"{each}, over llama.cpp f16", speedup(each, "f16"), 1) for each in TRIALS]
+    ratios.append(at_least("batch 8, over its matrix products", speedup("batch 8", "products"), 0.65))
+    quantized = ", ".join(f"{label} {speedup(label, 'q8_0'):.2f}" for label in TRIALS)
+    title = f"One core. Medians of {options.rounds} rounds; a ratio is the median of each round's."
+    return Table(title, rows, ratios, [f"Over q8_0: {quantized}."])
 
 
 def on_a_gpu(options: Options) -> Table:
     import torch
 
     if not torch.cuda.is_available():
-        raise SystemExit("The gpu work needs a CUDA device, and torch finds none.")
+        raise SystemExit("The gpu benchmark needs a CUDA device, and torch finds none.")
     with runner("Engine", options.model, None) as ours, runner("Transformers", options.model, None) as theirs:
         trials = {
             "fleetops": partial(ours.ask, "decode", 32),

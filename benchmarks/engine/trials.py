@@ -1,4 +1,4 @@
-"""Asking contestants for a rate, in turns, so that a host's changing speed touches them alike."""
+"""Measures the engines alternately, so that changes in the host's speed affect them alike."""
 
 import json
 import os
@@ -33,7 +33,7 @@ def median_ratio(ours: list[float], theirs: list[float]) -> float:
 
 
 def memory_mib(pid: int, field: str = "VmHWM") -> float:
-    """At its peak; or now, with VmRSS."""
+    """A process's peak resident memory; or with VmRSS, its current one."""
     return int(re.findall(rf"{field}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[0]) / 1024
 
 
@@ -45,12 +45,12 @@ class Runner:
         assert self._process.stdin
         assert self._process.stdout
         print(json.dumps(trial), file=self._process.stdin, flush=True)
-        return float(self._process.stdout.readline() or "the contestant has ended")
+        return float(self._process.stdout.readline() or "the engine has exited")
 
 
 @contextmanager
 def runner(kind: str, folder: Path, core: int | None) -> Iterator[Runner]:
-    """With no core, it has the GPU. It ends when its input does."""
+    """Starts runners.py on one core, or on the GPU if `core` is None. It exits when its input closes."""
     pinned = () if core is None else ("taskset", "--cpu-list", str(core))
     with subprocess.Popen(
         [*pinned, *PYTHON, "benchmarks.engine.runners", kind, str(folder)],

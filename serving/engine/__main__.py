@@ -1,4 +1,7 @@
-"""A replica, which reads its Launch from standard input; or with `--standby RECIPE`, a standby."""
+"""Runs a replica, whose LaunchConfig is on standard input.
+
+With `--standby SPEC` it runs a standby instead, and with `--download SPEC` it only downloads the model.
+"""
 
 import os
 import sys
@@ -7,21 +10,26 @@ import time
 from serving.protocol.messages import LaunchConfig, ReplicaSpec
 from serving.system import logs, startup
 from serving.system.processes import die_with_parent
-from serving.weights import ModelError
+from serving.weights import ModelError, folder_of
 
 
 def main() -> None:
     phase_ends = {"process": time.time()}
     logs.configure()
-    # Its threads would not keep to the replica's share of the cores.
+    # The tokenizer's threads would exceed the replica's share of the cores.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    # numpy would start threads as it is imported, and does no products here.
+    # numpy would start threads as it is imported, and multiplies no matrices here.
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
-    # Otherwise asking whether there is a GPU would make CUDA useless to every fork.
+    # Otherwise checking for a GPU would initialize CUDA, and no forked replica could then use it.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     try:
+        if sys.argv[1:2] == ["--download"]:
+            die_with_parent()
+            if model := ReplicaSpec.model_validate_json(sys.argv[2]).model:
+                folder_of(model)
+            return
         if sys.argv[1:2] == ["--standby"]:
-            # While it loads, it is deaf to the keeper's socket.
+            # While it loads, it would not notice the node agent's socket closing.
             die_with_parent()
             with startup.loading():
                 from serving.engine.standby import run_standby

@@ -1,4 +1,4 @@
-"""A model's files, and the device that they are loaded onto."""
+"""Reads a model's config, tokenizer and weights, and chooses its device and dtype."""
 
 import math
 from pathlib import Path
@@ -13,7 +13,7 @@ from serving.system.host import Host
 from serving.system.units import describe_bytes
 from serving.weights import ModelError, weight_files
 
-# Left free for a step's own work, and for the rest of the host.
+# Left free for a step's activations, and for the rest of the host.
 RESERVED_BYTES = 2**29
 # For a model that states no limit.
 DEFAULT_CONTEXT = 2048
@@ -27,7 +27,7 @@ def choose_device() -> torch.device:
 class Checkpoint:
     def __init__(self, folder: Path, device: torch.device, *, trust_remote_code: bool = False) -> None:
         self.folder, self.device = folder, device
-        # It makes a plan for each new shape, and nearly every step has one.
+        # cuDNN's attention builds a plan for each new shape, and nearly every step has a new one.
         torch.backends.cuda.enable_cudnn_sdp(False)
         self._trusted = trust_remote_code
         self.config = self._from_folder(AutoConfig)
@@ -51,7 +51,7 @@ class Checkpoint:
         config = self.config.get_text_config()
         rope = getattr(config, "rope_parameters", None) or {}
         if rope.get("rope_type") == "longrope":
-            # Past this it turns every earlier position differently, so no cache would hold.
+            # Past this, RoPE changes for all earlier positions too, which would invalidate the KV cache.
             return int(rope["original_max_position_embeddings"])
         stated = (getattr(config, name, None) or 0 for name in ("max_position_embeddings", "max_seq_len"))
         return next((tokens for tokens in stated if tokens > 0), DEFAULT_CONTEXT)
@@ -62,7 +62,7 @@ class Checkpoint:
     def tensor(self, name: str, *shape: int) -> Tensor:
         if name not in self._files:
             raise _missing_weight(name)
-        # Opened each time, so that the pages that have been read do not pile up.
+        # Reopened for each tensor, so that mapped pages do not accumulate in memory.
         with safe_open(self._files[name], "pt") as file:
             tensor: Tensor = file.get_tensor(name).clone()
         if tensor.shape != shape:
@@ -79,7 +79,7 @@ class Checkpoint:
         return tokenizer
 
     def model(self, auto_class: Any, unused: tuple[str, ...] = ()) -> Any:
-        """As transformers builds it. Weights whose names begin with `unused` may be missing."""
+        """Builds the model with transformers. Weights whose names begin with `unused` may be missing."""
         model, loading = self._from_folder(
             auto_class, dtype=self.dtype, use_safetensors=True, output_loading_info=True
         )
@@ -88,7 +88,7 @@ class Checkpoint:
         return model.to(self.device).eval().requires_grad_(False)
 
     def check_memory(self, bytes_per_parameter: int) -> None:
-        # The largest matrix is converted whole.
+        # Loading also needs temporary copies of the largest matrix.
         needed = self.parameters * bytes_per_parameter + 6 * max(self._sizes, default=0) + RESERVED_BYTES
         free = torch.cuda.mem_get_info(self.device)[0] if self.device.type == "cuda" else Host().memory()[1]
         if needed > free:
@@ -107,7 +107,7 @@ class Checkpoint:
 
     def _choose_dtype(self) -> torch.dtype:
         if self.device.type == "cpu":
-            # In bf16, a greedy answer strays within a few dozen tokens.
+            # In bf16, a greedy answer diverges from the fp32 one within a few dozen tokens.
             return torch.float32
         has_bf16 = torch.cuda.get_device_capability(self.device) >= (8, 0)
         return torch.bfloat16 if has_bf16 and self.config.dtype != torch.float16 else torch.float16
@@ -120,7 +120,7 @@ class Checkpoint:
         except Exception as error:
             if "trust_remote_code" in str(error):
                 raise ModelError(
-                    "The model has code of its own. To run that, add the fleet with --trust-remote-code."
+                    "The model comes with custom code. To run it, add the fleet with --trust-remote-code."
                 ) from None
             cause = (str(error).strip().splitlines() or [type(error).__name__])[0][:300]
             part = {AutoConfig: "config.json", AutoTokenizer: "tokenizer files"}.get(auto_class, "weights")
@@ -128,6 +128,4 @@ class Checkpoint:
 
 
 def _missing_weight(name: str) -> ModelError:
-    return ModelError(
-        f"The weights lack {name}. Give a whole model, of the kind that the fleet's --task needs."
-    )
+    return ModelError(f"The weights lack {name}. Give a complete model that suits the fleet's --task.")

@@ -1,4 +1,4 @@
-"""Matrix products, with packed weights where the CPU has a kernel for them."""
+"""Linear layers. Where the CPU has a kernel for it, their weights are "packed": kept in fp16."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -12,7 +12,7 @@ Linear = Callable[[Tensor], Tensor]
 
 @cache
 def can_pack() -> bool:
-    """The kernel is for x86, and lies in a namespace that torch is retiring."""
+    """Tries the packed kernel, which exists only on x86 and in a namespace that torch is retiring."""
     try:
         ones = torch.ones(2, 2)
         return bool(packed(ones, None)(ones).sum() == 8)
@@ -21,8 +21,8 @@ def can_pack() -> bool:
 
 
 def in_fp16_range(weight: Tensor) -> bool:
-    least, most = weight.aminmax()
-    return bool(max(-least.float(), most.float()) <= torch.finfo(torch.float16).max)
+    low, high = weight.aminmax()
+    return bool(max(-low.float(), high.float()) <= torch.finfo(torch.float16).max)
 
 
 def packed(weight: Tensor, bias: Tensor | None) -> Linear:

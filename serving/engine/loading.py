@@ -1,4 +1,4 @@
-"""The slow part of a start, which a standby does once for all the replicas that it forks."""
+"""Loads a model. This is the slow part of a start, which a standby does once for all its forks."""
 
 import gc
 import time
@@ -23,12 +23,12 @@ from serving.weights import folder_of
 @dataclass(frozen=True)
 class LoadedModel:
     device: torch.device
-    # Adds what is each replica's own.
+    # Creates what replicas cannot share, such as the KV cache.
     open: Callable[[LaunchConfig], Endpoints]
 
 
 def load(spec: ReplicaSpec, phase_ends: dict[str, float]) -> LoadedModel:
-    """Notes in `phase_ends` when each phase ended."""
+    """Records in `phase_ends` when each phase of the cold start ended."""
     assert spec.model
     transformers.utils.logging.disable_progress_bar()
     # Loading is mostly one thread's work, and other replicas may be serving.
@@ -43,7 +43,7 @@ def load(spec: ReplicaSpec, phase_ends: dict[str, float]) -> LoadedModel:
 
 
 def settle_memory() -> None:
-    # A collection would otherwise walk all of torch and transformers: in mid-step, and copying shared pages.
+    # Otherwise the garbage collector would scan torch and transformers, stalling a step and unsharing pages.
     gc.freeze()
     settle_allocator()
 

@@ -1,4 +1,4 @@
-"""The thread that steps the model for as long as there is work."""
+"""The step loop: one thread that runs the model, a batch at a time, for as long as there is work."""
 
 import logging
 import threading
@@ -14,7 +14,7 @@ from serving.system.host import Host
 
 logger = logging.getLogger(__name__)
 
-# Memory can come free, or run short, with no request to tell of it.
+# An idle loop still steps this often, since free memory can change between requests.
 IDLE_POLL_S = 0.5
 
 Job = TypeVar("Job")
@@ -25,7 +25,7 @@ class StepLoop(ABC, Generic[Job]):
     def __init__(self) -> None:
         self.arrivals: deque[Job] = deque()
         self.host = Host()
-        # On this node, this one included.
+        # The replicas on this node, including this one.
         self.replicas = 1
         self._cores = self.host.cores()
         self._wakeup = threading.Event()
@@ -33,15 +33,15 @@ class StepLoop(ABC, Generic[Job]):
 
     @abstractmethod
     def describe(self) -> str:
-        """How it runs the model, for an operator."""
+        """Tells an operator how the model is run."""
 
     @abstractmethod
     def _step(self) -> bool:
-        """False if there was nothing to do."""
+        """Runs one batch. Returns False if there was nothing to do."""
 
     @property
     def threads(self) -> int:
-        """Torch's threads spin while they wait, so more of them than cores slows every replica."""
+        """This replica's share of the cores. Torch's threads spin, so too many slow every replica."""
         return max(1, self._cores // self.replicas)
 
     def submit(self, job: Job) -> None:
@@ -82,19 +82,19 @@ def nan_error() -> ApiError:
 def run_isolating_failures(
     batch: Sequence[Item], run: Callable[[Sequence[Item]], None], fail: Callable[[Item, ApiError], None]
 ) -> None:
-    """A batch that fails is halved until only those that fail alone are left."""
+    """Runs a batch. If it fails, retries each half, so that only items that fail alone get the error."""
     try:
         run(batch)
         return
     except (torch.OutOfMemoryError, MemoryError):
         error = ApiError(503, "The replica's device has no memory for this request.", code="out_of_memory")
     except torch.AcceleratorError:
-        # The device is of no more use to this process.
+        # This process cannot use the device again.
         raise
     except Exception:
         logger.exception("A step of %d failed", len(batch))
         error = ApiError(500, "The model failed on this request. The replica's log has the cause.")
-    # Outside the handler, whose traceback holds the failed step's tensors.
+    # Outside the handler, whose traceback keeps the failed step's tensors alive.
     if len(batch) == 1:
         fail(batch[0], error)
     else:

@@ -1,4 +1,4 @@
-"""An engine process's life: load, serve until SIGTERM, finish the requests in hand."""
+"""A replica's process: loads the model, serves until SIGTERM, then finishes the requests in flight."""
 
 import asyncio
 import logging
@@ -21,12 +21,10 @@ logger = logging.getLogger(__name__)
 def run(launch: LaunchConfig, loaded: LoadedModel | None, phase_ends: dict[str, float]) -> None:
     loaded = loaded or load(launch.order, phase_ends)
     device, endpoints = loaded.device, loaded.open(launch)
-    facts = {
-        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU",
-        "ends": phase_ends,
-    }
+    device_name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+    facts = {"device": device_name, "ends": phase_ends}
     server = Server(launch.order.fleet_name, launch.order.key, facts, endpoints)
-    logger.info("Serving %s on %s.", launch.order.fleet_name, facts["device"])
+    logger.info("Serving %s on %s.", launch.order.fleet_name, device_name)
     uvloop.run(_serve(server, endpoints.steps, device, socket.socket(fileno=launch.socket_fd)))
 
 
@@ -45,10 +43,10 @@ async def _serve(server: Server, steps: StepLoop[Any], device: torch.device, lis
     async def finish() -> None:
         try:
             await terminated.wait()
-            logger.info("Told to stop. Finishing the requests in hand.")
+            logger.info("Received SIGTERM. Finishing the requests in flight.")
             await http.cleanup()
         finally:
             steps.close()
 
-    # A fault in the loop itself ends the process: the router retries elsewhere, and the fleet replaces it.
+    # An error in the step loop ends the process: the router retries, and the controller replaces the replica.
     await asyncio.gather(asyncio.to_thread(step), finish())

@@ -1,6 +1,7 @@
-"""A process that has done the imports and, on a CPU, loaded the weights. It only forks replicas.
+"""A standby: a process that has done the imports and, on a CPU, loaded the weights, and only forks replicas.
 
-Its standard input is a socket to the keeper. A request to fork brings the replica's input, log and listener.
+Its standard input is a socket to the node agent. Each fork request carries three file descriptors: the
+replica's standard input, its log and its listening socket.
 """
 
 import json
@@ -20,16 +21,16 @@ from serving.protocol.messages import LaunchConfig, ReplicaSpec
 from serving.weights import ModelError, is_downloaded
 
 REAP_S = 0.05
-# A pool's threads outlast its shutdown by a moment.
+# How long to wait for a thread pool's threads, which outlast its shutdown by a moment.
 THREADS_END_S = 2
 
 
 def run_standby(spec: ReplicaSpec, phase_ends: dict[str, float]) -> tuple[LaunchConfig, LoadedModel | None]:
-    """Returns only in a replica."""
+    """Loads, then forks a replica for each request. Returns only in a forked replica."""
     assert spec.model
     phase_ends["imports"] = time.time()
     # A download leaves threads behind, so another process does it.
-    download = [sys.executable, "-P", "-m", "serving.engine.download", spec.model_dump_json()]
+    download = [sys.executable, "-P", "-m", "serving.engine", "--download", spec.model_dump_json()]
     if not is_downloaded(spec.model) and subprocess.call(download):
         sys.exit(1)
     phase_ends["download"] = time.time()
@@ -47,7 +48,7 @@ def run_standby(spec: ReplicaSpec, phase_ends: dict[str, float]) -> tuple[Launch
     launch = LaunchConfig.model_validate_json(sys.stdin.read())
     launch.socket_fd = listener
     os.environ.update(launch.environment)
-    # Python's own generator reseeds itself, and each request makes its own.
+    # Only torch needs reseeding: Python's generator reseeds on fork, and each request has its own.
     torch.default_generator.seed()
     return launch, loaded
 
@@ -77,5 +78,5 @@ def _check_that_fork_is_safe() -> None:
     deadline = time.monotonic() + THREADS_END_S
     while (threads := psutil.Process().num_threads()) > 1 or torch.cuda.is_initialized():
         if time.monotonic() > deadline:
-            raise ModelError(f"It has {threads} threads, or has begun to use CUDA, so it cannot fork safely.")
+            raise ModelError(f"The standby cannot fork safely: it has {threads} threads, or has used CUDA.")
         time.sleep(REAP_S)

@@ -1,8 +1,8 @@
-"""Checks that a prompt's tokens pass, whatever the task."""
+"""Validates a prompt's tokens, for every task."""
 
 from serving.api.errors import ApiError
 
-# Far above any real text. It spares tokenizing megabytes only to refuse them.
+# Far above any real text. It avoids tokenizing megabytes only to refuse them.
 MAX_CHARACTERS_PER_TOKEN = 32
 
 
@@ -10,7 +10,7 @@ def check_tokens(tokens: list[int], vocabulary: int, param: str) -> None:
     if not tokens:
         raise ApiError(400, f"'{param}' is empty.", param=param)
     if min(tokens) < 0 or max(tokens) >= vocabulary:
-        message = f"'{param}' holds a token that the model lacks. Its own go from 0 to {vocabulary - 1}."
+        message = f"'{param}' has a token outside the model's vocabulary. Use ids from 0 to {vocabulary - 1}."
         raise ApiError(400, message, param=param)
 
 

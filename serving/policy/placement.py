@@ -1,4 +1,4 @@
-"""Which node and devices a replica gets, or why there are none. No I/O."""
+"""Places a replica: chooses its node and GPUs, or explains why no node has room. No I/O."""
 
 import copy
 from collections import Counter
@@ -8,18 +8,19 @@ from dataclasses import dataclass, field
 from serving.protocol.messages import Gpu, NodeReport
 from serving.system.units import describe_bytes
 
-# A GPU with this much free counts as empty: a screen or the driver may have the rest.
+# A GPU with this share free counts as empty: a display or the driver may use the rest.
 EMPTY_SHARE = 0.8
 
 
 @dataclass(frozen=True)
 class ResourceRequest:
     gpus: int = 0
-    # On each of those, or with none, on the host.
+    # The memory that it needs on each of its GPUs, or on the host if it has none.
     min_bytes: int = 0
-    # What it is given if the device is that large. None for GPUs that it has to itself.
+    # The memory that it is granted if the device has that much. None asks for whole GPUs.
     wanted_bytes: int | None = None
     runs_code: bool = False
+    # Identifies the standby that could fork it.
     setup: str = ""
 
 
@@ -31,19 +32,19 @@ class Placement:
 
 
 class Unschedulable(Exception):
-    pass
+    """A replica does not fit. The message says why."""
 
 
 class NodeCapacity:
-    """One node, less what its replicas have been given."""
+    """A node's resources, less those reserved for its replicas."""
 
     def __init__(self, name: str, report: NodeReport, closed: str = "") -> None:
         self.name, self.report = name, report
-        # Why it takes no replica at all.
+        # Why it takes no replicas, such as "is drained". Empty if it does.
         self.closed = closed
         self.replicas: Counter[str] = Counter()
         self._gpus = {gpu.id: gpu for gpu in report.gpus}
-        # By GPU, and under "" the host's. The second has what the driver cannot count yet.
+        # Bytes by GPU id, or by "" for the host. `_loading` is the part that the driver does not show yet.
         self._granted: Counter[str] = Counter()
         self._loading: Counter[str] = Counter()
 
@@ -54,7 +55,7 @@ class NodeCapacity:
             self._loading[device] += 0 if loaded else amount
 
     def without(self, place: Placement) -> "NodeCapacity":
-        """As it would be once that replica had stopped."""
+        """A copy, as the node would be once that replica had stopped."""
         node = copy.deepcopy(self)
         for device, amount in self._amounts(place).items():
             node._granted[device] -= amount
@@ -63,6 +64,7 @@ class NodeCapacity:
         return node
 
     def fit(self, request: ResourceRequest) -> Placement:
+        """Chooses the devices with the most free memory, without reserving them."""
         if self.closed:
             raise Unschedulable(self.closed)
         if request.runs_code and not self.report.allows_commands:
@@ -71,7 +73,7 @@ class NodeCapacity:
             standbys = self.report.standbys
             left = self.report.memory_bytes - self._granted[""]
             left -= sum(standby.memory_bytes for standby in standbys.values())
-            # The rest of what it needs is the weights, which a standby that is there holds already.
+            # A fork shares its standby's weights, and `wanted_bytes` leaves those out.
             if ((request.wanted_bytes or 0) if request.setup in standbys else request.min_bytes) > left:
                 raise Unschedulable(f"has {describe_bytes(max(0, left))} of memory left")
             return Placement(self.name, [], request.wanted_bytes)
@@ -81,15 +83,14 @@ class NodeCapacity:
         if len(fitting := [gpu for gpu in emptiest if self._fits(gpu, request)]) < request.gpus:
             if request.wanted_bytes is None:
                 raise Unschedulable(f"has {len(fitting)} of its {_gpus(len(emptiest))} free")
-            raise Unschedulable(
-                f"has {describe_bytes(max(0, self._free_bytes(emptiest[request.gpus - 1])))} left on a GPU"
-            )
+            free_bytes = self._free_bytes(emptiest[request.gpus - 1])
+            raise Unschedulable(f"has {describe_bytes(max(0, free_bytes))} left on a GPU")
         chosen = fitting[: request.gpus]
         granted = request.wanted_bytes and min(request.wanted_bytes, *map(self._free_bytes, chosen))
         return Placement(self.name, [gpu.id for gpu in chosen], granted)
 
     def _amounts(self, place: Placement) -> dict[str, int]:
-        """The bytes that it takes of each device."""
+        """The bytes that a placement takes on each device."""
         devices = place.gpu_ids or [""]
         if place.granted_bytes is not None:
             return dict.fromkeys(devices, place.granted_bytes)
@@ -108,7 +109,7 @@ class NodeCapacity:
 def place(
     fleet_id: str, request: ResourceRequest, nodes: Sequence[NodeCapacity], avoided: Collection[str] = ()
 ) -> Placement:
-    """Spreads a fleet over the nodes. The `avoided` ones, where it has just failed to start, come last."""
+    """Spreads a fleet over the nodes. Those in `avoided`, where it recently failed to start, come last."""
 
     def rank(node: NodeCapacity) -> tuple[object, ...]:
         has_standby = request.setup in node.report.standbys_ordered
@@ -121,25 +122,20 @@ def place(
             return node.fit(request)
         except Unschedulable as refusal:
             nodes_by_reason.setdefault(str(refusal), []).append(node.name)
-    reasons = [
-        f"{min(names)}{f' (like {len(names) - 1} more)' * (len(names) > 1)} {reason}"
-        for reason, names in sorted(nodes_by_reason.items())
-    ]
-    raise Unschedulable(
-        f"No node has room for a replica{_describe(request)}: {'; '.join(reasons[:5]) or 'there is none'}."
-    )
+    reasons = []
+    for reason, names in sorted(nodes_by_reason.items())[:5]:
+        others = f" (like {len(names) - 1} more)" if len(names) > 1 else ""
+        reasons.append(f"{min(names)}{others} {reason}")
+    why = "; ".join(reasons) or "there is none"
+    raise Unschedulable(f"No node has room for a replica{_describe(request)}: {why}.")
 
 
 def _describe(request: ResourceRequest) -> str:
-    memory = describe_bytes(max(request.min_bytes, request.wanted_bytes or 0))
+    memory, gpus = describe_bytes(max(request.min_bytes, request.wanted_bytes or 0)), _gpus(request.gpus)
     if request.gpus:
-        return (
-            f" with {_gpus(request.gpus)}"
-            if request.wanted_bytes is None
-            else f" with {memory} on {_gpus(request.gpus)}"
-        )
+        return f" with {gpus}" if request.wanted_bytes is None else f" with {memory} on {gpus}"
     return f" of {memory}" if request.min_bytes else ""
 
 
 def _gpus(count: int) -> str:
-    return f"{count or 'no'} GPU{'s' * (count > 1)}"
+    return f"{count} GPUs" if count > 1 else f"{count or 'no'} GPU"

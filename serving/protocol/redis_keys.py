@@ -9,11 +9,11 @@ ROUTING_SUMMARIES = "fleetops:outlines"  # the part of each routing table that t
 CONTROLLER_HEARTBEAT = "fleetops:control"
 SECRET_DIGEST = "fleetops:secret-digest"
 SCALER_STATES = "fleetops:scaling"  # by fleet
-SCALER_MODELS = "fleetops:scaling-models"  # by fleet, the model whose service times its scaler state holds
+SCALER_MODELS = "fleetops:scaling-models"  # by fleet, the model whose service times its scaler state has
 SCALER_READ_UNTIL = "fleetops:scaled-until"  # the last second of counters that the autoscaler has read
 RECENTLY_LATE = "fleetops:recently-late:"  # + fleet
 BEAT_LEASE = "fleetops:beat"  # only the Celery beat that holds it sends tasks
-# A channel that asks for a control step at once, and a key that says that one is already due.
+# Both a channel that wakes the controller, and a key that is set while a wake-up is pending.
 CONTROLLER_WAKEUP = "fleetops:nudged"
 
 # Written by the node agents.
@@ -31,25 +31,25 @@ ROUTER_TICKETS = "fleetops:tickets:"  # + router
 ROUTER_INBOX = "fleetops:inbox:"  # + router: slots that another router's call granted to it
 ROUTER_WAKEUP = "fleetops:wake"  # a channel for all routers, and with ":ROUTER" for one
 LANE = "fleetops:lane:"  # + lane: one API key's part of a fleet's queue
-LANE_TURNS = "fleetops:turns:"  # + fleet: its lanes, in the order of their turns
+LANE_TURNS = "fleetops:turns:"  # + fleet: its lanes, in round-robin order
 LANE_LENGTHS = "fleetops:lengths:"  # + fleet
 RATE_MINUTE = "fleetops:minute:"  # + API key: what it used in the last minute
 RATE_TENTHS = "fleetops:tenths:"  # + API key: the same, by tenth of a second
-PROMPT_PREFIXES = "fleetops:prefixes:"  # + fleet: which replica last saw each start of a prompt
+PROMPT_PREFIXES = "fleetops:prefixes:"  # + fleet: which replica last saw each prompt prefix
 HEALTH_REPORTS = "fleetops:evidence"  # a channel, to the node agents
 
 # Written by the routers' meters.
 METER_READINGS = "fleetops:readings"  # waiting to be stored in the database
 METER_PROGRESS = "fleetops:readings-of:"  # + router: its last reading `received`, and its last one `stored`
-COUNTS_BY_SECOND = "fleetops:pulse:"  # + Unix second
-KEY_ARRIVALS = "fleetops:key-arrivals:"  # + Unix second
-QUEUE_LENGTHS = "fleetops:queue-lengths:"  # + Unix second
+COUNTS_BY_SECOND = "fleetops:pulse:"  # + Unix second: each fleet's traffic, for the autoscaler
+KEY_ARRIVALS = "fleetops:key-arrivals:"  # + Unix second: each API key's arrivals
+QUEUE_LENGTHS = "fleetops:queue-lengths:"  # + Unix second: each fleet's queue length
 
 # A channel that nobody reads. `doctor` publishes on it to check its permissions.
 DOCTOR = "fleetops:doctor"
 
 
 def with_names(script: str) -> str:
-    """Prepends to a Lua script the names from this module that it uses."""
+    """Prepends to a Lua script a local variable for each of this module's names that it uses."""
     used = {name: key for name, key in globals().items() if name.isupper() and name in script}
     return "".join(f"local {name} = '{key}'\n" for name, key in used.items()) + script

@@ -57,7 +57,7 @@ def generator_for(folder, device=CPU, **options):
 
 
 def generation(prompt, max_new_tokens=8, end_tokens=(), **parameters):
-    """What it delivers is kept in `delivered`."""
+    """A greedy generation that keeps its output in `delivered`."""
     request = CompletionRequest(model="m", prompt="", **{"temperature": 0} | parameters)
     text, delivered = TextStream(lambda tokens: "".join(map(chr, tokens)), [], request.stop), []
     made = Generation(request, list(prompt), max_new_tokens, text, delivered.append, end_tokens)
@@ -66,7 +66,7 @@ def generation(prompt, max_new_tokens=8, end_tokens=(), **parameters):
 
 
 def run(generator, generations):
-    """One more joins at each step."""
+    """Submits one generation at each step, runs them all to the end, and returns their new tokens."""
     for each in generations:
         generator.submit(each)
         generator.step()
@@ -76,16 +76,16 @@ def run(generator, generations):
 
 
 def run_keeping_logits(generator, generations):
-    """For each, the logits from which its tokens were chosen."""
+    """Returns, for each generation, the logits from which its tokens were sampled."""
     forward, rows = generator.forward, {each: [] for each in generations}
 
-    def noting(spans):
+    def recording(spans):
         logits = forward(spans)
         for span, row in zip([span for span in spans if span.needs_logits], logits, strict=True):
             rows[span.generation].append(row.float().cpu().clone())
         return logits
 
-    generator.forward = noting
+    generator.forward = recording
     run(generator, generations)
     generator.forward = forward
     return [torch.stack(rows[each]) for each in generations]

@@ -1,4 +1,4 @@
-"""A fleet with no processes: single requests in simulated time, sized by the real rule."""
+"""A fleet with no processes: individual requests in simulated time, sized by the real rule."""
 
 import heapq
 import random

@@ -1,1 +1,1 @@
-"""Embedding and classifying: one pass over each text."""
+"""Embedding and classification models, which need one forward pass for each text."""

@@ -1,4 +1,4 @@
-"""Which waiting texts share the next pass."""
+"""Chooses which waiting texts share the next forward pass."""
 
 from collections import deque
 from collections.abc import Callable
@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 from serving.api.errors import ApiError
 
-# Of each request, and of all the requests, so that a long backlog costs a step nothing.
+# A step considers this many requests, and this many texts of each, so that a backlog does not slow it.
 MAX_CANDIDATES = 256
 
 
 class Text(list[int]):
-    """In a pair of texts, `types` tells the model which each token is of."""
+    """Token ids. For a pair of texts, `types` has the token type ids, which tell the two apart."""
 
     types: list[int]
 
@@ -25,11 +25,12 @@ class Job:
     texts: list[list[int]]
     deliver: Callable[[ApiError | None], None]
     results: dict[int, Any] = field(default_factory=dict)
-    # Set by the last result, by an error, or from the server's thread when the client leaves.
+    # Set by the last result, by an error, or from the server's thread when the client disconnects.
     over: bool = False
 
     def __post_init__(self) -> None:
-        self.pending = dict.fromkeys(sorted(range(len(self.texts)), key=lambda index: len(self.texts[index])))
+        # The positions of the texts that no batch has taken yet, shortest first.
+        self.pending = dict.fromkeys(sorted(range(len(self.texts)), key=lambda at: len(self.texts[at])))
 
     def end(self, error: ApiError | None = None) -> None:
         if not self.over:
@@ -52,12 +53,12 @@ class Item(NamedTuple):
 
 
 class Batcher:
-    """Requests take turns to lead a pass, and texts of about the leader's length join it."""
+    """Requests supply a batch's first text in round-robin order, and texts of similar length join it."""
 
     def __init__(self, max_tokens: int, pass_cost_tokens: int) -> None:
         self.jobs: deque[Job] = deque()
         self._max_tokens = max_tokens
-        # What a pass costs before its first token.
+        # The fixed cost of a forward pass, in tokens.
         self._pass_cost_tokens = pass_cost_tokens
 
     def next_batch(self) -> list[Item]:

@@ -1,4 +1,4 @@
-"""An embedding or classifying model, and one pass of it."""
+"""The step loop of an embedding or classification model."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,9 +14,9 @@ from serving.engine.encode.pooling import Pooling
 from serving.engine.loop import StepLoop, nan_error, run_isolating_failures
 from serving.protocol.messages import Task
 
-# The most tokens in a pass, and what a pass costs before its first.
+# By device: the most tokens in a forward pass, and the fixed cost of a pass in tokens.
 BATCHING = {"cpu": (1024, 32), "cuda": (16384, 4096)}
-# A text is read in one pass, whose memory no budget counts.
+# The longest text. It takes one forward pass, whose memory is in no budget.
 MAX_TOKENS = 8192
 
 
@@ -45,18 +45,16 @@ class Encoder(StepLoop[Job]):
         weights = f"general path, {'packed' if self._packs else 'plain'} weights"
         if not self.pooling:
             labels = self._model.config.num_labels
-            return f"{weights}, {labels} label{'s' * (labels != 1)}"
-        return (
-            f"{weights}, {' and '.join(self.pooling.modes)} pooling{', normalized' * self.pooling.normalizes}"
-        )
+            return f"{weights}, {labels} {'label' if labels == 1 else 'labels'}"
+        pooling = f"{weights}, {' and '.join(self.pooling.modes)} pooling"
+        return f"{pooling}, normalized" if self.pooling.normalizes else pooling
 
     @torch.inference_mode()
     def forward(self, texts: Sequence[list[int]]) -> Tensor:
-        """A vector, or the labels' chances, for each."""
+        """Returns a row for each text: its embedding, or its labels' probabilities."""
         width = max(map(len, texts))
-        ids = torch.tensor(
-            [text + [self._padding] * (width - len(text)) for text in texts], device=self._device
-        )
+        padded = [text + [self._padding] * (width - len(text)) for text in texts]
+        ids = torch.tensor(padded, device=self._device)
         mask = (torch.arange(width) < torch.tensor(list(map(len, texts)))[:, None]).long().to(self._device)
         inputs = {"input_ids": ids, "attention_mask": mask}
         if any(types := [text.types if isinstance(text, Text) else [] for text in texts]):
@@ -76,17 +74,16 @@ class Encoder(StepLoop[Job]):
 
     def _run(self, batch: Sequence[Item]) -> None:
         results = self.forward([item.tokens for item in batch])
-        for item, result, finite in zip(
-            batch, results.numpy(), results.isfinite().all(1).tolist(), strict=True
-        ):
-            if finite:
+        finite = results.isfinite().all(1).tolist()
+        for item, result, is_finite in zip(batch, results.numpy(), finite, strict=True):
+            if is_finite:
                 item.accept(result)
             else:
                 item.job.end(nan_error())
 
 
 def _probabilities(logits: Tensor, config: Any) -> Tensor:
-    """As transformers' pipeline reads them."""
+    """Interprets a classifier's logits as transformers' pipeline does."""
     if config.problem_type == "regression":
         return logits
     independent = config.problem_type == "multi_label_classification" or config.num_labels == 1
@@ -94,14 +91,14 @@ def _probabilities(logits: Tensor, config: Any) -> Tensor:
 
 
 def _first_position(model: Any) -> int:
-    """RoBERTa and its kin count from after their padding token."""
+    """The first position id. Models like RoBERTa start after the id of their padding token."""
     table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
     padding = getattr(table, "padding_idx", None)
     return 0 if padding is None else int(padding) + 1
 
 
 def _pack(model: torch.nn.Module) -> None:
-    """The weights stay too, since some models read them directly."""
+    """Packs the linear layers. The original weights stay too, since some models read them directly."""
     for module in model.modules():
         if type(module) is torch.nn.Linear and linear.in_fp16_range(module.weight):
             module.forward = linear.packed(module.weight, module.bias)  # type: ignore[assignment]

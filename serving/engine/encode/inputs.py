@@ -1,4 +1,4 @@
-"""An encoding request's texts, as tokens."""
+"""Tokenizes an embedding or classification request, and enforces the model's length limit."""
 
 from serving.api.errors import ApiError
 from serving.api.parameters import EncodingRequest
@@ -18,8 +18,8 @@ class Inputs:
         declared = read_json(checkpoint.folder / "sentence_bert_config.json")
         if "message" in declared.get("modality_config", ()) or declared.get("processing_kwargs"):
             raise ModelError(
-                "The model wants a chat template or other work on its texts, which the built-in engine "
-                "does not do. Front a server with --url."
+                "The model needs a chat template or other preprocessing, which the built-in engine "
+                "does not support. Run it in an external server, and use --url."
             )
         self._has_types = not encoder.pooling and any(self._tokenizer("a", "a").get("token_type_ids", ()))
         self._lowercase: bool = declared.get("do_lower_case", False)
@@ -61,7 +61,7 @@ class Inputs:
         return tokens
 
     def _types_of(self, tokens: list[int]) -> list[int]:
-        """Of a pair that the caller has turned to tokens."""
+        """Token type ids for a pair of texts that the client has already tokenized."""
         separator = self._tokenizer.sep_token_id
         if not self._has_types or separator not in tokens[:-1]:
             return []

@@ -1,4 +1,4 @@
-"""From tokens' states to one vector, as a sentence-transformers folder declares it."""
+"""Pools a text's hidden states into one embedding, as a sentence-transformers folder specifies."""
 
 import json
 from collections.abc import Callable
@@ -12,6 +12,7 @@ from torch.nn.functional import linear, normalize
 
 from serving.weights import ModelError
 
+USE_EXTERNAL = "Run the model in an external server, and use --url."
 OLD_NAMES = {
     "pooling_mode_cls_token": "cls",
     "pooling_mode_max_tokens": "max",
@@ -20,7 +21,7 @@ OLD_NAMES = {
     "pooling_mode_weightedmean_tokens": "weightedmean",
     "pooling_mode_lasttoken": "lasttoken",
 }
-# Each takes (text, token, size) and (text, token, 1), which is 1 for a text's own tokens and then 0.
+# Each takes states as (text, token, size), and a mask as (text, token, 1) that is 0 for padding.
 MODES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "cls": lambda states, mask: states[:, 0],
     "max": lambda states, mask: states.masked_fill(mask == 0, -torch.inf).amax(1),
@@ -32,7 +33,7 @@ MODES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 
 class Pooling:
-    """A folder that declares nothing gets what sentence-transformers would give it."""
+    """A folder that specifies nothing gets the defaults of sentence-transformers."""
 
     def __init__(self, folder: Path, device: torch.device, *, is_causal: bool) -> None:
         self.modes = ["lasttoken" if is_causal else "mean"]
@@ -52,7 +53,7 @@ class Pooling:
                 self.normalizes = True
                 self._modules.append(normalize)
             elif kind != "Transformer":
-                raise ModelError(f"The built-in engine has no {kind} module. Front a server with --url.")
+                raise ModelError(f"The built-in engine has no {kind} module. {USE_EXTERNAL}")
 
     def __call__(self, states: Tensor, mask: Tensor) -> Tensor:
         vectors = torch.cat([MODES[mode](states.float(), mask[..., None].float()) for mode in self.modes], 1)
@@ -66,7 +67,7 @@ class Pooling:
         modes = config.get("pooling_mode") or [mode for name, mode in OLD_NAMES.items() if config.get(name)]
         self.modes = [modes] if isinstance(modes, str) else modes or ["mean"]
         if set(self.modes) - MODES.keys() or (self.prompt and not config.get("include_prompt", True)):
-            raise ModelError(f"The built-in engine cannot pool as {file.parent.name} asks. Use --url.")
+            raise ModelError(f"The built-in engine lacks the pooling in {file.parent.name}. {USE_EXTERNAL}")
 
 
 def read_json(file: Path) -> Any:
@@ -83,18 +84,11 @@ def _average(states: Tensor, weights: Tensor) -> Tensor:
 
 
 def _dense(folder: Path, device: torch.device) -> Callable[[Tensor], Tensor]:
-    config = read_json(folder / "config.json")
+    config, file = read_json(folder / "config.json"), folder / "model.safetensors"
     name = config.get("activation_function", "Tanh").rpartition(".")[2]
-    if (
-        not (folder / "model.safetensors").exists()
-        or not hasattr(torch.nn, name)
-        or config.get("use_residual")
-    ):
-        raise ModelError(
-            f"The built-in engine needs {folder.name} as safetensors, and a plain layer of torch's."
-        )
-    weights = {
-        key: each.to(device, torch.float32) for key, each in load_file(folder / "model.safetensors").items()
-    }
+    if not file.exists() or not hasattr(torch.nn, name) or config.get("use_residual"):
+        needs = "safetensors weights, an activation from torch.nn and no residual"
+        raise ModelError(f"The built-in engine needs {folder.name} to have {needs}. {USE_EXTERNAL}")
+    weights = {key: each.to(device, torch.float32) for key, each in load_file(file).items()}
     activation = getattr(torch.nn, name)()
     return lambda vectors: activation(linear(vectors, weights["linear.weight"], weights.get("linear.bias")))

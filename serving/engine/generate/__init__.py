@@ -1,1 +1,1 @@
-"""Causal models: requests join a running batch, and get a token at each step."""
+"""Text generation, with continuous batching: requests join a running batch, and get a token each step."""

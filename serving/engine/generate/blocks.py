@@ -1,4 +1,4 @@
-"""Who holds which block of the KV cache, and which blocks are kept for a prompt that begins the same."""
+"""The block manager of the paged KV cache: reference counts, and the prefix cache."""
 
 import heapq
 from collections.abc import Sequence
@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Protocol
 
 BLOCK_TOKENS = 32
-# The share of the limit that may hold prefixes which no request is using.
+# Cached blocks that no request is using may take this share of the limit.
 IDLE_SHARE = 0.25
 
-# The block before, and the tokens themselves. No hash stands in for them, so no two prefixes can collide.
+# A cached block's key: the block before it, and its own tokens. It is not a hash, so keys cannot collide.
 Prefix = tuple["Block | None", tuple[int, ...]]
 
 
@@ -31,15 +31,15 @@ def blocks_for(tokens: int) -> int:
 
 
 class BlockPool:
-    """With no `storage`, the model keeps each request's cache apart: blocks are then only counted."""
+    """With no `storage`, the model keeps a private cache for each request, and blocks are only counted."""
 
     def __init__(self, limit: int, storage: BlockStorage | None) -> None:
-        # The limit is under the budget while the host is short of memory.
+        # In blocks. The limit is under the budget while the host is short of memory.
         self.limit = self.budget = limit
         self.in_use = 0
         self._storage = storage
         self._by_prefix: dict[Prefix, Block] = {}
-        # The longest unused comes first.
+        # Cached blocks that no request is using, least recently used first.
         self._idle: dict[Block, None] = {}
         self._free_numbers: list[int] = []
 
@@ -56,7 +56,7 @@ class BlockPool:
         self._evict()
 
     def find_prefix(self, tokens: Sequence[int]) -> list[Block]:
-        """The blocks that hold a beginning of these tokens. The last token is left, for its logits."""
+        """The longest cached prefix. It never covers the last token, whose logits are needed."""
         found: list[Block] = []
         while len(found) < (len(tokens) - 1) // BLOCK_TOKENS:
             if (block := self._by_prefix.get(_prefix(found, len(found), tokens))) is None:
@@ -80,7 +80,7 @@ class BlockPool:
         return Block(number)
 
     def cache_full_blocks(self, blocks: list[Block], tokens: Sequence[int], start: int, end: int) -> None:
-        """Offer to other requests the blocks that computing from `start` to `end` has filled."""
+        """Adds to the prefix cache the blocks that computing from `start` to `end` has filled."""
         for index in range(start // BLOCK_TOKENS, end // BLOCK_TOKENS) if self._storage else ():
             prefix, own = _prefix(blocks, index, tokens), blocks[index]
             blocks[index] = self._by_prefix.setdefault(prefix, own)
@@ -91,7 +91,7 @@ class BlockPool:
                 self.release([own])
 
     def release(self, blocks: Sequence[Block]) -> None:
-        # From the end, so that a block is evicted before those that lead to it.
+        # From the end, so that a block is evicted before the blocks of its prefix.
         for block in reversed(blocks):
             block.ref_count -= 1
             if not block.ref_count:

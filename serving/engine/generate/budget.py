@@ -1,4 +1,4 @@
-"""How many blocks the KV cache may hold."""
+"""Works out how many blocks the KV cache may use, from --kv-cache or the device's memory."""
 
 import time
 
@@ -10,11 +10,11 @@ from serving.system.host import Host
 from serving.system.units import describe_bytes
 from serving.weights import ModelError
 
-# Of a host's memory, for the caches of all its replicas.
+# The share of a host's memory for the caches of all its replicas.
 HOST_SHARE = 0.5
-# Of a replica's part of a GPU, less its weights. The rest is for a step's own work.
+# The share of a replica's GPU memory, after its weights, for its cache. The rest is for activations.
 GPU_SHARE = 0.8
-# Enough for a probe.
+# Enough for a health probe.
 MIN_BLOCKS = 4
 POLL_S = 0.1
 
@@ -39,7 +39,7 @@ class CacheBudget:
             torch.cuda.empty_cache()
             free, total = torch.cuda.mem_get_info(device)
             room = free - RESERVED_BYTES
-            # Others that share the device may have yet to load.
+            # Free memory overstates it: other replicas on the device may not have loaded yet.
             own = (granted_bytes or total) - torch.cuda.memory_allocated(device)
             share = min(room, own - RESERVED_BYTES) * GPU_SHARE
         else:
@@ -48,14 +48,12 @@ class CacheBudget:
         self._shared_blocks = int(share // self.block_bytes)
         if fixed_bytes and fixed_bytes > room:
             raise ModelError(f"--kv-cache is over the {describe_bytes(room)} that the device has. Lower it.")
-        self.max_blocks = (
-            fixed_bytes // self.block_bytes if fixed_bytes else min(useful_blocks, self._shared_blocks)
-        )
+        automatic = min(useful_blocks, self._shared_blocks)
+        self.max_blocks = fixed_bytes // self.block_bytes if fixed_bytes else automatic
         if self.max_blocks < MIN_BLOCKS:
-            raise ModelError(
-                f"The KV cache needs at least {-(-MIN_BLOCKS * self.block_bytes // 2**20)}MiB. "
-                + ("Raise --kv-cache." if fixed_bytes else "Decide on fewer replicas, or a smaller model.")
-            )
+            min_mib = -(-MIN_BLOCKS * self.block_bytes // 2**20)
+            remedy = "Raise --kv-cache." if fixed_bytes else "Decide on fewer replicas, or a smaller model."
+            raise ModelError(f"The KV cache needs at least {min_mib}MiB. {remedy}")
 
     def blocks(self, replicas: int) -> int:
         if self._on_gpu or self._is_fixed:
@@ -63,7 +61,7 @@ class CacheBudget:
         return max(MIN_BLOCKS, min(self.max_blocks, self._shared_blocks // replicas))
 
     def available_blocks(self, resident: int) -> int:
-        """As many as other processes leave room for."""
+        """How many blocks fit in the memory that other processes have left."""
         if self._on_gpu:
             return self.max_blocks
         if (now := time.monotonic()) - self._polled_at > POLL_S:

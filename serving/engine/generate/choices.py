@@ -1,4 +1,4 @@
-"""A request's choices, as the server sees them: started a few at a time, and heard from the step loop."""
+"""Submits a request's choices to the step loop, a few at a time, and passes their output to the server."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -13,7 +13,7 @@ from serving.engine.generate.generator import Generator
 from serving.engine.generate.prompts import Prompts
 from serving.engine.generate.text import TextStream
 
-# A request has one slot, so it may take only so much of the batch.
+# A request has one slot, so its share of the batch is limited.
 MAX_CONCURRENT_CHOICES = 8
 
 
@@ -61,9 +61,9 @@ class Choices:
         )
 
     async def pieces(self) -> AsyncIterator[list[Piece]]:
-        """As many at a time as have come."""
+        """Yields the output as it arrives, each time all that is waiting."""
         unstarted, running = iter(self._generations), 0
-        # The first reads the prompt alone, and the others then find it in the prefix cache.
+        # The first choice prefills alone, so that the others find the prompt in the prefix cache.
         limit = 1 if self._request.n > 1 else MAX_CONCURRENT_CHOICES
         while True:
             for generation in islice(unstarted, limit - running):
@@ -71,10 +71,8 @@ class Choices:
                 running += 1
             if not running:
                 return
-            arrived = [
-                await self._inbox.get(),
-                *(self._inbox.get_nowait() for _ in range(self._inbox.qsize())),
-            ]
+            arrived = [await self._inbox.get()]
+            arrived += [self._inbox.get_nowait() for _ in range(self._inbox.qsize())]
             pieces = [each for each in arrived if isinstance(each, Piece)]
             if pieces:
                 yield pieces

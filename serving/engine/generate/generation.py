@@ -1,4 +1,4 @@
-"""One choice of one request, from its prompt to its last token."""
+"""A generation: one choice of one request, from its prompt to its last token. vLLM calls it a sequence."""
 
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ from serving.api.parameters import GenerationRequest
 from serving.engine.generate.blocks import Block
 from serving.engine.generate.text import TextStream
 
-# A stream that is silent for long looks hung, so a piece goes out this often even with no text.
+# A stream that sends nothing looks stalled, so a piece goes out this often even with no text.
 KEEPALIVE_TOKENS = 16
 
 
@@ -40,14 +40,14 @@ class Generation:
     end_tokens: Container[int] = ()
     choice: int = 0
     prompt_length: int = field(init=False)
-    # Set by the last token, by an error, or from the server's thread when the client leaves.
+    # Set by the last token, by an error, or from the server's thread when the client disconnects.
     finished: bool = False
 
-    # The scheduler's: the tokens that the cache holds, where, and how many of the prompt's it had already.
+    # Set by the scheduler: how many tokens are in the KV cache, their blocks, and the prefix cache's hits.
     computed: int = 0
     blocks: list[Block] = field(default_factory=list)
     cached_tokens: int = 0
-    # The sequential path's.
+    # Only on the sequential path: how many tokens transformers' own cache covers, and that cache.
     private_cache: Any = None
 
     def __post_init__(self) -> None:
@@ -56,7 +56,7 @@ class Generation:
 
     @cached_property
     def rng(self) -> Generator:
-        """Its own, so that a seed gives the same numbers in any batch."""
+        """Each generation has its own, so that a seed gives the same numbers in any batch."""
         seed = self.request.seed
         return default_rng(None if seed is None else [seed % 2**64, self.choice % self.request.n])
 
@@ -83,7 +83,7 @@ class Generation:
             tokens, self._unreported = self._unreported, []
             self.deliver(Piece(self.choice, text, finish_reason, tokens))
         elif self.output_length % KEEPALIVE_TOKENS == 0:
-            # Logprobs go only with text, by which a replay knows what the client has.
+            # No logprobs without text: a resumed stream uses the text to tell what the client has.
             self.deliver(Piece(self.choice, "", None, []))
 
     def fail(self, error: ApiError) -> None:

@@ -1,4 +1,4 @@
-"""A step of a causal model: schedule, run, finish."""
+"""The step loop of a causal model: schedule, run the model, sample, and deliver the tokens."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,7 @@ from serving.engine.generate.scheduler import Scheduler
 from serving.engine.loop import StepLoop, nan_error, run_isolating_failures
 from serving.system.units import describe_bytes
 
-# Parameters times tokens in one chunk of a prompt: about a fifth of a second, and a twentieth on a GPU.
+# Parameters times tokens in one prefill chunk: about 200 ms on a CPU, and 50 ms on a GPU.
 CHUNK_WORK = {"cpu": 2**34, "cuda": 2**43}
 CHUNK_TOKENS = {"cpu": (16, 256), "cuda": (256, 1024)}
 
@@ -41,9 +41,9 @@ class Generator(StepLoop[Generation]):
         self.forward, cache = self.path.open(self._budget.max_blocks)
         self.pool = BlockPool(self._budget.max_blocks, cache)
         kind = checkpoint.device.type
-        least, most = CHUNK_TOKENS[kind]
+        low, high = CHUNK_TOKENS[kind]
         chunk_tokens = 2 ** (CHUNK_WORK[kind] // checkpoint.parameters).bit_length()
-        self._scheduler = Scheduler(self.pool, max(least, min(most, chunk_tokens)))
+        self._scheduler = Scheduler(self.pool, max(low, min(high, chunk_tokens)))
 
     @property
     def cache_tokens(self) -> int:

@@ -1,4 +1,4 @@
-"""Requests to tokens, and tokens back to text."""
+"""Wraps a causal model's tokenizer: renders chats, tokenizes and checks prompts, and decodes tokens."""
 
 import inspect
 import re
@@ -40,21 +40,17 @@ class Prompts:
         }
         self.bytes_of = cache(self._bytes_of)
         self._letter: list[int] = tokenizer.encode("a", add_special_tokens=False)
-        self._reserved = {
-            "messages",
-            "conversations",
-            *inspect.signature(tokenizer.apply_chat_template).parameters,
-        }
+        parameters = inspect.signature(tokenizer.apply_chat_template).parameters
+        self._template_variables -= {"self", "messages", "conversations", *parameters}
 
     def decode(self, tokens: list[int], *, skip_special: bool = True) -> str:
-        return str(
-            self._tokenizer.decode(
-                tokens, skip_special_tokens=skip_special, clean_up_tokenization_spaces=False
-            )
+        text: str = self._tokenizer.decode(
+            tokens, skip_special_tokens=skip_special, clean_up_tokenization_spaces=False
         )
+        return text
 
     def end_tokens(self, request: GenerationRequest) -> set[int]:
-        """A special token has no text for a stop string to match."""
+        """Includes special tokens given as stop strings, since they decode to no text that could match."""
         named = {self._special[stop] for stop in request.stop if stop in self._special}
         return named if request.ignore_eos else named | self._end_tokens
 
@@ -72,7 +68,7 @@ class Prompts:
     def encode(
         self, request: ChatRequest | CompletionRequest, cache_tokens: int
     ) -> list[tuple[list[int], int]]:
-        """Each prompt's tokens, and the most that may follow them."""
+        """Returns each prompt's tokens, and how many tokens its answer may have."""
         if request.logit_bias:
             check_tokens(list(map(int, request.logit_bias)), self._vocabulary, "logit_bias")
         if isinstance(request, ChatRequest):
@@ -85,28 +81,26 @@ class Prompts:
     def _tokens(
         self, prompt: str | list[int], param: str, wanted: int | None, cache_tokens: int
     ) -> tuple[list[int], int]:
-        most = min(self._context_tokens, cache_tokens)
-        holder = "model's context" if most == self._context_tokens else "replica's KV cache"
-        limit = f"The {holder} holds {most} tokens, but the prompt has"
-        if len(prompt) > most * MAX_CHARACTERS_PER_TOKEN:
-            raise too_long(
-                f"{limit} {len(prompt)} {'characters' if isinstance(prompt, str) else 'tokens'}.", param
-            )
+        max_length = min(self._context_tokens, cache_tokens)
+        limiter = "model's context" if max_length == self._context_tokens else "replica's KV cache"
+        limit = f"The {limiter} holds {max_length} tokens, but the prompt has"
+        if len(prompt) > max_length * MAX_CHARACTERS_PER_TOKEN:
+            unit = "characters" if isinstance(prompt, str) else "tokens"
+            raise too_long(f"{limit} {len(prompt)} {unit}.", param)
         if isinstance(prompt, str):
             # A chat template writes its own special tokens.
             prompt = list(self._tokenizer.encode(prompt, add_special_tokens=param == "prompt", verbose=False))
         check_tokens(prompt, self._vocabulary, param)
-        if (wanted or 1) > most - len(prompt):
-            room = most - len(prompt)
+        if (wanted or 1) > (room := max_length - len(prompt)):
             remedy = f"Lower 'max_tokens' to {room}, or shorten it." if room > 0 else "Shorten it."
             raise too_long(f"{limit} {len(prompt)} and the answer needs {wanted or 1}. {remedy}", param)
-        return prompt, wanted or most - len(prompt)
+        return prompt, wanted or room
 
     def _render(self, request: ChatRequest) -> str:
         if not self._tokenizer.chat_template:
             raise ApiError(400, "This model has no chat template. Use /v1/completions.", param="messages")
         for name in request.chat_template_kwargs:
-            if name in self._reserved | {"self"} or name not in self._template_variables:
+            if name not in self._template_variables:
                 message = f"The model's chat template takes no variable {name[:100]!r}."
                 raise ApiError(400, message, param="chat_template_kwargs", code="unsupported_parameter")
         messages = [
@@ -121,15 +115,12 @@ class Prompts:
                 )
             )
         except (TemplateError, TypeError, ValueError) as error:
-            raise ApiError(
-                400, f"The model's chat template refuses this: {error}", param="messages"
-            ) from None
+            reason = f"The model's chat template rejects these messages: {error}"
+            raise ApiError(400, reason, param="messages") from None
 
 
 def _variables_of(template: str) -> set[str]:
     try:
         return meta.find_undeclared_variables(_compile_jinja_template(template).environment.parse(template))
     except TemplateError as error:
-        raise ModelError(
-            f"The model's chat template has a mistake ({error}). Mend it, or remove it."
-        ) from None
+        raise ModelError(f"The model's chat template is invalid ({error}). Fix it, or remove it.") from None

@@ -1,4 +1,4 @@
-"""Which tokens of which requests the next step computes."""
+"""The scheduler: chooses the tokens that the next step computes, with chunked prefill and preemption."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -8,16 +8,16 @@ from serving.api.errors import ApiError
 from serving.engine.generate.blocks import BLOCK_TOKENS, BlockPool, blocks_for
 from serving.engine.generate.generation import Generation, Span
 
-# With no stream to hold up, a step reads this many times more of a prompt.
+# When no request is decoding, a step prefills this many chunks.
 PREFILL_ONLY_CHUNKS = 4
 # A chunk's time and memory grow with all that comes before it, so from here on chunks get smaller.
 LONG_CONTEXT_TOKENS = 16384
-# A request this short, such as the keeper's probe, may pass one that waits for memory.
+# A request this short, such as a health probe, may overtake one that waits for memory.
 SHORT_TOKENS = 128
 
 
 class Scheduler:
-    """Requests join and leave the batch at every step. The oldest always moves on."""
+    """Requests join and leave the batch at every step. The oldest always makes progress."""
 
     def __init__(self, pool: BlockPool, chunk_tokens: int) -> None:
         self.waiting: deque[Generation] = deque()
@@ -27,7 +27,7 @@ class Scheduler:
         self._overtaker: Generation | None = None
 
     def next_step(self) -> list[Span]:
-        """Single tokens come first, the longest sequence leading; then parts of prompts."""
+        """Returns the decode spans, longest sequence first, and then the prefill chunks."""
         for generation in [each for each in self.running if each.finished]:
             self._stop(generation)
         self._preempt()
@@ -37,9 +37,8 @@ class Scheduler:
         spans = [Span(each, each.computed, each.computed + 1) for each in decoding]
         budget = self._chunk_tokens * (1 if decoding else PREFILL_ONLY_CHUNKS)
         furthest = max((each.computed for each in prefilling), default=0)
-        spans += _split_prefill(
-            prefilling, max(2, min(budget, self._chunk_tokens * LONG_CONTEXT_TOKENS // (furthest + 1)))
-        )
+        budget = max(2, min(budget, self._chunk_tokens * LONG_CONTEXT_TOKENS // (furthest + 1)))
+        spans += _split_prefill(prefilling, budget)
         return sorted(spans, key=lambda span: (span.length > 1, -span.end))
 
     def finish(self, spans: Sequence[Span]) -> None:
@@ -48,7 +47,7 @@ class Scheduler:
             self._pool.cache_full_blocks(generation.blocks, generation.tokens, start, end)
 
     def _preempt(self) -> None:
-        """The youngest gives way, and later computes again whatever the prefix cache has not kept."""
+        """Preempts the youngest until the rest can grow. They later recompute what is no longer cached."""
         while self.running and sum(map(_blocks_missing, self.running)) > self._pool.available:
             self._stop(youngest := self.running[-1])
             self.waiting.appendleft(youngest)
@@ -63,22 +62,19 @@ class Scheduler:
                     break
                 first.fail(ApiError(503, "The replica has no memory for this request.", code="out_of_memory"))
             self.waiting.popleft()
-        # One at a time, so that they cannot starve the request that they pass.
+        # One at a time, so that they cannot starve the request that they overtake.
         if self.waiting and self._overtaker not in self.running:
-            short = (
-                each
-                for each in islice(self.waiting, 1, None)
-                if each.prompt_length + each.max_new_tokens <= SHORT_TOKENS
-            )
-            self._overtaker = next((each for each in short if not each.finished), None)
+            behind = (each for each in islice(self.waiting, 1, None) if not each.finished)
+            short = (each for each in behind if each.prompt_length + each.max_new_tokens <= SHORT_TOKENS)
+            self._overtaker = next(short, None)
             if self._overtaker and self._start(self._overtaker, spare=False):
                 self.waiting.remove(self._overtaker)
 
     def _start(self, generation: Generation, *, spare: bool = True) -> bool:
         found = self._pool.find_prefix(generation.tokens)
         needed = _blocks_missing(generation) - sum(block.ref_count > 0 for block in found)
-        # A block for each to grow into, or the newcomer would soon be put out again.
-        if needed + spare * len(self.running) > self._pool.available:
+        # A spare block for each running request, or the new one would soon be preempted.
+        if needed + (len(self.running) if spare else 0) > self._pool.available:
             return False
         self._pool.retain(found)
         generation.blocks, generation.computed = found, len(found) * BLOCK_TOKENS
@@ -98,7 +94,7 @@ class Scheduler:
 
 
 def _split_prefill(prefilling: list[Generation], budget: int) -> list[Span]:
-    """The oldest prompt is sure of half. Then the shortest go first, since their answers begin soonest."""
+    """Gives the oldest prompt half of the token budget, and the rest to the shortest, to minimize TTFT."""
     counts = dict.fromkeys(prefilling, 0)
     turns = [(each, -(-budget // 2)) for each in prefilling[:1]]
     for generation, limit in turns + [(each, budget) for each in sorted(prefilling, key=_uncomputed)]:

@@ -1,10 +1,10 @@
-"""Tokens to text, a piece at a time. Streamed and whole answers both come from here, so they agree."""
+"""Incremental detokenizing, with stop strings. Streamed and unstreamed answers both use it, so they agree."""
 
 from collections.abc import Callable, Sequence
 
 INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 CONTEXT_TOKENS = 4
-# No character takes this many, and each step decodes them all again.
+# Caps the tokens that wait for a complete character, since each step decodes them all again.
 MAX_UNDECODED = 64
 
 
@@ -23,7 +23,7 @@ class TextStream:
         self._buffered = ""
 
     def add(self, token: int) -> str:
-        """The text that is now certain: no half character, and nothing that may begin a stop string."""
+        """Returns the text that is safe to send: no partial character, and no possible start of a stop."""
         self._undecoded.append(token)
         text = self._decode_new()
         if (not text or text.endswith(INCOMPLETE)) and len(self._undecoded) < MAX_UNDECODED:

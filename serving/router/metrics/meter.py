@@ -194,7 +194,9 @@ class Meter:
 
     def _reset(self, now: float) -> None:
         self._since = now
-        self.pulses = defaultdict[str, FleetReading](FleetReading)
+        self.pulses = defaultdict[str, FleetReading](
+            lambda: FleetReading(defaultdict(RequestCounts), defaultdict(int), keys=defaultdict(KeyUsage))
+        )
         self._unrouted = defaultdict[str, KeyUsage](KeyUsage)
         # By fleet and key.
         self.key_arrivals = defaultdict[tuple[str, str], int](int)
@@ -202,26 +204,19 @@ class Meter:
         self._cutoffs: dict[str, float] = {}
 
     def tally(self, fleet_id: str, replica_id: str) -> RequestCounts:
-        replicas = self.pulses[fleet_id].replicas
-        if (tally := replicas.get(replica_id)) is None:
-            tally = replicas[replica_id] = RequestCounts()
-        return tally
+        return self.pulses[fleet_id].replicas[replica_id]
 
     def use(self, fleet_id: str, key_id: str) -> KeyUsage:
-        keys = self.pulses[fleet_id].keys
-        if (use := keys.get(key_id)) is None:
-            use = keys[key_id] = KeyUsage()
-        return use
+        return self.pulses[fleet_id].keys[key_id]
 
     def count_arrivals(self, fleet_id: str, second: int, amount: int) -> None:
-        arrivals = self.pulses[fleet_id].arrivals
-        arrivals[second] = arrivals.get(second, 0) + amount
+        self.pulses[fleet_id].arrivals[second] += amount
 
     def count_refusal(self, fleet_id: str | None, key_id: str, cause: str) -> None:
         """Counts a request that was refused before it asked for a slot, and so is not demand."""
-        use = self.use(fleet_id, key_id) if fleet_id else self._unrouted[key_id]
-        use.requests += 1
-        count(use.errors, cause)
+        usage = self.use(fleet_id, key_id) if fleet_id else self._unrouted[key_id]
+        usage.requests += 1
+        count(usage.errors, cause)
         if fleet_id:
             count(self.tally(fleet_id, NO_REPLICA).errors, cause)
 

@@ -1,4 +1,4 @@
-"""The rule, against single requests in simulated time."""
+"""Tests the autoscaling rule against individual requests in simulated time."""
 
 import math
 import random
@@ -43,7 +43,7 @@ def test_replicas_that_slow_as_they_fill_do_not_make_the_count_swing(seed):
     assert run.late_share(since=100) < 0.01
 
 
-def test_bursty_traffic_earns_a_margin_that_keeps_the_promise():
+def test_bursty_traffic_earns_a_margin_that_keeps_the_error_budget():
     shares = []
     for rng in map(random.Random, range(3)):
         rates = [rate for _ in range(900) for rate in [rng.uniform(1, 7) * ONE] * 4]
@@ -83,7 +83,7 @@ def test_a_new_fleet_with_no_traffic_stays_asleep():
     assert set(simulate(replace(CONFIG, floor=0), [0] * 20, half_a_second).counts) == {0}
 
 
-def test_a_fall_that_a_decision_forced_is_not_blamed_for_the_next_surge():
+def test_a_scale_down_that_a_decision_forced_is_not_blamed_for_the_next_surge():
     state = ScalerState()
     assert (
         scale(replace(CONFIG, ceiling=2), 4, ScalingMetrics(4, 0, 0, 0), state).cause == ScalingCause.BOUNDS
@@ -94,12 +94,12 @@ def test_a_fall_that_a_decision_forced_is_not_blamed_for_the_next_surge():
     assert state.margin == 0
 
 
-def test_missing_readings_never_scale_down():
+def test_missing_metrics_never_scale_down():
     state = ScalerState()
     assert {scale(CONFIG, 9, ScalingMetrics(9, 0, 0, 0), state).count for _ in range(1000)} == {9}
 
 
-def test_nothing_is_started_for_callers_who_have_left():
+def test_nothing_is_started_for_clients_that_have_disconnected():
     state, busy = ScalerState(service_s=5, service_square=25, answers=100), {"seconds": 1, "busy_slot_s": 1}
     seen = [
         ScalingMetrics(1, 0, 8, 50, 0.5, arrived=50, **busy),
@@ -123,7 +123,7 @@ def any_metrics(rng):
 
 
 @SEEDS
-def test_the_rule_keeps_its_guarantees_whatever_the_readings(seed):
+def test_the_rule_keeps_its_guarantees_whatever_the_metrics(seed):
     rng, state, count = random.Random(seed), ScalerState(), 0
     for _ in range(150):
         config = any_config(rng)

@@ -1,1 +1,1 @@
-"""The paths by which a step is computed, and the KV cache that they share."""
+"""The three execution paths of a causal model (tuned, general and sequential), and the KV cache."""

@@ -1,4 +1,4 @@
-"""Attention over the KV cache, for sequences that each have the same number of new tokens."""
+"""Attention over the paged KV cache, for sequences that each have the same number of new tokens."""
 
 import torch
 from torch import Tensor
@@ -12,19 +12,19 @@ class Attention:
     """Copies the sequences' blocks side by side, for torch's fused kernel."""
 
     def __init__(self, cache: KvCache, table: Tensor, positions: Tensor) -> None:
-        # (sequence, its blocks' numbers) and (sequence, its new tokens' positions)
+        # The block table, as (sequence, block), and the new tokens' positions, as (sequence, token).
         self.table, self.positions = table, positions
         self._cache = cache
         self._masks: dict[int | None, Tensor] = {}
 
     def __call__(self, layer: int, query: Tensor, new_kv: Tensor, scale: float, window: int | None) -> Tensor:
-        """Takes (token, head, size) and gives (token, head and size). `new_kv` is in the cache already."""
+        """Maps (token, head, size) to (token, head * size). `new_kv` is already in the cache."""
         cache, (sequences, tokens), size = self._cache, self.positions.shape, query.shape[-1]
         keys, values = (
             cached[layer][self.table].transpose(1, 2).contiguous().flatten(2, 3)
             for cached in (cache.keys, cache.values)
         )
-        # The heads that share a key pass for further tokens: CUDA has no kernel for both sharing and a mask.
+        # Heads that share a key are folded into the token axis: CUDA has no kernel for GQA with a mask.
         query = query.unflatten(0, (sequences, tokens)).transpose(1, 2)
         folded = query.reshape(sequences, cache.shape.kv_heads, -1, size)
         attended = scaled_dot_product_attention(folded, keys, values, self._mask(window), scale=scale)
@@ -41,7 +41,7 @@ class Attention:
 
 
 class FirstChunkAttention(Attention):
-    """For the start of one prompt, which needs nothing from the cache."""
+    """For the first chunk of one prompt, which needs nothing from the cache."""
 
     def __call__(self, layer: int, query: Tensor, new_kv: Tensor, scale: float, window: int | None) -> Tensor:
         if window and len(query) > window:
@@ -54,10 +54,10 @@ class FirstChunkAttention(Attention):
 
 
 class RowAttention(Attention):
-    """For one new token a sequence, on a CPU. It reads the blocks where they lie.
+    """For decoding on a CPU. It reads the blocks in place, with no copy.
 
     embedding_bag sums chosen rows of a table, each with a weight, and both halves of attention are such sums:
-    a block's scores are the rows of its keys, weighed by the query; the result is the values, by the scores.
+    a block's scores are the rows of its keys, weighted by the query; the output is the values, by the scores.
     """
 
     def __init__(self, cache: KvCache, table: Tensor, positions: Tensor) -> None:
@@ -80,9 +80,8 @@ class RowAttention(Attention):
         self._query_for_each_block.copy_(query)
         scores = _sums(cache.key_rows[layer], self._key_rows, self._key_bags, self._key_weights)
         scores = torch.add(self._mask(window), scores.view(self._scores_shape), alpha=scale)
-        attended = _sums(
-            cache.value_rows[layer], self._value_rows, self._value_bags, scores.softmax(-1).view(-1)
-        )
+        weights = scores.softmax(-1).view(-1)
+        attended = _sums(cache.value_rows[layer], self._value_rows, self._value_bags, weights)
         return attended.view(query.shape[0], -1)
 
 

@@ -1,4 +1,4 @@
-"""A step's new tokens, laid end to end. Only attention needs to know whose they are."""
+"""A step's batch: all requests' new tokens, concatenated. Only attention needs to know whose they are."""
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
@@ -11,7 +11,7 @@ from serving.engine.generate.generation import Span
 from serving.engine.generate.models.attention import Attention, FirstChunkAttention, RowAttention
 from serving.engine.generate.models.kv_cache import KvCache
 
-# Sequences are padded to one length until that costs more blocks than a further call would.
+# Sequences share an attention call until they need this many blocks of padding. Then a new call is cheaper.
 PADDING_BLOCKS = {"cpu": 12, "cuda": 1024}
 # Bounds the copy that attention makes.
 GROUP_BLOCKS = 4096
@@ -23,17 +23,14 @@ class Batch:
         # The rows whose logits are wanted.
         self.sampled = sampled
         self.positions = torch.cat([group.positions.flatten() for group in groups])
-        blocks = torch.cat(
-            [each.table.gather(1, each.positions // BLOCK_TOKENS).flatten() for each in groups]
-        )
-        self._offsets = (
-            cache.offsets[self.positions % BLOCK_TOKENS] + blocks[:, None, None] * cache.block_size
-        )
+        blocks = [each.table.gather(1, each.positions // BLOCK_TOKENS).flatten() for each in groups]
+        starts = torch.cat(blocks)[:, None, None] * cache.block_size
+        self._offsets = cache.offsets[self.positions % BLOCK_TOKENS] + starts
         self._cache, self._groups = cache, groups
         self._rows = [group.positions.numel() for group in groups]
 
     def attend(self, layer: int, query: Tensor, new_kv: Tensor, scale: float, window: int | None) -> Tensor:
-        """`new_kv` holds each token's keys and then its values, as (token, head, size)."""
+        """Caches `new_kv`, and attends. It has each token's keys and then its values: (token, head, size)."""
         self._cache.layers[layer].put_(self._offsets, new_kv)
         if len(self._groups) == 1:
             return self._groups[0](layer, query, new_kv, scale, window)
@@ -64,7 +61,7 @@ def batch_of(spans: Sequence[Span], cache: KvCache) -> Batch:
 
 
 def block_numbers(span: Span, width: int) -> list[int]:
-    """Padded with a block of its own, so that it never reads another request's."""
+    """A span's block table. It is padded with its own first block, never with another request's."""
     numbers = [block.number for block in span.generation.blocks[:width]]
     return numbers + numbers[:1] * (width - len(numbers))
 

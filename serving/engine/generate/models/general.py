@@ -15,7 +15,7 @@ UNSUPPORTED_OPTIONS = ("softcap", "s_aux", "position_bias", "alibi")
 
 
 class UnsupportedModel(Exception):
-    """The model cannot take this path."""
+    """The model cannot use this execution path."""
 
 
 class GeneralModel:
@@ -25,7 +25,7 @@ class GeneralModel:
         if not model.is_backend_compatible() or layer_types - PLAIN_LAYERS:
             raise UnsupportedModel
         self._model = model
-        # Not on import: it takes seconds to load, and the tuned path does without.
+        # Not on import: it takes seconds to load, and the tuned path does not need it.
         transformers.AttentionInterface.register(IMPLEMENTATION, _attention)
         model.set_attn_implementation(IMPLEMENTATION)
 
@@ -38,7 +38,7 @@ class GeneralModel:
         first = torch.zeros(1, 1, dtype=torch.long, device=model.device)
         model(input_ids=first, use_cache=False, attend=record)
         shapes, windows = map(set, zip(*seen, strict=True))
-        # Some models put their window only in a mask, which is not made for this attention.
+        # Some models apply their sliding window only through a mask, which this attention is not given.
         slides = (
             "sliding_attention" in layer_types if layer_types else getattr(config, "sliding_window", None)
         )

@@ -1,4 +1,4 @@
-"""CUDA graphs: a step of single tokens is replayed as one launch, in place of hundreds."""
+"""CUDA graphs: a decode step is replayed as one launch, in place of hundreds."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -18,7 +18,7 @@ MIN_WIDTH = 8
 
 
 class Graphs:
-    """One for each power of two of sequences and of blocks, recorded when it is first needed."""
+    """Keeps a graph for each power of two of sequences and of blocks, recorded when it is first needed."""
 
     def __init__(self, model: Callable[[Batch], Tensor], cache: KvCache) -> None:
         self._model, self._cache = model, cache
@@ -41,7 +41,7 @@ class Graphs:
         return logits[: len(spans)].clone()
 
     def _record(self, inputs: Tensor) -> None:
-        # Kernels are chosen, and their workspaces made, in a run before. It writes what the replay will.
+        # A warm-up run chooses kernels and allocates workspaces. It writes the same KV as the replay will.
         self._model(batch_of_rows(inputs, self._cache))
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, pool=self._memory):
@@ -50,7 +50,7 @@ class Graphs:
 
 
 def padded_rows(spans: Sequence[Span]) -> Tensor | None:
-    """A token, its position and its blocks in each. Spare rows repeat the first, and so write the same."""
+    """A graph's input: rows of a token, its position and its blocks. Padding rows repeat the first."""
     count = _power_of_two(len(spans))
     width = _power_of_two(max(MIN_WIDTH, *(blocks_for(span.end) for span in spans)))
     if count * width > GROUP_BLOCKS or not all(span.length == 1 and span.needs_logits for span in spans):

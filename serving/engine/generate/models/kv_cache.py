@@ -1,4 +1,4 @@
-"""The KV cache's memory: blocks of keys and values, for all layers."""
+"""The paged KV cache's memory: blocks of keys and values, for all layers."""
 
 import mmap
 from dataclasses import dataclass
@@ -39,24 +39,24 @@ class KvCache:
         self._blocks = flat.view(blocks, shape.layers, 2, shape.kv_heads, -1)
         self.by_rows = device.type == "cpu" and dtype == torch.float32
 
-        # For each layer, (block, head, token, size). To be read by rows, keys are stored on their side.
+        # For each layer, (block, head, token, size). For RowAttention, keys are stored transposed.
         keys, values = self._blocks.unflatten(-1, (BLOCK_TOKENS, -1)).unbind(2)
         if self.by_rows:
             keys = keys.view(*keys.shape[:3], -1, BLOCK_TOKENS).mT
         self.keys, self.values = keys.unbind(1), values.unbind(1)
-        # For each layer, everything from its first number on, so that one index serves them all.
+        # For each layer, a flat view from its first element on, so that the same offsets suit every layer.
         self.layers = [flat[layer.storage_offset() :] for layer in self.keys]
         self.key_rows = [layer.view(-1, BLOCK_TOKENS) for layer in self.layers]
         self.value_rows = [layer.view(-1, shape.head_size) for layer in self.layers]
 
-        # Where each token of block 0 has its numbers: (token, the keys' heads and then the values', size).
+        # The offset of each element of block 0, as (token, key heads and then value heads, size).
         index = torch.arange(self.block_size // shape.layers, device=device)
         key_offsets = index.as_strided(keys.shape[2:], keys.stride()[2:])
         value_offsets = index.view(2, *values.shape[2:])[1]
         self.offsets = torch.cat([key_offsets, value_offsets]).transpose(0, 1).contiguous()
 
     def allocate(self, number: int) -> None:
-        # Attention weighs a block's unused part by 0, which would not cancel a NaN that was left there.
+        # Attention multiplies a block's unused part by 0, which would not cancel a NaN that was left there.
         self._blocks[number].zero_()
 
     def free(self, number: int) -> None:

@@ -1,4 +1,4 @@
-"""The tuned path: the Llama family, in as few calls to torch as it can be written."""
+"""The tuned path: the Llama family, written to make as few calls to torch as possible."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -34,7 +34,7 @@ def is_tuned(config: Any) -> bool:
 class DecoderLayer:
     attention_norm: Tensor
     query_key_value: Linear
-    # Qwen3 alone has it: a row for each head of queries and of keys.
+    # Only Qwen3 has it: a row for each query head and each key head.
     head_norm: Tensor | None
     window: int | None
     output: Linear
@@ -59,7 +59,7 @@ class Llama:
         self.packs = checkpoint.device.type == "cpu" and checkpoint.is_half and linear.can_pack()
         checkpoint.check_memory(2 if self.packs else checkpoint.dtype.itemsize)
         self._epsilon: float = config.rms_norm_eps
-        # On a CPU, rms_norm is ten calls in one. The same from a row's length is four.
+        # On a CPU, rms_norm makes ten calls. Computing it from each row's L2 norm makes four.
         self._norms_by_length = checkpoint.dtype == torch.float32
         self._epsilon_length = torch.tensor((self._epsilon * config.hidden_size) ** 0.5)
         self._frequencies, self._rope_scale = _rope(config, size, checkpoint.device)
@@ -90,7 +90,7 @@ class Llama:
             query, new_kv = projected.split_with_sizes((heads, 2 * self.shape.kv_heads), 1)
             attended = batch.attend(index, query, new_kv, scale, layer.window)
             if layer is self.layers[-1]:
-                # The cache has all that later tokens need of the other rows.
+                # Drop the rows whose logits are not needed: their keys and values are already cached.
                 state, attended = state[batch.sampled], attended[batch.sampled]
                 if not len(state):
                     return state
@@ -121,9 +121,8 @@ class Llama:
             weight = torch.cat([read(f"{name}.weight", count, inputs) for name, count in rows.items()])
             if f"{prefix}{next(iter(rows))}.bias" not in checkpoint:
                 return self._linear(weight)
-            return self._linear(
-                weight, torch.cat([read(f"{name}.bias", count) for name, count in rows.items()])
-            )
+            bias = torch.cat([read(f"{name}.bias", count) for name, count in rows.items()])
+            return self._linear(weight, bias)
 
         head_norm = None
         if config.model_type == "qwen3":
@@ -160,7 +159,7 @@ def _rope(config: Any, size: int, device: torch.device) -> tuple[Tensor, float]:
 
 
 def _interleave(rows: Tensor, size: int) -> Tensor:
-    """Puts the two numbers that a position turns together side by side, where they make a complex number."""
+    """Interleaves the pairs of elements that RoPE rotates together, so that each is a complex number."""
     return rows.view(-1, 2, size // 2, *rows.shape[1:]).transpose(1, 2).flatten(0, 2)
 
 

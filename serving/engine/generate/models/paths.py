@@ -1,9 +1,8 @@
-"""Choosing the fastest path that computes a model correctly."""
+"""Chooses the fastest execution path that computes a model correctly."""
 
 import logging
 import os
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,7 +28,7 @@ logger = logging.getLogger(__name__)
 GRAPHS_VARIABLE = "FLEETOPS_CUDA_GRAPHS"
 TRIAL_PROMPTS = ([5, 9, 14, 7, 21, 11, 30, 6, 17], [13, 8, 25, 10, 19, 12])
 
-# Gives a row of logits for each span that yields a token.
+# Returns a row of logits for each span that needs them.
 Forward = Callable[[Sequence[Span]], Tensor]
 
 
@@ -37,7 +36,7 @@ Forward = Callable[[Sequence[Span]], Tensor]
 class ExecutionPath:
     name: str
     bytes_per_token: int
-    # Makes a KV cache of so many blocks. A path that keeps each request's apart has no store.
+    # Allocates a KV cache of that many blocks. The sequential path has private caches, and returns None.
     open: Callable[[int], tuple[Forward, KvCache | None]]
 
 
@@ -46,30 +45,28 @@ def choose_path(checkpoint: Checkpoint) -> ExecutionPath:
     if is_tuned(checkpoint.config):
         llama = Llama(checkpoint)
         graphs = checkpoint.device.type == "cuda" and os.environ.get(GRAPHS_VARIABLE) == "1"
-        name = f"tuned path, {'packed' if llama.packs else 'plain'} weights{', CUDA graphs' * graphs}"
-        return _batched(name, llama, checkpoint, graphs=graphs)
+        name = f"tuned path, {'packed' if llama.packs else 'plain'} weights"
+        return _batched(f"{name}, CUDA graphs" if graphs else name, llama, checkpoint, graphs=graphs)
 
     checkpoint.check_memory(checkpoint.dtype.itemsize)
     model = checkpoint.model(AutoModelForCausalLM)
     uncached = _sequential("sequential path, with no cache", model, checkpoint, caches=False)
     expected, own_attention = _trial(uncached), model.config._attn_implementation
     if not expected.isfinite().all():
-        raise ModelError(
-            f"In {checkpoint.dtype}, the model's output is not a number. Use another device or model."
-        )
+        raise ModelError(f"The model outputs NaN or inf in {checkpoint.dtype}. Use another device or model.")
+    is_mamba = "mamba" in model.config.model_type
     # A model can depend on positions or on its cache in ways that no config shows, so each path is tried.
     candidates: tuple[Callable[[], ExecutionPath], ...] = (
         lambda: _batched("general path", GeneralModel(model), checkpoint),
-        lambda: _sequential(
-            "sequential path", model, checkpoint, stepwise="mamba" in model.config.model_type
-        ),
+        lambda: _sequential("sequential path", model, checkpoint, stepwise=is_mamba),
         lambda: _sequential("sequential path", model, checkpoint, stepwise=True),
     )
     for candidate in candidates:
         try:
-            with suppress(UnsupportedModel):
-                if _agree(_trial(path := candidate()), expected):
-                    return path
+            if _agree(_trial(path := candidate()), expected):
+                return path
+        except UnsupportedModel:
+            pass
         except Exception as error:
             logger.warning("A faster path fails on this model: %r", error)
         if model.config._attn_implementation != own_attention:
@@ -91,14 +88,14 @@ def _sequential(
     name: str, model: Any, checkpoint: Checkpoint, *, caches: bool = True, stepwise: bool = False
 ) -> ExecutionPath:
     config = model.config.get_text_config()
-    # As if every layer kept a key and a value of the full width, which few exceed.
+    # An estimate: a full-width key and value in every layer, which few models exceed.
     numbers = 2 * getattr(config, "num_hidden_layers", 1) * model.get_input_embeddings().embedding_dim
     forward = SequentialModel(model, caches=caches, stepwise=stepwise)
     return ExecutionPath(name, numbers * checkpoint.dtype.itemsize, lambda _: (forward, None))
 
 
 def _trial(path: ExecutionPath) -> Tensor:
-    """The logits after two prompts, which are read together in three steps."""
+    """Runs two short prompts together, in three steps, and returns their last logits."""
     forward, cache = path.open(len(TRIAL_PROMPTS))
     generations = []
     for number, prompt in enumerate(TRIAL_PROMPTS):

@@ -1,4 +1,4 @@
-"""The last resort: transformers' own model and its own cache, one request after another."""
+"""The sequential path, a last resort: transformers' own model and cache, one request after another."""
 
 import inspect
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
 
 class SequentialModel:
-    """Some recurrent layers take many tokens at once only from an empty state; they go on `stepwise`."""
+    """`stepwise` is for recurrent layers that take several tokens at once only from an empty state."""
 
     def __init__(self, model: Any, *, caches: bool, stepwise: bool) -> None:
         self._model, self._stepwise = model, stepwise
@@ -25,7 +25,7 @@ class SequentialModel:
             raise UnsupportedModel
 
     def __call__(self, spans: Sequence[Span]) -> Tensor:
-        # With no cache, nothing would be left of a part of a prompt.
+        # With no cache, computing an earlier chunk of a prompt would be wasted.
         computed = [span for span in spans if span.needs_logits or self._cache_name]
         rows, yields = list(map(self._last_logits, computed)), [span.needs_logits for span in computed]
         return torch.stack(rows)[yields] if rows else torch.empty(0)
@@ -35,7 +35,7 @@ class SequentialModel:
         if not self._cache_name:
             return self._forward(generation.tokens[: span.end], use_cache=False)[0]
         start, cache = generation.private_cache or (0, None)
-        # A step that is run again finds the cache ahead of it, or half written.
+        # A retried step would find the cache too far ahead, or half written, and so must rebuild it.
         generation.private_cache = None
         if start != span.start:
             start, cache = 0, None

@@ -1,4 +1,4 @@
-"""Against sentence-transformers, and transformers' pipeline."""
+"""Compares embeddings and labels with those of sentence-transformers and transformers' pipeline."""
 
 import json
 
@@ -64,7 +64,7 @@ def test_a_folder_is_pooled_as_it_declares(tmp_path, mode, device):
     assert_embeds_as_sentence_transformers(folder, device)
 
 
-def test_a_module_that_the_engine_lacks_is_not_passed_over(tmp_path):
+def test_a_module_that_the_engine_lacks_is_refused_not_skipped(tmp_path):
     file = make_embedder(tmp_path, "mean") / "modules.json"
     file.write_text(json.dumps([*json.loads(file.read_text()), {"path": "3_LSTM", "type": "models.LSTM"}]))
     with pytest.raises(ModelError, match="no LSTM module"):

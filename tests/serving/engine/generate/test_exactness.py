@@ -1,4 +1,4 @@
-"""Against transformers in fp32."""
+"""Compares the engine's logits with those of transformers in fp32."""
 
 import random
 
@@ -55,7 +55,7 @@ OTHERS = [
 
 
 def mixed_work():
-    """One prompt takes several steps, two share a beginning, and an answer outgrows its blocks."""
+    """One prompt takes several steps, two share a prefix, and an answer outgrows its blocks."""
     rng = random.Random(0)
     long = rng.choices(range(256), k=600)
     shapes = [(rng.choices(range(256), k=5), 70), (long, 9), ([7], 20), (long[:40], 3), ([*long[:200], 1], 5)]

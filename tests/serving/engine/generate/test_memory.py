@@ -27,20 +27,20 @@ def test_the_budget_is_a_share_of_the_host_and_follows_the_number_of_replicas(ti
 
 def test_requests_wait_while_other_processes_have_taken_the_memory(tiny_model, monkeypatch):
     generator = generator_for(tiny_model)
-    block_bytes, in_use = generator.path.bytes_per_token * BLOCK_TOKENS, []
+    block_bytes, resident = generator.path.bytes_per_token * BLOCK_TOKENS, []
 
     def memory(host):
-        in_use.append(generator.pool.resident)
+        resident.append(generator.pool.resident)
         return 2**34, RESERVED_BYTES + (6 - generator.pool.resident) * block_bytes
 
     monkeypatch.setattr(Host, "memory", memory)
     monkeypatch.setattr(budget, "LOOK_EVERY_S", 0)
     answers = run(generator, [generation([first] * 100, 40) for first in range(4)])
-    assert (list(map(len, answers)), max(in_use)) == ([40] * 4, 6)
+    assert (list(map(len, answers)), max(resident)) == ([40] * 4, 6)
 
 
 @pytest.mark.parametrize(("size", "remedy"), [(1000, "Raise --kv-cache"), (2**60, "Lower it")])
-def test_a_stated_budget_that_cannot_work_is_refused(tiny_model, size, remedy):
+def test_a_configured_budget_that_cannot_work_is_refused(tiny_model, size, remedy):
     with pytest.raises(ModelError, match=remedy):
         generator_for(tiny_model, kv_cache_bytes=size)
 

@@ -36,7 +36,7 @@ def draws(logits, count=DRAWS, **parameters):
         ({"min_p": 0.1}, [MinPLogitsWarper(0.1)]),
     ],
 )
-def test_tokens_are_drawn_with_the_chances_that_transformers_gives_them(parameters, warpers):
+def test_tokens_are_drawn_with_the_probabilities_that_transformers_gives_them(parameters, warpers):
     logits = logits_of(700, spread=3)
     scores = logits / 0.8
     for warper in warpers:

@@ -15,7 +15,7 @@ def next_token(tokens):
     return 1 + hash(tuple(tokens)) % 3
 
 
-class Bench:
+class FakeEngine:
     """A model that caches, at each position, all the tokens up to it, and checks them when it reads."""
 
     def __init__(self, limit=100):
@@ -57,32 +57,32 @@ class Bench:
 @pytest.mark.parametrize("seed", range(30))
 def test_under_any_load_every_answer_is_right_and_the_budget_holds(seed):
     rng = random.Random(seed)
-    bench, most = Bench(), rng.choice([10, 16, 60])
-    openings = [rng.choices((1, 2, 3), k=150) for _ in range(3)]
+    engine, most = FakeEngine(), rng.choice([10, 16, 60])
+    prefixes = [rng.choices((1, 2, 3), k=150) for _ in range(3)]
     sent, cancelled = [], set()
     for _ in range(150):
         if rng.random() < 0.3:
-            prompt = rng.choice(openings)[: rng.randrange(150)] + rng.choices((1, 2), k=rng.randint(1, 40))
-            sent += bench.add(generation(prompt, rng.randint(1, 60)))
+            prompt = rng.choice(prefixes)[: rng.randrange(150)] + rng.choices((1, 2), k=rng.randint(1, 40))
+            sent += engine.add(generation(prompt, rng.randint(1, 60)))
         if rng.random() < 0.05 and (live := [each for each in sent if not each.finished]):
             cancelled.add(victim := rng.choice(live))
             victim.finished = True
         if len(sent) < 2 or rng.random() < 0.05:
-            bench.pool.set_limit(rng.randint(8, most), most)
-        finished, oldest = [each for each in sent if each.finished], bench.scheduler.running[:1]
-        stepped = bench.step()
+            engine.pool.set_limit(rng.randint(8, most), most)
+        finished, oldest = [each for each in sent if each.finished], engine.scheduler.running[:1]
+        stepped = engine.step()
 
-        running = bench.scheduler.running
+        running = engine.scheduler.running
         assert not any(each.blocks or each in stepped for each in finished)
         assert all(each in stepped or each in finished for each in oldest)
         assert sum(count for count in stepped.values() if count > 1) <= CHUNK * PREFILL_ONLY_CHUNKS
-        assert bench.pool.in_use == len({block for each in running for block in each.blocks})
-        assert len(bench.cache) == bench.pool.resident <= bench.pool.limit
-        assert max(bench.cache, default=0) < most
-    bench.drain()
+        assert engine.pool.in_use == len({block for each in running for block in each.blocks})
+        assert len(engine.cache) == engine.pool.resident <= engine.pool.limit
+        assert max(engine.cache, default=0) < most
+    engine.drain()
 
-    assert bench.pool.in_use == 0
-    assert len(bench.cache) <= bench.pool.limit * IDLE_SHARE
+    assert engine.pool.in_use == 0
+    assert len(engine.cache) <= engine.pool.limit * IDLE_SHARE
     for each in set(sent) - cancelled:
         assert each.output_length == each.max_new_tokens
         assert each.new_tokens == [
@@ -90,63 +90,63 @@ def test_under_any_load_every_answer_is_right_and_the_budget_holds(seed):
         ]
 
 
-def test_a_long_prompt_is_read_in_parts_while_others_go_on():
-    bench = Bench()
-    [short] = bench.add(generation([1, 2, 3]))
-    assert bench.step() == {short: 3}
-    [long] = bench.add(generation([1] * (CHUNK + 9)))
-    assert bench.step() == {short: 1, long: CHUNK}
-    assert bench.step() == {short: 1, long: 9}
+def test_a_long_prompt_is_prefilled_in_chunks_while_others_decode():
+    engine = FakeEngine()
+    [short] = engine.add(generation([1, 2, 3]))
+    assert engine.step() == {short: 3}
+    [long] = engine.add(generation([1] * (CHUNK + 9)))
+    assert engine.step() == {short: 1, long: CHUNK}
+    assert engine.step() == {short: 1, long: 9}
     assert (short.output_length, long.output_length) == (3, 1)
 
 
 def test_a_short_prompt_does_not_wait_behind_long_ones():
-    bench = Bench()
-    *_, short = bench.add(generation([1] * 900), generation([2] * 900), generation([3] * 20))
-    bench.step()
+    engine = FakeEngine()
+    *_, short = engine.add(generation([1] * 900), generation([2] * 900), generation([3] * 20))
+    engine.step()
     assert short.output_length == 1
 
 
-def test_a_later_turn_reads_only_what_is_new():
-    bench = Bench()
-    [first] = bench.add(generation([1] * 50, 20))
-    bench.drain()
-    [second] = bench.add(generation([*first.tokens, 2, 2]))
-    assert bench.step() == {second: 72 - 2 * BLOCK_TOKENS}
+def test_a_later_turn_prefills_only_what_is_new():
+    engine = FakeEngine()
+    [first] = engine.add(generation([1] * 50, 20))
+    engine.drain()
+    [second] = engine.add(generation([*first.tokens, 2, 2]))
+    assert engine.step() == {second: 72 - 2 * BLOCK_TOKENS}
     assert second.cached_tokens == 2 * BLOCK_TOKENS
 
 
-def test_when_the_cache_is_full_the_youngest_gives_way_and_then_finishes():
-    bench = Bench(limit=6)
-    old, young = bench.add(generation([1] * 60, 100), generation([2] * 60, 100))
+def test_when_the_cache_is_full_the_youngest_is_preempted_and_then_finishes():
+    engine = FakeEngine(limit=6)
+    old, young = engine.add(generation([1] * 60, 100), generation([2] * 60, 100))
     while not old.finished:
-        bench.step()
+        engine.step()
     assert 0 < young.output_length < old.output_length == 100
-    bench.drain()
+    engine.drain()
     assert young.output_length == 100
 
 
-def test_a_probe_passes_a_request_that_waits_for_memory():
-    bench = Bench(limit=8)
-    _, waiting, probe = bench.add(generation([1] * 150, 30), generation([2] * 150), generation([3] * 40))
+def test_a_probe_overtakes_a_request_that_waits_for_memory():
+    engine = FakeEngine(limit=8)
+    _, waiting, probe = engine.add(generation([1] * 150, 30), generation([2] * 150), generation([3] * 40))
     for _ in range(12):
-        bench.step()
+        engine.step()
     assert (probe.finished, waiting.output_length) == (True, 0)
 
 
 def test_a_request_waits_out_a_shortage_but_is_refused_once_it_is_over_the_budget():
-    bench = Bench()
-    [large] = bench.add(generation([1] * 200))
-    bench.step()
-    bench.pool.set_limit(4, budget=100)
-    assert (bench.step(), large.finished) == ({}, False)
-    bench.pool.set_limit(4, budget=4)
-    bench.drain()
+    engine = FakeEngine()
+    [large] = engine.add(generation([1] * 200))
+    engine.step()
+    engine.pool.set_limit(4, budget=100)
+    assert (engine.step(), large.finished) == ({}, False)
+    engine.pool.set_limit(4, budget=4)
+    engine.drain()
     assert isinstance(error := large.delivered[-1], ApiError)
-    assert (error.status, bench.pool.in_use) == (503, 0)
+    assert (error.status, engine.pool.in_use) == (503, 0)
 
 
-def test_an_end_token_stops_a_generation_and_releases_its_held_text():
+def test_an_end_token_stops_a_generation_and_releases_its_buffered_text():
     ending = generation([1], end_tokens=[0], stop=["ab"])
     for token in (ord("a"), 0):
         ending.accept(Token(token))

@@ -16,11 +16,11 @@ def pieces_of(text, stop=()):
     return [*pieces, stream.finish()]
 
 
-def test_a_character_is_held_until_it_is_whole():
+def test_a_character_is_buffered_until_it_is_whole():
     assert pieces_of("a€") == ["a", "", "", "€", ""]
 
 
-def test_the_start_of_a_stop_string_is_held_until_it_is_known():
+def test_the_start_of_a_stop_string_is_buffered_until_it_is_known():
     assert pieces_of("aENxENDb", ["END"]) == ["a", "", "", "ENx", "", "", "", ""]
 
 

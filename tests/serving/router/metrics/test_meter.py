@@ -17,17 +17,17 @@ def test_every_request_is_counted_once_with_its_tokens_and_times(start_router, r
         router.stop()
     elapsed_s, every = time.time() - started, readings_in(redis)
     readings = [reading.fleets[FLEET] for reading in every if FLEET in reading.fleets]
-    tallies = {name: RequestCounts() for name in ("", "r0", "r1")}
+    totals = {name: RequestCounts() for name in ("", "r0", "r1")}
     for reading in readings:
-        for name, tally in reading.replicas.items():
-            tallies[name].absorb(tally)
+        for name, counts in reading.replicas.items():
+            totals[name].absorb(counts)
 
-    served = tallies["r1"]
+    served = totals["r1"]
     counts = [sum(each.values()) for each in (served.queue_times, served.first_tokens, served.latencies)]
     assert (counts, served.prompt_tokens, served.completion_tokens) == ([5, 3, 5], 35, 10)
     assert percentile_ms(served.latencies, 1) >= 70
     assert 5 * 2 * 0.03 <= served.busy_slot_s <= elapsed_s
-    assert (tallies["r0"].faults > 0, tallies["r0"].errors, tallies[""].errors) == (
+    assert (totals["r0"].faults > 0, totals["r0"].errors, totals[""].errors) == (
         True,
         {},
         {"key_limit": 1},
@@ -43,7 +43,7 @@ def test_every_request_is_counted_once_with_its_tokens_and_times(start_router, r
     ] * 5
 
 
-def test_refusals_flatter_no_percentile_and_large_answers_are_sampled(router, rotate, stand_in, redis):
+def test_refusals_are_in_no_histogram_and_large_answers_are_sampled(router, rotate, stand_in, redis):
     rotate(queue_limit=0)
     assert router.post().status_code == 429
     replica = stand_in()
