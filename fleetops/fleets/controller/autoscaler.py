@@ -1,8 +1,8 @@
-"""Feeds the rule in serving/policy/scaling.py, and keeps each change with its reason."""
+"""Runs the autoscaling rule (serving/policy/scaling.py) on each fleet, and stores each change."""
 
 from collections.abc import Collection, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from datetime import timedelta
 from functools import lru_cache
 from statistics import fmean, median
@@ -23,16 +23,18 @@ from serving.protocol.messages import ReplicaSpec, ReplicaState
 from serving.protocol.redis_clients import shared_time
 from serving.router.metrics import per_second
 
-# Until one has been measured.
-ASSUMED_START_S = 120
-LISTED_START_S = 1
-# Ahead of a decision's --from: this, and a cold start for each two replicas that it adds, up to three.
-LEAD_S, MOST_LEAD_STARTS = 15, 3
+# The cold start that is assumed until one is measured, and that of an external server.
+ASSUMED_START_S, LISTED_START_S = 120, 1
+# How many of the latest cold starts are used.
 STARTS_LEARNED = 20
+# A scheduled size starts early by LEAD_S, one cold start, and another for each two replicas that it adds.
+LEAD_S, MAX_LEAD_STARTS = 15, 3
 
 
 @dataclass(frozen=True)
 class History:
+    """A fleet's decisions, its last change of count, and the id of its newest replica with a cold start."""
+
     fleet_id: str
     timeline: Timeline
     last_change: Scaling | None
@@ -43,7 +45,7 @@ class History:
         return self.timeline.in_force
 
     def cold_starts(self, setup: str, ready: int) -> list[float]:
-        """Only of replicas with that setup: another model's say nothing about the next start."""
+        """The latest cold starts of that setup. Another model's would say nothing about the next start."""
         return _cold_starts(self.fleet_id, setup, self.last_started, ready) if self.last_started else []
 
 
@@ -64,7 +66,8 @@ def histories_of(fleet_ids: Collection[str]) -> dict[str, History]:
 
 
 @lru_cache(4096)
-def _cold_starts(fleet_id: str, setup: str, *_signs_of_a_new_one: object) -> list[float]:
+def _cold_starts(fleet_id: str, setup: str, *_cache_key: object) -> list[float]:
+    """The extra arguments change when a replica has started, and so invalidate the cache."""
     measured = Replica.objects.filter(fleet=fleet_id, setup=setup).started()
     return [each or 0 for each in measured.values_list("cold_start_s", flat=True)[:STARTS_LEARNED]]
 
@@ -73,32 +76,29 @@ def _cold_starts(fleet_id: str, setup: str, *_signs_of_a_new_one: object) -> lis
 class DesiredSize:
     count: int
     ceiling: int
-    # Why a replica that is over that goes.
+    # Given to each replica that is removed to reach the count.
     reason: str
     decision: Decision
-    # With no ceiling.
+    # The count that the traffic needs, ignoring the ceiling.
     needed: int = 0
 
 
 class Autoscaler:
-    """For one step of the control loop."""
+    """Sizes the fleets in one step of the control loop. Creating it consumes the routers' latest counts."""
 
     def __init__(self, redis: Redis, fleet_ids: Collection[str]) -> None:
         self._redis = redis
         now = int(shared_time(redis))
-        until, self._seconds, self._traffic = per_second.read(
-            redis, int(redis.get(redis_keys.SCALER_READ_UNTIL) or now - 2), now
-        )
+        after = int(redis.get(redis_keys.SCALER_READ_UNTIL) or now - 2)
+        until, self._seconds, self._traffic = per_second.read(redis, after, now)
         redis.set(redis_keys.SCALER_READ_UNTIL, min(until, now))
         self._histories: dict[str, History] = {}
-        # If one fleet's cannot be read, `size` reads each alone, and so fails only for that one.
+        # If one fleet's history cannot be read, `size` reads each separately, and fails only for that one.
         with suppress(Exception):
             self._histories = histories_of(fleet_ids)
-        self._memories, self._timed_models = (
-            redis.hgetall(redis_keys.SCALER_STATES),
-            redis.hgetall(redis_keys.SCALER_MODELS),
-        )
-        if gone := self._memories.keys() - set(fleet_ids):
+        self._states = redis.hgetall(redis_keys.SCALER_STATES)
+        self._state_models = redis.hgetall(redis_keys.SCALER_MODELS)
+        if gone := self._states.keys() - set(fleet_ids):
             redis.hdel(redis_keys.SCALER_STATES, *gone)
             redis.hdel(redis_keys.SCALER_MODELS, *gone)
 
@@ -107,40 +107,34 @@ class Autoscaler:
         decision, last = history.decision, history.last_change
         if fleet.removed_at:
             return DesiredSize(0, 0, "The fleet was removed.", decision)
-        # Until an update has worked, the replicas that are added are of the earlier kind.
-        recipe = fleet.as_before().replica_spec
-        readings, memory = self._readings(fleet, counted), self._recall(fleet, recipe, counted)
-        starts = history.cold_starts(recipe.setup, readings.ready) or [ASSUMED_START_S]
+        # Until a rollout has succeeded, any replica that is added has the previous spec.
+        spec = fleet.as_before().replica_spec
+        metrics, state = self._metrics(fleet, counted), self._load_state(fleet, spec, counted)
+        starts = history.cold_starts(spec.setup, metrics.ready) or [ASSUMED_START_S]
         starts = [LISTED_START_S] if fleet.backend.server_urls else starts
-        promise = ScalingConfig(
-            decision.floor, decision.ceiling, decision.queue_target_s, fleet.slots, median(starts)
-        )
-        coming = _coming(history, max(starts))
-        if coming:
-            promise = replace(promise, floor=coming.floor, ceiling=max(coming.floor, decision.ceiling))
+        upcoming = _upcoming(history, max(starts))
+        floor = (upcoming or decision).floor
+        ceiling = max(floor, decision.ceiling)
+        config = ScalingConfig(floor, ceiling, decision.queue_target_s, fleet.slots, median(starts))
         before = last.after if last else 0
-        verdict = scaling.scale(promise, before, readings, memory)
-        self._redis.hset(redis_keys.SCALER_STATES, fleet.id, msgspec.json.encode(memory))
-        if verdict.cause != ScalingCause.NONE:
-            last = fleet.scalings.create(
-                before=before,
-                after=verdict.count,
-                reason=scaling_messages.change(verdict, promise, readings, coming or decision),
-                readings=asdict(readings)
-                | {"demand_slots": verdict.demand_slots, "needed": verdict.needed}
-                | {"arrivals_a_second": memory.arrivals, "mean_service_s": memory.service_s}
-                | {
-                    "margin": memory.margin,
-                    "headroom": memory.headroom,
-                    "cold_start_s": promise.cold_start_s,
-                },
-            )
-        ceiling_alert.update(self._redis, fleet, promise, readings, verdict)
-        return DesiredSize(
-            verdict.count, promise.ceiling, last.reason if last else "", decision, verdict.needed
-        )
+        result = scaling.scale(config, before, metrics, state)
+        self._redis.hset(redis_keys.SCALER_STATES, fleet.id, msgspec.json.encode(state))
+        if result.cause != ScalingCause.NONE:
+            reason = scaling_messages.change(result, config, metrics, upcoming or decision)
+            readings = asdict(metrics) | {
+                "demand_slots": result.demand_slots,
+                "needed": result.needed,
+                "arrivals_a_second": state.arrivals,
+                "mean_service_s": state.service_s,
+                "margin": state.margin,
+                "headroom": state.headroom,
+                "cold_start_s": config.cold_start_s,
+            }
+            last = fleet.scalings.create(before=before, after=result.count, reason=reason, readings=readings)
+        ceiling_alert.update(self._redis, fleet, config, metrics, result)
+        return DesiredSize(result.count, ceiling, last.reason if last else "", decision, result.needed)
 
-    def _readings(self, fleet: Fleet, counted: Sequence[Replica]) -> ScalingMetrics:
+    def _metrics(self, fleet: Fleet, counted: Sequence[Replica]) -> ScalingMetrics:
         queued = routing_table.queued(self._redis, fleet.id)
         return ScalingMetrics(
             ready=sum(replica.state == ReplicaState.READY for replica in counted),
@@ -152,51 +146,49 @@ class Autoscaler:
             **self._traffic.get(fleet.id, {}),
         )
 
-    def _recall(self, fleet: Fleet, recipe: ReplicaSpec, counted: Sequence[Replica]) -> ScalerState:
-        model = _model_of(recipe.setup, recipe.upstream_model)
+    def _load_state(self, fleet: Fleet, spec: ReplicaSpec, counted: Sequence[Replica]) -> ScalerState:
+        model = _model_of(spec.setup, spec.upstream_model)
         try:
-            memory = msgspec.json.decode(self._memories[fleet.id], type=ScalerState)
+            state = msgspec.json.decode(self._states[fleet.id], type=ScalerState)
         except (KeyError, msgspec.DecodeError):
-            memory = _from_samples(fleet, model)
-        timed = self._timed_models.get(fleet.id)
+            state = _state_from_samples(fleet, model)
+        known = self._state_models.get(fleet.id)
         serving = (each for each in counted if each.state == ReplicaState.READY)
-        # During a rollout the old model's answers still come in, so they are dropped when it ends.
-        if timed != model and all(_model_of(e.setup, e.spec.get("upstream_model")) == model for e in serving):
-            if timed:
-                memory.service_s = memory.service_square = memory.answers = memory.full_service_s = 0
+        # The old model's service times keep arriving during a rollout, so they are dropped only at its end.
+        if known != model and all(_model_of(e.setup, e.spec.get("upstream_model")) == model for e in serving):
+            if known:
+                state.service_s = state.service_square = state.answers = state.full_service_s = 0
             self._redis.hset(redis_keys.SCALER_MODELS, fleet.id, model)
-        return memory
+        return state
 
 
 def _model_of(setup: str, upstream_model: str | None) -> str:
     return f"{setup} {upstream_model or ''}"
 
 
-def _from_samples(fleet: Fleet, model: str) -> ScalerState:
-    """The latest service times in the database, of requests that came after any other model had left."""
+def _state_from_samples(fleet: Fleet, model: str) -> ScalerState:
+    """Rebuilds lost state from the latest stored service times, since any other model left the rotation."""
     now = timezone.now()
     since = now - timedelta(days=1)
     left = fleet.replicas.filter(left_at__gt=since).values_list("setup", "spec", "left_at")
-    for setup, recipe, left_at in left:
-        if left_at and _model_of(setup, recipe.get("upstream_model")) != model:
+    for setup, spec, left_at in left:
+        if left_at and _model_of(setup, spec.get("upstream_model")) != model:
             since = max(since, left_at)
     times: list[float] = []
     for _, block in arrivals.blocks(fleet, since, now):
         later = [each.service_ms / 1000 for each in block.services if each.arrived_at > since.timestamp()]
         times = later or times
-    return (
-        ScalerState(fmean(times), fmean(each * each for each in times), len(times))
-        if times
-        else ScalerState()
-    )
+    if not times:
+        return ScalerState()
+    return ScalerState(fmean(times), fmean(each * each for each in times), len(times))
 
 
-def _coming(history: History, slowest_s: float) -> Decision | None:
-    """The decision with a higher floor whose replicas must be started now, to be ready on time."""
+def _upcoming(history: History, slowest_s: float) -> Decision | None:
+    """The scheduled decision with a higher floor whose replicas must start now to be ready on time."""
 
     def is_due(decision: Decision) -> bool:
         added = decision.floor - history.decision.floor
-        lead_s = LEAD_S + slowest_s * min(MOST_LEAD_STARTS, 1 + added / 2)
+        lead_s = LEAD_S + slowest_s * min(MAX_LEAD_STARTS, 1 + added / 2)
         return added > 0 and (decision.begins_at - timezone.now()).total_seconds() < lead_s
 
     return max(filter(is_due, history.timeline.scheduled), key=lambda each: each.floor, default=None)

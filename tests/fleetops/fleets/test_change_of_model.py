@@ -1,4 +1,4 @@
-"""What was measured of one model does not size the next."""
+"""After a change of model, the old one's cold starts and service times are no longer used."""
 
 import zlib
 from datetime import timedelta
@@ -39,13 +39,13 @@ def change_model(admin, fleet):
     configure(admin, fleet, FleetSettings(), source=FleetSource(command="large {port}"))
 
 
-def end_trial(fleet):
+def end_rollout(fleet):
     Fleet.objects.update(rollback_to=None)
     fleet.refresh_from_db()
 
 
 def readings(redis, fleet):
-    """What the rule was given, as its first change records it."""
+    """The rule's inputs, as they are stored with its first change."""
     fleet.scalings.all().delete()
     Autoscaler(redis, [fleet.id]).size(fleet, list(fleet.replicas.live()))
     return fleet.scalings.get().readings
@@ -56,7 +56,7 @@ def test_cold_starts_are_those_of_the_model_that_would_be_started(admin, fleet, 
         start(fleet, 2)
     change_model(admin, fleet)
     assert readings(redis, fleet)["cold_start_s"] == 2
-    end_trial(fleet)
+    end_rollout(fleet)
     assert readings(redis, fleet)["cold_start_s"] == ASSUMED_START_S
     start(fleet, 300)
     assert readings(redis, fleet)["cold_start_s"] == 300
@@ -72,7 +72,7 @@ def test_service_times_are_forgotten_when_the_old_model_has_left_and_not_for_new
     assert readings(redis, fleet)["mean_service_s"] == 7
     change_model(admin, fleet)
     start(fleet, 300)
-    end_trial(fleet)
+    end_rollout(fleet)
     assert readings(redis, fleet)["mean_service_s"] == 7
     old.move_to(ReplicaState.DRAINING)
     assert readings(redis, fleet)["mean_service_s"] == 0
@@ -82,10 +82,10 @@ def test_service_times_are_forgotten_when_the_old_model_has_left_and_not_for_new
     )
 
 
-def test_after_redis_is_lost_only_the_new_models_requests_are_recalled(admin, fleet, redis):
+def test_after_redis_is_lost_only_the_new_models_requests_are_reloaded(admin, fleet, redis):
     old, now = start(fleet, 2), timezone.now()
     change_model(admin, fleet)
-    end_trial(fleet)
+    end_rollout(fleet)
     old.move_to(ReplicaState.STOPPED)
     fleet.replicas.update(left_at=now - timedelta(seconds=60))
     services = [
@@ -109,5 +109,5 @@ def test_advice_assumes_a_cold_start_rather_than_use_the_old_models(admin, fleet
         configure(admin, fleet, FleetSettings(model_name="large"))
     else:
         change_model(admin, fleet)
-    basis = inputs_for(fleet, AdviceOptions(), timezone.now())
-    assert "A cold start takes 70 s (--cold-start)." in basis.assumptions
+    inputs = inputs_for(fleet, AdviceOptions(), timezone.now())
+    assert "A cold start takes 70 s (--cold-start)." in inputs.assumptions
