@@ -79,7 +79,7 @@ def test_the_tuned_path_gives_the_logits_of_transformers(tmp_path, name, stored)
 
 
 def test_a_cpu_with_no_packed_kernel_takes_the_plain_path(tmp_path, monkeypatch):
-    monkeypatch.setattr(linear, "cpu_packs", lambda: False)
+    monkeypatch.setattr(linear, "can_pack", lambda: False)
     generator = generator_for(make_model(tmp_path, stored=torch.bfloat16))
     assert generator.path.name == "tuned path, plain weights"
     torch.testing.assert_close(*logits_and_reference(tmp_path, generator), atol=TOLERANCE, rtol=0)

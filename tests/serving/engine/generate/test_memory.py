@@ -34,7 +34,7 @@ def test_requests_wait_while_other_processes_have_taken_the_memory(tiny_model, m
         return 2**34, RESERVED_BYTES + (6 - generator.pool.resident) * block_bytes
 
     monkeypatch.setattr(Host, "memory", memory)
-    monkeypatch.setattr(budget, "LOOK_EVERY_S", 0)
+    monkeypatch.setattr(budget, "POLL_S", 0)
     answers = run(generator, [generation([first] * 100, 40) for first in range(4)])
     assert (list(map(len, answers)), max(resident)) == ([40] * 4, 6)
 
