@@ -4,16 +4,13 @@ import time
 from collections import defaultdict
 from statistics import median
 
-import numpy as np
-
 from benchmarks.drills.load import under_load
 from benchmarks.drills.stage import Stage
 from benchmarks.report import Row, Table, at_most, progress
-from fleetops.cli.demo.tour import SHAPE
 from serving.protocol.redis_clients import connect
 
-# Ten times the mean of the demo's day.
-RATE = 10 * float(np.trapezoid(list(SHAPE.values()), list(SHAPE)))
+# Requests a second: ten times the mean of the demo's day.
+RATE = 41.2
 REPLICAS = 8
 SAMPLE_INTERVAL_S = 10
 # The first part fills caches, so the last is compared with the second.
