@@ -171,8 +171,6 @@ def _sampled(fleet: Fleet, trace: Trace, edges_s: Floats) -> dict[str, Sum]:
     seconds = np.where(is_sample, counted * (ends_s - begins_s), heard_s)
     ready_slot_s = (counted | ~is_sample) * ready_slot_s
     behind_s = np.where(is_sample, seconds * (late > BUDGET * ended), behind_s)
-    # A sample from before these three were kept has zeros for them.
-    timed = (ended == 0) | (admitted + late + queue_s > 0)
 
     def summed(amounts: Floats, per: Floats) -> Sum:
         return Sum(_apportion(amounts, begins_s, ends_s, edges_s), _apportion(per, begins_s, ends_s, edges_s))
@@ -181,10 +179,10 @@ def _sampled(fleet: Fleet, trace: Trace, edges_s: Floats) -> dict[str, Sum]:
         "slots": summed(ready_slot_s, ready_slot_s / slots),
         "ready": summed(ready_slot_s / slots, seconds),
         "busy_slots": summed(busy_s, seconds),
-        "falling_behind": summed(behind_s, seconds * timed),
-        "late": summed(late, ended * timed),
-        "queue_s": summed(queue_s, queued * timed),
-        "service_s": summed(busy_s, admitted + ~timed * queued),
+        "falling_behind": summed(behind_s, seconds),
+        "late": summed(late, ended),
+        "queue_s": summed(queue_s, queued),
+        "service_s": summed(busy_s, admitted),
     }
 
 

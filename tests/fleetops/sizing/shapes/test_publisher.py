@@ -159,18 +159,10 @@ def test_a_change_of_slots_does_not_change_the_replicas_that_ran_before_it(admin
 
 def test_replicas_are_not_idle_while_no_router_counts(fleet):
     measure(fleet, midnight(2), [4] * 720 + [0] * 720)
-    fleet.traffic.filter(started_at__gte=midnight(2) + DAY / 2).delete()
+    fleet.traffic.measured().filter(started_at__gte=midnight(2) + DAY / 2).delete()
     (body,) = published(fleet)
     assert series(body, "Utilization and demand", "Utilization") == [50] * 24 + [None] * 24
     assert [figures(body)[name] for name in ("Time covered", "Mean utilization", "Idle")] == [50, 50, 12]
-
-
-def test_samples_from_before_late_requests_were_counted_do_not_read_as_on_time(fleet):
-    measure(fleet, midnight(2), [16] * 1440)
-    fleet.samples.update(admitted=0, late=0, queue_s=0)
-    found = figures(published(fleet)[0])
-    assert not [name for name in found if "target" in name or " late" in name or "queueing" in name]
-    assert (found["Peak of demand"], found["Mean utilization"]) == (4, 100)
 
 
 def test_a_log_whose_requests_are_sampled_keeps_its_utilization(make_observed):
