@@ -15,12 +15,12 @@ def test_a_fault_that_nobody_foresaw_is_an_alert_and_holds_up_no_other_fleet(mak
     for fleet in fleets:
         Prometheus.objects.create(fleet=fleet, url=URL, polled_until=timezone.now())
 
-    def next_piece(_server, source, _now):
+    def next_interval(_server, source, _now):
         asked.append(source.fleet)
         if source.fleet == fleets[0]:
             raise ValueError("a label")
 
-    monkeypatch.setattr(polling, "next_interval", next_piece)
+    monkeypatch.setattr(polling, "next_interval", next_interval)
     poll_all()
     assert asked == fleets
     assert "could not be read" in alerts(fleets[0])
