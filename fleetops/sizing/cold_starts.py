@@ -35,7 +35,7 @@ ASSUMED = "Starts from before the fleet was added to this site are assumed to be
 
 def publish_stored_starts(fleet: Fleet, now: datetime) -> None:
     """This runs every few seconds, so it reads all the stored hours only when old ones may have changed."""
-    if not (fleet.hours.exists() or fleet.imports.exists()):
+    if not (fleet.traffic.imported().exists() or fleet.imports.exists()):
         return
     settled = None
     if source := Prometheus.objects.filter(fleet=fleet).first():
@@ -71,14 +71,13 @@ def publish_stored_starts(fleet: Fleet, now: datetime) -> None:
 
 def _state(fleet: Fleet, settled: datetime | None) -> dict[str, Any]:
     """`past` changes with an import, a withdrawal, or a backfill of hours before `settled`."""
-    hours = fleet.hours.filter(started_at__lt=settled) if settled else fleet.hours
     return {
         "version": changes.version(fleet),
         "settled": settled and settled.isoformat(),
         "past": [
             fleet.imports.count(),
             Withdrawal.objects.filter(source__fleet=fleet).count(),
-            hours.count(),
+            fleet.traffic.imported(until=settled).count(),
         ],
     }
 

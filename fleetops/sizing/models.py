@@ -6,25 +6,11 @@ from fleetops.fleets.proposals import Proposal
 from fleetops.record.models import Entry
 
 
-class Hour(models.Model):
-    """An hour of traffic that was imported or polled."""
-
-    fleet = models.ForeignKey(Fleet, models.PROTECT, related_name="hours", db_index=False)
-    started_at = models.DateTimeField()
-    packed = models.BinaryField()
-
-    class Meta:
-        constraints = [models.UniqueConstraint(fields=["fleet", "started_at"], name="one_hour")]
-
-    def __str__(self) -> str:
-        return f"{self.fleet} from {self.started_at}"
-
-
 class Import(models.Model):
     """One run of `import`, or a stretch of the traffic that was stored before imports were listed."""
 
     fleet = models.ForeignKey(Fleet, models.PROTECT, related_name="imports", db_index=False)
-    number = models.PositiveIntegerField(help_text="Counts from 1 in each fleet.")
+    number = models.PositiveIntegerField(help_text="Numbered from 1 in each fleet.")
     author = models.TextField(blank=True)
     imported_at = models.DateTimeField(null=True, blank=True)
     files = models.JSONField(default=list, blank=True)
@@ -60,7 +46,7 @@ class Layer(models.Model):
     fleet = models.ForeignKey(Fleet, models.PROTECT, related_name="layers", db_index=False)
     started_at = models.DateTimeField()
     source = models.ForeignKey(
-        Import, models.PROTECT, null=True, related_name="layers", help_text="Empty for what was polled."
+        Import, models.PROTECT, null=True, related_name="layers", help_text="Empty for polled traffic."
     )
     packed = models.BinaryField()
 
@@ -99,10 +85,10 @@ class Prometheus(models.Model):
     fleet = models.OneToOneField(Fleet, models.PROTECT, primary_key=True, related_name="prometheus")
     url = models.TextField()
     selector = models.TextField(blank=True)
-    queries = models.JSONField(default=dict, blank=True, help_text="In place of vLLM's, by what each means.")
+    queries = models.JSONField(default=dict, blank=True, help_text="PromQL that replaces vLLM's, by kind.")
     headers = models.JSONField(default=dict, blank=True, help_text="Its credentials. Never shown.")
     polled_until = models.DateTimeField()
-    due_at = models.DateTimeField(default=timezone.now, help_text="When it is next asked.")
+    due_at = models.DateTimeField(default=timezone.now, help_text="When the next poll is due.")
 
     class Meta:
         verbose_name_plural = "Prometheus servers"
@@ -167,13 +153,13 @@ class Shape(models.Model):
     ended_at = models.DateTimeField()
     peak_rate = models.FloatField(help_text="Requests a second. Never published.")
     entry = models.OneToOneField(Entry, models.PROTECT, related_name="+")
-    withdrawn = models.BooleanField(default=False, help_text="No traffic is left under the entry.")
+    withdrawn = models.BooleanField(default=False, help_text="All of the cycle's traffic was withdrawn.")
     change = models.PositiveSmallIntegerField(choices=Change, default=Change.NONE)
     changed_at = models.DateTimeField(null=True, blank=True)
     baseline_began_at = models.DateTimeField(null=True, blank=True)
     baseline_ended_at = models.DateTimeField(null=True, blank=True)
     imported_digest = models.CharField(
-        max_length=64, blank=True, help_text="Of the stored counts that it used. Empty if it used none."
+        max_length=64, blank=True, help_text="A hash of the imported counts that it used, if any."
     )
 
     # The digest of a shape that may have used stored counts, where that was not noted.
@@ -198,7 +184,7 @@ class Check(models.Model):
 
     ended_at = models.DateTimeField(null=True, help_text="The end of the time that was checked, if known.")
     reviewed = models.BooleanField(
-        default=True, help_text="Unset while an outcome that lacks `target_kept` has yet to be judged again."
+        default=True, help_text="False until an outcome that lacks `target_kept` has been judged again."
     )
 
     def __str__(self) -> str:

@@ -3,14 +3,14 @@
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 
 import msgspec
 
 from fleetops.fleets.models import Fleet, Traffic
 from serving.router.metrics.meter import SERVICES_SAMPLED, FleetReading, MeterReading, RequestSample
 
-BLOCK_S = 600
+BLOCK_S = Traffic.LENGTHS[Traffic.Source.MEASURED].seconds
 
 
 class ArrivalBlock(msgspec.Struct):
@@ -34,9 +34,8 @@ def store(fleet: Fleet, readings: Iterable[MeterReading]) -> None:
             services[service.arrived_at // BLOCK_S].append(service)
     for number in {second // BLOCK_S for second in arrivals} | set(services):
         started_at = datetime.fromtimestamp(number * BLOCK_S, UTC)
-        row = fleet.traffic.filter(started_at=started_at).first() or Traffic(
-            fleet=fleet, started_at=started_at
-        )
+        stored = fleet.traffic.measured().filter(started_at=started_at)
+        row = stored.first() or Traffic(fleet=fleet, started_at=started_at)
         block = _unpack(row.packed) if row.packed else ArrivalBlock()
         for place in range(BLOCK_S):
             if (count_now := arrivals.get(number * BLOCK_S + place)) is not None:
@@ -50,8 +49,7 @@ def store(fleet: Fleet, readings: Iterable[MeterReading]) -> None:
 
 def blocks(fleet: Fleet, since: datetime, until: datetime) -> Iterator[tuple[datetime, ArrivalBlock]]:
     """Each stored block that overlaps the time, with its start."""
-    rows = fleet.traffic.filter(started_at__gt=since - timedelta(seconds=BLOCK_S), started_at__lt=until)
-    for row in rows.order_by("started_at").iterator():
+    for row in fleet.traffic.measured(since, until).iterator():
         yield row.started_at, _unpack(row.packed)
 
 

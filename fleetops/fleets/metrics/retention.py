@@ -53,7 +53,7 @@ def _expire_measurements(fleet: Fleet, now: datetime, expired: datetime) -> None
             fleet.samples.filter(ended_at__lt=edge, rolled_up=True).delete()
         else:
             fleet.rollups.filter(step_s=step_s, start__lt=before - step_s).delete()
-    fleet.traffic.filter(started_at__lt=expired - timedelta(seconds=arrivals.BLOCK_S)).delete()
+    fleet.traffic.measured(until=expired - timedelta(seconds=arrivals.BLOCK_S)).delete()
 
 
 def _expire_events(fleet: Fleet, expired: datetime) -> None:

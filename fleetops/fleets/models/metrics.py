@@ -1,5 +1,8 @@
 """What the routers counted."""
 
+from datetime import datetime, timedelta
+from typing import Self
+
 from django.db import models
 
 from fleetops.fleets.models.fleet import Fleet
@@ -28,12 +31,10 @@ class Sample(models.Model):
     faults = models.PositiveIntegerField(default=0)
     prompt_tokens = models.PositiveBigIntegerField(default=0)
     completion_tokens = models.PositiveBigIntegerField(default=0)
-    by_replica = models.JSONField(
-        default=dict, help_text="The same figures for each replica, less the zeros."
-    )
+    by_replica = models.JSONField(default=dict, help_text="The same counts for each replica, without zeros.")
     by_key = models.JSONField(default=dict)
     heard = models.BooleanField(default=True, help_text="A router was counting.")
-    unplaced = models.IntegerField(default=0, help_text="Arrivals, less requests that got a slot.")
+    unplaced = models.IntegerField(default=0, help_text="Arrivals minus requests that got a slot.")
     ready_replica_s = models.FloatField(default=0)
     rolled_up = models.BooleanField(default=False)
 
@@ -47,18 +48,47 @@ class Sample(models.Model):
         return f"{self.fleet} until {self.ended_at}"
 
 
+class TrafficQuerySet(models.QuerySet["Traffic"]):
+    """Selects the rows of one source that overlap a period, oldest first. Either end may be left open."""
+
+    def measured(self, since: datetime | None = None, until: datetime | None = None) -> Self:
+        return self._overlapping(Traffic.Source.MEASURED, since, until)
+
+    def imported(self, since: datetime | None = None, until: datetime | None = None) -> Self:
+        return self._overlapping(Traffic.Source.IMPORTED, since, until)
+
+    def _overlapping(self, source: "Traffic.Source", since: datetime | None, until: datetime | None) -> Self:
+        rows = self.filter(source=source).order_by("started_at")
+        if since:
+            rows = rows.filter(started_at__gt=since - Traffic.LENGTHS[source])
+        return rows.filter(started_at__lt=until) if until else rows
+
+
 class Traffic(models.Model):
-    """Ten minutes of a fleet's arrivals, as a packed traffic.Block."""
+    """A block of a fleet's arrivals, second by second, with a sample of its requests.
+
+    A measured row packs an `arrivals.ArrivalBlock`, which the controller can write without loading numpy.
+    An imported row packs a `sizing.traffic.hours.Seconds`, which also has gauges and fractional counts.
+    """
+
+    class Source(models.TextChoices):
+        MEASURED = "measured", "counted by this site's routers"
+        IMPORTED = "imported", "imported from files or polled from Prometheus"
+
+    LENGTHS = {Source.MEASURED: timedelta(minutes=10), Source.IMPORTED: timedelta(hours=1)}
 
     fleet = models.ForeignKey(Fleet, models.PROTECT, related_name="traffic", db_index=False)
+    source = models.CharField(max_length=8, choices=Source, default=Source.MEASURED)
     started_at = models.DateTimeField()
     packed = models.BinaryField()
 
+    objects = TrafficQuerySet.as_manager()
+
     class Meta:
-        constraints = [models.UniqueConstraint(fields=["fleet", "started_at"], name="one_block")]
+        constraints = [models.UniqueConstraint(fields=["fleet", "source", "started_at"], name="one_block")]
 
     def __str__(self) -> str:
-        return f"{self.fleet} from {self.started_at}"
+        return f"{self.source} traffic of {self.fleet} from {self.started_at}"
 
 
 class Rollup(models.Model):
@@ -67,8 +97,8 @@ class Rollup(models.Model):
     fleet = models.ForeignKey(Fleet, models.PROTECT, related_name="rollups", db_index=False)
     step_s = models.PositiveIntegerField()
     start = models.BigIntegerField(help_text="Unix time.")
-    total = models.BinaryField(help_text="A rollups.Slice, in MessagePack.")
-    by_key = models.BinaryField(help_text="A meter.Use for each key, in MessagePack.")
+    total = models.BinaryField(help_text="The summed counts, in MessagePack.")
+    by_key = models.BinaryField(help_text="Each API key's usage, in MessagePack.")
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["fleet", "step_s", "start"], name="one_rollup")]
@@ -82,7 +112,7 @@ class UnroutedRollup(models.Model):
 
     step_s = models.PositiveIntegerField()
     start = models.BigIntegerField(help_text="Unix time.")
-    by_key = models.BinaryField(help_text="A meter.Use for each key, in MessagePack.")
+    by_key = models.BinaryField(help_text="Each API key's usage, in MessagePack.")
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["step_s", "start"], name="one_unrouted_rollup")]

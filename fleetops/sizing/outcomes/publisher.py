@@ -1,7 +1,7 @@
 """Publishes each decision's outcome a cycle after it took effect, and supersedes one that proves false."""
 
 from dataclasses import replace
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import Any
 
 from django.db.models import Q
@@ -20,6 +20,7 @@ from fleetops.sizing.outcomes.findings import CAUSES, Finding, conclusion, findi
 from fleetops.sizing.outcomes.verdict import MissCause, OutcomeFigures
 from fleetops.sizing.traffic import changes
 from fleetops.sizing.traffic.history import known_until
+from fleetops.sizing.traffic.hours import HOUR
 
 # What an outcome restates when only its verdict is put right.
 EVIDENCE = ("window", "source", "comparison", "figures", "charts")
@@ -86,8 +87,8 @@ def _publish(decision: Decision, finding: Finding | None, earlier: Entry | None)
 
 def _stored_traffic(fleet: Fleet, period: Cycle) -> list[bytes]:
     """Read before and after a check, since an import may arrive during it."""
-    hours = fleet.hours.filter(started_at__range=(period.begins - timedelta(hours=1), period.ends))
-    return [bytes(each) for each in hours.order_by("started_at").values_list("packed", flat=True)]
+    hours = fleet.traffic.imported().filter(started_at__range=(period.begins - HOUR, period.ends))
+    return [bytes(each) for each in hours.values_list("packed", flat=True)]
 
 
 def _differs(new: dict[str, Any], old: dict[str, Any]) -> bool:

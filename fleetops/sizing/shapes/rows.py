@@ -1,7 +1,7 @@
 """Keeps a fleet's `Shape` rows in step with its shape entries."""
 
 from collections.abc import Mapping
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import Any
 
 from fleetops.fleets.models import Fleet
@@ -28,7 +28,7 @@ def note_published(fleet: Fleet, entry: Entry, body: Mapping[str, Any], **unpubl
 def note_caught_up(fleet: Fleet, entry: Entry, body: Mapping[str, Any]) -> None:
     """For an entry that was taken from a copy of the record, which lacks what was never published."""
     since, until = _times_in(body["window"])
-    stored = fleet.hours.filter(started_at__gt=since - timedelta(hours=1), started_at__lt=until).exists()
+    stored = fleet.traffic.imported(since, until).exists()
     change = Change.UPGRADE if in_retired_unit(body) else Change.NONE
     note_published(
         fleet, entry, body, peak_rate=0, imported_digest=Shape.UNKNOWN if stored else "", change=change

@@ -12,8 +12,8 @@ from django.db.models import F, QuerySet
 from django.db.models.functions import Greatest
 from django.utils import timezone
 
-from fleetops.fleets.models import Fleet
-from fleetops.sizing.models import Change, Check, Hour, Shape, TrafficVersion
+from fleetops.fleets.models import Fleet, Traffic
+from fleetops.sizing.models import Change, Check, Shape, TrafficVersion
 from fleetops.sizing.traffic.hours import Seconds
 
 BATCH = 200
@@ -44,16 +44,20 @@ def version(fleet: Fleet) -> int:
 
 def apply(fleet: Fleet, edit: Edit, change: Change) -> None:
     """Call it within `locked`."""
-    Hour.objects.bulk_create(
-        [Hour(fleet=fleet, started_at=at, packed=packed) for at, packed in edit.hours.items() if packed],
+    Traffic.objects.bulk_create(
+        [
+            Traffic(fleet=fleet, source=Traffic.Source.IMPORTED, started_at=at, packed=packed)
+            for at, packed in edit.hours.items()
+            if packed
+        ],
         batch_size=BATCH,
         update_conflicts=True,
-        unique_fields=["fleet", "started_at"],
+        unique_fields=["fleet", "source", "started_at"],
         update_fields=["packed"],
     )
     emptied = (at for at, packed in edit.hours.items() if packed is None)
     while batch := list(islice(emptied, BATCH)):
-        fleet.hours.filter(started_at__in=batch).delete()
+        fleet.traffic.imported().filter(started_at__in=batch).delete()
     TrafficVersion.objects.update_or_create(fleet=fleet, defaults={"number": version(fleet) + 1})
     for span in edit.spans:
         for shapes, reason in shapes_on(fleet, span, change):

@@ -84,8 +84,8 @@ def known_until(fleet: Fleet, now: datetime) -> datetime | None:
 def spans_with_traffic(fleet: Fleet, since: datetime, until: datetime) -> list[tuple[datetime, datetime]]:
     """Roughly: each is a stored block or hour."""
     block = timedelta(seconds=arrivals.BLOCK_S)
-    blocks = fleet.traffic.filter(started_at__gt=since - block, started_at__lt=until)
-    spans = [(at, at + block) for at in blocks.values_list("started_at", flat=True)]
+    starts = fleet.traffic.measured(since, until).values_list("started_at", flat=True)
+    spans = [(at, at + block) for at in starts]
     return sorted(spans + [(at, at + HOUR) for at in store.hours_between(fleet, since, until)])
 
 

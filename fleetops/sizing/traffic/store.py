@@ -13,8 +13,8 @@ import numpy as np
 from django.db.models import QuerySet
 from numpy.typing import NDArray
 
-from fleetops.fleets.models import Fleet
-from fleetops.sizing.models import Change, Hour, Import
+from fleetops.fleets.models import Fleet, Traffic
+from fleetops.sizing.models import Change, Import
 from fleetops.sizing.traffic import changes, layers
 from fleetops.sizing.traffic.changes import Edit, Span
 from fleetops.sizing.traffic.hours import (
@@ -92,7 +92,7 @@ def previewing(edit: Edit) -> Iterator[None]:
 def load(fleet: Fleet, since: datetime, until: datetime) -> Trace:
     """In the source's coarsest steps if they divide the time, and otherwise the next finer that do."""
     first, span_s = math.floor(since.timestamp()), max(0, math.ceil((until - since).total_seconds()))
-    found = _packed_in(_rows_between(fleet, since, until)) | _previewed_between(since, until)
+    found = _packed_in(fleet.traffic.imported(since, until)) | _previewed_between(since, until)
     hours = {round(at.timestamp()) - first: packed for at, packed in sorted(found.items()) if packed}
     step_s = _step_for(hours, span_s)
     # By series and step: the sum, and the seconds known; then both again, weighted by the requests.
@@ -127,13 +127,14 @@ def extent(fleet: Fleet) -> tuple[datetime, datetime] | None:
 
 def hours_between(fleet: Fleet, since: datetime, until: datetime) -> list[datetime]:
     """The start of each hour of which anything is stored."""
-    starts = dict.fromkeys(_rows_between(fleet, since, until).values_list("started_at", flat=True), True)
+    starts = dict.fromkeys(fleet.traffic.imported(since, until).values_list("started_at", flat=True), True)
     return sorted(at for at, there in (starts | _previewed_between(since, until)).items() if there)
 
 
 def _counted(fleet: Fleet, *, latest: bool) -> tuple[datetime, datetime] | None:
     edited = edit.hours if (edit := _previewed.get()) else {}
-    rows = fleet.hours.order_by("-started_at" if latest else "started_at").values_list("started_at", "packed")
+    rows = fleet.traffic.imported().values_list("started_at", "packed")
+    rows = rows.reverse() if latest else rows
     unedited = ((at, bytes(packed)) for at, packed in rows.iterator(chunk_size=4) if at not in edited)
     for at, packed in heapq.merge(unedited, sorted(edited.items(), reverse=latest), reverse=latest):
         if packed and (counts := Seconds.unpack(packed).series.get(COUNTS)):
@@ -142,16 +143,12 @@ def _counted(fleet: Fleet, *, latest: bool) -> tuple[datetime, datetime] | None:
     return None
 
 
-def _rows_between(fleet: Fleet, since: datetime, until: datetime) -> QuerySet[Hour]:
-    return fleet.hours.filter(started_at__gt=since - HOUR, started_at__lt=until)
-
-
 def _previewed_between(since: datetime, until: datetime) -> dict[datetime, bytes | None]:
     edited = edit.hours if (edit := _previewed.get()) else {}
     return {at: packed for at, packed in edited.items() if since - HOUR < at < until}
 
 
-def _packed_in(rows: QuerySet[Hour]) -> dict[datetime, bytes]:
+def _packed_in(rows: QuerySet[Traffic]) -> dict[datetime, bytes]:
     return {at: bytes(packed) for at, packed in rows.values_list("started_at", "packed")}
 
 
@@ -166,7 +163,7 @@ def _packed_hours_of(trace: Trace) -> tuple[dict[str, int], dict[datetime, bytes
 def _merged_with_stored(
     fleet: Fleet, fresh: dict[datetime, bytes], earlier: dict[datetime, _Merged]
 ) -> dict[datetime, _Merged]:
-    found = _packed_in(fleet.hours.filter(started_at__range=(min(fresh), max(fresh)))) if fresh else {}
+    found = _packed_in(fleet.traffic.imported(min(fresh), max(fresh) + HOUR)) if fresh else {}
     valid = {at: each for at, each in earlier.items() if each.before == found.get(at)}
     return {at: valid.get(at) or _merge(at, found.get(at), packed) for at, packed in fresh.items()}
 

@@ -10,7 +10,7 @@ import numpy as np
 from fleetops.fleets.models import Fleet
 from fleetops.sizing.models import Import
 from fleetops.sizing.traffic.changes import Edit
-from fleetops.sizing.traffic.hours import HOUR, Seconds
+from fleetops.sizing.traffic.hours import Seconds
 from fleetops.sizing.traffic.trace import Gauge
 
 BATCH = 100
@@ -40,11 +40,7 @@ def stored_starts(
     fleet: Fleet, since: datetime | None = None, until: datetime | None = None
 ) -> Iterator[StoredStart]:
     """The latest first."""
-    hours = fleet.hours.order_by("-started_at").values_list("started_at", "packed")
-    if since:
-        hours = hours.filter(started_at__gt=since - HOUR)
-    if until:
-        hours = hours.filter(started_at__lt=until)
+    hours = fleet.traffic.imported(since, until).reverse().values_list("started_at", "packed")
     batch = list(hours[:BATCH])
     while batch:
         for hour, packed in batch:
@@ -56,7 +52,7 @@ def stored_starts(
 
 def changes_starts(fleet: Fleet, edit: Edit) -> bool:
     for hour, after in edit.hours.items():
-        before = fleet.hours.filter(started_at=hour).values_list("packed", flat=True).first()
+        before = fleet.traffic.imported().filter(started_at=hour).values_list("packed", flat=True).first()
         if (_by_second(bytes(before)) if before else {}) != (_by_second(after) if after else {}):
             return True
     return False

@@ -103,9 +103,9 @@ def _hourly(trace: Trace) -> Floats:
 
 
 def _stored_near(fleet: Fleet, before: datetime, after: datetime) -> Floats:
-    rows = fleet.hours.values_list("packed", flat=True)
-    earlier = rows.filter(started_at__lt=before).order_by("-started_at")[:HOURS_COMPARED]
-    later = rows.filter(started_at__gte=after).order_by("started_at")[:HOURS_COMPARED]
+    rows = fleet.traffic.imported().values_list("packed", flat=True)
+    earlier = rows.filter(started_at__lt=before).reverse()[:HOURS_COMPARED]
+    later = rows.filter(started_at__gte=after)[:HOURS_COMPARED]
     hours = (Seconds.unpack(bytes(packed)) for packed in (*earlier, *later))
     found = [(each.total, each.series[COUNTS].known.sum()) for each in hours if COUNTS in each.series]
     return _rates(*np.array(found, float).reshape(-1, 2).T)

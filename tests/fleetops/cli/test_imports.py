@@ -113,10 +113,10 @@ def test_impossible_traffic_is_refused_unless_the_user_insists(fleet, hourly, co
     for more in ("", "--dry-run"):
         with pytest.raises(Refusal, match=f"{fault}.*Nothing was imported.*--force"):
             run(f"{line} {more}")
-    assert not fleet.hours.exists()
+    assert not fleet.traffic.imported().exists()
     assert fault in run(f"{line} --force")
     run("imports withdraw chat 1 --why Wrong")
-    assert not fleet.hours.exists()
+    assert not fleet.traffic.imported().exists()
 
 
 @pytest.mark.parametrize(

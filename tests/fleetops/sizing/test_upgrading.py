@@ -1,24 +1,93 @@
-"""Traffic and shapes from before imports were listed."""
+"""Traffic and shapes that an earlier version stored are read the same after an upgrade."""
 
+import base64
+import sqlite3
+from contextlib import closing
+from dataclasses import astuple
+from datetime import UTC, datetime
 from importlib import import_module
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from django.apps import apps
+from django.core.management import call_command
+from django.db import connection
 
+from fleetops.fleets.models import Traffic
 from fleetops.record import log
 from fleetops.record.models import Kind
 from fleetops.sizing.cycles import Cycle, stated
 from fleetops.sizing.shapes.publisher import publish_shapes
 from fleetops.sizing.traffic import store
+from fleetops.sizing.traffic.history import trace_of
 from fleetops.sizing.traffic.withdrawals import withdraw
 from tests.support.importing import figure, new_shapes
+from tests.support.released import RELEASES
 from tests.support.traffic import DAY, measure, midnight, rates
 
 OLD_UNIT = "% of the first peak"
 
 
 def upgrade():
-    import_module("fleetops.sizing.migrations.0004_list_stored_traffic").list_stored_traffic(apps, None)
+    """Runs the migration that lists stored traffic as imports. It expects the former Hour model."""
+
+    def get_model(app, name):
+        if name == "Hour":
+            return SimpleNamespace(objects=Traffic.objects.imported().order_by())
+        return apps.get_model(app, name)
+
+    migration = import_module("fleetops.sizing.migrations.0004_list_stored_traffic")
+    migration.list_stored_traffic(SimpleNamespace(get_model=get_model), None)
+
+
+def count_rows(table):
+    with connection.cursor() as cursor:
+        cursor.execute(f"SELECT count(*) FROM {table}")
+        return cursor.fetchone()[0]
+
+
+def released_rows(release, table):
+    with closing(sqlite3.connect(f"file:{release}/home/fleetops.sqlite3?immutable=1", uri=True)) as database:
+        rows = database.execute(f"SELECT started_at, packed FROM {table}").fetchall()
+    return [(datetime.fromisoformat(at).replace(tzinfo=UTC), packed) for at, packed in rows]
+
+
+def test_imported_hours_join_the_measured_traffic_and_give_the_same_trace(committing, fleet):
+    def read():
+        trace = trace_of(fleet, midnight(3), midnight(2))
+        return trace.counts, vars(trace.requests), store.load(fleet, midnight(3), midnight(2)).gauges
+
+    # Both sources have a row that starts at midnight.
+    measure(fleet, midnight(3), [4] * 30)
+    store.store(fleet, rates([1] * 18, start=midnight(3), ready=2))
+    before = read()
+    assert np.nansum(before[0]) == pytest.approx(4 * 1800 + 9000, rel=0.03)
+    try:
+        call_command("migrate", "sizing", "0005", verbosity=0)
+        assert (count_rows("fleets_traffic"), count_rows("sizing_hour")) == (3, 3)
+    finally:
+        call_command("migrate", verbosity=0)
+    assert (fleet.traffic.measured().count(), fleet.traffic.imported().count()) == (3, 3)
+    np.testing.assert_equal(read(), before)
+
+
+def test_the_measured_block_that_the_first_release_packed_is_read_whole(fleet):
+    [(at, packed)] = released_rows(RELEASES[0], "fleets_traffic")
+    fleet.traffic.create(started_at=at, packed=packed)
+    trace = trace_of(fleet, at, at + DAY)
+    assert (trace.known_s, trace.total, len(trace.requests)) == (129, 196, 196)
+
+
+def test_every_column_of_an_hours_request_sample_keeps_its_stored_name(fleet):
+    # One request, whose columns are 1 to 5, as 0.1.0 packed it.
+    packed = base64.b64decode(
+        "eJxrXFGUWliaWlxS3LYysagosyw1Jb74CAsDQ4P92oKi/NyCkviS/OzUPLAYg8Pa/NKSglJkMQeHlcWp"
+        "RWWZyalQfQ7Lk4HaEvMqQbwFDotz8ktArAMOAAP1KPI="
+    )
+    fleet.traffic.create(source=Traffic.Source.IMPORTED, started_at=midnight(1), packed=packed)
+    requests = store.load(fleet, midnight(1), midnight(0)).requests
+    assert np.hstack(astuple(requests)).tolist() == [1, 2, 3, 4, 5]
 
 
 def old_shape(fleet, days_ago, peak):
@@ -92,7 +161,7 @@ def test_a_measured_shape_is_corrected_only_if_the_withdrawn_traffic_was_in_it(
     fleet.samples.update(late=1)
     if expired:
         fleet.samples.all().delete()
-        fleet.traffic.all().delete()
+        fleet.traffic.measured().delete()
     upgrade()
     assert new_shapes(fleet) == []
     withdraw(admin, fleet, 1, "Bytes, not requests.")

@@ -117,7 +117,7 @@ def test_an_observed_fleet_is_checked_only_once_its_traffic_has_come(advised, be
 def test_traffic_alone_or_with_gaps_cannot_be_judged(admin, advised, began):
     assert "not the queue times" in then(advised, began)["text"]
     Check.objects.all().delete()
-    advised.hours.all().delete()
+    advised.traffic.imported().delete()
     store(advised, rates([5] * 20 + [float("nan")] * 40 + [5] * 10, 60, began, ready=2, late_share=0))
     assert "was measured" in outcome(advised, began + 2 * HOUR)["text"]
 

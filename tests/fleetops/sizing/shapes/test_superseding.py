@@ -150,7 +150,7 @@ def test_traffic_that_is_withdrawn_while_its_shape_is_worked_out_is_not_signed(a
 
     mistake = put_days(admin, seen, 3, [50], service_time=2)
     monkeypatch.setattr(planner, "activity_of", withdraw_meanwhile)
-    assert (new_shapes(seen), new_shapes(seen), seen.hours.count()) == ([], [], 0)
+    assert (new_shapes(seen), new_shapes(seen), seen.traffic.imported().count()) == ([], [], 0)
 
 
 def test_one_odd_day_does_not_set_the_unit_though_it_comes_first(admin, seen):
@@ -244,7 +244,7 @@ def test_a_measured_shape_outlives_its_measurements(admin, fleet, lost):
     fleet.samples.all().delete()
     if lost == "everything":
         retention.expire()
-        assert not fleet.traffic.exists()
+        assert not fleet.traffic.measured().exists()
     number = put_days(admin, fleet, 40, [3], service_time=2)
     assert new_shapes(fleet) == []
     withdraw(admin, fleet, number, "Wrong.")
@@ -298,6 +298,6 @@ def test_catching_up_takes_the_latest_entries_and_signs_no_withdrawn_traffic_aga
 def test_a_shape_whose_traffic_a_restore_lost_is_not_replaced_by_a_part_of_it(admin, seen):
     put_days(admin, seen, 5, [1], service_time=2)
     new_shapes(seen)
-    seen.hours.all().delete()
+    seen.traffic.imported().delete()
     import_traffic(admin, seen, rates([1] * 6, 3600, midnight(5), service_time=2))
     assert (new_shapes(seen), drawn(seen)) == ([], [1.98])

@@ -58,12 +58,12 @@ def test_the_sample_of_single_requests_comes_back_too(admin, fleet):
         return replace(rates([0.1] * 6, start=START), requests=single)
 
     import_traffic(admin, fleet, log(1.0))
-    before = bytes(fleet.hours.get().packed)
+    before = bytes(fleet.traffic.imported().get().packed)
     import_traffic(admin, fleet, log(2.0))
     withdraw(admin, fleet, 2, "Half.", until=START + 3 * STEP)
     assert store.load(fleet, START, START + DAY).requests.prompt_tokens.tolist() == [1] * 180 + [2] * 180
     withdraw(admin, fleet, 2, "The rest.")
-    assert bytes(fleet.hours.get().packed) == before
+    assert bytes(fleet.traffic.imported().get().packed) == before
 
 
 def test_what_a_poll_confirmed_stays(admin, fleet):
