@@ -12,9 +12,8 @@ from fleetops.record.models import Entry, Kind
 from fleetops.sizing import cold_starts, tasks
 from fleetops.sizing.cold_starts import publish_stored_starts
 from fleetops.sizing.models import Import, Prometheus
-from fleetops.sizing.traffic.imports import import_traffic
+from fleetops.sizing.traffic.imports import import_traffic, withdraw
 from fleetops.sizing.traffic.store import store
-from fleetops.sizing.traffic.withdrawals import withdraw
 from tests.fleetops.thread.pages.test_cold_starts import section
 from tests.support.commands import run
 from tests.support.traffic import midnight, rates

@@ -21,7 +21,7 @@ from fleetops.sizing.cycles import Cycle, stated
 from fleetops.sizing.shapes.publisher import publish_shapes
 from fleetops.sizing.traffic import store
 from fleetops.sizing.traffic.history import trace_of
-from fleetops.sizing.traffic.withdrawals import withdraw
+from fleetops.sizing.traffic.imports import withdraw
 from tests.support.importing import figure, new_shapes
 from tests.support.released import RELEASES
 from tests.support.traffic import DAY, measure, midnight, rates

@@ -10,8 +10,8 @@ from fleetops.cli.flags import imports as import_flags
 from fleetops.fleets.lifecycle import fleet_named
 from fleetops.fleets.models import Fleet
 from fleetops.sizing.models import Change, Import, Layer
+from fleetops.sizing.traffic.imports import withdraw
 from fleetops.sizing.traffic.validation import amount
-from fleetops.sizing.traffic.withdrawals import withdraw
 from fleetops.times import rfc3339
 
 HEADINGS = ("IMPORT", "STATE", "FROM", "UNTIL", "REQUESTS", "BY", "AT", "FILES")

@@ -13,9 +13,8 @@ from fleetops.sizing.models import Change, Prometheus
 from fleetops.sizing.shapes import planner
 from fleetops.sizing.shapes.publisher import publish_shapes
 from fleetops.sizing.traffic.activity import activity_of
-from fleetops.sizing.traffic.imports import import_traffic
+from fleetops.sizing.traffic.imports import import_traffic, withdraw
 from fleetops.sizing.traffic.store import store
-from fleetops.sizing.traffic.withdrawals import withdraw
 from fleetops.storage import apply_entries
 from fleetops.thread.pages.current_decision import current_decisions
 from fleetops.thread.pages.shapes import review_of

@@ -11,9 +11,8 @@ from fleetops.fleets.decisions import decide
 from fleetops.fleets.proposals import Proposal
 from fleetops.sizing.models import Check
 from fleetops.sizing.traffic import store
-from fleetops.sizing.traffic.imports import import_traffic
+from fleetops.sizing.traffic.imports import import_traffic, withdraw
 from fleetops.sizing.traffic.trace import Gauge, Requests, Trace
-from fleetops.sizing.traffic.withdrawals import withdraw
 from tests.support.traffic import DAY, backdate, midnight, rates
 
 START, STEP, STEPS = datetime(2025, 3, 1, tzinfo=UTC), timedelta(minutes=10), 24
