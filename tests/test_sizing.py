@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 
 from tests.support.browsing import assert_reads_well
 from tests.support.http import CLIENT
-from tests.support.prometheus import PASSWORD, SCRAPE_S, USER, Life, PrometheusServer
+from tests.support.prometheus import PASSWORD, SCRAPE_S, USER, ProcessLifetime, PrometheusServer
 from tests.support.traffic import swell
 from tests.support.waiting import wait_for
 
@@ -77,7 +77,10 @@ def test_imported_traffic_becomes_shapes_then_advice_then_a_decision_with_a_pred
 
 @pytest.mark.skipif(not shutil.which("prometheus"), reason="needs prometheus and promtool on PATH")
 def test_a_polled_fleet_gets_shapes_from_its_backfill(site, tmp_path):
-    start, lives = int(time.time()) // HOUR * HOUR - 2 * HOUR, [Life(pod, -900, 4 * HOUR) for pod in "ab"]
+    start, lives = (
+        int(time.time()) // HOUR * HOUR - 2 * HOUR,
+        [ProcessLifetime(pod, -900, 4 * HOUR) for pod in "ab"],
+    )
     (folder := tmp_path / "prometheus").mkdir()
     (site.folder / "login").write_text(f"{USER}:{PASSWORD}\n")
     prometheus = PrometheusServer(folder).remember(start, lives, range(-593, 4 * HOUR, SCRAPE_S))

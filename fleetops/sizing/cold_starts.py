@@ -17,20 +17,22 @@ from fleetops.record import log
 from fleetops.record.figures import MAX_POINTS, Figure, Level, at_level
 from fleetops.record.models import Body, Entry, Kind, Relation
 from fleetops.sizing.models import Prometheus, Withdrawal
-from fleetops.sizing.prometheus.intervals import PERIODS_READ_AGAIN, period_s
-from fleetops.sizing.prometheus.polling import SILENT_PERIODS
+from fleetops.sizing.prometheus.intervals import REREAD_POLLS, period_s
+from fleetops.sizing.prometheus.polling import STALE_AFTER_POLLS
 from fleetops.sizing.traffic import changes
-from fleetops.sizing.traffic.stored_starts import READ, Origin, StoredStart, stored_starts
+from fleetops.sizing.traffic.stored_starts import PROGRESS_KEY, Origin, StoredStart, stored_starts
 from fleetops.times import rfc3339
 
-ORIGINS = {
+ORIGIN_NOTES = {
     Origin.IMPORTED: "These starts come from imported files.",
     Origin.POLLED: "These starts come from the fleet's Prometheus.",
     Origin.UNKNOWN: "These starts come from imported files or from the fleet's Prometheus.",
 }
-MERGED = "Starts that ended in the same interval of that source count as one, with their mean time."
-ON_RECORD = "The configuration cited is the one that the record had when the last of them ended."
-ASSUMED = "Starts from before the fleet was added to this site are assumed to be of its first configuration."
+MERGED_NOTE = "Starts that ended in the same interval of that source count as one, with their mean time."
+CITED_NOTE = "The configuration cited is the one that the record had when the last of them ended."
+ASSUMED_NOTE = (
+    "Starts from before the fleet was added to this site are assumed to be of its first configuration."
+)
 
 
 def publish_stored_starts(fleet: Fleet, now: datetime) -> None:
@@ -40,25 +42,27 @@ def publish_stored_starts(fleet: Fleet, now: datetime) -> None:
     settled = None
     if source := Prometheus.objects.filter(fleet=fleet).first():
         period = timedelta(seconds=period_s(source))
-        if source.polled_until < now - SILENT_PERIODS * period and Alert.CANNOT_POLL not in fleet.alerts:
+        if source.polled_until < now - STALE_AFTER_POLLS * period and Alert.CANNOT_POLL not in fleet.alerts:
             # A backfill is under way.
             return
-        settled = source.polled_until - PERIODS_READ_AGAIN * period
+        settled = source.polled_until - REREAD_POLLS * period
     fleet.refresh_from_db(fields=["published_starts"])
-    read, state = fleet.published_starts.get(READ, {}), _state(fleet, settled)
-    if read == state:
+    progress, state = fleet.published_starts.get(PROGRESS_KEY, {}), _state(fleet, settled)
+    if progress == state:
         return
-    since = datetime.fromisoformat(read["settled"]) if read.get("settled") else None
-    only_polled = bool(since and read["past"] == _state(fleet, since)["past"])
+    since = datetime.fromisoformat(progress["settled"]) if progress.get("settled") else None
+    only_polled = bool(since and progress["past"] == _state(fleet, since)["past"])
 
-    def counts(start: StoredStart) -> bool:
+    def is_relevant(start: StoredStart) -> bool:
         if start.origin == Origin.POLLED:
             return not settled or start.at < settled
         return not only_polled
 
     starts = []
-    if not only_polled or any(map(counts, stored_starts(fleet, since))):
-        starts = list(islice(filter(counts, stored_starts(fleet)), MAX_POINTS if only_polled else None))[::-1]
+    if not only_polled or any(map(is_relevant, stored_starts(fleet, since))):
+        starts = list(islice(filter(is_relevant, stored_starts(fleet)), MAX_POINTS if only_polled else None))[
+            ::-1
+        ]
     with log.appending():
         fleet.refresh_from_db()
         if _state(fleet, settled)["past"] != state["past"]:
@@ -66,7 +70,9 @@ def publish_stored_starts(fleet: Fleet, now: datetime) -> None:
             return
         if starts or not only_polled:
             _ColdStartPublisher(fleet, now, settled).publish(starts, only_new_polled=only_polled)
-        Fleet.objects.filter(id=fleet.id).update(published_starts=fleet.published_starts | {READ: state})
+        Fleet.objects.filter(id=fleet.id).update(
+            published_starts=fleet.published_starts | {PROGRESS_KEY: state}
+        )
 
 
 def _state(fleet: Fleet, settled: datetime | None) -> dict[str, Any]:
@@ -97,20 +103,22 @@ class _ColdStartPublisher:
         stored, entries = defaultdict(list), defaultdict(list)
         for start in starts:
             stored[start.origin, self._setups[self._configuration_at(start.at)]].append(start)
-        standing = self._rows.exclude(backlinks__relation=Relation.SUPERSEDES).select_related("entry")
-        for entry in (row.entry for row in standing.order_by("entry_id")):
+        current = self._rows.exclude(backlinks__relation=Relation.SUPERSEDES).select_related("entry")
+        for entry in (row.entry for row in current.order_by("entry_id")):
             if "window" in entry.content:
                 entries[entry.content["start"], self._setups[entry.content["cites"][0]]].append(entry)
-        imports_are_behind = self._imports_are_behind()
+        imports_lost = self._imports_lost_in_restore()
         for group in sorted({*stored, *entries}, key=lambda group: group[::-1]):
             is_polled = group[0] == Origin.POLLED
-            if not is_polled and (only_new_polled or imports_are_behind):
+            if not is_polled and (only_new_polled or imports_lost):
                 continue
-            right = entries[group] if only_new_polled else self._corrected(stored[group], entries[group])
+            valid = (
+                entries[group] if only_new_polled else self._supersede_stale(stored[group], entries[group])
+            )
             publish_new = self._publish_polled if is_polled else self._publish_imported
             publish_new(
                 self._publishable(stored[group]),
-                [each for each in right if self._is_private or each.body.public],
+                [each for each in valid if self._is_private or each.body.public],
             )
 
     def _publish_polled(self, starts: Sequence[StoredStart], entries: Sequence[Entry]) -> None:
@@ -144,34 +152,34 @@ class _ColdStartPublisher:
         run = takewhile(lambda each: not is_hidden(each), dropwhile(is_hidden, reversed(starts)))
         return list(islice(run, MAX_POINTS))[::-1]
 
-    def _corrected(self, starts: Sequence[StoredStart], entries: Sequence[Entry]) -> list[Entry]:
+    def _supersede_stale(self, starts: Sequence[StoredStart], entries: Sequence[Entry]) -> list[Entry]:
         """Supersedes the entries that no longer agree with the stored starts. Gives those that then stand."""
-        wrong = [each for each in entries if not _agrees(each, starts) and self._can_be_judged(each)]
-        standing = [each for each in entries if each not in wrong]
+        stale = [each for each in entries if not _matches(each, starts) and self._can_be_checked(each)]
+        current = [each for each in entries if each not in stale]
         for public in (True, False):
-            if alike := [each for each in wrong if each.body.public == public]:
-                standing.append(self._supersede(alike, starts))
-        return [each for each in standing if "window" in each.content]
+            if same_visibility := [each for each in stale if each.body.public == public]:
+                current.append(self._supersede(same_visibility, starts))
+        return [each for each in current if "window" in each.content]
 
-    def _can_be_judged(self, entry: Entry) -> bool:
+    def _can_be_checked(self, entry: Entry) -> bool:
         """Not while its time is being polled again, nor if a restore lost the polls that it rests on."""
         if entry.content["start"] != Origin.POLLED:
             return True
         is_read = not self._settled or _window(entry)[1] <= self._settled
         return is_read and not any(entry.seq in _caught_up_by(each) for each in _restores())
 
-    def _supersede(self, wrong: Sequence[Entry], starts: Sequence[StoredStart]) -> Entry:
+    def _supersede(self, stale: Sequence[Entry], starts: Sequence[StoredStart]) -> Entry:
         """With the starts that are stored for their time."""
-        since, until = min(_window(each)[0] for each in wrong), max(_window(each)[1] for each in wrong)
-        withdrawals = Withdrawal.objects.filter(source__fleet=self._fleet, withdrawn_at__gte=wrong[0].time)
-        origin, why = wrong[0].content["start"], "The stored starts have changed."
+        since, until = min(_window(each)[0] for each in stale), max(_window(each)[1] for each in stale)
+        withdrawals = Withdrawal.objects.filter(source__fleet=self._fleet, withdrawn_at__gte=stale[0].time)
+        origin, why = stale[0].content["start"], "The stored starts have changed."
         if origin != Origin.POLLED and withdrawals.exists():
             why = "An import was withdrawn."
         if left := [each for each in starts if since <= each.at < until][-MAX_POINTS:]:
-            return self._append(left, f"{why} These figures replace the earlier ones.", wrong)
-        details = {"start": origin, "cites": wrong[-1].content["cites"], "figures": [], "charts": []}
+            return self._append(left, f"{why} These figures replace the earlier ones.", stale)
+        details = {"start": origin, "cites": stale[-1].content["cites"], "figures": [], "charts": []}
         return self._sign(
-            details, f"{why} None of the starts that the earlier figures came from is left.", wrong
+            details, f"{why} None of the starts that the earlier figures came from is left.", stale
         )
 
     def _append(
@@ -190,8 +198,8 @@ class _ColdStartPublisher:
             "predates_fleet": since < first.time,
             "cites": [cited],
         }
-        sentences = [remark, ORIGINS[starts[0].origin], MERGED]
-        sentences += [ON_RECORD if until > first.time else "", ASSUMED if since < first.time else ""]
+        sentences = [remark, ORIGIN_NOTES[starts[0].origin], MERGED_NOTE]
+        sentences += [CITED_NOTE if until > first.time else "", ASSUMED_NOTE if since < first.time else ""]
         return self._sign(details, " ".join(filter(None, sentences)), superseded)
 
     def _sign(self, details: dict[str, Any], text: str, superseded: Sequence[Entry]) -> Entry:
@@ -203,7 +211,7 @@ class _ColdStartPublisher:
         later = bisect_right(self._configurations, moment, key=lambda each: each.time)
         return self._configurations[max(0, later - 1)].seq
 
-    def _imports_are_behind(self) -> bool:
+    def _imports_lost_in_restore(self) -> bool:
         """Entries that a restore caught up may rest on imports or withdrawals that the backup lacks."""
         if (restore := _restores().last()) is None:
             return False
@@ -223,7 +231,7 @@ def _caught_up_by(restore: Entry) -> range:
     return range(restore.content["backup"]["seq"] + 1, restore.seq)
 
 
-def _agrees(entry: Entry, starts: Sequence[StoredStart]) -> bool:
+def _matches(entry: Entry, starts: Sequence[StoredStart]) -> bool:
     """Whether it gives just the starts that are stored for its window."""
     (since, until), body = _window(entry), entry.content
     stated = body["charts"][0]["series"][0]["values"] if body["charts"] else [body["figures"][0]["value"]]

@@ -31,22 +31,22 @@ class Cycle:
         return (self.ends - self.begins).total_seconds()
 
 
-def cycle_at(calendar: Calendar, moment: datetime) -> Cycle:
-    zone, moment = ZoneInfo(calendar.time_zone), moment.astimezone(UTC)
-    days, rest_s = divmod(calendar.cycle_s, DAY_S)
+def cycle_at(fleet: Calendar, moment: datetime) -> Cycle:
+    zone, moment = ZoneInfo(fleet.time_zone), moment.astimezone(UTC)
+    days, rest_s = divmod(fleet.cycle_s, DAY_S)
     if not rest_s:
         return _days_at(zone, int(days), moment)
     # Cycles that divide a day begin at each midnight, and the last of a short day is cut there.
-    day = None if DAY_S % calendar.cycle_s else _days_at(zone, 1, moment)
-    origin, length = day.begins if day else _midnight(zone, 0), timedelta(seconds=calendar.cycle_s)
+    day = None if DAY_S % fleet.cycle_s else _days_at(zone, 1, moment)
+    origin, length = day.begins if day else _midnight(zone, 0), timedelta(seconds=fleet.cycle_s)
     begins = origin + (moment - origin) // length * length
     return Cycle(begins, min(begins + length, day.ends) if day else begins + length)
 
 
-def one_cycle_from(calendar: Calendar, moment: datetime) -> Cycle:
+def one_cycle_from(fleet: Calendar, moment: datetime) -> Cycle:
     """The same stretch of the clock, wherever it begins."""
-    zone = UTC if calendar.cycle_s % DAY_S else ZoneInfo(calendar.time_zone)
-    ends = moment.astimezone(zone) + timedelta(seconds=calendar.cycle_s)
+    zone = UTC if fleet.cycle_s % DAY_S else ZoneInfo(fleet.time_zone)
+    ends = moment.astimezone(zone) + timedelta(seconds=fleet.cycle_s)
     return Cycle(moment.astimezone(UTC), ends.astimezone(UTC))
 
 

@@ -9,15 +9,15 @@ from fleetops.fleets.models import Fleet
 from fleetops.sizing.traffic.trace import Floats
 
 
-class Decided(NamedTuple):
+class DecidedTerms(NamedTuple):
     floor: Floats
     ceiling: Floats
     target_s: Floats
 
 
-def decided_at(fleet: Fleet, moments: Floats) -> Decided:
+def decided_at(fleet: Fleet, moments: Floats) -> DecidedTerms:
     """Before the first decision, any size will do, and the target is the first one."""
     periods = fleet.timeline(datetime.fromtimestamp(moments.min() if len(moments) else 0, UTC)).periods
     terms = [(each.decision.floor, each.decision.ceiling, each.decision.queue_target_s) for each in periods]
-    places = np.searchsorted([each.begins.timestamp() for each in periods], moments, "right")
-    return Decided(*np.array([(0, np.inf, terms[0][2]), *terms])[places].T)
+    indexes = np.searchsorted([each.begins.timestamp() for each in periods], moments, "right")
+    return DecidedTerms(*np.array([(0, np.inf, terms[0][2]), *terms])[indexes].T)

@@ -134,7 +134,7 @@ class Consultation(models.Model):
         )
 
 
-class Change(models.IntegerChoices):
+class RevisionReason(models.IntegerChoices):
     """Why a published shape must be worked out again. Of several reasons, the highest is kept."""
 
     NONE = 0
@@ -154,7 +154,7 @@ class Shape(models.Model):
     peak_rate = models.FloatField(help_text="Requests a second. Never published.")
     entry = models.OneToOneField(Entry, models.PROTECT, related_name="+")
     withdrawn = models.BooleanField(default=False, help_text="All of the cycle's traffic was withdrawn.")
-    change = models.PositiveSmallIntegerField(choices=Change, default=Change.NONE)
+    change = models.PositiveSmallIntegerField(choices=RevisionReason, default=RevisionReason.NONE)
     changed_at = models.DateTimeField(null=True, blank=True)
     baseline_began_at = models.DateTimeField(null=True, blank=True)
     baseline_ended_at = models.DateTimeField(null=True, blank=True)

@@ -13,9 +13,9 @@ from fleetops.sizing.traffic.hours import FOR_A_REQUEST
 from fleetops.sizing.traffic.store import extent, load
 from fleetops.sizing.traffic.trace import Gauge
 
-LATEST = timedelta(minutes=5)
+LATEST_WINDOW = timedelta(minutes=5)
 # A rollout may take this long, or this many cold starts, but no more than a quarter of the cycle.
-ROLLOUT_S, ROLLOUT_STARTS = 1800, 5
+ROLLOUT_S, ROLLOUT_COLD_STARTS = 1800, 5
 
 
 @dataclass(frozen=True)
@@ -52,18 +52,18 @@ def observation_of(fleet: Fleet) -> Observation | None:
 
 
 def check_size(fleet: Fleet) -> None:
-    if not fleet.backend.metered_here:
-        fleet.alert(Alert.SIZE_DIFFERS, _difference(fleet))
+    if fleet.observed:
+        fleet.alert(Alert.SIZE_DIFFERS, _size_alert(fleet))
 
 
-def _difference(fleet: Fleet) -> str:
+def _size_alert(fleet: Fleet) -> str:
     until = timezone.now().replace(minute=0, second=0, microsecond=0) + timedelta(hours=1)
     trace = load(fleet, until - timedelta(seconds=DAY_S), until)
     ready = trace.gauges.get(Gauge.READY, np.empty(0))
     if not len(known := np.flatnonzero(~np.isnan(ready))):
         return ""
     slowest_s = np.nanmax(trace.gauge(Gauge.COLD_START), initial=0)
-    rollout_s = min(fleet.cycle_s / 4, max(ROLLOUT_S, ROLLOUT_STARTS * slowest_s))
+    rollout_s = min(fleet.cycle_s / 4, max(ROLLOUT_S, ROLLOUT_COLD_STARTS * slowest_s))
     ready, moments = ready[known].round(), trace.start + known * trace.step_s
     decided, decision = decided_at(fleet, moments), fleet.decision_in_force()
     within = np.flatnonzero((decided.floor <= ready) & (ready <= decided.ceiling))
@@ -80,14 +80,18 @@ def _difference(fleet: Fleet) -> str:
 def _latest(fleet: Fleet) -> ObservedFigures | None:
     if (known := extent(fleet)) is None:
         return None
-    trace = load(fleet, known[1] - LATEST, known[1])
+    trace = load(fleet, known[1] - LATEST_WINDOW, known[1])
 
     def figure(gauge: Gauge, scale: float = 1) -> float | None:
         values = trace.gauge(gauge)
-        if not (there := ~np.isnan(values)).any():
+        if not (known_steps := ~np.isnan(values)).any():
             return None
-        weights = np.nan_to_num(trace.counts[there]) + 1e-9
-        value = np.average(values[there], weights=weights) if gauge in FOR_A_REQUEST else values[there][-1]
+        weights = np.nan_to_num(trace.counts[known_steps]) + 1e-9
+        value = (
+            np.average(values[known_steps], weights=weights)
+            if gauge in FOR_A_REQUEST
+            else values[known_steps][-1]
+        )
         return round(float(value * scale), 3 if gauge in FOR_A_REQUEST else 1)
 
     return ObservedFigures(

@@ -14,7 +14,7 @@ from fleetops.sizing.models import Consultation
 
 @shared_task(ignore_result=True)
 def distil() -> None:
-    _in_turn(_distil)
+    _run_with_lock(_distil)
 
 
 def _distil() -> None:
@@ -40,7 +40,7 @@ def _distil() -> None:
 def poll() -> None:
     from fleetops.sizing.prometheus import poll_all
 
-    _in_turn(poll_all)
+    _run_with_lock(poll_all)
 
 
 @shared_task(ignore_result=True)
@@ -51,5 +51,5 @@ def advise(consultation_id: int) -> None:
         runs.answer(Consultation.objects.get(id=consultation_id, advice__isnull=True, fault=""))
 
 
-def _in_turn(work: Callable[[], None]) -> None:
+def _run_with_lock(work: Callable[[], None]) -> None:
     try_lock("sizing", work, wait_s=1, silence_s=900)

@@ -26,7 +26,7 @@ MEANS = {
 
 
 @dataclass(frozen=True)
-class Life:
+class ProcessLifetime:
     """Of one process, in seconds from the history's start."""
 
     pod: str

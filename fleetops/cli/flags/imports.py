@@ -13,9 +13,9 @@ from django.utils import timezone
 from fleetops.fleets.models import Fleet
 from fleetops.record.figures import Level
 from fleetops.sizing.cycles import stated
-from fleetops.sizing.models import Change
+from fleetops.sizing.models import RevisionReason
 from fleetops.sizing.shapes.preview import forecast
-from fleetops.sizing.traffic.changes import Edit
+from fleetops.sizing.traffic.changes import TrafficEdit
 
 YEARS = range(2000, 3000)
 
@@ -32,7 +32,7 @@ def in_zone_of(fleet: Fleet, time: datetime | None) -> datetime | None:
     return time.replace(tzinfo=time.tzinfo or ZoneInfo(fleet.time_zone)).astimezone(UTC) if time else None
 
 
-def consequences(fleet: Fleet, edit: Edit, change: Change) -> dict[str, Any]:
+def consequences(fleet: Fleet, edit: TrafficEdit, change: RevisionReason) -> dict[str, Any]:
     found = forecast(fleet, edit, change, timezone.now())
     return {
         "new_shapes": [stated(each) for each in found.new_shapes],
@@ -44,12 +44,12 @@ def consequences(fleet: Fleet, edit: Edit, change: Change) -> dict[str, Any]:
     }
 
 
-def described(fleet: Fleet, consequences: dict[str, Any]) -> list[str]:
+def describe_forecast(fleet: Fleet, consequences: dict[str, Any]) -> list[str]:
     """The last lines of a dry run."""
-    said = []
+    lines = []
     if new := consequences["new_shapes"]:
         where = "withheld from strangers" if fleet.level == Level.PRIVATE else "on the public record"
-        said.append(
+        lines.append(
             f"The site would sign {len(new)} new {'shape' if len(new) == 1 else 'shapes'}, {where}, "
             f"from {new[0]['from']} until {new[-1]['until']}."
         )
@@ -60,11 +60,11 @@ def described(fleet: Fleet, consequences: dict[str, Any]) -> list[str]:
         ("decisions_checked_again", "check the outcomes of these decisions again"),
     ):
         if seqs := consequences[name]:
-            said.append(f"The site would {act}: {_ranges(seqs)}.")
+            lines.append(f"The site would {act}: {_ranges(seqs)}.")
     if consequences["cold_starts"]:
-        said.append("The stored cold starts would change, and the site would publish their new figures.")
+        lines.append("The stored cold starts would change, and the site would publish their new figures.")
     return [
-        *(said or ["Nothing would be published."]),
+        *(lines or ["Nothing would be published."]),
         "This was a dry run: nothing was changed.",
     ]
 

@@ -10,7 +10,7 @@ from fleetops.fleets.models import Fleet
 from fleetops.sizing.models import Prometheus
 from fleetops.sizing.prometheus import connection
 from fleetops.sizing.prometheus.connection import CYCLES_BACKFILLED, PrometheusSettings
-from fleetops.sizing.prometheus.preflight import try_out
+from fleetops.sizing.prometheus.preflight import check_connection
 from fleetops.sizing.prometheus.queries import KINDS
 
 
@@ -67,21 +67,23 @@ def add_prometheus(parser: ArgumentParser, *, new: bool) -> None:
 
 def connection_in(options: dict[str, Any], fleet: Fleet) -> PrometheusFlags | None:
     """`fleet` is as it is about to be. None if no flag speaks of Prometheus."""
-    wishes = PrometheusSettings(**{field.name: options[field.name] for field in fields(PrometheusSettings)})
-    wished, before = wishes != PrometheusSettings(queries=[]), connection.source_of(fleet)
+    requested = PrometheusSettings(
+        **{field.name: options[field.name] for field in fields(PrometheusSettings)}
+    )
+    any_given, before = requested != PrometheusSettings(queries=[]), connection.source_of(fleet)
     if options["no_prometheus"]:
-        if wished or not before:
+        if any_given or not before:
             raise Refusal("--no-prometheus goes with no other flag for it, and a fleet that is polled.")
         return PrometheusFlags(None, [f"{fleet} is no longer polled. What was read stays."])
-    if not wished:
+    if not any_given:
         return None
-    source = connection.planned(fleet, wishes)
+    source = connection.build_source(fleet, requested)
     sentences = []
-    if before and before.headers.keys() - source.headers.keys() and not wishes.no_credentials:
+    if before and before.headers.keys() - source.headers.keys() and not requested.no_credentials:
         sentences.append("The credentials were for the old address, and are forgotten.")
-    found = try_out(source)
+    found = check_connection(source)
     sentences += found.sentences
     sentences.append(f"While `up` runs, it is read from {source.polled_until:%d %b %H:%M} UTC onward.")
-    if before and not wishes.backfill:
+    if before and not requested.backfill:
         sentences.append("--backfill 7d reads earlier days again.")
     return PrometheusFlags(source, sentences, found.replicas)

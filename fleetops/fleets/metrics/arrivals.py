@@ -23,23 +23,23 @@ def store(fleet: Fleet, readings: Iterable[MeterReading]) -> None:
     arrivals: defaultdict[int, int] = defaultdict(int)
     services: defaultdict[int, list[RequestSample]] = defaultdict(list)
     for reading in readings:
-        counted = reading.fleets.get(fleet.id) or FleetReading()
+        fleet_reading = reading.fleets.get(fleet.id) or FleetReading()
         # A router that was frozen did not count meanwhile.
         since = max(reading.since, reading.until - BLOCK_S, fleet.created_at.timestamp())
         for second in range(int(since), int(reading.until) + 1):
             arrivals[second] += 0
-        for second, count in counted.arrivals.items():
+        for second, count in fleet_reading.arrivals.items():
             arrivals[second] += count
-        for service in counted.services:
+        for service in fleet_reading.services:
             services[service.arrived_at // BLOCK_S].append(service)
     for number in {second // BLOCK_S for second in arrivals} | set(services):
         started_at = datetime.fromtimestamp(number * BLOCK_S, UTC)
         stored = fleet.traffic.measured().filter(started_at=started_at)
         row = stored.first() or Traffic(fleet=fleet, started_at=started_at)
         block = _unpack(row.packed) if row.packed else ArrivalBlock()
-        for place in range(BLOCK_S):
-            if (count_now := arrivals.get(number * BLOCK_S + place)) is not None:
-                block.arrivals[place] = (block.arrivals[place] or 0) + count_now
+        for index in range(BLOCK_S):
+            if (added := arrivals.get(number * BLOCK_S + index)) is not None:
+                block.arrivals[index] = (block.arrivals[index] or 0) + added
         block.services = sorted(block.services + services[number], key=lambda each: each.lot)[
             :SERVICES_SAMPLED
         ]

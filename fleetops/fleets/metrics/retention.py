@@ -34,9 +34,9 @@ def expire() -> None:
     now = timezone.now()
     for fleet in Fleet.objects.metered():
         # A short cycle, or a slip in setting it, deletes nothing early.
-        expired = now - max(KEPT_FOR, CYCLES_KEPT * timedelta(seconds=fleet.cycle_s))
-        _expire_measurements(fleet, now, expired)
-        _expire_events(fleet, expired)
+        cutoff = now - max(KEPT_FOR, CYCLES_KEPT * timedelta(seconds=fleet.cycle_s))
+        _expire_measurements(fleet, now, cutoff)
+        _expire_events(fleet, cutoff)
     for step_s, kept_s in KEPT_S.items():
         unrouted.expire(step_s, now.timestamp() - kept_s)
     ReadingOffset.objects.filter(stored_at__lt=now - KEPT_FOR).delete()
@@ -44,22 +44,22 @@ def expire() -> None:
     audit.expire()
 
 
-def _expire_measurements(fleet: Fleet, now: datetime, expired: datetime) -> None:
+def _expire_measurements(fleet: Fleet, now: datetime, cutoff: datetime) -> None:
     for step_s, kept_s in KEPT_S.items():
-        before = expired.timestamp() if step_s == SIZING_STEP_S else now.timestamp() - kept_s
+        before = cutoff.timestamp() if step_s == SIZING_STEP_S else now.timestamp() - kept_s
         if step_s == SAMPLES:
             # At a rollup's edge, so that the two meet without a gap.
             edge = datetime.fromtimestamp(before // SIZING_STEP_S * SIZING_STEP_S, UTC)
             fleet.samples.filter(ended_at__lt=edge, rolled_up=True).delete()
         else:
             fleet.rollups.filter(step_s=step_s, start__lt=before - step_s).delete()
-    fleet.traffic.measured(until=expired - timedelta(seconds=arrivals.BLOCK_S)).delete()
+    fleet.traffic.measured(until=cutoff - timedelta(seconds=arrivals.BLOCK_S)).delete()
 
 
-def _expire_events(fleet: Fleet, expired: datetime) -> None:
-    fleet.ejections.filter(at__lt=expired, rolled_up=True).delete()
-    fleet.replica_events.filter(at__lt=expired, rolled_up=True).delete()
+def _expire_events(fleet: Fleet, cutoff: datetime) -> None:
+    fleet.ejections.filter(at__lt=cutoff, rolled_up=True).delete()
+    fleet.replica_events.filter(at__lt=cutoff, rolled_up=True).delete()
     if latest := fleet.scalings.order_by("id").last():
-        fleet.scalings.filter(at__lt=expired, id__lt=latest.id, rolled_up=True).delete()
+        fleet.scalings.filter(at__lt=cutoff, id__lt=latest.id, rolled_up=True).delete()
     kept = fleet.replicas.started().values("id")[:COLD_STARTS_KEPT]
-    fleet.replicas.filter(stopped_at__lt=expired).exclude(id__in=kept).delete()
+    fleet.replicas.filter(stopped_at__lt=cutoff).exclude(id__in=kept).delete()

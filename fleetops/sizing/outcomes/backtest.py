@@ -20,7 +20,7 @@ from fleetops.sizing.traffic.activity import Activity
 from fleetops.sizing.traffic.trace import Floats
 
 # In percent of the work before. Any more counts as a change of traffic.
-USUAL_WORK = 115
+MAX_USUAL_WORK_PERCENT = 115
 
 
 @dataclass(frozen=True)
@@ -48,23 +48,23 @@ def backtest(fleet: Fleet, decision: Decision, predicted: OutcomeFigures, activi
     if consultation and (advice := advice_in(consultation)):
         system, work_before = advice.system, advice.mean_work
     else:
-        basis = inputs_for(fleet, AdviceOptions(), decision.entry.time)
-        before = Workload(basis.trace, basis.system.pace)
-        system, work_before = basis.system, before.mean_work
+        inputs = inputs_for(fleet, AdviceOptions(), decision.entry.time)
+        before = Workload(inputs.trace, inputs.system.pace)
+        system, work_before = inputs.system, before.mean_work
     system = replace(system, queue_target_s=decision.queue_target_s)
     workload, first_ready = Workload(activity.trace, system.pace), activity.ready.means[0]
-    course = Simulator(system, workload).run(size, ready=round(first_ready) if first_ready >= 0 else None)
-    edges_s = np.arange(len(course.sums) + 1) * course.bin_s
+    result = Simulator(system, workload).run(size, ready=round(first_ready) if first_ready >= 0 else None)
+    edges_s = np.arange(len(result.sums) + 1) * result.bin_s
     replica_s, seconds = (
-        np.diff(np.interp(activity.edges_s, edges_s, np.concatenate([[0], np.cumsum(course[column])])))
-        for column in (Column.REPLICA_S if fleet.backend.routed_here else Column.READY_S, Column.SECONDS)
+        np.diff(np.interp(activity.edges_s, edges_s, np.concatenate([[0], np.cumsum(result[column])])))
+        for column in (Column.READY_S if fleet.observed else Column.REPLICA_S, Column.SECONDS)
     )
     work_percent, outgrown = round(100 * workload.mean_work / work_before), False
-    if before is not None and work_percent > USUAL_WORK:
+    if before is not None and work_percent > MAX_USUAL_WORK_PERCENT:
         earlier = _figures(fleet, Simulator(system, before).run(size))
         outgrown = judge(predicted, earlier).verdict == Verdict.RIGHT
     return Backtest(
-        _figures(fleet, course),
+        _figures(fleet, result),
         replica_s / np.where(seconds > 0, seconds, np.nan),
         work_percent,
         advised_at=consultation.asked_at if consultation else None,
@@ -72,7 +72,5 @@ def backtest(fleet: Fleet, decision: Decision, predicted: OutcomeFigures, activi
     )
 
 
-def _figures(fleet: Fleet, course: SimulationResult) -> OutcomeFigures:
-    return OutcomeFigures(
-        mean_replicas(course, observed=not fleet.backend.routed_here), within_percent(course.within)
-    )
+def _figures(fleet: Fleet, result: SimulationResult) -> OutcomeFigures:
+    return OutcomeFigures(mean_replicas(result, observed=fleet.observed), within_percent(result.within))

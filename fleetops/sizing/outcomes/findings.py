@@ -20,23 +20,23 @@ from fleetops.sizing.cycles import POINTS, SHORTEST_POINT_S, Cycle, one_cycle_fr
 from fleetops.sizing.outcomes.backtest import Backtest, backtest
 from fleetops.sizing.outcomes.verdict import (
     TARGET_PERCENT,
-    Judgement,
     MissCause,
     OutcomeFigures,
+    VerdictResult,
     did_better,
     judge,
 )
 from fleetops.sizing.performance.config_changes import CAPACITY_FIELDS, last_refit
-from fleetops.sizing.shapes.figures import COVERAGE, ROUGH, clock_times
-from fleetops.sizing.traffic.activity import Activity, Sum, activity_of
+from fleetops.sizing.shapes.figures import COVERAGE, ESTIMATE_NOTE, clock_times
+from fleetops.sizing.traffic.activity import Activity, WeightedSum, activity_of
 from fleetops.sizing.traffic.trace import Floats, Trace
 
 # A change of size is given this long to take effect, or this share of a shorter time.
 SETTLING_S, SETTLING_SHARE = 300, 0.2
 # Of the time to be checked: what must be measured, with the decision in force, for a verdict.
-ENOUGH = 0.8
+MIN_COVERAGE = 0.8
 # One that was in force for less of it, and predicted nothing, has no outcome.
-FLEETING = 0.1
+MIN_SHARE_IN_FORCE = 0.1
 # Of its floor and ceiling.
 SIZE_TOLERANCE = 0.1
 CAUSES = {
@@ -48,30 +48,30 @@ CAUSES = {
     ),
     MissCause.SIZE: "The fleet did not run at the size that was decided.",
 }
-UNTRIED = "The fleet ran on more replicas than were decided, so the decided size was not tried."
+OVERSIZED = "The fleet ran on more replicas than were decided, so the decided size was not tried."
 INTERRUPTED = "The figures leave out the time in which other decisions interrupted it."
 
 
 @dataclass(frozen=True)
 class Finding:
-    judgement: Judgement
+    result: VerdictResult
     text: str
     details: dict[str, Any] = field(default_factory=dict)
 
     @property
     def fields(self) -> dict[str, Any]:
-        return self.details | vars(self.judgement) | {"verdict": self.judgement.verdict.value}
+        return self.details | vars(self.result) | {"verdict": self.result.verdict.value}
 
 
 def period_of(fleet: Fleet, decision: Decision) -> Cycle:
     length_s = fleet.cycle_s
     if decision.ends_at:
         length_s = min(length_s, (decision.ends_at - decision.begins_at).total_seconds())
-    cycle = one_cycle_from(fleet, _settled(decision.begins_at, length_s))
+    cycle = one_cycle_from(fleet, _after_settling(decision.begins_at, length_s))
     return replace(cycle, ends=min(cycle.ends, decision.ends_at or cycle.ends))
 
 
-def _settled(begins: datetime, length_s: float) -> datetime:
+def _after_settling(begins: datetime, length_s: float) -> datetime:
     return (begins + timedelta(seconds=min(SETTLING_S, SETTLING_SHARE * length_s))).replace(microsecond=0)
 
 
@@ -81,59 +81,62 @@ def finding_for(fleet: Fleet, decision: Decision, period: Cycle) -> Finding | No
     prediction = decision.entry.content.get("prediction") or {}
     in_force = spans_in_force(fleet, decision, period)
     share = sum(each.seconds for each in in_force) / period.seconds
-    own = (_at_own_size(fleet, decision, each, period) for each in in_force)
+    own = (_trim_transitions(fleet, decision, each, period) for each in in_force)
     spans = [each for each in own if each.seconds >= SHORTEST_POINT_S]
-    if share < FLEETING or not spans:
+    if share < MIN_SHARE_IN_FORCE or not spans:
         text = "Another decision took its place before it could be checked."
-        return Finding(Judgement(), text) if prediction else None
+        return Finding(VerdictResult(), text) if prediction else None
     window = Cycle(spans[0].begins, spans[-1].ends)
     activity, whole = activities_in(fleet, spans)
     if not activity.trace.total:
-        why = "No request came" if activity.coverage >= ENOUGH else "Too little was measured"
+        why = "No request came" if activity.coverage >= MIN_COVERAGE else "Too little was measured"
         when = "while it was in force" if share < 1 else "in the time after it"
-        return Finding(Judgement(), f"{why} {when}.", {"window": stated(window)})
+        return Finding(VerdictResult(), f"{why} {when}.", {"window": stated(window)})
     predicted, actual = (
         OutcomeFigures(prediction.get("replicas"), prediction.get("within_percent")),
         _actual(activity),
     )
-    ready = activity.ready.mean if activity.knows(activity.ready, ENOUGH) else None
-    judgement, text = conclusion(decision, predicted, actual, ready)
-    if share < ENOUGH:
+    ready = activity.ready.mean if activity.covers(activity.ready, MIN_COVERAGE) else None
+    result, text = conclusion(decision, predicted, actual, ready)
+    if share < MIN_COVERAGE:
         short = f"It was in force for only {share:.0%} of the time to be checked"
         if _missed_beyond_recovery(predicted, actual, share):
             text += f" {short}, but at that rate of requests the rest could not have made up for the miss."
         else:
-            judgement, text = Judgement(), f"{short}, and another decision for the rest."
-    if activity.coverage < ENOUGH:
-        judgement, text = Judgement(), f"Only {activity.coverage:.0%} of the time after it was measured."
-    seen, cause = Backtest(), None
+            result, text = VerdictResult(), f"{short}, and another decision for the rest."
+    if activity.coverage < MIN_COVERAGE:
+        result, text = VerdictResult(), f"Only {activity.coverage:.0%} of the time after it was measured."
+    replay, cause = Backtest(), None
     with suppress(Refusal):
-        seen = backtest(fleet, decision, predicted, whole)
-    if judgement.verdict == Verdict.WRONG:
-        cause = _plainer_cause(fleet, decision, window, ready, seen) or seen.cause(predicted, actual)
-    if activity.rough and cause == MissCause.BOTH:
+        replay = backtest(fleet, decision, predicted, whole)
+    if result.verdict == Verdict.WRONG:
+        cause = _direct_cause(fleet, decision, window, ready, replay) or replay.cause(predicted, actual)
+    if activity.late_is_estimated and cause == MissCause.BOTH:
         # Means show that the target was missed, and not by how much.
         cause = MissCause.TRAFFIC
-    said = [text, CAUSES[cause] if cause else "", ROUGH if activity.rough else ""]
+    sentences = [text, CAUSES[cause] if cause else "", ESTIMATE_NOTE if activity.late_is_estimated else ""]
     if len(spans) > 1:
-        said.append(INTERRUPTED)
+        sentences.append(INTERRUPTED)
     details: dict[str, Any] = {"window": stated(window), "source": activity.source}
-    details |= {"cause": cause and cause.value, "advised": seen.advised_at is not None}
-    details |= _evidence(fleet, whole, activity.coverage, predicted, seen, actual)
-    return Finding(judgement, " ".join(filter(None, said)), details)
+    details |= {"cause": cause and cause.value, "advised": replay.advised_at is not None}
+    details |= _supporting_figures(fleet, whole, activity.coverage, predicted, replay, actual)
+    return Finding(result, " ".join(filter(None, sentences)), details)
 
 
 def conclusion(
     decision: Decision, predicted: OutcomeFigures, actual: OutcomeFigures, ready: float | None
-) -> tuple[Judgement, str]:
+) -> tuple[VerdictResult, str]:
     """The verdict on these figures, and a sentence on the target and one on the prediction."""
-    judgement = judge(predicted, actual)
-    if judgement.verdict == Verdict.RIGHT and (ready or 0) > (1 + SIZE_TOLERANCE) * decision.ceiling:
-        return replace(judgement, verdict=Verdict.UNCLEAR), UNTRIED
-    return judgement, f"{_of_the_target(decision, predicted, actual)} {_of_the_prediction(predicted, actual)}"
+    result = judge(predicted, actual)
+    if result.verdict == Verdict.RIGHT and (ready or 0) > (1 + SIZE_TOLERANCE) * decision.ceiling:
+        return replace(result, verdict=Verdict.UNCLEAR), OVERSIZED
+    return (
+        result,
+        f"{_describe_target(decision, predicted, actual)} {_describe_prediction(predicted, actual)}",
+    )
 
 
-def _of_the_target(decision: Decision, predicted: OutcomeFigures, actual: OutcomeFigures) -> str:
+def _describe_target(decision: Decision, predicted: OutcomeFigures, actual: OutcomeFigures) -> str:
     if actual.within_percent is None:
         return "The traffic is known, but not the queue times that would show whether the target was kept."
     waits = (
@@ -141,15 +144,15 @@ def _of_the_target(decision: Decision, predicted: OutcomeFigures, actual: Outcom
     )
     if actual.keeps_target:
         return f"The target was kept: {waits}."
-    foreseen = ", as was predicted" if predicted.keeps_target is False else ""
-    return f"The target was missed{foreseen}: {waits}, where {TARGET_PERCENT:g}% should."
+    as_predicted = ", as was predicted" if predicted.keeps_target is False else ""
+    return f"The target was missed{as_predicted}: {waits}, where {TARGET_PERCENT:g}% should."
 
 
-def _of_the_prediction(predicted: OutcomeFigures, actual: OutcomeFigures) -> str:
+def _describe_prediction(predicted: OutcomeFigures, actual: OutcomeFigures) -> str:
     if not predicted:
         return "It predicted no figures."
-    judgement, compared = judge(predicted, actual), []
-    held = judgement.prediction_held
+    result, compared = judge(predicted, actual), []
+    held = result.prediction_held
     if predicted.replicas is not None:
         mean = "an unknown number of" if actual.replicas is None else f"{actual.replicas:g}"
         unit = "replica" if actual.replicas == 1 else "replicas"
@@ -160,7 +163,7 @@ def _of_the_prediction(predicted: OutcomeFigures, actual: OutcomeFigures) -> str
     opening = "The prediction could not be fully checked" if held is None else "The prediction missed"
     if held and not did_better(predicted, actual):
         opening = "The prediction held"
-    elif held and judgement.verdict == Verdict.RIGHT:
+    elif held and result.verdict == Verdict.RIGHT:
         opening = "It did better than predicted"
     elif held:
         # That is no merit unless the target is known to have been kept.
@@ -174,9 +177,9 @@ def spans_in_force(fleet: Fleet, decision: Decision, period: Cycle) -> list[Cycl
     return [each for each in spans if each.seconds > 0]
 
 
-def _at_own_size(fleet: Fleet, decision: Decision, span: Cycle, period: Cycle) -> Cycle:
+def _trim_transitions(fleet: Fleet, decision: Decision, span: Cycle, period: Cycle) -> Cycle:
     """Without the settling after an interruption, and without the early start of a scheduled size."""
-    begins = span.begins if span.begins == period.begins else _settled(span.begins, span.seconds)
+    begins = span.begins if span.begins == period.begins else _after_settling(span.begins, span.seconds)
     # Only a scheduled decision takes a fleet above its ceiling.
     ends = span.ends
     for scaling in fleet.scalings.filter(at__gte=begins, at__lt=span.ends).order_by("-at", "-id"):
@@ -190,9 +193,9 @@ def _at_own_size(fleet: Fleet, decision: Decision, span: Cycle, period: Cycle) -
 
 def _actual(activity: Activity) -> OutcomeFigures:
     # Other series need not cover the time that the traffic does. Routers count a wait as its request ends.
-    waits = activity.falling_behind if activity.source == "measured" else activity.late
-    replicas = activity.replicas.mean if activity.knows(activity.replicas, ENOUGH) else None
-    within = activity.within if activity.knows(waits, ENOUGH) else None
+    waits = activity.late_time if activity.source == "measured" else activity.late
+    replicas = activity.replicas.mean if activity.covers(activity.replicas, MIN_COVERAGE) else None
+    within = activity.within if activity.covers(waits, MIN_COVERAGE) else None
     return OutcomeFigures(replicas and round(replicas, 2), within and within_percent(within))
 
 
@@ -204,31 +207,31 @@ def _missed_beyond_recovery(predicted: OutcomeFigures, actual: OutcomeFigures, s
     return not at_best.keeps_target and judge(predicted, at_best).verdict == Verdict.WRONG
 
 
-def _plainer_cause(
-    fleet: Fleet, decision: Decision, span: Cycle, ready: float | None, seen: Backtest
+def _direct_cause(
+    fleet: Fleet, decision: Decision, span: Cycle, ready: float | None, replay: Backtest
 ) -> MissCause | None:
     refit = last_refit(fleet, span.ends, CAPACITY_FIELDS)
-    if refit and (refit.seq > decision.entry_id or (seen.advised_at and refit.time > seen.advised_at)):
+    if refit and (refit.seq > decision.entry_id or (replay.advised_at and refit.time > replay.advised_at)):
         return MissCause.CONFIGURATION
     low, high = (1 - SIZE_TOLERANCE) * decision.floor, (1 + SIZE_TOLERANCE) * decision.ceiling
     return MissCause.SIZE if ready is not None and not low <= ready <= high else None
 
 
-def _evidence(
+def _supporting_figures(
     fleet: Fleet,
     activity: Activity,
     coverage: float,
     predicted: OutcomeFigures,
-    seen: Backtest,
+    replay: Backtest,
     actual: OutcomeFigures,
 ) -> dict[str, Any]:
-    columns = {"predicted": predicted, "replayed": seen.replayed, "actual": actual}
+    columns = {"predicted": predicted, "replayed": replay.replayed, "actual": actual}
     figures = [Figure(COVERAGE, min(100, round(100 * coverage, 1)), "%", activity.source)]
-    if seen.work_percent is not None:
-        figures.append(Figure("Work, against the traffic before", seen.work_percent, "%", activity.source))
+    if replay.work_percent is not None:
+        figures.append(Figure("Work, against the traffic before", replay.work_percent, "%", activity.source))
     lines = {
         "Replicas": activity.replicas.means,
-        "Replicas, simulated": seen.replicas,
+        "Replicas, simulated": replay.replicas,
         "Demand": activity.demand_replicas if activity.service_s.mean else None,
     }
     series = [
@@ -254,15 +257,15 @@ def activities_in(fleet: Fleet, spans: Sequence[Cycle]) -> tuple[Activity, Activ
     whole = _activity(fleet, Cycle(spans[0].begins, spans[-1].ends))
     if len(spans) == 1:
         return whole, whole
-    whole = replace(whole, trace=_only_in(whole.trace, spans))
-    pieces = [_activity(fleet, each) for each in spans]
+    whole = replace(whole, trace=_mask_outside(whole.trace, spans))
+    parts = [_activity(fleet, each) for each in spans]
     sums: dict[str, Any] = {
-        name: _joined([getattr(each, name) for each in pieces])
+        name: _concatenate([getattr(each, name) for each in parts])
         for name, value in vars(whole).items()
-        if isinstance(value, Sum)
+        if isinstance(value, WeightedSum)
     }
-    edges_s = np.cumsum(np.concatenate([[0], *(np.diff(each.edges_s) for each in pieces)]))
-    slots = np.concatenate([each.slots for each in pieces])
+    edges_s = np.cumsum(np.concatenate([[0], *(np.diff(each.edges_s) for each in parts)]))
+    slots = np.concatenate([each.slots for each in parts])
     return replace(whole, edges_s=edges_s, slots=slots, **sums), whole
 
 
@@ -271,11 +274,13 @@ def _activity(fleet: Fleet, span: Cycle) -> Activity:
     return activity_of(fleet, span.begins, span.ends, span.seconds / parts)
 
 
-def _joined(sums: Sequence[Sum]) -> Sum:
-    return Sum(np.concatenate([each.amounts for each in sums]), np.concatenate([each.per for each in sums]))
+def _concatenate(sums: Sequence[WeightedSum]) -> WeightedSum:
+    return WeightedSum(
+        np.concatenate([each.amounts for each in sums]), np.concatenate([each.weights for each in sums])
+    )
 
 
-def _only_in(trace: Trace, spans: Sequence[Cycle]) -> Trace:
+def _mask_outside(trace: Trace, spans: Sequence[Cycle]) -> Trace:
     bounds_s = [time.timestamp() - trace.start for each in spans for time in (each.begins, each.ends)]
 
     def inside(times_s: Floats) -> NDArray[np.bool_]:

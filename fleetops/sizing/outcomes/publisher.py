@@ -23,9 +23,9 @@ from fleetops.sizing.traffic.history import known_until
 from fleetops.sizing.traffic.hours import HOUR
 
 # What an outcome restates when only its verdict is put right.
-EVIDENCE = ("window", "source", "comparison", "figures", "charts")
+RESTATED_FIELDS = ("window", "source", "comparison", "figures", "charts")
 # In replicas or percentage points. A smaller change, as from a poll that reads a minute again, is left.
-LEAST_CHANGE = 0.1
+MIN_CHANGE = 0.1
 
 
 def publish_outcomes(fleet: Fleet, now: datetime) -> None:
@@ -48,7 +48,7 @@ def review_verdicts(now: datetime) -> None:
     def review(check: Check) -> None:
         with log.appending():
             if Check.objects.filter(pk=check.pk, reviewed=False).update(reviewed=True) and check.entry:
-                entry = _publish(check.decision, _reviewed(check.decision, check.entry, now), check.entry)
+                entry = _publish(check.decision, _rejudge(check.decision, check.entry, now), check.entry)
                 Check.objects.filter(pk=check.pk).update(entry=entry)
 
     try_each(Check.objects.filter(reviewed=False).order_by("pk"), review)
@@ -100,12 +100,12 @@ def _differs(new: dict[str, Any], old: dict[str, Any]) -> bool:
         vars(OutcomeFigures(**each.get("comparison", {}).get("actual", {}))) for each in (new, old)
     )
     return any(
-        abs(now[name] - value) >= LEAST_CHANGE if None not in (now[name], value) else now[name] != value
+        abs(now[name] - value) >= MIN_CHANGE if None not in (now[name], value) else now[name] != value
         for name, value in before.items()
     )
 
 
-def _reviewed(decision: Decision, outcome: Entry, now: datetime) -> Finding | None:
+def _rejudge(decision: Decision, outcome: Entry, now: datetime) -> Finding | None:
     """None if the outcome stands."""
     body = outcome.content
     if body.get("verdict") not in (Verdict.RIGHT, Verdict.WRONG) or not decision.entry.content:
@@ -113,18 +113,20 @@ def _reviewed(decision: Decision, outcome: Entry, now: datetime) -> Finding | No
     predicted, actual = (OutcomeFigures(**body["comparison"][name]) for name in ("predicted", "actual"))
     # A routed fleet's mean counts starting replicas too.
     ready = actual.replicas if body["source"] == "imported" else None
-    judgement, text = conclusion(decision, predicted, actual, ready)
+    result, text = conclusion(decision, predicted, actual, ready)
     cause, advised = (
-        body["cause"] if judgement.verdict == Verdict.WRONG else None,
+        body["cause"] if result.verdict == Verdict.WRONG else None,
         _was_advised(decision, now),
     )
     if cause in (MissCause.MODEL, MissCause.BOTH) and not advised:
         cause = None
-    if (judgement.verdict, cause) == (body["verdict"], body["cause"]):
+    if (result.verdict, cause) == (body["verdict"], body["cause"]):
         return None
-    said = f"Entry {outcome.seq} drew the wrong conclusion from these figures, so this supersedes it. {text}"
-    details = {name: body[name] for name in EVIDENCE} | {"cause": cause}
-    return Finding(judgement, f"{said} {CAUSES[cause]}" if cause else said, details)
+    reason = (
+        f"Entry {outcome.seq} drew the wrong conclusion from these figures, so this supersedes it. {text}"
+    )
+    details = {name: body[name] for name in RESTATED_FIELDS} | {"cause": cause}
+    return Finding(result, f"{reason} {CAUSES[cause]}" if cause else reason, details)
 
 
 def _was_advised(decision: Decision, now: datetime) -> bool:

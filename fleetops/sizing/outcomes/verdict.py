@@ -8,9 +8,9 @@ from fleetops.sizing.simulation.result import PROMISED
 
 TARGET_PERCENT = 100 * PROMISED
 # Two figures agree if they are this close: a share of the replicas, and percentage points within the target.
-REPLICA_SHARE, LEAST_REPLICAS, POINTS = 0.1, 0.1, 2
+REPLICA_TOLERANCE_SHARE, MIN_REPLICA_TOLERANCE, TOLERANCE_POINTS = 0.1, 0.1, 2
 # Far from the target, a little more load moves many points. This share of the late requests then agrees too.
-LATE_SHARE = 0.25
+LATE_TOLERANCE_SHARE = 0.25
 
 
 class MissCause(StrEnum):
@@ -36,14 +36,14 @@ class OutcomeFigures:
 
 
 @dataclass(frozen=True)
-class Judgement:
+class VerdictResult:
     verdict: Verdict = Verdict.UNCLEAR
     # Each is None where it is not known, and the second also where no figure was predicted.
     target_kept: bool | None = None
     prediction_held: bool | None = None
 
 
-def judge(predicted: OutcomeFigures, actual: OutcomeFigures) -> Judgement:
+def judge(predicted: OutcomeFigures, actual: OutcomeFigures) -> VerdictResult:
     """A missed target is wrong unless that was predicted. Doing better than predicted is never wrong."""
     kept, shortfalls = actual.keeps_target, _shortfalls(predicted, actual)
     stated = sum(value is not None for value in vars(predicted).values())
@@ -51,11 +51,11 @@ def judge(predicted: OutcomeFigures, actual: OutcomeFigures) -> Judgement:
     if any(each > 1 for each in shortfalls.values()):
         held = False
     if held is False or (kept is False and predicted.keeps_target is not False):
-        return Judgement(Verdict.WRONG, kept, held)
+        return VerdictResult(Verdict.WRONG, kept, held)
     # A fleet can run at the size that was predicted while every request waits.
     if kept is None or (predicted and not shortfalls):
-        return Judgement(Verdict.UNCLEAR, kept, held)
-    return Judgement(Verdict.RIGHT, kept, held)
+        return VerdictResult(Verdict.UNCLEAR, kept, held)
+    return VerdictResult(Verdict.RIGHT, kept, held)
 
 
 def did_better(predicted: OutcomeFigures, actual: OutcomeFigures) -> bool:
@@ -81,17 +81,19 @@ def cause_of_miss(
     return MissCause.TRAFFIC if by_traffic > by_model else MissCause.MODEL
 
 
-def _shortfalls(expected: OutcomeFigures, got: OutcomeFigures) -> dict[str, float]:
+def _shortfalls(expected: OutcomeFigures, actual: OutcomeFigures) -> dict[str, float]:
     """By how many tolerances each figure is worse than expected: over 1 is a miss, under -1 is better."""
     found = {}
-    if expected.replicas is not None and got.replicas is not None:
-        tolerance = max(LEAST_REPLICAS, REPLICA_SHARE * expected.replicas)
-        found["replicas"] = round((got.replicas - expected.replicas) / tolerance, 6)
-    if expected.within_percent is not None and got.within_percent is not None:
-        late = 100 - max(expected.within_percent, got.within_percent)
-        points = (expected.within_percent - got.within_percent) / max(POINTS, LATE_SHARE * late)
+    if expected.replicas is not None and actual.replicas is not None:
+        tolerance = max(MIN_REPLICA_TOLERANCE, REPLICA_TOLERANCE_SHARE * expected.replicas)
+        found["replicas"] = round((actual.replicas - expected.replicas) / tolerance, 6)
+    if expected.within_percent is not None and actual.within_percent is not None:
+        late = 100 - max(expected.within_percent, actual.within_percent)
+        points = (expected.within_percent - actual.within_percent) / max(
+            TOLERANCE_POINTS, LATE_TOLERANCE_SHARE * late
+        )
         # Figures on either side of the target never agree.
-        if expected.keeps_target != got.keeps_target:
+        if expected.keeps_target != actual.keeps_target:
             points += 1 if expected.keeps_target else -1
         found["within_percent"] = round(points, 6)
     return found

@@ -20,12 +20,12 @@ logging.getLogger("httpx2").setLevel(logging.WARNING)
 
 TIMEOUT = httpx2.Timeout(20, connect=5)
 # For all the queries of one visit.
-PATIENCE_S = 60
-MAX_ANSWER_BYTES = 128 * 2**20
+POLL_TIMEOUT_S = 60
+MAX_RESPONSE_BYTES = 128 * 2**20
 # Prometheus refuses more than 11,000 in a series.
 MAX_POINTS = 10_000
 # A sample beyond this is dropped as NaN is, since sums of them would overflow.
-LARGEST = 1e30
+MAX_VALUE = 1e30
 UNTRUSTED = "Prometheus's certificate is not trusted. Name its authority in SSL_CERT_FILE, for `up` too."
 CREDENTIAL_FLAGS = "--prometheus-token-file, --prometheus-basic-file or --prometheus-header-file"
 
@@ -39,7 +39,7 @@ class PrometheusError(Refusal):
 
 
 @dataclass(frozen=True)
-class Samples:
+class TimeSeries:
     labels: dict[str, str]
     times: Floats
     values: Floats
@@ -55,7 +55,7 @@ class _Data(msgspec.Struct):
     result: list[_Series]
 
 
-class _Answer(msgspec.Struct):
+class _Response(msgspec.Struct):
     data: _Data | None = None
     error: str = ""
 
@@ -63,19 +63,19 @@ class _Answer(msgspec.Struct):
 class PrometheusClient:
     def __init__(self, client: httpx2.Client, url: str, headers: Mapping[str, str]) -> None:
         self._client, self._url, self._headers = client, url, headers
-        self._give_up_at = time.monotonic() + PATIENCE_S
+        self._deadline = time.monotonic() + POLL_TIMEOUT_S
 
-    def at(self, query: str, moment: float) -> list[Samples]:
-        return self._ask("query", query=query, time=str(moment))
+    def query(self, query: str, moment: float) -> list[TimeSeries]:
+        return self._request("query", query=query, time=str(moment))
 
-    def scraped(self, selection: str, since: float, until: float) -> list[Samples]:
+    def scraped(self, selection: str, since: float, until: float) -> list[TimeSeries]:
         """The samples themselves, each at the time of its scrape."""
-        return self.at(f"{selection}[{math.ceil(until - since)}s]", until)
+        return self.query(f"{selection}[{math.ceil(until - since)}s]", until)
 
-    def stepped(self, query: str, since: float, until: float, step_s: float) -> list[Samples]:
-        return self._ask("query_range", query=query, start=str(since), end=str(until), step=str(step_s))
+    def query_range(self, query: str, since: float, until: float, step_s: float) -> list[TimeSeries]:
+        return self._request("query_range", query=query, start=str(since), end=str(until), step=str(step_s))
 
-    def _ask(self, endpoint: str, **form: str) -> list[Samples]:
+    def _request(self, endpoint: str, **form: str) -> list[TimeSeries]:
         try:
             with self._client.stream("POST", f"{self._url}/api/v1/{endpoint}", data=form) as response:
                 self._check(response)
@@ -85,17 +85,17 @@ class PrometheusClient:
         except (httpx2.HTTPError, httpx2.InvalidURL, UnicodeError) as error:
             summary = UNTRUSTED if "CERTIFICATE" in str(error) else "Prometheus cannot be reached."
             raise PrometheusError(
-                summary, f"Check --prometheus {self._url}: {self._quoted(str(error))}."
+                summary, f"Check --prometheus {self._url}: {self._sanitize(str(error))}."
             ) from None
         try:
-            answer = msgspec.json.decode(content, type=_Answer)
+            answer = msgspec.json.decode(content, type=_Response)
             if answer.data and response.is_success:
-                return [each for each in map(_samples_in, answer.data.result) if len(each.times)]
+                return [each for each in map(_to_time_series, answer.data.result) if len(each.times)]
         except (ValueError, RecursionError):
-            answer = _Answer()
+            answer = _Response()
         if answer.error:
             summary = f"Prometheus refused a query ({response.status_code})."
-            raise PrometheusError(summary, f"For `{form['query']}` it says: {self._quoted(answer.error)}")
+            raise PrometheusError(summary, f"For `{form['query']}` it says: {self._sanitize(answer.error)}")
         raise PrometheusError(
             f"The server answered {response.status_code}, and not as Prometheus does.",
             f"Check --prometheus {self._url}: it is the part before /api/v1/query.",
@@ -106,7 +106,7 @@ class PrometheusClient:
             cause = "refused the credentials" if self._headers else "wants credentials"
             raise PrometheusError(f"Prometheus {cause} ({status}). Give them with {CREDENTIAL_FLAGS}.")
         if response.has_redirect_location:
-            target = self._quoted(response.headers["Location"].split("?")[0].split("/api/v1/")[0])
+            target = self._sanitize(response.headers["Location"].split("?")[0].split("/api/v1/")[0])
             raise PrometheusError(
                 f"Prometheus answered with a redirect ({status}), which is not followed.",
                 f"If {target} is Prometheus, give that to --prometheus; if a login, use {CREDENTIAL_FLAGS}.",
@@ -116,22 +116,22 @@ class PrometheusClient:
         content = bytearray()
         for chunk in response.iter_bytes():
             content += chunk
-            if len(content) > MAX_ANSWER_BYTES or time.monotonic() > self._give_up_at:
+            if len(content) > MAX_RESPONSE_BYTES or time.monotonic() > self._deadline:
                 raise PrometheusError(
-                    f"Prometheus's answer is over {MAX_ANSWER_BYTES // 2**20} MiB, or too slow. "
+                    f"Prometheus's answer is over {MAX_RESPONSE_BYTES // 2**20} MiB, or too slow. "
                     "Narrow --selector or --query."
                 )
         return content
 
-    def _quoted(self, said: str) -> str:
+    def _sanitize(self, text: str) -> str:
         for value in self._headers.values():
             if len(secret := value.split()[-1]) > 3:
-                said = said.replace(secret, "…")
-        return "".join(filter(str.isprintable, said))[:300]
+                text = text.replace(secret, "…")
+        return "".join(filter(str.isprintable, text))[:300]
 
 
 @contextmanager
-def visit(url: str, headers: Mapping[str, str]) -> Iterator[PrometheusClient]:
+def open_client(url: str, headers: Mapping[str, str]) -> Iterator[PrometheusClient]:
     try:
         # No redirect is followed, so the credentials go nowhere else.
         client = httpx2.Client(headers=dict(headers), timeout=TIMEOUT, follow_redirects=False)
@@ -145,10 +145,10 @@ def matcher(label: str, value: str, operator: str = "=") -> str:
     return f"{label}{operator}{json.dumps(value, ensure_ascii=False)}"
 
 
-def _samples_in(series: _Series) -> Samples:
+def _to_time_series(series: _Series) -> TimeSeries:
     points = [series.value] if series.value else series.values
     times = np.fromiter((moment for moment, _ in points), float, len(points))
     values = np.fromiter((float(value) for _, value in points), float, len(points))
-    usable = (abs(values) < LARGEST) & (abs(times) < LARGEST)
+    usable = (abs(values) < MAX_VALUE) & (abs(times) < MAX_VALUE)
     times, firsts = np.unique(times[usable], return_index=True)
-    return Samples(series.metric, times, values[usable][firsts])
+    return TimeSeries(series.metric, times, values[usable][firsts])

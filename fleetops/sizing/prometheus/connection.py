@@ -16,12 +16,12 @@ from fleetops.sizing.models import Prometheus
 from fleetops.sizing.prometheus.queries import KINDS, REQUESTS
 
 CYCLES_BACKFILLED = 7
-LONGEST_BACKFILL = timedelta(days=400)
+MAX_BACKFILL = timedelta(days=400)
 MAX_LENGTH = 8192
 MATCHER = r"""\s*[A-Za-z_]\w*\s*(?:=~|!~|!=|=)\s*(?:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|`[^`]*`)\s*"""
 HEADER = re.compile(r"([A-Za-z0-9_-]+):\s*([!-~][ -~]*)")
 # They belong to the request, and not to its sender.
-OWN_HEADERS = {"content-length", "content-type", "transfer-encoding"}
+RESERVED_HEADERS = {"content-length", "content-type", "transfer-encoding"}
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def source_of(fleet: Fleet) -> Prometheus | None:
     return Prometheus.objects.filter(fleet_id=fleet.id).first()
 
 
-def planned(fleet: Fleet, wishes: PrometheusSettings) -> Prometheus:
+def build_source(fleet: Fleet, requested: PrometheusSettings) -> Prometheus:
     """Checks what it can without the server, and saves nothing. The fleet need not be saved either."""
     if fleet.backend.metered_here:
         raise Refusal(
@@ -51,24 +51,24 @@ def planned(fleet: Fleet, wishes: PrometheusSettings) -> Prometheus:
         )
     source, now = source_of(fleet), timezone.now()
     if source is None:
-        if wishes.url is None:
+        if requested.url is None:
             raise Refusal("That says how to read a Prometheus, so it needs --prometheus URL.")
-        earliest = now - min(timedelta(seconds=CYCLES_BACKFILLED * fleet.cycle_s), LONGEST_BACKFILL)
+        earliest = now - min(timedelta(seconds=CYCLES_BACKFILLED * fleet.cycle_s), MAX_BACKFILL)
         source = Prometheus(polled_until=cycle_at(fleet, earliest).begins)
     source.fleet = fleet
-    url = source.url if wishes.url is None else _checked_url(wishes.url)
-    if wishes.no_credentials or urlsplit(url)[:2] != urlsplit(source.url)[:2]:
+    url = source.url if requested.url is None else _checked_url(requested.url)
+    if requested.no_credentials or urlsplit(url)[:2] != urlsplit(source.url)[:2]:
         source.headers = {}
     source.url = url
-    source.headers |= _headers_in(wishes)
-    if wishes.selector is not None:
-        source.selector = _checked_selector(wishes.selector)
-    queries = source.queries | dict(map(_checked_query, wishes.queries))
+    source.headers |= _headers_in(requested)
+    if requested.selector is not None:
+        source.selector = _checked_selector(requested.selector)
+    queries = source.queries | dict(map(_checked_query, requested.queries))
     source.queries = {kind: query for kind, query in queries.items() if query}
-    if wishes.backfill:
-        if wishes.backfill > LONGEST_BACKFILL:
-            raise Refusal(f"--backfill goes up to {LONGEST_BACKFILL.days}d.")
-        source.polled_until = now - wishes.backfill
+    if requested.backfill:
+        if requested.backfill > MAX_BACKFILL:
+            raise Refusal(f"--backfill goes up to {MAX_BACKFILL.days}d.")
+        source.polled_until = now - requested.backfill
     return source
 
 
@@ -126,22 +126,22 @@ def _checked_query(given: str) -> tuple[str, str]:
     return kind, query.strip()
 
 
-def _headers_in(wishes: PrometheusSettings) -> dict[str, str]:
+def _headers_in(requested: PrometheusSettings) -> dict[str, str]:
     """No message repeats what it was given."""
     headers = {}
-    if wishes.header_lines is not None:
-        for line in filter(None, map(str.strip, wishes.header_lines.splitlines() or ["?"])):
+    if requested.header_lines is not None:
+        for line in filter(None, map(str.strip, requested.header_lines.splitlines() or ["?"])):
             header = HEADER.fullmatch(line) if len(line) <= MAX_LENGTH else None
-            if not header or header[1].lower() in OWN_HEADERS:
+            if not header or header[1].lower() in RESERVED_HEADERS:
                 raise Refusal("--prometheus-header-file holds a header a line, like `X-Scope-OrgID: team`.")
             headers[header[1].lower()] = header[2]
-    if wishes.token is not None:
-        token = wishes.token.strip().removeprefix("Bearer ")
+    if requested.token is not None:
+        token = requested.token.strip().removeprefix("Bearer ")
         if not re.fullmatch(f"[!-~]{{1,{MAX_LENGTH}}}", token):
             raise Refusal("--prometheus-token-file holds the token alone: one word, in ASCII.")
         headers["authorization"] = f"Bearer {token}"
-    if wishes.basic is not None:
-        pair = wishes.basic.strip("\r\n")
+    if requested.basic is not None:
+        pair = requested.basic.strip("\r\n")
         if ":" not in pair or not pair.isprintable() or len(pair) > MAX_LENGTH:
             raise Refusal("--prometheus-basic-file holds one line, USER:PASSWORD.")
         headers["authorization"] = f"Basic {base64.b64encode(pair.encode()).decode()}"

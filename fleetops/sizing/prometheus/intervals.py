@@ -16,10 +16,10 @@ from fleetops.sizing.traffic.stored_starts import Origin, stored_starts
 from fleetops.sizing.traffic.trace import Floats, Gauge, Trace
 
 STEPS_S = (1, 2, 5, 10, 15, 30, 60, 120, 300)
-LONGEST_PIECE_S = 6 * 3600
+MAX_INTERVAL_S = 6 * 3600
 # Of one metric. A piece takes some sixteen times as many.
-SAMPLES_A_PIECE = 30_000
-PERIODS_READ_AGAIN = 5
+SAMPLES_PER_INTERVAL = 30_000
+REREAD_POLLS = 5
 
 
 @dataclass(frozen=True)
@@ -43,30 +43,30 @@ def reads_vllm(source: Prometheus) -> bool:
 def next_interval(server: PrometheusClient, source: Prometheus, now: float) -> PolledInterval | None:
     """None while there is no whole step to read."""
     since, finest_s = source.polled_until.timestamp(), min(15, source.fleet.cycle_s / 240)
-    span_s, running = float(min(LONGEST_PIECE_S, MAX_POINTS * _step_for(finest_s))), []
+    span_s, running = float(min(MAX_INTERVAL_S, MAX_POINTS * _step_for(finest_s))), []
     # Samples that came by remote write may have been late for the polls before.
-    again_s = PERIODS_READ_AGAIN * period_s(source) if now - since <= MARGIN_S else 0
+    reread_s = REREAD_POLLS * period_s(source) if now - since <= MARGIN_S else 0
     if reads_vllm(source):
         selected = vllm.selection(vllm.RUNNING, source.selector)
         if now - since > MARGIN_S:
-            counted = server.at(f"sum(count_over_time({selected}[{span_s:.0f}s]))", since + span_s)
+            counted = server.query(f"sum(count_over_time({selected}[{span_s:.0f}s]))", since + span_s)
             span_s = max(
-                MARGIN_S, span_s * min(1, SAMPLES_A_PIECE / (counted[0].values[0] if counted else 1))
+                MARGIN_S, span_s * min(1, SAMPLES_PER_INTERVAL / (counted[0].values[0] if counted else 1))
             )
         running = server.scraped(
-            selected, since - again_s - 2 * MARGIN_S, min(now, since + span_s + MARGIN_S)
+            selected, since - reread_s - 2 * MARGIN_S, min(now, since + span_s + MARGIN_S)
         )
     scrape_s = interval_of(running) if running else finest_s
     step_s = _step_for(max(finest_s, scrape_s))
     # A step is read once the scrape after its end is in.
     horizon = now - max(period_s(source), SCRAPES_UNTIL_GONE * scrape_s)
-    edges = step_s * np.arange((since - again_s) // step_s, min(horizon, since + span_s) // step_s + 1)
+    edges = step_s * np.arange((since - reread_s) // step_s, min(horizon, since + span_s) // step_s + 1)
     if len(edges) < 2 or edges[-1] <= since:
         return None
     series, mixed = dict[str, Floats](), False
     if running:
-        reading = vllm.VllmMetrics(server, source.selector, Grid(edges, scrape_s), running)
-        series, mixed = reading.series(decided_at(source.fleet, edges[:-1]).target_s), reading.mixed[-1]
+        metrics = vllm.VllmMetrics(server, source.selector, Grid(edges, scrape_s), running)
+        series, mixed = metrics.series(decided_at(source.fleet, edges[:-1]).target_s), metrics.mixed[-1]
     for kind, query in source.queries.items():
         if kind == Gauge.COLD_START:
             values = queries.starts_of(server, query, edges, partial(_last_start_s, source, edges[0]))
@@ -85,6 +85,6 @@ def _last_start_s(source: Prometheus, before: float) -> float:
     return next((each.seconds for each in earlier if each.origin != Origin.IMPORTED), np.nan)
 
 
-def _step_for(least_s: float) -> int:
+def _step_for(min_s: float) -> int:
     # Scrapes come a little early or late.
-    return next((each for each in STEPS_S if each >= 0.9 * least_s), STEPS_S[-1])
+    return next((each for each in STEPS_S if each >= 0.9 * min_s), STEPS_S[-1])

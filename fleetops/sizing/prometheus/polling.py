@@ -14,10 +14,10 @@ from fleetops.fleets.models import Alert, Fleet
 from fleetops.record import log
 from fleetops.sizing.models import Prometheus
 from fleetops.sizing.observed import check_size
-from fleetops.sizing.prometheus.client import PATIENCE_S, PrometheusError, visit
-from fleetops.sizing.prometheus.intervals import PERIODS_READ_AGAIN, PolledInterval, next_interval, period_s
+from fleetops.sizing.prometheus.client import POLL_TIMEOUT_S, PrometheusError, open_client
+from fleetops.sizing.prometheus.intervals import REREAD_POLLS, PolledInterval, next_interval, period_s
 from fleetops.sizing.traffic import store
-from fleetops.sizing.traffic.stored_starts import READ, Origin, stored_starts
+from fleetops.sizing.traffic.stored_starts import PROGRESS_KEY, Origin, stored_starts
 from fleetops.sizing.traffic.trace import Gauge, Trace
 
 logger = logging.getLogger(__name__)
@@ -25,47 +25,47 @@ logger = logging.getLogger(__name__)
 # After this long, a call begins no further piece.
 BUDGET_S = 10
 # Longer than any visit, or a second worker would take a slow one over, and neither would finish.
-CLAIM = timedelta(seconds=2 * PATIENCE_S)
-SILENT_PERIODS = 10
-CATCHES_UP = "What is missed meanwhile is read later."
-UNREAD = "Its figures could not be read. The site's log has the cause."
+LEASE = timedelta(seconds=2 * POLL_TIMEOUT_S)
+STALE_AFTER_POLLS = 10
+WILL_CATCH_UP = "What is missed meanwhile is read later."
+UNEXPECTED_ERROR = "Its figures could not be read. The site's log has the cause."
 MIXED = "The selector matches several models, so nothing is stored. Add model_name to --selector."
-SILENT = "Prometheus answers, but has had no traffic figures for a while. Check its targets, and --selector."
+NO_DATA = "Prometheus answers, but has had no traffic figures for a while. Check its targets, and --selector."
 
 
 def poll_all() -> None:
     forget_unused()
-    give_up_at = time.monotonic() + BUDGET_S
+    deadline = time.monotonic() + BUDGET_S
     due = Prometheus.objects.select_related("fleet").order_by("due_at")
-    while time.monotonic() < give_up_at and (source := due.filter(due_at__lte=timezone.now()).first()):
+    while time.monotonic() < deadline and (source := due.filter(due_at__lte=timezone.now()).first()):
         # Claimed first, so that neither a second worker nor a crash has it asked again at once.
-        claimed_until = timezone.now() + CLAIM
-        if Prometheus.objects.filter(pk=source.pk, due_at=source.due_at).update(due_at=claimed_until):
-            source.due_at = claimed_until
+        leased_until = timezone.now() + LEASE
+        if Prometheus.objects.filter(pk=source.pk, due_at=source.due_at).update(due_at=leased_until):
+            source.due_at = leased_until
             try:
                 _poll(source)
             except Exception:
                 # One fleet's fault must not hold up the others' polls, nor go unseen.
                 logger.exception("%s: its Prometheus could not be read", source.fleet)
-                source.fleet.alert(Alert.CANNOT_POLL, f"{UNREAD} {CATCHES_UP}")
+                source.fleet.alert(Alert.CANNOT_POLL, f"{UNEXPECTED_ERROR} {WILL_CATCH_UP}")
     # A decision can settle it, with no new figures.
     for fleet in Fleet.objects.live().filter(alerts__has_key=Alert.SIZE_DIFFERS.value):
         check_size(fleet)
 
 
-def await_backfill(fleet: Fleet, say: Callable[[str], object]) -> None:
+def await_backfill(fleet: Fleet, report: Callable[[str], object]) -> None:
     """Advice just after `fleet add` would otherwise rest on a part of the traffic, or on none."""
-    reached, give_up_at = None, 0.0
+    reached, deadline = None, 0.0
     while source := Prometheus.objects.select_related("fleet").filter(fleet=fleet).first():
-        lately = timezone.now() - timedelta(seconds=SILENT_PERIODS * period_s(source))
+        lately = timezone.now() - timedelta(seconds=STALE_AFTER_POLLS * period_s(source))
         if source.polled_until > lately or Alert.CANNOT_POLL in source.fleet.alerts:
             return
         if reached is None:
-            say(f"Waiting for the site to read {fleet}'s Prometheus.")
+            report(f"Waiting for the site to read {fleet}'s Prometheus.")
         if source.polled_until != reached:
-            reached, give_up_at = source.polled_until, time.monotonic() + 3 * BUDGET_S
-        elif time.monotonic() > give_up_at:
-            say(f"It has been read only up to {reached:%d %b %H:%M} UTC. Is the site running?")
+            reached, deadline = source.polled_until, time.monotonic() + 3 * BUDGET_S
+        elif time.monotonic() > deadline:
+            report(f"It has been read only up to {reached:%d %b %H:%M} UTC. Is the site running?")
             return
         time.sleep(0.5)
 
@@ -84,52 +84,55 @@ def _poll(source: Prometheus) -> None:
         fleet__in=Fleet.objects.metered()
     )
     try:
-        with visit(source.url, source.headers) as server:
-            piece = next_interval(server, source, timezone.now().timestamp())
-    except PrometheusError as fault:
-        if unchanged.update(due_at=_next_turn(source)):
-            source.fleet.alert(Alert.CANNOT_POLL, f"{fault.summary} {CATCHES_UP}")
+        with open_client(source.url, source.headers) as server:
+            interval = next_interval(server, source, timezone.now().timestamp())
+    except PrometheusError as error:
+        if unchanged.update(due_at=_next_due(source)):
+            source.fleet.alert(Alert.CANNOT_POLL, f"{error.summary} {WILL_CATCH_UP}")
         return
-    if piece is None or not unchanged.exists():
-        unchanged.update(due_at=_next_turn(source))
+    if interval is None or not unchanged.exists():
+        unchanged.update(due_at=_next_due(source))
         return
     if _is_backfilling(source):
-        compare_starts_again(source.fleet)
-    store.store(source.fleet, replacing_starts(source.fleet, piece.trace))
-    polled_until = datetime.fromtimestamp(piece.trace.start + piece.trace.span_s, UTC)
+        _reset_cold_start_progress(source.fleet)
+    store.store(source.fleet, _erase_missing_starts(source.fleet, interval.trace))
+    polled_until = datetime.fromtimestamp(interval.trace.start + interval.trace.span_s, UTC)
     unchanged.update(
-        polled_until=polled_until, due_at=_next_turn(source) if piece.caught_up else timezone.now()
+        polled_until=polled_until, due_at=_next_due(source) if interval.caught_up else timezone.now()
     )
-    source.fleet.alert(Alert.CANNOT_POLL, _complaint(source, piece) if piece.caught_up else "")
-    if piece.caught_up:
+    source.fleet.alert(Alert.CANNOT_POLL, _alert_for(source, interval) if interval.caught_up else "")
+    if interval.caught_up:
         check_size(source.fleet)
 
 
 def _is_backfilling(source: Prometheus) -> bool:
     """Whether it is far behind, or behind the time whose cold starts were taken to be final."""
-    period, read = timedelta(seconds=period_s(source)), source.fleet.published_starts.get(READ, {})
-    if read.get("settled") and source.polled_until - PERIODS_READ_AGAIN * period < datetime.fromisoformat(
-        read["settled"]
+    period, progress = (
+        timedelta(seconds=period_s(source)),
+        source.fleet.published_starts.get(PROGRESS_KEY, {}),
+    )
+    if progress.get("settled") and source.polled_until - REREAD_POLLS * period < datetime.fromisoformat(
+        progress["settled"]
     ):
         return True
-    return source.polled_until < timezone.now() - SILENT_PERIODS * period
+    return source.polled_until < timezone.now() - STALE_AFTER_POLLS * period
 
 
-def _next_turn(source: Prometheus) -> datetime:
+def _next_due(source: Prometheus) -> datetime:
     return timezone.now() + timedelta(seconds=period_s(source))
 
 
-def _complaint(source: Prometheus, piece: PolledInterval) -> str:
-    if piece.mixed:
+def _alert_for(source: Prometheus, interval: PolledInterval) -> str:
+    if interval.mixed:
         return MIXED
     known = store.extent(source.fleet)
-    lately = timezone.now() - timedelta(seconds=SILENT_PERIODS * period_s(source))
+    lately = timezone.now() - timedelta(seconds=STALE_AFTER_POLLS * period_s(source))
     # A fleet that may sleep has no series while it does.
-    silent = not (known and known[1] > lately) and source.fleet.decision_in_force().floor > 0
-    return SILENT if silent else ""
+    has_no_data = not (known and known[1] > lately) and source.fleet.decision_in_force().floor > 0
+    return NO_DATA if has_no_data else ""
 
 
-def replacing_starts(fleet: Fleet, trace: Trace) -> Trace:
+def _erase_missing_starts(fleet: Fleet, trace: Trace) -> Trace:
     """With a 0 in each step that had a polled start and has none, since an unknown value replaces nothing."""
     since, until = (datetime.fromtimestamp(trace.start + at_s, UTC) for at_s in (0, trace.span_s))
     earlier = [each.at for each in stored_starts(fleet, since, until) if each.origin == Origin.POLLED]
@@ -141,9 +144,9 @@ def replacing_starts(fleet: Fleet, trace: Trace) -> Trace:
     return replace(trace, gauges={**trace.gauges, Gauge.COLD_START: starts_s})
 
 
-def compare_starts_again(fleet: Fleet) -> None:
+def _reset_cold_start_progress(fleet: Fleet) -> None:
     """So that all of the fleet's stored starts are compared with its entries, and not only the new ones."""
     with log.appending():
         fleet.refresh_from_db(fields=["published_starts"])
-        if fleet.published_starts.pop(READ, None):
+        if fleet.published_starts.pop(PROGRESS_KEY, None):
             fleet.save(update_fields=["published_starts"])

@@ -9,7 +9,7 @@ from django.utils import timezone
 from fleetops.errors import Refusal
 from fleetops.sizing.models import Prometheus
 from fleetops.sizing.prometheus import queries, vllm
-from fleetops.sizing.prometheus.client import PrometheusClient, Samples, matcher, visit
+from fleetops.sizing.prometheus.client import PrometheusClient, TimeSeries, matcher, open_client
 from fleetops.sizing.prometheus.intervals import reads_vllm
 from fleetops.sizing.prometheus.scrapes import MARGIN_S
 from fleetops.sizing.traffic.trace import Gauge
@@ -17,22 +17,22 @@ from fleetops.sizing.traffic.trace import Gauge
 LOOKBACK_S = 7 * 86400
 NAMES_SHOWN = 8
 # There may have been none yet.
-RARE = {Gauge.COLD_START}
+MAY_BE_EMPTY = {Gauge.COLD_START}
 
 
 @dataclass(frozen=True)
-class Found:
+class ConnectionCheck:
     sentences: list[str]
     # Of vLLM, when it was last seen.
     replicas: int = 0
 
 
-def try_out(source: Prometheus) -> Found:
+def check_connection(source: Prometheus) -> ConnectionCheck:
     now = int(timezone.now().timestamp())
-    with visit(source.url, source.headers) as server:
-        said = [_try_query(server, kind, query, now) for kind, query in source.queries.items()]
-        found = _try_vllm(server, source, now) if reads_vllm(source) else Found([])
-    return Found(found.sentences + said, found.replicas)
+    with open_client(source.url, source.headers) as server:
+        sentences = [_try_query(server, kind, query, now) for kind, query in source.queries.items()]
+        found = _try_vllm(server, source, now) if reads_vllm(source) else ConnectionCheck([])
+    return ConnectionCheck(found.sentences + sentences, found.replicas)
 
 
 def _try_query(server: PrometheusClient, kind: str, query: str, now: int) -> str:
@@ -43,12 +43,12 @@ def _try_query(server: PrometheusClient, kind: str, query: str, now: int) -> str
             return (
                 f"The query for {kind} last gave {known[-1]:,.4g}{' a second' * (kind == queries.REQUESTS)}."
             )
-    if kind in RARE:
+    if kind in MAY_BE_EMPTY:
         return f"The query for {kind} has given nothing yet."
     raise Refusal(f"The --query for {kind} gives no figure in the last 7 days. Check its names and labels.")
 
 
-def _try_vllm(server: PrometheusClient, source: Prometheus, now: int) -> Found:
+def _try_vllm(server: PrometheusClient, source: Prometheus, now: int) -> ConnectionCheck:
     if not (running := _latest(server, source.selector, now)):
         if source.selector and (others := _latest(server, "", now)):
             labels = (label for label in ("namespace", "job", vllm.MODEL) if label in others[0].labels)
@@ -60,26 +60,30 @@ def _try_vllm(server: PrometheusClient, source: Prometheus, now: int) -> Found:
         )
     models = vllm.grouped(running, vllm.MODEL)
     if len(models) > 1 and not vllm.names_models(source.selector):
-        raise _choose("That would mix several models", source, vllm.MODEL, models)
+        raise _ambiguous_selector("That would mix several models", source, vllm.MODEL, models)
     for instance, series in vllm.grouped(running, "instance").items():
         if instance and len(jobs := vllm.grouped(series, "job")) > 1:
-            raise _choose(f"{instance} is scraped twice, and would count twice", source, "job", jobs)
+            raise _ambiguous_selector(
+                f"{instance} is scraped twice, and would count twice", source, "job", jobs
+            )
     count = len(vllm.replicas_in(running))
-    said = [f"Prometheus has {count} replica{'s' * (count != 1)} of {', '.join(sorted(models)) or 'vLLM'}."]
+    sentences = [
+        f"Prometheus has {count} replica{'s' * (count != 1)} of {', '.join(sorted(models)) or 'vLLM'}."
+    ]
     if len(namespaces := vllm.grouped(running, "namespace")) > 1:
-        said.append(
+        sentences.append(
             f"They count as one fleet, unless --selector chooses: {_listed('namespace', namespaces)}."
         )
-    return Found(said, count)
+    return ConnectionCheck(sentences, count)
 
 
-def _latest(server: PrometheusClient, selector: str, now: int) -> list[Samples]:
+def _latest(server: PrometheusClient, selector: str, now: int) -> list[TimeSeries]:
     selected = vllm.selection(vllm.RUNNING, selector)
     tries = (selected, *(f"last_over_time({selected}[{span_s}s])" for span_s in (3600, 86400, LOOKBACK_S)))
-    return next(filter(None, (server.at(query, now) for query in tries)), [])
+    return next(filter(None, (server.query(query, now) for query in tries)), [])
 
 
-def _choose(cause: str, source: Prometheus, label: str, values: Iterable[str]) -> Refusal:
+def _ambiguous_selector(cause: str, source: Prometheus, label: str, values: Iterable[str]) -> Refusal:
     selector = ",".join(filter(None, (source.selector, matcher(label, min(values)))))
     return Refusal(f"{cause}: {_listed(label, values)}. Choose one, as in --selector '{selector}'.")
 

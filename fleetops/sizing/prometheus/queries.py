@@ -35,12 +35,12 @@ def starts_of(
 
 def _at_edges(server: PrometheusClient, kind: str, query: str, edges: Floats) -> Floats:
     step_s = edges[1] - edges[0]
-    found = server.stepped(query, edges[0], edges[-1], step_s)
+    found = server.query_range(query, edges[0], edges[-1], step_s)
     totals, terms = np.zeros(len(edges)), np.zeros(len(edges))
     for each in found:
-        places = np.rint((each.times - edges[0]) / step_s).astype(int).clip(0, len(edges) - 1)
-        totals[places] += each.values
-        terms[places] += 1
+        indexes = np.rint((each.times - edges[0]) / step_s).astype(int).clip(0, len(edges) - 1)
+        totals[indexes] += each.values
+        terms[indexes] += 1
     if kind not in ADDITIVE and terms.max() > 1:
         raise PrometheusError(
             f"The query for {kind} gives several series, which cannot be added. Make it give one."

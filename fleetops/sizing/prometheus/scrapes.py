@@ -9,19 +9,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fleetops.sizing.prometheus.client import Samples
+from fleetops.sizing.prometheus.client import TimeSeries
 from fleetops.sizing.traffic.trace import Floats
 
 # A replica that misses one scrape is still there.
 SCRAPES_UNTIL_GONE = 2.5
 # A counter is followed across a silence this long, so as much is read on either side of a piece.
 MARGIN_S = 300
-USUAL_INTERVAL_S = 15
+DEFAULT_INTERVAL_S = 15
 
 
-def interval_of(found: Iterable[Samples]) -> float:
+def interval_of(found: Iterable[TimeSeries]) -> float:
     medians = [np.median(np.diff(each.times)) for each in found if len(each.times) > 2]
-    return float(max(medians, default=USUAL_INTERVAL_S))
+    return float(max(medians, default=DEFAULT_INTERVAL_S))
 
 
 @dataclass(frozen=True)
@@ -30,28 +30,28 @@ class Grid:
     edges: Floats
     scrape_s: float
 
-    def spells(self, samples: Samples) -> Floats:
+    def stretches(self, samples: TimeSeries) -> Floats:
         """The first and last scrape of each stretch in which the series was there."""
         breaks = np.flatnonzero(self._unbroken(samples) == 0)
         return np.column_stack(
             [samples.times[np.append(0, breaks + 1)], samples.times[np.append(breaks, -1)]]
         )
 
-    def present(self, replicas: Iterable[Sequence[Samples]]) -> Floats:
+    def present(self, replicas: Iterable[Sequence[TimeSeries]]) -> Floats:
         """For each step and each of its seconds, how many had a series."""
         seconds = np.arange(self.edges[0], self.edges[-1]) + 0.5
         total = np.zeros(len(seconds))
         for series in replicas:
-            there = np.zeros(len(seconds), bool)
+            is_present = np.zeros(len(seconds), bool)
             for samples in series:
                 # It came, and went, at some time between two scrapes.
-                spells = self.spells(samples) + np.array([-0.5, 0.5]) * self.scrape_s
-                for first, last in np.searchsorted(seconds, spells):
-                    there[first:last] = True
-            total += there
+                stretches = self.stretches(samples) + np.array([-0.5, 0.5]) * self.scrape_s
+                for first, last in np.searchsorted(seconds, stretches):
+                    is_present[first:last] = True
+            total += is_present
         return total.reshape(len(self.edges) - 1, -1)
 
-    def increase(self, counters: Iterable[Samples]) -> Floats:
+    def increase(self, counters: Iterable[TimeSeries]) -> Floats:
         total = np.zeros(len(self.edges) - 1)
         for each in counters:
             rises = np.diff(each.values)
@@ -59,11 +59,11 @@ class Grid:
             total += self._spread(each, rises * (np.diff(each.times) <= MARGIN_S))
         return total
 
-    def change(self, gauges: Iterable[Samples]) -> Floats:
+    def change(self, gauges: Iterable[TimeSeries]) -> Floats:
         changes = (self._spread(each, np.diff(each.values) * self._unbroken(each)) for each in gauges)
         return sum(changes, np.zeros(len(self.edges) - 1))
 
-    def mean(self, gauges: Iterable[Samples]) -> Floats:
+    def mean(self, gauges: Iterable[TimeSeries]) -> Floats:
         """Of their sum."""
         total = np.zeros(len(self.edges) - 1)
         for each in gauges:
@@ -71,9 +71,9 @@ class Grid:
             total += self._spread(each, areas * self._unbroken(each))
         return total / np.diff(self.edges)
 
-    def _unbroken(self, samples: Samples) -> Floats:
+    def _unbroken(self, samples: TimeSeries) -> Floats:
         return (np.diff(samples.times) <= SCRAPES_UNTIL_GONE * self.scrape_s).astype(float)
 
-    def _spread(self, samples: Samples, between_scrapes: Floats) -> Floats:
+    def _spread(self, samples: TimeSeries, between_scrapes: Floats) -> Floats:
         so_far: Floats = np.interp(self.edges, samples.times, np.append(0, np.cumsum(between_scrapes)))
         return np.diff(so_far)

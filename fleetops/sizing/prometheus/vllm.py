@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from fleetops.sizing.prometheus.client import PrometheusClient, Samples, matcher
+from fleetops.sizing.prometheus.client import PrometheusClient, TimeSeries, matcher
 from fleetops.sizing.prometheus.scrapes import MARGIN_S, SCRAPES_UNTIL_GONE, Grid
 from fleetops.sizing.traffic.hours import COUNTS
 from fleetops.sizing.traffic.trace import Floats, Gauge
@@ -24,7 +24,7 @@ BOUND = re.compile(r"-?[0-9]+(?:\.[0-9]*)?(?:[eE][-+]?[0-9]+)?")
 MODEL = "model_name"
 # One server has a series for each of its data-parallel engines.
 ENGINE = "engine"
-LONGEST_START_S = 7200
+MAX_START_S = 7200
 PROCESS, POD = ("instance", "job"), ("pod", "namespace")
 # Each with the labels that it shares with a replica's series.
 PROCESS_STARTED, UP = ("process_start_time_seconds", PROCESS), ("up", PROCESS)
@@ -39,14 +39,14 @@ def names_models(selector: str) -> bool:
     return bool(re.search(rf"(^|,)\s*{MODEL}\s*=", selector))
 
 
-def grouped(found: Iterable[Samples], label: str) -> dict[str, list[Samples]]:
+def grouped(found: Iterable[TimeSeries], label: str) -> dict[str, list[TimeSeries]]:
     groups = defaultdict(list)
     for each in found:
         groups[each.labels.get(label, "")].append(each)
     return groups
 
 
-def replicas_in(found: Iterable[Samples]) -> list[list[Samples]]:
+def replicas_in(found: Iterable[TimeSeries]) -> list[list[TimeSeries]]:
     groups = defaultdict(list)
     for each in found:
         groups[frozenset(item for item in each.labels.items() if item[0] != ENGINE)].append(each)
@@ -57,7 +57,7 @@ class VllmMetrics:
     """Of one piece of time."""
 
     def __init__(
-        self, server: PrometheusClient, selector: str, grid: Grid, running: Sequence[Samples]
+        self, server: PrometheusClient, selector: str, grid: Grid, running: Sequence[TimeSeries]
     ) -> None:
         self._server, self._selector, self._grid, self._running = server, selector, grid, running
         self._window = (grid.edges[0] - MARGIN_S, grid.edges[-1] + MARGIN_S)
@@ -84,12 +84,14 @@ class VllmMetrics:
                 counted = np.where(counted > 1e-6, counted, np.nan)
                 series[gauge] = grid.increase(self._scraped(f"{name}_sum")) / counted
                 if gauge == Gauge.QUEUE_TIME:
-                    series[Gauge.LATE_SHARE] = np.clip(1 - self._in_time(targets_s) / counted, 0, 1).round(6)
+                    series[Gauge.LATE_SHARE] = np.clip(
+                        1 - self._within_target(targets_s) / counted, 0, 1
+                    ).round(6)
         known = {name: np.where(self._known, values, np.nan) for name, values in series.items()}
-        starts = cold_starts(self._server, grid, self._replicas)
+        starts = _cold_starts(self._server, grid, self._replicas)
         return known | {Gauge.COLD_START: np.where(self.mixed, np.nan, starts)}
 
-    def _in_time(self, targets_s: Floats) -> Floats:
+    def _within_target(self, targets_s: Floats) -> Floats:
         """By the nearest bucket at or under the target, which errs toward late."""
         buckets = f"{HISTOGRAMS[Gauge.QUEUE_TIME]}_bucket"
         since, until = self._window
@@ -97,34 +99,36 @@ class VllmMetrics:
             f"count by (le) (last_over_time({selection(buckets, self._selector)}[{until - since:.0f}s]))"
         )
         # The same bound is "1.0" or "1", by the versions of the server and of Prometheus.
-        listed = {each.labels.get("le", "") for each in self._server.at(listing, until)}
+        listed = {each.labels.get("le", "") for each in self._server.query(listing, until)}
         spellings = set(filter(BOUND.fullmatch, listed))
-        in_time = np.full(len(targets_s), np.nan)
+        counts = np.full(len(targets_s), np.nan)
         for target_s in np.unique(targets_s):
             if bounds := [float(each) for each in spellings if float(each) <= target_s]:
                 pattern = "|".join(re.escape(each) for each in spellings if float(each) == max(bounds))
                 within = self._grid.increase(self._scraped(buckets, matcher("le", pattern, "=~")))
-                in_time = np.where(targets_s == target_s, within, in_time)
-        return in_time
+                counts = np.where(targets_s == target_s, within, counts)
+        return counts
 
-    def _scraped(self, metric: str, *more: str) -> list[Samples]:
+    def _scraped(self, metric: str, *more: str) -> list[TimeSeries]:
         return self._server.scraped(selection(metric, self._selector, *more), *self._window)
 
 
-def cold_starts(server: PrometheusClient, grid: Grid, replicas: Sequence[Sequence[Samples]]) -> Floats:
+def _cold_starts(server: PrometheusClient, grid: Grid, replicas: Sequence[Sequence[TimeSeries]]) -> Floats:
     running = [series[0] for series in replicas]
-    spells = [(each, first) for each in running for first, _ in grid.spells(each)]
-    comings = [(each, first) for each, first in spells if grid.edges[0] <= first < grid.edges[-1]]
-    if not comings:
+    stretches = [(each, first) for each in running for first, _ in grid.stretches(each)]
+    appearances = [(each, first) for each, first in stretches if grid.edges[0] <= first < grid.edges[-1]]
+    if not appearances:
         return np.full(len(grid.edges) - 1, np.nan)
-    firsts = [first for _, first in comings]
+    firsts = [first for _, first in appearances]
     found = {}
     for metric, labels in (PROCESS_STARTED, UP, POD_CREATED, RESTARTS):
-        names = {each.labels[labels[0]] for each, _ in comings if labels[0] in each.labels}
+        names = {each.labels[labels[0]] for each, _ in appearances if labels[0] in each.labels}
         among = matcher(labels[0], "|".join(map(re.escape, sorted(names))), "=~")
         window = (min(firsts) - MARGIN_S, max(firsts) + MARGIN_S)
         found[metric, labels] = server.scraped(f"{metric}{{{among}}}", *window) if names else []
-    lengths_s = np.array([_length_s(each, first, found, running, grid.scrape_s) for each, first in comings])
+    lengths_s = np.array(
+        [_cold_start_s(each, first, found, running, grid.scrape_s) for each, first in appearances]
+    )
     timed = ~np.isnan(lengths_s)
     totals_s, _ = np.histogram(np.array(firsts)[timed], grid.edges, weights=lengths_s[timed])
     counted, _ = np.histogram(np.array(firsts)[timed], grid.edges)
@@ -132,14 +136,14 @@ def cold_starts(server: PrometheusClient, grid: Grid, replicas: Sequence[Sequenc
     return means_s
 
 
-def _length_s(
-    replica: Samples,
+def _cold_start_s(
+    replica: TimeSeries,
     first: float,
-    found: dict[tuple[str, tuple[str, str]], list[Samples]],
-    running: Sequence[Samples],
+    found: dict[tuple[str, tuple[str, str]], list[TimeSeries]],
+    running: Sequence[TimeSeries],
     scrape_s: float,
 ) -> float:
-    def own(source: tuple[str, tuple[str, str]]) -> list[Samples]:
+    def own(source: tuple[str, tuple[str, str]]) -> list[TimeSeries]:
         return [
             each
             for each in found[source]
@@ -151,11 +155,11 @@ def _length_s(
 
     # After an outage of Prometheus every replica seems to come at once, however long it has been ready.
     since, until = first - (1 + SCRAPES_UNTIL_GONE) * scrape_s, first - scrape_s
-    witnesses = (*own(UP), *own(POD_CREATED), *running)
-    if not any(((since <= each.times) & (each.times <= until)).any() for each in witnesses):
+    other_series = (*own(UP), *own(POD_CREATED), *running)
+    if not any(((since <= each.times) & (each.times <= until)).any() for each in other_series):
         return np.nan
     beginnings = ([] if any(stated(RESTARTS)) else stated(POD_CREATED)) + stated(PROCESS_STARTED)
-    last_seen = replica.times[replica.times < first].max(initial=first - LONGEST_START_S)
+    last_seen = replica.times[replica.times < first].max(initial=first - MAX_START_S)
     began = next((each for each in beginnings if last_seen < each < first), np.nan)
     # On average it was ready for half an interval before it was scraped.
     return float(first - began - min(scrape_s, first - began) / 2)

@@ -16,13 +16,13 @@ from fleetops.record.figures import OWN_PEAK, TYPICAL_PEAK
 from fleetops.record.models import Entry
 from fleetops.sizing.cycles import Cycle, cycle_at, stated, step_s
 from fleetops.sizing.traffic import store
-from fleetops.sizing.traffic.activity import arrivals_in
-from fleetops.sizing.traffic.validation import MOST_A_SECOND
+from fleetops.sizing.traffic.activity import bin_arrivals
+from fleetops.sizing.traffic.validation import MAX_RATE
 
 # The typical peak is the median of so many cycles' peaks. One odd cycle could set that of fewer than three.
-CYCLES, FEWEST = 7, 3
+BASELINE_CYCLES, MIN_CYCLES = 7, 3
 # A cycle of which less is known may have had its peak in the gap.
-LEAST_COVERAGE = 0.5
+MIN_COVERAGE = 0.5
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Baseline:
 
     @property
     def typical(self) -> bool:
-        return bool(self.published and self.published["cycles"] >= FEWEST)
+        return bool(self.published and self.published["cycles"] >= MIN_CYCLES)
 
     @property
     def unit(self) -> str:
@@ -61,10 +61,10 @@ class Baselines:
             for each in nearby
             if (each == cycle or each.ends <= self._known_until)
             and (peak := self._peak(calendar, each))
-            and (each == cycle or not self._tells_too_much(each, withheld))
+            and (each == cycle or not self._would_leak(each, withheld))
         )
-        peaks = dict(islice(usable, CYCLES))
-        if len(peaks) < FEWEST:
+        peaks = dict(islice(usable, BASELINE_CYCLES))
+        if len(peaks) < MIN_CYCLES:
             peaks = {cycle: peak_rate}
         span = Cycle(min(each.begins for each in peaks), max(each.ends for each in peaks))
         index = float(f"{median(peaks.values()) * self._factor:.6g}")
@@ -83,17 +83,19 @@ class Baselines:
             self._peaks[cycle] = None
             if store.hours_between(self._fleet, cycle.begins, cycle.ends):
                 trace = store.load(self._fleet, cycle.begins, cycle.ends)
-                _, arrivals = arrivals_in(trace, cycle.ends, step_s(calendar.cycle_s))
-                if arrivals.per.sum() >= LEAST_COVERAGE * cycle.seconds:
+                _, arrivals = bin_arrivals(trace, cycle.ends, step_s(calendar.cycle_s))
+                if arrivals.weights.sum() >= MIN_COVERAGE * cycle.seconds:
                     peak = float(np.nanmax(arrivals.means))
-                    self._peaks[cycle] = peak if peak <= MOST_A_SECOND else None
+                    self._peaks[cycle] = peak if peak <= MAX_RATE else None
         return self._peaks[cycle]
 
-    def _tells_too_much(self, cycle: Cycle, withheld: bool) -> bool:
+    def _would_leak(self, cycle: Cycle, withheld: bool) -> bool:
         """A cycle whose volume is published would give this one's away, and a withheld one would leak."""
         shapes = self._fleet.shapes.filter(began_at__lt=cycle.ends, ended_at__gt=cycle.begins)
         entries = [each.entry for each in shapes.select_related("entry__body")]
-        return any(volume_is_known(each.content) or not (each.body.public or withheld) for each in entries)
+        return any(
+            volume_is_published(each.content) or not (each.body.public or withheld) for each in entries
+        )
 
 
 def states_volume(shape: Mapping[str, Any]) -> bool:
@@ -101,7 +103,7 @@ def states_volume(shape: Mapping[str, Any]) -> bool:
     return any(each["unit"] == "requests" for each in shape.get("figures", ()))
 
 
-def volume_is_known(shape: Mapping[str, Any]) -> bool:
+def volume_is_published(shape: Mapping[str, Any]) -> bool:
     """From the shape itself, or from one that it supersedes."""
     earlier = Entry.objects.filter(seq__in=shape.get("supersedes", ())).select_related("body")
     return states_volume(shape) or any(states_volume(each.content) for each in earlier)

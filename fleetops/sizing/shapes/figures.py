@@ -18,8 +18,8 @@ from fleetops.sizing.traffic.trace import Floats
 # The plateau is the level that demand is at or above for this share of the cycle.
 PLATEAU_SHARE = 0.25
 DEMAND, COVERAGE, WITHIN = "Demand", "Time covered", "Requests within the target"
-ROUGH = "The share within the target is rough: only mean queue times are known."
-A_MINUTE = "requests a minute"
+ESTIMATE_NOTE = "The share within the target is rough: only mean queue times are known."
+PER_MINUTE = "requests a minute"
 
 
 def clock_times(fleet: Fleet, activity: Activity) -> list[str]:
@@ -33,26 +33,28 @@ def peak_rate(activity: Activity) -> float:
     return float(np.nanmax(activity.arrivals.means))
 
 
-def in_requests(activity: Activity) -> bool:
+def demand_is_in_requests(activity: Activity) -> bool:
     """Demand cannot be given in replicas unless something says how long requests take."""
     return activity.service_s.mean is None and peak_rate(activity) > 0
 
 
 def text_of(activity: Activity, baseline: Baseline | None) -> str:
-    said = [
+    sentences = [
         "Demand is all the work that arrived, whether it was served, queued or refused.",
         "Its plateau is the level that it was at or above for a quarter of the time.",
     ]
-    if in_requests(activity):
-        said.append("How long requests take is not known, so demand is counted in requests.")
+    if demand_is_in_requests(activity):
+        sentences.append("How long requests take is not known, so demand is counted in requests.")
     if baseline and baseline.published and baseline.typical:
         cycles = baseline.published["cycles"]
-        said.append(f"100% is the typical peak: the median of the peaks of {cycles} cycles around this time.")
+        sentences.append(
+            f"100% is the typical peak: the median of the peaks of {cycles} cycles around this time."
+        )
     elif baseline:
-        said.append("100% is the peak of this cycle, since too few others can be compared with it.")
-    if activity.rough:
-        said.append(ROUGH)
-    return " ".join(said)
+        sentences.append("100% is the peak of this cycle, since too few others can be compared with it.")
+    if activity.late_is_estimated:
+        sentences.append(ESTIMATE_NOTE)
+    return " ".join(sentences)
 
 
 def figures_of(fleet: Fleet, activity: Activity, level: str, baseline: Baseline | None) -> dict[str, Any]:
@@ -60,8 +62,8 @@ def figures_of(fleet: Fleet, activity: Activity, level: str, baseline: Baseline 
     source, times, ready = activity.source, clock_times(fleet, activity), activity.ready.means
     if baseline:
         demand, unit = 100 * activity.arrivals.means / baseline.rate, baseline.unit
-    elif in_requests(activity):
-        demand, unit = 60 * activity.arrivals.means, A_MINUTE
+    elif demand_is_in_requests(activity):
+        demand, unit = 60 * activity.arrivals.means, PER_MINUTE
     else:
         demand, unit = activity.demand_replicas, "replicas"
     figures, charts = [], []
@@ -79,7 +81,7 @@ def figures_of(fleet: Fleet, activity: Activity, level: str, baseline: Baseline 
 
     for name, share in (("Peak", 0), ("Plateau", PLATEAU_SHARE), ("Trough", 1)):
         figure(f"{name} of demand", float(np.nanquantile(demand, 1 - share)), unit)
-    if in_requests(activity):
+    if demand_is_in_requests(activity):
         chart(DEMAND, unit, Demand=demand)
         chart("Ready replicas", "replicas", Ready=ready)
     else:
@@ -95,11 +97,11 @@ def figures_of(fleet: Fleet, activity: Activity, level: str, baseline: Baseline 
             figure("Mean utilization", float(ready_s @ used / ready_s.sum()), "% of capacity")
             figure("Peak utilization", float(used.max()), "% of capacity")
             figure("Idle", float(ready_s @ (1 - used / 100) / 3600), "replica-hours")
-    if unit != A_MINUTE:
-        chart("Traffic", A_MINUTE, Requests=60 * activity.arrivals.means)
+    if unit != PER_MINUTE:
+        chart("Traffic", PER_MINUTE, Requests=60 * activity.arrivals.means)
     if activity.within is not None:
         figures.append(Figure(WITHIN, within_percent(activity.within), "%", source))
-        figure("Time with late requests", 100 * (activity.falling_behind.mean or 0), "%")
+        figure("Time with late requests", 100 * (activity.late_time.mean or 0), "%")
     if (queue_s := activity.queue_s.mean) is not None and (service_s := activity.service_s.mean):
         figure("Share of requests' time spent queueing", round(100 * queue_s / (queue_s + service_s), 2), "%")
     figure(COVERAGE, min(100, 100 * activity.coverage), "%")

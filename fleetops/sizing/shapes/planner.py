@@ -19,23 +19,29 @@ from fleetops.fleets.models import Fleet
 from fleetops.record.figures import Level
 from fleetops.record.models import Entry, Kind
 from fleetops.sizing.cycles import Cycle, cycle_at, stated, step_s
-from fleetops.sizing.models import Change, Prometheus, Shape
-from fleetops.sizing.shapes.baselines import Baseline, Baselines, states_volume, volume_is_known
-from fleetops.sizing.shapes.figures import COVERAGE, figures_of, in_requests, peak_rate, text_of
+from fleetops.sizing.models import Prometheus, RevisionReason, Shape
+from fleetops.sizing.shapes.baselines import Baseline, Baselines, states_volume, volume_is_published
+from fleetops.sizing.shapes.figures import COVERAGE, demand_is_in_requests, figures_of, peak_rate, text_of
 from fleetops.sizing.shapes.rows import in_retired_unit
 from fleetops.sizing.traffic import store
 from fleetops.sizing.traffic.activity import Activity, activity_of
-from fleetops.sizing.traffic.history import SLACK, counted_s, imported_digest, known_until, spans_with_traffic
-from fleetops.sizing.traffic.validation import MOST_A_SECOND
+from fleetops.sizing.traffic.history import (
+    END_TOLERANCE,
+    imported_digest,
+    known_until,
+    measured_s,
+    spans_with_traffic,
+)
+from fleetops.sizing.traffic.validation import MAX_RATE
 
 Body = Mapping[str, Any]
-LEAST_COVERAGE = 0.01
+MIN_COVERAGE = 0.01
 # A baseline that has moved by less than this share is no reason for a new entry.
 BASELINE_TOLERANCE = 0.05
 # A redacted shape is published again only if its peak has moved by this share, which makes it other traffic.
 REDACTED_TOLERANCE = 0.1
 # In percentage points of time covered, which is published in three digits.
-ROUNDING = 0.1
+COVERAGE_ROUNDING = 0.1
 
 
 class NoShape(Enum):
@@ -46,7 +52,7 @@ class NoShape(Enum):
 
 
 @dataclass(frozen=True)
-class Planned:
+class PlannedShape:
     cycle: Cycle
     details: dict[str, Any]
     text: str
@@ -56,7 +62,7 @@ class Planned:
     imported_digest: str
 
 
-class Planner:
+class ShapePlanner:
     """It lasts only while the fleet's level and stored traffic stay the same."""
 
     def __init__(self, fleet: Fleet, now: datetime) -> None:
@@ -70,11 +76,11 @@ class Planner:
     def _baselines(self) -> Baselines:
         return Baselines(self._fleet, self._known_until or self._now)
 
-    def has_all_of(self, shape: Shape) -> bool:
+    def traffic_is_complete(self, shape: Shape) -> bool:
         """Like a first shape, one that was withdrawn waits until no more of its traffic is on the way."""
         return not shape.withdrawn or bool(self._known_until and shape.ended_at <= self._known_until)
 
-    def first(self, cycle: Cycle) -> Planned | None:
+    def first(self, cycle: Cycle) -> PlannedShape | None:
         fleet = self._fleet
         if (activity := _activity(fleet, cycle)) is None:
             return None
@@ -84,17 +90,17 @@ class Planner:
             fleet, cycle, activity, fleet.level, baseline, _cites(fleet, cycle), withheld=withheld
         )
 
-    def revised(self, shape: Shape) -> Planned | NoShape:
+    def revised(self, shape: Shape) -> PlannedShape | NoShape:
         """For a shape under which `shape.change` has happened."""
         cycle, body = Cycle(shape.began_at, shape.ended_at), shape.entry.content
-        stands = bool(body) and not shape.withdrawn
-        if not stands and cycle_at(self._fleet, cycle.begins) != cycle:
+        is_current = bool(body) and not shape.withdrawn
+        if not is_current and cycle_at(self._fleet, cycle.begins) != cycle:
             return NoShape.UNCHANGED
-        if stands and _source(body) == "measured" and self._measurements_stand(shape, cycle, body):
+        if is_current and _source(body) == "measured" and self._keeps_measured_shape(shape, cycle, body):
             return NoShape.UNCHANGED
-        fleet = _as_stated(self._fleet, body) if stands else self._fleet
+        fleet = _fleet_as_published(self._fleet, body) if is_current else self._fleet
         if (activity := _activity(fleet, cycle)) is None:
-            withdrawn = shape.change == Change.WITHDRAWAL and not shape.withdrawn
+            withdrawn = shape.change == RevisionReason.WITHDRAWAL and not shape.withdrawn
             return NoShape.WITHDRAWN if withdrawn else NoShape.UNCHANGED
         if not shape.withdrawn and _is_no_correction(shape, body, activity):
             return NoShape.UNCHANGED
@@ -103,22 +109,22 @@ class Planner:
         was = Level.FULL if states_volume(body) else Level.LESSONS
         level = was if fleet.level == Level.FULL else Level.LESSONS
         baseline = self._baseline(fleet, cycle, activity, was, withheld=withheld)
-        if stands and self._says_the_same(fleet, activity, was, baseline, body):
+        if is_current and self._figures_unchanged(fleet, activity, was, baseline, body):
             return NoShape.UNCHANGED
-        if level != Level.FULL and in_requests(activity) and volume_is_known(body):
+        if level != Level.FULL and demand_is_in_requests(activity) and volume_is_published(body):
             # An index beside a known volume would give away that of every other cycle.
             baseline = Baseline(peak_rate(activity), None)
-        cites = body["cites"] if stands else _cites(fleet, cycle)
+        cites = body["cites"] if is_current else _cites(fleet, cycle)
         return _planned(fleet, cycle, activity, level, baseline, cites, withheld=withheld)
 
     def _baseline(
         self, fleet: Fleet, cycle: Cycle, activity: Activity, level: str, *, withheld: bool
     ) -> Baseline | None:
-        if level == Level.FULL or not in_requests(activity):
+        if level == Level.FULL or not demand_is_in_requests(activity):
             return None
         return self._baselines.of(fleet, cycle, peak_rate(activity), withheld=withheld)
 
-    def _says_the_same(
+    def _figures_unchanged(
         self, fleet: Fleet, activity: Activity, level: str, baseline: Baseline | None, body: Body
     ) -> bool:
         if baseline:
@@ -129,22 +135,22 @@ class Planner:
             baseline = before
         return all(body[name] == new for name, new in figures_of(fleet, activity, level, baseline).items())
 
-    def _measurements_stand(self, shape: Shape, cycle: Cycle, body: Body) -> bool:
+    def _keeps_measured_shape(self, shape: Shape, cycle: Cycle, body: Body) -> bool:
         """Samples give way to rollups, and then expire, so working it out again would only make it worse."""
         fleet = self._fleet
-        if shape.change == Change.UPGRADE and not in_retired_unit(body):
+        if shape.change == RevisionReason.UPGRADE and not in_retired_unit(body):
             return True
-        counted = 100 * counted_s(fleet, cycle.begins, cycle.ends) / cycle.seconds
-        all_counted = counted >= _coverage(body) - ROUNDING
-        if shape.change <= Change.BASELINE:
+        counted = 100 * measured_s(fleet, cycle.begins, cycle.ends) / cycle.seconds
+        all_counted = counted >= _coverage(body) - COVERAGE_ROUNDING
+        if shape.change <= RevisionReason.BASELINE:
             return not all_counted
         if (digest := imported_digest(fleet, cycle.begins, cycle.ends)) == shape.imported_digest:
             return True
         if shape.imported_digest != Shape.UNKNOWN:
             return not shape.imported_digest and not all_counted
         if cycle.begins < self._now - max(KEPT_FOR, CYCLES_KEPT * timedelta(seconds=fleet.cycle_s)):
-            return shape.peak_rate <= MOST_A_SECOND
-        if digest or not all_counted or not (activity := _activity(_as_stated(fleet, body), cycle)):
+            return shape.peak_rate <= MAX_RATE
+        if digest or not all_counted or not (activity := _activity(_fleet_as_published(fleet, body), cycle)):
             return False
         # A gap too short to show in the time covered may still have held the peak.
         return not shape.peak_rate or math.isclose(peak_rate(activity), shape.peak_rate, rel_tol=0.001)
@@ -154,16 +160,16 @@ def _is_no_correction(shape: Shape, body: Body, activity: Activity) -> bool:
     peak = peak_rate(activity)
     if not body:
         return not shape.peak_rate or math.isclose(peak, shape.peak_rate, rel_tol=REDACTED_TOLERANCE)
-    if shape.change == Change.UPGRADE and peak > MOST_A_SECOND:
+    if shape.change == RevisionReason.UPGRADE and peak > MAX_RATE:
         return True
     # Only a withdrawal takes stored traffic away. Otherwise it was lost, as by a restore from a backup.
-    lost = 100 * activity.coverage < _coverage(body) - ROUNDING
-    return lost and _source(body) == "imported" and shape.change != Change.WITHDRAWAL
+    lost = 100 * activity.coverage < _coverage(body) - COVERAGE_ROUNDING
+    return lost and _source(body) == "imported" and shape.change != RevisionReason.WITHDRAWAL
 
 
 def _activity(fleet: Fleet, cycle: Cycle) -> Activity | None:
     activity = activity_of(fleet, cycle.begins, cycle.ends, step_s(fleet.cycle_s))
-    return activity if activity.coverage >= LEAST_COVERAGE else None
+    return activity if activity.coverage >= MIN_COVERAGE else None
 
 
 def _planned(
@@ -175,7 +181,7 @@ def _planned(
     cites: list[int],
     *,
     withheld: bool,
-) -> Planned:
+) -> PlannedShape:
     details = figures_of(fleet, activity, level, baseline)
     details |= {
         "window": stated(cycle),
@@ -186,21 +192,21 @@ def _planned(
     if baseline and baseline.published:
         details["baseline"] = baseline.published
     digest = imported_digest(fleet, cycle.begins, cycle.ends)
-    return Planned(cycle, details, text_of(activity, baseline), withheld, peak_rate(activity), digest)
+    return PlannedShape(cycle, details, text_of(activity, baseline), withheld, peak_rate(activity), digest)
 
 
 def _cites(fleet: Fleet, cycle: Cycle) -> list[int]:
-    held = fleet.timeline(cycle.begins).at(cycle.ends - timedelta.resolution)
-    return sorted({fleet.configuration_id, *([held.entry_id] if held else [])})
+    decision = fleet.timeline(cycle.begins).at(cycle.ends - timedelta.resolution)
+    return sorted({fleet.configuration_id, *([decision.entry_id] if decision else [])})
 
 
-def _as_stated(fleet: Fleet, body: Body) -> Fleet:
+def _fleet_as_published(fleet: Fleet, body: Body) -> Fleet:
     """With the cycle and the slots that a shape was first worked out for."""
-    then = copy.copy(fleet)
-    then.cycle_s, then.time_zone = body["cycle_s"], body["time_zone"]
+    as_published = copy.copy(fleet)
+    as_published.cycle_s, as_published.time_zone = body["cycle_s"], body["time_zone"]
     cited = Entry.objects.filter(seq__in=body["cites"], body__kind=Kind.CONFIGURATION).first()
-    then.slots = (cited.content.get("slots") if cited else None) or fleet.slots
-    return then
+    as_published.slots = (cited.content.get("slots") if cited else None) or fleet.slots
+    return as_published
 
 
 def _coverage(body: Body) -> float:
@@ -222,18 +228,20 @@ def unpublished_cycles(fleet: Fleet, now: datetime) -> Iterator[Cycle]:
         last = max(last, fleet.created_at)
     periods = [(min(last or until, until - CYCLES_KEPT * length), until)]
     if (imported := store.extent(fleet)) and imported[1] < periods[0][0] + CYCLES_KEPT * length / 2:
-        periods.insert(0, (imported[1] - CYCLES_KEPT * length, min(until, imported[1] + SLACK * length)))
+        periods.insert(
+            0, (imported[1] - CYCLES_KEPT * length, min(until, imported[1] + END_TOLERANCE * length))
+        )
     for since, until in periods:
         published = fleet.shapes.filter(ended_at__gt=since - length).order_by("began_at")
-        done, reached = _blocking(fleet, published), since
-        for begins, ends in _spans_between(fleet, since, until, done):
+        done, reached = _published_spans(fleet, published), since
+        for begins, ends in _unpublished_spans(fleet, since, until, done):
             while (at := max(reached, begins)) < ends and (cycle := cycle_at(fleet, at)).ends <= until:
                 reached = cycle.ends
                 if not any(began < cycle.ends and cycle.begins < ended for began, ended in done):
                     yield cycle
 
 
-def _blocking(fleet: Fleet, published: QuerySet[Shape]) -> list[tuple[datetime, datetime]]:
+def _published_spans(fleet: Fleet, published: QuerySet[Shape]) -> list[tuple[datetime, datetime]]:
     """A withdrawn shape is revised when its traffic changes, unless the fleet's cycles have moved since."""
     return [
         (began, ended)
@@ -242,7 +250,7 @@ def _blocking(fleet: Fleet, published: QuerySet[Shape]) -> list[tuple[datetime, 
     ]
 
 
-def _spans_between(
+def _unpublished_spans(
     fleet: Fleet, since: datetime, until: datetime, done: list[tuple[datetime, datetime]]
 ) -> Iterator[tuple[datetime, datetime]]:
     """This runs every few seconds, so it lists no traffic that has its shape."""

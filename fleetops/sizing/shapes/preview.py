@@ -5,11 +5,11 @@ from datetime import datetime
 
 from fleetops.fleets.models import Fleet
 from fleetops.sizing.cycles import Cycle
-from fleetops.sizing.models import Change, Shape
+from fleetops.sizing.models import RevisionReason, Shape
 from fleetops.sizing.outcomes.findings import period_of
-from fleetops.sizing.shapes.planner import NoShape, Planned, Planner, unpublished_cycles
+from fleetops.sizing.shapes.planner import NoShape, PlannedShape, ShapePlanner, unpublished_cycles
 from fleetops.sizing.traffic import changes, store
-from fleetops.sizing.traffic.changes import Edit
+from fleetops.sizing.traffic.changes import TrafficEdit
 from fleetops.sizing.traffic.history import known_until
 from fleetops.sizing.traffic.stored_starts import changes_starts
 
@@ -26,19 +26,23 @@ class Forecast:
     changes_cold_starts: bool
 
 
-def forecast(fleet: Fleet, edit: Edit, change: Change, now: datetime) -> Forecast:
+def forecast(fleet: Fleet, edit: TrafficEdit, change: RevisionReason, now: datetime) -> Forecast:
     changed, decisions = dict[int, Shape](), set[int]()
     for span in edit.spans:
-        for shapes, reason in changes.shapes_on(fleet, span, change):
+        for shapes, reason in changes.affected_shapes(fleet, span, change):
             for shape in shapes.select_related("entry__body"):
                 noted = changed.setdefault(shape.id, shape)
                 noted.change = max(noted.change, reason)
-        decisions.update(changes.checks_on(fleet, span).exclude(entry=None).values_list("pk", flat=True))
+        decisions.update(
+            changes.affected_checks(fleet, span).exclude(entry=None).values_list("pk", flat=True)
+        )
     with store.previewing(edit):
-        planner, known = Planner(fleet, now), known_until(fleet, now)
+        planner, known = ShapePlanner(fleet, now), known_until(fleet, now)
         new = [cycle for cycle in unpublished_cycles(fleet, now) if planner.first(cycle)]
-        plans = [(each, planner.revised(each)) for each in changed.values() if planner.has_all_of(each)]
-    corrected = [(shape, plan) for shape, plan in plans if isinstance(plan, Planned)]
+        plans = [
+            (each, planner.revised(each)) for each in changed.values() if planner.traffic_is_complete(each)
+        ]
+    corrected = [(shape, plan) for shape, plan in plans if isinstance(plan, PlannedShape)]
     new += [plan.cycle for shape, plan in corrected if shape.withdrawn]
     return Forecast(
         sorted(new, key=lambda each: each.begins),

@@ -13,22 +13,22 @@ from fleetops.record import log
 from fleetops.record.figures import Level
 from fleetops.record.models import Body, Kind, Relation
 from fleetops.sizing.cycles import Cycle, stated
-from fleetops.sizing.models import Change, Prometheus, Shape
-from fleetops.sizing.prometheus.intervals import PERIODS_READ_AGAIN, period_s
-from fleetops.sizing.shapes.planner import NoShape, Planned, Planner, unpublished_cycles
-from fleetops.sizing.shapes.rows import in_retired_unit, note_published
+from fleetops.sizing.models import Prometheus, RevisionReason, Shape
+from fleetops.sizing.prometheus.intervals import REREAD_POLLS, period_s
+from fleetops.sizing.shapes.planner import NoShape, PlannedShape, ShapePlanner, unpublished_cycles
+from fleetops.sizing.shapes.rows import in_retired_unit, update_shape_rows
 from fleetops.sizing.traffic import changes
 
 # A cycle's traffic must have stayed the same for this long, so that a run of imports makes one entry.
 MIN_INTERVAL = timedelta(seconds=15)
 # After so many corrections of one cycle, each waits four times as long as the last, up to a day.
-PROMPT_CORRECTIONS, FIRST_WAIT, LONGEST_WAIT = 3, timedelta(minutes=10), timedelta(days=1)
+UNTHROTTLED_CORRECTIONS, FIRST_WAIT, MAX_WAIT = 3, timedelta(minutes=10), timedelta(days=1)
 REASONS = {
-    Change.UPGRADE: "It was worked out again from the traffic that is stored for this cycle.",
-    Change.BASELINE: "The traffic that sets the typical peak has changed since the earlier entry.",
-    Change.POLL: "Prometheus has given other figures for this cycle since the earlier entry.",
-    Change.IMPORT: "Other figures have been imported for this cycle since the earlier entry.",
-    Change.WITHDRAWAL: "Traffic that was imported for this cycle has been withdrawn since the earlier entry.",
+    RevisionReason.UPGRADE: "It was worked out again from the traffic that is stored for this cycle.",
+    RevisionReason.BASELINE: "The traffic that sets the typical peak has changed since the earlier entry.",
+    RevisionReason.POLL: "Prometheus has given other figures for this cycle since the earlier entry.",
+    RevisionReason.IMPORT: "Other figures have been imported for this cycle since the earlier entry.",
+    RevisionReason.WITHDRAWAL: "Traffic that was imported for this cycle has been withdrawn since the earlier entry.",
 }
 NEW_UNIT = "The earlier entry compared demand with the fleet's first cycle alone."
 WITHDRAWN = (
@@ -37,13 +37,13 @@ WITHDRAWN = (
 )
 
 
-class _Outdated(Exception):
+class _InputsChanged(Exception):
     """The fleet or its traffic changed while a shape was worked out. The next round begins afresh."""
 
 
 def publish_shapes(fleet: Fleet, now: datetime) -> None:
     publisher = _ShapePublisher(fleet, now)
-    with suppress(_Outdated):
+    with suppress(_InputsChanged):
         try_each((publisher.publish_corrections, publisher.publish_new), lambda publish: publish())
 
 
@@ -52,7 +52,7 @@ class _ShapePublisher:
         fleet.refresh_from_db()
         self._fleet, self._now = fleet, now
         self._version, self._configuration = changes.version(fleet), fleet.configuration_id
-        self._planner = Planner(fleet, now)
+        self._planner = ShapePlanner(fleet, now)
 
     def publish_new(self) -> None:
         def publish(cycle: Cycle) -> None:
@@ -65,48 +65,48 @@ class _ShapePublisher:
         self._try_each(list(unpublished_cycles(self._fleet, self._now)), publish)
 
     def publish_corrections(self) -> None:
-        changed = self._fleet.shapes.filter(change__gt=Change.NONE).select_related("entry__body")
-        gone: list[Shape] = []
+        changed = self._fleet.shapes.filter(change__gt=RevisionReason.NONE).select_related("entry__body")
+        emptied: list[Shape] = []
         try:
             self._try_each(
-                [*filter(self._is_due, changed.order_by("began_at"))], partial(self._correct, gone)
+                [*filter(self._is_due, changed.order_by("began_at"))], partial(self._correct, emptied)
             )
         finally:
             for public in (True, False):
-                if shapes := [each for each in gone if each.entry.body.public == public]:
+                if shapes := [each for each in emptied if each.entry.body.public == public]:
                     self._withdraw(shapes)
 
     def _is_due(self, shape: Shape) -> bool:
         if shape.changed_at and self._now < shape.changed_at + MIN_INTERVAL:
             return False
         if shape.withdrawn:
-            return self._planner.has_all_of(shape)
-        if shape.change in (Change.BASELINE, Change.POLL) and self._is_being_polled(shape):
+            return self._planner.traffic_is_complete(shape)
+        if shape.change in (RevisionReason.BASELINE, RevisionReason.POLL) and self._is_being_polled(shape):
             return False
-        beyond = len(shape.entry.content.get("supersedes", ())) - PROMPT_CORRECTIONS
-        if beyond < 0 or shape.change == Change.WITHDRAWAL:
+        excess = len(shape.entry.content.get("supersedes", ())) - UNTHROTTLED_CORRECTIONS
+        if excess < 0 or shape.change == RevisionReason.WITHDRAWAL:
             return True
-        return self._now >= shape.entry.time + min(LONGEST_WAIT, FIRST_WAIT * 4 ** min(beyond, 10))
+        return self._now >= shape.entry.time + min(MAX_WAIT, FIRST_WAIT * 4 ** min(excess, 10))
 
     def _is_being_polled(self, shape: Shape) -> bool:
         """By a backfill that has yet to pass it, or by the polls that read its last minutes again."""
         if (source := Prometheus.objects.filter(fleet=self._fleet).first()) is None:
             return False
-        read_again = timedelta(seconds=PERIODS_READ_AGAIN * period_s(source))
+        read_again = timedelta(seconds=REREAD_POLLS * period_s(source))
         return (
             source.polled_until < max(shape.ended_at, shape.baseline_ended_at or shape.ended_at) + read_again
         )
 
-    def _correct(self, gone: list[Shape], shape: Shape) -> None:
+    def _correct(self, emptied: list[Shape], shape: Shape) -> None:
         planned = self._planner.revised(shape)
         if planned is NoShape.WITHDRAWN:
-            gone.append(shape)
+            emptied.append(shape)
             return
         with self._appending([shape]):
             if isinstance(planned, NoShape):
-                self._fleet.shapes.filter(id=shape.id).update(change=Change.NONE, changed_at=None)
+                self._fleet.shapes.filter(id=shape.id).update(change=RevisionReason.NONE, changed_at=None)
                 return
-            reasons = [REASONS[Change(shape.change)]]
+            reasons = [REASONS[RevisionReason(shape.change)]]
             if in_retired_unit(shape.entry.content):
                 reasons.append(NEW_UNIT)
             details = planned.details | {"supersedes": _superseded([shape], withheld=planned.withheld)}
@@ -117,7 +117,7 @@ class _ShapePublisher:
         fleet = self._fleet
         with self._appending(shapes):
             rows = fleet.shapes.filter(id__in=[each.id for each in shapes])
-            rows.update(withdrawn=True, change=Change.NONE, changed_at=None)
+            rows.update(withdrawn=True, change=RevisionReason.NONE, changed_at=None)
             if not (shown := [each for each in shapes if each.entry.content]):
                 return
             withheld, last = fleet.level == Level.PRIVATE or not shown[0].entry.body.public, shown[-1]
@@ -130,11 +130,11 @@ class _ShapePublisher:
             }
             log.append(replace(fleet.draft(Kind.SHAPE, details, text=WITHDRAWN), withheld=withheld))
 
-    def _append(self, planned: Planned) -> None:
+    def _append(self, planned: PlannedShape) -> None:
         draft = self._fleet.draft(Kind.SHAPE, planned.details, text=planned.text)
         entry = log.append(replace(draft, withheld=planned.withheld))
         unpublished = {"peak_rate": planned.peak_rate, "imported_digest": planned.imported_digest}
-        note_published(self._fleet, entry, planned.details, **unpublished)
+        update_shape_rows(self._fleet, entry, planned.details, **unpublished)
 
     @contextmanager
     def _appending(self, shapes: Sequence[Shape] = ()) -> Iterator[None]:
@@ -148,7 +148,7 @@ class _ShapePublisher:
                 or set(rows.values_list("entry", "withdrawn", "entry__body__redacted_by"))
                 != {(each.entry_id, each.withdrawn, each.entry.body.redacted_by_id) for each in shapes}
             ):
-                raise _Outdated
+                raise _InputsChanged
             yield
 
     def _try_each(self, items: list[Item], work: Callable[[Item], None]) -> None:

@@ -6,14 +6,14 @@ from typing import Any
 
 from fleetops.fleets.models import Fleet
 from fleetops.record.models import Entry
-from fleetops.sizing.models import Change, Shape
+from fleetops.sizing.models import RevisionReason, Shape
 
 RETIRED_UNIT = "% of the first peak"
 
 
-def note_published(fleet: Fleet, entry: Entry, body: Mapping[str, Any], **unpublished: Any) -> None:
+def update_shape_rows(fleet: Fleet, entry: Entry, body: Mapping[str, Any], **unpublished: Any) -> None:
     """Makes the fleet's rows agree with a shape entry."""
-    settled = {"change": Change.NONE, "changed_at": None}
+    settled = {"change": RevisionReason.NONE, "changed_at": None}
     if body.get("withdrawn"):
         fleet.shapes.filter(entry__in=body["supersedes"]).update(withdrawn=True, **settled)
         return
@@ -29,8 +29,8 @@ def note_caught_up(fleet: Fleet, entry: Entry, body: Mapping[str, Any]) -> None:
     """For an entry that was taken from a copy of the record, which lacks what was never published."""
     since, until = _times_in(body["window"])
     stored = fleet.traffic.imported(since, until).exists()
-    change = Change.UPGRADE if in_retired_unit(body) else Change.NONE
-    note_published(
+    change = RevisionReason.UPGRADE if in_retired_unit(body) else RevisionReason.NONE
+    update_shape_rows(
         fleet, entry, body, peak_rate=0, imported_digest=Shape.UNKNOWN if stored else "", change=change
     )
 

@@ -18,23 +18,23 @@ from fleetops.sizing.traffic.trace import Floats, Gauge, Trace, filled
 from serving.policy.scaling import BUDGET
 
 # With fewer requests than this, a part's own service time counts for less than the whole's.
-TELLING = 20
+PRIOR_REQUESTS = 20
 
 
 @dataclass(frozen=True)
-class Sum:
+class WeightedSum:
     """For each part: an amount, and what it is an amount of, such as the seconds in which it was known."""
 
     amounts: Floats
-    per: Floats
+    weights: Floats
 
     @property
     def means(self) -> Floats:
-        return np.asarray(self.amounts / np.where(self.per > 1e-6, self.per, np.nan))
+        return np.asarray(self.amounts / np.where(self.weights > 1e-6, self.weights, np.nan))
 
     @property
     def mean(self) -> float | None:
-        return float(self.amounts.sum() / self.per.sum()) if self.per.sum() > 1e-6 else None
+        return float(self.amounts.sum() / self.weights.sum()) if self.weights.sum() > 1e-6 else None
 
 
 @dataclass(frozen=True)
@@ -46,45 +46,47 @@ class Activity:
     # Of one replica, in each part.
     slots: Floats
     # Per second.
-    arrivals: Sum
-    ready: Sum
+    arrivals: WeightedSum
+    ready: WeightedSum
     # Ready, starting or draining; for an observed fleet, only the ready are seen.
-    replicas: Sum
-    busy_slots: Sum
-    falling_behind: Sum
+    replicas: WeightedSum
+    busy_slots: WeightedSum
+    late_time: WeightedSum
     # Per request.
-    late: Sum
-    queue_s: Sum
-    service_s: Sum
+    late: WeightedSum
+    queue_s: WeightedSum
+    service_s: WeightedSum
     # Whether the late requests were guessed from mean queue times.
-    rough: bool
+    late_is_estimated: bool
 
     @property
     def coverage(self) -> float:
-        return float(self.arrivals.per.sum() / self.edges_s[-1])
+        return float(self.arrivals.weights.sum() / self.edges_s[-1])
 
     @property
     def demand_slots(self) -> Floats:
         """All that arrived, queued and refused too, at the time that a request then took."""
-        if (usual_s := self.service_s.mean) is None:
+        if (mean_s := self.service_s.mean) is None:
             return np.where(self.arrivals.means == 0, 0, np.nan)
-        service_s = (self.service_s.amounts + TELLING * usual_s) / (self.service_s.per + TELLING)
+        service_s = (self.service_s.amounts + PRIOR_REQUESTS * mean_s) / (
+            self.service_s.weights + PRIOR_REQUESTS
+        )
         return np.asarray(self.arrivals.means * service_s)
 
     @property
     def demand_replicas(self) -> Floats:
         return self.demand_slots / self.slots
 
-    def knows(self, figure: Sum, share: float) -> bool:
+    def covers(self, figure: WeightedSum, share: float) -> bool:
         """Whether that share of the requests came in parts that have the figure."""
-        return bool(self.arrivals.amounts[figure.per > 1e-6].sum() >= share * self.arrivals.amounts.sum())
+        return bool(self.arrivals.amounts[figure.weights > 1e-6].sum() >= share * self.arrivals.amounts.sum())
 
     @property
     def within(self) -> float | None:
         return None if (late := self.late.mean) is None else max(0, 1 - late)
 
 
-class _Counted(NamedTuple):
+class _SampleRow(NamedTuple):
     """A sample, or the rollup that is left of several. Times are from the trace's start."""
 
     begins_s: float
@@ -103,36 +105,38 @@ class _Counted(NamedTuple):
 
 def activity_of(fleet: Fleet, since: datetime, until: datetime, step_s: float) -> Activity:
     trace = trace_of(fleet, since, until)
-    edges_s, arrivals = arrivals_in(trace, until, step_s)
-    sampled = _sampled(fleet, trace, edges_s)
+    edges_s, arrivals = bin_arrivals(trace, until, step_s)
+    sampled = _sums_from_samples(fleet, trace, edges_s)
     # Samples in which no request ended say nothing of traffic that was imported for the same time.
-    if sampled and (sampled["late"].per.any() or sampled["service_s"].per.any() or not trace.total):
-        held, slots = _held(fleet, trace, edges_s), sampled.pop("slots").means
+    if sampled and (sampled["late"].weights.any() or sampled["service_s"].weights.any() or not trace.total):
+        replicas, slots = _replica_time(fleet, trace, edges_s), sampled.pop("slots").means
         slots = np.where(slots > 0, slots, _slots_at(fleet, trace.start + edges_s[:-1]))
-        return Activity("measured", trace, edges_s, slots, arrivals, replicas=held, rough=False, **sampled)
-    return _imported(fleet, trace, edges_s, arrivals)
+        return Activity(
+            "measured", trace, edges_s, slots, arrivals, replicas=replicas, late_is_estimated=False, **sampled
+        )
+    return _imported_activity(fleet, trace, edges_s, arrivals)
 
 
-def arrivals_in(trace: Trace, until: datetime, step_s: float) -> tuple[Floats, Sum]:
+def bin_arrivals(trace: Trace, until: datetime, step_s: float) -> tuple[Floats, WeightedSum]:
     """The edges of the parts, and the requests a second in each."""
     span_s = until.timestamp() - trace.start
     edges_s = np.append(np.arange(0, span_s - min(1, step_s / 2), step_s), span_s)
-    return edges_s, _by_part(trace, edges_s, trace.counts / trace.step_s)
+    return edges_s, _binned(trace, edges_s, trace.counts / trace.step_s)
 
 
-def _imported(fleet: Fleet, trace: Trace, edges_s: Floats, arrivals: Sum) -> Activity:
-    gauge, by_part = trace.gauge, partial(_by_part, trace, edges_s)
+def _imported_activity(fleet: Fleet, trace: Trace, edges_s: Floats, arrivals: WeightedSum) -> Activity:
+    gauge, binned = trace.gauge, partial(_binned, trace, edges_s)
     target_s = decided_at(fleet, trace.start + _step_edges_s(trace)[:-1]).target_s
     # With only a mean to go by, a step's requests are all late or all on time.
     by_mean = np.where(np.isnan(gauge(Gauge.QUEUE_TIME)), np.nan, gauge(Gauge.QUEUE_TIME) > target_s)
     late = np.where(np.isnan(gauge(Gauge.LATE_SHARE)), by_mean, gauge(Gauge.LATE_SHARE))
-    service_s, ready = service_by_step(trace), by_part(gauge(Gauge.READY))
+    service_s, ready = service_by_step(trace), binned(gauge(Gauge.READY))
     running = gauge(Gauge.RUNNING)
     if not np.isnan(service_s).all():
         # Only a sample of a log's requests is kept. The steps between them must not drop out of the mean.
-        usual_s = filled(service_s, 0) if len(trace.requests) else service_s
-        by_little = np.where(trace.counts == 0, 0, usual_s * trace.counts / trace.step_s)
-        running = np.where(np.isnan(running), by_little, running)
+        mean_s = filled(service_s, 0) if len(trace.requests) else service_s
+        by_littles_law = np.where(trace.counts == 0, 0, mean_s * trace.counts / trace.step_s)
+        running = np.where(np.isnan(running), by_littles_law, running)
     # A server reports a wait as its request ends, and while a queue lasts that is not the pace of arrivals.
     served = gauge(Gauge.RUNNING) * trace.step_s / service_s
     reported = np.where((gauge(Gauge.QUEUED) > 0) & (served > 0), served, trace.counts)
@@ -147,16 +151,16 @@ def _imported(fleet: Fleet, trace: Trace, edges_s: Floats, arrivals: Sum) -> Act
         arrivals,
         ready=ready,
         replicas=ready,
-        busy_slots=by_part(running),
-        falling_behind=by_part(behind),
-        late=by_part(late, waits),
-        queue_s=by_part(gauge(Gauge.QUEUE_TIME), waits),
-        service_s=by_part(service_s, trace.counts),
-        rough=bool(np.isnan(gauge(Gauge.LATE_SHARE)).all() and np.isfinite(late).any()),
+        busy_slots=binned(running),
+        late_time=binned(behind),
+        late=binned(late, waits),
+        queue_s=binned(gauge(Gauge.QUEUE_TIME), waits),
+        service_s=binned(service_s, trace.counts),
+        late_is_estimated=bool(np.isnan(gauge(Gauge.LATE_SHARE)).all() and np.isfinite(late).any()),
     )
 
 
-def _sampled(fleet: Fleet, trace: Trace, edges_s: Floats) -> dict[str, Sum]:
+def _sums_from_samples(fleet: Fleet, trace: Trace, edges_s: Floats) -> dict[str, WeightedSum]:
     start, until = trace.start, trace.start + edges_s[-1]
     if not (rows := [*_rolled_up(fleet, start, until), *_samples(fleet, start, until)]):
         return {}
@@ -172,8 +176,10 @@ def _sampled(fleet: Fleet, trace: Trace, edges_s: Floats) -> dict[str, Sum]:
     ready_slot_s = (counted | ~is_sample) * ready_slot_s
     behind_s = np.where(is_sample, seconds * (late > BUDGET * ended), behind_s)
 
-    def summed(amounts: Floats, per: Floats) -> Sum:
-        return Sum(_apportion(amounts, begins_s, ends_s, edges_s), _apportion(per, begins_s, ends_s, edges_s))
+    def summed(amounts: Floats, weights: Floats) -> WeightedSum:
+        return WeightedSum(
+            _rebin(amounts, begins_s, ends_s, edges_s), _rebin(weights, begins_s, ends_s, edges_s)
+        )
 
     return {
         "slots": summed(ready_slot_s, ready_slot_s / slots),
@@ -186,27 +192,27 @@ def _sampled(fleet: Fleet, trace: Trace, edges_s: Floats) -> dict[str, Sum]:
     }
 
 
-def _samples(fleet: Fleet, start: float, until: float) -> list[_Counted]:
+def _samples(fleet: Fleet, start: float, until: float) -> list[_SampleRow]:
     # One that ends after the time may have begun within it.
     during = [datetime.fromtimestamp(at, UTC) for at in (start, until + 60)]
     columns = ("busy_slot_s", "ready_slot_s", "queue_s", "admitted", "refused", "late")
     samples = fleet.samples.filter(ended_at__range=during).order_by("ended_at")
     rows = samples.values_list("started_at", "ended_at", "queue_times", *columns)
     return [
-        _Counted(began.timestamp() - start, ended.timestamp() - start, sum(waits.values()), *rest)
+        _SampleRow(began.timestamp() - start, ended.timestamp() - start, sum(waits.values()), *rest)
         for began, ended, waits, *rest in rows
         # One of no length holds readings that came late.
         if ended > began or waits or any(rest)
     ]
 
 
-def _rolled_up(fleet: Fleet, start: float, until: float) -> list[_Counted]:
+def _rolled_up(fleet: Fleet, start: float, until: float) -> list[_SampleRow]:
     """The time whose samples have expired."""
     until = min(until + retention.SIZING_STEP_S, retention.samples_begin(fleet))
     step_s = max(rollups.STEPS_S[0], min(retention.SIZING_STEP_S, retention.finest_kept_s(start)))
     found = rollups.slices([fleet.id], start // step_s * step_s, until // step_s * step_s, step_s)
     return sorted(
-        _Counted(
+        _SampleRow(
             begins_s=at - start,
             ends_s=at + step_s - start,
             queued=each.requests - each.refused,
@@ -233,13 +239,13 @@ def _slots_at(fleet: Fleet, moments: Floats) -> Floats:
     return np.asarray(slots[np.maximum(0, np.searchsorted(times, moments, "right") - 1)])
 
 
-def _held(fleet: Fleet, trace: Trace, edges_s: Floats) -> Sum:
+def _replica_time(fleet: Fleet, trace: Trace, edges_s: Floats) -> WeightedSum:
     """From each replica's order to its stop, in the time that is known."""
     since = datetime.fromtimestamp(trace.start, UTC)
     replicas = fleet.replicas.filter(ordered_at__lt=since + timedelta(seconds=edges_s[-1]))
     known_by_s = np.concatenate([[0], np.cumsum(~np.isnan(trace.counts))]) * trace.step_s
     steps_s = _step_edges_s(trace)
-    held_s = np.zeros(len(edges_s) - 1)
+    replica_s = np.zeros(len(edges_s) - 1)
     for ordered_at, stopped_at in replicas.exclude(stopped_at__lt=since).values_list(
         "ordered_at", "stopped_at"
     ):
@@ -247,23 +253,23 @@ def _held(fleet: Fleet, trace: Trace, edges_s: Floats) -> Sum:
             ordered_at.timestamp() - trace.start,
             stopped_at.timestamp() - trace.start if stopped_at else np.inf,
         )
-        held_s += np.diff(np.interp(np.clip(edges_s, *life_s), steps_s, known_by_s))
-    return Sum(held_s, np.diff(np.interp(edges_s, steps_s, known_by_s)))
+        replica_s += np.diff(np.interp(np.clip(edges_s, *life_s), steps_s, known_by_s))
+    return WeightedSum(replica_s, np.diff(np.interp(edges_s, steps_s, known_by_s)))
 
 
-def _by_part(trace: Trace, edges_s: Floats, values: Floats, per: Floats | None = None) -> Sum:
+def _binned(trace: Trace, edges_s: Floats, values: Floats, weights: Floats | None = None) -> WeightedSum:
     """Of a mean for each step, weighed by `per` or else by time."""
     steps_s = _step_edges_s(trace)
-    known = np.nan_to_num(~np.isnan(values) * (trace.step_s if per is None else per))
+    known = np.nan_to_num(~np.isnan(values) * (trace.step_s if weights is None else weights))
     sums = (np.nan_to_num(values) * known, known)
-    return Sum(*(_apportion(each, steps_s[:-1], steps_s[1:], edges_s) for each in sums))
+    return WeightedSum(*(_rebin(each, steps_s[:-1], steps_s[1:], edges_s) for each in sums))
 
 
 def _step_edges_s(trace: Trace) -> Floats:
     return np.arange(len(trace.counts) + 1, dtype=float) * trace.step_s
 
 
-def _apportion(amounts: Floats, begins_s: Floats, ends_s: Floats, edges_s: Floats) -> Floats:
+def _rebin(amounts: Floats, begins_s: Floats, ends_s: Floats, edges_s: Floats) -> Floats:
     """Each amount is spread evenly over its time. Those times are in order, and do not overlap."""
     totals = np.cumsum(amounts)
     knots_s = np.maximum.accumulate(np.column_stack([begins_s, ends_s]).ravel())

@@ -17,27 +17,29 @@ def arrival_times(
     trace: Trace, since_s: float, until_s: float, *, scale: float = 1.0, seed: int = 0
 ) -> tuple[Floats, NDArray[np.intp]]:
     """Times from the trace's start, and for each the row of its requests that it is like, or -1."""
-    chance = np.random.default_rng([seed, round(since_s * 1000)])
+    rng = np.random.default_rng([seed, round(since_s * 1000)])
     first = min(int(since_s // trace.step_s), len(trace.counts))
     last = max(first, min(math.ceil(until_s / trace.step_s), len(trace.counts)))
     edges = np.clip(np.arange(first, last + 1) * trace.step_s, since_s, until_s)
     shares = np.clip(np.diff(edges) / trace.step_s, 0, 1)
     known = trace.requests.arrived_s
     if trace.complete:
-        own = np.arange(*np.searchsorted(known, [since_s, until_s]))
-        own, counts = own[chance.random(len(own)) < scale], np.zeros(len(shares), np.int64)
+        real = np.arange(*np.searchsorted(known, [since_s, until_s]))
+        real, counts = real[rng.random(len(real)) < scale], np.zeros(len(shares), np.int64)
     else:
-        whole = np.floor(np.nan_to_num(trace.counts[first:last]) + chance.random(len(shares)))
-        own, counts = np.empty(0, np.intp), chance.binomial(whole.astype(np.int64), shares * min(1, scale))
+        whole = np.floor(np.nan_to_num(trace.counts[first:last]) + rng.random(len(shares)))
+        real, counts = np.empty(0, np.intp), rng.binomial(whole.astype(np.int64), shares * min(1, scale))
     if scale > 1:
-        counts += chance.poisson((scale - 1) * shares * trend(trace, first, last))
-    made = np.repeat(edges[:-1], counts) + chance.random(counts.sum()) * np.repeat(np.diff(edges), counts)
-    around = min(NEIGHBOURS, len(known))
-    lowest = np.clip(np.searchsorted(known, made) - around // 2, 0, len(known) - around)
-    like = lowest + chance.integers(around, size=len(made)) if around else np.full(len(made), -1)
-    times = np.concatenate([known[own], made])
+        counts += rng.poisson((scale - 1) * shares * trend(trace, first, last))
+    synthetic = np.repeat(edges[:-1], counts) + rng.random(counts.sum()) * np.repeat(np.diff(edges), counts)
+    neighbours = min(NEIGHBOURS, len(known))
+    lowest = np.clip(np.searchsorted(known, synthetic) - neighbours // 2, 0, len(known) - neighbours)
+    templates = (
+        lowest + rng.integers(neighbours, size=len(synthetic)) if neighbours else np.full(len(synthetic), -1)
+    )
+    times = np.concatenate([known[real], synthetic])
     order = np.argsort(times, kind="stable")
-    return times[order], np.concatenate([own, like])[order]
+    return times[order], np.concatenate([real, templates])[order]
 
 
 def trend(trace: Trace, first: int, last: int) -> Floats:

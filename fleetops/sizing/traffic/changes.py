@@ -13,7 +13,7 @@ from django.db.models.functions import Greatest
 from django.utils import timezone
 
 from fleetops.fleets.models import Fleet, Traffic
-from fleetops.sizing.models import Change, Check, Shape, TrafficVersion
+from fleetops.sizing.models import Check, RevisionReason, Shape, TrafficVersion
 from fleetops.sizing.traffic.hours import Seconds
 
 BATCH = 200
@@ -23,7 +23,7 @@ Span = tuple[datetime, datetime]
 
 
 @dataclass(frozen=True)
-class Edit:
+class TrafficEdit:
     # The new content of each hour that changes. None where nothing is left of it.
     hours: dict[datetime, bytes | None]
     # The times whose traffic changes, in order.
@@ -42,7 +42,7 @@ def version(fleet: Fleet) -> int:
     return TrafficVersion.objects.filter(fleet=fleet).values_list("number", flat=True).first() or 0
 
 
-def apply(fleet: Fleet, edit: Edit, change: Change) -> None:
+def apply(fleet: Fleet, edit: TrafficEdit, change: RevisionReason) -> None:
     """Call it within `locked`."""
     Traffic.objects.bulk_create(
         [
@@ -60,19 +60,24 @@ def apply(fleet: Fleet, edit: Edit, change: Change) -> None:
         fleet.traffic.imported().filter(started_at__in=batch).delete()
     TrafficVersion.objects.update_or_create(fleet=fleet, defaults={"number": version(fleet) + 1})
     for span in edit.spans:
-        for shapes, reason in shapes_on(fleet, span, change):
+        for shapes, reason in affected_shapes(fleet, span, change):
             shapes.update(change=Greatest(F("change"), reason.value), changed_at=timezone.now())
-        checks_on(fleet, span).update(outdated=True)
+        affected_checks(fleet, span).update(outdated=True)
 
 
-def shapes_on(fleet: Fleet, span: Span, change: Change) -> Iterator[tuple[QuerySet[Shape], Change]]:
+def affected_shapes(
+    fleet: Fleet, span: Span, change: RevisionReason
+) -> Iterator[tuple[QuerySet[Shape], RevisionReason]]:
     """Those whose baseline is in that time, and then those whose own cycle is."""
     since, until = span
-    yield fleet.shapes.filter(baseline_began_at__lt=until, baseline_ended_at__gt=since), Change.BASELINE
+    yield (
+        fleet.shapes.filter(baseline_began_at__lt=until, baseline_ended_at__gt=since),
+        RevisionReason.BASELINE,
+    )
     yield fleet.shapes.filter(began_at__lt=until, ended_at__gt=since), change
 
 
-def checks_on(fleet: Fleet, span: Span) -> QuerySet[Check]:
+def affected_checks(fleet: Fleet, span: Span) -> QuerySet[Check]:
     earliest = span[0] - CYCLES_CHECKED * timedelta(seconds=fleet.cycle_s)
     return Check.objects.filter(
         decision__fleet=fleet, decision__begins_at__gte=earliest, decision__begins_at__lt=span[1]
@@ -89,7 +94,7 @@ def changed_span(at: datetime, before: bytes | None, after: bytes | None) -> Spa
     return at + timedelta(seconds=int(seconds[0])), at + timedelta(seconds=int(seconds[-1]) + 1)
 
 
-def joined(spans: Iterable[Span | None]) -> list[Span]:
+def merge_spans(spans: Iterable[Span | None]) -> list[Span]:
     found: list[Span] = []
     for since, until in sorted(filter(None, spans)):
         found.append((found.pop()[0] if found and found[-1][1] == since else since, until))

@@ -15,24 +15,24 @@ from fleetops.sizing.traffic.hours import HOUR
 from fleetops.sizing.traffic.trace import Floats, Requests, Trace
 
 # Past so many seconds, a trace is in steps of ten.
-MOST_STEPS, COARSE_S = 1_000_000, 10
+MAX_STEPS, COARSE_S = 1_000_000, 10
 # The routers' counts of a moment are stored within this time.
 SETTLED_AFTER = timedelta(seconds=8)
 # An import that ends this close to a cycle's end, as a share of the cycle, has all of it.
-SLACK = 0.01
+END_TOLERANCE = 0.01
 
 
 def trace_of(fleet: Fleet, since: datetime, until: datetime) -> Trace:
     since = since.replace(microsecond=0)
-    counted, imported = _counted(fleet, since, until), store.load(fleet, since, until)
+    measured, imported = _measured_trace(fleet, since, until), store.load(fleet, since, until)
     # Idle routers say nothing against traffic that went elsewhere meanwhile.
-    if (imported.known_s and not counted.known_s) or (imported.total and not counted.total):
+    if (imported.known_s and not measured.known_s) or (imported.total and not measured.total):
         return imported
-    trace = _filled_in(counted, imported) if imported.known_s else counted
-    return trace if len(trace.counts) <= MOST_STEPS else _coarser(trace)
+    trace = _fill_gaps(measured, imported) if imported.known_s else measured
+    return trace if len(trace.counts) <= MAX_STEPS else _downsample(trace)
 
 
-def _counted(fleet: Fleet, since: datetime, until: datetime) -> Trace:
+def _measured_trace(fleet: Fleet, since: datetime, until: datetime) -> Trace:
     first = int(since.timestamp())
     counts, rows = np.full(max(0, math.ceil(until.timestamp()) - first), np.nan), []
     for started_at, block in arrivals.blocks(fleet, since, until):
@@ -51,20 +51,20 @@ def _counted(fleet: Fleet, since: datetime, until: datetime) -> Trace:
     return Trace(first, 1, np.maximum(0, counts), requests=requests)
 
 
-def _filled_in(counted: Trace, imported: Trace) -> Trace:
-    seconds = np.arange(len(counted.counts), dtype=float)
+def _fill_gaps(measured: Trace, imported: Trace) -> Trace:
+    seconds = np.arange(len(measured.counts), dtype=float)
     rates = imported.counts[imported.steps_at(seconds)] / imported.step_s
-    taken = np.isnan(counted.counts) & ~np.isnan(rates)
-    counts = counted.counts.copy()
+    taken = np.isnan(measured.counts) & ~np.isnan(rates)
+    counts = measured.counts.copy()
     counts[taken] = rates[taken] if imported.step_s == 1 else np.random.default_rng(0).poisson(rates[taken])
     others = imported.requests.pick(taken[imported.requests.arrived_s.astype(np.intp)])
     both = Requests(
-        *(np.concatenate([vars(counted.requests)[name], more]) for name, more in vars(others).items())
+        *(np.concatenate([vars(measured.requests)[name], more]) for name, more in vars(others).items())
     )
-    return replace(counted, counts=counts, requests=both.pick(np.argsort(both.arrived_s, kind="stable")))
+    return replace(measured, counts=counts, requests=both.pick(np.argsort(both.arrived_s, kind="stable")))
 
 
-def _coarser(trace: Trace) -> Trace:
+def _downsample(trace: Trace) -> Trace:
     firsts = np.arange(0, len(trace.counts), COARSE_S)
     known: Floats = np.add.reduceat(1.0 * ~np.isnan(trace.counts), firsts)
     sums = np.add.reduceat(np.nan_to_num(trace.counts), firsts)
@@ -78,7 +78,7 @@ def known_until(fleet: Fleet, now: datetime) -> datetime | None:
     if polled := Prometheus.objects.filter(fleet=fleet).first():
         return polled.polled_until
     imported = store.extent(fleet)
-    return min(now, imported[1] + timedelta(seconds=SLACK * fleet.cycle_s)) if imported else None
+    return min(now, imported[1] + timedelta(seconds=END_TOLERANCE * fleet.cycle_s)) if imported else None
 
 
 def spans_with_traffic(fleet: Fleet, since: datetime, until: datetime) -> list[tuple[datetime, datetime]]:
@@ -89,9 +89,9 @@ def spans_with_traffic(fleet: Fleet, since: datetime, until: datetime) -> list[t
     return sorted(spans + [(at, at + HOUR) for at in store.hours_between(fleet, since, until)])
 
 
-def counted_s(fleet: Fleet, since: datetime, until: datetime) -> float:
+def measured_s(fleet: Fleet, since: datetime, until: datetime) -> float:
     """For how much of a time the routers' own counts are still there."""
-    return _counted(fleet, since, until).known_s
+    return _measured_trace(fleet, since, until).known_s
 
 
 def imported_digest(fleet: Fleet, since: datetime, until: datetime) -> str:
@@ -99,8 +99,8 @@ def imported_digest(fleet: Fleet, since: datetime, until: datetime) -> str:
     imported = store.load(fleet, since, until)
     if not imported.known_s:
         return ""
-    counted = _counted(fleet, since, until)
-    known = ~np.isnan(imported.counts[imported.steps_at(np.arange(len(counted.counts), dtype=float))])
-    if (counted.total or not imported.total) and not np.isnan(counted.counts[known]).any():
+    measured = _measured_trace(fleet, since, until)
+    known = ~np.isnan(imported.counts[imported.steps_at(np.arange(len(measured.counts), dtype=float))])
+    if (measured.total or not imported.total) and not np.isnan(measured.counts[known]).any():
         return ""
     return hashlib.sha256(np.nan_to_num(imported.counts, nan=-1).astype("<f8").tobytes()).hexdigest()

@@ -26,9 +26,9 @@ from fleetops.sizing.traffic.trace import Floats, Gauge, Trace
 HOUR_S = 3600
 HOUR = timedelta(seconds=HOUR_S)
 COUNTS = "counts"
-REQUESTS_KEPT = 500
+SAMPLE_SIZE = 500
 # Each request draws one at random, and the lowest are kept, so that a merged sample is fair too.
-LOT = "lot"
+PRIORITY = "lot"
 FOR_A_REQUEST = set(Gauge) - {Gauge.READY, Gauge.RUNNING, Gauge.QUEUED, Gauge.COLD_START}
 # Times are rounded to this many decimals, or a tenth of a second would leave slivers in its neighbours.
 DECIMALS = 6
@@ -76,36 +76,34 @@ class Seconds:
     def overlay(self, new: Self) -> dict[str, int]:
         """Takes what `new` knows. Gives, for each series, the seconds that were known already."""
         replaced = {}
-        for name, above in new.series.items():
-            if below := self.series.get(name):
-                replaced[name] = int(np.count_nonzero(above.known & below.known))
-                above = HourSeries(
-                    np.where(above.known, above.values, below.values),
-                    np.where(above.known, above.steps_s, below.steps_s),
+        for name, upper in new.series.items():
+            if lower := self.series.get(name):
+                replaced[name] = int(np.count_nonzero(upper.known & lower.known))
+                upper = HourSeries(
+                    np.where(upper.known, upper.values, lower.values),
+                    np.where(upper.known, upper.steps_s, lower.steps_s),
                 )
-            self.series[name] = above
+            self.series[name] = upper
         if new.requests and self.requests:
             seconds = np.minimum(self.requests["arrived_s"].astype(int), HOUR_S - 1)
-            stays = ~new.series[COUNTS].known[seconds]
+            keep = ~new.series[COUNTS].known[seconds]
             joined = {
-                name: np.concatenate([self.column(name)[stays], new.column(name)])
+                name: np.concatenate([self.column(name)[keep], new.column(name)])
                 for name in self.requests | new.requests
             }
-            self.requests = sample_of(joined)
+            self.requests = keep_sample(joined)
         elif new.requests:
             self.requests = new.requests
         return replaced
 
     def erase(self, since_s: int, until_s: int) -> None:
-        stays = (np.arange(HOUR_S) < since_s) | (np.arange(HOUR_S) >= until_s)
+        keep = (np.arange(HOUR_S) < since_s) | (np.arange(HOUR_S) >= until_s)
         self.series = {
-            name: HourSeries(
-                np.where(stays, each.values, np.nan), np.where(stays, each.steps_s, np.uint32(0))
-            )
+            name: HourSeries(np.where(keep, each.values, np.nan), np.where(keep, each.steps_s, np.uint32(0)))
             for name, each in self.series.items()
-            if each.known[stays].any()
+            if each.known[keep].any()
         }
-        kept = stays[np.minimum(self.column("arrived_s").astype(int), HOUR_S - 1)]
+        kept = keep[np.minimum(self.column("arrived_s").astype(int), HOUR_S - 1)]
         self.requests = {name: column[kept] for name, column in self.requests.items() if kept.any()}
 
     def differences(self, other: Self) -> NDArray[np.bool_]:
@@ -130,13 +128,13 @@ class Seconds:
         return float(np.nansum(self.series[COUNTS].values)) if COUNTS in self.series else 0
 
     def column(self, name: str) -> Floats:
-        return self.requests.get(name, np.full(len(self.requests.get(LOT, ())), np.nan))
+        return self.requests.get(name, np.full(len(self.requests.get(PRIORITY, ())), np.nan))
 
 
-def sample_of(requests: dict[str, Floats]) -> dict[str, Floats]:
-    lots = requests[LOT]
-    kept = np.argpartition(lots, min(REQUESTS_KEPT, len(lots) - 1))[:REQUESTS_KEPT]
-    kept = kept[np.lexsort((lots[kept], requests["arrived_s"][kept]))]
+def keep_sample(requests: dict[str, Floats]) -> dict[str, Floats]:
+    priorities = requests[PRIORITY]
+    kept = np.argpartition(priorities, min(SAMPLE_SIZE, len(priorities) - 1))[:SAMPLE_SIZE]
+    kept = kept[np.lexsort((priorities[kept], requests["arrived_s"][kept]))]
     return {name: column[kept] for name, column in requests.items()}
 
 
@@ -157,7 +155,7 @@ def _series_of(runs: _Runs) -> HourSeries:
     return HourSeries(values.repeat(lengths), steps_s.repeat(lengths))
 
 
-def hours_of(trace: Trace) -> Iterator[tuple[int, Seconds]]:
+def split_into_hours(trace: Trace) -> Iterator[tuple[int, Seconds]]:
     for hour in range(int(trace.start // HOUR_S) * HOUR_S, math.ceil(trace.start + trace.span_s), HOUR_S):
         if series := _series_in(trace, hour - trace.start):
             yield hour, Seconds(series, _sample_in(trace, hour) if COUNTS in series else {})
@@ -201,10 +199,10 @@ def _sample_in(trace: Trace, hour: int) -> dict[str, Floats]:
     columns = {name: column for name, column in vars(within).items() if not np.isnan(column).all()}
     if len(columns) < 2:
         return {}
-    lots = np.random.default_rng([abs(hour), len(within)]).random(len(within), np.float32).astype(float)
+    priorities = np.random.default_rng([abs(hour), len(within)]).random(len(within), np.float32).astype(float)
     # Rounded down, so that in 32 bits each stays in its second.
     arrived_s = np.floor((within.arrived_s - since_s) * 1024) / 1024
-    return sample_of(columns | {"arrived_s": arrived_s, LOT: lots})
+    return keep_sample(columns | {"arrived_s": arrived_s, PRIORITY: priorities})
 
 
 def _means(
@@ -213,10 +211,10 @@ def _means(
     known = ~np.isnan(values)
     weights = (lengths_s[known], np.nan_to_num(counts[known]))
     terms = [term for each in weights for term in (values[known] * each, each)]
-    return mean_of(gauge, np.array([np.bincount(bins[known], each, length) for each in terms]))
+    return gauge_mean(gauge, np.array([np.bincount(bins[known], each, length) for each in terms]))
 
 
-def mean_of(gauge: Gauge, sums: Floats) -> Floats:
+def gauge_mean(gauge: Gauge, sums: Floats) -> Floats:
     with np.errstate(invalid="ignore"):
         by_time, by_requests = sums[::2] / sums[1::2]
     return np.asarray(np.where(np.isnan(by_requests) | (gauge not in FOR_A_REQUEST), by_time, by_requests))

@@ -17,25 +17,25 @@ from fleetops.errors import Refusal
 from fleetops.fleets.models import Fleet
 from fleetops.record.text import checked_text
 from fleetops.sizing.cycles import cycle_at
-from fleetops.sizing.models import Change, Import
+from fleetops.sizing.models import Import, RevisionReason
 from fleetops.sizing.observed import check_size
 from fleetops.sizing.traffic import changes, layers
 from fleetops.sizing.traffic.hours import COUNTS, HOUR
-from fleetops.sizing.traffic.layers import Removal
-from fleetops.sizing.traffic.store import Stored, extent, load, preview, store
+from fleetops.sizing.traffic.layers import LayerRemoval
+from fleetops.sizing.traffic.store import StoreResult, extent, load, preview, store
 from fleetops.sizing.traffic.trace import Trace
-from fleetops.sizing.traffic.validation import impossibility_in, mismatch_with
+from fleetops.sizing.traffic.validation import find_impossible_value, find_mismatch
 from fleetops.times import rfc3339
 
 # How far another host's clock may be ahead.
-SKEW_S = 60
+CLOCK_SKEW_S = 60
 
 
 @dataclass(frozen=True)
-class Imported:
+class ImportResult:
     # As it was stored, with notes on where.
     trace: Trace
-    stored: Stored
+    stored: StoreResult
     # None after a dry run, or if nothing was new.
     number: int | None = None
 
@@ -49,19 +49,19 @@ def import_traffic(
     files: Sequence[str] = (),
     force: bool = False,
     dry_run: bool = False,
-) -> Imported:
+) -> ImportResult:
     require(actor, Scope.DECIDE, fleet.id)
     if trace.dated and start:
         raise Refusal("--start is for traffic without dates, and this has its own.")
     digest = "" if trace.dated else _digest_of(trace)
     if digest:
-        start, note = _place_for(fleet, trace, digest, start)
+        start, note = _choose_start(fleet, trace, digest, start)
         trace = replace(trace, start=start.timestamp(), dated=True, notes=(*trace.notes, note))
-    trace = _past(trace, "--start" if digest else "the file's dates and their time zone")
-    trace = _plausible(fleet, trace, force=force)
+    trace = _trim_to_past(trace, "--start" if digest else "the file's dates and their time zone")
+    trace = _check_plausible(fleet, trace, force=force)
     if dry_run:
-        return Imported(trace, preview(fleet, trace))
-    source = _row_for(actor, fleet, trace, files)
+        return ImportResult(trace, preview(fleet, trace))
+    source = _new_import(actor, fleet, trace, files)
 
     def register() -> Import:
         source.number = 1 + (fleet.imports.aggregate(last=Max("number"))["last"] or 0)
@@ -74,10 +74,10 @@ def import_traffic(
 
     stored = store(fleet, trace, register)
     check_size(fleet)
-    return Imported(trace, stored, source.number if stored.changed else None)
+    return ImportResult(trace, stored, source.number if stored.changed else None)
 
 
-def _row_for(actor: Actor, fleet: Fleet, trace: Trace, files: Sequence[str]) -> Import:
+def _new_import(actor: Actor, fleet: Fleet, trace: Trace, files: Sequence[str]) -> Import:
     series = {COUNTS: trace.counts} | {gauge.value: values for gauge, values in trace.gauges.items()}
     return Import(
         fleet=fleet,
@@ -92,17 +92,17 @@ def _row_for(actor: Actor, fleet: Fleet, trace: Trace, files: Sequence[str]) -> 
     )
 
 
-def _plausible(fleet: Fleet, trace: Trace, *, force: bool) -> Trace:
-    doubt, remedy = impossibility_in(trace), "Check the file's columns and their units."
-    if not doubt:
-        doubt = mismatch_with(fleet, trace)
-        remedy = f"Check the file. {_if_an_import_is_wrong(fleet, trace)}"
-    if doubt and not force:
-        raise Refusal(f"{doubt} Nothing was imported. {remedy} --force imports it as it is.")
-    return replace(trace, notes=(*trace.notes, doubt)) if doubt else trace
+def _check_plausible(fleet: Fleet, trace: Trace, *, force: bool) -> Trace:
+    problem, remedy = find_impossible_value(trace), "Check the file's columns and their units."
+    if not problem:
+        problem = find_mismatch(fleet, trace)
+        remedy = f"Check the file. {_withdrawal_hint(fleet, trace)}"
+    if problem and not force:
+        raise Refusal(f"{problem} Nothing was imported. {remedy} --force imports it as it is.")
+    return replace(trace, notes=(*trace.notes, problem)) if problem else trace
 
 
-def _if_an_import_is_wrong(fleet: Fleet, trace: Trace) -> str:
+def _withdrawal_hint(fleet: Fleet, trace: Trace) -> str:
     since, until = (datetime.fromtimestamp(trace.start + at_s, UTC) for at_s in (0, trace.span_s))
     replaced = fleet.layers.filter(started_at__gt=since - HOUR, started_at__lt=until).exclude(source=None)
     if number := replaced.aggregate(last=Max("source__number"))["last"]:
@@ -118,7 +118,7 @@ def _digest_of(trace: Trace) -> str:
     return hashlib.sha256(np.nan_to_num(np.hstack([trace.step_s, *series]), nan=-1).astype("<f8")).hexdigest()
 
 
-def _place_for(fleet: Fleet, trace: Trace, digest: str, start: datetime | None) -> tuple[datetime, str]:
+def _choose_start(fleet: Fleet, trace: Trace, digest: str, start: datetime | None) -> tuple[datetime, str]:
     earlier = fleet.undated_imports.filter(digest=digest).values_list("started_at", flat=True).first()
     more = ""
     if start and earlier and start != earlier:
@@ -136,28 +136,28 @@ def _place_for(fleet: Fleet, trace: Trace, digest: str, start: datetime | None) 
     return start, f"The traffic has no dates, so it begins at {rfc3339(start)}.{more}"
 
 
-def _past(trace: Trace, suspect: str) -> Trace:
+def _trim_to_past(trace: Trace, what_to_check: str) -> Trace:
     unknown = np.isnan([trace.counts, *trace.gauges.values()]).min(axis=0)
     if unknown.all():
         raise Refusal("There is nothing to import: every value is empty.")
     trace = trace.between(
         unknown.argmin() * trace.step_s, trace.span_s - unknown[::-1].argmin() * trace.step_s
     )
-    ahead_s = trace.start + trace.span_s - timezone.now().timestamp() - SKEW_S
+    ahead_s = trace.start + trace.span_s - timezone.now().timestamp() - CLOCK_SKEW_S
     if ahead_s <= 0:
         return trace
     if ahead_s > trace.step_s or len(trace.counts) == 1:
-        raise Refusal(f"The traffic runs into the future, so nothing was imported. Check {suspect}.")
+        raise Refusal(f"The traffic runs into the future, so nothing was imported. Check {what_to_check}.")
     notes = (*trace.notes, "Its last interval is not over yet, and is left out.")
     return replace(trace.between(0, trace.span_s - trace.step_s), notes=notes)
 
 
 @dataclass(frozen=True)
-class Withdrawn:
+class WithdrawalResult:
     source: Import
     since: datetime
     until: datetime
-    removal: Removal
+    removal: LayerRemoval
 
 
 def withdraw(
@@ -169,7 +169,7 @@ def withdraw(
     since: datetime | None = None,
     until: datetime | None = None,
     dry_run: bool = False,
-) -> Withdrawn:
+) -> WithdrawalResult:
     require(actor, Scope.DECIDE, fleet.id)
     reason = checked_text(why, "The reason")
     if (source := fleet.imports.filter(number=number).first()) is None:
@@ -178,14 +178,14 @@ def withdraw(
         raise Refusal("--until must be later than --from.")
     since = max(since or source.began_at, source.began_at)
     until = min(until or source.ended_at, source.ended_at)
-    version, removal = changes.version(fleet), _removal_of(source, since, until)
+    version, removal = changes.version(fleet), _checked_removal(source, since, until)
     if dry_run:
-        return Withdrawn(source, since, until, removal)
+        return WithdrawalResult(source, since, until, removal)
     with changes.locked(fleet):
         if changes.version(fleet) != version:
-            removal = _removal_of(source, since, until)
+            removal = _checked_removal(source, since, until)
         layers.remove(removal)
-        changes.apply(fleet, removal.edit, Change.WITHDRAWAL)
+        changes.apply(fleet, removal.edit, RevisionReason.WITHDRAWAL)
         author = author_of(actor).username
         source.withdrawals.create(author=author, reason=reason, began_at=since, ended_at=until)
         if not source.layers.exists():
@@ -194,13 +194,13 @@ def withdraw(
         period = f"from {rfc3339(since)} until {rfc3339(until)}"
         audit.note(actor, Event.Topic.OPERATION, f"withdrew {source}, {period}: {reason}", fleet.id)
     check_size(fleet)
-    return Withdrawn(source, since, until, removal)
+    return WithdrawalResult(source, since, until, removal)
 
 
-def _removal_of(source: Import, since: datetime, until: datetime) -> Removal:
+def _checked_removal(source: Import, since: datetime, until: datetime) -> LayerRemoval:
     if not source.layers.exists():
         raise Refusal(f"Import {source.number} of {source.fleet} is already withdrawn.")
-    if since < until and (removal := layers.removal_of(source, since, until)).layers:
+    if since < until and (removal := layers.plan_removal(source, since, until)).layers:
         return removal
     raise Refusal(
         f"Import {source.number} of {source.fleet} has no traffic in that time. "

@@ -13,16 +13,16 @@ import numpy as np
 from fleetops.fleets.models import Fleet
 from fleetops.sizing.models import Import, Layer
 from fleetops.sizing.traffic import changes
-from fleetops.sizing.traffic.changes import BATCH, Edit
+from fleetops.sizing.traffic.changes import BATCH, TrafficEdit
 from fleetops.sizing.traffic.hours import COUNTS, HOUR, HOUR_S, Seconds
 from fleetops.sizing.traffic.trace import Floats
 
 
 @dataclass(frozen=True)
-class Removal:
+class LayerRemoval:
     # What is left of each layer that changes, by its id.
     layers: dict[int, bytes | None]
-    edit: Edit
+    edit: TrafficEdit
     # Those that the import had in that time, and those that it had replaced.
     removed_requests: float
     restored_requests: float
@@ -49,7 +49,7 @@ def add_polled(fleet: Fleet, fresh: Mapping[datetime, bytes]) -> None:
             fleet.layers.filter(id=top.id).update(packed=_overlay([bytes(top.packed), fresh[at]]))
 
 
-def removal_of(source: Import, since: datetime, until: datetime) -> Removal:
+def plan_removal(source: Import, since: datetime, until: datetime) -> LayerRemoval:
     """What taking a time out of an import would do. It writes nothing."""
     stacks = defaultdict[datetime, list[Layer]](list)
     within = source.fleet.layers.filter(started_at__gt=since - HOUR, started_at__lt=until)
@@ -58,27 +58,27 @@ def removal_of(source: Import, since: datetime, until: datetime) -> Removal:
     left, hours, spans = dict[int, bytes | None](), dict[datetime, bytes | None](), []
     removed = restored = 0.0
     for at, stack in stacks.items():
-        if (own := next((each for each in stack if each.source_id == source.id), None)) is None:
+        if (target := next((each for each in stack if each.source_id == source.id), None)) is None:
             continue
         since_s, until_s = (max(0, round((each - at).total_seconds())) for each in (since, until))
-        seconds = Seconds.unpack(packed := bytes(own.packed))
+        seconds = Seconds.unpack(packed := bytes(target.packed))
         seconds.erase(since_s, until_s)
-        rest = seconds.pack() if seconds.series else None
-        if changes.changed_span(at, packed, rest) is None:
+        remainder = seconds.pack() if seconds.series else None
+        if changes.changed_span(at, packed, remainder) is None:
             continue
-        left[own.id] = rest
+        left[target.id] = remainder
         removed += float(np.nansum(_counts(packed)[since_s:until_s]))
         before = _overlay(bytes(each.packed) for each in stack)
-        after = _overlay(rest if each is own else bytes(each.packed) for each in stack)
+        after = _overlay(remainder if each is target else bytes(each.packed) for each in stack)
         if span := changes.changed_span(at, before, after):
             hours[at] = after
             spans.append(span)
             counts = _counts(after)
             restored += float(np.nansum(counts[counts != _counts(before)]))
-    return Removal(left, Edit(hours, changes.joined(spans)), removed, restored)
+    return LayerRemoval(left, TrafficEdit(hours, changes.merge_spans(spans)), removed, restored)
 
 
-def remove(removal: Removal) -> None:
+def remove(removal: LayerRemoval) -> None:
     for layer_id, packed in removal.layers.items():
         if packed:
             Layer.objects.filter(id=layer_id).update(packed=packed)

@@ -14,9 +14,9 @@ from django.db.models import QuerySet
 from numpy.typing import NDArray
 
 from fleetops.fleets.models import Fleet, Traffic
-from fleetops.sizing.models import Change, Import
+from fleetops.sizing.models import Import, RevisionReason
 from fleetops.sizing.traffic import changes, layers
-from fleetops.sizing.traffic.changes import Edit, Span
+from fleetops.sizing.traffic.changes import Span, TrafficEdit
 from fleetops.sizing.traffic.hours import (
     COUNTS,
     DECIMALS,
@@ -24,24 +24,24 @@ from fleetops.sizing.traffic.hours import (
     HOUR_S,
     HourSeries,
     Seconds,
-    hours_of,
-    mean_of,
+    gauge_mean,
+    split_into_hours,
 )
 from fleetops.sizing.traffic.trace import Floats, Gauge, Requests, Trace
 
 # How much finer than its source a step may be made, so that no step is half a gap.
-MOST_SPLIT = 4
+MAX_SPLIT = 4
 # What `previewing` has put in place of the stored hours.
-_previewed: ContextVar[Edit | None] = ContextVar("previewed", default=None)
+_previewed: ContextVar[TrafficEdit | None] = ContextVar("previewed", default=None)
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoreResult:
     # By series, "counts" or a Gauge: the seconds that the trace knows, and those that were known before.
     known_s: dict[str, int]
     replaced_s: dict[str, int]
     replaced_requests: float
-    edit: Edit
+    edit: TrafficEdit
 
     @property
     def changed(self) -> bool:
@@ -49,7 +49,7 @@ class Stored:
 
 
 @dataclass(frozen=True)
-class _Merged:
+class _MergedHour:
     before: bytes | None
     after: bytes
     changed: Span | None
@@ -57,30 +57,30 @@ class _Merged:
     replaced_requests: float
 
 
-def store(fleet: Fleet, trace: Trace, register: Callable[[], Import] | None = None) -> Stored:
+def store(fleet: Fleet, trace: Trace, register: Callable[[], Import] | None = None) -> StoreResult:
     """For an import, `register` makes its row in the same transaction, unless nothing is new."""
     known_s, fresh = _packed_hours_of(trace)
     merged = _merged_with_stored(fleet, fresh, {})
     with changes.locked(fleet):
         # The work was done without the lock, and is done again only where another writer came between.
         merged = _merged_with_stored(fleet, fresh, merged)
-        stored = _summed(known_s, merged)
+        stored = _result_of(known_s, merged)
         if register is None:
             layers.add_polled(fleet, fresh)
         elif stored.changed:
             layers.add_imported(register(), fresh, {at: each.before for at, each in merged.items()})
-        changes.apply(fleet, stored.edit, Change.IMPORT if register else Change.POLL)
+        changes.apply(fleet, stored.edit, RevisionReason.IMPORT if register else RevisionReason.POLL)
     return stored
 
 
-def preview(fleet: Fleet, trace: Trace) -> Stored:
+def preview(fleet: Fleet, trace: Trace) -> StoreResult:
     """What `store` would do."""
     known_s, fresh = _packed_hours_of(trace)
-    return _summed(known_s, _merged_with_stored(fleet, fresh, {}))
+    return _result_of(known_s, _merged_with_stored(fleet, fresh, {}))
 
 
 @contextmanager
-def previewing(edit: Edit) -> Iterator[None]:
+def previewing(edit: TrafficEdit) -> Iterator[None]:
     """Within it, this module reads as if the edit were made. A transaction would hold up every writer."""
     token = _previewed.set(edit)
     try:
@@ -115,13 +115,13 @@ def load(fleet: Fleet, since: datetime, until: datetime) -> Trace:
         step_s=step_s,
         counts=(totals * step_s / np.where(enough, known_s, np.nan)).round(DECIMALS),
         requests=Requests(*np.hstack(samples)) if samples else Requests.none(),
-        gauges={gauge: mean_of(gauge, sums.pop(gauge)) for gauge in Gauge if gauge in sums},
+        gauges={gauge: gauge_mean(gauge, sums.pop(gauge)) for gauge in Gauge if gauge in sums},
     )
 
 
 def extent(fleet: Fleet) -> tuple[datetime, datetime] | None:
     """When the first second with known counts begins, and when the last one ends."""
-    first, last = _counted(fleet, latest=False), _counted(fleet, latest=True)
+    first, last = _outermost_counts(fleet, latest=False), _outermost_counts(fleet, latest=True)
     return (first[0], last[1]) if first and last else None
 
 
@@ -131,7 +131,7 @@ def hours_between(fleet: Fleet, since: datetime, until: datetime) -> list[dateti
     return sorted(at for at, there in (starts | _previewed_between(since, until)).items() if there)
 
 
-def _counted(fleet: Fleet, *, latest: bool) -> tuple[datetime, datetime] | None:
+def _outermost_counts(fleet: Fleet, *, latest: bool) -> tuple[datetime, datetime] | None:
     edited = edit.hours if (edit := _previewed.get()) else {}
     rows = fleet.traffic.imported().values_list("started_at", "packed")
     rows = rows.reverse() if latest else rows
@@ -154,37 +154,39 @@ def _packed_in(rows: QuerySet[Traffic]) -> dict[datetime, bytes]:
 
 def _packed_hours_of(trace: Trace) -> tuple[dict[str, int], dict[datetime, bytes]]:
     known_s, packed = Counter[str](), dict[datetime, bytes]()
-    for hour, seconds in hours_of(trace):
+    for hour, seconds in split_into_hours(trace):
         known_s.update({name: int(each.known.sum()) for name, each in seconds.series.items()})
         packed[datetime.fromtimestamp(hour, UTC)] = seconds.pack()
     return dict(known_s), packed
 
 
 def _merged_with_stored(
-    fleet: Fleet, fresh: dict[datetime, bytes], earlier: dict[datetime, _Merged]
-) -> dict[datetime, _Merged]:
+    fleet: Fleet, fresh: dict[datetime, bytes], earlier: dict[datetime, _MergedHour]
+) -> dict[datetime, _MergedHour]:
     found = _packed_in(fleet.traffic.imported(min(fresh), max(fresh) + HOUR)) if fresh else {}
     valid = {at: each for at, each in earlier.items() if each.before == found.get(at)}
     return {at: valid.get(at) or _merge(at, found.get(at), packed) for at, packed in fresh.items()}
 
 
-def _merge(at: datetime, before: bytes | None, fresh: bytes) -> _Merged:
+def _merge(at: datetime, before: bytes | None, fresh: bytes) -> _MergedHour:
     if before is None:
-        return _Merged(None, fresh, changes.changed_span(at, None, fresh), {}, 0)
+        return _MergedHour(None, fresh, changes.changed_span(at, None, fresh), {}, 0)
     seconds, new = Seconds.unpack(before), Seconds.unpack(fresh)
     below, above = seconds.series.get(COUNTS), new.series.get(COUNTS)
     requests = float(np.nansum(below.values[above.known])) if below and above else 0
     replaced_s, after = seconds.overlay(new), seconds.pack()
-    return _Merged(before, after, changes.changed_span(at, before, after), replaced_s, requests)
+    return _MergedHour(before, after, changes.changed_span(at, before, after), replaced_s, requests)
 
 
-def _summed(known_s: dict[str, int], merged: dict[datetime, _Merged]) -> Stored:
+def _result_of(known_s: dict[str, int], merged: dict[datetime, _MergedHour]) -> StoreResult:
     replaced_s = sum((Counter(each.replaced_s) for each in merged.values()), Counter[str]())
-    edit = Edit(
+    edit = TrafficEdit(
         {at: each.after for at, each in merged.items() if each.changed},
-        changes.joined(each.changed for each in merged.values()),
+        changes.merge_spans(each.changed for each in merged.values()),
     )
-    return Stored(known_s, dict(replaced_s), sum(each.replaced_requests for each in merged.values()), edit)
+    return StoreResult(
+        known_s, dict(replaced_s), sum(each.replaced_requests for each in merged.values()), edit
+    )
 
 
 def _unpacked(
@@ -214,4 +216,4 @@ def _step_for(hours: dict[int, bytes], span_s: int) -> int:
     coarsest_s = coarsest[COUNTS] or min(coarsest.values(), default=HOUR_S)
     step_s = next(each for each in range(coarsest_s, 0, -1) if span_s % each == 0)
     aligned_s = math.gcd(step_s, *edges_of_gaps)
-    return aligned_s if aligned_s * MOST_SPLIT >= step_s else step_s
+    return aligned_s if aligned_s * MAX_SPLIT >= step_s else step_s

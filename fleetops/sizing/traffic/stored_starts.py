@@ -9,13 +9,13 @@ import numpy as np
 
 from fleetops.fleets.models import Fleet
 from fleetops.sizing.models import Import
-from fleetops.sizing.traffic.changes import Edit
+from fleetops.sizing.traffic.changes import TrafficEdit
 from fleetops.sizing.traffic.hours import Seconds
 from fleetops.sizing.traffic.trace import Gauge
 
 BATCH = 100
 # The key in `Fleet.published_starts` that says which of them have been compared with the record.
-READ = "stored"
+PROGRESS_KEY = "stored"
 
 
 class Origin(StrEnum):
@@ -50,7 +50,7 @@ def stored_starts(
         batch = list(hours.filter(started_at__lt=batch[-1][0])[:BATCH])
 
 
-def changes_starts(fleet: Fleet, edit: Edit) -> bool:
+def changes_starts(fleet: Fleet, edit: TrafficEdit) -> bool:
     for hour, after in edit.hours.items():
         before = fleet.traffic.imported().filter(started_at=hour).values_list("packed", flat=True).first()
         if (_by_second(bytes(before)) if before else {}) != (_by_second(after) if after else {}):

@@ -12,8 +12,8 @@ from fleetops.sizing.traffic.hours import COUNTS, HOUR, HOUR_S, Seconds
 from fleetops.sizing.traffic.trace import Floats, Gauge, Trace
 from fleetops.times import stamp
 
-MOST_A_SECOND = 1_000_000
-MOST_TOKENS = 100_000_000
+MAX_RATE = 1_000_000
+MAX_TOKENS = 100_000_000
 LIMITS = {
     Gauge.READY: (100_000, "ready replicas"),
     Gauge.RUNNING: (100_000_000, "running requests"),
@@ -22,8 +22,8 @@ LIMITS = {
     Gauge.SERVICE_TIME: (DAY_S, "seconds of service time"),
     Gauge.LATENCY: (DAY_S, "seconds of latency"),
     Gauge.COLD_START: (7 * DAY_S, "seconds of cold start"),
-    Gauge.PROMPT_TOKENS: (MOST_TOKENS, "prompt tokens a request"),
-    Gauge.OUTPUT_TOKENS: (MOST_TOKENS, "output tokens a request"),
+    Gauge.PROMPT_TOKENS: (MAX_TOKENS, "prompt tokens a request"),
+    Gauge.OUTPUT_TOKENS: (MAX_TOKENS, "output tokens a request"),
 }
 # So many stored hours are compared, on each side.
 HOURS_COMPARED = 420
@@ -32,44 +32,44 @@ HOURS_COMPARED = 420
 FEW_DAYS, FEW_DAYS_FACTOR = 3, 20
 DAY_FACTOR, HOUR_FACTOR = 300, 1000
 # Fewer requests an hour than this are too few for a ratio to mean anything.
-LEAST_AN_HOUR = 60
-SHORTEST_S = 60
+MIN_HOURLY_REQUESTS = 60
+MIN_KNOWN_S = 60
 
 
-def impossibility_in(trace: Trace) -> str:
+def find_impossible_value(trace: Trace) -> str:
     """A sentence, or nothing."""
     steps_s = trace.step_s * np.arange(len(trace.counts))
-    single = trace.requests
+    requests = trace.requests
     series = [
-        (trace.counts / max(1, trace.step_s), steps_s, MOST_A_SECOND, "requests a second"),
+        (trace.counts / max(1, trace.step_s), steps_s, MAX_RATE, "requests a second"),
         *((trace.gauges[name], steps_s, *LIMITS[name]) for name in LIMITS if name in trace.gauges),
-        (single.service_s, single.arrived_s, *LIMITS[Gauge.SERVICE_TIME]),
-        (single.prompt_tokens, single.arrived_s, *LIMITS[Gauge.PROMPT_TOKENS]),
-        (single.output_tokens, single.arrived_s, *LIMITS[Gauge.OUTPUT_TOKENS]),
+        (requests.service_s, requests.arrived_s, *LIMITS[Gauge.SERVICE_TIME]),
+        (requests.prompt_tokens, requests.arrived_s, *LIMITS[Gauge.PROMPT_TOKENS]),
+        (requests.output_tokens, requests.arrived_s, *LIMITS[Gauge.OUTPUT_TOKENS]),
     ]
-    for values, times_s, most, what in series:
-        if (values > most).any():
+    for values, times_s, limit, what in series:
+        if (values > limit).any():
             worst = np.nanargmax(values)
             return (
                 f"The traffic has {amount(values[worst])} {what} at {stamp(trace.start + times_s[worst])}, "
-                f"and no fleet has over {most:,}."
+                f"and no fleet has over {limit:,}."
             )
     return ""
 
 
-def mismatch_with(fleet: Fleet, trace: Trace) -> str:
+def find_mismatch(fleet: Fleet, trace: Trace) -> str:
     """A sentence, or nothing."""
     new, start = _hourly(trace), datetime.fromtimestamp(trace.start, UTC)
     # What it would replace may be the mistake, so that is compared only where too little else is stored.
     stored = _stored_near(fleet, start - HOUR + timedelta(seconds=1), start + timedelta(seconds=trace.span_s))
     if len(stored) < FEW_DAYS * 24:
         stored = _stored_near(fleet, start, start)
-    for known, whose in ((stored, "stored"), (_routed(fleet), "routed")):
+    for known, source in ((stored, "stored"), (_routed(fleet), "routed")):
         if len(new) and len(known) and (found := _mismatch(new, known)):
-            ours, theirs, new_rate, known_rate = found
+            new_hour, known_hour, new_rate, known_rate = found
             return (
-                f"The traffic is far out of line with what {fleet} has {whose}: its {ours} hour has "
-                f"{amount(new_rate)} requests, and the {theirs} hour {whose} has {amount(known_rate)}."
+                f"The traffic is far out of line with what {fleet} has {source}: its {new_hour} hour has "
+                f"{amount(new_rate)} requests, and the {known_hour} hour {source} has {amount(known_rate)}."
             )
     return ""
 
@@ -80,7 +80,7 @@ def amount(value: float) -> str:
 
 def _mismatch(new: Floats, known: Floats) -> tuple[str, str, float, float] | None:
     def exceeds(larger: float, smaller: float, factor: float) -> bool:
-        return larger > factor * max(smaller, LEAST_AN_HOUR)
+        return larger > factor * max(smaller, MIN_HOURLY_REQUESTS)
 
     new_median, known_median = float(np.median(new)), float(np.median(known))
     low, high = sorted((new_median, known_median))
@@ -116,8 +116,8 @@ def _routed(fleet: Fleet) -> Floats:
     until = timezone.now().timestamp() // HOUR_S * HOUR_S
     slices = rollups.slices([fleet.id], until - KEPT_FOR.total_seconds(), until, HOUR_S)
     counts = np.array([each.requests for _, _, each in slices if each.requests], float)
-    return counts if np.count_nonzero(counts >= LEAST_AN_HOUR) >= FEW_DAYS * 24 else np.empty(0)
+    return counts if np.count_nonzero(counts >= MIN_HOURLY_REQUESTS) >= FEW_DAYS * 24 else np.empty(0)
 
 
 def _rates(requests: Floats, known_s: Floats) -> Floats:
-    return np.asarray((requests * HOUR_S / np.maximum(known_s, SHORTEST_S))[requests > 0])
+    return np.asarray((requests * HOUR_S / np.maximum(known_s, MIN_KNOWN_S))[requests > 0])

@@ -39,7 +39,7 @@ def total(fleet):
     return round(store.load(fleet, midnight(30), midnight(0)).total)
 
 
-def test_a_dry_run_changes_nothing_and_foretells_what_the_site_then_publishes(seen, hourly):
+def test_a_dry_run_changes_nothing_and_previews_what_the_site_then_publishes(seen, hourly):
     run(f"import seen {hourly(9, days(1, 1, 1, 1))}")
     published, head, before = new_shapes(seen), log.head(), total(seen)
     line = f"import seen {hourly(6, days(2, 1, 1))}"
@@ -171,7 +171,7 @@ def test_with_nothing_else_to_compare_the_refusal_names_the_import_to_withdraw(s
     assert "This is import 2." in run(line)
 
 
-def test_a_dry_run_foretells_cold_starts_and_first_outcomes(seen, hourly):
+def test_a_dry_run_previews_cold_starts_and_first_outcomes(seen, hourly):
     backdate(decision := seen.decisions.get(), midnight(4))
     said = run(f"import seen {hourly(4, days(1, 1))} --dry-run")
     assert f"may publish outcomes: {decision.entry_id}." in said

@@ -25,7 +25,7 @@ def test_a_week_begins_on_monday():
 
 @pytest.mark.parametrize("zone", ["UTC", "America/Santiago", "America/Havana", "Australia/Lord_Howe"])
 @pytest.mark.parametrize("cycle_s", [60, 3600, 5000, 8 * 3600, 86400, 7 * 86400])
-def test_cycles_leave_no_moment_out_and_hold_none_twice(zone, cycle_s):
+def test_cycles_have_no_gaps_and_no_overlaps(zone, cycle_s):
     chance, fleet = random.Random(0), calendar(cycle_s, zone)
     for month, day in ((3, 8), (4, 4), (9, 5), (10, 3), (11, 1)):
         for _ in range(40):

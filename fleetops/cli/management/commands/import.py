@@ -11,9 +11,9 @@ from fleetops.fleets.lifecycle import fleet_named
 from fleetops.fleets.models import Fleet
 from fleetops.invocation import command_line
 from fleetops.sizing.importers import read_traffic
-from fleetops.sizing.models import Change
+from fleetops.sizing.models import RevisionReason
 from fleetops.sizing.traffic.hours import COUNTS
-from fleetops.sizing.traffic.imports import Imported, import_traffic
+from fleetops.sizing.traffic.imports import ImportResult, import_traffic
 from fleetops.times import stamp
 
 
@@ -69,14 +69,14 @@ class Command(base.SiteCommand):
         )
         report = _report(fleet, imported) | {"dry_run": dry_run}
         if dry_run:
-            report["would_publish"] = imports.consequences(fleet, imported.stored.edit, Change.IMPORT)
+            report["would_publish"] = imports.consequences(fleet, imported.stored.edit, RevisionReason.IMPORT)
         if options["json"]:
             self.write_json(report)
             return
         for line in (*report["notes"], *_sentences(report)):
             self.stdout.write(line)
         if dry_run:
-            self.stdout.write("\n".join(imports.described(fleet, report["would_publish"])))
+            self.stdout.write("\n".join(imports.describe_forecast(fleet, report["would_publish"])))
             return
         for alert in report["alerts"].values():
             self.stdout.write(self.style.ERROR(f"ATTENTION: {alert}"))
@@ -87,7 +87,7 @@ class Command(base.SiteCommand):
         self.stdout.write(f"For advice on its size: {command_line('advise', fleet.name, *acting)}")
 
 
-def _report(fleet: Fleet, imported: Imported) -> dict[str, Any]:
+def _report(fleet: Fleet, imported: ImportResult) -> dict[str, Any]:
     trace, stored = imported.trace, imported.stored
     return {
         "fleet": fleet.name,
@@ -116,13 +116,13 @@ def _sentences(report: dict[str, Any]) -> list[str]:
     if not report["changed"]:
         return [f"Nothing is new: {report['fleet']} already has {what}, {period}."]
     stored, replaces = ("Would store", "would replace") if report["dry_run"] else ("Stored", "replaces")
-    said = [f"{stored} for {report['fleet']}: {what}, {period}."]
+    lines = [f"{stored} for {report['fleet']}: {what}, {period}."]
     if report["replaced_s"]:
-        said.append(
+        lines.append(
             f"For {durations.describe(report['replaced_s'])} of that, it {replaces} the "
             f"{report['replaced_requests']:,} requests that were stored. "
             "To add files up, give them to one `import`."
         )
     if others := ", ".join(report["also_replaced"]).replace("-", " "):
-        said.append(f"It {replaces} stored figures for that time: {others}.")
-    return said
+        lines.append(f"It {replaces} stored figures for that time: {others}.")
+    return lines

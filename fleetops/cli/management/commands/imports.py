@@ -9,7 +9,7 @@ from fleetops.cli import base
 from fleetops.cli.flags import imports as import_flags
 from fleetops.fleets.lifecycle import fleet_named
 from fleetops.fleets.models import Fleet
-from fleetops.sizing.models import Change, Import, Layer
+from fleetops.sizing.models import Import, Layer, RevisionReason
 from fleetops.sizing.traffic.imports import withdraw
 from fleetops.sizing.traffic.validation import amount
 from fleetops.times import rfc3339
@@ -55,19 +55,19 @@ class Command(base.SiteCommand):
         require(actor, Scope.DECIDE if fleet.id in reach(actor, Scope.DECIDE) else Scope.METRICS, fleet.id)
         rows = fleet.imports.annotate(left=Exists(Layer.objects.filter(source=OuterRef("id"))))
         imports = [
-            _listed(each, left=each.left) for each in rows.prefetch_related("withdrawals").order_by("id")
+            _to_json(each, left=each.left) for each in rows.prefetch_related("withdrawals").order_by("id")
         ]
         if options["json"] or not imports:
             self.write_list("imports", imports, as_json=options["json"])
             return
         self.write_table([HEADINGS, *map(_row, imports)])
         for each in imports:
-            for gone in each["withdrawals"]:
-                whole = (gone["from"], gone["until"]) == (each["from"], each["until"])
-                part = "" if whole else f", from {gone['from']} until {gone['until']},"
-                why = " ".join(gone["why"].split())
+            for withdrawal in each["withdrawals"]:
+                whole = (withdrawal["from"], withdrawal["until"]) == (each["from"], each["until"])
+                part = "" if whole else f", from {withdrawal['from']} until {withdrawal['until']},"
+                why = " ".join(withdrawal["why"].split())
                 self.stdout.write(
-                    f"{gone['by']} withdrew import {each['import']}{part} at {gone['at']}: {why}"
+                    f"{withdrawal['by']} withdrew import {each['import']}{part} at {withdrawal['at']}: {why}"
                 )
 
     def _withdraw(self, actor: User, fleet: Fleet, options: dict[str, Any]) -> None:
@@ -86,14 +86,16 @@ class Command(base.SiteCommand):
             "dry_run": dry_run,
         }
         if dry_run:
-            report["would_publish"] = import_flags.consequences(fleet, removal.edit, Change.WITHDRAWAL)
+            report["would_publish"] = import_flags.consequences(
+                fleet, removal.edit, RevisionReason.WITHDRAWAL
+            )
         if options["json"]:
             self.write_json(report)
         else:
             self.stdout.write("\n".join(_sentences(fleet, report)))
 
 
-def _listed(source: Import, *, left: bool) -> dict[str, Any]:
+def _to_json(source: Import, *, left: bool) -> dict[str, Any]:
     withdrawals = sorted(source.withdrawals.all(), key=lambda each: each.id)
     return {
         "import": source.number,
@@ -129,15 +131,15 @@ def _sentences(fleet: Fleet, report: dict[str, Any]) -> list[str]:
     withdrew, brings = ("Would withdraw", "would bring") if report["dry_run"] else ("Withdrew", "brings")
     requests = f"{amount(report['requests'])} requests, " if report["requests"] else ""
     period = f"from {report['from']} until {report['until']}"
-    said = [f"{withdrew} import {report['import']} of {fleet}: {requests}{period}."]
+    lines = [f"{withdrew} import {report['import']} of {fleet}: {requests}{period}."]
     if report["restored_requests"]:
-        said.append(
+        lines.append(
             f"That {brings} back the {amount(report['restored_requests'])} requests that it replaced."
         )
     if not report["changed"]:
-        said.append("The fleet's traffic stays as it is, since other imports or polls cover that time.")
+        lines.append("The fleet's traffic stays as it is, since other imports or polls cover that time.")
     if report["dry_run"]:
-        said += import_flags.described(fleet, report["would_publish"])
+        lines += import_flags.describe_forecast(fleet, report["would_publish"])
     elif report["changed"]:
-        said.append("While it runs, the site supersedes the shapes and outcomes that rested on it.")
-    return said
+        lines.append("While it runs, the site supersedes the shapes and outcomes that rested on it.")
+    return lines

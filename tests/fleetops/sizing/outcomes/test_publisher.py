@@ -78,7 +78,7 @@ def test_a_miss_names_its_cause(advised, began, rate, gauges, cause):
     assert (body["verdict"], body["cause"]) == ("wrong", cause)
 
 
-def test_a_check_that_fails_holds_up_no_later_one(advised, began, monkeypatch):
+def test_a_check_that_fails_blocks_no_later_one(advised, began, monkeypatch):
     def fail_on_the_first(fleet, decision):
         if decision != fleet.latest_decision():
             raise ZeroDivisionError
@@ -184,7 +184,7 @@ def test_running_at_the_predicted_size_with_most_requests_late_is_wrong(make_obs
     assert "turned out wrong: it missed its target" in client.get("/").text
 
 
-def test_doing_better_than_promised_is_right(make_observed, began):
+def test_doing_better_than_predicted_is_right(make_observed, began):
     fleet = make_observed(cycle_s=3600)
     run("decide seen --fixed 2 --expect-within 95 --why Modest")
     body = then(fleet, began, ready=2, late_share=0)
@@ -276,7 +276,7 @@ def test_queue_times_for_a_few_minutes_do_not_stand_for_the_cycle(advised, began
     assert (body["verdict"], body["comparison"]["actual"]["within_percent"]) == ("unclear", None)
 
 
-def test_nor_do_the_replicas_of_a_few_minutes(advised, began):
+def test_replica_counts_for_a_few_minutes_do_not_stand_for_the_cycle(advised, began):
     body = then(advised, began, ready=[5] * 10 + [float("nan")] * 60, late_share=0)
     assert (body["verdict"], body["comparison"]["actual"]["replicas"]) == ("right", None)
 
@@ -368,7 +368,7 @@ def test_a_small_change_across_the_target_supersedes_a_predicted_miss(make_obser
     assert then(fleet, began, ready=2, late_share=0.0102)["target_kept"] is False
 
 
-def test_replicas_that_start_early_for_a_scheduled_size_are_not_held_against_the_one_before(
+def test_replicas_that_start_early_for_a_scheduled_size_do_not_count_against_the_previous_decision(
     admin, make_fleet, began
 ):
     fleet = make_fleet("chat", cycle_s=3600)

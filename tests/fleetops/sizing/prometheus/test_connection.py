@@ -82,7 +82,7 @@ def test_another_kind_of_answer_is_named_without_the_token(answering, add, statu
     assert TOKEN not in str(refusal.value)
 
 
-def test_a_prometheus_is_asked_once_a_turn_even_when_it_fails(answering, add):
+def test_a_prometheus_is_polled_once_a_period_even_when_it_fails(answering, add):
     add(server := answering())
     server.status, server.seen = 503, []
     poll_all()

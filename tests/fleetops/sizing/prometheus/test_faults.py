@@ -4,13 +4,13 @@ from django.utils import timezone
 from fleetops.errors import Refusal
 from fleetops.sizing.models import Prometheus
 from fleetops.sizing.prometheus import poll_all, polling
-from fleetops.sizing.prometheus.client import visit
+from fleetops.sizing.prometheus.client import open_client
 from tests.support.fleets import alerts
 
 URL = "http://127.0.0.1:1"
 
 
-def test_a_fault_that_nobody_foresaw_is_an_alert_and_holds_up_no_other_fleet(make_observed, monkeypatch):
+def test_an_unexpected_error_raises_an_alert_and_blocks_no_other_fleet(make_observed, monkeypatch):
     fleets, asked = [make_observed(name) for name in ("first", "second")], []
     for fleet in fleets:
         Prometheus.objects.create(fleet=fleet, url=URL, polled_until=timezone.now())
@@ -27,7 +27,7 @@ def test_a_fault_that_nobody_foresaw_is_an_alert_and_holds_up_no_other_fleet(mak
     assert alerts(fleets[1]) == ""
 
 
-def test_a_missing_file_of_authorities_is_named_as_the_cause(monkeypatch, tmp_path):
+def test_a_missing_ca_file_is_named_as_the_cause(monkeypatch, tmp_path):
     monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "missing.pem"))
-    with pytest.raises(Refusal, match="SSL_CERT_FILE"), visit(URL, {}):
+    with pytest.raises(Refusal, match="SSL_CERT_FILE"), open_client(URL, {}):
         pass

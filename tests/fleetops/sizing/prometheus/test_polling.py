@@ -29,7 +29,7 @@ from tests.support.prometheus import (
     RUNNING,
     SCRAPE_S,
     USER,
-    Life,
+    ProcessLifetime,
     PrometheusServer,
 )
 from tests.support.traffic import rates
@@ -45,13 +45,13 @@ MINUTE = 60
 NOW_S, END_S = 180 * MINUTE, 210 * MINUTE
 OUTAGE_S = range(100 * MINUTE, 120 * MINUTE)
 LIVES = [
-    Life("a", -9000, 60 * MINUTE),
-    Life("a", 62 * MINUTE, END_S, cold_start_s=60, restarts=1),
-    Life("b", 30 * MINUTE, 90 * MINUTE),
-    Life("c", 130 * MINUTE, END_S),
-    Life("d", 130 * MINUTE, END_S),
-    Life("e", 150 * MINUTE, END_S, namespace="search", model="embed"),
-    Life("f", -9000, 20 * MINUTE, namespace="retired", model="chat"),
+    ProcessLifetime("a", -9000, 60 * MINUTE),
+    ProcessLifetime("a", 62 * MINUTE, END_S, cold_start_s=60, restarts=1),
+    ProcessLifetime("b", 30 * MINUTE, 90 * MINUTE),
+    ProcessLifetime("c", 130 * MINUTE, END_S),
+    ProcessLifetime("d", 130 * MINUTE, END_S),
+    ProcessLifetime("e", 150 * MINUTE, END_S, namespace="search", model="embed"),
+    ProcessLifetime("f", -9000, 20 * MINUTE, namespace="retired", model="chat"),
 ]
 CHAT = """--selector 'namespace="llm"'"""
 
@@ -178,18 +178,18 @@ def test_a_backfill_keeps_imported_starts_and_polled_ones_that_prometheus_has_fo
     assert {11, 22} < {each.seconds for each in stored_starts(fleet)}
 
 
-@pytest.mark.parametrize("piece_s", [6 * 3600, 600])
+@pytest.mark.parametrize("interval_s", [6 * 3600, 600])
 def test_the_unchanged_value_of_a_cold_start_query_is_not_counted_again_after_a_gap(
-    observe, monkeypatch, piece_s
+    observe, monkeypatch, interval_s
 ):
-    monkeypatch.setattr(intervals, "LONGEST_PIECE_S", piece_s)
+    monkeypatch.setattr(intervals, "MAX_INTERVAL_S", interval_s)
     queries = """--query 'sum(up)' --query 'cold-start=75.123 * max(up{namespace="llm"}) > 0'"""
     observe(f"{queries} --backfill 190m")
     catch_up()
     assert [each.seconds for each in stored_starts(fleet_named("chat"))] == [75.12]
 
 
-def test_silence_is_a_gap_and_what_happened_in_it_is_not_heaped_on_its_edges(observe, minutes):
+def test_time_without_scrapes_is_a_gap_and_its_requests_are_not_added_to_its_edges(observe, minutes):
     observe()
     catch_up()
     assert minutes(-60, 0).known_s == minutes(100, 120).known_s == 0
@@ -198,11 +198,11 @@ def test_silence_is_a_gap_and_what_happened_in_it_is_not_heaped_on_its_edges(obs
     assert np.nanmax(around.counts) == pytest.approx(RATE * around.step_s)
 
 
-def test_reading_again_in_small_pieces_changes_nothing(observe, minutes, monkeypatch):
+def test_reading_again_in_short_intervals_changes_nothing(observe, minutes, monkeypatch):
     observe()
     catch_up()
     before = minutes(0, 175)
-    monkeypatch.setattr(intervals, "SAMPLES_A_PIECE", 200)
+    monkeypatch.setattr(intervals, "SAMPLES_PER_INTERVAL", 200)
     run("fleet set chat --backfill 4h")
     catch_up()
     after = minutes(0, 175)
@@ -244,7 +244,7 @@ def test_a_prometheus_that_fails_raises_an_alert_and_is_caught_up_later(observe,
     assert prometheus.url not in caplog.text
 
 
-def test_a_selector_that_has_gone_silent_raises_an_alert(observe):
+def test_a_selector_that_stops_matching_raises_an_alert(observe):
     observe("""--selector 'namespace="retired"' --backfill 1h""")
     catch_up()
     assert "has had no traffic figures" in alerts(fleet_named("chat"))

@@ -72,7 +72,7 @@ def test_missed_cycles_are_caught_up_once_and_an_unknown_one_has_no_shape(fleet)
     ]
 
 
-def test_a_cycle_that_fails_holds_up_no_later_one_and_is_tried_again(fleet, monkeypatch):
+def test_a_cycle_that_fails_blocks_no_later_one_and_is_tried_again(fleet, monkeypatch):
     def fail_on_the_first(fleet, since, *rest):
         if since == midnight(3):
             raise ZeroDivisionError
@@ -110,7 +110,7 @@ def test_days_of_23_and_25_hours(make_fleet, day, points):
 @pytest.mark.parametrize(
     ("level", "public", "volume"), [("lessons", 1, 0), ("full", 1, 1), ("private", 0, 0)]
 )
-def test_a_shape_holds_what_the_level_publishes(make_fleet, level, public, volume):
+def test_a_shape_contains_what_the_level_publishes(make_fleet, level, public, volume):
     fleet = make_fleet("chat", level=level)
     measure(fleet, midnight(2), [3] * 1440)
     (body,) = published(fleet)

@@ -9,7 +9,7 @@ from fleetops.fleets.entries.redaction import draft_redaction
 from fleetops.fleets.metrics import retention
 from fleetops.record import log
 from fleetops.record.visibility import Reader
-from fleetops.sizing.models import Change, Prometheus
+from fleetops.sizing.models import Prometheus, RevisionReason
 from fleetops.sizing.shapes import planner
 from fleetops.sizing.shapes.publisher import publish_shapes
 from fleetops.sizing.traffic.activity import activity_of
@@ -74,9 +74,9 @@ def test_nothing_is_published_if_the_figures_come_out_the_same(admin, seen):
     new_shapes(seen)
     put_days(admin, seen, 5, NO_COUNTS * 3, prompt_tokens=100)
     put_days(admin, seen, 4, [1.00001])
-    assert seen.shapes.filter(change=Change.IMPORT).count() == 3
+    assert seen.shapes.filter(change=RevisionReason.IMPORT).count() == 3
     assert new_shapes(seen) == []
-    assert not seen.shapes.exclude(change=Change.NONE).exists()
+    assert not seen.shapes.exclude(change=RevisionReason.NONE).exists()
 
 
 def test_a_later_change_of_slots_or_zone_does_not_enter_a_correction(admin, seen):

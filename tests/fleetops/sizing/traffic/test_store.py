@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from fleetops.sizing.advice.fleet_inputs import inputs_for
 from fleetops.sizing.advice.options import AdviceOptions
 from fleetops.sizing.traffic import store as store_module
-from fleetops.sizing.traffic.hours import REQUESTS_KEPT
+from fleetops.sizing.traffic.hours import SAMPLE_SIZE
 from fleetops.sizing.traffic.store import extent, load, store
 from fleetops.sizing.traffic.trace import Gauge, Requests, Trace
 from tests.support.traffic import measure, midnight
@@ -103,7 +103,7 @@ def test_an_hours_sample_is_bounded_and_fair_to_both_of_its_sources(fleet):
     store(fleet, log_of(9000, 1, 0, 1800))
     store(fleet, log_of(3000, 2, 1800, 1800))
     sample = load(fleet, NOON, at(3600)).requests
-    assert len(sample) == REQUESTS_KEPT
+    assert len(sample) == SAMPLE_SIZE
     assert sample.prompt_tokens.mean() == pytest.approx(1.25, abs=0.06)
     assert (np.diff(sample.arrived_s) >= 0).all()
     assert set(load(fleet, at(1800), at(3600)).requests.prompt_tokens) == {2}
