@@ -16,36 +16,33 @@ from fleetops.fleets.setups import configurations_of, setups_of
 from fleetops.record import log
 from fleetops.record.figures import MAX_POINTS, Figure, Level, at_level
 from fleetops.record.models import Body, Entry, Kind, Relation
-from fleetops.sizing.models import Prometheus, Withdrawal
-from fleetops.sizing.prometheus.intervals import REREAD_POLLS, period_s
-from fleetops.sizing.prometheus.polling import STALE_AFTER_POLLS
+from fleetops.sizing.models import Withdrawal
+from fleetops.sizing.prometheus.connection import source_of
+from fleetops.sizing.prometheus.intervals import settled_until, stale_before
 from fleetops.sizing.traffic import changes
 from fleetops.sizing.traffic.stored_starts import PROGRESS_KEY, Origin, StoredStart, stored_starts
 from fleetops.times import rfc3339
 
-ORIGIN_NOTES = {
+ORIGINS = {
     Origin.IMPORTED: "These starts come from imported files.",
     Origin.POLLED: "These starts come from the fleet's Prometheus.",
     Origin.UNKNOWN: "These starts come from imported files or from the fleet's Prometheus.",
 }
-MERGED_NOTE = "Starts that ended in the same interval of that source count as one, with their mean time."
-CITED_NOTE = "The configuration cited is the one that the record had when the last of them ended."
-ASSUMED_NOTE = (
-    "Starts from before the fleet was added to this site are assumed to be of its first configuration."
-)
+MERGED = "Starts that ended in the same interval of that source count as one, with their mean time."
+CITED = "The configuration cited is the one that the record had when the last of them ended."
+ASSUMED = "Starts from before the fleet was added to this site are assumed to be of its first configuration."
 
 
 def publish_stored_starts(fleet: Fleet, now: datetime) -> None:
-    """This runs every few seconds, so it reads all the stored hours only when old ones may have changed."""
+    """Runs every few seconds, so it reads all stored hours only if old ones may have changed."""
     if not (fleet.traffic.imported().exists() or fleet.imports.exists()):
         return
     settled = None
-    if source := Prometheus.objects.filter(fleet=fleet).first():
-        period = timedelta(seconds=period_s(source))
-        if source.polled_until < now - STALE_AFTER_POLLS * period and Alert.CANNOT_POLL not in fleet.alerts:
+    if source := source_of(fleet):
+        if source.polled_until < stale_before(source, now) and Alert.CANNOT_POLL not in fleet.alerts:
             # A backfill is under way.
             return
-        settled = source.polled_until - REREAD_POLLS * period
+        settled = settled_until(source)
     fleet.refresh_from_db(fields=["published_starts"])
     progress, state = fleet.published_starts.get(PROGRESS_KEY, {}), _state(fleet, settled)
     if progress == state:
@@ -60,36 +57,28 @@ def publish_stored_starts(fleet: Fleet, now: datetime) -> None:
 
     starts = []
     if not only_polled or any(map(is_relevant, stored_starts(fleet, since))):
-        starts = list(islice(filter(is_relevant, stored_starts(fleet)), MAX_POINTS if only_polled else None))[
-            ::-1
-        ]
+        relevant = filter(is_relevant, stored_starts(fleet))
+        starts = list(islice(relevant, MAX_POINTS if only_polled else None))[::-1]
     with log.appending():
         fleet.refresh_from_db()
         if _state(fleet, settled)["past"] != state["past"]:
-            # An import or a withdrawal came while the hours were being read. The next pass has it.
+            # An import or a withdrawal happened during the read. The next run picks it up.
             return
         if starts or not only_polled:
             _ColdStartPublisher(fleet, now, settled).publish(starts, only_new_polled=only_polled)
-        Fleet.objects.filter(id=fleet.id).update(
-            published_starts=fleet.published_starts | {PROGRESS_KEY: state}
-        )
+        published_starts = fleet.published_starts | {PROGRESS_KEY: state}
+        Fleet.objects.filter(id=fleet.id).update(published_starts=published_starts)
 
 
 def _state(fleet: Fleet, settled: datetime | None) -> dict[str, Any]:
-    """`past` changes with an import, a withdrawal, or a backfill of hours before `settled`."""
-    return {
-        "version": changes.version(fleet),
-        "settled": settled and settled.isoformat(),
-        "past": [
-            fleet.imports.count(),
-            Withdrawal.objects.filter(source__fleet=fleet).count(),
-            fleet.traffic.imported(until=settled).count(),
-        ],
-    }
+    """Fingerprints the stored traffic. `past` changes on an import, a withdrawal or a backfill."""
+    withdrawals = Withdrawal.objects.filter(source__fleet=fleet)
+    past = [fleet.imports.count(), withdrawals.count(), fleet.traffic.imported(until=settled).count()]
+    return {"version": changes.version(fleet), "settled": settled and settled.isoformat(), "past": past}
 
 
 class _ColdStartPublisher:
-    """Compares stored starts with the fleet's entries. Use it while appending."""
+    """Brings the fleet's cold-start entries in line with its stored starts. Use it inside `log.appending`."""
 
     def __init__(self, fleet: Fleet, now: datetime, settled: datetime | None) -> None:
         self._fleet, self._now, self._settled = fleet, now, settled
@@ -99,7 +88,7 @@ class _ColdStartPublisher:
         self._is_private = fleet.level == Level.PRIVATE
 
     def publish(self, starts: Sequence[StoredStart], *, only_new_polled: bool) -> None:
-        """`starts` are oldest first. Each origin and setup has entries of its own."""
+        """Publishes `starts`, given oldest first. Each origin and setup has its own entries."""
         stored, entries = defaultdict(list), defaultdict(list)
         for start in starts:
             stored[start.origin, self._setups[self._configuration_at(start.at)]].append(start)
@@ -112,9 +101,7 @@ class _ColdStartPublisher:
             is_polled = group[0] == Origin.POLLED
             if not is_polled and (only_new_polled or imports_lost):
                 continue
-            valid = (
-                entries[group] if only_new_polled else self._supersede_stale(stored[group], entries[group])
-            )
+            valid = entries[group] if only_new_polled else self._correct(stored[group], entries[group])
             publish_new = self._publish_polled if is_polled else self._publish_imported
             publish_new(
                 self._publishable(stored[group]),
@@ -122,7 +109,7 @@ class _ColdStartPublisher:
             )
 
     def _publish_polled(self, starts: Sequence[StoredStart], entries: Sequence[Entry]) -> None:
-        """When they are first known, and when they shift, as for the starts that the site measures."""
+        """Publishes when starts are first known and when their median shifts, as for measured starts."""
         if not starts:
             return
         if not entries:
@@ -139,7 +126,7 @@ class _ColdStartPublisher:
             self._append(starts)
 
     def _publishable(self, starts: Sequence[StoredStart]) -> list[StoredStart]:
-        """The latest unbroken run of those that no redacted or withheld entry may have stated."""
+        """Returns the latest unbroken run of starts that no redacted or withheld entry may have stated."""
         hidden = Q(redacted_by__isnull=False)
         if not self._is_private:
             hidden |= Q(public=False)
@@ -152,8 +139,8 @@ class _ColdStartPublisher:
         run = takewhile(lambda each: not is_hidden(each), dropwhile(is_hidden, reversed(starts)))
         return list(islice(run, MAX_POINTS))[::-1]
 
-    def _supersede_stale(self, starts: Sequence[StoredStart], entries: Sequence[Entry]) -> list[Entry]:
-        """Supersedes the entries that no longer agree with the stored starts. Gives those that then stand."""
+    def _correct(self, starts: Sequence[StoredStart], entries: Sequence[Entry]) -> list[Entry]:
+        """Supersedes the entries that no longer match the stored starts. Returns the current entries."""
         stale = [each for each in entries if not _matches(each, starts) and self._can_be_checked(each)]
         current = [each for each in entries if each not in stale]
         for public in (True, False):
@@ -162,14 +149,14 @@ class _ColdStartPublisher:
         return [each for each in current if "window" in each.content]
 
     def _can_be_checked(self, entry: Entry) -> bool:
-        """Not while its time is being polled again, nor if a restore lost the polls that it rests on."""
+        """False while the entry's window is being polled again, or if a restore lost its polls."""
         if entry.content["start"] != Origin.POLLED:
             return True
         is_read = not self._settled or _window(entry)[1] <= self._settled
         return is_read and not any(entry.seq in _caught_up_by(each) for each in _restores())
 
     def _supersede(self, stale: Sequence[Entry], starts: Sequence[StoredStart]) -> Entry:
-        """With the starts that are stored for their time."""
+        """Replaces the entries with one that has the starts now stored for their windows."""
         since, until = min(_window(each)[0] for each in stale), max(_window(each)[1] for each in stale)
         withdrawals = Withdrawal.objects.filter(source__fleet=self._fleet, withdrawn_at__gte=stale[0].time)
         origin, why = stale[0].content["start"], "The stored starts have changed."
@@ -198,8 +185,8 @@ class _ColdStartPublisher:
             "predates_fleet": since < first.time,
             "cites": [cited],
         }
-        sentences = [remark, ORIGIN_NOTES[starts[0].origin], MERGED_NOTE]
-        sentences += [CITED_NOTE if until > first.time else "", ASSUMED_NOTE if since < first.time else ""]
+        sentences = [remark, ORIGINS[starts[0].origin], MERGED]
+        sentences += [CITED if until > first.time else "", ASSUMED if since < first.time else ""]
         return self._sign(details, " ".join(filter(None, sentences)), superseded)
 
     def _sign(self, details: dict[str, Any], text: str, superseded: Sequence[Entry]) -> Entry:
@@ -212,7 +199,7 @@ class _ColdStartPublisher:
         return self._configurations[max(0, later - 1)].seq
 
     def _imports_lost_in_restore(self) -> bool:
-        """Entries that a restore caught up may rest on imports or withdrawals that the backup lacks."""
+        """Whether entries that a restore caught up may depend on imports or withdrawals that it lost."""
         if (restore := _restores().last()) is None:
             return False
         seqs = _caught_up_by(restore)
@@ -232,7 +219,7 @@ def _caught_up_by(restore: Entry) -> range:
 
 
 def _matches(entry: Entry, starts: Sequence[StoredStart]) -> bool:
-    """Whether it gives just the starts that are stored for its window."""
+    """Whether the entry states exactly the starts that are stored for its window."""
     (since, until), body = _window(entry), entry.content
     stated = body["charts"][0]["series"][0]["values"] if body["charts"] else [body["figures"][0]["value"]]
     return bool(stated == _seconds(each for each in starts if since <= each.at < until))

@@ -1,24 +1,16 @@
-"""Where a fleet's cycles begin and end: by the clock of its time zone, so a day may have 23 or 25 hours."""
+"""Finds where a fleet's cycles begin and end. They follow its time zone, so a day may have 23 or 25 hours."""
 
 import math
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from typing import Protocol
 from zoneinfo import ZoneInfo
 
+from fleetops.fleets.models import DAY_S, Fleet
 from fleetops.times import rfc3339
 
-DAY_S = 86400
 POINTS, WEEKLY_POINTS, SHORTEST_POINT_S = 48, 56, 5
 # Cycles of several days count from this Monday, so that a week begins on one.
 FIRST_DAY = datetime(2001, 1, 1)  # noqa: DTZ001
-
-
-class Calendar(Protocol):
-    @property
-    def cycle_s(self) -> float: ...
-    @property
-    def time_zone(self) -> str: ...
 
 
 @dataclass(frozen=True)
@@ -31,7 +23,7 @@ class Cycle:
         return (self.ends - self.begins).total_seconds()
 
 
-def cycle_at(fleet: Calendar, moment: datetime) -> Cycle:
+def cycle_at(fleet: Fleet, moment: datetime) -> Cycle:
     zone, moment = ZoneInfo(fleet.time_zone), moment.astimezone(UTC)
     days, rest_s = divmod(fleet.cycle_s, DAY_S)
     if not rest_s:
@@ -43,15 +35,15 @@ def cycle_at(fleet: Calendar, moment: datetime) -> Cycle:
     return Cycle(begins, min(begins + length, day.ends) if day else begins + length)
 
 
-def one_cycle_from(fleet: Calendar, moment: datetime) -> Cycle:
-    """The same stretch of the clock, wherever it begins."""
+def one_cycle_from(fleet: Fleet, moment: datetime) -> Cycle:
+    """Returns a period of one cycle's wall-clock length that begins at `moment`."""
     zone = UTC if fleet.cycle_s % DAY_S else ZoneInfo(fleet.time_zone)
     ends = moment.astimezone(zone) + timedelta(seconds=fleet.cycle_s)
     return Cycle(moment.astimezone(UTC), ends.astimezone(UTC))
 
 
 def step_s(cycle_s: float) -> float:
-    """The length of each point of a shape."""
+    """Returns the seconds that each point of a shape covers."""
     wanted = POINTS if cycle_s % (7 * DAY_S) else WEEKLY_POINTS
     return cycle_s / min(wanted, cycle_s // SHORTEST_POINT_S)
 
@@ -63,7 +55,7 @@ def stated(cycle: Cycle) -> dict[str, str]:
 def _days_at(zone: ZoneInfo, days: int, moment: datetime) -> Cycle:
     first = math.floor((moment.astimezone(zone).date() - FIRST_DAY.date()).days / days) * days
     cycle = Cycle(_midnight(zone, first), _midnight(zone, first + days))
-    # Where the clock is put back across midnight, the evening comes again after the next day has begun.
+    # If the clock is put back across midnight, the evening repeats after the next day has begun.
     return cycle if moment < cycle.ends else Cycle(cycle.ends, _midnight(zone, first + 2 * days))
 
 

@@ -1,4 +1,4 @@
-"""What a fleet's decisions said at past moments."""
+"""Looks up the floor, ceiling and queue-time target that were in force at past times."""
 
 from datetime import UTC, datetime
 from typing import NamedTuple
@@ -16,7 +16,7 @@ class DecidedTerms(NamedTuple):
 
 
 def decided_at(fleet: Fleet, moments: Floats) -> DecidedTerms:
-    """Before the first decision, any size will do, and the target is the first one."""
+    """Before the first decision, the size is unbounded and the target is the first decision's."""
     periods = fleet.timeline(datetime.fromtimestamp(moments.min() if len(moments) else 0, UTC)).periods
     terms = [(each.decision.floor, each.decision.ceiling, each.decision.queue_target_s) for each in periods]
     indexes = np.searchsorted([each.begins.timestamp() for each in periods], moments, "right")

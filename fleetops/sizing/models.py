@@ -1,3 +1,5 @@
+"""The tables of sizing: imports, Prometheus sources, advice, and which shapes and outcomes are published."""
+
 from django.db import models
 from django.utils import timezone
 
@@ -7,7 +9,7 @@ from fleetops.record.models import Entry
 
 
 class Import(models.Model):
-    """One run of `import`, or a stretch of the traffic that was stored before imports were listed."""
+    """One run of `import`, or an unbroken stretch of the traffic that version 0.1.0 stored."""
 
     fleet = models.ForeignKey(Fleet, models.PROTECT, related_name="imports", db_index=False)
     number = models.PositiveIntegerField(help_text="Numbered from 1 in each fleet.")
@@ -27,7 +29,7 @@ class Import(models.Model):
 
 
 class Withdrawal(models.Model):
-    """Of an import, or of a part of its time. Never published."""
+    """The withdrawal of an import, or of part of its period. It is never published."""
 
     source = models.ForeignKey(Import, models.PROTECT, related_name="withdrawals")
     author = models.TextField()
@@ -41,7 +43,7 @@ class Withdrawal(models.Model):
 
 
 class Layer(models.Model):
-    """What one import or the polls stored in an hour. An `Hour` with layers is their overlay, by id."""
+    """What one import, or polling, stored in an hour. The hour's `Traffic` row overlays these in id order."""
 
     fleet = models.ForeignKey(Fleet, models.PROTECT, related_name="layers", db_index=False)
     started_at = models.DateTimeField()
@@ -58,7 +60,7 @@ class Layer(models.Model):
 
 
 class TrafficVersion(models.Model):
-    """Counts the writes to a fleet's stored traffic, so that work done without a lock can be checked."""
+    """Counts the writes to a fleet's imported traffic, so that work done without a lock can be validated."""
 
     fleet = models.OneToOneField(Fleet, models.PROTECT, primary_key=True, related_name="+")
     number = models.PositiveBigIntegerField(default=0)
@@ -68,7 +70,7 @@ class TrafficVersion(models.Model):
 
 
 class UndatedImport(models.Model):
-    """Where traffic without dates was put, so that importing it again puts it in the same place."""
+    """Where traffic without dates was placed, so that a second import of it goes to the same place."""
 
     fleet = models.ForeignKey(Fleet, models.PROTECT, related_name="undated_imports")
     digest = models.CharField(max_length=64)
@@ -80,7 +82,7 @@ class UndatedImport(models.Model):
 
 
 class Prometheus(models.Model):
-    """Never published."""
+    """The server from which an observed fleet's metrics are polled. It is never published."""
 
     fleet = models.OneToOneField(Fleet, models.PROTECT, primary_key=True, related_name="prometheus")
     url = models.TextField()
@@ -98,6 +100,8 @@ class Prometheus(models.Model):
 
 
 class Profile(models.Model):
+    """The replica model that `fleetops profile` fitted for one configuration of a fleet."""
+
     fleet = models.OneToOneField(Fleet, models.PROTECT, primary_key=True, related_name="profile")
     configuration = models.ForeignKey(Entry, models.PROTECT, related_name="+")
     pace = models.JSONField()
@@ -135,7 +139,7 @@ class Consultation(models.Model):
 
 
 class RevisionReason(models.IntegerChoices):
-    """Why a published shape must be worked out again. Of several reasons, the highest is kept."""
+    """Why a published shape must be recomputed. If there are several reasons, the highest is kept."""
 
     NONE = 0
     UPGRADE = 1
@@ -146,7 +150,7 @@ class RevisionReason(models.IntegerChoices):
 
 
 class Shape(models.Model):
-    """A cycle whose shape has been published, with the latest entry that gives its figures."""
+    """A cycle whose shape has been published, and the latest entry that has its figures."""
 
     fleet = models.ForeignKey(Fleet, models.PROTECT, related_name="shapes", db_index=False)
     began_at = models.DateTimeField()
@@ -162,7 +166,7 @@ class Shape(models.Model):
         max_length=64, blank=True, help_text="A hash of the imported counts that it used, if any."
     )
 
-    # The digest of a shape that may have used stored counts, where that was not noted.
+    # The digest of a shape that may have used imported counts, but did not record which.
     UNKNOWN = "unknown"
 
     class Meta:
@@ -174,7 +178,7 @@ class Shape(models.Model):
 
 
 class Check(models.Model):
-    """A decision that the site has checked, with its latest outcome. One that never held has none."""
+    """A decision that the site has checked, and its latest outcome. One that was never in force has none."""
 
     decision = models.OneToOneField(Decision, models.PROTECT, primary_key=True, related_name="checked")
     entry = models.OneToOneField(Entry, models.PROTECT, null=True, related_name="+")

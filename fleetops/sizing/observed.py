@@ -1,4 +1,4 @@
-"""What was last seen of a fleet that runs elsewhere, and whether its size is the one decided."""
+"""Reports an observed fleet's latest figures, and alerts if its size differs from the decision."""
 
 from dataclasses import dataclass
 from datetime import datetime, timedelta
@@ -14,13 +14,13 @@ from fleetops.sizing.traffic.store import extent, load
 from fleetops.sizing.traffic.trace import Gauge
 
 LATEST_WINDOW = timedelta(minutes=5)
-# A rollout may take this long, or this many cold starts, but no more than a quarter of the cycle.
+# A rollout may take the longer of these seconds and cold starts, up to a quarter of the cycle.
 ROLLOUT_S, ROLLOUT_COLD_STARTS = 1800, 5
 
 
 @dataclass(frozen=True)
 class ObservedFigures:
-    """The counts of replicas and requests are the last that are known; the rest, means over five minutes."""
+    """`ready`, `running` and `queued` are the last known values. The rest are means over five minutes."""
 
     at: datetime
     age_s: int
@@ -35,7 +35,7 @@ class ObservedFigures:
 
 @dataclass(frozen=True)
 class Observation:
-    """For those who hold `metrics`."""
+    """What is shown to users with the `metrics` scope."""
 
     latest: ObservedFigures | None
     prometheus: str | None = None
@@ -52,7 +52,7 @@ def observation_of(fleet: Fleet) -> Observation | None:
 
 
 def check_size(fleet: Fleet) -> None:
-    if fleet.observed:
+    if not fleet.backend.metered_here:
         fleet.alert(Alert.SIZE_DIFFERS, _size_alert(fleet))
 
 
@@ -84,15 +84,12 @@ def _latest(fleet: Fleet) -> ObservedFigures | None:
 
     def figure(gauge: Gauge, scale: float = 1) -> float | None:
         values = trace.gauge(gauge)
-        if not (known_steps := ~np.isnan(values)).any():
+        if not (present := ~np.isnan(values)).any():
             return None
-        weights = np.nan_to_num(trace.counts[known_steps]) + 1e-9
-        value = (
-            np.average(values[known_steps], weights=weights)
-            if gauge in FOR_A_REQUEST
-            else values[known_steps][-1]
-        )
-        return round(float(value * scale), 3 if gauge in FOR_A_REQUEST else 1)
+        if gauge not in FOR_A_REQUEST:
+            return round(float(values[present][-1]), 1)
+        weights = np.nan_to_num(trace.counts[present]) + 1e-9
+        return round(float(np.average(values[present], weights=weights) * scale), 3)
 
     return ObservedFigures(
         known[1],

@@ -1,7 +1,7 @@
-"""Each imports its work when it first runs, so that the control loop's worker never loads it."""
+"""The Celery tasks of sizing. Each imports its work lazily, so that the controller never loads it."""
 
-from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from celery import shared_task
 from django.utils import timezone
@@ -11,10 +11,13 @@ from fleetops.fleets.controller.locks import try_lock
 from fleetops.fleets.models import Alert, Fleet
 from fleetops.sizing.models import Consultation
 
+_with_lock = partial(try_lock, "sizing", wait_s=1, silence_s=900)
 
-@shared_task(ignore_result=True)
-def distil() -> None:
-    _run_with_lock(_distil)
+
+# The name is in queued messages, and is sent by hosts that are not yet upgraded.
+@shared_task(ignore_result=True, name="fleetops.sizing.tasks.distil")
+def publish() -> None:
+    _with_lock(_distil)
 
 
 def _distil() -> None:
@@ -38,18 +41,14 @@ def _distil() -> None:
 
 @shared_task(ignore_result=True)
 def poll() -> None:
-    from fleetops.sizing.prometheus import poll_all
+    from fleetops.sizing.prometheus.polling import poll_all
 
-    _run_with_lock(poll_all)
+    _with_lock(poll_all)
 
 
 @shared_task(ignore_result=True)
-def advise(consultation_id: int) -> None:
+def advise(run_id: int) -> None:
     from fleetops.sizing.advice import runs
 
     with suppress(Consultation.DoesNotExist):
-        runs.answer(Consultation.objects.get(id=consultation_id, advice__isnull=True, fault=""))
-
-
-def _run_with_lock(work: Callable[[], None]) -> None:
-    try_lock("sizing", work, wait_s=1, silence_s=900)
+        runs.answer(Consultation.objects.get(id=run_id, advice__isnull=True, fault=""))

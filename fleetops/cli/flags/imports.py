@@ -1,4 +1,4 @@
-"""What `import` and `imports` share."""
+"""The time flags and the dry-run report that `import` and `imports` share."""
 
 from argparse import ArgumentTypeError
 from collections.abc import Sequence
@@ -8,14 +8,8 @@ from itertools import groupby
 from typing import Any
 from zoneinfo import ZoneInfo
 
-from django.utils import timezone
-
 from fleetops.fleets.models import Fleet
 from fleetops.record.figures import Level
-from fleetops.sizing.cycles import stated
-from fleetops.sizing.models import RevisionReason
-from fleetops.sizing.shapes.preview import forecast
-from fleetops.sizing.traffic.changes import TrafficEdit
 
 YEARS = range(2000, 3000)
 
@@ -28,27 +22,15 @@ def moment(text: str) -> datetime:
 
 
 def in_zone_of(fleet: Fleet, time: datetime | None) -> datetime | None:
-    """A time that names no zone is in the fleet's."""
+    """Converts a time to UTC. A time without a zone is taken to be in the fleet's."""
     return time.replace(tzinfo=time.tzinfo or ZoneInfo(fleet.time_zone)).astimezone(UTC) if time else None
 
 
-def consequences(fleet: Fleet, edit: TrafficEdit, change: RevisionReason) -> dict[str, Any]:
-    found = forecast(fleet, edit, change, timezone.now())
-    return {
-        "new_shapes": [stated(each) for each in found.new_shapes],
-        "superseded_shapes": found.superseded,
-        "withdrawn_shapes": found.withdrawn,
-        "decisions_checked_again": found.checked_again,
-        "decisions_checked": found.checked,
-        "cold_starts": found.changes_cold_starts,
-    }
-
-
-def describe_forecast(fleet: Fleet, consequences: dict[str, Any]) -> list[str]:
-    """The last lines of a dry run."""
+def describe_forecast(fleet: Fleet, forecast: dict[str, Any]) -> list[str]:
+    """Returns the closing lines of a dry run, which say what the site would publish."""
     lines = []
-    if new := consequences["new_shapes"]:
-        where = "withheld from strangers" if fleet.level == Level.PRIVATE else "on the public record"
+    if new := forecast["new_shapes"]:
+        where = "withheld from anonymous readers" if fleet.level == Level.PRIVATE else "on the public record"
         lines.append(
             f"The site would sign {len(new)} new {'shape' if len(new) == 1 else 'shapes'}, {where}, "
             f"from {new[0]['from']} until {new[-1]['until']}."
@@ -59,14 +41,11 @@ def describe_forecast(fleet: Fleet, consequences: dict[str, Any]) -> list[str]:
         ("decisions_checked", "check these decisions for the first time, and may publish outcomes"),
         ("decisions_checked_again", "check the outcomes of these decisions again"),
     ):
-        if seqs := consequences[name]:
+        if seqs := forecast[name]:
             lines.append(f"The site would {act}: {_ranges(seqs)}.")
-    if consequences["cold_starts"]:
+    if forecast["cold_starts"]:
         lines.append("The stored cold starts would change, and the site would publish their new figures.")
-    return [
-        *(lines or ["Nothing would be published."]),
-        "This was a dry run: nothing was changed.",
-    ]
+    return [*(lines or ["Nothing would be published."]), "This was a dry run: nothing was changed."]
 
 
 def _ranges(numbers: Sequence[int]) -> str:

@@ -1,4 +1,4 @@
-"""The flags that say how an observed fleet's Prometheus is read, which `fleet add` and `fleet set` share."""
+"""The flags of `fleet add` and `fleet set` that configure an observed fleet's Prometheus."""
 
 from argparse import ArgumentParser
 from dataclasses import dataclass, fields
@@ -16,7 +16,7 @@ from fleetops.sizing.prometheus.queries import KINDS
 
 @dataclass(frozen=True)
 class PrometheusFlags:
-    """What the flags ask for. It has been tried, and is not yet saved."""
+    """The requested settings, tested but not yet saved. `source` is None to stop polling."""
 
     source: Prometheus | None
     sentences: list[str]
@@ -32,8 +32,10 @@ class PrometheusFlags:
 
 def add_prometheus(parser: ArgumentParser, *, new: bool) -> None:
     group = parser.add_argument_group("the Prometheus of an --observed fleet; never published")
-    group.add_argument("--prometheus", dest="url", metavar="URL", help="poll it, for vLLM's metrics")
-    group.add_argument("--selector", metavar="""'namespace="llm"'""", help="the labels of the fleet's series")
+    group.add_argument("--prometheus", dest="url", metavar="URL", help="poll this server for vLLM's metrics")
+    group.add_argument(
+        "--selector", metavar="""'namespace="llm"'""", help="labels of the fleet's vLLM series"
+    )
     group.add_argument(
         "--query",
         dest="queries",
@@ -46,13 +48,13 @@ def add_prometheus(parser: ArgumentParser, *, new: bool) -> None:
         "--backfill",
         type=common.duration,
         metavar="7d",
-        help=f"read from this long ago (at first: {CYCLES_BACKFILLED} whole cycles)",
+        help=f"read from this long ago (default for a new server: {CYCLES_BACKFILLED} whole cycles)",
     )
     login = group.add_mutually_exclusive_group()
     for within, kind, name, meaning in (
-        (login, "token", "token", "a bearer token; in these three, - is standard input"),
+        (login, "token", "token", "a bearer token; each of these three files may be - for standard input"),
         (login, "basic", "basic", "USER:PASSWORD"),
-        (group, "header", "header_lines", "a header a line, like X-Scope-OrgID: team"),
+        (group, "header", "header_lines", "one header a line, like X-Scope-OrgID: team"),
     ):
         within.add_argument(
             f"--prometheus-{kind}-file", dest=name, type=common.text_file, metavar="FILE", help=meaning
@@ -60,30 +62,28 @@ def add_prometheus(parser: ArgumentParser, *, new: bool) -> None:
     parser.set_defaults(no_credentials=False, no_prometheus=False)
     if not new:
         group.add_argument(
-            "--no-prometheus-credentials", dest="no_credentials", action="store_true", help="forget them"
+            "--no-prometheus-credentials", dest="no_credentials", action="store_true", help="delete them"
         )
-        group.add_argument("--no-prometheus", action="store_true", help="stop polling; what was read stays")
+        group.add_argument("--no-prometheus", action="store_true", help="stop polling, and keep the data")
 
 
 def connection_in(options: dict[str, Any], fleet: Fleet) -> PrometheusFlags | None:
-    """`fleet` is as it is about to be. None if no flag speaks of Prometheus."""
-    requested = PrometheusSettings(
-        **{field.name: options[field.name] for field in fields(PrometheusSettings)}
-    )
+    """Tests the requested settings for the fleet as it will be. Returns None if none is requested."""
+    requested = PrometheusSettings(**{each.name: options[each.name] for each in fields(PrometheusSettings)})
     any_given, before = requested != PrometheusSettings(queries=[]), connection.source_of(fleet)
     if options["no_prometheus"]:
         if any_given or not before:
-            raise Refusal("--no-prometheus goes with no other flag for it, and a fleet that is polled.")
-        return PrometheusFlags(None, [f"{fleet} is no longer polled. What was read stays."])
+            raise Refusal("--no-prometheus needs a fleet that is polled, and no other Prometheus flag.")
+        return PrometheusFlags(None, [f"{fleet} is no longer polled. The data already read is kept."])
     if not any_given:
         return None
     source = connection.build_source(fleet, requested)
     sentences = []
     if before and before.headers.keys() - source.headers.keys() and not requested.no_credentials:
         sentences.append("The credentials were for the old address, and are forgotten.")
-    found = check_connection(source)
-    sentences += found.sentences
+    findings, replicas = check_connection(source)
+    sentences += findings
     sentences.append(f"While `up` runs, it is read from {source.polled_until:%d %b %H:%M} UTC onward.")
     if before and not requested.backfill:
         sentences.append("--backfill 7d reads earlier days again.")
-    return PrometheusFlags(source, sentences, found.replicas)
+    return PrometheusFlags(source, sentences, replicas)

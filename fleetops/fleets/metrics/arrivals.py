@@ -1,4 +1,4 @@
-"""What sizing needs of a fleet's traffic: its arrivals in every second, and a sample of its requests."""
+"""Stores the routers' arrivals per second, and a sample of requests, in ten-minute `Traffic` rows."""
 
 import zlib
 from collections import defaultdict
@@ -14,17 +14,20 @@ BLOCK_S = Traffic.LENGTHS[Traffic.Source.MEASURED].seconds
 
 
 class ArrivalBlock(msgspec.Struct):
+    """The content of a measured `Traffic` row. The field names are part of the stored format."""
+
     # None for a second in which no router was counting.
     arrivals: list[int | None] = msgspec.field(default_factory=lambda: [None] * BLOCK_S)
     services: list[RequestSample] = []
 
 
 def store(fleet: Fleet, readings: Iterable[MeterReading]) -> None:
+    """Adds the readings to the fleet's blocks."""
     arrivals: defaultdict[int, int] = defaultdict(int)
     services: defaultdict[int, list[RequestSample]] = defaultdict(list)
     for reading in readings:
         fleet_reading = reading.fleets.get(fleet.id) or FleetReading()
-        # A router that was frozen did not count meanwhile.
+        # Capped at one block, since a router that was frozen for longer counted nothing meanwhile.
         since = max(reading.since, reading.until - BLOCK_S, fleet.created_at.timestamp())
         for second in range(int(since), int(reading.until) + 1):
             arrivals[second] += 0
@@ -40,15 +43,14 @@ def store(fleet: Fleet, readings: Iterable[MeterReading]) -> None:
         for index in range(BLOCK_S):
             if (added := arrivals.get(number * BLOCK_S + index)) is not None:
                 block.arrivals[index] = (block.arrivals[index] or 0) + added
-        block.services = sorted(block.services + services[number], key=lambda each: each.lot)[
-            :SERVICES_SAMPLED
-        ]
+        by_priority = sorted(block.services + services[number], key=lambda each: each.lot)
+        block.services = by_priority[:SERVICES_SAMPLED]
         row.packed = zlib.compress(msgspec.msgpack.encode(block))
         row.save()
 
 
 def blocks(fleet: Fleet, since: datetime, until: datetime) -> Iterator[tuple[datetime, ArrivalBlock]]:
-    """Each stored block that overlaps the time, with its start."""
+    """Yields the start and content of each measured block that overlaps the period, oldest first."""
     for row in fleet.traffic.measured(since, until).iterator():
         yield row.started_at, _unpack(row.packed)
 

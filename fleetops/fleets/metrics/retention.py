@@ -1,4 +1,4 @@
-"""How long each kind of measurement is kept. The record, and each day's rollup, are kept for ever."""
+"""Deletes expired measurements. The record, daily rollups and imported traffic are kept for ever."""
 
 from datetime import UTC, datetime, timedelta
 
@@ -10,22 +10,27 @@ from fleetops.fleets.metrics import arrivals, unrouted
 from fleetops.fleets.metrics.rollups import SAMPLES
 from fleetops.fleets.models import DAY_S, Fleet, ReadingOffset
 
-# What sizing reads, and the reasons for changes: so long, or so many cycles if that is longer.
+# Sizing's inputs and the log of scaling events are kept for the longer of these two.
 KEPT_FOR, CYCLES_KEPT = timedelta(days=35), 35
 SIZING_STEP_S = 600
 KEPT_S = {SAMPLES: 2 * DAY_S, 60: 7 * DAY_S, SIZING_STEP_S: KEPT_FOR.days * DAY_S, 3600: 92 * DAY_S}
-# Of each fleet, however old. The thread has their summaries.
+# Stopped replicas kept for each fleet, however old. The thread has summaries of their cold starts.
 COLD_STARTS_KEPT = 1000
 
 
+def kept_for(fleet: Fleet) -> timedelta:
+    # The minimum keeps a short or mistyped cycle from deleting anything early.
+    return max(KEPT_FOR, CYCLES_KEPT * timedelta(seconds=fleet.cycle_s))
+
+
 def finest_kept_s(at: float) -> int:
-    """The finest step that still reaches back to a time."""
+    """Returns the finest rollup step that is still kept for a time."""
     age_s = timezone.now().timestamp() - at
     return min((step_s for step_s, kept_s in KEPT_S.items() if age_s <= kept_s), default=DAY_S)
 
 
 def samples_begin(fleet: Fleet) -> float:
-    """Before this, a fleet has only rollups."""
+    """Returns the time before which a fleet has only rollups."""
     first = fleet.samples.order_by("ended_at").values_list("ended_at", flat=True).first()
     return (first or timezone.now()).timestamp() // SIZING_STEP_S * SIZING_STEP_S
 
@@ -33,8 +38,7 @@ def samples_begin(fleet: Fleet) -> float:
 def expire() -> None:
     now = timezone.now()
     for fleet in Fleet.objects.metered():
-        # A short cycle, or a slip in setting it, deletes nothing early.
-        cutoff = now - max(KEPT_FOR, CYCLES_KEPT * timedelta(seconds=fleet.cycle_s))
+        cutoff = now - kept_for(fleet)
         _expire_measurements(fleet, now, cutoff)
         _expire_events(fleet, cutoff)
     for step_s, kept_s in KEPT_S.items():
@@ -48,7 +52,7 @@ def _expire_measurements(fleet: Fleet, now: datetime, cutoff: datetime) -> None:
     for step_s, kept_s in KEPT_S.items():
         before = cutoff.timestamp() if step_s == SIZING_STEP_S else now.timestamp() - kept_s
         if step_s == SAMPLES:
-            # At a rollup's edge, so that the two meet without a gap.
+            # Cut at a rollup's edge, so that samples and rollups meet without a gap.
             edge = datetime.fromtimestamp(before // SIZING_STEP_S * SIZING_STEP_S, UTC)
             fleet.samples.filter(ended_at__lt=edge, rolled_up=True).delete()
         else:

@@ -1,4 +1,4 @@
-"""What the routers counted."""
+"""The tables that store the routers' counts, and a fleet's traffic history."""
 
 from datetime import datetime, timedelta
 from typing import Self
@@ -9,7 +9,7 @@ from fleetops.fleets.models.fleet import Fleet
 
 
 class Sample(models.Model):
-    """A few seconds of a fleet's work, with the fields of a Tally. Where there is none, nothing is known."""
+    """A fleet's request counts over a few seconds. Nothing is known of time that has no sample."""
 
     fleet = models.ForeignKey(Fleet, models.PROTECT, related_name="samples")
     started_at = models.DateTimeField()
@@ -92,7 +92,7 @@ class Traffic(models.Model):
 
 
 class Rollup(models.Model):
-    """The samples that ended in one step of time, summed. docs/reference/dashboards.md has the steps."""
+    """The sum of the samples that ended in one time step. docs/reference/dashboards.md lists the steps."""
 
     fleet = models.ForeignKey(Fleet, models.PROTECT, related_name="rollups", db_index=False)
     step_s = models.PositiveIntegerField()
@@ -108,7 +108,7 @@ class Rollup(models.Model):
 
 
 class UnroutedRollup(models.Model):
-    """The requests of one step of time that were refused before a fleet was known for them."""
+    """The requests in one time step that were refused before their fleet was known."""
 
     step_s = models.PositiveIntegerField()
     start = models.BigIntegerField(help_text="Unix time.")
@@ -122,7 +122,7 @@ class UnroutedRollup(models.Model):
 
 
 class ReadingOffset(models.Model):
-    """The last reading of a router that is stored, so that one which is delivered again counts once."""
+    """The number of a router's last stored reading, so that a redelivered reading counts once."""
 
     router_id = models.CharField(primary_key=True, max_length=16)
     number = models.PositiveBigIntegerField()

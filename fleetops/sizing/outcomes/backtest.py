@@ -19,24 +19,24 @@ from fleetops.sizing.simulation.workload import Workload
 from fleetops.sizing.traffic.activity import Activity
 from fleetops.sizing.traffic.trace import Floats
 
-# In percent of the work before. Any more counts as a change of traffic.
+# In percent of the work before the decision. More than this counts as a change of traffic.
 MAX_USUAL_WORK_PERCENT = 115
 
 
 @dataclass(frozen=True)
 class Backtest:
     replayed: OutcomeFigures = field(default_factory=OutcomeFigures)
-    # In each part of the activity.
+    # The simulated replicas in each bin of the activity.
     replicas: Floats | None = None
-    # The work that came, against that which the decision was made on.
+    # The actual work, in percent of the work on which the decision was based.
     work_percent: float | None = None
-    # When the advice was asked for, if the prediction is its model's and not somebody's estimate.
+    # When the advice was requested. None if the prediction is a person's estimate.
     advised_at: datetime | None = None
-    # Without advice: whether the traffic has grown, and the size was enough for the traffic before.
+    # Without advice: whether the traffic grew, and the size would have been enough before it did.
     outgrown: bool = False
 
     def cause(self, predicted: OutcomeFigures, actual: OutcomeFigures) -> MissCause | None:
-        """A model is blamed only for a prediction that it made."""
+        """Attributes a miss. The model is blamed only for a prediction that it made."""
         if self.advised_at:
             return cause_of_miss(predicted, self.replayed, actual)
         return MissCause.TRAFFIC if self.outgrown else None
@@ -44,8 +44,8 @@ class Backtest:
 
 def backtest(fleet: Fleet, decision: Decision, predicted: OutcomeFigures, activity: Activity) -> Backtest:
     size, before = Size(decision.floor, decision.ceiling), None
-    consultation = fleet.consultations.filter(advice__id=decision.advice).first() if decision.advice else None
-    if consultation and (advice := advice_in(consultation)):
+    run = fleet.consultations.filter(advice__id=decision.advice).first() if decision.advice else None
+    if run and (advice := advice_in(run)):
         system, work_before = advice.system, advice.mean_work
     else:
         inputs = inputs_for(fleet, AdviceOptions(), decision.entry.time)
@@ -57,7 +57,7 @@ def backtest(fleet: Fleet, decision: Decision, predicted: OutcomeFigures, activi
     edges_s = np.arange(len(result.sums) + 1) * result.bin_s
     replica_s, seconds = (
         np.diff(np.interp(activity.edges_s, edges_s, np.concatenate([[0], np.cumsum(result[column])])))
-        for column in (Column.READY_S if fleet.observed else Column.REPLICA_S, Column.SECONDS)
+        for column in (Column.REPLICA_S if fleet.backend.routed_here else Column.READY_S, Column.SECONDS)
     )
     work_percent, outgrown = round(100 * workload.mean_work / work_before), False
     if before is not None and work_percent > MAX_USUAL_WORK_PERCENT:
@@ -67,10 +67,11 @@ def backtest(fleet: Fleet, decision: Decision, predicted: OutcomeFigures, activi
         _figures(fleet, result),
         replica_s / np.where(seconds > 0, seconds, np.nan),
         work_percent,
-        advised_at=consultation.asked_at if consultation else None,
+        advised_at=run.asked_at if run else None,
         outgrown=outgrown,
     )
 
 
 def _figures(fleet: Fleet, result: SimulationResult) -> OutcomeFigures:
-    return OutcomeFigures(mean_replicas(result, observed=fleet.observed), within_percent(result.within))
+    replicas = mean_replicas(result, observed=not fleet.backend.routed_here)
+    return OutcomeFigures(replicas, within_percent(result.within))

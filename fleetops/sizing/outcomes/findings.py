@@ -1,4 +1,4 @@
-"""What the measurements after a decision show, as the fields and the text of an outcome."""
+"""Measures what happened after a decision, and builds the fields and text of its outcome."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -31,13 +31,13 @@ from fleetops.sizing.shapes.figures import COVERAGE, ESTIMATE_NOTE, clock_times
 from fleetops.sizing.traffic.activity import Activity, WeightedSum, activity_of
 from fleetops.sizing.traffic.trace import Floats, Trace
 
-# A change of size is given this long to take effect, or this share of a shorter time.
+# A new size gets this many seconds to take effect, or this share of the period if that is less.
 SETTLING_S, SETTLING_SHARE = 300, 0.2
-# Of the time to be checked: what must be measured, with the decision in force, for a verdict.
+# A verdict needs this share of the period to be measured, with the decision in force.
 MIN_COVERAGE = 0.8
-# One that was in force for less of it, and predicted nothing, has no outcome.
+# A decision in force for a smaller share is not judged, and has no outcome unless it predicted figures.
 MIN_SHARE_IN_FORCE = 0.1
-# Of its floor and ceiling.
+# The share by which the actual size may lie outside the floor and ceiling.
 SIZE_TOLERANCE = 0.1
 CAUSES = {
     MissCause.TRAFFIC: "The traffic changed, which accounts for the miss.",
@@ -64,6 +64,7 @@ class Finding:
 
 
 def period_of(fleet: Fleet, decision: Decision) -> Cycle:
+    """Returns the period to check: one cycle after the size has settled, or less if the decision ends."""
     length_s = fleet.cycle_s
     if decision.ends_at:
         length_s = min(length_s, (decision.ends_at - decision.begins_at).total_seconds())
@@ -76,6 +77,7 @@ def _after_settling(begins: datetime, length_s: float) -> datetime:
 
 
 def finding_for(fleet: Fleet, decision: Decision, period: Cycle) -> Finding | None:
+    """Returns the decision's outcome, or None if it gets none."""
     if decision.cancelled_by_id or period.seconds < SHORTEST_POINT_S:
         return None
     prediction = decision.entry.content.get("prediction") or {}
@@ -92,10 +94,8 @@ def finding_for(fleet: Fleet, decision: Decision, period: Cycle) -> Finding | No
         why = "No request came" if activity.coverage >= MIN_COVERAGE else "Too little was measured"
         when = "while it was in force" if share < 1 else "in the time after it"
         return Finding(VerdictResult(), f"{why} {when}.", {"window": stated(window)})
-    predicted, actual = (
-        OutcomeFigures(prediction.get("replicas"), prediction.get("within_percent")),
-        _actual(activity),
-    )
+    predicted = OutcomeFigures(prediction.get("replicas"), prediction.get("within_percent"))
+    actual = _actual(activity)
     ready = activity.ready.mean if activity.covers(activity.ready, MIN_COVERAGE) else None
     result, text = conclusion(decision, predicted, actual, ready)
     if share < MIN_COVERAGE:
@@ -112,7 +112,7 @@ def finding_for(fleet: Fleet, decision: Decision, period: Cycle) -> Finding | No
     if result.verdict == Verdict.WRONG:
         cause = _direct_cause(fleet, decision, window, ready, replay) or replay.cause(predicted, actual)
     if activity.late_is_estimated and cause == MissCause.BOTH:
-        # Means show that the target was missed, and not by how much.
+        # Mean queue times show that the target was missed, but not by how much.
         cause = MissCause.TRAFFIC
     sentences = [text, CAUSES[cause] if cause else "", ESTIMATE_NOTE if activity.late_is_estimated else ""]
     if len(spans) > 1:
@@ -126,14 +126,12 @@ def finding_for(fleet: Fleet, decision: Decision, period: Cycle) -> Finding | No
 def conclusion(
     decision: Decision, predicted: OutcomeFigures, actual: OutcomeFigures, ready: float | None
 ) -> tuple[VerdictResult, str]:
-    """The verdict on these figures, and a sentence on the target and one on the prediction."""
+    """Returns the verdict on these figures, with one sentence on the target and one on the prediction."""
     result = judge(predicted, actual)
     if result.verdict == Verdict.RIGHT and (ready or 0) > (1 + SIZE_TOLERANCE) * decision.ceiling:
         return replace(result, verdict=Verdict.UNCLEAR), OVERSIZED
-    return (
-        result,
-        f"{_describe_target(decision, predicted, actual)} {_describe_prediction(predicted, actual)}",
-    )
+    target = _describe_target(decision, predicted, actual)
+    return result, f"{target} {_describe_prediction(predicted, actual)}"
 
 
 def _describe_target(decision: Decision, predicted: OutcomeFigures, actual: OutcomeFigures) -> str:
@@ -166,7 +164,7 @@ def _describe_prediction(predicted: OutcomeFigures, actual: OutcomeFigures) -> s
     elif held and result.verdict == Verdict.RIGHT:
         opening = "It did better than predicted"
     elif held:
-        # That is no merit unless the target is known to have been kept.
+        # Fewer replicas count as better only if the target is known to have been kept.
         opening = "It ran on fewer replicas than predicted"
     return f"{opening}: {'; '.join(compared)}."
 
@@ -178,7 +176,7 @@ def spans_in_force(fleet: Fleet, decision: Decision, period: Cycle) -> list[Cycl
 
 
 def _trim_transitions(fleet: Fleet, decision: Decision, span: Cycle, period: Cycle) -> Cycle:
-    """Without the settling after an interruption, and without the early start of a scheduled size."""
+    """Trims the settling time after an interruption, and the early start of a scheduled size."""
     begins = span.begins if span.begins == period.begins else _after_settling(span.begins, span.seconds)
     # Only a scheduled decision takes a fleet above its ceiling.
     ends = span.ends
@@ -192,7 +190,7 @@ def _trim_transitions(fleet: Fleet, decision: Decision, span: Cycle, period: Cyc
 
 
 def _actual(activity: Activity) -> OutcomeFigures:
-    # Other series need not cover the time that the traffic does. Routers count a wait as its request ends.
+    # Other series may cover less time than the traffic. Routers count a wait when its request ends.
     waits = activity.late_time if activity.source == "measured" else activity.late
     replicas = activity.replicas.mean if activity.covers(activity.replicas, MIN_COVERAGE) else None
     within = activity.within if activity.covers(waits, MIN_COVERAGE) else None
@@ -200,7 +198,7 @@ def _actual(activity: Activity) -> OutcomeFigures:
 
 
 def _missed_beyond_recovery(predicted: OutcomeFigures, actual: OutcomeFigures, share: float) -> bool:
-    """Bad decisions are replaced soonest, and must not escape their verdict that way."""
+    """Whether the rest of the period could not have met the target. Bad decisions are replaced soonest."""
     if actual.within_percent is None:
         return False
     at_best = OutcomeFigures(None, 100 - share * (100 - actual.within_percent))
@@ -240,19 +238,16 @@ def _supporting_figures(
         if each is not None and np.isfinite(each).any()
     ]
     times = clock_times(fleet, activity)
-    charts = (
-        [Chart("Size and demand", "replicas", activity.source, f"Time, {fleet.time_zone}", times, series)]
-        if series
-        else []
-    )
+    x_label = f"Time, {fleet.time_zone}"
+    charts = [Chart("Size and demand", "replicas", activity.source, x_label, times, series)] if series else []
     comparison = {name: vars(each) for name, each in columns.items()}
     return {"comparison": comparison} | at_level(fleet.level, figures, charts)
 
 
 def activities_in(fleet: Fleet, spans: Sequence[Cycle]) -> tuple[Activity, Activity]:
-    """One for figures, with only the spans' parts, end to end; and one for charts, with the time between too.
+    """Returns two activities: the spans joined end to end, for figures, and the whole window, for charts.
 
-    The trace of both has a gap between each two spans.
+    In both, the trace has gaps between the spans.
     """
     whole = _activity(fleet, Cycle(spans[0].begins, spans[-1].ends))
     if len(spans) == 1:

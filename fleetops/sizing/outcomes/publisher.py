@@ -22,9 +22,9 @@ from fleetops.sizing.traffic import changes
 from fleetops.sizing.traffic.history import known_until
 from fleetops.sizing.traffic.hours import HOUR
 
-# What an outcome restates when only its verdict is put right.
+# The fields that an outcome repeats when only its verdict is corrected.
 RESTATED_FIELDS = ("window", "source", "comparison", "figures", "charts")
-# In replicas or percentage points. A smaller change, as from a poll that reads a minute again, is left.
+# In replicas or percentage points. A smaller change, as from rereading a minute, supersedes nothing.
 MIN_CHANGE = 0.1
 
 
@@ -43,20 +43,21 @@ def publish_outcomes(fleet: Fleet, now: datetime) -> None:
 
 
 def review_verdicts(now: datetime) -> None:
-    """Judges again, from their own figures, the outcomes that were signed without `target_kept`."""
+    """Judges again, from their own figures, the outcomes that 0.1.0 signed without `target_kept`."""
 
     def review(check: Check) -> None:
         with log.appending():
-            if Check.objects.filter(pk=check.pk, reviewed=False).update(reviewed=True) and check.entry:
+            row = Check.objects.filter(pk=check.pk)
+            if row.filter(reviewed=False).update(reviewed=True) and check.entry:
                 entry = _publish(check.decision, _rejudge(check.decision, check.entry, now), check.entry)
-                Check.objects.filter(pk=check.pk).update(entry=entry)
+                row.update(entry=entry)
 
     try_each(Check.objects.filter(reviewed=False).order_by("pk"), review)
 
 
 def _check(fleet: Fleet, decision: Decision, period: Cycle, check: Check | None, *, expired: bool) -> None:
     earlier, traffic = check.entry if check else None, _stored_traffic(fleet, period)
-    # The routers' counts expire, and an outcome that rests on them stays.
+    # The routers' counts expire, so an outcome that was based on them is not recomputed.
     keep = earlier and expired and earlier.content.get("source") == "measured"
     finding = None if keep else finding_for(fleet, decision, period)
     with log.appending(), changes.locked(fleet):
@@ -73,20 +74,20 @@ def _check(fleet: Fleet, decision: Decision, period: Cycle, check: Check | None,
 
 
 def _publish(decision: Decision, finding: Finding | None, earlier: Entry | None) -> Entry | None:
-    """The decision's outcome afterwards."""
+    """Appends the finding unless a redaction forbids it. Returns the decision's current outcome."""
     decision.entry.body.refresh_from_db()
     if not finding or decision.entry.body.redacted_by_id or (earlier and not earlier.content):
         return earlier
     fleet = Fleet.objects.get(id=decision.fleet_id)
     details = {"checks": decision.entry_id, "supersedes": [earlier.seq] if earlier else [], "cites": []}
     draft = fleet.draft(Kind.OUTCOME, details | finding.fields, text=finding.text)
-    # What is said of a withheld entry would give it away.
+    # A public outcome of a withheld entry would reveal that entry.
     hidden = not all(each.body.public for each in (decision.entry, earlier) if each)
     return log.append(log.Draft(draft.content, withheld=draft.withheld or hidden))
 
 
 def _stored_traffic(fleet: Fleet, period: Cycle) -> list[bytes]:
-    """Read before and after a check, since an import may arrive during it."""
+    """Returns the period's packed hours, which a check compares before and after to detect an import."""
     hours = fleet.traffic.imported().filter(started_at__range=(period.begins - HOUR, period.ends))
     return [bytes(each) for each in hours.values_list("packed", flat=True)]
 
@@ -106,7 +107,7 @@ def _differs(new: dict[str, Any], old: dict[str, Any]) -> bool:
 
 
 def _rejudge(decision: Decision, outcome: Entry, now: datetime) -> Finding | None:
-    """None if the outcome stands."""
+    """Returns the corrected finding, or None if the outcome's verdict and cause still apply."""
     body = outcome.content
     if body.get("verdict") not in (Verdict.RIGHT, Verdict.WRONG) or not decision.entry.content:
         return None
@@ -114,23 +115,18 @@ def _rejudge(decision: Decision, outcome: Entry, now: datetime) -> Finding | Non
     # A routed fleet's mean counts starting replicas too.
     ready = actual.replicas if body["source"] == "imported" else None
     result, text = conclusion(decision, predicted, actual, ready)
-    cause, advised = (
-        body["cause"] if result.verdict == Verdict.WRONG else None,
-        _was_advised(decision, now),
-    )
-    if cause in (MissCause.MODEL, MissCause.BOTH) and not advised:
+    cause = body["cause"] if result.verdict == Verdict.WRONG else None
+    if cause in (MissCause.MODEL, MissCause.BOTH) and not _was_advised(decision, now):
         cause = None
     if (result.verdict, cause) == (body["verdict"], body["cause"]):
         return None
-    reason = (
-        f"Entry {outcome.seq} drew the wrong conclusion from these figures, so this supersedes it. {text}"
-    )
+    reason = f"Entry {outcome.seq} drew the wrong conclusion from these figures, so this supersedes it."
     details = {name: body[name] for name in RESTATED_FIELDS} | {"cause": cause}
-    return Finding(result, f"{reason} {CAUSES[cause]}" if cause else reason, details)
+    return Finding(result, f"{reason} {text} {CAUSES[cause]}" if cause else f"{reason} {text}", details)
 
 
 def _was_advised(decision: Decision, now: datetime) -> bool:
-    """Such a decision names no advice. Where the advice would have expired, it may have had some."""
+    """Infers whether a decision from 0.1.0, which names no advice, had any. If it has expired, assume so."""
     proposal = request_in(decision.entry.content)
     assert isinstance(proposal, Proposal)
     if None in (proposal.expected_replicas, proposal.expected_within_percent):

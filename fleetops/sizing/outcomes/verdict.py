@@ -1,4 +1,4 @@
-"""The verdict on a decision: whether its target was kept, whether its prediction held, and why not."""
+"""Makes the verdict on a decision (right, wrong or unclear), and finds the cause of a miss."""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -7,9 +7,9 @@ from fleetops.fleets.entries.notes import Verdict
 from fleetops.sizing.simulation.result import PROMISED
 
 TARGET_PERCENT = 100 * PROMISED
-# Two figures agree if they are this close: a share of the replicas, and percentage points within the target.
+# Two figures match within these tolerances: a share of the replicas, and points of the on-time percentage.
 REPLICA_TOLERANCE_SHARE, MIN_REPLICA_TOLERANCE, TOLERANCE_POINTS = 0.1, 0.1, 2
-# Far from the target, a little more load moves many points. This share of the late requests then agrees too.
+# Far from the target, a little more load moves many points, so this share of late requests also matches.
 LATE_TOLERANCE_SHARE = 0.25
 
 
@@ -18,7 +18,7 @@ class MissCause(StrEnum):
     MODEL = "model"
     BOTH = "traffic and model"
     CONFIGURATION = "configuration"
-    # It did not run at the size that was decided.
+    # The fleet did not run at the size that was decided.
     SIZE = "size"
 
 
@@ -38,13 +38,13 @@ class OutcomeFigures:
 @dataclass(frozen=True)
 class VerdictResult:
     verdict: Verdict = Verdict.UNCLEAR
-    # Each is None where it is not known, and the second also where no figure was predicted.
+    # None if unknown. `prediction_held` is also None if nothing was predicted.
     target_kept: bool | None = None
     prediction_held: bool | None = None
 
 
 def judge(predicted: OutcomeFigures, actual: OutcomeFigures) -> VerdictResult:
-    """A missed target is wrong unless that was predicted. Doing better than predicted is never wrong."""
+    """Makes the verdict. A missed target is wrong unless predicted; beating the prediction is never wrong."""
     kept, shortfalls = actual.keeps_target, _shortfalls(predicted, actual)
     stated = sum(value is not None for value in vars(predicted).values())
     held = True if 0 < stated == len(shortfalls) else None
@@ -59,15 +59,16 @@ def judge(predicted: OutcomeFigures, actual: OutcomeFigures) -> VerdictResult:
 
 
 def did_better(predicted: OutcomeFigures, actual: OutcomeFigures) -> bool:
+    """Whether any figure beat its prediction by more than the tolerance."""
     return any(each < -1 for each in _shortfalls(predicted, actual).values())
 
 
 def cause_of_miss(
     predicted: OutcomeFigures, replayed: OutcomeFigures, actual: OutcomeFigures
 ) -> MissCause | None:
-    """For a model's prediction. `replayed` is what the same model says of the traffic that came.
+    """Attributes the miss of a model's prediction. `replayed` is that model's result on the actual traffic.
 
-    The step from the prediction to the replay is due to the traffic, and from there on to the model.
+    The error from the prediction to the replay is due to the traffic, and the rest to the model.
     """
     missed = {name for name, shortfall in _shortfalls(predicted, actual).items() if shortfall > 1}
     by_traffic, by_model = (
@@ -82,17 +83,16 @@ def cause_of_miss(
 
 
 def _shortfalls(expected: OutcomeFigures, actual: OutcomeFigures) -> dict[str, float]:
-    """By how many tolerances each figure is worse than expected: over 1 is a miss, under -1 is better."""
+    """Returns how much worse than expected each figure is, in tolerances. Over 1 is a miss."""
     found = {}
     if expected.replicas is not None and actual.replicas is not None:
         tolerance = max(MIN_REPLICA_TOLERANCE, REPLICA_TOLERANCE_SHARE * expected.replicas)
         found["replicas"] = round((actual.replicas - expected.replicas) / tolerance, 6)
     if expected.within_percent is not None and actual.within_percent is not None:
         late = 100 - max(expected.within_percent, actual.within_percent)
-        points = (expected.within_percent - actual.within_percent) / max(
-            TOLERANCE_POINTS, LATE_TOLERANCE_SHARE * late
-        )
-        # Figures on either side of the target never agree.
+        tolerance = max(TOLERANCE_POINTS, LATE_TOLERANCE_SHARE * late)
+        points = (expected.within_percent - actual.within_percent) / tolerance
+        # Figures on opposite sides of the target never match.
         if expected.keeps_target != actual.keeps_target:
             points += 1 if expected.keeps_target else -1
         found["within_percent"] = round(points, 6)

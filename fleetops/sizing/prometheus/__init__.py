@@ -1,5 +1,1 @@
-"""An observed fleet's traffic, from the Prometheus that watches it."""
-
-from fleetops.sizing.prometheus.polling import poll_all
-
-__all__ = ["poll_all"]
+"""Polls an observed fleet's traffic from Prometheus."""

@@ -1,4 +1,4 @@
-"""Prometheus's HTTP API."""
+"""A client for Prometheus's HTTP API."""
 
 import json
 import logging
@@ -15,23 +15,23 @@ import numpy as np
 from fleetops.errors import Refusal
 from fleetops.sizing.traffic.trace import Floats
 
-# It would log each address.
+# At INFO, httpx2 would log the server's address.
 logging.getLogger("httpx2").setLevel(logging.WARNING)
 
 TIMEOUT = httpx2.Timeout(20, connect=5)
-# For all the queries of one visit.
+# The limit for all the queries of one poll.
 POLL_TIMEOUT_S = 60
 MAX_RESPONSE_BYTES = 128 * 2**20
-# Prometheus refuses more than 11,000 in a series.
+# Prometheus refuses more than 11,000 points in a series.
 MAX_POINTS = 10_000
-# A sample beyond this is dropped as NaN is, since sums of them would overflow.
+# Larger samples are dropped like NaN, since their sums would overflow.
 MAX_VALUE = 1e30
-UNTRUSTED = "Prometheus's certificate is not trusted. Name its authority in SSL_CERT_FILE, for `up` too."
+UNTRUSTED = "Prometheus's certificate is not trusted. Set SSL_CERT_FILE to its CA's file, also for `up`."
 CREDENTIAL_FLAGS = "--prometheus-token-file, --prometheus-basic-file or --prometheus-header-file"
 
 
 class PrometheusError(Refusal):
-    """Only `summary` may be kept or logged: the details can tell the address, a label or a query."""
+    """A failed query. Store or log only `summary`: the details can reveal an address, label or query."""
 
     def __init__(self, summary: str, details: str = "") -> None:
         super().__init__(f"{summary} {details}".strip())
@@ -69,7 +69,7 @@ class PrometheusClient:
         return self._request("query", query=query, time=str(moment))
 
     def scraped(self, selection: str, since: float, until: float) -> list[TimeSeries]:
-        """The samples themselves, each at the time of its scrape."""
+        """Returns the raw samples, each with the time of its scrape."""
         return self.query(f"{selection}[{math.ceil(until - since)}s]", until)
 
     def query_range(self, query: str, since: float, until: float, step_s: float) -> list[TimeSeries]:
@@ -81,7 +81,7 @@ class PrometheusClient:
                 self._check(response)
                 content = self._read(response)
         except httpx2.TimeoutException:
-            raise PrometheusError("Prometheus does not answer in time.", f"Check {self._url}.") from None
+            raise PrometheusError("Prometheus timed out.", f"Check {self._url}.") from None
         except (httpx2.HTTPError, httpx2.InvalidURL, UnicodeError) as error:
             summary = UNTRUSTED if "CERTIFICATE" in str(error) else "Prometheus cannot be reached."
             raise PrometheusError(
@@ -103,13 +103,14 @@ class PrometheusClient:
 
     def _check(self, response: httpx2.Response) -> None:
         if (status := response.status_code) in (401, 403):
-            cause = "refused the credentials" if self._headers else "wants credentials"
+            cause = "refused the credentials" if self._headers else "requires credentials"
             raise PrometheusError(f"Prometheus {cause} ({status}). Give them with {CREDENTIAL_FLAGS}.")
         if response.has_redirect_location:
             target = self._sanitize(response.headers["Location"].split("?")[0].split("/api/v1/")[0])
             raise PrometheusError(
                 f"Prometheus answered with a redirect ({status}), which is not followed.",
-                f"If {target} is Prometheus, give that to --prometheus; if a login, use {CREDENTIAL_FLAGS}.",
+                f"If {target} is Prometheus, give that to --prometheus; if it is a login page, "
+                f"use {CREDENTIAL_FLAGS}.",
             )
 
     def _read(self, response: httpx2.Response) -> bytearray:
@@ -118,7 +119,7 @@ class PrometheusClient:
             content += chunk
             if len(content) > MAX_RESPONSE_BYTES or time.monotonic() > self._deadline:
                 raise PrometheusError(
-                    f"Prometheus's answer is over {MAX_RESPONSE_BYTES // 2**20} MiB, or too slow. "
+                    f"Prometheus's response is over {MAX_RESPONSE_BYTES // 2**20} MiB, or too slow. "
                     "Narrow --selector or --query."
                 )
         return content
@@ -133,7 +134,7 @@ class PrometheusClient:
 @contextmanager
 def open_client(url: str, headers: Mapping[str, str]) -> Iterator[PrometheusClient]:
     try:
-        # No redirect is followed, so the credentials go nowhere else.
+        # Redirects are not followed, so that the credentials reach no other server.
         client = httpx2.Client(headers=dict(headers), timeout=TIMEOUT, follow_redirects=False)
     except OSError:
         raise PrometheusError("The certificates that SSL_CERT_FILE names cannot be read.") from None

@@ -1,4 +1,4 @@
-"""Which Prometheus a fleet is read from, and how. None of it is published."""
+"""Validates and stores the settings of a fleet's Prometheus. None of them is published."""
 
 import base64
 import re
@@ -20,17 +20,17 @@ MAX_BACKFILL = timedelta(days=400)
 MAX_LENGTH = 8192
 MATCHER = r"""\s*[A-Za-z_]\w*\s*(?:=~|!~|!=|=)\s*(?:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|`[^`]*`)\s*"""
 HEADER = re.compile(r"([A-Za-z0-9_-]+):\s*([!-~][ -~]*)")
-# They belong to the request, and not to its sender.
+# The HTTP client sets these for each request.
 RESERVED_HEADERS = {"content-length", "content-type", "transfer-encoding"}
 
 
 @dataclass(frozen=True)
 class PrometheusSettings:
-    """What is left out stays as it is."""
+    """Requested changes to the settings. A field that is left out keeps its value."""
 
     url: str | None = None
     selector: str | None = None
-    # Each is [KIND=]EXPRESSION. With no expression, that kind goes back to vLLM's metrics.
+    # Each is [KIND=]EXPRESSION. An empty expression resets that kind to vLLM's metrics.
     queries: Sequence[str] = ()
     backfill: timedelta | None = None
     token: str | None = None
@@ -44,15 +44,15 @@ def source_of(fleet: Fleet) -> Prometheus | None:
 
 
 def build_source(fleet: Fleet, requested: PrometheusSettings) -> Prometheus:
-    """Checks what it can without the server, and saves nothing. The fleet need not be saved either."""
+    """Validates and applies the settings, without contacting the server or saving anything."""
     if fleet.backend.metered_here:
         raise Refusal(
-            "Prometheus is polled only for an --observed fleet. One that runs here is measured here."
+            "Prometheus is polled only for an --observed fleet. The routers measure any other fleet."
         )
     source, now = source_of(fleet), timezone.now()
     if source is None:
         if requested.url is None:
-            raise Refusal("That says how to read a Prometheus, so it needs --prometheus URL.")
+            raise Refusal("The fleet has no Prometheus yet, so that flag needs --prometheus URL.")
         earliest = now - min(timedelta(seconds=CYCLES_BACKFILLED * fleet.cycle_s), MAX_BACKFILL)
         source = Prometheus(polled_until=cycle_at(fleet, earliest).begins)
     source.fleet = fleet
@@ -67,7 +67,7 @@ def build_source(fleet: Fleet, requested: PrometheusSettings) -> Prometheus:
     source.queries = {kind: query for kind, query in queries.items() if query}
     if requested.backfill:
         if requested.backfill > MAX_BACKFILL:
-            raise Refusal(f"--backfill goes up to {MAX_BACKFILL.days}d.")
+            raise Refusal(f"--backfill must be at most {MAX_BACKFILL.days}d.")
         source.polled_until = now - requested.backfill
     return source
 
@@ -91,8 +91,8 @@ def _check_length(flag: str, text: str) -> None:
 def _checked_url(url: str) -> str:
     _check_length("--prometheus", url)
     if "@" in url:
-        raise Refusal("A URL cannot hold a user name or password. Put them in --prometheus-basic-file.")
-    # As it is copied from a browser, or from a script.
+        raise Refusal("A URL must not contain a user name or password. Use --prometheus-basic-file.")
+    # Accept a URL that was copied from a browser or a script.
     url = re.sub(r"/(graph|query|api/v1(/query(_range)?)?)/?(\?.*)?$", "", url.strip()).rstrip("/")
     try:
         parts = urlsplit(url)
@@ -117,32 +117,32 @@ def _checked_query(given: str) -> tuple[str, str]:
     named = re.fullmatch(r"\s*([\w-]+)=(?![=~])(.*)", given, re.DOTALL)
     kind, query = (named[1].lower().replace("_", "-"), named[2]) if named else (REQUESTS, given)
     if kind not in KINDS:
-        raise Refusal(f"--query knows no kind {kind!r}. The kinds are {', '.join(KINDS)}.")
+        raise Refusal(f"--query has an unknown kind {kind!r}. The kinds are {', '.join(KINDS)}.")
     _check_length("--query", query)
     # A recording rule, like job:requests_total:rate5m, is a rate already.
     counter = re.search(r"_(total|count)(?![\w:])", query)
     if kind == REQUESTS and counter and not re.search(r"(rate|increase|deriv|delta)\s*\(", query):
-        raise Refusal("--query gives requests a second, and that is a counter. Write it as sum(rate(…[1m])).")
+        raise Refusal("--query must give requests a second, but that is a counter. Use sum(rate(…[1m])).")
     return kind, query.strip()
 
 
 def _headers_in(requested: PrometheusSettings) -> dict[str, str]:
-    """No message repeats what it was given."""
+    """Builds the credential headers. Its errors never repeat the input, which is secret."""
     headers = {}
     if requested.header_lines is not None:
         for line in filter(None, map(str.strip, requested.header_lines.splitlines() or ["?"])):
             header = HEADER.fullmatch(line) if len(line) <= MAX_LENGTH else None
             if not header or header[1].lower() in RESERVED_HEADERS:
-                raise Refusal("--prometheus-header-file holds a header a line, like `X-Scope-OrgID: team`.")
+                raise Refusal("--prometheus-header-file must have lines like `X-Scope-OrgID: team`.")
             headers[header[1].lower()] = header[2]
     if requested.token is not None:
         token = requested.token.strip().removeprefix("Bearer ")
         if not re.fullmatch(f"[!-~]{{1,{MAX_LENGTH}}}", token):
-            raise Refusal("--prometheus-token-file holds the token alone: one word, in ASCII.")
+            raise Refusal("--prometheus-token-file must contain the token alone: one word, in ASCII.")
         headers["authorization"] = f"Bearer {token}"
     if requested.basic is not None:
         pair = requested.basic.strip("\r\n")
         if ":" not in pair or not pair.isprintable() or len(pair) > MAX_LENGTH:
-            raise Refusal("--prometheus-basic-file holds one line, USER:PASSWORD.")
+            raise Refusal("--prometheus-basic-file must contain one line, USER:PASSWORD.")
         headers["authorization"] = f"Basic {base64.b64encode(pair.encode()).decode()}"
     return headers

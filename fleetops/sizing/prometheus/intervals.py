@@ -1,7 +1,7 @@
-"""Reads the next piece of a fleet's time from its Prometheus."""
+"""Reads the next interval of a fleet's metrics from its Prometheus, and says how far polling has got."""
 
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from functools import partial
 
 import numpy as np
@@ -11,40 +11,49 @@ from fleetops.sizing.models import Prometheus
 from fleetops.sizing.prometheus import queries, vllm
 from fleetops.sizing.prometheus.client import MAX_POINTS, PrometheusClient
 from fleetops.sizing.prometheus.scrapes import MARGIN_S, SCRAPES_UNTIL_GONE, Grid, interval_of
-from fleetops.sizing.traffic.hours import COUNTS
 from fleetops.sizing.traffic.stored_starts import Origin, stored_starts
-from fleetops.sizing.traffic.trace import Floats, Gauge, Trace
+from fleetops.sizing.traffic.trace import COUNTS, Floats, Gauge, Trace
 
 STEPS_S = (1, 2, 5, 10, 15, 30, 60, 120, 300)
 MAX_INTERVAL_S = 6 * 3600
-# Of one metric. A piece takes some sixteen times as many.
+# For one metric. An interval reads about sixteen times as many in all.
 SAMPLES_PER_INTERVAL = 30_000
+# Each poll rereads this many polls' time, for samples that arrived late by remote write.
 REREAD_POLLS = 5
+STALE_AFTER_POLLS = 10
 
 
 @dataclass(frozen=True)
 class PolledInterval:
     trace: Trace
     caught_up: bool
-    # At its end, the selector matched several models.
+    # Whether the selector matched several models at the end of the interval.
     mixed: bool = False
 
 
 def period_s(source: Prometheus) -> float:
-    """How often it is asked, and how long a scrape is given to arrive."""
+    """Returns the time between polls, which is also the time that a scrape is given to arrive."""
     return min(60, source.fleet.cycle_s / 12)
 
 
+def settled_until(source: Prometheus) -> datetime:
+    """Returns the time before which polls reread nothing."""
+    return source.polled_until - REREAD_POLLS * timedelta(seconds=period_s(source))
+
+
+def stale_before(source: Prometheus, now: datetime) -> datetime:
+    return now - STALE_AFTER_POLLS * timedelta(seconds=period_s(source))
+
+
 def reads_vllm(source: Prometheus) -> bool:
-    # With a query of its own and no selector, the vLLM servers there may well be another fleet's.
+    # With a custom query for requests and no selector, any vLLM series may be another fleet's.
     return bool(source.selector) or queries.REQUESTS not in source.queries
 
 
 def next_interval(server: PrometheusClient, source: Prometheus, now: float) -> PolledInterval | None:
-    """None while there is no whole step to read."""
+    """Returns None if there is no whole step to read yet."""
     since, finest_s = source.polled_until.timestamp(), min(15, source.fleet.cycle_s / 240)
     span_s, running = float(min(MAX_INTERVAL_S, MAX_POINTS * _step_for(finest_s))), []
-    # Samples that came by remote write may have been late for the polls before.
     reread_s = REREAD_POLLS * period_s(source) if now - since <= MARGIN_S else 0
     if reads_vllm(source):
         selected = vllm.selection(vllm.RUNNING, source.selector)
@@ -58,7 +67,7 @@ def next_interval(server: PrometheusClient, source: Prometheus, now: float) -> P
         )
     scrape_s = interval_of(running) if running else finest_s
     step_s = _step_for(max(finest_s, scrape_s))
-    # A step is read once the scrape after its end is in.
+    # A step is read only after the scrape that follows its end has arrived.
     horizon = now - max(period_s(source), SCRAPES_UNTIL_GONE * scrape_s)
     edges = step_s * np.arange((since - reread_s) // step_s, min(horizon, since + span_s) // step_s + 1)
     if len(edges) < 2 or edges[-1] <= since:
@@ -86,5 +95,5 @@ def _last_start_s(source: Prometheus, before: float) -> float:
 
 
 def _step_for(min_s: float) -> int:
-    # Scrapes come a little early or late.
+    # Allow for jitter in the scrape interval.
     return next((each for each in STEPS_S if each >= 0.9 * min_s), STEPS_S[-1])

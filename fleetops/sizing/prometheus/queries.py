@@ -1,4 +1,4 @@
-"""The user's own queries, each of which takes the place of what vLLM's metrics would say."""
+"""Evaluates the user's `--query` expressions, each of which replaces one of vLLM's metrics."""
 
 from collections.abc import Callable
 
@@ -15,14 +15,14 @@ STORED_PRECISION_S = 0.01
 
 
 def values_of(server: PrometheusClient, kind: str, query: str, edges: Floats) -> Floats:
-    """Each step takes the value at its end, since a rate looks back."""
+    """Returns the query's value at the end of each step, since a rate looks backwards."""
     return _at_edges(server, kind, query, edges)[1:]
 
 
 def starts_of(
     server: PrometheusClient, query: str, edges: Floats, last_stored_s: Callable[[], float]
 ) -> Floats:
-    """A gauge goes on showing the last start, also after a gap, so only a change is a new one."""
+    """Returns each step's new cold start. The gauge keeps showing the last one, so only a change counts."""
     values = _at_edges(server, Gauge.COLD_START, query, edges)
     known = np.flatnonzero(values > 0)
     if len(known):

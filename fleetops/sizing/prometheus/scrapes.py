@@ -1,7 +1,7 @@
-"""From scraped samples to steps.
+"""Resamples scraped series to fixed steps.
 
-PromQL's rate() would need a window of several scrapes, which smooths bursts away, and it guesses
-at the ends of a replica's life. These sums are exact whatever the interval of scraping is.
+PromQL's rate() would need a window of several scrapes, which smooths bursts away, and it extrapolates at the
+ends of a replica's life. These sums are exact for any scrape interval.
 """
 
 from collections.abc import Iterable, Sequence
@@ -12,9 +12,9 @@ import numpy as np
 from fleetops.sizing.prometheus.client import TimeSeries
 from fleetops.sizing.traffic.trace import Floats
 
-# A replica that misses one scrape is still there.
+# A replica that misses one scrape still counts as present.
 SCRAPES_UNTIL_GONE = 2.5
-# A counter is followed across a silence this long, so as much is read on either side of a piece.
+# A counter is followed across a gap this long, so this much is read on either side of an interval.
 MARGIN_S = 300
 DEFAULT_INTERVAL_S = 15
 
@@ -26,25 +26,25 @@ def interval_of(found: Iterable[TimeSeries]) -> float:
 
 @dataclass(frozen=True)
 class Grid:
-    # In whole seconds of Unix time.
+    # The steps' edges, in whole seconds of Unix time.
     edges: Floats
     scrape_s: float
 
     def stretches(self, samples: TimeSeries) -> Floats:
-        """The first and last scrape of each stretch in which the series was there."""
+        """Returns the first and last scrape time of each unbroken stretch of a series."""
         breaks = np.flatnonzero(self._unbroken(samples) == 0)
         return np.column_stack(
             [samples.times[np.append(0, breaks + 1)], samples.times[np.append(breaks, -1)]]
         )
 
     def present(self, replicas: Iterable[Sequence[TimeSeries]]) -> Floats:
-        """For each step and each of its seconds, how many had a series."""
+        """Counts the replicas that had a series in each second. The result has a row for each step."""
         seconds = np.arange(self.edges[0], self.edges[-1]) + 0.5
         total = np.zeros(len(seconds))
         for series in replicas:
             is_present = np.zeros(len(seconds), bool)
             for samples in series:
-                # It came, and went, at some time between two scrapes.
+                # On average, a replica starts and stops halfway between two scrapes.
                 stretches = self.stretches(samples) + np.array([-0.5, 0.5]) * self.scrape_s
                 for first, last in np.searchsorted(seconds, stretches):
                     is_present[first:last] = True
@@ -64,7 +64,7 @@ class Grid:
         return sum(changes, np.zeros(len(self.edges) - 1))
 
     def mean(self, gauges: Iterable[TimeSeries]) -> Floats:
-        """Of their sum."""
+        """Returns the mean of the gauges' sum in each step."""
         total = np.zeros(len(self.edges) - 1)
         for each in gauges:
             areas = (each.values[1:] + each.values[:-1]) / 2 * np.diff(each.times)

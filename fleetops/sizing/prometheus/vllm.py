@@ -1,4 +1,4 @@
-"""What vLLM's metrics say of a fleet."""
+"""Derives a fleet's traffic, gauges and cold starts from vLLM's metrics."""
 
 import re
 from collections import defaultdict
@@ -8,8 +8,7 @@ import numpy as np
 
 from fleetops.sizing.prometheus.client import PrometheusClient, TimeSeries, matcher
 from fleetops.sizing.prometheus.scrapes import MARGIN_S, SCRAPES_UNTIL_GONE, Grid
-from fleetops.sizing.traffic.hours import COUNTS
-from fleetops.sizing.traffic.trace import Floats, Gauge
+from fleetops.sizing.traffic.trace import COUNTS, Floats, Gauge
 
 RUNNING, WAITING = "vllm:num_requests_running", "vllm:num_requests_waiting"
 FINISHED = "vllm:request_success_total"
@@ -26,7 +25,8 @@ MODEL = "model_name"
 ENGINE = "engine"
 MAX_START_S = 7200
 PROCESS, POD = ("instance", "job"), ("pod", "namespace")
-# Each with the labels that it shares with a replica's series.
+# A metric's name, and the labels that it shares with a replica's series.
+Metric = tuple[str, tuple[str, str]]
 PROCESS_STARTED, UP = ("process_start_time_seconds", PROCESS), ("up", PROCESS)
 POD_CREATED, RESTARTS = ("kube_pod_created", POD), ("kube_pod_container_status_restarts_total", POD)
 
@@ -54,7 +54,7 @@ def replicas_in(found: Iterable[TimeSeries]) -> list[list[TimeSeries]]:
 
 
 class VllmMetrics:
-    """Of one piece of time."""
+    """Reads vLLM's metrics for one interval."""
 
     def __init__(
         self, server: PrometheusClient, selector: str, grid: Grid, running: Sequence[TimeSeries]
@@ -63,12 +63,12 @@ class VllmMetrics:
         self._window = (grid.edges[0] - MARGIN_S, grid.edges[-1] + MARGIN_S)
         self._replicas = replicas_in(running)
         models = grid.present(grouped(running, MODEL).values())
-        # Where the selector matches a second model, the traffic is not known to be this fleet's.
+        # Where the selector matches a second model, the traffic may not be this fleet's.
         self.mixed = (models.max(axis=1) > 1) & (not names_models(selector))
         self._known = (models.min(axis=1) > 0) & ~self.mixed
 
     def series(self, targets_s: Floats) -> dict[str, Floats]:
-        """`targets_s` has the queue-time target in force in each step."""
+        """Returns each series by name. `targets_s` has the queue-time target in force in each step."""
         grid, waiting, finished = self._grid, self._scraped(WAITING), self._scraped(FINISHED)
         series = {
             Gauge.READY.value: grid.present(self._replicas).mean(axis=1),
@@ -84,21 +84,20 @@ class VllmMetrics:
                 counted = np.where(counted > 1e-6, counted, np.nan)
                 series[gauge] = grid.increase(self._scraped(f"{name}_sum")) / counted
                 if gauge == Gauge.QUEUE_TIME:
-                    series[Gauge.LATE_SHARE] = np.clip(
-                        1 - self._within_target(targets_s) / counted, 0, 1
-                    ).round(6)
+                    on_time = self._within_target(targets_s) / counted
+                    series[Gauge.LATE_SHARE] = np.clip(1 - on_time, 0, 1).round(6)
         known = {name: np.where(self._known, values, np.nan) for name, values in series.items()}
         starts = _cold_starts(self._server, grid, self._replicas)
         return known | {Gauge.COLD_START: np.where(self.mixed, np.nan, starts)}
 
     def _within_target(self, targets_s: Floats) -> Floats:
-        """By the nearest bucket at or under the target, which errs toward late."""
+        """Counts requests in the nearest bucket at or under the target, which overestimates late ones."""
         buckets = f"{HISTOGRAMS[Gauge.QUEUE_TIME]}_bucket"
         since, until = self._window
         listing = (
             f"count by (le) (last_over_time({selection(buckets, self._selector)}[{until - since:.0f}s]))"
         )
-        # The same bound is "1.0" or "1", by the versions of the server and of Prometheus.
+        # The same bound is "1.0" or "1", depending on the versions of vLLM and Prometheus.
         listed = {each.labels.get("le", "") for each in self._server.query(listing, until)}
         spellings = set(filter(BOUND.fullmatch, listed))
         counts = np.full(len(targets_s), np.nan)
@@ -114,6 +113,7 @@ class VllmMetrics:
 
 
 def _cold_starts(server: PrometheusClient, grid: Grid, replicas: Sequence[Sequence[TimeSeries]]) -> Floats:
+    """Returns each step's mean time from a pod's creation, or its process's start, to its first scrape."""
     running = [series[0] for series in replicas]
     stretches = [(each, first) for each in running for first, _ in grid.stretches(each)]
     appearances = [(each, first) for each, first in stretches if grid.edges[0] <= first < grid.edges[-1]]
@@ -126,9 +126,7 @@ def _cold_starts(server: PrometheusClient, grid: Grid, replicas: Sequence[Sequen
         among = matcher(labels[0], "|".join(map(re.escape, sorted(names))), "=~")
         window = (min(firsts) - MARGIN_S, max(firsts) + MARGIN_S)
         found[metric, labels] = server.scraped(f"{metric}{{{among}}}", *window) if names else []
-    lengths_s = np.array(
-        [_cold_start_s(each, first, found, running, grid.scrape_s) for each, first in appearances]
-    )
+    lengths_s = np.array([_cold_start_s(*each, found, running, grid.scrape_s) for each in appearances])
     timed = ~np.isnan(lengths_s)
     totals_s, _ = np.histogram(np.array(firsts)[timed], grid.edges, weights=lengths_s[timed])
     counted, _ = np.histogram(np.array(firsts)[timed], grid.edges)
@@ -139,21 +137,18 @@ def _cold_starts(server: PrometheusClient, grid: Grid, replicas: Sequence[Sequen
 def _cold_start_s(
     replica: TimeSeries,
     first: float,
-    found: dict[tuple[str, tuple[str, str]], list[TimeSeries]],
+    found: dict[Metric, list[TimeSeries]],
     running: Sequence[TimeSeries],
     scrape_s: float,
 ) -> float:
-    def own(source: tuple[str, tuple[str, str]]) -> list[TimeSeries]:
-        return [
-            each
-            for each in found[source]
-            if all(each.labels.get(n) == replica.labels.get(n) for n in source[1])
-        ]
+    def own(metric: Metric) -> list[TimeSeries]:
+        shared = {label: replica.labels.get(label) for label in metric[1]}
+        return [each for each in found[metric] if all(each.labels.get(k) == v for k, v in shared.items())]
 
-    def stated(source: tuple[str, tuple[str, str]]) -> list[float]:
-        return [each.values[each.times >= first][0] for each in own(source) if each.times[-1] >= first]
+    def stated(metric: Metric) -> list[float]:
+        return [each.values[each.times >= first][0] for each in own(metric) if each.times[-1] >= first]
 
-    # After an outage of Prometheus every replica seems to come at once, however long it has been ready.
+    # After a Prometheus outage every replica seems new, so some series must show that scraping was working.
     since, until = first - (1 + SCRAPES_UNTIL_GONE) * scrape_s, first - scrape_s
     other_series = (*own(UP), *own(POD_CREATED), *running)
     if not any(((since <= each.times) & (each.times <= until)).any() for each in other_series):

@@ -1,1 +1,1 @@
-"""Works out and publishes each cycle's utilization shape."""
+"""Computes and publishes each cycle's utilization shape."""

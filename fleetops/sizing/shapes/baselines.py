@@ -1,4 +1,4 @@
-"""The request rate that is 100% in a shape whose demand is known only in requests."""
+"""Computes a shape's baseline: the request rate shown as 100% when demand is known only in requests."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -19,9 +19,9 @@ from fleetops.sizing.traffic import store
 from fleetops.sizing.traffic.activity import bin_arrivals
 from fleetops.sizing.traffic.validation import MAX_RATE
 
-# The typical peak is the median of so many cycles' peaks. One odd cycle could set that of fewer than three.
+# The typical peak is the median of up to 7 cycles' peaks. With fewer than 3, one outlier could set it.
 BASELINE_CYCLES, MIN_CYCLES = 7, 3
-# A cycle of which less is known may have had its peak in the gap.
+# A cycle with less coverage may have had its peak in a gap.
 MIN_COVERAGE = 0.5
 
 
@@ -29,7 +29,7 @@ MIN_COVERAGE = 0.5
 class Baseline:
     # Requests a second. Never published.
     rate: float
-    # What the entry says of it; None if it says nothing that relates the cycle to others.
+    # The entry's `baseline` field. None if the entry does not relate this cycle to others.
     published: dict[str, Any] | None
 
     @property
@@ -42,17 +42,17 @@ class Baseline:
 
 
 class Baselines:
-    """Of one fleet. It remembers the peaks that it has read, so it lasts only until traffic changes."""
+    """Computes one fleet's baselines. It caches peaks, so discard it when the traffic changes."""
 
     def __init__(self, fleet: Fleet, known_until: datetime) -> None:
         self._fleet, self._known_until = fleet, known_until
         self._peaks: dict[Cycle, float | None] = {}
-        # An index is a rate times this secret factor. So indexes compare with each other, and tell no volume.
+        # An index is a rate times this secret factor, so indexes can be compared but reveal no volume.
         secret = salted_hmac("fleetops.sizing.baselines", fleet.id, algorithm="sha256").hexdigest()
         self._factor, self._scale = 10 ** (12 * int(secret[:12], 16) / 16**12 - 6), secret[-8:]
 
     def of(self, calendar: Fleet, cycle: Cycle, peak_rate: float, *, withheld: bool) -> Baseline:
-        """From the cycle and those before it, or also from those after, while too few came before."""
+        """Uses the cycle and those before it, and also later ones if too few came before."""
         nearby = chain(
             [cycle], _neighbours(calendar, cycle, earlier=True), _neighbours(calendar, cycle, earlier=False)
         )
@@ -78,7 +78,7 @@ class Baselines:
         return None
 
     def _peak(self, calendar: Fleet, cycle: Cycle) -> float | None:
-        """Of stored traffic alone, which never expires."""
+        """Returns a cycle's peak rate from imported traffic alone, since that never expires."""
         if cycle not in self._peaks:
             self._peaks[cycle] = None
             if store.hours_between(self._fleet, cycle.begins, cycle.ends):
@@ -90,7 +90,7 @@ class Baselines:
         return self._peaks[cycle]
 
     def _would_leak(self, cycle: Cycle, withheld: bool) -> bool:
-        """A cycle whose volume is published would give this one's away, and a withheld one would leak."""
+        """Whether using the cycle would reveal this one's volume, or leak a withheld shape."""
         shapes = self._fleet.shapes.filter(began_at__lt=cycle.ends, ended_at__gt=cycle.begins)
         entries = [each.entry for each in shapes.select_related("entry__body")]
         return any(
@@ -99,12 +99,12 @@ class Baselines:
 
 
 def states_volume(shape: Mapping[str, Any]) -> bool:
-    """Whether it was written at the level `full`."""
+    """Whether the shape was published at the level `full`."""
     return any(each["unit"] == "requests" for each in shape.get("figures", ()))
 
 
 def volume_is_published(shape: Mapping[str, Any]) -> bool:
-    """From the shape itself, or from one that it supersedes."""
+    """Whether the shape, or one that it supersedes, states its volume."""
     earlier = Entry.objects.filter(seq__in=shape.get("supersedes", ())).select_related("body")
     return states_volume(shape) or any(states_volume(each.content) for each in earlier)
 

@@ -1,4 +1,4 @@
-"""The figures, charts and text of one cycle's shape."""
+"""Builds the figures, charts and text of one cycle's shape."""
 
 import math
 from datetime import datetime
@@ -34,7 +34,7 @@ def peak_rate(activity: Activity) -> float:
 
 
 def demand_is_in_requests(activity: Activity) -> bool:
-    """Demand cannot be given in replicas unless something says how long requests take."""
+    """Whether demand must be counted in requests, because no service time can convert it to replicas."""
     return activity.service_s.mean is None and peak_rate(activity) > 0
 
 
@@ -46,10 +46,8 @@ def text_of(activity: Activity, baseline: Baseline | None) -> str:
     if demand_is_in_requests(activity):
         sentences.append("How long requests take is not known, so demand is counted in requests.")
     if baseline and baseline.published and baseline.typical:
-        cycles = baseline.published["cycles"]
-        sentences.append(
-            f"100% is the typical peak: the median of the peaks of {cycles} cycles around this time."
-        )
+        peaks = f"the peaks of {baseline.published['cycles']} cycles around this time"
+        sentences.append(f"100% is the typical peak: the median of {peaks}.")
     elif baseline:
         sentences.append("100% is the peak of this cycle, since too few others can be compared with it.")
     if activity.late_is_estimated:
@@ -58,7 +56,7 @@ def text_of(activity: Activity, baseline: Baseline | None) -> str:
 
 
 def figures_of(fleet: Fleet, activity: Activity, level: str, baseline: Baseline | None) -> dict[str, Any]:
-    """The `figures` and `charts` of a body."""
+    """Returns the `figures` and `charts` fields of a shape entry."""
     source, times, ready = activity.source, clock_times(fleet, activity), activity.ready.means
     if baseline:
         demand, unit = 100 * activity.arrivals.means / baseline.rate, baseline.unit
@@ -86,7 +84,7 @@ def figures_of(fleet: Fleet, activity: Activity, level: str, baseline: Baseline 
         chart("Ready replicas", "replicas", Ready=ready)
     else:
         capacity = np.where(ready > 0, ready * activity.slots / 100, np.nan)
-        # A draining replica's work is busy time with no ready time to match.
+        # Capped, because a draining replica adds busy time but no ready time.
         utilization = np.minimum(100, activity.busy_slots.means / capacity)
         chart("Demand and replicas", unit, Demand=demand, Ready=ready)
         if np.isfinite(utilization).any():

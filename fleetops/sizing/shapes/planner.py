@@ -1,6 +1,6 @@
-"""Works out what the record should say of a cycle: a first shape, a corrected one, or nothing new.
+"""Plans what to publish for a cycle: a first shape, a corrected one, or nothing.
 
-It writes nothing, so a dry run can ask it too.
+It writes nothing, so a dry run can use it too.
 """
 
 import copy
@@ -14,7 +14,7 @@ from typing import Any
 
 from django.db.models import Max, QuerySet
 
-from fleetops.fleets.metrics.retention import CYCLES_KEPT, KEPT_FOR
+from fleetops.fleets.metrics.retention import CYCLES_KEPT, kept_for
 from fleetops.fleets.models import Fleet
 from fleetops.record.figures import Level
 from fleetops.record.models import Entry, Kind
@@ -23,29 +23,22 @@ from fleetops.sizing.models import Prometheus, RevisionReason, Shape
 from fleetops.sizing.shapes.baselines import Baseline, Baselines, states_volume, volume_is_published
 from fleetops.sizing.shapes.figures import COVERAGE, demand_is_in_requests, figures_of, peak_rate, text_of
 from fleetops.sizing.shapes.rows import in_retired_unit
-from fleetops.sizing.traffic import store
+from fleetops.sizing.traffic import history, store
 from fleetops.sizing.traffic.activity import Activity, activity_of
-from fleetops.sizing.traffic.history import (
-    END_TOLERANCE,
-    imported_digest,
-    known_until,
-    measured_s,
-    spans_with_traffic,
-)
 from fleetops.sizing.traffic.validation import MAX_RATE
 
 Body = Mapping[str, Any]
 MIN_COVERAGE = 0.01
-# A baseline that has moved by less than this share is no reason for a new entry.
+# A baseline that moves by less than this share causes no new entry.
 BASELINE_TOLERANCE = 0.05
-# A redacted shape is published again only if its peak has moved by this share, which makes it other traffic.
+# A redacted shape is republished only if its peak moves by this share, which means different traffic.
 REDACTED_TOLERANCE = 0.1
-# In percentage points of time covered, which is published in three digits.
+# In percentage points. Coverage is published with three significant digits.
 COVERAGE_ROUNDING = 0.1
 
 
 class NoShape(Enum):
-    # What is published stays.
+    # The published entry stays.
     UNCHANGED = auto()
     # Its traffic was withdrawn, and none is left.
     WITHDRAWN = auto()
@@ -57,27 +50,27 @@ class PlannedShape:
     details: dict[str, Any]
     text: str
     withheld: bool
-    # For its row.
+    # Stored in the `Shape` row, and never published.
     peak_rate: float
     imported_digest: str
 
 
 class ShapePlanner:
-    """It lasts only while the fleet's level and stored traffic stay the same."""
+    """Plans one fleet's shapes. Discard it when the fleet's level or imported traffic changes."""
 
     def __init__(self, fleet: Fleet, now: datetime) -> None:
         self._fleet, self._now = fleet, now
 
     @cached_property
     def _known_until(self) -> datetime | None:
-        return known_until(self._fleet, self._now)
+        return history.known_until(self._fleet, self._now)
 
     @cached_property
     def _baselines(self) -> Baselines:
         return Baselines(self._fleet, self._known_until or self._now)
 
     def traffic_is_complete(self, shape: Shape) -> bool:
-        """Like a first shape, one that was withdrawn waits until no more of its traffic is on the way."""
+        """Like a first shape, a withdrawn one is published only when all of its traffic has arrived."""
         return not shape.withdrawn or bool(self._known_until and shape.ended_at <= self._known_until)
 
     def first(self, cycle: Cycle) -> PlannedShape | None:
@@ -91,7 +84,7 @@ class ShapePlanner:
         )
 
     def revised(self, shape: Shape) -> PlannedShape | NoShape:
-        """For a shape under which `shape.change` has happened."""
+        """Plans the correction, if any, of a shape that is flagged with `shape.change`."""
         cycle, body = Cycle(shape.began_at, shape.ended_at), shape.entry.content
         is_current = bool(body) and not shape.withdrawn
         if not is_current and cycle_at(self._fleet, cycle.begins) != cycle:
@@ -104,7 +97,7 @@ class ShapePlanner:
             return NoShape.WITHDRAWN if withdrawn else NoShape.UNCHANGED
         if not shape.withdrawn and _is_no_correction(shape, body, activity):
             return NoShape.UNCHANGED
-        # A change of level since then reveals nothing of this cycle.
+        # A later change of level must not reveal more of this cycle.
         withheld = fleet.level == Level.PRIVATE or not shape.entry.body.public
         was = Level.FULL if states_volume(body) else Level.LESSONS
         level = was if fleet.level == Level.FULL else Level.LESSONS
@@ -112,7 +105,7 @@ class ShapePlanner:
         if is_current and self._figures_unchanged(fleet, activity, was, baseline, body):
             return NoShape.UNCHANGED
         if level != Level.FULL and demand_is_in_requests(activity) and volume_is_published(body):
-            # An index beside a known volume would give away that of every other cycle.
+            # An index next to a known volume would reveal the volume of every other cycle.
             baseline = Baseline(peak_rate(activity), None)
         cites = body["cites"] if is_current else _cites(fleet, cycle)
         return _planned(fleet, cycle, activity, level, baseline, cites, withheld=withheld)
@@ -136,23 +129,23 @@ class ShapePlanner:
         return all(body[name] == new for name, new in figures_of(fleet, activity, level, baseline).items())
 
     def _keeps_measured_shape(self, shape: Shape, cycle: Cycle, body: Body) -> bool:
-        """Samples give way to rollups, and then expire, so working it out again would only make it worse."""
+        """Whether to keep a measured shape. Its samples expire, so recomputing it may only lose detail."""
         fleet = self._fleet
         if shape.change == RevisionReason.UPGRADE and not in_retired_unit(body):
             return True
-        counted = 100 * measured_s(fleet, cycle.begins, cycle.ends) / cycle.seconds
+        counted = 100 * history.measured_s(fleet, cycle.begins, cycle.ends) / cycle.seconds
         all_counted = counted >= _coverage(body) - COVERAGE_ROUNDING
         if shape.change <= RevisionReason.BASELINE:
             return not all_counted
-        if (digest := imported_digest(fleet, cycle.begins, cycle.ends)) == shape.imported_digest:
+        if (digest := history.imported_digest(fleet, cycle.begins, cycle.ends)) == shape.imported_digest:
             return True
         if shape.imported_digest != Shape.UNKNOWN:
             return not shape.imported_digest and not all_counted
-        if cycle.begins < self._now - max(KEPT_FOR, CYCLES_KEPT * timedelta(seconds=fleet.cycle_s)):
+        if cycle.begins < self._now - kept_for(fleet):
             return shape.peak_rate <= MAX_RATE
         if digest or not all_counted or not (activity := _activity(_fleet_as_published(fleet, body), cycle)):
             return False
-        # A gap too short to show in the time covered may still have held the peak.
+        # A gap too short to show in the coverage may still have contained the peak.
         return not shape.peak_rate or math.isclose(peak_rate(activity), shape.peak_rate, rel_tol=0.001)
 
 
@@ -162,7 +155,7 @@ def _is_no_correction(shape: Shape, body: Body, activity: Activity) -> bool:
         return not shape.peak_rate or math.isclose(peak, shape.peak_rate, rel_tol=REDACTED_TOLERANCE)
     if shape.change == RevisionReason.UPGRADE and peak > MAX_RATE:
         return True
-    # Only a withdrawal takes stored traffic away. Otherwise it was lost, as by a restore from a backup.
+    # Only a withdrawal removes imported traffic. Any other drop in coverage is a loss, as after a restore.
     lost = 100 * activity.coverage < _coverage(body) - COVERAGE_ROUNDING
     return lost and _source(body) == "imported" and shape.change != RevisionReason.WITHDRAWAL
 
@@ -191,7 +184,7 @@ def _planned(
     }
     if baseline and baseline.published:
         details["baseline"] = baseline.published
-    digest = imported_digest(fleet, cycle.begins, cycle.ends)
+    digest = history.imported_digest(fleet, cycle.begins, cycle.ends)
     return PlannedShape(cycle, details, text_of(activity, baseline), withheld, peak_rate(activity), digest)
 
 
@@ -201,7 +194,7 @@ def _cites(fleet: Fleet, cycle: Cycle) -> list[int]:
 
 
 def _fleet_as_published(fleet: Fleet, body: Body) -> Fleet:
-    """With the cycle and the slots that a shape was first worked out for."""
+    """Returns a copy of the fleet with the cycle, time zone and slots for which a shape was computed."""
     as_published = copy.copy(fleet)
     as_published.cycle_s, as_published.time_zone = body["cycle_s"], body["time_zone"]
     cited = Entry.objects.filter(seq__in=body["cites"], body__kind=Kind.CONFIGURATION).first()
@@ -218,19 +211,18 @@ def _source(body: Body) -> str:
 
 
 def unpublished_cycles(fleet: Fleet, now: datetime) -> Iterator[Cycle]:
-    """Those since the last shape, and among the latest of what was measured and of what was imported."""
-    if (until := known_until(fleet, now)) is None:
+    """Yields the finished cycles with no shape: those since the last shape, and the latest with traffic."""
+    if (until := history.known_until(fleet, now)) is None:
         return
     length = timedelta(seconds=fleet.cycle_s)
     last = fleet.shapes.filter(withdrawn=False).aggregate(last=Max("ended_at"))["last"]
     if last and not Prometheus.objects.filter(fleet=fleet).exists():
-        # Earlier cycles were imported, and not missed. Years of them would flood the record.
+        # Cycles before the fleet was added were imported, not missed. Years of them would flood the record.
         last = max(last, fleet.created_at)
     periods = [(min(last or until, until - CYCLES_KEPT * length), until)]
     if (imported := store.extent(fleet)) and imported[1] < periods[0][0] + CYCLES_KEPT * length / 2:
-        periods.insert(
-            0, (imported[1] - CYCLES_KEPT * length, min(until, imported[1] + END_TOLERANCE * length))
-        )
+        end = imported[1]
+        periods.insert(0, (end - CYCLES_KEPT * length, min(until, end + history.END_TOLERANCE * length)))
     for since, until in periods:
         published = fleet.shapes.filter(ended_at__gt=since - length).order_by("began_at")
         done, reached = _published_spans(fleet, published), since
@@ -242,7 +234,7 @@ def unpublished_cycles(fleet: Fleet, now: datetime) -> Iterator[Cycle]:
 
 
 def _published_spans(fleet: Fleet, published: QuerySet[Shape]) -> list[tuple[datetime, datetime]]:
-    """A withdrawn shape is revised when its traffic changes, unless the fleet's cycles have moved since."""
+    """Omits withdrawn shapes that no longer align with the fleet's cycles, since they cannot be revised."""
     return [
         (began, ended)
         for began, ended, withdrawn in published.values_list("began_at", "ended_at", "withdrawn")
@@ -253,8 +245,8 @@ def _published_spans(fleet: Fleet, published: QuerySet[Shape]) -> list[tuple[dat
 def _unpublished_spans(
     fleet: Fleet, since: datetime, until: datetime, done: list[tuple[datetime, datetime]]
 ) -> Iterator[tuple[datetime, datetime]]:
-    """This runs every few seconds, so it lists no traffic that has its shape."""
+    """Yields the traffic outside `done`. This runs every few seconds, so it queries only the gaps."""
     for began, ended in (*done, (until, until)):
         if since < (end := min(began, until)) and cycle_at(fleet, since).ends <= end:
-            yield from spans_with_traffic(fleet, since, end)
+            yield from history.spans_with_traffic(fleet, since, end)
         since = max(since, ended)

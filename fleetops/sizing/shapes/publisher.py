@@ -1,4 +1,4 @@
-"""Publishes each cycle's shape when the cycle is over, and a superseding one if its traffic then changes."""
+"""Publishes each cycle's shape when the cycle ends, and supersedes it if its traffic later changes."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -13,22 +13,25 @@ from fleetops.record import log
 from fleetops.record.figures import Level
 from fleetops.record.models import Body, Kind, Relation
 from fleetops.sizing.cycles import Cycle, stated
-from fleetops.sizing.models import Prometheus, RevisionReason, Shape
-from fleetops.sizing.prometheus.intervals import REREAD_POLLS, period_s
+from fleetops.sizing.models import RevisionReason, Shape
+from fleetops.sizing.prometheus.connection import source_of
+from fleetops.sizing.prometheus.intervals import settled_until
 from fleetops.sizing.shapes.planner import NoShape, PlannedShape, ShapePlanner, unpublished_cycles
 from fleetops.sizing.shapes.rows import in_retired_unit, update_shape_rows
 from fleetops.sizing.traffic import changes
 
-# A cycle's traffic must have stayed the same for this long, so that a run of imports makes one entry.
-MIN_INTERVAL = timedelta(seconds=15)
-# After so many corrections of one cycle, each waits four times as long as the last, up to a day.
+# A cycle's traffic must be unchanged for this long, so that a series of imports makes one entry.
+QUIET_FOR = timedelta(seconds=15)
+# After this many corrections of one cycle, each waits four times as long as the last, up to a day.
 UNTHROTTLED_CORRECTIONS, FIRST_WAIT, MAX_WAIT = 3, timedelta(minutes=10), timedelta(days=1)
 REASONS = {
     RevisionReason.UPGRADE: "It was worked out again from the traffic that is stored for this cycle.",
     RevisionReason.BASELINE: "The traffic that sets the typical peak has changed since the earlier entry.",
     RevisionReason.POLL: "Prometheus has given other figures for this cycle since the earlier entry.",
     RevisionReason.IMPORT: "Other figures have been imported for this cycle since the earlier entry.",
-    RevisionReason.WITHDRAWAL: "Traffic that was imported for this cycle has been withdrawn since the earlier entry.",
+    RevisionReason.WITHDRAWAL: (
+        "Traffic that was imported for this cycle has been withdrawn since the earlier entry."
+    ),
 }
 NEW_UNIT = "The earlier entry compared demand with the fleet's first cycle alone."
 WITHDRAWN = (
@@ -38,7 +41,7 @@ WITHDRAWN = (
 
 
 class _InputsChanged(Exception):
-    """The fleet or its traffic changed while a shape was worked out. The next round begins afresh."""
+    """The fleet or its traffic changed while a shape was being computed. The next run starts again."""
 
 
 def publish_shapes(fleet: Fleet, now: datetime) -> None:
@@ -77,7 +80,7 @@ class _ShapePublisher:
                     self._withdraw(shapes)
 
     def _is_due(self, shape: Shape) -> bool:
-        if shape.changed_at and self._now < shape.changed_at + MIN_INTERVAL:
+        if shape.changed_at and self._now < shape.changed_at + QUIET_FOR:
             return False
         if shape.withdrawn:
             return self._planner.traffic_is_complete(shape)
@@ -89,13 +92,9 @@ class _ShapePublisher:
         return self._now >= shape.entry.time + min(MAX_WAIT, FIRST_WAIT * 4 ** min(excess, 10))
 
     def _is_being_polled(self, shape: Shape) -> bool:
-        """By a backfill that has yet to pass it, or by the polls that read its last minutes again."""
-        if (source := Prometheus.objects.filter(fleet=self._fleet).first()) is None:
-            return False
-        read_again = timedelta(seconds=REREAD_POLLS * period_s(source))
-        return (
-            source.polled_until < max(shape.ended_at, shape.baseline_ended_at or shape.ended_at) + read_again
-        )
+        """Whether a backfill has yet to pass the shape, or polls are still rereading its last minutes."""
+        ended_at = max(shape.ended_at, shape.baseline_ended_at or shape.ended_at)
+        return (source := source_of(self._fleet)) is not None and settled_until(source) < ended_at
 
     def _correct(self, emptied: list[Shape], shape: Shape) -> None:
         planned = self._planner.revised(shape)
@@ -113,7 +112,7 @@ class _ShapePublisher:
             self._append(replace(planned, details=details, text=" ".join([*reasons, planned.text])))
 
     def _withdraw(self, shapes: list[Shape]) -> None:
-        """One entry serves for all."""
+        """Withdraws all of the shapes with one entry."""
         fleet = self._fleet
         with self._appending(shapes):
             rows = fleet.shapes.filter(id__in=[each.id for each in shapes])
@@ -138,7 +137,7 @@ class _ShapePublisher:
 
     @contextmanager
     def _appending(self, shapes: Sequence[Shape] = ()) -> Iterator[None]:
-        """The work was done without a lock, so this checks that what it rests on is still so."""
+        """Takes the locks, and checks that the inputs of the unlocked computation have not changed."""
         fleet = self._fleet
         with log.appending(), changes.locked(fleet):
             rows = fleet.shapes.filter(id__in=[each.id for each in shapes])
@@ -152,12 +151,12 @@ class _ShapePublisher:
             yield
 
     def _try_each(self, items: list[Item], work: Callable[[Item], None]) -> None:
-        """It stops once the traffic has changed, since nothing more could be published."""
+        """Stops early if the traffic changes, since nothing more could then be published."""
         try_each(takewhile(lambda _: changes.version(self._fleet) == self._version, items), work)
 
 
 def _superseded(shapes: Sequence[Shape], *, withheld: bool) -> list[int]:
-    """Every earlier entry for these cycles. A public entry names no withheld one."""
+    """Returns every earlier entry for these cycles. A public entry never names a withheld one."""
     latest = [each.entry_id for each in shapes]
     earlier = Body.objects.filter(backlinks__source__in=latest, backlinks__relation=Relation.SUPERSEDES)
     return sorted(

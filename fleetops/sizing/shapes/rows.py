@@ -1,4 +1,4 @@
-"""Keeps a fleet's `Shape` rows in step with its shape entries."""
+"""Keeps a fleet's `Shape` rows consistent with its shape entries."""
 
 from collections.abc import Mapping
 from datetime import datetime
@@ -8,11 +8,11 @@ from fleetops.fleets.models import Fleet
 from fleetops.record.models import Entry
 from fleetops.sizing.models import RevisionReason, Shape
 
+# Version 0.1.0 published shapes in this unit.
 RETIRED_UNIT = "% of the first peak"
 
 
 def update_shape_rows(fleet: Fleet, entry: Entry, body: Mapping[str, Any], **unpublished: Any) -> None:
-    """Makes the fleet's rows agree with a shape entry."""
     settled = {"change": RevisionReason.NONE, "changed_at": None}
     if body.get("withdrawn"):
         fleet.shapes.filter(entry__in=body["supersedes"]).update(withdrawn=True, **settled)
@@ -26,7 +26,7 @@ def update_shape_rows(fleet: Fleet, entry: Entry, body: Mapping[str, Any], **unp
 
 
 def note_caught_up(fleet: Fleet, entry: Entry, body: Mapping[str, Any]) -> None:
-    """For an entry that was taken from a copy of the record, which lacks what was never published."""
+    """Updates the rows for an entry taken from a copy of the record, which lacks the unpublished fields."""
     since, until = _times_in(body["window"])
     stored = fleet.traffic.imported(since, until).exists()
     change = RevisionReason.UPGRADE if in_retired_unit(body) else RevisionReason.NONE

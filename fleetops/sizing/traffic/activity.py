@@ -1,4 +1,4 @@
-"""What a fleet did in each part of a stretch of time, from its samples or from what was imported."""
+"""Summarizes a fleet's activity in each time bin of a period, from its samples or its imported traffic."""
 
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
@@ -17,13 +17,13 @@ from fleetops.sizing.traffic.history import trace_of
 from fleetops.sizing.traffic.trace import Floats, Gauge, Trace, filled
 from serving.policy.scaling import BUDGET
 
-# With fewer requests than this, a part's own service time counts for less than the whole's.
+# A bin's service time is blended with the overall mean, which weighs as much as this many requests.
 PRIOR_REQUESTS = 20
 
 
 @dataclass(frozen=True)
 class WeightedSum:
-    """For each part: an amount, and what it is an amount of, such as the seconds in which it was known."""
+    """A sum for each bin, and its weight: the seconds or the requests over which it was taken."""
 
     amounts: Floats
     weights: Floats
@@ -41,22 +41,22 @@ class WeightedSum:
 class Activity:
     source: Source
     trace: Trace
-    # From the trace's start.
+    # The bins' edges, from the trace's start.
     edges_s: Floats
-    # Of one replica, in each part.
+    # One replica's slots, in each bin.
     slots: Floats
-    # Per second.
+    # Weighted by seconds.
     arrivals: WeightedSum
     ready: WeightedSum
     # Ready, starting or draining; for an observed fleet, only the ready are seen.
     replicas: WeightedSum
     busy_slots: WeightedSum
     late_time: WeightedSum
-    # Per request.
+    # Weighted by requests.
     late: WeightedSum
     queue_s: WeightedSum
     service_s: WeightedSum
-    # Whether the late requests were guessed from mean queue times.
+    # Whether the late share was estimated from mean queue times.
     late_is_estimated: bool
 
     @property
@@ -65,12 +65,11 @@ class Activity:
 
     @property
     def demand_slots(self) -> Floats:
-        """All that arrived, queued and refused too, at the time that a request then took."""
+        """The slots needed for all arrivals, queued and refused ones too, at each bin's service time."""
         if (mean_s := self.service_s.mean) is None:
             return np.where(self.arrivals.means == 0, 0, np.nan)
-        service_s = (self.service_s.amounts + PRIOR_REQUESTS * mean_s) / (
-            self.service_s.weights + PRIOR_REQUESTS
-        )
+        total_s, requests = self.service_s.amounts, self.service_s.weights
+        service_s = (total_s + PRIOR_REQUESTS * mean_s) / (requests + PRIOR_REQUESTS)
         return np.asarray(self.arrivals.means * service_s)
 
     @property
@@ -78,7 +77,7 @@ class Activity:
         return self.demand_slots / self.slots
 
     def covers(self, figure: WeightedSum, share: float) -> bool:
-        """Whether that share of the requests came in parts that have the figure."""
+        """Whether at least `share` of the requests arrived in bins in which the figure is known."""
         return bool(self.arrivals.amounts[figure.weights > 1e-6].sum() >= share * self.arrivals.amounts.sum())
 
     @property
@@ -87,7 +86,7 @@ class Activity:
 
 
 class _SampleRow(NamedTuple):
-    """A sample, or the rollup that is left of several. Times are from the trace's start."""
+    """A sample, or the rollup of expired samples. Times are from the trace's start."""
 
     begins_s: float
     ends_s: float
@@ -107,18 +106,16 @@ def activity_of(fleet: Fleet, since: datetime, until: datetime, step_s: float) -
     trace = trace_of(fleet, since, until)
     edges_s, arrivals = bin_arrivals(trace, until, step_s)
     sampled = _sums_from_samples(fleet, trace, edges_s)
-    # Samples in which no request ended say nothing of traffic that was imported for the same time.
+    # Imported traffic is used instead of samples in which no request ended.
     if sampled and (sampled["late"].weights.any() or sampled["service_s"].weights.any() or not trace.total):
-        replicas, slots = _replica_time(fleet, trace, edges_s), sampled.pop("slots").means
+        slots, sampled["replicas"] = sampled.pop("slots").means, _replica_time(fleet, trace, edges_s)
         slots = np.where(slots > 0, slots, _slots_at(fleet, trace.start + edges_s[:-1]))
-        return Activity(
-            "measured", trace, edges_s, slots, arrivals, replicas=replicas, late_is_estimated=False, **sampled
-        )
+        return Activity("measured", trace, edges_s, slots, arrivals, late_is_estimated=False, **sampled)
     return _imported_activity(fleet, trace, edges_s, arrivals)
 
 
 def bin_arrivals(trace: Trace, until: datetime, step_s: float) -> tuple[Floats, WeightedSum]:
-    """The edges of the parts, and the requests a second in each."""
+    """Returns the bins' edges, and the arrival rate in each bin."""
     span_s = until.timestamp() - trace.start
     edges_s = np.append(np.arange(0, span_s - min(1, step_s / 2), step_s), span_s)
     return edges_s, _binned(trace, edges_s, trace.counts / trace.step_s)
@@ -127,20 +124,20 @@ def bin_arrivals(trace: Trace, until: datetime, step_s: float) -> tuple[Floats, 
 def _imported_activity(fleet: Fleet, trace: Trace, edges_s: Floats, arrivals: WeightedSum) -> Activity:
     gauge, binned = trace.gauge, partial(_binned, trace, edges_s)
     target_s = decided_at(fleet, trace.start + _step_edges_s(trace)[:-1]).target_s
-    # With only a mean to go by, a step's requests are all late or all on time.
+    # If only the mean queue time is known, a step's requests count as all late or all on time.
     by_mean = np.where(np.isnan(gauge(Gauge.QUEUE_TIME)), np.nan, gauge(Gauge.QUEUE_TIME) > target_s)
     late = np.where(np.isnan(gauge(Gauge.LATE_SHARE)), by_mean, gauge(Gauge.LATE_SHARE))
     service_s, ready = service_by_step(trace), binned(gauge(Gauge.READY))
     running = gauge(Gauge.RUNNING)
     if not np.isnan(service_s).all():
-        # Only a sample of a log's requests is kept. The steps between them must not drop out of the mean.
+        # Only a sample of a log's requests is kept, so the steps between them are interpolated.
         mean_s = filled(service_s, 0) if len(trace.requests) else service_s
         by_littles_law = np.where(trace.counts == 0, 0, mean_s * trace.counts / trace.step_s)
         running = np.where(np.isnan(running), by_littles_law, running)
-    # A server reports a wait as its request ends, and while a queue lasts that is not the pace of arrivals.
+    # A server reports a wait when the request ends, so during a backlog waits are weighted by completions.
     served = gauge(Gauge.RUNNING) * trace.step_s / service_s
     reported = np.where((gauge(Gauge.QUEUED) > 0) & (served > 0), served, trace.counts)
-    # A log has each wait at its arrival.
+    # A log gives each wait at the request's arrival.
     waits = trace.counts if len(trace.requests) else reported
     behind = np.where(np.isnan(late), np.where(trace.counts == 0, 0, np.nan), late > BUDGET)
     return Activity(
@@ -168,7 +165,7 @@ def _sums_from_samples(fleet: Fleet, trace: Trace, edges_s: Floats) -> dict[str,
         np.array(rows).T
     )
     slots, ended = _slots_at(fleet, start + begins_s), queued + refused
-    # Samples go on while no router runs, and that time is a gap.
+    # Samples are written even while no router runs, but that time is a gap.
     steps = trace.steps_at((begins_s + ends_s) / 2)
     counted = ~np.isnan(trace.counts[steps]) | (busy_s + ended > 0)
     is_sample = np.isnan(heard_s)
@@ -177,15 +174,13 @@ def _sums_from_samples(fleet: Fleet, trace: Trace, edges_s: Floats) -> dict[str,
     behind_s = np.where(is_sample, seconds * (late > BUDGET * ended), behind_s)
 
     def summed(amounts: Floats, weights: Floats) -> WeightedSum:
-        return WeightedSum(
-            _rebin(amounts, begins_s, ends_s, edges_s), _rebin(weights, begins_s, ends_s, edges_s)
-        )
+        return WeightedSum(*(_rebin(each, begins_s, ends_s, edges_s) for each in (amounts, weights)))
 
     return {
         "slots": summed(ready_slot_s, ready_slot_s / slots),
         "ready": summed(ready_slot_s / slots, seconds),
         "busy_slots": summed(busy_s, seconds),
-        "falling_behind": summed(behind_s, seconds),
+        "late_time": summed(behind_s, seconds),
         "late": summed(late, ended),
         "queue_s": summed(queue_s, queued),
         "service_s": summed(busy_s, admitted),
@@ -193,7 +188,7 @@ def _sums_from_samples(fleet: Fleet, trace: Trace, edges_s: Floats) -> dict[str,
 
 
 def _samples(fleet: Fleet, start: float, until: float) -> list[_SampleRow]:
-    # One that ends after the time may have begun within it.
+    # A sample that ends after the period may have begun within it.
     during = [datetime.fromtimestamp(at, UTC) for at in (start, until + 60)]
     columns = ("busy_slot_s", "ready_slot_s", "queue_s", "admitted", "refused", "late")
     samples = fleet.samples.filter(ended_at__range=during).order_by("ended_at")
@@ -201,13 +196,13 @@ def _samples(fleet: Fleet, start: float, until: float) -> list[_SampleRow]:
     return [
         _SampleRow(began.timestamp() - start, ended.timestamp() - start, sum(waits.values()), *rest)
         for began, ended, waits, *rest in rows
-        # One of no length holds readings that came late.
+        # A sample of zero length has readings that arrived late.
         if ended > began or waits or any(rest)
     ]
 
 
 def _rolled_up(fleet: Fleet, start: float, until: float) -> list[_SampleRow]:
-    """The time whose samples have expired."""
+    """Returns rollups for the part of the period whose samples have expired."""
     until = min(until + retention.SIZING_STEP_S, retention.samples_begin(fleet))
     step_s = max(rollups.STEPS_S[0], min(retention.SIZING_STEP_S, retention.finest_kept_s(start)))
     found = rollups.slices([fleet.id], start // step_s * step_s, until // step_s * step_s, step_s)
@@ -230,35 +225,30 @@ def _rolled_up(fleet: Fleet, start: float, until: float) -> list[_SampleRow]:
 
 
 def _slots_at(fleet: Fleet, moments: Floats) -> Floats:
-    """By the configuration that was in force, and before any, by the first."""
+    """Returns a replica's slots under the configuration in force. Earlier times use the first one."""
     bodies = Body.objects.filter(fleet_id=fleet.id, kind=Kind.CONFIGURATION).select_related("entry")
     entries = (each.entry for each in bodies.order_by("entry_id"))
-    # A redacted one has lost its figure.
+    # A redacted configuration no longer states its slots.
     stated = [(each.time.timestamp(), each.content.get("slots") or fleet.slots) for each in entries]
     times, slots = np.array(stated, float).T
     return np.asarray(slots[np.maximum(0, np.searchsorted(times, moments, "right") - 1)])
 
 
 def _replica_time(fleet: Fleet, trace: Trace, edges_s: Floats) -> WeightedSum:
-    """From each replica's order to its stop, in the time that is known."""
-    since = datetime.fromtimestamp(trace.start, UTC)
+    """Sums replica-seconds, from each start command to the stop, over the time whose traffic is known."""
+    since, _ = trace.period
     replicas = fleet.replicas.filter(ordered_at__lt=since + timedelta(seconds=edges_s[-1]))
     known_by_s = np.concatenate([[0], np.cumsum(~np.isnan(trace.counts))]) * trace.step_s
     steps_s = _step_edges_s(trace)
     replica_s = np.zeros(len(edges_s) - 1)
-    for ordered_at, stopped_at in replicas.exclude(stopped_at__lt=since).values_list(
-        "ordered_at", "stopped_at"
-    ):
-        life_s = (
-            ordered_at.timestamp() - trace.start,
-            stopped_at.timestamp() - trace.start if stopped_at else np.inf,
-        )
+    for began, ended in replicas.exclude(stopped_at__lt=since).values_list("ordered_at", "stopped_at"):
+        life_s = began.timestamp() - trace.start, ended.timestamp() - trace.start if ended else np.inf
         replica_s += np.diff(np.interp(np.clip(edges_s, *life_s), steps_s, known_by_s))
     return WeightedSum(replica_s, np.diff(np.interp(edges_s, steps_s, known_by_s)))
 
 
 def _binned(trace: Trace, edges_s: Floats, values: Floats, weights: Floats | None = None) -> WeightedSum:
-    """Of a mean for each step, weighed by `per` or else by time."""
+    """Sums one mean per step into bins, weighted by `weights` or else by time."""
     steps_s = _step_edges_s(trace)
     known = np.nan_to_num(~np.isnan(values) * (trace.step_s if weights is None else weights))
     sums = (np.nan_to_num(values) * known, known)
@@ -270,7 +260,7 @@ def _step_edges_s(trace: Trace) -> Floats:
 
 
 def _rebin(amounts: Floats, begins_s: Floats, ends_s: Floats, edges_s: Floats) -> Floats:
-    """Each amount is spread evenly over its time. Those times are in order, and do not overlap."""
+    """Spreads each amount evenly over its interval, and sums by bin. Intervals are sorted and disjoint."""
     totals = np.cumsum(amounts)
     knots_s = np.maximum.accumulate(np.column_stack([begins_s, ends_s]).ravel())
     return np.maximum(

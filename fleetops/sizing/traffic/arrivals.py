@@ -1,4 +1,4 @@
-"""Single arrivals from a trace: its own where it has them all, and otherwise random ones within each step."""
+"""Generates arrival times from a trace: the real ones if it has them all, else random ones in each step."""
 
 import math
 
@@ -7,16 +7,16 @@ from numpy.typing import NDArray
 
 from fleetops.sizing.traffic.trace import Floats, Trace, moving_mean
 
-# More traffic comes from more callers, who follow the trend and not each chance cluster.
+# Scaled-up traffic comes from more callers, who follow the trend and not each random burst.
 TREND_S = 60
-# A made-up arrival is like one of this many known requests around its time, so the mix follows the day.
+# A synthetic arrival copies one of this many nearby requests, so that the request mix follows the day.
 NEIGHBOURS = 400
 
 
 def arrival_times(
     trace: Trace, since_s: float, until_s: float, *, scale: float = 1.0, seed: int = 0
 ) -> tuple[Floats, NDArray[np.intp]]:
-    """Times from the trace's start, and for each the row of its requests that it is like, or -1."""
+    """Returns offsets from the trace's start, and the index of the request that each copies, or -1."""
     rng = np.random.default_rng([seed, round(since_s * 1000)])
     first = min(int(since_s // trace.step_s), len(trace.counts))
     last = max(first, min(math.ceil(until_s / trace.step_s), len(trace.counts)))
@@ -32,18 +32,16 @@ def arrival_times(
     if scale > 1:
         counts += rng.poisson((scale - 1) * shares * trend(trace, first, last))
     synthetic = np.repeat(edges[:-1], counts) + rng.random(counts.sum()) * np.repeat(np.diff(edges), counts)
-    neighbours = min(NEIGHBOURS, len(known))
-    lowest = np.clip(np.searchsorted(known, synthetic) - neighbours // 2, 0, len(known) - neighbours)
-    templates = (
-        lowest + rng.integers(neighbours, size=len(synthetic)) if neighbours else np.full(len(synthetic), -1)
-    )
+    width = min(NEIGHBOURS, len(known))
+    lowest = np.clip(np.searchsorted(known, synthetic) - width // 2, 0, len(known) - width)
+    copied = lowest + rng.integers(width, size=len(synthetic)) if width else np.full(len(synthetic), -1)
     times = np.concatenate([known[real], synthetic])
     order = np.argsort(times, kind="stable")
-    return times[order], np.concatenate([real, templates])[order]
+    return times[order], np.concatenate([real, copied])[order]
 
 
 def trend(trace: Trace, first: int, last: int) -> Floats:
-    """The counts of those steps, averaged over a minute where they are finer. A gap has none."""
+    """Returns the counts of these steps, smoothed over a minute. A gap counts as zero."""
     reach = int(TREND_S / 2 // trace.step_s)
     start = max(0, first - reach)
     counts = trace.counts[start : last + reach]

@@ -1,9 +1,10 @@
-"""Writes a change to a fleet's stored traffic, and marks the shapes and outcomes that rest on that time."""
+"""Writes an edit to a fleet's imported traffic, and flags the shapes and outcomes that depend on it."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -17,22 +18,22 @@ from fleetops.sizing.models import Check, RevisionReason, Shape, TrafficVersion
 from fleetops.sizing.traffic.hours import Seconds
 
 BATCH = 200
-# An outcome rests on the traffic of up to this many cycles from its decision's beginning.
+# An outcome depends on up to this many cycles of traffic, from its decision's start.
 CYCLES_CHECKED = 2
 Span = tuple[datetime, datetime]
 
 
 @dataclass(frozen=True)
 class TrafficEdit:
-    # The new content of each hour that changes. None where nothing is left of it.
+    # The new content of each changed hour. None deletes the hour.
     hours: dict[datetime, bytes | None]
-    # The times whose traffic changes, in order.
+    # The periods whose traffic changes, in order.
     spans: list[Span]
 
 
 @contextmanager
 def locked(fleet: Fleet) -> Iterator[None]:
-    """A transaction in which nobody else changes the fleet's stored traffic."""
+    """Opens a transaction in which nobody else can change the fleet's imported traffic."""
     with transaction.atomic():
         Fleet.objects.select_for_update(no_key=True).get(id=fleet.id)
         yield
@@ -43,13 +44,10 @@ def version(fleet: Fleet) -> int:
 
 
 def apply(fleet: Fleet, edit: TrafficEdit, change: RevisionReason) -> None:
-    """Call it within `locked`."""
+    """Writes the edit. The caller must be inside `locked`."""
+    row = partial(Traffic, fleet=fleet, source=Traffic.Source.IMPORTED)
     Traffic.objects.bulk_create(
-        [
-            Traffic(fleet=fleet, source=Traffic.Source.IMPORTED, started_at=at, packed=packed)
-            for at, packed in edit.hours.items()
-            if packed
-        ],
+        [row(started_at=at, packed=packed) for at, packed in edit.hours.items() if packed],
         batch_size=BATCH,
         update_conflicts=True,
         unique_fields=["fleet", "source", "started_at"],
@@ -68,12 +66,10 @@ def apply(fleet: Fleet, edit: TrafficEdit, change: RevisionReason) -> None:
 def affected_shapes(
     fleet: Fleet, span: Span, change: RevisionReason
 ) -> Iterator[tuple[QuerySet[Shape], RevisionReason]]:
-    """Those whose baseline is in that time, and then those whose own cycle is."""
+    """Yields the shapes whose baseline overlaps the span, then those whose cycle does, each with a reason."""
     since, until = span
-    yield (
-        fleet.shapes.filter(baseline_began_at__lt=until, baseline_ended_at__gt=since),
-        RevisionReason.BASELINE,
-    )
+    as_baseline = fleet.shapes.filter(baseline_began_at__lt=until, baseline_ended_at__gt=since)
+    yield as_baseline, RevisionReason.BASELINE
     yield fleet.shapes.filter(began_at__lt=until, ended_at__gt=since), change
 
 
@@ -85,7 +81,7 @@ def affected_checks(fleet: Fleet, span: Span) -> QuerySet[Check]:
 
 
 def changed_span(at: datetime, before: bytes | None, after: bytes | None) -> Span | None:
-    """From the first second that differs between two contents of an hour to the last."""
+    """Returns the span from the first to the last second in which two versions of an hour differ."""
     if before == after:
         return None
     old, new = (Seconds.unpack(each) if each else Seconds() for each in (before, after))

@@ -1,8 +1,8 @@
-"""A fleet's traffic as one trace: what its routers counted, and where they did not, what was imported."""
+"""Merges a fleet's traffic into one trace: the routers' counts, with imported traffic in their gaps."""
 
 import hashlib
 import math
-from dataclasses import fields, replace
+from dataclasses import astuple, fields, replace
 from datetime import datetime, timedelta
 
 import numpy as np
@@ -14,18 +14,18 @@ from fleetops.sizing.traffic import store
 from fleetops.sizing.traffic.hours import HOUR
 from fleetops.sizing.traffic.trace import Floats, Requests, Trace
 
-# Past so many seconds, a trace is in steps of ten.
+# A trace of more than MAX_STEPS seconds is downsampled to steps of COARSE_S.
 MAX_STEPS, COARSE_S = 1_000_000, 10
-# The routers' counts of a moment are stored within this time.
+# The routers' counts are stored within this delay.
 SETTLED_AFTER = timedelta(seconds=8)
-# An import that ends this close to a cycle's end, as a share of the cycle, has all of it.
+# An import that ends within this share of a cycle's end covers the whole cycle.
 END_TOLERANCE = 0.01
 
 
 def trace_of(fleet: Fleet, since: datetime, until: datetime) -> Trace:
     since = since.replace(microsecond=0)
     measured, imported = _measured_trace(fleet, since, until), store.load(fleet, since, until)
-    # Idle routers say nothing against traffic that went elsewhere meanwhile.
+    # Routers that saw no request do not override imported traffic, which went elsewhere.
     if (imported.known_s and not measured.known_s) or (imported.total and not measured.total):
         return imported
     trace = _fill_gaps(measured, imported) if imported.known_s else measured
@@ -45,7 +45,7 @@ def _measured_trace(fleet: Fleet, since: datetime, until: datetime) -> Trace:
             if 0 <= (at_s := each.arrived_at - first + each.lot) < len(counts)
         ]
     columns = np.array(rows, float).reshape(-1, len(fields(Requests))).T
-    # A server that reports no usage leaves both at 0.
+    # A server that reports no usage leaves both token counts at 0.
     columns[1:3, columns[1] + columns[2] == 0] = np.nan
     requests = Requests(*columns[:, np.argsort(columns[0])])
     return Trace(first, 1, np.maximum(0, counts), requests=requests)
@@ -58,9 +58,7 @@ def _fill_gaps(measured: Trace, imported: Trace) -> Trace:
     counts = measured.counts.copy()
     counts[taken] = rates[taken] if imported.step_s == 1 else np.random.default_rng(0).poisson(rates[taken])
     others = imported.requests.pick(taken[imported.requests.arrived_s.astype(np.intp)])
-    both = Requests(
-        *(np.concatenate([vars(measured.requests)[name], more]) for name, more in vars(others).items())
-    )
+    both = Requests(*np.hstack([astuple(measured.requests), astuple(others)]))
     return replace(measured, counts=counts, requests=both.pick(np.argsort(both.arrived_s, kind="stable")))
 
 
@@ -72,7 +70,7 @@ def _downsample(trace: Trace) -> Trace:
 
 
 def known_until(fleet: Fleet, now: datetime) -> datetime | None:
-    """The time up to which no more of its traffic is on the way. None if there is none yet."""
+    """Returns the time up to which the fleet's traffic is complete, or None if it has none yet."""
     if fleet.backend.metered_here:
         return now - SETTLED_AFTER
     if polled := Prometheus.objects.filter(fleet=fleet).first():
@@ -82,7 +80,7 @@ def known_until(fleet: Fleet, now: datetime) -> datetime | None:
 
 
 def spans_with_traffic(fleet: Fleet, since: datetime, until: datetime) -> list[tuple[datetime, datetime]]:
-    """Roughly: each is a stored block or hour."""
+    """Returns the span of each `Traffic` row, of either source, that overlaps the period."""
     block = timedelta(seconds=arrivals.BLOCK_S)
     starts = fleet.traffic.measured(since, until).values_list("started_at", flat=True)
     spans = [(at, at + block) for at in starts]
@@ -90,12 +88,12 @@ def spans_with_traffic(fleet: Fleet, since: datetime, until: datetime) -> list[t
 
 
 def measured_s(fleet: Fleet, since: datetime, until: datetime) -> float:
-    """For how much of a time the routers' own counts are still there."""
+    """Returns the seconds of a period for which the routers' counts are still stored."""
     return _measured_trace(fleet, since, until).known_s
 
 
 def imported_digest(fleet: Fleet, since: datetime, until: datetime) -> str:
-    """Identifies the stored counts of a time, if `trace_of` takes any of them. Otherwise it is empty."""
+    """Hashes a period's imported counts. Returns "" if `trace_of` would use none of them."""
     imported = store.load(fleet, since, until)
     if not imported.known_s:
         return ""

@@ -1,13 +1,13 @@
-"""An hour of traffic, second by second, and its packed form, which every later release must read.
+"""One hour of imported traffic, second by second, and its stored format, which later releases must read.
 
-The form is MessagePack, compressed with zlib. Each array in it is little-endian bytes, and what a
-reader does not know of, it carries along or ignores.
+The format is MessagePack, compressed with zlib. Each array is little-endian bytes. A reader keeps or
+ignores any series or column that it does not know.
 
     series     by name, "counts" or a Gauge's: runs of equal seconds, as three arrays
                  lengths_s  uint16, summing to 3600
                  values     float64
                  steps_s    uint32, the source's resolution; 0 where nothing is known
-    requests   by the name of a field of Requests, and "lot": a float32 for each request in the sample
+    requests   by name, one of COLUMNS or PRIORITY: a float32 for each request in the sample
 """
 
 import math
@@ -21,16 +21,17 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from fleetops.sizing.traffic.trace import Floats, Gauge, Trace
+from fleetops.sizing.traffic.trace import COUNTS, Floats, Gauge, Trace
 
 HOUR_S = 3600
 HOUR = timedelta(seconds=HOUR_S)
-COUNTS = "counts"
 SAMPLE_SIZE = 500
-# Each request draws one at random, and the lowest are kept, so that a merged sample is fair too.
+# The stored names of the fields of Requests, in order.
+COLUMNS = ("arrived_s", "prompt_tokens", "output_tokens", "service_s", "company")
+# Each request draws a random priority and the lowest are kept, so that merged samples stay uniform.
 PRIORITY = "lot"
 FOR_A_REQUEST = set(Gauge) - {Gauge.READY, Gauge.RUNNING, Gauge.QUEUED, Gauge.COLD_START}
-# Times are rounded to this many decimals, or a tenth of a second would leave slivers in its neighbours.
+# Times are rounded to this many decimals, or float error would leak a step into neighbouring seconds.
 DECIMALS = 6
 
 
@@ -57,6 +58,8 @@ class HourSeries:
 
 @dataclass
 class Seconds:
+    """An unpacked hour: each series by the second, and a sample of requests by column."""
+
     series: dict[str, HourSeries] = field(default_factory=dict)
     requests: dict[str, Floats] = field(default_factory=dict)
 
@@ -74,7 +77,7 @@ class Seconds:
         return zlib.compress(msgspec.msgpack.encode(_Packed(series, requests)), 1)
 
     def overlay(self, new: Self) -> dict[str, int]:
-        """Takes what `new` knows. Gives, for each series, the seconds that were known already."""
+        """Overwrites the seconds that `new` knows. Returns how many were replaced in each series."""
         replaced = {}
         for name, upper in new.series.items():
             if lower := self.series.get(name):
@@ -107,7 +110,7 @@ class Seconds:
         self.requests = {name: column[kept] for name, column in self.requests.items() if kept.any()}
 
     def differences(self, other: Self) -> NDArray[np.bool_]:
-        """For each second, whether the two differ in it."""
+        """Returns a mask of the seconds in which the two hours differ."""
         differs = np.zeros(HOUR_S, bool)
         for name in self.series | other.series:
             own, others = self.series.get(name), other.series.get(name)
@@ -124,8 +127,11 @@ class Seconds:
 
     @property
     def total(self) -> float:
-        """The requests that it counts."""
         return float(np.nansum(self.series[COUNTS].values)) if COUNTS in self.series else 0
+
+    def sample(self) -> Floats:
+        """Returns the sampled requests, with a row for each field of `Requests`."""
+        return np.array([self.column(name) for name in COLUMNS])
 
     def column(self, name: str) -> Floats:
         return self.requests.get(name, np.full(len(self.requests.get(PRIORITY, ())), np.nan))
@@ -139,7 +145,7 @@ def keep_sample(requests: dict[str, Floats]) -> dict[str, Floats]:
 
 
 def _runs_of(series: HourSeries) -> _Runs:
-    # By their bits, so that one NaN equals the next.
+    # Compared as integers, so that one NaN equals the next.
     differs = (np.diff(series.values.view(np.int64)) != 0) | (np.diff(series.steps_s) != 0)
     firsts = np.flatnonzero(np.concatenate([[True], differs]))
     return _Runs(
@@ -162,26 +168,25 @@ def split_into_hours(trace: Trace) -> Iterator[tuple[int, Seconds]]:
 
 
 def _series_in(trace: Trace, since_s: float) -> dict[str, HourSeries]:
-    """Cuts the hour into pieces, each within one second and one step, and sums them by second."""
+    """Resamples one hour of a trace to seconds, by cutting it at the edges of both steps and seconds."""
     first = max(0, math.floor(since_s / trace.step_s))
     last = min(len(trace.counts), math.ceil((since_s + HOUR_S) / trace.step_s))
-    named = {COUNTS: trace.counts} | {gauge.value: values for gauge, values in trace.gauges.items()}
-    named = {name: values for name, values in named.items() if not np.isnan(values[first:last]).all()}
+    named = {name: values for name, values in trace.series.items() if not np.isnan(values[first:last]).all()}
     if not named:
         return {}
     edges = (np.arange(first, last + 1) * trace.step_s - since_s).round(DECIMALS)
     cuts = np.union1d(edges, np.arange(HOUR_S + 1))
     cuts = cuts[(cuts >= max(0, edges[0])) & (cuts <= min(HOUR_S, edges[-1]))]
     lengths_s, seconds = np.diff(cuts), cuts[:-1].astype(np.intp)
-    places = np.searchsorted(edges, cuts[:-1], "right") - 1
-    counts = trace.counts[first + places] * lengths_s / np.diff(edges)[places]
+    steps = np.searchsorted(edges, cuts[:-1], "right") - 1
+    counts = trace.counts[first + steps] * lengths_s / np.diff(edges)[steps]
     series = {}
     for name, values in named.items():
-        pieces = values[first + places]
+        pieces = values[first + steps]
         known = np.bincount(seconds, ~np.isnan(pieces), HOUR_S) > 0
         if name == Gauge.COLD_START:
-            # It happened once, however long its step is. A 0 says that there was none.
-            pieces = np.where((cuts[:-1] == edges[places]) & (pieces > 0), pieces, np.nan)
+            # A cold start happens once, however long its step is. 0 means that there was none.
+            pieces = np.where((cuts[:-1] == edges[steps]) & (pieces > 0), pieces, np.nan)
         if name == COUNTS:
             by_second = np.where(known, np.bincount(seconds, np.nan_to_num(counts), HOUR_S), np.nan)
         else:
@@ -196,11 +201,12 @@ def _sample_in(trace: Trace, hour: int) -> dict[str, Floats]:
     within = trace.requests.pick(
         slice(*np.searchsorted(trace.requests.arrived_s, [since_s, since_s + HOUR_S]))
     )
-    columns = {name: column for name, column in vars(within).items() if not np.isnan(column).all()}
+    named = zip(COLUMNS, vars(within).values(), strict=True)
+    columns = {name: column for name, column in named if not np.isnan(column).all()}
     if len(columns) < 2:
         return {}
     priorities = np.random.default_rng([abs(hour), len(within)]).random(len(within), np.float32).astype(float)
-    # Rounded down, so that in 32 bits each stays in its second.
+    # Rounded down, so that each arrival stays in its second as a float32.
     arrived_s = np.floor((within.arrived_s - since_s) * 1024) / 1024
     return keep_sample(columns | {"arrived_s": arrived_s, PRIORITY: priorities})
 

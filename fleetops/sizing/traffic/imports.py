@@ -1,4 +1,4 @@
-"""Gives traffic that was read from files its place in a fleet's history."""
+"""Imports traffic that was read from files into a fleet's history, and withdraws imports."""
 
 import hashlib
 import math
@@ -20,9 +20,9 @@ from fleetops.sizing.cycles import cycle_at
 from fleetops.sizing.models import Import, RevisionReason
 from fleetops.sizing.observed import check_size
 from fleetops.sizing.traffic import changes, layers
-from fleetops.sizing.traffic.hours import COUNTS, HOUR
+from fleetops.sizing.traffic.hours import HOUR
 from fleetops.sizing.traffic.layers import LayerRemoval
-from fleetops.sizing.traffic.store import StoreResult, extent, load, preview, store
+from fleetops.sizing.traffic.store import StoreResult, extent, load, store
 from fleetops.sizing.traffic.trace import Trace
 from fleetops.sizing.traffic.validation import find_impossible_value, find_mismatch
 from fleetops.times import rfc3339
@@ -33,11 +33,11 @@ CLOCK_SKEW_S = 60
 
 @dataclass(frozen=True)
 class ImportResult:
-    # As it was stored, with notes on where.
+    # The trace as it was stored, with notes on where it was placed.
     trace: Trace
     stored: StoreResult
     # None after a dry run, or if nothing was new.
-    number: int | None = None
+    number: int | None
 
 
 def import_traffic(
@@ -52,15 +52,13 @@ def import_traffic(
 ) -> ImportResult:
     require(actor, Scope.DECIDE, fleet.id)
     if trace.dated and start:
-        raise Refusal("--start is for traffic without dates, and this has its own.")
+        raise Refusal("--start is for traffic without dates, but this traffic has its own. Leave it out.")
     digest = "" if trace.dated else _digest_of(trace)
     if digest:
         start, note = _choose_start(fleet, trace, digest, start)
         trace = replace(trace, start=start.timestamp(), dated=True, notes=(*trace.notes, note))
     trace = _trim_to_past(trace, "--start" if digest else "the file's dates and their time zone")
     trace = _check_plausible(fleet, trace, force=force)
-    if dry_run:
-        return ImportResult(trace, preview(fleet, trace))
     source = _new_import(actor, fleet, trace, files)
 
     def register() -> Import:
@@ -72,23 +70,23 @@ def import_traffic(
         audit.note(actor, Event.Topic.OPERATION, f"stored {source}", fleet.id)
         return source
 
-    stored = store(fleet, trace, register)
-    check_size(fleet)
-    return ImportResult(trace, stored, source.number if stored.changed else None)
+    stored = store(fleet, trace, register, dry_run=dry_run)
+    if not dry_run:
+        check_size(fleet)
+    return ImportResult(trace, stored, source.number)
 
 
 def _new_import(actor: Actor, fleet: Fleet, trace: Trace, files: Sequence[str]) -> Import:
-    series = {COUNTS: trace.counts} | {gauge.value: values for gauge, values in trace.gauges.items()}
     return Import(
         fleet=fleet,
         author=author_of(actor).username,
         imported_at=timezone.now(),
-        # A file's name need not be text.
+        # A file name may contain bytes that are not text.
         files=["".join(each if each.isprintable() else "?" for each in name) for name in files],
         began_at=datetime.fromtimestamp(math.floor(trace.start), UTC),
         ended_at=datetime.fromtimestamp(math.ceil(trace.start + trace.span_s), UTC),
         requests=trace.total,
-        series=sorted(name for name, values in series.items() if not np.isnan(values).all()),
+        series=sorted(name for name, values in trace.series.items() if not np.isnan(values).all()),
     )
 
 
@@ -103,7 +101,7 @@ def _check_plausible(fleet: Fleet, trace: Trace, *, force: bool) -> Trace:
 
 
 def _withdrawal_hint(fleet: Fleet, trace: Trace) -> str:
-    since, until = (datetime.fromtimestamp(trace.start + at_s, UTC) for at_s in (0, trace.span_s))
+    since, until = trace.period
     replaced = fleet.layers.filter(started_at__gt=since - HOUR, started_at__lt=until).exclude(source=None)
     if number := replaced.aggregate(last=Max("source__number"))["last"]:
         return (
@@ -124,13 +122,13 @@ def _choose_start(fleet: Fleet, trace: Trace, digest: str, start: datetime | Non
     if start and earlier and start != earlier:
         more = f" The copy that was put at {rfc3339(earlier)} stays."
     elif earlier:
-        start, more = earlier, " It was put there before."
+        start, more = earlier, " An earlier import of it began there too."
     elif not start:
         span = timedelta(seconds=trace.span_s)
         start = cycle_at(fleet, cycle_at(fleet, timezone.now()).begins - span).begins
-        more = " --start TIME chooses the place."
+        more = " Choose another start with --start TIME."
         if trace.known_s and load(fleet, start, start + span).known_s and (known := extent(fleet)):
-            # A guess at its time must not replace what is known of that time.
+            # A guessed start must not replace traffic whose time is known.
             more = f" That is before the traffic already stored; --start {rfc3339(start)} would replace some."
             start = cycle_at(fleet, known[0] - span).begins
     return start, f"The traffic has no dates, so it begins at {rfc3339(start)}.{more}"
@@ -140,9 +138,8 @@ def _trim_to_past(trace: Trace, what_to_check: str) -> Trace:
     unknown = np.isnan([trace.counts, *trace.gauges.values()]).min(axis=0)
     if unknown.all():
         raise Refusal("There is nothing to import: every value is empty.")
-    trace = trace.between(
-        unknown.argmin() * trace.step_s, trace.span_s - unknown[::-1].argmin() * trace.step_s
-    )
+    leading_s, trailing_s = unknown.argmin() * trace.step_s, unknown[::-1].argmin() * trace.step_s
+    trace = trace.between(leading_s, trace.span_s - trailing_s)
     ahead_s = trace.start + trace.span_s - timezone.now().timestamp() - CLOCK_SKEW_S
     if ahead_s <= 0:
         return trace
@@ -150,14 +147,6 @@ def _trim_to_past(trace: Trace, what_to_check: str) -> Trace:
         raise Refusal(f"The traffic runs into the future, so nothing was imported. Check {what_to_check}.")
     notes = (*trace.notes, "Its last interval is not over yet, and is left out.")
     return replace(trace.between(0, trace.span_s - trace.step_s), notes=notes)
-
-
-@dataclass(frozen=True)
-class WithdrawalResult:
-    source: Import
-    since: datetime
-    until: datetime
-    removal: LayerRemoval
 
 
 def withdraw(
@@ -169,7 +158,7 @@ def withdraw(
     since: datetime | None = None,
     until: datetime | None = None,
     dry_run: bool = False,
-) -> WithdrawalResult:
+) -> LayerRemoval:
     require(actor, Scope.DECIDE, fleet.id)
     reason = checked_text(why, "The reason")
     if (source := fleet.imports.filter(number=number).first()) is None:
@@ -180,7 +169,7 @@ def withdraw(
     until = min(until or source.ended_at, source.ended_at)
     version, removal = changes.version(fleet), _checked_removal(source, since, until)
     if dry_run:
-        return WithdrawalResult(source, since, until, removal)
+        return removal
     with changes.locked(fleet):
         if changes.version(fleet) != version:
             removal = _checked_removal(source, since, until)
@@ -189,12 +178,12 @@ def withdraw(
         author = author_of(actor).username
         source.withdrawals.create(author=author, reason=reason, began_at=since, ended_at=until)
         if not source.layers.exists():
-            # Its place may have been the mistake, so the same files do not go there again.
+            # The start may have been the mistake, so a new import of the same files does not reuse it.
             source.places.all().delete()
         period = f"from {rfc3339(since)} until {rfc3339(until)}"
         audit.note(actor, Event.Topic.OPERATION, f"withdrew {source}, {period}: {reason}", fleet.id)
     check_size(fleet)
-    return WithdrawalResult(source, since, until, removal)
+    return removal
 
 
 def _checked_removal(source: Import, since: datetime, until: datetime) -> LayerRemoval:

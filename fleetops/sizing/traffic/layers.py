@@ -1,4 +1,4 @@
-"""Keeps what each import stored apart, so that withdrawing one brings back what it had replaced.
+"""Stores each import as its own layer, so that withdrawing it restores what it had replaced.
 
 An hour that was only ever polled has no layers.
 """
@@ -14,16 +14,18 @@ from fleetops.fleets.models import Fleet
 from fleetops.sizing.models import Import, Layer
 from fleetops.sizing.traffic import changes
 from fleetops.sizing.traffic.changes import BATCH, TrafficEdit
-from fleetops.sizing.traffic.hours import COUNTS, HOUR, HOUR_S, Seconds
-from fleetops.sizing.traffic.trace import Floats
+from fleetops.sizing.traffic.hours import HOUR, HOUR_S, Seconds
+from fleetops.sizing.traffic.trace import COUNTS, Floats
 
 
 @dataclass(frozen=True)
 class LayerRemoval:
-    # What is left of each layer that changes, by its id.
+    since: datetime
+    until: datetime
+    # The new content of each changed layer, by id. None deletes the layer.
     layers: dict[int, bytes | None]
     edit: TrafficEdit
-    # Those that the import had in that time, and those that it had replaced.
+    # The import's requests in the period, and the requests that it had replaced.
     removed_requests: float
     restored_requests: float
 
@@ -50,7 +52,7 @@ def add_polled(fleet: Fleet, fresh: Mapping[datetime, bytes]) -> None:
 
 
 def plan_removal(source: Import, since: datetime, until: datetime) -> LayerRemoval:
-    """What taking a time out of an import would do. It writes nothing."""
+    """Computes the effect of removing a period from an import, without writing anything."""
     stacks = defaultdict[datetime, list[Layer]](list)
     within = source.fleet.layers.filter(started_at__gt=since - HOUR, started_at__lt=until)
     for layer in within.order_by("id"):
@@ -75,7 +77,7 @@ def plan_removal(source: Import, since: datetime, until: datetime) -> LayerRemov
             spans.append(span)
             counts = _counts(after)
             restored += float(np.nansum(counts[counts != _counts(before)]))
-    return LayerRemoval(left, TrafficEdit(hours, changes.merge_spans(spans)), removed, restored)
+    return LayerRemoval(since, until, left, TrafficEdit(hours, changes.merge_spans(spans)), removed, restored)
 
 
 def remove(removal: LayerRemoval) -> None:
@@ -87,7 +89,7 @@ def remove(removal: LayerRemoval) -> None:
 
 
 def _overlay(layers: Iterable[bytes | None]) -> bytes | None:
-    """Lowest first."""
+    """Merges packed layers, given lowest first."""
     if len(present := [each for each in layers if each]) < 2:
         return present[0] if present else None
     seconds = Seconds.unpack(present[0])

@@ -1,4 +1,4 @@
-"""The traffic of a fleet that was imported or polled. What is stored later replaces what was there."""
+"""Stores and loads a fleet's imported and polled traffic. A later write replaces an earlier one."""
 
 import heapq
 import math
@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
 import numpy as np
@@ -18,7 +18,6 @@ from fleetops.sizing.models import Import, RevisionReason
 from fleetops.sizing.traffic import changes, layers
 from fleetops.sizing.traffic.changes import Span, TrafficEdit
 from fleetops.sizing.traffic.hours import (
-    COUNTS,
     DECIMALS,
     HOUR,
     HOUR_S,
@@ -27,17 +26,17 @@ from fleetops.sizing.traffic.hours import (
     gauge_mean,
     split_into_hours,
 )
-from fleetops.sizing.traffic.trace import Floats, Gauge, Requests, Trace
+from fleetops.sizing.traffic.trace import COUNTS, Floats, Gauge, Requests, Trace
 
-# How much finer than its source a step may be made, so that no step is half a gap.
+# A step may be split into up to this many, so that gaps fall on step edges.
 MAX_SPLIT = 4
-# What `previewing` has put in place of the stored hours.
-_previewed: ContextVar[TrafficEdit | None] = ContextVar("previewed", default=None)
+# The edit that `previewing` applies on top of the stored hours.
+_previewed: ContextVar[dict[datetime, bytes | None]] = ContextVar("previewed")
 
 
 @dataclass(frozen=True)
 class StoreResult:
-    # By series, "counts" or a Gauge: the seconds that the trace knows, and those that were known before.
+    # By series name: the seconds that the trace knows, and how many of those were already stored.
     known_s: dict[str, int]
     replaced_s: dict[str, int]
     replaced_requests: float
@@ -57,12 +56,16 @@ class _MergedHour:
     replaced_requests: float
 
 
-def store(fleet: Fleet, trace: Trace, register: Callable[[], Import] | None = None) -> StoreResult:
-    """For an import, `register` makes its row in the same transaction, unless nothing is new."""
+def store(
+    fleet: Fleet, trace: Trace, register: Callable[[], Import] | None = None, *, dry_run: bool = False
+) -> StoreResult:
+    """Stores a trace. For an import with anything new, `register` creates its row in the same transaction."""
     known_s, fresh = _packed_hours_of(trace)
     merged = _merged_with_stored(fleet, fresh, {})
+    if dry_run:
+        return _result_of(known_s, merged)
     with changes.locked(fleet):
-        # The work was done without the lock, and is done again only where another writer came between.
+        # Only the hours that another writer changed since the unlocked merge are merged again.
         merged = _merged_with_stored(fleet, fresh, merged)
         stored = _result_of(known_s, merged)
         if register is None:
@@ -73,16 +76,10 @@ def store(fleet: Fleet, trace: Trace, register: Callable[[], Import] | None = No
     return stored
 
 
-def preview(fleet: Fleet, trace: Trace) -> StoreResult:
-    """What `store` would do."""
-    known_s, fresh = _packed_hours_of(trace)
-    return _result_of(known_s, _merged_with_stored(fleet, fresh, {}))
-
-
 @contextmanager
 def previewing(edit: TrafficEdit) -> Iterator[None]:
-    """Within it, this module reads as if the edit were made. A transaction would hold up every writer."""
-    token = _previewed.set(edit)
+    """Makes this module read as if the edit were applied. A rolled-back transaction would block writers."""
+    token = _previewed.set(edit.hours)
     try:
         yield
     finally:
@@ -90,17 +87,17 @@ def previewing(edit: TrafficEdit) -> Iterator[None]:
 
 
 def load(fleet: Fleet, since: datetime, until: datetime) -> Trace:
-    """In the source's coarsest steps if they divide the time, and otherwise the next finer that do."""
+    """Loads a period. The step is the source's coarsest, or the next finer one that divides the period."""
     first, span_s = math.floor(since.timestamp()), max(0, math.ceil((until - since).total_seconds()))
     found = _packed_in(fleet.traffic.imported(since, until)) | _previewed_between(since, until)
     hours = {round(at.timestamp()) - first: packed for at, packed in sorted(found.items()) if packed}
     step_s = _step_for(hours, span_s)
-    # By series and step: the sum, and the seconds known; then both again, weighted by the requests.
+    # For each series and step: the sum and the known seconds, then both weighted by requests.
     sums: defaultdict[str, Floats] = defaultdict(lambda: np.zeros((4, span_s // step_s)))
     samples = []
-    for places, series, sample in _unpacked(hours, span_s):
+    for offsets, series, sample in _unpacked(hours, span_s):
         samples.append(sample)
-        steps = places // step_s
+        steps = offsets // step_s
         firsts = np.flatnonzero(np.diff(steps, prepend=-1))
         requests = np.nan_to_num(series[COUNTS].values) if COUNTS in series else 0
         for name, each in series.items():
@@ -108,7 +105,7 @@ def load(fleet: Fleet, since: datetime, until: datetime) -> Trace:
             terms = np.array([values, known, values * requests, known * requests])
             sums[name][:, steps[firsts]] += np.add.reduceat(terms, firsts, axis=1)
     totals, known_s = sums[COUNTS][:2]
-    # A step that is half known or more goes on at the rate that is known, and any other is a gap.
+    # A step that is at least half known is extrapolated at its known rate. Any other is a gap.
     enough = known_s >= max(1, min(step_s / 2, known_s.max(initial=0)))
     return Trace(
         start=since.timestamp(),
@@ -120,19 +117,20 @@ def load(fleet: Fleet, since: datetime, until: datetime) -> Trace:
 
 
 def extent(fleet: Fleet) -> tuple[datetime, datetime] | None:
-    """When the first second with known counts begins, and when the last one ends."""
+    """Returns the start of the first second with known counts, and the end of the last."""
     first, last = _outermost_counts(fleet, latest=False), _outermost_counts(fleet, latest=True)
     return (first[0], last[1]) if first and last else None
 
 
 def hours_between(fleet: Fleet, since: datetime, until: datetime) -> list[datetime]:
-    """The start of each hour of which anything is stored."""
-    starts = dict.fromkeys(fleet.traffic.imported(since, until).values_list("started_at", flat=True), True)
-    return sorted(at for at, there in (starts | _previewed_between(since, until)).items() if there)
+    """Returns the start of each stored hour that overlaps the period."""
+    stored = fleet.traffic.imported(since, until).values_list("started_at", flat=True)
+    starts = dict.fromkeys(stored, True) | _previewed_between(since, until)
+    return sorted(at for at, exists in starts.items() if exists)
 
 
 def _outermost_counts(fleet: Fleet, *, latest: bool) -> tuple[datetime, datetime] | None:
-    edited = edit.hours if (edit := _previewed.get()) else {}
+    edited = _previewed.get({})
     rows = fleet.traffic.imported().values_list("started_at", "packed")
     rows = rows.reverse() if latest else rows
     unedited = ((at, bytes(packed)) for at, packed in rows.iterator(chunk_size=4) if at not in edited)
@@ -144,8 +142,7 @@ def _outermost_counts(fleet: Fleet, *, latest: bool) -> tuple[datetime, datetime
 
 
 def _previewed_between(since: datetime, until: datetime) -> dict[datetime, bytes | None]:
-    edited = edit.hours if (edit := _previewed.get()) else {}
-    return {at: packed for at, packed in edited.items() if since - HOUR < at < until}
+    return {at: packed for at, packed in _previewed.get({}).items() if since - HOUR < at < until}
 
 
 def _packed_in(rows: QuerySet[Traffic]) -> dict[datetime, bytes]:
@@ -172,8 +169,8 @@ def _merge(at: datetime, before: bytes | None, fresh: bytes) -> _MergedHour:
     if before is None:
         return _MergedHour(None, fresh, changes.changed_span(at, None, fresh), {}, 0)
     seconds, new = Seconds.unpack(before), Seconds.unpack(fresh)
-    below, above = seconds.series.get(COUNTS), new.series.get(COUNTS)
-    requests = float(np.nansum(below.values[above.known])) if below and above else 0
+    lower, upper = seconds.series.get(COUNTS), new.series.get(COUNTS)
+    requests = float(np.nansum(lower.values[upper.known])) if lower and upper else 0
     replaced_s, after = seconds.overlay(new), seconds.pack()
     return _MergedHour(before, after, changes.changed_span(at, before, after), replaced_s, requests)
 
@@ -184,15 +181,14 @@ def _result_of(known_s: dict[str, int], merged: dict[datetime, _MergedHour]) -> 
         {at: each.after for at, each in merged.items() if each.changed},
         changes.merge_spans(each.changed for each in merged.values()),
     )
-    return StoreResult(
-        known_s, dict(replaced_s), sum(each.replaced_requests for each in merged.values()), edit
-    )
+    replaced_requests = sum(each.replaced_requests for each in merged.values())
+    return StoreResult(known_s, dict(replaced_s), replaced_requests, edit)
 
 
 def _unpacked(
     hours: dict[int, bytes], span_s: int
 ) -> Iterator[tuple[NDArray[np.intp], dict[str, HourSeries], Floats]]:
-    """An hour at a time, since months of seconds take gigabytes: its seconds, its series, and its sample."""
+    """Yields each hour's offsets, series and request sample. Months at once would take gigabytes."""
     for offset, packed in hours.items():
         seconds, within = Seconds.unpack(packed), slice(max(0, -offset), min(HOUR_S, span_s - offset))
         series = {
@@ -200,19 +196,19 @@ def _unpacked(
             for name, each in seconds.series.items()
             if each.steps_s[within].any()
         }
-        sample = np.array([seconds.column(each.name) for each in fields(Requests)])
+        sample = seconds.sample()
         sample[0] += offset
         yield offset + np.arange(HOUR_S)[within], series, sample[:, (sample[0] >= 0) & (sample[0] < span_s)]
 
 
 def _step_for(hours: dict[int, bytes], span_s: int) -> int:
     coarsest, edges_of_gaps = Counter[str](), set[int]()
-    for places, series, _ in _unpacked(hours, span_s):
+    for offsets, series, _ in _unpacked(hours, span_s):
         coarsest |= Counter({name: int(each.steps_s.max()) for name, each in series.items()})
         if counts := series.get(COUNTS):
             edges = np.flatnonzero(np.diff(counts.known, prepend=False, append=False))
-            # Where one hour's counts run on into the next's, the two edges cancel.
-            edges_of_gaps ^= set((places[0] + edges).tolist())
+            # Where one hour's counts continue into the next hour, the two edges cancel.
+            edges_of_gaps ^= set((offsets[0] + edges).tolist())
     coarsest_s = coarsest[COUNTS] or min(coarsest.values(), default=HOUR_S)
     step_s = next(each for each in range(coarsest_s, 0, -1) if span_s % each == 0)
     aligned_s = math.gcd(step_s, *edges_of_gaps)

@@ -1,4 +1,4 @@
-"""Reads the cold starts in a fleet's stored traffic, each with where it came from."""
+"""Reads the cold starts in a fleet's imported and polled traffic, each with its origin."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,20 +14,20 @@ from fleetops.sizing.traffic.hours import Seconds
 from fleetops.sizing.traffic.trace import Gauge
 
 BATCH = 100
-# The key in `Fleet.published_starts` that says which of them have been compared with the record.
+# The key in `Fleet.published_starts` that records how far they have been compared with the record.
 PROGRESS_KEY = "stored"
 
 
 class Origin(StrEnum):
     IMPORTED = "imported"
     POLLED = "polled"
-    # It was stored before the site told the two apart.
+    # Stored by version 0.1.0, which did not tell the two apart.
     UNKNOWN = "unknown"
 
 
 @dataclass(frozen=True)
 class StoredStart:
-    """Starts that ended in one step of their source are stored as one, with their mean."""
+    """One cold start, or the mean of several that ended in the same step of their source."""
 
     at: datetime
     seconds: float
@@ -39,7 +39,7 @@ class StoredStart:
 def stored_starts(
     fleet: Fleet, since: datetime | None = None, until: datetime | None = None
 ) -> Iterator[StoredStart]:
-    """The latest first."""
+    """Yields the cold starts in a period, latest first."""
     hours = fleet.traffic.imported(since, until).reverse().values_list("started_at", "packed")
     batch = list(hours[:BATCH])
     while batch:

@@ -1,6 +1,7 @@
-"""A stretch of traffic, whether it was measured here, read from a file or polled."""
+"""The `Trace`: a period of traffic, whether it was measured here, read from a file or polled."""
 
 from dataclasses import dataclass, field, fields, replace
+from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Self
 
@@ -8,18 +9,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
+# The name of the arrivals' series. Other series are named by their Gauge.
+COUNTS = "counts"
 
 
 class Gauge(StrEnum):
-    """What may be known besides the arrivals. Each is a mean over its step, for the whole fleet."""
+    """A series besides the arrivals. Each value is a mean over its step, for the whole fleet."""
 
     READY = "ready"
-    # Requests that hold a slot, and that wait for one.
+    # Requests that have a slot, and requests that wait for one.
     RUNNING = "running"
     QUEUED = "queued"
-    # The rest of these are for one request, and times are in seconds.
+    # The rest are per request, and times are in seconds.
     QUEUE_TIME = "queue-time"
-    # From 0 to 1: those that waited longer than the target, or were refused.
+    # From 0 to 1: the requests that waited longer than the target, or were refused.
     LATE_SHARE = "late-share"
     SERVICE_TIME = "service-time"
     LATENCY = "latency"
@@ -37,9 +40,9 @@ class Requests:
     arrived_s: Floats
     prompt_tokens: Floats
     output_tokens: Floats
-    # How long it held its slot.
+    # How long it occupied its slot.
     service_s: Floats
-    # The requests on its replica as it began, itself included.
+    # The requests in flight on its replica when it began, itself included.
     company: Floats
 
     @classmethod
@@ -62,16 +65,24 @@ class Trace:
     counts: Floats
     dated: bool = True
     requests: Requests = field(default_factory=Requests.none)
-    # Whether `requests` has every one that `counts` counts, or only a fair sample.
+    # Whether `requests` has every counted request, or only a uniform sample.
     complete: bool = False
     # Each is as long as `counts`.
     gauges: dict[Gauge, Floats] = field(default_factory=dict)
-    # How the source was understood, in sentences for its user.
+    # Sentences that tell the user how the source was interpreted.
     notes: tuple[str, ...] = ()
 
     @property
     def span_s(self) -> float:
         return len(self.counts) * self.step_s
+
+    @property
+    def period(self) -> tuple[datetime, datetime]:
+        return datetime.fromtimestamp(self.start, UTC), datetime.fromtimestamp(self.start + self.span_s, UTC)
+
+    @property
+    def series(self) -> dict[str, Floats]:
+        return {COUNTS: self.counts} | {gauge.value: values for gauge, values in self.gauges.items()}
 
     @property
     def known_s(self) -> float:
@@ -82,15 +93,15 @@ class Trace:
         return float(np.nansum(self.counts))
 
     def gauge(self, name: Gauge) -> Floats:
-        """One that it lacks is unknown in every step."""
+        """Returns a gauge's values, all NaN if the trace lacks it."""
         return self.gauges[name] if name in self.gauges else np.full(len(self.counts), np.nan)
 
     def steps_at(self, times_s: Floats) -> NDArray[np.intp]:
-        """The step that holds each time from its start, or the nearest."""
+        """Returns the index of the step that contains each offset, or of the nearest step."""
         return np.clip(times_s // self.step_s, 0, len(self.counts) - 1).astype(np.intp)
 
     def between(self, since_s: float, until_s: float) -> Self:
-        """The whole steps nearest to these times, which count from its start."""
+        """Returns the part between two offsets from the start, rounded to whole steps."""
         first, last = (
             min(max(0, round(at / self.step_s)), len(self.counts))
             for at in (since_s, min(until_s, self.span_s))
@@ -109,7 +120,7 @@ class Trace:
 
 
 def filled(values: Floats, otherwise: float) -> Floats:
-    """Each unknown is drawn from the known on either side."""
+    """Replaces each NaN by linear interpolation, or by `otherwise` if no value is known."""
     known = np.flatnonzero(~np.isnan(values))
     if not len(known):
         return np.full(len(values), otherwise, float)
@@ -117,7 +128,7 @@ def filled(values: Floats, otherwise: float) -> Floats:
 
 
 def moving_mean(values: Floats, reach: int) -> Floats:
-    """Of the known values within so many places. NaN where there are none."""
+    """Returns the mean of the known values within `reach` steps of each step, or NaN if there are none."""
     sums, known = (np.concatenate([[0], np.nancumsum(each)]) for each in (values, ~np.isnan(values)))
     places = np.arange(len(values))
     low, high = np.maximum(0, places - reach), np.minimum(len(values), places + reach + 1)

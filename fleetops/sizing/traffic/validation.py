@@ -1,6 +1,6 @@
-"""Finds what is impossible in traffic to be imported, or far out of line with what the fleet has."""
+"""Finds impossible values in traffic to be imported, and large mismatches with the fleet's history."""
 
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 
 import numpy as np
 from django.utils import timezone
@@ -8,8 +8,8 @@ from django.utils import timezone
 from fleetops.fleets.metrics import rollups
 from fleetops.fleets.metrics.retention import KEPT_FOR
 from fleetops.fleets.models import DAY_S, Fleet
-from fleetops.sizing.traffic.hours import COUNTS, HOUR, HOUR_S, Seconds
-from fleetops.sizing.traffic.trace import Floats, Gauge, Trace
+from fleetops.sizing.traffic.hours import HOUR, HOUR_S, Seconds
+from fleetops.sizing.traffic.trace import COUNTS, Floats, Gauge, Trace
 from fleetops.times import stamp
 
 MAX_RATE = 1_000_000
@@ -25,19 +25,19 @@ LIMITS = {
     Gauge.PROMPT_TOKENS: (MAX_TOKENS, "prompt tokens a request"),
     Gauge.OUTPUT_TOKENS: (MAX_TOKENS, "output tokens a request"),
 }
-# So many stored hours are compared, on each side.
+# This many stored hours are compared, on each side of the import.
 HOURS_COMPARED = 420
-# The less that is known, the more two stretches of real traffic can differ. In the BurstGPT trace, the
-# median hours of three days differ up to 13-fold, and one hour has 190 times another day's peak.
+# Shorter periods of real traffic differ more. In the BurstGPT trace, the median hours of three days
+# differ up to 13-fold, and one hour has 190 times another day's peak.
 FEW_DAYS, FEW_DAYS_FACTOR = 3, 20
 DAY_FACTOR, HOUR_FACTOR = 300, 1000
-# Fewer requests an hour than this are too few for a ratio to mean anything.
+# Below this, a ratio means nothing.
 MIN_HOURLY_REQUESTS = 60
 MIN_KNOWN_S = 60
 
 
 def find_impossible_value(trace: Trace) -> str:
-    """A sentence, or nothing."""
+    """Describes the first series that has an impossible value. Returns "" if none has."""
     steps_s = trace.step_s * np.arange(len(trace.counts))
     requests = trace.requests
     series = [
@@ -58,10 +58,10 @@ def find_impossible_value(trace: Trace) -> str:
 
 
 def find_mismatch(fleet: Fleet, trace: Trace) -> str:
-    """A sentence, or nothing."""
-    new, start = _hourly(trace), datetime.fromtimestamp(trace.start, UTC)
-    # What it would replace may be the mistake, so that is compared only where too little else is stored.
-    stored = _stored_near(fleet, start - HOUR + timedelta(seconds=1), start + timedelta(seconds=trace.span_s))
+    """Describes how the trace's volume differs from the fleet's. Returns "" if it is plausible."""
+    new, (start, end) = _hourly(trace), trace.period
+    # The hours that it would replace may be the wrong ones, so they count only if too little else is stored.
+    stored = _stored_near(fleet, start - HOUR + timedelta(seconds=1), end)
     if len(stored) < FEW_DAYS * 24:
         stored = _stored_near(fleet, start, start)
     for known, source in ((stored, "stored"), (_routed(fleet), "routed")):
@@ -95,7 +95,7 @@ def _mismatch(new: Floats, known: Floats) -> tuple[str, str, float, float] | Non
 
 
 def _hourly(trace: Trace) -> Floats:
-    """The requests in each hour that had any. A part of an hour counts at its rate."""
+    """Returns the requests in each hour that had any. A partly known hour is extrapolated."""
     hours = (np.arange(len(trace.counts)) * trace.step_s // HOUR_S).astype(np.intp)
     terms = (np.nan_to_num(trace.counts), ~np.isnan(trace.counts) * trace.step_s)
     rates = _rates(*(np.bincount(hours, each).astype(float) for each in terms))
@@ -112,7 +112,7 @@ def _stored_near(fleet: Fleet, before: datetime, after: datetime) -> Floats:
 
 
 def _routed(fleet: Fleet) -> Floats:
-    """Nothing, until its routers have had some days of traffic: a new fleet's trial requests tell nothing."""
+    """Returns the routers' hourly counts, or none before a few days of traffic: those are trial requests."""
     until = timezone.now().timestamp() // HOUR_S * HOUR_S
     slices = rollups.slices([fleet.id], until - KEPT_FOR.total_seconds(), until, HOUR_S)
     counts = np.array([each.requests for _, _, each in slices if each.requests], float)

@@ -49,7 +49,7 @@ def total(fleet):
 def test_an_import_says_what_it_stored_and_a_second_counts_nothing(request, kind, dated):
     fleet = request.getfixturevalue(kind)
     said = run(f"import {fleet} {dated()}")
-    assert "240 requests over 24 hours, from 2025-03-01T00:00:00Z until 2025-03-02T00:00:00Z" in said
+    assert "240 requests over 1 day, from 2025-03-01T00:00:00Z until 2025-03-02T00:00:00Z" in said
     assert said.endswith(f" advise {fleet}\n")
     assert "Nothing is new" in run(f"import {fleet} {dated()}")
     assert total(fleet) == 240
@@ -59,7 +59,7 @@ def test_files_given_together_add_up_and_a_later_import_replaces_what_it_overlap
     run(f"import seen {dated('a.csv')} {dated('b.csv', count=5)}")
     assert total(observed) == 24 * 15
     said = run(f"import seen {dated(start=DAY + timedelta(hours=12), count=1)}")
-    assert "For 12 hours of that, it replaces the 180 requests" in said
+    assert "For 12 h of that, it replaces the 180 requests" in said
     assert total(observed) == 12 * 15 + 24
 
 

@@ -1,3 +1,5 @@
+"""`fleetops import`: stores traffic from files in a fleet's history."""
+
 from argparse import ArgumentParser
 from pathlib import Path
 from typing import Any
@@ -12,13 +14,14 @@ from fleetops.fleets.models import Fleet
 from fleetops.invocation import command_line
 from fleetops.sizing.importers import read_traffic
 from fleetops.sizing.models import RevisionReason
-from fleetops.sizing.traffic.hours import COUNTS
+from fleetops.sizing.shapes.preview import forecast
 from fleetops.sizing.traffic.imports import ImportResult, import_traffic
+from fleetops.sizing.traffic.trace import COUNTS
 from fleetops.times import stamp
 
 
 class Command(base.SiteCommand):
-    help = "Store traffic from files in a fleet's history: all of it or none, and nothing twice."
+    help = "Store traffic from files in a fleet's history. It is atomic, and safe to repeat."
     example = """
         import chat monday.csv tuesday.jsonl.gz --dry-run
         import chat monday.csv tuesday.jsonl.gz
@@ -37,8 +40,8 @@ class Command(base.SiteCommand):
             "--start",
             type=imports.moment,
             metavar="TIME",
-            help="when traffic without dates began, in the fleet's time zone unless it says "
-            "(default: the latest whole cycles that hold nothing)",
+            help="when traffic without dates began, in the fleet's time zone unless it has one "
+            "(default: the latest whole cycles without traffic)",
         )
         parser.add_argument(
             "--dry-run", action="store_true", help="only say what would be stored, replaced and published"
@@ -53,7 +56,7 @@ class Command(base.SiteCommand):
 
     def run(self, actor: User, options: dict[str, Any]) -> None:
         fleet, dry_run = fleet_named(options["fleet"]), options["dry_run"]
-        # Before the reading, which can take minutes.
+        # Checked before reading the files, which can take minutes.
         require(actor, Scope.DECIDE, fleet.id)
         hints = traffic_files.hints_in(
             options, time_zone=fleet.time_zone, queue_target_s=fleet.decision_in_force().queue_target_s
@@ -69,7 +72,7 @@ class Command(base.SiteCommand):
         )
         report = _report(fleet, imported) | {"dry_run": dry_run}
         if dry_run:
-            report["would_publish"] = imports.consequences(fleet, imported.stored.edit, RevisionReason.IMPORT)
+            report["would_publish"] = forecast(fleet, imported.stored.edit, RevisionReason.IMPORT)
         if options["json"]:
             self.write_json(report)
             return
@@ -109,9 +112,8 @@ def _report(fleet: Fleet, imported: ImportResult) -> dict[str, Any]:
 def _sentences(report: dict[str, Any]) -> list[str]:
     what = ", ".join(report["also"]).replace("-", " ")
     if report["known_s"]:
-        what = f"{report['requests']:,} requests over {durations.describe(report['known_s'])}" + (
-            what and f" (with {what})"
-        )
+        also = f" (with {what})" if what else ""
+        what = f"{report['requests']:,} requests over {durations.describe(report['known_s'])}{also}"
     period = f"from {report['from']} until {report['until']}"
     if not report["changed"]:
         return [f"Nothing is new: {report['fleet']} already has {what}, {period}."]

@@ -1,3 +1,5 @@
+"""`fleetops imports`: lists a fleet's imports, or withdraws one."""
+
 from argparse import ArgumentParser
 from typing import Any
 
@@ -10,6 +12,7 @@ from fleetops.cli.flags import imports as import_flags
 from fleetops.fleets.lifecycle import fleet_named
 from fleetops.fleets.models import Fleet
 from fleetops.sizing.models import Import, Layer, RevisionReason
+from fleetops.sizing.shapes.preview import forecast
 from fleetops.sizing.traffic.imports import withdraw
 from fleetops.sizing.traffic.validation import amount
 from fleetops.times import rfc3339
@@ -44,7 +47,7 @@ class Command(base.SiteCommand):
                 dest=name,
                 type=import_flags.moment,
                 metavar="TIME",
-                help=f"only its traffic {flag[2:]} then; in the fleet's time zone unless it says",
+                help=f"withdraw only the traffic {flag[2:]} this time; the default zone is the fleet's",
             )
         undo.add_argument("--dry-run", action="store_true", help="only say what would change")
 
@@ -73,22 +76,19 @@ class Command(base.SiteCommand):
     def _withdraw(self, actor: User, fleet: Fleet, options: dict[str, Any]) -> None:
         since, until = (import_flags.in_zone_of(fleet, options[name]) for name in ("since", "until"))
         number, dry_run = options["number"], options["dry_run"]
-        done = withdraw(actor, fleet, number, options["why"], since=since, until=until, dry_run=dry_run)
-        removal = done.removal
+        removal = withdraw(actor, fleet, number, options["why"], since=since, until=until, dry_run=dry_run)
         report: dict[str, Any] = {
             "fleet": fleet.name,
             "import": number,
-            "from": rfc3339(done.since),
-            "until": rfc3339(done.until),
+            "from": rfc3339(removal.since),
+            "until": rfc3339(removal.until),
             "requests": round(removal.removed_requests),
             "restored_requests": round(removal.restored_requests),
             "changed": bool(removal.edit.hours),
             "dry_run": dry_run,
         }
         if dry_run:
-            report["would_publish"] = import_flags.consequences(
-                fleet, removal.edit, RevisionReason.WITHDRAWAL
-            )
+            report["would_publish"] = forecast(fleet, removal.edit, RevisionReason.WITHDRAWAL)
         if options["json"]:
             self.write_json(report)
         else:
@@ -141,5 +141,5 @@ def _sentences(fleet: Fleet, report: dict[str, Any]) -> list[str]:
     if report["dry_run"]:
         lines += import_flags.describe_forecast(fleet, report["would_publish"])
     elif report["changed"]:
-        lines.append("While it runs, the site supersedes the shapes and outcomes that rested on it.")
+        lines.append("While it runs, the site supersedes the shapes and outcomes that were based on it.")
     return lines

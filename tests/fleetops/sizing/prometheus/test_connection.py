@@ -7,7 +7,7 @@ import pytest
 
 from fleetops.errors import Refusal
 from fleetops.fleets.models import Fleet
-from fleetops.sizing.prometheus import poll_all
+from fleetops.sizing.prometheus.polling import poll_all
 from tests.support.commands import run
 
 TOKEN = "s3cret-token"
@@ -96,11 +96,11 @@ def test_a_prometheus_is_polled_once_a_period_even_when_it_fails(answering, add)
         ("--model m --prometheus http://127.0.0.1:1", "only for an --observed fleet"),
         ("--observed --backfill 1d", "needs --prometheus URL"),
         ("--observed --prometheus 127.0.0.1:1", "base URL"),
-        ("--observed --prometheus http://me:pw@127.0.0.1:1", "cannot hold a user name"),
+        ("--observed --prometheus http://me:pw@127.0.0.1:1", "must not contain a user name"),
         ("--observed --prometheus http://127.0.0.1:1 --selector app=chat", "quoted values"),
-        ("--observed --prometheus http://127.0.0.1:1 --query speed=up", "knows no kind 'speed'"),
+        ("--observed --prometheus http://127.0.0.1:1 --query speed=up", "unknown kind 'speed'"),
         ("--observed --prometheus http://127.0.0.1:1 --query http_requests_total", "that is a counter"),
-        ("--observed --prometheus http://127.0.0.1:1 --backfill 500d", "up to 400d"),
+        ("--observed --prometheus http://127.0.0.1:1 --backfill 500d", "at most 400d"),
         ("--observed --policy least-load", "would do nothing"),
     ],
 )

@@ -3,8 +3,9 @@ from django.utils import timezone
 
 from fleetops.errors import Refusal
 from fleetops.sizing.models import Prometheus
-from fleetops.sizing.prometheus import poll_all, polling
+from fleetops.sizing.prometheus import polling
 from fleetops.sizing.prometheus.client import open_client
+from fleetops.sizing.prometheus.polling import poll_all
 from tests.support.fleets import alerts
 
 URL = "http://127.0.0.1:1"

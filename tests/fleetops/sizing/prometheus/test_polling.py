@@ -15,7 +15,8 @@ from fleetops.fleets.models import Fleet
 from fleetops.record.models import Entry
 from fleetops.sizing.cold_starts import publish_stored_starts
 from fleetops.sizing.models import Prometheus
-from fleetops.sizing.prometheus import intervals, poll_all, polling
+from fleetops.sizing.prometheus import intervals, polling
+from fleetops.sizing.prometheus.polling import poll_all
 from fleetops.sizing.traffic import store
 from fleetops.sizing.traffic.imports import import_traffic
 from fleetops.sizing.traffic.stored_starts import stored_starts
@@ -304,7 +305,7 @@ def test_wrong_credentials_are_refused_and_the_right_ones_stay(observe, tmp_path
     (wrong := tmp_path / "wrong").write_text("reader:guess")
     with pytest.raises(Refusal, match="refused the credentials"):
         run(f"fleet set chat --prometheus-basic-file {wrong}")
-    with pytest.raises(Refusal, match="wants credentials"):
+    with pytest.raises(Refusal, match="requires credentials"):
         run("fleet set chat --no-prometheus-credentials")
     assert Prometheus.objects.get().headers == before
 

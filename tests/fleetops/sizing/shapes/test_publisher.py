@@ -9,6 +9,7 @@ from fleetops.fleets.configuration import FleetSettings, configure
 from fleetops.sizing.models import Prometheus
 from fleetops.sizing.shapes import planner
 from fleetops.sizing.shapes.publisher import publish_shapes
+from fleetops.sizing.traffic import history
 from fleetops.sizing.traffic.activity import activity_of
 from fleetops.sizing.traffic.store import store
 from fleetops.sizing.traffic.trace import Requests
@@ -192,8 +193,8 @@ def test_counts_that_begin_off_the_hour_have_no_trough_there(make_observed, minu
 def test_the_traffic_of_published_cycles_is_not_listed_again(fleet, monkeypatch):
     measure(fleet, midnight(4), [1] * 1440 * 3)
     published(fleet)
-    listed, spans = [], planner.spans_with_traffic
-    monkeypatch.setattr(planner, "spans_with_traffic", lambda *given: listed.extend(spans(*given)) or [])
+    listed, spans = [], history.spans_with_traffic
+    monkeypatch.setattr(history, "spans_with_traffic", lambda *given: listed.extend(spans(*given)) or [])
     published(fleet)
     assert not listed
 
