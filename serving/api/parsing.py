@@ -75,9 +75,11 @@ def error_in(fields: dict[str, Any], content: bytes) -> ApiError | None:
     """Finds an error in an unstreamed answer that came with status 200."""
     if fields.get("error") is not None or fields.get("object") == "error":
         return read_error(content)
-    choices = fields["choices"] if isinstance(fields.get("choices"), list) else []
-    reasons = (choice.get("finish_reason") for choice in choices if isinstance(choice, dict))
-    return broken_off() if any(reason in BROKEN_OFF for reason in reasons) else None
+    if isinstance(choices := fields.get("choices"), list):
+        for choice in choices:
+            if isinstance(choice, dict) and choice.get("finish_reason") in BROKEN_OFF:
+                return broken_off()
+    return None
 
 
 def read_error(content: bytes, status: int | None = None) -> ApiError:

@@ -50,8 +50,9 @@ class Attempt:
         target: Target,
     ) -> None:
         self.client, self.request, self.ticket, self.target = client, request, ticket, target
-        # The in-flight monitor updates `progress_at`, `metered_at` and `events_seen`.
+        # The in-flight monitor updates `progress_at`, `metered_at`, `duration_s` and `events_seen`.
         self.started_at = self.progress_at = self.metered_at = time.monotonic()
+        self.duration_s = 0.0
         self.events = self.events_seen = 0
         self.first_token_at: float | None = None
         # The shortest timeout. A request that was moved may only be slower than any before it.
@@ -63,10 +64,6 @@ class Attempt:
         self._upstreams, self._endpoint, self._stream = upstreams, endpoint, stream
         self._answer: Stream | WholeAnswer | None = stream
         self._connection: ReplicaConnection | None = None
-
-    @property
-    def duration_s(self) -> float:
-        return self.metered_at - self.started_at
 
     @property
     def has_progressed(self) -> bool:

@@ -1,10 +1,9 @@
 """What the router needs from any endpoint's request, unstreamed answer and stream."""
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple
 
 import msgspec
-from msgspec import Raw
+from msgspec import Raw, Struct
 
 from serving.api import sse
 from serving.api.errors import ApiError
@@ -57,7 +56,7 @@ class Request:
         return b'{"model":%s,' % msgspec.json.encode(model), memoryview(self._other_fields)[1:]
 
 
-class WholeAnswer(NamedTuple):
+class WholeAnswer(Struct, gc=False):
     content: bytes
     usage: Usage | None
     # Characters generated. Tokens are estimated from this where `usage` is missing or too low.

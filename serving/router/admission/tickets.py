@@ -10,7 +10,7 @@ from serving.protocol.routing_table import Target
 from serving.router.auth import Caller
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Claim:
     """What a request counts for against its key and its fleet, from its arrival to its end."""
 

@@ -109,7 +109,7 @@ class InFlightMonitor:
         claim, busy_s = attempt.ticket.claim, now - attempt.metered_at
         self._meter.tally(claim.fleet_id, attempt.target.replica_id).busy_slot_s += busy_s
         self._meter.use(claim.fleet_id, claim.caller.key_id).slot_s += busy_s
-        attempt.metered_at = now
+        attempt.metered_at, attempt.duration_s = now, now - attempt.started_at
 
 
 def _load_left(attempt: Attempt, estimates: LatencyEstimator, now: float) -> int:
