@@ -90,10 +90,10 @@ def stand_in():
 
 
 @pytest.fixture
-def keeper(home, redis_server):
-    keeper = RunningKeeper(home, redis_server.url)
-    yield keeper
-    keeper.close()
+def agent(home, redis_server):
+    agent = RunningKeeper(home, redis_server.url)
+    yield agent
+    agent.close()
 
 
 @pytest.fixture

@@ -66,7 +66,7 @@ def test_imported_traffic_becomes_shapes_then_advice_then_a_decision_with_a_pred
     open_form(site, page)
 
     def is_done():
-        if (again := page.get_by_role("button", name="See if it is done")).count():
+        if (again := page.get_by_role("button", name="Refresh")).count():
             with page.expect_navigation():
                 again.click()
         return page.get_by_role("button", name="Fill in the decision").count()

@@ -78,7 +78,7 @@ class HistoryGenerator:
         rate = round(PEAK_A_SECOND * (0.6 + 0.4 * math.sin(2 * math.pi * began / DAY_S)))
         own, total = _replica_counts(rate, step_s), RequestCounts()
         for _ in range(REPLICAS):
-            total.absorb(own)
+            total.add(own)
         use = KeyUsage(
             total.admitted // KEYS, 0, total.prompt_tokens // KEYS, total.completion_tokens // KEYS, 9.5
         )

@@ -124,7 +124,7 @@ def throughput(viewer: Viewer, router: Router, load_core: int, rounds: int) -> T
         for is_watched in (number % 2 == 0, number % 2 == 1):
             with viewer.refreshing(refreshes if is_watched else []):
                 counts = wrk.run(router, WORKS["instant"], ROUND_S, load_core)
-            rates[is_watched].append(counts.answers_a_second)
+            rates[is_watched].append(counts.answers_per_second)
     costs = sorted(100 * (1 - watched / alone) for alone, watched in zip(*rates.values(), strict=True))
     return Table(
         f"The whole site on one core, at 64 connections. {rounds} pairs of rounds of {ROUND_S} s.",

@@ -14,7 +14,7 @@ from benchmarks.router.upstreams.pacing import Pace
 MODULE = "benchmarks.fleet.paced"
 COMMAND = shlex.join([*PYTHON, MODULE, "{port}"])
 START_S = 3
-PACE = Pace(slots=8, tokens_a_chunk=4)
+PACE = Pace(slots=8, tokens_per_chunk=4)
 
 
 def pids_among(processes: list[psutil.Process]) -> set[int]:

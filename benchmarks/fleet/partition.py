@@ -67,7 +67,7 @@ def _start_node(stack: ExitStack, host: Host, joined: dict[str, str]) -> None:
 
 async def _run(site: Site, cut_host: Host) -> tuple[list[Call], float | None, float | None]:
     began = time.monotonic()
-    load = asyncio.create_task(replay(site.router, traffic([(END_AT, LOAD)]), patience_s=120, most_open=2000))
+    load = asyncio.create_task(replay(site.router, traffic([(END_AT, LOAD)]), timeout_s=120, max_open=2000))
 
     async def seconds_until(
         condition: Callable[[Counter[tuple[bool, str]]], bool], by: float

@@ -52,7 +52,7 @@ def measure() -> Table:
 
 async def _run(site: Site) -> tuple[list[Call], list[tuple[float, int]]]:
     counts, began = [], time.monotonic()
-    load = asyncio.create_task(replay(site.router, traffic(STAGES), patience_s=120, most_open=2000))
+    load = asyncio.create_task(replay(site.router, traffic(STAGES), timeout_s=120, max_open=2000))
     while not load.done():
         running = await asyncio.to_thread(lambda: paced.pids_among(site.router.server.family()))
         counts.append((time.monotonic() - began, len(running)))

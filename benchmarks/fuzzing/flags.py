@@ -36,7 +36,7 @@ def check_flag(data: bytes) -> None:
         times = {"begins": decisions.time_or_duration(first), "ends": decisions.time_or_duration(second)}
         decisions.proposal_in(DECISION | times).stated()
     with suppress(Refusal):
-        assert 2 <= len(Window.asked({"range": second, "until": first}).edges) < 200
+        assert 2 <= len(Window.from_query({"range": second, "until": first}).edges) < 200
 
 
 SEEDS = b"500ms 1.5h 0.000001s 100y 16GiB auto 2026-03-01T09:00+01:00 +30m,2h 9999-03-01T14:30Z,7d".split()

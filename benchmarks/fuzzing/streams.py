@@ -64,7 +64,7 @@ def check_answer(data: bytes) -> None:
     json.dumps(parsing.read_error(data).body())
     for endpoint in ENDPOINTS.values():
         request = endpoint.read_request(endpoint.prompt, FOR_ANY_ENDPOINT)
-        with suppress(parsing.NotAnAnswer, ApiError):
+        with suppress(parsing.MalformedAnswer, ApiError):
             content = endpoint.read_answer(request, data).content
             assert parsing.read_fields(content).get("model", "chat") == "chat"
 

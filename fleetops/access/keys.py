@@ -11,7 +11,7 @@ from django.http import HttpRequest
 from django.utils import timezone
 
 from fleetops.access import audit
-from fleetops.access.models import ApiKey, Event, Restraint, User
+from fleetops.access.models import ApiKey, Event, KeyThrottle, User
 from fleetops.access.permissions import ADMINISTER, Actor, Unidentified, reach, require, require_self_or_admin
 from fleetops.errors import Refusal
 from serving.router.auth import NO_SUCH_KEY, key_digest
@@ -51,7 +51,7 @@ def create_key(
             raise Refusal(f"{owner} has {MAX_OWN_KEYS} keys. Revoke one first, or ask an admin.")
         # A new key inherits limits and throttles, or users could escape them by creating one.
         limits = _inherit_limits(owner, limits)
-        in_force = Restraint.objects.filter(key__user=owner, until__gt=timezone.now())
+        in_force = KeyThrottle.objects.filter(key__user=owner, until__gt=timezone.now())
         throttles = [*in_force.values_list("fleet_id").annotate(Min("requests_per_minute"), Max("until"))]
     key = f"fo_{secrets.token_hex(5)}_{secrets.token_hex(32)}"
     created = ApiKey.objects.create(
@@ -65,7 +65,7 @@ def create_key(
         **limits,
     )
     for throttled_fleet_id, rate, until in throttles:
-        created.restraints.create(fleet_id=throttled_fleet_id, requests_per_minute=rate, until=until)
+        created.throttles.create(fleet_id=throttled_fleet_id, requests_per_minute=rate, until=until)
     terms = f"{', '.join(created.scopes)}{audit.until(expires_at)}{_describe_limits(limits)}"
     audit.note(actor, Event.Topic.KEY, f"Created the key {created} of {owner}: {terms}.", fleet_id)
     return key

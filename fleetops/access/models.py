@@ -124,15 +124,17 @@ class ApiKey(models.Model):
         return ", ".join(f"{limit:,} {words}" for limit, words in limits if limit)
 
 
-class Restraint(models.Model):
+class KeyThrottle(models.Model):
     """A key that an operator has throttled or paused, on one fleet and for a time."""
 
-    key = models.ForeignKey(ApiKey, models.CASCADE, related_name="restraints")
+    key = models.ForeignKey(ApiKey, models.CASCADE, related_name="throttles")
     fleet_id = models.CharField(max_length=FLEET_ID_LENGTH)
     requests_per_minute = models.PositiveBigIntegerField(help_text="0 pauses it.")
     until = models.DateTimeField()
 
     class Meta:
+        # The table keeps its first name, which hosts that are not yet upgraded still query.
+        db_table = "access_restraint"
         constraints = [models.UniqueConstraint(fields=["key", "fleet_id"], name="one_restraint")]
 
     def __str__(self) -> str:

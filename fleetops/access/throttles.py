@@ -7,7 +7,7 @@ from django.utils import timezone
 
 from fleetops.access import audit
 from fleetops.access.keys import MAX_LIMIT, find_key, key_id_of
-from fleetops.access.models import ApiKey, Event, Restraint, Scope
+from fleetops.access.models import ApiKey, Event, KeyThrottle, Scope
 from fleetops.access.permissions import Actor, reach, require
 from fleetops.errors import Refusal
 
@@ -23,7 +23,7 @@ def key_on(fleet_id: str, key_or_id: str) -> ApiKey | None:
 @transaction.atomic
 def restrain(
     actor: Actor, key_or_id: str, fleet_id: str, period: timedelta, requests_per_minute: int | None = None
-) -> Restraint:
+) -> KeyThrottle:
     """Throttles a key for a period or, given no rate, pauses it."""
     key = _key_to_operate(actor, key_or_id, fleet_id)
     if period > MAX_PERIOD:
@@ -34,7 +34,7 @@ def restrain(
     if requests_per_minute is not None and not 1 <= requests_per_minute <= MAX_LIMIT:
         raise Refusal(f"A throttle must allow from 1 to {MAX_LIMIT:,} requests a minute.")
     fields = {"requests_per_minute": requests_per_minute or 0, "until": timezone.now() + period}
-    throttle, _ = key.restraints.update_or_create(fleet_id=fleet_id, defaults=fields)
+    throttle, _ = key.throttles.update_or_create(fleet_id=fleet_id, defaults=fields)
     audit.note(actor, Event.Topic.OPERATION, f"The key {key} of {key.user} is {throttle}.", fleet_id)
     return throttle
 
@@ -42,10 +42,10 @@ def restrain(
 @transaction.atomic
 def lift(actor: Actor, key_or_id: str, fleet_id: str) -> ApiKey:
     key = _key_to_operate(actor, key_or_id, fleet_id)
-    if not key.restraints.filter(fleet_id=fleet_id, until__gt=timezone.now()).delete()[0]:
+    if not key.throttles.filter(fleet_id=fleet_id, until__gt=timezone.now()).delete()[0]:
         raise Refusal(f"The key {key} is neither throttled nor paused on this fleet.")
     # The owner's new keys would otherwise inherit the throttles of their revoked keys.
-    Restraint.objects.filter(fleet_id=fleet_id, key__user=key.user, key__revoked_at__isnull=False).delete()
+    KeyThrottle.objects.filter(fleet_id=fleet_id, key__user=key.user, key__revoked_at__isnull=False).delete()
     audit.note(actor, Event.Topic.OPERATION, f"Resumed the key {key} of {key.user}.", fleet_id)
     return key
 

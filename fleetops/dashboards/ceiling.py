@@ -51,6 +51,6 @@ def _capacity(site: SiteSnapshot, state: FleetSnapshot) -> int | None:
     for room in nodes.rooms_of(site.nodes, list(live)).values():
         with suppress(Unschedulable):
             while count < MAX_REPLICAS:
-                room.hold(state.fleet.id, room.fit(need))
+                room.reserve(state.fleet.id, room.fit(need))
                 count += 1
     return count

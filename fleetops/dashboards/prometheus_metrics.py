@@ -62,7 +62,7 @@ class SiteCollector(Collector):
         # Totals are summed by name and include removed fleets, so that no counter ever goes down.
         names, self._totals = Fleet.objects.within(granted).names(), defaultdict[str, Totals](Totals)
         for fleet_id, total in rollups.all_time(names).items():
-            self._totals[names[fleet_id]].absorb(total)
+            self._totals[names[fleet_id]].add(total)
         for name in self._metered:
             self._totals.setdefault(name, Totals())
         self._unrouted = unrouted.all_time() if granted.everywhere else None
@@ -122,7 +122,7 @@ class SiteCollector(Collector):
             refused = _counter("unrouted_requests", "Requests refused before their fleet was known.", "cause")
             every = KeyUsage()
             for use in self._unrouted.values():
-                every.absorb(use)
+                every.add(use)
             for cause in causes_among([every.errors], UNROUTED_CAUSES):
                 refused.add_metric([cause], every.errors.get(cause, 0))
             yield refused

@@ -6,7 +6,7 @@ from django.conf import settings
 from django.utils import timezone
 from redis import RedisError
 
-from fleetops.access.models import ApiKey, Restraint
+from fleetops.access.models import ApiKey, KeyThrottle
 from fleetops.fleets.models import Fleet
 from serving.protocol.redis_clients import connect
 from serving.router.metrics import key_activity
@@ -19,7 +19,7 @@ KEYS_SHOWN = 5
 class TopKey:
     key: ApiKey
     activity: KeyActivity
-    throttle: Restraint | None
+    throttle: KeyThrottle | None
 
     @property
     def arrivals_a_minute(self) -> float:
@@ -43,6 +43,6 @@ def top_keys(fleet: Fleet, limit: int | None = KEYS_SHOWN) -> list[TopKey]:
 
     ranked = sorted(activity, key=rank)[:limit]
     keys = ApiKey.objects.select_related("user").in_bulk(ranked)
-    in_force = Restraint.objects.filter(fleet_id=fleet.id, key__in=ranked, until__gt=timezone.now())
+    in_force = KeyThrottle.objects.filter(fleet_id=fleet.id, key__in=ranked, until__gt=timezone.now())
     throttles = {each.key_id: each for each in in_force}
     return [TopKey(keys[each], activity[each], throttles.get(each)) for each in ranked if each in keys]

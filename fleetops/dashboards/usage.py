@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from django.utils import timezone
 
-from fleetops.access.models import ApiKey, Restraint
+from fleetops.access.models import ApiKey, KeyThrottle
 from fleetops.dashboards.charts.panels import Cell, Line, Panel
 from fleetops.dashboards.charts.window import Window
 from fleetops.dashboards.failure_causes import causes_among, label_of
@@ -27,7 +27,7 @@ class UsageRow:
     usage: KeyUsage
     # The key's share of its fleet's busy time.
     slot_percent: float
-    throttle: Restraint | None
+    throttle: KeyThrottle | None
 
     @property
     def key_id(self) -> str:
@@ -49,7 +49,7 @@ def usage_rows(
     if with_unrouted:
         totals[""] = unrouted.between(since, until)
     live = [fleet.id for fleet in fleets if not fleet.removed_at]
-    in_force = Restraint.objects.filter(fleet_id__in=live, until__gt=timezone.now(), key__revoked_at=None)
+    in_force = KeyThrottle.objects.filter(fleet_id__in=live, until__gt=timezone.now(), key__revoked_at=None)
     throttles = {(each.fleet_id, each.key_id): each for each in in_force}
     for fleet_id, key_id in throttles:
         totals[fleet_id].setdefault(key_id, KeyUsage())

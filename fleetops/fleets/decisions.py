@@ -185,7 +185,7 @@ def _check_proposal(fleet: Fleet, timeline: Timeline, proposal: Proposal, stated
 
 def is_advised(fleet: Fleet, proposal: Proposal) -> bool:
     """Whether the advice that a proposal names made exactly its prediction."""
-    return any(each.predicts(proposal) for each in fleet.consultations.filter(advice__id=proposal.advice))
+    return any(each.predicts(proposal) for each in fleet.advice_runs.filter(advice__id=proposal.advice))
 
 
 def _consequences(fleet: Fleet, timeline: Timeline, stated: Stated) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from django.db import DatabaseError, InterfaceError, connection
 from django.db.models import QuerySet
 from django.utils import timezone
 
-from fleetops.access.models import ApiKey, Grant, Restraint, Scope, User
+from fleetops.access.models import ApiKey, Grant, KeyThrottle, Scope, User
 from fleetops.access.permissions import FleetScope, reach
 from fleetops.fleets.backends.registry import BACKENDS
 from fleetops.fleets.models import Decision, Fleet
@@ -36,7 +36,7 @@ class KeyDirectory:
             ),
             self._grants.values_list("user", "group", "fleet_id", "expires_at"),
             self._members,
-            Restraint.objects.order_by("id").values_list(),
+            KeyThrottle.objects.order_by("id").values_list(),
             self._fleets,
             *(
                 Body.objects.filter(kind=kind).order_by("-entry_id").values_list("entry")[:1]
@@ -67,7 +67,7 @@ class KeyDirectory:
 
     def _rebuild(self, now: datetime) -> None:
         keys = list(self._keys.select_related("user").exclude(expires_at__lte=now))
-        grants, throttles = list(self._grants.all()), list(Restraint.objects.filter(until__gt=now))
+        grants, throttles = list(self._grants.all()), list(KeyThrottle.objects.filter(until__gt=now))
         grants_by_user, throttles_by_key = self._by_user(grants), defaultdict(list)
         for throttle in throttles:
             throttles_by_key[throttle.key_id].append(throttle)
@@ -112,7 +112,7 @@ class KeyDirectory:
         return by_user
 
 
-def _throttled(routes: dict[str, Route], throttles: Sequence[Restraint]) -> dict[str, Route]:
+def _throttled(routes: dict[str, Route], throttles: Sequence[KeyThrottle]) -> dict[str, Route]:
     for each in throttles:
         rate = each.requests_per_minute
         terms: dict[str, Any] = {"throttle": rate} if rate else {"paused_until": each.until.timestamp()}

@@ -133,7 +133,7 @@ def carry_out(redis: Redis, live: Sequence[Replica]) -> PendingOperations:
             pending.restarts[replica.id] = operation.reason
         else:
             replica.move_to(ReplicaState.DRAINING, operation.reason)
-    replica_flags.hold_only(redis, pending.ejections)
+    replica_flags.set_operator_ejections(redis, pending.ejections)
     return pending
 
 

@@ -1,6 +1,5 @@
 """Builds what `status` and `node list` report from a snapshot. Their JSON fields are documented."""
 
-from collections.abc import Sequence
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -89,11 +88,6 @@ class FleetStatus:
             ],
             "standbys": [{"node": node, **dict(standby)} for node, standby in self.standbys.items()],
         }
-
-
-def status_of(fleets: Sequence[Fleet]) -> list[FleetStatus]:
-    site = SiteSnapshot(fleets, detailed=True)
-    return [FleetStatus(site, each) for each in site.fleets]
 
 
 def recent_traffic(fleet: Fleet, window_s: int) -> Json:

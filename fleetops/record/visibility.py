@@ -55,7 +55,7 @@ class Reader:
     """Queries the record as one reader. `Reader()` is an anonymous reader."""
 
     # The fleets whose withheld entries this reader may read.
-    held: FleetScope = field(default_factory=FleetScope)
+    granted: FleetScope = field(default_factory=FleetScope)
 
     @classmethod
     def of(cls, actor: Actor) -> "Reader":
@@ -75,7 +75,7 @@ class Reader:
         return Link.objects.filter(self.readable_filter("source__"))
 
     def may_read(self, body: Body) -> bool:
-        return body.public or body.fleet_id in self.held
+        return body.public or body.fleet_id in self.granted
 
     def show(self, row: Body) -> VisibleEntry:
         readable = self.may_read(row)
@@ -100,6 +100,6 @@ class Reader:
 
     def readable_filter(self, path: str = "") -> Q:
         public = Q(**{f"{path}public": True})
-        if self.held.everywhere:
+        if self.granted.everywhere:
             return Q()
-        return public | Q(**{f"{path}fleet_id__in": self.held.fleet_ids}) if self.held else public
+        return public | Q(**{f"{path}fleet_id__in": self.granted.fleet_ids}) if self.granted else public

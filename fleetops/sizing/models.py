@@ -111,10 +111,10 @@ class Profile(models.Model):
         return f"the profile of {self.fleet}"
 
 
-class Consultation(models.Model):
+class AdviceRun(models.Model):
     """One run of advice on a fleet. An outcome replays later traffic through the model that it used."""
 
-    fleet = models.ForeignKey(Fleet, models.PROTECT, related_name="consultations")
+    fleet = models.ForeignKey(Fleet, models.PROTECT, related_name="advice_runs")
     question = models.JSONField()
     asked_at = models.DateTimeField(default=timezone.now)
     heard_at = models.DateTimeField(default=timezone.now, help_text="When its worker last showed progress.")
@@ -177,7 +177,7 @@ class Shape(models.Model):
         return f"{self.fleet} from {self.began_at}"
 
 
-class Check(models.Model):
+class CheckedDecision(models.Model):
     """A decision that the site has checked, and its latest outcome. One that was never in force has none."""
 
     decision = models.OneToOneField(Decision, models.PROTECT, primary_key=True, related_name="checked")

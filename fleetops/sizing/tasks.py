@@ -9,7 +9,7 @@ from django.utils import timezone
 from fleetops.fleets.controller.errors import Failures
 from fleetops.fleets.controller.locks import try_lock
 from fleetops.fleets.models import Alert, Fleet
-from fleetops.sizing.models import Consultation
+from fleetops.sizing.models import AdviceRun
 
 _with_lock = partial(try_lock, "sizing", wait_s=1, silence_s=900)
 
@@ -17,10 +17,10 @@ _with_lock = partial(try_lock, "sizing", wait_s=1, silence_s=900)
 # The name is in queued messages, and is sent by hosts that are not yet upgraded.
 @shared_task(ignore_result=True, name="fleetops.sizing.tasks.distil")
 def publish() -> None:
-    _with_lock(_distil)
+    _with_lock(_publish_all)
 
 
-def _distil() -> None:
+def _publish_all() -> None:
     from fleetops.sizing import cold_starts
     from fleetops.sizing.advice import runs
     from fleetops.sizing.outcomes.publisher import publish_outcomes, review_verdicts
@@ -50,5 +50,5 @@ def poll() -> None:
 def advise(run_id: int) -> None:
     from fleetops.sizing.advice import runs
 
-    with suppress(Consultation.DoesNotExist):
-        runs.answer(Consultation.objects.get(id=run_id, advice__isnull=True, fault=""))
+    with suppress(AdviceRun.DoesNotExist):
+        runs.answer(AdviceRun.objects.get(id=run_id, advice__isnull=True, fault=""))

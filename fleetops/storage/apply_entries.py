@@ -13,7 +13,7 @@ from fleetops.fleets.settings import restore_settings
 from fleetops.record.figures import Level
 from fleetops.record.format import SITE
 from fleetops.record.models import Body, Entry, Kind
-from fleetops.sizing.models import Check
+from fleetops.sizing.models import CheckedDecision
 from fleetops.sizing.shapes.rows import note_caught_up
 
 EntryBody = Mapping[str, Any]
@@ -30,7 +30,7 @@ def of(entry: Entry, body: EntryBody) -> None:
     elif body["kind"] == Kind.OUTCOME and body["author"]["type"] == SITE:
         if decision := Decision.objects.filter(entry=body["checks"]).first():
             known = {"entry": entry, "reviewed": "target_kept" in body}
-            Check.objects.update_or_create(decision=decision, defaults=known)
+            CheckedDecision.objects.update_or_create(decision=decision, defaults=known)
     elif body["fleet"]:
         _fleet_of(entry, body)
 

@@ -11,10 +11,10 @@ from serving.api.errors import ApiError
 
 MAX_MESSAGE_LENGTH = 2000
 # The finish reasons with which vLLM and SGLang end an answer that they gave up on.
-BROKEN_OFF = ("abort", "error")
+ABORT_REASONS = ("abort", "error")
 
 
-class NotAnAnswer(Exception):
+class MalformedAnswer(Exception):
     """An answer is not in its endpoint's format."""
 
 
@@ -46,9 +46,9 @@ def read_fields(content: bytes) -> dict[str, Any]:
     try:
         fields = from_json(content)
     except ValueError:
-        raise NotAnAnswer from None
+        raise MalformedAnswer from None
     if not isinstance(fields, dict):
-        raise NotAnAnswer
+        raise MalformedAnswer
     return fields
 
 
@@ -57,7 +57,7 @@ def read_chunk(data: bytes, has_logprobs: bool = False) -> Chunk:
     try:
         return msgspec.convert(read_fields(data), Chunk, strict=False) if has_logprobs else CHUNK.decode(data)
     except (ValueError, RecursionError):
-        raise NotAnAnswer from None
+        raise MalformedAnswer from None
 
 
 def usage_in(fields: dict[str, Any]) -> Usage | None:
@@ -67,7 +67,7 @@ def usage_in(fields: dict[str, Any]) -> Usage | None:
         return None
 
 
-def broken_off() -> ApiError:
+def aborted() -> ApiError:
     return ApiError(500, "The replica aborted its answer.")
 
 
@@ -77,8 +77,8 @@ def error_in(fields: dict[str, Any], content: bytes) -> ApiError | None:
         return read_error(content)
     if isinstance(choices := fields.get("choices"), list):
         for choice in choices:
-            if isinstance(choice, dict) and choice.get("finish_reason") in BROKEN_OFF:
-                return broken_off()
+            if isinstance(choice, dict) and choice.get("finish_reason") in ABORT_REASONS:
+                return aborted()
     return None
 
 
@@ -86,7 +86,7 @@ def read_error(content: bytes, status: int | None = None) -> ApiError:
     """Parses any server's error. With no HTTP status, as in a stream, the error's code or type gives one."""
     try:
         fields = read_fields(content)
-    except NotAnAnswer:
+    except MalformedAnswer:
         fields = {}
     error = fields.get("error") or fields.get("detail") or fields
     if not isinstance(error, dict):

@@ -12,19 +12,6 @@ from msgspec import Raw
 
 from serving.api.errors import ApiError
 
-CHAT_PATH = "/chat/completions"
-COMPLETION_PATH = "/completions"
-EMBEDDING_PATH = "/embeddings"
-CLASSIFY_PATH = "/classify"
-# The field that holds what the model reads.
-PROMPT_FIELDS = {
-    CHAT_PATH: "messages",
-    COMPLETION_PATH: "prompt",
-    EMBEDDING_PATH: "input",
-    CLASSIFY_PATH: "input",
-}
-GENERATING_PATHS = (CHAT_PATH, COMPLETION_PATH)
-
 MAX_BODY_BYTES = 32 * 2**20
 MAX_DEPTH = 200
 MAX_FIELDS = 1000

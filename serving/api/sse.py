@@ -61,7 +61,3 @@ class EventReader:
                     first = value
         self._first_line = first
         return events
-
-    def finish(self) -> list[bytes]:
-        """The standard discards an event that the end of the stream cuts off."""
-        return []

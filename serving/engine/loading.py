@@ -52,7 +52,7 @@ def _generating(checkpoint: Checkpoint) -> Callable[[LaunchConfig], Endpoints]:
     prompts, path = Prompts(checkpoint), choose_path(checkpoint)
 
     def open_for(launch: LaunchConfig) -> Endpoints:
-        order = launch.order
+        order = launch.spec
         generator = Generator(
             checkpoint, order.slots, order.kv_cache_bytes, launch.replicas, path, order.granted_bytes
         )
@@ -65,7 +65,7 @@ def _encoding(checkpoint: Checkpoint, task: Task) -> Callable[[LaunchConfig], En
     endpoints = EncodingEndpoints(checkpoint, task)
 
     def open_for(launch: LaunchConfig) -> Endpoints:
-        endpoints.name = launch.order.fleet_name
+        endpoints.name = launch.spec.fleet_name
         return endpoints
 
     return open_for

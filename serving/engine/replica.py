@@ -19,12 +19,12 @@ logger = logging.getLogger(__name__)
 
 
 def run(launch: LaunchConfig, loaded: LoadedModel | None, phase_ends: dict[str, float]) -> None:
-    loaded = loaded or load(launch.order, phase_ends)
+    loaded = loaded or load(launch.spec, phase_ends)
     device, endpoints = loaded.device, loaded.open(launch)
     device_name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     facts = {"device": device_name, "ends": phase_ends}
-    server = Server(launch.order.fleet_name, launch.order.key, facts, endpoints)
-    logger.info("Serving %s on %s.", launch.order.fleet_name, device_name)
+    server = Server(launch.spec.fleet_name, launch.spec.key, facts, endpoints)
+    logger.info("Serving %s on %s.", launch.spec.fleet_name, device_name)
     uvloop.run(_serve(server, endpoints.steps, device, socket.socket(fileno=launch.socket_fd)))
 
 

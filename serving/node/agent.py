@@ -25,7 +25,7 @@ from serving.node.state_file import SavedReplica
 from serving.protocol import log_tails, node_reports, replica_flags
 from serving.protocol.messages import NodeCommand, NodeReport, ReplicaReport, ReplicaState, StartCommand
 from serving.protocol.redis_clients import connect_async
-from serving.protocol.wakeups import nudge
+from serving.protocol.wakeups import wake_controller
 from serving.system.host import Host
 
 logger = logging.getLogger(__name__)
@@ -116,7 +116,9 @@ class NodeAgent:
 
     async def _heartbeat(self, has_changed: bool) -> None:
         redis, report, managers = self._subscriber.redis, self._report, self._managers.values()
-        await replica_flags.keep_out(redis, {each.ejector.ownership: each.ejector.flag for each in managers})
+        await replica_flags.renew_ejections(
+            redis, {each.ejector.ownership: each.ejector.flag for each in managers}
+        )
         seconds, microseconds = await redis.time()
         report.at = seconds + microseconds / 1e6
         self._skew_s = report.at - time.time()
@@ -125,7 +127,7 @@ class NodeAgent:
         report.standbys_ordered = sorted(self._standbys.wanted)
         await node_reports.publish(redis, self._settings.node, report)
         if has_changed:
-            await nudge(redis)
+            await wake_controller(redis)
         await self._subscriber.refresh_routing_tables(replica.spec.fleet_id for replica in self._live())
         keys, folder = [each.replica.spec.key for each in managers], self._settings.log_folder
         await log_tails.answer(redis, self._settings.node, lambda name: logs.named_tail(folder, name, keys))

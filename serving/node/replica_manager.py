@@ -63,7 +63,7 @@ class ReplicaManager:
                 await self._start()
             while True:
                 if self.replica.report.state == ReplicaState.EJECTED:
-                    await self._wait_until_ready(self._times.silence_s)
+                    await self._wait_until_ready(self._times.unhealthy_timeout_s)
                 ready_at = time.monotonic()
                 checker = HealthChecker(self.runtime, self._prober, self.ejector)
                 failure = await first_of(checker.run(), self._refresh_loop())
@@ -77,7 +77,7 @@ class ReplicaManager:
             raise StartFailed("Its node does not allow commands, or a model's own code.")
         if not self.runtime.managed:
             # It has nothing to load, so the start timeout does not apply.
-            await self.runtime.start(lambda: self._wait_until_ready(self._times.silence_s))
+            await self.runtime.start(lambda: self._wait_until_ready(self._times.unhealthy_timeout_s))
             return
         try:
             async with asyncio.timeout(replica.ordered_at + spec.timeout_s - time.time()):
@@ -102,7 +102,7 @@ class ReplicaManager:
                 still_loading = is_loading and (failure.no_response or failure.maybe_busy)
                 if is_loading and not still_loading:
                     # It has loaded and gives errors, so waiting for the whole start timeout would not help.
-                    deadline = min(deadline, time.monotonic() + self._times.silence_s)
+                    deadline = min(deadline, time.monotonic() + self._times.unhealthy_timeout_s)
                 if time.monotonic() >= deadline:
                     raise
                 reason = self.runtime.loading_reason if still_loading else str(failure)

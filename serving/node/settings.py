@@ -21,7 +21,7 @@ class HealthCheckTimes(BaseModel):
     idle_s: float = 60
     back_off_s: float = 1
     # A replica that has loaded, and then fails every probe for this long, is replaced.
-    silence_s: float = 60
+    unhealthy_timeout_s: float = 60
     # When a replica stops: the time from SIGTERM to SIGKILL, and the longest wait for its GPU memory.
     stop_s: float = 10
     gpu_memory_s: float = 60

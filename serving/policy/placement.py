@@ -16,7 +16,7 @@ EMPTY_SHARE = 0.8
 class ResourceRequest:
     gpus: int = 0
     # The memory that it needs on each of its GPUs, or on the host if it has none.
-    least_bytes: int = 0
+    min_bytes: int = 0
     # The memory that it is granted if the device has that much. None asks for whole GPUs.
     wanted_bytes: int | None = None
     runs_code: bool = False
@@ -48,7 +48,7 @@ class NodeCapacity:
         self._granted: Counter[str] = Counter()
         self._loading: Counter[str] = Counter()
 
-    def hold(self, fleet_id: str, place: Placement, *, loaded: bool = False) -> None:
+    def reserve(self, fleet_id: str, place: Placement, *, loaded: bool = False) -> None:
         self.replicas[fleet_id] += 1
         for device, amount in self._amounts(place).items():
             self._granted[device] += amount
@@ -74,7 +74,7 @@ class NodeCapacity:
             left = self.report.memory_bytes - self._granted[""]
             left -= sum(standby.memory_bytes for standby in standbys.values())
             # A fork shares its standby's weights, and `wanted_bytes` leaves those out.
-            if ((request.wanted_bytes or 0) if request.setup in standbys else request.least_bytes) > left:
+            if ((request.wanted_bytes or 0) if request.setup in standbys else request.min_bytes) > left:
                 raise Unschedulable(f"has {describe_bytes(max(0, left))} of memory left")
             return Placement(self.name, [], request.wanted_bytes)
         if len(self._gpus) < request.gpus:
@@ -103,7 +103,7 @@ class NodeCapacity:
         empty = gpu.memory_bytes * EMPTY_SHARE
         if request.wanted_bytes is None:
             return not self._granted[gpu.id] and gpu.free_bytes >= empty
-        return self._free_bytes(gpu) >= max(request.least_bytes, min(request.wanted_bytes, empty))
+        return self._free_bytes(gpu) >= max(request.min_bytes, min(request.wanted_bytes, empty))
 
 
 def place(
@@ -131,10 +131,10 @@ def place(
 
 
 def _describe(request: ResourceRequest) -> str:
-    memory, gpus = describe_bytes(max(request.least_bytes, request.wanted_bytes or 0)), _gpus(request.gpus)
+    memory, gpus = describe_bytes(max(request.min_bytes, request.wanted_bytes or 0)), _gpus(request.gpus)
     if request.gpus:
         return f" with {gpus}" if request.wanted_bytes is None else f" with {memory} on {gpus}"
-    return f" of {memory}" if request.least_bytes else ""
+    return f" of {memory}" if request.min_bytes else ""
 
 
 def _gpus(count: int) -> str:

@@ -1,6 +1,6 @@
 """The health reports that routers publish about replicas, and that node agents use to eject them."""
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 
 class LatencySample(Struct, array_like=True, gc=False):
@@ -8,31 +8,31 @@ class LatencySample(Struct, array_like=True, gc=False):
 
     seconds: float
     prompt_tokens: int
-    written_tokens: int
-    company: int
+    output_tokens: int
+    concurrency: int
 
 
 class HealthSignal(Struct, omit_defaults=True):
-    """What one router has seen of one replica since its last report."""
+    """What one router has seen of one replica since its last report. The wire names are as released."""
 
     fleet_id: str
     progressed: bool = False
     answered: int = 0
     # Its latest failure, in words that quote no request.
-    doubt: str = ""
+    last_error: str = field(default="", name="doubt")
     # How many seconds ago it failed each request that another replica then answered.
     blamed_s: list[float] = []
-    paces: list[LatencySample] = []
+    samples: list[LatencySample] = field(default=[], name="paces")
 
     # The rest is about the requests in flight, except those that are waiting for their clients.
-    in_hand: int = 0
+    in_flight: int = field(default=0, name="in_hand")
     # A stream has begun, so tokens should be arriving continuously.
-    mid_answer: bool = False
+    mid_stream: bool = field(default=False, name="mid_answer")
     # The seconds allowed for its longest prefill, and for its longest unstreamed response.
-    reading_s: float = 0
-    answering_s: float = 0
+    prefill_s: float = field(default=0, name="reading_s")
+    response_s: float = field(default=0, name="answering_s")
     # Upper bound, in seconds, on the longest unstreamed response.
-    at_most_s: float = 0
+    max_response_s: float = field(default=0, name="at_most_s")
 
 
 class HealthReport(Struct):

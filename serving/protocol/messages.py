@@ -8,7 +8,7 @@ import hmac
 import json
 from enum import StrEnum
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from serving.weights import ModelSource
 from serving.weights import Task as Task
@@ -125,10 +125,10 @@ class NodeCommand(BaseModel):
     sent_at: float | None = None
 
 
-class LaunchConfig(BaseModel):
+class LaunchConfig(BaseModel, populate_by_name=True):
     """What a replica's process reads from its standard input."""
 
-    order: StartCommand
+    spec: StartCommand = Field(alias="order")
     socket_fd: int
     # The number of built-in engines on the node, including this one.
     replicas: int = 1

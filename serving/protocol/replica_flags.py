@@ -15,7 +15,7 @@ from serving.protocol import redis_keys
 from serving.protocol.redis_clients import shared_time
 
 # Short, so that no flag outlives its node agent for long.
-MARK_S = 10
+FLAG_TTL_S = 10
 SLOW_START_S = 10
 
 
@@ -25,7 +25,7 @@ class ReplicaFlag(StrEnum):
     # It gets no new requests, and those in flight move to other replicas.
     EVACUATED = "evacuated"
     # An operator has ejected it: its requests move. The controller sets this, and takes it out of rotation.
-    HELD = "held"
+    EJECTED_BY_OPERATOR = "held"
     # A router could not connect, and the node agent has not yet checked it.
     UNREACHABLE = "unreachable"
     # A probe has one of its slots.
@@ -70,13 +70,13 @@ if unless_last == '1' and others == 0 then return false end
 redis.call('ZADD', KEYS[1], now + seconds, flag .. ' ' .. replica)
 return tonumber(redis.call('HGET', KEYS[3], 'held ' .. replica)) or 0
 """
-LIFT = """
+CLEAR = """
 local node, fleet, replica, flag, channel = unpack(ARGV)
 if owns(node, fleet, replica) and redis.call('ZREM', KEYS[1], flag .. ' ' .. replica) == 1 then
   redis.call('PUBLISH', channel, '')
 end
 """
-KEEP_OUT = """
+RENEW_EJECTIONS = """
 for _, entry in ipairs(cjson.decode(ARGV[1])) do
   local node, fleet, replica, wanted = unpack(entry)
   if owns(node, fleet, replica) then
@@ -97,7 +97,7 @@ def put(redis: Redis, flag: ReplicaFlag, replica_id: str, seconds: float) -> Non
     redis.zadd(redis_keys.REPLICA_FLAGS, {f"{flag} {replica_id}": shared_time(redis) + seconds})
 
 
-async def put_own(
+async def put_as_owner(
     redis: AsyncRedis, owner: FlagOwnership, flag: ReplicaFlag, seconds: float, *, unless_last: bool = False
 ) -> int | None:
     """Sets a flag for a node, and returns the replica's requests in flight.
@@ -108,23 +108,24 @@ async def put_own(
     return in_flight
 
 
-def hold_only(redis: Redis, replica_ids: Collection[str]) -> None:
+def set_operator_ejections(redis: Redis, replica_ids: Collection[str]) -> None:
     """Flags these replicas as ejected by an operator, and clears that flag from all others."""
-    flagged = {name for name, _ in redis.zscan_iter(redis_keys.REPLICA_FLAGS, f"{ReplicaFlag.HELD} *", 1000)}
-    if stale := flagged - {f"{ReplicaFlag.HELD} {replica_id}" for replica_id in replica_ids}:
+    flag = ReplicaFlag.EJECTED_BY_OPERATOR
+    flagged = {name for name, _ in redis.zscan_iter(redis_keys.REPLICA_FLAGS, f"{flag} *", 1000)}
+    if stale := flagged - {f"{flag} {replica_id}" for replica_id in replica_ids}:
         redis.zrem(redis_keys.REPLICA_FLAGS, *stale)
     for replica_id in replica_ids:
-        put(redis, ReplicaFlag.HELD, replica_id, MARK_S)
+        put(redis, flag, replica_id, FLAG_TTL_S)
 
 
-async def lift(redis: AsyncRedis, owner: FlagOwnership, flag: ReplicaFlag) -> None:
-    await _run(redis, LIFT, *owner, flag, redis_keys.ROUTER_WAKEUP)
+async def clear(redis: AsyncRedis, owner: FlagOwnership, flag: ReplicaFlag) -> None:
+    await _run(redis, CLEAR, *owner, flag, redis_keys.ROUTER_WAKEUP)
 
 
-async def keep_out(redis: AsyncRedis, flags: Mapping[FlagOwnership, ReplicaFlag | None]) -> None:
+async def renew_ejections(redis: AsyncRedis, flags: Mapping[FlagOwnership, ReplicaFlag | None]) -> None:
     """Renews each replica's OUT or EVACUATED flag, or clears both where it maps to None."""
     entries = json.dumps([[*owner, flag or ""] for owner, flag in flags.items()])
-    await _run(redis, KEEP_OUT, entries, MARK_S)
+    await _run(redis, RENEW_EJECTIONS, entries, FLAG_TTL_S)
 
 
 def _run(redis: AsyncRedis, script: str, *arguments: str | float) -> Any:

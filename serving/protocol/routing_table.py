@@ -41,10 +41,10 @@ class RoutingConfig(Struct, frozen=True):
     queue_target_s: float = 1
 
 
-class RoutingTable(Struct, frozen=True):
+class RoutingTable(Struct, frozen=True, rename={"config": "rules"}):
     # The replicas in rotation.
     targets: list[Target] = []
-    rules: RoutingConfig = RoutingConfig()
+    config: RoutingConfig = RoutingConfig()
     # By URL, for probing the servers that are not among the targets.
     upstream_keys: dict[str, str] = {}
     # Its replicas give the same answer for the same seed.
@@ -82,7 +82,7 @@ def _announce(pipeline: Pipeline) -> None:
 def encode(table: RoutingTable) -> tuple[str, str]:
     """Returns the table as JSON, and a summary of it that the admission script reads at every call."""
     replicas = "".join(f" {target.replica_id} {target.slots}" for target in table.targets)
-    return msgspec.json.encode(table).decode(), f"{table.rules.policy} {table.rules.queue_limit}{replicas}"
+    return msgspec.json.encode(table).decode(), f"{table.config.policy} {table.config.queue_limit}{replicas}"
 
 
 def decode(published: str) -> RoutingTable:
@@ -110,7 +110,7 @@ def live_routers(redis: Redis) -> int:
     return int(redis.zcount(redis_keys.ROUTERS, shared_time(redis), "+inf"))
 
 
-def counts_are_whole(redis: Redis) -> bool:
+def counts_are_complete(redis: Redis) -> bool:
     """Returns False just after an outage of Redis, when a replica that looks idle may be busy."""
     now = shared_time(redis)
     redis.hsetnx(redis_keys.ADMISSION_STATE, "back_at", now)

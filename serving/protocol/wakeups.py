@@ -10,10 +10,10 @@ from serving.protocol import redis_keys
 WAKE_ONCE = "if redis.call('SET', KEYS[1], 1, 'NX', 'EX', 1) then redis.call('PUBLISH', KEYS[1], '') end"
 
 
-def nudge(redis: Redis | AsyncRedis) -> Any:
+def wake_controller(redis: Redis | AsyncRedis) -> Any:
     return redis.eval(WAKE_ONCE, 1, redis_keys.CONTROLLER_WAKEUP)
 
 
-def heed(redis: Redis) -> None:
+def reset(redis: Redis) -> None:
     """Called at the start of a step, so that any later change can ask for another."""
     redis.delete(redis_keys.CONTROLLER_WAKEUP)

@@ -7,7 +7,7 @@ from serving.api import sse
 from serving.api.dialects.base import BYTES_PER_TOKEN, MAX_COUNT, Request, Stream, WholeAnswer
 from serving.api.endpoints import Endpoint
 from serving.api.errors import ApiError
-from serving.api.parsing import NotAnAnswer, read_error
+from serving.api.parsing import MalformedAnswer, read_error
 from serving.api.request_body import MAX_BODY_BYTES
 from serving.protocol.routing_table import Target
 from serving.router.admission.tickets import Ticket
@@ -98,7 +98,7 @@ class Attempt:
             return content
         except ApiError as error:
             raise classify_error(error) from None
-        except NotAnAnswer:
+        except MalformedAnswer:
             raise ReplicaFailed("its answer is not in the endpoint's format") from None
         finally:
             if self._connection:

@@ -107,17 +107,15 @@ class RequestHandler:
             raise ApiError(503, message, code="no_replicas")
         admission, monitor, stream = self._router.admission, self._router.monitor, self._stream
         while True:
-            is_first = self._attempt is None
             attempt = self._attempt = await self._take_slot()
-            if is_first:
-                self._router.meter.count_placed(self._route.fleet_id)
             table = admission.routing_table(self._route.fleet_id)
             if stream and table.takes_seeds:
                 self._request.add_seed()
-            pulse = self._router.meter.pulses[self._route.fleet_id]
-            pulse.admitted += 1
-            if not self._failed and attempt.started_at - self._claim.arrived_at > table.rules.queue_target_s:
-                pulse.late += 1
+            if self._failed:
+                self._router.meter.count_retry(self._route.fleet_id)
+            else:
+                late = attempt.started_at - self._claim.arrived_at > table.config.queue_target_s
+                self._router.meter.count_placed(self._route.fleet_id, late=late)
             monitor.begin(attempt)
             try:
                 key = attempt.target.key or table.upstream_keys.get(attempt.target.url, "")
@@ -161,7 +159,7 @@ class RequestHandler:
     def _note_failure(self, attempt: Attempt, failure: Exception) -> None:
         router, replica_id = self._router, attempt.target.replica_id
         logger.warning("Replica %s: %s", replica_id, failure, extra=about(self._client.request_id))
-        router.meter.tally(self._route.fleet_id, replica_id).faults += 1
+        router.meter.counts(self._route.fleet_id, replica_id).faults += 1
         router.monitor.note_failure(attempt, str(failure))
         if isinstance(failure, Unreachable):
             router.admission.mark_unreachable(replica_id)
@@ -203,51 +201,46 @@ class RequestHandler:
 
     def _meter(self, error: str | None) -> None:
         meter, claim, attempt = self._router.meter, self._claim, self._attempt
-        tally = meter.tally(claim.fleet_id, attempt.target.replica_id if attempt else NO_REPLICA)
-        use, elapsed_s = meter.use(claim.fleet_id, claim.caller.key_id), time.monotonic() - claim.arrived_at
+        counts = meter.counts(claim.fleet_id, attempt.target.replica_id if attempt else NO_REPLICA)
+        usage = meter.key_usage(claim.fleet_id, claim.caller.key_id)
+        elapsed_s = time.monotonic() - claim.arrived_at
         if error:
-            count(tally.errors, error)
+            count(counts.errors, error)
         if error == "key_limit":
             # More replicas would not have let it in, so it is no part of the fleet's demand.
             meter.count_arrivals(claim.fleet_id, self._second, -1)
-            use.limited += 1
+            usage.limited += 1
             return
-        use.requests += 1
+        usage.requests += 1
         if error:
-            count(use.errors, error)
+            count(usage.errors, error)
         else:
-            use.answered += 1
-        target_s = self._router.admission.routing_table(claim.fleet_id).rules.queue_target_s
-        if attempt is None:
-            if error == "hung_up" and elapsed_s <= target_s:
-                # It left within the queue target, so the autoscaler must not count it as demand.
-                meter.pulses[claim.fleet_id].arrived -= 1
-            else:
-                meter.pulses[claim.fleet_id].late += 1
+            usage.answered += 1
+        target_s = self._router.admission.routing_table(claim.fleet_id).config.queue_target_s
         if attempt is None and error in NEVER_QUEUED:
-            tally.refused += 1
-            tally.late += 1
+            counts.refused += 1
+            counts.late += 1
             return
         # A request that never got a slot counts with the time that it waited.
         queue_s = elapsed_s if self._queue_s is None else self._queue_s
-        count_time(tally.queue_times, queue_s)
-        tally.queue_s += queue_s
-        tally.admitted += attempt is not None
-        tally.late += queue_s > target_s or (attempt is None and error != "hung_up")
+        count_time(counts.queue_times, queue_s)
+        counts.queue_s += queue_s
+        counts.admitted += attempt is not None
+        counts.late += queue_s > target_s or (attempt is None and error != "hung_up")
         if self._first_token_at:
-            count_time(tally.first_tokens, first_token_s := self._first_token_at - claim.arrived_at)
-            tally.first_token_s += first_token_s
+            count_time(counts.first_tokens, first_token_s := self._first_token_at - claim.arrived_at)
+            counts.first_token_s += first_token_s
         if attempt is None or not (error in (None, "hung_up") or self._first_token_at):
             return
         prompt_tokens, output_tokens = attempt.tokens
         claim.tokens = prompt_tokens + output_tokens
-        tally.prompt_tokens += prompt_tokens
-        tally.completion_tokens += output_tokens
-        use.prompt_tokens += prompt_tokens
-        use.completion_tokens += output_tokens
+        counts.prompt_tokens += prompt_tokens
+        counts.completion_tokens += output_tokens
+        usage.prompt_tokens += prompt_tokens
+        usage.completion_tokens += output_tokens
         if error is None:
-            count_time(tally.latencies, elapsed_s)
-            tally.latency_s += elapsed_s
+            count_time(counts.latencies, elapsed_s)
+            counts.latency_s += elapsed_s
             self._note_answer(attempt, prompt_tokens, output_tokens)
 
     def _note_answer(self, attempt: Attempt, prompt_tokens: int, output_tokens: int) -> None:
@@ -256,14 +249,14 @@ class RequestHandler:
         for earlier, failure in self._failed:
             if _is_to_blame(earlier, failure, attempt):
                 router.monitor.blame(earlier)
-        if not attempt.stalled and (priority := router.meter.draw_lot(fleet_id)) is not None:
+        if not attempt.stalled and (priority := router.meter.draw_priority(fleet_id)) is not None:
             first_at, concurrency = attempt.first_token_at, attempt.ticket.concurrency
             first_ms = round((first_at - attempt.started_at) * 1000) if first_at else None
             service_ms = round(attempt.duration_s * 1000)
             sample = RequestSample(
                 priority, self._second, prompt_tokens, output_tokens, first_ms, service_ms, concurrency
             )
-            router.meter.sample(fleet_id, sample)
+            router.meter.add_sample(fleet_id, sample)
 
 
 def _is_to_blame(earlier: Attempt, failure: Exception, answered: Attempt) -> bool:

@@ -99,7 +99,7 @@ def names(admin, fleet, redis):
     Group.objects.create(name="crew")
     store(fleet, rates(swell(1, 2, 24), 60, midnight(2), service_time=2))
     create_run(fleet, AdviceOptions())
-    return {"key": key, "advice": fleet.consultations.get().id, "now": f"{timezone.now():%FT%TZ}"}
+    return {"key": key, "advice": fleet.advice_runs.get().id, "now": f"{timezone.now():%FT%TZ}"}
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import json
 import shutil
 import sqlite3
 import zipfile
+from collections import Counter
 from contextlib import closing
 
 import pytest
@@ -16,6 +17,12 @@ from tests.support.records import verify_stored
 from tests.support.released import RELEASES
 
 pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda each: each.name)
+# The tables whose rows are now in another.
+MOVED_TO = {
+    "sizing_check": "sizing_checkeddecision",
+    "sizing_consultation": "sizing_advicerun",
+    "sizing_hour": "fleets_traffic",
+}
 
 
 def rows_by_table(home):
@@ -40,8 +47,10 @@ def test_its_home_opens_and_its_record_goes_on(release, export, site, tmp_path):
     site.run("decide", "chat", "--fixed", "1", "--why", "Years later.", "--key", key)
     site.run("export", copy, "--repair")
     assert verify(str(copy), since=(export / "log/HEAD").read_text()).signed_by_authors == 2
-    now = rows_by_table(site.home)
-    assert [name for name, rows in rows_by_table(release / "home").items() if now.get(name, 0) < rows] == []
+    before = Counter()
+    for table, rows in rows_by_table(release / "home").items():
+        before[MOVED_TO.get(table, table)] += rows
+    assert before - Counter(rows_by_table(site.home)) == {}
 
 
 def test_its_backup_restores_and_catches_up_and_its_credentials_work(

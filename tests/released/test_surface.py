@@ -10,7 +10,7 @@ from django.urls import get_resolver
 from fleetops.access.models import User
 from fleetops.fleets.models import Fleet
 from fleetops.record import log
-from serving.api.request_body import PROMPT_FIELDS
+from serving.api.endpoints import ENDPOINTS
 from serving.protocol import redis_keys
 from serving.protocol.messages import NodeReport
 from serving.protocol.redis_clients import shared_time
@@ -50,7 +50,7 @@ def test_routes():
             elif not str(each.pattern):
                 yield from patterns(each)
 
-    assert_still_offered("routes", [*patterns(get_resolver()), *(f"/v1{path}" for path in PROMPT_FIELDS)])
+    assert_still_offered("routes", [*patterns(get_resolver()), *(f"/v1{path}" for path in ENDPOINTS)])
 
 
 @pytest.mark.parametrize("release", RELEASES[-1:], ids=lambda each: each.name)

@@ -6,6 +6,14 @@ import io
 from django.utils.html import strip_tags
 from prometheus_client.parser import text_string_to_metric_families
 
+from fleetops.fleets.snapshot import SiteSnapshot
+from fleetops.fleets.status import FleetStatus
+
+
+def fleet_status(fleet):
+    site = SiteSnapshot([fleet], detailed=True)
+    return FleetStatus(site, site.fleets[0])
+
 
 def page_text(response):
     assert response.status_code == 200

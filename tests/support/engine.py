@@ -31,7 +31,7 @@ def running_engine(folder, **options):
         order = StartCommand(
             replica_id="a", fleet_name="tiny", model=source, slots=2, key="its own", **options
         )
-        launch = LaunchConfig(order=order, socket_fd=listener.fileno())
+        launch = LaunchConfig(spec=order, socket_fd=listener.fileno())
         command = [sys.executable, "-m", "serving.engine"]
         process = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[listener.fileno()])
     try:

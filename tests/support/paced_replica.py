@@ -21,7 +21,7 @@ behaviour = {
     "token_s": 0,
     # What follows each number, and how many of them go in a chunk.
     "separator": " ",
-    "tokens_a_chunk": 1,
+    "tokens_per_chunk": 1,
     # Requests stop before this token, until it is None again.
     "hang_at": None,
     "die_at": None,
@@ -89,7 +89,7 @@ async def tokens(count):
             return
         await asyncio.sleep(behaviour["token_s"])
         text += f"{index}{behaviour['separator']}"
-        if index == count - 1 or (index + 1) % behaviour["tokens_a_chunk"] == 0:
+        if index == count - 1 or (index + 1) % behaviour["tokens_per_chunk"] == 0:
             yield text, "length" if index == count - 1 else None
             text = ""
 

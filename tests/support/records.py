@@ -68,7 +68,7 @@ def add_traffic(fleet, key_ids=(), replica_ids=(), *, minutes=60, every_s=5, unt
         )
         total, ended_at = RequestCounts(), until - timedelta(seconds=(count - number) * every_s - 1)
         for _ in replica_ids or [None]:
-            total.absorb(own)
+            total.add(own)
         use = KeyUsage(requests, 0, own.prompt_tokens, own.completion_tokens, own.busy_slot_s, requests)
         samples.append(
             Sample(

@@ -76,11 +76,11 @@ def connect(router: Router) -> aiohttp.ClientSession:
     )
 
 
-async def make(session: aiohttp.ClientSession, call: Call, patience_s: float | None) -> None:
+async def make(session: aiohttp.ClientSession, call: Call, timeout_s: float | None) -> None:
     call.lateness_s = call.elapsed_s()
     path = CHAT if call.request.is_chat else COMPLETIONS
     try:
-        async with asyncio.timeout(patience_s), session.post(path, json=call.request.body()) as response:
+        async with asyncio.timeout(timeout_s), session.post(path, json=call.request.body()) as response:
             if response.status != 200:
                 raise Refused(f"status {response.status}")
             if call.request.stream:

@@ -17,9 +17,7 @@ class FellBehind(Exception):
     """So many requests are open that the rest of the run would show nothing more."""
 
 
-async def replay(
-    router: Router, requests: Sequence[Request], patience_s: float, most_open: int
-) -> list[Call]:
+async def replay(router: Router, requests: Sequence[Request], timeout_s: float, max_open: int) -> list[Call]:
     calls = []
     open_calls: set[asyncio.Task[None]] = set()
     crashes: list[BaseException] = []
@@ -37,9 +35,9 @@ async def replay(
             for request in requests:
                 calls.append(call := Call(request, started_at + request.arrival_s))
                 await sleep_until(call.due_at)
-                if len(open_calls) >= most_open:
-                    raise FellBehind(f"{most_open} requests were open, {request.arrival_s:.0f} s in")
-                open_calls.add(task := asyncio.create_task(make(session, call, patience_s)))
+                if len(open_calls) >= max_open:
+                    raise FellBehind(f"{max_open} requests were open, {request.arrival_s:.0f} s in")
+                open_calls.add(task := asyncio.create_task(make(session, call, timeout_s)))
                 task.add_done_callback(close)
             await asyncio.gather(*open_calls)
         finally:
@@ -53,7 +51,7 @@ async def replay(
 
 
 async def warm_up(router: Router) -> None:
-    await replay(router, WARM_UP, patience_s=60, most_open=len(WARM_UP))
+    await replay(router, WARM_UP, timeout_s=60, max_open=len(WARM_UP))
 
 
 def errors_of(calls: Sequence[Call]) -> str:

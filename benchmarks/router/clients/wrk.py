@@ -32,7 +32,7 @@ class Counts:
     p99_ms: float
 
     @property
-    def answers_a_second(self) -> float:
+    def answers_per_second(self) -> float:
         # Up to the last answer: a slow router is not charged for the time spent on those that wrk cut off.
         return self.whole / self.last_answer_s if self.whole else 0
 

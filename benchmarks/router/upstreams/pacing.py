@@ -11,7 +11,7 @@ from benchmarks.router.clock import sleep_until
 @dataclass(frozen=True)
 class Pace:
     slots: int
-    tokens_a_chunk: int
+    tokens_per_chunk: int
     prompt_token_s: float = 1 / 8000
     output_token_s: float = 0.030
 
@@ -20,7 +20,9 @@ class Pace:
         return prompt_tokens * self.prompt_token_s + (output_tokens - 1) * self.output_token_s
 
     def scaled(self, times: float) -> "Pace":
-        return Pace(self.slots, self.tokens_a_chunk, self.prompt_token_s * times, self.output_token_s * times)
+        return Pace(
+            self.slots, self.tokens_per_chunk, self.prompt_token_s * times, self.output_token_s * times
+        )
 
 
 class Pacer:
@@ -43,5 +45,5 @@ class Pacer:
                 # It hangs even after the replica recovers, so that a router cannot succeed by waiting.
                 await asyncio.Event().wait()
             yield tokens
-            tokens = range(tokens.stop, min(tokens.stop + self._pace.tokens_a_chunk, output_tokens))
+            tokens = range(tokens.stop, min(tokens.stop + self._pace.tokens_per_chunk, output_tokens))
             due += len(tokens) * self._pace.output_token_s * self.slowdown

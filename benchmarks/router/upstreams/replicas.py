@@ -37,9 +37,9 @@ class Replica:
         self.server.wait_until(lambda: accepts(self.port, "/condition", {"slowdown": slowdown, "hung": hung}))
 
 
-def pace_for(requests: Sequence[Request], load: float, tokens_a_chunk: int) -> Pace:
+def pace_for(requests: Sequence[Request], load: float, tokens_per_chunk: int) -> Pace:
     """Returns the speed at which these requests keep the share `load` of all the slots busy."""
-    real = Pace(SLOTS, tokens_a_chunk)
+    real = Pace(SLOTS, tokens_per_chunk)
     work_s = sum(real.work_s(request.prompt_tokens, request.output_tokens) for request in requests)
     return real.scaled(load * REPLICAS * SLOTS * requests[-1].arrival_s / work_s)
 

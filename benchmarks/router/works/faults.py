@@ -61,7 +61,7 @@ def _requests(count: int) -> list[Request]:
 
 async def _replay(router: Router, requests: list[Request], injector: Injector) -> list[Call]:
     calls, _ = await asyncio.gather(
-        replay(router, requests, TIMEOUT_S, most_open=len(requests)),
+        replay(router, requests, TIMEOUT_S, max_open=len(requests)),
         injector.run_for(requests[-1].arrival_s),
     )
     return calls

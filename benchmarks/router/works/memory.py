@@ -45,7 +45,9 @@ class Memory:
 def measure(options: Options) -> Table:
     # Slots to spare, so that no stream waits for one.
     slots = min(options.streams, 4096)
-    with paced_replicas(Pace(slots, tokens_a_chunk=1, prompt_token_s=0, output_token_s=TOKEN_S)) as replicas:
+    with paced_replicas(
+        Pace(slots, tokens_per_chunk=1, prompt_token_s=0, output_token_s=TOKEN_S)
+    ) as replicas:
         setup = Setup([replica.port for replica in replicas], slots, workers=1)
         with site.running(setup) as router:
             uvloop.run(warm_up(router))

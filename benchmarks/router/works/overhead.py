@@ -79,7 +79,7 @@ def _run_round(name: str, router: Router, load: wrk.Load, seconds: int) -> Round
     # Neither the requests that it is left with nor its timers may run on the next contestant's core.
     router.server.wait_until(lambda: _is_quiet(router.server))
     cores.move(router.server, load_core)
-    rate = counts.answers_a_second * (load.tokens if load.stream else 1)
+    rate = counts.answers_per_second * (load.tokens if load.stream else 1)
     return Round(counts, rate, busy[router_core], busy[load_core])
 
 

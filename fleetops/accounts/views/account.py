@@ -11,7 +11,7 @@ from django.urls import reverse
 from django.utils import timezone
 
 from fleetops.access.keys import create_key, live_key, revoke_key
-from fleetops.access.models import Restraint, Scope, User
+from fleetops.access.models import KeyThrottle, Scope, User
 from fleetops.access.permissions import author_of, reach
 from fleetops.access.users import set_password
 from fleetops.accounts.forms import KeyForm, SignerForm
@@ -83,7 +83,7 @@ def add_key_forms(page: MultiForm, owner: User) -> None:
 def account_context(owner: User) -> dict[str, Any]:
     names, now = Fleet.objects.names(), timezone.now()
     grants = sorted(owner.all_grants(), key=lambda each: (each.scope, names.get(each.fleet_id, "")))
-    throttles = list(Restraint.objects.filter(key__user=owner, until__gt=now))
+    throttles = list(KeyThrottle.objects.filter(key__user=owner, until__gt=now))
     keys = []
     for key in owner.keys.filter(revoked_at=None).order_by("-created_at"):
         own = [f"{each} on {names[each.fleet_id]}" for each in throttles if each.key_id == key.id]

@@ -140,7 +140,7 @@ def group(request: HttpRequest, name: str) -> HttpResponse:
 def audit_log(request: HttpRequest) -> HttpResponse:
     if not (filters := forms.AuditFilterForm(request.GET)).is_valid():
         name, errors = next(iter(filters.errors.items()))
-        return render(request, "400.html", {"fault": f"{name}: {errors[0]}"}, status=400)
+        return render(request, "400.html", {"error": f"{name}: {errors[0]}"}, status=400)
     query, names = filters.cleaned_data, Fleet.objects.names()
     found = audit.events(request.user, names, query["topic"], query["q"])
     rows = list((found.filter(id__lt=query["before"]) if query["before"] else found)[: EVENTS_PER_PAGE + 1])

@@ -104,7 +104,7 @@ def replica_panels(replica: Replica, window: Window) -> list[Panel]:
             sampled = msgspec.convert(counts, Totals)
             sampled.heard_s = (ended - began).total_seconds() if is_measured else 0
             sampled.heard_slot_s = sampled.ready_slot_s
-            totals[rollups.step_index(window.edges, ended.timestamp())].absorb(sampled)
+            totals[rollups.step_index(window.edges, ended.timestamp())].add(sampled)
     steps = Steps(totals)
     slots = [steps.rate("busy", attrgetter("busy_slot_s")), steps.rate("ready", attrgetter("heard_slot_s"))]
     amounts = {"requests": attrgetter("total"), "failed attempts": attrgetter("faults")}

@@ -44,7 +44,7 @@ class Window:
     edges: list[float]
 
     @classmethod
-    def asked(
+    def from_query(
         cls, query: Mapping[str, object], default: str = "1h", longest: str = "1y", max_steps: int = MAX_STEPS
     ) -> "Window":
         text, until = str(query.get("range") or default).strip(), _parse_until(str(query.get("until") or ""))

@@ -25,7 +25,7 @@ def explains_bad_windows(view: View) -> View:
         try:
             return view(request, **path)
         except BadWindow as error:
-            return render(request, "400.html", {"fault": error}, status=400)
+            return render(request, "400.html", {"error": error}, status=400)
 
     return wrapper
 

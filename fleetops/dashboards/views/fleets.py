@@ -37,7 +37,7 @@ def overview(request: HttpRequest) -> HttpResponse:
 
 @dashboard_view
 def fleet_page(request: HttpRequest, name: str) -> HttpResponse:
-    fleet, window = live_fleet(request, name), Window.asked(request.GET)
+    fleet, window = live_fleet(request, name), Window.from_query(request.GET)
     site, at_ceiling = SiteSnapshot([fleet]), Alert.CEILING in fleet.alerts
     [state] = site.fleets
     context = base.fleet_context(request, fleet) | {
@@ -58,13 +58,13 @@ def fleet_page(request: HttpRequest, name: str) -> HttpResponse:
 def charts(request: HttpRequest, name: str) -> HttpResponse:
     """Renders the charts and events of a fleet's page, which are refreshed less often than the rest."""
     fleet = live_fleet(request, name)
-    context = base.fleet_context(request, fleet) | _history(fleet, Window.asked(request.GET))
+    context = base.fleet_context(request, fleet) | _history(fleet, Window.from_query(request.GET))
     return render(request, "dashboards/live/history.html", context)
 
 
 @dashboard_view
 def chart_csv(request: HttpRequest, name: str, chart: str) -> HttpResponse:
-    panels = FleetCharts(live_fleet(request, name), window := Window.asked(request.GET)).panels
+    panels = FleetCharts(live_fleet(request, name), window := Window.from_query(request.GET)).panels
     return panel_csv(name, base.panel_or_404(panels, chart), window)
 
 

@@ -74,7 +74,7 @@ def _lesson(
     longest: str = RANGES[-1],
 ) -> HttpResponse:
     # A window's steps may straddle both of its ends.
-    window = Window.asked(request.GET, longest=longest, max_steps=MAX_POINTS - 2)
+    window = Window.from_query(request.GET, longest=longest, max_steps=MAX_POINTS - 2)
     fleet = fleet_known_to(request, name)
     if window.until is None and request.method != "POST":
         until = stamp(timezone.now().timestamp() - SETTLED_S)

@@ -65,7 +65,7 @@ def chart_csv(request: HttpRequest, name: str, replica_id: str, chart: str) -> H
 def _window(request: HttpRequest, replica: Replica) -> Window:
     """A stopped replica's charts end just after it stopped, unless the URL gives another time."""
     until = stamp((replica.stopped_at + timedelta(seconds=30)).timestamp()) if replica.stopped_at else ""
-    return Window.asked({"until": until} | request.GET.dict(), "15m", longest=LONGEST_RANGE)
+    return Window.from_query({"until": until} | request.GET.dict(), "15m", longest=LONGEST_RANGE)
 
 
 def _live_figures(request: HttpRequest, site: SiteSnapshot, replica: Replica) -> dict[str, Any]:

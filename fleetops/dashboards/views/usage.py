@@ -22,7 +22,7 @@ ROWS_SHOWN = 100
 def usage_page(request: HttpRequest, name: str = "") -> HttpResponse:
     (window, rows), total = _window_and_rows(request, name), KeyUsage()
     for row in rows:
-        total.absorb(row.usage)
+        total.add(row.usage)
     context = {
         "window": window,
         "rows": rows[:ROWS_SHOWN],
@@ -56,7 +56,7 @@ def chart_csv(request: HttpRequest, name: str, chart: str) -> HttpResponse:
 
 
 def _window_and_rows(request: HttpRequest, name: str) -> tuple[Window, list[UsageRow]]:
-    window = Window.asked(request.GET, "24h")
+    window = Window.from_query(request.GET, "24h")
     since, until, granted = window.edges[0], window.edges[-1], base.metrics_scope(request)
     if name:
         return window, usage_rows([fleet_known_to(request, name)], since, until)

@@ -104,11 +104,11 @@ class BuiltIn(Backend, frozen=True, kw_only=True, tag="built-in"):
         if fleet.gpus:
             least = self.weight_bytes + GPU_OVERHEAD_BYTES + round(fleet.kv_cache_bytes * CACHE_HEADROOM)
             cache = 0 if fleet.kv_cache_bytes else round(fleet.slots * self.slot_bytes * CACHE_HEADROOM)
-            return replace(request, least_bytes=least, wanted_bytes=least + cache)
+            return replace(request, min_bytes=least, wanted_bytes=least + cache)
         least = self.weight_bytes + CPU_OVERHEAD_BYTES + fleet.kv_cache_bytes
         # Forked replicas share their standby's weights.
         shared = self.weight_bytes if fleet.standby else 0
-        return replace(request, least_bytes=least, wanted_bytes=least - shared)
+        return replace(request, min_bytes=least, wanted_bytes=least - shared)
 
     def model_label(self, fleet: "Fleet") -> str:
         return self.model

@@ -24,7 +24,7 @@ from serving.protocol.messages import (
     StartCommand,
 )
 from serving.protocol.redis_clients import shared_time
-from serving.protocol.replica_flags import MARK_S, ReplicaFlag
+from serving.protocol.replica_flags import FLAG_TTL_S, ReplicaFlag
 
 DRAIN_DEADLINE = timedelta(minutes=5)
 # For each node, so that its message stays small. The rest follow at the next step.
@@ -37,7 +37,7 @@ class Dispatcher:
     def __init__(self, redis: Redis, nodes: Mapping[str, Seen]) -> None:
         self._redis = redis
         self._reports = {name: seen.report for name, seen in nodes.items() if seen.report}
-        self._counts_are_whole = routing_table.counts_are_whole(redis)
+        self._counts_are_complete = routing_table.counts_are_complete(redis)
         self._commands = {node: NodeCommand() for node in self._reports}
         self._standbys: defaultdict[str, dict[str, SealedSpec]] = defaultdict(dict)
 
@@ -95,7 +95,7 @@ class Dispatcher:
 
     def _stop_once_drained(self, replica: Replica, in_flight: int) -> None:
         overdue = replica.left_at and timezone.now() > replica.left_at + DRAIN_DEADLINE
-        idle = replica.ready_at is None or (self._counts_are_whole and not in_flight)
+        idle = replica.ready_at is None or (self._counts_are_complete and not in_flight)
         if not (overdue or idle):
             return
         if replica.node in self._reports:
@@ -103,7 +103,7 @@ class Dispatcher:
         if not replica.is_launched:
             # There is no process to stop, so there is no report to wait for.
             if not idle:
-                replica_flags.put(self._redis, ReplicaFlag.EVACUATED, replica.id, MARK_S)
+                replica_flags.put(self._redis, ReplicaFlag.EVACUATED, replica.id, FLAG_TTL_S)
             replica.move_to(ReplicaState.STOPPED, replica.reason)
 
     def _start_command(self, fleet: Fleet, replica: Replica) -> StartCommand:

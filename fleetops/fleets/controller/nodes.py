@@ -109,7 +109,7 @@ def rooms_of(seen: dict[str, Seen], live: Sequence[Replica]) -> dict[str, NodeCa
     }
     for replica in live:
         if replica.is_launched:
-            rooms[replica.node].hold(replica.fleet_id, replica.place, loaded=replica.ready_at is not None)
+            rooms[replica.node].reserve(replica.fleet_id, replica.place, loaded=replica.ready_at is not None)
     return rooms
 
 

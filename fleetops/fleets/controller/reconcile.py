@@ -25,7 +25,7 @@ from serving.protocol.messages import ReplicaState, RuntimeKind
 
 
 def reconcile(redis: Redis) -> None:
-    wakeups.heed(redis)
+    wakeups.reset(redis)
     Step(redis).run()
 
 

@@ -189,7 +189,7 @@ class ReplicaSetController:
             except Unschedulable as shortage:
                 # If no node reports, the site has only just started, or another alert says so.
                 return str(shortage) if any(node.report for node in self._nodes.values()) else ""
-            self._capacities[place.node].hold(fleet.id, place)
+            self._capacities[place.node].reserve(fleet.id, place)
             placed = {"node": place.node, "gpu_ids": place.gpu_ids, "granted_bytes": place.granted_bytes}
             live.append(fleet.add_replica(key=secrets.token_hex(24), **placed))
         return ""

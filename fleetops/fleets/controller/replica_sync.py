@@ -11,7 +11,7 @@ from fleetops.fleets.metrics.retention import KEPT_FOR
 from fleetops.fleets.models import Ejection, Replica
 from serving.protocol import replica_flags, routing_table
 from serving.protocol.messages import ReplicaReport, ReplicaState
-from serving.protocol.replica_flags import MARK_S, ReplicaFlag
+from serving.protocol.replica_flags import FLAG_TTL_S, ReplicaFlag
 
 # For this long, a lost node's replicas serve again if it returns.
 GIVEN_UP_AFTER = timedelta(hours=1)
@@ -90,7 +90,7 @@ def _sync_without_report(redis: Redis, replica: Replica, node_state: Seen) -> No
         if node_state.is_unwatched and not routing_table.in_flight(redis, [replica.id])[replica.id]:
             replica.move_to(ReplicaState.STOPPED, replica.reason)
     elif node.lost and replica.reason != reason:
-        replica_flags.put(redis, ReplicaFlag.EVACUATED, replica.id, MARK_S)
+        replica_flags.put(redis, ReplicaFlag.EVACUATED, replica.id, FLAG_TTL_S)
         if replica.state in (ReplicaState.STARTING, ReplicaState.DRAINING):
             replica.move_to(ReplicaState.STOPPED, reason)
         else:

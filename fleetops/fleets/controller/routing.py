@@ -19,7 +19,7 @@ def routing_table_of(fleet: Fleet, live: Sequence[Replica], decision: Decision, 
     limits = (fleet.queue_limit, fleet.max_wait_s, fleet.stall_s, fleet.timeout_s)
     return RoutingTable(
         targets=[Target(r.id, r.url, r.served_model, r.slots, r.key or keys.get(r.id, "")) for r in ready],
-        rules=RoutingConfig(RoutingPolicy(fleet.policy), *limits, decision.queue_target_s),
+        config=RoutingConfig(RoutingPolicy(fleet.policy), *limits, decision.queue_target_s),
         upstream_keys={each.url: keys[each.id] for each in live if each.id in keys},
         probed_by={each.id: each.node for each in live if not each.is_launched},
         takes_seeds={fleet.backend.runtime, *(each.runtime for each in ready)} == {RuntimeKind.ENGINE},

@@ -20,7 +20,7 @@ def nudge_on_commit() -> None:
     def nudge() -> None:
         # The next periodic step picks the change up anyway.
         with suppress(RedisError):
-            wakeups.nudge(connect(settings.REDIS_URL))
+            wakeups.wake_controller(connect(settings.REDIS_URL))
 
     transaction.on_commit(nudge)
 

@@ -19,7 +19,7 @@ ROLLUPS_PER_POINT = 8
 SHORTEST = timedelta(minutes=5)
 
 
-def measured(fleet: Fleet, span: timedelta, until: datetime | None = None) -> dict[str, Any]:
+def summarize_measurements(fleet: Fleet, span: timedelta, until: datetime | None = None) -> dict[str, Any]:
     """Returns the `figures`, `charts` and `window` of an entry's body, as the fleet's level allows."""
     if not SHORTEST <= span <= KEPT_FOR:
         raise Refusal(f"Measurements can cover from {SHORTEST.seconds // 60}m to {KEPT_FOR.days}d.")

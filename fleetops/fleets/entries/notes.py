@@ -10,7 +10,7 @@ from django.db import models
 from fleetops.access.models import Scope
 from fleetops.access.permissions import Actor, author_of, reach, require
 from fleetops.errors import Refusal
-from fleetops.fleets.entries.measurements import measured
+from fleetops.fleets.entries.measurements import summarize_measurements
 from fleetops.fleets.models import Fleet
 from fleetops.record import log
 from fleetops.record.models import Body, Entry, Kind, Relation
@@ -108,7 +108,7 @@ def _draft(
     if note.measured or note.distil:
         require(actor, Scope.METRICS, fleet.id)
     if note.measured:
-        details |= measured(fleet, note.measured, note.until)
+        details |= summarize_measurements(fleet, note.measured, note.until)
     elif note.distil:
         details |= note.distil(fleet)
     return fleet.draft(kind, details, author=author, text=text, salt=salt)

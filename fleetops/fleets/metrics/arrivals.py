@@ -43,7 +43,7 @@ def store(fleet: Fleet, readings: Iterable[MeterReading]) -> None:
         for index in range(BLOCK_S):
             if (added := arrivals.get(number * BLOCK_S + index)) is not None:
                 block.arrivals[index] = (block.arrivals[index] or 0) + added
-        by_priority = sorted(block.services + services[number], key=lambda each: each.lot)
+        by_priority = sorted(block.services + services[number], key=lambda each: each.priority)
         block.services = by_priority[:SERVICES_SAMPLED]
         row.packed = zlib.compress(msgspec.msgpack.encode(block))
         row.save()

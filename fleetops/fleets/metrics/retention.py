@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 from django.utils import timezone
 
 from fleetops.access import audit
-from fleetops.access.models import Restraint
+from fleetops.access.models import KeyThrottle
 from fleetops.fleets.metrics import arrivals, unrouted
 from fleetops.fleets.metrics.rollups import SAMPLES
 from fleetops.fleets.models import DAY_S, Fleet, ReadingOffset
@@ -44,7 +44,7 @@ def expire() -> None:
     for step_s, kept_s in KEPT_S.items():
         unrouted.expire(step_s, now.timestamp() - kept_s)
     ReadingOffset.objects.filter(stored_at__lt=now - KEPT_FOR).delete()
-    Restraint.objects.filter(until__lt=now).delete()
+    KeyThrottle.objects.filter(until__lt=now).delete()
     audit.expire()
 
 

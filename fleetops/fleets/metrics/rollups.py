@@ -161,7 +161,7 @@ def totals_by_step(fleet_id: str, edges: Sequence[float], coarsest_s: float) -> 
     """Returns the totals between each two consecutive edges."""
     steps = [Totals() for _ in edges[1:]]
     for _, at, totals in slices([fleet_id], edges[0], edges[-1], coarsest_s):
-        steps[step_index(edges, at)].absorb(totals)
+        steps[step_index(edges, at)].add(totals)
     return steps
 
 
@@ -169,7 +169,7 @@ def recent(fleet_ids: Collection[str], seconds: float, coarsest_s: float = SAMPL
     """Returns each fleet's totals for the last `seconds`."""
     now, by_fleet = timezone.now().timestamp(), {fleet_id: Totals() for fleet_id in fleet_ids}
     for fleet_id, _, totals in slices(fleet_ids, now - seconds, (now // MINUTE_S + 1) * MINUTE_S, coarsest_s):
-        by_fleet[fleet_id].absorb(totals)
+        by_fleet[fleet_id].add(totals)
     return by_fleet
 
 
@@ -179,12 +179,12 @@ def all_time(fleet_ids: Collection[str]) -> defaultdict[str, Totals]:
 
 
 def sum_of(parts: Iterable[Totals]) -> Totals:
-    return reduce(Totals.absorb, parts, Totals())
+    return reduce(Totals.add, parts, Totals())
 
 
 def add_usage(usage: UsageByKey, more: UsageByKey) -> None:
     for key_id, own in more.items():
-        (usage.get(key_id) or usage.setdefault(key_id, KeyUsage())).absorb(own)
+        (usage.get(key_id) or usage.setdefault(key_id, KeyUsage())).add(own)
 
 
 def step_index(edges: Sequence[float], at: float) -> int:
@@ -233,16 +233,16 @@ def _take_new(model: Any, *columns: str) -> list[dict[str, Any]]:
 def _add(additions: Iterable[Addition]) -> None:
     totals, usage = defaultdict[RollupKey, Totals](Totals), defaultdict[RollupKey, UsageByKey](dict)
     for fleet_id, at, more, by_key in additions:
-        totals[fleet_id, ALL_TIME, 0].absorb(more)
+        totals[fleet_id, ALL_TIME, 0].add(more)
         for step_s in STEPS_S:
-            totals[key := (fleet_id, step_s, int(at.timestamp()) // step_s * step_s)].absorb(more)
+            totals[key := (fleet_id, step_s, int(at.timestamp()) // step_s * step_s)].add(more)
             add_usage(usage[key], by_key)
     fleet_ids, rows = {key[0] for key in totals}, []
     for step_s in {key[1] for key in totals}:
         starts = {start for _, step, start in totals if step == step_s}
         for row in Rollup.objects.filter(fleet__in=fleet_ids, step_s=step_s, start__in=starts):
             if (key := (row.fleet_id, step_s, row.start)) in totals:
-                totals[key].absorb(_decode_totals(row.total))
+                totals[key].add(_decode_totals(row.total))
                 add_usage(usage[key], decode_usage(row.by_key))
     for (fleet_id, step_s, start), total in totals.items():
         if step_s != MINUTE_S:

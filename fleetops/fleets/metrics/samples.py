@@ -132,7 +132,7 @@ def _sample(
     for counted in filter(None, (reading.fleets.get(fleet.id) for reading in readings)):
         unplaced += sum(counted.arrivals.values()) - counted.placed
         for replica_id, counts in counted.replicas.items():
-            by_replica[replica_id].absorb(counts)
+            by_replica[replica_id].add(counts)
         add_usage(by_key, counted.keys)
     for replica in replicas:
         assert replica.ready_at
@@ -142,7 +142,7 @@ def _sample(
             ready_replica_s += ready_s
     total = RequestCounts()
     for counts in by_replica.values():
-        total.absorb(_rounded(counts))
+        total.add(_rounded(counts))
     by_replica.pop(NO_REPLICA, None)
     return Sample(
         fleet=fleet,

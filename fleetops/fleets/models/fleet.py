@@ -86,9 +86,9 @@ class FleetQuerySet(models.QuerySet["Fleet"]):
 
     def known_to(self, reader: Reader) -> "FleetQuerySet":
         """Even the name of a private fleet is for those who hold a grant on it."""
-        if reader.held.everywhere:
+        if reader.granted.everywhere:
             return self
-        return self.filter(~models.Q(level=Level.PRIVATE) | models.Q(id__in=reader.held.fleet_ids))
+        return self.filter(~models.Q(level=Level.PRIVATE) | models.Q(id__in=reader.granted.fleet_ids))
 
 
 class Fleet(SettingFields):

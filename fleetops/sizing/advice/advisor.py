@@ -28,12 +28,12 @@ MAX_OVERLOAD = 5
 def advise(
     inputs: AdviceInputs, options: AdviceOptions, progress: Callable[[float], None] = lambda _: None
 ) -> Advice:
-    workload = Workload(inputs.trace, inputs.system.pace, scale=options.scale, seed=options.seed)
-    simulator = Simulator(inputs.system, workload, every_request=options.every_request)
+    workload = Workload(inputs.trace, inputs.fleet_model.pace, scale=options.scale, seed=options.seed)
+    simulator = Simulator(inputs.fleet_model, workload, every_request=options.every_request)
     search = Search(simulator)
     # The number of runs is not known in advance, so progress approaches 1 asymptotically.
     simulator.on_progress = lambda done: progress(-math.expm1(-2 * (search.runs + done) / TYPICAL_RUNS))
-    if (peak := search.demand_slots.max() / inputs.system.slots) > MAX_OVERLOAD * MAX_REPLICAS:
+    if (peak := search.demand_slots.max() / inputs.fleet_model.slots) > MAX_OVERLOAD * MAX_REPLICAS:
         raise Refusal(
             f"The peak would fill {peak:,.0f} replicas, and a fleet can have at most {MAX_REPLICAS:,}. "
             "Check --scale, --slots, the service time, and how the file's columns were read (--means)."
@@ -58,7 +58,7 @@ def advise(
         scale=options.scale,
         price=price,
         max_replicas=limit if limit < MAX_REPLICAS else None,
-        system=inputs.system,
+        system=inputs.fleet_model,
         options=plans,
         recommended=choose(plans, window.cycles, limit),
         needed=needed if needed <= MAX_REPLICAS else None,

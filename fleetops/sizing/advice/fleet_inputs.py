@@ -67,10 +67,10 @@ def _latest_traffic(fleet: Fleet, cycles: int, now: datetime) -> Trace:
     ends = [min(now, each).replace(microsecond=0) for each in (imported or ())[1:]]
     if fleet.backend.routed_here:
         ends.insert(0, (known_until(fleet, now) or now).replace(microsecond=0))
-        if latest := fleet.traffic.order_by("started_at").last():
+        if latest := fleet.traffic.measured().last():
             ends.insert(1, min(ends[0], latest.started_at + timedelta(minutes=10)))
     # A trace uses memory for every second, so start it no earlier than the traffic.
-    counted = fleet.traffic.order_by("started_at").values_list("started_at", flat=True)[:1]
+    counted = fleet.traffic.measured().values_list("started_at", flat=True)[:1]
     earliest = min([*counted, *(imported or ())], default=now)
     traces = [
         trace_of(fleet, until - min(cycles, math.ceil((until - earliest) / cycle)) * cycle, until)

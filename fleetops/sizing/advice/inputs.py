@@ -47,7 +47,7 @@ class FleetFacts:
 @dataclass(frozen=True)
 class AdviceInputs:
     trace: Trace
-    system: FleetModel
+    fleet_model: FleetModel
     facts: FleetFacts = field(default_factory=FleetFacts)
     assumptions: tuple[str, ...] = ()
     # Sentences on where the measured figures came from. They reveal volume, so they are never published.

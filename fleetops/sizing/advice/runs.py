@@ -17,7 +17,7 @@ from fleetops.sizing.advice.advisor import advise
 from fleetops.sizing.advice.fleet_inputs import inputs_for
 from fleetops.sizing.advice.options import AdviceOptions
 from fleetops.sizing.advice.results import Advice
-from fleetops.sizing.models import Consultation
+from fleetops.sizing.models import AdviceRun
 
 # A run that has shown no progress for this long has lost its worker.
 SILENT_FOR = timedelta(minutes=5)
@@ -28,13 +28,13 @@ def create_run(
     fleet: Fleet, options: AdviceOptions, progress: Callable[[float], None] = lambda _: None
 ) -> Advice:
     advice = _advise(fleet, options, progress)
-    fleet.consultations.create(question=asdict(options), advice=asdict(advice), progress=1)
+    fleet.advice_runs.create(question=asdict(options), advice=asdict(advice), progress=1)
     return advice
 
 
-def answer(consultation: Consultation) -> None:
+def answer(advice_run: AdviceRun) -> None:
     """Executes a queued run, and saves its progress in the database for the form to show."""
-    row, saved_at = Consultation.objects.filter(id=consultation.id), 0.0
+    row, saved_at = AdviceRun.objects.filter(id=advice_run.id), 0.0
 
     def progress(share: float) -> None:
         nonlocal saved_at
@@ -42,10 +42,10 @@ def answer(consultation: Consultation) -> None:
             saved_at = time.monotonic()
             row.update(progress=share, heard_at=timezone.now())
 
-    options = msgspec.convert(consultation.question, AdviceOptions)
+    options = msgspec.convert(advice_run.question, AdviceOptions)
     try:
         progress(0.01)
-        advice = _advise(consultation.fleet, options, progress)
+        advice = _advise(advice_run.fleet, options, progress)
     except Refusal as refusal:
         row.update(fault=str(refusal))
     except Exception:
@@ -61,23 +61,23 @@ def _advise(fleet: Fleet, options: AdviceOptions, progress: Callable[[float], No
     return replace(advice, id=secrets.token_hex(8))
 
 
-def advice_in(consultation: Consultation) -> Advice | None:
-    return msgspec.convert(consultation.advice, Advice) if consultation.advice else None
+def advice_in(advice_run: AdviceRun) -> Advice | None:
+    return msgspec.convert(advice_run.advice, Advice) if advice_run.advice else None
 
 
-def fault_in(consultation: Consultation) -> str:
+def fault_in(advice_run: AdviceRun) -> str:
     """Returns why the run failed, or "" if it succeeded or is still going."""
     lately = timezone.now() - SILENT_FOR
-    if consultation.fault or consultation.advice or consultation.heard_at >= lately:
-        return consultation.fault
+    if advice_run.fault or advice_run.advice or advice_run.heard_at >= lately:
+        return advice_run.fault
     # Runs start in order, so one that has not started is only queued while an earlier one makes progress.
-    ahead = Consultation.objects.filter(id__lt=consultation.id, progress__gt=0, heard_at__gte=lately)
-    if not consultation.progress and ahead.exists():
+    ahead = AdviceRun.objects.filter(id__lt=advice_run.id, progress__gt=0, heard_at__gte=lately)
+    if not advice_run.progress and ahead.exists():
         return ""
     return "No worker is running it. Check that the site is up, and ask again."
 
 
 def forget_old(now: datetime) -> None:
     """Deletes old runs, except those that a decision cites, whose outcome may be checked again."""
-    old = Consultation.objects.filter(asked_at__lt=now - KEPT_FOR).annotate(named=KT("advice__id"))
+    old = AdviceRun.objects.filter(asked_at__lt=now - KEPT_FOR).annotate(named=KT("advice__id"))
     old.exclude(Exists(Decision.objects.filter(fleet=OuterRef("fleet"), advice=OuterRef("named")))).delete()

@@ -11,8 +11,8 @@ import aiohttp
 
 from fleetops.sizing.loadgen.prompts import PromptGenerator
 from serving.api import parsing, sse
+from serving.api.endpoints import CHAT, ENDPOINTS
 from serving.api.errors import ApiError
-from serving.api.request_body import CHAT_PATH, GENERATING_PATHS, PROMPT_FIELDS
 from serving.protocol.messages import Task
 
 BUSY = (429, 503)
@@ -81,9 +81,9 @@ class Client:
     async def send(self, result: Result) -> Result:
         """Sends a request of the result's size, and fills in the result. Errors are recorded, not raised."""
         style, text = self.style, self.prompts.text(result.prompt_tokens)
-        prompt = [{"role": "user", "content": text}] if style.path == CHAT_PATH else text
-        body = {"model": self.server.model, PROMPT_FIELDS[style.path]: prompt, **style.options}
-        if style.path in GENERATING_PATHS:
+        prompt = [{"role": "user", "content": text}] if style.path == CHAT.path else text
+        body = {"model": self.server.model, ENDPOINTS[style.path].prompt.name: prompt, **style.options}
+        if ENDPOINTS[style.path].open_stream:
             body["max_tokens"] = result.output_tokens
         url = (self.server.url.removesuffix("/v1") if style.at_root else self.server.url) + style.path
         sent_at = time.monotonic()
@@ -100,7 +100,7 @@ class Client:
                     _read_body(await response.read(), result)
             result.outcome, result.reason = RequestOutcome.ANSWERED, ""
             result.latency_s = time.monotonic() - sent_at
-        except (ApiError, parsing.NotAnAnswer, aiohttp.ClientError, OSError) as error:
+        except (ApiError, parsing.MalformedAnswer, aiohttp.ClientError, OSError) as error:
             if isinstance(error, ApiError):
                 result.status = error.status
             result.outcome = RequestOutcome.REFUSED if result.status in BUSY else RequestOutcome.FAILED
@@ -127,9 +127,8 @@ def explain(error: Exception) -> str:
 
 async def _read_stream(response: aiohttp.ClientResponse, result: Result, sent_at: float) -> None:
     reader, pieces, finish_reason, usage = sse.EventReader(), 0, None, None
-    while True:
-        part = await response.content.readany()
-        for data in reader.feed(part) if part else reader.finish():
+    while part := await response.content.readany():
+        for data in reader.feed(part):
             if data == sse.DONE:
                 finish_reason = finish_reason or "stop"
                 continue
@@ -143,10 +142,8 @@ async def _read_stream(response: aiohttp.ClientResponse, result: Result, sent_at
                 pieces += bool(choice.text or written)
                 if math.isnan(result.first_token_s) and (pieces or finish_reason):
                     result.first_token_s = time.monotonic() - sent_at
-        if not part:
-            break
-    if finish_reason is None or finish_reason in parsing.BROKEN_OFF:
-        raise parsing.broken_off()
+    if finish_reason is None or finish_reason in parsing.ABORT_REASONS:
+        raise parsing.aborted()
     if finish_reason != "length":
         result.output_tokens = max(1, min(pieces, result.output_tokens))
     _apply_usage(usage, result)
@@ -157,7 +154,7 @@ def _read_body(content: bytes, result: Result) -> None:
     if error := parsing.error_in(fields, content):
         raise error
     if "choices" not in fields and "data" not in fields:
-        raise parsing.NotAnAnswer
+        raise parsing.MalformedAnswer
     _apply_usage(parsing.usage_in(fields), result)
 
 

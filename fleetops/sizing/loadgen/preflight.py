@@ -12,7 +12,7 @@ import aiohttp
 from fleetops.errors import Refusal
 from fleetops.sizing.loadgen.client import Client, RequestOutcome, RequestStyle, Result, TargetServer, explain
 from fleetops.sizing.loadgen.prompts import PromptGenerator
-from serving.api.request_body import CHAT_PATH, CLASSIFY_PATH, COMPLETION_PATH, EMBEDDING_PATH
+from serving.api.endpoints import CHAT, CLASSIFY, COMPLETIONS, EMBEDDINGS
 from serving.protocol.messages import Task
 
 # A router may keep a request waiting for an hour.
@@ -102,11 +102,11 @@ async def _only_model(session: aiohttp.ClientSession, url: str) -> str:
 
 def _styles() -> Iterator[list[RequestStyle]]:
     # A base model has no chat template.
-    for path in (CHAT_PATH, COMPLETION_PATH):
+    for path in (CHAT.path, COMPLETIONS.path):
         yield [RequestStyle(Task.GENERATE, path, options) for options in OPTIONS]
-    yield [RequestStyle(Task.EMBED, EMBEDDING_PATH)]
+    yield [RequestStyle(Task.EMBED, EMBEDDINGS.path)]
     for at_root in (False, True):
-        yield [RequestStyle(Task.CLASSIFY, CLASSIFY_PATH, at_root=at_root)]
+        yield [RequestStyle(Task.CLASSIFY, CLASSIFY.path, at_root=at_root)]
 
 
 async def _find_style(session: aiohttp.ClientSession, server: TargetServer) -> Client:

@@ -44,13 +44,13 @@ class Backtest:
 
 def backtest(fleet: Fleet, decision: Decision, predicted: OutcomeFigures, activity: Activity) -> Backtest:
     size, before = Size(decision.floor, decision.ceiling), None
-    run = fleet.consultations.filter(advice__id=decision.advice).first() if decision.advice else None
+    run = fleet.advice_runs.filter(advice__id=decision.advice).first() if decision.advice else None
     if run and (advice := advice_in(run)):
         system, work_before = advice.system, advice.mean_work
     else:
         inputs = inputs_for(fleet, AdviceOptions(), decision.entry.time)
-        before = Workload(inputs.trace, inputs.system.pace)
-        system, work_before = inputs.system, before.mean_work
+        before = Workload(inputs.trace, inputs.fleet_model.pace)
+        system, work_before = inputs.fleet_model, before.mean_work
     system = replace(system, queue_target_s=decision.queue_target_s)
     workload, first_ready = Workload(activity.trace, system.pace), activity.ready.means[0]
     result = Simulator(system, workload).run(size, ready=round(first_ready) if first_ready >= 0 else None)

@@ -15,7 +15,7 @@ from fleetops.record import log
 from fleetops.record.models import Entry, Kind
 from fleetops.sizing.advice import runs
 from fleetops.sizing.cycles import Cycle
-from fleetops.sizing.models import Check
+from fleetops.sizing.models import CheckedDecision
 from fleetops.sizing.outcomes.findings import CAUSES, Finding, conclusion, finding_for, period_of
 from fleetops.sizing.outcomes.verdict import MissCause, OutcomeFigures
 from fleetops.sizing.traffic import changes
@@ -30,7 +30,8 @@ MIN_CHANGE = 0.1
 
 def publish_outcomes(fleet: Fleet, now: datetime) -> None:
     def publish_if_due(decision: Decision) -> None:
-        period, check = period_of(fleet, decision), Check.objects.filter(decision=decision).first()
+        period = period_of(fleet, decision)
+        check = CheckedDecision.objects.filter(decision=decision).first()
         if period.ends > now:
             return
         # An observed fleet's traffic may be imported days later.
@@ -45,30 +46,32 @@ def publish_outcomes(fleet: Fleet, now: datetime) -> None:
 def review_verdicts(now: datetime) -> None:
     """Judges again, from their own figures, the outcomes that 0.1.0 signed without `target_kept`."""
 
-    def review(check: Check) -> None:
+    def review(check: CheckedDecision) -> None:
         with log.appending():
-            row = Check.objects.filter(pk=check.pk)
+            row = CheckedDecision.objects.filter(pk=check.pk)
             if row.filter(reviewed=False).update(reviewed=True) and check.entry:
                 entry = _publish(check.decision, _rejudge(check.decision, check.entry, now), check.entry)
                 row.update(entry=entry)
 
-    try_each(Check.objects.filter(reviewed=False).order_by("pk"), review)
+    try_each(CheckedDecision.objects.filter(reviewed=False).order_by("pk"), review)
 
 
-def _check(fleet: Fleet, decision: Decision, period: Cycle, check: Check | None, *, expired: bool) -> None:
+def _check(
+    fleet: Fleet, decision: Decision, period: Cycle, check: CheckedDecision | None, *, expired: bool
+) -> None:
     earlier, traffic = check.entry if check else None, _stored_traffic(fleet, period)
     # The routers' counts expire, so an outcome that was based on them is not recomputed.
     keep = earlier and expired and earlier.content.get("source") == "measured"
     finding = None if keep else finding_for(fleet, decision, period)
     with log.appending(), changes.locked(fleet):
-        current = Check.objects.filter(decision=decision).first()
+        current = CheckedDecision.objects.filter(decision=decision).first()
         if (current and current.entry) != earlier or _stored_traffic(fleet, period) != traffic:
             return
         if finding and earlier:
             text = f"The data under entry {earlier.seq} has changed, so this supersedes it. {finding.text}"
             finding = replace(finding, text=text) if _differs(finding.fields, earlier.content) else None
         entry = _publish(decision, finding, earlier)
-        Check.objects.update_or_create(
+        CheckedDecision.objects.update_or_create(
             decision=decision, defaults={"entry": entry, "outdated": False, "ended_at": period.ends}
         )
 
@@ -132,4 +135,4 @@ def _was_advised(decision: Decision, now: datetime) -> bool:
     if None in (proposal.expected_replicas, proposal.expected_within_percent):
         return False
     expired = decision.entry.time < now - runs.KEPT_FOR
-    return expired or any(each.predicts(proposal) for each in decision.fleet.consultations.all())
+    return expired or any(each.predicts(proposal) for each in decision.fleet.advice_runs.all())

@@ -37,7 +37,7 @@ def timings_of(trace: Trace) -> Timings | None:
     requests = trace.requests.pick(trace.requests.service_s > 0)
     if not len(requests):
         return _timings_by_step(trace)
-    concurrency = requests.company
+    concurrency = requests.concurrency
     if np.isnan(concurrency).all():
         concurrency = _concurrency_by_step(trace)[trace.steps_at(requests.arrived_s)]
     local_mean = moving_mean(concurrency, NEIGHBOURS)

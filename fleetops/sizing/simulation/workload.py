@@ -172,7 +172,7 @@ def _works_of(trace: Trace, model: ReplicaModel) -> tuple[Floats, bool]:
     if np.isnan(requests.service_s).all():
         return (by_tokens, True) if has_tokens else (np.empty(0), False)
     known = ~np.isnan(requests.service_s)
-    timed = (requests.service_s / model.slowdown_at(filled(requests.company, 1)))[known] + MIN_WORK_S
+    timed = (requests.service_s / model.slowdown_at(filled(requests.concurrency, 1)))[known] + MIN_WORK_S
     if (
         not (np.ptp(by_tokens[known]) and np.ptp(timed))
         or np.corrcoef(by_tokens[known], timed)[0, 1] < MIN_CORRELATION

@@ -14,7 +14,7 @@ from django.db.models.functions import Greatest
 from django.utils import timezone
 
 from fleetops.fleets.models import Fleet, Traffic
-from fleetops.sizing.models import Check, RevisionReason, Shape, TrafficVersion
+from fleetops.sizing.models import CheckedDecision, RevisionReason, Shape, TrafficVersion
 from fleetops.sizing.traffic.hours import Seconds
 
 BATCH = 200
@@ -73,9 +73,9 @@ def affected_shapes(
     yield fleet.shapes.filter(began_at__lt=until, ended_at__gt=since), change
 
 
-def affected_checks(fleet: Fleet, span: Span) -> QuerySet[Check]:
+def affected_checks(fleet: Fleet, span: Span) -> QuerySet[CheckedDecision]:
     earliest = span[0] - CYCLES_CHECKED * timedelta(seconds=fleet.cycle_s)
-    return Check.objects.filter(
+    return CheckedDecision.objects.filter(
         decision__fleet=fleet, decision__begins_at__gte=earliest, decision__begins_at__lt=span[1]
     ).exclude(ended_at__lte=span[0])
 

@@ -40,9 +40,9 @@ def _measured_trace(fleet: Fleet, since: datetime, until: datetime) -> Trace:
         begin, end = max(0, -offset), min(arrivals.BLOCK_S, len(counts) - offset)
         counts[offset + begin : offset + end] = np.array(block.arrivals[begin:end], float)
         rows += [
-            (at_s, each.prompt_tokens, each.completion_tokens, each.service_ms / 1000, each.company)
+            (at_s, each.prompt_tokens, each.completion_tokens, each.service_ms / 1000, each.concurrency)
             for each in block.services
-            if 0 <= (at_s := each.arrived_at - first + each.lot) < len(counts)
+            if 0 <= (at_s := each.arrived_at - first + each.priority) < len(counts)
         ]
     columns = np.array(rows, float).reshape(-1, len(fields(Requests))).T
     # A server that reports no usage leaves both token counts at 0.

@@ -43,7 +43,7 @@ class Requests:
     # How long it occupied its slot.
     service_s: Floats
     # The requests in flight on its replica when it began, itself included.
-    company: Floats
+    concurrency: Floats
 
     @classmethod
     def none(cls) -> Self:

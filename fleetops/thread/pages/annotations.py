@@ -80,9 +80,9 @@ def _statuses(reader: Reader, seqs: list[int]) -> dict[int, DecisionStatus]:
     known = Decision.objects.filter(entry__in=seqs, fleet__in=Fleet.objects.known_to(reader))
     statuses = known.select_related("fleet").statuses()
     others = Body.objects.filter(entry__in=[each.by for each in statuses.values() if each.by], public=False)
-    withheld = {seq for seq, fleet in others.values_list("entry", "fleet_id") if fleet not in reader.held}
+    withheld = {seq for seq, fleet in others.values_list("entry", "fleet_id") if fleet not in reader.granted}
     # A status's time may come from a withheld decision, which resumed or ended this one.
-    fleet_ids = {each.fleet_id for each in statuses if each.fleet_id not in reader.held}
+    fleet_ids = {each.fleet_id for each in statuses if each.fleet_id not in reader.granted}
     withheld_timed = Decision.objects.filter(fleet__in=fleet_ids, timed=True, entry__body__public=False)
     hidden_time_fleet_ids = set(withheld_timed.values_list("fleet", flat=True))
     shown = {}

@@ -41,7 +41,7 @@ def stale_by_fleet(reader: Reader, decisions: Sequence[CurrentDecision]) -> dict
     # The redaction of a withheld entry names no fleet.
     redaction, found = newest.filter(kind=Kind.REDACTION).first() if decisions else None, {}
     for each in decisions:
-        key = each.fleet_id, each.fleet_id in reader.held
+        key = each.fleet_id, each.fleet_id in reader.granted
         version = latest[each.fleet_id], redaction, each.decision.seq
         if (cached := _cache.get(key)) is None or cached[0] != version:
             cached = _cache[key] = version, stale_reasons(reader, each)

@@ -18,7 +18,7 @@ from fleetops.sizing.advice import messages
 from fleetops.sizing.advice.options import CYCLES, RANGES, AdviceOptions
 from fleetops.sizing.advice.results import Advice, Option
 from fleetops.sizing.advice.runs import advice_in, fault_in
-from fleetops.sizing.models import Consultation
+from fleetops.sizing.models import AdviceRun
 from fleetops.thread.advice_report import plans_context
 
 TASK = "fleetops.sizing.tasks.advise"
@@ -42,11 +42,11 @@ class AdviceForm(forms.Form):
 
 
 class AdvicePanel:
-    def __init__(self, request: HttpRequest, fleet: Fleet, run: Consultation | None = None) -> None:
+    def __init__(self, request: HttpRequest, fleet: Fleet, run: AdviceRun | None = None) -> None:
         self._request, self._fleet = request, fleet
         self._form = AdviceForm(request.POST or None)
         number = re.fullmatch("[0-9]{1,15}", request.POST.get("consultation", ""))
-        self._run = fleet.consultations.filter(id=number[0]).first() if number else run
+        self._run = fleet.advice_runs.filter(id=number[0]).first() if number else run
 
     @property
     def context(self) -> dict[str, Any]:
@@ -79,7 +79,7 @@ class AdvicePanel:
         except (Refusal, forms.ValidationError):
             self._form.add_error(None, "The queue-time target below must be from 0.001 to 3600 seconds.")
             return
-        self._run = self._fleet.consultations.create(question=asdict(options))
+        self._run = self._fleet.advice_runs.create(question=asdict(options))
         try:
             app.send_task(TASK, [self._run.id], ignore_result=True, retry=False)
         except (OperationalError, RedisError):

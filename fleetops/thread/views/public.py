@@ -49,7 +49,7 @@ class Viewer:
 def thread(request: HttpRequest, name: str = "") -> HttpResponse:
     viewer, filters = Viewer(request), FilterForm(request.GET)
     if not filters.is_valid():
-        return viewer.render("400.html", {"fault": filters.error_message()}, 400)
+        return viewer.render("400.html", {"error": filters.error_message()}, 400)
     reader, query = viewer.reader, filters.query()
     query = replace(query, fleet=name or query.fleet)
     if query.fleet and not contexts.fleet_is_known(reader, query.fleet):

@@ -117,14 +117,14 @@ def _preview_or_log(
 def advice(request: HttpRequest, name: str, number: str) -> HttpResponse:
     """Renders the advice panel's result, which htmx polls."""
     fleet = fleet_known_to(request, name)
-    panel = advice_panel.AdvicePanel(request, fleet, get_object_or_404(fleet.consultations, id=number))
+    panel = advice_panel.AdvicePanel(request, fleet, get_object_or_404(fleet.advice_runs, id=number))
     return render(request, "thread/advice_result.html", panel.context | {"fleet": fleet})
 
 
 @form_view
 def report(request: HttpRequest, name: str, number: str) -> HttpResponse:
     fleet = fleet_known_to(request, name)
-    if not (result := advice_in(get_object_or_404(fleet.consultations, id=number))):
+    if not (result := advice_in(get_object_or_404(fleet.advice_runs, id=number))):
         raise Http404
     policy = {CSP_HEADER: standalone_page_csp(advice_report.stylesheet())}
     return HttpResponse(advice_report.report(result, fleet.name), headers=policy)

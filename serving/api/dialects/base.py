@@ -76,7 +76,7 @@ class Stream(ABC):
     text_size = 0
     # The current attempt has sent its terminal event.
     done = False
-    # What ended the current attempt early: an `ApiError`, `NotAnAnswer` or `CannotResume`.
+    # What ended the current attempt early: an `ApiError`, `MalformedAnswer` or `CannotResume`.
     failure: Exception | None = None
 
     @abstractmethod

@@ -14,7 +14,7 @@ from serving.api import parsing, sse
 from serving.api.dialects.base import BYTES_PER_TOKEN, MAX_COUNT, CannotResume, Request, Stream, WholeAnswer
 from serving.api.dialects.stream_resume import Diverged, StreamReplay, Transcript
 from serving.api.errors import ApiError
-from serving.api.parsing import Chunk, NotAnAnswer, read_chunk, read_fields
+from serving.api.parsing import Chunk, MalformedAnswer, read_chunk, read_fields
 from serving.api.request_body import ABSENT
 
 # A replica's prefix cache saves little on less than the first of these.
@@ -117,8 +117,8 @@ class ChunkStream(Stream):
                 if chunk.error or chunk.object == "error":
                     raise parsing.read_error(data)
                 for choice in chunk.choices or ():
-                    if choice.finish_reason in parsing.BROKEN_OFF:
-                        raise parsing.broken_off()
+                    if choice.finish_reason in parsing.ABORT_REASONS:
+                        raise parsing.aborted()
                 if chunk.usage or self._replay:
                     if not (data := self._rewrite(data, chunk)):
                         continue
@@ -130,11 +130,11 @@ class ChunkStream(Stream):
                 passed.append(data.replace(self._replica_field, self._fleet_field, 1))
                 if not self._first_chunk and chunk.choices:
                     self._first_chunk = data
-        except (ApiError, CannotResume, NotAnAnswer) as failure:
+        except (ApiError, CannotResume, MalformedAnswer) as failure:
             self.failure = failure
         except RecursionError:
             # The transcript may now have a part of this chunk, which the client does not.
-            self.failure, self._transcript.comparable = NotAnAnswer(), False
+            self.failure, self._transcript.comparable = MalformedAnswer(), False
         self.text_size = self._transcript.size
         return sse.frame(*passed)
 
@@ -159,7 +159,7 @@ class ChunkStream(Stream):
 
     def _end(self) -> None:
         if not self._first_chunk:
-            raise NotAnAnswer
+            raise MalformedAnswer
         if self._replay and not self._replay.caught_up:
             raise Diverged
         self.done = True

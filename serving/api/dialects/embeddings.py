@@ -3,7 +3,7 @@
 import msgspec
 
 from serving.api.dialects.base import Request, WholeAnswer
-from serving.api.parsing import NotAnAnswer, error_in, usage_in
+from serving.api.parsing import MalformedAnswer, error_in, usage_in
 from serving.api.request_body import FIELDS
 
 PARSED_FIELDS = ("model", "usage", "error", "object")
@@ -14,7 +14,7 @@ def read_answer(request: Request, content: bytes) -> WholeAnswer:
         fields = FIELDS.decode(content)
         parsed = {name: msgspec.json.decode(fields[name]) for name in PARSED_FIELDS if name in fields}
     except (ValueError, RecursionError):
-        raise NotAnAnswer from None
+        raise MalformedAnswer from None
     if error := error_in(parsed, content):
         raise error
     if parsed.get("model", request.model) != request.model:

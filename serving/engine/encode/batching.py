@@ -26,15 +26,15 @@ class Job:
     deliver: Callable[[ApiError | None], None]
     results: dict[int, Any] = field(default_factory=dict)
     # Set by the last result, by an error, or from the server's thread when the client disconnects.
-    over: bool = False
+    finished: bool = False
 
     def __post_init__(self) -> None:
         # The positions of the texts that no batch has taken yet, shortest first.
         self.pending = dict.fromkeys(sorted(range(len(self.texts)), key=lambda at: len(self.texts[at])))
 
     def end(self, error: ApiError | None = None) -> None:
-        if not self.over:
-            self.over = True
+        if not self.finished:
+            self.finished = True
             self.deliver(error)
 
 
@@ -62,7 +62,7 @@ class Batcher:
         self._pass_cost_tokens = pass_cost_tokens
 
     def next_batch(self) -> list[Item]:
-        self.jobs = deque(job for job in self.jobs if job.pending and not job.over)
+        self.jobs = deque(job for job in self.jobs if job.pending and not job.finished)
         if not self.jobs:
             return []
         leader, *others = (

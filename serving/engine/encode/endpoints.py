@@ -56,7 +56,7 @@ class EncodingEndpoints:
             if error := await ended.get():
                 raise error
         finally:
-            job.over = True
+            job.finished = True
         items = [self._item(request, job.results[place]) for place in range(len(texts))]
         return item_list(self.name, items, sum(map(len, texts)))
 

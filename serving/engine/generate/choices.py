@@ -52,7 +52,7 @@ class Choices:
             generation.finished = True
         self._generator.wake()
 
-    def used(self) -> Json:
+    def usage(self) -> Json:
         firsts = self._generations[:: self._request.n]
         return usage(
             sum(each.prompt_length for each in firsts),

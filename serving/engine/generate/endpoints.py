@@ -46,7 +46,7 @@ class GeneratingEndpoints:
 
         def whole() -> Json:
             joined = (_joined(by_choice[choice]) for choice in sorted(by_choice))
-            return answer.whole([self._choice(request, answer, piece) for piece in joined], choices.used())
+            return answer.whole([self._choice(request, answer, piece) for piece in joined], choices.usage())
 
         return whole() if request.alternatives is None else await asyncio.to_thread(whole)
 
@@ -61,7 +61,7 @@ class GeneratingEndpoints:
                     # The headers wait for the first piece, so that an early failure gets its status.
                     await response.prepare(http)
                     usage = (
-                        choices.used() if options.include_usage and options.continuous_usage_stats else None
+                        choices.usage() if options.include_usage and options.continuous_usage_stats else None
                     )
                     # The openai package would count a logprob twice if it came with the role.
                     opening = dict.fromkeys(each.choice for each in pieces if answer.needs_role(each.choice))
@@ -70,7 +70,7 @@ class GeneratingEndpoints:
                         answer.chunk([self._choice(request, answer, piece)], usage) for piece in to_send
                     )
                     await response.write(b"".join(map(sse.frame_json, chunks)))
-                last = sse.frame_json(answer.chunk([], choices.used())) if options.include_usage else b""
+                last = sse.frame_json(answer.chunk([], choices.usage())) if options.include_usage else b""
             except ApiError as error:
                 if not response.prepared:
                     raise
@@ -86,7 +86,7 @@ class GeneratingEndpoints:
 
     def _logprob(self, token: Token) -> Logprob:
         return Logprob(
-            self._prompts.bytes_of(token.id), token.logprob, list(map(self._logprob, token.likeliest))
+            self._prompts.bytes_of(token.id), token.logprob, list(map(self._logprob, token.alternatives))
         )
 
 

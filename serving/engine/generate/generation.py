@@ -19,7 +19,7 @@ KEEPALIVE_TOKENS = 16
 class Token(NamedTuple):
     id: int
     logprob: float = 0
-    likeliest: tuple["Token", ...] = ()
+    alternatives: tuple["Token", ...] = ()
 
 
 class Piece(NamedTuple):

@@ -56,7 +56,7 @@ class HealthChecker:
 
     @property
     def _stall_s(self) -> float:
-        return self._subscriber.routing_table(self._spec.fleet_id).rules.stall_s
+        return self._subscriber.routing_table(self._spec.fleet_id).config.stall_s
 
     @property
     def _slots(self) -> int:
@@ -99,7 +99,7 @@ class HealthChecker:
                 finally:
                     redis, ownership = self._subscriber.redis, self._ejector.ownership
                     with suppress(RedisError):
-                        await replica_flags.lift(redis, ownership, ReplicaFlag.PROBED)
+                        await replica_flags.clear(redis, ownership, ReplicaFlag.PROBED)
                 await asyncio.sleep(self._times.probe_interval_s)
 
     async def _probe(self, *, even_if_full: bool) -> HealthFailure | None:

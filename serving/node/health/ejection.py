@@ -15,7 +15,7 @@ from serving.node.context import NodeContext
 from serving.node.state_file import SavedReplica
 from serving.protocol import replica_flags
 from serving.protocol.messages import EjectionReport, ReplicaState
-from serving.protocol.replica_flags import MARK_S, SLOW_START_S, FlagOwnership, ReplicaFlag
+from serving.protocol.replica_flags import FLAG_TTL_S, SLOW_START_S, FlagOwnership, ReplicaFlag
 
 EJECTIONS_REPORTED = 5
 # Long enough for every router to see the flag.
@@ -79,8 +79,8 @@ class Ejector:
             await self.put_flag(ReplicaFlag.RETURNING, SLOW_START_S)
 
     async def put_flag(
-        self, flag: ReplicaFlag, ttl_s: float = MARK_S, unless_last: bool = False
+        self, flag: ReplicaFlag, ttl_s: float = FLAG_TTL_S, unless_last: bool = False
     ) -> int | None:
         """Returns the replica's requests in flight, or None if the flag was not set."""
         redis = self._node.subscriber.redis
-        return await replica_flags.put_own(redis, self.ownership, flag, ttl_s, unless_last=unless_last)
+        return await replica_flags.put_as_owner(redis, self.ownership, flag, ttl_s, unless_last=unless_last)

@@ -49,8 +49,8 @@ def _expected_seconds(sample: LatencySample, others: Sequence[LatencySample]) ->
 def _size_ratio(sample: LatencySample, other: LatencySample) -> float:
     """The ratio of the two requests' work, on whichever kind of device makes it larger."""
     return max(
-        (1 + sample.written_tokens + sample.prompt_tokens * cost)
-        / (1 + other.written_tokens + other.prompt_tokens * cost)
+        (1 + sample.output_tokens + sample.prompt_tokens * cost)
+        / (1 + other.output_tokens + other.prompt_tokens * cost)
         for cost in PROMPT_TOKEN_COSTS
     )
 
@@ -58,13 +58,13 @@ def _size_ratio(sample: LatencySample, other: LatencySample) -> float:
 def _allowance(sample: LatencySample, other: LatencySample) -> float:
     # Time falls less than in proportion to size, and rises at most in proportion to concurrency.
     ratio = _size_ratio(sample, other)
-    return max(ratio, math.sqrt(ratio)) * max(1, sample.company / other.company)
+    return max(ratio, math.sqrt(ratio)) * max(1, sample.concurrency / other.concurrency)
 
 
 def _distance(sample: LatencySample, other: LatencySample) -> float:
     ratios = (
-        (sample.written_tokens + 1) / (other.written_tokens + 1),
+        (sample.output_tokens + 1) / (other.output_tokens + 1),
         (sample.prompt_tokens + 1) / (other.prompt_tokens + 1),
-        sample.company / other.company,
+        sample.concurrency / other.concurrency,
     )
     return sum(abs(math.log(ratio)) for ratio in ratios)

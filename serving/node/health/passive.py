@@ -29,14 +29,14 @@ class ReplicaHealth:
         self._signals[router] = (now, signal)
         if signal.progressed:
             self.progress_at = now
-        if signal.doubt:
-            self.needs_probe, self.last_error = True, signal.doubt
+        if signal.last_error:
+            self.needs_probe, self.last_error = True, signal.last_error
         failed = sum(now - ago_s >= self._ready_at for ago_s in signal.blamed_s)
         if failed or signal.answered:
             self._results.append((failed, signal.answered + failed))
 
     def in_flight(self, now: float) -> int:
-        return sum(signal.in_hand for signal in self._current(now))
+        return sum(signal.in_flight for signal in self._current(now))
 
     def excess_failures(self) -> tuple[int, int] | None:
         """If other replicas had to answer too many of its recent requests: how many, and out of how many."""
@@ -56,13 +56,13 @@ class ReplicaHealth:
     def overdue_s(self, now: float, *, full: bool = False) -> float:
         """The stalled time beyond what its requests may need. `full` allows the most: a probe would queue."""
         signals = self._current(now)
-        allowed_s = [signal.reading_s for signal in signals]
-        if not any(signal.mid_answer for signal in signals):
-            allowed_s += [max(signal.answering_s, signal.at_most_s if full else 0) for signal in signals]
+        allowed_s = [signal.prefill_s for signal in signals]
+        if not any(signal.mid_stream for signal in signals):
+            allowed_s += [max(signal.response_s, signal.max_response_s if full else 0) for signal in signals]
         return self.stalled_s(now) - max(allowed_s, default=0)
 
     def streams_are_stuck(self, now: float, stall_s: float) -> bool:
-        is_streaming = any(signal.mid_answer for signal in self._current(now))
+        is_streaming = any(signal.mid_stream for signal in self._current(now))
         return is_streaming and self.overdue_s(now) > STUCK_STALLS * stall_s
 
     def _current(self, now: float) -> list[HealthSignal]:

@@ -6,12 +6,12 @@ from typing import Any
 
 import aiohttp
 
-from serving.api.request_body import CHAT_PATH, CLASSIFY_PATH, COMPLETION_PATH, EMBEDDING_PATH
+from serving.api.endpoints import CHAT, CLASSIFY, COMPLETIONS, EMBEDDINGS
 from serving.node.state_file import SavedReplica
 from serving.protocol.messages import Task
 
 INFERENCE_TIMEOUT = aiohttp.ClientTimeout(total=60, sock_connect=5)
-ALIVE_TIMEOUT = aiohttp.ClientTimeout(total=5)
+LIVENESS_TIMEOUT = aiohttp.ClientTimeout(total=5)
 
 # More than one, because an engine can produce the first token from the prompt alone, and then hang.
 PROBE_TOKENS = 8
@@ -20,11 +20,11 @@ TEXT = {"input": "Hello"}
 # chat template, and vLLM serves /classify outside /v1.
 REQUESTS: dict[Task, list[tuple[str, dict[str, Any], str]]] = {
     Task.GENERATE: [
-        ("/v1" + CHAT_PATH, {"messages": [{"role": "user", "content": "Count from 1 to 20."}]}, "choices"),
-        ("/v1" + COMPLETION_PATH, {"prompt": "1, 2, 3,"}, "choices"),
+        ("/v1" + CHAT.path, {"messages": [{"role": "user", "content": "Count from 1 to 20."}]}, "choices"),
+        ("/v1" + COMPLETIONS.path, {"prompt": "1, 2, 3,"}, "choices"),
     ],
-    Task.EMBED: [("/v1" + EMBEDDING_PATH, TEXT, "data")],
-    Task.CLASSIFY: [("/v1" + CLASSIFY_PATH, TEXT, "data"), (CLASSIFY_PATH, TEXT, "data")],
+    Task.EMBED: [("/v1" + EMBEDDINGS.path, TEXT, "data")],
+    Task.CLASSIFY: [("/v1" + CLASSIFY.path, TEXT, "data"), (CLASSIFY.path, TEXT, "data")],
 }
 UNSUPPORTED = (400, 404, 405, 422, 501)
 HINTS = {
@@ -99,7 +99,7 @@ class Prober:
                 self._report.url.removesuffix("/v1") + path,
                 json=body,
                 headers={"Authorization": f"Bearer {key}"} if key else {},
-                timeout=INFERENCE_TIMEOUT if body else ALIVE_TIMEOUT,
+                timeout=INFERENCE_TIMEOUT if body else LIVENESS_TIMEOUT,
                 allow_redirects=False,
             ) as reply:
                 yield reply

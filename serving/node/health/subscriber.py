@@ -72,4 +72,4 @@ class HealthSubscriber:
             if health := self.health.get(replica_id):
                 health.add(report.router, signal, now)
             if (samples := self._samples.get(signal.fleet_id, {}).get(replica_id)) is not None:
-                samples.extend(TimedSample(now, sample) for sample in signal.paces)
+                samples.extend(TimedSample(now, sample) for sample in signal.samples)

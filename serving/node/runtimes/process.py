@@ -98,7 +98,7 @@ class ProcessRuntime(Runtime):
             if error := self.node.save():
                 raise StartFailed(f"Its node cannot write to its disk: {error.strerror}.")
             launch = LaunchConfig(
-                order=replica.spec,
+                spec=replica.spec,
                 socket_fd=listener.fileno(),
                 replicas=engine_count,
                 environment=gpu_environment,

@@ -86,7 +86,7 @@ class AdmissionController:
             table = self.routing_table(ticket.claim.fleet_id)
             if table.down:
                 ticket.refuse(ApiError(503, "The fleet has no healthy replica.", code="no_healthy_replica"))
-            elif now - ticket.claim.waiting_since > (wait_s := table.rules.max_wait_s):
+            elif now - ticket.claim.waiting_since > (wait_s := table.config.max_wait_s):
                 message = (
                     f"Timed out after {wait_s:g} s in the queue: every replica was busy, or none was ready."
                 )
@@ -181,7 +181,9 @@ class AdmissionController:
         if reply.flags is not None and reply.routers is not None:
             flags = [flag.split() for flag in reply.flags]
             self.evacuated = {
-                replica_id for flag, replica_id in flags if flag in (ReplicaFlag.EVACUATED, ReplicaFlag.HELD)
+                replica_id
+                for flag, replica_id in flags
+                if flag in (ReplicaFlag.EVACUATED, ReplicaFlag.EJECTED_BY_OPERATOR)
             }
             self._out = self.evacuated | {replica_id for flag, replica_id in flags if flag == ReplicaFlag.OUT}
             self._routers = max(1, reply.routers)

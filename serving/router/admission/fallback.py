@@ -35,7 +35,7 @@ def admit_locally(tickets: Iterable[Ticket], table: RoutingTable, out: Collectio
         running[lane[0]] += 1
         lanes[lane].popleft().grant(target, in_flight[target.replica_id])
 
-    excess = sum(map(len, lanes.values())) - math.ceil(table.rules.queue_limit / routers)
+    excess = sum(map(len, lanes.values())) - math.ceil(table.config.queue_limit / routers)
     for _ in range(excess):
         last = max(lanes.values(), key=len).pop()
         if not last.claim.admitted:

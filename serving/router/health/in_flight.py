@@ -42,11 +42,7 @@ class InFlightMonitor:
     def end(self, attempt: Attempt) -> None:
         self._attempts.discard(attempt)
         self._meter_busy(attempt, time.monotonic())
-        pulse = self._meter.pulses[attempt.ticket.claim.fleet_id]
-        took_s = attempt.duration_s
-        pulse.answered += 1
-        pulse.service_s += took_s
-        pulse.service_squares += took_s * took_s
+        self._meter.count_attempt_end(attempt.ticket.claim.fleet_id, attempt.duration_s)
         # Even an empty signal tells the node agent that the request is no longer in flight.
         self._signal_for(attempt).progressed |= attempt.has_progressed
 
@@ -60,13 +56,13 @@ class InFlightMonitor:
                 attempt.duration_s, prompt_tokens, output_tokens, attempt.ticket.concurrency
             )
             # Reservoir sampling.
-            if len(signal.paces) < SAMPLES_PER_REPORT:
-                signal.paces.append(sample)
+            if len(signal.samples) < SAMPLES_PER_REPORT:
+                signal.samples.append(sample)
             elif (index := int(random.random() * signal.answered)) < SAMPLES_PER_REPORT:
-                signal.paces[index] = sample
+                signal.samples[index] = sample
 
     def note_failure(self, attempt: Attempt, cause: str) -> None:
-        self._signal_for(attempt).doubt = cause
+        self._signal_for(attempt).last_error = cause
 
     def blame(self, attempt: Attempt) -> None:
         """Reports a failed attempt whose request another replica then answered, so the request was sound."""
@@ -90,9 +86,9 @@ class InFlightMonitor:
     def _check(self, attempt: Attempt, now: float) -> None:
         signal = self._signal_for(attempt)
         estimates = self.estimates[signal.fleet_id]
-        config = self._admission.routing_table(signal.fleet_id).rules
+        config = self._admission.routing_table(signal.fleet_id).config
         self._admission.update_load(attempt.ticket, _load_left(attempt, estimates, now))
-        signal.in_hand += 1
+        signal.in_flight += 1
         if attempt.has_progressed:
             attempt.progress_at, attempt.events_seen, signal.progressed = now, attempt.events, True
         timeouts.add_allowances(signal, attempt, estimates)
@@ -107,8 +103,8 @@ class InFlightMonitor:
 
     def _meter_busy(self, attempt: Attempt, now: float) -> None:
         claim, busy_s = attempt.ticket.claim, now - attempt.metered_at
-        self._meter.tally(claim.fleet_id, attempt.target.replica_id).busy_slot_s += busy_s
-        self._meter.use(claim.fleet_id, claim.caller.key_id).slot_s += busy_s
+        self._meter.counts(claim.fleet_id, attempt.target.replica_id).busy_slot_s += busy_s
+        self._meter.key_usage(claim.fleet_id, claim.caller.key_id).slot_s += busy_s
         attempt.metered_at, attempt.duration_s = now, now - attempt.started_at
 
 

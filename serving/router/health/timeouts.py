@@ -21,20 +21,20 @@ def add_allowances(signal: HealthSignal, attempt: Attempt, estimates: LatencyEst
     """Raises the signal's allowances to cover the time for which this attempt may silence its replica."""
     request = attempt.request
     if is_mid_stream(attempt):
-        signal.mid_answer = True
-        signal.reading_s = max(signal.reading_s, attempt.grace_s)
+        signal.mid_stream = True
+        signal.prefill_s = max(signal.prefill_s, attempt.grace_s)
         return
     if attempt.first_token_at is None and request.stream:
-        signal.reading_s = max(signal.reading_s, MARGIN * estimates.prefill_s(request), attempt.grace_s)
+        signal.prefill_s = max(signal.prefill_s, MARGIN * estimates.prefill_s(request), attempt.grace_s)
     if request.stream and not request.may_pause:
         return
     # Its prefill comes first, and after that it delays no stream.
     if attempt.duration_s < MARGIN * estimates.prefill_s(request):
-        signal.reading_s = max(signal.reading_s, MARGIN * estimates.prefill_s(request))
+        signal.prefill_s = max(signal.prefill_s, MARGIN * estimates.prefill_s(request))
     long_s = estimates.answer_s(request, estimates.long_tokens(request))
     allowed_s = estimates.answer_s(request, request.max_tokens or 0)
-    signal.answering_s = max(signal.answering_s, MARGIN * long_s, attempt.grace_s)
-    signal.at_most_s = max(signal.at_most_s, WIDE_MARGIN * long_s, MARGIN * allowed_s)
+    signal.response_s = max(signal.response_s, MARGIN * long_s, attempt.grace_s)
+    signal.max_response_s = max(signal.max_response_s, WIDE_MARGIN * long_s, MARGIN * allowed_s)
 
 
 def timeout_for(attempt: Attempt, estimates: LatencyEstimator, config: RoutingConfig) -> float:

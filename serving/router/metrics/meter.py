@@ -32,7 +32,7 @@ SERVICES_SAMPLED = 200
 class Sums(Struct, omit_defaults=True):
     """A record whose fields are all numbers, or counts by label, so that two records can be added."""
 
-    def absorb(self, other: Self) -> Self:
+    def add(self, other: Self) -> Self:
         for name in self.__struct_fields__:
             if not (more := getattr(other, name)):
                 continue
@@ -119,7 +119,7 @@ class RequestSample(Struct, array_like=True, gc=False):
     """One answered request, in a random sample. It is stored as an array, so keep the fields' order."""
 
     # Random, from 0 to 1. Keeping the lowest gives a uniform sample, however samples are merged.
-    lot: float
+    priority: float
     arrived_at: int
     prompt_tokens: int
     completion_tokens: int
@@ -127,7 +127,7 @@ class RequestSample(Struct, array_like=True, gc=False):
     first_token_ms: int | None
     service_ms: int
     # Requests in flight on the replica when it got its slot, itself included.
-    company: int
+    concurrency: int
 
 
 class FleetReading(Struct, omit_defaults=True):
@@ -141,21 +141,23 @@ class FleetReading(Struct, omit_defaults=True):
     services: list[RequestSample] = []
     keys: dict[str, KeyUsage] = {}
     # Only the autoscaler reads the rest: it cannot wait, as `replicas` does, for a request to end.
-    arrived: int = 0
-    admitted: int = 0
-    late: int = 0
-    answered: int = 0
+    placed_late: int = 0
+    retries: int = 0
+    attempts_ended: int = 0
     # The times for which those attempts had their slots: the sum, and the sum of squares.
     service_s: float = 0
     service_squares: float = 0
 
     def scaling_figures(self) -> dict[str, float]:
         """The traffic fields of `ScalingMetrics`, which explains each."""
+        unplaced = self.replicas.get(NO_REPLICA, RequestCounts())
+        # A request that got no slot is late, unless its client disconnected within the queue target.
+        abandoned = unplaced.requests - unplaced.late
         return {
-            "arrived": sum(self.arrivals.values()) + self.arrived,
-            "admitted": self.admitted,
-            "late": self.late,
-            "answered": self.answered,
+            "arrived": sum(self.arrivals.values()) - abandoned,
+            "admitted": self.placed + self.retries,
+            "late": self.placed_late + unplaced.late,
+            "answered": self.attempts_ended,
             "service_s": self.service_s,
             "service_squares": self.service_squares,
             "busy_slot_s": sum(counts.busy_slot_s for counts in self.replicas.values()),
@@ -194,7 +196,7 @@ class Meter:
 
     def _reset(self, now: float) -> None:
         self._since = now
-        self.pulses = defaultdict[str, FleetReading](
+        self._fleets = defaultdict[str, FleetReading](
             lambda: FleetReading(defaultdict(RequestCounts), defaultdict(int), keys=defaultdict(KeyUsage))
         )
         self._unrouted = defaultdict[str, KeyUsage](KeyUsage)
@@ -203,42 +205,54 @@ class Meter:
         # By fleet: only a request whose priority is lower can still enter the sample.
         self._cutoffs: dict[str, float] = {}
 
-    def tally(self, fleet_id: str, replica_id: str) -> RequestCounts:
-        return self.pulses[fleet_id].replicas[replica_id]
+    def counts(self, fleet_id: str, replica_id: str) -> RequestCounts:
+        return self._fleets[fleet_id].replicas[replica_id]
 
-    def use(self, fleet_id: str, key_id: str) -> KeyUsage:
-        return self.pulses[fleet_id].keys[key_id]
+    def key_usage(self, fleet_id: str, key_id: str) -> KeyUsage:
+        return self._fleets[fleet_id].keys[key_id]
 
     def count_arrivals(self, fleet_id: str, second: int, amount: int) -> None:
-        self.pulses[fleet_id].arrivals[second] += amount
+        self._fleets[fleet_id].arrivals[second] += amount
 
     def count_refusal(self, fleet_id: str | None, key_id: str, cause: str) -> None:
         """Counts a request that was refused before it asked for a slot, and so is not demand."""
-        usage = self.use(fleet_id, key_id) if fleet_id else self._unrouted[key_id]
+        usage = self.key_usage(fleet_id, key_id) if fleet_id else self._unrouted[key_id]
         usage.requests += 1
         count(usage.errors, cause)
         if fleet_id:
-            count(self.tally(fleet_id, NO_REPLICA).errors, cause)
+            count(self.counts(fleet_id, NO_REPLICA).errors, cause)
 
-    def count_placed(self, fleet_id: str) -> None:
-        self.pulses[fleet_id].placed += 1
+    def count_placed(self, fleet_id: str, *, late: bool) -> None:
+        fleet = self._fleets[fleet_id]
+        fleet.placed += 1
+        if late:
+            fleet.placed_late += 1
 
-    def draw_lot(self, fleet_id: str) -> float | None:
+    def count_retry(self, fleet_id: str) -> None:
+        self._fleets[fleet_id].retries += 1
+
+    def count_attempt_end(self, fleet_id: str, service_s: float) -> None:
+        fleet = self._fleets[fleet_id]
+        fleet.attempts_ended += 1
+        fleet.service_s += service_s
+        fleet.service_squares += service_s * service_s
+
+    def draw_priority(self, fleet_id: str) -> float | None:
         """Draws a request's sample priority. None means that the request is not sampled."""
-        lot = random.random()
-        return lot if lot < self._cutoffs.get(fleet_id, 1) else None
+        priority = random.random()
+        return priority if priority < self._cutoffs.get(fleet_id, 1) else None
 
-    def sample(self, fleet_id: str, service: RequestSample) -> None:
-        services = self.pulses[fleet_id].services
-        services.append(service)
-        if len(services) >= 2 * SERVICES_SAMPLED:
-            services.sort(key=lambda each: each.lot)
-            del services[SERVICES_SAMPLED:]
-            self._cutoffs[fleet_id] = services[-1].lot
+    def add_sample(self, fleet_id: str, sample: RequestSample) -> None:
+        kept = self._fleets[fleet_id].services
+        kept.append(sample)
+        if len(kept) >= 2 * SERVICES_SAMPLED:
+            kept.sort(key=lambda each: each.priority)
+            del kept[SERVICES_SAMPLED:]
+            self._cutoffs[fleet_id] = kept[-1].priority
 
     async def flush(self, keys_used: Iterable[str] = ()) -> None:
         """Sends the counts since the last flush. If Redis is unreachable, the outbox keeps the reading."""
-        outbox, fleets, now = self._outbox, self.pulses, time.time()
+        outbox, fleets, now = self._outbox, self._fleets, time.time()
         reading = MeterReading(
             self._since, now, fleets, set(keys_used), self._unrouted, outbox.router_id, outbox.next_number
         )

@@ -34,7 +34,7 @@ def test_a_grant_is_renewed_and_an_extension_is_named():
     assert "extends a grant that was valid until" in run("grant maria decide --expires 2h")
     assert "extends" in run("grant maria decide")
     assert ("extends" in Event.objects.latest("id").text, Grant.objects.get().expires_at) == (True, None)
-    assert run("grant maria decide") == "maria holds 'decide' on every fleet.\n"
+    assert run("grant maria decide") == "maria has 'decide' on every fleet.\n"
 
 
 def test_an_expiry_that_will_end_nothing_says_so():

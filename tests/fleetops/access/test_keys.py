@@ -4,7 +4,7 @@ import pytest
 from django.utils import timezone
 
 from fleetops.access.keys import ID_LENGTH, create_key, live_key, revoke_key
-from fleetops.access.models import ApiKey, Restraint, Scope
+from fleetops.access.models import ApiKey, KeyThrottle, Scope
 from fleetops.access.permissions import Denied
 from fleetops.access.throttles import lift, restrain
 from fleetops.access.users import change_user, disable_user, enable_user
@@ -60,9 +60,9 @@ def test_a_new_key_is_no_way_around_limits_or_a_pause(admin, fleet, make_user):
     restrain(admin, first, fleet.id, HOUR)
     revoke_key(maria, first)
     second = live_key(key_digest(create_key(maria, maria, [Scope.INFER], limits={"requests_per_minute": 99})))
-    assert (second.requests_per_minute, second.restraints.get().requests_per_minute) == (10, 0)
+    assert (second.requests_per_minute, second.throttles.get().requests_per_minute) == (10, 0)
     lift(admin, second.id, fleet.id)
-    assert not Restraint.objects.filter(requests_per_minute=0).exists()
+    assert not KeyThrottle.objects.filter(requests_per_minute=0).exists()
 
 
 def test_an_operator_throttles_only_the_keys_of_their_own_fleet(admin, fleet, make_fleet, make_user):
@@ -74,7 +74,7 @@ def test_an_operator_throttles_only_the_keys_of_their_own_fleet(admin, fleet, ma
         with pytest.raises(Refusal, match=f"There is no key '{unknown}' that may call this fleet"):
             restrain(operator, unknown, fleet.id, HOUR)
     assert "throttled to 5 requests a minute" in str(restrain(operator, ours, fleet.id, HOUR, 5))
-    assert not lift(operator, ours, fleet.id).restraints.exists()
+    assert not lift(operator, ours, fleet.id).throttles.exists()
 
 
 @pytest.mark.parametrize(("period", "rate"), [(timedelta(days=31), None), (HOUR, 0), (HOUR, 10**12 + 1)])

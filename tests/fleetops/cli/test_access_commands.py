@@ -3,7 +3,7 @@ import json
 import pytest
 
 from fleetops.access.keys import ID_LENGTH
-from fleetops.access.models import Restraint, Scope
+from fleetops.access.models import KeyThrottle, Scope
 from fleetops.access.permissions import reach
 from fleetops.errors import Refusal
 from tests.support.commands import run
@@ -42,7 +42,7 @@ def test_a_key_is_labelled_throttled_paused_and_ends_with_its_owner(fleet, make_
     with pytest.raises(Refusal, match="'operate'"):
         run(f"key resume {key_id} --fleet chat --as maria")
     run(f"key resume {key_id} --fleet chat")
-    assert not Restraint.objects.exists()
+    assert not KeyThrottle.objects.exists()
     run("user disable maria")
     assert (listed("key list", "keys"), listed("user list", "users")[1]["disabled"]) == ([], True)
 

@@ -110,12 +110,12 @@ def test_a_keys_limits_are_set_changed_and_lifted(admin):
     assert said.endswith("is limited to 60 requests a minute, 9,000 tokens a minute.\n")
     [listed] = json.loads(run("key list --json"))["keys"]
     assert [listed[name] for name in ("max_concurrent", "requests_per_minute")] == [None, 60]
-    with pytest.raises(Refusal, match="--max-concurrent goes from 1"):
+    with pytest.raises(Refusal, match="--max-concurrent must be from 1"):
         run(f"key set {key} --max-concurrent 0")
 
 
 def test_routing_rules_are_logged_and_upstream_keys_are_not(admin, tmp_path):
-    (tmp_path / "one").write_text("first\r\n", encoding="utf-16")
+    (tmp_path / "one").write_text("first\r\n", encoding="utf-8-sig")
     (tmp_path / "two").write_text("second")
     keys = f"--upstream-key-file {tmp_path}/one --upstream-key-file {tmp_path}/two"
     run(f"fleet add far --url http://127.0.0.1:1/v1 --url http://127.0.0.1:2/v1 --task embed {keys}")
@@ -123,7 +123,7 @@ def test_routing_rules_are_logged_and_upstream_keys_are_not(admin, tmp_path):
     run("fleet set far --policy round-robin --max-wait 1.5s --no-upstream-key")
     fleet = Fleet.objects.get()
     assert (fleet.upstream_keys, fleet.configuration.content["changed"]) == ({}, ["policy", "max_wait_s"])
-    rules = routing_table_of(fleet, [], fleet.decision_in_force(), 1).rules
+    rules = routing_table_of(fleet, [], fleet.decision_in_force(), 1).config
     assert rules == RoutingConfig(policy=RoutingPolicy.ROUND_ROBIN, max_wait_s=1.5)
 
 

@@ -7,7 +7,7 @@ from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
 from fleetops.access.grants import grant
-from fleetops.access.models import Restraint, Scope
+from fleetops.access.models import KeyThrottle, Scope
 from fleetops.fleets import snapshot
 from fleetops.fleets.models import Alert, Fleet, Intervention, Node
 from serving.protocol import redis_keys
@@ -181,7 +181,7 @@ def test_operations_are_explained_first_and_leave_the_size_alone(dashboard, flee
     assert "keeps the size that was decided" in page_text(dashboard.get(ejecting))
     for path, sent in ((ejecting, {"period": "2d"}), (throttling, {"rate": 0, "period": "soon"})):
         assert dashboard.post(path, sent).status_code == 400
-    assert (Intervention.objects.count(), Restraint.objects.count()) == (0, 0)
+    assert (Intervention.objects.count(), KeyThrottle.objects.count()) == (0, 0)
     for path, sent, expected in (
         (ejecting, {"period": "5m"}, "admin ejected it until"),
         (throttling, {"rate": 60, "period": "1h"}, "throttled to 60 requests a minute"),

@@ -15,7 +15,7 @@ from tests.support.waiting import wait_for
 
 
 @pytest.fixture
-def keepers(monkeypatch):
+def agents(monkeypatch):
     """By node. Their orders come straight from the control loop; the tests of a whole site have Celery."""
     running = {}
     monkeypatch.setattr(routing_table, "SETTLE_S", 0.2)
@@ -24,19 +24,19 @@ def keepers(monkeypatch):
 
 
 @pytest.fixture
-def local_node(keeper, keepers):
-    keepers["local"] = keeper.start(silence_s=1)
+def local_node(agent, agents):
+    agents["local"] = agent.start(unhealthy_timeout_s=1)
 
 
 @pytest.fixture
-def add_node(keepers, redis_server, tmp_path):
+def add_node(agents, redis_server, tmp_path):
     with ExitStack() as started:
 
         def add(name, **settings):
             (home := Home(tmp_path / name)).create()
-            keepers[name] = RunningKeeper(home, redis_server.url, name, **settings)
-            started.callback(keepers[name].close)
-            return keepers[name].start(silence_s=1)
+            agents[name] = RunningKeeper(home, redis_server.url, name, **settings)
+            started.callback(agents[name].close)
+            return agents[name].start(unhealthy_timeout_s=1)
 
         yield add
 

@@ -50,7 +50,7 @@ def test_the_command_needs_no_size_and_changes_nothing_else(launching, client, t
         True,
     )
     page = words(client.get("/entries/5/"))
-    assert ("Cancelled by entry 6 . It never took effect." in page, "It holds" in page) == (True, False)
+    assert ("Cancelled by entry 6 . It never took effect." in page, "It is in force" in page) == (True, False)
     assert "(cancelled)" in client.get("/feed.atom").text
     assert verify_stored(tmp_path).entries == 6
 
@@ -111,7 +111,9 @@ def test_a_cancellation_that_makes_no_sense_is_refused(launching, flags, cause):
 def test_a_second_decision_for_the_same_time_says_that_it_cancels_the_first(launching, staff):
     begins = launching.latest_decision().begins_at
     filled = {"fixed": 2, "begins": f"{begins:%Y-%m-%dT%H:%M:%S}", "why": "Mine.", "replacing": 5}
-    assert "It cancels entry 5 , which had yet to begin." in words(staff.post("/fleets/chat/decide/", filled))
+    assert "It cancels entry 5 , which had not yet begun." in words(
+        staff.post("/fleets/chat/decide/", filled)
+    )
     assert "It cancels entry 5." in run(f"decide chat --fixed 2 --from {begins.isoformat()} --why Mine")
     assert log.head().content["displaces"] == [
         {"entry": 3, "effect": "supersedes"},
@@ -145,7 +147,7 @@ def test_all_that_is_to_come_is_listed_by_number_even_if_it_is_redacted(fleet, c
     for days in range(1, 6):
         run(f"decide chat --fixed {days % 3} --from {days}d --why 'For a customer.'")
     run("redact 5 --why 'It named a customer.'")
-    to_come = words(client.get("/")).partition("To come:")[2].partition("Entries, newest first")[0]
+    to_come = words(client.get("/")).partition("Upcoming:")[2].partition("Entries, newest first")[0]
     assert re.findall(r"(\d) replicas? from [^.]*? by entry (\d)", to_come) == [
         (str(days % 3), str(days + 3)) for days in range(1, 6)
     ]
@@ -182,7 +184,7 @@ def test_a_temporary_size_is_not_said_to_outlast_the_one_that_takes_over(fleet, 
     assert quiet["until"] == usual["from"]
     assert (
         f"{fleet.decisions.get(entry=5).begins_at:%H:%M} UTC."
-        in re.search("It holds until .*? UTC.", words(client.get("/")))[0]
+        in re.search("It is in force until .*? UTC.", words(client.get("/")))[0]
     )
 
 
@@ -190,7 +192,7 @@ def test_what_a_scheduled_decision_was_to_displace_is_told_as_past(launching, cl
     run("decide chat --fixed 3 --why 'Entry 3 never returns.'")
     page = words(client.get("/entries/5/"))
     assert "When it was logged, it was due to interrupt entry 3" in page
-    assert "due to return" not in page + words(client.get("/entries/4/"))
+    assert "due to resume" not in page + words(client.get("/entries/4/"))
 
 
 def test_a_redaction_does_not_say_that_a_scheduled_size_has_been_set(launching, client):

@@ -104,7 +104,7 @@ def test_advice_assumes_a_cold_start_rather_than_use_the_old_models(admin, fleet
     else:
         start(fleet, 3)
     store(fleet, rates([1] * 6, start=midnight(1), cold_start=3))
-    assert set(inputs_for(fleet, AdviceOptions(), timezone.now()).system.cold_starts_s) == {3}
+    assert set(inputs_for(fleet, AdviceOptions(), timezone.now()).fleet_model.cold_starts_s) == {3}
     if observed:
         configure(admin, fleet, FleetSettings(model_name="large"))
     else:

@@ -69,19 +69,19 @@ def test_a_groups_grant_and_a_keys_expiry_reach_the_router(admin, fleet, make_us
     assert caller_of(key) is None
 
 
-def test_a_restraint_holds_on_one_fleet_and_ends_by_itself(admin, fleet, make_fleet, caller_of, monkeypatch):
+def test_a_throttle_applies_on_one_fleet_and_ends_by_itself(admin, fleet, make_fleet, caller_of, monkeypatch):
     make_fleet("other")
     key = create_key(admin, admin, [Scope.INFER])
 
-    def restraints():
+    def throttles():
         return [(route.throttle, route.paused_until) for route in caller_of(key).routes.values()]
 
     restrain(admin, key, fleet.id, timedelta(hours=1), 5)
-    assert restraints() == [(5, None), (None, None)]
+    assert throttles() == [(5, None), (None, None)]
     end = restrain(admin, key, fleet.id, timedelta(hours=1)).until
-    assert restraints() == [(None, end.timestamp()), (None, None)]
+    assert throttles() == [(None, end.timestamp()), (None, None)]
     monkeypatch.setattr(timezone, "now", lambda: end)
-    assert restraints() == [(None, None)] * 2
+    assert throttles() == [(None, None)] * 2
 
 
 def test_only_an_admin_changes_a_keys_limits(admin, make_user, caller_of):

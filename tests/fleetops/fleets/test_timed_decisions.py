@@ -43,7 +43,7 @@ def test_a_scheduled_decision_is_pointed_out_until_it_is_cancelled(fleet, at, cl
     assert "Entry 4 is still to come" in run("decide chat --fixed 1 --why Quiet")
     assert json.loads(run("status --json"))["fleets"][0]["scheduled"][0]["decision"] == 4
     assert "to come" not in run("decide chat --fixed 1 --cancel 4 --why Postponed")
-    assert ("To come" in client.get("/").text, "It cancels" in client.get("/entries/6/").text) == (
+    assert ("Upcoming" in client.get("/").text, "It cancels" in client.get("/entries/6/").text) == (
         False,
         True,
     )
@@ -59,7 +59,7 @@ def test_status_and_the_dashboard_list_returns_and_the_time_that_a_size_really_e
     assert [each["decision"] for each in shown["to_come"]] == [5, 3]
     assert shown["until"] == shown["to_come"][0]["begins"]
     client.force_login(admin)
-    assert "To come: back to 2 from" in client.get("/dashboard/chat/").text
+    assert "Upcoming: back to 2 from" in client.get("/dashboard/chat/").text
 
 
 def test_a_scheduled_decision_is_replaced_by_another_for_the_same_time(fleet, at, redis):
@@ -86,7 +86,7 @@ def test_replicas_are_ordered_a_cold_start_ahead_and_go_when_the_time_is_over(la
 def test_pages_caches_and_exports_follow_the_time_with_no_new_entry(fleet, at, client, tmp_path):
     run("decide chat --floor 1 --ceiling 3 --from 1h --until 30m --why Launch")
     tag = ""
-    for minutes, shown, seq in ((1, "To come", 3), (61, "<strong>1 to 3<", 4), (91, "<strong>2<", 3)):
+    for minutes, shown, seq in ((1, "Upcoming", 3), (61, "<strong>1 to 3<", 4), (91, "<strong>2<", 3)):
         at(minutes)
         page = client.get("/", headers={"If-None-Match": tag})
         assert shown in page.text

@@ -57,7 +57,7 @@ def figures(entry):
 
 def test_the_periodic_task_publishes_imported_starts_once(admin, seen, shown):
     import_traffic(admin, seen, rates([1] * 5, 60, midnight(2), cold_start=[60, 0, NAN, 70, 95]))
-    tasks._distil()
+    tasks._publish_all()
     [entry] = published(seen)
     assert (figures(entry), entry.content["cites"], entry.content["start"]) == (
         [70, 60, 95, 3],

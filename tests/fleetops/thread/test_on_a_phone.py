@@ -96,7 +96,7 @@ def test_every_public_page_and_form_fits(crowded, served, browser, monkeypatch):
     page.get_by_label("Password").fill("a long password")
     page.get_by_label("Password").press("Enter")
     page.get_by_role("button", name="Log out").wait_for()
-    advice = f"{own}/advice/{fleet.consultations.get().id}"
+    advice = f"{own}/advice/{fleet.advice_runs.get().id}"
     for path in (
         *(f"/entries/{each}/" for each in range(1, log.head().seq + 1)),
         *(f"/entries/{seq}/{act}/" for act in ("reply", "correct", "outcome", "redact")),
@@ -109,7 +109,7 @@ def test_every_public_page_and_form_fits(crowded, served, browser, monkeypatch):
     page.evaluate(
         """id => document.querySelector("main form").insertAdjacentHTML(
             "beforeend", `<input type="hidden" name="consultation" value="${id}">`)""",
-        fleet.consultations.get().id,
+        fleet.advice_runs.get().id,
     )
     page.get_by_role("button", name="Preview").last.click()
     page.get_by_role("region", name="The plans compared").wait_for()

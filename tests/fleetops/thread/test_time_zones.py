@@ -28,7 +28,7 @@ def test_on_a_fleets_page_its_shapes_its_advice_and_its_report(client, admin, ma
     assert set(zones(client.get("/entries/4/").text)) == {"Asia/Tokyo"}
     create_run(fleet, AdviceOptions())
     client.force_login(admin)
-    advice = f"/fleets/seen/advice/{fleet.consultations.get().id}/"
+    advice = f"/fleets/seen/advice/{fleet.advice_runs.get().id}/"
     assert set(zones(client.get(f"{advice}report/").text)) == {"Asia/Tokyo"}
     assert "11:00 Asia/Tokyo" in client.get(advice).text
 

@@ -16,9 +16,9 @@ from tests.support.waiting import wait_for
 LAUNCHED = {"model": ModelSource("/models/paced")}
 
 
-def start(keeper, replica_id="a", **source):
+def start(agent, replica_id="a", **source):
     spec = StartCommand(replica_id=replica_id, fleet_name="chat", slots=2, **source or LAUNCHED)
-    keeper.tell(start=spec)
+    agent.tell(start=spec)
 
 
 def engines():
@@ -29,76 +29,76 @@ def engines():
     ]
 
 
-def test_a_replica_is_ready_only_once_it_has_generated_a_token(keeper, stand_in):
+def test_a_replica_is_ready_only_once_it_has_generated_a_token(agent, stand_in):
     server = stand_in(status=503)
-    start(keeper.start(), url=server.url)
-    assert keeper.reaches("starting", reason="status 503").first_answer_at is None
+    start(agent.start(), url=server.url)
+    assert agent.reaches("starting", reason="status 503").first_answer_at is None
     server.tell(status=200)
-    assert keeper.reaches("ready").model == "paced"
+    assert agent.reaches("ready").model == "paced"
     assert server.seen["body"]["max_tokens"] > 0
 
 
-def test_a_server_with_several_models_needs_one_named(keeper, stand_in):
+def test_a_server_with_several_models_needs_one_named(agent, stand_in):
     server = stand_in(models=["one", "two"])
-    start(keeper.start(), url=server.url)
-    start(keeper, "b", url=server.url, upstream_model="two")
-    keeper.reaches("starting", reason="--upstream-model")
-    assert keeper.reaches("ready", "b").model == "two"
+    start(agent.start(), url=server.url)
+    start(agent, "b", url=server.url, upstream_model="two")
+    agent.reaches("starting", reason="--upstream-model")
+    assert agent.reaches("ready", "b").model == "two"
 
 
-def test_a_start_command_delivered_again_starts_nothing_even_after_the_stop(keeper):
-    start(keeper.start())
-    start(keeper)
-    pid = keeper.reaches("ready").pid
+def test_a_start_command_delivered_again_starts_nothing_even_after_the_stop(agent):
+    start(agent.start())
+    start(agent)
+    pid = agent.reaches("ready").pid
     assert [engine.pid for engine in engines()] == [pid]
-    keeper.tell(stop="a")
-    keeper.reaches("stopped")
-    start(keeper)
-    start(keeper, "b")
-    second = keeper.reaches("ready", "b")
+    agent.tell(stop="a")
+    agent.reaches("stopped")
+    start(agent)
+    start(agent, "b")
+    second = agent.reaches("ready", "b")
     assert [engine.pid for engine in engines()] == [second.pid]
 
 
-def test_a_replica_that_dies_is_reported_with_the_cause(keeper):
-    start(keeper.start())
-    start(keeper, "b", model=ModelSource("/models/broken"))
-    KnownProcess.of(keeper.reaches("ready").pid).send(signal.SIGKILL)
-    assert "killed by signal 9" in keeper.reaches("stopped").reason
-    assert "The weights are broken." in keeper.reaches("stopped", "b").reason
+def test_a_replica_that_dies_is_reported_with_the_cause(agent):
+    start(agent.start())
+    start(agent, "b", model=ModelSource("/models/broken"))
+    KnownProcess.of(agent.reaches("ready").pid).send(signal.SIGKILL)
+    assert "killed by signal 9" in agent.reaches("stopped").reason
+    assert "The weights are broken." in agent.reaches("stopped", "b").reason
 
 
-def test_a_failing_replica_is_ejected_and_returns_once_it_answers(keeper, stand_in):
+def test_a_failing_replica_is_ejected_and_returns_once_it_answers(agent, stand_in):
     server = stand_in()
-    start(keeper.start(), url=server.url, upstream_model="paced")
-    keeper.reaches("ready")
+    start(agent.start(), url=server.url, upstream_model="paced")
+    agent.reaches("ready")
     server.tell(models_status=500, status=502)
-    keeper.reaches("ejected")
+    agent.reaches("ejected")
     server.tell(models_status=200, status=503)
-    keeper.reaches("ejected", reason="status 503")
+    agent.reaches("ejected", reason="status 503")
     server.tell(status=200)
-    assert keeper.reaches("ready").reason == ""
+    assert agent.reaches("ready").reason == ""
 
 
-def test_a_replica_that_keeps_failing_is_stopped(keeper):
-    start(keeper.start(silence_s=0.2))
-    tell(keeper.reaches("ready").url, models_status=500)
-    assert "status 500" in keeper.reaches("stopped").reason
+def test_a_replica_that_keeps_failing_is_stopped(agent):
+    start(agent.start(unhealthy_timeout_s=0.2))
+    tell(agent.reaches("ready").url, models_status=500)
+    assert "status 500" in agent.reaches("stopped").reason
     assert engines() == []
 
 
-def test_a_new_agent_adopts_replicas_that_are_ready_or_loading(keeper):
-    start(keeper.start(command=(*COMMAND, "--behaviour", json.dumps({"hang_at": 0}))))
-    start(keeper, "b")
-    first, second = (keeper.reaches("starting", name, reason="Loading") for name in "ab")
-    keeper.stop()
-    keeper.start()
+def test_a_new_agent_adopts_replicas_that_are_ready_or_loading(agent):
+    start(agent.start(command=(*COMMAND, "--behaviour", json.dumps({"hang_at": 0}))))
+    start(agent, "b")
+    first, second = (agent.reaches("starting", name, reason="Loading") for name in "ab")
+    agent.stop()
+    agent.start()
     for report, name in ((first, "a"), (second, "b")):
         wait_for(lambda url=report.url: release(url))
-        assert keeper.reaches("ready", name).pid == report.pid
-        keeper.stop()
-        keeper.start()
-    keeper.tell(stop="a")
-    keeper.reaches("stopped")
+        assert agent.reaches("ready", name).pid == report.pid
+        agent.stop()
+        agent.start()
+    agent.tell(stop="a")
+    agent.reaches("stopped")
     assert [engine.pid for engine in engines()] == [second.pid]
 
 
@@ -107,11 +107,11 @@ def release(url):
         return tell(url, hang_at=None)
 
 
-def test_replicas_are_told_how_many_share_the_host_and_not_the_sites_secrets(keeper, monkeypatch):
+def test_replicas_are_told_how_many_share_the_host_and_not_the_sites_secrets(agent, monkeypatch):
     monkeypatch.setenv("REDIS_URL", "redis://:secret@127.0.0.1")
-    start(keeper.start())
-    first = keeper.reaches("ready")
-    start(keeper, "b")
+    start(agent.start())
+    first = agent.reaches("ready")
+    start(agent, "b")
     wait_for(lambda: tell(first.url)["neighbours"] == 2)
-    wait_for(lambda: keeper.reaches("ready").engine == "one of 2")
+    wait_for(lambda: agent.reaches("ready").engine == "one of 2")
     assert "REDIS_URL" not in psutil.Process(first.pid).environ()

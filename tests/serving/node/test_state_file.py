@@ -16,61 +16,61 @@ from tests.support.stand_in import paced_command
 from tests.support.waiting import wait_for
 
 
-def launch(keeper, **more):
-    keeper.tell(
+def launch(agent, **more):
+    agent.tell(
         start=StartCommand(replica_id="a", fleet_name="chat", model=ModelSource("/models/paced"), **more)
     )
-    return KnownProcess.of(keeper.reaches("ready").pid)
+    return KnownProcess.of(agent.reaches("ready").pid)
 
 
 @pytest.mark.parametrize("content", [b'[{"order": {"replica', b'[{"of": "another version"}]', None])
-def test_a_replica_that_the_file_does_not_show_is_stopped_and_reported(keeper, caplog, content):
-    process = launch(keeper.start())
-    keeper.stop()
-    file, log = keeper.settings.state_file, keeper.settings.log_folder / "b.log"
+def test_a_replica_that_the_file_does_not_show_is_stopped_and_reported(agent, caplog, content):
+    process = launch(agent.start())
+    agent.stop()
+    file, log = agent.settings.state_file, agent.settings.log_folder / "b.log"
     file.write_bytes(content) if content else file.unlink()
     with (
         log.open("ab") as output,
         subprocess.Popen(["cat"], stdin=subprocess.PIPE, stderr=output, start_new_session=True) as other,
     ):
-        assert keeper.start().reaches("stopped").reason == state_file.NOT_IN_STATE_FILE
-        assert (process.is_running(), other.poll(), list(keeper.reports())) == (False, None, ["a"])
+        assert agent.start().reaches("stopped").reason == state_file.NOT_IN_STATE_FILE
+        assert (process.is_running(), other.poll(), list(agent.reports())) == (False, None, ["a"])
     assert ("cannot be read" in caplog.text) == bool(content)
 
 
-def launch_without_its_environment(keeper):
+def launch_without_its_environment(agent):
     command = ["env", "-i", *shlex.split(paced_command())]
-    keeper.tell(start=StartCommand(replica_id="a", fleet_name="chat", command=command, key="secret"))
-    return KnownProcess.of(keeper.reaches("ready").pid)
+    agent.tell(start=StartCommand(replica_id="a", fleet_name="chat", command=command, key="secret"))
+    return KnownProcess.of(agent.reaches("ready").pid)
 
 
-def test_a_command_that_has_lost_its_environment_is_found_too(keeper):
-    process = launch_without_its_environment(keeper.start())
-    keeper.stop()
-    keeper.settings.state_file.unlink()
-    assert keeper.start().reaches("stopped").pid == process.pid
+def test_a_command_that_has_lost_its_environment_is_found_too(agent):
+    process = launch_without_its_environment(agent.start())
+    agent.stop()
+    agent.settings.state_file.unlink()
+    assert agent.start().reaches("stopped").pid == process.pid
     assert not process.is_running()
 
 
 @pytest.mark.parametrize(
     ("start", "shares_logs"), [(launch, False), (launch, True), (launch_without_its_environment, False)]
 )
-def test_a_copy_of_the_home_leaves_the_originals_replicas_alone(keeper, home, tmp_path, start, shares_logs):
-    process, copy = start(keeper.start()), Home(tmp_path / "copy")
+def test_a_copy_of_the_home_leaves_the_originals_replicas_alone(agent, home, tmp_path, start, shares_logs):
+    process, copy = start(agent.start()), Home(tmp_path / "copy")
     copy.create()
-    file = Path(shutil.copy(keeper.settings.state_file, copy.run))
+    file = Path(shutil.copy(agent.settings.state_file, copy.run))
     logs = home.replica_logs if shares_logs else copy.replica_logs
     assert state_file.load(file, logs) == []
     state_file.stop_all(file, logs, grace_s=0)
     assert process.is_running()
-    assert [each.process for each in state_file.load(keeper.settings.state_file, home.replica_logs)] == [
+    assert [each.process for each in state_file.load(agent.settings.state_file, home.replica_logs)] == [
         process
     ]
 
 
-def test_a_stopped_replicas_key_leaves_the_file(keeper, monkeypatch):
+def test_a_stopped_replicas_key_leaves_the_file(agent, monkeypatch):
     monkeypatch.setattr("serving.node.agent.REMEMBER_STOPPED_S", 0)
-    launch(keeper.start(), key="secret")
-    assert "secret" in keeper.settings.state_file.read_text()
-    keeper.tell(stop="a")
-    wait_for(lambda: state_file.read(keeper.settings.state_file) == [])
+    launch(agent.start(), key="secret")
+    assert "secret" in agent.settings.state_file.read_text()
+    agent.tell(stop="a")
+    wait_for(lambda: state_file.read(agent.settings.state_file) == [])

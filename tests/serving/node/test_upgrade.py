@@ -35,13 +35,13 @@ def write_as_released(file, pids, **values):
     return json.loads(file.read_text())
 
 
-def test_the_replicas_in_a_released_state_file_are_adopted_checked_and_stopped(keeper, home, stand_in):
+def test_the_replicas_in_a_released_state_file_are_adopted_checked_and_stopped(agent, home, stand_in):
     servers = {name: stand_in() for name in REPLICA_IDS}
     pids = {name: servers[name].process.pid for name in ("cmd", "tiny")}
     urls = {f"{name}_url": server.url for name, server in servers.items()}
     released = write_as_released(home.run / "replicas.json", pids, **urls)
 
-    reports = keeper.start().reports()
+    reports = agent.start().reports()
     assert {name: (reports[each].state, reports[each].pid) for name, each in REPLICA_IDS.items()} == {
         name: ("ready", pids.get(name)) for name in REPLICA_IDS
     }
@@ -51,10 +51,10 @@ def test_the_replicas_in_a_released_state_file_are_adopted_checked_and_stopped(k
 
     for name, replica_id in REPLICA_IDS.items():
         servers[name].tell(models_status=500)
-        keeper.reaches("ejected", replica_id)
-        keeper.tell(stop=replica_id)
+        agent.reaches("ejected", replica_id)
+        agent.tell(stop=replica_id)
     for name in pids:
-        keeper.reaches("stopped", REPLICA_IDS[name])
+        agent.reaches("stopped", REPLICA_IDS[name])
         servers[name].process.wait(30)
     assert servers["ext"].seen
 

@@ -18,7 +18,7 @@ def fill(resources, nodes, count):
     places = []
     for _ in range(count):
         places.append(chosen := place("fleet", resources, nodes))
-        next(each for each in nodes if each.name == chosen.node).hold("fleet", chosen)
+        next(each for each in nodes if each.name == chosen.node).reserve("fleet", chosen)
     return places
 
 

@@ -121,9 +121,11 @@ def cut(router, rotate, stand_in, redis):
     return chunks
 
 
-@pytest.mark.parametrize(("fault", "tokens_a_chunk"), [("killed", 1), ("ended early", 3), ("evacuated", 10)])
-def test_a_cut_stream_is_resumed_exactly(cut, all_released, fault, tokens_a_chunk):
-    *chunks, last = cut(fault, tokens_a_chunk=tokens_a_chunk)
+@pytest.mark.parametrize(
+    ("fault", "tokens_per_chunk"), [("killed", 1), ("ended early", 3), ("evacuated", 10)]
+)
+def test_a_cut_stream_is_resumed_exactly(cut, all_released, fault, tokens_per_chunk):
+    *chunks, last = cut(fault, tokens_per_chunk=tokens_per_chunk)
     assert text_of(chunks) == "0 1 2 3 4 5 6 7 8 9 "
     assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * (len(chunks) - 1) + ["length"]
     assert {(chunk.id, chunk.model) for chunk in (*chunks, last)} == {(chunks[0].id, "chat")}

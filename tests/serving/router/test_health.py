@@ -19,26 +19,26 @@ LONG = {"user": "u" * 500}
 
 
 @pytest.fixture
-def watch(keeper, rotate):
-    def start(*replicas, slots=4, patience=None, **rules):
+def watch(agent, rotate):
+    def start(*replicas, slots=4, times=None, **rules):
         rotate(*replicas, slots=slots, **{"stall_s": 1} | rules)
-        keeper.start(**{"back_off_s": 600} | (patience or {}))
+        agent.start(**{"back_off_s": 600} | (times or {}))
         for n, replica in enumerate(replicas):
             order = StartCommand(
                 replica_id=f"r{n}", fleet_id=FLEET, fleet_name="chat", slots=slots, url=replica.url
             )
-            send_to_agent(keeper.socket, NodeCommand(start=[order]))
-        wait_for(lambda: [report.state for report in keeper.reports().values()] == ["ready"] * len(replicas))
+            send_to_agent(agent.socket, NodeCommand(start=[order]))
+        wait_for(lambda: [report.state for report in agent.reports().values()] == ["ready"] * len(replicas))
         return replicas
 
     return start
 
 
 @pytest.fixture
-def reasons(keeper):
+def reasons(agent):
     return lambda: {
         name: [each.reason for each in report.ejections]
-        for name, report in keeper.reports().items()
+        for name, report in agent.reports().items()
         if report.ejections
     }
 
@@ -91,7 +91,7 @@ def test_a_hung_replica_is_ejected_and_its_requests_move(
 
 
 def test_an_idle_replica_that_cannot_answer_is_found_by_an_inference_probe(watch, stand_in, reasons):
-    faulty, _ = watch(stand_in(), stand_in(), patience={"idle_s": 0.1})
+    faulty, _ = watch(stand_in(), stand_in(), times={"idle_s": 0.1})
     faulty.tell(status=500)
     assert list(wait_for(reasons)) == ["r0"]
 
@@ -111,7 +111,7 @@ def test_requests_that_no_replica_can_answer_eject_nobody(router, watch, stand_i
 @pytest.mark.parametrize("stream", [True, False])
 def test_saturation_ejects_nobody(router, watch, stand_in, reasons, monkeypatch, stream):
     """Its answers take three stalls, and meanwhile it has neither room nor time for a probe."""
-    monkeypatch.setattr(probes, "ALIVE_TIMEOUT", aiohttp.ClientTimeout(total=0.3))
+    monkeypatch.setattr(probes, "LIVENESS_TIMEOUT", aiohttp.ClientTimeout(total=0.3))
     [replica] = watch(stand_in(token_s=0.1, room=2), slots=2)
     with ThreadPoolExecutor(4) as pool:
         statuses = pool.map(lambda _: router.post(max_tokens=30, stream=stream).status_code, range(4))
@@ -137,7 +137,7 @@ def test_long_prompts_do_not_make_long_answers_look_overdue(router, watch, stand
 
 
 def test_a_client_that_stalls_counts_against_no_replica(router, watch, stand_in, reasons):
-    [replica] = watch(stand_in(separator="." * 100_000), patience={"idle_s": 3})
+    [replica] = watch(stand_in(separator="." * 100_000), times={"idle_s": 3})
     connection = router.send_only(stream=True, max_tokens=100_000)
     # The node agent probes it again, since it counts as idle.
     wait_for(lambda: replica.seen["requests"] == 3)
@@ -156,12 +156,12 @@ def test_the_slower_of_two_is_ejected_and_returns_when_the_other_dies(router, wa
 
 
 def test_a_replica_returns_through_a_probe_and_a_slow_start_after_a_growing_wait(
-    router, watch, stand_in, keeper, redis
+    router, watch, stand_in, agent, redis
 ):
-    faulty, _ = watch(stand_in(), stand_in(), patience={"back_off_s": 0.4})
+    faulty, _ = watch(stand_in(), stand_in(), times={"back_off_s": 0.4})
     faulty.tell(status=500, spares_bytes=500)
-    wait_for(lambda: router.served_by(**LONG) and len(keeper.reports()["r0"].ejections) == 3)
-    first, second, third = (each.at for each in keeper.reports()["r0"].ejections)
+    wait_for(lambda: router.served_by(**LONG) and len(agent.reports()["r0"].ejections) == 3)
+    first, second, third = (each.at for each in agent.reports()["r0"].ejections)
     assert (second - first > 0.8, third - second > 1.6) == (True, True)
     assert redis.zscore(redis_keys.REPLICA_FLAGS, "returning r0")
     faulty.tell(status=200)

@@ -95,7 +95,7 @@ def test_it_is_queued_retried_and_metered(router, rotate, poet, queued, redis, b
     used = KeyUsage()
     for reading in readings_in(redis):
         if FLEET in reading.fleets and "good" in reading.fleets[FLEET].keys:
-            used.absorb(reading.fleets[FLEET].keys["good"])
+            used.add(reading.fleets[FLEET].keys["good"])
     assert (used.answered, used.prompt_tokens, used.completion_tokens) == (1, 11, 4)
 
 

@@ -138,7 +138,7 @@ ENTRIES = {
 }
 ACCESS = {
     "a user's name": line("user add {x}", "at most 64 characters"),
-    "a group's name": line("group add {x}", "At most 64"),
+    "a group's name": line("group add {x}", "limit is 64"),
     "an author's RSA key": Trial(lambda n: f"signer add admin {rsa_key(n)}", "needs 2048 bits"),
     "an API key's label": line("key create admin --scope infer --label {x}", "up to 100 characters"),
     "API keys that a user makes for themselves": Trial(one_more_key, "has 100 keys"),

@@ -40,7 +40,7 @@ def to_the_api(n):
 
 PAGES = {
     "a password": Trial(new_password, "at least 8 characters"),
-    "a form, whose text is then not handed back": Trial(
+    "a form (a larger one's text is lost)": Trial(
         lambda n: ("post", "/entries/3/reply/", FORM | {"data": b"other=".ljust(n, b"x")}), "over 10 MiB"
     ),
     "a request under `/api/`": Trial(to_the_api, '"message": "The body is over 10 MiB'),
@@ -52,11 +52,13 @@ PAGES = {
 }
 BODIES = {
     "a request's body": Trial(lambda n: padded(OPENING + b',"a":"', n, b'"}'), "of 32 MiB", memory_mib=256),
-    "its nesting": Trial(lambda n: OPENING + b',"a":%s}' % (b"[" * (n - 1) + b"]" * (n - 1)), "200 levels"),
-    "its fields": Trial(
+    "a body's JSON nesting": Trial(
+        lambda n: OPENING + b',"a":%s}' % (b"[" * (n - 1) + b"]" * (n - 1)), "200 levels"
+    ),
+    "a body's fields": Trial(
         lambda n: OPENING + b"".join(b',"%d":0' % at for at in range(n - 2)) + b"}", "1,000 fields"
     ),
-    "its `stream_options`": Trial(
+    "a body's `stream_options`": Trial(
         lambda n: OPENING + b',"stream":true,"stream_options":{"a":"%s"}}' % (b"x" * (n - 8)), "4,096 bytes"
     ),
 }
@@ -102,7 +104,7 @@ ENGINE = {
         step=200,
     ),
     "inputs to embed or classify": Trial(lambda n: to_embed([""] * n), "at most 2048 items"),
-    "one such input, if the model reads as much": Trial(
+    "one such input, if the model's context allows it": Trial(
         lambda n: to_embed("x" * n), "reads 8192 tokens", costly=True
     ),
 }

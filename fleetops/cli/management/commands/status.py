@@ -57,7 +57,7 @@ class Command(base.SiteCommand):
             write(self.style.ERROR(f"  ATTENTION: {alert} {state.fleet.dashboard_url}"))
         for period in state.history.timeline.to_come:
             size, entry = _size(period.decision), period.decision.entry_id
-            write(f"  To come: {size} from {period.begins:%d %b %H:%M} UTC (entry {entry})")
+            write(f"  Upcoming: {size} from {period.begins:%d %b %H:%M} UTC (entry {entry})")
         if status.updating:
             write("  A rollout is in progress: some replicas run another configuration.")
         if state.replicas:

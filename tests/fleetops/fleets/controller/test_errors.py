@@ -42,7 +42,7 @@ def fail_for(patch, fleet, owner, name):
 
 
 def test_whichever_phase_fails_its_fleet_serves_on_and_the_others_are_resized(
-    pair, admin, until, redis, keeper, caplog
+    pair, admin, until, redis, agent, caplog
 ):
     failing, later = pair
     replica = failing.replicas.get()
@@ -71,10 +71,10 @@ def test_whichever_phase_fails_its_fleet_serves_on_and_the_others_are_resized(
         assert (in_rotation(redis, failing), heartbeat.read(redis) is None) == ({replica.id}, False)
         reconcile(redis)
         assert alerts(failing) == ""
-    assert keeper.next_reports()[replica.id].state == "ready"
+    assert agent.next_reports()[replica.id].state == "ready"
 
 
-def test_a_drain_that_was_not_saved_is_not_carried_out(pair, redis, keeper, monkeypatch):
+def test_a_drain_that_was_not_saved_is_not_carried_out(pair, redis, agent, monkeypatch):
     failing, _ = pair
 
     def resize(self, fleet, live, sized):
@@ -85,7 +85,7 @@ def test_a_drain_that_was_not_saved_is_not_carried_out(pair, redis, keeper, monk
     monkeypatch.setattr(ReplicaSetController, "resize", resize)
     reconcile(redis)
     assert len(in_rotation(redis, failing)) == 1
-    assert [report.state for report in keeper.next_reports().values()] == ["ready"]
+    assert [report.state for report in agent.next_reports().values()] == ["ready"]
 
 
 def test_a_fleet_whose_decisions_are_lost_serves_on_and_stops_no_other(pair, admin, until, redis):
@@ -113,8 +113,8 @@ def test_a_shape_that_cannot_be_published_is_an_alert_until_it_can(fleet, make_f
     monkeypatch.setattr(publisher, "publish_outcomes", lambda fleet, now: checked.append(fleet))
     with monkeypatch.context() as patch:
         fail_for(patch, fleet, shape_publisher, "publish_shapes")
-        tasks._distil()
+        tasks._publish_all()
     assert checked == [fleet, other]
     assert [list(each.alerts) for each in Fleet.objects.live()] == [[Alert.CANNOT_PUBLISH], []]
-    tasks._distil()
+    tasks._publish_all()
     assert alerts(fleet) == ""

@@ -25,11 +25,11 @@ def probed(admin, stand_in, until, add_node):
     return fleet, server, fleet.replicas.get(), add_node("far")
 
 
-def state_at(keeper, replica):
-    return getattr(keeper.reports().get(replica.id), "state", None)
+def state_at(agent, replica):
+    return getattr(agent.reports().get(replica.id), "state", None)
 
 
-def test_a_server_is_never_marked_as_it_moves_to_another_node_and_back(probed, keeper, until, redis):
+def test_a_server_is_never_marked_as_it_moves_to_another_node_and_back(probed, agent, until, redis):
     fleet, _, replica, far = probed
 
     def is_probed_only_by(new, old):
@@ -39,14 +39,14 @@ def test_a_server_is_never_marked_as_it_moves_to_another_node_and_back(probed, k
         )
         return (state_at(new, replica), state_at(old, replica)) == ("ready", None)
 
-    for name, new, old in (("far", far, keeper), ("local", keeper, far)):
+    for name, new, old in (("far", far, agent), ("local", agent, far)):
         Replica.objects.update(node=name)
         until(lambda new=new, old=old: is_probed_only_by(new, old))
     assert fleet.replicas.count() == 1
 
 
 def test_a_former_owner_that_gets_no_orders_can_neither_set_renew_nor_clear_a_mark(
-    probed, keeper, redis, monkeypatch
+    probed, agent, redis, monkeypatch
 ):
     _, server, replica, _ = probed
     monkeypatch.setattr("serving.node.tasks.send", lambda node, told: None)
@@ -56,8 +56,8 @@ def test_a_former_owner_that_gets_no_orders_can_neither_set_renew_nor_clear_a_ma
     before = redis.zrange(redis_keys.REPLICA_FLAGS, 0, -1, withscores=True)
     for status, state in ((500, "ejected"), (200, "ready")):
         server.tell(models_status=status)
-        keeper.reaches(state, replica.id)
-        keeper.next_reports()
+        agent.reaches(state, replica.id)
+        agent.next_reports()
         assert redis.zrange(redis_keys.REPLICA_FLAGS, 0, -1, withscores=True) == before
 
 
@@ -70,14 +70,14 @@ def test_the_new_owner_marks_a_server_that_fails(probed, until, redis):
 
 
 def test_a_draining_server_that_changes_node_keeps_its_requests_until_the_deadline(
-    probed, admin, keeper, until, redis
+    probed, admin, agent, until, redis
 ):
     fleet, _, replica, _ = probed
     redis.hset(redis_keys.COUNTS, f"held {replica.id}", 1)
     decide(admin, fleet, Proposal(0, "Off"))
     reconcile(redis)
     Replica.objects.update(node="far")
-    until(lambda: state_at(keeper, replica) != "ready")
+    until(lambda: state_at(agent, replica) != "ready")
     assert (states(fleet), redis.zrange(redis_keys.REPLICA_FLAGS, 0, -1)) == (["draining"], [])
     Replica.objects.update(left_at=F("left_at") - DRAIN_DEADLINE)
     reconcile(redis)

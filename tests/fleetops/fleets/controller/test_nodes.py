@@ -109,13 +109,13 @@ def test_commands_go_only_to_nodes_that_allow_them_and_take_free_gpus(admin, add
 
 @pytest.mark.parametrize("how", ["stops", "is killed"])
 def test_a_listed_server_stays_in_rotation_while_another_node_takes_over_its_probes(
-    add_node, keeper, stand_in, admin, until, redis, monkeypatch, how
+    add_node, agent, stand_in, admin, until, redis, monkeypatch, how
 ):
     monkeypatch.setattr("fleetops.fleets.controller.nodes.SILENCE_MEANS_LOSS", UNWATCHED_FOR * 0)
     fleet = add_fleet(admin, "chat", Proposal(1, "Why"), urls=[stand_in().url])
     until(lambda: spread(fleet) == {"local ready": 1})
     far, replica = add_node("far"), fleet.replicas.get()
-    keeper.tell(leave=True) if how == "stops" else keeper.stop()
+    agent.tell(leave=True) if how == "stops" else agent.stop()
 
     def is_taken_over():
         assert in_rotation(redis, fleet) == {replica.id}

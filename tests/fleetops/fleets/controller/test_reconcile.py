@@ -16,12 +16,12 @@ from fleetops.fleets.decisions import decide
 from fleetops.fleets.lifecycle import add_fleet, remove_fleet
 from fleetops.fleets.models import Fleet, Replica
 from fleetops.fleets.proposals import Proposal
-from fleetops.fleets.status import status_of
 from fleetops.record.models import Entry, Kind
 from serving.node import tasks
 from serving.protocol import redis_keys
 from serving.protocol.messages import ReplicaState, Task
 from serving.system.processes import KnownProcess
+from tests.support.dashboards import fleet_status
 from tests.support.fleets import alerts, in_rotation, published, states
 from tests.support.waiting import wait_for
 
@@ -104,7 +104,7 @@ def test_starting_replicas_are_removed_first_then_the_idlest(launched, redis, un
 
 
 @pytest.mark.parametrize("ending", ["its work ends", "the deadline passes"])
-def test_a_draining_replica_runs_until(launched, redis, until, admin, keeper, ending):
+def test_a_draining_replica_runs_until(launched, redis, until, admin, agent, ending):
     fleet = launched(1)
     until(lambda: states(fleet) == ["ready"])
     replica = fleet.replicas.get()
@@ -112,7 +112,7 @@ def test_a_draining_replica_runs_until(launched, redis, until, admin, keeper, en
     redis.hset(redis_keys.COUNTS, f"held {replica.id}", 1)
     remove_fleet(admin, fleet, "Done")
     reconcile(redis)
-    assert keeper.next_reports()[replica.id].state == "ready"
+    assert agent.next_reports()[replica.id].state == "ready"
     assert (states(fleet), in_rotation(redis, fleet)) == (["draining"], set())
     if ending == "its work ends":
         redis.delete(redis_keys.COUNTS)
@@ -123,10 +123,10 @@ def test_a_draining_replica_runs_until(launched, redis, until, admin, keeper, en
     assert not fleet.replicas.get().failed
 
 
-def test_a_silent_node_changes_nothing(launched, redis, until, keeper):
+def test_a_silent_node_changes_nothing(launched, redis, until, agent):
     fleet = launched(1)
     until(lambda: states(fleet) == ["ready"])
-    keeper.stop()
+    agent.stop()
     redis.flushall()
     reconcile(redis)
     assert in_rotation(redis, fleet) == {fleet.replicas.get().id}
@@ -162,9 +162,9 @@ def test_a_listed_server_that_stays_down_gives_way_to_a_spare(admin, stand_in, u
     assert not Entry.objects.filter(body__kind=Kind.COLD_START).exists()
 
 
-def test_a_spare_stands_in_for_an_ejected_server_until_that_returns(admin, stand_in, until, redis, keeper):
-    keeper.stop()
-    keeper.start(silence_s=600)
+def test_a_spare_stands_in_for_an_ejected_server_until_that_returns(admin, stand_in, until, redis, agent):
+    agent.stop()
+    agent.start(unhealthy_timeout_s=600)
     servers = [stand_in(), stand_in()]
     fleet = add_fleet(admin, "chat", Proposal(1, "Why"), urls=[each.url for each in servers])
     until(lambda: states(fleet) == ["ready"])
@@ -190,27 +190,27 @@ def test_a_replica_that_dies_while_redis_is_down_is_gone_once_it_returns(launche
     assert fleet.replicas.count() == 3
 
 
-def test_a_draining_replica_is_not_taken_for_idle_just_after_an_outage(launched, redis, until, admin, keeper):
+def test_a_draining_replica_is_not_taken_for_idle_just_after_an_outage(launched, redis, until, admin, agent):
     fleet = launched(1)
     until(lambda: states(fleet) == ["ready"])
     decide(admin, fleet, Proposal(0, "Off"))
     redis.hset(redis_keys.ADMISSION_STATE, "back_at", redis.time()[0] + 3600)
     reconcile(redis)
-    assert [report.state for report in keeper.next_reports().values()] == ["ready"]
+    assert [report.state for report in agent.next_reports().values()] == ["ready"]
 
 
-def test_each_ejection_is_kept_once_with_its_reason(admin, stand_in, until, redis, keeper):
+def test_each_ejection_is_kept_once_with_its_reason(admin, stand_in, until, redis, agent):
     server = stand_in()
     fleet = add_fleet(admin, "chat", Proposal(1, "Why"), urls=[server.url])
     until(lambda: states(fleet) == ["ready"])
     for count in (1, 2):
         server.tell(models_status=500)
-        wait_for(lambda count=count: len(next(iter(keeper.reports().values())).ejections) == count)
+        wait_for(lambda count=count: len(next(iter(agent.reports().values())).ejections) == count)
         server.tell(models_status=200)
-        wait_for(lambda: next(iter(keeper.reports().values())).state == "ready")
+        wait_for(lambda: next(iter(agent.reports().values())).state == "ready")
     reconcile(redis)
     reconcile(redis)
-    [status] = status_of([fleet])
+    status = fleet_status(fleet)
     assert [each.reason for each in status.ejections] == ["It answers a probe with status 500."] * 2
 
 
@@ -243,13 +243,13 @@ def test_a_node_gets_one_message_a_step_however_many_orders(admin, stand_in, unt
     assert sent == []
 
 
-def test_a_replica_that_is_killed_as_it_drains_has_failed(launched, keeper, until):
+def test_a_replica_that_is_killed_as_it_drains_has_failed(launched, agent, until):
     fleet = launched(1)
     until(lambda: states(fleet) == ["ready"])
     replica = fleet.replicas.get()
     replica.move_to(ReplicaState.DRAINING, "Its node is drained.")
     KnownProcess.of(replica.pid).send(signal.SIGKILL)
-    keeper.reaches("stopped", replica.id)
+    agent.reaches("stopped", replica.id)
     until(lambda: fleet.replicas.filter(id=replica.id, state="stopped", failed=True).exists())
     assert list(replica.events.order_by("id").values_list("kind", "reason")) == [
         ("drain", "Its node is drained."),

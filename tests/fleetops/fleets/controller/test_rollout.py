@@ -7,8 +7,8 @@ from fleetops.fleets.controller.reconcile import reconcile
 from fleetops.fleets.decisions import decide
 from fleetops.fleets.lifecycle import add_fleet
 from fleetops.fleets.proposals import Proposal
-from fleetops.fleets.status import status_of
 from fleetops.record.models import Entry
+from tests.support.dashboards import fleet_status
 from tests.support.fleets import alerts, in_rotation, states
 from tests.support.nvml import pretend_gpus
 from tests.support.stand_in import empty_model, paced_command
@@ -68,7 +68,7 @@ def test_an_update_that_cannot_start_is_undone_and_the_old_kind_carries_the_load
     assert (fleet.backend.model, fleet.slots, fleet.replicas.live().first()) == (model, 8, old)
     assert "A rollout on chat is rolled back" in client.get("/").text
     assert "The weights are broken." in alerts(fleet)
-    assert [each.log for each in status_of([fleet])[0].failures] == ["The weights are broken."] * 2
+    assert [each.log for each in fleet_status(fleet).failures] == ["The weights are broken."] * 2
 
 
 def test_an_update_of_a_sleeping_fleet_is_tried_at_once(launched, rolls, admin, tmp_path, until):

@@ -99,7 +99,7 @@ def test_each_assumption_is_named_until_it_is_given():
 def test_a_mean_request_is_that_of_the_requests_and_not_of_the_hours():
     trace = rates([9, 1], output_tokens=np.array([100.0, 1100.0]))
     inputs = inputs_of(trace, AdviceOptions(), FleetFacts(slots=8))
-    assert inputs.system.pace.output_tokens == pytest.approx(200)
+    assert inputs.fleet_model.pace.output_tokens == pytest.approx(200)
     assert inputs.sources == ("A replica serves 8 at once, as the fleet is configured (--slots).",)
 
 

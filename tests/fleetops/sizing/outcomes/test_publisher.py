@@ -13,7 +13,7 @@ from fleetops.record import log
 from fleetops.sizing.advice import messages
 from fleetops.sizing.advice.options import AdviceOptions
 from fleetops.sizing.advice.runs import create_run, forget_old
-from fleetops.sizing.models import Check
+from fleetops.sizing.models import CheckedDecision
 from fleetops.sizing.outcomes.findings import finding_for, period_of
 from fleetops.sizing.outcomes.publisher import publish_outcomes
 from fleetops.sizing.outcomes.verdict import OutcomeFigures, cause_of_miss, judge
@@ -43,7 +43,7 @@ def advised(admin, make_observed, began):
 
 def outcome(fleet, now, decision=None):
     publish_outcomes(fleet, now)
-    check = Check.objects.filter(decision=decision or fleet.latest_decision()).first()
+    check = CheckedDecision.objects.filter(decision=decision or fleet.latest_decision()).first()
     return check and check.entry and check.entry.content
 
 
@@ -87,7 +87,7 @@ def test_a_check_that_fails_blocks_no_later_one(advised, began, monkeypatch):
     monkeypatch.setattr("fleetops.sizing.outcomes.publisher.period_of", fail_on_the_first)
     with pytest.raises(ZeroDivisionError):
         then(advised, began, ready=2, late_share=0)
-    assert Check.objects.get().decision == advised.latest_decision()
+    assert CheckedDecision.objects.get().decision == advised.latest_decision()
 
 
 def test_mean_queue_times_are_too_rough_to_blame_the_model_as_well(advised, began):
@@ -116,7 +116,7 @@ def test_an_observed_fleet_is_checked_only_once_its_traffic_has_come(advised, be
 
 def test_traffic_alone_or_with_gaps_cannot_be_judged(admin, advised, began):
     assert "not the queue times" in then(advised, began)["text"]
-    Check.objects.all().delete()
+    CheckedDecision.objects.all().delete()
     advised.traffic.imported().delete()
     store(advised, rates([5] * 20 + [float("nan")] * 40 + [5] * 10, 60, began, ready=2, late_share=0))
     assert "was measured" in outcome(advised, began + 2 * HOUR)["text"]
@@ -148,7 +148,7 @@ def test_advice_cannot_be_named_for_figures_that_it_did_not_predict(admin, advis
 def test_advice_is_kept_for_as_long_as_a_decision_names_it(advised, began):
     create_run(advised, AdviceOptions(service_time_s=2))
     forget_old(began + timedelta(days=200))
-    assert advised.consultations.get().advice["id"] == advised.latest_decision().advice
+    assert advised.advice_runs.get().advice["id"] == advised.latest_decision().advice
 
 
 @pytest.mark.parametrize(
@@ -248,7 +248,7 @@ def test_a_withheld_or_redacted_decision_is_not_given_away(admin, advised, began
     withheld = decide(admin, advised, proposal)
     configure(admin, advised, FleetSettings(level="lessons"))
     assert then(advised, began, ready=2, late_share=0)
-    assert not Check.objects.get(decision=withheld).entry.body.public
+    assert not CheckedDecision.objects.get(decision=withheld).entry.body.public
     redacted = decide(admin, advised, replace(proposal, why="Wrongly said."))
     log.append(redaction.draft_redaction(admin, redacted.entry_id, "It named a customer.", ""))
     assert outcome(advised, began + 2 * HOUR, redacted) is None
@@ -289,13 +289,13 @@ def test_queue_times_that_arrive_after_the_traffic_supersede_the_outcome(advised
     assert client.get("/api/fleets/seen/").json()["outcome"]["seq"] == (second := log.head().seq)
     assert f"Superseded by entry {second}" in client.get("/?all=1").text
     assert then(advised, began, ready=2, late_share=0.5001) == body
-    assert not Check.objects.filter(outdated=True).exists()
+    assert not CheckedDecision.objects.filter(outdated=True).exists()
 
 
 def test_later_traffic_leaves_an_outcome_alone(advised, began):
     then(advised, began, ready=2, late_share=0)
     store(advised, rates([9] * 10, 60, began + 1.5 * HOUR, ready=2, late_share=1))
-    assert not Check.objects.filter(outdated=True).exists()
+    assert not CheckedDecision.objects.filter(outdated=True).exists()
 
 
 def test_an_outcome_whose_import_is_withdrawn_is_superseded(admin, advised, began, monkeypatch):

@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 from fleetops.errors import Refusal
 from fleetops.fleets.decisions import decide
 from fleetops.fleets.proposals import Proposal
-from fleetops.sizing.models import Check
+from fleetops.sizing.models import CheckedDecision
 from fleetops.sizing.traffic import store
 from fleetops.sizing.traffic.imports import import_traffic, withdraw
 from fleetops.sizing.traffic.trace import Gauge, Requests, Trace
@@ -91,14 +91,14 @@ def test_a_withdrawal_that_would_do_nothing_is_refused(admin, fleet):
 
 def test_a_change_marks_the_checks_of_the_decisions_that_it_may_bear_on(admin, make_observed):
     def outdated():
-        found = list(Check.objects.order_by("decision").values_list("outdated", flat=True))
-        Check.objects.update(outdated=False)
+        found = list(CheckedDecision.objects.order_by("decision").values_list("outdated", flat=True))
+        CheckedDecision.objects.update(outdated=False)
         return found
 
     fleet, trace = make_observed(), rates([1] * 144, start=midnight(5))
     for days_ago in (7.1, 7, 4.1, 4):
         backdate(decision := decide(admin, fleet, Proposal(1, f"{days_ago} days ago.")), midnight(days_ago))
-        Check.objects.create(decision=decision)
+        CheckedDecision.objects.create(decision=decision)
     import_traffic(admin, fleet, trace)
     assert outdated() == [False, True, True, False]
     store.store(fleet, rates([1], start=midnight(5)))

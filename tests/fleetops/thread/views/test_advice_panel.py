@@ -10,7 +10,7 @@ from fleetops.record import log
 from fleetops.sizing import tasks
 from fleetops.sizing.advice.options import AdviceOptions
 from fleetops.sizing.advice.runs import SILENT_FOR, create_run
-from fleetops.sizing.models import Consultation
+from fleetops.sizing.models import AdviceRun
 from fleetops.sizing.traffic.store import store
 from tests.support.forms import as_previewed
 from tests.support.traffic import midnight, rates, swell
@@ -38,7 +38,7 @@ def field(page, name):
 
 def test_another_plan_replaces_what_advice_wrote_and_keeps_what_the_author_did(staff, seen):
     advice, head = create_run(seen, AdviceOptions()), log.head()
-    typed = {"consultation": seen.consultations.get().id, "why": "My own words.", "rejected": "Buying GPUs"}
+    typed = {"consultation": seen.advice_runs.get().id, "why": "My own words.", "rejected": "Buying GPUs"}
     first = staff.post(FORM, typed | {"use": "hybrid"})
     assert field(first, "ceiling") == str(advice.option("hybrid").ceiling)
     filled = {name: field(first, name) for name in ("why", "rejected", "advised")}
@@ -54,7 +54,7 @@ def test_another_plan_replaces_what_advice_wrote_and_keeps_what_the_author_did(s
 @pytest.mark.parametrize("edited", [{}, {"fixed": 9}, {"expect_within": 50}, {"queue_target": 3}])
 def test_a_decision_names_its_advice_unless_its_author_changed_the_figures(staff, seen, edited):
     advice = create_run(seen, AdviceOptions())
-    page = staff.post(FORM, {"consultation": seen.consultations.get().id, "use": "fixed"})
+    page = staff.post(FORM, {"consultation": seen.advice_runs.get().id, "use": "fixed"})
     names = ("fixed", "queue_target", "why", "expect_replicas", "expect_within", "advice_id")
     staff.post(FORM, as_previewed(staff, FORM, {name: field(page, name) for name in names} | edited))
     assert log.head().content["prediction"].get("advice") == (None if edited else advice.id)
@@ -62,7 +62,7 @@ def test_a_decision_names_its_advice_unless_its_author_changed_the_figures(staff
 
 def test_advice_is_for_those_who_decide_and_its_report_for_those_with_metrics(client, seen, fleet, make_user):
     create_run(seen, AdviceOptions())
-    number = seen.consultations.get().id
+    number = seen.advice_runs.get().id
     paths = [f"/fleets/seen/advice/{number}/", f"/fleets/seen/advice/{number}/report/"]
     assert [client.get(path).status_code for path in paths] == [302, 302]
     for scope, expected in ((Scope.DECIDE, [200, 403]), (Scope.METRICS, [403, 200])):
@@ -75,7 +75,7 @@ def test_advice_is_for_those_who_decide_and_its_report_for_those_with_metrics(cl
 
 def test_those_who_only_decide_are_told_no_volume(staff, seen):
     requests = create_run(seen, AdviceOptions()).window.requests
-    page = staff.get(f"/fleets/seen/advice/{seen.consultations.get().id}/").text
+    page = staff.get(f"/fleets/seen/advice/{seen.advice_runs.get().id}/").text
     assert "Best fixed" in page
     assert f"{requests:,}" not in page
 
@@ -87,16 +87,16 @@ def test_those_who_only_decide_are_told_no_volume(staff, seen):
 def test_a_bad_option_starts_no_run(staff, typed, message):
     page = staff.post(FORM, typed | {"advise": "", "why": "Still here."})
     assert message in page.text
-    assert (field(page, "why"), Consultation.objects.count()) == ("Still here.", 0)
+    assert (field(page, "why"), AdviceRun.objects.count()) == ("Still here.", 0)
 
 
 def test_a_run_with_no_traffic_or_no_worker_says_so_and_stops_asking(staff, seen, fleet):
-    lost = seen.consultations.create(question={})
+    lost = seen.advice_runs.create(question={})
     path = f"/fleets/seen/advice/{lost.id}/"
     assert "hx-get" in staff.get(path).text
-    seen.consultations.update(heard_at=lost.heard_at - 2 * SILENT_FOR)
+    seen.advice_runs.update(heard_at=lost.heard_at - 2 * SILENT_FOR)
     assert "No worker is running it" in staff.get(path).text
-    seen.hours.all().delete()
+    seen.traffic.imported().delete()
     tasks.advise(lost.id)
     assert "has had no traffic" in staff.get(path).text
     assert "hx-get" not in staff.get(path).text
@@ -104,13 +104,13 @@ def test_a_run_with_no_traffic_or_no_worker_says_so_and_stops_asking(staff, seen
 
 def test_a_run_that_is_queued_behind_another_keeps_waiting(staff, seen, fleet):
     long_ago = timezone.now() - 2 * SILENT_FOR
-    ahead = fleet.consultations.create(question={}, progress=0.5)
-    queued = seen.consultations.create(question={}, heard_at=long_ago)
+    ahead = fleet.advice_runs.create(question={}, progress=0.5)
+    queued = seen.advice_runs.create(question={}, heard_at=long_ago)
     path = f"/fleets/seen/advice/{queued.id}/"
     assert "Waiting for the worker" in staff.get(path).text
     # A later run has begun, so this one was lost.
-    Consultation.objects.filter(id=ahead.id).update(heard_at=long_ago)
-    fleet.consultations.create(question={}, progress=0.5)
+    AdviceRun.objects.filter(id=ahead.id).update(heard_at=long_ago)
+    fleet.advice_runs.create(question={}, progress=0.5)
     assert "No worker is running it" in staff.get(path).text
 
 

@@ -19,12 +19,12 @@ def test_every_text_is_read_once_in_passes_of_bounded_size_and_padding():
         for item in batch:
             item.accept(len(item.tokens))
     assert sum(sizes) == sum(len(each.texts) for each in jobs) > 5 * len(sizes)
-    assert all(each.over and each.results == dict(enumerate(map(len, each.texts))) for each in jobs)
+    assert all(each.finished and each.results == dict(enumerate(map(len, each.texts))) for each in jobs)
 
 
 def test_one_text_does_not_wait_for_a_large_request_and_an_abandoned_one_is_not_read():
     batcher, large, single = Batcher(max_tokens=500, pass_cost_tokens=30), job(*[100] * 2000), job(3)
     batcher.jobs.extend([large, single])
     assert [{item.job for item in batcher.next_batch()} for _ in range(2)] == [{large}, {single}]
-    large.over = True
+    large.finished = True
     assert batcher.next_batch() == []

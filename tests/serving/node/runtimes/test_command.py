@@ -38,9 +38,9 @@ def tell(report, **behaviour):
     return CLIENT.post(report.url.removesuffix("/v1") + "/tell", json=behaviour, headers=KEY).json()
 
 
-def test_only_a_caller_with_the_key_gets_through_and_its_disconnect_reaches_the_server(keeper):
-    keeper.start().tell(start=spec())
-    report = keeper.reaches("ready")
+def test_only_a_caller_with_the_key_gets_through_and_its_disconnect_reaches_the_server(agent):
+    agent.start().tell(start=spec())
+    report = agent.reaches("ready")
     for headers in ({}, {"Authorization": "Bearer other"}):
         assert CLIENT.get(f"{report.url}/models", headers=headers).status_code == 401
     tell(report, hang_at=1)
@@ -50,116 +50,116 @@ def test_only_a_caller_with_the_key_gets_through_and_its_disconnect_reaches_the_
     wait_for(lambda: tell(report)["running"] == 0)
 
 
-def test_a_start_is_measured_and_the_phases_that_the_server_does_not_report_are_unknown(keeper):
-    keeper.start().tell(start=spec(paced_command(start_s=0.3)))
-    start = keeper.reaches("ready").cold_start
+def test_a_start_is_measured_and_the_phases_that_the_server_does_not_report_are_unknown(agent):
+    agent.start().tell(start=spec(paced_command(start_s=0.3)))
+    start = agent.reaches("ready").cold_start
     assert start.seconds > 0.3
     assert [phase for phase, seconds in start.phases.items() if seconds is not None] == ["placement"]
 
 
-def test_it_gets_its_gpus_and_the_hubs_settings_but_not_redis(keeper, monkeypatch):
+def test_it_gets_its_gpus_and_the_hubs_settings_but_not_redis(agent, monkeypatch):
     gpus = pretend_gpus(monkeypatch, 3)
     for name in ("HF_TOKEN", "HF_HOME", "REDIS_URL"):
         monkeypatch.setenv(name, "inherited")
-    keeper.start().tell(start=spec(gpu_ids=[gpus[2].id, gpus[0].id]))
-    keeper.tell(start=spec(replica_id="b"))
-    own, other = (psutil.Process(keeper.reaches("ready", name).pid).environ() for name in "ab")
+    agent.start().tell(start=spec(gpu_ids=[gpus[2].id, gpus[0].id]))
+    agent.tell(start=spec(replica_id="b"))
+    own, other = (psutil.Process(agent.reaches("ready", name).pid).environ() for name in "ab")
     assert (own["CUDA_VISIBLE_DEVICES"], other["CUDA_VISIBLE_DEVICES"]) == ("2,0", "")
     assert (own["HF_TOKEN"], own["HF_HOME"], "REDIS_URL" in own) == ("inherited", "inherited", False)
 
 
 @pytest.mark.parametrize("used_by", ["its process", "a process that the driver knows by another id"])
-def test_it_has_not_stopped_until_its_gpu_memory_is_back(keeper, monkeypatch, used_by):
+def test_it_has_not_stopped_until_its_gpu_memory_is_back(agent, monkeypatch, used_by):
     [gpu] = pretend_gpus(monkeypatch, 1)
-    keeper.start().tell(start=spec(gpu_ids=[gpu.id]))
-    process = KnownProcess.of(keeper.reaches("ready").pid)
+    agent.start().tell(start=spec(gpu_ids=[gpu.id]))
+    process = KnownProcess.of(agent.reaches("ready").pid)
     if used_by == "its process":
         gpu.users = [process.pid]
     else:
         gpu.free = 0
-    keeper.tell(stop="a")
+    agent.tell(stop="a")
     wait_for(lambda: not process.is_running())
-    assert keeper.next_reports()["a"].state == "draining"
+    assert agent.next_reports()["a"].state == "draining"
     gpu.users, gpu.free = [], gpu.total
-    keeper.reaches("stopped")
+    agent.reaches("stopped")
 
 
 @pytest.mark.parametrize("ending", ["stopped", "killed"])
-def test_its_children_end_with_it_even_in_sessions_of_their_own(keeper, ending):
+def test_its_children_end_with_it_even_in_sessions_of_their_own(agent, ending):
     spawn = (
         "import subprocess as s; s.Popen(['sleep', '600']); s.Popen(['sleep', '600'], start_new_session=True)"
     )
     then = "import os, sys; os.execv(sys.argv[1], sys.argv[1:])"
-    keeper.start().tell(start=spec(f"{python(f'{spawn}; {then}')} {paced_command()}"))
-    leader = psutil.Process(keeper.reaches("ready").pid)
+    agent.start().tell(start=spec(f"{python(f'{spawn}; {then}')} {paced_command()}"))
+    leader = psutil.Process(agent.reaches("ready").pid)
     children = [KnownProcess.of(child.pid) for child in leader.children()]
     assert len(children) == 3
-    keeper.tell(stop="a") if ending == "stopped" else KnownProcess.of(leader.pid).send(signal.SIGKILL)
-    keeper.reaches("stopped")
+    agent.tell(stop="a") if ending == "stopped" else KnownProcess.of(leader.pid).send(signal.SIGKILL)
+    agent.reaches("stopped")
     assert not any(child.is_running() for child in children)
 
 
-def test_a_failed_start_keeps_its_last_lines_without_its_secrets(keeper, monkeypatch):
+def test_a_failed_start_keeps_its_last_lines_without_its_secrets(agent, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_secret")
-    keeper.start().tell(
+    agent.start().tell(
         start=spec(python("import sys; print('{key} hf_secret', flush=True); sys.exit('No.')"))
     )
-    keeper.tell(start=spec("no-such-engine", replica_id="b"))
-    keeper.tell(start=spec(paced_command(start_s=600), replica_id="c", timeout_s=0.3))
-    report = keeper.reaches("stopped")
+    agent.tell(start=spec("no-such-engine", replica_id="b"))
+    agent.tell(start=spec(paced_command(start_s=600), replica_id="c", timeout_s=0.3))
+    report = agent.reaches("stopped")
     assert (report.reason, report.log) == ("Its process exited with status 1. No.", "[secret] [secret]\nNo.")
-    keeper.reaches("stopped", "b", "Cannot run no-such-engine")
-    keeper.reaches("stopped", "c", "--start-timeout of 0.3 s")
+    agent.reaches("stopped", "b", "Cannot run no-such-engine")
+    agent.reaches("stopped", "c", "--start-timeout of 0.3 s")
 
 
 def test_the_sites_own_node_runs_only_commands_that_the_site_has_sealed(home, redis_server):
     home.secret_key.write_text("the site's")
-    keeper = RunningKeeper(home, redis_server.url, allow_commands=False, seal_file=home.secret_key).start()
+    agent = RunningKeeper(home, redis_server.url, allow_commands=False, seal_file=home.secret_key).start()
     try:
-        keeper.tell(start=spec(seal=spec().seal_with(b"another's")))
-        keeper.tell(start=spec(seal=spec().seal_with(b"the site's"), replica_id="b"))
-        assert keeper.reaches("stopped", reason="does not allow commands").pid is None
-        keeper.reaches("ready", "b")
+        agent.tell(start=spec(seal=spec().seal_with(b"another's")))
+        agent.tell(start=spec(seal=spec().seal_with(b"the site's"), replica_id="b"))
+        assert agent.reaches("stopped", reason="does not allow commands").pid is None
+        agent.reaches("ready", "b")
     finally:
-        keeper.close()
+        agent.close()
 
 
-def test_a_start_command_that_comes_late_or_after_its_stop_starts_nothing(keeper):
-    keeper.start().tell(stop="a")
-    keeper.tell(start=spec())
-    keeper.tell(start=spec(replica_id="b"), sent_at=keeper.report().at - 2 * COMMAND_LIFETIME_S)
-    keeper.tell(start=spec(replica_id="c"), sent_at=keeper.report().at)
-    keeper.reaches("ready", "c")
-    assert list(keeper.reports()) == ["c"]
+def test_a_start_command_that_comes_late_or_after_its_stop_starts_nothing(agent):
+    agent.start().tell(stop="a")
+    agent.tell(start=spec())
+    agent.tell(start=spec(replica_id="b"), sent_at=agent.report().at - 2 * COMMAND_LIFETIME_S)
+    agent.tell(start=spec(replica_id="c"), sent_at=agent.report().at)
+    agent.reaches("ready", "c")
+    assert list(agent.reports()) == ["c"]
 
 
-def test_a_full_disk_fails_a_start_and_leaves_the_agent_running(keeper, monkeypatch):
+def test_a_full_disk_fails_a_start_and_leaves_the_agent_running(agent, monkeypatch):
     def save(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    keeper.start().tell(start=spec())
-    keeper.reaches("ready")
+    agent.start().tell(start=spec())
+    agent.reaches("ready")
     monkeypatch.setattr(state_file, "save", save)
-    keeper.tell(start=spec(replica_id="b"))
-    keeper.reaches("stopped", "b", "cannot write to its disk: No space left")
-    assert keeper.next_reports()["a"].state == "ready"
+    agent.tell(start=spec(replica_id="b"))
+    agent.reaches("stopped", "b", "cannot write to its disk: No space left")
+    assert agent.next_reports()["a"].state == "ready"
 
 
-def test_a_log_that_grows_is_rotated_while_it_is_written(keeper, monkeypatch):
+def test_a_log_that_grows_is_rotated_while_it_is_written(agent, monkeypatch):
     monkeypatch.setattr(files, "MAX_LOG_BYTES", 1000)
     monkeypatch.setattr("serving.node.agent.LOG_CLEANUP_INTERVAL_S", 0.05)
-    keeper.start().tell(start=spec(python("import time; print('x' * 5000, flush=True); time.sleep(600)")))
-    log = keeper.settings.log_folder / "a.log"
+    agent.start().tell(start=spec(python("import time; print('x' * 5000, flush=True); time.sleep(600)")))
+    log = agent.settings.log_folder / "a.log"
     wait_for(lambda: log.with_suffix(".log.1").exists() and log.stat().st_size == 0)
     assert log.with_suffix(".log.1").stat().st_size == 1000
 
 
-def test_its_usage_is_reported_and_its_log_is_sent_on_request_without_its_key(keeper, redis):
+def test_its_usage_is_reported_and_its_log_is_sent_on_request_without_its_key(agent, redis):
     code = "for n in range(99): print(n, '.' * 291 * (n == 97), 'its-key', flush=True)\n"
     code += "used = b'x' * 10**8\nwhile True: pass"
-    keeper.start().tell(start=spec(python(code)))
+    agent.start().tell(start=spec(python(code)))
     wait_for(
-        lambda: (load := keeper.report().loads.get("a")) and load.cpu_percent and load.memory_bytes > 10**8
+        lambda: (load := agent.report().loads.get("a")) and load.cpu_percent and load.memory_bytes > 10**8
     )
     assert redis.keys(f"{redis_keys.LOG_TAIL}*") == []
     lines = wait_for(lambda: log_tails.ask(redis, "local", "a", wait=True)).splitlines()

@@ -28,13 +28,13 @@ def ask(report, key, **more):
     return CLIENT.post(f"{report.url}/completions", json=body, headers={"Authorization": f"Bearer {key}"})
 
 
-def test_replicas_are_forked_from_one_standby_and_outlive_it(keeper, tiny_model, monkeypatch):
+def test_replicas_are_forked_from_one_standby_and_outlive_it(agent, tiny_model, monkeypatch):
     model = ModelSource(str(tiny_model))
-    keeper.start(ENGINE).tell(standbys=[SealedSpec(model=model)], start=spec(model, "a"))
-    first = keeper.reaches("ready")
+    agent.start(ENGINE).tell(standbys=[SealedSpec(model=model)], start=spec(model, "a"))
+    first = agent.reaches("ready")
     for name in "bc":
-        keeper.tell(start=spec(model, name))
-    second, third = keeper.reaches("ready", "b"), keeper.reaches("ready", "c")
+        agent.tell(start=spec(model, name))
+    second, third = agent.reaches("ready", "b"), agent.reaches("ready", "c")
 
     # The first waited for the standby to load, and its figures say so.
     assert (first.cold_start.kind, second.cold_start.kind) == ("fresh", "forked")
@@ -43,7 +43,7 @@ def test_replicas_are_forked_from_one_standby_and_outlive_it(keeper, tiny_model,
         assert sum(start.phases.values()) == pytest.approx(start.seconds, abs=0.01)
     assert second.cold_start.phases["imports"] == 0 < first.cold_start.phases["imports"]
 
-    [standby] = wait_for(lambda: [each for each in keeper.report().standbys.values() if each.ready])
+    [standby] = wait_for(lambda: [each for each in agent.report().standbys.values() if each.ready])
     assert {psutil.Process(each.pid).ppid() for each in (first, second)} == {standby.pid}
     assert psutil.Process(standby.pid).num_threads() == 1
     assert 0 < psutil.Process(second.pid).memory_full_info().uss < standby.memory_bytes / 4
@@ -57,19 +57,19 @@ def test_replicas_are_forked_from_one_standby_and_outlive_it(keeper, tiny_model,
     assert ask(second, "c").status_code == 401
 
     KnownProcess.of(first.pid).send(signal.SIGKILL)
-    keeper.reaches("stopped", reason="killed by signal 9")
+    agent.reaches("stopped", reason="killed by signal 9")
     monkeypatch.setattr(standbys, "RETRY_AFTER_KILL_S", 0)
     KnownProcess.of(standby.pid).send(signal.SIGKILL)
     [next_pid] = wait_for(
-        lambda: {each.pid for each in keeper.report().standbys.values()} - {None, standby.pid}
+        lambda: {each.pid for each in agent.report().standbys.values()} - {None, standby.pid}
     )
-    keeper.tell(standbys=[])
+    agent.tell(standbys=[])
     wait_for(lambda: not psutil.pid_exists(next_pid))
     assert len(texts(temperature=0)) == 1
 
 
-def test_a_standby_that_fails_says_why_and_replicas_start_fresh(keeper):
+def test_a_standby_that_fails_says_why_and_replicas_start_fresh(agent):
     model = ModelSource("/models/paced")
-    keeper.start(COMMAND).tell(standbys=[SealedSpec(model=model)], start=spec(model, "a"))
-    assert keeper.reaches("ready").cold_start.kind == "fresh"
-    wait_for(lambda: any("--standby" in each.fault for each in keeper.report().standbys.values()))
+    agent.start(COMMAND).tell(standbys=[SealedSpec(model=model)], start=spec(model, "a"))
+    assert agent.reaches("ready").cold_start.kind == "fresh"
+    wait_for(lambda: any("--standby" in each.fault for each in agent.report().standbys.values()))

@@ -163,6 +163,6 @@ def test_a_throttle_and_a_pause_apply_to_their_fleet_and_count_apart(start_route
         router.stop()
     for reading in readings_in(redis):
         for key, use in reading.fleets[FLEET].keys.items() if FLEET in reading.fleets else ():
-            uses[key].absorb(use)
+            uses[key].add(use)
     counted = [(use.requests, use.limited, use.prompt_tokens, use.completion_tokens) for use in uses.values()]
     assert counted == [(3, 2, 21, 6), (0, 1, 0, 0)]

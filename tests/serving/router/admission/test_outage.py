@@ -56,8 +56,8 @@ def test_slots_waiting_requests_and_routing_tables_return_to_a_redis_that_restar
     wait_for(lambda: (in_flight(), queued()) == ([1], 1))
     redis_server.stop()
     redis_server.start()
-    assert not routing_table.counts_are_whole(redis_server.client)
-    wait_for(lambda: routing_table.counts_are_whole(redis_server.client))
+    assert not routing_table.counts_are_complete(redis_server.client)
+    wait_for(lambda: routing_table.counts_are_complete(redis_server.client))
     assert (in_flight(), queued(), router.post("two-at-a-time").status_code) == ([1], 1, 429)
     replica.tell(hang_at=None)
     assert [connection.getresponse().status for connection in connections] == [200, 200]

@@ -20,7 +20,7 @@ def test_every_request_is_counted_once_with_its_tokens_and_times(start_router, r
     totals = {name: RequestCounts() for name in ("", "r0", "r1")}
     for reading in readings:
         for name, counts in reading.replicas.items():
-            totals[name].absorb(counts)
+            totals[name].add(counts)
 
     served = totals["r1"]
     counts = [sum(each.values()) for each in (served.queue_times, served.first_tokens, served.latencies)]
@@ -62,8 +62,8 @@ def test_the_sample_is_bounded_and_fair(redis_server):
         async with connect_async(redis_server.url) as redis:
             meter = Meter(redis)
             for number in range(50_000):
-                if (lot := meter.draw_lot(FLEET)) is not None:
-                    meter.sample(FLEET, RequestSample(lot, number, 1, 1, None, 1, 1))
+                if (priority := meter.draw_priority(FLEET)) is not None:
+                    meter.add_sample(FLEET, RequestSample(priority, number, 1, 1, None, 1, 1))
             await meter.flush()
 
     asyncio.run(sample())
