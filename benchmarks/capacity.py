@@ -11,7 +11,7 @@ from statistics import median
 import httpx2
 import psutil
 
-from benchmarks.drills.stage import Stage, staged
+from benchmarks.drills.site import DrillSite, drill_site
 from benchmarks.processes import FROM_THIS_CHECKOUT, PYTHON, Server
 from benchmarks.report import Row, Table, progress
 from benchmarks.router.clients import wrk
@@ -40,7 +40,7 @@ take_turn("control", report, wait_s=120, silence_s=60)
 """
 
 
-def cpu_s(stage: Stage) -> dict[str, float]:
+def cpu_s(stage: DrillSite) -> dict[str, float]:
     def used(processes: list[psutil.Process]) -> float:
         total = 0.0
         for process in processes:
@@ -58,7 +58,7 @@ def cpu_s(stage: Stage) -> dict[str, float]:
     }
 
 
-def cost(stage: Stage, name: str, work: Callable[[], int]) -> Row:
+def cost(stage: DrillSite, name: str, work: Callable[[], int]) -> Row:
     progress(name)
     rounds = []
     for _ in range(ROUNDS):
@@ -69,7 +69,7 @@ def cost(stage: Stage, name: str, work: Callable[[], int]) -> Row:
     return {"work": name} | {figure: median(each[figure] for each in rounds) for figure in rounds[0]}
 
 
-def costs(stage: Stage) -> Table:
+def costs(stage: DrillSite) -> Table:
     def rest() -> int:
         time.sleep(ROUND_S)
         return ROUND_S
@@ -99,7 +99,7 @@ def costs(stage: Stage) -> Table:
     return Table(f"CPU time, with two web workers. Medians of {ROUNDS} rounds of {ROUND_S} s.", rows, [])
 
 
-def fleets(stage: Stage, port: int) -> Table:
+def fleets(stage: DrillSite, port: int) -> Table:
     rows, redis = list[Row](), connect(stage.redis.url)
     urls = [f"{url_of(port)}/v1", f"http://localhost:{port}/v1"]
     for count in FLEET_COUNTS:
@@ -123,7 +123,7 @@ def main() -> None:
     if sys.argv[1:]:
         raise SystemExit(f"usage: python -m benchmarks.capacity\n\n{__doc__}")
     upstream = [*PYTHON, "benchmarks.router.upstreams.instant", str(port := free_port())]
-    with Server(upstream, FROM_THIS_CHECKOUT), staged("postgresql", for_faults=False) as stage:
+    with Server(upstream, FROM_THIS_CHECKOUT), drill_site("postgresql", for_faults=False) as stage:
         stage.run("fleet", "add", MODEL, "--url", f"{url_of(port)}/v1", "--slots", "256")
         stage.run("key", "set", stage.router.key, *KEY_LIMITS)
         stage.router.wait_until_it_answers()

@@ -25,13 +25,13 @@ def grow_to(size: int, chance: random.Random) -> None:
     from fleetops.fleets.entries.notes import Note, respond, write_lesson
     from fleetops.fleets.models import Fleet
     from fleetops.fleets.proposals import Proposal
-    from fleetops.progress import counting
+    from fleetops.progress import with_progress
     from fleetops.record import log
     from fleetops.record.figures import Chart, Series, at_level
     from fleetops.record.models import Kind
 
     admin, fleets, head = User.objects.get(), list(Fleet.objects.all()), log.head().seq
-    for _ in counting("Appending", range(head, size), size - head):
+    for _ in with_progress("Appending", range(head, size), size - head):
         fleet, text, draw = chance.choice(fleets), " ".join(chance.choices(WORDS, k=100)), chance.random()
         if draw < 0.6:
             load = Series("Demand", [round(chance.uniform(0, 100), 1) for _ in range(24)])
@@ -59,7 +59,7 @@ def make_site() -> None:
     for number in range(FLEETS):
         choices = FleetSettings(level="private" if number == FLEETS - 1 else "lessons")
         add_fleet(
-            admin, f"fleet-{number}", Proposal(1, "Why"), urls=["http://unused.invalid/v1"], choices=choices
+            admin, f"fleet-{number}", Proposal(1, "Why"), urls=["http://unused.invalid/v1"], settings=choices
         )
 
 

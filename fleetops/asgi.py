@@ -6,7 +6,7 @@ from serving.system import startup
 
 os.environ.setdefault("DJANGO_SETTINGS_MODULE", "fleetops.settings")
 
-with startup.loading():
+with startup.gc_paused():
     from django.conf import settings
     from django.core.asgi import get_asgi_application
 

@@ -37,7 +37,7 @@ ALLOWED_HOSTS = ["localhost", "127.0.0.1", "[::1]", _public.hostname]
 if os.environ.get("FLEETOPS_ANY_HOST"):
     ALLOWED_HOSTS = ["*"]
 CSRF_TRUSTED_ORIGINS = [PUBLIC_URL]
-CSRF_FAILURE_VIEW = "fleetops.access.middleware.expired_form"
+CSRF_FAILURE_VIEW = "fleetops.access.middleware.csrf_failure"
 SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = SECURE_SSL_REDIRECT = _public.scheme == "https"
 if SECURE_SSL_REDIRECT:
     SECURE_PROXY_SSL_HEADER = ("HTTP_X_FORWARDED_PROTO", "https")
@@ -51,7 +51,7 @@ if SSO_HEADER and not re.fullmatch("[A-Za-z0-9-]+", SSO_HEADER):
     raise Refusal(f"FLEETOPS_SSO_HEADER is {SSO_HEADER!r}. Write a header's name, like X-Forwarded-User.")
 
 for _name, _choices in logs.CHOICES.items():
-    if logs.chosen(_name) not in _choices:
+    if logs.setting_of(_name) not in _choices:
         raise Refusal(f"{_name} is {os.environ[_name]!r}. Write {' or '.join(_choices)}.")
 
 INSTALLED_APPS = [
@@ -137,9 +137,9 @@ AUTHENTICATION_BACKENDS = ["axes.backends.AxesStandaloneBackend", "django.contri
 AXES_LOCKOUT_PARAMETERS = [["username", "ip_address"]]
 AXES_FAILURE_LIMIT, AXES_COOLOFF_TIME = 5, timedelta(minutes=15)
 AXES_RESET_ON_SUCCESS, AXES_RESET_COOL_OFF_ON_FAILURE_DURING_LOCKOUT = True, False
-AXES_HANDLER = "fleetops.access.logins.Throttle"
-AXES_USERNAME_CALLABLE = "fleetops.access.logins.name_tried"
-AXES_LOCKOUT_CALLABLE = "fleetops.access.logins.locked_out"
+AXES_HANDLER = "fleetops.access.logins.LockoutHandler"
+AXES_USERNAME_CALLABLE = "fleetops.access.logins.attempted_username"
+AXES_LOCKOUT_CALLABLE = "fleetops.access.logins.lockout_response"
 # The audit log records logins already.
 AXES_DISABLE_ACCESS_LOG, AXES_ENABLE_ADMIN, AXES_VERBOSE = True, False, False
 LOGIN_URL = "login"

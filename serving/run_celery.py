@@ -5,7 +5,7 @@ import os
 from serving.system import logs, startup
 
 if __name__ == "__main__":
-    startup.collect_seldom()
+    startup.reduce_gc()
     # Celery prints warnings before it has set up logging.
     logs.configure()
     # Django's checks would import every view.

@@ -8,7 +8,7 @@ from benchmarks.services import PostgreSQL
 from fleetops.home import Home
 from serving.system import startup
 from tests.support import shared
-from tests.support.node_agent import RunningKeeper
+from tests.support.node_agent import RunningAgent
 from tests.support.redis_server import RedisServer
 from tests.support.site import Site
 from tests.support.stand_in import StandIn
@@ -25,8 +25,8 @@ UNWANTED_FEATURES = """
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
-    startup.collect_seldom()
-    with startup.loading():
+    startup.reduce_gc()
+    with startup.gc_paused():
         return (yield)
 
 
@@ -91,7 +91,7 @@ def stand_in():
 
 @pytest.fixture
 def agent(home, redis_server):
-    agent = RunningKeeper(home, redis_server.url)
+    agent = RunningAgent(home, redis_server.url)
     yield agent
     agent.close()
 

@@ -11,7 +11,7 @@ from playwright.sync_api import expect
 
 from serving.node.runtimes.standbys import FORK_IS_SAFE
 from tests.support.http import CLIENT, text_of
-from tests.support.stranger import verified_bodies
+from tests.support.independent_verifier import verified_bodies
 
 QUESTION = {
     "model": "demo",

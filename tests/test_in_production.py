@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import openai
 import pytest
 
-from benchmarks.fleet.network import Network, why_not
+from benchmarks.fleet.network import Network, why_unavailable
 from benchmarks.services import PostgreSQL, Redis
 from tests.support.http import CLIENT, text_of
 from tests.support.load import under_load
@@ -42,7 +42,7 @@ class Tier(Site):
 
 @pytest.fixture(scope="module")
 def deployment(tmp_path_factory):
-    if reason := why_not() or ("" if shutil.which("nginx") else "nginx is not installed"):
+    if reason := why_unavailable() or ("" if shutil.which("nginx") else "nginx is not installed"):
         pytest.skip(reason)
     folder = tmp_path_factory.mktemp("deployment")
     with ExitStack() as stack:

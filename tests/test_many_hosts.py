@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from benchmarks.fleet.network import Network, why_not
+from benchmarks.fleet.network import Network, why_unavailable
 from benchmarks.router.loopback import free_port
 from tests.support.http import CLIENT
 from tests.support.load import under_load
@@ -89,7 +89,7 @@ def test_a_node_joins_survives_a_restart_and_hands_its_replicas_over_as_it_leave
 
 
 def test_a_node_that_is_cut_off_is_replaced_and_when_it_returns_leaves_no_orphan(started, start_redis, host):
-    if reason := why_not():
+    if reason := why_unavailable():
         pytest.skip(reason)
     network = started.enter_context(Network())
     url = start_redis(network.address)

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browsing import assert_reads_well
+from tests.support.browsing import assert_accessible
 from tests.support.http import CLIENT
 from tests.support.prometheus import PASSWORD, SCRAPE_S, USER, ProcessLifetime, PrometheusServer
 from tests.support.traffic import swell
@@ -49,7 +49,7 @@ def test_imported_traffic_becomes_shapes_then_advice_then_a_decision_with_a_pred
     page = browser.new_page(viewport={"width": 360, "height": 700})
     open_form(site, page)
     expect(page.get_by_role("status")).to_contain_text("Autoscale between", timeout=120_000)
-    assert_reads_well(page)
+    assert_accessible(page)
     page.get_by_role("button", name="Fill in the decision").click()
     page.get_by_role("button", name="Preview", exact=True).click()
     page.get_by_role("button", name="Publish").click()
@@ -60,7 +60,7 @@ def test_imported_traffic_becomes_shapes_then_advice_then_a_decision_with_a_pred
     assert body["size"]["floor"] < body["prediction"]["replicas"] < body["size"]["ceiling"]
     for path in ("/fleets/chat/", f"/entries/{body['cites'][-1]}/", "/fleets/chat/advice/1/report/"):
         page.goto(site.url + path)
-        assert_reads_well(page)
+        assert_accessible(page)
 
     page = browser.new_page(java_script_enabled=False)
     open_form(site, page)

@@ -17,7 +17,7 @@ from fleetops.fleets.metrics import arrivals, retention, rollups
 from fleetops.fleets.metrics.samples import SAMPLE_S
 from fleetops.fleets.models import DAY_S, Ejection, Fleet, Replica, Rollup, Sample, Scaling, Traffic
 from serving.router.metrics.meter import (
-    SERVICES_SAMPLED,
+    SAMPLE_SIZE,
     FleetReading,
     KeyUsage,
     MeterReading,
@@ -100,7 +100,7 @@ class HistoryGenerator:
                 RequestSample(
                     rng.random(), start, *(rng.randrange(1, most) for most in (2000, 400, 900, 9000, 8))
                 )
-                for _ in range(SERVICES_SAMPLED)
+                for _ in range(SAMPLE_SIZE)
             ],
         )
         arrivals.store(

@@ -46,7 +46,8 @@ def growth(upstream_url: str) -> Table:
     with clock_at(created):
         admin, choices = add_user("admin", None, admin=True), FleetSettings(slots=SLOTS)
         first, *others = (
-            add_fleet(admin, name, Proposal(1, "Why"), urls=[upstream_url], choices=choices) for name in NAMES
+            add_fleet(admin, name, Proposal(1, "Why"), urls=[upstream_url], settings=choices)
+            for name in NAMES
         )
         Fleet.objects.update(created_at=timezone.now())
     first.refresh_from_db()

@@ -8,14 +8,14 @@ from pathlib import Path
 
 from benchmarks.drills.faults import FAULTS
 from benchmarks.drills.runner import RATE, Drills
+from benchmarks.drills.site import DrillSite, drill_site
 from benchmarks.drills.soak import soak
-from benchmarks.drills.stage import Stage, staged
 from benchmarks.report import Table, at_most, progress
 
 LONGEST_DRILL_S = 420
 
 
-def drill(site: Stage, names: list[str]) -> Table:
+def drill(site: DrillSite, names: list[str]) -> Table:
     drills, rows, failed = Drills(site), [], 0
     for name in names:
         signal.alarm(LONGEST_DRILL_S)
@@ -40,7 +40,7 @@ def main() -> None:
         parser.error(f"there is no fault {min(unknown)!r}")
     signal.signal(signal.SIGALRM, lambda *_: sys.exit("A step took too long."))
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("Stopped."))
-    with staged(options.database, for_faults=not options.soak) as site:
+    with drill_site(options.database, for_faults=not options.soak) as site:
         try:
             signal.alarm(LONGEST_DRILL_S + round(60 * (options.soak or 0)))
             table = soak(site, options.soak) if options.soak else drill(site, options.faults or [*FAULTS])

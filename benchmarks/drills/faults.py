@@ -9,7 +9,7 @@ from functools import partial
 
 import psutil
 
-from benchmarks.drills.stage import Stage
+from benchmarks.drills.site import DrillSite
 
 OUTAGE_S, FROZEN_S, FULL_S, STEPPED_S = 30, 20, 20, 25
 HOUR_S = 3600
@@ -17,32 +17,32 @@ HOUR_S = 3600
 
 @dataclass(frozen=True)
 class Fault:
-    inject: Callable[[Stage], None]
+    inject: Callable[[DrillSite], None]
     must_not_fail: tuple[str, ...] = ("requests", "pages")
 
 
-def kill(role: str, site: Stage) -> None:
+def kill(role: str, site: DrillSite) -> None:
     site.one(role).kill()
 
 
-def kill_up(site: Stage) -> None:
+def kill_up(site: DrillSite) -> None:
     kill("up", site)
     time.sleep(5)
     site.start_up()
 
 
-def freeze_a_replica(site: Stage) -> None:
+def freeze_a_replica(site: DrillSite) -> None:
     """The replica is never resumed."""
     site.one("replica").suspend()
     time.sleep(FROZEN_S)
 
 
-def restart_redis(site: Stage) -> None:
+def restart_redis(site: DrillSite) -> None:
     site.redis.stop()
     site.redis.start()
 
 
-def freeze_redis(site: Stage) -> None:
+def freeze_redis(site: DrillSite) -> None:
     """Suspends Redis. As with a cut cable, no connection is closed."""
     process = site.redis.server.family()[0]
     process.suspend()
@@ -50,7 +50,7 @@ def freeze_redis(site: Stage) -> None:
     process.resume()
 
 
-def freeze_the_database(site: Stage) -> None:
+def freeze_the_database(site: DrillSite) -> None:
     """PostgreSQL freezes, and then crashes. SQLite is locked by another program."""
     if server := site.postgresql:
         leader = server.process()
@@ -72,7 +72,7 @@ def freeze_the_database(site: Stage) -> None:
         time.sleep(OUTAGE_S)
 
 
-def fill_the_disk(site: Stage) -> None:
+def fill_the_disk(site: DrillSite) -> None:
     """Also kills the node agent and a replica, since restarting them writes files."""
     filler = site.disk / "filler"
     with filler.open("wb", buffering=0) as file:
@@ -88,13 +88,13 @@ def fill_the_disk(site: Stage) -> None:
         site.postgresql.start()
 
 
-def step_the_clock(site_s: int, services_s: int, site: Stage) -> None:
+def step_the_clock(site_s: int, services_s: int, site: DrillSite) -> None:
     site.site_clock.step_to(site_s)
     site.services_clock.step_to(services_s)
     time.sleep(STEPPED_S)
 
 
-def step_back_and_kill(site: Stage) -> None:
+def step_back_and_kill(site: DrillSite) -> None:
     """A process that dies just after the step leaves a heartbeat that is dated an hour ahead."""
     site.site_clock.step_to(-HOUR_S)
     site.services_clock.step_to(-HOUR_S)

@@ -9,7 +9,7 @@ import httpx2
 
 from benchmarks.drills.faults import Fault
 from benchmarks.drills.load import Results, under_load
-from benchmarks.drills.stage import Stage
+from benchmarks.drills.site import DrillSite
 from benchmarks.report import Row
 from benchmarks.router.loopback import url_of
 from benchmarks.router.upstreams.wire import MODEL
@@ -23,7 +23,7 @@ SERVICES = {"up": 1, "web": 3, "worker": 1, "sizing": 1, "advice": 1, "beat": 1,
 
 
 class Drills:
-    def __init__(self, site: Stage) -> None:
+    def __init__(self, site: DrillSite) -> None:
         self._site, self._size, self._head = site, SIZES[0], list[str]()
         self._acknowledged: dict[int, str] = {}
         site.add_fleet("--fixed", str(self._size))

@@ -5,7 +5,7 @@ from collections import defaultdict
 from statistics import median
 
 from benchmarks.drills.load import under_load
-from benchmarks.drills.stage import Stage
+from benchmarks.drills.site import DrillSite
 from benchmarks.report import Row, Table, at_most, progress
 from serving.protocol.redis_clients import connect
 
@@ -18,7 +18,7 @@ PARTS = 6
 ALLOWED_GROWTH = 1.05
 
 
-def soak(site: Stage, minutes: float) -> Table:
+def soak(site: DrillSite, minutes: float) -> Table:
     site.add_fleet("--fixed", str(REPLICAS), "--cycle", "5m")
     site.up.wait_until(lambda: site.fleet().get("ready") == REPLICAS)
     parts, processes = list[defaultdict[str, list[float]]](), set(site.processes())
@@ -48,7 +48,7 @@ def soak(site: Stage, minutes: float) -> Table:
     )
 
 
-def _sample(site: Stage) -> dict[str, float]:
+def _sample(site: DrillSite) -> dict[str, float]:
     redis = connect(site.redis.url)
     found = defaultdict(
         float, {"Redis, keys": redis.dbsize(), "Redis, MiB": redis.info()["used_memory"] / 2**20}

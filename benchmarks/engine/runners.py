@@ -18,7 +18,7 @@ from serving.engine.generate.generator import Generator
 from serving.engine.generate.models.llama import Llama
 from serving.engine.generate.prompts import Prompts
 from serving.engine.generate.text import TextStream
-from serving.system.allocator import settle_allocator
+from serving.system.allocator import tune_for_inference
 
 DEVICE = choose_device()
 
@@ -40,7 +40,7 @@ class Engine:
     def __init__(self, folder: Path) -> None:
         checkpoint = Checkpoint(folder, DEVICE)
         self._decode, self._generator = Prompts(checkpoint).decode, Generator(checkpoint, slots=32)
-        settle_allocator()
+        tune_for_inference()
 
     def decode(self, batch: int) -> float:
         running = [self._start(DECODE_PROMPT_TOKENS, 10_000) for _ in range(batch)]
@@ -69,7 +69,7 @@ class Products:
     def __init__(self, folder: Path) -> None:
         checkpoint = Checkpoint(folder, DEVICE)
         self._config, self._model = checkpoint.config, Llama(checkpoint)
-        settle_allocator()
+        tune_for_inference()
 
     def decode(self, batch: int) -> float:
         model, config = self._model, self._config

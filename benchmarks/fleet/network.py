@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Self
 
 
-def why_not() -> str:
+def why_unavailable() -> str:
     """Why network namespaces cannot be made here, or an empty string if they can."""
     if not shutil.which("ip") or os.geteuid():
         return "Network namespaces need Linux, root and iproute2."

@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 import psutil
 
 from benchmarks.fleet import paced
-from benchmarks.fleet.network import Host, Network, why_not
+from benchmarks.fleet.network import Host, Network, why_unavailable
 from benchmarks.fleet.site import Site, empty_site, traffic
 from benchmarks.processes import PYTHON, Server
 from benchmarks.report import Row, Table, at_most
@@ -25,7 +25,7 @@ CUT_AT, HEALED_AT, END_AT = 15, 75, 120
 
 
 def measure() -> Table:
-    if reason := why_not():
+    if reason := why_unavailable():
         raise SystemExit(reason)
     with ExitStack() as stack:
         network = stack.enter_context(Network())

@@ -34,7 +34,7 @@ def check_flag(data: bytes) -> None:
     first, _, second = text.partition(",")
     with suppress(ArgumentTypeError, Refusal):
         times = {"begins": decisions.time_or_duration(first), "ends": decisions.time_or_duration(second)}
-        decisions.proposal_in(DECISION | times).stated()
+        decisions.proposal_from(DECISION | times).stated()
     with suppress(Refusal):
         assert 2 <= len(Window.from_query({"range": second, "until": first}).edges) < 200
 

@@ -19,7 +19,7 @@ from fleetops.sizing.importers import Hints, read_traffic
 from fleetops.sizing.performance.replica_model import ReplicaModel
 from fleetops.sizing.simulation.controller import Rule
 from fleetops.sizing.simulation.fleet_model import FleetModel, Size
-from fleetops.sizing.simulation.result import PROMISED
+from fleetops.sizing.simulation.result import TARGET_SHARE
 from fleetops.sizing.simulation.simulator import Simulator
 from fleetops.sizing.simulation.workload import Workload
 from fleetops.sizing.traffic.arrivals import NEIGHBOURS
@@ -92,7 +92,7 @@ class Outcome(NamedTuple):
 
     @property
     def keeps_target(self) -> bool:
-        return self.within >= PROMISED
+        return self.within >= TARGET_SHARE
 
 
 class Tuned(NamedTuple):
@@ -186,7 +186,9 @@ def measure_rules(folder: Path, cache: Path | None = None) -> Table:
             rows.append({"trace": days.name, "cold start, s": cold_start_s, **_compared(ours, best)})
             if days.judged:
                 cost = ratio(ours.hours, best.outcome.hours if best else None)
-                targets.append(at_least(f"{name}: % within the target", 100 * ours.within, 100 * PROMISED))
+                targets.append(
+                    at_least(f"{name}: % within the target", 100 * ours.within, 100 * TARGET_SHARE)
+                )
                 targets.append(at_most(f"{name}: replica-hours over the best peer's", cost, MOST_RATIO))
     method = (
         f"Every request is simulated: {MEAN_RATE} a second on average, {SLOTS} slots a replica, and a queue "

@@ -17,13 +17,13 @@ RETENTION = timedelta(days=365)
 address: ContextVar[str] = ContextVar("address", default="")
 
 
-def note(actor: Actor | None, topic: Event.Topic, text: str, fleet_id: str = "") -> None:
+def log_event(actor: Actor | None, topic: Event.Topic, text: str, fleet_id: str = "") -> None:
     """Adds an event to the audit log. Call it in the transaction that makes the change."""
     name = author_of(actor).username if actor else ""
     Event.objects.create(topic=topic, actor=name, address=address.get()[:64], fleet_id=fleet_id, text=text)
 
 
-def until(time: datetime | None) -> str:
+def describe_expiry(time: datetime | None) -> str:
     return f" until {time:%Y-%m-%d %H:%M} UTC" if time else ""
 
 
@@ -39,7 +39,7 @@ def events(actor: Actor, fleet_names: Mapping[str, str], topic: str = "", words:
     return found
 
 
-def expire() -> None:
+def delete_expired() -> None:
     """Deletes old audit events and expired sessions."""
     now = timezone.now()
     Event.objects.filter(at__lt=now - RETENTION).delete()

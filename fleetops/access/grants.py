@@ -18,7 +18,7 @@ from fleetops.errors import Refusal
 Grantee = User | Group
 
 
-def holder_named(name: str) -> Grantee:
+def grantee_named(name: str) -> Grantee:
     return group_named(name) if name.startswith("@") else any_user_named(name)
 
 
@@ -36,17 +36,17 @@ def grant(
         **_grantee_filter(grantee), scope=scope, fleet_id=fleet_id, defaults={"expires_at": expires_at}
     )
     if _outlasts(existing, expires_at):
-        expiry = audit.until(existing.expires_at) or " with no expiry"
+        expiry = audit.describe_expiry(existing.expires_at) or " with no expiry"
         raise Refusal(
             f"{grantee} already has '{scope}' there{expiry}. "
             "Nothing was changed. To shorten that grant, revoke it first."
         )
     extension = ""
     if not is_new and not existing.expired and existing.expires_at != expires_at:
-        extension = f" That extends a grant that was valid{audit.until(existing.expires_at)}."
+        extension = f" That extends a grant that was valid{audit.describe_expiry(existing.expires_at)}."
     existing.expires_at = expires_at
     existing.save(update_fields=["expires_at"])
-    text = f"Granted {scope} to {_display_name(grantee)}{audit.until(expires_at)}"
+    text = f"Granted {scope} to {_display_name(grantee)}{audit.describe_expiry(expires_at)}"
     _audit(actor, text, fleet_id, extension)
     return extension + _access_after_expiry(grantee, existing)
 
@@ -75,11 +75,11 @@ def delete_grant(actor: Actor, revoked: Grant) -> None:
     revoked.delete()
 
 
-def described(grants: Iterable[Grant], fleet_names: Mapping[str, str]) -> list[str]:
+def describe_grants(grants: Iterable[Grant], fleet_names: Mapping[str, str]) -> list[str]:
     return [
         each.scope
         + (f" on {fleet_names[each.fleet_id]}" if each.fleet_id else "")
-        + audit.until(each.expires_at)
+        + audit.describe_expiry(each.expires_at)
         for each in grants
         if not each.expired
     ]
@@ -123,4 +123,6 @@ def _display_name(grantee: Grantee | None) -> str:
 
 
 def _audit(actor: Actor, text: str, fleet_id: str, more: str = "") -> None:
-    audit.note(actor, Event.Topic.GRANT, text + ("." if fleet_id else ", on every fleet.") + more, fleet_id)
+    audit.log_event(
+        actor, Event.Topic.GRANT, text + ("." if fleet_id else ", on every fleet.") + more, fleet_id
+    )

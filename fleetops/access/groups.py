@@ -22,14 +22,14 @@ def add_group(actor: Actor, name: str) -> Group:
     group, is_new = Group.objects.get_or_create(name=name)
     if not is_new:
         raise Refusal(f"The group {name} already exists.")
-    audit.note(actor, Event.Topic.GRANT, f"Added the group {group}.")
+    audit.log_event(actor, Event.Topic.GRANT, f"Added the group {group}.")
     return group
 
 
 @transaction.atomic
 def remove_group(actor: Actor, group: Group) -> None:
     require(actor, ADMINISTER)
-    audit.note(actor, Event.Topic.GRANT, f"Removed the group {group}, and its grants.")
+    audit.log_event(actor, Event.Topic.GRANT, f"Removed the group {group}, and its grants.")
     group.delete()
 
 
@@ -40,7 +40,7 @@ def set_membership(actor: Actor, group: Group, user: User, *, member: bool) -> N
         raise Refusal(f"{user} is {'already' if member else 'not'} in the group {group}.")
     (user.groups.add if member else user.groups.remove)(group)
     change = f"Put {user} in" if member else f"Took {user} out of"
-    audit.note(actor, Event.Topic.GRANT, f"{change} the group {group}.")
+    audit.log_event(actor, Event.Topic.GRANT, f"{change} the group {group}.")
 
 
 def group_named(name: str) -> Group:

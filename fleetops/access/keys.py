@@ -12,7 +12,14 @@ from django.utils import timezone
 
 from fleetops.access import audit
 from fleetops.access.models import ApiKey, Event, KeyThrottle, User
-from fleetops.access.permissions import ADMINISTER, Actor, Unidentified, reach, require, require_self_or_admin
+from fleetops.access.permissions import (
+    ADMINISTER,
+    Actor,
+    NotAuthenticated,
+    permitted_fleets,
+    require,
+    require_self_or_admin,
+)
 from fleetops.errors import Refusal
 from serving.router.auth import NO_SUCH_KEY, key_digest
 
@@ -46,7 +53,7 @@ def create_key(
         raise Refusal(f"A key's label must be one line of up to {MAX_LABEL_LENGTH} characters.")
     limits = _validate_limits(limits or {})
     throttles: list[tuple[str, int, datetime]] = []
-    if not reach(actor, ADMINISTER):
+    if not permitted_fleets(actor, ADMINISTER):
         if owner.keys.filter(revoked_at=None).count() >= MAX_OWN_KEYS:
             raise Refusal(f"{owner} has {MAX_OWN_KEYS} keys. Revoke one first, or ask an admin.")
         # A new key inherits limits and throttles, or users could escape them by creating one.
@@ -66,8 +73,8 @@ def create_key(
     )
     for throttled_fleet_id, rate, until in throttles:
         created.throttles.create(fleet_id=throttled_fleet_id, requests_per_minute=rate, until=until)
-    terms = f"{', '.join(created.scopes)}{audit.until(expires_at)}{_describe_limits(limits)}"
-    audit.note(actor, Event.Topic.KEY, f"Created the key {created} of {owner}: {terms}.", fleet_id)
+    terms = f"{', '.join(created.scopes)}{audit.describe_expiry(expires_at)}{_describe_limits(limits)}"
+    audit.log_event(actor, Event.Topic.KEY, f"Created the key {created} of {owner}: {terms}.", fleet_id)
     return key
 
 
@@ -82,7 +89,7 @@ def limit_key(actor: Actor, key_or_id: str, limits: Limits) -> ApiKey:
         raise Refusal("No limit was given, so nothing was changed. See `key set --help`.")
     ApiKey.objects.filter(id=key.id).update(**_validate_limits(limits))
     key.refresh_from_db()
-    audit.note(
+    audit.log_event(
         actor,
         Event.Topic.KEY,
         f"Changed the key {key} of {key.user}{_describe_limits(limits)}.",
@@ -98,16 +105,16 @@ def revoke_key(actor: Actor, key_or_id: str) -> ApiKey:
     if not key.revoked_at:
         key.revoked_at = timezone.now()
         key.save(update_fields=["revoked_at"])
-        audit.note(actor, Event.Topic.KEY, f"Revoked the key {key} of {key.user}.", key.fleet_id)
+        audit.log_event(actor, Event.Topic.KEY, f"Revoked the key {key} of {key.user}.", key.fleet_id)
     return key
 
 
-def live_key(digest: str) -> ApiKey | None:
+def active_key(digest: str) -> ApiKey | None:
     keys = ApiKey.objects.select_related("user").filter(digest=digest, revoked_at=None, user__is_active=True)
     return keys.exclude(expires_at__lte=timezone.now()).first()
 
 
-def note_use(key_ids: Collection[str]) -> None:
+def record_use(key_ids: Collection[str]) -> None:
     now = timezone.now()
     outdated = Q(last_used_at=None) | Q(last_used_at__lt=now - LAST_USED_RESOLUTION)
     # Check first, because on SQLite even an update of no rows waits for other writers.
@@ -151,12 +158,12 @@ def _describe_limits(limits: Limits) -> str:
     return "".join(f"; {name.replace('_', ' ')} {limit or 'unlimited'}" for name, limit in limits.items())
 
 
-def key_sent(request: HttpRequest) -> ApiKey | None:
+def key_from_request(request: HttpRequest) -> ApiKey | None:
     """The request's bearer key, if any. An invalid key is an error, and is never treated as anonymous."""
     bearer = re.fullmatch(r"bearer\s+(.*)", request.headers.get("Authorization", ""), re.IGNORECASE)
     if not bearer:
         return None
-    if (key := live_key(key_digest(bearer[1].strip()))) is None:
-        raise Unidentified(NO_SUCH_KEY)
-    note_use([key.id])
+    if (key := active_key(key_digest(bearer[1].strip()))) is None:
+        raise NotAuthenticated(NO_SUCH_KEY)
+    record_use([key.id])
     return key

@@ -20,7 +20,7 @@ from fleetops.access.sso import SSO_NAME
 ADDRESS_LIMIT_FACTOR = 10
 
 
-class Throttle(AxesDatabaseHandler):
+class LockoutHandler(AxesDatabaseHandler):
     def get_failures(self, request: Any, credentials: dict[str, Any] | None = None) -> int:
         recent = AccessAttempt.objects.filter(
             ip_address=request.axes_ip_address, attempt_time__gte=timezone.now() - settings.AXES_COOLOFF_TIME
@@ -38,18 +38,18 @@ class Throttle(AxesDatabaseHandler):
         # Attempts during a lockout are not logged, so that they cannot flood the audit log.
         if not was_locked_out:
             # An unknown name is not logged, because it may be a mistyped password.
-            user = User.objects.filter(username=name_tried(request, credentials)).first()
+            user = User.objects.filter(username=attempted_username(request, credentials)).first()
             text = f"A login failed, as {user or 'an unknown user'}."
             if request.axes_locked_out:
                 text += " That began a lockout."
-            audit.note(None, Event.Topic.LOGIN, text)
+            audit.log_event(None, Event.Topic.LOGIN, text)
 
 
-def name_tried(request: HttpRequest, credentials: dict[str, Any] | None) -> str:
+def attempted_username(request: HttpRequest, credentials: dict[str, Any] | None) -> str:
     return str((credentials or request.POST).get("username") or "")[: MAX_NAME_LENGTH + 1]
 
 
-def locked_out(request: HttpRequest, *_: object) -> HttpResponse:
+def lockout_response(request: HttpRequest, *_: object) -> HttpResponse:
     wait_s = int(settings.AXES_COOLOFF_TIME.total_seconds())
     response = render(request, "429.html", {"minutes": wait_s // 60}, status=429)
     response["Retry-After"] = wait_s
@@ -59,10 +59,10 @@ def locked_out(request: HttpRequest, *_: object) -> HttpResponse:
 @receiver(signals.user_logged_in)
 def _audit_login(request: HttpRequest, user: User, **_: object) -> None:
     text = "Logged in through the sign-on proxy." if SSO_NAME in request.META else "Logged in."
-    audit.note(user, Event.Topic.LOGIN, text)
+    audit.log_event(user, Event.Topic.LOGIN, text)
 
 
 @receiver(signals.user_logged_out)
 def _audit_logout(user: User | None, **_: object) -> None:
     if user:
-        audit.note(user, Event.Topic.LOGIN, "Logged out.")
+        audit.log_event(user, Event.Topic.LOGIN, "Logged out.")

@@ -11,7 +11,7 @@ from django.utils.deprecation import MiddlewareMixin
 from django_htmx.http import HttpResponseClientRefresh
 
 from fleetops.access.models import Scope, User
-from fleetops.access.permissions import Denied, reach
+from fleetops.access.permissions import Denied, permitted_fleets
 from fleetops.access.url_rules import RULE, anyone
 
 logger = logging.getLogger(__name__)
@@ -65,10 +65,10 @@ class UrlRuleMiddleware(MiddlewareMixin):
 
 def navigation(request: HttpRequest) -> dict[str, Any]:
     """A context processor. Its value is a function, so only templates that use it query the grants."""
-    return {"may_see_dashboard": lambda: reach(request.user, Scope.METRICS)}
+    return {"may_see_dashboard": lambda: permitted_fleets(request.user, Scope.METRICS)}
 
 
-def expired_form(request: HttpRequest, reason: str = "") -> HttpResponse:
+def csrf_failure(request: HttpRequest, reason: str = "") -> HttpResponse:
     return render(request, "403_csrf.html", {"submitted_text": submitted_text(request)}, status=403)
 
 

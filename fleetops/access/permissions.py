@@ -17,7 +17,7 @@ class Denied(Refusal):
     """The actor lacks a permission."""
 
 
-class Unidentified(Denied):
+class NotAuthenticated(Denied):
     """The request has no login and no valid API key."""
 
 
@@ -35,7 +35,7 @@ class FleetScope:
         return self.everywhere or bool(self.fleet_ids)
 
 
-def reach(actor: Actor, scope: str) -> FleetScope:
+def permitted_fleets(actor: Actor, scope: str) -> FleetScope:
     if isinstance(actor, ApiKey):
         return _permitted_fleets_of_key(actor, scope)
     if not isinstance(actor, User) or not actor.is_active:
@@ -50,7 +50,7 @@ def reach(actor: Actor, scope: str) -> FleetScope:
 
 def require(actor: Actor, scope: str, fleet_id: str | None = None) -> FleetScope:
     """Raises Denied unless the actor has the scope on the fleet or, given no fleet, on at least one."""
-    permitted = reach(actor, scope)
+    permitted = permitted_fleets(actor, scope)
     if permitted and (fleet_id is None or fleet_id in permitted):
         return permitted
     if scope == ADMINISTER:
@@ -72,7 +72,7 @@ def require_self_or_admin(actor: Actor, user: User) -> None:
 def author_of(actor: Actor) -> User:
     """The user in whose name the actor writes: for an API key, its owner."""
     if isinstance(actor, AnonymousUser):
-        raise Unidentified("Authentication is required. Log in, or send an API key.")
+        raise NotAuthenticated("Authentication is required. Log in, or send an API key.")
     return actor.user if isinstance(actor, ApiKey) else actor
 
 
@@ -80,7 +80,7 @@ def _permitted_fleets_of_key(key: ApiKey, scope: str) -> FleetScope:
     """A key never has more permissions than its owner has now."""
     if key.revoked_at or key.expired or scope not in key.scopes:
         return FleetScope()
-    of_owner = reach(key.user, scope)
+    of_owner = permitted_fleets(key.user, scope)
     if not key.fleet_id:
         return of_owner
     return FleetScope(fleet_ids=frozenset([key.fleet_id] if key.fleet_id in of_owner else []))

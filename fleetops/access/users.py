@@ -43,7 +43,7 @@ def add_user(
         raise Refusal(f"Cannot add the user {name!r}. {' '.join(error.messages)}") from None
     user.save()
     known_as = f", as {user.email}" if user.email else ""
-    audit.note(by, Event.Topic.USER, f"Added the {'admin' if admin else 'user'} {user}{known_as}.")
+    audit.log_event(by, Event.Topic.USER, f"Added the {'admin' if admin else 'user'} {user}{known_as}.")
     return user
 
 
@@ -66,7 +66,7 @@ def change_user(actor: Actor, user: User, *, admin: bool | None = None, email: s
     except ValidationError as error:
         raise Refusal(" ".join(error.messages)) from None
     user.save(update_fields=["is_superuser", "email"])
-    audit.note(actor, Event.Topic.USER, description := " ".join(changes))
+    audit.log_event(actor, Event.Topic.USER, description := " ".join(changes))
     return description
 
 
@@ -86,14 +86,14 @@ def set_password(actor: Actor | None, user: User, password: str) -> None:
     user.set_password(password)
     user.save(update_fields=["password"])
     reset(username=user.username)
-    audit.note(actor, Event.Topic.USER, f"Set the password of {user}.")
+    audit.log_event(actor, Event.Topic.USER, f"Set the password of {user}.")
 
 
 @transaction.atomic
 def disable_user(actor: Actor, user: User) -> None:
     require(actor, ADMINISTER)
     _deactivate(user)
-    audit.note(actor, Event.Topic.USER, f"Disabled {user}, and revoked their keys.")
+    audit.log_event(actor, Event.Topic.USER, f"Disabled {user}, and revoked their keys.")
 
 
 @transaction.atomic
@@ -103,7 +103,7 @@ def enable_user(actor: Actor, user: User) -> None:
         raise Refusal(f"{user} is not disabled.")
     user.is_active = True
     user.save(update_fields=["is_active"])
-    audit.note(actor, Event.Topic.USER, f"Enabled {user}.")
+    audit.log_event(actor, Event.Topic.USER, f"Enabled {user}.")
 
 
 @transaction.atomic
@@ -118,7 +118,7 @@ def remove_user(actor: Actor, user: User) -> None:
     user.save()
     user.grants.all().delete()
     user.groups.clear()
-    audit.note(actor, Event.Topic.USER, f"Removed {user}, with their grants and keys.")
+    audit.log_event(actor, Event.Topic.USER, f"Removed {user}, with their grants and keys.")
 
 
 def any_user_named(name: str) -> User:

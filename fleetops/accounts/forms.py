@@ -9,7 +9,7 @@ from django.utils import timezone
 from fleetops import durations
 from fleetops.access.keys import MAX_LABEL_LENGTH
 from fleetops.access.models import NAME_HINT, Scope, User
-from fleetops.access.permissions import reach
+from fleetops.access.permissions import permitted_fleets
 from fleetops.fleets.models import Fleet
 
 EVERY_FLEET = ("", "Every fleet")
@@ -40,7 +40,7 @@ class KeyForm(forms.Form):
 
     def __init__(self, owner: User, **options: Any) -> None:
         super().__init__(**options)
-        permitted = {scope.value: reach(owner, scope) for scope in Scope}
+        permitted = {scope.value: permitted_fleets(owner, scope) for scope in Scope}
         live = Fleet.objects.live().names().items()
         fleets = [(pk, name) for pk, name in live if any(pk in each for each in permitted.values())]
         scopes = [each for each in SCOPE_CHOICES if permitted[each[0]]]

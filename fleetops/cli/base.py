@@ -18,7 +18,7 @@ from fleetops.access.permissions import FleetScope
 from fleetops.access.users import only_admin, user_named
 from fleetops.errors import Refusal
 from fleetops.invocation import command_line
-from fleetops.record.log import good_signer
+from fleetops.record.log import active_signer
 from fleetops.record.models import Entry
 from fleetops.record.visibility import Reader
 from fleetops.storage import schema
@@ -44,7 +44,7 @@ class Command(BaseCommand):
         lines = [f"fleetops {line.strip()}" for line in self.example.strip().splitlines()]
         # An abbreviated flag that works today would break when a new flag begins with the same letters.
         parser = super().create_parser(prog_name, subcommand, allow_abbrev=False, **options)
-        for action, subparser in {"": parser, **actions_of(parser)}.items():
+        for action, subparser in {"": parser, **subcommands_of(parser)}.items():
             shown = [line for line in lines if not action or line.split()[2] == action]
             subparser.epilog, subparser.formatter_class = "\n  ".join(["example:", *shown]), HelpFormatter
         return parser
@@ -74,7 +74,7 @@ class SiteCommand(Command):
         require_site()
         name = options["actor"]
         if name is None and (key := options.get("own_key")):
-            name = good_signer(key.fingerprint()).principal
+            name = active_signer(key.fingerprint()).principal
         self.run(only_admin() if name is None else user_named(name), options)
 
     def run(self, actor: User, options: dict[str, Any]) -> None:
@@ -118,7 +118,7 @@ def _no_site() -> Refusal:
     return Refusal(f"There is no site in {schema.describe_database()}. Run: {remedy}")
 
 
-def stated_time(time: datetime | None) -> str | None:
+def rfc3339_or_none(time: datetime | None) -> str | None:
     return rfc3339(time) if time else None
 
 
@@ -131,9 +131,9 @@ def add_json(parser: ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
-def actions_of(parser: ArgumentParser) -> dict[str, ArgumentParser]:
+def subcommands_of(parser: ArgumentParser) -> dict[str, ArgumentParser]:
     return next((each.choices for each in parser._actions if isinstance(each, _SubParsersAction)), {})
 
 
-def add_action(actions: Any, name: str, summary: str) -> ArgumentParser:
+def add_subcommand(actions: Any, name: str, summary: str) -> ArgumentParser:
     return add_actor(actions.add_parser(name, help=summary, description=summary, allow_abbrev=False))

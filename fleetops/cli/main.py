@@ -72,7 +72,7 @@ def main() -> None:
     if arguments in (["--version"], ["version"]):
         print(version("fleetops"))
         return
-    startup.collect_seldom()
+    startup.reduce_gc()
     os.environ["DJANGO_SETTINGS_MODULE"] = "fleetops.settings"
     # `up` may get a new Redis or URL on each run, but without its database it would start a new site.
     with suppress(OSError, ValueError):
@@ -84,9 +84,9 @@ def main() -> None:
     except (Refusal, ModelError) as refusal:
         sys.exit(f"fleetops: {refusal}")
     except DatabaseFailure as error:
-        from fleetops.storage.database_errors import unusable
+        from fleetops.storage.database_errors import as_refusal
 
-        sys.exit(f"fleetops: {unusable(error)}")
+        sys.exit(f"fleetops: {as_refusal(error)}")
     except BrokenPipeError:
         # The reader, such as `head`, has exited. sys.exit would raise again when it flushes the output.
         os._exit(141)

@@ -8,7 +8,7 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 
 from fleetops.access.models import ApiKey, Grant, User
-from fleetops.access.permissions import ADMINISTER, reach
+from fleetops.access.permissions import ADMINISTER, permitted_fleets
 from fleetops.fleets.models import Decision, Ejection, Fleet, Node, Replica, Scaling
 
 COLUMNS: dict[type[Model], tuple[str, ...]] = {
@@ -59,7 +59,7 @@ class ReadOnlyAdminSite(admin.AdminSite):
     index_title = "Read-only"
 
     def has_permission(self, request: HttpRequest) -> bool:
-        return bool(reach(request.user, ADMINISTER))
+        return bool(permitted_fleets(request.user, ADMINISTER))
 
     def login(self, request: HttpRequest, extra_context: dict[str, Any] | None = None) -> HttpResponse:
         return redirect("admin:index")

@@ -8,7 +8,7 @@ from fleetops.dashboards import failure_causes, remediation
 from fleetops.fleets.models import LOCAL_NODE, Alert
 from fleetops.fleets.snapshot import FAILURES_RECENT_FOR, LATEST_S, FleetSnapshot, SiteSnapshot
 from serving.protocol.messages import ReplicaState
-from serving.router.metrics.meter import CLIENTS_OWN
+from serving.router.metrics.meter import CLIENT_ERRORS
 
 CRASH_LOOP_FAILURES = 3
 RECOVERED_AFTER = timedelta(minutes=2)
@@ -114,7 +114,7 @@ def _unhealthy_replicas(site: SiteSnapshot, state: FleetSnapshot) -> Iterator[Da
 def _failed_requests(state: FleetSnapshot, response: str) -> DashboardAlert:
     recent = state.recent
     causes = failure_causes.describe(
-        {name: n for name, n in recent.errors.items() if name not in CLIENTS_OWN}
+        {name: n for name, n in recent.errors.items() if name not in CLIENT_ERRORS}
     )
     problem = f"{recent.failed:,} of {recent.total:,} requests failed in the last five minutes: {causes}."
     if worst := max(recent.faults_by_replica, key=recent.faults_by_replica.__getitem__, default=""):

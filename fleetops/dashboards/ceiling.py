@@ -48,7 +48,7 @@ def _capacity(site: SiteSnapshot, state: FleetSnapshot) -> int | None:
         return None
     live = Replica.objects.live().filter(node__in=site.nodes).brief()
     count = sum(each.node in site.nodes and site.nodes[each.node].state == "ready" for each in state.replicas)
-    for room in nodes.rooms_of(site.nodes, list(live)).values():
+    for room in nodes.capacities_of(site.nodes, list(live)).values():
         with suppress(Unschedulable):
             while count < MAX_REPLICAS:
                 room.reserve(state.fleet.id, room.fit(need))

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from serving.router.metrics.meter import CLIENTS_OWN
+from serving.router.metrics.meter import CLIENT_ERRORS
 
 CAUSES = (
-    *CLIENTS_OWN,
+    *CLIENT_ERRORS,
     *("queue_full", "queue_timeout", "no_replicas", "no_healthy_replica"),
     *("replicas_busy", "replica_failed", "router_failed"),
 )

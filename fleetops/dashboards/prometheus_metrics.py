@@ -18,7 +18,7 @@ from fleetops.fleets.metrics.rollups import Totals
 from fleetops.fleets.models import Alert, Fleet
 from fleetops.fleets.snapshot import FleetSnapshot, SiteSnapshot
 from serving.protocol.messages import ReplicaState
-from serving.router.metrics.meter import BUCKET_BOUNDS_MS, CLIENTS_OWN, KeyUsage
+from serving.router.metrics.meter import BUCKET_BOUNDS_MS, CLIENT_ERRORS, KeyUsage
 
 LIVE_STATES = [state for state in ReplicaState if state != ReplicaState.STOPPED]
 NODE_STATES = ("ready", "drained", "stopping", "silent", "lost")
@@ -150,7 +150,7 @@ def _counter(name: str, help_text: str, *labels: str) -> CounterMetricFamily:
 
 
 def _outcomes(total: Totals) -> dict[str, int]:
-    unanswered = {cause: total.errors.get(cause, 0) for cause in CLIENTS_OWN} | {"failed": total.failed}
+    unanswered = {cause: total.errors.get(cause, 0) for cause in CLIENT_ERRORS} | {"failed": total.failed}
     return {"answered": total.answered} | unanswered
 
 

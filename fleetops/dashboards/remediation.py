@@ -101,7 +101,7 @@ def _why_none_is_starting(site: SiteSnapshot, state: FleetSnapshot) -> str:
     ejected = sum(not _is_lost(site, each.node) for each in state.in_state(ReplicaState.EJECTED))
     if state.ready + ejected >= state.wanted:
         return "None is starting, because the ejected replicas may return."
-    due_at = retry_at(state.fleet, state.fleet.as_before().replica_spec.digest) if state.failures else None
+    due_at = retry_at(state.fleet, state.fleet.known_good().replica_spec.digest) if state.failures else None
     if due_at and due_at > site.at:
         wait_s = math.ceil((due_at - site.at).total_seconds())
         return f"None is starting. The next attempt is due in {wait_s} s."

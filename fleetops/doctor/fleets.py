@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
 
 from fleetops.doctor.findings import Findings, fault, ok, warning
-from fleetops.fleets.controller.nodes import answers
+from fleetops.fleets.controller.nodes import replica_answers
 from fleetops.fleets.models import Alert, Fleet
 from fleetops.fleets.snapshot import Outage, SiteSnapshot
 from serving.protocol.messages import ReplicaState
@@ -40,7 +40,7 @@ def nodes() -> Findings:
     # One replica of each node is probed.
     urls = {each.node: each.url for each in launched if each.state == ReplicaState.READY}
     with ThreadPoolExecutor(32) as pool:
-        for (name, url), answered in zip(urls.items(), pool.map(answers, urls.values()), strict=True):
+        for (name, url), answered in zip(urls.items(), pool.map(replica_answers, urls.values()), strict=True):
             if not answered:
                 remedy = "Let the web hosts reach every port of the node, or correct its --advertise."
                 yield fault(f"This host cannot reach {name}'s replica at {url}.", remedy)

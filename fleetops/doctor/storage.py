@@ -13,9 +13,9 @@ from fleetops.doctor.services import MAX_SKEW_S, NEARLY_FULL, SET_CLOCK
 from fleetops.errors import Refusal
 from fleetops.invocation import command_line
 from fleetops.record import files, log, site_key
-from fleetops.record.verify import Invalid, verify_files
+from fleetops.record.verify import VerificationError, verify_files
 from fleetops.storage import backup, schema, temp_files
-from fleetops.storage.database_errors import RESTORE, cause_of, remedy_for
+from fleetops.storage.database_errors import RESTORE_REMEDY, cause_of, remedy_for
 
 CONNECTIONS = """SELECT sum(numbackends), current_setting('max_connections')::int, pg_is_in_recovery()
     FROM pg_stat_database"""
@@ -24,14 +24,14 @@ CONNECTIONS = """SELECT sum(numbackends), current_setting('max_connections')::in
 def database() -> Findings:
     where = schema.describe_database()
     try:
-        if schema.is_missing() or not backup.holds_a_site(found := schema.Schema.of_database()):
+        if schema.is_missing() or not backup.has_site(found := schema.Schema.of_database()):
             yield fault(
                 f"There is no site in {where}.",
                 "Check FLEETOPS_HOME and DATABASE_URL. If the database is lost, restore a backup.",
             )
             return
         yield from _sqlite() if connection.vendor == "sqlite" else _postgresql()
-    except schema.TooNew:
+    except schema.SchemaTooNew:
         yield fault(f"A newer fleetops has migrated {where}.", "Upgrade fleetops on this host.")
     except Refusal as refusal:
         yield fault(str(refusal), "Correct DATABASE_URL.")
@@ -46,7 +46,7 @@ def database() -> Findings:
 
 def _sqlite() -> Findings:
     if (result := connection.cursor().execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
-        yield fault(f"The database is damaged: {' '.join(result.split())}", RESTORE)
+        yield fault(f"The database is damaged: {' '.join(result.split())}", RESTORE_REMEDY)
 
 
 def _postgresql() -> Findings:
@@ -65,7 +65,7 @@ def keys() -> Findings:
         yield fault(
             f"{home.secret_key} is missing.", "Copy it from another host. If none has it, run `prepare`."
         )
-    if (good := site_key.good_fingerprint()) in site_key.in_home():
+    if (good := site_key.current_fingerprint()) in site_key.stored_keys():
         yield ok(f"This host has the key that signs the record, {good}.")
     elif not home.signing_key.exists():
         yield fault(f"{home.signing_key} is missing.", site_key.REMEDY)
@@ -90,15 +90,15 @@ def file_modes() -> Findings:
 def temporary_files() -> Findings:
     for path in temp_files.find():
         yield warning(f"A command that was killed left {path}, which may hold secrets.", "Delete it.")
-    for path in temp_files.possible_in(settings.HOME.backups):
-        yield warning(temp_files.describe_possible(path), "Delete it, or rename it.")
+    for path in temp_files.hidden_backups_in(settings.HOME.backups):
+        yield warning(temp_files.describe_hidden_backup(path), "Delete it, or rename it.")
 
 
 def record() -> Findings:
     try:
         found = verify_files(files.stored_files())
-    except Invalid as invalid:
-        yield fault(str(invalid), RESTORE)
+    except VerificationError as invalid:
+        yield fault(str(invalid), RESTORE_REMEDY)
     else:
         yield ok(f"{found}. The head is {found.head}")
 

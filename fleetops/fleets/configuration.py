@@ -10,9 +10,9 @@ from django.utils import timezone
 from fleetops.access.models import User
 from fleetops.access.permissions import ADMINISTER, require
 from fleetops.errors import Refusal
-from fleetops.fleets.backends.source import FleetSource
+from fleetops.fleets.backends.options import BackendOptions
 from fleetops.fleets.backends.upstream_keys import keys_by_url, keys_carried_over, keys_in_use, share_keys
-from fleetops.fleets.controller.wakeups import nudge_on_commit
+from fleetops.fleets.controller.wakeups import wake_controller_on_commit
 from fleetops.fleets.models import ROLLED_BACK, Alert, Fleet, Replica
 from fleetops.fleets.settings import MAX_LABEL_LENGTH, FleetSettings, published_settings
 from fleetops.record import log
@@ -30,24 +30,24 @@ def configure(
     fleet: Fleet,
     settings: FleetSettings,
     why: str = "",
-    source: FleetSource | None = None,
+    backend: BackendOptions | None = None,
     upstream_keys: Sequence[str] | None = None,
 ) -> Entry | None:
     """Changes a fleet. If only its upstream keys change, logs nothing and returns None."""
     require(actor, ADMINISTER)
-    source, why = source or FleetSource(), why and checked_text(why, "The reason")
+    backend, why = backend or BackendOptions(), why and checked_text(why, "The reason")
     # Tried on a copy first, so that a mistake costs no download, and no lock is kept during one.
     trial = Fleet.objects.get(id=fleet.id)
-    source.apply_to(trial)
+    backend.apply_to(trial)
     settings.apply_to(trial)
     keys_by_url(trial, upstream_keys or ())
-    prepared = source.prepare(trial)
+    prepared = backend.prepare(trial)
     with log.appending():
         fleet.refresh_from_db()
         if fleet.removed_at:
             raise Refusal(f"The fleet {fleet} has been removed. Add it again to change it.")
-        earlier, working = copy.copy(fleet), fleet.as_before()
-        source.apply_to(fleet)
+        earlier, working = copy.copy(fleet), fleet.known_good()
+        backend.apply_to(fleet)
         settings.apply_to(fleet)
         fleet.backend = prepared or fleet.backend
         _set_keys(fleet, earlier, working, upstream_keys)
@@ -62,7 +62,7 @@ def configure(
         if needs_entry:
             return log_configuration(fleet, actor, why, published(earlier), private_changes)
         fleet.save()
-        nudge_on_commit()
+        wake_controller_on_commit()
         return None
 
 
@@ -126,7 +126,7 @@ def log_configuration(
     }
     fleet.configuration = log.append(fleet.draft(Kind.CONFIGURATION, details, author=author, text=why))
     fleet.save()
-    nudge_on_commit()
+    wake_controller_on_commit()
     return fleet.configuration
 
 
@@ -137,7 +137,7 @@ def log_what_replicas_report(fleet: Fleet, live: Sequence[Replica]) -> None:
     with log.appending():
         fleet.refresh_from_db()
         if reported := _reported_settings(fleet, live):
-            before, working = published(fleet), fleet.as_before()
+            before, working = published(fleet), fleet.known_good()
             fleet.assign(reported)
             _begin_rollout(fleet, working)
             log_configuration(fleet, None, "As its replicas report.", before)

@@ -10,7 +10,7 @@ from fleetops.access.models import Scope
 from fleetops.access.permissions import ADMINISTER, Actor, author_of, require
 from fleetops.errors import Refusal
 from fleetops.fleets import removal
-from fleetops.fleets.controller.wakeups import nudge_on_commit
+from fleetops.fleets.controller.wakeups import wake_controller_on_commit
 from fleetops.fleets.models import Decision, Fleet
 from fleetops.fleets.proposals import Cancellation, Proposal, request_in, times_in
 from fleetops.fleets.timeline import Timeline
@@ -33,7 +33,7 @@ class Effect(StrEnum):
     INTERRUPTS = "interrupts"
 
 
-class Overtaken(Refusal):
+class OutdatedDraft(Refusal):
     """The fleet changed between drafting a decision and logging it."""
 
 
@@ -122,13 +122,13 @@ def log_decision(actor: Actor, fleet: Fleet, draft: log.Draft) -> Entry:
                 f"A {request.kind} on {fleet} must be signed with its author's own key. Add --key FILE."
             )
         if fresh.content != draft.content:
-            raise Overtaken(
+            raise OutdatedDraft(
                 "This is not the body that the site drafts now: the fleet has changed. Send it again."
             )
         if body.get("removes"):
             require(actor, ADMINISTER)
         entry = log.append(replace(fresh, signature=draft.signature))
-        nudge_on_commit()
+        wake_controller_on_commit()
         apply(fleet, entry, body)
         if fleet.removed_at:
             removal.clean_up(fleet, actor)
@@ -223,7 +223,7 @@ def _cannot_cancel(fleet: Fleet, seq: int) -> Refusal:
     return Refusal(f"{said}: it has begun, so it cannot be cancelled. Decide on the size that you want now.")
 
 
-def _overtaken(actor: Actor, latest: Decision) -> Overtaken:
+def _overtaken(actor: Actor, latest: Decision) -> OutdatedDraft:
     shown = Reader.of(actor).entry(latest.entry_id)
     change = "another was logged"
     if shown and shown.body:
@@ -231,7 +231,7 @@ def _overtaken(actor: Actor, latest: Decision) -> Overtaken:
         change = f"{shown.body['author']['name']} {did} {latest.floor}"
         if latest.ceiling > latest.floor:
             change += f" to {latest.ceiling}"
-    return Overtaken(
+    return OutdatedDraft(
         f"The decision that you meant to replace has changed: {change} in entry {latest.entry_id}. "
         "Read that, and send yours again if it still holds."
     )

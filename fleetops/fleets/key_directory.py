@@ -13,7 +13,7 @@ from django.db.models import QuerySet
 from django.utils import timezone
 
 from fleetops.access.models import ApiKey, Grant, KeyThrottle, Scope, User
-from fleetops.access.permissions import FleetScope, reach
+from fleetops.access.permissions import FleetScope, permitted_fleets
 from fleetops.fleets.backends.registry import BACKENDS
 from fleetops.fleets.models import Decision, Fleet
 from fleetops.record.models import Body, Kind
@@ -91,7 +91,7 @@ class KeyDirectory:
 
         def caller(key: ApiKey) -> Caller:
             key.user.fetched_grants = grants_by_user[key.user_id]
-            scope = reach(key, Scope.INFER)
+            scope = permitted_fleets(key, Scope.INFER)
             own = _throttled(routes(scope), throttles_by_key[key.id])
             limits = KeyLimits(key.max_concurrent, key.requests_per_minute, key.tokens_per_minute)
             return Caller(key.id, bool(scope), own, None if limits == KeyLimits() else limits)

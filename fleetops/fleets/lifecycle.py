@@ -7,7 +7,7 @@ from typing import Any
 from fleetops.access.models import User
 from fleetops.access.permissions import ADMINISTER, require
 from fleetops.errors import Refusal
-from fleetops.fleets.backends.source import FleetSource
+from fleetops.fleets.backends.options import BackendOptions
 from fleetops.fleets.backends.upstream_keys import keys_by_url
 from fleetops.fleets.configuration import log_configuration
 from fleetops.fleets.decisions import Sign, decide, draft_decision, log_decision, signed
@@ -31,9 +31,9 @@ def add_fleet(
     *,
     upstream_keys: Sequence[str] = (),
     task: Task = Task.GENERATE,
-    choices: FleetSettings | None = None,
+    settings: FleetSettings | None = None,
     sign: Sign | None = None,
-    **source_fields: Any,
+    **backend_options: Any,
 ) -> Fleet:
     """Adds a fleet with its first decision. All is checked before a download, and stored only after it."""
     require(author, ADMINISTER)
@@ -42,14 +42,17 @@ def add_fleet(
         raise Refusal(
             "A fleet's first decision takes no --from or --until, since the fleet needs a size at all times."
         )
-    fleet, source = Fleet(name=name, task=task.value, contact=author.username), FleetSource(**source_fields)
-    source.apply_to(fleet)
+    fleet, options = (
+        Fleet(name=name, task=task.value, contact=author.username),
+        BackendOptions(**backend_options),
+    )
+    options.apply_to(fleet)
     fleet.upstream_keys = keys_by_url(fleet, upstream_keys)
-    (choices or FleetSettings()).apply_to(fleet)
+    (settings or FleetSettings()).apply_to(fleet)
     if fleet.own_key_required and not sign:
         raise Refusal("The fleet's first decision must be signed too. Add --key FILE.")
     _first_draft(author, fleet, first)
-    fleet.backend = source.prepare(fleet) or fleet.backend
+    fleet.backend = options.prepare(fleet) or fleet.backend
     draft = signed(_first_draft(author, fleet, first), sign) if sign else None
     with log.appending():
         _check_name(name)

@@ -13,7 +13,7 @@ from fleetops.access import audit
 from fleetops.access.models import Event, Scope
 from fleetops.access.permissions import Actor, author_of, require
 from fleetops.errors import Refusal
-from fleetops.fleets.controller.wakeups import nudge_on_commit
+from fleetops.fleets.controller.wakeups import wake_controller_on_commit
 from fleetops.fleets.models import Fleet, Intervention, Replica, ReplicaEvent
 from serving.protocol import replica_flags
 from serving.protocol.messages import ReplicaState
@@ -91,8 +91,8 @@ def operate(actor: Actor, replica: Replica, action: str, period: timedelta | Non
         if action == RETURN
         else _intervene(actor, replica, Action(action), period or EJECTED_FOR)
     )
-    audit.note(actor, Event.Topic.OPERATION, text, replica.fleet_id)
-    nudge_on_commit()
+    audit.log_event(actor, Event.Topic.OPERATION, text, replica.fleet_id)
+    wake_controller_on_commit()
 
 
 def _intervene(actor: Actor, replica: Replica, action: Action, period: timedelta) -> str:
@@ -101,13 +101,13 @@ def _intervene(actor: Actor, replica: Replica, action: Action, period: timedelta
     if period > LONGEST_EJECTION:
         raise Refusal("An ejection lasts up to a day. To be rid of the replica, drain or restart it.")
     until = timezone.now() + period if action == Action.EJECT else None
-    reason = f"{author_of(actor)} {DONE[action]} it{audit.until(until)}."
+    reason = f"{author_of(actor)} {DONE[action]} it{audit.describe_expiry(until)}."
     Intervention.objects.update_or_create(
         replica=replica, defaults={"action": action, "reason": reason, "until": until}
     )
     if action == Action.RESTART:
         replica.events.create(fleet_id=replica.fleet_id, kind=ReplicaEvent.Kind.RESTART, reason=reason)
-    return f"{DONE[action].capitalize()} the replica {replica}{audit.until(until)}."
+    return f"{DONE[action].capitalize()} the replica {replica}{audit.describe_expiry(until)}."
 
 
 def _let_return(replica: Replica) -> str:

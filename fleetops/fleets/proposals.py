@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from django.utils import timezone
 
 from fleetops.errors import Refusal
-from fleetops.fleets.models import DEFAULT_RULES
+from fleetops.fleets.models import DEFAULT_ROUTING
 from fleetops.record.models import Kind
 from fleetops.record.text import checked_line, checked_text
 from fleetops.times import rfc3339
@@ -38,7 +38,7 @@ class Proposal:
     prediction: str = ""
     removes: bool = False
     ceiling: int | None = None
-    queue_target_s: float = DEFAULT_RULES.queue_target_s
+    queue_target_s: float = DEFAULT_ROUTING.queue_target_s
     begins: datetime | None = None
     ends: datetime | None = None
     # The entry numbers of scheduled decisions that it cancels.

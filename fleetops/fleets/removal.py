@@ -20,7 +20,7 @@ def keys_limited_to(fleet: Fleet) -> QuerySet[ApiKey]:
     return ApiKey.objects.filter(fleet_id=fleet.id, revoked_at=None).order_by("created_at")
 
 
-def holder_of(grant: Grant) -> str:
+def grantee_of(grant: Grant) -> str:
     return f"the group {grant.group}" if grant.group else str(grant.user)
 
 
@@ -46,9 +46,9 @@ def _end_access(fleet: Fleet, actor: Actor | None) -> None:
     cause = f"because the fleet {fleet} was removed."
     for grant in grants_on(fleet):
         if not grant.expired:
-            text = f"Revoked {grant.scope} from {holder_of(grant)}, {cause}"
-            audit.note(actor, Event.Topic.GRANT, text, fleet.id)
+            text = f"Revoked {grant.scope} from {grantee_of(grant)}, {cause}"
+            audit.log_event(actor, Event.Topic.GRANT, text, fleet.id)
     grants_on(fleet).delete()
     for key in keys_limited_to(fleet):
-        audit.note(actor, Event.Topic.KEY, f"Revoked the key {key} of {key.user}, {cause}", fleet.id)
+        audit.log_event(actor, Event.Topic.KEY, f"Revoked the key {key} of {key.user}, {cause}", fleet.id)
     keys_limited_to(fleet).update(revoked_at=timezone.now())

@@ -89,7 +89,7 @@ class SiteSnapshot:
         self.at = timezone.now()
         self.fleets = self._read_fleets(fleets, detailed) if fleets else []
         self.routed = [each for each in self.fleets if each.fleet.backend.routed_here]
-        self.nodes: dict[str, nodes.Seen] = {}
+        self.nodes: dict[str, nodes.NodeView] = {}
         # By replica.
         self.in_flight: dict[str, int] = {}
         self.outage: Outage | None = Outage.REDIS
@@ -145,7 +145,7 @@ class SiteSnapshot:
         return list(by_id.values())
 
     def _read_redis(self, redis: Redis) -> Outage | None:
-        needed, self.nodes = heartbeat.read(redis), nodes.look(redis)
+        needed, self.nodes = heartbeat.read(redis), nodes.read_nodes(redis)
         replica_ids = [replica.id for each in self.routed for replica in each.replicas]
         self.in_flight = routing_table.in_flight(redis, replica_ids)
         queued = routing_table.queues(redis, [each.fleet.id for each in self.routed])

@@ -134,13 +134,13 @@ def signer_of(draft: Draft) -> Signer:
         key = sshsig.signer_of(draft.content, draft.signature, AUTHOR_NAMESPACE)
     except sshsig.Malformed as error:
         raise Refusal(f"The signature is invalid: {error}. Sign the body exactly as drafted.") from None
-    signer = good_signer(key.fingerprint)
+    signer = active_signer(key.fingerprint)
     if signer.principal != (author := draft.body["author"].get("name")):
         raise Refusal(f"The key {signer} belongs to {signer.principal}, so it cannot sign for {author}.")
     return signer
 
 
-def good_signer(fingerprint: str) -> Signer:
+def active_signer(fingerprint: str) -> Signer:
     signer = Signer.objects.exclude(principal=SITE).filter(fingerprint=fingerprint).first()
     if signer is None:
         raise Refusal(

@@ -103,5 +103,5 @@ def _log_keys(actor: User, adds: dict[str, str] | None = None, retires: Signer |
     entry = log.append(log.Draft(log.compose(Kind.KEY, details, author=actor)))
     changes = [f"Added the signing key {adds['fingerprint']} of {adds['principal']}."] if adds else []
     changes += [f"Retired the signing key {retires.fingerprint} of {retires.principal}."] if retires else []
-    audit.note(actor, Event.Topic.KEY, " ".join(changes))
+    audit.log_event(actor, Event.Topic.KEY, " ".join(changes))
     return entry

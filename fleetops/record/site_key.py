@@ -21,7 +21,7 @@ REMEDY = "Copy it from the host that has it, or restore a backup."
 _override: ContextVar[Ed25519PrivateKey | None] = ContextVar("site_key_override", default=None)
 
 
-class Missing(Refusal):
+class SiteKeyError(Refusal):
     """The site's key is missing, unreadable or not the record's."""
 
 
@@ -38,32 +38,38 @@ def load(path: Path) -> Ed25519PrivateKey:
     with suppress(OSError):
         if key := _parse(path.read_bytes()):
             return key
-    raise Missing(f"The site's signing key, {path}, is missing or unreadable. {REMEDY}")
+    raise SiteKeyError(f"The site's signing key, {path}, is missing or unreadable. {REMEDY}")
 
 
 def current() -> Ed25519PrivateKey:
     """The key that signs the next entry. Call it inside `log.appending`, which excludes a rotation."""
     if key := _override.get():
         return key
-    path, successor, expected = settings.HOME.signing_key, settings.HOME.next_signing_key, good_fingerprint()
+    path, successor, expected = (
+        settings.HOME.signing_key,
+        settings.HOME.next_signing_key,
+        current_fingerprint(),
+    )
     # A rotation logs its entry before it moves the file, and may have been interrupted in between.
     if successor.exists() and public_key_of(load(successor)).fingerprint == expected:
         successor.replace(path)
     key = load(path)
     if public_key_of(key).fingerprint != expected:
-        raise not_the_key(expected)
+        raise wrong_key_error(expected)
     return key
 
 
-def good_fingerprint() -> str:
+def current_fingerprint() -> str:
     return Signer.objects.get(principal=SITE, retired=None).fingerprint
 
 
-def not_the_key(expected: str) -> Missing:
-    return Missing(f"{settings.HOME.signing_key} is not the key that signs this record, {expected}. {REMEDY}")
+def wrong_key_error(expected: str) -> SiteKeyError:
+    return SiteKeyError(
+        f"{settings.HOME.signing_key} is not the key that signs this record, {expected}. {REMEDY}"
+    )
 
 
-def in_home() -> dict[str, bytes]:
+def stored_keys() -> dict[str, bytes]:
     """The PEMs of the site's key and of any key that a rotation has prepared, by fingerprint."""
     pems = []
     for path in (settings.HOME.next_signing_key, settings.HOME.signing_key):
@@ -77,7 +83,7 @@ def by_fingerprint(pems: Iterable[bytes]) -> dict[str, bytes]:
 
 
 @contextmanager
-def lent(pem: bytes) -> Iterator[None]:
+def override(pem: bytes) -> Iterator[None]:
     """Makes `current` return this key. A restore uses it to sign before it has changed the home."""
     token = _override.set(_parse(pem))
     try:

@@ -37,7 +37,7 @@ def is_url(location: str) -> bool:
 
 
 @contextmanager
-def opened(location: str) -> Iterator[RecordSource]:
+def open_source(location: str) -> Iterator[RecordSource]:
     """Opens a site or an export, given its root or its log/ folder."""
     with httpx2.Client(follow_redirects=True, timeout=30) if is_url(location) else nullcontext() as client:
         fetch = partial(_download, client) if client else _read

@@ -7,7 +7,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 
 from fleetops.errors import Refusal
-from fleetops.progress import counting
+from fleetops.progress import with_progress
 from fleetops.record import format as fmt
 from fleetops.record import sources
 from fleetops.record.chain import Chain, RuleViolation
@@ -19,7 +19,7 @@ SAVED_HEAD = re.compile(r"(?:([0-9]{1,15})[ :]+)?([0-9a-f]{64})")
 READ_AHEAD = 24
 
 
-class Invalid(Refusal):
+class VerificationError(Refusal):
     def __init__(self, problem: str, seq: int | None = None) -> None:
         super().__init__(f"Entry {seq} is bad: {problem}." if seq else f"{problem}.")
         self.seq = seq
@@ -52,18 +52,18 @@ def verify(location: str, since: str | None = None, *, require_pages: bool = Fal
     if since is not None and not saved:
         raise Refusal(f"--since takes the hash from an earlier HEAD, or its whole line, not {since[:90]!r}.")
     saved_seq, saved_digest = (int(saved[1] or 0), saved[2]) if saved else (0, None)
-    with sources.opened(location) as source:
+    with sources.open_source(location) as source:
         pages = PageCheck(source)
         found = verify_files(source.log, saved_seq, saved_digest, remote=sources.is_url(location))
         try:
             checked = pages.finish(found.entries, found.head, found.site_keys)
         except RuleViolation as problem:
-            raise Invalid(
+            raise VerificationError(
                 f"The pages are bad: {problem}. The signed files under log/ are sound. "
                 "The site's operator can repair the pages with `export --repair`"
             ) from None
     if require_pages and checked.pages is None:
-        raise Invalid(f"Not checked: {checked.omissions[0].removesuffix('.')}")
+        raise VerificationError(f"Not checked: {checked.omissions[0].removesuffix('.')}")
     return replace(found, pages=checked.pages, not_checked=[*checked.omissions, *_omissions(found)])
 
 
@@ -84,15 +84,15 @@ def verify_files(
         # On a server, looking for stray signatures would cost a 404 for almost every entry.
         chain, found = Chain(prefetched, check_stray_signatures=not remote), None
         while chain.seq < head:
-            for seq in counting("Verifying", range(chain.seq + 1, head + 1), head - chain.seq):
+            for seq in with_progress("Verifying", range(chain.seq + 1, head + 1), head - chain.seq):
                 _check_next(chain, head, digest)
                 if chain.digest == saved_digest:
                     found = seq
                 elif seq == saved_seq:
                     problem = "it is not the entry that you kept, so the record was rewritten"
-                    raise Invalid(problem + _restore_hint(chain), seq)
+                    raise VerificationError(problem + _restore_hint(chain), seq)
             if chain.digest != digest:
-                raise Invalid("it is not the entry that HEAD names", head)
+                raise VerificationError("it is not the entry that HEAD names", head)
             signers_match = _signers_match(chain, fetch(fmt.SIGNERS))
             if chain.missing_bodies or not signers_match:
                 # A live site may have redacted an entry, or added a key, since HEAD was read.
@@ -101,13 +101,13 @@ def verify_files(
     if chain.missing_bodies:
         raise _missing_body_error(chain)
     if not signers_match:
-        raise Invalid(f"{fmt.SIGNERS} is missing, or does not list the keys that the record added")
+        raise VerificationError(f"{fmt.SIGNERS} is missing, or does not list the keys that the record added")
     if saved_seq > chain.seq:
         problem = f"it is missing, though you kept entry {saved_seq}: the record was cut short"
-        raise Invalid(problem + _restore_hint(chain), chain.seq + 1)
+        raise VerificationError(problem + _restore_hint(chain), chain.seq + 1)
     if saved_digest and not found:
         problem = f"No entry has the hash {saved_digest}: the record was cut short or rewritten since"
-        raise Invalid(problem + _restore_hint(chain))
+        raise VerificationError(problem + _restore_hint(chain))
     site_keys = [name for name, key in chain.keys.items() if key.principal == fmt.SITE and not key.retired_by]
     counts = chain.signed_by_authors, chain.without_body
     return Verified(chain.log, chain.seq, str(chain.digest), *counts, found, beyond, site_keys)
@@ -116,7 +116,7 @@ def verify_files(
 def _head(fetch: Fetch) -> tuple[int, str]:
     line = HEAD_LINE.fullmatch(fetch(fmt.HEAD) or b"")
     if not line:
-        raise Invalid("HEAD is missing, or is not an entry's number and its hash")
+        raise VerificationError("HEAD is missing, or is not an entry's number and its hash")
     return int(line[1]), line[2].decode()
 
 
@@ -127,7 +127,7 @@ def _check_next(chain: Chain, head: int, head_digest: str) -> None:
         if chain.confirms_missing_body(head, head_digest):
             raise _missing_body_error(chain) from None
         also = f"; entry {min(chain.missing_bodies)} lacks its body too" if chain.missing_bodies else ""
-        raise Invalid(f"{problem}{also}", chain.seq + 1) from None
+        raise VerificationError(f"{problem}{also}", chain.seq + 1) from None
 
 
 def _restore_hint(chain: Chain) -> str:
@@ -135,8 +135,10 @@ def _restore_hint(chain: Chain) -> str:
     return f". Entry {seq} says that it was restored from a backup" if seq else ""
 
 
-def _missing_body_error(chain: Chain) -> Invalid:
-    return Invalid("its body is missing, and is neither withheld nor redacted", min(chain.missing_bodies))
+def _missing_body_error(chain: Chain) -> VerificationError:
+    return VerificationError(
+        "its body is missing, and is neither withheld nor redacted", min(chain.missing_bodies)
+    )
 
 
 def _signers_match(chain: Chain, content: bytes | None) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import compress, islice
 
 from fleetops.errors import Refusal
-from fleetops.progress import counting
+from fleetops.progress import with_progress
 from fleetops.record import format as fmt
 from fleetops.record import manifest, sshsig
 from fleetops.record.chain import RuleViolation
@@ -99,7 +99,7 @@ def _mismatches(source: RecordSource, hashes: Mapping[str, str]) -> Iterator[str
     def differs(name: str) -> bool:
         return (content := source.page(name)) is None or fmt.sha256(content) != hashes[name]
 
-    names = iter(counting("Checking", hashes, len(hashes), "pages"))
+    names = iter(with_progress("Checking", hashes, len(hashes), "pages"))
     with ThreadPoolExecutor(8) as pool:
         map_names = map if source.folder else pool.map
         while batch := list(islice(names, BATCH)):

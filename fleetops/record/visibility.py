@@ -10,7 +10,7 @@ from django.db.models import Q, QuerySet
 from django.utils import timezone
 
 from fleetops.access.models import Scope
-from fleetops.access.permissions import Actor, FleetScope, reach
+from fleetops.access.permissions import Actor, FleetScope, permitted_fleets
 from fleetops.record.format import AUTHOR_SIGNATURE, BODY, ENVELOPE, SIGNATURE, file_name
 from fleetops.record.log import Draft
 from fleetops.record.models import Body, Link, is_routine
@@ -59,7 +59,7 @@ class Reader:
 
     @classmethod
     def of(cls, actor: Actor) -> "Reader":
-        scopes = [reach(actor, scope) for scope in READING_SCOPES]
+        scopes = [permitted_fleets(actor, scope) for scope in READING_SCOPES]
         fleet_ids = frozenset().union(*(each.fleet_ids for each in scopes))
         return cls(FleetScope(any(each.everywhere for each in scopes), fleet_ids))
 

@@ -9,7 +9,7 @@ from django.utils import timezone
 from fleetops.fleets.models import DAY_S, Alert, Fleet
 from fleetops.sizing.decided import decided_at
 from fleetops.sizing.models import Prometheus
-from fleetops.sizing.traffic.hours import FOR_A_REQUEST
+from fleetops.sizing.traffic.hours import PER_REQUEST
 from fleetops.sizing.traffic.store import extent, load
 from fleetops.sizing.traffic.trace import Gauge
 
@@ -86,7 +86,7 @@ def _latest(fleet: Fleet) -> ObservedFigures | None:
         values = trace.gauge(gauge)
         if not (present := ~np.isnan(values)).any():
             return None
-        if gauge not in FOR_A_REQUEST:
+        if gauge not in PER_REQUEST:
             return round(float(values[present][-1]), 1)
         weights = np.nan_to_num(trace.counts[present]) + 1e-9
         return round(float(np.average(values[present], weights=weights) * scale), 3)

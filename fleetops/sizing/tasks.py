@@ -6,7 +6,7 @@ from functools import partial
 from celery import shared_task
 from django.utils import timezone
 
-from fleetops.fleets.controller.errors import Failures
+from fleetops.fleets.controller.errors import FleetErrors
 from fleetops.fleets.controller.locks import try_lock
 from fleetops.fleets.models import Alert, Fleet
 from fleetops.sizing.models import AdviceRun
@@ -26,7 +26,7 @@ def _publish_all() -> None:
     from fleetops.sizing.outcomes.publisher import publish_outcomes, review_verdicts
     from fleetops.sizing.shapes.publisher import publish_shapes
 
-    now, failures = timezone.now(), Failures(Alert.CANNOT_PUBLISH)
+    now, failures = timezone.now(), FleetErrors(Alert.CANNOT_PUBLISH)
     for fleet in Fleet.objects.live():
         with failures.isolating("publish its shapes", fleet):
             publish_shapes(fleet, now)
@@ -36,7 +36,7 @@ def _publish_all() -> None:
             cold_starts.publish_stored_starts(fleet, now)
         failures.update_alerts([fleet])
     review_verdicts(now)
-    runs.forget_old(now)
+    runs.delete_old(now)
 
 
 @shared_task(ignore_result=True)
@@ -51,4 +51,4 @@ def advise(run_id: int) -> None:
     from fleetops.sizing.advice import runs
 
     with suppress(AdviceRun.DoesNotExist):
-        runs.answer(AdviceRun.objects.get(id=run_id, advice__isnull=True, fault=""))
+        runs.execute(AdviceRun.objects.get(id=run_id, advice__isnull=True, fault=""))

@@ -8,25 +8,25 @@ from msgspec import structs
 
 from fleetops.fleets import decisions
 from fleetops.fleets.configuration import published
-from fleetops.fleets.models import DEFAULT_RULES, Decision, Fleet
+from fleetops.fleets.models import DEFAULT_ROUTING, Decision, Fleet
 from fleetops.fleets.settings import restore_settings
 from fleetops.record.figures import Level
 from fleetops.record.format import SITE
 from fleetops.record.models import Body, Entry, Kind
 from fleetops.sizing.models import CheckedDecision
-from fleetops.sizing.shapes.rows import note_caught_up
+from fleetops.sizing.shapes.rows import restore_shape_rows
 
 EntryBody = Mapping[str, Any]
 SOURCE_CHANGES = {"model", "revision", "engine", "command", "servers", "trust_remote_code"}
 
 
-def of(entry: Entry, body: EntryBody) -> None:
+def apply(entry: Entry, body: EntryBody) -> None:
     if body["kind"] == Kind.CONFIGURATION:
         _configure(_fleet_of(entry, body), entry, body)
     elif body["kind"] in (Kind.DECISION, Kind.CANCELLATION):
         decisions.apply(_fleet_of(entry, body), entry, body)
     elif body["kind"] == Kind.SHAPE and "window" in body:
-        note_caught_up(_fleet_of(entry, body), entry, body)
+        restore_shape_rows(_fleet_of(entry, body), entry, body)
     elif body["kind"] == Kind.OUTCOME and body["author"]["type"] == SITE:
         if decision := Decision.objects.filter(entry=body["checks"]).first():
             known = {"entry": entry, "reviewed": "target_kept" in body}
@@ -47,7 +47,7 @@ def changes_source(configuration: Body) -> bool:
 def remove_fleets_without_decisions() -> list[Fleet]:
     """Marks as removed, and returns, the fleets whose decisions were all withheld. Their pages stay."""
     for fleet in (fleets := list(Fleet.objects.filter(decisions=None))):
-        removal = {"size": {"floor": 0, "ceiling": 0}, "queue_target_s": DEFAULT_RULES.queue_target_s}
+        removal = {"size": {"floor": 0, "ceiling": 0}, "queue_target_s": DEFAULT_ROUTING.queue_target_s}
         decisions.apply(fleet, fleet.configuration, removal | {"removes": True})
     return fleets
 

@@ -11,7 +11,7 @@ from django.db import connection, transaction
 from django.utils import timezone
 
 from fleetops.errors import Refusal
-from fleetops.progress import counting
+from fleetops.progress import with_progress
 from fleetops.record import site_key
 from fleetops.record.format import SITE
 from fleetops.storage import archive, tables, temp_files
@@ -19,7 +19,7 @@ from fleetops.storage.schema import Schema, describe_database, models_at
 from serving.system.files import replacing
 
 
-def holds_a_site(schema: Schema) -> bool:
+def has_site(schema: Schema) -> bool:
     """Whether the record has an entry. A first run that failed leaves tables but no entry."""
     return schema.has_record and models_at(schema.applied).get_model("record.Entry")._base_manager.exists()
 
@@ -37,15 +37,15 @@ def write_in_home(name: str) -> Path:
 def write(path: Path, extra_keys: Mapping[str, bytes] | None = None) -> archive.BackupManifest:
     temp_files.clear(path.resolve().parent)
     # The keys are read before and during the snapshot, because a key rotation may be running.
-    keys = site_key.in_home() | dict(extra_keys or {})
+    keys = site_key.stored_keys() | dict(extra_keys or {})
     with _snapshot():
-        if not holds_a_site(schema := Schema.of_database()):
+        if not has_site(schema := Schema.of_database()):
             raise Refusal(f"There is no site in {describe_database()} to back up.")
-        apps, keys = models_at(schema.applied), keys | site_key.in_home()
+        apps, keys = models_at(schema.applied), keys | site_key.stored_keys()
         manifest = _manifest(apps, schema)
         signer = apps.get_model("record.Signer")._base_manager.get(principal=SITE, retired=None)
         if signer.fingerprint not in keys:
-            raise site_key.not_the_key(signer.fingerprint)
+            raise site_key.wrong_key_error(signer.fingerprint)
         entries = apps.get_model("record.Entry")._base_manager
         if path.exists() and not entries.filter(digest=archive.head_of(path)).exists():
             raise Refusal(f"{path} exists and is not an earlier backup of this site. Choose another name.")
@@ -59,7 +59,7 @@ def write(path: Path, extra_keys: Mapping[str, bytes] | None = None) -> archive.
 
 def _parts(apps: Apps, keys: Mapping[str, bytes]) -> Iterator[tuple[str, Iterable[bytes]]]:
     models = tables.backed_up(apps)
-    for name in counting("Backing up", models, len(models), "tables"):
+    for name in with_progress("Backing up", models, len(models), "tables"):
         yield f"{archive.TABLES}{name}.jsonl", tables.dump(models[name])
     # The keys go last, so that a partial file left by a killed backup is unlikely to contain them.
     # The secret key may be missing: a site that has lost it has lost only its login sessions.

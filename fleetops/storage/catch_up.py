@@ -5,29 +5,29 @@ from datetime import datetime
 from typing import Any
 
 from fleetops.errors import Refusal
-from fleetops.progress import counting
+from fleetops.progress import with_progress
 from fleetops.record import format as fmt
 from fleetops.record import indexing, log, sources, sshsig
 from fleetops.record.models import Entry, Kind
 from fleetops.record.sources import Fetch
-from fleetops.record.verify import Invalid, verify_files
+from fleetops.record.verify import VerificationError, verify_files
 from fleetops.storage import apply_entries
 
 
 def catch_up_from(location: str) -> None:
     head = log.head()
-    with sources.opened(location) as source:
+    with sources.open_source(location) as source:
         fetch = source.log
         later = range(head.seq + 1, _verified_length(fetch, location, head) + 1)
         redactions = _redactions_by_target(fetch, later)
-        for seq in counting("Catching up", later, len(later)):
+        for seq in with_progress("Catching up", later, len(later)):
             _append(fetch, seq, redactions.get(seq, {}))
 
 
 def _verified_length(fetch: Fetch, location: str, head: Entry) -> int:
     try:
         copy = verify_files(fetch, remote=sources.is_url(location))
-    except Invalid as error:
+    except VerificationError as error:
         raise Refusal(f"{location} does not verify. {error} Nothing was changed.") from None
     if copy.log != log.log_id():
         raise Refusal(f"{location} is a copy of another site's record. Nothing was changed.")
@@ -66,7 +66,7 @@ def _append(fetch: Fetch, seq: int, redaction: dict[str, Any]) -> None:
     signature = _file(fetch, seq, fmt.AUTHOR_SIGNATURE) if envelope["author_sig"] else b""
     signer = sshsig.signer_of(content, signature, fmt.AUTHOR_NAMESPACE).fingerprint if signature else ""
     indexing.store(entry, content, signature, signer)
-    apply_entries.of(entry, json.loads(content))
+    apply_entries.apply(entry, json.loads(content))
 
 
 def _file(fetch: Fetch, seq: int, ending: str) -> bytes:

@@ -13,8 +13,10 @@ from fleetops.storage.schema import describe_database
 
 # SQLite reports a full disk as an I/O error if it cannot grow a side file. Less room than this is full.
 FULL_BYTES = 2**20
-RESTORE = "Restore a backup, and catch up from an export: fleetops restore FILE --replace --catch-up DIR"
-DAMAGED = f"The file is damaged, or is not a database. {RESTORE}"
+RESTORE_REMEDY = (
+    "Restore a backup, and catch up from an export: fleetops restore FILE --replace --catch-up DIR"
+)
+DAMAGED = f"The file is damaged, or is not a database. {RESTORE_REMEDY}"
 BUSY = "Another process held a lock for too long. Try again, or end that process."
 SERVER_FULL = "The PostgreSQL server's disk is full. Free some space there, or enlarge it."
 STARTING = "The server is starting, stopping or recovering. Try again when it is up."
@@ -32,7 +34,7 @@ BY_SQLSTATE = {
     "57014": "The server cancelled the query. Try again, or raise its statement_timeout.",
     "57": STARTING,
     "58": "The PostgreSQL server cannot read or write its files. Check its disk and its log.",
-    "XX001": f"The database is damaged. {RESTORE}",
+    "XX001": f"The database is damaged. {RESTORE_REMEDY}",
     "XX002": "An index is damaged. Run REINDEX DATABASE in psql.",
 }
 # libpq gives no SQLSTATE when a connection fails.
@@ -55,7 +57,7 @@ BY_MESSAGE = {
 }
 
 
-def unusable(error: Error) -> Refusal:
+def as_refusal(error: Error) -> Refusal:
     remedy = remedy_for(error)
     if isinstance(error, IntegrityError | DataError):
         return Refusal(f"The database refused a change ({cause_of(error)}). {remedy}")

@@ -104,7 +104,7 @@ def _check_allowed(log_id: str, replace: bool) -> bool:
 def _back_up_site(keys: Mapping[str, bytes]) -> list[Path]:
     try:
         backup.write(path := backup.path_in_home(_backup_name()), keys)
-    except (DatabaseError, schema.TooNew, site_key.Missing):
+    except (DatabaseError, schema.SchemaTooNew, site_key.SiteKeyError):
         if connection.vendor != "sqlite":
             raise
         connection.close()

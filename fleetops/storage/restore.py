@@ -10,10 +10,10 @@ from django.db import connection, transaction
 
 from fleetops.errors import Refusal
 from fleetops.fleets.controller.reconcile import record_shutdown
-from fleetops.progress import counting
+from fleetops.progress import with_progress
 from fleetops.record import files, log, site_key
 from fleetops.record.models import Entry, Kind
-from fleetops.record.verify import Invalid, verify_files
+from fleetops.record.verify import VerificationError, verify_files
 from fleetops.storage import archive, overwrite_checks, schema, staging, tables, temp_files
 from fleetops.storage.catch_up import catch_up_from
 from fleetops.storage.restore_warnings import RestoreWarnings
@@ -35,7 +35,7 @@ class RestoreResult:
 
 def restore(source: archive.Backup, *, catch_up: str | None = None, replace: bool = False) -> RestoreResult:
     manifest, home = source.manifest, settings.HOME
-    keys = site_key.in_home() | site_key.by_fingerprint(source.signing_keys())
+    keys = site_key.stored_keys() | site_key.by_fingerprint(source.signing_keys())
     with (
         temp_files.restoring(),
         overwrite_checks.checked_overwrite(manifest.log, keys, replace=replace) as replaced,
@@ -51,7 +51,7 @@ def restore(source: archive.Backup, *, catch_up: str | None = None, replace: boo
             warnings = [] if carried_over else [_lost_entries_warning(last, replaced)]
             warnings += [*repairs.warnings(), *overwrite_checks.check_abandoned_sqlite(last)]
             caught_up_to, lost = last.seq if last.seq > manifest.entries else None, list(repairs.lost)
-            with site_key.lent(pem):
+            with site_key.override(pem):
                 entry = _log_restore(manifest, caught_up_to, lost)
                 repairs.log_configurations()
             record_shutdown()
@@ -92,7 +92,7 @@ def _load(source: archive.Backup) -> None:
     schema.migrate_to(source.manifest.migrations)
     models = tables.backed_up(schema.models_at(source.manifest.migrations))
     with transaction.atomic():
-        for name in counting("Restoring", models, len(models), "tables"):
+        for name in with_progress("Restoring", models, len(models), "tables"):
             if (part := f"{archive.TABLES}{name}.jsonl") not in source.manifest.sha256:
                 raise Refusal(f"The backup lacks the table {name}. Nothing was changed. Use another copy.")
             with source.archive.open(part) as lines:
@@ -105,12 +105,12 @@ def _load(source: archive.Backup) -> None:
 def _verify() -> None:
     try:
         verify_files(files.stored_files())
-    except Invalid as error:
+    except VerificationError as error:
         raise Refusal(f"The backup's record does not verify. {error} Nothing was changed.") from None
 
 
 def _current_key(keys: dict[str, bytes]) -> bytes:
-    if (current := site_key.good_fingerprint()) not in keys:
+    if (current := site_key.current_fingerprint()) not in keys:
         raise Refusal(
             f"The site's key has been changed to {current}, which this backup lacks. Nothing was changed. "
             f"Use the backup that the rotation wrote, or put that key in {settings.HOME.signing_key}."

@@ -19,7 +19,7 @@ Migration = tuple[str, str]
 LIBRARY_APPS = ("admin", "auth", "axes", "contenttypes", "sessions")
 
 
-class TooNew(Refusal):
+class SchemaTooNew(Refusal):
     def __init__(self, what: str, unknown: Iterable[Migration]) -> None:
         super().__init__(
             f"{what} is from a newer fleetops: it has the migration {'.'.join(min(unknown))}, which this one "
@@ -36,7 +36,11 @@ class Schema:
     def of_database(cls) -> "Schema":
         applied, known = set(MigrationRecorder(connection).applied_migrations()), known_migrations()
         if unknown := _of_fleetops(applied) - known:
-            raise TooNew("The database", unknown) if applied & _of_fleetops(known) else _foreign_database()
+            raise (
+                SchemaTooNew("The database", unknown)
+                if applied & _of_fleetops(known)
+                else _foreign_database()
+            )
         return cls(applied & known, known - applied)
 
     @property
@@ -61,7 +65,7 @@ def require_no_foreign_tables(tables: set[str]) -> None:
 
 def require_known(what: str, migrations: Iterable[Migration]) -> None:
     if unknown := _of_fleetops(migrations) - known_migrations():
-        raise TooNew(what, unknown)
+        raise SchemaTooNew(what, unknown)
 
 
 def require_current() -> None:

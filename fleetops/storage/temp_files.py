@@ -39,14 +39,14 @@ def find(*extra_folders: Path) -> list[Path]:
     return sorted(found if from_restore and _is_locked(_restore_lock()) else found + from_restore)
 
 
-def possible_in(folder: Path) -> list[Path]:
+def hidden_backups_in(folder: Path) -> list[Path]:
     """Complete backups that are named like 0.1.0's temporary files. They may be wanted, so they stay."""
     return [
         path for path in _hidden_in(folder) if OLD_DRAFT_NAME.fullmatch(path.name) and archive.head_of(path)
     ]
 
 
-def describe_possible(path: Path) -> str:
+def describe_hidden_backup(path: Path) -> str:
     return f"{path} is a hidden backup, with a signing key. A killed `backup` may have left it."
 
 

@@ -115,7 +115,7 @@ class Children:
                 self._known[old_name].send(signal.SIGTERM)
                 return True
             time.sleep(TICK_S)
-        processes.end([self._known[name]], STOP_S)
+        processes.terminate([self._known[name]], STOP_S)
         new.poll()
         self._children[name], self._known[name] = old, self._known.pop(old_name)
         self._save()
@@ -124,7 +124,7 @@ class Children:
     def stop(self, names: Collection[str], grace_s: float, forced: Callable[[], bool]) -> None:
         stopping = [name for name in self._known if name.partition(" ")[0] in names]
         orphans = [orphan for name in names for orphan in self._orphans.pop(name, [])]
-        processes.end([self._known[name] for name in stopping] + orphans, grace_s, forced)
+        processes.terminate([self._known[name] for name in stopping] + orphans, grace_s, forced)
         for name in stopping:
             del self._known[name]
             if child := self._children.pop(name, None) or self._draining.pop(name, None):

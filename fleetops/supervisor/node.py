@@ -60,7 +60,7 @@ class NodeSupervisor:
 
     def run(self) -> None:
         forced = self._interrupts.forced
-        with preflight.sole_use_of(self._home, "node"):
+        with preflight.lock_home(self._home, "node"):
             children = Children(self._home)
             self._interrupts.catch()
             try:

@@ -18,7 +18,7 @@ from fleetops.fleets import removal
 from fleetops.fleets.metrics.rollups import ROLLED_AT_ONCE, roll_up
 from fleetops.fleets.models import Sample
 from fleetops.home import Home
-from fleetops.progress import counting
+from fleetops.progress import with_progress
 from fleetops.record import triggers
 from fleetops.record.log import open_record
 from fleetops.storage import backup, schema
@@ -29,12 +29,12 @@ from serving.protocol.redis_clients import cause_of, connect
 from serving.system.files import write_private
 
 SHARED_SETTINGS = ("DATABASE_URL", "REDIS_URL", "FLEETOPS_PUBLIC_URL", "FLEETOPS_BOUND_URL")
-USERS_OF_THE_DATABASE = ("up", "web", "control", "prepare")
+DATABASE_COMMANDS = ("up", "web", "control", "prepare")
 SECOND_HOME = "Stop it, or set FLEETOPS_HOME to another folder for a second one."
 
 
 @contextmanager
-def sole_use_of(home: Home, command: str = "up", remedy: str = SECOND_HOME) -> Iterator[None]:
+def lock_home(home: Home, command: str = "up", remedy: str = SECOND_HOME) -> Iterator[None]:
     """Takes the command's lock on the home. The kernel releases it however the process ends."""
     with (home.run / f"{command}.lock").open("a+") as lock:
         try:
@@ -69,7 +69,7 @@ def prepare_storage(home: Home) -> None:
         home.database.touch(mode=0o600)
     found = schema.Schema.of_database()
     if found.pending:
-        if backup.holds_a_site(found):
+        if backup.has_site(found):
             # Named by version, so that a migration that fails at every start does not fill the disk.
             file = backup.write_in_home(f"before-migration-{len(found.applied) + 1}")
             say(f"Upgrading the database. Its backup, which holds the signing key, is {file}")
@@ -83,7 +83,7 @@ def prepare_storage(home: Home) -> None:
         write_private(home.secret_key, secrets.token_urlsafe(50).encode())
     # An upgrade can leave a backlog, and the dashboards would miss new samples until it was cleared.
     batches = Sample.objects.filter(rolled_up=False).count() // ROLLED_AT_ONCE
-    for _ in counting("Rolling up old samples", range(batches), batches, "batches"):
+    for _ in with_progress("Rolling up old samples", range(batches), batches, "batches"):
         roll_up()
     # After an upgrade this reads every entry, so it is not left to the first search.
     search.update_index()

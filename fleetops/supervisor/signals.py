@@ -29,7 +29,7 @@ def deliver_signals() -> None:
 
 
 def say(text: str) -> None:
-    if logs.chosen(logs.FORMAT_VARIABLE) == "json":
+    if logs.setting_of(logs.FORMAT_VARIABLE) == "json":
         logger.info("%s", " ".join(text.split()))
         return
     # The terminal may be gone, and everything must still stop in order.

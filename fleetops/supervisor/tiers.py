@@ -18,7 +18,7 @@ from fleetops.supervisor.web import LEFTOVER_DRAIN_S, WebServer
 def run_web(bind: str, workers: int) -> None:
     host, port = address.parse(bind)
     interrupts = Interrupts()
-    with preflight.sole_use_of(_checked_home(), "web"):
+    with preflight.lock_home(_checked_home(), "web"):
         children = Children(settings.HOME, "web")
         interrupts.catch()
         children.stop_all(LEFTOVER_DRAIN_S, interrupts.forced)
@@ -46,7 +46,7 @@ def _serve(children: Children, interrupts: Interrupts, host: str, port: int, wor
 
 def run_control() -> None:
     interrupts = Interrupts()
-    with preflight.sole_use_of(_checked_home(), "control"):
+    with preflight.lock_home(_checked_home(), "control"):
         children = Children(settings.HOME, "control")
         interrupts.catch()
         try:

@@ -42,7 +42,7 @@ class SiteSupervisor:
 
     def run(self) -> None:
         self._home.create()
-        with preflight.sole_use_of(self._home):
+        with preflight.lock_home(self._home):
             children = Children(self._home)
             self._interrupts.catch()
             try:

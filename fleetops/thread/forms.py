@@ -7,7 +7,7 @@ from typing import Any
 from django import forms
 
 from fleetops.fleets.entries import notes
-from fleetops.fleets.models import DEFAULT_RULES
+from fleetops.fleets.models import DEFAULT_ROUTING
 from fleetops.fleets.proposals import ADVICE_PATTERN, MAX_REPLICAS, Proposal
 from fleetops.record.format import sha256
 
@@ -107,7 +107,7 @@ class DecisionForm(EntryForm):
     def proposal(self) -> Proposal:
         data = self.cleaned_data
         rejected = [line for line in data["rejected"].splitlines() if line.strip()]
-        target_s = DEFAULT_RULES.queue_target_s if data["queue_target"] is None else data["queue_target"]
+        target_s = DEFAULT_ROUTING.queue_target_s if data["queue_target"] is None else data["queue_target"]
         return Proposal(
             data["fixed"],
             data["why"],

@@ -31,14 +31,14 @@ def main() -> None:
         if sys.argv[1:2] == ["--standby"]:
             # While it loads, it would not notice the node agent's socket closing.
             die_with_parent()
-            with startup.loading():
+            with startup.gc_paused():
                 from serving.engine.standby import run_standby
 
             launch, loaded = run_standby(ReplicaSpec.model_validate_json(sys.argv[2]), phase_ends)
         else:
             launch, loaded = LaunchConfig.model_validate_json(sys.stdin.read()), None
 
-        with startup.loading():
+        with startup.gc_paused():
             from serving.engine.replica import run
 
         phase_ends.setdefault("imports", time.time())

@@ -16,7 +16,7 @@ from serving.engine.generate.models.paths import choose_path
 from serving.engine.generate.prompts import Prompts
 from serving.engine.server import Endpoints
 from serving.protocol.messages import LaunchConfig, ReplicaSpec, Task
-from serving.system.allocator import settle_allocator
+from serving.system.allocator import tune_for_inference
 from serving.weights import folder_of
 
 
@@ -45,7 +45,7 @@ def load(spec: ReplicaSpec, phase_ends: dict[str, float]) -> LoadedModel:
 def settle_memory() -> None:
     # Otherwise the garbage collector would scan torch and transformers, stalling a step and unsharing pages.
     gc.freeze()
-    settle_allocator()
+    tune_for_inference()
 
 
 def _generating(checkpoint: Checkpoint) -> Callable[[LaunchConfig], Endpoints]:

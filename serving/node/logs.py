@@ -19,7 +19,7 @@ def tail(log: Path, lines: int, keys: Iterable[str]) -> str:
 
 
 def named_tail(folder: Path, name: str, keys: Iterable[str]) -> str:
-    log = folder.parent / f"{AGENT}.log" if name == log_tails.KEEPER else folder / f"{name}.log"
+    log = folder.parent / f"{AGENT}.log" if name == log_tails.AGENT_LOG else folder / f"{name}.log"
     return tail(log, log_tails.LINES, keys)
 
 

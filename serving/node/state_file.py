@@ -75,7 +75,7 @@ def stop_all(path: Path, log_folder: Path, grace_s: float, forced: Callable[[], 
     for replica in load(path, log_folder):
         if replica.process:
             running += [replica.process, *processes.tagged(replica.tag)]
-    processes.end(running, grace_s, forced)
+    processes.terminate(running, grace_s, forced)
     path.unlink(missing_ok=True)
 
 

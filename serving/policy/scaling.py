@@ -21,12 +21,12 @@ from functools import lru_cache
 from math import ceil, erfc, exp, expm1, lgamma, log, sqrt
 
 # The error budget: the share of requests that may be late, over hours and not in every minute.
-BUDGET = 0.01
+ERROR_BUDGET = 0.01
 # What a one-off sizing aims for. The rest of the budget is for the moments after demand rises.
-LATE_SHARE = BUDGET / 2
+PLANNED_LATE_SHARE = ERROR_BUDGET / 2
 
 # Step 1. The short and the stable window. Both are longer where requests take longer.
-SHORT_WINDOW_S, STEADY_S = 3, 30
+SHORT_WINDOW_S, STABLE_WINDOW_S = 3, 30
 # After a spike the arrival rate's window restarts short, and grows back to this.
 ARRIVALS_WINDOW_S = 60
 # A spike is a short-window rate this many standard deviations above the long-window rate.
@@ -37,7 +37,7 @@ SERVICE_WINDOW = 100
 # Step 2. The margin and the headroom each add at most this share of demand.
 MAX_PADDING = 1
 # The margin grows while more than this share is late, and shrinks while less is.
-MARGIN_LATE_SHARE = BUDGET / 3
+MARGIN_LATE_SHARE = ERROR_BUDGET / 3
 # With every request late, it fills in this many seconds plus this many cold starts (a miss lasts one).
 MARGIN_FILL_S, MARGIN_FILL_STARTS = 30, 20
 # The windows of the usual arrival rate, of the relative deviation from it (the swing), and of budget spent.
@@ -207,7 +207,7 @@ def scale(config: ScalingConfig, count: int, metrics: ScalingMetrics, state: Sca
             _track_flapping(count, clamped, state)
         else:
             cause = ScalingCause.BOUNDS
-    missing = overdue or state.late > max(BUDGET * state.arrivals, 1 / STEADY_S)
+    missing = overdue or state.late > max(ERROR_BUDGET * state.arrivals, 1 / STABLE_WINDOW_S)
     return ScalingResult(clamped, cause, needed, max(0, state.arrivals) * _service_s(state), missing)
 
 
@@ -227,7 +227,7 @@ def _average_service_time(metrics: ScalingMetrics, state: ScalerState) -> None:
 def _average_traffic(metrics: ScalingMetrics, state: ScalerState) -> None:
     """Step 1. Updates the moving averages, and restarts the arrival rate's after a spike."""
     seconds, rate = metrics.seconds, metrics.arrived / metrics.seconds
-    short_s, stable_s = max(SHORT_WINDOW_S, state.service_s / 2), max(STEADY_S, state.service_s)
+    short_s, stable_s = max(SHORT_WINDOW_S, state.service_s / 2), max(STABLE_WINDOW_S, state.service_s)
     weight = -expm1(-seconds / stable_s)
     state.admissions += weight * (metrics.admitted / seconds - state.admissions)
     state.late += weight * (metrics.late / seconds - state.late)
@@ -263,7 +263,7 @@ def _update_headroom(config: ScalingConfig, count: int, metrics: ScalingMetrics,
     state.swing_square += seconds / (SWING_WINDOW_S + seconds) * (swing * swing - state.swing_square)
     # Headroom would not have helped a fleet at its ceiling, or one that has no replica yet.
     late = metrics.late if metrics.ready and count < config.ceiling else 0
-    state.spent += (late / rate / BUDGET - seconds * state.spent) / (BUDGET_WINDOW_S + seconds)
+    state.spent += (late / rate / ERROR_BUDGET - seconds * state.spent) / (BUDGET_WINDOW_S + seconds)
     state.spent = min(state.spent, MAX_BUDGETS_SPENT)
 
     slowness = config.cold_start_s / (config.cold_start_s + HALF_HEADROOM_S)

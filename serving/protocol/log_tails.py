@@ -11,7 +11,7 @@ from redis.asyncio import Redis as AsyncRedis
 from serving.protocol import redis_keys
 
 # Asks for the node agent's own log, in place of a replica's id.
-KEEPER = "keeper"
+AGENT_LOG = "keeper"
 LINES, EXPIRY_S, MAX_PER_HEARTBEAT = 40, 15, 32
 # An agent looks for requests once a second.
 TIMEOUT_S, POLL_S = 1.5, 0.05

@@ -14,7 +14,7 @@ from serving.protocol.redis_clients import shared_time
 logger = logging.getLogger(__name__)
 
 # An agent reports every second.
-SILENT_S = 3
+REPORT_TIMEOUT_S = 3
 
 
 async def publish(redis: AsyncRedis, node: str, report: NodeReport) -> None:
@@ -32,7 +32,7 @@ def read_all(redis: Redis) -> dict[str, NodeReport]:
     return found
 
 
-def read(redis: Redis, node: str, within_s: float = SILENT_S) -> NodeReport | None:
+def read(redis: Redis, node: str, within_s: float = REPORT_TIMEOUT_S) -> NodeReport | None:
     """Returns None if the node has not reported recently. Its replicas may still be serving."""
     published = cast(str | None, redis.hget(redis_keys.NODE_REPORTS, node))
     report = NodeReport.model_validate_json(published) if published else None

@@ -18,7 +18,7 @@ from serving.router.failures import AttemptMoved, AttemptTimedOut, ReplicaFailed
 from serving.router.health.in_flight import InFlightMonitor
 from serving.router.http_client import ConnectionBroken, Unreachable
 from serving.router.metrics.meter import NO_REPLICA, Meter, RequestSample, count, count_time
-from serving.system.logs import about
+from serving.system.logs import request_fields
 
 logger = logging.getLogger(__name__)
 
@@ -158,7 +158,7 @@ class RequestHandler:
 
     def _note_failure(self, attempt: Attempt, failure: Exception) -> None:
         router, replica_id = self._router, attempt.target.replica_id
-        logger.warning("Replica %s: %s", replica_id, failure, extra=about(self._client.request_id))
+        logger.warning("Replica %s: %s", replica_id, failure, extra=request_fields(self._client.request_id))
         router.meter.counts(self._route.fleet_id, replica_id).faults += 1
         router.monitor.note_failure(attempt, str(failure))
         if isinstance(failure, Unreachable):
@@ -187,7 +187,7 @@ class RequestHandler:
             await asyncio.sleep(RETRY_DELAY_S)
 
     def _log(self, error: str | None) -> None:
-        fields = about(
+        fields = request_fields(
             self._client.request_id,
             fleet=self._route.name,
             key=self._claim.caller.key_id,

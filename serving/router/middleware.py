@@ -30,7 +30,7 @@ from serving.router.handler import RequestHandler, Router
 from serving.router.health.in_flight import InFlightMonitor
 from serving.router.http_client import IDLE_S
 from serving.router.metrics.meter import NO_KEY, Meter
-from serving.system.logs import about
+from serving.system.logs import request_fields
 
 logger = logging.getLogger(__name__)
 
@@ -88,12 +88,12 @@ class RouterMiddleware:
                     else:
                         await self._describe_models(client)
                 except ApiError as error:
-                    logger.info("Refused.", extra=about(client.request_id, status=error.status))
+                    logger.info("Refused.", extra=request_fields(client.request_id, status=error.status))
                     await client.fail(error, error_body)
                 except ClientDisconnected:
                     raise
                 except Exception:
-                    logger.exception("A request failed.", extra=about(client.request_id))
+                    logger.exception("A request failed.", extra=request_fields(client.request_id))
                     message = "The router had an internal error. Search its log for this X-Request-Id."
                     await client.fail(ApiError(500, message), error_body)
         elif scope["type"] == "lifespan":

@@ -20,7 +20,7 @@ def limit_fragmentation() -> None:
         libc.mallopt(M_TRIM_THRESHOLD, LARGE_BYTES)
 
 
-def settle_allocator() -> None:
+def tune_for_inference() -> None:
     """Releases the memory that loading a model used, and from then on keeps what inference frees."""
     with suppress(AttributeError):
         libc = ctypes.CDLL(None)

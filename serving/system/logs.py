@@ -26,11 +26,11 @@ LOGGERS_WITH_PROMPTS = ("serving.router", "aiohttp")
 request_id: ContextVar[str] = ContextVar("request_id", default="")
 
 
-def chosen(variable: str) -> str:
+def setting_of(variable: str) -> str:
     return os.environ.get(variable, "").strip().lower() or CHOICES[variable][0]
 
 
-def about(request: bytes, **fields: object) -> dict[str, Any]:
+def request_fields(request: bytes, **fields: object) -> dict[str, Any]:
     """The `extra` argument of a log call about a request."""
     return {"fields": {"request_id": request.decode(), **fields}}
 
@@ -41,7 +41,7 @@ class Formatter(logging.Formatter):
         fields = {"request_id": request_id.get()} if request_id.get() else {}
         fields |= getattr(record, "fields", {})
         message, trace = (SECRET.sub("[secret]", text) for text in (record.getMessage(), _traceback(record)))
-        if chosen(FORMAT_VARIABLE) == "json":
+        if setting_of(FORMAT_VARIABLE) == "json":
             line = {"time": time, "level": record.levelname.lower(), "logger": record.name}
             line |= {"message": message, **fields} | ({"exception": trace} if trace else {})
             return json.dumps(line, default=str)
@@ -64,7 +64,7 @@ def configure(*_: object, **__: object) -> None:
     logging.basicConfig(handlers=[handler])
     logging.captureWarnings(True)
     for package in ("serving", "fleetops"):
-        logging.getLogger(package).setLevel("INFO" if chosen(LEVEL_VARIABLE) == "info" else "WARNING")
+        logging.getLogger(package).setLevel("INFO" if setting_of(LEVEL_VARIABLE) == "info" else "WARNING")
     for always_info in ("serving.node", "serving.engine", "fleetops.supervisor"):
         logging.getLogger(always_info).setLevel(logging.INFO)
     # These warn of each retry and each failed login, which the commands and the audit log report already.

@@ -89,7 +89,7 @@ def is_in_another_home(state_file: Path, own: Path) -> bool:
     return False
 
 
-def end(
+def terminate(
     processes: Sequence[KnownProcess], grace_s: float, forced: Callable[[], bool] = bool
 ) -> set[KnownProcess]:
     """Sends SIGTERM to processes and their sessions, then SIGKILL after `grace_s` or once `forced()`."""

@@ -9,14 +9,14 @@ from contextlib import contextmanager
 YOUNG_OBJECTS = 50_000
 
 
-def collect_seldom() -> None:
+def reduce_gc() -> None:
     """Makes collections rarer and longer, for a process in which a short pause does no harm."""
     gc.set_threshold(YOUNG_OBJECTS)
     atexit.register(gc.freeze)
 
 
 @contextmanager
-def loading() -> Iterator[None]:
+def gc_paused() -> Iterator[None]:
     """Pauses the collector, and then exempts all existing objects from later collections."""
     gc.disable()
     try:

@@ -25,7 +25,7 @@ def make_fleet(admin):
     def make(name, **choices):
         urls = [f"http://127.0.0.1:{port}/internal/v1" for port in (1, 2, 3)]
         return add_fleet(
-            admin, name, Proposal(2, "To begin with."), urls=urls, choices=FleetSettings(**choices)
+            admin, name, Proposal(2, "To begin with."), urls=urls, settings=FleetSettings(**choices)
         )
 
     return make
@@ -80,7 +80,7 @@ def make_user(admin):
 def make_observed(admin):
     def make(name="seen", replicas=2, **choices):
         return add_fleet(
-            admin, name, Proposal(replicas, "As it runs."), observed=True, choices=FleetSettings(**choices)
+            admin, name, Proposal(replicas, "As it runs."), observed=True, settings=FleetSettings(**choices)
         )
 
     return make

@@ -36,7 +36,7 @@ def said(django_db_blocker, monkeypatch):
             monkeypatch.setattr(module, "connection", connection)
         with django_db_blocker.unblock(), closing(connection), pytest.raises(Error) as caught:
             run_all(connection, statements or ["SELECT * FROM t"], rollback)
-        return str(database_errors.unusable(caught.value))
+        return str(database_errors.as_refusal(caught.value))
 
     return attempt
 

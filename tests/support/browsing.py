@@ -9,7 +9,7 @@ VIOLATIONS = """async () => {
 }"""
 
 
-def assert_reads_well(page):
+def assert_accessible(page):
     if not page.evaluate("'axe' in window"):
         page.evaluate(AXE_SCRIPT)
     assert page.evaluate(VIOLATIONS) == [], page.url

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 from django.core.management import call_command, get_commands, load_command_class
 from django.db import connection
 
-from fleetops.cli.base import actions_of
+from fleetops.cli.base import subcommands_of
 
 
 def run(line):
@@ -24,7 +24,7 @@ def parsers():
     """Yields the name and the parser of each command and subcommand."""
     for name in command_names():
         yield name, (parser := load_command_class("fleetops.cli", name).create_parser("fleetops", name))
-        yield from ((f"{name} {action}", own) for action, own in actions_of(parser).items())
+        yield from ((f"{name} {action}", own) for action, own in subcommands_of(parser).items())
 
 
 def database_url():

@@ -14,7 +14,7 @@ def main():
 
     from fleetops.access.users import only_admin
     from fleetops.errors import Refusal
-    from fleetops.fleets.decisions import Overtaken, decide
+    from fleetops.fleets.decisions import OutdatedDraft, decide
     from fleetops.fleets.models import Fleet
     from fleetops.fleets.proposals import Proposal
     from fleetops.record.signers import rotate_site_key
@@ -30,7 +30,7 @@ def main():
     admin, fleet = only_admin(), Fleet.objects.get()
     with connection.execute_wrapper(crash_after_nth):
         for turn in count():
-            with suppress(Overtaken):
+            with suppress(OutdatedDraft):
                 print(decide(admin, fleet, Proposal(turn % 3, "Again")).entry.digest, flush=True)
             try:
                 print(rotate_site_key(admin).digest, flush=True)

@@ -16,7 +16,7 @@ from tests.support.stand_in import COMMAND
 from tests.support.waiting import wait_for
 
 
-class RunningKeeper:
+class RunningAgent:
     def __init__(self, home, redis_url, name="local", **settings):
         self.settings = agent_settings(home, name, **{"allow_commands": True} | settings)
         self.socket = str(self.settings.socket)

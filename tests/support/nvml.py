@@ -13,7 +13,7 @@ def _not_supported(gpu):
     raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
 
 
-def pretend_gpus(monkeypatch, count):
+def fake_gpus(monkeypatch, count):
     """Returns the fake GPUs. A test may change their `free` and `users`."""
     gpus = [
         SimpleNamespace(id=f"GPU-{at}{at}aa", total=80 * GIB, free=80 * GIB, users=[]) for at in range(count)

@@ -10,9 +10,9 @@ from django.http import HttpRequest, HttpResponse
 from django.urls import reverse
 from django.utils import timezone
 
-from fleetops.access.keys import create_key, live_key, revoke_key
+from fleetops.access.keys import active_key, create_key, revoke_key
 from fleetops.access.models import KeyThrottle, Scope, User
-from fleetops.access.permissions import author_of, reach
+from fleetops.access.permissions import author_of, permitted_fleets
 from fleetops.access.users import set_password
 from fleetops.accounts.forms import KeyForm, SignerForm
 from fleetops.accounts.multi_form import FormResult, MultiForm
@@ -28,7 +28,7 @@ class Login(LoginView):
     template_name = "login.html"
 
     def get_default_redirect_url(self) -> str:
-        return reverse("dashboard" if reach(self.request.user, Scope.METRICS) else "thread")
+        return reverse("dashboard" if permitted_fleets(self.request.user, Scope.METRICS) else "thread")
 
 
 @form_view
@@ -53,7 +53,7 @@ def add_key_forms(page: MultiForm, owner: User) -> None:
         terms = {"label": data["label"], "expires_at": data["expires"]}
         key = page.secret(
             partial(create_key, actor, owner, data["scopes"], data["fleet"], **terms),
-            lambda key: live_key(key_digest(key)) is not None,
+            lambda key: active_key(key_digest(key)) is not None,
             "If the key is lost, revoke it and create another.",
         )
         return FormResult("Copy the new key now: it cannot be looked up later.", key)

@@ -49,8 +49,8 @@ def users(request: HttpRequest) -> HttpResponse:
         everyone = everyone.prefetch_related("grants", "groups")
         all_groups = Group.objects.order_by("name")
         return {
-            "users": [(each, grants.described(each.grants.all(), names)) for each in everyone],
-            "groups": [(each, grants.described(grants.grants_of(each), names)) for each in all_groups],
+            "users": [(each, grants.describe_grants(each.grants.all(), names)) for each in everyone],
+            "groups": [(each, grants.describe_grants(grants.grants_of(each), names)) for each in all_groups],
         }
 
     page.form("user", forms.UserForm, add_user)
@@ -163,7 +163,9 @@ def _add_grant_forms(page: MultiForm, grantee: grants.Grantee) -> None:
     def give(form: forms.GrantForm) -> FormResult:
         data = form.cleaned_data
         notes = grants.grant(actor, grantee, data["scope"], data["fleet"], data["expires"])
-        return FormResult(f"{grantee} now has '{data['scope']}'{audit.until(data['expires'])}.{notes}")
+        return FormResult(
+            f"{grantee} now has '{data['scope']}'{audit.describe_expiry(data['expires'])}.{notes}"
+        )
 
     def revoke(number: str) -> FormResult:
         if not (grant := next((each for each in grants.grants_of(grantee) if str(each.id) == number), None)):

@@ -81,7 +81,7 @@ def add_own_key(parser: ArgumentParser) -> None:
     parser.add_argument("--key", dest="own_key", type=lambda at: OwnKey(Path(at)), metavar="FILE", help=help)
 
 
-def sign_in(options: dict[str, Any]) -> Sign | None:
+def signer_from(options: dict[str, Any]) -> Sign | None:
     key: OwnKey | None = options["own_key"]
     return key.sign if key else None
 
@@ -96,7 +96,7 @@ def add_expiry(parser: ArgumentParser) -> None:
     parser.add_argument("--expires", type=duration, metavar="7d", help="its lifetime (default: unlimited)")
 
 
-def expiry_in(options: dict[str, Any]) -> datetime | None:
+def expiry_from(options: dict[str, Any]) -> datetime | None:
     return timezone.now() + options["expires"] if options["expires"] else None
 
 

@@ -12,7 +12,7 @@ from fleetops import durations
 from fleetops.cli.flags import common
 from fleetops.errors import Refusal
 from fleetops.fleets.decisions import Effect
-from fleetops.fleets.models import DEFAULT_RULES, Fleet
+from fleetops.fleets.models import DEFAULT_ROUTING, Fleet
 from fleetops.fleets.proposals import FURTHEST_AHEAD, Cancellation, Proposal
 from fleetops.record.models import Entry, Kind
 from fleetops.thread import summaries
@@ -68,9 +68,9 @@ def add_decision(parser: ArgumentParser, *, required: bool) -> None:
     common.add_own_key(parser)
 
 
-def request_in(options: dict[str, Any]) -> Proposal | Cancellation:
+def request_from(options: dict[str, Any]) -> Proposal | Cancellation:
     if options["fixed"] is not None or options["floor"] is not None:
-        return proposal_in(options)
+        return proposal_from(options)
     if not options["cancel"]:
         raise Refusal("Give a size, with --fixed or with --floor and --ceiling, or give --cancel N.")
     if given := [flag for name, flag in NEED_A_SIZE.items() if options[name] not in (None, "", [])]:
@@ -78,7 +78,7 @@ def request_in(options: dict[str, Any]) -> Proposal | Cancellation:
     return Cancellation(options["cancel"], options["why"], options["cite"])
 
 
-def proposal_in(options: dict[str, Any], default_size: int = 0) -> Proposal:
+def proposal_from(options: dict[str, Any], default_size: int = 0) -> Proposal:
     floor, ceiling, begins, ends = (options[name] for name in ("floor", "ceiling", "begins", "ends"))
     if (floor is None) != (ceiling is None):
         raise Refusal("--floor and --ceiling go together, in place of --fixed.")
@@ -94,7 +94,7 @@ def proposal_in(options: dict[str, Any], default_size: int = 0) -> Proposal:
         options["rejected"],
         options["predict"],
         ceiling=ceiling,
-        queue_target_s=DEFAULT_RULES.queue_target_s if target_s is None else target_s,
+        queue_target_s=DEFAULT_ROUTING.queue_target_s if target_s is None else target_s,
         begins=begins,
         ends=ends,
         cancels=options.get("cancel", ()),

@@ -6,7 +6,7 @@ from typing import Any
 from django.db import models
 
 from fleetops.cli.flags import common
-from fleetops.fleets.backends.source import FLAGS, SELECTED_BY, FleetSource
+from fleetops.fleets.backends.options import FLAGS, SELECTED_BY, BackendOptions
 from fleetops.fleets.models import SETTINGS, Fleet
 from fleetops.fleets.settings import FleetSettings
 
@@ -24,8 +24,8 @@ def add_backend(parser: ArgumentParser, *, new: bool) -> None:
             )
 
 
-def backend_in(options: dict[str, Any]) -> FleetSource:
-    return FleetSource(**{option: options[option] for option in FLAGS})
+def backend_in(options: dict[str, Any]) -> BackendOptions:
+    return BackendOptions(**{option: options[option] for option in FLAGS})
 
 
 def add_settings(parser: ArgumentParser) -> None:

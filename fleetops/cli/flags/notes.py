@@ -19,7 +19,7 @@ def add_note(parser: ArgumentParser, *, measured: bool) -> None:
     base.add_actor(parser)
 
 
-def note_in(options: dict[str, Any]) -> notes.Note:
+def note_from(options: dict[str, Any]) -> notes.Note:
     title, verdict = options.get("title", ""), options.get("verdict", "")
     return notes.Note(options["text"], options["cite"], title, verdict, options.get("measured"))
 
@@ -34,4 +34,4 @@ class ResponseCommand(base.SiteCommand):
         add_note(parser, measured=self.kind == Kind.OUTCOME)
 
     def run(self, actor: User, options: dict[str, Any]) -> None:
-        self.write_entry(notes.respond(actor, self.kind, options["entry"], note_in(options)))
+        self.write_entry(notes.respond(actor, self.kind, options["entry"], note_from(options)))

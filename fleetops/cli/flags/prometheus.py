@@ -67,7 +67,7 @@ def add_prometheus(parser: ArgumentParser, *, new: bool) -> None:
         group.add_argument("--no-prometheus", action="store_true", help="stop polling, and keep the data")
 
 
-def connection_in(options: dict[str, Any], fleet: Fleet) -> PrometheusFlags | None:
+def connection_from(options: dict[str, Any], fleet: Fleet) -> PrometheusFlags | None:
     """Tests the requested settings for the fleet as it will be. Returns None if none is requested."""
     requested = PrometheusSettings(**{each.name: options[each.name] for each in fields(PrometheusSettings)})
     any_given, before = requested != PrometheusSettings(queries=[]), connection.source_of(fleet)

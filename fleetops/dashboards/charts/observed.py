@@ -11,7 +11,7 @@ from fleetops.dashboards.charts.panels import Line, Panel
 from fleetops.dashboards.charts.window import Window
 from fleetops.fleets.models import DAY_S, Fleet
 from fleetops.sizing.traffic import store
-from fleetops.sizing.traffic.hours import FOR_A_REQUEST
+from fleetops.sizing.traffic.hours import PER_REQUEST
 from fleetops.sizing.traffic.trace import Floats, Gauge
 
 ARRIVALS = "arrivals"
@@ -58,7 +58,7 @@ def _sums(fleet: Fleet, window: Window) -> defaultdict[str, Floats]:
         times = since + np.arange(len(trace.counts) + 1) * trace.step_s
         for name, values in [(ARRIVALS, trace.counts / trace.step_s), *trace.gauges.items()]:
             weights = np.nan_to_num(
-                ~np.isnan(values) * (trace.counts if name in FOR_A_REQUEST else trace.step_s)
+                ~np.isnan(values) * (trace.counts if name in PER_REQUEST else trace.step_s)
             )
             for row, amounts in enumerate((np.nan_to_num(values) * weights, weights)):
                 sums[name][row] += np.diff(np.interp(edges, times, np.append(0, np.cumsum(amounts))))

@@ -10,7 +10,7 @@ from django.views.decorators.http import require_safe
 from django.views.decorators.vary import vary_on_headers
 
 from fleetops.access.models import Scope
-from fleetops.access.permissions import FleetScope, reach
+from fleetops.access.permissions import FleetScope, permitted_fleets
 from fleetops.dashboards.charts.panels import Panel
 from fleetops.dashboards.charts.window import RANGES, BadWindow
 from fleetops.fleets.models import Fleet
@@ -46,11 +46,14 @@ def render_page(request: HttpRequest, page: str, context: dict[str, Any]) -> Htt
 
 
 def metrics_scope(request: HttpRequest) -> FleetScope:
-    return reach(request.user, Scope.METRICS)
+    return permitted_fleets(request.user, Scope.METRICS)
 
 
 def fleet_context(request: HttpRequest, fleet: Fleet) -> dict[str, Any]:
-    may = {scope.value: not fleet.removed_at and fleet.id in reach(request.user, scope) for scope in Scope}
+    may = {
+        scope.value: not fleet.removed_at and fleet.id in permitted_fleets(request.user, scope)
+        for scope in Scope
+    }
     return {"fleet": fleet, "root": f"/dashboard/{fleet.name}/", "may": may}
 
 

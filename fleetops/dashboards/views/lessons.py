@@ -86,7 +86,7 @@ def _lesson(
     del form.fields["measured"]
 
     def draft(salt: str) -> log.Draft:
-        note = replace(form.note(), distil=lambda current: publishable(panel, window, current.level))
+        note = replace(form.note(), attach=lambda current: publishable(panel, window, current.level))
         return notes.draft_lesson(request.user, fleet, note, salt)
 
     hint = "Only the figures shown here are published. Say below what you learned from the chart."

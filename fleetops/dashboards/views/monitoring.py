@@ -7,9 +7,9 @@ from django.views.decorators.gzip import gzip_page
 from django.views.decorators.http import require_safe
 from prometheus_client.exposition import choose_encoder
 
-from fleetops.access.keys import key_sent
+from fleetops.access.keys import key_from_request
 from fleetops.access.models import Scope
-from fleetops.access.permissions import Denied, Unidentified, require
+from fleetops.access.permissions import Denied, NotAuthenticated, require
 from fleetops.dashboards.prometheus_metrics import SiteCollector
 from fleetops.fleets.snapshot import SiteSnapshot
 from fleetops.record.log import head
@@ -34,10 +34,10 @@ def readyz(request: HttpRequest) -> HttpResponse:
 @gzip_page
 def metrics(request: HttpRequest) -> HttpResponse:
     try:
-        if not ((key := key_sent(request)) or request.user.is_authenticated):
-            raise Unidentified("Send a key with the scope 'metrics', as 'Authorization: Bearer KEY'.")
+        if not ((key := key_from_request(request)) or request.user.is_authenticated):
+            raise NotAuthenticated("Send a key with the scope 'metrics', as 'Authorization: Bearer KEY'.")
         granted = require(key or request.user, Scope.METRICS)
-    except Unidentified as refusal:
+    except NotAuthenticated as refusal:
         return HttpResponse(f"{refusal}\n", "text/plain", 401, headers={"WWW-Authenticate": "Bearer"})
     except Denied as refusal:
         return HttpResponse(f"{refusal}\n", "text/plain", 403)

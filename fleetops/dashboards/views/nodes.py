@@ -8,7 +8,7 @@ from django.http import Http404, HttpRequest, HttpResponse
 from redis import RedisError
 
 from fleetops.access.models import Scope
-from fleetops.access.permissions import reach
+from fleetops.access.permissions import permitted_fleets
 from fleetops.dashboards.alerts import all_alerts
 from fleetops.dashboards.views import base
 from fleetops.dashboards.views.base import dashboard_view
@@ -40,9 +40,9 @@ def node_page(request: HttpRequest, node: str) -> HttpResponse:
             (each, names[each.fleet_id], report and report.loads.get(each.id))
             for each in site.replicas_by_node[node]
         ],
-        "may_operate": reach(request.user, Scope.OPERATE).everywhere,
+        "may_operate": permitted_fleets(request.user, Scope.OPERATE).everywhere,
     }
     with suppress(RedisError):
         wait = bool(report) and not base.is_refresh(request)
-        context["tail"] = log_tails.ask(connect(settings.REDIS_URL), node, log_tails.KEEPER, wait=wait)
+        context["tail"] = log_tails.ask(connect(settings.REDIS_URL), node, log_tails.AGENT_LOG, wait=wait)
     return base.render_page(request, "node", context)

@@ -64,13 +64,13 @@ def operate_replica(request: HttpRequest, name: str, replica_id: str, action: st
 @form_view
 def operate_key(request: HttpRequest, name: str, key_id: str, action: str) -> HttpResponse:
     fleet = live_fleet(request, name)
-    if (key := throttles.key_on(fleet.id, key_id)) is None:
+    if (key := throttles.key_for_fleet(fleet.id, key_id)) is None:
         raise Http404
 
     def perform(data: dict[str, Any]) -> str:
         if action == "resume":
-            return f"{throttles.lift(request.user, key_id, fleet.id)} has only its own limits again."
-        throttle = throttles.restrain(request.user, key_id, fleet.id, data["period"], data.get("rate"))
+            return f"{throttles.resume_key(request.user, key_id, fleet.id)} has only its own limits again."
+        throttle = throttles.throttle_key(request.user, key_id, fleet.id, data["period"], data.get("rate"))
         return f"{key} is {throttle}."
 
     sees_metrics = fleet.id in metrics_scope(request)

@@ -3,7 +3,7 @@
 from django.http import HttpRequest, HttpResponse
 
 from fleetops.access.models import Scope
-from fleetops.access.permissions import reach
+from fleetops.access.permissions import permitted_fleets
 from fleetops.dashboards.charts import layout
 from fleetops.dashboards.charts.panels import csv_response, panel_csv
 from fleetops.dashboards.charts.window import Window
@@ -28,7 +28,7 @@ def usage_page(request: HttpRequest, name: str = "") -> HttpResponse:
         "rows": rows[:ROWS_SHOWN],
         "more": max(0, len(rows) - ROWS_SHOWN),
         "total": total,
-        "operate_scope": reach(request.user, Scope.OPERATE),
+        "operate_scope": permitted_fleets(request.user, Scope.OPERATE),
     }
     if name:
         fleet = fleet_known_to(request, name)

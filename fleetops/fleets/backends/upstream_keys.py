@@ -32,7 +32,7 @@ def keys_carried_over(fleet: Fleet, earlier: Fleet, live: Sequence[Replica]) -> 
     """The keys after a change that gives none: a known server's own, and for a new one a shared key."""
     in_use = keys_in_use(earlier, live)
     known = {each.url: in_use.get(each.id) for each in live if not each.is_launched}
-    for version in (earlier.as_before(), earlier):
+    for version in (earlier.known_good(), earlier):
         known |= {url: version.upstream_keys.get(url) for url in version.backend.server_urls}
     distinct = set(earlier.upstream_keys.values())
     shared = distinct.pop() if len(distinct) == 1 else None
@@ -52,7 +52,7 @@ def keys_in_use(fleet: Fleet, live: Sequence[Replica]) -> dict[str, str]:
     """Each replica's key. A server that the fleet no longer lists keeps its key until it has drained."""
     external = [each for each in live if not each.is_launched and each.state != ReplicaState.STOPPED]
     keys = {each.id: fleet.replica_keys.get(each.id) for each in external}
-    for version in (fleet.as_before(), fleet) if external and not fleet.removed_at else ():
+    for version in (fleet.known_good(), fleet) if external and not fleet.removed_at else ():
         digest = version.replica_spec.digest
         own = (each for each in external if each.digest == digest and each.url in version.backend.server_urls)
         keys |= {each.id: version.upstream_keys.get(each.url) for each in own}

@@ -24,9 +24,9 @@ from serving.protocol.redis_clients import shared_time
 from serving.router.metrics import per_second
 
 # The cold start that is assumed until one is measured, and that of an external server.
-ASSUMED_START_S, LISTED_START_S = 120, 1
+ASSUMED_START_S, EXTERNAL_START_S = 120, 1
 # How many of the latest cold starts are used.
-STARTS_LEARNED = 20
+RECENT_STARTS = 20
 # A scheduled size starts early by LEAD_S, one cold start, and another for each two replicas that it adds.
 LEAD_S, MAX_LEAD_STARTS = 15, 3
 
@@ -69,7 +69,7 @@ def histories_of(fleet_ids: Collection[str]) -> dict[str, History]:
 def _cold_starts(fleet_id: str, setup: str, *_cache_key: object) -> list[float]:
     """The extra arguments change when a replica has started, and so invalidate the cache."""
     measured = Replica.objects.filter(fleet=fleet_id, setup=setup).started()
-    return [each or 0 for each in measured.values_list("cold_start_s", flat=True)[:STARTS_LEARNED]]
+    return [each or 0 for each in measured.values_list("cold_start_s", flat=True)[:RECENT_STARTS]]
 
 
 @dataclass(frozen=True)
@@ -108,10 +108,10 @@ class Autoscaler:
         if fleet.removed_at:
             return DesiredSize(0, 0, "The fleet was removed.", decision)
         # Until a rollout has succeeded, any replica that is added has the previous spec.
-        spec = fleet.as_before().replica_spec
+        spec = fleet.known_good().replica_spec
         metrics, state = self._metrics(fleet, counted), self._load_state(fleet, spec, counted)
         starts = history.cold_starts(spec.setup, metrics.ready) or [ASSUMED_START_S]
-        starts = [LISTED_START_S] if fleet.backend.server_urls else starts
+        starts = [EXTERNAL_START_S] if fleet.backend.server_urls else starts
         upcoming = _upcoming(history, max(starts))
         floor = (upcoming or decision).floor
         ceiling = max(floor, decision.ceiling)

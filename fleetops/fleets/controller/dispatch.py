@@ -9,7 +9,7 @@ from django.conf import settings
 from django.utils import timezone
 from redis import Redis
 
-from fleetops.fleets.controller.nodes import Seen
+from fleetops.fleets.controller.nodes import NodeView
 from fleetops.fleets.controller.replica_set import ReplicaSetController
 from fleetops.fleets.models import Fleet, Replica
 from serving.node import tasks
@@ -34,7 +34,7 @@ STARTS_A_STEP = 64
 class Dispatcher:
     """Collects the commands of one step of the controller, and then sends them."""
 
-    def __init__(self, redis: Redis, nodes: Mapping[str, Seen]) -> None:
+    def __init__(self, redis: Redis, nodes: Mapping[str, NodeView]) -> None:
         self._redis = redis
         self._reports = {name: seen.report for name, seen in nodes.items() if seen.report}
         self._counts_are_complete = routing_table.counts_are_complete(redis)
@@ -75,7 +75,7 @@ class Dispatcher:
         self, fleet: Fleet, live: Sequence[Replica], replica_sets: ReplicaSetController, *, may_grow: bool
     ) -> None:
         """Asks for a standby on each node that has a replica of the fleet, or would get its next one."""
-        for version in [fleet, fleet.as_before()] if fleet.rollback_to else [fleet]:
+        for version in [fleet, fleet.known_good()] if fleet.rollback_to else [fleet]:
             if version.uses_standby:
                 spec = version.replica_spec
                 nodes = {each.node for each in replica_sets.counted(live) if each.setup == spec.setup}

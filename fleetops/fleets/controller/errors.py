@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 OUTAGES = (OperationalError, InterfaceError, redis.ConnectionError, redis.TimeoutError)
 
 
-class Failures:
+class FleetErrors:
     """The errors of one pass over the fleets."""
 
     def __init__(self, alert: Alert) -> None:

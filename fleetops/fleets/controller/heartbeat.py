@@ -9,11 +9,11 @@ from redis import Redis
 from serving.protocol import redis_keys
 
 # The controller steps every second.
-SILENT_S = 15
+TIMEOUT_S = 15
 
 
-def leave(redis: Redis, needed: Mapping[str, int]) -> None:
-    redis.set(redis_keys.CONTROLLER_HEARTBEAT, json.dumps(needed), ex=SILENT_S)
+def publish(redis: Redis, needed: Mapping[str, int]) -> None:
+    redis.set(redis_keys.CONTROLLER_HEARTBEAT, json.dumps(needed), ex=TIMEOUT_S)
     redis.set(redis_keys.SECRET_DIGEST, _digest_of_the_secret())
 
 

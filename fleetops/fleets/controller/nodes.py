@@ -25,14 +25,14 @@ PROBE_S = 1
 REPLICAS_PROBED = 2
 # A silent node whose replicas answer is only cut off from Redis. They get no health checks, so after this
 # long they are replaced.
-UNWATCHED_FOR = timedelta(minutes=1)
+MAX_UNCHECKED = timedelta(minutes=1)
 # A silent node with no ready replica to probe is lost after this long.
-SILENCE_MEANS_LOSS = timedelta(seconds=10)
+LOST_AFTER = timedelta(seconds=10)
 FORGOTTEN_AFTER = timedelta(days=1)
 
 
 @dataclass(frozen=True)
-class Seen:
+class NodeView:
     """A node with its report."""
 
     node: Node
@@ -47,9 +47,9 @@ class Seen:
         return self.report.at - since if self.report and since else None
 
     @property
-    def is_unwatched(self) -> bool:
+    def is_unchecked(self) -> bool:
         since = self.node.silent_since
-        return since is not None and timezone.now() - since > UNWATCHED_FOR
+        return since is not None and timezone.now() - since > MAX_UNCHECKED
 
     @property
     def state(self) -> str:
@@ -59,22 +59,24 @@ class Seen:
 
     @property
     def sheds_replicas(self) -> bool:
-        return self.node.drained or self.leaving_s is not None or self.is_unwatched
+        return self.node.drained or self.leaving_s is not None or self.is_unchecked
 
 
-def look(redis: Redis) -> dict[str, Seen]:
+def read_nodes(redis: Redis) -> dict[str, NodeView]:
     """Reads every node and its report, and changes nothing."""
     reported, now = node_reports.read_all(redis), shared_time(redis)
     nodes = {name: Node(name) for name in reported} | Node.objects.in_bulk()
-    current = {name: each for name, each in reported.items() if abs(now - each.at) < node_reports.SILENT_S}
-    return {name: Seen(nodes[name], reported.get(name), current.get(name)) for name in sorted(nodes)}
+    current = {
+        name: each for name, each in reported.items() if abs(now - each.at) < node_reports.REPORT_TIMEOUT_S
+    }
+    return {name: NodeView(nodes[name], reported.get(name), current.get(name)) for name in sorted(nodes)}
 
 
-def survey(redis: Redis, live: Sequence[Replica]) -> dict[str, Seen]:
+def update_nodes(redis: Redis, live: Sequence[Replica]) -> dict[str, NodeView]:
     """Reads the nodes, and stores which are silent or lost."""
-    seen, now = look(redis), timezone.now()
+    seen, now = read_nodes(redis), timezone.now()
     for name in {replica.node for replica in live} - seen.keys():
-        seen[name] = Seen(Node(name), None, None)
+        seen[name] = NodeView(Node(name), None, None)
     silent = []
     for each in seen.values():
         node = each.node
@@ -94,13 +96,13 @@ def survey(redis: Redis, live: Sequence[Replica]) -> dict[str, Seen]:
     return seen
 
 
-def watcher(seen: Mapping[str, Seen]) -> str | None:
+def health_check_node(seen: Mapping[str, NodeView]) -> str | None:
     """Chooses the node that checks an external server's health."""
     willing = [name for name, each in seen.items() if each.report and each.leaving_s is None]
     return min(willing, key=lambda name: (name != LOCAL_NODE, seen[name].node.drained, name), default=None)
 
 
-def rooms_of(seen: dict[str, Seen], live: Sequence[Replica]) -> dict[str, NodeCapacity]:
+def capacities_of(seen: dict[str, NodeView], live: Sequence[Replica]) -> dict[str, NodeCapacity]:
     rooms = {
         name: NodeCapacity(
             name, each.report or NodeReport(at=0), "" if each.state == "ready" else f"is {each.state}"
@@ -118,14 +120,14 @@ def set_drained(actor: Actor, name: str, *, drained: bool) -> None:
     require_everywhere(actor, Scope.OPERATE)
     if not (name.isprintable() and Node.objects.filter(name=name).update(drained=drained)):
         raise Refusal(f"There is no node {name!r}. See `node list`.")
-    audit.note(actor, Event.Topic.OPERATION, f"{'Drained' if drained else 'Resumed'} the node {name}.")
+    audit.log_event(actor, Event.Topic.OPERATION, f"{'Drained' if drained else 'Resumed'} the node {name}.")
 
 
-def _reassign_external_servers(seen: Mapping[str, Seen], live: Sequence[Replica]) -> None:
+def _reassign_external_servers(seen: Mapping[str, NodeView], live: Sequence[Replica]) -> None:
     for replica in (each for each in live if not each.is_launched):
         own = seen[replica.node]
-        is_gone = own.node.silent_since and timezone.now() - own.node.silent_since > SILENCE_MEANS_LOSS
-        if (is_gone or own.leaving_s is not None) and (name := watcher(seen)):
+        is_gone = own.node.silent_since and timezone.now() - own.node.silent_since > LOST_AFTER
+        if (is_gone or own.leaving_s is not None) and (name := health_check_node(seen)):
             replica.node = name
             replica.save()
 
@@ -137,16 +139,16 @@ def _detect_lost_nodes(silent: Sequence[Node], live: Sequence[Replica]) -> None:
     serving = [each for each in serving if each.is_launched]
     urls = [[each.url for each in serving if each.node == node.name][:REPLICAS_PROBED] for node in silent]
     with ThreadPoolExecutor(64) as pool:
-        replies = [pool.map(answers, own) for own in urls]
+        replies = [pool.map(replica_answers, own) for own in urls]
     for node, own, answered in zip(silent, urls, map(any, replies), strict=True):
         assert node.silent_since
         if not own:
-            _update(node, lost=timezone.now() - node.silent_since > SILENCE_MEANS_LOSS)
+            _update(node, lost=timezone.now() - node.silent_since > LOST_AFTER)
         else:
             _update(node, doubted=not answered, lost=node.doubted and not answered)
 
 
-def answers(url: str) -> bool:
+def replica_answers(url: str) -> bool:
     """Whether a replica answers at all. It is sent no key, and its refusal counts as an answer."""
     try:
         # Loading certificates is slow, and launched replicas speak plain HTTP.
@@ -156,7 +158,7 @@ def answers(url: str) -> bool:
     return True
 
 
-def _forget_if_gone(redis: Redis, seen: Seen) -> None:
+def _forget_if_gone(redis: Redis, seen: NodeView) -> None:
     """Forgets a node that stopped cleanly, or has been silent for a day. A drained one is kept."""
     node = seen.node
     assert node.silent_since

@@ -13,7 +13,7 @@ from fleetops.fleets.backends.upstream_keys import store_keys_in_use
 from fleetops.fleets.configuration import log_what_replicas_report
 from fleetops.fleets.controller import dispatch, heartbeat, nodes
 from fleetops.fleets.controller.autoscaler import Autoscaler, DesiredSize
-from fleetops.fleets.controller.errors import Failures
+from fleetops.fleets.controller.errors import FleetErrors
 from fleetops.fleets.controller.replica_set import ReplicaSetController
 from fleetops.fleets.controller.replica_sync import sync_replicas
 from fleetops.fleets.controller.rollout import check_rollout
@@ -43,13 +43,13 @@ class Step:
 
     def __init__(self, redis: Redis) -> None:
         self._redis = redis
-        self._failures = Failures(Alert.STEP_FAILED)
+        self._failures = FleetErrors(Alert.STEP_FAILED)
         self._replicas = list(Replica.objects.live())
         self._live: defaultdict[str, list[Replica]] = defaultdict(list)
         for replica in self._replicas:
             self._live[replica.fleet_id].append(replica)
         self._fleets = list(Fleet.objects.live().routed() | Fleet.objects.filter(id__in=self._live))
-        self._nodes = nodes.survey(redis, self._replicas)
+        self._nodes = nodes.update_nodes(redis, self._replicas)
         self._dispatcher = dispatch.Dispatcher(redis, self._nodes)
         # The fleets whose routing table this step has published.
         self._routed: set[str] = set()
@@ -62,7 +62,9 @@ class Step:
         routing_table.forget_all_but(redis, fleet_ids)
         autoscaler = Autoscaler(redis, fleet_ids)
         live = [replica for replicas in self._live.values() for replica in replicas]
-        replica_sets = ReplicaSetController(redis, self._nodes, nodes.rooms_of(self._nodes, live), pending)
+        replica_sets = ReplicaSetController(
+            redis, self._nodes, nodes.capacities_of(self._nodes, live), pending
+        )
         needed = {}
         for fleet in self._fleets:
             if desired := self._resize(fleet, autoscaler, replica_sets):
@@ -70,7 +72,7 @@ class Step:
             self._route_and_dispatch(fleet, desired, replica_sets)
         self._dispatcher.stop_orphans(self._replicas, self._routed)
         self._dispatcher.send()
-        heartbeat.leave(redis, needed)
+        heartbeat.publish(redis, needed)
         with_new_starts = set(Replica.objects.filter(unpublished=True).values_list("fleet", flat=True))
         for fleet in self._fleets:
             self._update_record(fleet, has_new_starts=fleet.id in with_new_starts)

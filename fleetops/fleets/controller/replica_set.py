@@ -11,7 +11,7 @@ from django.utils import timezone
 from redis import Redis
 
 from fleetops.fleets.controller.autoscaler import DesiredSize
-from fleetops.fleets.controller.nodes import Seen, watcher
+from fleetops.fleets.controller.nodes import NodeView, health_check_node
 from fleetops.fleets.controller.rollout import FAILURES_NEEDED
 from fleetops.fleets.models import Alert, Fleet, Replica, Roll
 from fleetops.fleets.operations import PendingOperations
@@ -38,7 +38,7 @@ class ReplicaSetController:
     def __init__(
         self,
         redis: Redis,
-        nodes: Mapping[str, Seen],
+        nodes: Mapping[str, NodeView],
         capacities: Mapping[str, NodeCapacity],
         operations: PendingOperations,
     ) -> None:
@@ -99,7 +99,7 @@ class ReplicaSetController:
             # The room that it frees is for the canary, not for another old replica.
             if _is_any_draining(old):
                 wanted = min(wanted, len(self.counted(old)))
-        old_shortage = self._scale_to(fleet.as_before(), old, live, wanted, desired.reason)
+        old_shortage = self._scale_to(fleet.known_good(), old, live, wanted, desired.reason)
         return shortage or ("" if is_old_first else old_shortage)
 
     def _scale_to(
@@ -179,7 +179,7 @@ class ReplicaSetController:
 
     def _add(self, fleet: Fleet, live: list[Replica], count: int) -> str:
         if not fleet.backend.launched_here:
-            if node := watcher(self._nodes):
+            if node := health_check_node(self._nodes):
                 spare = _spare_urls(fleet, live)[: max(0, count)]
                 live += [fleet.add_replica(url=url, node=node) for url in spare]
             return ""
@@ -230,7 +230,7 @@ def _failures_in_a_row(fleet: Fleet, digest: str) -> QuerySet[Replica]:
 
 
 def _why_none_start(fleet: Fleet) -> str:
-    failures = _failures_in_a_row(fleet, fleet.as_before().replica_spec.digest).order_by("-stopped_at")
+    failures = _failures_in_a_row(fleet, fleet.known_good().replica_spec.digest).order_by("-stopped_at")
     latest = list(failures[:FAILURES_NEEDED])
     return f"Its replicas cannot start. {latest[0].reason}" if len(latest) == FAILURES_NEEDED else ""
 

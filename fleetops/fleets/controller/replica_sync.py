@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 from django.utils import timezone
 from redis import Redis
 
-from fleetops.fleets.controller.nodes import Seen
+from fleetops.fleets.controller.nodes import NodeView
 from fleetops.fleets.metrics.retention import KEPT_FOR
 from fleetops.fleets.models import Ejection, Replica
 from serving.protocol import replica_flags, routing_table
@@ -18,7 +18,10 @@ GIVEN_UP_AFTER = timedelta(hours=1)
 
 
 def sync_replicas(
-    redis: Redis, live: Sequence[Replica], nodes: Mapping[str, Seen], operator_ejections: Mapping[str, str]
+    redis: Redis,
+    live: Sequence[Replica],
+    nodes: Mapping[str, NodeView],
+    operator_ejections: Mapping[str, str],
 ) -> None:
     """`operator_ejections` has the reason for each replica that an operator keeps out of rotation."""
     ejections = {}
@@ -83,11 +86,11 @@ def _sync_with_report(replica: Replica, report: ReplicaReport | None) -> None:
     replica.move_to(state, report.reason)
 
 
-def _sync_without_report(redis: Redis, replica: Replica, node_state: Seen) -> None:
+def _sync_without_report(redis: Redis, replica: Replica, node_state: NodeView) -> None:
     """Handles a replica on a silent node. Silence alone does not show that the replica is dead."""
     node, reason = node_state.node, f"Its node {node_state.node.name} is lost."
     if replica.state == ReplicaState.DRAINING and not node.lost:
-        if node_state.is_unwatched and not routing_table.in_flight(redis, [replica.id])[replica.id]:
+        if node_state.is_unchecked and not routing_table.in_flight(redis, [replica.id])[replica.id]:
             replica.move_to(ReplicaState.STOPPED, replica.reason)
     elif node.lost and replica.reason != reason:
         replica_flags.put(redis, ReplicaFlag.EVACUATED, replica.id, FLAG_TTL_S)

@@ -16,7 +16,7 @@ from serving.protocol.redis_clients import connect
 RECONNECT_S = 0.5
 
 
-def nudge_on_commit() -> None:
+def wake_controller_on_commit() -> None:
     def nudge() -> None:
         # The next periodic step picks the change up anyway.
         with suppress(RedisError):

@@ -8,7 +8,7 @@ from typing import Any
 from django.db import models
 
 from fleetops.access.models import Scope
-from fleetops.access.permissions import Actor, author_of, reach, require
+from fleetops.access.permissions import Actor, author_of, permitted_fleets, require
 from fleetops.errors import Refusal
 from fleetops.fleets.entries.measurements import summarize_measurements
 from fleetops.fleets.models import Fleet
@@ -42,15 +42,17 @@ class Note:
     measured: timedelta | None = None
     until: datetime | None = None
     # Or attaches the figures that this returns, which `at_level` must already have filtered.
-    distil: Callable[[Fleet], dict[str, Any]] | None = None
+    attach: Callable[[Fleet], dict[str, Any]] | None = None
 
 
 def require_lesson(actor: Actor, fleet: Fleet) -> None:
-    require(actor, Scope.DECIDE if fleet.id in reach(actor, Scope.DECIDE) else Scope.REPLY, fleet.id)
+    require(
+        actor, Scope.DECIDE if fleet.id in permitted_fleets(actor, Scope.DECIDE) else Scope.REPLY, fleet.id
+    )
 
 
 def may_respond(actor: Actor, kind: Kind, target: Body) -> bool:
-    return target.fleet_id in reach(actor, _scope_to_respond(actor, kind, target))
+    return target.fleet_id in permitted_fleets(actor, _scope_to_respond(actor, kind, target))
 
 
 def require_response(actor: Actor, kind: Kind, target: Body) -> None:
@@ -60,7 +62,7 @@ def require_response(actor: Actor, kind: Kind, target: Body) -> None:
 def _scope_to_respond(actor: Actor, kind: Kind, target: Body) -> Scope:
     """With `decide`, one may respond in any way. With `reply`, one may reply, and correct oneself."""
     corrects_own = kind == Kind.CORRECTION and target.author == author_of(actor).username
-    decides = target.fleet_id in reach(actor, Scope.DECIDE)
+    decides = target.fleet_id in permitted_fleets(actor, Scope.DECIDE)
     return Scope.REPLY if not decides and (kind == Kind.REPLY or corrects_own) else Scope.DECIDE
 
 
@@ -105,10 +107,10 @@ def _draft(
     details["cites"] = checked_cites(note.cites)
     if fleet is None:
         return log.Draft(log.compose(kind, details, author=author, text=text, salt=salt))
-    if note.measured or note.distil:
+    if note.measured or note.attach:
         require(actor, Scope.METRICS, fleet.id)
     if note.measured:
         details |= summarize_measurements(fleet, note.measured, note.until)
-    elif note.distil:
-        details |= note.distil(fleet)
+    elif note.attach:
+        details |= note.attach(fleet)
     return fleet.draft(kind, details, author=author, text=text, salt=salt)

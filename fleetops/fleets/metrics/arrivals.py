@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 import msgspec
 
 from fleetops.fleets.models import Fleet, Traffic
-from serving.router.metrics.meter import SERVICES_SAMPLED, FleetReading, MeterReading, RequestSample
+from serving.router.metrics.meter import SAMPLE_SIZE, FleetReading, MeterReading, RequestSample
 
 BLOCK_S = Traffic.LENGTHS[Traffic.Source.MEASURED].seconds
 
@@ -44,7 +44,7 @@ def store(fleet: Fleet, readings: Iterable[MeterReading]) -> None:
             if (added := arrivals.get(number * BLOCK_S + index)) is not None:
                 block.arrivals[index] = (block.arrivals[index] or 0) + added
         by_priority = sorted(block.services + services[number], key=lambda each: each.priority)
-        block.services = by_priority[:SERVICES_SAMPLED]
+        block.services = by_priority[:SAMPLE_SIZE]
         row.packed = zlib.compress(msgspec.msgpack.encode(block))
         row.save()
 

@@ -45,7 +45,7 @@ def expire() -> None:
         unrouted.expire(step_s, now.timestamp() - kept_s)
     ReadingOffset.objects.filter(stored_at__lt=now - KEPT_FOR).delete()
     KeyThrottle.objects.filter(until__lt=now).delete()
-    audit.expire()
+    audit.delete_expired()
 
 
 def _expire_measurements(fleet: Fleet, now: datetime, cutoff: datetime) -> None:

@@ -17,7 +17,7 @@ from django.db.models import QuerySet
 from django.utils import timezone
 
 from fleetops.fleets.models import Ejection, ReplicaEvent, Rollup, Sample, Scaling
-from serving.policy.scaling import BUDGET
+from serving.policy.scaling import ERROR_BUDGET
 from serving.router.metrics.meter import KeyUsage, RequestCounts, percentile_ms
 
 MINUTE_S = 60
@@ -87,7 +87,7 @@ class Totals(RequestCounts):
 
     @property
     def misses_target(self) -> bool:
-        return self.late > BUDGET * self.requests
+        return self.late > ERROR_BUDGET * self.requests
 
 
 UsageByKey = dict[str, KeyUsage]

@@ -12,7 +12,7 @@ from django.db.models import Q
 from django.utils import timezone
 from redis import Redis
 
-from fleetops.access.keys import note_use
+from fleetops.access.keys import record_use
 from fleetops.fleets.metrics import arrivals, unrouted
 from fleetops.fleets.metrics.rollups import UsageByKey, add_usage, mark_as_measured, roll_up
 from fleetops.fleets.models import Fleet, ReadingOffset, Replica, Sample
@@ -45,7 +45,7 @@ def take_samples(redis: Redis) -> None:
             _store_samples(fleet, readings, now)
             arrivals.store(fleet, readings)
         _store_unrouted(readings, now)
-        note_use({key_id for reading in readings for key_id in reading.keys_used})
+        record_use({key_id for reading in readings for key_id in reading.keys_used})
         roll_up()
     outbox.acknowledge(redis, waiting, offsets)
 

@@ -11,11 +11,11 @@ from fleetops.fleets.models.replicas import (
     Scaling,
     new_replica_id,
 )
-from fleetops.fleets.models.settings import DAY_S, DEFAULT_RULES, DEFAULT_SLOTS, SETTINGS, Roll
+from fleetops.fleets.models.settings import DAY_S, DEFAULT_ROUTING, DEFAULT_SLOTS, SETTINGS, Roll
 
 __all__ = [
     "DAY_S",
-    "DEFAULT_RULES",
+    "DEFAULT_ROUTING",
     "DEFAULT_SLOTS",
     "LOCAL_NODE",
     "NAME_PATTERN",

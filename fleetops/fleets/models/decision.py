@@ -10,7 +10,7 @@ from django.db.models import Max, OuterRef, Q, Subquery
 from django.utils import timezone
 
 from fleetops.fleets.models.fleet import Fleet
-from fleetops.fleets.models.settings import DEFAULT_RULES
+from fleetops.fleets.models.settings import DEFAULT_ROUTING
 from fleetops.fleets.timeline import FOREVER, DecisionStatus, Timeline
 from fleetops.record.models import Entry
 
@@ -44,7 +44,7 @@ class DecisionQuerySet(models.QuerySet["Decision"]):
         # A status depends on the decisions that begin before its end, up to the first that has no end.
         horizon = Subquery(lasting.order_by("begins_at").values("begins_at")[:1])
         spans = (
-            (each, each.begins_at, min(each.horizon or FOREVER, each.ends_at or FOREVER))
+            (each, each.begins_at, min(vars(each)["horizon"] or FOREVER, each.ends_at or FOREVER))
             for each in self.annotate(horizon=horizon)
         )
         statuses = {}
@@ -73,7 +73,7 @@ class Decision(models.Model):
     fleet = models.ForeignKey(Fleet, models.PROTECT, related_name="decisions", db_index=False)
     floor = models.PositiveIntegerField()
     ceiling = models.PositiveIntegerField()
-    queue_target_s = models.FloatField(default=DEFAULT_RULES.queue_target_s)
+    queue_target_s = models.FloatField(default=DEFAULT_ROUTING.queue_target_s)
     # It has a --from or an --until.
     timed = models.BooleanField(default=False)
     begins_at = models.DateTimeField(default=timezone.now)

@@ -199,7 +199,7 @@ class Fleet(SettingFields):
             **fields,
         )
 
-    def as_before(self) -> "Fleet":
+    def known_good(self) -> "Fleet":
         """A copy with the configuration that is known to work: the earlier one, early in a rollout."""
         before = copy.copy(self)
         before.assign({**(self.rollback_to or {}), "rollback_to": None})

@@ -17,7 +17,7 @@ from serving.protocol.messages import MAX_SLOTS, START_TIMEOUT_S, RuntimeKind
 from serving.protocol.routing_table import RoutingConfig, RoutingPolicy
 
 DEFAULT_SLOTS = 8
-DEFAULT_RULES = RoutingConfig()
+DEFAULT_ROUTING = RoutingConfig()
 DAY_S = 86400
 MAX_GPUS = 1024
 AnyField = TypeVar("AnyField", bound="models.Field[Any, Any]")
@@ -136,10 +136,10 @@ class SettingFields(models.Model):
     )(models.BooleanField(default=False))
     policy = Setting(
         "--policy",
-        f"how a replica is chosen for a request (at first {DEFAULT_RULES.policy})",
+        f"how a replica is chosen for a request (at first {DEFAULT_ROUTING.policy})",
         choices=[each.value for each in RoutingPolicy],
         applies_to=ROUTED,
-    )(models.CharField(max_length=32, default=DEFAULT_RULES.policy.value))
+    )(models.CharField(max_length=32, default=DEFAULT_ROUTING.policy.value))
     time_zone = Setting(
         "--time-zone",
         "the zone at whose midnight the fleet's cycles begin (at first UTC)",
@@ -147,29 +147,29 @@ class SettingFields(models.Model):
     )(models.CharField(max_length=64, default="UTC"))
     queue_limit = Setting(
         "--queue-limit",
-        f"how many requests may wait for a slot (at first {DEFAULT_RULES.queue_limit})",
+        f"how many requests may wait for a slot (at first {DEFAULT_ROUTING.queue_limit})",
         limits=(0, 100_000),
         applies_to=ROUTED,
-    )(models.PositiveIntegerField(default=DEFAULT_RULES.queue_limit))
+    )(models.PositiveIntegerField(default=DEFAULT_ROUTING.queue_limit))
     max_wait_s = Setting(
         "--max-wait",
-        f"how long a request may wait for a slot (at first {DEFAULT_RULES.max_wait_s}s)",
+        f"how long a request may wait for a slot (at first {DEFAULT_ROUTING.max_wait_s}s)",
         limits=(0.1, 3600),
         applies_to=ROUTED,
-    )(models.FloatField(default=DEFAULT_RULES.max_wait_s))
+    )(models.FloatField(default=DEFAULT_ROUTING.max_wait_s))
     stall_s = Setting(
         "--stall",
         "how long a replica may make no progress, beyond the time that its work explains "
-        f"(at first {DEFAULT_RULES.stall_s}s)",
+        f"(at first {DEFAULT_ROUTING.stall_s}s)",
         limits=(1, 3600),
         applies_to=ROUTED,
-    )(models.FloatField(default=DEFAULT_RULES.stall_s))
+    )(models.FloatField(default=DEFAULT_ROUTING.stall_s))
     timeout_s = Setting(
         "--timeout",
-        f"the longest that a replica may send nothing for a request (at first {DEFAULT_RULES.timeout_s}s)",
+        f"the longest that a replica may send nothing for a request (at first {DEFAULT_ROUTING.timeout_s}s)",
         limits=(1, DAY_S),
         applies_to=ROUTED,
-    )(models.FloatField(default=DEFAULT_RULES.timeout_s))
+    )(models.FloatField(default=DEFAULT_ROUTING.timeout_s))
     cycle_s = Setting(
         "--cycle",
         "the period with which the fleet's traffic repeats (at first 1d)",

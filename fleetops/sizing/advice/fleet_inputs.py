@@ -10,13 +10,13 @@ import numpy as np
 from django.utils import timezone
 
 from fleetops.errors import Refusal
-from fleetops.fleets.controller.autoscaler import LISTED_START_S, STARTS_LEARNED
+from fleetops.fleets.controller.autoscaler import EXTERNAL_START_S, RECENT_STARTS
 from fleetops.fleets.models import Fleet
 from fleetops.record.models import Body, Entry, Kind, Relation
 from fleetops.sizing.advice.inputs import MIN_TIMED, AdviceInputs, FleetFacts, inputs_of
 from fleetops.sizing.advice.options import AdviceOptions
 from fleetops.sizing.models import Profile
-from fleetops.sizing.performance.config_changes import last_refit
+from fleetops.sizing.performance.config_changes import last_replica_change
 from fleetops.sizing.performance.profiles import parse_replica_model
 from fleetops.sizing.simulation.fleet_model import Size
 from fleetops.sizing.traffic import store
@@ -29,7 +29,7 @@ SHAPES_CITED = 7
 
 def inputs_for(fleet: Fleet, options: AdviceOptions, now: datetime) -> AdviceInputs:
     trace, assumed = _latest_traffic(fleet, options.cycles, now), []
-    if change := last_refit(fleet, now):
+    if change := last_replica_change(fleet, now):
         trace = _without_cold_starts_before(trace, change.time)
         earlier = trace.requests.arrived_s < change.time.timestamp() - trace.start
         if np.count_nonzero(~earlier) >= MIN_TIMED or _profile_of(fleet):
@@ -97,7 +97,7 @@ def _without_cold_starts_before(trace: Trace, time: datetime) -> Trace:
 def _profile_of(fleet: Fleet) -> Profile | None:
     """Returns the fleet's profile, unless its replicas have been reconfigured since."""
     profile = Profile.objects.filter(fleet=fleet).first()
-    change = profile and last_refit(fleet, timezone.now())
+    change = profile and last_replica_change(fleet, timezone.now())
     return None if profile and change and change.seq > profile.configuration_id else profile
 
 
@@ -105,12 +105,12 @@ def _cold_starts(fleet: Fleet) -> list[float]:
     if not fleet.backend.routed_here:
         return []
     if fleet.backend.server_urls:
-        return [LISTED_START_S]
+        return [EXTERNAL_START_S]
     same_setup = fleet.replicas.started().filter(setup=fleet.replica_spec.setup)
     # New replicas will start as the latest did: from a standby, or fresh.
     latest = same_setup.first()
     rows = same_setup.filter(start_kind=latest.start_kind if latest else "")
-    return [each or 0 for each in rows.values_list("cold_start_s", flat=True)[:STARTS_LEARNED]]
+    return [each or 0 for each in rows.values_list("cold_start_s", flat=True)[:RECENT_STARTS]]
 
 
 def _evidence(fleet: Fleet, trace: Trace, change: Entry | None) -> list[int]:
@@ -125,7 +125,7 @@ def _cold_start_entries(fleet: Fleet, change: Entry | None) -> Iterator[int]:
     """Yields the entries on the cold starts that the advice uses, newest first."""
     rows = Body.objects.filter(fleet_id=fleet.id, kind=Kind.COLD_START, entry__gt=change.seq if change else 0)
     current = rows.exclude(backlinks__relation=Relation.SUPERSEDES).select_related("entry")
-    for row in current.order_by("-entry_id")[:STARTS_LEARNED]:
+    for row in current.order_by("-entry_id")[:RECENT_STARTS]:
         # Only imported and polled starts have a window.
         if (body := row.entry.content).get("figures") and ("window" in body) != fleet.backend.routed_here:
             yield row.entry_id

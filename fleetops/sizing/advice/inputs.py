@@ -8,7 +8,7 @@ import numpy as np
 
 from fleetops import durations
 from fleetops.errors import Refusal
-from fleetops.fleets.models import DAY_S, DEFAULT_RULES
+from fleetops.fleets.models import DAY_S, DEFAULT_ROUTING
 from fleetops.sizing.advice.options import AdviceOptions
 from fleetops.sizing.performance.fitting import fit_replica_model, timings_of
 from fleetops.sizing.performance.replica_model import ReplicaModel
@@ -67,11 +67,11 @@ def inputs_of(trace: Trace, options: AdviceOptions, facts: FleetFacts) -> Advice
     model = _replica_model(trace, options, facts, slots, assumed, sources)
     target_s = options.queue_target_s or facts.queue_target_s
     if not target_s:
-        target_s = DEFAULT_RULES.queue_target_s
+        target_s = DEFAULT_ROUTING.queue_target_s
         assumed.append(f"99% of requests should wait under {target_s:g} s (--queue-target).")
     starts_s = _cold_starts(trace, options, facts, assumed, sources)
     # Where no router refuses requests, clients still time out.
-    max_wait_s = facts.max_wait_s or max(DEFAULT_RULES.max_wait_s, 2 * target_s, 2 * max(starts_s))
+    max_wait_s = facts.max_wait_s or max(DEFAULT_ROUTING.max_wait_s, 2 * target_s, 2 * max(starts_s))
     bare = replace(model, assumptions=())
     fleet_model = FleetModel(bare, slots, starts_s, target_s, facts.queue_limit, max_wait_s)
     if trace.step_s > 1 and not trace.complete:

@@ -20,7 +20,7 @@ from fleetops.sizing.advice.results import Advice
 from fleetops.sizing.models import AdviceRun
 
 # A run that has shown no progress for this long has lost its worker.
-SILENT_FOR = timedelta(minutes=5)
+WORKER_TIMEOUT = timedelta(minutes=5)
 KEPT_FOR = timedelta(days=100)
 
 
@@ -32,7 +32,7 @@ def create_run(
     return advice
 
 
-def answer(advice_run: AdviceRun) -> None:
+def execute(advice_run: AdviceRun) -> None:
     """Executes a queued run, and saves its progress in the database for the form to show."""
     row, saved_at = AdviceRun.objects.filter(id=advice_run.id), 0.0
 
@@ -61,13 +61,13 @@ def _advise(fleet: Fleet, options: AdviceOptions, progress: Callable[[float], No
     return replace(advice, id=secrets.token_hex(8))
 
 
-def advice_in(advice_run: AdviceRun) -> Advice | None:
+def advice_of(advice_run: AdviceRun) -> Advice | None:
     return msgspec.convert(advice_run.advice, Advice) if advice_run.advice else None
 
 
-def fault_in(advice_run: AdviceRun) -> str:
+def error_of(advice_run: AdviceRun) -> str:
     """Returns why the run failed, or "" if it succeeded or is still going."""
-    lately = timezone.now() - SILENT_FOR
+    lately = timezone.now() - WORKER_TIMEOUT
     if advice_run.fault or advice_run.advice or advice_run.heard_at >= lately:
         return advice_run.fault
     # Runs start in order, so one that has not started is only queued while an earlier one makes progress.
@@ -77,7 +77,7 @@ def fault_in(advice_run: AdviceRun) -> str:
     return "No worker is running it. Check that the site is up, and ask again."
 
 
-def forget_old(now: datetime) -> None:
+def delete_old(now: datetime) -> None:
     """Deletes old runs, except those that a decision cites, whose outcome may be checked again."""
     old = AdviceRun.objects.filter(asked_at__lt=now - KEPT_FOR).annotate(named=KT("advice__id"))
     old.exclude(Exists(Decision.objects.filter(fleet=OuterRef("fleet"), advice=OuterRef("named")))).delete()

@@ -11,7 +11,7 @@ from fleetops.sizing.simulation import queueing
 from fleetops.sizing.simulation.fleet_model import Size
 from fleetops.sizing.simulation.result import Column, SimulationResult
 from fleetops.sizing.simulation.simulator import Simulator
-from serving.policy.scaling import BUDGET
+from serving.policy.scaling import ERROR_BUDGET
 
 # The ceiling leaves this much room over what the peak needed.
 HEADROOM = 0.2
@@ -83,13 +83,13 @@ class Search:
         simulator, requests = self.simulator, self._rates * np.diff(self.edges_s)
         counts, second_moment = np.full(len(requests), float(count)), simulator.workload.second_moment
         shares = queueing.late_shares(simulator.fleet, counts, self._rates, self._works_s, second_moment)
-        return bool(shares @ requests <= BUDGET * requests.sum())
+        return bool(shares @ requests <= ERROR_BUDGET * requests.sum())
 
     def _floor_estimate(self, full: SimulationResult) -> int:
         """Guesses a floor, assuming that it prevents late requests in periods that need no more than it."""
         times_s = np.arange(len(full.sums)) * full.bin_s
         periods = np.clip(np.searchsorted(self.edges_s, times_s, "right") - 1, 0, len(self.needed) - 1)
-        needed, allowed = self.needed[periods], BUDGET * full.total(Column.ARRIVED)
+        needed, allowed = self.needed[periods], ERROR_BUDGET * full.total(Column.ARRIVED)
         return lowest_passing(
             lambda floor: bool(full[Column.LATE][needed > floor].sum() <= allowed), 1, MAX_REPLICAS, 1
         )

@@ -9,7 +9,7 @@ from io import TextIOWrapper
 from pathlib import Path
 
 from fleetops.errors import Refusal
-from fleetops.progress import counting
+from fleetops.progress import with_progress
 
 MAX_BYTES = 2 * 2**30
 BLOCK = 2**20
@@ -42,7 +42,9 @@ def blocks_of(path: Path) -> Iterator[str]:
             if head.startswith(NOT_TEXT) or head[257:262] == b"ustar":
                 raise Refusal(f"{path.name} is a workbook, an archive or the like. Save it as CSV or JSON.")
             with TextIOWrapper(stream, json.detect_encoding(head), "as-cp1252") as text:
-                for _ in counting(f"Reading {path.name}", range(size // BLOCK + 1), size // BLOCK + 1, "MiB"):
+                for _ in with_progress(
+                    f"Reading {path.name}", range(size // BLOCK + 1), size // BLOCK + 1, "MiB"
+                ):
                     yield text.read(BLOCK)
     except (gzip.BadGzipFile, EOFError, zlib.error):
         raise Refusal(f"{path.name} is a damaged or unfinished gzip file. Copy it again.") from None

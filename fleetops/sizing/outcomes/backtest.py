@@ -10,7 +10,7 @@ from fleetops.fleets.models import Decision, Fleet
 from fleetops.sizing.advice.advisor import mean_replicas, within_percent
 from fleetops.sizing.advice.fleet_inputs import inputs_for
 from fleetops.sizing.advice.options import AdviceOptions
-from fleetops.sizing.advice.runs import advice_in
+from fleetops.sizing.advice.runs import advice_of
 from fleetops.sizing.outcomes.verdict import MissCause, OutcomeFigures, cause_of_miss, judge
 from fleetops.sizing.simulation.fleet_model import Size
 from fleetops.sizing.simulation.result import Column, SimulationResult
@@ -45,7 +45,7 @@ class Backtest:
 def backtest(fleet: Fleet, decision: Decision, predicted: OutcomeFigures, activity: Activity) -> Backtest:
     size, before = Size(decision.floor, decision.ceiling), None
     run = fleet.advice_runs.filter(advice__id=decision.advice).first() if decision.advice else None
-    if run and (advice := advice_in(run)):
+    if run and (advice := advice_of(run)):
         system, work_before = advice.system, advice.mean_work
     else:
         inputs = inputs_for(fleet, AdviceOptions(), decision.entry.time)

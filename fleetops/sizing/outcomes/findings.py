@@ -26,7 +26,7 @@ from fleetops.sizing.outcomes.verdict import (
     did_better,
     judge,
 )
-from fleetops.sizing.performance.config_changes import CAPACITY_FIELDS, last_refit
+from fleetops.sizing.performance.config_changes import CAPACITY_FIELDS, last_replica_change
 from fleetops.sizing.shapes.figures import COVERAGE, ESTIMATE_NOTE, clock_times
 from fleetops.sizing.traffic.activity import Activity, WeightedSum, activity_of
 from fleetops.sizing.traffic.trace import Floats, Trace
@@ -208,7 +208,7 @@ def _missed_beyond_recovery(predicted: OutcomeFigures, actual: OutcomeFigures, s
 def _direct_cause(
     fleet: Fleet, decision: Decision, span: Cycle, ready: float | None, replay: Backtest
 ) -> MissCause | None:
-    refit = last_refit(fleet, span.ends, CAPACITY_FIELDS)
+    refit = last_replica_change(fleet, span.ends, CAPACITY_FIELDS)
     if refit and (refit.seq > decision.entry_id or (replay.advised_at and refit.time > replay.advised_at)):
         return MissCause.CONFIGURATION
     low, high = (1 - SIZE_TOLERANCE) * decision.floor, (1 + SIZE_TOLERANCE) * decision.ceiling

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from fleetops.fleets.entries.notes import Verdict
-from fleetops.sizing.simulation.result import PROMISED
+from fleetops.sizing.simulation.result import TARGET_SHARE
 
-TARGET_PERCENT = 100 * PROMISED
+TARGET_PERCENT = 100 * TARGET_SHARE
 # Two figures match within these tolerances: a share of the replicas, and points of the on-time percentage.
 REPLICA_TOLERANCE_SHARE, MIN_REPLICA_TOLERANCE, TOLERANCE_POINTS = 0.1, 0.1, 2
 # Far from the target, a little more load moves many points, so this share of late requests also matches.

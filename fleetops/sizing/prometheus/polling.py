@@ -39,7 +39,7 @@ NO_DATA = "Prometheus answers, but has had no traffic figures for a while. Check
 
 
 def poll_all() -> None:
-    forget_unused()
+    delete_unused_sources()
     deadline = time.monotonic() + BUDGET_S
     due = Prometheus.objects.select_related("fleet").order_by("due_at")
     while time.monotonic() < deadline and (source := due.filter(due_at__lte=timezone.now()).first()):
@@ -75,7 +75,7 @@ def await_backfill(fleet: Fleet, report: Callable[[str], object]) -> None:
         time.sleep(0.5)
 
 
-def forget_unused() -> None:
+def delete_unused_sources() -> None:
     """Deletes the Prometheus settings, credentials included, of fleets that are removed or not observed."""
     is_unused = Q(fleet__in=Fleet.objects.metered()) | Q(fleet__removed_at__isnull=False)
     for unused in Prometheus.objects.filter(is_unused):

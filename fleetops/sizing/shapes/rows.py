@@ -25,7 +25,7 @@ def update_shape_rows(fleet: Fleet, entry: Entry, body: Mapping[str, Any], **unp
     fleet.shapes.update_or_create(began_at=began_at, defaults=row | settled | unpublished)
 
 
-def note_caught_up(fleet: Fleet, entry: Entry, body: Mapping[str, Any]) -> None:
+def restore_shape_rows(fleet: Fleet, entry: Entry, body: Mapping[str, Any]) -> None:
     """Updates the rows for an entry taken from a copy of the record, which lacks the unpublished fields."""
     since, until = _times_in(body["window"])
     stored = fleet.traffic.imported(since, until).exists()

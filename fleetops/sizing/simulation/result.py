@@ -6,10 +6,10 @@ from enum import IntEnum
 import numpy as np
 
 from fleetops.sizing.traffic.trace import Floats
-from serving.policy.scaling import BUDGET
+from serving.policy.scaling import ERROR_BUDGET
 
 # The share of requests that must wait less than the queue-time target.
-PROMISED = 1 - BUDGET
+TARGET_SHARE = 1 - ERROR_BUDGET
 
 
 class Column(IntEnum):
@@ -50,7 +50,7 @@ class SimulationResult:
 
     @property
     def keeps_target(self) -> bool:
-        return self.within >= PROMISED
+        return self.within >= TARGET_SHARE
 
     @property
     def replica_hours(self) -> float:

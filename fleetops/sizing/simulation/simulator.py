@@ -15,7 +15,7 @@ from fleetops.sizing.simulation.result import Column, SimulationResult
 from fleetops.sizing.simulation.windows import WINDOW_BINS, choose_windows, correct, window_s
 from fleetops.sizing.simulation.workload import Workload
 from fleetops.sizing.traffic.trace import Floats
-from serving.policy.scaling import LATE_SHARE, STEADY_S, ScalerState
+from serving.policy.scaling import PLANNED_LATE_SHARE, STABLE_WINDOW_S, ScalerState
 
 MAX_DISCRETE_REQUESTS = 1_250_000
 # A run evaluates the scaling rule about this many times, and also in every second in which requests wait.
@@ -65,13 +65,13 @@ class Simulator:
 
     def steady_start(self, size: Size, at_s: float, ready: int | None = None) -> InitialState:
         """Returns a state with no requests, in which the scaler's averages match the traffic at `at_s`."""
-        rates, works_s = self.traffic_in(np.array([at_s, min(self.workload.seconds, at_s + STEADY_S)]))
+        rates, works_s = self.traffic_in(np.array([at_s, min(self.workload.seconds, at_s + STABLE_WINDOW_S)]))
         if ready is None:
             ready = int(self.needed(rates, works_s)[0])
         rate, service_s = float(rates[0]), float(works_s[0]) * self.fleet.slowdowns[-1]
         state = ScalerState(service_s, service_s**2 * self.workload.second_moment, answers=float(rate > 0))
         state.arrivals = state.quick_arrivals = state.admissions = rate
-        state.averaged_s = STEADY_S
+        state.averaged_s = STABLE_WINDOW_S
         return InitialState(at_s, min(max(ready, size.floor), size.ceiling), scaler_state=state)
 
     def traffic_in(self, edges_s: Floats) -> tuple[Floats, Floats]:
@@ -84,7 +84,9 @@ class Simulator:
 
     def needed(self, rates: Floats, works_s: Floats) -> Floats:
         """Returns the replicas that each steady rate needs."""
-        return queueing.replicas_for(self.fleet, rates, works_s, self.workload.second_moment, LATE_SHARE)
+        return queueing.replicas_for(
+            self.fleet, rates, works_s, self.workload.second_moment, PLANNED_LATE_SHARE
+        )
 
     @cached_property
     def _fluid_workload(self) -> FluidWorkload:

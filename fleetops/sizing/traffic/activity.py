@@ -15,7 +15,7 @@ from fleetops.sizing.decided import decided_at
 from fleetops.sizing.performance.fitting import service_by_step
 from fleetops.sizing.traffic.history import trace_of
 from fleetops.sizing.traffic.trace import Floats, Gauge, Trace, filled
-from serving.policy.scaling import BUDGET
+from serving.policy.scaling import ERROR_BUDGET
 
 # A bin's service time is blended with the overall mean, which weighs as much as this many requests.
 PRIOR_REQUESTS = 20
@@ -139,7 +139,7 @@ def _imported_activity(fleet: Fleet, trace: Trace, edges_s: Floats, arrivals: We
     reported = np.where((gauge(Gauge.QUEUED) > 0) & (served > 0), served, trace.counts)
     # A log gives each wait at the request's arrival.
     waits = trace.counts if len(trace.requests) else reported
-    behind = np.where(np.isnan(late), np.where(trace.counts == 0, 0, np.nan), late > BUDGET)
+    behind = np.where(np.isnan(late), np.where(trace.counts == 0, 0, np.nan), late > ERROR_BUDGET)
     return Activity(
         "imported",
         trace,
@@ -171,7 +171,7 @@ def _sums_from_samples(fleet: Fleet, trace: Trace, edges_s: Floats) -> dict[str,
     is_sample = np.isnan(heard_s)
     seconds = np.where(is_sample, counted * (ends_s - begins_s), heard_s)
     ready_slot_s = (counted | ~is_sample) * ready_slot_s
-    behind_s = np.where(is_sample, seconds * (late > BUDGET * ended), behind_s)
+    behind_s = np.where(is_sample, seconds * (late > ERROR_BUDGET * ended), behind_s)
 
     def summed(amounts: Floats, weights: Floats) -> WeightedSum:
         return WeightedSum(*(_rebin(each, begins_s, ends_s, edges_s) for each in (amounts, weights)))

@@ -30,7 +30,7 @@ SAMPLE_SIZE = 500
 COLUMNS = ("arrived_s", "prompt_tokens", "output_tokens", "service_s", "company")
 # Each request draws a random priority and the lowest are kept, so that merged samples stay uniform.
 PRIORITY = "lot"
-FOR_A_REQUEST = set(Gauge) - {Gauge.READY, Gauge.RUNNING, Gauge.QUEUED, Gauge.COLD_START}
+PER_REQUEST = set(Gauge) - {Gauge.READY, Gauge.RUNNING, Gauge.QUEUED, Gauge.COLD_START}
 # Times are rounded to this many decimals, or float error would leak a step into neighbouring seconds.
 DECIMALS = 6
 
@@ -223,4 +223,4 @@ def _means(
 def gauge_mean(gauge: Gauge, sums: Floats) -> Floats:
     with np.errstate(invalid="ignore"):
         by_time, by_requests = sums[::2] / sums[1::2]
-    return np.asarray(np.where(np.isnan(by_requests) | (gauge not in FOR_A_REQUEST), by_time, by_requests))
+    return np.asarray(np.where(np.isnan(by_requests) | (gauge not in PER_REQUEST), by_time, by_requests))

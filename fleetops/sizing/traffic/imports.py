@@ -67,7 +67,7 @@ def import_traffic(
         if start:
             place = {"started_at": start, "source": source}
             fleet.undated_imports.update_or_create(digest=digest, defaults=place)
-        audit.note(actor, Event.Topic.OPERATION, f"stored {source}", fleet.id)
+        audit.log_event(actor, Event.Topic.OPERATION, f"stored {source}", fleet.id)
         return source
 
     stored = store(fleet, trace, register, dry_run=dry_run)
@@ -181,7 +181,7 @@ def withdraw(
             # The start may have been the mistake, so a new import of the same files does not reuse it.
             source.places.all().delete()
         period = f"from {rfc3339(since)} until {rfc3339(until)}"
-        audit.note(actor, Event.Topic.OPERATION, f"withdrew {source}, {period}: {reason}", fleet.id)
+        audit.log_event(actor, Event.Topic.OPERATION, f"withdrew {source}, {period}: {reason}", fleet.id)
     check_size(fleet)
     return removal
 

@@ -11,15 +11,15 @@ from django.http import Http404, HttpRequest, HttpResponse, JsonResponse
 from django.views.decorators.csrf import csrf_exempt
 from pydantic import ValidationError
 
-from fleetops.access.keys import key_sent
-from fleetops.access.permissions import Actor, Denied, Unidentified
+from fleetops.access.keys import key_from_request
+from fleetops.access.permissions import Actor, Denied, NotAuthenticated
 from fleetops.errors import Refusal
-from fleetops.fleets.decisions import Overtaken
+from fleetops.fleets.decisions import OutdatedDraft
 from fleetops.thread.views.caching import View, public_view
 
 # Called with the request, its actor and the URL's arguments.
 Handler = Callable[..., dict[str, Any]]
-STATUSES: dict[type[Refusal], int] = {Unidentified: 401, Denied: 403, Overtaken: 409}
+STATUSES: dict[type[Refusal], int] = {NotAuthenticated: 401, Denied: 403, OutdatedDraft: 409}
 
 
 def endpoint(get: Handler | None = None, post: Handler | None = None, *, post_status: int = 201) -> View:
@@ -58,7 +58,7 @@ def _view(handle: Handler, status: int) -> View:
 
 
 def _actor(request: HttpRequest) -> Actor:
-    return key_sent(request) or (AnonymousUser() if request.method == "POST" else request.user)
+    return key_from_request(request) or (AnonymousUser() if request.method == "POST" else request.user)
 
 
 def _json(document: dict[str, Any], status: int) -> JsonResponse:

@@ -11,7 +11,7 @@ from fleetops.access.permissions import Actor, Denied, author_of
 from fleetops.errors import Refusal
 from fleetops.fleets import decisions
 from fleetops.fleets.entries import notes
-from fleetops.fleets.models import DEFAULT_RULES, Fleet
+from fleetops.fleets.models import DEFAULT_ROUTING, Fleet
 from fleetops.fleets.proposals import Cancellation, Proposal
 from fleetops.record import log
 from fleetops.record.models import Entry, Kind
@@ -31,7 +31,7 @@ class DecisionRequest(StrictBody):
     fixed: int | None = None
     floor: int | None = None
     ceiling: int | None = None
-    queue_target_s: float = DEFAULT_RULES.queue_target_s
+    queue_target_s: float = DEFAULT_ROUTING.queue_target_s
     begins: AwareDatetime | None = Field(default=None, alias="from")
     until: AwareDatetime | None = None
     cancels: list[int] = []
@@ -141,7 +141,7 @@ JSON_OBJECT = TypeAdapter(dict[str, Any])
 def draft(request: HttpRequest, actor: Actor, name: str) -> Document:
     """Returns the body for an author to sign. It needs no scope: any reader of the fleet could write it."""
     payload, fleet = DraftRequest.model_validate_json(request.body), _fleet(actor, name)
-    author = _user(log.good_signer(payload.fingerprint).principal)
+    author = _user(log.active_signer(payload.fingerprint).principal)
     mentioned = {*fleet.timeline().possible, fleet.latest_decision()}
     if not all(Reader.of(actor).show(each.entry.body).fleet_name for each in mentioned):
         raise Denied("Drafting needs an API key, because a current or upcoming decision is withheld.")

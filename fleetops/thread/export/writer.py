@@ -15,7 +15,7 @@ from django.template.loader import render_to_string
 from django.utils import timezone
 
 from fleetops.fleets.models import Decision
-from fleetops.progress import counting
+from fleetops.progress import with_progress
 from fleetops.record import files, log, site_key
 from fleetops.record.format import HEAD, SIGNERS
 from fleetops.record.models import Body, Entry, Kind, Link, Relation
@@ -72,7 +72,7 @@ def _write(pages: SignedPages, since: int) -> None:
     _write_log(pages, rows, since)
     for seq in touched:
         _write_entry(pages, rows.get(entry=seq))
-    for row in counting("Rendering", _in_batches(rows, since), head.seq - since):
+    for row in with_progress("Rendering", _in_batches(rows, since), head.seq - since):
         _write_entry(pages, row)
     for name in ["", *contexts.fleet_names(ANONYMOUS)]:
         for archive in (Archive(name, all=True), Archive(name, all=False)):
@@ -91,7 +91,7 @@ def _write(pages: SignedPages, since: int) -> None:
 def _write_log(pages: SignedPages, rows: QuerySet[Body], since: int) -> None:
     """Adds files, then moves HEAD, then deletes files, so that the folder verifies during an update."""
     folder, head = pages.folder, pages.head
-    for row in counting("Copying", _in_batches(rows, since), head.seq - since):
+    for row in with_progress("Copying", _in_batches(rows, since), head.seq - since):
         for name, content in files.entry_files(ANONYMOUS, row).items():
             if content or not row.redacted_by_id:
                 folder.put(f"log/{name}", content)
@@ -145,7 +145,7 @@ def _write_archive(pages: SignedPages, archive: Archive, since: int, touched: se
     # The previous last page gains entries, or a link to a newer page.
     first_new = max(1, math.ceil(seqs.filter(entry__lte=since).count() / ARCHIVE_PAGE_LENGTH))
     after = 0
-    for number in counting("Listing", range(1, last + 1), last, "pages"):
+    for number in with_progress("Listing", range(1, last + 1), last, "pages"):
         page_seqs = list(seqs.filter(entry__gt=after)[:ARCHIVE_PAGE_LENGTH])
         after = page_seqs[-1]
         if number >= first_new or touched.intersection(page_seqs):

@@ -10,7 +10,7 @@ from fleetops.thread.pages.cold_starts import cold_starts_of
 from fleetops.thread.pages.current_decision import current_decisions
 from fleetops.thread.pages.listing import PAGE_LENGTH, Fold, Page, Query, matching
 from fleetops.thread.pages.references import references_of
-from fleetops.thread.pages.shapes import review_of
+from fleetops.thread.pages.shapes import shape_history_of
 from fleetops.thread.pages.stale_decisions import stale_by_fleet
 from fleetops.thread.pages.track_record import track_record_of
 
@@ -38,7 +38,7 @@ def list_context(reader: Reader, query: Query, page: Page) -> dict[str, Any]:
     if front and query.fleet:
         context["cold_starts"] = cold_starts_of(reader, query.fleet, current[0] if current else None)
     if current and query.fleet:
-        context["shapes"] = review_of(reader, current[0])
+        context["shapes"] = shape_history_of(reader, current[0])
         context["track_record"] = track_record_of(reader, current[0].fleet_id)
     return context
 

@@ -222,7 +222,7 @@ class ShapeHistory:
         return next((each["cycles"] for each in reversed(baselines) if each), None)
 
 
-def review_of(reader: Reader, current: CurrentDecision) -> ShapeHistory:
+def shape_history_of(reader: Reader, current: CurrentDecision) -> ShapeHistory:
     cycles = comparable_shapes(shapes_of(reader, current.fleet_id, MAX_ROWS))
     entries = list(annotate(reader, (each.entry for each in cycles)).values())
     latest = latest_chart(cycles) if cycles else None

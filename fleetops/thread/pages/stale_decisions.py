@@ -9,8 +9,8 @@ from django.db.models import OuterRef, Subquery
 from fleetops.fleets.models import Fleet
 from fleetops.record.models import Body, Kind
 from fleetops.record.visibility import Reader
-from fleetops.sizing.performance.config_changes import is_refit
-from fleetops.sizing.simulation.result import PROMISED
+from fleetops.sizing.performance.config_changes import changes_replicas
+from fleetops.sizing.simulation.result import TARGET_SHARE
 from fleetops.thread.pages.current_decision import CurrentDecision
 from fleetops.thread.pages.shapes import PublishedShape, comparable_shapes, shapes_of
 
@@ -55,7 +55,9 @@ def stale_reasons(reader: Reader, current: CurrentDecision) -> list[StaleReason]
     changes = reader.readable().filter(
         fleet_id=current.fleet_id, redacted_by=None, kind=Kind.CONFIGURATION, entry__gt=decision.seq
     )
-    refits = [each.seq for each in map(reader.show, changes[:MAX_CONFIGURATIONS]) if is_refit(each.body)]
+    refits = [
+        each.seq for each in map(reader.show, changes[:MAX_CONFIGURATIONS]) if changes_replicas(each.body)
+    ]
     stale = [StaleReason("the configuration has changed since", seq) for seq in refits[:1]]
     stale += _changes_in_traffic(reader, current.fleet_id, decision.time)
     if not stale and current.outcome and "traffic" in (current.outcome.body.get("cause") or ""):
@@ -86,7 +88,7 @@ def _changes_in_traffic(reader: Reader, fleet_id: str, decided_at: datetime) -> 
             yield StaleReason(f"{name} demand is {1 - now[-1] / min(then):.0%} below {which}", seq)
             return
     shares = [each.figure("Requests within the target") for each in latest]
-    if all(each is not None and each < 100 * PROMISED for each in shares):
+    if all(each is not None and each < 100 * TARGET_SHARE for each in shares):
         yield StaleReason(f"only {shares[-1]:g}% of the latest cycle's requests were within the target", seq)
 
 

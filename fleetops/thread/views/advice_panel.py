@@ -10,14 +10,14 @@ from kombu.exceptions import OperationalError
 from redis import RedisError
 
 from fleetops.access.models import Scope
-from fleetops.access.permissions import reach
+from fleetops.access.permissions import permitted_fleets
 from fleetops.celery import app
 from fleetops.errors import Refusal
 from fleetops.fleets.models import Fleet
 from fleetops.sizing.advice import messages
 from fleetops.sizing.advice.options import CYCLES, RANGES, AdviceOptions
 from fleetops.sizing.advice.results import Advice, Option
-from fleetops.sizing.advice.runs import advice_in, fault_in
+from fleetops.sizing.advice.runs import advice_of, error_of
 from fleetops.sizing.models import AdviceRun
 from fleetops.thread.advice_report import plans_context
 
@@ -53,9 +53,9 @@ class AdvicePanel:
         context: dict[str, Any] = {"advice_form": self._form, "run": self._run}
         if not self._run:
             return context
-        advice = advice_in(self._run)
-        may_see_report = self._fleet.id in reach(self._request.user, Scope.METRICS)
-        context |= {"error": fault_in(self._run), "may_see_report": may_see_report}
+        advice = advice_of(self._run)
+        may_see_report = self._fleet.id in permitted_fleets(self._request.user, Scope.METRICS)
+        context |= {"error": error_of(self._run), "may_see_report": may_see_report}
         return context | plans_context(advice) if advice else context
 
     def handle_post(self) -> dict[str, Any] | None:
@@ -65,7 +65,7 @@ class AdvicePanel:
             return None
         if "advise" in posted and self._form.is_valid():
             self._start_run(posted.get("queue_target", ""))
-        advice = self._run and advice_in(self._run)
+        advice = self._run and advice_of(self._run)
         chosen = [each for each in advice.options if each.plan == posted.get("use")] if advice else []
         filled = _decision_fields(posted, advice, chosen[0]) if advice and chosen else {}
         # Any earlier preview is no longer valid.

@@ -9,7 +9,7 @@ from django.http import Http404, HttpRequest, HttpResponse
 from django.shortcuts import render
 
 from fleetops.access.models import Scope
-from fleetops.access.permissions import ADMINISTER, reach
+from fleetops.access.permissions import ADMINISTER, permitted_fleets
 from fleetops.fleets.entries import notes
 from fleetops.fleets.entries.redaction import obstacle_to_redacting, withheld
 from fleetops.fleets.timeline import DecisionState
@@ -57,8 +57,8 @@ def thread(request: HttpRequest, name: str = "") -> HttpResponse:
     context = contexts.list_context(reader, query, page_of(reader, query))
     context |= {"fleet_names": contexts.fleet_names(reader), "kinds": KIND_CHOICES}
     if viewer.may_write:
-        context["deciding"] = reach(request.user, Scope.DECIDE)
-        context["replying"] = reach(request.user, Scope.REPLY)
+        context["deciding"] = permitted_fleets(request.user, Scope.DECIDE)
+        context["replying"] = permitted_fleets(request.user, Scope.REPLY)
         current = context["current_decisions"]
         context["has_withheld"] = query.fleet and any(withheld(each.fleet_id).exists() for each in current)
     return viewer.render("thread/list.html", context)
@@ -76,9 +76,11 @@ def entry(request: HttpRequest, seq: str) -> HttpResponse:
         context["may"] = {kind.value: notes.may_respond(request.user, kind, row) for kind in kinds}
         status = context["entry"].status
         begins_later = status and status.state == DecisionState.SCHEDULED and not status.by
-        context["may"]["cancel"] = begins_later and row.fleet_id in reach(request.user, Scope.DECIDE)
+        context["may"]["cancel"] = begins_later and row.fleet_id in permitted_fleets(
+            request.user, Scope.DECIDE
+        )
         redactable = not obstacle_to_redacting(context["entry"])
-        context["may"]["redact"] = redactable and reach(request.user, ADMINISTER)
+        context["may"]["redact"] = redactable and permitted_fleets(request.user, ADMINISTER)
     return viewer.render("thread/entry.html", context)
 
 

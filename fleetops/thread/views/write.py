@@ -22,7 +22,7 @@ from fleetops.fleets.url_rules import fleet_known_to
 from fleetops.record import log
 from fleetops.record.models import Kind
 from fleetops.record.visibility import Reader
-from fleetops.sizing.advice.runs import advice_in
+from fleetops.sizing.advice.runs import advice_of
 from fleetops.thread import advice_report, forms
 from fleetops.thread.pages.annotations import annotate_one
 from fleetops.thread.pages.current_decision import current_decisions
@@ -69,7 +69,7 @@ def decide(request: HttpRequest, name: str) -> HttpResponse:
         return typed if decisions.is_advised(fleet, typed) else replace(typed, advice="")
 
     def refused(refusal: Refusal) -> None:
-        if isinstance(refusal, decisions.Overtaken):
+        if isinstance(refusal, decisions.OutdatedDraft):
             # The author has now seen the newer decision, so submitting again replaces it.
             form.set_hidden(replacing=fleet.latest_decision().entry_id)
 
@@ -124,7 +124,7 @@ def advice(request: HttpRequest, name: str, number: str) -> HttpResponse:
 @form_view
 def report(request: HttpRequest, name: str, number: str) -> HttpResponse:
     fleet = fleet_known_to(request, name)
-    if not (result := advice_in(get_object_or_404(fleet.advice_runs, id=number))):
+    if not (result := advice_of(get_object_or_404(fleet.advice_runs, id=number))):
         raise Http404
     policy = {CSP_HEADER: standalone_page_csp(advice_report.stylesheet())}
     return HttpResponse(advice_report.report(result, fleet.name), headers=policy)

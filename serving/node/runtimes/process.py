@@ -13,7 +13,7 @@ from serving.node import devices, logs
 from serving.node.runtimes.base import Runtime, StartFailed
 from serving.node.runtimes.standbys import Standby
 from serving.protocol.messages import LaunchConfig, StartKind
-from serving.system.processes import KnownProcess, describe_exit, end, session_of, tagged
+from serving.system.processes import KnownProcess, describe_exit, session_of, tagged, terminate
 
 LINES_REPORTED = 20
 POLL_S = 0.1
@@ -49,7 +49,7 @@ class ProcessRuntime(Runtime):
         if replica.process is None:
             return
         family = [replica.process, *self._orphans, *await asyncio.to_thread(tagged, replica.tag)]
-        ended = await asyncio.to_thread(end, family, times.stop_s)
+        ended = await asyncio.to_thread(terminate, family, times.stop_s)
         await self._exit_code()
         deadline = time.monotonic() + times.gpu_memory_s
         while time.monotonic() < deadline and await asyncio.to_thread(self._uses_gpu_memory, ended):  # noqa: ASYNC110

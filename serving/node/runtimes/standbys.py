@@ -15,7 +15,7 @@ from serving.node import devices
 from serving.node.settings import AgentSettings
 from serving.protocol.messages import ReplicaSpec, SealedSpec, StandbyReport
 from serving.system.files import last_line
-from serving.system.processes import KnownProcess, describe_exit, end
+from serving.system.processes import KnownProcess, describe_exit, terminate
 
 # On other systems, system libraries start threads that do not survive a fork.
 FORK_IS_SAFE = sys.platform == "linux"
@@ -73,7 +73,7 @@ class Standby:
 
     def kill(self) -> None:
         """Blocks until it is gone. Closing its socket would not do: it reads nothing while it downloads."""
-        end([self._process], grace_s=0)
+        terminate([self._process], grace_s=0)
 
     async def fork(self, descriptors: Sequence[int]) -> int | None:
         """Returns the id of the new process, or None if the standby has failed."""

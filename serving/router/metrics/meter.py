@@ -25,8 +25,8 @@ BUCKETS = [str(bound) for bound in (*BUCKET_BOUNDS_MS, BUCKET_BOUNDS_MS[-1])]
 # Stands for the replica of a request that reached none, and the key of one that had no valid key.
 NO_REPLICA = NO_KEY = ""
 # Errors that are the client's doing, and so not failures of the fleet.
-CLIENTS_OWN = ("bad_request", "hung_up", "key_limit")
-SERVICES_SAMPLED = 200
+CLIENT_ERRORS = ("bad_request", "hung_up", "key_limit")
+SAMPLE_SIZE = 200
 
 
 class Sums(Struct, omit_defaults=True):
@@ -112,7 +112,7 @@ class RequestCounts(Sums):
 
     @property
     def failed(self) -> int:
-        return sum(count for cause, count in self.errors.items() if cause not in CLIENTS_OWN)
+        return sum(count for cause, count in self.errors.items() if cause not in CLIENT_ERRORS)
 
 
 class RequestSample(Struct, array_like=True, gc=False):
@@ -245,9 +245,9 @@ class Meter:
     def add_sample(self, fleet_id: str, sample: RequestSample) -> None:
         kept = self._fleets[fleet_id].services
         kept.append(sample)
-        if len(kept) >= 2 * SERVICES_SAMPLED:
+        if len(kept) >= 2 * SAMPLE_SIZE:
             kept.sort(key=lambda each: each.priority)
-            del kept[SERVICES_SAMPLED:]
+            del kept[SAMPLE_SIZE:]
             self._cutoffs[fleet_id] = kept[-1].priority
 
     async def flush(self, keys_used: Iterable[str] = ()) -> None:

@@ -6,7 +6,7 @@ from django.utils import timezone
 from fleetops.access.grants import grant, grants_of, revoke
 from fleetops.access.groups import add_group, remove_group, set_membership
 from fleetops.access.models import Scope
-from fleetops.access.permissions import Denied, reach
+from fleetops.access.permissions import Denied, permitted_fleets
 from fleetops.errors import Refusal
 
 
@@ -23,9 +23,9 @@ def maria(admin, crew, make_user):
 
 
 def test_a_member_has_a_groups_grant_and_no_more(maria, fleet, make_user):
-    assert reach(maria, Scope.OPERATE).fleet_ids == {fleet.id}
-    assert not reach(maria, Scope.METRICS)
-    assert not reach(make_user("other"), Scope.OPERATE)
+    assert permitted_fleets(maria, Scope.OPERATE).fleet_ids == {fleet.id}
+    assert not permitted_fleets(maria, Scope.METRICS)
+    assert not permitted_fleets(make_user("other"), Scope.OPERATE)
 
 
 @pytest.mark.parametrize("ending", ["leaving", "revoking", "expiry", "removal"])
@@ -36,7 +36,7 @@ def test_each_way_to_end_a_group_grant_works(admin, crew, maria, fleet, ending):
         "expiry": lambda: grants_of(crew).update(expires_at=timezone.now() - timedelta(seconds=1)),
         "removal": lambda: remove_group(admin, crew),
     }[ending]()
-    assert not reach(maria, Scope.OPERATE)
+    assert not permitted_fleets(maria, Scope.OPERATE)
 
 
 def test_revoking_from_a_member_does_not_pretend_to_end_the_groups_grant(admin, maria):

@@ -3,10 +3,10 @@ from datetime import timedelta
 import pytest
 from django.utils import timezone
 
-from fleetops.access.keys import ID_LENGTH, create_key, live_key, revoke_key
+from fleetops.access.keys import ID_LENGTH, active_key, create_key, revoke_key
 from fleetops.access.models import ApiKey, KeyThrottle, Scope
 from fleetops.access.permissions import Denied
-from fleetops.access.throttles import lift, restrain
+from fleetops.access.throttles import resume_key, throttle_key
 from fleetops.access.users import change_user, disable_user, enable_user
 from fleetops.errors import Refusal
 from serving.router.auth import key_digest
@@ -55,13 +55,15 @@ def test_the_last_admin_stays(admin):
 
 def test_a_new_key_is_no_way_around_limits_or_a_pause(admin, fleet, make_user):
     maria = make_user("maria", Scope.INFER)
-    restrain(admin, create_key(admin, maria, [Scope.INFER]), fleet.id, 2 * HOUR, 1000)
+    throttle_key(admin, create_key(admin, maria, [Scope.INFER]), fleet.id, 2 * HOUR, 1000)
     first = create_key(admin, maria, [Scope.INFER], limits={"requests_per_minute": 10})
-    restrain(admin, first, fleet.id, HOUR)
+    throttle_key(admin, first, fleet.id, HOUR)
     revoke_key(maria, first)
-    second = live_key(key_digest(create_key(maria, maria, [Scope.INFER], limits={"requests_per_minute": 99})))
+    second = active_key(
+        key_digest(create_key(maria, maria, [Scope.INFER], limits={"requests_per_minute": 99}))
+    )
     assert (second.requests_per_minute, second.throttles.get().requests_per_minute) == (10, 0)
-    lift(admin, second.id, fleet.id)
+    resume_key(admin, second.id, fleet.id)
     assert not KeyThrottle.objects.filter(requests_per_minute=0).exists()
 
 
@@ -69,15 +71,15 @@ def test_an_operator_throttles_only_the_keys_of_their_own_fleet(admin, fleet, ma
     other, operator = make_fleet("other"), make_user("operator", Scope.OPERATE, fleet)
     ours, theirs = (create_key(admin, admin, [Scope.INFER], each.id) for each in (fleet, other))
     with pytest.raises(Denied):
-        restrain(operator, theirs, other.id, HOUR)
+        throttle_key(operator, theirs, other.id, HOUR)
     for unknown in (theirs[:ID_LENGTH], "fo_0000000000"):
         with pytest.raises(Refusal, match=f"There is no key '{unknown}' that may call this fleet"):
-            restrain(operator, unknown, fleet.id, HOUR)
-    assert "throttled to 5 requests a minute" in str(restrain(operator, ours, fleet.id, HOUR, 5))
-    assert not lift(operator, ours, fleet.id).throttles.exists()
+            throttle_key(operator, unknown, fleet.id, HOUR)
+    assert "throttled to 5 requests a minute" in str(throttle_key(operator, ours, fleet.id, HOUR, 5))
+    assert not resume_key(operator, ours, fleet.id).throttles.exists()
 
 
 @pytest.mark.parametrize(("period", "rate"), [(timedelta(days=31), None), (HOUR, 0), (HOUR, 10**12 + 1)])
 def test_a_throttle_has_limits(admin, fleet, period, rate):
     with pytest.raises(Refusal, match="A throttle"):
-        restrain(admin, create_key(admin, admin, [Scope.INFER]), fleet.id, period, rate)
+        throttle_key(admin, create_key(admin, admin, [Scope.INFER]), fleet.id, period, rate)

@@ -11,7 +11,7 @@ from django.db import connection
 from django.db.models import F
 from django.test import Client
 
-from fleetops.access.keys import live_key, revoke_key
+from fleetops.access.keys import active_key, revoke_key
 from fleetops.access.models import Event, User
 from fleetops.access.users import reset_password
 from fleetops.accounts.models import Submission
@@ -42,7 +42,7 @@ def secret_in(page):
 
 
 def works(secret):
-    return bool(live_key(key_digest(secret))) or any(
+    return bool(active_key(key_digest(secret))) or any(
         each.check_password(secret) for each in User.objects.all()
     )
 

@@ -4,7 +4,7 @@ import pytest
 
 from fleetops.access.keys import ID_LENGTH
 from fleetops.access.models import KeyThrottle, Scope
-from fleetops.access.permissions import reach
+from fleetops.access.permissions import permitted_fleets
 from fleetops.errors import Refusal
 from tests.support.commands import run
 
@@ -20,9 +20,9 @@ def test_a_group_is_granted_joined_and_audited(fleet, make_user):
     assert listed("group list", "groups") == [
         {"name": "crew", "members": ["maria"], "grants": ["operate on chat"]}
     ]
-    assert fleet.id in reach(maria, Scope.OPERATE)
+    assert fleet.id in permitted_fleets(maria, Scope.OPERATE)
     run("revoke @crew operate")
-    assert not reach(maria, Scope.OPERATE)
+    assert not permitted_fleets(maria, Scope.OPERATE)
     [latest] = listed("audit crew --topic grant --last 1", "events")
     assert (latest["actor"], latest["fleet"]) == ("admin", "chat")
     assert latest["text"] == "Revoked operate from the group crew."

@@ -5,7 +5,7 @@ from datetime import timedelta
 
 import pytest
 
-from fleetops.access.keys import live_key
+from fleetops.access.keys import active_key
 from fleetops.access.models import User
 from fleetops.access.permissions import Denied
 from fleetops.cli.flags.common import duration
@@ -99,9 +99,9 @@ def test_key_create_prints_the_key_alone_and_warns_apart(make_user, capsys):
     [key] = run("key create maria --scope infer").splitlines()
     assert "grant maria infer" in capsys.readouterr().err
     [listed] = json.loads(run("key list --json"))["keys"]
-    assert live_key(key_digest(key)).id == listed["id"]
+    assert active_key(key_digest(key)).id == listed["id"]
     run(f"key revoke {listed['id']}")
-    assert live_key(key_digest(key)) is None
+    assert active_key(key_digest(key)) is None
 
 
 def test_a_keys_limits_are_set_changed_and_lifted(admin):

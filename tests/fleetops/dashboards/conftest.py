@@ -54,13 +54,13 @@ def set_routing_table(redis, fleet):
 @pytest.fixture
 def send_heartbeats(redis, db, monkeypatch):
     """Returns a function that sends the controller's and a node's heartbeats, which then never expire."""
-    monkeypatch.setattr(node_reports, "SILENT_S", 3600)
+    monkeypatch.setattr(node_reports, "REPORT_TIMEOUT_S", 3600)
 
     def report(needed=None, node="local", **figures):
-        heartbeat.leave(redis, needed or {})
+        heartbeat.publish(redis, needed or {})
         redis.persist(redis_keys.CONTROLLER_HEARTBEAT)
         at = shared_time(redis)
         redis.hset(redis_keys.NODE_REPORTS, node, NodeReport(at=at, **figures).model_dump_json())
-        assert nodes.look(redis)[node].report
+        assert nodes.read_nodes(redis)[node].report
 
     return report

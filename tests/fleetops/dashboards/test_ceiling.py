@@ -24,7 +24,7 @@ def fields_in(page):
 @pytest.fixture
 def at_ceiling(admin, make_key):
     first = Proposal(1, "Why", ceiling=2, queue_target_s=0.5)
-    fleet = add_fleet(admin, "chat", first, command="serve {port}", choices=FleetSettings(memory_bytes=GIB))
+    fleet = add_fleet(admin, "chat", first, command="serve {port}", settings=FleetSettings(memory_bytes=GIB))
     replicas = [fleet.replicas.create(state="ready", key="k", granted_bytes=GIB) for _ in range(2)]
     add_traffic(fleet, [make_key("the scraper")], [each.id for each in replicas], minutes=2)
     fleet.alert(Alert.CEILING, "It is at its ceiling of 2.")

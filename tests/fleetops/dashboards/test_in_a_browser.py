@@ -12,7 +12,7 @@ from fleetops.fleets.proposals import Proposal
 from fleetops.sizing.traffic.store import store
 from serving.protocol import redis_keys
 from serving.protocol.messages import Gpu, ReplicaState, ResourceUsage
-from tests.support.browsing import assert_reads_well
+from tests.support.browsing import assert_accessible
 from tests.support.records import add_traffic
 from tests.support.traffic import midnight, rates, swell
 
@@ -88,7 +88,7 @@ def test_pages_pass_axe_and_fit_a_phone_and_a_desktop(
         for width, scheme in ((320, "dark"), (1200, "light")):
             page.set_viewport_size({"width": width, "height": 600})
             page.emulate_media(color_scheme=scheme)
-            assert_reads_well(page)
+            assert_accessible(page)
 
 
 def test_long_names_and_four_digit_sizes_fit_a_phone(open_page, admin, make_key, send_heartbeats, redis):

@@ -28,7 +28,7 @@ def report(redis, fleet, monkeypatch):
     """Publishes a report of a given age. Redis's clock stands still, so the age stays exact."""
     for module in (nodes, snapshot):
         monkeypatch.setattr(module, "shared_time", lambda _: NOW)
-    heartbeat.leave(redis, {})
+    heartbeat.publish(redis, {})
     redis.persist(redis_keys.CONTROLLER_HEARTBEAT)
     standbys = {fleet.replica_spec.setup: StandbyReport(ready=True)}
     return lambda node, age_s: redis.hset(

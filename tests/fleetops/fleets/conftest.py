@@ -9,7 +9,7 @@ from fleetops.fleets.proposals import Proposal
 from fleetops.home import Home
 from serving.node import tasks
 from serving.protocol import routing_table
-from tests.support.node_agent import RunningKeeper
+from tests.support.node_agent import RunningAgent
 from tests.support.stand_in import empty_model
 from tests.support.waiting import wait_for
 
@@ -34,7 +34,7 @@ def add_node(agents, redis_server, tmp_path):
 
         def add(name, **settings):
             (home := Home(tmp_path / name)).create()
-            agents[name] = RunningKeeper(home, redis_server.url, name, **settings)
+            agents[name] = RunningAgent(home, redis_server.url, name, **settings)
             started.callback(agents[name].close)
             return agents[name].start(unhealthy_timeout_s=1)
 
@@ -45,7 +45,7 @@ def add_node(agents, redis_server, tmp_path):
 def launched(admin, tmp_path):
     def add(replicas, folder_name="paced", ceiling=None, **choices):
         first, model = Proposal(replicas, "Why", ceiling=ceiling), str(empty_model(tmp_path / folder_name))
-        return add_fleet(admin, "chat", first, model=model, choices=FleetSettings(standby=False, **choices))
+        return add_fleet(admin, "chat", first, model=model, settings=FleetSettings(standby=False, **choices))
 
     return add
 

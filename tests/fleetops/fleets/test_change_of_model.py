@@ -7,7 +7,7 @@ import msgspec
 import pytest
 from django.utils import timezone
 
-from fleetops.fleets.backends.source import FleetSource
+from fleetops.fleets.backends.options import BackendOptions
 from fleetops.fleets.configuration import FleetSettings, configure
 from fleetops.fleets.controller.autoscaler import ASSUMED_START_S, Autoscaler
 from fleetops.fleets.lifecycle import add_fleet
@@ -36,7 +36,7 @@ def start(fleet, seconds):
 
 
 def change_model(admin, fleet):
-    configure(admin, fleet, FleetSettings(), source=FleetSource(command="large {port}"))
+    configure(admin, fleet, FleetSettings(), backend=BackendOptions(command="large {port}"))
 
 
 def end_rollout(fleet):

@@ -7,7 +7,7 @@ from fleetops.access.models import Scope
 from fleetops.access.permissions import Denied
 from fleetops.errors import Refusal
 from fleetops.fleets.configuration import FleetSettings, configure
-from fleetops.fleets.decisions import Overtaken, decide
+from fleetops.fleets.decisions import OutdatedDraft, decide
 from fleetops.fleets.lifecycle import remove_fleet
 from fleetops.fleets.models import Decision, Fleet
 from fleetops.fleets.proposals import Proposal
@@ -69,7 +69,7 @@ def test_of_many_who_decide_at_once_one_wins_and_the_others_are_told(committing,
     def attempt(number):
         try:
             return decide(admin, Fleet.objects.get(), Proposal(1, f"Mine, {number}"), replacing=3).entry_id
-        except Overtaken as told:
+        except OutdatedDraft as told:
             return "admin set this fleet to 1 in entry 4" in str(told)
         finally:
             connection.close()
@@ -85,7 +85,7 @@ def test_a_decision_that_is_overtaken_while_it_is_being_signed_is_refused(admin,
         decide(admin, fleet, Proposal(3, "Meanwhile"))
         return key.sign(body)
 
-    with pytest.raises(Overtaken, match="to 3 in entry 5"):
+    with pytest.raises(OutdatedDraft, match="to 3 in entry 5"):
         decide(admin, fleet, Proposal(1, "Mine"), sign=slowly)
 
 

@@ -9,7 +9,7 @@ from fleetops.access.groups import add_group, set_membership
 from fleetops.access.keys import create_key, limit_key, revoke_key
 from fleetops.access.models import Scope
 from fleetops.access.permissions import Denied
-from fleetops.access.throttles import restrain
+from fleetops.access.throttles import throttle_key
 from fleetops.fleets.decisions import decide
 from fleetops.fleets.key_directory import KeyDirectory
 from fleetops.fleets.proposals import Proposal
@@ -76,9 +76,9 @@ def test_a_throttle_applies_on_one_fleet_and_ends_by_itself(admin, fleet, make_f
     def throttles():
         return [(route.throttle, route.paused_until) for route in caller_of(key).routes.values()]
 
-    restrain(admin, key, fleet.id, timedelta(hours=1), 5)
+    throttle_key(admin, key, fleet.id, timedelta(hours=1), 5)
     assert throttles() == [(5, None), (None, None)]
-    end = restrain(admin, key, fleet.id, timedelta(hours=1)).until
+    end = throttle_key(admin, key, fleet.id, timedelta(hours=1)).until
     assert throttles() == [(None, end.timestamp()), (None, None)]
     monkeypatch.setattr(timezone, "now", lambda: end)
     assert throttles() == [(None, None)] * 2

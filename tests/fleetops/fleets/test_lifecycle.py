@@ -1,7 +1,7 @@
 import pytest
 
 from fleetops.errors import Refusal
-from fleetops.fleets.backends.source import FleetSource
+from fleetops.fleets.backends.options import BackendOptions
 from fleetops.fleets.configuration import FleetSettings, configure
 from fleetops.fleets.decisions import decide
 from fleetops.fleets.lifecycle import add_fleet, remove_fleet
@@ -48,7 +48,7 @@ def test_each_change_is_a_configuration_that_later_decisions_cite(admin, fleet):
         fleet,
         FleetSettings(slots=32, device="H100", gpus=2, contact="ops@example.org"),
         "Bigger",
-        FleetSource(revision="v2"),
+        BackendOptions(revision="v2"),
     )
     assert (
         entry.content.items() >= {"slots": 32, "device": "H100", "gpus": 2, "replaces": first.digest}.items()

@@ -16,7 +16,7 @@ from fleetops.record import log, signers
 from fleetops.record.figures import Level
 from fleetops.record.format import SIGNERS
 from fleetops.record.models import Kind
-from fleetops.record.verify import Invalid, verify
+from fleetops.record.verify import VerificationError, verify
 from tests.support.records import publish_shape, verify_stored
 
 TEXTS = ["Quiet.", 'A "quote", a \\ and\na line', "naïve 🙂 \u2028", "</p> {{ }}"]
@@ -81,6 +81,6 @@ def test_any_history_verifies_and_no_file_can_have_a_byte_changed(
             changed = bytearray(sound := file.read_bytes())
             changed[chance.choice(bytes_that_count(file))] ^= 1 << chance.randrange(8)
             file.write_bytes(changed)
-            with pytest.raises(Invalid):
+            with pytest.raises(VerificationError):
                 verify(str(tmp_path / "export"))
             file.write_bytes(sound)

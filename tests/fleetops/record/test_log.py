@@ -15,8 +15,8 @@ from fleetops.record import files, log, site_key
 from fleetops.record.models import Entry, Kind
 from fleetops.record.visibility import Reader
 from tests.support.commands import database_url
+from tests.support.independent_verifier import ssh_accepts, verified_bodies
 from tests.support.records import verify_stored
-from tests.support.stranger import ssh_accepts, verified_bodies
 
 read_file = partial(files.read_file, Reader())
 

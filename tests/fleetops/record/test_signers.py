@@ -8,9 +8,9 @@ from fleetops.record import signers
 from fleetops.record.files import read_file
 from fleetops.record.models import Entry
 from fleetops.record.visibility import Reader
+from tests.support.independent_verifier import ssh_accepts
 from tests.support.records import verify_stored
 from tests.support.ssh import make_key
-from tests.support.stranger import ssh_accepts
 
 ONE = Proposal(1, "Why")
 

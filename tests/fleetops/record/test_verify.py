@@ -17,7 +17,7 @@ from fleetops.fleets.proposals import Proposal
 from fleetops.record import log, manifest, signers, site_key, sources
 from fleetops.record.format import AUTHOR_SIGNATURE, BODY, ENVELOPE, SIGNATURE, encode, signer_line
 from fleetops.record.sshsig import public_key_of
-from fleetops.record.verify import Invalid, verify
+from fleetops.record.verify import VerificationError, verify
 from fleetops.thread.export.writer import export
 from tests.support.records import Forger
 
@@ -54,7 +54,7 @@ def record(admin, fleet, make_fleet, register_key, home, tmp_path):
 def by_command(folder, since=None):
     try:
         return str(verify(str(folder), since))
-    except Invalid as invalid:
+    except VerificationError as invalid:
         return str(invalid)
 
 

@@ -16,7 +16,7 @@ from fleetops.fleets.models import Fleet
 from fleetops.record import files, log, manifest, site_key, sources, sshsig
 from fleetops.record.format import ENTRY_NAMESPACE, sha256
 from fleetops.record.signers import rotate_site_key
-from fleetops.record.verify import Invalid, verify
+from fleetops.record.verify import VerificationError, verify
 from fleetops.thread.export import writer
 from fleetops.thread.export.writer import export
 from tests.support.commands import run
@@ -41,7 +41,7 @@ def add_entry(admin, folder):
 def assert_both_report(passes, words, folder, *flags):
     try:
         command = True, run(f"verify '{folder}' {' '.join(flags)}")
-    except Invalid as invalid:
+    except VerificationError as invalid:
         command = False, str(invalid)
     done = subprocess.run(["bash", files.VERIFY_SCRIPT, folder, *flags], capture_output=True, text=True)
     for passed, message in (command, (done.returncode == 0, done.stdout + done.stderr)):
@@ -203,7 +203,7 @@ def test_a_mirrors_pages_are_checked_over_http(folder):
             found = verify(url := f"http://127.0.0.1:{mirror.server_port}/an%20export/")
             assert (found.pages, "does not list" in found.not_checked[0]) == (verify(str(folder)).pages, True)
             edit(folder)
-            with pytest.raises(Invalid, match=PAGE):
+            with pytest.raises(VerificationError, match=PAGE):
                 verify(url)
         finally:
             mirror.shutdown()

@@ -10,7 +10,7 @@ from fleetops.fleets.proposals import Proposal
 from fleetops.record import log
 from fleetops.record.models import Kind
 from fleetops.thread.export.writer import export
-from tests.support.browsing import assert_reads_well
+from tests.support.browsing import assert_accessible
 from tests.support.records import add_samples, publish_shape
 
 pytestmark = pytest.mark.any_database
@@ -54,7 +54,7 @@ def test_pages_pass_axe_fit_the_screen_and_ask_nobody_else(history, served, brow
         *(f"/entries/{seq}/" for seq in history),
     ):
         page.goto(served + path)
-        assert_reads_well(page)
+        assert_accessible(page)
     assert ({url[: len(served)] for url in asked}, page.context.cookies()) == ({served}, [])
 
 
@@ -70,7 +70,7 @@ def test_in_the_form_enter_only_previews_and_a_double_click_makes_one_entry(hist
         field.fill(replicas)
         field.press("Enter")
         expect(page.get_by_role("region", name="Preview")).to_contain_text(f"from 1 to {replicas} replicas")
-    assert_reads_well(page)
+    assert_accessible(page)
     page.get_by_role("button", name="Publish and resize").dblclick()
     expect(page.locator("h1")).to_have_text("chat goes from 1 to 3 replicas")
     assert (log.head().seq, log.head().content["text"]) == (before + 1, MARKDOWN)
@@ -81,7 +81,7 @@ def test_an_export_reads_from_the_disk_and_prints_its_tables(history, browser, t
     page = browser.new_page()
     page.goto((tmp_path / "copy/index.html").as_uri())
     expect(page.locator(".entry").first).to_have_css("position", "relative")
-    assert_reads_well(page)
+    assert_accessible(page)
     page.get_by_role("link", name="More routine").click()
     page.locator("article:target").get_by_role("link").click()
     expect(page.locator("h1")).to_have_text("Shape of chat")

@@ -62,8 +62,8 @@ def crowded(served, admin):
         time_zone="America/Argentina/ComodRivadavia",
         slots=1,
     )
-    fleet = add_fleet(author, NAME, Proposal(1000, NAME), observed=True, choices=choices)
-    add_fleet(author, "V" * 64, Proposal(1000, "Why"), observed=True, choices=FleetSettings(level="private"))
+    fleet = add_fleet(author, NAME, Proposal(1000, NAME), observed=True, settings=choices)
+    add_fleet(author, "V" * 64, Proposal(1000, "Why"), observed=True, settings=FleetSettings(level="private"))
     decide(author, fleet, Proposal(999, NAME, ceiling=1000))
     expecting = {"expected_replicas": 1000, "expected_within_percent": 99.99}
     seq = decide(author, fleet, Proposal(100, NAME, [2], [NAME], NAME, ceiling=1000, **expecting)).entry_id

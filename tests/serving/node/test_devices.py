@@ -3,7 +3,7 @@ import torch
 
 from serving.node import devices
 from tests.support.engine import NEEDS_GPU
-from tests.support.nvml import pretend_gpus
+from tests.support.nvml import fake_gpus
 
 
 @pytest.mark.parametrize(
@@ -11,7 +11,7 @@ from tests.support.nvml import pretend_gpus
     [("2, 0", ["2", "0"]), ("", []), ("0,2,-1,1", ["0", "2"]), ("GPU-11,GPU-22aa", ["1", "2"]), ("GPU-", [])],
 )
 def test_a_node_has_the_gpus_that_cuda_would_show_it(monkeypatch, listed, seen):
-    pretend_gpus(monkeypatch, 3)
+    fake_gpus(monkeypatch, 3)
     monkeypatch.setenv(devices.VISIBLE, listed)
     assert [gpu.selector for gpu in devices.find_gpus()] == seen
 

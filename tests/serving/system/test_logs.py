@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from serving.system.logs import FORMAT_VARIABLE, Formatter, about
+from serving.system.logs import FORMAT_VARIABLE, Formatter, request_fields
 
 
 def line(message, name="fleetops", error=None, **extra):
@@ -47,7 +47,7 @@ def test_an_exception_near_a_prompt_keeps_its_traceback_and_type_but_not_its_tex
 
 def test_json_is_one_line_with_its_fields(monkeypatch):
     monkeypatch.setenv(FORMAT_VARIABLE, "json")
-    [written] = line("Two\nlines", error=ValueError("why"), **about(b"abc", status=503)).splitlines()
+    [written] = line("Two\nlines", error=ValueError("why"), **request_fields(b"abc", status=503)).splitlines()
     found = json.loads(written)
     assert (found["message"], found["request_id"], found["status"]) == ("Two\nlines", "abc", 503)
     assert found["exception"].endswith("ValueError: why\n")

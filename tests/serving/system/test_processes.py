@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from serving.system.processes import KnownProcess, end
+from serving.system.processes import KnownProcess, terminate
 from tests.support.waiting import wait_for
 
 STUBBORN = "import signal; signal.signal(signal.SIGTERM, signal.SIG_IGN); print(flush=True); input()"
@@ -23,7 +23,7 @@ def stubborn():
 def test_a_process_that_only_shares_the_id_is_never_signalled(stubborn):
     earlier = KnownProcess(stubborn.pid, birth="another time")
     earlier.send(signal.SIGKILL)
-    end([earlier], grace_s=0)
+    terminate([earlier], grace_s=0)
     stubborn.communicate(b"\n")
     assert stubborn.returncode == 0
 
@@ -34,7 +34,7 @@ def test_ids_that_name_groups_or_init_never_count_as_ours(pid):
 
 
 def test_a_process_that_ignores_sigterm_is_killed_after_the_grace(stubborn):
-    end([KnownProcess.of(stubborn.pid)], grace_s=0.1)
+    terminate([KnownProcess.of(stubborn.pid)], grace_s=0.1)
     assert stubborn.wait() == -signal.SIGKILL
 
 

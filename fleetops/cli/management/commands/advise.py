@@ -12,12 +12,12 @@ from typing import Any
 from tqdm import tqdm
 
 from fleetops.access.models import Scope, User
-from fleetops.access.permissions import reach, require
+from fleetops.access.permissions import permitted_fleets, require
 from fleetops.cli import base
 from fleetops.cli.flags import common, traffic_files
 from fleetops.errors import Refusal
 from fleetops.fleets.lifecycle import fleet_named
-from fleetops.fleets.models import DAY_S, DEFAULT_RULES, Fleet
+from fleetops.fleets.models import DAY_S, DEFAULT_ROUTING, Fleet
 from fleetops.fleets.proposals import MAX_REPLICAS
 from fleetops.invocation import command_line
 from fleetops.sizing.advice import messages
@@ -75,7 +75,7 @@ class Command(base.SiteCommand):
             super().handle(*args, **options)
             return
         advice_options = _advice_options(options)
-        target_s = advice_options.queue_target_s or DEFAULT_RULES.queue_target_s
+        target_s = advice_options.queue_target_s or DEFAULT_ROUTING.queue_target_s
         hints = traffic_files.hints_in(options, queue_target_s=target_s)
         facts = FleetFacts(
             options["fleet"] or "", options["cycle"] or DAY_S, hints.time_zone, options["present"]
@@ -87,7 +87,11 @@ class Command(base.SiteCommand):
 
     def run(self, actor: User, options: dict[str, Any]) -> None:
         fleet = fleet_named(options["subjects"][0])
-        require(actor, Scope.DECIDE if fleet.id in reach(actor, Scope.DECIDE) else Scope.METRICS, fleet.id)
+        require(
+            actor,
+            Scope.DECIDE if fleet.id in permitted_fleets(actor, Scope.DECIDE) else Scope.METRICS,
+            fleet.id,
+        )
         if given := [name for name in ("present", "cycle", "fleet", *traffic_files.HINTS) if options[name]]:
             raise Refusal(f"--{given[0].replace('_', '-')} is for files, and {fleet} is a fleet.")
         await_backfill(fleet, self.stderr.write)

@@ -29,7 +29,7 @@ class Command(base.SiteCommand):
         found = events(actor, fleet_names, options["topic"], " ".join(options["words"]))
         listed = [
             {
-                "time": base.stated_time(each.at),
+                "time": base.rfc3339_or_none(each.at),
                 "topic": each.topic,
                 "actor": each.actor or None,
                 "address": each.address or None,

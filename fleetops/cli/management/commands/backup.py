@@ -22,8 +22,8 @@ class Command(base.Command):
         base.require_database()
         file = Path(options["file"]).expanduser().absolute()
         written, size = backup.write(file), file.stat().st_size
-        for path in temp_files.possible_in(file.resolve().parent):
-            self.stderr.write(f"{temp_files.describe_possible(path)} Delete it, or rename it.")
+        for path in temp_files.hidden_backups_in(file.resolve().parent):
+            self.stderr.write(f"{temp_files.describe_hidden_backup(path)} Delete it, or rename it.")
         if options["json"]:
             record = {"entries": written.entries, "head": written.head, "log": written.log}
             self.write_json({"file": str(file), "bytes": size, **record, "holds_signing_key": True})

@@ -27,13 +27,15 @@ class Command(base.SiteCommand):
         if (site := options["site"]) is None:
             super().handle(*args, **options)
             return
-        request, key = decisions.request_in(options), options["own_key"]
+        request, key = decisions.request_from(options), options["own_key"]
         seq, body = remote.decide(
             site, options["fleet"], request, options["replacing"], key, options["actor"]
         )
         self.stdout.write(decisions.describe_body(seq, body, site.rstrip("/")))
 
     def run(self, actor: User, options: dict[str, Any]) -> None:
-        fleet, request = fleet_named(options["fleet"]), decisions.request_in(options)
-        entry = submit(actor, fleet, request, replacing=options["replacing"], sign=common.sign_in(options))
+        fleet, request = fleet_named(options["fleet"]), decisions.request_from(options)
+        entry = submit(
+            actor, fleet, request, replacing=options["replacing"], sign=common.signer_from(options)
+        )
         self.stdout.write(decisions.describe(fleet, entry))

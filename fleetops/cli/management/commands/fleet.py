@@ -14,7 +14,7 @@ from fleetops.fleets.lifecycle import add_fleet, fleet_named, remove_fleet
 from fleetops.fleets.models import Fleet
 from fleetops.invocation import command_line
 from fleetops.record.figures import Level
-from fleetops.sizing.prometheus.polling import forget_unused
+from fleetops.sizing.prometheus.polling import delete_unused_sources
 from serving.protocol.messages import Task
 
 EXAMPLES = {
@@ -39,7 +39,7 @@ class Command(base.SiteCommand):
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         actions = parser.add_subparsers(dest="action", required=True)
-        add = base.add_action(actions, "add", "add a fleet, with its first decision")
+        add = base.add_subcommand(actions, "add", "add a fleet, with its first decision")
         add.add_argument("name", metavar="NAME", help="what clients send as `model`")
         fleet_settings.add_backend(add, new=True)
         add.add_argument(
@@ -48,14 +48,14 @@ class Command(base.SiteCommand):
         fleet_settings.add_settings(add)
         prometheus.add_prometheus(add, new=True)
         decisions.add_decision(add, required=False)
-        change = base.add_action(actions, "set", "change a fleet, and log its new configuration")
+        change = base.add_subcommand(actions, "set", "change a fleet, and log its new configuration")
         change.add_argument("name", metavar="NAME")
         fleet_settings.add_backend(change, new=False)
         fleet_settings.add_settings(change)
         prometheus.add_prometheus(change, new=False)
         change.add_argument("--why", metavar="TEXT", default="", help="the reason, published")
-        base.add_json(base.add_action(actions, "list", "list the fleets"))
-        remove = base.add_action(actions, "remove", "drain a fleet and free its name; its entries stay")
+        base.add_json(base.add_subcommand(actions, "list", "list the fleets"))
+        remove = base.add_subcommand(actions, "remove", "drain a fleet and free its name; its entries stay")
         remove.add_argument("name", metavar="NAME")
         remove.add_argument(
             "--why", metavar="TEXT", default="The fleet is removed.", help="the reason, published"
@@ -76,21 +76,21 @@ class Command(base.SiteCommand):
             else options["why"]
         )
         require(actor, ADMINISTER)
-        settings, source = fleet_settings.settings_in(options), fleet_settings.backend_in(options)
+        settings, backend = fleet_settings.settings_in(options), fleet_settings.backend_in(options)
         planned = Fleet(name=options["name"], task=options["task"])
-        source.apply_to(planned)
+        backend.apply_to(planned)
         settings.apply_to(planned)
-        connection = prometheus.connection_in(options, planned)
+        connection = prometheus.connection_from(options, planned)
         running = connection.replicas if connection else planned.backend.max_replicas
         fleet = add_fleet(
             actor,
             options["name"],
-            decisions.proposal_in(options | {"why": why}, running or 1),
+            decisions.proposal_from(options | {"why": why}, running or 1),
             upstream_keys=options["upstream_keys"] or (),
             task=Task(options["task"]),
-            choices=settings,
-            sign=common.sign_in(options),
-            **source.given,
+            settings=settings,
+            sign=common.signer_from(options),
+            **backend.given,
         )
         self.stdout.write(decisions.describe(fleet, fleet.decision_in_force().entry))
         if not fleet.backend.routed_here and "slots" not in settings.given:
@@ -109,13 +109,13 @@ class Command(base.SiteCommand):
         require(actor, ADMINISTER)
         fleet = fleet_named(options["name"])
         earlier = fleet.backend
-        settings, source = fleet_settings.settings_in(options), fleet_settings.backend_in(options)
+        settings, backend = fleet_settings.settings_in(options), fleet_settings.backend_in(options)
         keys, planned = options["upstream_keys"], fleet_named(options["name"])
-        source.apply_to(planned)
+        backend.apply_to(planned)
         settings.apply_to(planned)
-        connection = prometheus.connection_in(options, planned)
-        if connection is None or keys is not None or settings.given or source.given:
-            if entry := configure(actor, fleet, settings, options["why"], source, keys):
+        connection = prometheus.connection_from(options, planned)
+        if connection is None or keys is not None or settings.given or backend.given:
+            if entry := configure(actor, fleet, settings, options["why"], backend, keys):
                 self.write_entry(entry)
             if entry and fleet.rollback_to and fleet.rollout_began_at > planned.rollout_began_at:
                 self.stdout.write(
@@ -124,7 +124,7 @@ class Command(base.SiteCommand):
         if connection:
             self.stdout.write(connection.save(fleet))
         if fleet.backend.routed_here and not earlier.routed_here:
-            forget_unused()
+            delete_unused_sources()
             seq = fleet.decision_in_force().entry_id
             self.stdout.write(f"It now runs here, at the size that entry {seq} decided. Its history stays.")
         self._write_keys(fleet, earlier.server_urls, keys)
@@ -163,12 +163,12 @@ class Command(base.SiteCommand):
         fleet = fleet_named(options["name"])
         grants = [each for each in removal.grants_on(fleet) if not each.expired]
         keys = list(removal.keys_limited_to(fleet))
-        decision = remove_fleet(actor, fleet, options["why"], common.sign_in(options))
-        forget_unused()
+        decision = remove_fleet(actor, fleet, options["why"], common.signer_from(options))
+        delete_unused_sources()
         self.stdout.write(decisions.describe(decision.fleet, decision.entry))
         self.stdout.write(f"Removed {fleet}. Its entries stay on the record.")
         for grant in grants:
-            self.stdout.write(f"Ended the grant of '{grant.scope}' to {removal.holder_of(grant)}.")
+            self.stdout.write(f"Ended the grant of '{grant.scope}' to {removal.grantee_of(grant)}.")
         for key in keys:
             self.stdout.write(f"Revoked the key {key} of {key.user}, which was only for {fleet}.")
         if grants and withheld(fleet.id).exists():

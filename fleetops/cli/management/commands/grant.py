@@ -3,7 +3,7 @@
 from argparse import ArgumentParser
 from typing import Any
 
-from fleetops.access.grants import grant, holder_named
+from fleetops.access.grants import grant, grantee_named
 from fleetops.access.models import User
 from fleetops.cli import base
 from fleetops.cli.flags import common
@@ -19,7 +19,7 @@ class Command(base.SiteCommand):
         base.add_actor(parser)
 
     def run(self, actor: User, options: dict[str, Any]) -> None:
-        user, expires_at = holder_named(options["user"]), common.expiry_in(options)
+        user, expires_at = grantee_named(options["user"]), common.expiry_from(options)
         note = grant(actor, user, options["scope"], common.limiting_fleet_id(options), expires_at)
         until = f" until {expires_at:%Y-%m-%d %H:%M:%S} UTC" if expires_at else ""
         where = options["fleet"] or "every fleet"

@@ -5,7 +5,7 @@ from typing import Any
 
 from django.contrib.auth.models import Group
 
-from fleetops.access.grants import described, grants_of
+from fleetops.access.grants import describe_grants, grants_of
 from fleetops.access.groups import add_group, group_named, remove_group, set_membership
 from fleetops.access.models import User
 from fleetops.access.permissions import ADMINISTER, require
@@ -27,12 +27,12 @@ class Command(base.SiteCommand):
     def add_arguments(self, parser: ArgumentParser) -> None:
         actions = parser.add_subparsers(dest="action", required=True)
         for action, summary in (("add", "add a group"), ("remove", "remove a group, and its grants")):
-            base.add_action(actions, action, summary).add_argument("group", metavar="GROUP")
+            base.add_subcommand(actions, action, summary).add_argument("group", metavar="GROUP")
         for action, summary in (("join", "put a user in a group"), ("leave", "take a user out of a group")):
-            change = base.add_action(actions, action, summary)
+            change = base.add_subcommand(actions, action, summary)
             change.add_argument("group", metavar="GROUP")
             change.add_argument("user", metavar="USER")
-        base.add_json(base.add_action(actions, "list", "list the groups, their members and their grants"))
+        base.add_json(base.add_subcommand(actions, "list", "list the groups, their members and their grants"))
 
     def run(self, actor: User, options: dict[str, Any]) -> None:
         require(actor, ADMINISTER)
@@ -54,7 +54,7 @@ class Command(base.SiteCommand):
             {
                 "name": group.name,
                 "members": sorted(user.username for user in User.objects.filter(groups=group)),
-                "grants": described(grants_of(group), fleet_names),
+                "grants": describe_grants(grants_of(group), fleet_names),
             }
             for group in Group.objects.order_by("name")
         ]

@@ -6,7 +6,7 @@ from typing import Any
 from django.db.models import Exists, OuterRef
 
 from fleetops.access.models import Scope, User
-from fleetops.access.permissions import reach, require
+from fleetops.access.permissions import permitted_fleets, require
 from fleetops.cli import base
 from fleetops.cli.flags import imports as import_flags
 from fleetops.fleets.lifecycle import fleet_named
@@ -32,8 +32,8 @@ class Command(base.SiteCommand):
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         actions = parser.add_subparsers(dest="action", required=True)
-        listing = base.add_action(actions, "list", "list a fleet's imports, and their withdrawals")
-        undo = base.add_action(actions, "withdraw", "delete an import's traffic, and correct the record")
+        listing = base.add_subcommand(actions, "list", "list a fleet's imports, and their withdrawals")
+        undo = base.add_subcommand(actions, "withdraw", "delete an import's traffic, and correct the record")
         for each in (listing, undo):
             each.add_argument("fleet", metavar="FLEET")
             base.add_json(each)
@@ -55,7 +55,11 @@ class Command(base.SiteCommand):
         getattr(self, f"_{options['action']}")(actor, fleet_named(options["fleet"]), options)
 
     def _list(self, actor: User, fleet: Fleet, options: dict[str, Any]) -> None:
-        require(actor, Scope.DECIDE if fleet.id in reach(actor, Scope.DECIDE) else Scope.METRICS, fleet.id)
+        require(
+            actor,
+            Scope.DECIDE if fleet.id in permitted_fleets(actor, Scope.DECIDE) else Scope.METRICS,
+            fleet.id,
+        )
         rows = fleet.imports.annotate(left=Exists(Layer.objects.filter(source=OuterRef("id"))))
         imports = [
             _to_json(each, left=each.left) for each in rows.prefetch_related("withdrawals").order_by("id")
@@ -105,7 +109,7 @@ def _to_json(source: Import, *, left: bool) -> dict[str, Any]:
         "requests": round(source.requests),
         "series": source.series,
         "by": source.author or None,
-        "at": base.stated_time(source.imported_at),
+        "at": base.rfc3339_or_none(source.imported_at),
         "files": source.files,
         "withdrawals": [
             {

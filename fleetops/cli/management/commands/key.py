@@ -5,8 +5,8 @@ from typing import Any
 
 from fleetops.access.keys import Limits, create_key, limit_key, revoke_key
 from fleetops.access.models import ApiKey, Scope, User
-from fleetops.access.permissions import ADMINISTER, reach
-from fleetops.access.throttles import lift, restrain
+from fleetops.access.permissions import ADMINISTER, permitted_fleets
+from fleetops.access.throttles import resume_key, throttle_key
 from fleetops.access.users import user_named
 from fleetops.cli import base
 from fleetops.cli.flags import common
@@ -29,7 +29,7 @@ class Command(base.SiteCommand):
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         actions = parser.add_subparsers(dest="action", required=True)
-        create = base.add_action(actions, "create", "create a key and print it, only this once")
+        create = base.add_subcommand(actions, "create", "create a key and print it, only this once")
         create.add_argument("user", metavar="USER")
         create.add_argument(
             "--scope", action="append", required=True, choices=Scope.values, help="repeatable"
@@ -39,7 +39,7 @@ class Command(base.SiteCommand):
         create.add_argument("--label", default="", help="a note on what the key is for")
         _add_limits(create)
         _add_limits(_add_key_action(actions, "set", "change a key's limits"))
-        base.add_json(base.add_action(actions, "list", "list the keys that are not revoked"))
+        base.add_json(base.add_subcommand(actions, "list", "list the keys that are not revoked"))
         _add_key_action(actions, "revoke", "revoke a key")
         throttle = _add_key_action(actions, "throttle", "temporarily rate-limit a key on one fleet")
         throttle.add_argument("--requests-per-minute", type=int, required=True, metavar="N")
@@ -54,11 +54,11 @@ class Command(base.SiteCommand):
 
     def _create(self, actor: User, options: dict[str, Any]) -> None:
         owner, fleet_id = user_named(options["user"]), common.limiting_fleet_id(options)
-        scopes, limits, expiry = options["scope"], _limits_in(options), common.expiry_in(options)
+        scopes, limits, expiry = options["scope"], _limits_in(options), common.expiry_from(options)
         key = create_key(actor, owner, scopes, fleet_id, limits, label=options["label"], expires_at=expiry)
         self.stdout.write(key)
         for scope in scopes:
-            granted = reach(owner, scope)
+            granted = permitted_fleets(owner, scope)
             if not (fleet_id in granted if fleet_id else granted):
                 where = ["--fleet", options["fleet"]] if fleet_id else []
                 remedy = command_line("grant", owner.username, scope, *where)
@@ -70,7 +70,7 @@ class Command(base.SiteCommand):
         self.stdout.write(f"{key} is limited to {limits}." if limits else f"{key} has no limits.")
 
     def _list(self, actor: User, options: dict[str, Any]) -> None:
-        visible = ApiKey.objects.all() if reach(actor, ADMINISTER) else actor.keys.all()
+        visible = ApiKey.objects.all() if permitted_fleets(actor, ADMINISTER) else actor.keys.all()
         fleet_names = Fleet.objects.names()
         keys = [
             {
@@ -78,9 +78,9 @@ class Command(base.SiteCommand):
                 "user": key.user.username,
                 "scopes": key.scopes,
                 "fleet": fleet_names.get(key.fleet_id),
-                "created": base.stated_time(key.created_at),
-                "expires": base.stated_time(key.expires_at),
-                "last_used": base.stated_time(key.last_used_at),
+                "created": base.rfc3339_or_none(key.created_at),
+                "expires": base.rfc3339_or_none(key.expires_at),
+                "last_used": base.rfc3339_or_none(key.last_used_at),
                 "label": key.label,
                 **{name: getattr(key, name) for name in ApiKey.LIMITS},
             }
@@ -94,18 +94,18 @@ class Command(base.SiteCommand):
 
     def _throttle(self, actor: User, options: dict[str, Any]) -> None:
         fleet, rate = fleet_named(options["fleet"]), options.get("requests_per_minute")
-        throttle = restrain(actor, options["key"], fleet.id, options["for"], rate)
+        throttle = throttle_key(actor, options["key"], fleet.id, options["for"], rate)
         self.stdout.write(f"On {fleet}, {throttle.key} is {throttle}.")
 
     _pause = _throttle
 
     def _resume(self, actor: User, options: dict[str, Any]) -> None:
-        key = lift(actor, options["key"], fleet_named(options["fleet"]).id)
+        key = resume_key(actor, options["key"], fleet_named(options["fleet"]).id)
         self.stdout.write(f"On {options['fleet']}, {key} is no longer throttled or paused.")
 
 
 def _add_key_action(actions: Any, name: str, summary: str) -> ArgumentParser:
-    parser = base.add_action(actions, name, summary)
+    parser = base.add_subcommand(actions, name, summary)
     parser.add_argument("key", metavar="KEY_OR_ID", help="the key, or its id from `key list`")
     return parser
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from fleetops.access.models import User
 from fleetops.cli import base
-from fleetops.cli.flags.notes import add_note, note_in
+from fleetops.cli.flags.notes import add_note, note_from
 from fleetops.fleets.entries.notes import write_lesson
 from fleetops.fleets.lifecycle import fleet_named
 
@@ -20,4 +20,4 @@ class Command(base.SiteCommand):
         add_note(parser, measured=True)
 
     def run(self, actor: User, options: dict[str, Any]) -> None:
-        self.write_entry(write_lesson(actor, fleet_named(options["fleet"]), note_in(options)))
+        self.write_entry(write_lesson(actor, fleet_named(options["fleet"]), note_from(options)))

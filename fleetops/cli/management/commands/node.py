@@ -38,9 +38,9 @@ class Command(base.SiteCommand):
         )
         parser.add_argument("--name", help="the node's name (default: the hostname plus 4 characters)")
         actions = parser.add_subparsers(dest="action")
-        base.add_json(base.add_action(actions, "list", "list the nodes"))
+        base.add_json(base.add_subcommand(actions, "list", "list the nodes"))
         for action, summary in (("drain", "move a node's replicas to others"), ("resume", "undo a drain")):
-            base.add_action(actions, action, summary).add_argument("node", metavar="NAME")
+            base.add_subcommand(actions, action, summary).add_argument("node", metavar="NAME")
 
     def handle(self, *args: Any, **options: Any) -> None:
         if options["action"]:

@@ -18,7 +18,7 @@ class Command(base.Command):
         home = settings.HOME
         home.create()
         temp_files.clear()
-        with preflight.sole_use_of(home, "prepare"):
+        with preflight.lock_home(home, "prepare"):
             preflight.prepare_site(home, demo_model=None)
         if welcome := first_run.welcome(settings.PUBLIC_URL):
             self.stdout.write(welcome + "\n")

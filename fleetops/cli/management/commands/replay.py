@@ -21,7 +21,7 @@ from fleetops.cli.flags.loadgen import rounded
 from fleetops.cli.remote import API_KEY_VARIABLE
 from fleetops.errors import Refusal
 from fleetops.fleets.lifecycle import fleet_named
-from fleetops.fleets.models import DEFAULT_RULES
+from fleetops.fleets.models import DEFAULT_ROUTING
 from fleetops.sizing.importers import read_traffic
 from fleetops.sizing.loadgen import site_fleet
 from fleetops.sizing.loadgen.client import RequestOutcome, TargetServer
@@ -147,7 +147,7 @@ def _published_target_s(server: TargetServer) -> float:
         answer = httpx2.get(url, headers={"Authorization": f"Bearer {server.key}"}, timeout=30)
         return float(answer.json()["decision"]["body"]["queue_target_s"])
     print("The site does not show this fleet's queue target. Set it with --queue-target.", file=sys.stderr)
-    return DEFAULT_RULES.queue_target_s
+    return DEFAULT_ROUTING.queue_target_s
 
 
 def _announce(schedule: Schedule, options: dict[str, Any]) -> None:

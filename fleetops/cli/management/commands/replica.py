@@ -21,7 +21,7 @@ class Command(base.SiteCommand):
     def add_arguments(self, parser: ArgumentParser) -> None:
         actions = parser.add_subparsers(dest="action", required=True)
         for action, effect in operations.EFFECTS.items():
-            each = base.add_action(actions, action, effect)
+            each = base.add_subcommand(actions, action, effect)
             each.add_argument("replica", metavar="ID", help="as `status` shows it")
             if action == operations.Action.EJECT:
                 each.add_argument(

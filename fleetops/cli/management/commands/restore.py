@@ -30,8 +30,8 @@ class Command(base.Command):
         home = settings.HOME
         with archive.open_verified(Path(options["file"]).expanduser()) as backup, ExitStack() as locks:
             home.create()
-            for command in preflight.USERS_OF_THE_DATABASE:
-                locks.enter_context(preflight.sole_use_of(home, command, "Stop it before you restore."))
+            for command in preflight.DATABASE_COMMANDS:
+                locks.enter_context(preflight.lock_home(home, command, "Stop it before you restore."))
             result = restore(backup, catch_up=options["catch_up"], replace=options["replace"])
             preflight.share_settings(home)
         if options["json"]:

@@ -3,7 +3,7 @@
 from argparse import ArgumentParser
 from typing import Any
 
-from fleetops.access.grants import holder_named, revoke
+from fleetops.access.grants import grantee_named, revoke
 from fleetops.access.models import User
 from fleetops.cli import base
 from fleetops.cli.flags import common
@@ -18,6 +18,6 @@ class Command(base.SiteCommand):
         base.add_actor(parser)
 
     def run(self, actor: User, options: dict[str, Any]) -> None:
-        user = holder_named(options["user"])
+        user = grantee_named(options["user"])
         revoke(actor, user, options["scope"], common.limiting_fleet_id(options))
         self.stdout.write(f"{user} no longer has '{options['scope']}' on {options['fleet'] or 'any fleet'}.")

@@ -26,15 +26,17 @@ class Command(base.SiteCommand):
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         actions = parser.add_subparsers(dest="action", required=True)
-        add = base.add_action(actions, "add", "register an author's public key: Ed25519, ECDSA or RSA")
+        add = base.add_subcommand(actions, "add", "register an author's public key: Ed25519, ECDSA or RSA")
         add.add_argument("user", metavar="USER")
         add.add_argument(
             "key", metavar="FILE", type=common.text_file, help="a .pub file; - is standard input"
         )
-        base.add_json(base.add_action(actions, "list", "list the keys, including retired ones"))
-        retire = base.add_action(actions, "retire", "stop trusting a key; what it has signed still verifies")
+        base.add_json(base.add_subcommand(actions, "list", "list the keys, including retired ones"))
+        retire = base.add_subcommand(
+            actions, "retire", "stop trusting a key; what it has signed still verifies"
+        )
         retire.add_argument("fingerprint", metavar="FINGERPRINT", help="from `signer list`")
-        rotate = base.add_action(actions, "rotate-site", "replace the site's own key, after a backup")
+        rotate = base.add_subcommand(actions, "rotate-site", "replace the site's own key, after a backup")
         rotate.add_argument("--backup", metavar="FILE", type=Path, help="default: in the home's backups/")
 
     def run(self, actor: User, options: dict[str, Any]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from django.db import transaction
 
 from fleetops.access import users
-from fleetops.access.grants import described
+from fleetops.access.grants import describe_grants
 from fleetops.access.models import User
 from fleetops.access.permissions import ADMINISTER, require
 from fleetops.cli import base
@@ -29,24 +29,24 @@ class Command(base.SiteCommand):
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         actions = parser.add_subparsers(dest="action", required=True)
-        add = base.add_action(actions, "add", "add a user, and print a random password")
+        add = base.add_subcommand(actions, "add", "add a user, and print a random password")
         add.add_argument("name", metavar="NAME")
         add.add_argument("--admin", action="store_true", help="has every scope; manages users and fleets")
         add.add_argument("--password-stdin", action="store_true", help="read the password from stdin instead")
         add.add_argument("--ssh-key", type=common.text_file, metavar="FILE", help="their public signing key")
         add.add_argument("--agent-of", metavar="PERSON", help="it is a program, and PERSON is responsible")
         add.add_argument("--email", default="", help="the address that a single sign-on proxy sends")
-        change = base.add_action(actions, "set", "change a user")
+        change = base.add_subcommand(actions, "set", "change a user")
         change.add_argument("name", metavar="NAME")
         change.add_argument("--admin", action=BooleanOptionalAction)
         change.add_argument("--email", help="the address that a single sign-on proxy sends")
-        base.add_json(base.add_action(actions, "list", "list the users and their grants"))
+        base.add_json(base.add_subcommand(actions, "list", "list the users and their grants"))
         for action, summary in (
             ("disable", "log a user out and revoke their API keys, at once"),
             ("enable", "let a disabled user log in again, with the grants that they had"),
             ("remove", "disable a user permanently, and retire their signing keys; their entries stay"),
         ):
-            base.add_action(actions, action, summary).add_argument("name", metavar="NAME")
+            base.add_subcommand(actions, action, summary).add_argument("name", metavar="NAME")
 
     def run(self, actor: User, options: dict[str, Any]) -> None:
         require(actor, ADMINISTER)
@@ -88,7 +88,7 @@ class Command(base.SiteCommand):
                 "name": user.username,
                 "admin": user.is_superuser,
                 "agent_of": user.responsible and user.responsible.username,
-                "grants": described(user.grants.all(), fleet_names),
+                "grants": describe_grants(user.grants.all(), fleet_names),
                 "groups": sorted(group.name for group in user.groups.all()),
                 "email": user.email,
                 "disabled": not user.is_active,

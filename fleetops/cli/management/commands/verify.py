@@ -6,7 +6,7 @@ from typing import Any
 
 from fleetops.cli import base
 from fleetops.record import manifest
-from fleetops.record.verify import Invalid, verify
+from fleetops.record.verify import VerificationError, verify
 
 
 class Command(base.Command):
@@ -22,7 +22,7 @@ class Command(base.Command):
     def handle(self, *args: Any, **options: Any) -> None:
         try:
             found = verify(options["location"], options["since"], require_pages=options["require_pages"])
-        except Invalid as invalid:
+        except VerificationError as invalid:
             if options["json"]:
                 self.write_json({"ok": False, "entry": invalid.seq, "fault": str(invalid)})
             raise

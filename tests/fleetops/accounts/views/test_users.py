@@ -7,7 +7,7 @@ from django.utils import timezone
 
 from fleetops.access import audit
 from fleetops.access.models import Event, Scope, User
-from fleetops.access.permissions import reach
+from fleetops.access.permissions import permitted_fleets
 
 
 @pytest.fixture(autouse=True)
@@ -32,9 +32,9 @@ def test_a_user_is_added_granted_reset_disabled_and_removed_and_the_log_says_so(
         "decide on chat until"
         in client.post("/users/maria/", granting, follow=True).client.get("/users/").text
     )
-    assert reach(maria, Scope.DECIDE).fleet_ids == {fleet.id}
+    assert permitted_fleets(maria, Scope.DECIDE).fleet_ids == {fleet.id}
     client.post("/users/maria/", {"withdraw": maria.grants.get().id})
-    assert not reach(maria, Scope.DECIDE)
+    assert not permitted_fleets(maria, Scope.DECIDE)
     second = secret_in(client.post("/users/maria/", {"reset": ""}))
     assert (logs_in("maria", first), logs_in("maria", second)) == (False, True)
     client.post("/users/maria/", {"disable": ""})
@@ -64,7 +64,7 @@ def test_a_group_is_added_granted_joined_left_and_removed(client, make_user):
         ({"remove": ""}, False),
     ):
         assert client.post(page, change, follow=True).status_code == 200
-        assert reach(maria, Scope.OPERATE).everywhere == holds
+        assert permitted_fleets(maria, Scope.OPERATE).everywhere == holds
 
 
 @pytest.mark.parametrize(
@@ -91,12 +91,12 @@ def test_a_refusal_says_why_and_changes_nothing(client, path, sent, message):
 
 def test_the_audit_log_is_filtered_paged_and_kept_for_a_year(client, admin):
     for number in range(120):
-        audit.note(admin, Event.Topic.KEY, f"<b>Number {number}.")
+        audit.log_event(admin, Event.Topic.KEY, f"<b>Number {number}.")
     first = client.get("/audit/?topic=key&q=admin+number").text
     older = re.search(r'href="(\?[^"]+)">Older', first)[1].replace("&amp;", "&")
     shown = re.findall(r"&lt;b&gt;Number (\d+)", first + client.get(f"/audit/{older}").text)
     assert shown == [str(number) for number in range(119, -1, -1)]
     assert client.get("/audit/?before=x").status_code == 400
     Event.objects.filter(topic="key").update(at=timezone.now() - timedelta(days=366))
-    audit.expire()
+    audit.delete_expired()
     assert set(Event.objects.values_list("topic", flat=True)) == {"user", "login"}

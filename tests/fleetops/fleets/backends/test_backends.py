@@ -7,8 +7,8 @@ import pytest
 
 from fleetops.errors import Refusal
 from fleetops.fleets.backends.base import Backend, Flag
+from fleetops.fleets.backends.options import FLAGS, SELECTED_BY
 from fleetops.fleets.backends.registry import BACKENDS
-from fleetops.fleets.backends.source import FLAGS, SELECTED_BY
 from fleetops.fleets.configuration import configure, published
 from fleetops.fleets.models import SETTINGS, Fleet
 from fleetops.fleets.settings import FleetSettings
@@ -67,8 +67,8 @@ import json
 from fleetops.fleets.models import Fleet
 chat, hidden, seen = Fleet.objects.order_by("name")
 print(json.dumps({
-    "specs": [each.backend_spec for each in (chat.as_before(), hidden, seen)],
-    "slots": chat.as_before().slots,
+    "specs": [each.backend_spec for each in (chat.known_good(), hidden, seen)],
+    "slots": chat.known_good().slots,
     "replicas": sorted((r.runtime, r.digest == chat.replica_spec.digest) for r in chat.replicas.all()),
 }))
 """
@@ -97,7 +97,7 @@ def test_an_upgrade_keeps_the_upstream_keys_that_are_still_needed_and_no_other(s
 import json
 from fleetops.fleets.models import Fleet
 chat = Fleet.objects.get(name="chat")
-print(json.dumps([chat.upstream_keys, list(chat.replica_keys.values()), chat.as_before().upstream_keys]))
+print(json.dumps([chat.upstream_keys, list(chat.replica_keys.values()), chat.known_good().upstream_keys]))
 """
     assert json.loads(site.run("shell", "-v", "0", "-c", script)) == [
         {a: "listed"},

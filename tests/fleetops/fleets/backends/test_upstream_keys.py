@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from fleetops.fleets.backends.source import FleetSource
+from fleetops.fleets.backends.options import BackendOptions
 from fleetops.fleets.configuration import FleetSettings, configure
 from fleetops.fleets.controller.reconcile import reconcile
 from fleetops.fleets.lifecycle import add_fleet, remove_fleet
@@ -47,7 +47,9 @@ def stored(redis):
 def test_a_replaced_server_keeps_its_key_until_it_has_drained(serving, admin, stand_in, until, redis):
     (fleet, old), new = serving, stand_in(key="new-secret", status=503)
     redis.hset(redis_keys.COUNTS, f"held {fleet.replicas.get().id}", 1)
-    configure(admin, fleet, FleetSettings(), source=FleetSource(urls=[new.url]), upstream_keys=["new-secret"])
+    configure(
+        admin, fleet, FleetSettings(), backend=BackendOptions(urls=[new.url]), upstream_keys=["new-secret"]
+    )
     until(lambda: states(fleet) == ["ready", "starting"])
     assert sent(redis, fleet) == {old.url: "old-secret"}
     new.tell(status=200)
@@ -60,9 +62,9 @@ def test_a_replaced_server_keeps_its_key_until_it_has_drained(serving, admin, st
 
 def test_listing_a_server_again_while_it_serves_restores_its_key(serving, admin, until):
     fleet, old = serving
-    configure(admin, fleet, FleetSettings(), source=FleetSource(urls=[A]), upstream_keys=["new-secret"])
+    configure(admin, fleet, FleetSettings(), backend=BackendOptions(urls=[A]), upstream_keys=["new-secret"])
     until(lambda: states(fleet) == ["ready", "starting"])
-    configure(admin, fleet, FleetSettings(), source=FleetSource(urls=[old.url]))
+    configure(admin, fleet, FleetSettings(), backend=BackendOptions(urls=[old.url]))
     assert fleet.upstream_keys == {old.url: "old-secret"}
 
 
@@ -70,8 +72,8 @@ def test_listing_a_server_again_while_it_serves_restores_its_key(serving, admin,
 def test_an_update_that_is_undone_restores_the_key(serving, admin, stand_in, until, redis, server):
     fleet, old = serving
     url = old.url if server == "the same" else stand_in(key="another").url
-    source = FleetSource(urls=[url], upstream_model="other")
-    configure(admin, fleet, FleetSettings(), source=source, upstream_keys=["wrong-secret"])
+    source = BackendOptions(urls=[url], upstream_model="other")
+    configure(admin, fleet, FleetSettings(), backend=source, upstream_keys=["wrong-secret"])
 
     def is_undone():
         assert sent(redis, fleet) == {old.url: "old-secret"}
@@ -84,10 +86,10 @@ def test_an_update_that_is_undone_restores_the_key(serving, admin, stand_in, unt
 
 def test_a_key_that_is_changed_during_an_update_outlasts_its_undoing(serving, admin, redis):
     fleet, old = serving
-    configure(admin, fleet, FleetSettings(), source=FleetSource(upstream_model="other"))
+    configure(admin, fleet, FleetSettings(), backend=BackendOptions(upstream_model="other"))
     assert configure(admin, fleet, FleetSettings(), upstream_keys=["rotated"]) is None
     reconcile(redis)
-    assert fleet.as_before().upstream_keys == sent(redis, fleet) == {old.url: "rotated"}
+    assert fleet.known_good().upstream_keys == sent(redis, fleet) == {old.url: "rotated"}
 
 
 def test_a_removed_fleets_key_is_deleted_once_its_server_has_drained(serving, admin, until, redis):

@@ -9,7 +9,7 @@ from django.db.models import F
 from fleetops.access.models import Scope
 from fleetops.access.permissions import Denied
 from fleetops.fleets.configuration import FleetSettings
-from fleetops.fleets.controller.nodes import UNWATCHED_FOR, set_drained
+from fleetops.fleets.controller.nodes import MAX_UNCHECKED, set_drained
 from fleetops.fleets.controller.reconcile import reconcile, record_shutdown
 from fleetops.fleets.lifecycle import add_fleet
 from fleetops.fleets.models import Node
@@ -17,7 +17,7 @@ from fleetops.fleets.proposals import Proposal
 from serving.protocol import redis_keys
 from serving.system.processes import KnownProcess
 from tests.support.fleets import alerts, in_rotation, states
-from tests.support.nvml import pretend_gpus
+from tests.support.nvml import fake_gpus
 from tests.support.stand_in import paced_command
 
 pytestmark = pytest.mark.usefixtures("local_node")
@@ -78,7 +78,7 @@ def test_a_silent_node_whose_replicas_answer_serves_on_until_they_are_replaced(p
         reconcile(redis)
     assert spread(fleet) == {"far ready": 1, "local ready": 1}
     redis.hset(redis_keys.COUNTS, f"held {fleet.replicas.get(node='far').id}", 1)
-    Node.objects.update(silent_since=F("silent_since") - UNWATCHED_FOR)
+    Node.objects.update(silent_since=F("silent_since") - MAX_UNCHECKED)
     until(lambda: spread(fleet) == {"far draining": 1, "local ready": 2})
     for _ in range(3):
         reconcile(redis)
@@ -97,11 +97,11 @@ def test_a_site_that_is_stopped_leaves_other_nodes_replicas_to_its_next_run(pair
 
 
 def test_commands_go_only_to_nodes_that_allow_them_and_take_free_gpus(admin, add_node, until, monkeypatch):
-    pretend_gpus(monkeypatch, 3)
+    fake_gpus(monkeypatch, 3)
     add_node("wary", allow_commands=False)
     until(lambda: Node.objects.count() == 2)
     fleet = add_fleet(
-        admin, "chat", Proposal(2, "Why"), command=paced_command(), choices=FleetSettings(gpus=2)
+        admin, "chat", Proposal(2, "Why"), command=paced_command(), settings=FleetSettings(gpus=2)
     )
     until(lambda: spread(fleet) == {"local ready": 1})
     assert "local has 1 of its 3 GPUs free; wary was started without --allow-commands" in alerts(fleet)
@@ -111,7 +111,7 @@ def test_commands_go_only_to_nodes_that_allow_them_and_take_free_gpus(admin, add
 def test_a_listed_server_stays_in_rotation_while_another_node_takes_over_its_probes(
     add_node, agent, stand_in, admin, until, redis, monkeypatch, how
 ):
-    monkeypatch.setattr("fleetops.fleets.controller.nodes.SILENCE_MEANS_LOSS", UNWATCHED_FOR * 0)
+    monkeypatch.setattr("fleetops.fleets.controller.nodes.LOST_AFTER", MAX_UNCHECKED * 0)
     fleet = add_fleet(admin, "chat", Proposal(1, "Why"), urls=[stand_in().url])
     until(lambda: spread(fleet) == {"local ready": 1})
     far, replica = add_node("far"), fleet.replicas.get()

@@ -1,7 +1,7 @@
 import pytest
 
 from fleetops.errors import Refusal
-from fleetops.fleets.backends.source import FleetSource
+from fleetops.fleets.backends.options import BackendOptions
 from fleetops.fleets.configuration import FleetSettings, configure
 from fleetops.fleets.controller.reconcile import reconcile
 from fleetops.fleets.decisions import decide
@@ -10,7 +10,7 @@ from fleetops.fleets.proposals import Proposal
 from fleetops.record.models import Entry
 from tests.support.dashboards import fleet_status
 from tests.support.fleets import alerts, in_rotation, states
-from tests.support.nvml import pretend_gpus
+from tests.support.nvml import fake_gpus
 from tests.support.stand_in import empty_model, paced_command
 
 pytestmark = pytest.mark.usefixtures("local_node")
@@ -35,8 +35,12 @@ def rolls(until, redis):
 def test_a_fleet_rolls_from_one_engine_to_the_next(launched, rolls, admin, stand_in, tmp_path):
     rolls(fleet := launched(2), 2, least=0)
     servers, other = [stand_in().url, stand_in().url], str(empty_model(tmp_path / "other"))
-    for source in (FleetSource(command=paced_command()), FleetSource(urls=servers), FleetSource(model=other)):
-        configure(admin, fleet, FleetSettings(), source=source)
+    for source in (
+        BackendOptions(command=paced_command()),
+        BackendOptions(urls=servers),
+        BackendOptions(model=other),
+    ):
+        configure(admin, fleet, FleetSettings(), backend=source)
         rolls(fleet, 2, least=2)
     assert fleet.replicas.count() == 8
     assert not any("paced_replica" in str(entry.content) for entry in Entry.objects.all())
@@ -45,12 +49,12 @@ def test_a_fleet_rolls_from_one_engine_to_the_next(launched, rolls, admin, stand
 def test_new_files_in_the_same_folder_are_an_update(launched, rolls, admin):
     rolls(fleet := launched(1), 1, least=0)
     with pytest.raises(Refusal, match="changes nothing"):
-        configure(admin, fleet, FleetSettings(), source=FleetSource(model=fleet.backend.model))
+        configure(admin, fleet, FleetSettings(), backend=BackendOptions(model=fleet.backend.model))
     with open(f"{fleet.backend.model}/config.json", "a") as config:  # noqa: PTH123
         config.write("\n")
-    assert configure(admin, fleet, FleetSettings(), source=FleetSource(model=fleet.backend.model)).content[
-        "changed"
-    ] == ["model"]
+    assert configure(
+        admin, fleet, FleetSettings(), backend=BackendOptions(model=fleet.backend.model)
+    ).content["changed"] == ["model"]
     rolls(fleet, 1, least=1)
     assert fleet.replicas.count() == 2
 
@@ -61,7 +65,10 @@ def test_an_update_that_cannot_start_is_undone_and_the_old_kind_carries_the_load
     rolls(fleet := launched(1), 1, least=0)
     old, model = fleet.replicas.get(), fleet.backend.model
     configure(
-        admin, fleet, FleetSettings(slots=3), source=FleetSource(model=str(empty_model(tmp_path / "broken")))
+        admin,
+        fleet,
+        FleetSettings(slots=3),
+        backend=BackendOptions(model=str(empty_model(tmp_path / "broken"))),
     )
     decide(admin, fleet, Proposal(2, "More, meanwhile"))
     rolls(fleet, 2, least=1)
@@ -76,7 +83,9 @@ def test_an_update_of_a_sleeping_fleet_is_tried_at_once(launched, rolls, admin, 
     decide(admin, fleet, Proposal(0, "Off"))
     until(lambda: states(fleet) == [])
     decide(admin, fleet, Proposal(0, "Asleep", ceiling=2))
-    configure(admin, fleet, FleetSettings(), source=FleetSource(model=str(empty_model(tmp_path / "broken"))))
+    configure(
+        admin, fleet, FleetSettings(), backend=BackendOptions(model=str(empty_model(tmp_path / "broken")))
+    )
     until(lambda: "rolled back" in alerts(fleet))
 
 
@@ -84,16 +93,16 @@ def test_an_update_of_a_sleeping_fleet_is_tried_at_once(launched, rolls, admin, 
 def test_with_no_spare_device_an_update_waits_until_old_may_go_before_new(
     admin, rolls, until, monkeypatch, works
 ):
-    pretend_gpus(monkeypatch, 3)
+    fake_gpus(monkeypatch, 3)
     fleet = add_fleet(
-        admin, "chat", Proposal(3, "Why"), command=paced_command(), choices=FleetSettings(gpus=1)
+        admin, "chat", Proposal(3, "Why"), command=paced_command(), settings=FleetSettings(gpus=1)
     )
     rolls(fleet, 3, least=0)
     configure(
         admin,
         fleet,
         FleetSettings(),
-        source=FleetSource(command=paced_command(token_s=0) if works else "false {port}"),
+        backend=BackendOptions(command=paced_command(token_s=0) if works else "false {port}"),
     )
     until(lambda: "--roll old-first" in alerts(fleet))
     assert (states(fleet), fleet.replicas.count()) == (["ready"] * 3, 3)
@@ -104,12 +113,14 @@ def test_with_no_spare_device_an_update_waits_until_old_may_go_before_new(
 
 @pytest.mark.parametrize(("gpus", "taken"), [(2, 1), (1, 2)], ids=["a spare device", "it could never fit"])
 def test_old_does_not_go_first_where_that_gains_nothing(admin, rolls, until, redis, monkeypatch, gpus, taken):
-    pretend_gpus(monkeypatch, gpus)
+    fake_gpus(monkeypatch, gpus)
     choices = FleetSettings(gpus=1, roll="old-first")
-    fleet = add_fleet(admin, "chat", Proposal(1, "Why"), command=paced_command(), choices=choices)
+    fleet = add_fleet(admin, "chat", Proposal(1, "Why"), command=paced_command(), settings=choices)
     rolls(fleet, 1, least=0)
     old = in_rotation(redis, fleet)
-    configure(admin, fleet, FleetSettings(gpus=taken), source=FleetSource(command=paced_command(start_s=600)))
+    configure(
+        admin, fleet, FleetSettings(gpus=taken), backend=BackendOptions(command=paced_command(start_s=600))
+    )
     until(lambda: "No node has room" in alerts(fleet) or states(fleet) == ["ready", "starting"])
     for _ in range(3):
         reconcile(redis)
@@ -123,8 +134,8 @@ def test_a_listed_server_is_swapped_for_another_but_the_list_must_cover_the_deci
     fleet = add_fleet(admin, "chat", Proposal(2, "Why"), urls=[first, second])
     until(lambda: states(fleet) == ["ready"] * 2)
     with pytest.raises(Refusal, match="Decide on fewer first"):
-        configure(admin, fleet, FleetSettings(), source=FleetSource(urls=[third]))
-    configure(admin, fleet, FleetSettings(), source=FleetSource(urls=[first, third]))
+        configure(admin, fleet, FleetSettings(), backend=BackendOptions(urls=[third]))
+    configure(admin, fleet, FleetSettings(), backend=BackendOptions(urls=[first, third]))
 
     def swapped():
         assert len(in_rotation(redis, fleet)) == 2

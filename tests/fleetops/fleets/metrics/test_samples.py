@@ -9,13 +9,7 @@ from fleetops.fleets.metrics.samples import take_samples
 from fleetops.fleets.models import Fleet
 from fleetops.fleets.status import recent_traffic
 from serving.protocol import redis_keys
-from serving.router.metrics.meter import (
-    SERVICES_SAMPLED,
-    FleetReading,
-    MeterReading,
-    RequestCounts,
-    RequestSample,
-)
+from serving.router.metrics.meter import SAMPLE_SIZE, FleetReading, MeterReading, RequestCounts, RequestSample
 
 HOUR = timedelta(hours=1)
 
@@ -144,7 +138,7 @@ def test_traffic_keeps_each_seconds_arrivals_its_gaps_and_a_bounded_sample(fleet
         [None, 2],
         [600, 0, 0, None],
     )
-    assert [service.completion_tokens for service in block.services] == list(range(SERVICES_SAMPLED))
+    assert [service.completion_tokens for service in block.services] == list(range(SAMPLE_SIZE))
     assert max(len(row.packed) for row in fleet.traffic.all()) < 4000
 
 

@@ -12,7 +12,7 @@ from fleetops.fleets.proposals import Proposal
 from fleetops.record import log
 from fleetops.sizing.advice import messages
 from fleetops.sizing.advice.options import AdviceOptions
-from fleetops.sizing.advice.runs import create_run, forget_old
+from fleetops.sizing.advice.runs import create_run, delete_old
 from fleetops.sizing.models import CheckedDecision
 from fleetops.sizing.outcomes.findings import finding_for, period_of
 from fleetops.sizing.outcomes.publisher import publish_outcomes
@@ -147,7 +147,7 @@ def test_advice_cannot_be_named_for_figures_that_it_did_not_predict(admin, advis
 
 def test_advice_is_kept_for_as_long_as_a_decision_names_it(advised, began):
     create_run(advised, AdviceOptions(service_time_s=2))
-    forget_old(began + timedelta(days=200))
+    delete_old(began + timedelta(days=200))
     assert advised.advice_runs.get().advice["id"] == advised.latest_decision().advice
 
 

@@ -17,7 +17,7 @@ from fleetops.sizing.traffic.imports import import_traffic, withdraw
 from fleetops.sizing.traffic.store import store
 from fleetops.storage import apply_entries
 from fleetops.thread.pages.current_decision import current_decisions
-from fleetops.thread.pages.shapes import review_of
+from fleetops.thread.pages.shapes import shape_history_of
 from fleetops.thread.pages.stale_decisions import stale_reasons
 from fleetops.thread.summaries import headline
 from tests.support.importing import figure, new_shapes, put_days
@@ -32,7 +32,7 @@ def seen(make_observed):
 
 
 def review(fleet):
-    return review_of(Reader(), current_decisions(Reader(), fleet.name)[0])
+    return shape_history_of(Reader(), current_decisions(Reader(), fleet.name)[0])
 
 
 def drawn(fleet):
@@ -290,7 +290,7 @@ def test_catching_up_takes_the_latest_entries_and_signs_no_withdrawn_traffic_aga
     seen.shapes.all().delete()
     put_days(admin, seen, 5, [50, 50], service_time=2)
     for each in entries:
-        apply_entries.of(each, each.content)
+        apply_entries.apply(each, each.content)
     assert (new_shapes(seen), drawn(seen)) == ([], [1.98])
 
 

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from fleetops.fleets.backends.source import FleetSource
+from fleetops.fleets.backends.options import BackendOptions
 from fleetops.fleets.configuration import FleetSettings, configure
 from fleetops.fleets.entries.cold_starts import publish_cold_starts
 from fleetops.fleets.entries.notes import Note, respond
@@ -29,7 +29,7 @@ def section(html):
 @pytest.fixture
 def launched(admin):
     return add_fleet(
-        admin, "chat", Proposal(1, "Why"), command=COMMAND, choices=FleetSettings(model_name="Small")
+        admin, "chat", Proposal(1, "Why"), command=COMMAND, settings=FleetSettings(model_name="Small")
     )
 
 
@@ -64,7 +64,10 @@ def test_another_models_starts_are_not_passed_off_as_this_ones(admin, launched, 
     configure(admin, launched, FleetSettings(contact="Someone else"))
     assert "No cold start" not in shown()
     configure(
-        admin, launched, FleetSettings(model_name="Large"), source=FleetSource(command=f"{COMMAND} --large")
+        admin,
+        launched,
+        FleetSettings(model_name="Large"),
+        backend=BackendOptions(command=f"{COMMAND} --large"),
     )
     now, before = shown().split("Small")
     assert "Large: the configuration in force, entry 6. No cold start is known" in now
@@ -77,7 +80,7 @@ def test_another_models_starts_are_not_passed_off_as_this_ones(admin, launched, 
 def test_a_setup_that_the_fleet_returns_to_is_published_again(admin, launched, shown):
     start(launched, 7)
     for command in (f"{COMMAND} --large", COMMAND):
-        configure(admin, launched, FleetSettings(), source=FleetSource(command=command))
+        configure(admin, launched, FleetSettings(), backend=BackendOptions(command=command))
     start(launched, 9)
     assert " 8 s from 7 to 9 s 2 " in shown().split("an earlier")[0]
 
@@ -109,7 +112,7 @@ def test_corrections_redactions_and_removal_show(admin, launched, shown):
 def test_withheld_starts_and_configurations_are_not_shown(admin, client, launched, shown):
     start(launched, 7)
     choices = FleetSettings(level="private", model_name="Secret")
-    configure(admin, launched, choices, source=FleetSource(command=f"{COMMAND} --large"))
+    configure(admin, launched, choices, backend=BackendOptions(command=f"{COMMAND} --large"))
     start(launched, 90)
     assert shown().startswith("Cold starts Small: the configuration, entry 2.")
     assert ("Secret" in shown(), "90" in shown()) == (False, False)

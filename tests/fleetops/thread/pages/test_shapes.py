@@ -12,7 +12,7 @@ from fleetops.sizing.outcomes.publisher import publish_outcomes
 from fleetops.sizing.shapes.publisher import publish_shapes
 from fleetops.sizing.traffic.store import store
 from fleetops.thread.pages.current_decision import current_decisions
-from fleetops.thread.pages.shapes import review_of
+from fleetops.thread.pages.shapes import shape_history_of
 from tests.support.commands import run
 from tests.support.traffic import DAY, midnight, rates, swell
 
@@ -29,7 +29,7 @@ def live(fleet, days_ago, factor=1, late_share=0):
 
 def shape_history(fleet):
     reader = Reader.of(None)
-    return review_of(reader, current_decisions(reader, fleet.name)[0])
+    return shape_history_of(reader, current_decisions(reader, fleet.name)[0])
 
 
 def test_the_latest_cycle_stands_against_the_band_of_those_before(client, make_observed):

@@ -9,7 +9,7 @@ from fleetops.celery import app
 from fleetops.record import log
 from fleetops.sizing import tasks
 from fleetops.sizing.advice.options import AdviceOptions
-from fleetops.sizing.advice.runs import SILENT_FOR, create_run
+from fleetops.sizing.advice.runs import WORKER_TIMEOUT, create_run
 from fleetops.sizing.models import AdviceRun
 from fleetops.sizing.traffic.store import store
 from tests.support.forms import as_previewed
@@ -94,7 +94,7 @@ def test_a_run_with_no_traffic_or_no_worker_says_so_and_stops_asking(staff, seen
     lost = seen.advice_runs.create(question={})
     path = f"/fleets/seen/advice/{lost.id}/"
     assert "hx-get" in staff.get(path).text
-    seen.advice_runs.update(heard_at=lost.heard_at - 2 * SILENT_FOR)
+    seen.advice_runs.update(heard_at=lost.heard_at - 2 * WORKER_TIMEOUT)
     assert "No worker is running it" in staff.get(path).text
     seen.traffic.imported().delete()
     tasks.advise(lost.id)
@@ -103,7 +103,7 @@ def test_a_run_with_no_traffic_or_no_worker_says_so_and_stops_asking(staff, seen
 
 
 def test_a_run_that_is_queued_behind_another_keeps_waiting(staff, seen, fleet):
-    long_ago = timezone.now() - 2 * SILENT_FOR
+    long_ago = timezone.now() - 2 * WORKER_TIMEOUT
     ahead = fleet.advice_runs.create(question={}, progress=0.5)
     queued = seen.advice_runs.create(question={}, heard_at=long_ago)
     path = f"/fleets/seen/advice/{queued.id}/"

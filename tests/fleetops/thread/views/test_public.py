@@ -17,8 +17,8 @@ from fleetops.record.text import MAX_CITES
 from fleetops.thread.pages.listing import PAGE_LENGTH
 from tests.support.crawling import crawl
 from tests.support.forms import words
+from tests.support.independent_verifier import verified_bodies
 from tests.support.records import publish_shape
-from tests.support.stranger import verified_bodies
 
 
 def listed(response):

@@ -15,8 +15,8 @@ from serving.protocol.messages import StartCommand
 from serving.system import files
 from serving.system.processes import KnownProcess
 from tests.support.http import CLIENT, HELLO, send_only
-from tests.support.node_agent import RunningKeeper
-from tests.support.nvml import pretend_gpus
+from tests.support.node_agent import RunningAgent
+from tests.support.nvml import fake_gpus
 from tests.support.stand_in import paced_command
 from tests.support.waiting import wait_for
 
@@ -58,7 +58,7 @@ def test_a_start_is_measured_and_the_phases_that_the_server_does_not_report_are_
 
 
 def test_it_gets_its_gpus_and_the_hubs_settings_but_not_redis(agent, monkeypatch):
-    gpus = pretend_gpus(monkeypatch, 3)
+    gpus = fake_gpus(monkeypatch, 3)
     for name in ("HF_TOKEN", "HF_HOME", "REDIS_URL"):
         monkeypatch.setenv(name, "inherited")
     agent.start().tell(start=spec(gpu_ids=[gpus[2].id, gpus[0].id]))
@@ -70,7 +70,7 @@ def test_it_gets_its_gpus_and_the_hubs_settings_but_not_redis(agent, monkeypatch
 
 @pytest.mark.parametrize("used_by", ["its process", "a process that the driver knows by another id"])
 def test_it_has_not_stopped_until_its_gpu_memory_is_back(agent, monkeypatch, used_by):
-    [gpu] = pretend_gpus(monkeypatch, 1)
+    [gpu] = fake_gpus(monkeypatch, 1)
     agent.start().tell(start=spec(gpu_ids=[gpu.id]))
     process = KnownProcess.of(agent.reaches("ready").pid)
     if used_by == "its process":
@@ -114,7 +114,7 @@ def test_a_failed_start_keeps_its_last_lines_without_its_secrets(agent, monkeypa
 
 def test_the_sites_own_node_runs_only_commands_that_the_site_has_sealed(home, redis_server):
     home.secret_key.write_text("the site's")
-    agent = RunningKeeper(home, redis_server.url, allow_commands=False, seal_file=home.secret_key).start()
+    agent = RunningAgent(home, redis_server.url, allow_commands=False, seal_file=home.secret_key).start()
     try:
         agent.tell(start=spec(seal=spec().seal_with(b"another's")))
         agent.tell(start=spec(seal=spec().seal_with(b"the site's"), replica_id="b"))

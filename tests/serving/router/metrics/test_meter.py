@@ -3,7 +3,7 @@ import time
 from collections import Counter
 
 from serving.protocol.redis_clients import connect_async
-from serving.router.metrics.meter import SERVICES_SAMPLED, Meter, RequestCounts, RequestSample, percentile_ms
+from serving.router.metrics.meter import SAMPLE_SIZE, Meter, RequestCounts, RequestSample, percentile_ms
 from tests.support.router import FLEET, readings_in
 
 
@@ -69,7 +69,7 @@ def test_the_sample_is_bounded_and_fair(redis_server):
     asyncio.run(sample())
     [reading] = readings_in(redis_server.client)
     numbers = [service.arrived_at for service in reading.fleets[FLEET].services]
-    assert SERVICES_SAMPLED <= len(numbers) < 2 * SERVICES_SAMPLED
+    assert SAMPLE_SIZE <= len(numbers) < 2 * SAMPLE_SIZE
     assert {number // 10_000 for number in numbers} == set(range(5))
 
 

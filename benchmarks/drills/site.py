@@ -23,7 +23,7 @@ from benchmarks.services import PostgreSQL, Redis
 DISK_MIB = 512
 
 
-class Stage:
+class DrillSite:
     def __init__(self, stack: ExitStack, folder: Path, disk: Path, database: str, *, clocks: bool) -> None:
         self._stack, self.disk, self.home, self.port = stack, disk, disk / "home", free_port()
         self.variables = FROM_THIS_CHECKOUT | {"FLEETOPS_HOME": str(self.home)}
@@ -110,7 +110,7 @@ ROLE_PATTERNS = {
 
 
 @contextmanager
-def staged(database: str, *, for_faults: bool) -> Iterator[Stage]:
+def drill_site(database: str, *, for_faults: bool) -> Iterator[DrillSite]:
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="drills-")))
         # PostgreSQL runs as another user.
@@ -121,4 +121,4 @@ def staged(database: str, *, for_faults: bool) -> Iterator[Stage]:
                 raise SystemExit("The drills need root, to mount the small disk that they fill.")
             subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={DISK_MIB}m", "drills", disk], check=True)
             stack.callback(lambda: subprocess.run(["umount", "--lazy", disk]))
-        yield Stage(stack, folder, disk, database, clocks=for_faults)
+        yield DrillSite(stack, folder, disk, database, clocks=for_faults)

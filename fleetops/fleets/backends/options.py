@@ -17,7 +17,7 @@ SELECTED_BY = {next(iter(backend.flags)): backend for backend in BACKENDS.values
 MAX_LENGTHS = {"revision": 200, "upstream_model": 1000}
 
 
-class FleetSource:
+class BackendOptions:
     """The options in `Backend.flags` that were given. Whatever is left out, or is None, stays as it is."""
 
     def __init__(self, **options: Any) -> None:
