@@ -233,5 +233,5 @@ def _overtaken(actor: Actor, latest: Decision) -> OutdatedDraft:
             change += f" to {latest.ceiling}"
     return OutdatedDraft(
         f"The decision that you meant to replace has changed: {change} in entry {latest.entry_id}. "
-        "Read that, and send yours again if it still holds."
+        "Read that, and send yours again if it still applies."
     )

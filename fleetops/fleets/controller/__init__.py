@@ -1,1 +1,1 @@
-"""The control loop, which makes the running replicas match the decision in force."""
+"""The controller, which makes the running replicas match the decision in force."""

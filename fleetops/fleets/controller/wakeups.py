@@ -17,12 +17,12 @@ RECONNECT_S = 0.5
 
 
 def wake_controller_on_commit() -> None:
-    def nudge() -> None:
+    def wake() -> None:
         # The next periodic step picks the change up anyway.
         with suppress(RedisError):
             wakeups.wake_controller(connect(settings.REDIS_URL))
 
-    transaction.on_commit(nudge)
+    transaction.on_commit(wake)
 
 
 def listen(step: Callable[[], object]) -> NoReturn:

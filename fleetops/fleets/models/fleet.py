@@ -73,8 +73,8 @@ class FleetQuerySet(models.QuerySet["Fleet"]):
     def _whose_backend(self, test: Callable[[type[Backend]], bool]) -> "FleetQuerySet":
         return self.filter(backend_spec__kind__in=[kind for kind, each in BACKENDS.items() if test(each)])
 
-    def within(self, held: FleetScope) -> "FleetQuerySet":
-        return self if held.everywhere else self.filter(id__in=held.fleet_ids)
+    def within(self, scope: FleetScope) -> "FleetQuerySet":
+        return self if scope.everywhere else self.filter(id__in=scope.fleet_ids)
 
     def names(self) -> dict[str, str]:
         return dict(self.values_list("id", "name"))
