@@ -39,5 +39,5 @@ def check_rollout(fleet: Fleet, live: Sequence[Replica]) -> None:
             return
         fleet.assign(earlier | {"rollout_began_at": timezone.now()})
         # The cause can name a path or a host, so it stays off the record.
-        fleet.alerts[Alert.UPDATE_UNDONE] = f"{ROLLED_BACK_TEXT} {failures[-1].reason}"
+        fleet.alerts[Alert.UPDATE_UNDONE] = f"{ROLLED_BACK_TEXT} A new replica failed. {failures[-1].reason}"
         log_configuration(fleet, None, ROLLED_BACK_TEXT, before, [ROLLBACK])

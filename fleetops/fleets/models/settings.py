@@ -89,14 +89,14 @@ class SettingFields(models.Model):
     )(models.PositiveIntegerField(null=True, blank=True))
     slots = Setting(
         "--slots",
-        f"requests that one replica serves at once (at first {DEFAULT_SLOTS}, "
+        f"requests that one replica serves at once (initially {DEFAULT_SLOTS}, "
         f"or {ENCODING_SLOTS} for a --model that embeds or classifies)",
         limits=(1, MAX_SLOTS),
         rolled_back=True,
     )(models.PositiveIntegerField(default=DEFAULT_SLOTS))
     kv_cache_bytes = Setting(
         "--kv-cache",
-        "the size of each replica's KV cache, like 4GiB (at first auto)",
+        "the size of each replica's KV cache, like 4GiB (initially auto)",
         applies_to=ENGINE,
         rolled_back=True,
         describes_backend=True,
@@ -110,7 +110,7 @@ class SettingFields(models.Model):
     )(models.PositiveBigIntegerField(default=0))
     standby = Setting(
         "--standby",
-        "fork replicas from a process that has the model loaded (at first: yes)",
+        "fork replicas from a process that has the model loaded (initially yes)",
         applies_to=ENGINE,
         describes_backend=True,
     )(models.BooleanField(default=True))
@@ -122,12 +122,12 @@ class SettingFields(models.Model):
     )(models.CharField(max_length=16, default=Roll.NEW_FIRST.value))
     contact = Setting(
         "--contact",
-        "whom readers should ask; published (at first: whoever added the fleet)",
+        "whom readers should ask; published (initially whoever added the fleet)",
         "TEXT",
     )(models.TextField(blank=True))
     level = Setting(
         "--level",
-        "how much the record publishes about the fleet (at first: lessons)",
+        "how much the record publishes about the fleet (initially lessons)",
         choices=Level.values,
     )(models.CharField(max_length=16, choices=Level, default=Level.LESSONS))
     own_key_required = Setting(
@@ -136,48 +136,48 @@ class SettingFields(models.Model):
     )(models.BooleanField(default=False))
     policy = Setting(
         "--policy",
-        f"how a replica is chosen for a request (at first {DEFAULT_ROUTING.policy})",
+        f"how a replica is chosen for a request (initially {DEFAULT_ROUTING.policy})",
         choices=[each.value for each in RoutingPolicy],
         applies_to=ROUTED,
     )(models.CharField(max_length=32, default=DEFAULT_ROUTING.policy.value))
     time_zone = Setting(
         "--time-zone",
-        "the zone at whose midnight the fleet's cycles begin (at first UTC)",
+        "the zone at whose midnight the fleet's cycles begin (initially UTC)",
         "Europe/Berlin",
     )(models.CharField(max_length=64, default="UTC"))
     queue_limit = Setting(
         "--queue-limit",
-        f"how many requests may wait for a slot (at first {DEFAULT_ROUTING.queue_limit})",
+        f"how many requests may wait for a slot (initially {DEFAULT_ROUTING.queue_limit})",
         limits=(0, 100_000),
         applies_to=ROUTED,
     )(models.PositiveIntegerField(default=DEFAULT_ROUTING.queue_limit))
     max_wait_s = Setting(
         "--max-wait",
-        f"how long a request may wait for a slot (at first {DEFAULT_ROUTING.max_wait_s}s)",
+        f"how long a request may wait for a slot (initially {DEFAULT_ROUTING.max_wait_s}s)",
         limits=(0.1, 3600),
         applies_to=ROUTED,
     )(models.FloatField(default=DEFAULT_ROUTING.max_wait_s))
     stall_s = Setting(
         "--stall",
         "how long a replica may make no progress, beyond the time that its work explains "
-        f"(at first {DEFAULT_ROUTING.stall_s}s)",
+        f"(initially {DEFAULT_ROUTING.stall_s}s)",
         limits=(1, 3600),
         applies_to=ROUTED,
     )(models.FloatField(default=DEFAULT_ROUTING.stall_s))
     timeout_s = Setting(
         "--timeout",
-        f"the longest that a replica may send nothing for a request (at first {DEFAULT_ROUTING.timeout_s}s)",
+        f"the longest that a replica may send nothing for a request (initially {DEFAULT_ROUTING.timeout_s}s)",
         limits=(1, DAY_S),
         applies_to=ROUTED,
     )(models.FloatField(default=DEFAULT_ROUTING.timeout_s))
     cycle_s = Setting(
         "--cycle",
-        "the period with which the fleet's traffic repeats (at first 1d)",
+        "the period with which the fleet's traffic repeats (initially 1d)",
         limits=(60, 31 * DAY_S),
     )(models.FloatField(default=DAY_S))
     start_timeout_s = Setting(
         "--start-timeout",
-        "how long a replica may take to start, downloads included (at first 2h)",
+        "how long a replica may take to start, downloads included (initially 2h)",
         limits=(1, 7 * DAY_S),
         applies_to=LAUNCHED,
     )(models.FloatField(default=START_TIMEOUT_S))

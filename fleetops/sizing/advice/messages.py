@@ -75,7 +75,7 @@ def proposal(advice: Advice, option: Option) -> Proposal:
     if caution(advice):
         why += " That is less than a cycle."
     if _model_was_assumed(advice):
-        why += " Some of the model was assumed."
+        why += " Some of the simulation's inputs were assumed."
     others = {each.size: each for each in advice.options if each.size != option.size}
     return Proposal(
         option.floor,
@@ -139,7 +139,10 @@ def _recommendation(advice: Advice) -> str:
     verb = "Stay fixed" if not present or present.size.fixed else "Go back to fixed"
     size = f" at {_plural(choice.floor, 'replica')}"
     if present and present.size != choice.size:
-        size = f",{size} in place of {present.floor}" if present.size.fixed else f",{size}"
+        size = f",{size}"
+        if present.size.fixed:
+            verb = "Change the fixed size"
+            size = f" from {present.floor} to {_plural(choice.floor, 'replica')}"
     text = f"{verb}{size}: {waits}"
     if caution(advice):
         return text

@@ -60,7 +60,7 @@ def test_flat_traffic_stays_fixed_and_a_right_size_is_kept():
     assert messages.sentence(advice).startswith("Stay fixed at 4 replicas")
     assert advice_on(FLAT, Size(4, 4)).recommended == Plan.PRESENT
     assert messages.sentence(advice_on(FLAT, Size(2, 2))).startswith(
-        "Stay fixed, at 4 replicas in place of 2:"
+        "Change the fixed size from 2 to 4 replicas:"
     )
 
 
