@@ -23,20 +23,24 @@ from serving.protocol.redis_clients import connect
 ROUND_S, ROUNDS = 5, 3
 FLEET_COUNTS = (10, 100, 200)
 ADD_FLEETS = """
-from fleetops.fleets.catalogue import add_fleet
+from fleetops.fleets.lifecycle import add_fleet
 from fleetops.fleets.proposals import Proposal
 for number in range(Fleet.objects.count(), {count}):
     add_fleet(User.objects.get(), f"fleet-{{number}}", Proposal(2, "Why"), urls={urls})
 """
+TIMED = {
+    "a step, s": ("controller.reconcile", "reconcile"),
+    "a sample, s": ("metrics.samples", "take_samples"),
+}
 TIME_A_STEP = """
 import statistics, timeit
 from django.conf import settings
 from fleetops.fleets.{module} import {work}
-from fleetops.fleets.turns import take_turn
-from serving.connections import connect
+from fleetops.fleets.controller.locks import try_lock
+from serving.protocol.redis_clients import connect
 step = lambda: {work}(connect(settings.REDIS_URL))
 report = lambda: print(statistics.median(timeit.repeat(step, number=1, repeat=5)))
-take_turn("control", report, wait_s=120, silence_s=60)
+try_lock("control", report, wait_s=120, silence_s=60)
 """
 
 
@@ -108,15 +112,12 @@ def fleets(stage: DrillSite, port: int) -> Table:
         ready = "print(Replica.objects.filter(state='ready').count())"
         stage.up.wait_until(lambda: int(stage.run("shell", "-v0", "-c", ready)) >= 2 * count - 1)  # noqa: B023
         row: Row = {"fleets of 2": count}
-        for name, module, work in (
-            ("a step, s", "reconcile", "reconcile"),
-            ("a sample, s", "samples", "take_samples"),
-        ):
+        for name, (module, work) in TIMED.items():
             row[name] = float(stage.run("shell", "-v0", "-c", TIME_A_STEP.format(module=module, work=work)))
         rows.append(
             row | {"Redis, MiB": redis.info()["used_memory"] / 2**20, "clients": len(redis.client_list())}
         )
-    return Table("The control loop, on PostgreSQL. Medians of 5.", rows, [])
+    return Table("The controller, on PostgreSQL. Medians of 5.", rows, [])
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""One step of the control loop, with 20 replicas and with 200.
+"""One step of the controller, with 20 replicas and with 200.
 
 The database and Redis are real. The nodes are only their reports, in which every replica is ready.
 """

@@ -121,7 +121,9 @@ class Authenticator:
     async def _await_refresh(self) -> None:
         """Called before any refusal, since the key, grant or fleet may be newer than the cache."""
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._next_refresh.wait(), REFRESH_WAIT_S)
+            # On Python 3.11, `wait_for` can swallow the cancellation that a client's disconnect causes.
+            async with asyncio.timeout(REFRESH_WAIT_S):
+                await self._next_refresh.wait()
 
     def _caller(self, digest: str) -> Caller:
         if self._known is None:

@@ -4,7 +4,7 @@ import json
 import random
 import re
 import zlib
-from typing import Any
+from typing import Any, TypedDict
 
 import msgspec
 from msgspec import Raw
@@ -15,7 +15,7 @@ from serving.api.dialects.base import BYTES_PER_TOKEN, MAX_COUNT, CannotResume, 
 from serving.api.dialects.stream_resume import Diverged, StreamReplay, Transcript
 from serving.api.errors import ApiError
 from serving.api.parsing import Chunk, MalformedAnswer, read_chunk, read_fields
-from serving.api.request_body import ABSENT
+from serving.api.request_body import ABSENT, FIELDS
 
 # A replica's prefix cache saves little on less than the first of these.
 PREFIX_BYTES = (512, 2048, 8192, 32768, 131072)
@@ -24,6 +24,8 @@ MAX_OPTIONS_BYTES = 4096
 MAX_PROMPTS_COUNTED = 100_000
 
 TRUE, FALSE = Raw(b"true"), Raw(b"false")
+# Values of `logprobs` and `prompt_logprobs`. Some clients send false or null in every request.
+NO_LOGPROBS = ((ABSENT, ABSENT), (FALSE, ABSENT))
 OPTIONS: msgspec.json.Decoder[dict[str, Any] | None] = msgspec.json.Decoder(dict[str, Any] | None)
 LIST_OF_PROMPTS = re.compile(rb'\[\s*["\[]')
 # A quote inside a string is escaped, so no generated text can match this.
@@ -40,7 +42,8 @@ class GenerationRequest(Request):
         self._options = _stream_options(fields.pop("stream_options", ABSENT)) if self.stream else {}
         self.wants_usage = self._options.get("include_usage") is True
         self.wants_running_usage = self.wants_usage and self._options.get("continuous_usage_stats") is True
-        self.wants_logprobs = "logprobs" in fields or "prompt_logprobs" in fields
+        asked = fields.get("logprobs", ABSENT), fields.get("prompt_logprobs", ABSENT)
+        self.wants_logprobs = asked not in NO_LOGPROBS
         self.choices = (_count(fields.get("n")) or 1) * self._count_prompts(prompt)
         limit = _max_tokens(fields)
         self.max_tokens = limit and min(limit * self.choices, MAX_COUNT)
@@ -83,15 +86,45 @@ class MultiPromptRequest(GenerationRequest):
         return at_most if at_most > MAX_PROMPTS_COUNTED else len(msgspec.json.decode(prompt, type=list[Raw]))
 
 
+class ChoiceSummary(TypedDict, total=False):
+    finish_reason: Any
+
+
+class AnswerSummary(TypedDict, total=False):
+    """The fields that the router acts on. Parsing the rest, such as logprobs, could stall it for seconds."""
+
+    object: Any
+    model: Any
+    error: Any
+    usage: Any
+    choices: list[ChoiceSummary]
+
+
+SUMMARY: msgspec.json.Decoder[dict[str, Any]] = msgspec.json.Decoder(AnswerSummary)
+
+
 def read_answer(request: Request, content: bytes) -> WholeAnswer:
-    fields = read_fields(content)
+    try:
+        fields, whole = SUMMARY.decode(content), None
+    except (ValueError, RecursionError):
+        # msgspec refuses the -Infinity in vLLM's logprobs.
+        fields = whole = read_fields(content)
     if error := parsing.error_in(fields, content):
         raise error
+    usage, text_size = parsing.usage_in(fields), 0
+    if usage is None or request.choices > 1:
+        text_size = _text_size((whole or read_fields(content)).get("choices"))
     if fields.get("model", request.model) != request.model:
-        content = to_json(fields | {"model": request.model})
-    usage = parsing.usage_in(fields)
-    needs_estimate = usage is None or request.choices > 1
-    return WholeAnswer(content, usage, _text_size(fields.get("choices")) if needs_estimate else 0)
+        model = {"model": request.model}
+        content = to_json(whole | model) if whole else _with_fields(content, model)
+    return WholeAnswer(content, usage, text_size)
+
+
+def _with_fields(content: bytes, changed: dict[str, str]) -> bytes:
+    try:
+        return msgspec.json.encode(FIELDS.decode(content) | changed)
+    except (ValueError, RecursionError):
+        raise MalformedAnswer from None
 
 
 class ChunkStream(Stream):
