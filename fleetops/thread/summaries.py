@@ -168,7 +168,9 @@ def _configuration(body: Body, fleet: str) -> str:
     if ROLLBACK in body["changed"]:
         return f"A rollout on {fleet} is rolled back"
     if body["changed"] and not ("model" in body["changed"] and body["model"]):
-        return f"{fleet} changes its {', '.join(SETTINGS.get(field, field) for field in body['changed'])}"
+        # With a new command, the model is only unknown until a replica reports it.
+        changed = [each for each in body["changed"] if each != "model" or "command" not in body["changed"]]
+        return f"{fleet} changes its {', '.join(SETTINGS.get(field, field) for field in changed)}"
     if body["engine"] == "observed" and not body["model"]:
         return f"{fleet} runs elsewhere, and is observed"
     return f"{fleet} serves {body['model'] or 'an unnamed model'}"

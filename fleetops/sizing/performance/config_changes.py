@@ -1,9 +1,10 @@
 """Finds configuration changes that make earlier measurements of a fleet's replicas out of date."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
 from typing import Any
 
+from fleetops.fleets.configuration import ROLLBACK
 from fleetops.fleets.models import Fleet
 from fleetops.record.format import SITE
 from fleetops.record.models import Body, Entry, Kind
@@ -12,10 +13,19 @@ SPEED_FIELDS = frozenset({"model", "revision", "engine", "command", "device", "g
 CAPACITY_FIELDS = SPEED_FIELDS | {"slots"}
 
 
-def changes_replicas(configuration: Mapping[str, Any], fields: frozenset[str] = CAPACITY_FIELDS) -> bool:
-    """Whether a user changed one of `fields`. The site's own entries only record or restore what ran."""
-    changed = fields.intersection(configuration.get("changed", ()))
-    return bool(changed) and configuration["author"]["type"] != SITE
+def replica_changes(
+    newest_first: Iterable[tuple[int, Mapping[str, Any]]], fields: frozenset[str] = CAPACITY_FIELDS
+) -> Iterator[int]:
+    """Given configurations by entry number, yields those in which a user changed one of `fields`.
+
+    Leaves out a change that was then rolled back. The site's own entries only record or restore what ran.
+    """
+    is_rolled_back = False
+    for seq, body in newest_first:
+        changed = body.get("changed", ())
+        if not is_rolled_back and fields.intersection(changed) and body["author"]["type"] != SITE:
+            yield seq
+        is_rolled_back = ROLLBACK in changed
 
 
 def last_replica_change(
@@ -24,4 +34,5 @@ def last_replica_change(
     """Returns the latest configuration entry in which a user changed one of `fields`."""
     bodies = Body.objects.filter(fleet_id=fleet.id, kind=Kind.CONFIGURATION, entry__time__lt=before)
     entries = (each.entry for each in bodies.select_related("entry").order_by("-entry_id").iterator())
-    return next((each for each in entries if changes_replicas(each.content, fields)), None)
+    seq = next(replica_changes(((each.seq, each.content) for each in entries), fields), None)
+    return Entry.objects.get(seq=seq) if seq else None

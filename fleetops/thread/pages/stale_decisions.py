@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from itertools import islice
 
 from django.db.models import OuterRef, Subquery
 
 from fleetops.fleets.models import Fleet
 from fleetops.record.models import Body, Kind
 from fleetops.record.visibility import Reader
-from fleetops.sizing.performance.config_changes import changes_replicas
+from fleetops.sizing.performance.config_changes import replica_changes
 from fleetops.sizing.simulation.result import TARGET_SHARE
 from fleetops.thread.pages.current_decision import CurrentDecision
 from fleetops.thread.pages.shapes import PublishedShape, comparable_shapes, shapes_of
@@ -55,10 +56,9 @@ def stale_reasons(reader: Reader, current: CurrentDecision) -> list[StaleReason]
     changes = reader.readable().filter(
         fleet_id=current.fleet_id, redacted_by=None, kind=Kind.CONFIGURATION, entry__gt=decision.seq
     )
-    refits = [
-        each.seq for each in map(reader.show, changes[:MAX_CONFIGURATIONS]) if changes_replicas(each.body)
-    ]
-    stale = [StaleReason("the configuration has changed since", seq) for seq in refits[:1]]
+    newest_first = map(reader.show, changes.order_by("-entry_id")[:MAX_CONFIGURATIONS])
+    changed = replica_changes((each.seq, each.body) for each in newest_first)
+    stale = [StaleReason("the configuration has changed since", seq) for seq in islice(changed, 1)]
     stale += _changes_in_traffic(reader, current.fleet_id, decision.time)
     if not stale and current.outcome and "traffic" in (current.outcome.body.get("cause") or ""):
         stale.append(StaleReason("the traffic differs from what it was sized for", current.outcome.seq))

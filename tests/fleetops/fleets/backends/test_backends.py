@@ -4,12 +4,14 @@ import sqlite3
 from contextlib import closing
 
 import pytest
+from django.utils import timezone
 
 from fleetops.errors import Refusal
 from fleetops.fleets.backends.base import Backend, Flag
 from fleetops.fleets.backends.options import FLAGS, SELECTED_BY
 from fleetops.fleets.backends.registry import BACKENDS
 from fleetops.fleets.configuration import configure, published
+from fleetops.fleets.controller.rollout import check_rollout
 from fleetops.fleets.models import SETTINGS, Fleet
 from fleetops.fleets.settings import FleetSettings
 from tests.support.commands import run
@@ -44,6 +46,24 @@ def test_a_new_backend_needs_only_its_class_and_the_registry(admin, fleet, monke
         configure(admin, far, FleetSettings(stall_s=5))
 
 
+def test_a_new_command_is_not_called_a_change_of_model(admin, client):
+    run("fleet add chat --command 'small {port}' --model-name Small")
+    run("fleet set chat --command 'small {port} --faster'")
+    assert client.get("/api/entries/").json()["entries"][0]["headline"] == "chat changes its command"
+
+
+def test_a_change_that_was_rolled_back_does_not_make_the_decision_out_of_date(admin, client):
+    run("fleet add chat --command 'works {port}'")
+    (fleet := Fleet.objects.get()).add_replica(ready_at=timezone.now())
+    run("fleet set chat --command 'fails {port}'")
+    assert "the configuration has changed" in client.get("/").text
+    fleet.refresh_from_db()
+    for _ in range(2):
+        fleet.add_replica(failed=True, stopped_at=timezone.now())
+    check_rollout(fleet, [])
+    assert "the configuration has changed" not in client.get("/").text
+
+
 def test_every_setting_has_a_flag_and_is_published_unless_it_says_otherwise(fleet, capsys):
     with pytest.raises(SystemExit):
         run("fleet set --help")
@@ -64,6 +84,7 @@ def test_an_upgrade_in_the_middle_of_a_rollout_keeps_both_specs_and_the_replicas
     site.run("prepare")
     script = """
 import json
+from fleetops.fleets.controller.rollout import check_rollout
 from fleetops.fleets.models import Fleet
 chat, hidden, seen = Fleet.objects.order_by("name")
 print(json.dumps({
@@ -95,6 +116,7 @@ def test_an_upgrade_keeps_the_upstream_keys_that_are_still_needed_and_no_other(s
     site.run("prepare")
     script = """
 import json
+from fleetops.fleets.controller.rollout import check_rollout
 from fleetops.fleets.models import Fleet
 chat = Fleet.objects.get(name="chat")
 print(json.dumps([chat.upstream_keys, list(chat.replica_keys.values()), chat.known_good().upstream_keys]))

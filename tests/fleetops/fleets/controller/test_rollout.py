@@ -1,4 +1,5 @@
 import pytest
+from django.utils import timezone
 
 from fleetops.errors import Refusal
 from fleetops.fleets.backends.options import BackendOptions
@@ -8,6 +9,7 @@ from fleetops.fleets.decisions import decide
 from fleetops.fleets.lifecycle import add_fleet
 from fleetops.fleets.proposals import Proposal
 from fleetops.record.models import Entry
+from fleetops.sizing.performance.config_changes import last_replica_change
 from tests.support.dashboards import fleet_status
 from tests.support.fleets import alerts, in_rotation, states
 from tests.support.nvml import fake_gpus
@@ -59,7 +61,7 @@ def test_new_files_in_the_same_folder_are_an_update(launched, rolls, admin):
     assert fleet.replicas.count() == 2
 
 
-def test_an_update_that_cannot_start_is_undone_and_the_old_kind_carries_the_load(
+def test_a_change_that_cannot_start_is_rolled_back_and_the_old_spec_carries_the_load(
     launched, rolls, admin, tmp_path, client
 ):
     rolls(fleet := launched(1), 1, least=0)
@@ -75,6 +77,7 @@ def test_an_update_that_cannot_start_is_undone_and_the_old_kind_carries_the_load
     assert (fleet.backend.model, fleet.slots, fleet.replicas.live().first()) == (model, 8, old)
     assert "A rollout on chat is rolled back" in client.get("/").text
     assert "The weights are broken." in alerts(fleet)
+    assert last_replica_change(fleet, timezone.now()) is None
     assert [each.log for each in fleet_status(fleet).failures] == ["The weights are broken."] * 2
 
 
