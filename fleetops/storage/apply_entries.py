@@ -1,5 +1,6 @@
 """Replays published entries onto the fleets' tables, for a restore that catches up from a copy."""
 
+import copy
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -73,8 +74,15 @@ def _configure(fleet: Fleet, entry: Entry, body: EntryBody) -> None:
         # Nothing runs here, so the entry is all that is known of its replicas.
         fleet.backend = structs.replace(fleet.backend, revision=body["revision"] or fleet.backend.revision)
         fleet.assign({name: body[name] for name in ("task", "device", "gpus") if body[name] is not None})
-    if body["model"] and fleet.backend.model_label(fleet) == fleet.model_name:
+    if body["model"] and not _spec_names_the_model(fleet):
         fleet.model_name = body["model"]
     fleet.configuration = entry
     restore_settings(fleet, body, same_backend=not runs_another_source(fleet))
     fleet.save()
+
+
+def _spec_names_the_model(fleet: Fleet) -> bool:
+    """If it does, a later entry's model may be another one, whose name must not be published for this one."""
+    unnamed = copy.copy(fleet)
+    unnamed.model_name = ""
+    return bool(fleet.backend.model_label(unnamed))

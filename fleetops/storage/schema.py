@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from django.apps import apps
 from django.apps.registry import Apps
 from django.db import connection
+from django.db.migrations import CreateModel
 from django.db.migrations.executor import MigrationExecutor
 from django.db.migrations.loader import MigrationLoader
 from django.db.migrations.recorder import MigrationRecorder
@@ -53,8 +54,15 @@ def known_migrations() -> set[Migration]:
 
 
 def own_tables() -> set[str]:
+    """Includes the tables that a migration has renamed or dropped, since an older database still has them."""
     models = apps.get_models(include_auto_created=True)
-    return {"django_migrations", *(model._meta.db_table for model in models)}
+    created = (
+        f"{app}_{operation.name_lower}"
+        for (app, _), migration in MigrationLoader(None).disk_migrations.items()
+        for operation in migration.operations
+        if isinstance(operation, CreateModel) and app not in LIBRARY_APPS
+    )
+    return {"django_migrations", *(model._meta.db_table for model in models), *created}
 
 
 def require_no_foreign_tables(tables: set[str]) -> None:

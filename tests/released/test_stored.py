@@ -83,3 +83,12 @@ def test_an_older_database_is_backed_up_before_it_is_migrated(release, site):
     site.run("export", copy := site.folder / "copy")
     assert verify(str(copy)).entries > 20
     assert "maria" in site.run("user", "list")
+
+
+def test_its_backup_replaces_a_postgresql_database_that_is_not_yet_migrated(release, site, postgresql):
+    database = {"DATABASE_URL": postgresql.url}
+    assert site.attempt("restore", release / "site.fleetops", **database).returncode == 0
+    # The last migration before tables were renamed and dropped.
+    assert site.attempt("migrate", "sizing", "0005", **database).returncode == 0
+    replaced = site.attempt("restore", release / "site.fleetops", "--replace", **database)
+    assert replaced.returncode == 0, replaced.stderr

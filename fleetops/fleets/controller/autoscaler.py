@@ -84,7 +84,7 @@ class DesiredSize:
 
 
 class Autoscaler:
-    """Sizes the fleets in one step of the control loop. Creating it consumes the routers' latest counts."""
+    """Sizes the fleets in one step of the controller. Creating it consumes the routers' latest counts."""
 
     def __init__(self, redis: Redis, fleet_ids: Collection[str]) -> None:
         self._redis = redis

@@ -24,7 +24,7 @@ MINUTE_S = 60
 STEPS_S = (MINUTE_S, 600, 3600, 86400)
 # A step of 0 means the raw samples to a reader. In storage it marks the one row that sums all time.
 SAMPLES = ALL_TIME = 0
-# A backlog is rolled up in batches, so that the control loop is not kept waiting.
+# A backlog is rolled up in batches, so that the controller is not kept waiting.
 ROLLED_AT_ONCE = 2000
 
 

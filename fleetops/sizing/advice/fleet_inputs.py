@@ -65,7 +65,7 @@ def _latest_traffic(fleet: Fleet, cycles: int, now: datetime) -> Trace:
     """Returns the last cycles up to now, or up to an earlier end if more of the traffic is known there."""
     cycle, imported = timedelta(seconds=fleet.cycle_s), store.extent(fleet)
     ends = [min(now, each).replace(microsecond=0) for each in (imported or ())[1:]]
-    if fleet.backend.routed_here:
+    if fleet.backend.metered_here:
         ends.insert(0, (known_until(fleet, now) or now).replace(microsecond=0))
         if latest := fleet.traffic.measured().last():
             ends.insert(1, min(ends[0], latest.started_at + timedelta(minutes=10)))
@@ -78,11 +78,9 @@ def _latest_traffic(fleet: Fleet, cycles: int, now: datetime) -> Trace:
         if until > earliest
     ]
     if not (traces := [each for each in traces if each.total]):
-        remedy = (
-            ("Send it requests, `replay` a trace, or `import` one")
-            if fleet.backend.routed_here
-            else "Import some"
-        )
+        remedy = "Import some"
+        if fleet.backend.routed_here:
+            remedy = "Send it requests, `replay` a trace, or `import` one"
         raise Refusal(f"{fleet} has had no traffic in its last {cycles} cycles. {remedy}, and ask again.")
     return max(traces, key=lambda each: min(each.known_s, fleet.cycle_s))
 

@@ -154,6 +154,15 @@ def test_catching_up_applies_what_came_later(
     assert {client.get(page).status_code for page in pages} == {200}
 
 
+def test_catching_up_does_not_publish_a_later_models_name_for_the_restored_model(source, fleet, file):
+    run("fleet set chat --upstream-model small --model-name Small")
+    backup.write(file)
+    run("fleet set chat --upstream-model large --model-name Large")
+    run(f"restore {file} --replace")
+    restored = Fleet.objects.get()
+    assert (restored.backend.upstream_model, restored.configuration.content["model"]) == ("small", "Small")
+
+
 @pytest.mark.any_database
 def test_catching_up_without_the_latest_key_changes_nothing(source, home, file, tmp_path, site):
     backup.write(file)

@@ -123,8 +123,9 @@ class Command(base.SiteCommand):
                 )
         if connection:
             self.stdout.write(connection.save(fleet))
-        if fleet.backend.routed_here and not earlier.routed_here:
+        if fleet.backend.metered_here and not earlier.metered_here:
             delete_unused_sources()
+        if fleet.backend.routed_here and not earlier.routed_here:
             seq = fleet.decision_in_force().entry_id
             self.stdout.write(f"It now runs here, at the size that entry {seq} decided. Its history stays.")
         self._write_keys(fleet, earlier.server_urls, keys)
