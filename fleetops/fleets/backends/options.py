@@ -30,7 +30,8 @@ class BackendOptions:
         for option in sorted(self.given.keys() - SELECTED_BY.keys()):
             value = self.given[option]
             if option in fleet.backend.flags:
-                if isinstance(value, str) and value:
+                # An empty upstream model means the one that the servers offer.
+                if isinstance(value, str) and (value or option != "upstream_model"):
                     value = checked_line(value, f"The {option.replace('_', ' ')}", MAX_LENGTHS[option])
                 fleet.backend = structs.replace(fleet.backend, **{option: value})
             elif value:
