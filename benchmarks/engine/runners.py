@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from benchmarks.engine.trials import DECODE_PROMPT_TOKENS, DECODED_TOKENS, PREFILL_TOKENS
-from serving.api.parameters import GenerationRequest
+from serving.api.parameters import GenerationParameters
 from serving.engine.checkpoint import Checkpoint, choose_device
 from serving.engine.generate.generation import Generation
 from serving.engine.generate.generator import Generator
@@ -57,7 +57,7 @@ class Engine:
         return PREFILL_TOKENS / seconds(lambda: list(iter(self._generator.step, False)))
 
     def _start(self, length: int, new_tokens: int) -> Generation:
-        request, text = GenerationRequest(model="", temperature=0), TextStream(self._decode, [], [])
+        request, text = GenerationParameters(model="", temperature=0), TextStream(self._decode, [], [])
         made = Generation(request, prompt_of(length), new_tokens, text, lambda _: None)
         self._generator.submit(made)
         return made

@@ -9,10 +9,10 @@ from serving.api import endpoints, parameters, request_body
 from serving.api.errors import ApiError
 
 PARAMETERS: dict[endpoints.Endpoint, type[parameters.StrictParameters]] = {
-    endpoints.CHAT: parameters.ChatRequest,
-    endpoints.COMPLETIONS: parameters.CompletionRequest,
-    endpoints.EMBEDDINGS: parameters.EmbeddingRequest,
-    endpoints.CLASSIFY: parameters.EncodingRequest,
+    endpoints.CHAT: parameters.ChatParameters,
+    endpoints.COMPLETIONS: parameters.CompletionParameters,
+    endpoints.EMBEDDINGS: parameters.EmbeddingParameters,
+    endpoints.CLASSIFY: parameters.EncodingParameters,
 }
 REWRITTEN = ("model", "stream_options", "seed")
 

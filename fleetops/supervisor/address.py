@@ -10,7 +10,7 @@ from fleetops.errors import Refusal
 HOST_AND_PORT = re.compile(r"(?:\[(?P<ipv6>[^\]]+)\]|(?P<host>[^:\s]+)):(?P<port>[0-9]{1,5})")
 
 
-def parse(bind: str) -> tuple[str, int]:
+def parse_bind(bind: str) -> tuple[str, int]:
     match = HOST_AND_PORT.fullmatch(bind)
     if not match or int(match["port"]) > 65535:
         raise Refusal(f"--bind {bind!r} is not HOST:PORT. Write it like 127.0.0.1:8000.")

@@ -16,7 +16,7 @@ from fleetops.supervisor.web import LEFTOVER_DRAIN_S, WebServer
 
 
 def run_web(bind: str, workers: int) -> None:
-    host, port = address.parse(bind)
+    host, port = address.parse_bind(bind)
     interrupts = Interrupts()
     with preflight.lock_home(_checked_home(), "web"):
         children = Children(settings.HOME, "web")

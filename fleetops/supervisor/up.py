@@ -32,7 +32,7 @@ PRINT_INTERVAL_S = 1
 
 class SiteSupervisor:
     def __init__(self, bind: str, workers: int, demo_model: str | None) -> None:
-        self._host, self._port = address.parse(bind)
+        self._host, self._port = address.parse_bind(bind)
         self._workers, self._demo_model = workers, demo_model
         self._home: Home = settings.HOME
         self._interrupts = Interrupts()

@@ -89,7 +89,7 @@ class StreamOptions(StrictParameters):
     continuous_usage_stats: bool = False
 
 
-class GenerationRequest(StrictParameters):
+class GenerationParameters(StrictParameters):
     model: str
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -139,7 +139,7 @@ class Message(StrictParameters):
         return "\n".join(part["text"] for part in content)
 
 
-class ChatRequest(GenerationRequest):
+class ChatParameters(GenerationParameters):
     messages: list[Message] = Field(fail_fast=True, max_length=MAX_MESSAGES)
     max_completion_tokens: int | None = Field(default=None, ge=1)
     logprobs: bool = False
@@ -158,7 +158,7 @@ class ChatRequest(GenerationRequest):
         return self.top_logprobs if self.logprobs else None
 
 
-class CompletionRequest(GenerationRequest):
+class CompletionParameters(GenerationParameters):
     prompt: Prompts = Field(max_length=MAX_CHOICES)
     max_tokens: int | None = Field(default=16, ge=1)
     logprobs: int | None = Field(default=None, ge=0, le=MAX_ALTERNATIVES)
@@ -173,7 +173,7 @@ class CompletionRequest(GenerationRequest):
         return self.logprobs
 
 
-class EncodingRequest(StrictParameters):
+class EncodingParameters(StrictParameters):
     model: str
     input: Annotated[list[Text | Tokens | Pair], BeforeValidator(_as_prompt_list)] = Field(
         min_length=1, max_length=MAX_INPUTS, fail_fast=True
@@ -182,7 +182,7 @@ class EncodingRequest(StrictParameters):
     truncate: bool = False
 
 
-class EmbeddingRequest(EncodingRequest):
+class EmbeddingParameters(EncodingParameters):
     input: Prompts = Field(max_length=MAX_INPUTS)  # type: ignore[assignment]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from serving.api.parameters import CompletionRequest
+from serving.api.parameters import CompletionParameters
 from serving.engine.checkpoint import Checkpoint
 from serving.engine.generate.generation import Generation
 from serving.engine.generate.generator import Generator
@@ -58,7 +58,7 @@ def generator_for(folder, device=CPU, **options):
 
 def generation(prompt, max_new_tokens=8, end_tokens=(), **parameters):
     """A greedy generation that keeps its output in `delivered`."""
-    request = CompletionRequest(model="m", prompt="", **{"temperature": 0} | parameters)
+    request = CompletionParameters(model="m", prompt="", **{"temperature": 0} | parameters)
     text, delivered = TextStream(lambda tokens: "".join(map(chr, tokens)), [], request.stop), []
     made = Generation(request, list(prompt), max_new_tokens, text, delivered.append, end_tokens)
     made.delivered = delivered

@@ -131,7 +131,7 @@ class Autoscaler:
                 "cold_start_s": config.cold_start_s,
             }
             last = fleet.scalings.create(before=before, after=result.count, reason=reason, readings=readings)
-        ceiling_alert.update(self._redis, fleet, config, metrics, result)
+        ceiling_alert.update_ceiling_alert(self._redis, fleet, config, metrics, result)
         return DesiredSize(result.count, ceiling, last.reason if last else "", decision, result.needed)
 
     def _metrics(self, fleet: Fleet, counted: Sequence[Replica]) -> ScalingMetrics:

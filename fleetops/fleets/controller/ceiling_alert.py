@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 RECENTLY_LATE_S = 10
 
 
-def update(
+def update_ceiling_alert(
     redis: Redis, fleet: Fleet, config: ScalingConfig, metrics: ScalingMetrics, result: ScalingResult
 ) -> None:
     """Raises, keeps or clears the alert. The autoscaler calls it at each step."""

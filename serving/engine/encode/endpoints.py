@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from serving.api.endpoints import CLASSIFY, EMBEDDINGS, Endpoint
 from serving.api.errors import ApiError
-from serving.api.parameters import EmbeddingRequest, EncodingRequest, StrictParameters
+from serving.api.parameters import EmbeddingParameters, EncodingParameters, StrictParameters
 from serving.api.responses import Json, item_list
 from serving.engine.checkpoint import Checkpoint
 from serving.engine.encode.batching import Job
@@ -25,18 +25,18 @@ QUICK_BYTES = 4096
 class EncodingEndpoints:
     def __init__(self, checkpoint: Checkpoint, task: Task) -> None:
         self.served: Mapping[Endpoint, type[StrictParameters]] = (
-            {EMBEDDINGS: EmbeddingRequest} if task == Task.EMBED else {CLASSIFY: EncodingRequest}
+            {EMBEDDINGS: EmbeddingParameters} if task == Task.EMBED else {CLASSIFY: EncodingParameters}
         )
         self.steps = Encoder(checkpoint, task)
         self.name = ""
         self._inputs = Inputs(checkpoint, self.steps)
-        trial = self._inputs.encode(EncodingRequest(model="", input=["a"]))
+        trial = self._inputs.encode(EncodingParameters(model="", input=["a"]))
         self._width = self.steps.forward(trial).shape[1]
         self._labels = (
             [] if task == Task.EMBED else [checkpoint.config.id2label[at] for at in range(self._width)]
         )
 
-    async def answer(self, http: web.Request, request: EncodingRequest) -> Json:
+    async def answer(self, http: web.Request, request: EncodingParameters) -> Json:
         if getattr(request, "dimensions", None) not in (None, self._width):
             message = f"This model's embeddings have {self._width} 'dimensions', and cannot have others."
             raise ApiError(400, message, param="dimensions", code="unsupported_parameter")
@@ -60,8 +60,8 @@ class EncodingEndpoints:
         items = [self._item(request, job.results[place]) for place in range(len(texts))]
         return item_list(self.name, items, sum(map(len, texts)))
 
-    def _item(self, request: EncodingRequest, result: NDArray[Any]) -> Json:
-        if not isinstance(request, EmbeddingRequest):
+    def _item(self, request: EncodingParameters, result: NDArray[Any]) -> Json:
+        if not isinstance(request, EmbeddingParameters):
             # vLLM's fields, plus `labels`, which gives the order of `probs`.
             label, labels = self._labels[result.argmax()], self._labels
             return {"label": label, "probs": result.tolist(), "num_classes": len(labels), "labels": labels}

@@ -1,7 +1,7 @@
 """Tokenizes an embedding or classification request, and enforces the model's length limit."""
 
 from serving.api.errors import ApiError
-from serving.api.parameters import EncodingRequest
+from serving.api.parameters import EncodingParameters
 from serving.engine.checkpoint import Checkpoint
 from serving.engine.encode.batching import Text
 from serving.engine.encode.encoder import Encoder
@@ -26,7 +26,7 @@ class Inputs:
         stated = declared.get("max_seq_length") or self._tokenizer.model_max_length
         self._max_tokens: int = min(stated, encoder.max_tokens)
 
-    def encode(self, request: EncodingRequest) -> list[list[int]]:
+    def encode(self, request: EncodingParameters) -> list[list[int]]:
         return [
             self._tokens(each, f"input.{index}", request.truncate) for index, each in enumerate(request.input)
         ]

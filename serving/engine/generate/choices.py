@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Self
 
 from serving.api.errors import ApiError
-from serving.api.parameters import ChatRequest, GenerationRequest
+from serving.api.parameters import ChatParameters, GenerationParameters
 from serving.api.responses import Json, usage
 from serving.engine.generate.generation import Generation, Piece
 from serving.engine.generate.generator import Generator
@@ -22,7 +22,7 @@ class Choices:
         self,
         generator: Generator,
         prompts: Prompts,
-        request: GenerationRequest,
+        request: GenerationParameters,
         encoded: list[tuple[list[int], int]],
     ) -> None:
         self._generator, self._request = generator, request
@@ -34,7 +34,9 @@ class Choices:
                 list(tokens),
                 max_new_tokens,
                 # A completion continues its prompt's text; a chat answer starts afresh.
-                TextStream(prompts.decode, [] if isinstance(request, ChatRequest) else tokens, request.stop),
+                TextStream(
+                    prompts.decode, [] if isinstance(request, ChatParameters) else tokens, request.stop
+                ),
                 self._deliver,
                 prompts.end_tokens(request),
                 choice,

@@ -10,7 +10,12 @@ from aiohttp import web
 from serving.api import sse
 from serving.api.endpoints import CHAT, COMPLETIONS, Endpoint
 from serving.api.errors import ApiError
-from serving.api.parameters import ChatRequest, CompletionRequest, GenerationRequest, StrictParameters
+from serving.api.parameters import (
+    ChatParameters,
+    CompletionParameters,
+    GenerationParameters,
+    StrictParameters,
+)
 from serving.api.responses import Answer, Json, Logprob
 from serving.engine.generate.choices import Choices
 from serving.engine.generate.generation import Piece, Token
@@ -22,7 +27,10 @@ MAX_LOGPROBS = 500_000
 
 
 class GeneratingEndpoints:
-    served: Mapping[Endpoint, type[StrictParameters]] = {CHAT: ChatRequest, COMPLETIONS: CompletionRequest}
+    served: Mapping[Endpoint, type[StrictParameters]] = {
+        CHAT: ChatParameters,
+        COMPLETIONS: CompletionParameters,
+    }
 
     def __init__(self, name: str, generator: Generator, prompts: Prompts) -> None:
         self.steps = generator
@@ -30,12 +38,12 @@ class GeneratingEndpoints:
         self._prompts = prompts
 
     async def answer(
-        self, http: web.Request, request: ChatRequest | CompletionRequest
+        self, http: web.Request, request: ChatParameters | CompletionParameters
     ) -> web.StreamResponse | Json:
         encoded = await asyncio.to_thread(self._prompts.encode, request, self.steps.cache_tokens)
         if request.alternatives is not None and not request.stream:
             _check_logprobs(request.n * (request.alternatives + 1) * sum(most for _, most in encoded))
-        answer = Answer(self._name, chat=isinstance(request, ChatRequest))
+        answer = Answer(self._name, chat=isinstance(request, ChatParameters))
         with Choices(self.steps, self._prompts, request, encoded) as choices:
             if request.stream:
                 return await self._stream(http, request, answer, choices)
@@ -51,7 +59,7 @@ class GeneratingEndpoints:
         return whole() if request.alternatives is None else await asyncio.to_thread(whole)
 
     async def _stream(
-        self, http: web.Request, request: GenerationRequest, answer: Answer, choices: Choices
+        self, http: web.Request, request: GenerationParameters, answer: Answer, choices: Choices
     ) -> web.StreamResponse:
         response = web.StreamResponse(headers={"Content-Type": sse.CONTENT_TYPE})
         options = request.stream_options
@@ -78,7 +86,7 @@ class GeneratingEndpoints:
             await response.write_eof(last + sse.frame(sse.DONE))
         return response
 
-    def _choice(self, request: GenerationRequest, answer: Answer, piece: Piece) -> Json:
+    def _choice(self, request: GenerationParameters, answer: Answer, piece: Piece) -> Json:
         logprobs = None if request.alternatives is None else list(map(self._logprob, piece.tokens))
         return answer.choice(
             piece.choice, piece.text, piece.finish_reason, logprobs, whole=not request.stream

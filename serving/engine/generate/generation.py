@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from numpy.random import Generator, default_rng
 
 from serving.api.errors import ApiError
-from serving.api.parameters import GenerationRequest
+from serving.api.parameters import GenerationParameters
 from serving.engine.generate.blocks import Block
 from serving.engine.generate.text import TextStream
 
@@ -32,7 +32,7 @@ class Piece(NamedTuple):
 
 @dataclass(eq=False)
 class Generation:
-    request: GenerationRequest
+    request: GenerationParameters
     tokens: list[int]
     max_new_tokens: int
     text: TextStream

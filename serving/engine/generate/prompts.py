@@ -11,7 +11,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from serving.api.errors import ApiError
-from serving.api.parameters import MAX_CHOICES, ChatRequest, CompletionRequest, GenerationRequest
+from serving.api.parameters import MAX_CHOICES, ChatParameters, CompletionParameters, GenerationParameters
 from serving.engine.checkpoint import Checkpoint
 from serving.engine.generate.text import INCOMPLETE
 from serving.engine.tokens import MAX_CHARACTERS_PER_TOKEN, check_tokens, too_long
@@ -49,7 +49,7 @@ class Prompts:
         )
         return text
 
-    def end_tokens(self, request: GenerationRequest) -> set[int]:
+    def end_tokens(self, request: GenerationParameters) -> set[int]:
         """Includes special tokens given as stop strings, since they decode to no text that could match."""
         named = {self._special[stop] for stop in request.stop if stop in self._special}
         return named if request.ignore_eos else named | self._end_tokens
@@ -66,12 +66,12 @@ class Prompts:
         return text.encode()
 
     def encode(
-        self, request: ChatRequest | CompletionRequest, cache_tokens: int
+        self, request: ChatParameters | CompletionParameters, cache_tokens: int
     ) -> list[tuple[list[int], int]]:
         """Returns each prompt's tokens, and how many tokens its answer may have."""
         if request.logit_bias:
             check_tokens(list(map(int, request.logit_bias)), self._vocabulary, "logit_bias")
-        if isinstance(request, ChatRequest):
+        if isinstance(request, ChatParameters):
             limits = filter(None, (request.max_completion_tokens, request.max_tokens))
             return [self._tokens(self._render(request), "messages", min(limits, default=None), cache_tokens)]
         if len(request.prompt) * request.n > MAX_CHOICES:
@@ -96,7 +96,7 @@ class Prompts:
             raise too_long(f"{limit} {len(prompt)} and the answer needs {wanted or 1}. {remedy}", param)
         return prompt, wanted or room
 
-    def _render(self, request: ChatRequest) -> str:
+    def _render(self, request: ChatParameters) -> str:
         if not self._tokenizer.chat_template:
             raise ApiError(400, "This model has no chat template. Use /v1/completions.", param="messages")
         for name in request.chat_template_kwargs:

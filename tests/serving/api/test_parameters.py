@@ -1,7 +1,7 @@
 import pytest
 
 from serving.api.errors import ApiError
-from serving.api.parameters import ChatRequest, CompletionRequest
+from serving.api.parameters import ChatParameters, CompletionParameters
 from tests.support.http import HELLO
 
 
@@ -27,17 +27,17 @@ from tests.support.http import HELLO
 )
 def test_what_the_engine_cannot_honour_is_refused_by_name(extra, param):
     with pytest.raises(ApiError, match=param) as refusal:
-        ChatRequest.parse({"model": "m", "messages": HELLO} | extra)
+        ChatParameters.parse({"model": "m", "messages": HELLO} | extra)
     assert (refusal.value.status, refusal.value.param) == (400, param)
 
 
 def test_parameters_that_ask_for_nothing_are_accepted():
     plain = {"model": "m", "prompt": "Hi"}
     padded = plain | {"prompt": ["Hi"], "n": 1, "logprobs": None, "logit_bias": {}, "user": "u", "stop": None}
-    assert CompletionRequest.parse(padded) == CompletionRequest.parse(plain)
+    assert CompletionParameters.parse(padded) == CompletionParameters.parse(plain)
 
 
 def test_text_parts_are_joined():
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
-    request = ChatRequest.parse({"model": "m", "messages": [{"role": "user", "content": parts}]})
+    request = ChatParameters.parse({"model": "m", "messages": [{"role": "user", "content": parts}]})
     assert request.messages[0].content == "a\nb"

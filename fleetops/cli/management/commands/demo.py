@@ -30,7 +30,7 @@ class Command(base.Command):
     def handle(self, *args: Any, **options: Any) -> None:
         if not DAYS_S[0] <= (day_s := round(options["day"])) <= DAYS_S[1]:
             raise Refusal(f"--day goes from {DAYS_S[0]} s to {DAYS_S[1]} s, not {day_s} s.")
-        address.parse(options["bind"])
+        address.parse_bind(options["bind"])
         # Treat these signals as Ctrl-C, so that the temporary site is always stopped.
         for each in (signal.SIGTERM, signal.SIGHUP):
             signal.signal(each, signal.default_int_handler)

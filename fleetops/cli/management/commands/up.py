@@ -15,7 +15,7 @@ class Command(base.Command):
     example = "up --bind 127.0.0.1:8080"
 
     def add_arguments(self, parser: ArgumentParser) -> None:
-        web.add_flags(parser)
+        web.add_web_flags(parser)
         demo = parser.add_mutually_exclusive_group()
         demo.add_argument("--no-demo", action="store_true", help="on the first run, make no demo fleet")
         demo.add_argument(
@@ -25,4 +25,4 @@ class Command(base.Command):
     def handle(self, *args: Any, **options: Any) -> None:
         temp_files.clear()
         demo_model = None if options["no_demo"] else options["model"] or DEMO_MODEL
-        SiteSupervisor(options["bind"], web.workers(options), demo_model).run()
+        SiteSupervisor(options["bind"], web.web_workers(options), demo_model).run()

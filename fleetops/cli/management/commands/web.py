@@ -13,9 +13,9 @@ class Command(base.Command):
     example = "web --bind 10.0.0.11:8000 --workers 4"
 
     def add_arguments(self, parser: ArgumentParser) -> None:
-        web.add_flags(parser)
+        web.add_web_flags(parser)
 
     def handle(self, *args: Any, **options: Any) -> None:
-        workers = web.workers(options)
+        workers = web.web_workers(options)
         base.require_site()
         run_web(options["bind"], workers)

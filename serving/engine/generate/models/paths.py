@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
-from serving.api.parameters import GenerationRequest
+from serving.api.parameters import GenerationParameters
 from serving.engine.checkpoint import Checkpoint
 from serving.engine.generate.blocks import Block
 from serving.engine.generate.generation import Generation, Span
@@ -100,7 +100,7 @@ def _trial(path: ExecutionPath) -> Tensor:
     generations = []
     for number, prompt in enumerate(TRIAL_PROMPTS):
         silent = TextStream(lambda tokens: "", [], [])
-        generations.append(Generation(GenerationRequest(model=""), prompt, 1, silent, lambda piece: None))
+        generations.append(Generation(GenerationParameters(model=""), prompt, 1, silent, lambda piece: None))
         generations[-1].blocks = [Block(number)]
         if cache:
             cache.allocate(number)

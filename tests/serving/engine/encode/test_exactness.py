@@ -8,7 +8,7 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 from transformers import pipeline
 
-from serving.api.parameters import EncodingRequest
+from serving.api.parameters import EncodingParameters
 from serving.engine.checkpoint import Checkpoint
 from serving.engine.encode.encoder import Encoder
 from serving.engine.encode.inputs import Inputs
@@ -31,7 +31,7 @@ def encoded(folder, task, device=CPU, given=TEXTS):
     checkpoint = Checkpoint(folder, device)
     encoder = Encoder(checkpoint, task)
     inputs = Inputs(checkpoint, encoder)
-    return encoder.forward(inputs.encode(EncodingRequest(model="m", input=given, truncate=True)))
+    return encoder.forward(inputs.encode(EncodingParameters(model="m", input=given, truncate=True)))
 
 
 def assert_embeds_as_sentence_transformers(folder, device=CPU):
