@@ -25,10 +25,10 @@ def grow_to(size: int, chance: random.Random) -> None:
     from fleetops.fleets.entries.notes import Note, respond, write_lesson
     from fleetops.fleets.models import Fleet
     from fleetops.fleets.proposals import Proposal
-    from fleetops.progress import with_progress
     from fleetops.record import log
     from fleetops.record.figures import Chart, Series, at_level
     from fleetops.record.models import Kind
+    from fleetops.terminal import with_progress
 
     admin, fleets, head = User.objects.get(), list(Fleet.objects.all()), log.head().seq
     for _ in with_progress("Appending", range(head, size), size - head):

@@ -6,8 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from fleetops.sizing.importers import Hints, read_traffic
-from fleetops.sizing.traffic.arrivals import arrival_times
-from fleetops.sizing.traffic.trace import Requests, Trace
+from fleetops.sizing.traffic.trace import Requests, Trace, arrival_times
 
 LOG = "azure-2023-conversation-requests.csv"
 CURVES = {

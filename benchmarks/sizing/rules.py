@@ -22,8 +22,7 @@ from fleetops.sizing.simulation.fleet_model import FleetModel, Size
 from fleetops.sizing.simulation.result import TARGET_SHARE
 from fleetops.sizing.simulation.simulator import Simulator
 from fleetops.sizing.simulation.workload import Workload
-from fleetops.sizing.traffic.arrivals import NEIGHBOURS
-from fleetops.sizing.traffic.trace import Requests
+from fleetops.sizing.traffic.trace import NEIGHBOURS, Requests
 
 DAY_S, GLIDE_S = 86_400, 10
 MODEL = ReplicaModel(

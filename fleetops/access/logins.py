@@ -1,23 +1,29 @@
-"""Locks out repeated failed logins, with django-axes, and writes logins to the audit log."""
+"""Logins: the lockout after failed ones (with django-axes), single sign-on, and their audit log."""
 
+from collections.abc import Callable
 from typing import Any
 
 from axes.handlers.database import AxesDatabaseHandler
 from axes.models import AccessAttempt
 from django.conf import settings
+from django.contrib import auth
 from django.contrib.auth import signals
-from django.db.models import Sum
+from django.core.exceptions import MiddlewareNotUsed
+from django.db.models import Q, Sum
 from django.dispatch import receiver
 from django.http import HttpRequest, HttpResponse
+from django.http.response import HttpResponseBase
 from django.shortcuts import render
 from django.utils import timezone
+from django.utils.deprecation import MiddlewareMixin
 
 from fleetops.access import audit
 from fleetops.access.models import MAX_NAME_LENGTH, Event, User
-from fleetops.access.sso import SSO_NAME
 
 # An IP address is locked out after this many times the failures that lock out one name.
 ADDRESS_LIMIT_FACTOR = 10
+# The key, in the session and in request.META, of the name that the proxy sent.
+SSO_NAME = "signed_on_as"
 
 
 class LockoutHandler(AxesDatabaseHandler):
@@ -66,3 +72,30 @@ def _audit_login(request: HttpRequest, user: User, **_: object) -> None:
 def _audit_logout(user: User | None, **_: object) -> None:
     if user:
         audit.log_event(user, Event.Topic.LOGIN, "Logged out.")
+
+
+class SignOnMiddleware(MiddlewareMixin):
+    """Single sign-on: logs in the user whom a trusted proxy names in a header.
+
+    Django's RemoteUserMiddleware does not fit: it finds users by name only, and django-axes would count
+    each request of someone without an account as a failed login.
+    """
+
+    def __init__(self, get_response: Callable[[HttpRequest], HttpResponseBase]) -> None:
+        if not settings.SSO_HEADER:
+            raise MiddlewareNotUsed
+        super().__init__(get_response)
+
+    def process_request(self, request: HttpRequest) -> None:
+        user = None
+        if name := request.headers.get(settings.SSO_HEADER, "").strip():
+            request.META[SSO_NAME] = name
+            # Only ASCII is accepted, because lower-casing turns some other letters into ASCII ones.
+            if name.isascii() and name.isprintable():
+                named = Q(username=name.lower()) | Q(email__iexact=name)
+                user = User.objects.filter(named, is_active=True).first()
+        if user != request.user and SSO_NAME in request.session:
+            auth.logout(request)
+        if user and user != request.user:
+            auth.login(request, user, "django.contrib.auth.backends.ModelBackend")
+            request.session[SSO_NAME] = name

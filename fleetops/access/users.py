@@ -1,5 +1,6 @@
-"""Adding, changing, disabling, removing and looking up users."""
+"""Adds, changes, disables, removes and looks up users, and refuses obvious passwords."""
 
+import re
 import secrets
 
 from axes.utils import reset
@@ -12,6 +13,8 @@ from fleetops.access import audit
 from fleetops.access.models import Event, User
 from fleetops.access.permissions import ADMINISTER, Actor, require
 from fleetops.errors import Refusal
+
+MIN_DISTINCT_CHARACTERS = 4
 
 
 def random_password() -> str:
@@ -161,3 +164,14 @@ def _require_another_admin(user: User) -> None:
     admins = User.objects.filter(is_superuser=True, is_active=True).select_for_update().order_by("id")
     if list(admins) == [user]:
         raise Refusal(f"{user} is the only admin. Add another first, with `user add --admin`.")
+
+
+class ObviousPasswordValidator:
+    def validate(self, password: str, user: object = None) -> None:
+        if len(set(password)) < MIN_DISTINCT_CHARACTERS:
+            raise ValidationError("This password has too few different characters.")
+        if re.fullmatch(r"[\W\d_]{0,6}fleetops[\W\d_]{0,6}", password, re.IGNORECASE):
+            raise ValidationError("This password is too close to the name fleetops.")
+
+    def get_help_text(self) -> str:
+        return "Your password cannot be a few repeated characters, or the name fleetops."

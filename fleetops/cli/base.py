@@ -17,11 +17,11 @@ from fleetops.access.models import User
 from fleetops.access.permissions import FleetScope
 from fleetops.access.users import only_admin, user_named
 from fleetops.errors import Refusal
-from fleetops.invocation import command_line
 from fleetops.record.log import active_signer
 from fleetops.record.models import Entry
 from fleetops.record.visibility import Reader
 from fleetops.storage import schema
+from fleetops.terminal import command_line
 from fleetops.thread.pages.links import Links
 from fleetops.thread.summaries import headline
 from fleetops.times import rfc3339

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from fleetops.fleets.models import Replica
 from fleetops.fleets.status import Json
-from serving.system.units import describe_bytes
+from serving.system.host import describe_bytes
 
 Rows = list[Sequence[object]]
 

@@ -1,11 +1,16 @@
-"""Says what the site is doing about an alert. Each sentence appears only in the state that makes it true."""
+"""Says what the site is doing about an alert, and what an operator can do for a fleet at its ceiling."""
 
 import math
+from contextlib import suppress
+from dataclasses import dataclass
 from datetime import timedelta
 
+from fleetops.fleets.controller import nodes
 from fleetops.fleets.controller.replica_set import retry_at
 from fleetops.fleets.models import LOCAL_NODE, Alert, Replica
+from fleetops.fleets.proposals import MAX_REPLICAS
 from fleetops.fleets.snapshot import FleetSnapshot, SiteSnapshot
+from serving.policy.placement import Unschedulable
 from serving.protocol.messages import ReplicaState
 
 SCALING_SHOWN_FOR = timedelta(minutes=5)
@@ -20,6 +25,7 @@ FIXED_RESPONSES: dict[str, str] = {
     Alert.SIZE_DIFFERS: "This site only observes the fleet, and does not resize it.",
     Alert.CANNOT_PUBLISH: "The fleet's requests and replicas are not affected.",
 }
+RAISED_FOR = timedelta(hours=2)
 
 
 def for_outage(site: SiteSnapshot) -> str:
@@ -121,3 +127,46 @@ def _describe_queue(state: FleetSnapshot) -> str:
         return f"The queue's length is {state.queued:,}."
     trend = "grown" if state.queued > earlier.length else "shrunk"
     return f"The queue has {trend} from {earlier.length:,} to {state.queued:,} in {earlier.age_s} s."
+
+
+@dataclass(frozen=True)
+class CeilingOptions:
+    needed: int | None
+    # How many replicas would fit in all. None if a replica's needs, or the nodes' resources, are unknown.
+    capacity: int | None
+    # The decision form's fields for raising the ceiling. Empty if no more replicas would fit.
+    proposal: dict[str, object]
+
+
+def ceiling_options(site: SiteSnapshot, state: FleetSnapshot) -> CeilingOptions:
+    decision, needed, capacity = state.decision, state.needed or 0, _capacity(site, state)
+    raised = min(max(needed, decision.ceiling + 1), MAX_REPLICAS if capacity is None else capacity)
+    needs = f" The traffic needs about {needed} replicas." if needed > decision.ceiling else ""
+    # The decision is public, so it names no key and no volume.
+    proposal = {
+        "fixed": decision.floor,
+        "ceiling": raised,
+        "queue_target": f"{decision.queue_target_s:g}",
+        "ends": f"{site.at + RAISED_FOR:%Y-%m-%dT%H:%M}",
+        "why": f"At the ceiling of {decision.ceiling}, requests wait longer than the target of "
+        f"{decision.queue_target_s:g} s.{needs} "
+        "This raises the ceiling temporarily, to leave time to see whether the traffic lasts.",
+        "replacing": state.fleet.latest_decision().entry_id,
+    }
+    return CeilingOptions(state.needed, capacity, proposal if raised > decision.ceiling else {})
+
+
+def _capacity(site: SiteSnapshot, state: FleetSnapshot) -> int | None:
+    if state.fleet.backend.server_urls:
+        return len(state.fleet.backend.server_urls)
+    need = state.fleet.resource_request
+    if not site.has_redis or not (need.gpus or need.wanted_bytes):
+        return None
+    live = Replica.objects.live().filter(node__in=site.nodes).brief()
+    count = sum(each.node in site.nodes and site.nodes[each.node].state == "ready" for each in state.replicas)
+    for room in nodes.capacities_of(site.nodes, list(live)).values():
+        with suppress(Unschedulable):
+            while count < MAX_REPLICAS:
+                room.reserve(state.fleet.id, room.fit(need))
+                count += 1
+    return count

@@ -10,7 +10,7 @@ from django.db import connection
 
 from fleetops.doctor.findings import Findings, fault, ok, warning
 from serving.node import devices
-from serving.system.units import describe_bytes
+from serving.system.host import describe_bytes
 
 FULL_BYTES, LOW_BYTES = 100 * 2**20, 2 * 2**30
 

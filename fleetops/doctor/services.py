@@ -11,7 +11,7 @@ from redis import RedisError, ResponseError
 from fleetops.doctor.findings import Findings, fault, ok, warning
 from fleetops.fleets.controller import heartbeat
 from fleetops.fleets.snapshot import Outage
-from fleetops.invocation import command_line
+from fleetops.terminal import command_line
 from serving.protocol import node_reports, redis_keys
 from serving.protocol.redis_clients import cause_of, connect, shared_time
 from serving.protocol.routing_table import live_routers

@@ -11,11 +11,11 @@ from django.utils import timezone
 from fleetops.doctor.findings import Findings, fault, ok, warning
 from fleetops.doctor.services import MAX_SKEW_S, NEARLY_FULL, SET_CLOCK
 from fleetops.errors import Refusal
-from fleetops.invocation import command_line
 from fleetops.record import files, log, site_key
 from fleetops.record.verify import VerificationError, verify_files
 from fleetops.storage import backup, schema, temp_files
 from fleetops.storage.database_errors import RESTORE_REMEDY, cause_of, remedy_for
+from fleetops.terminal import command_line
 
 CONNECTIONS = """SELECT sum(numbackends), current_setting('max_connections')::int, pg_is_in_recovery()
     FROM pg_stat_database"""

@@ -7,12 +7,12 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 
 from fleetops.errors import Refusal
-from fleetops.progress import with_progress
 from fleetops.record import format as fmt
 from fleetops.record import sources
 from fleetops.record.chain import Chain, RuleViolation
 from fleetops.record.sources import Fetch
 from fleetops.record.verify_pages import PageCheck
+from fleetops.terminal import with_progress
 
 HEAD_LINE = re.compile(rb"([1-9][0-9]{0,14}) ([0-9a-f]{64})\n?")
 SAVED_HEAD = re.compile(r"(?:([0-9]{1,15})[ :]+)?([0-9a-f]{64})")

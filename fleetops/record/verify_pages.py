@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from itertools import compress, islice
 
 from fleetops.errors import Refusal
-from fleetops.progress import with_progress
 from fleetops.record import format as fmt
 from fleetops.record import manifest, sshsig
 from fleetops.record.chain import RuleViolation
 from fleetops.record.manifest import Manifest
 from fleetops.record.sources import RecordSource
+from fleetops.terminal import with_progress
 
 BATCH = 64
 NAMES_SHOWN = 10

@@ -11,11 +11,11 @@ from django.db import connection, transaction
 from django.utils import timezone
 
 from fleetops.errors import Refusal
-from fleetops.progress import with_progress
 from fleetops.record import site_key
 from fleetops.record.format import SITE
 from fleetops.storage import archive, tables, temp_files
 from fleetops.storage.schema import Schema, describe_database, models_at
+from fleetops.terminal import with_progress
 from serving.system.files import replacing
 
 

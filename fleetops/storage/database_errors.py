@@ -8,8 +8,8 @@ from pathlib import Path
 from django.db import DataError, Error, IntegrityError, OperationalError, connection
 
 from fleetops.errors import Refusal
-from fleetops.invocation import command_line
 from fleetops.storage.schema import describe_database
+from fleetops.terminal import command_line
 
 # SQLite reports a full disk as an I/O error if it cannot grow a side file. Less room than this is full.
 FULL_BYTES = 2**20

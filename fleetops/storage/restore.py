@@ -10,13 +10,12 @@ from django.db import connection, transaction
 
 from fleetops.errors import Refusal
 from fleetops.fleets.controller.reconcile import record_shutdown
-from fleetops.progress import with_progress
 from fleetops.record import files, log, site_key
 from fleetops.record.models import Entry, Kind
 from fleetops.record.verify import VerificationError, verify_files
 from fleetops.storage import archive, overwrite_checks, schema, staging, tables, temp_files
-from fleetops.storage.catch_up import catch_up_from
-from fleetops.storage.restore_warnings import RestoreWarnings
+from fleetops.storage.catch_up import RestoreWarnings, catch_up_from
+from fleetops.terminal import with_progress
 from fleetops.times import rfc3339
 from serving.system.files import write_private
 

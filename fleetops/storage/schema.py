@@ -13,7 +13,7 @@ from django.db.migrations.loader import MigrationLoader
 from django.db.migrations.recorder import MigrationRecorder
 
 from fleetops.errors import Refusal
-from fleetops.invocation import command_line
+from fleetops.terminal import command_line
 
 Migration = tuple[str, str]
 # A library's migrations may be newer than the installed library's, which does no harm.

@@ -11,8 +11,8 @@ from fleetops.access.users import add_user, random_password, set_password
 from fleetops.fleets.lifecycle import add_fleet
 from fleetops.fleets.models import Fleet
 from fleetops.fleets.proposals import Proposal
-from fleetops.invocation import command_line
 from fleetops.supervisor.signals import say
+from fleetops.terminal import command_line
 from serving.weights import folder_of, has_chat_template
 
 ADMIN = "admin"

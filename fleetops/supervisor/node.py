@@ -25,7 +25,7 @@ from serving.protocol import node_reports
 from serving.protocol.messages import NodeCommand, ReplicaState
 from serving.protocol.redis_clients import connect, shared_time
 from serving.router.metrics import per_second
-from serving.system.units import describe_bytes
+from serving.system.host import describe_bytes
 
 # A node that is leaving stops waiting for replacements once the site has not been running for this long.
 SITE_TIMEOUT_S = 10

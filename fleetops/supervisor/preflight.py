@@ -18,12 +18,12 @@ from fleetops.fleets import removal
 from fleetops.fleets.metrics.rollups import ROLLED_AT_ONCE, roll_up
 from fleetops.fleets.models import Sample
 from fleetops.home import Home
-from fleetops.progress import with_progress
 from fleetops.record import triggers
 from fleetops.record.log import open_record
 from fleetops.storage import backup, schema
 from fleetops.supervisor import first_run
 from fleetops.supervisor.signals import say
+from fleetops.terminal import with_progress
 from fleetops.thread import search
 from serving.protocol.redis_clients import cause_of, connect
 from serving.system.files import write_private

@@ -9,14 +9,14 @@ from fleetops.errors import Refusal
 from fleetops.fleets.controller.dispatch import DRAIN_DEADLINE
 from fleetops.home import Home
 from fleetops.record.log import open_record
-from fleetops.supervisor import address, preflight, programs
+from fleetops.supervisor import preflight, programs
 from fleetops.supervisor.children import STOP_S, Children
 from fleetops.supervisor.signals import Interrupts, announce, say
-from fleetops.supervisor.web import LEFTOVER_DRAIN_S, WebServer
+from fleetops.supervisor.web import LEFTOVER_DRAIN_S, WebServer, listen, parse_bind, url_of
 
 
 def run_web(bind: str, workers: int) -> None:
-    host, port = address.parse_bind(bind)
+    host, port = parse_bind(bind)
     interrupts = Interrupts()
     with preflight.lock_home(_checked_home(), "web"):
         children = Children(settings.HOME, "web")
@@ -33,14 +33,14 @@ def run_web(bind: str, workers: int) -> None:
 
 
 def _serve(children: Children, interrupts: Interrupts, host: str, port: int, workers: int) -> None:
-    with address.listen(host, port) as listener:
+    with listen(host, port) as listener:
         web, announced = WebServer(listener, workers), False
         preflight.share_settings(settings.HOME)
         children.start(web.program)
         while not interrupts.count:
             web.reload_if_asked(children, interrupts)
             if not announced and (announced := web.answers("/healthz")):
-                announce(f"The web server is up, at {address.url_of(listener)}")
+                announce(f"The web server is up, at {url_of(listener)}")
             children.tick()
 
 

@@ -17,10 +17,10 @@ from fleetops.fleets.controller.reconcile import record_shutdown
 from fleetops.fleets.models import LOCAL_NODE, Alert, Fleet, Replica
 from fleetops.home import Home
 from fleetops.storage import schema
-from fleetops.supervisor import address, first_run, preflight, programs
+from fleetops.supervisor import first_run, preflight, programs
 from fleetops.supervisor.children import STOP_S, Children
 from fleetops.supervisor.signals import Interrupts, announce, say
-from fleetops.supervisor.web import LEFTOVER_DRAIN_S, WebServer
+from fleetops.supervisor.web import LEFTOVER_DRAIN_S, WebServer, listen, parse_bind
 from serving.node import state_file
 from serving.protocol import node_reports
 from serving.protocol.messages import ReplicaState
@@ -32,7 +32,7 @@ PRINT_INTERVAL_S = 1
 
 class SiteSupervisor:
     def __init__(self, bind: str, workers: int, demo_model: str | None) -> None:
-        self._host, self._port = address.parse_bind(bind)
+        self._host, self._port = parse_bind(bind)
         self._workers, self._demo_model = workers, demo_model
         self._home: Home = settings.HOME
         self._interrupts = Interrupts()
@@ -69,7 +69,7 @@ class SiteSupervisor:
         if children.running():
             if self._port != preflight.last_port(home):
                 # Test the new address first, so that a site that is serving is not stopped in vain.
-                address.listen(self._host, self._port).close()
+                listen(self._host, self._port).close()
             say(
                 "The last `up` was killed. Replacing its processes, and keeping its replicas. "
                 f"Its requests get {LEFTOVER_DRAIN_S} s to finish."
@@ -80,7 +80,7 @@ class SiteSupervisor:
         self._is_only_up = True
         if self._interrupts.count:
             return
-        with address.listen(self._host, self._port) as listener:
+        with listen(self._host, self._port) as listener:
             web = WebServer(listener, self._workers)
             with self._interrupts.raising():
                 preflight.prepare_site(home, self._demo_model)

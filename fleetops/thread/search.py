@@ -60,6 +60,8 @@ ENTRY = re.compile(r"(?<!\w)(?:entry #?|#)(\d+)\b(?![.,]\d)", re.ASCII)
 
 
 def to_index(text: str) -> str:
+    """A word matches anywhere in the text. Numbers, sizes, entry numbers, dates and times must match whole,
+    however they are spelled, so the index also lists each of them in one spelling, between separators."""
     text = rest = _normalize(text)
     tokens = []
     for pattern in DATES:

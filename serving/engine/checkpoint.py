@@ -9,8 +9,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer
 
-from serving.system.host import Host
-from serving.system.units import describe_bytes
+from serving.system.host import Host, describe_bytes
 from serving.weights import ModelError, weight_files
 
 # Left free for a step's activations, and for the rest of the host.

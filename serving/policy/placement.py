@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from serving.protocol.messages import Gpu, NodeReport
-from serving.system.units import describe_bytes
+from serving.system.host import describe_bytes
 
 # A GPU with this share free counts as empty: a display or the driver may use the rest.
 EMPTY_SHARE = 0.8

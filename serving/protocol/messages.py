@@ -62,10 +62,6 @@ class ReplicaSpec(BaseModel):
         return RuntimeKind.ENGINE if self.model else RuntimeKind.EXTERNAL
 
     @property
-    def is_launched(self) -> bool:
-        return self.runtime != RuntimeKind.EXTERNAL
-
-    @property
     def runs_code(self) -> bool:
         return bool(self.command or (self.model and self.model.trust_remote_code))
 

@@ -1,4 +1,4 @@
-"""The cores and memory that this process may use: the host's, or less inside a cgroup."""
+"""The cores and memory that this process may use, which a cgroup can limit, and sizes in words."""
 
 import os
 from collections.abc import Iterator
@@ -56,3 +56,7 @@ def _cgroups(root: Path) -> Iterator[Path]:
                 for group in (own, *own.parents):
                     if (folder := root / "sys/fs/cgroup" / controllers / group).is_dir():
                         yield folder
+
+
+def describe_bytes(count: int) -> str:
+    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"

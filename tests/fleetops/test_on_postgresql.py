@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 HERE = Path(__file__).parent
 # Locks, triggers, constraints, sums, ordering, search, and text that only one database refuses.
 STORAGE_TESTS = """
@@ -21,6 +23,7 @@ STORAGE_TESTS = """
 """
 
 
+@pytest.mark.timeout(1500)
 def test_the_tests_of_storage_pass(postgresql):
     paths = [HERE / path for path in STORAGE_TESTS.split()]
     done = subprocess.run(

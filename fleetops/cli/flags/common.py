@@ -1,8 +1,10 @@
 """Flags that several commands share, and the parsers of their values."""
 
+import math
 import re
 import sys
 from argparse import ArgumentParser, ArgumentTypeError
+from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from datetime import datetime, timedelta
 from pathlib import Path
@@ -12,15 +14,18 @@ from django.utils import timezone
 
 from fleetops import durations
 from fleetops.access.models import Scope
+from fleetops.errors import Refusal
 from fleetops.fleets.decisions import Sign
 from fleetops.fleets.lifecycle import fleet_named
 from fleetops.record.own_key import OwnKey
 from fleetops.record.text import MAX_TEXT_BYTES
+from fleetops.sizing.loadgen.client import MAX_TOKENS
 
 SIZE = re.compile(r"([0-9]{1,6}(?:\.[0-9]+)?) ?([MG]i?B)", re.IGNORECASE)
 UNITS_BYTES = {"mb": 10**6, "mib": 2**20, "gb": 10**9, "gib": 2**30}
 # Leaves room for CRLF line endings and surrounding whitespace, which an entry's text does not keep.
 MAX_FILE_BYTES = 4 * MAX_TEXT_BYTES
+MAX_WORKERS = 256
 
 
 def duration(text: str) -> timedelta:
@@ -107,3 +112,39 @@ def add_fleet_limit(parser: ArgumentParser) -> None:
 def limiting_fleet_id(options: dict[str, Any]) -> str:
     # An empty --fleet, as from an unset shell variable, must not mean every fleet.
     return "" if options["fleet"] is None else fleet_named(options["fleet"]).id
+
+
+def add_web_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("--bind", metavar="HOST:PORT", default="127.0.0.1:8000", help="default: %(default)s")
+    parser.add_argument("--workers", type=int, metavar="N", default=2, help="web workers (default: 2)")
+
+
+def web_workers(options: dict[str, Any]) -> int:
+    if not 1 <= (count := int(options["workers"])) <= MAX_WORKERS:
+        raise Refusal(f"--workers takes from 1 to {MAX_WORKERS}, not {count}.")
+    return count
+
+
+def count_up_to(high: int, low: int = 1) -> Callable[[str], int]:
+    def count(text: str) -> int:
+        if not low <= int(text) <= high:
+            raise ArgumentTypeError(f"{text!r} is not a whole number from {low} to {high:,}")
+        return int(text)
+
+    return count
+
+
+tokens = count_up_to(MAX_TOKENS)
+
+
+def factor(text: str) -> float:
+    if not 1e-6 <= float(text) <= 1e6:
+        raise ArgumentTypeError(f"{text!r} is not a number from 0.000001 to 1000000")
+    return float(text)
+
+
+def rounded(value: float) -> str:
+    """Formats a number to three significant figures, with no exponent."""
+    # Round before the logarithm, so that 9.999 becomes 10.0.
+    decimals = 2 - math.floor(math.log10(float(f"{value:.3g}"))) if value > 0 else 0
+    return f"{value:,.{max(0, min(4, decimals))}f}"

@@ -9,8 +9,7 @@ from fleetops.errors import Refusal
 from fleetops.fleets.models import Fleet
 from fleetops.sizing.models import Prometheus
 from fleetops.sizing.prometheus import connection
-from fleetops.sizing.prometheus.connection import CYCLES_BACKFILLED, PrometheusSettings
-from fleetops.sizing.prometheus.preflight import check_connection
+from fleetops.sizing.prometheus.connection import CYCLES_BACKFILLED, PrometheusSettings, check_connection
 from fleetops.sizing.prometheus.queries import KINDS
 
 

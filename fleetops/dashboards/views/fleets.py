@@ -6,11 +6,11 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
 
 from fleetops.dashboards.alerts import all_alerts
-from fleetops.dashboards.ceiling import ceiling_options
 from fleetops.dashboards.charts.fleet_charts import FleetCharts
 from fleetops.dashboards.charts.layout import chart_context
 from fleetops.dashboards.charts.panels import panel_csv
 from fleetops.dashboards.charts.window import Window
+from fleetops.dashboards.remediation import ceiling_options
 from fleetops.dashboards.top_keys import top_keys
 from fleetops.dashboards.views import base
 from fleetops.dashboards.views.base import dashboard_view

@@ -10,7 +10,7 @@ from django.http import Http404, HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
 
 from fleetops import durations
-from fleetops.access import throttles
+from fleetops.access import keys
 from fleetops.dashboards.alerts import all_alerts
 from fleetops.dashboards.top_keys import top_keys
 from fleetops.dashboards.views.base import metrics_scope
@@ -64,13 +64,13 @@ def operate_replica(request: HttpRequest, name: str, replica_id: str, action: st
 @form_view
 def operate_key(request: HttpRequest, name: str, key_id: str, action: str) -> HttpResponse:
     fleet = live_fleet(request, name)
-    if (key := throttles.key_for_fleet(fleet.id, key_id)) is None:
+    if (key := keys.key_for_fleet(fleet.id, key_id)) is None:
         raise Http404
 
     def perform(data: dict[str, Any]) -> str:
         if action == "resume":
-            return f"{throttles.resume_key(request.user, key_id, fleet.id)} has only its own limits again."
-        throttle = throttles.throttle_key(request.user, key_id, fleet.id, data["period"], data.get("rate"))
+            return f"{keys.resume_key(request.user, key_id, fleet.id)} has only its own limits again."
+        throttle = keys.throttle_key(request.user, key_id, fleet.id, data["period"], data.get("rate"))
         return f"{key} is {throttle}."
 
     sees_metrics = fleet.id in metrics_scope(request)

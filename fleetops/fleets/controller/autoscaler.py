@@ -1,5 +1,6 @@
 """Runs the autoscaling rule (serving/policy/scaling.py) on each fleet, and stores each change."""
 
+import logging
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -12,12 +13,13 @@ from django.db.models import OuterRef, Subquery
 from django.utils import timezone
 from redis import Redis
 
-from fleetops.fleets.controller import ceiling_alert, scaling_messages
+from fleetops.fleets.controller import scaling_messages
+from fleetops.fleets.controller.scaling_messages import at_the_ceiling
 from fleetops.fleets.metrics import arrivals
-from fleetops.fleets.models import Decision, Fleet, Replica, Scaling
+from fleetops.fleets.models import Alert, Decision, Fleet, Replica, Scaling
 from fleetops.fleets.timeline import Timeline
 from serving.policy import scaling
-from serving.policy.scaling import ScalerState, ScalingCause, ScalingConfig, ScalingMetrics
+from serving.policy.scaling import ScalerState, ScalingCause, ScalingConfig, ScalingMetrics, ScalingResult
 from serving.protocol import redis_keys, routing_table
 from serving.protocol.messages import ReplicaSpec, ReplicaState
 from serving.protocol.redis_clients import shared_time
@@ -29,6 +31,10 @@ ASSUMED_START_S, EXTERNAL_START_S = 120, 1
 RECENT_STARTS = 20
 # A scheduled size starts early by LEAD_S, one cold start, and another for each two replicas that it adds.
 LEAD_S, MAX_LEAD_STARTS = 15, 3
+logger = logging.getLogger(__name__)
+
+# How long after a late request the fleet still counts as late.
+RECENTLY_LATE_S = 10
 
 
 @dataclass(frozen=True)
@@ -131,7 +137,7 @@ class Autoscaler:
                 "cold_start_s": config.cold_start_s,
             }
             last = fleet.scalings.create(before=before, after=result.count, reason=reason, readings=readings)
-        ceiling_alert.update_ceiling_alert(self._redis, fleet, config, metrics, result)
+        update_ceiling_alert(self._redis, fleet, config, metrics, result)
         return DesiredSize(result.count, ceiling, last.reason if last else "", decision, result.needed)
 
     def _metrics(self, fleet: Fleet, counted: Sequence[Replica]) -> ScalingMetrics:
@@ -192,3 +198,19 @@ def _upcoming(history: History, slowest_s: float) -> Decision | None:
         return added > 0 and (decision.begins_at - timezone.now()).total_seconds() < lead_s
 
     return max(filter(is_due, history.timeline.scheduled), key=lambda each: each.floor, default=None)
+
+
+def update_ceiling_alert(
+    redis: Redis, fleet: Fleet, config: ScalingConfig, metrics: ScalingMetrics, result: ScalingResult
+) -> None:
+    """Raises, keeps or clears the alert. The autoscaler calls it at each step."""
+    if metrics.late or metrics.waited_s > config.queue_target_s:
+        redis.set(redis_keys.RECENTLY_LATE + fleet.id, 1, ex=RECENTLY_LATE_S)
+    stuck = result.missing_target and 0 < config.ceiling <= min(result.count, metrics.ready)
+    # The backlog of a cold start does not raise it. Once raised, it stays while requests are late.
+    stuck &= result.needed > config.ceiling or Alert.CEILING in fleet.alerts
+    # `missing_target` is a moving average, which stays high for minutes after an overload has ended.
+    stuck = stuck and bool(redis.exists(redis_keys.RECENTLY_LATE + fleet.id))
+    if stuck and Alert.CEILING not in fleet.alerts:
+        logger.warning("%s: %s %s", fleet, at_the_ceiling(result, config), fleet.dashboard_url)
+    fleet.alert(Alert.CEILING, at_the_ceiling(result, config) if stuck else "")

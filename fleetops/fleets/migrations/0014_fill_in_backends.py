@@ -36,7 +36,19 @@ def fill_in(apps: Any, _: Any) -> None:
     replicas.exclude(key="").exclude(spec__model__location__isnull=False).update(runtime="command")
 
 
+def put_back(apps: Any, _: Any) -> None:
+    def columns(spec: dict[str, Any]) -> dict[str, Any]:
+        values = spec | {"model_stamp": spec.get("stamp", ""), "observed": spec["kind"] == "observed"}
+        return {name: values.get(name, model._meta.get_field(name).get_default()) for name in COLUMNS}
+
+    model = apps.get_model("fleets", "Fleet")
+    for row in list(model.objects.values("id", "rollback_to", "backend_spec")):
+        if earlier := row["rollback_to"]:
+            earlier |= columns(earlier.pop("backend_spec"))
+        model.objects.filter(id=row["id"]).update(**columns(row["backend_spec"]), rollback_to=earlier)
+
+
 class Migration(migrations.Migration):
     dependencies = [("fleets", "0013_backends")]
 
-    operations = [migrations.RunPython(fill_in, migrations.RunPython.noop)]
+    operations = [migrations.RunPython(fill_in, put_back)]

@@ -121,18 +121,13 @@ class SettingFields(models.Model):
         applies_to=ROUTED,
     )(models.CharField(max_length=16, default=Roll.NEW_FIRST.value))
     contact = Setting(
-        "--contact",
-        "whom readers should ask; published (initially whoever added the fleet)",
-        "TEXT",
+        "--contact", "whom readers should ask; published (initially whoever added the fleet)", "TEXT"
     )(models.TextField(blank=True))
     level = Setting(
-        "--level",
-        "how much the record publishes about the fleet (initially lessons)",
-        choices=Level.values,
+        "--level", "how much the record publishes about the fleet (initially lessons)", choices=Level.values
     )(models.CharField(max_length=16, choices=Level, default=Level.LESSONS))
     own_key_required = Setting(
-        "--require-own-key",
-        "accept only decisions that their authors have signed with their own keys",
+        "--require-own-key", "accept only decisions that their authors have signed with their own keys"
     )(models.BooleanField(default=False))
     policy = Setting(
         "--policy",
@@ -141,9 +136,7 @@ class SettingFields(models.Model):
         applies_to=ROUTED,
     )(models.CharField(max_length=32, default=DEFAULT_ROUTING.policy.value))
     time_zone = Setting(
-        "--time-zone",
-        "the zone at whose midnight the fleet's cycles begin (initially UTC)",
-        "Europe/Berlin",
+        "--time-zone", "the zone at whose midnight the fleet's cycles begin (initially UTC)", "Europe/Berlin"
     )(models.CharField(max_length=64, default="UTC"))
     queue_limit = Setting(
         "--queue-limit",
@@ -171,9 +164,7 @@ class SettingFields(models.Model):
         applies_to=ROUTED,
     )(models.FloatField(default=DEFAULT_ROUTING.timeout_s))
     cycle_s = Setting(
-        "--cycle",
-        "the period with which the fleet's traffic repeats (initially 1d)",
-        limits=(60, 31 * DAY_S),
+        "--cycle", "the period with which the fleet's traffic repeats (initially 1d)", limits=(60, 31 * DAY_S)
     )(models.FloatField(default=DAY_S))
     start_timeout_s = Setting(
         "--start-timeout",

@@ -13,8 +13,7 @@ from fleetops.errors import Refusal
 from fleetops.sizing.importers import names
 from fleetops.sizing.importers.dates import is_date
 from fleetops.sizing.importers.numbers import parts_of
-from fleetops.sizing.importers.rows import Rows, check_size, short
-from fleetops.sizing.importers.source import BLOCK
+from fleetops.sizing.importers.rows import BLOCK, Rows, check_size, short
 
 SEPARATORS = ",;\t|"
 HEAD_LINES = 60

@@ -19,9 +19,8 @@ from fleetops.sizing.importers.layout import Layout, Means, layout_of
 from fleetops.sizing.importers.merging import merged
 from fleetops.sizing.importers.messages import log_note, not_understood, series_note
 from fleetops.sizing.importers.request_log import Log, LoggedRequests
-from fleetops.sizing.importers.rows import Rows, listed, short
+from fleetops.sizing.importers.rows import Rows, blocks_of, listed, short
 from fleetops.sizing.importers.series import Levels, Points
-from fleetops.sizing.importers.source import blocks_of
 from fleetops.sizing.importers.span import TimeSpan
 from fleetops.sizing.importers.timestamps import TimeParser, column_named, time_columns
 from fleetops.sizing.importers.values import Values

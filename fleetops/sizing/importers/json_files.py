@@ -13,8 +13,7 @@ import msgspec
 
 from fleetops.errors import Refusal
 from fleetops.sizing.importers import names
-from fleetops.sizing.importers.rows import Rows, check_size
-from fleetops.sizing.importers.source import BLOCK
+from fleetops.sizing.importers.rows import BLOCK, Rows, check_size
 
 LARGEST_VALUE = 32 * BLOCK
 # What may lie between records: an array's punctuation, comments, and a code fence.

@@ -10,8 +10,15 @@ from urllib.parse import urlsplit
 import aiohttp
 
 from fleetops.errors import Refusal
-from fleetops.sizing.loadgen.client import Client, RequestOutcome, RequestStyle, Result, TargetServer, explain
-from fleetops.sizing.loadgen.prompts import PromptGenerator
+from fleetops.sizing.loadgen.client import (
+    Client,
+    PromptGenerator,
+    RequestOutcome,
+    RequestStyle,
+    Result,
+    TargetServer,
+    explain,
+)
 from serving.api.endpoints import CHAT, CLASSIFY, COMPLETIONS, EMBEDDINGS
 from serving.protocol.messages import Task
 

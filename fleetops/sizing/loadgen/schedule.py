@@ -8,11 +8,10 @@ from functools import cached_property
 import numpy as np
 
 from fleetops.errors import Refusal
+from fleetops.sizing.loadgen.client import MAX_TOKENS
 from fleetops.sizing.loadgen.open_loop import Arrival
 from fleetops.sizing.loadgen.profiling import ProfilePlan
-from fleetops.sizing.loadgen.prompts import MAX_TOKENS
-from fleetops.sizing.traffic.arrivals import arrival_times
-from fleetops.sizing.traffic.trace import Floats, Gauge, Trace
+from fleetops.sizing.traffic.trace import Floats, Gauge, Trace, arrival_times
 
 # The result of every request is kept in memory.
 MAX_REQUESTS = 2_000_000

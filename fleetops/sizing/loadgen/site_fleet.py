@@ -17,11 +17,11 @@ from fleetops.access.permissions import require
 from fleetops.errors import Refusal
 from fleetops.fleets.metrics import arrivals
 from fleetops.fleets.models import Fleet, Replica
-from fleetops.invocation import command_line
 from fleetops.sizing.loadgen.client import TargetServer
 from fleetops.sizing.loadgen.preflight import ServerUnreachable
 from fleetops.sizing.models import Profile
 from fleetops.sizing.performance.replica_model import ReplicaModel
+from fleetops.terminal import command_line
 from serving.protocol import routing_table
 from serving.protocol.messages import ReplicaState, Task
 from serving.protocol.redis_clients import connect

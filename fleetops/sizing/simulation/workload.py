@@ -9,8 +9,17 @@ from itertools import chain
 import numpy as np
 
 from fleetops.sizing.performance.replica_model import ReplicaModel
-from fleetops.sizing.traffic.arrivals import NEIGHBOURS, TREND_S, arrival_times, trend
-from fleetops.sizing.traffic.trace import Floats, Gauge, Trace, filled, moving_mean
+from fleetops.sizing.traffic.trace import (
+    NEIGHBOURS,
+    TREND_S,
+    Floats,
+    Gauge,
+    Trace,
+    arrival_times,
+    filled,
+    moving_mean,
+    trend,
+)
 
 # A gap up to this long is filled from the traffic around it. A longer one is left out.
 MAX_BRIDGED_S = 120

@@ -1,5 +1,6 @@
 """The `Trace`: a period of traffic, whether it was measured here, read from a file or polled."""
 
+import math
 from dataclasses import dataclass, field, fields, replace
 from datetime import UTC, datetime
 from enum import StrEnum
@@ -11,6 +12,10 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float64]
 # The name of the arrivals' series. Other series are named by their Gauge.
 COUNTS = "counts"
+# Scaled-up traffic comes from more callers, who follow the trend and not each random burst.
+TREND_S = 60
+# A synthetic arrival copies one of this many nearby requests, so that the request mix follows the day.
+NEIGHBOURS = 400
 
 
 class Gauge(StrEnum):
@@ -134,3 +139,39 @@ def moving_mean(values: Floats, reach: int) -> Floats:
     low, high = np.maximum(0, places - reach), np.minimum(len(values), places + reach + 1)
     with np.errstate(invalid="ignore", divide="ignore"):
         return np.asarray((sums[high] - sums[low]) / (known[high] - known[low]))
+
+
+def arrival_times(
+    trace: Trace, since_s: float, until_s: float, *, scale: float = 1.0, seed: int = 0
+) -> tuple[Floats, NDArray[np.intp]]:
+    """Returns offsets from the trace's start, and the index of the request that each copies, or -1."""
+    rng = np.random.default_rng([seed, round(since_s * 1000)])
+    first = min(int(since_s // trace.step_s), len(trace.counts))
+    last = max(first, min(math.ceil(until_s / trace.step_s), len(trace.counts)))
+    edges = np.clip(np.arange(first, last + 1) * trace.step_s, since_s, until_s)
+    shares = np.clip(np.diff(edges) / trace.step_s, 0, 1)
+    known = trace.requests.arrived_s
+    if trace.complete:
+        real = np.arange(*np.searchsorted(known, [since_s, until_s]))
+        real, counts = real[rng.random(len(real)) < scale], np.zeros(len(shares), np.int64)
+    else:
+        whole = np.floor(np.nan_to_num(trace.counts[first:last]) + rng.random(len(shares)))
+        real, counts = np.empty(0, np.intp), rng.binomial(whole.astype(np.int64), shares * min(1, scale))
+    if scale > 1:
+        counts += rng.poisson((scale - 1) * shares * trend(trace, first, last))
+    synthetic = np.repeat(edges[:-1], counts) + rng.random(counts.sum()) * np.repeat(np.diff(edges), counts)
+    width = min(NEIGHBOURS, len(known))
+    lowest = np.clip(np.searchsorted(known, synthetic) - width // 2, 0, len(known) - width)
+    copied = lowest + rng.integers(width, size=len(synthetic)) if width else np.full(len(synthetic), -1)
+    times = np.concatenate([known[real], synthetic])
+    order = np.argsort(times, kind="stable")
+    return times[order], np.concatenate([real, copied])[order]
+
+
+def trend(trace: Trace, first: int, last: int) -> Floats:
+    """Returns the counts of these steps, smoothed over a minute. A gap counts as zero."""
+    reach = int(TREND_S / 2 // trace.step_s)
+    start = max(0, first - reach)
+    counts = trace.counts[start : last + reach]
+    means = moving_mean(counts, reach)
+    return np.where(np.isnan(counts), 0, means)[first - start : last - start]

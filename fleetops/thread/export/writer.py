@@ -15,20 +15,73 @@ from django.template.loader import render_to_string
 from django.utils import timezone
 
 from fleetops.fleets.models import Decision
-from fleetops.progress import with_progress
 from fleetops.record import files, log, site_key
-from fleetops.record.format import HEAD, SIGNERS
+from fleetops.record.format import HEAD, SIGNERS, sha256
 from fleetops.record.models import Body, Entry, Kind, Link, Relation
 from fleetops.record.visibility import Reader
+from fleetops.terminal import with_progress
 from fleetops.thread import feeds
 from fleetops.thread.export.folder import SignedPages, lock_folder, previous_export
-from fleetops.thread.export.layout import ARCHIVE_PAGE_LENGTH, Archive, RelativeLinks, fleet_folder
 from fleetops.thread.pages import contexts
-from fleetops.thread.pages.listing import Page, Query, page_of
+from fleetops.thread.pages.links import Links
+from fleetops.thread.pages.listing import Page, Query, matching, non_routine, page_of
 
 ANONYMOUS = Reader()
 STATIC_FILES = ("style.css", "icon.svg")
 BATCH = 200
+ARCHIVE_PAGE_LENGTH = 40
+
+
+def fleet_folder(name: str) -> str:
+    """A folder name that is safe on file systems that ignore case, or forbid a colon or a final dot."""
+    plain = name.lower().replace(":", "-").rstrip(".")
+    return f"fleets/{name}" if plain == name else f"fleets/{plain}~{sha256(name.encode())[:8]}"
+
+
+@dataclass(frozen=True)
+class Archive:
+    """A paged list of entries. Pages are numbered from the oldest entry, so a full page never shifts."""
+
+    fleet: str
+    all: bool
+
+    @property
+    def query(self) -> Query:
+        return Query(fleet=self.fleet, all=self.all)
+
+    def rows(self) -> QuerySet[Body]:
+        return (matching if self.all else non_routine)(Reader(), self.query).reverse()
+
+    def file(self, number: int) -> str:
+        folder = fleet_folder(self.fleet) if self.fleet else "archive"
+        return f"{folder}/{'all' if self.all else 'written'}-{number}.html"
+
+
+@dataclass(frozen=True)
+class RelativeLinks(Links):
+    live = False
+
+    @classmethod
+    def for_file(cls, name: str) -> "RelativeLinks":
+        return cls("/".join([".."] * name.count("/")) or ".")
+
+    def fleet(self, name: str) -> str:
+        return self._page(f"{fleet_folder(name)}/")
+
+    def listing(self, query: Query) -> str:
+        archive = Archive(query.fleet, query.all)
+        earlier = archive.rows().filter(entry__lt=query.before) if query.before else archive.rows()
+        number = (earlier.count() - 1) // ARCHIVE_PAGE_LENGTH + 1
+        return f"{self.path(archive.file(number))}#entry-{earlier.values_list('entry_id', flat=True).last()}"
+
+    def feed(self, fleet_name: str = "") -> str:
+        return self.path(f"{fleet_folder(fleet_name)}/feed.atom" if fleet_name else "feed.atom")
+
+    def static(self, name: str) -> str:
+        return self.path(f"static/{name}")
+
+    def _page(self, path: str, **parameters: object) -> str:
+        return self.path(f"{path}index.html")
 
 
 @dataclass(frozen=True)

@@ -1,21 +1,48 @@
 """The template contexts of the public pages, which the site and the export share."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from fleetops.fleets.models import Fleet
 from fleetops.record import log
+from fleetops.record.models import Relation
 from fleetops.record.visibility import Reader, VisibleEntry
-from fleetops.thread.pages.annotations import annotate
+from fleetops.thread.pages.annotations import AnnotatedEntry, annotate
 from fleetops.thread.pages.cold_starts import cold_starts_of
 from fleetops.thread.pages.current_decision import current_decisions
 from fleetops.thread.pages.listing import PAGE_LENGTH, Fold, Page, Query, matching
 from fleetops.thread.pages.references import references_of
 from fleetops.thread.pages.shapes import shape_history_of
 from fleetops.thread.pages.stale_decisions import stale_by_fleet
-from fleetops.thread.pages.track_record import track_record_of
 
 # With more fleets than this, each gets a row in a table and not a card.
 MAX_CARDS = 8
+MAX_DECISIONS = 8
+
+
+@dataclass(frozen=True)
+class TrackRecord:
+    # Newest first.
+    decisions: list[AnnotatedEntry]
+
+    @property
+    def verdicts(self) -> list[str]:
+        return [each.outcome.body["verdict"] for each in self.decisions if each.outcome]
+
+    @property
+    def judged(self) -> int:
+        return len(self.verdicts) - self.verdicts.count("unclear")
+
+    @property
+    def right(self) -> int:
+        return self.verdicts.count("right")
+
+
+def track_record_of(reader: Reader, fleet_id: str) -> TrackRecord:
+    checks = reader.links().filter(relation=Relation.CHECKS, source__fleet_id=fleet_id)
+    seqs = list(checks.values_list("target", flat=True).distinct().order_by("-target")[:MAX_DECISIONS])
+    decisions = annotate(reader, reader.entries(seqs).values())
+    return TrackRecord([each for seq in seqs if (each := decisions[seq]).outcome or each.opinions])
 
 
 def list_context(reader: Reader, query: Query, page: Page) -> dict[str, Any]:

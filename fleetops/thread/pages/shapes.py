@@ -1,4 +1,7 @@
-"""Charts of a fleet's published shapes: the latest cycle against the usual range, and a heat map."""
+"""Charts of a fleet's published shapes: the latest cycle against the usual range, and a heat map.
+
+They use only entries that the reader may read, so they change only with the head, and can be exported.
+"""
 
 import math
 from bisect import bisect_left

@@ -12,7 +12,7 @@ from fleetops import durations
 from fleetops.thread import charts, markup, summaries
 from fleetops.thread.pages.current_decision import UpcomingSize
 from fleetops.thread.pages.links import Links
-from serving.system.units import describe_bytes
+from serving.system.host import describe_bytes
 
 register = template.Library()
 for function in (

@@ -6,8 +6,7 @@ import torch
 
 from serving.engine.checkpoint import RESERVED_BYTES
 from serving.engine.generate.blocks import BLOCK_TOKENS
-from serving.system.host import Host
-from serving.system.units import describe_bytes
+from serving.system.host import Host, describe_bytes
 from serving.weights import ModelError
 
 # The share of a host's memory for the caches of all its replicas.

@@ -10,7 +10,7 @@ from serving.engine.generate.models.paths import ExecutionPath, choose_path
 from serving.engine.generate.sampling import sample
 from serving.engine.generate.scheduler import Scheduler
 from serving.engine.loop import StepLoop, nan_error, run_isolating_failures
-from serving.system.units import describe_bytes
+from serving.system.host import describe_bytes
 
 # Parameters times tokens in one prefill chunk: about 200 ms on a CPU, and 50 ms on a GPU.
 CHUNK_WORK = {"cpu": 2**34, "cuda": 2**43}

@@ -3,10 +3,9 @@ from datetime import timedelta
 import pytest
 from django.utils import timezone
 
-from fleetops.access.keys import ID_LENGTH, active_key, create_key, revoke_key
+from fleetops.access.keys import ID_LENGTH, active_key, create_key, resume_key, revoke_key, throttle_key
 from fleetops.access.models import ApiKey, KeyThrottle, Scope
 from fleetops.access.permissions import Denied
-from fleetops.access.throttles import resume_key, throttle_key
 from fleetops.access.users import change_user, disable_user, enable_user
 from fleetops.errors import Refusal
 from serving.router.auth import key_digest

@@ -6,10 +6,9 @@ from django.utils import timezone
 
 from fleetops.access.grants import grant
 from fleetops.access.groups import add_group, set_membership
-from fleetops.access.keys import create_key, limit_key, revoke_key
+from fleetops.access.keys import create_key, limit_key, revoke_key, throttle_key
 from fleetops.access.models import Scope
 from fleetops.access.permissions import Denied
-from fleetops.access.throttles import throttle_key
 from fleetops.fleets.decisions import decide
 from fleetops.fleets.key_directory import KeyDirectory
 from fleetops.fleets.proposals import Proposal

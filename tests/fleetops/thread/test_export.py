@@ -16,7 +16,7 @@ from fleetops.record import log
 from fleetops.record.models import Kind
 from fleetops.record.signers import rotate_site_key
 from fleetops.record.verify import verify
-from fleetops.thread.export import layout, writer
+from fleetops.thread.export import writer
 from fleetops.thread.export.folder import Folder, lock_folder
 from fleetops.thread.export.writer import export
 from fleetops.thread.pages import listing
@@ -27,7 +27,7 @@ from tests.support.records import publish_shape
 @pytest.fixture(autouse=True)
 def short_pages(monkeypatch):
     monkeypatch.setattr(listing, "PAGE_LENGTH", 3)
-    for module in (layout, writer):
+    for module in (writer, writer):
         monkeypatch.setattr(module, "ARCHIVE_PAGE_LENGTH", 4)
 
 

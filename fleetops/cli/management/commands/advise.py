@@ -19,7 +19,6 @@ from fleetops.errors import Refusal
 from fleetops.fleets.lifecycle import fleet_named
 from fleetops.fleets.models import DAY_S, DEFAULT_ROUTING, Fleet
 from fleetops.fleets.proposals import MAX_REPLICAS
-from fleetops.invocation import command_line
 from fleetops.sizing.advice import messages
 from fleetops.sizing.advice.advisor import advise
 from fleetops.sizing.advice.inputs import FleetFacts, inputs_of
@@ -30,6 +29,7 @@ from fleetops.sizing.importers import read_traffic
 from fleetops.sizing.performance.profiles import read_profile
 from fleetops.sizing.prometheus.polling import await_backfill
 from fleetops.sizing.simulation.fleet_model import Size
+from fleetops.terminal import command_line
 from fleetops.thread.advice_report import report
 
 BAR = "{l_bar}{bar}| {elapsed}"

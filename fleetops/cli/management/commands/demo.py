@@ -12,7 +12,7 @@ from fleetops.cli.demo.temp_site import temp_site
 from fleetops.cli.demo.tour import Tour
 from fleetops.cli.flags import common
 from fleetops.errors import Refusal
-from fleetops.supervisor import address
+from fleetops.supervisor import web
 
 DAY_S, DAYS_S = 180, (60, 3600)
 
@@ -30,7 +30,7 @@ class Command(base.Command):
     def handle(self, *args: Any, **options: Any) -> None:
         if not DAYS_S[0] <= (day_s := round(options["day"])) <= DAYS_S[1]:
             raise Refusal(f"--day goes from {DAYS_S[0]} s to {DAYS_S[1]} s, not {day_s} s.")
-        address.parse_bind(options["bind"])
+        web.parse_bind(options["bind"])
         # Treat these signals as Ctrl-C, so that the temporary site is always stopped.
         for each in (signal.SIGTERM, signal.SIGHUP):
             signal.signal(each, signal.default_int_handler)

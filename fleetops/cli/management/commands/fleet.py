@@ -1,6 +1,6 @@
 """`fleet`: adds, changes, lists and removes fleets."""
 
-from argparse import ArgumentParser, RawDescriptionHelpFormatter
+from argparse import ArgumentParser
 from typing import Any
 
 from fleetops.access.models import Scope, User
@@ -12,27 +12,19 @@ from fleetops.fleets.configuration import configure
 from fleetops.fleets.entries.redaction import withheld
 from fleetops.fleets.lifecycle import add_fleet, fleet_named, remove_fleet
 from fleetops.fleets.models import Fleet
-from fleetops.invocation import command_line
 from fleetops.record.figures import Level
 from fleetops.sizing.prometheus.polling import delete_unused_sources
+from fleetops.terminal import command_line
 from serving.protocol.messages import Task
-
-EXAMPLES = {
-    "add": (
-        "add chat --model HuggingFaceTB/SmolLM2-135M-Instruct",
-        """add chat --observed --slots 64 --prometheus http://prometheus:9090 --selector 'namespace="llm"'""",
-    ),
-    "set": ("set chat --slots 16", "set chat --prometheus-token-file token.txt --backfill 14d"),
-    "list": ("list --json",),
-    "remove": ("remove chat --why 'Replaced by chat-2.'",),
-}
 
 
 class Command(base.SiteCommand):
     help = "Add, set, list or remove fleets. Only `decide` resizes one."
     example = """
         fleet add chat --model HuggingFaceTB/SmolLM2-135M-Instruct --fixed 2
+        fleet add chat --observed --slots 64 --prometheus http://prometheus:9090 --selector 'namespace="llm"'
         fleet set chat --slots 16 --why 'The profile recommends it.'
+        fleet set chat --prometheus-token-file token.txt --backfill 14d
         fleet list
         fleet remove chat --why 'Its clients have moved.'
     """
@@ -61,9 +53,6 @@ class Command(base.SiteCommand):
             "--why", metavar="TEXT", default="The fleet is removed.", help="the reason, published"
         )
         common.add_own_key(remove)
-        for name, examples in EXAMPLES.items():
-            actions.choices[name].epilog = "example:" + "".join(f"\n  fleetops fleet {e}" for e in examples)
-            actions.choices[name].formatter_class = RawDescriptionHelpFormatter
 
     def run(self, actor: User, options: dict[str, Any]) -> None:
         actions = {"add": self._add, "set": self._set, "list": self._list, "remove": self._remove}

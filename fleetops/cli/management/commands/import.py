@@ -11,12 +11,12 @@ from fleetops.cli import base
 from fleetops.cli.flags import imports, traffic_files
 from fleetops.fleets.lifecycle import fleet_named
 from fleetops.fleets.models import Fleet
-from fleetops.invocation import command_line
 from fleetops.sizing.importers import read_traffic
 from fleetops.sizing.models import RevisionReason
-from fleetops.sizing.shapes.preview import forecast
+from fleetops.sizing.shapes.publisher import forecast
 from fleetops.sizing.traffic.imports import ImportResult, import_traffic
 from fleetops.sizing.traffic.trace import COUNTS
+from fleetops.terminal import command_line
 from fleetops.times import stamp
 
 

@@ -12,7 +12,7 @@ from fleetops.cli.flags import imports as import_flags
 from fleetops.fleets.lifecycle import fleet_named
 from fleetops.fleets.models import Fleet
 from fleetops.sizing.models import Import, Layer, RevisionReason
-from fleetops.sizing.shapes.preview import forecast
+from fleetops.sizing.shapes.publisher import forecast
 from fleetops.sizing.traffic.imports import withdraw
 from fleetops.sizing.traffic.validation import amount
 from fleetops.times import rfc3339

@@ -3,16 +3,15 @@
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError
 from typing import Any
 
-from fleetops.access.keys import Limits, create_key, limit_key, revoke_key
+from fleetops.access.keys import Limits, create_key, limit_key, resume_key, revoke_key, throttle_key
 from fleetops.access.models import ApiKey, Scope, User
 from fleetops.access.permissions import ADMINISTER, permitted_fleets
-from fleetops.access.throttles import resume_key, throttle_key
 from fleetops.access.users import user_named
 from fleetops.cli import base
 from fleetops.cli.flags import common
 from fleetops.fleets.lifecycle import fleet_named
 from fleetops.fleets.models import Fleet
-from fleetops.invocation import command_line
+from fleetops.terminal import command_line
 
 
 class Command(base.SiteCommand):

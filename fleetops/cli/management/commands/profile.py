@@ -16,18 +16,18 @@ from fleetops import durations
 from fleetops.access.models import Scope, User
 from fleetops.access.permissions import require
 from fleetops.cli import base
-from fleetops.cli.flags import common, loadgen
-from fleetops.cli.flags.loadgen import rounded
+from fleetops.cli.flags import common
+from fleetops.cli.flags.common import rounded
 from fleetops.errors import Refusal
 from fleetops.fleets.lifecycle import fleet_named
 from fleetops.fleets.models import Fleet, Replica
-from fleetops.invocation import command_line
 from fleetops.sizing.loadgen import site_fleet
 from fleetops.sizing.loadgen.client import TargetServer
 from fleetops.sizing.loadgen.closed_loop import ConcurrencyLevel
 from fleetops.sizing.loadgen.preflight import KeyRefused, checked_key, checked_url
 from fleetops.sizing.loadgen.profiling import Measurement, ProfilePlan, profile
 from fleetops.sizing.performance import profiles
+from fleetops.terminal import command_line
 from serving.protocol.messages import MAX_SLOTS, RuntimeKind, Task
 
 KEY_VARIABLE = "FLEETOPS_UPSTREAM_KEY"
@@ -49,10 +49,10 @@ class Command(base.SiteCommand):
         add("target", metavar="FLEET_OR_URL", help="a fleet, or one OpenAI-compatible server")
         for part, default in (("prompt", ProfilePlan.prompt_tokens), ("output", ProfilePlan.output_tokens)):
             meaning = f"{part} tokens in each request (default: the fleet's mean, or else {default})"
-            add(f"--{part}-tokens", type=loadgen.tokens, metavar="N", help=meaning)
+            add(f"--{part}-tokens", type=common.tokens, metavar="N", help=meaning)
         add(
             "--max-concurrency",
-            type=loadgen.count_up_to(MAX_SLOTS),
+            type=common.count_up_to(MAX_SLOTS),
             default=ProfilePlan.max_concurrency,
             metavar="N",
             help="the highest concurrency to measure (default: %(default)s)",

@@ -16,8 +16,8 @@ from tqdm import tqdm
 from fleetops import durations
 from fleetops.access.models import User
 from fleetops.cli import base
-from fleetops.cli.flags import common, loadgen, traffic_files
-from fleetops.cli.flags.loadgen import rounded
+from fleetops.cli.flags import common, traffic_files
+from fleetops.cli.flags.common import rounded
 from fleetops.cli.remote import API_KEY_VARIABLE
 from fleetops.errors import Refusal
 from fleetops.fleets.lifecycle import fleet_named
@@ -47,17 +47,17 @@ class Command(base.SiteCommand):
         add("fleet", metavar="FLEET")
         add("files", metavar="FILE", type=Path, nargs="+", help="traffic, in any form that `import` reads")
         speed = "run X times as fast, and so at X times the request rate"
-        add("--speed", type=loadgen.factor, default=1, metavar="X", help=speed)
-        add("--scale", type=loadgen.factor, default=1, metavar="X", help="send X times as many requests")
+        add("--speed", type=common.factor, default=1, metavar="X", help=speed)
+        add("--scale", type=common.factor, default=1, metavar="X", help="send X times as many requests")
         add("--for", type=common.seconds, default=math.inf, metavar="10m", help="stop sending after this")
         add("--skip", type=common.seconds, default=0, metavar="9h", help="start this far into the trace")
-        add("--seed", type=loadgen.count_up_to(2**32, 0), default=0, metavar="N", help="the random seed")
+        add("--seed", type=common.count_up_to(2**32, 0), default=0, metavar="N", help="the random seed")
         for part in ("prompt", "output"):
             either = parser.add_mutually_exclusive_group().add_argument
             for flag, verb in ((f"--{part}-tokens", "replace"), (f"--max-{part}-tokens", "cap")):
-                either(flag, type=loadgen.tokens, metavar="N", help=f"{verb} the trace's {part} token counts")
+                either(flag, type=common.tokens, metavar="N", help=f"{verb} the trace's {part} token counts")
         limit = "skip a request if this many are already open (default: %(default)s)"
-        add("--max-open", type=loadgen.count_up_to(MAX_OPEN_LIMIT), default=MAX_OPEN, metavar="N", help=limit)
+        add("--max-open", type=common.count_up_to(MAX_OPEN_LIMIT), default=MAX_OPEN, metavar="N", help=limit)
         add("--queue-target", type=common.seconds, metavar="1s", help="to report on (default: the fleet's)")
         add("--site", metavar="URL", help=f"a site on another host; needs {API_KEY_VARIABLE}")
         traffic_files.add_hints(parser)

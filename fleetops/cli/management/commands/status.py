@@ -12,10 +12,10 @@ from fleetops.cli import base, tables
 from fleetops.fleets.models import Decision, Fleet
 from fleetops.fleets.snapshot import FleetSnapshot, SiteSnapshot
 from fleetops.fleets.status import FleetStatus, node_statuses
-from fleetops.invocation import command_line
 from fleetops.sizing.observed import Observation, ObservedFigures, observation_of
+from fleetops.terminal import command_line
 from serving.protocol.messages import StandbyReport
-from serving.system.units import describe_bytes
+from serving.system.host import describe_bytes
 
 SCALINGS_SHOWN = 3
 

@@ -4,7 +4,7 @@ from argparse import ArgumentParser
 from typing import Any
 
 from fleetops.cli import base
-from fleetops.cli.flags import web
+from fleetops.cli.flags import common
 from fleetops.storage import temp_files
 from fleetops.supervisor.first_run import DEMO_MODEL
 from fleetops.supervisor.up import SiteSupervisor
@@ -15,7 +15,7 @@ class Command(base.Command):
     example = "up --bind 127.0.0.1:8080"
 
     def add_arguments(self, parser: ArgumentParser) -> None:
-        web.add_web_flags(parser)
+        common.add_web_flags(parser)
         demo = parser.add_mutually_exclusive_group()
         demo.add_argument("--no-demo", action="store_true", help="on the first run, make no demo fleet")
         demo.add_argument(
@@ -25,4 +25,4 @@ class Command(base.Command):
     def handle(self, *args: Any, **options: Any) -> None:
         temp_files.clear()
         demo_model = None if options["no_demo"] else options["model"] or DEMO_MODEL
-        SiteSupervisor(options["bind"], web.web_workers(options), demo_model).run()
+        SiteSupervisor(options["bind"], common.web_workers(options), demo_model).run()

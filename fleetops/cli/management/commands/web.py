@@ -4,7 +4,7 @@ from argparse import ArgumentParser
 from typing import Any
 
 from fleetops.cli import base
-from fleetops.cli.flags import web
+from fleetops.cli.flags import common
 from fleetops.supervisor.tiers import run_web
 
 
@@ -13,9 +13,9 @@ class Command(base.Command):
     example = "web --bind 10.0.0.11:8000 --workers 4"
 
     def add_arguments(self, parser: ArgumentParser) -> None:
-        web.add_web_flags(parser)
+        common.add_web_flags(parser)
 
     def handle(self, *args: Any, **options: Any) -> None:
-        workers = web.web_workers(options)
+        workers = common.web_workers(options)
         base.require_site()
         run_web(options["bind"], workers)

@@ -82,9 +82,10 @@ def test_an_upgrade_in_the_middle_of_a_rollout_keeps_both_specs_and_the_replicas
         database.execute(listed, [json.dumps(["http://a/v1"])])
         database.execute("UPDATE fleets_replica SET key = '' WHERE rowid = 1")
     site.run("prepare")
+    site.run("migrate", "fleets", "0012")
+    site.run("migrate")
     script = """
 import json
-from fleetops.fleets.controller.rollout import check_rollout
 from fleetops.fleets.models import Fleet
 chat, hidden, seen = Fleet.objects.order_by("name")
 print(json.dumps({
@@ -116,7 +117,6 @@ def test_an_upgrade_keeps_the_upstream_keys_that_are_still_needed_and_no_other(s
     site.run("prepare")
     script = """
 import json
-from fleetops.fleets.controller.rollout import check_rollout
 from fleetops.fleets.models import Fleet
 chat = Fleet.objects.get(name="chat")
 print(json.dumps([chat.upstream_keys, list(chat.replica_keys.values()), chat.known_good().upstream_keys]))

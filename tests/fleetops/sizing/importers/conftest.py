@@ -19,5 +19,5 @@ def read(tmp_path):
 @pytest.fixture
 def small_blocks(monkeypatch):
     """So that a small file streams as a large one does."""
-    monkeypatch.setattr("fleetops.sizing.importers.source.BLOCK", 2048)
+    monkeypatch.setattr("fleetops.sizing.importers.rows.BLOCK", 2048)
     monkeypatch.setattr("fleetops.sizing.importers.request_log.BATCH", 300)

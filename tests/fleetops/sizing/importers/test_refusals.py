@@ -8,7 +8,7 @@ import pytest
 from benchmarks.fuzzing.caps import memory_capped, time_capped
 from fleetops.cli.flags.traffic_files import add_hints, hints_in
 from fleetops.errors import Refusal
-from fleetops.sizing.importers import Hints, read_traffic, source
+from fleetops.sizing.importers import Hints, read_traffic, rows
 from fleetops.sizing.importers.hints import TrafficKind
 from fleetops.sizing.traffic.trace import Gauge
 from tests.support.traffic_files import log_at, table
@@ -90,7 +90,7 @@ def test_line_numbers_hold_far_into_a_file(read, small_blocks):
 
 
 def test_the_limit_on_size_is_on_what_gzip_unpacks_to(read, monkeypatch):
-    monkeypatch.setattr(source, "MAX_BYTES", 1000)
+    monkeypatch.setattr(rows, "MAX_BYTES", 1000)
     with pytest.raises(Refusal, match="2 GiB"):
         read(gzip.compress(log_at([1] * 100).encode()))
 

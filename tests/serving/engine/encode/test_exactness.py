@@ -11,7 +11,7 @@ from transformers import pipeline
 from serving.api.parameters import EncodingParameters
 from serving.engine.checkpoint import Checkpoint
 from serving.engine.encode.encoder import Encoder
-from serving.engine.encode.inputs import Inputs
+from serving.engine.encode.endpoints import Inputs
 from serving.engine.encode.pooling import MODES
 from serving.weights import ModelError, Task
 from tests.support.engine import CPU, NEEDS_GPU, from_hub
