@@ -10,7 +10,7 @@ from fleetops.fleets.models import Fleet
 from fleetops.sizing.models import Prometheus
 from fleetops.sizing.prometheus import connection
 from fleetops.sizing.prometheus.connection import CYCLES_BACKFILLED, PrometheusSettings, check_connection
-from fleetops.sizing.prometheus.queries import KINDS
+from fleetops.sizing.prometheus.intervals import KINDS
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,9 @@ from fleetops.errors import Refusal
 from fleetops.fleets.models import Alert, Fleet
 from fleetops.sizing.cycles import cycle_at
 from fleetops.sizing.models import Prometheus
-from fleetops.sizing.prometheus import queries, vllm
+from fleetops.sizing.prometheus import vllm
 from fleetops.sizing.prometheus.client import PrometheusClient, TimeSeries, matcher, open_client
-from fleetops.sizing.prometheus.intervals import reads_vllm
-from fleetops.sizing.prometheus.queries import KINDS, REQUESTS
+from fleetops.sizing.prometheus.intervals import KINDS, REQUESTS, reads_vllm, values_of
 from fleetops.sizing.prometheus.scrapes import MARGIN_S
 from fleetops.sizing.traffic.trace import Gauge
 
@@ -168,9 +167,9 @@ def check_connection(source: Prometheus) -> tuple[list[str], int]:
 def _try_query(server: PrometheusClient, kind: str, query: str, now: int) -> str:
     # Try the last minutes first, then further back for a fleet that has scaled to zero.
     for step_s, steps in ((15, 20), (MARGIN_S, LOOKBACK_S // MARGIN_S)):
-        values = queries.values_of(server, kind, query, now - step_s * np.arange(steps, -1.0, -1))
+        values = values_of(server, kind, query, now - step_s * np.arange(steps, -1.0, -1))
         if len(known := values[~np.isnan(values)]):
-            unit = " a second" if kind == queries.REQUESTS else ""
+            unit = " a second" if kind == REQUESTS else ""
             return f"The query for {kind} last gave {known[-1]:,.4g}{unit}."
     if kind == Gauge.COLD_START:
         return f"The query for {kind} has given nothing yet."

@@ -1,5 +1,6 @@
-"""Reads the next interval of a fleet's metrics from its Prometheus, and says how far polling has got."""
+"""Reads the next interval of a fleet's metrics from its Prometheus, with vLLM's names or any `--query`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from functools import partial
@@ -8,8 +9,8 @@ import numpy as np
 
 from fleetops.sizing.decided import decided_at
 from fleetops.sizing.models import Prometheus
-from fleetops.sizing.prometheus import queries, vllm
-from fleetops.sizing.prometheus.client import MAX_POINTS, PrometheusClient
+from fleetops.sizing.prometheus import vllm
+from fleetops.sizing.prometheus.client import MAX_POINTS, PrometheusClient, PrometheusError
 from fleetops.sizing.prometheus.scrapes import MARGIN_S, SCRAPES_UNTIL_GONE, Grid, interval_of
 from fleetops.sizing.traffic.stored_starts import Origin, stored_starts
 from fleetops.sizing.traffic.trace import COUNTS, Floats, Gauge, Trace
@@ -21,6 +22,11 @@ SAMPLES_PER_INTERVAL = 30_000
 # Each poll rereads this many polls' time, for samples that arrived late by remote write.
 REREAD_POLLS = 5
 STALE_AFTER_POLLS = 10
+# Requests a second.
+REQUESTS = "requests"
+KINDS = (REQUESTS, *map(str, Gauge))
+ADDITIVE = {REQUESTS, Gauge.READY, Gauge.RUNNING, Gauge.QUEUED}
+STORED_PRECISION_S = 0.01
 
 
 @dataclass(frozen=True)
@@ -47,7 +53,7 @@ def stale_before(source: Prometheus, now: datetime) -> datetime:
 
 def reads_vllm(source: Prometheus) -> bool:
     # With a custom query for requests and no selector, any vLLM series may be another fleet's.
-    return bool(source.selector) or queries.REQUESTS not in source.queries
+    return bool(source.selector) or REQUESTS not in source.queries
 
 
 def next_interval(server: PrometheusClient, source: Prometheus, now: float) -> PolledInterval | None:
@@ -78,10 +84,10 @@ def next_interval(server: PrometheusClient, source: Prometheus, now: float) -> P
         series, mixed = metrics.series(decided_at(source.fleet, edges[:-1]).target_s), metrics.mixed[-1]
     for kind, query in source.queries.items():
         if kind == Gauge.COLD_START:
-            values = queries.starts_of(server, query, edges, partial(_last_start_s, source, edges[0]))
+            values = starts_of(server, query, edges, partial(_last_start_s, source, edges[0]))
         else:
-            values = queries.values_of(server, kind, query, edges)
-        series |= {COUNTS: values * step_s} if kind == queries.REQUESTS else {kind: values}
+            values = values_of(server, kind, query, edges)
+        series |= {COUNTS: values * step_s} if kind == REQUESTS else {kind: values}
     counts = series.pop(COUNTS, np.full(len(edges) - 1, np.nan))
     trace = Trace(
         float(edges[0]), step_s, counts, gauges={Gauge(name): each for name, each in series.items()}
@@ -97,3 +103,40 @@ def _last_start_s(source: Prometheus, before: float) -> float:
 def _step_for(min_s: float) -> int:
     # Allow for jitter in the scrape interval.
     return next((each for each in STEPS_S if each >= 0.9 * min_s), STEPS_S[-1])
+
+
+def values_of(server: PrometheusClient, kind: str, query: str, edges: Floats) -> Floats:
+    """Returns the query's value at the end of each step, since a rate looks backwards."""
+    return _at_edges(server, kind, query, edges)[1:]
+
+
+def starts_of(
+    server: PrometheusClient, query: str, edges: Floats, last_stored_s: Callable[[], float]
+) -> Floats:
+    """Returns each step's new cold start. The gauge keeps showing the last one, so only a change counts."""
+    values = _at_edges(server, Gauge.COLD_START, query, edges)
+    known = np.flatnonzero(values > 0)
+    if len(known):
+        before_s = last_stored_s() if known[0] else np.nan
+        is_same = np.diff(values[known], prepend=np.nan) == 0
+        is_same[0] = abs(values[known[0]] - before_s) <= STORED_PRECISION_S
+        values[known[is_same]] = np.nan
+    return np.where(values > 0, values, np.nan)[1:]
+
+
+def _at_edges(server: PrometheusClient, kind: str, query: str, edges: Floats) -> Floats:
+    step_s = edges[1] - edges[0]
+    found = server.query_range(query, edges[0], edges[-1], step_s)
+    totals, terms = np.zeros(len(edges)), np.zeros(len(edges))
+    for each in found:
+        indexes = np.rint((each.times - edges[0]) / step_s).astype(int).clip(0, len(edges) - 1)
+        totals[indexes] += each.values
+        terms[indexes] += 1
+    if kind not in ADDITIVE and terms.max() > 1:
+        raise PrometheusError(
+            f"The query for {kind} gives several series, which cannot be added. Make it give one."
+        )
+    values = np.where((terms > 0) & (totals >= 0), totals, np.nan)
+    if kind == Gauge.LATE_SHARE and (values > 1.001).any():
+        raise PrometheusError(f"The query for {kind} gives more than 1. It is a share, and not a percentage.")
+    return values

@@ -9,8 +9,7 @@ from typing import Any, TypeVar
 from redis import RedisError
 
 from serving.node.health.ejection import Ejector, FailureKind, HealthFailure
-from serving.node.health.outliers import slowdown
-from serving.node.health.passive import ReplicaHealth
+from serving.node.health.passive import ReplicaHealth, slowdown
 from serving.node.health.probes import ProbeFailed, Prober
 from serving.node.runtimes.base import Runtime
 from serving.protocol import replica_flags

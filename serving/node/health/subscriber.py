@@ -9,8 +9,7 @@ import msgspec
 from redis import RedisError
 from redis.asyncio import Redis
 
-from serving.node.health.outliers import TimedSample
-from serving.node.health.passive import ReplicaHealth
+from serving.node.health.passive import ReplicaHealth, TimedSample
 from serving.protocol import redis_keys, routing_table
 from serving.protocol.health_reports import HealthReport
 from serving.protocol.routing_table import RoutingTable

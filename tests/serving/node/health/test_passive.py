@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from serving.node.health.outliers import TimedSample, slowdown
+from serving.node.health.passive import TimedSample, slowdown
 from serving.protocol.health_reports import LatencySample
 
 # Seconds to read a token and to write one, and how much each concurrent request slows a step.
