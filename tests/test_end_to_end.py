@@ -78,7 +78,7 @@ def a_reader_reads_and_verifies(site, page, folder):
         [re.compile(rf"{s} in \d+\.\d s") for s in starts]
     )
     expect(page.locator(".entry").first).to_have_css("position", "relative")
-    page.get_by_role("link", name="Verify").click()
+    page.get_by_role("link", name="Verify", exact=True).click()
     recipe = page.locator("pre").last.inner_text()
     checked = subprocess.run(["bash", "-ec", recipe], cwd=folder, capture_output=True, text=True, check=True)
     assert checked.stdout.startswith(f"All {3 + len(starts)} entries verify.")

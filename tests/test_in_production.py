@@ -1,5 +1,6 @@
 """Two web hosts and two nodes, in network namespaces, behind the nginx configuration in deploy/."""
 
+import html
 import json
 import re
 import shutil
@@ -169,7 +170,7 @@ def test_inference_goes_on_while_the_database_is_unreachable_and_pages_say_so(de
         assert text_of(ask(deployment)) == "0 1 2 "
         page, answer = (deployment.nginx.client().get(path) for path in ("/", "/api/entries/"))
         assert (page.status_code, answer.status_code) == (503, 503)
-        assert answer.json()["error"]["message"] in page.text
+        assert answer.json()["error"]["message"] in html.unescape(page.text)
         assert "The database cannot be used" in deployment.site.attempt("status").stderr
     finally:
         deployment.database.start()

@@ -160,5 +160,5 @@ def test_durations():
 
 @pytest.mark.parametrize("flag", ["--kv-cache 1GiB", "--trust-remote-code"])
 def test_the_built_in_engines_settings_are_refused_for_another_server(admin, flag):
-    with pytest.raises(Refusal, match="built-in engine"):
+    with pytest.raises(Refusal, match=r"only for the built-in engine|only goes with --model"):
         run(f"fleet add far --url http://127.0.0.1:1/v1 {flag}")

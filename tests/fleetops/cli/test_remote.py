@@ -101,7 +101,7 @@ def test_nothing_is_signed_if_the_site_drafts_something_else(maria, register_key
     monkeypatch.setattr(
         decisions,
         "draft_decision",
-        lambda actor, fleet, asked, *more: honest(actor, fleet, replace(asked, replicas=3, ceiling=3)),
+        lambda actor, fleet, asked, *_, **__: honest(actor, fleet, replace(asked, replicas=3, ceiling=3)),
     )
     assert "nothing was signed" in laptop("--key", key.path).stderr
     assert log.head().seq == 4

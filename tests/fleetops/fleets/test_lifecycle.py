@@ -26,7 +26,7 @@ def test_addresses_and_paths_stay_out_of_the_record(admin, fleet, tiny_model):
     [
         ("chat", {"urls": [URL]}, "already a fleet"),
         ("a/b", {"urls": [URL]}, "cannot name a fleet"),
-        ("new", {"urls": [URL], "choices": FleetSettings(slots=0)}, "slots"),
+        ("new", {"urls": [URL], "settings": FleetSettings(slots=0)}, "slots"),
         ("new", {"urls": ["127.0.0.1:1/v1"]}, "not a server's base URL"),
         ("new", {"urls": ["http://127.0.0.1:1"]}, "not a server's base URL"),
         ("new", {"urls": ["http://127.0.0.1:port/v1"]}, "not a server's base URL"),
@@ -62,8 +62,8 @@ def test_each_change_is_a_configuration_that_later_decisions_cite(admin, fleet):
 def test_a_first_decision_can_be_signed(admin, register_key):
     key, strict = register_key(admin), FleetSettings(own_key_required=True)
     with pytest.raises(Refusal, match="--key"):
-        add_fleet(admin, "new", ONE, urls=[URL], choices=strict)
-    fleet = add_fleet(admin, "new", ONE, urls=[URL], choices=strict, sign=key.sign)
+        add_fleet(admin, "new", ONE, urls=[URL], settings=strict)
+    fleet = add_fleet(admin, "new", ONE, urls=[URL], settings=strict, sign=key.sign)
     assert fleet.decision_in_force().entry.body.signer == key.fingerprint()
 
 

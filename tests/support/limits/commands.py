@@ -123,7 +123,7 @@ ENTRIES = {
     ),
     "decisions that one entry cancels": Trial(lambda n: DECIDE + " --cancel 3" * n, "up to 50 others"),
     "a decision's `--rejected` alternatives": Trial(
-        lambda n: DECIDE + " --rejected No" * n, "at most 10 options"
+        lambda n: DECIDE + " --rejected No" * n, "at most 10 rejected options"
     ),
     "one `--rejected` alternative": line(DECIDE + " --rejected {x}", "the limit is 1000"),
     "the text of `--predict`": line(DECIDE + " --predict {x}", "the limit is 1000"),
@@ -183,7 +183,7 @@ FILES = {
         costly=True,
         memory_mib=320,
     ),
-    "`--backfill`": Trial(lambda n: polled(f"--backfill {n}s"), "up to 400d"),
+    "`--backfill`": Trial(lambda n: polled(f"--backfill {n}s"), "at most 400d"),
     "`--prometheus`, `--selector` or `--query`": Trial(lambda n: polled(f"--query {'x' * n}"), "up to 8,192"),
     "one answer from Prometheus": Trial(endless_prometheus, "over 128 MiB", costly=True, memory_mib=256),
 }
@@ -193,9 +193,9 @@ SIZING = {
     "`advise --price`": line("advise none.csv nor.csv --price {n}", "to 1,000,000, not 1,000,001"),
     "`advise --cold-start`": line("advise none.csv nor.csv --cold-start {s}", "from 0.001 to 7,200 s"),
     "`advise --service-time`": line("advise none.csv nor.csv --service-time {s}", "from 0.001 to 3,600 s"),
-    "a replay's requests": Trial(lambda n: replay_of(n, over_s=3600), "up to 2,000,000", costly=True),
+    "a replay's requests": Trial(lambda n: replay_of(n, over_s=3600), "at most 2,000,000", costly=True),
     "a replay's peak request rate": Trial(
-        lambda n: replay_of(60 * n, over_s=60), "up to 2,000.", costly=True
+        lambda n: replay_of(60 * n, over_s=60), "at most 2,000.", costly=True
     ),
     "`replay --speed` or `--scale`": line("replay none none.csv --speed {n}", "from 0.000001 to 1000000"),
     "`replay --max-open`": line("replay none none.csv --max-open {n}", "to 20,000"),
