@@ -10,6 +10,8 @@ from tests.support.load import under_load
 from tests.support.stand_in import paced_command
 from tests.support.waiting import wait_for
 
+pytestmark = pytest.mark.slow
+
 PACED = paced_command(token_s=0.02)
 
 

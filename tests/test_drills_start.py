@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("module", ["benchmarks.drills", "benchmarks.fleet"])
 def test_the_command_loads_without_djangos_settings(module, monkeypatch):

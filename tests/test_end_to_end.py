@@ -13,6 +13,8 @@ from serving.node.runtimes.standbys import FORK_IS_SAFE
 from tests.support.http import CLIENT, text_of
 from tests.support.independent_verifier import verified_bodies
 
+pytestmark = pytest.mark.slow
+
 QUESTION = {
     "model": "demo",
     "messages": [{"role": "user", "content": "What is the capital of France?"}],

@@ -8,10 +8,13 @@ import re
 from bisect import bisect_left
 
 import httpx2
+import pytest
 
 from serving.router.metrics.meter import BUCKET_BOUNDS_MS
 from tests.support.stand_in import paced_command
 from tests.support.waiting import wait_for
+
+pytestmark = pytest.mark.slow
 
 REPLAYED, PROMPT_TOKENS = 300, 7
 # `replay` first sends three requests for one token, to learn how the server counts.

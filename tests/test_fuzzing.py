@@ -25,6 +25,7 @@ FINDINGS = {
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TARGETS)
 def test_damaged_input_is_read_or_refused_and_never_crashes(name):
     target, chance = TARGETS[name], random.Random(0)

@@ -22,6 +22,8 @@ from tests.support.site import FLEETOPS, Site
 from tests.support.stand_in import StandIn, paced_command
 from tests.support.waiting import wait_for
 
+pytestmark = pytest.mark.slow
+
 PROMPT = [{"role": "user", "content": "My private question"}]
 
 

@@ -16,7 +16,7 @@ from tests.support.limits import commands, requests, table
 from tests.support.limits.servers import engine_serving, scripted_replica
 from tests.support.router import FLEET, Router
 
-pytestmark = pytest.mark.timeout(30, func_only=True)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(30, func_only=True)]
 TRIALS = commands.TRIALS | requests.PAGES | requests.BODIES | requests.ANSWERS | requests.ENGINE
 
 

@@ -15,6 +15,8 @@ from tests.support.site import Site
 from tests.support.stand_in import paced_command
 from tests.support.waiting import wait_for
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def started():

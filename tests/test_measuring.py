@@ -10,7 +10,7 @@ from tests.support.site import Site
 from tests.support.stand_in import StandIn
 from tests.support.waiting import wait_for
 
-pytestmark = pytest.mark.any_database
+pytestmark = [pytest.mark.slow, pytest.mark.any_database]
 
 LOG = "time,prompt_tokens,output_tokens\n" + "".join(f"2025-03-01T10:00:0{at}Z,20,5\n" for at in range(6))
 

@@ -9,8 +9,12 @@ import sys
 import venv
 from pathlib import Path
 
+import pytest
+
 from tests.support.http import CLIENT
 from tests.support.site import Site
+
+pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parent.parent
 

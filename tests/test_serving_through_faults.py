@@ -11,6 +11,8 @@ from tests.support.load import under_load
 from tests.support.site import Site
 from tests.support.waiting import wait_for
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory, tiny_model):

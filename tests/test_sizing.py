@@ -13,6 +13,8 @@ from tests.support.prometheus import PASSWORD, SCRAPE_S, USER, ProcessLifetime, 
 from tests.support.traffic import swell
 from tests.support.waiting import wait_for
 
+pytestmark = pytest.mark.slow
+
 HOUR = 3600
 
 

@@ -52,6 +52,7 @@ def small_disk(folder):
         subprocess.run(["umount", folder], check=True)
 
 
+@pytest.mark.slow
 def test_a_disk_that_is_full_out_of_files_or_read_only(site):
     with small_disk(site.home):
         shutil.copytree(RELEASES[0] / "home", site.home, dirs_exist_ok=True)
@@ -84,6 +85,7 @@ def test_sqlite(said, tmp_path):
     assert "Check FLEETOPS_HOME and DATABASE_URL" in said(f"sqlite:///{tmp_path}/missing/site")
 
 
+@pytest.mark.slow
 def test_postgresql(said, postgresql):
     url = postgresql.url
     assert "refused the login" in said(url.replace(urlsplit(url).password, "wrong"))

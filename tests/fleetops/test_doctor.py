@@ -90,6 +90,7 @@ def test_every_alert_has_a_remedy(doctor, fleet):
     assert "logs/worker.log" in doctor("fleets")
 
 
+@pytest.mark.slow
 def test_with_no_site_it_says_so_and_makes_none(site):
     done = site.attempt("doctor")
     assert (done.returncode, site.home.exists()) == (1, False)

@@ -154,6 +154,7 @@ def test_a_url_with_no_rule_is_noticed_and_refused_even_to_an_admin(admin, setti
     assert logged_in(admin).get("/new/").status_code == 403
 
 
+@pytest.mark.slow
 def test_public_urls_need_no_login_and_name_no_replica_or_key(names):
     for each in listed(PUBLIC):
         response = Client().get(each)
@@ -163,6 +164,7 @@ def test_public_urls_need_no_login_and_name_no_replica_or_key(names):
         assert "/replicas/" not in response.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("needed", "where"), GATED)
 def test_only_a_user_with_the_scope_gets_in(names, fleet, make_fleet, user_with, needed, where):
     paths, scopes = listed(GATED[needed, where], **names), needed.split()
@@ -182,6 +184,7 @@ def test_only_a_user_with_the_scope_gets_in(names, fleet, make_fleet, user_with,
     assert_let_in(paths, logged_in(user_with(scopes, there, timezone.now() + timedelta(hours=1))))
 
 
+@pytest.mark.slow
 def test_only_admins_get_into_their_pages_and_the_django_admin(names, admin, user_with):
     (staff := user_with(Scope)).is_staff = True
     staff.save()
@@ -221,6 +224,7 @@ def test_only_a_key_with_the_scope_gets_in(admin, fleet, make_fleet, user_with, 
     assert gets(grantee) is True
 
 
+@pytest.mark.slow
 def test_a_private_fleet_looks_like_none_to_those_with_no_grant_on_it(admin, fleet, make_fleet, user_with):
     make_fleet("hidden", level="private").replicas.create(id="ab12")
     client = logged_in(outsider := user_with(Scope, fleet))

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 HERE = Path(__file__).parent
 # Locks, triggers, constraints, sums, ordering, search, and text that only one database refuses.
 STORAGE_TESTS = """

@@ -14,6 +14,8 @@ from tests.support.forms import words
 from tests.support.records import verify_stored
 from tests.support.released import FOLDER
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def upgraded(committing, home, settings, monkeypatch):

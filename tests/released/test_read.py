@@ -6,7 +6,7 @@ from django.utils.html import escape
 from fleetops.record.models import Entry
 from tests.support.released import RELEASES
 
-pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda each: each.name)
+pytestmark = [pytest.mark.slow, pytest.mark.parametrize("release", RELEASES, ids=lambda each: each.name)]
 
 
 def test_every_entry_is_found_by_its_headline_date_and_number(restored, client):

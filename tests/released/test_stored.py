@@ -16,7 +16,7 @@ from fleetops.record.verify import verify
 from tests.support.records import verify_stored
 from tests.support.released import RELEASES
 
-pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda each: each.name)
+pytestmark = [pytest.mark.slow, pytest.mark.parametrize("release", RELEASES, ids=lambda each: each.name)]
 # The tables whose rows are now in another.
 MOVED_TO = {
     "sizing_check": "sizing_checkeddecision",

@@ -53,6 +53,7 @@ def test_routes():
     assert_still_offered("routes", [*patterns(get_resolver()), *(f"/v1{path}" for path in ENDPOINTS)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("release", RELEASES[-1:], ids=lambda each: each.name)
 def test_json_fields_and_metrics(restored, redis, client):
     Fleet.objects.get(name="chat").replicas.create(state="ready")

@@ -14,6 +14,7 @@ def client():
         yield openai_client(url, "any")
 
 
+@pytest.mark.slow
 def test_a_stream_has_as_many_tokens_as_were_asked_for_and_counts_words(client):
     *chunks, last = client.chat.completions.create(
         model="paced",

@@ -22,6 +22,7 @@ def maria(admin, crew, make_user):
     return user
 
 
+@pytest.mark.slow
 def test_a_member_has_a_groups_grant_and_no_more(maria, fleet, make_user):
     assert permitted_fleets(maria, Scope.OPERATE).fleet_ids == {fleet.id}
     assert not permitted_fleets(maria, Scope.METRICS)

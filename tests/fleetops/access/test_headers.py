@@ -44,6 +44,7 @@ def test_behind_tls_cookies_are_secure_and_plain_http_is_redirected(client, admi
     assert client.get("/login/", headers={"X-Forwarded-Proto": "http"}).url == f"{HTTPS}/login/"
 
 
+@pytest.mark.slow
 @pytest.mark.any_database
 def test_the_deployment_check_is_clean_with_an_https_url(tmp_path, home):
     site = Site(tmp_path)

@@ -15,6 +15,7 @@ def log_in(password, name="admin", address="127.0.0.2"):
     return Client(REMOTE_ADDR=address).post("/login/", {"username": name, "password": password}).status_code
 
 
+@pytest.mark.slow
 def test_five_failures_lock_a_name_out_from_one_address_for_a_while(admin):
     assert [log_in("wrong") for _ in range(5)] == [200] * 4 + [429]
     assert (log_in(RIGHT), log_in(RIGHT, address="127.0.0.3")) == (429, 302)
@@ -25,6 +26,7 @@ def test_five_failures_lock_a_name_out_from_one_address_for_a_while(admin):
     assert log_in(RIGHT) == 302
 
 
+@pytest.mark.slow
 def test_an_address_that_tries_many_names_is_locked_out_and_cannot_fill_the_log(admin):
     statuses = [log_in("wrong", f"name{number}") for number in range(55)]
     assert (statuses[0], statuses[-1], log_in(RIGHT)) == (200, 429, 429)

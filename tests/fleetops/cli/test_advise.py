@@ -26,6 +26,7 @@ def traffic(tmp_path):
     return path
 
 
+@pytest.mark.slow
 def test_a_file_needs_no_site_and_its_report_nothing_else(site, traffic, browser):
     flags = ("--cycle", "2h", "--present", "20", "--report", "report.html")
     *_, sentence, _, line = site.run("advise", str(traffic), *flags).splitlines()
@@ -44,6 +45,7 @@ def test_a_file_needs_no_site_and_its_report_nothing_else(site, traffic, browser
     assert page.locator(".wide").evaluate("plans => plans.scrollWidth <= plans.clientWidth")
 
 
+@pytest.mark.slow
 def test_a_fleets_advice_ends_in_a_line_that_decides_with_evidence_and_a_prediction(make_fleet):
     fleet = make_fleet("chat", cycle_s=3600)
     measure(fleet, midnight(0) - DAY / 4, [1] * 180)
@@ -61,6 +63,7 @@ def test_a_fleets_advice_ends_in_a_line_that_decides_with_evidence_and_a_predict
     assert body["rejected"]
 
 
+@pytest.mark.slow
 def test_a_new_fleet_is_advised_on_old_imports_with_its_profile_until_it_is_reconfigured(admin, make_fleet):
     fleet = make_fleet("chat", cycle_s=3600)
     store(fleet, rates([1] * 6, start=midnight(400)))

@@ -25,6 +25,7 @@ def leftovers(demo):
     return [*(demo.folder / "tmp").glob("fleetops-demo-*"), *demo.folder.glob("real.*"), *demo.home.glob("*")]
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_the_demo_goes_through_the_loop_to_an_outcome_and_leaves_nothing(demo):
     assert demo.process.wait(560) == 0, demo.output
@@ -41,6 +42,7 @@ def test_the_demo_shows_no_cycle_that_ended_before_its_traffic_began():
     assert busiest([quiet, busy, idle]) is busy
 
 
+@pytest.mark.slow
 def test_a_demo_that_is_stopped_takes_its_site_with_it(demo):
     demo.wait_for_output("$ fleetops replay", timeout_s=200)
     started = psutil.Process(demo.process.pid).children(recursive=True)

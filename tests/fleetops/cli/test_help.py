@@ -7,6 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from fleetops.cli.main import USAGE
 from tests.support.commands import command_names, parsers
 
@@ -32,6 +34,7 @@ def test_every_command_is_listed_and_has_an_example_that_it_would_accept(tmp_pat
     assert listed == set(COMMANDS)
 
 
+@pytest.mark.slow
 def test_no_help_imports_torch_or_makes_a_home(tmp_path):
     code = f"""if True:
         import contextlib, sys

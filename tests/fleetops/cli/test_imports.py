@@ -39,6 +39,7 @@ def total(fleet):
     return round(store.load(fleet, midnight(30), midnight(0)).total)
 
 
+@pytest.mark.slow
 def test_a_dry_run_changes_nothing_and_previews_what_the_site_then_publishes(seen, hourly):
     run(f"import seen {hourly(9, days(1, 1, 1, 1))}")
     published, head, before = new_shapes(seen), log.head(), total(seen)

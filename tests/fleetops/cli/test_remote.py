@@ -16,6 +16,8 @@ from fleetops.record import log
 from tests.support.site import FLEETOPS
 from tests.support.waiting import wait_for
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def maria(served, fleet, make_user):

@@ -1,9 +1,12 @@
+import pytest
 from django.urls import reverse
 from django.utils import timezone
 
 from fleetops.access.keys import create_key
 from fleetops.dashboards.admin import COLUMNS
 from fleetops.fleets.models import Node
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_django_admin_shows_every_table_and_changes_none(client, admin, fleet, make_user):

@@ -16,7 +16,7 @@ from tests.support.browsing import assert_accessible
 from tests.support.records import add_traffic
 from tests.support.traffic import midnight, rates, swell
 
-pytestmark = pytest.mark.any_database
+pytestmark = [pytest.mark.slow, pytest.mark.any_database]
 
 ALWAYS = """
     /dashboard/ /dashboard/chat/ /dashboard/seen/?range=7d /dashboard/chat/usage/

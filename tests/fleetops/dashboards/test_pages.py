@@ -103,6 +103,7 @@ def test_without_redis_the_site_is_alive_but_not_ready_and_the_pages_say_why(das
     assert statuses == [200, 200, 200, 503]
 
 
+@pytest.mark.slow
 def test_a_replicas_and_a_nodes_page_have_their_figures(dashboard, fleet, send_heartbeats):
     started = {
         "cold_start_s": 12.5,
@@ -131,6 +132,7 @@ def test_a_replicas_and_a_nodes_page_have_their_figures(dashboard, fleet, send_h
     assert "its secret" not in own + node
 
 
+@pytest.mark.slow
 def test_a_user_with_one_fleet_can_reach_nothing_about_another(
     client, admin, fleet, make_fleet, make_user, make_key, send_heartbeats
 ):
@@ -173,6 +175,7 @@ def test_the_queries_do_not_grow_with_replicas_or_keys(dashboard, fleet, send_he
     assert counts[0] == counts[1]
 
 
+@pytest.mark.slow
 def test_operations_are_explained_first_and_leave_the_size_alone(dashboard, fleet, make_key, send_heartbeats):
     send_heartbeats()
     (first, _), key = [fleet.replicas.create(state="ready") for _ in range(2)], make_key()

@@ -72,6 +72,7 @@ def test_promtool_accepts_it_and_the_rules_which_use_only_its_names(dashboard, r
         assert re.search(rf"{used}[ {{,}}]", text), used
 
 
+@pytest.mark.slow
 @needs_prometheus
 @pytest.mark.any_database
 def test_a_real_prometheus_scrapes_it_and_raises_the_alerts(served, admin, fleet, requests, tmp_path):

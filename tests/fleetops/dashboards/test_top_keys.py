@@ -1,6 +1,8 @@
 import re
 from contextlib import ExitStack, closing
 
+import pytest
+
 from fleetops.dashboards.top_keys import top_keys
 from serving.protocol import routing_table
 from serving.router.metrics import key_activity
@@ -9,6 +11,7 @@ from tests.support.records import add_traffic
 from tests.support.waiting import wait_for
 
 
+@pytest.mark.slow
 def test_a_flood_comes_first_before_any_of_its_requests_has_ended(
     dashboard, fleet, router, set_routing_table, redis, keys, send_heartbeats
 ):

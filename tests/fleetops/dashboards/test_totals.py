@@ -3,6 +3,7 @@
 from collections import Counter
 from datetime import timedelta
 
+import pytest
 from django.utils import timezone
 
 from fleetops.access.models import Scope
@@ -36,6 +37,7 @@ def sums(rows, names):
     return {name: sum(int(row[name] or 0) for row in rows) for name in names}
 
 
+@pytest.mark.slow
 def test_a_known_mix_of_requests_adds_up_everywhere(
     dashboard, fleet, router, set_routing_table, stand_in, redis, keys
 ):

@@ -40,6 +40,7 @@ def assert_only_entry_5_is_gone(fleet):
     assert (log.head().content["kind"], log.head().content["cancels"]) == ("cancellation", [5])
 
 
+@pytest.mark.slow
 def test_the_command_needs_no_size_and_changes_nothing_else(launching, client, tmp_path):
     assert "Entry 4 stays in force" in run("decide chat --cancel 5 --why Postponed")
     assert_only_entry_5_is_gone(launching)
@@ -75,6 +76,7 @@ def test_the_api_cancels_when_it_is_sent_no_size(launching, admin, client):
     assert_only_entry_5_is_gone(launching)
 
 
+@pytest.mark.slow
 def test_a_fleet_that_requires_own_keys_requires_them_to_cancel(
     served, launching, admin, register_key, client
 ):
@@ -91,6 +93,7 @@ def test_a_fleet_that_requires_own_keys_requires_them_to_cancel(
     assert log.head().body.signer == key.fingerprint()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
@@ -207,6 +210,7 @@ def test_an_admin_is_told_the_times_that_a_stranger_is(launching, admin, client)
     assert client.get("/api/entries/3/").json()["status"] == stranger
 
 
+@pytest.mark.slow
 def test_a_thousand_scheduled_decisions_have_their_states(fleet):
     first, day = log.head().seq + 1, timedelta(days=1)
     seqs = range(first, first + 1100)

@@ -89,6 +89,7 @@ def test_a_decision_that_is_overtaken_while_it_is_being_signed_is_refused(admin,
         decide(admin, fleet, Proposal(1, "Mine"), sign=slowly)
 
 
+@pytest.mark.slow
 def test_a_fleet_can_require_its_authors_own_keys(admin, fleet, register_key):
     configure(admin, fleet, FleetSettings(own_key_required=True))
     for unsigned in (
@@ -101,6 +102,7 @@ def test_a_fleet_can_require_its_authors_own_keys(admin, fleet, register_key):
     assert decide(admin, fleet, Proposal(1, "Why"), sign=key.sign).entry.body.signer == key.fingerprint()
 
 
+@pytest.mark.slow
 def test_a_grant_on_another_fleet_decides_nothing(fleet, make_fleet, make_user):
     with pytest.raises(Denied):
         decide(make_user("maria", Scope.DECIDE, make_fleet("other")), fleet, Proposal(1, "Why"))

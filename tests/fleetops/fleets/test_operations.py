@@ -26,6 +26,7 @@ def two(launched, until):
     assert Entry.objects.filter(body__kind=Kind.DECISION).count() == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("action", "fewest_ready"), [("drain", 1), ("restart", 2)])
 def test_a_replica_is_replaced_and_the_size_stays(two, admin, redis, until, action, fewest_ready):
     going, staying = two.replicas.live()
@@ -45,6 +46,7 @@ def test_a_replica_is_replaced_and_the_size_stays(two, admin, redis, until, acti
     assert going.id in Event.objects.get(topic="operation").text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["time", "return"])
 def test_an_ejected_replica_keeps_running_and_returns(two, admin, redis, until, ending):
     out, other = two.replicas.live()

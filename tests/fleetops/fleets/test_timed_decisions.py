@@ -83,6 +83,7 @@ def test_replicas_are_ordered_a_cold_start_ahead_and_go_when_the_time_is_over(la
     assert "wants 3 ready by" in fleet.scalings.get(after=3).reason
 
 
+@pytest.mark.slow
 def test_pages_caches_and_exports_follow_the_time_with_no_new_entry(fleet, at, client, tmp_path):
     run("decide chat --floor 1 --ceiling 3 --from 1h --until 30m --why Launch")
     tag = ""

@@ -27,6 +27,8 @@ from fleetops.storage import backup
 from fleetops.thread.export.writer import export
 from tests.support.commands import run
 
+pytestmark = pytest.mark.slow
+
 MINUTES = 120
 
 

@@ -19,6 +19,8 @@ from fleetops.record.models import Kind
 from fleetops.record.verify import VerificationError, verify
 from tests.support.records import publish_shape, verify_stored
 
+pytestmark = pytest.mark.slow
+
 TEXTS = ["Quiet.", 'A "quote", a \\ and\na line', "naïve 🙂 \u2028", "</p> {{ }}"]
 
 

@@ -57,6 +57,7 @@ def test_an_envelope_has_the_fields_of_format_1_and_names_the_key_as_openssh_doe
     }
 
 
+@pytest.mark.slow
 def test_concurrent_writers_make_one_unbroken_chain(committing, admin, tmp_path):
     def write(number):
         append(str(number))
@@ -91,6 +92,7 @@ def test_the_database_itself_refuses_to_change_an_envelope(admin, vendor, statem
         connection.cursor().execute(statement)
 
 
+@pytest.mark.slow
 def test_writers_killed_at_any_moment_lose_no_entry_and_leave_none_half_made(
     committing, fleet, home, tmp_path
 ):

@@ -15,6 +15,7 @@ from tests.support.ssh import make_key
 ONE = Proposal(1, "Why")
 
 
+@pytest.mark.slow
 def test_after_both_kinds_of_key_rotate_old_entries_still_verify(admin, fleet, home, register_key, tmp_path):
     old, old_site_key = register_key(admin), home.signing_key.read_bytes()
     decide(admin, fleet, ONE, sign=old.sign)
@@ -56,6 +57,7 @@ def test_a_key_is_added_once_and_by_its_owner_or_an_admin(admin, make_user, regi
         signers.retire_signer(admin, Entry.objects.get(seq=1).content["log"])
 
 
+@pytest.mark.slow
 def test_a_rotation_cut_off_before_it_moved_the_file_is_finished_by_the_next_entry(
     admin, fleet, home, tmp_path
 ):

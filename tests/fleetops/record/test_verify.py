@@ -21,6 +21,8 @@ from fleetops.record.verify import VerificationError, verify
 from fleetops.thread.export.writer import export
 from tests.support.records import Forger
 
+pytestmark = pytest.mark.slow
+
 SIGNED, REDACTED, WITHHELD, RELEASED, ROTATION, LAST = 5, 6, 7, 8, 10, 13
 
 

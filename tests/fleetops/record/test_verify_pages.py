@@ -22,6 +22,8 @@ from fleetops.thread.export.writer import export
 from tests.support.commands import run
 from tests.support.released import RELEASES
 
+pytestmark = pytest.mark.slow
+
 PAGE = "entries/3/index.html"
 NO_PAGES = "Not checked: any page"
 

@@ -53,6 +53,7 @@ def released_rows(release, table):
     return [(datetime.fromisoformat(at).replace(tzinfo=UTC), packed) for at, packed in rows]
 
 
+@pytest.mark.slow
 def test_imported_hours_join_the_measured_traffic_and_give_the_same_trace(committing, fleet):
     def read():
         trace = trace_of(fleet, midnight(3), midnight(2))
@@ -121,6 +122,7 @@ def test_stored_traffic_is_listed_in_stretches_that_can_be_withdrawn(admin, flee
     assert store.load(fleet, midnight(9), midnight(2)).total == 86400 + 172800 + 1800
 
 
+@pytest.mark.slow
 def test_the_old_unit_still_shows_and_is_superseded_where_its_traffic_is_there(client, make_observed):
     fleet = make_observed()
     lost, *kept = (old_shape(fleet, days_ago, 1.98) for days_ago in (6, 5, 4, 3))

@@ -25,6 +25,7 @@ def test_a_backup_is_private_and_the_command_says_why(source, fleet, file):
     assert json.loads(run(f"backup {file} --json"))["head"] == log.head().digest
 
 
+@pytest.mark.slow
 def test_a_backup_is_a_snapshot_and_blocks_no_writer(source, admin, fleet, file, monkeypatch):
     def write():
         decide(admin, fleet, Proposal(1, "Meanwhile."))
@@ -72,6 +73,7 @@ def test_a_rotation_that_cannot_write_its_backup_does_not_happen(source, tmp_pat
     assert log.head().seq == 1
 
 
+@pytest.mark.slow
 def test_every_cut_and_every_changed_byte_is_refused_or_harmless(source, file, tmp_path):
     backup.write(file)
     whole, damaged = file.read_bytes(), tmp_path / "damaged"

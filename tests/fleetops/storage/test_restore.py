@@ -21,6 +21,8 @@ from fleetops.storage import backup
 from tests.support.commands import run
 from tests.support.records import add_traffic, publish_shape, verify_stored
 
+pytestmark = pytest.mark.slow
+
 
 def contents(file):
     with zipfile.ZipFile(file) as archive:

@@ -14,6 +14,8 @@ from serving.system import files
 from tests.support.commands import run
 from tests.support.released import RELEASES
 
+pytestmark = pytest.mark.slow
+
 # Runs a command that kills itself when it reaches a function.
 KILLED_AT = """
 import os, pkgutil, signal, sys

@@ -6,6 +6,8 @@ import threading
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 FREE_PORT = ("--bind", "127.0.0.1:0")
 
 

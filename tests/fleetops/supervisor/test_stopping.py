@@ -11,6 +11,8 @@ from tests.support.site import Site
 from tests.support.stand_in import paced_command
 from tests.support.waiting import wait_for
 
+pytestmark = pytest.mark.slow
+
 UP = ("up", "--no-demo", "--workers", "1", "--bind", "127.0.0.1:0")
 LINUX_ONLY = pytest.mark.skipif(not psutil.LINUX, reason="It reads a process's signal mask in /proc.")
 

@@ -14,6 +14,8 @@ from tests.support.http import CLIENT, HELLO, text_of
 from tests.support.site import Site
 from tests.support.waiting import wait_for
 
+pytestmark = pytest.mark.slow
+
 
 def stream(site, model="paced"):
     return site.client().chat.completions.create(model=model, messages=HELLO, max_tokens=3, stream=True)

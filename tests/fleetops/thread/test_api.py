@@ -35,6 +35,7 @@ def signed(body, key):
     return {"body": body, "signature": key.sign(body.encode()).decode()}
 
 
+@pytest.mark.slow
 def test_the_record_reads_as_json(client, admin, fleet, settings):
     for _ in range(20):
         decide(admin, fleet, Proposal(1, "Again"))

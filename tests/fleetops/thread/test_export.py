@@ -23,6 +23,8 @@ from fleetops.thread.pages import listing
 from tests.support.crawling import Addresses, links_in
 from tests.support.records import publish_shape
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def short_pages(monkeypatch):

@@ -13,7 +13,7 @@ from fleetops.thread.export.writer import export
 from tests.support.browsing import assert_accessible
 from tests.support.records import add_samples, publish_shape
 
-pytestmark = pytest.mark.any_database
+pytestmark = [pytest.mark.slow, pytest.mark.any_database]
 WIDE_TABLE = "\n".join(cell * 9 + "|" for cell in ("|a wide heading", "|-", "|1"))
 MARKDOWN = f"### Deep\n\n{'unbroken' * 30}\n\n    {'code ' * 60}\n\n{WIDE_TABLE}"
 

@@ -22,7 +22,7 @@ from fleetops.sizing.traffic.store import store
 from fleetops.thread.pages import contexts
 from tests.support.traffic import rates, swell
 
-pytestmark = pytest.mark.any_database
+pytestmark = [pytest.mark.slow, pytest.mark.any_database]
 NAME, AUTHOR, LABEL = "W" * 64, "m" * 64, "M" * 64
 HOUR = timedelta(hours=1)
 # Text that leaves the screen or its own box, and numbers that are split between lines.

@@ -102,6 +102,7 @@ def leaks(texts, markers):
     ]
 
 
+@pytest.mark.slow
 def test_no_marker_reaches_an_anonymous_reader(markers, client, tmp_path):
     read = {
         path: response.text + str(response.headers)
@@ -117,6 +118,7 @@ def test_no_marker_reaches_an_anonymous_reader(markers, client, tmp_path):
     assert leaks(read, markers) == []
 
 
+@pytest.mark.slow
 def test_an_anonymous_reader_learns_nothing_by_guessing(markers, client, make_user):
     outsider = Client()
     outsider.force_login(make_user("outsider", Scope.INFER))

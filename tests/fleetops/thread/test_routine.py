@@ -3,6 +3,7 @@
 import re
 from importlib import import_module
 
+import pytest
 from django.apps import apps
 
 from fleetops.fleets.entries.notes import Note, respond
@@ -21,6 +22,7 @@ def publish_outcome(fleet, verdict):
     return log.append(fleet.draft(Kind.OUTCOME, details, text="Text")).seq
 
 
+@pytest.mark.slow
 def test_the_sites_unclear_outcomes_fold_everywhere_and_a_persons_do_not(client, admin, fleet, tmp_path):
     judged = publish_outcome(fleet, "wrong")
     opinion = respond(admin, Kind.OUTCOME, 3, Note("Text", verdict="unclear")).seq

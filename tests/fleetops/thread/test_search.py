@@ -46,6 +46,7 @@ def in_feed(response):
     return [int(each.get("href").split("/")[-2]) for each in links]
 
 
+@pytest.mark.slow
 def test_every_headline_finds_its_entry(client, find, admin, make_observed):
     fleet = make_observed("llama-3.1:8b" + "x" * 52)
     decide(admin, fleet, Proposal(1000, "Why"))
@@ -172,6 +173,7 @@ def test_the_index_follows_a_change_of_wording(find, fleet, monkeypatch):
     assert (find("chat is launched"), find("chat starts")) == ([3], [])
 
 
+@pytest.mark.slow
 def test_withheld_and_redacted_entries_are_found_only_by_what_is_public(client, find, admin, make_observed):
     public, private = make_observed("open"), make_observed("closed", level="private")
     redacted = write_lesson(admin, public, Note("secret, with 77 replicas", title="Title")).seq

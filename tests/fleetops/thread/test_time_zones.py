@@ -3,6 +3,7 @@
 import re
 from datetime import timedelta
 
+import pytest
 from django.utils import timezone
 
 from fleetops.fleets.entries.notes import Note, write_lesson
@@ -20,6 +21,7 @@ def zones(text):
     return [found and found[1] for found in (re.search(r"Times are in (\S+)\.", each) for each in captions)]
 
 
+@pytest.mark.slow
 def test_on_a_fleets_page_its_shapes_its_advice_and_its_report(client, admin, make_observed):
     fleet = make_observed(cycle_s=3600, time_zone="Asia/Tokyo")
     store(fleet, rates([*swell(1, 9, 60)] * 2, 60, midnight(1), service_time=2))

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 import httpx2
 import psutil
+import pytest
 
 from serving.protocol.messages import StartCommand
 from serving.system.processes import KnownProcess
@@ -46,6 +47,7 @@ def test_a_server_with_several_models_needs_one_named(agent, stand_in):
     assert agent.reaches("ready", "b").model == "two"
 
 
+@pytest.mark.slow
 def test_a_start_command_delivered_again_starts_nothing_even_after_the_stop(agent):
     start(agent.start())
     start(agent)
@@ -67,6 +69,7 @@ def test_a_replica_that_dies_is_reported_with_the_cause(agent):
     assert "The weights are broken." in agent.reaches("stopped", "b").reason
 
 
+@pytest.mark.slow
 def test_a_failing_replica_is_ejected_and_returns_once_it_answers(agent, stand_in):
     server = stand_in()
     start(agent.start(), url=server.url, upstream_model="paced")
@@ -79,6 +82,7 @@ def test_a_failing_replica_is_ejected_and_returns_once_it_answers(agent, stand_i
     assert agent.reaches("ready").reason == ""
 
 
+@pytest.mark.slow
 def test_a_replica_that_keeps_failing_is_stopped(agent):
     start(agent.start(unhealthy_timeout_s=0.2))
     tell(agent.reaches("ready").url, models_status=500)
@@ -86,6 +90,7 @@ def test_a_replica_that_keeps_failing_is_stopped(agent):
     assert engines() == []
 
 
+@pytest.mark.slow
 def test_a_new_agent_adopts_replicas_that_are_ready_or_loading(agent):
     start(agent.start(command=(*COMMAND, "--behaviour", json.dumps({"hang_at": 0}))))
     start(agent, "b")
@@ -107,6 +112,7 @@ def release(url):
         return tell(url, hang_at=None)
 
 
+@pytest.mark.slow
 def test_replicas_are_told_how_many_share_the_host_and_not_the_sites_secrets(agent, monkeypatch):
     monkeypatch.setenv("REDIS_URL", "redis://:secret@127.0.0.1")
     start(agent.start())

@@ -43,6 +43,7 @@ def test_replicas_that_slow_as_they_fill_do_not_make_the_count_swing(seed):
     assert run.late_share(since=100) < 0.01
 
 
+@pytest.mark.slow
 def test_bursty_traffic_earns_a_margin_that_keeps_the_error_budget():
     shares = []
     for rng in map(random.Random, range(3)):

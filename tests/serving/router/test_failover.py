@@ -92,6 +92,7 @@ def test_replicas_that_are_all_too_busy_give_503(router, rotate, stand_in):
     assert (response.status_code, response.headers["Retry-After"]) == (503, "5")
 
 
+@pytest.mark.slow
 def test_a_request_that_times_out_moves_and_gives_its_slot_back(router, rotate, stand_in, all_released):
     stuck, _ = rotate(stand_in(hang_at=0), stand_in(), timeout_s=1)
     assert {router.served_by() for _ in range(2)} == {"r1"}

@@ -55,6 +55,7 @@ def raw(response, size):
     return [response[at : at + size].decode("latin-1") for at in range(0, len(response), size)]
 
 
+@pytest.mark.slow
 def test_the_text_is_the_same_however_it_is_framed_and_split(router, rotate, stand_in):
     [replica] = rotate(stand_in())
     for name, response in RESPONSES.items():

@@ -14,6 +14,8 @@ from tests.support.http import text_of
 from tests.support.router import FLEET
 from tests.support.waiting import wait_for
 
+pytestmark = pytest.mark.slow
+
 # Makes a request's body longer than a probe's.
 LONG = {"user": "u" * 500}
 

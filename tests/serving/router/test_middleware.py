@@ -99,6 +99,7 @@ def test_a_body_that_is_nested_absurdly_is_refused_before_the_rest_is_sent(route
     connection.close()
 
 
+@pytest.mark.slow
 def test_a_body_of_no_stated_length_is_cut_off_at_the_limit(router, rotate, stand_in):
     rotate(stand_in())
 

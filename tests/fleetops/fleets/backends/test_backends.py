@@ -72,6 +72,7 @@ def test_every_setting_has_a_flag_and_is_published_unless_it_says_otherwise(flee
     assert SETTINGS.keys() - published(fleet).keys() == {"model_name"}
 
 
+@pytest.mark.slow
 def test_an_upgrade_in_the_middle_of_a_rollout_keeps_both_specs_and_the_replicas_digests(site):
     shutil.copytree(RELEASES[0] / "home", site.home)
     built_in = {"model": "org/model", "revision": "abc", "model_stamp": "", "trust_remote_code": True}
@@ -104,6 +105,7 @@ print(json.dumps({
     assert (found["slots"], found["replicas"]) == (5, [["command", True], ["external", True]])
 
 
+@pytest.mark.slow
 def test_an_upgrade_keeps_the_upstream_keys_that_are_still_needed_and_no_other(site):
     shutil.copytree(RELEASES[0] / "home", site.home)
     a, b, c = (f"http://{host}/v1" for host in "abc")

@@ -68,6 +68,7 @@ def test_listing_a_server_again_while_it_serves_restores_its_key(serving, admin,
     assert fleet.upstream_keys == {old.url: "old-secret"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("server", ["the same", "another"])
 def test_an_update_that_is_undone_restores_the_key(serving, admin, stand_in, until, redis, server):
     fleet, old = serving

@@ -41,6 +41,7 @@ def fail_for(patch, fleet, owner, name):
     patch.setattr(owner, name, call)
 
 
+@pytest.mark.slow
 def test_whichever_phase_fails_its_fleet_serves_on_and_the_others_are_resized(
     pair, admin, until, redis, agent, caplog
 ):
@@ -74,6 +75,7 @@ def test_whichever_phase_fails_its_fleet_serves_on_and_the_others_are_resized(
     assert agent.next_reports()[replica.id].state == "ready"
 
 
+@pytest.mark.slow
 def test_a_drain_that_was_not_saved_is_not_carried_out(pair, redis, agent, monkeypatch):
     failing, _ = pair
 
@@ -88,6 +90,7 @@ def test_a_drain_that_was_not_saved_is_not_carried_out(pair, redis, agent, monke
     assert [report.state for report in agent.next_reports().values()] == ["ready"]
 
 
+@pytest.mark.slow
 def test_a_fleet_whose_decisions_are_lost_serves_on_and_stops_no_other(pair, admin, until, redis):
     failing, later = pair
     failing.decisions.all().delete()

@@ -45,6 +45,7 @@ def test_a_server_is_never_marked_as_it_moves_to_another_node_and_back(probed, a
     assert fleet.replicas.count() == 1
 
 
+@pytest.mark.slow
 def test_a_former_owner_that_gets_no_orders_can_neither_set_renew_nor_clear_a_mark(
     probed, agent, redis, monkeypatch
 ):

@@ -20,7 +20,7 @@ from tests.support.fleets import alerts, in_rotation, states
 from tests.support.nvml import fake_gpus
 from tests.support.stand_in import paced_command
 
-pytestmark = pytest.mark.usefixtures("local_node")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("local_node")]
 
 
 def spread(fleet):

@@ -25,7 +25,7 @@ from tests.support.dashboards import fleet_status
 from tests.support.fleets import alerts, in_rotation, published, states
 from tests.support.waiting import wait_for
 
-pytestmark = pytest.mark.usefixtures("local_node")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("local_node")]
 
 
 def test_replicas_enter_rotation_only_when_ready_and_their_cold_start_is_published_once(

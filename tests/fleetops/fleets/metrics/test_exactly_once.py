@@ -155,6 +155,7 @@ def test_a_request_that_ends_after_its_fleets_removal_is_counted(routers, redis,
     assert stored(fleet) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.any_database
 def test_a_site_that_is_stopped_stores_its_last_requests(site):
     site.start("--no-demo")

@@ -22,6 +22,7 @@ def total(fleet, since, until, coarsest_s):
     return rollups.totals_by_step(fleet.id, [since, until], coarsest_s)[0]
 
 
+@pytest.mark.slow
 def test_any_period_sums_the_same_from_samples_and_from_each_rollup(fleet, make_fleet):
     rng, other, start = random.Random(1), make_fleet("other"), MIDNIGHT.timestamp()
     for _ in range(3):

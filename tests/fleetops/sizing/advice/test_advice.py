@@ -15,6 +15,8 @@ from fleetops.sizing.simulation.simulator import Simulator
 from fleetops.sizing.simulation.workload import Workload
 from tests.support.traffic import midnight, rates, swell
 
+pytestmark = pytest.mark.slow
+
 CYCLE_S = 7200
 PEAKY, FLAT = rates(swell(1, 14, 120), 60), rates([8] * 120, 60)
 

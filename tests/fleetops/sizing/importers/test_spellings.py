@@ -32,6 +32,7 @@ TIMES = [
 MARKS = [("", "."), (",", "."), ("", ","), (".", ","), (" ", ","), ("\u00a0", ","), ("'", ".")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(150))
 def test_any_mixture_of_habits_gives_the_same_trace(read, seed):
     draw = random.Random(seed)

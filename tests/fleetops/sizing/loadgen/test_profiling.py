@@ -16,6 +16,7 @@ def short_windows(monkeypatch):
     monkeypatch.setattr(profiling, "WINDOW_SHARE", 0)
 
 
+@pytest.mark.slow
 def test_a_real_servers_tokens_are_counted_and_timed():
     with running_paced("--prompt-token-s 0.0001 --output-token-s 0.01") as url:
         measurement = profile(TargetServer(url), SMALL)

@@ -52,6 +52,7 @@ def then(fleet, began, rate=5, minutes=70, **gauges):
     return outcome(fleet, began + 2 * HOUR)
 
 
+@pytest.mark.slow
 def test_a_prediction_that_holds_is_published_beside_what_happened_once(advised, began):
     assert outcome(advised, began + HOUR / 2) is None
     body = then(advised, began, ready=2, late_share=0.001)
@@ -64,6 +65,7 @@ def test_a_prediction_that_holds_is_published_beside_what_happened_once(advised,
     assert log.head() == head
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rate", "gauges", "cause"),
     [
@@ -78,6 +80,7 @@ def test_a_miss_names_its_cause(advised, began, rate, gauges, cause):
     assert (body["verdict"], body["cause"]) == ("wrong", cause)
 
 
+@pytest.mark.slow
 def test_a_check_that_fails_blocks_no_later_one(advised, began, monkeypatch):
     def fail_on_the_first(fleet, decision):
         if decision != fleet.latest_decision():
@@ -90,6 +93,7 @@ def test_a_check_that_fails_blocks_no_later_one(advised, began, monkeypatch):
     assert CheckedDecision.objects.get().decision == advised.latest_decision()
 
 
+@pytest.mark.slow
 def test_mean_queue_times_are_too_rough_to_blame_the_model_as_well(advised, began):
     store(advised, rates([5, 5, 5, 11] * 18, 60, began, ready=2, queue_time=3))
     body = outcome(advised, began + 2 * HOUR)
@@ -98,22 +102,26 @@ def test_mean_queue_times_are_too_rough_to_blame_the_model_as_well(advised, bega
     assert "only mean queue times are known" in body["text"]
 
 
+@pytest.mark.slow
 def test_longer_answers_are_a_change_of_traffic(advised, began):
     body = then(advised, began, ready=2, late_share=0.98, prompt_tokens=1000, output_tokens=600)
     assert body["cause"] == "traffic"
     assert "Work, against the traffic before" in str(body["figures"])
 
 
+@pytest.mark.slow
 def test_another_model_is_not_the_simulators_fault(admin, advised, began):
     configure(admin, advised, FleetSettings(model_name="a larger one"))
     assert then(advised, began, ready=2, late_share=0.5)["cause"] == "configuration"
 
 
+@pytest.mark.slow
 def test_an_observed_fleet_is_checked_only_once_its_traffic_has_come(advised, began):
     assert then(advised, began, minutes=30, ready=2, late_share=0) is None
     assert then(advised, began, ready=2, late_share=0)["verdict"] == "right"
 
 
+@pytest.mark.slow
 def test_traffic_alone_or_with_gaps_cannot_be_judged(admin, advised, began):
     assert "not the queue times" in then(advised, began)["text"]
     CheckedDecision.objects.all().delete()
@@ -122,6 +130,7 @@ def test_traffic_alone_or_with_gaps_cannot_be_judged(admin, advised, began):
     assert "was measured" in outcome(advised, began + 2 * HOUR)["text"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rate", "size", "cause"), [(5, 2, None), (20, 3, "traffic"), (12, 1, None)])
 def test_a_guess_is_never_the_models_fault_nor_the_traffics_if_it_was_always_too_small(
     admin, advised, began, rate, size, cause
@@ -137,6 +146,7 @@ def test_a_guess_is_never_the_models_fault_nor_the_traffics_if_it_was_always_too
     assert (body["verdict"], body["cause"], body["advised"]) == ("wrong", cause, False)
 
 
+@pytest.mark.slow
 def test_advice_cannot_be_named_for_figures_that_it_did_not_predict(admin, advised):
     predicted = advised.latest_decision().entry.content["prediction"]
     line = f"decide seen --why Why --expect-replicas 2 --expect-within {predicted['within_percent']}"
@@ -145,6 +155,7 @@ def test_advice_cannot_be_named_for_figures_that_it_did_not_predict(admin, advis
             run(f"{line} {flags}")
 
 
+@pytest.mark.slow
 def test_advice_is_kept_for_as_long_as_a_decision_names_it(advised, began):
     create_run(advised, AdviceOptions(service_time_s=2))
     delete_old(began + timedelta(days=200))
@@ -208,6 +219,7 @@ def test_a_decision_does_not_escape_a_plain_miss_by_being_replaced(
     assert outcome(fleet, began + 2 * HOUR, first)["verdict"] == verdict
 
 
+@pytest.mark.slow
 def test_a_cancellation_leaves_the_check_of_the_decision_in_force(advised, began):
     in_force = advised.latest_decision()
     run("decide seen --fixed 9 --from 20m --expect-replicas 9 --why Launch")
@@ -228,6 +240,7 @@ def test_a_decision_with_no_figures_is_checked_against_its_target(make_fleet, be
     )
 
 
+@pytest.mark.slow
 def test_one_that_was_replaced_at_once_has_an_outcome_only_if_it_predicted(admin, advised, began):
     first, predicting = advised.decisions.order_by("entry_id")
     decide(admin, advised, Proposal(3, "Second thoughts."))
@@ -236,12 +249,14 @@ def test_one_that_was_replaced_at_once_has_an_outcome_only_if_it_predicted(admin
     assert outcome(advised, began + 2 * HOUR, predicting)["verdict"] == "unclear"
 
 
+@pytest.mark.slow
 def test_a_temporary_decision_is_checked_when_it_ends(admin, advised, began):
     decide(admin, advised, Proposal(4, "A launch.", ends=began + HOUR / 2, expected_replicas=4))
     store(advised, rates([5] * 31, 60, began, ready=4, late_share=0))
     assert outcome(advised, began + 0.6 * HOUR)["verdict"] == "right"
 
 
+@pytest.mark.slow
 def test_a_withheld_or_redacted_decision_is_not_given_away(admin, advised, began):
     proposal = Proposal(2, "Secret.", expected_replicas=2)
     configure(admin, advised, FleetSettings(level="private"))
@@ -266,21 +281,25 @@ def test_a_model_that_foresees_the_miss_on_the_traffic_that_came_is_not_blamed()
     )
 
 
+@pytest.mark.slow
 def test_running_at_the_decided_size_does_not_show_that_the_target_was_kept(advised, began):
     assert then(advised, began, rate=50, ready=2)["verdict"] == "unclear"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("late_share", [0, 0.5])
 def test_queue_times_for_a_few_minutes_do_not_stand_for_the_cycle(advised, began, late_share):
     body = then(advised, began, ready=2, late_share=[late_share] * 10 + [float("nan")] * 60)
     assert (body["verdict"], body["comparison"]["actual"]["within_percent"]) == ("unclear", None)
 
 
+@pytest.mark.slow
 def test_replica_counts_for_a_few_minutes_do_not_stand_for_the_cycle(advised, began):
     body = then(advised, began, ready=[5] * 10 + [float("nan")] * 60, late_share=0)
     assert (body["verdict"], body["comparison"]["actual"]["replicas"]) == ("right", None)
 
 
+@pytest.mark.slow
 def test_queue_times_that_arrive_after_the_traffic_supersede_the_outcome(advised, began, client):
     assert then(advised, began, ready=2)["verdict"] == "unclear"
     first = log.head().seq
@@ -292,12 +311,14 @@ def test_queue_times_that_arrive_after_the_traffic_supersede_the_outcome(advised
     assert not CheckedDecision.objects.filter(outdated=True).exists()
 
 
+@pytest.mark.slow
 def test_later_traffic_leaves_an_outcome_alone(advised, began):
     then(advised, began, ready=2, late_share=0)
     store(advised, rates([9] * 10, 60, began + 1.5 * HOUR, ready=2, late_share=1))
     assert not CheckedDecision.objects.filter(outdated=True).exists()
 
 
+@pytest.mark.slow
 def test_an_outcome_whose_import_is_withdrawn_is_superseded(admin, advised, began, monkeypatch):
     monkeypatch.setattr(timezone, "now", lambda: began + 2 * HOUR)
     import_traffic(admin, advised, rates([5] * 70, 60, began, ready=2, late_share=0))
@@ -307,6 +328,7 @@ def test_an_outcome_whose_import_is_withdrawn_is_superseded(admin, advised, bega
     assert (body["verdict"], len(body["supersedes"])) == ("unclear", 1)
 
 
+@pytest.mark.slow
 def test_an_import_during_a_check_is_not_missed(advised, began, monkeypatch):
     def interrupted(*arguments):
         finding = finding_for(*arguments)
@@ -324,6 +346,7 @@ def interrupt(admin, fleet, began, minutes):
     decide(admin, fleet, Proposal(3, "A peak.", begins=begins, ends=begins + timedelta(minutes=minutes)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("late_share", "verdict"), [(0, "right"), (0.05, "wrong")])
 def test_a_brief_interruption_is_left_out_and_the_rest_is_judged(admin, advised, began, late_share, verdict):
     checked = advised.latest_decision()
@@ -336,6 +359,7 @@ def test_a_brief_interruption_is_left_out_and_the_rest_is_judged(admin, advised,
     assert "interrupted" in body["text"]
 
 
+@pytest.mark.slow
 def test_a_long_interruption_states_all_the_time_in_force(admin, advised, began):
     checked = advised.latest_decision()
     interrupt(admin, advised, began, 18)

@@ -36,10 +36,13 @@ from tests.support.prometheus import (
 from tests.support.traffic import rates
 from tests.support.waiting import wait_for
 
-pytestmark = pytest.mark.skipif(
-    not (shutil.which("prometheus") and shutil.which("promtool")),
-    reason="needs prometheus and promtool on PATH",
-)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(
+        not (shutil.which("prometheus") and shutil.which("promtool")),
+        reason="needs prometheus and promtool on PATH",
+    ),
+]
 
 MINUTE = 60
 # The history goes on past the present, so that it is current however slowly the tests run.

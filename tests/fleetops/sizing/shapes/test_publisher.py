@@ -35,6 +35,7 @@ def series(body, title, name):
     return next(each["values"] for each in chart["series"] if each["name"] == name)
 
 
+@pytest.mark.slow
 def test_a_saturated_fleet_shows_the_demand_that_it_refused(fleet):
     backdate(fleet.decision_in_force(), midnight(3))
     # Two replicas of eight slots serve 8 requests a second.
@@ -89,6 +90,7 @@ def test_a_cycle_that_fails_blocks_no_later_one_and_is_tried_again(fleet, monkey
     assert len(published(fleet)) == 2
 
 
+@pytest.mark.slow
 def test_a_change_of_time_zone_publishes_no_time_twice(admin, fleet):
     measure(fleet, midnight(4), [1] * 1440 * 2)
     published(fleet, midnight(3) + DAY / 2)
@@ -158,6 +160,7 @@ def test_a_change_of_slots_does_not_change_the_replicas_that_ran_before_it(admin
     assert [figures(body)[name] for name in ("Peak of demand", "Mean utilization", "Idle")] == [1, 50, 24]
 
 
+@pytest.mark.slow
 def test_replicas_are_not_idle_while_no_router_counts(fleet):
     measure(fleet, midnight(2), [4] * 720 + [0] * 720)
     fleet.traffic.measured().filter(started_at__gte=midnight(2) + DAY / 2).delete()
@@ -190,6 +193,7 @@ def test_counts_that_begin_off_the_hour_have_no_trough_there(make_observed, minu
     assert figures(published(fleet)[0])["Trough of demand"] == 100
 
 
+@pytest.mark.slow
 def test_the_traffic_of_published_cycles_is_not_listed_again(fleet, monkeypatch):
     measure(fleet, midnight(4), [1] * 1440 * 3)
     published(fleet)
@@ -212,6 +216,7 @@ def test_a_bursts_late_requests_count_though_they_end_after_the_last_has_arrived
     assert figures(published(fleet)[0])["Requests within the target"] == 5
 
 
+@pytest.mark.slow
 def test_a_second_import_of_a_long_past_also_gets_only_its_latest_shapes(make_observed):
     fleet = make_observed(cycle_s=3600)
     store(fleet, rates([1] * 6, start=midnight(9)))

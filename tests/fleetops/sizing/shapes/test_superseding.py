@@ -47,6 +47,7 @@ def units(entry):
     return {each["unit"] for each in entry.content["figures"] + entry.content["charts"]}
 
 
+@pytest.mark.slow
 def test_the_right_file_supersedes_the_shapes_of_the_wrong_one(admin, seen):
     put_days(admin, seen, 4, [50, 50], service_time=2)
     wrong = new_shapes(seen)
@@ -69,6 +70,7 @@ def test_queue_times_and_replicas_that_come_later_complete_the_shape_in_one_entr
     assert (figure(second, "Requests within the target"), figure(second, "Peak utilization")) == (100, 49.6)
 
 
+@pytest.mark.slow
 def test_nothing_is_published_if_the_figures_come_out_the_same(admin, seen):
     put_days(admin, seen, 5, [1, 1, 1])
     new_shapes(seen)
@@ -89,6 +91,7 @@ def test_a_later_change_of_slots_or_zone_does_not_enter_a_correction(admin, seen
     assert [second.content[name] == first.content[name] for name in ("cites", "time_zone")] == [True, True]
 
 
+@pytest.mark.slow
 def test_traffic_that_keeps_changing_is_corrected_less_and_less_often(admin, seen):
     published = []
     for factor in range(1, 8):
@@ -114,6 +117,7 @@ def test_a_backfill_corrects_a_cycle_once_it_has_passed_it(seen):
     assert counted == [[], [], [1]]
 
 
+@pytest.mark.slow
 def test_one_entry_withdraws_the_shapes_of_which_nothing_is_left(admin, client, seen):
     put_days(admin, seen, 6, [1], service_time=2)
     mistake = put_days(admin, seen, 6, [50, 50, 50], service_time=2)
@@ -162,6 +166,7 @@ def test_one_odd_day_does_not_set_the_unit_though_it_comes_first(admin, seen):
     assert drawn(seen) == [5000, 100, 100, 150, 100]
 
 
+@pytest.mark.slow
 def test_shapes_are_corrected_when_their_typical_peak_moves_and_not_when_it_barely_does(admin, seen):
     put_days(admin, seen, 9, [1, 1, 1])
     last = new_shapes(seen)[-1]
@@ -172,6 +177,7 @@ def test_shapes_are_corrected_when_their_typical_peak_moves_and_not_when_it_bare
     assert (figure(corrected), corrected.content["supersedes"]) == (50, [last.seq])
 
 
+@pytest.mark.slow
 def test_growth_supersedes_nothing_and_still_shows(admin, seen):
     put_days(admin, seen, 7, [1] * 7)
     new_shapes(seen)
@@ -183,6 +189,7 @@ def test_growth_supersedes_nothing_and_still_shows(admin, seen):
     assert reason.text == "peak demand is 200% above any in the cycles before it"
 
 
+@pytest.mark.slow
 def test_the_same_shape_at_any_volume_reads_the_same_at_the_level_lessons(admin, make_observed):
     bodies = []
     for name, factor in (("small", 1), ("large", 1000)):
@@ -193,6 +200,7 @@ def test_the_same_shape_at_any_volume_reads_the_same_at_the_level_lessons(admin,
     assert large["baseline"]["index"] / small["baseline"]["index"] != pytest.approx(1000, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_cycle_whose_volume_is_published_is_in_no_baseline(admin, make_observed):
     fleet = make_observed(level="full")
     put_days(admin, fleet, 9, [1, 1, 1])
@@ -225,6 +233,7 @@ def test_a_correction_has_the_stricter_of_the_two_levels(admin, make_observed, t
     assert ("baseline" in correction.content) == (then != "full")
 
 
+@pytest.mark.slow
 def test_a_redacted_shape_comes_back_only_for_other_traffic_and_uncovers_no_earlier_one(admin, seen):
     for factor in (50, 1):
         put_days(admin, seen, 3, [factor], service_time=2)
@@ -236,6 +245,7 @@ def test_a_redacted_shape_comes_back_only_for_other_traffic_and_uncovers_no_earl
     assert ([figure(each) for each in new_shapes(seen)], drawn(seen)) == ([3.97], [3.97])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lost", ["samples", "everything"])
 def test_a_measured_shape_outlives_its_measurements(admin, fleet, lost):
     measure(fleet, midnight(40), [4] * 1440)
@@ -250,6 +260,7 @@ def test_a_measured_shape_outlives_its_measurements(admin, fleet, lost):
     assert (new_shapes(fleet), drawn(fleet)) == ([], [1])
 
 
+@pytest.mark.slow
 def test_an_import_that_filled_a_gap_in_the_measurements_is_taken_out_again(admin, fleet):
     measure(fleet, midnight(2), [4] * 720)
     (measured,) = new_shapes(fleet)
@@ -261,6 +272,7 @@ def test_an_import_that_filled_a_gap_in_the_measurements_is_taken_out_again(admi
     assert mended.content["figures"] == measured.content["figures"]
 
 
+@pytest.mark.slow
 def test_a_backfill_leaves_the_recent_cycles_on_the_page_and_in_the_stale_check(
     admin, make_observed, django_assert_max_num_queries
 ):
@@ -280,6 +292,7 @@ def test_a_backfill_leaves_the_recent_cycles_on_the_page_and_in_the_stale_check(
     assert reason.text == "peak demand is 100% above any in the cycles before it"
 
 
+@pytest.mark.slow
 def test_catching_up_takes_the_latest_entries_and_signs_no_withdrawn_traffic_again(admin, seen):
     put_days(admin, seen, 5, [1], service_time=2)
     mistake = put_days(admin, seen, 5, [50, 50], service_time=2)

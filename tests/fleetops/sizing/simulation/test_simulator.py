@@ -49,6 +49,7 @@ def agrees(result, column, expected):
     return abs(means.mean() - expected) < 4 * error
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("replicas", "slots", "load"), [(1, 1, 0.7), (3, 2, 4.5), (2, 16, 28)])
 def test_mmc_agrees_with_erlang_c(replicas, slots, load):
     servers, target_s = replicas * slots, 0.1
@@ -108,6 +109,7 @@ def test_the_same_seed_gives_the_same_run():
     assert (one.sums != other.sums).any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [Size(20, 20), Size(17, 17), Size(1, 40)], ids=str)
 def test_sampled_windows_agree_with_simulating_every_request(size, monkeypatch):
     monkeypatch.setattr("fleetops.sizing.simulation.windows.REQUEST_BUDGET", 100_000)

@@ -24,6 +24,7 @@ def known(fleet):
     return np.array([[each.counts[0], each.gauge(Gauge.READY)[0]] for each in traces]).T.round(6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_any_history_leaves_the_overlay_of_what_was_not_withdrawn(admin, make_observed, seed):
     fleet, rng, layers = make_observed(), random.Random(seed), []

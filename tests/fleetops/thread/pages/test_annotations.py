@@ -55,6 +55,7 @@ def test_no_number_of_opinions_pushes_the_measured_verdict_off_the_page(judged, 
     assert "Decision 3 on seen turned out wrong" in words(client.get("/entries/3/"))
 
 
+@pytest.mark.slow
 def test_a_table_of_many_fleets_shows_the_same(judged, make_observed, client):
     run("outcome 3 --verdict right --text 'It felt fine.'")
     run("correct 3 --text 'It was three.'")
@@ -66,6 +67,7 @@ def test_a_table_of_many_fleets_shows_the_same(judged, make_observed, client):
         assert message in page
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("seq", "quoting"),
     [

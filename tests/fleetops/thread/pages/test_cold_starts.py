@@ -46,6 +46,7 @@ def start(fleet, *times_s, kind="fresh"):
     return log.head().seq
 
 
+@pytest.mark.slow
 def test_each_kind_is_shown_however_many_entries_follow_and_in_the_export(launched, shown, tmp_path):
     assert "No cold start is known for this configuration. The site publishes one when" in shown()
     start(launched, 6, None, 7, 11.5)

@@ -32,6 +32,7 @@ def shape_history(fleet):
     return shape_history_of(reader, current_decisions(reader, fleet.name)[0])
 
 
+@pytest.mark.slow
 def test_the_latest_cycle_stands_against_the_band_of_those_before(client, make_observed):
     fleet = make_observed()
     for days_ago, factor in ((6, 1), (5, 1.5), (2, 3)):
@@ -118,6 +119,7 @@ def test_an_observed_fleet_is_not_expected_to_name_its_model(client, make_observ
     assert "seen runs elsewhere, and is observed" in client.get("/fleets/seen/").text
 
 
+@pytest.mark.slow
 def test_a_table_of_many_fleets_shows_a_stale_decision_and_reads_no_fleet_twice(
     admin, client, make_observed, django_assert_max_num_queries
 ):

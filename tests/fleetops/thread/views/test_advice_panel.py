@@ -51,6 +51,7 @@ def test_another_plan_replaces_what_advice_wrote_and_keeps_what_the_author_did(s
     assert log.head() == head
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("edited", [{}, {"fixed": 9}, {"expect_within": 50}, {"queue_target": 3}])
 def test_a_decision_names_its_advice_unless_its_author_changed_the_figures(staff, seen, edited):
     advice = create_run(seen, AdviceOptions())
@@ -60,6 +61,7 @@ def test_a_decision_names_its_advice_unless_its_author_changed_the_figures(staff
     assert log.head().content["prediction"].get("advice") == (None if edited else advice.id)
 
 
+@pytest.mark.slow
 def test_advice_is_for_those_who_decide_and_its_report_for_those_with_metrics(client, seen, fleet, make_user):
     create_run(seen, AdviceOptions())
     number = seen.advice_runs.get().id
@@ -114,6 +116,7 @@ def test_a_run_that_is_queued_behind_another_keeps_waiting(staff, seen, fleet):
     assert "No worker is running it" in staff.get(path).text
 
 
+@pytest.mark.slow
 def test_with_redis_unreachable_the_form_says_so(staff, redis_server):
     app.close()
     redis_server.stop()

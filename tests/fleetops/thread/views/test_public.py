@@ -106,6 +106,7 @@ def test_a_chart_has_its_table_and_every_figure_its_source(client, fleet):
     assert re.search(r'<path class="series-1" d="M[^M"]+M[^M"]+"', response.text), "a gap breaks the line"
 
 
+@pytest.mark.slow
 def test_a_page_of_older_entries_does_not_shift(client, admin, fleet):
     for _ in range(PAGE_LENGTH):
         decide(admin, fleet, Proposal(1, "Again"))
@@ -115,6 +116,7 @@ def test_a_page_of_older_entries_does_not_shift(client, admin, fleet):
     assert listed(first) + listed(older) == list(range(PAGE_LENGTH + 3, 0, -1))
 
 
+@pytest.mark.slow
 @pytest.mark.any_database
 def test_routine_and_withheld_entries_bury_nothing_and_stay_reachable(client, admin, fleet, make_fleet):
     private = make_fleet("private", level="private")
@@ -152,6 +154,7 @@ def test_a_fleets_page_has_its_entries_alone_and_outlives_it(client, admin, flee
     assert listed(client.get("/fleets/chat/")) == [6, 3, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.any_database
 def test_no_text_makes_a_page_large(client, admin, make_fleet):
     worst = "'" * 120
@@ -175,6 +178,7 @@ def test_no_text_makes_a_page_large(client, admin, make_fleet):
     assert (len(front.content) < 100_000, front.text.count("<tr><td>")) == (True, 200)
 
 
+@pytest.mark.slow
 def test_an_unchanged_page_costs_a_304_and_two_queries(client, admin, fleet, monkeypatch):
     later = timezone.now() + timedelta(seconds=5)
     monkeypatch.setattr(timezone, "now", lambda: later)

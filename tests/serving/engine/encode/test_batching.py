@@ -1,5 +1,7 @@
 import random
 
+import pytest
+
 from serving.engine.encode.batching import Batcher, Job
 
 
@@ -7,6 +9,7 @@ def job(*lengths):
     return Job([[0] * length for length in lengths], lambda error: None)
 
 
+@pytest.mark.slow
 def test_every_text_is_read_once_in_passes_of_bounded_size_and_padding():
     rng, batcher = random.Random(0), Batcher(max_tokens=500, pass_cost_tokens=30)
     jobs = [job(*(rng.randint(1, 120) for _ in range(rng.choice([1, 1, 5, 300])))) for _ in range(30)]

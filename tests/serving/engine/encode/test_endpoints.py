@@ -9,6 +9,8 @@ from tests.support.http import CLIENT
 from tests.support.site import Site
 from tests.support.tiny_model import make_model
 
+pytestmark = pytest.mark.slow
+
 CONTEXT = 64
 
 

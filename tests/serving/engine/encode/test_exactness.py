@@ -53,10 +53,12 @@ def make_embedder(folder, mode, *, chats=False, **options):
     return folder / "whole"
 
 
+@pytest.mark.slow
 def test_minilm_embeds_as_sentence_transformers_does():
     assert_embeds_as_sentence_transformers(from_hub("sentence-transformers/all-MiniLM-L6-v2", Task.EMBED))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("mode", MODES)
 def test_a_folder_is_pooled_as_it_declares(tmp_path, mode, device):
@@ -81,6 +83,7 @@ def test_a_long_text_is_cut_to_the_positions_that_roberta_has(tmp_path):
     assert encoded(tmp_path, Task.EMBED).isfinite().all()
 
 
+@pytest.mark.slow
 def test_distilbert_gives_the_labels_of_transformers():
     folder = from_hub("distilbert/distilbert-base-uncased-finetuned-sst-2-english", Task.CLASSIFY)
     theirs, ours = pipeline("text-classification", str(folder), device="cpu"), encoded(folder, Task.CLASSIFY)
@@ -91,6 +94,7 @@ def test_distilbert_gives_the_labels_of_transformers():
     assert ours.amax(1).tolist() == pytest.approx([each["score"] for each in expected], abs=0.005)
 
 
+@pytest.mark.slow
 def test_a_cross_encoder_scores_pairs_as_sentence_transformers_does():
     folder = from_hub("cross-encoder/ms-marco-MiniLM-L6-v2", Task.CLASSIFY)
     pairs = [["How many people live in Berlin?", each] for each in ("Berlin has 3.5 million.", *TEXTS[:2])]

@@ -9,6 +9,8 @@ from tests.support.engine import running_engine
 from tests.support.http import CLIENT, HELLO, text_of
 from tests.support.tiny_model import CONTEXT
 
+pytestmark = pytest.mark.slow
+
 CHAT = {"model": "tiny", "messages": HELLO, "temperature": 0, "max_tokens": 40}
 
 

@@ -26,6 +26,8 @@ from tests.support.engine import (
 )
 from tests.support.tiny_model import make_model
 
+pytestmark = pytest.mark.slow
+
 # Of logits that run to about 7.
 TOLERANCE = 1e-3
 # In 16 bits: the error's root mean square, as a share of the logits'.

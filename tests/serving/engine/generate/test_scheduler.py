@@ -54,6 +54,7 @@ class FakeEngine:
             pass
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(30))
 def test_under_any_load_every_answer_is_right_and_the_budget_holds(seed):
     rng = random.Random(seed)

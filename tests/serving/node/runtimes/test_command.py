@@ -68,6 +68,7 @@ def test_it_gets_its_gpus_and_the_hubs_settings_but_not_redis(agent, monkeypatch
     assert (own["HF_TOKEN"], own["HF_HOME"], "REDIS_URL" in own) == ("inherited", "inherited", False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("used_by", ["its process", "a process that the driver knows by another id"])
 def test_it_has_not_stopped_until_its_gpu_memory_is_back(agent, monkeypatch, used_by):
     [gpu] = fake_gpus(monkeypatch, 1)
@@ -84,6 +85,7 @@ def test_it_has_not_stopped_until_its_gpu_memory_is_back(agent, monkeypatch, use
     agent.reaches("stopped")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["stopped", "killed"])
 def test_its_children_end_with_it_even_in_sessions_of_their_own(agent, ending):
     spawn = (
@@ -133,6 +135,7 @@ def test_a_start_command_that_comes_late_or_after_its_stop_starts_nothing(agent)
     assert list(agent.reports()) == ["c"]
 
 
+@pytest.mark.slow
 def test_a_full_disk_fails_a_start_and_leaves_the_agent_running(agent, monkeypatch):
     def save(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
@@ -154,6 +157,7 @@ def test_a_log_that_grows_is_rotated_while_it_is_written(agent, monkeypatch):
     assert log.with_suffix(".log.1").stat().st_size == 1000
 
 
+@pytest.mark.slow
 def test_its_usage_is_reported_and_its_log_is_sent_on_request_without_its_key(agent, redis):
     code = "for n in range(99): print(n, '.' * 291 * (n == 97), 'its-key', flush=True)\n"
     code += "used = b'x' * 10**8\nwhile True: pass"

@@ -15,7 +15,10 @@ from tests.support.http import CLIENT
 from tests.support.stand_in import COMMAND
 from tests.support.waiting import wait_for
 
-pytestmark = pytest.mark.skipif(not FORK_IS_SAFE, reason="replicas start fresh on this system")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not FORK_IS_SAFE, reason="replicas start fresh on this system"),
+]
 ENGINE = (*PYTHON, "serving.engine")
 
 

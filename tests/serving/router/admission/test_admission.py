@@ -11,6 +11,7 @@ from tests.support.http import HELLO, send_only
 from tests.support.waiting import wait_for
 
 
+@pytest.mark.slow
 def test_slot_limits_apply_across_routers(start_router, rotate, stand_in, all_released):
     [replica] = rotate(stand_in(token_s=0.01), slots=2)
     routers = [start_router() for _ in range(4)]
@@ -45,6 +46,7 @@ def test_a_keys_requests_are_served_in_order_across_routers(start_router, rotate
     assert order_served(replica, connections) == [0, 1, 2, 3]
 
 
+@pytest.mark.slow
 def test_keys_take_turns_however_many_one_has_queued(start_router, rotate, stand_in, queued):
     connections = queue_up([start_router(), start_router()], queued, ["good"] * 4 + ["other"] * 2)
     [replica] = rotate(stand_in(hang_at=0), slots=1)
@@ -107,6 +109,7 @@ def test_callers_who_leave_the_queue_never_run(router, rotate, stand_in, queued,
     assert (router.post().status_code, replica.seen["requests"]) == (200, 1)
 
 
+@pytest.mark.slow
 def test_no_count_is_left_after_clients_come_and_go_at_random(start_router, rotate, stand_in, all_released):
     rotate(
         stand_in(token_s=0.002), stand_in(token_s=0.002, status=500, spares_bytes=150), slots=2, queue_limit=4
@@ -132,6 +135,7 @@ def test_no_count_is_left_after_clients_come_and_go_at_random(start_router, rota
     all_released()
 
 
+@pytest.mark.slow
 def test_the_slots_of_a_killed_router_come_back(
     router, rotate, stand_in, redis_server, in_flight, queued, all_released
 ):
@@ -153,6 +157,7 @@ def test_the_slots_of_a_killed_router_come_back(
         connection.close()
 
 
+@pytest.mark.slow
 def test_a_client_that_stops_reading_loses_its_slot(
     router, rotate, stand_in, monkeypatch, in_flight, all_released
 ):

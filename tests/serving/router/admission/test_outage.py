@@ -23,6 +23,7 @@ def two_routers(start_router, rotate, stand_in, redis):
     return routers, replica
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("outage", ["killed", "frozen"])
 def test_each_router_admits_its_share_and_registers_it_before_admitting_more(
     two_routers, redis_server, in_flight, queued, all_released, outage
@@ -48,6 +49,7 @@ def test_a_replica_that_dies_meanwhile_is_skipped(router, rotate, stand_in, redi
     assert {router.served_by(key="five-a-minute") for _ in range(8)} == {"r1"}
 
 
+@pytest.mark.slow
 def test_slots_waiting_requests_and_routing_tables_return_to_a_redis_that_restarted_empty(
     router, rotate, stand_in, redis_server, in_flight, queued, all_released
 ):
@@ -64,6 +66,7 @@ def test_slots_waiting_requests_and_routing_tables_return_to_a_redis_that_restar
     all_released()
 
 
+@pytest.mark.slow
 def test_a_router_that_was_stalled_does_not_take_it_for_an_outage(
     rotate, stand_in, redis_server, in_flight, queued, redis
 ):
@@ -97,6 +100,7 @@ def test_a_router_that_redis_has_forgotten_registers_again(router, rotate, stand
     connection.close()
 
 
+@pytest.mark.slow
 def test_a_lease_and_a_flag_expire_though_the_clock_was_stepped_back(router, redis):
     before_the_step = shared_time(redis) + 3600
     with redis.pipeline() as together:

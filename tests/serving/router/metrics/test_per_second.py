@@ -10,6 +10,8 @@ from serving.router.metrics import per_second
 from tests.support.router import FLEET, readings_in
 from tests.support.waiting import wait_for
 
+pytestmark = pytest.mark.slow
+
 EVENTS = ("arrived", "admitted", "late", "answered")
 
 
