@@ -12,7 +12,7 @@ REPLICA_FAULTS = (401, 403, 407, 408)
 
 
 class ReplicaFailed(Exception):
-    """Its text is for logs and the dashboard. Only the client sees `error`, which may quote the prompt."""
+    """An attempt failed. The text is logged. Only the client sees `error`, which may quote a prompt."""
 
     def __init__(self, cause: str, error: ApiError | None = None) -> None:
         super().__init__(cause)

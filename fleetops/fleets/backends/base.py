@@ -102,5 +102,5 @@ class Backend(Struct, frozen=True, kw_only=True, tag_field="kind"):
         return self
 
     def listing(self) -> dict[str, Any]:
-        """Its fields in the output of `fleet list`."""
+        """The backend's fields in the output of `fleet list`."""
         return {}

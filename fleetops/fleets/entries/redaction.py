@@ -58,7 +58,7 @@ def withheld(fleet_id: str) -> QuerySet[Body]:
 
 
 def draft_release(actor: Actor, fleet: Fleet, seqs: Sequence[int], why: str, salt: str = "") -> log.Draft:
-    """With no `seqs`, releases the fleet's oldest withheld entries, as many as one release holds."""
+    """Drafts a release. With no `seqs`, it covers the oldest withheld entries, up to MAX_RELEASED."""
     require(actor, Scope.DECIDE, fleet.id)
     if len(seqs) > MAX_RELEASED:
         raise Refusal(f"One release names at most {MAX_RELEASED} entries.")

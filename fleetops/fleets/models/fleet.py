@@ -85,7 +85,7 @@ class FleetQuerySet(models.QuerySet["Fleet"]):
         return named.order_by(models.F("removed_at").desc(nulls_first=True)).first()
 
     def known_to(self, reader: Reader) -> "FleetQuerySet":
-        """Even the name of a private fleet is for those who hold a grant on it."""
+        """The fleets that a reader may know of. Even the name of a private one needs a grant on it."""
         if reader.granted.everywhere:
             return self
         return self.filter(~models.Q(level=Level.PRIVATE) | models.Q(id__in=reader.granted.fleet_ids))
@@ -133,7 +133,7 @@ class Fleet(SettingFields):
 
     @property
     def backend_summary(self) -> str:
-        """For admins. It leaves out a command, whose arguments can hold a token."""
+        """The backend in one line, for admins. It omits a command, whose arguments can contain a token."""
         backend = self.backend
         return " ".join(
             [f"{backend.kind()}:", backend.model_label(self), backend.revision, *backend.server_urls]

@@ -58,15 +58,15 @@ class ReplicaQuerySet(models.QuerySet["Replica"]):
         return self.filter(stopped_at=None).order_by("ordered_at", "id")
 
     def launched(self) -> "ReplicaQuerySet":
-        """Those that a node starts and stops, unlike external servers."""
+        """The replicas that a node starts and stops, unlike external servers."""
         return self.exclude(runtime=RuntimeKind.EXTERNAL)
 
     def started(self) -> "ReplicaQuerySet":
-        """Those whose cold start was measured, latest first."""
+        """The replicas whose cold start was measured, latest first."""
         return self.exclude(cold_start_s=None).order_by("-ordered_at")
 
     def brief(self) -> "ReplicaQuerySet":
-        """Without the large fields, for pages that read every replica."""
+        """Defers the large fields, for pages that read every replica."""
         return self.defer("spec", "phases", "log")
 
 

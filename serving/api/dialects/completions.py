@@ -77,7 +77,7 @@ class GenerationRequest(Request):
 
 
 class MultiPromptRequest(GenerationRequest):
-    """Its prompt may be a list of prompts, each of which gets `n` choices."""
+    """A request whose prompt may be a list of prompts, each of which gets `n` choices."""
 
     def _count_prompts(self, prompt: bytes) -> int:
         if not LIST_OF_PROMPTS.match(prompt):
