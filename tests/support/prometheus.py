@@ -36,9 +36,13 @@ class ProcessLifetime:
     restarts: int = 0
     namespace: str = "llm"
     model: str = "chat"
+    # Which server of a high-availability pair scraped it.
+    scraper: str = ""
 
     def lines(self, start, at_s):
         pod = f'namespace="{self.namespace}",pod="{self.pod}"'
+        if self.scraper:
+            pod += f',prometheus_replica="{self.scraper}"'
         target = f'{pod},job="vllm",instance="{self.pod}:8000"'
         began = start + self.ready_s - self.cold_start_s
         if self.ready_s - self.cold_start_s <= at_s < self.gone_s:

@@ -4,7 +4,8 @@ import json
 import logging
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -26,6 +27,10 @@ MAX_RESPONSE_BYTES = 128 * 2**20
 MAX_POINTS = 10_000
 # Larger samples are dropped like NaN, since their sums would overflow.
 MAX_VALUE = 1e30
+# A warning that begins so is about the query. Any other says that a source of data failed.
+QUERY_ANNOTATIONS = ("PromQL info", "PromQL warning")
+# The labels that tell apart two Prometheus servers that scrape the same targets.
+HA_LABELS = ("prometheus_replica", "__replica__")
 UNTRUSTED = "Prometheus's certificate is not trusted. Set SSL_CERT_FILE to its CA's file, also for `up`."
 CREDENTIAL_FLAGS = "--prometheus-token-file, --prometheus-basic-file or --prometheus-header-file"
 
@@ -58,6 +63,9 @@ class _Data(msgspec.Struct):
 class _Response(msgspec.Struct):
     data: _Data | None = None
     error: str = ""
+    warnings: list[str] | None = None
+    # From VictoriaMetrics.
+    is_partial: bool = msgspec.field(default=False, name="isPartial")
 
 
 class PrometheusClient:
@@ -66,14 +74,16 @@ class PrometheusClient:
         self._deadline = time.monotonic() + POLL_TIMEOUT_S
 
     def query(self, query: str, moment: float) -> list[TimeSeries]:
-        return self._request("query", query=query, time=str(moment))
+        """For vLLM's and Kubernetes' metrics. They have no `replica` label, so that too marks a copy."""
+        return _deduplicated(self._request("query", query=query, time=str(moment)), (*HA_LABELS, "replica"))
 
     def scraped(self, selection: str, since: float, until: float) -> list[TimeSeries]:
         """Returns the raw samples, each with the time of its scrape."""
         return self.query(f"{selection}[{math.ceil(until - since)}s]", until)
 
     def query_range(self, query: str, since: float, until: float, step_s: float) -> list[TimeSeries]:
-        return self._request("query_range", query=query, start=str(since), end=str(until), step=str(step_s))
+        found = self._request("query_range", query=query, start=str(since), end=str(until), step=str(step_s))
+        return _deduplicated(found, HA_LABELS)
 
     def _request(self, endpoint: str, **form: str) -> list[TimeSeries]:
         try:
@@ -90,6 +100,7 @@ class PrometheusClient:
         try:
             answer = msgspec.json.decode(content, type=_Response)
             if answer.data and response.is_success:
+                self._require_complete(answer)
                 return [each for each in map(_to_time_series, answer.data.result) if len(each.times)]
         except (ValueError, RecursionError):
             answer = _Response()
@@ -111,6 +122,14 @@ class PrometheusClient:
                 f"Prometheus answered with a redirect ({status}), which is not followed.",
                 f"If {target} is Prometheus, give that to --prometheus; if it is a login page, "
                 f"use {CREDENTIAL_FLAGS}.",
+            )
+
+    def _require_complete(self, answer: _Response) -> None:
+        failures = [each for each in answer.warnings or () if not each.startswith(QUERY_ANNOTATIONS)]
+        if failures or answer.is_partial:
+            details = f"It says: {self._sanitize(failures[0])}" if failures else ""
+            raise PrometheusError(
+                ("Prometheus gave only a part of its data, because a source of it failed."), details
             )
 
     def _read(self, response: httpx2.Response) -> bytearray:
@@ -153,3 +172,27 @@ def _to_time_series(series: _Series) -> TimeSeries:
     usable = (abs(values) < MAX_VALUE) & (abs(times) < MAX_VALUE)
     times, firsts = np.unique(times[usable], return_index=True)
     return TimeSeries(series.metric, times, values[usable][firsts])
+
+
+def _deduplicated(found: Sequence[TimeSeries], ha_labels: Sequence[str]) -> list[TimeSeries]:
+    """Merges the copies of a series that the servers of a high-availability pair have scraped."""
+    copies = defaultdict(list)
+    for each in found:
+        copies[frozenset(item for item in each.labels.items() if item[0] not in ha_labels)].append(each)
+    return [_merged(dict(labels), series) for labels, series in copies.items()]
+
+
+def _merged(labels: dict[str, str], copies: Sequence[TimeSeries]) -> TimeSeries:
+    """Takes the fullest copy, and from the others only what it lacks.
+
+    With all the samples, a small difference between the servers' clocks would look like a counter's reset.
+    """
+    fullest, *others = sorted(copies, key=lambda each: -len(each.times))
+    times, values = fullest.times, fullest.values
+    for other in others:
+        margin_s = 0.75 * np.median(np.diff(fullest.times)) if len(fullest.times) > 1 else math.inf
+        first_near = np.searchsorted(times, other.times - margin_s)
+        lacking = first_near == np.searchsorted(times, other.times + margin_s, "right")
+        order = np.argsort(times := np.append(times, other.times[lacking]))
+        times, values = times[order], np.append(values, other.values[lacking])[order]
+    return TimeSeries(labels, times, values)

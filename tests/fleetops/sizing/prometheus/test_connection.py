@@ -59,6 +59,17 @@ def test_credentials_go_to_their_own_address_and_to_no_later_one(answering, add)
     assert (second.seen[0]["Authorization"], second.seen[0]["X-Scope-OrgID"]) == (None, None)
 
 
+@pytest.mark.parametrize("extra", [{"isPartial": False, "warnings": None}, {"warnings": ["PromQL info: x"]}])
+def test_a_complete_answer_is_accepted_whatever_it_says_of_the_query(answering, add, extra):
+    assert "last gave 1 a second" in add(answering(body=json.dumps(json.loads(ONE_FIGURE) | extra)))
+
+
+@pytest.mark.parametrize(("label", "total"), [("prometheus_replica", 3), ("replica", 6)])
+def test_a_querys_series_are_added_unless_they_are_a_pairs_copies(answering, add, label, total):
+    result = [{"metric": {"instance": "a", label: name}, "values": [[2e9, "3"]]} for name in "01"]
+    assert f"last gave {total} a second" in add(answering(body=json.dumps({"data": {"result": result}})))
+
+
 def test_a_redirect_is_not_followed(answering, add):
     elsewhere = answering()
     with pytest.raises(Refusal, match=f"redirect.*If {elsewhere.url} is Prometheus"):
@@ -73,6 +84,8 @@ def test_a_redirect_is_not_followed(answering, add):
         (200, "[]", "not as Prometheus does"),
         (200, ONE_FIGURE.replace('"1"', '"one"'), "not as Prometheus does"),
         (502, "", "answered 502"),
+        (200, '{"isPartial": true, ' + ONE_FIGURE[1:], "only a part of its data"),
+        (200, f'{{"warnings": ["no store for {TOKEN}"], ' + ONE_FIGURE[1:], "only a part.*no store for …"),
         (400, json.dumps({"error": f"bad token {TOKEN}"}), "it says: bad token …"),
     ],
 )

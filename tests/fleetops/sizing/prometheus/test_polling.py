@@ -1,3 +1,4 @@
+import base64
 import json
 import logging
 import shutil
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 from django.utils import timezone
 
+from benchmarks.router.loopback import free_port
 from fleetops.errors import Refusal
 from fleetops.fleets.lifecycle import fleet_named
 from fleetops.fleets.models import Fleet
@@ -127,6 +129,51 @@ def test_a_backfill_reads_vllms_traffic_replicas_and_times(observe, minutes):
             }
         )
     )
+
+
+def test_a_pair_of_servers_counts_each_request_once_and_fills_each_others_gaps(admin, tmp_path):
+    start = int(time.time()) // MINUTE * MINUTE - 60 * MINUTE
+    server = PrometheusServer(tmp_path)
+    for scraper, offset_s, down in (("0", 3, range(600, 1200)), ("1", 11, range(1800, 2400))):
+        pods = [ProcessLifetime(pod, -9000, 90 * MINUTE, scraper=scraper) for pod in "ab"]
+        server.remember(start, pods, [at for at in range(offset_s, 90 * MINUTE, SCRAPE_S) if at not in down])
+    server.start()
+    try:
+        (login := tmp_path / "login").write_text(f"{USER}:{PASSWORD}\n")
+        added = run(
+            f"fleet add chat --observed --prometheus {server.url} --prometheus-basic-file {login} "
+            "--backfill 2h"
+        )
+        catch_up()
+    finally:
+        server.stop()
+    assert "Prometheus has 2 replicas of chat." in added
+    trace = store.load(
+        fleet_named("chat"), *(datetime.fromtimestamp(start + MINUTE * m, UTC) for m in (5, 50))
+    )
+    assert trace.counts == pytest.approx(2 * RATE * trace.step_s)
+    assert trace.gauge(Gauge.READY) == pytest.approx(2)
+    assert not list(stored_starts(fleet_named("chat")))
+
+
+def test_an_answer_that_lacks_a_remote_source_is_not_stored(make_observed, tmp_path):
+    start = int(time.time()) // MINUTE * MINUTE - 10 * MINUTE
+    config = json.dumps(
+        {"remote_read": [{"url": f"http://127.0.0.1:{free_port()}/read", "read_recent": True}]}
+    )
+    server = PrometheusServer(tmp_path, config)
+    server.remember(start, [ProcessLifetime("a", -9000, END_S)], range(7, 30 * MINUTE, SCRAPE_S)).start()
+    login = {"authorization": "Basic " + base64.b64encode(f"{USER}:{PASSWORD}".encode()).decode()}
+    since = datetime.fromtimestamp(start, UTC)
+    Prometheus.objects.create(
+        fleet=(fleet := make_observed()), url=server.url, headers=login, polled_until=since
+    )
+    try:
+        poll_now()
+    finally:
+        server.stop()
+    assert "only a part of its data" in alerts(fleet)
+    assert (store.extent(fleet), Prometheus.objects.get().polled_until) == (None, since)
 
 
 def test_restarts_and_pods_that_come_and_go_are_counted_and_their_cold_starts_timed(observe, minutes):
