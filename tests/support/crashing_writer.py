@@ -35,7 +35,7 @@ def main():
             try:
                 print(rotate_site_key(admin).digest, flush=True)
             except Refusal as refusal:
-                if "Another rotation" not in str(refusal):
+                if "Another key rotation" not in str(refusal):
                     raise
 
 
