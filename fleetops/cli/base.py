@@ -4,7 +4,6 @@ import json
 from argparse import ArgumentParser, RawDescriptionHelpFormatter, _SubParsersAction
 from collections.abc import Sequence
 from contextlib import suppress
-from datetime import datetime
 from typing import Any
 
 from django.conf import settings
@@ -24,7 +23,6 @@ from fleetops.storage import schema
 from fleetops.terminal import command_line
 from fleetops.thread.pages.links import Links
 from fleetops.thread.summaries import headline
-from fleetops.times import rfc3339
 
 
 class HelpFormatter(DjangoHelpFormatter, RawDescriptionHelpFormatter):
@@ -116,10 +114,6 @@ def _cell_text(value: object) -> str:
 def _no_site() -> Refusal:
     remedy = command_line("up" if connection.vendor == "sqlite" else "prepare")
     return Refusal(f"There is no site in {schema.describe_database()}. Run: {remedy}")
-
-
-def rfc3339_or_none(time: datetime | None) -> str | None:
-    return rfc3339(time) if time else None
 
 
 def add_actor(parser: ArgumentParser) -> ArgumentParser:

@@ -157,8 +157,8 @@ def ceiling_options(site: SiteSnapshot, state: FleetSnapshot) -> CeilingOptions:
 
 
 def _capacity(site: SiteSnapshot, state: FleetSnapshot) -> int | None:
-    if state.fleet.backend.server_urls:
-        return len(state.fleet.backend.server_urls)
+    if max_replicas := state.fleet.backend.max_replicas:
+        return max_replicas
     need = state.fleet.resource_request
     if not site.has_redis or not (need.gpus or need.wanted_bytes):
         return None

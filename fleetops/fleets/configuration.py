@@ -51,8 +51,8 @@ def configure(
         settings.apply_to(fleet)
         fleet.backend = prepared or fleet.backend
         _set_keys(fleet, earlier, working, upstream_keys)
-        private_changes = _private_changes(earlier, fleet)
-        needs_entry = published(fleet) != published(earlier) or bool(private_changes)
+        before, private_changes = published(earlier), _private_changes(earlier, fleet)
+        needs_entry = published(fleet) != before or bool(private_changes)
         if not needs_entry and upstream_keys is None:
             raise Refusal(f"That changes nothing in {fleet}. `fleet set --help` lists what can be set.")
         _check_max_replicas(fleet)
@@ -60,7 +60,7 @@ def configure(
         if any(getattr(fleet, name) != getattr(earlier, name) for name in ROLLED_BACK):
             _begin_rollout(fleet, working)
         if needs_entry:
-            return log_configuration(fleet, actor, why, published(earlier), private_changes)
+            return log_configuration(fleet, actor, why, before, private_changes)
         fleet.save()
         wake_controller_on_commit()
         return None

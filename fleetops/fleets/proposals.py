@@ -12,7 +12,7 @@ from fleetops.errors import Refusal
 from fleetops.fleets.models import DEFAULT_ROUTING
 from fleetops.record.models import Kind
 from fleetops.record.text import checked_line, checked_text
-from fleetops.times import rfc3339
+from fleetops.times import rfc3339_or_none
 
 MAX_REPLICAS = 1000
 MAX_REJECTED = 10
@@ -75,8 +75,8 @@ class Proposal:
             "text": checked_text(self.why, "The reason"),
             "size": self.size,
             "queue_target_s": round(float(self.queue_target_s), 3),
-            "from": _stated_time(self.begins),
-            "until": _stated_time(self.ends),
+            "from": rfc3339_or_none(self.begins),
+            "until": rfc3339_or_none(self.ends),
             "cancels": _checked_cancels(self.cancels),
             "rejected": [checked_line(each, "A rejected option", MAX_LINE_LENGTH) for each in self.rejected],
             "prediction": self._predicted(),
@@ -164,7 +164,3 @@ def _checked_cancels(cancels: Sequence[int]) -> list[int]:
     if len(cancels) > MAX_CANCELLED or not all(0 < seq < 2**53 for seq in cancels):
         raise Refusal(f"An entry cancels up to {MAX_CANCELLED} others, given by their numbers.")
     return sorted(set(cancels))
-
-
-def _stated_time(time: datetime | None) -> str | None:
-    return rfc3339(time) if time else None

@@ -30,7 +30,10 @@ def published_settings(fleet: Fleet) -> dict[str, Any]:
     for name, setting in SETTINGS.items():
         value = getattr(fleet, name)
         if not setting.applies_to.includes(backend):
-            value = None if not backend.routed_here else False if isinstance(value, bool) else value
+            if not backend.routed_here:
+                value = None
+            elif isinstance(value, bool):
+                value = False
         if not value and (name.endswith("_bytes") or (value == "" and setting.describes_backend)):
             value = None
         if setting.published:

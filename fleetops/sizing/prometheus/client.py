@@ -129,7 +129,7 @@ class PrometheusClient:
         if failures or answer.is_partial:
             details = f"It says: {self._sanitize(failures[0])}" if failures else ""
             raise PrometheusError(
-                ("Prometheus gave only a part of its data, because a source of it failed."), details
+                "Prometheus gave only a part of its data, because a source of it failed.", details
             )
 
     def _read(self, response: httpx2.Response) -> bytearray:

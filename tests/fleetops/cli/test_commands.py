@@ -158,7 +158,10 @@ def test_durations():
             duration(text)
 
 
-@pytest.mark.parametrize("flag", ["--kv-cache 1GiB", "--trust-remote-code"])
-def test_the_built_in_engines_settings_are_refused_for_another_server(admin, flag):
-    with pytest.raises(Refusal, match=r"only for the built-in engine|only goes with --model"):
+@pytest.mark.parametrize(
+    ("flag", "cause"),
+    [("--kv-cache 1GiB", "only for the built-in engine"), ("--trust-remote-code", "only goes with --model")],
+)
+def test_the_built_in_engines_settings_are_refused_for_another_server(admin, flag, cause):
+    with pytest.raises(Refusal, match=cause):
         run(f"fleet add far --url http://127.0.0.1:1/v1 {flag}")

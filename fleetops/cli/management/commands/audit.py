@@ -8,6 +8,7 @@ from fleetops.access.models import Event, User
 from fleetops.cli import base
 from fleetops.errors import Refusal
 from fleetops.fleets.models import Fleet
+from fleetops.times import rfc3339_or_none
 
 MAX_EVENTS = 1_000_000
 
@@ -29,7 +30,7 @@ class Command(base.SiteCommand):
         found = events(actor, fleet_names, options["topic"], " ".join(options["words"]))
         listed = [
             {
-                "time": base.rfc3339_or_none(each.at),
+                "time": rfc3339_or_none(each.at),
                 "topic": each.topic,
                 "actor": each.actor or None,
                 "address": each.address or None,

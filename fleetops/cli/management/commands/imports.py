@@ -15,7 +15,7 @@ from fleetops.sizing.models import Import, Layer, RevisionReason
 from fleetops.sizing.shapes.publisher import forecast
 from fleetops.sizing.traffic.imports import withdraw
 from fleetops.sizing.traffic.validation import amount
-from fleetops.times import rfc3339
+from fleetops.times import rfc3339, rfc3339_or_none
 
 HEADINGS = ("IMPORT", "STATE", "FROM", "UNTIL", "REQUESTS", "BY", "AT", "FILES")
 FILES_SHOWN = 3
@@ -109,7 +109,7 @@ def _to_json(source: Import, *, left: bool) -> dict[str, Any]:
         "requests": round(source.requests),
         "series": source.series,
         "by": source.author or None,
-        "at": base.rfc3339_or_none(source.imported_at),
+        "at": rfc3339_or_none(source.imported_at),
         "files": source.files,
         "withdrawals": [
             {

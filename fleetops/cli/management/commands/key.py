@@ -12,6 +12,7 @@ from fleetops.cli.flags import common
 from fleetops.fleets.lifecycle import fleet_named
 from fleetops.fleets.models import Fleet
 from fleetops.terminal import command_line
+from fleetops.times import rfc3339_or_none
 
 
 class Command(base.SiteCommand):
@@ -77,9 +78,9 @@ class Command(base.SiteCommand):
                 "user": key.user.username,
                 "scopes": key.scopes,
                 "fleet": fleet_names.get(key.fleet_id),
-                "created": base.rfc3339_or_none(key.created_at),
-                "expires": base.rfc3339_or_none(key.expires_at),
-                "last_used": base.rfc3339_or_none(key.last_used_at),
+                "created": rfc3339_or_none(key.created_at),
+                "expires": rfc3339_or_none(key.expires_at),
+                "last_used": rfc3339_or_none(key.last_used_at),
                 "label": key.label,
                 **{name: getattr(key, name) for name in ApiKey.LIMITS},
             }
