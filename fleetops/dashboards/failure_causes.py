@@ -6,7 +6,7 @@ from serving.router.metrics.meter import CLIENT_ERRORS
 
 CAUSES = (
     *CLIENT_ERRORS,
-    *("queue_full", "queue_timeout", "no_replicas", "no_healthy_replica"),
+    *("queue_full", "queue_timeout", "gave_up", "no_replicas", "no_healthy_replica"),
     *("replicas_busy", "replica_failed", "router_failed"),
 )
 # For requests that were refused before their fleet was known.

@@ -164,4 +164,5 @@ def published(fleet: Fleet) -> dict[str, Any]:
         "task": fleet.task,
         "trust_remote_code": bool(model and model.trust_remote_code),
         **published_settings(fleet),
+        "slots": fleet.stated_slots or None,
     }

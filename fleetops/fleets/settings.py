@@ -9,6 +9,7 @@ from fleetops.fleets.models import SETTINGS, Fleet
 from fleetops.record.text import checked_line
 
 MAX_LABEL_LENGTH = 200
+AUTO = "auto"
 
 
 class FleetSettings:
@@ -34,7 +35,7 @@ def published_settings(fleet: Fleet) -> dict[str, Any]:
                 value = None
             elif isinstance(value, bool):
                 value = False
-        if not value and (name.endswith("_bytes") or (value == "" and setting.describes_backend)):
+        if not value and (setting.may_be_auto or (value == "" and setting.describes_backend)):
             value = None
         if setting.published:
             # The database returns 120.0 for a default of 120, and the entry's bytes must not depend on that.
@@ -46,13 +47,15 @@ def restore_settings(fleet: Fleet, entry: Mapping[str, Any], *, same_backend: bo
     """Takes the settings from a configuration entry. `same_backend` is whether that describes its backend."""
     for name, setting in SETTINGS.items():
         if setting.published and (same_backend or not setting.describes_backend):
-            value = (entry.get(name) or 0) if name.endswith("_bytes") else entry.get(name)
+            value = (entry.get(name) or 0) if setting.may_be_auto else entry.get(name)
             if value is not None:
                 fleet.assign({name: value})
 
 
 def _checked(fleet: Fleet, name: str, value: Any) -> Any:
     setting, backend = SETTINGS[name], fleet.backend
+    if setting.may_be_auto and value == AUTO:
+        return 0
     if setting.limits and not setting.limits[0] <= value <= setting.limits[1]:
         least, most, unit = *setting.limits, " s" if name.endswith("_s") else ""
         raise Refusal(f"{setting.flag} goes from {least:,} to {most:,}{unit}, not {value:,.12g}{unit}.")

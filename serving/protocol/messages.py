@@ -10,6 +10,7 @@ from enum import StrEnum
 
 from pydantic import BaseModel, Field
 
+from serving.protocol.capacity import Capacity
 from serving.weights import ModelSource
 from serving.weights import Task as Task
 
@@ -159,6 +160,7 @@ class ReplicaReport(BaseModel):
     log: str = ""
     # The latest few, because an ejection can end before the controller has seen it.
     ejections: list[EjectionReport] = []
+    capacity: Capacity | None = None
 
 
 class Gpu(BaseModel):

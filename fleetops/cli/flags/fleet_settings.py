@@ -1,6 +1,6 @@
 """The flags that `fleet add` and `fleet set` share. The backends and `models/settings.py` declare them."""
 
-from argparse import ArgumentParser, BooleanOptionalAction
+from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction
 from typing import Any
 
 from django.db import models
@@ -8,7 +8,7 @@ from django.db import models
 from fleetops.cli.flags import common
 from fleetops.fleets.backends.options import FLAGS, SELECTED_BY, BackendOptions
 from fleetops.fleets.models import SETTINGS, Fleet
-from fleetops.fleets.settings import FleetSettings
+from fleetops.fleets.settings import AUTO, FleetSettings
 
 
 def add_backend(parser: ArgumentParser, *, new: bool) -> None:
@@ -55,6 +55,13 @@ def settings_in(options: dict[str, Any]) -> FleetSettings:
     return FleetSettings(**{name: options[name] for name in SETTINGS})
 
 
+def count_or_auto(text: str) -> int | str:
+    try:
+        return AUTO if text == AUTO else int(text)
+    except ValueError:
+        raise ArgumentTypeError(f"{text!r} is not auto, or a whole number") from None
+
+
 def _parsing(name: str) -> dict[str, Any]:
     field, setting = Fleet._meta.get_field(name), SETTINGS[name]
     if isinstance(field, models.BooleanField):
@@ -63,6 +70,8 @@ def _parsing(name: str) -> dict[str, Any]:
         return {"type": common.seconds, "metavar": "DURATION"}
     if name.endswith("_bytes"):
         return {"type": common.size_or_auto, "metavar": "SIZE"}
+    if setting.may_be_auto:
+        return {"type": count_or_auto, "metavar": "N"}
     if isinstance(field, models.IntegerField):
         return {"type": int, "metavar": "N"}
     return {"choices": setting.choices, "metavar": setting.metavar}

@@ -75,6 +75,10 @@ class Backend(Struct, frozen=True, kw_only=True, tag_field="kind"):
     def accept_settings(self, fleet: "Fleet", given: Mapping[str, Any]) -> None:
         """Called before settings are set. Refuses values that it cannot use, and adjusts dependent ones."""
 
+    def stated_slots(self, fleet: "Fleet") -> int:
+        """The most requests that a replica gets at once, or 0 if that is left to be learned."""
+        return fleet.slots
+
     def replica_spec(self, fleet: "Fleet") -> ReplicaSpec:
         return ReplicaSpec(task=Task(fleet.task))
 

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 CPU_OVERHEAD_BYTES, GPU_OVERHEAD_BYTES = 2**28, 3 * 2**29
 # The engine fills only four fifths of its free memory with KV cache.
 CACHE_HEADROOM = 1.25
+GENERATING_SLOTS = 8
 # Embedding and classifying are short work, which batches well only with many requests at once.
 ENCODING_SLOTS = 64
 
@@ -59,8 +60,6 @@ class BuiltIn(Backend, frozen=True, kw_only=True, tag="built-in"):
         if isinstance(earlier, cls):
             return cls(model=value, trust_remote_code=earlier.trust_remote_code and value == earlier.model)
         fleet.device, fleet.gpus = _expected_device()
-        if fleet.task != Task.GENERATE and fleet.configuration_id is None:
-            fleet.slots = ENCODING_SLOTS
         return cls(model=value)
 
     def prepared(self, task: Task) -> Self:
@@ -86,10 +85,14 @@ class BuiltIn(Backend, frozen=True, kw_only=True, tag="built-in"):
         if gpus != fleet.gpus:
             fleet.device = "" if gpus else CPU
 
+    def stated_slots(self, fleet: "Fleet") -> int:
+        """The engine plans its memory for a number of slots, so it is always given one."""
+        return fleet.slots or (GENERATING_SLOTS if fleet.task == Task.GENERATE else ENCODING_SLOTS)
+
     def replica_spec(self, fleet: "Fleet") -> ReplicaSpec:
         return ReplicaSpec(
             task=Task(fleet.task),
-            slots=fleet.slots,
+            slots=self.stated_slots(fleet),
             model=ModelSource(self.model, self.revision, self.trust_remote_code, self.stamp),
             kv_cache_bytes=fleet.kv_cache_bytes or None,
             gpus=fleet.gpus or 0,
@@ -103,7 +106,8 @@ class BuiltIn(Backend, frozen=True, kw_only=True, tag="built-in"):
             return request
         if fleet.gpus:
             least = self.weight_bytes + GPU_OVERHEAD_BYTES + round(fleet.kv_cache_bytes * CACHE_HEADROOM)
-            cache = 0 if fleet.kv_cache_bytes else round(fleet.slots * self.slot_bytes * CACHE_HEADROOM)
+            slot_bytes = self.stated_slots(fleet) * self.slot_bytes
+            cache = 0 if fleet.kv_cache_bytes else round(slot_bytes * CACHE_HEADROOM)
             return replace(request, min_bytes=least, wanted_bytes=least + cache)
         least = self.weight_bytes + CPU_OVERHEAD_BYTES + fleet.kv_cache_bytes
         # Forked replicas share their standby's weights.

@@ -121,7 +121,9 @@ class Autoscaler:
         upcoming = _upcoming(history, max(starts))
         floor = (upcoming or decision).floor
         ceiling = max(floor, decision.ceiling)
-        config = ScalingConfig(floor, ceiling, decision.queue_target_s, fleet.slots, median(starts))
+        config = ScalingConfig(
+            floor, ceiling, decision.queue_target_s, fleet.known_slots or 8, median(starts)
+        )
         before = last.after if last else 0
         result = scaling.scale(config, before, metrics, state)
         self._redis.hset(redis_keys.SCALER_STATES, fleet.id, msgspec.json.encode(state))

@@ -109,7 +109,7 @@ class Dispatcher:
     def _start_command(self, fleet: Fleet, replica: Replica) -> StartCommand:
         spec = ReplicaSpec.model_validate(replica.spec)
         return StartCommand(
-            **dict(_sealed(spec)) | {"slots": replica.slots},
+            **dict(_sealed(spec)) | {"slots": spec.slots or replica.slots},
             replica_id=replica.id,
             fleet_name=fleet.name,
             fleet_id=fleet.id,

@@ -150,9 +150,14 @@ class Step:
 def _update_slots(fleet: Fleet, live: Sequence[Replica]) -> None:
     """Only the built-in engine is told its slots, so for other replicas they change without a restart."""
     for replica in live:
-        if replica.slots != fleet.slots and RuntimeKind.ENGINE not in (
-            fleet.backend.runtime,
-            replica.runtime,
+        if (
+            fleet.slots
+            and replica.slots != fleet.slots
+            and RuntimeKind.ENGINE
+            not in (
+                fleet.backend.runtime,
+                replica.runtime,
+            )
         ):
             replica.slots = fleet.slots
             replica.save()

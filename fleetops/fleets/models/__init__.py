@@ -13,4 +13,4 @@ from fleetops.fleets.models.replicas import (
     Scaling,
     new_replica_id,
 )
-from fleetops.fleets.models.settings import DAY_S, DEFAULT_ROUTING, DEFAULT_SLOTS, SETTINGS, Roll
+from fleetops.fleets.models.settings import DAY_S, DEFAULT_ROUTING, SETTINGS, Roll

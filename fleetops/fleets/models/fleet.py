@@ -25,6 +25,7 @@ from fleetops.record.figures import Level
 from fleetops.record.models import Entry, Kind
 from fleetops.record.visibility import Reader
 from serving.policy.placement import ResourceRequest
+from serving.protocol.capacity import ASSUMED_SLOTS, Limit
 from serving.protocol.messages import ReplicaSpec, RuntimeKind, Task
 
 if TYPE_CHECKING:
@@ -105,6 +106,8 @@ class Fleet(SettingFields):
     # The earlier values of ROLLED_BACK, until a rollout's first new replica has answered.
     rollback_to = models.JSONField(null=True, blank=True)
     rollout_began_at = models.DateTimeField(default=timezone.now)
+    # What a replica was last seen to run at once, when full. 0 if that is not known.
+    learned_slots = models.PositiveIntegerField(default=0)
     alerts = models.JSONField(default=dict, blank=True)
     published_starts = models.JSONField(default=dict, blank=True)
     configuration = models.ForeignKey(Entry, models.PROTECT, related_name="+")
@@ -142,6 +145,15 @@ class Fleet(SettingFields):
     @property
     def replica_spec(self) -> ReplicaSpec:
         return self.backend.replica_spec(self)
+
+    @property
+    def stated_slots(self) -> int:
+        return self.backend.stated_slots(self)
+
+    @property
+    def known_slots(self) -> int | None:
+        """How many requests a replica can take: the lower of what is stated and what was learned."""
+        return min(filter(None, (self.stated_slots, self.learned_slots)), default=None)
 
     @property
     def resource_request(self) -> ResourceRequest:
@@ -195,7 +207,8 @@ class Fleet(SettingFields):
             spec=spec.model_dump(mode="json"),
             digest=spec.digest,
             setup=spec.setup,
-            slots=self.slots,
+            slots=self.stated_slots or ASSUMED_SLOTS,
+            limit=Limit.SETTING if self.stated_slots else Limit.UNKNOWN,
             **fields,
         )
 

@@ -6,8 +6,8 @@ from django.db import models, transaction
 from django.utils import timezone
 
 from fleetops.fleets.models.fleet import Fleet
-from fleetops.fleets.models.settings import DEFAULT_SLOTS
 from serving.policy.placement import Placement
+from serving.protocol.capacity import ASSUMED_SLOTS, Limit
 from serving.protocol.messages import ReplicaState, RuntimeKind
 
 # The node that `up` runs.
@@ -80,7 +80,9 @@ class Replica(models.Model):
         default=ReplicaState.STARTING.value,
     )
     reason = models.TextField(blank=True)
-    slots = models.PositiveIntegerField(default=DEFAULT_SLOTS)
+    # How many of the fleet's usual requests it can take at once, and the `Limit` that sets that number.
+    slots = models.PositiveIntegerField(default=ASSUMED_SLOTS)
+    limit = models.CharField(max_length=16, default=Limit.SETTING.value)
     runtime = models.CharField(max_length=16, default=RuntimeKind.ENGINE.value)
     # Its `ReplicaSpec`, and that spec's two digests.
     spec = models.JSONField(default=dict)

@@ -11,12 +11,11 @@ from typing import Any, NamedTuple, TypeVar
 from django.db import models
 
 from fleetops.fleets.backends.base import Backend
-from fleetops.fleets.backends.built_in import ENCODING_SLOTS
+from fleetops.fleets.backends.built_in import ENCODING_SLOTS, GENERATING_SLOTS
 from fleetops.record.figures import Level
 from serving.protocol.messages import MAX_SLOTS, START_TIMEOUT_S, RuntimeKind
 from serving.protocol.routing_table import RoutingConfig, RoutingPolicy
 
-DEFAULT_SLOTS = 8
 DEFAULT_ROUTING = RoutingConfig()
 DAY_S = 86400
 MAX_GPUS = 1024
@@ -44,7 +43,7 @@ OTHER_SERVERS = AppliesTo("servers other than the built-in engine", lambda each:
 
 @dataclass(frozen=True)
 class Setting:
-    """A name that ends in `_s` is a duration, and one that ends in `_bytes` is a size, where 0 is unset."""
+    """A name that ends in `_s` is a duration, and one that ends in `_bytes` is a size."""
 
     flag: str
     help: str
@@ -57,6 +56,8 @@ class Setting:
     # Whether it is true only of the current backend spec, so that a restore with another one leaves it out.
     describes_backend: bool = False
     published: bool = True
+    # Whether it can be left to the site with `auto`, which is stored as 0 and published as null.
+    may_be_auto: bool = False
 
     def __call__(self, field: AnyField) -> AnyField:
         field.setting = self  # type: ignore[attr-defined]
@@ -89,17 +90,19 @@ class SettingFields(models.Model):
     )(models.PositiveIntegerField(null=True, blank=True))
     slots = Setting(
         "--slots",
-        f"requests that one replica serves at once (initially {DEFAULT_SLOTS}, "
-        f"or {ENCODING_SLOTS} for a --model that embeds or classifies)",
+        "the most requests that one replica gets at once (initially auto: learned from the engine; "
+        f"for a --model {GENERATING_SLOTS}, or {ENCODING_SLOTS} if it embeds or classifies)",
         limits=(1, MAX_SLOTS),
         rolled_back=True,
-    )(models.PositiveIntegerField(default=DEFAULT_SLOTS))
+        may_be_auto=True,
+    )(models.PositiveIntegerField(default=0))
     kv_cache_bytes = Setting(
         "--kv-cache",
         "the size of each replica's KV cache, like 4GiB (initially auto)",
         applies_to=ENGINE,
         rolled_back=True,
         describes_backend=True,
+        may_be_auto=True,
     )(models.PositiveBigIntegerField(default=0))
     memory_bytes = Setting(
         "--memory",
@@ -107,6 +110,7 @@ class SettingFields(models.Model):
         applies_to=LAUNCHED,
         rolled_back=True,
         describes_backend=True,
+        may_be_auto=True,
     )(models.PositiveBigIntegerField(default=0))
     standby = Setting(
         "--standby",

@@ -47,7 +47,7 @@ def inputs_for(fleet: Fleet, options: AdviceOptions, now: datetime) -> AdviceInp
         cycle_s=fleet.cycle_s,
         time_zone=fleet.time_zone,
         present=Size(decision.floor, decision.ceiling),
-        slots=fleet.slots,
+        slots=fleet.known_slots,
         queue_target_s=decision.queue_target_s,
         cold_starts_s=_cold_starts(fleet),
         profile=parse_replica_model(profile.pace) if (profile := _profile_of(fleet)) else None,

@@ -144,7 +144,7 @@ def _imported_activity(fleet: Fleet, trace: Trace, edges_s: Floats, arrivals: We
         "imported",
         trace,
         edges_s,
-        np.full(len(edges_s) - 1, float(fleet.slots)),
+        np.full(len(edges_s) - 1, float(fleet.known_slots or 8)),
         arrivals,
         ready=ready,
         replicas=ready,
@@ -229,7 +229,9 @@ def _slots_at(fleet: Fleet, moments: Floats) -> Floats:
     bodies = Body.objects.filter(fleet_id=fleet.id, kind=Kind.CONFIGURATION).select_related("entry")
     entries = (each.entry for each in bodies.order_by("entry_id"))
     # A redacted configuration no longer states its slots.
-    stated = [(each.time.timestamp(), each.content.get("slots") or fleet.slots) for each in entries]
+    stated = [
+        (each.time.timestamp(), each.content.get("slots") or fleet.known_slots or 8) for each in entries
+    ]
     times, slots = np.array(stated, float).T
     return np.asarray(slots[np.maximum(0, np.searchsorted(times, moments, "right") - 1)])
 

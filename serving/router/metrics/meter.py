@@ -75,6 +75,10 @@ class RequestCounts(Sums):
 
     busy_slot_s: float = 0
     ready_slot_s: float = 0
+    # The part of `ready_slot_s` whose replica's limit was not known.
+    assumed_slot_s: float = 0
+    # The time that requests would still have needed, had their callers not given up.
+    cut_short_s: float = 0
     # Histograms: requests by their bucket's upper bound, in milliseconds. Times run from the arrival.
     queue_times: dict[str, int] = {}
     first_tokens: dict[str, int] = {}
@@ -83,6 +87,8 @@ class RequestCounts(Sums):
     queue_s: float = 0
     first_token_s: float = 0
     latency_s: float = 0
+    # The part of `queue_s` that was spent inside an engine.
+    engine_queue_s: float = 0
     # Refused by the fleet without being queued, and so in no histogram.
     refused: int = 0
     # Got a slot.
@@ -95,6 +101,14 @@ class RequestCounts(Sums):
     faults: int = 0
     prompt_tokens: int = 0
     completion_tokens: int = 0
+    # Requests that their clients marked as retries. They are not new demand.
+    client_retries: int = 0
+    # The rest comes from the engines' own metrics. The share of the KV cache in use, times the seconds:
+    kv_used_s: float = 0
+    kv_measured_s: float = 0
+    cache_queried_tokens: int = 0
+    cached_tokens: int = 0
+    preemptions: int = 0
 
     @property
     def requests(self) -> int:

@@ -142,7 +142,7 @@ class Command(base.SiteCommand):
         # URLs and folders are not public.
         scope = require(actor, Scope.METRICS)
         fleets = [
-            {"name": fleet.name, **fleet.decision_in_force().size, "slots": fleet.slots}
+            {"name": fleet.name, **fleet.decision_in_force().size, "slots": fleet.known_slots}
             | {"level": fleet.level, "model": "", "urls": [], "task": fleet.task, "policy": fleet.policy}
             | {"command": "", "observed": False, **fleet.backend.listing()}
             for fleet in Fleet.objects.live().within(scope)
