@@ -4,7 +4,9 @@ import json
 import resource
 import signal
 import time
-from dataclasses import asdict
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
 
 from benchmarks.report import Table
 from benchmarks.router import programs
@@ -15,33 +17,40 @@ from benchmarks.router.works import balancing, faults, memory, overhead
 OPEN_FILES = 16_384
 
 
-def contestants_of(work: str, options: Options) -> list[str]:
-    if work in overhead.WORKS:
-        return options.only or lineup.FOR_OVERHEAD
-    if work in balancing.WORKS:
-        return options.only or lineup.FOR_BALANCING
-    return ["fleetops"]
+@dataclass(frozen=True)
+class Work:
+    # Takes the contestants' names.
+    measure: Callable[[list[str], Options], Table]
+    # Those that run unless --only names others. A work with none measures fleetops alone.
+    contestants: Sequence[str] = ()
+    tools: Sequence[str] = ()
+
+    def chosen(self, options: Options) -> list[str]:
+        return (options.only or list(self.contestants)) if self.contestants else ["fleetops"]
 
 
-def measure(work: str, options: Options) -> Table:
-    if work in overhead.WORKS:
-        return overhead.measure(work, contestants_of(work, options), options)
-    if work in balancing.WORKS:
-        return balancing.measure(work, contestants_of(work, options), options)
-    return faults.measure(options) if work == "faults" else memory.measure(options)
+WORKS = {
+    "instant": Work(partial(overhead.measure, "instant"), lineup.FOR_OVERHEAD, ["wrk"]),
+    "single": Work(partial(overhead.measure, "single"), lineup.FOR_OVERHEAD, ["wrk"]),
+    "streaming": Work(partial(overhead.measure, "streaming"), lineup.FOR_OVERHEAD, ["wrk"]),
+    "trace": Work(partial(balancing.measure, "trace"), lineup.FOR_BALANCING),
+    "slow": Work(partial(balancing.measure, "slow"), lineup.FOR_BALANCING),
+    "faults": Work(lambda _, options: faults.measure(options)),
+    "memory": Work(lambda _, options: memory.measure(options)),
+}
 
 
 def find_programs(options: Options) -> dict[str, str]:
     """Returns the versions of the programs needed. A missing one ends the run before anything is measured."""
     programs.COMMANDS.update({"vllm-router": options.vllm_router, "litellm": options.litellm})
-    needed = {lineup.CONTESTANTS[name][0] for work in options.works for name in contestants_of(work, options)}
-    if overhead.WORKS.keys() & options.works:
-        needed.add("wrk")
+    works = [WORKS[name] for name in options.works]
+    needed = {lineup.CONTESTANTS[name][0] for work in works for name in work.chosen(options)}
+    needed.update(tool for work in works for tool in work.tools)
     return {name: programs.version_of(name) for name in sorted(needed)}
 
 
 def main() -> None:
-    options = parse()
+    options = parse(list(WORKS))
     versions = find_programs(options)
     print(", ".join(f"{name} {version}" for name, version in versions.items()), flush=True)
 
@@ -54,7 +63,7 @@ def main() -> None:
     results = {}
     for work in options.works:
         started = time.monotonic()
-        table = measure(work, options)
+        table = WORKS[work].measure(WORKS[work].chosen(options), options)
         took_s = round(time.monotonic() - started)
         print(f"\n## {work}\n\n{table.markdown()}\n\nThis took {took_s} s.", flush=True)
         results[work] = asdict(table) | {"took_s": took_s}

@@ -6,8 +6,6 @@ from pathlib import Path
 
 from benchmarks.router.contestants.lineup import CONTESTANTS
 
-WORKS = ("instant", "single", "streaming", "trace", "slow", "faults", "memory")
-
 
 @dataclass
 class Options:
@@ -26,12 +24,12 @@ class Options:
     tokens: int = 300
 
 
-def parse() -> Options:
+def parse(works: list[str]) -> Options:
     parser = ArgumentParser(
         prog="python -m benchmarks.router", description="Compare the router with its peers."
     )
     add = parser.add_argument
-    add("works", nargs="*", metavar="WORK", help=f"{', '.join(WORKS)}; all by default")
+    add("works", nargs="*", metavar="WORK", help=f"{', '.join(works)}; all by default")
     add("--only", nargs="+", metavar="NAME", choices=CONTESTANTS, help="contestants, from: %(choices)s")
     add("--json", type=Path, metavar="FILE", help="also write the results here")
     add("--vllm-router", metavar="PATH", help="if it is not on PATH")
@@ -52,12 +50,12 @@ def parse() -> Options:
     add("--tokens", type=int, metavar="N", help=f"that each stream receives; default: {Options.tokens}")
 
     options = parser.parse_args(namespace=Options())
-    options.works = options.works or list(WORKS)
-    if unknown := [work for work in options.works if work not in WORKS]:
-        parser.error(f"There is no work {unknown[0]!r}. Choose from {', '.join(WORKS)}.")
+    options.works = options.works or works
+    if unknown := [work for work in options.works if work not in works]:
+        parser.error(f"There is no work {unknown[0]!r}. Choose from {', '.join(works)}.")
     if {"trace", "slow"} & set(options.works) and not (options.trace and options.trace.is_file()):
         parser.error("trace and slow need --trace: a CSV file of TIMESTAMP, ContextTokens, GeneratedTokens.")
-    for name in ("rounds", "round_s", "compression", "share", "requests", "streams", "tokens"):
-        if getattr(options, name) <= 0:
+    for name, value in vars(options).items():
+        if type(value) in (int, float) and value <= 0:
             parser.error(f"--{name.replace('_', '-')} must be more than 0.")
     return options
