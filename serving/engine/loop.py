@@ -10,6 +10,7 @@ from typing import Generic, TypeVar
 import torch
 
 from serving.api.errors import ApiError
+from serving.engine.metrics import EngineMetrics
 from serving.system.host import Host
 
 logger = logging.getLogger(__name__)
@@ -34,6 +35,10 @@ class StepLoop(ABC, Generic[Job]):
     @abstractmethod
     def describe(self) -> str:
         """Tells an operator how the model is run."""
+
+    @abstractmethod
+    def metrics(self) -> EngineMetrics:
+        """The server's thread calls it, even during a step, so it must copy a collection before using it."""
 
     @abstractmethod
     def _step(self) -> bool:

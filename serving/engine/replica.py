@@ -23,7 +23,7 @@ def run(launch: LaunchConfig, loaded: LoadedModel | None, phase_ends: dict[str, 
     device, endpoints = loaded.device, loaded.open(launch)
     device_name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     facts = {"device": device_name, "ends": phase_ends}
-    server = Server(launch.spec.fleet_name, launch.spec.key, facts, endpoints)
+    server = Server(launch.spec.fleet_name, launch.spec.key, launch.spec.slots, facts, endpoints)
     logger.info("Serving %s on %s.", launch.spec.fleet_name, device_name)
     uvloop.run(_serve(server, endpoints.steps, device, socket.socket(fileno=launch.socket_fd)))
 

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from serving.api.endpoints import Endpoint
 from serving.api.errors import ApiError
@@ -32,15 +33,17 @@ class Endpoints(Protocol):
 
 
 class Server:
-    def __init__(self, name: str, key: str, facts: Json, endpoints: Endpoints) -> None:
+    def __init__(self, name: str, key: str, slots: int, facts: Json, endpoints: Endpoints) -> None:
         self._card = model_card(name, int(time.time())) | facts
         self._authorization = f"Bearer {key}".encode()
+        self._slots = slots
         self._endpoints = endpoints
 
     def application(self) -> web.Application:
         # The router adds a few fields to a body.
         app = web.Application(client_max_size=2 * MAX_BODY_BYTES, middlewares=[self._require_key])
         app.router.add_get("/v1/models", self._models)
+        app.router.add_get("/metrics", self._metrics)
         app.router.add_put("/v1/neighbours/{replicas:[1-9][0-9]*}", self._share_node)
         for endpoint in self._endpoints.served:
             app.router.add_post("/v1" + endpoint.path, partial(self._answer, endpoint))
@@ -56,6 +59,11 @@ class Server:
 
     async def _models(self, http: web.Request) -> web.Response:
         return _json(model_list([self._card | {"engine": self._endpoints.steps.describe()}]))
+
+    async def _metrics(self, http: web.Request) -> web.Response:
+        metrics = self._endpoints.steps.metrics()
+        metrics.slots = self._slots
+        return web.Response(body=generate_latest(metrics), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
     async def _share_node(self, http: web.Request) -> web.Response:
         self._endpoints.steps.share_node(int(http.match_info["replicas"]))

@@ -7,7 +7,7 @@ import os
 
 import pytest
 
-# Only what CI cannot install: hardware, another operating system or database, and root's privileges.
+# Only what CI cannot install: hardware, vLLM, another operating system or database, and root's privileges.
 ALLOWED_REASONS = (
     "there is no CUDA device",
     "PostgreSQL keeps old rows",
@@ -19,6 +19,7 @@ ALLOWED_REASONS = (
     "other kernels take pages back",
     "replicas start fresh on this system",
     "only glibc has",
+    "FLEETOPS_TEST_VLLM names no vLLM",
     "only Linux has systemd",
     "This user may not mount",
     "Network namespaces need Linux and root",

@@ -12,6 +12,7 @@ from serving.engine.checkpoint import Checkpoint
 from serving.engine.encode.batching import Batcher, Item, Job, Text
 from serving.engine.encode.pooling import Pooling
 from serving.engine.loop import StepLoop, nan_error, run_isolating_failures
+from serving.engine.metrics import EngineMetrics
 from serving.protocol.messages import Task
 
 # By device: the most tokens in a forward pass, and the fixed cost of a pass in tokens.
@@ -48,6 +49,11 @@ class Encoder(StepLoop[Job]):
             return f"{weights}, {labels} {'label' if labels == 1 else 'labels'}"
         pooling = f"{weights}, {' and '.join(self.pooling.modes)} pooling"
         return f"{pooling}, normalized" if self.pooling.normalizes else pooling
+
+    def metrics(self) -> EngineMetrics:
+        # Requests take turns in the batches, so none waits for another to end.
+        jobs = {*self.arrivals.copy(), *self._batcher.jobs.copy()}
+        return EngineMetrics(requests_running=sum(not job.finished for job in jobs))
 
     @torch.inference_mode()
     def forward(self, texts: Sequence[list[int]]) -> Tensor:

@@ -47,6 +47,7 @@ class Generation:
     computed: int = 0
     blocks: list[Block] = field(default_factory=list)
     cached_tokens: int = 0
+    preempted: bool = False
     # Only on the sequential path: how many tokens transformers' own cache covers, and that cache.
     private_cache: Any = None
 

@@ -10,6 +10,7 @@ from serving.engine.generate.models.paths import ExecutionPath, choose_path
 from serving.engine.generate.sampling import sample
 from serving.engine.generate.scheduler import Scheduler
 from serving.engine.loop import StepLoop, nan_error, run_isolating_failures
+from serving.engine.metrics import EngineMetrics
 from serving.system.host import describe_bytes
 
 # Parameters times tokens in one prefill chunk: about 200 ms on a CPU, and 50 ms on a GPU.
@@ -52,6 +53,24 @@ class Generator(StepLoop[Generation]):
     def describe(self) -> str:
         size = describe_bytes(self.cache_tokens * self.path.bytes_per_token)
         return f"{self.path.name}, a KV cache of {self.cache_tokens:,} tokens ({size})"
+
+    def metrics(self) -> EngineMetrics:
+        scheduler = self._scheduler
+        arrived, waiting, running = (
+            sum(not each.finished for each in generations.copy())
+            for generations in (self.arrivals, scheduler.waiting, scheduler.running)
+        )
+        # An arrival joins the next step, unless others already wait for room.
+        held_back = waiting + arrived if waiting and scheduler.is_full else 0
+        return EngineMetrics(
+            requests_running=arrived + waiting + running - held_back,
+            requests_waiting=held_back,
+            kv_cache_tokens=self.pool.limit * BLOCK_TOKENS,
+            kv_cache_usage_ratio=min(1, self.pool.in_use / self.pool.limit),
+            preemptions_total=scheduler.preemptions,
+            prefix_cache_queried_tokens_total=scheduler.prompt_tokens,
+            prefix_cache_hit_tokens_total=scheduler.cached_tokens,
+        )
 
     def _step(self) -> bool:
         while self.arrivals:

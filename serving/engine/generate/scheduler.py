@@ -22,6 +22,10 @@ class Scheduler:
     def __init__(self, pool: BlockPool, chunk_tokens: int) -> None:
         self.waiting: deque[Generation] = deque()
         self.running: list[Generation] = []
+        # The last step left a request waiting.
+        self.is_full = False
+        # Totals since the start.
+        self.preemptions = self.prompt_tokens = self.cached_tokens = 0
         self._pool = pool
         self._chunk_tokens = chunk_tokens
         self._overtaker: Generation | None = None
@@ -32,6 +36,7 @@ class Scheduler:
             self._stop(generation)
         self._preempt()
         self._admit()
+        self.is_full = bool(self.waiting)
         decoding = [each for each in self.running if _uncomputed(each) == 1]
         prefilling = [each for each in self.running if _uncomputed(each) > 1]
         spans = [Span(each, each.computed, each.computed + 1) for each in decoding]
@@ -51,6 +56,8 @@ class Scheduler:
         while self.running and sum(map(_blocks_missing, self.running)) > self._pool.available:
             self._stop(youngest := self.running[-1])
             self.waiting.appendleft(youngest)
+            youngest.preempted = True
+            self.preemptions += 1
         for generation in self.running:
             self._allocate(generation)
 
@@ -78,8 +85,11 @@ class Scheduler:
             return False
         self._pool.retain(found)
         generation.blocks, generation.computed = found, len(found) * BLOCK_TOKENS
-        if not generation.output_length:
+        # A preempted request finds its own blocks, which are no hits.
+        if not generation.preempted:
             generation.cached_tokens = generation.computed
+            self.prompt_tokens += generation.prompt_length
+            self.cached_tokens += generation.computed
         self._allocate(generation)
         self.running.append(generation)
         return True

@@ -12,6 +12,8 @@ from serving.protocol.messages import Task
 
 INFERENCE_TIMEOUT = aiohttp.ClientTimeout(total=60, sock_connect=5)
 LIVENESS_TIMEOUT = aiohttp.ClientTimeout(total=5)
+# The largest page of figures that is read. vLLM's has 75 KB for each data-parallel engine.
+MAX_PAGE_BYTES = 8 * 2**20
 
 # More than one, because an engine can produce the first token from the prompt alone, and then hang.
 PROBE_TOKENS = 8
@@ -47,6 +49,14 @@ class Prober:
         self._session = session
         self._spec, self._report = replica.spec, replica.report
         self._key = key
+
+    @property
+    def model(self) -> str:
+        return self._report.model
+
+    @property
+    def command(self) -> list[str]:
+        return self._spec.command
 
     async def find_model(self) -> tuple[str, dict[str, Any]]:
         """Returns the name to request, and its card in /v1/models. With --upstream-model there is no card."""
@@ -87,18 +97,34 @@ class Prober:
             if reply.status >= 500:
                 raise _bad_status("a probe", reply.status)
 
+    async def fetch(self, path: str) -> bytes | None:
+        """Returns a page, or None if the server has no such page, refuses it, or it is too large."""
+        async with self.request("GET", path) as reply:
+            if reply.status == 429 or (reply.status >= 500 and reply.status != 501):
+                raise _bad_status(path.partition("?")[0], reply.status)
+            page = bytearray()
+            # An error's body is read too, so that the connection can be used again.
+            async for chunk in reply.content.iter_any():
+                page += chunk
+                if len(page) > MAX_PAGE_BYTES:
+                    return None
+            return bytes(page) if reply.status == 200 else None
+
     @asynccontextmanager
     async def request(
         self, method: str, path: str, body: dict[str, Any] | None = None
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """Any failure, also while the caller reads the response, is raised as ProbeFailed."""
-        key = self._key()
+        # Compressing a page would cost the engine more than sending it.
+        headers = {"Accept-Encoding": "identity"}
+        if key := self._key():
+            headers["Authorization"] = f"Bearer {key}"
         try:
             async with self._session.request(
                 method,
                 self._report.url.removesuffix("/v1") + path,
                 json=body,
-                headers={"Authorization": f"Bearer {key}"} if key else {},
+                headers=headers,
                 timeout=INFERENCE_TIMEOUT if body else LIVENESS_TIMEOUT,
                 allow_redirects=False,
             ) as reply:

@@ -36,7 +36,7 @@ def engine_serving(endpoints):
     from serving.engine.server import Server
 
     loop, listener = asyncio.new_event_loop(), socket.create_server(("127.0.0.1", 0))
-    runner = web.AppRunner(Server("tiny", "key", {}, endpoints).application())
+    runner = web.AppRunner(Server("tiny", "key", 8, {}, endpoints).application())
     loop.run_until_complete(runner.setup())
     loop.run_until_complete(web.SockSite(runner, listener).start())
     threads = [threading.Thread(target=each) for each in (loop.run_forever, endpoints.steps.run)]

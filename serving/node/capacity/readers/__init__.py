@@ -1,0 +1,1 @@
+"""One reader for each engine that reports its own load."""
