@@ -3,11 +3,15 @@
 from importlib import import_module
 
 from django.apps import AppConfig
+from django.db.models.signals import post_migrate
 
 
 class AccessConfig(AppConfig):
     name = "fleetops.access"
 
     def ready(self) -> None:
+        from fleetops.access import changes
+
+        post_migrate.connect(changes.install, sender=self)
         # Importing it connects its signal receivers.
         import_module("fleetops.access.logins")

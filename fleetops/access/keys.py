@@ -4,6 +4,7 @@ import re
 import secrets
 from collections.abc import Collection, Iterable, Mapping
 from datetime import datetime, timedelta
+from itertools import islice
 
 from django.db import transaction
 from django.db.models import Max, Min, Q
@@ -30,6 +31,8 @@ MAX_LABEL_LENGTH = 100
 MAX_OWN_KEYS = 100
 # Updating `last_used_at` this rarely keeps a busy key from causing many writes.
 LAST_USED_RESOLUTION = timedelta(minutes=1)
+# SQLite refuses a query with more than 32,766 values.
+BATCH = 10_000
 
 # Keyed by the names in ApiKey.LIMITS. None removes a limit.
 Limits = Mapping[str, int | None]
@@ -118,9 +121,11 @@ def active_key(digest: str) -> ApiKey | None:
 def record_use(key_ids: Collection[str]) -> None:
     now = timezone.now()
     outdated = Q(last_used_at=None) | Q(last_used_at__lt=now - LAST_USED_RESOLUTION)
-    # Check first, because on SQLite even an update of no rows waits for other writers.
-    if (keys := ApiKey.objects.filter(outdated, id__in=key_ids)).exists():
-        keys.update(last_used_at=now)
+    remaining = iter(key_ids)
+    while batch := list(islice(remaining, BATCH)):
+        # Check first, because on SQLite even an update of no rows waits for other writers.
+        if (keys := ApiKey.objects.filter(outdated, id__in=batch)).exists():
+            keys.update(last_used_at=now)
 
 
 def key_id_of(key_or_id: str) -> str:

@@ -1,4 +1,4 @@
-"""Users, grants, API keys, key throttles and audit events."""
+"""Users, grants, API keys, key throttles, the log of their changes, and audit events."""
 
 from datetime import datetime
 
@@ -141,6 +141,23 @@ class KeyThrottle(models.Model):
         rate = self.requests_per_minute
         how = f"throttled to {rate:,} request{pluralize(rate)} a minute" if rate else "paused"
         return f"{how} until {self.until:%d %b %H:%M} UTC"
+
+
+class Change(models.Model):
+    """Names a key, user or group whose rows have changed. Triggers write these: see changes.py."""
+
+    class Kind(models.TextChoices):
+        KEY = "key"
+        USER = "user"
+        GROUP = "group"
+        EVERYTHING = "everything"
+
+    kind = models.CharField(max_length=16, choices=Kind)
+    subject = models.CharField(max_length=32, help_text="Its id.")
+    transaction_id = models.BigIntegerField(null=True, db_index=True, help_text="Only on PostgreSQL.")
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.subject}"
 
 
 class Event(models.Model):

@@ -1,8 +1,11 @@
 """The permission check that pages, commands and the router all use."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from datetime import datetime
 
 from django.contrib.auth.models import AnonymousUser
+from django.utils import timezone
 
 from fleetops.access.models import ApiKey, User
 from fleetops.errors import Refusal
@@ -28,6 +31,16 @@ class FleetScope:
     everywhere: bool = False
     fleet_ids: frozenset[str] = frozenset()
 
+    @staticmethod
+    def granted(grants: Iterable[tuple[str, datetime | None]], now: datetime) -> "FleetScope":
+        """From each grant's fleet, which is empty for all of them, and its expiry."""
+        fleet_ids = frozenset(fleet_id for fleet_id, end in grants if end is None or end > now)
+        return FleetScope(everywhere="" in fleet_ids, fleet_ids=fleet_ids)
+
+    def limited_to(self, fleet_id: str) -> "FleetScope":
+        """What is left for a key of one fleet. An empty id is no limit."""
+        return FleetScope(fleet_ids=frozenset([fleet_id] if fleet_id in self else [])) if fleet_id else self
+
     def __contains__(self, fleet_id: str) -> bool:
         return self.everywhere or fleet_id in self.fleet_ids
 
@@ -42,10 +55,8 @@ def permitted_fleets(actor: Actor, scope: str) -> FleetScope:
         return FleetScope()
     if actor.is_superuser:
         return FleetScope(everywhere=True)
-    fleet_ids = frozenset(
-        each.fleet_id for each in actor.all_grants() if each.scope == scope and not each.expired
-    )
-    return FleetScope(everywhere="" in fleet_ids, fleet_ids=fleet_ids)
+    grants = ((each.fleet_id, each.expires_at) for each in actor.all_grants() if each.scope == scope)
+    return FleetScope.granted(grants, timezone.now())
 
 
 def require(actor: Actor, scope: str, fleet_id: str | None = None) -> FleetScope:
@@ -80,7 +91,4 @@ def _permitted_fleets_of_key(key: ApiKey, scope: str) -> FleetScope:
     """A key never has more permissions than its owner has now."""
     if key.revoked_at or key.expired or scope not in key.scopes:
         return FleetScope()
-    of_owner = permitted_fleets(key.user, scope)
-    if not key.fleet_id:
-        return of_owner
-    return FleetScope(fleet_ids=frozenset([key.fleet_id] if key.fleet_id in of_owner else []))
+    return permitted_fleets(key.user, scope).limited_to(key.fleet_id)

@@ -1,123 +1,223 @@
-"""Tells the router, which cannot import Django, what each API key may do."""
+"""Tells the router, which cannot import Django, what each API key may do.
+
+A worker holds every key, so that all of them go on working while the database is down. It reloads only what
+has changed, and works out what a key may do when the key is used.
+"""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from asgiref.sync import sync_to_async
 from django.db import DatabaseError, InterfaceError, connection
-from django.db.models import QuerySet
+from django.db.models import Q
 from django.utils import timezone
 
+from fleetops.access import changes
+from fleetops.access.changes import Kind as Changed
 from fleetops.access.models import ApiKey, Grant, KeyThrottle, Scope, User
-from fleetops.access.permissions import FleetScope, permitted_fleets
+from fleetops.access.permissions import FleetScope
 from fleetops.fleets.backends.registry import BACKENDS
 from fleetops.fleets.models import Decision, Fleet
+from fleetops.fleets.timeline import FOREVER
 from fleetops.record.models import Body, Kind
 from serving.router.auth import Caller, KeyLimits, Route
 
+# The fleet and the expiry of each grant of `infer`.
+Grants = tuple[tuple[str, datetime | None], ...]
 
-class KeyDirectory:
-    """Is called several times a second, so it compares raw rows, and rebuilds only when they change."""
 
-    def __init__(self) -> None:
-        self._rows: list[list[Any]] | None = None
-        self._callers: dict[str, Caller] = {}
-        self._keys = ApiKey.objects.filter(revoked_at=None, user__is_active=True).order_by("id")
-        self._fleets = Fleet.objects.live().values_list("id", "name", "created_at", "backend_spec__kind")
-        self._grants = Grant.objects.filter(scope=Scope.INFER).order_by("id")
-        self._members = User.groups.through.objects.order_by("id").values_list("user", "group")
-        watched: list[QuerySet[Any, Any]] = [
-            self._keys.values_list(
-                "id", "scopes", "fleet_id", "expires_at", *ApiKey.LIMITS, "user__is_superuser"
-            ),
-            self._grants.values_list("user", "group", "fleet_id", "expires_at"),
-            self._members,
-            KeyThrottle.objects.order_by("id").values_list(),
-            self._fleets,
-            *(
-                Body.objects.filter(kind=kind).order_by("-entry_id").values_list("entry")[:1]
-                for kind in (Kind.DECISION, Kind.CANCELLATION)
-            ),
-        ]
-        self._queries = [each.query.sql_with_params() for each in watched]
-        self._next_expiry: datetime | None = None
+class _Key(NamedTuple):
+    id: str
+    user_id: int
+    may_infer: bool
+    fleet_id: str
+    expires_at: datetime | None
+    limits: KeyLimits | None
+    # The fleet, the rate and the end of each.
+    throttles: tuple[tuple[str, int, datetime], ...]
 
-    async def __call__(self) -> Mapping[str, Caller]:
-        return await sync_to_async(self._refresh)()
 
-    def _refresh(self) -> Mapping[str, Caller]:
-        try:
-            now, rows = timezone.now(), []
-            with connection.cursor() as cursor:
-                for query in self._queries:
-                    cursor.execute(*query)
-                    rows.append(cursor.fetchall())
-            if rows != self._rows or (self._next_expiry and now >= self._next_expiry):
-                self._rebuild(now)
-                self._rows = rows
-            return self._callers
-        except (DatabaseError, InterfaceError):
-            # No Django request ends here to drop a broken connection.
-            connection.close()
-            raise
+class _User(NamedTuple):
+    grants: Grants
+    group_ids: tuple[int, ...]
 
-    def _rebuild(self, now: datetime) -> None:
-        keys = list(self._keys.select_related("user").exclude(expires_at__lte=now))
-        grants, throttles = list(self._grants.all()), list(KeyThrottle.objects.filter(until__gt=now))
-        grants_by_user, throttles_by_key = self._by_user(grants), defaultdict(list)
-        for throttle in throttles:
-            throttles_by_key[throttle.key_id].append(throttle)
-        fleets = list(self._fleets.all())
-        timelines = Decision.objects.timelines([row[0] for row in fleets])
-        off = {fleet_id for fleet_id, timeline in timelines.items() if not timeline.in_force.ceiling}
-        every_route = [
+
+@dataclass
+class _Access:
+    """Valid keys by their digests, active users, and the groups that have a grant."""
+
+    keys: dict[str, _Key] = field(default_factory=dict)
+    digests_by_id: dict[str, str] = field(default_factory=dict)
+    users: dict[int, _User] = field(default_factory=dict)
+    groups: dict[int, Grants] = field(default_factory=dict)
+
+    def update(self, changed: Mapping[str, Collection[str]], loaded: "_Access") -> None:
+        for key_id in changed.get(Changed.KEY, ()):
+            self.keys.pop(self.digests_by_id.pop(key_id, ""), None)
+        for user_id in changed.get(Changed.USER, ()):
+            self.users.pop(int(user_id), None)
+        for group_id in changed.get(Changed.GROUP, ()):
+            self.groups.pop(int(group_id), None)
+        self.keys |= loaded.keys
+        self.digests_by_id |= loaded.digests_by_id
+        self.users |= loaded.users
+        self.groups |= loaded.groups
+
+
+class _Routes:
+    """The live fleets, until one of them is next resized by the clock."""
+
+    def __init__(self, fleets: list[tuple[str, str, datetime, str]]) -> None:
+        now, timelines = timezone.now(), Decision.objects.timelines([row[0] for row in fleets])
+        ends = (period.ends for timeline in timelines.values() for period in timeline.periods[:-1])
+        self.valid_until = min((end for end in ends if end and end > now), default=FOREVER)
+        every = [
             Route(
                 fleet_id,
                 name,
                 int(created_at.timestamp()),
-                switched_off=fleet_id in off,
+                switched_off=not timelines[fleet_id].in_force.ceiling,
                 observed=not BACKENDS[kind].routed_here,
             )
             for fleet_id, name, created_at, kind in fleets
         ]
 
         @cache
-        def routes(scope: FleetScope) -> dict[str, Route]:
-            return {route.name: route for route in every_route if route.fleet_id in scope}
+        def within(scope: FleetScope) -> dict[str, Route]:
+            return {route.name: route for route in every if route.fleet_id in scope}
 
-        def caller(key: ApiKey) -> Caller:
-            key.user.fetched_grants = grants_by_user[key.user_id]
-            scope = permitted_fleets(key, Scope.INFER)
-            own = _throttled(routes(scope), throttles_by_key[key.id])
-            limits = KeyLimits(key.max_concurrent, key.requests_per_minute, key.tokens_per_minute)
-            return Caller(key.id, bool(scope), own, None if limits == KeyLimits() else limits)
-
-        self._callers = {key.digest: caller(key) for key in keys}
-        ends = [each.expires_at for each in keys] + [each.expires_at for each in grants]
-        ends += [each.until for each in throttles]
-        ends += [period.ends for timeline in timelines.values() for period in timeline.periods[:-1]]
-        self._next_expiry = min((end for end in ends if end and end > now), default=None)
-
-    def _by_user(self, grants: Sequence[Grant]) -> defaultdict[int | None, list[Grant]]:
-        by_user, by_group = defaultdict[int | None, list[Grant]](list), defaultdict(list)
-        for grant in grants:
-            by_user[grant.user_id].append(grant)
-            by_group[grant.group_id].append(grant)
-        for user_id, group_id in self._members.all():
-            by_user[user_id] += by_group[group_id]
-        return by_user
+        self.within = within
 
 
-def _throttled(routes: dict[str, Route], throttles: Sequence[KeyThrottle]) -> dict[str, Route]:
-    for each in throttles:
-        rate = each.requests_per_minute
-        terms: dict[str, Any] = {"throttle": rate} if rate else {"paused_until": each.until.timestamp()}
-        routes = {
-            name: replace(route, **terms) if route.fleet_id == each.fleet_id else route
-            for name, route in routes.items()
-        }
-    return routes
+class KeyDirectory(Mapping[str, Caller]):
+    """The callers by their keys' digests. Calling it brings it up to date."""
+
+    _routes: _Routes
+
+    def __init__(self) -> None:
+        self._access, self._position = _Access(), changes.Position()
+        self._fleets = Fleet.objects.live().values_list("id", "name", "created_at", "backend_spec__kind")
+        latest = (
+            Body.objects.filter(kind=kind).order_by("-entry_id").values_list("entry")[:1]
+            for kind in (Kind.DECISION, Kind.CANCELLATION)
+        )
+        # Compiled once, since they run several times a second.
+        self._fleet_queries = [each.query.sql_with_params() for each in (self._fleets, *latest)]
+        self._fleet_rows: list[list[Any]] | None = None
+
+    async def __call__(self) -> Mapping[str, Caller]:
+        changed, loaded, self._position = await sync_to_async(self._load_changes)()
+        # Applied in the event loop, so that no request sees half of a change.
+        if changed is None:
+            self._access = loaded
+        else:
+            self._access.update(changed, loaded)
+        return self
+
+    def __getitem__(self, digest: str) -> Caller:
+        access, now = self._access, timezone.now()
+        key = access.keys[digest]
+        user = access.users[key.user_id]
+        if key.expires_at and key.expires_at <= now:
+            raise KeyError(digest)
+        grants = [*user.grants, *(each for id_ in user.group_ids for each in access.groups.get(id_, ()))]
+        scope = FleetScope.granted(grants if key.may_infer else (), now).limited_to(key.fleet_id)
+        routes = self._routes.within(scope)
+        for fleet_id, rate, until in key.throttles:
+            if until > now:
+                routes = _throttled(routes, fleet_id, rate, until)
+        return Caller(key.id, bool(scope), routes, key.limits)
+
+    def __iter__(self) -> Iterator[str]:
+        return (digest for digest in self._access.keys if digest in self)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def _load_changes(self) -> tuple[dict[str, set[str]] | None, _Access, changes.Position]:
+        try:
+            changed, position = changes.read(self._position)
+            self._refresh_routes(force=changed is None)
+            return changed, _load(changed), position
+        except (DatabaseError, InterfaceError):
+            # No Django request ends here to drop a broken connection.
+            connection.close()
+            # The database that comes back may be a replica, or a backup.
+            self._position = changes.Position()
+            raise
+
+    def _refresh_routes(self, *, force: bool) -> None:
+        rows = []
+        with connection.cursor() as cursor:
+            for query in self._fleet_queries:
+                cursor.execute(*query)
+                rows.append(cursor.fetchall())
+        if force or rows != self._fleet_rows or self._routes.valid_until <= timezone.now():
+            self._routes, self._fleet_rows = _Routes(list(self._fleets.all())), rows
+
+
+def _load(changed: Mapping[str, Collection[str]] | None) -> _Access:
+    """Loads what has changed, or given None, everything."""
+    loaded = _Access()
+    if changed is None or Changed.KEY in changed:
+        loaded.keys = _load_keys(None if changed is None else changed[Changed.KEY])
+        loaded.digests_by_id = {key.id: digest for digest, key in loaded.keys.items()}
+    if changed is None or Changed.USER in changed:
+        loaded.users = _load_users(None if changed is None else changed[Changed.USER])
+    if changed is None or Changed.GROUP in changed:
+        loaded.groups = _load_grants("group", None if changed is None else changed[Changed.GROUP])
+    return loaded
+
+
+def _load_keys(ids: Collection[str] | None) -> dict[str, _Key]:
+    now, throttles = timezone.now(), defaultdict(list)
+    in_force = KeyThrottle.objects.filter(_among("key", ids), until__gt=now)
+    for key_id, *terms in in_force.values_list("key", "fleet_id", "requests_per_minute", "until"):
+        throttles[key_id].append(tuple(terms))
+    valid = ApiKey.objects.filter(_among("id", ids), revoked_at=None).exclude(expires_at__lte=now)
+    rows = valid.values_list("digest", "id", "user", "scopes", "fleet_id", "expires_at", *ApiKey.LIMITS)
+    # Keys that have the same limits share one object.
+    limits_of = cache(lambda *limits: KeyLimits(*limits) if limits != (None, None, None) else None)
+    return {
+        digest: _Key(
+            id_, user, Scope.INFER in scopes, fleet, end, limits_of(*limits), tuple(throttles.get(id_, ()))
+        )
+        for digest, id_, user, scopes, fleet, end, *limits in rows
+    }
+
+
+def _load_users(ids: Collection[str] | None) -> dict[int, _User]:
+    grants, groups = _load_grants("user", ids), defaultdict[int, tuple[int, ...]](tuple)
+    members = User.groups.through.objects.filter(_among("user", ids))
+    for user_id, group_id in members.values_list("user", "group"):
+        groups[user_id] += (group_id,)
+    active = User.objects.filter(_among("id", ids), is_active=True).values_list("id", "is_superuser")
+    shared = cache(_User)
+    return {
+        id_: shared((("", None),) if is_admin else grants.get(id_, ()), groups.get(id_, ()))
+        for id_, is_admin in active
+    }
+
+
+def _load_grants(holder: str, ids: Collection[str] | None) -> dict[int, Grants]:
+    grants = defaultdict[int, Grants](tuple)
+    rows = Grant.objects.filter(_among(holder, ids), scope=Scope.INFER).exclude(**{holder: None})
+    for holder_id, fleet_id, expires_at in rows.values_list(holder, "fleet_id", "expires_at"):
+        grants[holder_id] += ((fleet_id, expires_at),)
+    return dict(grants)
+
+
+def _among(column: str, ids: Collection[str] | None) -> Q:
+    return Q() if ids is None else Q(**{f"{column}__in": ids})
+
+
+def _throttled(routes: dict[str, Route], fleet_id: str, rate: int, until: datetime) -> dict[str, Route]:
+    terms: dict[str, Any] = {"throttle": rate} if rate else {"paused_until": until.timestamp()}
+    return {
+        name: replace(route, **terms) if route.fleet_id == fleet_id else route
+        for name, route in routes.items()
+    }

@@ -17,6 +17,8 @@ Model = type[models.Model]
 BATCH = 500
 # The other apps have only sessions, login lockouts and Django's own lists.
 BACKED_UP_APPS = ("auth", "access", "record", "fleets", "sizing")
+# Its transaction ids mean nothing to another database.
+NOT_BACKED_UP = "access.Change"
 
 
 def backed_up(apps: Apps) -> dict[str, Model]:
@@ -24,7 +26,9 @@ def backed_up(apps: Apps) -> dict[str, Model]:
     return {
         model._meta.db_table: model
         for model in apps.get_models(include_auto_created=True)
-        if model._meta.app_label in BACKED_UP_APPS and "permission" not in str(model._meta.model_name)
+        if model._meta.app_label in BACKED_UP_APPS
+        and "permission" not in str(model._meta.model_name)
+        and model._meta.label != NOT_BACKED_UP
     }
 
 

@@ -13,6 +13,7 @@ from django.core.management import call_command
 from django.db import connection
 from redis import RedisError
 
+from fleetops.access import changes
 from fleetops.errors import Refusal
 from fleetops.fleets import removal
 from fleetops.fleets.metrics.rollups import ROLLED_AT_ONCE, roll_up
@@ -77,6 +78,7 @@ def prepare_storage(home: Home) -> None:
     else:
         # `migrate` does this itself.
         triggers.install(connection.alias)
+        changes.install()
     open_record()
     removal.clean_up_all()
     if not home.secret_key.exists():

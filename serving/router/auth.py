@@ -57,7 +57,7 @@ class Caller:
         return replace(self, limits=structs.replace(self.limits or KeyLimits(), throttle=route.throttle))
 
 
-# Loads every valid key, by its digest.
+# Returns every valid key, by its digest. It is called often, so its cost should follow what has changed.
 Directory = Callable[[], Awaitable[Mapping[str, Caller]]]
 
 
@@ -97,7 +97,7 @@ class Authenticator:
         if caller := self._by_header.get(authorization):
             return caller
         digest = _digest_in(authorization)
-        caller = self._known.get(digest) if self._known else None
+        caller = self._known.get(digest) if self._known is not None else None
         if not (caller and caller.may_infer):
             await self._await_refresh()
             caller = self._caller(digest)

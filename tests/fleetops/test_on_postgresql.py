@@ -18,6 +18,7 @@ STORAGE_TESTS = """
     fleets/entries/test_notes.py fleets/entries/test_redaction.py fleets/metrics/test_exactly_once.py
     fleets/metrics/test_rollups.py fleets/metrics/test_samples.py fleets/test_cancellations.py
     fleets/test_decisions.py fleets/test_key_directory.py fleets/test_lifecycle.py fleets/test_removal.py
+    fleets/test_key_directory_changes.py
     fleets/test_timeline.py record/test_log.py record/test_signers.py sizing/test_cold_starts.py
     sizing/test_upgrading.py sizing/traffic/test_withdrawals.py storage thread/pages/test_cold_starts.py
     thread/test_api.py thread/test_feeds.py thread/test_privacy.py thread/test_routine.py

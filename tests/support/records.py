@@ -7,6 +7,7 @@ from datetime import timedelta
 import msgspec
 from django.utils import timezone
 
+from fleetops.access.models import ApiKey, Grant, Scope, User
 from fleetops.fleets.metrics.rollups import roll_up
 from fleetops.fleets.models import Sample
 from fleetops.record import format as fmt
@@ -123,3 +124,15 @@ class Forger:
             self.file(seq, fmt.AUTHOR_SIGNATURE).write_bytes(author_signature)
         self.cut_to(seq)
         return seq
+
+
+def add_keys(count, owner=None):
+    """Keys that may call every fleet. Without an owner, each has a user of its own."""
+    owners = [owner] * count
+    if not owner:
+        owners = User.objects.bulk_create(User(username=f"user{number:04}") for number in range(count))
+        Grant.objects.bulk_create(Grant(user=each, scope=Scope.INFER) for each in owners)
+    return ApiKey.objects.bulk_create(
+        ApiKey(id=f"fo_{number:010x}", digest=f"{number:064x}", user=each, scopes=[Scope.INFER])
+        for number, each in enumerate(owners)
+    )

@@ -4,7 +4,7 @@ from datetime import UTC, datetime, timedelta
 
 from django.utils import timezone
 
-from fleetops.access import audit
+from fleetops.access import audit, changes
 from fleetops.access.models import KeyThrottle
 from fleetops.fleets.metrics import arrivals, unrouted
 from fleetops.fleets.metrics.rollups import SAMPLES
@@ -46,6 +46,7 @@ def expire() -> None:
     ReadingOffset.objects.filter(stored_at__lt=now - KEPT_FOR).delete()
     KeyThrottle.objects.filter(until__lt=now).delete()
     audit.delete_expired()
+    changes.trim()
 
 
 def _expire_measurements(fleet: Fleet, now: datetime, cutoff: datetime) -> None:

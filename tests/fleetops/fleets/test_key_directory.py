@@ -97,5 +97,5 @@ def test_the_queries_do_not_grow_with_the_keys(make_user, caller_of, django_asse
     for number in range(12):
         user = make_user(f"user{number}", Scope.INFER)
         key = create_key(user, user, [Scope.INFER])
-    with django_assert_max_num_queries(12):
+    with django_assert_max_num_queries(14):
         assert caller_of(key).may_infer
