@@ -44,6 +44,12 @@ def at_most(what: str, measured: float | None, bound: float) -> Target:
     return Target(what, f"at most {bound:g}", measured, None if measured is None else measured <= bound)
 
 
+def within(what: str, ours: float | None, truth: float | None, share: float) -> Target:
+    measured = ratio(ours, truth)
+    wanted = f"{1 - share:g} to {1 + share:g}"
+    return Target(what, wanted, measured, None if measured is None else abs(measured - 1) <= share)
+
+
 def ratio(ours: float | None, theirs: float | None) -> float | None:
     return ours / theirs if ours is not None and theirs else None
 

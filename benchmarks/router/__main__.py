@@ -12,7 +12,7 @@ from benchmarks.report import Table
 from benchmarks.router import programs
 from benchmarks.router.contestants import lineup
 from benchmarks.router.options import Options, parse
-from benchmarks.router.works import balancing, faults, memory, overhead
+from benchmarks.router.works import balancing, engine_queue, faults, memory, overhead, overload
 
 OPEN_FILES = 16_384
 
@@ -35,6 +35,8 @@ WORKS = {
     "streaming": Work(partial(overhead.measure, "streaming"), lineup.FOR_OVERHEAD, ["wrk"]),
     "trace": Work(partial(balancing.measure, "trace"), lineup.FOR_BALANCING),
     "slow": Work(partial(balancing.measure, "slow"), lineup.FOR_BALANCING),
+    "engine-queue": Work(lambda _, options: engine_queue.measure(options)),
+    "overload": Work(overload.measure, overload.CONTESTANTS),
     "faults": Work(lambda _, options: faults.measure(options)),
     "memory": Work(lambda _, options: memory.measure(options)),
 }
@@ -42,7 +44,9 @@ WORKS = {
 
 def find_programs(options: Options) -> dict[str, str]:
     """Returns the versions of the programs needed. A missing one ends the run before anything is measured."""
-    programs.COMMANDS.update({"vllm-router": options.vllm_router, "litellm": options.litellm})
+    programs.COMMANDS.update(
+        {"vllm-router": options.vllm_router, "litellm": options.litellm, "vllm": options.vllm or "vllm"}
+    )
     works = [WORKS[name] for name in options.works]
     needed = {lineup.CONTESTANTS[name][0] for work in works for name in work.chosen(options)}
     needed.update(tool for work in works for tool in work.tools)

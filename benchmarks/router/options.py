@@ -1,10 +1,14 @@
 """Parses the benchmark's command line."""
 
 from argparse import ArgumentParser
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
 from benchmarks.router.contestants.lineup import CONTESTANTS
+
+Item = TypeVar("Item")
 
 
 @dataclass
@@ -22,6 +26,18 @@ class Options:
     requests: int = 10_000
     streams: int = 2_000
     tokens: int = 300
+    cases: list[str] = field(default_factory=list)
+    high_s: float | None = None
+    at_once: int = 3
+    vllm: str | None = None
+
+    def chosen_cases(self, known: Collection[str], default: list[str]) -> list[str]:
+        if unknown := [case for case in self.cases if case not in known]:
+            raise SystemExit(f"There is no case {unknown[0]!r}. Choose from {', '.join(known)}.")
+        return self.cases or default
+
+    def batches(self, runs: list[Item]) -> list[list[Item]]:
+        return [runs[at : at + self.at_once] for at in range(0, len(runs), self.at_once)]
 
 
 def parse(works: list[str]) -> Options:
@@ -48,6 +64,12 @@ def parse(works: list[str]) -> Options:
     add("--requests", type=int, metavar="N", help=f"sent during the faults; default: {Options.requests}")
     add("--streams", type=int, metavar="N", help=f"kept open; default: {Options.streams}")
     add("--tokens", type=int, metavar="N", help=f"that each stream receives; default: {Options.tokens}")
+
+    add = parser.add_argument_group("engine-queue and overload").add_argument
+    add("--cases", nargs="+", metavar="NAME", help="of one work, as its table names them; all by default")
+    add("--high-s", type=float, metavar="SECONDS", help="how long the high load lasts; default: 30, and 90")
+    add("--at-once", type=int, metavar="N", help=f"cases that run side by side; default: {Options.at_once}")
+    add("--vllm", metavar="PATH", help="a vLLM that runs on this CPU; without it, that case is left out")
 
     options = parser.parse_args(namespace=Options())
     options.works = options.works or works

@@ -12,6 +12,10 @@ from benchmarks.processes import CHECKOUT
 # What to run in place of a program's name, where a flag gave its path.
 COMMANDS: dict[str, str] = {}
 FROM_PYPI = {"vllm-router": "vllm-router", "litellm": "litellm[proxy]"}
+INSTALLING = {
+    "llama-server": "conda install -c conda-forge llama.cpp",
+    "vllm": "build it for this CPU, and pass --vllm PATH",
+}
 
 
 def path_of(name: str) -> str:
@@ -25,7 +29,8 @@ def path_of(name: str) -> str:
             f"  python3 -m venv DIR && DIR/bin/pip install '{FROM_PYPI[name]}'\n"
             f"Then pass --{name} DIR/bin/{name}, or leave it out with --only."
         )
-    raise SystemExit(f"There is no {command} on PATH. Install it: apt-get install {name}")
+    how = INSTALLING.get(name, f"apt-get install {name}")
+    raise SystemExit(f"There is no {command} on PATH. Install it: {how}")
 
 
 def version_of(name: str) -> str:

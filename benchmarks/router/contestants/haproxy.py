@@ -21,7 +21,7 @@ defaults
     timeout connect 5s
     timeout client 120s
     timeout server 120s
-    timeout queue 120s
+{queueing}
 listen replicas
     bind {host}:{port}
     http-request deny deny_status 401 unless {{ req.hdr(authorization) -m str "Bearer {key}" }}
@@ -30,13 +30,18 @@ listen replicas
     option httpchk GET /health
     default-server check maxconn {maxconn}
 """
+PATIENT = "    timeout queue 120s"
+# For overload: it refuses a request while its caller can still retry, and drops one whose caller has left.
+SHORT_QUEUE = "    timeout queue 5s\n    option abortonclose"
 
 
 @contextmanager
-def running(setup: Setup, balance: str, with_maxconn: bool) -> Iterator[Router]:
+def running(setup: Setup, balance: str, with_maxconn: bool, queueing: str = PATIENT) -> Iterator[Router]:
     port = free_port()
     maxconn = setup.slots if with_maxconn else 0
-    text = CONFIGURATION.format(host=HOST, port=port, key=PEER_KEY, balance=balance, maxconn=maxconn)
+    text = CONFIGURATION.format(
+        host=HOST, port=port, key=PEER_KEY, balance=balance, maxconn=maxconn, queueing=queueing
+    )
     text += "".join(f"    server at{upstream} {HOST}:{upstream}\n" for upstream in setup.upstream_ports)
     with tempfile.TemporaryDirectory(prefix="router-benchmark-") as folder:
         configuration = Path(folder, "haproxy.cfg")

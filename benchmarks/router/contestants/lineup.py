@@ -14,8 +14,8 @@ def _fleetops(*flags: str) -> tuple[str, Start]:
     return "fleetops", partial(site.running, flags=flags)
 
 
-def _haproxy(balance: str, with_maxconn: bool) -> tuple[str, Start]:
-    return "haproxy", partial(haproxy.running, balance=balance, with_maxconn=with_maxconn)
+def _haproxy(balance: str, with_maxconn: bool, queueing: str = haproxy.PATIENT) -> tuple[str, Start]:
+    return "haproxy", partial(haproxy.running, balance=balance, with_maxconn=with_maxconn, queueing=queueing)
 
 
 def _vllm_router(policy: str, *flags: str) -> tuple[str, Start]:
@@ -30,6 +30,7 @@ CONTESTANTS: dict[str, tuple[str, Start]] = {
     "haproxy-roundrobin": _haproxy("roundrobin", with_maxconn=False),
     "haproxy-roundrobin-maxconn": _haproxy("roundrobin", with_maxconn=True),
     "haproxy-leastconn-maxconn": _haproxy("leastconn", with_maxconn=True),
+    "haproxy-short-queue": _haproxy("leastconn", with_maxconn=True, queueing=haproxy.SHORT_QUEUE),
     "vllm-router-round-robin": _vllm_router("round_robin"),
     "vllm-router-power-of-two": _vllm_router("power_of_two"),
     "vllm-router-cache-aware": _vllm_router("cache_aware", *vllm_router.SHORTEST_QUEUE),
