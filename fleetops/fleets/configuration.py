@@ -56,6 +56,8 @@ def configure(
         if not needs_entry and upstream_keys is None:
             raise Refusal(f"That changes nothing in {fleet}. `fleet set --help` lists what can be set.")
         _check_max_replicas(fleet)
+        if fleet.replica_spec.digest != earlier.replica_spec.digest:
+            fleet.learned_slots = 0
         _clear_outdated_alerts(fleet)
         if any(getattr(fleet, name) != getattr(earlier, name) for name in ROLLED_BACK):
             _begin_rollout(fleet, working)

@@ -10,9 +10,11 @@ import time
 from collections.abc import Mapping
 from typing import NoReturn
 
+from serving.node.capacity.monitor import CapacityMonitor
 from serving.node.context import NodeContext
 from serving.node.health.checker import HealthChecker, first_of
 from serving.node.health.ejection import Ejector
+from serving.node.health.passive import RouterView
 from serving.node.health.probes import PROBE_TOKENS, ProbeFailed, Prober
 from serving.node.runtimes.base import StartFailed
 from serving.node.runtimes.registry import RUNTIMES
@@ -31,6 +33,7 @@ class ReplicaManager:
         self._node = node
         self._times = node.settings.times
         self._prober = Prober(node.session, replica, self.runtime.api_key)
+        self._capacity = CapacityMonitor(replica, node, self._prober)
         self._clock_offset_s = time.time() - time.monotonic()
 
     async def run(self) -> None:
@@ -66,7 +69,7 @@ class ReplicaManager:
                     await self._wait_until_ready(self._times.unhealthy_timeout_s)
                 ready_at = time.monotonic()
                 checker = HealthChecker(self.runtime, self._prober, self.ejector)
-                failure = await first_of(checker.run(), self._refresh_loop())
+                failure = await first_of(checker.run(), self._refresh_loop(), self._capacity.run())
                 await self.ejector.eject(failure, ready_for_s=time.monotonic() - ready_at)
         except (ProbeFailed, StartFailed) as error:
             return str(error)
@@ -116,6 +119,8 @@ class ReplicaManager:
             # If the wall clock was stepped during the start, the measurement would be wrong.
             if abs(time.time() - time.monotonic() - self._clock_offset_s) < 1:
                 report.cold_start = cold_start(replica, self.runtime.phase_ends(card), report.first_answer_at)
+        # So that its first requests already find its limits.
+        await self._capacity.poll(RouterView())
         if report.state == ReplicaState.EJECTED:
             await self.ejector.begin_slow_start()
         self._node.set_state(replica, ReplicaState.READY, "")

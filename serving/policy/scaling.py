@@ -93,7 +93,7 @@ class ScalingMetrics:
     waited_s: float = 0
     # The time that the fields below cover. 0 means that traffic is unknown, not that there was none.
     seconds: float = 0
-    # Excludes requests whose clients disconnected before the queue target had passed.
+    # Excludes clients' retries, and requests whose clients disconnected after hardly any wait.
     arrived: float = 0
     # Attempts that got a slot.
     admitted: float = 0

@@ -23,6 +23,9 @@ class Limit(StrEnum):
     THROUGHPUT = "throughput"
 
 
+LEARNED_LIMITS = (Limit.CONCURRENCY, Limit.KV_CACHE, Limit.THROUGHPUT)
+
+
 class Capacity(BaseModel):
     """A part of a replica's report. A figure that the engine does not report is None."""
 

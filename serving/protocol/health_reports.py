@@ -10,6 +10,9 @@ class LatencySample(Struct, array_like=True, gc=False):
     prompt_tokens: int
     output_tokens: int
     concurrency: int
+    # The time in the engine's queue, which `seconds` leaves out.
+    waited_s: float = 0
+    streamed: bool = True
 
 
 class HealthSignal(Struct, omit_defaults=True):
@@ -18,6 +21,8 @@ class HealthSignal(Struct, omit_defaults=True):
     fleet_id: str
     progressed: bool = False
     answered: int = 0
+    # Attempts that have ended, whatever the result.
+    ended: int = 0
     # Its latest failure, in words that quote no request.
     last_error: str = field(default="", name="doubt")
     # How many seconds ago it failed each request that another replica then answered.
@@ -33,6 +38,10 @@ class HealthSignal(Struct, omit_defaults=True):
     response_s: float = field(default=0, name="answering_s")
     # Upper bound, in seconds, on the longest unstreamed response.
     max_response_s: float = field(default=0, name="at_most_s")
+    # For each request that is producing no output, when it got its slot, by Redis's clock.
+    pending: list[float] = []
+    # The earliest such time of a stream whose first token is long overdue, or 0.
+    overdue_from: float = 0
 
 
 class HealthReport(Struct):

@@ -10,7 +10,7 @@ from enum import StrEnum
 
 from pydantic import BaseModel, Field
 
-from serving.protocol.capacity import Capacity
+from serving.protocol.capacity import Capacity, Limit
 from serving.weights import ModelSource
 from serving.weights import Task as Task
 
@@ -99,6 +99,8 @@ class StartCommand(SealedSpec):
     replica_id: str
     fleet_name: str
     fleet_id: str = ""
+    # What sets `slots`, if they were learned of an earlier replica like this one.
+    limit: Limit = Limit.SETTING
     # An external server's URL.
     url: str = ""
     # The API key that a launched replica requires of its callers.

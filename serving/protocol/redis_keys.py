@@ -19,6 +19,8 @@ CONTROLLER_WAKEUP = "fleetops:nudged"
 # Written by the node agents.
 NODE_REPORTS = "fleetops:nodes"  # by node
 REPLICA_FLAGS = "fleetops:marks"  # "FLAG REPLICA", scored by when it expires
+REPLICA_LIMITS = "fleetops:limits:"  # + replica: the requests and tokens that it may have now
+ENGINE_COUNTS = "fleetops:engine-counts"  # from the engines' own metrics, for the next sample
 LOG_TAILS_WANTED = "fleetops:tails-wanted:"  # + node
 LOG_TAIL = "fleetops:tail:"  # + "LOG NODE"
 

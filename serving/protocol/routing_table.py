@@ -39,6 +39,8 @@ class RoutingConfig(Struct, frozen=True):
     # The openai package's default timeout.
     timeout_s: float = 600
     queue_target_s: float = 1
+    # The most that a node agent may raise a target's slots to. With 0, it may not raise them.
+    max_slots: int = 0
 
 
 class RoutingTable(Struct, frozen=True, rename={"config": "rules"}):

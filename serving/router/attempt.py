@@ -53,6 +53,8 @@ class Attempt:
         # The in-flight monitor updates `progress_at`, `metered_at`, `duration_s` and `events_seen`.
         self.started_at = self.progress_at = self.metered_at = time.monotonic()
         self.duration_s = 0.0
+        # It also keeps the rest of these times. The first two are by Redis's clock.
+        self.granted_at = self.waits_counted_until = self.engine_wait_s = self.metered_s = 0.0
         self.events = self.events_seen = 0
         self.first_token_at: float | None = None
         # The shortest timeout. A request that was moved may only be slower than any before it.
@@ -70,6 +72,10 @@ class Attempt:
         return self.first_token_at is not None and self.events > self.events_seen
 
     @property
+    def service_s(self) -> float:
+        return max(0, self.duration_s - self.engine_wait_s)
+
+    @property
     def tokens(self) -> tuple[int, int]:
         """Prompt and completion tokens, as the replica reported them or else estimated."""
         usage, size = (self._answer.usage, self._answer.text_size) if self._answer else (None, 0)
@@ -80,6 +86,13 @@ class Attempt:
         if self.request.choices > 1 and estimate > UNDERCOUNT * completion:
             return max(prompt, self.request.prompt_tokens), estimate
         return prompt, completion
+
+    def update_routing_headers(self) -> None:
+        claim = self.ticket.claim
+        self.client.routing_headers = (
+            (b"x-fleetops-replica", self.target.replica_id.encode()),
+            (b"x-fleetops-queue-ms", b"%d" % round(((claim.fleet_wait_s or 0) + claim.engine_wait_s) * 1000)),
+        )
 
     def abort(self, reason: AttemptMoved) -> None:
         if self._connection:

@@ -104,6 +104,21 @@ class ClientConnection:
     def header(self, name: bytes) -> str:
         return self._headers.get(name, b"").decode("latin-1")
 
+    @property
+    def is_retry(self) -> bool:
+        """Whether the client marks the request as a retry, as OpenAI's and Anthropic's SDKs do."""
+        count = self._headers.get(b"x-stainless-retry-count", b"0")
+        return count != b"0" and count.isdigit()
+
+    @property
+    def timeout_s(self) -> float | None:
+        """How long those SDKs say that they wait for the first byte. The second header is JavaScript's."""
+        stated = self._headers.get(b"x-stainless-read-timeout") or self._headers.get(b"x-stainless-timeout")
+        try:
+            return seconds if stated and (seconds := float(stated)) > 0 else None
+        except ValueError:
+            return None
+
     async def read_body(self, key_id: str) -> bytes:
         self._key_id = key_id
         self._reserve(int(self._headers.get(b"content-length", 0)))

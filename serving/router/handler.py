@@ -32,6 +32,8 @@ GRACE_FACTOR = 4
 NEVER_QUEUED = ("queue_full", "no_replicas", "no_healthy_replica")
 # A request with no `max_tokens` reserves at most this share of its key's tokens a minute.
 UNLIMITED_SHARE = 0.1
+# A caller who hangs up after queueing for this long, or for the queue target, was failed by the fleet.
+GIVE_UP_S = 1
 
 
 @dataclass(frozen=True)
@@ -55,24 +57,32 @@ class RequestHandler:
         request: Request,
     ):
         self._router, self._client, self._route, self._request = router, client, route, request
-        expected = router.monitor.estimates[route.fleet_id].expected_tokens(request)
+        estimates = router.monitor.estimates[route.fleet_id]
+        expected = estimates.expected_tokens(request)
         load, reserved = request.prompt_tokens + expected, 0
         if caller.limits and caller.limits.tokens:
             usual = min(expected, int(caller.limits.tokens * UNLIMITED_SHARE))
             reserved = request.prompt_tokens + (usual if request.max_tokens is None else request.max_tokens)
-        self._claim = Claim(route.fleet_id, caller, load, reserved, request.prefixes)
+        claim = self._claim = Claim(route.fleet_id, caller, load, reserved, request.prefixes)
+        claim.kv_tokens, claim.max_kv_tokens = estimates.kv_tokens(request, expected)
+        claim.stream, claim.timeout_s, claim.is_client_retry = (
+            request.stream,
+            client.timeout_s,
+            client.is_retry,
+        )
         self._endpoint = endpoint
         self._stream = endpoint.open_stream(request) if request.stream and endpoint.open_stream else None
         self._second = int(time.time())
         self._attempt: Attempt | None = None
         self._failed: list[tuple[Attempt, Exception]] = []
-        self._queue_s: float | None = None
+        self._is_demand = False
         self._first_token_at: float | None = None
 
     async def run(self) -> None:
-        router = self._router
-        router.meter.count_arrivals(self._route.fleet_id, self._second, 1)
-        router.meter.key_arrivals[self._route.fleet_id, self._claim.caller.key_id] += 1
+        router, claim = self._router, self._claim
+        self._is_demand = router.meter.count_arrival(
+            claim.fleet_id, claim.caller.key_id, self._second, is_retry=claim.is_client_retry
+        )
         error: str | None = "router_failed"
         try:
             content = await self._attempt_with_retries()
@@ -84,7 +94,7 @@ class RequestHandler:
             error = _error_label(refusal)
             raise
         except (asyncio.CancelledError, ClientDisconnected):
-            error = "hung_up"
+            error = "gave_up" if self._gave_up() else "hung_up"
             raise
         finally:
             router.admission.close(self._claim)
@@ -114,8 +124,8 @@ class RequestHandler:
             if self._failed:
                 self._router.meter.count_retry(self._route.fleet_id)
             else:
-                late = attempt.started_at - self._claim.arrived_at > table.config.queue_target_s
-                self._router.meter.count_placed(self._route.fleet_id, late=late)
+                self._claim.late = attempt.started_at - self._claim.arrived_at > table.config.queue_target_s
+                self._router.meter.count_placed(self._route.fleet_id, late=self._claim.late)
             monitor.begin(attempt)
             try:
                 key = attempt.target.key or table.upstream_keys.get(attempt.target.url, "")
@@ -145,16 +155,27 @@ class RequestHandler:
         attempt = Attempt(
             self._router.upstreams, self._client, self._endpoint, self._request, self._stream, ticket, target
         )
-        if self._queue_s is None or not any(earlier.reached for earlier, _ in self._failed):
-            self._queue_s = attempt.started_at - claim.arrived_at
+        if claim.fleet_wait_s is None or not any(earlier.reached for earlier, _ in self._failed):
+            claim.fleet_wait_s = attempt.started_at - claim.arrived_at
         for earlier, failure in self._failed:
             if isinstance(failure, AttemptMoved):
                 attempt.grace_s = GRACE_FACTOR * (earlier.metered_at - earlier.progress_at)
-        self._client.routing_headers = (
-            (b"x-fleetops-replica", target.replica_id.encode()),
-            (b"x-fleetops-queue-ms", b"%d" % round(self._queue_s * 1000)),
-        )
+        attempt.update_routing_headers()
         return attempt
+
+    def _queue_s(self, elapsed_s: float) -> float:
+        """A request that never got a slot counts with the time that it waited."""
+        claim = self._claim
+        return elapsed_s if claim.fleet_wait_s is None else claim.fleet_wait_s + claim.engine_wait_s
+
+    def _gave_up(self) -> bool:
+        """Whether the client left because of its wait, and not, say, because it had read enough."""
+        claim = self._claim
+        queue_s = self._queue_s(elapsed_s := time.monotonic() - claim.arrived_at)
+        target_s = self._router.admission.routing_table(claim.fleet_id).config.queue_target_s
+        if self._first_token_at and queue_s < elapsed_s / 2:
+            return False
+        return queue_s > min(target_s, GIVE_UP_S)
 
     def _note_failure(self, attempt: Attempt, failure: Exception) -> None:
         router, replica_id = self._router, attempt.target.replica_id
@@ -193,7 +214,7 @@ class RequestHandler:
             key=self._claim.caller.key_id,
             replica=self._attempt and self._attempt.target.replica_id,
             error=error,
-            queue_ms=self._queue_s and round(1000 * self._queue_s),
+            queue_ms=self._attempt and round(1000 * self._queue_s(0)),
             ms=round(1000 * (time.monotonic() - self._claim.arrived_at)),
             tokens=self._claim.tokens,
         )
@@ -207,8 +228,8 @@ class RequestHandler:
         if error:
             count(counts.errors, error)
         if error == "key_limit":
-            # More replicas would not have let it in, so it is no part of the fleet's demand.
-            meter.count_arrivals(claim.fleet_id, self._second, -1)
+            if self._is_demand:
+                meter.withdraw_arrival(claim.fleet_id, claim.caller.key_id, self._second)
             usage.limited += 1
             return
         usage.requests += 1
@@ -221,8 +242,12 @@ class RequestHandler:
             counts.refused += 1
             counts.late += 1
             return
-        # A request that never got a slot counts with the time that it waited.
-        queue_s = elapsed_s if self._queue_s is None else self._queue_s
+        if error == "gave_up":
+            self._router.admission.patience.note_give_up(claim, claim.arrived_at + elapsed_s)
+            if attempt:
+                self._router.monitor.cut_short(attempt)
+        queue_s = self._queue_s(elapsed_s)
+        counts.engine_queue_s += claim.engine_wait_s
         count_time(counts.queue_times, queue_s)
         counts.queue_s += queue_s
         counts.admitted += attempt is not None
@@ -230,7 +255,7 @@ class RequestHandler:
         if self._first_token_at:
             count_time(counts.first_tokens, first_token_s := self._first_token_at - claim.arrived_at)
             counts.first_token_s += first_token_s
-        if attempt is None or not (error in (None, "hung_up") or self._first_token_at):
+        if attempt is None or not (error in (None, "hung_up", "gave_up") or self._first_token_at):
             return
         prompt_tokens, output_tokens = attempt.tokens
         claim.tokens = prompt_tokens + output_tokens
@@ -251,8 +276,9 @@ class RequestHandler:
                 router.monitor.blame(earlier)
         if not attempt.stalled and (priority := router.meter.draw_priority(fleet_id)) is not None:
             first_at, concurrency = attempt.first_token_at, attempt.ticket.concurrency
-            first_ms = round((first_at - attempt.started_at) * 1000) if first_at else None
-            service_ms = round(attempt.duration_s * 1000)
+            began_at = attempt.started_at + attempt.engine_wait_s
+            first_ms = max(0, round((first_at - began_at) * 1000)) if first_at else None
+            service_ms = round(attempt.service_s * 1000)
             sample = RequestSample(
                 priority, self._second, prompt_tokens, output_tokens, first_ms, service_ms, concurrency
             )

@@ -46,10 +46,11 @@ async def _monitor_requests(router: Router) -> None:
         health_report = ""
         try:
             health_report = router.monitor.check_all()
+            router.admission.update_priorities(router.monitor.service_times)
         except Exception:
             # The heartbeat must go on.
             logger.exception("Checking the requests in flight failed")
-        router.admission.heartbeat(health_report)
+        router.admission.heartbeat(health_report, router.monitor.busy_replicas)
         router.upstreams.pool.close_idle(time.monotonic() - IDLE_S)
 
 

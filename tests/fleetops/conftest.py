@@ -24,9 +24,8 @@ def admin(db, home, settings):
 def make_fleet(admin):
     def make(name, **choices):
         urls = [f"http://127.0.0.1:{port}/internal/v1" for port in (1, 2, 3)]
-        return add_fleet(
-            admin, name, Proposal(2, "To begin with."), urls=urls, settings=FleetSettings(**choices)
-        )
+        settings = FleetSettings(**{"slots": 8} | choices)
+        return add_fleet(admin, name, Proposal(2, "To begin with."), urls=urls, settings=settings)
 
     return make
 

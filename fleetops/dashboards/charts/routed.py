@@ -53,11 +53,12 @@ class Steps:
 
 
 def fleet_panels(steps: Steps, decided: DecidedSeries) -> list[Panel]:
-    service_s = steps.total.busy_slot_s / steps.total.admitted if steps.total.admitted else 0
+    total = steps.total
+    service_s = (total.busy_slot_s + total.cut_short_s) / total.admitted if total.admitted else 0
 
     def demand_slot_s(each: Totals) -> float:
-        """The work that was done, plus the work that arrived and found no slot."""
-        return max(0, each.busy_slot_s + each.unplaced * service_s)
+        """The work that was done, plus the work that arrived and found no slot or was cut short."""
+        return max(0, each.busy_slot_s + each.cut_short_s + each.unplaced * service_s)
 
     ready = Line(
         "ready", [each.mean_ready_replicas for each in steps.totals], steps.total.mean_ready_replicas

@@ -1,7 +1,7 @@
 """Runs the autoscaling rule (serving/policy/scaling.py) on each fleet, and stores each change."""
 
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from datetime import timedelta
@@ -14,6 +14,7 @@ from django.utils import timezone
 from redis import Redis
 
 from fleetops.fleets.controller import scaling_messages
+from fleetops.fleets.controller.capacity import usual_slots
 from fleetops.fleets.controller.scaling_messages import at_the_ceiling
 from fleetops.fleets.metrics import arrivals
 from fleetops.fleets.models import Alert, Decision, Fleet, Replica, Scaling
@@ -21,6 +22,7 @@ from fleetops.fleets.timeline import Timeline
 from serving.policy import scaling
 from serving.policy.scaling import ScalerState, ScalingCause, ScalingConfig, ScalingMetrics, ScalingResult
 from serving.protocol import redis_keys, routing_table
+from serving.protocol.capacity import Capacity
 from serving.protocol.messages import ReplicaSpec, ReplicaState
 from serving.protocol.redis_clients import shared_time
 from serving.router.metrics import per_second
@@ -108,22 +110,23 @@ class Autoscaler:
             redis.hdel(redis_keys.SCALER_STATES, *gone)
             redis.hdel(redis_keys.SCALER_MODELS, *gone)
 
-    def size(self, fleet: Fleet, counted: Sequence[Replica]) -> DesiredSize:
+    def size(
+        self, fleet: Fleet, counted: Sequence[Replica], capacities: Mapping[str, Capacity]
+    ) -> DesiredSize:
         history = self._histories.get(fleet.id) or histories_of([fleet.id])[fleet.id]
         decision, last = history.decision, history.last_change
         if fleet.removed_at:
             return DesiredSize(0, 0, "The fleet was removed.", decision)
         # Until a rollout has succeeded, any replica that is added has the previous spec.
         spec = fleet.known_good().replica_spec
-        metrics, state = self._metrics(fleet, counted), self._load_state(fleet, spec, counted)
+        metrics, state = self._metrics(fleet, counted, capacities), self._load_state(fleet, spec, counted)
         starts = history.cold_starts(spec.setup, metrics.ready) or [ASSUMED_START_S]
         starts = [EXTERNAL_START_S] if fleet.backend.server_urls else starts
         upcoming = _upcoming(history, max(starts))
         floor = (upcoming or decision).floor
         ceiling = max(floor, decision.ceiling)
-        config = ScalingConfig(
-            floor, ceiling, decision.queue_target_s, fleet.known_slots or 8, median(starts)
-        )
+        slots = round(usual_slots(fleet, [each for each in counted if each.state == ReplicaState.READY]))
+        config = ScalingConfig(floor, ceiling, decision.queue_target_s, slots, median(starts))
         before = last.after if last else 0
         result = scaling.scale(config, before, metrics, state)
         self._redis.hset(redis_keys.SCALER_STATES, fleet.id, msgspec.json.encode(state))
@@ -142,14 +145,26 @@ class Autoscaler:
         update_ceiling_alert(self._redis, fleet, config, metrics, result)
         return DesiredSize(result.count, ceiling, last.reason if last else "", decision, result.needed)
 
-    def _metrics(self, fleet: Fleet, counted: Sequence[Replica]) -> ScalingMetrics:
+    def _metrics(
+        self, fleet: Fleet, counted: Sequence[Replica], capacities: Mapping[str, Capacity]
+    ) -> ScalingMetrics:
+        """Requests that wait inside an engine count as queued."""
         queued = routing_table.queued(self._redis, fleet.id)
+        waited_s = per_second.longest_wait_s(self._redis, fleet.id) if queued else 0
+        in_flight = routing_table.in_flight(self._redis, [replica.id for replica in counted])
+        # A report is up to a second old, and the last one of an ejected replica is older.
+        backlogs = [
+            (waiting, capacities[replica_id].waited_s)
+            for replica_id, count in in_flight.items()
+            if replica_id in capacities and (waiting := min(count, capacities[replica_id].waiting))
+        ]
+        in_engines = sum(waiting for waiting, _ in backlogs)
         return ScalingMetrics(
             ready=sum(replica.state == ReplicaState.READY for replica in counted),
             starting=sum(replica.state == ReplicaState.STARTING for replica in counted),
-            in_flight=sum(routing_table.in_flight(self._redis, [replica.id for replica in counted]).values()),
-            queued=queued,
-            waited_s=per_second.longest_wait_s(self._redis, fleet.id) if queued else 0,
+            in_flight=sum(in_flight.values()) - in_engines,
+            queued=queued + in_engines,
+            waited_s=max([waited_s, *(seconds for _, seconds in backlogs)]),
             seconds=self._seconds,
             **self._traffic.get(fleet.id, {}),
         )

@@ -15,6 +15,7 @@ from fleetops.fleets.models import Fleet, Replica
 from serving.node import tasks
 from serving.policy.placement import Unschedulable
 from serving.protocol import replica_flags, routing_table
+from serving.protocol.capacity import Limit
 from serving.protocol.messages import (
     NodeCommand,
     ReplicaSpec,
@@ -110,6 +111,7 @@ class Dispatcher:
         spec = ReplicaSpec.model_validate(replica.spec)
         return StartCommand(
             **dict(_sealed(spec)) | {"slots": spec.slots or replica.slots},
+            limit=Limit.SETTING if spec.slots else Limit(replica.limit),
             replica_id=replica.id,
             fleet_name=fleet.name,
             fleet_id=fleet.id,

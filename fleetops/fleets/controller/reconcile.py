@@ -4,14 +4,13 @@ Any step may be repeated or lost.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
 
 from redis import Redis
 
 from fleetops.fleets import operations, removal
 from fleetops.fleets.backends.upstream_keys import store_keys_in_use
 from fleetops.fleets.configuration import log_what_replicas_report
-from fleetops.fleets.controller import dispatch, heartbeat, nodes
+from fleetops.fleets.controller import capacity, dispatch, heartbeat, nodes
 from fleetops.fleets.controller.autoscaler import Autoscaler, DesiredSize
 from fleetops.fleets.controller.errors import FleetErrors
 from fleetops.fleets.controller.replica_set import ReplicaSetController
@@ -21,7 +20,7 @@ from fleetops.fleets.controller.routing import routing_table_of
 from fleetops.fleets.entries.cold_starts import publish_cold_starts
 from fleetops.fleets.models import LOCAL_NODE, Alert, Fleet, Replica
 from serving.protocol import routing_table, wakeups
-from serving.protocol.messages import ReplicaState, RuntimeKind
+from serving.protocol.messages import ReplicaState
 
 
 def reconcile(redis: Redis) -> None:
@@ -107,8 +106,9 @@ class Step:
             # It may have been changed and not saved.
             fleet.refresh_from_db()
         with self._failures.isolating("resize it", fleet):
-            _update_slots(fleet, live)
-            desired = autoscaler.size(fleet, replica_sets.counted(live))
+            capacities = capacity.reported_capacities(live, self._nodes)
+            capacity.update_slots(fleet, live, capacities)
+            desired = autoscaler.size(fleet, replica_sets.counted(live), capacities)
             replica_sets.resize(fleet, live, desired)
             return desired
         return None
@@ -145,19 +145,3 @@ class Step:
         if fleet.removed_at and all(replica.state == ReplicaState.STOPPED for replica in live):
             with self._failures.isolating("delete its secrets", fleet):
                 removal.clean_up(fleet)
-
-
-def _update_slots(fleet: Fleet, live: Sequence[Replica]) -> None:
-    """Only the built-in engine is told its slots, so for other replicas they change without a restart."""
-    for replica in live:
-        if (
-            fleet.slots
-            and replica.slots != fleet.slots
-            and RuntimeKind.ENGINE
-            not in (
-                fleet.backend.runtime,
-                replica.runtime,
-            )
-        ):
-            replica.slots = fleet.slots
-            replica.save()

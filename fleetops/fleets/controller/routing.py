@@ -5,8 +5,10 @@ from datetime import timedelta
 
 from django.utils import timezone
 
+from fleetops.fleets.controller.capacity import usual_slots
 from fleetops.fleets.models import Decision, Fleet, Replica
-from serving.protocol.messages import ReplicaState, RuntimeKind
+from serving.protocol.capacity import Limit
+from serving.protocol.messages import MAX_SLOTS, ReplicaState, RuntimeKind
 from serving.protocol.routing_table import RoutingConfig, RoutingPolicy, RoutingTable, Target
 
 # For this long, requests wait for an external server to come back. After that they are refused at once.
@@ -17,9 +19,19 @@ def routing_table_of(fleet: Fleet, live: Sequence[Replica], decision: Decision, 
     ready = [each for each in live if each.state == ReplicaState.READY]
     keys = fleet.replica_keys
     limits = (fleet.queue_limit, fleet.max_wait_s, fleet.stall_s, fleet.timeout_s)
+    guess = round(usual_slots(fleet, ready))
+
+    def slots_of(replica: Replica) -> int:
+        # Load is shared in proportion to slots, so guesses that differ would only reinforce themselves.
+        return guess if replica.limit == Limit.UNKNOWN else replica.slots
+
     return RoutingTable(
-        targets=[Target(r.id, r.url, r.served_model, r.slots, r.key or keys.get(r.id, "")) for r in ready],
-        config=RoutingConfig(RoutingPolicy(fleet.policy), *limits, decision.queue_target_s),
+        targets=[
+            Target(r.id, r.url, r.served_model, slots_of(r), r.key or keys.get(r.id, "")) for r in ready
+        ],
+        config=RoutingConfig(
+            RoutingPolicy(fleet.policy), *limits, decision.queue_target_s, fleet.slots or MAX_SLOTS
+        ),
         upstream_keys={each.url: keys[each.id] for each in live if each.id in keys},
         probed_by={each.id: each.node for each in live if not each.is_launched},
         takes_seeds={fleet.backend.runtime, *(each.runtime for each in ready)} == {RuntimeKind.ENGINE},

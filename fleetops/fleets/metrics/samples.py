@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import TypeVar
 
@@ -16,6 +16,8 @@ from fleetops.access.keys import record_use
 from fleetops.fleets.metrics import arrivals, unrouted
 from fleetops.fleets.metrics.rollups import UsageByKey, add_usage, mark_as_measured, roll_up
 from fleetops.fleets.models import Fleet, ReadingOffset, Replica, Sample
+from serving.protocol import replica_limits
+from serving.protocol.capacity import Limit
 from serving.router.metrics import outbox
 from serving.router.metrics.meter import (
     NO_REPLICA,
@@ -30,19 +32,21 @@ SAMPLE_S = 5
 LONGEST_SAMPLE = timedelta(seconds=2 * SAMPLE_S)
 
 Span = tuple[datetime, datetime]
+# By replica, and then by a field of `RequestCounts`.
+EngineCounts = Mapping[str, Mapping[str, float]]
 SumsT = TypeVar("SumsT", bound=Sums)
 
 
 def take_samples(redis: Redis) -> None:
     """Stores the waiting readings. They leave Redis only after the commit, so a crash loses none."""
-    waiting = outbox.waiting(redis)
+    waiting, engine_counts = outbox.waiting(redis), replica_limits.take_engine_counts(redis)
     with transaction.atomic():
         now = timezone.now()
         readings, offsets = _new_readings(list(_decode(waiting)), now)
         # Requests still end after their fleet is removed.
         named = {fleet_id for reading in readings for fleet_id in reading.fleets}
         for fleet in Fleet.objects.filter(removed_at=None).metered() | Fleet.objects.filter(id__in=named):
-            _store_samples(fleet, readings, now)
+            _store_samples(fleet, readings, engine_counts, now)
             arrivals.store(fleet, readings)
         _store_unrouted(readings, now)
         record_use({key_id for reading in readings for key_id in reading.keys_used})
@@ -101,21 +105,24 @@ def _spans(last: datetime, now: datetime, readings: Sequence[MeterReading]) -> d
     return spans
 
 
-def _store_samples(fleet: Fleet, readings: Sequence[MeterReading], now: datetime) -> None:
+def _store_samples(
+    fleet: Fleet, readings: Sequence[MeterReading], engine_counts: EngineCounts, now: datetime
+) -> None:
     # A sample that ends in the future dates from before the clock was set back.
     earlier = fleet.samples.filter(ended_at__lte=now).order_by("ended_at")
     last = earlier.values_list("ended_at", flat=True).last() or min(fleet.created_at, now)
     created = fleet.created_at.timestamp()
     spans = _spans(last, now, [each for each in readings if each.until > created or fleet.id in each.fleets])
     replicas = list(fleet.replicas.exclude(Q(stopped_at__lt=min(spans)[0]) | Q(ready_at=None)))
-    samples = []
+    samples: list[Sample] = []
     for (began, ended), own in sorted(spans.items()):
         nearby = fleet.samples.filter(ended_at__gt=began, ended_at__lt=ended + LONGEST_SAMPLE)
         # Where another sample covers the time, this one adds its counts and has no duration.
         is_covered = began < last and (overlapping := nearby.filter(started_at__lt=ended)).exists()
         if is_covered:
             mark_as_measured(overlapping)
-        samples.append(_sample(fleet, ended if is_covered else began, ended, own, replicas))
+        span = (ended if is_covered else began, ended)
+        samples.append(_sample(fleet, *span, own, replicas, {} if samples else engine_counts))
     Sample.objects.bulk_create(samples)
 
 
@@ -125,6 +132,7 @@ def _sample(
     ended: datetime,
     readings: Sequence[MeterReading],
     replicas: Sequence[Replica],
+    engine_counts: EngineCounts,
 ) -> Sample:
     by_replica = defaultdict[str, RequestCounts](RequestCounts)
     by_key: UsageByKey = {}
@@ -139,7 +147,13 @@ def _sample(
         ready_s = (min(replica.left_at or ended, ended) - max(replica.ready_at, began)).total_seconds()
         if ready_s > 0:
             by_replica[replica.id].ready_slot_s = replica.slots * ready_s
+            if replica.limit == Limit.UNKNOWN:
+                by_replica[replica.id].assumed_slot_s = replica.slots * ready_s
             ready_replica_s += ready_s
+        if replica.id in engine_counts:
+            by_replica[replica.id].add(
+                msgspec.convert(engine_counts[replica.id], RequestCounts, strict=False)
+            )
     total = RequestCounts()
     for counts in by_replica.values():
         total.add(_rounded(counts))

@@ -25,7 +25,7 @@ from fleetops.record.figures import Level
 from fleetops.record.models import Entry, Kind
 from fleetops.record.visibility import Reader
 from serving.policy.placement import ResourceRequest
-from serving.protocol.capacity import ASSUMED_SLOTS, Limit
+from serving.protocol.capacity import ASSUMED_SLOTS, LEARNED_LIMITS, Limit
 from serving.protocol.messages import ReplicaSpec, RuntimeKind, Task
 
 if TYPE_CHECKING:
@@ -200,15 +200,23 @@ class Fleet(SettingFields):
             setattr(self, self._meta.get_field(name).name, value)
 
     def add_replica(self, **fields: Any) -> "Replica":
-        """Creates a replica with the fleet's current spec."""
-        spec = self.replica_spec
+        """Creates a replica with the fleet's current spec, and the slots learned of the last one."""
+        spec, stated = self.replica_spec, self.stated_slots
+        slots, limit = (stated, Limit.SETTING.value) if stated else (ASSUMED_SLOTS, Limit.UNKNOWN.value)
+        # External servers can differ, so each is compared only with itself.
+        alike = self.replicas.filter(
+            digest=spec.digest, **({"url": fields["url"]} if "url" in fields else {})
+        )
+        for earlier in alike.exclude(ready_at=None).order_by("-ordered_at").brief()[:1]:
+            if earlier.limit in LEARNED_LIMITS and earlier.slots <= (stated or earlier.slots):
+                slots, limit = earlier.slots, earlier.limit
         return self.replicas.create(
             runtime=spec.runtime.value,
             spec=spec.model_dump(mode="json"),
             digest=spec.digest,
             setup=spec.setup,
-            slots=self.stated_slots or ASSUMED_SLOTS,
-            limit=Limit.SETTING if self.stated_slots else Limit.UNKNOWN,
+            slots=slots,
+            limit=limit,
             **fields,
         )
 

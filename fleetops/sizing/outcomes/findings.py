@@ -27,7 +27,7 @@ from fleetops.sizing.outcomes.verdict import (
     judge,
 )
 from fleetops.sizing.performance.config_changes import CAPACITY_FIELDS, last_replica_change
-from fleetops.sizing.shapes.figures import COVERAGE, ESTIMATE_NOTE, clock_times
+from fleetops.sizing.shapes.figures import COVERAGE, ESTIMATE_NOTE, clock_times, demand_is_in_requests
 from fleetops.sizing.traffic.activity import Activity, WeightedSum, activity_of
 from fleetops.sizing.traffic.trace import Floats, Trace
 
@@ -230,7 +230,7 @@ def _supporting_figures(
     lines = {
         "Replicas": activity.replicas.means,
         "Replicas, simulated": replay.replicas,
-        "Demand": activity.demand_replicas if activity.service_s.mean else None,
+        "Demand": None if demand_is_in_requests(activity) else activity.demand_replicas,
     }
     series = [
         Series(name, points(each))

@@ -19,6 +19,11 @@ from fleetops.sizing.traffic.trace import Floats
 PLATEAU_SHARE = 0.25
 DEMAND, COVERAGE, WITHIN = "Demand", "Time covered", "Requests within the target"
 ESTIMATE_NOTE = "The share within the target is rough: only mean queue times are known."
+NO_SERVICE_TIME = "How long requests take is not known, so demand is counted in requests."
+NO_CAPACITY = (
+    "No replica was seen full and the fleet states no slots, so a replica's capacity is not known, "
+    "and demand is counted in requests."
+)
 PER_MINUTE = "requests a minute"
 
 
@@ -34,8 +39,10 @@ def peak_rate(activity: Activity) -> float:
 
 
 def demand_is_in_requests(activity: Activity) -> bool:
-    """Whether demand must be counted in requests, because no service time can convert it to replicas."""
-    return activity.service_s.mean is None and peak_rate(activity) > 0
+    """Whether demand must be counted in requests, for lack of a service time or of a replica's slots."""
+    return (activity.service_s.mean is None or bool(np.isnan(activity.slots).all())) and peak_rate(
+        activity
+    ) > 0
 
 
 def text_of(activity: Activity, baseline: Baseline | None) -> str:
@@ -44,7 +51,7 @@ def text_of(activity: Activity, baseline: Baseline | None) -> str:
         "Its plateau is the level that it was at or above for a quarter of the time.",
     ]
     if demand_is_in_requests(activity):
-        sentences.append("How long requests take is not known, so demand is counted in requests.")
+        sentences.append(NO_SERVICE_TIME if activity.service_s.mean is None else NO_CAPACITY)
     if baseline and baseline.published and baseline.typical:
         peaks = f"the peaks of {baseline.published['cycles']} cycles around this time"
         sentences.append(f"100% is the typical peak: the median of {peaks}.")

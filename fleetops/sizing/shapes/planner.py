@@ -198,7 +198,7 @@ def _fleet_as_published(fleet: Fleet, body: Body) -> Fleet:
     as_published = copy.copy(fleet)
     as_published.cycle_s, as_published.time_zone = body["cycle_s"], body["time_zone"]
     cited = Entry.objects.filter(seq__in=body["cites"], body__kind=Kind.CONFIGURATION).first()
-    as_published.slots = (cited.content.get("slots") if cited else None) or fleet.slots
+    as_published.slots = (cited.content if cited else {}).get("slots", fleet.slots) or 0
     return as_published
 
 

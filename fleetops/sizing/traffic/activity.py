@@ -16,6 +16,7 @@ from fleetops.sizing.performance.fitting import service_by_step
 from fleetops.sizing.traffic.history import trace_of
 from fleetops.sizing.traffic.trace import Floats, Gauge, Trace, filled
 from serving.policy.scaling import ERROR_BUDGET
+from serving.protocol.capacity import Limit
 
 # A bin's service time is blended with the overall mean, which weighs as much as this many requests.
 PRIOR_REQUESTS = 20
@@ -43,7 +44,7 @@ class Activity:
     trace: Trace
     # The bins' edges, from the trace's start.
     edges_s: Floats
-    # One replica's slots, in each bin.
+    # One replica's slots, in each bin. NaN if they were neither stated nor learned.
     slots: Floats
     # Weighted by seconds.
     arrivals: WeightedSum
@@ -74,7 +75,7 @@ class Activity:
 
     @property
     def demand_replicas(self) -> Floats:
-        return self.demand_slots / self.slots
+        return np.where(self.demand_slots == 0, 0, self.demand_slots / self.slots)
 
     def covers(self, figure: WeightedSum, share: float) -> bool:
         """Whether at least `share` of the requests arrived in bins in which the figure is known."""
@@ -97,9 +98,16 @@ class _SampleRow(NamedTuple):
     admitted: float
     refused: float
     late: float
+    cut_short_s: float
+    assumed_slot_s: float
+    ready_replica_s: float
     # Only a rollup has these.
     heard_s: float = np.nan
+    heard_slot_s: float = np.nan
     behind_s: float = np.nan
+
+
+_COUNTERS = _SampleRow._fields[3:-3]
 
 
 def activity_of(fleet: Fleet, since: datetime, until: datetime, step_s: float) -> Activity:
@@ -109,7 +117,7 @@ def activity_of(fleet: Fleet, since: datetime, until: datetime, step_s: float) -
     # Imported traffic is used instead of samples in which no request ended.
     if sampled and (sampled["late"].weights.any() or sampled["service_s"].weights.any() or not trace.total):
         slots, sampled["replicas"] = sampled.pop("slots").means, _replica_time(fleet, trace, edges_s)
-        slots = np.where(slots > 0, slots, _slots_at(fleet, trace.start + edges_s[:-1]))
+        slots = _real_slots(fleet, slots, trace.start + edges_s)
         return Activity("measured", trace, edges_s, slots, arrivals, late_is_estimated=False, **sampled)
     return _imported_activity(fleet, trace, edges_s, arrivals)
 
@@ -161,38 +169,40 @@ def _sums_from_samples(fleet: Fleet, trace: Trace, edges_s: Floats) -> dict[str,
     start, until = trace.start, trace.start + edges_s[-1]
     if not (rows := [*_rolled_up(fleet, start, until), *_samples(fleet, start, until)]):
         return {}
-    begins_s, ends_s, queued, busy_s, ready_slot_s, queue_s, admitted, refused, late, heard_s, behind_s = (
-        np.array(rows).T
-    )
-    slots, ended = _slots_at(fleet, start + begins_s), queued + refused
+    row = _SampleRow(*np.array(rows).T)
+    begins_s, ends_s, ended = np.asarray(row.begins_s), np.asarray(row.ends_s), row.queued + row.refused
+    stated = _stated_slots(fleet, start + begins_s)
+    slots = np.divide(row.ready_slot_s, row.ready_replica_s, out=stated, where=row.ready_replica_s > 0)
     # Samples are written even while no router runs, but that time is a gap.
     steps = trace.steps_at((begins_s + ends_s) / 2)
-    counted = ~np.isnan(trace.counts[steps]) | (busy_s + ended > 0)
-    is_sample = np.isnan(heard_s)
-    seconds = np.where(is_sample, counted * (ends_s - begins_s), heard_s)
-    ready_slot_s = (counted | ~is_sample) * ready_slot_s
-    behind_s = np.where(is_sample, seconds * (late > ERROR_BUDGET * ended), behind_s)
+    counted = ~np.isnan(trace.counts[steps]) | (row.busy_slot_s + ended > 0)
+    is_sample = np.isnan(row.heard_s)
+    seconds = np.where(is_sample, counted * (ends_s - begins_s), row.heard_s)
+    ready_s = np.nan_to_num(np.where(is_sample, counted * row.ready_slot_s, row.heard_slot_s) / slots)
+    known_s = np.where(row.assumed_slot_s > 0, 0, ready_s)
+    behind_s = np.where(is_sample, seconds * (row.late > ERROR_BUDGET * ended), row.behind_s)
 
-    def summed(amounts: Floats, weights: Floats) -> WeightedSum:
-        return WeightedSum(*(_rebin(each, begins_s, ends_s, edges_s) for each in (amounts, weights)))
+    def summed(amounts: Floats | float, weights: Floats | float) -> WeightedSum:
+        return WeightedSum(
+            *(_rebin(np.asarray(each), begins_s, ends_s, edges_s) for each in (amounts, weights))
+        )
 
     return {
-        "slots": summed(ready_slot_s, ready_slot_s / slots),
-        "ready": summed(ready_slot_s / slots, seconds),
-        "busy_slots": summed(busy_s, seconds),
+        "slots": summed(known_s * np.nan_to_num(slots), known_s),
+        "ready": summed(ready_s, seconds),
+        "busy_slots": summed(row.busy_slot_s, seconds),
         "late_time": summed(behind_s, seconds),
-        "late": summed(late, ended),
-        "queue_s": summed(queue_s, queued),
-        "service_s": summed(busy_s, admitted),
+        "late": summed(row.late, ended),
+        "queue_s": summed(row.queue_s, row.queued),
+        "service_s": summed(row.busy_slot_s + row.cut_short_s, row.admitted),
     }
 
 
 def _samples(fleet: Fleet, start: float, until: float) -> list[_SampleRow]:
     # A sample that ends after the period may have begun within it.
     during = [datetime.fromtimestamp(at, UTC) for at in (start, until + 60)]
-    columns = ("busy_slot_s", "ready_slot_s", "queue_s", "admitted", "refused", "late")
     samples = fleet.samples.filter(ended_at__range=during).order_by("ended_at")
-    rows = samples.values_list("started_at", "ended_at", "queue_times", *columns)
+    rows = samples.values_list("started_at", "ended_at", "queue_times", *_COUNTERS)
     return [
         _SampleRow(began.timestamp() - start, ended.timestamp() - start, sum(waits.values()), *rest)
         for began, ended, waits, *rest in rows
@@ -211,26 +221,34 @@ def _rolled_up(fleet: Fleet, start: float, until: float) -> list[_SampleRow]:
             begins_s=at - start,
             ends_s=at + step_s - start,
             queued=each.requests - each.refused,
-            busy_slot_s=each.busy_slot_s,
-            ready_slot_s=each.heard_slot_s,
-            queue_s=each.queue_s,
-            admitted=each.admitted,
-            refused=each.refused,
-            late=each.late,
+            **{name: getattr(each, name) for name in _COUNTERS},
             heard_s=each.heard_s,
+            heard_slot_s=each.heard_slot_s,
             behind_s=each.behind_s,
         )
         for _, at, each in found
     )
 
 
-def _slots_at(fleet: Fleet, moments: Floats) -> Floats:
-    """Returns a replica's slots under the configuration in force. Earlier times use the first one."""
+def _real_slots(fleet: Fleet, sampled: Floats, edges: Floats) -> Floats:
+    """Completes the sampled slots of each bin. A limit that was found late in the period held before, too."""
+    stated = _stated_slots(fleet, edges[:-1])
+    slots = np.where(sampled > 0, sampled, stated)
+    since, until = (datetime.fromtimestamp(each, UTC) for each in (edges[0], edges[-1]))
+    served = fleet.replicas.filter(ready_at__lt=until).exclude(stopped_at__lt=since)
+    if limits := list(served.filter(limit=Limit.CONCURRENCY).values_list("slots", flat=True)):
+        before_any_learned = np.cumsum(slots < stated - 0.01) == 0
+        slots = np.where(before_any_learned & (stated > 0), np.minimum(slots, np.mean(limits)), slots)
+    return filled(slots, np.nan)
+
+
+def _stated_slots(fleet: Fleet, moments: Floats) -> Floats:
+    """Returns the slots of the configuration in force, or NaN. Earlier times use the first configuration."""
     bodies = Body.objects.filter(fleet_id=fleet.id, kind=Kind.CONFIGURATION).select_related("entry")
     entries = (each.entry for each in bodies.order_by("entry_id"))
     # A redacted configuration no longer states its slots.
     stated = [
-        (each.time.timestamp(), each.content.get("slots") or fleet.known_slots or 8) for each in entries
+        (each.time.timestamp(), each.content.get("slots", fleet.stated_slots or None)) for each in entries
     ]
     times, slots = np.array(stated, float).T
     return np.asarray(slots[np.maximum(0, np.searchsorted(times, moments, "right") - 1)])

@@ -59,7 +59,7 @@ class HealthChecker:
 
     @property
     def _slots(self) -> int:
-        """Read from the routing table, because an external server's slots can change while it runs."""
+        """Read from the routing table, because a replica's slots can change while it runs."""
         targets = self._subscriber.routing_table(self._spec.fleet_id).targets
         own = (target.slots for target in targets if target.replica_id == self._spec.replica_id)
         return next(own, self._spec.slots)

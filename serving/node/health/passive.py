@@ -30,6 +30,17 @@ class TimedSample(NamedTuple):
     sample: LatencySample
 
 
+class RouterView(NamedTuple):
+    """What all the routers have reported of one replica's load. `HealthSignal` explains the fields."""
+
+    in_flight: int = 0
+    pending: Sequence[float] = ()
+    overdue_from: float = math.inf
+    # Since the last view.
+    ended: int = 0
+    samples: Sequence[LatencySample] = ()
+
+
 def slowdown(own: Sequence[TimedSample], peers: Sequence[TimedSample]) -> float | None:
     """How many times slower the latest responses were, if nearly all were slow. `own` is oldest first."""
     compared = []
@@ -87,11 +98,14 @@ class ReplicaHealth:
         self._signals: dict[str, tuple[float, HealthSignal]] = {}
         # For each recent signal: the requests that failed, and all that ended.
         self._results: deque[tuple[int, int]] = deque(maxlen=RECENT_REQUESTS)
+        self._ended, self._samples = 0, list[LatencySample]()
 
     def add(self, router: str, signal: HealthSignal, now: float) -> None:
         if not self.in_flight(now):
             self._busy_since = now
         self._signals[router] = (now, signal)
+        self._ended += signal.ended
+        self._samples += signal.samples
         if signal.progressed:
             self.progress_at = now
         if signal.last_error:
@@ -102,6 +116,14 @@ class ReplicaHealth:
 
     def in_flight(self, now: float) -> int:
         return sum(signal.in_flight for signal in self._current(now))
+
+    def take_view(self, now: float) -> RouterView:
+        signals = self._current(now)
+        pending = [at for signal in signals for at in signal.pending]
+        overdue_from = min((signal.overdue_from or math.inf for signal in signals), default=math.inf)
+        view = RouterView(self.in_flight(now), pending, overdue_from, self._ended, self._samples)
+        self._ended, self._samples = 0, []
+        return view
 
     def excess_failures(self) -> tuple[int, int] | None:
         """If other replicas had to answer too many of its recent requests: how many, and out of how many."""

@@ -4,16 +4,19 @@ import asyncio
 import logging
 import math
 import time
+from collections.abc import Callable, Iterable
 
 from redis import RedisError
 
 from serving.api.errors import ApiError
 from serving.protocol.replica_flags import ReplicaFlag
+from serving.protocol.replica_limits import EngineQueue, engine_queue_in
 from serving.protocol.routing_table import RoutingTable, Target, decode, encode
 from serving.router.admission.fallback import admit_locally
 from serving.router.admission.local_state import LocalState
+from serving.router.admission.patience import Patience, ServiceTimes
 from serving.router.admission.redis_client import AdmissionClient, Call, Registration, Reply, open_client
-from serving.router.admission.tickets import Claim, Ticket
+from serving.router.admission.tickets import Claim, Priority, Ticket
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +42,13 @@ class AdmissionController:
         self._targets: dict[str, Target] = {}
         self._version = -1
         self._routers = 1
+        self.engine_queues: dict[str, EngineQueue] = {}
+        # Added to `time.monotonic()`, it gives Redis's time.
+        self.clock_offset_s = time.time() - time.monotonic()
 
+        self.patience = Patience()
+        # The fleets for which this router has a deferred ticket.
+        self._overloaded: set[str] = set()
         self._unreachable_until: dict[str, float] = {}
         self._next_call = Call()
         self._name = ""
@@ -55,7 +64,11 @@ class AdmissionController:
     def enqueue(self, claim: Claim) -> Ticket:
         """Returns a ticket, whose `result` will be a replica with a slot for it, or an error."""
         self._wake()
-        return self._state.enqueue(claim)
+        ticket = self._state.enqueue(claim)
+        # Otherwise a storm of retries would keep new requests waiting long after an overload has ended.
+        if claim.is_client_retry and not claim.tried and claim.fleet_id in self._overloaded:
+            ticket.priority = Priority.AT_RISK
+        return ticket
 
     def release(self, claim: Claim) -> None:
         """Frees the claim's place in the queue, or its slot. It still counts against its key's limits."""
@@ -76,9 +89,29 @@ class AdmissionController:
             self._next_call.unreachable.append(replica_id)
         self._unreachable_until[replica_id] = time.monotonic() + UNREACHABLE_S
 
-    def heartbeat(self, health_report: str) -> None:
-        """Times out waiting tickets, renews this router's lease, and publishes a health report."""
+    def update_priorities(self, times_of: Callable[[str], tuple[ServiceTimes, ServiceTimes]]) -> None:
+        """Defers the tickets whose callers are about to leave. `times_of` gives a fleet's service times."""
+        now, waiting = time.monotonic(), self._state.waiting.values()
+        self.patience.forget_old(now)
+        times = {fleet_id: times_of(fleet_id) for fleet_id in {each.claim.fleet_id for each in waiting}}
+        self._overloaded = set()
+        for ticket in waiting:
+            # A request that has failed on a replica has had its turn in the queue.
+            if not (claim := ticket.claim).tried:
+                priority = self.patience.priority_of(claim, now, *times[claim.fleet_id])
+                if priority:
+                    self._overloaded.add(claim.fleet_id)
+                elif claim.is_client_retry and ticket.priority == Priority.AT_RISK:
+                    continue
+                self._state.set_priority(ticket, priority)
+
+    def heartbeat(self, health_report: str, replica_ids: Iterable[str] = ()) -> None:
+        """Times out waiting tickets, renews this router's lease, and publishes a health report.
+
+        It also asks for the queues inside those replicas' engines.
+        """
         now, call = time.monotonic(), self._next_call
+        call.replicas = list(replica_ids)
         if now - self._heartbeat_at > STALLED_LOOP_S:
             self._stalled_at = now
         self._heartbeat_at = now
@@ -163,6 +196,10 @@ class AdmissionController:
         if reply.forgotten:
             return False
         self._update_routing(reply)
+        if reply.now is not None:
+            self.clock_offset_s = reply.now - time.monotonic()
+            queues = zip(call.replicas, map(engine_queue_in, reply.limits), strict=True)
+            self.engine_queues = {replica_id: queue for replica_id, queue in queues if queue}
         state.apply_reply(call, reply, self._target)
         if state.has_changes:
             self._wake(soon=True)

@@ -3,23 +3,30 @@
 import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Iterable
+from typing import NamedTuple
 
 from serving.protocol.routing_table import RoutingTable, Target
-from serving.router.admission.tickets import Ticket, refusal
+from serving.router.admission.tickets import Priority, Ticket, refusal
+
+
+class Lane(NamedTuple):
+    key_id: str
+    priority: Priority
+    tried: tuple[str, ...]
 
 
 def admit_locally(tickets: Iterable[Ticket], table: RoutingTable, out: Collection[str], routers: int) -> None:
     """Grants or refuses one fleet's tickets, by least connections and with the script's fairness."""
     in_flight: Counter[str] = Counter()
     running: Counter[str] = Counter()
-    lanes: defaultdict[tuple[str, ...], deque[Ticket]] = defaultdict(deque)
+    lanes: defaultdict[Lane, deque[Ticket]] = defaultdict(deque)
     for ticket in tickets:
         claim = ticket.claim
         if ticket.target:
             in_flight[ticket.target.replica_id] += 1
             running[claim.caller.key_id] += 1
         elif not ticket.result.done():
-            lanes[claim.caller.key_id, *claim.tried].append(ticket)
+            lanes[Lane(claim.caller.key_id, ticket.priority, tuple(claim.tried))].append(ticket)
     targets = [target for target in table.targets if target.replica_id not in out]
 
     def best_target(tried: Collection[str]) -> Target | None:
@@ -29,11 +36,16 @@ def admit_locally(tickets: Iterable[Ticket], table: RoutingTable, out: Collectio
         ]
         return min(free, key=lambda target: in_flight[target.replica_id], default=None)
 
-    while grantable := [(lane, found) for lane in lanes if lanes[lane] and (found := best_target(lane[1:]))]:
-        lane, target = min(grantable, key=lambda each: running[each[0][0]])
+    def turn_of(lane: Lane) -> tuple[int, ...]:
+        return lane.priority == Priority.TOO_LATE, running[lane.key_id], lane.priority
+
+    while targets_by_lane := {each: to for each in lanes if lanes[each] and (to := best_target(each.tried))}:
+        lane = min(targets_by_lane, key=turn_of)
+        target = targets_by_lane[lane]
         in_flight[target.replica_id] += 1
-        running[lane[0]] += 1
-        lanes[lane].popleft().grant(target, in_flight[target.replica_id])
+        running[lane.key_id] += 1
+        ticket = lanes[lane].pop() if lane.priority else lanes[lane].popleft()
+        ticket.grant(target, in_flight[target.replica_id], ticket.claim.kv_tokens)
 
     excess = sum(map(len, lanes.values())) - math.ceil(table.config.queue_limit / routers)
     for _ in range(excess):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from serving.protocol.routing_table import Target
 from serving.router.admission.redis_client import Call, QueueEntry, Reply
-from serving.router.admission.tickets import LIMIT_UNITS, QUEUE_REFUSALS, Claim, Ticket, refusal
+from serving.router.admission.tickets import LIMIT_UNITS, QUEUE_REFUSALS, Claim, Priority, Ticket, refusal
 
 
 class LocalState:
@@ -22,6 +22,7 @@ class LocalState:
         self._to_enqueue: list[Ticket] = []
         self._released: list[Ticket] = []
         self._closed: list[Claim] = []
+        self._moved: set[Ticket] = set()
         self._changes: defaultdict[str, int] = defaultdict(int)
 
     @property
@@ -46,6 +47,11 @@ class LocalState:
         self._claims.discard(claim)
         self._closed.append(claim)
 
+    def set_priority(self, ticket: Ticket, priority: Priority) -> None:
+        if priority != ticket.priority:
+            ticket.priority = priority
+            self._moved.add(ticket)
+
     def update_load(self, ticket: Ticket, load: int) -> None:
         if ticket.target and not ticket.released:
             self._changes[f"load {ticket.target.replica_id}"] += load - ticket.load
@@ -66,6 +72,9 @@ class LocalState:
             if claim.tokens and claim.caller.limits and claim.caller.limits.tokens:
                 call.spent[claim.caller.key_id] = call.spent.get(claim.caller.key_id, 0) + claim.tokens
         now = time.monotonic()
+        while self._moved:
+            if (ticket := self._moved.pop()).queued:
+                call.moves.append((ticket.number, _lane_suffix(ticket), now - ticket.claim.arrived_at))
         for ticket in self._to_enqueue:
             if not ticket.released:
                 ticket.queued = True
@@ -79,16 +88,16 @@ class LocalState:
             claim = self.tickets[joined.number].claim
             claim.admitted = True
             claim.charged |= joined.limits is not None
-        for number, answer, amount in reply.answers:
-            ticket = self.tickets[number]
+        for each in reply.answers:
+            ticket, answer, amount = self.tickets[each.number], each.outcome, each.amount
             ticket.queued = False
-            self.waiting.pop(number, None)
+            self.waiting.pop(each.number, None)
             if answer in LIMIT_UNITS or answer in QUEUE_REFUSALS:
                 if answer != "displaced":
                     ticket.claim.admitted = ticket.claim.charged = False
                 ticket.refuse(refusal(ticket.claim, answer, amount))
             else:
-                ticket.grant(target_of(answer), amount)
+                ticket.grant(target_of(answer), amount, each.kv_tokens)
                 if ticket.released:
                     self._released.append(ticket)
         for number in call.leave:
@@ -100,6 +109,7 @@ class LocalState:
         self.tickets = {number: ticket for number, ticket in self.tickets.items() if not ticket.released}
         self._to_enqueue, self._released, self._closed = [], [], []
         self._changes.clear()
+        self._moved.clear()
 
     def resend_all(self) -> None:
         """Makes the next call register all of this router's slots and waiting tickets."""
@@ -121,6 +131,8 @@ class LocalState:
         if ticket.target:
             self._changes[f"held {ticket.target.replica_id}"] += sign
             self._changes[f"load {ticket.target.replica_id}"] += sign * ticket.load
+            if ticket.kv_tokens:
+                self._changes[f"tokens {ticket.target.replica_id}"] += sign * ticket.kv_tokens
             self._changes[f"running {ticket.claim.fleet_id} {ticket.claim.caller.key_id}"] += sign
 
     def _count_charge(self, claim: Claim, sign: int) -> None:
@@ -129,14 +141,19 @@ class LocalState:
             self._changes[f"set-aside {claim.caller.key_id}"] += sign * claim.reserved_tokens
 
 
+def _lane_suffix(ticket: Ticket) -> str:
+    return f"~{ticket.priority:d}" if ticket.priority else " ".join(ticket.claim.tried)
+
+
 def _queue_entry(ticket: Ticket, now: float) -> QueueEntry:
     claim = ticket.claim
     entry = QueueEntry(
         ticket.number, claim.fleet_id, claim.caller.key_id, now - claim.arrived_at, ticket.load
     )
-    if claim.tried:
-        entry.tried = " ".join(claim.tried)
-    elif claim.prefixes:
+    entry.kv_tokens, entry.max_kv_tokens = claim.kv_tokens or None, claim.max_kv_tokens or None
+    if claim.tried or ticket.priority:
+        entry.tried = _lane_suffix(ticket)
+    if claim.prefixes and not claim.tried:
         entry.prefixes = claim.prefixes
     if not claim.admitted:
         entry.new, entry.limits, entry.set_aside = True, claim.caller.limits, claim.reserved_tokens

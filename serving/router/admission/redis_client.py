@@ -33,13 +33,16 @@ class QueueEntry(Struct, omit_defaults=True, gc=False):
     key: str
     waited_s: float
     load: int
-    # The replicas on which the request has failed, with spaces between.
+    # The replicas on which the request has failed, with spaces between. Or else "~" and the
+    # priority of a deferred ticket, which gives it a lane of its own in the same way.
     tried: str = ""
     prefixes: tuple[tuple[int, int], ...] | None = None
     # Only a request's first ticket can be refused.
     new: bool = False
     limits: KeyLimits | None = None
     set_aside: int | None = None
+    kv_tokens: int | None = None
+    max_kv_tokens: int | None = None
 
 
 class Registration(Struct):
@@ -58,21 +61,36 @@ class Call(Struct, omit_defaults=True):
     spent: dict[str, int] = {}
     join: list[QueueEntry] = []
     leave: list[int] = []
+    # Queued tickets whose priority has changed: the number, the new `tried`, and the seconds waited.
+    moves: list[tuple[int, str, float]] = []
     unreachable: list[str] = []
     # The fleets whose queues may be able to advance.
     fleets: set[str] = set()
+    # The replicas whose limits the reply is to have.
+    replicas: list[str] = []
     health_report: str = ""
     heartbeat: bool = False
     leaving: bool = False
     registration: Registration | None = None
 
 
+class Answer(Struct, array_like=True, gc=False):
+    number: int
+    # A replica and its requests in flight, or a refusal and its Retry-After.
+    outcome: str
+    amount: int
+    # What was counted against the replica's KV cache.
+    kv_tokens: int = 0
+
+
 class Reply(Struct):
-    # A ticket's number, then a replica and its requests in flight, or a refusal and its Retry-After.
-    answers: list[tuple[int, str, int]] = []
+    answers: list[Answer] = []
     forgotten: bool = False
     routers: int | None = None
     flags: list[str] | None = None
+    now: float | None = None
+    # For each of the call's `replicas`, as `replica_limits.publish` wrote them, or "".
+    limits: list[str] = []
     version: int = 0
     # Each fleet's id, then its routing table.
     tables: list[str] | None = None

@@ -4,10 +4,21 @@ import asyncio
 import math
 import time
 from dataclasses import dataclass, field
+from enum import IntEnum
 
 from serving.api.errors import ApiError
 from serving.protocol.routing_table import Target
 from serving.router.auth import Caller
+
+
+class Priority(IntEnum):
+    """A ticket's place in the queue. The last two are "deferred", and are served newest first."""
+
+    NORMAL = 0
+    # Its caller might leave before its answer. It follows the others of keys that have as many slots.
+    AT_RISK = 1
+    # Its caller will probably leave first. It follows all others.
+    TOO_LATE = 2
 
 
 @dataclass(eq=False, slots=True)
@@ -21,7 +32,18 @@ class Claim:
     # Counted against the key's tokens a minute until `tokens`, what it really used, is known.
     reserved_tokens: int = 0
     prefixes: tuple[tuple[int, int], ...] = ()
+    # What it is expected to take of a replica's KV cache by its end, and what it is unlikely to exceed.
+    kv_tokens: int = 0
+    max_kv_tokens: int = 0
+    stream: bool = False
+    # What its client's headers say: how long it waits, and whether it has sent this request before.
+    timeout_s: float | None = None
+    is_client_retry: bool = False
     tokens: int = 0
+    # Its queue time so far, in the fleet's queue and inside engines, and whether that is over the target.
+    fleet_wait_s: float | None = None
+    engine_wait_s: float = 0
+    late: bool = False
     arrived_at: float = field(default_factory=time.monotonic)
     waiting_since: float = field(default_factory=time.monotonic)
     tried: list[str] = field(default_factory=list)
@@ -43,11 +65,14 @@ class Ticket:
         self.target: Target | None = None
         # The requests on its replica when it was granted, itself included.
         self.concurrency = 1
+        self.priority = Priority.NORMAL
+        # What it counts for against its replica's KV cache.
+        self.kv_tokens = 0
         self.queued = False
         self.released = False
 
-    def grant(self, target: Target, concurrency: int) -> None:
-        self.target, self.concurrency = target, concurrency
+    def grant(self, target: Target, concurrency: int, kv_tokens: int = 0) -> None:
+        self.target, self.concurrency, self.kv_tokens = target, concurrency, kv_tokens
         if not self.result.done():
             self.result.set_result(target)
 

@@ -9,9 +9,10 @@ import msgspec
 
 from serving.protocol.health_reports import HealthReport, HealthSignal, LatencySample
 from serving.router.admission.controller import AdmissionController
+from serving.router.admission.patience import ServiceTimes
 from serving.router.attempt import Attempt
 from serving.router.failures import AttemptMoved, AttemptTimedOut
-from serving.router.health import timeouts
+from serving.router.health import engine_waits, timeouts
 from serving.router.health.latency import LatencyEstimator
 from serving.router.metrics.meter import Meter
 
@@ -36,24 +37,44 @@ class InFlightMonitor:
 
     def first_token(self, attempt: Attempt) -> None:
         estimates, now = self.estimates[attempt.ticket.claim.fleet_id], time.monotonic()
-        estimates.add_prefill(attempt.request, now - attempt.started_at)
+        if attempt.engine_wait_s:
+            self._add_wait(attempt, engine_waits.correction_s(attempt, estimates, now))
+        prefill_s = now - attempt.started_at - attempt.engine_wait_s
+        estimates.add_prefill(attempt.request, prefill_s, attempt.ticket.concurrency)
         self._admission.update_load(attempt.ticket, _load_left(attempt, estimates, now))
 
     def end(self, attempt: Attempt) -> None:
         self._attempts.discard(attempt)
         self._meter_busy(attempt, time.monotonic())
-        self._meter.count_attempt_end(attempt.ticket.claim.fleet_id, attempt.duration_s)
-        # Even an empty signal tells the node agent that the request is no longer in flight.
-        self._signal_for(attempt).progressed |= attempt.has_progressed
+        self._meter.count_attempt_end(attempt.ticket.claim.fleet_id, attempt.service_s)
+        signal = self._signal_for(attempt)
+        signal.progressed |= attempt.has_progressed
+        signal.ended += 1
+
+    def cut_short(self, attempt: Attempt) -> None:
+        """Counts the work that an attempt lacked when its caller gave up, so that demand stays whole."""
+        fleet_id = attempt.ticket.claim.fleet_id
+        if (usual_s := self.estimates[fleet_id].service_times.mean_s) > attempt.service_s:
+            self._meter.count_cut_short(fleet_id, attempt.target.replica_id, attempt.service_s, usual_s)
+
+    def service_times(self, fleet_id: str) -> tuple[ServiceTimes, ServiceTimes]:
+        """The times for a whole answer, and for a first token."""
+        estimates = self.estimates[fleet_id]
+        return estimates.service_times.summary(), estimates.first_token_times.summary()
+
+    @property
+    def busy_replicas(self) -> set[str]:
+        return {attempt.target.replica_id for attempt in self._attempts}
 
     def answered(self, attempt: Attempt, prompt_tokens: int, output_tokens: int) -> None:
         signal = self._signal_for(attempt)
         signal.progressed = True
         signal.answered += 1
         if not attempt.stalled:
-            self.estimates[signal.fleet_id].add_answer(attempt.request, output_tokens, attempt.duration_s)
+            request, service_s, concurrency = attempt.request, attempt.service_s, attempt.ticket.concurrency
+            self.estimates[signal.fleet_id].add_answer(request, prompt_tokens, output_tokens, service_s)
             sample = LatencySample(
-                attempt.duration_s, prompt_tokens, output_tokens, attempt.ticket.concurrency
+                service_s, prompt_tokens, output_tokens, concurrency, attempt.engine_wait_s, request.stream
             )
             # Reservoir sampling.
             if len(signal.samples) < SAMPLES_PER_REPORT:
@@ -91,9 +112,29 @@ class InFlightMonitor:
         signal.in_flight += 1
         if attempt.has_progressed:
             attempt.progress_at, attempt.events_seen, signal.progressed = now, attempt.events, True
+        if engine_waits.may_be_waiting(attempt, now):
+            attempt.granted_at = attempt.granted_at or attempt.started_at + self._admission.clock_offset_s
+            engine_waits.report(signal, attempt, estimates, now)
+            queue = self._admission.engine_queues.get(attempt.target.replica_id)
+            if queue and (waited_s := engine_waits.newly_waited_s(attempt, queue)):
+                self._add_wait(attempt, waited_s)
         timeouts.add_allowances(signal, attempt, estimates)
-        if (silent_s := now - attempt.progress_at) > timeouts.timeout_for(attempt, estimates, config):
+        # A wait for its turn is no sign of a hang.
+        timeout_s = timeouts.timeout_for(attempt, estimates, config) + min(
+            attempt.engine_wait_s, config.max_wait_s
+        )
+        if (silent_s := now - attempt.progress_at) > timeout_s:
             attempt.abort(AttemptTimedOut(f"it sent nothing for {silent_s:.0f} s"))
+
+    def _add_wait(self, attempt: Attempt, seconds: float) -> None:
+        claim = attempt.ticket.claim
+        attempt.engine_wait_s += seconds
+        claim.engine_wait_s += seconds
+        attempt.update_routing_headers()
+        target_s = self._admission.routing_table(claim.fleet_id).config.queue_target_s
+        if not claim.late and (claim.fleet_wait_s or 0) + claim.engine_wait_s > target_s:
+            claim.late = True
+            self._meter.count_late(claim.fleet_id)
 
     def _signal_for(self, attempt: Attempt) -> HealthSignal:
         replica_id = attempt.target.replica_id
@@ -102,10 +143,12 @@ class InFlightMonitor:
         return signal
 
     def _meter_busy(self, attempt: Attempt, now: float) -> None:
-        claim, busy_s = attempt.ticket.claim, now - attempt.metered_at
+        attempt.metered_at, attempt.duration_s = now, now - attempt.started_at
+        # A wait is known a moment late, so the time that was counted too early comes off the next.
+        claim, busy_s = attempt.ticket.claim, max(0, attempt.service_s - attempt.metered_s)
+        attempt.metered_s += busy_s
         self._meter.counts(claim.fleet_id, attempt.target.replica_id).busy_slot_s += busy_s
         self._meter.key_usage(claim.fleet_id, claim.caller.key_id).slot_s += busy_s
-        attempt.metered_at, attempt.duration_s = now, now - attempt.started_at
 
 
 def _load_left(attempt: Attempt, estimates: LatencyEstimator, now: float) -> int:

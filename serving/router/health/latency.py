@@ -1,6 +1,9 @@
 """Moving averages of a fleet's answer lengths, and of its time for each prompt token and output token."""
 
+import math
+
 from serving.api.dialects.base import Request
+from serving.router.admission.patience import ServiceTimes
 
 # Each new answer multiplies the weight of the earlier ones by this.
 DECAY = 0.98
@@ -14,6 +17,10 @@ MAX_PREFILL_COST = 0.25
 LONG_ANSWER_TOKENS = 500
 # Engines prefill a long prompt in chunks, and other streams advance in between.
 PREFILL_CHUNK_TOKENS = 4096
+# A prompt's tokens are estimated from its bytes, and some text has more than the fleet's usual.
+PROMPT_MARGIN = 1.25
+# A first token is overdue after this many times what it takes on an idle replica, plus this many seconds.
+OVERDUE_FACTOR, OVERDUE_MARGIN_S = 3, 0.25
 
 
 class DecayingRatio:
@@ -29,6 +36,26 @@ class DecayingRatio:
         self.value = self._numerator / self._denominator
 
 
+class DecayingTimes:
+    """The mean and the spread of recent durations."""
+
+    def __init__(self) -> None:
+        self._count = self._sum = self._squares = 0.0
+
+    def add(self, seconds: float) -> None:
+        self._count = self._count * DECAY + 1
+        self._sum = self._sum * DECAY + seconds
+        self._squares = self._squares * DECAY + seconds * seconds
+
+    @property
+    def mean_s(self) -> float:
+        return self._sum / max(1, self._count)
+
+    def summary(self) -> ServiceTimes:
+        deviation_s = math.sqrt(max(0, self._squares / max(1, self._count) - self.mean_s**2))
+        return ServiceTimes(self.mean_s, self.mean_s + 2 * deviation_s)
+
+
 class LatencyEstimator:
     """An unstreamed answer's time counts as both prefill and decode, so that neither is underestimated."""
 
@@ -40,14 +67,29 @@ class LatencyEstimator:
         self._share_of_limit = DecayingRatio(1)
         self._longest_tokens = ASSUMED_TOKENS
         self._longest_prompt = 0
+        # The replicas' count of a prompt's tokens, over the router's estimate.
+        self._prompt_scale = DecayingRatio(1)
+        self.service_times, self.first_token_times = DecayingTimes(), DecayingTimes()
+        # First tokens at the lowest concurrency that has been seen, which no queue can have delayed.
+        self._idle_concurrency = math.inf
+        self._idle_prefill_s, self._idle_first_tokens = DecayingRatio(0), DecayingTimes()
 
     def add_prompt(self, request: Request) -> None:
         self._longest_prompt = max(self._longest_prompt, request.prompt_tokens)
 
-    def add_prefill(self, request: Request, seconds: float) -> None:
+    def add_prefill(self, request: Request, seconds: float, concurrency: int) -> None:
         self._prefill_s.add(seconds, request.prompt_tokens)
+        self.first_token_times.add(seconds)
+        if concurrency < self._idle_concurrency:
+            self._idle_concurrency = concurrency
+            self._idle_prefill_s, self._idle_first_tokens = DecayingRatio(0), DecayingTimes()
+        if concurrency == self._idle_concurrency:
+            self._idle_prefill_s.add(seconds, request.prompt_tokens)
+            self._idle_first_tokens.add(seconds)
 
-    def add_answer(self, request: Request, output_tokens: int, seconds: float) -> None:
+    def add_answer(self, request: Request, prompt_tokens: int, output_tokens: int, seconds: float) -> None:
+        self.service_times.add(seconds)
+        self._prompt_scale.add(prompt_tokens, request.prompt_tokens)
         if output_tokens:
             self._decode_s.add(seconds, output_tokens)
         if not request.stream:
@@ -65,6 +107,24 @@ class LatencyEstimator:
         if request.max_tokens is None:
             return round(self._unlimited_tokens.value)
         return round(request.max_tokens * self._share_of_limit.value)
+
+    def kv_tokens(self, request: Request, expected: int) -> tuple[int, int]:
+        """What the request is expected to take of a KV cache, and what it is unlikely to exceed."""
+        prompt, limit = request.prompt_tokens * self._prompt_scale.value, request.max_tokens
+        longest = max(self._longest_tokens, LONG_ANSWER_TOKENS)
+        return int(prompt) + expected, int(PROMPT_MARGIN * prompt) + (
+            longest if limit is None else min(limit, longest)
+        )
+
+    def idle_first_token_s(self, request: Request) -> float:
+        return request.prompt_tokens * self._idle_prefill_s.value
+
+    def overdue_s(self, request: Request) -> float:
+        """The time without a first token after which a stream has probably been waiting in its engine."""
+        if self._idle_concurrency == math.inf:
+            return math.inf
+        usual_s = max(self.idle_first_token_s(request), self._idle_first_tokens.mean_s)
+        return OVERDUE_FACTOR * usual_s + OVERDUE_MARGIN_S
 
     def long_tokens(self, request: Request) -> int:
         """Returns the length of the longest answer so far, or `max_tokens` if that is less."""

@@ -8,7 +8,7 @@ import random
 import secrets
 import time
 from bisect import bisect_left
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
 from itertools import accumulate
 from typing import Self
@@ -27,6 +27,8 @@ NO_REPLICA = NO_KEY = ""
 # Errors that are the client's doing, and so not failures of the fleet.
 CLIENT_ERRORS = ("bad_request", "hung_up", "key_limit")
 SAMPLE_SIZE = 200
+# A client retries a request that its key's limits refused within about this time, or not at all.
+RETRY_EXPECTED_S = 120
 
 
 class Sums(Struct, omit_defaults=True):
@@ -137,7 +139,7 @@ class RequestSample(Struct, array_like=True, gc=False):
     arrived_at: int
     prompt_tokens: int
     completion_tokens: int
-    # From when it got a slot. None if the answer was not streamed.
+    # From when its engine began on it. None if the answer was not streamed.
     first_token_ms: int | None
     service_ms: int
     # Requests in flight on the replica when it got its slot, itself included.
@@ -165,7 +167,7 @@ class FleetReading(Struct, omit_defaults=True):
     def scaling_figures(self) -> dict[str, float]:
         """The traffic fields of `ScalingMetrics`, which explains each."""
         unplaced = self.replicas.get(NO_REPLICA, RequestCounts())
-        # A request that got no slot is late, unless its client disconnected within the queue target.
+        # A request that got no slot is late, unless its client disconnected after hardly any wait.
         abandoned = unplaced.requests - unplaced.late
         return {
             "arrived": sum(self.arrivals.values()) - abandoned,
@@ -206,6 +208,8 @@ class Meter:
     def __init__(self, redis: AsyncRedis) -> None:
         self._redis = redis
         self._outbox = Outbox(redis)
+        # By fleet and key: when requests were refused by the key's limits, and so were not counted as demand.
+        self._limited_at: dict[tuple[str, str], deque[float]] = {}
         self._reset(time.time())
 
     def _reset(self, now: float) -> None:
@@ -225,8 +229,21 @@ class Meter:
     def key_usage(self, fleet_id: str, key_id: str) -> KeyUsage:
         return self._fleets[fleet_id].keys[key_id]
 
-    def count_arrivals(self, fleet_id: str, second: int, amount: int) -> None:
-        self._fleets[fleet_id].arrivals[second] += amount
+    def count_arrival(self, fleet_id: str, key_id: str, second: int, *, is_retry: bool) -> bool:
+        """Returns whether it is new demand. A retry is not, unless the first try was left out."""
+        self.key_arrivals[fleet_id, key_id] += 1
+        if is_retry:
+            self.counts(fleet_id, NO_REPLICA).client_retries += 1
+            if not (limited_at := self._limited_at.get((fleet_id, key_id))):
+                return False
+            limited_at.pop()
+        self._fleets[fleet_id].arrivals[second] += 1
+        return True
+
+    def withdraw_arrival(self, fleet_id: str, key_id: str, second: int) -> None:
+        """For a request that its key's limits refused. More replicas would not have let it in."""
+        self._fleets[fleet_id].arrivals[second] -= 1
+        self._limited_at.setdefault((fleet_id, key_id), deque(maxlen=1000)).append(second)
 
     def count_refusal(self, fleet_id: str | None, key_id: str, cause: str) -> None:
         """Counts a request that was refused before it asked for a slot, and so is not demand."""
@@ -241,6 +258,17 @@ class Meter:
         fleet.placed += 1
         if late:
             fleet.placed_late += 1
+
+    def count_late(self, fleet_id: str) -> None:
+        """For a request that was placed in time, and has since waited too long inside its engine."""
+        self._fleets[fleet_id].placed_late += 1
+
+    def count_cut_short(self, fleet_id: str, replica_id: str, service_s: float, usual_s: float) -> None:
+        """Makes an attempt that has ended after `service_s` count as one of `usual_s`."""
+        fleet = self._fleets[fleet_id]
+        fleet.replicas[replica_id].cut_short_s += usual_s - service_s
+        fleet.service_s += usual_s - service_s
+        fleet.service_squares += usual_s * usual_s - service_s * service_s
 
     def count_retry(self, fleet_id: str) -> None:
         self._fleets[fleet_id].retries += 1
@@ -276,6 +304,11 @@ class Meter:
             for key_id, usage in fleet.keys.items():
                 by_key.setdefault(f"{fleet_id} {key_id}", {})["limited"] = usage.limited
         self._reset(now)
+        for owner, times in list(self._limited_at.items()):
+            while times and times[0] < now - RETRY_EXPECTED_S:
+                times.popleft()
+            if not times:
+                del self._limited_at[owner]
         by_fleet = {fleet_id: fleet.scaling_figures() for fleet_id, fleet in fleets.items()}
         await per_second.add(self._redis, by_fleet, by_key)
         await outbox.send()

@@ -47,7 +47,7 @@ def end_rollout(fleet):
 def readings(redis, fleet):
     """The rule's inputs, as they are stored with its first change."""
     fleet.scalings.all().delete()
-    Autoscaler(redis, [fleet.id]).size(fleet, list(fleet.replicas.live()))
+    Autoscaler(redis, [fleet.id]).size(fleet, list(fleet.replicas.live()), {})
     return fleet.scalings.get().readings
 
 

@@ -67,7 +67,7 @@ def test_a_scheduled_decision_is_replaced_by_another_for_the_same_time(fleet, at
     for size in (3, 2):
         run(f"decide chat --fixed {size} --from {time} --until 1h --why Why")
     assert {
-        at(seconds / 60) or Autoscaler(redis, [fleet.id]).size(fleet, []).count
+        at(seconds / 60) or Autoscaler(redis, [fleet.id]).size(fleet, [], {}).count
         for seconds in range(3500, 3620, 5)
     } == {2}
 
@@ -77,7 +77,7 @@ def test_replicas_are_ordered_a_cold_start_ahead_and_go_when_the_time_is_over(la
     fleet.replicas.create(setup=fleet.replica_spec.setup, cold_start_s=300, state="stopped")
     run("decide chat --fixed 3 --from 1h --until 30m --why Launch")
     counts = [
-        at(minutes) or Autoscaler(redis, [fleet.id]).size(fleet, []).count for minutes in (40, 54, 61, 91)
+        at(minutes) or Autoscaler(redis, [fleet.id]).size(fleet, [], {}).count for minutes in (40, 54, 61, 91)
     ]
     assert counts == [1, 3, 3, 1]
     assert "wants 3 ready by" in fleet.scalings.get(after=3).reason

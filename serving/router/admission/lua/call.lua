@@ -38,6 +38,7 @@ end
 for name, amount in pairs(call.changes or NONE) do add(call.router, name, amount) end
 for key, tokens in pairs(call.spent or NONE) do spend(key, 0, tokens) end
 for _, number in ipairs(call.leave or NONE) do dequeue(call.router, number) end
+for _, moved in ipairs(call.moves or NONE) do move(call.router, unpack(moved)) end
 for _, id in ipairs(call.unreachable or NONE) do redis.call('ZADD', REPLICA_FLAGS, now + UNREACHABLE_S, 'unreachable ' .. id) end
 if call.heartbeat then
   redis.call('ZADD', ROUTERS, now + LEASE_S, call.router)
@@ -71,6 +72,8 @@ local reply = {answers = answers}
 if call.heartbeat then
   reply.routers, reply.flags = redis.call('ZCARD', ROUTERS), {}
   for flag in pairs(flags) do table.insert(reply.flags, flag) end
+  reply.now, reply.limits = now, {}
+  for i, id in ipairs(call.replicas or NONE) do reply.limits[i] = redis.call('GET', REPLICA_LIMITS .. id) or '' end
 end
 if version ~= call.version then reply.version, reply.tables = version, redis.call('HGETALL', ROUTING_TABLES) end
 return cmsgpack.pack(reply)

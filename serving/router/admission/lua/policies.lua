@@ -4,6 +4,8 @@ local PREFIX_BUCKETS, PREFIX_LIFETIME_S = 65536, 600
 -- As in replica_flags.py, and as in routing_table.py for a fleet that has no table yet.
 local SLOW_START_S, UNKNOWN_QUEUE_LIMIT = 10, 1000
 local flags, fleets = {}, {}
+-- Stands for any ticket, to ask whether a fleet has a free slot.
+local ANY_TICKET = {tried = ''}
 
 local function read_flags()
   local stored = redis.call('ZRANGE', REPLICA_FLAGS, '0', '-1', 'WITHSCORES')
@@ -16,12 +18,24 @@ local function fleet_of(id)
   if fleets[id] then return fleets[id] end
   local policy, queue_limit, listed = (redis.call('HGET', ROUTING_SUMMARIES, id) or ''):match('(%S+) (%d+)(.*)')
   local fleet = {id = id, policy = policy, queue_limit = tonumber(queue_limit) or UNKNOWN_QUEUE_LIMIT, replicas = {}}
-  local names, flagged = {'queued ' .. id, 'turn ' .. id}, next(flags)
+  local names, limit_keys, flagged = {'queued ' .. id, 'turn ' .. id}, {}, next(flags)
   for name, slots in (listed or ''):gmatch('(%S+) (%d+)') do
     if not (flagged and (flags['out ' .. name] or flags['evacuated ' .. name] or flags['unreachable ' .. name])) then
       local replica = {id = name, slots = slots + 0, open = slots + 0, in_flight = 'held ' .. name, load = 'load ' .. name}
       fleet.replicas[#fleet.replicas + 1] = replica
       names[#names + 1], names[#names + 2] = replica.in_flight, replica.load
+      limit_keys[#limit_keys + 1] = REPLICA_LIMITS .. name
+    end
+  end
+  -- What a node agent has learned replaces the table's slots. See replica_limits.py.
+  for i, limits in ipairs(limit_keys[1] and redis.call('MGET', unpack(limit_keys)) or NONE) do
+    if limits then
+      local replica, open, budget, strict = fleet.replicas[i], limits:match('(%d+) (%d+) (%d)')
+      replica.open = open + 0
+      if budget ~= '0' then
+        replica.budget, replica.tokens, fleet.has_budgets = budget + 0, 'tokens ' .. replica.id, true
+        replica.size, names[#names + 1] = strict == '1' and 'max_kv_tokens' or 'kv_tokens', replica.tokens
+      end
     end
   end
   for _, replica in ipairs(flagged and fleet.replicas or NONE) do
@@ -37,6 +51,13 @@ local function fleet_of(id)
   return fleet
 end
 
+-- An empty replica takes a request of any size, and then either runs it or says that it is too long.
+local function has_room(replica, ticket)
+  local in_flight = count(replica.in_flight)
+  if in_flight >= replica.open then return false end
+  return not replica.budget or in_flight == 0 or count(replica.tokens) + (ticket[replica.size] or 0) <= replica.budget
+end
+
 -- A request that has failed on every replica may go to any of them again.
 local function to_avoid(fleet, tried)
   if tried == '' then return NONE end
@@ -49,14 +70,14 @@ local function to_avoid(fleet, tried)
 end
 
 -- Ties are broken round-robin, so that an idle fleet uses all of its replicas.
-local function best_replica(fleet, tried)
-  local avoid, replicas, turn = to_avoid(fleet, tried), fleet.replicas, count('turn ' .. fleet.id)
+local function best_replica(fleet, ticket)
+  local avoid, replicas, turn = to_avoid(fleet, ticket.tried), fleet.replicas, count('turn ' .. fleet.id)
   local best, least, place
   for offset = 0, #replicas - 1 do
     local at = (turn + offset) % #replicas + 1
     local replica = replicas[at]
     local in_flight = count(replica.in_flight)
-    if in_flight < replica.open and not avoid[replica.id] then
+    if has_room(replica, ticket) and not avoid[replica.id] then
       if fleet.policy == 'round-robin' then return replica, at - turn end
       local cost = (fleet.policy == 'least-load' and count(replica.load) or in_flight) / replica.slots
       if not best or cost < least then best, least, place = replica, cost, at end
@@ -74,7 +95,7 @@ local function prefer_cached(best, fleet, ticket)
       for _, replica in ipairs(fleet.replicas) do
         if replica.id == id then
           local in_flight, load = count(replica.in_flight), count(replica.load) - prefix[2]
-          if in_flight < replica.open and in_flight <= count(best.in_flight) and load <= count(best.load) then chosen = replica end
+          if has_room(replica, ticket) and in_flight <= count(best.in_flight) and load <= count(best.load) then chosen = replica end
         end
       end
       break
@@ -88,7 +109,7 @@ local function prefer_cached(best, fleet, ticket)
 end
 
 local function choose(fleet, ticket)
-  local best, step = best_replica(fleet, ticket.tried)
+  local best, step = best_replica(fleet, ticket)
   if not best then return end
   add(nil, 'turn ' .. fleet.id, step)
   local hinted = ticket.prefixes and fleet.policy == 'least-load'

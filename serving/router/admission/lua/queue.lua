@@ -1,13 +1,20 @@
 -- A fleet's one queue. It has a lane for each key, and retries have lanes of their own, so that a request
 -- that waits for another replica blocks no others.
+-- So do a key's deferred tickets (see patience.py), whose lanes follow all others in the order of turns.
 local LANES_COMPARED = 64
+local AT_RISK, TOO_LATE = '~1', '~2'
+local DEFERRED_TURNS = {[AT_RISK] = 2e10, [TOO_LATE] = 3e10}
+-- Added to a key's count of slots, when the next lane is chosen.
+local DEFERRED_HANDICAPS = {[AT_RISK] = 0.5, [TOO_LATE] = 1e6}
+-- This many tickets that fit on no replica are passed over, each with one replica kept for it.
+local MAX_PASSED_OVER = 4
 local answers, listening = {}, {[call.router] = true}
 
-local function answer(ticket, outcome, amount)
+local function answer(ticket, outcome, amount, kv_tokens)
   if ticket.router == call.router then
-    answers[#answers + 1] = {ticket.number, outcome, amount}
+    answers[#answers + 1] = {ticket.number, outcome, amount, kv_tokens}
   else
-    redis.call('RPUSH', ROUTER_INBOX .. ticket.router, cmsgpack.pack({ticket.number, outcome, amount}))
+    redis.call('RPUSH', ROUTER_INBOX .. ticket.router, cmsgpack.pack({ticket.number, outcome, amount, kv_tokens}))
   end
 end
 
@@ -17,7 +24,11 @@ local function enqueue(ticket)
   local lane, arrived_at = lane_of(ticket), now - ticket.waited_s
   redis.call('HSET', ROUTER_TICKETS .. ticket.router, ticket.number, cmsgpack.pack(ticket))
   redis.call('ZADD', LANE .. lane, arrived_at, string.format('%s %d', ticket.router, ticket.number))
-  redis.call('ZADD', LANE_TURNS .. ticket.fleet, 'NX', arrived_at, lane)
+  if DEFERRED_TURNS[ticket.tried] then
+    redis.call('ZADD', LANE_TURNS .. ticket.fleet, DEFERRED_TURNS[ticket.tried] - arrived_at, lane)
+  else
+    redis.call('ZADD', LANE_TURNS .. ticket.fleet, 'NX', arrived_at, lane)
+  end
   -- A retry is never displaced.
   if ticket.tried == '' then redis.call('ZINCRBY', LANE_LENGTHS .. ticket.fleet, 1, lane) end
   add(nil, 'queued ' .. ticket.fleet, 1)
@@ -39,6 +50,13 @@ local function dequeue(router, number)
   return ticket
 end
 
+local function move(router, number, tried, waited_s)
+  local ticket = dequeue(router, number)
+  if not ticket then return end
+  ticket.tried, ticket.waited_s = tried, waited_s
+  enqueue(ticket)
+end
+
 local function forget(router)
   for _, number in ipairs(redis.call('HKEYS', ROUTER_TICKETS .. router)) do dequeue(router, number) end
   drop_share(router)
@@ -46,9 +64,12 @@ local function forget(router)
   redis.call('ZREM', ROUTERS, router)
 end
 
--- Takes the ticket at one end of a lane, and wakes its router. A router that is not subscribed is dead.
-local function take(lane, place)
-  local router, number = redis.call('ZRANGE', LANE .. lane, place, place)[1]:match('(%S+) (%S+)')
+local function ticket_at(lane, place)
+  return redis.call('ZRANGE', LANE .. lane, place, place)[1]:match('(%S+) (%S+)')
+end
+
+-- Takes a ticket out of the queue, and wakes its router. A router that is not subscribed is dead.
+local function take(router, number)
   listening[router] = listening[router] or redis.call('PUBLISH', ROUTER_WAKEUP .. ':' .. router, '') > 0
   if listening[router] then return dequeue(router, number) end
   forget(router)
@@ -60,42 +81,74 @@ local function grant(fleet, ticket)
   add(ticket.router, replica.in_flight, 1)
   add(ticket.router, replica.load, ticket.load)
   add(ticket.router, 'running ' .. fleet.id .. ' ' .. ticket.key, 1)
-  answer(ticket, replica.id, count(replica.in_flight))
+  local kv_tokens = replica.budget and ticket[replica.size]
+  if kv_tokens then add(ticket.router, replica.tokens, kv_tokens) end
+  answer(ticket, replica.id, count(replica.in_flight), kv_tokens)
   return true
 end
 
 -- The key with the fewest slots goes next; among equals, the one that has waited longest for a turn.
-local function next_lane(fleet)
-  local best, fewest
+-- Returns a lane, and the place in it of its next ticket that has not been passed over.
+local function next_lane(fleet, passed)
+  local best, fewest, place
   for _, lane in ipairs(redis.call('ZRANGE', LANE_TURNS .. fleet.id, 0, LANES_COMPARED - 1)) do
     local owner, tried = lane:match('(%S+ %S+) (.*)')
-    local running = count('running ' .. owner)
-    if (not best or running < fewest) and (tried == '' or best_replica(fleet, tried)) then
-      best, fewest = lane, running
+    local handicap, skipped = DEFERRED_HANDICAPS[tried], passed[lane] or 0
+    local running = count('running ' .. owner) + (handicap or 0)
+    if (not best or running < fewest) and (tried == '' or handicap or best_replica(fleet, {tried = tried}))
+      and (skipped == 0 or redis.call('ZCARD', LANE .. lane) > skipped) then
+      best, fewest, place = lane, running, handicap and -1 - skipped or skipped
     end
   end
-  return best
+  return best, place
+end
+
+-- Gives the replica with the most free tokens nothing else in this call, so that small requests cannot starve a large one.
+local function keep_a_replica(fleet)
+  local roomiest, most
+  for _, replica in ipairs(fleet.replicas) do
+    local free = replica.budget and replica.open > 0 and replica.budget - count(replica.tokens)
+    if free and (not roomiest or free > most) then roomiest, most = replica, free end
+  end
+  if roomiest then roomiest.open = 0 end
 end
 
 local function serve(id)
   local fleet = fleet_of(id)
-  while count('queued ' .. id) > 0 and best_replica(fleet, '') do
-    local lane = next_lane(fleet)
+  local passed, passed_count = {}, 0
+  while count('queued ' .. id) > 0 and best_replica(fleet, ANY_TICKET) do
+    local lane, place = next_lane(fleet, passed)
     if not lane then return end
-    local ticket = take(lane, 0)
-    if ticket then
-      grant(fleet, ticket)
-      redis.call('ZADD', LANE_TURNS .. id, 'XX', now, lane)
+    local router, number = ticket_at(lane, place)
+    if fleet.has_budgets and not best_replica(fleet, cmsgpack.unpack(redis.call('HGET', ROUTER_TICKETS .. router, number))) then
+      passed[lane], passed_count = (passed[lane] or 0) + 1, passed_count + 1
+      if passed_count > MAX_PASSED_OVER then
+        for _, replica in ipairs(fleet.replicas) do replica.open = 0 end
+      end
+      keep_a_replica(fleet)
+    else
+      local ticket = take(router, number)
+      if ticket then
+        grant(fleet, ticket)
+        if not DEFERRED_TURNS[ticket.tried] then redis.call('ZADD', LANE_TURNS .. id, 'XX', now, lane) end
+      else
+        -- A dead router's tickets are gone, so the places have changed.
+        passed = {}
+      end
     end
   end
 end
 
--- In a full queue, the last of the longest lane gives way to a key that has fewer waiting.
+-- In a full queue, an old deferred ticket gives way. Or else the last of the longest lane does, to a key that has fewer waiting.
 local function make_room(ticket)
-  local longest = redis.call('ZRANGE', LANE_LENGTHS .. ticket.fleet, -1, -1, 'WITHSCORES')
-  local own = tonumber(redis.call('ZSCORE', LANE_LENGTHS .. ticket.fleet, lane_of(ticket))) or 0
-  if not longest[1] or tonumber(longest[2]) <= own + 1 then return false end
-  local displaced = take(longest[1], -1)
+  local lane, place = redis.call('ZRANGE', LANE_TURNS .. ticket.fleet, -1, -1)[1], 0
+  if not (lane and DEFERRED_TURNS[lane:match('%S*$')]) then
+    local longest = redis.call('ZRANGE', LANE_LENGTHS .. ticket.fleet, -1, -1, 'WITHSCORES')
+    local own = tonumber(redis.call('ZSCORE', LANE_LENGTHS .. ticket.fleet, ticket.fleet .. ' ' .. ticket.key .. ' ')) or 0
+    if not longest[1] or tonumber(longest[2]) <= own + 1 then return false end
+    lane, place = longest[1], -1
+  end
+  local displaced = take(ticket_at(lane, place))
   if displaced then answer(displaced, 'displaced', 0) end
   return true
 end
@@ -106,7 +159,7 @@ local function join(ticket, granting)
     local limit, retry_after_s = exceeded_limit(ticket)
     if limit then return answer(ticket, limit, retry_after_s) end
   end
-  -- `serve` has run, so no waiting ticket can use a free slot, and this one jumps no queue.
+  -- `serve` has run, so no waiting ticket can use a slot that is still open, and this one jumps no queue.
   local fleet = fleet_of(ticket.fleet)
   if not (granting and grant(fleet, ticket)) then
     local full = ticket.new and count('queued ' .. fleet.id) >= fleet.queue_limit

@@ -65,8 +65,14 @@ def test_each_event_is_counted_as_it_happens(router, rotate, stand_in, redis, to
     assert sum(counts.late for fleet in fleets for counts in fleet.replicas.values()) == 1
 
 
-@pytest.mark.parametrize(("target_s", "then"), [(600, {}), (0.01, {"arrived": 1, "late": 1})])
-def test_a_client_that_leaves_the_queue_counts_only_past_the_target(router, rotate, expect, target_s, then):
+@pytest.mark.parametrize(
+    ("target_s", "give_up_s", "then"),
+    [(600, 600, {}), (0.01, 600, {"arrived": 1, "late": 1}), (600, 0.01, {"arrived": 1, "late": 1})],
+)
+def test_a_client_that_leaves_the_queue_counts_only_if_it_has_waited(
+    router, rotate, expect, monkeypatch, target_s, give_up_s, then
+):
+    monkeypatch.setattr("serving.router.handler.GIVE_UP_S", give_up_s)
     rotate(queue_target_s=target_s)
     client = router.send_only()
     expect(arrived=1)

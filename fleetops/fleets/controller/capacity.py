@@ -1,0 +1,47 @@
+"""Keeps each replica's slots, and its fleet's, in line with what the node agents have learned."""
+
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+
+from fleetops.fleets.controller.nodes import NodeView
+from fleetops.fleets.models import Fleet, Replica
+from serving.protocol.capacity import ASSUMED_SLOTS, LEARNED_LIMITS, Capacity, Limit
+from serving.protocol.messages import ReplicaState, RuntimeKind
+
+
+def reported_capacities(live: Sequence[Replica], nodes: Mapping[str, NodeView]) -> dict[str, Capacity]:
+    """By replica. A replica whose node is silent has none."""
+    found = {}
+    for replica in live:
+        node_report = nodes[replica.node].report if replica.node in nodes else None
+        if node_report and (report := node_report.replicas.get(replica.id)) and report.capacity:
+            found[replica.id] = report.capacity
+    return found
+
+
+def update_slots(fleet: Fleet, live: Sequence[Replica], capacities: Mapping[str, Capacity]) -> None:
+    for replica in live:
+        reported = capacities.get(replica.id)
+        slots, limit = (reported.slots, reported.limit) if reported else (replica.slots, Limit(replica.limit))
+        # The built-in engine is told its slots. For other replicas they change without a restart.
+        stated = 0 if RuntimeKind.ENGINE in (fleet.backend.runtime, replica.runtime) else fleet.slots
+        if stated and (stated < slots or limit not in LEARNED_LIMITS):
+            slots, limit = stated, Limit.SETTING
+        if (slots, limit) != (replica.slots, replica.limit):
+            replica.slots, replica.limit = slots, limit.value
+            replica.save(update_fields=["slots", "limit"])
+    digest = fleet.replica_spec.digest
+    if current := [each for each in live if each.state == ReplicaState.READY and each.digest == digest]:
+        is_learned = any(each.limit in LEARNED_LIMITS for each in current)
+        learned = round(usual_slots(fleet, current)) if is_learned else 0
+        if learned != fleet.learned_slots:
+            fleet.learned_slots = learned
+            fleet.save(update_fields=["learned_slots"])
+
+
+def usual_slots(fleet: Fleet, replicas: Sequence[Replica]) -> float:
+    """The mean slots of those replicas whose limits are known, or else the best guess."""
+    known = [each.slots for each in replicas if each.limit != Limit.UNKNOWN]
+    if known:
+        return fmean(known)
+    return max((each.slots for each in replicas), default=fleet.known_slots or ASSUMED_SLOTS)

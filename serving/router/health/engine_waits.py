@@ -1,0 +1,36 @@
+"""Counts the time for which an attempt waits inside its engine, which is queue time and not service."""
+
+from serving.protocol.health_reports import HealthSignal
+from serving.protocol.replica_limits import EngineQueue
+from serving.router.attempt import Attempt
+from serving.router.health.latency import LatencyEstimator
+
+# A stream that has begun and is silent for this long may have been preempted.
+PAUSED_S = 1
+# The end of a wait is seen this much late, at most.
+REPORTING_DELAY_S = 0.5
+
+
+def may_be_waiting(attempt: Attempt, now: float) -> bool:
+    return attempt.first_token_at is None or now - attempt.progress_at > PAUSED_S
+
+
+def report(signal: HealthSignal, attempt: Attempt, estimates: LatencyEstimator, now: float) -> None:
+    """Tells the node agent of an attempt that may be waiting. The agent decides which ones really are."""
+    signal.pending.append(attempt.granted_at)
+    is_unstarted = attempt.request.stream and attempt.first_token_at is None
+    if is_unstarted and now - attempt.started_at > estimates.overdue_s(attempt.request):
+        signal.overdue_from = min(signal.overdue_from or attempt.granted_at, attempt.granted_at)
+
+
+def newly_waited_s(attempt: Attempt, queue: EngineQueue) -> float:
+    """The part of the engine queue's period that the attempt spent in it, and that is not yet counted."""
+    since = max(attempt.waits_counted_until, attempt.granted_at, queue.since)
+    attempt.waits_counted_until = max(since, queue.until)
+    return max(0, queue.until - since) if attempt.granted_at >= queue.waiting_from else 0
+
+
+def correction_s(attempt: Attempt, estimates: LatencyEstimator, now: float) -> float:
+    """What to add to a stream's wait at its first token, which shows the wait's end more exactly."""
+    waited_s = max(0, now - attempt.started_at - estimates.idle_first_token_s(attempt.request))
+    return min(waited_s - attempt.engine_wait_s, REPORTING_DELAY_S)
