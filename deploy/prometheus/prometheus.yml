@@ -11,3 +11,17 @@ scrape_configs:
       credentials_file: fleetops.key
     static_configs:
       - targets: ["127.0.0.1:8000"]
+
+  # The launched engines' own metrics, through the site. Each has the labels fleet, replica and node.
+  - job_name: fleetops-engines
+    scrape_interval: 15s
+    scheme: http
+    authorization:
+      credentials_file: fleetops.key
+    http_sd_configs:
+      - url: http://127.0.0.1:8000/metrics/replicas
+        refresh_interval: 15s
+        authorization:
+          # Some versions of Prometheus have no default for the type here.
+          type: Bearer
+          credentials_file: fleetops.key

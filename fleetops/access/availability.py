@@ -13,6 +13,8 @@ from fleetops.access.middleware import submitted_text
 
 # Per web worker. Each page request uses a thread and a database connection.
 MAX_CONCURRENT_PAGES = 8
+# A scrape waits for an engine, so scrapes queue apart, where engines that hang cannot hold up the pages.
+MAX_CONCURRENT_SCRAPES = 4
 MAX_WAIT_S = 10
 RETRY_AFTER_S = 5
 
@@ -23,11 +25,13 @@ class ConcurrencyLimitMiddleware:
     def __init__(self, get_response: Callable[[HttpRequest], HttpResponse]) -> None:
         self.get_response = get_response
         self._semaphore = threading.BoundedSemaphore(MAX_CONCURRENT_PAGES)
+        self._scrapes = threading.BoundedSemaphore(MAX_CONCURRENT_SCRAPES)
 
     def __call__(self, request: HttpRequest) -> HttpResponse:
         if request.path.startswith(("/health", settings.STATIC_URL)):
             return self.get_response(request)
-        if not self._semaphore.acquire(timeout=MAX_WAIT_S):
+        semaphore = self._scrapes if request.path.startswith("/metrics/replicas/") else self._semaphore
+        if not semaphore.acquire(timeout=MAX_WAIT_S):
             return _error_response(request, 503, "Too many page requests at once. Try again shortly.")
         try:
             return self.get_response(request)
@@ -35,7 +39,7 @@ class ConcurrencyLimitMiddleware:
             # Django would keep the connection until the response has been sent.
             if not connection.in_atomic_block:
                 connection.close()
-            self._semaphore.release()
+            semaphore.release()
 
 
 def server_error(request: HttpRequest) -> HttpResponse:

@@ -18,7 +18,8 @@ from fleetops.fleets.models import NAME_PATTERN
 from fleetops.fleets.url_rules import on_the_fleet
 
 FLEET = f"dashboard/(?P<name>{NAME_PATTERN})"
-REPLICA = f"{FLEET}/replicas/(?P<replica_id>[0-9a-f]{{1,16}})"
+REPLICA_ID = "(?P<replica_id>[0-9a-f]{1,16})"
+REPLICA = f"{FLEET}/replicas/{REPLICA_ID}"
 KEY = f"{FLEET}/keys/(?P<key_id>fo_[0-9a-f]{{10}})"
 NODE = f"nodes/(?P<node>{NAME_PATTERN})"
 CHART = "(?P<chart>[a-z-]{1,20})"
@@ -45,6 +46,10 @@ urlpatterns = [
     route(f"{NODE}/", on_every_fleet(Scope.METRICS), nodes.node_page, "node"),
     route(f"{NODE}/(?P<action>drain|resume)/", on_every_fleet(Scope.OPERATE), operations.operate_node),
     route("metrics", checked_by_its_view, monitoring.metrics),
+    route("metrics/replicas", checked_by_its_view, monitoring.replica_targets),
+    route(
+        f"metrics/replicas/{REPLICA_ID}", checked_by_its_view, monitoring.replica_metrics, "replica-metrics"
+    ),
     path("admin/", admin.site.urls, {RULE: admins}),
     # Tools made for vLLM or llama-server look for /health.
     route("healthz?", anyone, monitoring.healthz),

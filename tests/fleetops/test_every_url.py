@@ -59,10 +59,13 @@ OWN = "/account/"
 # With what a key needs there, and what it sends. A draft needs no scope, only a fleet that may be read.
 FOR_KEYS = {
     "/metrics": ("metrics", None),
+    "/metrics/replicas": ("metrics", None),
     "/api/entries/": ("reply", {"kind": "reply", "entry": 3, "text": "Yes."}),
     "/api/fleets/chat/decisions/": ("decide", {"fixed": 1, "why": "Quiet."}),
 }
 DRAFTS = "/api/fleets/chat/drafts/"
+# test_engine_metrics.py has who may read it.
+ENGINE_METRICS = "/metrics/replicas/ab12"
 
 
 def every_route(patterns=None, prefix="", arguments=None):
@@ -138,7 +141,7 @@ def assert_let_in(paths, client):
 
 def test_every_url_declares_a_rule_and_is_walked_here():
     assert without_a_rule() == []
-    paths = listed(" ".join([PUBLIC, *GATED.values(), ADMINS, OWN, *FOR_KEYS, DRAFTS]))
+    paths = listed(" ".join([PUBLIC, *GATED.values(), ADMINS, OWN, *FOR_KEYS, DRAFTS, ENGINE_METRICS]))
     walked = {resolve(each.partition("?")[0]).route for each in paths}
     assert {pattern for pattern, _, _ in every_route() if not pattern.startswith("admin/")} == {
         route.removeprefix("^") for route in walked
@@ -208,6 +211,7 @@ def test_a_key_opens_no_page(names, admin):
 @pytest.mark.parametrize("url", FOR_KEYS)
 def test_only_a_key_with_the_scope_gets_in(admin, fleet, make_fleet, user_with, url):
     (scope, document), now = FOR_KEYS[url], timezone.now()
+    fleet.replicas.create(state="ready", url="http://127.0.0.1:1/v1")
 
     def gets(owner, scopes=Scope.values, **terms):
         headers = {"Authorization": f"Bearer {create_key(admin, owner, scopes, **terms)}"} if owner else {}

@@ -49,6 +49,7 @@ class PageHandler(BaseHTTPRequestHandler):
         body = body if isinstance(body, str | bytes) else json.dumps(body)
         self.send_response(status)
         self.send_header("Location", "/elsewhere")
+        self.send_header("Content-Type", self.server.content_type)
         self.end_headers()
         with suppress(OSError):
             self.wfile.write(body.encode() if isinstance(body, str) else body)
@@ -61,7 +62,7 @@ class PageHandler(BaseHTTPRequestHandler):
 def serving_pages():
     """Its `pages` give each path's text, JSON or status. `asked` lists the paths requested."""
     with ThreadingHTTPServer(("127.0.0.1", 0), PageHandler) as server:
-        server.pages, server.asked = {}, []
+        server.pages, server.asked, server.content_type = {}, [], "text/plain"
         server.url = f"http://127.0.0.1:{server.server_port}/v1"
         threading.Thread(target=server.serve_forever, args=[0.005], daemon=True).start()
         try:

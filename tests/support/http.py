@@ -14,9 +14,8 @@ def send_only(url, body, key=""):
     """A request whose answer is not awaited. Closing the connection hangs up."""
     parts = urlsplit(url)
     connection = http.client.HTTPConnection(parts.netloc, timeout=60)
-    connection.request(
-        "POST", parts.path, json.dumps(body, separators=(",", ":")), {"Authorization": f"Bearer {key}"}
-    )
+    headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
+    connection.request("POST", parts.path, json.dumps(body, separators=(",", ":")), headers)
     return connection
 
 

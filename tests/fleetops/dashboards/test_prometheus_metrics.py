@@ -10,6 +10,7 @@ from fleetops.access.keys import create_key
 from fleetops.access.models import Scope
 from fleetops.fleets.models import Alert, Node
 from tests.support.dashboards import scrape_metrics
+from tests.support.engine_stats import serving_pages
 from tests.support.prometheus import PrometheusServer
 from tests.support.records import add_traffic
 from tests.support.waiting import wait_for
@@ -72,10 +73,20 @@ def test_promtool_accepts_it_and_the_rules_which_use_only_its_names(dashboard, r
         assert re.search(rf"{used}[ {{,}}]", text), used
 
 
+@pytest.fixture
+def engines(fleet):
+    with serving_pages() as first, serving_pages() as second:
+        for running, server in enumerate((first, second), 1):
+            server.pages["/metrics"] = f"vllm:num_requests_running {running}\n"
+            fleet.replicas.create(id=f"a{running}", state="ready", url=server.url, key="its-own")
+        yield
+
+
 @pytest.mark.slow
 @needs_prometheus
 @pytest.mark.any_database
-def test_a_real_prometheus_scrapes_it_and_raises_the_alerts(served, admin, fleet, requests, tmp_path):
+@pytest.mark.usefixtures("engines")
+def test_a_real_prometheus_scrapes_it_and_the_engines_and_alerts(served, admin, fleet, requests, tmp_path):
     fleet.alert(Alert.CEILING, "It is full.")
     Node.objects.create(name="far", lost=True)
     (tmp_path / "fleetops.key").write_text(create_key(admin, admin, [Scope.METRICS]) + "\n")
@@ -91,5 +102,11 @@ def test_a_real_prometheus_scrapes_it_and_raises_the_alerts(served, admin, fleet
                 lambda name=name: prometheus.query(f'ALERTS{{alertname="Fleetops{name}"}}')
             )
             assert labels["dashboard"] == served + link
+        wait_for(lambda: len(prometheus.query("vllm:num_requests_running")) == 2)
+        running = prometheus.query("sum by (fleet, replica, instance) (vllm:num_requests_running)")
+        assert {tuple(sorted(labels.values())): value for labels, value in running} == {
+            ("a1", "a1", "chat"): 1,
+            ("a2", "a2", "chat"): 2,
+        }
     finally:
         prometheus.stop()
