@@ -97,7 +97,12 @@ class UserForm(NameForm, ProfileForm):
 
 class MemberForm(forms.Form):
     user = forms.ModelChoiceField(
-        User.objects.filter(removed=False).order_by("username"), to_field_name="username"
+        User.objects.filter(removed=False),
+        to_field_name="username",
+        # A list to choose from would put every user in the page.
+        widget=forms.TextInput,
+        label="User's name",
+        error_messages={"invalid_choice": "There is no user of that name."},
     )
 
 

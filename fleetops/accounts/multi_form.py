@@ -84,7 +84,7 @@ class MultiForm:
     def respond(self, template: str, context: Callable[[], dict[str, Any]]) -> HttpResponse:
         if self._result and not self._result.secret:
             messages.success(self.request, self._result.message)
-            return redirect(self._result.redirect_to or self.request.path)
+            return redirect(self._result.redirect_to or self.request.get_full_path())
         shown = {"forms": self._forms, "result": self._result, "error": self._error}
         return render(self.request, template, context() | shown, status=400 if self._error else 200)
 

@@ -13,11 +13,16 @@ from serving.protocol.messages import RuntimeKind
 
 
 def grants_on(fleet: Fleet) -> QuerySet[Grant]:
-    return Grant.objects.filter(fleet_id=fleet.id).order_by("user__username", "group__name", "scope")
+    grants = Grant.objects.filter(fleet_id=fleet.id).select_related("user", "group")
+    return grants.order_by("user__username", "group__name", "scope")
 
 
 def keys_limited_to(fleet: Fleet) -> QuerySet[ApiKey]:
-    return ApiKey.objects.filter(fleet_id=fleet.id, revoked_at=None).order_by("created_at")
+    return (
+        ApiKey.objects.filter(fleet_id=fleet.id, revoked_at=None)
+        .select_related("user")
+        .order_by("created_at")
+    )
 
 
 def grantee_of(grant: Grant) -> str:

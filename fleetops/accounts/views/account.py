@@ -16,6 +16,7 @@ from fleetops.access.permissions import author_of, permitted_fleets
 from fleetops.access.users import set_password
 from fleetops.accounts.forms import KeyForm, SignerForm
 from fleetops.accounts.multi_form import FormResult, MultiForm
+from fleetops.accounts.paging import listing
 from fleetops.errors import Refusal
 from fleetops.fleets.models import Fleet
 from fleetops.record import signers
@@ -42,7 +43,7 @@ def account(request: HttpRequest) -> HttpResponse:
 
     page.form("password", partial(_password_form, user), change_password)
     add_key_forms(page, user)
-    return page.respond("accounts/account.html", lambda: account_context(user))
+    return page.respond("accounts/account.html", lambda: account_context(request, user))
 
 
 def add_key_forms(page: MultiForm, owner: User) -> None:
@@ -80,18 +81,20 @@ def add_key_forms(page: MultiForm, owner: User) -> None:
     page.button("retire", retire)
 
 
-def account_context(owner: User) -> dict[str, Any]:
+def account_context(request: HttpRequest, owner: User) -> dict[str, Any]:
     names, now = Fleet.objects.names(), timezone.now()
     grants = sorted(owner.all_grants(), key=lambda each: (each.scope, names.get(each.fleet_id, "")))
-    throttles = list(KeyThrottle.objects.filter(key__user=owner, until__gt=now))
+    found = listing(request, owner.keys.filter(revoked_at=None).order_by("-created_at", "id"), "id", "label")
+    throttles = list(KeyThrottle.objects.filter(key__in=list(found.page), until__gt=now))
     keys = []
-    for key in owner.keys.filter(revoked_at=None).order_by("-created_at"):
+    for key in found.page:
         own = [f"{each} on {names[each.fleet_id]}" for each in throttles if each.key_id == key.id]
         keys.append((key, names.get(key.fleet_id), own))
     return {
         "owner": owner,
         "grants": [(each, names.get(each.fleet_id)) for each in grants],
         "keys": keys,
+        "key_listing": found,
         "signers": Signer.objects.filter(principal=owner.username, retired=None).order_by("added_id"),
     }
 

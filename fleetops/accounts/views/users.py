@@ -15,6 +15,7 @@ from fleetops.access.models import Event, User
 from fleetops.access.permissions import author_of
 from fleetops.accounts import forms
 from fleetops.accounts.multi_form import FormResult, MultiForm
+from fleetops.accounts.paging import Listing, listing
 from fleetops.accounts.views.account import account_context, add_key_forms
 from fleetops.errors import Refusal
 from fleetops.fleets.models import Fleet
@@ -46,11 +47,18 @@ def users(request: HttpRequest) -> HttpResponse:
     def context() -> dict[str, Any]:
         names = Fleet.objects.names()
         everyone = User.objects.filter(removed=False).order_by("username")
-        everyone = everyone.prefetch_related("grants", "groups")
-        all_groups = Group.objects.order_by("name")
+        found = listing(request, everyone.prefetch_related("grants", "groups"), "username", "email")
+        all_groups = Group.objects.order_by("name").prefetch_related("grants")
+        found_groups = listing(request, all_groups, "name", parameter="groups_page")
+
+        def with_grants(shown: Listing) -> list[tuple[grants.Grantee, list[str]]]:
+            return [(each, sorted(grants.describe_grants(each.grants.all(), names))) for each in shown.page]
+
         return {
-            "users": [(each, grants.describe_grants(each.grants.all(), names)) for each in everyone],
-            "groups": [(each, grants.describe_grants(grants.grants_of(each), names)) for each in all_groups],
+            "users": with_grants(found),
+            "user_listing": found,
+            "groups": with_grants(found_groups),
+            "group_listing": found_groups,
         }
 
     page.form("user", forms.UserForm, add_user)
@@ -93,7 +101,7 @@ def user(request: HttpRequest, name: str) -> HttpResponse:
 
     def context() -> dict[str, Any]:
         owner.refresh_from_db()
-        return account_context(owner) | {"may_revoke": True}
+        return account_context(request, owner) | {"may_revoke": True}
 
     initial = {"email": owner.email, "admin": owner.is_superuser}
     page.form("profile", partial(forms.ProfileForm, initial=initial), change)
@@ -124,7 +132,9 @@ def group(request: HttpRequest, name: str) -> HttpResponse:
         names = Fleet.objects.names()
         return {
             "group": found,
-            "members": User.objects.filter(groups=found).order_by("username"),
+            "members": listing(
+                request, User.objects.filter(groups=found).order_by("username"), "username", "email"
+            ),
             "grants": [(each, names.get(each.fleet_id)) for each in grants.grants_of(found)],
             "may_revoke": True,
         }

@@ -94,6 +94,7 @@ class Command(base.SiteCommand):
                 "disabled": not user.is_active,
             }
             for user in User.objects.filter(removed=False)
+            .select_related("responsible")
             .prefetch_related("grants", "groups")
             .order_by("username")
         ]
