@@ -1,6 +1,17 @@
 from django.db import migrations, models
 
 
+def drop_triggers(apps, schema_editor):
+    """changes.py installs them after each migration, and they fail without their table."""
+    with schema_editor.connection.cursor() as cursor:
+        if schema_editor.connection.vendor == "postgresql":
+            cursor.execute("DROP FUNCTION IF EXISTS access_change_log CASCADE")
+            return
+        cursor.execute("SELECT name FROM sqlite_master WHERE type = 'trigger' AND sql LIKE '%access_change%'")
+        for (name,) in cursor.fetchall():
+            cursor.execute(f"DROP TRIGGER {name}")
+
+
 class Migration(migrations.Migration):
     dependencies = [
         ("access", "0005_key_throttle"),
@@ -35,4 +46,5 @@ class Migration(migrations.Migration):
                 ),
             ],
         ),
+        migrations.RunPython(migrations.RunPython.noop, drop_triggers),
     ]
