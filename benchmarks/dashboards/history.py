@@ -14,8 +14,19 @@ from django.db import connection, transaction
 from django.utils import timezone
 
 from fleetops.fleets.metrics import arrivals, retention, rollups
+from fleetops.fleets.metrics.key_usage import pack
 from fleetops.fleets.metrics.samples import SAMPLE_S
-from fleetops.fleets.models import DAY_S, Ejection, Fleet, Replica, Rollup, Sample, Scaling, Traffic
+from fleetops.fleets.models import (
+    DAY_S,
+    Ejection,
+    Fleet,
+    PendingUsage,
+    Replica,
+    Rollup,
+    Sample,
+    Scaling,
+    Traffic,
+)
 from serving.router.metrics.meter import (
     SAMPLE_SIZE,
     FleetReading,
@@ -88,7 +99,7 @@ class HistoryGenerator:
             ended_at=_time(began + step_s),
             ready_replica_s=REPLICAS * step_s,
             by_replica={f"{number:012x}": msgspec.to_builtins(own) for number in range(REPLICAS)},
-            by_key=dict.fromkeys(self._key_ids, msgspec.to_builtins(use)),
+            by_key=pack(dict.fromkeys(self._key_ids, use)),
             **msgspec.structs.asdict(total),
         )
 
@@ -113,7 +124,7 @@ class HistoryGenerator:
 
 def copy_history(source: Fleet, target: Fleet) -> None:
     """Copies everything but the stopped replicas and their ejections."""
-    for model in (Sample, Rollup, Traffic, Scaling):
+    for model in (Sample, Rollup, PendingUsage, Traffic, Scaling):
         own = ", ".join(f'"{each.column}"' for each in model._meta.fields if each.name not in ("id", "fleet"))
         table = model._meta.db_table
         with connection.cursor() as cursor:

@@ -18,7 +18,7 @@ from fleetops.fleets.metrics.rollups import Totals
 from fleetops.fleets.models import Alert, Fleet
 from fleetops.fleets.snapshot import FleetSnapshot, SiteSnapshot
 from serving.protocol.messages import ReplicaState
-from serving.router.metrics.meter import BUCKET_BOUNDS_MS, CLIENT_ERRORS, KeyUsage
+from serving.router.metrics.meter import BUCKET_BOUNDS_MS, CLIENT_ERRORS
 
 LIVE_STATES = [state for state in ReplicaState if state != ReplicaState.STOPPED]
 NODE_STATES = ("ready", "drained", "stopping", "silent", "lost")
@@ -120,11 +120,8 @@ class SiteCollector(Collector):
         yield from (requests, unanswered)
         if self._unrouted is not None:
             refused = _counter("unrouted_requests", "Requests refused before their fleet was known.", "cause")
-            every = KeyUsage()
-            for use in self._unrouted.values():
-                every.add(use)
-            for cause in causes_among([every.errors], UNROUTED_CAUSES):
-                refused.add_metric([cause], every.errors.get(cause, 0))
+            for cause in causes_among([self._unrouted.errors], UNROUTED_CAUSES):
+                refused.add_metric([cause], self._unrouted.errors.get(cause, 0))
             yield refused
 
     def _traffic(self) -> Iterator[Metric]:

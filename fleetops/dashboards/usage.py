@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 from django.utils import timezone
 
@@ -11,7 +12,7 @@ from fleetops.dashboards.charts.panels import Cell, Line, Panel
 from fleetops.dashboards.charts.window import Window
 from fleetops.dashboards.failure_causes import causes_among, label_of
 from fleetops.fleets.metrics import rollups, unrouted
-from fleetops.fleets.metrics.rollups import UsageByKey
+from fleetops.fleets.metrics.key_usage import OTHER_KEYS, UsageByKey, add_usage
 from fleetops.fleets.models import DAY_S, Fleet
 from fleetops.times import stamp
 from serving.router.metrics.meter import KeyUsage
@@ -39,13 +40,22 @@ class UsageRow:
         return None if "unknown" in self.usage.unanswered else self.usage.total - self.usage.answered
 
 
-def usage_rows(
-    fleets: Sequence[Fleet], since: float, until: float, *, with_unrouted: bool = False
-) -> list[UsageRow]:
-    """Lists usage by fleet and key, busiest first. A throttled or paused key is listed even if unused."""
+@dataclass(frozen=True)
+class Usage:
+    # Busiest first. A throttled or paused key is listed even if unused.
+    rows: list[UsageRow]
+    # How many rows were left out. They count in `total`.
+    more: int
+    total: KeyUsage
+
+
+def usage_of(
+    fleets: Sequence[Fleet], since: float, until: float, limit: int | None, *, with_unrouted: bool = False
+) -> Usage:
+    """Sums the usage by fleet and key, and lists up to `limit` rows."""
     by_id, totals = {fleet.id: fleet for fleet in fleets}, defaultdict[str, UsageByKey](dict)
     for fleet_id, _, by_key in rollups.usage_slices(by_id.keys(), since, until, DAY_S):
-        rollups.add_usage(totals[fleet_id], by_key)
+        add_usage(totals[fleet_id], by_key)
     if with_unrouted:
         totals[""] = unrouted.between(since, until)
     live = [fleet.id for fleet in fleets if not fleet.removed_at]
@@ -53,17 +63,24 @@ def usage_rows(
     throttles = {(each.fleet_id, each.key_id): each for each in in_force}
     for fleet_id, key_id in throttles:
         totals[fleet_id].setdefault(key_id, KeyUsage())
-    keys = ApiKey.objects.select_related("user").in_bulk(set().union(*totals.values()))
-    rows = []
-    for fleet_id, by_key in totals.items():
-        fleet, busy_s = by_id.get(fleet_id), sum(usage.slot_s for usage in by_key.values()) or 1
-        rows += [
-            UsageRow(
-                fleet, keys.get(key_id), usage, 100 * usage.slot_s / busy_s, throttles.get((fleet_id, key_id))
-            )
-            for key_id, usage in by_key.items()
-        ]
-    return sorted(rows, key=lambda each: (-each.usage.slot_s, -each.usage.total, each.key_id))
+    ranked = sorted(
+        (-usage.slot_s, -usage.total, key_id, fleet_id)
+        for fleet_id, by_key in totals.items()
+        for key_id, usage in by_key.items()
+    )
+    listed = [(fleet_id, key_id) for *_, key_id, fleet_id in ranked[:limit]]
+    keys = ApiKey.objects.select_related("user").in_bulk({key_id for _, key_id in listed})
+    by_fleet = {id_: reduce(KeyUsage.add, by_key.values(), KeyUsage()) for id_, by_key in totals.items()}
+
+    def row(fleet_id: str, key_id: str) -> UsageRow:
+        usage = totals[fleet_id][key_id]
+        percent = 100 * usage.slot_s / (by_fleet[fleet_id].slot_s or 1)
+        return UsageRow(
+            by_id.get(fleet_id), keys.get(key_id), usage, percent, throttles.get((fleet_id, key_id))
+        )
+
+    total = reduce(KeyUsage.add, by_fleet.values(), KeyUsage())
+    return Usage([row(*each) for each in listed], len(ranked) - len(listed), total)
 
 
 def usage_table(rows: Sequence[UsageRow]) -> list[Sequence[Cell]]:
@@ -91,26 +108,26 @@ def usage_table(rows: Sequence[UsageRow]) -> list[Sequence[Cell]]:
 
 def usage_panels(fleet: Fleet, window: Window, rows: Sequence[UsageRow]) -> list[Panel]:
     """Charts the keys with the most busy time. The CSVs also count the other keys."""
+    charted = {f"{key.label or key.user} {key.id}": key.id for row in rows[:KEYS_CHARTED] if (key := row.key)}
     steps: list[UsageByKey] = [{} for _ in window.edges[1:]]
-    for _, at, by_key in rollups.usage_slices([fleet.id], window.edges[0], window.edges[-1], window.source_s):
-        rollups.add_usage(steps[rollups.step_index(window.edges, at)], by_key)
+    since, until = window.edges[0], window.edges[-1]
+    for _, at, by_key in rollups.usage_slices([fleet.id], since, until, window.source_s, charted.values()):
+        add_usage(steps[rollups.step_index(window.edges, at)], by_key)
     totals = rollups.totals_by_step(fleet.id, window.edges, window.source_s)
     seconds = [each.measured_s for each in totals]
     whole = rollups.sum_of(totals)
-    charted = {f"{key.label or key.user} {key.id}": key.id for row in rows[:KEYS_CHARTED] if (key := row.key)}
 
     def panel(name: str, title: str, unit: str, per_s: int, amount: Callable[[KeyUsage], int]) -> Panel:
-        def counted(label: str, key_ids: set[str]) -> Line:
-            sums = (sum(amount(by_key[each]) for each in key_ids & by_key.keys()) for by_key in steps)
+        def counted(label: str, key_id: str) -> Line:
+            sums = (amount(by_key.get(key_id, KeyUsage())) for by_key in steps)
             return Line(label, [None if s is None else n for n, s in zip(sums, seconds, strict=True)])
 
         def rate(line: Line) -> Line:
             values = [each.rate(n or 0, per_s) for n, each in zip(line.values, totals, strict=True)]
             return Line(line.name, values, whole.rate(sum(filter(None, line.values)), per_s))
 
-        counts = [counted(label, {key_id}) for label, key_id in charted.items()]
-        others = counted("other keys", set().union(*steps) - {*charted.values()})
-        exact = [*counts, others, Line("seconds measured", seconds)]
+        counts = [counted(label, key_id) for label, key_id in charted.items()]
+        exact = [*counts, counted("other keys", OTHER_KEYS), Line("seconds measured", seconds)]
         return Panel(name, title, unit, [*map(rate, counts)], counts=exact)
 
     return [

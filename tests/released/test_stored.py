@@ -7,10 +7,13 @@ import zipfile
 from collections import Counter
 from contextlib import closing
 
+import msgspec
 import pytest
 from django.conf import global_settings
 
 from fleetops import settings as product_settings
+from fleetops.fleets.metrics.key_usage import UsageByKey, unpack
+from fleetops.fleets.models import Sample
 from fleetops.record.models import Entry, Kind
 from fleetops.record.verify import verify
 from tests.support.records import verify_stored
@@ -51,6 +54,15 @@ def test_its_home_opens_and_its_record_goes_on(release, export, site, tmp_path):
     for table, rows in rows_by_table(release / "home").items():
         before[MOVED_TO.get(table, table)] += rows
     assert before - Counter(rows_by_table(site.home)) == {}
+
+
+def test_its_usage_by_key_is_kept(release, restored):
+    with closing(sqlite3.connect(f"file:{release}/home/fleetops.sqlite3?immutable=1", uri=True)) as database:
+        rows = database.execute("SELECT id, by_key FROM fleets_sample")
+        before = {id_: msgspec.json.decode(by_key, type=UsageByKey) for id_, by_key in rows}
+    after = {each.id: unpack(each.by_key) for each in Sample.objects.all()}
+    assert any(after.values())
+    assert after.items() <= before.items()
 
 
 def test_its_backup_restores_and_catches_up_and_its_credentials_work(

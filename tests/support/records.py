@@ -8,6 +8,7 @@ import msgspec
 from django.utils import timezone
 
 from fleetops.access.models import ApiKey, Grant, Scope, User
+from fleetops.fleets.metrics.key_usage import pack
 from fleetops.fleets.metrics.rollups import roll_up
 from fleetops.fleets.models import Sample
 from fleetops.record import format as fmt
@@ -78,7 +79,7 @@ def add_traffic(fleet, key_ids=(), replica_ids=(), *, minutes=60, every_s=5, unt
                 ended_at=ended_at,
                 ready_replica_s=every_s * len(replica_ids),
                 by_replica=dict.fromkeys(replica_ids, msgspec.to_builtins(own)),
-                by_key=dict.fromkeys(key_ids, msgspec.to_builtins(use)),
+                by_key=pack(dict.fromkeys(key_ids, use)),
                 **msgspec.structs.asdict(total),
             )
         )

@@ -14,7 +14,7 @@ from fleetops.dashboards.charts.fleet_charts import FleetCharts
 from fleetops.dashboards.charts.panels import Line, Panel
 from fleetops.dashboards.charts.routed import replica_panels
 from fleetops.dashboards.charts.window import RANGES, Window
-from fleetops.dashboards.usage import usage_panels, usage_rows
+from fleetops.dashboards.usage import KEYS_CHARTED, usage_of, usage_panels
 from fleetops.dashboards.views.base import explains_bad_windows, panel_or_404
 from fleetops.dashboards.views.replicas import LONGEST_RANGE
 from fleetops.errors import Refusal
@@ -70,7 +70,7 @@ def usage_lesson(request: HttpRequest, name: str, chart: str) -> HttpResponse:
         return replace(panel, title=f"{panel.title} of the busiest keys", lines=lines)
 
     def panels(fleet: Fleet, window: Window) -> list[Panel]:
-        rows = usage_rows([fleet], window.edges[0], window.edges[-1])
+        rows = usage_of([fleet], window.edges[0], window.edges[-1], KEYS_CHARTED).rows
         return [*map(anonymized, usage_panels(fleet, window, rows))]
 
     return _lesson(request, name, chart, panels)

@@ -8,26 +8,24 @@ from fleetops.dashboards.charts import layout
 from fleetops.dashboards.charts.panels import csv_response, panel_csv
 from fleetops.dashboards.charts.window import Window
 from fleetops.dashboards.top_keys import top_keys
-from fleetops.dashboards.usage import UsageRow, usage_panels, usage_rows, usage_table
+from fleetops.dashboards.usage import KEYS_CHARTED, Usage, usage_of, usage_panels, usage_table
 from fleetops.dashboards.views import base
 from fleetops.dashboards.views.base import dashboard_view
 from fleetops.fleets.models import Fleet
 from fleetops.fleets.url_rules import fleet_known_to
-from serving.router.metrics.meter import KeyUsage
 
 ROWS_SHOWN = 100
 
 
 @dashboard_view
 def usage_page(request: HttpRequest, name: str = "") -> HttpResponse:
-    (window, rows), total = _window_and_rows(request, name), KeyUsage()
-    for row in rows:
-        total.add(row.usage)
+    window, usage = _window_and_usage(request, name, ROWS_SHOWN)
+    rows = usage.rows
     context = {
         "window": window,
-        "rows": rows[:ROWS_SHOWN],
-        "more": max(0, len(rows) - ROWS_SHOWN),
-        "total": total,
+        "rows": rows,
+        "more": usage.more,
+        "total": usage.total,
         "operate_scope": permitted_fleets(request.user, Scope.OPERATE),
     }
     if name:
@@ -44,23 +42,22 @@ def usage_page(request: HttpRequest, name: str = "") -> HttpResponse:
 
 @dashboard_view
 def keys_csv(request: HttpRequest, name: str = "") -> HttpResponse:
-    window, rows = _window_and_rows(request, name)
-    return csv_response(f"{name or 'fleets'}-usage-{window.range}", usage_table(rows))
+    window, usage = _window_and_usage(request, name, None)
+    return csv_response(f"{name or 'fleets'}-usage-{window.range}", usage_table(usage.rows))
 
 
 @dashboard_view
 def chart_csv(request: HttpRequest, name: str, chart: str) -> HttpResponse:
-    window, rows = _window_and_rows(request, name)
-    panels = usage_panels(fleet_known_to(request, name), window, rows)
+    window, usage = _window_and_usage(request, name, KEYS_CHARTED)
+    panels = usage_panels(fleet_known_to(request, name), window, usage.rows)
     return panel_csv(f"{name}-usage", base.panel_or_404(panels, chart), window)
 
 
-def _window_and_rows(request: HttpRequest, name: str) -> tuple[Window, list[UsageRow]]:
+def _window_and_usage(request: HttpRequest, name: str, limit: int | None) -> tuple[Window, Usage]:
     window = Window.from_query(request.GET, "24h")
     since, until, granted = window.edges[0], window.edges[-1], base.metrics_scope(request)
     if name:
-        return window, usage_rows([fleet_known_to(request, name)], since, until)
+        return window, usage_of([fleet_known_to(request, name)], since, until, limit)
     # Removed fleets count too. An unrouted request may have been for any fleet, so it needs every grant.
-    return window, usage_rows(
-        list(Fleet.objects.within(granted)), since, until, with_unrouted=granted.everywhere
-    )
+    fleets = list(Fleet.objects.within(granted))
+    return window, usage_of(fleets, since, until, limit, with_unrouted=granted.everywhere)

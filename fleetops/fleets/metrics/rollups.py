@@ -16,9 +16,11 @@ from django.db import transaction
 from django.db.models import QuerySet
 from django.utils import timezone
 
-from fleetops.fleets.models import Ejection, ReplicaEvent, Rollup, Sample, Scaling
+from fleetops.fleets.metrics import key_usage
+from fleetops.fleets.metrics.key_usage import UsageByKey
+from fleetops.fleets.models import NO_USAGE, Ejection, ReplicaEvent, Rollup, Sample, Scaling
 from serving.policy.scaling import ERROR_BUDGET
-from serving.router.metrics.meter import KeyUsage, RequestCounts, percentile_ms
+from serving.router.metrics.meter import RequestCounts, percentile_ms
 
 MINUTE_S = 60
 STEPS_S = (MINUTE_S, 600, 3600, 86400)
@@ -90,33 +92,33 @@ class Totals(RequestCounts):
         return self.late > ERROR_BUDGET * self.requests
 
 
-UsageByKey = dict[str, KeyUsage]
 # A fleet's id, a step and a start.
 RollupKey = tuple[str, int, int]
 # A fleet's id, a time, and what to add to the rollups that contain that time.
-Addition = tuple[str, datetime, Totals, UsageByKey]
+Addition = tuple[str, datetime, Totals]
 _COUNTER_COLUMNS = ("unplaced", "ready_replica_s", *RequestCounts.__struct_fields__)
 _SAMPLE_COLUMNS = ("fleet_id", "started_at", "ended_at", "heard", *_COUNTER_COLUMNS)
 
 _encode = msgspec.msgpack.encode
 _decode_totals = msgspec.msgpack.Decoder(Totals).decode
-decode_usage = msgspec.msgpack.Decoder(UsageByKey).decode
 
 
 @transaction.atomic
 def roll_up() -> None:
     """Adds each new sample, scaling, ejection and replica event to its rollups, exactly once."""
     additions: list[Addition] = []
+    usage = []
     for row in _take_new(Sample, *_SAMPLE_COLUMNS, "by_key", "by_replica"):
         totals, by_replica = _totals_of(row), row["by_replica"]
         totals.faults_by_replica = {id_: own["faults"] for id_, own in by_replica.items() if "faults" in own}
-        usage = msgspec.convert(row["by_key"], UsageByKey)
-        additions.append((row["fleet_id"], row["ended_at"], totals, usage))
+        additions.append((row["fleet_id"], row["ended_at"], totals))
+        usage.append(((row["fleet_id"], int(row["ended_at"].timestamp())), row["by_key"]))
     for model, one in ((Scaling, Totals(scalings=1)), (Ejection, Totals(ejections=1))):
-        additions += [(row["fleet_id"], row["at"], one, {}) for row in _take_new(model, "fleet_id", "at")]
+        additions += [(row["fleet_id"], row["at"], one) for row in _take_new(model, "fleet_id", "at")]
     for row in _take_new(ReplicaEvent, "fleet_id", "at", "kind"):
-        additions.append((row["fleet_id"], row["at"], Totals(replica_events={row["kind"]: 1}), {}))
+        additions.append((row["fleet_id"], row["at"], Totals(replica_events={row["kind"]: 1})))
     _add(additions)
+    key_usage.roll_up(((period, key_usage.unpack(packed)) for period, packed in usage), STEPS_S)
 
 
 def mark_as_measured(samples: QuerySet[Sample]) -> None:
@@ -124,7 +126,7 @@ def mark_as_measured(samples: QuerySet[Sample]) -> None:
     gaps = samples.filter(heard=False)
     rows = gaps.filter(rolled_up=True).values_list("fleet", "started_at", "ended_at", "ready_slot_s")
     _add(
-        (fleet_id, ended, Totals(heard_s=(ended - began).total_seconds(), heard_slot_s=slot_s), {})
+        (fleet_id, ended, Totals(heard_s=(ended - began).total_seconds(), heard_slot_s=slot_s))
         for fleet_id, began, ended, slot_s in rows
     )
     gaps.update(heard=True)
@@ -144,17 +146,21 @@ def slices(
 
 
 def usage_slices(
-    fleet_ids: Collection[str], since: float, until: float, coarsest_s: float
+    fleet_ids: Collection[str],
+    since: float,
+    until: float,
+    coarsest_s: float,
+    only: Collection[str] | None = None,
 ) -> Iterator[tuple[str, float, UsageByKey]]:
-    """Like `slices`, for the usage by key."""
+    """Like `slices`, for the usage by key. Given `only`, the rest are summed as OTHER_KEYS."""
     for step_s, begin, end in cover(since, until, coarsest_s):
         if step_s == SAMPLES:
             samples = samples_in(fleet_ids, begin, end).values_list("fleet", "ended_at", "by_key")
             for fleet_id, at, by_key in samples:
-                yield fleet_id, at.timestamp(), msgspec.convert(by_key, UsageByKey)
+                yield fleet_id, at.timestamp(), key_usage.unpack(by_key, only)
         else:
-            rows = _rollups_in(fleet_ids, step_s, begin, end).values_list("fleet", "start", "by_key")
-            yield from ((fleet_id, start, decode_usage(packed)) for fleet_id, start, packed in rows)
+            for fleet_id, start, packed in key_usage.read(fleet_ids, step_s, begin, end):
+                yield fleet_id, start, key_usage.unpack(packed, only)
 
 
 def totals_by_step(fleet_id: str, edges: Sequence[float], coarsest_s: float) -> list[Totals]:
@@ -180,11 +186,6 @@ def all_time(fleet_ids: Collection[str]) -> defaultdict[str, Totals]:
 
 def sum_of(parts: Iterable[Totals]) -> Totals:
     return reduce(Totals.add, parts, Totals())
-
-
-def add_usage(usage: UsageByKey, more: UsageByKey) -> None:
-    for key_id, own in more.items():
-        (usage.get(key_id) or usage.setdefault(key_id, KeyUsage())).add(own)
 
 
 def step_index(edges: Sequence[float], at: float) -> int:
@@ -231,27 +232,27 @@ def _take_new(model: Any, *columns: str) -> list[dict[str, Any]]:
 
 
 def _add(additions: Iterable[Addition]) -> None:
-    totals, usage = defaultdict[RollupKey, Totals](Totals), defaultdict[RollupKey, UsageByKey](dict)
-    for fleet_id, at, more, by_key in additions:
+    totals = defaultdict[RollupKey, Totals](Totals)
+    for fleet_id, at, more in additions:
         totals[fleet_id, ALL_TIME, 0].add(more)
         for step_s in STEPS_S:
-            totals[key := (fleet_id, step_s, int(at.timestamp()) // step_s * step_s)].add(more)
-            add_usage(usage[key], by_key)
+            totals[fleet_id, step_s, int(at.timestamp()) // step_s * step_s].add(more)
     fleet_ids, rows = {key[0] for key in totals}, []
     for step_s in {key[1] for key in totals}:
         starts = {start for _, step, start in totals if step == step_s}
-        for row in Rollup.objects.filter(fleet__in=fleet_ids, step_s=step_s, start__in=starts):
+        for row in Rollup.objects.filter(fleet__in=fleet_ids, step_s=step_s, start__in=starts).defer(
+            "by_key"
+        ):
             if (key := (row.fleet_id, step_s, row.start)) in totals:
                 totals[key].add(_decode_totals(row.total))
-                add_usage(usage[key], decode_usage(row.by_key))
     for (fleet_id, step_s, start), total in totals.items():
         if step_s != MINUTE_S:
             total.faults_by_replica = {}
-        packed = {"total": _encode(total), "by_key": _encode(usage[fleet_id, step_s, start])}
+        packed = {"total": _encode(total), "by_key": NO_USAGE}
         rows.append(Rollup(fleet_id=fleet_id, step_s=step_s, start=start, **packed))
     Rollup.objects.bulk_create(
         rows,
         update_conflicts=True,
         unique_fields=["fleet", "step_s", "start"],
-        update_fields=["total", "by_key"],
+        update_fields=["total"],
     )

@@ -14,7 +14,8 @@ from redis import Redis
 
 from fleetops.access.keys import record_use
 from fleetops.fleets.metrics import arrivals, unrouted
-from fleetops.fleets.metrics.rollups import UsageByKey, add_usage, mark_as_measured, roll_up
+from fleetops.fleets.metrics.key_usage import UsageByKey, add_usage, pack
+from fleetops.fleets.metrics.rollups import mark_as_measured, roll_up
 from fleetops.fleets.models import Fleet, ReadingOffset, Replica, Sample
 from serving.protocol import replica_limits
 from serving.protocol.capacity import Limit
@@ -49,8 +50,9 @@ def take_samples(redis: Redis) -> None:
             _store_samples(fleet, readings, engine_counts, now)
             arrivals.store(fleet, readings)
         _store_unrouted(readings, now)
-        record_use({key_id for reading in readings for key_id in reading.keys_used})
         roll_up()
+        # Last, since a revocation waits for the rows that this locks.
+        record_use({key_id for reading in readings for key_id in reading.keys_used})
     outbox.acknowledge(redis, waiting, offsets)
 
 
@@ -166,7 +168,7 @@ def _sample(
         unplaced=unplaced,
         ready_replica_s=ready_replica_s,
         by_replica=msgspec.to_builtins(dict(by_replica)),
-        by_key=msgspec.to_builtins({key_id: _rounded(usage) for key_id, usage in by_key.items()}),
+        by_key=pack({key_id: _rounded(usage) for key_id, usage in by_key.items()}),
         **msgspec.structs.asdict(total),
     )
 

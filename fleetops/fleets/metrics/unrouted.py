@@ -1,12 +1,13 @@
 """Rolls up the requests that the routers refused before they knew which fleet each was for."""
 
 from datetime import datetime
+from functools import reduce
 
-import msgspec
-
-from fleetops.fleets.metrics import rollups
-from fleetops.fleets.metrics.rollups import ALL_TIME, SAMPLES, STEPS_S, UsageByKey, decode_usage
+from fleetops.fleets.metrics import key_usage, rollups
+from fleetops.fleets.metrics.key_usage import OTHER_KEYS, UsageByKey
+from fleetops.fleets.metrics.rollups import ALL_TIME, SAMPLES, STEPS_S
 from fleetops.fleets.models import DAY_S, UnroutedRollup
+from serving.router.metrics.meter import NO_KEY, KeyUsage
 
 # Rows of this step take the place of samples, which only fleets have.
 FINEST_STEP_S = 1
@@ -15,27 +16,24 @@ FINEST_STEP_S = 1
 def add(at: datetime, more: UsageByKey) -> None:
     """Adds usage to every rollup. Call it in the transaction that stores the same readings' samples."""
     second = int(at.timestamp())
-    starts = {ALL_TIME: 0} | {step_s: second // step_s * step_s for step_s in (FINEST_STEP_S, *STEPS_S)}
-    for step_s, start in starts.items():
-        key = {"step_s": step_s, "start": start}
-        row = UnroutedRollup.objects.filter(**key).first() or UnroutedRollup(**key)
-        rollups.add_usage(totals := decode_usage(row.by_key) if row.by_key else {}, more)
-        row.by_key = msgspec.msgpack.encode(totals)
-        row.save()
+    key_usage.add_to_rollup(None, FINEST_STEP_S, second, more)
+    key_usage.roll_up([((None, second), more)], STEPS_S)
+    # Not by key, or this row would grow for ever.
+    total = key_usage.pack({NO_KEY: reduce(KeyUsage.add, more.values(), all_time())})
+    UnroutedRollup.objects.update_or_create(step_s=ALL_TIME, start=0, defaults={"by_key": total})
 
 
 def between(since: float, until: float) -> UsageByKey:
     totals: UsageByKey = {}
     for step_s, begin, end in rollups.cover(since, until, DAY_S):
-        rows = UnroutedRollup.objects.filter(step_s=_stored_step(step_s), start__gte=begin, start__lt=end)
-        for packed in rows.values_list("by_key", flat=True):
-            rollups.add_usage(totals, decode_usage(packed))
+        for *_, packed in key_usage.read(None, _stored_step(step_s), begin, end):
+            key_usage.add_usage(totals, key_usage.unpack(packed))
     return totals
 
 
-def all_time() -> UsageByKey:
+def all_time() -> KeyUsage:
     row = UnroutedRollup.objects.filter(step_s=ALL_TIME).first()
-    return decode_usage(row.by_key) if row else {}
+    return key_usage.unpack(row.by_key, only=())[OTHER_KEYS] if row else KeyUsage()
 
 
 def expire(step_s: int, before: float) -> None:

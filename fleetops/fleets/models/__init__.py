@@ -2,7 +2,15 @@
 
 from fleetops.fleets.models.decision import Decision
 from fleetops.fleets.models.fleet import NAME_PATTERN, ROLLED_BACK, Alert, Fleet, new_fleet_id
-from fleetops.fleets.models.metrics import ReadingOffset, Rollup, Sample, Traffic, UnroutedRollup
+from fleetops.fleets.models.metrics import (
+    NO_USAGE,
+    PendingUsage,
+    ReadingOffset,
+    Rollup,
+    Sample,
+    Traffic,
+    UnroutedRollup,
+)
 from fleetops.fleets.models.replicas import (
     LOCAL_NODE,
     Ejection,

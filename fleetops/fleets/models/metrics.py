@@ -7,6 +7,9 @@ from django.db import models
 
 from fleetops.fleets.models.fleet import Fleet
 
+# An empty MessagePack map.
+NO_USAGE = b"\x80"
+
 
 class Sample(models.Model):
     """A fleet's request counts over a few seconds. Nothing is known of time that has no sample."""
@@ -41,7 +44,7 @@ class Sample(models.Model):
     cached_tokens = models.PositiveBigIntegerField(default=0)
     preemptions = models.PositiveIntegerField(default=0)
     by_replica = models.JSONField(default=dict, help_text="The same counts for each replica, without zeros.")
-    by_key = models.JSONField(default=dict)
+    by_key = models.BinaryField(default=NO_USAGE, help_text="Each API key's usage, in MessagePack.")
     heard = models.BooleanField(default=True, help_text="A router was counting.")
     unplaced = models.IntegerField(default=0, help_text="Arrivals minus requests that got a slot.")
     ready_replica_s = models.FloatField(default=0)
@@ -125,6 +128,20 @@ class UnroutedRollup(models.Model):
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["step_s", "start"], name="one_unrouted_rollup")]
+
+    def __str__(self) -> str:
+        return f"{self.step_s} s from {self.start}"
+
+
+class PendingUsage(models.Model):
+    """Usage that is in no rollup of this step, or of a longer one, yet. See metrics/key_usage.py."""
+
+    fleet = models.ForeignKey(
+        Fleet, models.PROTECT, null=True, related_name="+", db_index=False, help_text="Null if unrouted."
+    )
+    step_s = models.PositiveIntegerField()
+    start = models.BigIntegerField(help_text="Unix time.")
+    by_key = models.BinaryField(help_text="Each API key's usage, in MessagePack.")
 
     def __str__(self) -> str:
         return f"{self.step_s} s from {self.start}"

@@ -9,6 +9,7 @@ from django.utils import timezone
 from fleetops.access.models import Scope
 from fleetops.fleets.lifecycle import remove_fleet
 from fleetops.fleets.metrics import retention, unrouted
+from fleetops.fleets.metrics.key_usage import pack
 from fleetops.fleets.metrics.rollups import roll_up
 from fleetops.fleets.metrics.samples import take_samples
 from fleetops.fleets.models import Sample
@@ -17,7 +18,7 @@ from serving.protocol import routing_table
 from serving.router.metrics.meter import KeyUsage
 from tests.support.dashboards import csv_rows, page_text, scrape_metrics
 from tests.support.http import CLIENT
-from tests.support.records import add_traffic
+from tests.support.records import add_keys, add_traffic
 from tests.support.waiting import wait_for
 
 FLEET_OUTCOMES = {
@@ -146,9 +147,24 @@ def test_requests_with_no_fleet_outlast_the_samples_and_need_metrics_on_every_fl
 
 
 def test_counts_with_no_outcomes_by_key_are_not_called_answered_or_failed(dashboard, fleet, make_key):
-    at, counted = timezone.now(), {make_key(): {"requests": 5, "limited": 2}}
+    at, counted = timezone.now(), pack({make_key(): KeyUsage(requests=5, limited=2)})
     Sample.objects.create(
         fleet=fleet, started_at=at, ended_at=at, busy_slot_s=0, ready_slot_s=0, queue_times={}, by_key=counted
     )
     roll_up()
     assert "7 requests: 5 outcome not stored, 2 key limit." in page_text(dashboard.get("/usage/"))
+
+
+def test_keys_beyond_the_table_count_in_the_totals_and_the_csvs(dashboard, fleet):
+    at, ids = timezone.now() - timedelta(minutes=2), [key.id for key in add_keys(120)]
+    counted = pack({id_: KeyUsage(n, slot_s=n, answered=n) for n, id_ in enumerate(ids, 1)})
+    times = {"started_at": at - timedelta(seconds=5), "ended_at": at}
+    Sample.objects.create(fleet=fleet, **times, busy_slot_s=0, ready_slot_s=0, queue_times={}, by_key=counted)
+    roll_up()
+    page = dashboard.get("/dashboard/chat/usage/")
+    assert [id_ in page.text for id_ in ids] == [False] * 20 + [True] * 100
+    assert "7,260 answered" in page_text(page)
+    assert "The CSV has 20 more rows." in page.text
+    assert len(csv_rows(dashboard.get("/usage/keys.csv"))) == 120
+    by_key = {f"user0119 {ids[119]}": 120, "other keys": 7260 - 120 - 119 - 118}
+    assert sums(csv_rows(dashboard.get("/dashboard/chat/usage/requests.csv")), by_key) == by_key

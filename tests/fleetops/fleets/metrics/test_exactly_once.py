@@ -54,7 +54,7 @@ def stored(fleet):
     [count] = {
         sum(errors.get("bad_request", 0) for errors in fleet.samples.values_list("errors", flat=True)),
         rollups.all_time([fleet.id])[fleet.id].total,
-        sum(use.total for use in unrouted.all_time().values()),
+        unrouted.all_time().total,
     }
     return count
 

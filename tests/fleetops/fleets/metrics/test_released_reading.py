@@ -6,10 +6,11 @@ from datetime import timedelta
 from django.utils import timezone
 
 from fleetops.fleets.metrics import arrivals
+from fleetops.fleets.metrics.key_usage import unpack
 from fleetops.fleets.metrics.samples import take_samples
 from serving.protocol import redis_keys
 from serving.router.metrics import outbox
-from serving.router.metrics.meter import RequestSample
+from serving.router.metrics.meter import KeyUsage, RequestSample
 
 # As that version encodes it, with NOW and FLEET to be filled in.
 READING = (
@@ -28,7 +29,7 @@ def test_its_counts_arrivals_and_sampled_requests_are_stored(fleet, redis):
     sample = fleet.samples.get(heard=True)
     assert (sample.admitted, sample.refused, sample.late, sample.unplaced) == (2, 1, 1, 1)
     assert (sample.busy_slot_s, sample.latencies) == (1.5, {"700": 1, "1000": 1})
-    assert sample.by_key == {"key": {"requests": 3, "slot_s": 1.5}}
+    assert unpack(sample.by_key) == {"key": KeyUsage(requests=3, slot_s=1.5)}
     [(_, block)] = arrivals.blocks(fleet, timezone.now() - timedelta(minutes=5), timezone.now())
     assert sum(filter(None, block.arrivals)) == 3
     assert block.services == [RequestSample(0.5, now, 7, 3, 250, 600, 1)]

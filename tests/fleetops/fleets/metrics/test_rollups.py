@@ -5,9 +5,10 @@ import pytest
 from django.utils import timezone
 
 from fleetops.fleets.metrics import retention, rollups
+from fleetops.fleets.metrics.key_usage import pack, unpack
 from fleetops.fleets.models import DAY_S, Sample
 from fleetops.record.models import Entry
-from serving.router.metrics.meter import percentile_ms
+from serving.router.metrics.meter import KeyUsage, percentile_ms
 from tests.support.records import add_traffic
 
 MIDNIGHT = datetime(2025, 3, 1, tzinfo=UTC)
@@ -31,7 +32,7 @@ def test_any_period_sums_the_same_from_samples_and_from_each_rollup(fleet, make_
                 rng.choice([fleet, other]),
                 MIDNIGHT + timedelta(seconds=rng.randrange(3 * DAY_S // 30) * 30),
                 queue_times={rng.choice(["1", "20", "700"]): rng.randrange(1, 99)},
-                by_key={rng.choice("ab"): {"requests": rng.randrange(1, 99)}},
+                by_key=pack({rng.choice("ab"): KeyUsage(rng.randrange(1, 99))}),
             )
             for _ in range(300)
         )
@@ -46,7 +47,7 @@ def test_any_period_sums_the_same_from_samples_and_from_each_rollup(fleet, make_
             )
             uses = [each for *_, each in rollups.usage_slices([fleet.id], since, until, step_s)]
             assert sum(each["a"].requests for each in uses if "a" in each) == sum(
-                each.by_key["a"]["requests"] for each in exact if "a" in each.by_key
+                unpack(each.by_key).get("a", KeyUsage()).requests for each in exact
             )
     assert rollups.all_time([fleet.id])[fleet.id] == total(fleet, start, start + 3 * DAY_S, rollups.SAMPLES)
 
