@@ -12,7 +12,7 @@ from benchmarks.report import Table
 from benchmarks.router import programs
 from benchmarks.router.contestants import lineup
 from benchmarks.router.options import Options, parse
-from benchmarks.router.works import balancing, engine_queue, faults, memory, overhead, overload
+from benchmarks.router.works import balancing, engine_queue, faults, keys, memory, overhead, overload
 
 OPEN_FILES = 16_384
 
@@ -39,6 +39,7 @@ WORKS = {
     "overload": Work(overload.measure, overload.CONTESTANTS),
     "faults": Work(lambda _, options: faults.measure(options)),
     "memory": Work(lambda _, options: memory.measure(options)),
+    "keys": Work(lambda _, options: keys.measure(options)),
 }
 
 
