@@ -119,7 +119,7 @@ def measure(contestants: list[str], options: Options) -> Table:
             progress(f"overload: {'; '.join(run.name for run in runs)}")
             busy = _send(runs, load)
             for run in runs:
-                row, its_targets = _callers_results(run, load)
+                row, its_targets = callers_results(run, load)
                 if run.reports:
                     reported, reported_targets = _site_results(run, run.reports, load)
                     row |= reported
@@ -194,7 +194,7 @@ def _send(runs: list[Run], load: Load) -> float:
     return busy
 
 
-def _callers_results(run: Run, load: Load) -> tuple[Row, list[Target]]:
+def callers_results(run: Run, load: Load) -> tuple[Row, list[Target]]:
     answered = sorted(
         (each for each in run.calls if each.answered_s < math.inf), key=lambda each: each.answered_s
     )
