@@ -16,7 +16,7 @@ from fleetops.errors import Refusal
 from fleetops.sizing.importers import Hints, read_traffic
 from fleetops.sizing.performance.profiles import document_of, read_profile
 from fleetops.sizing.performance.replica_model import ReplicaModel
-from fleetops.sizing.prometheus import vllm
+from fleetops.sizing.prometheus import engines, readings
 from fleetops.sizing.prometheus.client import PrometheusClient
 from fleetops.sizing.prometheus.scrapes import Grid, interval_of
 
@@ -59,15 +59,15 @@ def check_scrapes(data: bytes) -> None:
     transport = httpx2.MockTransport(lambda _: httpx2.Response(200, content=data))
     with httpx2.Client(transport=transport) as client, suppress(Refusal):
         server = PrometheusClient(client, "http://127.0.0.1", {})
-        if running := server.scraped(vllm.RUNNING, 0, 1200):
+        if running := server.scraped(engines.VLLM.running, 0, 1200):
             grid = Grid(np.arange(1000.0, 1100, 20), interval_of(running))
-            for values in vllm.VllmMetrics(server, "", grid, running).series(np.ones(4)).values():
+            for values in readings.read_engines(server, "", grid, running, np.ones_like).series.values():
                 assert not np.isinf(values).any()
 
 
 def matrix(*labels: dict[str, str]) -> bytes:
     values = [[1000 + 15 * n, str(value)] for n, value in enumerate([1, 4, 9, 2, 5])]
-    result = [{"metric": each, "values": values} for each in labels]
+    result = [{"metric": {"__name__": engines.VLLM.running} | each, "values": values} for each in labels]
     return json.dumps({"status": "success", "data": {"resultType": "matrix", "result": result}}).encode()
 
 

@@ -12,6 +12,8 @@ TYPICAL_PEAK, OWN_PEAK = "% of the typical peak", "% of its own peak"
 # Units that reveal neither volume nor cost. Figures in other units are published only at the level `full`.
 RELATIVE_UNITS = {"%", "% of capacity", "% of peak", TYPICAL_PEAK, OWN_PEAK}
 SHAREABLE_UNITS = RELATIVE_UNITS | {"s", "ms", "replicas", "replica-hours", "starts"}
+# The figure of a shape or an outcome whose demand is only a lower bound for some of the time.
+LOWER_BOUND = "Time in which demand is a lower bound"
 # These limits bound the size of a page.
 MAX_CHARTS, MAX_SERIES, MAX_POINTS = 3, 3, 60
 

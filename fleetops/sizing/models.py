@@ -87,8 +87,11 @@ class Prometheus(models.Model):
     fleet = models.OneToOneField(Fleet, models.PROTECT, primary_key=True, related_name="prometheus")
     url = models.TextField()
     selector = models.TextField(blank=True)
-    queries = models.JSONField(default=dict, blank=True, help_text="PromQL that replaces vLLM's, by kind.")
+    queries = models.JSONField(
+        default=dict, blank=True, help_text="PromQL that replaces the default, by kind."
+    )
     headers = models.JSONField(default=dict, blank=True, help_text="Its credentials. Never shown.")
+    token_file = models.TextField(blank=True, db_default="", default="", help_text="Read again at each poll.")
     polled_until = models.DateTimeField()
     due_at = models.DateTimeField(default=timezone.now, help_text="When the next poll is due.")
 

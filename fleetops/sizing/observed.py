@@ -20,17 +20,22 @@ ROLLOUT_S, ROLLOUT_COLD_STARTS = 1800, 5
 
 @dataclass(frozen=True)
 class ObservedFigures:
-    """`ready`, `running` and `queued` are the last known values. The rest are means over five minutes."""
+    """Replicas, running, queued and KV use are the last known values. The rest are over five minutes."""
 
     at: datetime
     age_s: int
-    requests_a_minute: float
+    requests_a_minute: float | None
+    # Whether a queue stood, and the callers who left it were not counted.
+    demand_is_lower_bound: bool
     ready: float | None
     running: float | None
     queued: float | None
     queue_time_s: float | None
     late_percent: float | None
     latency_s: float | None
+    ttft_s: float | None
+    itl_s: float | None
+    kv_percent: float | None
 
 
 @dataclass(frozen=True)
@@ -78,7 +83,7 @@ def _size_alert(fleet: Fleet) -> str:
 
 
 def _latest(fleet: Fleet) -> ObservedFigures | None:
-    if (known := extent(fleet)) is None:
+    if (known := extent(fleet, or_replicas=True)) is None:
         return None
     trace = load(fleet, known[1] - LATEST_WINDOW, known[1])
 
@@ -87,18 +92,22 @@ def _latest(fleet: Fleet) -> ObservedFigures | None:
         if not (present := ~np.isnan(values)).any():
             return None
         if gauge not in PER_REQUEST:
-            return round(float(values[present][-1]), 1)
+            return round(float(values[present][-1] * scale), 1)
         weights = np.nan_to_num(trace.counts[present]) + 1e-9
-        return round(float(np.average(values[present], weights=weights) * scale), 3)
+        return round(float(np.average(values[present], weights=weights) * scale), 4)
 
     return ObservedFigures(
         known[1],
         max(0, int((timezone.now() - known[1]).total_seconds())),
-        round(60 * trace.total / trace.known_s, 2),
+        round(60 * trace.total / trace.known_s, 2) if trace.known_s else None,
+        demand_is_lower_bound=bool(trace.lower_bound_share or (trace.gauge(Gauge.LOWER_BOUND) > 0).any()),
         ready=figure(Gauge.READY),
         running=figure(Gauge.RUNNING),
         queued=figure(Gauge.QUEUED),
         queue_time_s=figure(Gauge.QUEUE_TIME),
         late_percent=figure(Gauge.LATE_SHARE, 100),
         latency_s=figure(Gauge.LATENCY),
+        ttft_s=figure(Gauge.TTFT),
+        itl_s=figure(Gauge.ITL),
+        kv_percent=figure(Gauge.KV_USE, 100),
     )

@@ -9,6 +9,7 @@ from django.template.defaultfilters import pluralize
 
 from fleetops.fleets.configuration import ROLLBACK
 from fleetops.fleets.timeline import DecisionState, DecisionStatus
+from fleetops.record.figures import LOWER_BOUND
 from fleetops.record.format import SITE
 from fleetops.record.models import Kind
 from fleetops.record.visibility import VisibleEntry
@@ -202,6 +203,8 @@ def _shape(body: Body, fleet: str) -> str:
     if not peak["value"]:
         return f"{fleet} was idle, {when}"
     low, high = number(figures["Trough of demand"]["value"]), quantity(peak["value"], peak["unit"])
+    if LOWER_BOUND in figures:
+        high = f"at least {high}"
     return f"Demand on {fleet} ran from {low} to {high}, {when}"
 
 

@@ -78,8 +78,7 @@ def make_user(admin):
 @pytest.fixture
 def make_observed(admin):
     def make(name="seen", replicas=2, **choices):
-        return add_fleet(
-            admin, name, Proposal(replicas, "As it runs."), observed=True, settings=FleetSettings(**choices)
-        )
+        settings = FleetSettings(**{"slots": 8} | choices)
+        return add_fleet(admin, name, Proposal(replicas, "As it runs."), observed=True, settings=settings)
 
     return make

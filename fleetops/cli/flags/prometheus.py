@@ -8,7 +8,7 @@ from fleetops.cli.flags import common
 from fleetops.errors import Refusal
 from fleetops.fleets.models import Fleet
 from fleetops.sizing.models import Prometheus
-from fleetops.sizing.prometheus import connection
+from fleetops.sizing.prometheus import connection, token_file
 from fleetops.sizing.prometheus.connection import CYCLES_BACKFILLED, PrometheusSettings, check_connection
 from fleetops.sizing.prometheus.intervals import KINDS
 
@@ -31,10 +31,10 @@ class PrometheusFlags:
 
 def add_prometheus(parser: ArgumentParser, *, new: bool) -> None:
     group = parser.add_argument_group("the Prometheus of an --observed fleet; never published")
-    group.add_argument("--prometheus", dest="url", metavar="URL", help="poll this server for vLLM's metrics")
     group.add_argument(
-        "--selector", metavar="""'namespace="llm"'""", help="labels of the fleet's vLLM series"
+        "--prometheus", dest="url", metavar="URL", help="poll this server for the engines' metrics"
     )
+    group.add_argument("--selector", metavar="""'namespace="llm"'""", help="labels of the fleet's engines")
     group.add_argument(
         "--query",
         dest="queries",
@@ -50,8 +50,14 @@ def add_prometheus(parser: ArgumentParser, *, new: bool) -> None:
         help=f"read from this long ago (default for a new server: {CYCLES_BACKFILLED} whole cycles)",
     )
     login = group.add_mutually_exclusive_group()
+    login.add_argument(
+        "--prometheus-token-file",
+        dest="token",
+        type=_token_and_path,
+        metavar="FILE",
+        help="a bearer token, read again at each poll; each of these three files may be - for standard input",
+    )
     for within, kind, name, meaning in (
-        (login, "token", "token", "a bearer token; each of these three files may be - for standard input"),
         (login, "basic", "basic", "USER:PASSWORD"),
         (group, "header", "header_lines", "one header a line, like X-Scope-OrgID: team"),
     ):
@@ -66,8 +72,14 @@ def add_prometheus(parser: ArgumentParser, *, new: bool) -> None:
         group.add_argument("--no-prometheus", action="store_true", help="stop polling, and keep the data")
 
 
+def _token_and_path(name: str) -> tuple[str, str]:
+    return common.text_file(name), token_file.lasting_path(name)
+
+
 def connection_from(options: dict[str, Any], fleet: Fleet) -> PrometheusFlags | None:
     """Tests the requested settings for the fleet as it will be. Returns None if none is requested."""
+    token, path = options["token"] or (None, "")
+    options = options | {"token": token, "token_path": path}
     requested = PrometheusSettings(**{each.name: options[each.name] for each in fields(PrometheusSettings)})
     any_given, before = requested != PrometheusSettings(queries=[]), connection.source_of(fleet)
     if options["no_prometheus"]:
@@ -80,6 +92,8 @@ def connection_from(options: dict[str, Any], fleet: Fleet) -> PrometheusFlags | 
     sentences = []
     if before and before.headers.keys() - source.headers.keys() and not requested.no_credentials:
         sentences.append("The credentials were for the old address, and are forgotten.")
+    if path:
+        sentences.append(f"The token is read again from {path} at each poll, by `up` or `control`.")
     findings, replicas = check_connection(source)
     sentences += findings
     sentences.append(f"While `up` runs, it is read from {source.polled_until:%d %b %H:%M} UTC onward.")

@@ -8,6 +8,7 @@ from django.shortcuts import render
 from fleetops.dashboards.alerts import all_alerts
 from fleetops.dashboards.charts.fleet_charts import FleetCharts
 from fleetops.dashboards.charts.layout import chart_context
+from fleetops.dashboards.charts.observed import observed_window
 from fleetops.dashboards.charts.panels import panel_csv
 from fleetops.dashboards.charts.window import Window
 from fleetops.dashboards.remediation import ceiling_options
@@ -37,7 +38,10 @@ def overview(request: HttpRequest) -> HttpResponse:
 
 @dashboard_view
 def fleet_page(request: HttpRequest, name: str) -> HttpResponse:
-    fleet, window = live_fleet(request, name), Window.from_query(request.GET)
+    fleet = live_fleet(request, name)
+    window = (
+        Window.from_query(request.GET) if fleet.backend.metered_here else observed_window(fleet, request.GET)
+    )
     site, at_ceiling = SiteSnapshot([fleet]), Alert.CEILING in fleet.alerts
     [state] = site.fleets
     context = base.fleet_context(request, fleet) | {

@@ -67,6 +67,7 @@ def advise(
         assumptions=[*inputs.assumptions, *assumed],
         evidence=list(inputs.facts.evidence),
         curves=curves_of(simulator, results, inputs.facts.time_zone),
+        lower_bound=inputs.trace.lower_bound_share > 0,
     )
 
 

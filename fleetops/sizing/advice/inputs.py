@@ -62,8 +62,8 @@ def inputs_of(trace: Trace, options: AdviceOptions, facts: FleetFacts) -> Advice
         slots = ASSUMED_SLOTS
         assumed.append(f"A replica serves {slots} requests at once (--slots).")
     elif not options.slots:
-        whose = "fleet is configured" if facts.slots else "profile recommends"
-        sources.append(f"A replica serves {slots} at once, as the {whose} (--slots).")
+        whose = "was stated or learned" if facts.slots else "the profile recommends"
+        sources.append(f"A replica serves {slots} at once, as {whose} (--slots).")
     model = _replica_model(trace, options, facts, slots, assumed, sources)
     target_s = options.queue_target_s or facts.queue_target_s
     if not target_s:

@@ -8,6 +8,9 @@ from fleetops.fleets.proposals import MAX_REPLICAS, Proposal
 from fleetops.sizing.advice.inputs import WHOLE_CYCLE
 from fleetops.sizing.advice.results import Advice, Option, Plan
 
+LOWER_BOUND = (
+    "More replicas may be needed: demand is a lower bound, since callers who left a queue were not counted."
+)
 NAMES = {
     Plan.PRESENT: "Present size",
     Plan.FIXED: "Best fixed",
@@ -61,7 +64,8 @@ def sentence(advice: Advice) -> str:
     text, caveats = _recommendation(advice), ["less than a cycle of traffic"] if caution(advice) else []
     if _model_was_assumed(advice):
         caveats.append("the assumptions listed")
-    return f"{text}, based on {' and '.join(caveats)}." if caveats else f"{text}."
+    text += f", based on {' and '.join(caveats)}." if caveats else "."
+    return f"{text} {LOWER_BOUND}" if advice.lower_bound else text
 
 
 def proposal(advice: Advice, option: Option) -> Proposal:
@@ -76,6 +80,8 @@ def proposal(advice: Advice, option: Option) -> Proposal:
         why += " That is less than a cycle."
     if _model_was_assumed(advice):
         why += " Some of the simulation's inputs were assumed."
+    if advice.lower_bound:
+        why += f" {LOWER_BOUND}"
     others = {each.size: each for each in advice.options if each.size != option.size}
     return Proposal(
         option.floor,

@@ -93,6 +93,8 @@ class Advice:
     curves: Curves
     # The id that a decision cites. It is empty for advice on a file, which is not stored.
     id: str = ""
+    # Whether some of the traffic's demand is only a lower bound, so that the sizes are too.
+    lower_bound: bool = False
 
     def option(self, plan: Plan) -> Option | None:
         return next((each for each in self.options if each.plan == plan), None)

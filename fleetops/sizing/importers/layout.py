@@ -14,7 +14,7 @@ from fleetops.sizing.importers.timestamps import column_named
 from fleetops.sizing.traffic.trace import Floats, Gauge
 
 TOKENS = {Gauge.PROMPT_TOKENS, Gauge.OUTPUT_TOKENS}
-DURATIONS = {Gauge.QUEUE_TIME, Gauge.SERVICE_TIME, Gauge.LATENCY}
+DURATIONS = {Gauge.QUEUE_TIME, Gauge.SERVICE_TIME, Gauge.LATENCY, Gauge.TTFT, Gauge.ITL}
 # These add up over servers; the other gauges are averaged.
 TOTALS = {Gauge.READY, Gauge.RUNNING, Gauge.QUEUED}
 Means = tuple[str | None, Kind]

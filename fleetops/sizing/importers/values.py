@@ -7,7 +7,7 @@ from fleetops.sizing.importers.hints import UNITS_S, Hints, Kind, TrafficKind
 from fleetops.sizing.importers.layout import DURATIONS, TOKENS
 from fleetops.sizing.importers.numbers import Numbers, unit_in
 from fleetops.sizing.importers.rows import Rows, listed
-from fleetops.sizing.traffic.trace import Floats, Gauge
+from fleetops.sizing.traffic.trace import SHARES, Floats, Gauge
 
 # A usual latency below the first can only be in seconds, and one above the second in milliseconds.
 SURELY_S, SURELY_MS = 30, 600
@@ -28,7 +28,7 @@ class Values:
             unit_s = stated_unit_s(rows, name) or 1
         whole = kind in TOKENS or kind in (TrafficKind.COUNT, TrafficKind.COUNTER)
         values = self.numbers.read(rows, name, unit_s=unit_s, whole=whole)
-        wrong = (values < 0) | (values > (1 if kind is Gauge.LATE_SHARE else LARGEST))
+        wrong = (values < 0) | (values > (1 if kind in SHARES else LARGEST))
         # Many logs write -1 for what they do not know.
         if isinstance(kind, Gauge):
             unknown = values == -(unit_s or 1)

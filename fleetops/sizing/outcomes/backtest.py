@@ -49,6 +49,9 @@ def backtest(fleet: Fleet, decision: Decision, predicted: OutcomeFigures, activi
         system, work_before = advice.system, advice.mean_work
     else:
         inputs = inputs_for(fleet, AdviceOptions(), decision.entry.time)
+        if not inputs.facts.slots:
+            # A replay would rest on an assumed capacity.
+            return Backtest()
         before = Workload(inputs.trace, inputs.fleet_model.pace)
         system, work_before = inputs.fleet_model, before.mean_work
     system = replace(system, queue_target_s=decision.queue_target_s)

@@ -27,9 +27,17 @@ from fleetops.sizing.outcomes.verdict import (
     judge,
 )
 from fleetops.sizing.performance.config_changes import CAPACITY_FIELDS, last_replica_change
-from fleetops.sizing.shapes.figures import COVERAGE, ESTIMATE_NOTE, clock_times, demand_is_in_requests
+from fleetops.sizing.shapes.figures import (
+    COVERAGE,
+    ESTIMATE_NOTE,
+    clock_times,
+    demand_is_in_requests,
+    lower_bound_figures,
+    queue_notes,
+)
 from fleetops.sizing.traffic.activity import Activity, WeightedSum, activity_of
 from fleetops.sizing.traffic.trace import Floats, Trace
+from serving.policy.scaling import ERROR_BUDGET
 
 # A new size gets this many seconds to take effect, or this share of the period if that is less.
 SETTLING_S, SETTLING_SHARE = 300, 0.2
@@ -49,6 +57,7 @@ CAUSES = {
     MissCause.SIZE: "The fleet did not run at the size that was decided.",
 }
 OVERSIZED = "The fleet ran on more replicas than were decided, so the decided size was not tried."
+UNCOUNTED = "The target was kept for the requests that were counted, but it may not have been for all."
 INTERRUPTED = "The figures leave out the time in which other decisions interrupted it."
 
 
@@ -98,6 +107,8 @@ def finding_for(fleet: Fleet, decision: Decision, period: Cycle) -> Finding | No
     actual = _actual(activity)
     ready = activity.ready.mean if activity.covers(activity.ready, MIN_COVERAGE) else None
     result, text = conclusion(decision, predicted, actual, ready)
+    if result.target_kept and _may_hide_a_miss(activity):
+        result, text = VerdictResult(), UNCOUNTED
     if share < MIN_COVERAGE:
         short = f"It was in force for only {share:.0%} of the time to be checked"
         if _missed_beyond_recovery(predicted, actual, share):
@@ -115,6 +126,7 @@ def finding_for(fleet: Fleet, decision: Decision, period: Cycle) -> Finding | No
         # Mean queue times show that the target was missed, but not by how much.
         cause = MissCause.TRAFFIC
     sentences = [text, CAUSES[cause] if cause else "", ESTIMATE_NOTE if activity.late_is_estimated else ""]
+    sentences += queue_notes(activity)
     if len(spans) > 1:
         sentences.append(INTERRUPTED)
     details: dict[str, Any] = {"window": stated(window), "source": activity.source}
@@ -197,6 +209,11 @@ def _actual(activity: Activity) -> OutcomeFigures:
     return OutcomeFigures(replicas and round(replicas, 2), within and within_percent(within))
 
 
+def _may_hide_a_miss(activity: Activity) -> bool:
+    """Whether requests were late for long enough, while callers went uncounted, to have missed the target."""
+    return min(activity.trace.lower_bound_share, activity.late_time.mean or 0) > ERROR_BUDGET
+
+
 def _missed_beyond_recovery(predicted: OutcomeFigures, actual: OutcomeFigures, share: float) -> bool:
     """Whether the rest of the period could not have met the target. Bad decisions are replaced soonest."""
     if actual.within_percent is None:
@@ -225,6 +242,7 @@ def _supporting_figures(
 ) -> dict[str, Any]:
     columns = {"predicted": predicted, "replayed": replay.replayed, "actual": actual}
     figures = [Figure(COVERAGE, min(100, round(100 * coverage, 1)), "%", activity.source)]
+    figures += lower_bound_figures(activity)
     if replay.work_percent is not None:
         figures.append(Figure("Work, against the traffic before", replay.work_percent, "%", activity.source))
     lines = {

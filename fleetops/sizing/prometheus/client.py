@@ -3,9 +3,10 @@
 import json
 import logging
 import math
+import re
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -29,6 +30,7 @@ MAX_POINTS = 10_000
 MAX_VALUE = 1e30
 # A warning that begins so is about the query. Any other says that a source of data failed.
 QUERY_ANNOTATIONS = ("PromQL info", "PromQL warning")
+NAME = "__name__"
 # The labels that tell apart two Prometheus servers that scrape the same targets.
 HA_LABELS = ("prometheus_replica", "__replica__")
 UNTRUSTED = "Prometheus's certificate is not trusted. Set SSL_CERT_FILE to its CA's file, also for `up`."
@@ -74,7 +76,7 @@ class PrometheusClient:
         self._deadline = time.monotonic() + POLL_TIMEOUT_S
 
     def query(self, query: str, moment: float) -> list[TimeSeries]:
-        """For vLLM's and Kubernetes' metrics. They have no `replica` label, so that too marks a copy."""
+        """For engines' and Kubernetes' metrics. They have no `replica` label, so that too marks a copy."""
         return _deduplicated(self._request("query", query=query, time=str(moment)), (*HA_LABELS, "replica"))
 
     def scraped(self, selection: str, since: float, until: float) -> list[TimeSeries]:
@@ -165,13 +167,23 @@ def matcher(label: str, value: str, operator: str = "=") -> str:
     return f"{label}{operator}{json.dumps(value, ensure_ascii=False)}"
 
 
+def one_of(label: str, values: Iterable[str]) -> str:
+    return matcher(label, "|".join(map(re.escape, sorted(values))), "=~")
+
+
+def underscored(metric: str) -> str:
+    return metric.replace(":", "_")
+
+
 def _to_time_series(series: _Series) -> TimeSeries:
     points = [series.value] if series.value else series.values
     times = np.fromiter((moment for moment, _ in points), float, len(points))
     values = np.fromiter((float(value) for _, value in points), float, len(points))
     usable = (abs(values) < MAX_VALUE) & (abs(times) < MAX_VALUE)
     times, firsts = np.unique(times[usable], return_index=True)
-    return TimeSeries(series.metric, times, values[usable][firsts])
+    # Both spellings of a name are one series.
+    labels = {key: underscored(value) if key == NAME else value for key, value in series.metric.items()}
+    return TimeSeries(labels, times, values[usable][firsts])
 
 
 def _deduplicated(found: Sequence[TimeSeries], ha_labels: Sequence[str]) -> list[TimeSeries]:

@@ -14,9 +14,10 @@ from fleetops.errors import Refusal
 from fleetops.fleets.models import Alert, Fleet
 from fleetops.sizing.cycles import cycle_at
 from fleetops.sizing.models import Prometheus
-from fleetops.sizing.prometheus import vllm
+from fleetops.sizing.prometheus import engines, token_file
 from fleetops.sizing.prometheus.client import PrometheusClient, TimeSeries, matcher, open_client
-from fleetops.sizing.prometheus.intervals import KINDS, REQUESTS, reads_vllm, values_of
+from fleetops.sizing.prometheus.gateways import find_gateways
+from fleetops.sizing.prometheus.intervals import KINDS, REQUESTS, reads_engines, values_of
 from fleetops.sizing.prometheus.scrapes import MARGIN_S
 from fleetops.sizing.traffic.trace import Gauge
 
@@ -37,10 +38,12 @@ class PrometheusSettings:
 
     url: str | None = None
     selector: str | None = None
-    # Each is [KIND=]EXPRESSION. An empty expression resets that kind to vLLM's metrics.
+    # Each is [KIND=]EXPRESSION. An empty expression resets that kind to the engine's metrics.
     queries: Sequence[str] = ()
     backfill: timedelta | None = None
     token: str | None = None
+    # Where the token can be read again, if anywhere.
+    token_path: str = ""
     basic: str | None = None
     header_lines: str | None = None
     no_credentials: bool = False
@@ -65,9 +68,12 @@ def build_source(fleet: Fleet, requested: PrometheusSettings) -> Prometheus:
     source.fleet = fleet
     url = source.url if requested.url is None else _checked_url(requested.url)
     if requested.no_credentials or urlsplit(url)[:2] != urlsplit(source.url)[:2]:
-        source.headers = {}
+        source.headers, source.token_file = {}, ""
     source.url = url
-    source.headers |= _headers_in(requested)
+    source.headers |= (headers := _headers_in(requested))
+    if "authorization" in headers:
+        source.token_file = requested.token_path
+    refresh_token(source)
     if requested.selector is not None:
         source.selector = _checked_selector(requested.selector)
     queries = source.queries | dict(map(_checked_query, requested.queries))
@@ -79,7 +85,18 @@ def build_source(fleet: Fleet, requested: PrometheusSettings) -> Prometheus:
     return source
 
 
+def refresh_token(source: Prometheus) -> bool:
+    """Takes the token from its file. If that cannot be read, it keeps the last one and returns False."""
+    if source.token_file and (header := token_file.read_bearer(source.token_file)):
+        source.headers = source.headers | {"authorization": header}
+        return True
+    return not source.token_file
+
+
 def connect(fleet: Fleet, source: Prometheus) -> None:
+    if (before := source_of(fleet)) and before.selector != source.selector:
+        # It was learned from other replicas.
+        Fleet.objects.filter(id=fleet.id).update(learned_slots=0)
     source.fleet, source.due_at = fleet, timezone.now()
     source.save()
     fleet.alert(Alert.CANNOT_POLL, "")
@@ -143,10 +160,9 @@ def _headers_in(requested: PrometheusSettings) -> dict[str, str]:
                 raise Refusal("--prometheus-header-file must have lines like `X-Scope-OrgID: team`.")
             headers[header[1].lower()] = header[2]
     if requested.token is not None:
-        token = requested.token.strip().removeprefix("Bearer ")
-        if not re.fullmatch(f"[!-~]{{1,{MAX_LENGTH}}}", token):
+        if not (bearer := token_file.bearer(requested.token)):
             raise Refusal("--prometheus-token-file must contain the token alone: one word, in ASCII.")
-        headers["authorization"] = f"Bearer {token}"
+        headers["authorization"] = bearer
     if requested.basic is not None:
         pair = requested.basic.strip("\r\n")
         if ":" not in pair or not pair.isprintable() or len(pair) > MAX_LENGTH:
@@ -156,12 +172,12 @@ def _headers_in(requested: PrometheusSettings) -> dict[str, str]:
 
 
 def check_connection(source: Prometheus) -> tuple[list[str], int]:
-    """Returns sentences on what the server has, and the number of vLLM replicas when any was last seen."""
+    """Returns sentences on what the server has, and the number of replicas when any was last seen."""
     now = int(timezone.now().timestamp())
     with open_client(source.url, source.headers) as server:
         of_queries = [_try_query(server, kind, query, now) for kind, query in source.queries.items()]
-        of_vllm, replicas = _try_vllm(server, source, now) if reads_vllm(source) else ([], 0)
-    return of_vllm + of_queries, replicas
+        of_engines, replicas = _try_engines(server, source, now) if reads_engines(source) else ([], 0)
+    return of_engines + of_queries, replicas
 
 
 def _try_query(server: PrometheusClient, kind: str, query: str, now: int) -> str:
@@ -176,35 +192,56 @@ def _try_query(server: PrometheusClient, kind: str, query: str, now: int) -> str
     raise Refusal(f"The --query for {kind} gives no figure in the last 7 days. Check its names and labels.")
 
 
-def _try_vllm(server: PrometheusClient, source: Prometheus, now: int) -> tuple[list[str], int]:
+def _try_engines(server: PrometheusClient, source: Prometheus, now: int) -> tuple[list[str], int]:
     if not (running := _latest(server, source.selector, now)):
         if source.selector and (others := _latest(server, "", now)):
-            labels = (label for label in ("namespace", "job", vllm.MODEL) if label in others[0].labels)
-            available = "; ".join(_listed(label, vllm.grouped(others, label)) for label in labels)
-            raise Refusal(f"No series of vLLM matches --selector {source.selector}. There are: {available}.")
+            labels = (label for label in ("namespace", "job", engines.MODEL) if label in others[0].labels)
+            available = "; ".join(_listed(label, engines.grouped(others, label)) for label in labels)
+            raise Refusal(f"No engine's series matches --selector {source.selector}. There are: {available}.")
         raise Refusal(
-            f"Prometheus has no {vllm.RUNNING} from the last 7 days. Make it scrape vLLM. For another "
-            "server, give --query EXPR for its requests a second, and no --selector."
+            "Prometheus has no metrics of vLLM, SGLang or llama.cpp from the last 7 days. SGLang needs "
+            "--enable-metrics, and llama.cpp --metrics. For another server, give --query EXPR for its "
+            "requests a second, and no --selector."
         )
-    models = vllm.grouped(running, vllm.MODEL)
-    if len(models) > 1 and not vllm.names_models(source.selector):
-        raise _ambiguous_selector("That would mix several models", source, vllm.MODEL, models)
-    for instance, series in vllm.grouped(running, "instance").items():
-        if instance and len(jobs := vllm.grouped(series, "job")) > 1:
+    models = engines.grouped(running, engines.MODEL)
+    if len(models) > 1 and not engines.names_models(source.selector):
+        raise _ambiguous_selector("That would mix several models", source, engines.MODEL, models)
+    for instance, series in engines.grouped(running, "instance").items():
+        if instance and len(jobs := engines.grouped(series, "job")) > 1:
             raise _ambiguous_selector(f"{instance} is scraped twice, so counts twice", source, "job", jobs)
-    count = len(vllm.replicas_in(running))
+    count = len(engines.replicas_in(running))
     noun = "replica" if count == 1 else "replicas"
-    sentences = [f"Prometheus has {count} {noun} of {', '.join(sorted(models)) or 'vLLM'}."]
-    if len(namespaces := vllm.grouped(running, "namespace")) > 1:
+    found = [engine for engine, _ in engines.by_engine(running)]
+    served = sorted(filter(None, models)) or [each.name for each in found]
+    sentences = [f"Prometheus has {count} {noun} of {', '.join(served)}."]
+    if len(namespaces := engines.grouped(running, "namespace")) > 1:
         listed = _listed("namespace", namespaces)
         sentences.append(f"They count as one fleet, unless --selector chooses one of: {listed}.")
+    if REQUESTS not in source.queries:
+        sentences += _try_gateways(server, running, now)
+        sentences += [
+            f"{each.name} counts no requests, so there will be no shapes or advice until you give --query "
+            "for the requests a second at its proxy, with a --selector for its replicas."
+            for each in found
+            if not each.finished
+        ]
     return sentences, count
 
 
+def _try_gateways(server: PrometheusClient, running: list[TimeSeries], now: int) -> list[str]:
+    gateways, others = find_gateways(lambda selection: server.query(selection, now), running)
+    if not gateways:
+        return []
+    name = gateways[0].gateway.name
+    if others:
+        return [f"The {name}'s count is not used, since it includes replicas that --selector leaves out."]
+    return [f"Requests are also counted at the {name}, by {gateways[0].gateway.requests}."]
+
+
 def _latest(server: PrometheusClient, selector: str, now: int) -> list[TimeSeries]:
-    selected = vllm.selection(vllm.RUNNING, selector)
+    selected = engines.selection(engines.RUNNING, selector)
     tries = (selected, *(f"last_over_time({selected}[{span_s}s])" for span_s in (3600, 86400, LOOKBACK_S)))
-    return next(filter(None, (server.query(query, now) for query in tries)), [])
+    return next(filter(None, (engines.without_repeats(server.query(query, now)) for query in tries)), [])
 
 
 def _ambiguous_selector(cause: str, source: Prometheus, label: str, values: Iterable[str]) -> Refusal:

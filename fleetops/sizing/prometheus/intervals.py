@@ -1,4 +1,4 @@
-"""Reads the next interval of a fleet's metrics from its Prometheus, with vLLM's names or any `--query`."""
+"""Reads the next interval of a fleet's metrics from its Prometheus, by the engines' names or a `--query`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,16 +9,17 @@ import numpy as np
 
 from fleetops.sizing.decided import decided_at
 from fleetops.sizing.models import Prometheus
-from fleetops.sizing.prometheus import vllm
+from fleetops.sizing.prometheus import engines
 from fleetops.sizing.prometheus.client import MAX_POINTS, PrometheusClient, PrometheusError
+from fleetops.sizing.prometheus.readings import read_engines
 from fleetops.sizing.prometheus.scrapes import MARGIN_S, SCRAPES_UNTIL_GONE, Grid, interval_of
 from fleetops.sizing.traffic.stored_starts import Origin, stored_starts
-from fleetops.sizing.traffic.trace import COUNTS, Floats, Gauge, Trace
+from fleetops.sizing.traffic.trace import COUNTS, SHARES, Floats, Gauge, Trace
 
 STEPS_S = (1, 2, 5, 10, 15, 30, 60, 120, 300)
 MAX_INTERVAL_S = 6 * 3600
-# For one metric. An interval reads about sixteen times as many in all.
-SAMPLES_PER_INTERVAL = 30_000
+# For one metric. An interval reads about thirty times as many in all.
+SAMPLES_PER_INTERVAL = 20_000
 # Each poll rereads this many polls' time, for samples that arrived late by remote write.
 REREAD_POLLS = 5
 STALE_AFTER_POLLS = 10
@@ -51,8 +52,8 @@ def stale_before(source: Prometheus, now: datetime) -> datetime:
     return now - STALE_AFTER_POLLS * timedelta(seconds=period_s(source))
 
 
-def reads_vllm(source: Prometheus) -> bool:
-    # With a custom query for requests and no selector, any vLLM series may be another fleet's.
+def reads_engines(source: Prometheus) -> bool:
+    # With a custom query for requests and no selector, any engine's series may be another fleet's.
     return bool(source.selector) or REQUESTS not in source.queries
 
 
@@ -61,16 +62,17 @@ def next_interval(server: PrometheusClient, source: Prometheus, now: float) -> P
     since, finest_s = source.polled_until.timestamp(), min(15, source.fleet.cycle_s / 240)
     span_s, running = float(min(MAX_INTERVAL_S, MAX_POINTS * _step_for(finest_s))), []
     reread_s = REREAD_POLLS * period_s(source) if now - since <= MARGIN_S else 0
-    if reads_vllm(source):
-        selected = vllm.selection(vllm.RUNNING, source.selector)
+    if reads_engines(source):
         if now - since > MARGIN_S:
-            counted = server.query(f"sum(count_over_time({selected}[{span_s:.0f}s]))", since + span_s)
+            names = engines.spellings(*engines.RUNNING)
+            samples = (f"count_over_time({name}{{{source.selector}}}[{span_s:.0f}s])" for name in names)
+            counted = server.query(f"sum({' or '.join(samples)})", since + span_s)
             span_s = max(
                 MARGIN_S, span_s * min(1, SAMPLES_PER_INTERVAL / (counted[0].values[0] if counted else 1))
             )
-        running = server.scraped(
-            selected, since - reread_s - 2 * MARGIN_S, min(now, since + span_s + MARGIN_S)
-        )
+        window = since - reread_s - 2 * MARGIN_S, min(now, since + span_s + MARGIN_S)
+        selected = engines.selection(engines.RUNNING, source.selector)
+        running = engines.without_repeats(server.scraped(selected, *window))
     scrape_s = interval_of(running) if running else finest_s
     step_s = _step_for(max(finest_s, scrape_s))
     # A step is read only after the scrape that follows its end has arrived.
@@ -80,19 +82,38 @@ def next_interval(server: PrometheusClient, source: Prometheus, now: float) -> P
         return None
     series, mixed = dict[str, Floats](), False
     if running:
-        metrics = vllm.VllmMetrics(server, source.selector, Grid(edges, scrape_s), running)
-        series, mixed = metrics.series(decided_at(source.fleet, edges[:-1]).target_s), metrics.mixed[-1]
+        grid, fleet = Grid(edges, scrape_s), source.fleet
+        found = read_engines(
+            server, source.selector, grid, running, lambda at: decided_at(fleet, at).target_s
+        )
+        series, mixed = found.series, found.mixed
     for kind, query in source.queries.items():
         if kind == Gauge.COLD_START:
             values = starts_of(server, query, edges, partial(_last_start_s, source, edges[0]))
         else:
             values = values_of(server, kind, query, edges)
         series |= {COUNTS: values * step_s} if kind == REQUESTS else {kind: values}
+    if Gauge.QUEUED in series and Gauge.LOWER_BOUND not in source.queries:
+        series[Gauge.LOWER_BOUND] = _lower_bound(source.queries, series)
     counts = series.pop(COUNTS, np.full(len(edges) - 1, np.nan))
     trace = Trace(
         float(edges[0]), step_s, counts, gauges={Gauge(name): each for name, each in series.items()}
     )
-    return PolledInterval(trace, caught_up=since + span_s >= horizon, mixed=bool(mixed))
+    return PolledInterval(trace, caught_up=since + span_s >= horizon, mixed=mixed)
+
+
+def _lower_bound(queries: dict[str, str], series: dict[str, Floats]) -> Floats:
+    """Returns where demand is a lower bound, given what the queries have replaced."""
+    queued = series[Gauge.QUEUED]
+    of_engines = series.get(Gauge.LOWER_BOUND, 0 * queued)
+    stands = np.fmax(of_engines, np.where(np.isnan(queued), np.nan, queued >= 1))
+    if REQUESTS not in queries:
+        # A queue that a query gives may be in front of the engines.
+        return stands if Gauge.QUEUED in queries else of_engines
+    finished = engines.spellings(*(each.finished for each in engines.ENGINES if each.finished))
+    # With no times, a request's length follows from the requests that run, so demand is only what ran.
+    timed = any(np.isfinite(series.get(each, np.nan)).any() for each in (Gauge.SERVICE_TIME, Gauge.LATENCY))
+    return stands if not timed or any(name in queries[REQUESTS] for name in finished) else 0 * stands
 
 
 def _last_start_s(source: Prometheus, before: float) -> float:
@@ -137,6 +158,6 @@ def _at_edges(server: PrometheusClient, kind: str, query: str, edges: Floats) ->
             f"The query for {kind} gives several series, which cannot be added. Make it give one."
         )
     values = np.where((terms > 0) & (totals >= 0), totals, np.nan)
-    if kind == Gauge.LATE_SHARE and (values > 1.001).any():
+    if kind in SHARES and (values > 1.001).any():
         raise PrometheusError(f"The query for {kind} gives more than 1. It is a share, and not a percentage.")
     return values

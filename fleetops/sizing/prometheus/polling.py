@@ -15,6 +15,7 @@ from fleetops.record import log
 from fleetops.sizing.models import Prometheus
 from fleetops.sizing.observed import check_size
 from fleetops.sizing.prometheus.client import POLL_TIMEOUT_S, PrometheusError, open_client
+from fleetops.sizing.prometheus.connection import refresh_token
 from fleetops.sizing.prometheus.intervals import (
     PolledInterval,
     next_interval,
@@ -32,8 +33,11 @@ logger = logging.getLogger(__name__)
 BUDGET_S = 10
 # Longer than any poll. Otherwise a second worker would take over a slow one, and neither would finish.
 LEASE = timedelta(seconds=2 * POLL_TIMEOUT_S)
+# A replica's capacity is the median of the last steps in which one was full.
+FULL_STEPS = 20
 WILL_CATCH_UP = "The missed time will be read later."
 UNEXPECTED_ERROR = "Its figures could not be read. The site's log has the cause."
+NO_TOKEN = "The token's file cannot be read on the host that polls, so the last token was sent."
 MIXED = "The selector matches several models, so nothing is stored. Add model_name to --selector."
 NO_DATA = "Prometheus answers, but has had no traffic figures for a while. Check its targets, and --selector."
 
@@ -86,12 +90,16 @@ def _poll(source: Prometheus) -> None:
     # `fleet set` changes due_at, so a result that was read with the old settings is dropped.
     unchanged = Prometheus.objects.filter(pk=source.pk, due_at=source.due_at)
     unchanged = unchanged.exclude(fleet__in=Fleet.objects.metered())
+    headers, has_token = source.headers, refresh_token(source)
+    if source.headers != headers:
+        unchanged.update(headers=source.headers)
     try:
         with open_client(source.url, source.headers) as server:
             interval = next_interval(server, source, timezone.now().timestamp())
     except PrometheusError as error:
         if unchanged.update(due_at=_next_due(source)):
-            source.fleet.alert(Alert.CANNOT_POLL, f"{error.summary} {WILL_CATCH_UP}")
+            cause = error.summary if has_token else f"{error.summary} {NO_TOKEN}"
+            source.fleet.alert(Alert.CANNOT_POLL, f"{cause} {WILL_CATCH_UP}")
         return
     if interval is None or not unchanged.exists():
         unchanged.update(due_at=_next_due(source))
@@ -99,11 +107,22 @@ def _poll(source: Prometheus) -> None:
     if _is_backfilling(source):
         _reset_cold_start_progress(source.fleet)
     store.store(source.fleet, _erase_missing_starts(source.fleet, interval.trace))
+    _learn_slots(source.fleet, interval.trace)
     due_at = _next_due(source) if interval.caught_up else timezone.now()
     unchanged.update(polled_until=interval.trace.period[1], due_at=due_at)
     source.fleet.alert(Alert.CANNOT_POLL, _alert_for(source, interval) if interval.caught_up else "")
     if interval.caught_up:
         check_size(source.fleet)
+
+
+def _learn_slots(fleet: Fleet, trace: Trace) -> None:
+    slots, ready = trace.gauge(Gauge.SLOTS), trace.gauge(Gauge.READY)
+    full = np.flatnonzero(slots > 0)[-FULL_STEPS:]
+    if learned := np.median(slots[full]) if len(full) else fleet.learned_slots:
+        # Replicas that have since run more, with none full, have more room than they had.
+        since = (trace.gauge(Gauge.RUNNING) / np.where(ready >= 1, ready, np.nan))[full.max(initial=-1) + 1 :]
+        learned = max(1, round(np.nanmax(since, initial=learned)))
+        Fleet.objects.filter(id=fleet.id).update(learned_slots=learned)
 
 
 def _is_backfilling(source: Prometheus) -> bool:
@@ -121,7 +140,7 @@ def _next_due(source: Prometheus) -> datetime:
 def _alert_for(source: Prometheus, interval: PolledInterval) -> str:
     if interval.mixed:
         return MIXED
-    known = store.extent(source.fleet)
+    known = store.extent(source.fleet, or_replicas=True)
     if known and known[1] > stale_before(source, timezone.now()):
         return ""
     # A fleet that has scaled to zero has no series.

@@ -5,9 +5,10 @@ ends of a replica's life. These sums are exact for any scrape interval.
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fleetops.sizing.prometheus.client import TimeSeries
 from fleetops.sizing.traffic.trace import Floats
@@ -30,6 +31,10 @@ class Grid:
     edges: Floats
     scrape_s: float
 
+    def widened(self, steps: int) -> "Grid":
+        step_s = self.edges[1] - self.edges[0]
+        return replace(self, edges=self.edges[0] + step_s * np.arange(-steps, len(self.edges) + steps))
+
     def stretches(self, samples: TimeSeries) -> Floats:
         """Returns the first and last scrape time of each unbroken stretch of a series."""
         breaks = np.flatnonzero(self._unbroken(samples) == 0)
@@ -50,6 +55,18 @@ class Grid:
                     is_present[first:last] = True
             total += is_present
         return total.reshape(len(self.edges) - 1, -1)
+
+    def seen(self, series: Sequence[TimeSeries]) -> NDArray[np.bool_]:
+        """Returns whether any of the series was there in each step."""
+        return np.asarray(self.present([series]).any(axis=1))
+
+    def during(self, samples: TimeSeries, others: Iterable[TimeSeries]) -> TimeSeries:
+        """Keeps the samples from the time in which any of the others was scraped."""
+        kept = np.zeros(len(samples.times), bool)
+        for each in others:
+            for first, last in self.stretches(each) + np.array([-0.5, 0.5]) * self.scrape_s:
+                kept |= (first <= samples.times) & (samples.times <= last)
+        return replace(samples, times=samples.times[kept], values=samples.values[kept])
 
     def increase(self, counters: Iterable[TimeSeries]) -> Floats:
         total = np.zeros(len(self.edges) - 1)

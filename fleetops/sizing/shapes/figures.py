@@ -8,12 +8,12 @@ from zoneinfo import ZoneInfo
 import numpy as np
 
 from fleetops.fleets.models import DAY_S, Fleet
-from fleetops.record.figures import Chart, Figure, Series, at_level
+from fleetops.record.figures import LOWER_BOUND, Chart, Figure, Series, at_level
 from fleetops.sizing.advice.advisor import within_percent
 from fleetops.sizing.advice.results import points
 from fleetops.sizing.shapes.baselines import Baseline
 from fleetops.sizing.traffic.activity import Activity
-from fleetops.sizing.traffic.trace import Floats
+from fleetops.sizing.traffic.trace import Floats, Gauge
 
 # The plateau is the level that demand is at or above for this share of the cycle.
 PLATEAU_SHARE = 0.25
@@ -23,6 +23,14 @@ NO_SERVICE_TIME = "How long requests take is not known, so demand is counted in 
 NO_CAPACITY = (
     "No replica was seen full and the fleet states no slots, so a replica's capacity is not known, "
     "and demand is counted in requests."
+)
+LOWER_BOUND_NOTE = (
+    "Demand is a lower bound: at times a queue stood, and the callers who left it were not counted. "
+    "The share within the target leaves them out too."
+)
+RETRIES_NOTE = (
+    "While a queue stood, each retry counted as another request, and requests that were cut off may have "
+    "been longer than those that were timed."
 )
 PER_MINUTE = "requests a minute"
 
@@ -45,6 +53,18 @@ def demand_is_in_requests(activity: Activity) -> bool:
     ) > 0
 
 
+def queue_notes(activity: Activity) -> list[str]:
+    """Says what a queue in another system hides from the figures."""
+    if activity.trace.lower_bound_share:
+        return [LOWER_BOUND_NOTE]
+    return [RETRIES_NOTE] if (activity.trace.gauge(Gauge.QUEUED) >= 1).any() else []
+
+
+def lower_bound_figures(activity: Activity) -> list[Figure]:
+    share = activity.trace.lower_bound_share
+    return [Figure(LOWER_BOUND, float(f"{100 * share:.3g}"), "%", activity.source)] if share else []
+
+
 def text_of(activity: Activity, baseline: Baseline | None) -> str:
     sentences = [
         "Demand is all the work that arrived, whether it was served, queued or refused.",
@@ -59,7 +79,7 @@ def text_of(activity: Activity, baseline: Baseline | None) -> str:
         sentences.append("100% is the peak of this cycle, since too few others can be compared with it.")
     if activity.late_is_estimated:
         sentences.append(ESTIMATE_NOTE)
-    return " ".join(sentences)
+    return " ".join([*sentences, *queue_notes(activity)])
 
 
 def figures_of(fleet: Fleet, activity: Activity, level: str, baseline: Baseline | None) -> dict[str, Any]:
@@ -86,6 +106,7 @@ def figures_of(fleet: Fleet, activity: Activity, level: str, baseline: Baseline 
 
     for name, share in (("Peak", 0), ("Plateau", PLATEAU_SHARE), ("Trough", 1)):
         figure(f"{name} of demand", float(np.nanquantile(demand, 1 - share)), unit)
+    figures += lower_bound_figures(activity)
     if demand_is_in_requests(activity):
         chart(DEMAND, unit, Demand=demand)
         chart("Ready replicas", "replicas", Ready=ready)

@@ -148,11 +148,13 @@ def _imported_activity(fleet: Fleet, trace: Trace, edges_s: Floats, arrivals: We
     # A log gives each wait at the request's arrival.
     waits = trace.counts if len(trace.requests) else reported
     behind = np.where(np.isnan(late), np.where(trace.counts == 0, 0, np.nan), late > ERROR_BUDGET)
+    # A queue stood, and nobody was served.
+    behind = np.where(np.isnan(late) & (trace.counts == 0) & (trace.lower_bound > 0), 1, behind)
     return Activity(
         "imported",
         trace,
         edges_s,
-        np.full(len(edges_s) - 1, float(fleet.known_slots or 8)),
+        _imported_slots(fleet, trace, edges_s),
         arrivals,
         ready=ready,
         replicas=ready,
@@ -163,6 +165,17 @@ def _imported_activity(fleet: Fleet, trace: Trace, edges_s: Floats, arrivals: We
         service_s=binned(service_s, trace.counts),
         late_is_estimated=bool(np.isnan(gauge(Gauge.LATE_SHARE)).all() and np.isfinite(late).any()),
     )
+
+
+def _imported_slots(fleet: Fleet, trace: Trace, edges_s: Floats) -> Floats:
+    """Returns what a full replica ran in each bin, or nearest to it in time. NaN if that was never seen."""
+    full, running, ready = (
+        _binned(trace, edges_s, trace.gauge(each)).means for each in (Gauge.SLOTS, Gauge.RUNNING, Gauge.READY)
+    )
+    learned = filled(full, fleet.learned_slots or np.nan)
+    # A replica can run at least what it was seen to run.
+    learned = np.maximum(learned, np.nan_to_num(running / np.where(ready >= 1, ready, np.nan)))
+    return np.fmin(np.where(learned > 0, learned, np.nan), fleet.stated_slots or np.nan)
 
 
 def _sums_from_samples(fleet: Fleet, trace: Trace, edges_s: Floats) -> dict[str, WeightedSum]:

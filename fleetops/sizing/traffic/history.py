@@ -12,7 +12,7 @@ from fleetops.fleets.models import Fleet
 from fleetops.sizing.models import Prometheus
 from fleetops.sizing.traffic import store
 from fleetops.sizing.traffic.hours import HOUR
-from fleetops.sizing.traffic.trace import Floats, Requests, Trace
+from fleetops.sizing.traffic.trace import Floats, Gauge, Requests, Trace
 
 # A trace of more than MAX_STEPS seconds is downsampled to steps of COARSE_S.
 MAX_STEPS, COARSE_S = 1_000_000, 10
@@ -59,14 +59,19 @@ def _fill_gaps(measured: Trace, imported: Trace) -> Trace:
     counts[taken] = rates[taken] if imported.step_s == 1 else np.random.default_rng(0).poisson(rates[taken])
     others = imported.requests.pick(taken[imported.requests.arrived_s.astype(np.intp)])
     both = Requests(*np.hstack([astuple(measured.requests), astuple(others)]))
-    return replace(measured, counts=counts, requests=both.pick(np.argsort(both.arrived_s, kind="stable")))
+    requests, gauges = both.pick(np.argsort(both.arrived_s, kind="stable")), {}
+    if imported.lower_bound_share:
+        gauges[Gauge.LOWER_BOUND] = np.where(taken, imported.lower_bound[imported.steps_at(seconds)], 0)
+    return replace(measured, counts=counts, requests=requests, gauges=gauges)
 
 
 def _downsample(trace: Trace) -> Trace:
     firsts = np.arange(0, len(trace.counts), COARSE_S)
     known: Floats = np.add.reduceat(1.0 * ~np.isnan(trace.counts), firsts)
     sums = np.add.reduceat(np.nan_to_num(trace.counts), firsts)
-    return replace(trace, step_s=COARSE_S, counts=sums * COARSE_S / np.where(known, known, np.nan))
+    counts = sums * COARSE_S / np.where(known, known, np.nan)
+    gauges = {name: values[firsts] for name, values in trace.gauges.items()}
+    return replace(trace, step_s=COARSE_S, counts=counts, gauges=gauges)
 
 
 def known_until(fleet: Fleet, now: datetime) -> datetime | None:

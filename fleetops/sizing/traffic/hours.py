@@ -30,7 +30,8 @@ SAMPLE_SIZE = 500
 COLUMNS = ("arrived_s", "prompt_tokens", "output_tokens", "service_s", "company")
 # Each request draws a random priority and the lowest are kept, so that merged samples stay uniform.
 PRIORITY = "lot"
-PER_REQUEST = set(Gauge) - {Gauge.READY, Gauge.RUNNING, Gauge.QUEUED, Gauge.COLD_START}
+OF_REPLICAS = {Gauge.READY, Gauge.SLOTS, Gauge.KV_USE, Gauge.COLD_START}
+PER_REQUEST = set(Gauge) - OF_REPLICAS - {Gauge.RUNNING, Gauge.QUEUED, Gauge.LOWER_BOUND}
 # Times are rounded to this many decimals, or float error would leak a step into neighbouring seconds.
 DECIMALS = 6
 

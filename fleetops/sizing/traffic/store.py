@@ -116,9 +116,13 @@ def load(fleet: Fleet, since: datetime, until: datetime) -> Trace:
     )
 
 
-def extent(fleet: Fleet) -> tuple[datetime, datetime] | None:
-    """Returns the start of the first second with known counts, and the end of the last."""
-    first, last = _outermost_counts(fleet, latest=False), _outermost_counts(fleet, latest=True)
+def extent(fleet: Fleet, *, or_replicas: bool = False) -> tuple[datetime, datetime] | None:
+    """Returns the start of the first second with known counts, and the end of the last.
+
+    With `or_replicas`, an hour that has no counts is known wherever it has ready replicas.
+    """
+    names = (COUNTS, Gauge.READY) if or_replicas else (COUNTS,)
+    first, last = _outermost(fleet, names, latest=False), _outermost(fleet, names, latest=True)
     return (first[0], last[1]) if first and last else None
 
 
@@ -129,14 +133,14 @@ def hours_between(fleet: Fleet, since: datetime, until: datetime) -> list[dateti
     return sorted(at for at, exists in starts.items() if exists)
 
 
-def _outermost_counts(fleet: Fleet, *, latest: bool) -> tuple[datetime, datetime] | None:
+def _outermost(fleet: Fleet, names: tuple[str, ...], *, latest: bool) -> tuple[datetime, datetime] | None:
     edited = _previewed.get({})
     rows = fleet.traffic.imported().values_list("started_at", "packed")
     rows = rows.reverse() if latest else rows
     unedited = ((at, bytes(packed)) for at, packed in rows.iterator(chunk_size=4) if at not in edited)
     for at, packed in heapq.merge(unedited, sorted(edited.items(), reverse=latest), reverse=latest):
-        if packed and (counts := Seconds.unpack(packed).series.get(COUNTS)):
-            first, last = np.flatnonzero(counts.known)[[0, -1]].tolist()
+        if packed and (found := next(filter(None, map(Seconds.unpack(packed).series.get, names)), None)):
+            first, last = np.flatnonzero(found.known)[[0, -1]].tolist()
             return at + timedelta(seconds=first), at + timedelta(seconds=last + 1)
     return None
 

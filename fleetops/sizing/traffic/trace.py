@@ -25,16 +25,27 @@ class Gauge(StrEnum):
     # Requests that have a slot, and requests that wait for one.
     RUNNING = "running"
     QUEUED = "queued"
+    # The requests that one replica runs while others wait inside it. Unknown while none is full.
+    SLOTS = "slots"
+    # From 0 to 1: the share of the replicas' KV cache that is in use.
+    KV_USE = "kv-use"
+    # From 0 to 1: the time in which a queue stood, and the callers who left it were not counted.
+    LOWER_BOUND = "lower-bound"
     # The rest are per request, and times are in seconds.
     QUEUE_TIME = "queue-time"
     # From 0 to 1: the requests that waited longer than the target, or were refused.
     LATE_SHARE = "late-share"
     SERVICE_TIME = "service-time"
     LATENCY = "latency"
+    TTFT = "ttft"
+    ITL = "itl"
     PROMPT_TOKENS = "prompt-tokens"
     OUTPUT_TOKENS = "output-tokens"
     # Known only in a step in which a replica became ready.
     COLD_START = "cold-start"
+
+
+SHARES = {Gauge.LATE_SHARE, Gauge.KV_USE, Gauge.LOWER_BOUND}
 
 
 @dataclass(frozen=True)
@@ -96,6 +107,18 @@ class Trace:
     @property
     def total(self) -> float:
         return float(np.nansum(self.counts))
+
+    @property
+    def lower_bound(self) -> Floats:
+        """The share of each step in which demand is only a lower bound. NaN in a gap."""
+        stated = self.gauge(Gauge.LOWER_BOUND)
+        # Counts of unknown origin may be of finished requests. A log has every arrival.
+        assumed = (self.gauge(Gauge.QUEUED) >= 1) & (not len(self.requests))
+        return np.where(np.isnan(self.counts), np.nan, np.where(np.isnan(stated), assumed, stated))
+
+    @property
+    def lower_bound_share(self) -> float:
+        return float(np.nanmean(self.lower_bound)) if self.gauges and self.known_s else 0
 
     def gauge(self, name: Gauge) -> Floats:
         """Returns a gauge's values, all NaN if the trace lacks it."""

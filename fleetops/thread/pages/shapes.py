@@ -14,7 +14,7 @@ from typing import Any
 
 from django.db.models import Exists, OuterRef
 
-from fleetops.record.figures import OWN_PEAK, TYPICAL_PEAK
+from fleetops.record.figures import LOWER_BOUND, OWN_PEAK, TYPICAL_PEAK
 from fleetops.record.visibility import Reader, VisibleEntry
 from fleetops.sizing.models import Shape
 from fleetops.thread import summaries
@@ -85,6 +85,10 @@ class PublishedShape:
         rest = rest if unit == self.chart["unit"] else []
         chart = self.chart | {"unit": unit, "series": [first | {"values": demand}, *rest]}
         return replace(self, chart=chart, demand=demand)
+
+    @property
+    def is_lower_bound(self) -> bool:
+        return bool(self.figure(LOWER_BOUND))
 
     def figure(self, name: str) -> float | None:
         return next((each["value"] for each in self.entry.body["figures"] if each["name"] == name), None)

@@ -78,13 +78,15 @@ def _changes_in_traffic(reader: Reader, fleet_id: str, decided_at: datetime) -> 
     if not (latest := [each for each in cycles if each.began >= decided_at][-CYCLES_AFTER:]):
         return
     seq, min_change = latest[-1].entry.seq, MIN_CHANGE if latest[-1].chart["unit"] == "replicas" else 0
+    # A lower bound cannot be shown to be less than anything.
+    exact_then, exact_now = (not any(each.is_lower_bound for each in group) for group in (before, latest))
     for name in ("peak", "mean"):
         then, now = ([getattr(each, name) for each in group] for group in (before, latest))
-        if min(now) > max(max(then) * CHANGE_FACTOR, max(then) + min_change):
+        if exact_then and min(now) > max(max(then) * CHANGE_FACTOR, max(then) + min_change):
             growth = f"{now[-1] / max(then) - 1:.0%} above" if max(then) else "above"
             yield StaleReason(f"{name} demand is {growth} {which}", seq)
             return
-        if max(now) < min(min(then) / CHANGE_FACTOR, min(then) - min_change):
+        if exact_now and max(now) < min(min(then) / CHANGE_FACTOR, min(then) - min_change):
             yield StaleReason(f"{name} demand is {1 - now[-1] / min(then):.0%} below {which}", seq)
             return
     shares = [each.figure("Requests within the target") for each in latest]

@@ -22,7 +22,7 @@ class Command(base.SiteCommand):
     help = "Add, set, list or remove fleets. Only `decide` resizes one."
     example = """
         fleet add chat --model HuggingFaceTB/SmolLM2-135M-Instruct --fixed 2
-        fleet add chat --observed --slots 64 --prometheus http://prometheus:9090 --selector 'namespace="llm"'
+        fleet add chat --observed --prometheus http://prometheus:9090 --selector 'namespace="llm"'
         fleet set chat --slots 16 --why 'The profile recommends it.'
         fleet set chat --prometheus-token-file token.txt --backfill 14d
         fleet list
@@ -83,9 +83,11 @@ class Command(base.SiteCommand):
         )
         self.stdout.write(decisions.describe(fleet, fleet.decision_in_force().entry))
         if not fleet.backend.routed_here and "slots" not in settings.given:
+            learning = "is learned once one is full" if connection else "is not known"
             self.stdout.write(
-                f"A replica is taken to serve {fleet.slots} requests at once. Advice depends on "
-                "that number, so set it: " + command_line("fleet", "set", fleet.name, "--slots", "N")
+                f"How many requests a replica runs at once {learning}. Without that, shapes have no "
+                "utilization or demand in replicas, and advice assumes it. To state it: "
+                + command_line("fleet", "set", fleet.name, "--slots", "N")
             )
         if connection:
             self.stdout.write(connection.save(fleet))

@@ -80,6 +80,8 @@ class Command(base.SiteCommand):
     def _write_observation(self, fleet: Fleet, observation: Observation) -> None:
         if observation.latest:
             self.stdout.write(f"  {_describe_figures(observation.latest)}")
+            if observation.latest.demand_is_lower_bound:
+                self.stdout.write("  Demand is a lower bound: callers who left the queue were not counted.")
         elif not observation.prometheus:
             self.stdout.write(f"  To give it traffic: {command_line('import', fleet.name, 'FILE')}")
         if observation.prometheus:
@@ -115,13 +117,16 @@ def _describe_standby(standby: StandbyReport) -> str:
 
 
 def _describe_figures(latest: ObservedFigures) -> str:
+    at_least = "at least " if latest.demand_is_lower_bound else ""
     figures = (
-        (latest.requests_a_minute, "{:,.1f} requests a minute"),
+        (latest.requests_a_minute, at_least + "{:,.1f} requests a minute"),
         (latest.ready, "{:g} ready"),
         (latest.running, "{:,.0f} in flight"),
         (latest.queued, "{:,.0f} queued"),
         (latest.queue_time_s, "a mean queue time of {:.2f} s"),
         (latest.late_percent, "{:.1f}% over the target"),
+        (latest.ttft_s, "a mean TTFT of {:.2f} s"),
+        (latest.kv_percent, "{:.0f}% of the KV cache in use"),
     )
     known = ", ".join(wording.format(value) for value, wording in figures if value is not None)
     return f"At {latest.at:%d %b %Y %H:%M} UTC, {durations.describe(latest.age_s)} ago: {known}."

@@ -1,14 +1,18 @@
 import json
+import os
 import threading
 from contextlib import ExitStack
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
+from django.utils import timezone
 
 from fleetops.errors import Refusal
 from fleetops.fleets.models import Fleet
+from fleetops.sizing.models import Prometheus
 from fleetops.sizing.prometheus.polling import poll_all
 from tests.support.commands import run
+from tests.support.fleets import alerts
 
 TOKEN = "s3cret-token"
 ONE_FIGURE = json.dumps({"data": {"result": [{"metric": {}, "values": [[2e9, "1"]]}]}})
@@ -121,3 +125,37 @@ def test_flags_that_cannot_work_are_refused_before_anything_is_asked(admin, flag
     with pytest.raises(Refusal, match=cause):
         run(f"fleet add chat {flags}")
     assert not Fleet.objects.exists()
+
+
+def sent_by_a_poll(server):
+    Prometheus.objects.update(due_at=timezone.now())
+    poll_all()
+    return server.seen[-1]["Authorization"]
+
+
+def test_a_token_is_read_again_when_its_link_moves_and_kept_when_its_file_is_gone(answering, tmp_path):
+    server, link = answering(), tmp_path / "link"
+    for name in ("first", "second"):
+        (tmp_path / name).write_text(f"{name}-token\n")
+    link.symlink_to("first")
+    run(f"fleet add chat --observed --prometheus {server.url} --query rps --prometheus-token-file {link}")
+    server.status = 401
+    link.unlink()
+    link.symlink_to("second")
+    assert sent_by_a_poll(server) == "Bearer second-token"
+    assert "cannot be read" not in alerts(Fleet.objects.get())
+    for spoil in (lambda: link.write_text("not a token"), link.unlink, lambda: os.mkfifo(link)):
+        spoil()
+        assert sent_by_a_poll(server) == "Bearer second-token"
+        assert "The token's file cannot be read" in alerts(Fleet.objects.get())
+
+
+@pytest.mark.parametrize(
+    "flag", ["--prometheus {other}", "--no-prometheus-credentials", "--prometheus-basic-file {login}"]
+)
+def test_a_tokens_file_is_forgotten_with_the_token(answering, add, tmp_path, flag):
+    add(answering())
+    (login := tmp_path / "login").write_text("reader:word")
+    run(f"fleet set chat {flag.format(other=answering().url, login=login)}")
+    source = Prometheus.objects.get()
+    assert (source.token_file, TOKEN in str(source.headers)) == ("", False)

@@ -120,6 +120,7 @@ def test_a_backfill_reads_vllms_traffic_replicas_and_times(observe, minutes):
                 Gauge.READY: 2,
                 Gauge.RUNNING: 2 * RUNNING,
                 Gauge.QUEUED: 0,
+                Gauge.LOWER_BOUND: 0,
                 Gauge.QUEUE_TIME: 0.25,
                 Gauge.LATE_SHARE: LATE_SHARE,
                 Gauge.SERVICE_TIME: 3,
@@ -336,7 +337,7 @@ def test_status_and_the_dashboard_show_the_latest_figures_and_nothing_shows_the_
     ("flags", "cause"),
     [
         ("", "would mix several models.*--selector 'model_name=\"chat\"'"),
-        ("""--selector 'namespace="lm"'""", 'No series of vLLM matches.*namespace="llm"'),
+        ("""--selector 'namespace="lm"'""", 'series matches.*namespace="llm"'),
         ("--query 'sum('", "Prometheus refused a query.*parse error"),
         ("--query no_such_metric", "gives no figure in the last 7 days"),
         (f"{CHAT} --query queue-time=up", "gives several series"),

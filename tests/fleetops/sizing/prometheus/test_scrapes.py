@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from fleetops.sizing.prometheus.client import TimeSeries
+from fleetops.sizing.prometheus.engines import replicas_in
 from fleetops.sizing.prometheus.scrapes import Grid
-from fleetops.sizing.prometheus.vllm import replicas_in
 
 GRID = Grid(np.arange(0.0, 31, 10), scrape_s=10)
 

@@ -1,0 +1,71 @@
+"""Finds a gateway's count of a fleet's requests, which includes those that no replica saw."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from fleetops.sizing.prometheus import engines
+from fleetops.sizing.prometheus.client import NAME, TimeSeries, one_of, underscored
+
+# A gateway is taken to serve the replicas with which it shares these labels.
+PLACE = ("namespace", "cluster")
+# The endpoint picker counts these errors in place of a request. It counts other errors as well as one.
+REFUSAL = re.compile(r"(InferencePool)?ResourceExhausted|ServiceUnavailable")
+
+
+@dataclass(frozen=True)
+class Gateway:
+    name: str
+    model_label: str
+    requests: str
+    errors: str = ""
+
+
+GATEWAYS = (
+    # The Gateway API inference extension and llm-d. A version may report under two of these names.
+    *(
+        Gateway(
+            "endpoint picker", "target_model_name", f"{name}_request_total", f"{name}_request_error_total"
+        )
+        for name in ("llm_d_epp", "inference_objective", "inference_model")
+    ),
+    Gateway("production-stack router", "model", "vllm:num_incoming_requests_total"),
+)
+
+
+@dataclass(frozen=True)
+class GatewayCounters:
+    gateway: Gateway
+    passed: list[TimeSeries]
+    refused: list[TimeSeries]
+
+
+def find_gateways(
+    read: Callable[[str], list[TimeSeries]], running: Sequence[TimeSeries]
+) -> tuple[list[GatewayCounters], list[TimeSeries]]:
+    """Returns the counters for the replicas' models, and the other fleets' replicas that they also count."""
+    if not (served := {_served(each, engines.MODEL) for each in running if engines.MODEL in each.labels}):
+        return [], []
+    models, found = {model for model, *_ in served}, []
+    for model_label in dict.fromkeys(each.model_label for each in GATEWAYS):
+        alike = [each for each in GATEWAYS if each.model_label == model_label]
+        names = filter(None, (name for each in alike for name in (each.requests, each.errors)))
+        series = read(engines.selection(names, one_of(model_label, models)))
+        own = engines.grouped((each for each in series if _served(each, model_label) in served), NAME)
+        for gateway in alike:
+            errors = own.get(gateway.errors, [])
+            refused = [each for each in errors if REFUSAL.fullmatch(each.labels.get("error_code", ""))]
+            if passed := own.get(underscored(gateway.requests)):
+                found.append(GatewayCounters(gateway, passed, refused))
+    if not found:
+        return [], []
+    selected = set(map(engines.server_of, running))
+    everyone = engines.without_repeats(
+        read(engines.selection(engines.RUNNING, one_of(engines.MODEL, models)))
+    )
+    neighbours = (each for each in everyone if _served(each, engines.MODEL) in served)
+    return found, [each for each in neighbours if engines.server_of(each) not in selected]
+
+
+def _served(series: TimeSeries, model_label: str) -> tuple[str, ...]:
+    return tuple(series.labels.get(label, "") for label in (model_label, *PLACE))

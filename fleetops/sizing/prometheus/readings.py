@@ -1,0 +1,236 @@
+"""Derives a fleet's traffic and gauges from the metrics of its engines and its gateway."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fleetops.sizing.prometheus import engines
+from fleetops.sizing.prometheus.client import NAME, PrometheusClient, TimeSeries, one_of
+from fleetops.sizing.prometheus.cold_starts import cold_starts
+from fleetops.sizing.prometheus.engines import Engine, HttpCounter
+from fleetops.sizing.prometheus.gateways import find_gateways
+from fleetops.sizing.prometheus.scrapes import MARGIN_S, Grid
+from fleetops.sizing.traffic.trace import COUNTS, Floats, Gauge, moving_mean
+
+BOUND = re.compile(r"-?[0-9]+(?:\.[0-9]*)?(?:[eE][-+]?[0-9]+)?")
+# Two counters are compared over this many steps on either side, since they are scraped at different times.
+REACH = 2
+# A counter that has less than this share of another's requests does not see all the callers.
+MIN_SHARE_SEEN = 0.8
+# A queue stands if this many scrapes in a row show it.
+STANDING_SCRAPES = 2
+# A replica is full if this many do, unless the waits are so short that they are only for the next batch.
+FULL_SCRAPES, MIN_FULL_WAIT_S = 3, 0.25
+EPSILON = 1e-6
+
+Mask = NDArray[np.bool_]
+
+
+@dataclass(frozen=True)
+class Readings:
+    # By name: COUNTS, or a Gauge.
+    series: dict[str, Floats]
+    # Whether the selector matches several models in the last step.
+    mixed: bool
+
+
+@dataclass(frozen=True)
+class _Arrivals:
+    counts: Floats
+    # Whether the count includes the callers who hung up.
+    complete: Mask
+    # Those who were refused, or who left before they started.
+    unserved: Floats
+
+
+def read_engines(
+    server: PrometheusClient,
+    selector: str,
+    grid: Grid,
+    running: Sequence[TimeSeries],
+    targets_at: Callable[[Floats], Floats],
+) -> Readings:
+    """`running` has the replicas' running requests, and `targets_at` gives the queue-time targets."""
+    wider, inside = grid.widened(REACH), slice(REACH, -REACH)
+    series = _Reader(server, selector, wider, running).series(targets_at(wider.edges[:-1]))
+    models = grid.present(engines.grouped(running, engines.MODEL).values())
+    # Where the selector matches a second model, the traffic may not be this fleet's.
+    mixed = (models.max(axis=1) > 1) & (not engines.names_models(selector))
+    known = (models.min(axis=1) > 0) & ~mixed
+    series = {name: np.where(known, values[inside], np.nan) for name, values in series.items()}
+    series[Gauge.COLD_START] = np.where(
+        mixed, np.nan, cold_starts(server, grid, engines.replicas_in(running))
+    )
+    return Readings(series, bool(mixed[-1]))
+
+
+class _Reader:
+    def __init__(
+        self, server: PrometheusClient, selector: str, grid: Grid, running: Sequence[TimeSeries]
+    ) -> None:
+        self._server, self._selector, self._grid, self._running = server, selector, grid, running
+        self._window = (grid.edges[0] - MARGIN_S, grid.edges[-1] + MARGIN_S)
+        self._read = cache(lambda selection: server.scraped(selection, *self._window))
+        self._engines = engines.by_engine(running)
+        self._waiting = [each for engine, _ in self._engines for each in self._scraped(engine.waiting)]
+        self._none = np.zeros(len(grid.edges) - 1)
+        self._stands = grid.mean(_above_zero(each, STANDING_SCRAPES) for each in self._waiting) > EPSILON
+
+    def series(self, targets_s: Floats) -> dict[str, Floats]:
+        grid, arrivals = self._grid, self._arrivals()
+        series = {
+            COUNTS: arrivals.counts,
+            Gauge.READY: grid.present(engines.replicas_in(self._running)).mean(axis=1),
+            Gauge.RUNNING: grid.mean(self._running),
+            Gauge.QUEUED: grid.mean(self._waiting),
+            Gauge.KV_USE: self._kv_use(),
+            Gauge.LOWER_BOUND: 1.0 * (self._stands & ~arrivals.complete),
+        }
+        for gauge in {gauge for engine, _ in self._engines for gauge in engine.means}:
+            series[gauge] = _ratio(*self._totals(gauge))
+        timed = self._totals(Gauge.QUEUE_TIME)[1]
+        on_time = np.where(timed > EPSILON, self._within_target(targets_s), 0)
+        series[Gauge.LATE_SHARE] = np.clip(1 - _ratio(on_time, timed + arrivals.unserved), 0, 1).round(6)
+        brief = series.get(Gauge.QUEUE_TIME, self._none + np.nan) < MIN_FULL_WAIT_S
+        series[Gauge.SLOTS] = np.where(brief, np.nan, self._running_when_full())
+        if not any(Gauge.SERVICE_TIME in engine.means for engine, _ in self._engines):
+            # SGLang times a wait as it ends and a latency later, so under a queue their difference is wrong.
+            by_littles_law = _ratio(series[Gauge.RUNNING] * np.diff(grid.edges), timed)
+            series[Gauge.SERVICE_TIME] = np.where(self._stands, by_littles_law, np.nan)
+        return series
+
+    def _arrivals(self) -> _Arrivals:
+        grid, parts = self._grid, [self._arrivals_at(*each) for each in self._engines]
+        counts = np.sum([each.counts for each in parts], axis=0)
+        complete = np.all([each.complete for each in parts], axis=0)
+        gateways, others = find_gateways(self._read, self._running)
+        alone, refused = ~grid.seen(others), self._none
+        for each in gateways:
+            shed = grid.increase(each.refused)
+            total = np.where(alone & grid.seen(each.passed), grid.increase(each.passed) + shed, np.nan)
+            counts, covers = _fuller(counts, total)
+            complete, refused = complete | covers, np.maximum(refused, shed * alone)
+        return _Arrivals(counts, complete, sum((each.unserved for each in parts), refused))
+
+    def _arrivals_at(self, engine: Engine, running: Sequence[TimeSeries]) -> _Arrivals:
+        grid, absent = self._grid, ~self._grid.seen(running)
+        finished, requests = self._scraped(engine.finished), self._http(engine.http, running)
+        if not finished and not requests:
+            # SGLang has no counters until its first request.
+            idle = absent | (bool(engine.finished) & (grid.mean(running) == 0))
+            return _Arrivals(np.where(idle, 0, np.nan), absent, self._none)
+        rejected, waiting = grid.increase(self._scraped(engine.rejected)), self._scraped(engine.waiting)
+        # A request is counted as it ends, so a full fleet's arrivals show only in its growing queue.
+        unfinished = rejected + grid.change([*running, *waiting])
+        own, by_http = grid.increase(finished) + unfinished, grid.increase(requests)
+        if engine.http and not engine.http.at_arrival:
+            by_http += unfinished
+        # Under a queue, SGLang's 400s are also for the callers who left it.
+        by_http -= grid.increase(self._http(engine.invalid, running)) * ~self._stands
+        counts, complete = _fuller(own, np.where(grid.seen(requests), by_http, np.nan))
+        # A caller who hangs up after the first token may have been served on time.
+        started = grid.increase(self._scraped(engine.means[Gauge.TTFT][1]))
+        left = np.minimum(counts - own, counts - rejected - started - grid.change(waiting))
+        unserved = rejected + np.maximum(0, left) * self._stands
+        return _Arrivals(np.maximum(0, counts), complete | absent, unserved)
+
+    def _http(self, counter: HttpCounter | None, running: Sequence[TimeSeries]) -> list[TimeSeries]:
+        """Returns the replicas' counters of inference requests. They name no model, so the target decides."""
+        label = next((each for each in ("pod", "instance") if all(each in one.labels for one in running)), "")
+        if not counter or not label:
+            return []
+        among = one_of(label, {each.labels[label] for each in running})
+        scrapes: dict[object, list[TimeSeries]] = {}
+        for each in running:
+            scrapes.setdefault(engines.target_of(each), []).append(each)
+        found = []
+        for each in self._read(engines.selection([counter.name], counter.matchers, among)):
+            # Prometheus renames a label that the target has too, as `endpoint` is in Kubernetes.
+            path = each.labels.get(f"exported_{counter.path_label}", each.labels.get(counter.path_label, ""))
+            if engines.INFERENCE_PATH.fullmatch(path):
+                # Another model's server may have had the same address before or after.
+                found.append(self._grid.during(each, scrapes.get(engines.target_of(each), ())))
+        return [each for each in found if len(each.times)]
+
+    def _totals(self, gauge: Gauge) -> tuple[Floats, Floats]:
+        pairs = [engine.means[gauge] for engine, _ in self._engines if gauge in engine.means]
+        total, number = (
+            self._grid.increase(each for pair in pairs for each in self._scraped(pair[part]))
+            for part in (0, 1)
+        )
+        return total, number
+
+    def _kv_use(self) -> Floats:
+        found = [each for engine, _ in self._engines for each in self._scraped(*engine.kv_use)]
+        return np.minimum(1, self._weighted([(each, np.ones(len(each.times))) for each in found]))
+
+    def _running_when_full(self) -> Floats:
+        """Returns the mean of what a replica ran at the scrapes at which a queue stood inside it."""
+        queues, samples = {_labels(each): _above_zero(each, FULL_SCRAPES) for each in self._waiting}, []
+        for replica in engines.replicas_in(self._running):
+            for each in replica:
+                if queue := queues.get(_labels(each)):
+                    full = np.interp(each.times, queue.times, queue.values, 0, 0).round() * (each.values > 0)
+                    # Each data-parallel engine has its own queue.
+                    samples.append((replace(each, values=each.values * len(replica)), full))
+        return self._weighted(samples)
+
+    def _weighted(self, samples: Sequence[tuple[TimeSeries, Floats]]) -> Floats:
+        total = self._grid.mean(replace(each, values=each.values * weights) for each, weights in samples)
+        return _ratio(total, self._grid.mean(replace(each, values=weights) for each, weights in samples))
+
+    def _within_target(self, targets_s: Floats) -> Floats:
+        """Counts requests in the nearest bucket at or under the target, which overestimates late ones."""
+        counts, (since, until) = self._none, self._window
+        for engine, running in self._engines:
+            if Gauge.QUEUE_TIME not in engine.means:
+                continue
+            buckets = engine.means[Gauge.QUEUE_TIME][0].removesuffix("sum") + "bucket"
+            selected = engines.selection([buckets], self._selector)
+            listing = f"count by (le) (last_over_time({selected}[{until - since:.0f}s]))"
+            # The same bound is "1.0" or "1", depending on the versions of the engine and Prometheus.
+            listed = {each.labels.get("le", "") for each in self._server.query(listing, until)}
+            bounds = {each: float(each) for each in listed if BOUND.fullmatch(each)}
+            own = np.where(self._grid.seen(running), np.nan, 0)
+            for target_s in np.unique(targets_s):
+                nearest = max((each for each in bounds.values() if each <= target_s), default=None)
+                if texts := [text for text, bound in bounds.items() if bound == nearest]:
+                    within = self._grid.increase(self._scraped(buckets, more=one_of("le", texts)))
+                    own = np.where(targets_s == target_s, within, own)
+            counts = counts + own
+        return counts
+
+    def _scraped(self, *metrics: str, more: str = "") -> list[TimeSeries]:
+        if not all(metrics):
+            return []
+        return engines.without_repeats(self._read(engines.selection(metrics, self._selector, more)))
+
+
+def _fuller(inner: Floats, outer: Floats) -> tuple[Floats, Mask]:
+    """Takes the count that is nearer to the callers where it is the larger. Also says where it sees them all.
+
+    The larger of the two in each single step would be too high on average.
+    """
+    both = (inner + outer) * 0
+    inside, outside = (moving_mean(each + both, REACH) for each in (inner, outer))
+    counts = np.where(np.isnan(inner) | (~np.isnan(outer) & (outside >= inside)), outer, inner)
+    return counts, ~np.isnan(outer) & ~(outside < MIN_SHARE_SEEN * inside)
+
+
+def _above_zero(gauge: TimeSeries, scrapes: int) -> TimeSeries:
+    """Returns 1 at each scrape that is one of this many in a row above zero, and otherwise 0."""
+    run = np.ones(scrapes)
+    ends = np.convolve(gauge.values > 0, run) == scrapes
+    return replace(gauge, values=(np.convolve(ends, run, "valid") > 0).astype(float))
+
+
+def _labels(series: TimeSeries) -> frozenset[tuple[str, str]]:
+    return frozenset(item for item in series.labels.items() if item[0] != NAME)
+
+
+def _ratio(total: Floats, number: Floats) -> Floats:
+    return total / np.where(number > EPSILON, number, np.nan)
