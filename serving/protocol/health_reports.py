@@ -40,8 +40,8 @@ class HealthSignal(Struct, omit_defaults=True):
     max_response_s: float = field(default=0, name="at_most_s")
     # For each request that is producing no output, when it got its slot, by Redis's clock.
     pending: list[float] = []
-    # The earliest such time of a stream whose first token is long overdue, or 0.
-    overdue_from: float = 0
+    # Those of them that are streams whose first tokens are long overdue, and that no later one has passed.
+    overdue: list[float] = []
 
 
 class HealthReport(Struct):

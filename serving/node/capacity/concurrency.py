@@ -68,8 +68,8 @@ class ConcurrencyLearner:
         self._last: Observation | None = None
         self.has_backlog = False
 
-    def update(self, seen: Observation, *, refills_needed: int = 1) -> None:
-        """`refills_needed` is how many waiting requests must replace others to show a limit."""
+    def update(self, seen: Observation) -> None:
+        """Notices a backlog, and drops whatever the observation disproves."""
         last, self._last = self._last or seen, seen
         # Two observations must agree, because the routers' counts are not all from the same instant.
         self.peak.add(seen.at, running := min(last.running, seen.running))
@@ -84,16 +84,16 @@ class ConcurrencyLearner:
             # One more than it runs, so that it always has the next request at hand.
             self.held_to = max(0, min(seen.running, seen.in_flight - 1)) + 1
         if self._backlog:
-            self._study(self._backlog, seen, refills_needed)
             self._reopen(self._backlog, seen)
         elif not seen.queued:
             self.held_to = None
         else:
             self._widen(seen)
 
-    def _study(self, backlog: Backlog, seen: Observation, refills_needed: int) -> None:
-        if seen.waiting:
-            backlog.last_waiting_at = seen.at
+    def study(self, seen: Observation, refills_needed: int) -> None:
+        """Learns from a backlog. A limit shows once `refills_needed` requests have replaced others."""
+        if (backlog := self._backlog) is None:
+            return
         if seen.kv_is_full or seen.running > backlog.level:
             backlog.level = seen.running if seen.waiting and not seen.kv_is_full else 0
             backlog.ended_at_level = 0
@@ -117,6 +117,8 @@ class ConcurrencyLearner:
                 backlog.running_sum = backlog.observations = backlog.ended = 0
 
     def _reopen(self, backlog: Backlog, seen: Observation) -> None:
+        if seen.waiting:
+            backlog.last_waiting_at = seen.at
         quiet_s = seen.at - backlog.last_waiting_at
         if quiet_s > REOPENED_AFTER_S or (quiet_s > BACKLOG_END_S and not seen.queued):
             self._backlog = None
@@ -127,7 +129,8 @@ class ConcurrencyLearner:
             return
         # An engine's gauges change only after a step, so no waiting does not yet show that all were taken.
         if seen.running >= 0.75 * self.held_to or self._backlog is None:
-            self.held_to = math.ceil(REOPEN_FACTOR * self.held_to)
+            is_near_limit = self._backlog and self.held_to >= (self.saturated_at or math.inf)
+            self.held_to = self.held_to + 1 if is_near_limit else math.ceil(REOPEN_FACTOR * self.held_to)
 
 
 class LimitTest:

@@ -16,6 +16,8 @@ from serving.protocol.replica_limits import EngineQueue, Limits, ReplicaLoad
 REPORTING_ENGINE_SLOTS = 256
 # A late first token may have other causes, so a limit is inferred only after this many waits that fit it.
 INFERRED_REFILLS = 3
+# How many overdue streams suggest a queue, with more in flight than have ever run at once, and with fewer.
+FEW_OVERDUE, MANY_OVERDUE = 2, 4
 # An estimate that moves by less than this share is not reported, so that the routing table stays put.
 NOISE = 0.1
 
@@ -46,7 +48,10 @@ class CapacityEstimator:
         elif not is_reported:
             self._curve.add(view.samples)
         seen = self._observe(load, view, stats)
-        learner.update(seen, refills_needed=1 if is_reported else INFERRED_REFILLS)
+        learner.update(seen)
+        # Waits that were only deduced from a limit are no evidence of one.
+        if is_reported or not (learner.limit or self._flat_from):
+            learner.study(seen, refills_needed=1 if is_reported else INFERRED_REFILLS)
         if stats.kv_tokens != (self._budget and self._budget.kv_tokens):
             fits = self._earlier.get(Limit.KV_CACHE)
             preempts = not stats.fails_when_full
@@ -74,20 +79,20 @@ class CapacityEstimator:
         seen = Observation(*load, 0, 0, view.ended, preempted, stats.kv_usage)
         if stats.running is not None and stats.waiting is not None:
             return replace(seen, running=stats.running, waiting=stats.waiting)
-        # Engines serve in order, so behind an overdue stream all the later requests wait too.
-        overdue = sum(at >= view.overdue_from for at in view.pending)
-        running = view.in_flight - (overdue or len(view.pending))
-        learner = self._concurrency
+        learner, generating = self._concurrency, view.in_flight - len(view.pending)
         if limit := learner.limit or self._flat_from:
-            waiting = min(len(view.pending), view.in_flight - limit)
-        elif learner.saturated_at:
-            waiting = overdue
-        else:
-            waiting = min(overdue, view.in_flight - learner.peak.value)
-        if limit:
             # An unstreamed request shows neither that it runs nor that it waits.
-            running = max(view.in_flight - len(view.pending), min(running, learner.peak.value))
-        return replace(seen, running=stats.running or running, waiting=max(0, waiting))
+            waiting = max(0, min(len(view.pending), view.in_flight - limit))
+            return replace(seen, running=stats.running or generating, waiting=waiting)
+        is_plausible = learner.saturated_at or len(view.overdue) >= (
+            FEW_OVERDUE if view.in_flight > learner.peak.value else MANY_OVERDUE
+        )
+        if not (view.overdue and is_plausible):
+            return replace(seen, running=generating)
+        # Behind an overdue stream, all the later requests wait too.
+        first = min(view.overdue)
+        waiting = sum(at >= first for at in view.pending)
+        return replace(seen, running=view.in_flight - waiting, waiting=waiting)
 
     def _set_slots(self, stats: EngineStats, max_slots: int | None, guess: int) -> None:
         learner, flat_from = self._concurrency, self._flat_from
@@ -118,7 +123,7 @@ class CapacityEstimator:
         elif learner.saturated_at:
             most = 2 * learner.saturated_at
         else:
-            most = max_slots or guess
+            most = guess if self._curve.has_had_limit else max_slots or guess
         return min(most, held_to or most, max_slots or MAX_SLOTS)
 
     def _set_queue(self, seen: Observation, view: RouterView, is_reported: bool) -> None:

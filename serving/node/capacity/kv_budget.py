@@ -4,16 +4,34 @@ The routers count a request as its prompt plus its expected answer. The engine m
 share prefixes and are not all near their ends, or more. So the budget follows the use that it reports.
 """
 
+from dataclasses import dataclass
+
 from serving.node.capacity.observation import Observation
 
-# The share of the cache to fill. The rest is for answers that are longer than expected.
+# The share of the cache to fill at first. The rest is for answers that are longer than expected.
 FILL = 0.95
-# At each step the budget grows by at most this factor, or after a full cache shrinks by at least this one.
-MAX_GROWTH, BACK_OFF = 2, 0.9
+# An engine that preempts does the most work with its cache full about this share of the time.
+FULL_SHARE = 0.3
+# In each period the budget grows by at most the first factor. Near a full cache, it moves by the second.
+MAX_GROWTH, STEP = 2, 1.05
 # Below this use, rounding up to whole blocks can make a few short requests look large.
 TELLING_USAGE = 0.5
 MIN_PERIOD_S = 1
 SIZE_DECAY = 0.98
+
+
+@dataclass
+class Period:
+    """It outlasts the requests that it began with, so that it includes their use at their longest."""
+
+    began_at: float
+    to_end: int
+    observations: int = 0
+    # In how many of them the cache was full, and whether the budget ever held a request back.
+    full: int = 0
+    was_spent: bool = False
+    peak_usage: float = 0
+    tokens_at_peak: float = 0
 
 
 class KvBudget:
@@ -25,9 +43,7 @@ class KvBudget:
         self._may_overcommit = may_overcommit
         self._fits = fits
         self._tokens_sum = self._requests_sum = 0.0
-        self._began_at: float | None = None
-        self._to_end, self._was_full = 0, False
-        self._peak_usage = self._tokens_at_peak = 0.0
+        self._period: Period | None = None
 
     @property
     def fits(self) -> int | None:
@@ -37,34 +53,41 @@ class KvBudget:
         return max(1, int(self.tokens * self._requests_sum / self._tokens_sum))
 
     def update(self, seen: Observation, *, has_free_slots: bool) -> None:
+        if not (self._period or seen.in_flight):
+            return
+        period = self._period = self._period or Period(seen.at, max(1, seen.running) + seen.ended)
         if seen.tokens > 0 and seen.in_flight:
             self._tokens_sum = SIZE_DECAY * self._tokens_sum + seen.tokens
             self._requests_sum = SIZE_DECAY * self._requests_sum + seen.in_flight
-            self.has_been_full |= seen.kv_is_full or (
-                has_free_slots and seen.queued > 0 and self._is_spent(seen)
-            )
-            self._was_full |= seen.kv_is_full
-            if seen.running and (seen.kv_usage or 0) > self._peak_usage:
-                self._peak_usage = seen.kv_usage or 0
-                self._tokens_at_peak = seen.tokens / seen.in_flight * seen.running
-        self._to_end -= seen.ended
-        # A period outlasts the requests that it began with, so that it includes their use at their longest.
-        if self._began_at is None or (self._to_end <= 0 and seen.at - self._began_at >= MIN_PERIOD_S):
-            if self._peak_usage and self._began_at is not None:
-                self._adjust(FILL * self._tokens_at_peak / self._peak_usage)
-            self._begin_period(seen if seen.in_flight else None)
+            is_spent = has_free_slots and seen.queued > 0 and self._is_spent(seen)
+            self.has_been_full |= seen.kv_is_full or is_spent
+            period.observations += 1
+            period.full += seen.kv_is_full
+            period.was_spent |= is_spent
+            if seen.running and seen.kv_usage and seen.kv_usage > period.peak_usage:
+                period.peak_usage = seen.kv_usage
+                period.tokens_at_peak = seen.tokens / seen.in_flight * seen.running
+        period.to_end -= seen.ended
+        if period.to_end <= 0 and seen.at - period.began_at >= MIN_PERIOD_S:
+            if period.peak_usage:
+                self._adjust(period)
+            self._period = None
 
     def _is_spent(self, seen: Observation) -> bool:
         return seen.tokens * (seen.in_flight + 1) / seen.in_flight > self.tokens
 
-    def _begin_period(self, seen: Observation | None) -> None:
-        self._began_at, self._to_end = (seen.at, max(1, seen.running)) if seen else (None, 0)
-        self._peak_usage = self._tokens_at_peak = 0.0
-        self._was_full = False
-
-    def _adjust(self, filling: float) -> None:
-        """`filling` is the budget that would have filled the cache at the period's peak."""
-        usual = FILL * self.kv_tokens
-        most = BACK_OFF * self.tokens if self._was_full else MAX_GROWTH * self.tokens
-        least = usual / 10 if self._was_full or self._peak_usage >= TELLING_USAGE else min(usual, self.tokens)
-        self.tokens = max(least, min(filling, most, most if self._may_overcommit else usual))
+    def _adjust(self, period: Period) -> None:
+        initial = FILL * self.kv_tokens
+        # The budget that would just have filled the cache at the period's peak.
+        wanted = period.tokens_at_peak / period.peak_usage
+        if period.full > FULL_SHARE * period.observations:
+            wanted = min(STEP * wanted, self.tokens / STEP)
+        elif period.full:
+            return
+        elif not self._may_overcommit:
+            wanted = min(FILL * wanted, initial)
+        elif period.was_spent:
+            wanted = max(wanted, STEP * self.tokens)
+        if period.peak_usage < TELLING_USAGE and not period.full:
+            wanted = max(wanted, min(initial, self.tokens))
+        self.tokens = max(initial / 10, min(wanted, MAX_GROWTH * self.tokens))

@@ -22,7 +22,8 @@ SHORTEST_S = 0.25
 class ThroughputCurve:
     def __init__(self) -> None:
         self.limit: int | None = None
-        # The highest concurrency at which an answer has come.
+        self.has_had_limit = False
+        # The highest concurrency at which an answer has come, since there was last a limit.
         self.tried = 0
         self._levels = defaultdict[int, deque[LatencySample]](lambda: deque(maxlen=SAMPLES_PER_LEVEL))
 
@@ -32,24 +33,27 @@ class ThroughputCurve:
                 self._levels[_level_of(sample.concurrency)].append(sample)
                 self.tried = max(self.tried, sample.concurrency)
             self.limit = next(filter(None, map(self._limit_at, sorted(self._levels))), None)
+            if self.limit:
+                self.tried, self.has_had_limit = self.limit, True
 
     def _limit_at(self, level: int) -> int | None:
         near = self._between(BEYOND * level, 2 * BEYOND * level)
         far = self._between(2 * BEYOND * level, math.inf)
         groups = [each for each in (near, far, near + far) if len(each) >= MIN_SAMPLES]
         own = self._levels[level]
-        ratios = (
+        ratios = [
             _throughput(group, cost) / _throughput(own, cost)
             for group in groups
             for cost in PROMPT_TOKEN_COSTS
-        )
+        ]
         if not groups or not all(FLAT[0] <= ratio <= FLAT[1] for ratio in ratios):
             return None
         seconds = sum(map(_seconds, groups[-1]))
         if seconds < 2 * SHORTEST_S * len(groups[-1]):
             return None
         answers_a_second = sum(each.concurrency for each in groups[-1]) / seconds
-        return max(level, int(SHORTEST_S * answers_a_second))
+        # Whatever throughput is still to be had needs as many more slots.
+        return max(level, round(level * max(ratios)), int(SHORTEST_S * answers_a_second))
 
     def _between(self, low: float, high: float) -> list[LatencySample]:
         return [each for level, samples in self._levels.items() if low <= level < high for each in samples]

@@ -35,7 +35,7 @@ class RouterView(NamedTuple):
 
     in_flight: int = 0
     pending: Sequence[float] = ()
-    overdue_from: float = math.inf
+    overdue: Sequence[float] = ()
     # Since the last view.
     ended: int = 0
     samples: Sequence[LatencySample] = ()
@@ -120,8 +120,8 @@ class ReplicaHealth:
     def take_view(self, now: float) -> RouterView:
         signals = self._current(now)
         pending = [at for signal in signals for at in signal.pending]
-        overdue_from = min((signal.overdue_from or math.inf for signal in signals), default=math.inf)
-        view = RouterView(self.in_flight(now), pending, overdue_from, self._ended, self._samples)
+        overdue = [at for signal in signals for at in signal.overdue]
+        view = RouterView(self.in_flight(now), pending, overdue, self._ended, self._samples)
         self._ended, self._samples = 0, []
         return view
 

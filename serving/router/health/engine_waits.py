@@ -1,6 +1,5 @@
 """Counts the time for which an attempt waits inside its engine, which is queue time and not service."""
 
-from serving.protocol.health_reports import HealthSignal
 from serving.protocol.replica_limits import EngineQueue
 from serving.router.attempt import Attempt
 from serving.router.health.latency import LatencyEstimator
@@ -9,18 +8,21 @@ from serving.router.health.latency import LatencyEstimator
 PAUSED_S = 1
 # The end of a wait is seen this much late, at most.
 REPORTING_DELAY_S = 0.5
+# Requests that are sent this close together may reach the engine in any order.
+SAME_MOMENT_S = 0.02
 
 
 def may_be_waiting(attempt: Attempt, now: float) -> bool:
     return attempt.first_token_at is None or now - attempt.progress_at > PAUSED_S
 
 
-def report(signal: HealthSignal, attempt: Attempt, estimates: LatencyEstimator, now: float) -> None:
-    """Tells the node agent of an attempt that may be waiting. The agent decides which ones really are."""
-    signal.pending.append(attempt.granted_at)
-    is_unstarted = attempt.request.stream and attempt.first_token_at is None
-    if is_unstarted and now - attempt.started_at > estimates.overdue_s(attempt.request):
-        signal.overdue_from = min(signal.overdue_from or attempt.granted_at, attempt.granted_at)
+def is_overdue(attempt: Attempt, estimates: LatencyEstimator, newest_begun_at: float, now: float) -> bool:
+    """`newest_begun_at` is the start of the latest attempt on its replica that has had a first token."""
+    if not attempt.request.stream or attempt.first_token_at is not None:
+        return False
+    # Engines serve in order. A stream that was passed is slow for another reason, such as hidden reasoning.
+    was_passed = newest_begun_at > attempt.started_at + SAME_MOMENT_S
+    return not was_passed and now - attempt.started_at > estimates.overdue_s(attempt.request)
 
 
 def newly_waited_s(attempt: Attempt, queue: EngineQueue) -> float:

@@ -29,6 +29,7 @@ class InFlightMonitor:
         self._meter = meter
         self._attempts: set[Attempt] = set()
         self._signals: dict[str, HealthSignal] = {}
+        self._newest_begun_at = defaultdict[str, float](float)
         self._checked_at = time.monotonic()
 
     def begin(self, attempt: Attempt) -> None:
@@ -37,6 +38,8 @@ class InFlightMonitor:
 
     def first_token(self, attempt: Attempt) -> None:
         estimates, now = self.estimates[attempt.ticket.claim.fleet_id], time.monotonic()
+        replica_id = attempt.target.replica_id
+        self._newest_begun_at[replica_id] = max(self._newest_begun_at[replica_id], attempt.started_at)
         if attempt.engine_wait_s:
             self._add_wait(attempt, engine_waits.correction_s(attempt, estimates, now))
         prefill_s = now - attempt.started_at - attempt.engine_wait_s
@@ -102,6 +105,8 @@ class InFlightMonitor:
             else:
                 self._check(attempt, now)
         signals, self._signals = self._signals, {}
+        for replica_id in self._newest_begun_at.keys() - signals.keys():
+            del self._newest_begun_at[replica_id]
         return msgspec.json.encode(HealthReport(self._name, signals)).decode() if signals else ""
 
     def _check(self, attempt: Attempt, now: float) -> None:
@@ -114,7 +119,11 @@ class InFlightMonitor:
             attempt.progress_at, attempt.events_seen, signal.progressed = now, attempt.events, True
         if engine_waits.may_be_waiting(attempt, now):
             attempt.granted_at = attempt.granted_at or attempt.started_at + self._admission.clock_offset_s
-            engine_waits.report(signal, attempt, estimates, now)
+            signal.pending.append(attempt.granted_at)
+            if engine_waits.is_overdue(
+                attempt, estimates, self._newest_begun_at[attempt.target.replica_id], now
+            ):
+                signal.overdue.append(attempt.granted_at)
             queue = self._admission.engine_queues.get(attempt.target.replica_id)
             if queue and (waited_s := engine_waits.newly_waited_s(attempt, queue)):
                 self._add_wait(attempt, waited_s)
