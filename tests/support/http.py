@@ -10,11 +10,11 @@ CLIENT = httpx2.Client(trust_env=False, timeout=60, limits=httpx2.Limits(max_kee
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
-def send_only(url, body, key=""):
+def send_only(url, body, key="", headers=()):
     """A request whose answer is not awaited. Closing the connection hangs up."""
     parts = urlsplit(url)
     connection = http.client.HTTPConnection(parts.netloc, timeout=60)
-    headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
+    headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json", **dict(headers)}
     connection.request("POST", parts.path, json.dumps(body, separators=(",", ":")), headers)
     return connection
 

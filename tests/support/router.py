@@ -9,7 +9,7 @@ import uvicorn
 
 from serving.router.auth import Caller, KeyLimits, Route, key_digest
 from serving.router.metrics import outbox
-from serving.router.metrics.meter import MeterReading
+from serving.router.metrics.meter import MeterReading, RequestCounts
 from serving.router.middleware import RouterMiddleware
 from tests.support.http import CLIENT, HELLO, send_only
 from tests.support.openai_client import openai_client
@@ -29,6 +29,16 @@ LIMITS = {
 }
 CALLERS = {key_digest(key): Caller(key, True, ROUTES, limits) for key, limits in LIMITS.items()}
 CALLERS[key_digest("scopeless")] = Caller("scopeless", False, {})
+
+
+def totals_in(redis):
+    """The fleet's counts so far, and its arrivals."""
+    totals, arrivals = RequestCounts(), 0
+    for fleet in filter(None, (reading.fleets.get(FLEET) for reading in readings_in(redis))):
+        arrivals += sum(fleet.arrivals.values())
+        for counts in fleet.replicas.values():
+            totals.add(counts)
+    return totals, arrivals
 
 
 def readings_in(redis):
@@ -64,8 +74,9 @@ class Router:
         assert response.status_code == 200, response.text
         return response.headers["X-Fleetops-Replica"]
 
-    def send_only(self, key="good", **body):
-        return send_only(self.url + "/v1/chat/completions", {"model": "chat", "messages": HELLO} | body, key)
+    def send_only(self, key="good", headers=(), **body):
+        body = {"model": "chat", "messages": HELLO} | body
+        return send_only(self.url + "/v1/chat/completions", body, key, headers)
 
     def stream(self, **body):
         return self.client.chat.completions.create(model="chat", messages=HELLO, stream=True, **body)

@@ -134,23 +134,25 @@ class ConcurrencyLearner:
 
 
 class LimitTest:
-    """Now and then gives a full replica more than its learned limit, in case that has risen or was wrong."""
+    """Says when to try a full replica at another limit, in case its own has changed or was wrong."""
 
     def __init__(self) -> None:
         self._interval_s: float = FIRST_TEST_S
         self._due_at = math.inf
         self._limit = 0
+        self.finished = 0
         # During a test: when it began, and how many more requests must end.
         self._began_at: float | None = None
         self._to_end = 0
 
     def is_running(self, seen: Observation, limit: int, requests: int) -> bool:
-        if limit != self._limit:
+        if abs(limit - self._limit) > self._limit / 4:
             self._limit, self._interval_s, self._began_at = limit, FIRST_TEST_S, None
             self._due_at = seen.at + FIRST_TEST_S
         if self._began_at is not None:
             self._to_end -= seen.ended
             if seen.at - self._began_at > 1 and (self._to_end <= 0 or not seen.in_flight):
+                self.finished += 1
                 self._interval_s = min(2 * self._interval_s, LAST_TEST_S)
                 self._began_at, self._due_at = None, seen.at + self._interval_s
         elif seen.at >= self._due_at and seen.queued and seen.in_flight >= limit:

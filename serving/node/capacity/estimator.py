@@ -1,5 +1,6 @@
 """Combines what a replica's engine reports, and what the routers see of it, into its capacity. No I/O."""
 
+import math
 from dataclasses import replace
 
 from serving.node.capacity.concurrency import ConcurrencyLearner, LimitTest
@@ -119,7 +120,9 @@ class CapacityEstimator:
             most = learner.limit + self._test.is_running(seen, learner.limit, 1)
         elif flat_from:
             is_testing = self._test.is_running(seen, flat_from, 2 * flat_from + MIN_SAMPLES)
-            most, held_to = 2 * flat_from if is_testing else flat_from, None
+            # The curve needs new points on both sides.
+            tested = math.ceil(0.7 * flat_from) if self._test.finished % 2 else 2 * flat_from
+            most, held_to = tested if is_testing else flat_from, None
         elif learner.saturated_at:
             most = 2 * learner.saturated_at
         else:
