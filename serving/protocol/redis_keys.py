@@ -37,7 +37,7 @@ LANE_TURNS = "fleetops:turns:"  # + fleet: its lanes, in round-robin order
 LANE_LENGTHS = "fleetops:lengths:"  # + fleet
 RATE_MINUTE = "fleetops:minute:"  # + API key: what it used in the last minute
 RATE_TENTHS = "fleetops:tenths:"  # + API key: the same, by tenth of a second
-PROMPT_PREFIXES = "fleetops:prefixes:"  # + fleet: which replica last saw each prompt prefix
+PROMPT_PREFIXES = "fleetops:prefixes:"  # + fleet: which replicas were sent each prompt prefix
 HEALTH_REPORTS = "fleetops:evidence"  # a channel, to the node agents
 
 # Written by the routers' meters.

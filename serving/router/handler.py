@@ -64,6 +64,8 @@ class RequestHandler:
             usual = min(expected, int(caller.limits.tokens * UNLIMITED_SHARE))
             reserved = request.prompt_tokens + (usual if request.max_tokens is None else request.max_tokens)
         claim = self._claim = Claim(route.fleet_id, caller, load, reserved, request.prefixes)
+        if request.prefixes:
+            claim.read_s = estimates.prefill_s(request)
         claim.kv_tokens, claim.max_kv_tokens = estimates.kv_tokens(request, expected)
         claim.stream, claim.timeout_s, claim.is_client_retry = (
             request.stream,

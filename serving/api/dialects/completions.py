@@ -3,7 +3,6 @@
 import json
 import random
 import re
-import zlib
 from typing import Any, TypedDict
 
 import msgspec
@@ -11,14 +10,13 @@ from msgspec import Raw
 from pydantic_core import to_json
 
 from serving.api import parsing, sse
+from serving.api.dialects import prefixes
 from serving.api.dialects.base import BYTES_PER_TOKEN, MAX_COUNT, CannotResume, Request, Stream, WholeAnswer
 from serving.api.dialects.stream_resume import Diverged, StreamReplay, Transcript
 from serving.api.errors import ApiError
 from serving.api.parsing import Chunk, MalformedAnswer, read_chunk, read_fields
 from serving.api.request_body import ABSENT, FIELDS
 
-# A replica's prefix cache saves little on less than the first of these.
-PREFIX_BYTES = (512, 2048, 8192, 32768, 131072)
 # These limit what is parsed, since parsing takes many times the text's size in memory.
 MAX_OPTIONS_BYTES = 4096
 MAX_PROMPTS_COUNTED = 100_000
@@ -53,10 +51,9 @@ class GenerationRequest(Request):
         tools = fields.get("tools", ABSENT)
         # Some servers buffer a tool call until it is complete.
         self.may_pause = len(tools) > len(ABSENT)
+        if len(tools) + len(prompt) > prefixes.MIN_PREFIX_BYTES:
+            self.prefixes = prefixes.checksums(bytes(tools), prompt, self.prompt_tokens)
         self.prompt_tokens += len(tools) // BYTES_PER_TOKEN
-        if len(prompt) > PREFIX_BYTES[0]:
-            sizes = (size for size in reversed(PREFIX_BYTES) if size < len(prompt))
-            self.prefixes = tuple((zlib.crc32(memoryview(prompt)[:n]), n // BYTES_PER_TOKEN) for n in sizes)
 
     def add_seed(self) -> None:
         if not self._seeded:

@@ -97,7 +97,7 @@ class LocalState:
                     ticket.claim.admitted = ticket.claim.charged = False
                 ticket.refuse(refusal(ticket.claim, answer, amount))
             else:
-                ticket.grant(target_of(answer), amount, each.kv_tokens)
+                ticket.grant(target_of(answer), amount, each.kv_tokens, each.cached_tokens)
                 if ticket.released:
                     self._released.append(ticket)
         for number in call.leave:
@@ -153,8 +153,8 @@ def _queue_entry(ticket: Ticket, now: float) -> QueueEntry:
     entry.kv_tokens, entry.max_kv_tokens = claim.kv_tokens or None, claim.max_kv_tokens or None
     if claim.tried or ticket.priority:
         entry.tried = _lane_suffix(ticket)
-    if claim.prefixes and not claim.tried:
-        entry.prefixes = claim.prefixes
+    if claim.prefixes:
+        entry.prefixes, entry.read_s = claim.prefixes, claim.read_s
     if not claim.admitted:
         entry.new, entry.limits, entry.set_aside = True, claim.caller.limits, claim.reserved_tokens
     return entry

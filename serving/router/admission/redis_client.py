@@ -20,7 +20,7 @@ from serving.router.auth import KeyLimits
 SCRIPT = redis_keys.with_names(
     "\n".join(
         files(__package__).joinpath("lua", f"{name}.lua").read_text()
-        for name in ("counts", "limits", "policies", "queue", "call")
+        for name in ("counts", "limits", "caches", "policies", "queue", "call")
     )
 )
 
@@ -37,6 +37,8 @@ class QueueEntry(Struct, omit_defaults=True, gc=False):
     # priority of a deferred ticket, which gives it a lane of its own in the same way.
     tried: str = ""
     prefixes: tuple[tuple[int, int], ...] | None = None
+    # With `prefixes`: how long a replica would take to read the whole prompt.
+    read_s: float | None = None
     # Only a request's first ticket can be refused.
     new: bool = False
     limits: KeyLimits | None = None
@@ -81,6 +83,8 @@ class Answer(Struct, array_like=True, gc=False):
     amount: int
     # What was counted against the replica's KV cache.
     kv_tokens: int = 0
+    # The part of the prompt that the replica is expected to have cached. It is not counted as load.
+    cached_tokens: int = 0
 
 
 class Reply(Struct):

@@ -32,6 +32,8 @@ class Claim:
     # Counted against the key's tokens a minute until `tokens`, what it really used, is known.
     reserved_tokens: int = 0
     prefixes: tuple[tuple[int, int], ...] = ()
+    # With `prefixes`: how long a replica would take to read the whole prompt.
+    read_s: float = 0
     # What it is expected to take of a replica's KV cache by its end, and what it is unlikely to exceed.
     kv_tokens: int = 0
     max_kv_tokens: int = 0
@@ -68,11 +70,14 @@ class Ticket:
         self.priority = Priority.NORMAL
         # What it counts for against its replica's KV cache.
         self.kv_tokens = 0
+        # The part of the prompt that its replica is expected to have cached.
+        self.cached_tokens = 0
         self.queued = False
         self.released = False
 
-    def grant(self, target: Target, concurrency: int, kv_tokens: int = 0) -> None:
+    def grant(self, target: Target, concurrency: int, kv_tokens: int = 0, cached_tokens: int = 0) -> None:
         self.target, self.concurrency, self.kv_tokens = target, concurrency, kv_tokens
+        self.cached_tokens, self.load = cached_tokens, self.load - cached_tokens
         if not self.result.done():
             self.result.set_result(target)
 

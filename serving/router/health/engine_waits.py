@@ -34,5 +34,6 @@ def newly_waited_s(attempt: Attempt, queue: EngineQueue) -> float:
 
 def correction_s(attempt: Attempt, estimates: LatencyEstimator, now: float) -> float:
     """What to add to a stream's wait at its first token, which shows the wait's end more exactly."""
-    waited_s = max(0, now - attempt.started_at - estimates.idle_first_token_s(attempt.request))
+    reading_s = estimates.idle_first_token_s(attempt.request, attempt.ticket.cached_tokens)
+    waited_s = max(0, now - attempt.started_at - reading_s)
     return min(waited_s - attempt.engine_wait_s, REPORTING_DELAY_S)

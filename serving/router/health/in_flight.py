@@ -43,7 +43,9 @@ class InFlightMonitor:
         if attempt.engine_wait_s:
             self._add_wait(attempt, engine_waits.correction_s(attempt, estimates, now))
         prefill_s = now - attempt.started_at - attempt.engine_wait_s
-        estimates.add_prefill(attempt.request, prefill_s, attempt.ticket.concurrency)
+        estimates.add_prefill(
+            attempt.request, prefill_s, attempt.ticket.concurrency, attempt.ticket.cached_tokens
+        )
         self._admission.update_load(attempt.ticket, _load_left(attempt, estimates, now))
 
     def end(self, attempt: Attempt) -> None:
@@ -75,7 +77,9 @@ class InFlightMonitor:
         signal.answered += 1
         if not attempt.stalled:
             request, service_s, concurrency = attempt.request, attempt.service_s, attempt.ticket.concurrency
-            self.estimates[signal.fleet_id].add_answer(request, prompt_tokens, output_tokens, service_s)
+            self.estimates[signal.fleet_id].add_answer(
+                request, prompt_tokens, output_tokens, service_s, attempt.ticket.cached_tokens
+            )
             sample = LatencySample(
                 service_s, prompt_tokens, output_tokens, concurrency, attempt.engine_wait_s, request.stream
             )
@@ -162,13 +166,13 @@ class InFlightMonitor:
 
 def _load_left(attempt: Attempt, estimates: LatencyEstimator, now: float) -> int:
     """Estimates the tokens left to process. An answer past its expected length gets half as many more."""
-    request = attempt.request
+    request, cached = attempt.request, attempt.ticket.cached_tokens
     expected = estimates.expected_tokens(request)
     if not request.stream:
-        share_left = 1 - (now - attempt.started_at) / max(1e-6, estimates.answer_s(request, expected))
-        return max(1, round((request.prompt_tokens + expected) * max(0.1, share_left)))
+        share_left = 1 - (now - attempt.started_at) / max(1e-6, estimates.answer_s(request, expected, cached))
+        return max(1, round((request.prompt_tokens - cached + expected) * max(0.1, share_left)))
     if attempt.first_token_at is None:
-        return request.prompt_tokens + expected
+        return request.prompt_tokens - cached + expected
     _, output_tokens = attempt.tokens
     left = expected - output_tokens if output_tokens < expected else expected // 2
     return max(1, min(left, (request.max_tokens or output_tokens + left) - output_tokens))

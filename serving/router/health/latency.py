@@ -77,26 +77,29 @@ class LatencyEstimator:
     def add_prompt(self, request: Request) -> None:
         self._longest_prompt = max(self._longest_prompt, request.prompt_tokens)
 
-    def add_prefill(self, request: Request, seconds: float, concurrency: int) -> None:
-        self._prefill_s.add(seconds, request.prompt_tokens)
+    def add_prefill(self, request: Request, seconds: float, concurrency: int, cached_tokens: int = 0) -> None:
+        """Cached tokens are left out, or a prompt that misses the cache would be given too little time."""
+        read_tokens = max(1, request.prompt_tokens - cached_tokens)
+        self._prefill_s.add(seconds, read_tokens)
         self.first_token_times.add(seconds)
         if concurrency < self._idle_concurrency:
             self._idle_concurrency = concurrency
             self._idle_prefill_s, self._idle_first_tokens = DecayingRatio(0), DecayingTimes()
         if concurrency == self._idle_concurrency:
-            self._idle_prefill_s.add(seconds, request.prompt_tokens)
+            self._idle_prefill_s.add(seconds, read_tokens)
             self._idle_first_tokens.add(seconds)
 
-    def add_answer(self, request: Request, prompt_tokens: int, output_tokens: int, seconds: float) -> None:
+    def add_answer(
+        self, request: Request, prompt_tokens: int, output_tokens: int, seconds: float, cached_tokens: int = 0
+    ) -> None:
         self.service_times.add(seconds)
         self._prompt_scale.add(prompt_tokens, request.prompt_tokens)
         if output_tokens:
             self._decode_s.add(seconds, output_tokens)
         if not request.stream:
-            max_prefill_s = request.prompt_tokens * MAX_PREFILL_COST * self._decode_s.value
-            self._prefill_s.add(
-                min(seconds, max_prefill_s) if output_tokens else seconds, request.prompt_tokens
-            )
+            read_tokens = max(1, request.prompt_tokens - cached_tokens)
+            max_prefill_s = read_tokens * MAX_PREFILL_COST * self._decode_s.value
+            self._prefill_s.add(min(seconds, max_prefill_s) if output_tokens else seconds, read_tokens)
         self._longest_tokens = max(self._longest_tokens, output_tokens, LONG_ANSWER_TOKENS)
         if request.max_tokens:
             self._share_of_limit.add(min(1, output_tokens / request.max_tokens), 1)
@@ -116,8 +119,8 @@ class LatencyEstimator:
             longest if limit is None else min(limit, longest)
         )
 
-    def idle_first_token_s(self, request: Request) -> float:
-        return request.prompt_tokens * self._idle_prefill_s.value
+    def idle_first_token_s(self, request: Request, cached_tokens: int = 0) -> float:
+        return (request.prompt_tokens - cached_tokens) * self._idle_prefill_s.value
 
     def overdue_s(self, request: Request) -> float:
         """The time without a first token after which a stream has probably been waiting in its engine."""
@@ -134,8 +137,8 @@ class LatencyEstimator:
     def prefill_s(self, request: Request) -> float:
         return request.prompt_tokens * self._prefill_s.value
 
-    def answer_s(self, request: Request, tokens: int) -> float:
-        return self.prefill_s(request) + tokens * self._decode_s.value
+    def answer_s(self, request: Request, tokens: int, cached_tokens: int = 0) -> float:
+        return (request.prompt_tokens - cached_tokens) * self._prefill_s.value + tokens * self._decode_s.value
 
     @property
     def interruption_s(self) -> float:

@@ -1,6 +1,6 @@
 -- The load-balancing policies, which choose a request's replica.
--- A fleet's prompt prefixes are in a hash table of this size, where a collision replaces the old one.
-local PREFIX_BUCKETS, PREFIX_LIFETIME_S = 65536, 600
+-- Reading a token again counts as this much load, since it also delays other requests and evicts their prefixes.
+local REREAD_WEIGHT = 8
 -- As in replica_flags.py, and as in routing_table.py for a fleet that has no table yet.
 local SLOW_START_S, UNKNOWN_QUEUE_LIMIT = 10, 1000
 local flags, fleets = {}, {}
@@ -86,32 +86,48 @@ local function best_replica(fleet, ticket)
   return best, best and place - turn
 end
 
--- Prefers the replica that last saw the prompt's prefix, if it is no busier once cached tokens are subtracted.
-local function prefer_cached(best, fleet, ticket)
-  local chosen, key = best, PROMPT_PREFIXES .. fleet.id
-  for _, prefix in ipairs(ticket.prefixes) do
-    local checksum, id = (redis.call('HGET', key, prefix[1] % PREFIX_BUCKETS) or ''):match('(%S+) (%S+)')
-    if tonumber(checksum) == prefix[1] then
-      for _, replica in ipairs(fleet.replicas) do
-        if replica.id == id then
-          local in_flight, load = count(replica.in_flight), count(replica.load) - prefix[2]
-          if has_room(replica, ticket) and in_flight <= count(best.in_flight) and load <= count(best.load) then chosen = replica end
-        end
-      end
-      break
+-- Adds to each replica's load the part of the prompt that it would read, and another has cached.
+local function prefer_cached(best, fleet, ticket, cached)
+  local avoid, free, warmest, most = to_avoid(fleet, ticket.tried), {}, best, cached[best.id] or 0
+  for _, replica in ipairs(fleet.replicas) do
+    if has_room(replica, ticket) and not avoid[replica.id] then
+      free[#free + 1] = replica
+      if (cached[replica.id] or 0) > most then warmest, most = replica, cached[replica.id] end
     end
   end
-  for _, prefix in ipairs(ticket.prefixes) do
-    redis.call('HSET', key, prefix[1] % PREFIX_BUCKETS, string.format('%d %s', prefix[1], chosen.id))
+  local function cost(replica)
+    -- The weight falls as the warmest replica gets busier than this one, so a popular prefix spreads.
+    local weight = REREAD_WEIGHT * ((count(replica.in_flight) + 1) / (count(warmest.in_flight) + 1)) ^ 2
+    return (count(replica.load) + weight * (most - (cached[replica.id] or 0))) / replica.slots
   end
-  redis.call('EXPIRE', key, PREFIX_LIFETIME_S)
-  return chosen
+  local least = cost(best)
+  for _, replica in ipairs(free) do
+    local its_cost = cost(replica)
+    if its_cost < least then best, least = replica, its_cost end
+  end
+  return best
 end
 
+-- Returns a replica, and how many tokens of the prompt it is expected to have cached.
 local function choose(fleet, ticket)
   local best, step = best_replica(fleet, ticket)
   if not best then return end
   add(nil, 'turn ' .. fleet.id, step)
-  local hinted = ticket.prefixes and fleet.policy == 'least-load'
-  return hinted and prefer_cached(best, fleet, ticket) or best
+  if not (ticket.prefixes and fleet.policy == 'least-load') then return best, 0 end
+  local cached = look_up(fleet, ticket)
+  if next(cached.tokens) then best = prefer_cached(best, fleet, ticket, cached.tokens) end
+  remember(fleet, ticket, cached, best)
+  return best, cached.tokens[best.id] or 0
+end
+
+-- The cached tokens that a ticket would lose by taking a slot now, and not waiting for its warmest replica.
+-- Returns nothing if no replica has room for it.
+local function cache_loss(fleet, ticket)
+  local cached, most, most_free = ticket.prefixes and look_up(fleet, ticket).tokens or NONE, 0, nil
+  for _, replica in ipairs(fleet.replicas) do
+    local tokens = cached[replica.id] or 0
+    most = math.max(most, tokens)
+    if has_room(replica, ticket) then most_free = math.max(most_free or 0, tokens) end
+  end
+  return most_free and most - most_free
 end

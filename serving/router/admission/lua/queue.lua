@@ -8,13 +8,15 @@ local DEFERRED_TURNS = {[AT_RISK] = 2e10, [TOO_LATE] = 3e10}
 local DEFERRED_HANDICAPS = {[AT_RISK] = 0.5, [TOO_LATE] = 1e6}
 -- This many tickets that fit on no replica are passed over, each with one replica kept for it.
 local MAX_PASSED_OVER = 4
+-- A free slot is offered to this many of a lane's next tickets, if the first would lose so many cached tokens.
+local OFFERS_PER_REPLICA, MAX_OFFERS, MIN_LOSS_TOKENS = 4, 32, 256
 local answers, listening = {}, {[call.router] = true}
 
-local function answer(ticket, outcome, amount, kv_tokens)
+local function answer(ticket, outcome, amount, kv_tokens, cached)
   if ticket.router == call.router then
-    answers[#answers + 1] = {ticket.number, outcome, amount, kv_tokens}
+    answers[#answers + 1] = {ticket.number, outcome, amount, kv_tokens, cached}
   else
-    redis.call('RPUSH', ROUTER_INBOX .. ticket.router, cmsgpack.pack({ticket.number, outcome, amount, kv_tokens}))
+    redis.call('RPUSH', ROUTER_INBOX .. ticket.router, cmsgpack.pack({ticket.number, outcome, amount, kv_tokens, cached}))
   end
 end
 
@@ -34,10 +36,14 @@ local function enqueue(ticket)
   add(nil, 'queued ' .. ticket.fleet, 1)
 end
 
-local function dequeue(router, number)
+local function read_ticket(router, number)
   local stored = redis.call('HGET', ROUTER_TICKETS .. router, number)
-  if not stored then return end
-  local ticket = cmsgpack.unpack(stored)
+  return stored and cmsgpack.unpack(stored)
+end
+
+local function dequeue(router, number, ticket)
+  ticket = ticket or read_ticket(router, number)
+  if not ticket then return end
   local lane = lane_of(ticket)
   redis.call('HDEL', ROUTER_TICKETS .. router, number)
   redis.call('ZREM', LANE .. lane, string.format('%s %d', router, number))
@@ -69,21 +75,23 @@ local function ticket_at(lane, place)
 end
 
 -- Takes a ticket out of the queue, and wakes its router. A router that is not subscribed is dead.
-local function take(router, number)
+local function take(router, number, ticket)
   listening[router] = listening[router] or redis.call('PUBLISH', ROUTER_WAKEUP .. ':' .. router, '') > 0
-  if listening[router] then return dequeue(router, number) end
+  if listening[router] then return dequeue(router, number, ticket) end
   forget(router)
 end
 
 local function grant(fleet, ticket)
-  local replica = choose(fleet, ticket)
+  local replica, cached = choose(fleet, ticket)
   if not replica then return false end
+  -- Only a router that sends `read_s` can read this part of an answer.
+  cached = ticket.read_s and cached
   add(ticket.router, replica.in_flight, 1)
-  add(ticket.router, replica.load, ticket.load)
+  add(ticket.router, replica.load, ticket.load - (cached or 0))
   add(ticket.router, 'running ' .. fleet.id .. ' ' .. ticket.key, 1)
   local kv_tokens = replica.budget and ticket[replica.size]
   if kv_tokens then add(ticket.router, replica.tokens, kv_tokens) end
-  answer(ticket, replica.id, count(replica.in_flight), kv_tokens)
+  answer(ticket, replica.id, count(replica.in_flight), kv_tokens or cached and 0, cached)
   return true
 end
 
@@ -113,22 +121,43 @@ local function keep_a_replica(fleet)
   if roomiest then roomiest.open = 0 end
 end
 
+-- In a standing queue one replica has room at a time, and is seldom the one with the first ticket's prefix. So a later
+-- ticket that loses less there goes first, until the first has been passed for as long as its cache would save.
+local function best_suited(fleet, lane, place, first)
+  if not first.read_s or fleet.policy ~= 'least-load' or not (first.tried == '' or DEFERRED_TURNS[first.tried]) then return first end
+  local best, least = first, cache_loss(fleet, first)
+  if least < MIN_LOSS_TOKENS or now - (first.passed_at or now) > first.read_s * least / first.prefixes[1][2] then return first end
+  local offers, newest_first = math.min(MAX_OFFERS, OFFERS_PER_REPLICA * #fleet.replicas), place < 0
+  local from = newest_first and -place or place + 1
+  for _, member in ipairs(redis.call(newest_first and 'ZREVRANGE' or 'ZRANGE', LANE .. lane, from, from + offers - 2)) do
+    local ticket = read_ticket(member:match('(%S+) (%S+)'))
+    local loss = cache_loss(fleet, ticket)
+    if loss and loss <= least - MIN_LOSS_TOKENS then best, least = ticket, loss end
+    if least < MIN_LOSS_TOKENS then break end
+  end
+  if best ~= first and not first.passed_at then
+    first.passed_at = now
+    redis.call('HSET', ROUTER_TICKETS .. first.router, first.number, cmsgpack.pack(first))
+  end
+  return best
+end
+
 local function serve(id)
   local fleet = fleet_of(id)
   local passed, passed_count = {}, 0
   while count('queued ' .. id) > 0 and best_replica(fleet, ANY_TICKET) do
     local lane, place = next_lane(fleet, passed)
     if not lane then return end
-    local router, number = ticket_at(lane, place)
-    if fleet.has_budgets and not best_replica(fleet, cmsgpack.unpack(redis.call('HGET', ROUTER_TICKETS .. router, number))) then
+    local ticket = read_ticket(ticket_at(lane, place))
+    if fleet.has_budgets and not best_replica(fleet, ticket) then
       passed[lane], passed_count = (passed[lane] or 0) + 1, passed_count + 1
       if passed_count > MAX_PASSED_OVER then
         for _, replica in ipairs(fleet.replicas) do replica.open = 0 end
       end
       keep_a_replica(fleet)
     else
-      local ticket = take(router, number)
-      if ticket then
+      ticket = best_suited(fleet, lane, place, ticket)
+      if take(ticket.router, ticket.number, ticket) then
         grant(fleet, ticket)
         if not DEFERRED_TURNS[ticket.tried] then redis.call('ZADD', LANE_TURNS .. id, 'XX', now, lane) end
       else

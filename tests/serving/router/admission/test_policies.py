@@ -61,25 +61,6 @@ def test_idle_replicas_take_turns(router, rotate, stand_in, policy):
     assert {router.served_by() for _ in range(4)} == {"r0", "r1"}
 
 
-def test_a_conversation_stays_with_its_cache_until_that_would_cost_balance(
-    router, rotate, stand_in, in_flight
-):
-    replicas = rotate(stand_in(hang_at=4), stand_in(hang_at=4), stand_in(hang_at=4))
-
-    def turn(count):
-        chosen = router.served_by(messages=saying(STORY + "And then? " * count))
-        wait_for(lambda: in_flight(3) in ([0, 0, 0], busy))
-        return chosen
-
-    busy = None
-    [cached] = {turn(count) for count in range(5)}
-    connection = router.send_only(messages=saying(STORY), max_tokens=5)
-    busy = [int(f"r{n}" == cached) for n in range(len(replicas))]
-    wait_for(lambda: in_flight(3) == busy)
-    assert turn(5) != cached
-    connection.close()
-
-
 def test_a_returning_replica_gets_its_slots_one_by_one(router, rotate, stand_in, redis, in_flight, queued):
     rotate(stand_in(hang_at=0), stand_in(hang_at=0))
     replica_flags.put(redis, ReplicaFlag.RETURNING, "r0", 3600)
