@@ -12,7 +12,17 @@ from benchmarks.report import Table
 from benchmarks.router import programs
 from benchmarks.router.contestants import lineup
 from benchmarks.router.options import Options, parse
-from benchmarks.router.works import balancing, engine_queue, faults, keys, memory, overhead, overload
+from benchmarks.router.works import (
+    agents,
+    balancing,
+    engine_queue,
+    faults,
+    keys,
+    memory,
+    mooncake,
+    overhead,
+    overload,
+)
 
 OPEN_FILES = 16_384
 
@@ -37,6 +47,8 @@ WORKS = {
     "slow": Work(partial(balancing.measure, "slow"), lineup.FOR_BALANCING),
     "engine-queue": Work(lambda _, options: engine_queue.measure(options)),
     "overload": Work(overload.measure, overload.CONTESTANTS),
+    "agents": Work(agents.measure, lineup.FOR_CACHING),
+    "mooncake": Work(mooncake.measure, lineup.FOR_CACHING),
     "faults": Work(lambda _, options: faults.measure(options)),
     "memory": Work(lambda _, options: memory.measure(options)),
     "keys": Work(lambda _, options: keys.measure(options)),

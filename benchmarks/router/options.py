@@ -23,6 +23,10 @@ class Options:
     trace: Path | None = None
     compression: float = 30
     share: float = 1
+    mooncake: Path | None = None
+    minutes: float = 5
+    stretch: float = 1
+    seed: int = 1
     requests: int = 10_000
     streams: int = 2_000
     tokens: int = 300
@@ -60,6 +64,12 @@ def parse(works: list[str]) -> Options:
     add("--compression", type=float, metavar="TIMES", help=f"default: {Options.compression}")
     add("--share", type=float, metavar="FRACTION", help="how much of the hour to replay; all by default")
 
+    add = parser.add_argument_group("agents and mooncake").add_argument
+    add("--mooncake", type=Path, metavar="FILE", help="Mooncake's conversation trace, of FAST 2025")
+    add("--minutes", type=float, metavar="N", help=f"of that trace to replay; default: {Options.minutes}")
+    add("--stretch", type=float, metavar="TIMES", help="slow the work down, so that overhead counts for less")
+    add("--seed", type=int, metavar="N", help=f"for the agents' turns; default: {Options.seed}")
+
     add = parser.add_argument_group("faults and memory").add_argument
     add("--requests", type=int, metavar="N", help=f"sent during the faults; default: {Options.requests}")
     add("--streams", type=int, metavar="N", help=f"kept open; default: {Options.streams}")
@@ -77,6 +87,10 @@ def parse(works: list[str]) -> Options:
         parser.error(f"There is no work {unknown[0]!r}. Choose from {', '.join(works)}.")
     if {"trace", "slow"} & set(options.works) and not (options.trace and options.trace.is_file()):
         parser.error("trace and slow need --trace: a CSV file of TIMESTAMP, ContextTokens, GeneratedTokens.")
+    if "mooncake" in options.works and not (options.mooncake and options.mooncake.is_file()):
+        parser.error(
+            "mooncake needs --mooncake: JSON lines of timestamp, input_length, output_length, hash_ids."
+        )
     for name, value in vars(options).items():
         if type(value) in (int, float) and value <= 0:
             parser.error(f"--{name.replace('_', '-')} must be more than 0.")

@@ -36,6 +36,9 @@ class Request:
         )
         return {"model": MODEL, "max_tokens": self.output_tokens, "stream": self.stream} | asked
 
+    def headers(self) -> dict[str, str]:
+        return {}
+
 
 @dataclass
 class Call:
@@ -79,8 +82,9 @@ def connect(router: Router) -> aiohttp.ClientSession:
 async def make(session: aiohttp.ClientSession, call: Call, timeout_s: float | None) -> None:
     call.lateness_s = call.elapsed_s()
     path = CHAT if call.request.is_chat else COMPLETIONS
+    body, headers = call.request.body(), call.request.headers()
     try:
-        async with asyncio.timeout(timeout_s), session.post(path, json=call.request.body()) as response:
+        async with asyncio.timeout(timeout_s), session.post(path, json=body, headers=headers) as response:
             if response.status != 200:
                 raise Refused(f"status {response.status}")
             if call.request.stream:

@@ -21,11 +21,11 @@ defaults
     timeout connect 5s
     timeout client 120s
     timeout server 120s
-{queueing}
 listen replicas
     bind {host}:{port}
     http-request deny deny_status 401 unless {{ req.hdr(authorization) -m str "Bearer {key}" }}
     balance {balance}
+{queueing}
     http-reuse always
     option httpchk GET /health
     default-server check maxconn {maxconn}
@@ -33,6 +33,8 @@ listen replicas
 PATIENT = "    timeout queue 120s"
 # For overload: it refuses a request while its caller can still retry, and drops one whose caller has left.
 SHORT_QUEUE = "    timeout queue 5s\n    option abortonclose"
+# A conversation's later requests go where its first one went.
+PINNED = f"{PATIENT}\n    stick-table type string len 64 size 1m\n    stick on req.hdr(x-session-id)"
 
 
 @contextmanager

@@ -22,6 +22,13 @@ def _vllm_router(policy: str, *flags: str) -> tuple[str, Start]:
     return "vllm-router", partial(vllm_router.running, policy=policy, flags=flags)
 
 
+# A first turn of `agents` is up to 0.8 shared text, and a later turn of either work mostly 0.8 or more.
+TUNED_CACHE_AWARE = {
+    f"vllm-router-cache-aware-{share}-{apart}": _vllm_router(
+        "cache_aware", *vllm_router.thresholds(share, apart)
+    )
+    for share, apart in ((0.3, 64), (0.3, 4), (0.3, 8), (0.5, 6), (0.8, 4), (0.8, 8), (0.8, 64), (0.1, 2))
+}
 # Each name's program, and how to start it.
 CONTESTANTS: dict[str, tuple[str, Start]] = {
     "fleetops": _fleetops(),
@@ -36,6 +43,12 @@ CONTESTANTS: dict[str, tuple[str, Start]] = {
     "vllm-router-cache-aware": _vllm_router("cache_aware", *vllm_router.SHORTEST_QUEUE),
     "vllm-router-random": _vllm_router("random"),
     "vllm-router-sticky-least-loaded": _vllm_router("sticky_least_loaded"),
+    "vllm-router-consistent-hash": _vllm_router("consistent_hash"),
+    **TUNED_CACHE_AWARE,
+    "pinning": (
+        "haproxy",
+        partial(haproxy.running, balance="roundrobin", with_maxconn=False, queueing=haproxy.PINNED),
+    ),
     "litellm": ("litellm", litellm.running),
 }
 FOR_OVERHEAD = ["fleetops", "vllm-router-round-robin", "haproxy-roundrobin", "litellm"]
@@ -48,6 +61,14 @@ FOR_BALANCING = [
     "vllm-router-power-of-two",
     "vllm-router-round-robin",
     "litellm",
+]
+FOR_CACHING = [
+    "fleetops",
+    "pinning",
+    "vllm-router-consistent-hash",
+    "vllm-router-sticky-least-loaded",
+    "vllm-router-power-of-two",
+    *TUNED_CACHE_AWARE,
 ]
 
 

@@ -12,6 +12,14 @@ from benchmarks.router.programs import path_of
 SHORTEST_QUEUE = ("--balance-abs-threshold", "0", "--balance-rel-threshold", "1.0")
 
 
+def thresholds(cached_share: float, requests_apart: int) -> tuple[str, ...]:
+    """cache_aware follows a prefix of this share of a prompt, unless two replicas are further apart."""
+    return (
+        *("--cache-threshold", str(cached_share)),
+        *("--balance-abs-threshold", str(requests_apart)),
+    )
+
+
 @contextmanager
 def running(setup: Setup, policy: str, flags: tuple[str, ...] = ()) -> Iterator[Router]:
     port = free_port()

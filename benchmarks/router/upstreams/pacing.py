@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from benchmarks.router.clock import sleep_until
 
@@ -14,14 +14,16 @@ class Pace:
     tokens_per_chunk: int
     prompt_token_s: float = 1 / 8000
     output_token_s: float = 0.030
+    # The size of its prefix cache.
+    cache_tokens: int = 0
 
     def work_s(self, prompt_tokens: int, output_tokens: int) -> float:
         """Returns how long a request uses a slot. Prefill produces the first token."""
         return prompt_tokens * self.prompt_token_s + (output_tokens - 1) * self.output_token_s
 
     def scaled(self, times: float) -> "Pace":
-        return Pace(
-            self.slots, self.tokens_per_chunk, self.prompt_token_s * times, self.output_token_s * times
+        return replace(
+            self, prompt_token_s=self.prompt_token_s * times, output_token_s=self.output_token_s * times
         )
 
 

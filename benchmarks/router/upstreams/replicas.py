@@ -2,12 +2,13 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict
+from http.client import HTTPConnection
 
 from benchmarks.processes import FROM_THIS_CHECKOUT, PYTHON, Server
 from benchmarks.router.clients.calls import Request
-from benchmarks.router.loopback import accepts, free_port
+from benchmarks.router.loopback import HOST, accepts, free_port
 from benchmarks.router.upstreams.pacing import Pace
 
 REPLICAS = 4
@@ -35,6 +36,13 @@ class Replica:
     def set_condition(self, slowdown: float = 1, hung: bool = False) -> None:
         """Waits for the replica, if it is still starting."""
         self.server.wait_until(lambda: accepts(self.port, "/condition", {"slowdown": slowdown, "hung": hung}))
+
+    def prompt_and_cached_tokens(self) -> tuple[int, int]:
+        """Totals since it started, if it has a prefix cache."""
+        with closing(HTTPConnection(HOST, self.port, timeout=30)) as connection:
+            connection.request("GET", "/cache")
+            prompt_tokens, cached_tokens = json.load(connection.getresponse())
+        return prompt_tokens, cached_tokens
 
 
 def pace_for(requests: Sequence[Request], load: float, tokens_per_chunk: int) -> Pace:

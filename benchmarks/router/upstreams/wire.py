@@ -23,6 +23,8 @@ class Answer:
     is_chat: bool
     prompt_tokens: int
     output_tokens: int
+    # None for a replica with no prefix cache.
+    cached_tokens: int | None = None
 
     def whole(self, text: str) -> bytes:
         content = {"message": {"role": "assistant", "content": text}} if self.is_chat else {"text": text}
@@ -38,11 +40,13 @@ class Answer:
         usage = [self._event(choices=[], usage=self._usage())] if with_usage else []
         return [self.chunk("", finish_reason="length"), *usage, DONE]
 
-    def _usage(self) -> dict[str, int]:
+    def _usage(self) -> dict[str, object]:
+        details = {"prompt_tokens_details": {"cached_tokens": self.cached_tokens}}
         return {
             "prompt_tokens": self.prompt_tokens,
             "completion_tokens": self.output_tokens,
             "total_tokens": self.prompt_tokens + self.output_tokens,
+            **({} if self.cached_tokens is None else details),
         }
 
     def _event(self, **fields: object) -> bytes:

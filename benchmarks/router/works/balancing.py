@@ -28,6 +28,7 @@ TOKENS_PER_CHUNK = 32
 # A contestant with ten requests open for every slot is given up on.
 MAX_OPEN = 10 * REPLICAS * SLOTS
 TIMEOUT_S = 120
+FIRST_TOKEN_P50 = "first token p50, ms"
 FIRST_TOKEN_P99 = "first token p99, ms"
 LATENCY_P99 = "latency p99, ms"
 
@@ -55,7 +56,7 @@ def measure(work: str, names: list[str], options: Options) -> Table:
                 rows[name] = {"contestant": f"{name} (given up on)"}
                 notes.append(f"Gave up on {name}: {how}.")
                 continue
-            rows[name] = _row(name, calls, cores.percent_busy_since_last_asked())
+            rows[name] = row_of(name, calls, cores.percent_busy_since_last_asked())
             if errors := errors_of(calls):
                 notes.append(f"Errors from {name}: {errors}.")
 
@@ -82,7 +83,7 @@ async def _replay(router: Router, requests: list[Request], victim: Replica, slow
     return calls
 
 
-def _row(name: str, calls: list[Call], cores_busy: list[float]) -> Row:
+def row_of(name: str, calls: list[Call], cores_busy: list[float]) -> Row:
     good = [call for call in calls if not call.error and not call.is_wrong()]
     # What failed counts as never answered, so that refusing requests cannot improve a percentile.
     never = [math.inf] * (len(calls) - len(good))
@@ -90,7 +91,7 @@ def _row(name: str, calls: list[Call], cores_busy: list[float]) -> Row:
     latencies_ms = [1000 * call.latency_s for call in good] + never
     return {
         "contestant": name,
-        "first token p50, ms": _finite(percentile(first_tokens_ms, 50)),
+        FIRST_TOKEN_P50: _finite(percentile(first_tokens_ms, 50)),
         FIRST_TOKEN_P99: _finite(percentile(first_tokens_ms, 99)),
         "latency p50, ms": _finite(percentile(latencies_ms, 50)),
         LATENCY_P99: _finite(percentile(latencies_ms, 99)),
