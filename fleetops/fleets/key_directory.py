@@ -176,8 +176,8 @@ def _load(changed: Mapping[str, Collection[str]] | None) -> _Access:
 def _load_keys(ids: Collection[str] | None) -> dict[str, _Key]:
     now, throttles = timezone.now(), defaultdict(list)
     in_force = KeyThrottle.objects.filter(_among("key", ids), until__gt=now)
-    for key_id, *terms in in_force.values_list("key", "fleet_id", "requests_per_minute", "until"):
-        throttles[key_id].append(tuple(terms))
+    for each in in_force:
+        throttles[each.key_id].append((each.fleet_id, each.requests_per_minute, each.until))
     valid = ApiKey.objects.filter(_among("id", ids), revoked_at=None).exclude(expires_at__lte=now)
     rows = valid.values_list("digest", "id", "user", "scopes", "fleet_id", "expires_at", *ApiKey.LIMITS)
     # Keys that have the same limits share one object.
@@ -196,6 +196,7 @@ def _load_users(ids: Collection[str] | None) -> dict[int, _User]:
     for user_id, group_id in members.values_list("user", "group"):
         groups[user_id] += (group_id,)
     active = User.objects.filter(_among("id", ids), is_active=True).values_list("id", "is_superuser")
+    # Users who have the same access share one object. An admin's is a lasting grant on every fleet.
     shared = cache(_User)
     return {
         id_: shared((("", None),) if is_admin else grants.get(id_, ()), groups.get(id_, ()))

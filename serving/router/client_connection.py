@@ -52,6 +52,8 @@ class BodyBudget:
     def release(self, key_id: str, size: int) -> None:
         self._total -= size
         self._by_key[key_id] -= size
+        if not self._by_key[key_id]:
+            del self._by_key[key_id]
 
 
 class ClientDisconnected(Exception):

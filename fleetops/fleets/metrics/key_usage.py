@@ -41,7 +41,7 @@ def pack(usage: UsageByKey) -> bytes:
     return _encode(usage) if len(usage) < COMPRESSED_FROM else zlib.compress(_encode(_columns(usage)), 1)
 
 
-def unpack(packed: bytes, only: Collection[str] | None = None) -> UsageByKey:
+def unpack(packed: bytes | memoryview, only: Collection[str] | None = None) -> UsageByKey:
     """Given `only`, it sums the rest as OTHER_KEYS, which is much quicker than listing them."""
     if packed[:1] == ZLIB_HEADER:
         columns = msgspec.msgpack.decode(zlib.decompress(packed))
@@ -121,7 +121,7 @@ def read(
         yield fleet[0] if fleet else "", start // step_s * step_s, packed
 
 
-def _sum(packed: bytes, more: UsageByKey) -> UsageByKey:
+def _sum(packed: bytes | memoryview, more: UsageByKey) -> UsageByKey:
     add_usage(usage := unpack(packed), more)
     return usage
 

@@ -1,3 +1,5 @@
+from typing import Any
+
 import django.db.models.deletion
 import msgspec
 from django.db import migrations, models
@@ -6,7 +8,7 @@ BATCH = 500
 BY_KEY = "Each API key's usage, in MessagePack."
 
 
-def pack_usage(apps, schema_editor):
+def pack_usage(apps: Any, schema_editor: Any) -> None:
     connection, last = schema_editor.connection, 0
     used = apps.get_model("fleets", "Sample").objects.exclude(by_key={}).order_by("id")
     with connection.cursor() as cursor:
