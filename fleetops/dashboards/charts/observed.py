@@ -64,8 +64,10 @@ def observed_panels(fleet: Fleet, window: Window, decided: DecidedSeries) -> lis
     ]
     panels += [each for each in others if not each.is_empty]
     if (uncounted := line("of the time", Gauge.LOWER_BOUND, 100)).overall:
-        panels[0] = replace(panels[0], lines=[replace(panels[0].lines[0], name="at least")])
-        panels[3] = replace(panels[3], title="Demand, at least")
+        panels = [
+            replace(each, title=f"{each.title} (lower bound)") if each.key in ("requests", "demand") else each
+            for each in panels
+        ]
         panels.insert(1, Panel("lower-bound", "Demand is a lower bound", "%", [uncounted]))
     return [replace(each, source="imported") for each in panels]
 

@@ -102,7 +102,7 @@ def test_a_mean_request_is_that_of_the_requests_and_not_of_the_hours():
     trace = rates([9, 1], output_tokens=np.array([100.0, 1100.0]))
     inputs = inputs_of(trace, AdviceOptions(), FleetFacts(slots=8))
     assert inputs.fleet_model.pace.output_tokens == pytest.approx(200)
-    assert inputs.sources == ("A replica serves 8 at once, as the fleet is configured (--slots).",)
+    assert inputs.sources == ("A replica serves 8 at once, as was stated or learned (--slots).",)
 
 
 def test_options_scale_the_traffic_and_cap_the_replicas():
