@@ -1,19 +1,24 @@
 """The tables that `status` and `node list` print in a terminal."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-from fleetops.fleets.models import Replica
+from fleetops.fleets.replica_load import ReplicaLoad
 from fleetops.fleets.status import Json
 from serving.system.host import describe_bytes
 
 Rows = list[Sequence[object]]
 
 
-def replica_rows(replicas: Sequence[Replica], in_flight: Mapping[str, int]) -> Rows:
-    rows: Rows = [("  REPLICA", "STATE", "NODE", "PID", "IN FLIGHT", "URL", "NOTE")]
-    for each in replicas:
-        note = each.reason or each.engine
-        rows.append((f"  {each.id}", each.state, each.node, each.pid, in_flight.get(each.id), each.url, note))
+def replica_rows(loads: Sequence[ReplicaLoad]) -> Rows:
+    load_headings = ("IN FLIGHT", "SLOTS", "LIMIT", "KV USE", "CACHE HITS")
+    rows: Rows = [("  REPLICA", "STATE", "NODE", "PID", *load_headings, "URL", "NOTE")]
+    for load in loads:
+        each = load.replica
+        in_flight = f"{load.in_flight} (+{load.waiting} waiting)" if load.waiting else load.in_flight
+        shares = (None if share is None else f"{share:.0%}" for share in (load.kv_usage, load.cached_share))
+        figures = (in_flight, load.slots_text, load.limit_label, *shares)
+        identity = (f"  {each.id}", each.state, each.node, each.pid)
+        rows.append((*identity, *figures, each.url, each.reason or each.engine))
     return rows
 
 

@@ -14,7 +14,12 @@ UNROUTED_CAUSES = (
     *("invalid_api_key", "missing_scope", "model_not_found", "unknown_url", "bad_request"),
     *("hung_up", "queue_full", "keys_unavailable", "router_failed"),
 )
-LABELS = {"invalid_api_key": "invalid API key", "unknown_url": "unknown URL", "unknown": "outcome not stored"}
+LABELS = {
+    "gave_up": "gave up waiting",
+    "invalid_api_key": "invalid API key",
+    "unknown_url": "unknown URL",
+    "unknown": "outcome not stored",
+}
 
 
 def causes_among(counts: Iterable[Mapping[str, int]], usual: Sequence[str] = CAUSES) -> list[str]:

@@ -17,6 +17,7 @@ from fleetops.fleets.metrics import rollups, unrouted
 from fleetops.fleets.metrics.rollups import Totals
 from fleetops.fleets.models import Alert, Fleet
 from fleetops.fleets.snapshot import FleetSnapshot, SiteSnapshot
+from serving.protocol.capacity import Limit
 from serving.protocol.messages import ReplicaState
 from serving.router.metrics.meter import BUCKET_BOUNDS_MS, CLIENT_ERRORS
 
@@ -32,8 +33,10 @@ ROUTING_GAUGES: Gauges = {
     "wanted_replicas": ("Replicas that the fleet should have now.", lambda each: each.wanted),
     "needed_replicas": ("Replicas that the traffic needs, whatever the ceiling.", lambda each: each.needed),
     "recently_failed_replicas": ("Replica failures in the last 10 minutes.", lambda each: len(each.failures)),
-    "queued_requests": ("Requests that are waiting for a slot.", lambda each: each.queued),
-    "in_flight_requests": ("Requests that occupy a slot.", lambda each: each.in_flight),
+    "queued_requests": ("Requests that wait, for a slot or inside an engine.", lambda each: each.queued),
+    "engine_queued_requests": ("Requests that wait inside an engine.", lambda each: each.queued_in_engines),
+    "in_flight_requests": ("Requests that a replica is running.", lambda each: each.in_flight),
+    "kv_cache_usage_ratio": ("The ready replicas' mean use of their KV caches.", lambda each: each.kv_usage),
 }
 # Each has its help text and its field of Totals. A histogram also has the field of its sum.
 COUNTERS = {
@@ -43,11 +46,30 @@ COUNTERS = {
     "completion_tokens": ("Completion tokens generated.", "completion_tokens"),
     "busy_slot_seconds": ("Time for which requests occupied slots.", "busy_slot_s"),
     "ready_slot_seconds": ("Time for which slots were in rotation.", "ready_slot_s"),
+    "assumed_slot_seconds": (
+        "The part of the ready time whose replica's limit was unknown.",
+        "assumed_slot_s",
+    ),
+    "cut_short_slot_seconds": ("Time that requests still needed when their callers gave up.", "cut_short_s"),
+    "engine_queue_seconds": ("The part of the queue time that was spent inside engines.", "engine_queue_s"),
+    "client_retries": ("Requests that their clients marked as retries.", "client_retries"),
     "scalings": ("Changes in the number of replicas wanted.", "scalings"),
     "ejections": ("Times that a replica was ejected from rotation.", "ejections"),
 }
+# Only for a fleet whose engines have reported.
+ENGINE_COUNTERS = {
+    "kv_cache_used_seconds": ("The share of a KV cache in use, times the seconds.", "kv_used_s"),
+    "kv_cache_measured_seconds": ("Time for which a KV cache's use was known.", "kv_measured_s"),
+    "prefix_cache_queried_tokens": ("Prompt tokens looked up in a prefix cache.", "cache_queried_tokens"),
+    "prefix_cache_hit_tokens": ("Prompt tokens found in a prefix cache.", "cached_tokens"),
+    "preemptions": ("Times that an engine preempted a running request.", "preemptions"),
+}
 HISTOGRAMS = {
-    "queue_time_seconds": ("Time from a request's arrival until it has a slot.", "queue_times", "queue_s"),
+    "queue_time_seconds": (
+        "Time that requests waited, for a slot or in an engine.",
+        "queue_times",
+        "queue_s",
+    ),
     "first_token_seconds": ("Time to first token of streamed requests.", "first_tokens", "first_token_s"),
     "latency_seconds": ("Time from a request's arrival until its answer ends.", "latencies", "latency_s"),
 }
@@ -68,7 +90,7 @@ class SiteCollector(Collector):
         self._unrouted = unrouted.all_time() if granted.everywhere else None
 
     def collect(self) -> Iterator[Metric]:
-        for part in (self._site, self._fleets, self._requests, self._traffic):
+        for part in (self._site, self._fleets, self._limits, self._requests, self._traffic):
             yield from part()
 
     def _site(self) -> Iterator[Metric]:
@@ -109,6 +131,17 @@ class SiteCollector(Collector):
                         gauge.add_metric([each.fleet.name], value)
                 yield gauge
 
+    def _limits(self) -> Iterator[Metric]:
+        replicas = _gauge("ready_replicas", "Ready replicas, by what limits them.", "fleet", "limit")
+        slots = _gauge(
+            "ready_slots", "Their slots. An upper bound if the limit is unknown.", "fleet", "limit"
+        )
+        for each, limit in product(self._snapshot.routed, Limit):
+            own = [replica.slots for replica in each.in_state(ReplicaState.READY) if replica.limit == limit]
+            replicas.add_metric([each.fleet.name, limit.value], len(own))
+            slots.add_metric([each.fleet.name, limit.value], sum(own))
+        yield from (replicas, slots)
+
     def _requests(self) -> Iterator[Metric]:
         requests = _counter("requests", "Requests that have ended, by outcome.", "fleet", "outcome")
         unanswered = _counter("unanswered_requests", "Requests with no complete answer.", "fleet", "cause")
@@ -125,10 +158,11 @@ class SiteCollector(Collector):
             yield refused
 
     def _traffic(self) -> Iterator[Metric]:
-        for name, (help_text, field) in COUNTERS.items():
+        for name, (help_text, field) in (COUNTERS | ENGINE_COUNTERS).items():
             counter = _counter(name, help_text, "fleet")
             for fleet, total in self._totals.items():
-                counter.add_metric([fleet], getattr(total, field))
+                if name in COUNTERS or total.has_engine_figures:
+                    counter.add_metric([fleet], getattr(total, field))
             yield counter
         for name, (help_text, field, sum_field) in HISTOGRAMS.items():
             histogram = HistogramMetricFamily(f"fleetops_{name}", help_text, labels=["fleet"])

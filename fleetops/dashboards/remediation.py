@@ -121,12 +121,16 @@ def _is_lost(site: SiteSnapshot, node: str) -> bool:
 def _describe_queue(state: FleetSnapshot) -> str:
     if not state.queued:
         return "" if state.queued is None else "The queue is empty."
-    if state.queued >= state.fleet.queue_limit:
-        return f"The queue is full, at {state.queued:,}."
-    if (earlier := state.earlier_queue) is None or earlier.length == state.queued:
-        return f"The queue's length is {state.queued:,}."
-    trend = "grown" if state.queued > earlier.length else "shrunk"
-    return f"The queue has {trend} from {earlier.length:,} to {state.queued:,} in {earlier.age_s} s."
+    length, inside = state.queued_in_routers, state.queued_in_engines
+    if not length:
+        return f"The queue's length is {inside:,}, all inside the engines."
+    more = f" Inside the engines, {inside:,} more {'waits' if inside == 1 else 'wait'}." if inside else ""
+    if length >= state.fleet.queue_limit:
+        return f"The queue is full, at {length:,}.{more}"
+    if (earlier := state.earlier_queue) is None or earlier.length == length:
+        return f"The queue's length is {length:,}.{more}"
+    trend = "grown" if length > earlier.length else "shrunk"
+    return f"The queue has {trend} from {earlier.length:,} to {length:,} in {earlier.age_s} s.{more}"
 
 
 @dataclass(frozen=True)

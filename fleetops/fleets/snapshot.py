@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from enum import StrEnum
 from functools import cached_property
+from statistics import fmean
 
 from django.conf import settings
 from django.db.models import Q
@@ -19,9 +20,11 @@ from redis import Redis, RedisError
 from fleetops.fleets import operations
 from fleetops.fleets.controller import heartbeat, nodes
 from fleetops.fleets.controller.autoscaler import History, histories_of
+from fleetops.fleets.controller.capacity import reported_capacities
 from fleetops.fleets.metrics import rollups
 from fleetops.fleets.metrics.rollups import Totals
 from fleetops.fleets.models import LOCAL_NODE, Decision, Fleet, Intervention, Replica, Sample
+from fleetops.fleets.replica_load import ReplicaLoad
 from serving.protocol import routing_table
 from serving.protocol.messages import NodeReport, ReplicaState
 from serving.protocol.redis_clients import connect, shared_time
@@ -56,12 +59,28 @@ class FleetSnapshot:
     replicas: list[Replica] = field(default_factory=list)
     # The replicas that failed within FAILURES_RECENT_FOR, newest first.
     failures: list[Replica] = field(default_factory=list)
+    # One for each of `replicas`.
+    loads: list[ReplicaLoad] = field(default_factory=list)
     # These are None while Redis is unreachable, and `needed` also while the controller is down.
-    queued: int | None = None
+    queued_in_routers: int | None = None
+    queued_in_engines: int | None = None
     in_flight: int | None = None
     needed: int | None = None
+    # The routers' queue, a little earlier.
     earlier_queue: EarlierQueue | None = None
     longest_wait_s: float = 0
+
+    @property
+    def queued(self) -> int | None:
+        if self.queued_in_routers is None:
+            return None
+        return self.queued_in_routers + (self.queued_in_engines or 0)
+
+    @property
+    def kv_usage(self) -> float | None:
+        """The mean of the ready replicas whose engines report it."""
+        ready = (each.kv_usage for each in self.loads if each.replica.state == ReplicaState.READY)
+        return fmean(known) if (known := [each for each in ready if each is not None]) else None
 
     @property
     def decision(self) -> Decision:
@@ -91,12 +110,22 @@ class SiteSnapshot:
         self.routed = [each for each in self.fleets if each.fleet.backend.routed_here]
         self.nodes: dict[str, nodes.NodeView] = {}
         # By replica.
-        self.in_flight: dict[str, int] = {}
+        self._given: dict[str, int] = {}
         self.outage: Outage | None = Outage.REDIS
         with suppress(RedisError):
             self.outage = self._read_redis(connect(settings.REDIS_URL))
         self.has_redis = self.outage != Outage.REDIS
         self.has_controller = self.outage not in (Outage.REDIS, Outage.CONTROLLER)
+        for each in self.routed:
+            each.loads = [self.load_of(replica, self._given.get(replica.id)) for replica in each.replicas]
+            if each.queued_in_routers is not None:
+                each.queued_in_engines = sum(load.waiting or 0 for load in each.loads)
+                each.in_flight = sum(load.in_flight or 0 for load in each.loads)
+                each.longest_wait_s = max([each.longest_wait_s, *(load.waited_s for load in each.loads)])
+
+    def load_of(self, replica: Replica, given: int | None = None) -> ReplicaLoad:
+        capacities = {} if replica.stopped_at else reported_capacities([replica], self.nodes)
+        return ReplicaLoad(replica, given, capacities.get(replica.id))
 
     def report_of(self, node: str) -> NodeReport | None:
         """Returns the node's current report, or None while the node is silent or unknown."""
@@ -147,13 +176,12 @@ class SiteSnapshot:
     def _read_redis(self, redis: Redis) -> Outage | None:
         needed, self.nodes = heartbeat.read(redis), nodes.read_nodes(redis)
         replica_ids = [replica.id for each in self.routed for replica in each.replicas]
-        self.in_flight = routing_table.in_flight(redis, replica_ids)
+        self._given = routing_table.in_flight(redis, replica_ids)
         queued = routing_table.queues(redis, [each.fleet.id for each in self.routed])
         earlier = key_activity.earlier_queues(redis) if any(queued.values()) else {}
         for each in self.routed:
-            each.queued, each.needed = queued[each.fleet.id], (needed or {}).get(each.fleet.id)
-            each.in_flight = sum(self.in_flight[replica.id] for replica in each.replicas)
-            if each.queued:
+            each.queued_in_routers, each.needed = queued[each.fleet.id], (needed or {}).get(each.fleet.id)
+            if each.queued_in_routers:
                 each.earlier_queue = earlier.get(each.fleet.id)
                 each.longest_wait_s = per_second.longest_wait_s(redis, each.fleet.id)
         if needed is None:

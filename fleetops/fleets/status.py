@@ -4,7 +4,8 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from fleetops.fleets.metrics import rollups
-from fleetops.fleets.models import Decision, Fleet, Replica, ReplicaEvent
+from fleetops.fleets.models import Decision, Fleet, ReplicaEvent
+from fleetops.fleets.replica_load import ReplicaLoad
 from fleetops.fleets.snapshot import FleetSnapshot, SiteSnapshot
 from fleetops.fleets.timeline import FOREVER
 from serving.protocol.messages import PHASES, NodeReport
@@ -61,8 +62,9 @@ class FleetStatus:
             "policy": fleet.policy,
             "ready": state.ready if fleet.backend.routed_here else None,
             "queued": state.queued,
+            "queued_in_engines": state.queued_in_engines,
             "in_flight": state.in_flight,
-            "replicas": [_replica(each, self.site.in_flight.get(each.id)) for each in state.replicas],
+            "replicas": [*map(_replica, state.loads)],
             "recent": [recent_traffic(fleet, window_s) for window_s in WINDOWS_S],
             "failures": [
                 {"replica": each.id, "time": each.stopped_at, "reason": each.reason, "log": each.log}
@@ -97,13 +99,19 @@ def recent_traffic(fleet: Fleet, window_s: int) -> Json:
         "window_s": window_s,
         "requests": None if totals.is_gap else totals.total,
         "utilization": totals.utilization,
+        "utilization_is_lower_bound": totals.assumed_slot_s > 0,
         "queue_p50_ms": percentile_ms(totals.queue_times, 50),
         "queue_p99_ms": percentile_ms(totals.queue_times, 99),
+        "engine_queue_share": totals.engine_queue_share,
         "first_token_p99_ms": percentile_ms(totals.first_tokens, 99),
         "latency_p99_ms": percentile_ms(totals.latencies, 99),
         "errors": totals.errors,
         "prompt_tokens": None if totals.is_gap else totals.prompt_tokens,
         "completion_tokens": None if totals.is_gap else totals.completion_tokens,
+        "client_retries": None if totals.is_gap else totals.client_retries,
+        "kv_usage": totals.kv_usage,
+        "cached_share": totals.cached_share,
+        "preemptions": totals.preemptions if totals.has_engine_figures else None,
     }
 
 
@@ -125,7 +133,8 @@ def node_statuses(site: SiteSnapshot) -> list[Json]:
     ]
 
 
-def _replica(replica: Replica, in_flight: int | None) -> Json:
+def _replica(load: ReplicaLoad) -> Json:
+    replica = load.replica
     return {
         "id": replica.id,
         "state": replica.state,
@@ -136,7 +145,12 @@ def _replica(replica: Replica, in_flight: int | None) -> Json:
         "engine": replica.engine,
         "slots": replica.slots,
         "limit": replica.limit,
-        "in_flight": in_flight,
+        "in_flight": load.in_flight,
+        "waiting": load.waiting,
+        "metrics_from": (load.capacity and load.capacity.engine) or None,
+        "kv_tokens": load.kv_tokens,
+        "kv_usage": load.kv_usage,
+        "cached_share": load.cached_share,
         "cold_start_s": replica.cold_start_s and round(replica.cold_start_s, 2),
         "start_kind": replica.start_kind,
         # A phase that the engine does not report is None.

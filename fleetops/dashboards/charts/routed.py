@@ -1,6 +1,6 @@
 """Builds the charts of a fleet that this site routes to, and of one of its replicas."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from operator import attrgetter
 from typing import Any
@@ -37,6 +37,19 @@ class Steps:
     def rate(self, name: str, amount: Amount, per_s: int = 1) -> Line:
         return self.line(name, lambda each: each.rate(amount(each), per_s))
 
+    def split_if_assumed(self, line: Line, bound: str) -> list[Line]:
+        """Moves the steps in which a replica's limit was unknown to a line that is named as a bound.
+
+        The name goes wherever the figures do: to the legend, the CSV and a published lesson.
+        """
+        if not self.total.assumed_slot_s:
+            return [line]
+        pairs = list(zip(line.values, self.totals, strict=True))
+        known = [None if each.assumed_slot_s else value for value, each in pairs]
+        assumed = [value if each.assumed_slot_s else None for value, each in pairs]
+        bounded = Line(f"{line.name}, {bound}", assumed, line.overall)
+        return [Line(line.name, known), bounded] if any(each is not None for each in known) else [bounded]
+
     def percentile_panel(self, key: str, title: str, histogram: str, bounds: Sequence[Line] = ()) -> Panel:
         rows = [percentiles_ms(getattr(each, histogram), PERCENTS) for each in (*self.totals, self.total)]
         lines = []
@@ -63,19 +76,52 @@ def fleet_panels(steps: Steps, decided: DecidedSeries) -> list[Panel]:
     ready = Line(
         "ready", [each.mean_ready_replicas for each in steps.totals], steps.total.mean_ready_replicas
     )
-    slots = [steps.rate("demand", demand_slot_s), steps.rate("ready", lambda each: each.heard_slot_s)]
-    busy = steps.line("busy", lambda each: each.utilization_percent)
+    slots = [steps.rate("demand", demand_slot_s), *_ready_slots(steps)]
+    busy = steps.split_if_assumed(steps.line("busy", lambda each: each.utilization_percent), "at least")
     tokens = {"prompt": attrgetter("prompt_tokens"), "completion": attrgetter("completion_tokens")}
     return [
         _requests_panel(steps),
         steps.percentile_panel("queue-time", "Queue time", "queue_times", decided.target),
         Panel("replicas", "Replicas", "replicas", [ready], decided.size),
         Panel("demand", "Demand", "slots", slots),
-        Panel("utilization", "Utilization", "% of capacity", [busy]),
+        Panel("utilization", "Utilization", "% of capacity", busy),
         steps.percentile_panel("first-token", "Time to first token", "first_tokens"),
         steps.percentile_panel("latency", "Latency", "latencies"),
         steps.rate_panel("tokens", "Tokens", "tokens a second", 1, tokens),
+        *_engine_panels(steps),
     ]
+
+
+def _ready_slots(steps: Steps) -> list[Line]:
+    return steps.split_if_assumed(steps.rate("ready", attrgetter("heard_slot_s")), "at most")
+
+
+def _engine_panels(steps: Steps) -> Iterator[Panel]:
+    """Only the charts for which there are figures in this window."""
+
+    def percent_line(name: str, share: str) -> Line:
+        shares = (getattr(each, share) for each in (*steps.totals, steps.total))
+        *values, overall = (each and 100 * each for each in shares)
+        return Line(name, values, overall)
+
+    if steps.total.engine_queue_s:
+        inside = percent_line("share of queue time", "engine_queue_share")
+        yield Panel("engine-queue", "Waiting inside engines", "%", [inside])
+    if steps.total.kv_measured_s:
+        yield Panel("kv-cache", "KV cache", "%", [percent_line("in use", "kv_usage")])
+    if steps.total.cache_queried_tokens:
+        counts = [
+            Line(name, [getattr(each, field) if each.has_engine_figures else None for each in steps.totals])
+            for name, field in (
+                ("tokens looked up", "cache_queried_tokens"),
+                ("tokens found", "cached_tokens"),
+            )
+        ]
+        hits = percent_line("share of prompt tokens", "cached_share")
+        yield Panel("prefix-cache", "Prefix-cache hits", "%", [hits], counts=counts)
+    if steps.total.preemptions:
+        preempted = {"preemptions": attrgetter("preemptions")}
+        yield steps.rate_panel("preemptions", "Preemptions", "preemptions a minute", 60, preempted)
 
 
 def _requests_panel(steps: Steps) -> Panel:
@@ -91,7 +137,9 @@ def _requests_panel(steps: Steps) -> Panel:
     }
     panel = steps.rate_panel("requests", "Requests", "requests a minute", 60, amounts)
     causes = map(cause_line, causes_among([steps.total.errors]))
-    return replace(panel, counts=[*panel.counts, steps.line("answered", lambda each: each.answered), *causes])
+    answered = steps.line("answered", attrgetter("answered"))
+    retries = steps.line("retries by clients", attrgetter("client_retries"))
+    return replace(panel, counts=[*panel.counts, answered, *causes, retries])
 
 
 def replica_panels(replica: Replica, window: Window) -> list[Panel]:
@@ -107,12 +155,13 @@ def replica_panels(replica: Replica, window: Window) -> list[Panel]:
             sampled.heard_slot_s = sampled.ready_slot_s
             totals[rollups.step_index(window.edges, ended.timestamp())].add(sampled)
     steps = Steps(totals)
-    slots = [steps.rate("busy", attrgetter("busy_slot_s")), steps.rate("ready", attrgetter("heard_slot_s"))]
+    slots = [steps.rate("busy", attrgetter("busy_slot_s")), *_ready_slots(steps)]
     amounts = {"requests": attrgetter("total"), "failed attempts": attrgetter("faults")}
     return [
         Panel("utilization", "Load", "slots", slots),
         steps.rate_panel("requests", "Requests", "requests a minute", 60, amounts),
         steps.percentile_panel("latency", "Latency", "latencies"),
+        *_engine_panels(steps),
     ]
 
 

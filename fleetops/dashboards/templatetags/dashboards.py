@@ -16,5 +16,10 @@ def duration(seconds: float | str | None) -> str:
 
 
 @register.filter
+def percent(share: float | str | None) -> str:
+    return f"{share:.0%}" if isinstance(share, int | float) else GAP
+
+
+@register.filter
 def figure(value: float | str | None, unit: str = "") -> str:
     return f"{value:,.0f}{unit}" if isinstance(value, int | float) else GAP

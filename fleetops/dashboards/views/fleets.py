@@ -19,6 +19,7 @@ from fleetops.fleets.models import DAY_S, Alert, Fleet
 from fleetops.fleets.snapshot import FleetSnapshot, SiteSnapshot
 from fleetops.fleets.url_rules import live_fleet
 from fleetops.sizing.observed import observation_of
+from serving.protocol.capacity import Limit
 from serving.protocol.messages import ReplicaState
 
 REPLICAS_SHOWN, FAILURES_SHOWN = 30, 3
@@ -81,14 +82,18 @@ def _history(fleet: Fleet, window: Window) -> dict[str, Any]:
 
 
 def _replica_table(site: SiteSnapshot, state: FleetSnapshot, *, show_all: bool) -> dict[str, Any]:
-    ready_last = sorted(state.replicas, key=lambda each: each.state == ReplicaState.READY)
+    ready_last = sorted(state.loads, key=lambda each: each.replica.state == ReplicaState.READY)
     shown, rows = ready_last if show_all else ready_last[:REPLICAS_SHOWN], []
-    for each in (*shown, *state.failures[:FAILURES_SHOWN]):
+    for load in (*shown, *map(site.load_of, state.failures[:FAILURES_SHOWN])):
+        each = load.replica
         report, operation = site.report_of(each.node), site.pending_operations.get(each.id)
         reason = each.reason or (operation and operation.reason)
-        rows.append((each, reason, site.in_flight.get(each.id), report and report.loads.get(each.id)))
+        rows.append((each, reason, load, report and report.loads.get(each.id)))
     return {
         "replicas": rows,
+        "has_kv_usage": any(each.kv_usage is not None for each in shown),
+        "has_cache_hits": any(each.cached_share is not None for each in shown),
+        "unknown_limits": sum(each.limit == Limit.UNKNOWN for each in state.in_state(ReplicaState.READY)),
         "more_replicas": len(state.replicas) - len(shown),
         "updating": bool(
             shown and {each.digest for each in state.replicas} - {"", state.fleet.replica_spec.digest}

@@ -40,6 +40,7 @@ def replica_page(request: HttpRequest, name: str, replica_id: str) -> HttpRespon
         actions.append(operations.RETURN)
     context = base.fleet_context(request, fleet) | {
         "replica": replica,
+        "load": site.load_of(replica),
         "operation": operation,
         "drained_at": replica.events.filter(kind=ReplicaEvent.Kind.DRAIN).values_list("at", flat=True).last(),
         "alerts": all_alerts(site),
@@ -70,14 +71,15 @@ def _window(request: HttpRequest, replica: Replica) -> Window:
 
 def _live_figures(request: HttpRequest, site: SiteSnapshot, replica: Replica) -> dict[str, Any]:
     redis = connect(settings.REDIS_URL)
-    figures: dict[str, Any] = {"in_flight": routing_table.in_flight(redis, [replica.id])[replica.id]}
+    given = routing_table.in_flight(redis, [replica.id])[replica.id]
+    figures: dict[str, Any] = {"load": site.load_of(replica, given)}
     if not replica.is_launched:
         return figures
     if (report := site.report_of(replica.node)) is None:
         fault = f"The node {replica.node} is not reporting, so the replica's load and log are unknown."
         return figures | {"fault": fault}
     return figures | {
-        "load": report.loads.get(replica.id),
+        "usage": report.loads.get(replica.id),
         "gpus": [] if replica.stopped_at else [gpu for gpu in report.gpus if gpu.id in replica.gpu_ids],
         # The figures of a shared GPU reveal other fleets' load.
         "sees_gpus": replica.granted_bytes is None or base.metrics_scope(request).everywhere,

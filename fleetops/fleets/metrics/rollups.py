@@ -75,6 +75,22 @@ class Totals(RequestCounts):
         return None if self.utilization is None else 100 * self.utilization
 
     @property
+    def kv_usage(self) -> float | None:
+        return min(1, self.kv_used_s / self.kv_measured_s) if self.kv_measured_s else None
+
+    @property
+    def cached_share(self) -> float | None:
+        return min(1, self.cached_tokens / self.cache_queried_tokens) if self.cache_queried_tokens else None
+
+    @property
+    def engine_queue_share(self) -> float | None:
+        return min(1, self.engine_queue_s / self.queue_s) if self.queue_s else None
+
+    @property
+    def has_engine_figures(self) -> bool:
+        return bool(self.kv_measured_s or self.cache_queried_tokens or self.preemptions)
+
+    @property
     def mean_ready_replicas(self) -> float | None:
         # The controller knows the replicas even while no router is counting.
         return self.ready_replica_s / self.sampled_s if self.sampled_s else None

@@ -87,7 +87,7 @@ def test_an_external_server_is_not_said_to_be_starting(fleet, send_heartbeats):
 )
 def test_a_queue_is_described_by_its_trend(healthy, queued, earlier, words):
     [state] = (site := SiteSnapshot([healthy])).fleets
-    state.queued, state.earlier_queue = queued, earlier
+    state.queued_in_routers, state.earlier_queue = queued, earlier
     assert (
         remediation.for_fleet(site, state)
         == f"The fleet has 2 ready, which is all that its decision allows. {words}"

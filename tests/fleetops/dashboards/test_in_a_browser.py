@@ -11,7 +11,8 @@ from fleetops.fleets.models import Alert, Node
 from fleetops.fleets.proposals import Proposal
 from fleetops.sizing.traffic.store import store
 from serving.protocol import redis_keys
-from serving.protocol.messages import Gpu, ReplicaState, ResourceUsage
+from serving.protocol.capacity import Capacity
+from serving.protocol.messages import Gpu, ReplicaReport, ReplicaState, ResourceUsage
 from tests.support.browsing import assert_accessible
 from tests.support.records import add_traffic
 from tests.support.traffic import midnight, rates, swell
@@ -67,9 +68,12 @@ def fill(admin, fleet, observed, make_key, send_heartbeats):
     store(observed, rates(swell(1, 9, 48), 3600, midnight(3)))
     Node.objects.create(name="far", lost=True)
     gpu = Gpu(id="g", name="NVIDIA H100 80GB HBM3", selector="0", memory_bytes=2**36, free_bytes=2**30)
-    send_heartbeats(
-        {fleet.id: 9}, gpus=[gpu], loads={each.id: ResourceUsage(memory_bytes=2**31) for each in replicas}
+    loads = {each.id: ResourceUsage(memory_bytes=2**31) for each in replicas}
+    capacity = Capacity(
+        slots=8, limit="unknown", engine="vLLM", kv_tokens=9000, kv_usage=0.5, cached_share=0.5
     )
+    reports = {each.id: ReplicaReport(capacity=capacity) for each in replicas}
+    send_heartbeats({fleet.id: 9}, gpus=[gpu], loads=loads, replicas=reports)
     grant(admin, Group.objects.create(name="crew"), "metrics")
 
 

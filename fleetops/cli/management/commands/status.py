@@ -61,7 +61,7 @@ class Command(base.SiteCommand):
         if status.updating:
             write("  A rollout is in progress: some replicas run another configuration.")
         if state.replicas:
-            self.write_table(tables.replica_rows(state.replicas, status.site.in_flight))
+            self.write_table(tables.replica_rows(state.loads))
         for node, standby in status.standbys.items():
             write(f"  Standby on {node}: {_describe_standby(standby)}")
         for change in status.scalings[:SCALINGS_SHOWN]:
@@ -98,6 +98,8 @@ def _heading(state: FleetSnapshot, *, is_observed: bool) -> str:
     if decision.floor < decision.ceiling:
         source = f"autoscaled from {_size(decision)} by {source}"
     queue = "" if state.queued is None else f", {state.in_flight} in flight, {state.queued} queued"
+    if state.queued_in_engines:
+        queue += f", {state.queued_in_engines} of them inside engines"
     return f"{state.fleet}: {state.ready} of {state.wanted} ready{queue} ({source})"
 
 

@@ -41,7 +41,8 @@ class LlamaCppReader(EngineReader):
     _props_due = -inf
     # Its slots have held more tokens than one shared cache could.
     _seen_split = False
-    _slots_have_tokens = True
+    # Not known until a slot has been seen busy.
+    _slots_have_tokens: bool | None = None
 
     async def read(self, now: float, idle: bool) -> EngineStats | None:
         if now >= self._props_due:
@@ -51,12 +52,13 @@ class LlamaCppReader(EngineReader):
         if not (props := self._props):
             return None
         stats = EngineStats("llama.cpp", max_running=props.total_slots or None)
-        slots = None
+        # Only this site sends requests to a server that it launched.
+        slots: list[Slot] | None = [] if idle and self._prober.command else None
         # Both pages wake a server that has --sleep-idle-seconds, and keep it awake.
         if not idle:
             if props.endpoint_metrics:
                 stats = await self._with_metrics(stats)
-            if props.endpoint_slots and (stats.running is None or self._slots_have_tokens):
+            if props.endpoint_slots and (stats.running is None or self._slots_have_tokens is not False):
                 slots = await self._json(self._path("/slots"), list[Slot])
             if stats.running is None and slots is None and (props.endpoint_metrics or props.endpoint_slots):
                 # It may have been restarted as something else.
@@ -79,19 +81,17 @@ class LlamaCppReader(EngineReader):
         context = props.default_generation_settings.n_ctx
         # A slot's context is cut to the model's, but a shared cache is not.
         size = max(context, self._number_flag("-c", "--ctx-size") or 0)
-        used = None
+        busy = [slot for slot in slots or () if slot.is_processing]
         if slots:
-            busy = [slot for slot in slots if slot.is_processing]
             if stats.running is None:
                 stats = replace(stats, running=len(busy))
             if busy:
                 self._slots_have_tokens = busy[0].n_prompt_tokens is not None
-                if self._slots_have_tokens:
-                    used = sum(slot.n_prompt_tokens or 0 for slot in busy)
             self._seen_split |= sum(slot.n_prompt_tokens or 0 for slot in slots) > size
         if not size or not self._shares_cache(props):
             return stats
-        usage = None if used is None else min(1, used / size)
+        used = sum(slot.n_prompt_tokens or 0 for slot in busy)
+        usage = min(1, used / size) if slots is not None and self._slots_have_tokens else None
         return replace(stats, kv_tokens=size, kv_usage=usage, fails_when_full=True)
 
     def _shares_cache(self, props: Props) -> bool:

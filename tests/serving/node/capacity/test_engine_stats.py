@@ -241,6 +241,9 @@ def test_a_newer_llama_server_gives_its_kv_use_and_cache_hits(server, reader):
     metrics += "llamacpp:prompt_tokens_total 70\nllamacpp:prompt_tokens_cached_total 30"
     server.pages = {"/props": llama_props(metrics=True), "/slots": slots, "/metrics": metrics}
     assert reader.read() == EngineStats("llama.cpp", 2, 0, 4, 1000, 0.4, None, 100, 30, fails_when_full=True)
+    assert reader.read(idle=True).kv_usage is None
+    with Reader(server.url, command=["llama-server"]) as launched:
+        assert [launched.read(idle=idle).kv_usage for idle in (False, True)] == [0.4, 0]
     slots[3]["n_prompt_tokens"] = 900
     # More than one cache of 1,000 tokens could hold, so each slot has its own.
     assert reader.read().kv_tokens is None

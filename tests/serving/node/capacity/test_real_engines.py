@@ -119,9 +119,11 @@ def test_vllm():
                 assert stats.kv_usage == pytest.approx(4 / 11)
             read_until(reader, lambda stats: stats.running == stats.waiting == 0, 120)
             # Three prompts of three blocks fit, but not when each has grown into a fourth.
-            with requests_in_flight(url, [[10 + n] * 380 for n in range(3)], max_tokens=100):
-                stats = read_until(reader, lambda stats: stats.preemptions, 240)
+            with requests_in_flight(url, [[10 + n] * 380 for n in range(3)], max_tokens=40):
+                stats = read_until(reader, lambda stats: stats.kv_usage == pytest.approx(8 / 11), 120)
                 assert (stats.running, stats.waiting) == (2, 1)
+                # vLLM counts it only when the request has resumed.
+                assert read_until(reader, lambda stats: stats.preemptions, 120).preemptions == 1
     finally:
         for each in [*process.children(recursive=True), process] if process.poll() is None else ():
             each.kill()
