@@ -22,12 +22,12 @@ def _vllm_router(policy: str, *flags: str) -> tuple[str, Start]:
     return "vllm-router", partial(vllm_router.running, policy=policy, flags=flags)
 
 
-# A first turn of `agents` is up to 0.8 shared text, and a later turn of either work mostly 0.8 or more.
+# cache_aware's defaults, and thresholds that suit replicas of 8 slots and a long shared system prompt.
 TUNED_CACHE_AWARE = {
     f"vllm-router-cache-aware-{share}-{apart}": _vllm_router(
         "cache_aware", *vllm_router.thresholds(share, apart)
     )
-    for share, apart in ((0.3, 64), (0.3, 4), (0.3, 8), (0.5, 6), (0.8, 4), (0.8, 8), (0.8, 64), (0.1, 2))
+    for share, apart in ((0.3, 64), (0.3, 8), (0.8, 8))
 }
 # Each name's program, and how to start it.
 CONTESTANTS: dict[str, tuple[str, Start]] = {

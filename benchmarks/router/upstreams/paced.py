@@ -5,13 +5,13 @@ import json
 import os
 import sys
 import time
+import zlib
 from collections.abc import AsyncIterator
 from dataclasses import replace
 from itertools import count
 from typing import Any
 
 import msgspec
-import numpy as np
 import uvloop
 from aiohttp import web
 
@@ -21,8 +21,8 @@ from benchmarks.router.upstreams.prefix_cache import PrefixCache
 from benchmarks.router.upstreams.text import CHARACTERS_PER_TOKEN, answer_to, tokens_in
 from benchmarks.router.upstreams.wire import MODELS, Answer, wants_usage
 
-# A prime, so that a token depends on all of its characters.
-VOCABULARY = 99_991
+# Far coarser than real tokens, which would cost a router that asks for them more CPU than the host has.
+CHARACTERS_PER_RENDERED_TOKEN = 64
 
 
 class Handlers:
@@ -44,9 +44,11 @@ class Handlers:
 
     async def render(self, request: web.Request) -> web.Response:
         """Tokenizes a prompt, as vLLM does. Without this, vllm-router's cache_aware matches no prefix."""
-        text = _prompt_in(msgspec.json.decode(await request.read())).encode("ascii", "replace")
-        tokens = np.frombuffer(text, np.uint32, len(text) // CHARACTERS_PER_TOKEN) % VOCABULARY
-        rendered = {"token_ids": tokens.tolist()}
+        text = _prompt_in(msgspec.json.decode(await request.read())).encode()
+        size = CHARACTERS_PER_RENDERED_TOKEN
+        rendered = {
+            "token_ids": [zlib.crc32(text[at : at + size]) % 2**17 for at in range(0, len(text), size)]
+        }
         body = msgspec.json.encode(rendered if request.path.startswith(CHAT) else [rendered])
         return web.Response(body=body, content_type="application/json")
 
