@@ -4,7 +4,7 @@ import shlex
 
 import pytest
 
-from tests.support.http import HELLO, send_only
+from tests.support.http import CLIENT, HELLO, send_only
 from tests.support.llama_server import PROGRAM, make_gguf
 from tests.support.load import under_load
 from tests.support.stand_in import paced_command
@@ -73,9 +73,18 @@ def test_no_request_fails_through_a_rollout_that_cannot_start_nor_through_one_th
 @pytest.mark.skipif(not PROGRAM, reason="llama-server is not installed")
 def test_a_real_llama_server_is_launched_and_measured(site, tmp_path):
     model = shlex.quote(str(make_gguf(tmp_path / "a tiny.gguf")))
-    add(site, "--command", f"llama-server -m {model} --host 127.0.0.1 --port {{port}} -np 2", "--fixed", "2")
+    command = f"llama-server -m {model} --host 127.0.0.1 --port {{port}} -np 2 --metrics"
+    add(site, "--command", command, "--fixed", "2")
     for replica in site.settled(2, "chat"):
         assert replica["cold_start_s"] > 0
         assert replica["phases"]["weights"] is None
     answer = site.client().chat.completions.create(model="chat", messages=HELLO, max_tokens=5)
     assert (answer.usage.completion_tokens, answer.model) == (5, "chat")
+    wait_for(lambda: {each["metrics_from"] for each in site.fleet("chat")["replicas"]} == {"llama.cpp"})
+    key = site.run("key", "create", "admin", "--scope", "metrics").strip()
+
+    def get(path):
+        return CLIENT.get(site.url + path, headers={"Authorization": f"Bearer {key}"})
+
+    pages = [get(each["labels"]["__metrics_path__"]).text for each in get("/metrics/replicas").json()]
+    assert ["\nllamacpp:requests_deferred 0\n" in page for page in pages] == [True, True]

@@ -30,7 +30,7 @@ class MetricsPage:
         lines = list(islice(wanted.finditer(b"\n%b\n" % (page or b"")), MAX_LINES + 1))
         samples: list[Sample] = []
         for line in lines if len(lines) <= MAX_LINES else ():
-            with suppress(ValueError, IndexError):
+            with suppress(ValueError, IndexError, OverflowError):
                 for family in text_string_to_metric_families((line[1] + line[2]).decode()):
                     samples += family.samples
         # One model's series are taken under any name: a LoRA adapter or an alias has its base model's.

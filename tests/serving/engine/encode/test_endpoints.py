@@ -8,6 +8,7 @@ import pytest
 from tests.support.http import CLIENT
 from tests.support.site import Site
 from tests.support.tiny_model import make_model
+from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -84,3 +85,9 @@ def test_a_text_gets_its_likeliest_label_and_the_chance_of_each(site):
 def test_status_says_how_each_replica_runs(site):
     [replica] = site.fleet("embed")["replicas"]
     assert (replica["slots"], replica["engine"].endswith("mean pooling")) == (64, True)
+
+
+def test_its_load_is_read_and_it_claims_no_kv_cache(site):
+    wait_for(lambda: site.fleet("embed")["replicas"][0]["metrics_from"] == "built-in")
+    [replica] = site.fleet("embed")["replicas"]
+    assert [replica[name] for name in ("slots", "waiting", "kv_tokens", "kv_usage")] == [64, 0, None, None]

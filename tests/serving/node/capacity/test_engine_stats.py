@@ -128,6 +128,7 @@ GARBAGE = {
     "html": "<html>Hello</html>",
     "bytes": b'\xff\xfe\x00\nvllm:num_requests_running{a="\xff"} 1\n',
     "broken": 'vllm:num_requests_running{a="b 1\nvllm:num_requests_running{} \nvllm:num_requests_running x',
+    "huge timestamp": "vllm:num_requests_running 1 " + "9" * 400,
     "nested": '{"a":' + "[" * 100_000,
     "wrong types": {"loads": [{"num_running_reqs": -1}], "total_slots": "4", "max_total_num_tokens": 1.5},
     "too many series": "".join(f'vllm:num_requests_running{{a="{n}"}} 1\n' for n in range(MAX_LINES + 1)),
