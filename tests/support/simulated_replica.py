@@ -20,6 +20,7 @@ class SimulatedReplica:
         """`size_error` is the router's estimate of a request's tokens, over the truth."""
         self.scheduler = Scheduler(engine)
         self.estimator = CapacityEstimator(slots or ASSUMED_SLOTS, Limit.SETTING if slots else Limit.UNKNOWN)
+        self.max_running = None
         self.now = self._polled_at = 1.0
         self._reports, self._streams, self._slots, self._size_error = reports, streams, slots, size_error
         self._random, self._names = random.Random(seed), count()
@@ -69,7 +70,7 @@ class SimulatedReplica:
         pending = [job.arrived_at for job in held if not self._streams or job.first_token_at is None]
         overdue = [at for at in pending if self._streams and self.now - at > 0.35]
         view = RouterView(len(held), pending, overdue, len(self._ended), self._ended)
-        self._ended, stats = [], EngineStats("")
+        self._ended, stats = [], EngineStats("", max_running=self.max_running)
         if self._reports:
             stats = EngineStats(
                 "vLLM",

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from enum import Enum, auto
 
 from serving.node.capacity.concurrency import ConcurrencyLearner, LimitTest
 from serving.node.capacity.engine_stats import EngineStats
@@ -23,6 +24,16 @@ FEW_OVERDUE, MANY_OVERDUE = 2, 4
 NOISE = 0.1
 
 
+class Evidence(Enum):
+    """How it is known what waits inside an engine."""
+
+    REPORTED = auto()
+    # It has more requests than its limit.
+    DEDUCED = auto()
+    # From first tokens that have not come.
+    OVERDUE = auto()
+
+
 class CapacityEstimator:
     """`slots` and `limit` say what the replica can take. `open` is what it may be given now."""
 
@@ -39,19 +50,20 @@ class CapacityEstimator:
         self._curve, self._test = ThroughputCurve(), LimitTest()
         self._budget: KvBudget | None = None
         self._preemptions: int | None = None
+        self._max_running: int | None = None
         self._no_queue_at = 0.0
 
     def update(self, load: ReplicaLoad, view: RouterView, stats: EngineStats, max_slots: int | None) -> None:
         """`max_slots` is the fleet's setting. A server that reports nothing has empty `stats`."""
         learner, is_reported = self._concurrency, stats.running is not None and stats.waiting is not None
-        if stats.max_running:
-            learner.limit = stats.max_running
-        elif not is_reported:
+        if stats.max_running != self._max_running:
+            learner.limit, self._max_running = None, stats.max_running
+        if not (is_reported or stats.max_running):
             self._curve.add(view.samples)
-        seen = self._observe(load, view, stats)
+        seen, evidence = self._observe(load, view, stats)
         learner.update(seen)
         # Waits that were only deduced from a limit are no evidence of one.
-        if is_reported or not (learner.limit or self._flat_from):
+        if evidence != Evidence.DEDUCED:
             learner.study(seen, refills_needed=1 if is_reported else INFERRED_REFILLS)
         if stats.kv_tokens != (self._budget and self._budget.kv_tokens):
             fits = self._earlier.get(Limit.KV_CACHE)
@@ -64,42 +76,49 @@ class CapacityEstimator:
         # Room to grow into, so that the limit can be found and the autoscaler does not act before then.
         initial = REPORTING_ENGINE_SLOTS if is_reported else ASSUMED_SLOTS
         guess = min(MAX_SLOTS, max(initial, 2 * learner.peak.value, 2 * self._curve.tried))
-        self._set_slots(stats, max_slots, guess)
+        self._set_slots(max_slots, guess)
         tokens = round(self._budget.tokens) if self._budget else 0
-        self.open = Limits(self._open_slots(seen, stats, max_slots, guess), tokens, stats.fails_when_full)
-        self._set_queue(seen, view, is_reported)
+        self.open = Limits(self._open_slots(seen, max_slots, guess), tokens, stats.fails_when_full)
+        self._set_queue(seen, view, evidence)
+
+    @property
+    def _concurrency_limit(self) -> int | None:
+        return min(filter(None, (self._max_running, self._concurrency.limit)), default=None)
 
     @property
     def _flat_from(self) -> int | None:
         """The limit that unstreamed answers show. Streams that ran at once overrule it."""
         return self._curve.limit and max(self._curve.limit, self._concurrency.peak.value)
 
-    def _observe(self, load: ReplicaLoad, view: RouterView, stats: EngineStats) -> Observation:
+    def _observe(
+        self, load: ReplicaLoad, view: RouterView, stats: EngineStats
+    ) -> tuple[Observation, Evidence]:
         earlier, self._preemptions = self._preemptions, stats.preemptions
         preempted = earlier is not None and (stats.preemptions or 0) > earlier
         seen = Observation(*load, 0, 0, view.ended, preempted, stats.kv_usage)
         if stats.running is not None and stats.waiting is not None:
-            return replace(seen, running=stats.running, waiting=stats.waiting)
-        learner, generating = self._concurrency, view.in_flight - len(view.pending)
-        if limit := learner.limit or self._flat_from:
-            # An unstreamed request shows neither that it runs nor that it waits.
-            waiting = max(0, min(len(view.pending), view.in_flight - limit))
-            return replace(seen, running=stats.running or generating, waiting=waiting)
-        is_plausible = learner.saturated_at or len(view.overdue) >= (
-            FEW_OVERDUE if view.in_flight > learner.peak.value else MANY_OVERDUE
-        )
-        if not (view.overdue and is_plausible):
-            return replace(seen, running=generating)
-        # Behind an overdue stream, all the later requests wait too.
-        first = min(view.overdue)
-        waiting = sum(at >= first for at in view.pending)
-        return replace(seen, running=view.in_flight - waiting, waiting=waiting)
+            return replace(seen, running=stats.running, waiting=stats.waiting), Evidence.REPORTED
+        learner, behind = self._concurrency, 0
+        needed = FEW_OVERDUE if view.in_flight > learner.peak.value else MANY_OVERDUE
+        if len(view.overdue) >= (1 if learner.saturated_at else needed):
+            # Behind an overdue stream, all the later requests wait too.
+            first = min(view.overdue)
+            behind = sum(at >= first for at in view.pending)
+        limit = self._concurrency_limit or self._flat_from or MAX_SLOTS
+        # A server that has been seen to run as many as its limit is held up by nothing else.
+        if behind and learner.peak.value < limit:
+            return replace(seen, running=view.in_flight - behind, waiting=behind), Evidence.OVERDUE
+        # An unstreamed request shows neither that it runs nor that it waits.
+        seen = replace(seen, running=stats.running or view.in_flight - len(view.pending))
+        if (excess := min(len(view.pending), view.in_flight - limit)) > 0:
+            return replace(seen, waiting=excess), Evidence.DEDUCED
+        return seen, Evidence.OVERDUE
 
-    def _set_slots(self, stats: EngineStats, max_slots: int | None, guess: int) -> None:
+    def _set_slots(self, max_slots: int | None, guess: int) -> None:
         learner, flat_from = self._concurrency, self._flat_from
         limits = {
             Limit.SETTING: max_slots,
-            Limit.CONCURRENCY: stats.max_running or learner.limit,
+            Limit.CONCURRENCY: self._concurrency_limit,
             Limit.THROUGHPUT: flat_from or learner.saturated_at,
         }
         if not any(limits.values()):
@@ -112,11 +131,9 @@ class CapacityEstimator:
         if is_exact or limit != self.limit or abs(slots - self.slots) > NOISE * self.slots:
             self.limit, self.slots = limit, min(slots, MAX_SLOTS)
 
-    def _open_slots(self, seen: Observation, stats: EngineStats, max_slots: int | None, guess: int) -> int:
+    def _open_slots(self, seen: Observation, max_slots: int | None, guess: int) -> int:
         learner, flat_from, held_to = self._concurrency, self._flat_from, self._concurrency.held_to
-        if stats.max_running:
-            most = stats.max_running
-        elif learner.limit:
+        if learner.limit:
             most = learner.limit + self._test.is_running(seen, learner.limit, 1)
         elif flat_from:
             is_testing = self._test.is_running(seen, flat_from, 2 * flat_from + MIN_SAMPLES)
@@ -126,15 +143,15 @@ class CapacityEstimator:
         elif learner.saturated_at:
             most = 2 * learner.saturated_at
         else:
-            most = guess if self._curve.has_had_limit else max_slots or guess
-        return min(most, held_to or most, max_slots or MAX_SLOTS)
+            most = guess if self._curve.has_had_limit else max_slots or self._max_running or guess
+        return min(most, held_to or most, self._max_running or most, max_slots or MAX_SLOTS)
 
-    def _set_queue(self, seen: Observation, view: RouterView, is_reported: bool) -> None:
+    def _set_queue(self, seen: Observation, view: RouterView, evidence: Evidence) -> None:
         learner = self._concurrency
-        is_certain = is_reported or learner.limit or learner.saturated_at or self._flat_from
+        is_certain = evidence != Evidence.OVERDUE or learner.limit or learner.saturated_at
         newest = sorted(view.pending)[-seen.waiting :] if learner.has_backlog and is_certain else []
         self.waiting = len(newest)
         # An inferred wait is noticed late, so it counts from the request's start.
-        if is_reported and not seen.waiting:
+        if evidence == Evidence.REPORTED and not seen.waiting:
             self._no_queue_at = seen.at
         self.queue = EngineQueue(newest[0], self._no_queue_at, seen.at) if newest else None

@@ -79,6 +79,16 @@ def test_the_kv_cache_is_kept_nearly_full_however_wrong_the_routers_count_of_tok
     assert mean_wait_s(served) < 0.3
 
 
+@pytest.mark.parametrize("max_running", [None, 256])
+def test_a_silent_engines_full_kv_cache_is_noticed_whatever_limit_it_was_started_with(max_running):
+    replica = SimulatedReplica(Engine(kv_tokens=3840), reports=False, slots=240)
+    replica.max_running = max_running
+    replica.run(15, rate=2, prompt=400, output=80)
+    replica.run(10, rate=10, prompt=400, output=80)
+    assert replica.estimator.slots == pytest.approx(8, abs=2)
+    assert replica.estimator.open.slots < 20
+
+
 def test_an_engine_that_cannot_keep_up_with_prompts_is_limited_by_throughput():
     replica = SimulatedReplica(Engine(beta_ms=0.1))
     traffic = {"clients": 60, "prompt": 3000, "output": 40}
