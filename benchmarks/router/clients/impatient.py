@@ -62,7 +62,6 @@ _current: ContextVar[Call] = ContextVar("call")
 
 def send(callers: Callers, calls: list[Call], start_at: float) -> list[Call]:
     """Sends each call when it is due, however many are open, and returns them with their results."""
-    gc.freeze()
     uvloop.run(_send(callers, calls, start_at))
     return calls
 
@@ -77,6 +76,9 @@ async def _send(callers: Callers, calls: list[Call], start_at: float) -> None:
     async with AsyncExitStack() as stack:
         keys = [callers.light_key, *islice(cycle(callers.keys), max(OPENAI_CLIENTS, len(callers.keys)))]
         light, *others = [await stack.enter_async_context(connect(callers, key)) for key in keys]
+        # A full garbage collection would delay the calls, so it is made rare and small.
+        gc.freeze()
+        gc.set_threshold(10_000, 10, 1000)
         chance = random.Random(0)
         async with asyncio.TaskGroup() as tasks:
             for call in calls:
@@ -93,8 +95,8 @@ async def _openai(callers: Callers, key: str) -> AsyncIterator[Ask]:
         _current.set(call)
         with suppress(openai.APIError, httpx2.TransportError):
             if not callers.stream:
-                return bool((await client.chat.completions.create(**call.body())).choices[0].finish_reason)
-            async with await client.chat.completions.create(**call.body(), stream=True) as chunks:
+                return bool((await chat.create(**call.body())).choices[0].finish_reason)
+            async with await chat.create(**call.body(), stream=True) as chunks:
                 return any([choice.finish_reason async for chunk in chunks for choice in chunk.choices])
         return False
 
@@ -104,6 +106,8 @@ async def _openai(callers: Callers, key: str) -> AsyncIterator[Ask]:
     )
     url = f"{url_of(callers.port)}/v1"
     async with openai.AsyncOpenAI(base_url=url, api_key=key, timeout=TIMEOUT_S, http_client=http) as client:
+        # Its first use imports much of the package.
+        chat = client.chat.completions
         yield ask
 
 

@@ -31,7 +31,7 @@ from benchmarks.router.upstreams.steps import Engine, Job
 SLOTS_TIMES = 30
 TARGET_S = 1
 # In replicas.
-LIGHT_LOAD, HIGH_LOAD, CEILING = 0.4, 2, 6
+LIGHT_LOAD, MILD_LOAD, HIGH_LOAD, CEILING = 0.4, 1.1, 2, 6
 LIGHT_S, HIGH_S, CLOSED_LOOP_S, COLD_START_S = 15, 30, 8, 10
 TIMEOUT_S = 300
 WATCH_EVERY_S = 2
@@ -55,6 +55,7 @@ class Case:
     stream: bool = True
     # A slow engine needs longer stages, for enough requests.
     stretch: float = 1
+    high_load: float = HIGH_LOAD
 
     def requests(self, serials: Iterator[int]) -> Iterator[Request]:
         chance = random.Random(0)
@@ -73,6 +74,9 @@ CASES = {
     "limit": Case(LIMITED, LIMITED.max_num_seqs, flags=("--metrics",)),
     "limit-silent": Case(LIMITED, LIMITED.max_num_seqs),
     "limit-silent-unstreamed": Case(LIMITED, LIMITED.max_num_seqs, stream=False),
+    # Many waits are close to the target, so that calling every request late would not do.
+    "kv-mild": Case(KV_BOUND, KV_BOUND_SLOTS, flags=("--metrics",), high_load=MILD_LOAD),
+    "limit-silent-mild": Case(LIMITED, LIMITED.max_num_seqs, high_load=MILD_LOAD),
     "llama": replace(LLAMA, engine=partial(engines.llama_server, "--metrics")),
     "llama-silent": LLAMA,
     # Each request takes two blocks, and vLLM keeps one back.
@@ -136,7 +140,7 @@ def measure(options: Options) -> Table:
         "engine's record also counts the time for which a request was preempted.",
         rows,
         targets,
-        notes,
+        [f"In the mild cases, the high load is {MILD_LOAD:.0%}.", *notes],
     )
 
 
@@ -159,7 +163,10 @@ def _prepare(name: str, high_s: float, stack: ExitStack) -> Run:
         closed_loop = calibration.output_tokens_per_s(port, samples, case.slots + 2, CLOSED_LOOP_S)
         capacity = uvloop.run(closed_loop) / mean(case.output_tokens)
 
-    stages = [(case.stretch * LIGHT_S, LIGHT_LOAD * capacity), (case.stretch * high_s, HIGH_LOAD * capacity)]
+    stages = [
+        (case.stretch * LIGHT_S, LIGHT_LOAD * capacity),
+        (case.stretch * high_s, case.high_load * capacity),
+    ]
     arrivals = zip(poisson(stages, random.Random(1)), case.requests(count()), strict=False)
     requests = [replace(request, arrival_s=arrival_s) for arrival_s, request in arrivals]
     fleet += ["--slots", str(SLOTS_TIMES * case.slots), "--queue-target", f"{TARGET_S}s"]

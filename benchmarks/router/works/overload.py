@@ -39,7 +39,7 @@ WINDOW_S = 10
 RAMP_S = 3
 NORMAL_WAIT_S = 1
 WATCH_EVERY_S = 5
-SETUP_S = 3
+SETUP_S = 5
 
 
 @dataclass(frozen=True)
@@ -206,7 +206,8 @@ def callers_results(run: Run, load: Load) -> tuple[Row, list[Target]]:
         return 100 * done / (load.capacity * (until_s - since_s))
 
     starts_s = range(LIGHT_S + RAMP_S, int(load.ends_s) - WINDOW_S + 1)
-    worst = min((percent_of_capacity(at, at + WINDOW_S) for at in starts_s), default=None)
+    windows = [(percent_of_capacity(at, at + WINDOW_S), at - LIGHT_S) for at in starts_s]
+    worst, worst_from_s = min(windows) if windows else (None, None)
     last_abnormal_s = max((each.arrival_s for each in run.calls if not load.is_normal(each)), default=0)
     recovery_s = max(0, last_abnormal_s - load.ends_s)
     in_overload = [
@@ -216,6 +217,7 @@ def callers_results(run: Run, load: Load) -> tuple[Row, list[Target]]:
         "contestant": run.name,
         "answers, % of capacity": percent_of_capacity(LIGHT_S + RAMP_S, load.ends_s),
         f"in the worst {WINDOW_S} s": worst,
+        "which began at, s": worst_from_s,
         "normal again after, s": recovery_s if recovery_s < AFTER_S - 2 else f"over {AFTER_S - 2}",
         "answered in p50, s": percentile(in_overload, 50) if in_overload else None,
         "calls": len(run.calls),
