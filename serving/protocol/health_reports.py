@@ -23,6 +23,8 @@ class HealthSignal(Struct, omit_defaults=True):
     answered: int = 0
     # Attempts that have ended, whatever the result.
     ended: int = 0
+    # One of them failed because the KV cache was full.
+    overflowed: bool = False
     # Its latest failure, in words that quote no request.
     last_error: str = field(default="", name="doubt")
     # How many seconds ago it failed each request that another replica then answered.

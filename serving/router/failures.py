@@ -41,6 +41,11 @@ def replica_status(failure: Exception) -> int | None:
     return failure.error.status if isinstance(failure, ReplicaFailed) and failure.error else None
 
 
+def is_cache_overflow(failure: Exception) -> bool:
+    """Whether llama-server has failed its running requests, because their shared KV cache was full."""
+    return isinstance(failure, ReplicaFailed) and "Context size has been exceeded" in str(failure.error)
+
+
 def not_resumed(reason: object) -> ApiError:
     """Returns the error for a client that has received a part of its stream."""
     message = f"The replica failed in mid-answer. The stream could not be resumed, because {reason}."

@@ -183,7 +183,7 @@ class RequestHandler:
         router, replica_id = self._router, attempt.target.replica_id
         logger.warning("Replica %s: %s", replica_id, failure, extra=request_fields(self._client.request_id))
         router.meter.counts(self._route.fleet_id, replica_id).faults += 1
-        router.monitor.note_failure(attempt, str(failure))
+        router.monitor.note_failure(attempt, failure)
         if isinstance(failure, Unreachable):
             router.admission.mark_unreachable(replica_id)
         router.admission.release(self._claim)

@@ -65,14 +65,7 @@ class CapacityEstimator:
         # Waits that were only deduced from a limit are no evidence of one.
         if evidence != Evidence.DEDUCED:
             learner.study(seen, refills_needed=1 if is_reported else INFERRED_REFILLS)
-        if stats.kv_tokens != (self._budget and self._budget.kv_tokens):
-            fits = self._earlier.get(Limit.KV_CACHE)
-            preempts = not stats.fails_when_full
-            self._budget = (
-                KvBudget(stats.kv_tokens, may_overcommit=preempts, fits=fits) if stats.kv_tokens else None
-            )
-        if self._budget:
-            self._budget.update(seen, has_free_slots=seen.in_flight < self.open.slots)
+        self._update_budget(seen, stats, view.overflowed)
         # Room to grow into, so that the limit can be found and the autoscaler does not act before then.
         initial = REPORTING_ENGINE_SLOTS if is_reported else ASSUMED_SLOTS
         guess = min(MAX_SLOTS, max(initial, 2 * learner.peak.value, 2 * self._curve.tried))
@@ -80,6 +73,18 @@ class CapacityEstimator:
         tokens = round(self._budget.tokens) if self._budget else 0
         self.open = Limits(self._open_slots(seen, max_slots, guess), tokens, stats.fails_when_full)
         self._set_queue(seen, view, evidence)
+
+    def _update_budget(self, seen: Observation, stats: EngineStats, overflowed: bool) -> None:
+        fits = self._earlier.get(Limit.KV_CACHE)
+        if stats.kv_tokens != (self._budget and self._budget.kv_tokens):
+            self._budget = None
+        if self._budget and overflowed:
+            self._budget.back_off(seen.at)
+        # A wrong guess that slots share a cache would idle most of them for good. An overflow settles it.
+        elif stats.kv_tokens and not self._budget and (overflowed or fits or not stats.kv_may_be_split):
+            self._budget = KvBudget(stats.kv_tokens, may_overcommit=not stats.fails_when_full, fits=fits)
+        if self._budget:
+            self._budget.update(seen, has_free_slots=seen.in_flight < self.open.slots)
 
     @property
     def _concurrency_limit(self) -> int | None:

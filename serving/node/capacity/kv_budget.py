@@ -18,6 +18,7 @@ MAX_GROWTH, STEP = 2, 1.05
 TELLING_USAGE = 0.5
 MIN_PERIOD_S = 1
 SIZE_DECAY = 0.98
+BACK_OFF, BACK_OFF_INTERVAL_S = 0.85, 5
 
 
 @dataclass
@@ -44,6 +45,7 @@ class KvBudget:
         self._fits = fits
         self._tokens_sum = self._requests_sum = 0.0
         self._period: Period | None = None
+        self._backed_off_at = 0.0
 
     @property
     def fits(self) -> int | None:
@@ -72,6 +74,13 @@ class KvBudget:
             if period.peak_usage:
                 self._adjust(period)
             self._period = None
+
+    def back_off(self, at: float) -> None:
+        """Called when a full cache has made requests fail."""
+        # The retries of one overflow can cause the next, before any budget applies to them.
+        if at - self._backed_off_at > BACK_OFF_INTERVAL_S:
+            self.tokens, self._backed_off_at = max(self.kv_tokens / 2, BACK_OFF * self.tokens), at
+        self.has_been_full = True
 
     def _is_spent(self, seen: Observation) -> bool:
         return seen.tokens * (seen.in_flight + 1) / seen.in_flight > self.tokens

@@ -39,6 +39,7 @@ class RouterView(NamedTuple):
     # Since the last view.
     ended: int = 0
     samples: Sequence[LatencySample] = ()
+    overflowed: bool = False
 
 
 def slowdown(own: Sequence[TimedSample], peers: Sequence[TimedSample]) -> float | None:
@@ -98,7 +99,7 @@ class ReplicaHealth:
         self._signals: dict[str, tuple[float, HealthSignal]] = {}
         # For each recent signal: the requests that failed, and all that ended.
         self._results: deque[tuple[int, int]] = deque(maxlen=RECENT_REQUESTS)
-        self._ended, self._samples = 0, list[LatencySample]()
+        self._ended, self._samples, self._overflowed = 0, list[LatencySample](), False
 
     def add(self, router: str, signal: HealthSignal, now: float) -> None:
         if not self.in_flight(now):
@@ -106,6 +107,7 @@ class ReplicaHealth:
         self._signals[router] = (now, signal)
         self._ended += signal.ended
         self._samples += signal.samples
+        self._overflowed |= signal.overflowed
         if signal.progressed:
             self.progress_at = now
         if signal.last_error:
@@ -121,8 +123,8 @@ class ReplicaHealth:
         signals = self._current(now)
         pending = [at for signal in signals for at in signal.pending]
         overdue = [at for signal in signals for at in signal.overdue]
-        view = RouterView(self.in_flight(now), pending, overdue, self._ended, self._samples)
-        self._ended, self._samples = 0, []
+        view = RouterView(self.in_flight(now), pending, overdue, self._ended, self._samples, self._overflowed)
+        self._ended, self._samples, self._overflowed = 0, [], False
         return view
 
     def excess_failures(self) -> tuple[int, int] | None:

@@ -11,7 +11,7 @@ from serving.protocol.health_reports import HealthReport, HealthSignal, LatencyS
 from serving.router.admission.controller import AdmissionController
 from serving.router.admission.patience import ServiceTimes
 from serving.router.attempt import Attempt
-from serving.router.failures import AttemptMoved, AttemptTimedOut
+from serving.router.failures import AttemptMoved, AttemptTimedOut, is_cache_overflow
 from serving.router.health import engine_waits, timeouts
 from serving.router.health.latency import LatencyEstimator
 from serving.router.metrics.meter import Meter
@@ -89,8 +89,10 @@ class InFlightMonitor:
             elif (index := int(random.random() * signal.answered)) < SAMPLES_PER_REPORT:
                 signal.samples[index] = sample
 
-    def note_failure(self, attempt: Attempt, cause: str) -> None:
-        self._signal_for(attempt).last_error = cause
+    def note_failure(self, attempt: Attempt, failure: Exception) -> None:
+        signal = self._signal_for(attempt)
+        signal.last_error = str(failure)
+        signal.overflowed |= is_cache_overflow(failure)
 
     def blame(self, attempt: Attempt) -> None:
         """Reports a failed attempt whose request another replica then answered, so the request was sound."""

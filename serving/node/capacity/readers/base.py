@@ -39,6 +39,8 @@ class EngineStats:
     cached_tokens: int | None = None
     # When its KV cache is full, its running requests fail. Other engines make some of them wait.
     fails_when_full: bool = False
+    # Each slot may instead have a cache of `kv_tokens` to itself.
+    kv_may_be_split: bool = False
 
 
 class EngineReader(ABC):

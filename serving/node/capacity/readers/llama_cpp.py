@@ -92,10 +92,11 @@ class LlamaCppReader(EngineReader):
             return stats
         used = sum(slot.n_prompt_tokens or 0 for slot in busy)
         usage = min(1, used / size) if slots is not None and self._slots_have_tokens else None
-        return replace(stats, kv_tokens=size, kv_usage=usage, fails_when_full=True)
+        in_doubt = not self._prober.command
+        return replace(stats, kv_tokens=size, kv_usage=usage, fails_when_full=True, kv_may_be_split=in_doubt)
 
     def _shares_cache(self, props: Props) -> bool:
-        """The server does not say. In doubt the answer is yes, since overfilling a shared cache is worse."""
+        """The server does not say, so for an external one this is only a guess."""
         if positive(self._last_flag("-np", "--parallel")[1]):
             return props.total_slots > 1 and self._last_flag(*UNIFIED, *SPLIT)[0] in UNIFIED
         return props.total_slots == DEFAULT_SLOTS and not self._seen_split

@@ -117,6 +117,17 @@ def test_a_stated_limit_applies_before_any_request_and_a_cache_that_must_not_fil
     assert (estimator.slots, estimator.limit, estimator.open) == (1, Limit.KV_CACHE, Limits(4, 950, True))
 
 
+def test_a_cache_that_may_be_split_is_budgeted_once_it_has_overflowed_and_less_if_it_does_again():
+    estimator, budgets = CapacityEstimator(8, Limit.UNKNOWN), []
+    stats = EngineStats(
+        "llama.cpp", max_running=4, kv_tokens=1000, fails_when_full=True, kv_may_be_split=True
+    )
+    for at, overflowed in ((10, False), (11, True), (20, False), (30, True), (31, True)):
+        estimator.update(ReplicaLoad(at, 0, 0, 0), RouterView(overflowed=overflowed), stats, None)
+        budgets.append(estimator.open.tokens)
+    assert budgets == [0, 950, 950, 808, 808]
+
+
 def test_a_new_replica_starts_from_the_limit_of_an_earlier_one():
     estimator = CapacityEstimator(3, Limit.CONCURRENCY)
     estimator.update(ReplicaLoad(1, 0, 0, 0), RouterView(), EngineStats("vLLM", running=0, waiting=0), None)
