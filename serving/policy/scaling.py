@@ -161,6 +161,8 @@ class ScalingResult:
     cause: ScalingCause
     # The count that the traffic needs, ignoring the floor and the ceiling.
     needed: int
+    # The same, without what it takes to clear the present backlog.
+    lasting_need: int
     demand_slots: float
     missing_target: bool
 
@@ -177,7 +179,7 @@ def scale(config: ScalingConfig, count: int, metrics: ScalingMetrics, state: Sca
         _update_headroom(config, count, metrics, state)
     is_active = metrics.arrived or metrics.busy_slot_s or metrics.in_flight or metrics.queued
     state.idle_s = 0 if is_active else state.idle_s + metrics.seconds
-    needed = _replicas_needed(config, metrics, state)
+    lasting, needed = _replicas_needed(config, metrics, state)
 
     # Step 4.
     wanted, cause = count, ScalingCause.NONE
@@ -208,7 +210,7 @@ def scale(config: ScalingConfig, count: int, metrics: ScalingMetrics, state: Sca
         else:
             cause = ScalingCause.BOUNDS
     missing = overdue or state.late > max(ERROR_BUDGET * state.arrivals, 1 / STABLE_WINDOW_S)
-    return ScalingResult(clamped, cause, needed, max(0, state.arrivals) * _service_s(state), missing)
+    return ScalingResult(clamped, cause, needed, lasting, max(0, state.arrivals) * _service_s(state), missing)
 
 
 def scale_down_delay_s(config: ScalingConfig) -> float:
@@ -273,16 +275,17 @@ def _update_headroom(config: ScalingConfig, count: int, metrics: ScalingMetrics,
     state.headroom = min(extra_rate / rate, MAX_PADDING)
 
 
-def _replicas_needed(config: ScalingConfig, metrics: ScalingMetrics, state: ScalerState) -> int:
-    """Step 3. The count to scale up to, for the demand and for any overdue backlog."""
+def _replicas_needed(config: ScalingConfig, metrics: ScalingMetrics, state: ScalerState) -> tuple[int, int]:
+    """Step 3. The count for the demand, and the count that also clears an overdue backlog."""
     service_s = _service_s(state)
     demand = _arrival_rate(state, SCALE_UP_DEVIATIONS) * service_s
-    needed = _replicas_for(demand, service_s, config, state)
+    lasting = needed = _replicas_for(demand, service_s, config, state)
     if metrics.waited_s > config.queue_target_s:
         backlog = metrics.queued * service_s / max(MIN_BACKLOG_S, config.cold_start_s)
         needed = max(needed, ceil((demand + min(backlog, MAX_BACKLOG_SHARE * demand)) / config.slots))
     # Capped by twice the requests present: a burst that is over needs nothing, whatever the average says.
-    return min(needed, 1 + 2 * (metrics.in_flight + metrics.queued) // config.slots)
+    most = 1 + 2 * (metrics.in_flight + metrics.queued) // config.slots
+    return min(lasting, most), min(needed, most)
 
 
 def _scale_down(config: ScalingConfig, count: int, seconds: float, state: ScalerState) -> int:

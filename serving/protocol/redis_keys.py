@@ -45,6 +45,7 @@ METER_READINGS = "fleetops:readings"  # waiting to be stored in the database
 METER_PROGRESS = "fleetops:readings-of:"  # + router: its last reading `received`, and its last one `stored`
 COUNTS_BY_SECOND = "fleetops:pulse:"  # + Unix second: each fleet's traffic, for the autoscaler
 KEY_ARRIVALS = "fleetops:key-arrivals:"  # + Unix second: each API key's arrivals
+FAILED_BODIES = "fleetops:failed-bodies"  # checksums of requests that have just failed, scored by when
 QUEUE_LENGTHS = "fleetops:queue-lengths:"  # + Unix second: each fleet's queue length
 
 # A channel that nobody reads. `doctor` publishes on it to check its permissions.

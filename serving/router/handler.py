@@ -18,6 +18,7 @@ from serving.router.failures import AttemptMoved, AttemptTimedOut, ReplicaFailed
 from serving.router.health.in_flight import InFlightMonitor
 from serving.router.http_client import ConnectionBroken, Unreachable
 from serving.router.metrics.meter import NO_REPLICA, Meter, RequestSample, count, count_time
+from serving.router.metrics.retries import RETRIED_ERRORS, RetryDetector
 from serving.system.logs import request_fields
 
 logger = logging.getLogger(__name__)
@@ -44,6 +45,7 @@ class Router:
     meter: Meter
     monitor: InFlightMonitor
     upstreams: Upstreams
+    retries: RetryDetector
 
 
 class RequestHandler:
@@ -64,6 +66,7 @@ class RequestHandler:
             usual = min(expected, int(caller.limits.tokens * UNLIMITED_SHARE))
             reserved = request.prompt_tokens + (usual if request.max_tokens is None else request.max_tokens)
         claim = self._claim = Claim(route.fleet_id, caller, load, reserved, request.prefixes)
+        claim.body_checksum = request.checksum
         if request.prefixes:
             claim.read_s = estimates.prefill_s(request)
         claim.kv_tokens, claim.max_kv_tokens = estimates.kv_tokens(request, expected)
@@ -74,7 +77,6 @@ class RequestHandler:
         )
         self._endpoint = endpoint
         self._stream = endpoint.open_stream(request) if request.stream and endpoint.open_stream else None
-        self._second = int(time.time())
         self._attempt: Attempt | None = None
         self._failed: list[tuple[Attempt, Exception]] = []
         self._is_demand = False
@@ -83,7 +85,7 @@ class RequestHandler:
     async def run(self) -> None:
         router, claim = self._router, self._claim
         self._is_demand = router.meter.count_arrival(
-            claim.fleet_id, claim.caller.key_id, self._second, is_retry=claim.is_client_retry
+            claim.fleet_id, claim.caller.key_id, claim.arrival_second, is_retry=claim.is_client_retry
         )
         error: str | None = "router_failed"
         try:
@@ -229,9 +231,11 @@ class RequestHandler:
         elapsed_s = time.monotonic() - claim.arrived_at
         if error:
             count(counts.errors, error)
+            if error in RETRIED_ERRORS:
+                self._router.retries.note_failure(claim)
         if error == "key_limit":
             if self._is_demand:
-                meter.withdraw_arrival(claim.fleet_id, claim.caller.key_id, self._second)
+                meter.withdraw_arrival(claim.fleet_id, claim.caller.key_id, claim.arrival_second)
             usage.limited += 1
             return
         usage.requests += 1
@@ -271,7 +275,7 @@ class RequestHandler:
             self._note_answer(attempt, prompt_tokens, output_tokens)
 
     def _note_answer(self, attempt: Attempt, prompt_tokens: int, output_tokens: int) -> None:
-        router, fleet_id = self._router, self._route.fleet_id
+        router, claim, fleet_id = self._router, self._claim, self._route.fleet_id
         router.monitor.answered(attempt, prompt_tokens, output_tokens)
         for earlier, failure in self._failed:
             if _is_to_blame(earlier, failure, attempt):
@@ -282,7 +286,13 @@ class RequestHandler:
             first_ms = max(0, round((first_at - began_at) * 1000)) if first_at else None
             service_ms = round(attempt.service_s * 1000)
             sample = RequestSample(
-                priority, self._second, prompt_tokens, output_tokens, first_ms, service_ms, concurrency
+                priority,
+                claim.arrival_second,
+                prompt_tokens,
+                output_tokens,
+                first_ms,
+                service_ms,
+                concurrency,
             )
             router.meter.add_sample(fleet_id, sample)
 

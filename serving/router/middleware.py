@@ -30,6 +30,7 @@ from serving.router.handler import RequestHandler, Router
 from serving.router.health.in_flight import InFlightMonitor
 from serving.router.http_client import IDLE_S
 from serving.router.metrics.meter import NO_KEY, Meter
+from serving.router.metrics.retries import CHECK_INTERVAL_S, RetryDetector
 from serving.system.logs import request_fields
 
 logger = logging.getLogger(__name__)
@@ -52,6 +53,13 @@ async def _monitor_requests(router: Router) -> None:
             logger.exception("Checking the requests in flight failed")
         router.admission.heartbeat(health_report, router.monitor.busy_replicas)
         router.upstreams.pool.close_idle(time.monotonic() - IDLE_S)
+
+
+async def _detect_retries(router: Router) -> None:
+    while True:
+        await asyncio.sleep(CHECK_INTERVAL_S)
+        with suppress(RedisError):
+            await router.retries.check(router.admission.open_claims)
 
 
 async def _flush_meter(meter: Meter, authenticator: Authenticator, stopping: asyncio.Event) -> None:
@@ -141,9 +149,12 @@ class RouterMiddleware:
         await receive()
         async with connect_async(self._redis_url) as redis:
             admission, meter, stopping = AdmissionController(self._redis_url), Meter(redis), asyncio.Event()
-            router = self._router = Router(admission, meter, InFlightMonitor(admission, meter), Upstreams())
+            monitor, retries = InFlightMonitor(admission, meter), RetryDetector(redis, meter)
+            router = self._router = Router(admission, meter, monitor, Upstreams(), retries)
             must_finish = asyncio.gather(admission.run(), _flush_meter(meter, self._authenticator, stopping))
-            monitoring = asyncio.create_task(_monitor_requests(router))
+            monitoring = asyncio.gather(
+                _monitor_requests(router), _detect_retries(router), return_exceptions=True
+            )
             refreshing = asyncio.create_task(self._authenticator.refresh_forever())
             try:
                 await send({"type": "lifespan.startup.complete"})

@@ -143,7 +143,7 @@ class Autoscaler:
             }
             last = fleet.scalings.create(before=before, after=result.count, reason=reason, readings=readings)
         update_ceiling_alert(self._redis, fleet, config, metrics, result)
-        return DesiredSize(result.count, ceiling, last.reason if last else "", decision, result.needed)
+        return DesiredSize(result.count, ceiling, last.reason if last else "", decision, result.lasting_need)
 
     def _metrics(
         self, fleet: Fleet, counted: Sequence[Replica], capacities: Mapping[str, Capacity]

@@ -29,14 +29,18 @@ def change(result: ScalingResult, config: ScalingConfig, metrics: ScalingMetrics
         )
     else:
         reason += f" Fewer replicas could not keep queue time under {config.queue_target_s:g} s."
-    if result.needed > config.ceiling == result.count:
-        reason += f" The fleet needs {result.needed} replicas, but this is its ceiling."
+    if result.lasting_need > config.ceiling == result.count:
+        reason += f" The fleet needs {result.lasting_need} replicas, but this is its ceiling."
     return reason
 
 
 def at_the_ceiling(result: ScalingResult, config: ScalingConfig) -> str:
     bound = "fixed size" if config.floor == config.ceiling else "ceiling"
-    needs = f" Its traffic needs about {result.needed} replicas." if result.needed > config.ceiling else ""
+    needs = (
+        f" Its traffic needs about {result.lasting_need} replicas."
+        if result.lasting_need > config.ceiling
+        else ""
+    )
     return (
         f"The fleet is at its {bound} of {config.ceiling}, and requests wait longer than its target of "
         f"{config.queue_target_s:g} s.{needs} Only a decision can allow more."

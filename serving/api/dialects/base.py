@@ -1,5 +1,6 @@
 """What the router needs from any endpoint's request, unstreamed answer and stream."""
 
+import zlib
 from abc import ABC, abstractmethod
 
 import msgspec
@@ -36,6 +37,7 @@ class Request:
     def __init__(self, prompt_field: PromptField, content: bytes) -> None:
         fields = split_body(prompt_field, content)
         self.model: str = msgspec.json.decode(fields.pop("model"))
+        self.checksum = zlib.crc32(content)
         prompt = bytes(fields[prompt_field.name])
         self.prompt_tokens = _estimate_tokens(prompt)
         self.read_fields(fields, prompt)

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from redis import RedisError
 
@@ -61,6 +61,10 @@ class AdmissionController:
     def routing_table(self, fleet_id: str) -> RoutingTable:
         return self._tables.get(fleet_id, EMPTY_TABLE)
 
+    @property
+    def open_claims(self) -> Collection[Claim]:
+        return self._state.claims
+
     def enqueue(self, claim: Claim) -> Ticket:
         """Returns a ticket, whose `result` will be a replica with a slot for it, or an error."""
         self._wake()
@@ -94,15 +98,15 @@ class AdmissionController:
         now, waiting = time.monotonic(), self._state.waiting.values()
         self.patience.forget_old(now)
         times = {fleet_id: times_of(fleet_id) for fleet_id in {each.claim.fleet_id for each in waiting}}
-        self._overloaded = set()
+        overloaded, self._overloaded = self._overloaded, set()
         for ticket in waiting:
             # A request that has failed on a replica has had its turn in the queue.
             if not (claim := ticket.claim).tried:
                 priority = self.patience.priority_of(claim, now, *times[claim.fleet_id])
                 if priority:
                     self._overloaded.add(claim.fleet_id)
-                elif claim.is_client_retry and ticket.priority == Priority.AT_RISK:
-                    continue
+                elif claim.is_client_retry and claim.fleet_id in overloaded:
+                    priority = Priority.AT_RISK
                 self._state.set_priority(ticket, priority)
 
     def heartbeat(self, health_report: str, replica_ids: Iterable[str] = ()) -> None:

@@ -17,7 +17,7 @@ class LocalState:
         self.tickets: dict[int, Ticket] = {}
         self.waiting: dict[int, Ticket] = {}
         self._numbers = itertools.count()
-        self._claims: set[Claim] = set()
+        self.claims: set[Claim] = set()
         # The changes for the next call.
         self._to_enqueue: list[Ticket] = []
         self._released: list[Ticket] = []
@@ -31,7 +31,7 @@ class LocalState:
 
     def enqueue(self, claim: Claim) -> Ticket:
         ticket = claim.ticket = Ticket(next(self._numbers), claim)
-        self._claims.add(claim)
+        self.claims.add(claim)
         self.tickets[ticket.number] = self.waiting[ticket.number] = ticket
         self._to_enqueue.append(ticket)
         return ticket
@@ -44,7 +44,7 @@ class LocalState:
 
     def close(self, claim: Claim) -> None:
         self.release(claim)
-        self._claims.discard(claim)
+        self.claims.discard(claim)
         self._closed.append(claim)
 
     def set_priority(self, ticket: Ticket, priority: Priority) -> None:
@@ -117,7 +117,7 @@ class LocalState:
         for ticket in self.tickets.values():
             ticket.queued = False
             self._count_slot(ticket, 1)
-        for claim in self._claims:
+        for claim in self.claims:
             claim.charged = claim.admitted and claim.caller.limits is not None
             self._count_charge(claim, 1)
         self._to_enqueue = list(self.waiting.values())

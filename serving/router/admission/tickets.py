@@ -41,6 +41,10 @@ class Claim:
     # What its client's headers say: how long it waits, and whether it has sent this request before.
     timeout_s: float | None = None
     is_client_retry: bool = False
+    # For recognizing a retry that is not marked, and taking back its arrival.
+    body_checksum: int = 0
+    checked_for_retry: bool = False
+    arrival_second: int = field(default_factory=lambda: int(time.time()))
     tokens: int = 0
     # Its queue time so far, in the fleet's queue and inside engines, and whether that is over the target.
     fleet_wait_s: float | None = None

@@ -103,7 +103,7 @@ class RequestCounts(Sums):
     faults: int = 0
     prompt_tokens: int = 0
     completion_tokens: int = 0
-    # Requests that their clients marked as retries. They are not new demand.
+    # Requests that are clients' retries. They are not new demand.
     client_retries: int = 0
     # The rest comes from the engines' own metrics. The share of the KV cache in use, times the seconds:
     kv_used_s: float = 0
@@ -239,6 +239,11 @@ class Meter:
             limited_at.pop()
         self._fleets[fleet_id].arrivals[second] += 1
         return True
+
+    def count_as_retry(self, fleet_id: str, second: int) -> None:
+        """For a request that was counted as an arrival, and has turned out to be a retry."""
+        self.counts(fleet_id, NO_REPLICA).client_retries += 1
+        self._fleets[fleet_id].arrivals[second] -= 1
 
     def withdraw_arrival(self, fleet_id: str, key_id: str, second: int) -> None:
         """For a request that its key's limits refused. More replicas would not have let it in."""

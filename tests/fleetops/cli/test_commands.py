@@ -124,7 +124,7 @@ def test_routing_rules_are_logged_and_upstream_keys_are_not(admin, tmp_path):
     fleet = Fleet.objects.get()
     assert (fleet.upstream_keys, fleet.configuration.content["changed"]) == ({}, ["policy", "max_wait_s"])
     rules = routing_table_of(fleet, [], fleet.decision_in_force(), 1).config
-    assert rules == RoutingConfig(policy=RoutingPolicy.ROUND_ROBIN, max_wait_s=1.5)
+    assert rules == RoutingConfig(policy=RoutingPolicy.ROUND_ROBIN, max_wait_s=1.5, max_slots=4096)
 
 
 @pytest.mark.parametrize(

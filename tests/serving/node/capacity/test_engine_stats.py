@@ -241,7 +241,8 @@ def test_a_newer_llama_server_gives_its_kv_use_and_cache_hits(server, reader):
     metrics = "llamacpp:requests_processing 2\nllamacpp:requests_deferred 0\n"
     metrics += "llamacpp:prompt_tokens_total 70\nllamacpp:prompt_tokens_cached_total 30"
     server.pages = {"/props": llama_props(metrics=True), "/slots": slots, "/metrics": metrics}
-    assert reader.read() == EngineStats("llama.cpp", 2, 0, 4, 1000, 0.4, None, 100, 30, fails_when_full=True)
+    in_doubt = {"fails_when_full": True, "kv_may_be_split": True}
+    assert reader.read() == EngineStats("llama.cpp", 2, 0, 4, 1000, 0.4, None, 100, 30, **in_doubt)
     assert reader.read(idle=True).kv_usage is None
     with Reader(server.url, command=["llama-server"]) as launched:
         assert [launched.read(idle=idle).kv_usage for idle in (False, True)] == [0.4, 0]

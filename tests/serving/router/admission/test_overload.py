@@ -127,6 +127,37 @@ def test_the_sdks_retries_are_not_new_demand(router, rotate, redis):
     assert (arrivals, totals.client_retries, totals.refused) == (1, 2, 3)
 
 
+@pytest.mark.slow
+def test_the_same_body_just_after_a_failure_is_a_retry_on_any_router(start_router, rotate, redis, queued):
+    routers = [start_router(), start_router()]
+    rotate(queue_limit=1, queue_target_s=0.01)
+    first = routers[0].send_only(user="ann")
+    wait_for(lambda: totals_in(redis)[1])
+    first.close()
+    wait_for(lambda: not queued())
+    retry = routers[1].send_only(user="ann")
+    wait_for(queued)
+    # The queue is full, so these fail at once. Only the last repeats its own key's request.
+    for key, user in (("good", "bob"), ("other", "bob"), ("good", "cy"), ("good", "bob")):
+        assert routers[0].post(key, user=user).status_code == 429
+    wait_for(lambda: totals_in(redis)[0].client_retries == 2)
+    assert totals_in(redis)[1] == 4
+    retry.close()
+
+
+@pytest.mark.slow
+def test_a_load_test_of_one_body_has_no_retries(router, rotate, redis, queued):
+    rotate(queue_limit=1)
+    waiting = router.send_only()
+    wait_for(queued)
+    assert [router.post().status_code for _ in range(5)] == [429] * 5
+    assert [router.post(user="last").status_code for _ in range(2)] == [429] * 2
+    wait_for(lambda: totals_in(redis)[0].client_retries)
+    totals, arrivals = totals_in(redis)
+    assert (totals.client_retries, arrivals) == (1, 7)
+    waiting.close()
+
+
 def test_a_retry_is_demand_if_its_keys_limits_refused_the_first_try(router, rotate, stand_in, redis):
     [replica] = rotate(stand_in(hang_at=0))
     running = [router.send_only("two-at-a-time") for _ in range(2)]
