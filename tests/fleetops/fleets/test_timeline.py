@@ -7,6 +7,7 @@ from datetime import timedelta
 
 import numpy as np
 import pytest
+from asgiref.sync import async_to_sync
 from django.utils import timezone
 
 from fleetops.access.keys import create_key
@@ -123,7 +124,7 @@ class History:
         in_force, fleet = self.oracle.minutes()[self.now], self.fleet
         assert fleet.decision_in_force().entry_id == in_force.seq
         assert histories_of([fleet.id])[fleet.id].decision.entry_id == in_force.seq
-        [caller] = self.directory._refresh().values()
+        [caller] = async_to_sync(self.directory.__call__)().values()
         assert caller.routes["chat"].switched_off == (in_force.size == 0)
 
     def check_pages(self, client):
