@@ -152,16 +152,18 @@ class RouterMiddleware:
             monitor, retries = InFlightMonitor(admission, meter), RetryDetector(redis, meter)
             router = self._router = Router(admission, meter, monitor, Upstreams(), retries)
             must_finish = asyncio.gather(admission.run(), _flush_meter(meter, self._authenticator, stopping))
-            monitoring = asyncio.gather(
-                _monitor_requests(router), _detect_retries(router), return_exceptions=True
+            loops = (
+                _monitor_requests(router),
+                _detect_retries(router),
+                self._authenticator.refresh_forever(),
             )
-            refreshing = asyncio.create_task(self._authenticator.refresh_forever())
+            background = [asyncio.create_task(each) for each in loops]
             try:
                 await send({"type": "lifespan.startup.complete"})
                 await receive()
             finally:
-                monitoring.cancel()
-                refreshing.cancel()
+                for task in background:
+                    task.cancel()
                 admission.stop()
                 stopping.set()
                 router.upstreams.pool.close_idle(time.monotonic())
