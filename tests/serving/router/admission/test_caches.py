@@ -1,5 +1,6 @@
 """How the default policy weighs the replicas' prefix caches against their load."""
 
+import json
 import random
 import re
 from collections import Counter
@@ -8,8 +9,10 @@ from contextlib import ExitStack, suppress
 import httpx2
 import pytest
 
+from serving.api.endpoints import CHAT
 from serving.protocol import redis_keys, routing_table
 from serving.protocol.routing_table import RoutingTable, Target
+from serving.router.health.latency import LatencyEstimator
 from tests.support.http import CLIENT
 from tests.support.llama_server import PROGRAM, LlamaServer, make_gguf
 from tests.support.router import FLEET
@@ -141,7 +144,7 @@ def test_a_queued_request_is_passed_only_for_as_long_as_its_cache_would_save(
         ask(turn(name, 0), on=home)
     rotate(*replicas[:2], slots=1)
     running = {replica_of(connection): connection for connection in (hold(), hold())}
-    monkeypatch.setattr("serving.router.health.latency.LatencyEstimator.prefill_s", lambda *_: read_s)
+    monkeypatch.setattr(LatencyEstimator, "prefill_s", lambda *_: read_s)
     waiting = {}
     for name in "acd":
         waiting[name] = hold(messages=turn(name, 1))
@@ -150,6 +153,16 @@ def test_a_queued_request_is_passed_only_for_as_long_as_its_cache_would_save(
     assert replica_of(waiting["c"]) == "r1"
     hang_up(waiting["c"])
     assert replica_of(waiting[second]) == "r1"
+
+
+def test_cache_hits_do_not_shorten_the_time_allowed_for_a_miss():
+    request = CHAT.read_request(CHAT.prompt, json.dumps({"model": "chat", "messages": turn("a", 0)}).encode())
+    estimates = LatencyEstimator()
+    for _ in range(50):
+        estimates.add_prefill(request, 0.1, concurrency=1, cached_tokens=request.prompt_tokens - 100)
+    miss_s = request.prompt_tokens * 0.1 / 100
+    assert estimates.prefill_s(request) == pytest.approx(miss_s)
+    assert estimates.overdue_s(request) > miss_s
 
 
 def test_redis_holds_no_text_and_no_replica_that_has_left(replicas, rotate, ask, redis):
@@ -168,7 +181,7 @@ def test_a_router_of_the_last_version_shares_the_table(replicas, ask, redis, mon
     ask(turn("a", 0))
     for bucket, entry in redis.hgetall(PREFIXES).items():
         redis.hset(PREFIXES, bucket, " ".join(entry.split()[:2]))
-    monkeypatch.setattr("serving.router.health.latency.LatencyEstimator.prefill_s", lambda *_: None)
+    monkeypatch.setattr(LatencyEstimator, "prefill_s", lambda *_: None)
     assert len({ask(turn("a", number)) for number in (1, 2, 3)}) == 1
     all_released()
 
