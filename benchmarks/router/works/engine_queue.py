@@ -216,13 +216,12 @@ def _results(run: Run) -> tuple[Row, list[Target]]:
         "slots learned": ", ".join(learned) or None,
         "failed": failed,
     }
+    # A mild load may end before a replica that was asked for has started.
+    must_grow = run.record and case.high_load == HIGH_LOAD
+    how, replicas_seen = ("reached", reached) if must_grow else ("asked for", needed)
     return row, [
         within(f"{run.name}: late by the site, over late by the clients", counted, late, 0.15),
-        at_least(
-            f"{run.name}: replicas {'reached' if run.record else 'asked for'}",
-            reached if run.record else needed,
-            2,
-        ),
+        at_least(f"{run.name}: replicas {how}", replicas_seen, 2),
         at_most(f"{run.name}: failed requests", failed, 0),
     ]
 

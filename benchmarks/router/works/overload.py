@@ -40,6 +40,7 @@ RAMP_S = 3
 NORMAL_WAIT_S = 1
 WATCH_EVERY_S = 5
 SETUP_S = 5
+MAX_LATENESS_S = 0.2
 
 
 @dataclass(frozen=True)
@@ -112,13 +113,15 @@ def measure(contestants: list[str], options: Options) -> Table:
     ]
     load = Load(_capacity(), options.high_s or HIGH_S)
     rows: list[Row] = []
-    targets = []
+    targets, notes = [], []
     for batch in options.batches(entries):
         with ExitStack() as stack:
             runs = [_prepare(contestant, case, stack) for contestant, case in batch]
             progress(f"overload: {'; '.join(run.name for run in runs)}")
             busy = _send(runs, load)
             for run in runs:
+                if percentile((each.lateness_s for each in run.calls), 99) > MAX_LATENESS_S:
+                    notes.append(f"**Do not trust {run.name}**: its callers lacked CPU. Lower --at-once.")
                 row, its_targets = callers_results(run, load)
                 if run.reports:
                     reported, reported_targets = _site_results(run, run.reports, load)
@@ -137,6 +140,7 @@ def measure(contestants: list[str], options: Options) -> Table:
         "the overload.",
         rows,
         targets,
+        notes,
     )
 
 
