@@ -4,6 +4,8 @@ import django.db.models.deletion
 import msgspec
 from django.db import migrations, models
 
+from fleetops.fleets.migrations._operations import AddColumn
+
 BATCH = 500
 BY_KEY = "Each API key's usage, in MessagePack."
 
@@ -14,7 +16,8 @@ def pack_usage(apps: Any, schema_editor: Any) -> None:
     with connection.cursor() as cursor:
         while rows := list(used.filter(id__gt=last).values_list("id", "by_key")[:BATCH]):
             packed = [(msgspec.msgpack.encode(by_key), id_) for id_, by_key in rows]
-            cursor.executemany("UPDATE fleets_sample SET packed = %s WHERE id = %s", packed)
+            # The JSON is emptied at once, so that the table does not grow.
+            cursor.executemany("UPDATE fleets_sample SET packed = %s, by_key = '{}' WHERE id = %s", packed)
             last = rows[-1][0]
     if connection.vendor == "postgresql":
         # It refuses to alter a table that has constraint checks pending.
@@ -25,7 +28,7 @@ class Migration(migrations.Migration):
     dependencies = [("fleets", "0017_learned_capacity")]
 
     operations = [
-        migrations.AddField("sample", "packed", models.BinaryField(default=b"\x80", help_text=BY_KEY)),
+        AddColumn("sample", "packed", models.BinaryField(default=b"\x80", help_text=BY_KEY)),
         migrations.RunPython(pack_usage, migrations.RunPython.noop),
         migrations.RemoveField("sample", "by_key"),
         migrations.RenameField("sample", "packed", "by_key"),

@@ -8,11 +8,13 @@ from datetime import UTC, datetime
 from importlib import import_module
 from types import SimpleNamespace
 
+import msgspec
 import numpy as np
 import pytest
 from django.apps import apps
 from django.core.management import call_command
 from django.db import connection
+from django.test.utils import CaptureQueriesContext
 
 from fleetops.fleets.models import Traffic
 from fleetops.record import log
@@ -22,6 +24,7 @@ from fleetops.sizing.shapes.publisher import publish_shapes
 from fleetops.sizing.traffic import store
 from fleetops.sizing.traffic.history import trace_of
 from fleetops.sizing.traffic.imports import withdraw
+from fleetops.storage import schema
 from tests.support.importing import figure, new_shapes
 from tests.support.released import RELEASES
 from tests.support.traffic import DAY, measure, midnight, rates
@@ -51,6 +54,23 @@ def released_rows(release, table):
     with closing(sqlite3.connect(f"file:{release}/home/fleetops.sqlite3?immutable=1", uri=True)) as database:
         rows = database.execute(f"SELECT started_at, packed FROM {table}").fetchall()
     return [(datetime.fromisoformat(at).replace(tzinfo=UTC), packed) for at, packed in rows]
+
+
+@pytest.mark.slow
+def test_samples_keep_their_usage_and_their_table_is_not_copied(committing, fleet):
+    now, usage = datetime.now(UTC), {"key": [1, 2, 3]}
+    try:
+        call_command("migrate", "fleets", "0016", verbosity=0)
+        older = schema.models_at([("fleets", "0016_one_traffic_table")]).get_model("fleets", "Sample")
+        for by_key in (usage, {}):
+            counts = {"busy_slot_s": 1, "ready_slot_s": 2, "queue_times": {}, "by_key": by_key}
+            older.objects.create(fleet_id=fleet.id, started_at=now, ended_at=now, **counts)
+    finally:
+        with CaptureQueriesContext(connection) as queries:
+            call_command("migrate", verbosity=0)
+    assert not [each for each in queries if "new__fleets_sample" in each["sql"]]
+    rows = fleet.samples.order_by("id").values_list("by_key", "preemptions", "cut_short_s")
+    assert [(msgspec.msgpack.decode(packed), *rest) for packed, *rest in rows] == [(usage, 0, 0), ({}, 0, 0)]
 
 
 @pytest.mark.slow
