@@ -5,7 +5,7 @@ Triggers write it, so it also has the changes of bulk updates, of older versions
 
 import secrets
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -94,6 +94,17 @@ def read(after: Position) -> tuple[dict[str, set[str]] | None, Position]:
 def trim() -> None:
     if Change.objects.count() > MAX_LENGTH:
         _start_anew()
+
+
+def uninstall(plan: Sequence[object], **signal: Any) -> None:
+    """Runs before `migrate`, because SQLite refuses to drop a table or a column that a trigger names."""
+    if plan and connection.vendor == "sqlite":
+        with connection.cursor() as cursor:
+            cursor.execute(
+                "SELECT name FROM sqlite_master WHERE type = 'trigger' AND instr(sql, %s)", [TABLE]
+            )
+            for (name,) in cursor.fetchall():
+                cursor.execute(f"DROP TRIGGER {name}")
 
 
 def install(**signal: Any) -> None:

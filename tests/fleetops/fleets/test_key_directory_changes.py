@@ -1,5 +1,6 @@
 """A directory that follows changes misses none, and its work does not grow with the number of keys."""
 
+import copy
 import random
 from contextlib import closing, suppress
 from datetime import timedelta
@@ -7,8 +8,10 @@ from datetime import timedelta
 import pytest
 from asgiref.sync import async_to_sync
 from django.contrib.auth.models import Group
+from django.core.management.sql import emit_post_migrate_signal, emit_pre_migrate_signal
 from django.db import OperationalError, connection, connections, transaction
 from django.db.backends.utils import CursorWrapper
+from django.db.migrations import Migration
 from django.utils import timezone
 
 from fleetops.access import changes, grants, groups, keys, users
@@ -225,6 +228,23 @@ def test_a_change_that_was_trimmed_from_the_log_is_not_missed(admin, fleet, monk
     retention.expire()
     assert Change.objects.count() == 1
     assert len(refreshed(directory)) == 1
+
+
+@pytest.mark.slow
+def test_a_migration_can_rebuild_the_log_and_drop_a_watched_column(admin, fleet, committing):
+    directory, (key,) = KeyDirectory(), add_keys(1)
+    field, column = Change._meta.get_field("subject"), KeyThrottle._meta.fields[-1]
+    (wider := copy.copy(field)).max_length = 64
+    emit_pre_migrate_signal(0, False, connection.alias, plan=[(Migration("later", "access"), False)])
+    with connection.schema_editor() as editor:
+        editor.alter_field(Change, field, wider)
+        editor.alter_field(Change, wider, field)
+        editor.remove_field(KeyThrottle, column)
+        editor.add_field(KeyThrottle, column)
+    emit_post_migrate_signal(0, False, connection.alias)
+    assert len(refreshed(directory)) == 1
+    keys.revoke_key(admin, key.id)
+    assert not refreshed(directory)
 
 
 @only_postgresql
