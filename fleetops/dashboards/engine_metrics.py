@@ -1,5 +1,7 @@
 """Fetches a launched engine's own /metrics, which only holders of the replica's key can reach."""
 
+import os
+import re
 import time
 
 import httpx2
@@ -8,11 +10,14 @@ from django.db.models import QuerySet
 from fleetops.access.permissions import FleetScope
 from fleetops.fleets.models import Fleet, Replica
 from serving.protocol.messages import ReplicaState
+from serving.system.logs import SECRET
 
 # Within Prometheus's default scrape timeout of 10 s, even if the last read starts just before the deadline.
 TIMEOUT_S = 4
 CONNECT_TIMEOUT_S = 1
 MAX_BYTES = 8 * 2**20
+# A redaction stays within one of these, so that it cannot break the page's quoting.
+UNQUOTED_TEXT = re.compile(r'[^"\\\n]+')
 
 
 class ScrapeFailed(Exception):
@@ -55,8 +60,14 @@ def scrape(replica: Replica) -> bytes:
     except httpx2.HTTPError as error:
         # The error's text can contain what the engine sent.
         raise ScrapeFailed(f"The engine cannot be read ({type(error).__name__}).") from None
-    # An engine may put its command line in a label.
-    return bytes(page.replace(replica.key.encode(), b"[redacted]") if replica.key else page)
+    return _redacted(page.decode(errors="replace"), replica.key).encode()
+
+
+def _redacted(page: str, key: str) -> str:
+    """Hides what logs hide, since an engine may put its command line in a label."""
+    for secret in filter(None, (key, os.environ.get("HF_TOKEN"))):
+        page = page.replace(secret, "[redacted]")
+    return UNQUOTED_TEXT.sub(lambda text: SECRET.sub("[redacted]", text[0]), page)
 
 
 def _check(reply: httpx2.Response) -> None:

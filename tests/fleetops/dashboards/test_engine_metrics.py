@@ -37,6 +37,12 @@ def test_the_engine_gets_its_own_key_and_the_caller_never_does(admin, engine):
     assert (engine.last_headers["Authorization"], engine.last_headers["Cookie"]) == (f"Bearer {KEY}", None)
 
 
+def test_the_secrets_that_logs_hide_are_hidden_and_the_labels_stay_whole(dashboard, engine):
+    line = 'flags{{token="{}",db="redis://{}@db",args="\\"password={}\\"",url="http://a:80",by="x@y"}} 1\n'
+    engine.pages["/metrics"] = line.format("hf_" + "a" * 30, "me:sesame", "sesame")
+    assert dashboard.get(PAGE).text == line.format(*["[redacted]"] * 3)
+
+
 def test_it_needs_metrics_on_the_replicas_fleet(admin, fleet, make_fleet, make_user, engine):
     def status(owner, scope=Scope.METRICS, **terms):
         key = create_key(admin, owner, [scope], **terms)
