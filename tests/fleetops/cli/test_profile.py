@@ -42,10 +42,12 @@ def test_an_observed_fleet_keeps_the_profile_of_a_url(admin, stand_in):
     assert fleet_named("theirs").profile.pace == printed["pace"]
 
 
-def test_a_profile_that_was_cut_short_does_not_lower_a_fleets_slots(admin, stand_in):
-    run("fleet add theirs --observed --slots 8")
+@pytest.mark.parametrize(("slots", "saying"), [("8", "theirs has 8,"), ("auto", "theirs learns its slots")])
+def test_a_profile_that_was_cut_short_does_not_lower_a_fleets_slots(admin, stand_in, slots, saying):
+    run(f"fleet add theirs --observed --slots {slots}")
     printed = run(f"profile {stand_in().url} --fleet theirs --output-tokens 4 --max-concurrency 1")
     assert "Recommended slots: at least 1." in printed
+    assert saying in printed
     assert "fleet set" not in printed
 
 

@@ -139,10 +139,15 @@ class Command(base.SiteCommand):
         lines += ["", f"Recommended slots: {slots}. {measurement.why_slots}"]
         if not fleet:
             lines.append(f"  fleetops fleet set NAME --slots {model.slots}")
-        elif fleet.slots == model.slots:
+        elif not fleet.stated_slots:
+            lines.append(f"{fleet} learns its slots from its replicas, so it needs no setting.")
+            if not measurement.still_growing:
+                command = command_line("fleet", "set", fleet.name, "--slots", str(model.slots))
+                lines.append(f"To allow no more than this: {command}")
+        elif fleet.stated_slots == model.slots:
             lines.append(f"{fleet} has that many already.")
-        elif measurement.still_growing and fleet.slots > measurement.slots:
-            lines.append(f"{fleet} has {fleet.slots}, and this is no reason to lower them.")
+        elif measurement.still_growing and fleet.stated_slots > measurement.slots:
+            lines.append(f"{fleet} has {fleet.stated_slots}, and this is no reason to lower them.")
         else:
             lines.append("  " + command_line("fleet", "set", fleet.name, "--slots", str(model.slots)))
         self.stdout.write("\n".join(lines))
