@@ -91,6 +91,7 @@ def test_a_polled_fleet_gets_shapes_from_its_backfill(site, tmp_path):
         site.run(
             *("fleet", "add", "seen", "--observed", "--fixed", "2", "--cycle", "1h", "--why", "As it runs."),
             *("--prometheus", prometheus.url, "--prometheus-basic-file", "login", "--backfill", "4h"),
+            *("--slots", "8"),
         )
         first = f"{datetime.fromtimestamp(start, UTC):%FT%TZ}"
         (shape,) = wait_for(

@@ -25,7 +25,7 @@ class ObservedFigures:
     at: datetime
     age_s: int
     requests_a_minute: float | None
-    # Whether a queue stood, and the callers who left it were not counted.
+    # Whether a queue stood, which requests can leave unmeasured.
     demand_is_lower_bound: bool
     ready: float | None
     running: float | None

@@ -9,7 +9,7 @@ from fleetops.sizing.advice.inputs import WHOLE_CYCLE
 from fleetops.sizing.advice.results import Advice, Option, Plan
 
 LOWER_BOUND = (
-    "More replicas may be needed: demand is a lower bound, since callers who left a queue were not counted."
+    "More replicas may be needed: demand is a lower bound, since requests can leave a queue unmeasured."
 )
 NAMES = {
     Plan.PRESENT: "Present size",

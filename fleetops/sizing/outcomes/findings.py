@@ -57,7 +57,7 @@ CAUSES = {
     MissCause.SIZE: "The fleet did not run at the size that was decided.",
 }
 OVERSIZED = "The fleet ran on more replicas than were decided, so the decided size was not tried."
-UNCOUNTED = "The target was kept for the requests that were counted, but it may not have been for all."
+UNCOUNTED = "The target was kept for the requests that were measured, but it may not have been for all."
 INTERRUPTED = "The figures leave out the time in which other decisions interrupted it."
 
 
@@ -210,7 +210,7 @@ def _actual(activity: Activity) -> OutcomeFigures:
 
 
 def _may_hide_a_miss(activity: Activity) -> bool:
-    """Whether requests were late for long enough, while callers went uncounted, to have missed the target."""
+    """Whether requests were late for long enough, while a queue stood, to have missed the target."""
     return min(activity.trace.lower_bound_share, activity.late_time.mean or 0) > ERROR_BUDGET
 
 

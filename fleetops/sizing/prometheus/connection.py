@@ -94,12 +94,19 @@ def refresh_token(source: Prometheus) -> bool:
 
 
 def connect(fleet: Fleet, source: Prometheus) -> None:
-    if (before := source_of(fleet)) and before.selector != source.selector:
+    if (before := source_of(fleet)) is None or _origin(before) != _origin(source):
         # It was learned from other replicas.
-        Fleet.objects.filter(id=fleet.id).update(learned_slots=0)
+        fleet.learned_slots = 0
+        fleet.save(update_fields=["learned_slots"])
     source.fleet, source.due_at = fleet, timezone.now()
     source.save()
     fleet.alert(Alert.CANNOT_POLL, "")
+
+
+def _origin(source: Prometheus) -> tuple[object, ...]:
+    """Returns the settings that decide whose capacity is read. A header can choose a tenant."""
+    headers = {name: value for name, value in source.headers.items() if name != "authorization"}
+    return source.url, source.selector, headers, source.queries.get(Gauge.SLOTS), reads_engines(source)
 
 
 def disconnect(fleet: Fleet) -> None:
@@ -207,8 +214,14 @@ def _try_engines(server: PrometheusClient, source: Prometheus, now: int) -> tupl
     if len(models) > 1 and not engines.names_models(source.selector):
         raise _ambiguous_selector("That would mix several models", source, engines.MODEL, models)
     for instance, series in engines.grouped(running, "instance").items():
+        # Two jobs can label a target differently, so that only its address is the same.
         if instance and len(jobs := engines.grouped(series, "job")) > 1:
             raise _ambiguous_selector(f"{instance} is scraped twice, so counts twice", source, "job", jobs)
+    for copies in engines.scraped_twice(running):
+        names = sorted({name for each in copies for name, _ in engines.server_of(each)})
+        label = next(name for name in names if len(engines.grouped(copies, name)) > 1)
+        cause = f"{copies[0].labels.get('instance', 'A replica')} is scraped twice, so counts twice"
+        raise _ambiguous_selector(cause, source, label, engines.grouped(copies, label))
     count = len(engines.replicas_in(running))
     noun = "replica" if count == 1 else "replicas"
     found = [engine for engine, _ in engines.by_engine(running)]

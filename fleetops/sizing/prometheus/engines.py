@@ -142,6 +142,17 @@ def replicas_in(found: Iterable[TimeSeries]) -> list[list[TimeSeries]]:
     return list(groups.values())
 
 
+def scraped_twice(running: Iterable[TimeSeries]) -> list[list[TimeSeries]]:
+    """Returns the series of each server that appears under several sets of labels."""
+    servers = defaultdict(list)
+    for each in running:
+        if "instance" in each.labels or "pod" in each.labels:
+            servers[tuple(each.labels.get(label) for label in (*TARGET, MODEL) if label != "job")].append(
+                each
+            )
+    return [series for series in servers.values() if len(replicas_in(series)) > 1]
+
+
 def without_repeats(found: Iterable[TimeSeries]) -> list[TimeSeries]:
     """Drops the series that count requests which another series has."""
     kept, ranks = [], defaultdict(list)

@@ -34,8 +34,8 @@ STORED_PRECISION_S = 0.01
 class PolledInterval:
     trace: Trace
     caught_up: bool
-    # Whether the selector matched several models at the end of the interval.
-    mixed: bool = False
+    # Why the end of the interval is left out, if the selector matched too much there.
+    ambiguity: str = ""
 
 
 def period_s(source: Prometheus) -> float:
@@ -80,40 +80,28 @@ def next_interval(server: PrometheusClient, source: Prometheus, now: float) -> P
     edges = step_s * np.arange((since - reread_s) // step_s, min(horizon, since + span_s) // step_s + 1)
     if len(edges) < 2 or edges[-1] <= since:
         return None
-    series, mixed = dict[str, Floats](), False
-    if running:
-        grid, fleet = Grid(edges, scrape_s), source.fleet
-        found = read_engines(
-            server, source.selector, grid, running, lambda at: decided_at(fleet, at).target_s
-        )
-        series, mixed = found.series, found.mixed
+    series, ambiguity = dict[str, Floats](), ""
     for kind, query in source.queries.items():
         if kind == Gauge.COLD_START:
             values = starts_of(server, query, edges, partial(_last_start_s, source, edges[0]))
         else:
             values = values_of(server, kind, query, edges)
         series |= {COUNTS: values * step_s} if kind == REQUESTS else {kind: values}
-    if Gauge.QUEUED in series and Gauge.LOWER_BOUND not in source.queries:
-        series[Gauge.LOWER_BOUND] = _lower_bound(source.queries, series)
+    if running:
+        grid, fleet = Grid(edges, scrape_s), source.fleet
+        found = read_engines(
+            server, source.selector, grid, running, lambda at: decided_at(fleet, at).target_s, series
+        )
+        series, ambiguity = found.series | series, found.ambiguity
+    if Gauge.QUEUED in source.queries and Gauge.LOWER_BOUND not in source.queries:
+        # This queue may be in front of the engines, which can have their own.
+        stands = np.where(np.isnan(series[Gauge.QUEUED]), np.nan, series[Gauge.QUEUED] >= 1)
+        series[Gauge.LOWER_BOUND] = np.fmax(stands, series.get(Gauge.LOWER_BOUND, np.nan))
     counts = series.pop(COUNTS, np.full(len(edges) - 1, np.nan))
     trace = Trace(
         float(edges[0]), step_s, counts, gauges={Gauge(name): each for name, each in series.items()}
     )
-    return PolledInterval(trace, caught_up=since + span_s >= horizon, mixed=mixed)
-
-
-def _lower_bound(queries: dict[str, str], series: dict[str, Floats]) -> Floats:
-    """Returns where demand is a lower bound, given what the queries have replaced."""
-    queued = series[Gauge.QUEUED]
-    of_engines = series.get(Gauge.LOWER_BOUND, 0 * queued)
-    stands = np.fmax(of_engines, np.where(np.isnan(queued), np.nan, queued >= 1))
-    if REQUESTS not in queries:
-        # A queue that a query gives may be in front of the engines.
-        return stands if Gauge.QUEUED in queries else of_engines
-    finished = engines.spellings(*(each.finished for each in engines.ENGINES if each.finished))
-    # With no times, a request's length follows from the requests that run, so demand is only what ran.
-    timed = any(np.isfinite(series.get(each, np.nan)).any() for each in (Gauge.SERVICE_TIME, Gauge.LATENCY))
-    return stands if not timed or any(name in queries[REQUESTS] for name in finished) else 0 * stands
+    return PolledInterval(trace, caught_up=since + span_s >= horizon, ambiguity=ambiguity)
 
 
 def _last_start_s(source: Prometheus, before: float) -> float:

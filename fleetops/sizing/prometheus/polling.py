@@ -23,7 +23,7 @@ from fleetops.sizing.prometheus.intervals import (
     settled_until,
     stale_before,
 )
-from fleetops.sizing.traffic import store
+from fleetops.sizing.traffic import capacity, store
 from fleetops.sizing.traffic.stored_starts import PROGRESS_KEY, Origin, stored_starts
 from fleetops.sizing.traffic.trace import Gauge, Trace
 
@@ -33,12 +33,9 @@ logger = logging.getLogger(__name__)
 BUDGET_S = 10
 # Longer than any poll. Otherwise a second worker would take over a slow one, and neither would finish.
 LEASE = timedelta(seconds=2 * POLL_TIMEOUT_S)
-# A replica's capacity is the median of the last steps in which one was full.
-FULL_STEPS = 20
 WILL_CATCH_UP = "The missed time will be read later."
 UNEXPECTED_ERROR = "Its figures could not be read. The site's log has the cause."
 NO_TOKEN = "The token's file cannot be read on the host that polls, so the last token was sent."
-MIXED = "The selector matches several models, so nothing is stored. Add model_name to --selector."
 NO_DATA = "Prometheus answers, but has had no traffic figures for a while. Check its targets, and --selector."
 
 
@@ -106,23 +103,14 @@ def _poll(source: Prometheus) -> None:
         return
     if _is_backfilling(source):
         _reset_cold_start_progress(source.fleet)
-    store.store(source.fleet, _erase_missing_starts(source.fleet, interval.trace))
-    _learn_slots(source.fleet, interval.trace)
+    store.replace_polled(source.fleet, _erase_missing_starts(source.fleet, interval.trace))
+    learned = capacity.latest(interval.trace, source.fleet.learned_slots)
+    Fleet.objects.filter(id=source.fleet.id).update(learned_slots=learned)
     due_at = _next_due(source) if interval.caught_up else timezone.now()
     unchanged.update(polled_until=interval.trace.period[1], due_at=due_at)
     source.fleet.alert(Alert.CANNOT_POLL, _alert_for(source, interval) if interval.caught_up else "")
     if interval.caught_up:
         check_size(source.fleet)
-
-
-def _learn_slots(fleet: Fleet, trace: Trace) -> None:
-    slots, ready = trace.gauge(Gauge.SLOTS), trace.gauge(Gauge.READY)
-    full = np.flatnonzero(slots > 0)[-FULL_STEPS:]
-    if learned := np.median(slots[full]) if len(full) else fleet.learned_slots:
-        # Replicas that have since run more, with none full, have more room than they had.
-        since = (trace.gauge(Gauge.RUNNING) / np.where(ready >= 1, ready, np.nan))[full.max(initial=-1) + 1 :]
-        learned = max(1, round(np.nanmax(since, initial=learned)))
-        Fleet.objects.filter(id=fleet.id).update(learned_slots=learned)
 
 
 def _is_backfilling(source: Prometheus) -> bool:
@@ -138,8 +126,8 @@ def _next_due(source: Prometheus) -> datetime:
 
 
 def _alert_for(source: Prometheus, interval: PolledInterval) -> str:
-    if interval.mixed:
-        return MIXED
+    if interval.ambiguity:
+        return interval.ambiguity
     known = store.extent(source.fleet, or_replicas=True)
     if known and known[1] > stale_before(source, timezone.now()):
         return ""

@@ -1,12 +1,11 @@
 """Derives a fleet's traffic and gauges from the metrics of its engines and its gateway."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fleetops.sizing.prometheus import engines
 from fleetops.sizing.prometheus.client import NAME, PrometheusClient, TimeSeries, one_of
@@ -19,32 +18,32 @@ from fleetops.sizing.traffic.trace import COUNTS, Floats, Gauge, moving_mean
 BOUND = re.compile(r"-?[0-9]+(?:\.[0-9]*)?(?:[eE][-+]?[0-9]+)?")
 # Two counters are compared over this many steps on either side, since they are scraped at different times.
 REACH = 2
-# A counter that has less than this share of another's requests does not see all the callers.
-MIN_SHARE_SEEN = 0.8
 # A queue stands if this many scrapes in a row show it.
 STANDING_SCRAPES = 2
 # A replica is full if this many do, unless the waits are so short that they are only for the next batch.
 FULL_SCRAPES, MIN_FULL_WAIT_S = 3, 0.25
 EPSILON = 1e-6
-
-Mask = NDArray[np.bool_]
+MIXED = "The selector matches several models, so nothing is stored. Add model_name to --selector."
+DOUBLED = (
+    "A replica is scraped twice, so nothing is stored. Add the label that differs to --selector; "
+    "`fleet set NAME --prometheus URL` names it."
+)
 
 
 @dataclass(frozen=True)
 class Readings:
     # By name: COUNTS, or a Gauge.
     series: dict[str, Floats]
-    # Whether the selector matches several models in the last step.
-    mixed: bool
+    # Why the last step is left out, if it is.
+    ambiguity: str
 
 
 @dataclass(frozen=True)
 class _Arrivals:
     counts: Floats
-    # Whether the count includes the callers who hung up.
-    complete: Mask
-    # Those who were refused, or who left before they started.
-    unserved: Floats
+    refused: Floats
+    # Those who were refused, have started, or still wait.
+    accounted: Floats
 
 
 def read_engines(
@@ -53,19 +52,27 @@ def read_engines(
     grid: Grid,
     running: Sequence[TimeSeries],
     targets_at: Callable[[Floats], Floats],
+    queried: Mapping[str, Floats],
 ) -> Readings:
-    """`running` has the replicas' running requests, and `targets_at` gives the queue-time targets."""
+    """`running` has the replicas' running requests, and `targets_at` gives the queue-time targets.
+
+    `queried` has the series that come from a `--query`.
+    """
     wider, inside = grid.widened(REACH), slice(REACH, -REACH)
-    series = _Reader(server, selector, wider, running).series(targets_at(wider.edges[:-1]))
+    padded = {name: np.pad(values, REACH, constant_values=np.nan) for name, values in queried.items()}
+    series = _Reader(server, selector, wider, running).series(targets_at(wider.edges[:-1]), padded)
     models = grid.present(engines.grouped(running, engines.MODEL).values())
     # Where the selector matches a second model, the traffic may not be this fleet's.
     mixed = (models.max(axis=1) > 1) & (not engines.names_models(selector))
-    known = (models.min(axis=1) > 0) & ~mixed
+    doubled = np.zeros_like(mixed)
+    for copies in engines.scraped_twice(running):
+        doubled |= grid.present(engines.replicas_in(copies)).min(axis=1) > 1
+    known = (models.min(axis=1) > 0) & ~mixed & ~doubled
     series = {name: np.where(known, values[inside], np.nan) for name, values in series.items()}
     series[Gauge.COLD_START] = np.where(
-        mixed, np.nan, cold_starts(server, grid, engines.replicas_in(running))
+        mixed | doubled, np.nan, cold_starts(server, grid, engines.replicas_in(running))
     )
-    return Readings(series, bool(mixed[-1]))
+    return Readings(series, MIXED if mixed[-1] else DOUBLED if doubled[-1] else "")
 
 
 class _Reader:
@@ -80,7 +87,7 @@ class _Reader:
         self._none = np.zeros(len(grid.edges) - 1)
         self._stands = grid.mean(_above_zero(each, STANDING_SCRAPES) for each in self._waiting) > EPSILON
 
-    def series(self, targets_s: Floats) -> dict[str, Floats]:
+    def series(self, targets_s: Floats, queried: Mapping[str, Floats]) -> dict[str, Floats]:
         grid, arrivals = self._grid, self._arrivals()
         series = {
             COUNTS: arrivals.counts,
@@ -88,13 +95,17 @@ class _Reader:
             Gauge.RUNNING: grid.mean(self._running),
             Gauge.QUEUED: grid.mean(self._waiting),
             Gauge.KV_USE: self._kv_use(),
-            Gauge.LOWER_BOUND: 1.0 * (self._stands & ~arrivals.complete),
+            Gauge.LOWER_BOUND: 1.0 * self._stands,
         }
         for gauge in {gauge for engine, _ in self._engines for gauge in engine.means}:
             series[gauge] = _ratio(*self._totals(gauge))
         timed = self._totals(Gauge.QUEUE_TIME)[1]
         on_time = np.where(timed > EPSILON, self._within_target(targets_s), 0)
-        series[Gauge.LATE_SHARE] = np.clip(1 - _ratio(on_time, timed + arrivals.unserved), 0, 1).round(6)
+        stands = self._stands | (queried.get(Gauge.QUEUED, self._none) >= 1)
+        left = np.fmax(0, queried.get(COUNTS, arrivals.counts) - arrivals.accounted) * stands
+        series[Gauge.LATE_SHARE] = np.clip(1 - _ratio(on_time, timed + arrivals.refused + left), 0, 1).round(
+            6
+        )
         brief = series.get(Gauge.QUEUE_TIME, self._none + np.nan) < MIN_FULL_WAIT_S
         series[Gauge.SLOTS] = np.where(brief, np.nan, self._running_when_full())
         if not any(Gauge.SERVICE_TIME in engine.means for engine, _ in self._engines):
@@ -106,15 +117,17 @@ class _Reader:
     def _arrivals(self) -> _Arrivals:
         grid, parts = self._grid, [self._arrivals_at(*each) for each in self._engines]
         counts = np.sum([each.counts for each in parts], axis=0)
-        complete = np.all([each.complete for each in parts], axis=0)
         gateways, others = find_gateways(self._read, self._running)
         alone, refused = ~grid.seen(others), self._none
         for each in gateways:
             shed = grid.increase(each.refused)
             total = np.where(alone & grid.seen(each.passed), grid.increase(each.passed) + shed, np.nan)
-            counts, covers = _fuller(counts, total)
-            complete, refused = complete | covers, np.maximum(refused, shed * alone)
-        return _Arrivals(counts, complete, sum((each.unserved for each in parts), refused))
+            counts, refused = _fuller(counts, total), np.maximum(refused, shed * alone)
+        return _Arrivals(
+            counts,
+            refused=sum((each.refused for each in parts), refused),
+            accounted=sum((each.accounted for each in parts), refused),
+        )
 
     def _arrivals_at(self, engine: Engine, running: Sequence[TimeSeries]) -> _Arrivals:
         grid, absent = self._grid, ~self._grid.seen(running)
@@ -122,7 +135,8 @@ class _Reader:
         if not finished and not requests:
             # SGLang has no counters until its first request.
             idle = absent | (bool(engine.finished) & (grid.mean(running) == 0))
-            return _Arrivals(np.where(idle, 0, np.nan), absent, self._none)
+            counts = np.where(idle, 0, np.nan)
+            return _Arrivals(counts, self._none, counts)
         rejected, waiting = grid.increase(self._scraped(engine.rejected)), self._scraped(engine.waiting)
         # A request is counted as it ends, so a full fleet's arrivals show only in its growing queue.
         unfinished = rejected + grid.change([*running, *waiting])
@@ -131,12 +145,11 @@ class _Reader:
             by_http += unfinished
         # Under a queue, SGLang's 400s are also for the callers who left it.
         by_http -= grid.increase(self._http(engine.invalid, running)) * ~self._stands
-        counts, complete = _fuller(own, np.where(grid.seen(requests), by_http, np.nan))
+        counts = _fuller(own, np.where(grid.seen(requests), by_http, np.nan))
         # A caller who hangs up after the first token may have been served on time.
         started = grid.increase(self._scraped(engine.means[Gauge.TTFT][1]))
-        left = np.minimum(counts - own, counts - rejected - started - grid.change(waiting))
-        unserved = rejected + np.maximum(0, left) * self._stands
-        return _Arrivals(np.maximum(0, counts), complete | absent, unserved)
+        accounted = np.maximum(own, rejected + started + grid.change(waiting))
+        return _Arrivals(np.maximum(0, counts), rejected, accounted)
 
     def _http(self, counter: HttpCounter | None, running: Sequence[TimeSeries]) -> list[TimeSeries]:
         """Returns the replicas' counters of inference requests. They name no model, so the target decides."""
@@ -152,8 +165,10 @@ class _Reader:
             # Prometheus renames a label that the target has too, as `endpoint` is in Kubernetes.
             path = each.labels.get(f"exported_{counter.path_label}", each.labels.get(counter.path_label, ""))
             if engines.INFERENCE_PATH.fullmatch(path):
+                # The selector may have chosen one of two copies of the target.
+                own = [one for one in scrapes.get(engines.target_of(each), ()) if _agree(one, each)]
                 # Another model's server may have had the same address before or after.
-                found.append(self._grid.during(each, scrapes.get(engines.target_of(each), ())))
+                found.append(self._grid.during(each, own))
         return [each for each in found if len(each.times)]
 
     def _totals(self, gauge: Gauge) -> tuple[Floats, Floats]:
@@ -210,15 +225,14 @@ class _Reader:
         return engines.without_repeats(self._read(engines.selection(metrics, self._selector, more)))
 
 
-def _fuller(inner: Floats, outer: Floats) -> tuple[Floats, Mask]:
-    """Takes the count that is nearer to the callers where it is the larger. Also says where it sees them all.
+def _fuller(inner: Floats, outer: Floats) -> Floats:
+    """Takes the count that is nearer to the callers where it is the larger.
 
     The larger of the two in each single step would be too high on average.
     """
     both = (inner + outer) * 0
     inside, outside = (moving_mean(each + both, REACH) for each in (inner, outer))
-    counts = np.where(np.isnan(inner) | (~np.isnan(outer) & (outside >= inside)), outer, inner)
-    return counts, ~np.isnan(outer) & ~(outside < MIN_SHARE_SEEN * inside)
+    return np.where(np.isnan(inner) | (~np.isnan(outer) & (outside >= inside)), outer, inner)
 
 
 def _above_zero(gauge: TimeSeries, scrapes: int) -> TimeSeries:
@@ -230,6 +244,10 @@ def _above_zero(gauge: TimeSeries, scrapes: int) -> TimeSeries:
 
 def _labels(series: TimeSeries) -> frozenset[tuple[str, str]]:
     return frozenset(item for item in series.labels.items() if item[0] != NAME)
+
+
+def _agree(one: TimeSeries, other: TimeSeries) -> bool:
+    return all(other.labels.get(label, value) == value for label, value in _labels(one))
 
 
 def _ratio(total: Floats, number: Floats) -> Floats:

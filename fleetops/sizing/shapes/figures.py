@@ -21,17 +21,14 @@ DEMAND, COVERAGE, WITHIN = "Demand", "Time covered", "Requests within the target
 ESTIMATE_NOTE = "The share within the target is rough: only mean queue times are known."
 NO_SERVICE_TIME = "How long requests take is not known, so demand is counted in requests."
 NO_CAPACITY = (
-    "No replica was seen full and the fleet states no slots, so a replica's capacity is not known, "
-    "and demand is counted in requests."
+    "For some or all of the time, no full replica showed its limit and the fleet states no slots, so a "
+    "replica's capacity is not known, and demand is counted in requests."
 )
 LOWER_BOUND_NOTE = (
-    "Demand is a lower bound: at times a queue stood, and the callers who left it were not counted. "
-    "The share within the target leaves them out too."
+    "Demand is a lower bound: at times a queue stood, and requests whose callers gave up were not timed. "
+    "Any that were not counted either are also missing from the share within the target."
 )
-RETRIES_NOTE = (
-    "While a queue stood, each retry counted as another request, and requests that were cut off may have "
-    "been longer than those that were timed."
-)
+RETRIES_NOTE = "While a queue stood, each retry counted as another request."
 PER_MINUTE = "requests a minute"
 
 
@@ -48,15 +45,14 @@ def peak_rate(activity: Activity) -> float:
 
 def demand_is_in_requests(activity: Activity) -> bool:
     """Whether demand must be counted in requests, for lack of a service time or of a replica's slots."""
-    return (activity.service_s.mean is None or bool(np.isnan(activity.slots).all())) and peak_rate(
-        activity
-    ) > 0
+    unknown = np.isnan(activity.slots) | (activity.service_s.mean is None)
+    return bool((unknown & (activity.arrivals.means > 0)).any())
 
 
 def queue_notes(activity: Activity) -> list[str]:
     """Says what a queue in another system hides from the figures."""
     if activity.trace.lower_bound_share:
-        return [LOWER_BOUND_NOTE]
+        return [LOWER_BOUND_NOTE, RETRIES_NOTE]
     return [RETRIES_NOTE] if (activity.trace.gauge(Gauge.QUEUED) >= 1).any() else []
 
 

@@ -13,6 +13,7 @@ from fleetops.record.figures import Source
 from fleetops.record.models import Body, Kind
 from fleetops.sizing.decided import decided_at
 from fleetops.sizing.performance.fitting import service_by_step
+from fleetops.sizing.traffic import capacity
 from fleetops.sizing.traffic.history import trace_of
 from fleetops.sizing.traffic.trace import Floats, Gauge, Trace, filled
 from serving.policy.scaling import ERROR_BUDGET
@@ -20,6 +21,8 @@ from serving.protocol.capacity import Limit
 
 # A bin's service time is blended with the overall mean, which weighs as much as this many requests.
 PRIOR_REQUESTS = 20
+# A bin's slots are known if they are for this share of its running requests.
+MIN_SHARE_KNOWN = 0.8
 
 
 @dataclass(frozen=True)
@@ -168,14 +171,12 @@ def _imported_activity(fleet: Fleet, trace: Trace, edges_s: Floats, arrivals: We
 
 
 def _imported_slots(fleet: Fleet, trace: Trace, edges_s: Floats) -> Floats:
-    """Returns what a full replica ran in each bin, or nearest to it in time. NaN if that was never seen."""
-    full, running, ready = (
-        _binned(trace, edges_s, trace.gauge(each)).means for each in (Gauge.SLOTS, Gauge.RUNNING, Gauge.READY)
-    )
-    learned = filled(full, fleet.learned_slots or np.nan)
-    # A replica can run at least what it was seen to run.
-    learned = np.maximum(learned, np.nan_to_num(running / np.where(ready >= 1, ready, np.nan)))
-    return np.fmin(np.where(learned > 0, learned, np.nan), fleet.stated_slots or np.nan)
+    """Returns what a full replica can run in each bin. NaN if that was neither learned nor stated."""
+    slots = np.fmin(capacity.by_step(trace, fleet.learned_slots), fleet.stated_slots or np.nan)
+    # A harmonic mean, so that a bin's running requests fill as many replicas as those of its steps.
+    weights = np.fmax(trace.gauge(Gauge.RUNNING), 0.001)
+    known = _binned(trace, edges_s, 1.0 * ~np.isnan(slots), weights).means >= MIN_SHARE_KNOWN
+    return np.where(known, 1 / _binned(trace, edges_s, 1 / slots, weights).means, np.nan).round(6)
 
 
 def _sums_from_samples(fleet: Fleet, trace: Trace, edges_s: Floats) -> dict[str, WeightedSum]:

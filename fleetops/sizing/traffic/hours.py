@@ -56,6 +56,9 @@ class HourSeries:
     def known(self) -> NDArray[np.bool_]:
         return self.steps_s > 0
 
+    def only(self, keep: NDArray[np.bool_]) -> "HourSeries":
+        return HourSeries(np.where(keep, self.values, np.nan), np.where(keep, self.steps_s, np.uint32(0)))
+
 
 @dataclass
 class Seconds:
@@ -102,13 +105,18 @@ class Seconds:
 
     def erase(self, since_s: int, until_s: int) -> None:
         keep = (np.arange(HOUR_S) < since_s) | (np.arange(HOUR_S) >= until_s)
-        self.series = {
-            name: HourSeries(np.where(keep, each.values, np.nan), np.where(keep, each.steps_s, np.uint32(0)))
-            for name, each in self.series.items()
-            if each.known[keep].any()
-        }
+        self.series = {name: each.only(keep) for name, each in self.series.items() if each.known[keep].any()}
         kept = keep[np.minimum(self.column("arrived_s").astype(int), HOUR_S - 1)]
         self.requests = {name: column[kept] for name, column in self.requests.items() if kept.any()}
+
+    def clear_gauges(self, new: Self) -> None:
+        """Forgets the gauges wherever `new` has arrivals or replicas. Cold starts are replaced by a 0."""
+        keep = np.ones(HOUR_S, bool)
+        for each in filter(None, map(new.series.get, (COUNTS, Gauge.READY))):
+            keep &= ~each.known
+        for name in self.series.keys() - {COUNTS, Gauge.COLD_START}:
+            if (kept := self.series.pop(name).only(keep)).known.any():
+                self.series[name] = kept
 
     def differences(self, other: Self) -> NDArray[np.bool_]:
         """Returns a mask of the seconds in which the two hours differ."""

@@ -51,6 +51,21 @@ def add_polled(fleet: Fleet, fresh: Mapping[datetime, bytes]) -> None:
             fleet.layers.filter(id=top.id).update(packed=_overlay([bytes(top.packed), fresh[at]]))
 
 
+def clear_polled(fleet: Fleet, at: datetime, stored: bytes, fresh: bytes) -> bytes | None:
+    """Removes the gauges that were polled for the time of a new poll, and returns the rest of the hour."""
+
+    def cleared(packed: bytes) -> bytes:
+        (seconds := Seconds.unpack(packed)).clear_gauges(Seconds.unpack(fresh))
+        return seconds.pack()
+
+    stack = list(fleet.layers.filter(started_at=at).order_by("id"))
+    for layer in stack:
+        if not layer.source_id:
+            layer.packed = cleared(bytes(layer.packed))
+            layer.save(update_fields=["packed"])
+    return _overlay(bytes(each.packed) for each in stack) if stack else cleared(stored)
+
+
 def plan_removal(source: Import, since: datetime, until: datetime) -> LayerRemoval:
     """Computes the effect of removing a period from an import, without writing anything."""
     stacks = defaultdict[datetime, list[Layer]](list)

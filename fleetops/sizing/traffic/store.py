@@ -76,6 +76,23 @@ def store(
     return stored
 
 
+def replace_polled(fleet: Fleet, trace: Trace) -> None:
+    """Stores a poll, and keeps no gauge of an earlier poll of that time, which may be another fleet's."""
+    known_s, fresh = _packed_hours_of(trace)
+    if not fresh:
+        return
+    with changes.locked(fleet):
+        found, merged = _packed_in(fleet.traffic.imported(min(fresh), max(fresh) + HOUR)), {}
+        for at, packed in fresh.items():
+            kept = layers.clear_polled(fleet, at, found[at], packed) if at in found else None
+            after = _merge(at, kept, packed).after
+            merged[at] = _MergedHour(
+                found.get(at), after, changes.changed_span(at, found.get(at), after), {}, 0
+            )
+        layers.add_polled(fleet, fresh)
+        changes.apply(fleet, _result_of(known_s, merged).edit, RevisionReason.POLL)
+
+
 @contextmanager
 def previewing(edit: TrafficEdit) -> Iterator[None]:
     """Makes this module read as if the edit were applied. A rolled-back transaction would block writers."""

@@ -29,7 +29,7 @@ class Gauge(StrEnum):
     SLOTS = "slots"
     # From 0 to 1: the share of the replicas' KV cache that is in use.
     KV_USE = "kv-use"
-    # From 0 to 1: the time in which a queue stood, and the callers who left it were not counted.
+    # From 0 to 1: the time in which a queue stood, which requests can leave unmeasured.
     LOWER_BOUND = "lower-bound"
     # The rest are per request, and times are in seconds.
     QUEUE_TIME = "queue-time"

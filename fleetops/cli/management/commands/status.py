@@ -81,7 +81,9 @@ class Command(base.SiteCommand):
         if observation.latest:
             self.stdout.write(f"  {_describe_figures(observation.latest)}")
             if observation.latest.demand_is_lower_bound:
-                self.stdout.write("  Demand is a lower bound: callers who left the queue were not counted.")
+                self.stdout.write(
+                    "  Demand is a lower bound: a queue stood, and requests can leave it unmeasured."
+                )
         elif not observation.prometheus:
             self.stdout.write(f"  To give it traffic: {command_line('import', fleet.name, 'FILE')}")
         if observation.prometheus:

@@ -4,14 +4,16 @@ import json
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 
 import numpy as np
 import pytest
 from django.utils import timezone
 
+from fleetops.errors import Refusal
 from fleetops.fleets.lifecycle import fleet_named
+from fleetops.fleets.models import Fleet
 from fleetops.sizing.models import Prometheus
 from fleetops.sizing.prometheus.polling import poll_all
 from fleetops.sizing.traffic import store
@@ -113,7 +115,39 @@ def sglang():
     return Target("sglang", "a", gauges, rates)
 
 
+def relabelled(target, labels):
+    def add(series):
+        return {f"{name},{labels}": value for name, value in series.items()}
+
+    return replace(target, gauges=add(target.gauges), rates=add(target.rates))
+
+
+def overloaded(namespace, finishing):
+    """Six requests of 4 s arrive a second. Only some that take 1 s finish."""
+    target = vllm(namespace, http=6)
+    for name in target.rates:
+        if name.startswith("vllm:request_"):
+            target.rates[name] = finishing
+    return target
+
+
+def briefly_full(pod):
+    """It runs 8 with no queue, apart from a minute in which pod "a" is full at 2."""
+    target, own = vllm("burst", pod, waiting=0), 'engine="0",model_name="chat"'
+    if pod == "a":
+        target.gauges[f"vllm:num_requests_running {own}"] = lambda at_s: 2 if 400 <= at_s < 460 else 8
+        target.gauges[f"vllm:num_requests_waiting {own}"] = lambda at_s: 6 if 400 <= at_s < 460 else 0
+    return target
+
+
 TARGETS = [
+    overloaded("stuck", 0),
+    overloaded("short", 0.2),
+    *map(briefly_full, "abcd"),
+    vllm("twice", waiting=0),
+    *(relabelled(picker("twice", 3), labels) for labels in ('job="pods",app="epp"', 'job="endpoints"')),
+    replace(relabelled(picker("twice", 1), 'job="pods"'), pod="second"),
+    *(relabelled(vllm("pair", waiting=0, http=3), f'receive_replica="{each}"') for each in "01"),
     vllm("uncounted"),
     vllm("underscores", colon="_"),
     vllm("calm", waiting=0),
@@ -182,12 +216,16 @@ def means(trace, *gauges):
         ("calm", "", 2, 0, 0, ""),
         ("flickering", "", 2, 0, 0, ""),
         ("rejecting", "", 5, 3 / 5, 1, ""),
-        ("http", ',model_name="chat"', 5, 3 / 5, 0, ""),
-        ("picker", "", 6, 2 / 4, 0, "also counted at the endpoint picker"),
+        ("http", ',model_name="chat"', 5, 3 / 5, 1, ""),
+        ("picker", "", 6, 4 / 6, 1, "also counted at the endpoint picker"),
         ("bypassed", "", 2, 0, 1, ""),
         ("shared", ',pod="a"', 2, 0, 1, "count is not used"),
-        ("shared", "", 9, 0, 0, "also counted"),
-        ("router", "", 7, 0, 0, "1 replica of chat.\nRequests are also counted at the production-stack"),
+        ("shared", "", 9, 5 / 9, 1, "also counted"),
+        ("router", "", 7, 5 / 7, 1, "1 replica of chat.\nRequests are also counted at the production-stack"),
+        ("twice", "", 4, 0, 0, "also counted"),
+        ("pair", ',receive_replica="0"', 3, 0, 0, "1 replica"),
+        ("stuck", "", 6, 1, 1, ""),
+        ("short", "", 6, 4 / 4.2, 1, ""),
     ],
 )
 def test_arrivals_are_the_fullest_count_that_is_this_fleets_alone(
@@ -201,11 +239,59 @@ def test_arrivals_are_the_fullest_count_that_is_this_fleets_alone(
 
 
 @pytest.mark.parametrize(
-    ("query", "lower_bound"),
-    [("vector(9)", 0), ('sum(rate(vllm:request_success_total{namespace="uncounted"}[1m]))', 1)],
+    ("namespace", "flags", "late", "lower_bound"),
+    [("uncounted", "", 7 / 9, 1), ("calm", "--query 'queued=vector(5)'", 7 / 9, 1), ("calm", "", 0, 0)],
 )
-def test_a_query_for_requests_lifts_the_mark_unless_it_counts_finished_ones(observe, query, lower_bound):
-    assert observe("uncounted", flags=f"--query '{query}'")[1].trace.lower_bound_share == lower_bound
+def test_callers_whom_only_a_query_counts_are_late_if_a_queue_stood(
+    observe, namespace, flags, late, lower_bound
+):
+    _, activity = observe(namespace, flags=f"--query 'vector(9)' {flags}")
+    assert (activity.late.mean, activity.trace.lower_bound_share) == pytest.approx(
+        (late, lower_bound), abs=0.001
+    )
+
+
+@pytest.mark.parametrize(("flags", "demand"), [("--slots 64", 0.5), ("", np.nan)])
+def test_one_replica_that_was_briefly_full_does_not_set_the_capacity(observe, flags, demand):
+    assert observe("burst", flags=flags)[1].demand_replicas == pytest.approx(
+        [demand] * 2, rel=0.03, nan_ok=True
+    )
+    assert fleet_named("chat").learned_slots == 0
+
+
+def test_a_corrected_selector_keeps_nothing_of_the_other_fleet(observe):
+    _, before = observe("sglang", flags="--slots 64")
+    run("""fleet set chat --selector 'namespace="calm"' --backfill 20m""")
+    poll_all()
+    after = activity_of(fleet_named("chat"), *before.trace.period, 300)
+    assert (before.slots.tolist(), after.slots.tolist()) == ([12, 12], [64, 64])
+    assert np.isnan(means(after.trace, Gauge.SLOTS, Gauge.PROMPT_TOKENS)).all()
+
+
+def test_capacity_is_forgotten_with_the_server_that_it_was_learned_from(observe, prometheus, tmp_path):
+    observe("uncounted")
+    flags = f"""--selector 'namespace="uncounted"' --prometheus-basic-file {tmp_path / "login"}"""
+
+    def learned_after_connecting(url):
+        Fleet.objects.update(learned_slots=8)
+        run(f"fleet set chat --prometheus {url} {flags}")
+        return fleet_named("chat").learned_slots
+
+    assert learned_after_connecting(prometheus.url) == 8
+    assert learned_after_connecting(prometheus.url.replace("http:", "HTTP:")) == 0
+    run("fleet set chat --no-prometheus")
+    assert learned_after_connecting(prometheus.url) == 0
+
+
+def test_a_pair_with_an_unknown_label_is_refused_and_never_stored(add, prometheus):
+    with pytest.raises(Refusal, match=r'scraped twice.*receive_replica="0", receive_replica="1"'):
+        add(prometheus, """--selector 'namespace="pair"'""")
+    add(prometheus, """--selector 'namespace="pair",receive_replica="0"'""")
+    # As if the second server had been added after the connection was tested.
+    Prometheus.objects.update(selector='namespace="pair"')
+    poll_all()
+    assert "scraped twice" in alerts(fleet_named("chat"))
+    assert store.extent(fleet_named("chat")) is None
 
 
 @pytest.mark.parametrize(
@@ -236,7 +322,7 @@ def test_no_capacity_is_learned_from_a_replica_that_was_never_full(observe, name
 def test_sglangs_ranks_and_priorities_count_each_request_once(observe):
     said, activity = observe("sglang")
     assert "1 replica of chat" in said
-    assert (activity.arrivals.mean, activity.trace.lower_bound_share) == pytest.approx((5, 0))
+    assert (activity.arrivals.mean, activity.trace.lower_bound_share) == pytest.approx((5, 1))
     expected = {
         Gauge.READY: 1,
         Gauge.RUNNING: 12,

@@ -1,4 +1,4 @@
-"""A queue whose callers may have left uncounted marks all that is built on the traffic."""
+"""A queue that requests may have left unmeasured marks all that is built on the traffic."""
 
 from datetime import timedelta
 
@@ -11,7 +11,9 @@ from fleetops.sizing.advice import messages
 from fleetops.sizing.advice.options import AdviceOptions
 from fleetops.sizing.advice.runs import create_run
 from fleetops.sizing.outcomes.findings import finding_for, period_of
+from fleetops.sizing.shapes.figures import demand_is_in_requests
 from fleetops.sizing.shapes.publisher import publish_shapes
+from fleetops.sizing.traffic import capacity
 from fleetops.sizing.traffic.activity import activity_of
 from fleetops.sizing.traffic.history import trace_of
 from fleetops.sizing.traffic.store import store
@@ -71,11 +73,17 @@ def test_the_mark_stays_on_traffic_that_fills_the_routers_gaps(fleet):
     assert trace_of(fleet, midnight(2), midnight(1)).lower_bound_share == 0.25
 
 
-def test_each_bin_is_measured_against_the_capacity_that_was_seen_nearest_to_it(make_observed):
-    fleet, gap = make_observed(slots=None), np.nan
-    running, slots = [2, 8, 16, 60], [gap, 4, 8, gap]
-    store(fleet, rates([1] * 4, 21600, midnight(2), ready=2, running=running, slots=slots))
-    assert activity_of(fleet, midnight(2), midnight(1), 21600).slots.tolist() == [4, 4, 8, 30]
+@pytest.mark.parametrize(("stated", "otherwise"), [(None, np.nan), (64, 64)])
+def test_capacity_is_the_nearest_figure_until_the_replicas_run_more(make_observed, stated, otherwise):
+    fleet, gap = make_observed(slots=stated), np.nan
+    running, slots = [2, 8, 16, 2, 60, 2], [gap, 4, 8, gap, gap, gap]
+    trace = rates([1] * 6, 14400, midnight(2), ready=2, running=running, slots=slots, service_time=2)
+    store(fleet, trace)
+    activity = activity_of(fleet, midnight(2), midnight(1), 14400)
+    np.testing.assert_equal(activity.slots, [4, 4, 8, 8, otherwise, otherwise])
+    # In replicas, the peak would be missing.
+    assert demand_is_in_requests(activity) == (stated is None)
+    assert [capacity.latest(trace.between(0, 14400 * steps), 5) for steps in (1, 2, 6)] == [5, 4, 0]
 
 
 def test_a_dashboard_opens_on_the_latest_traffic_however_old(make_observed, admin, client):

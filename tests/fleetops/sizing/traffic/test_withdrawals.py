@@ -108,3 +108,17 @@ def test_a_change_marks_the_checks_of_the_decisions_that_it_may_bear_on(admin, m
     assert outdated() == [False, True, False, False]
     withdraw(admin, fleet, 1, "Wrong.")
     assert outdated() == [False, False, True, False]
+
+
+def test_a_new_poll_drops_the_earlier_polls_gauges_and_keeps_the_imported(admin, make_observed):
+    def stored():
+        trace = store.load(fleet, START, START + 2 * STEP)
+        return {name: np.nan_to_num(values).round(6).tolist() for name, values in trace.series.items()}
+
+    fleet = make_observed()
+    store.replace_polled(fleet, rates([1, 1], 600, START, slots=8))
+    number = import_traffic(admin, fleet, rates([1, 1], 600, START, ttft=3)).number
+    store.replace_polled(fleet, rates([2, np.nan], 600, START))
+    assert stored() == {"counts": [1200, 600], "slots": [0, 8], "ttft": [3, 3]}
+    withdraw(admin, fleet, number, "Wrong.")
+    assert stored() == {"counts": [1200, 600], "slots": [0, 8]}
