@@ -61,7 +61,7 @@ def check_scrapes(data: bytes) -> None:
         server = PrometheusClient(client, "http://127.0.0.1", {})
         if running := server.scraped(engines.VLLM.running, 0, 1200):
             grid = Grid(np.arange(1000.0, 1100, 20), interval_of(running))
-            for values in readings.read_engines(server, "", grid, running, np.ones_like).series.values():
+            for values in readings.read_engines(server, "", grid, running, np.ones_like, {}).series.values():
                 assert not np.isinf(values).any()
 
 

@@ -18,7 +18,7 @@ def by_step(trace: Trace, learned: int) -> Floats:
     full, load = _when_full(trace), _load(trace)
     if np.isnan(full).all():
         holds = learned and not (load > TOLERANCE * learned).any()
-        return np.maximum(np.full(len(full), learned if holds else np.nan), load)
+        return np.asarray(np.maximum(load, learned if holds else np.nan))
     earlier, steps_since = _held(full, load)
     later, steps_until = (each[::-1] for each in _held(full[::-1], load[::-1]))
     return np.maximum(np.where(steps_since <= steps_until, earlier, later), load)
