@@ -52,7 +52,7 @@ COUNTERS = {
     ),
     "cut_short_slot_seconds": ("Time that requests still needed when their callers gave up.", "cut_short_s"),
     "engine_queue_seconds": ("The part of the queue time that was spent inside engines.", "engine_queue_s"),
-    "client_retries": ("Requests that their clients marked as retries.", "client_retries"),
+    "client_retries": ("Requests that were clients' retries.", "client_retries"),
     "scalings": ("Changes in the number of replicas wanted.", "scalings"),
     "ejections": ("Times that a replica was ejected from rotation.", "ejections"),
 }

@@ -12,7 +12,8 @@ class LatencySample(Struct, array_like=True, gc=False):
     concurrency: int
     # The time in the engine's queue, which `seconds` leaves out.
     waited_s: float = 0
-    streamed: bool = True
+    # It was streamed, by a fleet whose first tokens come in order, so they show any queue.
+    shows_queue: bool = True
 
 
 class HealthSignal(Struct, omit_defaults=True):
@@ -40,6 +41,9 @@ class HealthSignal(Struct, omit_defaults=True):
     response_s: float = field(default=0, name="answering_s")
     # Upper bound, in seconds, on the longest unstreamed response.
     max_response_s: float = field(default=0, name="at_most_s")
+    # What they amount to in an engine, beyond one sequence each, and how many are streams with no output yet.
+    extra_sequences: int = 0
+    unstarted: int = 0
     # For each request that is producing no output, when it got its slot, by Redis's clock.
     pending: list[float] = []
     # Those of them that are streams whose first tokens are long overdue, and that no later one has passed.

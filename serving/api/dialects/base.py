@@ -1,5 +1,6 @@
 """What the router needs from any endpoint's request, unstreamed answer and stream."""
 
+import re
 import zlib
 from abc import ABC, abstractmethod
 
@@ -17,6 +18,9 @@ MAX_COUNT = 2**31
 # An image or a sound costs the model far less than its bytes suggest.
 ATTACHMENT_MARKERS = (b";base64,", b'"data":')
 ATTACHMENT_TOKENS = 1000
+LIST_OF_PROMPTS = re.compile(rb'\[\s*["\[]')
+# A longer list is not parsed, since that takes many times its size in memory.
+MAX_PROMPTS_COUNTED = 100_000
 
 
 class Request:
@@ -40,6 +44,8 @@ class Request:
         self.checksum = zlib.crc32(content)
         prompt = bytes(fields[prompt_field.name])
         self.prompt_tokens = _estimate_tokens(prompt)
+        # What an engine counts it as: one request for each input, and for each choice.
+        self.sequences = _count_prompts(prompt)
         self.read_fields(fields, prompt)
         self._other_fields = msgspec.json.encode(fields)
 
@@ -106,6 +112,13 @@ class Stream(ABC):
     def lacks_nothing(self) -> bool:
         """Whether the client's answer is complete, so that a failure now needs no retry."""
         return self.is_finished
+
+
+def _count_prompts(prompt: bytes) -> int:
+    if not LIST_OF_PROMPTS.match(prompt):
+        return 1
+    at_most = prompt.count(b'"') // 2 + prompt.count(b"[")
+    return at_most if at_most > MAX_PROMPTS_COUNTED else len(msgspec.json.decode(prompt, type=list[Raw]))
 
 
 def _estimate_tokens(prompt: bytes) -> int:

@@ -17,15 +17,13 @@ from serving.api.errors import ApiError
 from serving.api.parsing import Chunk, MalformedAnswer, read_chunk, read_fields
 from serving.api.request_body import ABSENT, FIELDS
 
-# These limit what is parsed, since parsing takes many times the text's size in memory.
+# This limits what is parsed, since parsing takes many times the text's size in memory.
 MAX_OPTIONS_BYTES = 4096
-MAX_PROMPTS_COUNTED = 100_000
 
 TRUE, FALSE = Raw(b"true"), Raw(b"false")
 # Values of `logprobs` and `prompt_logprobs`. Some clients send false or null in every request.
 NO_LOGPROBS = ((ABSENT, ABSENT), (FALSE, ABSENT))
 OPTIONS: msgspec.json.Decoder[dict[str, Any] | None] = msgspec.json.Decoder(dict[str, Any] | None)
-LIST_OF_PROMPTS = re.compile(rb'\[\s*["\[]')
 # A quote inside a string is escaped, so no generated text can match this.
 MODEL_FIELD = re.compile(rb'"model"\s*:\s*"(?:[^"\\]|\\.)*"')
 SAME_IN_EVERY_CHUNK = ("id", "created")
@@ -42,7 +40,7 @@ class GenerationRequest(Request):
         self.wants_running_usage = self.wants_usage and self._options.get("continuous_usage_stats") is True
         asked = fields.get("logprobs", ABSENT), fields.get("prompt_logprobs", ABSENT)
         self.wants_logprobs = asked not in NO_LOGPROBS
-        self.choices = (_count(fields.get("n")) or 1) * self._count_prompts(prompt)
+        self.choices = self.sequences = (_count(fields.get("n")) or 1) * self._count_prompts()
         limit = _max_tokens(fields)
         self.max_tokens = limit and min(limit * self.choices, MAX_COUNT)
         self._seeded = fields.get("seed", ABSENT) != ABSENT
@@ -69,18 +67,15 @@ class GenerationRequest(Request):
             opening += b'"stream_options":%s,' % msgspec.json.encode(options)
         return opening, rest
 
-    def _count_prompts(self, prompt: bytes) -> int:
+    def _count_prompts(self) -> int:
         return 1
 
 
 class MultiPromptRequest(GenerationRequest):
     """A request whose prompt may be a list of prompts, each of which gets `n` choices."""
 
-    def _count_prompts(self, prompt: bytes) -> int:
-        if not LIST_OF_PROMPTS.match(prompt):
-            return 1
-        at_most = prompt.count(b'"') // 2 + prompt.count(b"[")
-        return at_most if at_most > MAX_PROMPTS_COUNTED else len(msgspec.json.decode(prompt, type=list[Raw]))
+    def _count_prompts(self) -> int:
+        return self.sequences
 
 
 class ChoiceSummary(TypedDict, total=False):

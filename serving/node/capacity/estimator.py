@@ -1,6 +1,7 @@
 """Combines what a replica's engine reports, and what the routers see of it, into its capacity. No I/O."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from enum import Enum, auto
 
@@ -11,6 +12,7 @@ from serving.node.capacity.observation import Observation
 from serving.node.capacity.throughput import MIN_SAMPLES, ThroughputCurve
 from serving.node.health.passive import RouterView
 from serving.protocol.capacity import ASSUMED_SLOTS, Limit
+from serving.protocol.health_reports import LatencySample
 from serving.protocol.messages import MAX_SLOTS
 from serving.protocol.replica_limits import EngineQueue, Limits, ReplicaLoad
 
@@ -22,12 +24,15 @@ INFERRED_REFILLS = 3
 FEW_OVERDUE, MANY_OVERDUE = 2, 4
 # An estimate that moves by less than this share is not reported, so that the routing table stays put.
 NOISE = 0.1
+SEQUENCES_WEIGHT = 0.2
 
 
 class Evidence(Enum):
     """How it is known what waits inside an engine."""
 
     REPORTED = auto()
+    # Reported too, by an engine that has other clients.
+    SHARED = auto()
     # It has more requests than its limit.
     DEDUCED = auto()
     # From first tokens that have not come.
@@ -51,6 +56,10 @@ class CapacityEstimator:
         self._budget: KvBudget | None = None
         self._preemptions: int | None = None
         self._max_running: int | None = None
+        # The mean number that an engine counts for one request.
+        self._sequences = 1.0
+        # How many answers in a row had no first token that could show a queue.
+        self._unrevealing = 0
         self._no_queue_at = 0.0
 
     def update(self, load: ReplicaLoad, view: RouterView, stats: EngineStats, max_slots: int | None) -> None:
@@ -58,12 +67,19 @@ class CapacityEstimator:
         learner, is_reported = self._concurrency, stats.running is not None and stats.waiting is not None
         if stats.max_running != self._max_running:
             learner.limit, self._max_running = None, stats.max_running
+        if view.in_flight:
+            self._sequences += SEQUENCES_WEIGHT * (
+                1 + view.extra_sequences / view.in_flight - self._sequences
+            )
         if not (is_reported or stats.max_running):
-            self._curve.add(view.samples)
+            self._add_to_curve(view.samples)
         seen, evidence = self._observe(load, view, stats)
         learner.update(seen)
+        if evidence == Evidence.SHARED:
+            # Holding back would only leave the server to its other clients.
+            learner.held_to = None
         # Waits that were only deduced from a limit are no evidence of one.
-        if evidence != Evidence.DEDUCED:
+        elif evidence != Evidence.DEDUCED:
             learner.study(seen, refills_needed=1 if is_reported else INFERRED_REFILLS)
         self._update_budget(seen, stats, view.overflowed)
         # Room to grow into, so that the limit can be found and the autoscaler does not act before then.
@@ -73,6 +89,16 @@ class CapacityEstimator:
         tokens = round(self._budget.tokens) if self._budget else 0
         self.open = Limits(self._open_slots(seen, max_slots, guess), tokens, stats.fails_when_full)
         self._set_queue(seen, view, evidence)
+
+    def _add_to_curve(self, samples: Sequence[LatencySample]) -> None:
+        learner = self._concurrency
+        self._curve.add([each for each in samples if not each.shows_queue])
+        for sample in samples:
+            self._unrevealing = 0 if sample.shows_queue else self._unrevealing + 1
+        if (learner.limit or learner.saturated_at) and self._unrevealing >= MIN_SAMPLES:
+            # Nothing in this traffic could disprove that limit, so the curve must find it again.
+            learner.limit = learner.saturated_at = None
+            self._curve.has_had_limit = True
 
     def _update_budget(self, seen: Observation, stats: EngineStats, overflowed: bool) -> None:
         fits = self._earlier.get(Limit.KV_CACHE)
@@ -87,8 +113,13 @@ class CapacityEstimator:
             self._budget.update(seen, has_free_slots=seen.in_flight < self.open.slots)
 
     @property
+    def _stated_limit(self) -> int | None:
+        """The engine's own limit, in requests."""
+        return self._max_running and max(1, round(self._max_running / self._sequences))
+
+    @property
     def _concurrency_limit(self) -> int | None:
-        return min(filter(None, (self._max_running, self._concurrency.limit)), default=None)
+        return min(filter(None, (self._stated_limit, self._concurrency.limit)), default=None)
 
     @property
     def _flat_from(self) -> int | None:
@@ -102,7 +133,7 @@ class CapacityEstimator:
         preempted = earlier is not None and (stats.preemptions or 0) > earlier
         seen = Observation(*load, 0, 0, view.ended, preempted, stats.kv_usage)
         if stats.running is not None and stats.waiting is not None:
-            return replace(seen, running=stats.running, waiting=stats.waiting), Evidence.REPORTED
+            return _own_part(replace(seen, running=stats.running, waiting=stats.waiting), view)
         learner, behind = self._concurrency, 0
         needed = FEW_OVERDUE if view.in_flight > learner.peak.value else MANY_OVERDUE
         if len(view.overdue) >= (1 if learner.saturated_at else needed):
@@ -114,7 +145,7 @@ class CapacityEstimator:
         if behind and learner.peak.value < limit:
             return replace(seen, running=view.in_flight - behind, waiting=behind), Evidence.OVERDUE
         # An unstreamed request shows neither that it runs nor that it waits.
-        seen = replace(seen, running=stats.running or view.in_flight - len(view.pending))
+        seen = replace(seen, running=min(view.in_flight, stats.running or view.in_flight - len(view.pending)))
         if (excess := min(len(view.pending), view.in_flight - limit)) > 0:
             return replace(seen, waiting=excess), Evidence.DEDUCED
         return seen, Evidence.OVERDUE
@@ -148,15 +179,25 @@ class CapacityEstimator:
         elif learner.saturated_at:
             most = 2 * learner.saturated_at
         else:
-            most = guess if self._curve.has_had_limit else max_slots or self._max_running or guess
-        return min(most, held_to or most, self._max_running or most, max_slots or MAX_SLOTS)
+            most = guess if self._curve.has_had_limit else max_slots or self._stated_limit or guess
+        return min(most, held_to or most, self._stated_limit or most, max_slots or MAX_SLOTS)
 
     def _set_queue(self, seen: Observation, view: RouterView, evidence: Evidence) -> None:
-        learner = self._concurrency
-        is_certain = evidence != Evidence.OVERDUE or learner.limit or learner.saturated_at
-        newest = sorted(view.pending)[-seen.waiting :] if learner.has_backlog and is_certain else []
+        newest = sorted(view.pending)[-seen.waiting :] if self._concurrency.has_backlog else []
         self.waiting = len(newest)
         # An inferred wait is noticed late, so it counts from the request's start.
-        if evidence == Evidence.REPORTED and not seen.waiting:
+        if evidence in (Evidence.REPORTED, Evidence.SHARED) and not seen.waiting:
             self._no_queue_at = seen.at
         self.queue = EngineQueue(newest[0], self._no_queue_at, seen.at) if newest else None
+
+
+def _own_part(seen: Observation, view: RouterView) -> tuple[Observation, Evidence]:
+    """Turns an engine's counts into this site's requests. It counts sequences, and those of other clients."""
+    held, own = seen.running + seen.waiting, max(seen.in_flight, view.in_flight)
+    # The counts are not all from the same instant.
+    is_shared = held > 1.25 * (own + view.extra_sequences) + 1
+    if held and (is_shared or view.extra_sequences):
+        own = min(seen.in_flight, held)
+        waiting = max(own * seen.waiting // held, min(own, seen.waiting, view.unstarted))
+        seen = replace(seen, running=own - waiting, waiting=waiting)
+    return seen, Evidence.SHARED if is_shared else Evidence.REPORTED

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from contextlib import suppress
+from dataclasses import replace
 from typing import NoReturn
 
 from redis import RedisError
@@ -22,6 +23,8 @@ BUSY_INTERVAL_S, IDLE_INTERVAL_S = 0.25, 3
 MAX_READS_A_SECOND = 100
 # The time constant of the reported share of cached tokens.
 CACHED_SHARE_S = 60
+# With one more reading's timeout, this is less than the published limits' lifetime.
+MISSED_READINGS_S = 6
 NO_STATS = EngineStats("")
 
 
@@ -31,7 +34,7 @@ class CapacityMonitor:
         self._reader = StatsReader(prober)
         earlier = replica.report.capacity or replica.spec
         self._estimator = CapacityEstimator(earlier.slots or ASSUMED_SLOTS, earlier.limit)
-        self._stats, self._polled_at = NO_STATS, 0.0
+        self._stats, self._polled_at, self._read_at = NO_STATS, 0.0, 0.0
         self._max_slots: int | None = None
         self._queried_tokens = self._cached_tokens = 0.0
 
@@ -51,13 +54,14 @@ class CapacityMonitor:
         self._polled_at, self._max_slots = time.monotonic(), self._stated_slots()
         with suppress(RedisError):
             try:
-                self._stats = stats = await self._reader.read(idle=not view.in_flight) or NO_STATS
+                self._stats = await self._reader.read(idle=not view.in_flight) or NO_STATS
+                self._read_at = self._polled_at
             except ProbeFailed:
-                # An engine may be too busy to answer. Its limits still hold, and must not expire.
-                if self._report.capacity:
-                    slots = min(estimator.open.slots, self._max_slots or MAX_SLOTS)
-                    await replica_limits.publish(redis, spec.replica_id, estimator.open._replace(slots=slots))
-                return
+                # A busy engine may miss a reading. After longer, it is judged as if it reported nothing.
+                if self._report.capacity and time.monotonic() - self._read_at < MISSED_READINGS_S:
+                    return
+                self._stats = replace(earlier, running=None, waiting=None, kv_usage=None)
+            stats = self._stats
             load = await replica_limits.read_load(redis, spec.fleet_id, spec.replica_id)
             estimator.update(load, view, stats, self._max_slots)
             await replica_limits.publish(redis, spec.replica_id, estimator.open, estimator.queue)

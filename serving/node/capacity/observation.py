@@ -10,7 +10,7 @@ class Observation:
     in_flight: int
     tokens: int
     queued: int
-    # Inside its engine. They include any requests that did not come through this site.
+    # Which of those run inside its engine, and which wait there.
     running: int
     waiting: int
     # Since the last observation.

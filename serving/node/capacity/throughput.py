@@ -4,6 +4,7 @@ A server that reports nothing and streams nothing shows its queue in no other wa
 """
 
 import math
+import statistics
 from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 
@@ -17,6 +18,8 @@ BEYOND = 1.5
 FLAT = (0.6, 1.15)
 # Shorter answers are mostly the router's time, and a server needs several at hand to stay busy.
 SHORTEST_S = 0.25
+# The test is repeated at every answer, so it must be strict.
+MIN_EXPONENT, STANDARD_ERRORS = 0.3, 3.5
 
 
 class ThroughputCurve:
@@ -28,8 +31,8 @@ class ThroughputCurve:
         self._levels = defaultdict[int, deque[LatencySample]](lambda: deque(maxlen=SAMPLES_PER_LEVEL))
 
     def add(self, samples: Sequence[LatencySample]) -> None:
-        if unstreamed := [each for each in samples if not each.streamed]:
-            for sample in unstreamed:
+        if samples:
+            for sample in samples:
                 self._levels[_level_of(sample.concurrency)].append(sample)
                 self.tried = max(self.tried, sample.concurrency)
             self.limit = next(filter(None, map(self._limit_at, sorted(self._levels))), None)
@@ -49,7 +52,7 @@ class ThroughputCurve:
         if not groups or not all(FLAT[0] <= ratio <= FLAT[1] for ratio in ratios):
             return None
         seconds = sum(map(_seconds, groups[-1]))
-        if seconds < 2 * SHORTEST_S * len(groups[-1]):
+        if seconds < 2 * SHORTEST_S * len(groups[-1]) or not _times_rise(self._between(level, math.inf)):
             return None
         answers_a_second = sum(each.concurrency for each in groups[-1]) / seconds
         # Whatever throughput is still to be had needs as many more slots.
@@ -65,6 +68,22 @@ def _level_of(concurrency: int) -> int:
     return concurrency // step * step
 
 
+def _times_rise(samples: Sequence[LatencySample]) -> bool:
+    """Whether time grows with concurrency, by more than chance explains. In a queue the exponent is 1."""
+    levels = [math.log(each.concurrency) for each in samples]
+    times = [math.log(_seconds(each) / _work(each, PROMPT_TOKEN_COSTS[0])) for each in samples]
+    slope, intercept = statistics.linear_regression(levels, times)
+    residuals = sum(
+        (time - intercept - slope * level) ** 2 for level, time in zip(levels, times, strict=True)
+    )
+    error = math.sqrt(residuals / (len(samples) - 2) / (len(samples) * statistics.pvariance(levels)))
+    return slope - STANDARD_ERRORS * error > MIN_EXPONENT
+
+
+def _work(sample: LatencySample, prompt_cost: float) -> float:
+    return 1 + sample.output_tokens + prompt_cost * sample.prompt_tokens
+
+
 def _seconds(sample: LatencySample) -> float:
     return max(1e-6, sample.seconds + sample.waited_s)
 
@@ -73,6 +92,6 @@ def _throughput(samples: Iterable[LatencySample], prompt_cost: float) -> float:
     """By Little's law, in output tokens a second. A prompt token counts as `prompt_cost` of one."""
     work = seconds = 0.0
     for each in samples:
-        work += each.concurrency * (1 + each.output_tokens + prompt_cost * each.prompt_tokens)
+        work += each.concurrency * _work(each, prompt_cost)
         seconds += _seconds(each)
     return work / seconds

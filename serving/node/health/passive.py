@@ -40,6 +40,8 @@ class RouterView(NamedTuple):
     ended: int = 0
     samples: Sequence[LatencySample] = ()
     overflowed: bool = False
+    extra_sequences: int = 0
+    unstarted: int = 0
 
 
 def slowdown(own: Sequence[TimedSample], peers: Sequence[TimedSample]) -> float | None:
@@ -123,7 +125,12 @@ class ReplicaHealth:
         signals = self._current(now)
         pending = [at for signal in signals for at in signal.pending]
         overdue = [at for signal in signals for at in signal.overdue]
-        view = RouterView(self.in_flight(now), pending, overdue, self._ended, self._samples, self._overflowed)
+        extra, unstarted = (
+            sum(each.extra_sequences for each in signals),
+            sum(each.unstarted for each in signals),
+        )
+        recent = self._ended, self._samples, self._overflowed
+        view = RouterView(self.in_flight(now), pending, overdue, *recent, extra, unstarted)
         self._ended, self._samples, self._overflowed = 0, [], False
         return view
 

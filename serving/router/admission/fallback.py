@@ -9,6 +9,10 @@ from serving.protocol.routing_table import RoutingTable, Target
 from serving.router.admission.tickets import Priority, Ticket, refusal
 
 
+# As in queue.lua.
+HANDICAPS = {Priority.NORMAL: 0, Priority.AT_RISK: 2.5, Priority.TOO_LATE: 1e6}
+
+
 class Lane(NamedTuple):
     key_id: str
     priority: Priority
@@ -36,8 +40,8 @@ def admit_locally(tickets: Iterable[Ticket], table: RoutingTable, out: Collectio
         ]
         return min(free, key=lambda target: in_flight[target.replica_id], default=None)
 
-    def turn_of(lane: Lane) -> tuple[int, ...]:
-        return lane.priority == Priority.TOO_LATE, running[lane.key_id], lane.priority
+    def turn_of(lane: Lane) -> float:
+        return running[lane.key_id] + HANDICAPS[lane.priority]
 
     while targets_by_lane := {each: to for each in lanes if lanes[each] and (to := best_target(each.tried))}:
         lane = min(targets_by_lane, key=turn_of)

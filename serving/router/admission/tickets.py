@@ -15,7 +15,7 @@ class Priority(IntEnum):
     """A ticket's place in the queue. The last two are "deferred", and are served newest first."""
 
     NORMAL = 0
-    # Its caller might leave before its answer. It follows the others of keys that have as many slots.
+    # Its caller might leave before its answer. It follows the others of keys with up to two more slots.
     AT_RISK = 1
     # Its caller will probably leave first. It follows all others.
     TOO_LATE = 2

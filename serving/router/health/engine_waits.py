@@ -9,20 +9,27 @@ PAUSED_S = 1
 # The end of a wait is seen this much late, at most.
 REPORTING_DELAY_S = 0.5
 # Requests that are sent this close together may reach the engine in any order.
-SAME_MOMENT_S = 0.02
+SAME_MOMENT_S = 0.1
 
 
 def may_be_waiting(attempt: Attempt, now: float) -> bool:
     return attempt.first_token_at is None or now - attempt.progress_at > PAUSED_S
 
 
-def is_overdue(attempt: Attempt, estimates: LatencyEstimator, newest_begun_at: float, now: float) -> bool:
+def was_passed(attempt: Attempt, newest_begun_at: float) -> bool:
     """`newest_begun_at` is the start of the latest attempt on its replica that has had a first token."""
-    if not attempt.request.stream or attempt.first_token_at is not None:
-        return False
+    return newest_begun_at > attempt.started_at + SAME_MOMENT_S
+
+
+def is_overdue(attempt: Attempt, estimates: LatencyEstimator, newest_begun_at: float, now: float) -> bool:
     # Engines serve in order. A stream that was passed is slow for another reason, such as hidden reasoning.
-    was_passed = newest_begun_at > attempt.started_at + SAME_MOMENT_S
-    return not was_passed and now - attempt.started_at > estimates.overdue_s(attempt.request)
+    if (
+        not attempt.request.stream
+        or attempt.first_token_at is not None
+        or was_passed(attempt, newest_begun_at)
+    ):
+        return False
+    return now - attempt.started_at > estimates.overdue_s(attempt.request)
 
 
 def newly_waited_s(attempt: Attempt, queue: EngineQueue) -> float:

@@ -39,6 +39,8 @@ class InFlightMonitor:
     def first_token(self, attempt: Attempt) -> None:
         estimates, now = self.estimates[attempt.ticket.claim.fleet_id], time.monotonic()
         replica_id = attempt.target.replica_id
+        was_passed = engine_waits.was_passed(attempt, self._newest_begun_at[replica_id])
+        estimates.add_start(now - attempt.started_at, was_passed=was_passed)
         self._newest_begun_at[replica_id] = max(self._newest_begun_at[replica_id], attempt.started_at)
         if attempt.engine_wait_s:
             self._add_wait(attempt, engine_waits.correction_s(attempt, estimates, now))
@@ -80,8 +82,9 @@ class InFlightMonitor:
             self.estimates[signal.fleet_id].add_answer(
                 request, prompt_tokens, output_tokens, service_s, attempt.ticket.cached_tokens
             )
+            shows_queue = request.stream and self.estimates[signal.fleet_id].starts_in_order
             sample = LatencySample(
-                service_s, prompt_tokens, output_tokens, concurrency, attempt.engine_wait_s, request.stream
+                service_s, prompt_tokens, output_tokens, concurrency, attempt.engine_wait_s, shows_queue
             )
             # Reservoir sampling.
             if len(signal.samples) < SAMPLES_PER_REPORT:
@@ -121,6 +124,8 @@ class InFlightMonitor:
         config = self._admission.routing_table(signal.fleet_id).config
         self._admission.update_load(attempt.ticket, _load_left(attempt, estimates, now))
         signal.in_flight += 1
+        signal.extra_sequences += attempt.request.sequences - 1
+        signal.unstarted += attempt.request.stream and attempt.first_token_at is None
         if attempt.has_progressed:
             attempt.progress_at, attempt.events_seen, signal.progressed = now, attempt.events, True
         if engine_waits.may_be_waiting(attempt, now):

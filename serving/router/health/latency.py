@@ -21,6 +21,8 @@ PREFILL_CHUNK_TOKENS = 4096
 PROMPT_MARGIN = 1.25
 # A first token is overdue after this many times what it takes on an idle replica, plus this many seconds.
 OVERDUE_FACTOR, OVERDUE_MARGIN_S = 3, 0.25
+# With this share of streams passed by later ones, a slow first token is usual, and no sign of a queue.
+OUT_OF_ORDER_SHARE = 0.05
 
 
 class DecayingRatio:
@@ -73,6 +75,17 @@ class LatencyEstimator:
         # First tokens at the lowest concurrency that has been seen, which no queue can have delayed.
         self._idle_concurrency = math.inf
         self._idle_prefill_s, self._idle_first_tokens = DecayingRatio(0), DecayingTimes()
+        # Of the streams that a later one passed: their share of all, and their times to a first token.
+        self._passed_share, self._passed_times = DecayingRatio(0), DecayingTimes()
+
+    @property
+    def starts_in_order(self) -> bool:
+        return self._passed_share.value < OUT_OF_ORDER_SHARE
+
+    def add_start(self, seconds: float, *, was_passed: bool) -> None:
+        self._passed_share.add(was_passed, 1)
+        if was_passed:
+            self._passed_times.add(seconds)
 
     def add_prompt(self, request: Request) -> None:
         self._longest_prompt = max(self._longest_prompt, request.prompt_tokens)
@@ -86,7 +99,7 @@ class LatencyEstimator:
             self._idle_concurrency = concurrency
             self._idle_prefill_s, self._idle_first_tokens = DecayingRatio(0), DecayingTimes()
         if concurrency == self._idle_concurrency:
-            self._idle_prefill_s.add(seconds, read_tokens)
+            self._idle_prefill_s.add(seconds, request.prompt_tokens)
             self._idle_first_tokens.add(seconds)
 
     def add_answer(
@@ -127,6 +140,8 @@ class LatencyEstimator:
         if self._idle_concurrency == math.inf:
             return math.inf
         usual_s = max(self.idle_first_token_s(request), self._idle_first_tokens.mean_s)
+        if not self.starts_in_order:
+            usual_s = max(usual_s, self._passed_times.mean_s)
         return OVERDUE_FACTOR * usual_s + OVERDUE_MARGIN_S
 
     def long_tokens(self, request: Request) -> int:

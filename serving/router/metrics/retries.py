@@ -15,9 +15,9 @@ from serving.router.metrics.meter import Meter
 
 # The errors of a fleet that is too busy.
 RETRIED_ERRORS = ("gave_up", "queue_full", "queue_timeout", "replicas_busy")
-CHECK_INTERVAL_S = 0.25
+CHECK_INTERVAL_S = 0.1
 # By this age of a request, any other router has reported a failure from before its arrival.
-CHECKED_AFTER_S = 0.5
+CHECKED_AFTER_S = 0.2
 # A retry comes within this time of the failure. It can seem a moment earlier, before a disconnect is seen.
 RETRY_WITHIN_S, EARLY_S = 15, 0.2
 COMMON_FOR_S = 60

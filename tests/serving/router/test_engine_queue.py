@@ -59,11 +59,9 @@ def test_queue_time_is_what_the_engine_recorded_and_its_limit_is_learned(
     inside_s = sum(job["waited_s"] for job in recorded)
     serving_s = sum(job["ended_at"] - job["scheduled_at"] for job in recorded)
     # Two run at once, for a second each, so the six pairs wait 0 to 5 s. Each wait is known to 0.5 s.
-    # In a silent engine, the first two pairs' waits only show the limit, and are not counted.
-    missed_s, missed = (0, 0) if "--metrics" in flags else (2 * (1 + 2), 4)
-    assert totals.queue_s == pytest.approx(30 - missed_s, rel=0.3)
-    assert totals.engine_queue_s == pytest.approx(inside_s - missed_s, abs=0.5 * REQUESTS)
-    assert totals.busy_slot_s == pytest.approx(serving_s + missed_s, abs=0.5 * REQUESTS)
-    assert 8 - missed <= totals.late <= 10
+    assert totals.queue_s == pytest.approx(30, rel=0.3)
+    assert totals.engine_queue_s == pytest.approx(inside_s, abs=0.5 * REQUESTS)
+    assert totals.busy_slot_s == pytest.approx(serving_s, abs=0.5 * REQUESTS)
+    assert 6 <= totals.late <= 10
     assert (inside_s < 2) == (limit == Limit.KV_CACHE)
     assert ("kv_used_s" in replica_limits.take_engine_counts(redis).get("a", {})) == ("--metrics" in flags)

@@ -15,7 +15,6 @@ class BuiltInReader(EngineReader):
             "built-in",
             running=page.total("requests_running"),
             waiting=page.total("requests_waiting"),
-            max_running=page.total("slots") or None,
             kv_tokens=page.total("kv_cache_tokens") or None,
             kv_usage=page.share("kv_cache_usage_ratio"),
             preemptions=page.total("preemptions_total"),

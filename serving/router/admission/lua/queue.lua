@@ -5,7 +5,7 @@ local LANES_COMPARED = 64
 local AT_RISK, TOO_LATE = '~1', '~2'
 local DEFERRED_TURNS = {[AT_RISK] = 2e10, [TOO_LATE] = 3e10}
 -- Added to a key's count of slots, when the next lane is chosen.
-local DEFERRED_HANDICAPS = {[AT_RISK] = 0.5, [TOO_LATE] = 1e6}
+local DEFERRED_HANDICAPS = {[AT_RISK] = 2.5, [TOO_LATE] = 1e6}
 -- This many tickets that fit on no replica are passed over, each with one replica kept for it.
 local MAX_PASSED_OVER = 4
 -- A free slot is offered to this many of a lane's next tickets, if the first would lose so many cached tokens.
@@ -168,15 +168,25 @@ local function serve(id)
   end
 end
 
--- In a full queue, an old deferred ticket gives way. Or else the last of the longest lane does, to a key that has fewer waiting.
-local function make_room(ticket)
-  local lane, place = redis.call('ZRANGE', LANE_TURNS .. ticket.fleet, -1, -1)[1], 0
-  if not (lane and DEFERRED_TURNS[lane:match('%S*$')]) then
-    local longest = redis.call('ZRANGE', LANE_LENGTHS .. ticket.fleet, -1, -1, 'WITHSCORES')
-    local own = tonumber(redis.call('ZSCORE', LANE_LENGTHS .. ticket.fleet, ticket.fleet .. ' ' .. ticket.key .. ' ')) or 0
-    if not longest[1] or tonumber(longest[2]) <= own + 1 then return false end
-    lane, place = longest[1], -1
+-- Returns the lane whose ticket gives way in a full queue: its oldest if it is deferred, or else its newest.
+-- Another key's gives way only if that key has more waiting.
+local function lane_to_shorten(ticket)
+  local own, own_deferred = 0, nil
+  for _, tried in ipairs({'', AT_RISK, TOO_LATE}) do
+    local lane = ticket.fleet .. ' ' .. ticket.key .. ' ' .. tried
+    local length = redis.call('ZCARD', LANE .. lane)
+    own, own_deferred = own + length, tried ~= '' and length > 0 and lane or own_deferred
   end
+  local last = redis.call('ZRANGE', LANE_TURNS .. ticket.fleet, -1, -1)[1]
+  if last and DEFERRED_TURNS[last:match('%S*$')] and redis.call('ZCARD', LANE .. last) > own then return last, 0 end
+  local longest = redis.call('ZRANGE', LANE_LENGTHS .. ticket.fleet, -1, -1, 'WITHSCORES')
+  if longest[1] and tonumber(longest[2]) > own + 1 then return longest[1], -1 end
+  return own_deferred, 0
+end
+
+local function make_room(ticket)
+  local lane, place = lane_to_shorten(ticket)
+  if not lane then return false end
   local displaced = take(ticket_at(lane, place))
   if displaced then answer(displaced, 'displaced', 0) end
   return true

@@ -137,6 +137,6 @@ def test_a_new_replica_starts_from_the_limit_of_an_earlier_one():
 def test_quick_answers_set_no_limit_since_their_time_is_the_routers():
     estimator = CapacityEstimator(64, Limit.SETTING)
     for second in range(1, 20):
-        samples = [LatencySample(0.0003 * each, 10, 1, each, streamed=False) for each in range(1, 65)]
+        samples = [LatencySample(0.0003 * each, 10, 1, each, shows_queue=False) for each in range(1, 65)]
         estimator.update(ReplicaLoad(second, 64, 0, 9), RouterView(samples=samples), EngineStats(""), 64)
     assert (estimator.limit, estimator.open.slots) == (Limit.SETTING, 64)

@@ -93,7 +93,7 @@ def test_the_built_in_engine(tiny_model):
             assert stranger.read() is None
         cached = sum(usage.prompt_tokens_details.cached_tokens for usage in usages)
         assert f"{stats.kv_tokens:,} tokens" in client.models.list().data[0].engine
-    assert stats == EngineStats("built-in", 0, 0, 2, stats.kv_tokens, 0, 0, 200, cached)
+    assert stats == EngineStats("built-in", 0, 0, None, stats.kv_tokens, 0, 0, 200, cached)
     assert cached == 96
 
 

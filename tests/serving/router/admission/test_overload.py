@@ -54,9 +54,9 @@ def test_requests_that_would_be_too_late_come_last_and_newest_first(
 def test_a_keys_deferred_request_keeps_its_turn_against_a_key_with_more_slots(
     router, join, rotate, stand_in, redis
 ):
-    [replica] = rotate(stand_in(hang_at=0), slots=2)
-    running = [router.send_only(), router.send_only()]
-    wait_for(lambda: replica.seen["running"] == 2)
+    [replica] = rotate(stand_in(hang_at=0), slots=4)
+    running = [router.send_only() for _ in range(4)]
+    wait_for(lambda: replica.seen["running"] == 4)
     join("five-a-minute", HASTY)
     wait_for(lambda: lane_length(redis, "five-a-minute", "~2"))
     join()
@@ -77,6 +77,18 @@ def test_a_deferred_request_gives_way_in_a_full_queue_and_otherwise_waits_for_a_
     assert older.getresponse().status == 429
     rotate(stand_in())
     assert [each.getresponse().status for each in (newer, fresh)] == [200, 200]
+
+
+@pytest.mark.slow
+def test_a_flood_does_not_displace_another_keys_only_request(router, join, rotate, stand_in, redis):
+    rotate(queue_limit=3)
+    join("other", HASTY)
+    wait_for(lambda: lane_length(redis, "other", "~2"))
+    join()
+    connections = join()
+    assert router.post().status_code == 429
+    rotate(stand_in())
+    assert [each.getresponse().status for each in connections] == [200] * 3
 
 
 @pytest.mark.slow
