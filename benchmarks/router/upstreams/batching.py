@@ -13,7 +13,7 @@ from argparse import ArgumentParser, Namespace
 from collections import deque
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from itertools import count
 from pathlib import Path
 
@@ -126,7 +126,8 @@ class Handlers:
 
 
 def flags_of(engine: Engine) -> list[str]:
-    return [f"--{name.replace('_', '-')}={value}" for name, value in asdict(engine).items()]
+    # Not as vLLM's flags, from which a site that launches it would read its limit.
+    return ["--engine", json.dumps(asdict(engine))]
 
 
 def parse() -> Namespace:
@@ -136,14 +137,12 @@ def parse() -> Namespace:
     add("--metrics", action="store_true", help="serve /metrics, under vLLM's names")
     add("--record", type=Path, metavar="FILE", help="also append each ended request here, as a line of JSON")
     add("--tokens-per-chunk", type=int, default=1, metavar="N", help="after the first; more saves CPU")
-    for each in fields(Engine):
-        flag = f"--{each.name.replace('_', '-')}"
-        add(flag, type=each.type, default=each.default, metavar="N", help="default: %(default)s")
+    add("--engine", type=json.loads, default={}, metavar="JSON", help=f"any of {asdict(Engine())}")
     return parser.parse_args()
 
 
 def serve(options: Namespace) -> None:
-    engine = Engine(**{each.name: getattr(options, each.name) for each in fields(Engine)})
+    engine = Engine(**options.engine)
     stepper = Stepper(engine, options.tokens_per_chunk, options.record)
     handlers = Handlers(stepper)
 

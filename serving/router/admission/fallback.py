@@ -8,7 +8,6 @@ from typing import NamedTuple
 from serving.protocol.routing_table import RoutingTable, Target
 from serving.router.admission.tickets import Priority, Ticket, refusal
 
-
 # As in queue.lua.
 HANDICAPS = {Priority.NORMAL: 0, Priority.AT_RISK: 2.5, Priority.TOO_LATE: 1e6}
 

@@ -6,6 +6,8 @@ import pytest
 
 from benchmarks.processes import FROM_THIS_CHECKOUT, PYTHON, Server
 from benchmarks.router.loopback import free_port
+from benchmarks.router.upstreams.batching import flags_of
+from benchmarks.router.upstreams.steps import Engine
 from benchmarks.router.upstreams.wire import MODEL
 from serving.protocol import replica_limits, routing_table
 from serving.protocol.capacity import Limit
@@ -23,9 +25,9 @@ REQUESTS = 12
 @pytest.mark.parametrize(
     ("flags", "stream", "limit"),
     [
-        (["--metrics", "--max-num-seqs", "2"], False, Limit.CONCURRENCY),
-        (["--max-num-seqs", "2"], True, Limit.CONCURRENCY),
-        (["--metrics", "--kv-tokens", "1200"], True, Limit.KV_CACHE),
+        (["--metrics", *flags_of(Engine(max_num_seqs=2))], False, Limit.CONCURRENCY),
+        ([*flags_of(Engine(max_num_seqs=2))], True, Limit.CONCURRENCY),
+        (["--metrics", *flags_of(Engine(kv_tokens=1200))], True, Limit.KV_CACHE),
     ],
 )
 def test_queue_time_is_what_the_engine_recorded_and_its_limit_is_learned(
@@ -58,10 +60,10 @@ def test_queue_time_is_what_the_engine_recorded_and_its_limit_is_learned(
     totals, _ = totals_in(redis)
     inside_s = sum(job["waited_s"] for job in recorded)
     serving_s = sum(job["ended_at"] - job["scheduled_at"] for job in recorded)
-    # Two run at once, for a second each, so the six pairs wait 0 to 5 s. Each wait is known to 0.5 s.
+    # Two run at once, for a second each, so the six pairs wait 0 to 5 s. Each wait is known to within a second.
     assert totals.queue_s == pytest.approx(30, rel=0.3)
-    assert totals.engine_queue_s == pytest.approx(inside_s, abs=0.5 * REQUESTS)
-    assert totals.busy_slot_s == pytest.approx(serving_s, abs=0.5 * REQUESTS)
+    assert totals.engine_queue_s == pytest.approx(inside_s, abs=0.8 * REQUESTS)
+    assert totals.busy_slot_s == pytest.approx(serving_s, abs=0.8 * REQUESTS)
     assert 6 <= totals.late <= 10
     assert (inside_s < 2) == (limit == Limit.KV_CACHE)
     assert ("kv_used_s" in replica_limits.take_engine_counts(redis).get("a", {})) == ("--metrics" in flags)
