@@ -33,6 +33,8 @@ if TYPE_CHECKING:
     from fleetops.fleets.models.replicas import Replica
 
 NAME_PATTERN = "[A-Za-z0-9][A-Za-z0-9._:-]{0,63}"
+# A new replica takes its slots from the latest of so many that has learned its own.
+RECENT_REPLICAS = 4
 # The fields that a rollback puts back.
 ROLLED_BACK = (
     "backend_spec",
@@ -200,16 +202,17 @@ class Fleet(SettingFields):
             setattr(self, self._meta.get_field(name).name, value)
 
     def add_replica(self, **fields: Any) -> "Replica":
-        """Creates a replica with the fleet's current spec, and the slots learned of the last one."""
+        """Creates a replica with the fleet's current spec, and the slots learned of an earlier one."""
         spec, stated = self.replica_spec, self.stated_slots
         slots, limit = (stated, Limit.SETTING.value) if stated else (ASSUMED_SLOTS, Limit.UNKNOWN.value)
         # External servers can differ, so each is compared only with itself.
         alike = self.replicas.filter(
             digest=spec.digest, **({"url": fields["url"]} if "url" in fields else {})
         )
-        for earlier in alike.exclude(ready_at=None).order_by("-ordered_at").brief()[:1]:
+        for earlier in alike.exclude(ready_at=None).order_by("-ordered_at").brief()[:RECENT_REPLICAS]:
             if earlier.limit in LEARNED_LIMITS and earlier.slots <= (stated or earlier.slots):
                 slots, limit = earlier.slots, earlier.limit
+                break
         return self.replicas.create(
             runtime=spec.runtime.value,
             spec=spec.model_dump(mode="json"),

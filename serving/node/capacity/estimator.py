@@ -95,10 +95,10 @@ class CapacityEstimator:
         self._curve.add([each for each in samples if not each.shows_queue])
         for sample in samples:
             self._unrevealing = 0 if sample.shows_queue else self._unrevealing + 1
-        if (learner.limit or learner.saturated_at) and self._unrevealing >= MIN_SAMPLES:
-            # Nothing in this traffic could disprove that limit, so the curve must find it again.
+        if (earlier := learner.limit or learner.saturated_at) and self._unrevealing >= MIN_SAMPLES:
+            # Nothing in this traffic could disprove that limit, so the curve takes it over.
             learner.limit = learner.saturated_at = None
-            self._curve.has_had_limit = True
+            self._curve.assume(self._curve.limit or earlier)
 
     def _update_budget(self, seen: Observation, stats: EngineStats, overflowed: bool) -> None:
         fits = self._earlier.get(Limit.KV_CACHE)

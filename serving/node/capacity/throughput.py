@@ -16,6 +16,7 @@ SAMPLES_PER_LEVEL, MIN_SAMPLES = 16, 8
 BEYOND = 1.5
 # Throughput there is flat if it is within these shares of the level's own. Less means that the speed changed.
 FLAT = (0.6, 1.15)
+DISPROVED_AT = 1.35
 # Shorter answers are mostly the router's time, and a server needs several at hand to stay busy.
 SHORTEST_S = 0.25
 # The test is repeated at every answer, so it must be strict.
@@ -35,9 +36,27 @@ class ThroughputCurve:
             for sample in samples:
                 self._levels[_level_of(sample.concurrency)].append(sample)
                 self.tried = max(self.tried, sample.concurrency)
-            self.limit = next(filter(None, map(self._limit_at, sorted(self._levels))), None)
-            if self.limit:
-                self.tried, self.has_had_limit = self.limit, True
+            if found := next(filter(None, map(self._limit_at, sorted(self._levels))), None):
+                self.assume(found)
+            elif self.limit and self._gains_beyond(self.limit):
+                self.limit = None
+
+    def assume(self, limit: int) -> None:
+        """Sets a limit, which stays until more throughput is seen beyond it."""
+        self.limit = self.tried = limit
+        self.has_had_limit = True
+
+    def _gains_beyond(self, limit: int) -> bool:
+        own, near = (
+            self._between(limit / BEYOND, limit + 1),
+            self._between(_level_of(math.ceil(BEYOND * limit)), 2 * BEYOND * limit),
+        )
+        cost = PROMPT_TOKEN_COSTS[0]
+        return (
+            bool(own)
+            and len(near) >= MIN_SAMPLES
+            and _throughput(near, cost) > DISPROVED_AT * _throughput(own, cost)
+        )
 
     def _limit_at(self, level: int) -> int | None:
         near = self._between(BEYOND * level, 2 * BEYOND * level)

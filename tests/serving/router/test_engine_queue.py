@@ -60,7 +60,7 @@ def test_queue_time_is_what_the_engine_recorded_and_its_limit_is_learned(
     totals, _ = totals_in(redis)
     inside_s = sum(job["waited_s"] for job in recorded)
     serving_s = sum(job["ended_at"] - job["scheduled_at"] for job in recorded)
-    # Two run at once, for a second each, so the six pairs wait 0 to 5 s. Each wait is known to within a second.
+    # Two run at once, for a second each, so the six pairs wait 0 to 5 s. Each wait is known only roughly.
     assert totals.queue_s == pytest.approx(30, rel=0.3)
     assert totals.engine_queue_s == pytest.approx(inside_s, abs=0.8 * REQUESTS)
     assert totals.busy_slot_s == pytest.approx(serving_s, abs=0.8 * REQUESTS)

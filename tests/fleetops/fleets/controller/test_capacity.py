@@ -1,0 +1,112 @@
+"""What the controller, the samples and the shapes make of the capacity that node agents report."""
+
+from datetime import timedelta
+
+import pytest
+from django.utils import timezone
+
+from fleetops.fleets.configuration import configure
+from fleetops.fleets.controller.autoscaler import Autoscaler
+from fleetops.fleets.controller.capacity import update_slots
+from fleetops.fleets.controller.routing import routing_table_of
+from fleetops.fleets.settings import FleetSettings
+from fleetops.sizing.shapes.figures import NO_CAPACITY, figures_of, text_of
+from fleetops.sizing.traffic.activity import activity_of
+from serving.protocol import redis_keys
+from serving.protocol.capacity import Capacity, Limit
+from serving.protocol.messages import ReplicaState
+from tests.support.traffic import measure, midnight
+
+HOUR = timedelta(hours=1)
+
+
+def ready(fleet, count):
+    replicas = [fleet.add_replica(url=url) for url in fleet.backend.server_urls[:count]]
+    for replica in replicas:
+        replica.move_to(ReplicaState.READY)
+    return replicas
+
+
+def slots_of(replicas):
+    return [(each.slots, each.limit) for each in replicas]
+
+
+def test_learned_slots_replace_the_guess_and_stated_ones_cap_them(admin, make_fleet):
+    fleet = make_fleet("chat", slots="auto")
+    first, second = live = ready(fleet, 2)
+    assert (fleet.known_slots, fleet.configuration.content["slots"]) == (None, None)
+    reported = {
+        first.id: Capacity(slots=12, limit=Limit.KV_CACHE),
+        second.id: Capacity(slots=256, limit=Limit.UNKNOWN),
+    }
+    update_slots(fleet, live, reported)
+    assert (slots_of(live), fleet.known_slots) == ([(12, "kv-cache"), (256, "unknown")], 12)
+    # The one that has never been full is not given more of the load for that.
+    assert [each.slots for each in routing_table_of(fleet, live, fleet.decision_in_force(), 2).targets] == [
+        12,
+        12,
+    ]
+
+    configure(admin, fleet, FleetSettings(slots=20))
+    update_slots(fleet, live, reported)
+    assert (slots_of(live), fleet.known_slots) == ([(12, "kv-cache"), (20, "setting")], 16)
+
+
+def test_a_new_replica_starts_from_what_was_learned_of_the_same_server(make_fleet):
+    fleet = make_fleet("chat", slots=240)
+    [first] = ready(fleet, 1)
+    update_slots(fleet, [first], {first.id: Capacity(slots=4, limit=Limit.CONCURRENCY)})
+    first.move_to(ReplicaState.STOPPED)
+    assert slots_of(ready(fleet, 2)) == [(4, "concurrency"), (240, "setting")]
+
+
+def test_the_autoscaler_sees_requests_that_wait_in_an_engine_as_queued(fleet, redis):
+    [replica] = live = ready(fleet, 1)
+    redis.hset(redis_keys.COUNTS, f"held {replica.id}", 7)
+    reported = {replica.id: Capacity(slots=1, limit=Limit.KV_CACHE, waiting=6, waited_s=31)}
+    Autoscaler(redis, [fleet.id]).size(fleet, live, reported)
+    readings = fleet.scalings.last().readings
+    assert [readings[name] for name in ("in_flight", "queued", "waited_s")] == [1, 6, 31]
+
+
+@pytest.fixture
+def sampled(admin, make_fleet):
+    """Two hours of a demand of 8 slots on two replicas, sampled against so many slots each in each hour."""
+
+    def build(setting, slots_by_hour, assumed_hours=0):
+        fleet, since = make_fleet("chat", slots=setting), midnight(2)
+        fleet.slots = 8
+        measure(fleet, since, [4] * 120)
+        fleet.refresh_from_db()
+        for hour, slots in enumerate(slots_by_hour):
+            own = fleet.samples.filter(started_at__gte=since + hour * HOUR)
+            assumed_s = 120 * slots * (hour < assumed_hours)
+            own.update(ready_replica_s=120, ready_slot_s=120 * slots, assumed_slot_s=assumed_s)
+        return fleet, lambda: activity_of(fleet, since, since + 2 * HOUR, 3600)
+
+    return build
+
+
+def test_demand_is_against_the_slots_that_replicas_had_at_the_time(sampled):
+    _, activity = sampled(240, [16, 4])
+    assert (list(activity().demand_replicas), list(activity().ready.means)) == ([0.5, 2], [2, 2])
+
+
+@pytest.mark.parametrize(("setting", "assumed_hours"), [(240, 0), ("auto", 1)])
+def test_a_limit_that_was_found_late_applies_to_the_whole_cycle(sampled, setting, assumed_hours):
+    fleet, activity = sampled(setting, [240, 8], assumed_hours)
+    fleet.replicas.update(slots=8, limit=Limit.CONCURRENCY, ready_at=timezone.now() - 100 * HOUR)
+    assert list(activity().demand_replicas) == [1, 1]
+
+
+def test_nothing_is_signed_against_slots_that_are_only_a_guess(sampled):
+    fleet, activity = sampled("auto", [256, 256], assumed_hours=2)
+    figures = figures_of(fleet, activity(), "full", None)["figures"]
+    assert {each["unit"] for each in figures} == {"requests a minute", "%", "requests"}
+    assert NO_CAPACITY in text_of(activity(), None)
+
+
+def test_work_that_was_cut_short_is_demand(sampled):
+    fleet, activity = sampled(8, [8, 8])
+    fleet.samples.update(busy_slot_s=120, cut_short_s=360)
+    assert list(activity().demand_replicas) == [1, 1]
