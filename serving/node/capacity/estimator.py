@@ -75,11 +75,11 @@ class CapacityEstimator:
             self._add_to_curve(view.samples)
         seen, evidence = self._observe(load, view, stats)
         learner.update(seen)
-        if evidence == Evidence.SHARED:
-            # Holding back would only leave the server to its other clients.
+        # Holding back would only leave a shared server to its other clients. And waits that were deduced
+        # from a limit are no evidence of one.
+        if evidence in (Evidence.SHARED, Evidence.DEDUCED):
             learner.held_to = None
-        # Waits that were only deduced from a limit are no evidence of one.
-        elif evidence != Evidence.DEDUCED:
+        else:
             learner.study(seen, refills_needed=1 if is_reported else INFERRED_REFILLS)
         self._update_budget(seen, stats, view.overflowed)
         # Room to grow into, so that the limit can be found and the autoscaler does not act before then.
@@ -99,6 +99,7 @@ class CapacityEstimator:
             # Nothing in this traffic could disprove that limit, so the curve takes it over.
             learner.limit = learner.saturated_at = None
             self._curve.assume(self._curve.limit or earlier)
+            self._test = LimitTest()
 
     def _update_budget(self, seen: Observation, stats: EngineStats, overflowed: bool) -> None:
         fits = self._earlier.get(Limit.KV_CACHE)
