@@ -161,7 +161,7 @@ class ScalingResult:
     cause: ScalingCause
     # The count that the traffic needs, ignoring the floor and the ceiling.
     needed: int
-    # The same, without what it takes to clear the present backlog.
+    # The same for an operator: without the hysteresis, or what it takes to clear the present backlog.
     lasting_need: int
     demand_slots: float
     missing_target: bool
@@ -179,7 +179,7 @@ def scale(config: ScalingConfig, count: int, metrics: ScalingMetrics, state: Sca
         _update_headroom(config, count, metrics, state)
     is_active = metrics.arrived or metrics.busy_slot_s or metrics.in_flight or metrics.queued
     state.idle_s = 0 if is_active else state.idle_s + metrics.seconds
-    lasting, needed = _replicas_needed(config, metrics, state)
+    needed = _replicas_needed(config, metrics, state)
 
     # Step 4.
     wanted, cause = count, ScalingCause.NONE
@@ -210,6 +210,7 @@ def scale(config: ScalingConfig, count: int, metrics: ScalingMetrics, state: Sca
         else:
             cause = ScalingCause.BOUNDS
     missing = overdue or state.late > max(ERROR_BUDGET * state.arrivals, 1 / STABLE_WINDOW_S)
+    lasting = _lasting_need(config, metrics, state) if overdue or needed > config.ceiling else needed
     return ScalingResult(clamped, cause, needed, lasting, max(0, state.arrivals) * _service_s(state), missing)
 
 
@@ -275,17 +276,26 @@ def _update_headroom(config: ScalingConfig, count: int, metrics: ScalingMetrics,
     state.headroom = min(extra_rate / rate, MAX_PADDING)
 
 
-def _replicas_needed(config: ScalingConfig, metrics: ScalingMetrics, state: ScalerState) -> tuple[int, int]:
-    """Step 3. The count for the demand, and the count that also clears an overdue backlog."""
+def _replicas_needed(config: ScalingConfig, metrics: ScalingMetrics, state: ScalerState) -> int:
+    """Step 3. The count to scale up to, for the demand and for any overdue backlog."""
     service_s = _service_s(state)
     demand = _arrival_rate(state, SCALE_UP_DEVIATIONS) * service_s
-    lasting = needed = _replicas_for(demand, service_s, config, state)
+    needed = _replicas_for(demand, service_s, config, state)
     if metrics.waited_s > config.queue_target_s:
         backlog = metrics.queued * service_s / max(MIN_BACKLOG_S, config.cold_start_s)
         needed = max(needed, ceil((demand + min(backlog, MAX_BACKLOG_SHARE * demand)) / config.slots))
-    # Capped by twice the requests present: a burst that is over needs nothing, whatever the average says.
-    most = 1 + 2 * (metrics.in_flight + metrics.queued) // config.slots
-    return min(lasting, most), min(needed, most)
+    return min(needed, _most_needed(config, metrics))
+
+
+def _lasting_need(config: ScalingConfig, metrics: ScalingMetrics, state: ScalerState) -> int:
+    service_s = _service_s(state)
+    needed = _replicas_for(_arrival_rate(state, 0) * service_s, service_s, config, state)
+    return min(needed, _most_needed(config, metrics))
+
+
+def _most_needed(config: ScalingConfig, metrics: ScalingMetrics) -> int:
+    """Twice the requests present: a burst that is over needs nothing, whatever the average says."""
+    return 1 + 2 * (metrics.in_flight + metrics.queued) // config.slots
 
 
 def _scale_down(config: ScalingConfig, count: int, seconds: float, state: ScalerState) -> int:

@@ -26,6 +26,8 @@ BATCH_DELAY_S = 0.001
 UNREACHABLE_S = 2
 # A longer gap between heartbeats means that this process's event loop was stalled.
 STALLED_LOOP_S = 1
+# Retries keep coming for this long after an overload, since clients pause between them.
+RETRIES_FOLLOW_S = 20
 EMPTY_TABLE = RoutingTable()
 
 
@@ -47,8 +49,8 @@ class AdmissionController:
         self.clock_offset_s = time.time() - time.monotonic()
 
         self.patience = Patience()
-        # The fleets for which this router has a deferred ticket.
-        self._overloaded: set[str] = set()
+        # By fleet, when this router last had a ticket that was deferred for its wait.
+        self._deferred_at: dict[str, float] = {}
         self._unreachable_until: dict[str, float] = {}
         self._next_call = Call()
         self._name = ""
@@ -70,7 +72,7 @@ class AdmissionController:
         self._wake()
         ticket = self._state.enqueue(claim)
         # Otherwise a storm of retries would keep new requests waiting long after an overload has ended.
-        if claim.is_client_retry and not claim.tried and claim.fleet_id in self._overloaded:
+        if claim.is_client_retry and not claim.tried and self._is_overloaded(claim.fleet_id):
             ticket.priority = Priority.AT_RISK
         return ticket
 
@@ -98,16 +100,18 @@ class AdmissionController:
         now, waiting = time.monotonic(), self._state.waiting.values()
         self.patience.forget_old(now)
         times = {fleet_id: times_of(fleet_id) for fleet_id in {each.claim.fleet_id for each in waiting}}
-        overloaded, self._overloaded = self._overloaded, set()
         for ticket in waiting:
             # A request that has failed on a replica has had its turn in the queue.
             if not (claim := ticket.claim).tried:
                 priority = self.patience.priority_of(claim, now, *times[claim.fleet_id])
                 if priority:
-                    self._overloaded.add(claim.fleet_id)
-                elif claim.is_client_retry and claim.fleet_id in overloaded:
+                    self._deferred_at[claim.fleet_id] = now
+                elif claim.is_client_retry and self._is_overloaded(claim.fleet_id):
                     priority = Priority.AT_RISK
                 self._state.set_priority(ticket, priority)
+
+    def _is_overloaded(self, fleet_id: str) -> bool:
+        return time.monotonic() - self._deferred_at.get(fleet_id, -math.inf) < RETRIES_FOLLOW_S
 
     def heartbeat(self, health_report: str, replica_ids: Iterable[str] = ()) -> None:
         """Times out waiting tickets, renews this router's lease, and publishes a health report.

@@ -101,7 +101,9 @@ def polled(flags):
 FLEETS = {
     "a fleet's name": line("fleet add {x} --observed", "up to 64 letters"),
     "a node's name": line("node --name {x}", "up to 64 letters", costly=True),
-    "`--slots`, which is [learned](reference/capacity.md) by default": line("fleet set chat --slots {n}", "from 1 to 4,096"),
+    "`--slots`, which is [learned](reference/capacity.md) by default": line(
+        "fleet set chat --slots {n}", "from 1 to 4,096"
+    ),
     "`--gpus`": line("fleet set chat --gpus {n}", "from 0 to 1,024"),
     "`--queue-limit`": line("fleet set chat --queue-limit {n}", "from 0 to 100,000"),
     "`--max-wait`": line("fleet set chat --max-wait {s}", "from 0.1 to 3,600 s"),
