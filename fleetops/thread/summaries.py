@@ -142,7 +142,9 @@ def replica(configuration: Body) -> str:
     gpus, slots = configuration["gpus"], configuration["slots"]
     device = configuration["device"] or ("GPU" if gpus else "")
     on = f" on {gpus} \N{MULTIPLICATION SIGN} {device}" if gpus else f" on {device}" if device else ""
-    return f"{engine}{on}, with {slots} slot{pluralize(slots)} per replica" if slots else f"{engine}{on}"
+    return (
+        f"{engine}{on}, with up to {slots} slot{pluralize(slots)} per replica" if slots else f"{engine}{on}"
+    )
 
 
 def _decision(body: Body, fleet: str) -> str:

@@ -1,5 +1,7 @@
 """The ways in which an attempt fails, whose fault each is, and the error that the client gets."""
 
+from collections.abc import Sequence
+
 from serving.api.errors import ApiError
 from serving.router.http_client import ConnectionBroken
 
@@ -46,9 +48,10 @@ def is_cache_overflow(failure: Exception) -> bool:
     return isinstance(failure, ReplicaFailed) and "Context size has been exceeded" in str(failure.error)
 
 
-def not_resumed(reason: object) -> ApiError:
+def not_resumed(reason: object, failures: Sequence[Exception]) -> ApiError:
     """Returns the error for a client that has received a part of its stream."""
-    message = f"The replica failed in mid-answer. The stream could not be resumed, because {reason}."
+    cause = ", because its KV cache was full" if any(map(is_cache_overflow, failures)) else ""
+    message = f"The replica failed in mid-answer{cause}. The stream could not be resumed, because {reason}."
     return ApiError(502, message, code="replica_failed")
 
 

@@ -93,7 +93,7 @@ class RequestHandler:
             error = None
         except CannotResume as reason:
             error = "replica_failed"
-            raise failures.not_resumed(reason) from None
+            raise failures.not_resumed(reason, [failure for _, failure in self._failed]) from None
         except ApiError as refusal:
             error = _error_label(refusal)
             raise

@@ -37,18 +37,17 @@ class Steps:
     def rate(self, name: str, amount: Amount, per_s: int = 1) -> Line:
         return self.line(name, lambda each: each.rate(amount(each), per_s))
 
-    def split_if_assumed(self, line: Line, bound: str) -> list[Line]:
+    def split_if_assumed(self, name: str, figure: Callable[[Totals], float | None], bound: str) -> list[Line]:
         """Moves the steps in which a replica's limit was unknown to a line that is named as a bound.
 
         The name goes wherever the figures do: to the legend, the CSV and a published lesson.
         """
         if not self.total.assumed_slot_s:
-            return [line]
-        pairs = list(zip(line.values, self.totals, strict=True))
-        known = [None if each.assumed_slot_s else value for value, each in pairs]
-        assumed = [value if each.assumed_slot_s else None for value, each in pairs]
-        bounded = Line(f"{line.name}, {bound}", assumed, line.overall)
-        return [Line(line.name, known), bounded] if any(each is not None for each in known) else [bounded]
+            return [self.line(name, figure)]
+        known = Steps([Totals() if each.assumed_slot_s else each for each in self.totals])
+        assumed = Steps([each if each.assumed_slot_s else Totals() for each in self.totals])
+        bounded = assumed.line(f"{name}, {bound}", figure)
+        return [bounded] if known.total.is_gap else [known.line(name, figure), bounded]
 
     def percentile_panel(self, key: str, title: str, histogram: str, bounds: Sequence[Line] = ()) -> Panel:
         rows = [percentiles_ms(getattr(each, histogram), PERCENTS) for each in (*self.totals, self.total)]
@@ -77,7 +76,7 @@ def fleet_panels(steps: Steps, decided: DecidedSeries) -> list[Panel]:
         "ready", [each.mean_ready_replicas for each in steps.totals], steps.total.mean_ready_replicas
     )
     slots = [steps.rate("demand", demand_slot_s), *_ready_slots(steps)]
-    busy = steps.split_if_assumed(steps.line("busy", lambda each: each.utilization_percent), "at least")
+    busy = steps.split_if_assumed("busy", lambda each: each.utilization_percent, "at least")
     tokens = {"prompt": attrgetter("prompt_tokens"), "completion": attrgetter("completion_tokens")}
     return [
         _requests_panel(steps),
@@ -93,7 +92,7 @@ def fleet_panels(steps: Steps, decided: DecidedSeries) -> list[Panel]:
 
 
 def _ready_slots(steps: Steps) -> list[Line]:
-    return steps.split_if_assumed(steps.rate("ready", attrgetter("heard_slot_s")), "at most")
+    return steps.split_if_assumed("ready", lambda each: each.rate(each.heard_slot_s), "at most")
 
 
 def _engine_panels(steps: Steps) -> Iterator[Panel]:

@@ -22,6 +22,7 @@ from fleetops.sizing.simulation.fleet_model import Size
 from fleetops.sizing.traffic import store
 from fleetops.sizing.traffic.history import known_until, trace_of
 from fleetops.sizing.traffic.trace import Gauge, Trace
+from serving.protocol.messages import RuntimeKind
 from serving.protocol.routing_table import RoutingPolicy
 
 SHAPES_CITED = 7
@@ -41,6 +42,10 @@ def inputs_for(fleet: Fleet, options: AdviceOptions, now: datetime) -> AdviceInp
         assumed.append(f"Requests go to the least loaded replica, though the fleet routes by {fleet.policy}.")
     if not fleet.backend.routed_here:
         assumed.append("Requests wait in one queue, and autoscaling follows fleetops' own scaling rule.")
+    if not (fleet.learned_slots or options.slots or fleet.backend.runtime == RuntimeKind.ENGINE):
+        assumed.append(
+            "A replica can really run its slots at once. The site has learned no limit of its own."
+        )
     decision = fleet.decision_in_force()
     facts = FleetFacts(
         name=fleet.name,

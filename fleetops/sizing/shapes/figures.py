@@ -6,6 +6,7 @@ from typing import Any
 from zoneinfo import ZoneInfo
 
 import numpy as np
+from django.template.defaultfilters import pluralize
 
 from fleetops.fleets.models import DAY_S, Fleet
 from fleetops.record.figures import LOWER_BOUND, Chart, Figure, Series, at_level
@@ -14,6 +15,7 @@ from fleetops.sizing.advice.results import points
 from fleetops.sizing.shapes.baselines import Baseline
 from fleetops.sizing.traffic.activity import Activity
 from fleetops.sizing.traffic.trace import Floats, Gauge
+from serving.protocol.messages import RuntimeKind
 
 # The plateau is the level that demand is at or above for this share of the cycle.
 PLATEAU_SHARE = 0.25
@@ -21,9 +23,14 @@ DEMAND, COVERAGE, WITHIN = "Demand", "Time covered", "Requests within the target
 ESTIMATE_NOTE = "The share within the target is rough: only mean queue times are known."
 NO_SERVICE_TIME = "How long requests take is not known, so demand is counted in requests."
 NO_CAPACITY = (
-    "For some or all of the time, no full replica showed its limit and the fleet states no slots, so a "
-    "replica's capacity is not known, and demand is counted in requests."
+    "Demand is counted in requests, because for some or all of the time a replica's capacity is not known: "
+    "none had been full, and the fleet states no slots."
 )
+UNTRIED_SLOTS = (
+    "That is only the fleet's setting, and no replica was seen to run so many, so the true utilization and "
+    "demand may be far higher."
+)
+NEARLY_FULL = 0.8
 LOWER_BOUND_NOTE = (
     "Demand is a lower bound: at times a queue stood, and requests whose callers gave up were not timed. "
     "Any that were not counted either are also missing from the share within the target."
@@ -61,13 +68,34 @@ def lower_bound_figures(activity: Activity) -> list[Figure]:
     return [Figure(LOWER_BOUND, float(f"{100 * share:.3g}"), "%", activity.source)] if share else []
 
 
-def text_of(activity: Activity, baseline: Baseline | None) -> str:
+def capacity_note(fleet: Fleet, activity: Activity) -> str:
+    """Says what a replica's capacity was taken to be, and whether that was only a setting."""
+    if not len(slots := activity.slots[np.isfinite(activity.slots)].round()):
+        return ""
+    low, high = int(slots.min()), int(slots.max())
+    amount = f"{low} to {high} requests" if low < high else f"{low} request{pluralize(low)}"
+    note = f"A replica's capacity is taken to be {amount} at once."
+    ready = activity.ready.means
+    loads = [
+        *activity.trace.requests.concurrency,
+        *(activity.busy_slots.means / np.where(ready > 0, ready, np.nan)),
+    ]
+    # The built-in engine is started for its slots. Any other may be unable to run that many.
+    is_setting = high == fleet.slots and fleet.backend.runtime != RuntimeKind.ENGINE
+    if is_setting and not any(each >= NEARLY_FULL * high for each in loads):
+        note += f" {UNTRIED_SLOTS}"
+    return note
+
+
+def text_of(fleet: Fleet, activity: Activity, baseline: Baseline | None) -> str:
     sentences = [
         "Demand is all the work that arrived, whether it was served, queued or refused.",
         "Its plateau is the level that it was at or above for a quarter of the time.",
     ]
     if demand_is_in_requests(activity):
         sentences.append(NO_SERVICE_TIME if activity.service_s.mean is None else NO_CAPACITY)
+    elif note := capacity_note(fleet, activity):
+        sentences.append(note)
     if baseline and baseline.published and baseline.typical:
         peaks = f"the peaks of {baseline.published['cycles']} cycles around this time"
         sentences.append(f"100% is the typical peak: the median of {peaks}.")

@@ -185,7 +185,9 @@ def _planned(
     if baseline and baseline.published:
         details["baseline"] = baseline.published
     digest = history.imported_digest(fleet, cycle.begins, cycle.ends)
-    return PlannedShape(cycle, details, text_of(activity, baseline), withheld, peak_rate(activity), digest)
+    return PlannedShape(
+        cycle, details, text_of(fleet, activity, baseline), withheld, peak_rate(activity), digest
+    )
 
 
 def _cites(fleet: Fleet, cycle: Cycle) -> list[int]:

@@ -2,7 +2,7 @@
 
 import math
 
-from serving.api.dialects.base import Request
+from serving.api.dialects.base import BYTES_PER_TOKEN, Request
 from serving.router.admission.patience import ServiceTimes
 
 # Each new answer multiplies the weight of the earlier ones by this.
@@ -128,8 +128,10 @@ class LatencyEstimator:
         """What the request is expected to take of a KV cache, and what it is unlikely to exceed."""
         prompt, limit = request.prompt_tokens * self._prompt_scale.value, request.max_tokens
         longest = max(self._longest_tokens, LONG_ANSWER_TOKENS)
-        return int(prompt) + expected, int(PROMPT_MARGIN * prompt) + (
-            longest if limit is None else min(limit, longest)
+        # Until a replica has counted a prompt, any byte may be a token.
+        margin = PROMPT_MARGIN if self.service_times.mean_s else BYTES_PER_TOKEN * PROMPT_MARGIN
+        return int(prompt) + expected, int(margin * prompt) + min(
+            longest if limit is None else limit, longest
         )
 
     def idle_first_token_s(self, request: Request, cached_tokens: int = 0) -> float:

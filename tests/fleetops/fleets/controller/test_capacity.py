@@ -10,7 +10,7 @@ from fleetops.fleets.controller.autoscaler import Autoscaler
 from fleetops.fleets.controller.capacity import update_slots
 from fleetops.fleets.controller.routing import routing_table_of
 from fleetops.fleets.settings import FleetSettings
-from fleetops.sizing.shapes.figures import NO_CAPACITY, figures_of, text_of
+from fleetops.sizing.shapes.figures import NO_CAPACITY, UNTRIED_SLOTS, figures_of, text_of
 from fleetops.sizing.traffic.activity import activity_of
 from serving.protocol import redis_keys
 from serving.protocol.capacity import Capacity, Limit
@@ -103,7 +103,14 @@ def test_nothing_is_signed_against_slots_that_are_only_a_guess(sampled):
     fleet, activity = sampled("auto", [256, 256], assumed_hours=2)
     figures = figures_of(fleet, activity(), "full", None)["figures"]
     assert {each["unit"] for each in figures} == {"requests a minute", "%", "requests"}
-    assert NO_CAPACITY in text_of(activity(), None)
+    assert NO_CAPACITY in text_of(fleet, activity(), None)
+
+
+@pytest.mark.parametrize(("setting", "slots", "untried"), [(240, 240, True), (240, 8, False), (4, 4, False)])
+def test_a_shape_states_its_slots_and_whether_any_replica_has_run_that_many(sampled, setting, slots, untried):
+    fleet, activity = sampled(setting, [slots, slots])
+    text = text_of(fleet, activity(), None)
+    assert (f"taken to be {slots} requests at once" in text, UNTRIED_SLOTS in text) == (True, untried)
 
 
 def test_work_that_was_cut_short_is_demand(sampled):
