@@ -29,7 +29,7 @@ def is_overdue(attempt: Attempt, estimates: LatencyEstimator, newest_begun_at: f
         or was_passed(attempt, newest_begun_at)
     ):
         return False
-    return now - attempt.started_at > estimates.overdue_s(attempt.request)
+    return now - attempt.started_at > estimates.overdue_s(attempt.request, attempt.ticket.cached_tokens)
 
 
 def newly_waited_s(attempt: Attempt, queue: EngineQueue) -> float:

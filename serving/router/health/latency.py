@@ -99,7 +99,7 @@ class LatencyEstimator:
             self._idle_concurrency = concurrency
             self._idle_prefill_s, self._idle_first_tokens = DecayingRatio(0), DecayingTimes()
         if concurrency == self._idle_concurrency:
-            self._idle_prefill_s.add(seconds, request.prompt_tokens)
+            self._idle_prefill_s.add(seconds, read_tokens)
             self._idle_first_tokens.add(seconds)
 
     def add_answer(
@@ -137,11 +137,11 @@ class LatencyEstimator:
     def idle_first_token_s(self, request: Request, cached_tokens: int = 0) -> float:
         return (request.prompt_tokens - cached_tokens) * self._idle_prefill_s.value
 
-    def overdue_s(self, request: Request) -> float:
+    def overdue_s(self, request: Request, cached_tokens: int = 0) -> float:
         """The time without a first token after which a stream has probably been waiting in its engine."""
         if self._idle_concurrency == math.inf:
             return math.inf
-        usual_s = max(self.idle_first_token_s(request), self._idle_first_tokens.mean_s)
+        usual_s = max(self.idle_first_token_s(request, cached_tokens), self._idle_first_tokens.mean_s)
         if not self.starts_in_order:
             usual_s = max(usual_s, self._passed_times.mean_s)
         return OVERDUE_FACTOR * usual_s + OVERDUE_MARGIN_S

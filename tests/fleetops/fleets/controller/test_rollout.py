@@ -74,7 +74,7 @@ def test_a_change_that_cannot_start_is_rolled_back_and_the_old_spec_carries_the_
     )
     decide(admin, fleet, Proposal(2, "More, meanwhile"))
     rolls(fleet, 2, least=1)
-    assert (fleet.backend.model, fleet.slots, fleet.replicas.live().first()) == (model, 8, old)
+    assert (fleet.backend.model, fleet.stated_slots, fleet.replicas.live().first()) == (model, 8, old)
     assert "A rollout on chat is rolled back" in client.get("/").text
     assert "The weights are broken." in alerts(fleet)
     assert last_replica_change(fleet, timezone.now()) is None

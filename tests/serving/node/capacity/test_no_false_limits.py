@@ -25,6 +25,7 @@ def serve_without_limit(
     """Returns the queue time of each request, on a silent server whose times do not depend on its load."""
     chance, estimates = random.Random(seed), LatencyEstimator()
     request = SimpleNamespace(stream=stream, prompt_tokens=200)
+    ticket = SimpleNamespace(cached_tokens=0)
     queue, running, waits_s, newest_begun_at = deque(), [], [], 0
     next_at = 0 if rate else seconds
     for now in (tick * TICK_S for tick in range(1, round(seconds / TICK_S))):
@@ -46,7 +47,9 @@ def serve_without_limit(
         while queue and len(running) < estimator.open.slots:
             waits_s.append(now - queue.popleft())
             times = {"started_at": now, "begins_at": now + first_token_s(chance), "first_token_at": None}
-            running.append(SimpleNamespace(request=request, concurrency=len(running) + 1, **times))
+            running.append(
+                SimpleNamespace(request=request, ticket=ticket, concurrency=len(running) + 1, **times)
+            )
         pending = [each for each in running if each.first_token_at is None]
         overdue = [each for each in pending if engine_waits.is_overdue(each, estimates, newest_begun_at, now)]
         times = ([each.started_at for each in group] for group in (pending, overdue))
