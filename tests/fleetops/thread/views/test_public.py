@@ -57,7 +57,7 @@ def test_the_front_page_says_how_big_who_why_and_how_it_turned_out(client, admin
     in_force = words(client.get("/")).split("Entries, newest first")[0]
     for message in (
         "3 replicas chat",
-        "with 8 slots",
+        "with up to 8 slots",
         "Requests queued.",
         "by admin (a person)",
         "admin says that it turned out wrong",
