@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
+from itertools import product
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 
@@ -14,7 +15,10 @@ import numpy as np
 from benchmarks.fuzzing.target import Target
 from fleetops.errors import Refusal
 from fleetops.sizing.decided import DecidedTerms
-from fleetops.sizing.importers import Hints, read_traffic
+from fleetops.sizing.importers import Hints, names, read_traffic
+from fleetops.sizing.importers.csv_files import header_in
+from fleetops.sizing.importers.dates import parse_date, zone_in
+from fleetops.sizing.importers.numbers import parse_number
 from fleetops.sizing.performance.engine_model import EngineModel
 from fleetops.sizing.performance.profiles import document_of, read_profile
 from fleetops.sizing.performance.steady_state import latency_s
@@ -23,7 +27,7 @@ from fleetops.sizing.prometheus.client import PrometheusClient
 from fleetops.sizing.prometheus.scrapes import Grid, interval_of
 from fleetops.sizing.traffic.trace import Floats
 
-HINTS = [Hints(), Hints(time_zone="Europe/Berlin", duration_unit="s", day_first=True)]
+HINTS = [Hints(), Hints("Europe/Berlin", duration_units=((None, "s"),), time_unit="s", day_first=True)]
 
 
 @contextmanager
@@ -43,6 +47,22 @@ def check_traffic(data: bytes) -> None:
         assert (np.diff(trace.requests.arrived_s, prepend=0) >= 0).all()
         assert not trace.complete or abs(trace.total - len(trace.requests)) < 0.01
         " ".join(trace.notes).encode()
+
+
+def check_cells(data: bytes) -> None:
+    """What fleetops parses itself, without the database, which takes a thousand times as long."""
+    text = data.decode(errors="replace")
+    header_in(text)
+    for cell in text.split("|"):
+        for day_first in (None, True, False):
+            assert np.isfinite((parse_date(cell, day_first) or (0,))[0])
+        for mark, scale in product(".,", (None, 1e-3)):
+            try:
+                parse_number(cell, mark, scale, duration=not scale)
+            except ValueError as error:
+                assert str(error).startswith(("is not a number", "has no unit"))
+        for understand in (names.kind_of, names.moment_of, names.unit_s, names.window_s, zone_in):
+            understand(cell[: names.LONGEST])
 
 
 def check_profile(data: bytes) -> None:
@@ -99,8 +119,18 @@ TABLES = [
     b"1741957200,5\n1741957260,6\n",
     b"datetime|latency|tokens_in\n45730.5|2 s|10\n45730.51|30 ms|-1\n45739.7|1|5\n",
     b"timestamp,req/s,running\n03/04/2025 10:00,1.5,3\n03/04/2025 10:01,2,4\n13/04/2025 10:02,2,4\n",
+    b'::1 - - [02/Mar/2026:09:00:01 +0100] "POST /v1/completions HTTP/1.1" 200 9 "-" "a" 0.250\n' * 2,
+    b"Id,m1\nFull label,AWS/ELB RequestCount Sum 60\nLabel,n\n2026/03/02 10:00:00,8\n2026/03/02 10:01:00,7",
+]
+CELLS = [
+    b"Mar 14 2025 1:05:07,2 PM GMT+0100 (CET)|02/Mar/2026:09:00:01 -0500|20250314T1300Z|3/14/25 24:00 PST",
+    b"1.234,5 ms|-1'250.5e3|1.20K req/s|12 %|Time (UTC+2)|Time [Asia/Tokyo]|increase(requests_total[1h5m])",
 ]
 RECORDS = [
+    b'{"MetricDataResults": [{"Label": "Invocations", '
+    b'"Timestamps": [1741957200, 1741957260], "Values": [1, 2]}]}',
+    b'{"data": [{"start_time": 1741957200, "end_time": 1741957260, "results": [{"num_model_requests": 5}]}]}',
+    b'{"benchmarks": [{"requests": {"errored": [{"type_": "a", "start_time": 2e9, "request_latency": 1}]}}]}',
     b'{"ts": 1741957200.5, "usage": {"prompt_tokens": 5}}\n{"ts": 1741957203, "latency": 2}\n',
     b'{"data": [{"finished": "2025-03-14T13:00:00Z", "duration_ms": 5, "output_tokens": 9}]}',
     matrix({"__name__": "requests_total", "pod": "a"}, {"__name__": "vllm:num_requests_running"}),
@@ -123,6 +153,7 @@ TARGETS = {
     "table": Target(
         check_traffic, [*TABLES, gzip.compress(TABLES[0], mtime=0), TABLES[1].decode().encode("utf-16")]
     ),
+    "cells": Target(check_cells, CELLS),
     "records": Target(check_traffic, RECORDS),
     "profile": Target(check_profile, [PROFILE, benchmark(8), benchmark(1) + benchmark(16), *RESULT_TABLES]),
     "scrapes": Target(check_scrapes, [matrix({"le": "0.5", "model_name": "m", "pod": "a"}, {"le": "+Inf"})]),

@@ -10,7 +10,7 @@ from fleetops.sizing.importers.hints import KINDS, UNITS_S, Kind
 DECIMAL_MARKS = {"point": ".", ".": ".", "comma": ",", ",": ","}
 HINTS = (
     *("means", "series", "time_column", "time_unit", "time_zone", "time_marks"),
-    *("duration_unit", "day_first", "month_first", "decimal"),
+    *("duration_unit", "day_first", "month_first", "decimal", "tokens", "sheet"),
 )
 
 
@@ -20,6 +20,13 @@ def meaning(text: str) -> tuple[str | None, Kind]:
     if not (found := KINDS.get(kind.strip().lower().replace("_", "-"))):
         raise ArgumentTypeError(f"{kind!r} is not one of {', '.join(KINDS)}")
     return column.strip() or None, found
+
+
+def duration_unit(text: str) -> tuple[str | None, str]:
+    column, _, unit = text.rpartition("=")
+    if unit not in UNITS_S:
+        raise ArgumentTypeError(f"{unit!r} is not one of {', '.join(UNITS_S)}")
+    return column.strip() or None, unit
 
 
 def add_hints(parser: ArgumentParser) -> None:
@@ -35,8 +42,13 @@ def add_hints(parser: ArgumentParser) -> None:
     add("--time-column", metavar="COLUMN", help="the column that has the time")
     add("--time-unit", choices=list(UNITS_S), help="the unit of times that are plain numbers")
     add("--time-zone", metavar="ZONE", help="the zone of times that have none, such as Europe/Berlin")
-    add("--time-marks", choices=["start", "end"], help="whether a time starts or ends its interval")
-    add("--duration-unit", choices=list(UNITS_S)[:4], help="the unit of latencies and queue times")
+    add(
+        "--time-marks", choices=["start", "end"], help="whether a time starts or ends its interval or request"
+    )
+    units = "the unit of latencies and queue times that have none: ns, us, ms, s or m; repeatable"
+    add("--duration-unit", type=duration_unit, action="append", metavar="[COLUMN=]UNIT", help=units)
+    add("--tokens", choices=["total", "mean"], help="what tokens beside a count of requests are")
+    add("--sheet", metavar="NAME", help="the sheet of a workbook to read")
     order = group.add_mutually_exclusive_group()
     order.add_argument("--day-first", action="store_true", help="01/02/2024 is 1 February")
     order.add_argument("--month-first", action="store_true", help="01/02/2024 is 2 January")
@@ -51,7 +63,9 @@ def hints_in(options: Mapping[str, Any], *, time_zone: str = "UTC", queue_target
         series=tuple(options["series"] or ()),
         time_column=options["time_column"],
         time_unit=options["time_unit"],
-        duration_unit=options["duration_unit"],
+        duration_units=tuple(options["duration_unit"] or ()),
+        token_totals=options["tokens"] and options["tokens"] == "total",
+        sheet=options["sheet"],
         day_first=options["day_first"] or (False if options["month_first"] else None),
         decimal=DECIMAL_MARKS.get(options["decimal"]),
         time_ends=options["time_marks"] and options["time_marks"] == "end",

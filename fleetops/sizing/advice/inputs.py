@@ -116,7 +116,7 @@ def inputs_of(trace: Trace, options: AdviceOptions, facts: FleetFacts) -> Advice
 def last_cycles(trace: Trace, cycle_s: float, cycles: int) -> Trace:
     """Returns the trace's last whole cycles, so that no part counts twice, or all of a shorter trace."""
     if not trace.total:
-        raise Refusal(" ".join([*trace.notes, "The traffic has no requests, so there is nothing to size."]))
+        raise Refusal("The traffic has no requests, so there is nothing to size.")
     first, last = np.flatnonzero(~np.isnan(trace.counts))[[0, -1]].tolist()
     since_s, until_s = first * trace.step_s, (last + 1) * trace.step_s
     if whole := min(cycles, math.floor((until_s - since_s) / cycle_s + 1 - WHOLE_CYCLE)):

@@ -1,147 +1,77 @@
-"""Parses dates. Cells are grouped by digit pattern (0000-00-00 00:00), and each group is parsed at once."""
+"""Reads a written date with dateutil, and the time zone that it or its heading names."""
 
 import re
-import unicodedata
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta, timezone, tzinfo
 from functools import lru_cache
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
-import numpy as np
-from numpy.typing import NDArray
+from dateutil import parser
 
-from fleetops.sizing.importers.rows import Rows
-from fleetops.sizing.importers.zones import SHARED_ZONES, ZONES_H
-from fleetops.sizing.traffic.trace import Floats
+from fleetops.errors import Refusal
+from fleetops.sizing.importers import names
+from fleetops.sizing.importers.numbers import NUMBER
 
-ZEROS = str.maketrans("123456789", "0" * 9)
-MONTHS = ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"]
-OFFSET = r"(?: ?(?:utc|gmt)?(?P<sign>[-+])(?P<zone_h>00?):?(?P<zone_m>00)?)?"
-CLOCK = re.compile(
-    r"(?<!0)(?P<hour>00?)"
-    r"(?::(?P<minute>00)(?::(?P<second>00)(?:[.,](?P<fraction>0+))?)?(?!0)|(?= ?[ap]\.?m\b))"
-    rf"(?: ?(?P<half>[ap])\.?m\b\.?)?{OFFSET}"
-)
-COMPACT = re.compile(
-    r"(?P<year>0000)(?P<month>00)(?P<day>00)(?:[-t_ ]?(?P<hour>00)(?P<minute>00)(?P<second>00)?)?(?P<utc>z)?"
-)
-FILLER = re.compile("t|at|of|st|nd|rd|th|(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*")
-Ints = NDArray[np.int64]
+ZONES_H = {"z": 0, "utc": 0, "gmt": 0, "wet": 0, "west": 1, "bst": 1, "cet": 1, "cest": 2, "eet": 2}
+ZONES_H |= {"eest": 3, "msk": 3, "sgt": 8, "hkt": 8, "jst": 9, "kst": 9, "aest": 10, "aedt": 11, "nzst": 12}
+ZONES_H |= {"nzdt": 13, "brt": -3, "est": -5, "edt": -4, "cdt": -5, "mst": -7, "mdt": -6}
+ZONES_H |= {"pst": -8, "pdt": -7}
+DAY_AND_MONTH = re.compile(r"(?:^|[^\d/.:-])(\d\d?)([-/. ]) ?(\d\d?)[-/. ] ?(\d{4}|\d\d)(?:$|\D)")
+COMPACT = re.compile(r"^(20[1-4]\d)([01]\d)([0-3]\d)(?:[-T_ ]?(\d\d)(\d\d)(\d\d)?)?(?=Z?$)")
+CLOCK = re.compile(r"(?<![\d+])(\d\d?):([0-5]\d)(?::([0-6]\d(?:[.,]\d+)?))?")
+# What dateutil does not know, or misreads: it takes GMT+2 for two hours behind, as POSIX does.
+ASIDES = re.compile(r'["@]|\(.*\)|\[[A-Z_/]+\]|(?:GMT|UTC)(?=[-+])|(?<=/\d{4}):')
 
 
-@dataclass(frozen=True)
-class DatePattern:
-    digits: dict[str, tuple[int, int]]
-    month: int | None = None
-    # "a" or "p".
-    half: str | None = None
-    sign: str | None = None
-    zone_h: int | None = None
-    # Whether "day" and "month" could be the other way round.
-    ambiguous: bool = False
+def parse_date(cell: str, day_first: bool | None = None) -> tuple[float, float | None] | None:
+    """Returns the local time in seconds since 1970 or midnight, and any offset from UTC that is written."""
+    if found := COMPACT.match(cell):
+        cell = "{}-{}-{} {}:{}:{}".format(*found.groups("00")) + cell[found.end() :]
+    # dateutil is slow, so it reads each hour once.
+    rest_s = 0.0
+    if found := CLOCK.search(cell):
+        rest_s = 3600 * (found[1] == "24") + 60 * int(found[2]) + float((found[3] or "0").replace(",", "."))
+        cell = f"{cell[: found.start()]}{found[1].replace('24', '23')}:00{cell[found.end() :]}"
+    hour = parse_hour(cell, day_first) if len(cell) < 80 else None
+    return hour and (hour[0] + rest_s, hour[1])
 
 
-@lru_cache(4096)
-def pattern_of(text: str) -> DatePattern | None:
-    text = text.translate(ZEROS).lower()
-    found = COMPACT.fullmatch(text) or CLOCK.search(text)
-    groups = found.groupdict() if found else {}
-    digits = {name: found.span(name) for name, got in groups.items() if found and got and got[0] == "0"}
-    if "year" in digits:
-        return DatePattern(digits, zone_h=0 if groups["utc"] else None)
-    rest = text.replace(found[0], " " * len(found[0]), 1) if found else text
-    rest = re.sub(r"\(.*\)|\[[a-z_/]+\]", lambda aside: " " * len(aside[0]), rest)
-    month = zone_h = None
-    for word in re.findall(r"[^\W\d_]+", rest):
-        if word in ZONES_H:
-            zone_h = ZONES_H[word]
-        elif word[:3] in MONTHS:
-            month = MONTHS.index(word[:3]) + 1
-        elif not (FILLER.fullmatch(word) or word in SHARED_ZONES):
-            return None
-    spans = [run.span() for run in re.finditer("0+", rest)]
-    widths = [end - start for start, end in spans]
-    order = ["day", "year"] if month else ["day", "month", "year"]
-    if widths[:1] == [4]:
-        order.reverse()
-    if spans or month or not found:
-        if len(spans) != len(order) or sorted(widths)[-2] > 2 or widths[order.index("year")] not in (2, 4):
-            return None
-        digits |= dict(zip(order, spans, strict=True))
-    # Nobody puts the month first in a date with dots.
-    ambiguous = len(spans) == 3 and order[0] == "day" and rest[spans[0][1]] != "."
-    return DatePattern(digits, month, groups.get("half"), groups.get("sign"), zone_h, ambiguous)
-
-
-def is_date(cell: str) -> bool:
-    return len(cell) < 80 and pattern_of(cell.strip()) is not None
-
-
-def by_pattern(rows: Rows, name: str) -> Iterator[tuple[NDArray[np.intp], DatePattern, dict[str, Ints]]]:
-    """Yields each digit pattern, with the rows that have it and the numbers in its fields."""
-    cells = rows.column(name)
-    plain: Sequence[str] = list(map(str.strip, cells))
-    text = "\n".join(plain)
-    if not text.isascii() or text.count("\n") >= len(cells):
-        plain = [" ".join(unicodedata.normalize("NFKC", cell).split()) for cell in cells]
-        text = "\n".join(plain)
-    patterns = text.translate(ZEROS).split("\n")
-    numbered = {pattern: number for number, pattern in enumerate(dict.fromkeys(patterns))}
-    numbers = np.fromiter(map(numbered.__getitem__, patterns), np.intp, len(patterns))
-    letters = np.frombuffer(f"{text}\n".encode("ascii", "replace"), np.uint8)
-    begins = np.concatenate([[0], np.flatnonzero(letters == ord("\n")) + 1])
-    for spelling, number in numbered.items():
-        which = np.flatnonzero(numbers == number)
-        if len(spelling) >= 80 or not (pattern := pattern_of(spelling)):
-            raise rows.refusal(name, cells[which[0]], "is not a time. Write it like 2024-05-14 09:30:00.")
-        fields = {}
-        for field, (start, end) in pattern.digits.items():
-            places = np.arange(start, min(end, start + 9))
-            digits = letters[begins[which, None] + places].astype(np.int64) - ord("0")
-            fields[field] = (
-                digits @ 10 ** np.arange(8 if field == "fraction" else len(places) - 1, -1, -1)[: len(places)]
-            )
-        yield which, pattern, fields
-
-
-def proven_day_first(rows: Rows, name: str) -> bool | None:
-    for _, pattern, fields in by_pattern(rows, name):
-        if pattern.ambiguous and max(fields["day"].max(), fields["month"].max()) > 12:
-            return bool(fields["day"].max() > 12)
+@lru_cache(16384)
+def parse_hour(cell: str, day_first: bool | None) -> tuple[float, float | None] | None:
+    text = " ".join(ASIDES.sub(" ", cell.upper()).split())
+    is_clock = re.fullmatch(r"\d\d?(?::00| ?(?=[AP]\.?M))[A-Z. ]*(?:[-+][\d:]+)?", text)
+    if found := DAY_AND_MONTH.search(text):
+        # Nobody puts the month first in a date with dots.
+        first = found[2] == "." or (int(found[3]) <= 12 if day_first is None else day_first)
+        month, day = found.group(3, 1) if first else found.group(1, 3)
+        text = f"{text[: found.start(1)]}{('20' + found[4])[-4:]}-{month}-{day}{text[found.end(4) :]}"
+    with suppress(ValueError, ArithmeticError, KeyError):
+        if is_clock or (re.search(r"\d", text) and not NUMBER.fullmatch(text)):
+            date = parser.parse(text, default=datetime(1970, 1, 1), tzinfos=offset_s)  # noqa: DTZ001
+            if is_clock or 1970 < date.year < 2200 or "1970" in text:
+                shown = date.replace(tzinfo=UTC).timestamp()
+                return shown, shown - date.timestamp() if date.tzinfo else None
     return None
 
 
-def read_dates(
-    rows: Rows, name: str, is_day_first: Callable[[Rows, str, str], bool]
-) -> tuple[Floats, Floats]:
-    """Returns local time in seconds since 1970, and the offset from UTC where the cell gives one."""
-    shown, offsets = np.empty(len(rows)), np.full(len(rows), np.nan)
-    for which, pattern, fields in by_pattern(rows, name):
-        zero = np.zeros(len(which), np.int64)
-        year, month, day = fields.get("year", zero + 1970), fields.get("month"), fields.get("day", zero + 1)
-        month = zero + (pattern.month or 1) if month is None else month
-        day_first = True
-        if pattern.ambiguous and (differ := day != month).any():
-            day_first = is_day_first(rows, name, rows.column(name)[which[differ.argmax()]])
-        day, month = (day, month) if day_first else (month, day)
-        hour, minute, second = (fields.get(part, zero) for part in ("hour", "minute", "second"))
-        if pattern.half:
-            hour = hour % 12 + 12 * (pattern.half == "p")
-        start, end = pattern.digits.get("year", (0, 4))
-        year = year + 2000 * (end - start == 2)
-        months = (year - 1970) * 12 + month - 1
-        first, following = (m.astype("M8[M]").astype("M8[D]").astype(np.int64) for m in (months, months + 1))
-        wrong = (
-            (month < 1) | (month > 12) | (day < 1) | (day > following - first) | (minute > 59) | (second > 60)
-        )
-        if (wrong := wrong | (hour > 24) | (year > 2200) | (year < 1900)).any():
-            order = f" with the {'day' if day_first else 'month'} first" if pattern.ambiguous else ""
-            cell = rows.column(name)[which[wrong.argmax()]]
-            raise rows.refusal(name, cell, f"is not a real time{order}. Correct it, or remove the row.")
-        whole = (first + day - 1) * 86400 + hour * 3600 + minute * 60 + second
-        shown[which] = whole + fields.get("fraction", zero) / 1e9
-        if pattern.sign:
-            offset = fields["zone_h"] * 3600 + fields.get("zone_m", zero) * 60
-            offsets[which] = offset if pattern.sign == "+" else -offset
-        elif pattern.zone_h is not None:
-            offsets[which] = pattern.zone_h * 3600
-    return shown, offsets
+def offset_s(zone: str | None, offset: int | None) -> int | None:
+    # CST and IST each name several zones, so --time-zone decides.
+    return 3600 * ZONES_H[zone.lower()] if zone and offset is None and zone not in ("CST", "IST") else offset
+
+
+def zone_named(name: str) -> tzinfo:
+    try:
+        return ZoneInfo(name)
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        raise Refusal(f"{name!r} is not a time zone. Write it like Europe/Berlin, or UTC.") from None
+
+
+def zone_in(heading: str) -> tzinfo | None:
+    """Returns the zone in a heading like minute_utc, Time (UTC+2), Time (PST) or Time [Europe/Berlin]."""
+    if found := re.search(r"(?:utc|gmt) ?([-+])([01]?\d)(?::?([0-5]\d))?", heading, re.I):
+        return timezone(int(found[1] + "1") * timedelta(hours=int(found[2]), minutes=int(found[3] or 0)))
+    if found := re.search(r"[A-Z]\w+(?:/[\w-]+){1,2}", heading):
+        with suppress(Refusal):
+            return zone_named(found[0])
+    hours = next((ZONES_H[word] for word in names.words(heading) if word in ZONES_H), None)
+    return None if hours is None else timezone(timedelta(hours=hours))

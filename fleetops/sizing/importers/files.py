@@ -1,181 +1,147 @@
-"""Reads traffic files, and notes how each was interpreted."""
+"""Reads traffic files and adds them together."""
 
 import filecmp
-import re
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import replace
-from itertools import chain
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from fleetops import durations
+from fleetops.durations import describe
 from fleetops.errors import Refusal
-from fleetops.sizing.importers.delimited import delimited_rows
+from fleetops.sizing.importers import row_kinds
+from fleetops.sizing.importers.csv_files import csv_table, header_in, log_table
+from fleetops.sizing.importers.database import Database
 from fleetops.sizing.importers.hints import Hints
-from fleetops.sizing.importers.json_files import is_json, json_rows
-from fleetops.sizing.importers.layout import Layout, Means, layout_of
-from fleetops.sizing.importers.logged_requests import LoggedRequests
-from fleetops.sizing.importers.merging import merged
-from fleetops.sizing.importers.messages import log_note, not_understood, series_note
+from fleetops.sizing.importers.json_files import is_json, json_table
+from fleetops.sizing.importers.layout import layout_of
+from fleetops.sizing.importers.merging import Levels, merged
 from fleetops.sizing.importers.request_log import Log
-from fleetops.sizing.importers.rows import Rows, blocks_of, listed, short
-from fleetops.sizing.importers.series import Levels, Points
-from fleetops.sizing.importers.span import TimeSpan
-from fleetops.sizing.importers.timestamps import TimeParser, column_named, time_columns
-from fleetops.sizing.importers.values import Values
-from fleetops.sizing.traffic.trace import Floats, Trace
+from fleetops.sizing.importers.rows import parse_rows
+from fleetops.sizing.importers.selection import OTHER_POSTS, Selection
+from fleetops.sizing.importers.series import Series
+from fleetops.sizing.importers.summary import left_out, note_uses, summary
+from fleetops.sizing.importers.table import Table, listed
+from fleetops.sizing.importers.times import Times
+from fleetops.sizing.importers.unpack import texts_of
+from fleetops.sizing.traffic.trace import Trace
 
-MAX_FILES_NOTED = 4
-CONTROL = re.compile(r"[\0-\x08\x0e-\x19\x1c-\x1f]")
-Timed = Iterable[tuple[Rows, Floats]]
-# Those of guidellm's files and aiperf's, whose runs have times and durations as requests do.
-BENCHMARK_COLUMNS = {
-    "Successful Requests per second mean",
-    "Warmup (Sec)",
-    "metadata.guidellm_version",
-    "request_throughput.avg",
-}
+MAX_DAYS = 400
 
 
 def read_traffic(paths: Sequence[Path], hints: Hints = Hints()) -> Trace:  # noqa: B008
-    """Returns the traffic of all the files, added together."""
-    distinct: list[Path] = []
+    """Returns the traffic of all the files, added together. Its notes begin with what was read."""
+    by_size: dict[int, list[Path]] = {}
     for path in paths:
-        if not any(is_same(path, other) for other in distinct):
-            distinct.append(path)
-    if not distinct:
-        raise Refusal("Name at least one file of traffic.")
-    reader = TrafficReader(hints, alone=len(distinct) == 1)
-    notes = [reader.add(path) for path in distinct]
-    if len(notes) > MAX_FILES_NOTED:
-        more = len(notes) - MAX_FILES_NOTED + 1
-        notes[-more:] = [f"{more} more files were added to these."]
-    if len(distinct) < len(paths):
-        notes.append("A file that was given twice counts once.")
-    if (overlap_s := reader.overlap_s()) >= 1:
-        notes.append(
-            f"The files overlap by {durations.describe(overlap_s)}, where their traffic was added up."
-        )
-    trace = reader.trace()
-    if 0 < trace.known_s < trace.span_s and not trace.notes:
-        gaps = durations.describe(trace.span_s - trace.known_s)
-        notes.append(f"Gaps, in which the traffic is unknown, come to {gaps}.")
-    return replace(trace, start=trace.start if trace.dated else 0.0, notes=(*notes, *trace.notes))
+        if not path.is_file():
+            raise Refusal(f"{path} is a folder or a pipe." if path.exists() else f"There is no file {path}.")
+        alike = by_size.setdefault(path.stat().st_size, [])
+        alike += [] if any(filecmp.cmp(path, other, shallow=False) for other in alike) else [path]
+    distinct = [path for path in dict.fromkeys(paths) if path in by_size[path.stat().st_size]]
+    with TemporaryDirectory(prefix="fleetops-") as folder, (database := Database(Path(folder))).connection:
+        reader = TrafficReader(database, hints, alone=len(distinct) == 1)
+        reader.notes += ["A file that was given twice counts once."] if len(distinct) < len(paths) else []
+        for path in distinct:
+            with database.reading(path.name):
+                if not ((table := open_table(database, path, hints.sheet)) and reader.add(table)):
+                    others = left_out([table], ", and ") if table else ""
+                    reader.notes.append(f"{path.name} has no rows to read{others}.")
+        with database.reading("The traffic"):
+            return reader.trace()
 
 
-def is_same(path: Path, other: Path) -> bool:
-    with suppress(OSError):
-        return path.samefile(other) or filecmp.cmp(path, other, shallow=False)
-    return False
-
-
-def rows_of(path: Path) -> Iterator[Rows]:
-    blocks = blocks_of(path)
-    head = next(blocks)
-    if len(CONTROL.findall(head[:1000])) > len(head[:1000]) / 20:
-        raise Refusal(f"{path.name} is not text. Give CSV or JSON, plain or in gzip.")
-    return (json_rows if is_json(head) else delimited_rows)(path.name, chain([head], blocks))
+def open_table(database: Database, path: Path, sheet: str | None) -> Table | None:
+    texts = texts_of(path, database.folder / "file")
+    heads = {}
+    for name, text in texts.items():
+        with text.open(encoding="utf-8", newline="") as opened:
+            heads[name] = opened.read(2**21 // len(texts))
+    if "" in texts:
+        whole = database, path.name, texts[""], heads[""]
+        return json_table(*whole) if is_json(heads[""]) else log_table(*whole) or csv_table(*whole)
+    headers = {name: header for name, head in heads.items() if (header := header_in(head))}
+    likely = [name for name in headers if headers[name].names_a_time] or list(headers or texts)
+    if len(chosen := [name for name in texts if name.lower() == sheet.lower()] if sheet else likely) != 1:
+        raise Refusal(f"{path.name} has the sheets {listed(chosen or list(texts), 12)}. Give --sheet NAME.")
+    file = f"{path.name}, sheet {listed(chosen)}" if len(texts) > 1 else path.name
+    return csv_table(database, file, texts[chosen[0]], heads[chosen[0]])
 
 
 class TrafficReader:
-    def __init__(self, hints: Hints, *, alone: bool) -> None:
-        self.hints, self.alone = hints, alone
-        self.span = TimeSpan()
-        self.log = Log(hints.queue_target_s)
-        self.series: list[Levels] = []
+    def __init__(self, database: Database, hints: Hints, *, alone: bool) -> None:
+        self.database, self.hints, self.alone = database, hints, alone
+        self.log, self.series = Log(database, hints.queue_target_s), list[Levels]()
+        self.tables, self.notes, self.unused = list[Table](), list[str](), list(hints.means)
         # From when to when each file of series has traffic.
         self.ranges: list[tuple[float, float]] = []
-        self.unused: list[Means] = list(hints.means)
-        self.columns: list[str] = []
+        # The first file with dates, and the first without.
+        self.dated: dict[bool, str] = {}
+        self.first, self.last = np.inf, -np.inf
 
-    def add(self, path: Path) -> str:
-        """Reads one file, and returns a note on how it was interpreted."""
-        batches = rows_of(path)
-        if not (head := next(batches, None)):
-            if self.alone:
-                raise Refusal(f"{path.name} has no rows with times or numbers. Give CSV or JSON with some.")
-            return f"{path.name} has no rows."
-        if BENCHMARK_COLUMNS.intersection(head.names):
-            raise Refusal(
-                f"{path.name} is a benchmark's result, which measures a replica's speed and is not traffic. "
-                "Give it to --profile."
-            )
-        time_parser = TimeParser(head, time_columns(head, self.hints), self.hints, lambda: rows_of(path))
-        # A selector that names a column chooses rows; any other chooses columns.
-        by_row = {
-            selector: (column, selector.partition("=")[2].strip("\"'").casefold())
-            for selector in self.hints.series
-            if "=" in selector and (column := column_named(head, selector.partition("=")[0]))
-        }
-        hints = replace(self.hints, series=tuple(each for each in self.hints.series if each not in by_row))
-        timed = self.timed(chain([head], batches), time_parser, list(by_row.values()))
-        if not (first := next(timed, None)):
-            if by_row:
-                raise Refusal(f"{path.name} has no rows with {' and '.join(by_row)}. Check --series.")
-            raise Refusal(f"{path.name} has no rows with a time. Check --time-column.")
-        layout = layout_of(first[0], time_parser.columns, first[1], hints, alone=self.alone)
-        if hints.series and not layout.numeric:
-            raise Refusal(f"No series in {path.name} matches --series. It has {listed(head.names, 12)}.")
-        self.unused = [means for means in self.unused if means not in layout.given]
-        self.columns += [name for name in head.names if name not in self.columns]
-        values = Values(hints)
+    def add(self, table: Table) -> bool:
+        """Returns whether the table had any rows to read."""
+        hints = self.hints
+        if table.format.refusal and not hints.rows_are_requests:
+            raise Refusal(f"{table.file} {table.format.refusal}")
+        selection = Selection(table, hints)
+        table.take_sample(f"{selection.reason_sql()} ISNULL")
+        layout = layout_of(table, hints, selection.patterns, alone=self.alone)
+        note_uses(table, layout)
+        checked = row_kinds.columns_to_check(table, layout, rows_are_requests=hints.rows_are_requests)
+        texts = [each for each in table.columns if each.filled and not (each.used_as or each.is_numeric)]
+        labels = list(dict.fromkeys([*layout.labels, *checked, *([] if layout.is_log else texts[:50])]))
+        kept = parse_rows(table, layout, selection, labels, hints)
+        if kept < table.left_out.get(OTHER_POSTS, [0])[0]:
+            known = f"{kept:,} known inference requests{left_out([table], ', and ')}"
+            raise Refusal(f"{table.file} has {known}. Choose the requests with --series path=PATH.")
+        if not kept:
+            return False
+        self.check_span(table, layout.time)
+        for column in checked:
+            row_kinds.check_rows(table, layout, column, f"labels[{labels.index(column) + 1}]")
+        row_kinds.check_columns(table, layout, rows_chosen=bool(selection.chosen) or hints.rows_are_requests)
         if layout.is_log:
-            note = self.add_log(chain([first], timed), layout, time_parser, values)
-        elif layout.kinds:
-            note = self.add_series(chain([first], timed), layout, time_parser, values)
+            self.log.add(layout)
         else:
-            raise not_understood(chain([first], timed), layout, hints)
-        return " ".join([f"{path.name}: {note}", *time_parser.notes(), *values.notes])
+            self.series += (series := Series(table, layout, hints).levels())
+            if traffic := [(each.begins[0], each.ends[-1]) for each in series if not each.gauge]:
+                self.ranges.append((np.min(traffic), np.max(traffic)))
+        self.unused = [means for means in self.unused if means not in layout.given]
+        self.tables.append(table)
+        # There may be thousands of files.
+        for column in table.columns:
+            column.cells = column.filled = []
+        return True
 
-    def timed(
-        self, batches: Iterable[Rows], time_parser: TimeParser, wanted: list[tuple[str, str]]
-    ) -> Iterator[tuple[Rows, Floats]]:
-        for rows in batches:
-            for column, value in wanted:
-                rows = rows.only([cell.strip().casefold() == value for cell in rows.column(column)])
-            if rows and (rows := time_parser.timed(rows)):
-                times = time_parser.read(rows)
-                self.span.add(rows, time_parser.columns[0], times, time_parser.dated)
-                yield rows, times
-
-    def add_log(self, timed: Timed, layout: Layout, time_parser: TimeParser, values: Values) -> str:
-        before, logged = self.log.total, LoggedRequests(layout, time_parser, values, self.hints)
-        self.log.begin_file()
-        for rows, times in timed:
-            self.log.add(*logged.read(rows, times))
-        return log_note(self.log.total - before, logged.found)
-
-    def add_series(self, timed: Timed, layout: Layout, time_parser: TimeParser, values: Values) -> str:
-        points = Points(layout, time_parser)
-        for rows, times in timed:
-            points.add(rows, times, {name: values.read(rows, layout.kinds, name) for name in layout.kinds})
-        series = [each for each in points.levels(self.hints.time_ends) if len(each.levels)]
-        if not series:
-            raise Refusal(f"{points.file} has no values in {listed(list(layout.kinds))}. Export it again.")
-        self.series += series
-        if traffic := [each for each in series if not each.gauge]:
-            begins, ends = [each.begins[0] for each in traffic], [each.ends[-1] for each in traffic]
-            self.ranges.append((min(begins), max(ends)))
-        return " ".join([series_note(points.kinds, series, layout.numeric), *points.notes])
-
-    def overlap_s(self) -> float:
-        """Returns how long the files overlap in time. Two exports of one series would count twice there."""
-        overlap_s, reached = 0.0, -np.inf
-        for first, last in sorted([*self.ranges, *self.log.files]):
-            overlap_s += max(0, min(last, reached) - first)
-            reached = max(reached, last)
-        return overlap_s
+    def check_span(self, table: Table, time: Times) -> None:
+        """Refuses a stray time before it costs memory."""
+        self.dated.setdefault(time.dated, table.file)
+        if len(self.dated) > 1:
+            raise Refusal(f"{self.dated[True]} has dates and {self.dated[False]} has none. Read them apart.")
+        [(first, last, mean)] = self.database.rows("SELECT min(moment), max(moment), avg(moment) FROM kept")
+        usual = mean if self.first == np.inf else self.first
+        self.first, self.last = min(self.first, first), max(self.last, last)
+        if self.last - self.first > MAX_DAYS * 86400 or abs(first) > 7e9:
+            furthest = f"line = (SELECT arg_max(line, abs(moment - {usual:e})) FROM kept)"
+            problem = f"makes the traffic span over {MAX_DAYS} days. Remove it, or check --time-unit."
+            raise table.refusal(time.first, furthest, problem)
 
     def trace(self) -> Trace:
-        if not self.log.total and not self.series:
-            raise Refusal("None of the files has any rows. Give CSV or JSON with times in it.")
+        if not self.tables:
+            raise Refusal(" ".join([*self.notes[:3], "Give a file that has some, and check any --series."]))
         for column, kind in self.unused:
-            cause = f"there is no column {short(column)!r}" if column else "it is unclear which column"
-            raise Refusal(
-                f"--means {kind} fits nothing: {cause}. Write --means COLUMN={kind}, with one of "
-                f"{listed(self.columns, 12)}."
-            )
-        dated = True in self.span.dated
-        return merged(self.log.trace(dated) if self.log.total else None, self.series, dated)
+            cause = f"there is no column {listed([column])}" if column else "it is unclear which column"
+            names = listed(self.tables[0].names, 12)
+            raise Refusal(f"--means {kind} fits nothing: {cause}. Write COLUMN={kind}, with one of {names}.")
+        dated = True in self.dated
+        trace = merged(self.log.trace(dated) if self.log.total else None, self.series, dated)
+        # Two exports of one series would count twice where they overlap.
+        firsts, lasts = np.array(sorted([*self.ranges, *self.log.files])).reshape(-1, 2).T
+        overlap_s = np.maximum(np.minimum(lasts[1:], np.maximum.accumulate(lasts)[:-1]) - firsts[1:], 0).sum()
+        notes = [*summary(self.tables, trace), *self.notes, *trace.notes]
+        if overlap_s >= 1:
+            notes.append(f"The files overlap by {describe(overlap_s)}, where their traffic was added up.")
+        if 0 < trace.known_s < trace.span_s and not trace.notes:
+            notes.append(f"Gaps, where traffic is unknown, come to {describe(trace.span_s - trace.known_s)}.")
+        return replace(trace, start=trace.start * dated, notes=tuple(notes))

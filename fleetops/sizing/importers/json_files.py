@@ -1,174 +1,77 @@
-"""Reads JSON. Lines or an array of records are streamed, and a Prometheus response is read whole."""
+"""Opens JSON as a table, with a column for each key. Documents that wrap their records are unwrapped."""
 
 import json
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
-from functools import cache
-from itertools import chain
-from typing import Any
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from pathlib import Path
 
-import msgspec
-
-from fleetops.errors import Refusal
 from fleetops.sizing.importers import names
-from fleetops.sizing.importers.rows import BLOCK, Rows, check_size
+from fleetops.sizing.importers.database import Database, literal
+from fleetops.sizing.importers.formats import FORMATS, WRAPPERS, Format, format_with
+from fleetops.sizing.importers.table import MAX_COLUMNS, Column, Table
 
-LARGEST_VALUE = 32 * BLOCK
-# What may lie between records: an array's punctuation, comments, and a code fence.
-BETWEEN = re.compile(r"(?:[\s,\[\]]+|(?://|#|```)[^\n]*\n|```\Z)*+")
-Record = dict[str, Any]
+LARGEST_VALUE, DEPTH = 64 * 2**20, 4
+BEGINNING = re.compile(r'(?:(?://|```).*\n)*+\s*+(?:[\s\[]*+\{\s*["}]|\[\s*\])')
+BY_TIME = """SELECT json_merge_patch(json_group_object(series, value), json_object('time', time)) AS json
+    FROM (SELECT DISTINCT ON (time, series) * FROM ({}) WHERE value NOTNULL) GROUP BY time ORDER BY time"""
+
+
+def is_json_lines(head: str) -> bool:
+    """A program's log may have other lines between its records."""
+    lines = [line for line in head.split("\n", 60)[:60] if line.strip()]
+    return 2 * sum(line.startswith('{"') and line.endswith("}") for line in lines) >= len(lines) > 1
 
 
 def is_json(head: str) -> bool:
-    return bool(re.match(r'\{\s*(?:["}]|//)', head[skip(head, 0) :][:1000]))
+    return is_json_lines(head) or bool(BEGINNING.match(head))
 
 
-def skip(text: str, at: int) -> int:
-    return found.end() if (found := BETWEEN.match(text, at)) else at
+def json_table(database: Database, file: str, text: Path, head: str) -> Table | None:
+    strict = f"read_json_objects({literal(text)}, maximum_object_size = {LARGEST_VALUE}, format = 'auto')"
+    if is_array := re.match(r"\s*\[\s*[]{]", head):
+        # Pages of an API may follow each other, each as an array.
+        strict = f"(SELECT unnest(if(starts_with(json, '['), json->'$[*]', [json])) AS json FROM {strict})"
+    by_line = strict.replace("'auto'", "'newline_delimited', ignore_errors = true")
+    documents = by_line if is_json_lines(head) and not is_array else strict
+    format, paths = Format("JSON records"), paths_in(database, documents)
+    for at, wrapper in enumerate(WRAPPERS):
+        # A list beside a time belongs to one record among several, as a request's "events" do.
+        several = "end_time" in paths or database.rows(f"SELECT 1 FROM {documents} LIMIT 1 OFFSET 1")
+        are_records = several and any(map(names.moment_of, paths))
+        if wrapper.has_fields([name for name in paths if paths[name] or not are_records]):
+            query = BY_TIME.format(wrapper.records) if wrapper.name else wrapper.records
+            database.rows(f"CREATE OR REPLACE TABLE step_{at} AS WITH documents AS (FROM {strict}) {query}")
+            documents = strict = f"step_{at}"
+            format = next((each for each in (*FORMATS, wrapper) if each.name == wrapper.name != ""), format)
+            paths = paths_in(database, documents)
 
+    def source(wanted: Sequence[Column]) -> str:
+        cells = "".join(f", cells[{at}] AS {each.sql}" for at, each in enumerate(dict.fromkeys(wanted), 1))
+        pointers = ", ".join(literal(paths[each.name]) for each in dict.fromkeys(wanted))
+        return f"""(SELECT if(cells ISNULL, 'no valid JSON', NULL) AS stray {cells}
+            FROM (SELECT json_extract_string(json, [{pointers}]) AS cells FROM {documents}))"""
 
-def json_rows(file: str, blocks: Iterable[str]) -> Iterator[Rows]:
-    alone = True
-    for records, lines in records_in(file, blocks):
-        if not records:
-            continue
-        alone = alone and len(records) == 1
-        if "metric" in records[0] and "values" in records[0]:
-            yield matrix_rows(file, records, "")
-        elif first := document_rows(file, records[0], alone):
-            yield first
-            yield from filter(None, (document_rows(file, record, alone) for record in records[1:]))
-        else:
-            yield as_rows(file, records, lines)
-        alone = False
-
-
-def records_in(file: str, blocks: Iterable[str]) -> Iterator[tuple[list[Record], Sequence[int]]]:
-    one_a_line, decoder = msgspec.json.Decoder(Record), json.JSONDecoder(strict=False)
-    text, line, wanted = "", 1, 0
-    for block in chain(blocks, [None]):
-        text += block or ""
-        if block is not None and len(text) < wanted:
-            continue
-        cut = text.rfind("\n") + 1
-        with suppress(msgspec.DecodeError, RecursionError):
-            records = one_a_line.decode_lines(text[:cut])
-            if 1 < len(records) == text.count("\n") and block is not None:
-                yield records, range(line, line + len(records))
-                text, line, wanted = text[cut:], line + len(records), 0
-                continue
-        records, lines, done = [], [], 0
-        while (at := skip(text, done)) < len(text):
-            try:
-                record, end = decoder.raw_decode(text, at)
-                if not isinstance(record, dict):
-                    raise json.JSONDecodeError("Expecting an object", text, at)
-            except (ValueError, RecursionError) as error:
-                wrong = getattr(error, "pos", at)
-                # Where a block ends inside a record, nothing but its last line can be wrong.
-                if block is not None and "\n" not in text[wrong:]:
-                    break
-                where = f"{file}, line {line + text.count(chr(10), done, wrong)}"
-                cause = getattr(error, "msg", "too deep or too long").removesuffix(" at")
-                raise Refusal(
-                    f"{where} is not valid JSON ({cause}). Correct it, or remove the record."
-                ) from None
-            if end - at > LARGEST_VALUE:
-                break
-            records.append(record)
-            lines.append(line + text.count("\n", done, at))
-            line, done = line + text.count("\n", done, end), end
-        yield records, lines
-        text = text[done:]
-        if len(text) > LARGEST_VALUE:
-            raise Refusal(
-                f"{file}, line {line}: a JSON value is unfinished, or over the limit of 32 MiB. "
-                "Export a shorter range, or one record to a line."
-            )
-        # Doubling keeps a large document from being parsed again for every block.
-        wanted = min(2 * len(text), LARGEST_VALUE + 1)
-
-
-def as_rows(file: str, records: list[Record], lines: Sequence[int], place: str = "line") -> Rows:
-    paths = {".".join(path): path for path in paths_in(records)}
-    check_size(file, paths, len(records))
-
-    @cache
-    def column(name: str) -> list[str]:
-        first, *deeper = paths.get(name, (name,))
-        values = [record.get(first) for record in records]
-        for part in deeper:
-            values = [value.get(part) if isinstance(value, dict) else None for value in values]
-        return ["" if value is None else str(value) for value in values]
-
-    return Rows(file, sorted(paths) or [""], column, lines, place=place)
-
-
-def paths_in(records: list[Record], depth: int = 3) -> Iterator[tuple[str, ...]]:
-    by_name: defaultdict[str, list[Any]] = defaultdict(list)
-    for record in records:
-        for name, value in record.items():
-            by_name[name].append(value)
-    for name, values in by_name.items():
-        example = next((value for value in values if value is not None), None)
-        if isinstance(example, dict) and depth:
-            inner = [value for value in values if isinstance(value, dict)]
-            yield from ((name, *path) for path in paths_in(inner, depth - 1))
-        elif not isinstance(example, list | dict):
-            yield (name,)
-
-
-def document_rows(file: str, document: Record, alone: bool) -> Rows | None:
-    """Returns the rows that a document wraps, or None if the document is itself one record."""
-    if {"request_throughput", "completed"} <= document.keys():
-        raise Refusal(
-            f"{file} is a `vllm bench serve` result ({document['completed']} requests), which measures a "
-            "replica's speed and is not traffic. Give it to --profile."
-        )
-    if document.get("status") == "error" and "errorType" in document:
-        raise Refusal(
-            f"{file} holds an error from Prometheus: {str(document.get('error'))[:200]!r}. Query again."
-        )
-    data = document["data"] if isinstance(document.get("data"), dict) else document
-    if "resultType" in data:
-        return matrix_rows(file, data.get("result"), str(document.get("query") or ""))
-    # A logged request may have a list in it, such as its "events".
-    if not alone and any(names.time_rank(name) is not None for name in document):
+    if not (fields := sorted(name for name in paths if paths[name])):
         return None
-    for name in ("data", "records", "requests", "rows", "results", "items", "logs", "events"):
-        inner = document.get(name)
-        if isinstance(inner, list) and inner and all(isinstance(each, dict) for each in inner):
-            return as_rows(file, inner, range(1, len(inner) + 1), "record")
-    return None
+    format = format_with(fields) or format
+    return Table(database, file, format, fields, source, lambda row: f"record {row + 1}")
 
 
-class Labelled(msgspec.Struct):
-    values: list[tuple[float, str | float | None]]
-    metric: dict[str, str] = {}
+def paths_in(database: Database, documents: str) -> dict[str, str]:
+    """Returns a JSON pointer for each key, by its dotted name. "NAME[]" marks a list of objects."""
 
+    def walk(value: object, path: tuple[str, ...]) -> Iterator[tuple[str, str]]:
+        if isinstance(value, dict) and value and len(path) < DEPTH:
+            for name, inner in value.items():
+                yield from walk(inner, (*path, name))
+        elif path:
+            yield ".".join(path), "".join("/" + name.replace("~", "~0").replace("/", "~1") for name in path)
+            if isinstance(value, list) and all(isinstance(each, dict) for each in value):
+                yield ".".join(path) + "[]", ""
 
-def matrix_rows(file: str, result: object, query: str) -> Rows:
-    """Turns a Prometheus range result into rows, with a column for each series."""
-    try:
-        matrix = msgspec.convert(result, list[Labelled], strict=False)
-    except (msgspec.ValidationError, UnicodeError) as error:
-        raise Refusal(f"{file} is not a Prometheus range ({error}). Save an answer of query_range.") from None
-    series = {}
-    for each in matrix:
-        name = each.metric.pop("__name__", query)
-        labels = ", ".join(f"{label}={value}" for label, value in sorted(each.metric.items()))
-        series[f"{name}{{{labels}}}"] = each.values
-    times = sorted({at for values in series.values() for at, _ in values})
-    if not times:
-        raise Refusal(f"{file} is a Prometheus answer with no series in it. Check the query and its range.")
-    check_size(file, series, len(times))
-
-    def column(name: str) -> list[str]:
-        if name == "time":
-            return list(map(str, times))
-        known = dict(series.get(name, ()))
-        return [str(known.get(at, "")) for at in times]
-
-    return Rows(file, ["time", *sorted(series)], column, range(1, len(times) + 1), place="point")
+    paths: dict[str, str] = {}
+    result = database.connection.execute(f"SELECT DISTINCT json_structure(json) FROM {documents}")
+    while len(paths) <= 2 * MAX_COLUMNS and (row := result.fetchone()):
+        paths.update(islice(walk(json.loads(row[0] or "0"), ()), 2 * MAX_COLUMNS + 1))
+    return paths

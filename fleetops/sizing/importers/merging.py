@@ -1,14 +1,38 @@
 """Resamples a log and any series onto one grid of time steps."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fleetops.sizing.importers.layout import TOTALS
-from fleetops.sizing.importers.series import Levels
-from fleetops.sizing.importers.span import coarse_enough_s
+from fleetops.sizing.importers.hints import TOTALS
 from fleetops.sizing.traffic.trace import Floats, Gauge, Requests, Trace, with_measured_bursts
+
+MAX_STEPS = 1_500_000
+
+
+@dataclass(frozen=True)
+class Levels:
+    """A series whose value is constant over each of its intervals."""
+
+    # None is traffic, in requests a second.
+    gauge: Gauge | None
+    # 0 if it has only one point.
+    step_s: float
+    # In order, and not overlapping.
+    begins: Floats
+    ends: Floats
+    levels: Floats
+    # The requests over which each value is a mean, if they are known.
+    weights: Floats | None = None
+    # A log's requests. None may be lost or made up where it covers only a part of a step.
+    counted: bool = False
+
+
+def coarse_enough_s(span_s: float, step_s: float = 1) -> float:
+    return next(
+        (step for step in (step_s, 10) if step >= step_s and span_s / step <= MAX_STEPS), max(step_s, 60)
+    )
 
 
 def merged(log: Trace | None, series: list[Levels], dated: bool) -> Trace:
@@ -75,9 +99,12 @@ def together(parts: list[Levels], edges: Floats, *, add: bool) -> Floats:
         # Only its own steps: a file may have a short series for each of thousands of pods.
         first, last = np.searchsorted(edges, [part.begins[0], part.ends[-1]], "right")
         own = slice(max(0, first - 2), last + 1)
-        levels = on_grid(part, edges[own.start : own.stop + 1])
-        total[own] += np.nan_to_num(levels)
-        known[own] += ~np.isnan(levels)
+        levels = on_grid(part, near := edges[own.start : own.stop + 1])
+        weights = (
+            1 if part.weights is None else np.nan_to_num(on_grid(replace(part, levels=part.weights), near))
+        )
+        total[own] += np.nan_to_num(levels) * weights
+        known[own] += ~np.isnan(levels) * weights
     return total / np.where(known, 1 if add else known, np.nan)
 
 

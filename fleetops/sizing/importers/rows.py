@@ -1,122 +1,127 @@
-"""Reads a file's text in blocks, and defines the form that every format becomes: named columns of text."""
+"""Parses a table's rows in one pass, into the view `kept`, and counts those that are left out."""
 
-import codecs
-import gzip
-import json
-import zlib
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import cache
-from io import TextIOWrapper
-from itertools import compress
-from pathlib import Path
-from typing import Self
+import math
+from collections.abc import Sequence
+from hashlib import sha256
+
+import duckdb
+from duckdb.func import SPECIAL
 
 from fleetops.errors import Refusal
-from fleetops.sizing.importers.names import LONGEST
-from fleetops.terminal import with_progress
+from fleetops.sizing.importers.csv_files import END
+from fleetops.sizing.importers.database import TOO_WIDE, matches
+from fleetops.sizing.importers.hints import KINDS, Hints, Kind
+from fleetops.sizing.importers.layout import Layout
+from fleetops.sizing.importers.names import TOTAL
+from fleetops.sizing.importers.selection import Selection, text_sql
+from fleetops.sizing.importers.table import BadCell, Column, Table
+from fleetops.sizing.importers.times import Times
+from fleetops.sizing.importers.values import Values, values_of
 
-MAX_COLUMNS = 5000
 MAX_CELLS = 20_000_000
-MAX_BYTES = 2 * 2**30
-BLOCK = 2**20
-NOT_TEXT = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1", b"\x28\xb5\x2f\xfd", b"BZh9", b"\xfd7zXZ", b"%PDF")
 
 
-@dataclass(frozen=True)
-class Rows:
-    file: str
-    names: Sequence[str]
-    # Called only for the columns that are needed.
-    column: Callable[[str], Sequence[str]]
-    lines: Sequence[int]
-    # None for JSON.
-    separator: str | None = None
-    # What `lines` counts.
-    place: str = "line"
-
-    def __len__(self) -> int:
-        return len(self.lines)
-
-    def where(self, row: int) -> str:
-        return f"{self.file}, {self.place} {self.lines[row]}"
-
-    def refusal(self, name: str, cell: str, problem: str) -> Refusal:
-        where = self.where(self.column(name).index(cell))
-        return Refusal(f"{where}: {short(cell.strip())!r} in {short(name)!r} {problem}")
-
-    def only(self, kept: Sequence[bool]) -> Self:
-        column = cache(lambda name: list(compress(self.column(name), kept)))
-        return replace(self, column=column, lines=list(compress(self.lines, kept)))
+def sql_name(kind: Kind) -> str:
+    return kind.replace("-", "_")
 
 
-def check_size(file: str, names: Collection[str], rows: int) -> None:
-    """Refuses too many columns or cells. A missing cell takes no room in the file, but does in memory."""
-    if len(names) > MAX_COLUMNS:
+def parse_rows(table: Table, layout: Layout, selection: Selection, labels: list[Column], hints: Hints) -> int:
+    """`kept` has `line`, `moment`, `labels`, and a log's kinds as columns or a series' list of `numbers`."""
+    clocks = [layout.time, *layout.moments.values()]
+    for times in clocks:
+        times.settle(table)
+    parsers: list[Times | Values] = [*clocks, *values_of(table, layout.kinds, hints)]
+    # Series may have thousands of columns, and an expression for each would take minutes to plan.
+    direct = [each.direct_sql() for each in (parsers if layout.is_log else clocks)]
+
+    def parsed(at: int, skipped: str) -> str:
+        parts = [part.sql for part in parsers[at].parts]
+        return f"""CASE WHEN {skipped} THEN NULL WHEN direct_{at} BETWEEN 0 AND {parsers[at].most:e}
+            THEN direct_{at} WHEN {parts[0]} != '' THEN parse({at}, [{", ".join(parts)}]) END"""
+
+    own = {"labels": f"[{', '.join(f'lower({text_sql(each)})' for each in labels)}]" if labels else "0"}
+    for at, name in enumerate(map(sql_name, [*layout.moments, *layout.kinds.values()][: len(direct) - 1]), 1):
+        sql = parsed(at, f"moment ISNULL OR {selection.failed}")
+        # A format may give tokens in parts.
+        own[name] = f"list_sum([{own[name]}, {sql}])" if name in own else sql
+    if not layout.is_log:
+        number = f"if(moment NOTNULL AND cell != '', parse(n + {len(clocks) - 1}, [cell]), NULL)"
+        own["numbers"] = f"[{number} FOR cell, n IN [{', '.join(each.sql for each in layout.kinds)}]]"
+    no_time = f"concat('no time', chr(31), trim({layout.time.first.sql})[:70])"
+    query = f"""SELECT if(moment ISNULL, coalesce(ruled_out, {no_time}), NULL) AS reason, moment,
+        {", ".join(f"{sql} AS {name}" for name, sql in own.items())}
+        FROM (SELECT *, {parsed(0, "ruled_out NOTNULL")} AS moment FROM (SELECT *,
+        {selection.reason_sql()} AS ruled_out,
+        {", ".join(f"{sql} AS direct_{n}" for n, sql in enumerate(direct))}
+        FROM {table.source([*(each for each in table.columns if each.used_as), *labels])}))"""
+    most = MAX_CELLS // max(4, len(layout.kinds))
+    count = create_parsed(table, query if layout.is_log else f"{query} LIMIT {most + 2}", parsers)
+    if count > most + 1 and not layout.is_log:
         raise Refusal(
-            f"{file} has over the limit of {MAX_COLUMNS:,} columns, keys or series. "
-            "Export fewer, or their sum."
+            f"{table.file} is over the limit of {most:,} rows for so many series. Use a longer step."
         )
-    if len(longest := max(names, key=len, default="")) > LONGEST:
-        raise Refusal(f"{file} has a name over the limit of {LONGEST:,} characters: {short(longest)!r}.")
-    if len(names) * rows > MAX_CELLS:
-        raise Refusal(
-            f"{file} has {len(names):,} columns, keys or series, and {rows:,} rows that mostly lack them. "
-            f"That is over the limit of {MAX_CELLS:,} cells. Export fewer, or their sum."
-        )
+    absent = "".join(f", NULL::DOUBLE AS {name}" for name in map(sql_name, KINDS.values()) if name not in own)
+    kept = f"SELECT rowid AS line, * {absent} FROM parsed WHERE reason ISNULL"
+    table.database.rows(f"CREATE OR REPLACE VIEW kept AS {kept}")
+    if layout.time.repeated:
+        separate_repeated_hours(table, layout)
+    for label in [] if layout.is_log else [f"labels[{at + 1}]" for at in range(len(labels))]:
+        table.database.rows(f"""UPDATE parsed SET reason = 'a total' || chr(31) || {label} WHERE reason ISNULL
+            AND {matches(label, TOTAL)} AND EXISTS (FROM kept WHERE NOT {matches(label, f"|{TOTAL}")})""")
+    return count - count_left_out(table, count)
 
 
-def short(text: str) -> str:
-    """Shortens a name, and keeps its end, where the labels that distinguish series are."""
-    text = text if len(text) <= 70 else f"{text[:40]}...{text[-27:]}"
-    return "".join(letter if letter.isprintable() else " " for letter in text)
+def create_parsed(table: Table, query: str, parsers: Sequence[Times | Values]) -> int:
+    """Runs the query with `parse` defined, and turns the first cell that it cannot read into a Refusal."""
+    bad: list[BadCell] = []
 
+    def parse(at: int, cells: list[str]) -> float | None:
+        try:
+            value = parsers[at].parse([cell or "" for cell in cells])
+        except BadCell as error:
+            bad.append(error)
+            raise
+        return None if math.isnan(value) else value
 
-def listed(names: Sequence[str], most: int = 6) -> str:
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(repr(short(name)) for name in names[:most]) + more
-
-
-def as_cp1252(error: UnicodeError) -> tuple[str, int]:
-    """Excel on Windows saves CSV in this encoding, with nothing to mark it."""
-    assert isinstance(error, UnicodeDecodeError)
-    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
-
-
-codecs.register_error("as-cp1252", as_cp1252)
-
-
-def blocks_of(path: Path) -> Iterator[str]:
+    table.database.connection.create_function("parse", parse, null_handling=SPECIAL, side_effects=True)
     try:
-        if path.exists() and not path.is_file():
-            raise Refusal(f"{path.name or path} is a folder or a pipe. Name the files themselves.")
-        with path.open("rb") as raw:
-            packed = raw.peek(2).startswith(b"\x1f\x8b")
-            size = unpacked_size(path) if packed else path.stat().st_size
-            if size > MAX_BYTES:
-                raise Refusal(
-                    f"{path.name} is over the limit of 2 GiB. Split it, or count its requests per minute."
-                )
-            stream = gzip.GzipFile(fileobj=raw) if packed else raw
-            head = stream.read(512)
-            stream.seek(0)
-            if head.startswith(NOT_TEXT) or head[257:262] == b"ustar":
-                raise Refusal(f"{path.name} is a workbook, an archive or the like. Save it as CSV or JSON.")
-            with TextIOWrapper(stream, json.detect_encoding(head), "as-cp1252") as text:
-                for _ in with_progress(
-                    f"Reading {path.name}", range(size // BLOCK + 1), size // BLOCK + 1, "MiB"
-                ):
-                    yield text.read(BLOCK)
-    except (gzip.BadGzipFile, EOFError, zlib.error):
-        raise Refusal(f"{path.name} is a damaged or unfinished gzip file. Copy it again.") from None
-    except OSError as error:
-        raise Refusal(f"Cannot read {path}: {error.strerror}.") from None
+        count: int = table.database.value(f"CREATE OR REPLACE TABLE parsed AS {query}")
+    except duckdb.Error:
+        for column, cell, problem in (error.args for error in bad[:1]):
+            raise table.refusal(
+                column, f"sha256(cell) = '{sha256(cell.encode()).hexdigest()}'", problem
+            ) from None
+        raise
+    table.database.connection.remove_function("parse")
+    return count
 
 
-def unpacked_size(path: Path) -> int:
-    """Unpacks up to the limit to find the size, since gzip's own size field wraps at 4 GiB."""
-    size = 0
-    with gzip.open(path) as file:
-        while size <= MAX_BYTES and (block := file.read(BLOCK)):
-            size += len(block)
-    return size
+def separate_repeated_hours(table: Table, layout: Layout) -> None:
+    """Where clocks went back, only the order of the rows tells the two hours apart: the time turns back."""
+    shift_s, quarters = max(layout.time.repeated.values()), list(layout.time.repeated)
+    moments = ["moment", *map(sql_name, layout.moments)]
+    repeats = {each: f"(floor({each} / 900) * 900 IN {quarters})" for each in moments}
+    direction = table.database.value("SELECT if(corr(line, moment) < 0, -1, 1) FROM kept")
+    window = (
+        f"OVER (PARTITION BY labels, (moment - {min(quarters)})::INT // 86400 ORDER BY line * {direction})"
+    )
+    # A log's rows may be a little out of order.
+    back = f"coalesce(moment - lag(moment) {window} <= {-shift_s / 2 if layout.is_log else 0}, false)::INT"
+    shifts = ", ".join(f"{name} = {name} + {shift_s} * {test}::INT" for name, test in repeats.items())
+    table.database.rows(f"""UPDATE parsed SET {shifts} WHERE rowid IN (SELECT line FROM
+        (SELECT *, {back} AS back FROM kept WHERE {repeats["moment"]}) QUALIFY sum(back) {window} % 2)""")
+
+
+def count_left_out(table: Table, count: int) -> int:
+    found = table.database.rows("""SELECT split_part(reason, chr(31), 1) AS why, count(*), min(rowid),
+        approx_top_k(nullif(split_part(reason, chr(31), 2), ''), 3) FROM parsed WHERE reason NOTNULL
+        GROUP BY why ORDER BY why""")
+    firsts = {reason: first for reason, _, first, _ in found}
+    if table.separator and END not in firsts:
+        raise Refusal(
+            f"{table.file}, {table.place(max(0, count - 1))}: a quotation mark is never closed. Remove it."
+        )
+    if TOO_WIDE in firsts:
+        raise Refusal(f"{table.file}, {table.place(firsts[TOO_WIDE])} {TOO_WIDE}")
+    table.left_out = {reason: (rows, examples or []) for reason, rows, _, examples in found if reason != END}
+    return sum(rows for _, rows, _, _ in found)

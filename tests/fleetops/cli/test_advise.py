@@ -41,7 +41,7 @@ def test_a_file_needs_no_site_and_its_report_nothing_else(site, traffic, browser
         "report.html",
     )
     first, *_, sentence, _, reach, _, line = site.run("advise", str(traffic), *flags).splitlines()
-    assert "a stand-in" in first
+    assert first.startswith("Read <b>traffic.csv as a table: 36,650 requests over 2 h")
     assert "no prediction to sign" in reach
     assert "--expect" not in line
     assert sentence.startswith("Autoscale between")

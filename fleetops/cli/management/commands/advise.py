@@ -47,6 +47,8 @@ SIMULATE = {"all": True, "windows": False}
 class Command(base.SiteCommand):
     help = "Recommend how many replicas some traffic needs, by simulating fixed, hybrid and autoscaled sizes."
     example = "advise requests.csv --cold-start 70s --queue-target 1s --report advice.html"
+    # They are written as soon as the files are read, and not repeated among the advice's sources.
+    notes_on_files: tuple[str, ...] = ()
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         add = parser.add_argument
@@ -103,7 +105,11 @@ class Command(base.SiteCommand):
         facts = FleetFacts(
             options["fleet"] or "", options["cycle"] or DAY_S, hints.time_zone, options["present"]
         )
-        inputs_with = partial(inputs_of, read_traffic(paths, hints), facts=facts)
+        trace = read_traffic(paths, hints)
+        if not options["json"]:
+            self.notes_on_files = trace.notes
+            self.stdout.write("\n- ".join(trace.notes) + "\n\n")
+        inputs_with = partial(inputs_of, trace, facts=facts)
         comparer = Comparer(inputs_with, advice_options)
         if len(kinds) > 1:
             self._compare(comparer, kinds, options)
@@ -195,7 +201,7 @@ class Command(base.SiteCommand):
 
     def _write_lists(self, lists: list[tuple[str, list[str]]]) -> None:
         for heading, items in lists:
-            if items:
+            if items := [each for each in items if each not in self.notes_on_files]:
                 self.stdout.write("\n".join([f"\n{heading}:", *(f"- {each}" for each in items)]))
 
     def _write_tables(self, *each_table: tables.Table) -> None:

@@ -34,7 +34,7 @@ class Command(base.SiteCommand):
             metavar="FILE",
             type=Path,
             nargs="+",
-            help="a request log, counts or rates, or an export of Grafana or Prometheus; several add up",
+            help="a request log, counts or rates, or the export of a proxy or a dashboard; several add up",
         )
         parser.add_argument(
             "--start",
@@ -61,10 +61,13 @@ class Command(base.SiteCommand):
         hints = traffic_files.hints_in(
             options, time_zone=fleet.time_zone, queue_target_s=fleet.decision_in_force().queue_target_s
         )
+        trace = read_traffic(options["files"], hints)
+        if not options["json"]:
+            self.stdout.write("\n- ".join(trace.notes))
         imported = import_traffic(
             actor,
             fleet,
-            read_traffic(options["files"], hints),
+            trace,
             imports.in_zone_of(fleet, options["start"]),
             files=[each.name for each in options["files"]],
             force=options["force"],
@@ -76,7 +79,7 @@ class Command(base.SiteCommand):
         if options["json"]:
             self.write_json(report)
             return
-        for line in (*report["notes"], *_sentences(report)):
+        for line in (*report["notes"][len(trace.notes) :], *_sentences(report)):
             self.stdout.write(line)
         if dry_run:
             self.stdout.write("\n".join(imports.describe_forecast(fleet, report["would_publish"])))

@@ -17,7 +17,6 @@ def read(tmp_path):
 
 
 @pytest.fixture
-def small_blocks(monkeypatch):
-    """So that a small file streams as a large one does."""
-    monkeypatch.setattr("fleetops.sizing.importers.rows.BLOCK", 2048)
-    monkeypatch.setattr("fleetops.sizing.importers.request_log.BATCH", 300)
+def small_sample(monkeypatch):
+    """So that most of a small file lies beyond the rows that decide its layout, as a large one's do."""
+    monkeypatch.setattr("fleetops.sizing.importers.table.SAMPLE_ROWS", 20)

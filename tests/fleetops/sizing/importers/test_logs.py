@@ -46,7 +46,7 @@ def test_a_log_gives_each_request_and_counts_by_the_second(read):
     assert_array_equal(trace.requests.arrived_s, [0.5, 2.25, 2.75])
     assert_array_equal(trace.requests.output_tokens, [1, 3, NAN])
     assert_array_equal(trace.gauges[Gauge.PROMPT_TOKENS], [10, NAN, 40])
-    assert "a log of 3 requests" in trace.notes[0]
+    assert "1.csv as the Azure LLM inference trace: 3 requests over 3 s" in trace.notes[0]
 
 
 @pytest.mark.parametrize(
@@ -66,14 +66,14 @@ def test_a_log_gives_each_request_and_counts_by_the_second(read):
         lambda rows: as_csv(rows) + "17419",
     ],
 )
-def test_every_format_gives_the_same_log(read, small_blocks, saved):
+def test_every_format_gives_the_same_log(read, small_sample, saved):
     rows = records(300)
     assert_same(read(saved(rows)), read(as_csv(rows)))
 
 
 @pytest.mark.parametrize("seed", range(5))
 @pytest.mark.parametrize("max_kept", [10_000, 500])
-def test_neither_order_nor_splitting_changes_a_log(read, small_blocks, monkeypatch, seed, max_kept):
+def test_neither_order_nor_splitting_changes_a_log(read, small_sample, monkeypatch, seed, max_kept):
     monkeypatch.setattr(request_log, "MAX_KEPT", max_kept)
     monkeypatch.setattr(request_log, "SAMPLE", 200)
     rows = records(1500, seed)
@@ -85,7 +85,7 @@ def test_neither_order_nor_splitting_changes_a_log(read, small_blocks, monkeypat
     assert whole.requests.arrived_s.mean() == pytest.approx(300, abs=45)
 
 
-def test_nested_keys_and_those_that_turn_up_late_are_read(read, small_blocks):
+def test_nested_keys_and_those_that_turn_up_late_are_read(read, small_sample):
     rows = records(200)
     rows[-1]["usage"] = {"completion_tokens": 7}
     assert np.nansum(read(as_lines(rows)).requests.output_tokens) == 7
@@ -94,19 +94,18 @@ def test_nested_keys_and_those_that_turn_up_late_are_read(read, small_blocks):
 @pytest.mark.parametrize(
     ("header", "hints", "last_s"),
     [
-        ("timestamp,input_length,output_length", {}, 2.5),
-        ("timestamp,prompt_tokens,output_tokens", {}, 2500),
+        ("arrival (s),prompt_tokens,output_tokens", {}, 2500),
         ("arrival_ms,prompt_tokens,output_tokens", {}, 2.5),
         ("timestamp,prompt_tokens,output_tokens", {"time_unit": "ms"}, 2.5),
     ],
 )
-def test_times_without_dates_are_in_the_unit_that_is_named_or_usual(read, header, hints, last_s):
+def test_times_without_dates_are_in_the_unit_that_is_named(read, header, hints, last_s):
     trace = read(f"{header}\n0,1,1\n701,1,1\n2500,1,1\n", **hints)
     assert (trace.dated, trace.start, trace.requests.arrived_s[-1]) == (False, 0, last_s)
 
 
 def test_queue_times_give_the_late_share_and_the_service_time(read):
-    trace = read("ts,queue_ms,latency_s\n0.1,500,2\n0.2,3000,4\n1.5,0,1\n", queue_target_s=2)
+    trace = read("ts_s,queue_ms,latency_s\n0.1,500,2\n0.2,3000,4\n1.5,0,1\n", queue_target_s=2)
     assert_array_equal(trace.gauges[Gauge.LATE_SHARE], [0.5, 0])
     assert_array_equal(trace.requests.service_s, [1.5, 1, 1])
 
@@ -117,13 +116,6 @@ def test_an_end_time_gives_the_latency_or_the_arrival(read):
     assert read("finished_at,latency_s,id\n1700000010.5,10,a\n1700000003,2,b\n").start == 1700000000
 
 
-def test_a_latency_that_could_be_in_either_unit_needs_a_flag(read):
-    text = "ts,prompt_tokens,latency\n0,1,120\n1.5,1,130\n"
-    with pytest.raises(Refusal, match=r"line \d: '1.0' in 'latency' has no unit.*--duration-unit"):
-        read(text)
-    assert_allclose(read(text, duration_unit="ms").requests.service_s, [0.12, 0.13])
-
-
 def test_a_log_to_the_minute_is_not_taken_for_bursts(read):
     trace = read(log_at([0, 0, 0, 60, 180, 180]))
     assert (trace.step_s, trace.complete) == (60, False)
@@ -131,14 +123,14 @@ def test_a_log_to_the_minute_is_not_taken_for_bursts(read):
 
 
 def test_a_log_with_a_count_in_each_row_is_not_taken_for_a_series(read):
-    text = "time,requests\n1.2,1\n1.9,1\n9.9,1\n10.1,1\n13,1\n"
+    text = "time_s,requests\n1.2,1\n1.9,1\n9.9,1\n10.1,1\n13,1\n"
     with pytest.raises(Refusal, match=r"uneven times.*--means requests"):
         read(text)
     assert read(text, means=((None, TrafficKind.REQUESTS),)).total == 5
 
 
 def test_rows_can_be_chosen_by_a_label(read):
-    assert read("ts,model,prompt_tokens\n0,A,1\n1,b,1\n3,a,1\n", series=("model=a",)).total == 2
+    assert read("ts_s,model,prompt_tokens\n0,A,1\n1,b,1\n3,a,1\n", series=("model=a",)).total == 2
 
 
 def test_a_quiet_night_is_zero(read):
@@ -163,13 +155,13 @@ AT = 1_750_000_000.5
 TIMED = [
     {"queue_s": 40, "ttft_s": 41, "latency_s": 45},
     {"queue_time_ms": 40_000, "ttft_ms": 41_000, "e2e_ms": 45_000},
-    {"wait": 40, "ttft": 41, "finish_time": AT + 45},
-    {"wait": 40_000, "time_to_first_token": 41_000, "latency": 45_000, "finish_time": AT + 45},
+    {"wait": "40 s", "ttft": "41s", "finish_time": AT + 45},
+    {"wait_ms": 40_000, "time_to_first_token_ms": 41_000, "latency": 45_000, "finish_time": AT + 45},
     {"Time in queue (s)": 40, "TTFT (s)": 41, "TPOT (ms)": 40},
-    {"queue_s": 40, "first_token_time": 41, "mean_itl": 40, "duration_s": 45},
-    {"queue_s": 40, "ttft_s": 41, "generation_time": 4},
+    {"queue_s": 40, "first_token_time_s": 41, "mean_itl_ms": 40, "duration_s": 45},
+    {"queue_s": 40, "ttft_s": 41, "generation_time_s": 4},
     {"queue_s": 40, "prefill_time_s": 1, "decode_time_s": 4},
-    {"service_s": 5, "latency_s": 45, "first_token_latency": 41},
+    {"service_s": 5, "latency_s": 45, "first_token_latency_s": 41},
     # Its first token is counted from when the wait ended.
     {"queue_s": 40, "ttft_s": 1, "service_s": 5},
     {"first_scheduled_time": AT + 40, "first_token_time": AT + 41, "last_token_time": AT + 45},
@@ -195,21 +187,10 @@ def test_a_queued_moment_before_the_start_is_the_arrival(read):
 
 
 def test_with_no_queue_time_the_service_time_includes_the_wait(read):
-    requests = read("ts,id,queue_s,ttft_s,latency_s\n0.5,a,1,2,5\n1.7,b,,0,6\n").requests
+    requests = read("ts_s,id,queue_s,ttft_s,latency_s\n0.5,a,1,2,5\n1.7,b,,0,6\n").requests
     assert_array_equal(
         [requests.queue_s, requests.first_token_s, requests.service_s], [[1, NAN], [2, NAN], [4, 6]]
     )
-
-
-@pytest.mark.parametrize(
-    ("values", "first_token_s"), [((0.9, 5.5, 9.1), (0.4, 0.5, 0.1)), ((20, 12, 15),) * 2]
-)
-def test_without_dates_the_values_tell_moments_from_durations(read, values, first_token_s):
-    rows = [
-        {"arrival_s": at, "input_len": 9, "first_token_s": each}
-        for at, each in zip((0.5, 5, 9), values, strict=True)
-    ]
-    assert_allclose(read(as_csv(rows)).requests.first_token_s, first_token_s)
 
 
 @pytest.mark.parametrize(
@@ -238,7 +219,7 @@ def test_runs_that_each_begin_at_zero_are_not_added_up(read, column):
         for run in (1, 2)
         for at in range(20 * run)
     ]
-    with pytest.raises(Refusal, match=f"several runs.*'1', '2'.*--series {column}=1"):
+    with pytest.raises(Refusal, match=f"several runs.*'2' \\(40\\), '1'.*--series {column}=1"):
         read(as_csv(rows))
     assert read(as_csv(rows), series=(f"{column}=2",)).total == 40
     in_turn = [row | {"arrival_s": row["arrival_s"] + 20 * row[column]} for row in rows]
@@ -257,21 +238,6 @@ def test_a_steady_log_to_the_second_is_not_taken_for_bursts(read):
     assert_array_equal(np.bincount(trace.requests.arrived_s.astype(int)), trace.counts)
     assert len(np.unique(trace.requests.arrived_s)) == 240
     assert "only to the second" in trace.notes[-1]
-
-
-def test_a_part_of_the_latency_that_fits_in_two_units_takes_the_latencys_or_is_asked_about(read):
-    def log(header, cells):
-        return "\n".join(
-            [f"timestamp,{header}", *(f"{START.timestamp() + 0.73 * row},{cells}" for row in range(50))]
-        )
-
-    assert_allclose(read(log("latency,queue_time", "6000,3")).requests.queue_s, 0.003)
-    assert_allclose(read(log("latency_ms,ttft", "6000,0.3")).requests.first_token_s, 0.3)
-    with pytest.raises(Refusal, match="Give --duration-unit"):
-        read(log("latency_ms,ttft", "40000,35"))
-    assert_allclose(
-        read(log("latency_ms,ttft", "40000,35"), duration_unit="ms").requests.first_token_s, 0.035
-    )
 
 
 def test_a_logs_level_is_no_run_of_a_benchmark(read):

@@ -30,6 +30,7 @@ def prometheus(*series, **extra):
         ("Request Count", [60, 120, 90]),
         ("rate_rps", [1, 2, 1.5]),
         ("requests/s", [1, 2, 1.5]),
+        ("req/s", [1, 2, 1.5]),
         ("llama (req/s)", [1, 2, 1.5]),
         ("llama", ["1 req/s", "2 req/s", "1.50 req/s"]),
         ("requests", ["60 req/min", "120 req/min", "90 req/min"]),
@@ -70,17 +71,35 @@ def test_gauges_come_with_traffic_and_what_is_left_out_is_named(read):
     assert_array_equal(trace.gauges[Gauge.QUEUE_TIME], [0.01, NAN, 0.03])
     assert_array_equal(trace.gauges[Gauge.COLD_START], [NAN, NAN, 70])
     assert_array_equal(trace.gauges[Gauge.LATE_SHARE], [0.05, 0, 0])
-    assert "Not used: 'errors'" in trace.notes[0]
+    assert "Not used: 'errors'." in trace.notes
 
 
 def test_gauges_alone_leave_the_traffic_unknown(read):
     assert read(table("time,ready", [1, 2, 3])).known_s == 0
 
 
-@pytest.mark.parametrize("tokens", [[1000, 4400, 2700], [100, 110, 90]])
-def test_tokens_beside_a_count_may_be_sums_or_means(read, tokens):
-    trace = read(table("time,requests,prompt_tokens", [10, 40, 30], tokens))
-    assert_array_equal(trace.gauges[Gauge.PROMPT_TOKENS], [100, 110, 90])
+def test_means_over_series_are_weighted_by_their_requests(read):
+    header = "time,model,requests,mean_latency_s"
+    trace = read(table(header, "aa", [90, 90], [1, 1]) + table("", "bb", [10, 10], [11, 11]))
+    assert_allclose(trace.gauges[Gauge.LATENCY], [2, 2], rtol=1e-3)
+
+
+@pytest.mark.parametrize("label", ["model", "team", "shard"])
+def test_rows_that_share_a_time_and_differ_in_a_label_add_up(read, small_sample, label):
+    first, second = ("0", "1") if label == "shard" else "ab"
+    text = table(f"time,{label},requests", [first] * 30, [5] * 30) + table("", [second] * 30, [5] * 30)
+    assert_array_equal(read(text).counts, [10] * 30)
+
+
+def test_an_intervals_end_gives_its_length(read):
+    trace = read("start_time,end_time,requests\n2025-03-14 13:00:00,2025-03-14 13:59:59,7\n")
+    assert (trace.start, trace.step_s, trace.total) == (AT, 3600, 7)
+
+
+def test_a_minimum_is_not_taken_for_minutes_or_for_the_mean(read):
+    trace = read(table("time,requests,latency_min,latency_max", [9, 8], [0.4, 0.4], [5, 5]))
+    assert not trace.gauges
+    assert "Not used: 'latency_min', 'latency_max'." in trace.notes
 
 
 def test_columns_with_different_steps_keep_their_own(read):
@@ -112,14 +131,14 @@ def test_a_series_that_is_not_traffic_is_described_and_can_be_named(read):
     text = prometheus(
         ({"mode": "idle"}, [0.5, 0.75]), ({"mode": "user"}, [1, 2]), query="rate(cpu_total[5m])"
     )
-    with pytest.raises(Refusal, match=r"2 series .*mode=idle}' \(0.5 to 0.75\).*--means.*--series"):
+    with pytest.raises(Refusal, match=r"2 series .*mode=idle}' \('0.5', '0.75'\).*--means.*--series"):
         read(text)
     assert_array_equal(read(text, means=((None, TrafficKind.RATE),), series=("mode=user",)).counts, [60, 120])
 
 
 def test_unlike_columns_are_not_added_up(read):
     text = table("timestamp, utilization.gpu [%], memory.used [MiB]", [" 5 %", " 9 %"], [" 1 MiB", " 7 MiB"])
-    with pytest.raises(Refusal, match=r"'utilization.gpu \[%\]' \(5 to 9\).*COLUMN=KIND"):
+    with pytest.raises(Refusal, match=r"'utilization.gpu \[%\]' \('5 %', '9 %'\).*COLUMN=KIND"):
         read(text, means=((None, TrafficKind.RATE),))
     assert list(read(text, means=(("memory.used", Gauge.READY),)).gauges[Gauge.READY]) == [1, 7]
 
@@ -159,9 +178,9 @@ def test_days_of_23_hours_keep_their_counts(read):
 @pytest.mark.parametrize("order", [1, -1])
 def test_the_hour_that_comes_twice_is_kept_apart(read, order):
     times = ["01:30", "02:00", "02:30", "02:00", "02:30", "03:00"]
-    lines = [f"2025-10-26 {time},{n}\n" for n, time in enumerate(times)]
+    lines = [f"2025-10-26 {time},{5 - n}\n" for n, time in enumerate(times)]
     trace = read("time,requests\n" + "".join(lines[::order]), time_zone="Europe/Berlin")
-    assert_array_equal(trace.counts, range(6))
+    assert_array_equal(trace.counts, range(5, -1, -1))
 
 
 @pytest.mark.parametrize("label", ["Total", "ALL", "Grand total"])
@@ -169,7 +188,7 @@ def test_rows_labelled_as_totals_do_not_count_twice(read, label):
     parts = table("time,model,requests", ["a"] * 2, [1, 2]) + table("", ["b"] * 2, [10, 20])
     totals = table("", [label] * 2, [11, 22])
     assert_array_equal((trace := read(parts + totals)).counts, [11, 22])
-    assert "left out, as totals" in trace.notes[0]
+    assert f"Rows left out: 2 with a total ({label.lower()!r})." in trace.notes
     assert_array_equal(read(parts + totals, series=(f"model={label}",)).counts, [11, 22])
 
 
@@ -191,17 +210,17 @@ def test_columns_of_rates_add_up_without_their_total_or_errors(read, rates, unit
 
 def test_tokens_at_even_intervals_are_not_taken_for_single_requests(read):
     text = table("time,n,prompt_tokens", [10, 40, 30], [1000, 4400, 2700])
-    with pytest.raises(Refusal, match=r"line 2: .*evenly spaced.*--means requests.*COLUMN=count"):
+    with pytest.raises(Refusal, match=r"evenly spaced.*--means requests.*COLUMN=count"):
         read(text)
     assert read(text, means=((None, TrafficKind.REQUESTS),)).total == 3
-    assert read(text, means=((None, TrafficKind.COUNT),)).total == 80
-    assert read(text, means=(("n", TrafficKind.COUNT),)).total == 80
+    assert read(text, means=((None, TrafficKind.COUNT),), token_totals=True).total == 80
+    assert read(text, means=(("n", TrafficKind.COUNT),), token_totals=True).total == 80
     assert read(table("time,ready,prompt_tokens", [1, 2, 3], [9, 9, 9])).known_s == 0
 
 
 def test_series_that_lie_one_below_another_are_named(read):
     text = table("time,metric,value", ["requests"] * 2, [1, 2]) + table("", ["latency"] * 2, [9, 9])
-    with pytest.raises(Refusal, match=r"'latency', 'requests' add up, unless --series metric=VALUE"):
+    with pytest.raises(Refusal, match=r"'requests', 'latency'\) add up, unless --series metric=VALUE"):
         read(text)
     assert read(text, means=((None, TrafficKind.COUNT),), series=("metric=requests",)).total == 3
 
@@ -214,4 +233,4 @@ def test_a_spreadsheets_name_for_a_count_needs_no_flag(read, name):
 def test_a_short_series_for_each_of_many_pods_is_read_in_good_time(read):
     rows = "".join(f"{1000 * pod + second},pod{pod},1\n" for pod in range(1000) for second in range(3))
     with time_capped(3):
-        assert read("t,pod,requests\n" + rows).total == 3000
+        assert read("t_s,pod,requests\n" + rows).total == 3000

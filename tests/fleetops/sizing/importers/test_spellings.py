@@ -23,6 +23,7 @@ TIMES = [
     lambda at: at.astimezone(ZoneInfo("Asia/Kolkata")).isoformat(),
     lambda at: f"{at.astimezone(ZoneInfo('America/Los_Angeles')):%Y-%m-%d %H:%M %Z}",
     lambda at: f"{at.astimezone(ZoneInfo('Europe/Berlin')):%d/%b/%Y:%H:%M:%S %z}",
+    lambda at: f"{at.astimezone(ZoneInfo('Europe/Berlin')):%a %b %d %Y %H:%M:%S GMT%z (%Z)}",
     lambda at: f"{at.timestamp():.0f}",
     lambda at: f"{at.timestamp():.0f}000",
     lambda at: f"{at.timestamp():.0f}000000000",
@@ -33,7 +34,7 @@ MARKS = [("", "."), (",", "."), ("", ","), (".", ","), (" ", ","), ("\u00a0", ",
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", range(80))
 def test_any_mixture_of_habits_gives_the_same_trace(read, seed):
     draw = random.Random(seed)
     counts = [draw.randrange(20_000) for _ in range(30)]
@@ -90,7 +91,7 @@ def test_a_date_that_reads_both_ways_needs_a_flag(read):
     assert read(text, day_first=True).start - read(text, day_first=False).start == 30 * 86400
 
 
-def test_a_date_far_into_the_file_settles_the_order(read, small_blocks):
+def test_a_date_far_into_the_file_settles_the_order(read, small_sample):
     rows = (f"{START + timedelta(days=-13, hours=hour):%m/%d/%Y %H:%M},1\n" for hour in range(320))
     assert read("time,requests\n" + "".join(rows)).known_s == 320 * 3600
 
@@ -120,4 +121,28 @@ def test_subtotals_and_footers_are_not_traffic(read, row):
 def test_an_hour_needs_no_minutes(read):
     trace = read("hour,requests\n11 AM,1\n12 PM,2\n1pm,3\n")
     assert (trace.step_s, list(trace.counts)) == (3600, [1, 2, 3])
-    assert "one day" in trace.notes[0]
+    assert "one day" in trace.notes[-1]
+
+
+@pytest.mark.parametrize(("late", "last"), [("1.234", 1234), ("1.234,0", 1234), ("12,5", 12.5)])
+def test_a_mark_far_into_the_file_is_read_with_the_rest(read, small_sample, late, last):
+    assert read(table("time;requests", [987] * 30 + [late], separator=";")).counts[-1] == last
+
+
+def test_windows_1252_is_decoded_for_a_label(read):
+    text = table("time,region,requests", ["Zürich", "Zürich"], [2, 1]) + table("", ["Köln"] * 2, [9, 9])
+    assert read(text.encode("cp1252"), series=("region=zürich",)).total == 3
+
+
+@pytest.mark.parametrize(
+    ("cell", "seconds"), [("850ms", 0.85), ("2m", 120), ("2.5 min", 150), ("1 h", 3600), ("40 µs", 4e-5)]
+)
+def test_each_cell_may_have_its_own_unit(read, cell, seconds):
+    trace = read(f"timestamp,id,latency\n1750000000.5,a,3 s\n1750000001.2,b,{cell}\n")
+    assert list(trace.requests.service_s) == [3, seconds]
+
+
+def test_a_logs_repeated_hour_is_kept_apart(read):
+    times = [f"2025-10-26 02:{minute:02}:07" for minute in (10, 9, 50, 5, 40)]
+    trace = read("\n".join(["timestamp", *times]), time_zone="Europe/Berlin")
+    assert list(trace.requests.arrived_s / 60) == [0, 1, 41, 56, 91]

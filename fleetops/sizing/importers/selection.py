@@ -1,0 +1,75 @@
+"""Leaves out the rows that are not inference requests, by --series and by a known format's rules."""
+
+import re
+
+from fleetops.sizing.importers import names
+from fleetops.sizing.importers.database import literal, matches
+from fleetops.sizing.importers.hints import Hints
+from fleetops.sizing.importers.table import Column, Table
+
+OTHER_POSTS, NO_INFERENCE = "a POST to an unknown path", "no inference request"
+# One whose caller left, with 499 or 0, did occupy a replica.
+TURNED_AWAY, FAILED = "3..|40[1345]", "4[0-8].|5.."
+
+
+def text_sql(column: Column) -> str:
+    """Of a request line or a URL, only the path tells requests apart."""
+    path = rf"regexp_extract({column.sql}, '^(?:[A-Z]+ )?(?:\w+://[^/]*)?(.*?)(?: HTTP/|\?|$)', 1)"
+    return f"coalesce(trim(left({path if column.is_named(names.PATH) else column.sql}, 200)), '')"
+
+
+class Selection:
+    def __init__(self, table: Table, hints: Hints) -> None:
+        self.table, self.cases = table, ""
+        wanted: dict[str, list[str]] = {}
+        for selector in hints.series:
+            label, equals, value = re.sub(r"[\"']", "", selector).lower().partition("=")
+            wanted.setdefault(label, []).extend([re.escape(value).replace(r"\*", ".*")] if equals else [])
+        # A label that names a column chooses rows. Any other chooses the columns that have it in their names.
+        self.patterns: list[str] = []
+        for label, values in wanted.items():
+            either, text = "|".join(values), re.escape(label)
+            if values and (columns := table.named(label)):
+                cell = text_sql(columns[0])
+                self.add(columns[0], f"NOT {matches(cell, either)}", "no match for --series", cell)
+            else:
+                self.patterns.append(f"(?:^|[{{, ]){text}=(?:{either})(?:$|[}},])" if values else text)
+        self.chosen = [each for each in table.columns if each.used_as]
+        failures = {each: fits for name, fits in table.format.failed.items() for each in table.matching(name)}
+        if not hints.rows_are_requests:
+            self.add_rules(table.format.only, "NOT")
+            self.add_rules(table.format.never, "")
+            failures |= self.add_http_rules() if "path" in table.format.columns else {}
+        for column in failures:
+            column.used_as = column.used_as or "the outcome"
+        self.failed = " OR ".join(matches(each.sql, value) for each, value in failures.items()) or "false"
+
+    def add(self, column: Column, condition: str, reason: str, example: str) -> None:
+        column.used_as = "the kind of row"
+        self.cases += f" WHEN {condition} THEN concat('{reason}', chr(31), {example})"
+
+    def add_rules(self, patterns: dict[str, str], negation: str) -> None:
+        for field, pattern in patterns.items():
+            for each in set(self.table.matching(field)) - set(self.chosen):
+                example = f"{literal(each.name)}, '=', {text_sql(each)}"
+                self.add(each, f"{negation} {matches(each.sql, pattern)}", NO_INFERENCE, example)
+
+    def add_http_rules(self) -> dict[Column, str]:
+        """Returns the statuses of failed requests."""
+        columns = {each.alias: each for each in self.table.columns if each not in self.chosen}
+        path, method, status = map(columns.get, ("path", "method", "status"))
+        turned_away = matches(status.sql, TURNED_AWAY) if status else "false"
+        if path:
+            verb = method.sql if method else f"nullif(regexp_extract({path.sql}, '^([A-Z]+) ', 1), '')"
+            other = f"NOT {matches(text_sql(path), names.INFERENCE)}"
+            example = f"concat_ws(' ', {verb}, {text_sql(path)})"
+            condition = f"coalesce(upper({verb}) != 'POST', {other}) OR {turned_away} AND {other}"
+            self.add(method or path, condition, NO_INFERENCE, example)
+            self.add(path, other, OTHER_POSTS, example)
+        if status:
+            self.add(status, turned_away, "a redirect or a refusal of access", status.sql)
+        return {status: FAILED} if status else {}
+
+    def reason_sql(self) -> str:
+        """Returns SQL for why a row is left out and, after a unit separator, an example."""
+        return f"CASE WHEN stray NOTNULL THEN stray {self.cases} END"
