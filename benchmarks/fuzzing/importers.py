@@ -60,7 +60,8 @@ def check_cells(data: bytes) -> None:
             try:
                 parse_number(cell, mark, scale, duration=not scale)
             except ValueError as error:
-                assert str(error).startswith(("is not a number", "has no unit"))
+                if not str(error).startswith(("is not a number", "has no unit")):
+                    raise
         for understand in (names.kind_of, names.moment_of, names.unit_s, names.window_s, zone_in):
             understand(cell[: names.LONGEST])
 

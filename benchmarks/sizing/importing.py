@@ -27,7 +27,8 @@ NGINX = """strftime(sent, '::1 - - [%d/%b/%Y:%H:%M:%S +0000] "POST /v1/completio
 LOGS = {
     "CSV": (10 * MILLION, ISO, "csv"),
     "CSV, a tenth": (MILLION, ISO, "csv"),
-    "CSV, 14.03.2026": (MILLION, ISO.replace("%Y-%m-%dT", "%d.%m.%Y "), "csv"),
+    "CSV, 14.03.2026": (MILLION, ISO.replace("%Y-%m-%dT", "%d.%m.%Y ").replace("Z", ""), "csv"),
+    "CSV, 14 Mar 2026": (MILLION, ISO.replace("%Y-%m-%dT", "%d %b %Y "), "csv"),
     "JSON lines": (MILLION, ISO, "json"),
     "Parquet": (MILLION, ISO, "parquet"),
     "nginx": (MILLION, NGINX, "csv, HEADER false, QUOTE ''"),

@@ -25,7 +25,7 @@ CAUSES = {
     "^Not implemented Error: The Parallel CSV": " has a line that is over the limit of 16 MiB.",
     r"CSV Error on Line: (\d+)": r", line \1: a quotation mark is out of place. Close it, or remove it.",
     "maximum_object_size": " has a JSON value that is unfinished, or over the limit of 64 MiB. Split it.",
-    r"Malformed JSON.* in (line|record)\S* (\d+): ([^.]*)": r" is not valid JSON near \1 \2 (\3).",
+    r"Malformed JSON.* in (line|record)\S* (\d+): ([^.]*)": r" is not valid JSON at or before \1 \2: \3.",
     "^[^:]*: Refusal: (.*)": r" \1",
     "^Out of Memory": " is over the limit on memory or on temporary files. Export a shorter range.",
     "^INTERRUPT": " takes over the limit of 15 minutes to read. Split it, or count its requests per minute.",
@@ -89,4 +89,4 @@ def literal(text: object) -> str:
 
 def matches(cell: str, pattern: str) -> str:
     """Returns SQL that tests a whole cell against a regular expression, in any letter case."""
-    return f"regexp_full_match(coalesce({cell}, ''), {literal(pattern)}, 'is')"
+    return f"regexp_full_match(coalesce({cell}, ''), {literal(f' *(?:{pattern}) *')}, 'is')"

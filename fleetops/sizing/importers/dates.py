@@ -1,6 +1,7 @@
 """Reads a written date with dateutil, and the time zone that it or its heading names."""
 
 import re
+import time
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta, timezone, tzinfo
 from functools import lru_cache
@@ -52,6 +53,12 @@ def parse_hour(cell: str, day_first: bool | None) -> tuple[float, float | None] 
                 shown = date.replace(tzinfo=UTC).timestamp()
                 return shown, shown - date.timestamp() if date.tzinfo else None
     return None
+
+
+def has_format(cell: str, format: str) -> bool:
+    with suppress(ValueError):
+        return bool(time.strptime(cell, format))
+    return False
 
 
 def offset_s(zone: str | None, offset: int | None) -> int | None:

@@ -30,11 +30,18 @@ class Format(msgspec.Struct, forbid_unknown_fields=True):
     refusal: str = ""
 
     def has_fields(self, names: Collection[str]) -> bool:
-        return bool(self.fields) and all(any(fits(name, field) for name in names) for field in self.fields)
+        return bool(self.fields) and all(
+            any(is_field(name, field) for name in names) for field in self.fields
+        )
 
 
 ENTRIES = msgspec.toml.decode(Path(__file__).with_suffix(".toml").read_bytes(), type=dict[str, list[Format]])
 WRAPPERS, FORMATS = ENTRIES["wrapper"], ENTRIES["format"]
+
+
+def is_field(name: str, pattern: str) -> bool:
+    """A dashboard may show "call_type" or "startTime" as words."""
+    return any(fits(name.replace(" ", space), pattern) for space in (" ", "_", ""))
 
 
 def format_with(fields: Collection[str]) -> Format | None:

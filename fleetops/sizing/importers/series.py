@@ -50,7 +50,7 @@ class Series:
         for key, own in longest.items() if len(longest) > 1 and not table.format.blank_is_zero else ():
             steps_s[key] = usual_step_s(own) if len(own) >= OWN_STEP_POINTS and is_regular(own) else shared_s
         found = [self.levels_of(column, rows, steps_s[role(self.kinds[column])]) for column, rows in series]
-        if table.format.blank_is_zero and TrafficKind.COUNT in self.kinds.values() and shared_s:
+        if table.format.blank_is_zero and TrafficKind in longest:
             ends = np.array([times.min(), times.max() + shared_s]) - shared_s * self.layout.time_ends
             found.append(Levels(None, shared_s, ends[:1], ends[1:], np.zeros(1)))
         if not (found := [each for each in found if len(each.levels)]):

@@ -7,7 +7,7 @@ from functools import cached_property
 from fleetops.errors import Refusal
 from fleetops.sizing.importers import names
 from fleetops.sizing.importers.database import Database
-from fleetops.sizing.importers.formats import Format
+from fleetops.sizing.importers.formats import Format, is_field
 from fleetops.sizing.importers.numbers import MISSING, parts_of
 
 MAX_COLUMNS = 5000
@@ -82,7 +82,7 @@ class Table:
                 column.alias = alias
 
     def matching(self, pattern: str) -> list[Column]:
-        return [each for each in self.columns if names.fits(each.name, pattern)]
+        return [each for each in self.columns if is_field(each.name, pattern)]
 
     def named(self, wanted: str) -> list[Column]:
         """Returns the column that a flag names, or all that differ from it only in their labels."""

@@ -19,6 +19,7 @@ from fleetops.sizing.importers.table import BadCell, Column, Table
 # Unix time from 1990 to 2100, and a spreadsheet's day numbers from 2010 to 2040.
 UNIX_S, SERIAL_DAYS, SERIAL_OF_1970 = (6.3e8, 4.1e9), (40179, 51136), 25569
 ISO = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:\.\d+)?(Z|[-+]\d\d(?::?\d\d)?)?")
+ACCESS_LOG = "%d/%b/%Y:%H:%M:%S %z"
 # Words alone, comments, a database client's last line, and totals.
 NO_TIME = r"\D*|\W*(?:#|//|\d+ rows?\b).*|.*\b(?:(?:sub)?totals?|all|sum|summe|gesamt\w*|average|mean)\b.*"
 
@@ -79,12 +80,34 @@ class Times:
 
     def direct_sql(self) -> str:
         """Returns SQL for the times that DuckDB reads without `parse`, which is many times as fast."""
-        zones = [each[1] for each in map(ISO.fullmatch, self.first.filled[:200]) if each]
-        in_utc = str(self.zone) == "UTC"
-        if zones and (in_utc or all(zones)) and not self.parts[1:]:
-            return f"epoch_us(try_cast({self.first.sql} AS TIMESTAMPTZ)) / 1e6"
-        is_plain = self.written == [False] and self.mark == "." and not self.serial
-        return f"try_cast({self.first.sql} AS DOUBLE) * {self.units_s[0]:e}" if is_plain else "NULL::DOUBLE"
+        cell, zones = (
+            self.first.sql,
+            [each[1] for each in map(ISO.fullmatch, self.first.filled[:200]) if each],
+        )
+        if self.written == [False] and self.mark == "." and not self.serial:
+            return f"try_cast({cell} AS DOUBLE) * {self.units_s[0]:e}"
+        if self.written != [True] or not self.dated or np.isnan(self.sample).all():
+            return "NULL::DOUBLE"
+        if zones and (all(zones) or str(self.zone) == "UTC"):
+            return f"epoch_us(try_cast({cell} AS TIMESTAMPTZ)) / 1e6"
+        days = [
+            "%Y-%m-%d ",
+            "%Y-%m-%dT",
+            "%Y/%m/%d ",
+            "%d.%m.%Y ",
+            "%d/%m/%Y " if self.day_first else "%m/%d/%Y ",
+        ]
+        formats = [f"{day}%H:%M:%S{fraction}" for day in days for fraction in ("", ".%f")] + [ACCESS_LOG]
+        format = next((each for each in formats if dates.has_format(self.first.filled[0], each)), ACCESS_LOG)
+        shown = f"epoch_us(try_strptime({cell}, '{format}')) / 1e6"
+        # One offset holds until shortly before the clocks change.
+        first = np.nanmin(self.sample).clip(0, 7e9) // 900 * 900
+        offsets_s = [self.offset_s(first + 86400 * day) for day in range(-1, 400)]
+        last = first + 86400 * (
+            next((n for n, each in enumerate(offsets_s) if each != offsets_s[0]), 400) - 3
+        )
+        local = f"[if(s BETWEEN {first - 50000} AND {last}, s - {offsets_s[0]}, NULL) FOR s IN [{shown}]][1]"
+        return shown if format == ACCESS_LOG else local
 
     def parse(self, cells: Sequence[str]) -> float:
         """Returns Unix time, or seconds if there are no dates. It is NaN for a row that has no time."""

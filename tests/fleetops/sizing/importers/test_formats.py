@@ -11,6 +11,7 @@ from fleetops.errors import Refusal
 from fleetops.sizing.importers import Hints, read_traffic
 from fleetops.sizing.importers.hints import TrafficKind
 from fleetops.sizing.traffic.trace import Gauge
+from tests.support.traffic_files import assert_same
 
 SAMPLES = Path(__file__).with_name("samples")
 AT, NAN = 1772445600, np.nan
@@ -183,3 +184,9 @@ def test_a_public_trace_has_its_own_unit_of_time(name, total, span_s):
 def test_an_export_that_lacks_requests_is_refused(name, said):
     with pytest.raises(Refusal, match=said):
         sample(name)
+
+
+def test_a_format_is_known_with_words_for_names_and_spaces_around_cells(read):
+    text = (SAMPLES / "litellm-spendlogs.csv").read_text()
+    worded = text.replace("call_type", "Call Type").replace("startTime", "Start Time")
+    assert_same(read(worded.replace(",acompletion,", ", acompletion ,")), read(text))

@@ -31,7 +31,7 @@ COUNTS = table("time,requests", [1, 2, 3])
         (COUNTS + "2025-03-14T13:01:00Z,9\n", "line 5 has the time of line 3"),
         (COUNTS + "1970-01-01 00:00,1\n", "line 5: '1970-01-01 00:00'.*400 days"),
         ("time,requests\n14 März 2025,1\n15 März 2025,1\n", "line 2.*is not a real time"),
-        ('{"ts": 1}\n{"ts": 2} {"ts"\n[\n', "is not valid JSON near"),
+        ('{"ts": 1}\n{"ts": 2} {"ts"\n[\n', "is not valid JSON at or before"),
         ('{"time": [1, 2], "requests": [1, 2]}', "record 1.*not a real time"),
         (json.dumps({"completed": 200, "request_throughput": 3.5}), "vllm bench serve.*--profile"),
         (COUNTS.replace("requests", "Successful Requests per second mean"), "benchmark's result.*--profile"),

@@ -146,3 +146,13 @@ def test_a_logs_repeated_hour_is_kept_apart(read):
     times = [f"2025-10-26 02:{minute:02}:07" for minute in (10, 9, 50, 5, 40)]
     trace = read("\n".join(["timestamp", *times]), time_zone="Europe/Berlin")
     assert list(trace.requests.arrived_s / 60) == [0, 1, 41, 56, 91]
+
+
+@pytest.mark.parametrize("zone", ["Europe/Berlin", "America/Los_Angeles", "Australia/Sydney"])
+@pytest.mark.parametrize("spelling", ["%Y-%m-%d %H:%M:%S.25", "%m/%d/%Y %H:%M:%S.25", "%d %b %Y %H:%M:%S.25"])
+def test_local_times_are_right_through_a_years_changes_of_the_clocks(read, zone, spelling):
+    times = [START + timedelta(hours=2000 + 0.4 * n) for n in range(20_000)]
+    trace = read(
+        "\n".join(["time", *(f"{at.astimezone(ZoneInfo(zone)):{spelling}}" for at in times)]), time_zone=zone
+    )
+    assert list(trace.start + trace.requests.arrived_s) == [at.timestamp() + 0.25 for at in times]
