@@ -1,6 +1,5 @@
 """A temporary DuckDB database that reads the files, under limits on memory, disk and time."""
 
-import os
 import re
 import time
 from collections.abc import Iterator
@@ -16,7 +15,7 @@ from tqdm import tqdm
 from fleetops.errors import Refusal
 from fleetops.sizing.traffic.trace import Floats
 
-MEMORY_MIB, MAX_S = 480, 900
+MEMORY_MIB, MAX_S = 300, 900
 TOO_WIDE = "has more cells than the header. Put quotes around any cell that contains the separator."
 # DuckDB's errors, in the user's terms. The first that matches applies.
 CAUSES = {
@@ -36,8 +35,10 @@ CAUSES = {
 class Database:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        config = {"temp_directory": str(folder), "threads": str(min(4, os.cpu_count() or 1))}
-        self.connection = duckdb.connect(config={**config, "autoinstall_known_extensions": False})
+        # Each thread has buffers of its own, and the limit on memory has room for two.
+        self.connection = duckdb.connect(
+            config={"temp_directory": str(folder), "threads": 2, "autoinstall_known_extensions": False}
+        )
         self.rows("SET TimeZone = UTC; SET enable_progress_bar = false")
         self.rows("SET max_temp_directory_size = '16GiB'")
 
@@ -52,9 +53,8 @@ class Database:
         columns = self.connection.execute(query).fetchnumpy().values()
         return [np.ma.filled(np.asanyarray(each, float), np.nan) for each in columns]
 
-    def limit_memory(self, columns: int = 0) -> None:
-        # DuckDB reserves buffers for every column, and touches little of them.
-        self.rows(f"SET memory_limit = '{MEMORY_MIB + columns // 3}MiB'")
+    def limit_memory(self, more_mib: int = 0) -> None:
+        self.rows(f"SET memory_limit = '{MEMORY_MIB + more_mib}MiB'")
 
     @contextmanager
     def reading(self, file: str) -> Iterator[None]:

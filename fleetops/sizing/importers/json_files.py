@@ -28,12 +28,16 @@ def is_json(head: str) -> bool:
 
 
 def json_table(database: Database, file: str, text: Path, head: str) -> Table | None:
-    strict = f"read_json_objects({literal(text)}, maximum_object_size = {LARGEST_VALUE}, format = 'auto')"
-    if is_array := re.match(r"\s*\[\s*[]{]", head):
-        # Pages of an API may follow each other, each as an array.
-        strict = f"(SELECT unnest(if(starts_with(json, '['), json->'$[*]', [json])) AS json FROM {strict})"
-    by_line = strict.replace("'auto'", "'newline_delimited', ignore_errors = true")
-    documents = by_line if is_json_lines(head) and not is_array else strict
+    read = f"read_json_objects({literal(text)}, maximum_object_size = {LARGEST_VALUE}, format = "
+    strict = documents = f"{read}'unstructured')"
+    if re.match(r"\s*\[\s*[]{]", head):
+        # Pages of an API may follow each other, each as an array. A long array must be read in parts.
+        pages = f"(SELECT unnest(json->'$[*]') AS json FROM {strict})"
+        strict = documents = pages if re.search(r"^\[", head[1:].strip(), re.M) else f"{read}'array')"
+    elif is_json_lines(head):
+        documents = f"{read}'newline_delimited', ignore_errors = true)"
+    # A document of many numbers takes twenty times its size.
+    database.limit_memory(650)
     format, paths = Format("JSON records"), paths_in(database, documents)
     for at, wrapper in enumerate(WRAPPERS):
         # A list beside a time belongs to one record among several, as a request's "events" do.

@@ -128,9 +128,10 @@ class Log:
         counts = np.nan_to_num(by_step("sum(requests)"))
         means = ((of, by_step(f"sum({of.name}) / sum({of.name}_WEIGHT) / 1e6")) for of in sorted(self.gauges))
         gauges = {gauge: values for gauge, values in means if not np.isnan(values).all()}
-        times, prompts, outputs, service_s, *more = self.database.arrays(
-            f"FROM ({self.sampled('FROM requests')}) ORDER BY ALL"
-        )
+        self.database.rows(f"CREATE TABLE ordered AS FROM ({self.sampled('FROM requests')}) ORDER BY ALL")
+        # One at a time, which takes half the memory.
+        columns = (self.database.arrays(f"SELECT #{at + 1} FROM ordered")[0] for at in range(7))
+        times, prompts, outputs, service_s, *more = columns
         arrived_s, unknown = (times - start).round(6), np.broadcast_to(np.nan, len(times))
         requests, notes = Requests(arrived_s, prompts, outputs, service_s, unknown, *more), []
         if step_s > finest_s:

@@ -15,6 +15,7 @@ TURNED_AWAY, FAILED = "3..|40[1345]", "4[0-8].|5.."
 def text_sql(column: Column) -> str:
     """Of a request line or a URL, only the path tells requests apart."""
     path = rf"regexp_extract({column.sql}, '^(?:[A-Z]+ )?(?:\w+://[^/]*)?(.*?)(?: HTTP/|\?|$)', 1)"
+    path = f"if(starts_with({column.sql}, '/'), split_part({column.sql}, '?', 1), {path})"
     return f"coalesce(trim(left({path if column.is_named(names.PATH) else column.sql}, 200)), '')"
 
 

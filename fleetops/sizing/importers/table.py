@@ -75,7 +75,8 @@ class Table:
                 f"{self.file} has over the limit of {MAX_COLUMNS:,} columns, keys or series, or of "
                 f"{names.LONGEST:,} characters in the name of one. Export fewer, or their sum."
             )
-        self.database.limit_memory(len(self.names))
+        # DuckDB reserves buffers for every column, and touches little of them. JSON's are the largest.
+        self.database.limit_memory(len(self.names) // 3 + (0 if self.separator else 250))
         self.columns = [Column(name, f"c{at}", name) for at, name in enumerate(self.names)]
         for alias, patterns in self.format.columns.items():
             for column in next(filter(None, map(self.matching, patterns.split())), []):

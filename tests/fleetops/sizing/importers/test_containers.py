@@ -150,3 +150,12 @@ def test_parquet_that_repeats_a_long_text_is_refused(read, tmp_path):
     assert len(small) < 2**20
     with pytest.raises(Refusal, match="over the limit"):
         read(small)
+
+
+@pytest.mark.slow
+def test_json_at_its_stated_limits_is_read(read):
+    values = [[1750000000 + 60 * n, str(3 * n)] for n in range(11_000)]
+    result = [{"metric": {"__name__": "requests_total", "pod": str(n)}, "values": values} for n in range(128)]
+    assert read(json.dumps({"data": {"resultType": "matrix", "result": result}})).total == 128 * 3 * 10_999
+    record = json.dumps({"ts": 1750000000.5, "isl": 1, **dict.fromkeys("abcdefghij", 1)})
+    assert read("[" + ",".join([record] * 1_500_000) + "]").total == 1_500_000

@@ -54,6 +54,7 @@ def test_a_log_gives_each_request_and_counts_by_the_second(read):
     [
         as_lines,
         json.dumps,
+        lambda rows: json.dumps(rows[:99]) + "\n" + json.dumps(rows[99:]),
         lambda rows: json.dumps(rows, indent=2),
         lambda rows: json.dumps({"exported_at": 5, "timestamp": 5, "data": rows}),
         lambda rows: as_lines([{name: str(value) for name, value in row.items()} for row in rows]),
