@@ -7,12 +7,14 @@ import numpy as np
 from fleetops.errors import Refusal
 from fleetops.sizing.importers import names
 from fleetops.sizing.importers.dates import parse_date
-from fleetops.sizing.importers.hints import MOMENTS, Hints, Kind, Moment
+from fleetops.sizing.importers.hints import LATER_MOMENTS, Hints, Kind, Moment
 from fleetops.sizing.importers.table import Column, Table, listed
 from fleetops.sizing.importers.times import Times
 from fleetops.sizing.traffic.trace import Gauge
 
 SPLITS = "date time, day time, date hour minute, day hour minute, date hour, day hour, hour minute"
+# "completed" may be a count. So may "first_token_time" be a duration, which its kind shows.
+MAY_BE_NO_TIME = ".*(?:ed|sent|done)|completion.*"
 Found = dict[Times, Moment]
 
 
@@ -26,11 +28,18 @@ def time_columns(table: Table, named: dict[Column, Kind], hints: Hints) -> Found
         may_be_times = column.mostly(parse_date) or (by_name and column.is_numeric)
         if may_be_times and isinstance(moment, Moment | None):
             times = Times([column], hints)
-            # A name such as "first_token_time" may as well be a duration's, and "completed" a count's.
-            is_sure = moment and not (names.kind_of(column.alias) or column.is_named(".*(?:ed|sent|done)"))
-            if is_sure or column in named or times.written[0] or (times.dated and not times.serial):
+            is_sure = moment and not (names.kind_of(column.alias) or column.is_named(MAY_BE_NO_TIME))
+            is_clock = times.written[0] and not names.kind_of(column.alias)
+            if is_sure or is_clock or column in named or (times.dated and not times.serial):
                 found[times] = moment or Moment.UNNAMED
-    return dict(sorted(found.items(), key=lambda each: (not each[0].dated, list(Moment).index(each[1]))))
+
+    def order(times: Times) -> tuple[int, ...]:
+        # A time that never changes, or that is nested, is more likely a process's or a user's.
+        rank, is_nested = list(Moment).index(found[times]), "." in times.first.alias
+        is_late = rank >= list(Moment).index(Moment.SCHEDULED)
+        return not times.dated, is_late, len(set(times.first.filled)) == 1, is_nested, rank
+
+    return {times: found[times] for times in sorted(found, key=order)}
 
 
 def arrival_in(table: Table, found: Found, hints: Hints) -> tuple[Times, Moment]:
@@ -41,7 +50,8 @@ def arrival_in(table: Table, found: Found, hints: Hints) -> tuple[Times, Moment]
     late = [times for times in vague if end and not (end.sample - times.sample > 2e-3).any()]
     columns = [times.first for times in found if times not in late]
     # If a name suggests times but their form is unknown, reading them will report the line.
-    columns += [each for each in table.columns if names.moment_of(each.alias) or each.name == "column 1"]
+    by_name = [each for each in table.columns if names.moment_of(each.alias) or each.name == "column 1"]
+    columns += [each for each in by_name if not names.kind_of(each.alias) or each.is_named("elapsed.*")]
     if not (columns := table.named(hints.time_column) if hints.time_column else columns):
         wanted = f"column {hints.time_column!r}" if hints.time_column else "column of times"
         raise Refusal(f"{table.file} has no {wanted} among {listed(table.names, 12)}. Give --time-column.")
@@ -65,9 +75,10 @@ def later_moments(
             continue
         after_s = usual_apart_s(times, arrival)
         is_equal = moment is marks or (moment is Moment.UNNAMED and marks in (Moment.TIME, Moment.PERIOD))
-        is_earlier = after_s < 0 and moment not in (Moment.PERIOD, Moment.UNNAMED, *MOMENTS)
-        is_alike = times.dated == arrival.dated and times_of_day(times) > 1
-        if is_alike and (is_earlier or (is_equal and after_s)) and not hints.time_column:
+        is_earlier = after_s < 0 and moment not in (Moment.PERIOD, Moment.UNNAMED, *LATER_MOMENTS)
+        # No request takes a day, so then the first is the time of something else.
+        is_rival = is_earlier or (is_equal and after_s) or (moment is Moment.TIME and after_s > 86400)
+        if is_rival and times.dated == arrival.dated and times_of_day(times) > 1 and not hints.time_column:
             raise Refusal(
                 f"{table.file} has two times that could be a request's arrival: {arrival.first} and "
                 f"{times.first}. Name it with --time-column. For an end, add --means COLUMN=ended-at."
@@ -83,7 +94,9 @@ def later_moments(
             raise Refusal(f"{table.file}: {each} may be moments or durations. Give {flags}.")
     # An engine's own moments may be on a monotonic clock, and then count from the queued one.
     dated = moments.get(Moment.QUEUED, arrival).dated
-    return {moment: times for moment, times in moments.items() if moment in MOMENTS and times.dated == dated}
+    return {
+        moment: times for moment, times in moments.items() if moment in LATER_MOMENTS and times.dated == dated
+    }
 
 
 def times_of_day(times: Times) -> int:
@@ -94,4 +107,5 @@ def usual_apart_s(times: Times, other: Times) -> float:
     """It is 0 for the same times, also if they are rounded to the second or in another zone."""
     apart = (times.sample - other.sample)[~np.isnan(times.sample - other.sample)]
     slack_s = 2e-3 if (times.sample % 1 > 0).any() == (other.sample % 1 > 0).any() else 1
-    return 0 if ((apart + slack_s) % 900 < 2 * slack_s).all() else float(np.median(apart))
+    is_same = (abs(apart) < 86400) & ((apart + slack_s) % 900 < 2 * slack_s)
+    return 0 if is_same.all() else float(np.median(apart))

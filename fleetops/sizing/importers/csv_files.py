@@ -15,7 +15,7 @@ from fleetops.sizing.importers.formats import FORMATS, Format, format_with
 from fleetops.sizing.importers.numbers import parts_of
 from fleetops.sizing.importers.table import Table, listed
 
-HEAD_LINES, LONGEST_LINE = 60, 16 * 2**20
+HEAD_LINES, LOG_LINES, LONGEST_LINE = 60, 500, 16 * 2**20
 SEPARATORS = "\t;|,"
 CELLS = re.compile(f"[{SEPARATORS}\n]")
 QUOTED = re.compile(r'(?<![^\t;|,\n ])"(?:[^"]|"")*+"')
@@ -40,10 +40,11 @@ def header_in(head: str) -> Header | None:
     data = [at for at, row in enumerate(rows) if dated[at] or any(map(parts_of, row))]
     scores = {}
     for at, row in enumerate(rows[: max(data, default=0)]):
-        timed, filled = any(map(names.moment_of, row)) or bool(format_of_header(row[0])), sum(map(bool, row))
+        is_known, filled = bool(format_of_header(row[0])), sum(map(bool, row))
+        timed = is_known or any(map(names.moment_of, row))
         # A header may have numbers in it, such as a series for each HTTP status.
         if not dated[at] and (timed or (at not in data and filled >= min(2, len(rows[data[-1]])))):
-            scores[at] = timed, filled, sum(bool(names.kind_of(cell[:200])) for cell in row)
+            scores[at] = timed, is_known, filled, sum(bool(names.kind_of(cell[:200])) for cell in row)
     if not scores:
         return Header(False, None, data[0], lines[data[0]]) if data else None
     at = max(scores, key=scores.__getitem__)
@@ -62,7 +63,7 @@ def read_csv(text: Path, width: int, options: str) -> str:
 
 def log_table(database: Database, file: str, text: Path, head: str) -> Table | None:
     """Returns None unless lines have a known form. Those of another program may come between."""
-    lines = [line[:8000] for line in head.split("\n", HEAD_LINES)[:HEAD_LINES]]
+    lines = [line[:8000] for line in head.split("\n", LOG_LINES)[:LOG_LINES]]
     counts = [sum(names.fits(line, each.line) for line in lines) if each.line else 0 for each in FORMATS]
     if not max(counts):
         return None

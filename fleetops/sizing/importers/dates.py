@@ -21,7 +21,7 @@ DAY_AND_MONTH = re.compile(r"(?:^|[^\d/.:-])(\d\d?)([-/. ]) ?(\d\d?)[-/. ] ?(\d{
 COMPACT = re.compile(r"^(20[1-4]\d)([01]\d)([0-3]\d)(?:[-T_ ]?(\d\d)(\d\d)(\d\d)?)?(?=Z?$)")
 CLOCK = re.compile(r"(?<![\d+])(\d\d?):([0-5]\d)(?::([0-6]\d(?:[.,]\d+)?))?")
 # What dateutil does not know, or misreads: it takes GMT+2 for two hours behind, as POSIX does.
-ASIDES = re.compile(r'["@]|\(.*\)|\[[A-Z_/]+\]|(?:GMT|UTC)(?=[-+])|(?<=/\d{4}):')
+ASIDES = re.compile(r'["@]|\(.*\)|\[[A-Z_/]+\]|(?:GMT|UTC)(?=[-+])|(?<=/\d{4}):|(?<=[-+]\d{4}) [A-Z]+$')
 
 
 def parse_date(cell: str, day_first: bool | None = None) -> tuple[float, float | None] | None:
@@ -48,7 +48,7 @@ def parse_hour(cell: str, day_first: bool | None) -> tuple[float, float | None] 
         text = f"{text[: found.start(1)]}{('20' + found[4])[-4:]}-{month}-{day}{text[found.end(4) :]}"
     with suppress(ValueError, ArithmeticError, KeyError):
         if is_clock or (re.search(r"\d", text) and not NUMBER.fullmatch(text)):
-            date = parser.parse(text, default=datetime(1970, 1, 1), tzinfos=offset_s)  # noqa: DTZ001
+            date = parser.parse(text, default=datetime(1970, 1, 1), tzinfos=written_offset_s)  # noqa: DTZ001
             if is_clock or 1970 < date.year < 2200 or "1970" in text:
                 shown = date.replace(tzinfo=UTC).timestamp()
                 return shown, shown - date.timestamp() if date.tzinfo else None
@@ -61,7 +61,7 @@ def has_format(cell: str, format: str) -> bool:
     return False
 
 
-def offset_s(zone: str | None, offset: int | None) -> int | None:
+def written_offset_s(zone: str | None, offset: int | None) -> int | None:
     # CST and IST each name several zones, so --time-zone decides.
     return 3600 * ZONES_H[zone.lower()] if zone and offset is None and zone not in ("CST", "IST") else offset
 

@@ -88,7 +88,7 @@ class TrafficReader:
         table.take_sample(f"{selection.reason_sql()} ISNULL")
         layout = layout_of(table, hints, selection.patterns, alone=self.alone)
         note_uses(table, layout)
-        checked = row_kinds.columns_to_check(table, layout, rows_are_requests=hints.rows_are_requests)
+        checked = row_kinds.columns_to_check(table, layout, selection, hints)
         texts = [each for each in table.columns if each.filled and not (each.used_as or each.is_numeric)]
         labels = list(dict.fromkeys([*layout.labels, *checked, *([] if layout.is_log else texts[:50])]))
         kept = parse_rows(table, layout, selection, labels, hints)
@@ -100,7 +100,7 @@ class TrafficReader:
         self.check_span(table, layout.time)
         for column in checked:
             row_kinds.check_rows(table, layout, column, f"labels[{labels.index(column) + 1}]")
-        row_kinds.check_columns(table, layout, rows_chosen=bool(selection.chosen) or hints.rows_are_requests)
+        row_kinds.check_columns(table, layout, selection, hints)
         if layout.is_log:
             self.log.add(layout)
         else:
@@ -111,7 +111,7 @@ class TrafficReader:
         self.tables.append(table)
         # There may be thousands of files.
         for column in table.columns:
-            column.cells = column.filled = []
+            column.set_sample(())
         return True
 
     def check_span(self, table: Table, time: Times) -> None:

@@ -29,6 +29,11 @@ class Format(msgspec.Struct, forbid_unknown_fields=True):
     note: str = ""
     refusal: str = ""
 
+    @property
+    def names_its_fields(self) -> bool:
+        """Whether the entry says what the fields hold. Grafana's columns, for one, go by their own names."""
+        return bool(self.columns)
+
     def has_fields(self, names: Collection[str]) -> bool:
         return bool(self.fields) and all(
             any(is_field(name, field) for name in names) for field in self.fields

@@ -40,11 +40,15 @@ def json_table(database: Database, file: str, text: Path, head: str) -> Table | 
     database.limit_memory(650)
     format, paths = Format("JSON records"), paths_in(database, documents)
     for at, wrapper in enumerate(WRAPPERS):
-        # A list beside a time belongs to one record among several, as a request's "events" do.
-        several = "end_time" in paths or database.rows(f"SELECT 1 FROM {documents} LIMIT 1 OFFSET 1")
-        are_records = several and any(map(names.moment_of, paths))
-        if wrapper.has_fields([name for name in paths if paths[name] or not are_records]):
+        items = [name.partition("[].") for name in paths]
+        lists = [paths[name] for name, _, key in items if key and names.moment_of(key) and name in paths]
+        # Beside a time of their own, it belongs to one record among several, as a request's "events" do.
+        has_time = any(names.moment_of(name) for name in paths if paths[name])
+        if has_time and database.rows(f"SELECT 1 FROM {documents} LIMIT 1 OFFSET 1"):
+            lists = []
+        if wrapper.has_fields([*paths, *(["LIST"] if lists else [])]):
             query = BY_TIME.format(wrapper.records) if wrapper.name else wrapper.records
+            query = query.replace("LIST", literal(lists[0])) if lists else query
             database.rows(f"CREATE OR REPLACE TABLE step_{at} AS WITH documents AS (FROM {strict}) {query}")
             documents = strict = f"step_{at}"
             format = next((each for each in (*FORMATS, wrapper) if each.name == wrapper.name != ""), format)
@@ -63,7 +67,7 @@ def json_table(database: Database, file: str, text: Path, head: str) -> Table | 
 
 
 def paths_in(database: Database, documents: str) -> dict[str, str]:
-    """Returns a JSON pointer for each key, by its dotted name. "NAME[]" marks a list of objects."""
+    """Returns each key's JSON pointer, by its dotted name. One in a list, "NAME[].KEY", has none."""
 
     def walk(value: object, path: tuple[str, ...]) -> Iterator[tuple[str, str]]:
         if isinstance(value, dict) and value and len(path) < DEPTH:
@@ -71,8 +75,8 @@ def paths_in(database: Database, documents: str) -> dict[str, str]:
                 yield from walk(inner, (*path, name))
         elif path:
             yield ".".join(path), "".join("/" + name.replace("~", "~0").replace("/", "~1") for name in path)
-            if isinstance(value, list) and all(isinstance(each, dict) for each in value):
-                yield ".".join(path) + "[]", ""
+            for item in value if isinstance(value, list) else ():
+                yield from ((f"{'.'.join(path)}[].{name}", "") for name, _ in walk(item, ()))
 
     paths: dict[str, str] = {}
     result = database.connection.execute(f"SELECT DISTINCT json_structure(json) FROM {documents}")

@@ -9,9 +9,9 @@ from fleetops.errors import Refusal
 from fleetops.sizing.importers import names
 from fleetops.sizing.importers.arrivals import arrival_in, later_moments, time_columns
 from fleetops.sizing.importers.hints import (
+    ADDITIVE,
     DURATIONS,
     TOKENS,
-    TOTALS,
     Detail,
     Hints,
     Kind,
@@ -20,7 +20,7 @@ from fleetops.sizing.importers.hints import (
 )
 from fleetops.sizing.importers.table import Column, Table, listed
 from fleetops.sizing.importers.times import Times
-from fleetops.sizing.importers.values import unit_s
+from fleetops.sizing.importers.values import duration_unit_s
 from fleetops.sizing.traffic.trace import Floats, Gauge
 
 Kinds = dict[Column, Kind]
@@ -68,16 +68,22 @@ def layout_of(table: Table, hints: Hints, patterns: list[str], *, alone: bool) -
     if layout.is_log:
         layout.moments, layout.labels = later_moments(table, found, time, marks, hints), []
         # A duration with no unit is not needed if the times give it.
-        needless = [kind for each, kind in layout.kinds.items() if not unit_s(table, each, hints)]
+        needless = [kind for each, kind in layout.kinds.items() if not duration_unit_s(table, each, hints)]
         layout.kinds = layout.without(*{*needless} & set(map(ENDED_BY.get, layout.moments)))
     else:
         ends = [
             each for each in found if found[each] is Moment.ENDED is not marks and each.dated == time.dated
         ]
         layout.moments, layout.kinds = {Moment.ENDED: ends[0]} if ends else {}, layout.without(Detail)
+        # Beside a count, "total_duration" may be the sum over its requests.
+        for each in set(layout.kinds) - set(named):
+            if layout.kinds[each] in DURATIONS and names.fits(each.alias, f"(?:{names.SUM}).*"):
+                del layout.kinds[each]
         if not layout.kinds:
             raise not_understood(table, numeric, labels)
-    scraped = not table.format.columns and any(names.is_from_prometheus(each.alias) for each in layout.kinds)
+    scraped = not table.format.names_its_fields and any(
+        names.is_from_prometheus(each.alias) for each in layout.kinds
+    )
     time_ends = marks is Moment.ENDED or scraped or TrafficKind.COUNTER in layout.kinds.values()
     layout.time_ends = time_ends if hints.time_ends is None else hints.time_ends
     return layout
@@ -92,7 +98,7 @@ def apply_means(
         layout.kinds, layout.is_log = layout.without(TrafficKind), True
         layout.given.append((None, requests))
         return
-    unclear = layout.is_log and not table.format.columns and is_by_interval(layout)
+    unclear = layout.is_log and not table.format.names_its_fields and is_by_interval(layout)
     if said and said is not requests:
         unknown = [each for each in numeric if each not in kinds]
         columns = [each for each in unknown if each.is_named("total")] or unknown or numeric
@@ -103,7 +109,7 @@ def apply_means(
         if columns := traffic or (columns if alike and is_needed else []):
             layout.kinds, layout.is_log = kinds | dict.fromkeys(columns, said), False
             layout.given.append((None, said))
-    if unclear and layout.is_log and not TOTALS & set(kinds.values()):
+    if unclear and layout.is_log and not ADDITIVE & set(kinds.values()):
         raise Refusal(
             f"{table.file}: the rows are evenly spaced in {layout.time.first}, so each may be one request or "
             "a whole interval. Give --means requests, or name the column of counts with --means COLUMN=count."
@@ -137,10 +143,12 @@ def recognised(table: Table, numeric: list[Column]) -> Kinds:
         # Beside another statistic, "latency_min" is a minimum.
         if key.endswith("min") and re.search(rf"{re.escape(key[:-3])}(?:max|avg|mean|median|p\d)", keys):
             continue
+        if "/" in column.unit and not rate and isinstance(kind, TrafficKind):
+            continue
         if rate and not isinstance(kind, TrafficKind):
             rates[column] = rate
         # A format's other durations may be in any unit, and need not be what their names suggest.
-        elif kind and not (table.format.columns and kind in DURATIONS and not names.unit_s(name)):
+        elif kind and not (table.format.names_its_fields and kind in DURATIONS and not names.unit_s(name)):
             found[column] = rate or kind
     best: dict[object, str] = {}
     for each in sorted(found, key=lambda each: list(names.COLUMNS).index(found[each])):
@@ -174,11 +182,11 @@ def looks_like_log(table: Table, numeric: list[Column], layout: Layout) -> bool:
     is_metrics = table.format.blank_is_zero or any(names.is_from_prometheus(each.alias) for each in numeric)
     if found & set(TrafficKind) or has_means or is_metrics:
         return False
-    if found & TOKENS or not numeric or table.format.columns or layout.marks is Moment.ARRIVED:
+    if found & TOKENS or not numeric or table.format.names_its_fields or layout.marks is Moment.ARRIVED:
         return True
     of_requests = any(each.is_named(names.REQUEST_FIELDS) for each in table.columns)
     if found & DURATIONS:
-        return of_requests or (irregular and not found & TOTALS)
+        return of_requests or (irregular and not found & ADDITIVE)
     return irregular and (not any(each.filled for each in numeric) or (of_requests and not found))
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fleetops.sizing.importers.hints import TOTALS
+from fleetops.sizing.importers.hints import ADDITIVE
 from fleetops.sizing.traffic.trace import Floats, Gauge, Requests, Trace, with_measured_bursts
 
 MAX_STEPS = 1_500_000
@@ -54,7 +54,7 @@ def merged(log: Trace | None, series: list[Levels], dated: bool) -> Trace:
     edges = start + np.arange(steps + 1) * float(step_s)
     counts = (together(traffic, edges, add=True) * step_s).round(6)
     gauges = {
-        gauge: together(found, edges, add=gauge in TOTALS).round(6)
+        gauge: together(found, edges, add=gauge in ADDITIVE).round(6)
         for gauge in Gauge
         if (found := [part for part in parts if part.gauge is gauge])
     }

@@ -14,7 +14,7 @@ SPELLINGS = (
 SPELLINGS += "seconds, m min mins minute minutes, h hr hour hours, d day days"
 UNIT_WORDS = {word: UNITS_S[unit.split()[0]] for unit in SPELLINGS.split(",") for word in unit.split()}
 # The patterns match a name's `key`. Where several columns match, the earlier pattern wins.
-UNIT = f"(?:{'|'.join(word for word in UNIT_WORDS if word not in 'md' or word == 's')})"
+UNIT = f"(?:(?:in)?(?:{'|'.join(word for word in UNIT_WORDS if word not in ('m', 'd'))}))"
 TIME = "time|timestamp|ts|at|date|datetime|utc|gmt|local|iso|unix|epoch"
 TIME_PREFIX = f"(?:request|req|window|interval|period|bucket|event|log|t|{TIME})?"
 MOMENTS = {
@@ -26,12 +26,14 @@ MOMENTS = {
     Moment.PERIOD: "date|t|when|at|epoch|unix|window|bucket|period|offset|elapsed|day|hour|minute|seconds?",
     Moment.SCHEDULED: "(?:first)?scheduled|dequeued|admitted|(?:service|processing|prefill)start(?:ed)?",
     Moment.FIRST_TOKEN: "firsttoken|completionstart",
-    Moment.ENDED: "lasttoken|(?:response)?(?:done|end|ended|finish|finished|completed|stop)|responded",
+    Moment.ENDED: "lasttoken|(?:response)?(?:done|end(?:ed)?|finish(?:ed)?|complet(?:ed?|ion)|stop)",
 }
 REQUESTS = "(?:requests|reqs?|request|queries|calls|hits|arrivals|invocations)"
 MEAN, SUM = "avg|mean|average|perrequest", "total|sum"
 AMOUNT, TOKENS = f"(?:num|n|(?:{SUM})(?:of)?)?", "(?:tokens?|toks|length|len)(?:count|sum)?"
+TOKENS_OF = "(?:llm)?tok(?:en)?s?(?:count)?"
 TAKEN = f"(?:(?:time|duration|latency){UNIT}?|{UNIT})"
+WHOLE = "e2e|total|req(?:uest)?|resp(?:onse)?|upstreamresponse|llm|model|api|call|wall|roundtrip"
 COLUMNS: dict[Kind, str] = {
     TrafficKind.COUNT: f"(?:n[or]?|num(?:model|ber)?|total|sum|count)?(?:of)?{REQUESTS}(?:count|sum)?"
     "|(?:doc)?count(?:ofrecords)?",
@@ -46,16 +48,17 @@ COLUMNS: dict[Kind, str] = {
     f"|timeinqueue){UNIT}?",
     Gauge.LATE_SHARE: "lateshare",
     Gauge.SERVICE_TIME: f"(?:service|inference|infer|processing|exec|execution|run|compute|predict){TAKEN}",
-    Gauge.LATENCY: "(?:e2e|total|request|response|upstreamresponse)?(?:latency|duration|elapsed|took)"
-    f"(?:time)?{UNIT}?|(?:e2e|total|request|response|upstreamresponse){TAKEN}"
+    Gauge.LATENCY: f"(?:{WHOLE})?(?:latency|duration|dur|elapsed|took)"
+    f"(?:time)?{UNIT}?|(?:{WHOLE}){TAKEN}"
     f"|(?:e2el?|e2erequestlatency|endtoend(?:latency|time)?|timetaken){UNIT}?",
     Gauge.TTFT: f"(?:ttft|(?:timeto)?firsttoken(?:latency|time|delay)?){UNIT}?",
     Gauge.ITL: f"(?:itl|tpot|tbt|intertokenlatency|timeper(?:output)?token|timebetweentokens){UNIT}?",
     Gauge.KV_USE: "(?:gpu)?kv(?:cache)?(?:usage|used?|util|utilization)?(?:pct|percent)",
     Gauge.PROMPT_TOKENS: f"{AMOUNT}(?:prompt|input|context|request(?!len)|prefill|in){TOKENS}"
-    "|tok(?:ens?)?(?:in|input|prompt)|isl|promptevalcount",
+    f"|{TOKENS_OF}(?:in|input|prompt|evaluated)|(?:num|n)(?:prompt|input)|isl|prompt(?:n|evalcount)",
     Gauge.OUTPUT_TOKENS: f"{AMOUNT}(?:output|completion|gen(?:erated|eration)?|response(?!len)|decode"
-    f"|out|candidates){TOKENS}|tok(?:ens?)?(?:out|output|completion|generated)|osl|evalcount",
+    f"|out|candidates){TOKENS}|(?:{TOKENS_OF}|num|n)(?:out(?:put)?|completion|gen(?:erated)?|predicted)"
+    "|osl|evalcount|predictedn",
     Gauge.COLD_START: f"coldstart(?:time|duration)?{UNIT}?",
     Detail.CACHED: f"{AMOUNT}(?:prefix|prompt)?cache(?:d|hit|read)(?:prompt|input)?{TOKENS}",
     Detail.CACHE_WRITTEN: "cachecreationinputtokens",
@@ -80,8 +83,8 @@ MEANS = {
     "generation_tokens": Gauge.OUTPUT_TOKENS,
 }
 LABELS = (
-    "(?:pod|instance|host|server|node|replica|model|service|job|series|metric|label|region|endpoint|status"
-    "|gpu|shard|worker|tenant|project)(?:name|id|code|index)?|code|index|unnamed0"
+    "(?:pod|instance|host|server|node|replica|model|service|job|series|metric|label|region|endpoint"
+    "|(?:http)?status|gpu|shard|port|worker|tenant|project)(?:name|id|code|index)?|code|index|unnamed0"
 )
 PATH = "(?:http|request|req)?(?:path|url|uri|route|endpoint|handler|target)|request(?:line)?"
 INFERENCE = (
@@ -90,7 +93,7 @@ INFERENCE = (
     r"|invocations|(?:invoke|converse)[-\w]*|transcriptions|translations|speech|generations|moderations)/?"
 )
 # A label, or a column's name, for the sum of the others.
-TOTAL = r"(?:.* totals?|\W*(?:(?:sub)?totals?|all|overall|sum|summe|gesamt(?:ergebnis)?))\W*"
+TOTAL = r"(?:.* totals?|\W*(?:(?:sub)?totals?|all|aggregated|overall|sum|summe|gesamt(?:ergebnis)?))\W*"
 # Rates in requests a second that are not part of the traffic.
 NOT_TRAFFIC = r"\b(?:errors?|fail\w*|retr(?:y|ies)|timeouts?|peak|max|limit|capacity)\b"
 REQUEST_FIELDS = "(?:request|req|trace|user|session)?id|request|path|url|uri|method|user|status(?:code)?"
@@ -119,7 +122,7 @@ def bare(name: str) -> str:
 
 def unit_s(name: str) -> float | None:
     found = re.search(r"[(\[]([md])[)\]]$", name) or re.search(rf".*\b({UNIT})\b", " ".join(words(name)))
-    return found and UNIT_WORDS[found[1]]
+    return found and UNIT_WORDS.get(found[1])
 
 
 @lru_cache(16384)
@@ -143,21 +146,29 @@ def window_s(name: str) -> float | None:
 
 def rate_in(text: str) -> TrafficKind | None:
     """Returns the kind of rate in a name like "llama (req/s)"."""
-    found = re.search(r"[(\[](?:req(?:uest)?s?[/p]|[rq]p)(?:(s|sec)|m|min)[)\]]?$", text, re.I)
+    found = re.search(
+        r"[(\[](?:(?:req(?:uest)?s?|ops|c)/|(?:req|[rqco])p)(?:(s|sec)|m|min)[)\]]?$", text, re.I
+    )
     return found and (TrafficKind.RATE if found[1] else TrafficKind.PER_MINUTE)
 
 
 @lru_cache(16384)
 def kind_of(name: str) -> Kind | None:
+    if re.search(r"\b(?:quantile|le)=", name):
+        return None
     name = unlabelled(name)
     # Of usage.prompt_tokens, the last part; of "latency [ms]" and "requests (count)", either way.
-    for spelling in (name, name.rpartition(".")[2], re.sub(r" [(\[]\D*[)\]]$", "", name)):
+    for spelling in (
+        name,
+        re.sub(r".*\.(?!count$|request$)", "", name),
+        re.sub(r" [(\[]\D*[)\]]$", "", name),
+    ):
         plain = re.sub(f"^(?:{MEAN})|(?:{MEAN})(?={UNIT}?$)", "", key(spelling))
         for kind, pattern in COLUMNS.items():
             # In "req/s" and "arrival_s", the last letter is a unit and makes no plural.
             if re.fullmatch(pattern, plain) and (kind is not TrafficKind.COUNT or words(name)[-1] != "s"):
                 return kind
-        if re.search(r"[(\[].*(?:/|per|%|min|max)", name):
+        if re.search(r"[(\[].*(?:/|per|%|min|max|thousand|million|\bk\b)", name):
             break
     return kind_of_query(name.lower())
 

@@ -13,6 +13,8 @@ NUMBER = re.compile(
     r"(?P<digits>[-+]?[.,]?\d(?:[\d.,]|[ '\u2019](?=\d{3}))*(?:[eE][-+]?\d+)?) ?"
     r"(?P<times>(?:[kKMB]|Mil|Bil)\b)? ?(?P<unit>%|[^\W\d]{1,12}(?:/\w{1,7})?)?"
 )
+# A duration as 0:01:30, as Go's 1m30s, or as ISO 8601's PT1M30S.
+IN_PARTS = re.compile(r"(?:PT)?(?=\d+:\d+:|[\d.]+[hms])(?:(\d+)[h:])?(?:(\d+)[m:])?(?:(\d+\.?\d*)s?)?", re.I)
 MULTIPLES = {None: 1, "k": 1e3, "K": 1e3, "M": 1e6, "Mil": 1e6, "B": 1e9, "Bil": 1e9}
 # Both are by decimal mark.
 WELL_FORMED, PROOFS = {}, {}
@@ -43,6 +45,10 @@ def parse_number(cell: str, mark: str, scale: float | None, *, duration: bool) -
             return value * scale if math.isfinite(value) else math.nan
     if MISSING.fullmatch(cell.strip()):
         return math.nan
+    if duration and not parts_of(cell) and (found := IN_PARTS.fullmatch(cell.strip()[:100])):
+        return sum(
+            float(part or 0) * unit_s for part, unit_s in zip(found.groups(), (3600, 60, 1), strict=True)
+        )
     if not (found := parts_of(cell)):
         raise ValueError("is not a number. Correct it, or leave it empty.")
     if not WELL_FORMED[mark].fullmatch(found["digits"]):

@@ -41,7 +41,8 @@ STATED = """SELECT *, prompt_tokens + {cached_apart} AS prompts,
     FROM kept"""
 IMPLIED = """SELECT *, coalesce(first_token + {wait_apart}, wait + prefill_time) AS to_first,
     coalesce(whole, wait + service_time, to_first + decode_time, to_first + itl * gaps) AS to_last,
-    coalesce(service_time, at_least_0(to_last - wait), prefill_time + decode_time) AS service,
+    coalesce(service_time, at_least_0(to_last - wait), prefill_time + decode_time,
+        if(to_last ISNULL, decode_time, NULL)) AS service,
     coalesce(itl, at_least_0(to_last - to_first) / gaps) AS between_tokens,
     coalesce(cached_share, 1 - at_least_0(1 - cached_tokens / nullif(prompts, 0))) AS share,
     round(({arrived}) * 1e6) / 1e6 AS arrived FROM ({stated})"""

@@ -42,8 +42,10 @@ def parse_rows(table: Table, layout: Layout, selection: Selection, labels: list[
     own = {"labels": f"[{', '.join(f'lower({text_sql(each)})' for each in labels)}]" if labels else "0"}
     for at, name in enumerate(map(sql_name, [*layout.moments, *layout.kinds.values()][: len(direct) - 1]), 1):
         sql = parsed(at, f"moment ISNULL OR {selection.failed}")
-        # A format may give tokens in parts.
-        own[name] = f"list_sum([{own[name]}, {sql}])" if name in own else sql
+        # A format may give tokens in parts, or several durations of which the longest is the whole.
+        own[name] = (
+            f"list_{'sum' if 'tokens' in name else 'max'}([{own[name]}, {sql}])" if name in own else sql
+        )
     if not layout.is_log:
         number = f"if(moment NOTNULL AND cell != '', parse(n + {len(clocks) - 1}, [cell]), NULL)"
         own["numbers"] = f"[{number} FOR cell, n IN [{', '.join(each.sql for each in layout.kinds)}]]"

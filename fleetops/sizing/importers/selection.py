@@ -8,6 +8,7 @@ from fleetops.sizing.importers.hints import Hints
 from fleetops.sizing.importers.table import Column, Table
 
 OTHER_POSTS, NO_INFERENCE = "a POST to an unknown path", "no inference request"
+STATUS, METHOD = "(?:http|response)?status(?:code)?", "(?:http|request)?method"
 # One whose caller left, with 499 or 0, did occupy a replica.
 TURNED_AWAY, FAILED = "3..|40[1345]", "4[0-8].|5.."
 
@@ -37,10 +38,14 @@ class Selection:
                 self.patterns.append(f"(?:^|[{{, ]){text}=(?:{either})(?:$|[}},])" if values else text)
         self.chosen = [each for each in table.columns if each.used_as]
         failures = {each: fits for name, fits in table.format.failed.items() for each in table.matching(name)}
-        if not hints.rows_are_requests:
-            self.add_rules(table.format.only, "NOT")
-            self.add_rules(table.format.never, "")
-            failures |= self.add_http_rules() if "path" in table.format.columns else {}
+        status = next((each for each in table.columns if each.is_named(STATUS)), None)
+        failures = ({status: FAILED} if status else {}) | failures
+        self.add_rules(table.format.only, "NOT")
+        self.add_rules(table.format.never, "")
+        # Whether the format's rules leave only inference requests.
+        self.is_complete = table.format.names_its_fields
+        if "path" in table.format.columns:
+            self.is_complete = self.add_http_rules(status if status not in self.chosen else None)
         for column in failures:
             column.used_as = column.used_as or "the outcome"
         self.failed = " OR ".join(matches(each.sql, value) for each, value in failures.items()) or "false"
@@ -55,21 +60,27 @@ class Selection:
                 example = f"{literal(each.name)}, '=', {text_sql(each)}"
                 self.add(each, f"{negation} {matches(each.sql, pattern)}", NO_INFERENCE, example)
 
-    def add_http_rules(self) -> dict[Column, str]:
-        """Returns the statuses of failed requests."""
-        columns = {each.alias: each for each in self.table.columns if each not in self.chosen}
-        path, method, status = map(columns.get, ("path", "method", "status"))
+    def add_http_rules(self, status: Column | None) -> bool:
+        """Returns whether the log has paths."""
+        columns = sorted(self.table.columns, key=lambda each: each.alias == each.name)
+        path, method = (
+            next((each for each in columns if each.is_named(name)), None) for name in (names.PATH, METHOD)
+        )
         turned_away = matches(status.sql, TURNED_AWAY) if status else "false"
-        if path:
-            verb = method.sql if method else f"nullif(regexp_extract({path.sql}, '^([A-Z]+) ', 1), '')"
-            other = f"NOT {matches(text_sql(path), names.INFERENCE)}"
-            example = f"concat_ws(' ', {verb}, {text_sql(path)})"
-            condition = f"coalesce(upper({verb}) != 'POST', {other}) OR {turned_away} AND {other}"
-            self.add(method or path, condition, NO_INFERENCE, example)
+        line, route = (path.sql, text_sql(path)) if path else ("''", "''")
+        verb = method.sql if method else f"regexp_extract({line}, '^([A-Z]+) ', 1)"
+        example, other = f"trim(concat({verb}, ' ', {route}))", f"NOT {matches(route, names.INFERENCE)}"
+        # A path that the user chose may be called with GET.
+        is_chosen = path in self.chosen or method in self.chosen
+        if column := method or path:
+            wrong = matches(verb, "OPTIONS|HEAD") if is_chosen else f"NOT {matches(verb, 'POST|')}"
+            self.add(column, wrong, NO_INFERENCE, example)
+        if path and path not in self.chosen:
+            self.add(path, f"{other} AND ({turned_away} OR {matches(verb, '')})", NO_INFERENCE, example)
             self.add(path, other, OTHER_POSTS, example)
         if status:
             self.add(status, turned_away, "a redirect or a refusal of access", status.sql)
-        return {status: FAILED} if status else {}
+        return bool(path)
 
     def reason_sql(self) -> str:
         """Returns SQL for why a row is left out and, after a unit separator, an example."""

@@ -26,19 +26,31 @@ class Series:
     def __init__(self, table: Table, layout: Layout, hints: Hints) -> None:
         self.table, self.layout, self.hints, self.kinds = table, layout, hints, layout.kinds
         database, label = table.database, f"labels[:{len(layout.labels)}]" if layout.labels else "0"
-        [(count, distinct)] = database.rows(f"SELECT count(*), count(DISTINCT (moment, {label})) FROM kept")
-        # Other text, such as a comment, tells series apart only if rows share their time.
-        rank = f"dense_rank() OVER (ORDER BY ({'labels' if count > distinct else label}, 0))"
+        # Other text, such as a comment, tells series apart only if rows share their time or take turns.
+        count = database.value("SELECT count(*) FROM kept")
+        is_label = database.value(f"""SELECT count(DISTINCT (moment, {label})) < {count}
+            OR avg(turn::INT) > 0.9 AND 2 * count(DISTINCT labels) <= {count}
+            FROM (SELECT moment, labels, labels != lag(labels) OVER (ORDER BY moment) AS turn FROM kept)""")
+        rank = f"dense_rank() OVER (ORDER BY ({'labels' if is_label else label}, 0))"
         query = f"SELECT line, {rank}, round(moment, 6), ended_at - moment FROM kept ORDER BY 2, 3, 1"
         self.lines, self.labels, self.times, self.lengths_s = database.arrays(query)
         numbers = database.arrays("SELECT unnest(numbers) FROM kept")[0].reshape(count, -1)
         self.columns = dict(zip(self.kinds, numbers[self.lines.argsort().argsort()].T, strict=True))
-        traffic = [self.columns[each] for each in layout.without(Gauge, TrafficKind.COUNTER)]
-        self.requests = np.nansum(traffic, axis=0) if traffic else np.ones(count)
+        step_s = self.shared_step_s(self.times[self.labels == np.bincount(self.labels.astype(int)).argmax()])
+        intervals: dict[Kind, float] = {
+            TrafficKind.COUNT: 1,
+            TrafficKind.RATE: step_s,
+            TrafficKind.PER_MINUTE: step_s / 60,
+        }
+        counts = [
+            self.columns[each] * intervals[kind] for each, kind in self.kinds.items() if kind in intervals
+        ]
+        # The requests of each row, if it says.
+        self.requests = np.nansum(counts, axis=0) if counts else np.zeros(count)
 
     def levels(self) -> list[Levels]:
         table, times = self.table, self.times
-        for kind in sorted(TOKENS) if TrafficKind.COUNT in self.kinds.values() else ():
+        for kind in sorted(TOKENS):
             if columns := [each for each in self.kinds if self.kinds[each] is kind]:
                 self.divide_token_totals(columns, kind)
         series = [(column, rows) for column in self.kinds for rows in self.rows_by_label(column)]
@@ -60,6 +72,11 @@ class Series:
         return found
 
     def shared_step_s(self, longest: Floats) -> float:
+        # CloudWatch's console ends a label with its statistic and its period.
+        if self.table.format.blank_is_zero and (
+            period := re.search(r" Sum ([1-9]\d{0,5})$", "\n".join(self.table.names), re.M)
+        ):
+            return int(period[1])
         if (self.lengths_s > 0).all() and np.ptp(self.lengths_s) <= 3600:
             # An interval may be written as ending a second before the next.
             length_s = float(np.median(self.lengths_s))
@@ -69,14 +86,23 @@ class Series:
         return usual_step_s(np.unique(self.times) if by_rows else longest)
 
     def is_given(self, kind: Kind) -> bool:
-        return bool(self.table.format.columns) or any(each is kind for _, each in self.layout.given)
+        return any(each is kind for _, each in self.layout.given)
 
     def divide_token_totals(self, columns: list[Column], kind: Kind) -> None:
         """Turns an interval's total of tokens into a mean. Asks if nothing says which it is."""
-        total, name = np.nansum([self.columns[each] for each in columns], axis=0), names.key(columns[0].alias)
-        is_total = not re.search(names.MEAN, name) and (re.search(names.SUM, name) or self.hints.token_totals)
+        total, name = np.nansum([self.columns[each] for each in columns], axis=0), columns[0].alias
+        is_mean = re.search(
+            f"{names.MEAN}|_sum.*/", names.unlabelled(name), re.I
+        ) or "perrequest" in names.key(name)
+        is_total = not is_mean and (re.search(names.SUM, name, re.I) or self.hints.token_totals)
+        has_traffic = any(isinstance(each, TrafficKind) for each in self.kinds.values())
         # A total has at least a token for each request.
-        if is_total is None and not self.is_given(kind) and np.mean(total >= self.requests) > 0.5:
+        if (
+            is_total is None
+            and has_traffic
+            and not self.is_given(kind)
+            and np.mean(total >= self.requests) > 0.5
+        ):
             raise Refusal(
                 f"{self.table.file}: {columns[0]} may be the tokens of all the requests in an interval, or "
                 "those of the mean request. Give --tokens total or --tokens mean."
@@ -84,7 +110,7 @@ class Series:
         for each in columns if is_total else ():
             requests = np.where((self.requests > 0) & (self.columns[each] >= 0), self.requests, np.nan)
             self.columns[each] = total / requests
-            each.used_as += " in total"
+            each.used_as = f"{each.used_as} in total" if self.requests.any() else ""
 
     def rows_by_label(self, column: Column) -> list[Rows]:
         table, values, labels = self.table, self.columns[column], self.labels
@@ -98,10 +124,11 @@ class Series:
                     "one. Or give --means COLUMN=label for a column that tells them apart, --time-zone if "
                     "the clocks went back, or --means requests if each row is a request."
                 )
-            table.left_out["the time and the values of another"] = int(repeated.sum()), []
+            table.left_out.setdefault("the time and the values of another", (int(repeated.sum()), []))
             rows = rows[~repeated]
         series = [each for each in np.split(rows, np.flatnonzero(np.diff(labels[rows])) + 1) if len(each)]
-        if not (self.is_given(self.kinds[column]) or re.search(r"increase\(|^\w+:\w+|_total{", column.name)):
+        is_known = table.format.names_its_fields or re.search(r"increase\(|^\w+:\w+|_total{", column.name)
+        if not (is_known or self.is_given(self.kinds[column])):
             check_totals(table, column, self.kinds[column], [values[each] for each in series])
         return series
 
@@ -139,7 +166,11 @@ def check_totals(table: Table, column: Column, kind: Kind, series: list[Floats])
     rises, falls = np.count_nonzero(steps > 0), np.count_nonzero(steps < 0)
     # A running total falls only where a server restarts: to little, or by that server's share.
     to_little = sum(np.count_nonzero(values[1:] < values[:-1] / 2) for values in series)
-    needed = max(5 * to_little + 20 * (falls - to_little), 1 if "total" in column.name.lower() else 3)
+    # Two rises may be chance, unless the name or a high start suggests a total.
+    starts_high = len(steps) > 1 and all(values[0] > 0.9 * values[-1] for values in series)
+    needed = (
+        (1 if starts_high or "total" in column.name.lower() else 3) + 3 * to_little + 20 * (falls - to_little)
+    )
     falls_often = kind is TrafficKind.COUNTER and falls > max(1, rises / 5)
     if falls_often or (kind is TrafficKind.COUNT and rises >= needed):
         raise Refusal(

@@ -64,6 +64,8 @@ def summary(tables: list[Table], trace: Trace) -> list[str]:
         own.append(f"Rows left out: {left_out(group) or 'none'}.")
         own += dict.fromkeys(note for table in group for note in table.notes)
         lines += [f"{files}: {line}" for line in own] if len(groups) > 1 else own
+    if not trace.known_s:
+        lines.append("If each row is a request, give --means requests.")
     return [f"Read {'; '.join(formats)}: {figures(trace)}.", *lines]
 
 

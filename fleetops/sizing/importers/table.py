@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 
 from fleetops.errors import Refusal
 from fleetops.sizing.importers import names
 from fleetops.sizing.importers.database import Database
 from fleetops.sizing.importers.formats import Format, is_field
-from fleetops.sizing.importers.numbers import MISSING, parts_of
+from fleetops.sizing.importers.hints import DURATIONS
+from fleetops.sizing.importers.numbers import IN_PARTS, MISSING, parts_of
 
 MAX_COLUMNS = 5000
 SAMPLE_ROWS, SAMPLE_CELLS = 2000, 100_000
@@ -24,18 +24,17 @@ class Column:
     sql: str
     # The name by which it is understood. A known format replaces its own names with ones that say more.
     alias: str
-    # Those of the first rows.
-    cells: Sequence[str] = ()
     used_as: str = ""
+    # The cells of the first rows, and those of them that have a value.
+    cells: Sequence[str] = ()
+    filled: Sequence[str] = ()
+    is_numeric: bool = False
 
-    @cached_property
-    def filled(self) -> list[str]:
-        return [cell for cell in self.cells if not MISSING.fullmatch(cell)]
-
-    @cached_property
-    def is_numeric(self) -> bool:
-        """Whether most cells are numbers. One mistyped cell is then reported, and hides no column."""
-        return self.mostly(parts_of)
+    def set_sample(self, cells: Sequence[str]) -> None:
+        self.cells, self.filled = cells, [cell for cell in cells if not MISSING.fullmatch(cell)]
+        # One mistyped cell is reported later, and hides no column. A duration may be written like a clock.
+        is_duration = names.kind_of(self.alias) in DURATIONS
+        self.is_numeric = self.mostly(parts_of) or (is_duration and self.mostly(IN_PARTS.fullmatch))
 
     @property
     def unit(self) -> str:
@@ -92,7 +91,9 @@ class Table:
             [each for each in columns if each.name == wanted]
             or [each for each in columns if key in (names.key(each.name), names.bare(each.name))]
             or [
-                each for each in columns if self.format.columns and wanted in [each.alias, *each.name.split()]
+                each
+                for each in columns
+                if self.format.names_its_fields and wanted in [each.alias, *each.name.split()]
             ]
         )
 
@@ -104,7 +105,7 @@ class Table:
         rows = self.database.rows(f"{query} {condition} LIMIT {most}")
         rows = rows or self.database.rows(f"{query} true LIMIT {most}")
         for at, column in enumerate(self.columns):
-            column.cells = [(row[at] or "").strip() for (row,) in rows]
+            column.set_sample([(row[at] or "").strip() for (row,) in rows])
 
     def refusal(self, column: Column, condition: str, problem: str) -> Refusal:
         """Names the first cell that meets a condition, which may be on its `line`."""

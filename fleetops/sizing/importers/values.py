@@ -14,7 +14,7 @@ from fleetops.sizing.traffic.trace import SHARES, Gauge
 WHOLE = (*TOKENS, TrafficKind.COUNT, TrafficKind.COUNTER, Detail.CACHED, Detail.CACHE_WRITTEN)
 
 
-def unit_s(table: Table, column: Column, hints: Hints) -> float | None:
+def duration_unit_s(table: Table, column: Column, hints: Hints) -> float | None:
     """Returns the unit of a duration's bare numbers, from a flag or from its name."""
     flags = {name: UNITS_S[unit] for name, unit in hints.duration_units}
     own = next((unit for name, unit in flags.items() if name and column in table.named(name)), None)
@@ -25,7 +25,9 @@ def unit_s(table: Table, column: Column, hints: Hints) -> float | None:
 
 
 def values_of(table: Table, kinds: dict[Column, Kind], hints: Hints) -> list["Values"]:
-    mark = proven_mark(cell for each in table.columns if each.is_numeric for cell in each.filled[:200])
+    # The columns that are read are better proof than the others, such as one of times.
+    marks = (proven_mark(each.filled[:200]) for each in [*kinds, *table.columns] if each.is_numeric)
+    mark = next(filter(None, marks), None)
     found = [Values(table, column, kind, hints, mark) for column, kind in kinds.items()]
     if unitless := [str(each.column) for each in found if each.lacks_unit()]:
         raise Refusal(
@@ -42,7 +44,7 @@ class Values:
         self.scale: float | None = 0.01 if kind in SHARES and column.is_named(".*(?:pct|percent)") else 1
         self.duration = kind in (*DURATIONS, Gauge.COLD_START)
         if self.duration:
-            self.scale = unit_s(table, column, hints) or (None if kind in DURATIONS else 1)
+            self.scale = duration_unit_s(table, column, hints) or (None if kind in DURATIONS else 1)
             column.used_as += "".join(f" ({unit})" for unit in UNITS_S if UNITS_S[unit] == self.scale)
         self.mark = hints.decimal or (proven_mark(column.filled) or file_mark if table.separator else ".")
 

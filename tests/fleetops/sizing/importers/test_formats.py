@@ -122,7 +122,7 @@ def test_posts_to_a_path_of_ones_own_are_asked_about(read):
         read(text)
     assert read(text, series=("path=/ask",)).total == 3
     assert read(text, series=("path=/ask", "path=/v1/*")).total == 4
-    assert read(text, means=((None, TrafficKind.REQUESTS),)).total == 5
+    assert read(text + access_log(("OPTIONS /ask", 204)), series=("path=*",)).total == 5
 
 
 @pytest.mark.parametrize(
@@ -190,3 +190,35 @@ def test_a_format_is_known_with_words_for_names_and_spaces_around_cells(read):
     text = (SAMPLES / "litellm-spendlogs.csv").read_text()
     worded = text.replace("call_type", "Call Type").replace("startTime", "Start Time")
     assert_same(read(worded.replace(",acompletion,", ", acompletion ,")), read(text))
+
+
+def test_a_flag_that_another_file_needs_leaves_a_formats_rules(read):
+    other = "timestamp,cost\n1772442000.5,3\n1772442007.1,2\n"
+    log = access_log(("POST /v1/completions", 200), ("GET /health", 200))
+    assert read(other, log, means=((None, TrafficKind.REQUESTS),)).total == 3
+
+
+def test_the_longest_of_nginxs_times_is_the_requests(read):
+    text = "entrypoint: starting\n" * 80 + access_log(("POST /generate", 200)).replace(
+        "\n", " 0.001 0.400 8.000\n"
+    )
+    assert read(text).requests.service_s[0] == 8
+
+
+@pytest.mark.parametrize("key", ["uri", "request_path", "something_else"])
+def test_envoys_health_checks_are_left_out_whatever_the_paths_key(read, key):
+    text = (SAMPLES / "envoy-gateway.jsonl").read_text()
+    assert read(text.replace("x-envoy-origin-path", key)).total == 5
+
+
+def test_a_request_that_two_sidecars_logged_is_asked_about(read):
+    text = (SAMPLES / "istio.jsonl").read_text()
+    with pytest.raises(Refusal, match="several rows for each 'request_id'"):
+        read(text + text.replace("outbound", "inbound"))
+    assert read(text + text.replace("outbound", "inbound"), series=("upstream_cluster=inbound*",)).total == 5
+
+
+def test_cloudwatchs_label_gives_the_period_of_sparse_sums(read):
+    rows = "".join(f"2026/03/02 10:{minute}0:00,600\n" for minute in range(3))
+    trace = read(f"Id,m1\nFull label,AWS/ApplicationELB RequestCount Sum 60\nLabel,a\n{rows}")
+    assert (trace.step_s, trace.counts.max(), trace.total) == (60, 600, 1800)

@@ -60,6 +60,8 @@ def test_a_log_gives_each_request_and_counts_by_the_second(read):
         lambda rows: as_lines([{name: str(value) for name, value in row.items()} for row in rows]),
         lambda rows: as_lines([row | {"events": [{"ts": 1}, {"ts": 2}]} for row in rows]),
         lambda rows: as_lines(rows).replace("\n", "\r\n\r\n"),
+        lambda rows: json.dumps({"start_time": 1741957200, "end_time": 1741958000, "results": rows}),
+        lambda rows: json.dumps({"hits": {"total": 5, "hits": [{"_source": row} for row in rows]}}),
         lambda rows: gzip.compress(as_lines(rows).encode()),
         lambda rows: gzip.compress(as_csv(rows).encode()),
         lambda rows: as_csv([row | {"prompt": '"Hello,\n""you"""'} for row in rows]),
@@ -115,6 +117,11 @@ def test_an_end_time_gives_the_latency_or_the_arrival(read):
     both = read("started_at,finished_at\n1700000000.5,1700000003\n1700000001.2,\n")
     assert_allclose(both.requests.service_s, [2.5, NAN])
     assert read("finished_at,latency_s,id\n1700000010.5,10,a\n1700000003,2,b\n").start == 1700000000
+
+
+def test_a_failed_request_is_counted_without_its_size(read):
+    trace = read("ts_s,status,latency_ms\n0.5,200,8000\n1.7,429,2\n2.1,499,6000\n")
+    assert_array_equal(trace.requests.service_s, [8, NAN, 6])
 
 
 def test_a_log_to_the_minute_is_not_taken_for_bursts(read):

@@ -51,6 +51,8 @@ def test_times_from_a_start_need_a_unit_however_a_trace_names_its_columns(read, 
     ("name", "values", "as_counter"),
     [
         ("requests", [5000, 5057, 5125, 5190], 190),
+        ("requests", [5000, 5060, 5120], 120),
+        ("requests", [5000] * 20 + [5010] * 20, 10),
         ("total_requests", [1000, 1200, 1500], 500),
         ("count", [50, 60, 70, 80, 3, 13, 23, 33], 63),
         ("requests_total", [50, 40, 60, 45, 70, 65], 195),
@@ -131,6 +133,10 @@ def test_without_dates_a_first_token_may_be_a_moment_or_a_duration(read):
     [
         ("path", "/v1/chat/completions", "/health"),
         ("url", "/ask", "/status"),
+        ("resource", "POST /v1/completions", "GET /health"),
+        ("api", "chat", "health"),
+        ("stage", "generate", "auth"),
+        ("run_type", "llm", "retriever"),
         ("method", "POST", "GET"),
         ("span_name", "llm", "retrieval"),
         ("type", "generation", "tool"),
@@ -194,3 +200,33 @@ def test_the_notes_begin_with_what_was_read(read):
         "Not used: 'model', 'gpu_ms'.",
         "Rows left out: 1 with no time ('Total').",
     )
+
+
+@pytest.mark.parametrize(("name", "values"), [("rps", [2, 1]), ("rpm", [120, 60]), ("requests", [120, 60])])
+def test_totals_of_tokens_are_divided_by_any_kind_of_traffic(read, name, values):
+    text = table(f"time,{name},output_tokens", values, [24_000, 12_000])
+    with pytest.raises(Refusal, match="--tokens"):
+        read(text)
+    assert_allclose(read(text, token_totals=True).gauges[Gauge.OUTPUT_TOKENS], 200)
+
+
+def test_a_total_that_cannot_be_made_a_mean_is_not_used(read):
+    trace = read(table("time,requests_total,total_output_tokens,total_duration_s", [5, 9], [7, 8], [8, 9]))
+    assert "Not used: 'total_output_tokens', 'total_duration_s'." in trace.notes
+
+
+@pytest.mark.parametrize("other", ["process.start", "key.created_at", "created_at"])
+def test_a_time_that_never_changes_is_not_the_arrival(read, other):
+    assert read(log(f"timestamp,{other}", lambda n, at: (at, AT - 5000))).start == AT
+
+
+def test_a_time_days_before_the_logs_own_is_asked_about(read):
+    with pytest.raises(Refusal, match="two times"):
+        read(log("timestamp,created_at", lambda n, at: (at, AT - 1e6 - 7 * n)))
+
+
+@pytest.mark.parametrize("label", ["metric", "statistic"])
+def test_rows_of_different_measures_do_not_add_up(read, label):
+    text = table(f"time,{label},count", ["avg"] * 2, [2, 1]) + table("", ["max"] * 2, [9, 8])
+    with pytest.raises(Refusal, match=f"--series {label}=VALUE"):
+        read(text)

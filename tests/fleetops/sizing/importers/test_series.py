@@ -31,6 +31,7 @@ def prometheus(*series, **extra):
         ("rate_rps", [1, 2, 1.5]),
         ("requests/s", [1, 2, 1.5]),
         ("req/s", [1, 2, 1.5]),
+        ("Requests", ["1 ops/s", "2 ops/s", "1.5 ops/s"]),
         ("llama (req/s)", [1, 2, 1.5]),
         ("llama", ["1 req/s", "2 req/s", "1.50 req/s"]),
         ("requests", ["60 req/min", "120 req/min", "90 req/min"]),
@@ -89,6 +90,11 @@ def test_rows_that_share_a_time_and_differ_in_a_label_add_up(read, small_sample,
     first, second = ("0", "1") if label == "shard" else "ab"
     text = table(f"time,{label},requests", [first] * 30, [5] * 30) + table("", [second] * 30, [5] * 30)
     assert_array_equal(read(text).counts, [10] * 30)
+
+
+def test_series_that_are_scraped_in_turn_add_up(read):
+    text = table("time,backend,rps", "aaaa", [10] * 4) + table("", "bbbb", [10] * 4, after_s=30)
+    assert read(text).counts.max() == 1200
 
 
 def test_an_intervals_end_gives_its_length(read):

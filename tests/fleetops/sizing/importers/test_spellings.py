@@ -19,6 +19,7 @@ TIMES = [
     lambda at: f"{at.month}/{at.day}/{at.year} {at:%I:%M %p}",
     lambda at: f"{at:%a, %d %b %Y %H:%M:%S} GMT",
     lambda at: f"{at:%B %d, %Y @ %H:%M:%S}.000",
+    lambda at: f"{at:%Y-%m-%d %H:%M:%S %z %Z}",
     lambda at: f"{at:%Y%m%dT%H%M%SZ}",
     lambda at: at.astimezone(ZoneInfo("Asia/Kolkata")).isoformat(),
     lambda at: f"{at.astimezone(ZoneInfo('America/Los_Angeles')):%Y-%m-%d %H:%M %Z}",
@@ -34,7 +35,7 @@ MARKS = [("", "."), (",", "."), ("", ","), (".", ","), (" ", ","), ("\u00a0", ",
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(80))
+@pytest.mark.parametrize("seed", range(85))
 def test_any_mixture_of_habits_gives_the_same_trace(read, seed):
     draw = random.Random(seed)
     counts = [draw.randrange(20_000) for _ in range(30)]
@@ -135,7 +136,17 @@ def test_windows_1252_is_decoded_for_a_label(read):
 
 
 @pytest.mark.parametrize(
-    ("cell", "seconds"), [("850ms", 0.85), ("2m", 120), ("2.5 min", 150), ("1 h", 3600), ("40 µs", 4e-5)]
+    ("cell", "seconds"),
+    [
+        ("850ms", 0.85),
+        ("2m", 120),
+        ("2.5 min", 150),
+        ("1 h", 3600),
+        ("40 µs", 4e-5),
+        ("1m30.5s", 90.5),
+        ("0:01:30", 90),
+        ("PT1H2S", 3602),
+    ],
 )
 def test_each_cell_may_have_its_own_unit(read, cell, seconds):
     trace = read(f"timestamp,id,latency\n1750000000.5,a,3 s\n1750000001.2,b,{cell}\n")
