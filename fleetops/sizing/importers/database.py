@@ -71,13 +71,16 @@ class Database:
         try:
             self.limit_memory()
             yield
-        except duckdb.Error as error:
+        except RecursionError:
+            raise Refusal(f"{file} has JSON that is nested too deeply. Export only its records.") from None
+        except (duckdb.Error, RuntimeError) as error:
+            # DuckDB reports Ctrl-C as an error of its own.
+            if re.match("Query interrupted|.*the UDF: KeyboardInterrupt", str(error)):
+                raise KeyboardInterrupt from None
             for pattern, cause in CAUSES.items():
                 if found := re.search(pattern, str(error), re.S):
                     raise Refusal(file + found.expand(cause)) from None
             raise
-        except RecursionError:
-            raise Refusal(f"{file} has JSON that is nested too deeply. Export only its records.") from None
         finally:
             done.set()
             watcher.join()

@@ -1,6 +1,7 @@
 """Reads traffic files and adds them together."""
 
 import filecmp
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -32,16 +33,11 @@ MAX_DAYS = 400
 
 def read_traffic(paths: Sequence[Path], hints: Hints = Hints()) -> Trace:  # noqa: B008
     """Returns the traffic of all the files, added together. Its notes begin with what was read."""
-    by_size: dict[int, list[Path]] = {}
-    for path in paths:
-        if not path.is_file():
-            raise Refusal(f"{path} is a folder or a pipe." if path.exists() else f"There is no file {path}.")
-        alike = by_size.setdefault(path.stat().st_size, [])
-        alike += [] if any(filecmp.cmp(path, other, shallow=False) for other in alike) else [path]
-    distinct = [path for path in dict.fromkeys(paths) if path in by_size[path.stat().st_size]]
+    distinct = without_copies(paths)
     with TemporaryDirectory(prefix="fleetops-") as folder, (database := Database(Path(folder))).connection:
         reader = TrafficReader(database, hints, alone=len(distinct) == 1)
-        reader.notes += ["A file that was given twice counts once."] if len(distinct) < len(paths) else []
+        if len(distinct) < len(paths):
+            reader.notes.append("A file that was given twice counts once.")
         for path in distinct:
             with database.reading(path.name):
                 if not ((table := open_table(database, path, hints.sheet)) and reader.add(table)):
@@ -49,6 +45,19 @@ def read_traffic(paths: Sequence[Path], hints: Hints = Hints()) -> Trace:  # noq
                     reader.notes.append(f"{path.name} has no rows to read{others}.")
         with database.reading("The traffic"):
             return reader.trace()
+
+
+def without_copies(paths: Sequence[Path]) -> list[Path]:
+    by_size: dict[int, list[Path]] = {}
+    for path in paths:
+        if os.access(path, os.F_OK) and not path.is_file():
+            raise Refusal(f"{path} is a folder or a pipe. Name the files themselves.")
+        if not os.access(path, os.R_OK):
+            raise Refusal(f"There is no file {path} that you may read.")
+        alike = by_size.setdefault(path.stat().st_size, [])
+        if not any(filecmp.cmp(path, other, shallow=False) for other in alike):
+            alike.append(path)
+    return [path for path in dict.fromkeys(paths) if path in by_size[path.stat().st_size]]
 
 
 def open_table(database: Database, path: Path, sheet: str | None) -> Table | None:

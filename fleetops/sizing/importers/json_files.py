@@ -9,7 +9,7 @@ from pathlib import Path
 from fleetops.sizing.importers import names
 from fleetops.sizing.importers.database import Database, literal
 from fleetops.sizing.importers.formats import FORMATS, WRAPPERS, Format, format_with
-from fleetops.sizing.importers.table import MAX_COLUMNS, Column, Table
+from fleetops.sizing.importers.table import MAX_COLUMNS, Column, Table, listed
 
 LARGEST_VALUE, DEPTH = 64 * 2**20, 4
 BEGINNING = re.compile(r'(?:(?://|```).*\n)*+\s*+(?:[\s\[]*+\{\s*["}]|\[\s*\])')
@@ -39,16 +39,14 @@ def json_table(database: Database, file: str, text: Path, head: str) -> Table | 
     # A document of many numbers takes twenty times its size.
     database.limit_memory(650)
     format, paths = Format("JSON records"), paths_in(database, documents)
+    notes = []
     for at, wrapper in enumerate(WRAPPERS):
-        items = [name.partition("[].") for name in paths]
-        lists = [paths[name] for name, _, key in items if key and names.moment_of(key) and name in paths]
-        # Beside a time of their own, it belongs to one record among several, as a request's "events" do.
-        has_time = any(names.moment_of(name) for name in paths if paths[name])
-        if has_time and database.rows(f"SELECT 1 FROM {documents} LIMIT 1 OFFSET 1"):
-            lists = []
-        if wrapper.has_fields([*paths, *(["LIST"] if lists else [])]):
+        inner = list_of_records(database, documents, paths) if "LIST" in wrapper.records else None
+        if inner or wrapper.has_fields(paths):
             query = BY_TIME.format(wrapper.records) if wrapper.name else wrapper.records
-            query = query.replace("LIST", literal(lists[0])) if lists else query
+            if inner:
+                query = query.replace("LIST", literal(paths[inner]))
+                notes.append(f"Its records are those in {listed([inner])}.")
             database.rows(f"CREATE OR REPLACE TABLE step_{at} AS WITH documents AS (FROM {strict}) {query}")
             documents = strict = f"step_{at}"
             format = next((each for each in (*FORMATS, wrapper) if each.name == wrapper.name != ""), format)
@@ -63,7 +61,16 @@ def json_table(database: Database, file: str, text: Path, head: str) -> Table | 
     if not (fields := sorted(name for name in paths if paths[name])):
         return None
     format = format_with(fields) or format
-    return Table(database, file, format, fields, source, lambda row: f"record {row + 1}")
+    return Table(database, file, format, fields, source, lambda row: f"record {row + 1}", notes=notes)
+
+
+def list_of_records(database: Database, documents: str, paths: dict[str, str]) -> str | None:
+    """Returns the first list whose items have times, unless each document is a record with its own events."""
+    has_time = any(names.moment_of(name) for name in paths if paths[name])
+    if has_time and database.rows(f"SELECT 1 FROM {documents} LIMIT 1 OFFSET 1"):
+        return None
+    items = (name.partition("[].") for name in paths)
+    return next((name for name, _, key in items if paths.get(name) and names.moment_of(key)), None)
 
 
 def paths_in(database: Database, documents: str) -> dict[str, str]:

@@ -37,14 +37,9 @@ class Series:
         numbers = database.arrays("SELECT unnest(numbers) FROM kept")[0].reshape(count, -1)
         self.columns = dict(zip(self.kinds, numbers[self.lines.argsort().argsort()].T, strict=True))
         step_s = self.shared_step_s(self.times[self.labels == np.bincount(self.labels.astype(int)).argmax()])
-        intervals: dict[Kind, float] = {
-            TrafficKind.COUNT: 1,
-            TrafficKind.RATE: step_s,
-            TrafficKind.PER_MINUTE: step_s / 60,
-        }
-        counts = [
-            self.columns[each] * intervals[kind] for each, kind in self.kinds.items() if kind in intervals
-        ]
+        scale: dict[Kind, float] = {TrafficKind.COUNT: 1, TrafficKind.RATE: step_s}
+        scale[TrafficKind.PER_MINUTE] = step_s / 60
+        counts = [self.columns[each] * scale[kind] for each, kind in self.kinds.items() if kind in scale]
         # The requests of each row, if it says.
         self.requests = np.nansum(counts, axis=0) if counts else np.zeros(count)
 
@@ -73,9 +68,8 @@ class Series:
 
     def shared_step_s(self, longest: Floats) -> float:
         # CloudWatch's console ends a label with its statistic and its period.
-        if self.table.format.blank_is_zero and (
-            period := re.search(r" Sum ([1-9]\d{0,5})$", "\n".join(self.table.names), re.M)
-        ):
+        period = re.search(r" Sum ([1-9]\d{0,5})$", "\n".join(self.table.names), re.M)
+        if period and self.table.format.blank_is_zero:
             return int(period[1])
         if (self.lengths_s > 0).all() and np.ptp(self.lengths_s) <= 3600:
             # An interval may be written as ending a second before the next.
@@ -91,18 +85,12 @@ class Series:
     def divide_token_totals(self, columns: list[Column], kind: Kind) -> None:
         """Turns an interval's total of tokens into a mean. Asks if nothing says which it is."""
         total, name = np.nansum([self.columns[each] for each in columns], axis=0), columns[0].alias
-        is_mean = re.search(
-            f"{names.MEAN}|_sum.*/", names.unlabelled(name), re.I
-        ) or "perrequest" in names.key(name)
+        # Prometheus gives a mean as a sum over a count.
+        is_mean = re.search(names.MEAN, names.key(names.unlabelled(name))) or re.search("_sum.*/", name)
         is_total = not is_mean and (re.search(names.SUM, name, re.I) or self.hints.token_totals)
-        has_traffic = any(isinstance(each, TrafficKind) for each in self.kinds.values())
+        is_unsaid = is_total is None and TrafficKind in map(role, self.kinds.values())
         # A total has at least a token for each request.
-        if (
-            is_total is None
-            and has_traffic
-            and not self.is_given(kind)
-            and np.mean(total >= self.requests) > 0.5
-        ):
+        if is_unsaid and not self.is_given(kind) and np.mean(total >= self.requests) > 0.5:
             raise Refusal(
                 f"{self.table.file}: {columns[0]} may be the tokens of all the requests in an interval, or "
                 "those of the mean request. Give --tokens total or --tokens mean."
@@ -168,9 +156,8 @@ def check_totals(table: Table, column: Column, kind: Kind, series: list[Floats])
     to_little = sum(np.count_nonzero(values[1:] < values[:-1] / 2) for values in series)
     # Two rises may be chance, unless the name or a high start suggests a total.
     starts_high = len(steps) > 1 and all(values[0] > 0.9 * values[-1] for values in series)
-    needed = (
-        (1 if starts_high or "total" in column.name.lower() else 3) + 3 * to_little + 20 * (falls - to_little)
-    )
+    needed = 1 if starts_high or "total" in column.name.lower() else 3
+    needed += 3 * to_little + 20 * (falls - to_little)
     falls_often = kind is TrafficKind.COUNTER and falls > max(1, rises / 5)
     if falls_often or (kind is TrafficKind.COUNT and rises >= needed):
         raise Refusal(

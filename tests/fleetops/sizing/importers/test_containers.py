@@ -159,3 +159,12 @@ def test_json_at_its_stated_limits_is_read(read):
     assert read(json.dumps({"data": {"resultType": "matrix", "result": result}})).total == 128 * 3 * 10_999
     record = json.dumps({"ts": 1750000000.5, "isl": 1, **dict.fromkeys("abcdefghij", 1)})
     assert read("[" + ",".join([record] * 1_500_000) + "]").total == 1_500_000
+
+
+def test_an_interruption_is_not_blamed_on_the_file(read, monkeypatch):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("fleetops.sizing.importers.values.Values.parse", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        read("t_s,rps\n0,1\n60,1\n")
