@@ -46,8 +46,8 @@ IMPLIED = """SELECT *, coalesce(first_token + {wait_apart}, wait + prefill_time)
     coalesce(itl, at_least_0(to_last - to_first) / gaps) AS between_tokens,
     coalesce(cached_share, 1 - at_least_0(1 - cached_tokens / nullif(prompts, 0))) AS share,
     round(({arrived}) * 1e6) / 1e6 AS arrived FROM ({stated})"""
-REQUESTS = """SELECT arrived, prompts, output_tokens, round(coalesce(service, to_last), 6), round(wait, 6),
-    round(to_first, 6), round(share * prompts) FROM logged"""
+REQUESTS = """SELECT arrived, prompts, output_tokens, coalesce(service, to_last), wait, to_first,
+    round(share * prompts) FROM logged"""
 DERIVED = {Gauge.QUEUE_TIME: "wait", Gauge.TTFT: "to_first", Gauge.LATENCY: "to_last"}
 DERIVED |= {Gauge.SERVICE_TIME: "service"}
 DERIVED |= {Gauge.ITL: "between_tokens", Gauge.CACHED_SHARE: "share", Gauge.PROMPT_TOKENS: "prompts"}
@@ -131,7 +131,7 @@ class Log:
         gauges = {gauge: values for gauge, values in means if not np.isnan(values).all()}
         self.database.rows(f"CREATE TABLE ordered AS FROM ({self.sampled('FROM requests')}) ORDER BY ALL")
         # One at a time, which takes half the memory.
-        columns = (self.database.arrays(f"SELECT #{at + 1} FROM ordered")[0] for at in range(7))
+        columns = (self.database.arrays(f"SELECT round(#{at + 1}, 6) FROM ordered")[0] for at in range(7))
         times, prompts, outputs, service_s, *more = columns
         arrived_s, unknown = (times - start).round(6), np.broadcast_to(np.nan, len(times))
         requests, notes = Requests(arrived_s, prompts, outputs, service_s, unknown, *more), []

@@ -151,9 +151,9 @@ class Series:
 def check_totals(table: Table, column: Column, kind: Kind, series: list[Floats]) -> None:
     """Asks if counts behave like a running total, or a running total like counts."""
     steps = np.concatenate([[], *map(np.diff, series)])
-    rises, falls = np.count_nonzero(steps > 0), np.count_nonzero(steps < 0)
+    rises, falls = int(np.sum(steps > 0)), int(np.sum(steps < 0))
     # A running total falls only where a server restarts: to little, or by that server's share.
-    to_little = sum(np.count_nonzero(values[1:] < values[:-1] / 2) for values in series)
+    to_little = sum(int(np.sum(values[1:] < values[:-1] / 2)) for values in series)
     # Two rises may be chance, unless the name or a high start suggests a total.
     starts_high = len(steps) > 1 and all(values[0] > 0.9 * values[-1] for values in series)
     needed = 1 if starts_high or "total" in column.name.lower() else 3
