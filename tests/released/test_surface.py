@@ -10,6 +10,7 @@ from django.urls import get_resolver
 from fleetops.access.models import User
 from fleetops.fleets.models import Fleet
 from fleetops.record import log
+from fleetops.sizing.importers.hints import UNITS_S
 from serving.api.endpoints import ENDPOINTS
 from serving.protocol import redis_keys
 from serving.protocol.messages import NodeReport
@@ -35,6 +36,9 @@ def test_commands_and_flags():
             for each in shown:
                 for flag in each.option_strings:
                     values = each.choices or ([""] if each.nargs == 0 else ["VALUE"])
+                    if each.dest == "duration_unit":
+                        # It also takes a column's name, so its units are no longer argparse's choices.
+                        values = [each.type(unit)[1] for unit in UNITS_S]
                     yield from (f"{name} {flag} {value}".strip() for value in values)
 
     assert_still_offered("commands", lines())

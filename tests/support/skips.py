@@ -19,6 +19,7 @@ ALLOWED_REASONS = (
     "other kernels take pages back",
     "replicas start fresh on this system",
     "only glibc has",
+    "only Linux limits the converter",
     "FLEETOPS_TEST_VLLM names no vLLM",
     "only Linux has systemd",
     "This user may not mount",

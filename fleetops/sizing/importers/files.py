@@ -133,7 +133,7 @@ class TrafficReader:
         self.first, self.last = min(self.first, first), max(self.last, last)
         if self.last - self.first > MAX_DAYS * 86400 or abs(first) > 7e9:
             furthest = f"line = (SELECT arg_max(line, abs(moment - {usual:e})) FROM kept)"
-            problem = f"makes the traffic span over {MAX_DAYS} days. Remove it, or check --time-unit."
+            problem = f"extends the traffic over the limit of {MAX_DAYS} days. Remove it, or see --time-unit."
             raise table.refusal(time.first, furthest, problem)
 
     def trace(self) -> Trace:

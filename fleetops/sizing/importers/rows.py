@@ -59,9 +59,7 @@ def parse_rows(table: Table, layout: Layout, selection: Selection, labels: list[
     most = MAX_CELLS // max(4, len(layout.kinds))
     count = create_parsed(table, query if layout.is_log else f"{query} LIMIT {most + 2}", parsers)
     if count > most + 1 and not layout.is_log:
-        raise Refusal(
-            f"{table.file} is over the limit of {most:,} rows for so many series. Use a longer step."
-        )
+        raise Refusal(f"{table.file} is over the limit of {MAX_CELLS:,} cells in series. Use a longer step.")
     absent = "".join(f", NULL::DOUBLE AS {name}" for name in map(sql_name, KINDS.values()) if name not in own)
     kept = f"SELECT rowid AS line, * {absent} FROM parsed WHERE reason ISNULL"
     table.database.rows(f"CREATE OR REPLACE VIEW kept AS {kept}")

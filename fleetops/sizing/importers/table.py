@@ -69,11 +69,10 @@ class Table:
     left_out: dict[str, tuple[int, list[str]]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        if len(self.names) > MAX_COLUMNS or max(map(len, self.names)) > names.LONGEST:
-            raise Refusal(
-                f"{self.file} has over the limit of {MAX_COLUMNS:,} columns, keys or series, or of "
-                f"{names.LONGEST:,} characters in the name of one. Export fewer, or their sum."
-            )
+        if len(self.names) > MAX_COLUMNS:
+            raise Refusal(f"{self.file} has over the limit of {MAX_COLUMNS:,} columns or keys. Export fewer.")
+        if max(map(len, self.names)) > names.LONGEST:
+            raise Refusal(f"{self.file} has a column's name over the limit of {names.LONGEST:,} characters.")
         # DuckDB reserves buffers for every column, and touches little of them. JSON's are the largest.
         self.database.limit_memory(len(self.names) // 3 + (0 if self.separator else 250))
         self.columns = [Column(name, f"c{at}", name) for at, name in enumerate(self.names)]

@@ -34,8 +34,8 @@ def compare(flags, subject="t.csv"):
 
 
 def test_one_gpu_gives_ordinary_advice_that_is_labelled_and_predicts_nothing():
-    first, *_, line = (output := run("advise t.csv --model large --gpu H100 --gpus 4")).splitlines()
-    assert first.startswith("Replica: an estimate")
+    *_, line = (output := run("advise t.csv --model large --gpu H100 --gpus 4")).splitlines()
+    assert "\nReplica: an estimate" in output
     assert "large fits on 4 x H100-SXM" in output
     assert "--fixed=1" in line
     assert "--expect" not in line

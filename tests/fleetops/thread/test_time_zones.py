@@ -42,7 +42,7 @@ def test_measurements_that_a_person_attaches_are_in_utc(client, admin, make_flee
 
 
 def test_a_report_on_traffic_without_dates_names_no_zone(admin, tmp_path):
-    (file := tmp_path / "traffic.csv").write_text("time,requests\n0,60\n60,90\n120,60\n180,30\n")
+    (file := tmp_path / "traffic.csv").write_text("time_s,requests\n0,60\n60,90\n120,60\n180,30\n")
     run(f"advise {file} --report {tmp_path / 'report.html'}")
     report = (tmp_path / "report.html").read_text()
     assert (set(zones(report)), "Times count from the start" in report) == ({None}, True)

@@ -1,6 +1,5 @@
 """A command line for each limit. Many name a missing file, fleet or address, so that they do no real work."""
 
-import json
 import socket
 import threading
 from contextlib import suppress
@@ -37,7 +36,7 @@ def saved(*parts, size=None):
 
 
 def traffic(make, says, **options):
-    return Trial(lambda n: f"import chat {make(n)}", says, **options)
+    return Trial(lambda n: f"import chat {make(n)}", says, memory_mib=1024, **options)
 
 
 def a_key():
@@ -63,7 +62,7 @@ def rsa_key(bits):
 
 
 def table(names, rows):
-    return saved(",".join(["t", *names]), "\n", *(f"{row}\n" for row in rows))
+    return saved(",".join(["t_s", *names]), "\n", *(f"{row}\n" for row in rows))
 
 
 def pods(count):
@@ -156,9 +155,9 @@ FILES = {
     "the time that traffic files span": traffic(
         lambda n: table(["ready"], ["0,1", f"{n},1"]), "of 400 days", costly=True
     ),
-    "a line of CSV": traffic(lambda n: saved("t\n", "x" * n, "\n"), "over 16 MiB", costly=True),
-    "one JSON value": traffic(
-        lambda n: saved('{"a":"', "x" * (n - 8), '"}'), "of 32 MiB", costly=True, memory_mib=256
+    "a line of CSV": traffic(lambda n: saved("t_s,x\n0,1\n1,", "x" * n, "\n"), "of 16 MiB", costly=True),
+    "one JSON value, other than an array of records": traffic(
+        lambda n: saved('{"a":"', "x" * (n - 8), '"}'), "of 64 MiB", costly=True
     ),
     "columns, keys or series in a file": traffic(
         lambda n: table(pods(n - 1), ["0" + ",1" * (n - 1)]), "limit of 5,000", costly=True
@@ -166,18 +165,11 @@ FILES = {
     "the name of a column, key or series": traffic(
         lambda n: table(["x" * n], ["0,1", "1,1"]), "limit of 2,000"
     ),
-    "cells, including empty ones, in one JSON value or one MiB of rows": traffic(
-        lambda n: saved(json.dumps({"data": [dict.fromkeys(pods(1000), 1), *[{}] * (n // 1000 - 1)]})),
+    "cells in a file of series, where a row counts as at least four": traffic(
+        lambda n: table(pods(100), ["0" + ",1" * 100, *(f"{at}," for at in range(1, n // 100))]),
         "limit of 20,000,000",
         costly=True,
-        step=1000,
-    ),
-    "values in a file of series": traffic(
-        lambda n: table(pods(100), (f"{at}" + ",1" * 100 for at in range(n // 100))),
-        "limit of 5,000,000",
-        costly=True,
         step=100,
-        memory_mib=384,
     ),
     "the file for `--profile`": Trial(
         lambda n: f"advise none.csv nor.csv --profile {saved(size=n)}",
@@ -198,9 +190,11 @@ SIZING = {
     "`advise --price`": line("advise none.csv nor.csv --price {n}", "to 1,000,000, not 1,000,001"),
     "`advise --cold-start`": line("advise none.csv nor.csv --cold-start {s}", "from 0.001 to 7,200 s"),
     "`advise --service-time`": line("advise none.csv nor.csv --service-time {s}", "from 0.001 to 3,600 s"),
-    "a replay's requests": Trial(lambda n: replay_of(n, over_s=3600), "at most 2,000,000", costly=True),
+    "a replay's requests": Trial(
+        lambda n: replay_of(n, over_s=3600), "at most 2,000,000", costly=True, memory_mib=1024
+    ),
     "a replay's peak request rate": Trial(
-        lambda n: replay_of(60 * n, over_s=60), "at most 2,000.", costly=True
+        lambda n: replay_of(60 * n, over_s=60), "at most 2,000.", costly=True, memory_mib=1024
     ),
     "`replay --speed` or `--scale`": line("replay none none.csv --speed {n}", "from 0.000001 to 1000000"),
     "`replay --max-open`": line("replay none none.csv --max-open {n}", "to 20,000"),

@@ -77,7 +77,7 @@ def test_a_replica_whose_cache_was_full_is_not_enough_whatever_its_slots(ask, ov
 
 def test_the_check_is_printed_and_a_size_that_was_assumed_gives_no_prediction(ask, overloaded):
     lines = ask(overloaded, "--slots 256").splitlines()
-    assert "as if one replica served the log" in lines[0]
+    assert "as if one replica served the log" in lines[lines.index("") + 1]
     measured, predicted, verdict = next(each for each in lines if each.startswith("Waited under")).split()[
         -3:
     ]

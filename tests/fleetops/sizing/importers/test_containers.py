@@ -148,7 +148,7 @@ def test_a_small_file_that_would_take_hours_or_gigabytes_is_refused(tmp_path, wh
 def test_parquet_that_repeats_a_long_text_is_refused(read, tmp_path):
     small = parquet(tmp_path, "SELECT 1750000000 AS ts, repeat('x', 50000) AS prompt FROM range(50000)")
     assert len(small) < 2**20
-    with pytest.raises(Refusal, match="over the limit"):
+    with pytest.raises(Refusal, match="over 2 GiB"):
         read(small)
 
 
