@@ -17,4 +17,6 @@ with startup.gc_paused():
     from fleetops.fleets.key_directory import KeyDirectory
     from serving.router.middleware import RouterMiddleware
 
-application = RouterMiddleware(django_application, settings.REDIS_URL, KeyDirectory())
+application = RouterMiddleware(
+    django_application, settings.REDIS_URL, KeyDirectory(), origins=settings.API_ORIGINS
+)

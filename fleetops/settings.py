@@ -50,6 +50,13 @@ SSO_HEADER = os.environ.get("FLEETOPS_SSO_HEADER", "").strip()
 if SSO_HEADER and not re.fullmatch("[A-Za-z0-9-]+", SSO_HEADER):
     raise Refusal(f"FLEETOPS_SSO_HEADER is {SSO_HEADER!r}. Write a header's name, like X-Forwarded-User.")
 
+API_ORIGINS = [
+    each.rstrip("/").lower() for each in os.environ.get("FLEETOPS_API_ORIGINS", "").replace(",", " ").split()
+]
+for _origin in API_ORIGINS:
+    if not re.fullmatch(r"https?://[a-z0-9.:\[\]-]+", _origin):
+        raise Refusal(f"FLEETOPS_API_ORIGINS has {_origin!r}. Write origins like https://app.example.com.")
+
 for _name, _choices in logs.CHOICES.items():
     if logs.setting_of(_name) not in _choices:
         raise Refusal(f"{_name} is {os.environ[_name]!r}. Write {' or '.join(_choices)}.")

@@ -15,6 +15,7 @@ from asgiref.sync import sync_to_async
 from django.db import DatabaseError, InterfaceError, connection
 from django.db.models import Q
 from django.utils import timezone
+from django.utils.crypto import salted_hmac
 
 from fleetops.access import changes
 from fleetops.access.changes import Kind as Changed
@@ -130,7 +131,7 @@ class KeyDirectory(Mapping[str, Caller]):
         for fleet_id, rate, until in key.throttles:
             if until > now:
                 routes = _throttled(routes, fleet_id, rate, until)
-        return Caller(key.id, bool(scope), routes, key.limits)
+        return Caller(key.id, bool(scope), routes, key.limits, _cache_scope(key.user_id))
 
     def __iter__(self) -> Iterator[str]:
         return (digest for digest in self._access.keys if digest in self)
@@ -158,6 +159,10 @@ class KeyDirectory(Mapping[str, Caller]):
                 rows.append(cursor.fetchall())
         if force or rows != self._fleet_rows or self._routes.valid_until <= timezone.now():
             self._routes, self._fleet_rows = _Routes(list(self._fleets.all())), rows
+
+
+def _cache_scope(user_id: int) -> str:
+    return salted_hmac("fleetops.prefix-cache", str(user_id), algorithm="sha256").hexdigest()[:32]
 
 
 def _load(changed: Mapping[str, Collection[str]] | None) -> _Access:

@@ -36,6 +36,7 @@ SETTINGS = {
     "own_key_required": "signing requirement",
     "gpus": "GPUs",
     "kv_cache_bytes": "KV cache",
+    "share_prefix_cache": "sharing of the prefix cache",
     "queue_limit": "queue limit",
     "max_wait_s": "maximum queue wait",
     "stall_s": "stall timeout",

@@ -5,11 +5,12 @@ Keys, limits, the queue, retries and metering are the same for every entry.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from serving.api.dialects import completions, embeddings
+from serving.api.dialects import completions, embeddings, messages, responses, tokenizing
 from serving.api.dialects.base import Request, Stream, WholeAnswer
+from serving.api.dialects.tokenizing import TokenizerRequest
 from serving.api.errors import ApiError
 from serving.api.request_body import FILLED_LIST, PromptField
 
@@ -28,6 +29,8 @@ class Endpoint:
     error_body: Callable[[ApiError], dict[str, Any]] = ApiError.body
     # If a replica answers 404, the router tries the path without /v1.
     may_be_at_root: bool = False
+    # The client's headers that a replica gets.
+    headers: tuple[bytes, ...] = ()
 
 
 CHAT = Endpoint(
@@ -44,8 +47,60 @@ COMPLETIONS = Endpoint(
     completions.read_answer,
     completions.ChunkStream,
 )
-EMBEDDINGS = Endpoint("/embeddings", PromptField("input"), Request, embeddings.read_answer)
+RESPONSES = Endpoint(
+    "/responses",
+    PromptField("input"),
+    responses.ResponsesRequest,
+    responses.read_answer,
+    responses.ResponsesStream,
+)
+MESSAGES = Endpoint(
+    "/messages",
+    CHAT.prompt,
+    messages.MessagesRequest,
+    messages.read_answer,
+    messages.MessagesStream,
+    messages.error_body,
+    headers=messages.HEADERS,
+)
+COUNT_TOKENS = Endpoint(
+    "/messages/count_tokens",
+    CHAT.prompt,
+    TokenizerRequest,
+    tokenizing.read_answer,
+    error_body=messages.error_body,
+    headers=messages.HEADERS,
+)
+TOKENIZE = Endpoint(
+    "/tokenize",
+    PromptField("prompt", other_names=("messages", "content")),
+    TokenizerRequest,
+    tokenizing.read_answer,
+    may_be_at_root=True,
+)
+DETOKENIZE = replace(TOKENIZE, path="/detokenize", prompt=PromptField("tokens"))
+EMBEDDINGS = Endpoint(
+    "/embeddings", PromptField("input", other_names=("messages",)), Request, embeddings.read_answer
+)
+RERANK = Endpoint(
+    "/rerank", PromptField("documents", other_names=("texts",)), Request, embeddings.read_ranking
+)
+SCORE = Endpoint(
+    "/score",
+    PromptField("documents", other_names=("text_2", "data_2", "items")),
+    Request,
+    embeddings.read_answer,
+)
 # vLLM serves /classify, and SGLang /v1/classify.
 CLASSIFY = Endpoint("/classify", PromptField("input"), Request, embeddings.read_answer, may_be_at_root=True)
 
-ENDPOINTS = {endpoint.path: endpoint for endpoint in (CHAT, COMPLETIONS, EMBEDDINGS, CLASSIFY)}
+ENDPOINTS = {
+    endpoint.path: endpoint
+    for endpoint in (
+        *(CHAT, COMPLETIONS, RESPONSES, MESSAGES),
+        *(COUNT_TOKENS, TOKENIZE, DETOKENIZE),
+        *(EMBEDDINGS, CLASSIFY, RERANK, SCORE),
+    )
+}
+# Engines serve these without /v1, so their clients call them there.
+AT_ROOT = (TOKENIZE.path, DETOKENIZE.path)

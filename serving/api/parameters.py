@@ -96,6 +96,8 @@ class GenerationParameters(StrictParameters):
     n: int = Field(default=1, ge=1, le=MAX_CHOICES)
     max_tokens: int | None = Field(default=None, ge=1)
     ignore_eos: bool = False
+    # Only requests with the same salt share cached prompts.
+    cache_salt: str = Field(default="", max_length=1024)
     stop: list[StopString] = Field(default=[], max_length=32)
     seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
     temperature: float = Field(default=1, ge=0, le=2)

@@ -15,6 +15,8 @@ from serving.api.errors import ApiError
 MAX_BODY_BYTES = 32 * 2**20
 MAX_DEPTH = 200
 MAX_FIELDS = 1000
+# For estimates, until a replica has counted.
+BYTES_PER_TOKEN = 4
 
 ABSENT = Raw(b"null")
 FIELDS = msgspec.json.Decoder(dict[str, Raw])
@@ -33,6 +35,13 @@ class PromptField(NamedTuple):
     # How a valid value begins, and the same in words.
     start: re.Pattern[bytes] = STRING_OR_FILLED_LIST
     description: str = "a string, or a list that is not empty"
+    # Where some engines take it instead.
+    other_names: tuple[str, ...] = ()
+
+    def value_in(self, fields: dict[str, Raw]) -> Raw:
+        if self.name in fields or not self.other_names:
+            return fields.get(self.name, ABSENT)
+        return next((fields[name] for name in self.other_names if name in fields), ABSENT)
 
 
 class StructureChecker:
@@ -76,7 +85,7 @@ def split_body(prompt: PromptField, content: bytes) -> dict[str, Raw]:
         raise ApiError(400, f"The body must be a JSON object, in UTF-8: {error}.") from None
     if not STRING.match(fields.get("model", ABSENT)):
         raise ApiError(400, "'model' must be the name of a fleet; /v1/models lists them.", param="model")
-    if not prompt.start.match(fields.get(prompt.name, ABSENT)):
+    if not prompt.start.match(prompt.value_in(fields)):
         raise ApiError(400, f"'{prompt.name}' must be {prompt.description}.", param=prompt.name)
     return fields
 

@@ -43,6 +43,8 @@ class RoutingConfig(Struct, frozen=True):
     max_slots: int = 0
     first_token_target_s: float | None = None
     token_target_s: float | None = None
+    # Whether one user's request may reuse the cached prompt of another's.
+    share_prefix_cache: bool = False
 
 
 class RoutingTable(Struct, frozen=True, rename={"config": "rules"}):

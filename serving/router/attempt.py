@@ -1,14 +1,15 @@
 """One attempt at a request: sends it to one replica, and relays or reads the answer."""
 
+import logging
 import time
 from collections.abc import Callable
 
 from serving.api import sse
-from serving.api.dialects.base import BYTES_PER_TOKEN, MAX_COUNT, Request, Stream, WholeAnswer
+from serving.api.dialects.base import MAX_COUNT, Request, Stream, WholeAnswer
 from serving.api.endpoints import Endpoint
 from serving.api.errors import ApiError
 from serving.api.parsing import MalformedAnswer, read_error
-from serving.api.request_body import MAX_BODY_BYTES
+from serving.api.request_body import BYTES_PER_TOKEN, MAX_BODY_BYTES
 from serving.protocol.routing_table import Target
 from serving.router.admission.tickets import Ticket
 from serving.router.client_connection import ClientConnection
@@ -21,10 +22,14 @@ from serving.router.http_client import (
     post_head,
 )
 
+logger = logging.getLogger(__name__)
+
 # A write that takes longer than this was waiting for the client.
 SLOW_WRITE_S = 0.02
 # llama-server reports the usage of only one choice. Text this many times as long as the report shows that.
 UNDERCOUNT = 1.5
+# A server that refuses `cache_salt` may be replaced by one that takes it.
+SALT_RETRY_S = 60
 
 
 class Upstreams:
@@ -34,6 +39,8 @@ class Upstreams:
         self.pool = ConnectionPool()
         # The URLs of the servers that refuse to be asked for a stream's usage.
         self.refuse_usage_option: set[str] = set()
+        # By URL, until when a server that refused `cache_salt` is not sent it.
+        self.refuse_salt: dict[str, float] = {}
         # By URL and endpoint path, whether the server serves the endpoint without /v1.
         self.at_root: dict[tuple[str, str], bool] = {}
 
@@ -135,31 +142,42 @@ class Attempt:
                 self._connection = None
 
     async def _send_until_accepted(self, key: str) -> ReplicaConnection:
-        """Sends the request. If the server refuses its form, tries the other, and remembers what works."""
-        upstreams, endpoint, url = self._upstreams, self._endpoint, self.target.url
+        """Sends the request. If the server refuses its form, tries another, and remembers what works."""
+        upstreams, request, url, path = self._upstreams, self.request, self.target.url, self._endpoint.path
         ask_for_usage = url not in upstreams.refuse_usage_option
-        at_root = endpoint.may_be_at_root and upstreams.at_root.get((url, endpoint.path), False)
-        if (connection := await self._send(key, ask_for_usage, at_root)).status == 200:
-            return connection
-        error = await self._read_error(connection)
-        if ask_for_usage and self.request.rejects_usage_option(error):
-            if (connection := await self._send(key, False, at_root)).status == 200:
-                upstreams.refuse_usage_option.add(url)
-                return connection
-        elif endpoint.may_be_at_root and error.status == 404:
-            if (connection := await self._send(key, ask_for_usage, not at_root)).status == 200:
-                upstreams.at_root[url, endpoint.path] = not at_root
-                return connection
-        else:
-            raise error
-        raise await self._read_error(connection)
+        # A client's own salt is never dropped, so no client can make a server seem to refuse salts.
+        may_drop_salt = bool(request.salt_field) and not request.own_salt
+        salted = was_salted = not may_drop_salt or upstreams.refuse_salt.get(url, 0) < self.started_at
+        at_root = was_at_root = self._endpoint.may_be_at_root and upstreams.at_root.get((url, path), False)
+        while (connection := await self._send(key, ask_for_usage, salted, at_root)).status != 200:
+            error = await self._read_error(connection)
+            if ask_for_usage and request.rejects_usage_option(error):
+                ask_for_usage = False
+            elif salted and may_drop_salt and error.status < 500 and "cache_salt" in f"{error} {error.param}":
+                salted = False
+            elif self._endpoint.may_be_at_root and error.status == 404 and at_root == was_at_root:
+                at_root = not at_root
+            else:
+                raise error
+        if not ask_for_usage:
+            upstreams.refuse_usage_option.add(url)
+        if salted != was_salted:
+            logger.warning("Replica %s refuses cache_salt, so users share its cache.", self.target.replica_id)
+            upstreams.refuse_salt[url] = self.started_at + SALT_RETRY_S
+        if at_root != was_at_root:
+            upstreams.at_root[url, path] = at_root
+        return connection
 
-    async def _send(self, key: str, ask_for_usage: bool, at_root: bool) -> ReplicaConnection:
+    async def _send(self, key: str, ask_for_usage: bool, salted: bool, at_root: bool) -> ReplicaConnection:
         url, pool = self.target.url, self._upstreams.pool
         if not url:
             raise Unreachable("it has left the rotation")
         opening, rest = self.request.body_for(self.target.model, ask_for_usage=ask_for_usage)
+        if salted:
+            opening += self.request.salt_field
         head = post_head(url.removesuffix("/v1") if at_root else url, self._endpoint.path, key)
+        if self._endpoint.headers:
+            head += self.client.header_lines(self._endpoint.headers)
         length, request_id = len(opening) + len(rest), self.client.request_id
         head += b"content-length: %d\r\nx-request-id: %s\r\n\r\n%s" % (length, request_id, opening)
         connection = pool.take(url) or await pool.connect(url)
@@ -184,7 +202,9 @@ class Attempt:
             self.events += len(events)
             framed = stream.take(events)
             # A first event may have no text, and a server can send that while its engine is stuck.
-            if self.first_token_at is None and (self.events > 1 or stream.text_size > size_before):
+            if self.first_token_at is None and (
+                self.events > stream.opening_events or stream.text_size > size_before
+            ):
                 self.first_token_at = time.monotonic()
                 on_first_token(self)
             if framed:

@@ -50,6 +50,8 @@ class Caller:
     may_infer: bool
     routes: Mapping[str, Route]
     limits: KeyLimits | None = None
+    # The same for all of one owner's keys, and not to be guessed. Empty if prompts are cached for everyone.
+    cache_scope: str = ""
 
     def throttled_for(self, route: Route) -> "Caller":
         if route.throttle is None:
@@ -138,5 +140,9 @@ class Authenticator:
 def _digest_in(authorization: str) -> str:
     scheme, _, key = authorization.strip().partition(" ")
     if scheme.lower() != "bearer" or not key:
-        raise ApiError(401, "Send an API key, as 'Authorization: Bearer KEY'.", code="invalid_api_key")
+        raise ApiError(
+            401,
+            "Send an API key, as 'Authorization: Bearer KEY' or 'X-Api-Key: KEY'.",
+            code="invalid_api_key",
+        )
     return key_digest(key.strip())

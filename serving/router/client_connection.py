@@ -67,9 +67,10 @@ class ClientConnection:
         self, scope: Scope, receive: Receive, send: Send, budget: BodyBudget, watcher: "DisconnectWatcher"
     ) -> None:
         self.method: str = scope["method"]
-        self.path: str = scope["path"][len("/v1") :]
+        self.path: str = scope["path"].removeprefix("/v1")
         self.request_id = b"%032x" % random.getrandbits(128)
         self.routing_headers: tuple[tuple[bytes, bytes], ...] = ()
+        self.cors_headers: tuple[tuple[bytes, bytes], ...] = ()
         # Set once the response has begun as a stream.
         self.stream: Stream | None = None
         # Whether the router is waiting for the client to send or to read.
@@ -105,6 +106,18 @@ class ClientConnection:
 
     def header(self, name: bytes) -> str:
         return self._headers.get(name, b"").decode("latin-1")
+
+    @property
+    def authorization(self) -> str:
+        """Anthropic's clients send their key as `x-api-key`."""
+        if authorization := self.header(b"authorization"):
+            return authorization
+        return f"Bearer {self.header(b'x-api-key')}"
+
+    def header_lines(self, names: tuple[bytes, ...]) -> bytes:
+        return b"".join(
+            b"%s: %s\r\n" % (name, self._headers[name]) for name in names if name in self._headers
+        )
 
     @property
     def is_retry(self) -> bool:
@@ -174,7 +187,12 @@ class ClientConnection:
         await self.reply(error.status, json.dumps(body_of(error)).encode(), *headers)
 
     def _start(self, status: int, *headers: tuple[bytes, bytes]) -> Awaitable[None]:
-        every_header = [(b"x-request-id", self.request_id), *self.routing_headers, *headers]
+        every_header = [
+            (b"x-request-id", self.request_id),
+            *self.routing_headers,
+            *self.cors_headers,
+            *headers,
+        ]
         return self._send({"type": "http.response.start", "status": status, "headers": every_header})
 
     def _reserve(self, size: int) -> None:

@@ -9,6 +9,8 @@ from serving.router.http_client import ConnectionBroken
 MAX_ATTEMPTS = 3
 BUSY = (429, 503)
 NO_SUCH_ENDPOINT = (404, 405, 501)
+# TGI's status for a failure of its model.
+GENERATION_FAILED = 424
 # The router has checked the client's key and read all of its body, so these are not the client's fault.
 REPLICA_FAULTS = (401, 403, 407, 408)
 
@@ -34,7 +36,7 @@ def classify_error(error: ApiError) -> Exception:
     status = error.status
     if status < 400 or status in REPLICA_FAULTS:
         return ReplicaFailed(f"it answered with status {status}")
-    if status >= 500 or status in (*BUSY, *NO_SUCH_ENDPOINT):
+    if status >= 500 or status in (*BUSY, *NO_SUCH_ENDPOINT, GENERATION_FAILED):
         return ReplicaFailed(f"it answered with status {status}", error)
     return error
 

@@ -61,6 +61,8 @@ class RequestHandler:
         request: Request,
     ):
         self._router, self._client, self._route, self._request = router, client, route, request
+        is_shared = router.admission.routing_table(route.fleet_id).config.share_prefix_cache
+        request.set_cache_scope("" if is_shared else caller.cache_scope)
         estimates = router.monitor.estimates[route.fleet_id]
         expected = estimates.expected_tokens(request)
         load, reserved = request.prompt_tokens + expected, 0
@@ -277,7 +279,8 @@ class RequestHandler:
         if error is None:
             count_time(counts.latencies, elapsed_s)
             counts.latency_s += elapsed_s
-            self._note_answer(attempt, prompt_tokens, output_tokens)
+            if self._request.runs_model:
+                self._note_answer(attempt, prompt_tokens, output_tokens)
 
     def _check_latency_targets(
         self, counts: RequestCounts, config: RoutingConfig, elapsed_s: float, error: str | None
@@ -296,7 +299,7 @@ class RequestHandler:
             latency_targets.count_tokens(counts, config.token_target_s, answered, first_at)
         else:
             counts.token_exempt += 1
-        if answered and (config.first_token_target_s or config.token_target_s):
+        if answered and self._request.runs_model and (config.first_token_target_s or config.token_target_s):
             self._router.monitor.report_times(answered, answered.tokens[0])
 
     def _note_answer(self, attempt: Attempt, prompt_tokens: int, output_tokens: int) -> None:

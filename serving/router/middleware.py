@@ -4,16 +4,17 @@ import asyncio
 import json
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
 
 from redis import RedisError
 
-from serving.api.endpoints import ENDPOINTS, Endpoint
+from serving.api.endpoints import AT_ROOT, ENDPOINTS, Endpoint
 from serving.api.errors import ApiError
 from serving.api.request_body import model_named_in
 from serving.api.responses import model_card, model_list
 from serving.protocol.redis_clients import connect_async
+from serving.router import cors
 from serving.router.admission.controller import AdmissionController
 from serving.router.attempt import Upstreams
 from serving.router.auth import Authenticator, Directory
@@ -78,22 +79,31 @@ class RouterMiddleware:
     _router: Router
 
     def __init__(
-        self, app: Application, redis_url: str, directory: Directory, budget: BodyBudget | None = None
+        self,
+        app: Application,
+        redis_url: str,
+        directory: Directory,
+        budget: BodyBudget | None = None,
+        origins: Collection[str] = (),
     ):
-        self._app = app
+        self._app, self._origins = app, frozenset(origins)
         self._redis_url = redis_url
         self._authenticator = Authenticator(directory)
         self._budget = budget or BodyBudget()
         self._watcher = DisconnectWatcher()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http" and scope["path"].startswith("/v1/"):
+        if scope["type"] == "http" and (scope["path"].startswith("/v1/") or scope["path"] in AT_ROOT):
             with ClientConnection(scope, receive, send, self._budget, self._watcher) as client:
                 endpoint = ENDPOINTS.get(client.path)
                 error_body = endpoint.error_body if endpoint else ApiError.body
+                if self._origins:
+                    cors.allow_origin(client, self._origins)
                 try:
                     if client.method == "POST":
                         await (await self._accept(client, endpoint)).run()
+                    elif client.method == "OPTIONS":
+                        await cors.answer_preflight(client)
                     else:
                         await self._describe_models(client)
                 except ApiError as error:
@@ -111,7 +121,7 @@ class RouterMiddleware:
             await self._app(scope, receive, send)
 
     async def _describe_models(self, client: ClientConnection) -> None:
-        authorization = client.header(b"authorization")
+        authorization = client.authorization
         caller = await self._authenticator.identify(authorization)
         collection, slash, name = client.path[1:].partition("/")
         if (client.method, collection) != ("GET", "models"):
@@ -126,7 +136,7 @@ class RouterMiddleware:
 
     async def _accept(self, client: ClientConnection, endpoint: Endpoint | None) -> RequestHandler:
         """Authenticates and parses a request. It meters one that it refuses; the handler meters the rest."""
-        authorization, key_id, fleet_id = client.header(b"authorization"), NO_KEY, None
+        authorization, key_id, fleet_id = client.authorization, NO_KEY, None
         try:
             caller = await self._authenticator.identify(authorization)
             key_id = caller.key_id

@@ -3,11 +3,18 @@
 import shutil
 import socket
 import subprocess
+from contextlib import contextmanager, suppress
+
+import httpx2
+import pytest
 
 from benchmarks.random_model import CONTEXT as CONTEXT
 from benchmarks.random_model import make_gguf as make_gguf
+from tests.support.http import CLIENT
+from tests.support.waiting import wait_for
 
 PROGRAM = shutil.which("llama-server")
+needs_llama = pytest.mark.skipif(not PROGRAM, reason="llama-server is not installed")
 
 
 class LlamaServer:
@@ -25,3 +32,15 @@ class LlamaServer:
     def __exit__(self, *_):
         self.process.kill()
         self.process.wait()
+
+
+def answers(url):
+    with suppress(httpx2.TransportError):
+        return CLIENT.get(url.removesuffix("/v1") + "/health").status_code == 200
+
+
+@contextmanager
+def llama(folder, *flags):
+    with LlamaServer(make_gguf(folder / "m.gguf"), *flags) as server:
+        wait_for(lambda: answers(server.url))
+        yield server.url

@@ -35,6 +35,8 @@ behaviour = {
     "models_hang": False,
     # How many requests it runs at once. The others wait inside it.
     "room": 10_000,
+    # A field that it answers with 400.
+    "refuses": None,
     # A stream's usage comes in its "own chunk" or with the "last choice"; or the option is "refused".
     "usage": "own chunk",
     "key": "",
@@ -103,6 +105,8 @@ def refusal(request, body, size):
         return web.Response(status=behaviour["status"], text=behaviour["error"])
     if body["model"] not in behaviour["models"]:
         return web.json_response({"error": {"message": "No such model."}}, status=404)
+    if behaviour["refuses"] in body:
+        return web.json_response({"error": {"message": f"Unknown: {behaviour['refuses']}"}}, status=400)
     if behaviour["usage"] == "refused" and "stream_options" in body:
         return web.json_response({"detail": [{"loc": ["body", "stream_options"]}]}, status=422)
     return None

@@ -28,6 +28,10 @@ LIMITS = {
     "hundred-tokens": KeyLimits(tokens=100),
 }
 CALLERS = {key_digest(key): Caller(key, True, ROUTES, limits) for key, limits in LIMITS.items()}
+# Ann has two keys.
+CALLERS |= {
+    key_digest(key): Caller(key, True, ROUTES, cache_scope=key[:3]) for key in ("ann", "ann-too", "bob")
+}
 CALLERS[key_digest("scopeless")] = Caller("scopeless", False, {})
 
 
@@ -55,11 +59,11 @@ async def wrapped_application(scope, receive, send):
 
 
 class Router:
-    def __init__(self, redis_url, directory=directory, budget=None):
+    def __init__(self, redis_url, directory=directory, budget=None, origins=()):
         listener = socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         self.client = openai_client(self.url + "/v1", "good", timeout=60)
-        app = RouterMiddleware(wrapped_application, redis_url, directory, budget)
+        app = RouterMiddleware(wrapped_application, redis_url, directory, budget, origins)
         self._server = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=1))
         self._thread = threading.Thread(target=self._server.run, args=[[listener]])
         self._thread.start()

@@ -142,6 +142,11 @@ class SettingFields(models.Model):
         choices=[each.value for each in RoutingPolicy],
         applies_to=ROUTED,
     )(models.CharField(max_length=32, default=DEFAULT_ROUTING.policy.value))
+    share_prefix_cache = Setting(
+        "--share-prefix-cache",
+        "let users reuse each other's cached prompts, which lets one confirm a guess at another's prompt",
+        applies_to=ROUTED,
+    )(models.BooleanField(default=False))
     time_zone = Setting(
         "--time-zone", "the zone at whose midnight the fleet's cycles begin (initially UTC)", "Europe/Berlin"
     )(models.CharField(max_length=64, default="UTC"))

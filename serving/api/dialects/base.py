@@ -1,5 +1,6 @@
 """What the router needs from any endpoint's request, unstreamed answer and stream."""
 
+import hashlib
 import re
 import zlib
 from abc import ABC, abstractmethod
@@ -8,11 +9,11 @@ import msgspec
 from msgspec import Raw, Struct
 
 from serving.api import sse
+from serving.api.dialects import prefixes
 from serving.api.errors import ApiError
 from serving.api.parsing import Usage
-from serving.api.request_body import PromptField, split_body
+from serving.api.request_body import ABSENT, BYTES_PER_TOKEN, PromptField, split_body
 
-BYTES_PER_TOKEN = 4
 # The largest count of tokens or choices that is believed.
 MAX_COUNT = 2**31
 # An image or a sound costs the model far less than its bytes suggest.
@@ -38,19 +39,45 @@ class Request:
     # A checksum and a token count for each prefix of the prompt that a replica may cache, longest first.
     prefixes: tuple[tuple[int, int], ...] = ()
 
+    # False if its answer says nothing of the model's speed or health.
+    runs_model = True
+    # Whether engines keep its prompt in a prefix cache, which `cache_salt` divides.
+    takes_salt = False
+    salt_field = b""
+
     def __init__(self, prompt_field: PromptField, content: bytes) -> None:
         fields = split_body(prompt_field, content)
         self.model: str = msgspec.json.decode(fields.pop("model"))
         self.checksum = zlib.crc32(content)
-        prompt = bytes(fields[prompt_field.name])
+        prompt = bytes(prompt_field.value_in(fields))
         self.prompt_tokens = _estimate_tokens(prompt)
         # What an engine counts it as: one request for each input, and for each choice.
         self.sequences = _count_prompts(prompt)
         self.read_fields(fields, prompt)
+        salt = fields.pop("cache_salt", ABSENT) if self.takes_salt else ABSENT
+        # The client's own, as JSON.
+        self.own_salt = b"" if salt == ABSENT else bytes(salt)
         self._other_fields = msgspec.json.encode(fields)
 
     def read_fields(self, fields: dict[str, Raw], prompt: bytes) -> None:
         """Sets attributes from the body's fields. It may change `fields`, which replicas are then sent."""
+
+    def read_preamble(self, tools: Raw, prompt: bytes, system: bytes = b"") -> None:
+        """Takes account of what a chat template puts before the conversation."""
+        # Some servers buffer a tool call until it is complete.
+        self.may_pause = len(tools) > len(ABSENT)
+        if len(tools) + len(system) + len(prompt) > prefixes.MIN_PREFIX_BYTES:
+            self.prefixes = prefixes.checksums(bytes(tools) + system, prompt, self.prompt_tokens)
+        self.prompt_tokens += (len(tools) + len(system)) // BYTES_PER_TOKEN
+
+    def set_cache_scope(self, scope: str) -> None:
+        """Lets only requests with this scope share cached prompts. A client's own salt divides it further."""
+        salt = self.own_salt
+        if scope and self.takes_salt:
+            salt = b'"%s"' % (hashlib.sha256(scope.encode() + salt).hexdigest() if salt else scope).encode()
+        if salt:
+            self.salt_field, mask = b'"cache_salt":%s,' % salt, zlib.crc32(salt)
+            self.prefixes = tuple((checksum ^ mask, tokens) for checksum, tokens in self.prefixes)
 
     def add_seed(self) -> None:
         """Called on a stream whose replicas honour seeds, so that a retry can generate the same text."""
@@ -82,6 +109,8 @@ class Stream(ABC):
     usage: Usage | None = None
     # Characters generated so far, as in `WholeAnswer`.
     text_size = 0
+    # The current attempt's events that may come before its engine has generated anything.
+    opening_events = 1
     # The current attempt has sent its terminal event.
     done = False
     # What ended the current attempt early: an `ApiError`, `MalformedAnswer` or `CannotResume`.

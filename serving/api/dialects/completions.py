@@ -10,8 +10,7 @@ from msgspec import Raw
 from pydantic_core import to_json
 
 from serving.api import parsing, sse
-from serving.api.dialects import prefixes
-from serving.api.dialects.base import BYTES_PER_TOKEN, MAX_COUNT, CannotResume, Request, Stream, WholeAnswer
+from serving.api.dialects.base import MAX_COUNT, CannotResume, Request, Stream, WholeAnswer
 from serving.api.dialects.stream_resume import Diverged, StreamReplay, Transcript
 from serving.api.errors import ApiError
 from serving.api.parsing import Chunk, MalformedAnswer, read_chunk, read_fields
@@ -27,31 +26,26 @@ OPTIONS: msgspec.json.Decoder[dict[str, Any] | None] = msgspec.json.Decoder(dict
 # A quote inside a string is escaped, so no generated text can match this.
 MODEL_FIELD = re.compile(rb'"model"\s*:\s*"(?:[^"\\]|\\.)*"')
 SAME_IN_EVERY_CHUNK = ("id", "created")
-NOT_GENERATED = ("finish_reason", "id", "logprobs", "role", "type")
+NOT_GENERATED = ("finish_reason", "id", "logprobs", "role", "signature", "status", "type")
 
 
 class GenerationRequest(Request):
+    takes_salt = True
+
     def read_fields(self, fields: dict[str, Raw], prompt: bytes) -> None:
-        if (stream := fields.get("stream", ABSENT)) not in (ABSENT, TRUE, FALSE):
-            raise ApiError(400, "'stream' must be true or false.", param="stream")
-        self.stream = stream == TRUE
+        self.stream = read_stream_flag(fields)
         self._options = _stream_options(fields.pop("stream_options", ABSENT)) if self.stream else {}
         self.wants_usage = self._options.get("include_usage") is True
         self.wants_running_usage = self.wants_usage and self._options.get("continuous_usage_stats") is True
         asked = fields.get("logprobs", ABSENT), fields.get("prompt_logprobs", ABSENT)
         self.wants_logprobs = asked not in NO_LOGPROBS
-        self.choices = self.sequences = (_count(fields.get("n")) or 1) * self._count_prompts()
+        self.choices = self.sequences = (count_in(fields.get("n")) or 1) * self._count_prompts()
         limit = _max_tokens(fields)
         self.max_tokens = limit and min(limit * self.choices, MAX_COUNT)
         self._seeded = fields.get("seed", ABSENT) != ABSENT
         if not self._seeded:
             fields.pop("seed", None)
-        tools = fields.get("tools", ABSENT)
-        # Some servers buffer a tool call until it is complete.
-        self.may_pause = len(tools) > len(ABSENT)
-        if len(tools) + len(prompt) > prefixes.MIN_PREFIX_BYTES:
-            self.prefixes = prefixes.checksums(bytes(tools), prompt, self.prompt_tokens)
-        self.prompt_tokens += len(tools) // BYTES_PER_TOKEN
+        self.read_preamble(fields.get("tools", ABSENT), prompt)
 
     def add_seed(self) -> None:
         if not self._seeded:
@@ -105,7 +99,7 @@ def read_answer(request: Request, content: bytes) -> WholeAnswer:
         raise error
     usage, text_size = parsing.usage_in(fields), 0
     if usage is None or request.choices > 1:
-        text_size = _text_size((whole or read_fields(content)).get("choices"))
+        text_size = text_size_of((whole or read_fields(content)).get("choices"))
     if fields.get("model", request.model) != request.model:
         model = {"model": request.model}
         content = to_json(whole | model) if whole else _with_fields(content, model)
@@ -212,6 +206,12 @@ class ChunkStream(Stream):
         return to_json(fields)
 
 
+def read_stream_flag(fields: dict[str, Raw]) -> bool:
+    if (stream := fields.get("stream", ABSENT)) not in (ABSENT, TRUE, FALSE):
+        raise ApiError(400, "'stream' must be true or false.", param="stream")
+    return stream == TRUE
+
+
 def _stream_options(raw: Raw) -> dict[str, Any]:
     if len(raw) > MAX_OPTIONS_BYTES:
         raise ApiError(400, f"'stream_options' is over {MAX_OPTIONS_BYTES:,} bytes.", param="stream_options")
@@ -222,24 +222,24 @@ def _stream_options(raw: Raw) -> dict[str, Any]:
 
 
 def _max_tokens(fields: dict[str, Raw]) -> int | None:
-    limit = _count(fields.get("max_completion_tokens")) or _count(fields.get("max_tokens"))
+    limit = count_in(fields.get("max_completion_tokens")) or count_in(fields.get("max_tokens"))
     if fields.get("n_predict", ABSENT) == ABSENT:
         return limit
     # llama-server prefers its own `n_predict`, where -1 means no limit.
-    preferred = _count(fields["n_predict"])
+    preferred = count_in(fields["n_predict"])
     return preferred and max(preferred, limit or 0)
 
 
-def _count(raw: Raw | None) -> int | None:
+def count_in(raw: Raw | None) -> int | None:
     """Returns None for anything but a plain count, and leaves it to the replica to refuse."""
     if raw is None or len(raw) > 18 or not (digits := bytes(raw)).isdigit():
         return None
     return min(int(digits), MAX_COUNT)
 
 
-def _text_size(value: Any) -> int:
+def text_size_of(value: Any) -> int:
     if isinstance(value, dict):
-        return sum(_text_size(inner) for name, inner in value.items() if name not in NOT_GENERATED)
+        return sum(text_size_of(inner) for name, inner in value.items() if name not in NOT_GENERATED)
     if isinstance(value, list):
-        return sum(map(_text_size, value))
+        return sum(map(text_size_of, value))
     return len(value) if isinstance(value, str) else 0

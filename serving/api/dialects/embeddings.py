@@ -1,4 +1,4 @@
-"""Embeddings and classification. Their answers are long lists of numbers, which are passed on unparsed."""
+"""Embeddings, classes and scores. Their answers are long lists of numbers, which are passed on unparsed."""
 
 import msgspec
 
@@ -20,3 +20,14 @@ def read_answer(request: Request, content: bytes) -> WholeAnswer:
     if parsed.get("model", request.model) != request.model:
         content = msgspec.json.encode(fields | {"model": request.model})
     return WholeAnswer(content, usage_in(parsed))
+
+
+def read_ranking(request: Request, content: bytes) -> WholeAnswer:
+    """SGLang answers with a bare list."""
+    if not content.startswith(b"["):
+        return read_answer(request, content)
+    try:
+        msgspec.json.decode(content, type=list[msgspec.Raw])
+    except (ValueError, RecursionError):
+        raise MalformedAnswer from None
+    return WholeAnswer(content, None)

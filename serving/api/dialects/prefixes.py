@@ -2,7 +2,7 @@
 
 import zlib
 
-from serving.api.dialects.base import BYTES_PER_TOKEN
+from serving.api.request_body import BYTES_PER_TOKEN
 
 # A replica's prefix cache saves little on less than this.
 MIN_PREFIX_BYTES = 512

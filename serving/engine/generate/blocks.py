@@ -9,8 +9,9 @@ BLOCK_TOKENS = 32
 # Cached blocks that no request is using may take this share of the limit.
 IDLE_SHARE = 0.25
 
-# A cached block's key: the block before it, and its own tokens. It is not a hash, so keys cannot collide.
-Prefix = tuple["Block | None", tuple[int, ...]]
+# A cached block's key: the block before it or else the request's salt, and its own tokens. It is not a hash,
+# so keys cannot collide.
+Prefix = tuple["Block | str", tuple[int, ...]]
 
 
 class BlockStorage(Protocol):
@@ -55,11 +56,11 @@ class BlockPool:
         self.limit, self.budget = limit, budget
         self._evict()
 
-    def find_prefix(self, tokens: Sequence[int]) -> list[Block]:
+    def find_prefix(self, tokens: Sequence[int], salt: str) -> list[Block]:
         """The longest cached prefix. It never covers the last token, whose logits are needed."""
         found: list[Block] = []
         while len(found) < (len(tokens) - 1) // BLOCK_TOKENS:
-            if (block := self._by_prefix.get(_prefix(found, len(found), tokens))) is None:
+            if (block := self._by_prefix.get(_prefix(found, len(found), tokens, salt))) is None:
                 break
             found.append(block)
         return found
@@ -79,10 +80,12 @@ class BlockPool:
             self._storage.allocate(number)
         return Block(number)
 
-    def cache_full_blocks(self, blocks: list[Block], tokens: Sequence[int], start: int, end: int) -> None:
+    def cache_full_blocks(
+        self, blocks: list[Block], tokens: Sequence[int], salt: str, start: int, end: int
+    ) -> None:
         """Adds to the prefix cache the blocks that computing from `start` to `end` has filled."""
         for index in range(start // BLOCK_TOKENS, end // BLOCK_TOKENS) if self._storage else ():
-            prefix, own = _prefix(blocks, index, tokens), blocks[index]
+            prefix, own = _prefix(blocks, index, tokens, salt), blocks[index]
             blocks[index] = self._by_prefix.setdefault(prefix, own)
             if blocks[index] is own:
                 own.prefix = prefix
@@ -115,6 +118,6 @@ class BlockPool:
             self._storage.free(block.number)
 
 
-def _prefix(blocks: Sequence[Block], index: int, tokens: Sequence[int]) -> Prefix:
+def _prefix(blocks: Sequence[Block], index: int, tokens: Sequence[int], salt: str) -> Prefix:
     start = index * BLOCK_TOKENS
-    return blocks[index - 1] if index else None, tuple(tokens[start : start + BLOCK_TOKENS])
+    return blocks[index - 1] if index else salt, tuple(tokens[start : start + BLOCK_TOKENS])

@@ -49,7 +49,8 @@ class Scheduler:
     def finish(self, spans: Sequence[Span]) -> None:
         for generation, start, end in spans:
             generation.computed = end
-            self._pool.cache_full_blocks(generation.blocks, generation.tokens, start, end)
+            salt = generation.request.cache_salt
+            self._pool.cache_full_blocks(generation.blocks, generation.tokens, salt, start, end)
 
     def _preempt(self) -> None:
         """Preempts the youngest until the rest can grow. They later recompute what is no longer cached."""
@@ -78,7 +79,7 @@ class Scheduler:
                 self.waiting.remove(self._overtaker)
 
     def _start(self, generation: Generation, *, spare: bool = True) -> bool:
-        found = self._pool.find_prefix(generation.tokens)
+        found = self._pool.find_prefix(generation.tokens, generation.request.cache_salt)
         needed = _blocks_missing(generation) - sum(block.ref_count > 0 for block in found)
         # A spare block for each running request, or the new one would soon be preempted.
         if needed + (len(self.running) if spare else 0) > self._pool.available:

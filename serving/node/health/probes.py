@@ -6,7 +6,7 @@ from typing import Any
 
 import aiohttp
 
-from serving.api.endpoints import CHAT, CLASSIFY, COMPLETIONS, EMBEDDINGS
+from serving.api.endpoints import CHAT, CLASSIFY, COMPLETIONS, EMBEDDINGS, RERANK
 from serving.node.state_file import SavedReplica
 from serving.protocol.messages import Task
 
@@ -19,14 +19,18 @@ MAX_PAGE_BYTES = 8 * 2**20
 PROBE_TOKENS = 8
 TEXT = {"input": "Hello"}
 # The requests to try in turn: a path, a body, and the field that the response must fill. A base model has no
-# chat template, and vLLM serves /classify outside /v1.
+# chat template, vLLM serves /classify outside /v1, and llama-server only reranks.
 REQUESTS: dict[Task, list[tuple[str, dict[str, Any], str]]] = {
     Task.GENERATE: [
         ("/v1" + CHAT.path, {"messages": [{"role": "user", "content": "Count from 1 to 20."}]}, "choices"),
         ("/v1" + COMPLETIONS.path, {"prompt": "1, 2, 3,"}, "choices"),
     ],
     Task.EMBED: [("/v1" + EMBEDDINGS.path, TEXT, "data")],
-    Task.CLASSIFY: [("/v1" + CLASSIFY.path, TEXT, "data"), (CLASSIFY.path, TEXT, "data")],
+    Task.CLASSIFY: [
+        ("/v1" + CLASSIFY.path, TEXT, "data"),
+        (CLASSIFY.path, TEXT, "data"),
+        ("/v1" + RERANK.path, {"query": "Hello", "documents": ["Hi"]}, "results"),
+    ],
 }
 UNSUPPORTED = (400, 404, 405, 422, 501)
 HINTS = {

@@ -12,6 +12,7 @@ import signal
 import socket
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 import uvloop
 
@@ -40,8 +41,12 @@ def main() -> None:
             return
     command = [word.replace("{port}", str(port)).replace("{key}", key) for word in launch["order"]["command"]]
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    environment = os.environ | dict.fromkeys(KEY_VARIABLES, key)
+    # A server in a virtual environment runs the tools beside it, such as ninja.
+    if (program := Path(command[0])).is_absolute():
+        environment["PATH"] = os.pathsep.join([str(program.parent), *os.get_exec_path()])
     try:
-        os.execvpe(command[0], command, os.environ | dict.fromkeys(KEY_VARIABLES, key))
+        os.execvpe(command[0], command, environment)
     except OSError as error:
         sys.exit(f"Cannot run {command[0]}: {error.strerror}. Install it on the node, or give its full path.")
 

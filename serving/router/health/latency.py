@@ -2,7 +2,8 @@
 
 import math
 
-from serving.api.dialects.base import BYTES_PER_TOKEN, Request
+from serving.api.dialects.base import Request
+from serving.api.request_body import BYTES_PER_TOKEN
 from serving.router.admission.patience import ServiceTimes
 
 # Each new answer multiplies the weight of the earlier ones by this.

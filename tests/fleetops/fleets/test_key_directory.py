@@ -99,3 +99,12 @@ def test_the_queries_do_not_grow_with_the_keys(make_user, caller_of, django_asse
         key = create_key(user, user, [Scope.INFER])
     with django_assert_max_num_queries(14):
         assert caller_of(key).may_infer
+
+
+def test_each_owner_has_a_scope_of_the_prefix_cache(admin, make_user, caller_of):
+    maria = make_user("maria", Scope.INFER)
+    first, second, other = (
+        caller_of(create_key(each, each, [Scope.INFER])) for each in (maria, maria, admin)
+    )
+    assert first.cache_scope == second.cache_scope != other.cache_scope
+    assert len(first.cache_scope) == 32

@@ -94,6 +94,14 @@ def test_a_completions_logprobs_have_their_own_form(client):
     assert [top["!"] for top in reported.top_logprobs] == reported.token_logprobs
 
 
+def test_only_requests_with_the_same_salt_share_cached_prompts(client):
+    request = CHAT | {"messages": [{"role": "user", "content": "1234" * 25}], "max_tokens": 1}
+    usages = [
+        client.chat.completions.create(**request, extra_body={"cache_salt": salt}).usage for salt in "aba"
+    ]
+    assert [used.prompt_tokens_details.cached_tokens for used in usages] == [0, 0, 96]
+
+
 def test_a_later_turn_reports_its_cached_tokens_and_a_template_takes_variables(client):
     request = CHAT | {"messages": [{"role": "user", "content": "x" * 100}], "max_tokens": 1}
     first = client.chat.completions.create(**request).usage

@@ -1,38 +1,18 @@
 """What the readers say of real engines, against what their clients did."""
 
-import os
-import shlex
-import socket
-import subprocess
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 
-import httpx2
-import psutil
 import pytest
 
 from serving.node.capacity.engine_stats import EngineStats
 from tests.support.engine import running_engine
 from tests.support.engine_stats import Reader
 from tests.support.http import CLIENT, send_only
-from tests.support.llama_server import PROGRAM, LlamaServer, make_gguf
+from tests.support.llama_server import llama, needs_llama
+from tests.support.vllm import needs_vllm, vllm
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.slow
-needs_llama = pytest.mark.skipif(not PROGRAM, reason="llama-server is not installed")
-# Such as "vllm serve MODEL --max-model-len 2048". The test adds the address and its own limits.
-VLLM = shlex.split(os.environ.get("FLEETOPS_TEST_VLLM", ""))
-
-
-def answers(url):
-    with suppress(httpx2.TransportError):
-        return CLIENT.get(url.removesuffix("/v1") + "/health").status_code == 200
-
-
-@contextmanager
-def llama(folder, *flags):
-    with LlamaServer(make_gguf(folder / "m.gguf"), *flags) as server:
-        wait_for(lambda: answers(server.url))
-        yield server.url
 
 
 @contextmanager
@@ -97,34 +77,25 @@ def test_the_built_in_engine(tiny_model):
     assert cached == 96
 
 
-@pytest.mark.skipif(not VLLM, reason="FLEETOPS_TEST_VLLM names no vLLM")
+@needs_vllm
 def test_vllm():
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        port = spare.getsockname()[1]
-    url = f"http://127.0.0.1:{port}/v1"
-    flags = f"--host 127.0.0.1 --port {port} --served-model-name m --max-num-seqs 4 --max-model-len 1024"
-    command = [*VLLM, *flags.split(), "--block-size", "128", "--num-gpu-blocks-override", "12"]
-    private = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1"}
-    process = psutil.Popen(command, env=os.environ | private, stdin=subprocess.DEVNULL)
-    try:
-        wait_for(lambda: process.poll() is not None or answers(url), 600)
-        with Reader(url, command=command) as reader:
-            assert reader.read() == EngineStats("vLLM", 0, 0, 4, 11 * 128, 0, 0, 0, 0)
-            body = {"model": "m", "prompt": [7] * 200, "max_tokens": 1}
-            for _ in range(2):
-                CLIENT.post(url + "/completions", json=body, timeout=120).raise_for_status()
-            assert read_until(reader, lambda stats: stats.cache_queried_tokens == 400).cached_tokens == 128
-            with requests_in_flight(url, "abcdef", max_tokens=100):
-                stats = read_until(reader, lambda stats: (stats.running, stats.waiting) == (4, 2), 120)
-                assert stats.kv_usage == pytest.approx(4 / 11)
-            read_until(reader, lambda stats: stats.running == stats.waiting == 0, 120)
-            # Three prompts of three blocks fit, but not when each has grown into a fourth.
-            with requests_in_flight(url, [[10 + n] * 380 for n in range(3)], max_tokens=40):
-                stats = read_until(reader, lambda stats: stats.kv_usage == pytest.approx(8 / 11), 120)
-                assert (stats.running, stats.waiting) == (2, 1)
-                # vLLM counts it only when the request has resumed.
-                assert read_until(reader, lambda stats: stats.preemptions, 120).preemptions == 1
-    finally:
-        for each in [*process.children(recursive=True), process] if process.poll() is None else ():
-            each.kill()
-        process.wait()
+    flags = "--served-model-name m --max-num-seqs 4 --max-model-len 1024 --block-size 128"
+    with (
+        vllm(f"{flags} --num-gpu-blocks-override 12") as (url, command),
+        Reader(url, command=command) as reader,
+    ):
+        assert reader.read() == EngineStats("vLLM", 0, 0, 4, 11 * 128, 0, 0, 0, 0)
+        body = {"model": "m", "prompt": [7] * 200, "max_tokens": 1}
+        for _ in range(2):
+            CLIENT.post(url + "/completions", json=body, timeout=120).raise_for_status()
+        assert read_until(reader, lambda stats: stats.cache_queried_tokens == 400).cached_tokens == 128
+        with requests_in_flight(url, "abcdef", max_tokens=100):
+            stats = read_until(reader, lambda stats: (stats.running, stats.waiting) == (4, 2), 120)
+            assert stats.kv_usage == pytest.approx(4 / 11)
+        read_until(reader, lambda stats: stats.running == stats.waiting == 0, 120)
+        # Three prompts of three blocks fit, but not when each has grown into a fourth.
+        with requests_in_flight(url, [[10 + n] * 380 for n in range(3)], max_tokens=40):
+            stats = read_until(reader, lambda stats: stats.kv_usage == pytest.approx(8 / 11), 120)
+            assert (stats.running, stats.waiting) == (2, 1)
+            # vLLM counts it only when the request has resumed.
+            assert read_until(reader, lambda stats: stats.preemptions, 120).preemptions == 1

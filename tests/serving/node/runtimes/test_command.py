@@ -101,6 +101,14 @@ def test_its_children_end_with_it_even_in_sessions_of_their_own(agent, ending):
     assert not any(child.is_running() for child in children)
 
 
+def test_a_server_finds_the_tools_beside_it(agent, tmp_path):
+    for name, line in (("server", "ninja; exit 1"), ("ninja", "echo Built.")):
+        (tmp_path / name).write_text(f"#!/bin/sh\n{line}\n")
+        (tmp_path / name).chmod(0o755)
+    agent.start().tell(start=spec(str(tmp_path / "server")))
+    assert agent.reaches("stopped").log == "Built."
+
+
 def test_a_failed_start_keeps_its_last_lines_without_its_secrets(agent, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_secret")
     agent.start().tell(
