@@ -12,7 +12,7 @@ from serving.api.dialects.base import CannotResume, Request, Stream, WholeAnswer
 from serving.api.dialects.completions import count_in, read_stream_flag, text_size_of
 from serving.api.errors import ApiError
 from serving.api.parsing import MalformedAnswer, Usage, read_fields
-from serving.api.request_body import ABSENT
+from serving.api.request_body import ABSENT, MAX_BODY_BYTES
 
 Event = dict[str, Any]
 TYPE = re.compile(r"[\w.]{1,100}", re.ASCII)
@@ -97,6 +97,8 @@ class TypedStream(Stream):
         self.text_size += text_size_of(event.get("delta")) if kind not in self.closing_types else 0
         if isinstance(answer := event.get(self.answer_field), dict) and "model" in answer:
             answer["model"], data = self._model, b""
+        if len(self._held) > MAX_BODY_BYTES:
+            raise MalformedAnswer
         self._held += frame(event, data)
         if not self._has_begun and kind in self.opening_types and self.opening_events < MAX_HELD:
             self.opening_events += 1
