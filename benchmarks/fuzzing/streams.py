@@ -11,13 +11,14 @@ from benchmarks.fuzzing.target import Target, in_parts
 from serving.api import parsing
 from serving.api.dialects.base import CannotResume
 from serving.api.dialects.completions import ChunkStream, GenerationRequest
-from serving.api.endpoints import CHAT, ENDPOINTS
+from serving.api.endpoints import CHAT, ENDPOINTS, MESSAGES, RESPONSES
 from serving.api.errors import ApiError
 from serving.api.sse import DONE, EventReader, frame
 from serving.router.http_client import ConnectionBroken, ReplicaConnection
 
 ASKED = b'{"model":"chat","messages":[1],"stream":true,"stream_options":{"include_usage":%s}}'
-FOR_ANY_ENDPOINT = b'{"model":"chat","messages":[1],"prompt":"a","input":"a","n":2}'
+FOR_ANY_ENDPOINT = b'{"model":"chat","messages":[1],"prompt":"a","input":"a",'
+FOR_ANY_ENDPOINT += b'"tokens":[1],"texts":"a","items":"a","n":2}'
 CALL = b'{"index":0,"id":"c","function":{"name":"f","arguments":"{}"}}'
 USAGE = b'"usage":{"prompt_tokens":3,"completion_tokens":2}'
 RUNS = [
@@ -31,6 +32,15 @@ RUNS = [
     [b'{"choices":[{"text":"a"}]}', b'{"choices":[{"text":"b","finish_reason":"length"}],%s}' % USAGE, DONE],
     [b'{"choices":[{"text":"a"}]}', b'{"error":{"message":"Too long.","code":400}}'],
 ]
+TYPED_RUNS = [
+    b'{"type":"response.created","response":{"model":"m"}}\n'
+    b'{"type":"response.output_text.delta","delta":"a"}\n'
+    b'{"type":"response.completed","response":{"status":"completed","usage":{"input_tokens":3}}}',
+    b'{"type":"message_start","message":{"model":"m","usage":{"input_tokens":3}}}\n'
+    b'{"type":"message_delta","delta":{"stop_reason":"a"},"usage":{"output_tokens":2}}\n'
+    b'{"type":"message_stop"}',
+]
+TYPED_WHOLE = b'{"model":"m","output":[],"content":[],"stop_reason":"a","usage":{"input_tokens":3}}'
 WHOLE = b'{"model":"m","choices":[{"message":{"content":"a","tool_calls":[%s]}}],%s}' % (CALL, USAGE)
 OK = b"HTTP/1.1 200 OK\r\nContent-Type: application/json\r\n"
 
@@ -60,13 +70,23 @@ def check_stream(data: bytes) -> None:
         parsing.read_chunk(event)
 
 
+def check_typed_stream(data: bytes) -> None:
+    for endpoint in (RESPONSES, MESSAGES):
+        assert endpoint.open_stream
+        stream = endpoint.open_stream(endpoint.read_request(endpoint.prompt, FOR_ANY_ENDPOINT))
+        sent = stream.take(data.splitlines())
+        sent += stream.ending() if stream.done else stream.error_event(ApiError(502, "It failed."))
+        assert all(parsing.read_fields(event)["type"] for event in EventReader().feed(sent))
+
+
 def check_answer(data: bytes) -> None:
     json.dumps(parsing.read_error(data).body())
     for endpoint in ENDPOINTS.values():
         request = endpoint.read_request(endpoint.prompt, FOR_ANY_ENDPOINT)
         with suppress(parsing.MalformedAnswer, ApiError):
             content = endpoint.read_answer(request, data).content
-            assert parsing.read_fields(content).get("model", "chat") == "chat"
+            # A ranking may be a bare list.
+            assert content[:1] == b"[" or parsing.read_fields(content).get("model", "chat") == "chat"
 
 
 class FakeTransport:
@@ -121,7 +141,8 @@ TARGETS = {
         check_stream,
         [*(b"\n".join(run) for run in RUNS), *(b"\n".join([run[0], b"", *run]) for run in RUNS)],
     ),
-    "answer": Target(check_answer, [WHOLE, b'{"detail":[{"msg":"No."}],"x":NaN}', *RUNS[2]]),
+    "typed-stream": Target(check_typed_stream, TYPED_RUNS),
+    "answer": Target(check_answer, [WHOLE, TYPED_WHOLE, b'{"detail":[{"msg":"No."}],"x":NaN}', *RUNS[2]]),
     "http": Target(
         check_http,
         [

@@ -9,10 +9,12 @@ from fleetops.access.groups import add_group, set_membership
 from fleetops.access.keys import create_key, limit_key, revoke_key, throttle_key
 from fleetops.access.models import Scope
 from fleetops.access.permissions import Denied
+from fleetops.fleets.controller.routing import routing_table_of
 from fleetops.fleets.decisions import decide
 from fleetops.fleets.key_directory import KeyDirectory
 from fleetops.fleets.proposals import Proposal
 from serving.router.auth import KeyLimits, key_digest
+from tests.support.commands import run
 
 
 @pytest.fixture
@@ -108,3 +110,14 @@ def test_each_owner_has_a_scope_of_the_prefix_cache(admin, make_user, caller_of)
     )
     assert first.cache_scope == second.cache_scope != other.cache_scope
     assert len(first.cache_scope) == 32
+
+
+def test_a_fleet_shares_its_prefix_cache_only_when_it_is_set_to_and_says_so(admin, fleet):
+    def is_shared():
+        fleet.refresh_from_db()
+        return routing_table_of(fleet, [], fleet.decision_in_force(), 0).config.share_prefix_cache
+
+    assert not is_shared()
+    run("fleet set chat --share-prefix-cache")
+    assert is_shared()
+    assert fleet.configuration.content["changed"] == ["share_prefix_cache"]
