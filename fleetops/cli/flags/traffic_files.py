@@ -45,7 +45,7 @@ def add_hints(parser: ArgumentParser) -> None:
     add(
         "--time-marks", choices=["start", "end"], help="whether a time starts or ends its interval or request"
     )
-    units = "the unit of latencies and queue times that have none: ns, us, ms, s or m; repeatable"
+    units = f"the unit of latencies and queue times that have none: {', '.join(UNITS_S)}; repeatable"
     add("--duration-unit", type=duration_unit, action="append", metavar="[COLUMN=]UNIT", help=units)
     add("--tokens", choices=["total", "mean"], help="what tokens beside a count of requests are")
     add("--sheet", metavar="NAME", help="the sheet of a workbook to read")

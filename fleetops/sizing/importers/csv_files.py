@@ -107,7 +107,8 @@ def csv_table(database: Database, file: str, text: Path, head: str) -> Table | N
         with text.open(encoding="utf-8", newline="") as opened:
             reader = csv.reader(opened, delimiter=separator, skipinitialspace=True)
             cells = "".join(next(islice(filter(None, islice(reader, len(skipped), None)), row, None), []))
-            return f"line {reader.line_num - cells.removesuffix(END + chr(10)).count(chr(10))}"
+            line_breaks = cells.removesuffix(f"{END}\n").count("\n")
+            return f"line {reader.line_num - line_breaks}"
 
     format = format_with(fields) or format_of_header("\n".join(skipped))
     return Table(database, file, format or Format("a table"), fields, lambda _: query, place, separator)

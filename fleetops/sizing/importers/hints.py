@@ -45,8 +45,6 @@ KINDS: dict[str, Kind] = {kind.value: kind for kind in (*TrafficKind, *Gauge, *D
 TOKENS = {Gauge.PROMPT_TOKENS, Gauge.OUTPUT_TOKENS}
 DURATIONS: set[Kind] = {Gauge.QUEUE_TIME, Gauge.SERVICE_TIME, Gauge.TTFT, Gauge.ITL, Gauge.LATENCY}
 DURATIONS |= {Detail.PREFILL, Detail.DECODE}
-# These add up over servers; the other gauges are averaged.
-ADDITIVE = {Gauge.READY, Gauge.RUNNING, Gauge.QUEUED, Gauge.ENDED}
 UNITS_S = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "h": 3600.0, "d": 86400.0}
 
 

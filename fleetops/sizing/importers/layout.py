@@ -8,20 +8,11 @@ import numpy as np
 from fleetops.errors import Refusal
 from fleetops.sizing.importers import names
 from fleetops.sizing.importers.arrivals import arrival_in, later_moments, time_columns
-from fleetops.sizing.importers.hints import (
-    ADDITIVE,
-    DURATIONS,
-    TOKENS,
-    Detail,
-    Hints,
-    Kind,
-    Moment,
-    TrafficKind,
-)
+from fleetops.sizing.importers.hints import DURATIONS, TOKENS, Detail, Hints, Kind, Moment, TrafficKind
 from fleetops.sizing.importers.table import Column, Table, listed
 from fleetops.sizing.importers.times import Times
 from fleetops.sizing.importers.values import duration_unit_s
-from fleetops.sizing.traffic.trace import Floats, Gauge
+from fleetops.sizing.traffic.trace import ADDITIVE, Floats, Gauge
 
 Kinds = dict[Column, Kind]
 ENDED_BY = {Moment.SCHEDULED: Gauge.QUEUE_TIME, Moment.FIRST_TOKEN: Gauge.TTFT, Moment.ENDED: Gauge.LATENCY}

@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fleetops.sizing.importers.hints import ADDITIVE
-from fleetops.sizing.traffic.trace import Floats, Gauge, Requests, Trace, with_measured_bursts
+from fleetops.sizing.traffic.trace import ADDITIVE, Floats, Gauge, Requests, Trace, with_measured_bursts
 
 MAX_STEPS = 1_500_000
 

@@ -48,9 +48,15 @@ IMPLIED = """SELECT *, coalesce(first_token + {wait_apart}, wait + prefill_time)
     round(({arrived}) * 1e6) / 1e6 AS arrived FROM ({stated})"""
 REQUESTS = """SELECT arrived, prompts, output_tokens, coalesce(service, to_last), wait, to_first,
     round(share * prompts) FROM logged"""
-DERIVED = {Gauge.QUEUE_TIME: "wait", Gauge.TTFT: "to_first", Gauge.LATENCY: "to_last"}
-DERIVED |= {Gauge.SERVICE_TIME: "service"}
-DERIVED |= {Gauge.ITL: "between_tokens", Gauge.CACHED_SHARE: "share", Gauge.PROMPT_TOKENS: "prompts"}
+DERIVED = {
+    Gauge.QUEUE_TIME: "wait",
+    Gauge.TTFT: "to_first",
+    Gauge.LATENCY: "to_last",
+    Gauge.SERVICE_TIME: "service",
+    Gauge.ITL: "between_tokens",
+    Gauge.CACHED_SHARE: "share",
+    Gauge.PROMPT_TOKENS: "prompts",
+}
 
 
 class Log:

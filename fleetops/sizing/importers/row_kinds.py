@@ -12,8 +12,9 @@ from fleetops.sizing.importers.table import Column, Table, listed
 # The names of columns that say what kind of row it is, and of those that may.
 KIND = "(?:http|request|call|span|run|event|row|log)?(?:method|type|kind)|(?:span|operation|event)(?:name)?"
 MAY_BE_KIND = f"{names.PATH}|action|msg|message|name|stage|step|phase"
+QUANTILE = "quantile|percentile"
 # The series under these do not add up.
-MEASURE = "(?:metric|measure|statistic|stat)(?:name)?|quantile|percentile"
+MEASURE = f"(?:metric|measure|statistic|stat)(?:name)?|{QUANTILE}"
 RUN = "(?:trial|run|repeat|repetition|experiment)(?:id|number|index)?"
 PROBE = re.compile(
     r"""(?:^|[ "=]|://[^/]+)(?:/[\w.]+){0,3}/(?:health\w*|ready\w*|readiness|livez?|liveness|ping|metrics)\b"""
@@ -35,7 +36,7 @@ def columns_to_check(table: Table, layout: Layout, selection: Selection, hints: 
     for each in () if hints.rows_are_requests else (each for each in others if not each.is_numeric):
         if each.is_named(f"{KIND}|{MAY_BE_KIND}|{MEASURE}") or any(map(PROBE.search, set(each.filled))):
             found.append(each)
-    return [*found, *(each for each in others if each.is_named("quantile|percentile"))][:20]
+    return [*found, *(each for each in others if each.is_named(QUANTILE))][:20]
 
 
 def check_rows(table: Table, layout: Layout, column: Column, label: str) -> None:

@@ -14,7 +14,7 @@ from fleetops.sizing.prometheus.client import MAX_POINTS, PrometheusClient, Prom
 from fleetops.sizing.prometheus.readings import read_engines
 from fleetops.sizing.prometheus.scrapes import MARGIN_S, SCRAPES_UNTIL_GONE, Grid, interval_of
 from fleetops.sizing.traffic.stored_starts import Origin, stored_starts
-from fleetops.sizing.traffic.trace import COUNTS, SHARES, Floats, Gauge, Trace
+from fleetops.sizing.traffic.trace import ADDITIVE, COUNTS, SHARES, Floats, Gauge, Trace
 
 STEPS_S = (1, 2, 5, 10, 15, 30, 60, 120, 300)
 MAX_INTERVAL_S = 6 * 3600
@@ -26,7 +26,6 @@ STALE_AFTER_POLLS = 10
 # Requests a second.
 REQUESTS = "requests"
 KINDS = (REQUESTS, *map(str, Gauge))
-ADDITIVE = {REQUESTS, Gauge.READY, Gauge.RUNNING, Gauge.QUEUED, Gauge.ENDED}
 STORED_PRECISION_S = 0.01
 
 
@@ -139,7 +138,7 @@ def _at_edges(server: PrometheusClient, kind: str, query: str, edges: Floats) ->
         indexes = np.rint((each.times - edges[0]) / step_s).astype(int).clip(0, len(edges) - 1)
         totals[indexes] += each.values
         terms[indexes] += 1
-    if kind not in ADDITIVE and terms.max() > 1:
+    if kind not in {REQUESTS, *ADDITIVE} and terms.max() > 1:
         raise PrometheusError(
             f"The query for {kind} gives several series, which cannot be added. Make it give one."
         )

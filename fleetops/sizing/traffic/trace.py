@@ -72,6 +72,8 @@ class Gauge(StrEnum):
 
 SHARES = {Gauge.LATE_SHARE, Gauge.KV_USE, Gauge.LOWER_BOUND, Gauge.CACHED_SHARE}
 SHARES |= {Gauge.FIRST_TOKEN_MET, Gauge.FIRST_TOKEN_MISSED, Gauge.TOKEN_MET, Gauge.TOKEN_MISSED}
+# These add up over servers; the other gauges are averaged.
+ADDITIVE = {Gauge.READY, Gauge.RUNNING, Gauge.QUEUED, Gauge.ENDED}
 OF_REPLICAS = {Gauge.READY, Gauge.SLOTS, Gauge.KV_USE, Gauge.KV_TOKENS, Gauge.COLD_START}
 PER_REQUEST = set(Gauge) - OF_REPLICAS - {Gauge.RUNNING, Gauge.QUEUED, Gauge.ENDED, Gauge.LOWER_BOUND}
 
